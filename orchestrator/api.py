@@ -1,0 +1,84 @@
+"""The Python API, and what the commands share with it."""
+
+import os
+import signal
+from collections.abc import Mapping
+
+from orchestrator.errors import SpecError, SweepError
+from orchestrator.results import view
+from orchestrator.results.plan import Plan
+from orchestrator.results.view import Results
+from orchestrator.spec import sweep
+from orchestrator.spec.merging import Overrides, Source, read_document
+from orchestrator.spec.settings import Settings, Tracking
+from orchestrator.store.sweeps import SweepStore
+
+
+def plan(spec: Source, overrides: Overrides = ()) -> Plan:
+    """Validate a spec, and say what would run and what is done. Writes nothing.
+
+    `spec` is a path or a dict. `overrides` is a list of "KEY=VALUE", or a dict of dotted keys.
+    Raises SpecError with every mistake.
+    """
+    return Plan(sweep.load(spec, overrides or ()))
+
+
+def run(spec: Source, overrides: Overrides = (), *, address: str | None = None, progress: bool = True) -> Results:
+    """Run the trials that the store lacks, and give the ranking.
+
+    It uses this process's Ray connection, or `address`, or else starts a cluster of its own.
+    After Ctrl-C it pauses the trials and raises KeyboardInterrupt.
+    """
+    from orchestrator.engine import launch
+    from orchestrator.engine.observer import Observer
+    from orchestrator.engine.progress import Progress
+
+    loaded = sweep.load(spec, overrides or ())
+    with Progress() if progress else Observer() as observer:
+        outcome = launch.run(loaded, observer, address)
+    if outcome.signal:
+        raise KeyboardInterrupt if outcome.signal == signal.SIGINT else SystemExit(outcome.status)
+    if outcome.failure:
+        errors = [trial["error"] for trial in outcome.results.trials if trial["state"] == "failed"]
+        raise SweepError("\n".join([outcome.failure, *errors[-1:]]))
+    return outcome.results
+
+
+def results(spec: Source, overrides: Overrides = ()) -> Results:
+    """The ranking, also during a run. `spec` may be the sweep's folder or s3:// address."""
+    if not is_address(spec):
+        return view.from_spec(sweep.load(spec, overrides or ()))
+    store, _ = find(spec, overrides)
+    return view.from_history(store, store.history())
+
+
+def is_address(spec: Source) -> bool:
+    return not isinstance(spec, Mapping) and (str(spec).startswith("s3://") or os.path.isdir(spec))
+
+
+def settings_of(spec: Source, overrides: Overrides = ()) -> Settings:
+    """Without the trials, so that a sweep can be stopped or reset after its data or code has gone."""
+    document = read_document(spec, overrides or ())
+    settings, _ = sweep.read_settings(document)
+    if settings is None or document.problems:
+        raise SpecError(document.problems)
+    return settings
+
+
+def find(spec: Source, overrides: Overrides = ()) -> tuple[SweepStore, Tracking]:
+    """A sweep that has run, and where it is tracked."""
+    if not is_address(spec):
+        settings = settings_of(spec, overrides)
+        store = SweepStore(settings.store_location, settings.name)
+    else:
+        store = SweepStore.at(str(spec))
+    store.check_format()
+    if not store.files.list(store.ledger):
+        raise SpecError(f"No sweep has run at {store.address}.")
+    if not is_address(spec):
+        return store, settings.tracking
+    if any(not str(item).startswith("tracking") for item in overrides or ()):
+        raise SpecError("With a sweep's folder only `tracking` can be overridden. Give the spec for other keys.")
+    runs = store.history().runs
+    stored = {key: value for key, value in (runs[-1]["spec"] if runs else {}).items() if key == "tracking"}
+    return store, settings_of({"name": "stored", "recipe": "function", **stored}, overrides).tracking

@@ -1,0 +1,28 @@
+"""The `sweep` command. Each command imports what it needs when it runs, so that `plan` starts quickly."""
+
+import os
+import sys
+
+from orchestrator.cli import managing, reading, running, writing
+from orchestrator.cli.common import app
+from orchestrator.errors import SpecError, SweepError
+
+__all__ = ["main", "managing", "reading", "running", "writing"]
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    status: object = 0
+    try:
+        app(prog_name="sweep")
+    except SweepError as error:
+        print(error, file=sys.stderr)
+        status = 2 if isinstance(error, SpecError) else 1
+    except SystemExit as leaving:
+        status = leaving.code or 0
+    if "ray" in sys.modules and isinstance(status, int):  # all is shut down, and unloading Ray takes a second
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)  # type: ignore[arg-type]

@@ -1,0 +1,61 @@
+"""plan and run."""
+
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.common import Json, Overrides, Spec, app, note, path_argument, print_json
+
+
+@app.command()
+def run(
+    spec: Spec,
+    overrides: Overrides = None,
+    address: Annotated[
+        str | None, typer.Option(help="A Ray head, HOST:PORT. By default $RAY_ADDRESS, else its own.")
+    ] = None,
+    dashboard: Annotated[bool, typer.Option("--dashboard", help="Start Ray's dashboard with its own cluster.")] = False,
+    json: Json = False,
+) -> None:
+    """Run the trials that the store lacks."""
+    from orchestrator.engine import launch
+    from orchestrator.engine.progress import Progress
+    from orchestrator.results import summary
+    from orchestrator.spec import sweep
+
+    loaded = sweep.load(spec, overrides or ())
+    with Progress() as progress:
+        outcome = launch.run(loaded, progress, address, dashboard)
+    results = outcome.results
+    if json:
+        print_json(results.to_json())
+    else:
+        print(f"\n{summary.ranking(results, rows=10)}\n\n{summary.winner(results)}", flush=True)
+    if outcome.busy_share is not None:
+        note(f"Trials used {outcome.busy_share:.1%} of the slots' time.")
+    if outcome.failure:
+        note(outcome.failure)
+    if outcome.signal:
+        note("Interrupted. The same command continues.")
+    elif results.best and not json:
+        folder = path_argument(results.store.address)
+        note(f"Next: sweep results {folder}" + f", or sweep ui {folder}" * loaded.settings.tracking.enabled)
+    raise typer.Exit(outcome.status)
+
+
+@app.command()
+def plan(spec: Spec, overrides: Overrides = None, json: Json = False) -> None:
+    """Check a spec, and show what would run and what is done. Writes nothing."""
+    import gc
+
+    gc.disable()  # a plan only adds objects, and collecting them costs a third of a large one's time
+    from orchestrator import api
+    from orchestrator.results import summary
+
+    planned = api.plan(spec, overrides or ())
+    if json:
+        return print_json(planned.to_json())
+    print(summary.plan(planned), flush=True)
+    for warning in planned.warnings:
+        note(f"Warning: {warning}")
+    return None

@@ -1,0 +1,1 @@
+"""Runs a sweep on Ray: the Tune loop, warm Train groups and the embedded cluster."""

@@ -1,0 +1,93 @@
+"""Connects to a Ray cluster, and asks what it has."""
+
+import contextlib
+import logging
+import os
+import socket
+import uuid
+from collections.abc import Iterator
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.engine.shapes import Capacity, Node
+from orchestrator.errors import SpecError
+from orchestrator.store.sweeps import SweepStore
+
+MOST_NODES = 2000  # stands in for a node type without a maximum
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """None uses the connection that this process already has."""
+    loggers = {logging.getLogger(name): logging.getLogger(name).level for name in ("ray.tune", "ray.train", "ray.air")}
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        if address is not None:
+            _connect(address)
+        yield
+    finally:
+        if address is not None:
+            ray.shutdown()
+        for logger, level in loggers.items():
+            logger.setLevel(level)
+
+
+def _connect(address: str) -> None:
+    if "://" in address:
+        raise SpecError(
+            f"{address} is not the head's own address, HOST:6379. From outside the cluster, use "
+            "`ray job submit --working-dir . -- python -m orchestrator run SPEC`."
+        )
+    try:
+        host, _, port = address.rpartition(":")
+        if host:  # Ray itself would retry for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
+        raise SpecError(f"Cannot use the Ray cluster at {address}: {error}") from None
+
+
+def capacity() -> Capacity:
+    nodes: list[Node] = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    startable: list[Node] = []
+    config = ray._private.state.state.get_cluster_config()  # what an autoscaler has published, if there is one
+    unmatched = list(nodes)
+    for kind in config.node_group_configs if config else ():
+        resources = dict(kind.resources)
+        counted = [name for name in ("CPU", "GPU", "neuron_cores") if name in resources]
+        count = MOST_NODES if kind.max_count < 0 else min(kind.max_count, MOST_NODES)
+        started = [node for node in unmatched if all(node.get(name, 0) == resources[name] for name in counted)][:count]
+        for node in started:
+            unmatched.remove(node)
+        resources.setdefault("memory", 2.0**50)  # unknown until the node is up
+        startable += [resources] * (count - len(started))
+    return Capacity(nodes, startable)
+
+
+def on_node(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def check_store_is_shared(store: SweepStore) -> None:
+    """Refuse a folder that another node cannot see. Workers check again on nodes that join later."""
+    here = ray.get_runtime_context().get_node_id()
+    others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here and node["Resources"].get("CPU")]
+    if not others or not (path := store.files.local(name := f"{store.name}/.probe-{uuid.uuid4().hex}")):
+        return
+    store.files.write(name, b"")
+    try:
+        probe = ray.remote(num_cpus=0)(lambda path: os.path.exists(path))
+        seen = ray.get([probe.options(scheduling_strategy=on_node(x["NodeID"])).remote(str(path)) for x in others])
+    finally:
+        store.files.delete(name)
+    if blind := [node["NodeManagerAddress"] for node, found in zip(others, seen, strict=True) if not found]:
+        raise SpecError(unshared_store(store.location, ", ".join(blind[:5])))
+
+
+def unshared_store(location: str, nodes: str) -> str:
+    return (
+        f"The store {location} is a folder that cannot be seen from {nodes}. "
+        "Use store=s3://BUCKET/PREFIX, or a folder that every node mounts."
+    )

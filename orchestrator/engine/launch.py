@@ -1,0 +1,205 @@
+"""`sweep run`: does what the spec asks for and the store lacks. Ray is imported only if that is anything."""
+
+import contextlib
+import math
+import os
+import sys
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.engine import provenance
+from orchestrator.engine.coordinator import Coordinator
+from orchestrator.engine.embedded import LOOPBACK_ENV, EmbeddedCluster
+from orchestrator.engine.observer import Observer
+from orchestrator.engine.pins import pin_hub_names
+from orchestrator.engine.signals import Interrupts
+from orchestrator.errors import SpecError, StoreError
+from orchestrator.history import Record
+from orchestrator.results.view import Results, from_history
+from orchestrator.search.planner import Planner, Work
+from orchestrator.search.survey import is_done
+from orchestrator.spec import writing
+from orchestrator.spec.settings import inside_job
+from orchestrator.spec.sweep import Spec
+from orchestrator.store.digests import Digests
+from orchestrator.store.journal import Journal
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.tracker import Tracker
+from orchestrator.usercode import import_root
+
+RAY_ENV = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints its tables whatever the verbosity
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # SIGTERM is a pause, not a crash
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "31536000",  # the pool decides how long a group waits for nodes
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more actor for each slot, and a lost node is handled anyway
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it would print around the filter for secrets
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "31536000",  # the ledger is what a sweep resumes from
+    "TUNE_MAX_PENDING_TRIALS_PG": "10000",
+    "TUNE_WARN_INSUFFICIENT_RESOURCE_THRESHOLD_S": "31536000",
+}
+
+
+@dataclass
+class Outcome:
+    results: Results
+    failure: str | None = None  # why the sweep gave up
+    signal: int | None = None
+    busy_share: float | None = None  # of the time for which slots stood ready
+
+    @property
+    def status(self) -> int:
+        return 128 + self.signal if self.signal else int(bool(self.failure) or self.results.best is None)
+
+
+def run(spec: Spec, observer: Observer, address: str | None = None, dashboard: bool = False) -> Outcome:
+    settings = spec.settings
+    deadline = time.monotonic() + (settings.limits.time or math.inf)
+    if spec.blockers:
+        raise SpecError(spec.blockers)
+    for warning in spec.warnings:
+        observer.warn(str(warning))
+    spec.builder.finder.digests.remember()
+    store = SweepStore(settings.store_location, settings.name)
+    with contextlib.closing(Journal(store, observer.say)) as journal, Interrupts() as interrupts:
+        planner = Planner(spec, journal.history, journal.emit, observer.warn)
+        coordinator = Coordinator(spec, journal, planner, observer)
+        first = _open(spec, journal, coordinator)
+        tracker = Tracker(settings.tracking, store, observer.warn)
+        slot_seconds = 0.0
+        try:
+            if first:
+                observer.say(f"Store: {store.address}" + " (a job's own folder is thrown away)" * inside_job())
+                if tracker.address:
+                    observer.say(f"MLflow: {tracker.address}")
+                slot_seconds = _drive(coordinator, first, tracker, interrupts, deadline, address, dashboard)
+        except StoreError as error:
+            coordinator.failure = f"{error} The ledger is intact: the same command continues."
+        finally:
+            _close(journal, coordinator, slot_seconds, interrupts)
+            tracker.finish(journal.count, hurry=lambda: interrupts.count > 1 or journal.claim.lost)
+        results = from_history(store, journal.history)
+    share = min(coordinator.trial_seconds / slot_seconds, 1) if slot_seconds else None
+    return Outcome(results, coordinator.failure, interrupts.number, share)
+
+
+def _open(spec: Spec, journal: Journal, coordinator: Coordinator) -> Work | None:
+    """Take up the stored trials, and give the first work. A rerun that changes nothing writes nothing."""
+    history, planner, observer = journal.history, coordinator.planner, coordinator.observer
+    trials = [x for found in planner.found for x in (found.trial, *found.repeats) if x.id in history.trials]
+    run = {"spec": writing.merged(spec.document), "objective": [x.model_dump() for x in planner.objectives]}
+    run |= {"seeds": spec.seeds, "total": spec.total}
+    earlier = history.runs[-1] if history.runs else {}
+    same = all(earlier.get(key) == value for key, value in run.items()) and set(earlier["members"]) == {
+        x.id for x in trials
+    }
+    opened = False
+
+    def emit(record: Record | None) -> None:
+        nonlocal opened
+        if not opened:
+            opened = True
+            uid = history.runs[0]["uid"] if history.runs else uuid.uuid4().hex
+            facts = {"uid": uid, "time": time.time(), "members": [x.id for x in trials], **provenance.collect(spec)}
+            journal.emit({"kind": "run", **run, **facts})
+        if record:
+            journal.emit(record)
+
+    planner.emit = emit
+    if not same:
+        emit(None)
+    records = [history.trials[trial.id] for trial in trials]
+    counts = Counter(
+        "reused" if is_done(x, spec.settings) else "retried" if x.state == "failed" else "continued" for x in records
+    )
+    planner.restore()
+    observer.watch(planner)
+    if first := planner.next():
+        emit(None)
+        _warn_of_changed_modules(planner, observer)
+    counts["new"] = max(spec.total - len(records), 0) if first else 0
+    tally = ", ".join(f"{counts[word]:,} {word}" for word in ("reused", "continued", "retried", "new"))
+    observer.say(f"Sweep {spec.settings.name}: {tally}." + " Nothing to run." * (first is None))
+    for entry in list(planner.entries.values()):
+        if entry.record.checkpoints:
+            coordinator.retention.holders[entry.record.id] = entry
+    for entry in list(coordinator.retention.holders.values())[:1]:
+        coordinator.tidy(entry)
+    journal.flush()
+    return first
+
+
+def _warn_of_changed_modules(planner: Planner, observer: Observer) -> None:
+    digests, changed = Digests(), set()
+    for entry in planner.entries.values():
+        for name, content in entry.record.modules.items():
+            path = str(import_root(Path(entry.spec.inputs["function"].location)) / name)
+            if not os.path.isfile(path) or digests.of(path) != content:
+                changed.add(name)
+    if changed:
+        observer.warn(
+            f"{', '.join(sorted(changed))} changed since earlier trials imported it, and those are reused. "
+            "List it under `code` to make it count in the ids, or use `sweep reset`."
+        )
+
+
+def _drive(
+    coordinator: Coordinator,
+    first: Work,
+    tracker: Tracker,
+    interrupts: Interrupts,
+    deadline: float,
+    address: str | None,
+    dashboard: bool,
+) -> float:
+    spec, observer = coordinator.spec, coordinator.observer
+    attached = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    address = None if attached else address or os.environ.get("RAY_ADDRESS")
+    own = not attached and address in (None, "", "local")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_environment(RAY_ENV | (LOOPBACK_ENV if own else {})))
+        if own:
+            preload = ["torch", "torch.distributed", *first.spec.config.preload()]
+            embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(preload, dashboard)))
+        pin_hub_names((planned.first for planned in spec.cells), coordinator.journal, observer, strict=True)
+        from orchestrator.engine import cluster, driver
+
+        if own:
+            address = embedded.wait()["address"]
+            if embedded.wait()["dashboard"]:
+                observer.say(f"Ray dashboard: http://{embedded.wait()['dashboard']}")
+        if interrupts.count:
+            return 0.0
+        stack.enter_context(cluster.connected(address))
+        interrupts.install()
+        tracker.start()
+        return driver.Driver(coordinator, first, interrupts, deadline).run()
+
+
+def _close(journal: Journal, coordinator: Coordinator, slot_seconds: float, interrupts: Interrupts) -> None:
+    try:
+        if journal.history.runs and "end" not in journal.history.runs[-1]:
+            left = journal.history.counts["paused"] + journal.history.counts["pending"]
+            stopped = interrupts.count or (left and not coordinator.planner.on_target)
+            state = "failed" if coordinator.failure else "stopped" if stopped else "finished"
+            times = {"time": time.time(), "slot_seconds": slot_seconds, "trial_seconds": coordinator.trial_seconds}
+            journal.emit({"kind": "end", "state": state, **times})
+        journal.flush()
+    except StoreError as error:
+        coordinator.failure = coordinator.failure or str(error)
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """For the length of the sweep only, since the caller may be a notebook."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.__setitem__(name, value)

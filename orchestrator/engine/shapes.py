@@ -1,0 +1,104 @@
+"""What a worker group asks of the cluster, and whether that fits. No Ray here."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from orchestrator.spec.trials import TrialSpec
+from orchestrator.training.devices import DEVICES
+
+Node = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Trials of one shape can follow each other on one group."""
+
+    workers: int
+    device: str
+    bundle: tuple[tuple[str, float], ...]  # for each worker
+    spread: bool = False
+    env: tuple[tuple[str, str], ...] = ()
+    packages: tuple[str, ...] = ()
+    reuse: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.workers} worker{'s' * (self.workers > 1)} with {describe(dict(self.bundle))}{' each' * (self.workers > 1)}"
+
+
+def describe(resources: Node) -> str:
+    parts = []
+    for name, amount in sorted(resources.items()):
+        if name == "memory":
+            parts.append(f"{amount / 1e9:.3g} GB of memory")
+        elif name.startswith("accelerator_type:"):
+            parts.append(f"type {name.partition(':')[2]}")
+        elif name in ("CPU", "GPU", "neuron_cores") and amount:
+            parts.append(f"{amount:g} {name}")
+    return ", ".join(parts) or "nothing"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    nodes: Sequence[Node]
+    startable: Sequence[Node] = ()  # those that an autoscaler could add
+
+    @functools.cached_property
+    def accelerator(self) -> str:
+        """What `auto` means here."""
+        present = {name for node in (*self.nodes, *self.startable) for name, amount in node.items() if amount}
+        return next((device.name for device in DEVICES.values() if device.resource in present), "cpu")
+
+    def shape(self, trial: TrialSpec) -> Shape:
+        asked = trial.resources
+        device = DEVICES[self.accelerator if asked.accelerator == "auto" else asked.accelerator]
+        bundle = {"CPU": asked.cpus}
+        if device.resource:
+            bundle[device.resource] = asked.devices
+        if asked.memory:
+            bundle["memory"] = asked.memory
+        if asked.accelerator_type:
+            bundle[f"accelerator_type:{asked.accelerator_type}"] = 0.001
+        # Ray writes a runtime environment to its logs, so secrets travel with the trial instead.
+        env = {name: value for name, value in asked.env.items() if f"resources.env.{name}" not in trial.hidden}
+        spread = asked.placement == "spread"
+        return Shape(
+            asked.workers,
+            device.name,
+            tuple(bundle.items()),
+            spread,
+            tuple(sorted(env.items())),
+            tuple(asked.packages),
+            asked.reuse,
+        )
+
+    def room(self, shape: Shape, beside: Iterable[Shape] = ()) -> int:
+        """How many more groups of this shape would fit, on the nodes that there are and could be."""
+        free = [dict(node) for node in (*self.nodes, *self.startable)]
+        for other, groups in Counter(beside).items():
+            workers = groups * other.workers
+            for node in free:
+                placed = min(workers, _workers_on(node, other))
+                workers -= placed
+                for name, amount in other.bundle if placed else ():
+                    node[name] -= placed * amount
+        return sum(_workers_on(node, shape) for node in free) // shape.workers
+
+    def __str__(self) -> str:
+        def listing(nodes: Sequence[Node]) -> str:
+            return "; ".join(
+                f"{count} node{'s' * (count > 1)} with {x}" for x, count in Counter(map(describe, nodes)).items()
+            )
+
+        return f"has {listing(self.nodes)}" + (f", and could start {listing(self.startable)}" if self.startable else "")
+
+
+def _workers_on(node: Node, shape: Shape) -> int:
+    def fit(name: str, amount: float) -> int:
+        free = node.get(name, 0) + 1e-9
+        if amount >= 1 or name != "GPU":
+            return int(free / amount)
+        return int(free) * int((1 + 1e-9) / amount) + int(free % 1 / amount)  # a fraction cannot straddle two GPUs
+
+    return max(min(fit(name, amount) for name, amount in shape.bundle), 0)

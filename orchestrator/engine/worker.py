@@ -1,0 +1,181 @@
+"""The loop of a warm worker: take a trial, run it, clean up, ask again."""
+
+import contextlib
+import errno
+import importlib
+import os
+import pickle
+import shutil
+import sys
+import time
+import traceback
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from orchestrator import ranks as agreement
+from orchestrator import recipes
+from orchestrator.engine import shipping
+from orchestrator.engine.assignment import Assignment
+from orchestrator.engine.cluster import unshared_store
+from orchestrator.engine.hygiene import Baseline, Collector
+from orchestrator.engine.link import MailboxLink
+from orchestrator.engine.membership import Membership
+from orchestrator.engine.output import Tee, TrialOutput
+from orchestrator.errors import Diverged, StoreError, TrialError
+from orchestrator.redaction import Redactor
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.digests import Digests
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.store.workspace import Workspace
+from orchestrator.trial import Event, Trial, TrialStopped, seed_everything
+from orchestrator.usercode import import_root
+from orchestrator.values import show
+
+PATIENCE = 3.0  # how long a rank that failed waits for the others to fail too
+PACKAGE = str(Path(__file__).parents[1])
+OUT_OF_MEMORY = "Out of memory. Lower the micro batch or the model's size, or ask for more in `resources`."
+
+
+def serve(options: dict[str, Any]) -> None:
+    """Train's function for each worker."""
+    output = TrialOutput()
+    tees = sys.stdout, sys.stderr = Tee(sys.stdout, output), Tee(sys.stderr, output)
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    member = Membership(options["mailbox"], options["number"], options["device"])
+    for module in options["preload"]:
+        with contextlib.suppress(ImportError):  # the trial will report it
+            importlib.import_module(module)
+    worker = Worker(member, MailboxLink(options["mailbox"], options["number"], member.ranks), output, tees)
+    count, facts = 0, member.facts()
+    while data := ray.get(options["mailbox"].take.remote(options["number"], count, None if count else facts)):
+        worker.work(pickle.loads(data))
+        count += 1
+
+
+class Worker:
+    def __init__(self, member: Membership, link: MailboxLink, output: TrialOutput, tees: tuple[Tee, Tee]) -> None:
+        self.member, self.ranks, self.link, self.output, self.tees = member, member.ranks, link, output, tees
+        self.kept: dict[Hashable, Any] = {}
+        self.pristine = Baseline()
+        self.after_import: dict[str, Baseline] = {}
+        self.collector = Collector()
+        self.collector.collect()
+        self._modules: tuple[int, dict[str, str]] = (0, {})
+
+    def work(self, assignment: Assignment) -> None:
+        started, brief, rank = time.monotonic(), assignment.brief, self.member.rank
+        store = SweepStore(assignment.store, assignment.sweep, assignment.checkpoints.threads)
+        cache = SharedCache(store.files, assignment.cache.folder)
+        workspace = Workspace(store, brief.id, assignment.ticket, assignment.checkpoints.background)
+        redact = Redactor(assignment.secrets)
+        values = ", ".join(f"{key}={show(value)}" for key, value in assignment.params.items())
+        print(f"Trial {brief.id} of {assignment.sweep}, rank {rank} of {self.member.size}: {values}", flush=True)
+        self.link.begin(assignment, cache, redact)
+        self.output.begin(redact, lambda: workspace.log_file(f"rank-{rank}.log"))
+        self.ranks.ending = None
+        trial = Trial(brief, self.link, self.ranks, workspace, self.member.device, cache, self.kept)
+        error = self._attempt(assignment, trial, workspace)
+        self.pristine.restore()
+        for tee in self.tees:
+            tee.finish()
+        self.output.end()
+        ending = self._end_together(error, workspace)
+        if rank == 0 or ending["broken"]:
+            ending |= {"stopped": trial.stopped, "seconds": time.monotonic() - started}
+            self.link.tell({"kind": "end", **ending, "modules": self._local_modules(assignment)})
+        del trial
+        self.collector.collect()
+        self.member.kind.release()
+
+    def _attempt(self, assignment: Assignment, trial: Trial, workspace: Workspace) -> Event | None:
+        """Returning frees the traceback, and with it the tensors of its frames."""
+        try:
+            try:
+                self._run(assignment, trial, workspace)
+            except TrialStopped:
+                pass
+            except SystemExit as leaving:
+                if leaving.code not in (0, None):
+                    raise
+            workspace.drain()
+        except BaseException as raised:
+            error = _explain(raised, workspace)
+            with contextlib.suppress(Exception):
+                workspace.drain()
+            self.output.copy(self.output.redact(error["text"]) + "\n")
+            self.link.tell(error)
+            return error
+        return None
+
+    def _run(self, assignment: Assignment, trial: Trial, workspace: Workspace) -> None:
+        if (folder := workspace.files.local(assignment.sweep)) and not folder.is_dir():
+            raise StoreError(unshared_store(assignment.store, self.member.address))
+        self.member.ensure_process_group()
+        config = recipes.load(assignment.recipe).model_validate(shipping.localize(assignment, trial.cache))
+        recipe = importlib.import_module(f"orchestrator.recipes.{assignment.recipe}.run")
+        # What the user's module sets when it is imported holds for each of its trials, not only the first.
+        code = getattr(config, "function", assignment.recipe)
+        if code not in self.after_import:
+            os.environ.update(assignment.env)
+            if os.path.isdir(assignment.folder):
+                os.chdir(assignment.folder)
+            if hasattr(recipe, "load"):
+                seed_everything(0)
+                recipe.load(config)
+            self.after_import[code] = Baseline()
+        self.after_import[code].restore()
+        os.environ.update(assignment.env)
+        seed_everything(trial.seed)
+        trial.report_result(recipe.run(config, trial))
+
+    def _end_together(self, error: Event | None, workspace: Workspace) -> Event:
+        """The group is used again only if every rank ended alike, with no collective call half done."""
+        kind, ranks = agreement.FAILED if error else agreement.END, self.ranks
+        try:
+            rows = ranks.ending or ranks.gather(kind, [ranks.collectives()], PATIENCE if error else None)
+            broken = any(row != rows[0] for row in rows) or bool(error and error["memory"])
+            if not error and len({row[0] for row in rows}) > 1:
+                self.link.tell({"kind": "error", "text": agreement.disagreement(rows)})
+            if self.member.local_rank == 0:
+                workspace.close()
+            if workspace.remote and not broken:
+                ranks.gather(agreement.END)
+        except (TrialError, StoreError, RuntimeError) as raised:
+            self.link.tell(_explain(raised, workspace))
+            broken = True
+        return {"broken": broken}
+
+    def _local_modules(self, assignment: Assignment) -> dict[str, str]:
+        """The digests of the modules beside the function that it has imported, by relative path."""
+        found = assignment.inputs.get("function")
+        if found and len(sys.modules) != self._modules[0]:
+            root = f"{import_root(Path(found.location))}{os.sep}"
+            files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+            local = [x for x in files if isinstance(x, str) and x.startswith(root) and x != found.location]
+            local = [x for x in local if "-packages/" not in x and not x.startswith(PACKAGE) and os.path.isfile(x)]
+            digests = {x[len(root) :]: self._modules[1].get(x[len(root) :]) or Digests().of(x) for x in sorted(local)}
+            self._modules = len(sys.modules), digests
+        return self._modules[1]
+
+
+def _explain(error: BaseException, workspace: Workspace) -> Event:
+    """`store` marks a fault that would meet every trial, and so stops the sweep."""
+    if isinstance(error, TrialError | StoreError):
+        text = str(error)
+    else:
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(PACKAGE + "/engine"):
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    memory = isinstance(error, MemoryError) or any(x in str(error) for x in ("out of memory", "can't allocate memory"))
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    with contextlib.suppress(OSError):  # torch.save does not say why its write failed
+        full = full or shutil.disk_usage(workspace.root).free < 2**16
+    if full:
+        text = f"The disk is full at {workspace.root}. Free some space, and run the same command again."
+    text = f"{text}\n{OUT_OF_MEMORY}" if memory else text
+    marks = {"memory": memory, "store": full or isinstance(error, StoreError), "diverged": isinstance(error, Diverged)}
+    return {"kind": "error", "text": text[-20_000:], **marks}

@@ -1,0 +1,40 @@
+"""The errors that users see. Each names its cause, and is printed without a traceback."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class SweepError(Exception):
+    """The sweep cannot go on."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One mistake, and where it was written."""
+
+    place: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}" if self.place else self.message
+
+
+class SpecError(SweepError):
+    """The spec or the command is wrong, and nothing ran. `problems` lists every mistake found."""
+
+    def __init__(self, problems: str | Iterable[Problem], place: object = "") -> None:
+        found = [Problem(str(place), problems)] if isinstance(problems, str) else problems
+        self.problems = list(dict.fromkeys(found))
+        super().__init__("\n".join(map(str, self.problems)))
+
+
+class StoreError(SweepError):
+    """The store cannot be read or written."""
+
+
+class TrialError(SweepError):
+    """A trial cannot go on, for a reason that needs no traceback."""
+
+
+class Diverged(TrialError):
+    """A built-in recipe's loss is no longer finite."""

@@ -1,0 +1,1 @@
+"""Recipe `classify`: fine-tunes an encoder to label texts or pairs of them."""

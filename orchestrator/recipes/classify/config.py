@@ -1,0 +1,77 @@
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from orchestrator.config import FreeMap, Seed, Text, key, section
+from orchestrator.recipes import paths
+from orchestrator.recipes.base import Finding, HubName, Placer
+from orchestrator.training import config as shared
+
+
+class Model(shared.PretrainedModel):
+    name: Text = key("bert-base-uncased", "A hub name or a folder. The encoder gets a new classification head.")
+    overrides: FreeMap = key({}, "Changes to the model's config, such as `num_hidden_layers`.")
+
+
+class Data(shared.Data):
+    text: Text = key("text", "The column of texts.")
+    text_pair: Text | None = key(None, "The column of second texts, for pairs.")
+    label: Text = key("label", "The column of labels.")
+    labels: list[Text] | None = key(
+        None, "The class order. By default the declared one, else the sorted training labels."
+    )
+    max_length: PositiveInt | None = key(None, "By default the model's limit. The longer text is cut first.")
+    padding: Literal["longest", "max_length"] = key("longest", "`max_length` gives fixed shapes for compilers.")
+    tokenizer: Text | None = key(None, "By default the model's.")
+    tokenizer_kwargs: FreeMap = key({}, "Such as `do_lower_case`.")
+    sample: float = key(1.0, "The share of rows that is kept.", gt=0, le=1)
+    split_seed: Seed = key(1337, "Chooses the held-out and the sampled rows. `seed` never does.")
+
+
+class Config(shared.TrainingConfig):
+    name = "classify"
+    reports = ("eval/loss", "eval/accuracy", "eval/f1", "eval/f1_macro")
+    starter = {
+        "model": {"name": "distilbert/distilbert-base-uncased"},
+        "data": {"train": "train.csv", "text": "text", "label": "label"},
+        "train": {"duration": "2 epochs"},
+        "space": {"optimizer.lr": {"loguniform": [0.00001, 0.0003]}},
+    }
+
+    model: Model = section(Model)
+    data: Data = section(Data)
+
+    @classmethod
+    def evaluated(cls, written: Mapping[str, Any]) -> dict[str, str]:
+        return {"maximize": "eval/accuracy"}
+
+    @classmethod
+    def placers(cls, values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
+        yield from super().placers(values)
+        yield "model.name", paths.folder_or_hub_name
+        yield "data.tokenizer", paths.folder_or_hub_name
+
+    def inactive(self) -> Iterator[str]:
+        yield from super().inactive()
+        if self.data.validation and self.data.sample == 1:
+            yield "data.split_seed"
+
+    def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
+        yield from super().check(workers, accelerator)
+        data = self.data
+        yield from self.check_columns(
+            {"data.text": data.text, "data.text_pair": data.text_pair, "data.label": data.label}
+        )
+        if data.labels is not None and (len(set(data.labels)) < max(len(data.labels), 2)):
+            yield Finding("data.labels", "data.labels must list at least two classes, each once.")
+
+    def preload(self) -> list[str]:
+        return ["orchestrator.recipes.classify.run", "transformers.modeling_utils", "transformers.modeling_layers"]
+
+    def hub_names(self) -> Iterator[HubName]:
+        yield from super().hub_names()
+        if shared.is_hub_name(self.model.name):
+            yield HubName("model.name", "model", self.model.name, self.model.revision)
+        if self.data.tokenizer and shared.is_hub_name(self.data.tokenizer):
+            yield HubName("data.tokenizer", "model", self.data.tokenizer)

@@ -1,0 +1,1 @@
+"""Recipe `function`: a Python function of your own."""

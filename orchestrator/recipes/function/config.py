@@ -1,0 +1,37 @@
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator import usercode
+from orchestrator.config import FreeMap, Texts, key
+from orchestrator.recipes import paths
+from orchestrator.recipes.base import Finding, Placer, RecipeConfig
+
+# Libraries that are known to survive a fork, and the module that holds most of each one's import time.
+SLOW_IMPORTS = {"transformers": "transformers.modeling_utils", "datasets": "datasets", "sklearn": "sklearn"}
+
+
+class Config(RecipeConfig):
+    name = "function"
+    own_code = True
+    starter = {
+        "function": "train.py:main",
+        "params": {"lr": 0.001, "depth": 2},
+        "objective": {"minimize": "loss"},
+        "space": {"params.depth": [2, 4], "params.lr": {"loguniform": [0.0001, 0.1]}},
+    }
+
+    function: str = key(..., "`train.py:main` or `package.module:main`. It is called with `(params, trial)`.")
+    params: FreeMap = key({}, "What the function is given. Axes are `params.NAME`.")
+    code: Texts = key([], "Globs of further files whose content counts in a trial's id.")
+
+    @classmethod
+    def placers(cls, values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
+        yield "function", paths.python_name
+        yield "code", paths.globs
+
+    def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
+        if fault := usercode.inspect(self.function, arguments=2):
+            yield Finding("function", f"function: {fault}")
+
+    def preload(self) -> list[str]:
+        return [SLOW_IMPORTS[name] for name in sorted(usercode.imported_libraries(self.function) & set(SLOW_IMPORTS))]

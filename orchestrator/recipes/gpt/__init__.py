@@ -1,0 +1,1 @@
+"""Recipe `gpt`: pretrains a GPT-2 from random weights."""

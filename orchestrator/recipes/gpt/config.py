@@ -1,0 +1,124 @@
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from orchestrator.config import Section, Text, key, section
+from orchestrator.recipes import paths, tables
+from orchestrator.recipes.base import Finding, HubName, Placer
+from orchestrator.training import config as shared
+
+GPT2_VOCABULARY = 50_257
+GPT2_NAMES = ("gpt2", "openai-community/gpt2")
+TOKEN_FILES = (".bin", ".npy")
+
+
+class Model(Section):
+    depth: PositiveInt = key(12, "Blocks.")
+    width: PositiveInt = key(768, "The size of the residual stream.")
+    heads: PositiveInt = key(12, "Attention heads. They must divide the width.")
+    context: PositiveInt = key(2048, "The size of the position table.")
+    vocab_size: PositiveInt | None = key(None, "By default the tokenizer's.")
+    dropout: float = key(0.0, "On the embeddings, the attention probabilities and the MLP's output.", ge=0, lt=1)
+    bias: bool = key(True, "Biases in the blocks' linear layers.")
+    tie_embeddings: bool = key(True, "The output layer shares the token embeddings.")
+    init_std: PositiveFloat = key(0.02, "The deviation of the initial weights.")
+
+    def parameters(self, vocabulary: int) -> int:
+        block = 12 * self.width**2 + (13 if self.bias else 4) * self.width
+        tables_ = (vocabulary * (1 if self.tie_embeddings else 2) + self.context) * self.width
+        return tables_ + self.depth * block + 2 * self.width
+
+
+class Data(shared.defaults(shared.Data, validation_fraction=0.05)):  # type: ignore[misc]
+    tokenizer: Text = key("gpt2", "A hub name, a folder, or `char`.")
+    text: Text = key("text", "The column that holds a table's documents.")
+    sequence_length: PositiveInt | None = key(None, "Tokens in an example. By default `model.context`.")
+
+
+Train = shared.defaults(shared.Train, duration="10000 steps", batch_size=120, log_every="5 steps", eval_every="10%")
+Optimizer = shared.defaults(
+    shared.Optimizer, lr=6e-4, weight_decay=0.1, betas=(0.9, 0.95), schedule="cosine", min_lr_ratio=0.1, warmup="15%"
+)
+
+
+class Config(shared.TrainingConfig):
+    name = "gpt"
+    causal = True
+    reports = ("eval/loss", "eval/perplexity")
+    starter = {
+        "data": {"train": "input.txt", "tokenizer": "char"},
+        "model": {"depth": 2, "width": 128, "heads": 4, "context": 64},
+        "train": {"duration": "500 steps", "batch_size": 32},
+        "space": {"optimizer.lr": {"loguniform": [0.0003, 0.01]}},
+    }
+
+    model: Model = section(Model)
+    data: Data = section(Data)
+    train: Train = section(Train)  # type: ignore[valid-type]
+    optimizer: Optimizer = section(Optimizer)  # type: ignore[valid-type]
+
+    @property
+    def length(self) -> int:
+        return self.data.sequence_length or self.model.context
+
+    @classmethod
+    def placers(cls, values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
+        yield from super().placers(values)
+        if values.get("data.tokenizer") != "char":
+            yield "data.tokenizer", paths.folder_or_hub_name
+
+    def inactive(self) -> Iterator[str]:
+        yield from super().inactive()
+        if self.data.sequence_length == self.model.context:
+            yield "data.sequence_length"
+
+    def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
+        yield from super().check(workers, accelerator)
+        model = self.model
+        if model.width % model.heads:
+            yield Finding(
+                "model.heads" if "heads" in model.model_fields_set else "model.width",
+                f"model.heads is {model.heads}, which does not divide model.width, {model.width}. "
+                "Change one, or add `where: model.width % model.heads == 0`.",
+            )
+        if self.length > model.context:
+            yield Finding(
+                "data.sequence_length", f"data.sequence_length is {self.length}, above model.context, {model.context}."
+            )
+        for split in ("train", "validation"):
+            path = getattr(self.data, split) or ""
+            if tables.suffix(path) in tables.SUFFIXES:
+                for error in tables.missing_columns(path, [self.data.text]):
+                    yield Finding("data.text" if error.column else f"data.{split}", f"data.{split}: {error}")
+            elif tables.suffix(path) in TOKEN_FILES and self.data.tokenizer == "char":
+                yield Finding(
+                    f"data.{split}", f"data.{split} holds tokens, so data.tokenizer must name their tokenizer."
+                )
+            elif os.path.isfile(path) and not os.path.getsize(path):
+                yield Finding(f"data.{split}", f"data.{split}: {path} is empty.")
+
+    def preload(self) -> list[str]:
+        return ["orchestrator.recipes.gpt.run", "torch._dynamo"]
+
+    def hub_names(self) -> Iterator[HubName]:
+        yield from super().hub_names()
+        if self.data.tokenizer != "char" and shared.is_hub_name(self.data.tokenizer):
+            yield HubName("data.tokenizer", "model", self.data.tokenizer)
+
+    def memory(self, workers: int) -> tuple[int, int]:
+        """An unknown vocabulary is taken as GPT-2's, and that of `char` as 100."""
+        model, train = self.model, self.train
+        assert isinstance(train, shared.Train) and isinstance(self.optimizer, shared.Optimizer)
+        vocabulary = model.vocab_size or (100 if self.data.tokenizer == "char" else GPT2_VOCABULARY)
+        count = model.parameters(vocabulary)
+        moments = {"adamw8bit": 2, "sgd": 4 * bool(self.optimizer.momentum)}.get(self.optimizer.name, 8)
+        state = count * (8 + moments) / (1 if train.strategy == "ddp" else workers)
+        gathered = {"zero2": 4 * count, "zero3": 4 * (24 * model.width + vocabulary) * model.width}.get(
+            train.strategy, 0
+        )
+        tokens = (train.micro_batch_size or -(-train.batch_size // workers)) * self.length
+        per_value = 4 if train.precision == "fp32" else 2
+        kept = (17 + 2 * model.depth if train.activation_checkpointing else 17 * model.depth) * model.width * per_value
+        return count, int(state + gathered + tokens * (kept + vocabulary * 10))

@@ -1,0 +1,1 @@
+"""The store to tables, statistics, the report and exports."""

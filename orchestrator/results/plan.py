@@ -1,0 +1,129 @@
+"""What a spec would run, and what its store already has."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from orchestrator.history import History
+from orchestrator.search import survey
+from orchestrator.spec.sweep import Spec
+from orchestrator.spec.trials import TrialSpec
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.training.devices import known_gpu
+from orchestrator.values import flatten, show, strict
+
+LARGEST_GPU = 141 * 2**30
+
+
+@dataclass(repr=False)
+class Plan:
+    """`to_json()` is what `--json` prints, and its fields can be read by key or attribute."""
+
+    spec: Spec
+
+    @property
+    def name(self) -> str:
+        return self.spec.settings.name
+
+    @cached_property
+    def store(self) -> SweepStore:
+        return SweepStore(self.spec.settings.store_location, self.name)
+
+    @cached_property
+    def history(self) -> History:
+        return self.store.history()
+
+    @cached_property
+    def _members(self) -> dict[str, Any]:
+        return {record.id: record for record, _ in survey.members(self.spec, self.history)}
+
+    @property
+    def total(self) -> int:
+        return max(self.spec.total, len(self._members))
+
+    @property
+    def done(self) -> int:
+        return sum(survey.is_done(record, self.spec.settings) for record in self._members.values())
+
+    @cached_property
+    def listed(self) -> list[TrialSpec]:
+        """Every trial of a grid, and the first draw of each searched cell."""
+        spec, trials = self.spec, []
+        for planned in spec.cells:
+            trials.append(planned.first)
+            for seed in [] if spec.settings.seeds.top or planned.cell.searched else spec.seeds[1:]:
+                trials += filter(None, [spec.trial(planned.cell, {}, seed)])
+            if len(trials) >= spec.total:
+                break
+        return trials[: spec.total]
+
+    def state(self, trial: TrialSpec) -> str:
+        return self.history.trials[trial.id].state if trial.id in self.history.trials else "pending"
+
+    @cached_property
+    def trials(self) -> list[dict[str, Any]]:
+        return [{"id": x.id, "params": x.params, "config": x.shown(), "state": self.state(x)} for x in self.listed]
+
+    @cached_property
+    def memory(self) -> tuple[int, int, TrialSpec] | None:
+        """The parameters and each worker's bytes of the largest trial, where the recipe can tell."""
+        sizes = [(*size, x) for x in self.listed if (size := x.config.memory(x.resources.workers))]
+        return max(sizes, key=lambda item: item[1], default=None)
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        found = [str(problem) for problem in (*self.spec.warnings, *self.spec.blockers)]
+        return found + self._too_large() + self._why_new()
+
+    def _too_large(self) -> list[str]:
+        if not self.memory:
+            return []
+        _, needed, trial = self.memory
+        asked = trial.resources
+        if asked.accelerator == "cpu":
+            import psutil
+
+            limit, what = (
+                asked.memory or psutil.virtual_memory().total,
+                "resources.memory" if asked.memory else "this machine",
+            )
+        elif gpu := known_gpu(asked.accelerator_type or ""):
+            limit, what = int(gpu[1] * 2**30 * min(asked.devices, 1)), f"its {asked.accelerator_type}"
+        else:
+            limit, what = LARGEST_GPU, "an H200"
+        advice = "Use more workers with train.strategy: zero3, a smaller train.micro_batch_size, or activation checkpointing."
+        text = f"A worker needs about {needed / 2**30:,.1f} GiB, which will not fit: {what} has {limit / 2**30:,.1f} GiB. {advice}"
+        return [text] if needed > limit else []
+
+    def _why_new(self) -> list[str]:
+        """What sets the trials of the last run apart from this spec's."""
+        outside = [record for record in self.history.members if record.id not in self._members]
+        if not outside:
+            return []
+        old = outside[-1]
+        new = next((x for x in self.listed if x.params == old.params), self.listed[0])
+        reasons = [
+            f"the content of {key} has changed"
+            for key, found in new.inputs.items()
+            if old.inputs.get(key, found.identity) != found.identity
+        ]
+        before, after = flatten(old.config), flatten(new.shown())
+        for key in sorted((before.keys() | after.keys()) - {*new.inputs, *old.inputs, *new.params, *old.params}):
+            if before.get(key) != after.get(key) and not key.startswith(new.config.neutral):
+                reasons.append(f"{key} was {show(before.get(key))} and is {show(after.get(key))}")
+        why = "; ".join(reasons[:5]) or "the space, the seeds or a value from the environment has changed"
+        return [
+            f"{len(outside):,} trials of the last run are not part of this sweep, because {why}. They stay in the store."
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        document = {"name": self.name, "total": self.total, "done": self.done, "warnings": self.warnings}
+        if self.memory:
+            document |= {"parameters": self.memory[0], "memory_per_worker": self.memory[1]}
+        return document | {"trials": self.trials}
+
+    def __getitem__(self, field: str) -> Any:
+        return strict(self.to_json()[field])
+
+    def __repr__(self) -> str:
+        return f"<Plan of {self.name}: {self.total} trials, {self.done} done>"

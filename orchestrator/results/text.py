@@ -1,0 +1,38 @@
+"""Small pieces of text for people."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+
+from orchestrator.values import show
+
+
+def printable(text: str) -> str:
+    """Users' text must not move the cursor or break a row."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(cell_len(line[at]) for line in lines) for at in range(len(header))]
+    padded = (
+        [cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)] for line in lines
+    )
+    return "\n".join("  ".join(cells).rstrip() for cells in padded)
+
+
+def values(params: Mapping[str, Any]) -> str:
+    return printable(" ".join(f"{key}={show(value, 50)}" for key, value in params.items()))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2g} s" if 0.01 <= seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def cause(error: str) -> str:
+    """What errors share when they have one cause: their last line, without its numbers."""
+    return re.sub(r"\d+(\.\d+)?(e-?\d+)?", "N", error.strip().rpartition("\n")[2])[:300]

@@ -1,0 +1,147 @@
+"""A sweep's ranking, as every command and the Python API give it."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from orchestrator.history import History, TrialRecord
+from orchestrator.search import survey
+from orchestrator.search.ranking import Losses, Ranking, Standing, rank
+from orchestrator.spec import writing
+from orchestrator.spec.settings import Objective
+from orchestrator.spec.sweep import Spec
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.values import strict
+
+
+@dataclass(repr=False)
+class Results:
+    """Trials best first. `to_json()` is what `--json` prints, and its fields can be read by key or attribute."""
+
+    store: SweepStore
+    history: History
+    records: list[TrialRecord]
+    objectives: list[Objective]
+    seeds: list[int]
+    spec: dict[str, Any]  # merged, as written
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        return rank(self.records, self.objectives, len(self.seeds))
+
+    @cached_property
+    def _run_ids(self) -> dict[str, str]:
+        return dict(self.store.tracked().get("runs", {}))
+
+    @property
+    def name(self) -> str:
+        return self.store.name
+
+    @property
+    def best(self) -> str | None:
+        return self.ranking.best.trial.id if self.ranking.best else None
+
+    @cached_property
+    def trials(self) -> list[dict[str, Any]]:
+        return [self._row(item) for item in self.ranking.order]
+
+    @property
+    def pareto(self) -> list[str]:
+        return [item.trial.id for item in self.ranking.pareto]
+
+    @cached_property
+    def groups(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "params": group.members[0].trial.params,
+                "trials": [item.trial.id for item in group.members],
+                "mean": self.score(group.mean),
+                "interval": self._intervals(group.samples),
+            }
+            for group in self.ranking.groups
+        ]
+
+    def score(self, losses: Losses | None) -> Any:
+        """A number, or a list of them with several objectives."""
+        if losses is None:
+            return None
+        scores = [objective.sign * loss + 0.0 for objective, loss in zip(self.objectives, losses, strict=True)]
+        return scores if len(scores) > 1 else scores[0]
+
+    def checkpoint(self, trial: TrialRecord, name: str | None) -> str | None:
+        return (
+            self.store.files.address(self.store.checkpoint(trial.id, name))
+            if name and name in trial.checkpoints
+            else None
+        )
+
+    def _intervals(self, samples: list[Losses]) -> Any:
+        if len(samples) < 2:
+            return None
+        found = [interval([x.sign * sample[at] for sample in samples]) for at, x in enumerate(self.objectives)]
+        return found if len(found) > 1 else found[0]
+
+    def _row(self, item: Standing) -> dict[str, Any]:
+        trial, report = item.trial, item.report
+        kept = [earlier.weights for earlier in trial.reports if earlier.weights in trial.checkpoints]
+        row = {
+            "id": trial.id,
+            "state": trial.state,
+            "params": trial.params,
+            "seed": trial.seed,
+            "score": self.score(item.losses),
+            "step": report.step if report else None,
+            "metrics": report.metrics if report else {},
+            "checkpoint": self.checkpoint(trial, report and report.weights),
+            "attempts": trial.attempts,
+            "error": trial.error,
+            "mlflow_run_id": self._run_ids.get(trial.id),
+            "last_checkpoint": self.checkpoint(trial, kept[-1] if kept else None),
+            "last_step": trial.reports[-1].step if trial.reports else None,
+            "seconds": round(trial.seconds, 3),
+            "device": trial.device,
+            "precision": trial.precision,
+        }
+        if trial.changes:
+            row["changes"] = [{key: change[key] for key in ("step", "donor", "params")} for change in trial.changes]
+        return dict(strict(row))
+
+    def to_json(self) -> dict[str, Any]:
+        document: dict[str, Any] = {"name": self.name, "best": self.best, "trials": self.trials}
+        document |= {"groups": strict(self.groups)} if self.seeds else {}
+        return document | ({"pareto": self.pareto} if len(self.objectives) > 1 else {})
+
+    def __getitem__(self, field: str) -> Any:
+        return self.to_json()[field]
+
+    def __repr__(self) -> str:
+        return f"<Results of {self.name}: {len(self.records)} trials, best {self.best}>"
+
+
+def interval(values: Sequence[float]) -> list[float]:
+    """The 95% t-interval of the mean."""
+    from scipy.special import stdtrit
+
+    half = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
+    return [statistics.fmean(values) - half, statistics.fmean(values) + half]
+
+
+def from_history(store: SweepStore, history: History) -> Results:
+    """As the latest run saw the sweep."""
+    run = history.runs[-1]
+    objectives = [Objective(**objective) for objective in run["objective"]]
+    return Results(store, history, history.members, objectives, run["seeds"], run["spec"])
+
+
+def from_spec(spec: Spec) -> Results:
+    """The stored trials that lie inside this spec's space, ranked by its objective."""
+    store = SweepStore(spec.settings.store_location, spec.settings.name)
+    history = store.history()
+    records = []
+    for record, trial in survey.members(spec, history):
+        record.params = trial.params  # an axis may have been added or pinned since
+        records.append(record)
+    return Results(store, history, records, spec.settings.objective, spec.seeds, writing.merged(spec.document))

@@ -1,0 +1,88 @@
+"""Which checkpoints are worth writing, and which can go."""
+
+from collections.abc import Iterator
+
+from orchestrator.history import ENDED, TRIAL_TIME, TrialRecord
+from orchestrator.search import ranking
+from orchestrator.search.planner import Planner
+from orchestrator.search.schedulers.base import Entry
+
+
+class Retention:
+    """Looks only at the trials in the ranking that still hold checkpoints, so its cost does not grow."""
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+        self.objectives, self.options = planner.objectives, planner.settings.checkpoints
+        self.seeds = len(planner.spec.seeds)
+        self.holders: dict[str, Entry] = {}
+        self._bar: ranking.Losses | None = None
+
+    def wants_weights(self, record: TrialRecord, more_to_come: bool) -> bool:
+        """For the trial's latest report. `more_to_come` is true only when that is certain."""
+        options, report = self.options, record.reports[-1]
+        values = ranking.losses(report, self.objectives)
+        if options.save == "none" or options.keep == 0 or not values:
+            return False
+        if options.save == "all":
+            return True
+        if options.save == "last" or self.objectives[0].at == "last":
+            return not more_to_come
+        beats_the_kept = self._bar is None or values <= self._bar
+        return beats_the_kept and ranking.scoring_report(record.reports, self.objectives) is report
+
+    def surplus(self, changed: Entry) -> Iterator[tuple[TrialRecord, str]]:
+        """The checkpoints that can go, now that this trial has saved or changed state."""
+        self.holders[changed.record.id] = changed
+        if self.options.keep == "all" and not self.planner.pauses:
+            entries, keepers = [self.holders.pop(changed.record.id)], {changed.record.id}
+        else:
+            entries = list(self.holders.values())
+            keepers = self._keepers([entry for entry in entries if entry.record.state in ENDED])
+        for entry in entries:
+            record = entry.record
+            needed = self._needed(record, record.id in keepers or record.state not in ENDED)
+            needed |= self.planner.scheduler(entry).held(entry)
+            yield from ((record, name) for name in list(record.checkpoints) if name not in needed)
+            if not needed:
+                self.holders.pop(record.id, None)
+
+    def _keepers(self, ended: list[Entry]) -> set[str]:
+        keep = self.options.keep
+        if keep in ("all", 0):
+            return {entry.record.id for entry in ended} if keep else set()
+        assert isinstance(keep, int)
+        holding = {
+            entry.record.id for entry in ended if self._weights(entry.record, None) & set(entry.record.checkpoints)
+        }
+        rivals = {other.record.id: other.record for entry in ended for other in self.planner.groups[entry.spec.group]}
+        ranked = ranking.rank(rivals.values() if self.seeds else (x.record for x in ended), self.objectives, self.seeds)
+        order = [item for item in ranked.order if item.trial.id in holding]
+        kept = order[:keep] + ranked.pareto
+        if not self.seeds and len(self.objectives) == 1 and len(order) >= keep and order[keep - 1].tier == 0:
+            self._bar = order[keep - 1].losses
+        # A configuration whose repeats are still to come may yet lead.
+        top = self.planner.settings.seeds.top
+        for place, group in enumerate(x for x in ranked.groups if not x.whole):
+            unfinished = any(item.trial.state not in (*ENDED, "failed") for item in group.members)
+            if unfinished or (top and place < top and not self.planner.repeating):
+                kept += group.members[:keep]
+        return {item.trial.id for item in kept}
+
+    def _weights(self, record: TrialRecord, count: int | None) -> set[str]:
+        reports = [report for report in record.reports[:count] if report.settled]
+        if self.options.save == "best":
+            best = ranking.scoring_report(reports, self.objectives)
+            reports = [best] if best else []
+        names = [report.weights for report in reports if report.weights]
+        return set(names[-1:] if self.options.save == "last" else names)
+
+    def _needed(self, record: TrialRecord, keeps_weights: bool) -> set[str]:
+        needed = self._weights(record, None) if keeps_weights else set()
+        point = record.resume_point
+        reopens = record.state not in ENDED or record.reason == TRIAL_TIME
+        if point and (reopens or (record.lineage and record.state == "completed" and keeps_weights)):
+            needed.add(point.name)
+        if point and reopens:  # a resume forgets later reports, and the best before them counts again
+            needed |= self._weights(record, point.reports)
+        return needed

@@ -1,0 +1,1 @@
+"""YAML to a validated Spec: reading, merging, the space, and trial ids."""

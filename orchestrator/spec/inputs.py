@@ -1,0 +1,116 @@
+"""Finds the files that a trial reads, and names each by its content."""
+
+import glob
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from orchestrator.errors import StoreError
+from orchestrator.recipes.base import Missing
+from orchestrator.spec.merging import locate
+from orchestrator.spec.reading import display
+from orchestrator.store.digests import Digests
+from orchestrator.values import digest
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file or folder. `identity` stands in the trial's id in place of the key's value."""
+
+    location: str
+    content: str
+    identity: str
+
+
+class Finder:
+    """Looks each path up once for a whole sweep."""
+
+    def __init__(self) -> None:
+        self.digests = Digests()
+        self._seen: dict[tuple[str, Path], str | None] = {}
+        self._globs: dict[tuple[str, Path], list[Path]] = {}
+
+    def existing(self, name: str, folder: Path) -> str | None:
+        if (name, folder) not in self._seen:
+            location = name if name.startswith("s3://") else str(locate(name, folder))
+            try:
+                self._seen[name, folder] = location if self.digests.exists(location) else None
+            except StoreError as error:
+                raise Missing(f"cannot be read: {error}") from None
+        return self._seen[name, folder]
+
+    def matches(self, pattern: str, folder: Path) -> list[Path]:
+        if (pattern, folder) not in self._globs:
+            paths = [locate(name, folder) for name in glob.glob(pattern, root_dir=folder, recursive=True)]
+            paths += [inner for path in paths if path.is_dir() for inner in path.rglob("*")]
+            self._globs[pattern, folder] = sorted({x for x in paths if x.is_file() and "__pycache__" not in x.parts})
+        return self._globs[pattern, folder]
+
+
+class Places:
+    """The recipes' `Locator` for one trial."""
+
+    def __init__(self, finder: Finder, folders: dict[str, Path]) -> None:
+        self._finder, self._folders = finder, folders
+        self.inputs: dict[str, Input] = {}
+
+    def folder(self, key: str) -> Path:
+        return self._folders.get(key) or Path.cwd()
+
+    def existing(self, key: str, name: str) -> str | None:
+        return self._finder.existing(name, self.folder(key)) if name and "\0" not in name else None
+
+    def require(self, key: str, name: str) -> str:
+        if found := self.existing(key, name):
+            return found
+        where = "" if "://" in name or os.path.isabs(name) else f" in {display(self.folder(key))}{os.sep}"
+        raise Missing(f"does not exist{where}")
+
+    def module(self, key: str, name: str) -> str | None:
+        """Found without importing it, since that could take minutes."""
+        search = [str(self.folder(key)), os.getcwd(), *sys.path]
+        found = None
+        for part in name.split("."):
+            found = PathFinder.find_spec(part, search) if part.isidentifier() else None
+            if found is None:
+                return _installed(name)
+            search = list(found.submodule_search_locations or [])
+        return found.origin if found else None
+
+    def names(self, location: str) -> list[str]:
+        return self._finder.digests.names(location)
+
+    def count(self, key: str, location: str, suffix: str = "") -> None:
+        try:
+            content = self._finder.digests.of(location)
+        except (OSError, StoreError) as error:
+            raise Missing(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        self.inputs[key] = Input(location, content, content + suffix)
+
+    def count_globs(self, key: str, patterns: Iterable[str]) -> None:
+        folder, files = self.folder(key), {}
+        for pattern in patterns:
+            if "\0" in pattern or not (paths := self._finder.matches(pattern, folder)):
+                raise Missing(f"matches no file with {pattern} in {display(folder)}{os.sep}")
+            files |= dict.fromkeys(paths)
+        root = os.path.commonpath([path.parent for path in files]) if files else ""
+        content = digest({os.path.relpath(x, root): self._finder.digests.of(str(x)) for x in files}, 32)
+        self.inputs[key] = Input("", content, content)
+
+    def identify(self, key: str, value: str) -> None:
+        self.inputs[key] = Input("", "", value)
+
+
+def _installed(name: str) -> str | None:
+    """An editable install has a finder of its own."""
+    first, *rest = name.split(".")
+    for finder in sys.meta_path if first.isidentifier() else []:
+        found = finder.find_spec(first, None)
+        for part in rest:
+            found = found and PathFinder.find_spec(part, list(found.submodule_search_locations or []))
+        if found and found.has_location:
+            return found.origin
+    return None

@@ -1,0 +1,194 @@
+"""Lays a spec over what it extends, and the overrides over that."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config import listed
+from orchestrator.errors import Problem, SpecError
+from orchestrator.spec import reading
+from orchestrator.spec.axes import Setting, Space, Variants
+from orchestrator.spec.forms import SpaceReader, check_key, is_distribution
+from orchestrator.spec.reading import Node, Origin
+from orchestrator.values import as_text, within
+
+MAX_FILES = 100
+# A layer that gives one of these keys replaces the whole section. One that gives only an option amends it.
+HEADS = {"objective": ("objective.minimize", "objective.maximize"), "scheduler": ("scheduler.name",)}
+SHORTHANDS = {"scheduler": "scheduler.name"}
+
+Source = str | Path | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+@dataclass
+class Document:
+    """Everything that a spec says, merged but not yet validated."""
+
+    origin: Origin
+    stem: str | None = None
+    settings: dict[str, Setting] = field(default_factory=dict)
+    space: Space = field(default_factory=dict)
+    where: list[Setting] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    broken: set[str] = field(default_factory=set)
+    files: set[Path] = field(default_factory=set)
+
+    def add(self, root: Node, chain: tuple[Path, ...] = (), inherited: bool = False) -> None:
+        if not isinstance(root.value, dict):
+            what = "is empty" if root.value is None else "is not a mapping"
+            raise SpecError(
+                f"the spec {what}. It needs keys such as `recipe: function`; see `sweep init`.", root.origin
+            )
+        entries = dict(root.value)
+        self._extend(entries.pop("extends", None), chain)
+        if inherited:
+            entries.pop("name", None)
+        if "where" in entries:
+            where = entries.pop("where")
+            items = where.value if isinstance(where.value, list) else [where]
+            self.where = [] if where.value is None else self.where + [Setting(x.data(), x.origin) for x in items]
+        in_space = {name: entries.pop(name) for name in list(entries) if within(name, "space")}
+        self._set(self._flatten(entries))
+        self._vary(in_space)
+
+    def _extend(self, node: Node | None, chain: tuple[Path, ...]) -> None:
+        if node is None or node.value is None:
+            return
+        for name in listed(node.data()):
+            if not isinstance(name, str) or "\0" in name:
+                raise SpecError("extends takes the path of a spec, or a list of them.", node.origin)
+            path = locate(name, node.origin.folder).resolve()
+            if path in chain:
+                cycle = " -> ".join(reading.display(item) for item in (*chain[chain.index(path) :], path))
+                raise SpecError(f"extends goes round in a cycle: {cycle}.", node.origin)
+            if path not in self.files:  # a shared base counts once, so it cannot undo what came between
+                self.files.add(path)
+                if len(self.files) > MAX_FILES:
+                    raise SpecError(f"a spec may extend at most {MAX_FILES} files.", node.origin)
+                self.add(reading.read_file(path, node.origin), (*chain, path), inherited=True)
+
+    def _leaves(self, key: str, node: Node) -> Iterator[tuple[str, Setting]]:
+        try:
+            check_key(key, node.origin)
+            if isinstance(node.value, dict) and key != "params" and is_distribution(node.value):
+                raise SpecError(f"{key} holds an axis, which works only under `space`. Move it there.", node.origin)
+        except SpecError as error:
+            self.problems += error.problems
+            self.broken.add(key)
+            return
+        if isinstance(node.value, dict) and node.value:
+            for name, child in node.value.items():
+                yield from self._leaves(f"{key}.{name}", child)
+        else:
+            yield SHORTHANDS.get(key, key) if isinstance(node.value, str) else key, Setting(node.data(), node.origin)
+
+    def _flatten(self, entries: dict[str, Node]) -> dict[str, Setting]:
+        layer: dict[str, Setting] = {}
+        for name, node in entries.items():
+            for key, setting in self._leaves(name, node):
+                if key in layer:
+                    twice = f"{key} is given twice, here and on line {layer[key].origin.line}. Keep one."
+                    self.problems.append(setting.origin.problem(twice))
+                layer[key] = setting
+        for key, setting in layer.items():
+            for parent in parents(key):
+                if parent in layer and layer[parent].value not in (None, {}):
+                    twice = (
+                        f"{parent} is given twice, as a section here and a value on line {layer[parent].origin.line}."
+                    )
+                    self.problems.append(setting.origin.problem(twice))
+        return layer
+
+    def _set(self, layer: dict[str, Setting]) -> None:
+        replaced = {key for key, setting in layer.items() if setting.value != {}}
+        self.space = _pin(self.space, {key: layer[key] for key in replaced}, layer, self.problems)
+        replaced |= {section for section, heads in HEADS.items() if any(head in layer for head in heads)}
+        above = {parent for key in layer for parent in parents(key)}
+        self.settings = {
+            key: setting
+            for key, setting in self.settings.items()
+            if key not in above and key not in replaced and replaced.isdisjoint(parents(key))
+        }
+        filled = above | {parent for key in self.settings for parent in parents(key)}
+        for key, setting in layer.items():
+            # null restores a key's default, except among params, where it is a value like any other
+            if key not in filled and (setting.value is not None or key.startswith("params.")):
+                self.settings[key] = setting
+
+    def _vary(self, entries: dict[str, Node]) -> None:
+        named: list[tuple[str, Node]] = []
+        for name, node in entries.items():
+            if name != "space":
+                named.append((name.removeprefix("space."), node))
+            elif isinstance(node.value, dict):
+                named += node.value.items()
+            elif node.value is None:
+                self.space = {}
+            else:
+                self.problems.append(node.origin.problem("space must map keys to axes, such as `seed: [0, 1]`."))
+        layer = SpaceReader(self.problems, self.warnings, self.broken).read(iter(named))
+        inherited = {key: axis for key, axis in self.space.items() if layer.keys().isdisjoint(parents(key))}
+        self.space = {key: axis for key, axis in {**inherited, **layer}.items() if axis is not None}
+
+
+def parents(key: str) -> Iterator[str]:
+    while key := key.rpartition(".")[0]:
+        yield key
+
+
+def _pin(space: Space, pins: dict[str, Setting], layer: dict[str, Setting], problems: list[Problem]) -> Space:
+    """Drop the axes that a later layer sets. Setting the label of variants picks one, and is no key itself."""
+    kept: Space = {}
+    for key, axis in space.items():
+        if isinstance(axis, Variants):
+            names = list(axis.spaces)
+            if key in pins:
+                layer.pop(key, None)
+                if (name := as_text(pins[key].value)) in names:
+                    axis, names = dataclasses.replace(axis, searched=False, weights=None), [name]
+                elif name is None:
+                    continue
+                else:
+                    problems.append(pins[key].origin.problem(f"{key} must name a variant: {', '.join(names)}."))
+            spaces = {name: _pin(axis.spaces[name], pins, layer, problems) for name in names}
+            kept[key] = dataclasses.replace(axis, spaces=spaces)
+        elif key not in pins and pins.keys().isdisjoint(parents(key)):
+            kept[key] = axis
+    return kept
+
+
+def locate(name: str, folder: Path) -> Path:
+    return Path(os.path.abspath(folder / os.path.expanduser(name)))
+
+
+def read_document(source: Source, overrides: Overrides = ()) -> Document:
+    """`source` is a file, `-` for standard input, inline JSON or a mapping."""
+    here = Path.cwd()
+    chain: tuple[Path, ...] = ()
+    stem = None
+    if isinstance(source, Mapping):
+        root = reading.from_python(source, Origin("<spec>", 1, here))
+    elif source == "-":
+        root = reading.read_stream(sys.stdin.buffer, "<stdin>", here)
+    elif isinstance(source, str) and source.lstrip().startswith("{"):
+        root = reading.read_text(source, "<inline>", here)
+    else:
+        path = locate(str(source), here)
+        root, chain, stem = reading.read_file(path), (path.resolve(),), path.stem
+    document = Document(root.origin, stem)
+    document.add(root, chain)
+    if isinstance(overrides, Mapping):
+        document.add(reading.from_python(overrides, Origin("<override>", 1, here)))
+        return document
+    for number, text in enumerate([overrides] if isinstance(overrides, str) else overrides, start=1):
+        try:
+            document.add(reading.read_override(text, number), chain)
+        except SpecError as error:
+            document.problems += error.problems
+    return document

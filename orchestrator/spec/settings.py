@@ -1,0 +1,229 @@
+"""The keys that every spec has, whatever its recipe."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+
+from orchestrator.config import FreeMap, Section, Seconds, Seed, Size, Text, TextMap, key, listed, section
+from orchestrator.values import flatten, is_number
+
+SCHEDULER_OPTIONS = {
+    "none": (),
+    "auto": ("scope",),
+    "asha": ("scope", "grace", "reduction"),
+    "median": ("scope", "grace"),
+    "pbt": ("scope", "every", "quantile"),
+}
+
+
+def _progress(value: Any) -> Any:
+    if isinstance(value, str):
+        if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(%|steps?)\s*", value)):
+            raise ValueError("must be a share such as 25% for a built-in recipe, or a step of your own code")
+        return float(match[1]) / (100 if match[2] == "%" else 1)
+    return value
+
+
+Progress = Annotated[PositiveFloat, BeforeValidator(_progress), WithJsonSchema({"type": ["number", "string"]})]
+
+
+class Objective(Section):
+    minimize: Text | None = key(None, "The metric to make small. A list of objectives asks for a Pareto front.")
+    maximize: Text | None = key(None, "The metric to make large.")
+    at: Literal["best", "last"] = key("best", "Which of a trial's reports gives its score.")
+    target: float | None = key(None, "The sweep ends when a trial reaches this score.")
+
+    @model_validator(mode="after")
+    def _one_direction(self) -> Self:
+        if bool(self.minimize) == bool(self.maximize):
+            raise ValueError("must be {minimize: METRIC} or {maximize: METRIC}, or a list of those")
+        return self
+
+    @property
+    def metric(self) -> str:
+        return self.minimize or self.maximize or ""
+
+    @property
+    def sign(self) -> int:
+        """Multiplied by this, a lower value is always better."""
+        return 1 if self.minimize else -1
+
+
+class Search(Section):
+    trials: PositiveInt = key(20, "Configurations to try in each grid cell that has a searched axis.")
+    sampler: Literal["tpe", "random", "sobol", "gp", "cmaes", "nsga2"] = key("tpe", "How points are chosen.")
+    seed: Seed = key(0, "Makes the search repeatable when trials run one at a time.")
+    start: Annotated[list[FreeMap], BeforeValidator(listed)] = key([], "Points to try first, by dotted key.")
+
+    @field_validator("start")
+    @classmethod
+    def _dotted(cls, points: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [flatten(point) for point in points]
+
+
+class Scheduler(Section):
+    name: Literal["none", "auto", "asha", "median", "pbt"] = key("none", "`scheduler: NAME` is short for this.")
+    scope: Literal["cell", "sweep"] | None = key(
+        None, "Where trials compete. By default `cell` when an axis is searched, else `sweep`."
+    )
+    grace: Progress | None = key(None, "`asha`, `median`: progress before the first judgement. By default one report.")
+    reduction: float = key(3.0, "`asha`: one in this many goes on at each rung.", gt=1)
+    every: Progress | None = key(None, "`pbt`: progress between exploits. By default each report.")
+    quantile: float = key(0.25, "`pbt`: the share that is replaced.", gt=0, le=0.5)
+
+    @model_validator(mode="after")
+    def _own_options(self) -> Self:
+        if foreign := sorted(self.model_fields_set - {"name", *SCHEDULER_OPTIONS[self.name]}):
+            options = ", ".join(SCHEDULER_OPTIONS[self.name]) or "no options"
+            raise ValueError(f"cannot have {foreign[0]}, since `{self.name}` takes {options}")
+        return self
+
+
+class Seeds(Section):
+    count: int | None = key(None, "Repeats of each configuration, from `seed` up. `seeds: 3` is short.", ge=1, le=10**5)
+    values: list[Seed] | None = key(None, "The seeds themselves. `seeds: [1, 2]` is short for this.", min_length=1)
+    top: PositiveInt | None = key(None, "Repeat only this many of the best configurations.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short(cls, value: Any) -> Any:
+        return {"values": value} if isinstance(value, list) else {"count": value} if is_number(value) else value
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.count and self.values) or (self.top and not (self.count or self.values)):
+            raise ValueError("must be a count, a list, or {count: 5, top: 3}")
+        return self
+
+
+class Resources(Section):
+    workers: PositiveInt = key(1, "Worker processes for each trial.")
+    accelerator: Literal["auto", "cpu", "gpu", "trainium"] = key(
+        "auto", "`auto` takes GPUs where the cluster has or could start any, then Trainium, then CPUs."
+    )
+    cpus: PositiveFloat = key(1.0, "CPUs for each worker.")
+    devices: PositiveFloat = key(1.0, "GPUs or NeuronCores for each worker. A fraction shares a GPU.")
+    memory: Size | None = key(None, "Host memory reserved for each worker, such as `24GB`.")
+    accelerator_type: Text | None = key(None, "A Ray accelerator type, such as `A10G`.")
+    placement: Literal["pack", "spread"] = key("pack", "Put a trial's workers on few nodes, or on many.")
+    env: TextMap = key({}, "Environment variables for the workers.")
+    packages: list[Text] = key([], "pip requirements that Ray installs for the workers.")
+    reuse: bool = key(True, "Keep a worker group for the next trial. False starts a new one each time.")
+
+    @field_validator("cpus", "devices")
+    @classmethod
+    def _schedulable(cls, amount: float) -> float:
+        if amount < 0.001 or (amount > 1 and not amount.is_integer()):
+            raise ValueError("must be a whole number, or a fraction from 0.001 to 1")
+        return amount
+
+
+class Limits(Section):
+    concurrency: PositiveInt | None = key(None, "Trials at once. By default, as many as fit.")
+    trials: PositiveInt | None = key(None, "Trials in all.")
+    time: Seconds | None = key(None, "How long this command may run, such as `8h`. Running trials then pause.")
+    trial_time: Seconds | None = key(None, "How long one trial may run. It is then cancelled, and keeps its score.")
+    retries: NonNegativeInt = key(2, "How often a trial continues after losing a worker.")
+    failures: PositiveInt = key(5, "Failed trials in a row before the sweep gives up.")
+
+
+class Checkpoints(Section):
+    keep: NonNegativeInt | Literal["all"] = key(3, "How many of the best trials keep their weights, or `all`.")
+    save: Literal["best", "last", "all", "none"] = key("best", "Which of a trial's reports keep weights.")
+    background: bool = key(True, "Upload to S3 while training goes on.", alias="async")
+    threads: PositiveInt | None = key(None, "Threads for uploads and downloads. By default 8.")
+
+
+class Cache(Section):
+    folder: Text | None = key(None, "Each node's working copy of the shared cache. By default `~/.cache/sweep`.")
+    prepare_remotely: bool = key(False, "Prepare data in a Ray task of its own, not in the first trial's worker.")
+    packages: list[Text] = key([], "pip requirements for that task.")
+    compiler: bool = key(True, "Keep compiled graphs in the store.")
+
+    @field_validator("folder")
+    @classmethod
+    def _local(cls, folder: str | None) -> str | None:
+        if folder and "://" in folder:
+            raise ValueError("must be a local folder")
+        return folder
+
+
+class Tracking(Section):
+    enabled: bool = key(True, "`tracking: false` is short for turning MLflow off.")
+    uri: Text | None = key(None, "By default `$MLFLOW_TRACKING_URI`, else SQLite `mlflow.db` in the store.")
+    experiment: Text | None = key(None, "The MLflow experiment. By default the sweep's name.")
+    tags: TextMap = key({}, "Tags for every run.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"enabled": value}
+
+    @field_validator("uri")
+    @classmethod
+    def _not_a_folder(cls, uri: str | None) -> str | None:
+        if uri and not re.match(r"(?!file:)[a-z][\w+]*://|databricks", uri):
+            raise ValueError("must be a server or a database, such as http://host:5000 or sqlite:///mlflow.db")
+        return uri
+
+
+class Settings(Section):
+    """The keys that steer a sweep. None is part of a trial's id, and none can be an axis."""
+
+    name: Text = key(..., "The sweep's folder in the store and its MLflow experiment. By default the file's stem.")
+    recipe: Literal["gpt", "classify", "chat", "function", "script"] = key(..., "What a trial runs.")
+    objective: Annotated[list[Objective], BeforeValidator(listed)] = key([], "By default the recipe's.")
+    search: Search = section(Search)
+    scheduler: Scheduler = section(Scheduler)
+    seeds: Seeds = section(Seeds)
+    limits: Limits = section(Limits)
+    checkpoints: Checkpoints = section(Checkpoints)
+    cache: Cache = section(Cache)
+    store: Text | None = key(None, "A folder or `s3://bucket/prefix`. By default `$SWEEP_STORE`, else `runs`.")
+    tracking: Tracking = section(Tracking)
+
+    @field_validator("name")
+    @classmethod
+    def _one_folder(cls, name: str) -> str:
+        if not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*", name) or len(name.encode(errors="replace")) > 200:
+            raise ValueError("must be a folder's name: no slash, no leading dot, at most 200 bytes")
+        if name in ("mlflow.db", "format.json"):
+            raise ValueError("is used by the store itself")
+        return name
+
+    @field_validator("store")
+    @classmethod
+    def _known_scheme(cls, store: str | None) -> str | None:
+        if store and ("\0" in store or ("://" in store and not re.match(r"s3://[^/]", store))):
+            raise ValueError("must be a folder or s3://bucket/prefix")
+        return store
+
+    @property
+    def store_location(self) -> str:
+        """A job's working folder is thrown away, so there a relative store lies under the home folder."""
+        store = self.store or os.environ.get("SWEEP_STORE") or "runs"
+        if "://" in store:
+            return store.rstrip("/")
+        base = os.path.expanduser("~") if inside_job() else os.getcwd()
+        return os.path.abspath(os.path.join(base, os.path.expanduser(store)))
+
+
+class Common(Section):
+    """The keys that each trial has beside its recipe's."""
+
+    seed: Seed = key(0, "Seeds Python, NumPy and torch at the start of each trial.")
+    resources: Resources = section(Resources)
+
+
+def inside_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ

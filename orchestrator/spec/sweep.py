@@ -1,0 +1,325 @@
+"""A whole spec, validated: its settings, its cells and their first trials."""
+
+import dataclasses
+import importlib.util
+import itertools
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator import recipes
+from orchestrator.config import keys_of, nearest
+from orchestrator.errors import Problem, SpecError
+from orchestrator.recipes.base import Level, RecipeConfig
+from orchestrator.spec.axes import Grid, Recommended, Setting, Space, Variants
+from orchestrator.spec.forms import MAX_TRIALS
+from orchestrator.spec.merging import Document, Overrides, Source, parents, read_document
+from orchestrator.spec.references import Resolver
+from orchestrator.spec.settings import Objective, Settings
+from orchestrator.spec.space import Cell, Point, at_random, count_cells, expand, walk
+from orchestrator.spec.trials import TrialBuilder, TrialSpec, is_steering
+from orchestrator.spec.validation import Context, validate
+from orchestrator.values import digest, flatten, is_number, nest, plain, within
+
+DRAWS_FOR_WHERE = 2000
+DRAWS_FOR_PROBE = 20
+COUNTED_SEARCH = 2000  # a finite search up to this size is counted point by point
+SAID_PER_LINE = 5
+SAMPLER_PACKAGES = {"cmaes": "cmaes", "gp": "scipy", "sobol": "scipy"}
+
+
+@dataclass
+class PlannedCell:
+    cell: Cell
+    starts: list[Point]  # tried first, in order. A cell without a search has one empty point
+    first: TrialSpec
+    size: int = 1  # how many configurations it runs
+
+
+@dataclass
+class Spec:
+    settings: Settings
+    document: Document
+    builder: TrialBuilder
+    hidden: dict[str, Any]
+    secrets: dict[str, str]
+    seeds: list[int] = field(default_factory=list)
+    cells: list[PlannedCell] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    blockers: list[Problem] = field(default_factory=list)  # a plan warns of these, and a run refuses them
+
+    @property
+    def searched(self) -> bool:
+        return any(planned.cell.searched for planned in self.cells)
+
+    @property
+    def total(self) -> int:
+        configurations = sum(planned.size for planned in self.cells)
+        repeated = min(self.settings.seeds.top or configurations, configurations)
+        total = configurations + repeated * max(len(self.seeds) - 1, 0)
+        return min(total, self.settings.limits.trials or total)
+
+    def trial(self, cell: Cell, point: Point, seed: int | None = None, place: int = 0) -> TrialSpec | None:
+        """None when `where` rules the point out. `place` is its number in a PBT population."""
+        salt = None
+        if self.settings.scheduler.name == "pbt":
+            steering = self.settings.model_dump(include={"scheduler", "objective", "search"}, exclude_defaults=True)
+            salt = digest([steering, [(path, key, str(axis)) for path, key, axis in walk(self.document.space)], place])
+        return self.builder.build(cell.fill(point), self.seeds[0] if seed is None and self.seeds else seed, salt)
+
+    def shown_settings(self) -> dict[str, Any]:
+        flat = flatten(self.settings.model_dump(by_alias=True))
+        return nest({key: value for key, value in flat.items() if not within(key, self.hidden)} | self.hidden)
+
+
+def read_settings(document: Document, environment: bool = True) -> tuple[Settings | None, Resolver]:
+    """The steering keys alone, which is all that is needed to find a sweep in its store."""
+    written = dict(document.settings)
+    if document.stem and "name" not in written:
+        written["name"] = Setting(document.stem, document.origin)
+    resolver = Resolver(written, {}, environment)
+    values, broken = {}, set(document.broken)
+    for key in filter(is_steering, written):
+        try:
+            values[key] = resolver.value(key)
+        except SpecError as error:
+            document.problems += error.problems
+            broken.add(key)
+    if (
+        not any(within(key, ("objective.minimize", "objective.maximize")) for key in values)
+        and "objective" not in values
+    ):
+        values |= _default_objective(values, resolver)
+    known = [key for key, _ in keys_of(Settings)] + [f"objective.{name}" for name in Objective.model_fields]
+    context = Context(written, document.origin, known, resolver.hidden, broken=broken)
+    return validate(Settings, values, context, document.problems), resolver
+
+
+def _default_objective(values: dict[str, Any], resolver: Resolver) -> dict[str, str]:
+    if values.get("recipe") not in recipes.NAMES:
+        return {}
+    written = {key: setting.value for key, setting in resolver.settings.items()}
+    return {f"objective.{goal}": metric for goal, metric in recipes.load(values["recipe"]).objective(written).items()}
+
+
+def load(source: Source, overrides: Overrides = ()) -> Spec:
+    return from_document(read_document(source, overrides))
+
+
+def from_document(document: Document) -> Spec:
+    """Check everything that can be checked without a worker. Every mistake is in the one SpecError."""
+    settings, resolver = read_settings(document)
+    if settings is None:
+        recipe = document.settings.get("recipe")
+        if not recipe or recipe.value not in recipes.NAMES:
+            raise _refusal(document.problems)
+        settings = Settings(name="unnamed", recipe=recipe.value)  # to go on and find the other mistakes
+    config = recipes.load(settings.recipe)
+    document.space = _usable(document.space, document, config)
+    hidden = {key: plain(resolver.settings[key].value) for key in resolver.hidden if is_steering(key)}
+    spec = Spec(settings, document, TrialBuilder(document, config, settings.name), hidden, resolver.secrets)
+    _Checker(spec).run()
+    if document.problems:
+        raise _refusal(document.problems)
+    return spec
+
+
+def _refusal(problems: list[Problem]) -> SpecError:
+    said: Counter[tuple[str, str]] = Counter()
+    kept = []
+    for problem in dict.fromkeys(problems):
+        topic = problem.place, problem.message.partition(" ")[0]
+        said[topic] += 1
+        if said[topic] <= SAID_PER_LINE:
+            kept.append(problem)
+    order = {source: at for at, source in enumerate(dict.fromkeys(x.place.rpartition(":")[0] for x in kept))}
+    return SpecError(sorted(kept, key=lambda x: (order[x.place.rpartition(":")[0]], int(x.place.rpartition(":")[2]))))
+
+
+def _usable(space: Space, document: Document, recipe: type[RecipeConfig]) -> Space:
+    """The space with the recipe's menus filled in, and without the axes that cannot be."""
+    listed = [key for key in document.settings if key.startswith("params.")]
+    usable: Space = {}
+    for key, axis in space.items():
+        mistake = None
+        if isinstance(axis, Variants):
+            spaces = {name: _usable(inner, document, recipe) for name, inner in axis.spaces.items()}
+            axis = dataclasses.replace(axis, spaces=spaces)
+            if both := sorted({name for inner in spaces.values() for _, name, _ in walk(inner)} & set(space) - {key}):
+                mistake = f"sets {both[0]} in a variant, but that is also an axis beside it. Keep one."
+        elif is_steering(key) or key in ("extends", "where", "space"):
+            mistake = "cannot be an axis, since it steers the whole sweep." + " Use `seed`." * (key == "seeds")
+        elif listed and key.startswith("params.") and not any(within(x, key) or x in parents(key) for x in listed):
+            mistake = f"is not among the spec's params.{nearest(key, listed) or ' Add it there.'}"
+        elif isinstance(axis, Recommended):
+            if key in recipe.recommended:
+                axis = Grid([Setting(value, axis.origin) for value in recipe.recommended[key]], axis.origin)
+            else:
+                mistake = f"has no recommended values. These have: {', '.join(recipe.recommended) or 'none'}."
+        elif key in listed and isinstance(document.settings[key].value, list) and isinstance(axis, Grid):
+            if all(is_number(option.value) for option in axis.options):
+                mistake = "is a grid of numbers, but the key holds a list. Write {value: [a, b]} or a list of lists."
+        if mistake:
+            document.problems.append(axis.origin.problem(f"space.{key} {mistake}"))
+            document.broken.add(key)
+        else:
+            usable[key] = axis
+    return usable
+
+
+class _Checker:
+    """Builds every cell and the ends of every range."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.document, self.settings = spec, spec.document, spec.settings
+        self.context = Context(self.document.settings, self.document.origin, ())
+        self.notices: dict[tuple[Level, Problem], None] = {}
+        self.active: set[str] = set()
+        self.metrics: set[frozenset[str] | None] = set()
+        self.used_starts: set[int] = set()
+        self.failed = 0
+
+    def refuse(self, key: str, message: str) -> None:
+        self.document.problems.append(self.context.problem(key, message))
+
+    def run(self) -> None:
+        spec, space = self.spec, self.document.space
+        self.choose_seeds()
+        searched = any(not isinstance(x, Grid | Variants) or getattr(x, "searched", 0) for _, _, x in walk(space))
+        if count_cells(space) > MAX_TRIALS:
+            return self.too_many(count_cells(space))
+        seen, total = set(), 0
+        for cell in expand(space):
+            planned, signature = self.plan_search(cell) if cell.searched else self.plan_single(cell)
+            if planned and signature not in seen:
+                seen.add(signature)
+                spec.cells.append(planned)
+                total += planned.size * (1 if self.settings.seeds.top else len(spec.seeds) or 1)
+                if min(total, self.settings.limits.trials or total) > MAX_TRIALS:
+                    return self.too_many(total)
+        if not spec.cells and not self.failed and self.document.where:
+            self.document.problems.append(self.document.where[0].origin.problem("where leaves no trial. Loosen it."))
+        self.check_objective()
+        self.check_search(searched)
+        spec.warnings = self.document.warnings + [x for level, x in self.notices if level is Level.WARNING]
+        spec.blockers = [problem for level, problem in self.notices if level is Level.BLOCKER]
+        for key, axis in {key: axis for _, key, axis in walk(space)}.items():
+            if key not in self.active:
+                spec.warnings.append(
+                    axis.origin.problem(f"space.{key} is inactive in every cell, so it varies nothing.")
+                )
+        return None
+
+    def too_many(self, count: int) -> None:
+        origin = next((axis.origin for axis in self.document.space.values()), self.document.origin)
+        amount = f"{count:,}" if count < 10**18 else "far too many"
+        advice = "Search some axes with {choice: [...]}, or split the sweep."
+        self.document.problems.append(
+            origin.problem(f"the space has {amount} trials or more, past the limit of {MAX_TRIALS:,}. {advice}")
+        )
+
+    def choose_seeds(self) -> None:
+        seeds, first = self.settings.seeds, self.document.settings.get("seed")
+        start = int(first.value) if first and isinstance(first.value, int) else 0
+        self.spec.seeds = list(dict.fromkeys(seeds.values or range(start, start + (seeds.count or 0))))
+        if self.spec.seeds and "seed" in self.spec.builder.axes:
+            self.refuse("seeds", "seeds repeats each configuration, so `seed` cannot also be an axis. Keep one.")
+
+    def build(self, cell: Cell, point: Point) -> TrialSpec | bool:
+        """False for a point that is ruled out, and True for one that is wrong."""
+        try:
+            trial = self.spec.trial(cell, point)
+        except SpecError as error:
+            self.failed += 1
+            if self.failed < 10_000:
+                self.document.problems += error.problems
+            return True
+        if trial is None:
+            return False
+        self.notices.update(dict.fromkeys(trial.notices))
+        self.active.update(trial.params)
+        self.metrics.add(trial.config.metrics())
+        self.spec.secrets.update(trial.secrets)
+        return trial
+
+    def plan_single(self, cell: Cell) -> tuple[PlannedCell | None, Any]:
+        trial = self.build(cell, {})
+        return (None, None) if isinstance(trial, bool) else (PlannedCell(cell, [{}], trial), trial.id)
+
+    def draws(self, cell: Cell, given: Point | None, count: int) -> Iterator[Point]:
+        """The same in every cell, so that cells are compared on the same points."""
+        pick = at_random(random.Random(self.settings.search.seed), given)
+        return (cell.draw(pick) for _ in range(count))
+
+    def first_allowed(self, cell: Cell, points: Iterator[Point]) -> tuple[Point, TrialSpec] | None:
+        for point in points:
+            if trial := self.build(cell, point):
+                return None if trial is True else (point, trial)
+        return None
+
+    def plan_search(self, cell: Cell) -> tuple[PlannedCell | None, Any]:
+        search, size = self.settings.search, cell.size()
+        starts = []
+        for index, values in enumerate(search.start):
+            point = cell.find(values, at_random(random.Random(search.seed)))
+            filled = {} if point is None else cell.fill(point).fixed
+            if point is not None and all(x in filled and plain(filled[x].value) == y for x, y in values.items()):
+                if found := self.first_allowed(cell, iter([point])):
+                    self.used_starts.add(index)
+                    starts.append(found)
+        everywhere = cell.points() if size <= COUNTED_SEARCH else iter(())
+        drawn = self.draws(cell, None, int(min(DRAWS_FOR_WHERE, 3 * size)))
+        if not starts and (found := self.first_allowed(cell, itertools.chain(drawn, everywhere))):
+            starts.append(found)
+        probed = [self.first_allowed(cell, self.draws(cell, probe, DRAWS_FOR_PROBE)) for probe in cell.probes()]
+        if not starts:
+            return None, None
+        ids = frozenset(found[1].id for found in [*starts, *probed] if found)
+        if len(ids) == 1 and not self.document.where:
+            size = 1  # what it searches is inactive
+        elif size <= COUNTED_SEARCH and (self.document.where or starts[0][1].inactive) and size <= 4 * search.trials:
+            size = len({x.id for point in cell.points() if not isinstance(x := self.build(cell, point), bool)})
+        return PlannedCell(cell, [point for point, _ in starts], starts[0][1], int(min(size, search.trials))), ids
+
+    def check_objective(self) -> None:
+        objectives = self.settings.objective
+        if not objectives and not any(within(key, "objective") for key in self.document.settings):
+            if self.spec.builder.recipe.own_code:
+                self.refuse("recipe", "objective is required for your own code, such as `objective: {minimize: loss}`.")
+        elif not objectives and not self.document.problems:
+            self.refuse("objective", "objective must name at least one metric.")
+        for objective, metrics in itertools.product(objectives, self.metrics):
+            if metrics is not None and objective.metric not in metrics:
+                reported = f"It reports {', '.join(sorted(metrics))}.{nearest(objective.metric, metrics)}"
+                self.refuse(
+                    "objective", f"objective: {self.settings.recipe} does not report {objective.metric}. {reported}"
+                )
+
+    def check_search(self, searched: bool) -> None:
+        search, scheduler = self.settings.search, self.settings.scheduler
+        for index in set(range(len(search.start))) - self.used_starts if not self.failed else ():
+            self.refuse(
+                "search.start", f"search.start: point {index + 1} must set axes of the space, to values on them."
+            )
+        package = SAMPLER_PACKAGES.get(search.sampler)
+        if searched and package and not importlib.util.find_spec(package):
+            self.refuse("search.sampler", f"the {search.sampler} sampler needs a package: pip install {package}")
+        if len(self.settings.objective) > 1:
+            if searched and search.sampler == "cmaes":
+                self.refuse("search.sampler", "cmaes takes one objective. Use tpe, gp or nsga2 for several.")
+            if scheduler.name != "none":
+                self.refuse("scheduler", "a scheduler ranks trials by one objective. Remove it, or keep one objective.")
+        if scheduler.name == "pbt" and (not searched or self.spec.seeds):
+            self.refuse("scheduler", "pbt needs a searched axis to change, and cannot be repeated with `seeds`.")
+        if scheduler.name == "pbt":
+            for _, key, axis in walk(self.document.space):
+                if not isinstance(axis, Grid | Variants) and within(key, self.spec.builder.recipe.structural):
+                    problem = f"space.{key} cannot change in mid-run, as pbt would have it. Make it a grid."
+                    self.document.problems.append(axis.origin.problem(problem))
+        for option in ("grace", "every"):
+            if (getattr(scheduler, option) or 0) >= 1 and not self.spec.builder.recipe.own_code:
+                self.refuse(
+                    f"scheduler.{option}", f"scheduler.{option} is a share of train.duration, such as 0.25 or 25%."
+                )

@@ -1,0 +1,206 @@
+"""Turns one point of the space into a validated trial, and names it by what it computes."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.config import keys_of
+from orchestrator.errors import Problem, SpecError
+from orchestrator.recipes.base import Level, RecipeConfig
+from orchestrator.redaction import Redactor
+from orchestrator.spec.axes import Setting
+from orchestrator.spec.inputs import Finder, Input, Places
+from orchestrator.spec.merging import Document, parents
+from orchestrator.spec.references import Resolver, Unresolved, has_reference, parse
+from orchestrator.spec.settings import Common, Resources, Settings
+from orchestrator.spec.space import Cell, walk
+from orchestrator.spec.validation import Context, validate
+from orchestrator.values import as_text, digest, flatten, is_number, nest, plain, show, within
+
+OWN_CODE_COUNTS = ("resources.workers", "resources.env", "resources.packages")
+
+
+@dataclass(slots=True)
+class TrialSpec:
+    id: str
+    group: str  # the same for every seed of a configuration
+    lineage: str | None  # the same for trials that differ only in when they stop
+    seed: int
+    params: dict[str, Any]
+    written: dict[str, Any]  # the axes as the spec spells them, by which an edited space finds the trial again
+    config: RecipeConfig
+    resources: Resources
+    inputs: dict[str, Input]
+    hidden: dict[str, Any]  # key to its reference, for values from the environment
+    secrets: dict[str, str]
+    inactive: frozenset[str]
+    notices: list[tuple[Level, Problem]] = field(default_factory=list)
+
+    def shown(self) -> dict[str, Any]:
+        """The whole configuration, fit to be stored and printed."""
+        tree = self.config.model_dump(by_alias=True) | {"seed": self.seed, "resources": self.resources.model_dump()}
+        if not self.hidden:
+            return plain(tree)
+        flat = {key: value for key, value in flatten(plain(tree)).items() if not within(key, self.hidden)}
+        return nest(flat | self.hidden)
+
+
+@functools.cache
+def defaults_of(recipe: type[RecipeConfig]) -> dict[str, Any]:
+    fields = (item for model in (recipe, Common) for item in keys_of(model))
+    return {key: info.get_default(call_default_factory=True) for key, info in fields if not info.is_required()}
+
+
+class TrialBuilder:
+    def __init__(self, document: Document, recipe: type[RecipeConfig], name: str) -> None:
+        self.document, self.recipe = document, recipe
+        self.base = {key: value for key, value in document.settings.items() if not is_steering(key)}
+        self.steering = {key: value for key, value in document.settings.items() if key not in self.base}
+        self.steering.setdefault("name", Setting(name, document.origin))
+        self.sections = {parent for key in self.base for parent in parents(key)}
+        self.defaults = defaults_of(recipe)
+        self.known = [key for model in (recipe, Common, Settings) for key, _ in keys_of(model)]
+        self.known += ["extends", "space", "where", "scheduler", "seeds", "tracking"]
+        self.axes = {key for _, key, _ in walk(document.space)}
+        self.finder = Finder()
+
+    def build(self, cell: Cell, seed: int | None = None, salt: Any = None) -> TrialSpec | None:
+        """The trial for a filled cell, or None when `where` rules it out."""
+        settings = self._overlay(cell, seed)
+        labels = {key: cell.fixed[key] for key in cell.labels}
+        resolver = Resolver({**self.steering, **labels, **settings}, self.defaults)
+        if not all(self._holds(condition, resolver) for condition in self.document.where):
+            return None
+        problems: list[Problem] = []
+        values, broken = {}, set(self.document.broken)
+        for key, setting in settings.items():
+            try:
+                values[key] = resolver.value(key) if has_reference(setting.value) else setting.value
+            except SpecError as error:
+                problems += error.problems
+                broken.add(key)
+        context = Context(settings, self.document.origin, self.known, resolver.hidden, cell.fixed, broken)
+        written = dict(values)
+        places = Places(self.finder, {key: setting.origin.folder for key, setting in settings.items()})
+        notices = []
+        for key, reason, level in self.recipe.locate(values, places):
+            value = settings[key].value if key in resolver.hidden else written.get(key)
+            notices.append(
+                (level, context.problem(key, f"{key}{f' is {show(value, 300)}, which' * bool(value)} {reason}."))
+            )
+        shared = {key: values.pop(key) for key in list(values) if key.partition(".")[0] in Common.model_fields}
+        common = validate(Common, shared, context, problems)
+        config = validate(self.recipe, values, context, problems)
+        if config and common:
+            findings = config.check(common.resources.workers, common.resources.accelerator)
+            notices += [(level, context.problem(key, _redact(text, resolver))) for key, text, level in findings]
+        problems += [problem for level, problem in notices if level is Level.ERROR]
+        if problems or not (config and common):
+            raise SpecError(problems)
+        trial = self._name(cell, config, common, places.inputs, resolver, written, salt)
+        trial.notices = notices
+        return trial
+
+    def _overlay(self, cell: Cell, seed: int | None) -> dict[str, Setting]:
+        settings = dict(self.base)
+        for key, setting in cell.fixed.items():
+            if key in cell.labels:
+                continue
+            if key in self.sections and not isinstance(setting.value, dict):
+                settings = {name: value for name, value in settings.items() if not within(name, key)}
+            settings.pop(key, None)
+            leaves = flatten({key: setting.value}) if isinstance(setting.value, dict) else {key: setting.value}
+            for name, value in leaves.items():
+                if value is not None or name.startswith("params."):
+                    settings[name] = setting if name == key else Setting(value, setting.origin)
+        if seed is not None:
+            settings["seed"] = Setting(seed, self.document.origin)
+        return settings
+
+    def _holds(self, condition: Setting, resolver: Resolver) -> bool:
+        if not isinstance(condition.value, str):
+            raise SpecError("where takes conditions such as `model.width % model.heads == 0`.", condition.origin)
+        try:
+            result = resolver.calculate(parse(condition.value))
+        except Unresolved as error:
+            if error.key in self.axes or error.key in self.document.broken:
+                return True  # the condition is about another variant's key
+            raise SpecError(f"where: {error}", condition.origin) from None
+        if not isinstance(result, bool):
+            raise SpecError(
+                f"where: `{condition.value[:200]}` must be true or false. Add a comparison.", condition.origin
+            )
+        return result
+
+    def _name(
+        self,
+        cell: Cell,
+        config: RecipeConfig,
+        common: Common,
+        inputs: dict[str, Input],
+        resolver: Resolver,
+        written: dict[str, Any],
+        salt: Any,
+    ) -> TrialSpec:
+        """Changing what enters `identity` renames stored trials. tests/spec/pinned_ids.yaml guards it."""
+        given = flatten(config.model_dump(by_alias=True, exclude_unset=True))
+        given |= flatten(common.model_dump(exclude_unset=True))
+        varied = cell.fixed.keys() - cell.labels
+        inactive = frozenset(config.inactive())
+        counted = (*varied, *(OWN_CODE_COUNTS if config.own_code else ()))
+        identity: dict[str, Any] = {"recipe": config.name}
+        for key, value in given.items():
+            if value == self.defaults.get(key, ...) or (value == {} and not key.startswith("params.")):
+                continue
+            if inactive and within(key, inactive):
+                continue
+            if within(key, config.neutral) and not within(key, counted):
+                continue
+            if not (key in resolver.hidden and key.startswith("resources.env.")):
+                identity[key] = value
+        for key, found in inputs.items():
+            if not within(key, inactive):
+                identity[key] = found.identity
+        if salt is not None:
+            identity["population"] = salt
+        hidden = {key: plain(resolver.settings[key].value) for key in resolver.hidden if key in written}
+        params = {}
+        for key, setting in cell.fixed.items():
+            if key in cell.labels or within(key, hidden) or any(within(name, key) for name in hidden):
+                params[key] = plain(setting.value)
+            elif not (inactive and within(key, inactive)):
+                params[key] = _typed(written.get(key, setting.value), ... if key in inputs else given.get(key, ...))
+        return TrialSpec(
+            id=(name := digest(identity)),
+            group=digest(_without(identity, "seed")) if "seed" in identity else name,
+            lineage=digest(_without(identity, config.horizon_key)) if config.horizon_key in identity else None,
+            seed=common.seed,
+            params=params,
+            written={key: plain(setting.value) for key, setting in cell.fixed.items()},
+            config=config,
+            resources=common.resources,
+            inputs=inputs,
+            hidden=hidden,
+            secrets=resolver.secrets,
+            inactive=inactive,
+        )
+
+
+def is_steering(key: str) -> bool:
+    return key.partition(".")[0] in Settings.model_fields
+
+
+def _without(identity: Mapping[str, Any], left_out: str) -> dict[str, Any]:
+    return {key: value for key, value in identity.items() if key != left_out}
+
+
+def _typed(written: Any, validated: Any) -> Any:
+    """The value as its key reads it (`no` may be false), but not respelled (a duration of 500 stays 500)."""
+    respelled = isinstance(validated, str) and validated != as_text(written)
+    converted = is_number(validated) and isinstance(written, str)
+    return plain(written if validated is ... or respelled or converted else validated)
+
+
+def _redact(text: str, resolver: Resolver) -> str:
+    return Redactor(resolver.secrets)(text) if resolver.secrets else text

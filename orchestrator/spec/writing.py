@@ -1,0 +1,56 @@
+"""A merged spec as plain data and as YAML, for the ledger, MLflow and exports."""
+
+from typing import Any
+
+import yaml
+
+from orchestrator.spec.axes import Axis, Choice, Grid, Interval, Normal, Space, Variants
+from orchestrator.spec.merging import Document
+from orchestrator.values import nest, plain, scalar
+
+
+def form(axis: Axis) -> Any:
+    """An axis as a spec would write it."""
+    if isinstance(axis, Grid):
+        return [plain(option.value) for option in axis.options]
+    if isinstance(axis, Choice):
+        written = {"choice": [plain(option.value) for option in axis.options], "weights": axis.weights}
+    elif isinstance(axis, Variants):
+        variants: Any = {name: forms(space) for name, space in axis.spaces.items()}
+        written = {"choice" if axis.searched else "grid": variants, "weights": axis.weights}
+    elif isinstance(axis, Interval):
+        step: Any = None if "int" in axis.form and axis.step == 1 else axis.step
+        written = {axis.form: [axis.low, axis.high], "step": step}
+    else:
+        assert isinstance(axis, Normal)
+        written = {axis.form: [axis.mean, axis.deviation], "step": axis.step}  # type: ignore[dict-item]
+    return {key: value for key, value in written.items() if value is not None}
+
+
+def forms(space: Space) -> dict[str, Any]:
+    return {key: form(axis) for key, axis in space.items()}
+
+
+def merged(document: Document) -> dict[str, Any]:
+    """With `extends` and the overrides applied. References stay as written, so no secret is in it."""
+    tree = nest({key: plain(setting.value) for key, setting in document.settings.items()})
+    tree |= {"space": forms(document.space)} if document.space else {}
+    return tree | ({"where": [condition.value for condition in document.where]} if document.where else {})
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def text(self, text: str) -> yaml.Node:
+        """PyYAML would leave the text 1e-5 unquoted, which YAML 1.2 reads as a number."""
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if type(scalar(text)) is str else "'")
+
+
+_Dumper.add_representer(str, _Dumper.text)
+
+
+def to_yaml(data: Any, flow: bool | None = None) -> str:
+    return yaml.dump(
+        plain(data), Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=flow, width=110
+    )

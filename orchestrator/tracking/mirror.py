@@ -1,0 +1,288 @@
+"""Brings one sweep's MLflow runs in line with its ledger.
+
+Each run's `sweep.synced` tag says how much of the ledger it holds, so a pass that was cut short, or an
+empty database, needs no other state.
+"""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.file_utils import local_file_uri_to_path
+
+from orchestrator.history import ENDED, SCHEDULER, History, Record, TrialRecord
+from orchestrator.results.view import from_history
+from orchestrator.search import ranking
+from orchestrator.spec.settings import Objective
+from orchestrator.spec.writing import to_yaml
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.names import legal
+from orchestrator.tracking.target import Target
+from orchestrator.values import digest, flatten, is_number, show
+
+STATUS = {"running": "RUNNING", "completed": "FINISHED", "failed": "FAILED", "diverged": "FAILED"}
+SWEEP_STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+LONGEST_VALUE = 6000
+MOST_COPIES = 50  # checkpoints of one trial, so that their list fits a tag
+QUICK = 0.5  # seconds for one call
+SLOWEST_UPLOAD = 5e6  # bytes a second that the driver will wait for
+
+
+@dataclass
+class _Run:
+    """One trial's run: what the ledger has for it, and what MLflow has."""
+
+    records: int = 0
+    points: list[tuple[int, Metric]] = field(default_factory=list)  # with the number of the record
+    uploads: dict[str, int] = field(default_factory=dict)
+    steps: dict[str, int] = field(default_factory=dict)  # the latest of each metric
+    floors: dict[str, int] = field(default_factory=dict)  # the same, before the latest start
+    id: str | None = None
+    artifact_uri: str = ""
+    synced: dict[str, Any] = field(default_factory=dict)
+
+    def note(self, metrics: dict[str, Any], step: int, when: float) -> None:
+        for name, value in metrics.items():
+            if step > self.floors.get(name, -1) and step != self.steps.get(name):  # a resume repeats steps
+                self.steps[name] = step
+                self.points.append((self.records, Metric(legal(name), float(value), int(when * 1000), step)))
+
+
+class Mirror:
+    def __init__(self, store: SweepStore, target: Target, job: dict[str, Any], say: Callable[..., None]) -> None:
+        self.store, self.target, self.job, self.say = store, target, job, say
+        self.client = MlflowClient(target.uri)
+        self.reader, self.history = store.reader(), History()
+        self.runs: dict[str, _Run] = {}
+        self.count = 0
+        self.parent: _Run | None = None
+        self._saved = 0.0
+        self._tags = {legal(name): value[:LONGEST_VALUE] for name, value in job["tags"].items()}
+
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        started = time.monotonic()
+        result = getattr(self.client, method)(*arguments, **options)
+        self.say(quick=time.monotonic() - started < QUICK)
+        return result
+
+    def push(self, last: bool) -> None:
+        records = self.reader.read()
+        touched = dict.fromkeys(self._take(record) for record in records)
+        if not self.history.runs:
+            return
+        if self.parent is None:
+            self._find_runs()
+        objectives = [Objective(**objective) for objective in self.history.runs[-1]["objective"]]
+        for name in self.history.trials if "run" in touched else touched:
+            if name in self.runs and self.history.trials[name].starts:
+                self._push_trial(self.history.trials[name], self.runs[name], objectives)
+        if last or "run" in touched:
+            self._push_parent(last)
+        if last or (records and time.monotonic() - self._saved > 2 + len(self.runs) / 1000):
+            self._saved = time.monotonic()
+            assert self.parent
+            state = {"stamp": self.job["stamp"], "records": self.count if last else None, "uri": self.target.shown}
+            state |= {"experiment": self.experiment, "parent": self.parent.id}
+            state |= {"runs": {name: run.id for name, run in self.runs.items() if run.id}}
+            self.store.files.write(f"{self.store.name}/mlflow.json", json.dumps(state).encode())
+
+    def _take(self, record: Record) -> str:
+        self.history.apply(record)
+        self.count += 1
+        if "id" not in record:
+            return str(record["kind"])
+        run = self.runs.setdefault(record["id"], _Run())
+        run.records += 1
+        if record["kind"] in ("report", "log"):
+            run.note(record["metrics"], record["step"], record["time"])
+        elif record["kind"] == "artifact":
+            run.uploads[record["name"]] = run.records
+        elif record["kind"] == "start":
+            run.floors = dict(run.steps)
+            if change := record.get("change"):
+                first = self.history.trials[record["id"]].params
+                for step, params in ((0, first), (change["step"], change["params"])):
+                    run.note({f"pbt/{key}": x for key, x in params.items() if is_number(x)}, step, record["time"])
+        return str(record["id"])
+
+    def _find_runs(self) -> None:
+        experiment = self._call("get_experiment_by_name", self.job["experiment"])
+        if experiment and experiment.lifecycle_stage != "active":
+            self._call("restore_experiment", experiment.experiment_id)
+        # The tag makes MLflow's UI open the table of runs, not its pages for traces.
+        kind = {"mlflow.experimentKind": "custom_model_development"}
+        self.experiment = (
+            experiment.experiment_id
+            if experiment
+            else self._call("create_experiment", self.job["experiment"], self.target.artifacts, kind)
+        )
+        self.uid, parent, token = self.history.runs[0]["uid"], _Run(), None
+        while True:
+            query = f"tags.`sweep.uid` = '{self.uid}'"
+            page = self._call("search_runs", [self.experiment], query, max_results=1000, page_token=token)
+            for found in page:
+                trial = found.data.tags.get("sweep.trial")
+                run = self.runs.setdefault(trial, _Run()) if trial else parent
+                run.id, run.artifact_uri = found.info.run_id, found.info.artifact_uri
+                run.synced = json.loads(found.data.tags.get("sweep.synced", "{}"))
+            if not (token := page.token):
+                break
+        if not parent.id:
+            self._create(parent, self.store.name, self.history.runs[0]["time"], {})
+        self.parent = parent
+
+    def _create(self, run: _Run, name: str, started: float, tags: dict[str, Any]) -> None:
+        tags = {
+            **self._tags,
+            **tags,
+            "sweep.uid": self.uid,
+            "sweep.name": self.store.name,
+            "mlflow.source.name": "sweep",
+        }
+        created = self._call("create_run", self.experiment, int(started * 1000), tags, name)
+        run.id, run.artifact_uri = created.info.run_id, created.info.artifact_uri
+
+    def _write(self, run: _Run, metrics: list[Metric], params: dict[str, Any], tags: dict[str, Any]) -> None:
+        """The tags go last, since one of them says that the rest has arrived."""
+        entries = [Param(legal(key), _text(value)) for key, value in params.items()]
+        while len(metrics) > 800 or len(entries) > 100:
+            self._call("log_batch", run.id, metrics[:800], entries[:100])
+            metrics, entries = metrics[800:], entries[100:]
+        labels = [RunTag(key, _text(value)) for key, value in tags.items() if value is not None]
+        self._call("log_batch", run.id, metrics, entries, labels)
+
+    def _push_trial(self, trial: TrialRecord, run: _Run, objectives: list[Objective]) -> None:
+        assert self.parent
+        synced, report = run.synced, ranking.standing(trial, objectives).report
+        # MLflow sorts by a metric's last value, so the score has a key of its own. NaN sorts last.
+        scores = {x.metric: report.metrics[x.metric] for x in objectives if report}
+        scores = dict.fromkeys(scores, math.nan) if trial.state in ("diverged", "failed") else scores
+        points = [point for number, point in run.points if number > synced.get("records", 0)]
+        now = {
+            "records": run.records,
+            "scores": digest(scores),
+            "step": synced.get("step", -1),
+            "copies": synced.get("copies", []),
+        }
+        if now["records"] == synced.get("records") and now["scores"] == synced.get("scores"):
+            run.points = []
+            return
+        if not run.id:
+            tags = {"sweep.trial": trial.id, "mlflow.parentRunId": self.parent.id}
+            self._create(run, trial.id, trial.spans[0].start, tags)
+        if report and now["scores"] != synced.get("scores"):
+            now["step"] = max(report.step, now["step"] + 1)
+            points += [
+                Metric(legal(f"best/{x}"), value, int(report.time * 1000), now["step"]) for x, value in scores.items()
+            ]
+        params = {}
+        if not synced:  # a param cannot change, and is cut, so the whole configuration is an artifact too
+            params = {
+                key: value for key, value in flatten(trial.config).items() if value not in (None, {}, [])
+            } | trial.params
+            self._put_text(run, "config.yaml", to_yaml(trial.config, flow=False))
+        for name, number in run.uploads.items():
+            if number > synced.get("records", 0):
+                self._copy(run, self.store.trial_folder(trial.id, "artifacts"), "", only=name)
+        now["copies"] = self._push_checkpoints(trial, run, report.weights if report else None)
+        status = "SCHEDULED" if trial.reason == SCHEDULER else STATUS.get(trial.state, "KILLED")
+        if status != synced.get("status", "RUNNING"):
+            ended = int((trial.spans[-1].end or 0) * 1000)
+            self._call("update_run", run.id, status) if status == "RUNNING" else self._call(
+                "set_terminated", run.id, status, ended
+            )
+        run.synced = now | {"status": status}
+        tags = {"sweep.state": trial.state, "sweep.device": trial.device, "sweep.synced": json.dumps(run.synced)}
+        if trial.error or synced.get("status") == "FAILED":
+            tags["sweep.error"] = (trial.error or "")[-LONGEST_VALUE:]
+        if run.synced["copies"] or synced.get("copies"):
+            kept = (
+                report and report.weights in trial.checkpoints and self.store.checkpoint(trial.id, report.weights or "")
+            )
+            tags["sweep.checkpoint"] = self.store.files.address(kept) if kept else ""
+        self._write(run, points, params, tags)
+        run.points = []
+
+    def _push_checkpoints(self, trial: TrialRecord, run: _Run, best: str | None) -> list[list[str]]:
+        """The weights of the score are `checkpoint`, and any others that are kept lie under `checkpoints`."""
+        kept = [
+            x.weights for x in trial.reports if x.weights and x.weights in trial.checkpoints and trial.state in ENDED
+        ]
+        wanted = [[name, "checkpoint" if name == best else f"checkpoints/{name}"] for name in kept]
+        wanted = sorted(wanted, key=lambda item: item[0] == best)[-MOST_COPIES:]
+        have = run.synced.get("copies", [])
+        for _, path in (item for item in have if item not in wanted):
+            get_artifact_repository(run.artifact_uri, self.target.uri).delete_artifacts(path)
+        for name, path in (item for item in wanted if item not in have):
+            with contextlib.suppress(FileNotFoundError, shutil.Error):  # dropped meanwhile: the next pass learns of it
+                self._copy(run, self.store.checkpoint(trial.id, name), path)
+        return wanted
+
+    @contextlib.contextmanager
+    def _local(self, folder: str) -> Iterator[Path]:
+        if path := self.store.files.local(folder):
+            yield path
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                self.store.files.download(folder, Path(scratch))
+                yield Path(scratch)
+
+    def _copy(self, run: _Run, folder: str, path: str, only: str = "") -> None:
+        self.say(allow=2 * sum(self.store.files.list(folder).values()) / SLOWEST_UPLOAD)
+        with self._local(folder) as source:
+            if only:
+                self._call("log_artifact", run.id, str(source / only))
+            elif run.artifact_uri.startswith(("file:", "/")):
+                copy = Path(local_file_uri_to_path(run.artifact_uri), path)
+                shutil.rmtree(copy, ignore_errors=True)
+                shutil.copytree(source, copy, copy_function=_link_or_copy)
+            else:
+                self._call("log_artifacts", run.id, str(source), path)
+
+    def _put_text(self, run: _Run, name: str, text: str) -> None:
+        if run.artifact_uri.startswith(("file:", "/")):  # without the query that MLflow would make first
+            folder = Path(local_file_uri_to_path(run.artifact_uri))
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text, encoding="utf-8", errors="replace")
+        else:
+            self._call("log_text", run.id, text, name)
+
+    def _push_parent(self, last: bool) -> None:
+        assert self.parent
+        latest, results = self.history.runs[-1], from_history(self.store, self.history)
+        self._put_text(self.parent, "spec.yaml", to_yaml(latest["spec"]))
+        for path in self.job.get("attach", []) if last else []:
+            self._call("log_artifact", self.parent.id, path)
+        tags = {"sweep.best": results.best, "sweep.store": self.store.address, "ray.job_id": latest["job"]}
+        tags |= {"mlflow.source.git.commit": latest["git"], **self._tags}
+        if best := results.ranking.best:
+            tags["sweep.best_score"] = show(results.score(best.losses))
+        self._write(self.parent, [], {}, tags)
+        if last or "end" in latest:
+            end = latest.get("end", {"state": "stopped", "time": time.time()})
+            self._call("set_terminated", self.parent.id, SWEEP_STATUS[end["state"]], int(end["time"] * 1000))
+        else:
+            self._call("update_run", self.parent.id, "RUNNING")
+
+
+def _text(value: Any) -> str:
+    return (json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value))[:LONGEST_VALUE]
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """On one disk, MLflow's copy of a checkpoint takes no space."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)

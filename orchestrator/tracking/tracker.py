@@ -1,0 +1,102 @@
+"""The driver's handle on the writer. That is a process of its own, so no server can slow a trial or hold the exit."""
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator.redaction import without_password
+from orchestrator.spec.settings import Tracking
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.target import QUIET, target
+from orchestrator.values import digest
+
+PATIENCE = 4.0  # seconds without a quick answer from a server, once the sweep has ended
+PATIENCE_LOCAL = 120.0  # SQLite is never dead, but may be locked by another program
+PATIENCE_START = 20.0  # for the writer's imports
+
+
+class Tracker:
+    def __init__(self, options: Tracking, store: SweepStore, warn: Callable[[str], None]) -> None:
+        self.options, self.store, self.warn = options, store, warn
+        self.target = target(options, store.location)
+        self.address = self.target.shown if options.enabled else None
+        self._stamp = digest([self.target.shown, options.experiment, options.tags])
+        self._process: subprocess.Popen[str] | None = None
+        self._news: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._started = 0.0
+        self._error: str | None = None
+
+    def start(self, **extra: Any) -> None:
+        if not self.options.enabled:
+            return
+        self._started = time.monotonic()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "orchestrator.tracking.writer"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={**os.environ, **QUIET, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"},
+            start_new_session=True,
+            text=True,
+        )
+        job = {"store": self.store.location, "name": self.store.name, "uri": self.target.uri, "stamp": self._stamp}
+        job |= {"experiment": self.options.experiment or self.store.name}
+        self._send(json.dumps({**job, "tags": self.options.tags, **extra}))  # not as arguments: it may hold a password
+        threading.Thread(target=self._listen, name="tracker", daemon=True).start()
+
+    def _send(self, line: str) -> None:
+        assert self._process and self._process.stdin
+        with contextlib.suppress(OSError):
+            print(line, file=self._process.stdin, flush=True)
+
+    def _listen(self) -> None:
+        assert self._process and self._process.stdout
+        for line in self._process.stdout:
+            news = json.loads(line)
+            if "error" in news and not self._error:
+                self._error = without_password(news["error"])
+                self.warn(f"MLflow at {self.address} cannot be written to: {self._error}")
+            self._news.put({**news, "at": time.monotonic()})
+        self._news.put({"ended": True, "at": time.monotonic()})
+
+    def _up_to_date(self, records: int) -> bool:
+        state, database = self.store.tracked(), self.target.database
+        return (state.get("stamp"), state.get("records")) == (self._stamp, records) and (
+            not database or database.exists()
+        )
+
+    def finish(self, records: int, hurry: Callable[[], bool] = lambda: False, patience: float | None = None) -> bool:
+        """Wait for as long as the writer makes quick progress. False when MLflow is left behind."""
+        if not self.options.enabled or (not self._process and (hurry() or self._up_to_date(records))):
+            return True
+        if not self._process:
+            self.start()
+        assert self._process and self._process.stdin
+        self._send("finish")
+        patience = patience or (PATIENCE_LOCAL if self.target.database else PATIENCE)
+        asked, done, imported = time.monotonic(), False, False
+        while not done and not hurry():
+            with contextlib.suppress(queue.Empty):
+                news = self._news.get(timeout=0.05)
+                done, imported = news.get("done", False), True
+                if news.get("ended"):
+                    break
+                if "error" not in news and (news.get("quick", True) or patience > PATIENCE):
+                    asked = max(asked, news["at"] + news.get("allow", 0))
+                continue
+            if time.monotonic() > asked + (patience if imported else max(patience, PATIENCE_START)):
+                break
+        self._process.kill()
+        self._process.wait()
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        if not done:
+            self.warn(f"MLflow at {self.address} is behind the store. `sweep sync` brings it up to date.")
+        return done

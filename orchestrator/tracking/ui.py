@@ -1,0 +1,28 @@
+"""Serves MLflow's UI on loopback."""
+
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from orchestrator.errors import SpecError
+from orchestrator.tracking.target import QUIET, Target
+
+
+def check(target: Target, port: int) -> None:
+    if target.database and not target.database.exists():
+        raise SpecError(
+            f"There is no {target.database} yet. Run a sweep first, or name its spec or store: sweep ui SPEC."
+        )
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except (OSError, OverflowError) as error:
+        raise SpecError(f"Port {port} cannot be used ({error}). Choose another with --port.") from None
+
+
+def serve(target: Target, port: int) -> NoReturn:
+    """Becomes the server, so that signals reach it directly."""
+    variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": target.uri}
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    command += ["--no-serve-artifacts", "--default-artifact-root", target.artifacts] if target.artifacts else []
+    os.execve(sys.executable, [*command, "--uvicorn-opts", "--log-level warning"], {**os.environ, **QUIET, **variables})

@@ -1,0 +1,71 @@
+"""The process that follows a sweep's ledger and writes it to MLflow."""
+
+import contextlib
+import fcntl
+import json
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.target import Target
+
+EVERY = 1.0
+LONGEST_PAUSE = 30.0
+# MLflow's own retries would block for minutes. A failed pass is simply made again.
+IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
+
+
+@contextlib.contextmanager
+def _turn(target: Target) -> Iterator[None]:
+    """SQLite takes one writer, and two sweeps may share it."""
+    if not target.database:
+        yield
+        return
+    target.database.parent.mkdir(parents=True, exist_ok=True)
+    with open(target.database.with_name(".mlflow.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def main() -> None:
+    job = json.loads(sys.stdin.readline())
+    pipe = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    finishing = threading.Event()
+
+    def say(**news: Any) -> None:
+        print(json.dumps(news), file=pipe, flush=True)
+
+    def listen() -> None:
+        for _ in sys.stdin:
+            finishing.set()
+        os._exit(0)  # the driver is gone, and the next one's writer will catch up
+
+    threading.Thread(target=listen, daemon=True).start()
+    os.nice(10)
+    os.environ.update(IMPATIENT | dict(os.environ))
+    from orchestrator.tracking.mirror import Mirror
+
+    say(imported=True)
+    target, mirror, pause = Target(job["uri"]), None, EVERY
+    while True:
+        last = finishing.is_set()
+        try:
+            with _turn(target):
+                mirror = mirror or Mirror(SweepStore(job["store"], job["name"]), target, job, say)
+                mirror.push(last)
+            pause = EVERY
+        except Exception as error:
+            say(error=f"{type(error).__name__}: {error}"[:300])
+            mirror, pause = None, min(2 * pause, LONGEST_PAUSE)  # MLflow's own tags say where to go on
+        if last:
+            say(done=mirror is not None)
+            return
+        finishing.wait(pause)
+
+
+if __name__ == "__main__":
+    main()

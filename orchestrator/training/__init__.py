@@ -1,0 +1,1 @@
+"""What the built-in recipes share: the loop, optimizers, strategies and devices."""

@@ -1,0 +1,303 @@
+"""The keys that the built-in recipes share. A recipe changes a default by subclassing."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, create_model
+
+from orchestrator import usercode
+from orchestrator.config import FreeMap, Seconds, Section, Text, Texts, key, section
+from orchestrator.recipes import paths, tables
+from orchestrator.recipes.base import Finding, HubName, Level, Locator, Missing, Placer, RecipeConfig
+from orchestrator.training import durations
+from orchestrator.training.durations import Duration, Interval, IntervalOrTime, Length
+from orchestrator.training.evaluators.config import Evaluator, evaluator_placers
+from orchestrator.values import as_text
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+DATA_SUFFIXES = (*tables.SUFFIXES, ".txt", ".bin", ".npy")
+
+
+class Load(Section):
+    path: Text | None = key(None, "A checkpoint, or a folder of them, to start from.")
+    strategy: Literal["if_available", "always", "never"] = key(
+        "if_available", "`always` fails when there is nothing to load, and `never` ignores `path`."
+    )
+    optimizer: bool | None = key(
+        None, "True requires its optimizer state, and false ignores it. By default, if present."
+    )
+    trainer: bool | None = key(None, "The same for the step, the data position and the random state.")
+
+
+class CallbackConfig(Section):
+    target: str = key(..., "`file.py:Class` or `package.module:Class`, a subclass of `Callback`.", alias="class")
+    args: FreeMap = key({}, "Keyword arguments for it.")
+    priority: int | None = key(None, "Higher ones run first. By default the class's own.")
+
+
+class Bookkeeping(Section):
+    background: bool | None = key(
+        None, "Reduce and deliver metrics on a thread. By default, where possible.", alias="async"
+    )
+    soft_timeout: Seconds = key(30.0, "Warn when one such operation takes longer.")
+
+
+class Train(Section):
+    duration: Length = key("1 epoch", "The length of the run and of the schedule. Zero only evaluates.")
+    hard_stop: Duration | None = key(None, "End here, successfully, without changing the schedule.")
+    batch_size: PositiveInt = key(32, "Examples for each optimizer step, over all workers.")
+    micro_batch_size: PositiveInt | None = key(None, "Examples for each worker and pass. By default its whole share.")
+    shuffle: bool = key(True, "Reshuffle in every epoch.")
+    drop_last: bool = key(True, "Drop an epoch's short last batch.")
+    loader_workers: NonNegativeInt = key(0, "Processes that load data for each worker.")
+    precision: Literal["fp32", "bf16", "fp16"] | None = key(
+        None, "By default `bf16` where the device has it, else `fp32`."
+    )
+    grad_clip: NonNegativeFloat = key(1.0, "The limit on the gradient's global L2 norm. Zero is off.")
+    skip_steps: list[tuple[PositiveInt, PositiveInt]] = key([], "Ranges `[start, stop)` of steps that make no update.")
+    strategy: Literal["ddp", "zero2", "zero3", "pipeline"] = key("ddp", "How the workers share the model.")
+    compile: bool = key(False, "Use `torch.compile`.")
+    activation_checkpointing: bool = key(False, "Recompute each block's activations in the backward pass.")
+    find_unused_parameters: bool = key(False, "Passed to DDP.")
+    log_every: Interval = key("10 steps", "How often buffered metrics are sent. Every step's values are kept.")
+    log_all_ranks: bool = key(False, "Every rank prints progress, not only the first.")
+    eval_every: Interval = key("20%", "An evaluation also runs at the last step. `never` turns all of them off.")
+    eval_at_start: bool = key(False, "Also evaluate before the first step.")
+    eval_batch_size: PositiveInt | None = key(None, "For each worker. By default the micro batch.")
+    checkpoint_every: IntervalOrTime = key("10m", "How often to write a checkpoint to resume from, or `never`.")
+    cancel_check_every: Interval = key("25 steps", "How often several workers agree on whether to stop.")
+    load: Load = section(Load)
+    bookkeeping: Bookkeeping = section(Bookkeeping)
+    callbacks: dict[str, CallbackConfig] = key({}, "Names mapped to `class`, `args` and `priority`.")
+    evaluators: dict[str, Evaluator] = key({}, "Names mapped to evaluators of `type: lm` or `type: choice`.")
+
+
+class Group(Section):
+    match: Texts = key(..., "Substrings of parameter names.", min_length=1)
+    lr: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "adam", "adamw8bit", "sgd", "rmsprop", "adadelta"] = key("adamw", "The algorithm.")
+    lr: NonNegativeFloat = key(5e-5, "The peak learning rate.")
+    weight_decay: NonNegativeFloat = key(0.0, "Applies only to parameters with two or more dimensions.")
+    betas: tuple[Beta, Beta] = key((0.9, 0.999), "Adam's decay rates.")
+    eps: PositiveFloat = key(1e-8, "Added to the denominator.")
+    momentum: NonNegativeFloat = key(0.0, "For `sgd` and `rmsprop`.")
+    nesterov: bool = key(False, "For `sgd`.")
+    alpha: Beta = key(0.99, "For `rmsprop`.")
+    groups: list[Group] = key([], "A list of `{match, lr, weight_decay}`. The first that matches a parameter wins.")
+    schedule: Literal["cosine", "linear", "constant"] = key("linear", "The shape after the warmup.")
+    min_lr_ratio: float = key(0.0, "The schedule's floor, as a share of `lr`.", ge=0, le=1)
+    warmup: Duration = key("0 steps", "The rate rises linearly for this long.")
+    decay: Duration | None = key(None, "The length of the decay. By default the rest of the run.")
+
+    def inactive(self) -> Iterator[str]:
+        unused = {
+            "betas": "adam" not in self.name,
+            "eps": self.name == "sgd",
+            "momentum": self.name not in ("sgd", "rmsprop"),
+            "nesterov": self.name != "sgd",
+            "alpha": self.name != "rmsprop",
+            "min_lr_ratio": self.schedule == "constant",
+            "decay": self.schedule == "constant",
+        }
+        return (f"optimizer.{name}" for name, idle in unused.items() if idle)
+
+
+class Data(Section):
+    path: Text | None = key(
+        None, "A hub data set or a folder. `train` and `validation` then name splits or files in it."
+    )
+    train: Text | None = key(None, "A file, local or `s3://`. With `path`, by default the split `train`.")
+    validation: Text | None = key(None, "Likewise. With `path`, by default the split `validation`, where it exists.")
+    validation_fraction: float = key(0.1, "The share held out when there is no validation data.", gt=0, lt=1)
+
+
+def defaults(base: type[Section], **changed: Any) -> Any:
+    """A subclass of a section in which only these defaults differ."""
+    fields: dict[str, Any] = {
+        name: (base.model_fields[name].rebuild_annotation(), key(value, base.model_fields[name].description or ""))
+        for name, value in changed.items()
+    }
+    return create_model(base.__name__, __base__=base, **fields)
+
+
+class TrainingConfig(RecipeConfig):
+    neutral: ClassVar[tuple[str, ...]] = (
+        "resources",
+        "pipeline",
+        *(f"train.{name}" for name in ("micro_batch_size", "strategy", "loader_workers", "eval_batch_size")),
+        *(f"train.{name}" for name in ("log_every", "log_all_ranks", "checkpoint_every", "cancel_check_every")),
+        *(f"train.{name}" for name in ("bookkeeping", "activation_checkpointing", "find_unused_parameters")),
+    )
+    structural = ("resources", "model", "data", "lora", "optimizer.name", "train.batch_size", "train.duration")
+    horizon_key = "train.hard_stop"
+    reports: ClassVar[tuple[str, ...]] = ("eval/loss",)
+    causal: ClassVar[bool] = False  # whether the `lm` and `choice` evaluators apply
+
+    data: Data = section(Data)
+    train: Train = section(Train)
+    optimizer: Optimizer = section(Optimizer)
+
+    @classmethod
+    def objective(cls, written: Mapping[str, Any]) -> dict[str, str]:
+        return {"minimize": "train/loss"} if written.get("train.eval_every") == "never" else cls.evaluated(written)
+
+    @classmethod
+    def evaluated(cls, written: Mapping[str, Any]) -> dict[str, str]:
+        return {"minimize": "eval/loss"}
+
+    @classmethod
+    def placers(cls, values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
+        yield from _data_placers(values)
+        if values.get("train.load.strategy") != "never":
+            yield "train.load.path", paths.optional_folder
+        for name in list(values):
+            if name.startswith("train.callbacks.") and name.endswith(".class") and name.count(".") == 3:
+                yield name, paths.python_name
+        yield from evaluator_placers(values)
+
+    def inactive(self) -> Iterator[str]:
+        yield from self.optimizer.inactive()
+        if self.data.validation:
+            yield "data.validation_fraction"
+        if self.train.strategy != "ddp" or self.train.activation_checkpointing:
+            yield "train.find_unused_parameters"
+        if self.train.strategy != "pipeline":
+            yield "pipeline"
+        if not self.train.load.path or self.train.load.strategy == "never":
+            yield "train.load"
+
+    def metrics(self) -> frozenset[str]:
+        names = ["train/loss"] if self.train.duration != "0 steps" else []
+        if self.train.eval_every != "never":
+            names += self.reports
+            names += [x for name, evaluator in self.train.evaluators.items() for x in evaluator.metrics(name)]
+        return frozenset(names)
+
+    def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
+        train, optimizer = self.train, self.optimizer
+        if not (self.data.train or self.data.path):
+            yield Finding("data", "data.train or data.path is required.")
+        if train.batch_size < workers and train.strategy != "pipeline":
+            yield Finding(
+                "train.batch_size",
+                f"train.batch_size is {train.batch_size}, but each of the {workers} workers needs an example. "
+                f"Raise it to {workers}, or use fewer workers.",
+            )
+        if any(start >= stop for start, stop in train.skip_steps):
+            yield Finding("train.skip_steps", "train.skip_steps takes ranges [start, stop) with start below stop.")
+        if train.strategy in ("zero2", "zero3"):
+            if optimizer.name == "adamw8bit":
+                yield Finding("optimizer.name", f"adamw8bit cannot be sharded by {train.strategy}. Use adamw, or ddp.")
+            if workers == 1:
+                yield Finding("train.strategy", f"{train.strategy} on one worker shards nothing.", Level.WARNING)
+        if optimizer.name == "sgd" and optimizer.nesterov and not optimizer.momentum:
+            yield Finding("optimizer.nesterov", "optimizer.nesterov needs optimizer.momentum above zero.")
+        (warmup, unit), (length, length_unit) = durations.parse(optimizer.warmup), durations.parse(train.duration)
+        if unit == length_unit and warmup > length > 0:
+            yield Finding("optimizer.warmup", "optimizer.warmup is longer than train.duration.", Level.WARNING)
+        yield from self._check_load()
+        for name, callback in train.callbacks.items():
+            if fault := usercode.inspect(callback.target):
+                yield Finding(f"train.callbacks.{name}.class", f"train.callbacks.{name}: {fault}")
+        for name, evaluator in train.evaluators.items():
+            if not self.causal:
+                yield Finding(f"train.evaluators.{name}", f"train.evaluators need a language model, not {self.name}.")
+            yield from evaluator.check(f"train.evaluators.{name}")
+
+    def _check_load(self) -> Iterator[Finding]:
+        load = self.train.load
+        if load.strategy == "never" or (load.path and ("://" in load.path or os.path.exists(load.path))):
+            return
+        if load.strategy == "always":
+            yield Finding(
+                "train.load",
+                f"train.load.strategy is always, but there is nothing at {load.path or 'train.load.path'}.",
+            )
+        elif load.path:
+            yield Finding("train.load.path", f"{load.path} does not exist, so training starts fresh.", Level.WARNING)
+
+    def check_columns(self, by_key: Mapping[str, str | None]) -> Iterator[Finding]:
+        """That the local tables have the columns which these keys name."""
+        keys = {column: name for name, column in by_key.items() if column}
+        for split in ("train", "validation"):
+            for error in tables.missing_columns(getattr(self.data, split), keys):
+                culprit = keys.get(error.column or "", f"data.{split}")
+                yield Finding(culprit, f"{culprit}: {error}")
+
+    def hub_names(self) -> Iterator[HubName]:
+        if self.data.path:
+            yield HubName("data.path", "dataset", self.data.path)
+
+    def precision(self, device: str, has_bf16: bool) -> str:
+        return self.train.precision or ("bf16" if device != "cpu" and has_bf16 else "fp32")
+
+    def continues(self, earlier: Mapping[str, Any]) -> bool:
+        stop = earlier["train"]["hard_stop"]
+        if stop is None or self.train.hard_stop is None:
+            return stop is not None
+        (theirs, unit), (ours, our_unit) = durations.parse(stop), durations.parse(self.train.hard_stop)
+        return unit == our_unit and theirs < ours
+
+
+def is_hub_name(name: str | None) -> bool:
+    return bool(name and paths.HUB_NAME.fullmatch(name))
+
+
+class PretrainedModel(Section):
+    name: Text = key(..., "A hub name or a folder.")
+    revision: Text = key("main", "A branch, tag or commit. It is pinned at a sweep's first run.")
+    trust_remote_code: bool = key(False, "Let the repository run its own code.")
+    pretrained: bool = key(True, "False builds random weights from the model's config.")
+
+
+def _data_placers(values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
+    """A folder in `data.path` gives way to the files in it, so that both spellings name one trial."""
+    folder: list[str] = []
+
+    def root(name: str, value: Any, locator: Locator) -> Any:
+        text = as_text(value)
+        if not isinstance(text, str):
+            return value
+        if paths.HUB_NAME.fullmatch(text) and not locator.existing(name, text):
+            return text
+        folder.append(locator.require(name, text))
+        if not locator.names(folder[0]):
+            folder.clear()
+            raise Missing("holds no files. Name a single file as data.train")
+        values.setdefault("data.train", "train")
+        if _split_file(folder[0], "validation", locator):
+            values.setdefault("data.validation", "validation")
+        return None
+
+    def split(name: str, value: Any, locator: Locator) -> Any:
+        text = as_text(value)
+        if not isinstance(text, str):
+            return value
+        if folder and (found := _split_file(folder[0], text, locator)):
+            return paths.data_file(name, found, locator)
+        own_file = "." in text and locator.existing(name, text)
+        if folder and not own_file:
+            raise Missing(f"is not in {folder[0]}. That holds: {', '.join(locator.names(folder[0])[:20])}")
+        if values.get("data.path") and not own_file and not text.startswith(("/", ".", "~", "s3://")):
+            return text
+        return paths.data_file(name, text, locator)
+
+    yield "data.path", root
+    yield "data.train", split
+    yield "data.validation", split
+    if all(os.path.isabs(x := str(values.get(f"data.{name}"))) or "://" in x for name in ("train", "validation")):
+        values.pop("data.path", None)
+
+
+def _split_file(folder: str, name: str, locator: Locator) -> str | None:
+    found = [x for x in locator.names(folder) if x.partition(".")[0] == name and tables.suffix(x) in DATA_SUFFIXES]
+    if len(found) > 1:
+        raise Missing(f"leaves open which file is meant: {', '.join(found)}. Name one in full")
+    return (
+        f"{folder}/{found[0]}" if found else locator.existing("data.path", f"{folder}/{name}") if "." in name else None
+    )

@@ -1,0 +1,137 @@
+"""The kinds of device, behind one small interface. Importing this module does not import torch."""
+
+import importlib
+import importlib.metadata
+import os
+from collections.abc import Sequence
+from typing import Any
+
+# Dense 16-bit FLOPs a second, and GiB of memory, by a part of the device's name. The first match counts.
+GPUS = {
+    "H200": (989e12, 141),
+    "H100 PCIe": (756e12, 80),
+    "H100": (989e12, 80),
+    "A100-40": (312e12, 40),
+    "A100": (312e12, 80),
+    "A10G": (70e12, 22),
+    "L40S": (362e12, 44),
+    "L4": (121e12, 22),
+    "V100": (125e12, 16),
+    "T4": (65e12, 15),
+}
+
+
+def known_gpu(name: str) -> tuple[float, int] | None:
+    return next((facts for part, facts in GPUS.items() if part in name), None)
+
+
+class Device:
+    """The CPU, and the interface of the others."""
+
+    name = "cpu"  # as `resources.accelerator` has it
+    torch_type = "cpu"
+    backend = "gloo"
+    resource: str | None = None  # Ray's name for it
+    visible: str | None = None  # the variable that lists the devices which a process may use
+    fixed_shapes = False  # whether each new tensor shape compiles again
+    compiler_variable = "TORCHINDUCTOR_CACHE_DIR"
+
+    def environment(self, own: Sequence[str], on_node: Sequence[str]) -> dict[str, str]:
+        """The workers of a trial on one node see each other's devices, so that they can talk directly."""
+        return {self.visible: ",".join(sorted(set(on_node), key=lambda x: (len(x), x)))} if self.visible else {}
+
+    def available(self) -> bool:
+        return True
+
+    def select(self, own: Sequence[str]) -> Any:
+        """Make this worker's device the current one, and give its torch.device."""
+        import torch
+
+        return torch.device("cpu")
+
+    def has_bf16(self) -> bool:
+        return False
+
+    def description(self) -> str:
+        return self.name
+
+    def peak_flops(self) -> float | None:
+        return None
+
+    def release(self) -> None:
+        """Hand back the memory that a finished trial left."""
+
+    def compiler_version(self) -> str:
+        return f"inductor-{importlib.metadata.version('torch')}"
+
+
+class Gpu(Device):
+    name, torch_type, backend = "gpu", "cuda", "cpu:gloo,cuda:nccl"
+    resource, visible = "GPU", "CUDA_VISIBLE_DEVICES"
+
+    def available(self) -> bool:
+        import torch
+
+        return bool(torch.cuda.is_available())
+
+    def select(self, own: Sequence[str]) -> Any:
+        import torch
+
+        device = torch.device("cuda", os.environ[self.visible].split(",").index(own[0]) if own else 0)
+        torch.cuda.set_device(device)
+        return device
+
+    def has_bf16(self) -> bool:
+        import torch
+
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
+    def description(self) -> str:
+        import torch
+
+        return f"gpu ({torch.cuda.get_device_name()})"
+
+    def peak_flops(self) -> float | None:
+        return facts[0] if (facts := known_gpu(self.description())) else None
+
+    def release(self) -> None:
+        import torch
+
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+class Trainium(Device):
+    """Native TorchNeuron. Ray's TorchXLAConfig is never used: it kills processes by name on the whole node."""
+
+    name, torch_type, backend = "trainium", "neuron", "neuron"
+    resource, visible = "neuron_cores", "NEURON_RT_VISIBLE_CORES"
+    fixed_shapes = True
+    compiler_variable = "TORCH_NEURONX_NEFF_CACHE_DIR"
+
+    def available(self) -> bool:
+        try:
+            importlib.import_module("torch_neuronx")
+        except ImportError:
+            return False
+        return True
+
+    def select(self, own: Sequence[str]) -> Any:
+        import torch
+
+        device = torch.device("neuron", os.environ[self.visible].split(",").index(own[0]) if own else 0)
+        torch.accelerator.set_device_index(device.index)
+        return device
+
+    def has_bf16(self) -> bool:
+        return True
+
+    def compiler_version(self) -> str:
+        return f"neuron-{importlib.metadata.version('torch-neuronx')}"
+
+
+DEVICES = {device.name: device for device in (Device(), Gpu(), Trainium())}
+
+
+def of(torch_device: Any) -> Device:
+    return next(device for device in DEVICES.values() if device.torch_type == torch_device.type)

@@ -1,0 +1,1 @@
+"""Further evaluations of a language model, beside its validation loss."""
