@@ -70,6 +70,7 @@ class Brief:
     pins: Mapping[str, str] = field(default_factory=dict)
     inputs: Mapping[str, str] = field(default_factory=dict)  # a key to the digest of what it points to
     compiler_cache: bool = True
+    shown: Mapping[str, Any] = field(default_factory=dict)  # the configuration, without secrets
 
 
 def seed_everything(seed: int) -> None:
@@ -248,6 +249,17 @@ class Trial:
     def shared(self, key: str, build: Callable[[Path], None]) -> Path:
         """A folder that all sweeps of the store share. The first trial that needs it fills it, and others wait."""
         return self.cached(("shared", self.cache.files.address(), key), lambda: self._link.build(key, build))
+
+    def warn(self, message: str) -> None:
+        """Show this once in the sweep's own output."""
+        if self.rank == 0:
+            self._link.tell({"kind": "warning", "text": message})
+
+    def cancel(self, reason: str) -> None:
+        """End the trial as cancelled, with the score that it has. Every rank calls this, and it does not return."""
+        if self.rank == 0:
+            self._link.tell({"kind": "cancel", "text": reason})
+        self._obey(Action.STOP)
 
     def report_result(self, result: object) -> None:
         """The worker calls this with what the function returned: a number or a dict is a last report."""

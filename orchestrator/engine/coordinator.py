@@ -12,7 +12,7 @@ from orchestrator.engine.observer import Observer
 from orchestrator.history import TrialRecord
 from orchestrator.search.planner import Planner, Work
 from orchestrator.search.retention import Retention
-from orchestrator.search.schedulers.base import Verdict
+from orchestrator.search.schedulers.base import Entry, Verdict
 from orchestrator.search.survey import prune_verdict
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.journal import Journal
@@ -71,6 +71,7 @@ class Coordinator:
         self.trial_seconds = 0.0
         self._losses: dict[str, int] = {}
         self._failures = 0
+        self._warned: set[str] = set()
 
     def begin(self, work: Work, slot: int, facts: dict[str, Any]) -> Attempt:
         record, config = work.entry.record, work.spec.config
@@ -93,6 +94,7 @@ class Coordinator:
             pins=dict(self.journal.history.pins),
             inputs={key: found.identity for key, found in work.spec.inputs.items()},
             compiler_cache=self.spec.settings.cache.compiler,
+            shown={} if config.own_code else work.spec.shown(),
         )
         attempt = Attempt(work, brief, saves=record.saves)
         self.attempts[attempt.ticket] = attempt
@@ -106,6 +108,10 @@ class Coordinator:
                 return self._report(attempt, event)
             case "log" | "artifact":
                 self.journal.emit({**event, "id": record.id})
+            case "warning":
+                self.warn_once(event["text"])
+            case "cancel":
+                attempt.ending, attempt.notified = Ending("cancelled", causes.REQUEST, event["text"]), True
             case "saves":
                 attempt.saves = True
             case "saving":
@@ -207,7 +213,12 @@ class Coordinator:
             return Ending("failed", error=self._never_reported(record, {})), False
         return Ending("completed"), False
 
-    def tidy(self, entry: Any) -> None:
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.observer.warn(message)
+
+    def tidy(self, entry: Entry) -> None:
         for record, name in list(self.retention.surplus(entry)):
             self.journal.drop(record.id, name)
 

@@ -52,7 +52,6 @@ class Driver:
         self._tuners: list[threading.Thread] = []
         self._garbage: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._shipper = Shipper(SharedCache(self.store.files))
-        self._said: set[str] = set()
         self._kinds = {(x.record.device, x.record.precision) for x in self.planner.entries.values() if x.record.device}
         self._best: float | None = None
 
@@ -132,14 +131,16 @@ class Driver:
         coming = [*([(self.waiting.spec, 1)] if self.waiting else []), *self.planner.outlook()]
         demand = [(self.capacity.shape(trial), count) for trial, count in coming if not self.coordinator.halted]
         if demand and not self.capacity.room(demand[0][0]):
-            self._warn_once(f"A trial needs {demand[0][0]}, but the cluster {self.capacity}. Waiting for nodes.")
+            self.coordinator.warn_once(
+                f"A trial needs {demand[0][0]}, but the cluster {self.capacity}. Waiting for nodes."
+            )
         rounds = self.planner.pauses or bool(self.spec.settings.seeds.top)
         self.pool.reconcile(
             demand, limit - len(self.leases), self.capacity, LINGER_BETWEEN_ROUNDS if rounds else LINGER
         )
         for group in self.pool.having("starting"):
             if time.monotonic() - group.since > UNPLACED_WARNING:
-                self._warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
+                self.coordinator.warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
 
     def _wind_down(self) -> None:
         with self.changed:
@@ -207,6 +208,7 @@ class Driver:
     def _assignment(self, attempt: Attempt) -> Assignment:
         trial, settings = attempt.work.spec, self.spec.settings
         alone = len(self.capacity.nodes) + len(self.capacity.startable) == 1
+        passed = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
         return Assignment(
             ticket=attempt.ticket,
             brief=attempt.brief,
@@ -214,8 +216,8 @@ class Driver:
             config=trial.config.model_dump(by_alias=True, exclude_unset=True),
             params=trial.params,
             inputs=trial.inputs,
-            env=trial.resources.env,
-            secrets=self.spec.secrets | trial.secrets,
+            env=passed | trial.resources.env,
+            secrets=self.spec.secrets | trial.secrets | {f"${{env:{name}}}": value for name, value in passed.items()},
             store=self.store.location,
             sweep=self.store.name,
             folder=os.getcwd(),
@@ -226,15 +228,16 @@ class Driver:
 
     def _check_device(self, attempt: Attempt, group: Group) -> None:
         if group.facts["device"] != group.shape.device:
-            self._warn_once(
+            self.coordinator.warn_once(
                 f"The workers hold a {group.shape.device} that their torch cannot use, so they train on the CPU."
             )
         kind = attempt.record.device, attempt.record.precision
         swept = {"resources.accelerator", "resources.accelerator_type", "train.precision"} & set(attempt.record.params)
         if self._kinds and kind not in self._kinds and not swept:
             earlier = " and ".join(sorted(" in ".join(filter(None, item)) for item in self._kinds))
-            self._warn_once(
-                f"Earlier trials ran on {earlier}, and new ones run on {' in '.join(filter(None, kind))}. They are ranked together."
+            self.coordinator.warn_once(
+                f"Earlier trials ran on {earlier}, and new ones run on {' in '.join(filter(None, kind))}. "
+                "They are ranked together."
             )
         self._kinds.add(kind)
 
@@ -287,11 +290,6 @@ class Driver:
         if entry.scores and entry.record.state not in ("failed", "diverged"):
             sign = entry.objective.sign
             self._best = sign * min(entry.scores[-1], entry.scores[-1] if self._best is None else sign * self._best)
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self.observer.warn(message)
 
 
 class _Gauges:

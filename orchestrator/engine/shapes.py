@@ -24,7 +24,8 @@ class Shape:
     reuse: bool = True
 
     def __str__(self) -> str:
-        return f"{self.workers} worker{'s' * (self.workers > 1)} with {describe(dict(self.bundle))}{' each' * (self.workers > 1)}"
+        bundle = describe(dict(self.bundle))
+        return f"{self.workers} workers with {bundle} each" if self.workers > 1 else f"1 worker with {bundle}"
 
 
 def describe(resources: Node) -> str:

@@ -118,6 +118,10 @@ class RecipeConfig(Section):
         """Modules worth importing once, before the workers start."""
         return []
 
+    def secret_variables(self) -> Iterable[str]:
+        """Environment variables that the workers get from the driver, and that are kept out of all output."""
+        return ()
+
     def hub_names(self) -> Iterable[HubName]:
         return ()
 

@@ -91,9 +91,9 @@ class Plan:
             limit, what = int(gpu[1] * 2**30 * min(asked.devices, 1)), f"its {asked.accelerator_type}"
         else:
             limit, what = LARGEST_GPU, "an H200"
-        advice = "Use more workers with train.strategy: zero3, a smaller train.micro_batch_size, or activation checkpointing."
-        text = f"A worker needs about {needed / 2**30:,.1f} GiB, which will not fit: {what} has {limit / 2**30:,.1f} GiB. {advice}"
-        return [text] if needed > limit else []
+        advice = "Try more workers with zero3, a smaller train.micro_batch_size, or activation checkpointing."
+        text = f"A worker needs about {needed / 2**30:,.1f} GiB, which will not fit"
+        return [f"{text}: {what} has {limit / 2**30:,.1f} GiB. {advice}"] if needed > limit else []
 
     def _why_new(self) -> list[str]:
         """What sets the trials of the last run apart from this spec's."""
@@ -113,7 +113,7 @@ class Plan:
                 reasons.append(f"{key} was {show(before.get(key))} and is {show(after.get(key))}")
         why = "; ".join(reasons[:5]) or "the space, the seeds or a value from the environment has changed"
         return [
-            f"{len(outside):,} trials of the last run are not part of this sweep, because {why}. They stay in the store."
+            f"{len(outside):,} trials of the last run lie outside this spec, because {why}. They stay in the store."
         ]
 
     def to_json(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.config import FreeMap, Section, Seconds, Seed, Size, Text, TextMap, key, listed, section
+from orchestrator.config import FreeMap, Seconds, Section, Seed, Size, Text, TextMap, key, listed, section
 from orchestrator.values import flatten, is_number
 
 SCHEDULER_OPTIONS = {

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: install demo test check docs bench test-nodes test-gpu test-trainium
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+runs/demo.txt:
+	mkdir -p runs
+	$(PYTHON) -c "from pydoc_data.topics import topics; open('$@', 'w', encoding='utf-8').writelines(topics.values())"
+
+demo: $(READY) runs/demo.txt
+	$(BIN)/sweep run sweeps/demo.yaml
+
+check: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The S3 tests need SeaweedFS's `weed`. Without it, and without micromamba to fetch it, they skip.
+.tools/bin/weed:
+	if ! command -v weed >/dev/null && command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge seaweedfs; fi
+
+test: $(READY) .tools/bin/weed
+	$(BIN)/pytest $(ARGS)
+
+test-nodes: $(READY) .tools/bin/weed
+	SWEEP_TEST_NODES=1 $(BIN)/pytest tests/cluster/test_nodes.py
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu
+
+test-trainium: $(READY)
+	$(BIN)/pytest -m trainium
+
+docs: $(READY)
+	$(BIN)/python -m orchestrator.spec.reference > docs/keys.md
+
+bench: $(READY)
+	$(BIN)/python benchmarks/peers.py $(ARGS)

@@ -1,0 +1,84 @@
+"""Metrics stay on the device until they are flushed, and are then reduced and delivered off the training thread."""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+
+from orchestrator.errors import TrialError
+from orchestrator.training import config
+from orchestrator.training.peers import Peers
+from orchestrator.trial import Trial
+
+REDUCTIONS: dict[str, Callable[[list[float]], float]] = {
+    "mean": statistics.fmean,
+    "sum": sum,
+    "max": max,
+    "l2": lambda values: math.hypot(*values),
+}
+Entry = tuple[int, str, str]  # the step, the name and the reduction
+Steps = dict[int, dict[str, float]]
+
+
+class Bookkeeper:
+    def __init__(self, trial: Trial, options: config.Bookkeeping, deliver: Callable[[Steps], None]) -> None:
+        possible = dist.is_gloo_available()
+        if options.background and not possible:
+            raise TrialError("train.bookkeeping.async needs Gloo, which this build of torch lacks.")
+        self._trial, self._options, self._deliver = trial, options, deliver
+        self._peers = Peers(trial, "bookkeeping")
+        self._thread = ThreadPoolExecutor(1, "bookkeeping") if possible and options.background is not False else None
+        self._pending: deque[Future[None]] = deque()
+        self._tensors: dict[Entry, torch.Tensor] = {}
+        self._numbers: dict[Entry, float] = {}
+
+    def record(self, step: int, name: str, value: torch.Tensor | float, reduce: str) -> None:
+        if reduce not in REDUCTIONS:
+            raise TrialError(f"A metric is reduced by one of {', '.join(REDUCTIONS)}, not {reduce!r}.")
+        if isinstance(value, torch.Tensor):
+            self._tensors[step, name, reduce] = value.detach().float().reshape(()).to(self._trial.device, copy=True)
+        else:
+            self._numbers[step, name, reduce] = float(value)
+
+    def flush(self) -> None:
+        """Every rank calls this at the same steps. It raises what an earlier flush raised in the background."""
+        stacked = torch.stack(list(self._tensors.values())) if self._tensors else None
+        arguments = list(self._tensors), stacked, self._numbers
+        self._tensors, self._numbers = {}, {}
+        if self._thread:
+            self._pending.append(self._thread.submit(self._reduce, *arguments))
+        else:
+            self._reduce(*arguments)
+        while self._pending and self._pending[0].done():
+            self._pending.popleft().result()
+
+    def drain(self) -> None:
+        self.flush()
+        while self._pending:
+            self._pending.popleft().result()
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown(wait=self._peers.size == 1, cancel_futures=True)  # a peer that failed never joins
+
+    def _reduce(self, entries: list[Entry], stacked: torch.Tensor | None, numbers: dict[Entry, float]) -> None:
+        started = time.monotonic()
+        own = dict(zip(entries, [] if stacked is None else stacked.tolist(), strict=True)) | numbers
+        ranks = self._peers.gather(own)
+        steps: Steps = {}
+        for entry in sorted({entry for values in ranks for entry in values}):
+            step, name, reduce = entry
+            steps.setdefault(step, {})[name] = REDUCTIONS[reduce](
+                [values[entry] for values in ranks if entry in values]
+            )
+        if steps:
+            self._deliver(steps)
+        if time.monotonic() - started > self._options.soft_timeout:
+            self._trial.warn(
+                f"Delivering metrics took over train.bookkeeping.soft_timeout, {self._options.soft_timeout:g} s."
+            )

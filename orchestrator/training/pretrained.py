@@ -1,0 +1,84 @@
+"""Tokenizers and base models from the hub or a folder, fetched once and kept between trials."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from orchestrator.errors import TrialError
+from orchestrator.training import sources
+from orchestrator.trial import Trial, separate_randomness
+from orchestrator.values import digest
+
+KEPT_BYTES = 4 * 2**30  # of base models beside the one in use
+Loaded = TypeVar("Loaded", bound=nn.Module)
+
+
+def quiet() -> None:
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+
+
+class Origin:
+    """Where a model or a tokenizer comes from. `identity` names its content."""
+
+    def __init__(
+        self, trial: Trial, key: str, name: str, revision: str = "main", trust_remote_code: bool = False
+    ) -> None:
+        self.name = name
+        self.options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        if os.path.isabs(name):
+            self.identity: Any = trial.brief.inputs.get(key, name)
+        else:
+            self.options["revision"] = sources.revision(trial, "model", name, revision)
+            self.identity = f"{name}@{self.options['revision']}"
+
+    def load(self, kind: Any, **options: Any) -> Any:
+        quiet()
+        try:
+            return kind.from_pretrained(self.name, **self.options, **options)
+        except OSError as error:
+            raise TrialError(f"{self.name} cannot be loaded: {error}") from None
+
+
+def tokenizer_folder(trial: Trial, origin: Origin, options: dict[str, Any]) -> tuple[Path, str]:
+    """The one copy that preparation and training both use, and its key."""
+
+    def fetch(folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        origin.load(AutoTokenizer, **options).save_pretrained(folder)
+
+    key = f"tokenizer-{digest([origin.identity, options], 32)}"
+    return trial.shared(key, fetch), key
+
+
+def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    quiet()
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def base_model(trial: Trial, key: Hashable, load: Callable[[], Loaded]) -> Loaded:
+    """Like `trial.cached`, but a sweep over many models does not keep them all."""
+    kept: OrderedDict[Hashable, Any] = trial.cached("base models", OrderedDict)
+    if key not in kept:
+        while sum(x.nbytes for model in kept.values() for x in model.parameters()) > KEPT_BYTES:
+            kept.popitem(last=False)
+        with separate_randomness(0):
+            kept[key] = load()
+    kept.move_to_end(key)
+    model: Loaded = kept[key]
+    return model
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """A transformers model's blocks: its largest list of modules."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(x.numel() for x in layers.parameters()), default=[]))

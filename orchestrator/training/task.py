@@ -1,0 +1,100 @@
+"""What a built-in recipe gives the trainer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+if TYPE_CHECKING:
+    from orchestrator.training.trainer import Trainer
+
+IGNORED = -100  # a label that counts for nothing
+Batch = dict[str, torch.Tensor]
+Measure = Callable[[torch.Tensor, Batch], torch.Tensor]  # outputs and their batch to one row of numbers an example
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        """On the CPU, with `input_ids`, `labels` and, where there is padding, `attention_mask`."""
+
+
+class Task(ABC):
+    examples: Examples  # for training
+    fingerprint: str  # of the training data, so that a resume notices other data
+    mean_tokens: float  # of an example, unpadded
+    autocast = True
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The same on every rank. It may be on the meta device, and is then filled by `initialize`."""
+
+    def initialize(self, model: nn.Module) -> None:
+        """Fill this rank's part of a model that was built on the meta device."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
+        """The units that are sharded, compiled and recomputed."""
+
+    @abstractmethod
+    def outputs(self, model: Callable[..., object], batch: Batch) -> torch.Tensor:
+        """The logits, in line with the batch's labels."""
+
+    def training_batches(self, parts: Sequence[Sequence[int]], whole: Sequence[int], epoch: int) -> list[Batch]:
+        """This worker's micro-batches. `whole` is the global batch that they are part of."""
+        return [self.examples.batch(part) for part in parts]
+
+    def loss(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Summed, never averaged: the trainer divides by the `count` of the whole global batch."""
+        labels = batch["labels"].reshape(-1)
+        return nn.functional.cross_entropy(outputs.reshape(len(labels), -1).float(), labels, reduction="sum")
+
+    def count(self, batch: Batch) -> int:
+        return int((batch["labels"] != IGNORED).sum())
+
+    def saved_names(self, model: nn.Module) -> Callable[[str], bool]:
+        """Which of the model's tensors a checkpoint holds."""
+        return lambda name: True
+
+    @abstractmethod
+    def evaluate(self, trainer: "Trainer") -> dict[str, float]:
+        """On every rank, with the model in evaluation mode."""
+
+    @abstractmethod
+    def export(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
+        """On rank 0: write these whole tensors in the ecosystem's usual format."""
+
+    def read_export(self, folder: Path) -> dict[str, torch.Tensor]:
+        """What `export` wrote, by the model's names again."""
+        return {name: x for file in sorted(folder.glob("*.safetensors")) for name, x in load_file(file).items()}
+
+    def flops_per_token(self, parameters: int) -> float:
+        return 6 * parameters
+
+
+class LanguageTask(Task):
+    """What the `lm` and `choice` evaluators need."""
+
+    context: int
+    end_of_text: int | None
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Without special tokens."""
+
+
+def token_losses(outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """A Measure: each example's summed loss, and its number of labels."""
+    labels = batch["labels"]
+    losses = nn.functional.cross_entropy(outputs.flatten(0, 1).float(), labels.flatten(), reduction="none")
+    return torch.stack([losses.view_as(labels).sum(1), (labels != IGNORED).sum(1).float()], dim=1)
+
+
+def perplexity(loss: float) -> float:
+    return float(torch.tensor(min(loss, 700), dtype=torch.float64).exp())

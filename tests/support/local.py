@@ -1,0 +1,153 @@
+"""Runs a built-in recipe with the real Trial and store, but without Ray or a driver."""
+
+import importlib
+import multiprocessing
+import os
+import time
+import traceback
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator import recipes
+from orchestrator.spec.sweep import load
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.store.workspace import Workspace
+from orchestrator.trial import Action, Brief, Trial, TrialStopped
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    ["orchestrator.recipes.gpt.run", "orchestrator.recipes.classify.run", "transformers.modeling_layers", __name__]
+)
+
+
+@dataclass
+class Outcome:
+    store: SweepStore
+    events: list = field(default_factory=list)
+
+    def of(self, kind):
+        return [event for event in self.events if event["kind"] == kind]
+
+    @property
+    def metrics(self):
+        """Of the last report."""
+        return self.of("report")[-1]["metrics"]
+
+    def logged(self, name):
+        return {event["step"]: event["metrics"][name] for event in self.of("log") if name in event["metrics"]}
+
+    def _last(self, resumable):
+        name = [event for event in self.of("saved") if event["resumable"] == resumable][-1]["name"]
+        return self.store.files.local(self.store.checkpoint("trial", name))
+
+    @property
+    def weights(self):
+        """The folder that the last report exported."""
+        return self._last(resumable=False)
+
+    @property
+    def checkpoint(self):
+        return self._last(resumable=True)
+
+    def tensors(self):
+        from safetensors.torch import load_file
+
+        return {name: x for file in self.weights.glob("*.safetensors") for name, x in load_file(file).items()}
+
+
+class Link:
+    """Wants the weights of every report, and pauses the trial after `pause_at` steps."""
+
+    def __init__(self, cache, pause_at):
+        self.cache, self.left, self.events = cache, pause_at, []
+
+    def tell(self, event):
+        self.events.append(event)
+
+    def notice(self):
+        if self.left is not None:
+            self.left -= 1
+        return Action.PAUSE if self.left == 0 else Action.CONTINUE
+
+    def ask(self, event):
+        self.tell(event)
+        return self.notice(), True
+
+    def build(self, key, build):
+        return self.cache.entry(key, build)
+
+
+def _run_rank(job, rank, kept):
+    import torch
+
+    from orchestrator.ranks import Ranks
+
+    dist, size, device = torch.distributed, job["workers"], torch.device(job["device"])
+    meeting = dist.FileStore(job["meeting"], size)
+    if device.type != "cpu":
+        device = torch.device(device.type, rank)
+        torch.accelerator.set_device_index(rank)
+    backend = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}.get(device.type, device.type)
+    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size)
+    environment = dict(os.environ)
+    try:
+        store = SweepStore(job["store"], "local")
+        cache = SharedCache(store.files)
+        link = Link(cache, job["pause_at"])
+        trial = Trial(
+            job["brief"], link, Ranks(rank, size, meeting), Workspace(store, "trial", ""), device, cache, kept
+        )
+        try:
+            recipe = importlib.import_module(f"orchestrator.recipes.{job['recipe']}.run")
+            recipe.run(recipes.load(job["recipe"]).model_validate(job["config"]), trial)
+        except TrialStopped:
+            pass
+        return link.events
+    finally:
+        dist.destroy_process_group()
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+def _child(job, rank, results):
+    try:
+        import torch
+
+        torch.set_num_threads(1)
+        results.put((rank, _run_rank(job, rank, {})))
+    except BaseException:
+        results.put((rank, traceback.format_exc()))
+
+
+def run_trial(folder, spec, overrides=None, *, workers=1, pause_at=None, resume=None, kept=None, device="cpu"):
+    """One worker runs in this process, with `kept` as its warm cache. `resume` is an Outcome that was paused."""
+    trial = load({"name": "local", **spec}, {"resources.workers": workers, **(overrides or {})}).cells[0].first
+    inputs = {key: found.identity for key, found in trial.inputs.items()}
+    brief = Brief("trial", trial.seed, time.monotonic_ns(), inputs=inputs, shown=trial.shown())
+    if resume:
+        reports = resume.of("report")
+        brief.source = "trial", resume.checkpoint.name
+        brief.step, brief.reports = reports[-1]["step"] if reports else 0, len(reports)
+    job = {"recipe": trial.config.name, "config": trial.config.model_dump(by_alias=True, exclude_unset=True)}
+    job |= {"brief": brief, "workers": workers, "pause_at": pause_at, "device": device}
+    job |= {"store": str(Path(folder, "store")), "meeting": str(Path(folder, uuid.uuid4().hex))}
+    store = SweepStore(job["store"], "local")
+    if workers == 1:
+        return Outcome(store, _run_rank(job, 0, {} if kept is None else kept))
+    results = PROCESSES.Queue()
+    children = [PROCESSES.Process(target=_child, args=(job, rank, results)) for rank in range(workers)]
+    for child in children:
+        child.start()
+    try:
+        events = {}
+        for _ in children:
+            rank, events[rank] = results.get(timeout=400)
+            if isinstance(events[rank], str):
+                raise RuntimeError(f"rank {rank} failed:\n{events[rank]}")
+        return Outcome(store, events[0])
+    finally:
+        for child in children:
+            child.kill()
+            child.join()

@@ -1,0 +1,80 @@
+"""A user's folder, and the `sweep` command run in it."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.spec.writing import to_yaml
+
+
+def _refuse(constant):
+    raise ValueError(f"{constant} is not JSON")
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=_refuse)
+
+    @property
+    def trials(self):
+        return self.json["trials"]
+
+    def by(self, key):
+        return {trial["params"][key]: trial for trial in self.trials}
+
+
+@dataclass
+class Project:
+    folder: Path
+    env: dict = field(default_factory=dict)
+    children: list = field(default_factory=list)
+
+    def write(self, name, content):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(content) if isinstance(content, str) else to_yaml(content), encoding="utf-8")
+        return path
+
+    def function(self, source, **spec):
+        """Writes train.py and sweep.yaml. MLflow is off unless the spec says otherwise."""
+        self.write("train.py", source)
+        base = {"recipe": "function", "function": "train.py:main", "objective": {"minimize": "loss"}, "tracking": False}
+        return self.write("sweep.yaml", {**base, **spec})
+
+    def start(self, *arguments, prefix=(), **options):
+        command = [*prefix, sys.executable, "-m", "orchestrator", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+        self.children.append(
+            subprocess.Popen(command, cwd=self.folder, env={**os.environ, **self.env}, **pipes, **options)
+        )
+        return self.children[-1]
+
+    def finish(self, child, status=0, stdin=None):
+        out, err = child.communicate(stdin, timeout=500)
+        assert status is None or child.returncode == status, f"exit status {child.returncode}\n{out}\n{err}"
+        return Finished(child.returncode, out, err)
+
+    def sweep(self, *arguments, status=0, stdin=None, **options):
+        return self.finish(self.start(*arguments, stdin=subprocess.PIPE, **options), status, stdin)
+
+    def run(self, *overrides, status=0):
+        return self.sweep("run", "sweep.yaml", "--json", *overrides, status=status)
+
+    def lines(self, name):
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def close(self):
+        for child in self.children:
+            child.kill()
+            child.wait()
