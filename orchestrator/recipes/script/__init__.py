@@ -1,0 +1,1 @@
+"""Recipe `script`: any command, with its metrics read from what it prints."""
