@@ -31,10 +31,6 @@ def program_at(words: Sequence[str]) -> int:
     return 0 if words[at].startswith("-") else at
 
 
-def module_name(words: Sequence[str]) -> str | None:
-    return words[words.index("-m") + 1] if "-m" in words[:-1] else None
-
-
 def find_script(words: Sequence[str], folder: str, locator: Locator, installs: bool) -> Found:
     """The place of the script among the words, and its file. A module has a file and no place.
 

@@ -1,0 +1,124 @@
+"""A running script: its lines of output, and its process tree."""
+
+import codecs
+import contextlib
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import psutil
+
+from orchestrator.errors import TrialError
+
+GUARDIAN = str(Path(__file__).with_name("guardian.py"))
+CHUNK = 2**20  # more than a pipe holds, so one read empties it
+LONGEST_LINE = 2**20
+TAIL_LINES, TAIL_WIDTH = 20, 600
+ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
+
+
+class Lines:
+    """Bytes to lines as a terminal would leave them: what a carriage return overwrote is gone."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+
+    def feed(self, data: bytes) -> list[str]:
+        """No data means the end."""
+        *lines, held = (self._held + self._decoder.decode(data, final=not data)).split("\n")
+        self._held = held[held.rstrip("\r").rfind("\r") + 1 :]
+        if self._held and (not data or len(self._held) > LONGEST_LINE):
+            lines.append(self._held)
+            self._held = ""
+        return [ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2]) for line in lines]
+
+
+class Process:
+    def __init__(self, command: list[str], folder: Path, environment: Mapping[str, str]) -> None:
+        try:
+            self._guardian = subprocess.Popen(
+                [sys.executable, "-P", GUARDIAN, *command],
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise TrialError(f"Cannot start {command[0]}: {error.strerror}.") from None
+        self._open = {stream: Lines() for stream in (self._guardian.stdout, self._guardian.stderr) if stream}
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self.status: int | None = None  # set once the tree has ended and all its output is read
+
+    def read(self, patience: float) -> list[tuple[str, bool]]:
+        """The new lines, each with whether it came from standard error. They are copied to the trial's log."""
+        ended, lines = self._guardian.poll(), []
+        ready = select.select(list(self._open), [], [], patience if self._open else 0)[0]
+        for stream in ready if ended is None else list(self._open):
+            data = os.read(stream.fileno(), CHUNK) if stream in ready else b""
+            lines += [(line, stream is self._guardian.stderr) for line in self._open[stream].feed(data)]
+            if not data:
+                del self._open[stream]
+        if not self._open:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.status = self._guardian.wait(patience)
+        sys.stdout.write("".join(f"{line}\n" for line, _ in lines))
+        self._tail.extend(line for line, _ in lines if line.strip())
+        return lines
+
+    def close(self) -> None:
+        """End the whole tree, politely at first."""
+        assert self._guardian.stdin
+        with self._guardian:
+            with contextlib.suppress(OSError):
+                self._guardian.stdin.write(b".")
+            while self.status is None:
+                self.read(0.1)
+
+    def last_lines(self) -> str:
+        # A line is cut between words, since half of a secret would not be redacted.
+        lines = [x if len(x) <= TAIL_WIDTH else x[:TAIL_WIDTH].rpartition(" ")[0] + " …" for x in self._tail]
+        return "\n".join(["Its last lines:", *lines]) if lines else "It printed nothing."
+
+    def failure(self) -> str:
+        number = (self.status or 0) - 128
+        how = f"exited with status {self.status}"
+        if number in set(signal.Signals):
+            how += f" ({signal.Signals(number).name})"
+        return f"{how}. {self.last_lines()}"
+
+    def _tree(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            for inner in psutil.Process(self._guardian.pid).children() if self._guardian.poll() is None else []:
+                return list(inner.children(recursive=True))
+        return []
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[list[str]]:
+        """Holds the tree still, and gives the files that it is in the middle of writing."""
+        tree, writing = self._tree(), []
+        try:
+            for process in tree:
+                with contextlib.suppress(psutil.Error):
+                    process.suspend()
+            deadline = time.monotonic() + 1
+            for process in tree:
+                with contextlib.suppress(psutil.Error):
+                    while process.status() == psutil.STATUS_RUNNING and time.monotonic() < deadline:
+                        time.sleep(0.001)
+                    writing += [x.path for x in process.open_files() if getattr(x, "mode", "r") in ("w", "r+")]
+            yield writing
+        finally:
+            for process in tree:
+                with contextlib.suppress(psutil.Error):
+                    process.resume()

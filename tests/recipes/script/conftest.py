@@ -1,0 +1,88 @@
+import json
+import time
+
+import pytest
+
+from orchestrator.ranks import Ranks
+from orchestrator.recipes.script.run import run
+from orchestrator.spec.sweep import load
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.store.workspace import Workspace
+from orchestrator.trial import Action, Brief, Trial, TrialStopped
+
+BASE = {"recipe": "script", "command": ["python", "train.py"], "objective": {"minimize": "loss"}, "tracking": False}
+ECHO = """
+    import json, os, sys
+    json.dump({"argv": sys.argv[1:], "env": dict(os.environ), "cwd": os.getcwd(), "python": sys.executable},
+              open(os.environ["SWEEP_TRIAL_FOLDER"] + "/seen.json", "w"))
+    print("loss=1")
+"""
+
+
+class Driver:
+    """Answers one stretch of a trial, with `action` at the report of step `at`."""
+
+    def __init__(self, action, at):
+        self.action, self.at, self.events = action, at, []
+
+    def tell(self, event):
+        self.events.append(event)
+
+    def notice(self):
+        return self.action if callable(self.at) and self.at() else Action.CONTINUE
+
+    def ask(self, event):
+        self.tell(event)
+        return self.action if event["step"] == self.at else Action.CONTINUE, False
+
+    def of(self, kind):
+        return [event for event in self.events if event["kind"] == kind]
+
+    def curve(self, name="loss", kind="report"):
+        return [(event["step"], event["metrics"][name]) for event in self.of(kind) if name in event["metrics"]]
+
+
+class Scripts:
+    """Runs a spec's first trial in this process, with the real Trial and store."""
+
+    def __init__(self, folder):
+        self.project = folder
+        self.store = SweepStore(str(folder.folder / "store"), "local")
+        self.outputs = Workspace(self.store, "trial", "").outputs
+
+    def write(self, source, **spec):
+        self.project.write("train.py", source)
+        return self.project.write("sweep.yaml", {**BASE, **spec})
+
+    def run(self, source=None, *, action=Action.CONTINUE, at=None, resume=None, file="sweep.yaml", **spec):
+        if source:
+            self.write(source, **spec)
+        loaded = load(file)
+        assert not loaded.blockers
+        objectives = tuple(objective.metric for objective in loaded.settings.objective)
+        brief = Brief("trial", start=time.monotonic_ns(), objectives=objectives, judged=True)
+        if resume:
+            saved = resume.of("saved")[-1]
+            brief.source, brief.step, brief.reports = ("trial", saved["name"]), saved["step"], saved["reports"]
+        self.driver = Driver(action, at)
+        workspace = Workspace(self.store, "trial", "")
+        trial = Trial(brief, self.driver, Ranks(), workspace, None, SharedCache(self.store.files), {})
+        try:
+            run(loaded.cells[0].first.config, trial)
+        except TrialStopped:
+            assert action is not Action.CONTINUE
+        return self.driver
+
+    def echo(self, **spec):
+        """What a script finds when it starts."""
+        self.run(ECHO, **spec)
+        return self.seen()
+
+    def seen(self):
+        return json.loads((self.outputs / "seen.json").read_text())
+
+
+@pytest.fixture
+def scripts(folder):
+    return Scripts(folder)

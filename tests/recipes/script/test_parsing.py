@@ -1,0 +1,47 @@
+import math
+
+import pytest
+
+from orchestrator.recipes.script.parsing import metrics
+from orchestrator.recipes.script.process import Lines
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ('{"loss": 0.5, "eval": {"acc": 1}, "name": "a", "done": true, "lr": null}', {"loss": 0.5, "eval/acc": 1}),
+        ("{'eval_loss': '0.6931', 'lr': '5e-05', 'epoch': '1'}", {"eval_loss": 0.6931, "lr": 5e-5, "epoch": 1}),
+        ("{'a': np.float64(0.5), 'b': tensor(-2., device='cuda:0'), 'c': -inf}", {"a": 0.5, "b": -2, "c": -math.inf}),
+        ('12:30:01 INFO step=3 {"loss": 2}', {"step": 3, "loss": 2}),
+        ("epoch 3 | loss=0.25, val/acc=93.5% lr=1e-3", {"loss": 0.25, "val/acc": 93.5, "lr": 0.001}),
+        ("Epoch: 3/10 - loss: .5 - val_loss: -1.25.", {"Epoch": 3, "loss": 0.5, "val_loss": -1.25}),
+        ("a=1,b=2;c = 3", {"a": 1, "b": 2, "c": 3}),
+        ("loss=tensor(0.25, grad_fn=<Mean>)", {"loss": 0.25}),
+        ("done...loss=2", {"loss": 2}),
+        ("date: 2024-01-02 time: 12:30 took: 3.5s size: 1,234 version=1.2.3 level: info id=3fa", {}),
+        (" 50%|#####     | 5/10 [00:01<00:01,  4.00it/s, loss=0.3]", {}),
+        ("{'loss': __import__('os').getpid()}", {}),
+        ("{" * 5000 + "}" * 5000, {}),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_metrics_of_a_line(line, expected):
+    assert metrics(line) == expected
+
+
+@pytest.mark.parametrize("line", ["loss=nan", "loss: NaN", '{"loss": NaN}', "{'loss': nan}", "{'loss': 'nan'}"])
+def test_nan_is_a_value(line):
+    assert math.isnan(metrics(line)["loss"])
+
+
+def test_an_objective_is_found_by_its_whole_name():
+    assert metrics("val loss: 1, acc (top 1)=2", ("val loss", "acc (top 1)")) == {"val loss": 1, "acc (top 1)": 2}
+    assert metrics("val_loss=1 train/loss=2 a.loss=3", ("loss",)) == {"val_loss": 1, "train/loss": 2, "a.loss": 3}
+    assert metrics('{"val": {"loss": 1}}', ("val.loss",)) == {"val.loss": 1}
+
+
+def test_lines_are_what_a_terminal_would_show():
+    data = "10%\r50%\r\x1b[1mloss=1\x1b[0m\r\né\n".encode() + b"\xff\nend"
+    lines = Lines()
+    found = [line for at in range(len(data)) for line in lines.feed(data[at : at + 1])] + lines.feed(b"")
+    assert found == ["loss=1", "é", "\ufffd", "end"]

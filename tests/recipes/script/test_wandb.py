@@ -1,0 +1,137 @@
+"""Scripts that were written for the W&B agent, run from an imported sweep file."""
+
+import json
+
+import pytest
+
+from orchestrator.errors import TrialError
+from orchestrator.spec.wandb import convert
+
+PARAMETERS = """
+metric: {name: loss}
+method: grid
+program: train.py
+parameters:
+  lr: {value: 1e-5}
+  fast: {values: [yes]}
+  slow: {value: false}
+  model: {values: [vit]}
+  model.depth: {values: [[1, 2]]}
+  none: {values: [null]}
+  opt: {parameters: {a.b: {values: [0.0]}}}
+"""
+VALUES = {"fast": True, "lr": 1e-5, "model": "vit", "model.depth": [1, 2], "none": None, "opt": {"a.b": 0.0}}
+VALUES |= {"slow": False}
+PAIRS = ["fast=True", "lr=1e-05", "model=vit", "model.depth=[1, 2]", "none=None", "opt={'a.b': 0.0}", "slow=False"]
+
+
+@pytest.fixture
+def agent(scripts, folder):
+    def run(text, source=None):
+        folder.write("train.py", source) if source else scripts.echo()
+        folder.write("imported.yaml", convert(str(folder.write("wandb.yaml", text))).text)
+        return scripts.run(file="imported.yaml")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("macro", "expected"),
+    [
+        ("args", [f"--{pair}" for pair in PAIRS]),
+        ("args_no_hyphens", PAIRS),
+        ("args_append_hydra", [f"+{pair}" for pair in PAIRS]),
+        ("args_override_hydra", [f"++{pair}" for pair in PAIRS]),
+        ("args_no_equals", [word for pair in PAIRS for word in f"--{pair}".split("=")]),
+        ("args_no_boolean_flags", ["--fast", *(f"--{pair}" for pair in PAIRS[1:-1])]),
+        ("args_json", [json.dumps(VALUES)]),
+        ("unknown", []),
+    ],
+)
+def test_values_arrive_as_the_agent_passes_them(agent, scripts, macro, expected):
+    agent(PARAMETERS + f"command: ['${{env}}', '${{interpreter}}', '${{program}}', '${{{macro}}}', last]")
+    assert scripts.seen()["argv"] == [*expected, "last"]
+
+
+def test_variables_and_other_words(agent, scripts, monkeypatch):
+    monkeypatch.setenv("SET", "1e-5")
+    words = ["${env}", "A=b", "python", "${program}", "${envvar:SET}", "x${envvar:UNSET}y", "--lr=${lr}", 5]
+    agent(PARAMETERS + f"command: {words}")
+    assert scripts.seen()["argv"] == ["1e-5", "xUNSETy", "--lr=${lr}", "5"]
+    assert scripts.seen()["env"]["A"] == "b"
+
+
+def test_the_files_of_values(agent, folder):
+    source = """
+        import json, os, sys, yaml
+        written = yaml.safe_load(open(os.environ["WANDB_SWEEP_PARAM_PATH"]))
+        json.dump([json.load(open(sys.argv[1])), written["lr"], sys.argv[2]], open("seen", "w"))
+        print("loss=1")
+    """
+    agent(PARAMETERS + "command: [python, train.py, '${args_json_file}', '${args}']", source)
+    assert json.loads(folder.lines("seen")[0]) == [VALUES, {"value": 1e-5}, "--fast=True"]
+
+
+def test_a_wandb_script_runs_unchanged_even_with_wandb_installed(agent, folder, monkeypatch):
+    folder.write("site/wandb/__init__.py", "raise SystemExit('the installed package')")
+    monkeypatch.setenv("PYTHONPATH", str(folder.folder / "site"))
+    source = """
+        import argparse, copy, importlib.metadata, json, pickle
+        import wandb
+        from wandb.sdk.lib import RunDisabled
+        from wandb.wandb_run import Run
+
+        assert wandb.run is None and importlib.metadata.version("wandb") == wandb.__version__
+        wandb.login(key="none")
+        with wandb.init(project="p", config=argparse.Namespace(lr=1, epochs=2, opt={"c": 1})) as run:
+            assert isinstance(wandb.run, (RunDisabled, Run))
+            wandb.config.update({"lr": 2, "extra": 3}, allow_val_change=True)
+            wandb.config.lr = 3
+            json.dump(dict(pickle.loads(pickle.dumps(copy.deepcopy(wandb.config)))), open("seen", "w"))
+            wandb.watch(object())
+            wandb.define_metric("loss", summary="min")
+            for epoch in range(run.config.epochs):
+                print(f"loss={9 + epoch}")
+                wandb.log({"train": {"loss": 5}}, commit=False)
+                wandb.log({"loss": epoch, "image": wandb.Image("a.png"), "text": "1"}, step=100 * epoch)
+            run.summary["loss"] = 0
+            run.summary["best"] = 7
+            artifact = wandb.Artifact("model", type="model")
+            artifact.add_file("model.pt")
+            run.log_artifact(artifact).wait()
+        assert wandb.run is None
+    """
+    driver = agent(PARAMETERS, source)
+    assert json.loads(folder.lines("seen")[0]) == VALUES | {"epochs": 2, "extra": 3}
+    assert driver.curve() == [(1, 0), (2, 1)]
+    assert driver.of("report")[0]["metrics"] == {"train.loss": 5, "loss": 0}
+    assert driver.curve("best", "log") == [(100, 7)]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "print('loss=2')",
+        "import wandb; wandb.init(); wandb.log({'other': 1}); print('loss=2')",
+        "import wandb; wandb.init().summary.update({'loss': 2})",
+        "import wandb; wandb.init(); wandb.log({'loss': 2}, commit=False)",
+        "import wandb; wandb.agent(wandb.sweep({}), function=lambda: wandb.init().log({'loss': 2}), count=9)",
+    ],
+)
+def test_ways_to_give_the_metric(agent, source):
+    assert agent(PARAMETERS, source).curve() == [(1, 2)]
+
+
+def test_the_summary_of_a_metric_as_the_objective(agent):
+    text = PARAMETERS.replace("name: loss", "name: loss.min")
+    assert agent(text, "import wandb; wandb.init().log({'loss': 2})").curve("loss.min") == [(1, 2)]
+
+
+def test_a_file_without_a_metric_is_scored_by_time(agent):
+    [report] = agent(PARAMETERS.replace("metric: {name: loss}", ""), "print('done')").of("report")
+    assert report["metrics"]["seconds"] > 0
+
+
+def test_what_needs_the_servers_says_so(agent):
+    with pytest.raises(TrialError, match="use_artifact needs W&B's servers"):
+        agent(PARAMETERS, "import wandb; wandb.init().use_artifact('data:latest')")
