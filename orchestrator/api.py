@@ -1,8 +1,11 @@
 """The Python API, and what the commands share with it."""
 
+import contextlib
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orchestrator.errors import SpecError, SweepError
 from orchestrator.results import view
@@ -12,6 +15,9 @@ from orchestrator.spec import sweep
 from orchestrator.spec.merging import Overrides, Source, read_document
 from orchestrator.spec.settings import Settings, Tracking
 from orchestrator.store.sweeps import SweepStore
+
+if TYPE_CHECKING:
+    from orchestrator.results.export import Export, Weights
 
 
 def plan(spec: Source, overrides: Overrides = ()) -> Plan:
@@ -50,6 +56,48 @@ def results(spec: Source, overrides: Overrides = ()) -> Results:
         return view.from_spec(sweep.load(spec, overrides or ()))
     store, _ = find(spec, overrides)
     return view.from_history(store, store.history())
+
+
+def attach(path: Path, store: SweepStore, tracking: Tracking, say: Callable[[str], None]) -> None:
+    """Add a file to the sweep's MLflow parent run, or say why that cannot be done now."""
+    from orchestrator.store.journal import Journal
+    from orchestrator.tracking.tracker import Tracker
+
+    if not tracking.enabled:
+        return say("It is not attached to MLflow, since this sweep has `tracking: false`.")
+    if store.holder():
+        return say("It is not attached to MLflow, since the sweep is running. Repeat the command when it has ended.")
+    try:
+        with contextlib.closing(Journal(store, say)) as journal:  # so that MLflow has only one writer
+            journal.flush()
+            tracker = Tracker(tracking, store, say)
+            tracker.start(attach=[str(path)])
+            done = tracker.finish(journal.count)
+    except SweepError as error:
+        return say(f"It is not attached to MLflow. {error}")
+    if not done:
+        return say("It is not attached to MLflow. Repeat the command when the server is back.")
+    return say(f"It is attached to the parent run in MLflow at {tracker.address}")
+
+
+@contextlib.contextmanager
+def retrained(export: "Export", address: str | None = None) -> Iterator["Weights"]:
+    """Train a trial again, in a store of its own inside the sweep's folder, which every worker can reach.
+
+    That store is deleted once the weights have been used. After an interrupt it stays, and the next call goes on.
+    """
+    from orchestrator.store.journal import Journal
+
+    home, history = export.results.store, export.results.history
+    folder = f"{home.name}/retraining/{export.record.id}"
+    store = SweepStore(home.files.address(folder), "retraining")
+    spec = export.retraining_spec(store)
+    with contextlib.closing(Journal(store)) as journal:
+        for name, commit in history.pins.items() - journal.history.pins.items():
+            journal.emit({"kind": "pin", "name": name, "of": "", "commit": commit})
+        journal.flush()
+    yield export.retrained_weights(run(spec, address=address))
+    home.files.delete(folder)
 
 
 def is_address(spec: Source) -> bool:

@@ -1,10 +1,9 @@
 """The ranking and the plan, for people."""
 
-from collections import Counter
-
-from orchestrator.history import STATES
+from orchestrator.results import findings
+from orchestrator.results.analysis import Analysis
 from orchestrator.results.plan import Plan
-from orchestrator.results.text import table, values
+from orchestrator.results.text import printable, table, values
 from orchestrator.results.view import Results
 from orchestrator.spec.space import walk
 from orchestrator.values import show
@@ -13,22 +12,22 @@ PLAN_ROWS = 10
 
 
 def ranking(results: Results, rows: int = 20) -> str:
-    keys = list(dict.fromkeys(key for trial in results.trials[:rows] for key in trial["params"]))
-    metrics = [objective.metric for objective in results.objectives]
-    lines = [
-        [
-            str(place),
-            trial["id"],
-            trial["state"],
-            *(show(trial["metrics"][metric]) if trial["score"] is not None else "-" for metric in metrics),
-            show(trial["step"]) if trial["step"] is not None else "-",
-            *(show(trial["params"][key], 40) if key in trial["params"] else "-" for key in keys),
-        ]
-        for place, trial in enumerate(results.trials[:rows], start=1)
-    ]
-    counts = Counter(trial["state"] for trial in results.trials)
-    tally = ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state]) or "no trials"
-    return f"{results.name}: {tally}\n\n" + table(["#", "trial", "state", *metrics, "step", *keys], lines)
+    return f"{printable(results.name)}: {findings.tally(results)}\n\n{_text(findings.ranking(results, rows))}"
+
+
+def _text(found: findings.Table) -> str:
+    return f"{table(found.header, found.rows)}\n{found.more}".rstrip()
+
+
+def full(results: Results, rows: int = 20) -> str:
+    """The answer comes last, where a terminal leaves it in view."""
+    parts = [ranking(results, rows)]
+    analysis = Analysis(results)
+    parts += [f"{found.title}\n{_text(found)}" for found in findings.tables(analysis, rows)]
+    parts += [printable(findings.compute(analysis))] if results.records else []
+    parts.append("\n".join([winner(results), *map(printable, findings.verdicts(analysis))]))
+    parts += [f"{printable(x.text)} with\n  {printable(x.arguments)}" for x in findings.advice(analysis)]
+    return "\n\n".join(parts)
 
 
 def winner(results: Results) -> str:
@@ -37,7 +36,8 @@ def winner(results: Results) -> str:
         return "No trial has a score."
     scores = ", ".join(f"{x.metric} = {show(best['metrics'][x.metric])}" for x in results.objectives)
     weights = best["checkpoint"] or "none are kept"
-    return f"Best: {best['id']} with {scores}  {values(best['params'])}".rstrip() + f"\nWeights: {weights}"
+    headline = printable(f"Best: {best['id']} with {scores}  {values(best['params'])}".rstrip())
+    return f"{headline}\nWeights: {printable(weights)}"
 
 
 def plan(planned: Plan) -> str:

@@ -1,20 +1,24 @@
 """A sweep's ranking, as every command and the Python API give it."""
 
-import math
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from orchestrator.errors import SpecError
 from orchestrator.history import History, TrialRecord
+from orchestrator.results.inference import interval
 from orchestrator.search import survey
 from orchestrator.search.ranking import Losses, Ranking, Standing, rank
 from orchestrator.spec import writing
-from orchestrator.spec.settings import Objective
+from orchestrator.spec.settings import Objective, Tracking
 from orchestrator.spec.sweep import Spec
+from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.values import strict
+
+if TYPE_CHECKING:
+    import pandas
 
 
 @dataclass(repr=False)
@@ -27,6 +31,9 @@ class Results:
     objectives: list[Objective]
     seeds: list[int]
     spec: dict[str, Any]  # merged, as written
+    # Known only when a spec was given: its trials, with the paths of today, and where it is tracked.
+    planned: dict[str, TrialSpec] = field(default_factory=dict)
+    tracking: Tracking | None = None
 
     @cached_property
     def ranking(self) -> Ranking:
@@ -114,23 +121,54 @@ class Results:
         document |= {"groups": strict(self.groups)} if self.seeds else {}
         return document | ({"pareto": self.pareto} if len(self.objectives) > 1 else {})
 
-    def __getitem__(self, field: str) -> Any:
-        return self.to_json()[field]
+    # The modules behind these are imported on use, since every run builds a Results.
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """One row for each trial, best first, with a column for each axis and each metric."""
+        from orchestrator.results import tabular
+
+        return tabular.frame(self)
+
+    def curves(self) -> "pandas.DataFrame":
+        """Every report of every trial, in the columns id, step, metric and value."""
+        from orchestrator.results import tabular
+
+        return tabular.curves(self)
+
+    def report(self, to: str | Path) -> Path:
+        """Write the page of plots, as `sweep report` does. It is not attached to MLflow."""
+        from orchestrator.results.report import page
+
+        return page.write(self, Path(to))
+
+    def export(self, to: str | Path, trial: str | None = None, *, weights: bool = True) -> Path:
+        """Write a trial's weights, spec and provenance into a new folder, as `sweep export` does."""
+        import warnings
+
+        from orchestrator.results.export import Export
+
+        export = Export(self, Path(to), trial)
+        export.write(export.stored_weights() if weights else None)
+        for note in export.notes:
+            warnings.warn(note, stacklevel=2)
+        return export.folder
+
+    def _repr_html_(self) -> str:
+        from orchestrator.results import markup
+
+        return markup.notebook(self)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.to_json()[name]
 
     def __repr__(self) -> str:
         return f"<Results of {self.name}: {len(self.records)} trials, best {self.best}>"
 
 
-def interval(values: Sequence[float]) -> list[float]:
-    """The 95% t-interval of the mean."""
-    from scipy.special import stdtrit
-
-    half = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
-    return [statistics.fmean(values) - half, statistics.fmean(values) + half]
-
-
 def from_history(store: SweepStore, history: History) -> Results:
     """As the latest run saw the sweep."""
+    if not history.runs:
+        raise SpecError(f"No sweep has run at {store.address}.")
     run = history.runs[-1]
     objectives = [Objective(**objective) for objective in run["objective"]]
     return Results(store, history, history.members, objectives, run["seeds"], run["spec"])
@@ -140,8 +178,10 @@ def from_spec(spec: Spec) -> Results:
     """The stored trials that lie inside this spec's space, ranked by its objective."""
     store = SweepStore(spec.settings.store_location, spec.settings.name)
     history = store.history()
-    records = []
+    records, planned = [], {}
     for record, trial in survey.members(spec, history):
         record.params = trial.params  # an axis may have been added or pinned since
         records.append(record)
-    return Results(store, history, records, spec.settings.objective, spec.seeds, writing.merged(spec.document))
+        planned[record.id] = trial
+    settings, merged = spec.settings, writing.merged(spec.document)
+    return Results(store, history, records, settings.objective, spec.seeds, merged, planned, settings.tracking)

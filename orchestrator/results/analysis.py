@@ -1,0 +1,163 @@
+"""What a ranking says: which cell leads, whether the lead is real, what failed, and what it all cost."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.history import TrialRecord
+from orchestrator.results import inference
+from orchestrator.results.dimensions import Dimension, dimensions, distinct
+from orchestrator.results.text import cause
+from orchestrator.search import ranking
+from orchestrator.search.ranking import Group
+from orchestrator.values import canonical
+
+if TYPE_CHECKING:
+    from orchestrator.results.view import Results
+
+
+def params_of(group: Group) -> dict[str, Any]:
+    return group.members[0].trial.params
+
+
+def losses_of(group: Group) -> ranking.Losses | None:
+    """The mean over its seeds, or else what a trial reached before it failed."""
+    return group.mean or group.members[0].losses
+
+
+@dataclass
+class Cell:
+    fixed: dict[str, Any]
+    configurations: list[Group] = field(default_factory=list)  # best first
+
+    @property
+    def best(self) -> Group:
+        return self.configurations[0]
+
+    @property
+    def tuned(self) -> dict[str, Any]:
+        return {key: value for key, value in params_of(self.best).items() if key not in self.fixed}
+
+
+@dataclass
+class Failure:
+    state: str
+    message: str  # of the first trial
+    trials: list[TrialRecord]
+    common: dict[str, Any]  # values that all of these have, and no completed trial has
+
+
+@dataclass
+class Compute:
+    trial_seconds: float
+    worker_seconds: dict[str, float]  # by device
+    wall_seconds: float
+    busy_share: float | None
+
+
+class Analysis:
+    def __init__(self, results: "Results") -> None:
+        self.results = results
+        self.dimensions = list(dimensions(results.spec.get("space", {})))
+
+    @cached_property
+    def configurations(self) -> list[Group]:
+        """Best first. Without seeds, each trial is a group of one."""
+        ranked = self.results.ranking
+        return ranked.groups or [ranking.group([item], 1) for item in ranked.order]
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """The axes that the trials differ in, in the spec's order."""
+        records = self.results.records
+        known = dict.fromkeys([*(x.key for x in self.dimensions), *(key for x in records for key in x.params)])
+        return [key for key in known if len(distinct([x.params.get(key) for x in records])) > 1]
+
+    def axes(self, key: str) -> list[Dimension]:
+        return [axis for axis in self.dimensions if axis.key == key]
+
+    @cached_property
+    def searched(self) -> bool:
+        return any(axis.varies and not axis.compared for axis in self.dimensions)
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        """Best first, each at its own best settings."""
+        grid = [axis for axis in self.dimensions if axis.compared and axis.varies]
+        found: dict[str, Cell] = {}
+        for group in self.configurations:
+            params = params_of(group)
+            fixed = {axis.key: params[axis.key] for axis in grid if axis.applies(params)}
+            found.setdefault(canonical(fixed), Cell(fixed)).configurations.append(group)
+        return list(found.values())
+
+    def lead(self, other: Group) -> tuple[float, float] | None:
+        """The 95% interval of the leader's advantage on the first objective, where both have repeats."""
+        first, second = ([sample[0] for sample in group.samples] for group in (self.configurations[0], other))
+        return inference.difference(first, second) if min(len(first), len(second)) > 1 else None
+
+    def is_level(self, other: Group) -> bool | None:
+        """Whether it cannot be told apart from the leader. None without the repeats to say."""
+        lead = self.lead(other)
+        return None if lead is None else lead[0] <= 0 <= lead[1]
+
+    @cached_property
+    def level(self) -> list[Group]:
+        return [group for group in self.configurations[1:] if self.is_level(group)]
+
+    @cached_property
+    def failures(self) -> list[Failure]:
+        """Most frequent first."""
+        by_cause: dict[tuple[str, str], list[TrialRecord]] = {}
+        for record in self.results.records:
+            if record.state in ("failed", "diverged"):
+                by_cause.setdefault((record.state, cause(record.error or "")), []).append(record)
+        completed = [record for record in self.results.records if record.state == "completed"]
+        sound = {(key, canonical(value)) for record in completed for key, value in record.params.items()}
+        found = []
+        for (state, _), trials in sorted(by_cause.items(), key=lambda item: -len(item[1])):
+            common = {
+                key: value
+                for key, value in trials[0].params.items()
+                if key in self.keys
+                and (key, canonical(value)) not in sound
+                and all(trial.params.get(key) == value for trial in trials)
+            }
+            found.append(Failure(state, (trials[0].error or "").strip().rpartition("\n")[2], trials, common))
+        return found
+
+    @cached_property
+    def compute(self) -> Compute:
+        """Of the ranked trials. The wall time and the busy share are those of every run of the sweep."""
+        total, by_device = 0.0, Counter[str]()
+        for record in self.results.records:
+            seconds = record.seconds
+            if record.state == "running":
+                seconds += last_sign(record) - record.spans[-1].start
+            workers = record.config.get("resources", {}).get("workers")
+            total += seconds
+            if record.device:
+                by_device[record.device] += seconds * (workers if isinstance(workers, int) else 1)  # type: ignore[assignment]
+        ends = [run["end"] for run in self.results.history.runs if run.get("end", {}).get("slot_seconds")]
+        slots = sum(end["slot_seconds"] for end in ends)
+        share = min(sum(end["trial_seconds"] for end in ends) / slots, 1) if slots else None
+        return Compute(total, dict(by_device), sum(end - start for start, end in self.sittings), share)
+
+    @cached_property
+    def sittings(self) -> list[tuple[float, float]]:
+        """When each run began and ended. One that was killed, or goes on, ends at its last sign of life."""
+        history = self.results.history
+        signs = [last_sign(record) for record in history.trials.values() if record.spans]
+        signs += [span.end for record in history.trials.values() for span in record.spans if span.end]
+        found = []
+        for run, following in zip(history.runs, [*history.runs[1:], None], strict=False):
+            within = [sign for sign in signs if not following or sign < following["time"]]
+            found.append((run["time"], run["end"]["time"] if "end" in run else max([run["time"], *within])))
+        return found
+
+
+def last_sign(record: TrialRecord) -> float:
+    """When a trial that has started was last heard of."""
+    span = record.spans[-1]
+    return span.end or max([span.start, *(report.time for report in record.reports[-1:])])

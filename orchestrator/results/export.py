@@ -1,0 +1,234 @@
+"""One trial as a folder: its weights, the spec that reproduces them, and where they came from."""
+
+import contextlib
+import json
+import math
+import os
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import SpecError, SweepError
+from orchestrator.history import Report, TrialRecord
+from orchestrator.results.single import SingleSpec
+from orchestrator.results.text import printable
+from orchestrator.results.view import Results
+from orchestrator.search.ranking import standing
+from orchestrator.spec import sweep
+from orchestrator.spec.writing import to_yaml
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.values import show, strict
+
+SPEC, PROVENANCE, CHANGES = "spec.yaml", "provenance.json", "changes.json"
+
+
+@dataclass
+class Weights:
+    store: SweepStore
+    record: TrialRecord  # the trial that wrote them, which is another one after retraining
+    report: Report
+    runs: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, results: Results, record: TrialRecord, report: Report) -> "Weights | None":
+        kept = report.weights in record.checkpoints
+        found = cls(results.store, record, report, _runs(results, record))
+        return found if kept and results.store.files.list(found.folder) else None
+
+    @property
+    def folder(self) -> str:
+        return self.store.checkpoint(self.record.id, self.report.weights or "")
+
+
+class Export:
+    """Everything that can be refused is refused on construction, before any training or copying."""
+
+    def __init__(self, results: Results, folder: Path, trial: str | None = None) -> None:
+        self.results, self.folder = results, Path(os.path.abspath(folder.expanduser()))
+        self.notes: list[str] = []
+        if trial is None and results.best is None:
+            raise SweepError(f"No trial of {results.name} has a score, so there is nothing to export.")
+        self.record = results.history.find((results.best or "") if trial is None else trial)
+        self.standing = standing(self.record, results.objectives)
+        if self.standing.report is None:
+            raise SpecError(f"Trial {self.record.id} is {self.record.state} and has no score. Choose another.")
+        self.report = self.standing.report
+        self._check_folder()
+        self.stages = _stages(results, self.record, self.report.step)
+        self.single = SingleSpec(results, results.history.trials[self.stages[0]["trial"]])
+        self.stopped_early = self.record.state != "completed"
+        self.spec = self.single.tree(self.record.reports[-1].step if self.stopped_early else None)
+        self.caveats = self._caveats()
+
+    def _check_folder(self) -> None:
+        if os.path.lexists(self.folder) and not (self.folder.is_dir() and not any(self.folder.iterdir())):
+            raise SpecError(f"{self.folder} exists, and an export overwrites nothing. Name a new or an empty folder.")
+
+    def _caveats(self) -> list[str]:
+        """Where running the spec is not the same as the trial."""
+        found = [
+            f"{pin['key']} was at commit {pin['commit']} on the hub, and a new run takes the latest."
+            for pin in self.single.pins()
+            if not pin["in_spec"]
+        ]
+        if len(self.stages) > 1:
+            found.append(f"PBT changed the values in mid-run. {SPEC} has only the first, and {CHANGES} lists them all.")
+        elif self.stopped_early and not self.single.recipe.horizon_key:
+            found.append(
+                f"The trial was {self.record.state} at step {self.record.reports[-1].step}. On its own it passes "
+                f"this score at step {self.report.step} and runs on, so it may end with another."
+            )
+        return found
+
+    def stored_weights(self, required: bool = True) -> Weights | None:
+        """None for code that never offered to save. Weights that are gone are an error if they are `required`."""
+        record, results = self.record, self.results
+        if weights := Weights.of(results, record, self.report):
+            return weights
+        if not self.saves:
+            self.notes.append(f"Trial {record.id} saved no checkpoint, so the export has no weights from one.")
+        elif required:
+            last = next((report for report in reversed(record.reports) if report.weights in record.checkpoints), None)
+            if last and self.single.sweep.get("checkpoints", {}).get("save") == "last":
+                if weights := Weights.of(results, record, last):
+                    self.notes.append(
+                        f"checkpoints.save is last, so these weights are of step {last.step} and the score is of "
+                        f"step {self.report.step}. --retrain makes those."
+                    )
+                    return weights
+            retrain = "Add --retrain to make them again, or" if len(self.stages) == 1 else "Add"
+            raise SpecError(f"The weights of trial {record.id} are gone. {retrain} --no-weights for the spec alone.")
+        return None
+
+    @property
+    def saves(self) -> bool:
+        return not self.single.recipe.own_code or self.record.saves or any(x.weights for x in self.record.reports)
+
+    def obstacles(self) -> list[str]:
+        """Why the spec would not compute the same thing here and now."""
+        try:
+            inputs = sweep.load(self.spec).cells[0].first.inputs
+        except SpecError as error:
+            return [problem.message for problem in error.problems]
+        return [
+            f"The content of {key} has changed since the trial ran."
+            for key, found in inputs.items()
+            if self.record.inputs.get(key, found.identity) != found.identity
+        ]
+
+    def retraining_spec(self, store: SweepStore) -> dict[str, Any]:
+        if len(self.stages) > 1:
+            raise SpecError(
+                f"Trial {self.record.id} took weights from other members of its PBT population, so it cannot be "
+                "retrained alone. Add --no-weights to export its history of changes."
+            )
+        if obstacles := self.obstacles():
+            raise SpecError(" ".join([f"Trial {self.record.id} cannot be retrained.", *obstacles]))
+        runs_on = self.stopped_early and not self.single.recipe.horizon_key  # a later report may then be its best
+        steering = {"name": store.name, "store": store.location.replace("${", "\\${"), "tracking": False}
+        return self.spec | steering | {"checkpoints": {"save": "all" if runs_on else "best"}}
+
+    def retrained_weights(self, again: Results) -> Weights:
+        """Those of the step that gave the score, or else the best that the new run has."""
+        record, best = again.ranking.order[0].trial, again.ranking.order[0].report
+        same = [report for report in record.reports if report.step == self.report.step]
+        found = (Weights.of(again, record, report) for report in [*same, *filter(None, [best])])
+        if not (weights := next(filter(None, found), None)):
+            raise SweepError(f"Retraining ended as {record.state}, without weights. {record.error or ''}".strip())
+        for metric in (objective.metric for objective in self.results.objectives):
+            before, after = self.report.metrics[metric], weights.report.metrics.get(metric, math.nan)
+            if not math.isclose(before, after, rel_tol=1e-6):
+                self.notes.append(f"Retraining gave {metric} = {show(after)}, where the sweep had {show(before)}.")
+        return weights
+
+    def provenance(self, weights: Weights | None) -> dict[str, Any]:
+        record, results = self.record, self.results
+        runs = _runs(results, record)
+        document = {
+            "sweep": results.name,
+            "trial": record.id,
+            "state": record.state,
+            "params": record.params,
+            "seed": record.seed,
+            "objective": [objective.model_dump(exclude_none=True) for objective in results.objectives],
+            "score": results.score(self.standing.losses),
+            **_facts(record, self.report, runs),
+            "workers": record.config.get("resources", {}).get("workers"),
+            "inputs": record.inputs,
+            "modules": record.modules,
+            "hub": {pin["key"]: {"name": pin["name"], "commit": pin["commit"]} for pin in self.single.pins()},
+            "config": record.config,
+            "weights": None,
+        }
+        if weights:
+            retrained = weights.record is not record
+            document["weights"] = {"retrained": retrained, **_facts(weights.record, weights.report, weights.runs)}
+        return dict(strict(document | {"runs": runs}))
+
+    def write(self, weights: Weights | None) -> None:
+        self._check_folder()
+        self.notes += self.caveats + [f"{SPEC} will not reproduce it here. {text}" for text in self.obstacles()]
+        metrics = ", ".join(f"{x.metric} = {self.report.metrics[x.metric]!r}" for x in self.results.objectives)
+        comments = [f"Trial {self.record.id} of {self.results.name}: {metrics} at step {self.report.step}."]
+        header = "".join(f"# {' '.join(printable(line).splitlines())}\n" for line in comments + self.caveats)
+        files = {SPEC: header + to_yaml(self.spec), PROVENANCE: _json(self.provenance(weights))}
+        files |= {CHANGES: _json(self.stages)} if len(self.stages) > 1 else {}
+        made = not self.folder.exists()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".export-", dir=self.folder) as draft:
+                self._fill(Path(draft), weights, files)
+                for path in list(Path(draft).iterdir()):
+                    path.rename(self.folder / path.name)
+        except OSError as error:
+            raise SweepError(f"{self.folder} cannot be written: {error.strerror or error}.") from None
+        finally:
+            with contextlib.suppress(OSError):
+                if made:
+                    self.folder.rmdir()  # succeeds only if nothing arrived
+
+    def _fill(self, draft: Path, weights: Weights | None, files: dict[str, str]) -> None:
+        if weights:
+            # At the top, where `from_pretrained(folder)` looks, unless the user's code chose one of our names.
+            names = weights.store.files.list(weights.folder)
+            inner = "weights" if any(name.partition("/")[0] in files for name in names) else ""
+            weights.store.files.download(weights.folder, draft / inner)
+            if names.keys() - {x.relative_to(draft / inner).as_posix() for x in (draft / inner).rglob("*")}:
+                raise SweepError("The running sweep deleted these weights while they were copied. Export again.")
+        elif self.results.store.files.list(outputs := self.results.store.trial_folder(self.record.id, "outputs")):
+            if not self.saves:  # then whatever model it made is among its outputs
+                self.results.store.files.download(outputs, draft / "outputs")
+        for name, text in files.items():
+            (draft / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def _json(document: Any) -> str:
+    return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+
+
+def _facts(record: TrialRecord, report: Report, runs: list[dict[str, Any]]) -> dict[str, Any]:
+    latest = runs[-1] if runs else {}
+    facts = {"step": report.step, "metrics": report.metrics, "device": record.device, "precision": record.precision}
+    return facts | {"git_commit": latest.get("git_commit"), "versions": latest.get("versions")}
+
+
+def _runs(results: Results, record: TrialRecord) -> list[dict[str, Any]]:
+    """The runs of the sweep during which this trial trained."""
+    runs, found = results.history.runs, []
+    for run, end in zip(runs, [*(run["time"] for run in runs[1:]), math.inf], strict=True):
+        if any(run["time"] <= span.start < end for span in record.spans):
+            started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(run["time"]))
+            found.append({"started": started, "git_commit": run["git"], "versions": run["versions"]})
+    return found
+
+
+def _stages(results: Results, record: TrialRecord, step: int) -> list[dict[str, Any]]:
+    """The values under which the weights of this step were trained, back through each PBT donor."""
+    stages = []
+    while changes := [change for change in record.changes if change["step"] < step]:
+        step = changes[-1]["step"]
+        stages.append({"from_step": step, "trial": record.id, "params": changes[-1]["params"]})
+        record = results.history.trials[changes[-1]["donor"]]
+    return [{"from_step": 0, "trial": record.id, "params": record.params}, *reversed(stages)]

@@ -1,0 +1,215 @@
+"""The analysis in words and tables. The terminal, the notebook and the report all show these."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.history import STATES
+from orchestrator.results import inference
+from orchestrator.results.analysis import Analysis, losses_of, params_of
+from orchestrator.results.edges import edges
+from orchestrator.results.text import duration, values
+from orchestrator.results.view import Results
+from orchestrator.search.ranking import Group
+from orchestrator.values import show
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    total: int  # how many rows there would be without a limit
+
+    @property
+    def more(self) -> str:
+        return f"… and {self.total - len(self.rows):,} more" if self.total > len(self.rows) else ""
+
+
+@dataclass
+class Advice:
+    text: str
+    arguments: str  # to add to `sweep run`, quoted for a shell
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def tally(results: Results) -> str:
+    counts = Counter(record.state for record in results.records)
+    return ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state]) or "no trials"
+
+
+def _cell(params: dict[str, Any], key: str) -> str:
+    return show(params[key], 40) if key in params else "-"
+
+
+def _short(number: float) -> str:
+    return f"{number + 0.0:.3g}"
+
+
+def _scores(results: Results, group: Group) -> list[str]:
+    """For each objective: the score, or the mean and half of its 95% interval."""
+    losses, cells = losses_of(group), []
+    for at, objective in enumerate(results.objectives):
+        text = show(objective.sign * losses[at] + 0.0) if losses else "-"
+        if len(group.samples) > 1:
+            low, high = inference.interval([sample[at] for sample in group.samples])
+            text += f" ± {_short((high - low) / 2)}"
+        cells.append(text)
+    return cells
+
+
+def _metrics(results: Results) -> list[str]:
+    return [objective.metric for objective in results.objectives]
+
+
+def ranking(results: Results, rows: int) -> Table:
+    first = results.ranking.order[:rows]
+    keys = list(dict.fromkeys(key for item in first for key in item.trial.params))
+    seed = ["seed"] * bool(results.seeds)
+    lines = [
+        [
+            str(place),
+            item.trial.id,
+            item.trial.state,
+            *(show(item.report.metrics[metric]) if item.report else "-" for metric in _metrics(results)),
+            show(item.report.step) if item.report else "-",
+            *(str(item.trial.seed) for _ in seed),
+            *(_cell(item.trial.params, key) for key in keys),
+        ]
+        for place, item in enumerate(first, start=1)
+    ]
+    header = ["#", "trial", "state", *_metrics(results), "step", *seed, *keys]
+    return Table("Ranking", header, lines, len(results.records))
+
+
+def _behind(analysis: Analysis, group: Group) -> str:
+    ours, best = losses_of(group), losses_of(analysis.configurations[0])
+    if group is analysis.configurations[0] or not (ours and best):
+        return "-"
+    return _short(ours[0] - best[0]) + " (within noise)" * bool(analysis.is_level(group))
+
+
+def cells(analysis: Analysis, rows: int) -> Table | None:
+    """Without a search each cell is one configuration, which the ranking shows already."""
+    if not analysis.searched or len(analysis.cells) < 2:
+        return None
+    first, results = analysis.cells[:rows], analysis.results
+    keys = list(dict.fromkeys(key for cell in first for key in cell.fixed))
+    lines = [
+        [
+            *(_cell(cell.fixed, key) for key in keys),
+            *_scores(results, cell.best),
+            _behind(analysis, cell.best),
+            str(len(cell.configurations)),
+            cell.best.members[0].trial.id,
+            values(cell.tuned) if losses_of(cell.best) else "-",
+        ]
+        for cell in first
+    ]
+    header = [*keys, *_metrics(results), "behind", "tried", "trial", "best settings"]
+    return Table("Each cell at its own best settings", header, lines, len(analysis.cells))
+
+
+def means(analysis: Analysis, rows: int) -> Table | None:
+    results, groups = analysis.results, analysis.results.ranking.groups
+    if not groups:
+        return None
+    lines = [
+        [
+            *_scores(results, group),
+            _behind(analysis, group),
+            f"{len(group.samples)} of {len(results.seeds)}",
+            *(_cell(params_of(group), key) for key in analysis.keys),
+        ]
+        for group in groups[:rows]
+    ]
+    header = [*_metrics(results), "behind", "seeds", *analysis.keys]
+    return Table("Means over seeds, with 95% intervals", header, lines, len(groups))
+
+
+def front(analysis: Analysis) -> list[Group]:
+    ids = set(analysis.results.pareto)
+    return [group for group in analysis.configurations if group.members[0].trial.id in ids]
+
+
+def pareto(analysis: Analysis, rows: int) -> Table | None:
+    results, groups = analysis.results, front(analysis)
+    lines = [
+        [x.members[0].trial.id, *_scores(results, x), *(_cell(params_of(x), key) for key in analysis.keys)]
+        for x in groups[:rows]
+    ]
+    return Table("Pareto front", ["trial", *_metrics(results), *analysis.keys], lines, len(groups)) if lines else None
+
+
+def failures(analysis: Analysis, rows: int) -> Table | None:
+    lines = [
+        [str(len(x.trials)), x.state, x.trials[0].id, values(x.common) or "-", show(x.message, 200)]
+        for x in analysis.failures[:rows]
+    ]
+    header = ["trials", "state", "such as", "all have", "cause"]
+    return Table("Failures by cause", header, lines, len(analysis.failures)) if lines else None
+
+
+def tables(analysis: Analysis, rows: int) -> list[Table]:
+    return [table for make in (cells, means, pareto, failures) if (table := make(analysis, rows))]
+
+
+def headline(analysis: Analysis) -> str:
+    results = analysis.results
+    if results.best is None:
+        return "No trial has a score."
+    if len(results.pareto) > 1:
+        return f"{count(len(results.pareto), 'configuration')} trade {' against '.join(_metrics(results))}."
+    leader = analysis.configurations[0]
+    scores = ", ".join(map(" = ".join, zip(_metrics(results), _scores(results, leader), strict=True)))
+    settings = values({key: value for key, value in params_of(leader).items() if key in analysis.keys})
+    return f"{scores} with {settings}" if settings else scores
+
+
+def verdicts(analysis: Analysis) -> Iterator[str]:
+    """How far the lead can be trusted."""
+    results, groups = analysis.results, analysis.configurations
+    if unfinished := sum(record.state in ("pending", "running", "paused") for record in results.records):
+        yield f"The ranking may still change, with {count(unfinished, 'trial')} unfinished."
+    if len(groups) < 2 or len(results.objectives) > 1 or not (best := losses_of(groups[0])):
+        return
+    if analysis.searched and len(analysis.cells) > 1 and (second := losses_of(analysis.cells[1].best)):
+        first, other = (values(cell.fixed) for cell in analysis.cells[:2])
+        gap = f"leads {other} by {_short(second[0] - best[0])}" if second[0] > best[0] else f"ranks before {other}"
+        noise = ", which is within the noise of the seeds" * bool(analysis.is_level(analysis.cells[1].best))
+        yield f"With each at its own best settings, {first} {gap}{noise}."
+    if level := analysis.level:
+        names = "; ".join(values(params_of(group)) for group in level[:3]) + "; …" * (len(level) > 3)
+        yield f"The leader cannot be told apart from {count(len(level), 'other')} at 95% confidence: {names}."
+    elif (lead := analysis.lead(groups[1])) and lead[0] > 0:
+        yield f"The leader is ahead of the runner-up by {_short(lead[0])} to {_short(lead[1])}, at 95% confidence."
+    elif ties := sum(losses_of(group) == best for group in groups[1:]):
+        yield f"The best score is shared with {count(ties, 'other configuration')}."
+    elif not (analysis.searched and len(analysis.cells) > 1) and groups[1].mean and groups[1].mean[0] > best[0]:
+        yield f"The runner-up, {values(params_of(groups[1]))}, is behind by {_short(groups[1].mean[0] - best[0])}."
+
+
+def advice(analysis: Analysis) -> Iterator[Advice]:
+    """What to try next."""
+    for edge in edges(analysis):
+        axis, side = edge.axis, "upper" if edge.upper else "lower"
+        span = f"{show(min(axis.values))} to {show(max(axis.values))}"
+        how = "If it may be negative, widen it" if edge.crosses_zero else "Widen it"
+        text = f"The best {axis.key}, {show(edge.value)}, is at the {side} edge of its range, {span}. {how}"
+        yield Advice(text, edge.arguments)
+    results = analysis.results
+    repeatable = results.spec.get("scheduler", {}).get("name") != "pbt" and not analysis.axes("seed")
+    if results.best and repeatable and not results.seeds and len(results.records) > 1:
+        yield Advice("One seed cannot show how much of a gap is noise. Repeat the best", "'seeds={count: 5, top: 3}'")
+
+
+def compute(analysis: Analysis) -> str:
+    used = analysis.compute
+    devices = ", ".join(f"{duration(seconds)} on {device}" for device, seconds in used.worker_seconds.items())
+    text = f"Compute: {duration(used.trial_seconds)} in trials" + f" (worker time: {devices})" * bool(devices)
+    text += f", over {duration(used.wall_seconds)} of wall time."
+    return text + ("" if used.busy_share is None else f" The slots were busy for {used.busy_share:.0%} of their time.")

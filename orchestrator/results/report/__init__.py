@@ -1,0 +1,1 @@
+"""One page of plots that works offline."""

@@ -1,0 +1,157 @@
+"""Puts the answer, the figures and the table into the page."""
+
+import importlib.resources
+import itertools
+import json
+import re
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import SpecError
+from orchestrator.results import findings, importance, markup, tabular
+from orchestrator.results.analysis import Analysis
+from orchestrator.results.markup import tag
+from orchestrator.results.report import comparing, progress, space
+from orchestrator.results.report.drawing import Figure, Scale, sample, sampled
+from orchestrator.results.view import Results
+from orchestrator.values import is_number, show, strict
+
+# Past these, more marks make a figure slower and no clearer. The table always has every trial.
+CURVES, POINTS, LINES, ROWS, AXES, PAIRS = 200, 1500, 300, 25, 24, 6
+UNLISTED = ("attempts", "device", "precision", "checkpoint", "mlflow_run_id")
+
+
+class Page:
+    def __init__(self, results: Results) -> None:
+        self.results, self.analysis = results, Analysis(results)
+        self.metrics = [objective.metric for objective in results.objectives]
+        self.scored = [item for item in results.ranking.order if item.report and item.tier == 0]
+        self.scales = [Scale(self.analysis, key) for key in self.analysis.keys[:AXES]]
+        self.figures: list[Figure] = []
+        self.sections: dict[str, str] = {}
+
+    def add(self, title: str, note: str, figures: list[Figure], table: findings.Table | None = None) -> None:
+        plots = "".join(f'<div class=plot style="height:{figure.height}px"></div>' for figure in figures)
+        self.figures += figures
+        self.sections[title] = (
+            (tag("p", note, "note") if note else "")
+            + (f"<div class=plots>{plots}</div>" if plots else "")
+            + (markup.table(table) if table else "")
+        )
+
+    def curves(self) -> None:
+        reported = [item for item in self.results.ranking.order if item.report]
+        if shown := sample(reported, CURVES):
+            note = "Each line is a trial, and its dot is where it ended." + sampled(len(shown), len(reported))
+            self.add("Learning curves", note, [progress.curves(self.analysis, shown, x) for x in self.metrics])
+
+    def axes(self) -> None:
+        order = self.results.ranking.order
+        shown = sample(order, POINTS)
+        figures = [space.against(self.analysis, shown, scale, x) for x in self.metrics for scale in self.scales]
+        note = "Each mark is a trial." + sampled(len(shown), len(order))
+        note += " Failed and diverged trials are the crosses along the top." * bool(self.analysis.failures)
+        note += " A pruned trial trained for less time than the rest." * any(x.trial.state == "pruned" for x in order)
+        note += f" Only the first {AXES} axes are drawn." * (len(self.analysis.keys) > AXES)
+        if any(figure.data for figure in figures):
+            self.add("Score against each axis", note, figures)
+
+    def importance(self) -> None:
+        shares = {metric: importance.importance(self.analysis, at) for at, metric in enumerate(self.metrics)}
+        figures = [space.importance(found, metric) for metric, found in shares.items() if found]
+        note = "How far each axis sets the best trials apart from the rest, by Optuna's PED-ANOVA."
+        lacking = f"This needs two axes, and {importance.FEWEST} configurations whose scores are not all the same."
+        self.add("Importance", note if figures else lacking, figures)
+
+    def parallel(self) -> None:
+        if self.scales and (shown := sample(self.scored, LINES)):
+            note = "Each line is a trial. Scores are spaced by rank." + sampled(len(shown), len(self.scored))
+            self.add("Parallel coordinates", note, [space.parallel(self.analysis, shown, self.scales)])
+
+    def comparisons(self) -> None:
+        analysis = self.analysis
+        cells = [cell for cell in analysis.cells if cell.best.mean]
+        if len(analysis.cells) > 1 and cells and (analysis.searched or not self.results.seeds):
+            note = "Each cell of the grid at its own best settings." if analysis.searched else "Each cell of the grid."
+            note += f" The best {ROWS} of {len(cells):,} are drawn." * (len(cells) > ROWS)
+            self.add(
+                "Cell comparisons", note, [comparing.cells(analysis, cells[:ROWS])], findings.cells(analysis, ROWS)
+            )
+        if groups := [group for group in self.results.ranking.groups if group.mean][:ROWS]:
+            title = "Means over seeds" if analysis.searched or len(groups) < 2 else "Cell comparisons"
+            note = "Means over seeds, with 95% t-intervals. A gap is within noise when Welch's test cannot show it."
+            self.add(title, note, [comparing.means(analysis, groups)], findings.means(analysis, ROWS))
+
+    def pareto(self) -> None:
+        if table := findings.pareto(self.analysis, ROWS):
+            pairs = itertools.islice(itertools.combinations(range(len(self.metrics)), 2), PAIRS)
+            figures = [comparing.pareto(self.analysis, first, second, POINTS) for first, second in pairs]
+            self.add("Pareto front", "No configuration beats one of these on every objective.", figures, table)
+
+    def timeline(self) -> None:
+        if figure := progress.timeline(self.analysis):
+            note = "Each bar is a trial on a worker group."
+            note += " Dotted lines part the runs of the sweep." * (len(self.analysis.sittings) > 1)
+            self.add("Timeline", note, [figure])
+
+    def failures(self) -> None:
+        if table := findings.failures(self.analysis, ROWS):
+            self.add("Failures", "Grouped by cause.", [], table)
+
+    def table(self) -> dict[str, Any]:
+        header, rows = tabular.rows(self.results)
+        hidden = {*UNLISTED, *self.metrics} if len(self.metrics) == 1 else UNLISTED
+        kept = [at for at, name in enumerate(header) if name not in hidden and any(x[at] is not None for x in rows)]
+        names = [self.metrics[0] if header[at] == "score" and len(self.metrics) == 1 else header[at] for at in kept]
+        return {"header": names, "rows": [[_cell(header[at], row[at]) for at in kept] for row in rows]}
+
+    def render(self) -> str:
+        from plotly.offline import get_plotlyjs
+
+        for build in (self.curves, self.axes, self.importance, self.parallel, self.comparisons, self.pareto):
+            build()
+        self.timeline()
+        self.failures()
+        anchors = {title: title.lower().replace(" ", "-") for title in self.sections}
+        results = self.results
+        goals = " and ".join(f"{'minimize' if x.minimize else 'maximize'} {x.metric}" for x in results.objectives)
+        best = f"Best trial: {results.best}. " * bool(results.best and len(results.pareto) < 2)
+        parts = {
+            "name": escape(results.name),
+            "summary": escape(f"{findings.count(len(results.records), 'trial')} to {goals}: {findings.tally(results)}"),
+            "answer": markup.answer(self.analysis) + tag("p", best + findings.compute(self.analysis), "note"),
+            "links": "".join(f'<a href="#{anchor}">{title}</a>' for title, anchor in anchors.items()),
+            "sections": "".join(
+                f"<section id={anchors[title]}><h2>{title}</h2>{body}</section>"
+                for title, body in self.sections.items()
+            ),
+            "data": _embedded({"figures": [vars(figure) for figure in self.figures], "table": self.table()}),
+            "plotly": get_plotlyjs(),
+        }
+        template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        return re.sub(r"\{\{(\w+)\}\}", lambda found: parts[found[1]], template)  # one pass: no part is read again
+
+
+def _cell(column: str, value: Any) -> Any:
+    if value is None or is_number(value):
+        return value
+    return show(value.strip().rpartition("\n")[2] if column == "error" and isinstance(value, str) else value, 300)
+
+
+def _embedded(data: Any) -> str:
+    """JSON with no `<`, so that nothing in it can end its script element."""
+    return json.dumps(strict(data), separators=(",", ":")).replace("<", "\\u003c")
+
+
+def write(results: Results, to: Path) -> Path:
+    path = to.expanduser().absolute()
+    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
+        raise SpecError(f"{to} exists and is not an HTML file. Name one such as report.html.")
+    text = Page(results).render()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise SpecError(f"{to} cannot be written: {error.strerror or error}.") from None
+    return path

@@ -1,0 +1,87 @@
+"""The figures with time along them: learning curves and the slots' timeline."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+
+from orchestrator.results.analysis import Analysis, last_sign
+from orchestrator.results.report import drawing
+from orchestrator.results.report.drawing import LEADERS, STATE_COLOURS, Figure, Trace, describe
+from orchestrator.search.ranking import Standing
+
+POINTS = 200  # on one curve
+TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
+
+
+def _points(item: Standing, metric: str) -> list[tuple[int, float]]:
+    points = [(x.step, x.metrics[metric]) for x in item.trial.reports if math.isfinite(x.metrics.get(metric, math.nan))]
+    if len(points) <= POINTS:
+        return points
+    scoring = item.report.step if item.report else None
+    stride = math.ceil(len(points) / POINTS)
+    return [x for at, x in enumerate(points) if at % stride == 0 or at == len(points) - 1 or x[0] == scoring]
+
+
+def _lines(items: Sequence[Standing], metric: str, keys: list[str], name: str, colour: str, width: float) -> Trace:
+    """Many curves as one trace, with gaps between them. A dot marks where each ends."""
+    trace: Trace = {"x": [], "y": [], "hovertext": [], "marker": {"size": []}}
+    for item in items:
+        points, text = _points(item, metric), describe(item, keys)
+        trace["x"] += [*(step for step, _ in points), None]
+        trace["y"] += [*(value for _, value in points), None]
+        trace["hovertext"] += [*[text if width > 1 else item.trial.id] * (len(points) - 1), text, ""]
+        trace["marker"]["size"] += [*[0] * (len(points) - 1), 4 + width, 0]
+    trace["marker"] |= {"line": {"width": 0}}
+    style = {"line": {"color": colour, "width": width}, "opacity": 1 if width > 1 else 0.6}
+    return trace | style | {"name": name, "mode": "lines+markers", "hoverinfo": "x+y+text"}
+
+
+def curves(analysis: Analysis, items: Sequence[Standing], metric: str) -> Figure:
+    leaders = [item for item in items[: len(LEADERS) - 1] if item.tier == 0]
+    others = drawing.by_state(items[len(leaders) :])
+    colours = STATE_COLOURS | {"completed": "#5b6b7f", "paused": "#b9a66b", "running": "#7fb8a5", "diverged": "#7b3294"}
+    data = [
+        _lines(group, metric, analysis.keys, f"{state} ({len(group):,})", colours[state], 1)
+        for state, group in others.items()
+    ]
+    for place, item in reversed(list(enumerate(leaders))):
+        trace = _lines([item], metric, analysis.keys, f"#{place + 1} {item.trial.id}", LEADERS[place], 2.5)
+        data.append(trace | {"legendrank": place})
+    scores = [value for trace in data for value in trace["y"] if value is not None]
+    keep = [item.report.metrics[metric] for item in leaders if item.report]
+    yaxis = drawing.score_axis(metric, scores, [score for score in keep if score in scores])
+    steps = sorted({step for trace in data for step in trace["x"] if step is not None})
+    xaxis = {"title": {"text": "step"}} | ({"tickvals": steps} if len(steps) <= drawing.TICKS else {})
+    return Figure(data, {"xaxis": xaxis, "yaxis": yaxis, "showlegend": True}, 400)
+
+
+def timeline(analysis: Analysis) -> Figure | None:
+    """The pauses between runs of the sweep are left out, so that days of rest do not hide minutes of work."""
+    starts = [start for start, _ in analysis.sittings]
+    offsets = [0.0, *itertools.accumulate(end - start for start, end in analysis.sittings)]
+    unit, size = next((x for x in TIME_UNITS if offsets[-1] >= 3 * x[1]), TIME_UNITS[-1])
+    data, slots = [], set()
+    for state, items in drawing.by_state(analysis.results.ranking.order).items():
+        spans = [(item.trial, span) for item in items for span in item.trial.spans]
+        slots |= {span.slot for _, span in spans}
+        sittings = [max(bisect.bisect_right(starts, span.start) - 1, 0) for _, span in spans]
+        bars = {
+            "base": [(offsets[at] + x.start - starts[at]) / size for at, (_, x) in zip(sittings, spans, strict=True)],
+            "x": [((span.end or last_sign(trial)) - span.start) / size for trial, span in spans],
+            "y": [span.slot for _, span in spans],
+            "hovertext": [f"<b>{trial.id}</b> {state}" for trial, _ in spans],
+        }
+        # Outlines part the bars, but would cover thousands of thin ones.
+        outline = {"color": "white", "width": int(len(analysis.results.records) <= 200)}
+        style = {"marker": {"color": STATE_COLOURS[state], "line": outline}, "width": 0.7, "hoverinfo": "text"}
+        data += [{"type": "bar", "orientation": "h", "name": state, **bars, **style}] if spans else []
+    if not data:
+        return None
+    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"dash": "dot", "width": 1}}
+    layout = {
+        "xaxis": {"title": {"text": unit}, "rangemode": "tozero"},
+        "yaxis": {"title": {"text": "slot"}, "autorange": "reversed", "dtick": len(slots) // 20 + 1, "showgrid": False},
+        "shapes": [line | {"x0": offset / size, "x1": offset / size} for offset in offsets[1:-1]],
+    }
+    return Figure(data, layout | {"barmode": "overlay", "showlegend": True}, min(130 + 26 * len(slots), 560))
