@@ -20,6 +20,7 @@ class StepData:
     examples: int  # in the global batch
     count: int  # this worker's labels
     tokens: int
+    step: int
 
 
 def split(items: Sequence[int], parts: int) -> list[list[int]]:
@@ -54,7 +55,7 @@ class Steps(Dataset):
         batches = self.task.training_batches([*parts, *[whole[:1]] * (passes - len(parts))], whole, epoch)
         real = batches[: len(parts)]
         tokens = sum(int(x["attention_mask"].sum()) if "attention_mask" in x else x["input_ids"].numel() for x in real)
-        return StepData(batches, len(parts), len(whole), sum(map(self.task.count, real)), tokens)
+        return StepData(batches, len(parts), len(whole), sum(map(self.task.count, real)), tokens, step)
 
     def stream(self, steps: range) -> Iterator[StepData]:
         if not self.options.loader_workers:

@@ -26,10 +26,9 @@ class Strategy:
     ) -> None:
         self.config, self.task, self.model, self.trial, self.peers = config, task, model, trial, peers
         self.device, self.precision = trial.device, precision
-        self.data_rank, self.data_size = (
-            trial.rank,
-            trial.world_size,
-        )  # this worker's place among those that split a batch
+        self.options = config.train  # a strategy may choose what the spec leaves open
+        # This worker's place among those that split a batch.
+        self.data_rank, self.data_size = trial.rank, trial.world_size
         self.forward: Callable[..., Any] = model
         self.prepare_blocks()
         self.distribute()
@@ -100,12 +99,21 @@ class Strategy:
             torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
         return whole(norm)
 
+    @contextlib.contextmanager
+    def updating(self, record: Callable[[str, float, str], None]) -> Iterator[None]:
+        """Around the optimizer's update. `record` logs a value for this step."""
+        yield
+
     def measure(self, batch: Batch, measure: Measure) -> torch.Tensor:
         """Every worker that splits the data calls this equally often."""
         batch = to_device(batch, self.device)
         with self.autocast():
             outputs = self.task.outputs(self.model, batch)
         return measure(outputs, batch)
+
+    def measured(self, rows: torch.Tensor) -> list[torch.Tensor]:
+        """From all that `measure` gave this worker, the rows of each worker that splits the data."""
+        return self.peers.gather(rows) if self.data_size > 1 else [rows]
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """This worker's part of what a checkpoint holds, with a tied weight once. They share the model's memory."""
@@ -165,4 +173,8 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], *arguments: Any, 
 
 
 def strategy_class(name: str) -> type[Strategy]:
+    if name == "pipeline":
+        from orchestrator.training.pipeline.strategy import Pipelined  # torch's pipelining is slow to import
+
+        return Pipelined
     return {"ddp": Strategy, "zero2": Sharded, "zero3": Sharded}[name]

@@ -9,7 +9,10 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from orchestrator.errors import TrialError
+
 if TYPE_CHECKING:
+    from orchestrator.training.pipeline.layers import Layered
     from orchestrator.training.trainer import Trainer
 
 IGNORED = -100  # a label that counts for nothing
@@ -41,6 +44,10 @@ class Task(ABC):
     @abstractmethod
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         """The units that are sharded, compiled and recomputed."""
+
+    def layers(self, model: nn.Module) -> "Layered":
+        """The model as the `pipeline` strategy cuts it."""
+        raise TrialError("This recipe's model cannot be cut into stages. Set train.strategy to zero3 or ddp.")
 
     @abstractmethod
     def outputs(self, model: Callable[..., object], batch: Batch) -> torch.Tensor:

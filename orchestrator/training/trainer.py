@@ -51,7 +51,7 @@ class Trainer:
         self.parameters = self.strategy.trainable()
         self.optimizer = optimizers.build_optimizer(self.parameters, config.optimizer)
         self.scaler = torch.amp.GradScaler(trial.device.type, enabled=precision == "fp16" and task.autocast)
-        self.data = Steps(task, self.options, trial.seed, self.strategy.data_rank, self.strategy.data_size)
+        self.data = Steps(task, self.strategy.options, trial.seed, self.strategy.data_rank, self.strategy.data_size)
         batch = min(self.options.batch_size, len(task.examples))
         self.scale = Scale(self.data.per_epoch, batch * task.mean_tokens, self.options.duration)
         self.total_steps = self.scale.total
@@ -154,7 +154,8 @@ class Trainer:
             "train/grad_norm", self.strategy.clip(list(self.parameters.values()), self.options.grad_clip), "max"
         )
         self._call("before_update")
-        self.scaler.step(self.optimizer)
+        with self.strategy.updating(self.record):
+            self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad(set_to_none=True)
 
@@ -182,7 +183,7 @@ class Trainer:
         rank, workers = self.strategy.data_rank, self.strategy.data_size
         size = (
             self.options.eval_batch_size
-            or self.options.micro_batch_size
+            or self.strategy.options.micro_batch_size
             or math.ceil(self.options.batch_size / workers)
         )
         order = range(len(examples)) if order is None else order
@@ -190,9 +191,9 @@ class Trainer:
         for start in range(0, math.ceil(len(order) / workers), size):
             indices = own[start : start + size]  # a worker that has run out still joins the others' collective calls
             parts.append(self.strategy.measure(examples.batch(indices or order[:1]), measure)[: len(indices)])
-        mine = torch.cat(parts).cpu().double()
-        rows = torch.empty(len(examples), mine.shape[1], dtype=torch.float64)
-        for other, theirs in enumerate(self.peers.gather(mine) if workers > 1 else [mine]):
+        measured = self.strategy.measured(torch.cat(parts).cpu().double())
+        rows = torch.empty(len(examples), measured[0].shape[1], dtype=torch.float64)
+        for other, theirs in enumerate(measured):
             rows[list(order[other::workers])] = theirs
         return rows
 

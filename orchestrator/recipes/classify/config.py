@@ -1,4 +1,7 @@
+import functools
+import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import PositiveInt
@@ -7,6 +10,27 @@ from orchestrator.config import FreeMap, Seed, Text, key, section
 from orchestrator.recipes import paths
 from orchestrator.recipes.base import Finding, HubName, Placer
 from orchestrator.training import config as shared
+from orchestrator.training.pipeline.config import Pipeline
+
+PIPELINE_TYPES = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
+
+
+def pipeline_refusal(model_type: str | None) -> str | None:
+    if model_type is None or model_type in PIPELINE_TYPES:
+        return None
+    return (
+        f"train.strategy: pipeline cannot cut a {model_type} model into stages. "
+        f"It knows {', '.join(PIPELINE_TYPES)}. Use one of those, or zero3 or ddp."
+    )
+
+
+@functools.cache
+def _local_model_type(name: str) -> str | None:
+    """Unknown for a hub name. What is wrong with a folder is told when the model is loaded."""
+    try:
+        return str(json.loads(Path(name, "config.json").read_bytes())["model_type"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 class Model(shared.PretrainedModel):
@@ -41,6 +65,7 @@ class Config(shared.TrainingConfig):
 
     model: Model = section(Model)
     data: Data = section(Data)
+    pipeline: Pipeline = section(Pipeline)
 
     @classmethod
     def evaluated(cls, written: Mapping[str, Any]) -> dict[str, str]:
@@ -54,11 +79,15 @@ class Config(shared.TrainingConfig):
 
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()
+        yield from self.pipeline.inactive()
         if self.data.validation and self.data.sample == 1:
             yield "data.split_seed"
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         yield from super().check(workers, accelerator)
+        yield from self.pipeline.check(self.train, workers)
+        if self.train.strategy == "pipeline" and (refusal := pipeline_refusal(_local_model_type(self.model.name))):
+            yield Finding("train.strategy", refusal)
         data = self.data
         yield from self.check_columns(
             {"data.text": data.text, "data.text_pair": data.text_pair, "data.label": data.label}
@@ -67,7 +96,8 @@ class Config(shared.TrainingConfig):
             yield Finding("data.labels", "data.labels must list at least two classes, each once.")
 
     def preload(self) -> list[str]:
-        return ["orchestrator.recipes.classify.run", "transformers.modeling_utils", "transformers.modeling_layers"]
+        own = ["orchestrator.recipes.classify.run", "transformers.modeling_utils", "transformers.modeling_layers"]
+        return own + self.pipeline.preload(self.train)
 
     def hub_names(self) -> Iterator[HubName]:
         yield from super().hub_names()

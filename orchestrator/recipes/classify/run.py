@@ -15,9 +15,10 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from orchestrator.config import nearest
 from orchestrator.errors import TrialError
-from orchestrator.recipes.classify import data, scores
+from orchestrator.recipes.classify import data, layers, scores
 from orchestrator.recipes.classify.config import Config
 from orchestrator.training import devices, pretrained
+from orchestrator.training.pipeline.layers import Layered
 from orchestrator.training.sources import Source
 from orchestrator.training.task import Batch, Task
 from orchestrator.training.trainer import Trainer, train
@@ -28,6 +29,8 @@ MOST_CLASSES_DRAWN = 200
 
 
 class Classification(Task):
+    examples: data.Labelled
+
     def __init__(self, config: Config, trial: Trial) -> None:
         self.config, self.trial = config, trial
         model, options = config.model, config.data
@@ -48,7 +51,7 @@ class Classification(Task):
         self.fingerprint = digest(
             [data.FORMAT, [source.identity for source in sources], tokenizer_key, limit, shaping], 32
         )
-        arguments = *sources, options, self.tokenizer_folder, limit, model.trust_remote_code
+        arguments = sources[0], sources[1], options, self.tokenizer_folder, limit, model.trust_remote_code
         folder = trial.shared(f"classify-{self.fingerprint}", functools.partial(data.prepare, *arguments))
         fixed = options.padding == "max_length" or devices.of(trial.device).fixed_shapes
         self.examples, self.validation = (
@@ -126,6 +129,13 @@ class Classification(Task):
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return pretrained.layers_of(model)
+
+    def layers(self, model: nn.Module) -> Layered:
+        if getattr(model, "use_kernels", False):
+            model.reset_kernels()  # transformers picks them anew by the first weight's device, which may become meta
+        longest = numpy.argsort(-self.examples.lengths, kind="stable")
+        signature = model.config.to_json_string()
+        return Layered(layers.split(model), signature, lambda size: self.examples.batch(longest[:size].tolist()))
 
     def outputs(self, model: Any, batch: Batch) -> torch.Tensor:
         return model(**{name: tensor for name, tensor in batch.items() if name != "labels"}).logits

@@ -8,6 +8,7 @@ from orchestrator.config import Section, Text, key, section
 from orchestrator.recipes import paths, tables
 from orchestrator.recipes.base import Finding, HubName, Placer
 from orchestrator.training import config as shared
+from orchestrator.training.pipeline.config import Pipeline, micro_batch_size
 
 GPT2_VOCABULARY = 50_257
 GPT2_NAMES = ("gpt2", "openai-community/gpt2")
@@ -58,6 +59,7 @@ class Config(shared.TrainingConfig):
     data: Data = section(Data)
     train: Train = section(Train)  # type: ignore[valid-type]
     optimizer: Optimizer = section(Optimizer)  # type: ignore[valid-type]
+    pipeline: Pipeline = section(Pipeline)
 
     @property
     def length(self) -> int:
@@ -71,11 +73,13 @@ class Config(shared.TrainingConfig):
 
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()
+        yield from self.pipeline.inactive()
         if self.data.sequence_length == self.model.context:
             yield "data.sequence_length"
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         yield from super().check(workers, accelerator)
+        yield from self.pipeline.check(self.train, workers)
         model = self.model
         if model.width % model.heads:
             yield Finding(
@@ -100,7 +104,7 @@ class Config(shared.TrainingConfig):
                 yield Finding(f"data.{split}", f"data.{split}: {path} is empty.")
 
     def preload(self) -> list[str]:
-        return ["orchestrator.recipes.gpt.run", "torch._dynamo"]
+        return ["orchestrator.recipes.gpt.run", "torch._dynamo", *self.pipeline.preload(self.train)]
 
     def hub_names(self) -> Iterator[HubName]:
         yield from super().hub_names()
@@ -109,16 +113,19 @@ class Config(shared.TrainingConfig):
 
     def memory(self, workers: int) -> tuple[int, int]:
         """An unknown vocabulary is taken as GPT-2's, and that of `char` as 100."""
-        model, train = self.model, self.train
-        assert isinstance(train, shared.Train) and isinstance(self.optimizer, shared.Optimizer)
+        model = self.model
+        train: shared.Train = self.train
+        optimizer: shared.Optimizer = self.optimizer
         vocabulary = model.vocab_size or (100 if self.data.tokenizer == "char" else GPT2_VOCABULARY)
         count = model.parameters(vocabulary)
-        moments = {"adamw8bit": 2, "sgd": 4 * bool(self.optimizer.momentum)}.get(self.optimizer.name, 8)
+        moments = {"adamw8bit": 2, "sgd": 4 * bool(optimizer.momentum)}.get(optimizer.name, 8)
         state = count * (8 + moments) / (1 if train.strategy == "ddp" else workers)
         gathered = {"zero2": 4 * count, "zero3": 4 * (24 * model.width + vocabulary) * model.width}.get(
             train.strategy, 0
         )
         tokens = (train.micro_batch_size or -(-train.batch_size // workers)) * self.length
+        if train.strategy == "pipeline":  # a stage has its share of the blocks, and a micro-batch for each worker
+            tokens = micro_batch_size(train, workers) * self.length
         per_value = 4 if train.precision == "fp32" else 2
         kept = (17 + 2 * model.depth if train.activation_checkpointing else 17 * model.depth) * model.width * per_value
         return count, int(state + gathered + tokens * (kept + vocabulary * 10))

@@ -36,12 +36,15 @@ class Block(nn.Module):
         mixed = functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
         return stream + self.attention_out(mixed.transpose(1, 2).flatten(2))
 
-    def feed_forward(self, stream: torch.Tensor) -> torch.Tensor:
-        update = self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(stream))))
-        return stream + functional.dropout(update, self.dropout, self.training)
+    def expand(self, stream: torch.Tensor) -> torch.Tensor:
+        return functional.gelu(self.mlp_in(self.mlp_norm(stream)))
+
+    def project(self, expanded: torch.Tensor, stream: torch.Tensor) -> torch.Tensor:
+        return stream + functional.dropout(self.mlp_out(expanded), self.dropout, self.training)
 
     def forward(self, stream: torch.Tensor) -> torch.Tensor:
-        return self.feed_forward(self.attend(stream))
+        stream = self.attend(stream)
+        return self.project(self.expand(stream), stream)
 
 
 class GPT(nn.Module):

@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
-from orchestrator.recipes.gpt import data, model
+from orchestrator.recipes.gpt import data, layers, model
 from orchestrator.recipes.gpt.config import Config
+from orchestrator.training.pipeline.layers import Layered
 from orchestrator.training.task import Batch, LanguageTask, perplexity, token_losses
 from orchestrator.training.trainer import Trainer, train
 from orchestrator.trial import Trial
@@ -34,6 +35,10 @@ class Pretraining(LanguageTask):
 
     def blocks(self, gpt: model.GPT) -> Sequence[torch.nn.Module]:
         return list(gpt.blocks)
+
+    def layers(self, gpt: model.GPT) -> Layered:
+        signature = digest([gpt.shape.model_dump(exclude={"depth", "init_std"}), self.corpus.vocabulary])
+        return Layered(layers.split(gpt), signature, lambda size: self.examples.batch(range(size)))
 
     def outputs(self, gpt: Any, batch: Batch) -> torch.Tensor:
         return gpt(batch["input_ids"])

@@ -1,0 +1,71 @@
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from orchestrator.config import Seconds, Section, Text, key, section
+from orchestrator.recipes.base import Finding, Level
+from orchestrator.training.config import Optimizer, Train
+
+PASSES_PER_WORKER = 4  # equal stages are then busy for four fifths of a step, or more
+
+
+class Device(Section):
+    name: Text | None = key(None, "Its label in the plan. By default the rank.")
+    memory_limit: PositiveFloat | None = key(None, "In MiB. By default what is free.")
+    slowdown: float = key(1.0, "The worker sleeps until each pass has taken this many times as long.", ge=1)
+
+
+class Profile(Section):
+    iterations: PositiveInt = key(10, "How often each layer and each device is timed.")
+    param_scale: PositiveFloat | None = key(
+        None, "Bytes held for each byte of parameters. By default the optimizer's: 2 for plain SGD, and 4 for Adam."
+    )
+
+    def scale(self, optimizer: Optimizer) -> float:
+        momentum = float(optimizer.momentum > 0)
+        state = {"sgd": momentum, "rmsprop": 1 + momentum, "adamw8bit": 0.5}.get(optimizer.name, 2.0)
+        return self.param_scale or 2 + state
+
+
+class Pipeline(Section):
+    allocation: Literal["even", "dynamic", "optimal"] = key("optimal", "How the layers are divided among the workers.")
+    time_limit: Seconds = key(10.0, "How long the `optimal` solver may search.")
+    devices: list[Device] = key([], "One `{name, memory_limit, slowdown}` for each worker, by rank.")
+    profile: Profile = section(Profile)
+    transfer: Literal["auto", "cpu"] = key(
+        "auto", "`cpu` passes activations through host memory. `auto` does so unless each worker has its own GPU."
+    )
+
+    def inactive(self) -> Iterator[str]:
+        if self.allocation != "optimal":
+            yield "pipeline.time_limit"
+
+    def preload(self, train: Train) -> list[str]:
+        return ["orchestrator.training.pipeline.strategy"] if train.strategy == "pipeline" else []
+
+    def check(self, train: Train, workers: int) -> Iterator[Finding]:
+        if train.strategy != "pipeline":
+            return
+        if self.devices and len(self.devices) != workers:
+            yield Finding(
+                "pipeline.devices",
+                f"pipeline.devices lists {len(self.devices)}, but resources.workers is {workers}. "
+                "Give one entry for each worker; {} leaves a worker as it is.",
+            )
+        if workers == 1:
+            yield Finding("train.strategy", "pipeline on one worker splits nothing.", Level.WARNING)
+        elif (passes := math.ceil(train.batch_size / micro_batch_size(train, workers))) < workers:
+            yield Finding(
+                "train.micro_batch_size" if train.micro_batch_size else "train.batch_size",
+                f"A step has fewer micro-batches ({passes}) than workers ({workers}), so stages mostly wait. "
+                "Lower train.micro_batch_size, or raise train.batch_size.",
+                Level.WARNING,
+            )
+
+
+def micro_batch_size(train: Train, workers: int) -> int:
+    """Stages overlap only on different micro-batches, so by default a step has several for each."""
+    passes = PASSES_PER_WORKER * workers if workers > 1 else 1
+    return min(train.micro_batch_size or math.ceil(train.batch_size / passes), train.batch_size)

@@ -1,0 +1,46 @@
+"""One worker's slice of the model."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from orchestrator.training.config import Train
+from orchestrator.training.pipeline.layers import Activations, Layer
+from orchestrator.training.task import Batch
+from orchestrator.values import digest
+
+Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class Stage(nn.Module):
+    def __init__(self, layers: Sequence[Layer], options: Train, device: torch.device, autocast: Autocast) -> None:
+        super().__init__()
+        self.device, self.autocast, self.recompute = device, autocast, options.activation_checkpointing
+        if options.compile:
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
+            layers = [x if x.block is None else dataclasses.replace(x, run=torch.compile(x.run)) for x in layers]
+        self.units = [list(unit) for _, unit in itertools.groupby(layers, lambda layer: layer.block)]
+
+    def forward(self, batch: Batch, flowing: Activations, draw: Sequence[int] = ()) -> Activations:
+        """`draw` names a training pass, and fixes its dropout."""
+        with self.autocast():
+            for unit in self.units:
+                if self.recompute and unit[0].block is not None and torch.is_grad_enabled():
+                    flowing = checkpoint(self._run, unit, batch, draw, *flowing, use_reentrant=False)
+                else:
+                    flowing = self._run(unit, batch, draw, *flowing)
+        return flowing
+
+    def _run(self, unit: list[Layer], batch: Batch, draw: Sequence[int], *flowing: torch.Tensor) -> Activations:
+        for layer in unit:
+            if draw:  # by layer, or the result would depend on the split, and so on measured times
+                source = torch.default_generator if self.device.type == "cpu" else torch.get_device_module(self.device)
+                source.manual_seed(int(digest([*draw, layer.name], 15), 16))
+            flowing = layer.run(batch, *flowing)
+        return flowing
