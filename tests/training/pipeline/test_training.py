@@ -108,3 +108,13 @@ def test_exported_weights_are_evaluated_in_stages(tmp_path, gpt):
     options |= {"train.load.path": str(trained.weights), "train.duration": 0, "pipeline.allocation": "even"}
     split = run_trial(tmp_path, gpt, PIPELINE | options, workers=3)
     assert split.metrics["eval/loss"] == pytest.approx(trained.metrics["eval/loss"], abs=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transfer", ["auto", "cpu"])
+def test_two_gpus_equal_one(tmp_path, gpt, transfer):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    options = SGD | {"train.precision": "fp32", "pipeline.allocation": "even", "pipeline.transfer": transfer}
+    split = run_trial(tmp_path, gpt, options | PIPELINE, workers=2, device="cuda")
+    assert_same(split, run_trial(tmp_path, gpt, options, device="cuda"))
