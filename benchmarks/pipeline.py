@@ -37,6 +37,7 @@ def small_bert(folder):
     spec["train"] |= {"duration": STEPS, "hard_stop": STEPS}  # a hard stop leaves a checkpoint, with the plan
     spec["optimizer"] = {"lr": 1e-4}
     spec["pipeline"] = {"devices": [{"name": "fast"}, {"name": "slow", "slowdown": 4}]}
+    spec["pipeline"]["profile"] = {"iterations": 50}  # ten of so small a block are over within one hiccup
     return spec
 
 
