@@ -1,0 +1,53 @@
+"""The forward pass and its losses. The output head runs only where there is a label."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from orchestrator.training.task import IGNORED, Batch
+
+
+class Forward:
+    """Through hooks, so that the model's own last steps, such as capping the logits, still apply."""
+
+    def __init__(self, model: Any, neftune_alpha: float) -> None:
+        self.embeddings, self.head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.alpha = neftune_alpha
+        positions = "position_ids" in inspect.signature(model.forward).parameters
+        self.inputs = ["input_ids", "attention_mask", *["position_ids"] * positions]
+
+    def __call__(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        """One row of logits for each of the batch's `scored` positions or, without those, all of them."""
+        with contextlib.ExitStack() as hooks:
+            if "scored" in batch:
+                hooks.enter_context(
+                    self.head.register_forward_pre_hook(lambda _, x: x[0].flatten(0, 1)[None, batch["scored"]])
+                )
+            if "noise" in batch:
+                hooks.enter_context(
+                    self.embeddings.register_forward_hook(lambda _, __, x: x + noise(x, batch["noise"], self.alpha))
+                )
+            logits = model(**{name: batch[name] for name in self.inputs if name in batch}, use_cache=False).logits
+        return logits.squeeze(0) if "scored" in batch else logits
+
+
+def noise(embedded: torch.Tensor, seeds_and_lengths: torch.Tensor, alpha: float) -> torch.Tensor:
+    """NEFTune. Each example's noise is scaled by its own length, whatever the padding."""
+    device = embedded.device if embedded.is_cuda else torch.device("cpu")
+    result = torch.zeros(embedded.shape, device=device)
+    for row, (seed, length) in zip(result, seeds_and_lengths.tolist(), strict=True):
+        bound = alpha / math.sqrt(length * row.shape[1])
+        row[-length:].uniform_(-bound, bound, generator=torch.Generator(device).manual_seed(seed))
+    return result.to(embedded)
+
+
+def example_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """A Measure: each example's summed loss, and its number of labels."""
+    labels, scored = batch["labels"], batch["scored"]
+    losses = torch.nn.functional.cross_entropy(logits.float(), labels.flatten()[scored], reduction="none")
+    placed = losses.new_zeros(labels.numel()).scatter(0, scored, losses).view_as(labels)
+    return torch.stack([placed.sum(1), (labels != IGNORED).sum(1).float()], dim=1)

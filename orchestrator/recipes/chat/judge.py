@@ -1,0 +1,134 @@
+"""Asks a model behind an OpenAI-compatible endpoint for grades."""
+
+import email.utils
+import http.client
+import json
+import math
+import os
+import re
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from orchestrator.recipes.chat.rubrics import Rubric
+from orchestrator.recipes.chat.sections import Judge
+
+REPLY_TOKENS = 1024
+FIRST_WAIT = 1.0  # seconds. It doubles with each retry
+LONGEST_WAIT = 600.0  # a server that asks for more has closed for longer than a trial should idle
+NUMBER = re.compile(r"-?(\d+(\.\d+)?|\.\d+)")
+
+
+class Verdict(NamedTuple):
+    score: float | None  # None if the call failed
+    explanation: str
+
+
+class _Failure(Exception):
+    def __init__(self, reason: str, retry: bool = True, wait: float | None = None) -> None:
+        super().__init__(reason)
+        self.retry, self.wait = retry, wait
+
+
+class _NoRedirect(urllib.request.HTTPRedirectHandler):
+    """Following one would hand the key to another address."""
+
+    def redirect_request(self, *arguments: Any) -> None:
+        return None
+
+
+def score_of(reply: str) -> float | None:
+    _, marker, rest = reply.rpartition("SCORE:")
+    found = NUMBER.search(rest) if marker else None
+    return float(found[0]) if found else None
+
+
+def _retry_after(header: str) -> float | None:
+    """It is a number of seconds or a date."""
+    try:
+        if NUMBER.fullmatch(header.strip()):
+            return max(float(header), 0)
+        return max(email.utils.parsedate_to_datetime(header).timestamp() - time.time(), 0)
+    except ValueError:
+        return None
+
+
+class Client:
+    def __init__(self, options: Judge, rubric: Rubric, sleep: Callable[[float], None] = time.sleep) -> None:
+        self.options, self.rubric, self._sleep = options, rubric, sleep
+        address = urllib.parse.urlsplit(options.url or "")
+        path = address.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self._url = address._replace(path=path).geturl()
+        self._key = os.environ.get(options.api_key_env, "").strip() if options.api_key_env else ""
+        self._opener = urllib.request.build_opener(_NoRedirect)
+
+    def grade(self, questions: Sequence[str]) -> list[Verdict]:
+        with ThreadPoolExecutor(self.options.concurrency) as pool:
+            return list(pool.map(self._grade, questions))
+
+    def _grade(self, question: str) -> Verdict:
+        try:
+            reply = self._hide(self._ask(question))
+        except _Failure as failure:
+            return Verdict(None, self._hide(f"The call failed: {failure}")[:500])
+        score = score_of(reply)
+        if score is None or not math.isfinite(score):
+            return Verdict(None, f"The reply has no score: {reply}")
+        if not self.rubric.lowest <= score <= self.rubric.highest:
+            return Verdict(None, f"The score is outside {self.rubric.lowest} to {self.rubric.highest}: {reply}")
+        return Verdict(score, reply)
+
+    def _hide(self, text: str) -> str:
+        """Servers quote the key in their errors, and this text goes into the predictions table."""
+        for spelling in (self._key, json.dumps(self._key)[1:-1], self._key.replace("/", "\\/")) if self._key else ():
+            text = text.replace(spelling, f"${{env:{self.options.api_key_env}}}")
+        return text
+
+    def _ask(self, question: str) -> str:
+        for attempt in range(self.options.retries):
+            try:
+                return self._call(question)
+            except _Failure as failure:
+                if not failure.retry or (failure.wait or 0) > LONGEST_WAIT:
+                    raise
+                self._sleep(min(FIRST_WAIT * 2**attempt, 60) if failure.wait is None else failure.wait)
+        return self._call(question)
+
+    def _call(self, question: str) -> str:
+        body = {"model": self.options.model, "messages": [{"role": "user", "content": question}]}
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        encoded = json.dumps({**body, "temperature": 0, "max_tokens": REPLY_TOKENS}).encode()
+        try:
+            status, wait, text = self._exchange(urllib.request.Request(self._url, encoded, headers))
+        except (OSError, http.client.HTTPException) as error:
+            raise _Failure(str(getattr(error, "reason", error)) or type(error).__name__) from None
+        except ValueError:
+            raise _Failure("the address or the key holds a character that HTTP forbids", retry=False) from None
+        if status != 200:
+            raise _Failure(f"status {status}: {text}", status in (408, 429) or status >= 500, wait)
+        try:
+            reply = json.loads(text)["choices"][0]["message"]["content"]
+        except (ValueError, LookupError, TypeError):
+            reply = None
+        if not isinstance(reply, str):
+            raise _Failure(f"the reply is not a chat completion: {text}")
+        return reply
+
+    def _exchange(self, request: urllib.request.Request) -> tuple[int, float | None, str]:
+        deadline = time.monotonic() + self.options.timeout
+        try:
+            response = self._opener.open(request, timeout=self.options.timeout)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            chunks = []
+            while chunk := response.read1(1 << 16):  # the socket's timeout alone would let a reply trickle for ever
+                chunks.append(chunk)
+                if time.monotonic() > deadline:
+                    raise TimeoutError("timed out")
+            wait = _retry_after(response.headers.get("Retry-After", ""))
+            return response.status, wait, b"".join(chunks).decode(errors="replace")

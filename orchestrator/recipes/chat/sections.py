@@ -1,0 +1,144 @@
+"""The keys that only `chat` has."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from orchestrator.config import FreeMap, Seconds, Section, Seed, Text, Texts, key, listed, section
+from orchestrator.training import config as shared
+
+PROMPT_COLUMNS = ["instruction", "input"]
+MARKERS = ("system_start", "prompt_start", "answer_start")
+TOKENIZER_OPTIONS = {"use_fast": True, "add_prefix_space": False}
+Splits = Annotated[list[Literal["train", "validation"]], BeforeValidator(listed)]
+
+
+class EosAfter(Section):
+    system: bool = key(True, "End the system text with the EOS token.")
+    prompt: bool = key(True, "End each prompt with it.")
+    answer: bool = key(True, "End each answer with it.")
+
+
+class Personalize(Section):
+    name: Text | None = key(None, "Replaces Open Assistant, Assistant and ChatGPT in prompts and answers.")
+    author: Text | None = key(None, "Replaces LAION and OpenAI.")
+
+
+class Data(shared.Data):
+    validation_fraction: float = key(
+        0.01, "The share of the conversation trees held out when there is no validation data.", gt=0, lt=1
+    )
+    sample: float = key(1.0, "The share of the trees that is kept after the split.", gt=0, le=1)
+    sample_splits: Splits = key(["train", "validation"], "The splits that `sample` applies to.")
+    split_seed: Seed = key(1337, "Chooses the held-out and the sampled trees. `seed` never does.")
+    train_on_validation: bool = key(False, "Also train on the validation rows.")
+    system: Text | None = key(None, "The column of system texts.")
+    prompt: Texts = key(PROMPT_COLUMNS, "The prompt's columns. The default ones count where they exist.", min_length=1)
+    prompt_separator: Text = key("\n\n", "Joins the prompt's cells that are not empty.")
+    answer: Text = key("output", "The column of answers.")
+    messages: Text | None = key(None, "A column of role and content lists, in place of the three above.")
+    id: Text = key("id", "The column that `parent_id` refers to.")
+    parent_id: Text | None = key(None, "The column that names each row's previous turn.")
+    leaves_only: bool = key(False, "One example for each complete conversation, not for each row.")
+    template: Literal["auto", "model", "markers"] = key(
+        "auto", "`auto` takes the model's chat template where it has one and no marker is set."
+    )
+    system_start: Text = key("<|system|>", "The marker before the system text.")
+    prompt_start: Text = key("<|prompt|>", "The marker before a prompt.")
+    answer_start: Text = key("<|answer|>", "The marker before an answer.")
+    eos_after: EosAfter = section(EosAfter)
+    add_marker_tokens: bool = key(False, "Make each marker one token, and grow the embeddings if need be.")
+    mask_prompt: bool = key(True, "Learn only the answers and their EOS.")
+    only_last_answer: bool = key(False, "Learn only each example's final answer.")
+    max_length: int = key(512, "A longer example keeps its last tokens.", ge=2)
+    padding_quantile: float = key(
+        1.0, "1 pads to the longest example and 0 to `max_length`. Between, training cuts to that quantile.", ge=0, le=1
+    )
+    tokenizer_kwargs: FreeMap = key(TOKENIZER_OPTIONS, "Merged over the default ones.")
+    personalize: Personalize = section(Personalize)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_marker_chooses_markers(cls, given: Any) -> Any:
+        """Settled here so that it counts in the trial's id, which a marker at its default value does not."""
+        if isinstance(given, dict) and given.get("template", "auto") == "auto" and any(x in given for x in MARKERS):
+            return {**given, "template": "markers"}
+        return given
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.parent_id or self.messages)
+
+    @property
+    def markers(self) -> list[str]:
+        """Those that can occur in an example."""
+        names = MARKERS if self.system or self.messages else MARKERS[1:]
+        return [marker for name in names if (marker := getattr(self, name)).strip()]
+
+
+class Augment(Section):
+    token_mask: float = key(0.0, "The chance that a token is hidden and loses its label.", ge=0, le=1)
+    skip_parent: float = key(0.0, "The chance that an earlier turn is dropped.", ge=0, le=1)
+    random_parent: float = key(0.0, "The chance that a random row becomes the first turn.", ge=0, le=1)
+    neftune_alpha: NonNegativeFloat = key(0.0, "The scale of the uniform noise on the input embeddings.")
+
+
+class Model(shared.PretrainedModel):
+    dtype: Literal["float32", "bfloat16", "float16", "int8", "int4"] = key(
+        "float32", "How the weights are held. `int4` is NF4."
+    )
+    attention: Literal["auto", "eager", "sdpa", "flash_attention_2"] = key("auto", "The attention kernel.")
+    dropout: float | None = key(None, "Hidden and attention dropout. By default the model's own.", ge=0, lt=1)
+    freeze: Texts = key([], "Without LoRA: substrings of the names of parameters that are not trained.")
+
+    @property
+    def quantized(self) -> bool:
+        return self.dtype in ("int8", "int4")
+
+
+class Lora(Section):
+    enabled: bool = key(True, "Freeze the base and train adapters. False trains the model itself.")
+    r: PositiveInt = key(4, "The adapters' rank.")
+    alpha: PositiveFloat = key(16.0, "Adapters are scaled by alpha / r.")
+    dropout: float = key(0.05, "On the adapters' inputs.", ge=0, lt=1)
+    rslora: bool = key(False, "Scale by alpha / sqrt(r).")
+    dora: bool = key(False, "Learn a magnitude apart from the adapted direction.")
+    targets: Texts = key([], "Names of the modules to adapt. By default every linear layer but the output head.")
+    unfreeze: Texts = key([], "Substrings of the names of base parameters to train as well.")
+
+
+class Generation(Section):
+    min_new_tokens: NonNegativeInt = key(2, "EOS cannot come sooner.")
+    max_new_tokens: PositiveInt = key(256, "The longest prediction.")
+    max_time: NonNegativeFloat = key(0.0, "Seconds for each batch. Zero is no limit.")
+    do_sample: bool = key(False, "Sample, in place of taking the likeliest token.")
+    temperature: NonNegativeFloat = key(0.0, "Sampling needs one above zero.")
+    top_k: NonNegativeInt = key(0, "Sample among this many tokens. Zero is off.")
+    top_p: float = key(1.0, "Sample among the likeliest tokens with this total probability.", gt=0, le=1)
+    num_beams: PositiveInt = key(1, "Above 1, search with this many beams.")
+    repetition_penalty: PositiveFloat = key(1.0, "Above 1 discourages repeats.")
+    stop: Texts = key([], "Strings that end a prediction, as EOS and the markers do.")
+
+
+class Judge(Section):
+    url: Text | None = key(None, "An OpenAI-compatible endpoint, such as `http://localhost:8000/v1`.")
+    model: Text | None = key(None, "The model to ask there.")
+    api_key_env: Text | None = key(None, "The environment variable that holds the key. By default none is sent.")
+    template: Text = key("general", "`general`, `rag`, `mt-bench`, or your own as text or as a file.")
+    max_rows: PositiveInt = key(100, "More validation examples than this are an error, since each call costs.")
+    concurrency: PositiveInt = key(8, "Calls at a time.")
+    retries: NonNegativeInt = key(3, "After a timeout, a lost connection, a broken reply, or status 408, 429 or 5xx.")
+    timeout: Seconds = key(60.0, "For each call.")
+
+
+class Evaluation(Section):
+    metric: Literal["perplexity", "bleu", "judge"] = key("perplexity", "`bleu` and `judge` generate answers.")
+    judge: Judge = section(Judge)
+
+
+_Train = shared.defaults(shared.Train, batch_size=8, grad_clip=0.0, activation_checkpointing=True, log_every="5 steps")
+Optimizer = shared.defaults(shared.Optimizer, lr=1e-4, schedule="cosine")
+
+
+class Train(_Train):  # type: ignore[misc, valid-type]
+    loss: Literal["token", "sample"] = key("token", "`sample` averages within each example first.")
