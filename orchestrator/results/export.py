@@ -116,6 +116,7 @@ class Export:
             f"The content of {key} has changed since the trial ran."
             for key, found in inputs.items()
             if self.record.inputs.get(key, found.identity) != found.identity
+            and (found.content or found.identity == "absent")  # the others name how a path is spelled
         ]
 
     def retraining_spec(self, store: SweepStore) -> dict[str, Any]:

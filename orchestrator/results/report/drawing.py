@@ -17,9 +17,9 @@ Item = TypeVar("Item")
 Trace = dict[str, Any]
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = "#0072b2 #e69f00 #009e73 #d55e00 #cc79a7 #56b4e9 #a3abb5".split()  # noqa: SIM905
-INK = "#1b2430"
-LEADERS = (BLUE, ORANGE, GREEN, PURPLE, SKY)
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"
+GREY, INK = "#a3abb5", "#1b2430"
+LEADERS = (BLUE, ORANGE, GREEN, PURPLE)
 STATE_COLOURS = {
     "pruned": GREY,
     "cancelled": SKY,

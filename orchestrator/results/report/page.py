@@ -61,6 +61,7 @@ class Page:
         shares = {metric: importance.importance(self.analysis, at) for at, metric in enumerate(self.metrics)}
         figures = [space.importance(found, metric) for metric, found in shares.items() if found]
         note = "How far each axis sets the best trials apart from the rest, by Optuna's PED-ANOVA."
+        note += " With so few trials it is rough." * (len(self.analysis.configurations) < 4 * importance.FEWEST)
         lacking = f"This needs two axes, and {importance.FEWEST} configurations whose scores are not all the same."
         self.add("Importance", note if figures else lacking, figures)
 

@@ -11,6 +11,9 @@ from orchestrator.results.report.drawing import LEADERS, STATE_COLOURS, Figure, 
 from orchestrator.search.ranking import Standing
 
 POINTS = 200  # on one curve
+# The leaders' curves take the bright colours.
+MUTED = {"completed": "#8fa3b8", "pruned": "#8a6d4b", "paused": "#b9a66b", "running": "#5f9e8a"}
+MUTED |= {"cancelled": "#6f7782", "failed": "#c0392b", "diverged": "#7b3294"}
 TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
@@ -32,17 +35,16 @@ def _lines(items: Sequence[Standing], metric: str, keys: list[str], name: str, c
         trace["y"] += [*(value for _, value in points), None]
         trace["hovertext"] += [*[text if width > 1 else item.trial.id] * (len(points) - 1), text, ""]
         trace["marker"]["size"] += [*[0] * (len(points) - 1), 4 + width, 0]
-    trace["marker"] |= {"line": {"width": 0}}
-    style = {"line": {"color": colour, "width": width}, "opacity": 1 if width > 1 else 0.6}
+    trace["marker"] |= {"line": {"width": 0}, "opacity": 1}
+    style = {"line": {"color": colour, "width": width}, "opacity": 1 if len(items) < 30 else 0.6}
     return trace | style | {"name": name, "mode": "lines+markers", "hoverinfo": "x+y+text"}
 
 
 def curves(analysis: Analysis, items: Sequence[Standing], metric: str) -> Figure:
-    leaders = [item for item in items[: len(LEADERS) - 1] if item.tier == 0]
+    leaders = [item for item in items[: len(LEADERS)] if item.tier == 0]
     others = drawing.by_state(items[len(leaders) :])
-    colours = STATE_COLOURS | {"completed": "#5b6b7f", "paused": "#b9a66b", "running": "#7fb8a5", "diverged": "#7b3294"}
     data = [
-        _lines(group, metric, analysis.keys, f"{state} ({len(group):,})", colours[state], 1)
+        _lines(group, metric, analysis.keys, f"{state} ({len(group):,})", MUTED[state], 1)
         for state, group in others.items()
     ]
     for place, item in reversed(list(enumerate(leaders))):

@@ -10,7 +10,8 @@ from orchestrator.results.report.drawing import BEST_MARKER, BLUE, INK, STATE_CO
 from orchestrator.search.ranking import Standing
 
 # From the worst trials to the best, which are drawn last: the share of the ranking that each band ends at.
-BANDS = ((1.0, "the worse half", "#d3d9e0"), (0.5, "the better half", "#9ec9e6"), (0.15, "the best 15%", BLUE))
+BANDS = ((1.0, "the worse half", "#c4cbd4"), (0.5, "the better half", "#7fb9e0"), (0.15, "the best 15%", BLUE))
+UNSET = -0.15  # where a line passes an axis that its trial does not have
 UNSCORED_AT = 0.04  # the height of the strip of trials without a score
 
 
@@ -26,7 +27,10 @@ def against(analysis: Analysis, items: Sequence[Standing], scale: Scale, metric:
             "x": [places[item.trial.id] for item in group],
             "y": [item.report.metrics[metric] if item.report else 0 for item in group],
             "hovertext": [describe(item, analysis.keys) for item in group],
-            **{"name": name, "mode": "markers", "marker": marker, "hoverinfo": "y+text"},
+            "name": name,
+            "mode": "markers",
+            "marker": marker,
+            "hoverinfo": "y+text",
         }
 
     scored = [item for item in items if item.report and item.tier == 0]
@@ -64,12 +68,14 @@ def parallel(analysis: Analysis, items: Sequence[Standing], scales: Sequence[Sca
     """Drawn as plain lines, because Plotly's own parallel coordinates need WebGL, which not every browser has."""
     results = analysis.results
     columns = [
-        [scale.share(x.trial.params[scale.key]) if scale.key in x.trial.params else None for x in items]
+        [scale.share(x.trial.params[scale.key]) if scale.key in x.trial.params else UNSET for x in items]
         for scale in scales
     ]
     ticks = [
         [(scale.share(x), label(x if scale.listed else _rounded(x), 18)) for x in scale.ticks()] for scale in scales
     ]
+    for column, labels in zip(columns, ticks, strict=True):
+        labels += [(UNSET, "not used")] * (UNSET in column)
     for objective in results.objectives:
         # By rank, so that a few bad scores do not squeeze the rest together.
         scores = [item.report.metrics[objective.metric] for item in items if item.report]
@@ -85,7 +91,10 @@ def parallel(analysis: Analysis, items: Sequence[Standing], scales: Sequence[Sca
             "x": [x for _ in chosen for x in (*range(len(columns)), None)],
             "y": [y for at in chosen for y in (*(column[at] for column in columns), None)],
             "hovertext": [x for at in chosen for x in [describe(items[at], analysis.keys)] * (len(columns) + 1)],
-            **{"name": name, "mode": "lines", "line": {"color": colour, "width": width}, "hoverinfo": "text"},
+            "name": name,
+            "mode": "lines",
+            "line": {"color": colour, "width": width},
+            "hoverinfo": "text",
             "opacity": 1 if len(chosen) < 30 else 0.55,
         }
 
@@ -108,9 +117,10 @@ def parallel(analysis: Analysis, items: Sequence[Standing], scales: Sequence[Sca
             "tickvals": list(range(len(names))),
             "ticktext": [label(name, 28) for name in names],
             "range": [-0.1 * len(names), len(names) - 1 + 0.05 * len(names)],
-            **{"showgrid": False, "showline": False},
+            "showgrid": False,
+            "showline": False,
         },
-        "yaxis": {"visible": False, "range": [-0.05, 1.05]},
+        "yaxis": {"visible": False, "range": [min(map(min, columns)) - 0.05, 1.05]},
         "shapes": [rule | {"x0": at, "x1": at} for at in range(len(names))],
         "annotations": [note | {"x": at, "y": y, "text": text} for at, marks in enumerate(ticks) for y, text in marks],
     }
