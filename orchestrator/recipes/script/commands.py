@@ -10,8 +10,8 @@ from orchestrator.recipes.base import Level, Locator, Missing
 
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 SHELLS = ("bash", "sh", "zsh", "dash")
-LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "uv", "poetry", "pixi", "conda", "micromamba", "mpirun", "srun")
-LAUNCHERS += ("Rscript", "julia", "node", "perl", "ruby", "lua", "xvfb-run", "time", "timeout", "nice", "taskset")
+LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "uv", "poetry", "pixi", "conda", "micromamba", "mpirun", "srun"}
+LAUNCHERS |= {"Rscript", "julia", "node", "perl", "ruby", "lua", "xvfb-run", "time", "timeout", "nice", "taskset"}
 SUFFIXES = (".py", ".sh", ".R", ".r", ".jl", ".js", ".mjs", ".pl", ".rb", ".lua")
 TAKE_A_VALUE = ("-W", "-X", "-o", "--check-hash-based-pycs")
 

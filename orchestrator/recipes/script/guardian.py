@@ -79,6 +79,8 @@ def guard(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # whatever the worker ignores or blocks is inherited
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     # Ray kills the direct children of a worker that exits, so the guarding is done one generation down.
     if inner := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(inner, 0)[1])

@@ -29,6 +29,7 @@ def free_port() -> int:
 
 
 def start(config: Config, trial: Trial, checkpoint: Path, scratch: Path, port: int) -> Process:
+    """`port` is where the script's ranks meet, or 0 for a script that runs alone."""
     style = config.arguments.style
     values = arguments.named(config.params, config.arguments.groups, config.wandb)
     document = json.dumps(values if config.wandb else arguments.without_nulls(config.params))
@@ -40,7 +41,7 @@ def start(config: Config, trial: Trial, checkpoint: Path, scratch: Path, port: i
     environment = {name: value for name, value in os.environ.items() if not TORCHRUN.fullmatch(name)}
     environment |= {f"SWEEP_TRIAL_{name.upper()}": value for name, value in facts.items()}
     environment |= {"PATH": commands.search_path(), "PYTHONUNBUFFERED": "1", "SWEEP_PARAMS_FILE": str(file)}
-    if trial.world_size > 1 or config.torchrun:
+    if port:
         environment |= _torchrun(trial, port)
     if "env" in arguments.styles(config.command, style):
         environment |= {arguments.variable(name): arguments.text(value) for name, value in values.items()}

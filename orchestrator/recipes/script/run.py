@@ -29,7 +29,8 @@ def run(config: Config, trial: Trial) -> None:
     folder = CheckpointFolder(trial)
     unreported = folder.restore(lambda: _exchange(trial))
     readings = Readings(trial, config.wandb, unreported if trial.rank == 0 else [])
-    port = _exchange(trial, launching.free_port() if trial.rank == 0 else 0)[0][0]
+    meets = trial.rank == 0 and (trial.world_size > 1 or config.torchrun)
+    port = _exchange(trial, launching.free_port() if meets else 0)[0][0]
     try:
         with (
             tempfile.TemporaryDirectory(prefix="sweep-script-") as scratch,
@@ -59,7 +60,10 @@ class Follower:
         waiting, next_step = self.readings.waiting, NO_REPORT
         while True:
             if not waiting:
+                reported = self.readings.reported
                 self.read(TICK if next_step == NO_REPORT else 0)
+                if waiting and not reported:  # a script that prints and then saves has not shown yet that it saves
+                    self.read_for(QUIET)
             listing = self.folder.listing()
             saved = EMPTY if not listing else UNCHANGED if listing == self.folder.copied else CHANGED
             rows = _exchange(self.trial, self.state, saved, waiting[0][0] if waiting else NO_REPORT)
@@ -93,13 +97,17 @@ class Follower:
         if self.state == ENDED and self.trial.rank == 0:
             self.readings.finish(time.monotonic() - self.started)
 
+    def read_for(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while self.state == RUNNING and (left := until - time.monotonic()) > 0:
+            self.read(left)
+
     def save(self, target: Path) -> None:
         """The script cannot be asked to save, so its folder is copied at a moment when it is not writing there."""
         started = time.monotonic()
         while True:
-            before, until = self.folder.listing(), time.monotonic() + QUIET
-            while self.state == RUNNING and (left := until - time.monotonic()) > 0:
-                self.read(left)
+            before = self.folder.listing()
+            self.read_for(QUIET)
             with self.process.frozen() as files:
                 changing, waited = self.folder.listing() != before, time.monotonic() - started
                 if self.folder.holds(files):

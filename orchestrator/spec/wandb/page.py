@@ -1,5 +1,6 @@
 """Lays out a spec with comments."""
 
+import re
 import textwrap
 from collections.abc import Iterable
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 from orchestrator.spec.writing import to_yaml
 
 WIDTH = 110
+NOT_IN_YAML = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff\ufffe\uffff]")
 
 
 def one_line(text: str) -> str:
-    return " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
+    return " ".join(NOT_IN_YAML.sub(" ", text).split())
 
 
 class Page:
