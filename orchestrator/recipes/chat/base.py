@@ -15,7 +15,7 @@ from orchestrator.trial import Trial
 
 DROPOUT_FIELDS = (
     *("hidden_dropout", "hidden_dropout_prob", "resid_pdrop", "resid_dropout", "residual_dropout", "dropout"),
-    *("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "attn_dropout"),
+    *("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "attn_dropout", "embd_pdrop"),
 )
 COMPUTE_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -59,10 +59,18 @@ def build(config: Config, origin: pretrained.Origin, shape: Any, trial: Trial) -
         for module in loaded.modules():
             if hasattr(module, "support_avx512bf16_for_cpu"):  # else an evaluation repacks the weights for good
                 module.support_avx512bf16_for_cpu = False
+            if hasattr(module, "init_8bit_state"):
+                module.register_forward_pre_hook(_keep_int8_scales)
         return loaded if model.quantized else loaded.to(place)
 
     key = "chat", origin.identity, model.dtype, model.attention, model.dropout, precision, str(place)
     return _borrow(pretrained.base_model(trial, key, load))
+
+
+def _keep_int8_scales(layer: Any, _: object) -> None:
+    """DoRA moves the weight in each pass, and bitsandbytes would then set the layer up again, without its scales."""
+    if layer.state.CB is not None:
+        layer.weight.CB = None
 
 
 def _quantization(dtype: str, precision: str) -> BitsAndBytesConfig:
