@@ -45,7 +45,7 @@ def dimensions(
     space: Mapping[str, Any], path: tuple[tuple[str, str], ...] = (), compared: bool = True
 ) -> Iterator[Dimension]:
     for key, written in space.items():
-        axis = {"grid": written} if isinstance(written, list) else written
+        axis: dict[str, Any] = {"grid": written} if isinstance(written, list) else written
         form = next(name for name in axis if name not in ("step", "weights"))
         body, makes_cells = axis[form], compared and form == "grid"
         yield Dimension(key, form, list(body), axis.get("step"), isinstance(body, dict), path, makes_cells)

@@ -102,7 +102,7 @@ class Results:
             "score": self.score(item.losses),
             "step": report.step if report else None,
             "metrics": report.metrics if report else {},
-            "checkpoint": self.checkpoint(trial, report and report.weights),
+            "checkpoint": self.checkpoint(trial, report.weights if report else None),
             "attempts": trial.attempts,
             "error": trial.error,
             "mlflow_run_id": self._run_ids.get(trial.id),

@@ -104,6 +104,8 @@ class Page:
         header, rows = tabular.rows(self.results)
         hidden = {*UNLISTED, *self.metrics} if len(self.metrics) == 1 else UNLISTED
         kept = [at for at, name in enumerate(header) if name not in hidden and any(x[at] is not None for x in rows)]
+        # The objectives stand beside the state, where they are seen without scrolling.
+        kept.sort(key=lambda at: header[at] not in ("rank", "id", "state", "score", *self.metrics))
         names = [self.metrics[0] if header[at] == "score" and len(self.metrics) == 1 else header[at] for at in kept]
         return {"header": names, "rows": [[_cell(header[at], row[at]) for at in kept] for row in rows]}
 

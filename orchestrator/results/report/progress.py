@@ -11,6 +11,7 @@ from orchestrator.results.report.drawing import LEADERS, STATE_COLOURS, Figure, 
 from orchestrator.search.ranking import Standing
 
 POINTS = 200  # on one curve
+BARS = 200
 # The leaders' curves take the bright colours.
 MUTED = {"completed": "#8fa3b8", "pruned": "#8a6d4b", "paused": "#b9a66b", "running": "#5f9e8a"}
 MUTED |= {"cancelled": "#6f7782", "failed": "#c0392b", "diverged": "#7b3294"}
@@ -58,12 +59,26 @@ def curves(analysis: Analysis, items: Sequence[Standing], metric: str) -> Figure
     return Figure(data, {"xaxis": xaxis, "yaxis": yaxis, "showlegend": True}, 400)
 
 
+def _as_strokes(bars: Trace, width: float) -> Trace:
+    """Plotly widens each bar to whole pixels, so among thousands the last state drawn would hide the others."""
+    return {
+        "x": [x for start, length in zip(bars["base"], bars["x"], strict=True) for x in (start, start + length, None)],
+        "y": [y for slot in bars["y"] for y in (slot, slot, None)],
+        "hovertext": [text for text in bars["hovertext"] for _ in range(3)],
+        "line": {"color": bars["marker"]["color"], "width": width, "simplify": False},
+        "name": bars["name"],
+        "mode": "lines",
+        "hoverinfo": "text",
+    }
+
+
 def timeline(analysis: Analysis) -> Figure | None:
     """The pauses between runs of the sweep are left out, so that days of rest do not hide minutes of work."""
     starts = [start for start, _ in analysis.sittings]
     offsets = [0.0, *itertools.accumulate(end - start for start, end in analysis.sittings)]
     unit, size = next((x for x in TIME_UNITS if offsets[-1] >= 3 * x[1]), TIME_UNITS[-1])
-    data, slots = [], set()
+    data: list[Trace] = []
+    slots: set[int] = set()
     for state, items in drawing.by_state(analysis.results.ranking.order).items():
         spans = [(item.trial, span) for item in items for span in item.trial.spans]
         slots |= {span.slot for _, span in spans}
@@ -74,16 +89,23 @@ def timeline(analysis: Analysis) -> Figure | None:
             "y": [span.slot for _, span in spans],
             "hovertext": [f"<b>{trial.id}</b> {state}" for trial, _ in spans],
         }
-        # Outlines part the bars, but would cover thousands of thin ones.
-        outline = {"color": "white", "width": int(len(analysis.results.records) <= 200)}
+        outline = {"color": "white", "width": 1}
         style = {"marker": {"color": STATE_COLOURS[state], "line": outline}, "width": 0.7, "hoverinfo": "text"}
         data += [{"type": "bar", "orientation": "h", "name": state, **bars, **style}] if spans else []
     if not data:
         return None
+    height = min(130 + 26 * len(slots), 560)
+    if sum(len(bars["x"]) for bars in data) > BARS:
+        data = [_as_strokes(bars, 0.7 * (height - 100) / len(slots)) for bars in data]
     line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"dash": "dot", "width": 1}}
     layout = {
         "xaxis": {"title": {"text": unit}, "rangemode": "tozero"},
-        "yaxis": {"title": {"text": "slot"}, "autorange": "reversed", "dtick": len(slots) // 20 + 1, "showgrid": False},
+        "yaxis": {
+            "title": {"text": "slot"},
+            "range": [max(slots) + 0.5, -0.5],
+            "dtick": len(slots) // 20 + 1,
+            "showgrid": False,
+        },
         "shapes": [line | {"x0": offset / size, "x1": offset / size} for offset in offsets[1:-1]],
     }
-    return Figure(data, layout | {"barmode": "overlay", "showlegend": True}, min(130 + 26 * len(slots), 560))
+    return Figure(data, layout | {"barmode": "overlay", "showlegend": True}, height)
