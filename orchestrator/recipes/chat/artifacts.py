@@ -23,7 +23,8 @@ def prediction_rows(turns: Sequence[Turn], predictions: Sequence[str], scores: S
     rows = []
     for turn, prediction, score, why in itertools.zip_longest(turns, predictions, scores.each, scores.explanations):
         own = {"reference": turn.answer, "prediction": prediction, "score": score, "explanation": why}
-        rows.append({f"source_{name}" if name in own else name: cell for name, cell in turn.cells.items()} | own)
+        cells = turn.cells or {}
+        rows.append({f"source_{name}" if name in own else name: cell for name, cell in cells.items()} | own)
     return rows
 
 

@@ -138,6 +138,8 @@ def _read_turns(rows: list[tables.Row], data: Data, reading: Reading) -> None:
             Turn(data.prompt_separator.join(parts), answer, system * bool(system.strip()), None, cells)
         )
     reading.fault([line for line, cells in rows if is_null(cells[data.answer])], f"this row has no {data.answer}")
+    unprompted = [line for (line, _), turn in zip(rows, reading.turns, strict=True) if not turn.prompt]
+    reading.fault(unprompted, "this row's prompt is empty", Level.WARNING)
 
 
 def _link(rows: list[tables.Row], data: Data, reading: Reading) -> None:

@@ -68,7 +68,7 @@ def split(readings: Mapping[str, Reading], data: Data) -> dict[str, Split]:
                 f"data.validation_fraction leaves none of the {len(whole)} conversations of {readings['train'].name} "
                 "to train on. Lower it, or name data.validation."
             )
-    for name in set(data.sample_splits):
+    for name in set[str](data.sample_splits):
         fewest = 1 if data.parent_id else FEWEST_UNCHAINED
         trees[name] = trees[name][: max(round(len(trees[name]) * data.sample), fewest)]
     parts = {name: Split(readings.get(name, readings["train"]).columns) for name in NAMES}

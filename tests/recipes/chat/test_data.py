@@ -31,6 +31,11 @@ def test_ids_compare_by_value_and_an_orphan_is_a_root(table):
     assert [(x.level.value, "train.csv:4:" in x.message) for x in reading.findings] == [("warning", True)]
 
 
+def test_an_empty_prompt_is_a_warning(table):
+    [finding] = read(table([HEADER, (1, "", "a", "b"), (2, "", "", "c")])).findings
+    assert finding.level.value == "warning" and "train.csv:3: this row's prompt is empty" in finding.message
+
+
 def test_messages(table):
     good = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user", "assistant")]
     reading = read(table([{"m": good}, {"m": good[:2]}], "rows.jsonl"), messages="m")

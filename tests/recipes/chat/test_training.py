@@ -159,6 +159,16 @@ def test_the_layout_changes_neither_weights_nor_predictions(tmp_path, spec, work
     assert [row["prediction"] for row in read(other, "predictions-step-2.csv")] == expected[1]
 
 
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"do_sample": True, "temperature": 1.5, "top_k": 20}], ids=str)
+def test_beams_and_sampling_repeat_and_stop(tmp_path, spec, options):
+    overrides = {**BLEU, **{f"generation.{key}": x for key, x in options.items()}, "generation.stop": "s"}
+    first, second = (
+        [row["prediction"] for row in read(run_trial(tmp_path, spec, overrides), "predictions-step-4.csv")]
+        for _ in range(2)
+    )
+    assert first == second and any(first) and not any("s" in text for text in first)
+
+
 def test_tables(tmp_path, spec):
     outcome = run_trial(tmp_path, spec, {"data.leaves_only": True, "data.max_length": 50})
     rows = read(outcome, "predictions-step-4.csv")
