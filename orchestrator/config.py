@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, field_validator
 from pydantic.fields import FieldInfo
 
 from orchestrator.values import as_text, flatten, is_number, nest, plain
@@ -17,8 +17,10 @@ SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 SIZE_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
-class Section(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, protected_namespaces=()):
+class Section(BaseModel):
     """A group of keys. Unknown ones are refused."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @field_validator("*", mode="before")
     @classmethod
@@ -78,6 +80,8 @@ NestedItems = BeforeValidator(_nested_items)
 
 def key(default: Any, description: str, **rules: Any) -> Any:
     """A documented key. `...` makes it required."""
+    if default in ([], {}):  # pydantic would deep-copy it for every trial
+        return Field(default_factory=type(default), description=description, **rules)
     return Field(default, description=description, **rules)
 
 

@@ -147,7 +147,7 @@ class Trial:
         self.rank, self.world_size = ranks.rank, ranks.size
         self.brief, self.cache = brief, cache
         self.stopped = False
-        self._link, self._ranks, self._workspace, self._kept = link, ranks, workspace, kept
+        self._link, self.ranks, self._workspace, self._kept = link, ranks, workspace, kept
         self._step, self._reports, self._saves = brief.step, brief.reports, 0
         self._offered = False
         self._saved_at, self._save_cost = time.monotonic(), 0.0
@@ -189,7 +189,7 @@ class Trial:
         self._refuse_if_stopped()
         self._step = self._step + 1 if step is None else _whole(step)
         self._reports += 1
-        self._ranks.agree(agreement.REPORT)
+        self.ranks.agree(agreement.REPORT)
         name = self._name(self._step)
         weights_name = f"{name}-weights" if export else name
         answer = [0, 0, 0]
@@ -204,7 +204,7 @@ class Trial:
                 answer = [action, wanted, action is Action.PAUSE or (not action and self._is_due(due))]
             else:
                 self._link.tell(event)
-        action_code, weights, resume = self._ranks.agree(agreement.ANSWER, answer)[0]
+        action_code, weights, resume = self.ranks.agree(agreement.ANSWER, answer)[0]
         if weights and export:
             self._save(weights_name, export, self._step, resumable=False)
         if save and (resume or (weights and not export)):
@@ -218,7 +218,7 @@ class Trial:
             self._offered = True
             self._link.tell({"kind": "saves"})
         own = [self._link.notice(), self._is_due(due)] if self.rank == 0 else []
-        action, is_due, _ = self._ranks.agree(agreement.HEARTBEAT, own)[0]
+        action, is_due, _ = self.ranks.agree(agreement.HEARTBEAT, own)[0]
         if save and (action == Action.PAUSE or (is_due and not action)):
             self._save(self._name(_whole(step)), save, _whole(step), resumable=True)
         self._obey(action)
@@ -296,7 +296,7 @@ class Trial:
         with separate_randomness():  # whether a checkpoint is wanted must not change the result
             save(staged)
         # Where several ranks wrote one name, the lowest rank's file stands.
-        earlier = self._ranks.share(list(files_under(staged)))[: self.rank]
+        earlier = self.ranks.share(list(files_under(staged)))[: self.rank]
         event = {"kind": "saved", "name": name, "step": step, "reports": self._reports, "resumable": resumable}
         self._workspace.publish(name, staged, {x for names in earlier for x in names}, lambda: self._link.tell(event))
         if resumable:

@@ -12,6 +12,7 @@ BASED = re.compile(r"0o[0-7]+|0x[0-9a-fA-F]+")
 FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(_[0-9]+)*(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 SPECIAL = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 LONGEST_NUMBER = 400
+ALREADY_PLAIN = frozenset((str, int, float, bool, type(None)))
 
 
 class TypedInt(int):
@@ -65,6 +66,8 @@ def as_text(value: Any) -> Any:
 def plain(value: Any) -> Any:
     """Only built-in types, as JSON and users' code expect."""
     kind = type(value)
+    if kind in ALREADY_PLAIN:
+        return value
     if kind is TypedInt:
         return int(value)
     if kind is TypedFloat:
@@ -72,7 +75,7 @@ def plain(value: Any) -> Any:
     if kind is TypedBool:
         return value.lower() == "true"
     if kind is dict:
-        return {key: plain(item) for key, item in value.items()}
+        return {key: item if type(item) in ALREADY_PLAIN else plain(item) for key, item in value.items()}
     if kind is list or kind is tuple:
         return [plain(item) for item in value]
     return value
@@ -144,8 +147,10 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def within(key: str, sections: str | Iterable[str]) -> bool:
     """Whether the key is one of these, or lies beneath one."""
-    names = (sections,) if isinstance(sections, str) else sections
-    return any(key.startswith(name) and key[len(name) : len(name) + 1] in ("", ".") for name in names)
+    for name in (sections,) if isinstance(sections, str) else sections:
+        if key.startswith(name) and key[len(name) : len(name) + 1] in ("", "."):
+            return True
+    return False
 
 
 def show(value: Any, limit: int = 80) -> str:

@@ -91,7 +91,8 @@ def ui(
         chosen = target(tracking, store.location)
     else:
         if spec and (api.is_address(spec) or spec.startswith(("store=", "tracking."))):
-            spec, overrides = None, [f"store={spec}" if api.is_address(spec) else spec, *overrides]
+            overrides.insert(0, f"store={spec}" if api.is_address(spec) else spec)
+            spec = None
         settings = api.settings_of(spec or {"name": "any", "recipe": "function"}, overrides)
         chosen = target(settings.tracking, settings.store_location)
     if chosen.uri.startswith(("http", "databricks")):

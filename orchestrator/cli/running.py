@@ -39,7 +39,9 @@ def run(
         note("Interrupted. The same command continues.")
     elif results.best and not json:
         folder = path_argument(results.store.address)
-        note(f"Next: sweep results {folder}" + f", or sweep ui {folder}" * loaded.settings.tracking.enabled)
+        commands = [f"results {folder}", f"report {folder} --to report.html"]
+        commands += [f"ui {folder}"] * loaded.settings.tracking.enabled
+        note("\n".join(["Next:", *(f"  sweep {command}" for command in commands)]))
     raise typer.Exit(outcome.status)
 
 

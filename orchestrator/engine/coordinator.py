@@ -75,7 +75,12 @@ class Coordinator:
 
     def begin(self, work: Work, slot: int, facts: dict[str, Any]) -> Attempt:
         record, config = work.entry.record, work.spec.config
-        start = {"reports": work.reports, "resumed": work.source is not None, "change": work.change, "slot": slot}
+        start: Event = {
+            "reports": work.reports,
+            "resumed": work.source is not None,
+            "change": work.change,
+            "slot": slot,
+        }
         start |= {"device": facts["description"], "precision": config.precision(facts["device"], facts["bf16"])}
         for name in [x.name for x in record.checkpoints.values() if x.reports > work.reports or not work.source]:
             self.journal.drop(record.id, name)
@@ -87,7 +92,7 @@ class Coordinator:
             seed=work.spec.seed,
             start=record.starts,
             source=work.source and (work.source[0], work.source[1].name),
-            step=record.reports[-1].step if record.reports else 0,
+            step=work.change["step"] if work.change else record.reports[-1].step if record.reports else 0,
             reports=len(record.reports),
             objectives=self.metrics,
             judged=self.spec.settings.scheduler.name != "none" and not work.entry.repeat,
@@ -218,8 +223,9 @@ class Coordinator:
             self._warned.add(message)
             self.observer.warn(message)
 
-    def tidy(self, entry: Entry) -> None:
-        for record, name in list(self.retention.surplus(entry)):
+    def tidy(self, *changed: Entry) -> None:
+        """Drop the checkpoints that are no longer needed."""
+        for record, name in list(self.retention.surplus(changed)):
             self.journal.drop(record.id, name)
 
     def stop(self, attempt: Attempt, ending: Ending, patient: bool = True) -> None:

@@ -52,7 +52,9 @@ class Driver:
         self._tuners: list[threading.Thread] = []
         self._garbage: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._shipper = Shipper(SharedCache(self.store.files))
-        self._kinds = {(x.record.device, x.record.precision) for x in self.planner.entries.values() if x.record.device}
+        self._kinds: set[tuple[str | None, ...]] = {
+            (x.record.device, x.record.precision) for x in self.planner.entries.values() if x.record.device
+        }
         self._best: float | None = None
 
     def run(self) -> float:

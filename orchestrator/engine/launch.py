@@ -5,31 +5,23 @@ import math
 import os
 import sys
 import time
-import uuid
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-from orchestrator.engine import provenance
 from orchestrator.engine.coordinator import Coordinator
 from orchestrator.engine.embedded import LOOPBACK_ENV, EmbeddedCluster
 from orchestrator.engine.observer import Observer
+from orchestrator.engine.opening import open_run
 from orchestrator.engine.pins import pin_hub_names
 from orchestrator.engine.signals import Interrupts
 from orchestrator.errors import SpecError, StoreError
-from orchestrator.history import Record
 from orchestrator.results.view import Results, from_history
 from orchestrator.search.planner import Planner, Work
-from orchestrator.search.survey import is_done
-from orchestrator.spec import writing
 from orchestrator.spec.settings import inside_job
 from orchestrator.spec.sweep import Spec
-from orchestrator.store.digests import Digests
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.tracker import Tracker
-from orchestrator.usercode import import_root
 
 RAY_ENV = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints its tables whatever the verbosity
@@ -68,7 +60,7 @@ def run(spec: Spec, observer: Observer, address: str | None = None, dashboard: b
     with contextlib.closing(Journal(store, observer.say)) as journal, Interrupts() as interrupts:
         planner = Planner(spec, journal.history, journal.emit, observer.warn)
         coordinator = Coordinator(spec, journal, planner, observer)
-        first = _open(spec, journal, coordinator)
+        first = open_run(coordinator)
         tracker = Tracker(settings.tracking, store, observer.warn)
         slot_seconds = 0.0
         try:
@@ -85,66 +77,6 @@ def run(spec: Spec, observer: Observer, address: str | None = None, dashboard: b
         results = from_history(store, journal.history)
     share = min(coordinator.trial_seconds / slot_seconds, 1) if slot_seconds else None
     return Outcome(results, coordinator.failure, interrupts.number, share)
-
-
-def _open(spec: Spec, journal: Journal, coordinator: Coordinator) -> Work | None:
-    """Take up the stored trials, and give the first work. A rerun that changes nothing writes nothing."""
-    history, planner, observer = journal.history, coordinator.planner, coordinator.observer
-    trials = [x for found in planner.found for x in (found.trial, *found.repeats) if x.id in history.trials]
-    run = {"spec": writing.merged(spec.document), "objective": [x.model_dump() for x in planner.objectives]}
-    run |= {"seeds": spec.seeds, "total": spec.total}
-    earlier = history.runs[-1] if history.runs else {}
-    same = all(earlier.get(key) == value for key, value in run.items()) and set(earlier["members"]) == {
-        x.id for x in trials
-    }
-    opened = False
-
-    def emit(record: Record | None) -> None:
-        nonlocal opened
-        if not opened:
-            opened = True
-            uid = history.runs[0]["uid"] if history.runs else uuid.uuid4().hex
-            facts = {"uid": uid, "time": time.time(), "members": [x.id for x in trials], **provenance.collect(spec)}
-            journal.emit({"kind": "run", **run, **facts})
-        if record:
-            journal.emit(record)
-
-    planner.emit = emit
-    if not same:
-        emit(None)
-    records = [history.trials[trial.id] for trial in trials]
-    counts = Counter(
-        "reused" if is_done(x, spec.settings) else "retried" if x.state == "failed" else "continued" for x in records
-    )
-    planner.restore()
-    observer.watch(planner)
-    if first := planner.next():
-        emit(None)
-        _warn_of_changed_modules(planner, observer)
-    counts["new"] = max(spec.total - len(records), 0) if first else 0
-    tally = ", ".join(f"{counts[word]:,} {word}" for word in ("reused", "continued", "retried", "new"))
-    observer.say(f"Sweep {spec.settings.name}: {tally}." + " Nothing to run." * (first is None))
-    for entry in list(planner.entries.values()):
-        if entry.record.checkpoints:
-            coordinator.retention.holders[entry.record.id] = entry
-    for entry in list(coordinator.retention.holders.values())[:1]:
-        coordinator.tidy(entry)
-    journal.flush()
-    return first
-
-
-def _warn_of_changed_modules(planner: Planner, observer: Observer) -> None:
-    digests, changed = Digests(), set()
-    for entry in planner.entries.values():
-        for name, content in entry.record.modules.items():
-            path = str(import_root(Path(entry.spec.inputs["function"].location)) / name)
-            if not os.path.isfile(path) or digests.of(path) != content:
-                changed.add(name)
-    if changed:
-        observer.warn(
-            f"{', '.join(sorted(changed))} changed since earlier trials imported it, and those are reused. "
-            "List it under `code` to make it count in the ids, or use `sweep reset`."
-        )
 
 
 def _drive(
@@ -182,6 +114,7 @@ def _drive(
 
 def _close(journal: Journal, coordinator: Coordinator, slot_seconds: float, interrupts: Interrupts) -> None:
     try:
+        coordinator.tidy()
         if journal.history.runs and "end" not in journal.history.runs[-1]:
             left = journal.history.counts["paused"] + journal.history.counts["pending"]
             stopped = interrupts.count or (left and not coordinator.planner.on_target)

@@ -37,7 +37,7 @@ class TrialOutput:
 class Tee:
     """Stands in for sys.stdout or sys.stderr."""
 
-    def __init__(self, stream: IO[str], output: TrialOutput) -> None:
+    def __init__(self, stream: Any, output: TrialOutput) -> None:
         self._stream, self._output, self._held = stream, output, ""
 
     def write(self, text: str) -> int:

@@ -15,12 +15,14 @@ from orchestrator.values import within
 
 def _commit(name: HubName) -> str:
     import huggingface_hub as hub
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.utils import disable_progress_bars
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    hub.utils.disable_progress_bars()
+    disable_progress_bars()
     if name.kind == "dataset":
         return str(hub.dataset_info(name.name, revision=name.revision, timeout=20).sha)
-    with contextlib.suppress(hub.errors.RemoteEntryNotFoundError):
+    with contextlib.suppress(RemoteEntryNotFoundError):
         return Path(hub.hf_hub_download(name.name, "config.json", revision=name.revision)).parent.name
     return Path(hub.hf_hub_download(name.name, "tokenizer_config.json", revision=name.revision)).parent.name
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,10 +91,10 @@ class Planner:
                 self._examples.append(planned.first)
             lane = self._lanes.index(planned.first.resources)
             if scope == "cell" or not arenas:
-                size = planned.size if scope == "cell" else sum(cell.size for cell in spec.cells)
-                arenas.append(
-                    _Arena(scheduler_class(options.name)(options, self.settings.search.seed, end, size), lane)
-                )
+                rivals = [planned] if scope == "cell" else spec.cells
+                size, cells = sum(x.size for x in rivals), [x.cell for x in rivals]
+                scheduler = scheduler_class(options.name)(options, self.settings.search.seed, end, size, cells)
+                arenas.append(_Arena(scheduler, lane))
             sampler = (
                 Sampler(planned.cell, self.settings.search, len(self.objectives)) if planned.cell.searched else None
             )
@@ -129,14 +129,14 @@ class Planner:
             while not self.ready:
                 while arena.open and not arena.open[0].left:
                     arena.open.popleft()
-                move = arena.scheduler.pick(bool(arena.open) and self._room() > 0)
+                move = arena.scheduler.pick(arena.open[0].planned.cell if arena.open and self._room() > 0 else None)
                 if move is None:
                     break
                 arena.turns += 1
                 if move.entry:
                     self._queue(move.entry, wait=False)
                     return self._work(move)
-                self._start_new(arena)
+                self._start_new(arena, move.points)
             if self.ready:
                 break
         return None
@@ -149,16 +149,16 @@ class Planner:
         each = 1 if self.settings.seeds.top else len(self.spec.seeds) or 1
         return limit - max(len(self.entries), each * len(self.groups))
 
-    def _start_new(self, arena: _Arena) -> None:
+    def _start_new(self, arena: _Arena, preferred: Sequence[Point]) -> None:
         cell = arena.open[0]
-        if candidate := self._draw(cell):
+        if candidate := self._draw(cell, preferred):
             self._admit(candidate)
         else:
             self._count(cell, cell.left)
         if cell.left and len(arena.open) > 1 and arena.open[-1].lane == cell.lane:
             arena.open.rotate(-1)
 
-    def _draw(self, cell: _CellState) -> Candidate | None:
+    def _draw(self, cell: _CellState, preferred: Sequence[Point]) -> Candidate | None:
         planned, sampler = cell.planned, cell.sampler
         if sampler is None:
             return None if planned.first.group in self.groups else Candidate(cell.number, {}, planned.first)
@@ -170,7 +170,8 @@ class Planner:
                 chosen.append(Candidate(cell.number, point, trial, cell.count))
             return bool(chosen)
 
-        for source in (planned.starts, cell.arena.scheduler.propose(cell.number, planned.cell)):
+        blind = self.settings.search.sampler in ("random", "sobol")  # chosen so that results steer nothing
+        for source in (planned.starts, () if blind else preferred):
             if any(sampler.offer(point, accept) for point in source):
                 return chosen[0]
         return chosen[0] if sampler.ask(accept) is not None else None
@@ -201,7 +202,12 @@ class Planner:
 
     def _enter(self, cell: _CellState, point: Point, trial: TrialSpec, place: int, repeat: bool) -> Entry:
         stored = self.history.trials.get(trial.id)
-        if stored is None or stored.params != trial.params or trial.id not in self.history.runs[-1]["members"]:
+        if (
+            stored is None
+            or stored.config != trial.shown()
+            or stored.params != trial.params
+            or trial.id not in self.history.runs[-1]["members"]
+        ):
             self.emit(describe(trial, place))
         record = self.history.trials[trial.id]
         entry = Entry(record, trial, cell.number, cell.planned.cell, point, self.objectives[0], repeat)

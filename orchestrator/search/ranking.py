@@ -45,7 +45,7 @@ class Standing:
 
 def standing(trial: TrialRecord, objectives: Sequence[Objective]) -> Standing:
     report = scoring_report((report for report in trial.reports if report.settled), objectives)
-    return Standing(trial, report, report and losses(report, objectives))
+    return Standing(trial, report, losses(report, objectives) if report else None)
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """Which checkpoints are worth writing, and which can go."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from orchestrator.history import ENDED, TRIAL_TIME, TrialRecord
 from orchestrator.search import ranking
@@ -31,17 +31,17 @@ class Retention:
         beats_the_kept = self._bar is None or values <= self._bar
         return beats_the_kept and ranking.scoring_report(record.reports, self.objectives) is report
 
-    def surplus(self, changed: Entry) -> Iterator[tuple[TrialRecord, str]]:
-        """The checkpoints that can go, now that this trial has saved or changed state."""
-        self.holders[changed.record.id] = changed
+    def surplus(self, changed: Iterable[Entry]) -> Iterator[tuple[TrialRecord, str]]:
+        """The checkpoints that can go, now that these trials have saved or changed state."""
+        self.holders |= {entry.record.id: entry for entry in changed if entry.record.checkpoints}
         if self.options.keep == "all" and not self.planner.pauses:
-            entries, keepers = [self.holders.pop(changed.record.id)], {changed.record.id}
+            entries, keepers, self.holders = list(self.holders.values()), set(self.holders), {}
         else:
             entries = list(self.holders.values())
-            keepers = self._keepers([entry for entry in entries if entry.record.state in ENDED])
+            keepers = self._keepers([entry for entry in entries if _over(entry)])
         for entry in entries:
             record = entry.record
-            needed = self._needed(record, record.id in keepers or record.state not in ENDED)
+            needed = self._needed(entry, record.id in keepers or not _over(entry))
             needed |= self.planner.scheduler(entry).held(entry)
             yield from ((record, name) for name in list(record.checkpoints) if name not in needed)
             if not needed:
@@ -77,12 +77,18 @@ class Retention:
         names = [report.weights for report in reports if report.weights]
         return set(names[-1:] if self.options.save == "last" else names)
 
-    def _needed(self, record: TrialRecord, keeps_weights: bool) -> set[str]:
+    def _needed(self, entry: Entry, keeps_weights: bool) -> set[str]:
+        record = entry.record
         needed = self._weights(record, None) if keeps_weights else set()
         point = record.resume_point
-        reopens = record.state not in ENDED or record.reason == TRIAL_TIME
+        reopens = not _over(entry) or record.reason == TRIAL_TIME
         if point and (reopens or (record.lineage and record.state == "completed" and keeps_weights)):
             needed.add(point.name)
         if point and reopens:  # a resume forgets later reports, and the best before them counts again
             needed |= self._weights(record, point.reports)
         return needed
+
+
+def _over(entry: Entry) -> bool:
+    """It has ended, and has not been reopened."""
+    return entry.record.state in ENDED and not entry.out

@@ -106,7 +106,9 @@ class Sampler:
             case "cmaes":
                 return samplers.CmaEsSampler(seed=seed, warn_independent_sampling=False)
             case "nsga2":
-                return samplers.NSGAIISampler(seed=seed, population_size=max(4, min(24, self.search.trials // 4)))
+                # Its defaults suit thousands of trials, and would redraw half of a point with two dimensions.
+                size, mutation = max(4, min(24, self.search.trials // 5)), 1 / max(len(self.cell.dimensions()), 5)
+                return samplers.NSGAIISampler(seed=seed, population_size=size, mutation_prob=mutation)
         return samplers.RandomSampler(seed=seed)
 
     def _suggest(self, attempt: int) -> tuple["optuna.Trial", Point]:

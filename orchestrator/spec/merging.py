@@ -14,12 +14,13 @@ from orchestrator.spec import reading
 from orchestrator.spec.axes import Setting, Space, Variants
 from orchestrator.spec.forms import SpaceReader, check_key, is_distribution
 from orchestrator.spec.reading import Node, Origin
+from orchestrator.spec.space import walk
 from orchestrator.values import as_text, within
 
 MAX_FILES = 100
 # A layer that gives one of these keys replaces the whole section. One that gives only an option amends it.
 HEADS = {"objective": ("objective.minimize", "objective.maximize"), "scheduler": ("scheduler.name",)}
-SHORTHANDS = {"scheduler": "scheduler.name"}
+SHORTHANDS = {"scheduler": "scheduler.name", "arguments": "arguments.style"}
 
 Source = str | Path | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -37,6 +38,7 @@ class Document:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     broken: set[str] = field(default_factory=set)
+    ever_varied: set[str] = field(default_factory=set)  # also the keys of variants that a later layer left out
     files: set[Path] = field(default_factory=set)
 
     def add(self, root: Node, chain: tuple[Path, ...] = (), inherited: bool = False) -> None:
@@ -135,6 +137,7 @@ class Document:
         layer = SpaceReader(self.problems, self.warnings, self.broken).read(iter(named))
         inherited = {key: axis for key, axis in self.space.items() if layer.keys().isdisjoint(parents(key))}
         self.space = {key: axis for key, axis in {**inherited, **layer}.items() if axis is not None}
+        self.ever_varied.update(key for path, key, _ in walk(self.space) if path)
 
 
 def parents(key: str) -> Iterator[str]:

@@ -99,8 +99,8 @@ def _from_environment(text: str) -> Any:
 class Resolver:
     """`hidden` gathers the keys whose values came from the environment, and `secrets` those values."""
 
-    def __init__(self, settings: Mapping[str, Setting], defaults: Mapping[str, Any], environment: bool = True) -> None:
-        self.settings, self.defaults, self.environment = settings, defaults, environment
+    def __init__(self, settings: Mapping[str, Setting], defaults: Mapping[str, Any]) -> None:
+        self.settings, self.defaults = settings, defaults
         self.hidden: set[str] = set()
         self.secrets: dict[str, str] = {}
         self._done: dict[str, Any] = {}
@@ -214,6 +214,4 @@ class Resolver:
             return _from_environment(os.environ[name])
         if comma:
             return scalar(default.strip()) if _unquote(default) == default.strip() else _unquote(default)
-        if not self.environment:
-            return f"${{env:{name}}}"
         raise Unresolved(f"the environment variable {name} is not set. Set it, or write ${{env:{name},default}}.")

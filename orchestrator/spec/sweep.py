@@ -7,6 +7,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from orchestrator import recipes
@@ -21,7 +22,7 @@ from orchestrator.spec.settings import Objective, Settings
 from orchestrator.spec.space import Cell, Point, at_random, count_cells, expand, walk
 from orchestrator.spec.trials import TrialBuilder, TrialSpec, is_steering
 from orchestrator.spec.validation import Context, validate
-from orchestrator.values import digest, flatten, is_number, nest, plain, within
+from orchestrator.values import digest, is_number, plain, within
 
 DRAWS_FOR_WHERE = 2000
 DRAWS_FOR_PROBE = 20
@@ -43,18 +44,17 @@ class Spec:
     settings: Settings
     document: Document
     builder: TrialBuilder
-    hidden: dict[str, Any]
     secrets: dict[str, str]
     seeds: list[int] = field(default_factory=list)
     cells: list[PlannedCell] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     blockers: list[Problem] = field(default_factory=list)  # a plan warns of these, and a run refuses them
 
-    @property
+    @cached_property
     def searched(self) -> bool:
         return any(planned.cell.searched for planned in self.cells)
 
-    @property
+    @cached_property
     def total(self) -> int:
         configurations = sum(planned.size for planned in self.cells)
         repeated = min(self.settings.seeds.top or configurations, configurations)
@@ -69,17 +69,13 @@ class Spec:
             salt = digest([steering, [(path, key, str(axis)) for path, key, axis in walk(self.document.space)], place])
         return self.builder.build(cell.fill(point), self.seeds[0] if seed is None and self.seeds else seed, salt)
 
-    def shown_settings(self) -> dict[str, Any]:
-        flat = flatten(self.settings.model_dump(by_alias=True))
-        return nest({key: value for key, value in flat.items() if not within(key, self.hidden)} | self.hidden)
 
-
-def read_settings(document: Document, environment: bool = True) -> tuple[Settings | None, Resolver]:
+def read_settings(document: Document) -> tuple[Settings | None, Resolver]:
     """The steering keys alone, which is all that is needed to find a sweep in its store."""
     written = dict(document.settings)
     if document.stem and "name" not in written:
         written["name"] = Setting(document.stem, document.origin)
-    resolver = Resolver(written, {}, environment)
+    resolver = Resolver(written, {})
     values, broken = {}, set(document.broken)
     for key in filter(is_steering, written):
         try:
@@ -92,6 +88,9 @@ def read_settings(document: Document, environment: bool = True) -> tuple[Setting
         and "objective" not in values
     ):
         values |= _default_objective(values, resolver)
+    for key in resolver.hidden:
+        if key.startswith("tracking.tags."):  # tags are published, so they keep the reference
+            values[key] = written[key].value
     known = [key for key, _ in keys_of(Settings)] + [f"objective.{name}" for name in Objective.model_fields]
     context = Context(written, document.origin, known, resolver.hidden, broken=broken)
     return validate(Settings, values, context, document.problems), resolver
@@ -118,8 +117,7 @@ def from_document(document: Document) -> Spec:
         settings = Settings(name="unnamed", recipe=recipe.value)  # to go on and find the other mistakes
     config = recipes.load(settings.recipe)
     document.space = _usable(document.space, document, config)
-    hidden = {key: plain(resolver.settings[key].value) for key in resolver.hidden if is_steering(key)}
-    spec = Spec(settings, document, TrialBuilder(document, config, settings.name), hidden, resolver.secrets)
+    spec = Spec(settings, document, TrialBuilder(document, config, settings.name), resolver.secrets)
     _Checker(spec).run()
     if document.problems:
         raise _refusal(document.problems)

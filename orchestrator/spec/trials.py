@@ -124,7 +124,7 @@ class TrialBuilder:
         try:
             result = resolver.calculate(parse(condition.value))
         except Unresolved as error:
-            if error.key in self.axes or error.key in self.document.broken:
+            if error.key in self.document.ever_varied or error.key in self.document.broken:
                 return True  # the condition is about another variant's key
             raise SpecError(f"where: {error}", condition.origin) from None
         if not isinstance(result, bool):

@@ -47,7 +47,11 @@ class Train(Section):
     duration: Length = key("1 epoch", "The length of the run and of the schedule. Zero only evaluates.")
     hard_stop: Duration | None = key(None, "End here, successfully, without changing the schedule.")
     batch_size: PositiveInt = key(32, "Examples for each optimizer step, over all workers.")
-    micro_batch_size: PositiveInt | None = key(None, "Examples for each worker and pass. By default its whole share.")
+    micro_batch_size: PositiveInt | None = key(
+        None,
+        "Examples for each worker and pass. "
+        "By default its whole share, or under `pipeline` up to four passes for each worker.",
+    )
     shuffle: bool = key(True, "Reshuffle in every epoch.")
     drop_last: bool = key(True, "Drop an epoch's short last batch.")
     loader_workers: NonNegativeInt = key(0, "Processes that load data for each worker.")

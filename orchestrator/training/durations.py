@@ -1,5 +1,6 @@
 """Lengths of training, in steps, epochs, tokens or as a share of the run."""
 
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 EXAMPLES = "500 steps, 2 epochs or 10M tokens"
 
 
+@functools.lru_cache(maxsize=1024)
 def parse(text: str) -> tuple[Fraction, str]:
     """The amount and its unit: step, epoch, token or %."""
     match = PATTERN.fullmatch(text.strip()) if len(text) < 40 else None

@@ -19,6 +19,7 @@ from orchestrator.trial import Action, Brief, Trial, TrialStopped
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     ["orchestrator.recipes.gpt.run", "orchestrator.recipes.classify.run", "transformers.modeling_layers", __name__]
+    + ["orchestrator.recipes.chat.run", "orchestrator.training.pipeline.strategy", "peft"]
 )
 
 

@@ -45,7 +45,7 @@ def run(config: Config, trial: Trial) -> None:
 
 def _exchange(trial: Trial, *numbers: int) -> list[list[int]]:
     """Each rank's numbers, once all have come here."""
-    return trial._ranks.agree(HEARTBEAT, numbers)
+    return trial.ranks.agree(HEARTBEAT, numbers)
 
 
 class Follower:
@@ -124,7 +124,7 @@ class Follower:
         """Every rank raises the same error, so that the group stays warm."""
         if unsaved:  # for the retry
             self.trial.heartbeat(self.step, self.save, due=True)
-        cause = self.trial._ranks.share(self.process.failure() if self.trial.rank == rank else "")[rank]
+        cause = self.trial.ranks.share(self.process.failure() if self.trial.rank == rank else "")[rank]
         return TrialError(f"The script{f' of rank {rank}' * (self.trial.world_size > 1)} {cause}")
 
     def require_report(self) -> None:
@@ -136,5 +136,5 @@ class Follower:
             if seen:
                 message += f"It reported: {', '.join(sorted(seen)[:50])}.{nearest(metric, seen)} "
             message += f"Print a line such as `{metric}=0.3`. {self.process.last_lines()}"
-        if message := self.trial._ranks.share(message)[0]:
+        if message := self.trial.ranks.share(message)[0]:
             raise TrialError(message)

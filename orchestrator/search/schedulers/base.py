@@ -2,7 +2,6 @@
 
 import bisect
 import enum
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from orchestrator.history import SCHEDULER, Checkpoint, TrialRecord
@@ -66,7 +65,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Move:
-    """Continue `entry`, or start a new trial when there is none. PBT names a donor and the points to try."""
+    """Continue `entry`, or start a new trial when there is none. `points` are to be tried first, in order."""
 
     entry: Entry | None = None
     donor: tuple[Entry, Checkpoint] | None = None
@@ -76,9 +75,9 @@ class Move:
 class Scheduler:
     pauses = False
 
-    def __init__(self, options: settings.Scheduler, seed: int, end: float | None, size: int) -> None:
+    def __init__(self, options: settings.Scheduler, seed: int, end: float | None, size: int, cells: list[Cell]) -> None:
         """`end` is the progress of a whole run, where that is known. `size` is how many trials will compete."""
-        self.options, self.seed, self.size = options, seed, size
+        self.options, self.seed, self.size, self.cells = options, seed, size, cells
         self.known_end, self.end = end is not None, end
         self.first: float | None = None  # the progress of a first report
         self.entries: list[Entry] = []
@@ -103,17 +102,16 @@ class Scheduler:
     def judge(self, entry: Entry) -> Verdict:
         return Verdict.CONTINUE
 
-    def pick(self, can_start: bool) -> Move | None:
-        """What a free slot should do. None leaves it free until something changes."""
-        return Move() if can_start else None
+    def pick(self, opening: Cell | None) -> Move | None:
+        """What a free slot should do. `opening` is the cell that a new trial would be in, if one may start.
+
+        None leaves the slot free until something changes.
+        """
+        return Move() if opening else None
 
     def resumable(self) -> list[Entry]:
         """The paused trials that `pick` would continue if slots were free, so that groups can be started for them."""
         return []
-
-    def propose(self, cell_number: int, cell: Cell) -> Iterator[Point]:
-        """Points that it prefers to the sampler's, best first."""
-        return iter(())
 
     def give_up(self) -> list[Entry]:
         """Paused trials that are no longer worth their disk."""

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.history import Checkpoint
 from orchestrator.search.schedulers.base import SLACK, Entry, Move, Scheduler, Verdict
 from orchestrator.spec.axes import Choice, Searched
-from orchestrator.spec.space import Point, at_random
+from orchestrator.spec.space import Cell, Point, at_random
 
 RESAMPLE = 0.25
 FACTORS = (0.8, 1.25)
@@ -44,8 +44,8 @@ class PopulationTraining(Scheduler):
         count = self._arrival(entry, generation)
         return next((x for x in entry.record.checkpoints.values() if x.resumable and x.reports == count), None)
 
-    def pick(self, can_start: bool) -> Move | None:
-        if can_start:
+    def pick(self, opening: Cell | None) -> Move | None:
+        if opening:
             return Move()
         waiting = [entry for entry in self.entries if entry.waiting]
         if not waiting:

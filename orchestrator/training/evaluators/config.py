@@ -40,12 +40,14 @@ class Evaluator(Section):
             yield Finding(where, f"{where}.{needed} is required for an evaluator of type {self.type}.")
         for name in sorted(foreign & self.model_fields_set):
             yield Finding(f"{where}.{name}", f"{where}.{name} does not apply to an evaluator of type {self.type}.")
-        files = [(f"tasks.{name}", path, CHOICE_COLUMNS) for name, path in self.tasks.items()]
+        files: list[tuple[str, str, tuple[str, ...]]] = [
+            (f"tasks.{name}", path, CHOICE_COLUMNS) for name, path in self.tasks.items()
+        ]
         files += [
             (f"sources.{x}", path, ("text",))
             for x, path in self.sources.items()
             if tables.suffix(path) in tables.SUFFIXES
-        ]  # type: ignore[misc]
+        ]
         for name, path, columns in files:
             for error in tables.missing_columns(path, columns):
                 yield Finding(f"{where}.{name}", f"{where}.{name}: {error}")

@@ -1,0 +1,242 @@
+"""`scheduler: auto`: two ways of spending compute, and a measure of which to trust.
+
+Screening starts many trials, pauses each at a rung, and promotes the best third. That is cheap, but
+believes early ranks. Following ignores them: it takes the trial, paused or new, that a model of the
+settled results alone likes best, and runs it for as long as its own curve could still win. The less
+early ranks agree with settled ones, the more of the compute goes to following.
+"""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy
+
+from orchestrator.search import surrogate
+from orchestrator.search.schedulers.base import SLACK, Entry, Move, Scheduler, Verdict
+from orchestrator.spec.space import Cell, Point
+
+REDUCTION = 3
+FOLLOW_SHARE = (0.1, 0.7)  # of the compute, under full agreement and under none
+BUDGET = 0.4  # of an unscheduled sweep's compute, after which following starts no more
+RESERVE = 0.3  # of the new trials are held back for following
+MOST_PAUSED = 64  # each holds one checkpoint
+MODELLED = 96  # trials, which bounds the time that a decision takes
+CANDIDATES = 128
+SCREEN_AFTER, FOLLOW_AFTER = 8, 3  # results that each model needs
+BLIND_SHARE = 0.3  # of screened trials are drawn at random
+CURIOSITY = 0.5  # deviations by which screening favours what it does not know
+LEAST_RUN = 0.2  # of a run, before its own curve is believed
+LEADERS = 3  # settled trials by whose early places the agreement is measured
+UPSET = (0.25, 0.6)  # an early place in the first quarter is none, and one behind 60% of the field a whole one
+
+
+class Auto(Scheduler):
+    pauses = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.followed: dict[Entry, float] = {}  # to the progress at which it was taken up
+        self._following = False  # whether the next new trial is one
+        self._encoder = surrogate.Encoder(self.cells)
+        self._rows: dict[Entry, Any] = {}
+        self._settings: Any = None
+        self._fitted = 0
+
+    def add(self, entry: Entry) -> None:
+        super().add(entry)
+        self._rows[entry] = self._encoder.rows(entry.cell, [entry.point])[0]
+        if self._following:
+            self.followed[entry], self._following = 0.0, False
+
+    # What is known
+
+    def _rungs(self) -> list[float]:
+        """One close to the end would save too little."""
+        rungs, rung = [], self.first
+        limit = self.end / 1.5 if self.end else max((entry.reached for entry in self.entries), default=0)
+        while rung and rung * SLACK <= limit:
+            rungs.append(rung)
+            rung *= REDUCTION
+        return rungs
+
+    def _loss(self, entry: Entry) -> float:
+        return entry.scores[-1] if entry.scores and entry.record.state != "diverged" else math.inf
+
+    def _known(self) -> list[Entry]:
+        return [x for x in self.entries if x.record.state == "diverged" or (x.scores and x.record.state != "failed")]
+
+    def _hopeless(self, entry: Entry, best: float) -> bool:
+        """Even at its recent pace, which curves rarely keep up, it would not catch the best."""
+        if not self.end or len(entry.scores) < 4 or entry.reached < LEAST_RUN * self.end * SLACK:
+            return False
+        back = len(entry.scores) - 1 - max(2, len(entry.scores) // 3)
+        span = entry.reached - entry.progress[back]
+        pace = (entry.scores[back] - entry.scores[-1]) / span if span > 0 else math.inf
+        return entry.scores[-1] - max(pace, 0) * max(self.end - entry.reached, span) > best
+
+    def _settled(self, known: Sequence[Entry]) -> list[Entry]:
+        best = min(map(self._loss, known), default=math.inf)
+        return [x for x in known if x.record.state in ("completed", "diverged") or self._hopeless(x, best)]
+
+    def agreement(self) -> float:
+        """From 0 to 1: how well the best settled trials already stood at the first rungs."""
+        settled = sorted((x for x in self._settled(self._known()) if self._loss(x) < math.inf), key=self._loss)
+        upsets = 0.0
+        fields = {
+            rung: [score for x in self.entries if (score := x.at(rung)) is not None] for rung in self._rungs()[:2]
+        }
+        for entry in settled[:LEADERS]:
+            own = {rung: score for rung in fields if (score := entry.at(rung)) is not None}
+            place = max(
+                (sum(x < score for x in fields[rung]) / len(fields[rung]) for rung, score in own.items()), default=0
+            )
+            upsets += min(max((place - UPSET[0]) / (UPSET[1] - UPSET[0]), 0), 1)
+        return 1 - upsets / LEADERS
+
+    def _spent(self) -> tuple[float, float]:
+        """In all, and on following. A trial that has started will at least reach its first report."""
+        following = sum(max(entry.reached - start, self.first or 0) for entry, start in self.followed.items())
+        running = [entry for entry in self.followed if entry.out]
+        promised = sum(max((self.end or 0) - entry.reached, 0) for entry in running) / 2
+        return sum(max(x.reached, self.first or 0) for x in self.entries) + promised, following + promised
+
+    def _leaders(self, rung: float, lenient: bool) -> list[Entry]:
+        scores = {x: score for x in self.entries if x.record.state != "diverged" and (score := x.at(rung)) is not None}
+        count = max(len(scores) // REDUCTION, lenient)
+        return sorted(scores, key=scores.__getitem__)[:count]
+
+    # What to do
+
+    def judge(self, entry: Entry) -> Verdict:
+        aside = Verdict.PAUSE if entry.record.saves else Verdict.STOP
+        if self.finishing(entry):
+            return Verdict.CONTINUE
+        best = min(map(self._loss, self._known()))
+        if self._hopeless(entry, best):
+            return aside
+        before = entry.progress[-2] if len(entry.progress) > 1 else 0
+        crossed = [rung for rung in self._rungs() if before < rung * SLACK <= entry.reached]
+        if entry in self.followed or not crossed or entry in self._leaders(crossed[-1], not entry.record.saves):
+            return Verdict.CONTINUE
+        return aside
+
+    def _open(self) -> list[Entry]:
+        best = min(map(self._loss, self._known()), default=math.inf)
+        return [entry for entry in self.entries if entry.waiting and not self._hopeless(entry, best)]
+
+    def _promotable(self, lenient: bool) -> list[Entry]:
+        rungs, waiting = self._rungs(), set(self._open())
+        found = []
+        for rung, above in reversed(list(zip(rungs, [*rungs[1:], math.inf], strict=False))):
+            found += [x for x in self._leaders(rung, lenient) if x in waiting and x.reached < above * SLACK]
+        return found
+
+    def pick(self, opening: Cell | None) -> Move | None:
+        self._following = False
+        if not self.entries:  # one whole run tells how long a run is
+            self._following = not self.known_end
+            return Move() if opening else None
+        generator = random.Random(f"{self.seed} {len(self.entries)} {len(self.followed)}")
+        spent, following = self._spent()
+        affordable = bool(self.end) and spent < max(BUDGET * self.size, 2) * (self.end or 0)
+        low, high = FOLLOW_SHARE
+        owed = following < (high - (high - low) * self.agreement()) * spent
+        screens = opening is not None and len(self.entries) < self.size * (1 - RESERVE)
+        promotable = self._promotable(lenient=not screens)
+        with surrogate.one_thread():
+            warmed_up = len(self.entries) >= min(2 * SCREEN_AFTER, self.size * (1 - RESERVE))
+            if affordable and ((owed and warmed_up) or not (promotable or screens)):
+                if move := self._follow(opening, generator):
+                    return move
+            if promotable:
+                return Move(promotable[0])
+            if opening:
+                return Move(points=self._screen(opening, generator))
+        return self._finish()
+
+    def _finish(self) -> Move | None:
+        """The winner is always a whole run."""
+        leader = min(self._known(), key=self._loss, default=None)
+        if leader and leader.waiting:
+            self.followed.setdefault(leader, leader.reached)
+            return Move(leader)
+        return None
+
+    def resumable(self) -> list[Entry]:
+        return self._promotable(lenient=True)
+
+    def _model(self, entries: Sequence[Entry], running: Sequence[Entry]) -> surrogate.Process:
+        rows, targets = self._data(entries)
+        known = self._known()
+        if self._settings is None or len(known) > 1.2 * self._fitted:
+            start = surrogate.prior_settings(rows.shape[1]) if self._settings is None else self._settings
+            self._settings, self._fitted = surrogate.fit_settings(*self._data(known), start), len(known)
+        settings = self._settings
+        if len(entries) < len(known):  # what matters early is a hint of what matters late, and no more
+            settings = (settings + surrogate.prior_settings(rows.shape[1])) / 2
+        return surrogate.Process(rows, targets, settings, numpy.array([self._rows[x] for x in running[-MODELLED:]]))
+
+    def _data(self, entries: Sequence[Entry]) -> tuple[Any, Any]:
+        if len(entries) > MODELLED:
+            order = sorted(entries, key=self._loss)
+            rest = order[MODELLED // 2 :]
+            entries = order[: MODELLED // 2] + rest[:: math.ceil(len(rest) / (MODELLED // 2))]
+        return numpy.array([self._rows[x] for x in entries]), surrogate.normal_scores([self._loss(x) for x in entries])
+
+    def _ranked(
+        self, gain: Callable[[Any], Any], cell: Cell, among: Sequence[Entry], generator: random.Random
+    ) -> list[tuple[float, Point]]:
+        leaders = [x.point for x in sorted((x for x in among if x.cell is cell), key=self._loss)[:5]]
+        tried = {tuple(x.point.items()) for x in self.entries if x.cell is cell}
+        points = [
+            x for x in surrogate.candidates(cell, leaders, generator, CANDIDATES) if tuple(x.items()) not in tried
+        ]
+        gains = gain(self._encoder.rows(cell, points)) if points else []
+        return sorted(zip(gains, points, strict=True), key=lambda item: -item[0])
+
+    def _screen(self, cell: Cell, generator: random.Random) -> tuple[Point, ...]:
+        known = self._known()
+        if not cell.searched:
+            return ()
+        if len(known) < SCREEN_AFTER or generator.random() < BLIND_SHARE:
+            return tuple(surrogate.candidates(cell, [], generator, 20))
+        model = self._model(known, [x for x in self.entries if x.out and not x.scores])
+        return tuple(
+            point for _, point in self._ranked(lambda rows: model.hope(rows, CURIOSITY), cell, known, generator)
+        )
+
+    def _follow(self, opening: Cell | None, generator: random.Random) -> Move | None:
+        settled, waiting = self._settled(self._known()), self._open()
+        entry: Entry | None = None
+        points: tuple[Point, ...] = ()
+        if len(settled) < FOLLOW_AFTER:  # too little to model, so try the early leader and then others
+            waiting.sort(key=self._loss)
+            entry = waiting[min(len(settled) * len(waiting) // 6, len(waiting) - 1)] if waiting else None
+        else:
+            model = self._model(settled, [x for x in self.followed if x.out])
+            gains = model.improvement(numpy.array([self._rows[x] for x in waiting])) if waiting else numpy.zeros(0)
+            new = self._ranked(model.improvement, opening, settled, generator) if opening and opening.searched else []
+            if len(gains) and (not new or gains.max() >= new[0][0]):
+                entry = waiting[int(gains.argmax())]
+            points = tuple(point for _, point in new)
+        if entry:
+            self.followed[entry] = entry.reached
+            return Move(entry)
+        self._following = opening is not None
+        return Move(points=points) if opening else None
+
+    def give_up(self) -> list[Entry]:
+        waiting = [entry for entry in self.entries if entry.waiting]
+        if len(waiting) <= MOST_PAUSED:
+            return []
+        hopeful, settled = set(self._open()), self._settled(self._known())
+        gains = dict.fromkeys(waiting, 0.0)
+        if len(settled) >= FOLLOW_AFTER:
+            with surrogate.one_thread():
+                rows = numpy.array([self._rows[entry] for entry in waiting])
+                gains = dict(zip(waiting, self._model(settled, []).improvement(rows), strict=True))
+        early = set(sorted(waiting, key=self._loss)[: MOST_PAUSED // 4])
+        waiting.sort(key=lambda x: (x in hopeful, x in early, gains[x], -self._loss(x)))
+        return waiting[: len(waiting) - MOST_PAUSED * 7 // 8]

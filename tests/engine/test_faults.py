@@ -1,0 +1,194 @@
+"""Each fault gives the right state and a clear message, and the other trials go on."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from benchmarks import kills
+from tests.support.servers import wait_for
+
+# Runs until the file `release` exists, and notes the step at which each of its stretches began.
+ENDLESS = """
+import os, time
+
+def main(params, trial):
+    step = int((trial.checkpoint / "step").read_text()) if trial.checkpoint else 0
+    def save(folder):
+        (folder / "step").write_text(str(step))
+    if params["x"] == 0:
+        return 5
+    if trial.rank == 0:
+        print(trial.id, step, file=open("starts", "a"), flush=True)
+    while not os.path.exists("release"):
+        step += 1
+        trial.heartbeat(step, save, due=False)
+        if step % 10 == 5:
+            trial.report({"loss": 1}, step)
+            print(step, file=open("progress", "a"), flush=True)
+        time.sleep(0.02)
+    return {"loss": 0, "steps": step}
+"""
+
+
+def test_faults_of_one_worker(project):
+    project.function(
+        """
+        import os, sys, time, torch
+
+        def main(params, trial):
+            fault = params["fault"]
+            if fault == "killed once":
+                trial.report({"loss": 2 - bool(trial.checkpoint)}, save=lambda folder: None)
+            if fault == "always killed" or (fault == "killed once" and not trial.checkpoint):
+                os.kill(os.getpid(), 9)
+            if fault == "memory":
+                torch.empty(2**60, dtype=torch.uint8)
+            if fault == "hangs":
+                trial.report({"loss": 7})
+                time.sleep(0 if os.path.exists("release") else 600)
+            if fault == "infinite":
+                trial.report({"loss": float("inf")})
+                open("went on", "w").close()
+            if fault == "misnamed":
+                trial.report({"los": 1, "accuracy": 1})
+                open("went on", "w").close()
+            if fault == "exits":
+                sys.exit(3)
+            return None if fault == "silent" else 9
+        """,
+        space={
+            "params.fault": [
+                "hangs",
+                "killed once",
+                "always killed",
+                "none",
+                "memory",
+                "infinite",
+                "misnamed",
+                "silent",
+                "exits",
+            ]
+        },
+        limits={"retries": 1, "trial_time": "4s", "failures": 9},
+    )
+    found = project.run().by("params.fault")
+    assert {fault: (x["state"], x["score"], x["attempts"]) for fault, x in found.items()} == {
+        "none": ("completed", 9, 1),
+        "killed once": ("completed", 1, 2),
+        "always killed": ("failed", None, 2),
+        "memory": ("failed", None, 1),
+        "hangs": ("cancelled", 7, 1),
+        "infinite": ("diverged", None, 1),
+        "misnamed": ("failed", None, 1),
+        "silent": ("failed", None, 1),
+        "exits": ("failed", None, 1),
+    }
+    assert found["killed once"]["step"] == 2 and not (project.folder / "went on").exists()
+    said = {"always killed": "lost its workers 2 times", "memory": "Out of memory", "hangs": "limits.trial_time"}
+    said |= {"misnamed": "It reported: accuracy, los.", "silent": "It reported nothing", "exits": "SystemExit: 3"}
+    assert all(text in found[fault]["error"] for fault, text in said.items())
+    project.write("release", "")
+    assert project.run("space.params.fault=[hangs]").trials[0]["state"] == "cancelled"
+    assert project.run("space.params.fault=[hangs]", "limits.trial_time=1m").trials[0]["state"] == "completed"
+
+
+def test_faults_among_ranks(project):
+    project.function(
+        """
+        import os, torch, torch.distributed as dist
+
+        def main(params, trial):
+            fault = params["fault"]
+            trial.report({"loss": 1}, save=lambda folder: None)
+            if fault == "all raise" or (fault == "one raises" and trial.rank == 1):
+                raise KeyError(f"from rank {trial.rank}")
+            if fault == "one killed" and trial.rank == 1 and not trial.checkpoint:
+                os.kill(os.getpid(), 9)
+            if fault == "reports alone" and trial.rank == 0:
+                trial.report({"loss": 1})
+            dist.all_reduce(torch.ones(1))
+            if fault == "reports more" and trial.rank == 1:
+                trial.report({"loss": 1})
+        """,
+        space={"params.fault": ["reports alone", "one raises", "all raise", "one killed", "reports more", "none"]},
+        resources={"workers": 2},
+    )
+    found = project.run().by("params.fault")
+    assert {fault for fault, trial in found.items() if trial["state"] == "completed"} == {"none", "one killed"}
+    assert [found[fault]["attempts"] for fault in ("one killed", "one raises")] == [2, 1]
+    said = {"one raises": "KeyError: 'from rank 1'", "all raise": "KeyError", "reports more": "rank 1 called report"}
+    said |= {"reports alone": "rank 1 waits in a collective call"}
+    assert all(text in found[fault]["error"] for fault, text in said.items()), found
+
+
+def test_a_sweep_in_which_all_fails_gives_up_and_says_why_once(project):
+    project.function("def main(params, trial): raise ValueError('bro' + 'ken')", space={"params.x": list(range(40))})
+    finished = project.run("limits.failures=3", "limits.concurrency=1", status=1)
+    assert (finished.json["best"], len(finished.trials)) == (None, 3)
+    assert finished.err.count("ValueError: broken") == 1 and "Giving up after 3" in finished.err
+
+
+def test_a_full_disk_stops_the_sweep_with_the_ledger_intact(project):
+    disk = project.folder / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("cannot mount a small disk")
+    try:
+        source = "def main(params, trial): trial.report({'loss': params['x']}, save=lambda x: (x / 'w').write_bytes(bytes(2**20)))"
+        project.function(
+            source,
+            space={"params.x": [1, 2, 3, 4]},
+            store="disk",
+            checkpoints={"keep": "all"},
+            limits={"concurrency": 1},
+        )
+        finished = project.run(status=1)
+        assert "The disk is full" in finished.err or "No space left" in finished.err
+        assert [x["state"] for x in project.sweep("results", "sweep.yaml", "--json").trials] == ["completed"] * 2 + [
+            "paused"
+        ]
+        subprocess.run(["mount", "-o", "remount,size=9m", disk], check=True)
+        assert [(x["state"], x["attempts"]) for x in project.run().trials] == [("completed", x) for x in (1, 1, 2, 1)]
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.parametrize(("how", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("stop", 0), ("time", 0)])
+def test_an_interruption_pauses_at_a_checkpoint(project, how, status):
+    project.function(ENDLESS, space={"params.x": [0, 1, 2]}, limits={"concurrency": 1})
+    driver = project.start("run", "sweep.yaml", "--json", *["limits.time=15s"] * (how == "time"))
+    wait_for(lambda: project.lines("progress"), "a report")
+    if how == "stop":
+        assert "held by process" in project.run(status=2).err
+        assert "running" in [trial["state"] for trial in project.sweep("results", "runs/sweep", "--json").trials]
+        project.sweep("stop", "sweep.yaml")
+    elif how != "time":
+        os.killpg(driver.pid, getattr(signal, how))
+    assert [trial["state"] for trial in project.finish(driver, status).trials] == ["paused", "completed"]
+    project.write("release", "")
+    finished = project.run()
+    assert "1 reused, 1 continued, 0 retried, 1 new" in finished.err
+    assert finished.by("params.x")[1]["metrics"]["steps"] >= int(project.lines("progress")[-1])
+
+
+def test_one_trial_is_cancelled_and_a_second_interrupt_ends_at_once(project):
+    source = ENDLESS.replace("time.sleep(0.02)", "time.sleep(600 if params['x'] == 2 and step == 5 else 0.02)")
+    project.function(source, space={"params.x": [0, 1, 2]}, limits={"concurrency": 1})
+    driver = project.start("run", "sweep.yaml", "--json")
+    wait_for(lambda: project.lines("progress"), "a report")
+    project.sweep("stop", "sweep.yaml", "--trial", project.lines("starts")[0][:6])
+    wait_for(lambda: project.lines("progress").count("5") == 2, "the next trial")
+    driver.send_signal(signal.SIGINT)
+    while "interrupt again" not in (line := driver.stderr.readline()):
+        assert line
+    driver.send_signal(signal.SIGINT)
+    found = project.finish(driver, 130).by("params.x")
+    assert [(found[x]["state"], found[x]["score"]) for x in (0, 1)] == [("completed", 5), ("cancelled", 1)]
+    assert found[2]["state"] == "paused"
+
+
+def test_kills_at_random_moments_lose_and_repeat_nothing(project):
+    outcome = kills.torture(project, kills=6, seed=1)
+    assert (outcome["kills"], outcome["lost"], outcome["repeated"], outcome["different"]) == (6, 0, 0, 0)

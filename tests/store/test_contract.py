@@ -1,0 +1,172 @@
+"""What the store promises, in a folder and on a real S3 server alike."""
+
+import contextlib
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from orchestrator.errors import SpecError, StoreError
+from orchestrator.store import claim
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.digests import Digests
+from orchestrator.store.files import open_files
+from orchestrator.store.journal import Journal
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.store.workspace import Workspace
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path):
+    return SweepStore(
+        str(tmp_path / "store") if request.param == "folder" else request.getfixturevalue("s3"), "swéep 1"
+    )
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(claim, "BEAT", 0.05)
+    monkeypatch.setattr(claim, "PATIENCE", 2.0)
+
+
+def pin(name):
+    return {"kind": "pin", "name": name, "commit": "c"}
+
+
+def test_files(store, tmp_path):
+    files = store.files
+    assert (files.read("a/b"), files.list("a"), files.folders("a")) == (None, {}, set())
+    files.write("a/b", b"old")
+    files.write("a/b", b"newer")
+    (tmp_path / "source").write_bytes(b"1")
+    files.upload({"a/c/d": tmp_path / "source", "ab/e": tmp_path / "source"})
+    assert (files.read("a/b", 2), files.list("a"), files.folders("a")) == (b"wer", {"b": 5, "c/d": 1}, {"c"})
+    files.rename("a", "z/a")
+    files.download("z", tmp_path / "copy")
+    assert ((tmp_path / "copy/a/c/d").read_bytes(), files.list("a")) == (b"1", {})
+    files.delete("z/a")
+    files.delete("z/a")
+    assert files.list("") == {"ab/e": 1}
+
+
+def test_exactly_one_caller_creates(store):
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda number: store.files.create("lock", str(number).encode()), range(8)))
+    assert won.count(True) == 1 and store.files.read("lock") == str(won.index(True)).encode()
+
+
+def test_a_digest_follows_the_content(store):
+    found = []
+    for content in (b"one", b"two", b"one"):
+        store.files.write("data/file", content)
+        found.append([Digests().of(store.files.address(name)) for name in ("data", "data/file")])
+    assert found[0] == found[2] and set(found[0]).isdisjoint(found[1])
+    assert not Digests().exists(store.files.address("dat"))
+
+
+def test_the_ledger_is_read_in_order_across_drivers(store):
+    reader, seen = store.reader(), []
+    for names in ("ab", "", "c"):
+        with contextlib.closing(Journal(store)) as journal:
+            for name in names:
+                journal.emit(pin(name))
+                journal.flush()
+                seen += reader.read()
+    assert seen == list(map(pin, "abc")) and list(store.history().pins) == list("abc")
+
+
+def test_a_second_driver_is_told_who_holds_the_sweep(store, impatient):
+    with contextlib.closing(Journal(store)), pytest.raises(SpecError, match=r"held by process \d+ on "):
+        Journal(store)
+    Journal(store).close()
+
+
+def test_a_silent_driver_is_taken_over_and_writes_no_more(store, impatient, monkeypatch):
+    old = Journal(store)
+    old.emit(pin("before"))
+    old.flush()
+    old.claim._over.set()  # as if its machine had frozen
+    with contextlib.closing(Journal(store)) as new:
+        new.emit(pin("new"))
+        new.flush()
+    old.emit(pin("late"))
+    with pytest.raises(claim.ClaimLost):
+        old.flush()
+    monkeypatch.setattr(old.claim, "check", lambda: None)  # as if it had frozen between its check and its write
+    old.flush()
+    assert list(store.history().pins) == ["before", "new"]
+
+
+def test_a_newer_store_is_refused_untouched(store):
+    store.files.write("format.json", json.dumps({"version": 99}).encode())
+    for opening in (store.history, lambda: Journal(store)):
+        with pytest.raises(SpecError, match="format version 99"):
+            opening()
+    assert list(store.files.list("")) == ["format.json"]
+
+
+def test_a_reset_deletes_nothing(store):
+    with contextlib.closing(Journal(store)) as journal:
+        journal.emit(pin("kept"))
+        journal.flush()
+        store.files.write(store.checkpoint("t", "c") + "/weights", b"w")
+        aside = store.set_aside()
+    with contextlib.closing(Journal(aside)) as journal:
+        journal.emit(pin("later"))
+        journal.flush()
+    assert (store.history().pins, list(aside.history().pins)) == ({}, ["kept", "later"])
+    assert aside.files.read(aside.checkpoint("t", "c") + "/weights") == b"w"
+
+
+def test_the_ranks_folders_merge_into_one_checkpoint(store):
+    workspace, done = Workspace(store, "t", "ticket"), []
+    for rank in (1, 0):
+        staged = workspace.staging("c", rank)
+        (staged / "same").write_text(f"rank {rank}")
+        (staged / f"own-{rank}").write_text("")
+        workspace.publish("c", staged, {"same"} if rank else set(), lambda: done.append(True))
+    workspace.drain()
+    (workspace.outputs / "note").write_text("kept")
+    workspace.close()
+    later = Workspace(store, "t", "another")
+    assert {x.name: x.read_text() for x in later.checkpoint("t", "c").iterdir()} == {
+        "same": "rank 0",
+        "own-0": "",
+        "own-1": "",
+    }
+    assert (later.outputs / "note").read_text() == "kept" and len(done) == 2
+    later.close()
+
+
+def test_a_failed_build_leaves_no_cache_entry(store):
+    def build(folder):
+        (folder / "part").write_text("half of the rows")
+        raise OSError("disk full")
+
+    cache = SharedCache(store.files)
+    store.files.write(".cache/data/left-by-a-kill/part", b"half")
+    with pytest.raises(OSError, match="disk full"):
+        cache.entry("data", build)
+    assert cache.find("data") is None
+
+
+def test_one_builds_while_the_others_wait(store, tmp_path, impatient):
+    builders = []
+
+    def build(folder):
+        builders.append(threading.get_ident())
+        time.sleep(0.5)
+        (folder / "rows").write_text("all")
+
+    with ThreadPoolExecutor(3) as pool:
+        folders = list(
+            pool.map(lambda node: SharedCache(store.files, str(tmp_path / node)).entry("data", build), "abc")
+        )
+    assert len(builders) == 1 and [(folder / "rows").read_text() for folder in folders] == ["all"] * 3
+
+
+def test_a_missing_bucket_is_named(s3):
+    with pytest.raises(StoreError, match="s3://no-such-bucket/x"):
+        open_files("s3://no-such-bucket/x").list("")
