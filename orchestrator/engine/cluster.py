@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import socket
+import sys
 import uuid
 from collections.abc import Iterator
 
@@ -23,13 +24,17 @@ def connected(address: str | None) -> Iterator[None]:
     loggers = {logging.getLogger(name): logging.getLogger(name).level for name in ("ray.tune", "ray.train", "ray.air")}
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
+    # Ray prints its nodes' remarks, such as each worker's death, on standard output. They stay in its own logs.
+    remarks, ray._private.worker.print_to_stdstream = ray._private.worker.print_to_stdstream, lambda *_, **__: None
     try:
-        if address is not None:
-            _connect(address)
-        yield
+        with contextlib.redirect_stdout(sys.stderr):
+            if address is not None:
+                _connect(address)
+            yield
     finally:
         if address is not None:
             ray.shutdown()
+        ray._private.worker.print_to_stdstream = remarks
         for logger, level in loggers.items():
             logger.setLevel(level)
 

@@ -17,10 +17,8 @@ from orchestrator.store.workspace import Workspace
 from orchestrator.trial import Action, Brief, Trial, TrialStopped
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    ["orchestrator.recipes.gpt.run", "orchestrator.recipes.classify.run", "transformers.modeling_layers", __name__]
-    + ["orchestrator.recipes.chat.run", "orchestrator.training.pipeline.strategy", "peft"]
-)
+PRELOAD = ["recipes.gpt.run", "recipes.classify.run", "recipes.chat.run", "training.pipeline.strategy"]
+PROCESSES.set_forkserver_preload([*(f"orchestrator.{name}" for name in PRELOAD), "peft", __name__])
 
 
 @dataclass

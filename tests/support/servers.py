@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import shutil
 import signal
 import socket
@@ -13,11 +14,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 BUCKET = "sweeps"
+PORTS = iter(random.SystemRandom().sample(range(20000, 22700), 2000))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the kernel's own range, so that no connection takes it before the server does."""
+    return next(port for port in PORTS if succeeds(lambda port=port: socket.create_server(("127.0.0.1", port)).close()))
 
 
 def wait_for(condition, what, seconds=120):
@@ -77,7 +79,7 @@ def s3_server(folder, port, host="127.0.0.1"):
             aws_secret_access_key=variables["AWS_SECRET_ACCESS_KEY"],
             region_name=variables["AWS_DEFAULT_REGION"],
         )
-        wait_for(lambda: succeeds(lambda: socket.create_connection((host, port)).close()), "the S3 server")
+        wait_for(lambda: succeeds(lambda: socket.create_connection((host, port)).close()), "the S3 server", 60)
         wait_for(lambda: succeeds(lambda: client.create_bucket(Bucket=BUCKET)), "the bucket")
         wait_for(lambda: succeeds(lambda: client.put_object(Bucket=BUCKET, Key="ready", Body=b"1" * 9000)), "a write")
         yield

@@ -1,0 +1,82 @@
+import re
+import shutil
+
+from mlflow import MlflowClient
+
+import orchestrator
+from tests.support.hosts import RAY
+from tests.support.project import Project
+from tests.support.servers import ROOT, wait_for
+
+FUNCTION = """
+import os, time, helper, orchestrator
+
+def main(params, trial):
+    step = int((trial.checkpoint / "step").read_text()) if trial.checkpoint else 0
+    first = step
+    while params["x"] and not os.path.exists(os.path.expanduser("~/release")):
+        step += 1
+        open(os.path.expanduser("~/running"), "w").close()
+        trial.heartbeat(step, lambda folder: (folder / "step").write_text(str(step)), due=False)
+        time.sleep(0.05)
+    return {"loss": helper.offset() + params["x"], "first": first, "shipped": "working_dir" in orchestrator.__file__}
+"""
+
+
+def test_a_job_is_stopped_and_submitted_again(network):
+    head = network.add()
+    head.start_ray("--head", "--num-cpus=1")
+    project = Project(head.disk / "project")
+    project.function(FUNCTION, space={"params.x": [0, 1]}, tracking=True)
+    project.write("helper.py", "def offset(): return int(open('offset.txt').read())")
+    project.write("offset.txt", "10")
+    shutil.copytree(
+        ROOT / "orchestrator", project.folder / "orchestrator", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    head.env["RAY_API_SERVER_ADDRESS"] = "http://127.0.0.1:8265"
+
+    def submit(name, *options, overrides=(), check=True):
+        command = ["python", "-m", "orchestrator", "run", "sweep.yaml", *overrides]
+        return head.run(
+            RAY,
+            "job",
+            "submit",
+            "--submission-id",
+            name,
+            "--working-dir",
+            "project",
+            *options,
+            "--",
+            *command,
+            check=check,
+        )
+
+    status = "import urllib.request as r; r.urlopen('http://127.0.0.1:8265/api/jobs/')"
+    assert "401" in head.run("python", "-c", status, check=False).stderr
+    submit("first", "--no-wait")
+    wait_for((head.disk / "running").exists, "the second trial", 200)
+    metrics = 'import ray, urllib.request as r; ray.init(); print(r.urlopen(f\'http://{ray.nodes()[0]["NodeManagerAddress"]}:{ray.nodes()[0]["MetricsExportPort"]}\').read().decode())'
+    wait_for(lambda: re.search(r"sweep_best_score\{.*\} 10", head.run("python", "-c", metrics).stdout), "Ray's metrics")
+    head.run(RAY, "job", "stop", "first")
+    (head.disk / "release").touch()
+    log = submit("second").stdout
+    assert (
+        "1 reused, 1 continued" in log
+        and "Store: /mnt/runs/sweep" in log
+        and "MLflow: sqlite:////mnt/runs/mlflow.db" in log
+    )
+    trials = orchestrator.results(head.disk / "runs/sweep").trials
+    assert [(x["score"], x["metrics"]["first"] > 0, x["metrics"]["shipped"]) for x in trials] == [
+        (10, False, 1),
+        (11, True, 1),
+    ]
+    client = MlflowClient(f"sqlite:///{head.disk}/runs/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("sweep").experiment_id])
+    assert [run.info.status for run in runs] == ["FINISHED"] * 3 and "second" in [
+        run.data.tags.get("ray.job_id") for run in runs
+    ]
+    assert any(
+        f"Trial {trials[1]['id']} of sweep" in path.read_text()
+        for path in head.disk.glob("tmp/ray/session_2*/logs/worker-*.out")
+    )
+    assert submit("wrong", overrides=["no.such=key"], check=False).returncode != 0

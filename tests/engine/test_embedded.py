@@ -1,0 +1,78 @@
+"""The cluster that `sweep run` starts by itself."""
+
+import ipaddress
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+
+import psutil
+import pytest
+
+from tests.support.servers import ROOT, wait_for
+
+WAITS = """
+import time
+
+def main(params, trial):
+    open("running", "w").close()
+    for step in range(10**6):
+        trial.heartbeat(step)
+        time.sleep(0.02)
+"""
+
+
+def marked(mark):
+    """The processes that descend from a command with this mark in its environment."""
+    return [x for x in psutil.process_iter(["environ"]) if (x.info["environ"] or {}).get("SWEEP_TEST_MARK") == mark]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_it_listens_on_loopback_and_leaves_no_process(folder, ending):
+    folder.env["SWEEP_TEST_MARK"] = mark = uuid.uuid4().hex
+    folder.function(WAITS, resources={"workers": 2, "cpus": 0.5}, tracking=True)
+    driver = folder.start("run", "sweep.yaml")
+    wait_for((folder.folder / "running").exists, "the trial")
+    family = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]
+    pids = {process.pid for process in family}
+    addresses = {x.laddr.ip.removeprefix("::ffff:") for x in psutil.net_connections("inet") if x.pid in pids}
+    assert len(family) > 10 and addresses and addresses <= {"127.0.0.1", "::1"}
+    os.killpg(driver.pid, ending)
+    finished = folder.finish(driver, 130 if ending == signal.SIGINT else -ending)
+
+    def left():
+        return [x for x in (*family, *marked(mark)) if x.is_running() and x.status() != psutil.STATUS_ZOMBIE]
+
+    if ending == signal.SIGKILL:
+        wait_for(lambda: not left(), "the cluster to end")
+    assert left() == [] and "Traceback" not in finished.err and "raylet" not in finished.out + finished.err
+
+
+def test_a_wheel_runs_a_sweep_that_never_reaches_for_the_network(folder, tmp_path_factory):
+    """Inside a namespace with only loopback, so that an attempt would be seen and would go nowhere."""
+    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    if not (shutil.which("strace") and shutil.which("unshare")) or subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("needs strace and a network namespace")
+    work = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(ROOT / "orchestrator", work / "source/orchestrator", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, work / "source")
+    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", work / "site", work / "source"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    folder.env["PYTHONPATH"] = str(work / "site")
+    folder.function(
+        f"import orchestrator\ndef main(params, trial): return float({str(work)!r} in orchestrator.__file__)",
+        tracking=True,
+    )
+    trace = [*isolated, "strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto", "-o", work / "trace"]
+    assert folder.sweep("run", "sweep.yaml", "--json", prefix=trace).trials[0]["score"] == 1
+    text = (work / "trace").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', text))
+    assert (
+        addresses
+        and all(ipaddress.ip_address(address).is_loopback for address in addresses)
+        and "htons(53)" not in text
+    )
