@@ -24,7 +24,7 @@ def import_root(path: Path) -> Path:
 @functools.cache
 def _module(path: Path) -> Any:
     root = import_root(path)
-    sys.path[:0] = [str(folder) for folder in dict.fromkeys((root, path.parent)) if str(folder) not in sys.path]
+    sys.path[:] = dict.fromkeys([str(root), str(path.parent), *sys.path])
     importlib.invalidate_caches()
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     if root != path.parent:

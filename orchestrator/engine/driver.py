@@ -56,11 +56,11 @@ class Driver:
             (x.record.device, x.record.precision) for x in self.planner.entries.values() if x.record.device
         }
         self._best: float | None = None
+        self._check_fit(planned.first for planned in self.spec.cells)
+        cluster.check_store_is_shared(self.store)
 
     def run(self) -> float:
         """Until nothing is left to do. Gives the seconds for which slots stood ready."""
-        self._check_fit(planned.first for planned in self.spec.cells)
-        cluster.check_store_is_shared(self.store)
         here = cluster.on_node(ray.get_runtime_context().get_node_id())
         options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": here}
         self.mailbox = ray.remote(Mailbox).options(name=MAILBOX.format(self._name), **options).remote()

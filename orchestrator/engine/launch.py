@@ -62,7 +62,7 @@ def run(spec: Spec, observer: Observer, address: str | None = None, dashboard: b
         coordinator = Coordinator(spec, journal, planner, observer)
         first = open_run(coordinator)
         tracker = Tracker(settings.tracking, store, observer.warn)
-        slot_seconds = 0.0
+        slot_seconds, refused = 0.0, False
         try:
             if first:
                 observer.say(f"Store: {store.address}" + " (a job's own folder is thrown away)" * inside_job())
@@ -71,9 +71,12 @@ def run(spec: Spec, observer: Observer, address: str | None = None, dashboard: b
                 slot_seconds = _drive(coordinator, first, tracker, interrupts, deadline, address, dashboard)
         except StoreError as error:
             coordinator.failure = f"{error} The ledger is intact: the same command continues."
+        except SpecError:
+            refused = True  # nothing ran, so there is nothing to wait for
+            raise
         finally:
             _close(journal, coordinator, slot_seconds, interrupts)
-            tracker.finish(journal.count, hurry=lambda: interrupts.count > 1 or journal.claim.lost)
+            tracker.finish(journal.count, hurry=lambda: refused or interrupts.count > 1 or journal.claim.lost)
         results = from_history(store, journal.history)
     share = min(coordinator.trial_seconds / slot_seconds, 1) if slot_seconds else None
     return Outcome(results, coordinator.failure, interrupts.number, share)
@@ -108,8 +111,9 @@ def _drive(
             return 0.0
         stack.enter_context(cluster.connected(address))
         interrupts.install()
+        running = driver.Driver(coordinator, first, interrupts, deadline)
         tracker.start()
-        return driver.Driver(coordinator, first, interrupts, deadline).run()
+        return running.run()
 
 
 def _close(journal: Journal, coordinator: Coordinator, slot_seconds: float, interrupts: Interrupts) -> None:

@@ -41,6 +41,8 @@ OUT_OF_MEMORY = "Out of memory. Lower the micro batch or the model's size, or as
 
 def serve(options: dict[str, Any]) -> None:
     """Train's function for each worker."""
+    # Ray adds the folder of the driver's script, and there our `config` would hide the user's.
+    sys.path[:] = [entry for entry in sys.path if not os.path.isfile(os.path.join(entry, "usercode.py"))]
     output = TrialOutput()
     tees = sys.stdout, sys.stderr = Tee(sys.stdout, output), Tee(sys.stderr, output)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -108,7 +108,8 @@ class Sampler:
             case "nsga2":
                 # Its defaults suit thousands of trials, and would redraw half of a point with two dimensions.
                 size, mutation = max(4, min(24, self.search.trials // 5)), 1 / max(len(self.cell.dimensions()), 5)
-                return samplers.NSGAIISampler(seed=seed, population_size=size, mutation_prob=mutation)
+                blend = samplers.nsgaii.BLXAlphaCrossover()  # swapping coordinates would mostly repeat points
+                return samplers.NSGAIISampler(seed=seed, population_size=size, mutation_prob=mutation, crossover=blend)
         return samplers.RandomSampler(seed=seed)
 
     def _suggest(self, attempt: int) -> tuple["optuna.Trial", Point]:

@@ -117,6 +117,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> SpecEr
         message += f", {error.context} that starts on line {min(error.context_mark.line + 1, len(lines))}"
     if re.match(r" *\t", lines[at]):
         message = "this line is indented with a tab. YAML needs spaces"
+    elif any("\xa0" in line for line in lines[max(at - 1, 0) : at + 1]):
+        message += ". There is a non-breaking space here or on the line above, where YAML needs a plain one"
     elif "nesting depth" in message:
         message = f"a spec may nest at most {MAX_DEPTH} levels deep"
     elif re.search(r"""(?<!["'])\$\{""", lines[at]):

@@ -124,8 +124,8 @@ def test_a_request_that_can_never_fit_is_refused(project):
 
 
 def test_a_finished_sweep_runs_nothing_and_edits_are_explained(project):
-    project.write("helper.py", "SCALE = 1")
-    source = "import helper\ndef main(params, trial):\n    print('ran', file=open('ran', 'a'))\n    return helper.SCALE"
+    project.write("config.py", "SCALE = 1")  # also the name of a module of ours
+    source = "import config\ndef main(params, trial):\n    print('ran', file=open('ran', 'a'))\n    return config.SCALE"
     project.function(source, space={"params.x": [1, 2]})
     first = project.run()
     project.env["PYTHONPROFILEIMPORTTIME"] = "1"
@@ -133,8 +133,8 @@ def test_a_finished_sweep_runs_nothing_and_edits_are_explained(project):
     del project.env["PYTHONPROFILEIMPORTTIME"]
     assert again.json == first.json and len(project.lines("ran")) == 2
     assert "2 reused" in again.err and " ray\n" not in again.err and " pydantic\n" in again.err
-    project.write("helper.py", "SCALE = 22")
-    assert "helper.py changed since" in project.run("space.params.x=[1,2,3]").err
+    project.write("config.py", "SCALE = 22")
+    assert "config.py changed since" in project.run("space.params.x=[1,2,3]").err
     assert len(project.lines("ran")) == 3
     project.write("train.py", source + " + 0")
     assert "the content of function has changed" in project.sweep("plan", "sweep.yaml", "--json").json["warnings"][0]

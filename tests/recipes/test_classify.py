@@ -116,6 +116,6 @@ def test_the_emotion_sweep_and_its_checkpoint_from_mlflow(project, real_data, hu
     folder = MlflowClient(f"sqlite:///{project.folder}/runs/mlflow.db").download_artifacts(
         best["mlflow_run_id"], "checkpoint"
     )
-    texts, labels = zip(*list(csv.reader(Path(data, "test.csv").open()))[1:], strict=True)
+    texts, labels = zip(*list(csv.reader(Path(data, "test.csv").read_text().splitlines()))[1:], strict=True)
     assert best["score"] == pytest.approx(accuracy(folder, [texts], labels), abs=1e-3) and best["score"] > 0.4
     assert "could not be pinned" not in finished.err

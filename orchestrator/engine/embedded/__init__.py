@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import SweepError
@@ -23,11 +24,13 @@ class EmbeddedCluster:
         self, preload: Sequence[str] = (), dashboard: bool = False, resources: Mapping[str, float] | None = None
     ) -> None:
         options = {"preload": list(preload), "dashboard": dashboard, "resources": dict(resources or {})}
+        home = str(Path(__file__).parents[3])  # for a checkout that is not installed
+        paths = [os.environ.get("PYTHONPATH"), None if home.endswith("-packages") else home]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "orchestrator.engine.embedded.head", json.dumps(options)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, **LOOPBACK_ENV},
+            env={**os.environ, **LOOPBACK_ENV, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
             start_new_session=True,  # Ctrl-C is for the driver, which pauses the trials first
             text=True,
         )

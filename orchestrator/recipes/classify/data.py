@@ -54,6 +54,9 @@ def read_rows(source: Source, data: Data) -> list[Row]:
         rows.append(Row(line, ["" if cells[name] is None else str(cells[name]) for name in columns], label_text(label)))
     if not rows:
         raise TrialError(f"{source.name} has no rows.")
+    for at, name in enumerate(columns):
+        if not any(row.texts[at].strip() for row in rows):
+            raise TrialError(f"{source.name}: the column {name} is empty in every row.")
     _refuse(source, [row for row in rows if not row.label], f"has no {data.label}")
     return rows
 
