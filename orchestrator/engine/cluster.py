@@ -1,14 +1,18 @@
 """Connects to a Ray cluster, and asks what it has."""
 
 import contextlib
+import functools
 import logging
 import os
 import socket
 import sys
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import ray
+import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.engine.shapes import Capacity, Node
@@ -54,21 +58,41 @@ def _connect(address: str) -> None:
         raise SpecError(f"Cannot use the Ray cluster at {address}: {error}") from None
 
 
-def capacity() -> Capacity:
+def _node_types() -> list[tuple[Node, int]]:
+    """What an autoscaler may start, with the most of each. Ray's own does not publish this, so its config is read."""
+    if published := ray._private.state.state.get_cluster_config():
+        return [
+            (dict(x.resources), MOST_NODES if x.max_count < 0 else x.max_count) for x in published.node_group_configs
+        ]
+    try:
+        config = _launcher_config(Path.home() / "ray_bootstrap_config.yaml")  # where `ray up` puts it on the head
+        kinds = config["available_node_types"]
+    except (OSError, KeyError, TypeError, yaml.YAMLError):
+        return []
+    most = config.get("max_workers", MOST_NODES)
+    workers = (kind for name, kind in kinds.items() if name != config.get("head_node_type"))
+    return [(dict(kind.get("resources", {})), min(kind.get("max_workers", most), most)) for kind in workers]
+
+
+@functools.cache
+def _launcher_config(path: Path) -> Any:
+    return yaml.safe_load(path.read_text())
+
+
+def capacity(fixed: bool = False) -> Capacity:
+    """`fixed` is for the embedded cluster, which never grows."""
     nodes: list[Node] = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     startable: list[Node] = []
-    config = ray._private.state.state.get_cluster_config()  # what an autoscaler has published, if there is one
-    unmatched = list(nodes)
-    for kind in config.node_group_configs if config else ():
-        resources = dict(kind.resources)
+    unmatched, kinds = list(nodes), [] if fixed else _node_types()
+    for resources, most in kinds:
         counted = [name for name in ("CPU", "GPU", "neuron_cores") if name in resources]
-        count = MOST_NODES if kind.max_count < 0 else min(kind.max_count, MOST_NODES)
-        started = [node for node in unmatched if all(node.get(name, 0) == resources[name] for name in counted)][:count]
+        started = [node for node in unmatched if all(node.get(name, 0) == resources[name] for name in counted)][:most]
         for node in started:
             unmatched.remove(node)
         resources.setdefault("memory", 2.0**50)  # unknown until the node is up
-        startable += [resources] * (count - len(started))
-    return Capacity(nodes, startable)
+        startable += [resources] * (min(most, MOST_NODES) - len(started))
+    # KubeRay keeps its node types in Kubernetes, so there anything may yet be started.
+    return Capacity(nodes, startable, open_ended=not (fixed or kinds) and "KUBERAY_GEN_RAY_START_CMD" in os.environ)
 
 
 def on_node(node: str) -> NodeAffinitySchedulingStrategy:

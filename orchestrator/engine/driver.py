@@ -38,7 +38,9 @@ UNPLACED_WARNING = 60.0
 
 
 class Driver:
-    def __init__(self, coordinator: Coordinator, first: Work, interrupts: Interrupts, deadline: float) -> None:
+    def __init__(
+        self, coordinator: Coordinator, first: Work, interrupts: Interrupts, deadline: float, embedded: bool
+    ) -> None:
         self.coordinator, self.interrupts, self.deadline = coordinator, interrupts, deadline
         self.spec, self.planner, self.journal = coordinator.spec, coordinator.planner, coordinator.journal
         self.observer, self.store = coordinator.observer, coordinator.journal.store
@@ -47,7 +49,7 @@ class Driver:
         self.changed = threading.Condition()
         self.finished = False
         self.crash: BaseException | None = None
-        self.capacity = cluster.capacity()
+        self.embedded, self.capacity = embedded, cluster.capacity(embedded)
         self._name = uuid.uuid4().hex[:8]
         self._tuners: list[threading.Thread] = []
         self._garbage: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -97,7 +99,10 @@ class Driver:
             with self._guard():
                 if time.monotonic() - polled > 1:
                     polled = time.monotonic()
-                    requests, self.capacity = self.store.requests(self.journal.claim.epoch), cluster.capacity()
+                    requests, self.capacity = (
+                        self.store.requests(self.journal.claim.epoch),
+                        cluster.capacity(self.embedded),
+                    )
                     gauges.update(self.journal.history.counts, len(self.leases), self._best)
                 with self.changed:
                     self._tick(requests)
@@ -209,7 +214,7 @@ class Driver:
 
     def _assignment(self, attempt: Attempt) -> Assignment:
         trial, settings = attempt.work.spec, self.spec.settings
-        alone = len(self.capacity.nodes) + len(self.capacity.startable) == 1
+        alone = len(self.capacity.nodes) + len(self.capacity.startable) == 1 and not self.capacity.open_ended
         passed = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
         return Assignment(
             ticket=attempt.ticket,

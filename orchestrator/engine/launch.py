@@ -111,7 +111,7 @@ def _drive(
             return 0.0
         stack.enter_context(cluster.connected(address))
         interrupts.install()
-        running = driver.Driver(coordinator, first, interrupts, deadline)
+        running = driver.Driver(coordinator, first, interrupts, deadline, own)
         tracker.start()
         return running.run()
 

@@ -44,6 +44,7 @@ def describe(resources: Node) -> str:
 class Capacity:
     nodes: Sequence[Node]
     startable: Sequence[Node] = ()  # those that an autoscaler could add
+    open_ended: bool = False  # an autoscaler may add nodes of kinds that are not known
 
     @functools.cached_property
     def accelerator(self) -> str:
@@ -76,6 +77,8 @@ class Capacity:
 
     def room(self, shape: Shape, beside: Iterable[Shape] = ()) -> int:
         """How many more groups of this shape would fit, on the nodes that there are and could be."""
+        if self.open_ended:
+            return 10**6
         free = [dict(node) for node in (*self.nodes, *self.startable)]
         for other, groups in Counter(beside).items():
             workers = groups * other.workers

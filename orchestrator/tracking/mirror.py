@@ -67,7 +67,7 @@ class Mirror:
         self.runs: dict[str, _Run] = {}
         self.count = 0
         self.parent: _Run | None = None
-        self._saved = 0.0
+        self._saved = 0, 0.0  # the records and the time at which the run ids were last written
         self._tags = {legal(name): value[:LONGEST_VALUE] for name, value in job["tags"].items()}
 
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
@@ -89,8 +89,8 @@ class Mirror:
                 self._push_trial(self.history.trials[name], self.runs[name], objectives)
         if last or "run" in touched:
             self._push_parent(last)
-        if last or (records and time.monotonic() - self._saved > 2 + len(self.runs) / 1000):
-            self._saved = time.monotonic()
+        if last or (self.count > self._saved[0] and time.monotonic() - self._saved[1] > 2 + len(self.runs) / 1000):
+            self._saved = self.count, time.monotonic()
             assert self.parent
             state = {"stamp": self.job["stamp"], "records": self.count if last else None, "uri": self.target.shown}
             state |= {"experiment": self.experiment, "parent": self.parent.id}

@@ -25,7 +25,7 @@ def main(params, trial):
 
 def test_a_job_is_stopped_and_submitted_again(network):
     head = network.add()
-    head.start_ray("--head", "--num-cpus=1")
+    head.start_ray("--head", "--num-cpus=1", "--metrics-export-port=8080")
     project = Project(head.disk / "project")
     project.function(FUNCTION, space={"params.x": [0, 1]}, tracking=True)
     project.write("helper.py", "def offset(): return int(open('offset.txt').read())")
@@ -55,7 +55,8 @@ def test_a_job_is_stopped_and_submitted_again(network):
     assert "401" in head.run("python", "-c", status, check=False).stderr
     submit("first", "--no-wait")
     wait_for((head.disk / "running").exists, "the second trial", 200)
-    metrics = 'import ray, urllib.request as r; ray.init(); print(r.urlopen(f\'http://{ray.nodes()[0]["NodeManagerAddress"]}:{ray.nodes()[0]["MetricsExportPort"]}\').read().decode())'
+    request = f"r.Request('http://{head.address}:8080', headers={{'Authorization': 'Bearer {network.token}'}})"
+    metrics = f"import urllib.request as r; print(r.urlopen({request}).read().decode())"
     wait_for(lambda: re.search(r"sweep_best_score\{.*\} 10", head.run("python", "-c", metrics).stdout), "Ray's metrics")
     head.run(RAY, "job", "stop", "first")
     (head.disk / "release").touch()

@@ -81,8 +81,6 @@ import json, subprocess, sys, time, ray
 ray.init("auto")
 def nodes():
     return sum(node["Alive"] for node in ray.nodes())
-while not ray._private.state.state.get_cluster_config():
-    time.sleep(0.5)
 command = [sys.executable, "-m", "orchestrator", "run", "sweep.yaml", "--json", "--address", "auto"]
 refusal = subprocess.run([*command, "resources.workers=3"], capture_output=True, text=True).stderr
 driver, counts = subprocess.Popen(command, stdout=open("results.json", "w")), [nodes()]
@@ -112,7 +110,8 @@ def test_an_autoscaler_adds_nodes_for_waiting_trials_and_takes_idle_ones_back(ne
     host.env |= {"RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_NODE_ID}
     host.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], host.address = "0", "127.0.0.1"
     provider = {
-        "type": "fake_multinode",
+        "type": "external",
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "use_node_id_as_ip": True,
         "disable_node_updaters": True,
         "launch_multiple": True,
@@ -134,9 +133,11 @@ def test_an_autoscaler_adds_nodes_for_waiting_trials_and_takes_idle_ones_back(ne
         "rsync_filter": [],
     }
     project = Project(host.disk)
-    project.write("autoscaler.yaml", config)
+    project.write("ray_bootstrap_config.yaml", config)
     project.function(BOTH_AT_ONCE, space={"params.x": [0, 1]}, limits={"trial_time": "200s"})
-    host.start_ray("--head", "--num-cpus=0", "--include-dashboard=false", "--autoscaling-config=/mnt/autoscaler.yaml")
+    host.start_ray(
+        "--head", "--num-cpus=0", "--include-dashboard=false", "--autoscaling-config=/mnt/ray_bootstrap_config.yaml"
+    )
     host.run("python", "-c", AUTOSCALED)
     seen = json.loads((host.disk / "seen.json").read_text())
     assert "could start 2 nodes with 1 CPU, 1 GPU" in seen["refusal"]
