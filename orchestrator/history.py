@@ -161,6 +161,6 @@ def _change(trial: TrialRecord, record: Record) -> None:
             trial.modules = record.get("modules") or trial.modules
             if trial.spans and trial.spans[-1].end is None:
                 trial.spans[-1].end = record["time"]
-            if trial.state in ENDED:
+            if trial.state in ENDED and not any(report.settled for report in trial.reports):
                 for report in trial.reports:
                     report.settled = True

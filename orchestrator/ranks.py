@@ -69,6 +69,10 @@ class Ranks:
         return found
 
     def _check_deadlock(self, kind: int, work: Any) -> None:
+        import torch.distributed as dist
+
+        if not dist.is_initialized():  # destroyed by the trial, so there is no count to compare
+            return
         own = self.collectives()
         for rank in range(self.size):
             key = f"position/{rank}"

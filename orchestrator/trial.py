@@ -269,8 +269,8 @@ class Trial:
         elif hasattr(result, "__float__") and not isinstance(result, bool):
             result = dict.fromkeys(names[:1], result)
         if self.rank == 0 and isinstance(result, Mapping) and not self.stopped:
-            step, metrics = self._step + 1, numbers(result, names)
-            self._link.tell({"kind": "report", "step": step, "progress": step, "metrics": metrics, "time": time.time()})
+            report = {"kind": "report", "step": self._step + 1, "progress": self._step + 1, "returned": True}
+            self._link.tell({**report, "metrics": numbers(result, names), "time": time.time()})
 
     def _refuse_if_stopped(self) -> None:
         if self.stopped:

@@ -15,7 +15,7 @@ import ray
 import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.engine.shapes import Capacity, Node
+from orchestrator.engine.shapes import UNKNOWN_MEMORY, Capacity, Node
 from orchestrator.errors import SpecError
 from orchestrator.store.sweeps import SweepStore
 
@@ -89,7 +89,7 @@ def capacity(fixed: bool = False) -> Capacity:
         started = [node for node in unmatched if all(node.get(name, 0) == resources[name] for name in counted)][:most]
         for node in started:
             unmatched.remove(node)
-        resources.setdefault("memory", 2.0**50)  # unknown until the node is up
+        resources.setdefault("memory", UNKNOWN_MEMORY)
         startable += [resources] * (min(most, MOST_NODES) - len(started))
     # KubeRay keeps its node types in Kubernetes, so there anything may yet be started.
     return Capacity(nodes, startable, open_ended=not (fixed or kinds) and "KUBERAY_GEN_RAY_START_CMD" in os.environ)

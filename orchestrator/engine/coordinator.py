@@ -51,6 +51,7 @@ class Attempt:
     deadline: float = math.inf  # when to kill its group
     error: Event | None = None
     saves: bool = False
+    retried: bool = False  # it had failed in an earlier run
     saving: int = 0
     parts: dict[str, int] = field(default_factory=dict)
 
@@ -75,6 +76,9 @@ class Coordinator:
 
     def begin(self, work: Work, slot: int, facts: dict[str, Any]) -> Attempt:
         record, config = work.entry.record, work.spec.config
+        retried = record.state == "failed"
+        if work.source and work.source[1].name not in self.journal.history.trials[work.source[0]].checkpoints:
+            work.source = None  # another trial's, which was dropped while this one waited for a group
         start: Event = {
             "reports": work.reports,
             "resumed": work.source is not None,
@@ -101,7 +105,7 @@ class Coordinator:
             compiler_cache=self.spec.settings.cache.compiler,
             shown={} if config.own_code else work.spec.shown(),
         )
-        attempt = Attempt(work, brief, saves=record.saves)
+        attempt = Attempt(work, brief, saves=record.saves, retried=retried)
         self.attempts[attempt.ticket] = attempt
         return attempt
 
@@ -127,7 +131,11 @@ class Coordinator:
                     del attempt.parts[event["name"]]
                     attempt.saving -= 1
                     attempt.deadline = max(attempt.deadline, time.monotonic() + GRACE)
-                    self.journal.emit({**event, "kind": "checkpoint", "id": record.id})
+                    if attempt.work.change and event["reports"] == attempt.work.reports:
+                        # An exploit stands from its first report, so a resume would pair these with the old values.
+                        self.journal.discard(self.journal.store.checkpoint(record.id, event["name"]))
+                    else:
+                        self.journal.emit({**event, "kind": "checkpoint", "id": record.id})
                     self.tidy(attempt.work.entry)
             case "error":
                 attempt.error = attempt.error or event  # the first is the cause, and the others follow from it
@@ -137,6 +145,8 @@ class Coordinator:
 
     def _report(self, attempt: Attempt, event: Event) -> tuple[int, bool]:
         record, metrics = attempt.record, event["metrics"]
+        if event.get("returned") and record.reports and metrics.items() <= record.reports[-1].metrics.items():
+            return Action.CONTINUE, False  # the function returned what it had just reported, with its weights
         attempt.saves |= event.get("saves", False)
         report = {"kind": "report", "id": record.id, **{x: event[x] for x in ("step", "progress", "metrics", "time")}}
         own_code = attempt.work.spec.config.own_code
@@ -184,7 +194,8 @@ class Coordinator:
         self.tidy(entry)
         self.observer.ended(record)
         if ending.state == "failed":
-            self._failures += 1
+            # A rerun tries all the old failures first, which would put them in a row.
+            self._failures += not (attempt.retried and self.journal.history.counts["completed"])
             if self._failures >= self.limits.failures:
                 self.give_up(f"Giving up after {self._failures} failed trials in a row.")
         elif ending.state != "paused":
@@ -225,8 +236,14 @@ class Coordinator:
 
     def tidy(self, *changed: Entry) -> None:
         """Drop the checkpoints that are no longer needed."""
+        borrowed = {
+            x.brief.source for x in self.attempts.values() if x.brief.source and x.brief.source[0] != x.record.id
+        }
         for record, name in list(self.retention.surplus(changed)):
-            self.journal.drop(record.id, name)
+            if (record.id, name) in borrowed:
+                self.retention.holders[record.id] = self.planner.entries[record.id]
+            else:
+                self.journal.drop(record.id, name)
 
     def stop(self, attempt: Attempt, ending: Ending, patient: bool = True) -> None:
         if not attempt.ending or (ending.reason == causes.REQUEST and attempt.ending.state == "paused"):

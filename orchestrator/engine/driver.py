@@ -198,8 +198,11 @@ class Driver:
         if not self.waiting and (self.pool.having("idle") or not self.leases):
             self.waiting = self.planner.next()
             self.finished = not (self.waiting or self.leases)
-            if self.waiting and not self.leases and "resources." in "".join(self.waiting.spec.params):
-                self._check_fit(iter([self.waiting.spec]))
+            if self.waiting and any(key.startswith("resources.") for key in self.waiting.spec.params):
+                try:
+                    self._check_fit(iter([self.waiting.spec]))
+                except SpecError as error:
+                    self.coordinator.give_up(str(error))
         group = self.waiting and self.pool.take(self.capacity.shape(self.waiting.spec))
         if not (self.waiting and group):
             return None

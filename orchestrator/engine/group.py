@@ -5,6 +5,7 @@ from typing import Any
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from orchestrator.engine import worker
@@ -19,9 +20,25 @@ class _Enlist(ControllerCallback):
         self.mailbox.enlist_controller.remote(self.number, ray.get_runtime_context().current_actor)
 
 
+class _NoStandingRequest(FixedScalingPolicy):
+    """Train also asks the autoscaler to keep room for each running group, and the autoscaler may meet that
+    by keeping an idle node. A placement group that waits is demand enough."""
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
+
+
 class _WarmTrainer(DataParallelTrainer):
     """TorchTrainer's base class. The workers set up torch.distributed themselves, so that the driver and
     the controller need not import torch, and so that nothing listens on every interface."""
+
+    def _initialize_and_run_controller(self, **options: Any) -> Any:
+        return super()._initialize_and_run_controller(
+            **options | {"scaling_policy": _NoStandingRequest(self.scaling_config)}
+        )
 
     def _create_default_callbacks(self) -> list[Any]:
         # The cleaner is an actor for each group that polls the dashboard. Our placement groups die with their owner.

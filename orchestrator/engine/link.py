@@ -59,8 +59,18 @@ class MailboxLink:
         with self._lock:
             batch, self._waiting = [*self._waiting, *events], []
             if batch:
-                return ray.get(self._mailbox.post.remote(self._number, self.assignment.ticket, self._redact(batch)))
+                return ray.get(
+                    self._mailbox.post.remote(self._number, self.assignment.ticket, [*map(self._clean, batch)])
+                )
         return None
+
+    def _clean(self, event: Event) -> Event:
+        """The names of the objective and of files stay as they are, since both are looked up by name."""
+        cleaned = {**event, "text": self._redact(event["text"])} if "text" in event else dict(event)
+        if "metrics" in event and self._redact:
+            exempt = self.assignment.brief.objectives
+            cleaned["metrics"] = {x if x in exempt else self._redact(x): value for x, value in event["metrics"].items()}
+        return cleaned
 
     def tell(self, event: Event) -> None:
         if event["kind"] in CAN_WAIT:

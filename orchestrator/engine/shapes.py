@@ -9,6 +9,7 @@ from orchestrator.spec.trials import TrialSpec
 from orchestrator.training.devices import DEVICES
 
 Node = dict[str, float]
+UNKNOWN_MEMORY = 2.0**50  # of a node that has not started
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Shape:
 def describe(resources: Node) -> str:
     parts = []
     for name, amount in sorted(resources.items()):
-        if name == "memory":
+        if name == "memory" and amount != UNKNOWN_MEMORY:
             parts.append(f"{amount / 1e9:.3g} GB of memory")
         elif name.startswith("accelerator_type:"):
             parts.append(f"type {name.partition(':')[2]}")

@@ -35,6 +35,7 @@ from orchestrator.usercode import import_root
 from orchestrator.values import show
 
 PATIENCE = 3.0  # how long a rank that failed waits for the others to fail too
+STICKY_ERRORS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL")  # the process cannot be used again
 PACKAGE = str(Path(__file__).parents[1])
 OUT_OF_MEMORY = "Out of memory. Lower the micro batch or the model's size, or ask for more in `resources`."
 
@@ -76,7 +77,7 @@ class Worker:
         values = ", ".join(f"{key}={show(value)}" for key, value in assignment.params.items())
         print(f"Trial {brief.id} of {assignment.sweep}, rank {rank} of {self.member.size}: {values}", flush=True)
         self.link.begin(assignment, cache, redact)
-        self.output.begin(redact, lambda: workspace.log_file(f"rank-{rank}.log"))
+        self.output.begin(redact, lambda: workspace.log_file(f"rank-{rank}", brief.start))
         self.ranks.ending = None
         trial = Trial(brief, self.link, self.ranks, workspace, self.member.device, cache, self.kept)
         error = self._attempt(assignment, trial, workspace)
@@ -138,7 +139,7 @@ class Worker:
         kind, ranks = agreement.FAILED if error else agreement.END, self.ranks
         try:
             rows = ranks.ending or ranks.gather(kind, [ranks.collectives()], PATIENCE if error else None)
-            broken = any(row != rows[0] for row in rows) or bool(error and error["memory"])
+            broken = any(row != rows[0] for row in rows) or bool(error and error["poisons"])
             if not error and len({row[0] for row in rows}) > 1:
                 self.link.tell({"kind": "error", "text": agreement.disagreement(rows)})
             if self.member.local_rank == 0:
@@ -179,5 +180,10 @@ def _explain(error: BaseException, workspace: Workspace) -> Event:
     if full:
         text = f"The disk is full at {workspace.root}. Free some space, and run the same command again."
     text = f"{text}\n{OUT_OF_MEMORY}" if memory else text
-    marks = {"memory": memory, "store": full or isinstance(error, StoreError), "diverged": isinstance(error, Diverged)}
+    poisons = memory or any(sign in str(error) for sign in STICKY_ERRORS)
+    marks = {
+        "poisons": poisons,
+        "store": full or isinstance(error, StoreError),
+        "diverged": isinstance(error, Diverged),
+    }
     return {"kind": "error", "text": text[-20_000:], **marks}

@@ -1,5 +1,6 @@
 """What a spec would run, and what its store already has."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,11 +36,19 @@ class Plan:
 
     @cached_property
     def _members(self) -> dict[str, Any]:
-        return {record.id: record for record, _ in survey.members(self.spec, self.history)}
+        stored = self.history.trials
+        return {x.id: stored[x.id] for found in self._found for x in (found.trial, *found.repeats) if x.id in stored}
+
+    @cached_property
+    def _found(self) -> list[survey.Candidate]:
+        return survey.survey(self.spec, self.history)
 
     @property
     def total(self) -> int:
-        return max(self.spec.total, len(self._members))
+        """A cell may already hold more trials than `search.trials` now asks for."""
+        held = Counter(found.cell for found in self._found)
+        beyond = sum(max(count - self.spec.cells[cell].size, 0) for cell, count in held.items())
+        return max(self.spec.total + beyond, len(self._members))
 
     @property
     def done(self) -> int:

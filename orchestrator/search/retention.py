@@ -49,7 +49,7 @@ class Retention:
 
     def _keepers(self, ended: list[Entry]) -> set[str]:
         keep = self.options.keep
-        if keep in ("all", 0):
+        if keep in ("all", 0) or not any(ranking.standing(x.record, self.objectives).losses for x in ended):
             return {entry.record.id for entry in ended} if keep else set()
         assert isinstance(keep, int)
         holding = {
@@ -72,8 +72,10 @@ class Retention:
     def _weights(self, record: TrialRecord, count: int | None) -> set[str]:
         reports = [report for report in record.reports[:count] if report.settled]
         if self.options.save == "best":
-            best = ranking.scoring_report(reports, self.objectives)
-            reports = [best] if best else []
+            # Among those that exist, so that another objective, or a typo in it, does not cost the trial all of them.
+            held = [report for report in reports if report.weights in record.checkpoints]
+            best = ranking.scoring_report(held, self.objectives)
+            reports = [best] if best else held[-1:]
         names = [report.weights for report in reports if report.weights]
         return set(names[-1:] if self.options.save == "last" else names)
 

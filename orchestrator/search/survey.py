@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.errors import SpecError
 from orchestrator.history import ENDED, TRIAL_TIME, History, TrialRecord
 from orchestrator.spec.settings import Settings
-from orchestrator.spec.space import Point
+from orchestrator.spec.space import Branches, Point
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.values import canonical, flatten
@@ -89,7 +89,7 @@ class _CellFinder:
                     and key not in planned.cell.labels
                     and type(value) in (int, float, bool)
                 )
-                keys = () if any(hasattr(axis, "cells") for axis in planned.cell.searched.values()) else keys
+                keys = () if any(isinstance(axis, Branches) for axis in planned.cell.searched.values()) else keys
                 keys = tuple(key for key in keys if first.written[key] == first.params[key])
                 self.index.setdefault(keys, {}).setdefault(canonical([first.params[x] for x in keys]), []).append(
                     number
@@ -105,6 +105,10 @@ class _CellFinder:
                 point = planned.cell.find(values, lambda name, axis, start=start: start[name])  # type: ignore[misc]
                 if point is not None:
                     yield number, point
+                for key, axis in planned.cell.searched.items():  # a variant may have been renamed
+                    for option in axis.choice.options if isinstance(axis, Branches) else ():
+                        if other := planned.cell.find({**values, key: option.value}):
+                            yield number, other
 
     def _differences(self, number: int, values: dict[str, Any]) -> int:
         return sum(values.get(key) != setting.value for key, setting in self.spec.cells[number].cell.fixed.items())

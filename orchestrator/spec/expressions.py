@@ -102,9 +102,15 @@ def _compile(node: ast.AST) -> Evaluate:
 
 def _logic(ends_on: bool, parts: list[Evaluate]) -> Evaluate:
     def evaluate(lookup: Lookup) -> Any:
+        unknown = None  # a key of another variant matters only if no other part decides
         for part in parts:
-            if bool(value := part(lookup)) == ends_on:
-                break
+            try:
+                if bool(value := part(lookup)) == ends_on:
+                    return value
+            except LookupError as error:
+                unknown = error
+        if unknown:
+            raise unknown
         return value
 
     return evaluate

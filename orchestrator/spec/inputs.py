@@ -12,7 +12,7 @@ from orchestrator.errors import StoreError
 from orchestrator.recipes.base import Missing
 from orchestrator.spec.merging import locate
 from orchestrator.spec.reading import display
-from orchestrator.store.digests import Digests
+from orchestrator.store.digests import Digests, visible_files
 from orchestrator.values import digest
 
 
@@ -45,8 +45,9 @@ class Finder:
     def matches(self, pattern: str, folder: Path) -> list[Path]:
         if (pattern, folder) not in self._globs:
             paths = [locate(name, folder) for name in glob.glob(pattern, root_dir=folder, recursive=True)]
-            paths += [inner for path in paths if path.is_dir() for inner in path.rglob("*")]
-            self._globs[pattern, folder] = sorted({x for x in paths if x.is_file() and "__pycache__" not in x.parts})
+            paths += [inner for path in paths if path.is_dir() for inner in visible_files(path).values()]
+            files = (path for path in paths if path.is_file() and "__pycache__" not in path.parts)
+            self._globs[pattern, folder] = sorted({path for path in files if not _in_a_store(path.parent)})
         return self._globs[pattern, folder]
 
 
@@ -102,6 +103,12 @@ class Places:
 
     def identify(self, key: str, value: str) -> None:
         self.inputs[key] = Input("", "", value)
+
+
+def _in_a_store(folder: Path) -> bool:
+    """A store changes with every run, so it is never code."""
+    is_store = (folder / "format.json").is_file() and any(folder.glob("*/claims"))
+    return is_store or (folder != folder.parent and _in_a_store(folder.parent))
 
 
 def _installed(name: str) -> str | None:

@@ -39,6 +39,7 @@ class Document:
     warnings: list[Problem] = field(default_factory=list)
     broken: set[str] = field(default_factory=set)
     ever_varied: set[str] = field(default_factory=set)  # also the keys of variants that a later layer left out
+    pinned: set[str] = field(default_factory=set)  # keys that had a value only as an axis
     files: set[Path] = field(default_factory=set)
 
     def add(self, root: Node, chain: tuple[Path, ...] = (), inherited: bool = False) -> None:
@@ -109,6 +110,7 @@ class Document:
 
     def _set(self, layer: dict[str, Setting]) -> None:
         replaced = {key for key, setting in layer.items() if setting.value != {}}
+        self.pinned |= (replaced & {key for _, key, _ in walk(self.space)}) - self.settings.keys()
         self.space = _pin(self.space, {key: layer[key] for key in replaced}, layer, self.problems)
         replaced |= {section for section, heads in HEADS.items() if any(head in layer for head in heads)}
         above = {parent for key in layer for parent in parents(key)}
@@ -163,6 +165,10 @@ def _pin(space: Space, pins: dict[str, Setting], layer: dict[str, Setting], prob
             kept[key] = dataclasses.replace(axis, spaces=spaces)
         elif key not in pins and pins.keys().isdisjoint(parents(key)):
             kept[key] = axis
+            for inner in (name for name in pins if within(name, key)):
+                problems.append(
+                    pins[inner].origin.problem(f"{inner} lies inside the axis space.{key}. Set {key} whole.")
+                )
     return kept
 
 

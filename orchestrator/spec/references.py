@@ -28,7 +28,7 @@ class Reference:
     parts: tuple["str | Reference", ...]
 
 
-class Unresolved(Exception):
+class Unresolved(LookupError):
     """A reference cannot be resolved. `key` is set when the cause is a key that does not exist."""
 
     def __init__(self, message: str, key: str | None = None) -> None:
@@ -174,7 +174,8 @@ class Resolver:
     def _join(self, parts: tuple[str | Reference, ...]) -> str:
         text = ""
         for part in parts:
-            text += part if isinstance(part, str) else str(plain(self._reference(part)))
+            value = part if isinstance(part, str) else self._reference(part)
+            text += getattr(value, "text", None) or str(plain(value))  # 3.10 stays 3.10
             if len(text) > MAX_SIZE and not isinstance(part, str):
                 raise Unresolved(f"its references expand past the limit of {MAX_SIZE:,} characters.")
         return text

@@ -1,5 +1,6 @@
 """A whole spec, validated: its settings, its cells and their first trials."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import itertools
@@ -66,7 +67,10 @@ class Spec:
         salt = None
         if self.settings.scheduler.name == "pbt":
             steering = self.settings.model_dump(include={"scheduler", "objective", "search"}, exclude_defaults=True)
-            salt = digest([steering, [(path, key, str(axis)) for path, key, axis in walk(self.document.space)], place])
+            for objective in steering.get("objective", ()):
+                objective.pop("target", None)
+            axes = sorted((path, key, str(axis)) for path, key, axis in walk(self.document.space))
+            salt = digest([steering, axes, place])
         return self.builder.build(cell.fill(point), self.seeds[0] if seed is None and self.seeds else seed, salt)
 
 
@@ -139,6 +143,7 @@ def _refusal(problems: list[Problem]) -> SpecError:
 def _usable(space: Space, document: Document, recipe: type[RecipeConfig]) -> Space:
     """The space with the recipe's menus filled in, and without the axes that cannot be."""
     listed = [key for key in document.settings if key.startswith("params.")]
+    listed = [] if set(listed) <= document.pinned else listed  # pinning an axis is not listing the params
     usable: Space = {}
     for key, axis in space.items():
         mistake = None
@@ -219,8 +224,10 @@ class _Checker:
         )
 
     def choose_seeds(self) -> None:
-        seeds, first = self.settings.seeds, self.document.settings.get("seed")
-        start = int(first.value) if first and isinstance(first.value, int) else 0
+        seeds, start = self.settings.seeds, 0
+        with contextlib.suppress(SpecError):  # building the trials reports it
+            first = Resolver(self.document.settings, {"seed": 0}).lookup("seed")
+            start = int(first) if is_number(first) and 0 <= first < 2**32 else 0
         self.spec.seeds = list(dict.fromkeys(seeds.values or range(start, start + (seeds.count or 0))))
         if self.spec.seeds and "seed" in self.spec.builder.axes:
             self.refuse("seeds", "seeds repeats each configuration, so `seed` cannot also be an axis. Keep one.")
@@ -277,9 +284,13 @@ class _Checker:
         ids = frozenset(found[1].id for found in [*starts, *probed] if found)
         if len(ids) == 1 and not self.document.where:
             size = 1  # what it searches is inactive
-        elif size <= COUNTED_SEARCH and (self.document.where or starts[0][1].inactive) and size <= 4 * search.trials:
+        elif (self.document.where or starts[0][1].inactive) and self.worth_counting(size):
             size = len({x.id for point in cell.points() if not isinstance(x := self.build(cell, point), bool)})
         return PlannedCell(cell, [point for point, _ in starts], starts[0][1], int(min(size, search.trials))), ids
+
+    def worth_counting(self, size: float) -> bool:
+        few = size <= 4 * self.settings.search.trials or size * count_cells(self.document.space) <= COUNTED_SEARCH
+        return size <= COUNTED_SEARCH and few
 
     def check_objective(self) -> None:
         objectives = self.settings.objective
@@ -313,7 +324,10 @@ class _Checker:
             self.refuse("scheduler", "pbt needs a searched axis to change, and cannot be repeated with `seeds`.")
         if scheduler.name == "pbt":
             for _, key, axis in walk(self.document.space):
-                if not isinstance(axis, Grid | Variants) and within(key, self.spec.builder.recipe.structural):
+                changing = [] if isinstance(axis, Grid | Variants) else [key]
+                if isinstance(axis, Variants) and axis.searched:
+                    changing = [name for inner in axis.spaces.values() for _, name, _ in walk(inner)]
+                if any(within(name, self.spec.builder.recipe.structural) for name in changing):
                     problem = f"space.{key} cannot change in mid-run, as pbt would have it. Make it a grid."
                     self.document.problems.append(axis.origin.problem(problem))
         for option in ("grace", "every"):

@@ -85,6 +85,7 @@ class TrialBuilder:
         places = Places(self.finder, {key: setting.origin.folder for key, setting in settings.items()})
         notices = []
         for key, reason, level in self.recipe.locate(values, places):
+            reason = _redact(reason, resolver)
             value = settings[key].value if key in resolver.hidden else written.get(key)
             notices.append(
                 (level, context.problem(key, f"{key}{f' is {show(value, 300)}, which' * bool(value)} {reason}."))
@@ -165,6 +166,9 @@ class TrialBuilder:
         if salt is not None:
             identity["population"] = salt
         hidden = {key: plain(resolver.settings[key].value) for key in resolver.hidden if key in written}
+        if "data.path" in hidden:  # the files in that folder would give it away
+            inside = [key for key in ("data.train", "data.validation") if key in inputs and key not in hidden]
+            hidden |= {key: f"{hidden['data.path']}/{inputs[key].location.rpartition('/')[2]}" for key in inside}
         params = {}
         for key, setting in cell.fixed.items():
             if key in cell.labels or within(key, hidden) or any(within(name, key) for name in hidden):
@@ -173,7 +177,7 @@ class TrialBuilder:
                 params[key] = _typed(written.get(key, setting.value), ... if key in inputs else given.get(key, ...))
         return TrialSpec(
             id=(name := digest(identity)),
-            group=digest(_without(identity, "seed")) if "seed" in identity else name,
+            group=digest(_without(identity, "seed")) if "seed" in identity and "seed" not in varied else name,
             lineage=digest(_without(identity, config.horizon_key)) if config.horizon_key in identity else None,
             seed=common.seed,
             params=params,

@@ -40,8 +40,9 @@ class Workspace:
         folder = self.store.trial_folder(self.trial, "outputs")
         return self._fetched(folder, "outputs") if self.remote else self._made("outputs")
 
-    def log_file(self, name: str) -> Path:
-        return self._made("logs") / name
+    def log_file(self, name: str, start: int) -> Path:
+        """S3 cannot append, so there each stretch has a file of its own."""
+        return self._made("logs") / (f"{name}.{start}.log" if self.remote else f"{name}.log")
 
     def checkpoint(self, trial: str, name: str) -> Path:
         folder = self.store.checkpoint(trial, name)

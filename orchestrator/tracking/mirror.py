@@ -242,7 +242,8 @@ class Mirror:
         self.say(allow=2 * sum(self.store.files.list(folder).values()) / SLOWEST_UPLOAD)
         with self._local(folder) as source:
             if only:
-                self._call("log_artifact", run.id, str(source / only))
+                if (source / only).exists():  # an empty folder leaves nothing in the store
+                    self._call("log_artifact", run.id, str(source / only))
             elif run.artifact_uri.startswith(("file:", "/")):
                 copy = Path(local_file_uri_to_path(run.artifact_uri), path)
                 shutil.rmtree(copy, ignore_errors=True)

@@ -136,3 +136,36 @@ def test_which_weights_are_saved(tmp_path, options, step, kept):
     results = Simulation(tmp_path, lambda params, at, state: abs(at - 2), steps=3).run(options)
     assert results.trials[0]["step"] == step and bool(results.trials[0]["checkpoint"]) == bool(kept)
     assert [checkpoint.step for checkpoint in results.records[0].checkpoints.values()] == kept
+
+
+def test_a_seed_axis_is_an_axis_like_any_other(tmp_path):
+    simulation, spec = Simulation(tmp_path, level, steps=1), {"space": {"seed": [0, 1, 2], "params.x": [1, 2]}}
+    assert [ran(simulation, spec)[1] for _ in range(2)] == [6, 0]
+
+
+def test_a_renamed_variant_keeps_its_trials(tmp_path):
+    def spec(name):
+        return {
+            "space": {
+                "kind": {"choice": {name: {"params.k": 1}, "b": {"params.k": 2}}},
+                "params.x": {"uniform": [0, 1]},
+            },
+            "search.trials": 6,
+        }
+
+    simulation = Simulation(tmp_path, level, steps=1)
+    assert [ran(simulation, spec(name))[1] for name in ("a", "renamed")] == [6, 0]
+
+
+def test_a_typo_in_the_objective_deletes_no_weights(tmp_path):
+    simulation, spec = Simulation(tmp_path, level, steps=2), {"space": {"params.x": [3, 2, 1, 4]}}
+    simulation.run(spec)
+    assert simulation.run({**spec, "objective": {"minimize": "los"}}).best is None
+    assert [bool(trial["checkpoint"]) for trial in simulation.run(spec).trials] == [True] * 3 + [False]
+
+
+def test_old_failures_do_not_block_new_work(tmp_path):
+    simulation = Simulation(tmp_path, lambda params, *_: 1 / (params["x"] % 2), steps=1)
+    simulation.run({"space": {"params.x": list(range(12))}})
+    results = simulation.run({"space": {"params.x": list(range(14))}})
+    assert len(results.trials) == 14 and simulation.coordinator.failure is None

@@ -168,3 +168,30 @@ def test_plan_writes_nothing_and_imports_nothing_heavy(specs, folder):
     assert "pydantic" in imported and not imported & {"ray", "torch", "mlflow", "optuna", "pandas"}
     assert "loguniform 1e-05 to 0.001" in finished.out and "0 done and 20 to run" in finished.out
     assert set(folder.folder.rglob("*")) == before
+
+
+def test_numbers_inside_text_stay_as_typed(specs, monkeypatch):
+    monkeypatch.setenv("COMMIT", "1234e56")
+    (trial,) = specs.plan("params: {v: 3.10, text: 'py${params.v}-${env:COMMIT}'}").listed
+    assert trial.config.params["text"] == "py3.10-1234e56"
+
+
+def test_pinning_and_conditions_with_variants(specs):
+    assert specs.params("space: {params.x: [1, 2], params.y: [1, 2]}", "params.x=1") == [
+        {"params.y": 1},
+        {"params.y": 2},
+    ]
+    text = "space: {m: {grid: {a: {params.r: 1}, b: {}}}, params.x: [1, 2]}\nwhere: params.r < 5 and params.x == 1"
+    assert [params["params.x"] for params in specs.params(text)] == [1, 1]
+    assert specs.plan("space: {params.x: {int: [1, 100]}}\nwhere: params.x <= 5").total == 5
+    assert "lies inside the axis" in specs.errors("space: {params.o: [{a: 1}, {a: 2}]}", "params.o.a=9")[0]
+
+
+def test_a_store_is_not_code_and_a_folder_from_the_environment_stays_hidden(specs, folder, monkeypatch):
+    folder.write("lib/helper.py", "")
+    before = specs.plan("code: lib").trials[0]["id"]
+    for name in ("lib/runs/format.json", "lib/runs/s/claims/1.json", "lib/.git/HEAD"):
+        folder.write(name, "{}")
+    assert specs.plan("code: lib").trials[0]["id"] == before
+    monkeypatch.setenv("DATA", str(folder.write("private/train.txt", "text").parent))
+    assert "private" not in json.dumps(specs.gpt("", "data={path: '${env:DATA}', train: train}").trials)
