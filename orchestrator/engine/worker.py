@@ -37,6 +37,7 @@ from orchestrator.values import show
 PATIENCE = 3.0  # how long a rank that failed waits for the others to fail too
 STICKY_ERRORS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL")  # the process cannot be used again
 PACKAGE = str(Path(__file__).parents[1])
+OWN_FRAMES = (f"{PACKAGE}/engine", f"{PACKAGE}/recipes/function")  # left off the top of a traceback
 OUT_OF_MEMORY = "Out of memory. Lower the micro batch or the model's size, or ask for more in `resources`."
 
 
@@ -170,7 +171,7 @@ def _explain(error: BaseException, workspace: Workspace) -> Event:
         text = str(error)
     else:
         frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(PACKAGE + "/engine"):
+        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(OWN_FRAMES):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     memory = isinstance(error, MemoryError) or any(x in str(error) for x in ("out of memory", "can't allocate memory"))
