@@ -100,6 +100,7 @@ def _drive(
         if own:
             preload = ["torch", "torch.distributed", *first.spec.config.preload()]
             embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(preload, dashboard)))
+        tracker.start()  # now, so that a short sweep does not wait for its imports at the end
         pin_hub_names((planned.first for planned in spec.cells), coordinator.journal, observer, strict=True)
         from orchestrator.engine import cluster, driver
 
@@ -111,9 +112,7 @@ def _drive(
             return 0.0
         stack.enter_context(cluster.connected(address))
         interrupts.install()
-        running = driver.Driver(coordinator, first, interrupts, deadline, own)
-        tracker.start()
-        return running.run()
+        return driver.Driver(coordinator, first, interrupts, deadline, own).run()
 
 
 def _close(journal: Journal, coordinator: Coordinator, slot_seconds: float, interrupts: Interrupts) -> None:

@@ -97,6 +97,6 @@ class Tracker:
         self._process.wait()
         with contextlib.suppress(OSError):
             self._process.stdin.close()
-        if not done:
+        if not done and not hurry():
             self.warn(f"MLflow at {self.address} is behind the store. `sweep sync` brings it up to date.")
         return done

@@ -19,15 +19,18 @@ from orchestrator.spec.space import Cell, Point
 
 REDUCTION = 3
 FOLLOW_SHARE = (0.1, 0.7)  # of the compute, under full agreement and under none
-BUDGET = 0.4  # of an unscheduled sweep's compute, after which following starts no more
-RESERVE = 0.3  # of the new trials are held back for following
+BUDGET = 0.42  # of an unscheduled sweep's compute, after which following starts no more
+RESERVE = 0.4  # of the new trials are held back for following
 MOST_PAUSED = 64  # each holds one checkpoint
 MODELLED = 96  # trials, which bounds the time that a decision takes
 CANDIDATES = 128
-SCREEN_AFTER, FOLLOW_AFTER = 8, 3  # results that each model needs
+SCREEN_AFTER, FOLLOW_AFTER = 12, 3  # results that each model needs
+WARM_UP = 16  # trials that are screened before any is followed
 BLIND_SHARE = 0.3  # of screened trials are drawn at random
 CURIOSITY = 0.5  # deviations by which screening favours what it does not know
 LEAST_RUN = 0.2  # of a run, before its own curve is believed
+SLOWEST = 0.4  # the least share of its recent pace that a curve is taken to keep
+LAST_RUNS = 8  # with no more whole runs than this left in the budget, following explores less
 LEADERS = 3  # settled trials by whose early places the agreement is measured
 UPSET = (0.25, 0.6)  # an early place in the first quarter is none, and one behind 60% of the field a whole one
 
@@ -68,12 +71,15 @@ class Auto(Scheduler):
         return [x for x in self.entries if x.record.state == "diverged" or (x.scores and x.record.state != "failed")]
 
     def _hopeless(self, entry: Entry, best: float) -> bool:
-        """Even at its recent pace, which curves rarely keep up, it would not catch the best."""
+        """At its recent pace it would not catch the best."""
         if not self.end or len(entry.scores) < 4 or entry.reached < LEAST_RUN * self.end * SLACK:
             return False
         back = len(entry.scores) - 1 - max(2, len(entry.scores) // 3)
         span = entry.reached - entry.progress[back]
         pace = (entry.scores[back] - entry.scores[-1]) / span if span > 0 else math.inf
+        since_start = (entry.scores[0] - entry.scores[back]) / (entry.progress[back] - entry.progress[0] or math.inf)
+        if 0 < pace < since_start:  # it is slowing down, and will go on doing so
+            pace *= max(pace / since_start, SLOWEST)
         return entry.scores[-1] - max(pace, 0) * max(self.end - entry.reached, span) > best
 
     def _settled(self, known: Sequence[Entry]) -> list[Entry]:
@@ -140,15 +146,16 @@ class Auto(Scheduler):
             return Move() if opening else None
         generator = random.Random(f"{self.seed} {len(self.entries)} {len(self.followed)}")
         spent, following = self._spent()
-        affordable = bool(self.end) and spent < max(BUDGET * self.size, 2) * (self.end or 0)
+        owed_to_new = max(self.size - len(self.entries), 0) * (self.first or 0)
+        runs_left = max(BUDGET * self.size, 2) - (spent + owed_to_new) / self.end if self.end else 0
         low, high = FOLLOW_SHARE
         owed = following < (high - (high - low) * self.agreement()) * spent
         screens = opening is not None and len(self.entries) < self.size * (1 - RESERVE)
         promotable = self._promotable(lenient=not screens)
         with surrogate.one_thread():
-            warmed_up = len(self.entries) >= min(2 * SCREEN_AFTER, self.size * (1 - RESERVE))
-            if affordable and ((owed and warmed_up) or not (promotable or screens)):
-                if move := self._follow(opening, generator):
+            warmed_up = len(self.entries) >= min(WARM_UP, self.size * (1 - RESERVE))
+            if runs_left > 0 and ((owed and warmed_up) or not (promotable or screens)):
+                if move := self._follow(opening, generator, explores=runs_left > LAST_RUNS):
                     return move
             if promotable:
                 return Move(promotable[0])
@@ -207,17 +214,18 @@ class Auto(Scheduler):
             point for _, point in self._ranked(lambda rows: model.hope(rows, CURIOSITY), cell, known, generator)
         )
 
-    def _follow(self, opening: Cell | None, generator: random.Random) -> Move | None:
+    def _follow(self, opening: Cell | None, generator: random.Random, explores: bool) -> Move | None:
         settled, waiting = self._settled(self._known()), self._open()
         entry: Entry | None = None
         points: tuple[Point, ...] = ()
         if len(settled) < FOLLOW_AFTER:  # too little to model, so try the early leader and then others
             waiting.sort(key=self._loss)
-            entry = waiting[min(len(settled) * len(waiting) // 6, len(waiting) - 1)] if waiting else None
+            entry = waiting[min(len(settled) * len(waiting) // 4, len(waiting) - 1)] if waiting else None
         else:
             model = self._model(settled, [x for x in self.followed if x.out])
-            gains = model.improvement(numpy.array([self._rows[x] for x in waiting])) if waiting else numpy.zeros(0)
-            new = self._ranked(model.improvement, opening, settled, generator) if opening and opening.searched else []
+            gain = model.improvement if explores else lambda rows: model.hope(rows, 1.0)
+            gains = gain(numpy.array([self._rows[x] for x in waiting])) if waiting else numpy.zeros(0)
+            new = self._ranked(gain, opening, settled, generator) if opening and opening.searched else []
             if len(gains) and (not new or gains.max() >= new[0][0]):
                 entry = waiting[int(gains.argmax())]
             points = tuple(point for _, point in new)
