@@ -65,7 +65,9 @@ def run(spec: Spec, observer: Observer, address: str | None = None, dashboard: b
         slot_seconds, refused = 0.0, False
         try:
             if first:
-                observer.say(f"Store: {store.address}" + " (a job's own folder is thrown away)" * inside_job())
+                observer.say(
+                    f"Store: {store.address}" + " (outside the job, whose folder is thrown away)" * inside_job()
+                )
                 if tracker.address:
                     observer.say(f"MLflow: {tracker.address}")
                 slot_seconds = _drive(coordinator, first, tracker, interrupts, deadline, address, dashboard)

@@ -60,7 +60,6 @@ def test_faults_of_one_worker(project):
         """,
         space={
             "params.fault": [
-                "hangs",
                 "killed once",
                 "always killed",
                 "none",
@@ -71,7 +70,7 @@ def test_faults_of_one_worker(project):
                 "exits",
             ]
         },
-        limits={"retries": 1, "trial_time": "4s", "failures": 9},
+        limits={"retries": 1, "failures": 9},
     )
     found = project.run().by("params.fault")
     assert {fault: (x["state"], x["score"], x["attempts"]) for fault, x in found.items()} == {
@@ -79,18 +78,19 @@ def test_faults_of_one_worker(project):
         "killed once": ("completed", 1, 2),
         "always killed": ("failed", None, 2),
         "memory": ("failed", None, 1),
-        "hangs": ("cancelled", 7, 1),
         "infinite": ("diverged", None, 1),
         "misnamed": ("failed", None, 1),
         "silent": ("failed", None, 1),
         "exits": ("failed", None, 1),
     }
     assert found["killed once"]["step"] == 2 and not (project.folder / "went on").exists()
-    said = {"always killed": "lost its workers 2 times", "memory": "Out of memory", "hangs": "limits.trial_time"}
+    said = {"always killed": "lost its workers 2 times", "memory": "Out of memory"}
     said |= {"misnamed": "It reported: accuracy, los.", "silent": "It reported nothing", "exits": "SystemExit: 3"}
     assert all(text in found[fault]["error"] for fault, text in said.items())
+    (hung,) = project.run("space.params.fault=[hangs]", "limits.trial_time=3s").trials
+    assert (hung["state"], hung["score"]) == ("cancelled", 7) and "limits.trial_time" in hung["error"]
     project.write("release", "")
-    assert project.run("space.params.fault=[hangs]").trials[0]["state"] == "cancelled"
+    assert project.run("space.params.fault=[hangs]", "limits.trial_time=3s").trials[0]["state"] == "cancelled"
     assert project.run("space.params.fault=[hangs]", "limits.trial_time=1m").trials[0]["state"] == "completed"
 
 
