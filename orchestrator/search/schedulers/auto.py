@@ -29,6 +29,8 @@ WARM_UP = 16  # trials that are screened before any is followed
 BLIND_SHARE = 0.3  # of screened trials are drawn at random
 CURIOSITY = 0.5  # deviations by which screening favours what it does not know
 LEAST_RUN = 0.2  # of a run, before its own curve is believed
+TAKE_OFF = 0.03  # of the way to the best, before which a curve counts as flat
+LONGEST_PLATEAU = 0.5  # of a run
 SLOWEST = 0.4  # the least share of its recent pace that a curve is taken to keep
 LAST_RUNS = 8  # with no more whole runs than this left in the budget, following explores less
 LEADERS = 3  # settled trials by whose early places the agreement is measured
@@ -73,6 +75,9 @@ class Auto(Scheduler):
     def _hopeless(self, entry: Entry, best: float) -> bool:
         """At its recent pace it would not catch the best."""
         if not self.end or len(entry.scores) < 4 or entry.reached < LEAST_RUN * self.end * SLACK:
+            return False
+        flat = entry.scores[0] - entry.scores[-1] < TAKE_OFF * (entry.scores[0] - best)
+        if flat and entry.reached < LONGEST_PLATEAU * self.end:  # its pace says nothing before it has started to learn
             return False
         back = len(entry.scores) - 1 - max(2, len(entry.scores) // 3)
         span = entry.reached - entry.progress[back]
