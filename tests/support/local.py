@@ -83,6 +83,7 @@ def _run_rank(job, rank, kept):
 
     from orchestrator.ranks import Ranks
 
+    torch.set_num_threads(1)  # as a worker has, and sums round by the number of threads
     dist, size, device = torch.distributed, job["workers"], torch.device(job["device"])
     meeting = dist.FileStore(job["meeting"], size)
     if device.type != "cpu":
@@ -112,9 +113,6 @@ def _run_rank(job, rank, kept):
 
 def _child(job, rank, results):
     try:
-        import torch
-
-        torch.set_num_threads(1)
         results.put((rank, _run_rank(job, rank, {})))
     except BaseException:
         results.put((rank, traceback.format_exc()))
