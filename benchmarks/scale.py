@@ -50,9 +50,10 @@ def slots():
         os.environ.update(LOOPBACK_ENV, BENCH_LOG=f"{scratch}/log")
         with contextlib.closing(EmbeddedCluster(["torch"], resources={"CPU": count})) as cluster:
             address, free = cluster.wait()["address"], [psutil.virtual_memory().available]
-            command = [*sweep_command("10", 10 * count, **{"limits.concurrency": count}), "--address", address]
+            trials = 20 * count  # half of them go by while the groups start
+            command = [*sweep_command("10", trials, **{"limits.concurrency": count}), "--address", address]
             timing = measure(
-                command, 10 * count, f"{scratch}/log", watch=lambda: free.append(psutil.virtual_memory().available)
+                command, trials, f"{scratch}/log", watch=lambda: free.append(psutil.virtual_memory().available)
             )
     print(f"{busy_share(timing)}; {(free[0] - min(free)) / count / 1e6:.0f} MB for each slot")
 

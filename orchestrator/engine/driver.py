@@ -51,7 +51,7 @@ class Driver:
         self.crash: BaseException | None = None
         self.embedded, self.capacity = embedded, cluster.capacity(embedded)
         self._name = uuid.uuid4().hex[:8]
-        self._tuners: list[threading.Thread] = []
+        self._tuner = threading.Thread(target=self._tune, name="tune", daemon=True)
         self._garbage: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._shipper = Shipper(SharedCache(self.store.files))
         self._kinds: set[tuple[str | None, ...]] = {
@@ -64,15 +64,13 @@ class Driver:
     def run(self) -> float:
         """Until nothing is left to do. Gives the seconds for which slots stood ready."""
         here = cluster.on_node(ray.get_runtime_context().get_node_id())
-        options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": here}
+        options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": here, "enable_task_events": False}
         self.mailbox = ray.remote(Mailbox).options(name=MAILBOX.format(self._name), **options).remote()
         with tempfile.TemporaryDirectory(prefix="sweep-", ignore_cleanup_errors=True) as self._scratch:
             preload = self.spec.cells[0].first.config.preload()
             self.pool = Pool(self.mailbox, self.changed, preload, self._scratch, f"sweep-{self._name}")
             try:
-                with self.changed:
-                    self._reconcile()
-                self.hand_over()
+                self._tuner.start()
                 self._watch()
             finally:
                 self._wind_down()
@@ -160,7 +158,7 @@ class Driver:
                 self.pool.close(group, "the sweep ended")
             self.changed.notify_all()
         deadline = time.monotonic() + (2 if self.interrupts.count > 1 else 20)
-        for thread in (*self._tuners, *self.pool.threads):
+        for thread in (self._tuner, *self.pool.threads):
             thread.join(max(deadline - time.monotonic(), 0))
         ray.kill(self.mailbox)
         with contextlib.suppress(StoreError):
@@ -168,14 +166,9 @@ class Driver:
 
     # Called from Tune's thread
 
-    def hand_over(self) -> None:
-        def tune(name: str) -> None:
-            with self._guard():
-                run_tune(self, name, self._scratch)
-
-        name = f"sweep-{self._name}-{len(self._tuners)}"
-        self._tuners.append(threading.Thread(target=tune, args=(name,), name="tune", daemon=True))
-        self._tuners[-1].start()
+    def _tune(self) -> None:
+        with self._guard():
+            run_tune(self, f"sweep-{self._name}", self._scratch)
 
     def lease(self, wait: bool) -> dict[str, Any] | None:
         with self.changed:
@@ -265,7 +258,7 @@ class Driver:
                     self._note_score(attempt)
                     self.changed.notify_all()
             self._notify()
-            self._commit(durable=any(event["kind"] in ("end", "saved") for event in events))
+            self._commit(urgent=any(event["kind"] in ("end", "saved") for event in events))
 
     # Shared
 
@@ -286,8 +279,8 @@ class Driver:
                     self.leases[attempt.ticket].number, attempt.ticket, int(attempt.ending.action)
                 )
 
-    def _commit(self, durable: bool = False) -> None:
-        for name in self.journal.commit(durable):
+    def _commit(self, urgent: bool = False) -> None:
+        for name in self.journal.commit(urgent=urgent):
             self._garbage.put(name)
 
     def _delete_garbage(self) -> None:

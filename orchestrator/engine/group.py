@@ -4,7 +4,10 @@ from typing import Any
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
+from ray.train.v2._internal.execution.controller.state import AbortedState
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -18,6 +21,17 @@ class _Enlist(ControllerCallback):
 
     def after_controller_start(self, train_run_context: Any) -> None:
         self.mailbox.enlist_controller.remote(self.number, ray.get_runtime_context().current_actor)
+
+    def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+        if isinstance(current_state, AbortedState):  # all is released, but it would sleep until its next poll
+            ray.kill(ray.get_runtime_context().current_actor)
+
+
+class _NoBarrier(WorkerGroupCallback):
+    """Ends the actor behind ray.train.report, which would keep a process on the head for each slot."""
+
+    def after_worker_group_start(self, worker_group: Any) -> None:
+        ray.kill(worker_group.get_worker_group_state().sync_actor)
 
 
 class _NoStandingRequest(FixedScalingPolicy):
@@ -41,8 +55,9 @@ class _WarmTrainer(DataParallelTrainer):
         )
 
     def _create_default_callbacks(self) -> list[Any]:
-        # The cleaner is an actor for each group that polls the dashboard. Our placement groups die with their owner.
-        return [x for x in super()._create_default_callbacks() if "PlacementGroupCleaner" not in type(x).__name__]
+        # Each would start an actor for the group. An abort releases our placement groups, and there is no Ray Data.
+        unused = PlacementGroupCleanerCallback, DatasetsCallback
+        return [x for x in super()._create_default_callbacks() if not isinstance(x, unused)]
 
 
 def run_group(mailbox: Any, number: int, shape: Shape, preload: list[str], scratch: str, label: str) -> None:
@@ -71,6 +86,6 @@ def run_group(mailbox: Any, number: int, shape: Shape, preload: list[str], scrat
             # Train restarts nothing, so that limits.retries is the only count.
             failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
             worker_runtime_env={"env_vars": variables, **({"pip": list(shape.packages)} if shape.packages else {})},
-            callbacks=[_Enlist(mailbox, number)],
+            callbacks=[_Enlist(mailbox, number), _NoBarrier()],
         ),
     ).fit()

@@ -4,19 +4,28 @@ import os
 import socket
 import tempfile
 import uuid
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import ray
 import ray.train
+from ray.train.v2._internal.execution.context import get_train_context
 
+from orchestrator.errors import TrialError
 from orchestrator.ranks import Ranks
 from orchestrator.training.devices import DEVICES
+
+
+def _refuse_barrier() -> NoReturn:
+    raise TrialError(
+        "ray.train.report and ray.train.collective do not work in a sweep. Use trial.report and torch.distributed."
+    )
 
 
 class Membership:
     def __init__(self, mailbox: Any, number: int, device_name: str) -> None:
         context, runtime = ray.train.get_context(), ray.get_runtime_context()
+        get_train_context().get_synchronization_actor = _refuse_barrier
         self.rank, self.size = context.get_world_rank(), context.get_world_size()
         self.node, self.address = runtime.get_node_id(), ray.util.get_node_ip_address()
         asked = DEVICES[device_name]

@@ -11,6 +11,11 @@ MAILBOX = "sweep-mailbox-{}"
 class LeasedTrial(tune.Trainable):
     """It holds no CPU, so it never competes with its own workers."""
 
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        """On the driver's node, or these actors would keep a GPU node from scaling down."""
+        return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.0001}])
+
     def setup(self, config: dict[str, Any]) -> None:
         self.mailbox = ray.get_actor(MAILBOX.format(config["run"]))
         self.reset_config(config)

@@ -59,7 +59,8 @@ def stepped(start: float, step: float, count: int) -> float:
 
 
 def steps_between(low: float, high: float, step: float) -> int:
-    return int((Decimal(repr(high)) - Decimal(repr(low))) / Decimal(repr(step)))
+    """A step such as 1/300 has been rounded, which must not lose the upper end."""
+    return int((Decimal(repr(high)) - Decimal(repr(low))) / Decimal(repr(step)) + Decimal("1e-9"))
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Interval:
 
     def nth(self, index: int) -> float:
         assert self.step is not None
-        return stepped(self.low, self.step, index)
+        return min(stepped(self.low, self.step, index), self.high)
 
     def _span(self) -> tuple[float, float]:
         low, high = self.low, self.high

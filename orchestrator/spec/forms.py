@@ -218,7 +218,7 @@ class SpaceReader:
             count = axes.steps_between(low, high, option) + 1
             if count > MAX_TRIALS:
                 raise ValueError(f"its {count:,} values pass the limit of {MAX_TRIALS:,} trials")
-            return Grid([Setting(axes.stepped(low, option, at), origin) for at in range(count)], origin)
+            return Grid([Setting(min(axes.stepped(low, option, at), high), origin) for at in range(count)], origin)
         interval = Interval(form, low, high, option, origin)
         if (last := interval.ends()[1]) != high:
             short = f"space.{key}: steps of {show(option)} from {show(low)} end at {show(last)}, below {show(high)}."

@@ -1,5 +1,6 @@
 """A merged spec as plain data and as YAML, for the ledger, MLflow and exports."""
 
+import json
 from typing import Any
 
 import yaml
@@ -38,7 +39,7 @@ def merged(document: Document) -> dict[str, Any]:
     return tree | ({"where": [condition.value for condition in document.where]} if document.where else {})
 
 
-class _Dumper(yaml.SafeDumper):
+class _Representer(yaml.representer.SafeRepresenter):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -47,10 +48,14 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if type(scalar(text)) is str else "'")
 
 
-_Dumper.add_representer(str, _Dumper.text)
+_Representer.add_representer(str, _Representer.text)
 
 
 def to_yaml(data: Any, flow: bool | None = None) -> str:
-    return yaml.dump(
-        plain(data), Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=flow, width=110
+    data = plain(data)
+    # libyaml is several times faster, but escapes an emoji.
+    fast = yaml.__with_libyaml__ and json.dumps(data, ensure_ascii=False, default=str).isascii()
+    node = _Representer(default_flow_style=flow, sort_keys=False).represent_data(data)  # type: ignore[arg-type]
+    return str(
+        yaml.serialize(node, Dumper=yaml.CSafeDumper if fast else yaml.SafeDumper, allow_unicode=True, width=110)
     )

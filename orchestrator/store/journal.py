@@ -47,9 +47,9 @@ class Journal:
         for name in self.store.files.folders(self.store.trial_folder(trial, "checkpoints")) - set(known):
             self.discard(self.store.checkpoint(trial, name))
 
-    def commit(self, durable: bool = False) -> list[str]:
+    def commit(self, durable: bool = False, urgent: bool = False) -> list[str]:
         """Gives what can now be deleted, which the caller may do outside its lock."""
-        self._writer.commit(durable or bool(self._garbage))
+        self._writer.commit(durable or bool(self._garbage), urgent)
         garbage, self._garbage = self._garbage, []
         return garbage
 

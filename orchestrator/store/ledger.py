@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from orchestrator.errors import StoreError
 from orchestrator.history import Record
@@ -15,7 +16,8 @@ from orchestrator.store.claim import Claim
 from orchestrator.store.files import Files, disk_errors
 
 SEGMENT = re.compile(r"(\d{6})-\d{8}\.jsonl")
-S3_DELAY = 1.0  # the most that a record which is not durable waits for company
+S3_DELAY = 1.0  # the most that a record which is not urgent waits for company
+SYNC_EVERY = 0.25
 
 
 def encode(record: Record) -> bytes:
@@ -74,35 +76,41 @@ class LedgerWriter:
         self._seal = encode({"kind": "seal", "epoch": claim.epoch, "counts": reader.counts})
         self._waiting: list[bytes] = []
         self._segments = 0
-        self._written = 0.0
+        self._written = self._synced = 0.0
+        self._path = self.files.local(self._segment())
         self._descriptor: int | None = None
 
     def append(self, record: Record) -> None:
         self._waiting.append(encode(record))
 
-    def commit(self, durable: bool = False) -> None:
-        """Durable records survive the loss of the machine. In a folder, all survive the loss of the process."""
-        path = self.files.local(self._segment())
-        if self._waiting and (path or durable or time.monotonic() - self._written > S3_DELAY):
+    def commit(self, durable: bool = False, urgent: bool = False) -> None:
+        """Urgent records survive the loss of the process, as all do in a folder. Durable ones survive the machine's.
+
+        The others follow within a moment, provided that this is called again.
+        """
+        path = self._path
+        if self._waiting and (path or durable or urgent or time.monotonic() - self._written > S3_DELAY):
             self.claim.check()
             data = self._seal + b"".join(self._waiting)
             if path:
                 with disk_errors(path):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    self._append(str(path), data)
+                    self._append(path, data)
             else:
                 self.files.write(self._segment(), data)
                 self._segments += 1
             self._seal, self._waiting, self._written = b"", [], time.monotonic()
-        if durable and self._descriptor is not None:
+        due = self._written > self._synced and time.monotonic() - self._synced > SYNC_EVERY
+        if (durable or due) and self._descriptor is not None:
             with disk_errors(path):
                 os.fsync(self._descriptor)
+            self._synced = time.monotonic()
 
     def _segment(self) -> str:
         return f"{self.folder}/{self.claim.epoch:06d}-{self._segments:08d}.jsonl"
 
-    def _append(self, path: str, data: bytes) -> None:
+    def _append(self, path: Path, data: bytes) -> None:
         if self._descriptor is None:
+            path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         size = os.fstat(self._descriptor).st_size
         try:

@@ -7,19 +7,15 @@ empty database, needs no other state.
 import contextlib
 import json
 import math
-import os
 import shutil
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.entities import Metric
 
 from orchestrator.history import ENDED, SCHEDULER, History, Record, TrialRecord
 from orchestrator.results.view import from_history
@@ -27,12 +23,14 @@ from orchestrator.search import ranking
 from orchestrator.spec.settings import Objective
 from orchestrator.spec.writing import to_yaml
 from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.artifacts import Artifacts, local_folder
 from orchestrator.tracking.names import legal
+from orchestrator.tracking.sinks import ClientSink, Sink, SqliteSink
 from orchestrator.tracking.target import Target
 from orchestrator.values import digest, flatten, is_number, show
 
 STATUS = {"running": "RUNNING", "completed": "FINISHED", "failed": "FAILED", "diverged": "FAILED"}
-SWEEP_STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+SWEEP_STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 LONGEST_VALUE = 6000
 MOST_COPIES = 50  # checkpoints of one trial, so that their list fits a tag
 QUICK = 0.5  # seconds for one call
@@ -48,7 +46,7 @@ class _Run:
     uploads: dict[str, int] = field(default_factory=dict)
     steps: dict[str, int] = field(default_factory=dict)  # the latest of each metric
     floors: dict[str, int] = field(default_factory=dict)  # the same, before the latest start
-    id: str | None = None
+    id: str = ""
     artifact_uri: str = ""
     synced: dict[str, Any] = field(default_factory=dict)
 
@@ -70,11 +68,25 @@ class Mirror:
         self._saved = 0, 0.0  # the records and the time at which the run ids were last written
         self._tags = {legal(name): value[:LONGEST_VALUE] for name, value in job["tags"].items()}
 
-    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+    def _timed(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         started = time.monotonic()
-        result = getattr(self.client, method)(*arguments, **options)
+        result = function(*arguments, **options)
         self.say(quick=time.monotonic() - started < QUICK)
         return result
+
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        return self._timed(getattr(self.client, method), *arguments, **options)
+
+    def _artifacts(self, run: _Run) -> Artifacts:
+        return Artifacts(run.artifact_uri, self.target.uri, self._timed)
+
+    def _copy(self, run: _Run, folder: str, path: str, only: str = "") -> None:
+        self.say(allow=2 * sum(self.store.files.list(folder).values()) / SLOWEST_UPLOAD)
+        with local_folder(self.store.files, folder) as source:
+            if not only:
+                self._artifacts(run).put_folder(source, path)
+            elif (source / only).exists():  # an empty folder leaves nothing in the store
+                self._artifacts(run).put(source / only)
 
     def push(self, last: bool) -> None:
         records = self.reader.read()
@@ -89,6 +101,7 @@ class Mirror:
                 self._push_trial(self.history.trials[name], self.runs[name], objectives)
         if last or "run" in touched:
             self._push_parent(last)
+        self.sink.flush()
         if last or (self.count > self._saved[0] and time.monotonic() - self._saved[1] > 2 + len(self.runs) / 1000):
             self._saved = self.count, time.monotonic()
             assert self.parent
@@ -122,11 +135,12 @@ class Mirror:
             self._call("restore_experiment", experiment.experiment_id)
         # The tag makes MLflow's UI open the table of runs, not its pages for traces.
         kind = {"mlflow.experimentKind": "custom_model_development"}
-        self.experiment = (
-            experiment.experiment_id
-            if experiment
-            else self._call("create_experiment", self.job["experiment"], self.target.artifacts, kind)
-        )
+        if not experiment:
+            created = self._call("create_experiment", self.job["experiment"], self.target.artifacts, kind)
+            experiment = self._call("get_experiment", created)
+        self.experiment = experiment.experiment_id
+        direct = SqliteSink(self.target.database, experiment, self.say) if self.target.database else None
+        self.sink: Sink = direct if direct and direct.knows_schema() else ClientSink(self._call, experiment)
         self.uid, parent, token = self.history.runs[0]["uid"], _Run(), None
         while True:
             query = f"tags.`sweep.uid` = '{self.uid}'"
@@ -150,17 +164,11 @@ class Mirror:
             "sweep.name": self.store.name,
             "mlflow.source.name": "sweep",
         }
-        created = self._call("create_run", self.experiment, int(started * 1000), tags, name)
-        run.id, run.artifact_uri = created.info.run_id, created.info.artifact_uri
+        run.id, run.artifact_uri = self.sink.create(name, int(started * 1000), tags)
 
     def _write(self, run: _Run, metrics: list[Metric], params: dict[str, Any], tags: dict[str, Any]) -> None:
-        """The tags go last, since one of them says that the rest has arrived."""
-        entries = [Param(legal(key), _text(value)) for key, value in params.items()]
-        while len(metrics) > 800 or len(entries) > 100:
-            self._call("log_batch", run.id, metrics[:800], entries[:100])
-            metrics, entries = metrics[800:], entries[100:]
-        labels = [RunTag(key, _text(value)) for key, value in tags.items() if value is not None]
-        self._call("log_batch", run.id, metrics, entries, labels)
+        labels = {key: _text(value) for key, value in tags.items() if value is not None}
+        self.sink.write(run.id, metrics, {legal(key): _text(value) for key, value in params.items()}, labels)
 
     def _push_trial(self, trial: TrialRecord, run: _Run, objectives: list[Objective]) -> None:
         assert self.parent
@@ -179,8 +187,8 @@ class Mirror:
             run.points = []
             return
         if not run.id:
-            tags = {"sweep.trial": trial.id, "mlflow.parentRunId": self.parent.id}
-            self._create(run, trial.id, trial.spans[0].start, tags)
+            family = {"sweep.trial": trial.id, "mlflow.parentRunId": self.parent.id}
+            self._create(run, trial.id, trial.spans[0].start, family)
         if report and now["scores"] != synced.get("scores"):
             now["step"] = max(report.step, now["step"] + 1)
             points += [
@@ -191,17 +199,14 @@ class Mirror:
             params = {
                 key: value for key, value in flatten(trial.config).items() if value not in (None, {}, [])
             } | trial.params
-            self._put_text(run, "config.yaml", to_yaml(trial.config, flow=False))
+            self._artifacts(run).put_text("config.yaml", to_yaml(trial.config, flow=False))
         for name, number in run.uploads.items():
             if number > synced.get("records", 0):
                 self._copy(run, self.store.trial_folder(trial.id, "artifacts"), "", only=name)
         now["copies"] = self._push_checkpoints(trial, run, report.weights if report else None)
         status = "SCHEDULED" if trial.reason == SCHEDULER else STATUS.get(trial.state, "KILLED")
         if status != synced.get("status", "RUNNING"):
-            ended = int((trial.spans[-1].end or 0) * 1000)
-            self._call("update_run", run.id, status) if status == "RUNNING" else self._call(
-                "set_terminated", run.id, status, ended
-            )
+            self.sink.set_status(run.id, status, int((trial.spans[-1].end or time.time()) * 1000))
         run.synced = now | {"status": status}
         tags = {"sweep.state": trial.state, "sweep.device": trial.device, "sweep.synced": json.dumps(run.synced)}
         if trial.error or synced.get("status") == "FAILED":
@@ -223,67 +228,26 @@ class Mirror:
         wanted = sorted(wanted, key=lambda item: item[0] == best)[-MOST_COPIES:]
         have = run.synced.get("copies", [])
         for _, path in (item for item in have if item not in wanted):
-            get_artifact_repository(run.artifact_uri, self.target.uri).delete_artifacts(path)
+            self._artifacts(run).delete(path)
         for name, path in (item for item in wanted if item not in have):
             with contextlib.suppress(FileNotFoundError, shutil.Error):  # dropped meanwhile: the next pass learns of it
                 self._copy(run, self.store.checkpoint(trial.id, name), path)
         return wanted
 
-    @contextlib.contextmanager
-    def _local(self, folder: str) -> Iterator[Path]:
-        if path := self.store.files.local(folder):
-            yield path
-        else:
-            with tempfile.TemporaryDirectory() as scratch:
-                self.store.files.download(folder, Path(scratch))
-                yield Path(scratch)
-
-    def _copy(self, run: _Run, folder: str, path: str, only: str = "") -> None:
-        self.say(allow=2 * sum(self.store.files.list(folder).values()) / SLOWEST_UPLOAD)
-        with self._local(folder) as source:
-            if only:
-                if (source / only).exists():  # an empty folder leaves nothing in the store
-                    self._call("log_artifact", run.id, str(source / only))
-            elif run.artifact_uri.startswith(("file:", "/")):
-                copy = Path(local_file_uri_to_path(run.artifact_uri), path)
-                shutil.rmtree(copy, ignore_errors=True)
-                shutil.copytree(source, copy, copy_function=_link_or_copy)
-            else:
-                self._call("log_artifacts", run.id, str(source), path)
-
-    def _put_text(self, run: _Run, name: str, text: str) -> None:
-        if run.artifact_uri.startswith(("file:", "/")):  # without the query that MLflow would make first
-            folder = Path(local_file_uri_to_path(run.artifact_uri))
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text, encoding="utf-8", errors="replace")
-        else:
-            self._call("log_text", run.id, text, name)
-
     def _push_parent(self, last: bool) -> None:
         assert self.parent
         latest, results = self.history.runs[-1], from_history(self.store, self.history)
-        self._put_text(self.parent, "spec.yaml", to_yaml(latest["spec"]))
+        self._artifacts(self.parent).put_text("spec.yaml", to_yaml(latest["spec"]))
         for path in self.job.get("attach", []) if last else []:
-            self._call("log_artifact", self.parent.id, path)
+            self._artifacts(self.parent).put(Path(path))
         tags = {"sweep.best": results.best, "sweep.store": self.store.address, "ray.job_id": latest["job"]}
         tags |= {"mlflow.source.git.commit": latest["git"], **self._tags}
         if best := results.ranking.best:
             tags["sweep.best_score"] = show(results.score(best.losses))
         self._write(self.parent, [], {}, tags)
-        if last or "end" in latest:
-            end = latest.get("end", {"state": "stopped", "time": time.time()})
-            self._call("set_terminated", self.parent.id, SWEEP_STATUS[end["state"]], int(end["time"] * 1000))
-        else:
-            self._call("update_run", self.parent.id, "RUNNING")
+        end = latest.get("end", {"state": "stopped" if last else "running", "time": time.time()})
+        self.sink.set_status(self.parent.id, SWEEP_STATUS[end["state"]], int(end["time"] * 1000))
 
 
 def _text(value: Any) -> str:
     return (json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value))[:LONGEST_VALUE]
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """On one disk, MLflow's copy of a checkpoint takes no space."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)

@@ -30,6 +30,12 @@ def _turn(target: Target) -> Iterator[None]:
         yield
 
 
+def _give_way(niceness: int) -> None:
+    """Linux shares the processors among sessions first, and this process has its own, so os.nice does little."""
+    with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as session:
+        session.write(str(niceness))
+
+
 def main() -> None:
     job = json.loads(sys.stdin.readline())
     pipe = os.fdopen(os.dup(1), "w")
@@ -42,10 +48,12 @@ def main() -> None:
     def listen() -> None:
         for _ in sys.stdin:
             finishing.set()
+            _give_way(0)
         os._exit(0)  # the driver is gone, and the next one's writer will catch up
 
-    threading.Thread(target=listen, daemon=True).start()
     os.nice(10)
+    _give_way(10)
+    threading.Thread(target=listen, daemon=True).start()
     os.environ.update(IMPATIENT | dict(os.environ))
     from orchestrator.tracking.mirror import Mirror
 

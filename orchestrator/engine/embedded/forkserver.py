@@ -1,6 +1,6 @@
 """Starts the embedded cluster's processes as forks of one that has done their imports.
 
-A Train group is four Ray actors and a Tune trial is one more, and each would spend seconds on the
+A Train group is three Ray actors and a Tune trial is one more, and each would spend seconds on the
 same imports. There are two servers: `light` holds Ray's libraries, and `heavy` adds the recipe's.
 """
 
@@ -19,7 +19,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-LIGHT = ("ray.train", "ray.tune", "orchestrator.engine.group", "orchestrator.engine.trainable")
+LIGHT = ("ray.train", "ray.tune", *(f"orchestrator.engine.{name}" for name in ("group", "trainable", "mailbox")))
+LIGHT += ("pydantic.v1", "starlette.datastructures", "pyarrow.json", "ray._private.arrow_serialization")  # serializers
 
 
 def start(scratch: Path, preload: Sequence[str]) -> None:

@@ -35,6 +35,17 @@ def hide_home(scratch: Path) -> None:
     os.environ.update(SWEEP_HOME=str(home), HOME=str(scratch))
 
 
+def _leave_out_services(dashboard: bool) -> None:
+    """The autoscaler, and what only the dashboard shows. Each takes a second or two from the first trial."""
+    from ray._private import node
+
+    for service in ("monitor", *(() if dashboard else ("api_server", "log_monitor"))):
+        setattr(node.Node, f"start_{service}", lambda *_, **__: None)
+    if not dashboard:
+        os.environ.setdefault("RAY_task_events_report_interval_ms", "0")
+        os.environ.setdefault("RAY_enable_metrics_collection", "0")
+
+
 def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
@@ -47,6 +58,7 @@ def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
 
     ray_constants.SETUP_WORKER_FILENAME = str(Path(__file__).with_name("launcher.py"))
     os.environ["SWEEP_RAY_LAUNCHER"] = str(Path(ray.__file__).parent / "_private" / "workers" / "setup_worker.py")
+    _leave_out_services(options["dashboard"])
     hide_home(scratch)
     resources = options["resources"]
     context = ray.init(
