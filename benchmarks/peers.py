@@ -12,7 +12,7 @@ import sys
 from timing import HERE, measure, sweep_command
 from workloads import MODEL
 
-BERT_TRIALS, EMPTY_TRIALS = 40, 100
+BERT_TRIALS, EMPTY_TRIALS = 40, 1000
 
 
 def spread(values, unit, scale=1):

@@ -6,7 +6,7 @@ import random
 import time
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
-STEPS, BATCH, LENGTH = 20, 32, 32
+STEPS, BATCH, LENGTH = 10, 32, 32
 _kept = {}
 
 
