@@ -25,7 +25,7 @@ from orchestrator.history import SCHEDULER, History
 from orchestrator.search.planner import Planner
 from orchestrator.search.schedulers.base import Verdict
 from orchestrator.search.survey import prune_verdict
-from orchestrator.spec.sweep import load
+from orchestrator.spec.loading import load
 from orchestrator.values import is_number
 
 CAP = 200  # mean curve lengths

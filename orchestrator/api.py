@@ -11,7 +11,7 @@ from orchestrator.errors import SpecError, SweepError
 from orchestrator.results import view
 from orchestrator.results.plan import Plan
 from orchestrator.results.view import Results
-from orchestrator.spec import sweep
+from orchestrator.spec import loading
 from orchestrator.spec.merging import Overrides, Source, read_document
 from orchestrator.spec.settings import Settings, Tracking
 from orchestrator.store.sweeps import SweepStore
@@ -26,7 +26,7 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
     `spec` is a path or a dict. `overrides` is a list of "KEY=VALUE", or a dict of dotted keys.
     Raises SpecError with every mistake.
     """
-    return Plan(sweep.load(spec, overrides or ()))
+    return Plan(loading.load(spec, overrides or ()))
 
 
 def run(spec: Source, overrides: Overrides = (), *, address: str | None = None, progress: bool = True) -> Results:
@@ -39,7 +39,7 @@ def run(spec: Source, overrides: Overrides = (), *, address: str | None = None, 
     from orchestrator.engine.observer import Observer
     from orchestrator.engine.progress import Progress
 
-    loaded = sweep.load(spec, overrides or ())
+    loaded = loading.load(spec, overrides or ())
     with Progress() if progress else Observer() as observer:
         outcome = launch.run(loaded, observer, address)
     if outcome.signal:
@@ -53,7 +53,7 @@ def run(spec: Source, overrides: Overrides = (), *, address: str | None = None, 
 def results(spec: Source, overrides: Overrides = ()) -> Results:
     """The ranking, also during a run. `spec` may be the sweep's folder or s3:// address."""
     if not is_address(spec):
-        return view.from_spec(sweep.load(spec, overrides or ()))
+        return view.from_spec(loading.load(spec, overrides or ()))
     store, _ = find(spec, overrides)
     return view.from_history(store, store.history())
 
@@ -107,7 +107,7 @@ def is_address(spec: Source) -> bool:
 def settings_of(spec: Source, overrides: Overrides = ()) -> Settings:
     """Without the trials, so that a sweep can be stopped or reset after its data or code has gone."""
     document = read_document(spec, overrides or ())
-    settings, _ = sweep.read_settings(document)
+    settings, _ = loading.read_settings(document)
     if settings is None or document.problems:
         raise SpecError(document.problems)
     return settings

@@ -21,9 +21,9 @@ def run(
     from orchestrator.engine import launch
     from orchestrator.engine.progress import Progress
     from orchestrator.results import summary
-    from orchestrator.spec import sweep
+    from orchestrator.spec import loading
 
-    loaded = sweep.load(spec, overrides or ())
+    loaded = loading.load(spec, overrides or ())
     with Progress() as progress:
         outcome = launch.run(loaded, progress, address, dashboard)
     results = outcome.results

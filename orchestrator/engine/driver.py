@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
-from ray.util.metrics import Gauge
 
 from orchestrator.engine import cluster
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.coordinator import Attempt, Coordinator
+from orchestrator.engine.gauges import Gauges
 from orchestrator.engine.mailbox import Mailbox
 from orchestrator.engine.pins import pin_hub_names
 from orchestrator.engine.pool import Group, Pool
@@ -25,7 +25,6 @@ from orchestrator.engine.signals import Interrupts
 from orchestrator.engine.trainable import MAILBOX
 from orchestrator.engine.tuning import run_tune
 from orchestrator.errors import Problem, SpecError, StoreError, SweepError
-from orchestrator.history import STATES
 from orchestrator.search.planner import Work
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context
@@ -57,7 +56,7 @@ class Driver:
         self._kinds: set[tuple[str | None, ...]] = {
             (x.record.device, x.record.precision) for x in self.planner.entries.values() if x.record.device
         }
-        self._best: float | None = None
+        self._gauges = Gauges(self.spec.settings.name)
         self._check_fit(planned.first for planned in self.spec.cells)
         cluster.check_store_is_shared(self.store)
 
@@ -91,17 +90,15 @@ class Driver:
     # The watching thread
 
     def _watch(self) -> None:
-        gauges, polled = _Gauges(self.spec.settings.name), 0.0
+        polled = 0.0
         while not (self.finished or self.crash or self.interrupts.count > 1):
             requests = []
             with self._guard():
                 if time.monotonic() - polled > 1:
                     polled = time.monotonic()
-                    requests, self.capacity = (
-                        self.store.requests(self.journal.claim.epoch),
-                        cluster.capacity(self.embedded),
-                    )
-                    gauges.update(self.journal.history.counts, len(self.leases), self._best)
+                    requests = self.store.requests(self.journal.claim.epoch)
+                    self.capacity = cluster.capacity(self.embedded)
+                    self._gauges.update(self.journal.history.counts, len(self.leases))
                 with self.changed:
                     self._tick(requests)
             time.sleep(TICK)
@@ -114,9 +111,10 @@ class Driver:
         if time.monotonic() > self.deadline:
             coordinator.halt("limits.time is up. Pausing the running trials.")
         for request in requests:
-            coordinator.halt("Asked to stop. Pausing the running trials.") if request == "stop" else coordinator.cancel(
-                request
-            )
+            if request == "stop":
+                coordinator.halt("Asked to stop. Pausing the running trials.")
+            else:
+                coordinator.cancel(request)
         if self.waiting and not self.waiting.entry.out:
             self.waiting = None  # it was cancelled
         if self.pool.failure:
@@ -255,7 +253,7 @@ class Driver:
                     self.mailbox.answer.remote(self.leases[ticket].number, answer)
                 elif event["kind"] == "end":
                     self.pool.give_back(self.leases.pop(ticket), event["broken"])
-                    self._note_score(attempt)
+                    self._gauges.note_score(attempt.work.entry)
                     self.changed.notify_all()
             self._notify()
             self._commit(urgent=any(event["kind"] in ("end", "saved") for event in events))
@@ -286,25 +284,3 @@ class Driver:
     def _delete_garbage(self) -> None:
         while not self._garbage.empty():
             self.store.files.delete(self._garbage.get())
-
-    def _note_score(self, attempt: Attempt) -> None:
-        entry = attempt.work.entry
-        entry.refresh()
-        if entry.scores and entry.record.state not in ("failed", "diverged"):
-            sign = entry.objective.sign
-            self._best = sign * min(entry.scores[-1], entry.scores[-1] if self._best is None else sign * self._best)
-
-
-class _Gauges:
-    def __init__(self, sweep: str) -> None:
-        self.tags = {"sweep": sweep}
-        self.trials = Gauge("sweep_trials", "Trials by state.", ("sweep", "state"))
-        self.busy = Gauge("sweep_busy_slots", "Worker groups that are running a trial.", ("sweep",))
-        self.best = Gauge("sweep_best_score", "The best score of a trial that has left its slot.", ("sweep",))
-
-    def update(self, counts: Any, busy: int, best: float | None) -> None:
-        for state in STATES:
-            self.trials.set(counts[state], {**self.tags, "state": state})
-        self.busy.set(busy, self.tags)
-        if best is not None:
-            self.best.set(best, self.tags)

@@ -16,7 +16,7 @@ from orchestrator.results.single import SingleSpec
 from orchestrator.results.text import printable
 from orchestrator.results.view import Results
 from orchestrator.search.ranking import standing
-from orchestrator.spec import sweep
+from orchestrator.spec import loading
 from orchestrator.spec.writing import to_yaml
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.values import show, strict
@@ -109,7 +109,7 @@ class Export:
     def obstacles(self) -> list[str]:
         """Why the spec would not compute the same thing here and now."""
         try:
-            inputs = sweep.load(self.spec).cells[0].first.inputs
+            inputs = loading.load(self.spec).cells[0].first.inputs
         except SpecError as error:
             return [problem.message for problem in error.problems]
         return [

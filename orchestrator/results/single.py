@@ -90,7 +90,7 @@ class SingleSpec:
 
     def _revision_key(self, key: str) -> str | None:
         section, _, last = key.rpartition(".")
-        return f"{section}.revision" if last == "name" and f"{section}.revision" in self.config else None
+        return f"{section}.revision" if last in ("name", "path") and f"{section}.revision" in self.config else None
 
     def _resolved(self, key: str) -> Any:
         if self._is_reference(key):

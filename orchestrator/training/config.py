@@ -115,6 +115,7 @@ class Data(Section):
     path: Text | None = key(
         None, "A hub data set or a folder. `train` and `validation` then name splits or files in it."
     )
+    revision: Text = key("main", "A branch, tag or commit of a hub data set. It is pinned at a sweep's first run.")
     train: Text | None = key(None, "A file, local or `s3://`. With `path`, by default the split `train`.")
     validation: Text | None = key(None, "Likewise. With `path`, by default the split `validation`, where it exists.")
     validation_fraction: float = key(0.1, "The share held out when there is no validation data.", gt=0, lt=1)
@@ -166,6 +167,8 @@ class TrainingConfig(RecipeConfig):
 
     def inactive(self) -> Iterator[str]:
         yield from self.optimizer.inactive()
+        if not self.data.path:
+            yield "data.revision"
         if self.data.validation:
             yield "data.validation_fraction"
         if self.train.strategy != "ddp" or self.train.activation_checkpointing:
@@ -235,7 +238,7 @@ class TrainingConfig(RecipeConfig):
 
     def hub_names(self) -> Iterator[HubName]:
         if self.data.path:
-            yield HubName("data.path", "dataset", self.data.path)
+            yield HubName("data.path", "dataset", self.data.path, self.data.revision)
 
     def precision(self, device: str, has_bf16: bool) -> str:
         return self.train.precision or ("bf16" if device != "cpu" and has_bf16 else "fp32")

@@ -24,7 +24,9 @@ class Source:
         self.given: str | None = getattr(data, split)
         self.split = self.given or split
         self.file = self.given if self.given and os.path.isabs(self.given) else None
-        self.hub = None if self.file or not data.path else (data.path, revision(trial, "dataset", data.path))
+        self.hub = (
+            None if self.file or not data.path else (data.path, revision(trial, "dataset", data.path, data.revision))
+        )
         self.name = self.file or f"{data.path}:{self.split}"
         self.identity: Any = (
             [trial.brief.inputs.get(f"data.{split}", self.file), tables.suffix(self.file)]

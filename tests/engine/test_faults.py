@@ -56,6 +56,9 @@ def test_faults_of_one_worker(project):
                 open("went on", "w").close()
             if fault == "exits":
                 sys.exit(3)
+            if fault == "ray":
+                import ray.train
+                ray.train.report({"loss": 1})
             return None if fault == "silent" else 9
         """,
         space={
@@ -68,6 +71,7 @@ def test_faults_of_one_worker(project):
                 "misnamed",
                 "silent",
                 "exits",
+                "ray",
             ]
         },
         limits={"retries": 1, "failures": 9},
@@ -82,9 +86,10 @@ def test_faults_of_one_worker(project):
         "misnamed": ("failed", None, 1),
         "silent": ("failed", None, 1),
         "exits": ("failed", None, 1),
+        "ray": ("failed", None, 1),
     }
     assert found["killed once"]["step"] == 2 and not (project.folder / "went on").exists()
-    said = {"always killed": "lost its workers 2 times", "memory": "Out of memory"}
+    said = {"always killed": "lost its workers 2 times", "memory": "Out of memory", "ray": "Use trial.report"}
     said |= {"misnamed": "It reported: accuracy, los.", "silent": "It reported nothing", "exits": "SystemExit: 3"}
     assert all(text in found[fault]["error"] for fault, text in said.items())
     (hung,) = project.run("space.params.fault=[hangs]", "limits.trial_time=3s").trials

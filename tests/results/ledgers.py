@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator import api
 from orchestrator.search.planner import describe
-from orchestrator.spec import sweep, writing
+from orchestrator.spec import loading, writing
 from orchestrator.spec.space import at_random
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -37,7 +37,7 @@ def write(source, train, weights=None, slots=4, extra=()):
 
     Each report takes a second. `weights` are the files of every trial's last checkpoint.
     """
-    spec = sweep.load(source)
+    spec = loading.load(source)
     store = SweepStore(spec.settings.store_location, spec.settings.name)
     journal, free = Journal(store), [START] * slots
     run = {"spec": writing.merged(spec.document), "objective": [x.model_dump() for x in spec.settings.objective]}

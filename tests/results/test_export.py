@@ -7,7 +7,7 @@ import orchestrator
 from orchestrator.errors import SpecError
 from orchestrator.recipes.base import HubName
 from orchestrator.results.export import Export
-from orchestrator.spec import sweep
+from orchestrator.spec import loading
 from orchestrator.store.sweeps import SweepStore
 from tests.results import ledgers
 from tests.results.ledgers import HOSTILE, function_spec, read_json
@@ -29,7 +29,7 @@ def exported(results, folder, **options):
     """The export's only trial, and its notes."""
     with warnings.catch_warnings(record=True, action="always") as notes:
         results.export(folder, **options)
-    loaded = sweep.load(folder / "spec.yaml")
+    loaded = loading.load(folder / "spec.yaml")
     assert loaded.total == 1
     return loaded.cells[0].first, " ".join(str(note.message) for note in notes)
 
@@ -104,12 +104,14 @@ def test_a_script_runs_in_its_own_folder_and_its_outputs_are_copied(tmp_path, mo
 
 def test_hub_names_keep_their_commits(tmp_path):
     spec = {"name": "hub", "recipe": "classify", "model.name": "org/model", "data.path": "org/rows"}
+    spec["data.tokenizer"] = "org/words"
     names = {"a" * 40: HubName("", "model", "org/model"), "b" * 40: HubName("", "dataset", "org/rows")}
+    names["c" * 40] = HubName("", "model", "org/words")
     pins = [{"kind": "pin", "name": name.pin, "commit": commit} for commit, name in names.items()]
     results = ledgers.write({**spec, "store": str(tmp_path)}, lambda *_: {"eval/accuracy": 1}, WEIGHTS, extra=pins)
     trial, notes = exported(results, tmp_path / "out")
-    assert trial.config.model.revision == "a" * 40
-    assert f"data.path was at commit {'b' * 40}" in notes
+    assert (trial.config.model.revision, trial.config.data.revision) == ("a" * 40, "b" * 40)
+    assert f"data.tokenizer was at commit {'c' * 40}" in notes and "data.path" not in notes
     assert read_json(tmp_path / "out/provenance.json")["hub"]["data.path"] == {"name": "org/rows", "commit": "b" * 40}
 
 

@@ -7,7 +7,7 @@ import yaml
 
 from orchestrator.errors import SpecError
 from orchestrator.recipes.script.arguments import named
-from orchestrator.spec.sweep import load
+from orchestrator.spec.loading import load
 from orchestrator.spec.wandb import convert
 from orchestrator.spec.writing import forms
 

@@ -9,7 +9,7 @@ from orchestrator.engine.observer import Observer
 from orchestrator.engine.opening import open_run
 from orchestrator.results.view import from_history
 from orchestrator.search.planner import Planner
-from orchestrator.spec.sweep import load
+from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.trial import Action

@@ -4,7 +4,7 @@ from orchestrator.errors import SpecError
 from orchestrator.recipes.chat import conversations, scores, splits
 from orchestrator.recipes.chat.personalize import personalizer
 from orchestrator.recipes.chat.sections import Data, Personalize
-from orchestrator.spec.sweep import load
+from orchestrator.spec.loading import load
 
 HEADER = ("id", "parent_id", "instruction", "output")
 JUDGE = {"evaluation.metric": "judge", "evaluation.judge.url": "http://127.0.0.1:1/v1", "evaluation.judge.model": "m"}

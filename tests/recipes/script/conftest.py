@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.ranks import Ranks
 from orchestrator.recipes.script.run import run
-from orchestrator.spec.sweep import load
+from orchestrator.spec.loading import load
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace

@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.errors import SpecError
-from orchestrator.spec.sweep import load
+from orchestrator.spec.loading import load
 
 FILES = ("train.py", "run.sh", "pkg/__init__.py", "pkg/__main__.py", "pkg/fit.py")
 
