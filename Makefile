@@ -30,7 +30,7 @@ check: $(READY)
 		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge seaweedfs; fi
 
 test: $(READY) .tools/bin/weed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-nodes: $(READY) .tools/bin/weed
 	SWEEP_TEST_NODES=1 $(BIN)/pytest tests/cluster/test_nodes.py

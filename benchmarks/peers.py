@@ -16,12 +16,8 @@ BERT_TRIALS, EMPTY_TRIALS = 40, 1000
 
 
 def spread(values, unit, scale=1):
-    values = [value * scale for value in values]
-    return (
-        f"{statistics.median(values):.3g} {unit} ({min(values):.3g} to {max(values):.3g})"
-        if scale == 1
-        else f"{statistics.median(values):,.0f} {unit} ({min(values):,.0f} to {max(values):,.0f})"
-    )
+    middle, low, high = (f"{x * scale:,.1f}" for x in (statistics.median(values), min(values), max(values)))
+    return f"{middle} {unit}" + f" ({low} to {high})" * (len(values) > 1)
 
 
 def run(peer, kind, trials):

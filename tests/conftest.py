@@ -19,6 +19,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:  # in one process, so that there is one cluster
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
 def pytest_runtest_setup(item):
     from orchestrator.training.devices import DEVICES
 
