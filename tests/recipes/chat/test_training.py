@@ -107,7 +107,7 @@ def test_a_reused_quantised_base_gives_the_same_score(tmp_path, spec, dtype):
         ("llama", MARKER_TOKENS, {"embed_tokens", "lm_head"}),
         ("gpt2", {**MARKER_TOKENS, "lora.unfreeze": "wte"}, {"wte"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_plain_peft_loads_the_adapter_with_the_same_logits(tmp_path, spec, bases, built, name, overrides, extra):
     outcome = run_trial(tmp_path, spec, {"model.name": str(bases[name]), **overrides})
