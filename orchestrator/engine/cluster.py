@@ -99,6 +99,13 @@ def on_node(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
+def own_node_resource() -> str:
+    """A resource that this node has. The head's is preferred, since several nodes may share an address."""
+    here, head = ray.get_runtime_context().get_node_id(), "node:__internal_head__"
+    on_head = any(node["NodeID"] == here and head in node["Resources"] for node in ray.nodes())
+    return head if on_head else f"node:{ray.util.get_node_ip_address()}"
+
+
 def check_store_is_shared(store: SweepStore) -> None:
     """Refuse a folder that another node cannot see. Workers check again on nodes that join later."""
     here = ray.get_runtime_context().get_node_id()

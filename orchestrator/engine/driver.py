@@ -49,7 +49,7 @@ class Driver:
         self.finished = False
         self.crash: BaseException | None = None
         self.embedded, self.capacity = embedded, cluster.capacity(embedded)
-        self._name = uuid.uuid4().hex[:8]
+        self._name, self._node = uuid.uuid4().hex[:8], cluster.own_node_resource()
         self._tuner = threading.Thread(target=self._tune, name="tune", daemon=True)
         self._garbage: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._shipper = Shipper(SharedCache(self.store.files))
@@ -204,7 +204,8 @@ class Driver:
         self._check_device(attempt, group)
         self._commit()
         self.mailbox.assign.remote(group.number, attempt.ticket, pickle.dumps(self._assignment(attempt)))
-        return {"run": self._name, "group": group.number, "ticket": attempt.ticket, "trial": attempt.record.id}
+        place = {"run": self._name, "node": self._node, "group": group.number}
+        return {**place, "ticket": attempt.ticket, "trial": attempt.record.id}
 
     def _assignment(self, attempt: Attempt) -> Assignment:
         trial, settings = attempt.work.spec, self.spec.settings

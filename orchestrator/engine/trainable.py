@@ -14,7 +14,7 @@ class LeasedTrial(tune.Trainable):
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         """On the driver's node, or these actors would keep a GPU node from scaling down."""
-        return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.0001}])
+        return tune.PlacementGroupFactory([{config["node"]: 0.0001}])
 
     def setup(self, config: dict[str, Any]) -> None:
         self.mailbox = ray.get_actor(MAILBOX.format(config["run"]))
