@@ -7,7 +7,6 @@ from typing import Any
 
 from orchestrator.config import nearest
 from orchestrator.errors import Problem, SpecError
-from orchestrator.spec import axes
 from orchestrator.spec.axes import Axis, Choice, Grid, Interval, Normal, Recommended, Setting, Space, Variants
 from orchestrator.spec.reading import Node, Origin
 from orchestrator.values import canonical, is_number, plain, show
@@ -214,12 +213,13 @@ class SpaceReader:
             low, high, option = int(low), int(high), int(option or 1)
         if option and (high - low) / option > 1e18:
             raise ValueError("the step is too small for these bounds")
+        interval = Interval(form, low, high, option, origin)
         if form == "range":
-            count = axes.steps_between(low, high, option) + 1
+            count = interval.count
+            assert count is not None
             if count > MAX_TRIALS:
                 raise ValueError(f"its {count:,} values pass the limit of {MAX_TRIALS:,} trials")
-            return Grid([Setting(min(axes.stepped(low, option, at), high), origin) for at in range(count)], origin)
-        interval = Interval(form, low, high, option, origin)
+            return Grid([Setting(interval.nth(at), origin) for at in range(count)], origin)
         if (last := interval.ends()[1]) != high:
             short = f"space.{key}: steps of {show(option)} from {show(low)} end at {show(last)}, below {show(high)}."
             self.warnings.append(origin.problem(short))

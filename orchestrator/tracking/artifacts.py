@@ -40,11 +40,14 @@ class Artifacts:
             self._call("log_artifacts", str(source), path)
 
     def put_text(self, name: str, text: str) -> None:
-        with contextlib.nullcontext(self.folder) if self.folder else tempfile.TemporaryDirectory() as folder:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            Path(folder, name).write_text(text, encoding="utf-8", errors="replace")
-            if not self.folder:
-                self.put(Path(folder, name))
+        data = text.encode(errors="replace")
+        if self.folder:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_bytes(data)
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                Path(scratch, name).write_bytes(data)
+                self.put(Path(scratch, name))
 
     def delete(self, path: str) -> None:
         self._call("delete_artifacts", path)
