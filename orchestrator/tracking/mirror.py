@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlflow import MlflowClient
 from mlflow.entities import Metric
 
 from orchestrator.history import ENDED, SCHEDULER, History, Record, TrialRecord
@@ -24,6 +23,7 @@ from orchestrator.spec.settings import Objective
 from orchestrator.spec.writing import to_yaml
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.artifacts import Artifacts, local_folder
+from orchestrator.tracking.database import open_client
 from orchestrator.tracking.names import legal
 from orchestrator.tracking.sinks import ClientSink, Sink, SqliteSink
 from orchestrator.tracking.target import Target
@@ -60,7 +60,7 @@ class _Run:
 class Mirror:
     def __init__(self, store: SweepStore, target: Target, job: dict[str, Any], say: Callable[..., None]) -> None:
         self.store, self.target, self.job, self.say = store, target, job, say
-        self.client = MlflowClient(target.uri)
+        self.client = open_client(target)
         self.reader, self.history = store.reader(), History()
         self.runs: dict[str, _Run] = {}
         self.count = 0

@@ -66,6 +66,7 @@ def test_a_job_is_stopped_and_submitted_again(network):
         and "Store: /mnt/runs/sweep" in log
         and "MLflow: sqlite:////mnt/runs/mlflow.db" in log
     )
+    assert "Warning: MLflow" not in log
     trials = orchestrator.results(head.disk / "runs/sweep").trials
     assert [(x["score"], x["metrics"]["first"] > 0, x["metrics"]["shipped"]) for x in trials] == [
         (10, False, 1),

@@ -1,0 +1,62 @@
+"""MLflow makes and upgrades its tables in many steps, and a kill may fall between any two."""
+
+import json
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+import sqlalchemy
+from alembic import command
+from mlflow import MlflowClient
+from mlflow.store.db.utils import _get_alembic_config
+from mlflow.store.tracking.dbmodels.initial_models import Base
+
+from orchestrator.spec.settings import Tracking
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.tracker import Tracker
+from tests.support.simulation import Simulation
+
+DOOMED_WRITER = """
+import os, signal, sys, sqlalchemy
+from orchestrator.tracking import writer
+
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
+def die(connection, cursor, statement, *_):
+    if sys.argv[1] in statement:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+writer.main()
+"""
+
+
+def as_an_older_mlflow_left_it(uri):
+    engine = sqlalchemy.create_engine(uri)
+    Base.metadata.create_all(engine)
+    engine.dispose()
+    command.upgrade(_get_alembic_config(uri), "+5")
+
+
+@pytest.mark.parametrize(("older", "statement"), [(False, "ADD COLUMN"), (True, "DROP TABLE")])
+def test_a_writer_killed_while_the_tables_change_leaves_a_database_that_opens(tmp_path, older, statement):
+    Simulation(tmp_path, lambda params, step, state: {"loss": params["x"]}, steps=1).run(
+        {"space": {"params.x": [1, 2]}, "objective": {"minimize": "loss"}}
+    )
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    if older:
+        as_an_older_mlflow_left_it(uri)
+    job = {"store": str(tmp_path), "name": "sim", "uri": uri, "stamp": "", "experiment": "sim", "tags": {}}
+    with subprocess.Popen([sys.executable, "-c", DOOMED_WRITER, statement], stdin=subprocess.PIPE) as doomed:
+        doomed.stdin.write(json.dumps(job).encode() + b"\n")
+        doomed.stdin.flush()
+        assert doomed.wait() == -signal.SIGKILL
+
+    warnings = []
+    Tracker(Tracking(uri=uri), SweepStore(str(tmp_path), "sim"), warnings.append).finish(records=0)
+    assert not warnings
+    client = MlflowClient(uri)
+    assert len(client.search_runs([client.get_experiment_by_name("sim").experiment_id])) == 3
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as connection:
+        assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
