@@ -29,6 +29,7 @@ from orchestrator.search.planner import Work
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context
 from orchestrator.store.cache import SharedCache
+from orchestrator.store.ledger import Safety
 from orchestrator.trial import Event
 
 TICK = 0.1
@@ -257,7 +258,8 @@ class Driver:
                     self._gauges.note_score(attempt.work.entry)
                     self.changed.notify_all()
             self._notify()
-            self._commit(urgent=any(event["kind"] in ("end", "saved") for event in events))
+            costly = any(event["kind"] in ("end", "saved") for event in events)
+            self._commit(Safety.PROCESS if costly else Safety.SOON)
 
     # Shared
 
@@ -278,8 +280,8 @@ class Driver:
                     self.leases[attempt.ticket].number, attempt.ticket, int(attempt.ending.action)
                 )
 
-    def _commit(self, urgent: bool = False) -> None:
-        for name in self.journal.commit(urgent=urgent):
+    def _commit(self, safety: Safety = Safety.SOON) -> None:
+        for name in self.journal.commit(safety):
             self._garbage.put(name)
 
     def _delete_garbage(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from orchestrator.history import History, Record
 from orchestrator.store.claim import Claim
-from orchestrator.store.ledger import LedgerWriter
+from orchestrator.store.ledger import LedgerWriter, Safety
 from orchestrator.store.sweeps import SweepStore, abandoned
 
 
@@ -47,14 +47,14 @@ class Journal:
         for name in self.store.files.folders(self.store.trial_folder(trial, "checkpoints")) - set(known):
             self.discard(self.store.checkpoint(trial, name))
 
-    def commit(self, durable: bool = False, urgent: bool = False) -> list[str]:
+    def commit(self, safety: Safety = Safety.SOON) -> list[str]:
         """Gives what can now be deleted, which the caller may do outside its lock."""
-        self._writer.commit(durable or bool(self._garbage), urgent)
+        self._writer.commit(Safety.MACHINE if self._garbage else safety)
         garbage, self._garbage = self._garbage, []
         return garbage
 
     def flush(self) -> None:
-        for name in self.commit(durable=True):
+        for name in self.commit(Safety.MACHINE):
             self.store.files.delete(name)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """The ledger: JSON lines in segments that only grow. Each driver writes segments of its own."""
 
 import contextlib
+import enum
 import json
 import math
 import os
@@ -18,6 +19,14 @@ from orchestrator.store.files import Files, disk_errors
 SEGMENT = re.compile(r"(\d{6})-\d{8}\.jsonl")
 S3_DELAY = 1.0  # the most that a record which is not urgent waits for company
 SYNC_EVERY = 0.25
+
+
+class Safety(enum.Enum):
+    """What committed records must survive."""
+
+    SOON = enum.auto()  # nothing yet: they follow within a moment, provided that commit is called again
+    PROCESS = enum.auto()  # the loss of the process, as all do in a folder
+    MACHINE = enum.auto()
 
 
 def encode(record: Record) -> bytes:
@@ -83,13 +92,9 @@ class LedgerWriter:
     def append(self, record: Record) -> None:
         self._waiting.append(encode(record))
 
-    def commit(self, durable: bool = False, urgent: bool = False) -> None:
-        """Urgent records survive the loss of the process, as all do in a folder. Durable ones survive the machine's.
-
-        The others follow within a moment, provided that this is called again.
-        """
+    def commit(self, safety: Safety = Safety.SOON) -> None:
         path = self._path
-        if self._waiting and (path or durable or urgent or time.monotonic() - self._written > S3_DELAY):
+        if self._waiting and (path or safety is not Safety.SOON or time.monotonic() - self._written > S3_DELAY):
             self.claim.check()
             data = self._seal + b"".join(self._waiting)
             if path:
@@ -100,7 +105,7 @@ class LedgerWriter:
                 self._segments += 1
             self._seal, self._waiting, self._written = b"", [], time.monotonic()
         due = self._written > self._synced and time.monotonic() - self._synced > SYNC_EVERY
-        if (durable or due) and self._descriptor is not None:
+        if (safety is Safety.MACHINE or due) and self._descriptor is not None:
             with disk_errors(path):
                 os.fsync(self._descriptor)
             self._synced = time.monotonic()

@@ -31,8 +31,8 @@ class Artifacts:
         else:
             self._call("log_artifact", str(source))
 
-    def put_folder(self, source: Path, path: str) -> None:
-        """For files that never change."""
+    def put_checkpoint(self, source: Path, path: str) -> None:
+        """Its files never change, so they can be linked."""
         if self.folder:
             shutil.rmtree(self.folder / path, ignore_errors=True)
             shutil.copytree(source, self.folder / path, copy_function=_link_or_copy)

@@ -80,13 +80,10 @@ class Mirror:
     def _artifacts(self, run: _Run) -> Artifacts:
         return Artifacts(run.artifact_uri, self.target.uri, self._timed)
 
-    def _copy(self, run: _Run, folder: str, path: str, only: str = "") -> None:
+    def _to_upload(self, folder: str) -> contextlib.AbstractContextManager[Path]:
+        """A folder of the store on this machine. The driver is told to allow for its size."""
         self.say(allow=2 * sum(self.store.files.list(folder).values()) / SLOWEST_UPLOAD)
-        with local_folder(self.store.files, folder) as source:
-            if not only:
-                self._artifacts(run).put_folder(source, path)
-            elif (source / only).exists():  # an empty folder leaves nothing in the store
-                self._artifacts(run).put(source / only)
+        return local_folder(self.store.files, folder)
 
     def push(self, last: bool) -> None:
         records = self.reader.read()
@@ -200,9 +197,7 @@ class Mirror:
                 key: value for key, value in flatten(trial.config).items() if value not in (None, {}, [])
             } | trial.params
             self._artifacts(run).put_text("config.yaml", to_yaml(trial.config, flow=False))
-        for name, number in run.uploads.items():
-            if number > synced.get("records", 0):
-                self._copy(run, self.store.trial_folder(trial.id, "artifacts"), "", only=name)
+        self._push_uploads(trial, run)
         now["copies"] = self._push_checkpoints(trial, run, report.weights if report else None)
         status = "SCHEDULED" if trial.reason == SCHEDULER else STATUS.get(trial.state, "KILLED")
         if status != synced.get("status", "RUNNING"):
@@ -219,6 +214,13 @@ class Mirror:
         self._write(run, points, params, tags)
         run.points = []
 
+    def _push_uploads(self, trial: TrialRecord, run: _Run) -> None:
+        if names := [name for name, number in run.uploads.items() if number > run.synced.get("records", 0)]:
+            with self._to_upload(self.store.trial_folder(trial.id, "artifacts")) as folder:
+                for name in names:
+                    if (folder / name).exists():  # an empty folder leaves nothing in the store
+                        self._artifacts(run).put(folder / name)
+
     def _push_checkpoints(self, trial: TrialRecord, run: _Run, best: str | None) -> list[list[str]]:
         """The weights of the score are `checkpoint`, and any others that are kept lie under `checkpoints`."""
         kept = [
@@ -230,8 +232,11 @@ class Mirror:
         for _, path in (item for item in have if item not in wanted):
             self._artifacts(run).delete(path)
         for name, path in (item for item in wanted if item not in have):
-            with contextlib.suppress(FileNotFoundError, shutil.Error):  # dropped meanwhile: the next pass learns of it
-                self._copy(run, self.store.checkpoint(trial.id, name), path)
+            with (
+                contextlib.suppress(FileNotFoundError, shutil.Error),  # dropped meanwhile: the next pass learns of it
+                self._to_upload(self.store.checkpoint(trial.id, name)) as folder,
+            ):
+                self._artifacts(run).put_checkpoint(folder, path)
         return wanted
 
     def _push_parent(self, last: bool) -> None:
