@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,7 @@ def inspect(reference: str, arguments: int | None = None) -> str | None:
     """What is wrong with a reference, as far as reading the file without running it can tell."""
     file, _, name = reference.rpartition(":")
     try:
-        return _inspect(file, name, Path(file).stat().st_mtime_ns, arguments) if file.endswith(".py") else None
+        return _inspect(file, name, os.stat(file).st_mtime_ns, arguments) if file.endswith(".py") else None
     except (OSError, ValueError):
         return None
 

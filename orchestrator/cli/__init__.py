@@ -1,5 +1,6 @@
 """The `sweep` command. Each command imports what it needs when it runs, so that `plan` starts quickly."""
 
+import gc
 import os
 import sys
 
@@ -13,6 +14,7 @@ __all__ = ["main", "managing", "reading", "running", "writing"]
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    gc.set_threshold(100_000)  # a large sweep mostly adds objects, and collecting often costs a third of its plan
     status: object = 0
     try:
         app(prog_name="sweep")
@@ -25,4 +27,5 @@ def main() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    gc.freeze()  # or the exit would walk over all of them again
     sys.exit(status)  # type: ignore[arg-type]

@@ -48,9 +48,6 @@ def run(
 @app.command()
 def plan(spec: Spec, overrides: Overrides = None, json: Json = False) -> None:
     """Check a spec, and show what would run and what is done. Writes nothing."""
-    import gc
-
-    gc.disable()  # a plan only adds objects, and collecting them costs a third of a large one's time
     from orchestrator import api
     from orchestrator.results import summary
 

@@ -31,6 +31,7 @@ class TableError(TrialError):
         self.column = column
 
 
+@functools.lru_cache(maxsize=1024)
 def suffix(path: str) -> str:
     return os.path.splitext(path.lower().removesuffix(".gz"))[1]
 

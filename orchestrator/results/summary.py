@@ -31,9 +31,9 @@ def full(results: Results, rows: int = 20) -> str:
 
 
 def winner(results: Results) -> str:
-    best = next((trial for trial in results.trials if trial["id"] == results.best), None)
-    if best is None:
+    if results.ranking.best is None:
         return "No trial has a score."
+    best = results.row(results.ranking.best)
     scores = ", ".join(f"{x.metric} = {show(best['metrics'][x.metric])}" for x in results.objectives)
     weights = best["checkpoint"] or "none are kept"
     headline = printable(f"Best: {best['id']} with {scores}  {values(best['params'])}".rstrip())

@@ -53,7 +53,7 @@ class Results:
 
     @cached_property
     def trials(self) -> list[dict[str, Any]]:
-        return [self._row(item) for item in self.ranking.order]
+        return [self.row(item) for item in self.ranking.order]
 
     @property
     def pareto(self) -> list[str]:
@@ -91,7 +91,7 @@ class Results:
         found = [interval([x.sign * sample[at] for sample in samples]) for at, x in enumerate(self.objectives)]
         return found if len(found) > 1 else found[0]
 
-    def _row(self, item: Standing) -> dict[str, Any]:
+    def row(self, item: Standing) -> dict[str, Any]:
         trial, report = item.trial, item.report
         kept = [earlier.weights for earlier in trial.reports if earlier.weights in trial.checkpoints]
         row = {
