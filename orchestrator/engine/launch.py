@@ -1,6 +1,7 @@
 """`sweep run`: does what the spec asks for and the store lacks. Ray is imported only if that is anything."""
 
 import contextlib
+import gc
 import math
 import os
 import sys
@@ -114,6 +115,8 @@ def _drive(
             return 0.0
         stack.enter_context(cluster.connected(address))
         interrupts.install()
+        gc.freeze()  # every slot waits while the collector walks Ray's modules and the spec's cells
+        stack.callback(gc.unfreeze)
         return driver.Driver(coordinator, first, interrupts, deadline, own).run()
 
 

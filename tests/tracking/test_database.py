@@ -48,7 +48,8 @@ def test_a_writer_killed_while_the_tables_change_leaves_a_database_that_opens(tm
     if older:
         as_an_older_mlflow_left_it(uri)
     job = {"store": str(tmp_path), "name": "sim", "uri": uri, "stamp": "", "experiment": "sim", "tags": {}}
-    with subprocess.Popen([sys.executable, "-c", DOOMED_WRITER, statement], stdin=subprocess.PIPE) as doomed:
+    writer = [sys.executable, "-c", DOOMED_WRITER, statement]
+    with subprocess.Popen(writer, stdin=subprocess.PIPE, start_new_session=True) as doomed:  # it lowers its session
         doomed.stdin.write(json.dumps(job).encode() + b"\n")
         doomed.stdin.flush()
         assert doomed.wait() == -signal.SIGKILL

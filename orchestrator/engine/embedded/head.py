@@ -44,6 +44,7 @@ def _leave_out_services(dashboard: bool) -> None:
     if not dashboard:
         os.environ.setdefault("RAY_task_events_report_interval_ms", "0")
         os.environ.setdefault("RAY_enable_metrics_collection", "0")
+        os.environ.setdefault("REPORTER_UPDATE_INTERVAL_MS", "3600000")  # each update inspects every worker process
 
 
 def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
