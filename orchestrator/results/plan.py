@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from orchestrator.history import History
 from orchestrator.search import survey
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -22,17 +21,13 @@ class Plan:
 
     spec: Spec
 
+    def __post_init__(self) -> None:
+        self.store = SweepStore(self.spec.settings.store_location, self.name)
+        self.history = self.store.history()  # now, so that a later run does not change what this plan says
+
     @property
     def name(self) -> str:
         return self.spec.settings.name
-
-    @cached_property
-    def store(self) -> SweepStore:
-        return SweepStore(self.spec.settings.store_location, self.name)
-
-    @cached_property
-    def history(self) -> History:
-        return self.store.history()
 
     @cached_property
     def _members(self) -> dict[str, Any]:
