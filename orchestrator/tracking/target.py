@@ -1,6 +1,9 @@
 """Which MLflow a sweep is mirrored in."""
 
+import contextlib
+import fcntl
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +34,17 @@ class Target:
     def artifacts(self) -> str | None:
         """MLflow would put them in ./mlruns, wherever the database is."""
         return (self.database.parent / ".mlflow-artifacts").as_uri() if self.database else None
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """SQLite takes one writer, and two sweeps may share it."""
+        if not self.database:
+            yield
+            return
+        self.database.parent.mkdir(parents=True, exist_ok=True)
+        with open(self.database.with_name(".mlflow.lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
 
 def target(options: Tracking, store: str) -> Target:

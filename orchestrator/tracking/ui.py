@@ -5,7 +5,7 @@ import socket
 import sys
 from typing import NoReturn
 
-from orchestrator.errors import SpecError
+from orchestrator.errors import SpecError, StoreError
 from orchestrator.tracking.target import QUIET, Target
 
 
@@ -20,9 +20,23 @@ def check(target: Target, port: int) -> None:
         raise SpecError(f"Port {port} cannot be used ({error}). Choose another with --port.") from None
 
 
+def _make_tables(target: Target) -> None:
+    """The server would make missing ones step by step, and a Ctrl-C in between would ruin the database."""
+    from orchestrator.tracking.database import open_client
+
+    try:
+        with target.turn():
+            open_client(target)
+    except Exception as error:
+        raise StoreError(f"MLflow cannot open {target.database}: {error}") from None
+
+
 def serve(target: Target, port: int) -> NoReturn:
     """Becomes the server, so that signals reach it directly."""
+    os.environ.update(QUIET)
+    if target.database and os.access(target.database.parent, os.W_OK):
+        _make_tables(target)
     variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": target.uri}
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     command += ["--no-serve-artifacts", "--default-artifact-root", target.artifacts] if target.artifacts else []
-    os.execve(sys.executable, [*command, "--uvicorn-opts", "--log-level warning"], {**os.environ, **QUIET, **variables})
+    os.execve(sys.executable, [*command, "--uvicorn-opts", "--log-level warning"], {**os.environ, **variables})

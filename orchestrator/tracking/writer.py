@@ -1,12 +1,10 @@
 """The process that follows a sweep's ledger and writes it to MLflow."""
 
 import contextlib
-import fcntl
 import json
 import os
 import sys
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.store.sweeps import SweepStore
@@ -16,18 +14,6 @@ EVERY = 1.0
 LONGEST_PAUSE = 30.0
 # MLflow's own retries would block for minutes. A failed pass is simply made again.
 IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
-
-
-@contextlib.contextmanager
-def _turn(target: Target) -> Iterator[None]:
-    """SQLite takes one writer, and two sweeps may share it."""
-    if not target.database:
-        yield
-        return
-    target.database.parent.mkdir(parents=True, exist_ok=True)
-    with open(target.database.with_name(".mlflow.lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def _give_way(niceness: int) -> None:
@@ -62,7 +48,7 @@ def main() -> None:
     while True:
         last = finishing.is_set()
         try:
-            with _turn(target):
+            with target.turn():
                 mirror = mirror or Mirror(SweepStore(job["store"], job["name"]), target, job, say)
                 mirror.push(last)
             pause = EVERY
