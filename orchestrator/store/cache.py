@@ -1,7 +1,6 @@
 """The cache that all sweeps of a store share. An entry exists once its manifest does."""
 
 import contextlib
-import fcntl
 import json
 import shutil
 import tempfile
@@ -13,7 +12,7 @@ from pathlib import Path
 from orchestrator.errors import SpecError
 from orchestrator.store.claim import Claim
 from orchestrator.store.digests import machine_cache
-from orchestrator.store.files import Files, disk_errors, files_under
+from orchestrator.store.files import Files, disk_errors, files_under, locked
 from orchestrator.values import digest
 
 ROOT = ".cache"
@@ -36,7 +35,7 @@ class SharedCache:
             return self.files.local(f"{ROOT}/{key}/{version}")
         copy = self.copies / version
         if not copy.exists():
-            with self._node_lock(version), self._scratch() as scratch:
+            with locked(self.copies / f"{version}.lock"), self._scratch() as scratch:
                 if not copy.exists():
                     self.files.download(f"{ROOT}/{key}/{version}", scratch)
                     scratch.rename(copy)
@@ -81,13 +80,6 @@ class SharedCache:
             yield scratch
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-
-    @contextlib.contextmanager
-    def _node_lock(self, name: str) -> Iterator[None]:
-        self.copies.mkdir(parents=True, exist_ok=True)
-        with open(self.copies / f"{name}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
 
     @contextlib.contextmanager
     def _turn(self, key: str) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """A worker's side of the store, for one stretch of one trial."""
 
-import fcntl
 import functools
 import shutil
 import tempfile
@@ -8,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from orchestrator.store.files import disk_errors, files_under
+from orchestrator.store.files import disk_errors, files_under, locked
 from orchestrator.store.sweeps import SweepStore
 
 
@@ -29,8 +28,7 @@ class Workspace:
         return self.root / name
 
     def _fetched(self, folder: str, name: str) -> Path:
-        with open(self._made("") / f".{name}.lock", "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(self._made("") / f".{name}.lock"):
             if not (self.root / name).exists():
                 self.files.download(folder, self.root / name)
         return self.root / name

@@ -1,14 +1,13 @@
 """Which MLflow a sweep is mirrored in."""
 
 import contextlib
-import fcntl
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.redaction import without_password
 from orchestrator.spec.settings import Tracking
+from orchestrator.store.files import locked
 from orchestrator.values import digest
 
 QUIET = {
@@ -35,16 +34,9 @@ class Target:
         """MLflow would put them in ./mlruns, wherever the database is."""
         return (self.database.parent / ".mlflow-artifacts").as_uri() if self.database else None
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self) -> contextlib.AbstractContextManager[None]:
         """SQLite takes one writer, and two sweeps may share it."""
-        if not self.database:
-            yield
-            return
-        self.database.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.database.with_name(".mlflow.lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+        return locked(self.database.with_name(".mlflow.lock")) if self.database else contextlib.nullcontext()
 
 
 def target(options: Tracking, store: str) -> Target:

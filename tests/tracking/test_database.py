@@ -17,19 +17,8 @@ from mlflow.store.tracking.dbmodels.initial_models import Base
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.tracker import Tracker
+from tests.support.doomed import killed_after
 from tests.support.simulation import Simulation
-
-DOOMED_WRITER = """
-import os, signal, sys, sqlalchemy
-from orchestrator.tracking import writer
-
-@sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
-def die(connection, cursor, statement, *_):
-    if sys.argv[1] in statement:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-writer.main()
-"""
 
 
 def as_an_older_mlflow_left_it(uri):
@@ -48,7 +37,7 @@ def test_a_writer_killed_while_the_tables_change_leaves_a_database_that_opens(tm
     if older:
         as_an_older_mlflow_left_it(uri)
     job = {"store": str(tmp_path), "name": "sim", "uri": uri, "stamp": "", "experiment": "sim", "tags": {}}
-    writer = [sys.executable, "-c", DOOMED_WRITER, statement]
+    writer = [sys.executable, *killed_after(statement, "orchestrator.tracking.writer")]
     with subprocess.Popen(writer, stdin=subprocess.PIPE, start_new_session=True) as doomed:  # it lowers its session
         doomed.stdin.write(json.dumps(job).encode() + b"\n")
         doomed.stdin.flush()

@@ -8,19 +8,8 @@ from contextlib import closing
 
 from mlflow import MlflowClient
 
+from tests.support.doomed import killed_after
 from tests.support.servers import free_port, process, succeeds, wait_for
-
-DOOMED = """
-import os, signal, sqlalchemy
-from orchestrator.cli import main
-
-@sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
-def die(connection, cursor, statement, *_):
-    if "ADD COLUMN" in statement:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-main()
-"""
 
 
 def ui(store, port, start=("-m", "orchestrator")):
@@ -30,7 +19,7 @@ def ui(store, port, start=("-m", "orchestrator")):
 def test_a_ui_killed_while_it_makes_the_tables_serves_the_next_time(tmp_path):
     (tmp_path / "mlflow.db").touch()  # as a killed writer leaves it
     port, log = free_port(), tmp_path / "log"
-    with process(ui(tmp_path, port, ("-c", DOOMED)), log, cwd=tmp_path) as doomed:
+    with process(ui(tmp_path, port, killed_after("ADD COLUMN", "orchestrator.cli")), log, cwd=tmp_path) as doomed:
         assert doomed.wait(120) == -signal.SIGKILL
 
     address = f"http://127.0.0.1:{port}"
