@@ -42,7 +42,7 @@ test-trainium: $(READY)
 	$(BIN)/pytest -m trainium
 
 docs: $(READY)
-	$(BIN)/python -m orchestrator.spec.reference > docs/keys.md
+	$(BIN)/python -m orchestrator.spec.key_docs > docs/keys.md
 
 bench: $(READY)
 	$(BIN)/python benchmarks/peers.py $(ARGS)

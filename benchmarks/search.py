@@ -21,12 +21,12 @@ import numpy
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import curves
-from orchestrator.history import SCHEDULER, History
+from orchestrator.core.history import SCHEDULER, History
+from orchestrator.core.values import is_number
 from orchestrator.search.planner import Planner
 from orchestrator.search.schedulers.base import Verdict
-from orchestrator.search.survey import prune_verdict
+from orchestrator.search.stored_trials import prune_verdict
 from orchestrator.spec.loading import load
-from orchestrator.values import is_number
 
 CAP = 200  # mean curve lengths
 PEERS = ("random", "random+asha", "tpe", "tpe+median", "tpe+asha", "tpe+hyperband")

@@ -5,7 +5,8 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.errors import SpecError
+from orchestrator.core import errors
+from orchestrator.core.errors import SpecError
 
 if TYPE_CHECKING:
     from orchestrator.api import plan, results, run
@@ -32,3 +33,4 @@ class _Package(ModuleType):
 
 
 sys.modules[__name__].__class__ = _Package
+sys.modules[f"{__name__}.errors"] = errors  # where programs find the SweepError that `run` raises

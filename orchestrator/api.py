@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.errors import SpecError, SweepError
+from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.results import view
 from orchestrator.results.plan import Plan
 from orchestrator.results.view import Results

@@ -4,11 +4,11 @@ import gc
 import os
 import sys
 
-from orchestrator.cli import managing, reading, running, writing
+from orchestrator.cli import manage, results, run, specs
 from orchestrator.cli.common import app
-from orchestrator.errors import SpecError, SweepError
+from orchestrator.core.errors import SpecError, SweepError
 
-__all__ = ["main", "managing", "reading", "running", "writing"]
+__all__ = ["main", "manage", "results", "run", "specs"]
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from orchestrator.values import strict
+from orchestrator.core.values import strict
 
 app = typer.Typer(
     help="Hyperparameter sweeps written in YAML. Start with `sweep init function > sweep.yaml`.",

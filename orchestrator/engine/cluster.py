@@ -15,8 +15,8 @@ import ray
 import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.core.errors import SpecError
 from orchestrator.engine.shapes import UNKNOWN_MEMORY, Capacity, Node
-from orchestrator.errors import SpecError
 from orchestrator.store.sweeps import SweepStore
 
 MOST_NODES = 2000  # stands in for a node type without a maximum

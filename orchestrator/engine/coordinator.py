@@ -6,14 +6,14 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator import history as causes
-from orchestrator.config import nearest
+from orchestrator.core import history as causes
+from orchestrator.core.config import nearest
+from orchestrator.core.history import TrialRecord
 from orchestrator.engine.observer import Observer
-from orchestrator.history import TrialRecord
 from orchestrator.search.planner import Planner, Work
 from orchestrator.search.retention import Retention
 from orchestrator.search.schedulers.base import Entry, Verdict
-from orchestrator.search.survey import prune_verdict
+from orchestrator.search.stored_trials import prune_verdict
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.journal import Journal
 from orchestrator.trial import Action, Brief, Event

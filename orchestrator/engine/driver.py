@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 
+from orchestrator.core.errors import Problem, SpecError, StoreError, SweepError
 from orchestrator.engine import cluster
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.coordinator import Attempt, Coordinator
@@ -24,7 +25,6 @@ from orchestrator.engine.shipping import Shipper
 from orchestrator.engine.signals import Interrupts
 from orchestrator.engine.trainable import MAILBOX
 from orchestrator.engine.tuning import run_tune
-from orchestrator.errors import Problem, SpecError, StoreError, SweepError
 from orchestrator.search.planner import Work
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context

@@ -4,7 +4,7 @@ from collections import Counter
 
 from ray.util.metrics import Gauge
 
-from orchestrator.history import STATES
+from orchestrator.core.history import STATES
 from orchestrator.search.schedulers.base import Entry
 
 

@@ -9,13 +9,13 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.engine.coordinator import Coordinator
 from orchestrator.engine.embedded import LOOPBACK_ENV, EmbeddedCluster
 from orchestrator.engine.observer import Observer
 from orchestrator.engine.opening import open_run
 from orchestrator.engine.pins import pin_hub_names
 from orchestrator.engine.signals import Interrupts
-from orchestrator.errors import SpecError, StoreError
 from orchestrator.results.view import Results, from_history
 from orchestrator.search.planner import Planner, Work
 from orchestrator.spec.settings import inside_job

@@ -9,13 +9,13 @@ from typing import Any
 
 import ray
 
+from orchestrator.core.redaction import Redactor
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.cluster import on_node
-from orchestrator.ranks import Ranks
-from orchestrator.redaction import Redactor
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.files import open_files
 from orchestrator.trial import Action, Event, TrialStopped
+from orchestrator.trial.ranks import Ranks
 
 FLUSH_EVERY = 0.25
 CAN_WAIT = ("log", "report")

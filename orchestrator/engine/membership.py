@@ -11,9 +11,9 @@ import ray
 import ray.train
 from ray.train.v2._internal.execution.context import get_train_context
 
-from orchestrator.errors import TrialError
-from orchestrator.ranks import Ranks
+from orchestrator.core.errors import TrialError
 from orchestrator.training.devices import DEVICES
+from orchestrator.trial.ranks import Ranks
 
 
 def _refuse_barrier() -> NoReturn:

@@ -1,6 +1,6 @@
 from typing import Self
 
-from orchestrator.history import TrialRecord
+from orchestrator.core.history import TrialRecord
 from orchestrator.search.planner import Planner
 
 

@@ -6,15 +6,15 @@ import uuid
 from collections import Counter
 from pathlib import Path
 
+from orchestrator.core.history import Record
+from orchestrator.core.usercode import import_root
 from orchestrator.engine import provenance
 from orchestrator.engine.coordinator import Coordinator
 from orchestrator.engine.observer import Observer
-from orchestrator.history import Record
 from orchestrator.search.planner import Planner, Work
-from orchestrator.search.survey import is_done
+from orchestrator.search.stored_trials import is_done
 from orchestrator.spec import writing
 from orchestrator.store.digests import Digests
-from orchestrator.usercode import import_root
 
 
 def open_run(coordinator: Coordinator) -> Work | None:

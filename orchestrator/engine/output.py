@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from orchestrator.errors import StoreError
-from orchestrator.redaction import Redactor
+from orchestrator.core.errors import StoreError
+from orchestrator.core.redaction import Redactor
 
 
 class TrialOutput:

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
+from orchestrator.core.errors import SpecError
+from orchestrator.core.recipe import HubName
+from orchestrator.core.values import within
 from orchestrator.engine.observer import Observer
-from orchestrator.errors import SpecError
-from orchestrator.recipes.base import HubName
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.journal import Journal
-from orchestrator.values import within
 
 
 def _commit(name: HubName) -> str:

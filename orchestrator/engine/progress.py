@@ -9,12 +9,12 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from orchestrator.core import ranking
+from orchestrator.core.history import ENDED, SCHEDULER, STATES, TrialRecord
+from orchestrator.core.values import show
 from orchestrator.engine.observer import Observer
-from orchestrator.history import ENDED, SCHEDULER, STATES, TrialRecord
 from orchestrator.results.text import cause, duration, table, values
-from orchestrator.search import ranking
 from orchestrator.search.planner import Planner
-from orchestrator.values import show
 
 LEADERS = 5
 QUIET_FOR = 30.0  # seconds without a line before the log says how things stand

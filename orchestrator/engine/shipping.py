@@ -6,15 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+from orchestrator.core.errors import TrialError
+from orchestrator.core.usercode import import_root
+from orchestrator.core.values import digest
 from orchestrator.engine.assignment import Assignment
-from orchestrator.errors import TrialError
 from orchestrator.spec.inputs import Input
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests, machine_cache, visible_files
 from orchestrator.store.files import open_files
-from orchestrator.usercode import import_root
-from orchestrator.values import digest
 
 MOST_CODE = 50 * 2**20
 NOT_CODE = ("site-packages", "node_modules", "__pycache__")

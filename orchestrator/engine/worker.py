@@ -15,8 +15,11 @@ from typing import Any
 
 import ray
 
-from orchestrator import ranks as agreement
 from orchestrator import recipes
+from orchestrator.core.errors import Diverged, StoreError, TrialError
+from orchestrator.core.redaction import Redactor
+from orchestrator.core.usercode import import_root
+from orchestrator.core.values import show
 from orchestrator.engine import shipping
 from orchestrator.engine.assignment import Assignment
 from orchestrator.engine.cluster import unshared_store
@@ -24,15 +27,12 @@ from orchestrator.engine.hygiene import Baseline, Collector
 from orchestrator.engine.link import MailboxLink
 from orchestrator.engine.membership import Membership
 from orchestrator.engine.output import Tee, TrialOutput
-from orchestrator.errors import Diverged, StoreError, TrialError
-from orchestrator.redaction import Redactor
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial import Event, Trial, TrialStopped, seed_everything
-from orchestrator.usercode import import_root
-from orchestrator.values import show
+from orchestrator.trial import ranks as agreement
 
 PATIENCE = 3.0  # how long a rank that failed waits for the others to fail too
 STICKY_ERRORS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL")  # the process cannot be used again
@@ -43,8 +43,8 @@ OUT_OF_MEMORY = "Out of memory. Lower the micro batch or the model's size, or as
 
 def serve(options: dict[str, Any]) -> None:
     """Train's function for each worker."""
-    # Ray adds the folder of the driver's script, and there our `config` would hide the user's.
-    sys.path[:] = [entry for entry in sys.path if not os.path.isfile(os.path.join(entry, "usercode.py"))]
+    # Ray adds the folder of the driver's script, and there our `data` would hide the user's.
+    sys.path[:] = [entry for entry in sys.path if not os.path.isfile(os.path.join(entry, "core", "usercode.py"))]
     output = TrialOutput()
     tees = sys.stdout, sys.stderr = Tee(sys.stdout, output), Tee(sys.stderr, output)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

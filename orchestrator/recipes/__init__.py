@@ -2,7 +2,7 @@
 
 import importlib
 
-from orchestrator.recipes.base import RecipeConfig
+from orchestrator.core.recipe import RecipeConfig
 
 NAMES = ("gpt", "classify", "chat", "function", "script")
 

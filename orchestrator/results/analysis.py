@@ -5,23 +5,23 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.history import TrialRecord
-from orchestrator.results import inference
+from orchestrator.core import ranking
+from orchestrator.core.history import TrialRecord
+from orchestrator.core.ranking import Configuration
+from orchestrator.core.values import canonical
+from orchestrator.results import intervals
 from orchestrator.results.dimensions import Dimension, dimensions, distinct
 from orchestrator.results.text import cause
-from orchestrator.search import ranking
-from orchestrator.search.ranking import Group
-from orchestrator.values import canonical
 
 if TYPE_CHECKING:
     from orchestrator.results.view import Results
 
 
-def params_of(group: Group) -> dict[str, Any]:
+def params_of(group: Configuration) -> dict[str, Any]:
     return group.members[0].trial.params
 
 
-def losses_of(group: Group) -> ranking.Losses | None:
+def losses_of(group: Configuration) -> ranking.Losses | None:
     """The mean over its seeds, or else what a trial reached before it failed."""
     return group.mean or group.members[0].losses
 
@@ -29,10 +29,10 @@ def losses_of(group: Group) -> ranking.Losses | None:
 @dataclass
 class Cell:
     fixed: dict[str, Any]
-    configurations: list[Group] = field(default_factory=list)  # best first
+    configurations: list[Configuration] = field(default_factory=list)  # best first
 
     @property
-    def best(self) -> Group:
+    def best(self) -> Configuration:
         return self.configurations[0]
 
     @property
@@ -62,10 +62,10 @@ class Analysis:
         self.dimensions = list(dimensions(results.spec.get("space", {})))
 
     @cached_property
-    def configurations(self) -> list[Group]:
+    def configurations(self) -> list[Configuration]:
         """Best first. Without seeds, each trial is a group of one."""
         ranked = self.results.ranking
-        return ranked.groups or [ranking.group([item], 1) for item in ranked.order]
+        return ranked.groups or [ranking.configuration([item], 1) for item in ranked.order]
 
     @cached_property
     def keys(self) -> list[str]:
@@ -92,19 +92,19 @@ class Analysis:
             found.setdefault(canonical(fixed), Cell(fixed)).configurations.append(group)
         return list(found.values())
 
-    def lead(self, other: Group) -> tuple[float, float] | None:
+    def lead(self, other: Configuration) -> tuple[float, float] | None:
         """The 95% interval of the leader's advantage on the first objective, where both have repeats."""
         first, second = ([sample[0] for sample in group.samples] for group in (self.configurations[0], other))
-        return inference.difference(first, second) if min(len(first), len(second)) > 1 else None
+        return intervals.difference(first, second) if min(len(first), len(second)) > 1 else None
 
-    def is_level(self, other: Group) -> bool | None:
+    def is_tied(self, other: Configuration) -> bool | None:
         """Whether it cannot be told apart from the leader. None without the repeats to say."""
         lead = self.lead(other)
         return None if lead is None else lead[0] <= 0 <= lead[1]
 
     @cached_property
-    def level(self) -> list[Group]:
-        return [group for group in self.configurations[1:] if self.is_level(group)]
+    def tied(self) -> list[Configuration]:
+        return [group for group in self.configurations[1:] if self.is_tied(group)]
 
     @cached_property
     def failures(self) -> list[Failure]:
@@ -142,10 +142,10 @@ class Analysis:
         ends = [run["end"] for run in self.results.history.runs if run.get("end", {}).get("slot_seconds")]
         slots = sum(end["slot_seconds"] for end in ends)
         share = min(sum(end["trial_seconds"] for end in ends) / slots, 1) if slots else None
-        return Compute(total, dict(by_device), sum(end - start for start, end in self.sittings), share)
+        return Compute(total, dict(by_device), sum(end - start for start, end in self.run_spans), share)
 
     @cached_property
-    def sittings(self) -> list[tuple[float, float]]:
+    def run_spans(self) -> list[tuple[float, float]]:
         """When each run began and ended. One that was killed, or goes on, ends at its last sign of life."""
         history = self.results.history
         signs = [last_sign(record) for record in history.trials.values() if record.spans]

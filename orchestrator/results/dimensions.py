@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.values import canonical, is_number
+from orchestrator.core.values import canonical, is_number
 
 WIDE = 20  # listed numbers that span this ratio are drawn on a log scale
 

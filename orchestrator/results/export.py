@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.errors import SpecError, SweepError
-from orchestrator.history import Report, TrialRecord
-from orchestrator.results.single import SingleSpec
+from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.core.history import Report, TrialRecord
+from orchestrator.core.ranking import standing
+from orchestrator.core.values import show, strict
 from orchestrator.results.text import printable
+from orchestrator.results.trial_spec import StandaloneSpec
 from orchestrator.results.view import Results
-from orchestrator.search.ranking import standing
 from orchestrator.spec import loading
 from orchestrator.spec.writing import to_yaml
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.values import show, strict
 
 SPEC, PROVENANCE, CHANGES = "spec.yaml", "provenance.json", "changes.json"
 
@@ -57,9 +57,9 @@ class Export:
         self.report = self.standing.report
         self._check_folder()
         self.stages = _stages(results, self.record, self.report.step)
-        self.single = SingleSpec(results, results.history.trials[self.stages[0]["trial"]])
+        self.standalone = StandaloneSpec(results, results.history.trials[self.stages[0]["trial"]])
         self.stopped_early = self.record.state != "completed"
-        self.spec = self.single.tree(self.record.reports[-1].step if self.stopped_early else None)
+        self.spec = self.standalone.tree(self.record.reports[-1].step if self.stopped_early else None)
         self.caveats = self._caveats()
 
     def _check_folder(self) -> None:
@@ -70,12 +70,12 @@ class Export:
         """Where running the spec is not the same as the trial."""
         found = [
             f"{pin['key']} was at commit {pin['commit']} on the hub, and a new run takes the latest."
-            for pin in self.single.pins()
+            for pin in self.standalone.pins()
             if not pin["in_spec"]
         ]
         if len(self.stages) > 1:
             found.append(f"PBT changed the values in mid-run. {SPEC} has only the first, and {CHANGES} lists them all.")
-        elif self.stopped_early and not self.single.recipe.horizon_key:
+        elif self.stopped_early and not self.standalone.recipe.horizon_key:
             found.append(
                 f"The trial was {self.record.state} at step {self.record.reports[-1].step}. On its own it passes "
                 f"this score at step {self.report.step} and runs on, so it may end with another."
@@ -91,7 +91,7 @@ class Export:
             self.notes.append(f"Trial {record.id} saved no checkpoint, so the export has no weights from one.")
         elif required:
             last = next((report for report in reversed(record.reports) if report.weights in record.checkpoints), None)
-            if last and self.single.sweep.get("checkpoints", {}).get("save") == "last":
+            if last and self.standalone.sweep.get("checkpoints", {}).get("save") == "last":
                 if weights := Weights.of(results, record, last):
                     self.notes.append(
                         f"checkpoints.save is last, so these weights are of step {last.step} and the score is of "
@@ -104,7 +104,7 @@ class Export:
 
     @property
     def saves(self) -> bool:
-        return not self.single.recipe.own_code or self.record.saves or any(x.weights for x in self.record.reports)
+        return not self.standalone.recipe.own_code or self.record.saves or any(x.weights for x in self.record.reports)
 
     def obstacles(self) -> list[str]:
         """Why the spec would not compute the same thing here and now."""
@@ -127,7 +127,7 @@ class Export:
             )
         if obstacles := self.obstacles():
             raise SpecError(" ".join([f"Trial {self.record.id} cannot be retrained.", *obstacles]))
-        runs_on = self.stopped_early and not self.single.recipe.horizon_key  # a later report may then be its best
+        runs_on = self.stopped_early and not self.standalone.recipe.horizon_key  # a later report may then be its best
         steering = {"name": store.name, "store": store.location.replace("${", "\\${"), "tracking": False}
         return self.spec | steering | {"checkpoints": {"save": "all" if runs_on else "best"}}
 
@@ -159,7 +159,7 @@ class Export:
             "workers": record.config.get("resources", {}).get("workers"),
             "inputs": record.inputs,
             "modules": record.modules,
-            "hub": {pin["key"]: {"name": pin["name"], "commit": pin["commit"]} for pin in self.single.pins()},
+            "hub": {pin["key"]: {"name": pin["name"], "commit": pin["commit"]} for pin in self.standalone.pins()},
             "config": record.config,
             "weights": None,
         }

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.history import STATES
-from orchestrator.results import inference
+from orchestrator.core.history import STATES
+from orchestrator.core.ranking import Configuration
+from orchestrator.core.values import show
+from orchestrator.results import intervals
 from orchestrator.results.analysis import Analysis, losses_of, params_of
-from orchestrator.results.edges import edges
+from orchestrator.results.range_advice import edges
 from orchestrator.results.text import duration, values
 from orchestrator.results.view import Results
-from orchestrator.search.ranking import Group
-from orchestrator.values import show
 
 
 @dataclass
@@ -50,13 +50,13 @@ def _short(number: float) -> str:
     return f"{number + 0.0:.3g}"
 
 
-def _scores(results: Results, group: Group) -> list[str]:
+def _scores(results: Results, group: Configuration) -> list[str]:
     """For each objective: the score, or the mean and half of its 95% interval."""
     losses, cells = losses_of(group), []
     for at, objective in enumerate(results.objectives):
         text = show(objective.sign * losses[at] + 0.0) if losses else "-"
         if len(group.samples) > 1:
-            low, high = inference.interval([sample[at] for sample in group.samples])
+            low, high = intervals.interval([sample[at] for sample in group.samples])
             text += f" ± {_short((high - low) / 2)}"
         cells.append(text)
     return cells
@@ -86,11 +86,11 @@ def ranking(results: Results, rows: int) -> Table:
     return Table("Ranking", header, lines, len(results.records))
 
 
-def _behind(analysis: Analysis, group: Group) -> str:
+def _behind(analysis: Analysis, group: Configuration) -> str:
     ours, best = losses_of(group), losses_of(analysis.configurations[0])
     if group is analysis.configurations[0] or not (ours and best):
         return "-"
-    return _short(ours[0] - best[0]) + " (within noise)" * bool(analysis.is_level(group))
+    return _short(ours[0] - best[0]) + " (within noise)" * bool(analysis.is_tied(group))
 
 
 def cells(analysis: Analysis, rows: int) -> Table | None:
@@ -131,7 +131,7 @@ def means(analysis: Analysis, rows: int) -> Table | None:
     return Table("Means over seeds, with 95% intervals", header, lines, len(groups))
 
 
-def front(analysis: Analysis) -> list[Group]:
+def front(analysis: Analysis) -> list[Configuration]:
     ids = set(analysis.results.pareto)
     return [group for group in analysis.configurations if group.members[0].trial.id in ids]
 
@@ -180,11 +180,11 @@ def verdicts(analysis: Analysis) -> Iterator[str]:
     if analysis.searched and len(analysis.cells) > 1 and (second := losses_of(analysis.cells[1].best)):
         first, other = (values(cell.fixed) for cell in analysis.cells[:2])
         gap = f"leads {other} by {_short(second[0] - best[0])}" if second[0] > best[0] else f"ranks before {other}"
-        noise = ", which is within the noise of the seeds" * bool(analysis.is_level(analysis.cells[1].best))
+        noise = ", which is within the noise of the seeds" * bool(analysis.is_tied(analysis.cells[1].best))
         yield f"With each at its own best settings, {first} {gap}{noise}."
-    if level := analysis.level:
-        names = "; ".join(values(params_of(group)) for group in level[:3]) + "; …" * (len(level) > 3)
-        yield f"The leader cannot be told apart from {count(len(level), 'other')} at 95% confidence: {names}."
+    if tied := analysis.tied:
+        names = "; ".join(values(params_of(group)) for group in tied[:3]) + "; …" * (len(tied) > 3)
+        yield f"The leader cannot be told apart from {count(len(tied), 'other')} at 95% confidence: {names}."
     elif (lead := analysis.lead(groups[1])) and lead[0] > 0:
         yield f"The leader is ahead of the runner-up by {_short(lead[0])} to {_short(lead[1])}, at 95% confidence."
     elif ties := sum(losses_of(group) == best for group in groups[1:]):

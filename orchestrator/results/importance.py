@@ -4,9 +4,9 @@ import math
 import warnings
 from typing import Any
 
+from orchestrator.core.values import canonical, is_number
 from orchestrator.results.analysis import Analysis, params_of
 from orchestrator.results.dimensions import distinct
-from orchestrator.values import canonical, is_number
 
 FEWEST = 8  # configurations with a score. With fewer, the shares are noise
 MOST = 2000  # past this an even sample gives the same shares

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from orchestrator.search import survey
+from orchestrator.core.values import flatten, show, strict
+from orchestrator.search import stored_trials
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.training.devices import known_gpu
-from orchestrator.values import flatten, show, strict
 
 LARGEST_GPU = 141 * 2**30
 
@@ -35,8 +35,8 @@ class Plan:
         return {x.id: stored[x.id] for found in self._found for x in (found.trial, *found.repeats) if x.id in stored}
 
     @cached_property
-    def _found(self) -> list[survey.Candidate]:
-        return survey.survey(self.spec, self.history)
+    def _found(self) -> list[stored_trials.Candidate]:
+        return stored_trials.stored_configurations(self.spec, self.history)
 
     @property
     def total(self) -> int:
@@ -47,7 +47,7 @@ class Plan:
 
     @property
     def done(self) -> int:
-        return sum(survey.is_done(record, self.spec.settings) for record in self._members.values())
+        return sum(stored_trials.is_done(record, self.spec.settings) for record in self._members.values())
 
     @cached_property
     def listed(self) -> list[TrialSpec]:

@@ -1,12 +1,12 @@
 """The ranking and the plan, for people."""
 
+from orchestrator.core.values import show
 from orchestrator.results import findings
 from orchestrator.results.analysis import Analysis
 from orchestrator.results.plan import Plan
 from orchestrator.results.text import printable, table, values
 from orchestrator.results.view import Results
 from orchestrator.spec.space import walk
-from orchestrator.values import show
 
 PLAN_ROWS = 10
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from orchestrator.values import show
+from orchestrator.core.values import show
 
 
 def printable(text: str) -> str:

@@ -5,17 +5,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.errors import SpecError
-from orchestrator.history import History, TrialRecord
-from orchestrator.results.inference import interval
-from orchestrator.search import survey
-from orchestrator.search.ranking import Losses, Ranking, Standing, rank
+from orchestrator.core.errors import SpecError
+from orchestrator.core.history import History, TrialRecord
+from orchestrator.core.ranking import Losses, Objective, Ranking, Standing, rank
+from orchestrator.core.values import strict
+from orchestrator.results.intervals import interval
+from orchestrator.search import stored_trials
 from orchestrator.spec import writing
-from orchestrator.spec.settings import Objective, Tracking
+from orchestrator.spec.settings import Tracking
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.values import strict
 
 if TYPE_CHECKING:
     import pandas
@@ -154,9 +154,9 @@ class Results:
         return export.folder
 
     def _repr_html_(self) -> str:
-        from orchestrator.results import markup
+        from orchestrator.results import html
 
-        return markup.notebook(self)
+        return html.notebook(self)
 
     def __getitem__(self, name: str) -> Any:
         return self.to_json()[name]
@@ -179,7 +179,7 @@ def from_spec(spec: Spec) -> Results:
     store = SweepStore(spec.settings.store_location, spec.settings.name)
     history = store.history()
     records, planned = [], {}
-    for record, trial in survey.members(spec, history):
+    for record, trial in stored_trials.members(spec, history):
         record.params = trial.params  # an axis may have been added or pinned since
         records.append(record)
         planned[record.id] = trial

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.errors import SpecError
-from orchestrator.history import ENDED, Checkpoint, History, Record
-from orchestrator.search import ranking
+from orchestrator.core import ranking
+from orchestrator.core.errors import SpecError
+from orchestrator.core.history import ENDED, Checkpoint, History, Record
 from orchestrator.search.samplers import Sampler
 from orchestrator.search.schedulers import scheduler_class
 from orchestrator.search.schedulers.base import Entry, Move, Scheduler, Verdict
 from orchestrator.search.schedulers.pbt import current_point
-from orchestrator.search.survey import Candidate, is_done, prune_verdict, survey
+from orchestrator.search.stored_trials import Candidate, is_done, prune_verdict, stored_configurations
 from orchestrator.spec.settings import Resources
 from orchestrator.spec.space import Point
 from orchestrator.spec.sweep import PlannedCell, Spec
@@ -78,7 +78,7 @@ class Planner:
         self.cells: list[_CellState] = []
         self.arenas = self._lay_out()
         self.pauses = any(arena.scheduler.pauses for arena in self.arenas)
-        self.found = survey(spec, history)
+        self.found = stored_configurations(spec, history)
 
     def _lay_out(self) -> list[_Arena]:
         spec, options = self.spec, self.settings.scheduler

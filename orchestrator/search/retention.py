@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from orchestrator.history import ENDED, TRIAL_TIME, TrialRecord
-from orchestrator.search import ranking
+from orchestrator.core import ranking
+from orchestrator.core.history import ENDED, TRIAL_TIME, TrialRecord
 from orchestrator.search.planner import Planner
 from orchestrator.search.schedulers.base import Entry
 

@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.search.ranking import Losses
+from orchestrator.core.ranking import Losses
+from orchestrator.core.values import canonical, digest
 from orchestrator.spec.axes import Choice, Searched
 from orchestrator.spec.settings import Search
 from orchestrator.spec.space import Cell, Point, at_random
-from orchestrator.values import canonical, digest
 
 if TYPE_CHECKING:
     import optuna

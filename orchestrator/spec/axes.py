@@ -7,8 +7,8 @@ from decimal import Decimal
 from statistics import NormalDist
 from typing import Any
 
+from orchestrator.core.values import canonical, is_number, show
 from orchestrator.spec.reading import Origin
-from orchestrator.values import canonical, is_number, show
 
 TAIL = 1e-6  # a normal axis leaves out this much of each tail
 

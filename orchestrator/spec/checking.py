@@ -7,9 +7,10 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.config import nearest
-from orchestrator.errors import Problem, SpecError
-from orchestrator.recipes.base import Level
+from orchestrator.core.config import nearest
+from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.recipe import Level
+from orchestrator.core.values import is_number, plain, within
 from orchestrator.spec.axes import Grid, Variants
 from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.references import Resolver
@@ -17,7 +18,6 @@ from orchestrator.spec.space import Cell, Point, at_random, count_cells, expand,
 from orchestrator.spec.sweep import PlannedCell, Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context
-from orchestrator.values import is_number, plain, within
 
 DRAWS_FOR_WHERE = 2000
 DRAWS_FOR_PROBE = 20

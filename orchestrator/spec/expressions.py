@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from orchestrator.values import is_number
+from orchestrator.core.values import is_number
 
 MAX_LENGTH = 2000
 Lookup = Callable[[str], Any]

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.config import nearest
-from orchestrator.errors import Problem, SpecError
+from orchestrator.core.config import nearest
+from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.values import canonical, is_number, plain, show
 from orchestrator.spec.axes import Axis, Choice, Grid, Interval, Normal, Recommended, Setting, Space, Variants
 from orchestrator.spec.reading import Node, Origin
-from orchestrator.values import canonical, is_number, plain, show
 
 MAX_TRIALS = 100_000
 LARGEST = 1e300

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from orchestrator.errors import StoreError
-from orchestrator.recipes.base import Missing
+from orchestrator.core.errors import StoreError
+from orchestrator.core.recipe import Missing
+from orchestrator.core.values import digest
 from orchestrator.spec.merging import locate
 from orchestrator.spec.reading import display
 from orchestrator.store.digests import Digests, visible_files
-from orchestrator.values import digest
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Finder:
         return self._globs[pattern, folder]
 
 
-class Places:
+class TrialLocator:
     """The recipes' `Locator` for one trial."""
 
     def __init__(self, finder: Finder, folders: dict[str, Path]) -> None:

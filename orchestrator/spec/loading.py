@@ -5,19 +5,20 @@ from collections import Counter
 from typing import Any
 
 from orchestrator import recipes
-from orchestrator.config import keys_of, nearest
-from orchestrator.errors import Problem, SpecError
-from orchestrator.recipes.base import RecipeConfig
+from orchestrator.core.config import keys_of, nearest
+from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.ranking import Objective
+from orchestrator.core.recipe import RecipeConfig
+from orchestrator.core.values import is_number, within
 from orchestrator.spec.axes import Grid, Recommended, Setting, Space, Variants
 from orchestrator.spec.checking import Checker
 from orchestrator.spec.merging import Document, Overrides, Source, parents, read_document
 from orchestrator.spec.references import Resolver
-from orchestrator.spec.settings import Objective, Settings
+from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import walk
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialBuilder, is_steering
 from orchestrator.spec.validation import Context, validate
-from orchestrator.values import is_number, within
 
 SAID_PER_LINE = 5
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config import listed
-from orchestrator.errors import Problem, SpecError
+from orchestrator.core.config import listed
+from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.values import as_text, within
 from orchestrator.spec import reading
 from orchestrator.spec.axes import Setting, Space, Variants
 from orchestrator.spec.forms import SpaceReader, check_key, is_distribution
 from orchestrator.spec.reading import Node, Origin
 from orchestrator.spec.space import walk
-from orchestrator.values import as_text, within
 
 MAX_FILES = 100
 # A layer that gives one of these keys replaces the whole section. One that gives only an option amends it.

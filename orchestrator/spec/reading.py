@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import yaml
 
-from orchestrator.errors import Problem, SpecError
-from orchestrator.values import as_text, scalar
+from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.values import as_text, scalar
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 50

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from orchestrator.config import nearest
-from orchestrator.errors import SpecError
+from orchestrator.core.config import nearest
+from orchestrator.core.errors import SpecError
+from orchestrator.core.values import is_number, nest, plain, scalar
 from orchestrator.spec import expressions
 from orchestrator.spec.axes import Setting
-from orchestrator.values import is_number, nest, plain, scalar
 
 MAX_CHAIN = 40
 MAX_SIZE = 1_000_000  # characters or items that one value may grow to

@@ -14,8 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.config import FreeMap, Seconds, Section, Seed, Size, Text, TextMap, key, listed, section
-from orchestrator.values import flatten, is_number
+from orchestrator.core.config import FreeMap, Seconds, Section, Seed, Size, Text, TextMap, key, listed, section
+from orchestrator.core.ranking import Objective
+from orchestrator.core.values import flatten, is_number
 
 SCHEDULER_OPTIONS = {
     "none": (),
@@ -35,28 +36,6 @@ def _progress(value: Any) -> Any:
 
 
 Progress = Annotated[PositiveFloat, BeforeValidator(_progress), WithJsonSchema({"type": ["number", "string"]})]
-
-
-class Objective(Section):
-    minimize: Text | None = key(None, "The metric to make small. A list of objectives asks for a Pareto front.")
-    maximize: Text | None = key(None, "The metric to make large.")
-    at: Literal["best", "last"] = key("best", "Which of a trial's reports gives its score.")
-    target: float | None = key(None, "The sweep ends when a trial reaches this score.")
-
-    @model_validator(mode="after")
-    def _one_direction(self) -> Self:
-        if bool(self.minimize) == bool(self.maximize):
-            raise ValueError("must be {minimize: METRIC} or {maximize: METRIC}, or a list of those")
-        return self
-
-    @property
-    def metric(self) -> str:
-        return self.minimize or self.maximize or ""
-
-    @property
-    def sign(self) -> int:
-        """Multiplied by this, a lower value is always better."""
-        return 1 if self.minimize else -1
 
 
 class Search(Section):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.core.values import as_text, canonical, plain
 from orchestrator.spec.axes import Choice, Grid, Recommended, Searched, Setting, Space, Variants
-from orchestrator.values import as_text, canonical, plain
 
 # A dimension's name to its value. A choice's value is the index of its option.
 Point = dict[str, Any]

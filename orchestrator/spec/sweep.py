@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from orchestrator.errors import Problem
+from orchestrator.core.errors import Problem
+from orchestrator.core.values import digest
 from orchestrator.spec.merging import Document
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Cell, Point, walk
 from orchestrator.spec.trials import TrialBuilder, TrialSpec
-from orchestrator.values import digest
 
 
 @dataclass

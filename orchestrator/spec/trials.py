@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.config import keys_of
-from orchestrator.errors import Problem, SpecError
-from orchestrator.recipes.base import Level, RecipeConfig
-from orchestrator.redaction import Redactor
+from orchestrator.core.config import keys_of
+from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.recipe import Level, RecipeConfig
+from orchestrator.core.redaction import Redactor
+from orchestrator.core.values import as_text, digest, flatten, is_number, nest, plain, show, within
 from orchestrator.spec.axes import Setting
-from orchestrator.spec.inputs import Finder, Input, Places
+from orchestrator.spec.inputs import Finder, Input, TrialLocator
 from orchestrator.spec.merging import Document, parents
 from orchestrator.spec.references import Resolver, Unresolved, has_reference, parse
 from orchestrator.spec.settings import Common, Resources, Settings
 from orchestrator.spec.space import Cell, walk
 from orchestrator.spec.validation import Context, validate
-from orchestrator.values import as_text, digest, flatten, is_number, nest, plain, show, within
 
 OWN_CODE_COUNTS = ("resources.workers", "resources.env", "resources.packages")
 
@@ -82,9 +82,9 @@ class TrialBuilder:
                 broken.add(key)
         context = Context(settings, self.document.origin, self.known, resolver.hidden, cell.fixed, broken)
         written = dict(values)
-        places = Places(self.finder, {key: setting.origin.folder for key, setting in settings.items()})
+        locator = TrialLocator(self.finder, {key: setting.origin.folder for key, setting in settings.items()})
         notices = []
-        for key, reason, level in self.recipe.locate(values, places):
+        for key, reason, level in self.recipe.locate(values, locator):
             reason = _redact(reason, resolver)
             value = settings[key].value if key in resolver.hidden else written.get(key)
             notices.append(
@@ -99,7 +99,7 @@ class TrialBuilder:
         problems += [problem for level, problem in notices if level is Level.ERROR]
         if problems or not (config and common):
             raise SpecError(problems)
-        trial = self._name(cell, config, common, places.inputs, resolver, written, salt)
+        trial = self._name(cell, config, common, locator.inputs, resolver, written, salt)
         trial.notices = notices
         return trial
 

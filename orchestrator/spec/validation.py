@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from orchestrator.config import nearest
-from orchestrator.errors import Problem
+from orchestrator.core.config import nearest
+from orchestrator.core.errors import Problem
+from orchestrator.core.values import nest, show, within
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.reading import Origin
-from orchestrator.values import nest, show, within
 
 Model = TypeVar("Model", bound=BaseModel)
 LIST_ERRORS = ("list_type", "tuple_type")

@@ -5,9 +5,9 @@ from typing import Any
 
 import yaml
 
+from orchestrator.core.values import nest, plain, scalar
 from orchestrator.spec.axes import Axis, Choice, Grid, Interval, Normal, Space, Variants
 from orchestrator.spec.merging import Document
-from orchestrator.values import nest, plain, scalar
 
 
 def form(axis: Axis) -> Any:

@@ -9,11 +9,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from orchestrator.errors import SpecError
+from orchestrator.core.errors import SpecError
+from orchestrator.core.values import digest
 from orchestrator.store.claim import Claim
 from orchestrator.store.digests import machine_cache
 from orchestrator.store.files import Files, disk_errors, files_under, locked
-from orchestrator.values import digest
 
 ROOT = ".cache"
 

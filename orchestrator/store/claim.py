@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from orchestrator.errors import SpecError, StoreError
+from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.store.files import Files
 
 BEAT = 2.0

@@ -5,8 +5,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from orchestrator.core.values import digest
 from orchestrator.store.files import files_under
-from orchestrator.values import digest
 
 WORTH_REMEMBERING = 8 * 2**20
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from orchestrator.errors import StoreError
+from orchestrator.core.errors import StoreError
 
 DRAFT = ".draft-"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from orchestrator.history import History, Record
+from orchestrator.core.history import History, Record
 from orchestrator.store.claim import Claim
 from orchestrator.store.ledger import LedgerWriter, Safety
 from orchestrator.store.sweeps import SweepStore, abandoned

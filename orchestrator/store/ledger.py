@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from orchestrator.errors import StoreError
-from orchestrator.history import Record
+from orchestrator.core.errors import StoreError
+from orchestrator.core.history import Record
 from orchestrator.store.claim import Claim
 from orchestrator.store.files import Files, disk_errors
 

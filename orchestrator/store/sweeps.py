@@ -5,8 +5,8 @@ import os
 import time
 from typing import Any
 
-from orchestrator.errors import SpecError, StoreError
-from orchestrator.history import INTERRUPT, History
+from orchestrator.core.errors import SpecError, StoreError
+from orchestrator.core.history import INTERRUPT, History
 from orchestrator.store import claim
 from orchestrator.store.files import open_files
 from orchestrator.store.ledger import LedgerReader

@@ -16,10 +16,11 @@ from typing import Any
 
 from mlflow.entities import Metric
 
-from orchestrator.history import ENDED, SCHEDULER, History, Record, TrialRecord
+from orchestrator.core import ranking
+from orchestrator.core.history import ENDED, SCHEDULER, History, Record, TrialRecord
+from orchestrator.core.ranking import Objective
+from orchestrator.core.values import digest, flatten, is_number, show
 from orchestrator.results.view import from_history
-from orchestrator.search import ranking
-from orchestrator.spec.settings import Objective
 from orchestrator.spec.writing import to_yaml
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.artifacts import Artifacts, local_folder
@@ -27,7 +28,6 @@ from orchestrator.tracking.database import open_client
 from orchestrator.tracking.names import legal
 from orchestrator.tracking.sinks import ClientSink, Sink, SqliteSink
 from orchestrator.tracking.target import Target
-from orchestrator.values import digest, flatten, is_number, show
 
 STATUS = {"running": "RUNNING", "completed": "FINISHED", "failed": "FAILED", "diverged": "FAILED"}
 SWEEP_STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}

@@ -4,7 +4,7 @@ import functools
 import posixpath
 import re
 
-from orchestrator.values import digest
+from orchestrator.core.values import digest
 
 LONGEST = 240
 

@@ -5,10 +5,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.redaction import without_password
+from orchestrator.core.redaction import without_password
+from orchestrator.core.values import digest
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.files import locked
-from orchestrator.values import digest
 
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

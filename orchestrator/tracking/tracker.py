@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from orchestrator.redaction import without_password
+from orchestrator.core.redaction import without_password
+from orchestrator.core.values import digest
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.target import QUIET, target
-from orchestrator.values import digest
 
 PATIENCE = 4.0  # seconds without a quick answer from a server, once the sweep has ended
 PATIENCE_LOCAL = 120.0  # SQLite is never dead, but may be locked by another program

@@ -5,7 +5,7 @@ import socket
 import sys
 from typing import NoReturn
 
-from orchestrator.errors import SpecError, StoreError
+from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.tracking.target import QUIET, Target
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.training import config
 from orchestrator.training.peers import Peers
 from orchestrator.trial import Trial
@@ -25,7 +25,7 @@ Entry = tuple[int, str, str]  # the step, the name and the reduction
 Steps = dict[int, dict[str, float]]
 
 
-class Bookkeeper:
+class MetricReducer:
     def __init__(self, trial: Trial, options: config.Bookkeeping, deliver: Callable[[Steps], None]) -> None:
         possible = dist.is_gloo_available()
         if options.background and not possible:

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator import usercode
-from orchestrator.errors import TrialError
+from orchestrator.core import usercode
+from orchestrator.core.errors import TrialError
 
 if TYPE_CHECKING:
     from orchestrator.training.config import Train

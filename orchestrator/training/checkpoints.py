@@ -11,7 +11,7 @@ import numpy
 import torch
 import torch.distributed.checkpoint as dcp
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.training.config import Load
 
 if TYPE_CHECKING:

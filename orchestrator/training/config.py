@@ -6,14 +6,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, create_model
 
-from orchestrator import usercode
-from orchestrator.config import FreeMap, Seconds, Section, Text, Texts, key, section
-from orchestrator.recipes import paths, tables
-from orchestrator.recipes.base import Finding, HubName, Level, Locator, Missing, Placer, RecipeConfig
+from orchestrator.core import paths, usercode
+from orchestrator.core.config import FreeMap, Seconds, Section, Text, Texts, key, section
+from orchestrator.core.recipe import Finding, HubName, Level, Locator, Missing, PathResolver, RecipeConfig
+from orchestrator.core.values import as_text
+from orchestrator.data import tables
 from orchestrator.training import durations
 from orchestrator.training.durations import Duration, Interval, IntervalOrTime, Length
-from orchestrator.training.evaluators.config import Evaluator, evaluator_placers
-from orchestrator.values import as_text
+from orchestrator.training.evaluators.config import Evaluator, evaluator_path_keys
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 DATA_SUFFIXES = (*tables.SUFFIXES, ".txt", ".bin", ".npy")
@@ -77,7 +77,7 @@ class Train(Section):
     evaluators: dict[str, Evaluator] = key({}, "Names mapped to evaluators of `type: lm` or `type: choice`.")
 
 
-class Group(Section):
+class ParamGroup(Section):
     match: Texts = key(..., "Substrings of parameter names.", min_length=1)
     lr: NonNegativeFloat | None = None
     weight_decay: NonNegativeFloat | None = None
@@ -92,7 +92,9 @@ class Optimizer(Section):
     momentum: NonNegativeFloat = key(0.0, "For `sgd` and `rmsprop`.")
     nesterov: bool = key(False, "For `sgd`.")
     alpha: Beta = key(0.99, "For `rmsprop`.")
-    groups: list[Group] = key([], "A list of `{match, lr, weight_decay}`. The first that matches a parameter wins.")
+    groups: list[ParamGroup] = key(
+        [], "A list of `{match, lr, weight_decay}`. The first that matches a parameter wins."
+    )
     schedule: Literal["cosine", "linear", "constant"] = key("linear", "The shape after the warmup.")
     min_lr_ratio: float = key(0.0, "The schedule's floor, as a share of `lr`.", ge=0, le=1)
     warmup: Duration = key("0 steps", "The rate rises linearly for this long.")
@@ -156,14 +158,14 @@ class TrainingConfig(RecipeConfig):
         return {"minimize": "eval/loss"}
 
     @classmethod
-    def placers(cls, values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
-        yield from _data_placers(values)
+    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
+        yield from _data_path_keys(values)
         if values.get("train.load.strategy") != "never":
             yield "train.load.path", paths.optional_folder
         for name in list(values):
             if name.startswith("train.callbacks.") and name.endswith(".class") and name.count(".") == 3:
                 yield name, paths.python_name
-        yield from evaluator_placers(values)
+        yield from evaluator_path_keys(values)
 
     def inactive(self) -> Iterator[str]:
         yield from self.optimizer.inactive()
@@ -262,7 +264,7 @@ class PretrainedModel(Section):
     pretrained: bool = key(True, "False builds random weights from the model's config.")
 
 
-def _data_placers(values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
+def _data_path_keys(values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
     """A folder in `data.path` gives way to the files in it, so that both spellings name one trial."""
     folder: list[str] = []
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from orchestrator.config import AMOUNT, seconds
-from orchestrator.values import is_number
+from orchestrator.core.config import AMOUNT, seconds
+from orchestrator.core.values import is_number
 
 PATTERN = re.compile(r"(\d[\d_,]*\.?\d*(?:e[-+]?\d{1,2})?|\.\d+)\s*([kmbt]?)\s*(step|epoch|token|%)s?", re.IGNORECASE)
 SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.training.config import Optimizer
 
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
+from orchestrator.core.values import digest
 from orchestrator.training import sources
 from orchestrator.trial import Trial, separate_randomness
-from orchestrator.values import digest
 
 KEPT_BYTES = 4 * 2**30  # of base models beside the one in use
 Loaded = TypeVar("Loaded", bound=nn.Module)
@@ -24,7 +24,7 @@ def quiet() -> None:
     logging.disable_progress_bar()
 
 
-class Origin:
+class ModelSource:
     """Where a model or a tokenizer comes from. `identity` names its content."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Origin:
             raise TrialError(f"{self.name} cannot be loaded: {error}") from None
 
 
-def tokenizer_folder(trial: Trial, origin: Origin, options: dict[str, Any]) -> tuple[Path, str]:
+def tokenizer_folder(trial: Trial, origin: ModelSource, options: dict[str, Any]) -> tuple[Path, str]:
     """The one copy that preparation and training both use, and its key."""
 
     def fetch(folder: Path) -> None:

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from orchestrator.errors import TrialError
-from orchestrator.recipes import tables
-from orchestrator.recipes.base import HubName
+from orchestrator.core.errors import TrialError
+from orchestrator.core.recipe import HubName
+from orchestrator.data import tables
 from orchestrator.training.config import Data
 from orchestrator.trial import Trial
 

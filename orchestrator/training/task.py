@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 
 if TYPE_CHECKING:
     from orchestrator.training.pipeline.layers import Layered

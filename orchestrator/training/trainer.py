@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from orchestrator.config import seconds
-from orchestrator.errors import Diverged
+from orchestrator.core.config import seconds
+from orchestrator.core.errors import Diverged
 from orchestrator.training import checkpoints, compiler_cache, devices, optimizers
 from orchestrator.training.batches import StepData, Steps
-from orchestrator.training.bookkeeping import Bookkeeper
+from orchestrator.training.bookkeeping import MetricReducer
 from orchestrator.training.callbacks import build_callbacks
 from orchestrator.training.config import TrainingConfig
 from orchestrator.training.durations import Scale, is_wall_time
 from orchestrator.training.evaluators.running import Evaluators
-from orchestrator.training.metering import Meter
 from orchestrator.training.peers import Peers
 from orchestrator.training.strategies import strategy_class
 from orchestrator.training.task import Examples, Measure, Task
+from orchestrator.training.throughput import Meter
 from orchestrator.trial import Trial, seed_everything, separate_randomness
 
 
@@ -61,7 +61,7 @@ class Trainer:
         peak = device.peak_flops()
         share = task.flops_per_token(size) / (peak * trial.world_size) if peak else None
         self.meter = Meter(trial, self.total_steps, trial.rank == 0 or self.options.log_all_ranks, share)
-        self.books = Bookkeeper(trial, self.options.bookkeeping, self._deliver)
+        self.books = MetricReducer(trial, self.options.bookkeeping, self._deliver)
         self._reason: str | None = None
         self._diverged: str | None = None
         self._saved_at = time.monotonic()

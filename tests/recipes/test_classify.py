@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.classify import scores
 from tests.support import samples
 from tests.support.local import run_trial

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import orchestrator
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.gpt import data, model
 from orchestrator.recipes.gpt.config import Model
 from tests.support import samples

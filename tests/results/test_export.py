@@ -4,8 +4,8 @@ import warnings
 import pytest
 
 import orchestrator
-from orchestrator.errors import SpecError
-from orchestrator.recipes.base import HubName
+from orchestrator.core.errors import SpecError
+from orchestrator.core.recipe import HubName
 from orchestrator.results.export import Export
 from orchestrator.spec import loading
 from orchestrator.store.sweeps import SweepStore

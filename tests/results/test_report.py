@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from orchestrator import api
-from orchestrator.errors import SpecError
+from orchestrator.core.errors import SpecError
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.journal import Journal
 from tests.results import ledgers

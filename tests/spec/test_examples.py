@@ -9,7 +9,7 @@ import yaml
 
 import orchestrator
 from orchestrator import recipes
-from orchestrator.spec import reference
+from orchestrator.spec import key_docs
 from orchestrator.spec.schema import schema
 from tests.support.servers import ROOT
 
@@ -75,7 +75,7 @@ def test_the_schema_refuses_mistakes(validator, wrong):
 
 
 def test_the_key_reference_is_current():
-    assert (ROOT / "docs/keys.md").read_text() == reference.markdown(), "run `make docs`"
+    assert (ROOT / "docs/keys.md").read_text() == key_docs.markdown(), "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import orchestrator
+from orchestrator.core.values import nest
 from orchestrator.spec import expressions
-from orchestrator.values import nest
 from tests.spec.conftest import GPT, HEAD
 
 shared_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from orchestrator.errors import SpecError, StoreError
+from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.store import claim
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests

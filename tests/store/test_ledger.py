@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.errors import StoreError
+from orchestrator.core.errors import StoreError
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from tests.support.simulation import Simulation

@@ -81,7 +81,7 @@ class Link:
 def _run_rank(job, rank, kept):
     import torch
 
-    from orchestrator.ranks import Ranks
+    from orchestrator.trial.ranks import Ranks
 
     torch.set_num_threads(1)  # as a worker has, and sums round by the number of threads
     dist, size, device = torch.distributed, job["workers"], torch.device(job["device"])

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import torch
 
-from orchestrator.errors import Diverged, TrialError
+from orchestrator.core.errors import Diverged, TrialError
 from orchestrator.training.config import Optimizer
 from orchestrator.training.durations import Scale
 from orchestrator.training.optimizers import Schedule, build_optimizer

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.config import Config
 from orchestrator.training import devices, pretrained
 from orchestrator.trial import Trial
@@ -20,7 +20,7 @@ DROPOUT_FIELDS = (
 COMPUTE_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def architecture(config: Config, origin: pretrained.Origin, trial: Trial) -> Any:
+def architecture(config: Config, origin: pretrained.ModelSource, trial: Trial) -> Any:
     """The trial's own copy of the model's config."""
     whole = copy.deepcopy(trial.cached(("config", origin.identity), lambda: origin.load(AutoConfig)))
     if config.model.dropout is not None:
@@ -33,7 +33,7 @@ def architecture(config: Config, origin: pretrained.Origin, trial: Trial) -> Any
     return whole
 
 
-def build(config: Config, origin: pretrained.Origin, shape: Any, trial: Trial) -> Any:
+def build(config: Config, origin: pretrained.ModelSource, shape: Any, trial: Trial) -> Any:
     """Its modules are the trial's own, but its weights are the worker's until `own` copies them."""
     model, device = config.model, devices.of(trial.device)
     options: dict[str, Any] = {"dtype": torch.float32 if model.quantized else getattr(torch, model.dtype)}

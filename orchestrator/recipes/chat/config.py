@@ -2,9 +2,9 @@ import importlib.util
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from orchestrator.config import section
-from orchestrator.recipes import paths
-from orchestrator.recipes.base import Finding, HubName, Placer
+from orchestrator.core import paths
+from orchestrator.core.config import section
+from orchestrator.core.recipe import Finding, HubName, PathResolver
 from orchestrator.recipes.chat import checks, rubrics
 from orchestrator.recipes.chat.sections import (
     MARKERS,
@@ -71,8 +71,8 @@ class Config(shared.TrainingConfig):
         return {"maximize": f"eval/{metric}"} if metric in ("bleu", "judge") else {"minimize": "eval/perplexity"}
 
     @classmethod
-    def placers(cls, values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
-        yield from super().placers(values)
+    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
+        yield from super().path_keys(values)
         yield "model.name", paths.folder_or_hub_name
         if values.get("evaluation.metric") == "judge" and rubrics.is_file(str(values.get("evaluation.judge.template"))):
             yield "evaluation.judge.template", paths.data_file

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Protocol
 
-from orchestrator.recipes import tables
-from orchestrator.recipes.base import Finding, Level
+from orchestrator.core.recipe import Finding, Level
+from orchestrator.data import tables
 from orchestrator.recipes.chat.sections import PROMPT_COLUMNS, Data
 
 NAMED_ROWS = 10

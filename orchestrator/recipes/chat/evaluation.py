@@ -4,7 +4,7 @@ import functools
 
 import numpy
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat import artifacts, forward, generation, rubrics, scores
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.chat.examples import Conversations

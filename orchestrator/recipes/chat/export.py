@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.templates import Template
-from orchestrator.training.pretrained import Origin
+from orchestrator.training.pretrained import ModelSource
 
 DISK_MARGIN = 1.03
 
@@ -22,7 +22,7 @@ def adapter_key(name: str) -> str:
     return "base_model.model." + name.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
 
 
-def write_adapter(weights: dict[str, torch.Tensor], adapter: Any, origin: Origin, folder: Path) -> None:
+def write_adapter(weights: dict[str, torch.Tensor], adapter: Any, origin: ModelSource, folder: Path) -> None:
     saved = copy.copy(adapter)
     saved.base_model_name_or_path, saved.revision = origin.name, origin.options.get("revision")
     saved.inference_mode = True

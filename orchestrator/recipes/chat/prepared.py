@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy
 
-from orchestrator.errors import TrialError
-from orchestrator.recipes.base import Level
+from orchestrator.core.errors import TrialError
+from orchestrator.core.recipe import Level
 from orchestrator.recipes.chat import conversations, splits, templates
 from orchestrator.recipes.chat.personalize import personalizer
 from orchestrator.recipes.chat.sections import Data

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from orchestrator.config import nearest
-from orchestrator.errors import TrialError
-from orchestrator.recipes import tables
-from orchestrator.recipes.base import Finding
+from orchestrator.core.config import nearest
+from orchestrator.core.errors import TrialError
+from orchestrator.core.recipe import Finding
+from orchestrator.data import tables
 from orchestrator.recipes.chat.sections import Judge
 
 FIELD = re.compile(r"\{(\w[\w .-]*)\}")

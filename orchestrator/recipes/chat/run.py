@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
+from orchestrator.core.values import digest
 from orchestrator.recipes.chat import artifacts, base, export, forward, generation, prepared, splits, templates, tuning
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.chat.evaluation import Validation
@@ -18,7 +19,6 @@ from orchestrator.training.sources import Source
 from orchestrator.training.task import IGNORED, Batch, LanguageTask
 from orchestrator.training.trainer import Trainer, train
 from orchestrator.trial import Trial
-from orchestrator.values import digest
 
 
 class Chat(LanguageTask):
@@ -27,7 +27,7 @@ class Chat(LanguageTask):
     def __init__(self, config: Config, trial: Trial) -> None:
         self.config, self.trial = config, trial
         model, data = config.model, config.data
-        self.origin = pretrained.Origin(trial, "model.name", model.name, model.revision, model.trust_remote_code)
+        self.origin = pretrained.ModelSource(trial, "model.name", model.name, model.revision, model.trust_remote_code)
         self.architecture = base.architecture(config, self.origin, trial)
         positions = getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
         if positions and data.max_length > positions:

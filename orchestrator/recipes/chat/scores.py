@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat import judge, rubrics
 from orchestrator.recipes.chat.conversations import Turn
 from orchestrator.recipes.chat.sections import Judge

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from orchestrator.config import FreeMap, Seconds, Section, Seed, Text, Texts, key, listed, section
+from orchestrator.core.config import FreeMap, Seconds, Section, Seed, Text, Texts, key, listed, section
 from orchestrator.training import config as shared
 
 PROMPT_COLUMNS = ["instruction", "input"]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.conversations import Turn
 from orchestrator.recipes.chat.sections import Data
 

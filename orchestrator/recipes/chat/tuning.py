@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from orchestrator.config import nearest
-from orchestrator.errors import TrialError
+from orchestrator.core.config import nearest
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.sections import Lora
 
 

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from orchestrator.config import FreeMap, Seed, Text, key, section
-from orchestrator.recipes import paths
-from orchestrator.recipes.base import Finding, HubName, Placer
+from orchestrator.core import paths
+from orchestrator.core.config import FreeMap, Seed, Text, key, section
+from orchestrator.core.recipe import Finding, HubName, PathResolver
 from orchestrator.training import config as shared
 from orchestrator.training.pipeline.config import Pipeline
 
@@ -72,8 +72,8 @@ class Config(shared.TrainingConfig):
         return {"maximize": "eval/accuracy"}
 
     @classmethod
-    def placers(cls, values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
-        yield from super().placers(values)
+    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
+        yield from super().path_keys(values)
         yield "model.name", paths.folder_or_hub_name
         yield "data.tokenizer", paths.folder_or_hub_name
 

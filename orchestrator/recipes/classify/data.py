@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.classify.config import Data
 from orchestrator.training import pretrained
 from orchestrator.training.sources import Source

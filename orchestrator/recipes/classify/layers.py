@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.masking_utils import create_bidirectional_mask
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.classify.config import pipeline_refusal
 from orchestrator.training.pipeline.layers import Activations, Layer
 from orchestrator.training.task import Batch

@@ -13,8 +13,9 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from orchestrator.config import nearest
-from orchestrator.errors import TrialError
+from orchestrator.core.config import nearest
+from orchestrator.core.errors import TrialError
+from orchestrator.core.values import canonical, digest
 from orchestrator.recipes.classify import data, layers, scores
 from orchestrator.recipes.classify.config import Config
 from orchestrator.training import devices, pretrained
@@ -23,7 +24,6 @@ from orchestrator.training.sources import Source
 from orchestrator.training.task import Batch, Task
 from orchestrator.training.trainer import Trainer, train
 from orchestrator.trial import Trial
-from orchestrator.values import canonical, digest
 
 MOST_CLASSES_DRAWN = 200
 
@@ -34,8 +34,8 @@ class Classification(Task):
     def __init__(self, config: Config, trial: Trial) -> None:
         self.config, self.trial = config, trial
         model, options = config.model, config.data
-        self.origin = pretrained.Origin(trial, "model.name", model.name, model.revision, model.trust_remote_code)
-        own = options.tokenizer and pretrained.Origin(
+        self.origin = pretrained.ModelSource(trial, "model.name", model.name, model.revision, model.trust_remote_code)
+        own = options.tokenizer and pretrained.ModelSource(
             trial, "data.tokenizer", options.tokenizer, "main", model.trust_remote_code
         )
         self.tokenizer_folder, tokenizer_key = pretrained.tokenizer_folder(

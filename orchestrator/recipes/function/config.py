@@ -1,10 +1,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator import usercode
-from orchestrator.config import FreeMap, Texts, key
-from orchestrator.recipes import paths
-from orchestrator.recipes.base import Finding, Placer, RecipeConfig
+from orchestrator.core import paths, usercode
+from orchestrator.core.config import FreeMap, Texts, key
+from orchestrator.core.recipe import Finding, PathResolver, RecipeConfig
 
 # Libraries that are known to survive a fork, and the module that holds most of each one's import time.
 SLOW_IMPORTS = {"transformers": "transformers.modeling_utils", "datasets": "datasets", "sklearn": "sklearn"}
@@ -25,7 +24,7 @@ class Config(RecipeConfig):
     code: Texts = key([], "Globs of further files whose content counts in a trial's id.")
 
     @classmethod
-    def placers(cls, values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
+    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield "function", paths.python_name
         yield "code", paths.globs
 

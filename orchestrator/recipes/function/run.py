@@ -3,8 +3,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from orchestrator import usercode
-from orchestrator.errors import TrialError
+from orchestrator.core import usercode
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.function.config import Config
 from orchestrator.trial import Trial
 

@@ -4,9 +4,10 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from orchestrator.config import Section, Text, key, section
-from orchestrator.recipes import paths, tables
-from orchestrator.recipes.base import Finding, HubName, Placer
+from orchestrator.core import paths
+from orchestrator.core.config import Section, Text, key, section
+from orchestrator.core.recipe import Finding, HubName, PathResolver
+from orchestrator.data import tables
 from orchestrator.training import config as shared
 from orchestrator.training.pipeline.config import Pipeline, micro_batch_size
 
@@ -66,8 +67,8 @@ class Config(shared.TrainingConfig):
         return self.data.sequence_length or self.model.context
 
     @classmethod
-    def placers(cls, values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
-        yield from super().placers(values)
+    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
+        yield from super().path_keys(values)
         if values.get("data.tokenizer") != "char":
             yield "data.tokenizer", paths.folder_or_hub_name
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy
 import torch
 
-from orchestrator.errors import TrialError
-from orchestrator.recipes import tables
+from orchestrator.core.errors import TrialError
+from orchestrator.core.values import digest
+from orchestrator.data import tables
 from orchestrator.recipes.gpt.config import TOKEN_FILES, Config
 from orchestrator.training import pretrained
 from orchestrator.training.sources import Source
 from orchestrator.training.task import Batch
 from orchestrator.trial import Trial
-from orchestrator.values import digest
 
 FORMAT = 1
 PIECE = 1 << 16  # characters
@@ -138,7 +138,7 @@ def _highest(path: str, vocabulary: int, folder: Path) -> None:
 def load(config: Config, trial: Trial) -> Corpus:
     data, tokenizer, tokenizer_key = config.data, None, "char"
     if data.tokenizer != "char":
-        origin = pretrained.Origin(trial, "data.tokenizer", data.tokenizer)
+        origin = pretrained.ModelSource(trial, "data.tokenizer", data.tokenizer)
         tokenizer, tokenizer_key = pretrained.tokenizer_folder(trial, origin, {})
     sources = {split: Source(data, split, trial) for split in ("train", "validation")}
     key = f"gpt-{digest([FORMAT, [source.identity for source in sources.values()], tokenizer_key, data.text], 32)}"

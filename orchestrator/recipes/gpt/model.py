@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from orchestrator.core.values import digest
 from orchestrator.recipes.gpt.config import Model
-from orchestrator.values import digest
 
 ROWS_PER_DRAW = 1024
 # Our names for a block's parts, and transformers'. Its Conv1D layers hold their weights transposed.

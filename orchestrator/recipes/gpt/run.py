@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
+from orchestrator.core.values import digest
 from orchestrator.recipes.gpt import data, layers, model
 from orchestrator.recipes.gpt.config import Config
 from orchestrator.training.pipeline.layers import Layered
 from orchestrator.training.task import Batch, LanguageTask, perplexity, token_losses
 from orchestrator.training.trainer import Trainer, train
 from orchestrator.trial import Trial
-from orchestrator.values import digest
 
 
 class Pretraining(LanguageTask):

@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from orchestrator.recipes.base import Level, Locator, Missing
+from orchestrator.core.recipe import Level, Locator, Missing
 
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 SHELLS = ("bash", "sh", "zsh", "dash")

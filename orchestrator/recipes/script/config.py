@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import model_validator
 
-from orchestrator.config import FreeMap, Section, Text, Texts, key, section
-from orchestrator.recipes import paths
-from orchestrator.recipes.base import Finding, Level, Locator, Missing, Placer, RecipeConfig
+from orchestrator.core import paths
+from orchestrator.core.config import FreeMap, Section, Text, Texts, key, section
+from orchestrator.core.recipe import Finding, Level, Locator, Missing, PathResolver, RecipeConfig
+from orchestrator.core.values import as_text, digest
 from orchestrator.recipes.script import arguments as passing
 from orchestrator.recipes.script import commands
-from orchestrator.values import as_text, digest
 
 SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 
@@ -46,7 +46,7 @@ class Config(RecipeConfig):
     wandb: bool = key(False, "Spell values as the W&B agent does, and answer `import wandb` with an offline stand-in.")
 
     @classmethod
-    def placers(cls, values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
+    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield "script", _script
         yield "code", paths.globs
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import yaml
 
+from orchestrator.core.usercode import import_root
 from orchestrator.recipes.script import arguments, commands
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.process import Process
 from orchestrator.trial import Trial
-from orchestrator.usercode import import_root
 
 STANDIN = Path(__file__).with_name("standin")
 WANDB_VERSION = "0.22.0"

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 
-GUARDIAN = str(Path(__file__).with_name("guardian.py"))
+SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 CHUNK = 2**20  # more than a pipe holds, so one read empties it
 LONGEST_LINE = 2**20
 TAIL_LINES, TAIL_WIDTH = 20, 600
@@ -44,8 +44,8 @@ class Lines:
 class Process:
     def __init__(self, command: list[str], folder: Path, environment: Mapping[str, str]) -> None:
         try:
-            self._guardian = subprocess.Popen(
-                [sys.executable, "-P", GUARDIAN, *command],
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-P", SUPERVISOR, *command],
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.PIPE,
@@ -56,32 +56,32 @@ class Process:
             )
         except OSError as error:
             raise TrialError(f"Cannot start {command[0]}: {error.strerror}.") from None
-        self._open = {stream: Lines() for stream in (self._guardian.stdout, self._guardian.stderr) if stream}
+        self._open = {stream: Lines() for stream in (self._supervisor.stdout, self._supervisor.stderr) if stream}
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self.status: int | None = None  # set once the tree has ended and all its output is read
 
     def read(self, patience: float) -> list[tuple[str, bool]]:
         """The new lines, each with whether it came from standard error. They are copied to the trial's log."""
-        ended, lines = self._guardian.poll(), []
+        ended, lines = self._supervisor.poll(), []
         ready = select.select(list(self._open), [], [], patience if self._open else 0)[0]
         for stream in ready if ended is None else list(self._open):
             data = os.read(stream.fileno(), CHUNK) if stream in ready else b""
-            lines += [(line, stream is self._guardian.stderr) for line in self._open[stream].feed(data)]
+            lines += [(line, stream is self._supervisor.stderr) for line in self._open[stream].feed(data)]
             if not data:
                 del self._open[stream]
         if not self._open:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.status = self._guardian.wait(patience)
+                self.status = self._supervisor.wait(patience)
         sys.stdout.write("".join(f"{line}\n" for line, _ in lines))
         self._tail.extend(line for line, _ in lines if line.strip())
         return lines
 
     def close(self) -> None:
         """End the whole tree, politely at first."""
-        assert self._guardian.stdin
-        with self._guardian:
+        assert self._supervisor.stdin
+        with self._supervisor:
             with contextlib.suppress(OSError):
-                self._guardian.stdin.write(b".")
+                self._supervisor.stdin.write(b".")
             while self.status is None:
                 self.read(0.1)
 
@@ -99,7 +99,7 @@ class Process:
 
     def _tree(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
-            for inner in psutil.Process(self._guardian.pid).children() if self._guardian.poll() is None else []:
+            for inner in psutil.Process(self._supervisor.pid).children() if self._supervisor.poll() is None else []:
                 return list(inner.children(recursive=True))
         return []
 

@@ -6,15 +6,15 @@ import time
 from pathlib import Path
 from typing import IO
 
-from orchestrator.config import nearest
-from orchestrator.errors import TrialError
-from orchestrator.ranks import HEARTBEAT
+from orchestrator.core.config import nearest
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.script import launching
 from orchestrator.recipes.script.checkpoints import CheckpointFolder
 from orchestrator.recipes.script.config import Config
+from orchestrator.recipes.script.metrics import MetricReader
 from orchestrator.recipes.script.process import Process
-from orchestrator.recipes.script.readings import Readings
 from orchestrator.trial import Trial, TrialStopped
+from orchestrator.trial.ranks import HEARTBEAT
 
 TICK = 0.1
 QUIET = 0.2  # a checkpoint folder that stays the same for this long is taken to be whole
@@ -28,7 +28,7 @@ NO_REPORT = -1
 def run(config: Config, trial: Trial) -> None:
     folder = CheckpointFolder(trial)
     unreported = folder.restore(lambda: _exchange(trial))
-    readings = Readings(trial, config.wandb, unreported if trial.rank == 0 else [])
+    readings = MetricReader(trial, config.wandb, unreported if trial.rank == 0 else [])
     meets = trial.rank == 0 and (trial.world_size > 1 or config.torchrun)
     port = _exchange(trial, launching.free_port() if meets else 0)[0][0]
     try:
@@ -50,7 +50,7 @@ def _exchange(trial: Trial, *numbers: int) -> list[list[int]]:
 
 class Follower:
     def __init__(
-        self, trial: Trial, process: Process, logged: IO[bytes], readings: Readings, folder: CheckpointFolder
+        self, trial: Trial, process: Process, logged: IO[bytes], readings: MetricReader, folder: CheckpointFolder
     ) -> None:
         self.trial, self.process, self.logged, self.readings, self.folder = trial, process, logged, readings, folder
         self.started, self.state, self.step = time.monotonic(), RUNNING, trial.brief.step

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.results import findings, inference
+from orchestrator.core.ranking import Configuration
+from orchestrator.results import findings, intervals
 from orchestrator.results.analysis import Analysis, Cell, params_of
 from orchestrator.results.report import drawing
 from orchestrator.results.report.drawing import BEST_MARKER, BLUE, GREY, Figure, describe, label
-from orchestrator.search.ranking import Group
 
 DOTS = 100  # beside each row
 
@@ -18,13 +18,13 @@ def _name(params: dict[str, Any]) -> str:
     return "<br>".join(lines) + " …" * (len(parts) > 4)
 
 
-def _rows(analysis: Analysis, rows: Sequence[tuple[str, Group, list[float]]], names: tuple[str, str]) -> Figure:
+def _rows(analysis: Analysis, rows: Sequence[tuple[str, Configuration, list[float]]], names: tuple[str, str]) -> Figure:
     """For each row a mean with its interval, among dots. All are losses of the first objective."""
     objective = analysis.results.objectives[0]
     leads = [objective.sign * group.mean[0] for _, group, _ in rows if group.mean]
     dots = [(at, objective.sign * loss) for at, row in enumerate(rows) for loss in drawing.sample(row[2], DOTS)]
     bounds = [
-        inference.interval([x[0] for x in group.samples]) if group.samples[1:] else [0, 0] for _, group, _ in rows
+        intervals.interval([x[0] for x in group.samples]) if group.samples[1:] else [0, 0] for _, group, _ in rows
     ]
     places = list(range(len(rows)))
     others = {"x": [x for _, x in dots], "y": [at for at, _ in dots], "name": names[1], "hoverinfo": "x"}
@@ -45,7 +45,7 @@ def cells(analysis: Analysis, shown: Sequence[Cell]) -> Figure:
     return _rows(analysis, rows, ("at its best settings", "at other settings"))
 
 
-def means(analysis: Analysis, shown: Sequence[Group]) -> Figure:
+def means(analysis: Analysis, shown: Sequence[Configuration]) -> Figure:
     named = [(_name({key: x for key, x in params_of(group).items() if key in analysis.keys}), group) for group in shown]
     rows = [(name, group, [sample[0] for sample in group.samples]) for name, group in named]
     return _rows(analysis, rows, ("mean and 95% interval", "one seed"))
@@ -56,10 +56,10 @@ def pareto(analysis: Analysis, first: int, second: int, limit: int) -> Figure:
     on_front = set(map(id, front))
     others = drawing.sample([x for x in analysis.configurations if x.mean and id(x) not in on_front], limit)
 
-    def scores(groups: Sequence[Group], at: int) -> list[float]:
+    def scores(groups: Sequence[Configuration], at: int) -> list[float]:
         return [objectives[at].sign * group.mean[at] for group in groups if group.mean]
 
-    def points(groups: Sequence[Group], name: str, marker: dict[str, Any]) -> drawing.Trace:
+    def points(groups: Sequence[Configuration], name: str, marker: dict[str, Any]) -> drawing.Trace:
         trace = {"x": scores(groups, first), "y": scores(groups, second), "name": name, "marker": marker}
         hover = {"hovertext": [describe(x.members[0], analysis.keys) for x in groups], "hoverinfo": "x+y+text"}
         return trace | hover | {"mode": "markers"}

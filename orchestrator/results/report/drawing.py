@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from orchestrator.core.ranking import Standing
+from orchestrator.core.values import canonical, is_number, show
 from orchestrator.results.analysis import Analysis
 from orchestrator.results.dimensions import distinct
 from orchestrator.results.text import printable
-from orchestrator.search.ranking import Standing
-from orchestrator.values import canonical, is_number, show
 
 Item = TypeVar("Item")
 Trace = dict[str, Any]

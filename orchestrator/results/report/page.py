@@ -8,14 +8,14 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from orchestrator.errors import SpecError
-from orchestrator.results import findings, importance, markup, tabular
+from orchestrator.core.errors import SpecError
+from orchestrator.core.values import is_number, show, strict
+from orchestrator.results import findings, html, importance, tabular
 from orchestrator.results.analysis import Analysis
-from orchestrator.results.markup import tag
+from orchestrator.results.html import tag
 from orchestrator.results.report import comparing, progress, space
 from orchestrator.results.report.drawing import Figure, Scale, sample, sampled
 from orchestrator.results.view import Results
-from orchestrator.values import is_number, show, strict
 
 # Past these, more marks make a figure slower and no clearer. The table always has every trial.
 CURVES, POINTS, LINES, ROWS, AXES, PAIRS = 200, 1500, 300, 25, 24, 6
@@ -37,7 +37,7 @@ class Page:
         self.sections[title] = (
             (tag("p", note, "note") if note else "")
             + (f"<div class=plots>{plots}</div>" if plots else "")
-            + (markup.table(table) if table else "")
+            + (html.table(table) if table else "")
         )
 
     def curves(self) -> None:
@@ -93,7 +93,7 @@ class Page:
     def timeline(self) -> None:
         if figure := progress.timeline(self.analysis):
             note = "Each bar is a trial on a worker group."
-            note += " Dotted lines part the runs of the sweep." * (len(self.analysis.sittings) > 1)
+            note += " Dotted lines part the runs of the sweep." * (len(self.analysis.run_spans) > 1)
             self.add("Timeline", note, [figure])
 
     def failures(self) -> None:
@@ -123,7 +123,7 @@ class Page:
         parts = {
             "name": escape(results.name),
             "summary": escape(f"{findings.count(len(results.records), 'trial')} to {goals}: {findings.tally(results)}"),
-            "answer": markup.answer(self.analysis) + tag("p", best + findings.compute(self.analysis), "note"),
+            "answer": html.answer(self.analysis) + tag("p", best + findings.compute(self.analysis), "note"),
             "links": "".join(f'<a href="#{anchor}">{title}</a>' for title, anchor in anchors.items()),
             "sections": "".join(
                 f"<section id={anchors[title]}><h2>{title}</h2>{body}</section>"

@@ -5,10 +5,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from orchestrator.core.ranking import Standing
 from orchestrator.results.analysis import Analysis, last_sign
 from orchestrator.results.report import drawing
 from orchestrator.results.report.drawing import LEADERS, STATE_COLOURS, Figure, Trace, describe
-from orchestrator.search.ranking import Standing
 
 POINTS = 200  # on one curve
 BARS = 200
@@ -74,17 +74,17 @@ def _as_strokes(bars: Trace, width: float) -> Trace:
 
 def timeline(analysis: Analysis) -> Figure | None:
     """The pauses between runs of the sweep are left out, so that days of rest do not hide minutes of work."""
-    starts = [start for start, _ in analysis.sittings]
-    offsets = [0.0, *itertools.accumulate(end - start for start, end in analysis.sittings)]
+    starts = [start for start, _ in analysis.run_spans]
+    offsets = [0.0, *itertools.accumulate(end - start for start, end in analysis.run_spans)]
     unit, size = next((x for x in TIME_UNITS if offsets[-1] >= 3 * x[1]), TIME_UNITS[-1])
     data: list[Trace] = []
     slots: set[int] = set()
     for state, items in drawing.by_state(analysis.results.ranking.order).items():
         spans = [(item.trial, span) for item in items for span in item.trial.spans]
         slots |= {span.slot for _, span in spans}
-        sittings = [max(bisect.bisect_right(starts, span.start) - 1, 0) for _, span in spans]
+        run_spans = [max(bisect.bisect_right(starts, span.start) - 1, 0) for _, span in spans]
         bars = {
-            "base": [(offsets[at] + x.start - starts[at]) / size for at, (_, x) in zip(sittings, spans, strict=True)],
+            "base": [(offsets[at] + x.start - starts[at]) / size for at, (_, x) in zip(run_spans, spans, strict=True)],
             "x": [((span.end or last_sign(trial)) - span.start) / size for trial, span in spans],
             "y": [span.slot for _, span in spans],
             "hovertext": [f"<b>{trial.id}</b> {state}" for trial, _ in spans],

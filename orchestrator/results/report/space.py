@@ -4,10 +4,10 @@ import math
 import random
 from collections.abc import Sequence
 
+from orchestrator.core.ranking import Standing
 from orchestrator.results.analysis import Analysis
 from orchestrator.results.report import drawing
 from orchestrator.results.report.drawing import BEST_MARKER, BLUE, INK, STATE_COLOURS, Figure, Scale, describe, label
-from orchestrator.search.ranking import Standing
 
 # From the worst trials to the best, which are drawn last: the share of the ranking that each band ends at.
 BANDS = ((1.0, "the worse half", "#c4cbd4"), (0.5, "the better half", "#7fb9e0"), (0.15, "the best 15%", BLUE))

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy
 
-from orchestrator.search import surrogate
+from orchestrator.search import gaussian_process as gp
 from orchestrator.search.schedulers.base import SLACK, Entry, Move, Scheduler, Verdict
 from orchestrator.spec.space import Cell, Point
 
@@ -26,8 +26,8 @@ MODELLED = 96  # trials, which bounds the time that a decision takes
 CANDIDATES = 128
 SCREEN_AFTER, FOLLOW_AFTER = 12, 3  # results that each model needs
 WARM_UP = 16  # trials that are screened before any is followed
-BLIND_SHARE = 0.3  # of screened trials are drawn at random
-CURIOSITY = 0.5  # deviations by which screening favours what it does not know
+RANDOM_SHARE = 0.3  # of screened trials are drawn at random
+EXPLORATION = 0.5  # standard deviations in screening's upper confidence bound
 LEAST_RUN = 0.2  # of a run, before its own curve is believed
 TAKE_OFF = 0.03  # of the way to the best, before which a curve counts as flat
 LONGEST_PLATEAU = 0.5  # of a run
@@ -44,9 +44,9 @@ class Auto(Scheduler):
         super().__init__(*arguments)
         self.followed: dict[Entry, float] = {}  # to the progress at which it was taken up
         self._following = False  # whether the next new trial is one
-        self._encoder = surrogate.Encoder(self.cells)
+        self._encoder = gp.Encoder(self.cells)
         self._rows: dict[Entry, Any] = {}
-        self._settings: Any = None
+        self._hyperparameters: Any = None
         self._fitted = 0
 
     def add(self, entry: Entry) -> None:
@@ -157,7 +157,7 @@ class Auto(Scheduler):
         owed = following < (high - (high - low) * self.agreement()) * spent
         screens = opening is not None and len(self.entries) < self.size * (1 - RESERVE)
         promotable = self._promotable(lenient=not screens)
-        with surrogate.one_thread():
+        with gp.one_thread():
             warmed_up = len(self.entries) >= min(WARM_UP, self.size * (1 - RESERVE))
             if runs_left > 0 and ((owed and warmed_up) or not (promotable or screens)):
                 if move := self._follow(opening, generator, explores=runs_left > LAST_RUNS):
@@ -179,32 +179,30 @@ class Auto(Scheduler):
     def resumable(self) -> list[Entry]:
         return self._promotable(lenient=True)
 
-    def _model(self, entries: Sequence[Entry], running: Sequence[Entry]) -> surrogate.Process:
+    def _model(self, entries: Sequence[Entry], running: Sequence[Entry]) -> gp.GaussianProcess:
         rows, targets = self._data(entries)
         known = self._known()
-        if self._settings is None or len(known) > 1.2 * self._fitted:
-            start = surrogate.prior_settings(rows.shape[1]) if self._settings is None else self._settings
-            self._settings, self._fitted = surrogate.fit_settings(*self._data(known), start), len(known)
-        settings = self._settings
+        if self._hyperparameters is None or len(known) > 1.2 * self._fitted:
+            start = gp.prior_hyperparameters(rows.shape[1]) if self._hyperparameters is None else self._hyperparameters
+            self._hyperparameters, self._fitted = gp.fit_hyperparameters(*self._data(known), start), len(known)
+        settings = self._hyperparameters
         if len(entries) < len(known):  # what matters early is a hint of what matters late, and no more
-            settings = (settings + surrogate.prior_settings(rows.shape[1])) / 2
-        return surrogate.Process(rows, targets, settings, numpy.array([self._rows[x] for x in running[-MODELLED:]]))
+            settings = (settings + gp.prior_hyperparameters(rows.shape[1])) / 2
+        return gp.GaussianProcess(rows, targets, settings, numpy.array([self._rows[x] for x in running[-MODELLED:]]))
 
     def _data(self, entries: Sequence[Entry]) -> tuple[Any, Any]:
         if len(entries) > MODELLED:
             order = sorted(entries, key=self._loss)
             rest = order[MODELLED // 2 :]
             entries = order[: MODELLED // 2] + rest[:: math.ceil(len(rest) / (MODELLED // 2))]
-        return numpy.array([self._rows[x] for x in entries]), surrogate.normal_scores([self._loss(x) for x in entries])
+        return numpy.array([self._rows[x] for x in entries]), gp.normal_scores([self._loss(x) for x in entries])
 
     def _ranked(
         self, gain: Callable[[Any], Any], cell: Cell, among: Sequence[Entry], generator: random.Random
     ) -> list[tuple[float, Point]]:
         leaders = [x.point for x in sorted((x for x in among if x.cell is cell), key=self._loss)[:5]]
         tried = {tuple(x.point.items()) for x in self.entries if x.cell is cell}
-        points = [
-            x for x in surrogate.candidates(cell, leaders, generator, CANDIDATES) if tuple(x.items()) not in tried
-        ]
+        points = [x for x in gp.candidates(cell, leaders, generator, CANDIDATES) if tuple(x.items()) not in tried]
         gains = gain(self._encoder.rows(cell, points)) if points else []
         return sorted(zip(gains, points, strict=True), key=lambda item: -item[0])
 
@@ -212,11 +210,14 @@ class Auto(Scheduler):
         known = self._known()
         if not cell.searched:
             return ()
-        if len(known) < SCREEN_AFTER or generator.random() < BLIND_SHARE:
-            return tuple(surrogate.candidates(cell, [], generator, 20))
+        if len(known) < SCREEN_AFTER or generator.random() < RANDOM_SHARE:
+            return tuple(gp.candidates(cell, [], generator, 20))
         model = self._model(known, [x for x in self.entries if x.out and not x.scores])
         return tuple(
-            point for _, point in self._ranked(lambda rows: model.hope(rows, CURIOSITY), cell, known, generator)
+            point
+            for _, point in self._ranked(
+                lambda rows: model.upper_confidence_bound(rows, EXPLORATION), cell, known, generator
+            )
         )
 
     def _follow(self, opening: Cell | None, generator: random.Random, explores: bool) -> Move | None:
@@ -228,7 +229,7 @@ class Auto(Scheduler):
             entry = waiting[min(len(settled) * len(waiting) // 4, len(waiting) - 1)] if waiting else None
         else:
             model = self._model(settled, [x for x in self.followed if x.out])
-            gain = model.improvement if explores else lambda rows: model.hope(rows, 1.0)
+            gain = model.expected_improvement if explores else lambda rows: model.upper_confidence_bound(rows, 1.0)
             gains = gain(numpy.array([self._rows[x] for x in waiting])) if waiting else numpy.zeros(0)
             new = self._ranked(gain, opening, settled, generator) if opening and opening.searched else []
             if len(gains) and (not new or gains.max() >= new[0][0]):
@@ -247,9 +248,9 @@ class Auto(Scheduler):
         hopeful, settled = set(self._open()), self._settled(self._known())
         gains = dict.fromkeys(waiting, 0.0)
         if len(settled) >= FOLLOW_AFTER:
-            with surrogate.one_thread():
+            with gp.one_thread():
                 rows = numpy.array([self._rows[entry] for entry in waiting])
-                gains = dict(zip(waiting, self._model(settled, []).improvement(rows), strict=True))
+                gains = dict(zip(waiting, self._model(settled, []).expected_improvement(rows), strict=True))
         early = set(sorted(waiting, key=self._loss)[: MOST_PAUSED // 4])
         waiting.sort(key=lambda x: (x in hopeful, x in early, gains[x], -self._loss(x)))
         return waiting[: len(waiting) - MOST_PAUSED * 7 // 8]

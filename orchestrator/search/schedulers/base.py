@@ -4,8 +4,8 @@ import bisect
 import enum
 from dataclasses import dataclass, field
 
-from orchestrator.history import SCHEDULER, Checkpoint, TrialRecord
-from orchestrator.search.ranking import losses
+from orchestrator.core.history import SCHEDULER, Checkpoint, TrialRecord
+from orchestrator.core.ranking import Objective, losses
 from orchestrator.spec import settings
 from orchestrator.spec.space import Cell, Point
 from orchestrator.spec.trials import TrialSpec
@@ -28,7 +28,7 @@ class Entry:
     cell_number: int
     cell: Cell
     point: Point
-    objective: settings.Objective
+    objective: Objective
     repeat: bool = False
     out: bool = False  # queued or running
     progress: list[float] = field(default_factory=list)

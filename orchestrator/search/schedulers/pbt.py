@@ -4,7 +4,7 @@ import math
 import random
 from typing import Any
 
-from orchestrator.history import Checkpoint
+from orchestrator.core.history import Checkpoint
 from orchestrator.search.schedulers.base import SLACK, Entry, Move, Scheduler, Verdict
 from orchestrator.spec.axes import Choice, Searched
 from orchestrator.spec.space import Cell, Point, at_random

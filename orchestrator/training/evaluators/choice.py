@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.recipes import tables
+from orchestrator.data import tables
 from orchestrator.training.evaluators.config import CHOICE_COLUMNS, Evaluator
 from orchestrator.training.evaluators.sequences import Sequences
 from orchestrator.training.task import LanguageTask

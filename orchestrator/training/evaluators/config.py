@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from orchestrator.config import Section, Text, key
-from orchestrator.recipes import paths, tables
-from orchestrator.recipes.base import Finding, Locator, Missing, Placer
+from orchestrator.core import paths
+from orchestrator.core.config import Section, Text, key
+from orchestrator.core.recipe import Finding, Locator, Missing, PathResolver
+from orchestrator.data import tables
 from orchestrator.training.durations import Interval
 
 CHOICE_COLUMNS = ("question", "choices", "answer")
@@ -53,7 +54,7 @@ class Evaluator(Section):
                 yield Finding(f"{where}.{name}", f"{where}.{name}: {error}")
 
 
-def evaluator_placers(values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
+def evaluator_path_keys(values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
     def named_list(name: str, value: Any, locator: Locator) -> Any:
         if not isinstance(value, str):
             return value
@@ -64,7 +65,7 @@ def evaluator_placers(values: dict[str, Any]) -> Iterator[tuple[str, Placer]]:
         values.update({f"{name}.{task}": os.path.join(folder, f"{task}.jsonl") for task in TASK_LISTS[value]})
         return {}
 
-    for pattern, placer in ((r"tasks", named_list), (r"(sources|tasks)\.[^.]+", paths.data_file)):
+    for pattern, resolve in ((r"tasks", named_list), (r"(sources|tasks)\.[^.]+", paths.data_file)):
         for name in [name for name in values if name.startswith("train.evaluators.")]:
             if re.fullmatch(rf"train\.evaluators\.[^.]+\.{pattern}", name):
-                yield name, placer
+                yield name, resolve

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from orchestrator.recipes import tables
+from orchestrator.data import tables
 from orchestrator.training.evaluators.config import Evaluator
 from orchestrator.training.evaluators.sequences import Sequences
 from orchestrator.training.task import LanguageTask, perplexity

@@ -2,7 +2,7 @@
 
 import itertools
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.training.pipeline import solver
 from orchestrator.training.pipeline.problem import MIB, Plan, Problem, Slice
 

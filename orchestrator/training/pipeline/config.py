@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from orchestrator.config import Seconds, Section, Text, key, section
-from orchestrator.recipes.base import Finding, Level
+from orchestrator.core.config import Seconds, Section, Text, key, section
+from orchestrator.core.recipe import Finding, Level
 from orchestrator.training.config import Optimizer, Train
 
 PASSES_PER_WORKER = 4  # equal stages are then busy for four fifths of a step, or more

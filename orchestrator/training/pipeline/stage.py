@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from orchestrator.core.values import digest
 from orchestrator.training.config import Train
 from orchestrator.training.pipeline.layers import Activations, Layer
 from orchestrator.training.task import Batch
-from orchestrator.values import digest
 
 Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.training.batches import StepData, to_device
 from orchestrator.training.pipeline import config, planning
 from orchestrator.training.pipeline.clock import Clock

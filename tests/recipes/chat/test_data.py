@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.errors import SpecError
+from orchestrator.core.errors import SpecError
 from orchestrator.recipes.chat import conversations, scores, splits
 from orchestrator.recipes.chat.personalize import personalizer
 from orchestrator.recipes.chat.sections import Data, Personalize

@@ -3,13 +3,13 @@ import time
 
 import pytest
 
-from orchestrator.ranks import Ranks
 from orchestrator.recipes.script.run import run
 from orchestrator.spec.loading import load
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial import Action, Brief, Trial, TrialStopped
+from orchestrator.trial.ranks import Ranks
 
 BASE = {"recipe": "script", "command": ["python", "train.py"], "objective": {"minimize": "loss"}, "tracking": False}
 ECHO = """

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.errors import SpecError
+from orchestrator.core.errors import SpecError
 from orchestrator.spec.loading import load
 
 FILES = ("train.py", "run.sh", "pkg/__init__.py", "pkg/__main__.py", "pkg/fit.py")

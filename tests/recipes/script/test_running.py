@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.trial import Action
 
 PARAMS = {"lr": 1e-05, "opt": {"name": "a b"}, "sizes": [1, 2], "on": True, "off": False, "unset": None}

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from orchestrator.errors import TrialError
-from orchestrator.spec.wandb import convert
+from orchestrator.core.errors import TrialError
+from orchestrator.importers.wandb import convert
 
 PARAMETERS = """
 metric: {name: loss}

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.classify import layers
 from orchestrator.recipes.classify.config import PIPELINE_TYPES
 from orchestrator.training.pipeline import clock

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from orchestrator.errors import TrialError
+from orchestrator.core.errors import TrialError
 from orchestrator.training.pipeline.profiling import Profiler
 from tests.support.local import run_trial
 from tests.training.test_layouts import SGD, assert_same

@@ -1,0 +1,61 @@
+"""The kinds of path that recipes' keys hold."""
+
+import os
+import re
+from typing import Any
+
+from orchestrator.core.config import listed
+from orchestrator.core.recipe import Locator, Missing
+from orchestrator.core.values import as_text
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+CODE = re.compile(r"(.+):([^\W\d][\w.]*)")
+
+
+def data_file(key: str, value: Any, locator: Locator) -> Any:
+    if not isinstance(name := as_text(value), str):
+        return value
+    location = locator.require(key, name)
+    if os.path.isdir(location):
+        raise Missing("is a folder. Name a file, or give the folder as data.path")
+    locator.count(key, location)
+    return location
+
+
+def folder_or_hub_name(key: str, value: Any, locator: Locator) -> Any:
+    if not isinstance(name := as_text(value), str):
+        return value
+    if HUB_NAME.fullmatch(name) and not os.path.isdir(locator.existing(key, name) or ""):
+        return name
+    locator.count(key, location := locator.require(key, name))
+    return location
+
+
+def optional_folder(key: str, value: Any, locator: Locator) -> Any:
+    if not isinstance(value, str):
+        return value
+    if location := locator.existing(key, value):
+        locator.count(key, location)
+        return location
+    locator.identify(key, "absent")
+    return value if "://" in value else str(locator.folder(key) / value)
+
+
+def python_name(key: str, value: Any, locator: Locator) -> Any:
+    """`file.py:name` or `package.module:name`. The worker is given the file, and the name."""
+    if not isinstance(value, str) or not (match := CODE.fullmatch(value)):
+        raise Missing("must be FILE.py:NAME or PACKAGE.MODULE:NAME")
+    source, name = match.groups()
+    location = locator.require(key, source) if source.endswith(".py") else locator.module(key, source)
+    if location is None:
+        raise Missing("names a module that cannot be found. For a file, write FILE.py:NAME")
+    locator.count(key, location, f":{name}")
+    return f"{location}:{name}"
+
+
+def globs(key: str, value: Any, locator: Locator) -> Any:
+    patterns = listed(value)
+    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        return value
+    locator.count_globs(key, patterns)
+    return [os.path.join(locator.folder(key), pattern) for pattern in patterns]

@@ -1,0 +1,137 @@
+"""What a recipe's configuration tells the spec."""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from orchestrator.core.config import Section
+from orchestrator.core.values import digest
+
+
+class Level(enum.Enum):
+    ERROR = "error"
+    BLOCKER = "blocker"  # `plan` warns, and `run` refuses
+    WARNING = "warning"
+
+
+class Finding(NamedTuple):
+    key: str
+    message: str
+    level: Level = Level.ERROR
+
+
+class HubName(NamedTuple):
+    """A repository on the Hugging Face hub, which a sweep pins to one commit."""
+
+    key: str
+    kind: str  # model or dataset
+    name: str
+    revision: str = "main"
+
+    @property
+    def pin(self) -> str:
+        """Its name in the ledger. A digest, because the name may have come from the environment."""
+        return digest([self.kind, self.name, self.revision])
+
+
+class Missing(Exception):
+    """A path leads nowhere. The text continues the sentence "KEY is VALUE, which ..."."""
+
+    def __init__(self, reason: str, level: Level = Level.ERROR) -> None:
+        super().__init__(reason)
+        self.level = level
+
+
+class Locator(Protocol):
+    def folder(self, key: str) -> Path:
+        """The folder of the file in which the key was written."""
+
+    def existing(self, key: str, name: str) -> str | None:
+        """The absolute path or s3:// address, if something is there."""
+
+    def require(self, key: str, name: str) -> str:
+        """The same, raising Missing."""
+
+    def module(self, key: str, name: str) -> str | None:
+        """The file of a Python module."""
+
+    def names(self, location: str) -> list[str]:
+        """The files in a folder."""
+
+    def count(self, key: str, location: str, suffix: str = "") -> None:
+        """In the trial's id, this content stands for the key. Workers on other nodes are sent a copy."""
+
+    def count_globs(self, key: str, patterns: Iterable[str]) -> None:
+        """The same, for all the files that match."""
+
+    def identify(self, key: str, value: str) -> None:
+        """In the trial's id, this text stands for the key."""
+
+
+# Gives the value that the worker sees for a key, from the value that was written.
+PathResolver = Callable[[str, Any, Locator], Any]
+
+
+class RecipeConfig(Section):
+    name: ClassVar[str]
+    own_code: ClassVar[bool] = False
+    neutral: ClassVar[tuple[str, ...]] = ("resources",)  # keys that do not change the result
+    structural: ClassVar[tuple[str, ...]] = ("resources",)  # keys that a checkpoint cannot survive a change of
+    recommended: ClassVar[Mapping[str, list[Any]]] = {}
+    horizon_key: ClassVar[str] = ""  # the key that only says when to stop
+    starter: ClassVar[dict[str, Any]] = {}  # the keys that `sweep init` fills in
+
+    @classmethod
+    def objective(cls, written: Mapping[str, Any]) -> dict[str, str]:
+        """The default objective, given the spec's keys as written."""
+        return {}
+
+    @classmethod
+    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
+        """The keys that hold paths, in the order in which to look them up."""
+        return iter(())
+
+    @classmethod
+    def locate(cls, values: dict[str, Any], locator: Locator) -> Iterator[Finding]:
+        """Make the paths among these dotted keys absolute."""
+        for key, place in cls.path_keys(values):
+            try:
+                if values.get(key) is not None:
+                    values[key] = place(key, values[key], locator)
+            except Missing as error:
+                yield Finding(key, str(error), error.level)
+
+    def inactive(self) -> Iterable[str]:
+        """The keys and sections that have no effect under the other keys' values."""
+        return ()
+
+    def check(self, workers: int, accelerator: str) -> Iterable[Finding]:
+        """Rules across keys. It runs for every cell, so anything that reads a file is cached."""
+        return ()
+
+    def metrics(self) -> frozenset[str] | None:
+        """What its reports hold, where that is known."""
+        return None
+
+    def preload(self) -> list[str]:
+        """Modules worth importing once, before the workers start."""
+        return []
+
+    def secret_variables(self) -> Iterable[str]:
+        """Environment variables that the workers get from the driver, and that are kept out of all output."""
+        return ()
+
+    def hub_names(self) -> Iterable[HubName]:
+        return ()
+
+    def precision(self, device: str, has_bf16: bool) -> str | None:
+        return None
+
+    def memory(self, workers: int) -> tuple[int, int] | None:
+        """The parameter count and an estimate of each worker's bytes, where the spec alone gives them."""
+        return None
+
+    def continues(self, earlier: Mapping[str, Any]) -> bool:
+        """Whether this trial passes through the end of one that differs only in `horizon_key`."""
+        return False

@@ -1,0 +1,1 @@
+"""Turns the sweep files of other tools into specs."""

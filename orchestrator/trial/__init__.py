@@ -1,0 +1,304 @@
+"""What a recipe, or your own function, sees of the sweep."""
+
+import contextlib
+import enum
+import functools
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from orchestrator.core.errors import TrialError
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.files import files_under
+from orchestrator.store.workspace import Workspace
+from orchestrator.trial import ranks as agreement
+from orchestrator.trial.ranks import Ranks
+
+if TYPE_CHECKING:
+    import torch
+
+Save = Callable[[Path], object]
+Event = dict[str, Any]
+Kept = TypeVar("Kept")
+SAVE_SHARE = 0.02  # of a trial's time, for checkpoints to resume from
+SAVE_INTERVAL = (2.0, 600.0)  # but no more and no less often than this, in seconds
+
+
+class TrialStopped(BaseException):
+    """Unwinds the function when its trial is stopped or paused. `except Exception` lets it through."""
+
+
+class Action(enum.IntEnum):
+    CONTINUE = 0
+    STOP = 1
+    PAUSE = 2  # stop, with a checkpoint to resume from
+
+
+class Link(Protocol):
+    """The way to the driver."""
+
+    def tell(self, event: Event) -> None:
+        """Send without waiting. Events arrive in order."""
+
+    def ask(self, event: Event) -> tuple[Action, bool]:
+        """Send a report, and learn what to do and whether its weights are wanted."""
+
+    def notice(self) -> Action:
+        """What the driver has asked for between reports. It does not wait."""
+
+    def build(self, key: str, build: Callable[[Path], None]) -> Path:
+        """An entry of the shared cache."""
+
+
+@dataclass
+class Brief:
+    """What the driver knows about this stretch of the trial."""
+
+    id: str
+    seed: int = 0
+    start: int = 1  # how many times the trial has been started, this time included
+    source: tuple[str, str] | None = None  # the trial and the name of the checkpoint to continue from
+    step: int = 0  # of the last report that stands
+    reports: int = 0
+    objectives: tuple[str, ...] = ()
+    judged: bool = False  # whether every report needs the driver's answer
+    pins: Mapping[str, str] = field(default_factory=dict)
+    inputs: Mapping[str, str] = field(default_factory=dict)  # a key to the digest of what it points to
+    compiler_cache: bool = True
+    shown: Mapping[str, Any] = field(default_factory=dict)  # the configuration, without secrets
+
+
+def seed_everything(seed: int) -> None:
+    import numpy
+    import torch
+
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def separate_randomness(seed: int | None = None) -> Iterator[None]:
+    """Whatever is drawn inside, the random state is the same afterwards."""
+    import numpy
+    import torch
+
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        try:
+            if seed is not None:
+                seed_everything(seed)
+            yield
+        finally:
+            random.setstate(python_state)
+            numpy.random.set_state(numpy_state)
+
+
+def numbers(metrics: Mapping[str, Any], required: tuple[str, ...] = ()) -> dict[str, float]:
+    """Tensors and NumPy scalars become floats, and nested mappings get names such as `eval/loss`."""
+    if not isinstance(metrics, Mapping):
+        raise TrialError(f"Metrics must be a dict of numbers, such as {{'loss': 0.3}}, not a {type(metrics).__name__}.")
+    found: dict[str, float] = {}
+    for name, value in metrics.items():
+        if isinstance(value, Mapping):
+            found |= {f"{name}/{inner}": number for inner, number in numbers(value).items()}
+            continue
+        try:
+            found[str(name)] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            if name in required:
+                raise TrialError(f"The objective {name} must be one number, not a {type(value).__name__}.") from None
+    return found
+
+
+def _whole(step: Any) -> int:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if step == int(step) and 0 <= int(step) < 2**63:
+            return int(step)
+    raise TrialError(f"A step must be a whole number from 0 up, not {step!r}.")
+
+
+class Trial:
+    """One trial, on one of its workers.
+
+    Attributes:
+        id: The trial's id.
+        seed: Python, NumPy and torch have been seeded with it.
+        rank, world_size: This worker's place in the group. `torch.distributed` is initialised.
+        device: This worker's `torch.device`.
+    """
+
+    def __init__(
+        self,
+        brief: Brief,
+        link: Link,
+        ranks: Ranks,
+        workspace: Workspace,
+        device: "torch.device",
+        cache: SharedCache,
+        kept: MutableMapping[Hashable, Any],
+    ) -> None:
+        self.id, self.seed, self.device = brief.id, brief.seed, device
+        self.rank, self.world_size = ranks.rank, ranks.size
+        self.brief, self.cache = brief, cache
+        self.stopped = False
+        self._link, self.ranks, self._workspace, self._kept = link, ranks, workspace, kept
+        self._step, self._reports, self._saves = brief.step, brief.reports, 0
+        self._offered = False
+        self._saved_at, self._save_cost = time.monotonic(), 0.0
+
+    @property
+    def folder(self) -> Path:
+        """The trial's own folder for outputs. It is kept in the store, and is there again after a resume."""
+        return self._workspace.outputs
+
+    @functools.cached_property
+    def checkpoint(self) -> Path | None:
+        """A folder to continue from, filled by an earlier `save`. Only read from it."""
+        return self._workspace.checkpoint(*self.brief.source) if self.brief.source else None
+
+    def report(
+        self,
+        metrics: Mapping[str, Any],
+        step: int | None = None,
+        save: Save | None = None,
+        *,
+        export: Save | None = None,
+        progress: float | None = None,
+        due: bool | None = None,
+        last: bool = False,
+    ) -> None:
+        """Record an evaluation. Every rank calls this, and rank 0's metrics count.
+
+        `save(folder)` is called only when a checkpoint is wanted, on every rank with a folder of its
+        own, and the folders are merged. When the trial is stopped or paused, this raises a BaseException.
+
+        Args:
+            step: By default one more than the last.
+            export: Writes the weights that outlive the trial, where those differ from what `save` writes.
+            progress: What schedulers compare trials at. By default the step.
+            due: Whether to write a checkpoint to resume from. By default, so often that saving takes
+                about 2% of the time.
+            last: No report will follow, so that stopping the trial here would save nothing.
+        """
+        self._refuse_if_stopped()
+        self._step = self._step + 1 if step is None else _whole(step)
+        self._reports += 1
+        self.ranks.agree(agreement.REPORT)
+        name = self._name(self._step)
+        weights_name = f"{name}-weights" if export else name
+        answer = [0, 0, 0]
+        if self.rank == 0:
+            values = numbers(metrics, self.brief.objectives)
+            event = {"kind": "report", "step": self._step, "metrics": values, "time": time.time()}
+            event |= {"progress": self._step if progress is None else float(progress), "saves": save is not None}
+            event |= {"offer": weights_name if save or export else None, "last": last}
+            plain = all(math.isfinite(values.get(metric, math.nan)) for metric in self.brief.objectives)
+            if self.brief.judged or save or export or not plain or self._link.notice():
+                action, wanted = self._link.ask(event)
+                answer = [action, wanted, action is Action.PAUSE or (not action and self._is_due(due))]
+            else:
+                self._link.tell(event)
+        action_code, weights, resume = self.ranks.agree(agreement.ANSWER, answer)[0]
+        if weights and export:
+            self._save(weights_name, export, self._step, resumable=False)
+        if save and (resume or (weights and not export)):
+            self._save(name, save, self._step, resumable=True)
+        self._obey(action_code)
+
+    def heartbeat(self, step: int, save: Save | None = None, *, due: bool | None = None) -> None:
+        """A cheap call for every rank between reports. It saves when that is due, and lets a stop take effect."""
+        self._refuse_if_stopped()
+        if save and not self._offered and self.rank == 0:
+            self._offered = True
+            self._link.tell({"kind": "saves"})
+        own = [self._link.notice(), self._is_due(due)] if self.rank == 0 else []
+        action, is_due, _ = self.ranks.agree(agreement.HEARTBEAT, own)[0]
+        if save and (action == Action.PAUSE or (is_due and not action)):
+            self._save(self._name(_whole(step)), save, _whole(step), resumable=True)
+        self._obey(action)
+
+    def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Record rank 0's metrics without waiting for a decision. They do not count towards the score."""
+        if self.rank == 0:
+            at = self._step if step is None else _whole(step)
+            self._link.tell({"kind": "log", "step": at, "metrics": numbers(metrics), "time": time.time()})
+
+    def log_artifact(self, path: str | os.PathLike[str]) -> None:
+        """Copy a file or a folder to the store, and from there to the trial's MLflow run."""
+        if not os.path.exists(path):
+            raise TrialError(f"log_artifact was given {os.fspath(path)}, which does not exist.")
+        self._link.tell({"kind": "artifact", "name": self._workspace.add_artifact(Path(os.path.abspath(path)))})
+
+    def cached(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
+        """The object that this worker keeps under `key` for later trials, built if need be. Do not change it.
+
+        `build` draws from a fixed seed of its own, so a trial gives the same result on a new worker and a used one.
+        """
+        if key not in self._kept:
+            with separate_randomness(0):
+                self._kept[key] = build()
+        found: Kept = self._kept[key]
+        return found
+
+    def shared(self, key: str, build: Callable[[Path], None]) -> Path:
+        """A folder that all sweeps of the store share. The first trial that needs it fills it, and others wait."""
+        return self.cached(("shared", self.cache.files.address(), key), lambda: self._link.build(key, build))
+
+    def warn(self, message: str) -> None:
+        """Show this once in the sweep's own output."""
+        if self.rank == 0:
+            self._link.tell({"kind": "warning", "text": message})
+
+    def cancel(self, reason: str) -> None:
+        """End the trial as cancelled, with the score that it has. Every rank calls this, and it does not return."""
+        if self.rank == 0:
+            self._link.tell({"kind": "cancel", "text": reason})
+        self._obey(Action.STOP)
+
+    def report_result(self, result: object) -> None:
+        """The worker calls this with what the function returned: a number or a dict is a last report."""
+        names = self.brief.objectives
+        if isinstance(result, list | tuple) and len(result) == len(names):
+            result = dict(zip(names, result, strict=True))
+        elif hasattr(result, "__float__") and not isinstance(result, bool):
+            result = dict.fromkeys(names[:1], result)
+        if self.rank == 0 and isinstance(result, Mapping) and not self.stopped:
+            report = {"kind": "report", "step": self._step + 1, "progress": self._step + 1, "returned": True}
+            self._link.tell({**report, "metrics": numbers(result, names), "time": time.time()})
+
+    def _refuse_if_stopped(self) -> None:
+        if self.stopped:
+            raise TrialStopped
+
+    def _obey(self, action: int) -> None:
+        self.stopped = action != Action.CONTINUE
+        self._refuse_if_stopped()
+
+    def _name(self, step: int) -> str:
+        self._saves += 1
+        return f"step-{step}.{self.brief.start}.{self._saves}"
+
+    def _is_due(self, due: bool | None) -> bool:
+        interval = min(max(self._save_cost / SAVE_SHARE, SAVE_INTERVAL[0]), SAVE_INTERVAL[1])
+        return time.monotonic() - self._saved_at >= interval if due is None else due
+
+    def _save(self, name: str, save: Save, step: int, resumable: bool) -> None:
+        started = time.monotonic()
+        if self.rank == 0:
+            self._link.tell({"kind": "saving"})
+        staged = self._workspace.staging(name, self.rank)
+        with separate_randomness():  # whether a checkpoint is wanted must not change the result
+            save(staged)
+        # Where several ranks wrote one name, the lowest rank's file stands.
+        earlier = self.ranks.share(list(files_under(staged)))[: self.rank]
+        event = {"kind": "saved", "name": name, "step": step, "reports": self._reports, "resumable": resumable}
+        self._workspace.publish(name, staged, {x for names in earlier for x in names}, lambda: self._link.tell(event))
+        if resumable:
+            self._saved_at = time.monotonic()
+            self._save_cost = self._saved_at - started
