@@ -17,7 +17,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from orchestrator.engine.embedded import LOOPBACK_ENV, EmbeddedCluster
+from orchestrator.cluster.embedded import LOOPBACK_ENV, EmbeddedCluster
 from orchestrator.store.sweeps import SweepStore
 from tests.support.project import Project
 

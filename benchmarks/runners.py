@@ -13,7 +13,8 @@ SLOTS = 2
 
 def start_ray():
     """Kept on loopback, as ours is, and without the dashboard."""
-    from orchestrator.engine.embedded import LOOPBACK_ENV, head
+    from orchestrator.cluster import head
+    from orchestrator.cluster.embedded import LOOPBACK_ENV
 
     os.environ.update(LOOPBACK_ENV)
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))

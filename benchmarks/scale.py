@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from timing import HERE, measure, sweep_command
 
-from orchestrator.engine.embedded import LOOPBACK_ENV, EmbeddedCluster
+from orchestrator.cluster.embedded import LOOPBACK_ENV, EmbeddedCluster
 
 
 def trials():

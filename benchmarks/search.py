@@ -21,10 +21,11 @@ import numpy
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import curves
-from orchestrator.core.history import SCHEDULER, History
+from orchestrator.core.history import History
+from orchestrator.core.messages import Action
+from orchestrator.core.records import Checkpoint, Report, Run, Start, StateChange
 from orchestrator.core.values import is_number
 from orchestrator.search.planner import Planner
-from orchestrator.search.schedulers.base import Verdict
 from orchestrator.search.stored_trials import prune_verdict
 from orchestrator.spec.loading import load
 
@@ -101,33 +102,31 @@ def ours(replay, seed):
     spec |= {"space": {key: replay.table.space[name] for key, name in names.items()}, "scheduler": "auto"}
     spec = load({**spec, "search": {"trials": min(len(replay.tried), 100_000), "seed": seed}})
     history, rows = History(), {}
-    history.apply({"kind": "run", "members": []})
+    history.apply(Run({}, [], [], 0, "", 0, [], "", None, None, {}))
     planner = Planner(spec, history, history.apply)
-    while work := planner.next():
-        record = work.entry.record
-
-        def emit(kind, record=record, **fields):
-            history.apply({"kind": kind, "id": record.id, "time": 0, **fields})
-
-        if record.id not in rows:
-            rows[record.id] = replay.row({name: record.params[key] for key, name in names.items()})
-        emit("start", reports=work.reports, resumed=bool(work.source), slot=0, device=None, precision=None)
-        ending = {"state": "completed"}
-        for step in range(work.reports + 1, len(replay.table.curves[rows[record.id]]) + 1):
-            value = replay.evaluate(rows[record.id], step)
-            emit("report", step=step, progress=step, metrics={"loss": value}, saves=True)
-            if not math.isfinite(value):
-                ending = {"state": "diverged"}
-            elif (verdict := planner.judge(work.entry)) is Verdict.PAUSE:
-                emit("checkpoint", name=str(step), step=step, reports=step, resumable=True)
-                ending = {"state": "paused", "reason": SCHEDULER}
-            elif verdict is Verdict.STOP:
-                ending = {"state": "pruned", "verdict": prune_verdict(spec.settings)}
+    while attempt := planner.next():
+        name, params = attempt.id, attempt.spec.params
+        if name not in rows:
+            rows[name] = replay.row({column: params[key] for key, column in names.items()})
+        history.apply(Start(name, 0, attempt.reports, bool(attempt.source), None, 0, None, None))
+        ending = StateChange(name, "completed")
+        for step in range(attempt.reports + 1, len(replay.table.curves[rows[name]]) + 1):
+            value = replay.evaluate(rows[name], step)
+            report = Report(name, step, step, {"loss": value}, 0, saves=True)
+            verdict = planner.judge(attempt.trial, report) if math.isfinite(value) else None
+            history.apply(report)
+            if verdict is None:
+                ending = StateChange(name, "diverged")
+            elif verdict is Action.PAUSE:
+                history.apply(Checkpoint(str(step), step, step, True, name))
+                ending = StateChange(name, "paused", "scheduler")
+            elif verdict is Action.STOP:
+                ending = StateChange(name, "pruned", verdict=prune_verdict(spec.settings))
             else:
                 continue
             break
-        emit("state", **ending)
-        planner.settle(work.entry)
+        history.apply(ending)
+        planner.settle(attempt.trial)
 
 
 def peer(name, replay, seed):

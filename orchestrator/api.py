@@ -3,11 +3,12 @@
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.core.records import Pin
 from orchestrator.results import view
 from orchestrator.results.plan import Plan
 from orchestrator.results.view import Results
@@ -26,7 +27,12 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
     `spec` is a path or a dict. `overrides` is a list of "KEY=VALUE", or a dict of dotted keys.
     Raises SpecError with every mistake.
     """
-    return Plan(loading.load(spec, overrides or ()))
+    loaded = loading.load(spec, overrides or ())
+    if loaded.settings.tune.callbacks or not loaded.settings.search.kind:
+        from orchestrator.cluster import launch
+
+        launch.check_plugins(loaded)
+    return Plan(loaded)
 
 
 def run(spec: Source, overrides: Overrides = (), *, address: str | None = None, progress: bool = True) -> Results:
@@ -35,13 +41,9 @@ def run(spec: Source, overrides: Overrides = (), *, address: str | None = None, 
     It uses this process's Ray connection, or `address`, or else starts a cluster of its own.
     After Ctrl-C it pauses the trials and raises KeyboardInterrupt.
     """
-    from orchestrator.engine import launch
-    from orchestrator.engine.observer import Observer
-    from orchestrator.engine.progress import Progress
+    from orchestrator.cluster import launch
 
-    loaded = loading.load(spec, overrides or ())
-    with Progress() if progress else Observer() as observer:
-        outcome = launch.run(loaded, observer, address)
+    outcome = launch.run(loading.load(spec, overrides or ()), address, progress)
     if outcome.signal:
         raise KeyboardInterrupt if outcome.signal == signal.SIGINT else SystemExit(outcome.status)
     if outcome.failure:
@@ -58,26 +60,26 @@ def results(spec: Source, overrides: Overrides = ()) -> Results:
     return view.from_history(store, store.history())
 
 
-def attach(path: Path, store: SweepStore, tracking: Tracking, say: Callable[[str], None]) -> None:
-    """Add a file to the sweep's MLflow parent run, or say why that cannot be done now."""
+def attach(path: Path, store: SweepStore, tracking: Tracking) -> str:
+    """Add a file to the sweep's MLflow parent run. Gives a sentence that says so, or why not."""
     from orchestrator.store.journal import Journal
     from orchestrator.tracking.tracker import Tracker
 
     if not tracking.enabled:
-        return say("It is not attached to MLflow, since this sweep has `tracking: false`.")
+        return "It is not attached to MLflow, since this sweep has `tracking: false`."
     if store.holder():
-        return say("It is not attached to MLflow, since the sweep is running. Repeat the command when it has ended.")
+        return "It is not attached to MLflow, since the sweep is running. Repeat the command when it has ended."
     try:
-        with contextlib.closing(Journal(store, say)) as journal:  # so that MLflow has only one writer
+        with contextlib.closing(Journal(store)) as journal:  # so that MLflow has only one writer
             journal.flush()
-            tracker = Tracker(tracking, store, say)
-            tracker.start(attach=[str(path)])
+            tracker = Tracker(tracking, store)
+            tracker.start(str(path))
             done = tracker.finish(journal.count)
     except SweepError as error:
-        return say(f"It is not attached to MLflow. {error}")
+        return f"It is not attached to MLflow. {error}"
     if not done:
-        return say("It is not attached to MLflow. Repeat the command when the server is back.")
-    return say(f"It is attached to the parent run in MLflow at {tracker.address}")
+        return "It is not attached to MLflow. Repeat the command when the server is back."
+    return f"It is attached to the parent run in MLflow at {tracker.address}"
 
 
 @contextlib.contextmanager
@@ -94,7 +96,7 @@ def retrained(export: "Export", address: str | None = None) -> Iterator["Weights
     spec = export.retraining_spec(store)
     with contextlib.closing(Journal(store)) as journal:
         for name, commit in history.pins.items() - journal.history.pins.items():
-            journal.emit({"kind": "pin", "name": name, "of": "", "commit": commit})
+            journal.emit(Pin(name, "", commit))
         journal.flush()
     yield export.retrained_weights(run(spec, address=address))
     home.files.delete(folder)
@@ -128,5 +130,5 @@ def find(spec: Source, overrides: Overrides = ()) -> tuple[SweepStore, Tracking]
     if any(not str(item).startswith("tracking") for item in overrides or ()):
         raise SpecError("With a sweep's folder only `tracking` can be overridden. Give the spec for other keys.")
     runs = store.history().runs
-    stored = {key: value for key, value in (runs[-1]["spec"] if runs else {}).items() if key == "tracking"}
+    stored = {key: value for key, value in (runs[-1].spec if runs else {}).items() if key == "tracking"}
     return store, settings_of({"name": "stored", "recipe": "function", **stored}, overrides).tracking

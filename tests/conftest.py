@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from orchestrator.engine.embedded import LOOPBACK_ENV, EmbeddedCluster
+from orchestrator.cluster.embedded import LOOPBACK_ENV, EmbeddedCluster
 from tests.support import servers
 from tests.support.project import Project
 

@@ -18,7 +18,8 @@ def stop(
 ) -> None:
     """Ask a running sweep to pause, or cancel one trial."""
     from orchestrator import api
-    from orchestrator.core.history import ENDED, REQUEST
+    from orchestrator.core.history import ENDED
+    from orchestrator.core.records import StateChange
     from orchestrator.store.journal import Journal
 
     store, _ = api.find(spec, overrides or ())
@@ -32,8 +33,8 @@ def stop(
         return note(f"Asked the sweep to {f'cancel {trial}' if trial else 'pause'}.")
     if trial is None:
         return note(f"{store.name} is not running.")
-    with contextlib.closing(Journal(store, note)) as journal:
-        journal.emit({"kind": "state", "id": trial, "state": "cancelled", "reason": REQUEST, "time": time.time()})
+    with contextlib.closing(Journal(store)) as journal:
+        journal.emit(StateChange(trial, "cancelled", "request", time=time.time()))
         journal.flush()
     return note(f"Cancelled {trial}.")
 
@@ -45,7 +46,7 @@ def reset(spec: Sweep, overrides: Overrides = None) -> None:
     from orchestrator.store.journal import Journal
 
     store, _ = api.find(spec, overrides or ())
-    with contextlib.closing(Journal(store, note)) as journal:
+    with contextlib.closing(Journal(store)) as journal:
         journal.flush()
         aside = store.set_aside()
     print(f"The trials of {store.name} are now in {aside.address}")
@@ -62,9 +63,9 @@ def sync(spec: Sweep, overrides: Overrides = None) -> None:
     store, tracking = api.find(spec, overrides or ())
     if not tracking.enabled:
         raise SpecError("This sweep has `tracking: false`. Add tracking=true to the command.")
-    with contextlib.closing(Journal(store, note)) as journal:
+    with contextlib.closing(Journal(store)) as journal:
         journal.flush()
-        tracker = Tracker(tracking, store, note)
+        tracker = Tracker(tracking, store)
         tracker.start()
         if not tracker.finish(journal.count, patience=PATIENCE_LOCAL):
             raise typer.Exit(1)
@@ -82,8 +83,8 @@ def ui(
     """Serve the MLflow UI on loopback."""
     from orchestrator import api
     from orchestrator.store.sweeps import SweepStore
-    from orchestrator.tracking import ui as server
-    from orchestrator.tracking.target import target
+    from orchestrator.tracking.mlflow import ui as server
+    from orchestrator.tracking.mlflow.target import target
 
     overrides = list(overrides or ())
     if spec and api.is_address(spec) and (one := SweepStore.at(spec)).files.list(one.ledger):

@@ -52,7 +52,7 @@ def report(
     found = _with_trials(api.results(spec, overrides or ()))
     path = found.report(to)
     print(f"Wrote the report of {found.name} to {path_argument(str(path))}", flush=True)
-    api.attach(path, found.store, found.tracking or api.find(spec, overrides or ())[1], note)
+    note(api.attach(path, found.store, found.tracking or api.find(spec, overrides or ())[1]))
 
 
 @app.command()

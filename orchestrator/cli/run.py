@@ -18,14 +18,12 @@ def run(
     json: Json = False,
 ) -> None:
     """Run the trials that the store lacks."""
-    from orchestrator.engine import launch
-    from orchestrator.engine.progress import Progress
+    from orchestrator.cluster import launch
     from orchestrator.results import summary
     from orchestrator.spec import loading
 
     loaded = loading.load(spec, overrides or ())
-    with Progress() as progress:
-        outcome = launch.run(loaded, progress, address, dashboard)
+    outcome = launch.run(loaded, address, dashboard=dashboard)
     results = outcome.results
     if json:
         print_json(results.to_json())

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
+from orchestrator import recipes
 from orchestrator.cli.common import app, note
 
 
 @app.command()
-def init(recipe: Annotated[str, typer.Argument(help="gpt, classify, chat, function or script.")]) -> None:
+def init(recipe: Annotated[str, typer.Argument(help=", ".join(recipes.NAMES))]) -> None:
     """Print a commented starter spec."""
     from orchestrator.spec import key_docs
 

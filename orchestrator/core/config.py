@@ -2,11 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, field_validator
 from pydantic.fields import FieldInfo
+from pydantic_core import core_schema
 
 from orchestrator.core.values import as_text, flatten, is_number, nest, plain
 
@@ -76,6 +78,21 @@ Size = Annotated[int, BeforeValidator(size), AMOUNT]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 NestedItems = BeforeValidator(_nested_items)
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """Marks a key that holds a name from a table, or else a section of the `other` kind."""
+
+    names: Collection[str]
+    other: type[Section] | None = None
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        name = core_schema.literal_schema(list(self.names))
+        if not self.other:
+            return name
+        forms = {"[name]": name, "[section]": handler(self.other)}  # in brackets, they stay out of error messages
+        return core_schema.tagged_union_schema(forms, lambda x: "[name]" if isinstance(x, str) else "[section]")
 
 
 def key(default: Any, description: str, **rules: Any) -> Any:

@@ -1,39 +1,20 @@
-"""What a sweep's ledger says, as objects. Applying its records in order is the only way state changes."""
+"""What a sweep's ledger says. Applying its records in order is the only way that this state changes."""
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
+from orchestrator.core import records
 from orchestrator.core.errors import SpecError
+from orchestrator.core.records import Checkpoint, Definition, Exploit, Reason, Record, Report, Run, State
 
-Record = dict[str, Any]
-STATES = ("pending", "running", "paused", "completed", "pruned", "diverged", "cancelled", "failed")
-ENDED = ("completed", "pruned", "diverged", "cancelled")
-# Why a trial paused or was cancelled.
-SCHEDULER, INTERRUPT, LOST, TRIAL_TIME, REQUEST = "scheduler", "interrupt", "lost", "trial_time", "request"
-
-
-@dataclass(slots=True)
-class Report:
-    step: int
-    progress: float  # the share of the run for a built-in recipe, else the step
-    metrics: dict[str, float]
-    time: float = 0.0
-    weights: str | None = None  # the checkpoint that was asked for with this report
-    settled: bool = True  # false until that checkpoint is whole, so that no score appears before its weights
-
-
-@dataclass(slots=True)
-class Checkpoint:
-    name: str
-    step: int
-    reports: int  # how many reports the trial had made
-    resumable: bool
+STATES: tuple[State, ...] = get_args(State)
+ENDED: tuple[State, ...] = ("completed", "pruned", "diverged", "cancelled")
 
 
 @dataclass(slots=True)
 class Span:
-    """One stretch of a trial on a slot."""
+    """When and where one attempt ran."""
 
     slot: int
     start: float
@@ -41,33 +22,25 @@ class Span:
 
 
 @dataclass(slots=True, eq=False)
-class TrialRecord:
-    id: str
-    group: str = ""
-    lineage: str | None = None
-    seed: int = 0
-    place: int = 0
-    params: dict[str, Any] = field(default_factory=dict)
-    written: dict[str, Any] = field(default_factory=dict)
-    config: dict[str, Any] = field(default_factory=dict)
-    inputs: dict[str, str] = field(default_factory=dict)
-    state: str = "pending"
-    reason: str | None = None
-    verdict: Any = None  # what a prune or a cancellation was decided under
+class TrialRecord(Definition):
+    state: State = "pending"
+    reason: Reason | None = None
+    verdict: Any = None
     error: str | None = None
-    attempts: int = 0
+    attempts: int = 0  # as the results count them: going on after a scheduler's pause is not a new one
     starts: int = 0
     seconds: float = 0.0
     clock: float = 0.0  # the seconds since it last started from nothing, which limits.trial_time bounds
-    saves: bool = False  # whether its code has offered a way to save
+    saves: bool = False
     device: str | None = None
     precision: str | None = None
     modules: dict[str, str] = field(default_factory=dict)
     reports: list[Report] = field(default_factory=list)
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
-    changes: list[dict[str, Any]] = field(default_factory=list)  # PBT's exploits
+    changes: list[Exploit] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     artifacts: dict[str, None] = field(default_factory=dict)
+    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
 
     @property
     def progress(self) -> float:
@@ -77,18 +50,63 @@ class TrialRecord:
     def resume_point(self) -> Checkpoint | None:
         return next((item for item in reversed(self.checkpoints.values()) if item.resumable), None)
 
+    @property
+    def last_heard(self) -> float:
+        """The latest time at which a trial that has started is known to have run."""
+        return self.spans[-1].end or max([self.spans[-1].start, *(report.time for report in self.reports[-1:])])
+
+    def apply(self, record: Record) -> None:
+        match record:
+            case records.Start():
+                del self.reports[record.reports :]
+                for report in self.reports:
+                    report.settled = True
+                self.changes = [item for item in self.changes if item["reports"] < record.reports]
+                if record.change:
+                    self.changes.append({**record.change, "reports": record.reports})
+                self.attempts += not (self.state == "paused" and self.reason == "scheduler")
+                self.starts += 1
+                self.clock = self.clock if record.resumed else 0.0
+                self.state, self.reason, self.error, self.verdict = "running", None, None, None
+                self.spans.append(Span(record.slot, record.time))
+                self.device, self.precision = record.device, record.precision
+            case Report():
+                record.settled = not record.weights
+                self.reports.append(record)
+                self.saves |= record.saves
+            case Checkpoint():
+                self.checkpoints[record.name] = record
+                self.saves |= record.resumable
+                for report in self.reports[max(record.reports - 1, 0) : record.reports]:
+                    report.settled |= report.weights == record.name
+            case records.Drop():
+                self.checkpoints.pop(record.name, None)
+            case records.Artifact():
+                self.artifacts[record.name] = None
+            case records.StateChange():
+                self.state, self.reason = record.state, record.reason
+                self.error, self.verdict = record.error, record.verdict
+                self.seconds += record.seconds
+                self.clock += record.seconds
+                self.modules = record.modules or self.modules
+                if self.spans and self.spans[-1].end is None:
+                    self.spans[-1].end = record.time
+                if self.state in ENDED and not any(report.settled for report in self.reports):
+                    for report in self.reports:
+                        report.settled = True
+
 
 class History:
     def __init__(self) -> None:
         self.trials: dict[str, TrialRecord] = {}
-        self.runs: list[Record] = []
+        self.runs: list[Run] = []
         self.pins: dict[str, str] = {}
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[State] = Counter()
 
     @property
     def members(self) -> list[TrialRecord]:
         """The trials that lay inside the space of the latest run."""
-        return [self.trials[name] for name in self.runs[-1]["members"]] if self.runs else []
+        return [self.trials[name] for name in self.runs[-1].trials] if self.runs else []
 
     def find(self, start: str) -> TrialRecord:
         """The trial whose id begins so."""
@@ -98,69 +116,32 @@ class History:
         return found[0]
 
     def apply(self, record: Record) -> None:
-        kind = record["kind"]
-        if kind == "run":
-            self.runs.append({**record, "members": dict.fromkeys(record["members"])})
-        elif kind == "end":
-            self.runs[-1]["end"] = record
-        elif kind == "pin":
-            self.pins[record["name"]] = record["commit"]
-        elif kind == "trial":
-            if record["id"] not in self.trials:
-                self.trials[record["id"]] = TrialRecord(record["id"])
+        if isinstance(record, Run):
+            record.trials = dict.fromkeys(record.members)
+            self.runs.append(record)
+        elif isinstance(record, records.RunEnd):
+            self.runs[-1].end = record
+        elif isinstance(record, records.Pin):
+            self.pins[record.name] = record.commit
+        elif isinstance(record, Definition):
+            fields = {name: getattr(record, name) for name in Definition.__match_args__}
+            if record.id not in self.trials:
+                self.trials[record.id] = TrialRecord(**fields)
                 self.counts["pending"] += 1
-            for name in ("group", "lineage", "seed", "place", "params", "written", "config", "inputs"):
-                setattr(self.trials[record["id"]], name, record[name])
+            for name, value in fields.items():
+                setattr(self.trials[record.id], name, value)
             if self.runs:
-                self.runs[-1]["members"][record["id"]] = None
-        elif kind != "log":
-            trial = self.trials[record["id"]]
+                self.runs[-1].trials[record.id] = None
+        elif not isinstance(record, records.Log):
+            trial = self.trials[record.id]
             self.counts[trial.state] -= 1
-            _change(trial, record)
+            trial.apply(record)
             self.counts[trial.state] += 1
 
-
-def _change(trial: TrialRecord, record: Record) -> None:
-    match record["kind"]:
-        case "start":
-            # Reports past the checkpoint will be made again.
-            del trial.reports[record["reports"] :]
-            for report in trial.reports:
-                report.settled = True
-            trial.changes = [item for item in trial.changes if item["reports"] < record["reports"]]
-            if record.get("change"):
-                trial.changes.append({**record["change"], "reports": record["reports"]})
-            trial.attempts += not (trial.state == "paused" and trial.reason == SCHEDULER)
-            trial.starts += 1
-            trial.clock = trial.clock if record["resumed"] else 0.0
-            trial.state, trial.reason, trial.error, trial.verdict = "running", None, None, None
-            trial.spans.append(Span(record["slot"], record["time"]))
-            trial.device, trial.precision = record["device"], record["precision"]
-        case "report":
-            metrics = {name: float(value) for name, value in record["metrics"].items()}
-            weights = record.get("weights")
-            trial.reports.append(
-                Report(record["step"], record["progress"], metrics, record["time"], weights, not weights)
-            )
-            trial.saves |= record.get("saves", False)
-        case "checkpoint":
-            name = record["name"]
-            trial.checkpoints[name] = Checkpoint(name, record["step"], record["reports"], record["resumable"])
-            trial.saves |= record["resumable"]
-            for report in trial.reports[max(record["reports"] - 1, 0) : record["reports"]]:
-                report.settled |= report.weights == name
-        case "drop":
-            trial.checkpoints.pop(record["name"], None)
-        case "artifact":
-            trial.artifacts[record["name"]] = None
-        case "state":
-            trial.state, trial.reason = record["state"], record.get("reason")
-            trial.error, trial.verdict = record.get("error"), record.get("verdict")
-            trial.seconds += record.get("seconds", 0.0)
-            trial.clock += record.get("seconds", 0.0)
-            trial.modules = record.get("modules") or trial.modules
-            if trial.spans and trial.spans[-1].end is None:
-                trial.spans[-1].end = record["time"]
-            if trial.state in ENDED and not any(report.settled for report in trial.reports):
-                for report in trial.reports:
-                    report.settled = True
+    def abandoned(self) -> list[Record]:
+        """The records that pause the running trials, for when their driver has died."""
+        return [
+            records.Abandoned(x.id, "paused", "interrupt", time=x.last_heard, seconds=x.last_heard - x.spans[-1].start)
+            for x in self.trials.values()
+            if x.state == "running"
+        ]

@@ -9,7 +9,8 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from orchestrator.core.config import Section, Text, key
-from orchestrator.core.history import Report, TrialRecord
+from orchestrator.core.history import TrialRecord
+from orchestrator.core.records import Report
 
 Losses = tuple[float, ...]
 STATE_TIERS = {"failed": 1, "diverged": 3}

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
@@ -143,6 +143,11 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
         else:
             branch[last] = value
     return tree
+
+
+def parents(key: str) -> Iterator[str]:
+    while key := key.rpartition(".")[0]:
+        yield key
 
 
 def within(key: str, sections: str | Iterable[str]) -> bool:

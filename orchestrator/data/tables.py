@@ -1,10 +1,8 @@
 """Reads tables as people save them. Nothing here imports torch, so `sweep plan` can check columns."""
 
-import codecs
 import contextlib
 import csv
 import functools
-import gzip
 import itertools
 import json
 import os
@@ -12,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
+from orchestrator.core import text as decoding
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import TrialError
 
@@ -19,7 +18,6 @@ DELIMITED, JSON_LINES, PARQUET = (".csv", ".tsv", ".tab", ".txt"), (".jsonl", ".
 SUFFIXES = (".csv", ".tsv", *JSON_LINES, *PARQUET)
 DELIMITERS = ",\t;|"
 HEADER_WITHIN = 30  # lines
-BLOCK = 1 << 20
 Row = tuple[int, dict[str, Any]]  # the line (or row) number, and the cells by the names that were asked for
 
 
@@ -36,40 +34,22 @@ def suffix(path: str) -> str:
     return os.path.splitext(path.lower().removesuffix(".gz"))[1]
 
 
-def _binary(path: str) -> IO[bytes]:
-    return gzip.open(path) if path.lower().endswith(".gz") else open(path, "rb")  # type: ignore[return-value]
-
-
-def encoding_of(path: str, whole: bool = True) -> str:
-    with _binary(path) as file:
-        block = file.read(BLOCK)
-        if block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if b"\0" in block[:2]:
-            return "utf-16-be" if block[0] == 0 else "utf-16-le"
-        decoder, wide, line = codecs.getincrementaldecoder("utf-8")(), False, 1
-        while block:
-            try:
-                wide |= not decoder.decode(block).isascii()
-            except UnicodeDecodeError as error:
-                if wide or not error.object[: error.start].isascii():
-                    line += error.object.count(b"\n", 0, error.start)
-                    raise TableError(f"{path}:{line}: this line is not UTF-8, as the rest is. Save it again.") from None
-                return "cp1252"
-            line += block.count(b"\n")
-            block = file.read(BLOCK) if whole else b""
-    return "utf-8-sig"
-
-
 @contextlib.contextmanager
-def open_text(path: str, encoding: str) -> Iterator[IO[str]]:
+def open_text(path: str, whole: bool = True) -> Iterator[IO[str]]:
     """Any line ending reads as a newline."""
     try:
-        opener: Any = gzip.open if path.lower().endswith(".gz") else open
-        with opener(path, "rt", encoding=encoding) as file:
-            yield file
+        with decoding.open_text(path, whole) as file:
+            try:
+                yield file
+            except UnicodeDecodeError as error:
+                if error.encoding != "utf-8":
+                    raise
+                file.buffer.seek(0)  # type: ignore[attr-defined]
+                lines = enumerate(file.buffer, start=1)  # type: ignore[attr-defined]
+                line = next(number for number, data in lines if data.decode(errors="ignore").encode() != data)
+                raise TableError(f"{path}:{line}: this line is not UTF-8, as the rest is. Save it again.") from None
     except UnicodeError:
-        raise TableError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.") from None
+        raise TableError(f"{path} {decoding.NOT_TEXT}.") from None
 
 
 def _fold(name: str) -> str:
@@ -99,21 +79,19 @@ class _Header:
     cells: list[str]
 
 
-def _find_header(path: str, encoding: str, wanted: Sequence[str]) -> _Header:
+def _find_header(path: str, wanted: Sequence[str], whole: bool) -> _Header:
     """The line and the delimiter that give most of the wanted names, and then most columns."""
-    with open_text(path, encoding) as file:
+    with open_text(path, whole) as file:
         lines = [file.readline(100_000) for _ in range(HEADER_WITHIN)]
     folded = set(map(_fold, wanted))
     delimiters = "\t" + DELIMITERS if suffix(path) != ".csv" else DELIMITERS
     candidates = [
         _Header(
-            number,
-            delimiter,
-            [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
+            number, mark, [cell.strip() for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True))]
         )
         for number, line in enumerate(lines, start=1)
         if line.strip() and not line.lower().startswith("sep=")
-        for delimiter in delimiters
+        for mark in delimiters
     ]
     if not candidates:
         raise TableError(f"{path} is empty.")
@@ -123,9 +101,9 @@ def _find_header(path: str, encoding: str, wanted: Sequence[str]) -> _Header:
     return best
 
 
-def _records(path: str, encoding: str, header: _Header, quoting: int) -> Iterator[tuple[int, list[str]]]:
+def _records(path: str, header: _Header, quoting: int) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(2**31 - 1)
-    with open_text(path, encoding) as file:
+    with open_text(path) as file:
         spaced = f"{header.delimiter} " in next(itertools.islice(file, header.line - 1, None))
         options: dict[str, Any] = {"delimiter": header.delimiter, "quoting": quoting, "skipinitialspace": spaced}
         reader = csv.reader(file, strict=True, **options)
@@ -145,13 +123,13 @@ def _records(path: str, encoding: str, header: _Header, quoting: int) -> Iterato
             raise TableError(f"{path}:{line}: a quote in this row is not closed or not doubled ({error}).") from None
 
 
-def _quoting(path: str, encoding: str, header: _Header) -> int:
+def _quoting(path: str, header: _Header) -> int:
     """Tab-separated files such as GLUE's treat quotes as text. They show it by a quote that no writer would leave."""
     if header.delimiter != "\t":
         return csv.QUOTE_MINIMAL
     stray = False
     with contextlib.suppress(TableError):
-        for _, cells in _records(path, encoding, header, csv.QUOTE_NONE):
+        for _, cells in _records(path, header, csv.QUOTE_NONE):
             if len(cells) != len(header.cells):
                 break
             for cell in cells:
@@ -162,8 +140,8 @@ def _quoting(path: str, encoding: str, header: _Header) -> int:
     return csv.QUOTE_MINIMAL
 
 
-def _json_objects(path: str, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    with open_text(path, encoding) as file:
+def _json_objects(path: str, to_the_end: bool = True) -> Iterator[tuple[int, dict[str, Any]]]:
+    with open_text(path, to_the_end) as file:
         start = file.read(4096).lstrip()
         file.seek(0)
         whole = start.startswith("[")
@@ -198,10 +176,10 @@ def columns(path: str, wanted: Sequence[str] = ()) -> list[str]:
         if suffix(path) in PARQUET:
             return list(_parquet(path).schema_arrow.names)
         if suffix(path) in JSON_LINES:
-            objects = itertools.islice(_json_objects(path, encoding_of(path, whole=False)), 100)
+            objects = itertools.islice(_json_objects(path, to_the_end=False), 100)
             return list(dict.fromkeys(name for _, item in objects for name in item))
         if suffix(path) in DELIMITED:
-            return _find_header(path, encoding_of(path, whole=False), wanted).cells
+            return _find_header(path, wanted, whole=False).cells
     except (OSError, EOFError, csv.Error) as error:
         raise TableError(f"{path} cannot be read: {error}") from None
     raise TableError(f"{path} is not a known kind of table. Save it as CSV, TSV, JSON Lines or Parquet.")
@@ -216,11 +194,11 @@ def rows(path: str, required: Sequence[str], optional: Sequence[str] = ()) -> It
         for number, item in enumerate((item for batch in batches for item in batch.to_pylist()), start=1):
             yield number, {name: item[header[at]] for name, at in places.items()}
     elif suffix(path) in JSON_LINES:
-        for line, item in _json_objects(path, encoding_of(path)):
+        for line, item in _json_objects(path):
             yield line, {name: item.get(header[at]) for name, at in places.items()}
     else:
-        found = _find_header(path, encoding := encoding_of(path), [*required, *optional])
-        for line, cells in _records(path, encoding, found, _quoting(path, encoding, found)):
+        found = _find_header(path, [*required, *optional], whole=True)
+        for line, cells in _records(path, found, _quoting(path, found)):
             yield line, {name: (cells[at] or None) if at < len(cells) else None for name, at in places.items()}
 
 

@@ -134,30 +134,24 @@ class Analysis:
         for record in self.results.records:
             seconds = record.seconds
             if record.state == "running":
-                seconds += last_sign(record) - record.spans[-1].start
+                seconds += record.last_heard - record.spans[-1].start
             workers = record.config.get("resources", {}).get("workers")
             total += seconds
             if record.device:
                 by_device[record.device] += seconds * (workers if isinstance(workers, int) else 1)  # type: ignore[assignment]
-        ends = [run["end"] for run in self.results.history.runs if run.get("end", {}).get("slot_seconds")]
-        slots = sum(end["slot_seconds"] for end in ends)
-        share = min(sum(end["trial_seconds"] for end in ends) / slots, 1) if slots else None
+        ends = [run.end for run in self.results.history.runs if run.end and run.end.slot_seconds]
+        slots = sum(end.slot_seconds for end in ends)
+        share = min(sum(end.trial_seconds for end in ends) / slots, 1) if slots else None
         return Compute(total, dict(by_device), sum(end - start for start, end in self.run_spans), share)
 
     @cached_property
     def run_spans(self) -> list[tuple[float, float]]:
         """When each run began and ended. One that was killed, or goes on, ends at its last sign of life."""
         history = self.results.history
-        signs = [last_sign(record) for record in history.trials.values() if record.spans]
+        signs = [record.last_heard for record in history.trials.values() if record.spans]
         signs += [span.end for record in history.trials.values() for span in record.spans if span.end]
         found = []
         for run, following in zip(history.runs, [*history.runs[1:], None], strict=False):
-            within = [sign for sign in signs if not following or sign < following["time"]]
-            found.append((run["time"], run["end"]["time"] if "end" in run else max([run["time"], *within])))
+            within = [sign for sign in signs if not following or sign < following.time]
+            found.append((run.time, run.end.time if run.end else max([run.time, *within])))
         return found
-
-
-def last_sign(record: TrialRecord) -> float:
-    """When a trial that has started was last heard of."""
-    span = record.spans[-1]
-    return span.end or max([span.start, *(report.time for report in record.reports[-1:])])

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.errors import SpecError, SweepError
-from orchestrator.core.history import Report, TrialRecord
+from orchestrator.core.history import TrialRecord
 from orchestrator.core.ranking import standing
+from orchestrator.core.records import Report
 from orchestrator.core.values import show, strict
 from orchestrator.results.text import printable
 from orchestrator.results.trial_spec import StandaloneSpec
@@ -50,14 +51,14 @@ class Export:
         self.notes: list[str] = []
         if trial is None and results.best is None:
             raise SweepError(f"No trial of {results.name} has a score, so there is nothing to export.")
-        self.record = results.history.find((results.best or "") if trial is None else trial)
+        self.record = results.find((results.best or "") if trial is None else trial)
         self.standing = standing(self.record, results.objectives)
         if self.standing.report is None:
             raise SpecError(f"Trial {self.record.id} is {self.record.state} and has no score. Choose another.")
         self.report = self.standing.report
         self._check_folder()
         self.stages = _stages(results, self.record, self.report.step)
-        self.standalone = StandaloneSpec(results, results.history.trials[self.stages[0]["trial"]])
+        self.standalone = StandaloneSpec(results, results.find(self.stages[0]["trial"]))
         self.stopped_early = self.record.state != "completed"
         self.spec = self.standalone.tree(self.record.reports[-1].step if self.stopped_early else None)
         self.caveats = self._caveats()
@@ -218,10 +219,10 @@ def _facts(record: TrialRecord, report: Report, runs: list[dict[str, Any]]) -> d
 def _runs(results: Results, record: TrialRecord) -> list[dict[str, Any]]:
     """The runs of the sweep during which this trial trained."""
     runs, found = results.history.runs, []
-    for run, end in zip(runs, [*(run["time"] for run in runs[1:]), math.inf], strict=True):
-        if any(run["time"] <= span.start < end for span in record.spans):
-            started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(run["time"]))
-            found.append({"started": started, "git_commit": run["git"], "versions": run["versions"]})
+    for run, end in zip(runs, [*(run.time for run in runs[1:]), math.inf], strict=True):
+        if any(run.time <= span.start < end for span in record.spans):
+            started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(run.time))
+            found.append({"started": started, "git_commit": run.git, "versions": run.versions})
     return found
 
 
@@ -231,5 +232,5 @@ def _stages(results: Results, record: TrialRecord, step: int) -> list[dict[str, 
     while changes := [change for change in record.changes if change["step"] < step]:
         step = changes[-1]["step"]
         stages.append({"from_step": step, "trial": record.id, "params": changes[-1]["params"]})
-        record = results.history.trials[changes[-1]["donor"]]
+        record = results.find(changes[-1]["donor"])
     return [{"from_step": 0, "trial": record.id, "params": record.params}, *reversed(stages)]

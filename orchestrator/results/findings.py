@@ -13,6 +13,7 @@ from orchestrator.results.analysis import Analysis, losses_of, params_of
 from orchestrator.results.range_advice import edges
 from orchestrator.results.text import duration, values
 from orchestrator.results.view import Results
+from orchestrator.spec.methods import SCHEDULERS
 
 
 @dataclass
@@ -202,7 +203,8 @@ def advice(analysis: Analysis) -> Iterator[Advice]:
         text = f"The best {axis.key}, {show(edge.value)}, is at the {side} edge of its range, {span}. {how}"
         yield Advice(text, edge.arguments)
     results = analysis.results
-    repeatable = results.spec.get("scheduler", {}).get("name") != "pbt" and not analysis.axes("seed")
+    scheduler = SCHEDULERS.get(results.spec.get("scheduler", {}).get("name"), SCHEDULERS["none"])
+    repeatable = not scheduler.mutates and not analysis.axes("seed")
     if results.best and repeatable and not results.seeds and len(results.records) > 1:
         yield Advice("One seed cannot show how much of a gap is noise. Repeat the best", "'seeds={count: 5, top: 3}'")
 

@@ -1,28 +1,23 @@
-"""What repeats over seeds can and cannot show."""
+"""95% confidence intervals over seeds. SciPy's statistics are slow to import, and most sweeps have no repeats."""
 
-import math
 import statistics
+import warnings
 from collections.abc import Sequence
 
 
-def _quantile(freedom: float) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(freedom, 0.975))
-
-
 def interval(values: Sequence[float]) -> list[float]:
-    """The 95% t-interval of the mean."""
-    half = _quantile(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
-    return [statistics.fmean(values) - half, statistics.fmean(values) + half]
+    """The t-interval of the mean."""
+    from scipy import stats
+
+    mean, error = statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5
+    return [float(end) for end in stats.t.interval(0.95, len(values) - 1, mean, error)] if error else [mean, mean]
 
 
 def difference(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
-    """Welch's 95% interval of the second mean minus the first. Each needs two values."""
+    """Welch's interval of the second mean minus the first. Each needs two values."""
+    from scipy import stats
+
+    with warnings.catch_warnings(action="ignore"):  # of values that are all the same
+        low, high = stats.ttest_ind(second, first, equal_var=False).confidence_interval()
     gap = statistics.fmean(second) - statistics.fmean(first)
-    errors = [statistics.stdev(values) / math.sqrt(len(values)) for values in (first, second)]
-    if not (error := math.hypot(*errors)):
-        return gap, gap
-    freedom = 1 / sum((own / error) ** 4 / (len(x) - 1) for own, x in zip(errors, (first, second), strict=True))
-    half = _quantile(freedom) * error
-    return gap - half, gap + half
+    return (float(low), float(high)) if len({*first}) > 1 or len({*second}) > 1 else (gap, gap)

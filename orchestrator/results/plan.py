@@ -31,18 +31,17 @@ class Plan:
 
     @cached_property
     def _members(self) -> dict[str, Any]:
-        stored = self.history.trials
-        return {x.id: stored[x.id] for found in self._found for x in (found.trial, *found.repeats) if x.id in stored}
+        return {record.id: record for record, _ in stored_trials.members(self._found, self.history)}
 
     @cached_property
-    def _found(self) -> list[stored_trials.Candidate]:
+    def _found(self) -> list[list[TrialSpec]]:
         return stored_trials.stored_configurations(self.spec, self.history)
 
     @property
     def total(self) -> int:
         """A cell may already hold more trials than `search.trials` now asks for."""
-        held = Counter(found.cell for found in self._found)
-        beyond = sum(max(count - self.spec.cells[cell].size, 0) for cell, count in held.items())
+        held = Counter(trials[0].cell for trials in self._found)
+        beyond = sum(max(held[planned.cell] - planned.size, 0) for planned in self.spec.cells)
         return max(self.spec.total + beyond, len(self._members))
 
     @property

@@ -16,7 +16,7 @@ from orchestrator.core.values import is_number, nest
 from orchestrator.results.analysis import Analysis, losses_of, params_of
 from orchestrator.results.dimensions import Dimension
 from orchestrator.spec.axes import stepped
-from orchestrator.spec.settings import Search
+from orchestrator.spec.methods import Search
 
 NEAR = 0.1  # the share of a range, at either end, that counts as its edge
 FEWEST = 3  # of two listed values, the winner is always at an edge

@@ -43,13 +43,10 @@ def winner(results: Results) -> str:
 def plan(planned: Plan) -> str:
     spec, settings = planned.spec, planned.spec.settings
     goals = " and ".join(f"{'minimize' if x.minimize else 'maximize'} {x.metric}" for x in settings.objective)
-    cells = (
-        f" in {len(spec.cells):,} cell{'s' * (len(spec.cells) > 1)}, by {settings.search.sampler}"
-        if spec.searched
-        else ""
-    )
+    sampler = getattr(settings.search.sampler, "path", settings.search.sampler)
+    cells = f" in {findings.count(len(spec.cells), 'cell')}, by {sampler}" if spec.searched else ""
     parts = [
-        f"{planned.name}: {planned.total:,} trial{'s' * (planned.total > 1)} of {settings.recipe}{cells}, to {goals}\n"
+        f"{planned.name}: {findings.count(planned.total, 'trial')} of {settings.recipe}{cells}, to {goals}\n"
         f"{planned.done:,} done and {planned.total - planned.done:,} to run, in {planned.store.address}"
     ]
     if planned.memory:

@@ -25,7 +25,7 @@ class StandaloneSpec:
 
     def __init__(self, results: Results, record: TrialRecord) -> None:
         self.results, self.record = results, record
-        specs = [run["spec"] for run in results.history.runs if record.id in run["members"]]
+        specs = [run.spec for run in results.history.runs if record.id in run.trials]
         if planned := results.planned.get(record.id):
             specs, config, axes = [results.spec], planned.shown(), planned.written
         else:

@@ -1,6 +1,6 @@
 """A sweep's ranking, as every command and the Python API give it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -71,6 +71,11 @@ class Results:
             for group in self.ranking.groups
         ]
 
+    def find(self, start: str) -> TrialRecord:
+        """The stored trial whose id begins so, with the params that this spec gives it."""
+        stored = self.history.find(start)
+        return next((record for record in self.records if record.id == stored.id), stored)
+
     def score(self, losses: Losses | None) -> Any:
         """A number, or a list of them with several objectives."""
         if losses is None:
@@ -113,7 +118,7 @@ class Results:
             "precision": trial.precision,
         }
         if trial.changes:
-            row["changes"] = [{key: change[key] for key in ("step", "donor", "params")} for change in trial.changes]
+            row["changes"] = [{"step": x["step"], "donor": x["donor"], "params": x["params"]} for x in trial.changes]
         return dict(strict(row))
 
     def to_json(self) -> dict[str, Any]:
@@ -170,8 +175,8 @@ def from_history(store: SweepStore, history: History) -> Results:
     if not history.runs:
         raise SpecError(f"No sweep has run at {store.address}.")
     run = history.runs[-1]
-    objectives = [Objective(**objective) for objective in run["objective"]]
-    return Results(store, history, history.members, objectives, run["seeds"], run["spec"])
+    objectives = [Objective(**objective) for objective in run.objective]
+    return Results(store, history, history.members, objectives, run.seeds, run.spec)
 
 
 def from_spec(spec: Spec) -> Results:
@@ -179,9 +184,9 @@ def from_spec(spec: Spec) -> Results:
     store = SweepStore(spec.settings.store_location, spec.settings.name)
     history = store.history()
     records, planned = [], {}
-    for record, trial in stored_trials.members(spec, history):
-        record.params = trial.params  # an axis may have been added or pinned since
-        records.append(record)
+    for record, trial in stored_trials.members(stored_trials.stored_configurations(spec, history), history):
+        # An axis may have been added or pinned since it ran.
+        records.append(record if repr(record.params) == repr(trial.params) else replace(record, params=trial.params))
         planned[record.id] = trial
     settings, merged = spec.settings, writing.merged(spec.document)
     return Results(store, history, records, settings.objective, spec.seeds, merged, planned, settings.tracking)

@@ -1,42 +1,70 @@
 """Decides what each free slot does, from what the spec asks for and the history lacks."""
 
 import itertools
+import logging
 import math
+import pkgutil
 import time
+import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from orchestrator.core import ranking
 from orchestrator.core.errors import SpecError
-from orchestrator.core.history import ENDED, Checkpoint, History, Record
-from orchestrator.search.samplers import Sampler
-from orchestrator.search.schedulers import scheduler_class
-from orchestrator.search.schedulers.base import Entry, Move, Scheduler, Verdict
+from orchestrator.core.history import ENDED, History
+from orchestrator.core.messages import Action, Failed
+from orchestrator.core.records import Checkpoint, Exploit, Record, Report, StateChange
+from orchestrator.search import schedulers
+from orchestrator.search.samplers import MakeSampler, NamedSampler, NoPointYet, Sampler
+from orchestrator.search.schedulers.base import Candidate, Decision, Scheduler
 from orchestrator.search.schedulers.pbt import current_point
-from orchestrator.search.stored_trials import Candidate, is_done, prune_verdict, stored_configurations
+from orchestrator.search.stored_trials import is_done, prune_verdict
 from orchestrator.spec.settings import Resources
-from orchestrator.spec.space import Point
+from orchestrator.spec.space import Cell, Point
 from orchestrator.spec.sweep import PlannedCell, Spec
 from orchestrator.spec.trials import TrialSpec
 
+log = logging.getLogger(__name__)
 
-@dataclass
-class Work:
-    entry: Entry
+
+@dataclass(eq=False)
+class Attempt:
+    """One run of a trial on a worker group, from a checkpoint or from nothing."""
+
+    trial: Candidate
     spec: TrialSpec  # under PBT, with the member's present values
-    source: tuple[str, Checkpoint] | None  # the trial and the checkpoint to continue from
+    source: tuple[str, str] | None  # the trial and the name of the checkpoint to continue from
     reports: int  # how many of its own reports stand
-    change: dict[str, Any] | None = None
+    change: Exploit | None = None
+    # The rest is filled in while it runs.
+    ticket: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
+    started: float = 0.0
+    retried: bool = False  # the trial had failed in an earlier run
+    saves: bool = False
+    saving: int = 0  # checkpoints that are not whole yet
+    parts: Counter[str] = field(default_factory=Counter)  # how many ranks have stored each of those
+    error: Failed | None = None
+    ending: StateChange | None = None  # how it is to end, once it has been asked to stop
+    notified: bool = False
+    deadline: float = math.inf  # when to kill its group
+
+    @property
+    def id(self) -> str:
+        return self.trial.record.id
+
+    @property
+    def action(self) -> Action:
+        if not self.ending:
+            return Action.CONTINUE
+        return Action.PAUSE if self.ending.state == "paused" or self.ending.reason == "trial_time" else Action.STOP
 
 
 @dataclass(eq=False)
 class _CellState:
     planned: PlannedCell
-    number: int
-    lane: int  # cells whose trials need the same resources share one
-    arena: "_Arena"
+    shape: int  # the same for cells whose trials need the same resources
+    scope: "_Scope"
     sampler: Sampler | None
     count: int = 0
 
@@ -46,11 +74,11 @@ class _CellState:
 
 
 @dataclass(eq=False)
-class _Arena:
+class _Scope:
     """The trials that compete under one scheduler."""
 
     scheduler: Scheduler
-    lane: int
+    shape: int
     open: deque[_CellState] = field(default_factory=deque)
     turns: int = 0
 
@@ -59,305 +87,275 @@ class Planner:
     """Every change goes through `emit`, which must apply the record to `history`."""
 
     def __init__(
-        self, spec: Spec, history: History, emit: Callable[[Record], None], warn: Callable[[str], None] = print
+        self, spec: Spec, history: History, emit: Callable[[Record], None], make_sampler: MakeSampler = NamedSampler
     ) -> None:
-        self.spec, self.history, self.emit, self.warn = spec, history, emit, warn
-        self.settings = spec.settings
-        self.objectives = spec.settings.objective
-        self.entries: dict[str, Entry] = {}
-        self.groups: dict[str, list[Entry]] = {}
-        self.ready: deque[Entry] = deque()
-        self.out = 0
-        self.on_target: Entry | None = None
-        self._warned = False
+        self.spec, self.history, self._emit = spec, history, emit
+        self.settings, self.objectives = spec.settings, spec.settings.objective
+        self.trials: dict[str, Candidate] = {}
+        self.groups: dict[str, list[Candidate]] = {}
+        self.ready: deque[Candidate] = deque()
+        self.active = 0
+        self.on_target: Candidate | None = None
         self.repeating = False  # whether the best configurations have been chosen for `seeds.top`
+        self._warned = False
         self._lineages: dict[str, list[str]] = {}
-        self._lanes: list[Resources] = []
-        self._examples: list[TrialSpec] = []
+        self._examples: list[TrialSpec] = []  # one of each shape
         self._unstarted: Counter[int] = Counter()
-        self.cells: list[_CellState] = []
-        self.arenas = self._lay_out()
-        self.pauses = any(arena.scheduler.pauses for arena in self.arenas)
-        self.found = stored_configurations(spec, history)
+        self.cells: dict[Cell, _CellState] = {}
+        self.scopes = self._lay_out(make_sampler)
+        self.pauses = any(scope.scheduler.pauses for scope in self.scopes)
 
-    def _lay_out(self) -> list[_Arena]:
+    def _lay_out(self, make_sampler: MakeSampler) -> list[_Scope]:
         spec, options = self.spec, self.settings.scheduler
-        scope = options.scope or ("cell" if spec.searched else "sweep")
+        kind = pkgutil.resolve_name(f"{schedulers.__name__}.{options.kind.implementation}")
+        by_cell = (options.scope or ("cell" if spec.searched else "sweep")) == "cell"
         end = None if spec.builder.recipe.own_code else 1.0
-        arenas: list[_Arena] = []
-        for number, planned in enumerate(spec.cells):
-            if planned.first.resources not in self._lanes:
-                self._lanes.append(planned.first.resources)
+        scopes: list[_Scope] = []
+        shapes: list[Resources] = []
+        for planned in spec.cells:
+            if planned.first.resources not in shapes:
+                shapes.append(planned.first.resources)
                 self._examples.append(planned.first)
-            lane = self._lanes.index(planned.first.resources)
-            if scope == "cell" or not arenas:
-                rivals = [planned] if scope == "cell" else spec.cells
+            shape = shapes.index(planned.first.resources)
+            if by_cell or not scopes:
+                rivals = [planned] if by_cell else spec.cells
                 size, cells = sum(x.size for x in rivals), [x.cell for x in rivals]
-                scheduler = scheduler_class(options.name)(options, self.settings.search.seed, end, size, cells)
-                arenas.append(_Arena(scheduler, lane))
-            sampler = (
-                Sampler(planned.cell, self.settings.search, len(self.objectives)) if planned.cell.searched else None
-            )
-            self.cells.append(_CellState(planned, number, lane, arenas[-1], sampler))
-            self._unstarted[lane] += planned.size
-        for cell in sorted(self.cells, key=lambda cell: cell.lane):  # so that groups change shape rarely
-            cell.arena.open.append(cell)
-        return arenas
+                scopes.append(_Scope(kind(options, self.settings.search.seed, end, size, cells), shape))
+            sampler = make_sampler(planned.cell, self.settings) if planned.cell.searched else None
+            self.cells[planned.cell] = _CellState(planned, shape, scopes[-1], sampler)
+            self._unstarted[shape] += planned.size
+        for cell in sorted(self.cells.values(), key=lambda cell: cell.shape):  # so that groups change shape rarely
+            cell.scope.open.append(cell)
+        return scopes
 
-    def restore(self) -> None:
+    def restore(self, configurations: list[list[TrialSpec]]) -> None:
         """Take up the stored trials."""
         for record in self.history.trials.values():
             if record.lineage:
                 self._lineages.setdefault(record.lineage, []).append(record.id)
-        for candidate in self.found:
-            self._admit(candidate)
+        for trials in configurations:
+            self._admit(*trials)
 
     # What to run
 
-    def next(self) -> Work | None:
+    def next(self) -> Attempt | None:
         while not self.on_target:
             if self.ready:
-                return self._work(Move(self.ready.popleft()))
-            if work := self._from_arenas():
-                return work
-            if not self.ready and (self.out or not self._conclude()):
+                return self._attempt(self.ready.popleft(), Decision())
+            if attempt := self._from_schedulers():
+                return attempt
+            if not self.ready and (self.active or not self._conclude()):
                 break
         return None
 
-    def _from_arenas(self) -> Work | None:
-        for arena in sorted(self.arenas, key=lambda arena: (arena.lane, arena.turns)):
+    def _from_schedulers(self) -> Attempt | None:
+        for scope in sorted(self.scopes, key=lambda scope: (scope.shape, scope.turns)):
             while not self.ready:
-                while arena.open and not arena.open[0].left:
-                    arena.open.popleft()
-                move = arena.scheduler.pick(arena.open[0].planned.cell if arena.open and self._room() > 0 else None)
-                if move is None:
+                while scope.open and not scope.open[0].left:
+                    scope.open.popleft()
+                decision = scope.scheduler.pick(scope.open[0].planned.cell if scope.open and self._room() > 0 else None)
+                if decision is None:
                     break
-                arena.turns += 1
-                if move.entry:
-                    self._queue(move.entry, wait=False)
-                    return self._work(move)
-                self._start_new(arena, move.points)
+                scope.turns += 1
+                if decision.trial:
+                    self._activate(decision.trial)
+                    return self._attempt(decision.trial, decision)
+                if not self._start_new(scope, decision.points):
+                    break
             if self.ready:
                 break
         return None
 
     def _room(self) -> float:
         """Repeats that are owed count against limits.trials before a new configuration does."""
-        limit = self.settings.limits.trials
-        if limit is None:
-            return math.inf
         each = 1 if self.settings.seeds.top else len(self.spec.seeds) or 1
-        return limit - max(len(self.entries), each * len(self.groups))
+        return (self.settings.limits.trials or math.inf) - max(len(self.trials), each * len(self.groups))
 
-    def _start_new(self, arena: _Arena, preferred: Sequence[Point]) -> None:
-        cell = arena.open[0]
-        if candidate := self._draw(cell, preferred):
-            self._admit(candidate)
+    def _start_new(self, scope: _Scope, preferred: Sequence[Point]) -> bool:
+        """False when the sampler waits for a running trial."""
+        cell = scope.open[0]
+        try:
+            trial = self._draw(cell, preferred)
+        except NoPointYet:
+            if self.active:
+                return False
+            trial = None
+            log.warning(f"The sampler offers no point although nothing runs, so {cell.left} trials are left out.")
+        if trial:
+            self._admit(trial)
         else:
             self._count(cell, cell.left)
-        if cell.left and len(arena.open) > 1 and arena.open[-1].lane == cell.lane:
-            arena.open.rotate(-1)
+        if cell.left and len(scope.open) > 1 and scope.open[-1].shape == cell.shape:
+            scope.open.rotate(-1)
+        return True
 
-    def _draw(self, cell: _CellState, preferred: Sequence[Point]) -> Candidate | None:
+    def _draw(self, cell: _CellState, preferred: Sequence[Point]) -> TrialSpec | None:
         planned, sampler = cell.planned, cell.sampler
         if sampler is None:
-            return None if planned.first.group in self.groups else Candidate(cell.number, {}, planned.first)
-        chosen: list[Candidate] = []
+            return None if planned.first.group in self.groups else planned.first
+        chosen: list[TrialSpec] = []
 
         def accept(point: Point) -> bool:
-            trial = self._build(cell, point, place=cell.count)
-            if trial and trial.group not in self.groups:
-                chosen.append(Candidate(cell.number, point, trial, cell.count))
+            if (trial := self._build(planned.cell, point, place=cell.count)) and trial.group not in self.groups:
+                chosen.append(trial)
             return bool(chosen)
 
-        blind = self.settings.search.sampler in ("random", "sobol")  # chosen so that results steer nothing
-        for source in (planned.starts, () if blind else preferred):
-            if any(sampler.offer(point, accept) for point in source):
-                return chosen[0]
-        return chosen[0] if sampler.ask(accept) is not None else None
+        kind = self.settings.search.kind  # a class, or one that results do not steer, was chosen for its own points
+        points = itertools.chain(planned.starts, preferred if kind and kind.learns else ())
+        if not any(sampler.offer(point, accept) for point in points):
+            sampler.ask(accept)
+        return chosen[0] if chosen else None
 
-    def _build(self, cell: _CellState, point: Point, seed: int | None = None, place: int = 0) -> TrialSpec | None:
+    def _build(self, cell: Cell, point: Point, seed: int | None = None, place: int = 0) -> TrialSpec | None:
         try:
-            return self.spec.trial(cell.planned.cell, point, seed, place)
+            return self.spec.trial(cell, point, seed, place)
         except SpecError as error:
             if not self._warned:
-                self.warn(f"Skipping points that are not valid, such as this one. {error.problems[0]}")
+                log.warning(f"Skipping points that are not valid, such as this one. {error.problems[0]}")
             self._warned = True
             return None
 
     def _count(self, cell: _CellState, amount: int) -> None:
-        self._unstarted[cell.lane] -= min(amount, cell.left)
+        self._unstarted[cell.shape] -= min(amount, cell.left)
         cell.count += amount
 
-    def _admit(self, candidate: Candidate) -> None:
-        cell = self.cells[candidate.cell]
+    def _admit(self, first: TrialSpec, *repeats: TrialSpec) -> None:
+        cell = self.cells[first.cell]
         self._count(cell, 1)
         if cell.sampler:
-            cell.sampler.add(candidate.point)
-        first = self._enter(cell, candidate.point, candidate.trial, candidate.place, repeat=False)
-        for trial in candidate.repeats:
-            self._enter(cell, candidate.point, trial, candidate.place, repeat=True)
-        if not first.out and not first.waiting:
-            self._learn(first)
+            cell.sampler.add(first.point)
+        trial = self._enter(first, repeat=False)
+        for spec in repeats:
+            self._enter(spec, repeat=True)
+        if not trial.active and not trial.waiting:
+            self._learn(trial)
 
-    def _enter(self, cell: _CellState, point: Point, trial: TrialSpec, place: int, repeat: bool) -> Entry:
-        stored = self.history.trials.get(trial.id)
-        if (
-            stored is None
-            or stored.config != trial.shown()
-            or stored.params != trial.params
-            or trial.id not in self.history.runs[-1]["members"]
-        ):
-            self.emit(describe(trial, place))
-        record = self.history.trials[trial.id]
-        entry = Entry(record, trial, cell.number, cell.planned.cell, point, self.objectives[0], repeat)
-        self.entries[trial.id] = entry
-        self.groups.setdefault(trial.group, []).append(entry)
+    def _enter(self, spec: TrialSpec, repeat: bool) -> Candidate:
+        stored, new = self.history.trials.get(spec.id), spec.definition()
+        known = stored and (stored.config, stored.params) == (new.config, new.params)
+        if not known or spec.id not in self.history.runs[-1].trials:
+            self._emit(new)
+        trial = self.trials[spec.id] = Candidate(self.history.trials[spec.id], spec, self.objectives[0], repeat)
+        self.groups.setdefault(spec.group, []).append(trial)
         if not repeat:
-            cell.arena.scheduler.add(entry)
-        if not is_done(record, self.settings) and not (entry.waiting and cell.arena.scheduler.pauses and not repeat):
-            self._queue(entry)
-        self._check_target(entry)
-        return entry
+            self.scheduler(trial).add(trial)
+        held_back = trial.waiting and self.scheduler(trial).pauses and not repeat
+        if not is_done(trial.record, self.settings) and not held_back:
+            self._activate(trial)
+            self.ready.append(trial)
+        self._check_target(trial)
+        return trial
 
-    def _queue(self, entry: Entry, wait: bool = True) -> None:
-        entry.out = True
-        self.out += 1
-        if wait:
-            self.ready.append(entry)
+    def _activate(self, trial: Candidate) -> None:
+        self.active += not trial.active
+        trial.active = True
 
-    def _work(self, move: Move) -> Work:
-        entry = move.entry
-        assert entry is not None
-        cell, record, own = self.cells[entry.cell_number], entry.record, entry.record.resume_point
-        work = Work(entry, entry.spec, (record.id, own) if own else self._ancestor(entry), own.reports if own else 0)
-        if record.changes:
-            work.spec = self._build(cell, current_point(entry, work.reports)) or entry.spec
-        for point in move.points if move.donor else ():
-            if move.donor and (changed := self._build(cell, point)):
-                donor, checkpoint = move.donor
-                work.spec, work.source = changed, (donor.record.id, checkpoint)
-                work.change = {
-                    "donor": donor.record.id,
-                    "step": checkpoint.step,
-                    "point": point,
-                    "params": changed.params,
-                }
+    def _attempt(self, trial: Candidate, decision: Decision) -> Attempt:
+        own = trial.record.resume_point
+        source = own or self._ancestor(trial)
+        attempt = Attempt(trial, trial.spec, (source.id, source.name) if source else None, own.reports if own else 0)
+        if trial.record.changes:
+            attempt.spec = self._build(trial.spec.cell, current_point(trial, attempt.reports)) or trial.spec
+        for point in decision.points:
+            if (donor := decision.donor) and (changed := self._build(trial.spec.cell, point)):
+                attempt.spec, attempt.source = changed, (donor.id, donor.name)
+                attempt.change = Exploit(donor=donor.id, step=donor.step, point=point, params=changed.params)
                 break
-        return work
+        return attempt
 
-    def _ancestor(self, entry: Entry) -> tuple[str, Checkpoint] | None:
-        """A finished trial that differs only by an earlier hard stop."""
-        relatives = (self.history.trials[name] for name in self._lineages.get(entry.spec.lineage or entry.spec.id, ()))
-        points = [
-            (other.id, other.resume_point)
-            for other in relatives
-            if other.state == "completed" and other.resume_point and entry.spec.config.continues(other.config)
-        ]
-        return max(points, key=lambda item: item[1].step, default=None)
+    def _ancestor(self, trial: Candidate) -> Checkpoint | None:
+        """The end of a finished trial that differs only by an earlier hard stop."""
+        relatives = (self.history.trials[name] for name in self._lineages.get(trial.spec.lineage or trial.spec.id, ()))
+        ends = [x.resume_point for x in relatives if x.state == "completed" and trial.spec.config.continues(x.config)]
+        return max(filter(None, ends), key=lambda checkpoint: checkpoint.step, default=None)
 
     def _conclude(self) -> bool:
         """With nothing running: prune what is left paused, and then repeat the best. True if that made work."""
-        for arena in self.arenas:
-            for entry in arena.scheduler.entries if arena.scheduler.pauses else ():
-                if entry.waiting:
-                    self._prune(entry)
+        for scope in self.scopes:
+            for trial in scope.scheduler.trials if scope.scheduler.pauses else ():
+                if trial.waiting:
+                    self._prune(trial)
         if self.settings.seeds.top and not self.repeating:
             self.repeating = True
-            firsts = [entries[0].record for entries in self.groups.values() if entries[0].record.state == "completed"]
+            firsts = [trials[0].record for trials in self.groups.values() if trials[0].record.state == "completed"]
             for item in ranking.rank(firsts, self.objectives).order[: self.settings.seeds.top]:
-                self._repeat(self.entries[item.trial.id])
+                self._repeat(self.trials[item.trial.id].spec)
         return bool(self.ready)
 
-    def _repeat(self, first: Entry) -> None:
-        cell, have = self.cells[first.cell_number], {entry.spec.seed for entry in self.groups[first.spec.group]}
+    def _repeat(self, first: TrialSpec) -> None:
+        have = {trial.spec.seed for trial in self.groups[first.group]}
         for seed in self.spec.seeds:
-            if seed not in have and len(self.entries) < (self.settings.limits.trials or math.inf):
-                if trial := self._build(cell, first.point, seed):
-                    self._enter(cell, first.point, trial, 0, repeat=True)
+            if seed not in have and len(self.trials) < (self.settings.limits.trials or math.inf):
+                if spec := self._build(first.cell, first.point, seed):
+                    self._enter(spec, repeat=True)
 
-    def outlook(self) -> Iterator[tuple[TrialSpec, int]]:
+    def demand(self) -> Iterator[tuple[TrialSpec, int]]:
         """Trials like those to come, in order, each with how many of its kind could start now."""
         if self.on_target:
             return
-        for entry in itertools.islice(self.ready, 1000):
-            yield entry.spec, 1
-        for lane, count in sorted(self._unstarted.items()):
+        for trial in itertools.islice(self.ready, 1000):
+            yield trial.spec, 1
+        for shape, count in sorted(self._unstarted.items()):
             if min(count, self._room()) > 0:
-                yield self._examples[lane], int(min(count, self._room()))
-        for arena in self.arenas if self.pauses else ():
-            yield from ((entry.spec, 1) for entry in arena.scheduler.resumable())
+                yield self._examples[shape], int(min(count, self._room()))
+        for scope in self.scopes if self.pauses else ():
+            yield from ((trial.spec, 1) for trial in scope.scheduler.resumable())
 
     # What happened
 
-    def judge(self, entry: Entry) -> Verdict:
-        """Call after each report of the trial has been emitted."""
-        self._check_target(entry)
-        if entry.repeat or self.settings.scheduler.name == "none":
-            return Verdict.CONTINUE
-        scheduler = self.scheduler(entry)
-        scheduler.observe(entry)
-        if entry is self.on_target or not ranking.losses(entry.record.reports[-1], self.objectives):
-            return Verdict.CONTINUE
-        return scheduler.judge(entry)
+    def judge(self, trial: Candidate, report: Report) -> Action:
+        """Call for a report with a finite objective, and then emit it: the verdict decides what it records."""
+        self._check_target(trial, report)
+        if trial.repeat or not self.settings.scheduler.kind.judges:
+            return Action.CONTINUE
+        trial.refresh(report)
+        self.scheduler(trial).observe(trial)
+        return Action.CONTINUE if trial is self.on_target else self.scheduler(trial).judge(trial, report)
 
-    def settle(self, entry: Entry, again: bool = False) -> None:
+    def settle(self, trial: Candidate, again: bool = False) -> None:
         """Call when the trial has left its slot and its state has been emitted. `again` queues it at the front."""
         if again:
-            self.ready.appendleft(entry)
-            return
-        entry.out = False
-        self.out -= 1
-        self._check_target(entry)
-        if not entry.repeat:
-            self.scheduler(entry).observe(entry)
-            if entry.record.state in (*ENDED, "failed"):
-                self._learn(entry)
-            for other in self.scheduler(entry).give_up():
+            return self.ready.appendleft(trial)
+        self.active -= trial.active
+        trial.active = False
+        self._check_target(trial)
+        if not trial.repeat:
+            self.scheduler(trial).observe(trial)
+            if trial.record.state in (*ENDED, "failed"):
+                self._learn(trial)
+            for other in self.scheduler(trial).give_up():
                 self._prune(other)
+        return None
 
-    def withdraw(self, entry: Entry) -> None:
+    def withdraw(self, trial: Candidate) -> None:
         """Call when a trial that is not running has been cancelled."""
-        if entry in self.ready:
-            self.ready.remove(entry)
-        if not entry.out:
-            self._queue(entry, wait=False)
-        self.settle(entry)
+        if trial in self.ready:
+            self.ready.remove(trial)
+        self.settle(trial)
 
-    def scheduler(self, entry: Entry) -> Scheduler:
-        return self.cells[entry.cell_number].arena.scheduler
+    def scheduler(self, trial: Candidate) -> Scheduler:
+        return self.cells[trial.spec.cell].scope.scheduler
 
-    def _prune(self, entry: Entry) -> None:
-        details = {"state": "pruned", "verdict": prune_verdict(self.settings), "time": time.time()}
-        self.emit({"kind": "state", "id": entry.record.id, **details})
-        self.scheduler(entry).observe(entry)
-        self._learn(entry)
+    def _prune(self, trial: Candidate) -> None:
+        self._emit(StateChange(trial.record.id, "pruned", verdict=prune_verdict(self.settings), time=time.time()))
+        self.scheduler(trial).observe(trial)
+        self._learn(trial)
 
-    def _learn(self, entry: Entry) -> None:
-        state = entry.record.state
-        if sampler := self.cells[entry.cell_number].sampler:
-            outcome = None if state == "failed" else ranking.standing(entry.record, self.objectives).losses
-            sampler.tell(entry.point, (math.inf,) * len(self.objectives) if state == "diverged" else outcome)
+    def _learn(self, trial: Candidate) -> None:
+        state = trial.record.state
+        if sampler := self.cells[trial.spec.cell].sampler:
+            outcome = None if state == "failed" else ranking.standing(trial.record, self.objectives).losses
+            sampler.tell(trial.spec.point, (math.inf,) * len(self.objectives) if state == "diverged" else outcome)
         if not self.settings.seeds.top and state not in ("pruned", "cancelled"):
-            self._repeat(entry)
+            self._repeat(trial.spec)
 
-    def _check_target(self, entry: Entry) -> None:
+    def _check_target(self, trial: Candidate, *arriving: Report) -> None:
         targets = [(at, x.sign * x.target) for at, x in enumerate(self.objectives) if x.target is not None]
-        record = entry.record
+        record = trial.record
         if not targets or self.on_target or record.state in ("failed", "diverged"):
             return
         if self.objectives[0].at == "best" or record.state == "completed":
-            report = ranking.scoring_report(record.reports, self.objectives)
+            report = ranking.scoring_report([*record.reports, *arriving], self.objectives)
             values = report and ranking.losses(report, self.objectives)
             if values and all(values[at] <= target for at, target in targets):
-                self.on_target = entry
-
-
-def describe(trial: TrialSpec, place: int) -> Record:
-    return {
-        "kind": "trial",
-        **{name: getattr(trial, name) for name in ("id", "group", "lineage", "seed", "params", "written")},
-        "place": place,
-        "config": trial.shown(),
-        "inputs": {key: found.identity for key, found in trial.inputs.items()},
-    }
+                self.on_target = trial

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from orchestrator.core import ranking
-from orchestrator.core.history import ENDED, TRIAL_TIME, TrialRecord
+from orchestrator.core.history import ENDED, TrialRecord
+from orchestrator.core.records import Report
 from orchestrator.search.planner import Planner
-from orchestrator.search.schedulers.base import Entry
+from orchestrator.search.schedulers.base import Candidate
 
 
 class Retention:
@@ -15,13 +16,12 @@ class Retention:
         self.planner = planner
         self.objectives, self.options = planner.objectives, planner.settings.checkpoints
         self.seeds = len(planner.spec.seeds)
-        self.holders: dict[str, Entry] = {}
+        self.holders: dict[str, Candidate] = {}
         self._bar: ranking.Losses | None = None
 
-    def wants_weights(self, record: TrialRecord, more_to_come: bool) -> bool:
-        """For the trial's latest report. `more_to_come` is true only when that is certain."""
-        options, report = self.options, record.reports[-1]
-        values = ranking.losses(report, self.objectives)
+    def wants_weights(self, record: TrialRecord, report: Report, more_to_come: bool) -> bool:
+        """For a report that is about to be recorded. `more_to_come` is true only when that is certain."""
+        options, values = self.options, ranking.losses(report, self.objectives)
         if options.save == "none" or options.keep == 0 or not values:
             return False
         if options.save == "all":
@@ -29,33 +29,33 @@ class Retention:
         if options.save == "last" or self.objectives[0].at == "last":
             return not more_to_come
         beats_the_kept = self._bar is None or values <= self._bar
-        return beats_the_kept and ranking.scoring_report(record.reports, self.objectives) is report
+        return beats_the_kept and ranking.scoring_report([*record.reports, report], self.objectives) is report
 
-    def surplus(self, changed: Iterable[Entry]) -> Iterator[tuple[TrialRecord, str]]:
+    def surplus(self, changed: Iterable[Candidate]) -> Iterator[tuple[TrialRecord, str]]:
         """The checkpoints that can go, now that these trials have saved or changed state."""
-        self.holders |= {entry.record.id: entry for entry in changed if entry.record.checkpoints}
+        self.holders |= {trial.record.id: trial for trial in changed if trial.record.checkpoints}
         if self.options.keep == "all" and not self.planner.pauses:
-            entries, keepers, self.holders = list(self.holders.values()), set(self.holders), {}
+            trials, keepers, self.holders = list(self.holders.values()), set(self.holders), {}
         else:
-            entries = list(self.holders.values())
-            keepers = self._keepers([entry for entry in entries if _over(entry)])
-        for entry in entries:
-            record = entry.record
-            needed = self._needed(entry, record.id in keepers or not _over(entry))
-            needed |= self.planner.scheduler(entry).held(entry)
+            trials = list(self.holders.values())
+            keepers = self._keepers([trial for trial in trials if _over(trial)])
+        for trial in trials:
+            record = trial.record
+            needed = self._needed(trial, record.id in keepers or not _over(trial))
+            needed |= self.planner.scheduler(trial).held(trial)
             yield from ((record, name) for name in list(record.checkpoints) if name not in needed)
             if not needed:
                 self.holders.pop(record.id, None)
 
-    def _keepers(self, ended: list[Entry]) -> set[str]:
+    def _keepers(self, ended: list[Candidate]) -> set[str]:
         keep = self.options.keep
         if keep in ("all", 0) or not any(ranking.standing(x.record, self.objectives).losses for x in ended):
-            return {entry.record.id for entry in ended} if keep else set()
+            return {trial.record.id for trial in ended} if keep else set()
         assert isinstance(keep, int)
         holding = {
-            entry.record.id for entry in ended if self._weights(entry.record, None) & set(entry.record.checkpoints)
+            trial.record.id for trial in ended if self._weights(trial.record, None) & set(trial.record.checkpoints)
         }
-        rivals = {other.record.id: other.record for entry in ended for other in self.planner.groups[entry.spec.group]}
+        rivals = {other.record.id: other.record for trial in ended for other in self.planner.groups[trial.spec.group]}
         ranked = ranking.rank(rivals.values() if self.seeds else (x.record for x in ended), self.objectives, self.seeds)
         order = [item for item in ranked.order if item.trial.id in holding]
         kept = order[:keep] + ranked.pareto
@@ -79,11 +79,11 @@ class Retention:
         names = [report.weights for report in reports if report.weights]
         return set(names[-1:] if self.options.save == "last" else names)
 
-    def _needed(self, entry: Entry, keeps_weights: bool) -> set[str]:
-        record = entry.record
+    def _needed(self, trial: Candidate, keeps_weights: bool) -> set[str]:
+        record = trial.record
         needed = self._weights(record, None) if keeps_weights else set()
         point = record.resume_point
-        reopens = not _over(entry) or record.reason == TRIAL_TIME
+        reopens = not _over(trial) or record.reason == "trial_time"
         if point and (reopens or (record.lineage and record.state == "completed" and keeps_weights)):
             needed.add(point.name)
         if point and reopens:  # a resume forgets later reports, and the best before them counts again
@@ -91,6 +91,6 @@ class Retention:
         return needed
 
 
-def _over(entry: Entry) -> bool:
+def _over(trial: Candidate) -> bool:
     """It has ended, and has not been reopened."""
-    return entry.record.state in ENDED and not entry.out
+    return trial.record.state in ENDED and not trial.active

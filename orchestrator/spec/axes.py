@@ -98,7 +98,9 @@ class Interval:
     def value(self, position: float) -> float:
         start, end = self._span()
         exact = start + position * (end - start)
-        exact = math.exp(exact) if self.log else exact
+        return self.nearest(math.exp(exact) if self.log else exact)
+
+    def nearest(self, exact: float) -> float:
         if self.step is not None and self.count:
             return self.nth(min(max(round((exact - self.low) / self.step), 0), self.count - 1))
         return float(min(max(float(f"{exact:.12g}"), self.low), self.high))

@@ -22,7 +22,6 @@ from orchestrator.spec.validation import Context
 DRAWS_FOR_WHERE = 2000
 DRAWS_FOR_PROBE = 20
 COUNTED_SEARCH = 2000  # a finite search up to this size is counted point by point
-SAMPLER_PACKAGES = {"cmaes": "cmaes", "gp": "scipy", "sobol": "scipy"}
 
 
 class Checker:
@@ -129,6 +128,7 @@ class Checker:
                     starts.append(found)
         everywhere = cell.points() if size <= COUNTED_SEARCH else iter(())
         drawn = self.draws(cell, None, int(min(DRAWS_FOR_WHERE, 3 * size)))
+        given = bool(starts)
         if not starts and (found := self.first_allowed(cell, itertools.chain(drawn, everywhere))):
             starts.append(found)
         probed = [self.first_allowed(cell, self.draws(cell, probe, DRAWS_FOR_PROBE)) for probe in cell.probes()]
@@ -139,7 +139,8 @@ class Checker:
             size = 1  # what it searches is inactive
         elif (self.document.where or starts[0][1].inactive) and self.worth_counting(size):
             size = len({x.id for point in cell.points() if not isinstance(x := self.build(cell, point), bool)})
-        return PlannedCell(cell, [point for point, _ in starts], starts[0][1], int(min(size, search.trials))), ids
+        points = [point for point, _ in starts if given or search.kind]  # a sampler class chooses its own first point
+        return PlannedCell(cell, points, starts[0][1], int(min(size, search.trials))), ids
 
     def worth_counting(self, size: float) -> bool:
         few = size <= 4 * self.settings.search.trials or size * count_cells(self.document.space) <= COUNTED_SEARCH
@@ -165,23 +166,29 @@ class Checker:
             self.refuse(
                 "search.start", f"search.start: point {index + 1} must set axes of the space, to values on them."
             )
-        package = SAMPLER_PACKAGES.get(search.sampler)
+        package = search.kind and search.kind.package
         if searched and package and not importlib.util.find_spec(package):
             self.refuse("search.sampler", f"the {search.sampler} sampler needs a package: pip install {package}")
         if len(self.settings.objective) > 1:
-            if searched and search.sampler == "cmaes":
-                self.refuse("search.sampler", "cmaes takes one objective. Use tpe, gp or nsga2 for several.")
-            if scheduler.name != "none":
+            if searched and search.kind and not search.kind.several_objectives:
+                self.refuse(
+                    "search.sampler", f"{search.sampler} takes one objective. Use tpe, gp or nsga2 for several."
+                )
+            if scheduler.kind.judges:
                 self.refuse("scheduler", "a scheduler ranks trials by one objective. Remove it, or keep one objective.")
-        if scheduler.name == "pbt" and (not searched or self.spec.seeds):
-            self.refuse("scheduler", "pbt needs a searched axis to change, and cannot be repeated with `seeds`.")
-        if scheduler.name == "pbt":
+        if scheduler.kind.mutates and (not searched or self.spec.seeds):
+            self.refuse(
+                "scheduler", f"{scheduler.name} needs a searched axis to change, and cannot be repeated with `seeds`."
+            )
+        if scheduler.kind.mutates:
             for _, key, axis in walk(self.document.space):
                 changing = [] if isinstance(axis, Grid | Variants) else [key]
                 if isinstance(axis, Variants) and axis.searched:
                     changing = [name for inner in axis.spaces.values() for _, name, _ in walk(inner)]
                 if any(within(name, self.spec.builder.recipe.structural) for name in changing):
-                    problem = f"space.{key} cannot change in mid-run, as pbt would have it. Make it a grid."
+                    problem = (
+                        f"space.{key} cannot change in mid-run, as {scheduler.name} would have it. Make it a grid."
+                    )
                     self.document.problems.append(axis.origin.problem(problem))
         for option in ("grace", "every"):
             if (getattr(scheduler, option) or 0) >= 1 and not self.spec.builder.recipe.own_code:

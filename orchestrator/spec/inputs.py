@@ -4,25 +4,16 @@ import glob
 import os
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from orchestrator.core.errors import StoreError
+from orchestrator.core.messages import Input
 from orchestrator.core.recipe import Missing
 from orchestrator.core.values import digest
 from orchestrator.spec.merging import locate
 from orchestrator.spec.reading import display
 from orchestrator.store.digests import Digests, visible_files
-
-
-@dataclass(frozen=True)
-class Input:
-    """A file or folder. `identity` stands in the trial's id in place of the key's value."""
-
-    location: str
-    content: str
-    identity: str
 
 
 class Finder:

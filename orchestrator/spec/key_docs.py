@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from orchestrator import recipes
-from orchestrator.core.config import keys_of, nearest
+from orchestrator.core.config import OneOf, keys_of, nearest
 from orchestrator.core.errors import SpecError
 from orchestrator.core.ranking import Objective
 from orchestrator.core.values import flatten
@@ -34,6 +34,7 @@ def _default(field: FieldInfo) -> str:
 def _describe(field: FieldInfo) -> str:
     kinds = (field.annotation, *typing.get_args(field.annotation))
     options = [str(x) for kind in kinds if typing.get_origin(kind) is typing.Literal for x in typing.get_args(kind)]
+    options += [name for item in field.metadata if isinstance(item, OneOf) for name in item.names]
     listing = f" One of {', '.join(f'`{option}`' for option in options)}." if len(options) > 1 else ""
     return (field.description or "") + listing
 

@@ -9,10 +9,10 @@ from orchestrator.core.config import keys_of, nearest
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.ranking import Objective
 from orchestrator.core.recipe import RecipeConfig
-from orchestrator.core.values import is_number, within
+from orchestrator.core.values import is_number, parents, within
 from orchestrator.spec.axes import Grid, Recommended, Setting, Space, Variants
 from orchestrator.spec.checking import Checker
-from orchestrator.spec.merging import Document, Overrides, Source, parents, read_document
+from orchestrator.spec.merging import Document, Overrides, Source, read_document
 from orchestrator.spec.references import Resolver
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import walk

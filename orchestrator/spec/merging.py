@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from orchestrator.core.config import listed
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import as_text, within
+from orchestrator.core.values import as_text, parents, within
 from orchestrator.spec import reading
 from orchestrator.spec.axes import Setting, Space, Variants
 from orchestrator.spec.forms import SpaceReader, check_key, is_distribution
@@ -20,6 +19,7 @@ from orchestrator.spec.space import walk
 MAX_FILES = 100
 # A layer that gives one of these keys replaces the whole section. One that gives only an option amends it.
 HEADS = {"objective": ("objective.minimize", "objective.maximize"), "scheduler": ("scheduler.name",)}
+HEADS |= {"search.sampler": ("search.sampler.class",)}
 SHORTHANDS = {"scheduler": "scheduler.name", "arguments": "arguments.style"}
 
 Source = str | Path | Mapping[str, Any]
@@ -85,7 +85,8 @@ class Document:
             self.problems += error.problems
             self.broken.add(key)
             return
-        if isinstance(node.value, dict) and node.value:
+        # A sampler's argument may map the dotted keys of axes, which must not be nested.
+        if isinstance(node.value, dict) and node.value and not key.startswith("search.sampler.args."):
             for name, child in node.value.items():
                 yield from self._leaves(f"{key}.{name}", child)
         else:
@@ -142,11 +143,6 @@ class Document:
         self.ever_varied.update(key for path, key, _ in walk(self.space) if path)
 
 
-def parents(key: str) -> Iterator[str]:
-    while key := key.rpartition(".")[0]:
-        yield key
-
-
 def _pin(space: Space, pins: dict[str, Setting], layer: dict[str, Setting], problems: list[Problem]) -> Space:
     """Drop the axes that a later layer sets. Setting the label of variants picks one, and is no key itself."""
     kept: Space = {}
@@ -184,7 +180,7 @@ def read_document(source: Source, overrides: Overrides = ()) -> Document:
     if isinstance(source, Mapping):
         root = reading.from_python(source, Origin("<spec>", 1, here))
     elif source == "-":
-        root = reading.read_stream(sys.stdin.buffer, "<stdin>", here)
+        root = reading.read_file(None)
     elif isinstance(source, str) and source.lstrip().startswith("{"):
         root = reading.read_text(source, "<inline>", here)
     else:

@@ -1,17 +1,19 @@
 """Text to a tree in which every value knows its file and line."""
 
-import codecs
+import contextlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import yaml
 
 from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.text import NOT_TEXT, decode
 from orchestrator.core.values import as_text, scalar
 
 MAX_BYTES = 4 * 2**20
@@ -55,42 +57,28 @@ class Node:
         return self.value
 
 
-def decode(data: bytes) -> str:
-    """The encodings that editors save in."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
-
-
 def display(path: Path) -> str:
     relative = os.path.relpath(path)
     return str(path) if relative.startswith("../..") else relative
 
 
-def read_file(path: Path, asked_at: object = "") -> Node:
+def read_source(path: Path | None, asked_at: object = "", kind: str = "spec") -> tuple[str, str]:
+    """The text of a file or of standard input, and its name for messages."""
+    source = display(path) if path else "<stdin>"
     try:
-        with path.open("rb") as stream:
-            return read_stream(stream, display(path), path.parent)
+        with path.open("rb") if path else contextlib.nullcontext(sys.stdin.buffer) as stream:
+            data = stream.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise SpecError(f"a {kind} may hold at most {MAX_BYTES // 2**20} MiB.", f"{source}:1")
+        return decode(data), source
+    except UnicodeError:
+        raise SpecError(f"this {NOT_TEXT}.", f"{source}:1") from None
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise SpecError(f"cannot read {display(path)}: {reason}.", asked_at) from None
+        raise SpecError(f"cannot read {source}: {getattr(error, 'strerror', None) or error}.", asked_at) from None
 
 
-def read_stream(stream: IO[bytes], source: str, folder: Path) -> Node:
-    data = stream.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise SpecError(f"a spec may hold at most {MAX_BYTES // 2**20} MiB.", f"{source}:1")
-    try:
-        return read_text(decode(data), source, folder)
-    except UnicodeDecodeError:
-        raise SpecError("this is not text in UTF-8, UTF-16 or Windows-1252.", f"{source}:1") from None
+def read_file(path: Path | None, asked_at: object = "") -> Node:
+    return read_text(*read_source(path, asked_at), path.parent if path else Path.cwd())
 
 
 def read_text(text: str, source: str, folder: Path) -> Node:

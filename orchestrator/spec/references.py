@@ -1,9 +1,10 @@
-"""Resolves `${key}`, `${calc:...}` and `${env:...}` for one trial.
+"""Resolves `${key}`, `${calc:...}`, `${env:...}` and `${oc.NAME:...}` for one trial.
 
-The syntax is OmegaConf's. Its resolver is not used, because it takes milliseconds for each cell and
-cannot say which values came from the environment.
+The syntax is OmegaConf's, and `calc` and `env` need no quotes around their arguments. Keys are looked up here, since
+an OmegaConf tree takes milliseconds for each cell and cannot say which values came from the environment.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -13,19 +14,22 @@ from typing import Any
 
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import SpecError
-from orchestrator.core.values import is_number, nest, plain, scalar
+from orchestrator.core.redaction import Redactor
+from orchestrator.core.values import is_number, nest, parents, plain, scalar
 from orchestrator.spec import expressions
 from orchestrator.spec.axes import Setting
 
 MAX_CHAIN = 40
 MAX_SIZE = 1_000_000  # characters or items that one value may grow to
 TOKEN = re.compile(r"(\\*)\$\{|[{}]")
+OC = re.compile(r"\s*oc\.[\w.]+\s*:")
 LITERAL = r"Write \${ for a literal ${."
 
 
 @dataclass(frozen=True)
 class Reference:
     parts: tuple["str | Reference", ...]
+    whole: str = ""  # the text of one of OmegaConf's resolvers, in place of parts
 
 
 class Unresolved(LookupError):
@@ -40,12 +44,17 @@ class Unresolved(LookupError):
 def parse(text: str) -> tuple[str | Reference, ...]:
     stack: list[list[str | Reference]] = [[]]
     at = 0
-    for token in TOKEN.finditer(text):
+    while token := TOKEN.search(text, at):
         stack[-1].append(text[at : token.start()])
         at = token.end()
         if token[1] is not None:
             stack[-1].append("\\" * (len(token[1]) // 2) + ("${" if len(token[1]) % 2 else ""))
-            if len(token[1]) % 2 == 0:
+            if len(token[1]) % 2 == 0 and OC.match(text, at):
+                from orchestrator.spec.oc_resolvers import extent
+
+                stack[-1].append(Reference((), whole := extent(text[at - 2 :])))
+                at += len(whole) - 2
+            elif len(token[1]) % 2 == 0:
                 stack.append([])
         elif token[0] == "}" and len(stack) > 1:
             inner = stack.pop()
@@ -105,9 +114,13 @@ class Resolver:
         self.secrets: dict[str, str] = {}
         self._done: dict[str, Any] = {}
         self._chain: list[str] = []
+        self._secret_keys: set[str] = set()  # `hidden`, and the items within those keys
 
     def value(self, key: str) -> Any:
-        setting = self.settings[key]
+        return self._resolve(key, self.settings[key])
+
+    def _resolve(self, key: str, setting: Setting) -> Any:
+        """`key` may lead on into a list, or into a mapping within one."""
         if key not in self._done:
             if not has_reference(setting.value):
                 return setting.value
@@ -118,17 +131,21 @@ class Resolver:
                 raise SpecError(f"a chain of references may have at most {MAX_CHAIN} links.", setting.origin)
             self._chain.append(key)
             try:
-                self._done[key] = self._expand(setting.value)
+                self._done[key] = self._expand(key, setting)
             except Unresolved as error:
-                raise SpecError(f"{key}: {error}", setting.origin) from None
+                raise SpecError(Redactor(self.secrets)(f"{key}: {error}"), setting.origin) from None
             finally:
                 self._chain.pop()
-        if key in self.hidden:
-            self.hidden.update(self._chain)
+        if key in self._secret_keys:
+            self._hide()
         return self._done[key]
 
+    def _hide(self) -> None:
+        self._secret_keys.update(self._chain)
+        self.hidden.update(key for key in self._chain if key in self.settings)
+
     def lookup(self, key: str) -> Any:
-        """A key, a whole section or an item of a list. What the spec leaves out has its default."""
+        """A key, a whole section or an item within a value. What the spec leaves out has its default."""
         if key in self.settings:
             value = self.value(key)
             if isinstance(self.defaults.get(key), bool) and isinstance(value, str):
@@ -139,11 +156,15 @@ class Resolver:
         names = [name for name in {**self.defaults, **self.settings} if name.startswith(key + ".")]
         if names:
             return nest({name[len(key) + 1 :]: self.lookup(name) for name in names})
-        parent, _, last = key.rpartition(".")
-        if last.isdecimal() and len(last) < 9 and (parent in self.settings or parent in self.defaults):
-            items = self.lookup(parent)
-            if isinstance(items, list | tuple) and int(last) < len(items):
-                return items[int(last)]
+        owner = next((x for x in parents(key) if x in self.settings or x in self.defaults), "")
+        with contextlib.suppress(KeyError, IndexError, ValueError, TypeError):
+            setting = self.settings.get(owner)
+            value = setting.value if setting else self.defaults[owner]
+            for part in key[len(owner) + 1 :].split("."):
+                if setting and isinstance(value, str):  # a reference may give the list or the mapping
+                    value, setting = self._resolve(owner, Setting(value, setting.origin)), None
+                value, owner = value[int(part)] if isinstance(value, list | tuple) else value[part], f"{owner}.{part}"
+            return self._resolve(owner, Setting(value, setting.origin)) if setting else value
         hint = nearest(key, {**self.defaults, **self.settings})
         raise Unresolved(f"there is no key {key[:80]}.{hint}", key)
 
@@ -157,19 +178,17 @@ class Resolver:
             shown = re.sub(r"_ref\d+", "${…}", text[:200])
             raise Unresolved(f"in `{shown}`, {error}.") from None
 
-    def _expand(self, value: Any) -> Any:
-        if isinstance(value, str):
-            parts = parse(value) if "${" in value else (value,)
+    def _expand(self, key: str, setting: Setting) -> Any:
+        if isinstance(value := setting.value, str):
+            parts = parse(value)
             alone = len(parts) == 1 and isinstance(parts[0], Reference)
             return self._reference(parts[0]) if alone else self._join(parts)  # type: ignore[arg-type]
-        if not isinstance(value, list | dict):
-            return value
-        items, size = [], 0
-        for item in value.values() if isinstance(value, dict) else value:
-            items.append(self._expand(item))
-            if (size := size + _size(items[-1])) > MAX_SIZE:
+        items, size = {}, 0
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            items[name] = self._resolve(f"{key}.{str(name).replace('.', '·')}", Setting(item, setting.origin))
+            if (size := size + _size(items[name])) > MAX_SIZE:
                 raise Unresolved(f"its references expand past the limit of {MAX_SIZE:,} items.")
-        return dict(zip(value, items, strict=True)) if isinstance(value, dict) else items
+        return items if isinstance(value, dict) else list(items.values())
 
     def _join(self, parts: tuple[str | Reference, ...]) -> str:
         text = ""
@@ -181,38 +200,68 @@ class Resolver:
         return text
 
     def _reference(self, reference: Reference) -> Any:
+        if reference.whole:
+            from orchestrator.spec.oc_resolvers import evaluate
+
+            return _bounded(evaluate(reference.whole, self))
         first, *rest = reference.parts or ("",)
-        resolver, colon, argument = first.partition(":") if isinstance(first, str) else ("", "", "")
-        if not colon:
-            return self._follow(self._join(reference.parts).strip())
-        if resolver.strip() == "calc":
-            return self.calculate((argument, *rest))
-        if resolver.strip() == "env":
-            return self._variable(self._join((argument, *rest)))
-        hint = "Write ${env:NAME}." if "env" in resolver else f"There are calc and env. {LITERAL}"
-        raise Unresolved(f"${{{resolver[:40]}:…}} is not a resolver. {hint}")
+        name, colon, argument = first.partition(":") if isinstance(first, str) else ("", "", "")
+        return self.call(name.strip(), (argument, *rest)) if colon else self.follow(self._join(reference.parts).strip())
 
-    def _follow(self, key: str) -> Any:
-        key = re.sub(r"\[(\w+)\]", r".\1", key)
-        if up := len(key) - len(key.lstrip(".")):
-            key = ".".join([*(self._chain[-1].split(".")[:-up] if self._chain else []), key[up:]])
-        try:
-            value = self.lookup(key)
-        except Unresolved as error:
-            raise Unresolved(f"{error} {LITERAL}", error.key) from None
-        if _size(value) > MAX_SIZE:
-            raise Unresolved(f"its references expand past the limit of {MAX_SIZE:,} items.")
-        return value
-
-    def _variable(self, argument: str) -> Any:
-        name, comma, default = argument.partition(",")
-        name = name.strip()
+    def call(self, resolver: str, parts: tuple[str | Reference, ...]) -> Any:
+        if resolver == "calc":
+            return self.calculate(parts)
+        if resolver != "env":
+            hint = "Write ${env:NAME}." if "env" in resolver else f"There are calc, env and OmegaConf's oc.*. {LITERAL}"
+            raise Unresolved(f"${{{resolver[:40]}:…}} is not a resolver. {hint}")
+        name, comma, default = (part.strip() for part in self._join(parts).partition(","))
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise Unresolved("${env:NAME} takes the name of a variable, and then an optional default.")
+        if comma and name not in os.environ:
+            return scalar(default) if _unquote(default) == default else _unquote(default)
+        return _from_environment(self.variable(name, "env"))
+
+    def follow(self, key: str) -> Any:
+        key = re.sub(r"\[([\w-]+)\]", r".\1", re.sub(r"^(\.*)\[([\w-]+)\]", r"\1\2", key))
+        meanings = [key]
+        if (up := len(key) - len(key.lstrip("."))) and self._chain:
+            # Within a list, dots count from the item, as in OmegaConf. Where that finds nothing, from the list's key.
+            starts = (
+                self._chain[-1],
+                next(x for x in (self._chain[-1], *parents(self._chain[-1])) if x in self.settings),
+            )
+            meanings = [".".join([*start.split(".")[:-up], key[up:]]) for start in starts]
+        for meaning in meanings:
+            try:
+                return _bounded(self.lookup(meaning.lstrip(".")))
+            except Unresolved as error:
+                failure = Unresolved(f"{error} {LITERAL}", error.key)
+        raise failure
+
+    def variable(self, name: str, resolver: str, *default: Any) -> Any:
         if name in os.environ:
-            self.hidden.update(self._chain)
-            self.secrets[f"${{env:{name}}}"] = os.environ[name]
-            return _from_environment(os.environ[name])
-        if comma:
-            return scalar(default.strip()) if _unquote(default) == default.strip() else _unquote(default)
-        raise Unresolved(f"the environment variable {name} is not set. Set it, or write ${{env:{name},default}}.")
+            self._hide()
+            self.secrets[f"${{{resolver}:{name}}}"] = os.environ[name]
+        elif not default:
+            raise Unresolved(
+                f"the environment variable {name} is not set. Set it, or write ${{{resolver}:{name},default}}."
+            )
+        return os.environ.get(name, *default)
+
+    def derived(self, source: str, value: Any) -> Any:
+        """What was read out of a secret is secret too."""
+        for reference in [reference for reference, secret in self.secrets.items() if secret and secret in source]:
+            self.secrets |= {f"{reference}[{at}]": text for at, text in enumerate(_texts(value)) if text != source}
+        return value
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, list | dict):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
+    return [str(value)]
+
+
+def _bounded(value: Any) -> Any:
+    if _size(value) > MAX_SIZE:
+        raise Unresolved(f"its references expand past the limit of {MAX_SIZE:,} items.")
+    return value

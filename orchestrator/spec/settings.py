@@ -4,68 +4,14 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    WithJsonSchema,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from orchestrator.core.config import FreeMap, Seconds, Section, Seed, Size, Text, TextMap, key, listed, section
+from orchestrator import recipes
+from orchestrator.core.config import OneOf, Seconds, Section, Seed, Size, Text, TextMap, key, listed, section
 from orchestrator.core.ranking import Objective
-from orchestrator.core.values import flatten, is_number
-
-SCHEDULER_OPTIONS = {
-    "none": (),
-    "auto": ("scope",),
-    "asha": ("scope", "grace", "reduction"),
-    "median": ("scope", "grace"),
-    "pbt": ("scope", "every", "quantile"),
-}
-
-
-def _progress(value: Any) -> Any:
-    if isinstance(value, str):
-        if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(%|steps?)\s*", value)):
-            raise ValueError("must be a share such as 25% for a built-in recipe, or a step of your own code")
-        return float(match[1]) / (100 if match[2] == "%" else 1)
-    return value
-
-
-Progress = Annotated[PositiveFloat, BeforeValidator(_progress), WithJsonSchema({"type": ["number", "string"]})]
-
-
-class Search(Section):
-    trials: PositiveInt = key(20, "Configurations to try in each grid cell that has a searched axis.")
-    sampler: Literal["tpe", "random", "sobol", "gp", "cmaes", "nsga2"] = key("tpe", "How points are chosen.")
-    seed: Seed = key(0, "Makes the search repeatable when trials run one at a time.")
-    start: Annotated[list[FreeMap], BeforeValidator(listed)] = key([], "Points to try first, by dotted key.")
-
-    @field_validator("start")
-    @classmethod
-    def _dotted(cls, points: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [flatten(point) for point in points]
-
-
-class Scheduler(Section):
-    name: Literal["none", "auto", "asha", "median", "pbt"] = key("none", "`scheduler: NAME` is short for this.")
-    scope: Literal["cell", "sweep"] | None = key(
-        None, "Where trials compete. By default `cell` when an axis is searched, else `sweep`."
-    )
-    grace: Progress | None = key(None, "`asha`, `median`: progress before the first judgement. By default one report.")
-    reduction: float = key(3.0, "`asha`: one in this many goes on at each rung.", gt=1)
-    every: Progress | None = key(None, "`pbt`: progress between exploits. By default each report.")
-    quantile: float = key(0.25, "`pbt`: the share that is replaced.", gt=0, le=0.5)
-
-    @model_validator(mode="after")
-    def _own_options(self) -> Self:
-        if foreign := sorted(self.model_fields_set - {"name", *SCHEDULER_OPTIONS[self.name]}):
-            options = ", ".join(SCHEDULER_OPTIONS[self.name]) or "no options"
-            raise ValueError(f"cannot have {foreign[0]}, since `{self.name}` takes {options}")
-        return self
+from orchestrator.core.values import is_number
+from orchestrator.spec.methods import Plugin, Scheduler, Search
+from orchestrator.training.devices import DEVICES
 
 
 class Seeds(Section):
@@ -87,7 +33,7 @@ class Seeds(Section):
 
 class Resources(Section):
     workers: PositiveInt = key(1, "Worker processes for each trial.")
-    accelerator: Literal["auto", "cpu", "gpu", "trainium"] = key(
+    accelerator: Annotated[str, OneOf(["auto", *DEVICES])] = key(
         "auto", "`auto` takes GPUs where the cluster has or could start any, then Trainium, then CPUs."
     )
     cpus: PositiveFloat = key(1.0, "CPUs for each worker.")
@@ -156,11 +102,17 @@ class Tracking(Section):
         return uri
 
 
+class Tune(Section):
+    callbacks: Annotated[list[Plugin], BeforeValidator(listed)] = key(
+        [], "Ray Tune callbacks, each as `{class, args}`. They see every trial's params and reports."
+    )
+
+
 class Settings(Section):
     """The keys that steer a sweep. None is part of a trial's id, and none can be an axis."""
 
     name: Text = key(..., "The sweep's folder in the store and its MLflow experiment. By default the file's stem.")
-    recipe: Literal["gpt", "classify", "chat", "function", "script"] = key(..., "What a trial runs.")
+    recipe: Annotated[str, OneOf(recipes.NAMES)] = key(..., "What a trial runs.")
     objective: Annotated[list[Objective], BeforeValidator(listed)] = key([], "By default the recipe's.")
     search: Search = section(Search)
     scheduler: Scheduler = section(Scheduler)
@@ -170,6 +122,7 @@ class Settings(Section):
     cache: Cache = section(Cache)
     store: Text | None = key(None, "A folder or `s3://bucket/prefix`. By default `$SWEEP_STORE`, else `runs`.")
     tracking: Tracking = section(Tracking)
+    tune: Tune = section(Tune)
 
     @field_validator("name")
     @classmethod

@@ -23,7 +23,7 @@ class Branches:
     cells: list["Cell"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cell:
     fixed: dict[str, Setting] = field(default_factory=dict)
     labels: frozenset[str] = frozenset()  # the keys that only name a variant

@@ -44,10 +44,12 @@ class Spec:
     def trial(self, cell: Cell, point: Point, seed: int | None = None, place: int = 0) -> TrialSpec | None:
         """None when `where` rules the point out. `place` is its number in a PBT population."""
         salt = None
-        if self.settings.scheduler.name == "pbt":
+        if self.settings.scheduler.kind.mutates:
             steering = self.settings.model_dump(include={"scheduler", "objective", "search"}, exclude_defaults=True)
             for objective in steering.get("objective", ()):
                 objective.pop("target", None)
             axes = sorted((path, key, str(axis)) for path, key, axis in walk(self.document.space))
             salt = digest([steering, axes, place])
-        return self.builder.build(cell.fill(point), self.seeds[0] if seed is None and self.seeds else seed, salt)
+        if trial := self.builder.build(cell.fill(point), self.seeds[0] if seed is None and self.seeds else seed, salt):
+            trial.cell, trial.point, trial.place = cell, point, place
+        return trial

@@ -7,15 +7,17 @@ from typing import Any
 
 from orchestrator.core.config import keys_of
 from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.messages import Input
 from orchestrator.core.recipe import Level, RecipeConfig
+from orchestrator.core.records import Definition
 from orchestrator.core.redaction import Redactor
-from orchestrator.core.values import as_text, digest, flatten, is_number, nest, plain, show, within
+from orchestrator.core.values import as_text, digest, flatten, is_number, nest, parents, plain, show, within
 from orchestrator.spec.axes import Setting
-from orchestrator.spec.inputs import Finder, Input, TrialLocator
-from orchestrator.spec.merging import Document, parents
+from orchestrator.spec.inputs import Finder, TrialLocator
+from orchestrator.spec.merging import Document
 from orchestrator.spec.references import Resolver, Unresolved, has_reference, parse
 from orchestrator.spec.settings import Common, Resources, Settings
-from orchestrator.spec.space import Cell, walk
+from orchestrator.spec.space import Cell, Point, walk
 from orchestrator.spec.validation import Context, validate
 
 OWN_CODE_COUNTS = ("resources.workers", "resources.env", "resources.packages")
@@ -36,6 +38,9 @@ class TrialSpec:
     secrets: dict[str, str]
     inactive: frozenset[str]
     notices: list[tuple[Level, Problem]] = field(default_factory=list)
+    cell: Cell = field(init=False)
+    point: Point = field(init=False)
+    place: int = 0  # its number among the cell's trials
 
     def shown(self) -> dict[str, Any]:
         """The whole configuration, fit to be stored and printed."""
@@ -44,6 +49,11 @@ class TrialSpec:
             return plain(tree)
         flat = {key: value for key, value in flatten(plain(tree)).items() if not within(key, self.hidden)}
         return nest(flat | self.hidden)
+
+    def definition(self) -> Definition:
+        names = self.id, self.group, self.lineage, self.seed
+        inputs = {key: found.identity for key, found in self.inputs.items()}
+        return Definition(*names, self.params, self.written, self.place, self.shown(), inputs)
 
 
 @functools.cache

@@ -9,11 +9,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from filelock import FileLock
+
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import digest
 from orchestrator.store.claim import Claim
 from orchestrator.store.digests import machine_cache
-from orchestrator.store.files import Files, disk_errors, files_under, locked
+from orchestrator.store.files import Files, disk_errors, files_under
 
 ROOT = ".cache"
 
@@ -35,7 +37,7 @@ class SharedCache:
             return self.files.local(f"{ROOT}/{key}/{version}")
         copy = self.copies / version
         if not copy.exists():
-            with locked(self.copies / f"{version}.lock"), self._scratch() as scratch:
+            with FileLock(self.copies / f"{version}.lock"), self._scratch() as scratch:
                 if not copy.exists():
                     self.files.download(f"{ROOT}/{key}/{version}", scratch)
                     scratch.rename(copy)
@@ -86,7 +88,7 @@ class SharedCache:
         """A claim, so that a builder that dies holds nobody up for long."""
         while True:
             try:
-                claim = Claim(self.files, f"{ROOT}/{key}/claims")
+                claim = Claim(self.files, f"{ROOT}/{key}/claims", quiet=True)
                 break
             except SpecError:
                 time.sleep(0.1)

@@ -2,11 +2,11 @@
 
 import contextlib
 import json
+import logging
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -14,6 +14,7 @@ import psutil
 from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.store.files import Files
 
+log = logging.getLogger(__name__)
 BEAT = 2.0
 PATIENCE = 12.0  # a claim that stays unchanged this long has lost its driver
 
@@ -58,14 +59,14 @@ def holder(files: Files, folder: str) -> dict[str, Any] | None:
 
 
 class Claim:
-    def __init__(self, files: Files, folder: str, waiting: Callable[[str], None] = lambda message: None) -> None:
+    def __init__(self, files: Files, folder: str, quiet: bool = False) -> None:
         """Take the claim, or raise a SpecError that names its live holder."""
         self.files, self.folder = files, folder
         self._content = {**_identity(), "since": time.time(), "beat": time.time()}
         while True:
             epoch, other = latest(files, folder)
             if not _gone(other):
-                self._outwait(epoch, other, waiting)
+                self._outwait(epoch, other, quiet)
             if files.create(_name(folder, epoch + 1), json.dumps(self._content).encode()):
                 break
         self.epoch = epoch + 1
@@ -74,11 +75,12 @@ class Claim:
         self._thread = threading.Thread(target=self._beat, name="claim", daemon=True)
         self._thread.start()
 
-    def _outwait(self, epoch: int, other: dict[str, Any], waiting: Callable[[str], None]) -> None:
+    def _outwait(self, epoch: int, other: dict[str, Any], quiet: bool) -> None:
         """Watches for a change, so that no two clocks need to agree."""
         since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(other.get("since", 0)))
         who = f"process {other.get('pid')} on {other.get('host')}, since {since}"
-        waiting(f"The sweep was held by {who}. Waiting up to {PATIENCE:.0f} s for a sign of life.")
+        if not quiet:
+            log.warning(f"The sweep was held by {who}. Waiting up to {PATIENCE:.0f} s for a sign of life.")
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
             time.sleep(0.2)

@@ -1,7 +1,6 @@
 """The few operations that the store needs of a folder or a bucket."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import uuid
@@ -57,15 +56,6 @@ def open_files(location: str, threads: int | None = None) -> Files:
 
         return S3Files(location, threads)
     return LocalFiles(Path(location))
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """One process of this machine at a time. The lock ends with its holder, even after a kill."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def files_under(folder: Path) -> dict[str, Path]:

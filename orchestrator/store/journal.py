@@ -1,21 +1,28 @@
 """The driver's hold on a sweep: its claim, its ledger and the history that they give."""
 
+import concurrent.futures
+import logging
+import time
 from collections.abc import Callable
 
-from orchestrator.core.history import History, Record
+from orchestrator.core.history import History
+from orchestrator.core.records import Drop, Record
 from orchestrator.store.claim import Claim
 from orchestrator.store.ledger import LedgerWriter, Safety
-from orchestrator.store.sweeps import SweepStore, abandoned
+from orchestrator.store.sweeps import SweepStore, attempt_of
+
+log = logging.getLogger(__name__)
 
 
 class Journal:
-    def __init__(self, store: SweepStore, waiting: Callable[[str], None] = lambda message: None) -> None:
+    """A record counts in the history at once. The store is written by other threads, and only `flush` waits."""
+
+    def __init__(self, store: SweepStore) -> None:
         store.check_format(create=True)
         self.store, self.history = store, History()
-        self.claim = Claim(store.files, store.claims, waiting)
+        self.claim = Claim(store.files, store.claims)
         self.count = 0  # records in the ledger
-        self.unpinned: set[str] = set()  # hub names that this driver tried in vain
-        self._garbage: list[str] = []
+        self.listeners: list[Callable[[Record], None]] = []
         try:
             reader = store.reader()
             for record in reader.read():
@@ -25,38 +32,71 @@ class Journal:
             self.claim.release()
             raise
         self._writer = LedgerWriter(reader, self.claim)
-        for record in abandoned(self.history):
+        self._writes, self._deletes = (concurrent.futures.ThreadPoolExecutor(1, name) for name in ("ledger", "delete"))
+        self._garbage: list[Callable[[], None]] = []
+        self._error: Exception | None = None
+        for record in self.history.abandoned():
             self.emit(record)
 
     def emit(self, record: Record) -> None:
         self.history.apply(record)
         self._writer.append(record)
         self.count += 1
+        for listener in self.listeners:
+            listener(record)
 
     def drop(self, trial: str, checkpoint: str) -> None:
-        self.emit({"kind": "drop", "id": trial, "name": checkpoint})
-        self.discard(self.store.checkpoint(trial, checkpoint))
+        self.emit(Drop(trial, checkpoint))
+        self.discard(trial, checkpoint)
 
-    def discard(self, name: str) -> None:
-        """Delete this once the ledger no longer needs it."""
-        self._garbage.append(name)
+    def discard(self, trial: str, checkpoint: str) -> None:
+        """Delete its files once the ledger no longer needs them."""
+        self._garbage.append(lambda: self.store.files.delete(self.store.checkpoint(trial, checkpoint)))
 
     def discard_unfinished(self, trial: str) -> None:
-        """What a killed worker left of checkpoints that never became whole."""
-        known = self.history.trials[trial].checkpoints
-        for name in self.store.files.folders(self.store.trial_folder(trial, "checkpoints")) - set(known):
-            self.discard(self.store.checkpoint(trial, name))
+        """What killed workers left of checkpoints that never became whole. A later attempt may run meanwhile."""
+        known, attempts = set(self.history.trials[trial].checkpoints), self.history.trials[trial].starts
 
-    def commit(self, safety: Safety = Safety.SOON) -> list[str]:
-        """Gives what can now be deleted, which the caller may do outside its lock."""
-        self._writer.commit(Safety.MACHINE if self._garbage else safety)
+        def delete() -> None:
+            for name in self.store.files.folders(self.store.trial_folder(trial, "checkpoints")) - known:
+                if attempt_of(name) <= attempts:
+                    self.store.files.delete(self.store.checkpoint(trial, name))
+
+        self._garbage.append(delete)
+
+    def commit(self, safety: Safety = Safety.SOON) -> None:
+        """Start writing what has been emitted. Raises what an earlier write or deletion raised."""
+        if error := self._error:
+            self._error = None
+            raise error
         garbage, self._garbage = self._garbage, []
-        return garbage
+        self._writes.submit(self._noting_errors, lambda: self._write(safety, garbage))
 
-    def flush(self) -> None:
-        for name in self.commit(Safety.MACHINE):
-            self.store.files.delete(name)
+    def flush(self, give_up: Callable[[], bool] = lambda: False) -> None:
+        self._error = None  # this write tries again
+        self.commit(Safety.MACHINE)
+        for thread in (self._writes, self._deletes):
+            done, started = thread.submit(int), time.monotonic()
+            while concurrent.futures.wait([done], 0.1).not_done:
+                if give_up() and time.monotonic() - started > 2:
+                    return
+        if self._error:
+            raise self._error
+
+    def _write(self, safety: Safety, garbage: list[Callable[[], None]]) -> None:
+        self._writer.commit(Safety.MACHINE if garbage else safety)
+        for delete in garbage:
+            self._deletes.submit(self._noting_errors, delete)
+
+    def _noting_errors(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:
+            log.debug("The store failed: %r", error)
+            self._error = error
 
     def close(self) -> None:
-        self._writer.close()
+        self._writes.submit(self._writer.close)
+        self._writes.shutdown(wait=False)
+        self._deletes.shutdown(wait=False, cancel_futures=True)
         self.claim.release()

@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import json
 import math
 import os
 import re
@@ -12,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from orchestrator.core.errors import StoreError
-from orchestrator.core.history import Record
+from orchestrator.core.records import Record, Seal, decode, encode
 from orchestrator.store.claim import Claim
 from orchestrator.store.files import Files, disk_errors
 
@@ -27,12 +26,6 @@ class Safety(enum.Enum):
     SOON = enum.auto()  # nothing yet: they follow within a moment, provided that commit is called again
     PROCESS = enum.auto()  # the loss of the process, as all do in a folder
     MACHINE = enum.auto()
-
-
-def encode(record: Record) -> bytes:
-    if "metrics" in record:  # JSON has no NaN, and float() reads these back
-        record = {**record, "metrics": {key: x if math.isfinite(x) else str(x) for key, x in record["metrics"].items()}}
-    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
 class LedgerReader:
@@ -51,23 +44,21 @@ class LedgerReader:
             parts = pool.map(lambda name: self.files.read(f"{self.folder}/{name}", self.offsets.get(name, 0)), names)
         found = [(int(name[:6]), x) for name, data in zip(names, parts, strict=True) for x in self._parse(name, data)]
         for _, record in found:
-            if record["kind"] == "seal":
-                self._seals |= dict.fromkeys(range(record["epoch"]), 0) | {
-                    int(x): n for x, n in record["counts"].items()
-                }
+            if isinstance(record, Seal):
+                self._seals |= dict.fromkeys(range(record.epoch), 0) | {int(x): n for x, n in record.counts.items()}
         records = []
         for epoch, record in found:
             # What a driver wrote after its successor had read the ledger does not count.
             if self.counts.get(epoch, 0) < self._seals.get(epoch, math.inf):
                 self.counts[epoch] = self.counts.get(epoch, 0) + 1
-                if record["kind"] != "seal":
+                if not isinstance(record, Seal):
                     records.append(record)
         return records
 
-    def _parse(self, name: str, data: bytes | None) -> Iterator[Record]:
+    def _parse(self, name: str, data: bytes | None) -> Iterator[Record | Seal]:
         for line in (data or b"").splitlines(keepends=True):
             try:
-                record = json.loads(line) if line.strip() else None
+                record = decode(line) if line.strip() else None
             except ValueError:
                 if not line.endswith(b"\n") or b"\0" in line:
                     return  # cut off by a kill or a power loss, or still being written
@@ -79,10 +70,12 @@ class LedgerReader:
 
 
 class LedgerWriter:
+    """One thread may append while another commits."""
+
     def __init__(self, reader: LedgerReader, claim: Claim) -> None:
         """`reader` must have read the ledger since the claim was taken."""
         self.files, self.folder, self.claim = reader.files, reader.folder, claim
-        self._seal = encode({"kind": "seal", "epoch": claim.epoch, "counts": reader.counts})
+        self._seal = encode(Seal(claim.epoch, {str(epoch): count for epoch, count in reader.counts.items()}))
         self._waiting: list[bytes] = []
         self._segments = 0
         self._written = self._synced = 0.0
@@ -93,17 +86,18 @@ class LedgerWriter:
         self._waiting.append(encode(record))
 
     def commit(self, safety: Safety = Safety.SOON) -> None:
-        path = self._path
-        if self._waiting and (path or safety is not Safety.SOON or time.monotonic() - self._written > S3_DELAY):
+        path, lines = self._path, self._waiting[:]
+        if lines and (path or safety is not Safety.SOON or time.monotonic() - self._written > S3_DELAY):
             self.claim.check()
-            data = self._seal + b"".join(self._waiting)
+            data = self._seal + b"".join(lines)
             if path:
                 with disk_errors(path):
                     self._append(path, data)
             else:
                 self.files.write(self._segment(), data)
                 self._segments += 1
-            self._seal, self._waiting, self._written = b"", [], time.monotonic()
+            del self._waiting[: len(lines)]
+            self._seal, self._written = b"", time.monotonic()
         due = self._written > self._synced and time.monotonic() - self._synced > SYNC_EVERY
         if (safety is Safety.MACHINE or due) and self._descriptor is not None:
             with disk_errors(path):

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import time
 from typing import Any
 
 from orchestrator.core.errors import SpecError, StoreError
-from orchestrator.core.history import INTERRUPT, History
+from orchestrator.core.history import History
 from orchestrator.store import claim
 from orchestrator.store.files import open_files
 from orchestrator.store.ledger import LedgerReader
@@ -60,7 +61,7 @@ class SweepStore:
         for record in self.reader().read():
             history.apply(record)
         if history.counts["running"] and not self.holder():
-            for record in abandoned(history):
+            for record in history.abandoned():
                 history.apply(record)
         return history
 
@@ -97,7 +98,7 @@ class SweepStore:
         else:
             raise StoreError(f"Found no free name beside {self.address}.")
         # The ledger goes first: a reset that is cut short must not leave it naming checkpoints that have left.
-        for part in ("ledger", "trials"):
+        for part in ("ledger", "trials", "logs"):
             self.files.rename(f"{self.name}/{part}", f"{target.name}/{part}")
         if data := self.files.read(f"{self.name}/mlflow.json"):
             self.files.write(f"{target.name}/mlflow.json", data)
@@ -107,13 +108,16 @@ class SweepStore:
         return target
 
 
-def abandoned(history: History) -> list[dict[str, Any]]:
-    """The records that pause the trials of a driver that died. Their time counts up to the last sign of life."""
-    records = []
-    for trial in history.trials.values():
-        if trial.state == "running":
-            start = trial.spans[-1].start
-            last = max([start, *(report.time for report in trial.reports[-1:])])
-            details = {"state": "paused", "reason": INTERRUPT, "time": last, "seconds": last - start}
-            records.append({"kind": "state", "id": trial.id, **details})
-    return records
+def checkpoint_name(step: int, attempt: int, count: int) -> str:
+    return f"step-{step}.{attempt}.{count}"
+
+
+def attempt_of(checkpoint: str) -> int:
+    return int(found[1]) if (found := re.search(r"step-\d+\.(\d+)\.", checkpoint)) else 0
+
+
+def unshared_store(location: str, nodes: str) -> str:
+    return (
+        f"The store {location} is a folder that cannot be seen from {nodes}. "
+        "Use store=s3://BUCKET/PREFIX, or a folder that every node mounts."
+    )

@@ -1,4 +1,4 @@
-"""A worker's side of the store, for one stretch of one trial."""
+"""A worker's side of the store, for one attempt at one trial."""
 
 import functools
 import shutil
@@ -7,7 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from orchestrator.store.files import disk_errors, files_under, locked
+from filelock import FileLock
+
+from orchestrator.store.files import disk_errors, files_under
 from orchestrator.store.sweeps import SweepStore
 
 
@@ -28,7 +30,7 @@ class Workspace:
         return self.root / name
 
     def _fetched(self, folder: str, name: str) -> Path:
-        with locked(self._made("") / f".{name}.lock"):
+        with FileLock(self._made("") / f".{name}.lock"):
             if not (self.root / name).exists():
                 self.files.download(folder, self.root / name)
         return self.root / name
@@ -39,7 +41,7 @@ class Workspace:
         return self._fetched(folder, "outputs") if self.remote else self._made("outputs")
 
     def log_file(self, name: str, start: int) -> Path:
-        """S3 cannot append, so there each stretch has a file of its own."""
+        """S3 cannot append, so there each attempt has a file of its own."""
         return self._made("logs") / (f"{name}.{start}.log" if self.remote else f"{name}.log")
 
     def checkpoint(self, trial: str, name: str) -> Path:

@@ -1,1 +1,1 @@
-"""Mirrors the store in MLflow. The store is the truth, so all of this can be rebuilt."""
+"""Shows the store in trackers. The store is the truth, so all of this can be rebuilt."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import queue
 import subprocess
@@ -15,28 +16,28 @@ from orchestrator.core.redaction import without_password
 from orchestrator.core.values import digest
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking.target import QUIET, target
+from orchestrator.tracking.adapter import Job
+from orchestrator.tracking.mlflow.target import QUIET, target
 
+log = logging.getLogger(__name__)
 PATIENCE = 4.0  # seconds without a quick answer from a server, once the sweep has ended
 PATIENCE_LOCAL = 120.0  # SQLite is never dead, but may be locked by another program
 PATIENCE_START = 20.0  # for the writer's imports
 
 
 class Tracker:
-    def __init__(self, options: Tracking, store: SweepStore, warn: Callable[[str], None]) -> None:
-        self.options, self.store, self.warn = options, store, warn
+    def __init__(self, options: Tracking, store: SweepStore) -> None:
+        self.options, self.store = options, store
         self.target = target(options, store.location)
         self.address = self.target.shown if options.enabled else None
         self._stamp = digest([self.target.shown, options.experiment, options.tags])
         self._process: subprocess.Popen[str] | None = None
         self._news: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        self._started = 0.0
         self._error: str | None = None
 
-    def start(self, **extra: Any) -> None:
+    def start(self, *attach: str) -> None:
         if not self.options.enabled:
             return
-        self._started = time.monotonic()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "orchestrator.tracking.writer"],
             stdin=subprocess.PIPE,
@@ -46,9 +47,9 @@ class Tracker:
             start_new_session=True,
             text=True,
         )
-        job = {"store": self.store.location, "name": self.store.name, "uri": self.target.uri, "stamp": self._stamp}
-        job |= {"experiment": self.options.experiment or self.store.name}
-        self._send(json.dumps({**job, "tags": self.options.tags, **extra}))  # not as arguments: it may hold a password
+        names = self.store.location, self.store.name, self.target.uri, self._stamp
+        job = Job(*names, self.options.experiment or self.store.name, self.options.tags, list(attach))
+        self._send(json.dumps(vars(job)))  # not as arguments: it may hold a password
         threading.Thread(target=self._listen, name="tracker", daemon=True).start()
 
     def _send(self, line: str) -> None:
@@ -62,7 +63,7 @@ class Tracker:
             news = json.loads(line)
             if "error" in news and not self._error:
                 self._error = without_password(news["error"])
-                self.warn(f"MLflow at {self.address} cannot be written to: {self._error}")
+                log.warning(f"MLflow at {self.address} cannot be written to: {self._error}")
             self._news.put({**news, "at": time.monotonic()})
         self._news.put({"ended": True, "at": time.monotonic()})
 
@@ -80,6 +81,7 @@ class Tracker:
             self.start()
         assert self._process and self._process.stdin
         self._send("finish")
+        log.debug("Waiting for MLflow to catch up.")
         patience = patience or (PATIENCE_LOCAL if self.target.database else PATIENCE)
         asked, done, imported = time.monotonic(), False, False
         while not done and not hurry():
@@ -98,5 +100,5 @@ class Tracker:
         with contextlib.suppress(OSError):
             self._process.stdin.close()
         if not done and not hurry():
-            self.warn(f"MLflow at {self.address} is behind the store. `sweep sync` brings it up to date.")
+            log.warning(f"MLflow at {self.address} is behind the store. `sweep sync` brings it up to date.")
         return done

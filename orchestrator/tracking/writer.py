@@ -8,7 +8,8 @@ import threading
 from typing import Any
 
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking.target import Target
+from orchestrator.tracking.adapter import Job
+from orchestrator.tracking.mlflow.target import Target
 
 EVERY = 1.0
 LONGEST_PAUSE = 30.0
@@ -16,14 +17,14 @@ LONGEST_PAUSE = 30.0
 IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
 
 
-def _give_way(niceness: int) -> None:
+def _set_session_niceness(niceness: int) -> None:
     """Linux shares the processors among sessions first, and this process has its own, so os.nice does little."""
     with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as session:
         session.write(str(niceness))
 
 
 def main() -> None:
-    job = json.loads(sys.stdin.readline())
+    job = Job(**json.loads(sys.stdin.readline()))
     pipe = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     finishing = threading.Event()
@@ -34,29 +35,30 @@ def main() -> None:
     def listen() -> None:
         for _ in sys.stdin:
             finishing.set()
-            _give_way(0)
+            _set_session_niceness(0)
         os._exit(0)  # the driver is gone, and the next one's writer will catch up
 
     os.nice(10)
-    _give_way(10)
+    _set_session_niceness(10)
     threading.Thread(target=listen, daemon=True).start()
     os.environ.update(IMPATIENT | dict(os.environ))
-    from orchestrator.tracking.mirror import Mirror
+    from orchestrator.tracking.follower import Follower
+    from orchestrator.tracking.mlflow.adapter import MlflowAdapter
 
     say(imported=True)
-    target, mirror, pause = Target(job["uri"]), None, EVERY
+    target, follower, pause = Target(job.uri), None, EVERY
     while True:
         last = finishing.is_set()
         try:
-            with target.turn():
-                mirror = mirror or Mirror(SweepStore(job["store"], job["name"]), target, job, say)
-                mirror.push(last)
+            with target.write_lock():
+                follower = follower or Follower(SweepStore(job.store, job.name), MlflowAdapter(job, say), job, say)
+                follower.push(last)
             pause = EVERY
         except Exception as error:
             say(error=f"{type(error).__name__}: {error}"[:300])
-            mirror, pause = None, min(2 * pause, LONGEST_PAUSE)  # MLflow's own tags say where to go on
+            follower, pause = None, min(2 * pause, LONGEST_PAUSE)  # MLflow's own tags say where to go on
         if last:
-            say(done=mirror is not None)
+            say(done=follower is not None)
             return
         finishing.wait(pause)
 

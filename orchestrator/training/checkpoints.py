@@ -68,7 +68,7 @@ def save(trainer: "Trainer", folder: Path) -> None:
     if trainer.trial.rank == 0:
         facts = {"position": asdict(trainer.position), "epoch": trainer.epoch, "data": trainer.task.fingerprint}
         facts |= {"optimizer": trainer.config.optimizer.name, "strategy": trainer.strategy.notes()}
-        (folder / MARKER).write_text(json.dumps({**facts, "config": trainer.trial.brief.shown}, indent=1))
+        (folder / MARKER).write_text(json.dumps({**facts, "config": trainer.trial.assignment.shown}, indent=1))
 
 
 def newest(path: Path) -> Path | None:

@@ -36,7 +36,7 @@ def kept(trial: Trial, device: Device) -> Iterator[None]:
     finally:
         new = {x: path for x, path in files_under(local).items() if x not in known and not _transient(x)}
         if new and os.environ.get("LOCAL_RANK", "0") == "0":
-            trial.cache.publish(f"{key}/{trial.id}.{trial.brief.start}.{trial.rank}", new)
+            trial.cache.publish(f"{key}/{trial.id}.{trial.assignment.start}.{trial.rank}", new)
         known.update(new)
 
 

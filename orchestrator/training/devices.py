@@ -33,6 +33,7 @@ class Device:
     backend = "gloo"
     resource: str | None = None  # Ray's name for it
     visible: str | None = None  # the variable that lists the devices which a process may use
+    files: tuple[str, ...] = ()  # one of these exists on a machine that has it
     fixed_shapes = False  # whether each new tensor shape compiles again
     compiler_variable = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -68,6 +69,7 @@ class Device:
 class Gpu(Device):
     name, torch_type, backend = "gpu", "cuda", "cpu:gloo,cuda:nccl"
     resource, visible = "GPU", "CUDA_VISIBLE_DEVICES"
+    files = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
     def available(self) -> bool:
         import torch
@@ -106,7 +108,7 @@ class Trainium(Device):
 
     name, torch_type, backend = "trainium", "neuron", "neuron"
     resource, visible = "neuron_cores", "NEURON_RT_VISIBLE_CORES"
-    fixed_shapes = True
+    files, fixed_shapes = ("/dev/neuron0",), True
     compiler_variable = "TORCH_NEURONX_NEFF_CACHE_DIR"
 
     def available(self) -> bool:

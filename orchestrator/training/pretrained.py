@@ -33,7 +33,7 @@ class ModelSource:
         self.name = name
         self.options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         if os.path.isabs(name):
-            self.identity: Any = trial.brief.inputs.get(key, name)
+            self.identity: Any = trial.assignment.inputs.get(key, name)
         else:
             self.options["revision"] = sources.revision(trial, "model", name, revision)
             self.identity = f"{name}@{self.options['revision']}"

@@ -14,7 +14,7 @@ from orchestrator.trial import Trial
 
 def revision(trial: Trial, kind: str, name: str, asked: str = "main") -> str:
     """The commit that the sweep pinned."""
-    return trial.brief.pins.get(HubName("", kind, name, asked).pin, asked)
+    return trial.assignment.pins.get(HubName("", kind, name, asked).pin, asked)
 
 
 class Source:
@@ -29,7 +29,7 @@ class Source:
         )
         self.name = self.file or f"{data.path}:{self.split}"
         self.identity: Any = (
-            [trial.brief.inputs.get(f"data.{split}", self.file), tables.suffix(self.file)]
+            [trial.assignment.inputs.get(f"data.{split}", self.file), tables.suffix(self.file)]
             if self.file
             else [self.hub, self.split]
         )

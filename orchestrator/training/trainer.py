@@ -27,7 +27,7 @@ from orchestrator.trial import Trial, seed_everything, separate_randomness
 
 def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
     device = devices.of(trial.device)
-    compiles = trial.brief.compiler_cache and (config.train.compile or device.fixed_shapes)
+    compiles = trial.assignment.compiler_cache and (config.train.compile or device.fixed_shapes)
     with compiler_cache.kept(trial, device) if compiles else contextlib.nullcontext():
         Trainer(config, task, trial).fit()
 
@@ -106,7 +106,7 @@ class Trainer:
         end = min(self.total_steps, scale.steps(options.hard_stop)) if options.hard_stop else self.total_steps
         log_every, eval_every = scale.every(options.log_every), scale.every(options.eval_every)
         check_every = 1 if trial.world_size == 1 else scale.every(options.cancel_check_every)
-        reported = trial.brief.reports > 0 and trial.brief.step == self.step
+        reported = trial.assignment.reports > 0 and trial.assignment.step == self.step
         if not reported and (self.step >= end or (self.step == 0 and options.eval_at_start and eval_every)):
             self._report(last=self.step >= end)
         first = self.step + 1

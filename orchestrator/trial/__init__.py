@@ -1,29 +1,28 @@
 """What a recipe, or your own function, sees of the sweep."""
 
 import contextlib
-import enum
 import functools
 import math
 import os
 import random
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from orchestrator.core.errors import TrialError
+from orchestrator.core.messages import Action, Answer, Assignment, Cancelled, CanSave, Message, Reported, Saving, Warned
+from orchestrator.core.records import Artifact, Checkpoint, Log, Report
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.files import files_under
+from orchestrator.store.sweeps import checkpoint_name
 from orchestrator.store.workspace import Workspace
-from orchestrator.trial import ranks as agreement
-from orchestrator.trial.ranks import Ranks
+from orchestrator.trial.ranks import ANSWER, HEARTBEAT, REPORT, Ranks
 
 if TYPE_CHECKING:
     import torch
 
 Save = Callable[[Path], object]
-Event = dict[str, Any]
 Kept = TypeVar("Kept")
 SAVE_SHARE = 0.02  # of a trial's time, for checkpoints to resume from
 SAVE_INTERVAL = (2.0, 600.0)  # but no more and no less often than this, in seconds
@@ -33,44 +32,20 @@ class TrialStopped(BaseException):
     """Unwinds the function when its trial is stopped or paused. `except Exception` lets it through."""
 
 
-class Action(enum.IntEnum):
-    CONTINUE = 0
-    STOP = 1
-    PAUSE = 2  # stop, with a checkpoint to resume from
-
-
 class Link(Protocol):
     """The way to the driver."""
 
-    def tell(self, event: Event) -> None:
-        """Send without waiting. Events arrive in order."""
+    def tell(self, message: Message) -> None:
+        """Send without waiting. Messages arrive in order."""
 
-    def ask(self, event: Event) -> tuple[Action, bool]:
+    def ask(self, message: Reported) -> Answer:
         """Send a report, and learn what to do and whether its weights are wanted."""
 
     def notice(self) -> Action:
         """What the driver has asked for between reports. It does not wait."""
 
-    def build(self, key: str, build: Callable[[Path], None]) -> Path:
+    def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
         """An entry of the shared cache."""
-
-
-@dataclass
-class Brief:
-    """What the driver knows about this stretch of the trial."""
-
-    id: str
-    seed: int = 0
-    start: int = 1  # how many times the trial has been started, this time included
-    source: tuple[str, str] | None = None  # the trial and the name of the checkpoint to continue from
-    step: int = 0  # of the last report that stands
-    reports: int = 0
-    objectives: tuple[str, ...] = ()
-    judged: bool = False  # whether every report needs the driver's answer
-    pins: Mapping[str, str] = field(default_factory=dict)
-    inputs: Mapping[str, str] = field(default_factory=dict)  # a key to the digest of what it points to
-    compiler_cache: bool = True
-    shown: Mapping[str, Any] = field(default_factory=dict)  # the configuration, without secrets
 
 
 def seed_everything(seed: int) -> None:
@@ -135,7 +110,7 @@ class Trial:
 
     def __init__(
         self,
-        brief: Brief,
+        assignment: Assignment,
         link: Link,
         ranks: Ranks,
         workspace: Workspace,
@@ -143,12 +118,13 @@ class Trial:
         cache: SharedCache,
         kept: MutableMapping[Hashable, Any],
     ) -> None:
-        self.id, self.seed, self.device = brief.id, brief.seed, device
+        self.id, self.seed, self.device = assignment.id, assignment.seed, device
         self.rank, self.world_size = ranks.rank, ranks.size
-        self.brief, self.cache = brief, cache
+        self.assignment, self.cache = assignment, cache
+        self.brief = assignment  # a name that programs may know it by
         self.stopped = False
         self._link, self.ranks, self._workspace, self._kept = link, ranks, workspace, kept
-        self._step, self._reports, self._saves = brief.step, brief.reports, 0
+        self._step, self._reports, self._saves = assignment.step, assignment.reports, 0
         self._offered = False
         self._saved_at, self._save_cost = time.monotonic(), 0.0
 
@@ -160,7 +136,7 @@ class Trial:
     @functools.cached_property
     def checkpoint(self) -> Path | None:
         """A folder to continue from, filled by an earlier `save`. Only read from it."""
-        return self._workspace.checkpoint(*self.brief.source) if self.brief.source else None
+        return self._workspace.checkpoint(*self.assignment.source) if self.assignment.source else None
 
     def report(
         self,
@@ -189,22 +165,21 @@ class Trial:
         self._refuse_if_stopped()
         self._step = self._step + 1 if step is None else _whole(step)
         self._reports += 1
-        self.ranks.agree(agreement.REPORT)
+        self.ranks.agree(REPORT)
         name = self._name(self._step)
         weights_name = f"{name}-weights" if export else name
         answer = [0, 0, 0]
         if self.rank == 0:
-            values = numbers(metrics, self.brief.objectives)
-            event = {"kind": "report", "step": self._step, "metrics": values, "time": time.time()}
-            event |= {"progress": self._step if progress is None else float(progress), "saves": save is not None}
-            event |= {"offer": weights_name if save or export else None, "last": last}
-            plain = all(math.isfinite(values.get(metric, math.nan)) for metric in self.brief.objectives)
-            if self.brief.judged or save or export or not plain or self._link.notice():
-                action, wanted = self._link.ask(event)
+            values = numbers(metrics, self.assignment.objectives)
+            at, offer = self._step if progress is None else float(progress), weights_name if save or export else None
+            report = Report(self.id, self._step, at, values, time.time(), save is not None, offer)
+            finite = all(math.isfinite(values.get(metric, math.nan)) for metric in self.assignment.objectives)
+            if self.assignment.judged or save or export or not finite or self._link.notice():
+                action, wanted = self._link.ask(Reported(report, waits=True, last=last))
                 answer = [action, wanted, action is Action.PAUSE or (not action and self._is_due(due))]
             else:
-                self._link.tell(event)
-        action_code, weights, resume = self.ranks.agree(agreement.ANSWER, answer)[0]
+                self._link.tell(Reported(report, last=last))
+        action_code, weights, resume = self.ranks.agree(ANSWER, answer)[0]
         if weights and export:
             self._save(weights_name, export, self._step, resumable=False)
         if save and (resume or (weights and not export)):
@@ -216,9 +191,9 @@ class Trial:
         self._refuse_if_stopped()
         if save and not self._offered and self.rank == 0:
             self._offered = True
-            self._link.tell({"kind": "saves"})
+            self._link.tell(CanSave())
         own = [self._link.notice(), self._is_due(due)] if self.rank == 0 else []
-        action, is_due, _ = self.ranks.agree(agreement.HEARTBEAT, own)[0]
+        action, is_due, _ = self.ranks.agree(HEARTBEAT, own)[0]
         if save and (action == Action.PAUSE or (is_due and not action)):
             self._save(self._name(_whole(step)), save, _whole(step), resumable=True)
         self._obey(action)
@@ -227,13 +202,13 @@ class Trial:
         """Record rank 0's metrics without waiting for a decision. They do not count towards the score."""
         if self.rank == 0:
             at = self._step if step is None else _whole(step)
-            self._link.tell({"kind": "log", "step": at, "metrics": numbers(metrics), "time": time.time()})
+            self._link.tell(Log(at, numbers(metrics), time.time(), self.id))
 
     def log_artifact(self, path: str | os.PathLike[str]) -> None:
         """Copy a file or a folder to the store, and from there to the trial's MLflow run."""
         if not os.path.exists(path):
             raise TrialError(f"log_artifact was given {os.fspath(path)}, which does not exist.")
-        self._link.tell({"kind": "artifact", "name": self._workspace.add_artifact(Path(os.path.abspath(path)))})
+        self._link.tell(Artifact(self._workspace.add_artifact(Path(os.path.abspath(path))), self.id))
 
     def cached(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
         """The object that this worker keeps under `key` for later trials, built if need be. Do not change it.
@@ -248,29 +223,31 @@ class Trial:
 
     def shared(self, key: str, build: Callable[[Path], None]) -> Path:
         """A folder that all sweeps of the store share. The first trial that needs it fills it, and others wait."""
-        return self.cached(("shared", self.cache.files.address(), key), lambda: self._link.build(key, build))
+        return self.cached(
+            ("shared", self.cache.files.address(), key), lambda: self._link.build(self.cache, key, build)
+        )
 
     def warn(self, message: str) -> None:
         """Show this once in the sweep's own output."""
         if self.rank == 0:
-            self._link.tell({"kind": "warning", "text": message})
+            self._link.tell(Warned(message))
 
     def cancel(self, reason: str) -> None:
         """End the trial as cancelled, with the score that it has. Every rank calls this, and it does not return."""
         if self.rank == 0:
-            self._link.tell({"kind": "cancel", "text": reason})
+            self._link.tell(Cancelled(reason))
         self._obey(Action.STOP)
 
     def report_result(self, result: object) -> None:
         """The worker calls this with what the function returned: a number or a dict is a last report."""
-        names = self.brief.objectives
+        names = self.assignment.objectives
         if isinstance(result, list | tuple) and len(result) == len(names):
             result = dict(zip(names, result, strict=True))
         elif hasattr(result, "__float__") and not isinstance(result, bool):
             result = dict.fromkeys(names[:1], result)
         if self.rank == 0 and isinstance(result, Mapping) and not self.stopped:
-            report = {"kind": "report", "step": self._step + 1, "progress": self._step + 1, "returned": True}
-            self._link.tell({**report, "metrics": numbers(result, names), "time": time.time()})
+            report = Report(self.id, self._step + 1, self._step + 1, numbers(result, names), time.time())
+            self._link.tell(Reported(report, returned=True))
 
     def _refuse_if_stopped(self) -> None:
         if self.stopped:
@@ -282,7 +259,7 @@ class Trial:
 
     def _name(self, step: int) -> str:
         self._saves += 1
-        return f"step-{step}.{self.brief.start}.{self._saves}"
+        return checkpoint_name(step, self.assignment.start, self._saves)
 
     def _is_due(self, due: bool | None) -> bool:
         interval = min(max(self._save_cost / SAVE_SHARE, SAVE_INTERVAL[0]), SAVE_INTERVAL[1])
@@ -291,14 +268,14 @@ class Trial:
     def _save(self, name: str, save: Save, step: int, resumable: bool) -> None:
         started = time.monotonic()
         if self.rank == 0:
-            self._link.tell({"kind": "saving"})
+            self._link.tell(Saving())
         staged = self._workspace.staging(name, self.rank)
         with separate_randomness():  # whether a checkpoint is wanted must not change the result
             save(staged)
         # Where several ranks wrote one name, the lowest rank's file stands.
         earlier = self.ranks.share(list(files_under(staged)))[: self.rank]
-        event = {"kind": "saved", "name": name, "step": step, "reports": self._reports, "resumable": resumable}
-        self._workspace.publish(name, staged, {x for names in earlier for x in names}, lambda: self._link.tell(event))
+        saved = Checkpoint(name, step, self._reports, resumable, self.id)
+        self._workspace.publish(name, staged, {x for names in earlier for x in names}, lambda: self._link.tell(saved))
         if resumable:
             self._saved_at = time.monotonic()
             self._save_cost = self._saved_at - started

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from orchestrator.engine.embedded import EmbeddedCluster
+from orchestrator.cluster.embedded import EmbeddedCluster
 
 FUNCTION = """
 import json, os, time, ray

@@ -7,6 +7,7 @@ import sys
 import pytest
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
+from orchestrator.core.records import Report
 from tests.support import samples, servers
 from tests.support.local import run_trial
 from tests.support.project import Project
@@ -70,9 +71,7 @@ def test_a_trial_spans_two_nodes_and_outlives_one(network, tmp_path):
     assert 80 <= len(Project(first.disk).lines("steps")) <= 80 + 5 and Project(late.disk).lines("steps")
     for trial in trials:
         undisturbed = run_trial(tmp_path, spec, trial["params"], workers=2)
-        assert trial["score"] == pytest.approx(
-            min(x["metrics"]["eval/loss"] for x in undisturbed.of("report")), abs=1e-6
-        )
+        assert trial["score"] == pytest.approx(min(x.metrics["eval/loss"] for x in undisturbed.of(Report)), abs=1e-6)
 
 
 AUTOSCALED = """

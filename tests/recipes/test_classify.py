@@ -8,6 +8,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from orchestrator.core.errors import TrialError
+from orchestrator.core.messages import Warned
+from orchestrator.core.records import Artifact
 from orchestrator.recipes.classify import scores
 from tests.support import samples
 from tests.support.local import run_trial
@@ -50,7 +52,7 @@ def test_pairs_are_learned_and_plain_transformers_gives_the_same_accuracy(tmp_pa
     outcome = run_trial(tmp_path, spec, {"train.duration": 150, "train.batch_size": 16, "train.eval_every": 150})
     first, second, labels = zip(*rows, strict=True)
     assert outcome.metrics["eval/accuracy"] == accuracy(outcome.weights, (first, second), labels) > 0.6
-    assert outcome.of("artifact")[0]["name"] == "confusion-step-150.html"
+    assert outcome.of(Artifact)[0].name == "confusion-step-150.html"
 
 
 def test_the_split_and_the_classes_do_not_follow_the_seed_and_other_data_is_prepared_anew(tmp_path, spec):
@@ -61,7 +63,7 @@ def test_the_split_and_the_classes_do_not_follow_the_seed_and_other_data_is_prep
     assert [prepared(), prepared(seed=5), prepared(**{"data.tokenizer_kwargs.do_lower_case": False})] == [1, 1, 2]
     outcome = run_trial(tmp_path, spec, {"data.sample": 0.02, "data.tokenizer_kwargs.do_lower_case": False})
     assert list(json.loads((outcome.weights / "config.json").read_text())["label2id"]) == ["glad", "sad", "torn"]
-    assert "uncased" in outcome.of("warning")[0]["text"] and "one short batch" in outcome.of("warning")[1]["text"]
+    assert "uncased" in outcome.of(Warned)[0].text and "one short batch" in outcome.of(Warned)[1].text
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 from orchestrator import api
-from orchestrator.search.planner import describe
+from orchestrator.core.records import Checkpoint, Report, Run, RunEnd, Start, StateChange
 from orchestrator.spec import loading, writing
 from orchestrator.spec.space import at_random
 from orchestrator.store.journal import Journal
@@ -40,31 +40,25 @@ def write(source, train, weights=None, slots=4, extra=()):
     spec = loading.load(source)
     store = SweepStore(spec.settings.store_location, spec.settings.name)
     journal, free = Journal(store), [START] * slots
-    run = {"spec": writing.merged(spec.document), "objective": [x.model_dump() for x in spec.settings.objective]}
-    run |= {"seeds": spec.seeds, "total": spec.total, "uid": "0" * 32, "time": START, "members": []}
-    journal.emit({"kind": "run", **run, "host": "here", "job": None, "git": "c0ffee", "versions": {"torch": "2.13"}})
+    asked = writing.merged(spec.document), [x.model_dump() for x in spec.settings.objective], spec.seeds, spec.total
+    journal.emit(Run(*asked, "0" * 32, START, [], "here", None, "c0ffee", {"torch": "2.13"}))
     for trial in planned_trials(spec):
         outcome = train({key.removeprefix("params."): value for key, value in trial.params.items()}, trial.seed)
         reports, state, error = outcome if isinstance(outcome, tuple) else (outcome, "completed", None)
         reports = [x if isinstance(x, dict) else {"loss": x} for x in (reports if type(reports) is list else [reports])]
         slot = free.index(min(free))
         start, free[slot] = free[slot], free[slot] + (len(reports) or 1)
-        journal.emit(describe(trial, 0))
-        records = [{"kind": "start", "time": start, "reports": 0, "resumed": False, "slot": slot}]
-        records[0] |= {"device": "cpu", "precision": None}
+        journal.emit(trial.definition())
+        journal.emit(Start(trial.id, start, 0, False, None, slot, "cpu", None))
         for step, metrics in enumerate(reports, start=1):
-            records.append({"kind": "report", "step": step, "progress": step, "metrics": metrics, "time": start + step})
+            saved = "last" if weights and step == len(reports) else None
+            journal.emit(Report(trial.id, step, step, metrics, start + step, bool(saved), saved))
         if weights and reports:
-            records[-1] |= {"weights": "last", "saves": True}
-            records.append({"kind": "checkpoint", "name": "last", "step": step, "reports": step, "resumable": True})
+            journal.emit(Checkpoint("last", step, step, True, trial.id))
             for name, text in weights.items():
                 store.files.write(f"{store.checkpoint(trial.id, 'last')}/{name}", text.encode())
-        records.append({"kind": "state", "state": state, "error": error, "time": free[slot]})
-        records[-1]["seconds"] = free[slot] - start
-        for record in records:
-            journal.emit({**record, "id": trial.id})
-    times = {"time": max(free), "slot_seconds": slots * (max(free) - START), "trial_seconds": sum(free) - slots * START}
-    for record in (*extra, {"kind": "end", "state": "finished", **times}):
+        journal.emit(StateChange(trial.id, state, error=error, seconds=free[slot] - start, time=free[slot]))
+    for record in (*extra, RunEnd("finished", max(free), slots * (max(free) - START), sum(free) - slots * START)):
         journal.emit(record)
     journal.flush()
     journal.close()

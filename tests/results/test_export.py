@@ -6,6 +6,7 @@ import pytest
 import orchestrator
 from orchestrator.core.errors import SpecError
 from orchestrator.core.recipe import HubName
+from orchestrator.core.records import Pin
 from orchestrator.results.export import Export
 from orchestrator.spec import loading
 from orchestrator.store.sweeps import SweepStore
@@ -107,7 +108,7 @@ def test_hub_names_keep_their_commits(tmp_path):
     spec["data.tokenizer"] = "org/words"
     names = {"a" * 40: HubName("", "model", "org/model"), "b" * 40: HubName("", "dataset", "org/rows")}
     names["c" * 40] = HubName("", "model", "org/words")
-    pins = [{"kind": "pin", "name": name.pin, "commit": commit} for commit, name in names.items()]
+    pins = [Pin(name.pin, "", commit) for commit, name in names.items()]
     results = ledgers.write({**spec, "store": str(tmp_path)}, lambda *_: {"eval/accuracy": 1}, WEIGHTS, extra=pins)
     trial, notes = exported(results, tmp_path / "out")
     assert (trial.config.model.revision, trial.config.data.revision) == ("a" * 40, "b" * 40)

@@ -43,14 +43,15 @@ def test_a_fixed_value_counts_once_it_is_searched(tmp_path):
     assert (started, results.best, results.trials[0]["params"]) == (2, first, {"params.x": 0.001})
 
 
-def test_failed_trials_are_retried_and_a_row_of_them_gives_up(tmp_path):
+def test_failed_trials_are_retried_and_a_row_of_them_gives_up(tmp_path, caplog):
+    caplog.set_level("INFO", "orchestrator")
     simulation = Simulation(tmp_path, lambda *_: 1 / 0, steps=1)
     spec = {"space": {"params.x": list(range(9))}, "limits.failures": 3}
     assert [trial["state"] for trial in simulation.run(spec).trials] == ["failed"] * 3
     assert "Giving up after 3" in simulation.coordinator.failure
     simulation.curve = level
     assert [trial["attempts"] for trial in simulation.run(spec).trials] == [2] * 3 + [1] * 6
-    assert "0 reused, 0 continued, 3 retried, 6 new" in simulation.observer.said[0]
+    assert "0 reused, 0 continued, 3 retried, 6 new" in caplog.text
 
 
 def test_the_target_ends_the_sweep(tmp_path):

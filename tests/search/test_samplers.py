@@ -5,9 +5,10 @@ import statistics
 import pytest
 
 from orchestrator.search import samplers
+from orchestrator.spec.methods import SAMPLERS
 from tests.support.simulation import Simulation
 
-every_sampler = pytest.mark.parametrize("sampler", ["tpe", "random", "sobol", "gp", "cmaes", "nsga2"])
+every_sampler = pytest.mark.parametrize("sampler", SAMPLERS)
 SPACE = {"params.x": {"uniform": [-2, 2]}, "params.y": {"loguniform": [0.01, 10]}}
 
 
@@ -83,4 +84,5 @@ def test_the_history_behind_a_suggestion_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(samplers, "WINDOW", 24)
     points, simulation = sweep(tmp_path, "tpe", trials=120, slots=2)
     assert len(points) == 120
-    assert len(simulation.coordinator.planner.cells[0].sampler._study.trials) <= 30
+    (cell,) = simulation.coordinator.planner.cells.values()
+    assert len(cell.sampler._study.trials) <= 30

@@ -9,9 +9,10 @@ import pytest
 from benchmarks import search as replay
 from orchestrator.core.history import ENDED
 from orchestrator.search.schedulers import auto
+from orchestrator.spec.methods import SCHEDULERS
 from tests.support.simulation import Simulation
 
-every_scheduler = pytest.mark.parametrize("scheduler", ["none", "asha", "median", "pbt", "auto"])
+every_scheduler = pytest.mark.parametrize("scheduler", SCHEDULERS)
 stopping = pytest.mark.parametrize("scheduler", ["asha", "median", "auto"])
 SEARCH = {"space": {"params.x": {"uniform": [0, 1]}}, "search": {"trials": 12, "sampler": "random"}}
 GRID = {"space": {"params.x": [0.5, 0.9, 0.2, 0.8, 0.7, 0.1, 0.6, 0.3, 0.95, 0.4, 0.85, 0.75]}}
@@ -124,7 +125,7 @@ def test_auto_measures_whether_early_ranks_hold(tmp_path):
         simulation = Simulation(tmp_path / curve.__name__, curve, steps=20)
         best = simulation.run({**SEARCH, "search": {"trials": 30}, "scheduler": "auto"}).trials[0]
         assert best["params"]["params.x"] < 0.1 and len(simulation.evaluated) <= 30 * 20 * 0.55
-        found.append(simulation.coordinator.planner.arenas[0].scheduler.agreement())
+        found.append(simulation.coordinator.planner.scopes[0].scheduler.agreement())
     assert found[0] > 0.7 and found[1] < 0.3
 
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from orchestrator.core.errors import SpecError, StoreError
+from orchestrator.core.records import Pin
 from orchestrator.store import claim
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests
@@ -32,7 +33,7 @@ def impatient(monkeypatch):
 
 
 def pin(name):
-    return {"kind": "pin", "name": name, "commit": "c"}
+    return Pin(name, "", "c")
 
 
 def test_files(store, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 
 import orchestrator
 from orchestrator.core.errors import StoreError
+from orchestrator.core.records import Pin
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from tests.support.simulation import Simulation
@@ -41,7 +42,7 @@ def test_a_full_disk_leaves_the_ledger_intact(tmp_path, monkeypatch):
 
     store = SweepStore(str(tmp_path), "s")
     with contextlib.closing(Journal(store)) as journal:
-        journal.emit({"kind": "pin", "name": "a", "commit": "1"})
+        journal.emit(Pin("a", "", "1"))
         with monkeypatch.context() as patch, pytest.raises(StoreError, match="No space left"):
             patch.setattr(os, "write", half)
             journal.flush()

@@ -10,15 +10,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator import recipes
+from orchestrator.core.messages import Action, Answer, Assignment, Reported
+from orchestrator.core.records import Checkpoint, Log, Report
 from orchestrator.spec.loading import load
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
-from orchestrator.trial import Action, Brief, Trial, TrialStopped
+from orchestrator.trial import Trial, TrialStopped
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PRELOAD = ["recipes.gpt.run", "recipes.classify.run", "recipes.chat.run", "training.pipeline.strategy"]
 PROCESSES.set_forkserver_preload([*(f"orchestrator.{name}" for name in PRELOAD), "peft", __name__])
+
+
+def of_kind(messages, kind):
+    """A report is given without the message around it."""
+    return [
+        x for message in messages if isinstance(x := message.report if isinstance(message, Reported) else message, kind)
+    ]
 
 
 @dataclass
@@ -27,18 +36,18 @@ class Outcome:
     events: list = field(default_factory=list)
 
     def of(self, kind):
-        return [event for event in self.events if event["kind"] == kind]
+        return of_kind(self.events, kind)
 
     @property
     def metrics(self):
         """Of the last report."""
-        return self.of("report")[-1]["metrics"]
+        return self.of(Report)[-1].metrics
 
     def logged(self, name):
-        return {event["step"]: event["metrics"][name] for event in self.of("log") if name in event["metrics"]}
+        return {event.step: event.metrics[name] for event in self.of(Log) if name in event.metrics}
 
     def _last(self, resumable):
-        name = [event for event in self.of("saved") if event["resumable"] == resumable][-1]["name"]
+        name = [event for event in self.of(Checkpoint) if event.resumable == resumable][-1].name
         return self.store.files.local(self.store.checkpoint("trial", name))
 
     @property
@@ -59,8 +68,8 @@ class Outcome:
 class Link:
     """Wants the weights of every report, and pauses the trial after `pause_at` steps."""
 
-    def __init__(self, cache, pause_at):
-        self.cache, self.left, self.events = cache, pause_at, []
+    def __init__(self, pause_at):
+        self.left, self.events = pause_at, []
 
     def tell(self, event):
         self.events.append(event)
@@ -72,10 +81,10 @@ class Link:
 
     def ask(self, event):
         self.tell(event)
-        return self.notice(), True
+        return Answer(self.notice(), True)
 
-    def build(self, key, build):
-        return self.cache.entry(key, build)
+    def build(self, cache, key, build):
+        return cache.entry(key, build)
 
 
 def _run_rank(job, rank, kept):
@@ -95,9 +104,9 @@ def _run_rank(job, rank, kept):
     try:
         store = SweepStore(job["store"], "local")
         cache = SharedCache(store.files)
-        link = Link(cache, job["pause_at"])
+        link = Link(job["pause_at"])
         trial = Trial(
-            job["brief"], link, Ranks(rank, size, meeting), Workspace(store, "trial", ""), device, cache, kept
+            job["assignment"], link, Ranks(rank, size, meeting), Workspace(store, "trial", ""), device, cache, kept
         )
         try:
             recipe = importlib.import_module(f"orchestrator.recipes.{job['recipe']}.run")
@@ -121,14 +130,13 @@ def _child(job, rank, results):
 def run_trial(folder, spec, overrides=None, *, workers=1, pause_at=None, resume=None, kept=None, device="cpu"):
     """One worker runs in this process, with `kept` as its warm cache. `resume` is an Outcome that was paused."""
     trial = load({"name": "local", **spec}, {"resources.workers": workers, **(overrides or {})}).cells[0].first
-    inputs = {key: found.identity for key, found in trial.inputs.items()}
-    brief = Brief("trial", trial.seed, time.monotonic_ns(), inputs=inputs, shown=trial.shown())
+    assignment = Assignment("trial", trial.seed, time.monotonic_ns(), files=trial.inputs, shown=trial.shown())
     if resume:
-        reports = resume.of("report")
-        brief.source = "trial", resume.checkpoint.name
-        brief.step, brief.reports = reports[-1]["step"] if reports else 0, len(reports)
+        reports = resume.of(Report)
+        assignment.source = "trial", resume.checkpoint.name
+        assignment.step, assignment.reports = reports[-1].step if reports else 0, len(reports)
     job = {"recipe": trial.config.name, "config": trial.config.model_dump(by_alias=True, exclude_unset=True)}
-    job |= {"brief": brief, "workers": workers, "pause_at": pause_at, "device": device}
+    job |= {"assignment": assignment, "workers": workers, "pause_at": pause_at, "device": device}
     job |= {"store": str(Path(folder, "store")), "meeting": str(Path(folder, uuid.uuid4().hex))}
     store = SweepStore(job["store"], "local")
     if workers == 1:

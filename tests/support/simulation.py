@@ -4,29 +4,20 @@ import contextlib
 import math
 from dataclasses import dataclass, field
 
-from orchestrator.engine.coordinator import Coordinator
-from orchestrator.engine.observer import Observer
-from orchestrator.engine.opening import open_run
+from orchestrator.cluster.plugins import sampler_maker
+from orchestrator.core.messages import Action, AttemptEnded, Failed, GroupReady, Reported
+from orchestrator.core.records import Checkpoint, Report
+from orchestrator.driver.resume import resume
 from orchestrator.results.view import from_history
-from orchestrator.search.planner import Planner
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.trial import Action
 
-FACTS = {"device": "cpu", "description": "cpu", "bf16": False}
+CPU = GroupReady(0, "cpu", "cpu", False)
 
 
 def main(params, trial):
     """The spec needs a function. A curve stands in for it."""
-
-
-class Listener(Observer):
-    def __init__(self):
-        self.said = []
-
-    def say(self, message):
-        self.said.append(message)
 
 
 @dataclass
@@ -46,17 +37,17 @@ class Simulation:
         """`die_after` ends it without any clean-up, after that many reports."""
         base = {"name": "sim", "recipe": "function", "function": f"{__file__}:main", "objective": {"minimize": "loss"}}
         spec = load({**base, "store": str(self.folder), "tracking": False, **spec})
-        store, self.observer = SweepStore(str(self.folder), "sim"), Listener()
+        store = SweepStore(str(self.folder), "sim")
         with contextlib.closing(Journal(store)) as journal:
-            planner = Planner(spec, journal.history, journal.emit, self.observer.warn)
-            self.coordinator = coordinator = Coordinator(spec, journal, planner, self.observer)
-            work, running, stop_at = open_run(coordinator), [], len(self.evaluated) + die_after
+            coordinator, attempt = resume(spec, journal, sampler_maker(spec))
+            self.coordinator, planner = coordinator, coordinator.planner
+            running, stop_at = [], len(self.evaluated) + die_after
             while len(self.evaluated) < stop_at:
-                while len(running) < slots and not coordinator.halted and (work := work or planner.next()):
-                    running.append(self._worker(coordinator.begin(work, len(running), FACTS)))
-                    work = None
+                while len(running) < slots and not coordinator.halted and (attempt := attempt or planner.next()):
+                    running.append(self._worker(attempt, coordinator.begin(attempt, len(running), CPU)))
+                    attempt = None
                 if not running:
-                    coordinator.tidy()
+                    coordinator.drop_checkpoints()
                     break
                 running.append(running.pop(0))
                 if next(running[-1], "ended") == "ended":
@@ -68,33 +59,33 @@ class Simulation:
             journal.flush()
             return from_history(store, journal.history)
 
-    def _worker(self, attempt):
-        brief, params = attempt.brief, attempt.work.spec.config.params
+    def _worker(self, attempt, job):
+        params = attempt.spec.config.params
         known = self.coordinator.journal.history.trials
-        assert not brief.source or brief.source[1] in known[brief.source[0]].checkpoints
-        state, reports, action = dict(self.saved[brief.source]) if brief.source else {"step": 0}, brief.reports, 0
+        assert not job.source or job.source[1] in known[job.source[0]].checkpoints
+        state, reports, action = dict(self.saved[job.source]) if job.source else {"step": 0}, job.reports, 0
 
-        def tell(**event):
-            return self.coordinator.handle(attempt, event)
+        def tell(message):
+            return self.coordinator.handle(attempt, message)
 
         for step in range(state["step"] + 1, self.steps + 1):
-            state["step"], reports, name = step, reports + 1, f"step-{step}.{brief.start}"
+            state["step"], reports, name = step, reports + 1, f"step-{step}.{job.start}"
             try:
-                metrics = self.curve({**params, "seed": brief.seed}, step, state)
+                metrics = self.curve({**params, "seed": job.seed}, step, state)
             except Exception as error:
-                tell(kind="error", text=repr(error))
+                tell(Failed(repr(error)))
                 break
-            self.evaluated.append((brief.id, step))
+            self.evaluated.append((job.id, step))
             metrics = metrics if isinstance(metrics, dict) else {"loss": metrics}
-            offer = {"offer": name if self.saves else None, "saves": self.saves, "asks": True}
-            action, wanted = tell(kind="report", step=step, progress=step, metrics=metrics, time=step, **offer)
+            report = Report(job.id, step, step, metrics, step, self.saves, name if self.saves else None)
+            action, wanted = tell(Reported(report, waits=True))
             if self.saves and (wanted or action == Action.PAUSE):
-                self.saved[brief.id, name] = dict(state)
-                tell(kind="saved", name=name, step=step, reports=reports, resumable=True)
+                self.saved[job.id, name] = dict(state)
+                tell(Checkpoint(name, step, reports, True, job.id))
             yield
             if action:
                 break
-        tell(kind="end", broken=False, stopped=bool(action), seconds=1.0)
+        tell(AttemptEnded(stopped=bool(action), seconds=1.0))
 
     def state_at(self, trial):
         """What the checkpoint of a row of the results holds."""

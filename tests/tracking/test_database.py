@@ -29,7 +29,7 @@ def as_an_older_mlflow_left_it(uri):
 
 
 @pytest.mark.parametrize(("older", "statement"), [(False, "ADD COLUMN"), (True, "DROP TABLE")])
-def test_a_writer_killed_while_the_tables_change_leaves_a_database_that_opens(tmp_path, older, statement):
+def test_a_writer_killed_while_the_tables_change_leaves_a_database_that_opens(tmp_path, caplog, older, statement):
     Simulation(tmp_path, lambda params, step, state: {"loss": params["x"]}, steps=1).run(
         {"space": {"params.x": [1, 2]}, "objective": {"minimize": "loss"}}
     )
@@ -43,9 +43,8 @@ def test_a_writer_killed_while_the_tables_change_leaves_a_database_that_opens(tm
         doomed.stdin.flush()
         assert doomed.wait() == -signal.SIGKILL
 
-    warnings = []
-    Tracker(Tracking(uri=uri), SweepStore(str(tmp_path), "sim"), warnings.append).finish(records=0)
-    assert not warnings
+    Tracker(Tracking(uri=uri), SweepStore(str(tmp_path), "sim")).finish(records=0)
+    assert "MLflow at" not in caplog.text
     client = MlflowClient(uri)
     assert len(client.search_runs([client.get_experiment_by_name("sim").experiment_id])) == 3
     with closing(sqlite3.connect(tmp_path / "mlflow.db")) as connection:

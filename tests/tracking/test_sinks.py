@@ -10,7 +10,7 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
-from orchestrator.tracking.sinks import ClientSink, SqliteSink
+from orchestrator.tracking.mlflow.sinks import ClientSink, SqliteSink
 
 TEXTS = ["", "plain", "'); DROP TABLE runs; --", "损失 🙂", "x" * 6000]
 VALUES = [0.0, -1.5, 2.0, 1e-300, math.nan, math.inf, -math.inf]

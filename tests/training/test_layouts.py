@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from orchestrator.core.messages import Warned
 from tests.support.local import run_trial
 
 # Under SGD a wrongly scaled gradient shows, where Adam would hide it.
@@ -88,5 +89,5 @@ def test_every_optimizer_resumes_exactly(tmp_path, gpt, name):
 def test_a_checkpoint_continues_under_another_layout(tmp_path, classify, before, after):
     paused = run_trial(tmp_path, classify, SGD | {"train.strategy": before[1]}, workers=before[0], pause_at=4)
     resumed = run_trial(tmp_path, classify, SGD | {"train.strategy": after[1]}, workers=after[0], resume=paused)
-    assert "random state was not restored" in resumed.of("warning")[0]["text"]
+    assert "random state was not restored" in resumed.of(Warned)[0].text
     torch.testing.assert_close(resumed.tensors(), run_trial(tmp_path, classify, SGD).tensors(), atol=1e-4, rtol=0)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from orchestrator.core.errors import Diverged, TrialError
+from orchestrator.core.messages import Cancelled
+from orchestrator.core.records import Report
 from orchestrator.training.config import Optimizer
 from orchestrator.training.durations import Scale
 from orchestrator.training.optimizers import Schedule, build_optimizer
@@ -101,7 +103,7 @@ def test_a_group_that_matches_nothing_is_an_error(tmp_path, gpt):
     ],
 )
 def test_when_it_evaluates(tmp_path, gpt, options, steps):
-    assert [report["step"] for report in run_trial(tmp_path, gpt, options).of("report")] == steps
+    assert [report.step for report in run_trial(tmp_path, gpt, options).of(Report)] == steps
 
 
 def test_without_evaluation_the_training_loss_and_the_weights_remain(tmp_path, gpt):
@@ -156,7 +158,7 @@ def test_callbacks_run_in_order_and_keep_their_state(tmp_path, gpt, callback):
 def test_all_ranks_agree_on_a_cancellation_and_on_metrics(tmp_path, gpt, callback):
     options = {"train.callbacks.stop": callback("LastRankCancels"), "train.cancel_check_every": 2}
     outcome = run_trial(tmp_path, gpt, options, workers=2)
-    assert outcome.of("cancel")[0]["text"] == "Cancelled at step 4: enough" and outcome.of("report")[-1]["step"] == 4
+    assert outcome.of(Cancelled)[0].text == "Cancelled at step 4: enough" and outcome.of(Report)[-1].step == 4
     assert [outcome.logged(reduce)[1] for reduce in ("mean", "sum", "max", "l2")] == [3.5, 7, 4, 5]
 
 
@@ -224,7 +226,7 @@ def test_the_evaluators_agree_with_plain_transformers(tmp_path, gpt):
         {k: float(x) for k, x in expected.items()}, abs=1e-4
     )
     assert not any("unreached" in key for key in outcome.metrics)
-    assert [report["step"] for report in outcome.of("report")] == [2, 3, 4, 6]
+    assert [report.step for report in outcome.of(Report)] == [2, 3, 4, 6]
 
 
 def test_compiling_keeps_the_result_and_its_graphs_reach_the_store(tmp_path, gpt):

@@ -14,9 +14,9 @@ from orchestrator.importers.wandb import command, reading, steering
 from orchestrator.importers.wandb.page import Page, one_line
 from orchestrator.importers.wandb.parameters import Entry, Parameters
 from orchestrator.spec.forms import MAX_TRIALS
+from orchestrator.spec.methods import Search
 from orchestrator.spec.reading import Node
 from orchestrator.spec.references import escape
-from orchestrator.spec.settings import Search
 
 SAMPLERS = {"grid": None, "random": "random", "bayes": "tpe", "custom": "tpe"}
 CONVERTED = ("method", "parameters", "program", "command", "metric", "metrics", "early_terminate", "run_cap", "name")

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.values import parents
 from orchestrator.importers.wandb.distributions import Parameter
 from orchestrator.recipes.script.arguments import protect_dots
-from orchestrator.spec.merging import parents
 from orchestrator.spec.reading import Node, Origin
 from orchestrator.spec.references import escape
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,7 @@ TEXT = ("str", "timestamp", "value", "merge", "python/str", "python/unicode")
 
 def read(file: str, notes: list[Problem]) -> Node:
     """`-` is standard input."""
-    source = "<stdin>" if file == "-" else reading.display(Path(file).absolute())
-    text = _text(file, source)
+    text, source = reading.read_source(None if file == "-" else Path(file).absolute(), kind="sweep file")
     if text.lstrip().startswith("{"):  # JSON may be indented with tabs
         text = re.sub(r"(?m)^[ \t]+", " ", text)
     text = re.sub(r"(?m)[ \t]+(?=\r?$)", "", text)  # PyYAML trips over a tab at the end of a line
@@ -35,19 +33,6 @@ def read(file: str, notes: list[Problem]) -> Node:
     if len(documents) > 1:
         raise SpecError("a second YAML document starts here, but a sweep file is one.", documents[1].origin)
     return documents[0] if documents else Node(None, Origin(source, 1, Path.cwd()))
-
-
-def _text(file: str, source: str) -> str:
-    try:
-        with open(sys.stdin.fileno() if file == "-" else file, "rb", closefd=file != "-") as stream:
-            data = stream.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise SpecError(f"a sweep file may hold at most {MAX_BYTES // 2**20} MiB.", f"{source}:1")
-        return reading.decode(data)
-    except OSError as error:
-        raise SpecError(f"cannot read {source}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise SpecError("this is not text in UTF-8, UTF-16 or Windows-1252.", f"{source}:1") from None
 
 
 class _Builder:

@@ -1,6 +1,5 @@
 """Asks a model behind an OpenAI-compatible endpoint for grades."""
 
-import email.utils
 import http.client
 import json
 import math
@@ -14,11 +13,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import tenacity
+import urllib3
+
 from orchestrator.recipes.chat.rubrics import Rubric
 from orchestrator.recipes.chat.sections import Judge
 
 REPLY_TOKENS = 1024
-FIRST_WAIT = 1.0  # seconds. It doubles with each retry
 LONGEST_WAIT = 600.0  # a server that asks for more has closed for longer than a trial should idle
 NUMBER = re.compile(r"-?(\d+(\.\d+)?|\.\d+)")
 
@@ -31,7 +32,7 @@ class Verdict(NamedTuple):
 class _Failure(Exception):
     def __init__(self, reason: str, retry: bool = True, wait: float | None = None) -> None:
         super().__init__(reason)
-        self.retry, self.wait = retry, wait
+        self.retry, self.wait = retry and (wait or 0) <= LONGEST_WAIT, wait
 
 
 class _NoRedirect(urllib.request.HTTPRedirectHandler):
@@ -48,18 +49,23 @@ def score_of(reply: str) -> float | None:
 
 
 def _retry_after(header: str) -> float | None:
-    """It is a number of seconds or a date."""
     try:
-        if NUMBER.fullmatch(header.strip()):
-            return max(float(header), 0)
-        return max(email.utils.parsedate_to_datetime(header).timestamp() - time.time(), 0)
-    except ValueError:
+        return float(header) if NUMBER.fullmatch(header.strip()) else urllib3.Retry().parse_retry_after(header)
+    except urllib3.exceptions.InvalidHeader:
         return None
+
+
+def _wait(state: Any) -> float:
+    asked = state.outcome.exception().wait
+    return tenacity.wait_exponential(max=60)(state) if asked is None else max(asked, 0)
 
 
 class Client:
     def __init__(self, options: Judge, rubric: Rubric, sleep: Callable[[float], None] = time.sleep) -> None:
-        self.options, self.rubric, self._sleep = options, rubric, sleep
+        self.options, self.rubric = options, rubric
+        again = tenacity.retry_if_exception(lambda error: getattr(error, "retry", False))
+        stop = tenacity.stop_after_attempt(options.retries + 1)
+        self._ask = tenacity.retry(sleep=sleep, stop=stop, wait=_wait, retry=again, reraise=True)(self._call)
         address = urllib.parse.urlsplit(options.url or "")
         path = address.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._url = address._replace(path=path).geturl()
@@ -87,16 +93,6 @@ class Client:
         for spelling in (self._key, json.dumps(self._key)[1:-1], self._key.replace("/", "\\/")) if self._key else ():
             text = text.replace(spelling, f"${{env:{self.options.api_key_env}}}")
         return text
-
-    def _ask(self, question: str) -> str:
-        for attempt in range(self.options.retries):
-            try:
-                return self._call(question)
-            except _Failure as failure:
-                if not failure.retry or (failure.wait or 0) > LONGEST_WAIT:
-                    raise
-                self._sleep(min(FIRST_WAIT * 2**attempt, 60) if failure.wait is None else failure.wait)
-        return self._call(question)
 
     def _call(self, question: str) -> str:
         body = {"model": self.options.model, "messages": [{"role": "user", "content": question}]}

@@ -72,7 +72,7 @@ def is_file(template: str) -> bool:
 def load(template: str) -> Rubric:
     if not is_file(template):
         return BUILT_IN.get(template) or Rubric(template)
-    with tables.open_text(template, tables.encoding_of(template)) as file:
+    with tables.open_text(template) as file:
         return Rubric(file.read())
 
 

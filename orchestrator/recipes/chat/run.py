@@ -153,7 +153,7 @@ class Chat(LanguageTask):
 
 def run(config: Config, trial: Trial) -> None:
     task = Chat(config, trial)
-    if trial.rank == 0 and not trial.brief.source and config.train.duration != "0 steps":
+    if trial.rank == 0 and not trial.assignment.source and config.train.duration != "0 steps":
         first = Steps(task, config.train, trial.seed, 0, 1)[1]
         artifacts.log_first_batch(trial, first.batches, task.template.tokenizer)
     train(config, task, trial)

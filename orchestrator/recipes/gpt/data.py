@@ -58,7 +58,7 @@ def _pieces(source: Source, column: str) -> Iterator[tuple[str, bool]]:
     if not source.file or tables.suffix(source.file) in tables.SUFFIXES:
         yield from ((str(row[column]), True) for _, row in source.rows([column]) if row[column] is not None)
         return
-    with tables.open_text(source.file, tables.encoding_of(source.file)) as file:
+    with tables.open_text(source.file) as file:
         held = ""
         while more := file.read(PIECE):
             held += more

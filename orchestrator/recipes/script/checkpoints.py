@@ -35,7 +35,9 @@ class CheckpointFolder:
             shutil.copytree(source, self.path, ignore=ignore, dirs_exist_ok=True)
         wait_for_all()
         self.copied = self.listing() if source else {}
-        own = self.trial.brief.source and self.trial.brief.source[0] == self.trial.id  # PBT starts from another's
+        own = (
+            self.trial.assignment.source and self.trial.assignment.source[0] == self.trial.id
+        )  # PBT starts from another's
         return (
             json.loads((source / UNREPORTED).read_text()) if source and own and (source / UNREPORTED).exists() else []
         )

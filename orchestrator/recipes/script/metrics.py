@@ -21,10 +21,10 @@ class MetricReader:
     """Logs go to the trial at once. Reports wait in `waiting`, since all ranks make them together."""
 
     def __init__(self, trial: Trial, count_reports: bool, waiting: list[Any]) -> None:
-        self.trial, self.objectives, self.count_reports = trial, trial.brief.objectives, count_reports
+        self.trial, self.objectives, self.count_reports = trial, trial.assignment.objectives, count_reports
         self.waiting: deque[tuple[int, Metrics]] = deque((step, metrics) for step, metrics in waiting)
-        self.step = self.waiting[-1][0] if self.waiting else trial.brief.step
-        self.reported = bool(self.waiting or trial.brief.reports)
+        self.step = self.waiting[-1][0] if self.waiting else trial.assignment.step
+        self.reported = bool(self.waiting or trial.assignment.reports)
         self.seen: Counter[str] = Counter()
         self._catching_up = self.reported
         self._partial: Metrics = {}

@@ -53,7 +53,7 @@ class Follower:
         self, trial: Trial, process: Process, logged: IO[bytes], readings: MetricReader, folder: CheckpointFolder
     ) -> None:
         self.trial, self.process, self.logged, self.readings, self.folder = trial, process, logged, readings, folder
-        self.started, self.state, self.step = time.monotonic(), RUNNING, trial.brief.step
+        self.started, self.state, self.step = time.monotonic(), RUNNING, trial.assignment.step
         self._partial_line = b""
 
     def follow(self) -> None:

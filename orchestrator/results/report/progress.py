@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from orchestrator.core.ranking import Standing
-from orchestrator.results.analysis import Analysis, last_sign
+from orchestrator.results.analysis import Analysis
 from orchestrator.results.report import drawing
 from orchestrator.results.report.drawing import LEADERS, STATE_COLOURS, Figure, Trace, describe
 
@@ -85,7 +85,7 @@ def timeline(analysis: Analysis) -> Figure | None:
         run_spans = [max(bisect.bisect_right(starts, span.start) - 1, 0) for _, span in spans]
         bars = {
             "base": [(offsets[at] + x.start - starts[at]) / size for at, (_, x) in zip(run_spans, spans, strict=True)],
-            "x": [((span.end or last_sign(trial)) - span.start) / size for trial, span in spans],
+            "x": [((span.end or trial.last_heard) - span.start) / size for trial, span in spans],
             "y": [span.slot for _, span in spans],
             "hovertext": [f"<b>{trial.id}</b> {state}" for trial, _ in spans],
         }

@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy
 
+from orchestrator.core.messages import Action
+from orchestrator.core.records import Report
 from orchestrator.search import gaussian_process as gp
-from orchestrator.search.schedulers.base import SLACK, Entry, Move, Scheduler, Verdict
+from orchestrator.search.schedulers.base import SLACK, Candidate, Decision, Scheduler
 from orchestrator.spec.space import Cell, Point
 
 REDUCTION = 3
@@ -42,52 +44,52 @@ class Auto(Scheduler):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.followed: dict[Entry, float] = {}  # to the progress at which it was taken up
+        self.followed: dict[Candidate, float] = {}  # to the progress at which it was taken up
         self._following = False  # whether the next new trial is one
         self._encoder = gp.Encoder(self.cells)
-        self._rows: dict[Entry, Any] = {}
+        self._rows: dict[Candidate, Any] = {}
         self._hyperparameters: Any = None
         self._fitted = 0
 
-    def add(self, entry: Entry) -> None:
-        super().add(entry)
-        self._rows[entry] = self._encoder.rows(entry.cell, [entry.point])[0]
+    def add(self, trial: Candidate) -> None:
+        super().add(trial)
+        self._rows[trial] = self._encoder.rows(trial.spec.cell, [trial.spec.point])[0]
         if self._following:
-            self.followed[entry], self._following = 0.0, False
+            self.followed[trial], self._following = 0.0, False
 
     # What is known
 
     def _rungs(self) -> list[float]:
         """One close to the end would save too little."""
         rungs, rung = [], self.first
-        limit = self.end / 1.5 if self.end else max((entry.reached for entry in self.entries), default=0)
+        limit = self.end / 1.5 if self.end else max((trial.reached for trial in self.trials), default=0)
         while rung and rung * SLACK <= limit:
             rungs.append(rung)
             rung *= REDUCTION
         return rungs
 
-    def _loss(self, entry: Entry) -> float:
-        return entry.scores[-1] if entry.scores and entry.record.state != "diverged" else math.inf
+    def _loss(self, trial: Candidate) -> float:
+        return trial.scores[-1] if trial.scores and trial.record.state != "diverged" else math.inf
 
-    def _known(self) -> list[Entry]:
-        return [x for x in self.entries if x.record.state == "diverged" or (x.scores and x.record.state != "failed")]
+    def _known(self) -> list[Candidate]:
+        return [x for x in self.trials if x.record.state == "diverged" or (x.scores and x.record.state != "failed")]
 
-    def _hopeless(self, entry: Entry, best: float) -> bool:
+    def _hopeless(self, trial: Candidate, best: float) -> bool:
         """At its recent pace it would not catch the best."""
-        if not self.end or len(entry.scores) < 4 or entry.reached < LEAST_RUN * self.end * SLACK:
+        if not self.end or len(trial.scores) < 4 or trial.reached < LEAST_RUN * self.end * SLACK:
             return False
-        flat = entry.scores[0] - entry.scores[-1] < TAKE_OFF * (entry.scores[0] - best)
-        if flat and entry.reached < LONGEST_PLATEAU * self.end:  # its pace says nothing before it has started to learn
+        flat = trial.scores[0] - trial.scores[-1] < TAKE_OFF * (trial.scores[0] - best)
+        if flat and trial.reached < LONGEST_PLATEAU * self.end:  # its pace says nothing before it has started to learn
             return False
-        back = len(entry.scores) - 1 - max(2, len(entry.scores) // 3)
-        span = entry.reached - entry.progress[back]
-        pace = (entry.scores[back] - entry.scores[-1]) / span if span > 0 else math.inf
-        since_start = (entry.scores[0] - entry.scores[back]) / (entry.progress[back] - entry.progress[0] or math.inf)
+        back = len(trial.scores) - 1 - max(2, len(trial.scores) // 3)
+        span = trial.reached - trial.progress[back]
+        pace = (trial.scores[back] - trial.scores[-1]) / span if span > 0 else math.inf
+        since_start = (trial.scores[0] - trial.scores[back]) / (trial.progress[back] - trial.progress[0] or math.inf)
         if 0 < pace < since_start:  # it is slowing down, and will go on doing so
             pace *= max(pace / since_start, SLOWEST)
-        return entry.scores[-1] - max(pace, 0) * max(self.end - entry.reached, span) > best
+        return trial.scores[-1] - max(pace, 0) * max(self.end - trial.reached, span) > best
 
-    def _settled(self, known: Sequence[Entry]) -> list[Entry]:
+    def _settled(self, known: Sequence[Candidate]) -> list[Candidate]:
         best = min(map(self._loss, known), default=math.inf)
         return [x for x in known if x.record.state in ("completed", "diverged") or self._hopeless(x, best)]
 
@@ -95,11 +97,9 @@ class Auto(Scheduler):
         """From 0 to 1: how well the best settled trials already stood at the first rungs."""
         settled = sorted((x for x in self._settled(self._known()) if self._loss(x) < math.inf), key=self._loss)
         upsets = 0.0
-        fields = {
-            rung: [score for x in self.entries if (score := x.at(rung)) is not None] for rung in self._rungs()[:2]
-        }
-        for entry in settled[:LEADERS]:
-            own = {rung: score for rung in fields if (score := entry.at(rung)) is not None}
+        fields = {rung: [score for x in self.trials if (score := x.at(rung)) is not None] for rung in self._rungs()[:2]}
+        for trial in settled[:LEADERS]:
+            own = {rung: score for rung in fields if (score := trial.at(rung)) is not None}
             place = max(
                 (sum(x < score for x in fields[rung]) / len(fields[rung]) for rung, score in own.items()), default=0
             )
@@ -108,100 +108,100 @@ class Auto(Scheduler):
 
     def _spent(self) -> tuple[float, float]:
         """In all, and on following. A trial that has started will at least reach its first report."""
-        following = sum(max(entry.reached - start, self.first or 0) for entry, start in self.followed.items())
-        running = [entry for entry in self.followed if entry.out]
-        promised = sum(max((self.end or 0) - entry.reached, 0) for entry in running) / 2
-        return sum(max(x.reached, self.first or 0) for x in self.entries) + promised, following + promised
+        following = sum(max(trial.reached - start, self.first or 0) for trial, start in self.followed.items())
+        running = [trial for trial in self.followed if trial.active]
+        promised = sum(max((self.end or 0) - trial.reached, 0) for trial in running) / 2
+        return sum(max(x.reached, self.first or 0) for x in self.trials) + promised, following + promised
 
-    def _leaders(self, rung: float, lenient: bool) -> list[Entry]:
-        scores = {x: score for x in self.entries if x.record.state != "diverged" and (score := x.at(rung)) is not None}
+    def _leaders(self, rung: float, lenient: bool) -> list[Candidate]:
+        scores = {x: score for x in self.trials if x.record.state != "diverged" and (score := x.at(rung)) is not None}
         count = max(len(scores) // REDUCTION, lenient)
         return sorted(scores, key=scores.__getitem__)[:count]
 
     # What to do
 
-    def judge(self, entry: Entry) -> Verdict:
-        aside = Verdict.PAUSE if entry.record.saves else Verdict.STOP
-        if self.finishing(entry):
-            return Verdict.CONTINUE
+    def judge(self, trial: Candidate, report: Report) -> Action:
+        aside = Action.PAUSE if report.saves else Action.STOP
+        if self.finishing(trial):
+            return Action.CONTINUE
         best = min(map(self._loss, self._known()))
-        if self._hopeless(entry, best):
+        if self._hopeless(trial, best):
             return aside
-        before = entry.progress[-2] if len(entry.progress) > 1 else 0
-        crossed = [rung for rung in self._rungs() if before < rung * SLACK <= entry.reached]
-        if entry in self.followed or not crossed or entry in self._leaders(crossed[-1], not entry.record.saves):
-            return Verdict.CONTINUE
+        before = trial.progress[-2] if len(trial.progress) > 1 else 0
+        crossed = [rung for rung in self._rungs() if before < rung * SLACK <= trial.reached]
+        if trial in self.followed or not crossed or trial in self._leaders(crossed[-1], not report.saves):
+            return Action.CONTINUE
         return aside
 
-    def _open(self) -> list[Entry]:
+    def _open(self) -> list[Candidate]:
         best = min(map(self._loss, self._known()), default=math.inf)
-        return [entry for entry in self.entries if entry.waiting and not self._hopeless(entry, best)]
+        return [trial for trial in self.trials if trial.waiting and not self._hopeless(trial, best)]
 
-    def _promotable(self, lenient: bool) -> list[Entry]:
+    def _promotable(self, lenient: bool) -> list[Candidate]:
         rungs, waiting = self._rungs(), set(self._open())
         found = []
         for rung, above in reversed(list(zip(rungs, [*rungs[1:], math.inf], strict=False))):
             found += [x for x in self._leaders(rung, lenient) if x in waiting and x.reached < above * SLACK]
         return found
 
-    def pick(self, opening: Cell | None) -> Move | None:
+    def pick(self, open_cell: Cell | None) -> Decision | None:
         self._following = False
-        if not self.entries:  # one whole run tells how long a run is
+        if not self.trials:  # one whole run tells how long a run is
             self._following = not self.known_end
-            return Move() if opening else None
-        generator = random.Random(f"{self.seed} {len(self.entries)} {len(self.followed)}")
+            return Decision() if open_cell else None
+        generator = random.Random(f"{self.seed} {len(self.trials)} {len(self.followed)}")
         spent, following = self._spent()
-        owed_to_new = max(self.size - len(self.entries), 0) * (self.first or 0)
+        owed_to_new = max(self.size - len(self.trials), 0) * (self.first or 0)
         runs_left = max(BUDGET * self.size, 2) - (spent + owed_to_new) / self.end if self.end else 0
         low, high = FOLLOW_SHARE
         owed = following < (high - (high - low) * self.agreement()) * spent
-        screens = opening is not None and len(self.entries) < self.size * (1 - RESERVE)
+        screens = open_cell is not None and len(self.trials) < self.size * (1 - RESERVE)
         promotable = self._promotable(lenient=not screens)
         with gp.one_thread():
-            warmed_up = len(self.entries) >= min(WARM_UP, self.size * (1 - RESERVE))
+            warmed_up = len(self.trials) >= min(WARM_UP, self.size * (1 - RESERVE))
             if runs_left > 0 and ((owed and warmed_up) or not (promotable or screens)):
-                if move := self._follow(opening, generator, explores=runs_left > LAST_RUNS):
+                if move := self._follow(open_cell, generator, explores=runs_left > LAST_RUNS):
                     return move
             if promotable:
-                return Move(promotable[0])
-            if opening:
-                return Move(points=self._screen(opening, generator))
+                return Decision(promotable[0])
+            if open_cell:
+                return Decision(points=self._screen(open_cell, generator))
         return self._finish()
 
-    def _finish(self) -> Move | None:
+    def _finish(self) -> Decision | None:
         """The winner is always a whole run."""
         leader = min(self._known(), key=self._loss, default=None)
         if leader and leader.waiting:
             self.followed.setdefault(leader, leader.reached)
-            return Move(leader)
+            return Decision(leader)
         return None
 
-    def resumable(self) -> list[Entry]:
+    def resumable(self) -> list[Candidate]:
         return self._promotable(lenient=True)
 
-    def _model(self, entries: Sequence[Entry], running: Sequence[Entry]) -> gp.GaussianProcess:
-        rows, targets = self._data(entries)
+    def _model(self, trials: Sequence[Candidate], running: Sequence[Candidate]) -> gp.GaussianProcess:
+        rows, targets = self._data(trials)
         known = self._known()
         if self._hyperparameters is None or len(known) > 1.2 * self._fitted:
             start = gp.prior_hyperparameters(rows.shape[1]) if self._hyperparameters is None else self._hyperparameters
             self._hyperparameters, self._fitted = gp.fit_hyperparameters(*self._data(known), start), len(known)
         settings = self._hyperparameters
-        if len(entries) < len(known):  # what matters early is a hint of what matters late, and no more
+        if len(trials) < len(known):  # what matters early is a hint of what matters late, and no more
             settings = (settings + gp.prior_hyperparameters(rows.shape[1])) / 2
         return gp.GaussianProcess(rows, targets, settings, numpy.array([self._rows[x] for x in running[-MODELLED:]]))
 
-    def _data(self, entries: Sequence[Entry]) -> tuple[Any, Any]:
-        if len(entries) > MODELLED:
-            order = sorted(entries, key=self._loss)
+    def _data(self, trials: Sequence[Candidate]) -> tuple[Any, Any]:
+        if len(trials) > MODELLED:
+            order = sorted(trials, key=self._loss)
             rest = order[MODELLED // 2 :]
-            entries = order[: MODELLED // 2] + rest[:: math.ceil(len(rest) / (MODELLED // 2))]
-        return numpy.array([self._rows[x] for x in entries]), gp.normal_scores([self._loss(x) for x in entries])
+            trials = order[: MODELLED // 2] + rest[:: math.ceil(len(rest) / (MODELLED // 2))]
+        return numpy.array([self._rows[x] for x in trials]), gp.normal_scores([self._loss(x) for x in trials])
 
     def _ranked(
-        self, gain: Callable[[Any], Any], cell: Cell, among: Sequence[Entry], generator: random.Random
+        self, gain: Callable[[Any], Any], cell: Cell, among: Sequence[Candidate], generator: random.Random
     ) -> list[tuple[float, Point]]:
-        leaders = [x.point for x in sorted((x for x in among if x.cell is cell), key=self._loss)[:5]]
-        tried = {tuple(x.point.items()) for x in self.entries if x.cell is cell}
+        leaders = [x.spec.point for x in sorted((x for x in among if x.spec.cell is cell), key=self._loss)[:5]]
+        tried = {tuple(x.spec.point.items()) for x in self.trials if x.spec.cell is cell}
         points = [x for x in gp.candidates(cell, leaders, generator, CANDIDATES) if tuple(x.items()) not in tried]
         gains = gain(self._encoder.rows(cell, points)) if points else []
         return sorted(zip(gains, points, strict=True), key=lambda item: -item[0])
@@ -212,7 +212,7 @@ class Auto(Scheduler):
             return ()
         if len(known) < SCREEN_AFTER or generator.random() < RANDOM_SHARE:
             return tuple(gp.candidates(cell, [], generator, 20))
-        model = self._model(known, [x for x in self.entries if x.out and not x.scores])
+        model = self._model(known, [x for x in self.trials if x.active and not x.scores])
         return tuple(
             point
             for _, point in self._ranked(
@@ -220,36 +220,36 @@ class Auto(Scheduler):
             )
         )
 
-    def _follow(self, opening: Cell | None, generator: random.Random, explores: bool) -> Move | None:
+    def _follow(self, open_cell: Cell | None, generator: random.Random, explores: bool) -> Decision | None:
         settled, waiting = self._settled(self._known()), self._open()
-        entry: Entry | None = None
+        trial: Candidate | None = None
         points: tuple[Point, ...] = ()
         if len(settled) < FOLLOW_AFTER:  # too little to model, so try the early leader and then others
             waiting.sort(key=self._loss)
-            entry = waiting[min(len(settled) * len(waiting) // 4, len(waiting) - 1)] if waiting else None
+            trial = waiting[min(len(settled) * len(waiting) // 4, len(waiting) - 1)] if waiting else None
         else:
-            model = self._model(settled, [x for x in self.followed if x.out])
+            model = self._model(settled, [x for x in self.followed if x.active])
             gain = model.expected_improvement if explores else lambda rows: model.upper_confidence_bound(rows, 1.0)
             gains = gain(numpy.array([self._rows[x] for x in waiting])) if waiting else numpy.zeros(0)
-            new = self._ranked(gain, opening, settled, generator) if opening and opening.searched else []
+            new = self._ranked(gain, open_cell, settled, generator) if open_cell and open_cell.searched else []
             if len(gains) and (not new or gains.max() >= new[0][0]):
-                entry = waiting[int(gains.argmax())]
+                trial = waiting[int(gains.argmax())]
             points = tuple(point for _, point in new)
-        if entry:
-            self.followed[entry] = entry.reached
-            return Move(entry)
-        self._following = opening is not None
-        return Move(points=points) if opening else None
+        if trial:
+            self.followed[trial] = trial.reached
+            return Decision(trial)
+        self._following = open_cell is not None
+        return Decision(points=points) if open_cell else None
 
-    def give_up(self) -> list[Entry]:
-        waiting = [entry for entry in self.entries if entry.waiting]
+    def give_up(self) -> list[Candidate]:
+        waiting = [trial for trial in self.trials if trial.waiting]
         if len(waiting) <= MOST_PAUSED:
             return []
         hopeful, settled = set(self._open()), self._settled(self._known())
         gains = dict.fromkeys(waiting, 0.0)
         if len(settled) >= FOLLOW_AFTER:
             with gp.one_thread():
-                rows = numpy.array([self._rows[entry] for entry in waiting])
+                rows = numpy.array([self._rows[trial] for trial in waiting])
                 gains = dict(zip(waiting, self._model(settled, []).expected_improvement(rows), strict=True))
         early = set(sorted(waiting, key=self._loss)[: MOST_PAUSED // 4])
         waiting.sort(key=lambda x: (x in hopeful, x in early, gains[x], -self._loss(x)))

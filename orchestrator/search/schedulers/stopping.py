@@ -6,7 +6,9 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.search.schedulers.base import SLACK, Entry, Scheduler, Verdict
+from orchestrator.core.messages import Action
+from orchestrator.core.records import Report
+from orchestrator.search.schedulers.base import SLACK, Candidate, Scheduler
 
 MEDIAN_NEEDS = 3
 MEDIAN_LOOKS_BACK = 200
@@ -20,40 +22,40 @@ class SuccessiveHalving(Scheduler):
         self._scores: dict[float, list[float]] = {}
         self._counted: dict[tuple[float, str], float] = {}
 
-    def _rungs(self, entry: Entry) -> Iterator[float]:
+    def _rungs(self, trial: Candidate) -> Iterator[float]:
         rung = self.options.grace or self.first
-        while rung and entry.reached >= rung * SLACK:
+        while rung and trial.reached >= rung * SLACK:
             yield rung
             rung *= self.options.reduction
 
-    def observe(self, entry: Entry) -> None:
-        super().observe(entry)
-        for rung in self._rungs(entry):
-            score, before = entry.at(rung), self._counted.get((rung, entry.record.id))
+    def observe(self, trial: Candidate) -> None:
+        super().observe(trial)
+        for rung in self._rungs(trial):
+            score, before = trial.at(rung), self._counted.get((rung, trial.record.id))
             if score is not None and score != before:
                 scores = self._scores.setdefault(rung, [])
                 if before is not None:
                     scores.remove(before)
                 bisect.insort(scores, score)
-                self._counted[rung, entry.record.id] = score
+                self._counted[rung, trial.record.id] = score
 
-    def judge(self, entry: Entry) -> Verdict:
-        before = entry.progress[-2] if len(entry.progress) > 1 else 0
-        crossed = [rung for rung in self._rungs(entry) if before < rung * SLACK]
-        if not crossed or self.finishing(entry):
-            return Verdict.CONTINUE
+    def judge(self, trial: Candidate, report: Report) -> Action:
+        before = trial.progress[-2] if len(trial.progress) > 1 else 0
+        crossed = [rung for rung in self._rungs(trial) if before < rung * SLACK]
+        if not crossed or self.finishing(trial):
+            return Action.CONTINUE
         scores = self._scores[crossed[-1]]
         bar = scores[math.ceil(len(scores) / self.options.reduction) - 1]
-        return Verdict.CONTINUE if entry.scores[-1] <= bar else Verdict.STOP
+        return Action.CONTINUE if trial.scores[-1] <= bar else Action.STOP
 
 
 class MedianStopping(Scheduler):
     """A trial stops when it is worse than the median of the others at the same progress."""
 
-    def judge(self, entry: Entry) -> Verdict:
-        if entry.reached <= 0 or entry.reached < (self.options.grace or 0) * SLACK or self.finishing(entry):
-            return Verdict.CONTINUE
-        others = [other.at(entry.reached) for other in self.entries[-MEDIAN_LOOKS_BACK:] if other is not entry]
+    def judge(self, trial: Candidate, report: Report) -> Action:
+        if trial.reached <= 0 or trial.reached < (self.options.grace or 0) * SLACK or self.finishing(trial):
+            return Action.CONTINUE
+        others = [other.at(trial.reached) for other in self.trials[-MEDIAN_LOOKS_BACK:] if other is not trial]
         scores = [score for score in others if score is not None]
-        behind = len(scores) >= MEDIAN_NEEDS and entry.scores[-1] > statistics.median(scores)
-        return Verdict.STOP if behind else Verdict.CONTINUE
+        behind = len(scores) >= MEDIAN_NEEDS and trial.scores[-1] > statistics.median(scores)
+        return Action.STOP if behind else Action.CONTINUE

@@ -17,7 +17,7 @@ def _documents(path: str) -> Iterator[str]:
     if tables.suffix(path) in tables.SUFFIXES:
         yield from (str(row["text"]) for _, row in tables.rows(path, ["text"]) if row["text"] is not None)
     else:
-        with tables.open_text(path, tables.encoding_of(path)) as file:
+        with tables.open_text(path) as file:
             yield file.read()
 
 

@@ -89,7 +89,7 @@ def publish(plan: Plan, record: dict[str, Any], trial: Trial) -> None:
     for rank, device in enumerate(record["devices"]):
         metrics[f"device_{rank}"] = {name: device[name] for name in ("block_seconds", "memory_mib")}
     trial.log({"pipeline": metrics})
-    stem = "pipeline" if trial.brief.start == 1 else f"pipeline-start-{trial.brief.start}"
+    stem = "pipeline" if trial.assignment.start == 1 else f"pipeline-start-{trial.assignment.start}"
     with tempfile.TemporaryDirectory() as scratch:
         for suffix, text in ((".json", json.dumps(record, indent=1)), (".svg", picture.draw(record))):
             (path := Path(scratch, stem + suffix)).write_text(text, encoding="utf-8")

@@ -9,6 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from orchestrator.core.errors import TrialError
+from orchestrator.core.messages import Warned
+from orchestrator.core.records import Report
 from orchestrator.recipes.chat import base, export, run
 from tests.support.local import run_trial
 
@@ -41,9 +43,7 @@ def read(outcome, name):
     ids=str,
 )
 def test_training_lowers_perplexity(tmp_path, spec, overrides):
-    first, last = (
-        x["metrics"] for x in run_trial(tmp_path, spec, {**overrides, "train.eval_at_start": True}).of("report")
-    )
+    first, last = (x.metrics for x in run_trial(tmp_path, spec, {**overrides, "train.eval_at_start": True}).of(Report))
     assert last["eval/perplexity"] < 0.7 * first["eval/perplexity"]
 
 
@@ -190,7 +190,7 @@ def test_tables(tmp_path, spec):
     first = read(outcome, "first-batch.csv")
     assert len(first) == 5 and all(row["learned"].count("<end>") == 2 and "<s>" not in row["learned"] for row in first)
     cut = int(outcome.logged("data/train_cut")[0])
-    assert f"{cut} of 9 train examples were cut to data.max_length, 50." in [x["text"] for x in outcome.of("warning")]
+    assert f"{cut} of 9 train examples were cut to data.max_length, 50." in [x.text for x in outcome.of(Warned)]
 
 
 def test_dropout_reaches_llama(tmp_path, spec, built):
@@ -201,7 +201,7 @@ def test_dropout_reaches_llama(tmp_path, spec, built):
 def test_dropout_warns_where_the_model_has_none(tmp_path, spec, monkeypatch):
     monkeypatch.setattr(base, "DROPOUT_FIELDS", ("hidden_dropout",))
     outcome = run_trial(tmp_path, spec, {"model.dropout": 0.15, "train.duration": 0})
-    assert any("model.dropout has no effect" in event["text"] for event in outcome.of("warning"))
+    assert any("model.dropout has no effect" in event.text for event in outcome.of(Warned))
 
 
 def test_random_weights_follow_the_seed_and_are_saved_with_the_adapter(tmp_path, spec):
@@ -243,5 +243,5 @@ def test_pythia_learns_from_real_conversations(tmp_path, real_data, hub_model):
     spec = {"recipe": "chat", "model": {"name": hub_model("EleutherAI/pythia-14m")}, "data": data}
     train = {"duration": 10, "eval_at_start": True, "eval_every": "100%"}
     outcome = run_trial(tmp_path, spec, {"train": train, "optimizer.lr": 0.0002, "data.validation_fraction": 0.03})
-    assert outcome.metrics["eval/perplexity"] < outcome.of("report")[0]["metrics"]["eval/perplexity"]
+    assert outcome.metrics["eval/perplexity"] < outcome.of(Report)[0].metrics["eval/perplexity"]
     assert json.loads((outcome.weights / "adapter_config.json").read_text())["r"] == 4

@@ -3,13 +3,16 @@ import time
 
 import pytest
 
+from orchestrator.core.messages import Action, Answer, Assignment
+from orchestrator.core.records import Checkpoint, Report
 from orchestrator.recipes.script.run import run
 from orchestrator.spec.loading import load
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
-from orchestrator.trial import Action, Brief, Trial, TrialStopped
+from orchestrator.trial import Trial, TrialStopped
 from orchestrator.trial.ranks import Ranks
+from tests.support.local import of_kind
 
 BASE = {"recipe": "script", "command": ["python", "train.py"], "objective": {"minimize": "loss"}, "tracking": False}
 ECHO = """
@@ -21,7 +24,7 @@ ECHO = """
 
 
 class Driver:
-    """Answers one stretch of a trial, with `action` at the report of step `at`."""
+    """Answers one attempt at a trial, with `action` at the report of step `at`."""
 
     def __init__(self, action, at):
         self.action, self.at, self.events = action, at, []
@@ -34,13 +37,13 @@ class Driver:
 
     def ask(self, event):
         self.tell(event)
-        return self.action if event["step"] == self.at else Action.CONTINUE, False
+        return Answer(self.action if event.report.step == self.at else Action.CONTINUE)
 
     def of(self, kind):
-        return [event for event in self.events if event["kind"] == kind]
+        return of_kind(self.events, kind)
 
-    def curve(self, name="loss", kind="report"):
-        return [(event["step"], event["metrics"][name]) for event in self.of(kind) if name in event["metrics"]]
+    def curve(self, name="loss", kind=Report):
+        return [(event.step, event.metrics[name]) for event in self.of(kind) if name in event.metrics]
 
 
 class Scripts:
@@ -61,13 +64,13 @@ class Scripts:
         loaded = load(file)
         assert not loaded.blockers
         objectives = tuple(objective.metric for objective in loaded.settings.objective)
-        brief = Brief("trial", start=time.monotonic_ns(), objectives=objectives, judged=True)
+        assignment = Assignment("trial", start=time.monotonic_ns(), objectives=objectives, judged=True)
         if resume:
-            saved = resume.of("saved")[-1]
-            brief.source, brief.step, brief.reports = ("trial", saved["name"]), saved["step"], saved["reports"]
+            saved = resume.of(Checkpoint)[-1]
+            assignment.source, assignment.step, assignment.reports = ("trial", saved.name), saved.step, saved.reports
         self.driver = Driver(action, at)
         workspace = Workspace(self.store, "trial", "")
-        trial = Trial(brief, self.driver, Ranks(), workspace, None, SharedCache(self.store.files), {})
+        trial = Trial(assignment, self.driver, Ranks(), workspace, None, SharedCache(self.store.files), {})
         try:
             run(loaded.cells[0].first.config, trial)
         except TrialStopped:

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from orchestrator.core.errors import TrialError
-from orchestrator.trial import Action
+from orchestrator.core.messages import Action
+from orchestrator.core.records import Checkpoint, Report
 
 PARAMS = {"lr": 1e-05, "opt": {"name": "a b"}, "sizes": [1, 2], "on": True, "off": False, "unset": None}
 TREE = """
@@ -106,7 +107,7 @@ def test_reports_and_logs(scripts, capsys):
         print('{"loss": 2, "step": 200}', end="")
     """)
     assert driver.curve() == [(100, 3), (200, 2)]
-    assert driver.of("report")[0]["metrics"] == {"loss": 3, "acc": 0.5}
+    assert driver.of(Report)[0].metrics == {"loss": 3, "acc": 0.5}
     assert driver.curve("train_loss", "log") == [(1, 9), (2, 8)]
     assert "train_loss=9\n" in capsys.readouterr().out
 
@@ -117,9 +118,9 @@ def test_the_logging_module_counts(scripts):
 
 def test_objectives_on_separate_lines_and_seconds(scripts):
     objective = [{"minimize": "loss"}, {"maximize": "acc"}, {"minimize": "seconds"}]
-    [report] = scripts.run("print('loss=1'); print('acc=2')", objective=objective).of("report")
-    assert report["metrics"].pop("seconds") > 0
-    assert report["metrics"] == {"loss": 1, "acc": 2}
+    [report] = scripts.run("print('loss=1'); print('acc=2')", objective=objective).of(Report)
+    assert report.metrics.pop("seconds") > 0
+    assert report.metrics == {"loss": 1, "acc": 2}
 
 
 def test_a_failure_shows_the_last_lines(scripts):
@@ -189,6 +190,6 @@ def test_a_file_is_not_copied_while_it_is_written(scripts):
             print("2]", file=file)
         time.sleep(600)
     """
-    [saved] = scripts.run(source, action=Action.PAUSE, at=1).of("saved")
-    copy = scripts.store.files.local(scripts.store.checkpoint("trial", saved["name"]))
+    [saved] = scripts.run(source, action=Action.PAUSE, at=1).of(Checkpoint)
+    copy = scripts.store.files.local(scripts.store.checkpoint("trial", saved.name))
     assert json.loads((copy / "state.json").read_text()) == [1, 2]

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from orchestrator.core.errors import TrialError
+from orchestrator.core.records import Report
 from orchestrator.importers.wandb import convert
 
 PARAMETERS = """
@@ -104,7 +105,7 @@ def test_a_wandb_script_runs_unchanged_even_with_wandb_installed(agent, folder, 
     driver = agent(PARAMETERS, source)
     assert json.loads(folder.lines("seen")[0]) == VALUES | {"epochs": 2, "extra": 3}
     assert driver.curve() == [(1, 0), (2, 1)]
-    assert driver.of("report")[0]["metrics"] == {"train.loss": 5, "loss": 0}
+    assert driver.of(Report)[0].metrics == {"train.loss": 5, "loss": 0}
     assert driver.curve("best", "log") == [(100, 7)]
 
 
@@ -128,8 +129,8 @@ def test_the_summary_of_a_metric_as_the_objective(agent):
 
 
 def test_a_file_without_a_metric_is_scored_by_time(agent):
-    [report] = agent(PARAMETERS.replace("metric: {name: loss}", ""), "print('done')").of("report")
-    assert report["metrics"]["seconds"] > 0
+    [report] = agent(PARAMETERS.replace("metric: {name: loss}", ""), "print('done')").of(Report)
+    assert report.metrics["seconds"] > 0
 
 
 def test_what_needs_the_servers_says_so(agent):

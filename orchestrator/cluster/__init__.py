@@ -1,0 +1,1 @@
+"""All that touches Ray: Train groups, Tune trials, the mailbox between them, and the embedded cluster."""

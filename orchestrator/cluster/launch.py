@@ -1,0 +1,105 @@
+"""Runs a spec's driver on Ray. Ray is imported only once there is work, or for a class that the spec names."""
+
+import contextlib
+import functools
+import gc
+import logging
+import os
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from orchestrator.cluster import hooks, plugins
+from orchestrator.cluster.embedded import LOOPBACK_ENV, EmbeddedCluster
+from orchestrator.core.redaction import Redactor
+from orchestrator.driver import logs
+from orchestrator.driver import run as driver_run
+from orchestrator.driver.loop import Driver
+from orchestrator.driver.pool import Cluster
+from orchestrator.driver.progress import Progress
+from orchestrator.spec.sweep import Spec
+
+log = logging.getLogger(__name__)
+RAY_ENV = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints its tables whatever the verbosity
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # SIGTERM is a pause, not a crash
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "31536000",  # the pool decides how long a group waits for nodes
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more actor for each slot, and a lost node is handled anyway
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it would print around the filter for secrets
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "31536000",  # the ledger is what a sweep resumes from
+    "TUNE_MAX_PENDING_TRIALS_PG": "10000",
+    "TUNE_RESULT_BUFFER_LENGTH": "1000",
+    "TUNE_WARN_INSUFFICIENT_RESOURCE_THRESHOLD_S": "31536000",
+}
+
+
+def run(spec: Spec, address: str | None = None, progress: bool = True, dashboard: bool = False) -> driver_run.Outcome:
+    address, debug = _address(address), logs.DebugLog()
+    with (
+        contextlib.closing(Progress(progress)) as console,
+        logs.capturing(console, debug, Redactor(spec.secrets)),
+        _environment(address),
+    ):
+        hooks.warn_of_version()
+        connect = functools.partial(_connect, address=address, dashboard=dashboard, callbacks=plugins.callbacks(spec))
+        return driver_run.run(spec, connect, plugins.sampler_maker(spec), debug, console)
+
+
+def check_plugins(spec: Spec) -> None:
+    with _environment(_address(None)):
+        plugins.callbacks(spec, build=False)
+        plugins.sampler_maker(spec)
+
+
+def _address(given: str | None) -> str | None:
+    """None for the connection that this process already has, and `local` for a cluster of our own."""
+    attached = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return None if attached else given or os.environ.get("RAY_ADDRESS") or "local"
+
+
+@contextlib.contextmanager
+def _environment(address: str | None) -> Iterator[None]:
+    """Ray reads some of these when it is imported. They are undone afterwards, since the caller may be a notebook."""
+    variables: Mapping[str, str] = RAY_ENV | (LOOPBACK_ENV if address == "local" else {})
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.__setitem__(name, value)
+
+
+@contextlib.contextmanager
+def _connect(driver: Driver, address: str | None, dashboard: bool, callbacks: list[Any]) -> Iterator[Cluster]:
+    spec, journal, embedded = driver.spec, driver.journal, None
+    with contextlib.ExitStack() as stack:
+        if address == "local":
+            preload = ["torch", "torch.distributed", *spec.cells[0].first.config.preload()]
+            embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(preload, dashboard)))
+        from orchestrator.cluster import connection, train, tune
+        from orchestrator.cluster.callbacks import SpecCallbacks
+
+        hooks.warn_of_misfits()
+        if embedded:
+            address = embedded.wait()["address"]
+            if embedded.wait()["dashboard"]:
+                log.info(f"Ray dashboard: http://{embedded.wait()['dashboard']}")
+        stack.enter_context(connection.connected(address))
+        connection.check_store_is_shared(journal.store)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="sweep-", ignore_cleanup_errors=True))
+        gc.freeze()  # every slot waits while the collector walks Ray's modules and the spec's cells
+        stack.callback(gc.unfreeze)
+        name, gauges = f"sweep-{uuid.uuid4().hex[:8]}", connection.Gauges(driver.planner)
+        cluster = train.RayCluster(driver, embedded is not None, scratch, name, gauges.publish)
+        stack.callback(lambda: cluster.close(2 if driver.interrupts() > 1 else 20))
+        follower = tune.TuneFollower(
+            journal.history, bool(spec.seeds), cluster.mailbox, SpecCallbacks(callbacks, journal.store)
+        )
+        follower.start(name, scratch, connection.own_node_resource())
+        stack.callback(follower.finish, hurry=lambda: driver.interrupts() > 1)
+        journal.listeners += [follower.follow, gauges.follow]
+        yield cluster

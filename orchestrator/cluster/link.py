@@ -1,0 +1,140 @@
+"""A Train worker: it joins its group, and then talks to the driver through the mailbox."""
+
+import contextlib
+import dataclasses
+import importlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray.train
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.cluster.hooks import patches
+from orchestrator.cluster.mailbox import Notice
+from orchestrator.core.messages import (
+    Action,
+    Answer,
+    Assignment,
+    Cancelled,
+    Failed,
+    GroupReady,
+    Message,
+    Reported,
+    Warned,
+)
+from orchestrator.core.records import Log
+from orchestrator.core.redaction import Redactor
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.files import open_files
+from orchestrator.training.devices import DEVICES
+from orchestrator.trial import TrialStopped
+from orchestrator.trial.ranks import Ranks
+from orchestrator.worker.output import TrialOutput
+from orchestrator.worker.process_group import Member, Peer
+from orchestrator.worker.runner import Worker
+
+FLUSH_EVERY = 0.25
+
+
+def serve(mailbox: Any, group: int, device: str, preload: list[str]) -> None:
+    # Ray adds the folder of the driver's script, and there our `data` would hide the user's.
+    sys.path[:] = [entry for entry in sys.path if not os.path.isfile(os.path.join(entry, "core", "usercode.py"))]
+    output, train, runtime = TrialOutput(), ray.train.get_context(), ray.get_runtime_context()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    patches.refuse_barrier()
+    rank, size, asked = train.get_world_rank(), train.get_world_size(), DEVICES[device]
+    own = [str(item) for item in runtime.get_accelerator_ids().get(asked.resource, [])]
+
+    def join(me: Peer) -> list[Peer]:
+        return ray.get(mailbox.join.remote(group, rank, size, runtime.current_actor, me)) or sys.exit()
+
+    member = Member(rank, size, Peer(runtime.get_node_id(), ray.util.get_node_ip_address(), own), asked, join)
+    for module in preload:
+        with contextlib.suppress(ImportError):  # the trial will report it
+            importlib.import_module(module)
+    link = MailboxLink(mailbox, group, member.ranks)
+    worker, count = Worker(member, link, output), 0
+    ready = GroupReady(group, member.kind.name, member.kind.description(), member.kind.has_bf16())
+    while assignment := ray.get(mailbox.take.remote(group, count, None if count else ready)):
+        link.begin(assignment)
+        worker.work(assignment)
+        count += 1
+
+
+def _build_entry(store: str, folder: str | None, key: str, build: Callable[[Path], None]) -> None:
+    SharedCache(open_files(store), folder).entry(key, build)
+
+
+class MailboxLink:
+    """Logs, and reports that need no answer, are sent in batches by a side thread, which also hears of stops."""
+
+    def __init__(self, mailbox: Any, group: int, ranks: Ranks) -> None:
+        self._mailbox, self._group, self._ranks = mailbox, group, ranks
+        self._lock = threading.Lock()  # held while posting, because calls to an async actor may overtake
+        self._notice: Notice | None = None
+        self.begin(Assignment(""))
+        threading.Thread(target=self._attend, name="link", daemon=True).start()
+
+    def begin(self, assignment: Assignment) -> None:
+        with self._lock:
+            self._assignment, self._redact, self._waiting = assignment, Redactor(assignment.secrets), list[Message]()
+
+    def _attend(self) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            while True:
+                heard, published = self._mailbox.listen.remote(self._group, self._notice), 0.0
+                while not ray.wait([heard], timeout=FLUSH_EVERY)[0]:
+                    self._post()
+                    if time.monotonic() - published > 2:
+                        published = time.monotonic()
+                        self._ranks.publish_position()
+                if not (notice := ray.get(heard)):
+                    return
+                self._notice = notice
+
+    def _post(self, *messages: Message) -> Any:
+        with self._lock:
+            batch, self._waiting = [*map(self._clean, (*self._waiting, *messages))], []
+            return ray.get(self._mailbox.post.remote(self._group, self._assignment.ticket, batch)) if batch else None
+
+    def _clean(self, message: Message) -> Message:
+        """The names of the objective and of files stay as they are, since both are looked up by name."""
+        if isinstance(message, Warned | Cancelled | Failed):
+            return dataclasses.replace(message, text=self._redact(message.text))
+        if self._redact and isinstance(message, Reported | Log):
+            record, exempt = message.report if isinstance(message, Reported) else message, self._assignment.objectives
+            record.metrics = {x if x in exempt else self._redact(x): value for x, value in record.metrics.items()}
+        return message
+
+    def tell(self, message: Message) -> None:
+        if isinstance(message, Reported | Log):
+            with self._lock:
+                self._waiting.append(message)
+        else:
+            self._post(message)
+
+    def ask(self, message: Reported) -> Answer:
+        if not (answer := self._post(message)):
+            raise TrialStopped
+        return answer
+
+    def notice(self) -> Action:
+        ticket, action = self._notice or ("", Action.CONTINUE)
+        return action if ticket == self._assignment.ticket else Action.CONTINUE
+
+    def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
+        if (packages := self._assignment.prepare_with) is not None and not cache.has(key):
+            # This worker's CPU is idle meanwhile, and the inputs are on its node.
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+            task = ray.remote(num_cpus=0, runtime_env={"pip": packages} if packages else {}, scheduling_strategy=here)
+            try:
+                ray.get(task(_build_entry).remote(self._assignment.store, self._assignment.cache_folder, key, build))
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from None
+        return cache.entry(key, build)

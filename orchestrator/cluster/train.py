@@ -1,0 +1,119 @@
+"""The driver's Cluster on Ray. Each worker group is a Ray Train run whose workers take trial after trial."""
+
+import contextlib
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+
+from orchestrator.cluster import connection, link
+from orchestrator.cluster.hooks import patches
+from orchestrator.cluster.mailbox import Mailbox
+from orchestrator.core.errors import SweepError
+from orchestrator.core.messages import Action, Answer, Assignment, GroupClosed
+from orchestrator.driver.capacity import Capacity, Shape
+from orchestrator.driver.loop import Driver
+
+log = logging.getLogger(__name__)
+
+
+class RayCluster:
+    def __init__(self, driver: Driver, embedded: bool, scratch: str, name: str, on_poll: Callable[[], None]) -> None:
+        self._events, self._embedded, self._scratch, self._name = driver.events, embedded, scratch, name
+        self._preload, self._on_poll = driver.spec.cells[0].first.config.preload(), on_poll
+        here = connection.on_node(ray.get_runtime_context().get_node_id())
+        options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": here, "enable_task_events": False}
+        self.mailbox = ray.remote(Mailbox).options(name=name, **options).remote()
+        self._threads: list[threading.Thread] = []
+        self._receiver = threading.Thread(target=self._receive, name="mailbox", daemon=True)
+        self._receiver.start()
+
+    def _receive(self) -> None:
+        try:
+            while True:
+                for event in ray.get(self.mailbox.receive.remote()):
+                    self._events.put(event)
+        except Exception as error:
+            self._events.put(
+                SweepError(f"The link to the workers broke. The same command continues. Ray says: {error}")
+            )
+
+    def poll(self) -> Capacity:
+        self._on_poll()
+        return connection.capacity(self._embedded)
+
+    def start_group(self, group: int, shape: Shape) -> None:
+        thread = threading.Thread(target=self._live, args=(group, shape), name=f"group-{group}", daemon=True)
+        self._threads = [*(other for other in self._threads if other.is_alive()), thread]
+        thread.start()
+
+    def close_group(self, group: int, cause: str) -> None:
+        self.mailbox.close.remote(GroupClosed(group, cause))
+
+    def assign(self, group: int, assignment: Assignment) -> None:
+        self.mailbox.assign.remote(group, assignment)
+
+    def answer(self, group: int, answer: Answer) -> None:
+        self.mailbox.answer.remote(group, answer)
+
+    def notify(self, group: int, ticket: str, action: Action) -> None:
+        self.mailbox.notify.remote(group, ticket, action)
+
+    def close(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        ray.kill(self.mailbox)
+        self._receiver.join(patience)
+
+    def _live(self, group: int, shape: Shape) -> None:
+        text = "its workers ended"
+        try:
+            self._fit(group, shape)
+        except Exception as error:
+            text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
+        if ray.is_initialized():  # a call after the shutdown would start a new cluster
+            with contextlib.suppress(ray.exceptions.RayError):
+                self.mailbox.close.remote(GroupClosed(group, _cause(text), text[-3000:]))
+
+    def _fit(self, group: int, shape: Shape) -> None:
+        """Blocks for the group's whole life, and raises when a worker is lost."""
+        bundle, mailbox, preload = dict(shape.bundle), self.mailbox, self._preload
+        threads = max(int(bundle["CPU"]), 1)
+        # Variables and thread counts are read when libraries load, which for a fork has already happened.
+        variables = {
+            "SWEEP_FORK_SERVER": "none" if shape.env or threads > 1 else "heavy",
+            "OMP_NUM_THREADS": str(threads),
+        }
+        variables |= ({"HOME": os.path.expanduser("~")} if self._embedded else {}) | dict(shape.env)
+        # The workers set up torch.distributed themselves, so no other process imports torch, and nothing listens on
+        # every interface.
+        patches.trainer_class(lambda controller: mailbox.enlist.remote(group, controller))(
+            lambda: link.serve(mailbox, group, shape.device, preload),
+            scaling_config=ScalingConfig(
+                num_workers=shape.workers,
+                use_gpu="GPU" in bundle,
+                resources_per_worker=bundle,
+                placement_strategy="SPREAD" if shape.spread else "PACK",
+            ),
+            run_config=RunConfig(
+                name=f"{self._name}-{group}",
+                storage_path=self._scratch,
+                # Train restarts nothing, so that limits.retries is the only count.
+                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
+                worker_runtime_env={"env_vars": variables, **({"pip": list(shape.packages)} if shape.packages else {})},
+            ),
+        ).fit()
+
+
+def _cause(text: str) -> str:
+    if "running low on memory" in text or "OutOfMemoryError" in text:
+        return "Ray ended a worker because its node ran out of memory"
+    if "node has died" in text or "node was terminated" in text:
+        return "its node was lost"
+    return "a worker process died: it crashed, or was killed, perhaps for lack of memory"

@@ -1,0 +1,182 @@
+"""The ledger's format. A record is one line of JSON: its `kind`, and then its fields in the order given here."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict
+
+State = Literal["pending", "running", "paused", "completed", "pruned", "diverged", "cancelled", "failed"]
+Reason = Literal["scheduler", "interrupt", "lost", "trial_time", "request"]  # for a pause or a cancellation
+Metrics = dict[str, float]
+
+
+@dataclass(slots=True)
+class Seal:
+    """A driver's first line: how many records of each earlier driver count."""
+
+    epoch: int
+    counts: dict[str, int]
+
+
+@dataclass(slots=True)
+class RunEnd:
+    state: Literal["finished", "stopped", "failed"]
+    time: float
+    slot_seconds: float
+    trial_seconds: float
+
+
+@dataclass(slots=True)
+class Run:
+    """One `sweep run`. Fields with `init=False`, here and below, are not stored: the history derives them."""
+
+    spec: dict[str, Any]
+    objective: list[dict[str, Any]]
+    seeds: list[int]
+    total: int
+    uid: str
+    time: float
+    members: list[str]  # the stored trials that lay inside its space
+    host: str
+    job: str | None
+    git: str | None
+    versions: dict[str, str]
+    trials: dict[str, None] = field(init=False, default_factory=dict)  # those, and the ones that it added
+    end: RunEnd | None = field(init=False, default=None)
+
+
+@dataclass(slots=True)
+class Pin:
+    name: str
+    of: str
+    commit: str
+
+
+@dataclass(slots=True)
+class Definition:
+    """What a trial is. The fields are those of its TrialSpec, without secrets."""
+
+    id: str
+    group: str
+    lineage: str | None
+    seed: int
+    params: dict[str, Any]
+    written: dict[str, Any]
+    place: int
+    config: dict[str, Any]
+    inputs: dict[str, str]
+
+
+class Exploit(TypedDict):
+    """PBT gave a trial the donor's weights of this step, with new values."""
+
+    donor: str
+    step: int
+    point: dict[str, Any]
+    params: dict[str, Any]
+    reports: NotRequired[int]  # how many it had made by then, which the history adds
+
+
+@dataclass(slots=True)
+class Start:
+    """An attempt begins. Reports past the first `reports` are void, since they will be made again."""
+
+    id: str
+    time: float
+    reports: int
+    resumed: bool
+    change: Exploit | None
+    slot: int
+    device: str | None
+    precision: str | None
+
+
+@dataclass(slots=True)
+class Report:
+    id: str
+    step: int
+    progress: float  # the share of the run for a built-in recipe, else the step
+    metrics: Metrics
+    time: float
+    saves: bool = False  # whether the trial's code has offered a way to save
+    weights: str | None = None  # the checkpoint that goes with it
+    settled: bool = field(init=False, default=True)  # false until that is whole, so no score shows before its weights
+
+
+@dataclass(slots=True)
+class Log:
+    step: int
+    metrics: Metrics
+    time: float
+    id: str
+
+
+@dataclass(slots=True)
+class Artifact:
+    name: str
+    id: str
+
+
+@dataclass(slots=True)
+class Checkpoint:
+    name: str
+    step: int
+    reports: int  # how many the trial had made
+    resumable: bool
+    id: str
+
+
+@dataclass(slots=True)
+class Drop:
+    """The checkpoint is about to be deleted."""
+
+    id: str
+    name: str
+
+
+@dataclass(slots=True)
+class StateChange:
+    """Its empty fields are not stored."""
+
+    id: str
+    state: State
+    reason: Reason | None = None
+    error: str | None = None
+    verdict: Any = None  # the settings that a prune or a cancellation was decided under
+    seconds: float = 0.0
+    time: float = 0.0
+    modules: dict[str, str] | None = None
+
+
+class Abandoned(StateChange):
+    """The same for a trial whose driver died. It is stored with other keys, and read back as a StateChange."""
+
+
+Record = Run | RunEnd | Pin | Definition | Start | Report | Log | Artifact | Checkpoint | Drop | StateChange
+KINDS: dict[str, Any] = {"seal": Seal, "run": Run, "end": RunEnd, "pin": Pin, "trial": Definition, "start": Start}
+KINDS |= {"report": Report, "log": Log, "artifact": Artifact, "checkpoint": Checkpoint, "drop": Drop}
+KINDS |= {"state": StateChange}
+_LAYOUTS = {kind: (name, kind.__match_args__) for name, kind in KINDS.items()}
+_LAYOUTS[Abandoned] = "state", ("id", "state", "reason", "time", "seconds")
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def encode(record: Record | Seal) -> bytes:
+    kind, keys = _LAYOUTS[type(record)]
+    data = {"kind": kind} | {key: getattr(record, key) for key in keys}
+    if type(record) is StateChange:
+        data = {key: value for key, value in data.items() if value}
+    elif isinstance(record, Report | Log):  # JSON has no NaN or infinity
+        data["metrics"] = {name: x if math.isfinite(x) else str(x) for name, x in record.metrics.items()}
+    return _to_json(data).encode() + b"\n"
+
+
+def decode(line: bytes) -> Record | Seal:
+    """Raises ValueError for a line that is no record."""
+    data = json.loads(line)
+    try:
+        if "metrics" in data:
+            data["metrics"] = {name: float(value) for name, value in data["metrics"].items()}
+        return KINDS[data.pop("kind")](**data)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(error) from None

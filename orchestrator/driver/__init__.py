@@ -1,0 +1,1 @@
+"""The run loop: it turns what workers say into records and answers, and fills free slots. No Ray."""

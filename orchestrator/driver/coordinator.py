@@ -1,0 +1,241 @@
+"""Turns what workers say into ledger records and answers."""
+
+import dataclasses
+import functools
+import logging
+import math
+import os
+import time
+
+from orchestrator.core import messages
+from orchestrator.core.config import nearest
+from orchestrator.core.history import TrialRecord
+from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded, GroupReady, Message, Reported
+from orchestrator.core.records import Artifact, Checkpoint, Log, Metrics, Start, StateChange
+from orchestrator.search.planner import Attempt, Planner
+from orchestrator.search.retention import Retention
+from orchestrator.search.schedulers.base import Candidate
+from orchestrator.search.stored_trials import prune_verdict
+from orchestrator.store.journal import Journal
+
+log = logging.getLogger(__name__)
+# Seconds that a trial has to reach a report or a heartbeat once it is asked to stop.
+GRACE = 5.0
+GRACE_TO_SAVE = 60.0  # when it is known to save, so that waiting keeps its work
+GRACE_WHILE_SAVING = 1800.0
+
+
+class Coordinator:
+    def __init__(self, journal: Journal, planner: Planner) -> None:
+        self.journal, self.planner, self.spec = journal, planner, planner.spec
+        self.limits = self.spec.settings.limits
+        self.metrics = tuple(objective.metric for objective in planner.objectives)
+        self.retention = Retention(planner)
+        self.attempts: dict[str, Attempt] = {}  # those that run, by ticket
+        self.halted = False  # no more trials start
+        self.failure: str | None = None  # why the sweep gave up
+        self.trial_seconds = 0.0
+        self._losses: dict[str, int] = {}
+        self._failures = 0
+        self.warn_once = functools.cache(log.warning)
+
+    def begin(self, attempt: Attempt, slot: int, group: GroupReady) -> Assignment:
+        record, trial, settings = attempt.trial.record, attempt.spec, self.spec.settings
+        attempt.started, attempt.saves, attempt.retried = time.monotonic(), record.saves, record.state == "failed"
+        if attempt.source and attempt.source[1] not in self.journal.history.trials[attempt.source[0]].checkpoints:
+            attempt.source = None  # another trial's, which was dropped while this one waited for a group
+        for name in [x.name for x in record.checkpoints.values() if x.reports > attempt.reports or not attempt.source]:
+            self.journal.drop(record.id, name)
+        if record.starts:
+            self.journal.discard_unfinished(record.id)
+        device = group.description, trial.config.precision(group.device, group.has_bf16)
+        resumed = attempt.source is not None
+        self.journal.emit(Start(record.id, time.time(), attempt.reports, resumed, attempt.change, slot, *device))
+        self.attempts[attempt.ticket] = attempt
+        passed = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
+        return Assignment(
+            id=record.id,
+            seed=trial.seed,
+            start=record.starts,
+            source=attempt.source,
+            step=attempt.change["step"] if attempt.change else record.reports[-1].step if record.reports else 0,
+            reports=len(record.reports),
+            objectives=self.metrics,
+            judged=settings.scheduler.kind.judges and not attempt.trial.repeat,
+            pins=dict(self.journal.history.pins),
+            files=trial.inputs,
+            recipe=settings.recipe,
+            config=trial.config.model_dump(by_alias=True, exclude_unset=True),
+            shown={} if trial.config.own_code else trial.shown(),
+            params=trial.params,
+            env=passed | trial.resources.env,
+            secrets=self.spec.secrets | trial.secrets | {f"${{env:{name}}}": value for name, value in passed.items()},
+            ticket=attempt.ticket,
+            store=self.journal.store.location,
+            sweep=self.journal.store.name,
+            folder=os.getcwd(),
+            upload_threads=settings.checkpoints.threads,
+            upload_in_background=settings.checkpoints.background,
+            cache_folder=settings.cache.folder,
+            prepare_with=settings.cache.packages if settings.cache.prepare_remotely else None,
+            compiler_cache=settings.cache.compiler,
+        )
+
+    def handle(self, attempt: Attempt, message: Message) -> Answer | None:
+        """Gives the answer, where the worker waits for one."""
+        match message:
+            case Reported():
+                answer = self._report(attempt, message)
+                return answer if message.waits else None
+            case Log() | Artifact():
+                self.journal.emit(message)
+            case messages.Warned():
+                self.warn_once(message.text)
+            case messages.Cancelled():
+                attempt.ending, attempt.notified = StateChange(attempt.id, "cancelled", "request", message.text), True
+            case messages.CanSave():
+                attempt.saves = True
+            case messages.Saving():
+                attempt.saving += 1
+            case Checkpoint():
+                self._saved(attempt, message)
+            case messages.Failed():
+                attempt.error = attempt.error or message  # the first is the cause, and the others follow from it
+            case AttemptEnded():
+                self._end(attempt, message)
+        return None
+
+    def _report(self, attempt: Attempt, message: Reported) -> Answer:
+        record, metrics = attempt.trial.record, message.report.metrics
+        if message.returned and record.reports and metrics.items() <= record.reports[-1].metrics.items():
+            return Answer(Action.CONTINUE)  # the function returned what it had just reported, with its weights
+        attempt.saves |= message.report.saves
+        report, own_code = dataclasses.replace(message.report, saves=attempt.saves), attempt.spec.config.own_code
+        missing = [metric for metric in self.metrics if metric not in metrics]
+        if broken := [metric for metric in self.metrics if not math.isfinite(metrics.get(metric, 0))]:
+            cause = f"{broken[0]} was {metrics[broken[0]]} at step {report.step}."
+            attempt.ending = StateChange(record.id, "diverged", error=cause)
+        elif missing and own_code and not any(missing[0] in earlier.metrics for earlier in record.reports):
+            attempt.ending = StateChange(record.id, "failed", error=self._never_reported(record, metrics))
+        verdict = Action.CONTINUE if broken or missing else self.planner.judge(attempt.trial, report)
+        if verdict and message.waits and not (attempt.ending or message.last):
+            pruned = StateChange(record.id, "pruned", verdict=prune_verdict(self.spec.settings))
+            attempt.ending = StateChange(record.id, "paused", "scheduler") if verdict is Action.PAUSE else pruned
+        more_to_come = not (own_code or attempt.ending or message.last)
+        if report.weights and not self.retention.wants_weights(record, report, more_to_come):
+            report.weights = None
+        self.journal.emit(report)
+        self._check_target()
+        attempt.notified |= bool(attempt.ending and message.waits)
+        return Answer(attempt.action, bool(report.weights))
+
+    def _saved(self, attempt: Attempt, checkpoint: Checkpoint) -> None:
+        attempt.parts[checkpoint.name] += 1
+        if attempt.parts[checkpoint.name] < attempt.spec.resources.workers:
+            return
+        del attempt.parts[checkpoint.name]
+        attempt.saving -= 1
+        attempt.deadline = max(attempt.deadline, time.monotonic() + GRACE)
+        if attempt.change and checkpoint.reports == attempt.reports:
+            # PBT's new values count only after the next report. A checkpoint before that would resume with the old.
+            self.journal.discard(checkpoint.id, checkpoint.name)
+        else:
+            self.journal.emit(checkpoint)
+        self.drop_checkpoints(attempt.trial)
+
+    def _never_reported(self, record: TrialRecord, latest: Metrics) -> str:
+        names = sorted({*latest, *(name for report in record.reports for name in report.metrics)})
+        metric = next((metric for metric in self.metrics if metric not in names), ", ".join(self.metrics))
+        said = f"It reported: {', '.join(names[:50])}." if names else "It reported nothing."
+        return f"The trial did not report its objective, {metric}. {said}{nearest(metric, names)}"
+
+    def _end(self, attempt: Attempt, ended: AttemptEnded) -> None:
+        del self.attempts[attempt.ticket]
+        change, seconds = self._outcome(attempt, ended), ended.seconds or time.monotonic() - attempt.started
+        self.trial_seconds += seconds
+        self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time(), modules=ended.modules))
+        if ended.group_broken or attempt.error:
+            self.journal.discard_unfinished(attempt.id)
+        self.planner.settle(attempt.trial, again=change.reason == "lost")
+        self.drop_checkpoints(attempt.trial)
+        if change.state == "failed":
+            # A rerun tries all the old failures first, which would put them in a row.
+            self._failures += not (attempt.retried and self.journal.history.counts["completed"])
+            if self._failures >= self.limits.failures:
+                self.give_up(f"Giving up after {self._failures} failed trials in a row.")
+        elif change.state != "paused":
+            self._failures = 0
+        self._check_target()
+
+    def _outcome(self, attempt: Attempt, ended: AttemptEnded) -> StateChange:
+        record, asked, error = attempt.trial.record, attempt.ending, attempt.error
+        if asked and (asked.state in ("diverged", "failed") or (ended.lost and asked.reason != "scheduler")):
+            return asked
+        if ended.lost:
+            losses = self._losses[record.id] = self._losses.get(record.id, 0) + 1
+            if losses > self.limits.retries:
+                text = f"The trial lost its workers {losses} times: {ended.lost}."
+                return StateChange(record.id, "failed", error=text)
+            log.warning(f"Trial {record.id} lost its workers ({ended.lost}). It continues on a new group.")
+            return StateChange(record.id, "paused", "lost")
+        if error and error.store_fault:
+            self.give_up(error.text)
+            return StateChange(record.id, "paused", "interrupt")
+        if error:
+            return StateChange(record.id, "diverged" if error.diverged else "failed", error=error.text)
+        if asked and ended.stopped:
+            return asked
+        if not any(all(metric in report.metrics for metric in self.metrics) for report in record.reports):
+            return StateChange(record.id, "failed", error=self._never_reported(record, {}))
+        return StateChange(record.id, "completed")
+
+    def drop_checkpoints(self, *changed: Candidate) -> None:
+        """Those that are no longer needed, now that these trials have saved or changed state."""
+        borrowed = {x.source for x in self.attempts.values() if x.source and x.source[0] != x.id}
+        for record, name in list(self.retention.surplus(changed)):
+            if (record.id, name) in borrowed:
+                self.retention.holders[record.id] = self.planner.trials[record.id]
+            else:
+                self.journal.drop(record.id, name)
+
+    def stop(self, attempt: Attempt, ending: StateChange, patient: bool = True) -> None:
+        if not attempt.ending or (ending.reason == "request" and attempt.ending.state == "paused"):
+            attempt.ending, attempt.notified = ending, False
+        worth_waiting = patient and attempt.saves and attempt.action is Action.PAUSE
+        attempt.deadline = min(attempt.deadline, time.monotonic() + (GRACE_TO_SAVE if worth_waiting else GRACE))
+
+    def halt(self, why: str = "", spare: Candidate | None = None) -> None:
+        """Start no more trials, and pause those that run."""
+        if why and not self.halted:
+            log.info(why)
+        self.halted = True
+        for attempt in self.attempts.values():
+            if attempt.trial is not spare:
+                self.stop(attempt, StateChange(attempt.id, "paused", "interrupt"))
+
+    def give_up(self, why: str) -> None:
+        log.debug("Giving up: %s", why)
+        self.failure = self.failure or why
+        self.halt()
+
+    def _check_target(self) -> None:
+        if (trial := self.planner.on_target) and not self.halted:
+            self.halt(f"Trial {trial.record.id} has reached the target.", spare=trial)
+
+    def cancel(self, name: str) -> None:
+        trial, ending = self.planner.trials.get(name), StateChange(name, "cancelled", "request", time=time.time())
+        if attempt := next((x for x in self.attempts.values() if x.trial is trial), None):
+            self.stop(attempt, ending)
+        elif trial and trial.record.state in ("pending", "paused", "failed"):
+            self.journal.emit(ending)
+            self.planner.withdraw(trial)
+            self.drop_checkpoints(trial)
+
+    def overdue(self) -> list[Attempt]:
+        """Applies limits.trial_time, and gives the attempts whose groups must be killed."""
+        now, limit = time.monotonic(), self.limits.trial_time
+        for attempt in self.attempts.values():
+            if limit and attempt.trial.record.clock + now - attempt.started > limit:
+                error = f"The trial ran past limits.trial_time, {limit:g} s."
+                self.stop(attempt, StateChange(attempt.id, "cancelled", "trial_time", error, limit), patient=False)
+        return [x for x in self.attempts.values() if now > x.deadline + (GRACE_WHILE_SAVING if x.saving > 0 else 0)]

@@ -1,0 +1,231 @@
+"""The driver: one loop over one queue. Only this thread changes state, and whatever may block happens on others."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.core.history import TrialRecord
+from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupEvent, GroupReady, Posted
+from orchestrator.core.records import Checkpoint
+from orchestrator.driver.capacity import Capacity
+from orchestrator.driver.coordinator import Coordinator
+from orchestrator.driver.pool import Cluster, Pool, WorkerGroup
+from orchestrator.driver.preparation import Preparation, Prepared
+from orchestrator.search.planner import Attempt
+from orchestrator.spec.trials import TrialSpec
+from orchestrator.spec.validation import Context
+from orchestrator.store.ledger import Safety
+
+log = logging.getLogger(__name__)
+# All in seconds.
+TICK, POLL_EVERY, STATUS_EVERY = 0.1, 1.0, 30.0
+LINGER, LINGER_BETWEEN_ROUNDS = 5.0, 60.0
+UNPLACED_WARNING = 60.0
+
+
+@dataclass
+class Requested:
+    """What `sweep stop` has left in the store: trial ids, and `stop` for the whole sweep."""
+
+    names: list[str]
+
+
+Event = GroupEvent | Capacity | Prepared | Requested | Exception
+
+
+def _device(trial: TrialRecord) -> str:
+    return " in ".join(filter(None, (trial.device, trial.precision)))
+
+
+class Driver:
+    def __init__(
+        self, coordinator: Coordinator, first: Attempt, interrupts: Callable[[], int], deadline: float
+    ) -> None:
+        self.coordinator, self.interrupts, self.deadline = coordinator, interrupts, deadline
+        self.spec, self.planner, self.journal = coordinator.spec, coordinator.planner, coordinator.journal
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.next: Attempt | None = first  # chosen, but not started yet
+        self.busy: dict[str, WorkerGroup] = {}  # by ticket
+        self._limit = self.spec.settings.limits.concurrency or 10**9
+        self._devices = {_device(trial.record) for trial in self.planner.trials.values() if trial.record.device}
+        self.warn_once, self._over = coordinator.warn_once, threading.Event()
+        self._preparation, self._preparing = Preparation(self.journal), True
+        # Begun now, while the cluster starts. No group is asked for until the hub has accepted every name.
+        self._in_background(lambda: self._preparation.pin([x.first for x in self.spec.cells], strict=True))
+
+    def run(self, cluster: Cluster, on_tick: Callable[[int], None] = lambda slots: None) -> float:
+        """Until nothing is left to do. The cluster posts to `events`. Gives the seconds for which slots stood ready."""
+        self.cluster, self.pool, self.capacity = cluster, Pool(cluster), cluster.poll()
+        self._check_fit(planned.first for planned in self.spec.cells)
+        self._in_background(cluster.poll, repeat=True)
+        self._in_background(lambda: Requested(self.journal.store.requests(self.journal.claim.epoch)), repeat=True)
+        ticked = described = 0.0
+        try:
+            while not self._over.is_set() and self.interrupts() < 2:
+                with contextlib.suppress(queue.Empty):
+                    self._handle(self.events.get(timeout=TICK))
+                if time.monotonic() - ticked > TICK:
+                    self._tick()
+                    on_tick(len(self.pool.having("idle", "busy")))
+                    ticked = time.monotonic()
+                if time.monotonic() - described > STATUS_EVERY:
+                    described = time.monotonic()
+                    log.debug("The cluster %s. Groups: %s", self.capacity, self.pool)
+                self._notify()
+        finally:
+            self._over.set()
+            self.coordinator.halt()
+            for attempt in list(self.coordinator.attempts.values()):
+                self.coordinator.handle(attempt, AttemptEnded(lost="the sweep ended"))
+            for group in list(self.pool.groups.values()):
+                self.pool.close(group, "the sweep ended")
+        return self.pool.slot_seconds
+
+    def _in_background(self, work: Callable[[], Event], repeat: bool = False) -> None:
+        def run() -> None:
+            try:
+                self.events.put(work())
+                while repeat and not self._over.wait(POLL_EVERY):
+                    self.events.put(work())
+            except Exception as error:
+                self.events.put(error)
+
+        threading.Thread(target=run, name="driver-io", daemon=True).start()
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case Posted():
+                return self._receive(event)
+            case GroupReady():
+                self.pool.ready(event)
+            case GroupClosed():
+                self.pool.closed(event)
+                for ticket in [ticket for ticket, group in self.busy.items() if group.number == event.group]:
+                    self._receive(Posted(ticket, [AttemptEnded(group_broken=True, lost=event.cause)]))
+            case Capacity():
+                self.capacity = event
+            case Prepared():
+                self._preparing = False
+                for pin in event.pins:
+                    self.journal.emit(pin)
+            case Requested():
+                for name in event.names:
+                    if name == "stop":
+                        self.coordinator.halt("Asked to stop. Pausing the running trials.")
+                    else:
+                        self.coordinator.cancel(name)
+                self.next = self.next if self.next and self.next.trial.active else None
+            case Exception():
+                raise event
+        return self._fill_slots()
+
+    def _receive(self, posted: Posted) -> None:
+        safety = Safety.SOON
+        for message in posted.messages:
+            if not (attempt := self.coordinator.attempts.get(posted.ticket)):
+                break
+            group = self.busy[posted.ticket]
+            group.heard = time.monotonic(), type(message).__name__
+            if answer := self.coordinator.handle(attempt, message):
+                self.cluster.answer(group.number, answer)
+            if isinstance(message, AttemptEnded):
+                log.debug(
+                    "Trial %s left group %d as %s: %s", attempt.id, group.number, attempt.trial.record.state, message
+                )
+                self.pool.give_back(self.busy.pop(posted.ticket), message.group_broken)
+                self._fill_slots()
+            safety = Safety.PROCESS if isinstance(message, AttemptEnded | Checkpoint) else safety
+        self.journal.commit(safety)
+
+    def _tick(self) -> None:
+        if time.monotonic() > self.deadline:
+            self.coordinator.halt("limits.time is up. Pausing the running trials.")
+        if self.pool.failure and not self.coordinator.failure:
+            self.coordinator.give_up(self.pool.failure)
+        if self.journal.claim.lost:
+            self.journal.claim.check()
+        for attempt in self.coordinator.overdue():
+            self.pool.close(self.busy[attempt.ticket], "it did not stop in time")
+        self._fill_slots()
+        self._resize_pool()
+        self.journal.commit()
+
+    def _notify(self) -> None:
+        for attempt in self.coordinator.attempts.values():
+            if attempt.ending and not attempt.notified:
+                attempt.notified = True
+                log.debug("Trial %s is told to %s.", attempt.id, attempt.action.name.lower())
+                self.cluster.notify(self.busy[attempt.ticket].number, attempt.ticket, attempt.action)
+
+    def _fill_slots(self) -> None:
+        if self.interrupts():
+            self.coordinator.halt("Interrupted. Pausing the running trials; interrupt again to end at once.")
+        while not (self.coordinator.halted or self._preparing) and len(self.busy) < self._limit:
+            # As late as can be, so that the choice knows of every result so far.
+            if not self.next and (not self.busy or self.pool.having("idle")):
+                self.next = self._choose()
+            if not self.next:
+                break
+            trial, copy = self.next.spec, not self.capacity.one_node
+            if not self._preparation.is_ready(trial, copy):
+                self._preparing = True
+                self._in_background(lambda: self._preparation.prepare(trial, copy))  # noqa: B023 (the loop ends here)
+            elif group := self.pool.take(self.capacity.shape(trial)):
+                self._start(self.next, group)
+            else:
+                break
+        if not self.busy and (self.coordinator.halted or not (self.next or self._preparing)):
+            self._over.set()
+
+    def _choose(self) -> Attempt | None:
+        try:
+            attempt = self.planner.next()
+            if attempt and any(key.startswith("resources.") for key in attempt.spec.params):
+                self._check_fit([attempt.spec])
+        except SweepError as error:
+            self.coordinator.give_up(str(error))
+            return None
+        return attempt
+
+    def _start(self, attempt: Attempt, group: WorkerGroup) -> None:
+        assert group.device
+        assignment = self.coordinator.begin(attempt, group.slot, group.device)
+        assignment.uploads = self._preparation.uploads(attempt.spec)
+        self.next, self.busy[attempt.ticket], group.heard = None, group, (time.monotonic(), "assigned")
+        group.trial, record = attempt.id, attempt.trial.record
+        self.cluster.assign(group.number, assignment)
+        log.debug("Trial %s starts on group %d, from %s.", attempt.id, group.number, attempt.source or "nothing")
+        if group.device.device != group.shape.device:
+            self.warn_once(
+                f"The workers hold a {group.shape.device} that their torch cannot use, so they train on the CPU."
+            )
+        swept = {"resources.accelerator", "resources.accelerator_type", "train.precision"} & set(record.params)
+        if self._devices and _device(record) not in self._devices and not swept:
+            earlier, now = " and ".join(sorted(self._devices)), _device(record)
+            self.warn_once(f"Earlier trials ran on {earlier}, and new ones run on {now}. They are ranked together.")
+        self._devices.add(_device(record))
+
+    def _resize_pool(self) -> None:
+        if self._preparing:
+            return
+        coming = [*([(self.next.spec, 1)] if self.next else []), *self.planner.demand()]
+        demand = [(self.capacity.shape(trial), count) for trial, count in coming if not self.coordinator.halted]
+        if demand and not self.capacity.room(demand[0][0]):
+            self.warn_once(f"A trial needs {demand[0][0]}, but the cluster {self.capacity}. Waiting for nodes.")
+        linger = LINGER_BETWEEN_ROUNDS if self.planner.pauses or self.spec.settings.seeds.top else LINGER
+        self.pool.resize(demand, self._limit - len(self.busy), self.capacity, linger)
+        for group in self.pool.having("starting"):
+            if time.monotonic() - group.since > UNPLACED_WARNING:
+                self.warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
+
+    def _check_fit(self, trials: Iterable[TrialSpec]) -> None:
+        context = Context(self.spec.document.settings, self.spec.document.origin, ())
+        shapes = [shape for shape in dict.fromkeys(map(self.capacity.shape, trials)) if not self.capacity.room(shape)]
+        if shapes:
+            never = f"which can never fit: the cluster {self.capacity}."
+            raise SpecError(context.problem("resources", f"A trial needs {shape}, {never}") for shape in shapes)

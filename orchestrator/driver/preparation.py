@@ -1,0 +1,114 @@
+"""What a trial needs before it can start: its hub names pinned to commits, and its files copied for other nodes."""
+
+import contextlib
+import glob
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.core.errors import SpecError
+from orchestrator.core.messages import Input
+from orchestrator.core.recipe import HubName
+from orchestrator.core.records import Pin
+from orchestrator.core.usercode import import_root
+from orchestrator.core.values import digest, within
+from orchestrator.spec.trials import TrialSpec
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.digests import Digests, visible_files
+from orchestrator.store.journal import Journal
+
+log = logging.getLogger(__name__)
+MOST_CODE = 50 * 2**20
+NOT_CODE = ("site-packages", "node_modules", "__pycache__")
+
+
+def _code_files(root: Path) -> dict[str, Path]:
+    files, size = {}, 0
+    for folder, folders, names in os.walk(root):
+        folders[:] = [] if "pyvenv.cfg" in names else [x for x in folders if x[0] != "." and x not in NOT_CODE]
+        for path in (Path(folder, name) for name in names if name.endswith(".py")):
+            if path.is_file() and (size := size + path.stat().st_size) <= MOST_CODE:
+                files[path.relative_to(root).as_posix()] = path
+    return files
+
+
+def _commit(name: HubName) -> str:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.utils import disable_progress_bars
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    disable_progress_bars()
+    if name.kind == "dataset":
+        return str(hub.dataset_info(name.name, revision=name.revision, timeout=20).sha)
+    with contextlib.suppress(RemoteEntryNotFoundError):
+        return Path(hub.hf_hub_download(name.name, "config.json", revision=name.revision)).parent.name
+    return Path(hub.hf_hub_download(name.name, "tokenizer_config.json", revision=name.revision)).parent.name
+
+
+@dataclass
+class Prepared:
+    pins: list[Pin]
+
+
+class Preparation:
+    """`pin` and `prepare` wait for the hub and the store, so the driver runs them off its loop, one at a time."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._cache, self._tried = SharedCache(journal.store.files), set(journal.history.pins)
+        self._copies: dict[Input, tuple[str, str]] = {}
+
+    def is_ready(self, trial: TrialSpec, copy: bool) -> bool:
+        return all(name.pin in self._tried for name in trial.config.hub_names()) and not (copy and self._unsent(trial))
+
+    def uploads(self, trial: TrialSpec) -> dict[str, tuple[str, str]]:
+        return {key: self._copies[found] for key, found in trial.inputs.items() if found in self._copies}
+
+    def prepare(self, trial: TrialSpec, copy: bool) -> Prepared:
+        for found in self._unsent(trial) if copy else ():
+            log.debug("Copying an input of trial %s to the store.", trial.id)
+            self._copies[found] = self._send(found, getattr(trial.config, "code", []))
+        return self.pin([trial], strict=False)
+
+    def pin(self, trials: Iterable[TrialSpec], strict: bool) -> Prepared:
+        """With `strict`, a name that the hub refuses is an error."""
+        pins = []
+        for name, trial in {name: x for x in trials for name in x.config.hub_names()}.items():
+            if name.pin in self._tried:
+                continue
+            self._tried.add(name.pin)
+            shown = trial.hidden[name.key] if within(name.key, trial.hidden) else name.name
+            log.debug("Asking the hub for the commit of %s.", shown)
+            try:
+                pins.append(Pin(name.pin, shown, _commit(name)))
+            except Exception as error:
+                response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+                if strict and (status := getattr(response, "status_code", 0)) in (401, 403, 404):
+                    raise SpecError(
+                        f"{name.key}: {shown} is no folder, and the hub does not serve a {name.kind} of that name at "
+                        f"{name.revision} ({status}). Check the spelling, and HF_TOKEN for a private one."
+                    ) from None
+                why = type(error).__name__
+                log.warning(f"{shown} could not be pinned to a commit ({why}). The workers will try by name.")
+        return Prepared(pins)
+
+    def _unsent(self, trial: TrialSpec) -> list[Input]:
+        return [x for x in trial.inputs.values() if x.location.startswith("/") and x not in self._copies]
+
+    def _send(self, found: Input, patterns: list[str]) -> tuple[str, str]:
+        """Gives the cache entry and the name in it. A Python file takes the modules around it, and `code`."""
+        path = Path(found.location)
+        files = {f"{path.name}/{x}": y for x, y in visible_files(path).items()} if path.is_dir() else {path.name: path}
+        key, name = f"input-{digest([found.content, path.name], 32)}", path.name
+        if path.suffix == ".py":
+            root = import_root(path)
+            name = path.relative_to(root).as_posix()
+            matched = (Path(os.path.abspath(x)) for pattern in patterns for x in glob.glob(pattern, recursive=True))
+            files = _code_files(root) | {name: path}
+            files |= {x.relative_to(root).as_posix(): x for x in matched if x.is_file() and x.is_relative_to(root)}
+            key = f"code-{digest({inner: Digests().of(str(file)) for inner, file in files.items()}, 32)}"
+        if not self._cache.has(key):
+            self._cache.publish(key, files)
+        return key, name

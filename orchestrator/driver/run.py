@@ -1,0 +1,103 @@
+"""`sweep run`: does what the spec asks for and the store lacks. It asks for a cluster only if that is anything."""
+
+import contextlib
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from orchestrator.core.errors import SpecError, StoreError
+from orchestrator.core.records import RunEnd
+from orchestrator.driver.coordinator import Coordinator
+from orchestrator.driver.logs import DebugLog
+from orchestrator.driver.loop import Driver
+from orchestrator.driver.pool import Cluster
+from orchestrator.driver.progress import Progress
+from orchestrator.driver.resume import resume
+from orchestrator.results.view import Results, from_history
+from orchestrator.search.samplers import MakeSampler
+from orchestrator.spec.settings import inside_job
+from orchestrator.spec.sweep import Spec
+from orchestrator.store.journal import Journal
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.tracker import Tracker
+
+log = logging.getLogger(__name__)
+Connect = Callable[[Driver], contextlib.AbstractContextManager[Cluster]]
+
+
+@dataclass
+class Outcome:
+    results: Results
+    failure: str | None = None  # why the sweep gave up
+    signal: int | None = None
+    busy_share: float | None = None  # of the time for which slots stood ready
+
+    @property
+    def status(self) -> int:
+        return 128 + self.signal if self.signal else int(bool(self.failure) or self.results.best is None)
+
+
+@contextlib.contextmanager
+def _noting_signals(received: list[int]) -> Iterator[None]:
+    """The first SIGINT or SIGTERM pauses the sweep, and the second ends it at once."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def run(spec: Spec, connect: Connect, make_sampler: MakeSampler, debug: DebugLog, progress: Progress) -> Outcome:
+    settings, signals = spec.settings, list[int]()
+    deadline = time.monotonic() + (settings.limits.time or math.inf)
+    if spec.blockers:
+        raise SpecError(spec.blockers)
+    for warning in spec.warnings:
+        log.warning(warning)
+    spec.builder.finder.digests.remember()
+    store = SweepStore(settings.store_location, settings.name)
+    with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), _noting_signals(signals):
+        coordinator, first = resume(spec, journal, make_sampler)
+        tracker, slot_seconds, refused = Tracker(settings.tracking, store), 0.0, False
+        try:
+            if first:
+                outside = " (outside the job, whose folder is thrown away)" * inside_job()
+                log.info(f"Store: {store.address}{outside}")
+                if tracker.address:
+                    log.info(f"MLflow: {tracker.address}")
+                journal.listeners.append(progress.watch(coordinator.planner))
+                driver = Driver(coordinator, first, signals.__len__, deadline)
+                tracker.start()  # now, so that a short sweep does not wait for its imports at the end
+                with connect(driver) as cluster, _noting_signals(signals):  # ray.init installs its own handlers
+                    slot_seconds = driver.run(cluster, progress.tick)
+        except StoreError as error:
+            coordinator.failure = f"{error} The ledger is intact: the same command continues."
+        except SpecError:
+            refused = True  # nothing ran, so there is nothing to wait for
+            raise
+        finally:
+            _close(coordinator, slot_seconds, signals)
+            tracker.finish(journal.count, hurry=lambda: refused or len(signals) > 1 or journal.claim.lost)
+        results = from_history(store, journal.history)
+    share = min(coordinator.trial_seconds / slot_seconds, 1) if slot_seconds else None
+    return Outcome(results, coordinator.failure, signals[0] if signals else None, share)
+
+
+def _close(coordinator: Coordinator, slot_seconds: float, signals: list[int]) -> None:
+    journal, history = coordinator.journal, coordinator.journal.history
+    coordinator.drop_checkpoints()
+    if history.runs and not history.runs[-1].end:
+        left = history.counts["paused"] + history.counts["pending"]
+        stopped = signals or (left and not coordinator.planner.on_target)
+        times = time.time(), slot_seconds, coordinator.trial_seconds
+        journal.emit(RunEnd("failed" if coordinator.failure else "stopped" if stopped else "finished", *times))
+    try:
+        journal.flush(give_up=lambda: len(signals) > 1)
+    except StoreError as error:
+        coordinator.failure = coordinator.failure or str(error)

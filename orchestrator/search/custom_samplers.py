@@ -1,0 +1,132 @@
+"""A sampler that a spec names by its class. It sees the axes by their own keys, ranges and values."""
+
+import contextlib
+import inspect
+import itertools
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from orchestrator.core.errors import SweepError
+from orchestrator.core.ranking import Losses
+from orchestrator.core.values import canonical, plain, show
+from orchestrator.search.samplers import MODEL_TRIES, NoPointYet, Sampler, new_study
+from orchestrator.spec.axes import Choice, Interval, Searched
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.space import Cell, Point
+
+log = logging.getLogger(__name__)
+SEEDS = ("seed", "random_state_seed", "random_state")  # what constructors call it
+
+
+def options(axis: Choice) -> list[Any]:
+    """Both libraries take only scalars, so a list or a mapping is given as its JSON."""
+    return [canonical(x.value) if isinstance(x.value, list | dict) else plain(x.value) for x in axis.options]
+
+
+def to_value(axis: Searched, coordinate: Any) -> Any:
+    """Not every sampler has normal distributions, so such an axis is given as its quantile."""
+    if isinstance(axis, Choice):
+        return options(axis)[coordinate]
+    return coordinate if isinstance(axis, Interval) else axis.position(coordinate)
+
+
+def to_coordinate(key: str, axis: Searched, value: Any) -> Any:
+    value = value.item() if hasattr(value, "item") else value
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(axis, Choice):
+            return list(map(canonical, options(axis))).index(canonical(value))
+        if not isinstance(axis, Interval):
+            return axis.value(value)
+        if axis.low - 1e-9 * abs(axis.low) <= value <= axis.high + 1e-9 * abs(axis.high):
+            return axis.nearest(value)
+    raise ValueError(f"it gave {key} = {show(value)}, which is not on that axis ({axis})")
+
+
+class CustomSampler(Sampler):
+    """Built once, at the first point that it is asked for, and then told of all earlier ones."""
+
+    def __init__(self, cell: Cell, settings: Settings, kind: type, build: Callable[..., Any]) -> None:
+        super().__init__(cell, settings)
+        self.kind, self._build, self.axes = kind, build, cell.dimensions()
+        self.given = set(getattr(self.search.sampler, "args", ()))
+        self.exhausted = False
+        self._repeats: int | None = None  # how many known points a seeded class may go through again
+        self._error: Exception | None = None
+
+    def begin(self) -> None:
+        raise NotImplementedError
+
+    def suggest(self) -> tuple[Any, Point] | None:
+        raise NotImplementedError
+
+    def complete(self, handle: Any, outcome: Losses | None) -> None:
+        super()._close(handle, outcome)
+
+    def build(self, **defaults: Any) -> Any:
+        """With those defaults that the class takes and the spec does not give."""
+        defaults |= dict.fromkeys(SEEDS, self._seed(len(self.points)) % 2**31) if self.given.isdisjoint(SEEDS) else {}
+        taken = inspect.signature(self.kind).parameters.keys() - self.given
+        return self._build(**{name: value for name, value in defaults.items() if name in taken})
+
+    def adopt(self, name: str, handle: Any) -> None:
+        if name in self.outcomes:
+            self._close(handle, self.outcomes[name])
+        else:
+            self._open[name] = handle
+
+    def _suggestions(self) -> Iterator[tuple[Any, Point]]:
+        try:
+            if self._repeats is None:
+                self._repeats = len(self.points)
+                self.begin()
+            for attempt in itertools.count():
+                if self._error:
+                    raise self._error
+                if self.exhausted or attempt >= 10 * MODEL_TRIES + self._repeats or not (found := self.suggest()):
+                    break
+                yield found
+        except NoPointYet:
+            raise
+        except Exception as error:
+            log.debug("The sampler failed.", exc_info=True)
+            raise SweepError(f"search.sampler: {self.kind.__name__} failed: {error}") from None
+
+    def _close(self, handle: Any, outcome: Losses | None) -> None:
+        try:
+            self.complete(handle, outcome)
+        except Exception as error:  # raised at the next point, since the trial that ended must be settled first
+            self._error = error
+
+    def _reject(self, handle: Any, point: Point) -> None:
+        self._close(handle, self.outcomes.get(canonical(point)))
+
+    def _fallback(self) -> Iterator[Point]:
+        """No point is ours. The cell ends when the class has no new one."""
+        if not self.exhausted:
+            log.warning(f"{self.kind.__name__} keeps to points that have run or are ruled out, so its search ends.")
+        return iter(())
+
+
+class OptunaSampler(CustomSampler):
+    def begin(self) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            self._study = new_study(self.build(), len(self.objectives))
+        self._study.stop = lambda: setattr(self, "exhausted", True)  # a grid sampler calls this after its last point
+        for name, point in self.points.items():
+            self._study.enqueue_trial({key: to_value(self.axes[key], x) for key, x in point.items()})
+            self.adopt(name, self.suggest()[0])
+
+    def suggest(self) -> tuple[Any, Point]:
+        def pick(key: str, axis: Searched) -> Any:
+            if isinstance(axis, Choice):
+                return trial.suggest_categorical(key, options(axis))
+            if not isinstance(axis, Interval):
+                return trial.suggest_float(key, 0, 1)
+            ask, step = (trial.suggest_int, 1) if "int" in axis.form else (trial.suggest_float, None)
+            return ask(key, *axis.ends(), step=step if axis.log else axis.step, log=axis.log)
+
+        with warnings.catch_warnings(action="ignore"):
+            trial = self._study.ask()
+            return trial, self.cell.draw(lambda key, axis: to_coordinate(key, axis, pick(key, axis)))

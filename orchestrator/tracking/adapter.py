@@ -1,0 +1,63 @@
+"""What the follower needs of a tracker, in types that belong to none."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+Status = Literal["RUNNING", "SCHEDULED", "FINISHED", "FAILED", "KILLED"]
+Say = Callable[..., None]  # news for the driver, which waits at its end for as long as there is progress
+
+
+@dataclass
+class Job:
+    """What the writer's process is asked to do."""
+
+    store: str
+    name: str
+    uri: str
+    stamp: str  # names the settings, so that a change of them is noticed
+    experiment: str
+    tags: dict[str, str]
+    attach: list[str] = field(default_factory=list)  # files for the sweep's own run
+
+
+class Point(NamedTuple):
+    key: str
+    value: float
+    time: float
+    step: int
+
+
+@dataclass
+class TrackedRun:
+    id: str
+    artifacts: str  # their address
+    synced: dict[str, Any] = field(default_factory=dict)  # the follower's note, which the tracker keeps for it
+
+
+class Adapter(Protocol):
+    name: str
+
+    def open(self, uid: str, started: float) -> dict[str, TrackedRun]:
+        """The sweep's runs by trial id, and under "" its own, which is made if need be."""
+
+    def create(self, trial: str, started: float) -> TrackedRun: ...
+
+    def write(self, run: TrackedRun, points: list[Point], params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+        """Also stores `run.synced`, never before the rest. A tag that is None is left out."""
+
+    def set_status(self, run: TrackedRun, status: Status, when: float) -> None: ...
+
+    def put(self, run: TrackedRun, source: Path, checkpoint: str | None = None) -> None:
+        """A file or folder under its own name, or a checkpoint, whose files never change, under that path."""
+
+    def put_text(self, run: TrackedRun, name: str, text: str) -> None: ...
+
+    def delete(self, run: TrackedRun, path: str) -> None: ...
+
+    def flush(self) -> None:
+        """Afterwards the tracker has it all."""
+
+    def place(self) -> dict[str, str]:
+        """Where the runs are."""

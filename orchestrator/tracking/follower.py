@@ -1,0 +1,183 @@
+"""Follows one sweep's ledger into a tracker. It works out what is new, and an Adapter writes that.
+
+Each run keeps a note of how much of the ledger it holds, so a pass that was cut short, or an empty tracker,
+needs no other state.
+"""
+
+import contextlib
+import json
+import math
+import shutil
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.core import ranking, records
+from orchestrator.core.history import ENDED, History, TrialRecord
+from orchestrator.core.values import digest, flatten, is_number, show
+from orchestrator.results.view import from_history
+from orchestrator.spec.writing import to_yaml
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.adapter import Adapter, Job, Point, Say, Status, TrackedRun
+
+STATUS: dict[str, Status] = {"running": "RUNNING", "completed": "FINISHED", "finished": "FINISHED"}
+STATUS |= {"failed": "FAILED", "diverged": "FAILED"}
+MOST_COPIES = 50  # checkpoints of one trial, so that their list fits a tag
+SLOWEST_UPLOAD = 5e6  # bytes a second that the driver will wait for
+
+
+@dataclass
+class _Pending:
+    """What the ledger has for one trial. Points and uploads carry the number of their record."""
+
+    records: int = 0
+    points: list[tuple[int, Point]] = field(default_factory=list)
+    uploads: dict[str, int] = field(default_factory=dict)
+    steps: dict[str, int] = field(default_factory=dict)  # the latest of each metric
+    floors: dict[str, int] = field(default_factory=dict)  # the same, before the latest start
+
+    def add(self, metrics: dict[str, float], step: int, when: float) -> None:
+        for name, value in metrics.items():
+            if step > self.floors.get(name, -1) and step != self.steps.get(name):  # a resume repeats steps
+                self.steps[name] = step
+                self.points.append((self.records, Point(name, float(value), when, step)))
+
+
+class Follower:
+    def __init__(self, store: SweepStore, adapter: Adapter, job: Job, say: Say) -> None:
+        self.store, self.adapter, self.job, self.say = store, adapter, job, say
+        self.reader, self.history, self.count = store.reader(), History(), 0
+        self.pending: dict[str, _Pending] = defaultdict(_Pending)
+        self.runs: dict[str, TrackedRun] = {}  # by trial, and the sweep's own under ""
+        self._saved = 0, 0.0  # the records and the time at which the run ids were last written
+
+    def push(self, last: bool) -> None:
+        new = self.reader.read()
+        touched = dict.fromkeys(filter(None, map(self._take, new)))
+        if not self.history.runs:
+            return
+        if not self.runs:
+            self.runs = self.adapter.open(self.history.runs[0].uid, self.history.runs[0].time)
+        began = any(isinstance(record, records.Run) for record in new)
+        objectives = [ranking.Objective(**objective) for objective in self.history.runs[-1].objective]
+        for name in self.history.trials if began else touched:
+            if self.history.trials[name].starts:
+                self._push_trial(self.history.trials[name], self.pending[name], objectives)
+        if last or began:
+            self._push_sweep(self.runs[""], last)
+        self.adapter.flush()
+        if last or (self.count > self._saved[0] and time.monotonic() - self._saved[1] > 2 + len(self.runs) / 1000):
+            self._saved = self.count, time.monotonic()
+            state: dict[str, object] = {
+                "stamp": self.job.stamp,
+                "records": self.count if last else None,
+                **self.adapter.place(),
+            }
+            state |= {"parent": self.runs[""].id, "runs": {name: run.id for name, run in self.runs.items() if name}}
+            self.store.files.write(f"{self.store.name}/{self.adapter.name}.json", json.dumps(state).encode())
+
+    def _take(self, record: records.Record) -> str | None:
+        """Gives the trial that the record is about."""
+        self.history.apply(record)
+        self.count += 1
+        if isinstance(record, records.Run | records.RunEnd | records.Pin):
+            return None
+        pending = self.pending[record.id]
+        pending.records += 1
+        if isinstance(record, records.Report | records.Log):
+            pending.add(record.metrics, record.step, record.time)
+        elif isinstance(record, records.Artifact):
+            pending.uploads[record.name] = pending.records
+        elif isinstance(record, records.Start):
+            pending.floors = dict(pending.steps)
+            if change := record.change:
+                for step, params in ((0, self.history.trials[record.id].params), (change["step"], change["params"])):
+                    pending.add({f"pbt/{key}": x for key, x in params.items() if is_number(x)}, step, record.time)
+        return record.id
+
+    def _push_trial(self, trial: TrialRecord, pending: _Pending, objectives: list[ranking.Objective]) -> None:
+        run = self.runs[trial.id] = self.runs.get(trial.id) or self.adapter.create(trial.id, trial.spans[0].start)
+        synced, report = run.synced, ranking.standing(trial, objectives).report
+        # Trackers sort by a metric's last value, so the score has a key of its own. NaN sorts last.
+        scores = {x.metric: report.metrics[x.metric] for x in objectives if report}
+        scores = dict.fromkeys(scores, math.nan) if trial.state in ("diverged", "failed") else scores
+        done, step = synced.get("records", 0), synced.get("step", -1)
+        points, pending.points = [point for number, point in pending.points if number > done], []
+        if (pending.records, digest(scores)) == (done, synced.get("scores")):
+            return
+        if report and digest(scores) != synced.get("scores"):
+            step = max(report.step, step + 1)
+            points += [Point(f"best/{name}", value, report.time, step) for name, value in scores.items()]
+        params = {}
+        if not synced:  # a param cannot change, and may be cut, so the whole configuration is an artifact too
+            params = {key: x for key, x in flatten(trial.config).items() if x not in (None, {}, [])} | trial.params
+            self.adapter.put_text(run, "config.yaml", to_yaml(trial.config, flow=False))
+        if names := [name for name, number in pending.uploads.items() if number > done]:
+            with self._local(self.store.trial_folder(trial.id, "artifacts")) as folder:
+                for name in (name for name in names if (folder / name).exists()):  # an empty folder was not stored
+                    self.adapter.put(run, folder / name)
+        best = report.weights if report and report.weights in trial.checkpoints else None
+        copies = self._push_checkpoints(trial, run, best)
+        status = "SCHEDULED" if trial.reason == "scheduler" else STATUS.get(trial.state, "KILLED")
+        if status != synced.get("status", "RUNNING"):
+            self.adapter.set_status(run, status, trial.spans[-1].end or time.time())
+        tags = {"sweep.state": trial.state, "sweep.device": trial.device}
+        if trial.error or synced.get("status") == "FAILED":
+            tags["sweep.error"] = trial.error or ""
+        if copies or synced.get("copies"):
+            tags["sweep.checkpoint"] = self.store.files.address(self.store.checkpoint(trial.id, best)) if best else ""
+        run.synced = {
+            "records": pending.records,
+            "scores": digest(scores),
+            "step": step,
+            "copies": copies,
+            "status": status,
+        }
+        self.adapter.write(run, points, params, tags)
+
+    def _push_checkpoints(self, trial: TrialRecord, run: TrackedRun, best: str | None) -> list[list[str]]:
+        """The weights of the score are `checkpoint`, and any others that are kept lie under `checkpoints`."""
+        kept = [
+            x.weights for x in trial.reports if x.weights and x.weights in trial.checkpoints and trial.state in ENDED
+        ]
+        wanted = [[name, "checkpoint" if name == best else f"checkpoints/{name}"] for name in kept]
+        wanted, have = sorted(wanted, key=lambda item: item[0] == best)[-MOST_COPIES:], run.synced.get("copies", [])
+        for _, path in (item for item in have if item not in wanted):
+            self.adapter.delete(run, path)
+        for name, path in (item for item in wanted if item not in have):
+            # If it was dropped meanwhile, the next pass learns of that.
+            with (
+                contextlib.suppress(FileNotFoundError, shutil.Error),
+                self._local(self.store.checkpoint(trial.id, name)) as folder,
+            ):
+                self.adapter.put(run, folder, path)
+        return wanted
+
+    def _push_sweep(self, run: TrackedRun, last: bool) -> None:
+        latest, results = self.history.runs[-1], from_history(self.store, self.history)
+        self.adapter.put_text(run, "spec.yaml", to_yaml(latest.spec))
+        for path in self.job.attach if last else []:
+            self.adapter.put(run, Path(path))
+        tags = {
+            "sweep.best": results.best,
+            "sweep.store": self.store.address,
+            "ray.job_id": latest.job,
+            "sweep.git": latest.git,
+        }
+        if best := results.ranking.best:
+            tags["sweep.best_score"] = show(results.score(best.losses))
+        self.adapter.write(run, [], {}, tags)
+        state = latest.end.state if latest.end else "stopped" if last else "running"
+        self.adapter.set_status(run, STATUS.get(state, "KILLED"), latest.end.time if latest.end else time.time())
+
+    @contextlib.contextmanager
+    def _local(self, folder: str) -> Iterator[Path]:
+        """A folder of the store on this machine. The driver is told to allow for its size."""
+        self.say(allow=2 * sum(self.store.files.list(folder).values()) / SLOWEST_UPLOAD)
+        with tempfile.TemporaryDirectory() as scratch:
+            if not (path := self.store.files.local(folder)):
+                self.store.files.download(folder, path := Path(scratch))
+            yield path

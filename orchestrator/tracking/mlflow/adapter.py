@@ -1,0 +1,139 @@
+"""The follower's Adapter for MLflow: its names, limits, tags and artifacts."""
+
+import functools
+import json
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Metric
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.file_utils import local_file_uri_to_path
+
+from orchestrator.core.values import digest
+from orchestrator.tracking.adapter import Job, Point, Say, Status, TrackedRun
+from orchestrator.tracking.mlflow.sinks import ClientSink, SqliteSink, open_client
+from orchestrator.tracking.mlflow.target import Target
+
+LONGEST_NAME, LONGEST_VALUE = 240, 6000
+QUICK = 0.5  # seconds for one call
+OWN_TAGS = {"sweep.git": "mlflow.source.git.commit"}
+
+
+@functools.lru_cache(maxsize=65536)
+def legal(name: str) -> str:
+    """A legal name stays. Any other gets a digest of itself, so that `pass@1` and `pass#1` stay apart."""
+    cleaned = re.sub(r"[^/\w.\- :]", "_", name)
+    if posixpath.normpath(cleaned) != cleaned or cleaned.startswith(("/", "..")) or cleaned == ".":
+        cleaned = re.sub(r"[/.]", "_", cleaned)
+    fits = cleaned == name and 0 < len(name) <= LONGEST_NAME
+    return name if fits else f"{cleaned[: LONGEST_NAME - 7]}-{digest(name, 6)}"
+
+
+def _text(key: str, value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+    return text[-LONGEST_VALUE:] if key == "sweep.error" else text[:LONGEST_VALUE]  # a traceback ends with its cause
+
+
+class MlflowAdapter:
+    name = "mlflow"
+
+    def __init__(self, job: Job, say: Say) -> None:
+        self.job, self.say, self.target = job, say, Target(job.uri)
+        self.client = open_client(self.target)
+        self._tags = {legal(name): value[:LONGEST_VALUE] for name, value in job.tags.items()}
+
+    def _timed(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        started = time.monotonic()
+        result = function(*arguments, **options)
+        self.say(quick=time.monotonic() - started < QUICK)
+        return result
+
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        return self._timed(getattr(self.client, method), *arguments, **options)
+
+    def open(self, uid: str, started: float) -> dict[str, TrackedRun]:
+        experiment = self._call("get_experiment_by_name", self.job.experiment)
+        if not experiment:
+            kind = {"mlflow.experimentKind": "custom_model_development"}  # the UI then opens on runs, not on traces
+            created = self._call("create_experiment", self.job.experiment, self.target.artifacts, kind)
+            experiment = self._call("get_experiment", created)
+        elif experiment.lifecycle_stage != "active":
+            self._call("restore_experiment", experiment.experiment_id)
+        direct = SqliteSink(self.target.database, experiment, self.say) if self.target.database else None
+        self.sink = direct if direct and direct.knows_schema() else ClientSink(self._call, experiment)
+        self._experiment, self._uid, runs, token = experiment.experiment_id, uid, {}, None
+        while True:
+            query = f"tags.`sweep.uid` = '{uid}'"
+            page = self._call("search_runs", [self._experiment], query, max_results=1000, page_token=token)
+            for run in page:
+                synced = json.loads(run.data.tags.get("sweep.synced", "{}"))
+                runs[run.data.tags.get("sweep.trial", "")] = TrackedRun(run.info.run_id, run.info.artifact_uri, synced)
+            if not (token := page.token):
+                break
+        self._parent = runs[""] = runs.get("") or self.create("", started)
+        return runs
+
+    def create(self, trial: str, started: float) -> TrackedRun:
+        tags = self._tags | ({"sweep.trial": trial, "mlflow.parentRunId": self._parent.id} if trial else {})
+        tags |= {"sweep.uid": self._uid, "sweep.name": self.job.name, "mlflow.source.name": "sweep"}
+        return TrackedRun(*self.sink.create(trial or self.job.name, int(started * 1000), tags))
+
+    def write(self, run: TrackedRun, points: list[Point], params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+        tags = {**tags, **(self._tags if run is self._parent else {"sweep.synced": json.dumps(run.synced)})}
+        labels = {OWN_TAGS.get(key, key): _text(key, value) for key, value in tags.items() if value is not None}
+        metrics = [Metric(legal(x.key), x.value, int(x.time * 1000), x.step) for x in points]
+        self.sink.write(run.id, metrics, {legal(key): _text(key, value) for key, value in params.items()}, labels)
+
+    def set_status(self, run: TrackedRun, status: Status, when: float) -> None:
+        self.sink.set_status(run.id, status, int(when * 1000))
+
+    def flush(self) -> None:
+        self.sink.flush()
+
+    def place(self) -> dict[str, str]:
+        return {"uri": self.target.shown, "experiment": self._experiment}
+
+    # Artifacts go by their address and not by the run's id, since the sink may not have written the run yet.
+
+    def _artifacts(self, run: TrackedRun, method: str, *arguments: str) -> None:
+        self._timed(getattr(get_artifact_repository(run.artifacts, self.target.uri), method), *arguments)
+
+    def put(self, run: TrackedRun, source: Path, checkpoint: str | None = None) -> None:
+        if checkpoint and (folder := _folder(run)):
+            shutil.rmtree(folder / checkpoint, ignore_errors=True)
+            shutil.copytree(source, folder / checkpoint, copy_function=_link_or_copy)
+        elif checkpoint or source.is_dir():
+            self._artifacts(run, "log_artifacts", str(source), checkpoint or source.name)
+        else:
+            self._artifacts(run, "log_artifact", str(source))
+
+    def put_text(self, run: TrackedRun, name: str, text: str) -> None:
+        if folder := _folder(run):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text.encode(errors="replace"))
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, name).write_bytes(text.encode(errors="replace"))
+            self.put(run, Path(scratch, name))
+
+    def delete(self, run: TrackedRun, path: str) -> None:
+        self._artifacts(run, "delete_artifacts", path)
+
+
+def _folder(run: TrackedRun) -> Path | None:
+    return Path(local_file_uri_to_path(run.artifacts)) if run.artifacts.startswith(("file:", "/")) else None
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """On one disk, MLflow's copy of a checkpoint takes no space."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)

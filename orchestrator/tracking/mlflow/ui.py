@@ -1,0 +1,42 @@
+"""Serves MLflow's UI on loopback."""
+
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from orchestrator.core.errors import SpecError, StoreError
+from orchestrator.tracking.mlflow.target import QUIET, Target
+
+
+def check(target: Target, port: int) -> None:
+    if target.database and not target.database.exists():
+        raise SpecError(
+            f"There is no {target.database} yet. Run a sweep first, or name its spec or store: sweep ui SPEC."
+        )
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except (OSError, OverflowError) as error:
+        raise SpecError(f"Port {port} cannot be used ({error}). Choose another with --port.") from None
+
+
+def _make_tables(target: Target) -> None:
+    """The server would make missing ones step by step, and a Ctrl-C in between would ruin the database."""
+    from orchestrator.tracking.mlflow.sinks import open_client
+
+    try:
+        with target.write_lock():
+            open_client(target)
+    except Exception as error:
+        raise StoreError(f"MLflow cannot open {target.database}: {error}") from None
+
+
+def serve(target: Target, port: int) -> NoReturn:
+    """Becomes the server, so that signals reach it directly."""
+    os.environ.update(QUIET)
+    if target.database and os.access(target.database.parent, os.W_OK):
+        _make_tables(target)
+    variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": target.uri}
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    command += ["--no-serve-artifacts", "--default-artifact-root", target.artifacts] if target.artifacts else []
+    os.execve(sys.executable, [*command, "--uvicorn-opts", "--log-level warning"], {**os.environ, **variables})

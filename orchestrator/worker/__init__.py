@@ -1,0 +1,1 @@
+"""What runs in the process of a trial, around its recipe. No Ray."""

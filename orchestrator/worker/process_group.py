@@ -1,0 +1,83 @@
+"""Makes a worker a member of its group: its device, its environment and torch.distributed."""
+
+import os
+import socket
+import tempfile
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from orchestrator.training.devices import DEVICES, Device
+from orchestrator.trial.ranks import Ranks
+
+
+@dataclass
+class Peer:
+    """What the workers of a group tell each other. They meet at rank 0's port, or on one node in its file."""
+
+    node: str
+    address: str
+    devices: list[str]
+    port: int = 0
+    file: str = field(default_factory=lambda: os.path.join(tempfile.gettempdir(), f"sweep-group-{uuid.uuid4().hex}"))
+
+
+class Member:
+    def __init__(self, rank: int, size: int, me: Peer, asked: Device, join: Callable[[Peer], list[Peer]]) -> None:
+        self.rank, self.size, self.node, self.address, own = rank, size, me.node, me.address, me.devices
+        listener = socket.create_server(
+            (me.address, 0), family=socket.AF_INET6 if ":" in me.address else socket.AF_INET
+        )
+        me.port = listener.getsockname()[1]
+        members = join(me)
+        beside = [rank for rank, member in enumerate(members) if member.node == self.node]
+        self.local_rank = beside.index(self.rank)
+        os.environ.update(asked.environment(own, [item for rank in beside for item in members[rank].devices]))
+        self._describe(members, beside)
+        self.kind = asked if asked.available() else DEVICES["cpu"]  # the driver warns of the difference
+        self.device = self.kind.select(own)
+        claimed = [(member.node, item) for member in members for item in member.devices]
+        self.backend = self.kind.backend if len(set(claimed)) == len(claimed) else "gloo"  # NCCL cannot share a GPU
+        self._store = self._meet(members[0], listener, one_node=len(beside) == self.size)
+        self._generation = 0
+        self.ensure_process_group()
+        self.ranks = Ranks(self.rank, self.size, self._store)
+
+    def _describe(self, members: list[Peer], beside: list[int]) -> None:
+        """The variables that torchrun would set."""
+        nodes = list(dict.fromkeys(member.node for member in members))
+        values: dict[str, object] = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
+        values |= {
+            "LOCAL_WORLD_SIZE": len(beside),
+            "GROUP_RANK": nodes.index(self.node),
+            "GROUP_WORLD_SIZE": len(nodes),
+        }
+        values |= {"MASTER_ADDR": members[0].address, "MASTER_PORT": members[0].port}
+        os.environ.update({name: str(value) for name, value in values.items()})
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(item.address == self.address for item in addresses):  # Gloo would go by the host's name
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+    def _meet(self, first: Peer, listener: socket.socket, one_node: bool) -> Any:
+        import torch.distributed as dist
+
+        with listener:
+            if self.size == 1:
+                return dist.HashStore()
+            if one_node:
+                return dist.FileStore(first.file, self.size)
+            descriptor = listener.detach() if self.rank == 0 else None
+            return dist.TCPStore(first.address, first.port, self.size, self.rank == 0, master_listen_fd=descriptor)
+
+    def ensure_process_group(self) -> None:
+        """Also after a trial that ended with destroy_process_group, as scripts do."""
+        import torch.distributed as dist
+
+        if not dist.is_initialized():
+            self._generation += 1
+            store = dist.PrefixStore(f"default-{self._generation}", self._store)
+            dist.init_process_group(self.backend, store=store, rank=self.rank, world_size=self.size)

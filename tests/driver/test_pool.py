@@ -1,0 +1,63 @@
+"""Placement and the pool's policy, without Ray."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import jsonschema
+import pytest
+import ray
+import yaml
+
+from orchestrator.driver.capacity import Capacity, Shape
+from orchestrator.driver.pool import Cluster, Pool
+from tests.support.servers import ROOT
+
+NARROW, WIDE = (Shape(workers, "gpu", (("CPU", 1), ("GPU", 1))) for workers in (1, 4))
+NODE = {"CPU": 16, "GPU": 4}
+
+
+@pytest.fixture
+def pool():
+    return Pool(mock.Mock(spec=Cluster))
+
+
+def shapes(pool):
+    return [group.shape for group in pool.groups.values()]
+
+
+def test_room():
+    assert Capacity([NODE], [NODE] * 2).room(WIDE, [NARROW]) == 2
+    assert Capacity([NODE]).room(Shape(1, "gpu", (("CPU", 1), ("GPU", 0.6)))) == 4
+    assert Capacity([NODE, NODE]).room(Shape(1, "gpu", (("CPU", 1), ("GPU", 8)))) == 0
+    assert [Capacity([{"CPU": 2}], kinds).accelerator for kinds in ([], [NODE], [{"neuron_cores": 64}])] == [
+        "cpu",
+        "gpu",
+        "trainium",
+    ]
+
+
+def test_a_wide_trial_is_not_starved_by_narrow_ones(pool):
+    pool.resize([(NARROW, 9)], 99, Capacity([NODE]), 5)
+    for group, state in zip(pool.groups.values(), ["busy", "idle", "idle", "idle"], strict=True):
+        group.state = state
+    pool.resize([(WIDE, 1), (NARROW, 9)], 99, Capacity([NODE]), 5)
+    assert shapes(pool) == [NARROW]
+    pool.give_back(*pool.groups.values(), broken=False)
+    pool.resize([(WIDE, 1), (NARROW, 9)], 99, Capacity([NODE]), 5)
+    assert shapes(pool) == [WIDE]
+
+
+def test_groups_ask_for_nodes_that_could_start_and_stop_asking(pool):
+    pool.resize([(WIDE, 9)], 2, Capacity([{"CPU": 0}], [NODE] * 3), 5)
+    assert shapes(pool) == [WIDE] * 2
+    pool.resize([], 2, Capacity([{"CPU": 0}], [NODE] * 3), -1)
+    assert shapes(pool) == [] and pool.cluster.close_group.call_count == 2
+
+
+def test_cluster_yaml_passes_rays_schema_and_opens_no_port():
+    text = (ROOT / "cluster.yaml").read_text()
+    config = yaml.safe_load(text)
+    jsonschema.validate(config, json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text()))
+    assert config["provider"]["use_internal_ips"] and "0.0.0.0" not in text
+    assert [kind.get("min_workers", 0) for kind in config["available_node_types"].values()] == [0, 0, 0]
