@@ -15,6 +15,7 @@ from orchestrator.store.sweeps import SweepStore
 
 log = logging.getLogger(__name__)
 PAUSED = "sweep_paused"  # marks the result that pauses a Tune trial. It repeats the last, so callbacks do not get it
+RESULTS = "sweep_results"  # the key under which an attempt's results so far travel to its actor, with the config
 UPLOAD_EVERY = 30.0  # seconds, while a trial runs
 
 
@@ -22,15 +23,16 @@ class SpecCallbacks(tune.Callback):
     """An error in a callback would end Tune's run. Here it gets a warning, and the other calls go on."""
 
     def __init__(self, callbacks: list[tune.Callback], store: SweepStore) -> None:
-        self.any, self._callbacks, self._store = bool(callbacks), callbacks, store
+        self._callbacks, self._store = callbacks, store
         self._uploaded: dict[str, float] = {}
         self._failed: set[tuple[int, str]] = set()
         for method in (name for name in vars(tune.Callback) if name == "setup" or name.startswith("on_")):
-            if callbacks:
-                setattr(self, method, functools.partial(self._relay, method))
+            setattr(self, method, functools.partial(self._relay, method))
 
     def _relay(self, method: str, **info: Any) -> None:
         trial, pauses = info.get("trial"), info.get("result", {}).get(PAUSED)
+        if method == "on_trial_start":
+            del info["trial"].config[RESULTS]
         if trial and trial.trial_id not in self._uploaded:  # a logger appends to what it wrote in an earlier run
             self._uploaded[trial.trial_id] = time.monotonic()
             self._copy(trial, upload=False)

@@ -96,9 +96,8 @@ def _connect(driver: Driver, address: str | None, dashboard: bool, callbacks: li
         name, gauges = f"sweep-{uuid.uuid4().hex[:8]}", connection.Gauges(driver.planner)
         cluster = train.RayCluster(driver, embedded is not None, scratch, name, gauges.publish)
         stack.callback(lambda: cluster.close(2 if driver.interrupts() > 1 else 20))
-        follower = tune.TuneFollower(
-            journal.history, bool(spec.seeds), cluster.mailbox, SpecCallbacks(callbacks, journal.store)
-        )
+        guarded = [SpecCallbacks(callbacks, journal.store)] if callbacks else []  # with any, Tune imports MLflow
+        follower = tune.TuneFollower(driver.planner, cluster.mailbox, guarded)
         follower.start(name, scratch, connection.own_node_resource())
         stack.callback(follower.finish, hurry=lambda: driver.interrupts() > 1)
         journal.listeners += [follower.follow, gauges.follow]

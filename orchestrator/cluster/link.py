@@ -21,10 +21,12 @@ from orchestrator.core.messages import (
     Action,
     Answer,
     Assignment,
+    AttemptEnded,
     Cancelled,
     Failed,
     GroupReady,
     Message,
+    Posted,
     Reported,
     Warned,
 )
@@ -59,12 +61,10 @@ def serve(mailbox: Any, group: int, device: str, preload: list[str]) -> None:
         with contextlib.suppress(ImportError):  # the trial will report it
             importlib.import_module(module)
     link = MailboxLink(mailbox, group, member.ranks)
-    worker, count = Worker(member, link, output), 0
+    worker = Worker(member, link, output)
     ready = GroupReady(group, member.kind.name, member.kind.description(), member.kind.has_bf16())
-    while assignment := ray.get(mailbox.take.remote(group, count, None if count else ready)):
-        link.begin(assignment)
+    while assignment := link.take(ready):
         worker.work(assignment)
-        count += 1
 
 
 def _build_entry(store: str, folder: str | None, key: str, build: Callable[[Path], None]) -> None:
@@ -78,12 +78,19 @@ class MailboxLink:
         self._mailbox, self._group, self._ranks = mailbox, group, ranks
         self._lock = threading.Lock()  # held while posting, because calls to an async actor may overtake
         self._notice: Notice | None = None
-        self.begin(Assignment(""))
+        self._assignment, self._redact, self._waiting = Assignment(""), Redactor({}), list[Message]()
+        self._taken, self._next = 0, None
         threading.Thread(target=self._attend, name="link", daemon=True).start()
 
-    def begin(self, assignment: Assignment) -> None:
+    def take(self, ready: GroupReady) -> Assignment | None:
+        """Waits for the next assignment. None ends the worker."""
+        asked = self._next or self._mailbox.take.remote(self._group, self._taken, None if self._taken else ready)
+        assignment: Assignment | None = ray.get(asked)
         with self._lock:
-            self._assignment, self._redact, self._waiting = assignment, Redactor(assignment.secrets), list[Message]()
+            self._taken, self._next, self._waiting = self._taken + 1, None, []
+            if assignment:
+                self._assignment, self._redact = assignment, Redactor(assignment.secrets)
+        return assignment
 
     def _attend(self) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
@@ -100,8 +107,13 @@ class MailboxLink:
 
     def _post(self, *messages: Message) -> Any:
         with self._lock:
-            batch, self._waiting = [*map(self._clean, (*self._waiting, *messages))], []
-            return ray.get(self._mailbox.post.remote(self._group, self._assignment.ticket, batch)) if batch else None
+            if not (batch := [*map(self._clean, (*self._waiting, *messages))]):
+                return None
+            posted, self._waiting = Posted(self._assignment.ticket, batch), []
+            if not isinstance(batch[-1], AttemptEnded):
+                return ray.get(self._mailbox.post.remote(self._group, posted))
+            self._next = self._mailbox.take.remote(self._group, self._taken, posted)  # one call for both
+            return None
 
     def _clean(self, message: Message) -> Message:
         """The names of the objective and of files stay as they are, since both are looked up by name."""

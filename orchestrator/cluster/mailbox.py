@@ -17,7 +17,6 @@ from orchestrator.core.messages import (
     GroupClosed,
     GroupEvent,
     GroupReady,
-    Message,
     Posted,
     Reported,
 )
@@ -79,21 +78,24 @@ class Mailbox:
         together = await channel.until(lambda: len(channel.peers) == size)
         return [channel.peers[index] for index in range(size)] if together else None
 
-    async def take(self, group: int, count: int, ready: GroupReady | None = None) -> Assignment | None:
-        """The assignment after the first `count`. Each rank's first call says that it is ready."""
+    async def take(self, group: int, count: int, news: GroupReady | Posted | None = None) -> Assignment | None:
+        """The assignment after the first `count`. A rank says here that it is ready, or how its last attempt ended."""
         channel = self._channels[group]
-        channel.ready += bool(ready)
-        if ready and channel.ready == len(channel.peers) and not channel.closed:
-            self._events.put_nowait(ready)
+        if isinstance(news, Posted):
+            await self.post(group, news)
+        elif news:
+            channel.ready += 1
+            if channel.ready == len(channel.peers) and not channel.closed:
+                self._events.put_nowait(news)
         return channel.assignment if await channel.until(lambda: channel.assigned > count) else None
 
-    async def post(self, group: int, ticket: str, messages: list[Message]) -> Answer | None:
+    async def post(self, group: int, posted: Posted) -> Answer | None:
         """When the last message waits for an answer, so does this."""
-        channel, last = self._channels[group], messages[-1]
+        channel, last = self._channels[group], posted.messages[-1]
         if isinstance(last, AttemptEnded) and last.group_broken and not await self._all_alive(channel):
             last.lost = "a worker process died"
         if not channel.closed:
-            self._events.put_nowait(Posted(ticket, messages))
+            self._events.put_nowait(posted)
         if not (isinstance(last, Reported) and last.waits):
             return None
         channel.answer = None
@@ -138,11 +140,12 @@ class Mailbox:
 
     # Called by Tune
 
-    async def publish(self, results: list[tuple[str, Any]]) -> None:
-        for trial, result in results:
-            self._results[trial].put_nowait(result)
+    async def publish(self, results: list[tuple[str, list[Any]]]) -> None:
+        for attempt, items in results:
+            for item in items:
+                self._results[attempt].put_nowait(item)
 
-    async def collect(self, trial: str) -> list[Any]:
-        results = await self._results[trial].get_all()
-        del self._results[trial]
+    async def collect(self, attempt: str) -> list[Any]:
+        results = await self._results[attempt].get_all()
+        del self._results[attempt]
         return results

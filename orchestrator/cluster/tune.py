@@ -7,7 +7,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -18,17 +18,16 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import SearchAlgorithm
 
 from orchestrator.cluster import hooks
-from orchestrator.cluster.callbacks import PAUSED, SpecCallbacks
+from orchestrator.cluster.callbacks import PAUSED, RESULTS, SpecCallbacks
 from orchestrator.cluster.hooks import patches
 from orchestrator.core.errors import TrialError
-from orchestrator.core.history import History
 from orchestrator.core.records import Record, Report, Start, StateChange
+from orchestrator.search.planner import Planner
 
 log = logging.getLogger(__name__)
 Result = dict[str, Any] | TrialError
 COMMANDS = ("done", "should_checkpoint", PAUSED)  # Tune would obey a metric of such a name
-OWN_ACTOR_AFTER = 1.0  # seconds. Shorter attempts take turns on the actors that there are
-BATCH = 0.05  # seconds for which an idle Tune lets records gather
+LIVE_AFTER = 2.0  # seconds. A shorter attempt reaches Tune whole, which saves round trips and actors
 PATIENCE = 30.0  # at the end, for each further step of Tune's
 
 
@@ -38,10 +37,11 @@ class SweepTrial(tune.Trainable):
     mailbox_name: str
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._mailbox, self._pending = ray.get_actor(self.mailbox_name), deque[Result]()
+        self._mailbox = ray.get_actor(self.mailbox_name)
+        self.reset_config(self.config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._pending.clear()
+        self._pending = deque[Result](new_config.pop(RESULTS))
         return True
 
     def step(self) -> dict[str, Any]:
@@ -58,73 +58,65 @@ class SweepTrial(tune.Trainable):
         return results
 
 
-@dataclass
-class _Turn:
-    """An attempt to start, or with no `name` a paused trial to stop."""
+@dataclass(eq=False)
+class _Feed:
+    """One attempt's results, on their way to Tune's thread. One without a name stops a paused trial."""
 
     trial: str
     name: str = ""
-    config: dict[str, Any] | None = None
-    since: float = 0.0
-    slot: int = 0
+    params: dict[str, Any] = field(default_factory=dict)
+    latest: dict[str, Any] = field(default_factory=dict)
+    unsent: deque[Result] = field(default_factory=deque)
+    since: float = field(default_factory=time.monotonic)
+    ended: bool = False
+
+    def take(self) -> list[Result]:
+        return [self.unsent.popleft() for _ in range(len(self.unsent))]
 
 
-class TuneFollower:
-    """`follow` and `finish` are for the driver's thread, and all else runs on Tune's."""
+class TuneFollower(SearchAlgorithm):
+    """Tune's source of trials. `follow` and `finish` are for the driver's thread, and all else runs on Tune's."""
 
-    def __init__(self, history: History, seeds: bool, mailbox: Any, callbacks: SpecCallbacks) -> None:
-        self.history, self.seeds, self.mailbox, self.callbacks = history, seeds, mailbox, callbacks
-        self._news: queue.SimpleQueue[_Turn | tuple[str, Result] | None] = queue.SimpleQueue()
-        self._attempts: dict[str, tuple[str, dict[str, Any]]] = {}  # each running trial's name and latest result
-        self._turns: deque[_Turn] = deque()
-        self._trials: dict[str, Trial] = {}  # those that run or are paused
-        self._running, self._slots, self._spare_actor, self._ending = 0, 0, False, False
-        self.stepped = time.monotonic()
+    def __init__(self, planner: Planner, mailbox: Any, callbacks: list[SpecCallbacks]) -> None:
+        self._planner, self._mailbox, self._callbacks = planner, mailbox, callbacks
+        self._open: dict[str, _Feed] = {}  # by trial, while its attempt runs
+        self._new: queue.SimpleQueue[_Feed | None] = queue.SimpleQueue()
+        self._waiting: deque[_Feed] = deque()
+        self._running: dict[str, _Feed] = {}  # in Tune
+        self._trials: dict[str, Trial] = {}  # those, and the paused ones
+        self._actors, self._slots, self._ending, self.stepped = 1, 1, False, 0.0
 
     def follow(self, record: Record) -> None:
-        if not self._thread.is_alive() or not isinstance(record, Start | Report | StateChange):
+        if not isinstance(record, Start | Report | StateChange) or not self._thread.is_alive():
             return
-        trial = self.history.trials[record.id]
+        trial, feed = self._planner.history.trials[record.id], self._open.get(record.id)
         if isinstance(record, Start):
             params = trial.changes[-1]["params"] if trial.changes else trial.params
-            config = params | ({"seed": trial.seed} if self.seeds else {})
-            self._attempts[trial.id] = (name := f"{trial.id}.{trial.starts}"), {"timestamp": record.time}
-            self._news.put(_Turn(trial.id, name, config, time.monotonic(), record.slot))
+            params = params | ({"seed": trial.seed} if self._planner.spec.seeds else {})
+            self._open[trial.id] = _Feed(trial.id, f"{trial.id}.{trial.starts}", params, {"timestamp": record.time})
+            self._slots = max(self._slots, len(self._open))
+            self._new.put(self._open[trial.id])
+        elif not feed:
+            self._new.put(_Feed(trial.id, ended=True))
         elif isinstance(record, Report):
-            name, before = self._attempts[trial.id]
-            result = {f"metrics/{key}" if key in COMMANDS else key: value for key, value in record.metrics.items()}
-            result = {"step": record.step, **result, "training_iteration": len(trial.reports)}
-            result |= {"timestamp": record.time, "time_this_iter_s": record.time - before["timestamp"]}
-            self._attempts[trial.id] = name, result
-            self._news.put((name, result))
-        elif trial.id in self._attempts:
-            name, last = self._attempts.pop(trial.id)
-            ending = {**last, PAUSED: True} if record.state == "paused" else {RESULT_DUPLICATE: True}
-            self._news.put((name, TrialError(record.error) if record.state in ("failed", "diverged") else ending))
+            metrics = {f"metrics/{key}" if key in COMMANDS else key: value for key, value in record.metrics.items()}
+            times = {"timestamp": record.time, "time_this_iter_s": record.time - feed.latest["timestamp"]}
+            feed.latest = {"step": record.step, **metrics, "training_iteration": len(trial.reports), **times}
+            feed.unsent.append(feed.latest)
         else:
-            self._news.put(_Turn(trial.id))
-
-    def finish(self, hurry: Callable[[], bool]) -> None:
-        self._news.put(None)
-        self.stepped = time.monotonic()
-        while self._thread.is_alive() and not hurry():
-            self._thread.join(0.1)
-            if time.monotonic() - self.stepped > PATIENCE:
-                return log.warning(f"Tune has not moved for {PATIENCE:g} s, so its callbacks miss the last results.")
-        return None
+            last = {**feed.latest, PAUSED: True} if record.state == "paused" else {RESULT_DUPLICATE: True}
+            feed.unsent.append(TrialError(record.error) if record.state in ("failed", "diverged") else last)
+            self._open.pop(trial.id).ended = True
 
     def start(self, name: str, scratch: str, node: str) -> None:
         """In a thread, where Tune installs no signal handlers. `node` is a resource that only the driver's node has."""
         trainable = type(SweepTrial.__name__, (SweepTrial,), {"mailbox_name": name})
-        self._trial_class = (
-            patches.lean_trial_class(trainable) if hooks.LEAN_TRIAL.on and not self.callbacks.any else Trial
-        )
+        self._lean = hooks.LEAN_TRIAL.on and not self._callbacks
+        self._trial_class = patches.lean_trial_class(trainable) if self._lean else Trial
         self._resources = tune.PlacementGroupFactory([{node: 0.0001}])  # an actor elsewhere would keep a GPU node up
-        search = tune.TuneConfig(
-            search_alg=_Search(self), scheduler=_Scheduler(self), num_samples=-1, reuse_actors=True
-        )
+        search = tune.TuneConfig(search_alg=self, scheduler=_Scheduler(self), num_samples=-1, reuse_actors=True)
         saving = tune.CheckpointConfig(checkpoint_at_end=False)
-        options = tune.RunConfig(name, scratch, verbose=0, callbacks=[self.callbacks], checkpoint_config=saving)
+        options = tune.RunConfig(name, scratch, verbose=0, callbacks=self._callbacks, checkpoint_config=saving)
 
         def fit() -> None:
             try:
@@ -137,78 +129,87 @@ class TuneFollower:
         self._thread = threading.Thread(target=fit, name="tune", daemon=True)
         self._thread.start()
 
-    def read_news(self) -> bool:
-        """False when all is done. With nothing to do it waits, since Tune would sleep for a second at a time."""
-        news = []
-        if not (self._running or self._turns or self._ending):
-            news.append(self._news.get())
-            time.sleep(BATCH if news[0] else 0)
-        news += [self._news.get() for _ in range(self._news.qsize())]
-        self._turns += [item for item in news if isinstance(item, _Turn)]
-        self._ending |= None in news
-        if results := [item for item in news if isinstance(item, tuple)]:
-            ray.get(self.mailbox.publish.remote(results))
-        if self._ending and not (self._turns or self._running):
-            self._turns += map(_Turn, self._trials)
-        return bool(self._turns or self._running or not self._ending)
-
-    def _take_turn(self) -> _Turn | None:
-        turn = self._turns[0]
-        self._slots = max(self._slots, turn.slot + 1)
-        lasting = time.monotonic() - turn.since > OWN_ACTOR_AFTER and self._running < self._slots
-        if self._running and not (self._spare_actor or lasting):
-            return None
-        self._running, self._spare_actor = self._running + 1, False
-        return self._turns.popleft()
-
-    def new_trial(self, experiment: dict[str, Any]) -> Trial | None:
-        while self._turns and not self._turns[0].name and self._turns[0].trial not in self._trials:
-            self._turns.popleft()  # it has not run in this run
-        if not self._turns or self._turns[0].trial in self._trials or not (turn := self._take_turn()):
-            return None
-        self._trials[turn.trial] = self._trial_class(
-            experiment["run"],
-            config=turn.config,
-            evaluated_params=turn.config,
-            trial_id=turn.trial,
-            storage=experiment["storage"],
-            placement_group_factory=self._resources,
-            trial_name_creator=lambda _: turn.name,
-            trial_dirname_creator=lambda _: turn.trial,
-        )
-        return self._trials[turn.trial]
-
-    def resumed_trial(self, controller: Any) -> Trial | None:
-        while self._turns and (trial := self._trials.get(self._turns[0].trial)) and trial.status == Trial.PAUSED:
-            if not self._turns[0].name:
-                self._turns.popleft()
-                controller.stop_trial(trial)
-            elif turn := self._take_turn():
-                trial.config, trial.evaluated_params, trial.custom_trial_name = turn.config, turn.config, turn.name
-                return trial
-            else:
-                break
+    def finish(self, hurry: Callable[[], bool]) -> None:
+        self._new.put(None)
+        self.stepped = time.monotonic()
+        while self._thread.is_alive() and not hurry():
+            self._thread.join(0.1)
+            if time.monotonic() - self.stepped > PATIENCE:
+                return log.warning(f"Tune has not moved for {PATIENCE:g} s, so its callbacks miss the last results.")
         return None
 
-    def left_actor(self, trial: Trial, paused: bool = False, error: bool = False) -> None:
-        self.stepped = time.monotonic()
-        if trial.status != Trial.PAUSED:
-            self._running, self._spare_actor = self._running - 1, self._spare_actor or not error
-        if not paused:
-            del self._trials[trial.trial_id]
-
-
-class _Search(SearchAlgorithm):
-    def __init__(self, follower: TuneFollower) -> None:
-        self.follower = follower
-
     def add_configurations(self, experiments: Any) -> None:
-        self.experiment = experiments[0].spec
+        self._experiment = experiments[0].spec
 
     def next_trial(self) -> Trial | None:
-        if not self.follower.read_news():
-            self.set_finished()
-        return self.follower.new_trial(self.experiment)
+        self._catch_up()
+        if not self._waiting or self._waiting[0].trial in self._trials or not (feed := self._admit()):
+            return None
+        self._trials[feed.trial] = self._trial_class(
+            self._experiment["run"],
+            config={**feed.params, RESULTS: feed.take()},
+            evaluated_params=feed.params,
+            trial_id=feed.trial,
+            storage=self._experiment["storage"],
+            placement_group_factory=self._resources,
+            trial_name_creator=lambda _: feed.name,
+            trial_dirname_creator=lambda _: feed.trial,
+        )
+        return self._trials[feed.trial]
+
+    def _catch_up(self) -> None:
+        """With nothing to do this waits, since Tune would sleep for a second at a time."""
+        if results := [(feed.name, feed.take()) for feed in self._running.values() if feed.unsent]:
+            ray.get(self._mailbox.publish.remote(results))
+        while True:
+            while self._new.qsize() or not (self._running or self._waiting or self._ending):
+                self._waiting += filter(None, [feed := self._new.get()])
+                self._ending |= feed is None
+            while self._waiting and not self._waiting[0].name and self._waiting[0].trial not in self._trials:
+                self._waiting.popleft()  # it was paused in an earlier run
+            if self._ending and not (self._waiting or self._running):
+                self._waiting += (_Feed(name, ended=True) for name in self._trials)
+                if not self._waiting:
+                    return self.set_finished()
+            if self._running or (self._waiting and self._is_due(self._waiting[0])):
+                return None
+            time.sleep(0.05)
+
+    def _is_due(self, feed: _Feed) -> bool:
+        """The first goes at once, so that its actor starts while it runs."""
+        return feed.ended or not self.stepped or time.monotonic() - feed.since > LIVE_AFTER
+
+    def _admit(self) -> _Feed | None:
+        """The next attempt, if an actor is free for it or worth starting."""
+        feed, busy = self._waiting[0], len(self._running)
+        lasting = time.monotonic() - feed.since > LIVE_AFTER and busy < self._slots
+        if not self._is_due(feed) or (busy >= self._actors and not lasting):
+            return None
+        self._running[feed.trial], self._actors = self._waiting.popleft(), max(self._actors, busy + 1)
+        self.stepped = time.monotonic()
+        return feed
+
+    def resume_or_stop(self, controller: Any) -> Trial | None:
+        if self._lean:
+            patches.forget_finished(controller)
+        while self._waiting and (trial := self._trials.get(self._waiting[0].trial)) and trial.status == Trial.PAUSED:
+            if self._waiting[0].name:
+                if feed := self._admit():
+                    trial.config = {**feed.params, RESULTS: feed.take()}
+                    trial.evaluated_params, trial.custom_trial_name = feed.params, feed.name
+                return trial if feed else None
+            self._waiting.popleft()
+            controller.stop_trial(trial)
+        return None
+
+    def release(self, name: str, actor_lives: bool = True) -> None:
+        self.stepped = time.monotonic()
+        if self._running.pop(name, None):  # Tune keeps one idle actor
+            self._actors = max(min(self._actors - (not actor_lives), len(self._running) + 1), 1)
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        self.release(trial_id, actor_lives=not error)
+        self._trials.pop(trial_id).config.pop(RESULTS, None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -217,26 +218,18 @@ class _Search(SearchAlgorithm):
 class _Scheduler(FIFOScheduler):
     def __init__(self, follower: TuneFollower) -> None:
         super().__init__()
-        self.follower = follower
+        self._follower = follower
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
-        self.follower.stepped = time.monotonic()
+        self._follower.stepped = time.monotonic()
         if not result.get(PAUSED):
             return str(self.CONTINUE)
-        self.follower.left_actor(trial, paused=True)
+        self._follower.release(trial.trial_id)
         tune_controller.pause_trial(trial, should_checkpoint=False)
         return str(self.NOOP)
 
-    def on_trial_complete(self, tune_controller: Any, trial: Trial, result: Any = None) -> None:
-        self.follower.left_actor(trial)
-
-    on_trial_remove = on_trial_complete
-
-    def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
-        self.follower.left_actor(trial, error=True)
-
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        return self.follower.resumed_trial(tune_controller)
+        return self._follower.resume_or_stop(tune_controller)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}

@@ -134,9 +134,7 @@ class Driver:
             if answer := self.coordinator.handle(attempt, message):
                 self.cluster.answer(group.number, answer)
             if isinstance(message, AttemptEnded):
-                log.debug(
-                    "Trial %s left group %d as %s: %s", attempt.id, group.number, attempt.trial.record.state, message
-                )
+                log.debug("Trial %s leaves group %d, %s.", attempt.id, group.number, attempt.trial.record.state)
                 self.pool.give_back(self.busy.pop(posted.ticket), message.group_broken)
                 self._fill_slots()
             safety = Safety.PROCESS if isinstance(message, AttemptEnded | Checkpoint) else safety

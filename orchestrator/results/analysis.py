@@ -92,10 +92,19 @@ class Analysis:
             found.setdefault(canonical(fixed), Cell(fixed)).configurations.append(group)
         return list(found.values())
 
+    @cached_property
+    def _leads(self) -> dict[int, tuple[float, float]]:
+        """By each configuration's identity. They are tested together, since each call takes a millisecond."""
+        first, leads = [sample[0] for sample in self.configurations[0].samples], {}
+        for size in {len(x.samples) for x in self.configurations} - {0, 1} if first[1:] else ():
+            others = [x for x in self.configurations if len(x.samples) == size]
+            found = intervals.differences(first, [[sample[0] for sample in x.samples] for x in others])
+            leads |= dict(zip(map(id, others), found, strict=True))
+        return leads
+
     def lead(self, other: Configuration) -> tuple[float, float] | None:
         """The 95% interval of the leader's advantage on the first objective, where both have repeats."""
-        first, second = ([sample[0] for sample in group.samples] for group in (self.configurations[0], other))
-        return intervals.difference(first, second) if min(len(first), len(second)) > 1 else None
+        return self._leads.get(id(other))
 
     def is_tied(self, other: Configuration) -> bool | None:
         """Whether it cannot be told apart from the leader. None without the repeats to say."""

@@ -1,5 +1,6 @@
-"""95% confidence intervals over seeds. SciPy's statistics are slow to import, and most sweeps have no repeats."""
+"""What repeats over seeds show, at 95% confidence. SciPy is slow to import, and most sweeps have no repeats."""
 
+import math
 import statistics
 import warnings
 from collections.abc import Sequence
@@ -7,17 +8,17 @@ from collections.abc import Sequence
 
 def interval(values: Sequence[float]) -> list[float]:
     """The t-interval of the mean."""
-    from scipy import stats
+    from scipy.special import stdtrit
 
-    mean, error = statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5
-    return [float(end) for end in stats.t.interval(0.95, len(values) - 1, mean, error)] if error else [mean, mean]
+    half = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
+    return [statistics.fmean(values) - half, statistics.fmean(values) + half]
 
 
-def difference(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
-    """Welch's interval of the second mean minus the first. Each needs two values."""
+def differences(first: Sequence[float], others: Sequence[Sequence[float]]) -> list[tuple[float, float]]:
+    """Welch's interval of each other mean minus the first. The others have one length, and all at least two values."""
     from scipy import stats
 
     with warnings.catch_warnings(action="ignore"):  # of values that are all the same
-        low, high = stats.ttest_ind(second, first, equal_var=False).confidence_interval()
-    gap = statistics.fmean(second) - statistics.fmean(first)
-    return (float(low), float(high)) if len({*first}) > 1 or len({*second}) > 1 else (gap, gap)
+        lows, highs = stats.ttest_ind(others, [first], axis=1, equal_var=False).confidence_interval()
+    gaps = [statistics.fmean(other) - statistics.fmean(first) for other in others]
+    return [(low, high) if low < high else (gap, gap) for low, high, gap in zip(lows, highs, gaps, strict=True)]

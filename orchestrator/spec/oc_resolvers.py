@@ -42,13 +42,16 @@ def _from_yaml(text: str) -> Any:
 
 
 def evaluate(text: str, resolver: Resolver, rule: str = "configValue") -> Any:
+    def follow(key: Any, _: object = None) -> Any:
+        return plain(resolver.follow(getattr(key, "raw", key)))  # before OmegaConf 2.4 a key is plain text
+
     def call(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> Any:
         match name, args:
             case "oc.env", (str(variable), *default) if len(default) < 2:
                 return resolver.variable(variable, "oc.env", *(x if x is None else str(x) for x in default))
             case "oc.select", (str(key), *default) if len(default) < 2:
                 try:
-                    return plain(resolver.follow(key))
+                    return follow(key)
                 except Unresolved:
                     return default[0] if default else None
             case "oc.decode", (None,):
@@ -60,10 +63,8 @@ def evaluate(text: str, resolver: Resolver, rule: str = "configValue") -> Any:
             case "oc.create", (str(source),):
                 return resolver.derived(source, _from_yaml(source))
             case "oc.deprecated", (str(key), *_):
-                return plain(resolver.follow(key))
-            case "oc.dict.keys" | "oc.dict.values", (str(key),) if isinstance(
-                found := plain(resolver.follow(key)), dict
-            ):
+                return follow(key)
+            case "oc.dict.keys" | "oc.dict.values", (str(key),) if isinstance(found := follow(key), dict):
                 return list(found if name.endswith("keys") else found.values())
             case "calc" | "env", _:
                 return plain(resolver.call(name, (",".join(map(str, args)),)))
@@ -73,8 +74,6 @@ def evaluate(text: str, resolver: Resolver, rule: str = "configValue") -> Any:
     if not (tree := _tree(text, rule)):
         raise Unresolved("oc.decode was given text that OmegaConf cannot read.")
     try:
-        return GrammarVisitor(lambda key, _: plain(resolver.follow(str(getattr(key, "raw", key)))), call, None).visit(
-            tree
-        )
+        return GrammarVisitor(follow, call, None).visit(tree)
     except (OmegaConfBaseException, RecursionError) as error:
         raise Unresolved(f"OmegaConf cannot resolve it ({type(error).__name__}).") from None

@@ -52,8 +52,8 @@ def test_a_grid_inside_a_variant_makes_cells(tmp_path):
 def test_welchs_interval_is_scipys():
     first, second = [1.0, 1.4, 0.9], [2.0, 2.1, 3.5, 2.6, 1.2]
     expected = stats.ttest_ind(second, first, equal_var=False).confidence_interval()
-    assert intervals.difference(first, second) == pytest.approx(tuple(expected))
-    assert intervals.difference([1, 1], [3, 3]) == (2, 2)
+    assert intervals.differences(first, [second])[0] == pytest.approx(tuple(expected))
+    assert intervals.differences([1, 1], [[3, 3]]) == [(2, 2)]
 
 
 @pytest.mark.parametrize("goal", ["minimize", "maximize"])

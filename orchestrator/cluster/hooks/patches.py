@@ -105,6 +105,12 @@ def lean_trial_class(trainable: type) -> Any:
     return LeanTrial
 
 
+def forget_finished(controller: Any) -> None:
+    """Tune walks over all of its trials whenever none runs, which would make a sweep's cost quadratic."""
+    if len(trials := controller.get_trials()) > 200:
+        trials[:] = [trial for trial in trials if not trial.is_finished()] or trials[-1:]
+
+
 @contextlib.contextmanager
 def remarks_to(write: Callable[[str], None]) -> Iterator[None]:
     """Ray prints its nodes' remarks, such as each worker's death, whatever `log_to_driver` says."""
