@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import ray
 
+from orchestrator.cluster import hooks
 from orchestrator.core.messages import (
     Action,
     Answer,
@@ -107,7 +108,7 @@ class Mailbox:
 
     async def _all_alive(self, channel: _Channel) -> bool:
         try:
-            await asyncio.wait_for(asyncio.gather(*(x.__ray_ready__.remote() for x in channel.workers)), PING_TIMEOUT)
+            await asyncio.wait_for(asyncio.gather(*(hooks.ping(x) for x in channel.workers)), PING_TIMEOUT)
         except (ray.exceptions.RayError, TimeoutError):
             return False
         return True

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import kills
 from tests.support.servers import wait_for
 
-# Runs until the file `release` exists, and notes the step at which each of its stretches began.
+# Runs until the file `release` exists, and notes the step at which each of its attempts began.
 ENDLESS = """
 import os, time
 
@@ -32,100 +32,111 @@ def main(params, trial):
 """
 
 
-def test_faults_of_one_worker(project):
+ONE_WORKER = """
+import os, sys, torch
+
+def main(params, trial):
+    fault = params["fault"]
+    if fault == "killed once":
+        trial.report({"loss": 2 - bool(trial.checkpoint)}, save=lambda folder: None)
+    if fault == "always killed" or (fault == "killed once" and not trial.checkpoint):
+        os.kill(os.getpid(), 9)
+    if fault == "memory":
+        torch.empty(2**60, dtype=torch.uint8)
+    if fault in ("infinite", "misnamed"):
+        trial.report({"loss": float("inf")} if fault == "infinite" else {"los": 1, "accuracy": 1})
+        open("went on", "w").close()
+    if fault == "exits":
+        sys.exit(3)
+    if fault == "ray":
+        import ray.train
+        ray.train.report({"loss": 1})
+    return None if fault == "silent" else 9
+"""
+TWO_RANKS = """
+import os, torch, torch.distributed as dist
+
+def main(params, trial):
+    fault = params["fault"]
+    trial.report({"loss": 1}, save=lambda folder: None)
+    if fault == "all raise" or (fault == "one raises" and trial.rank == 1):
+        raise KeyError(f"from rank {trial.rank}")
+    if fault == "one killed" and trial.rank == 1 and not trial.checkpoint:
+        os.kill(os.getpid(), 9)
+    if fault == "reports alone" and trial.rank == 0:
+        trial.report({"loss": 1})
+    dist.all_reduce(torch.ones(1))
+    if fault == "reports more" and trial.rank == 1:
+        trial.report({"loss": 1})
+    return 9 if fault == "none" else None
+"""
+
+
+def suffer(project, source, fault, **keys):
+    """Gives the faulty trial, once a sound one has run after it in the same slot."""
+    project.function(source, space={"params.fault": [fault, "none"]}, limits={"retries": 1, "concurrency": 1}, **keys)
+    found = project.run().by("params.fault")
+    assert (found["none"]["state"], found["none"]["score"], found["none"]["attempts"]) == ("completed", 9, 1)
+    return found[fault]
+
+
+@pytest.mark.parametrize(
+    ("fault", "state", "attempts", "said"),
+    [
+        ("always killed", "failed", 2, "lost its workers 2 times"),
+        ("memory", "failed", 1, "Out of memory"),
+        ("infinite", "diverged", 1, "loss was inf"),
+        ("misnamed", "failed", 1, "It reported: accuracy, los."),
+        ("silent", "failed", 1, "It reported nothing"),
+        ("exits", "failed", 1, "SystemExit: 3"),
+        ("ray", "failed", 1, "Use trial.report"),
+    ],
+)
+def test_a_fault_of_one_worker(project, fault, state, attempts, said):
+    trial = suffer(project, ONE_WORKER, fault)
+    assert (trial["state"], trial["score"], trial["attempts"]) == (state, None, attempts) and said in trial["error"]
+    assert not (project.folder / "went on").exists()
+
+
+def test_a_killed_worker_continues_from_its_checkpoint(project):
+    trial = suffer(project, ONE_WORKER, "killed once")
+    assert (trial["state"], trial["score"], trial["attempts"], trial["step"]) == ("completed", 1, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("one raises", "KeyError: 'from rank 1'"),
+        ("all raise", "KeyError"),
+        ("reports more", "rank 1 called report"),
+        ("reports alone", "rank 1 waits in a collective call"),
+    ],
+)
+def test_a_fault_among_ranks(project, fault, said):
+    trial = suffer(project, TWO_RANKS, fault, resources={"workers": 2})
+    assert (trial["state"], trial["attempts"]) == ("failed", 1) and said in trial["error"]
+
+
+def test_a_killed_rank_restarts_its_whole_group(project):
+    trial = suffer(project, TWO_RANKS, "one killed", resources={"workers": 2})
+    assert (trial["state"], trial["attempts"]) == ("completed", 2)
+
+
+def test_a_trial_that_hangs_is_cancelled_and_runs_again_only_under_another_limit(project):
     project.function(
         """
-        import os, sys, time, torch
+        import os, time
 
         def main(params, trial):
-            fault = params["fault"]
-            if fault == "killed once":
-                trial.report({"loss": 2 - bool(trial.checkpoint)}, save=lambda folder: None)
-            if fault == "always killed" or (fault == "killed once" and not trial.checkpoint):
-                os.kill(os.getpid(), 9)
-            if fault == "memory":
-                torch.empty(2**60, dtype=torch.uint8)
-            if fault == "hangs":
-                trial.report({"loss": 7})
-                time.sleep(0 if os.path.exists("release") else 600)
-            if fault == "infinite":
-                trial.report({"loss": float("inf")})
-                open("went on", "w").close()
-            if fault == "misnamed":
-                trial.report({"los": 1, "accuracy": 1})
-                open("went on", "w").close()
-            if fault == "exits":
-                sys.exit(3)
-            if fault == "ray":
-                import ray.train
-                ray.train.report({"loss": 1})
-            return None if fault == "silent" else 9
-        """,
-        space={
-            "params.fault": [
-                "killed once",
-                "always killed",
-                "none",
-                "memory",
-                "infinite",
-                "misnamed",
-                "silent",
-                "exits",
-                "ray",
-            ]
-        },
-        limits={"retries": 1, "failures": 9},
+            trial.report({"loss": 7})
+            time.sleep(0 if os.path.exists("release") else 600)
+        """
     )
-    found = project.run().by("params.fault")
-    assert {fault: (x["state"], x["score"], x["attempts"]) for fault, x in found.items()} == {
-        "none": ("completed", 9, 1),
-        "killed once": ("completed", 1, 2),
-        "always killed": ("failed", None, 2),
-        "memory": ("failed", None, 1),
-        "infinite": ("diverged", None, 1),
-        "misnamed": ("failed", None, 1),
-        "silent": ("failed", None, 1),
-        "exits": ("failed", None, 1),
-        "ray": ("failed", None, 1),
-    }
-    assert found["killed once"]["step"] == 2 and not (project.folder / "went on").exists()
-    said = {"always killed": "lost its workers 2 times", "memory": "Out of memory", "ray": "Use trial.report"}
-    said |= {"misnamed": "It reported: accuracy, los.", "silent": "It reported nothing", "exits": "SystemExit: 3"}
-    assert all(text in found[fault]["error"] for fault, text in said.items())
-    (hung,) = project.run("space.params.fault=[hangs]", "limits.trial_time=3s").trials
+    (hung,) = project.run("limits.trial_time=3s").trials
     assert (hung["state"], hung["score"]) == ("cancelled", 7) and "limits.trial_time" in hung["error"]
     project.write("release", "")
-    assert project.run("space.params.fault=[hangs]", "limits.trial_time=3s").trials[0]["state"] == "cancelled"
-    assert project.run("space.params.fault=[hangs]", "limits.trial_time=1m").trials[0]["state"] == "completed"
-
-
-def test_faults_among_ranks(project):
-    project.function(
-        """
-        import os, torch, torch.distributed as dist
-
-        def main(params, trial):
-            fault = params["fault"]
-            trial.report({"loss": 1}, save=lambda folder: None)
-            if fault == "all raise" or (fault == "one raises" and trial.rank == 1):
-                raise KeyError(f"from rank {trial.rank}")
-            if fault == "one killed" and trial.rank == 1 and not trial.checkpoint:
-                os.kill(os.getpid(), 9)
-            if fault == "reports alone" and trial.rank == 0:
-                trial.report({"loss": 1})
-            dist.all_reduce(torch.ones(1))
-            if fault == "reports more" and trial.rank == 1:
-                trial.report({"loss": 1})
-        """,
-        space={"params.fault": ["reports alone", "one raises", "all raise", "one killed", "reports more", "none"]},
-        resources={"workers": 2},
-    )
-    found = project.run().by("params.fault")
-    assert {fault for fault, trial in found.items() if trial["state"] == "completed"} == {"none", "one killed"}
-    assert [found[fault]["attempts"] for fault in ("one killed", "one raises")] == [2, 1]
-    said = {"one raises": "KeyError: 'from rank 1'", "all raise": "KeyError", "reports more": "rank 1 called report"}
-    said |= {"reports alone": "rank 1 waits in a collective call"}
-    assert all(text in found[fault]["error"] for fault, text in said.items()), found
+    assert project.run("limits.trial_time=3s").trials[0]["state"] == "cancelled"
+    assert project.run("limits.trial_time=1m").trials[0]["state"] == "completed"
 
 
 def test_a_sweep_in_which_all_fails_gives_up_and_says_why_once(project):
@@ -178,20 +189,24 @@ def test_an_interruption_pauses_at_a_checkpoint(project, how, status):
     assert finished.by("params.x")[1]["metrics"]["steps"] >= int(project.lines("progress")[-1])
 
 
-def test_one_trial_is_cancelled_and_a_second_interrupt_ends_at_once(project):
-    source = ENDLESS.replace("time.sleep(0.02)", "time.sleep(600 if params['x'] == 2 and step == 5 else 0.02)")
-    project.function(source, space={"params.x": [0, 1, 2]}, limits={"concurrency": 1})
+def test_one_trial_is_cancelled_and_the_sweep_goes_on(project):
+    project.function(ENDLESS, space={"params.x": [1, 0]}, limits={"concurrency": 1})
     driver = project.start("run", "sweep.yaml", "--json")
     wait_for(lambda: project.lines("progress"), "a report")
     project.sweep("stop", "sweep.yaml", "--trial", project.lines("starts")[0][:6])
-    wait_for(lambda: project.lines("progress").count("5") == 2, "the next trial")
+    found = project.finish(driver).by("params.x")
+    assert [(found[x]["state"], found[x]["score"]) for x in (0, 1)] == [("completed", 5), ("cancelled", 1)]
+
+
+def test_a_second_interrupt_ends_at_once(project):
+    project.function(ENDLESS.replace("time.sleep(0.02)", "time.sleep(600 if step == 5 else 0.02)"), params={"x": 1})
+    driver = project.start("run", "sweep.yaml", "--json")
+    wait_for(lambda: project.lines("progress"), "a report")
     driver.send_signal(signal.SIGINT)
     while "interrupt again" not in (line := driver.stderr.readline()):
         assert line
     driver.send_signal(signal.SIGINT)
-    found = project.finish(driver, 130).by("params.x")
-    assert [(found[x]["state"], found[x]["score"]) for x in (0, 1)] == [("completed", 5), ("cancelled", 1)]
-    assert found[2]["state"] == "paused"
+    assert project.finish(driver, 130).trials[0]["state"] == "paused"
 
 
 def test_kills_at_random_moments_lose_and_repeat_nothing(project):

@@ -89,16 +89,16 @@ def test_a_warm_base_gives_what_a_fresh_one_does(tmp_path, spec, hub_model):
 def test_hub_splits_and_their_declared_classes_come_through_datasets(tmp_path):
     import datasets
 
+    from orchestrator.core.messages import Assignment
     from orchestrator.recipes.classify.config import Data
     from orchestrator.recipes.classify.data import class_names, read_rows
     from orchestrator.training.sources import Source
-    from orchestrator.trial import Brief
 
     features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "also"])})
     datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, 0]}, features).to_parquet(
         tmp_path / "set/train.parquet"
     )
-    trial = type("Stub", (), {"brief": Brief("t")})
+    trial = type("Stub", (), {"assignment": Assignment("t")})
     for data in (
         Data(path=str(tmp_path / "set")),
         Data(train=str(tmp_path / "set/train.parquet")),

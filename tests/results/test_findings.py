@@ -49,10 +49,10 @@ def test_a_grid_inside_a_variant_makes_cells(tmp_path):
     ]
 
 
-def test_welchs_interval_is_scipys():
-    first, second = [1.0, 1.4, 0.9], [2.0, 2.1, 3.5, 2.6, 1.2]
-    expected = stats.ttest_ind(second, first, equal_var=False).confidence_interval()
-    assert intervals.differences(first, [second])[0] == pytest.approx(tuple(expected))
+def test_welchs_interval():
+    # The means differ by 3, with a variance of 1/3 + 4/3 and 50/17 degrees of freedom.
+    half = stats.t.ppf(0.975, 50 / 17) * math.sqrt(5 / 3)
+    assert intervals.differences([1, 2, 3], [[3, 5, 7]])[0] == pytest.approx((3 - half, 3 + half))
     assert intervals.differences([1, 1], [[3, 3]]) == [(2, 2)]
 
 

@@ -130,12 +130,12 @@ def test_it_is_written_while_a_driver_holds_the_sweep(folder):
 
 @pytest.mark.parametrize("enabled", [False, True], ids=["off", "dead"])
 def test_it_says_when_mlflow_cannot_take_it(tmp_path, enabled):
-    results, said = ledgers.mixed(tmp_path, 3), []
+    results = ledgers.mixed(tmp_path, 3)
     with socket.socket() as closed:  # bound, so that nothing else can be listening there
         closed.bind(("127.0.0.1", 0))
         tracking = Tracking(enabled=enabled, uri=f"http://127.0.0.1:{closed.getsockname()[1]}")
-        api.attach(results.report(tmp_path / "report.html"), results.store, tracking, said.append)
-    assert said[-1].startswith("It is not attached")
+        said = api.attach(results.report(tmp_path / "report.html"), results.store, tracking)
+    assert said.startswith("It is not attached")
 
 
 def test_a_sweep_that_never_ran_has_no_report(folder):

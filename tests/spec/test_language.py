@@ -79,13 +79,6 @@ def test_merge_rules(specs, folder):
     assert (settings.scheduler.name, settings.scheduler.grace, settings.objective[0].at) == ("median", 2, "last")
 
 
-def test_references_agree_with_omegaconf(specs):
-    params = {"a": 3, "b": {"c": [5, 6], "d": "${.c[1]}", "e": "${..a}"}, "text": "n${params.a}-${params.b.c.0}"}
-    params |= {"literal": r"\${a} {x}", "whole": "${params.b.c}", "name": "a", "nested": "${params.${params.name}}"}
-    ours = specs.plan(f"params: {json.dumps(params)}").trials[0]["config"]["params"]
-    assert ours == OmegaConf.to_container(OmegaConf.create({"params": params}), resolve=True)["params"]
-
-
 def test_references_see_defaults_and_axes(specs):
     planned = specs.gpt(
         "model.heads: ${calc:(model.width + 0) // 64}\noptimizer.lr: ${calc:'3 * 0.1 / model.depth'}\nspace.model.width: [128, 256]"

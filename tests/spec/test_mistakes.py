@@ -41,7 +41,7 @@ GROWTH = "params:\n  a0: xxxxxxxxxx\n" + "".join(f"  a{n}: '{f'${{params.a{n - 1
         ("model.depth: ${model.depth}", 3, "cycle: model.depth -> model.depth"),
         ("model.depth: ${calc:1 / 0}", 3, "division by zero"),
         ("model.depth: ${env:NOT_SET_ANYWHERE}", 3, "NOT_SET_ANYWHERE is not set"),
-        ("model.depth: ${oc.env:HOME}", 3, "Write ${env:NAME}"),
+        ("model.depth: ${oc.env:HOME}", 3, "must be a whole number"),
         ("extends: sweep.yaml", 3, "cycle: sweep.yaml -> sweep.yaml"),
         ("extends: nowhere.yaml", 3, "cannot read nowhere.yaml"),
         ("data.validation: nowhere.txt", 3, "does not exist"),

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import orchestrator
+from orchestrator.core import records
 from orchestrator.core.errors import StoreError
 from orchestrator.core.records import Pin
 from orchestrator.store.journal import Journal
@@ -23,11 +24,11 @@ def test_a_ledger_cut_at_any_byte_opens_with_every_whole_record(tmp_path):
     simulation.run({"params.text": "é\n😀"})
     store = SweepStore(str(tmp_path), "sim")
     (segment,) = (tmp_path / "sim/ledger").iterdir()
-    data, records = segment.read_bytes(), store.reader().read()
+    data, written = segment.read_bytes(), store.reader().read()
     for length in range(len(data) + 1):
         segment.write_bytes(data[:length])
         whole = max(data[: length + 1].count(b"\n") - 1, 0)  # less the seal, and a record is whole without its newline
-        assert store.reader().read() == records[:whole]
+        assert store.reader().read() == written[:whole]
     for length in range(0, len(data), 97):  # and a driver can go on from there
         shutil.rmtree(segment.parent)
         segment.parent.mkdir()
@@ -70,3 +71,9 @@ def test_a_released_store_opens_whole_and_is_reused(folder, release):
         assert Path(found["trials"][0]["checkpoint"], "step").read_text() == str(found["trials"][0]["step"])
     planned = orchestrator.plan("sweep.yaml")
     assert (planned.total, planned.done) == (5, 4)
+
+
+@pytest.mark.parametrize("segment", sorted(RELEASED.glob("format-1/store/*/ledger/*")), ids=lambda path: path.name)
+def test_records_are_written_as_the_release_wrote_them(segment):
+    lines = segment.read_bytes().splitlines(keepends=True)
+    assert len(lines) > 20 and [records.encode(records.decode(line)) for line in lines] == lines

@@ -116,3 +116,8 @@ def published_node_types() -> list[Any]:
     """Each has `resources` and a `max_count`."""
     config = NODE_TYPES.on and pkgutil.resolve_name(NODE_TYPES.needs[0])()
     return list(config.node_group_configs) if config else []
+
+
+def ping(actor: Any) -> Any:
+    """Every actor has this method, which Ray's own libraries call for the same purpose."""
+    return actor.__ray_ready__.remote()

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.messages import Action
-from orchestrator.core.records import Checkpoint, Report
+from orchestrator.core.records import Checkpoint, Log, Report
 
 PARAMS = {"lr": 1e-05, "opt": {"name": "a b"}, "sizes": [1, 2], "on": True, "off": False, "unset": None}
 TREE = """
@@ -108,7 +108,7 @@ def test_reports_and_logs(scripts, capsys):
     """)
     assert driver.curve() == [(100, 3), (200, 2)]
     assert driver.of(Report)[0].metrics == {"loss": 3, "acc": 0.5}
-    assert driver.curve("train_loss", "log") == [(1, 9), (2, 8)]
+    assert driver.curve("train_loss", Log) == [(1, 9), (2, 8)]
     assert "train_loss=9\n" in capsys.readouterr().out
 
 

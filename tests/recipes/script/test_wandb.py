@@ -5,7 +5,7 @@ import json
 import pytest
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.records import Report
+from orchestrator.core.records import Log, Report
 from orchestrator.importers.wandb import convert
 
 PARAMETERS = """
@@ -106,7 +106,7 @@ def test_a_wandb_script_runs_unchanged_even_with_wandb_installed(agent, folder, 
     assert json.loads(folder.lines("seen")[0]) == VALUES | {"epochs": 2, "extra": 3}
     assert driver.curve() == [(1, 0), (2, 1)]
     assert driver.of(Report)[0].metrics == {"train.loss": 5, "loss": 0}
-    assert driver.curve("best", "log") == [(100, 7)]
+    assert driver.curve("best", Log) == [(100, 7)]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,137 @@
+"""The driver's loop, without Ray."""
+
+import threading
+
+import pytest
+
+from orchestrator.core.errors import SpecError, StoreError
+from orchestrator.core.messages import Action, AttemptEnded, GroupClosed
+from orchestrator.driver import coordinator, preparation
+from orchestrator.driver.loop import Requested
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.ledger import LedgerWriter
+from tests.support.scripted import PATIENCE, driving
+
+THREE = {"params.x": [0, 1, 2]}
+
+
+@pytest.fixture
+def stall(monkeypatch):
+    """Makes a function hang until the test ends. Gives an event that is set when it has been called."""
+    over = threading.Event()
+
+    def install(owner, name, unless=lambda *_: False):
+        entered, real = threading.Event(), getattr(owner, name)
+
+        def hang(*arguments):
+            if unless(*arguments):
+                return real(*arguments)
+            entered.set()
+            return over.wait()
+
+        monkeypatch.setattr(owner, name, hang)
+        return entered
+
+    yield install
+    over.set()
+
+
+def test_trials_follow_each_other_on_warm_groups(tmp_path):
+    with driving(tmp_path, space=THREE) as cluster:
+        first, second = cluster.take(), cluster.take()
+        cluster.complete(second, 1)
+        third = cluster.take()
+        assert cluster.groups[third.ticket] == cluster.groups[second.ticket] != cluster.groups[first.ticket]
+        cluster.complete(first, 2)
+        cluster.complete(third, 3)
+        assert cluster.states() == ["completed"] * 3 and cluster.closed.qsize() == 2
+
+
+def test_a_waiting_worker_gets_the_schedulers_verdict(tmp_path):
+    with driving(tmp_path, space={"params.x": [0, 1]}, scheduler={"name": "asha", "reduction": 2}) as cluster:
+        good, bad = cluster.take(), cluster.take()
+        assert (cluster.ask(good, 1, 0.1), cluster.ask(bad, 1, 0.9)) == (Action.CONTINUE, Action.STOP)
+        cluster.post(bad, AttemptEnded(stopped=True))
+        cluster.post(good, AttemptEnded())
+        assert cluster.states() == ["completed", "pruned"]
+
+
+def test_a_lost_group_is_replaced_and_its_late_messages_count_for_nothing(tmp_path):
+    with driving(tmp_path) as cluster:
+        lost = cluster.take()
+        cluster.driver.events.put(GroupClosed(cluster.groups[lost.ticket], "its node was lost"))
+        again = cluster.take()
+        assert (again.id, again.start) == (lost.id, 2) and cluster.groups[again.ticket] != cluster.groups[lost.ticket]
+        cluster.complete(lost, -1)
+        cluster.complete(again, 5)
+        assert cluster.states() == ["completed"]
+        assert [x.metrics for x in cluster.driver.journal.history.trials[lost.id].reports] == [{"loss": 5}]
+
+
+def test_an_interrupt_pauses_what_runs_and_starts_nothing(tmp_path):
+    with driving(tmp_path, space=THREE, limits={"concurrency": 1}) as cluster:
+        running = cluster.take()
+        cluster.signals.append(2)
+        assert cluster.notices.get(timeout=PATIENCE) == (running.ticket, Action.PAUSE)
+        cluster.post(running, AttemptEnded(stopped=True))
+        assert cluster.states() == ["paused"] and cluster.assigned.empty()
+
+
+def test_a_trial_that_ignores_a_stop_loses_its_group(tmp_path, monkeypatch):
+    monkeypatch.setattr(coordinator, "GRACE", 0)
+    with driving(tmp_path) as cluster:
+        cluster.driver.events.put(Requested([cluster.take().id]))
+        assert cluster.states() == ["cancelled"] and cluster.closed.get() == "it did not stop in time"
+
+
+def test_groups_that_cannot_start_end_the_sweep_with_their_error(tmp_path):
+    with driving(tmp_path, start_error="no module named x") as cluster:
+        assert "running" not in cluster.states() and "no module named x" in cluster.driver.coordinator.failure
+
+
+def test_a_trial_that_can_never_fit_is_refused(tmp_path):
+    with driving(tmp_path, resources={"cpus": 3}) as cluster, pytest.raises(SpecError, match="can never fit"):
+        cluster.states()
+
+
+def test_an_error_off_the_loop_ends_it_and_pauses_the_trials(tmp_path):
+    def fail(_):
+        raise StoreError("the store is gone")
+
+    with driving(tmp_path) as cluster:
+        running = cluster.take()
+        cluster.driver.journal.store.requests = fail
+        with pytest.raises(StoreError, match="is gone"):
+            cluster.states()
+        assert cluster.driver.journal.history.trials[running.id].state == "paused"
+
+
+def test_a_hub_that_hangs_does_not_hold_up_an_interrupt(tmp_path, stall):
+    asked = stall(preparation, "_commit")
+    (tmp_path / "train.csv").write_text("text,label\ngood,1\nbad,0\n")
+    keys = {"recipe": "classify", "function": None, "objective": None, "model": {"name": "some/model"}}
+    with driving(tmp_path, data={"train": str(tmp_path / "train.csv")}, **keys) as cluster:
+        assert asked.wait(PATIENCE)
+        cluster.signals.append(2)
+        assert "running" not in cluster.states() and cluster.assigned.empty()
+
+
+def test_an_upload_that_hangs_holds_up_no_verdict(tmp_path, stall):
+    uploading = stall(SharedCache, "publish", unless=lambda _, key, files: "slow.py" not in files)
+    for name in ("quick", "slow"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{name}.py").write_text(f"def main(params, trial): return {len(name)}")
+    space = {"function": [f"{tmp_path}/{name}/{name}.py:main" for name in ("quick", "slow")]}
+    with driving(tmp_path, nodes=[{"CPU": 1}] * 2, function=None, space=space, scheduler="median") as cluster:
+        running = cluster.take()
+        assert running.uploads and uploading.wait(PATIENCE)
+        assert cluster.ask(running, 1, 0.5) == Action.CONTINUE
+
+
+def test_a_store_that_hangs_holds_up_no_verdict_and_no_next_trial(tmp_path, stall):
+    with driving(tmp_path, space=THREE, scheduler="median", limits={"concurrency": 1}) as cluster:
+        running = cluster.take()
+        assert stall(LedgerWriter, "commit").wait(PATIENCE)
+        assert cluster.ask(running, 1, 0.5) == Action.CONTINUE
+        cluster.post(running, AttemptEnded())
+        assert cluster.take().params == {"params.x": 1}

@@ -1,0 +1,86 @@
+"""The real driver in a thread, on a cluster whose workers the test plays."""
+
+import concurrent.futures
+import contextlib
+import math
+import queue
+
+from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupReady, Posted, Reported
+from orchestrator.core.records import Report
+from orchestrator.driver.capacity import Capacity
+from orchestrator.driver.loop import Driver
+from orchestrator.driver.resume import resume
+from orchestrator.search.samplers import NamedSampler
+from orchestrator.spec.loading import load
+from orchestrator.store.journal import Journal
+from orchestrator.store.sweeps import SweepStore
+from tests.support.simulation import __file__ as FUNCTION
+
+PATIENCE = 60  # seconds, and only a failing test waits that long
+
+
+class ScriptedCluster:
+    """Its groups are ready at once, unless it has a `start_error`. What the driver sends them lands in queues."""
+
+    def __init__(self, nodes, start_error):
+        self.nodes, self.start_error, self.signals = nodes, start_error, []
+        self.assigned, self.answers, self.notices, self.closed = (queue.Queue() for _ in range(4))
+        self.groups = {}  # by ticket
+
+    def poll(self):
+        return Capacity(self.nodes)
+
+    def start_group(self, group, shape):
+        failed = self.start_error and GroupClosed(group, "it died", self.start_error)
+        self.driver.events.put(failed or GroupReady(group, "cpu", "cpu", False))
+
+    def close_group(self, group, cause):
+        self.closed.put(cause)
+        self.driver.events.put(GroupClosed(group, cause))
+
+    def assign(self, group, assignment):
+        self.groups[assignment.ticket] = group
+        self.assigned.put(assignment)
+
+    def answer(self, group, answer):
+        self.answers.put(answer)
+
+    def notify(self, group, ticket, action):
+        self.notices.put((ticket, action))
+
+    # What the test does
+
+    def take(self):
+        return self.assigned.get(timeout=PATIENCE)
+
+    def post(self, assignment, *messages):
+        self.driver.events.put(Posted(assignment.ticket, list(messages)))
+
+    def ask(self, assignment, step, loss):
+        self.post(assignment, Reported(Report(assignment.id, step, step, {"loss": loss}, 0), waits=True))
+        return self.answers.get(timeout=PATIENCE).action
+
+    def complete(self, assignment, loss):
+        self.post(assignment, Reported(Report(assignment.id, 1, 1, {"loss": loss}, 0)), AttemptEnded())
+
+    def states(self):
+        """Of all trials, once the driver's loop has ended."""
+        self.ended.result(PATIENCE)
+        return [trial.state for trial in self.driver.journal.history.trials.values()]
+
+
+@contextlib.contextmanager
+def driving(folder, nodes=({"CPU": 2},), start_error=None, **keys):
+    base = {"name": "s", "recipe": "function", "function": f"{FUNCTION}:main", "objective": {"minimize": "loss"}}
+    spec = load(
+        {key: x for key, x in {**base, "store": str(folder), "tracking": False, **keys}.items() if x is not None}
+    )
+    cluster = ScriptedCluster(nodes, start_error)
+    with contextlib.closing(Journal(SweepStore(str(folder), "s"))) as journal:
+        cluster.driver = Driver(*resume(spec, journal, NamedSampler), cluster.signals.__len__, math.inf)
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            cluster.ended = thread.submit(cluster.driver.run, cluster)
+            try:
+                yield cluster
+            finally:
+                cluster.signals += [2, 2]
