@@ -18,7 +18,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from orchestrator.training.pipeline.allocation import allocate
-from orchestrator.training.pipeline.problem import Problem
+from orchestrator.training.pipeline.partition import PartitionProblem
 from tests.support import samples
 from tests.support.local import run_trial
 
@@ -73,7 +73,7 @@ def simulate():
     print("|---" * 8 + "|")
     solving = []
     for fleet, slowdowns in fleets.items():
-        problem = Problem(work, [0] * len(work), slowdowns, [0] * len(slowdowns))  # memory is no limit here
+        problem = PartitionProblem(work, [0] * len(work), slowdowns, [0] * len(slowdowns))  # memory is no limit here
         even = allocate(problem, "even")
         for name in ALLOCATIONS:
             started = time.perf_counter()

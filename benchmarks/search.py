@@ -1,4 +1,4 @@
-"""Replays recorded learning curves through the planner that the engine uses, and through Optuna's strategies.
+"""Replays recorded learning curves through the planner that a sweep uses, and through Optuna's strategies.
 
     python benchmarks/search.py TABLE.json.gz [--json]
     python benchmarks/search.py generated:late

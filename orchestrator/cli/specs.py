@@ -33,7 +33,7 @@ app.add_typer(importing, name="import")
 @importing.command("wandb")
 def import_wandb(file: Annotated[str, typer.Argument(help="A W&B sweep file, or - for standard input.")]) -> None:
     """Print the spec for a W&B sweep file."""
-    from orchestrator.importers.wandb import convert
+    from orchestrator.importers.wandb.converting import convert
 
     imported = convert(file)
     for remark in imported.notes:

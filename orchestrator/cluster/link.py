@@ -109,7 +109,7 @@ class MailboxLink:
         with self._lock:
             if not (batch := [*map(self._clean, (*self._waiting, *messages))]):
                 return None
-            posted, self._waiting = Posted(self._assignment.ticket, batch), []
+            posted, self._waiting = Posted(self._assignment.attempt_id, batch), []
             if not isinstance(batch[-1], AttemptEnded):
                 return ray.get(self._mailbox.post.remote(self._group, posted))
             self._next = self._mailbox.take.remote(self._group, self._taken, posted)  # one call for both
@@ -137,8 +137,8 @@ class MailboxLink:
         return answer
 
     def notice(self) -> Action:
-        ticket, action = self._notice or ("", Action.CONTINUE)
-        return action if ticket == self._assignment.ticket else Action.CONTINUE
+        attempt_id, action = self._notice or ("", Action.CONTINUE)
+        return action if attempt_id == self._assignment.attempt_id else Action.CONTINUE
 
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
         if (packages := self._assignment.prepare_with) is not None and not cache.has(key):

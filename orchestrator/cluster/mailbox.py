@@ -24,7 +24,7 @@ from orchestrator.core.messages import (
 
 PING_TIMEOUT = 5.0
 Item = TypeVar("Item")
-Notice = tuple[str, Action]  # a ticket, and what that attempt is asked to do
+Notice = tuple[str, Action]  # an attempt's uid, and what that attempt is asked to do
 
 
 class _Queue(asyncio.Queue, Generic[Item]):
@@ -124,8 +124,8 @@ class Mailbox:
     async def answer(self, group: int, answer: Answer) -> None:
         self._channels[group].update(answer=answer)
 
-    async def notify(self, group: int, ticket: str, action: Action) -> None:
-        self._channels[group].update(notice=(ticket, action))
+    async def notify(self, group: int, attempt_id: str, action: Action) -> None:
+        self._channels[group].update(notice=(attempt_id, action))
 
     async def close(self, event: GroupClosed) -> None:
         """Aborting the controller also withdraws the request for nodes of a group that was never placed."""

@@ -53,8 +53,8 @@ class TuneSearcher(CustomSampler):
         self._searcher.set_search_properties(goal["metric"], goal["mode"], space)
         for name, config in known.items():
             if asks:
-                self._searcher.suggest(ticket := uuid.uuid4().hex[:8])
-                self.adopt(name, (ticket, config))
+                self._searcher.suggest(trial_id := uuid.uuid4().hex[:8])
+                self.adopt(name, (trial_id, config))
             elif (outcome := self.outcomes.get(name)) and math.isfinite(outcome[0]):
                 self._add_result(config, self.objectives[0].sign * outcome[0])
 
@@ -72,7 +72,7 @@ class TuneSearcher(CustomSampler):
         return {_name(key): to_value(self.axes[key], x) for key, x in (unused | point).items()}
 
     def suggest(self) -> tuple[Any, Point] | None:
-        config = self._searcher.suggest(ticket := uuid.uuid4().hex[:8])
+        config = self._searcher.suggest(trial_id := uuid.uuid4().hex[:8])
         if config is None:
             raise NoPointYet
         if config == Searcher.FINISHED:
@@ -81,15 +81,15 @@ class TuneSearcher(CustomSampler):
         values = flatten(config)
         if missing := [key for key in self.cell.searched if _name(key) not in values]:
             raise ValueError(f"it gave {', '.join(values) or 'nothing'}, and no {missing[0]}")
-        return (ticket, config), self.cell.draw(lambda key, axis: to_coordinate(key, axis, values[_name(key)]))
+        return (trial_id, config), self.cell.draw(lambda key, axis: to_coordinate(key, axis, values[_name(key)]))
 
     def complete(self, handle: Any, outcome: Losses | None) -> None:
-        ticket, config = handle
+        trial_id, config = handle
         if outcome and not math.isfinite(outcome[0]):  # few searchers take infinity
             outcome = max((x for x in self.outcomes.values() if x and math.isfinite(x[0])), default=None)
         if not outcome:
-            return self._searcher.on_trial_complete(ticket, error=True)
+            return self._searcher.on_trial_complete(trial_id, error=True)
         result = {x.metric: x.sign * loss for x, loss in zip(self.objectives, outcome, strict=True)}
         result = {"config": config, "training_iteration": 1, "done": True, **result}
-        self._searcher.on_trial_result(ticket, result)
-        return self._searcher.on_trial_complete(ticket, result)
+        self._searcher.on_trial_result(trial_id, result)
+        return self._searcher.on_trial_complete(trial_id, result)

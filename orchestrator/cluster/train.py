@@ -61,8 +61,8 @@ class RayCluster:
     def answer(self, group: int, answer: Answer) -> None:
         self.mailbox.answer.remote(group, answer)
 
-    def notify(self, group: int, ticket: str, action: Action) -> None:
-        self.mailbox.notify.remote(group, ticket, action)
+    def notify(self, group: int, attempt_id: str, action: Action) -> None:
+        self.mailbox.notify.remote(group, attempt_id, action)
 
     def close(self, patience: float) -> None:
         deadline = time.monotonic() + patience

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSche
 from pydantic.fields import FieldInfo
 from pydantic_core import core_schema
 
-from orchestrator.core.values import as_text, flatten, is_number, nest, plain
+from orchestrator.core.values import as_text, flatten, is_number, plain
 
 TIME_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 TIME_UNITS |= {"d": 86400, "day": 86400}
@@ -60,10 +60,6 @@ def _dotted(value: Any) -> Any:
     return flatten(value) if isinstance(value, dict) else value
 
 
-def _nested_items(value: Any) -> Any:
-    return [nest(item) if isinstance(item, dict) else item for item in listed(value)]
-
-
 SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
 AMOUNT = WithJsonSchema({"type": ["string", "number"]})
 
@@ -75,9 +71,7 @@ TextMap = Annotated[dict[str, Text], BeforeValidator(_dotted), WithJsonSchema({"
 FreeMap = Annotated[dict[str, Any], BeforeValidator(plain)]
 Seconds = Annotated[float, BeforeValidator(seconds), AMOUNT]
 Size = Annotated[int, BeforeValidator(size), AMOUNT]
-Probability = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-NestedItems = BeforeValidator(_nested_items)
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Assignment:
     params: dict[str, Any] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)
-    ticket: str = ""  # names this attempt
+    attempt_id: str = ""
     store: str = ""
     sweep: str = ""
     folder: str = ""  # the driver's working folder
@@ -111,7 +111,7 @@ Message = Reported | Log | Artifact | Checkpoint | CanSave | Saving | Warned | C
 
 @dataclass(slots=True)
 class Posted:
-    ticket: str
+    attempt_id: str
     messages: list[Message]
 
 

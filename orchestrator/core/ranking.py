@@ -54,7 +54,7 @@ def scoring_report(reports: Iterable[Report], objectives: Sequence[Objective]) -
 
 
 @dataclass(slots=True)
-class Standing:
+class ScoredTrial:
     trial: TrialRecord
     report: Report | None
     losses: Losses | None
@@ -69,16 +69,16 @@ class Standing:
         return self.tier, self.losses or (math.inf,)
 
 
-def standing(trial: TrialRecord, objectives: Sequence[Objective]) -> Standing:
+def standing(trial: TrialRecord, objectives: Sequence[Objective]) -> ScoredTrial:
     report = scoring_report((report for report in trial.reports if report.settled), objectives)
-    return Standing(trial, report, losses(report, objectives) if report else None)
+    return ScoredTrial(trial, report, losses(report, objectives) if report else None)
 
 
 @dataclass(slots=True)
 class Configuration:
     """One configuration over its seeds."""
 
-    members: list[Standing]  # best first
+    members: list[ScoredTrial]  # best first
     samples: list[Losses]
     whole: bool
 
@@ -91,7 +91,7 @@ class Configuration:
         return (0 if self.whole else 1 + self.members[0].tier), self.mean or self.members[0].key[1]
 
 
-def configuration(members: Iterable[Standing], seeds: int) -> Configuration:
+def configuration(members: Iterable[ScoredTrial], seeds: int) -> Configuration:
     ordered = sorted(members, key=lambda item: item.key)
     samples = [item.losses for item in ordered if item.losses and item.tier == 0]
     finished = sum(item.tier == 0 and item.trial.state in ("completed", "cancelled") for item in ordered)
@@ -110,17 +110,17 @@ def front(points: Sequence[Losses]) -> set[int]:
 
 @dataclass
 class Ranking:
-    order: list[Standing]
+    order: list[ScoredTrial]
     groups: list[Configuration]
-    pareto: list[Standing]
+    pareto: list[ScoredTrial]
 
     @property
-    def best(self) -> Standing | None:
+    def best(self) -> ScoredTrial | None:
         return next((item for item in self.order if item.losses), None)
 
 
 def rank(trials: Iterable[TrialRecord], objectives: Sequence[Objective], seeds: int = 0) -> Ranking:
-    by_group: dict[str, list[Standing]] = {}
+    by_group: dict[str, list[ScoredTrial]] = {}
     for trial in trials:
         by_group.setdefault(trial.group if seeds else trial.id, []).append(standing(trial, objectives))
     groups = [configuration(members, seeds) for members in by_group.values()]

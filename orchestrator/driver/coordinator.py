@@ -31,7 +31,7 @@ class Coordinator:
         self.limits = self.spec.settings.limits
         self.metrics = tuple(objective.metric for objective in planner.objectives)
         self.retention = Retention(planner)
-        self.attempts: dict[str, Attempt] = {}  # those that run, by ticket
+        self.attempts: dict[str, Attempt] = {}  # those that run, by the attempt's uid
         self.halted = False  # no more trials start
         self.failure: str | None = None  # why the sweep gave up
         self.trial_seconds = 0.0
@@ -51,7 +51,7 @@ class Coordinator:
         device = group.description, trial.config.precision(group.device, group.has_bf16)
         resumed = attempt.source is not None
         self.journal.emit(Start(record.id, time.time(), attempt.reports, resumed, attempt.change, slot, *device))
-        self.attempts[attempt.ticket] = attempt
+        self.attempts[attempt.uid] = attempt
         passed = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
         return Assignment(
             id=record.id,
@@ -70,7 +70,7 @@ class Coordinator:
             params=trial.params,
             env=passed | trial.resources.env,
             secrets=self.spec.secrets | trial.secrets | {f"${{env:{name}}}": value for name, value in passed.items()},
-            ticket=attempt.ticket,
+            attempt_id=attempt.uid,
             store=self.journal.store.location,
             sweep=self.journal.store.name,
             folder=os.getcwd(),
@@ -150,7 +150,7 @@ class Coordinator:
         return f"The trial did not report its objective, {metric}. {said}{nearest(metric, names)}"
 
     def _end(self, attempt: Attempt, ended: AttemptEnded) -> None:
-        del self.attempts[attempt.ticket]
+        del self.attempts[attempt.uid]
         change, seconds = self._outcome(attempt, ended), ended.seconds or time.monotonic() - attempt.started
         self.trial_seconds += seconds
         self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time(), modules=ended.modules))

@@ -50,7 +50,7 @@ class Driver:
         self.spec, self.planner, self.journal = coordinator.spec, coordinator.planner, coordinator.journal
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.next: Attempt | None = first  # chosen, but not started yet
-        self.busy: dict[str, WorkerGroup] = {}  # by ticket
+        self.busy: dict[str, WorkerGroup] = {}  # by the attempt's uid
         self._limit = self.spec.settings.limits.concurrency or 10**9
         self._devices = {_device(trial.record) for trial in self.planner.trials.values() if trial.record.device}
         self.warn_once, self._over = coordinator.warn_once, threading.Event()
@@ -105,8 +105,8 @@ class Driver:
                 self.pool.ready(event)
             case GroupClosed():
                 self.pool.closed(event)
-                for ticket in [ticket for ticket, group in self.busy.items() if group.number == event.group]:
-                    self._receive(Posted(ticket, [AttemptEnded(group_broken=True, lost=event.cause)]))
+                for uid in [uid for uid, group in self.busy.items() if group.number == event.group]:
+                    self._receive(Posted(uid, [AttemptEnded(group_broken=True, lost=event.cause)]))
             case Capacity():
                 self.capacity = event
             case Prepared():
@@ -127,15 +127,15 @@ class Driver:
     def _receive(self, posted: Posted) -> None:
         safety = Safety.SOON
         for message in posted.messages:
-            if not (attempt := self.coordinator.attempts.get(posted.ticket)):
+            if not (attempt := self.coordinator.attempts.get(posted.attempt_id)):
                 break
-            group = self.busy[posted.ticket]
+            group = self.busy[posted.attempt_id]
             group.heard = time.monotonic(), type(message).__name__
             if answer := self.coordinator.handle(attempt, message):
                 self.cluster.answer(group.number, answer)
             if isinstance(message, AttemptEnded):
                 log.debug("Trial %s leaves group %d, %s.", attempt.id, group.number, attempt.trial.record.state)
-                self.pool.give_back(self.busy.pop(posted.ticket), message.group_broken)
+                self.pool.give_back(self.busy.pop(posted.attempt_id), message.group_broken)
                 self._fill_slots()
             safety = Safety.PROCESS if isinstance(message, AttemptEnded | Checkpoint) else safety
         self.journal.commit(safety)
@@ -148,7 +148,7 @@ class Driver:
         if self.journal.claim.lost:
             self.journal.claim.check()
         for attempt in self.coordinator.overdue():
-            self.pool.close(self.busy[attempt.ticket], "it did not stop in time")
+            self.pool.close(self.busy[attempt.uid], "it did not stop in time")
         self._fill_slots()
         self._resize_pool()
         self.journal.commit()
@@ -158,7 +158,7 @@ class Driver:
             if attempt.ending and not attempt.notified:
                 attempt.notified = True
                 log.debug("Trial %s is told to %s.", attempt.id, attempt.action.name.lower())
-                self.cluster.notify(self.busy[attempt.ticket].number, attempt.ticket, attempt.action)
+                self.cluster.notify(self.busy[attempt.uid].number, attempt.uid, attempt.action)
 
     def _fill_slots(self) -> None:
         if self.interrupts():
@@ -194,7 +194,7 @@ class Driver:
         assert group.device
         assignment = self.coordinator.begin(attempt, group.slot, group.device)
         assignment.uploads = self._preparation.uploads(attempt.spec)
-        self.next, self.busy[attempt.ticket], group.heard = None, group, (time.monotonic(), "assigned")
+        self.next, self.busy[attempt.uid], group.heard = None, group, (time.monotonic(), "assigned")
         group.trial, record = attempt.id, attempt.trial.record
         self.cluster.assign(group.number, assignment)
         log.debug("Trial %s starts on group %d, from %s.", attempt.id, group.number, attempt.source or "nothing")

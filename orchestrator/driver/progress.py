@@ -31,7 +31,7 @@ class Progress(logging.Handler):
     def __init__(self, visible: bool = True) -> None:
         super().__init__()
         self.console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-        self.visible, self.leaders = visible, list[ranking.Standing]()
+        self.visible, self.leaders = visible, list[ranking.ScoredTrial]()
         self._live: Live | None = None
         self._view, self._causes = Group(), set[str]()
         self._said = self._drawn = time.monotonic()

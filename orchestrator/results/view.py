@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History, TrialRecord
-from orchestrator.core.ranking import Losses, Objective, Ranking, Standing, rank
+from orchestrator.core.ranking import Losses, Objective, Ranking, ScoredTrial, rank
 from orchestrator.core.values import strict
 from orchestrator.results.intervals import interval
 from orchestrator.search import stored_trials
@@ -96,7 +96,7 @@ class Results:
         found = [interval([x.sign * sample[at] for sample in samples]) for at, x in enumerate(self.objectives)]
         return found if len(found) > 1 else found[0]
 
-    def row(self, item: Standing) -> dict[str, Any]:
+    def row(self, item: ScoredTrial) -> dict[str, Any]:
         trial, report = item.trial, item.report
         kept = [earlier.weights for earlier in trial.reports if earlier.weights in trial.checkpoints]
         row = {

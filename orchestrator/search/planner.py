@@ -38,7 +38,7 @@ class Attempt:
     reports: int  # how many of its own reports stand
     change: Exploit | None = None
     # The rest is filled in while it runs.
-    ticket: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
+    uid: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     started: float = 0.0
     retried: bool = False  # the trial had failed in an earlier run
     saves: bool = False

@@ -16,11 +16,11 @@ from orchestrator.store.sweeps import SweepStore
 class Workspace:
     """In a folder it works in place. On S3 it works in a scratch folder that the ranks of a node share."""
 
-    def __init__(self, store: SweepStore, trial: str, ticket: str, background: bool = True) -> None:
+    def __init__(self, store: SweepStore, trial: str, attempt_id: str, background: bool = True) -> None:
         self.store, self.files, self.trial = store, store.files, trial
         in_place = self.files.local(store.trial_folder(trial))
         self.remote = in_place is None
-        self.root = in_place or Path(tempfile.gettempdir(), f"sweep-{trial}-{ticket}")
+        self.root = in_place or Path(tempfile.gettempdir(), f"sweep-{trial}-{attempt_id}")
         self._uploads = ThreadPoolExecutor(1) if self.remote and background else None
         self._pending: Future[None] | None = None
 

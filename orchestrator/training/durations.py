@@ -73,7 +73,7 @@ def is_wall_time(text: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Scale:
+class RunLength:
     """Turns durations into step counts, rounded up."""
 
     steps_per_epoch: int

@@ -13,15 +13,14 @@ from orchestrator.core.config import seconds
 from orchestrator.core.errors import Diverged
 from orchestrator.training import checkpoints, compiler_cache, devices, optimizers
 from orchestrator.training.batches import StepData, Steps
-from orchestrator.training.bookkeeping import MetricReducer
 from orchestrator.training.callbacks import build_callbacks
 from orchestrator.training.config import TrainingConfig
-from orchestrator.training.durations import Scale, is_wall_time
-from orchestrator.training.evaluators.running import Evaluators
+from orchestrator.training.durations import RunLength, is_wall_time
+from orchestrator.training.evaluators.run import Evaluators
+from orchestrator.training.metrics import MetricReducer, ThroughputMeter
 from orchestrator.training.peers import Peers
 from orchestrator.training.strategies import strategy_class
 from orchestrator.training.task import Examples, Measure, Task
-from orchestrator.training.throughput import Meter
 from orchestrator.trial import Trial, seed_everything, separate_randomness
 
 
@@ -53,14 +52,14 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(trial.device.type, enabled=precision == "fp16" and task.autocast)
         self.data = Steps(task, self.strategy.options, trial.seed, self.strategy.data_rank, self.strategy.data_size)
         batch = min(self.options.batch_size, len(task.examples))
-        self.scale = Scale(self.data.per_epoch, batch * task.mean_tokens, self.options.duration)
+        self.scale = RunLength(self.data.per_epoch, batch * task.mean_tokens, self.options.duration)
         self.total_steps = self.scale.total
         self.schedule = self._schedule()
         self.position = checkpoints.Position()
         self.evaluators = Evaluators(self)
         peak = device.peak_flops()
         share = task.flops_per_token(size) / (peak * trial.world_size) if peak else None
-        self.meter = Meter(trial, self.total_steps, trial.rank == 0 or self.options.log_all_ranks, share)
+        self.meter = ThroughputMeter(trial, self.total_steps, trial.rank == 0 or self.options.log_all_ranks, share)
         self.books = MetricReducer(trial, self.options.bookkeeping, self._deliver)
         self._reason: str | None = None
         self._diverged: str | None = None

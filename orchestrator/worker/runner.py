@@ -50,7 +50,7 @@ class Worker:
         started, rank = time.monotonic(), self.member.rank
         store = SweepStore(assignment.store, assignment.sweep, assignment.upload_threads)
         cache = SharedCache(store.files, assignment.cache_folder)
-        workspace = Workspace(store, assignment.id, assignment.ticket, assignment.upload_in_background)
+        workspace = Workspace(store, assignment.id, assignment.attempt_id, assignment.upload_in_background)
         values = ", ".join(f"{key}={show(value)}" for key, value in assignment.params.items())
         print(f"Trial {assignment.id} of {assignment.sweep}, rank {rank} of {self.member.size}: {values}", flush=True)
         self.output.begin(Redactor(assignment.secrets), lambda: workspace.log_file(f"rank-{rank}", assignment.start))

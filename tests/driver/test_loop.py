@@ -41,7 +41,7 @@ def test_trials_follow_each_other_on_warm_groups(tmp_path):
         first, second = cluster.take(), cluster.take()
         cluster.complete(second, 1)
         third = cluster.take()
-        assert cluster.groups[third.ticket] == cluster.groups[second.ticket] != cluster.groups[first.ticket]
+        assert cluster.groups[third.attempt_id] == cluster.groups[second.attempt_id] != cluster.groups[first.attempt_id]
         cluster.complete(first, 2)
         cluster.complete(third, 3)
         assert cluster.states() == ["completed"] * 3 and cluster.closed.qsize() == 2
@@ -59,9 +59,11 @@ def test_a_waiting_worker_gets_the_schedulers_verdict(tmp_path):
 def test_a_lost_group_is_replaced_and_its_late_messages_count_for_nothing(tmp_path):
     with driving(tmp_path) as cluster:
         lost = cluster.take()
-        cluster.driver.events.put(GroupClosed(cluster.groups[lost.ticket], "its node was lost"))
+        cluster.driver.events.put(GroupClosed(cluster.groups[lost.attempt_id], "its node was lost"))
         again = cluster.take()
-        assert (again.id, again.start) == (lost.id, 2) and cluster.groups[again.ticket] != cluster.groups[lost.ticket]
+        assert (again.id, again.start) == (lost.id, 2) and cluster.groups[again.attempt_id] != cluster.groups[
+            lost.attempt_id
+        ]
         cluster.complete(lost, -1)
         cluster.complete(again, 5)
         assert cluster.states() == ["completed"]
@@ -72,7 +74,7 @@ def test_an_interrupt_pauses_what_runs_and_starts_nothing(tmp_path):
     with driving(tmp_path, space=THREE, limits={"concurrency": 1}) as cluster:
         running = cluster.take()
         cluster.signals.append(2)
-        assert cluster.notices.get(timeout=PATIENCE) == (running.ticket, Action.PAUSE)
+        assert cluster.notices.get(timeout=PATIENCE) == (running.attempt_id, Action.PAUSE)
         cluster.post(running, AttemptEnded(stopped=True))
         assert cluster.states() == ["paused"] and cluster.assigned.empty()
 

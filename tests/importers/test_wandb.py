@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from orchestrator.core.errors import SpecError
-from orchestrator.importers.wandb import convert
+from orchestrator.importers.wandb.converting import convert
 from orchestrator.recipes.script.arguments import named
 from orchestrator.spec.loading import load
 from orchestrator.spec.writing import forms

@@ -122,7 +122,7 @@ def test_a_reset_deletes_nothing(store):
 
 
 def test_the_ranks_folders_merge_into_one_checkpoint(store):
-    workspace, done = Workspace(store, "t", "ticket"), []
+    workspace, done = Workspace(store, "t", "uid"), []
     for rank in (1, 0):
         staged = workspace.staging("c", rank)
         (staged / "same").write_text(f"rank {rank}")

@@ -25,7 +25,7 @@ class ScriptedCluster:
     def __init__(self, nodes, start_error):
         self.nodes, self.start_error, self.signals = nodes, start_error, []
         self.assigned, self.answers, self.notices, self.closed = (queue.Queue() for _ in range(4))
-        self.groups = {}  # by ticket
+        self.groups = {}  # by the attempt's uid
 
     def poll(self):
         return Capacity(self.nodes)
@@ -39,14 +39,14 @@ class ScriptedCluster:
         self.driver.events.put(GroupClosed(group, cause))
 
     def assign(self, group, assignment):
-        self.groups[assignment.ticket] = group
+        self.groups[assignment.attempt_id] = group
         self.assigned.put(assignment)
 
     def answer(self, group, answer):
         self.answers.put(answer)
 
-    def notify(self, group, ticket, action):
-        self.notices.put((ticket, action))
+    def notify(self, group, attempt_id, action):
+        self.notices.put((attempt_id, action))
 
     # What the test does
 
@@ -54,7 +54,7 @@ class ScriptedCluster:
         return self.assigned.get(timeout=PATIENCE)
 
     def post(self, assignment, *messages):
-        self.driver.events.put(Posted(assignment.ticket, list(messages)))
+        self.driver.events.put(Posted(assignment.attempt_id, list(messages)))
 
     def ask(self, assignment, step, loss):
         self.post(assignment, Reported(Report(assignment.id, step, step, {"loss": loss}, 0), waits=True))

@@ -9,7 +9,7 @@ from orchestrator.core.errors import Diverged, TrialError
 from orchestrator.core.messages import Cancelled
 from orchestrator.core.records import Report
 from orchestrator.training.config import Optimizer
-from orchestrator.training.durations import Scale
+from orchestrator.training.durations import RunLength
 from orchestrator.training.optimizers import Schedule, build_optimizer
 from tests.support.local import run_trial
 
@@ -59,7 +59,7 @@ def callback(tmp_path):
     [("7 steps", 7), ("2 epochs", 20), ("0.55 epochs", 6), ("1K tokens", 16), ("10%", 5), ("1%", 1)],
 )
 def test_durations_round_up(duration, steps):
-    assert Scale(steps_per_epoch=10, tokens_per_step=64.0, length="50 steps").steps(duration) == steps
+    assert RunLength(steps_per_epoch=10, tokens_per_step=64.0, length="50 steps").steps(duration) == steps
 
 
 @pytest.mark.parametrize(

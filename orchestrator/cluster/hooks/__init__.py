@@ -71,7 +71,7 @@ NODE_TYPES = Hook(
     comfort=False,
 )
 FEWER_ACTORS = Hook(
-    "three fewer processes on the head for each slot",
+    "three fewer processes on the head for each slot, and a quicker end",
     (
         f"{_TRAINER}._create_default_callbacks",
         f"{_TRAIN}.callbacks.datasets:DatasetsCallback",
@@ -101,8 +101,8 @@ HOOKS = (ABORT, NO_STANDING_REQUEST, NODE_TYPES, FEWER_ACTORS, LEAN_TRIAL, QUIET
 def warn_of_version() -> None:
     if not is_tested():
         log.warning(
-            f"This is Ray {version()}, and only {TESTED} has been tested. The sweep goes on, with a slower start "
-            f"and more of Ray's output. If it fails, use: pip install 'ray~={TESTED}.0'"
+            f"This is Ray {version()}, and only {TESTED} has been tested. The sweep goes on, more slowly and "
+            f"with more of Ray's output. If it fails, use: pip install 'ray~={TESTED}.0'"
         )
 
 

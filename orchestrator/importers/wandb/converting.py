@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,48 @@ from typing import Any
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import as_text, show
-from orchestrator.importers.wandb import command, reading, steering
-from orchestrator.importers.wandb.page import Page, one_line
+from orchestrator.importers.wandb import command, objective, reading
 from orchestrator.importers.wandb.parameters import Entry, Parameters
 from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.methods import Search
 from orchestrator.spec.reading import Node
 from orchestrator.spec.references import escape
+from orchestrator.spec.writing import to_yaml
+
+WIDTH = 110
+NOT_IN_YAML = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff\ufffe\uffff]")
+
+
+def one_line(text: str) -> str:
+    return " ".join(NOT_IN_YAML.sub(" ", text).split())
+
+
+class CommentedYaml:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines).strip("\n") + "\n"
+
+    def gap(self) -> None:
+        self._lines += [""] if self._lines[-1:] != [""] else []
+
+    def comment(self, texts: Iterable[str], indent: str = "") -> None:
+        for text in texts:
+            self._lines += [
+                f"{indent}# {line}" for line in textwrap.wrap(one_line(text), WIDTH, break_on_hyphens=False)
+            ]
+
+    def heading(self, key: str) -> None:
+        self._lines.append(f"{key}:")
+
+    def put(self, key: str, value: Any, indent: str = "") -> None:
+        """On one line where it fits, as people write it."""
+        text = to_yaml({key: value}, flow=True).strip()[1:-1]
+        if "\n" in text or text.startswith("?"):
+            text = to_yaml({key: value}, flow=None if isinstance(value, list | dict) else False).rstrip("\n")
+        self._lines += [indent + line if line else line for line in text.removesuffix("\n...").split("\n")]
+
 
 SAMPLERS = {"grid": None, "random": "random", "bayes": "tpe", "custom": "tpe"}
 CONVERTED = ("method", "parameters", "program", "command", "metric", "metrics", "early_terminate", "run_cap", "name")
@@ -46,8 +82,8 @@ def _in_order(problems: list[Problem]) -> list[Problem]:
 
 class _Converter:
     def __init__(self, root: Node, notes: list[Problem]) -> None:
-        self.given, self.origin = steering.entries(root, "", ""), root.origin
-        self.notes, self.page = notes, Page()
+        self.given, self.origin = objective.entries(root, "", ""), root.origin
+        self.notes, self.page = notes, CommentedYaml()
         self.problems: list[Problem] = []
         self.objectives: list[dict[str, Any]] = []
 
@@ -147,7 +183,7 @@ class _Converter:
         if several and "metric" in self.given:
             notes.append(several.origin.problem("metrics is left out, since metric is given."))
         nodes = nodes[0].value if nodes and isinstance(nodes[0].value, list) else nodes
-        self.objectives = [found for node in nodes if (found := steering.objective(node, notes))]
+        self.objectives = [found for node in nodes if (found := objective.objective(node, notes))]
         self.page.gap()
         self.say(notes if self.objectives else [*notes, self.origin.problem(NO_METRIC)])
         objectives = self.objectives or [{"minimize": "seconds"}]
@@ -155,7 +191,7 @@ class _Converter:
 
     def search(self, method: str) -> None:
         node = self.given.get("run_cap")
-        cap = node and math.ceil(steering.number(node, "run_cap", 0))
+        cap = node and math.ceil(objective.number(node, "run_cap", 0))
         if node and cap and cap > MAX_TRIALS:
             self.say([node.origin.problem(f"run_cap is lowered to the limit of {MAX_TRIALS:,} trials.")])
             cap = MAX_TRIALS
@@ -173,7 +209,7 @@ class _Converter:
         if not (node := self.given.get("early_terminate")):
             return
         notes: list[Problem] = []
-        found = steering.scheduler(node, notes)
+        found = objective.scheduler(node, notes)
         if found and len(self.objectives) != 1:
             found, notes = None, [node.origin.problem("early_terminate is left out: it needs exactly one metric.")]
         self.say(notes)

@@ -24,19 +24,19 @@ EMBEDDINGS = (
 )
 
 
-class Survey(NamedTuple):
+class DataSummary(NamedTuple):
     findings: tuple[Finding, ...] = ()
     examples: int | None = None  # for validation, where the data could be read
     columns: tuple[str, ...] = ()
 
 
 def findings(config: "Config", accelerator: str) -> Iterator[Finding]:
-    survey = _survey(config.data)
-    yield from survey.findings
+    summary = _summarize(config.data)
+    yield from summary.findings
     yield from _errors(config, accelerator)
     yield from (Finding(key, message, Level.WARNING) for key, message in _warnings(config))
     if config.judged:
-        yield from _judge(config.evaluation.judge, survey)
+        yield from _judge(config.evaluation.judge, summary)
 
 
 def _errors(config: "Config", accelerator: str) -> Iterator[Finding]:
@@ -92,7 +92,7 @@ def _installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _judge(judge: Judge, survey: Survey) -> Iterator[Finding]:
+def _judge(judge: Judge, summary: DataSummary) -> Iterator[Finding]:
     section = "evaluation.judge"
     for name in ("url", "model"):
         if not getattr(judge, name):
@@ -102,29 +102,29 @@ def _judge(judge: Judge, survey: Survey) -> Iterator[Finding]:
     if judge.api_key_env and not os.environ.get(judge.api_key_env, "").strip():
         # Without the name, in case the key itself was written there.
         yield Finding(f"{section}.api_key_env", f"The variable that {section}.api_key_env names is not set.")
-    if survey.examples is not None and (not rubrics.is_file(judge.template) or os.path.isfile(judge.template)):
-        yield from rubrics.faults(judge, survey.examples, survey.columns)
+    if summary.examples is not None and (not rubrics.is_file(judge.template) or os.path.isfile(judge.template)):
+        yield from rubrics.faults(judge, summary.examples, summary.columns)
 
 
-def _survey(data: Data) -> Survey:
+def _summarize(data: Data) -> DataSummary:
     """Data on the hub or on S3 is checked in the same way by the first trial that reads it."""
     local = {x: path for x in splits.NAMES if os.path.isabs(path := getattr(data, x) or "") and os.path.isfile(path)}
     if not local or (data.messages and data.parent_id):
-        return Survey()
+        return DataSummary()
     files = tuple((split, path, os.stat(path).st_mtime_ns) for split, path in local.items())
     complete = "train" in local and ("validation" in local or not (data.validation or data.path))
     return _read(files, complete, data.model_dump_json(include=splits.KEYS))
 
 
 @functools.cache
-def _read(files: tuple[tuple[str, str, int], ...], complete: bool, options: str) -> Survey:
+def _read(files: tuple[tuple[str, str, int], ...], complete: bool, options: str) -> DataSummary:
     data = Data.model_validate_json(options)
     readings = {split: conversations.read(conversations.File(path), data, split) for split, path, _ in files}
     found = tuple(finding for reading in readings.values() for finding in reading.findings)
     if not complete or any(finding.level is Level.ERROR for finding in found):
-        return Survey(found)
+        return DataSummary(found)
     try:
         validation = splits.split(readings, data)["validation"]
     except TrialError as error:
-        return Survey((*found, Finding("data.validation_fraction", str(error))))
-    return Survey(found, len(validation.examples), tuple(validation.columns))
+        return DataSummary((*found, Finding("data.validation_fraction", str(error))))
+    return DataSummary(found, len(validation.examples), tuple(validation.columns))

@@ -24,7 +24,7 @@ LONGEST_WAIT = 600.0  # a server that asks for more has closed for longer than a
 NUMBER = re.compile(r"-?(\d+(\.\d+)?|\.\d+)")
 
 
-class Verdict(NamedTuple):
+class Grade(NamedTuple):
     score: float | None  # None if the call failed
     explanation: str
 
@@ -72,21 +72,21 @@ class Client:
         self._key = os.environ.get(options.api_key_env, "").strip() if options.api_key_env else ""
         self._opener = urllib.request.build_opener(_NoRedirect)
 
-    def grade(self, questions: Sequence[str]) -> list[Verdict]:
+    def grade(self, questions: Sequence[str]) -> list[Grade]:
         with ThreadPoolExecutor(self.options.concurrency) as pool:
             return list(pool.map(self._grade, questions))
 
-    def _grade(self, question: str) -> Verdict:
+    def _grade(self, question: str) -> Grade:
         try:
             reply = self._hide(self._ask(question))
         except _Failure as failure:
-            return Verdict(None, self._hide(f"The call failed: {failure}")[:500])
+            return Grade(None, self._hide(f"The call failed: {failure}")[:500])
         score = score_of(reply)
         if score is None or not math.isfinite(score):
-            return Verdict(None, f"The reply has no score: {reply}")
+            return Grade(None, f"The reply has no score: {reply}")
         if not self.rubric.lowest <= score <= self.rubric.highest:
-            return Verdict(None, f"The score is outside {self.rubric.lowest} to {self.rubric.highest}: {reply}")
-        return Verdict(score, reply)
+            return Grade(None, f"The score is outside {self.rubric.lowest} to {self.rubric.highest}: {reply}")
+        return Grade(score, reply)
 
     def _hide(self, text: str) -> str:
         """Servers quote the key in their errors, and this text goes into the predictions table."""

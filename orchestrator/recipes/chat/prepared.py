@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy
@@ -10,10 +11,36 @@ import numpy
 from orchestrator.core.errors import TrialError
 from orchestrator.core.recipe import Level
 from orchestrator.recipes.chat import conversations, splits, templates
-from orchestrator.recipes.chat.personalize import personalizer
-from orchestrator.recipes.chat.sections import Data
+from orchestrator.recipes.chat.sections import Data, Personalize
 from orchestrator.training import pretrained
 from orchestrator.training.sources import Source
+
+MISSPELLINGS = "assistant assistand assitant assistent assisstant assitent assitiant assistiant assitan assistan"
+MISSPELLINGS += " asistant assiant"
+NAMES = [
+    *(
+        spell(f"open{gap}{word}")
+        for word in MISSPELLINGS.split()
+        for gap in " -"
+        for spell in (str.lower, str.title, str.capitalize)
+    ),
+    *(f"Open{word.title()}" for word in MISSPELLINGS.split()),
+    *("Assistant", "ChatGPT"),
+]
+AUTHORS = [
+    *(name + ending for name in ("LAION", "Laion") for ending in ("", " AI", "-AI", ".ai", ".AI")),
+    *("OpenAI", "OpenAi", "Open AI", "Open-AI"),
+]
+
+
+def personalizer(options: Personalize) -> Callable[[str], str]:
+    """One pass, so that a new name which holds an old one is not replaced again."""
+    new = {old: name for olds, name in ((NAMES, options.name), (AUTHORS, options.author)) if name for old in olds}
+    if not new:
+        return lambda text: text
+    pattern = re.compile(rf"\b(?:{'|'.join(map(re.escape, sorted(new, key=len, reverse=True)))})\b")
+    return lambda text: pattern.sub(lambda found: new[found[0]], text)
+
 
 FORMAT = 1
 UNSHAPING = {"path", "train", "validation", "padding_quantile", "tokenizer_kwargs"}  # or counted in another way

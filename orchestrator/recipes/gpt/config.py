@@ -12,7 +12,6 @@ from orchestrator.training import config as shared
 from orchestrator.training.pipeline.config import Pipeline, micro_batch_size
 
 GPT2_VOCABULARY = 50_257
-GPT2_NAMES = ("gpt2", "openai-community/gpt2")
 TOKEN_FILES = (".bin", ".npy")
 
 

@@ -1,6 +1,7 @@
-"""GPT-2, and its translation to and from the transformers class."""
+"""GPT-2, its translation to and from the transformers class, and its layers for the pipeline."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch.nn import functional
 
 from orchestrator.core.values import digest
 from orchestrator.recipes.gpt.config import Model
+from orchestrator.training.pipeline.layers import Activations, Layer
+from orchestrator.training.task import Batch
 
 ROWS_PER_DRAW = 1024
 # Our names for a block's parts, and transformers'. Its Conv1D layers hold their weights transposed.
@@ -75,7 +78,7 @@ class GPT(nn.Module):
 
 @torch.no_grad()
 def initialize(model: GPT, seed: int) -> None:
-    """Each stretch of rows has a seed of its own, so a shard gets what it would hold as part of the whole."""
+    """Each block of rows has a seed of its own, so a shard gets what it would hold as part of the whole."""
     for name, parameter in model.named_parameters():
         if parameter.is_meta:  # another stage's
             continue
@@ -133,3 +136,26 @@ def transformers_config(shape: Model, vocabulary: int, end_of_text: int | None) 
         **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), shape.dropout),
         **dict.fromkeys(("bos_token_id", "eos_token_id"), end_of_text),
     }
+
+
+def _attend(block: Block, batch: Batch, stream: torch.Tensor) -> Activations:
+    return (block.attend(stream),)
+
+
+def _expand(block: Block, batch: Batch, stream: torch.Tensor) -> Activations:
+    return block.expand(stream), stream
+
+
+def _project(block: Block, batch: Batch, expanded: torch.Tensor, stream: torch.Tensor) -> Activations:
+    return (block.project(expanded, stream),)
+
+
+def split(gpt: GPT) -> list[Layer]:
+    layers = [Layer("embeddings", (gpt.tokens, gpt.positions), lambda batch: (gpt.embed(batch["input_ids"]),))]
+    for at, block in enumerate(gpt.blocks):
+        layers += [
+            Layer("attention", (block.attention_norm, block.qkv, block.attention_out), partial(_attend, block), at),
+            Layer("expansion", (block.mlp_norm, block.mlp_in), partial(_expand, block), at),
+            Layer("projection", (block.mlp_out,), partial(_project, block), at),
+        ]
+    return [*layers, Layer("head", (gpt.norm, gpt.head or gpt.tokens), lambda batch, stream: (gpt.logits(stream),))]

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
 from orchestrator.core.values import digest
-from orchestrator.recipes.gpt import data, layers, model
+from orchestrator.recipes.gpt import data, model
 from orchestrator.recipes.gpt.config import Config
 from orchestrator.training.pipeline.layers import Layered
 from orchestrator.training.task import Batch, LanguageTask, perplexity, token_losses
@@ -38,7 +38,7 @@ class Pretraining(LanguageTask):
 
     def layers(self, gpt: model.GPT) -> Layered:
         signature = digest([gpt.shape.model_dump(exclude={"depth", "init_std"}), self.corpus.vocabulary])
-        return Layered(layers.split(gpt), signature, lambda size: self.examples.batch(range(size)))
+        return Layered(model.split(gpt), signature, lambda size: self.examples.batch(range(size)))
 
     def outputs(self, gpt: Any, batch: Batch) -> torch.Tensor:
         return gpt(batch["input_ids"])

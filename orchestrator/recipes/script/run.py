@@ -37,7 +37,7 @@ def run(config: Config, trial: Trial) -> None:
             open(Path(scratch, launching.WANDB_LOG), "x+b") as logged,
             contextlib.closing(launching.start(config, trial, folder.path, Path(scratch), port)) as process,
         ):
-            Follower(trial, process, logged, readings, folder).follow()
+            ScriptMonitor(trial, process, logged, readings, folder).follow()
     except TrialStopped:
         folder.clear()  # what is worth keeping has been copied
         raise
@@ -48,7 +48,7 @@ def _exchange(trial: Trial, *numbers: int) -> list[list[int]]:
     return trial.ranks.agree(HEARTBEAT, numbers)
 
 
-class Follower:
+class ScriptMonitor:
     def __init__(
         self, trial: Trial, process: Process, logged: IO[bytes], readings: MetricReader, folder: CheckpointFolder
     ) -> None:

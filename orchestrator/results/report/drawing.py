@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from orchestrator.core.ranking import Standing
+from orchestrator.core.ranking import ScoredTrial
 from orchestrator.core.values import canonical, is_number, show
 from orchestrator.results.analysis import Analysis
 from orchestrator.results.dimensions import distinct
@@ -47,7 +47,7 @@ def label(value: Any, limit: int = 40) -> str:
     return html.escape(printable(show(value, limit)), quote=False)
 
 
-def describe(item: Standing, keys: Sequence[str]) -> str:
+def describe(item: ScoredTrial, keys: Sequence[str]) -> str:
     """What hovering over a trial shows."""
     params = item.trial.params
     lines = [f"{label(key)} = {label(params[key])}" for key in keys[:12] if key in params]
@@ -67,9 +67,9 @@ def sampled(shown: int, total: int) -> str:
     return f" Of {total:,} trials, {shown:,} are drawn: the best, and an even sample of the rest." * (shown < total)
 
 
-def by_state(items: Iterable[Standing]) -> dict[str, list[Standing]]:
+def by_state(items: Iterable[ScoredTrial]) -> dict[str, list[ScoredTrial]]:
     """In drawing order, so that completed trials lie on top."""
-    groups: dict[str, list[Standing]] = {state: [] for state in STATE_COLOURS}
+    groups: dict[str, list[ScoredTrial]] = {state: [] for state in STATE_COLOURS}
     for item in items:
         groups.setdefault(item.trial.state, []).append(item)
     return {state: group for state, group in groups.items() if group and state in STATE_COLOURS}

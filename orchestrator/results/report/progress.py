@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from orchestrator.core.ranking import Standing
+from orchestrator.core.ranking import ScoredTrial
 from orchestrator.results.analysis import Analysis
 from orchestrator.results.report import drawing
 from orchestrator.results.report.drawing import LEADERS, STATE_COLOURS, Figure, Trace, describe
@@ -18,7 +18,7 @@ MUTED |= {"cancelled": "#6f7782", "failed": "#c0392b", "diverged": "#7b3294"}
 TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
-def _points(item: Standing, metric: str) -> list[tuple[int, float]]:
+def _points(item: ScoredTrial, metric: str) -> list[tuple[int, float]]:
     points = [(x.step, x.metrics[metric]) for x in item.trial.reports if math.isfinite(x.metrics.get(metric, math.nan))]
     if len(points) <= POINTS:
         return points
@@ -27,7 +27,7 @@ def _points(item: Standing, metric: str) -> list[tuple[int, float]]:
     return [x for at, x in enumerate(points) if at % stride == 0 or at == len(points) - 1 or x[0] == scoring]
 
 
-def _lines(items: Sequence[Standing], metric: str, keys: list[str], name: str, colour: str, width: float) -> Trace:
+def _lines(items: Sequence[ScoredTrial], metric: str, keys: list[str], name: str, colour: str, width: float) -> Trace:
     """Many curves as one trace, with gaps between them. A dot marks where each ends."""
     trace: Trace = {"x": [], "y": [], "hovertext": [], "marker": {"size": []}}
     for item in items:
@@ -41,7 +41,7 @@ def _lines(items: Sequence[Standing], metric: str, keys: list[str], name: str, c
     return trace | style | {"name": name, "mode": "lines+markers", "hoverinfo": "x+y+text"}
 
 
-def curves(analysis: Analysis, items: Sequence[Standing], metric: str) -> Figure:
+def curves(analysis: Analysis, items: Sequence[ScoredTrial], metric: str) -> Figure:
     leaders = [item for item in items[: len(LEADERS)] if item.tier == 0]
     others = drawing.by_state(items[len(leaders) :])
     data = [

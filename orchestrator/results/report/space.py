@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 
-from orchestrator.core.ranking import Standing
+from orchestrator.core.ranking import ScoredTrial
 from orchestrator.results.analysis import Analysis
 from orchestrator.results.report import drawing
 from orchestrator.results.report.drawing import BEST_MARKER, BLUE, INK, STATE_COLOURS, Figure, Scale, describe, label
@@ -15,14 +15,14 @@ UNSET = -0.15  # where a line passes an axis that its trial does not have
 UNSCORED_AT = 0.04  # the height of the strip of trials without a score
 
 
-def against(analysis: Analysis, items: Sequence[Standing], scale: Scale, metric: str) -> Figure:
+def against(analysis: Analysis, items: Sequence[ScoredTrial], scale: Scale, metric: str) -> Figure:
     """Trials without a score are marked along the top, since where they lie is a finding too."""
     items = [item for item in items if scale.key in item.trial.params]
     jitter = random.Random(0)
     spread = 0.2 * (scale.listed and len(items) > 3 * len(scale.values))
     places = {x.trial.id: scale.place(x.trial.params[scale.key]) + jitter.uniform(-spread, spread) for x in items}
 
-    def points(group: Sequence[Standing], name: str, marker: dict[str, object]) -> drawing.Trace:
+    def points(group: Sequence[ScoredTrial], name: str, marker: dict[str, object]) -> drawing.Trace:
         return {
             "x": [places[item.trial.id] for item in group],
             "y": [item.report.metrics[metric] if item.report else 0 for item in group],
@@ -64,7 +64,7 @@ def importance(shares: dict[str, float], metric: str) -> Figure:
     return Figure([bars], layout, 100 + 30 * len(shares))
 
 
-def parallel(analysis: Analysis, items: Sequence[Standing], scales: Sequence[Scale]) -> Figure:
+def parallel(analysis: Analysis, items: Sequence[ScoredTrial], scales: Sequence[Scale]) -> Figure:
     """Drawn as plain lines, because Plotly's own parallel coordinates need WebGL, which not every browser has."""
     results = analysis.results
     columns = [

@@ -4,7 +4,7 @@ import itertools
 
 from orchestrator.core.errors import TrialError
 from orchestrator.training.pipeline import solver
-from orchestrator.training.pipeline.problem import MIB, Plan, Problem, Slice
+from orchestrator.training.pipeline.partition import MIB, Partition, PartitionProblem, Slice
 
 MOST_ROUNDS = 1000
 
@@ -13,7 +13,7 @@ class DoesNotFit(TrialError):
     """The allocation finds no split that the devices' memory holds."""
 
 
-def allocate(problem: Problem, allocation: str, time_limit: float = 10.0) -> Plan:
+def allocate(problem: PartitionProblem, allocation: str, time_limit: float = 10.0) -> Partition:
     proven = False
     if allocation == "even":
         stages = _slices(_even_cuts(problem))
@@ -28,19 +28,19 @@ def allocate(problem: Problem, allocation: str, time_limit: float = 10.0) -> Pla
         stages, proven = solver.solve(problem, time_limit, _dynamic(problem))
         if not stages:
             raise _refusal(problem, "no split fits" if proven else "no split was found within pipeline.time_limit")
-    return Plan(allocation, stages, [problem.cost(part) for part in stages], problem.lower_bound, proven)
+    return Partition(allocation, stages, [problem.cost(part) for part in stages], problem.lower_bound, proven)
 
 
 def _slices(cuts: list[int]) -> list[Slice]:
     return [Slice(device, *ends) for device, ends in enumerate(itertools.pairwise(cuts)) if ends[0] < ends[1]]
 
 
-def _even_cuts(problem: Problem) -> list[int]:
+def _even_cuts(problem: PartitionProblem) -> list[int]:
     each, extra = divmod(problem.layers, len(problem.times))
     return [device * each + min(device, extra) for device in range(len(problem.times) + 1)]
 
 
-def _fitting_cuts(problem: Problem) -> list[int] | None:
+def _fitting_cuts(problem: PartitionProblem) -> list[int] | None:
     """The even cuts, each shifted no further than memory demands."""
     devices = range(len(problem.times))
     earliest = [problem.layers]  # for each cut, the first place from which the later devices hold the rest
@@ -54,7 +54,7 @@ def _fitting_cuts(problem: Problem) -> list[int] | None:
     return cuts
 
 
-def _dynamic(problem: Problem) -> list[Slice]:
+def _dynamic(problem: PartitionProblem) -> list[Slice]:
     """Empty if nothing fits."""
     cuts = _fitting_cuts(problem)
     if cuts is None:
@@ -81,7 +81,7 @@ def _mib(size: float) -> str:
     return f"{size / MIB:,.2f} MiB" if size < 100 * MIB else f"{size / MIB:,.0f} MiB"
 
 
-def _refusal(problem: Problem, reason: str) -> DoesNotFit:
+def _refusal(problem: PartitionProblem, reason: str) -> DoesNotFit:
     largest = max(after - before for before, after in itertools.pairwise(problem.size_before))
     return DoesNotFit(
         f"The model does not fit: {reason}. It needs {_mib(problem.size_before[-1])}, and {_mib(largest)} for its "

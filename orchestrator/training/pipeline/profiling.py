@@ -13,9 +13,9 @@ import torch
 from orchestrator.training.batches import to_device
 from orchestrator.training.peers import Peers
 from orchestrator.training.pipeline import config
-from orchestrator.training.pipeline.clock import Clock
 from orchestrator.training.pipeline.layers import Activations, Form, Layer, Layered, modules_of
-from orchestrator.training.pipeline.problem import MIB
+from orchestrator.training.pipeline.partition import MIB
+from orchestrator.training.pipeline.stage import Clock
 from orchestrator.training.task import Batch
 from orchestrator.trial import Trial, separate_randomness
 

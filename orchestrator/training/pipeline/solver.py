@@ -11,19 +11,19 @@ from typing import NamedTuple
 
 import numpy
 
-from orchestrator.training.pipeline.problem import Problem, Slice
+from orchestrator.training.pipeline.partition import PartitionProblem, Slice
 
 WIDTHS = (16, 256, 4096, 65536)  # sets kept of each size, in ever more thorough searches
 MOST_MOVES = 2**19  # looked at in one go, which bounds the memory and the time between looks at the clock
 TOLERANCE = 1e-9
 
 
-class Answer(NamedTuple):
+class Solution(NamedTuple):
     stages: list[Slice]  # empty if none were found
     proven: bool
 
 
-def solve(problem: Problem, time_limit: float, known: list[Slice]) -> Answer:
+def solve(problem: PartitionProblem, time_limit: float, known: list[Slice]) -> Solution:
     """`known` is a split to beat, if there is one."""
     search = _Search(problem, time.monotonic() + 0.9 * time_limit)
     best, floor = known, problem.lower_bound  # nothing below the floor is possible
@@ -31,7 +31,7 @@ def solve(problem: Problem, time_limit: float, known: list[Slice]) -> Answer:
         if not best:
             best, impossible = search.within(math.inf, width)
             if not best and impossible:
-                return Answer([], True)
+                return Solution([], True)
         low = floor
         while best and low < (high := problem.slowest(best)) * (1 - TOLERANCE) and not search.late():
             bound = (low + high) / 2
@@ -42,12 +42,12 @@ def solve(problem: Problem, time_limit: float, known: list[Slice]) -> Answer:
                 low = search.next_cost(bound)
                 floor = low if sure else floor
         if best and floor >= problem.slowest(best) * (1 - TOLERANCE):
-            return Answer(best, True)
-    return Answer(best, False)
+            return Solution(best, True)
+    return Solution(best, False)
 
 
 class _Search:
-    def __init__(self, problem: Problem, deadline: float) -> None:
+    def __init__(self, problem: PartitionProblem, deadline: float) -> None:
         self.layers, self.deadline = problem.layers, deadline
         alike: dict[tuple[float, int], list[int]] = {}
         for device, (seconds, limit) in enumerate(zip(problem.times, problem.limits, strict=True)):
@@ -72,7 +72,7 @@ class _Search:
         """The lowest cost above this that any slice has. No bound in between changes the answer."""
         return float((self.times * (numpy.append(self.work, math.inf)[self._affordable(bound) + 1] - self.work)).min())
 
-    def within(self, bound: float, width: int) -> Answer:
+    def within(self, bound: float, width: int) -> Solution:
         reach = numpy.minimum(self._affordable(bound), self.room)
         most = (self.work[reach] - self.work).max(axis=1)  # the work that a kind takes where it suits best
         free = numpy.array([[len(kind) for kind in self.kinds]], dtype=numpy.int32)
@@ -80,7 +80,7 @@ class _Search:
         trail, complete = [], True
         while len(at):
             if self.late() and (bound < math.inf or width > WIDTHS[0]):  # a quick look for any split always runs
-                return Answer([], False)
+                return Solution([], False)
             parent, kind = numpy.nonzero(free)
             stop = reach[kind, at[parent]]
             # The work to spare if every free device took its most. Below zero, the end is out of reach.
@@ -89,7 +89,7 @@ class _Search:
             moves = moves[numpy.argsort(-stop[moves], kind="stable")]
             if len(moves) and stop[moves[0]] == self.layers:
                 trail.append((parent[moves[:1]], kind[moves[:1]], stop[moves[:1]]))
-                return Answer(self._trace(trail), True)
+                return Solution(self._trace(trail), True)
             moves = moves[numpy.unique(tags[parent[moves]] + self.tags[kind[moves]], return_index=True)[1]]
             if len(moves) > width:
                 moves, complete = moves[numpy.argpartition(-margin[moves], width)[:width]], False
@@ -97,7 +97,7 @@ class _Search:
             free, tags, spare = free[parent], tags[parent] + self.tags[kind], spare[parent] - most[kind]
             free[numpy.arange(len(kind)), kind] -= 1
             trail.append((parent, kind, at))
-        return Answer([], complete)
+        return Solution([], complete)
 
     def _trace(self, trail: list[tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]]) -> list[Slice]:
         row, choices = 0, []

@@ -12,11 +12,10 @@ from torch import nn
 from orchestrator.core.errors import TrialError
 from orchestrator.training.batches import StepData, to_device
 from orchestrator.training.pipeline import config, planning
-from orchestrator.training.pipeline.clock import Clock
-from orchestrator.training.pipeline.flow import Flow, Route
 from orchestrator.training.pipeline.layers import Layer, modules_of
 from orchestrator.training.pipeline.profiling import Profiler, Profiles
-from orchestrator.training.pipeline.stage import Stage
+from orchestrator.training.pipeline.schedule import Flow, Route
+from orchestrator.training.pipeline.stage import Clock, Stage
 from orchestrator.training.strategies import Strategy
 from orchestrator.training.task import Batch, Measure
 from orchestrator.trial import separate_randomness
@@ -37,7 +36,7 @@ class Pipelined(Strategy):
         sample = layered.sample(math.ceil(batch / passes))
         profiler = Profiler(layered, sample, options, trial, self.peers, self.autocast, self.task.loss)
         profiles = profiler.profile(self.precision)
-        planner = planning.Planner(self.config, options, layered.layers, profiles, passes)
+        planner = planning.Partitioner(self.config, options, layered.layers, profiles, passes)
         self.plan = planner.agree(self.peers)
         self.record = planner.describe(self.plan)
         if trial.rank == 0:

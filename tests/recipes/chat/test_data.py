@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.core.errors import SpecError
 from orchestrator.recipes.chat import conversations, scores, splits
-from orchestrator.recipes.chat.personalize import personalizer
+from orchestrator.recipes.chat.prepared import personalizer
 from orchestrator.recipes.chat.sections import Data, Personalize
 from orchestrator.spec.loading import load
 

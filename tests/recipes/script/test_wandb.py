@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.records import Log, Report
-from orchestrator.importers.wandb import convert
+from orchestrator.importers.wandb.converting import convert
 
 PARAMETERS = """
 metric: {name: loss}

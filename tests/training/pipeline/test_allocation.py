@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.training.pipeline import solver
 from orchestrator.training.pipeline.allocation import DoesNotFit, allocate
-from orchestrator.training.pipeline.problem import MIB, Problem
+from orchestrator.training.pipeline.partition import MIB, PartitionProblem
 
 ALLOCATIONS = ("even", "dynamic", "optimal")
 
@@ -39,19 +39,19 @@ def assert_valid(plan, problem):
 
 
 def test_the_worked_example():
-    problem = Problem([6, 2, 2, 2], [1] * 4, [3, 1], [4, 4])
+    problem = PartitionProblem([6, 2, 2, 2], [1] * 4, [3, 1], [4, 4])
     assert [allocate(problem, name).slowest for name in ALLOCATIONS] == [24, 18, 10]
     plan = allocate(problem, "optimal")
     assert (plan.stages, plan.proven, plan.lower_bound) == ([(1, 0, 3), (0, 3, 4)], True, 9)
     assert plan.step_time(5) == 16 + 4 * 10
-    assert allocate(Problem([6, 2, 2, 2], [1] * 4, [3, 1], [4, 2]), "optimal").slowest == 12
+    assert allocate(PartitionProblem([6, 2, 2, 2], [1] * 4, [3, 1], [4, 2]), "optimal").slowest == 12
 
 
 def test_optimal_equals_brute_force():
     refused = 0
     for seed in range(500):
         case = random_case(seed)
-        problem, best = Problem(*case), brute_force(*case)
+        problem, best = PartitionProblem(*case), brute_force(*case)
         if best is None:
             refused += 1
             with pytest.raises(DoesNotFit, match="no split fits"):
@@ -68,7 +68,7 @@ def test_a_narrow_search_claims_no_false_proof(monkeypatch):
     unproven = 0
     for seed in range(300):
         case = random_case(seed)
-        problem = Problem(*case)
+        problem = PartitionProblem(*case)
         stages, proven = solver.solve(problem, 600, [])
         unproven += not proven
         if proven:
@@ -78,7 +78,7 @@ def test_a_narrow_search_claims_no_false_proof(monkeypatch):
 
 def test_dynamic_keeps_the_order_and_is_no_worse_than_even():
     for seed in range(300):
-        problem, plans = Problem(*random_case(seed)), {}
+        problem, plans = PartitionProblem(*random_case(seed)), {}
         for name in ALLOCATIONS[:2]:
             try:
                 plans[name] = allocate(problem, name)
@@ -90,17 +90,24 @@ def test_dynamic_keeps_the_order_and_is_no_worse_than_even():
 
 
 def test_even_gives_the_first_devices_the_remainder():
-    assert allocate(Problem([1] * 8, [1] * 8, [9, 1, 1], [8] * 3), "even").stages == [(0, 0, 3), (1, 3, 6), (2, 6, 8)]
+    assert allocate(PartitionProblem([1] * 8, [1] * 8, [9, 1, 1], [8] * 3), "even").stages == [
+        (0, 0, 3),
+        (1, 3, 6),
+        (2, 6, 8),
+    ]
 
 
 @pytest.mark.parametrize(("times", "cut"), [([4, 1], 2), ([1, 4], 8)])
 def test_dynamic_both_gives_and_takes_layers(times, cut):
-    assert allocate(Problem([1] * 10, [1] * 10, times, [10, 10]), "dynamic").stages == [(0, 0, cut), (1, cut, 10)]
+    assert allocate(PartitionProblem([1] * 10, [1] * 10, times, [10, 10]), "dynamic").stages == [
+        (0, 0, cut),
+        (1, cut, 10),
+    ]
 
 
 @pytest.mark.parametrize(("limits", "cut"), [([2, 10], 2), ([10, 2], 8)])
 def test_dynamic_shifts_until_memory_fits(limits, cut):
-    problem = Problem([1] * 10, [MIB] * 10, [1, 1], [x * MIB for x in limits])
+    problem = PartitionProblem([1] * 10, [MIB] * 10, [1, 1], [x * MIB for x in limits])
     assert allocate(problem, "dynamic").stages[0].stop == cut
     with pytest.raises(DoesNotFit, match=f"puts 5.00 MiB on worker {limits.index(2)}, which has 2.00 MiB"):
         allocate(problem, "even")
@@ -109,11 +116,11 @@ def test_dynamic_shifts_until_memory_fits(limits, cut):
 @pytest.mark.parametrize("name", ALLOCATIONS)
 def test_a_model_too_large_names_the_memory(name):
     with pytest.raises(DoesNotFit, match="needs 1,200 MiB, and 300 MiB for .* have 900 MiB, and the largest 500 MiB"):
-        allocate(Problem([1] * 4, [300 * MIB] * 4, [1, 2], [400 * MIB, 500 * MIB]), name)
+        allocate(PartitionProblem([1] * 4, [300 * MIB] * 4, [1, 2], [400 * MIB, 500 * MIB]), name)
 
 
 def test_many_identical_devices_are_solved_exactly():
-    problem = Problem([1] * 100, [1] * 100, [1] * 20 + [3] * 20, [100] * 40)
+    problem = PartitionProblem([1] * 100, [1] * 100, [1] * 20 + [3] * 20, [100] * 40)
     plan = allocate(problem, "optimal", time_limit=600)
     assert_valid(plan, problem)
     assert (plan.slowest, plan.proven) == (4, True)
@@ -121,7 +128,7 @@ def test_many_identical_devices_are_solved_exactly():
 
 def test_without_time_the_plan_is_unproven_and_has_its_bound():
     times = [2 + at / 13 for at in range(63)]
-    problem = Problem([3, 2, 2] * 160, [1] * 480, times, [480] * 63)
+    problem = PartitionProblem([3, 2, 2] * 160, [1] * 480, times, [480] * 63)
     plan = allocate(problem, "optimal", time_limit=0)
     assert_valid(plan, problem)
     assert not plan.proven and plan.gap > 0

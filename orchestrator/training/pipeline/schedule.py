@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from orchestrator.training.pipeline.clock import Clock
 from orchestrator.training.pipeline.layers import Activations, Form
-from orchestrator.training.pipeline.stage import Stage
+from orchestrator.training.pipeline.stage import Clock, Stage
 from orchestrator.training.task import Batch
 
 Loss = Callable[[torch.Tensor, Batch], torch.Tensor]

@@ -17,7 +17,7 @@ class Slice(NamedTuple):
     stop: int
 
 
-class Problem:
+class PartitionProblem:
     def __init__(
         self, work: Sequence[float], sizes: Sequence[int], times: Sequence[float], limits: Sequence[int]
     ) -> None:
@@ -51,7 +51,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Partition:
     allocation: str
     stages: list[Slice]  # in the model's order. A device that is not among them is idle
     costs: list[float]
