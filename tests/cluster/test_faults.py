@@ -58,7 +58,7 @@ import os, torch, torch.distributed as dist
 
 def main(params, trial):
     fault = params["fault"]
-    trial.report({"loss": 1}, save=lambda folder: None)
+    trial.report({"loss": 10}, save=lambda folder: None)
     if fault == "all raise" or (fault == "one raises" and trial.rank == 1):
         raise KeyError(f"from rank {trial.rank}")
     if fault == "one killed" and trial.rank == 1 and not trial.checkpoint:
