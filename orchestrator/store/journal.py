@@ -3,6 +3,7 @@
 import concurrent.futures
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 
 from orchestrator.core.history import History
@@ -34,6 +35,7 @@ class Journal:
         self._writer = LedgerWriter(reader, self.claim)
         self._writes, self._deletes = (concurrent.futures.ThreadPoolExecutor(1, name) for name in ("ledger", "delete"))
         self._garbage: list[Callable[[], None]] = []
+        self._commits = deque[tuple[Safety, list[Callable[[], None]]]]()  # asked for, and not begun
         self._error: Exception | None = None
         for record in self.history.abandoned():
             self.emit(record)
@@ -69,8 +71,9 @@ class Journal:
         if error := self._error:
             self._error = None
             raise error
-        garbage, self._garbage = self._garbage, []
-        self._writes.submit(self._noting_errors, lambda: self._write(safety, garbage))
+        self._commits.append((Safety.MACHINE if self._garbage else safety, self._garbage))
+        self._garbage = []
+        self._writes.submit(self._noting_errors, self._write)
 
     def flush(self, give_up: Callable[[], bool] = lambda: False) -> None:
         self._error = None  # this write tries again
@@ -83,9 +86,11 @@ class Journal:
         if self._error:
             raise self._error
 
-    def _write(self, safety: Safety, garbage: list[Callable[[], None]]) -> None:
-        self._writer.commit(Safety.MACHINE if garbage else safety)
-        for delete in garbage:
+    def _write(self) -> None:
+        """One write serves all commits that wait, or a store that fails slowly would hold the exit for each."""
+        if commits := [self._commits.popleft() for _ in range(len(self._commits))]:
+            self._writer.commit(max(safety for safety, _ in commits))
+        for delete in (delete for _, garbage in commits for delete in garbage):
             self._deletes.submit(self._noting_errors, delete)
 
     def _noting_errors(self, job: Callable[[], None]) -> None:

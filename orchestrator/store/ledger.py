@@ -20,7 +20,7 @@ S3_DELAY = 1.0  # the most that a record which is not urgent waits for company
 SYNC_EVERY = 0.25
 
 
-class Safety(enum.Enum):
+class Safety(enum.IntEnum):
     """What committed records must survive."""
 
     SOON = enum.auto()  # nothing yet: they follow within a moment, provided that commit is called again
