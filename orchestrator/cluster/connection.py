@@ -4,8 +4,10 @@ import contextlib
 import functools
 import logging
 import os
+import signal
 import socket
 import sys
+import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,6 +56,7 @@ def _connect(address: str) -> None:
             f"{address} is not the head's own address, HOST:6379. From outside the cluster, use "
             "`ray job submit --working-dir . -- python -m orchestrator run SPEC`."
         )
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         host, _, port = address.rpartition(":")
         if host:  # Ray itself would retry for minutes
@@ -61,6 +64,8 @@ def _connect(address: str) -> None:
         ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         raise SpecError(f"Cannot use the Ray cluster at {address}: {error}") from None
+    for number, handler in handlers.items() if threading.current_thread() is threading.main_thread() else ():
+        signal.signal(number, handler or signal.SIG_DFL)  # under Ray's own, SIGTERM exits without a pause
 
 
 def _node_types() -> list[tuple[Node, int]]:

@@ -11,8 +11,8 @@ from typing import Any
 from orchestrator.core import usercode
 from orchestrator.core.errors import SpecError
 from orchestrator.core.redaction import Redactor
-from orchestrator.search.custom_samplers import OptunaSampler
-from orchestrator.search.samplers import MakeSampler, NamedSampler, Sampler
+from orchestrator.search.custom_samplers import CustomSampler, OptunaSampler
+from orchestrator.search.samplers import MakeSampler, NamedSampler
 from orchestrator.spec.merging import locate
 from orchestrator.spec.methods import Plugin
 from orchestrator.spec.settings import Settings
@@ -34,13 +34,15 @@ def _find(path: str, folder: Path) -> type:
     return found
 
 
-def _build(kind: type, args: dict[str, Any], folder: Path) -> Any:
+def _build(kind: type, args: dict[str, Any], folder: Path, really: bool = True) -> Any:
+    """Without `really`, it only finds the classes and checks the names of their arguments."""
+
     def built(value: Any) -> Any:
         if isinstance(value, dict) and "class" in value and value.keys() <= {"class", "args"}:
-            return _build(_find(value["class"], folder), value.get("args", {}), folder)
+            return _build(_find(value["class"], folder), value.get("args", {}), folder, really)
         return value
 
-    return kind(**{name: built(value) for name, value in args.items()})
+    return (kind if really else inspect.signature(kind).bind)(**{name: built(value) for name, value in args.items()})
 
 
 @contextlib.contextmanager
@@ -62,7 +64,7 @@ def callbacks(spec: Spec, build: bool = True) -> list[Any]:
         with _blaming(spec, "tune.callbacks", plugin) as folder:
             if not issubclass(kind := _find(plugin.path, folder), Callback):
                 raise TypeError("it is not a subclass of ray.tune.Callback")
-            inspect.signature(kind).bind(**plugin.args)
+            _build(kind, plugin.args, folder, really=False)
             built += [_build(kind, plugin.args, folder)] if build else []
     return built
 
@@ -73,13 +75,15 @@ def sampler_maker(spec: Spec) -> MakeSampler:
     if isinstance(plugin, str):
         return NamedSampler
     with _blaming(spec, "search.sampler", plugin) as folder:
-        kind, adapter = _find(plugin.path, folder), OptunaSampler
+        kind, adapter, redact = _find(plugin.path, folder), OptunaSampler, Redactor(spec.secrets)
         if not hasattr(kind, "sample_independent"):
             from orchestrator.cluster.searcher import TuneSearcher as adapter  # type: ignore[assignment]
 
-        def make(cell: Cell, settings: Settings) -> Sampler:
-            return adapter(cell, settings, kind, lambda **more: _build(kind, plugin.args | more, folder))
+        def make(cell: Cell, settings: Settings) -> CustomSampler:
+            return adapter(cell, settings, kind, lambda **more: _build(kind, plugin.args | more, folder), redact)
 
         if cell := next((planned.cell for planned in spec.cells if planned.cell.searched), None):
-            adapter(cell, spec.settings, kind, lambda **more: _build(kind, plugin.args | more, folder)).begin()
+            (sampler := make(cell, spec.settings)).begin()
+            if adapter is OptunaSampler:  # it sees the space only now. A searcher's point may cost a service's quota
+                sampler.suggest()
     return make

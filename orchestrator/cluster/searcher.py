@@ -48,7 +48,10 @@ class TuneSearcher(CustomSampler):
         asks = "points_to_evaluate" in inspect.signature(self.kind).parameters
         first = [*known.values(), *getattr(self.search.sampler, "args", {}).get("points_to_evaluate", [])]
         self.given -= {"points_to_evaluate"}
-        self._searcher = self.build(**goal, **({"points_to_evaluate": first} if first else {}))
+        try:
+            self._searcher = self.build(**goal, **({"points_to_evaluate": first} if first else {}))
+        except AssertionError as error:  # how Tune's searchers refuse a list of modes
+            raise TypeError(f"it may not take several objectives: {error}" if metrics[1:] else error) from None
         space = {_name(key): _domain(axis) for key, axis in self.axes.items()}
         self._searcher.set_search_properties(goal["metric"], goal["mode"], space)
         for name, config in known.items():

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray import tune
 from ray.tune.experiment import Trial
-from ray.tune.result import RESULT_DUPLICATE
+from ray.tune.result import AUTO_RESULT_KEYS, EPISODES_TOTAL, RESULT_DUPLICATE, TIMESTEPS_TOTAL
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import SearchAlgorithm
 
@@ -26,7 +26,8 @@ from orchestrator.search.planner import Planner
 
 log = logging.getLogger(__name__)
 Result = dict[str, Any] | TrialError
-COMMANDS = ("done", "should_checkpoint", PAUSED)  # Tune would obey a metric of such a name
+# Tune would obey or overwrite a metric of such a name.
+RESERVED = {"done", "should_checkpoint", "trial_id", PAUSED, *AUTO_RESULT_KEYS} - {EPISODES_TOTAL, TIMESTEPS_TOTAL}
 LIVE_AFTER = 2.0  # seconds. A shorter attempt reaches Tune whole, which saves round trips and actors
 PATIENCE = 30.0  # at the end, for each further step of Tune's
 
@@ -99,13 +100,14 @@ class TuneFollower(SearchAlgorithm):
         elif not feed:
             self._new.put(_Feed(trial.id, ended=True))
         elif isinstance(record, Report):
-            metrics = {f"metrics/{key}" if key in COMMANDS else key: value for key, value in record.metrics.items()}
+            metrics = {f"metrics/{key}" if key in RESERVED else key: value for key, value in record.metrics.items()}
             times = {"timestamp": record.time, "time_this_iter_s": record.time - feed.latest["timestamp"]}
             feed.latest = {"step": record.step, **metrics, "training_iteration": len(trial.reports), **times}
             feed.unsent.append(feed.latest)
         else:
             last = {**feed.latest, PAUSED: True} if record.state == "paused" else {RESULT_DUPLICATE: True}
-            feed.unsent.append(TrialError(record.error) if record.state in ("failed", "diverged") else last)
+            erred = self._callbacks and record.state in ("failed", "diverged")  # an error costs Tune an actor
+            feed.unsent.append(TrialError(record.error) if erred else last)
             self._open.pop(trial.id).ended = True
 
     def start(self, name: str, scratch: str, node: str) -> None:
@@ -131,9 +133,12 @@ class TuneFollower(SearchAlgorithm):
 
     def finish(self, hurry: Callable[[], bool]) -> None:
         self._new.put(None)
-        self.stepped = time.monotonic()
+        self.stepped, say_at = time.monotonic(), time.monotonic() + 2 * LIVE_AFTER
         while self._thread.is_alive() and not hurry():
             self._thread.join(0.1)
+            if time.monotonic() > say_at:
+                say_at += PATIENCE
+                log.info("Waiting for Tune and its callbacks to take the last results.")
             if time.monotonic() - self.stepped > PATIENCE:
                 return log.warning(f"Tune has not moved for {PATIENCE:g} s, so its callbacks miss the last results.")
         return None

@@ -74,6 +74,10 @@ Size = Annotated[int, BeforeValidator(size), AMOUNT]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and "." not in value
+
+
 @dataclass(frozen=True)
 class OneOf:
     """Marks a key that holds a name from a table, or else a section of the `other` kind."""
@@ -86,7 +90,7 @@ class OneOf:
         if not self.other:
             return name
         forms = {"[name]": name, "[section]": handler(self.other)}  # in brackets, they stay out of error messages
-        return core_schema.tagged_union_schema(forms, lambda x: "[name]" if isinstance(x, str) else "[section]")
+        return core_schema.tagged_union_schema(forms, lambda x: "[name]" if _is_name(x) else "[section]")
 
 
 def key(default: Any, description: str, **rules: Any) -> Any:

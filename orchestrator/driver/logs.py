@@ -73,11 +73,19 @@ def capturing(console: logging.Handler, debug: DebugLog, redact: Redactor) -> It
     package = logging.getLogger("orchestrator")
     level, threshold, theirs = package.level, package.getEffectiveLevel(), [*package.handlers, *logging.root.handlers]
 
+    def cleaned(record: logging.LogRecord) -> bool:
+        """Warnings and tracebacks may quote a user's error. Plain lines hold paths that the user needs whole."""
+        if record.levelno != logging.INFO:
+            record.msg, record.args = redact(logging.Formatter().format(record)), None
+            record.exc_info = record.exc_text = None
+        return True
+
     def wanted(record: logging.LogRecord) -> bool:
-        return record.levelno >= threshold or not record.name.startswith("orchestrator.")
+        return not record.name.startswith("orchestrator.") or (record.levelno >= threshold and cleaned(record))
 
     shown = logging.handlers.QueueHandler(queue.SimpleQueue())  # a full pipe must not hold up the loop
     shown.setLevel(logging.INFO)
+    shown.addFilter(cleaned)
     debug.redact = redact
     listener = logging.handlers.QueueListener(shown.queue, console)
     with contextlib.ExitStack() as stack:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 
 from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.core.records import RunEnd
@@ -18,6 +19,7 @@ from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
 from orchestrator.results.view import Results, from_history
+from orchestrator.search.custom_samplers import interrupt_sampler
 from orchestrator.search.samplers import MakeSampler
 from orchestrator.spec.settings import inside_job
 from orchestrator.spec.sweep import Spec
@@ -44,8 +46,14 @@ class Outcome:
 @contextlib.contextmanager
 def _noting_signals(received: list[int]) -> Iterator[None]:
     """The first SIGINT or SIGTERM pauses the sweep, and the second ends it at once."""
+
+    def note(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        if len(received) > 1:
+            interrupt_sampler(frame)
+
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield
     finally:
@@ -74,7 +82,7 @@ def run(spec: Spec, connect: Connect, make_sampler: MakeSampler, debug: DebugLog
                 journal.listeners.append(progress.watch(coordinator.planner))
                 driver = Driver(coordinator, first, signals.__len__, deadline)
                 tracker.start()  # now, so that a short sweep does not wait for its imports at the end
-                with connect(driver) as cluster, _noting_signals(signals):  # ray.init installs its own handlers
+                with connect(driver) as cluster:
                     slot_seconds = driver.run(cluster, progress.tick)
         except StoreError as error:
             coordinator.failure = f"{error} The ledger is intact: the same command continues."
@@ -101,3 +109,4 @@ def _close(coordinator: Coordinator, slot_seconds: float, signals: list[int]) ->
         journal.flush(give_up=lambda: len(signals) > 1)
     except StoreError as error:
         coordinator.failure = coordinator.failure or str(error)
+    log.debug("The run ends. Failure: %s. Signals: %s.", coordinator.failure, signals)

@@ -4,12 +4,15 @@ import contextlib
 import inspect
 import itertools
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from orchestrator.core.errors import SweepError
 from orchestrator.core.ranking import Losses
+from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import canonical, plain, show
 from orchestrator.search.samplers import MODEL_TRIES, NoPointYet, Sampler, new_study
 from orchestrator.spec.axes import Choice, Interval, Searched
@@ -47,9 +50,9 @@ def to_coordinate(key: str, axis: Searched, value: Any) -> Any:
 class CustomSampler(Sampler):
     """Built once, at the first point that it is asked for, and then told of all earlier ones."""
 
-    def __init__(self, cell: Cell, settings: Settings, kind: type, build: Callable[..., Any]) -> None:
+    def __init__(self, cell: Cell, settings: Settings, kind: type, build: Callable[..., Any], redact: Redactor) -> None:
         super().__init__(cell, settings)
-        self.kind, self._build, self.axes = kind, build, cell.dimensions()
+        self.kind, self._build, self._redact, self.axes = kind, build, redact, cell.dimensions()
         self.given = set(getattr(self.search.sampler, "args", ()))
         self.exhausted = False
         self._repeats: int | None = None  # how many known points a seeded class may go through again
@@ -91,7 +94,7 @@ class CustomSampler(Sampler):
             raise
         except Exception as error:
             log.debug("The sampler failed.", exc_info=True)
-            raise SweepError(f"search.sampler: {self.kind.__name__} failed: {error}") from None
+            raise SweepError(self._redact(f"search.sampler: {self.kind.__name__} failed: {error}")) from None
 
     def _close(self, handle: Any, outcome: Losses | None) -> None:
         try:
@@ -107,6 +110,13 @@ class CustomSampler(Sampler):
         if not self.exhausted:
             log.warning(f"{self.kind.__name__} keeps to points that have run or are ruled out, so its search ends.")
         return iter(())
+
+
+def interrupt_sampler(frame: FrameType | None) -> None:
+    """For a signal handler. A user's class may block the driver's loop, and at these two places an error is safe."""
+    guarded = CustomSampler._suggestions.__code__, CustomSampler._close.__code__
+    if frame and any(caller.f_code in guarded for caller, _ in traceback.walk_stack(frame)):
+        raise SweepError("it was interrupted")
 
 
 class OptunaSampler(CustomSampler):

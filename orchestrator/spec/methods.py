@@ -71,6 +71,13 @@ class Plugin(Section):
     path: str = key(..., "`package.module.Class` or `file.py:Class`.", alias="class")
     args: FreeMap = key({}, "Keyword arguments for it. A `{class, args}` among them is built too.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _form(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or value.keys() - {"class", "args"} or str(value.get("class")).endswith(".py"):
+            raise ValueError("must be {class: package.Class or file.py:Class}, with any arguments under `args`")
+        return value
+
 
 class Search(Section):
     trials: PositiveInt = key(20, "Configurations to try in each grid cell that has a searched axis.")

@@ -30,7 +30,8 @@ def extent(text: str) -> str:
     """The reference that the text begins with. A brace may lie within quotes, so each is tried as its end."""
     ends = [at + 1 for at, character in enumerate(text[:LONGEST]) if character == "}"]
     if not (found := next((text[:end] for end in ends[:50] if _tree(text[:end])), None)):
-        raise Unresolved(f"OmegaConf cannot read {text[:80]}. Put quotes around an argument with brackets or commas.")
+        hint = "Put quotes around an argument with brackets or commas." if ends else "Its closing } is missing."
+        raise Unresolved(f"OmegaConf cannot read {text[:80]}. {hint}")
     return found
 
 

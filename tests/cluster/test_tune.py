@@ -3,6 +3,7 @@
 import csv
 import json
 import signal
+import time
 
 from tests.support.servers import wait_for
 
@@ -17,7 +18,7 @@ def main(params, trial):
             time.sleep(0.02)
         if params["x"] < 0:
             raise ValueError("negative")
-        trial.report({"loss": params["x"] + 1 / step, "done": 1}, step, save=lambda x: (x / "step").write_text(str(step)))
+        trial.report({"loss": params["x"] + 1 / step, "done": 1, "pid": 7}, step, save=lambda x: (x / "step").write_text(str(step)))
 """
 CALLBACKS = """
 import json, os, time
@@ -43,6 +44,17 @@ class Hangs(tune.Callback):
     def on_trial_start(self, iteration, trials, trial, **info):
         while not os.path.exists("release"):
             time.sleep(0.02)
+
+class Blocks(tune.search.Searcher):
+    asked = 0
+    def suggest(self, trial_id):
+        self.asked += 1
+        if self.asked > 1:
+            open("blocked", "w").close()
+            time.sleep(3600)
+        return {"params.x": 0.5}
+    def on_trial_complete(self, trial_id, result=None, error=False):
+        pass
 """
 CSV = {"class": "ray.tune.logger.CSVLoggerCallback"}
 NOTES = {"class": "callbacks.py:Notes", "args": {"file": "notes"}}
@@ -68,6 +80,7 @@ def test_hyperopt_searches_and_tunes_loggers_write_what_each_trial_reported(proj
     for trial in finished.trials:
         x, rows = trial["params"]["params.x"], logged(project, trial)
         assert [float(row["loss"]) for row in rows] == [x + 1 / step for step in range(1, trial["step"] + 1)]
+        assert {(float(row["metrics/done"]), float(row["metrics/pid"])) for row in rows} == {(1, 7)}
         params = project.folder / "runs/sweep/trials" / trial["id"] / "tune/params.json"
         assert json.loads(params.read_text()) == trial["params"]
 
@@ -110,3 +123,27 @@ def test_a_running_trial_reaches_the_callbacks_and_its_log_goes_on_after_a_resta
     assert project.finish(driver, 130).trials[0]["state"] == "paused"
     project.write("release", "")
     assert [float(row["loss"]) for row in logged(project, project.run().trials[0])] == [1, 1 / 2, 1 / 3, 1 / 4]
+
+
+def test_sigterm_while_callbacks_catch_up_loses_no_result(project):
+    project.write("callbacks.py", CALLBACKS)
+    project.function(CURVE, params={"x": 0}, tune={"callbacks": [{"class": "callbacks.py:Hangs"}, NOTES]})
+    driver = project.start("run", "sweep.yaml", "--json")
+    assert any("Waiting for Tune" in line for line in driver.stderr)
+    driver.send_signal(signal.SIGTERM)
+    project.write("release", "")
+    assert project.finish(driver, 143).trials[0]["state"] == "completed"
+    assert [json.loads(line)[0] for line in project.lines("notes")] == ["result"] * 3 + ["complete"]
+
+
+def test_a_second_signal_interrupts_a_searcher_that_blocks(project):
+    project.write("callbacks.py", CALLBACKS)
+    keys = {"search": {"sampler": {"class": "callbacks.py:Blocks"}}, "limits": {"concurrency": 1}}
+    project.function(CURVE, space={"params.x": {"uniform": [0, 1]}}, **keys)
+    driver = project.start("run", "sweep.yaml", "--json")
+    wait_for((project.folder / "blocked").exists, "the searcher")
+    driver.send_signal(signal.SIGINT)
+    time.sleep(1)  # while one is pending, Linux gives the next to another thread, and that wakes no sleep
+    driver.send_signal(signal.SIGTERM)
+    finished = project.finish(driver, 130)
+    assert [x["state"] for x in finished.trials] == ["completed"] and "it was interrupted" in finished.err

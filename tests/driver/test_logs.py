@@ -43,6 +43,16 @@ def test_the_error_that_ends_a_run_is_logged_without_secrets(tmp_path):
     assert "ValueError: refused ${env:KEY}" in text and "hunter2-hunter2" not in text
 
 
+def test_no_secret_reaches_the_console_or_the_callers_log(tmp_path, capsys, caplog):
+    caplog.set_level(logging.DEBUG)
+    with logged_run(tmp_path):
+        log.debug("A callback failed.", exc_info=OSError("no hunter2-hunter2"))
+        log.warning("It raised %r.", OSError("hunter2-hunter2"))
+    shown = capsys.readouterr().err
+    assert "It raised OSError('${env:KEY}')" in shown and "OSError: no ${env:KEY}" in caplog.text
+    assert "hunter2" not in shown + caplog.text
+
+
 def test_a_hang_is_explained_while_it_lasts(tmp_path, monkeypatch):
     monkeypatch.setattr(logs, "SAVE_EVERY", 0.01)
     monkeypatch.setattr(logs, "STALL", 0.05)

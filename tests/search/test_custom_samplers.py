@@ -18,6 +18,7 @@ CLASSES = [
 every_class = pytest.mark.parametrize("sampler", CLASSES, ids=lambda x: x["class"].rpartition(".")[2])
 OWN = """
 import optuna
+from ray.tune import Callback
 from ray.tune.search import Searcher
 
 class Counts(Searcher):
@@ -37,6 +38,14 @@ class Counts(Searcher):
 class Low(optuna.samplers.RandomSampler):
     def sample_independent(self, study, trial, name, distribution):
         return distribution.low + trial.number
+
+class Refused(Counts):
+    def suggest(self, trial_id):
+        raise OSError(f"401 for {self.values[0]}")
+
+class Wraps(Callback):
+    def __init__(self, inner):
+        raise AssertionError("a plan builds no callback")
 
 class Neither:
     pass
@@ -80,9 +89,9 @@ def test_a_users_own_optuna_sampler(folder):
     assert points == [{"params.x": x} for x in (10, 11, 12)]
 
 
-def counting(folder, values):
+def counting(folder, values, name="Counts"):
     folder.write("own.py", OWN)
-    search = {"sampler": {"class": "own.py:Counts", "args": {"values": values}}}
+    search = {"sampler": {"class": f"own.py:{name}", "args": {"values": values}}}
     spec = {"space": {"params.x": {"uniform": [0, 5]}}, "search": search, "objective": {"maximize": "loss"}}
     return Simulation(folder.folder, bowl, steps=1).run(spec, slots=2)
 
@@ -90,6 +99,12 @@ def counting(folder, values):
 def test_a_users_own_searcher_may_wait_for_results_and_finish_early(folder):
     assert [x.params["params.x"] for x in counting(folder, [3, 4, 1]).records] == [3, 4, 1]
     assert folder.lines("heard") == ["max 4.0", "max 9.0", "max 0.0"]
+
+
+def test_a_searchers_error_is_shown_without_secrets(folder, monkeypatch):
+    monkeypatch.setenv("KEY", "hunter2-hunter2")
+    with pytest.raises(SweepError, match=r"Refused failed: 401 for \${env:KEY}$"):
+        counting(folder, ["${env:KEY}"], "Refused")
 
 
 def test_a_point_outside_the_space_is_never_run(folder):
@@ -106,9 +121,26 @@ def test_a_point_outside_the_space_is_never_run(folder):
         ({"search": {"sampler": {**HYPEROPT, "args": {"metric": "acc"}}}}, "its metric comes from the spec"),
         ({"tune": {"callbacks": [{"class": "own.py:Neither"}]}}, "not a subclass of ray.tune.Callback"),
         ({"tune": {"callbacks": [{"class": "ray.tune.logger.CSVLoggerCallback", "args": {"x": 1}}]}}, "argument 'x'"),
+        ({"tune": {"callbacks": [{"class": "own.py:Wraps", "args": {"inner": {"class": "no.Such"}}}]}}, "named 'no'"),
+        ({"search": {"sampler": {"class": "optuna.samplers.BruteForceSampler"}}}, "step"),
+        ({"search": {"sampler": HYPEROPT}, "objective": [{"minimize": "a"}, {"minimize": "b"}]}, "several objectives"),
     ],
 )
 def test_a_plan_names_a_class_that_cannot_be_used(folder, keys, said):
     folder.write("own.py", OWN)
     with pytest.raises(orchestrator.SpecError, match=rf"^sweep.yaml:\d+: .* cannot be used: .*{said}"):
+        orchestrator.plan(folder.function("def main(params, trial): pass", space=SPACE, **keys).name)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"search": {"sampler": HYPEROPT["class"]}},
+        {"search": {"sampler": {"class": HYPEROPT["class"], "n_initial_points": 3}}},
+        {"tune": {"callbacks": ["ray.tune.logger.CSVLoggerCallback"]}},
+        {"tune": {"callbacks": [{"class": "own.py"}]}},
+    ],
+)
+def test_a_class_in_another_form_is_shown_the_right_one(folder, keys):
+    with pytest.raises(orchestrator.SpecError, match=r"^sweep.yaml:\d+: .* must be {class: .* under `args`.$"):
         orchestrator.plan(folder.function("def main(params, trial): pass", space=SPACE, **keys).name)
