@@ -181,8 +181,11 @@ class TuneFollower(SearchAlgorithm):
             time.sleep(0.05)
 
     def _is_due(self, feed: _Feed) -> bool:
-        """The first goes at once, so that its actor starts while it runs."""
-        return feed.ended or not self.stepped or time.monotonic() - feed.since > LIVE_AFTER
+        """The first goes at once, so that its actor starts while it runs.
+
+        So does one beside others: Tune keeps one idle actor, so each that waited would cost a new process.
+        """
+        return feed.ended or not self.stepped or bool(self._running) or time.monotonic() - feed.since > LIVE_AFTER
 
     def _admit(self) -> _Feed | None:
         """The next attempt, if an actor is free for it or worth starting."""

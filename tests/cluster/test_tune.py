@@ -125,6 +125,13 @@ def test_a_running_trial_reaches_the_callbacks_and_its_log_goes_on_after_a_resta
     assert [float(row["loss"]) for row in logged(project, project.run().trials[0])] == [1, 1 / 2, 1 / 3, 1 / 4]
 
 
+def test_tunes_actors_serve_one_lasting_trial_after_another(project):
+    code = "import time\ndef main(params, trial):\n    time.sleep(3)\n    trial.report({'loss': 1}, 1)"
+    project.function(code, space={"params.x": list(range(16))}, limits={"concurrency": 4}, tune={"callbacks": [CSV]})
+    actors = {logged(project, trial)[0]["pid"] for trial in project.run().trials}
+    assert len(actors) <= 6  # one for each slot, and Tune drops one when two fall idle together
+
+
 def test_sigterm_while_callbacks_catch_up_loses_no_result(project):
     project.write("callbacks.py", CALLBACKS)
     project.function(CURVE, params={"x": 0}, tune={"callbacks": [{"class": "callbacks.py:Hangs"}, NOTES]})
