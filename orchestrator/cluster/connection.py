@@ -4,10 +4,8 @@ import contextlib
 import functools
 import logging
 import os
-import signal
 import socket
 import sys
-import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +23,7 @@ from orchestrator.core.errors import SpecError
 from orchestrator.core.history import STATES
 from orchestrator.core.records import Record, StateChange
 from orchestrator.driver.capacity import COUNTED, UNKNOWN_MEMORY, Capacity, Node
+from orchestrator.driver.signals import restoring_handlers
 from orchestrator.search.planner import Planner
 from orchestrator.store.sweeps import SweepStore, unshared_store
 
@@ -56,16 +55,14 @@ def _connect(address: str) -> None:
             f"{address} is not the head's own address, HOST:6379. From outside the cluster, use "
             "`ray job submit --working-dir . -- python -m orchestrator run SPEC`."
         )
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         host, _, port = address.rpartition(":")
         if host:  # Ray itself would retry for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+        with restoring_handlers():  # under Ray's own, SIGTERM exits without a pause
+            ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         raise SpecError(f"Cannot use the Ray cluster at {address}: {error}") from None
-    for number, handler in handlers.items() if threading.current_thread() is threading.main_thread() else ():
-        signal.signal(number, handler or signal.SIG_DFL)  # under Ray's own, SIGTERM exits without a pause
 
 
 def _node_types() -> list[tuple[Node, int]]:

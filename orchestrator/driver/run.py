@@ -3,12 +3,9 @@
 import contextlib
 import logging
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
 
 from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.core.records import RunEnd
@@ -18,8 +15,8 @@ from orchestrator.driver.loop import Driver
 from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
+from orchestrator.driver.signals import noting_signals
 from orchestrator.results.view import Results, from_history
-from orchestrator.search.custom_samplers import interrupt_sampler
 from orchestrator.search.samplers import MakeSampler
 from orchestrator.spec.settings import inside_job
 from orchestrator.spec.sweep import Spec
@@ -43,24 +40,6 @@ class Outcome:
         return 128 + self.signal if self.signal else int(bool(self.failure) or self.results.best is None)
 
 
-@contextlib.contextmanager
-def _noting_signals(received: list[int]) -> Iterator[None]:
-    """The first SIGINT or SIGTERM pauses the sweep, and the second ends it at once."""
-
-    def note(number: int, frame: FrameType | None) -> None:
-        received.append(number)
-        if len(received) > 1:
-            interrupt_sampler(frame)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-
 def run(spec: Spec, connect: Connect, make_sampler: MakeSampler, debug: DebugLog, progress: Progress) -> Outcome:
     settings, signals = spec.settings, list[int]()
     deadline = time.monotonic() + (settings.limits.time or math.inf)
@@ -70,7 +49,7 @@ def run(spec: Spec, connect: Connect, make_sampler: MakeSampler, debug: DebugLog
         log.warning(warning)
     spec.builder.finder.digests.remember()
     store = SweepStore(settings.store_location, settings.name)
-    with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), _noting_signals(signals):
+    with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), noting_signals(signals):
         coordinator, first = resume(spec, journal, make_sampler)
         tracker, slot_seconds, refused = Tracker(settings.tracking, store), 0.0, False
         try:
