@@ -35,15 +35,17 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
     return Plan(loaded)
 
 
-def run(spec: Source, overrides: Overrides = (), *, address: str | None = None, progress: bool = True) -> Results:
+def run(
+    spec: Source, overrides: Overrides = (), *, address: str | None = None, progress: bool = True, refresh: bool = False
+) -> Results:
     """Run the trials that the store lacks, and give the ranking.
 
     It uses this process's Ray connection, or `address`, or else starts a cluster of its own.
-    After Ctrl-C it pauses the trials and raises KeyboardInterrupt.
+    With `refresh`, stale trials run again. After Ctrl-C it pauses the trials and raises KeyboardInterrupt.
     """
     from orchestrator.cluster import launch
 
-    outcome = launch.run(loading.load(spec, overrides or ()), address, progress)
+    outcome = launch.run(loading.load(spec, overrides or ()), address, progress, refresh=refresh)
     if outcome.signal:
         raise KeyboardInterrupt if outcome.signal == signal.SIGINT else SystemExit(outcome.status)
     if outcome.failure:

@@ -15,6 +15,9 @@ def run(
         str | None, typer.Option(help="A Ray head, HOST:PORT. By default $RAY_ADDRESS, else its own.")
     ] = None,
     dashboard: Annotated[bool, typer.Option("--dashboard", help="Start Ray's dashboard with its own cluster.")] = False,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Run the stale trials again, and keep their old results aside.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Run the trials that the store lacks."""
@@ -23,12 +26,12 @@ def run(
     from orchestrator.spec import loading
 
     loaded = loading.load(spec, overrides or ())
-    outcome = launch.run(loaded, address, dashboard=dashboard)
+    outcome = launch.run(loaded, address, dashboard=dashboard, refresh=refresh)
     results = outcome.results
     if json:
         print_json(results.to_json())
     else:
-        print(f"\n{summary.ranking(results, rows=10)}\n\n{summary.winner(results)}", flush=True)
+        print(f"\n{summary.full(results, rows=10)}", flush=True)
     if outcome.busy_share is not None:
         note(f"Trials used {outcome.busy_share:.1%} of the slots' time.")
     if outcome.failure:

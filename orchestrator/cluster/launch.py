@@ -36,7 +36,9 @@ RAY_ENV = {
 }
 
 
-def run(spec: Spec, address: str | None = None, progress: bool = True, dashboard: bool = False) -> driver_run.Outcome:
+def run(
+    spec: Spec, address: str | None = None, progress: bool = True, dashboard: bool = False, refresh: bool = False
+) -> driver_run.Outcome:
     address, debug = _address(address), logs.DebugLog()
     with (
         contextlib.closing(Progress(progress)) as console,
@@ -45,7 +47,7 @@ def run(spec: Spec, address: str | None = None, progress: bool = True, dashboard
     ):
         hooks.warn_of_version()
         connect = functools.partial(_connect, address=address, dashboard=dashboard, callbacks=plugins.callbacks(spec))
-        return driver_run.run(spec, connect, plugins.sampler_maker(spec), debug, console)
+        return driver_run.run(spec, connect, plugins.sampler_maker(spec), debug, console, refresh)
 
 
 def check_plugins(spec: Spec) -> None:

@@ -27,10 +27,10 @@ from orchestrator.core.messages import (
     GroupReady,
     Message,
     Posted,
+    Remark,
     Reported,
-    Warned,
 )
-from orchestrator.core.records import Log
+from orchestrator.core.records import Imported, Log, Warned
 from orchestrator.core.redaction import Redactor
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.files import open_files
@@ -117,15 +117,17 @@ class MailboxLink:
 
     def _clean(self, message: Message) -> Message:
         """The names of the objective and of files stay as they are, since both are looked up by name."""
-        if isinstance(message, Warned | Cancelled | Failed):
+        if isinstance(message, Warned | Remark | Cancelled | Failed):
             return dataclasses.replace(message, text=self._redact(message.text))
+        if isinstance(message, AttemptEnded) and message.returned:
+            message.returned = self._redact(message.returned)
         if self._redact and isinstance(message, Reported | Log):
             record, exempt = message.report if isinstance(message, Reported) else message, self._assignment.objectives
             record.metrics = {x if x in exempt else self._redact(x): value for x, value in record.metrics.items()}
         return message
 
     def tell(self, message: Message) -> None:
-        if isinstance(message, Reported | Log):
+        if isinstance(message, Reported | Log) or (isinstance(message, Imported) and self._ranks.rank == 0):
             with self._lock:
                 self._waiting.append(message)
         else:

@@ -12,7 +12,7 @@ from orchestrator.core import usercode
 from orchestrator.core.errors import SpecError
 from orchestrator.core.redaction import Redactor
 from orchestrator.search.custom_samplers import CustomSampler, OptunaSampler
-from orchestrator.search.samplers import MakeSampler, NamedSampler
+from orchestrator.search.samplers import MakeSampler, named_sampler
 from orchestrator.spec.merging import locate
 from orchestrator.spec.methods import Plugin
 from orchestrator.spec.settings import Settings
@@ -73,7 +73,7 @@ def sampler_maker(spec: Spec) -> MakeSampler:
     """A class is tried on the first searched cell, so that a mistake surfaces before anything is rented."""
     plugin = spec.settings.search.sampler
     if isinstance(plugin, str):
-        return NamedSampler
+        return named_sampler
     with _blaming(spec, "search.sampler", plugin) as folder:
         kind, adapter, redact = _find(plugin.path, folder), OptunaSampler, Redactor(spec.secrets)
         if not hasattr(kind, "sample_independent"):
@@ -83,7 +83,7 @@ def sampler_maker(spec: Spec) -> MakeSampler:
             return adapter(cell, settings, kind, lambda **more: _build(kind, plugin.args | more, folder), redact)
 
         if cell := next((planned.cell for planned in spec.cells if planned.cell.searched), None):
-            (sampler := make(cell, spec.settings)).begin()
+            (sampler := make(cell, spec.settings)).begin({})
             if adapter is OptunaSampler:  # it sees the space only now. A searcher's point may cost a service's quota
                 sampler.suggest()
     return make

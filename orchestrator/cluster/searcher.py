@@ -36,15 +36,16 @@ def _name(key: str) -> str:
 
 
 class TuneSearcher(CustomSampler):
-    def begin(self) -> None:
+    def begin(self, points: dict[str, Point]) -> None:
         if not issubclass(self.kind, Searcher):
             raise TypeError("it is neither an Optuna sampler nor a subclass of ray.tune.search.Searcher")
         metrics, modes = [x.metric for x in self.objectives], ["min" if x.minimize else "max" for x in self.objectives]
         goal = {"metric": metrics, "mode": modes} if metrics[1:] else {"metric": metrics[0], "mode": modes[0]}
         if own := sorted(self.given & {"space", *goal}):
             raise TypeError(f"its {own[0]} comes from the spec's `space` and `objective`. Remove it from args")
+        self._worst: Losses | None = None  # of what this instance has been told
         # Few searchers can be told of a result that they did not ask for. Most can be made to ask for it first.
-        known = {name: self._config(point) for name, point in self.points.items()}
+        known = {name: self._config(point) for name, point in points.items()}
         asks = "points_to_evaluate" in inspect.signature(self.kind).parameters
         first = [*known.values(), *getattr(self.search.sampler, "args", {}).get("points_to_evaluate", [])]
         self.given -= {"points_to_evaluate"}
@@ -89,9 +90,10 @@ class TuneSearcher(CustomSampler):
     def complete(self, handle: Any, outcome: Losses | None) -> None:
         trial_id, config = handle
         if outcome and not math.isfinite(outcome[0]):  # few searchers take infinity
-            outcome = max((x for x in self.outcomes.values() if x and math.isfinite(x[0])), default=None)
+            outcome = self._worst
         if not outcome:
             return self._searcher.on_trial_complete(trial_id, error=True)
+        self._worst = max(self._worst or outcome, outcome)
         result = {x.metric: x.sign * loss for x, loss in zip(self.objectives, outcome, strict=True)}
         result = {"config": config, "training_iteration": 1, "done": True, **result}
         self._searcher.on_trial_result(trial_id, result)

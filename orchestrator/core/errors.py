@@ -32,6 +32,22 @@ class StoreError(SweepError):
     """The store cannot be read or written."""
 
 
+class InputChanged(SweepError):
+    """A file is no longer what the trials' ids name, or was not for a while."""
+
+    def __init__(self, path: str, undone: bool = False) -> None:
+        super().__init__(path, undone)
+        self.path, self.undone = path, undone
+
+    def __str__(self) -> str:
+        if self.undone:
+            return f"{self.path} was written to while the trial ran, so what it read is unknown."
+        return (
+            f"{self.path} was changed or removed during the run, and the trials' ids name its old content. "
+            "Undo that and run the same command to continue, or keep it and run the command for new trials."
+        )
+
+
 class TrialError(SweepError):
     """A trial cannot go on, for a reason that needs no traceback."""
 

@@ -10,6 +10,7 @@ from orchestrator.core.records import Checkpoint, Definition, Exploit, Reason, R
 
 STATES: tuple[State, ...] = get_args(State)
 ENDED: tuple[State, ...] = ("completed", "pruned", "diverged", "cancelled")
+MIXED = "mixed"  # in place of a digest, where a trial has run two versions of a module
 
 
 @dataclass(slots=True)
@@ -35,6 +36,10 @@ class TrialRecord(Definition):
     device: str | None = None
     precision: str | None = None
     modules: dict[str, str] = field(default_factory=dict)
+    revision: int = 0  # of its recipe, when it last started from nothing
+    warnings: dict[str, None] = field(default_factory=dict)
+    judged: records.Verdict | None = None  # in the attempt that runs
+    asides: list[str] = field(default_factory=list)  # the sweeps that hold what it did before each refresh
     reports: list[Report] = field(default_factory=list)
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
     changes: list[Exploit] = field(default_factory=list)
@@ -55,6 +60,19 @@ class TrialRecord(Definition):
         """The latest time at which a trial that has started is known to have run."""
         return self.spans[-1].end or max([self.spans[-1].start, *(report.time for report in self.reports[-1:])])
 
+    @property
+    def ending(self) -> records.StateChange | None:
+        """What the scheduler has decided, once the checkpoints that go with it are stored."""
+        if not self.judged or not self.reports[-1].settled:
+            return None
+        if self.judged.state == "pruned":
+            return records.StateChange(self.id, "pruned", verdict=self.judged.settings)
+        saved = self.resume_point and self.resume_point.reports == len(self.reports)
+        return records.StateChange(self.id, "paused", "scheduler") if saved else None
+
+    def add_modules(self, modules: dict[str, str]) -> None:
+        self.modules |= {name: x if self.modules.get(name, x) == x else MIXED for name, x in modules.items()}
+
     def apply(self, record: Record) -> None:
         match record:
             case records.Start():
@@ -66,7 +84,8 @@ class TrialRecord(Definition):
                     self.changes.append({**record.change, "reports": record.reports})
                 self.attempts += not (self.state == "paused" and self.reason == "scheduler")
                 self.starts += 1
-                self.clock = self.clock if record.resumed else 0.0
+                if self.starts == 1 or not record.resumed:
+                    self.clock, self.modules, self.warnings, self.revision = 0.0, {}, {}, record.revision
                 self.state, self.reason, self.error, self.verdict = "running", None, None, None
                 self.spans.append(Span(record.slot, record.time))
                 self.device, self.precision = record.device, record.precision
@@ -83,12 +102,19 @@ class TrialRecord(Definition):
                 self.checkpoints.pop(record.name, None)
             case records.Artifact():
                 self.artifacts[record.name] = None
+            case records.Verdict():
+                self.judged = record
+            case records.Imported():
+                self.add_modules(record.modules)
+            case records.Warned():
+                self.warnings[record.text] = None
             case records.StateChange():
+                self.judged = None
                 self.state, self.reason = record.state, record.reason
                 self.error, self.verdict = record.error, record.verdict
                 self.seconds += record.seconds
                 self.clock += record.seconds
-                self.modules = record.modules or self.modules
+                self.add_modules(record.modules or {})
                 if self.spans and self.spans[-1].end is None:
                     self.spans[-1].end = record.time
                 if self.state in ENDED and not any(report.settled for report in self.reports):
@@ -101,6 +127,7 @@ class History:
         self.trials: dict[str, TrialRecord] = {}
         self.runs: list[Run] = []
         self.pins: dict[str, str] = {}
+        self.notes: dict[str, list[dict[str, Any]]] = {}  # the schedulers', by trial
         self.counts: Counter[State] = Counter()
 
     @property
@@ -132,16 +159,30 @@ class History:
                 setattr(self.trials[record.id], name, value)
             if self.runs:
                 self.runs[-1].trials[record.id] = None
+        elif isinstance(record, records.Note):
+            self.notes.setdefault(record.id, []).append(record.facts)
+        elif isinstance(record, records.Refresh):
+            old = self.trials[record.id]
+            fields = {name: getattr(old, name) for name in Definition.__match_args__}
+            self.trials[old.id] = TrialRecord(**fields, asides=[*old.asides, record.aside])
+            self.notes.pop(old.id, None)
+            self.counts[old.state] -= 1
+            self.counts["pending"] += 1
         elif not isinstance(record, records.Log):
             trial = self.trials[record.id]
             self.counts[trial.state] -= 1
             trial.apply(record)
             self.counts[trial.state] += 1
+            if isinstance(record, records.Start) and record.change:  # the donor's weights came from the donor's code
+                donor = self.trials[record.change["donor"]]
+                trial.add_modules(donor.modules)
+                trial.revision = min(trial.revision, donor.revision)
 
     def abandoned(self) -> list[Record]:
-        """The records that pause the running trials, for when their driver has died."""
-        return [
-            records.Abandoned(x.id, "paused", "interrupt", time=x.last_heard, seconds=x.last_heard - x.spans[-1].start)
-            for x in self.trials.values()
-            if x.state == "running"
-        ]
+        """The records that end the running attempts, for when their driver has died."""
+        found: list[Record] = []
+        for trial in (x for x in self.trials.values() if x.state == "running"):
+            ending = trial.ending or records.Abandoned(trial.id, "paused", "interrupt")
+            ending.time, ending.seconds = trial.last_heard, trial.last_heard - trial.spans[-1].start
+            found.append(ending)
+        return found

@@ -1,10 +1,10 @@
-"""What the driver and the workers say to each other. A log, an artifact or a checkpoint is sent as its record."""
+"""What the driver and the workers say to each other. What needs no decision is sent as its record."""
 
 import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from orchestrator.core.records import Artifact, Checkpoint, Log, Report
+from orchestrator.core.records import Artifact, Checkpoint, Imported, Log, Report, Warned
 
 
 class Action(enum.IntEnum):
@@ -20,6 +20,16 @@ class Input:
     location: str
     content: str
     identity: str
+    matched: tuple[tuple[str, str], ...] = ()  # for globs: each file, with its content
+
+    @property
+    def is_code(self) -> bool:
+        return self.location.startswith("/") and self.location.endswith(".py")
+
+    @property
+    def parts(self) -> tuple[tuple[str, str], ...]:
+        """Each local file or folder, with its content."""
+        return ((self.location, self.content),) if self.location.startswith("/") else self.matched
 
 
 @dataclass(repr=False)  # it holds secrets
@@ -32,11 +42,14 @@ class Assignment:
     source: tuple[str, str] | None = None  # the trial and the name of the checkpoint to continue from
     step: int = 0  # of the last report that stands
     reports: int = 0
+    logged: dict[str, int] = field(default_factory=dict)  # as the checkpoint's record has it
     objectives: tuple[str, ...] = ()
     judged: bool = False  # whether every report needs the driver's answer
     pins: dict[str, str] = field(default_factory=dict)
     files: dict[str, Input] = field(default_factory=dict)
     uploads: dict[str, tuple[str, str]] = field(default_factory=dict)  # the cache entry and name of a file's copy
+    code: dict[str, bytes] = field(default_factory=dict)  # by path, as at the run's start, less what the group has
+    data_revision: int = 0  # how many of the recipe's corrections changed its prepared data
     recipe: str = ""
     config: dict[str, Any] = field(default_factory=dict)
     shown: dict[str, Any] = field(default_factory=dict)  # the same with its defaults, and without secrets
@@ -80,7 +93,9 @@ class Saving:
 
 
 @dataclass
-class Warned:
+class Remark:
+    """A warning about this run, which does not bear on the results and is not stored."""
+
     text: str
 
 
@@ -92,7 +107,9 @@ class Cancelled:
 @dataclass
 class Failed:
     text: str
-    store_fault: bool = False  # it would meet every trial
+    halts: bool = False  # it is not the trial's fault, and would meet every other
+    leftover: bool = False  # an earlier trial on this worker may be to blame
+    void: bool = False  # the attempt does not count, and limits.retries applies
     diverged: bool = False
     group_broken: bool = False
 
@@ -101,12 +118,25 @@ class Failed:
 class AttemptEnded:
     stopped: bool = False  # because it was told to
     seconds: float = 0.0
-    modules: dict[str, str] | None = None
     group_broken: bool = False
     lost: str | None = None  # how its workers were lost
+    returned: str | None = None  # what the function gave back, if that was no result
 
 
-Message = Reported | Log | Artifact | Checkpoint | CanSave | Saving | Warned | Cancelled | Failed | AttemptEnded
+Message = (
+    Reported
+    | Log
+    | Artifact
+    | Checkpoint
+    | Imported
+    | Warned
+    | CanSave
+    | Saving
+    | Remark
+    | Cancelled
+    | Failed
+    | AttemptEnded
+)
 
 
 @dataclass(slots=True)

@@ -2,25 +2,29 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import PositiveInt, model_validator
 
 from orchestrator.core.config import Section, Text, key
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import Report
 
 Losses = tuple[float, ...]
+Scored = tuple[Losses, Report]
 STATE_TIERS = {"failed": 1, "diverged": 3}
 UNSCORED = 2
+WHOLE = math.inf  # as a reach: the score is that of a whole run
 
 
 class Objective(Section):
     minimize: Text | None = key(None, "The metric to make small. A list of objectives asks for a Pareto front.")
     maximize: Text | None = key(None, "The metric to make large.")
     at: Literal["best", "last"] = key("best", "Which of a trial's reports gives its score.")
+    smooth: PositiveInt = key(1, "Score and judge by the mean of the last this many reports.")
     target: float | None = key(None, "The sweep ends when a trial reaches this score.")
 
     @model_validator(mode="after")
@@ -38,6 +42,9 @@ class Objective(Section):
         """Multiplied by this, a lower value is always better."""
         return 1 if self.minimize else -1
 
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(exclude=set() if self.smooth > 1 else {"smooth"})
+
 
 def losses(report: Report, objectives: Sequence[Objective]) -> Losses | None:
     """None unless the report has a finite value for every objective."""
@@ -45,12 +52,43 @@ def losses(report: Report, objectives: Sequence[Objective]) -> Losses | None:
     return values if all(map(math.isfinite, values)) else None
 
 
-def scoring_report(reports: Iterable[Report], objectives: Sequence[Objective]) -> Report | None:
-    """The first objective chooses it. Of equal values the earliest wins."""
-    scored = [(values, report) for report in reports if (values := losses(report, objectives))]
-    if not scored:
+def window_mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values) if max(map(abs, values)) < 1e300 else sum(x / len(values) for x in values)
+
+
+def curve(reports: Iterable[Report], objectives: Sequence[Objective]) -> list[Scored]:
+    """The reports that have every objective, each with the means over the windows that end there."""
+    found = [(values, report) for report in reports if (values := losses(report, objectives))]
+    if all(objective.smooth == 1 for objective in objectives):
+        return found
+    columns = [([values[at] for values, _ in found], x.smooth) for at, x in enumerate(objectives)]
+    return [
+        (tuple(window_mean(column[max(end - size, 0) : end]) for column, size in columns), report)
+        for end, (_, report) in enumerate(found, start=1)
+    ]
+
+
+def _short_windows(objectives: Sequence[Objective]) -> int:
+    return max(objective.smooth for objective in objectives) - 1
+
+
+def scoring(
+    points: list[Scored], objectives: Sequence[Objective], among: Callable[[Report], object] = bool
+) -> Scored | None:
+    """The point of a curve that gives the score. The first objective chooses, and of equal values the earliest wins."""
+    eligible = [x for x in points[_short_windows(objectives) :] if among(x[1])] or [x for x in points if among(x[1])]
+    if not eligible:
         return None
-    return scored[-1][1] if objectives[0].at == "last" else min(scored, key=lambda item: item[0])[1]
+    return eligible[-1] if objectives[0].at == "last" else min(eligible, key=lambda item: item[0])
+
+
+def has_whole_window(points: list[Scored], objectives: Sequence[Objective]) -> bool:
+    return len(points) > _short_windows(objectives)
+
+
+def ran_its_course(trial: TrialRecord) -> bool:
+    """Code that cancels its own trial has ended where it meant to, as one that returns has."""
+    return trial.state == "completed" or (trial.reason == "request" and trial.error is not None)
 
 
 @dataclass(slots=True)
@@ -58,6 +96,7 @@ class ScoredTrial:
     trial: TrialRecord
     report: Report | None
     losses: Losses | None
+    reach: float = WHOLE  # else how far it came, where its score cannot stand against a whole run's
 
     @property
     def tier(self) -> int:
@@ -65,13 +104,29 @@ class ScoredTrial:
         return tier if self.losses else max(tier, UNSCORED)
 
     @property
-    def key(self) -> tuple[int, Losses]:
-        return self.tier, self.losses or (math.inf,)
+    def changed(self) -> bool:
+        """Whether its score came from other values than its params, which are only its first."""
+        return bool(self.report and any(change["step"] < self.report.step for change in self.trial.changes))
+
+    def scores(self, objectives: Sequence[Objective]) -> dict[str, float]:
+        return {x.metric: x.sign * loss + 0.0 for x, loss in zip(objectives, self.losses or (), strict=False)}
+
+    @property
+    def key(self) -> tuple[int, float, Losses]:
+        return self.tier, -self.reach, self.losses or (math.inf,)
 
 
 def standing(trial: TrialRecord, objectives: Sequence[Objective]) -> ScoredTrial:
-    report = scoring_report((report for report in trial.reports if report.settled), objectives)
-    return ScoredTrial(trial, report, losses(report, objectives) if report else None)
+    """A best value, once reached, holds however the run would have gone on. A last one or a short window does not."""
+    points = curve(trial.reports, objectives)
+    if not (found := scoring(points, objectives, lambda report: report.settled)):
+        return ScoredTrial(trial, None, None)
+    holds = objectives[0].at == "best" and has_whole_window(points, objectives)
+    if holds or ran_its_course(trial) or trial.state in STATE_TIERS:
+        return ScoredTrial(trial, found[1], found[0])
+    # Trials that ran out of time had the same budget, whatever their steps.
+    reach = sys.float_info.max if trial.reason == "trial_time" else points[-1][1].progress
+    return ScoredTrial(trial, found[1], found[0], reach)
 
 
 @dataclass(slots=True)
@@ -87,15 +142,18 @@ class Configuration:
         return tuple(map(statistics.fmean, zip(*self.samples, strict=True))) or None
 
     @property
-    def key(self) -> tuple[int, Losses]:
-        return (0 if self.whole else 1 + self.members[0].tier), self.mean or self.members[0].key[1]
+    def key(self) -> tuple[int, float, Losses]:
+        tier, reach, own = self.members[0].key
+        return (0 if self.whole else 1 + tier), reach, self.mean or own
 
 
 def configuration(members: Iterable[ScoredTrial], seeds: int) -> Configuration:
     ordered = sorted(members, key=lambda item: item.key)
-    samples = [item.losses for item in ordered if item.losses and item.tier == 0]
-    finished = sum(item.tier == 0 and item.trial.state in ("completed", "cancelled") for item in ordered)
-    return Configuration(ordered, samples, finished >= seeds)
+    counted = [item for item in ordered if item.tier == 0 and item.reach == ordered[0].reach]
+    finished = sum(
+        item.trial.state == "completed" or (item.trial.state == "cancelled" and item.reach == WHOLE) for item in counted
+    )
+    return Configuration(ordered, [item.losses for item in counted if item.losses], finished >= seeds)
 
 
 def front(points: Sequence[Losses]) -> set[int]:
@@ -116,7 +174,8 @@ class Ranking:
 
     @property
     def best(self) -> ScoredTrial | None:
-        return next((item for item in self.order if item.losses), None)
+        """A trial that failed or diverged never wins."""
+        return self.order[0] if self.order and self.order[0].tier == 0 else None
 
 
 def rank(trials: Iterable[TrialRecord], objectives: Sequence[Objective], seeds: int = 0) -> Ranking:
@@ -129,6 +188,7 @@ def rank(trials: Iterable[TrialRecord], objectives: Sequence[Objective], seeds: 
     if len(objectives) > 1:
         scored = [item for item in groups if item.samples]
         scored = [item for item in scored if item.whole] or scored
+        scored = [item for item in scored if item.members[0].reach == WHOLE] or scored
         pareto = [scored[index] for index in sorted(front([item.mean or () for item in scored]))]
         first = set(map(id, pareto))
         groups.sort(key=lambda item: id(item) not in first)

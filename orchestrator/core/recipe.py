@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from orchestrator.core.config import Section
+from orchestrator.core.history import TrialRecord
 from orchestrator.core.values import digest
 
 
@@ -33,6 +34,14 @@ class HubName(NamedTuple):
     def pin(self) -> str:
         """Its name in the ledger. A digest, because the name may have come from the environment."""
         return digest([self.kind, self.name, self.revision])
+
+
+class Correction(NamedTuple):
+    """A release's fix to how a recipe reads or trains. Trials from before it that it affects are stale."""
+
+    summary: str  # continues "they ran before a fix: ..."
+    affects: Callable[[TrialRecord], bool] = bool
+    data: bool = False  # whether prepared data must be made again
 
 
 class Missing(Exception):
@@ -80,6 +89,8 @@ class RecipeConfig(Section):
     structural: ClassVar[tuple[str, ...]] = ("resources",)  # keys that a checkpoint cannot survive a change of
     recommended: ClassVar[Mapping[str, list[Any]]] = {}
     horizon_key: ClassVar[str] = ""  # the key that only says when to stop
+    corrections: ClassVar[tuple[Correction, ...]] = ()  # only ever append: the ledger holds their count
+    sizes: ClassVar[tuple[str, ...]] = ()  # keys of which more is better, and costs more
     starter: ClassVar[dict[str, Any]] = {}  # the keys that `sweep init` fills in
 
     @classmethod

@@ -41,6 +41,7 @@ class Run:
     job: str | None
     git: str | None
     versions: dict[str, str]
+    warnings: list[str] = field(default_factory=list)  # about its spec
     trials: dict[str, None] = field(init=False, default_factory=dict)  # those, and the ones that it added
     end: RunEnd | None = field(init=False, default=None)
 
@@ -68,12 +69,13 @@ class Definition:
 
 
 class Exploit(TypedDict):
-    """PBT gave a trial the donor's weights of this step, with new values."""
+    """PBT gave a trial the donor's weights of this step, with new values. In a replay the donor is the trial itself."""
 
     donor: str
     step: int
     point: dict[str, Any]
     params: dict[str, Any]
+    config: NotRequired[dict[str, Any]]  # all of it, since other keys may refer to those
     reports: NotRequired[int]  # how many it had made by then, which the history adds
 
 
@@ -89,6 +91,7 @@ class Start:
     slot: int
     device: str | None
     precision: str | None
+    revision: int = 0  # how many of its recipe's corrections this release has
 
 
 @dataclass(slots=True)
@@ -124,6 +127,46 @@ class Checkpoint:
     reports: int  # how many the trial had made
     resumable: bool
     id: str
+    logged: dict[str, int] = field(default_factory=dict)  # the latest step of each metric that is logged without one
+
+
+@dataclass(slots=True)
+class Verdict:
+    """The scheduler stops or pauses the trial at its latest report. It holds even if the driver dies before it ends."""
+
+    id: str
+    state: State
+    settings: Any  # those that a prune was decided under
+
+
+@dataclass(slots=True)
+class Note:
+    """What a scheduler knows of a trial and cannot work out from its curve. It may precede the trial's definition."""
+
+    id: str
+    facts: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Imported:
+    """The digests of local modules that the trial has run, by their path from its code's folder."""
+
+    id: str
+    modules: dict[str, str]
+
+
+@dataclass(slots=True)
+class Warned:
+    id: str
+    text: str
+
+
+@dataclass(slots=True)
+class Refresh:
+    """The trial begins anew. What it did so far lies in the sweep of this name."""
+
+    id: str
+    aside: str
 
 
 @dataclass(slots=True)
@@ -145,17 +188,20 @@ class StateChange:
     verdict: Any = None  # the settings that a prune or a cancellation was decided under
     seconds: float = 0.0
     time: float = 0.0
-    modules: dict[str, str] | None = None
+    modules: dict[str, str] | None = None  # in older ledgers, in place of Imported
 
 
 class Abandoned(StateChange):
     """The same for a trial whose driver died. It is stored with other keys, and read back as a StateChange."""
 
 
-Record = Run | RunEnd | Pin | Definition | Start | Report | Log | Artifact | Checkpoint | Drop | StateChange
+Event = Start | Report | Log | Artifact | Checkpoint | Drop | StateChange | Verdict | Imported | Warned | Refresh
+Record = Run | RunEnd | Pin | Definition | Note | Event
 KINDS: dict[str, Any] = {"seal": Seal, "run": Run, "end": RunEnd, "pin": Pin, "trial": Definition, "start": Start}
 KINDS |= {"report": Report, "log": Log, "artifact": Artifact, "checkpoint": Checkpoint, "drop": Drop}
-KINDS |= {"state": StateChange}
+KINDS |= {"state": StateChange, "verdict": Verdict, "note": Note, "imported": Imported, "warning": Warned}
+KINDS |= {"refresh": Refresh}
+_LEFT_OUT_IF_EMPTY: dict[type, str] = {Run: "warnings", Start: "revision", Checkpoint: "logged"}
 _LAYOUTS = {kind: (name, kind.__match_args__) for name, kind in KINDS.items()}
 _LAYOUTS[Abandoned] = "state", ("id", "state", "reason", "time", "seconds")
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -166,6 +212,8 @@ def encode(record: Record | Seal) -> bytes:
     data = {"kind": kind} | {key: getattr(record, key) for key in keys}
     if type(record) is StateChange:
         data = {key: value for key, value in data.items() if value}
+    elif (optional := _LEFT_OUT_IF_EMPTY.get(type(record))) and not data[optional]:
+        del data[optional]
     elif isinstance(record, Report | Log):  # JSON has no NaN or infinity
         data["metrics"] = {name: x if math.isfinite(x) else str(x) for name, x in record.metrics.items()}
     return _to_json(data).encode() + b"\n"

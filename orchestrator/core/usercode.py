@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,12 @@ def import_root(path: Path) -> Path:
     while (folder / "__init__.py").exists() and folder != folder.parent:
         folder = folder.parent
     return folder
+
+
+def code_root(files: Mapping[str, str], folder: str | None) -> str:
+    """The folder from which a trial's local modules are named, given its inputs by key. Empty if it has no code."""
+    entry = files.get("script") or min((x for x in files.values() if x.endswith(".py")), default="")
+    return str(import_root(Path(entry))) if entry.startswith("/") else folder or ""
 
 
 @functools.cache

@@ -103,6 +103,11 @@ def canonical(value: Any) -> str:
     return _encode(_whole(value))
 
 
+def spelled(value: Any) -> str:
+    """The same, but 1.0 stays apart from 1, as it does for users' code."""
+    return _encode(plain(value))
+
+
 def digest(value: Any, length: int = 12) -> str:
     return hashlib.sha256(canonical(value).encode()).hexdigest()[:length]
 
@@ -166,3 +171,10 @@ def show(value: Any, limit: int = 80) -> str:
     else:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def show_param(key: str, value: Any, limit: int = 80) -> str:
+    """Under `params` a whole float keeps its point."""
+    text = show(value, limit)
+    whole = isinstance(value, float) and value.is_integer() and INTEGER.fullmatch(text)
+    return f"{text}.0" if whole and within(key, "params") else text

@@ -24,6 +24,7 @@ class Shape:
     env: tuple[tuple[str, str], ...] = ()
     packages: tuple[str, ...] = ()
     reuse: bool = True
+    code: tuple[str, ...] = ()  # the user's files that its workers import
 
     def __str__(self) -> str:
         bundle = describe(dict(self.bundle))
@@ -70,7 +71,7 @@ class Capacity:
             bundle[f"accelerator_type:{asked.accelerator_type}"] = 0.001
         # Ray writes a runtime environment to its logs, so secrets travel with the trial instead.
         env = {name: value for name, value in asked.env.items() if f"resources.env.{name}" not in trial.hidden}
-        setup = tuple(sorted(env.items())), tuple(asked.packages), asked.reuse
+        setup = tuple(sorted(env.items())), tuple(asked.packages), asked.reuse, trial.imported_files
         return Shape(asked.workers, device.name, tuple(bundle.items()), asked.placement == "spread", *setup)
 
     def room(self, shape: Shape, beside: Iterable[Shape] = ()) -> int:

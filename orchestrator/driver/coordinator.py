@@ -6,12 +6,13 @@ import logging
 import math
 import os
 import time
+from collections import Counter
 
 from orchestrator.core import messages
 from orchestrator.core.config import nearest
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded, GroupReady, Message, Reported
-from orchestrator.core.records import Artifact, Checkpoint, Log, Metrics, Start, StateChange
+from orchestrator.core.records import Artifact, Checkpoint, Imported, Log, Metrics, Start, StateChange, Verdict, Warned
 from orchestrator.search.planner import Attempt, Planner
 from orchestrator.search.retention import Retention
 from orchestrator.search.schedulers.base import Candidate
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 GRACE = 5.0
 GRACE_TO_SAVE = 60.0  # when it is known to save, so that waiting keeps its work
 GRACE_WHILE_SAVING = 1800.0
+MOST_WARNINGS = 20  # that are stored for one trial
 
 
 class Coordinator:
@@ -35,7 +37,7 @@ class Coordinator:
         self.halted = False  # no more trials start
         self.failure: str | None = None  # why the sweep gave up
         self.trial_seconds = 0.0
-        self._losses: dict[str, int] = {}
+        self._losses: Counter[str] = Counter()
         self._failures = 0
         self.warn_once = functools.cache(log.warning)
 
@@ -43,14 +45,16 @@ class Coordinator:
         record, trial, settings = attempt.trial.record, attempt.spec, self.spec.settings
         attempt.started, attempt.saves, attempt.retried = time.monotonic(), record.saves, record.state == "failed"
         if attempt.source and attempt.source[1] not in self.journal.history.trials[attempt.source[0]].checkpoints:
-            attempt.source = None  # another trial's, which was dropped while this one waited for a group
+            self.planner.without_donor(attempt)  # its checkpoint was dropped while this one waited for a group
+            trial = attempt.spec
         for name in [x.name for x in record.checkpoints.values() if x.reports > attempt.reports or not attempt.source]:
             self.journal.drop(record.id, name)
         if record.starts:
             self.journal.discard_unfinished(record.id)
         device = group.description, trial.config.precision(group.device, group.has_bf16)
-        resumed = attempt.source is not None
-        self.journal.emit(Start(record.id, time.time(), attempt.reports, resumed, attempt.change, slot, *device))
+        source = attempt.source and self.journal.history.trials[attempt.source[0]].checkpoints[attempt.source[1]]
+        corrections, began = trial.config.corrections, (record.id, time.time(), attempt.reports, bool(source))
+        self.journal.emit(Start(*began, attempt.change, slot, *device, len(corrections)))
         self.attempts[attempt.uid] = attempt
         passed = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
         return Assignment(
@@ -60,10 +64,12 @@ class Coordinator:
             source=attempt.source,
             step=attempt.change["step"] if attempt.change else record.reports[-1].step if record.reports else 0,
             reports=len(record.reports),
+            logged=source.logged if source else {},
             objectives=self.metrics,
             judged=settings.scheduler.kind.judges and not attempt.trial.repeat,
             pins=dict(self.journal.history.pins),
             files=trial.inputs,
+            data_revision=sum(correction.data for correction in corrections),
             recipe=settings.recipe,
             config=trial.config.model_dump(by_alias=True, exclude_unset=True),
             shown={} if trial.config.own_code else trial.shown(),
@@ -87,9 +93,13 @@ class Coordinator:
             case Reported():
                 answer = self._report(attempt, message)
                 return answer if message.waits else None
-            case Log() | Artifact():
+            case Log() | Artifact() | Imported():
                 self.journal.emit(message)
-            case messages.Warned():
+            case Warned():
+                self.warn_once(message.text)
+                if message.text not in (known := attempt.trial.record.warnings) and len(known) < MOST_WARNINGS:
+                    self.journal.emit(message)
+            case messages.Remark():
                 self.warn_once(message.text)
             case messages.Cancelled():
                 attempt.ending, attempt.notified = StateChange(attempt.id, "cancelled", "request", message.text), True
@@ -118,13 +128,17 @@ class Coordinator:
         elif missing and own_code and not any(missing[0] in earlier.metrics for earlier in record.reports):
             attempt.ending = StateChange(record.id, "failed", error=self._never_reported(record, metrics))
         verdict = Action.CONTINUE if broken or missing else self.planner.judge(attempt.trial, report)
-        if verdict and message.waits and not (attempt.ending or message.last):
+        # A pause from outside gives way, or the trial would pass this rung unjudged.
+        open_ended = not attempt.ending or attempt.ending.reason == "interrupt"
+        if judged := verdict and message.waits and open_ended and not message.last:
             pruned = StateChange(record.id, "pruned", verdict=prune_verdict(self.spec.settings))
             attempt.ending = StateChange(record.id, "paused", "scheduler") if verdict is Action.PAUSE else pruned
         more_to_come = not (own_code or attempt.ending or message.last)
         if report.weights and not self.retention.wants_weights(record, report, more_to_come):
             report.weights = None
         self.journal.emit(report)
+        if judged and attempt.ending:
+            self.journal.emit(Verdict(record.id, attempt.ending.state, attempt.ending.verdict))
         self._check_target()
         attempt.notified |= bool(attempt.ending and message.waits)
         return Answer(attempt.action, bool(report.weights))
@@ -143,17 +157,21 @@ class Coordinator:
             self.journal.emit(checkpoint)
         self.drop_checkpoints(attempt.trial)
 
-    def _never_reported(self, record: TrialRecord, latest: Metrics) -> str:
+    def _never_reported(self, record: TrialRecord, latest: Metrics, returned: str | None = None) -> str:
         names = sorted({*latest, *(name for report in record.reports for name in report.metrics)})
         metric = next((metric for metric in self.metrics if metric not in names), ", ".join(self.metrics))
         said = f"It reported: {', '.join(names[:50])}." if names else "It reported nothing."
+        if returned:
+            example = ", ".join(f"{name!r}: ..." for name in self.metrics)
+            number = "a number, or " * (len(self.metrics) == 1)
+            said = f"It returned {returned}. Return {number}a dict such as {{{example}}}."
         return f"The trial did not report its objective, {metric}. {said}{nearest(metric, names)}"
 
     def _end(self, attempt: Attempt, ended: AttemptEnded) -> None:
         del self.attempts[attempt.uid]
         change, seconds = self._outcome(attempt, ended), ended.seconds or time.monotonic() - attempt.started
         self.trial_seconds += seconds
-        self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time(), modules=ended.modules))
+        self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time()))
         if ended.group_broken or attempt.error:
             self.journal.discard_unfinished(attempt.id)
         self.planner.settle(attempt.trial, again=change.reason == "lost")
@@ -169,16 +187,26 @@ class Coordinator:
 
     def _outcome(self, attempt: Attempt, ended: AttemptEnded) -> StateChange:
         record, asked, error = attempt.trial.record, attempt.ending, attempt.error
-        if asked and (asked.state in ("diverged", "failed") or (ended.lost and asked.reason != "scheduler")):
+        if ended.lost and record.ending and asked and asked.reason != "request":
+            return record.ending
+        if asked and (
+            asked.state in ("diverged", "failed") or (ended.lost and asked.reason not in (None, "scheduler"))
+        ):
             return asked
+        if ended.lost and self.halted:
+            return StateChange(record.id, "paused", "interrupt")
         if ended.lost:
-            losses = self._losses[record.id] = self._losses.get(record.id, 0) + 1
-            if losses > self.limits.retries:
-                text = f"The trial lost its workers {losses} times: {ended.lost}."
-                return StateChange(record.id, "failed", error=text)
-            log.warning(f"Trial {record.id} lost its workers ({ended.lost}). It continues on a new group.")
+            return self._retry(
+                record,
+                f"Trial {record.id} lost its workers ({ended.lost}). It continues on a new group.",
+                f"The trial lost its workers {self._losses[record.id] + 1} times: {ended.lost}.",
+            )
+        if error and error.void:
+            return self._retry(record, f"{error.text} Trial {record.id} repeats its unsaved work.", error.text)
+        if error and error.leftover:
+            log.debug("Trial %s failed on a used worker, and is tried on a new one.", record.id)
             return StateChange(record.id, "paused", "lost")
-        if error and error.store_fault:
+        if error and error.halts:
             self.give_up(error.text)
             return StateChange(record.id, "paused", "interrupt")
         if error:
@@ -186,8 +214,15 @@ class Coordinator:
         if asked and ended.stopped:
             return asked
         if not any(all(metric in report.metrics for metric in self.metrics) for report in record.reports):
-            return StateChange(record.id, "failed", error=self._never_reported(record, {}))
+            return StateChange(record.id, "failed", error=self._never_reported(record, {}, ended.returned))
         return StateChange(record.id, "completed")
+
+    def _retry(self, record: TrialRecord, warning: str, error: str) -> StateChange:
+        self._losses[record.id] += 1
+        if self._losses[record.id] > self.limits.retries:
+            return StateChange(record.id, "failed", error=error)
+        log.warning(warning)
+        return StateChange(record.id, "paused", "lost")
 
     def drop_checkpoints(self, *changed: Candidate) -> None:
         """Those that are no longer needed, now that these trials have saved or changed state."""

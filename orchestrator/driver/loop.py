@@ -1,6 +1,7 @@
 """The driver: one loop over one queue. Only this thread changes state, and whatever may block happens on others."""
 
 import contextlib
+import itertools
 import logging
 import queue
 import threading
@@ -13,6 +14,7 @@ from orchestrator.core.history import TrialRecord
 from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupEvent, GroupReady, Posted
 from orchestrator.core.records import Checkpoint
 from orchestrator.driver.capacity import Capacity
+from orchestrator.driver.code_copy import CodeCopy
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.pool import Cluster, Pool, WorkerGroup
 from orchestrator.driver.preparation import Preparation, Prepared
@@ -55,6 +57,9 @@ class Driver:
         self._devices = {_device(trial.record) for trial in self.planner.trials.values() if trial.record.device}
         self.warn_once, self._over = coordinator.warn_once, threading.Event()
         self._preparation, self._preparing = Preparation(self.journal), True
+        self._code = CodeCopy(self.journal.store.location)
+        for trial in self.spec.with_code.values():
+            self._code.add(trial)
         # Begun now, while the cluster starts. No group is asked for until the hub has accepted every name.
         self._in_background(lambda: self._preparation.pin([x.first for x in self.spec.cells], strict=True))
 
@@ -194,6 +199,10 @@ class Driver:
         assert group.device
         assignment = self.coordinator.begin(attempt, group.slot, group.device)
         assignment.uploads = self._preparation.uploads(attempt.spec)
+        self._code.add(attempt.spec)
+        if group.code_files < len(self._code.files):
+            assignment.code = dict(itertools.islice(self._code.files.items(), group.code_files, None))
+            group.code_files = len(self._code.files)
         self.next, self.busy[attempt.uid], group.heard = None, group, (time.monotonic(), "assigned")
         group.trial, record = attempt.id, attempt.trial.record
         self.cluster.assign(group.number, assignment)

@@ -42,6 +42,7 @@ class WorkerGroup:
     ready_at: float | None = None
     device: GroupReady | None = None
     trial: str = ""
+    code_files: int = 0  # how many of the run's copy it has been sent
     heard: tuple[float, str] = (0.0, "")  # the time and the kind of its latest message
 
     def __str__(self) -> str:

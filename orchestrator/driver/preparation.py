@@ -1,37 +1,25 @@
 """What a trial needs before it can start: its hub names pinned to commits, and its files copied for other nodes."""
 
 import contextlib
-import glob
 import logging
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.core.errors import SpecError
+from orchestrator.core.errors import InputChanged, SpecError
 from orchestrator.core.messages import Input
 from orchestrator.core.recipe import HubName
 from orchestrator.core.records import Pin
 from orchestrator.core.usercode import import_root
 from orchestrator.core.values import digest, within
+from orchestrator.driver.code_copy import python_files
+from orchestrator.spec.inputs import content_or_none
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests, visible_files
 from orchestrator.store.journal import Journal
 
 log = logging.getLogger(__name__)
-MOST_CODE = 50 * 2**20
-NOT_CODE = ("site-packages", "node_modules", "__pycache__")
-
-
-def _code_files(root: Path) -> dict[str, Path]:
-    files, size = {}, 0
-    for folder, folders, names in os.walk(root):
-        folders[:] = [] if "pyvenv.cfg" in names else [x for x in folders if x[0] != "." and x not in NOT_CODE]
-        for path in (Path(folder, name) for name in names if name.endswith(".py")):
-            if path.is_file() and (size := size + path.stat().st_size) <= MOST_CODE:
-                files[path.relative_to(root).as_posix()] = path
-    return files
 
 
 def _commit(name: HubName) -> str:
@@ -48,6 +36,11 @@ def _commit(name: HubName) -> str:
     return Path(hub.hf_hub_download(name.name, "tokenizer_config.json", revision=name.revision)).parent.name
 
 
+def _require(found: Input) -> None:
+    if content_or_none(found.location) != found.content:
+        raise InputChanged(found.location)
+
+
 @dataclass
 class Prepared:
     pins: list[Pin]
@@ -58,6 +51,7 @@ class Preparation:
 
     def __init__(self, journal: Journal) -> None:
         self._cache, self._tried = SharedCache(journal.store.files), set(journal.history.pins)
+        self._store = journal.store.location
         self._copies: dict[Input, tuple[str, str]] = {}
 
     def is_ready(self, trial: TrialSpec, copy: bool) -> bool:
@@ -69,7 +63,7 @@ class Preparation:
     def prepare(self, trial: TrialSpec, copy: bool) -> Prepared:
         for found in self._unsent(trial) if copy else ():
             log.debug("Copying an input of trial %s to the store.", trial.id)
-            self._copies[found] = self._send(found, getattr(trial.config, "code", []))
+            self._copies[found] = self._send(found, trial.inputs.get("code"))
         return self.pin([trial], strict=False)
 
     def pin(self, trials: Iterable[TrialSpec], strict: bool) -> Prepared:
@@ -97,7 +91,7 @@ class Preparation:
     def _unsent(self, trial: TrialSpec) -> list[Input]:
         return [x for x in trial.inputs.values() if x.location.startswith("/") and x not in self._copies]
 
-    def _send(self, found: Input, patterns: list[str]) -> tuple[str, str]:
+    def _send(self, found: Input, code: Input | None) -> tuple[str, str]:
         """Gives the cache entry and the name in it. A Python file takes the modules around it, and `code`."""
         path = Path(found.location)
         files = {f"{path.name}/{x}": y for x, y in visible_files(path).items()} if path.is_dir() else {path.name: path}
@@ -105,10 +99,11 @@ class Preparation:
         if path.suffix == ".py":
             root = import_root(path)
             name = path.relative_to(root).as_posix()
-            matched = (Path(os.path.abspath(x)) for pattern in patterns for x in glob.glob(pattern, recursive=True))
-            files = _code_files(root) | {name: path}
-            files |= {x.relative_to(root).as_posix(): x for x in matched if x.is_file() and x.is_relative_to(root)}
+            matched = [file for file, _ in code.parts] if code else []
+            near = map(Path, [*python_files(str(root), self._store), found.location, *matched])
+            files = {x.relative_to(root).as_posix(): x for x in near if x.is_file() and x.is_relative_to(root)}
             key = f"code-{digest({inner: Digests().of(str(file)) for inner, file in files.items()}, 32)}"
         if not self._cache.has(key):
-            self._cache.publish(key, files)
+            # An edit must not stay in the cache under the old content's name. For code, the run's copy goes on top.
+            self._cache.publish(key, files, check=lambda: None if found.is_code else _require(found))
         return key, name

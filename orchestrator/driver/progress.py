@@ -23,6 +23,12 @@ LEADERS = 5
 QUIET_FOR = 30.0  # seconds without a line before the log says how things stand
 
 
+def _values(trial: TrialRecord) -> str:
+    if not trial.changes:
+        return values(trial.params)
+    return f"{values(trial.changes[-1]['params'])} (changed at step {trial.changes[-1]['step']})"
+
+
 class Progress(logging.Handler):
     """The loop only builds the view. It is drawn, and the log is printed, by other threads."""
 
@@ -69,13 +75,13 @@ class Progress(logging.Handler):
                 *(x for x in self.leaders if x.trial is not trial),
                 ranking.standing(trial, self.planner.objectives),
             ]
-            self.leaders = sorted((x for x in found if x.losses), key=lambda x: x.key)[:LEADERS]
+            self.leaders = sorted((x for x in found if x.tier == 0), key=lambda x: x.key)[:LEADERS]
 
     def _ended(self, trial: TrialRecord) -> str:
         line = f"{trial.id} {trial.state}"
-        if report := ranking.standing(trial, self.planner.objectives).report:
-            line += "".join(f" {x.metric}={show(report.metrics[x.metric])}" for x in self.planner.objectives)
-        line += f" in {duration(trial.seconds)}  {values(trial.params)}"
+        scores = ranking.standing(trial, self.planner.objectives).scores(self.planner.objectives)
+        line += "".join(f" {metric}={show(score)}" for metric, score in scores.items())
+        line += f" in {duration(trial.seconds)}  {_values(trial)}"
         if trial.error and cause(trial.error) not in self._causes:
             line += "\n    " + trial.error.replace("\n", "\n    ")
             self._causes.add(cause(trial.error))
@@ -115,9 +121,8 @@ class Progress(logging.Handler):
     def _leaders(self) -> list[Any]:
         metrics = [objective.metric for objective in self.planner.objectives]
         rows = [
-            [x.trial.id, x.trial.state, *(show(x.report.metrics[name]) for name in metrics), values(x.trial.params)]
+            [x.trial.id, x.trial.state, *map(show, x.scores(self.planner.objectives).values()), _values(x.trial)]
             for x in self.leaders
-            if x.report
         ]
         lines = table(["leader", "state", *metrics, "params"], rows).splitlines() if rows else []
         return [Text(line, no_wrap=True, overflow="ellipsis") for line in lines]

@@ -12,15 +12,16 @@ import uuid
 from collections import Counter
 from pathlib import Path
 
+from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import Record, Run
-from orchestrator.core.usercode import import_root
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.search import stored_trials
 from orchestrator.search.planner import Attempt, Planner
-from orchestrator.search.samplers import MakeSampler, NamedSampler
+from orchestrator.search.samplers import MakeSampler, named_sampler
+from orchestrator.search.staleness import Staleness, warning
 from orchestrator.spec import writing
 from orchestrator.spec.sweep import Spec
-from orchestrator.store.digests import Digests
+from orchestrator.store import refresh as refreshing
 from orchestrator.store.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -32,13 +33,15 @@ class _RunRecorder:
 
     def __init__(self, spec: Spec, journal: Journal, members: list[str]) -> None:
         self.spec, self.journal, self.members, self.begun = spec, journal, members, False
-        objectives = [objective.model_dump() for objective in spec.settings.objective]
+        objectives = [objective.stored() for objective in spec.settings.objective]
         self.asked = writing.merged(spec.document), objectives, spec.seeds, spec.total
+        self.warnings = [str(problem) for problem in spec.warnings]
         last = journal.history.runs[-1] if journal.history.runs else None
         if (
             not last
             or (last.spec, last.objective, last.seeds, last.total) != self.asked
             or {*last.trials} != {*members}
+            or bool(last.warnings) != bool(self.warnings)
         ):
             self.begin()
 
@@ -46,7 +49,7 @@ class _RunRecorder:
         if not self.begun:
             self.begun, runs = True, self.journal.history.runs
             uid, folder = runs[0].uid if runs else uuid.uuid4().hex, self.spec.document.origin.folder
-            self.journal.emit(Run(*self.asked, uid, time.time(), self.members, *_provenance(folder)))
+            self.journal.emit(Run(*self.asked, uid, time.time(), self.members, *_provenance(folder), self.warnings))
 
     def emit(self, record: Record) -> None:
         self.begin()
@@ -68,39 +71,37 @@ def _provenance(folder: Path) -> tuple[str, str | None, str | None, dict[str, st
 
 
 def resume(
-    spec: Spec, journal: Journal, make_sampler: MakeSampler = NamedSampler
+    spec: Spec, journal: Journal, make_sampler: MakeSampler = named_sampler, refresh: bool = False
 ) -> tuple[Coordinator, Attempt | None]:
     """Gives the coordinator, and the first attempt if anything is left to run."""
     stored = stored_trials.stored_configurations(spec, journal.history)
-    records = [record for record, _ in stored_trials.members(stored, journal.history)]
-    counts = Counter(
-        "reused" if stored_trials.is_done(x, spec.settings) else "retried" if x.state == "failed" else "continued"
-        for x in records
-    )
-    recorder = _RunRecorder(spec, journal, [record.id for record in records])
+    staleness, members = Staleness(spec.settings.recipe), stored_trials.members(stored, journal.history)
+    stale = {record.id: reasons for record, trial in members if (reasons := staleness.reasons(record, trial))}
+    counts = Counter(_fate(record, spec) for record, _ in members if not (refresh and record.id in stale))
+    refreshing.finish_moving(journal)
+    if refresh and stale:
+        aside = refreshing.refresh(journal, stale)
+        log.info(f"Running {len(stale):,} stale trials again. The old results are in {aside.address}")
+        counts["refreshed"] = len(stale)
+    recorder = _RunRecorder(spec, journal, [record.id for record, _ in members])
     planner = Planner(spec, journal.history, recorder.emit, make_sampler)
-    planner.restore(stored)
+    planner.restore(stored, staleness.reasons)
     if first := planner.next():
         recorder.begin()
-        _warn_of_changed_modules(planner)
-    counts["new"] = max(spec.total - len(records), 0) if first else 0
-    tally = ", ".join(f"{counts[word]:,} {word}" for word in ("reused", "continued", "retried", "new"))
-    log.info(f"Sweep {spec.settings.name}: {tally}." + " Nothing to run." * (first is None))
+    for text in [] if refresh else warning(stale, len(members)):
+        log.warning(text)
+    counts["new"] = max(spec.total - len(members), 0) if first else 0
+    words = ("reused", *["refreshed"] * refresh, "continued", "retried", "new")
+    tally = ", ".join(f"{counts[word]:,} {word}" for word in words)
+    idle = " Only --refresh would run anything." if stale else " Nothing to run."
+    log.info(f"Sweep {spec.settings.name}: {tally}." + idle * (first is None))
     coordinator = Coordinator(journal, planner)
     coordinator.drop_checkpoints(*planner.trials.values())  # after a lower `keep`, or a kill before a deletion
     journal.flush()
     return coordinator, first
 
 
-def _warn_of_changed_modules(planner: Planner) -> None:
-    digests, changed = Digests(), set()
-    for trial in planner.trials.values():
-        for name, content in trial.record.modules.items():
-            path = str(import_root(Path(trial.spec.inputs["function"].location)) / name)
-            if not os.path.isfile(path) or digests.of(path) != content:
-                changed.add(name)
-    if changed:
-        log.warning(
-            f"{', '.join(sorted(changed))} changed since earlier trials imported it, and those are reused. "
-            "List it under `code` to make it count in the ids, or use `sweep reset`."
-        )
+def _fate(record: TrialRecord, spec: Spec) -> str:
+    if stored_trials.is_done(record, spec.settings):
+        return "reused"
+    return "retried" if record.state == "failed" else "continued"

@@ -40,7 +40,9 @@ class Outcome:
         return 128 + self.signal if self.signal else int(bool(self.failure) or self.results.best is None)
 
 
-def run(spec: Spec, connect: Connect, make_sampler: MakeSampler, debug: DebugLog, progress: Progress) -> Outcome:
+def run(
+    spec: Spec, connect: Connect, make_sampler: MakeSampler, debug: DebugLog, progress: Progress, refresh: bool = False
+) -> Outcome:
     settings, signals = spec.settings, list[int]()
     deadline = time.monotonic() + (settings.limits.time or math.inf)
     if spec.blockers:
@@ -50,7 +52,7 @@ def run(spec: Spec, connect: Connect, make_sampler: MakeSampler, debug: DebugLog
     spec.builder.finder.digests.remember()
     store = SweepStore(settings.store_location, settings.name)
     with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), noting_signals(signals):
-        coordinator, first = resume(spec, journal, make_sampler)
+        coordinator, first = resume(spec, journal, make_sampler, refresh)
         tracker, slot_seconds, refused = Tracker(settings.tracking, store), 0.0, False
         try:
             if first:
@@ -72,6 +74,8 @@ def run(spec: Spec, connect: Connect, make_sampler: MakeSampler, debug: DebugLog
             _close(coordinator, slot_seconds, signals)
             tracker.finish(journal.count, hurry=lambda: refused or len(signals) > 1 or journal.claim.lost)
         results = from_history(store, journal.history)
+        results.planned = {name: trial.spec for name, trial in coordinator.planner.trials.items()}
+        results.spec_warnings = [str(problem) for problem in spec.warnings]
     share = min(coordinator.trial_seconds / slot_seconds, 1) if slot_seconds else None
     return Outcome(results, coordinator.failure, signals[0] if signals else None, share)
 

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.core import ranking
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.ranking import Configuration
-from orchestrator.core.values import canonical
+from orchestrator.core.values import spelled
 from orchestrator.results import intervals
 from orchestrator.results.dimensions import Dimension, dimensions, distinct
 from orchestrator.results.text import cause
 
 if TYPE_CHECKING:
     from orchestrator.results.view import Results
+
+STAND_INS = 100  # the best cells, among which one is sought for a cell without a whole run
 
 
 def params_of(group: Configuration) -> dict[str, Any]:
@@ -24,6 +26,11 @@ def params_of(group: Configuration) -> dict[str, Any]:
 def losses_of(group: Configuration) -> ranking.Losses | None:
     """The mean over its seeds, or else what a trial reached before it failed."""
     return group.mean or group.members[0].losses
+
+
+def stopped_early(trial: TrialRecord) -> bool:
+    """A trial that ran out of time had the same budget as the others."""
+    return not ranking.ran_its_course(trial) and trial.reason != "trial_time"
 
 
 @dataclass
@@ -59,6 +66,7 @@ class Compute:
 class Analysis:
     def __init__(self, results: "Results") -> None:
         self.results = results
+        self._curves: dict[str, list[ranking.Scored]] = {}
         self.dimensions = list(dimensions(results.spec.get("space", {})))
 
     @cached_property
@@ -89,8 +97,50 @@ class Analysis:
         for group in self.configurations:
             params = params_of(group)
             fixed = {axis.key: params[axis.key] for axis in grid if axis.applies(params)}
-            found.setdefault(canonical(fixed), Cell(fixed)).configurations.append(group)
+            found.setdefault(spelled(fixed), Cell(fixed)).configurations.append(group)
         return list(found.values())
+
+    def loss_at(self, trial: TrialRecord, progress: float, objective: int = 0) -> float | None:
+        """What it would have been ranked by, had it stopped at its first report from there on."""
+        objectives = self.results.objectives
+        if trial.id not in self._curves:
+            self._curves[trial.id] = ranking.curve(trial.reports, objectives)
+        points = self._curves[trial.id]
+        end = next((end for end, (_, x) in enumerate(points, start=1) if x.progress >= progress * (1 - 1e-9)), 0)
+        found = ranking.scoring(points[:end], objectives)
+        return found[0][objective] if found else None
+
+    def gap_at_stop(self, group: Configuration) -> tuple[float, int] | None:
+        """For one that stopped early: how far it was behind the leader there, and the step."""
+        item, leader = group.members[0], self.configurations[0].members[0]
+        if not item.losses or not stopped_early(item.trial) or group.samples[1:]:
+            return None
+        last = item.trial.reports[-1]
+        then = self.loss_at(leader.trial, last.progress)
+        return None if then is None else (item.losses[0] - then, last.step)
+
+    def final_losses(self, objective: int) -> list[tuple[Configuration, float]]:
+        """Losses that can be set side by side.
+
+        One that stopped early is given the final loss of the best whole run in its cell, plus its gap to that run
+        where it stopped. It is never put ahead of that run. Without one, the most alike cell's stands in.
+        """
+        whole = {id(x) for x in self.configurations if x.mean and not stopped_early(x.members[0].trial)}
+        models = [next((x for x in cell.configurations if id(x) in whole), None) for cell in self.cells]
+        others = [(cell.fixed, x) for cell, x in zip(self.cells, models, strict=True) if x][:STAND_INS]
+        found = []
+        for cell, model in zip(self.cells, models, strict=True):
+            if not model and others:
+                alike = [sum(fixed.get(key) == x for key, x in cell.fixed.items()) for fixed, _ in others]
+                model = others[alike.index(max(alike))][1]
+            for group in cell.configurations:
+                if group.mean and id(group) in whole:
+                    found.append((group, group.mean[objective]))
+                elif group.mean and model and model.mean:
+                    stop = group.members[0].trial.progress
+                    if (then := self.loss_at(model.members[0].trial, stop, objective)) is not None:
+                        found.append((group, model.mean[objective] + max(group.mean[objective] - then, 0)))
+        return sorted(found, key=lambda item: item[1])
 
     @cached_property
     def _leads(self) -> dict[int, tuple[float, float]]:
@@ -123,15 +173,15 @@ class Analysis:
             if record.state in ("failed", "diverged"):
                 by_cause.setdefault((record.state, cause(record.error or "")), []).append(record)
         completed = [record for record in self.results.records if record.state == "completed"]
-        sound = {(key, canonical(value)) for record in completed for key, value in record.params.items()}
+        sound = {(key, spelled(value)) for record in completed for key, value in record.params.items()}
         found = []
         for (state, _), trials in sorted(by_cause.items(), key=lambda item: -len(item[1])):
             common = {
                 key: value
                 for key, value in trials[0].params.items()
                 if key in self.keys
-                and (key, canonical(value)) not in sound
-                and all(trial.params.get(key) == value for trial in trials)
+                and (key, spelled(value)) not in sound
+                and all(spelled(trial.params.get(key)) == spelled(value) for trial in trials)
             }
             found.append(Failure(state, (trials[0].error or "").strip().rpartition("\n")[2], trials, common))
         return found

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.core.values import canonical, is_number
+from orchestrator.core.values import is_number, spelled
 
 WIDE = 20  # listed numbers that span this ratio are drawn on a log scale
 
@@ -55,4 +55,4 @@ def dimensions(
 
 def distinct(values: list[Any]) -> list[Any]:
     """Each value once, also those that cannot be hashed."""
-    return list({canonical(value): value for value in values}.values())
+    return list({spelled(value): value for value in values}.values())

@@ -50,6 +50,10 @@ class Export:
         self.results, self.folder = results, Path(os.path.abspath(folder.expanduser()))
         self.notes: list[str] = []
         if trial is None and results.best is None:
+            if any(item.losses for item in results.ranking.order):
+                raise SweepError(
+                    f"{results.name} has no winner, since its trials failed or diverged. Name one with --trial."
+                )
             raise SweepError(f"No trial of {results.name} has a score, so there is nothing to export.")
         self.record = results.find((results.best or "") if trial is None else trial)
         self.standing = standing(self.record, results.objectives)
@@ -57,10 +61,15 @@ class Export:
             raise SpecError(f"Trial {self.record.id} is {self.record.state} and has no score. Choose another.")
         self.report = self.standing.report
         self._check_folder()
-        self.stages = _stages(results, self.record, self.report.step)
-        self.standalone = StandaloneSpec(results, results.find(self.stages[0]["trial"]))
-        self.stopped_early = self.record.state != "completed"
-        self.spec = self.standalone.tree(self.record.reports[-1].step if self.stopped_early else None)
+        stages = results.stages(self.record, self.report.step)
+        self.stages = [{key: x for key, x in stage.items() if key != "config"} for stage in stages]
+        self.standalone = StandaloneSpec(results, results.find(stages[0]["trial"]))
+        # After its score, a PBT member may have gone on from another's weights.
+        replaced = any(change["step"] >= self.report.step for change in self.record.changes)
+        self.stopped_early = replaced or self.record.state != "completed"
+        self.last_step = self.report.step if replaced else self.record.reports[-1].step
+        self.spec = self.standalone.tree(self.last_step if self.stopped_early else None)
+        self.spec |= {"scheduler": replay} if (replay := self.standalone.replay(stages)) else {}
         self.caveats = self._caveats()
 
     def _check_folder(self) -> None:
@@ -68,18 +77,21 @@ class Export:
             raise SpecError(f"{self.folder} exists, and an export overwrites nothing. Name a new or an empty folder.")
 
     def _caveats(self) -> list[str]:
-        """Where running the spec is not the same as the trial."""
-        found = [
-            f"{pin['key']} was at commit {pin['commit']} on the hub, and a new run takes the latest."
-            for pin in self.standalone.pins()
-            if not pin["in_spec"]
-        ]
+        """What to know before the spec is run, or the weights are used."""
+        found, record = [], self.record
+        if reasons := self.results.why_stale(record):
+            why = "; ".join(reasons).replace("they ", "it ").replace("it were", "it was")
+            found.append(f"Trial {record.id} is stale: {why}. Today's code may give another score.")
         if len(self.stages) > 1:
-            found.append(f"PBT changed the values in mid-run. {SPEC} has only the first, and {CHANGES} lists them all.")
-        elif self.stopped_early and not self.standalone.recipe.horizon_key:
+            found.append(f"Its values changed in mid-run. {SPEC} replays that, and {CHANGES} lists each stage.")
+            window = max(objective.smooth for objective in self.results.objectives)
+            if window > sum(self.stages[-1]["from_step"] < x.step <= self.report.step for x in record.reports):
+                found.append("Its smoothed score takes in reports from before the last change, so a replay's differs.")
+        if self.stopped_early and not self.standalone.recipe.horizon_key:
+            how = "given other weights" if record.state == "completed" else record.state
             found.append(
-                f"The trial was {self.record.state} at step {self.record.reports[-1].step}. On its own it passes "
-                f"this score at step {self.report.step} and runs on, so it may end with another."
+                f"The trial was {how} {'after' if record.state == 'completed' else 'at'} step {self.last_step}. On its "
+                f"own it passes this score at step {self.report.step} and runs on, so it may end with another."
             )
         return found
 
@@ -99,8 +111,10 @@ class Export:
                         f"step {self.report.step}. --retrain makes those."
                     )
                     return weights
-            retrain = "Add --retrain to make them again, or" if len(self.stages) == 1 else "Add"
-            raise SpecError(f"The weights of trial {record.id} are gone. {retrain} --no-weights for the spec alone.")
+            raise SpecError(
+                f"The weights of trial {record.id} are gone. Add --retrain to make them again, or --no-weights for "
+                "the spec alone."
+            )
         return None
 
     @property
@@ -121,11 +135,6 @@ class Export:
         ]
 
     def retraining_spec(self, store: SweepStore) -> dict[str, Any]:
-        if len(self.stages) > 1:
-            raise SpecError(
-                f"Trial {self.record.id} took weights from other members of its PBT population, so it cannot be "
-                "retrained alone. Add --no-weights to export its history of changes."
-            )
         if obstacles := self.obstacles():
             raise SpecError(" ".join([f"Trial {self.record.id} cannot be retrained.", *obstacles]))
         runs_on = self.stopped_early and not self.standalone.recipe.horizon_key  # a later report may then be its best
@@ -152,9 +161,13 @@ class Export:
             "sweep": results.name,
             "trial": record.id,
             "state": record.state,
+            "stale": bool(results.why_stale(record)),
             "params": record.params,
+            **({"changes": self.stages} if len(self.stages) > 1 else {}),
             "seed": record.seed,
-            "objective": [objective.model_dump(exclude_none=True) for objective in results.objectives],
+            "objective": [
+                {key: x for key, x in objective.stored().items() if x is not None} for objective in results.objectives
+            ],
             "score": results.score(self.standing.losses),
             **_facts(record, self.report, runs),
             "workers": record.config.get("resources", {}).get("workers"),
@@ -172,7 +185,7 @@ class Export:
     def write(self, weights: Weights | None) -> None:
         self._check_folder()
         self.notes += self.caveats + [f"{SPEC} will not reproduce it here. {text}" for text in self.obstacles()]
-        metrics = ", ".join(f"{x.metric} = {self.report.metrics[x.metric]!r}" for x in self.results.objectives)
+        metrics = ", ".join(f"{name} = {score!r}" for name, score in self.results.scores(self.standing).items())
         comments = [f"Trial {self.record.id} of {self.results.name}: {metrics} at step {self.report.step}."]
         header = "".join(f"# {' '.join(printable(line).splitlines())}\n" for line in comments + self.caveats)
         files = {SPEC: header + to_yaml(self.spec), PROVENANCE: _json(self.provenance(weights))}
@@ -224,13 +237,3 @@ def _runs(results: Results, record: TrialRecord) -> list[dict[str, Any]]:
             started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(run.time))
             found.append({"started": started, "git_commit": run.git, "versions": run.versions})
     return found
-
-
-def _stages(results: Results, record: TrialRecord, step: int) -> list[dict[str, Any]]:
-    """The values under which the weights of this step were trained, back through each PBT donor."""
-    stages = []
-    while changes := [change for change in record.changes if change["step"] < step]:
-        step = changes[-1]["step"]
-        stages.append({"from_step": step, "trial": record.id, "params": changes[-1]["params"]})
-        record = results.find(changes[-1]["donor"])
-    return [{"from_step": 0, "trial": record.id, "params": record.params}, *reversed(stages)]

@@ -1,17 +1,17 @@
 """The analysis in words and tables. The terminal, the notebook and the report all show these."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.core.history import STATES
-from orchestrator.core.ranking import Configuration
-from orchestrator.core.values import show
+from orchestrator.core.ranking import Configuration, ScoredTrial
+from orchestrator.core.values import show, show_param
 from orchestrator.results import intervals
 from orchestrator.results.analysis import Analysis, losses_of, params_of
 from orchestrator.results.range_advice import edges
-from orchestrator.results.text import duration, values
+from orchestrator.results.text import count, duration, values
 from orchestrator.results.view import Results
 from orchestrator.spec.methods import SCHEDULERS
 
@@ -34,17 +34,29 @@ class Advice:
     arguments: str  # to add to `sweep run`, quoted for a shell
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def tally(results: Results) -> str:
     counts = Counter(record.state for record in results.records)
-    return ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state]) or "no trials"
+    text = ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state]) or "no trials"
+    return text + f" ({len(results.stale):,} stale)" * bool(results.stale)
+
+
+def settings(results: Results, item: ScoredTrial, keys: Collection[str] | None = None) -> str:
+    """The values that gave its score. Under PBT that is a history."""
+    stages = results.stages(item.trial, item.report.step if item.report else 0)
+    texts = [values({key: x for key, x in stage["params"].items() if keys is None or key in keys}) for stage in stages]
+    if len(stages) == 1:
+        return texts[0]
+    steps = [f"{text} from step {stage['from_step']}" for text, stage in zip(texts, stages, strict=True)]
+    return "values that changed in mid-run: " + "; ".join(steps if len(steps) <= 4 else [steps[0], "…", *steps[-2:]])
+
+
+def _changes(item: ScoredTrial) -> str:
+    steps = [str(change["step"]) for change in item.trial.changes]
+    return ", ".join(steps if len(steps) <= 4 else [*steps[:2], "…", steps[-1]]) or "-"
 
 
 def _cell(params: dict[str, Any], key: str) -> str:
-    return show(params[key], 40) if key in params else "-"
+    return show_param(key, params[key], 40) if key in params else "-"
 
 
 def _short(number: float) -> str:
@@ -71,19 +83,21 @@ def ranking(results: Results, rows: int) -> Table:
     first = results.ranking.order[:rows]
     keys = list(dict.fromkeys(key for item in first for key in item.trial.params))
     seed = ["seed"] * bool(results.seeds)
+    changed = ["values changed at step"] * any(item.trial.changes for item in first)
     lines = [
         [
             str(place),
             item.trial.id,
-            item.trial.state,
-            *(show(item.report.metrics[metric]) if item.report else "-" for metric in _metrics(results)),
+            item.trial.state + " (stale)" * (item.trial.id in results.stale),
+            *(show(results.scores(item).get(metric, "-")) for metric in _metrics(results)),
             show(item.report.step) if item.report else "-",
             *(str(item.trial.seed) for _ in seed),
             *(_cell(item.trial.params, key) for key in keys),
+            *(_changes(item) for _ in changed),
         ]
         for place, item in enumerate(first, start=1)
     ]
-    header = ["#", "trial", "state", *_metrics(results), "step", *seed, *keys]
+    header = ["#", "trial", "state", *_metrics(results), "step", *seed, *keys, *changed]
     return Table("Ranking", header, lines, len(results.records))
 
 
@@ -91,6 +105,10 @@ def _behind(analysis: Analysis, group: Configuration) -> str:
     ours, best = losses_of(group), losses_of(analysis.configurations[0])
     if group is analysis.configurations[0] or not (ours and best):
         return "-"
+    if group.members[0].tier:
+        return group.members[0].trial.state
+    if early := analysis.gap_at_stop(group):
+        return f"{_short(early[0])} at step {early[1]}"
     return _short(ours[0] - best[0]) + " (within noise)" * bool(analysis.is_tied(group))
 
 
@@ -107,7 +125,7 @@ def cells(analysis: Analysis, rows: int) -> Table | None:
             _behind(analysis, cell.best),
             str(len(cell.configurations)),
             cell.best.members[0].trial.id,
-            values(cell.tuned) if losses_of(cell.best) else "-",
+            settings(results, cell.best.members[0], cell.tuned) if losses_of(cell.best) else "-",
         ]
         for cell in first
     ]
@@ -162,13 +180,27 @@ def tables(analysis: Analysis, rows: int) -> list[Table]:
 def headline(analysis: Analysis) -> str:
     results = analysis.results
     if results.best is None:
-        return "No trial has a score."
+        return no_winner(results)
     if len(results.pareto) > 1:
         return f"{count(len(results.pareto), 'configuration')} trade {' against '.join(_metrics(results))}."
     leader = analysis.configurations[0]
     scores = ", ".join(map(" = ".join, zip(_metrics(results), _scores(results, leader), strict=True)))
-    settings = values({key: value for key, value in params_of(leader).items() if key in analysis.keys})
-    return f"{scores} with {settings}" if settings else scores
+    chosen = settings(results, leader.members[0], analysis.keys)
+    return f"{scores} with {chosen}" if chosen else scores
+
+
+def no_winner(results: Results) -> str:
+    scored = any(item.losses for item in results.ranking.order)
+    return "There is no winner: every trial with a score failed or diverged." if scored else "No trial has a score."
+
+
+def _lead(analysis: Analysis, group: Configuration) -> str | None:
+    """How far the leader is ahead of it, at equal progress. None if it is not."""
+    ours, best = losses_of(group), losses_of(analysis.configurations[0])
+    if early := analysis.gap_at_stop(group):
+        state = group.members[0].trial.state
+        return f"{_short(early[0])} at step {early[1]}, where that was {state}" if early[0] > 0 else None
+    return _short(ours[0] - best[0]) if ours and best and ours[0] > best[0] and not group.members[0].tier else None
 
 
 def verdicts(analysis: Analysis) -> Iterator[str]:
@@ -176,11 +208,12 @@ def verdicts(analysis: Analysis) -> Iterator[str]:
     results, groups = analysis.results, analysis.configurations
     if unfinished := sum(record.state in ("pending", "running", "paused") for record in results.records):
         yield f"The ranking may still change, with {count(unfinished, 'trial')} unfinished."
-    if len(groups) < 2 or len(results.objectives) > 1 or not (best := losses_of(groups[0])):
+    if len(groups) < 2 or len(results.objectives) > 1 or not results.best:
         return
-    if analysis.searched and len(analysis.cells) > 1 and (second := losses_of(analysis.cells[1].best)):
+    if analysis.searched and len(analysis.cells) > 1 and losses_of(analysis.cells[1].best):
         first, other = (values(cell.fixed) for cell in analysis.cells[:2])
-        gap = f"leads {other} by {_short(second[0] - best[0])}" if second[0] > best[0] else f"ranks before {other}"
+        margin = _lead(analysis, analysis.cells[1].best)
+        gap = f"leads {other} by {margin}" if margin else f"ranks before {other}"
         noise = ", which is within the noise of the seeds" * bool(analysis.is_tied(analysis.cells[1].best))
         yield f"With each at its own best settings, {first} {gap}{noise}."
     if tied := analysis.tied:
@@ -188,10 +221,12 @@ def verdicts(analysis: Analysis) -> Iterator[str]:
         yield f"The leader cannot be told apart from {count(len(tied), 'other')} at 95% confidence: {names}."
     elif (lead := analysis.lead(groups[1])) and lead[0] > 0:
         yield f"The leader is ahead of the runner-up by {_short(lead[0])} to {_short(lead[1])}, at 95% confidence."
-    elif ties := sum(losses_of(group) == best for group in groups[1:]):
+    elif ties := sum(group.key[1:] == groups[0].key[1:] and not group.members[0].tier for group in groups[1:]):
         yield f"The best score is shared with {count(ties, 'other configuration')}."
-    elif not (analysis.searched and len(analysis.cells) > 1) and groups[1].mean and groups[1].mean[0] > best[0]:
-        yield f"The runner-up, {values(params_of(groups[1]))}, is behind by {_short(groups[1].mean[0] - best[0])}."
+    elif not (analysis.searched and len(analysis.cells) > 1) and (margin := _lead(analysis, groups[1])):
+        second = groups[1].members[0]
+        name = second.trial.id if second.changed else values(second.trial.params)
+        yield f"The runner-up, {name}, is behind by {margin}."
 
 
 def advice(analysis: Analysis) -> Iterator[Advice]:

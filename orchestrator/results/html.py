@@ -23,6 +23,7 @@ def table(source: Table) -> str:
 
 def answer(analysis: Analysis) -> str:
     parts = [f"<p class=headline>{tag('strong', findings.headline(analysis))}</p>"]
+    parts += [tag("p", f"Warning: {text}", "warning") for text in analysis.results.warnings]
     parts += [tag("p", verdict) for verdict in findings.verdicts(analysis)]
     parts += [f"<p>{escape(x.text)} with {tag('code', x.arguments)}</p>" for x in findings.advice(analysis)]
     return "".join(parts)

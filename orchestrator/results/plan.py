@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.core.values import flatten, show, strict
-from orchestrator.search import stored_trials
+from orchestrator.search import staleness, stored_trials
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
@@ -24,18 +24,17 @@ class Plan:
     def __post_init__(self) -> None:
         self.store = SweepStore(self.spec.settings.store_location, self.name)
         self.history = self.store.history()  # now, so that a later run does not change what this plan says
+        self._found = stored_trials.stored_configurations(self.spec, self.history)
+        members, judge = (
+            stored_trials.members(self._found, self.history),
+            staleness.Staleness(self.spec.settings.recipe),
+        )
+        self._members = {record.id: record for record, _ in members}
+        self.stale = {record.id: reasons for record, trial in members if (reasons := judge.reasons(record, trial))}
 
     @property
     def name(self) -> str:
         return self.spec.settings.name
-
-    @cached_property
-    def _members(self) -> dict[str, Any]:
-        return {record.id: record for record, _ in stored_trials.members(self._found, self.history)}
-
-    @cached_property
-    def _found(self) -> list[list[TrialSpec]]:
-        return stored_trials.stored_configurations(self.spec, self.history)
 
     @property
     def total(self) -> int:
@@ -65,7 +64,10 @@ class Plan:
 
     @cached_property
     def trials(self) -> list[dict[str, Any]]:
-        return [{"id": x.id, "params": x.params, "config": x.shown(), "state": self.state(x)} for x in self.listed]
+        return [
+            {"id": x.id, "params": x.params, "config": x.shown(), "state": self.state(x), "stale": x.id in self.stale}
+            for x in self.listed
+        ]
 
     @cached_property
     def memory(self) -> tuple[int, int, TrialSpec] | None:
@@ -76,7 +78,7 @@ class Plan:
     @cached_property
     def warnings(self) -> list[str]:
         found = [str(problem) for problem in (*self.spec.warnings, *self.spec.blockers)]
-        return found + self._too_large() + self._why_new()
+        return found + self._too_large() + self._why_new() + staleness.warning(self.stale, len(self._members))
 
     def _too_large(self) -> list[str]:
         if not self.memory:

@@ -7,12 +7,13 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from pydantic import ValidationError
 
 from orchestrator import recipes
-from orchestrator.core.values import is_number, nest
+from orchestrator.core.values import is_number, nest, within
 from orchestrator.results.analysis import Analysis, losses_of, params_of
 from orchestrator.results.dimensions import Dimension
 from orchestrator.spec.axes import stepped
@@ -20,6 +21,12 @@ from orchestrator.spec.methods import Search
 
 NEAR = 0.1  # the share of a range, at either end, that counts as its edge
 FEWEST = 3  # of two listed values, the winner is always at an edge
+# In the name of a param of the user's, these say that it is a size or a length.
+SIZE_WORDS = {"epoch", "epochs", "steps", "timesteps", "iter", "iters", "iterations", "rounds", "duration", "budget"}
+SIZE_WORDS |= {"episodes", "tokens", "samples", "depth", "layer", "layers", "blocks", "width", "hidden", "units"}
+SIZE_WORDS |= {"size", "dim", "dims", "embd", "channels", "filters", "neurons", "estimators", "trees", "rank", "params"}
+SIZE_WORDS |= {"nlayers", "nhid", "emsize", "dmodel", "nepochs", "niter", "length", "len", "resolution"}
+OTHER_WORDS = {"batch", "minibatch", "bs", "step", "warmup", "decay", "lr", "dropout", "kernel", "accumulation", "min"}
 
 
 @dataclass
@@ -43,7 +50,8 @@ def edges(analysis: Analysis) -> Iterator[Edge]:
     results = analysis.results
     if results.best is None or len(results.objectives) > 1 or len(analysis.configurations) < FEWEST:
         return
-    leader = analysis.configurations[0]
+    if (leader := analysis.configurations[0]).members[0].changed:  # its params are not what won
+        return
     tied = [params_of(group) for group in analysis.configurations if losses_of(group) == losses_of(leader)]
     # Overrides replace a whole axis of variants, so a later one has to repeat what an earlier one widened.
     space = copy.deepcopy(results.spec.get("space", {}))
@@ -53,6 +61,8 @@ def edges(analysis: Analysis) -> Iterator[Edge]:
         sides = {_side(axis, params[axis.key]) for params in tied if axis.applies(params)}
         if len(sides) > 1 or (upper := sides.pop()) is None:  # as good a score away from the edge says it is flat
             continue
+        if upper and _buys_compute(analysis, axis):
+            continue
         wider = _wider_list(axis, upper) if axis.listed else _wider_range(axis, upper)
         if not wider or not _allowed(results.spec["recipe"], axis.key, max(wider) if upper else min(wider)):
             continue
@@ -61,6 +71,20 @@ def edges(analysis: Analysis) -> Iterator[Edge]:
         if not axis.compared and isinstance(trials, int):  # the trials so far count, so it would run nothing
             overrides.append(f"search.trials={trials + max(trials // 2, 3)}")
         yield Edge(axis, tied[0][axis.key], upper, wider, overrides)
+
+
+def _buys_compute(analysis: Analysis, axis: Dimension) -> bool:
+    """More of such an axis is better as a rule, so a winner at its top is no finding."""
+    if not within(axis.key, "params"):
+        return within(axis.key, (*recipes.load(analysis.results.spec["recipe"]).sizes, "resources"))
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", axis.key.rpartition(".")[2]).lower()
+    words = {*re.findall(r"[a-z]+", name), name.replace("_", "")}
+    if words & SIZE_WORDS and not words & OTHER_WORDS:
+        return True
+    # Whatever it is called, it is a length if it alone says how far a whole run goes.
+    whole = [x for x in analysis.results.records if x.state == "completed" and x.reports and axis.applies(x.params)]
+    pairs = sorted({(x.params[axis.key], x.reports[-1].step) for x in whole if is_number(x.params[axis.key])})
+    return len(pairs) >= FEWEST and all(math.isclose(a * y, b * x) and y > x for (a, x), (b, y) in pairwise(pairs))
 
 
 def _side(axis: Dimension, value: Any) -> bool | None:

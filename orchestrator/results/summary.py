@@ -1,11 +1,14 @@
 """The ranking and the plan, for people."""
 
-from orchestrator.core.values import show
+import dataclasses
+
+from orchestrator.core.values import plain, show, show_param
 from orchestrator.results import findings
 from orchestrator.results.analysis import Analysis
 from orchestrator.results.plan import Plan
-from orchestrator.results.text import printable, table, values
+from orchestrator.results.text import count, printable, table
 from orchestrator.results.view import Results
+from orchestrator.spec.axes import Axis, Choice, Grid, Setting
 from orchestrator.spec.space import walk
 
 PLAN_ROWS = 10
@@ -25,6 +28,7 @@ def full(results: Results, rows: int = 20) -> str:
     analysis = Analysis(results)
     parts += [f"{found.title}\n{_text(found)}" for found in findings.tables(analysis, rows)]
     parts += [printable(findings.compute(analysis))] if results.records else []
+    parts += ["\n".join(f"Warning: {printable(text)}" for text in results.warnings)] * bool(results.warnings)
     parts.append("\n".join([winner(results), *map(printable, findings.verdicts(analysis))]))
     parts += [f"{printable(x.text)} with\n  {printable(x.arguments)}" for x in findings.advice(analysis)]
     return "\n\n".join(parts)
@@ -32,34 +36,48 @@ def full(results: Results, rows: int = 20) -> str:
 
 def winner(results: Results) -> str:
     if results.ranking.best is None:
-        return "No trial has a score."
+        return findings.no_winner(results)
     best = results.row(results.ranking.best)
-    scores = ", ".join(f"{x.metric} = {show(best['metrics'][x.metric])}" for x in results.objectives)
+    scores = ", ".join(f"{name} = {show(x)}" for name, x in results.scores(results.ranking.best).items())
+    scores += "".join(f" (the mean of {x.smooth} reports)" for x in results.objectives[:1] if x.smooth > 1)
     weights = best["checkpoint"] or "none are kept"
-    headline = printable(f"Best: {best['id']} with {scores}  {values(best['params'])}".rstrip())
+    chosen = findings.settings(results, results.ranking.best)
+    headline = printable(f"Best: {best['id']}{' (stale)' * best['stale']} with {scores}  {chosen}".rstrip())
     return f"{headline}\nWeights: {printable(weights)}"
+
+
+def _axis(key: str, axis: Axis) -> str:
+    if not isinstance(axis, Grid | Choice):
+        return str(axis)
+    options = [Setting(show_param(key, plain(x.value)), x.origin) for x in axis.options[:9]]
+    return str(dataclasses.replace(axis, options=[*options, *axis.options[9:]]))
 
 
 def plan(planned: Plan) -> str:
     spec, settings = planned.spec, planned.spec.settings
     goals = " and ".join(f"{'minimize' if x.minimize else 'maximize'} {x.metric}" for x in settings.objective)
     sampler = getattr(settings.search.sampler, "path", settings.search.sampler)
-    cells = f" in {findings.count(len(spec.cells), 'cell')}, by {sampler}" if spec.searched else ""
+    cells = f" in {count(len(spec.cells), 'cell')}, by {sampler}" if spec.searched else ""
+    stale = f" ({len(planned.stale):,} stale)" * bool(planned.stale)
     parts = [
-        f"{planned.name}: {findings.count(planned.total, 'trial')} of {settings.recipe}{cells}, to {goals}\n"
-        f"{planned.done:,} done and {planned.total - planned.done:,} to run, in {planned.store.address}"
+        f"{planned.name}: {count(planned.total, 'trial')} of {settings.recipe}{cells}, to {goals}\n"
+        f"{planned.done:,} done{stale} and {planned.total - planned.done:,} to run, in {planned.store.address}"
     ]
     if planned.memory:
-        count, size, _ = planned.memory
+        parameters, size, _ = planned.memory
         parts[0] += (
-            f"\nThe largest model has {count:,} parameters, and needs about {size / 2**30:,.2f} GiB on each worker"
+            f"\nThe largest model has {parameters:,} parameters, and needs about {size / 2**30:,.2f} GiB on each worker"
         )
-    axes = [[path + key, str(axis)] for path, key, axis in walk(spec.document.space)]
+    axes = [[path + key, _axis(key, axis)] for path, key, axis in walk(spec.document.space)]
     if axes := axes + [["seeds", show(spec.seeds)]] * bool(spec.seeds):
         parts.append(table(["axis", "values"], axes))
     first = planned.listed[:PLAN_ROWS]
     keys = list(dict.fromkeys(key for trial in first for key in trial.params))
-    rows = [[x.id, planned.state(x), *(show(x.params.get(key, "-"), 40) for key in keys)] for x in first]
+    states = [planned.state(x) + " (stale)" * (x.id in planned.stale) for x in first]
+    rows = [
+        [x.id, state, *(show_param(key, x.params.get(key, "-"), 40) for key in keys)]
+        for x, state in zip(first, states, strict=True)
+    ]
     more = f"\n… and {planned.total - len(first):,} more" if planned.total > len(first) else ""
     parts.append(table(["trial", "state", *keys], rows) + more)
     return "\n\n".join(parts)

@@ -10,7 +10,7 @@ from orchestrator.results.view import Results
 if TYPE_CHECKING:
     import pandas
 
-LAST = ("seconds", "attempts", "device", "precision", "checkpoint", "mlflow_run_id", "error")
+LAST = ("seconds", "attempts", "device", "precision", "checkpoint", "mlflow_run_id", "error", "stale")
 
 
 def rows(results: Results) -> tuple[list[str], list[list[Any]]]:
@@ -30,9 +30,11 @@ def rows(results: Results) -> tuple[list[str], list[list[Any]]]:
     for field, prefix in (("params", "param:"), ("metrics", "metric:")):
         for key in dict.fromkeys(key for trial in trials for key in trial[field]):
             if (field, key) != ("params", "seed"):
-                name = prefix + key if key in columns or key in LAST else key
+                name = prefix + key if key in columns or key in (*LAST, "changes") else key
                 columns[name] = [trial[field].get(key) for trial in trials]
     columns |= {name: [trial[name] for trial in trials] for name in LAST}
+    if any("changes" in trial for trial in trials):
+        columns["changes"] = [trial.get("changes") for trial in trials]
     return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from orchestrator.core.values import show
+from orchestrator.core.values import show_param
 
 
 def printable(text: str) -> str:
@@ -24,7 +24,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def values(params: Mapping[str, Any]) -> str:
-    return printable(" ".join(f"{key}={show(value, 50)}" for key, value in params.items()))
+    return printable(" ".join(f"{key}={show_param(key, value, 50)}" for key, value in params.items()))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def duration(seconds: float) -> str:

@@ -10,7 +10,7 @@ from orchestrator import recipes
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.recipe import HubName
-from orchestrator.core.values import as_text, flatten, nest, plain, within
+from orchestrator.core.values import as_text, flatten, nest, plain, spelled, within
 from orchestrator.results.dimensions import dimensions
 from orchestrator.results.view import Results
 from orchestrator.spec.axes import Setting
@@ -55,6 +55,22 @@ class StandaloneSpec:
         tree |= nest(values) | dotted | {"objective": goals if len(goals) > 1 else goals[0]}
         return tree | ({"tracking": False} if self.sweep.get("tracking") in (False, {"enabled": False}) else {})
 
+    def replay(self, stages: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """The scheduler that takes this trial through the pauses and values of the later stages, if it had any."""
+        scheduler = self.sweep.get("scheduler", {})
+        if scheduler.get("name") not in ("pbt", "replay"):
+            return None
+        changes, before = [], self.config
+        for stage in stages[1:]:
+            # An older ledger has only the axes, and not the keys that refer to them.
+            axes = {key: x for key, x in stage["params"].items() if key not in self.labels}
+            now = flatten(stage["config"]) if stage["config"] else before | flatten(axes)
+            moved = {key: x for key, x in now.items() if spelled(x) != spelled(before.get(key))}
+            changes.append({"step": stage["from_step"], "values": escape(moved)})
+            before = now
+        every = {"every": scheduler["every"]} if "every" in scheduler else {}
+        return {"name": "replay", **every, "changes": [change for change in changes if change["values"]]}
+
     def _values(self) -> Iterator[tuple[str, Any]]:
         written, defaults = self.spellings[-1], defaults_of(self.recipe)
         given = [key for key, value in written.items() if value is not None]
@@ -89,24 +105,28 @@ class StandaloneSpec:
         )
 
     def _revision_key(self, key: str) -> str | None:
+        if f"{key}_revision" in defaults_of(self.recipe):
+            return f"{key}_revision"
         section, _, last = key.rpartition(".")
         return f"{section}.revision" if last in ("name", "path") and f"{section}.revision" in self.config else None
 
     def _resolved(self, key: str) -> Any:
+        if key not in self.config:  # it is newer than the trial
+            return defaults_of(self.recipe)[key]
         if self._is_reference(key):
             with contextlib.suppress(SpecError):
                 return Resolver({key: Setting(self.config[key], Origin("", 1, Path.cwd()))}, {}).value(key)
         return self.config[key]
 
     def pins(self) -> list[dict[str, Any]]:
-        """The hub commits that it used. `in_spec` is false where the spec has no key to hold one."""
+        """The hub commits that it used."""
         found, pins = [], self.results.history.pins
         for key, value in self.config.items() if pins and not self.recipe.own_code else ():
             revision = self._revision_key(key)
             for kind in ("model", "dataset") if isinstance(value, str) else ():
                 name = HubName(key, kind, self._resolved(key), self._resolved(revision) if revision else "main")
                 if name.pin in pins:
-                    found.append({"key": key, "name": value, "commit": pins[name.pin], "in_spec": bool(revision)})
+                    found.append({"key": key, "name": value, "commit": pins[name.pin]})
         return found
 
 

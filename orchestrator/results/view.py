@@ -11,6 +11,7 @@ from orchestrator.core.ranking import Losses, Objective, Ranking, ScoredTrial, r
 from orchestrator.core.values import strict
 from orchestrator.results.intervals import interval
 from orchestrator.search import stored_trials
+from orchestrator.search.staleness import Staleness
 from orchestrator.spec import writing
 from orchestrator.spec.settings import Tracking
 from orchestrator.spec.sweep import Spec
@@ -34,6 +35,7 @@ class Results:
     # Known only when a spec was given: its trials, with the paths of today, and where it is tracked.
     planned: dict[str, TrialSpec] = field(default_factory=dict)
     tracking: Tracking | None = None
+    spec_warnings: list[str] = field(default_factory=list)
 
     @cached_property
     def ranking(self) -> Ranking:
@@ -42,6 +44,25 @@ class Results:
     @cached_property
     def _run_ids(self) -> dict[str, str]:
         return dict(self.store.tracked().get("runs", {}))
+
+    @cached_property
+    def stale(self) -> dict[str, list[str]]:
+        """The trials that today's code would not repeat, each with the reasons."""
+        return {record.id: reasons for record in self.records if (reasons := self.why_stale(record))}
+
+    @cached_property
+    def _staleness(self) -> Staleness:
+        return Staleness(self.spec.get("recipe"))
+
+    def why_stale(self, record: TrialRecord) -> list[str]:
+        return self._staleness.reasons(record, self.planned.get(record.id))
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What should be known before the winner is trusted."""
+        from orchestrator.results import cautions
+
+        return list(cautions.all_of(self))
 
     @property
     def name(self) -> str:
@@ -83,6 +104,20 @@ class Results:
         scores = [objective.sign * loss + 0.0 for objective, loss in zip(self.objectives, losses, strict=True)]
         return scores if len(scores) > 1 else scores[0]
 
+    def scores(self, item: ScoredTrial) -> dict[str, float]:
+        """By metric. With `smooth` they differ from the scoring report's own values."""
+        return item.scores(self.objectives)
+
+    def stages(self, record: TrialRecord, step: int) -> list[dict[str, Any]]:
+        """The values under which the weights of this step were trained, back through each PBT donor."""
+        stages = []
+        while changes := [change for change in record.changes if change["step"] < step]:
+            step, config = changes[-1]["step"], changes[-1].get("config")
+            stages.append({"from_step": step, "trial": record.id, "params": changes[-1]["params"], "config": config})
+            record = self.find(changes[-1]["donor"])
+        first = {"from_step": 0, "trial": record.id, "params": record.params, "config": record.config}
+        return [first, *reversed(stages)]
+
     def checkpoint(self, trial: TrialRecord, name: str | None) -> str | None:
         return (
             self.store.files.address(self.store.checkpoint(trial.id, name))
@@ -116,13 +151,15 @@ class Results:
             "seconds": round(trial.seconds, 3),
             "device": trial.device,
             "precision": trial.precision,
+            "stale": trial.id in self.stale,
         }
         if trial.changes:
             row["changes"] = [{"step": x["step"], "donor": x["donor"], "params": x["params"]} for x in trial.changes]
         return dict(strict(row))
 
     def to_json(self) -> dict[str, Any]:
-        document: dict[str, Any] = {"name": self.name, "best": self.best, "trials": self.trials}
+        document: dict[str, Any] = {"name": self.name, "best": self.best, "warnings": self.warnings}
+        document["trials"] = self.trials
         document |= {"groups": strict(self.groups)} if self.seeds else {}
         return document | ({"pareto": self.pareto} if len(self.objectives) > 1 else {})
 
@@ -176,7 +213,7 @@ def from_history(store: SweepStore, history: History) -> Results:
         raise SpecError(f"No sweep has run at {store.address}.")
     run = history.runs[-1]
     objectives = [Objective(**objective) for objective in run.objective]
-    return Results(store, history, history.members, objectives, run.seeds, run.spec)
+    return Results(store, history, history.members, objectives, run.seeds, run.spec, spec_warnings=run.warnings)
 
 
 def from_spec(spec: Spec) -> Results:
@@ -189,4 +226,5 @@ def from_spec(spec: Spec) -> Results:
         records.append(record if repr(record.params) == repr(trial.params) else replace(record, params=trial.params))
         planned[record.id] = trial
     settings, merged = spec.settings, writing.merged(spec.document)
-    return Results(store, history, records, settings.objective, spec.seeds, merged, planned, settings.tracking)
+    doubts = [str(problem) for problem in spec.warnings]
+    return Results(store, history, records, settings.objective, spec.seeds, merged, planned, settings.tracking, doubts)

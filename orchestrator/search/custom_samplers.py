@@ -6,6 +6,7 @@ import itertools
 import logging
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -13,19 +14,22 @@ from typing import Any
 from orchestrator.core.errors import SweepError
 from orchestrator.core.ranking import Losses
 from orchestrator.core.redaction import Redactor
-from orchestrator.core.values import canonical, plain, show
-from orchestrator.search.samplers import MODEL_TRIES, NoPointYet, Sampler, new_study
+from orchestrator.core.values import canonical, plain, show, spelled
+from orchestrator.search.samplers import MODEL_TRIES, Accept, NoPointYet, Sampler, new_study
 from orchestrator.spec.axes import Choice, Interval, Searched
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Cell, Point
 
 log = logging.getLogger(__name__)
 SEEDS = ("seed", "random_state_seed", "random_state")  # what constructors call it
+RETRACED = 500  # points. Past that, asking for each again would hold up the start
 
 
 def options(axis: Choice) -> list[Any]:
-    """Both libraries take only scalars, so a list or a mapping is given as its JSON."""
-    return [canonical(x.value) if isinstance(x.value, list | dict) else plain(x.value) for x in axis.options]
+    """Both libraries take only scalars, and hold 1, 1.0 and true to be one. Anything else is given as its JSON."""
+    values = [plain(option.value) for option in axis.options]
+    alike = Counter(x for x in values if not isinstance(x, list | dict))
+    return [spelled(x) if isinstance(x, list | dict) or alike[x] > 1 else x for x in values]
 
 
 def to_value(axis: Searched, coordinate: Any) -> Any:
@@ -48,7 +52,7 @@ def to_coordinate(key: str, axis: Searched, value: Any) -> Any:
 
 
 class CustomSampler(Sampler):
-    """Built once, at the first point that it is asked for, and then told of all earlier ones."""
+    """Built at the first point that it is asked for, and then led through the earlier ones."""
 
     def __init__(self, cell: Cell, settings: Settings, kind: type, build: Callable[..., Any], redact: Redactor) -> None:
         super().__init__(cell, settings)
@@ -57,8 +61,15 @@ class CustomSampler(Sampler):
         self.exhausted = False
         self._repeats: int | None = None  # how many known points a seeded class may go through again
         self._error: Exception | None = None
+        self._starts = 0  # how many points were there before its first suggestion
+        self._known: dict[str, Point] = {}  # those that the present instance began with
 
-    def begin(self) -> None:
+    def add(self, point: Point, given: bool = False) -> None:
+        self._starts += given and self._starts == len(self.points)
+        super().add(point)
+
+    def begin(self, points: dict[str, Point]) -> None:
+        """Make a new instance, and tell it of these points."""
         raise NotImplementedError
 
     def suggest(self) -> tuple[Any, Point] | None:
@@ -69,7 +80,7 @@ class CustomSampler(Sampler):
 
     def build(self, **defaults: Any) -> Any:
         """With those defaults that the class takes and the spec does not give."""
-        defaults |= dict.fromkeys(SEEDS, self._seed(len(self.points)) % 2**31) if self.given.isdisjoint(SEEDS) else {}
+        defaults |= dict.fromkeys(SEEDS, self._seed(len(self._known)) % 2**31) if self.given.isdisjoint(SEEDS) else {}
         taken = inspect.signature(self.kind).parameters.keys() - self.given
         return self._build(**{name: value for name, value in defaults.items() if name in taken})
 
@@ -79,11 +90,37 @@ class CustomSampler(Sampler):
         else:
             self._open[name] = handle
 
-    def _suggestions(self) -> Iterator[tuple[Any, Point]]:
+    def _restart(self, count: int) -> None:
+        self._known, self._open, self.exhausted = dict(itertools.islice(self.points.items(), count)), {}, False
+        self.begin(self._known)
+
+    def _retrace(self, accept: Accept) -> bool:
+        """Whether a new instance suggests the stored points again. It is then in the state that the old one had."""
+        self._restart(self._starts)
+        past = set(self._known)
+        for name in list(self.points)[self._starts :]:
+            for _ in range(10 * MODEL_TRIES + self._starts):
+                try:
+                    found = self.suggest()
+                except NoPointYet:
+                    return False
+                if not found or (other := canonical(found[1])) == name:
+                    break
+                if other not in past and (other in self.points or accept(found[1])):
+                    return False
+                self._reject(*found)
+            if not found or other != name:
+                return False
+            past.add(name)
+            self.adopt(name, found[0])
+        return True
+
+    def _suggestions(self, accept: Accept) -> Iterator[tuple[Any, Point]]:
         try:
             if self._repeats is None:
                 self._repeats = len(self.points)
-                self.begin()
+                if len(self.points) > RETRACED or not self._retrace(accept):
+                    self._restart(len(self.points))
             for attempt in itertools.count():
                 if self._error:
                     raise self._error
@@ -120,11 +157,11 @@ def interrupt_sampler(frame: FrameType | None) -> None:
 
 
 class OptunaSampler(CustomSampler):
-    def begin(self) -> None:
+    def begin(self, points: dict[str, Point]) -> None:
         with warnings.catch_warnings(action="ignore"):
             self._study = new_study(self.build(), len(self.objectives))
         self._study.stop = lambda: setattr(self, "exhausted", True)  # a grid sampler calls this after its last point
-        for name, point in self.points.items():
+        for name, point in points.items():
             self._study.enqueue_trial({key: to_value(self.axes[key], x) for key, x in point.items()})
             self.adopt(name, self.suggest()[0])
 

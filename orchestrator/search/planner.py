@@ -9,16 +9,16 @@ import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from orchestrator.core import ranking
 from orchestrator.core.errors import SpecError
-from orchestrator.core.history import ENDED, History
+from orchestrator.core.history import ENDED, History, TrialRecord
 from orchestrator.core.messages import Action, Failed
-from orchestrator.core.records import Checkpoint, Exploit, Record, Report, StateChange
+from orchestrator.core.records import Checkpoint, Exploit, Note, Record, Report, StateChange
 from orchestrator.search import schedulers
-from orchestrator.search.samplers import MakeSampler, NamedSampler, NoPointYet, Sampler
+from orchestrator.search.samplers import MakeSampler, NoPointYet, Sampler, named_sampler
 from orchestrator.search.schedulers.base import Candidate, Decision, Scheduler
-from orchestrator.search.schedulers.pbt import current_point
 from orchestrator.search.stored_trials import is_done, prune_verdict
 from orchestrator.spec.settings import Resources
 from orchestrator.spec.space import Cell, Point
@@ -26,6 +26,7 @@ from orchestrator.spec.sweep import PlannedCell, Spec
 from orchestrator.spec.trials import TrialSpec
 
 log = logging.getLogger(__name__)
+RIVALS = 200  # earlier trials that an unfinished one is held against
 
 
 @dataclass(eq=False)
@@ -67,6 +68,7 @@ class _CellState:
     scope: "_Scope"
     sampler: Sampler | None
     count: int = 0
+    whole: deque[tuple[Candidate, float]] = field(default_factory=lambda: deque(maxlen=RIVALS))  # with their losses
 
     @property
     def left(self) -> int:
@@ -82,12 +84,22 @@ class _Scope:
     open: deque[_CellState] = field(default_factory=deque)
     turns: int = 0
 
+    @property
+    def next_cell(self) -> _CellState | None:
+        while self.open and not self.open[0].left:
+            self.open.popleft()
+        return self.open[0] if self.open else None
+
+    def pass_turn(self, cell: _CellState) -> None:
+        if cell.left and self.next_cell is cell and self.open[-1].shape == cell.shape:
+            self.open.rotate(-1)
+
 
 class Planner:
     """Every change goes through `emit`, which must apply the record to `history`."""
 
     def __init__(
-        self, spec: Spec, history: History, emit: Callable[[Record], None], make_sampler: MakeSampler = NamedSampler
+        self, spec: Spec, history: History, emit: Callable[[Record], None], make_sampler: MakeSampler = named_sampler
     ) -> None:
         self.spec, self.history, self._emit = spec, history, emit
         self.settings, self.objectives = spec.settings, spec.settings.objective
@@ -111,12 +123,12 @@ class Planner:
         by_cell = (options.scope or ("cell" if spec.searched else "sweep")) == "cell"
         end = None if spec.builder.recipe.own_code else 1.0
         scopes: list[_Scope] = []
-        shapes: list[Resources] = []
+        shapes: list[tuple[Resources, tuple[str, ...]]] = []
         for planned in spec.cells:
-            if planned.first.resources not in shapes:
-                shapes.append(planned.first.resources)
+            if (needs := (planned.first.resources, planned.first.imported_files)) not in shapes:
+                shapes.append(needs)
                 self._examples.append(planned.first)
-            shape = shapes.index(planned.first.resources)
+            shape = shapes.index(needs)
             if by_cell or not scopes:
                 rivals = [planned] if by_cell else spec.cells
                 size, cells = sum(x.size for x in rivals), [x.cell for x in rivals]
@@ -128,13 +140,17 @@ class Planner:
             cell.scope.open.append(cell)
         return scopes
 
-    def restore(self, configurations: list[list[TrialSpec]]) -> None:
-        """Take up the stored trials."""
+    def restore(self, configurations: list[list[TrialSpec]], stale: Callable[[TrialRecord], object]) -> None:
+        """Take up the stored trials, so that the sweep goes on as if it had never stopped."""
         for record in self.history.trials.values():
-            if record.lineage:
+            if record.lineage and not stale(record):
                 self._lineages.setdefault(record.lineage, []).append(record.id)
         for trials in configurations:
-            self._admit(*trials)
+            record, cell = self._admit(*trials).record, self.cells[trials[0].cell]
+            cell.scope.turns += 1 + record.starts - record.attempts  # it was chosen once, and again after each pause
+            cell.scope.pass_turn(cell)
+        for scope in self.scopes:
+            self._give_up(scope.scheduler)
 
     # What to run
 
@@ -151,16 +167,18 @@ class Planner:
     def _from_schedulers(self) -> Attempt | None:
         for scope in sorted(self.scopes, key=lambda scope: (scope.shape, scope.turns)):
             while not self.ready:
-                while scope.open and not scope.open[0].left:
-                    scope.open.popleft()
-                decision = scope.scheduler.pick(scope.open[0].planned.cell if scope.open and self._room() > 0 else None)
+                cell = scope.next_cell if self._room() > 0 else None
+                decision = scope.scheduler.pick(cell.planned.cell if cell else None)
+                self._save_notes(scope.scheduler)
                 if decision is None:
                     break
-                scope.turns += 1
                 if decision.trial:
+                    scope.turns += 1
+                    if decision.note:
+                        self._emit(Note(decision.trial.record.id, decision.note))
                     self._activate(decision.trial)
                     return self._attempt(decision.trial, decision)
-                if not self._start_new(scope, decision.points):
+                if not self._start_new(scope, decision):
                     break
             if self.ready:
                 break
@@ -171,44 +189,45 @@ class Planner:
         each = 1 if self.settings.seeds.top else len(self.spec.seeds) or 1
         return (self.settings.limits.trials or math.inf) - max(len(self.trials), each * len(self.groups))
 
-    def _start_new(self, scope: _Scope, preferred: Sequence[Point]) -> bool:
+    def _start_new(self, scope: _Scope, decision: Decision) -> bool:
         """False when the sampler waits for a running trial."""
         cell = scope.open[0]
         try:
-            trial = self._draw(cell, preferred)
+            trial = self._draw(cell, decision.points)
         except NoPointYet:
             if self.active:
                 return False
             trial = None
             log.warning(f"The sampler offers no point although nothing runs, so {cell.left} trials are left out.")
         if trial:
+            scope.turns += 1
+            if decision.note:
+                self._emit(Note(trial.id, decision.note))
             self._admit(trial)
         else:
             self._count(cell, cell.left)
-        if cell.left and len(scope.open) > 1 and scope.open[-1].shape == cell.shape:
-            scope.open.rotate(-1)
+        scope.pass_turn(cell)
         return True
 
     def _draw(self, cell: _CellState, preferred: Sequence[Point]) -> TrialSpec | None:
         planned, sampler = cell.planned, cell.sampler
         if sampler is None:
             return None if planned.first.group in self.groups else planned.first
-        chosen: list[TrialSpec] = []
+        built: list[TrialSpec | None] = []
 
         def accept(point: Point) -> bool:
-            if (trial := self._build(planned.cell, point, place=cell.count)) and trial.group not in self.groups:
-                chosen.append(trial)
-            return bool(chosen)
+            built.append(trial := self._build(planned.cell, point, place=cell.count))
+            return bool(trial and trial.group not in self.groups)
 
         kind = self.settings.search.kind  # a class, or one that results do not steer, was chosen for its own points
         points = itertools.chain(planned.starts, preferred if kind and kind.learns else ())
-        if not any(sampler.offer(point, accept) for point in points):
-            sampler.ask(accept)
-        return chosen[0] if chosen else None
+        return built[-1] if any(sampler.offer(point, accept) for point in points) or sampler.ask(accept) else None
 
-    def _build(self, cell: Cell, point: Point, seed: int | None = None, place: int = 0) -> TrialSpec | None:
+    def _build(
+        self, cell: Cell, point: Point, seed: int | None = None, place: int = 0, values: dict[str, Any] | None = None
+    ) -> TrialSpec | None:
         try:
-            return self.spec.trial(cell, point, seed, place)
+            return self.spec.trial(cell, point, seed, place, values)
         except SpecError as error:
             if not self._warned:
                 log.warning(f"Skipping points that are not valid, such as this one. {error.problems[0]}")
@@ -219,16 +238,17 @@ class Planner:
         self._unstarted[cell.shape] -= min(amount, cell.left)
         cell.count += amount
 
-    def _admit(self, first: TrialSpec, *repeats: TrialSpec) -> None:
+    def _admit(self, first: TrialSpec, *repeats: TrialSpec) -> Candidate:
         cell = self.cells[first.cell]
         self._count(cell, 1)
         if cell.sampler:
-            cell.sampler.add(first.point)
+            cell.sampler.add(first.point, given=first.point in cell.planned.starts)
         trial = self._enter(first, repeat=False)
         for spec in repeats:
             self._enter(spec, repeat=True)
         if not trial.active and not trial.waiting:
             self._learn(trial)
+        return trial
 
     def _enter(self, spec: TrialSpec, repeat: bool) -> Candidate:
         stored, new = self.history.trials.get(spec.id), spec.definition()
@@ -238,7 +258,7 @@ class Planner:
         trial = self.trials[spec.id] = Candidate(self.history.trials[spec.id], spec, self.objectives[0], repeat)
         self.groups.setdefault(spec.group, []).append(trial)
         if not repeat:
-            self.scheduler(trial).add(trial)
+            self.scheduler(trial).add(trial, self.history.notes.get(spec.id, []))
         held_back = trial.waiting and self.scheduler(trial).pauses and not repeat
         if not is_done(trial.record, self.settings) and not held_back:
             self._activate(trial)
@@ -250,18 +270,39 @@ class Planner:
         self.active += not trial.active
         trial.active = True
 
-    def _attempt(self, trial: Candidate, decision: Decision) -> Attempt:
+    def _attempt(self, trial: Candidate, decision: Decision, inherits: bool = True) -> Attempt:
         own = trial.record.resume_point
-        source = own or self._ancestor(trial)
+        source = own or (self._ancestor(trial) if inherits else None)
         attempt = Attempt(trial, trial.spec, (source.id, source.name) if source else None, own.reports if own else 0)
-        if trial.record.changes:
-            attempt.spec = self._build(trial.spec.cell, current_point(trial, attempt.reports)) or trial.spec
-        for point in decision.points:
-            if (donor := decision.donor) and (changed := self._build(trial.spec.cell, point)):
+        if past := [change for change in trial.record.changes if change["reports"] < attempt.reports]:
+            values = self.settings.scheduler.values_at(past[-1]["step"])
+            attempt.spec = self._changed(trial, past[-1]["point"], values) or trial.spec
+        decision = decision if decision.trial else self._interrupted_exploit(trial, attempt.reports)
+        for point in [trial.spec.point] if decision.values else decision.points:
+            if (donor := decision.donor) and (changed := self._changed(trial, point, decision.values)):
                 attempt.spec, attempt.source = changed, (donor.id, donor.name)
-                attempt.change = Exploit(donor=donor.id, step=donor.step, point=point, params=changed.params)
+                attempt.change = Exploit(
+                    donor=donor.id, step=donor.step, point=point, params=changed.params, config=changed.shown()
+                )
                 break
         return attempt
+
+    def without_donor(self, attempt: Attempt) -> None:
+        """The attempt goes on from what the trial itself has."""
+        own = self._attempt(attempt.trial, Decision(attempt.trial), inherits=False)
+        attempt.spec, attempt.source, attempt.change = own.spec, own.source, None
+
+    def _changed(self, trial: Candidate, point: Point, values: dict[str, Any] | None) -> TrialSpec | None:
+        return self._build(trial.spec.cell, point, trial.spec.seed if self.spec.seeds else None, values=values)
+
+    def _interrupted_exploit(self, trial: Candidate, reports: int) -> Decision:
+        """One that was cut short before the trial had saved under its new values is made again."""
+        for change in (x for x in trial.record.changes if x["reports"] == reports):
+            for saved in self.history.trials[change["donor"]].checkpoints.values():
+                if saved.resumable and saved.step == change["step"]:
+                    values = self.settings.scheduler.values_at(saved.step)
+                    return Decision(trial, saved, (change["point"],), values or None)
+        return Decision()
 
     def _ancestor(self, trial: Candidate) -> Checkpoint | None:
         """The end of a finished trial that differs only by an earlier hard stop."""
@@ -323,9 +364,18 @@ class Planner:
             self.scheduler(trial).observe(trial)
             if trial.record.state in (*ENDED, "failed"):
                 self._learn(trial)
-            for other in self.scheduler(trial).give_up():
-                self._prune(other)
+            self._give_up(self.scheduler(trial))
         return None
+
+    def _give_up(self, scheduler: Scheduler) -> None:
+        trials = scheduler.give_up()
+        self._save_notes(scheduler)
+        for trial in trials:
+            self._prune(trial)
+
+    def _save_notes(self, scheduler: Scheduler) -> None:
+        while scheduler.unsaved:
+            self._emit(scheduler.unsaved.pop(0))
 
     def withdraw(self, trial: Candidate) -> None:
         """Call when a trial that is not running has been cancelled."""
@@ -344,10 +394,23 @@ class Planner:
     def _learn(self, trial: Candidate) -> None:
         state = trial.record.state
         if sampler := self.cells[trial.spec.cell].sampler:
-            outcome = None if state == "failed" else ranking.standing(trial.record, self.objectives).losses
+            outcome = None if state == "failed" else self._outcome(trial)
             sampler.tell(trial.spec.point, (math.inf,) * len(self.objectives) if state == "diverged" else outcome)
         if not self.settings.seeds.top and state not in ("pruned", "cancelled"):
             self._repeat(trial.spec)
+
+    def _outcome(self, trial: Candidate) -> ranking.Losses | None:
+        """A trial that stopped early counts as no better than the whole runs that were ahead of it there."""
+        found, whole = ranking.standing(trial.record, self.objectives), self.cells[trial.spec.cell].whole
+        if not found.losses or found.tier or found.losses[1:]:
+            return found.losses
+        if trial.record.state == "completed":
+            whole.append((trial, found.losses[0]))
+        if found.reach == ranking.WHOLE:
+            return found.losses
+        own = found.losses[0]
+        ahead = [loss for x, loss in whole if (then := x.at(trial.reached)) is not None and then < own]
+        return (max([own, *ahead]),)
 
     def _check_target(self, trial: Candidate, *arriving: Report) -> None:
         targets = [(at, x.sign * x.target) for at, x in enumerate(self.objectives) if x.target is not None]
@@ -355,7 +418,8 @@ class Planner:
         if not targets or self.on_target or record.state in ("failed", "diverged"):
             return
         if self.objectives[0].at == "best" or record.state == "completed":
-            report = ranking.scoring_report([*record.reports, *arriving], self.objectives)
-            values = report and ranking.losses(report, self.objectives)
-            if values and all(values[at] <= target for at, target in targets):
+            points = ranking.curve([*record.reports, *arriving], self.objectives)
+            counts = record.state == "completed" or ranking.has_whole_window(points, self.objectives)
+            best = ranking.scoring(points, self.objectives) if counts else None
+            if best and all(best[0][at] <= target for at, target in targets):
                 self.on_target = trial

@@ -8,6 +8,8 @@ from orchestrator.core.records import Report
 from orchestrator.search.planner import Planner
 from orchestrator.search.schedulers.base import Candidate
 
+FIRST = 0, -ranking.WHOLE  # the tier and reach of a score that any other can be held against
+
 
 class Retention:
     """Looks only at the trials in the ranking that still hold checkpoints, so its cost does not grow."""
@@ -21,15 +23,15 @@ class Retention:
 
     def wants_weights(self, record: TrialRecord, report: Report, more_to_come: bool) -> bool:
         """For a report that is about to be recorded. `more_to_come` is true only when that is certain."""
-        options, values = self.options, ranking.losses(report, self.objectives)
-        if options.save == "none" or options.keep == 0 or not values:
+        options = self.options
+        if options.save == "none" or options.keep == 0 or not ranking.losses(report, self.objectives):
             return False
         if options.save == "all":
             return True
         if options.save == "last" or self.objectives[0].at == "last":
             return not more_to_come
-        beats_the_kept = self._bar is None or values <= self._bar
-        return beats_the_kept and ranking.scoring_report([*record.reports, report], self.objectives) is report
+        best = ranking.scoring(ranking.curve([*record.reports, report], self.objectives), self.objectives)
+        return bool(best and best[1] is report and (self._bar is None or best[0] <= self._bar))
 
     def surplus(self, changed: Iterable[Candidate]) -> Iterator[tuple[TrialRecord, str]]:
         """The checkpoints that can go, now that these trials have saved or changed state."""
@@ -59,7 +61,7 @@ class Retention:
         ranked = ranking.rank(rivals.values() if self.seeds else (x.record for x in ended), self.objectives, self.seeds)
         order = [item for item in ranked.order if item.trial.id in holding]
         kept = order[:keep] + ranked.pareto
-        if not self.seeds and len(self.objectives) == 1 and len(order) >= keep and order[keep - 1].tier == 0:
+        if not self.seeds and len(self.objectives) == 1 and len(order) >= keep and order[keep - 1].key[:2] == FIRST:
             self._bar = order[keep - 1].losses
         # A configuration whose repeats are still to come may yet lead.
         top = self.planner.settings.seeds.top
@@ -74,8 +76,9 @@ class Retention:
         if self.options.save == "best":
             # Among those that exist, so that another objective, or a typo in it, does not cost the trial all of them.
             held = [report for report in reports if report.weights in record.checkpoints]
-            best = ranking.scoring_report(held, self.objectives)
-            reports = [best] if best else held[-1:]
+            points = ranking.curve(record.reports[:count], self.objectives)
+            best = ranking.scoring(points, self.objectives, lambda x: x.settled and x.weights in record.checkpoints)
+            reports = [best[1]] if best else held[-1:]
         names = [report.weights for report in reports if report.weights]
         return set(names[-1:] if self.options.save == "last" else names)
 

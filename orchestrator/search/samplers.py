@@ -1,6 +1,9 @@
-"""Proposes points for one cell: what every sampler shares, and the built-in ones, which are Optuna's."""
+"""Proposes points for one cell: what every sampler shares, and the built-in ones."""
 
+import bisect
+import itertools
 import math
+import pickle
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,9 +16,10 @@ from orchestrator.spec.methods import SAMPLERS
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Cell, Point, at_random
 
-WINDOW = 160  # a study is rebuilt from half this many points when it is full, which bounds a suggestion's cost
+WINDOW = 160  # the most points in a study, which bounds a suggestion's cost
 MODEL_TRIES, RANDOM_TRIES = 6, 2000
 ENUMERABLE = 200_000
+Accept = Callable[[Point], bool]
 
 
 class NoPointYet(Exception):
@@ -23,7 +27,7 @@ class NoPointYet(Exception):
 
 
 class Sampler:
-    """No point is offered twice. A subclass gives a model, which names each of its suggestions by a handle."""
+    """No point is offered twice. A subclass gives suggestions, each with a handle if it wants to hear how that went."""
 
     def __init__(self, cell: Cell, settings: Settings) -> None:
         self.cell, self.search, self.objectives = cell, settings.search, settings.objective
@@ -33,8 +37,8 @@ class Sampler:
         self._refused: set[str] = set()
         self._remaining: Iterator[Point] | None = None
 
-    def add(self, point: Point) -> None:
-        """A point from elsewhere, which counts as running until it is told."""
+    def add(self, point: Point, given: bool = False) -> None:
+        """A point that counts as running until it is told. One that is `given` is among the spec's start points."""
         self.points.setdefault(canonical(point), point)
 
     def tell(self, point: Point, outcome: Losses | None) -> None:
@@ -43,21 +47,20 @@ class Sampler:
         if name in self._open:
             self._close(self._open.pop(name), outcome)
 
-    def ask(self, accept: Callable[[Point], bool]) -> None:
-        """Offer new points until `accept` agrees to one, or the space is used up."""
+    def ask(self, accept: Accept) -> bool:
+        """Offer new points until `accept` agrees to one. False when the space is used up."""
         if len(self.points) + len(self._refused) >= self.cell.size():
-            return
-        for handle, point in self._suggestions():
+            return False
+        for handle, point in self._suggestions(accept):
             if self.offer(point, accept):
-                self.points[canonical(point)] = point
-                self._open[canonical(point)] = handle
-                return
-            self._reject(handle, point)
-        for point in self._fallback():
-            if self.offer(point, accept):
-                return self.add(point)
+                if handle is not None:
+                    self.points[canonical(point)], self._open[canonical(point)] = point, handle
+                return True
+            if handle is not None:
+                self._reject(handle, point)
+        return any(self.offer(point, accept) for point in self._fallback())
 
-    def offer(self, point: Point, accept: Callable[[Point], bool]) -> bool:
+    def offer(self, point: Point, accept: Accept) -> bool:
         name = canonical(point)
         if name in self.points or name in self._refused:
             return False
@@ -65,7 +68,7 @@ class Sampler:
             self._refused.add(name)
         return accepted
 
-    def _suggestions(self) -> Iterator[tuple[Any, Point]]:
+    def _suggestions(self, accept: Accept) -> Iterator[tuple[Any, Point]]:
         raise NotImplementedError
 
     def _close(self, handle: Any, outcome: Losses | None) -> None:
@@ -97,36 +100,71 @@ class Sampler:
 MakeSampler = Callable[[Cell, Settings], Sampler]
 
 
-class NamedSampler(Sampler):
-    """Every number is a position in 0..1 to Optuna, so steps and bounds behave alike under all of these."""
+def named_sampler(cell: Cell, settings: Settings) -> Sampler:
+    return (StudySampler if SAMPLERS[str(settings.search.sampler)].make else SobolSampler)(cell, settings)
+
+
+class SobolSampler(Sampler):
+    """The first point of one sequence that is new and allowed."""
 
     def __init__(self, cell: Cell, settings: Settings) -> None:
         super().__init__(cell, settings)
-        self.kind = SAMPLERS[str(self.search.sampler)]
-        self._study: Any = None
-        self._asked = self._scored = 0
+        self._sequence: Any = None
 
-    def add(self, point: Point) -> None:
+    def _suggestions(self, accept: Accept) -> Iterator[tuple[Any, Point]]:
+        from scipy.stats import qmc
+
+        names = list(self.cell.dimensions())
+        self._sequence = self._sequence or qmc.Sobol(len(names), seed=self._seed("sobol"))
+        while self._sequence.num_generated < MODEL_TRIES * (len(self.points) + 1):
+            with warnings.catch_warnings(action="ignore"):  # that counts should be powers of two
+                shares = dict(zip(names, self._sequence.random()[0].tolist(), strict=True))
+            yield None, self.cell.draw(lambda key, axis: _at_share(axis, shares[key]))  # noqa: B023 (used at once)
+
+
+def _at_share(axis: Searched, share: float) -> Any:
+    if not isinstance(axis, Choice):
+        return axis.value(share)
+    ends = list(itertools.accumulate(axis.weights or [1.0] * len(axis.options)))
+    return bisect.bisect_right(ends, share * ends[-1])
+
+
+class StudySampler(Sampler):
+    """One of Optuna's. Every number is a position in 0..1 to it, so steps and bounds behave alike under all.
+
+    The study holds only what the points and their outcomes give, and each draw has a seed of its own. So a sweep
+    that was interrupted is offered the same points as one that was not.
+    """
+
+    def __init__(self, cell: Cell, settings: Settings) -> None:
+        super().__init__(cell, settings)
+        self.kind, self._pauses = SAMPLERS[str(self.search.sampler)], settings.scheduler.kind.pauses
+        self._study: Any = None
+        self._built_from = self._scored = 0
+
+    def add(self, point: Point, given: bool = False) -> None:
         if (name := canonical(point)) not in self.points:
             super().add(point)
-            if self._study:
-                self._replay(name)
+            if self._study and self.kind.learns:
+                self._enter(name, len(self.points) - 1)
 
     def tell(self, point: Point, outcome: Losses | None) -> None:
         self._scored += (outcome is not None) - (self.outcomes.get(name := canonical(point)) is not None)
-        self._study = self._study if name in self._open else None
+        late = self._pauses and name != next(reversed(self.points))  # a rebuilt study would hear of it at once
+        if self.kind.learns and (late or name not in self._open):
+            self._study, self._open = None, {}
         super().tell(point, outcome)
 
     def _make(self, seed: int, starting: bool = False) -> Any:
         from optuna import samplers
 
-        kind = SAMPLERS["random"] if starting else self.kind
-        return kind.make(samplers, seed, self.search.trials, len(self.cell.dimensions()))
+        make = (SAMPLERS["random"] if starting else self.kind).make
+        return make and make(samplers, seed, self.search.trials, len(self.cell.dimensions()))
 
-    def _suggestions(self) -> Iterator[tuple[Any, Point]]:
-        return (self._suggest(self._seed(len(self.points), attempt)) for attempt in range(MODEL_TRIES))
+    def _suggestions(self, accept: Accept) -> Iterator[tuple[Any, Point]]:
+        return ((None, self._suggest(self._seed(len(self.points), attempt))) for attempt in range(MODEL_TRIES))
 
-    def _suggest(self, seed: int) -> tuple[Any, Point]:
+    def _suggest(self, seed: int) -> Point:
         starting, weighted = self._scored < self.kind.startup, at_random(random.Random(seed))
 
         def pick(key: str, axis: Searched) -> Any:
@@ -135,15 +173,15 @@ class NamedSampler(Sampler):
             return self._ask(trial, key, axis)
 
         with warnings.catch_warnings(action="ignore"):
-            if self._study is None or self._asked >= WINDOW + 2 * len(self._open):
+            if self._study is None or self._built_from != self._older():
                 self._rebuild()
-            if self.kind.stateless:
-                self._study.sampler = self._make(seed, starting)
-            trial = self._study.ask()
+            self._study.sampler = None  # not every one can be copied
+            study = self._study if self.kind.stateless else pickle.loads(pickle.dumps(self._study))
+            study.sampler = self._make(seed, starting)
+            trial = study.ask()
             point = self.cell.draw(pick)
-        self._asked += 1
-        self._study = None if starting else self._study  # Optuna has not seen the weighted draws
-        return trial, point
+        self._close(trial, None)  # `add` enters the point as it is run, after rounding
+        return point
 
     def _ask(self, trial: Any, key: str, axis: Searched) -> Any:
         if not isinstance(axis, Choice):
@@ -152,30 +190,31 @@ class NamedSampler(Sampler):
             return trial.suggest_categorical(key, range(len(axis.options)))
         return trial.suggest_int(key, 0, len(axis.options) - 1)
 
-    def _rebuild(self) -> None:
-        self._study = new_study(self._make(self._seed("study", len(self.points) // WINDOW)), len(self.objectives))
-        self._open, self._asked = {}, 0
-        told = [name for name in self.points if name in self.outcomes]
-        if len(told) >= WINDOW:
-            best = sorted(told, key=lambda name: self.outcomes[name] or (math.inf,))[: WINDOW // 8]
-            others = random.Random(self._seed("sample", len(told))).sample(told, WINDOW // 8)
-            told = list({*best, *others, *told[-WINDOW // 4 :]})
-        chosen = set(told) if self.kind.learns or not self.kind.stateless else set()
-        for name in self.points:
-            if name in chosen or name not in self.outcomes:
-                self._replay(name)
+    def _older(self) -> int:
+        """How many points the study has only a sample of."""
+        return len(self.points) // (WINDOW // 2) * (WINDOW // 2) if len(self.points) >= WINDOW else 0
 
-    def _replay(self, name: str) -> None:
+    def _rebuild(self) -> None:
+        self._study, self._open = new_study(self._make(0, starting=True), len(self.objectives)), {}
+        self._built_from = self._older()
+        told = [name for name in itertools.islice(self.points, self._built_from) if name in self.outcomes]
+        best = sorted(told, key=lambda name: self.outcomes[name] or (math.inf,))[: WINDOW // 8]
+        others = random.Random(self._seed("sample", len(told))).sample(told, min(WINDOW // 8, len(told)))
+        left_out = set(told) - {*best, *others, *told[-WINDOW // 4 :]}
+        for place, name in enumerate(self.points) if self.kind.learns else ():
+            if name not in left_out:
+                self._enter(name, place)
+
+    def _enter(self, name: str, place: int) -> None:
         point, axes = self.points[name], self.cell.dimensions()
         raw = {key: x if isinstance(axes[key], Choice) else axes[key].position(x) for key, x in point.items()}  # type: ignore[union-attr]
         with warnings.catch_warnings(action="ignore"):
+            self._study.sampler = self._make(self._seed(place, 0), starting=self.kind.stateless)
             self._study.enqueue_trial(raw)
             trial = self._study.ask()
-            if not self.kind.stateless:
-                _ = trial.relative_params  # moves the sampler's own state on, as the first ask did
+            _ = trial.relative_params  # moves the sampler's own state on, as the draw did
             for key in point:
                 self._ask(trial, key, axes[key])
-        self._asked += 1
         if name in self.outcomes:
             self._close(trial, self.outcomes[name])
         else:

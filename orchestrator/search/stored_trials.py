@@ -28,6 +28,7 @@ def is_done(trial: TrialRecord, settings: Settings) -> bool:
 
 def stored_configurations(spec: Spec, history: History) -> list[list[TrialSpec]]:
     """Those with a stored trial, in the order in which they ran: each as its first seed, and its stored repeats."""
+    spec.defer_to(history)
     found: dict[str, list[TrialSpec]] = {}
     grid = {x.first.group: x for x in spec.cells if not x.cell.searched}
     finder = _CellFinder(spec)

@@ -7,7 +7,8 @@ from decimal import Decimal
 from statistics import NormalDist
 from typing import Any
 
-from orchestrator.core.values import canonical, is_number, show
+from orchestrator.core.errors import Problem
+from orchestrator.core.values import canonical, is_number, show, spelled
 from orchestrator.spec.reading import Origin
 
 TAIL = 1e-6  # a normal axis leaves out this much of each tail
@@ -25,6 +26,7 @@ class Grid:
 
     options: Sequence[Setting]
     origin: Origin
+    doubt: Problem | None = None  # that its one value was meant as an axis
 
     def __str__(self) -> str:
         return _listing([option.value for option in self.options])
@@ -45,7 +47,8 @@ class Choice:
     positions: dict[str, int] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "positions", {canonical(item.value): at for at, item in enumerate(self.options)})
+        positions = {name(item.value): at for name in (canonical, spelled) for at, item in enumerate(self.options)}
+        object.__setattr__(self, "positions", positions)
 
     def __str__(self) -> str:
         return f"choice of {_listing([option.value for option in self.options])}"

@@ -60,6 +60,7 @@ class Checker:
         self.check_search(searched)
         spec.warnings = self.document.warnings + [x for level, x in self.notices if level is Level.WARNING]
         spec.blockers = [problem for level, problem in self.notices if level is Level.BLOCKER]
+        spec.warnings += [x.doubt for _, _, x in walk(space) if isinstance(x, Grid) and x.doubt]
         for key, axis in {key: axis for _, key, axis in walk(space)}.items():
             if key not in self.active:
                 spec.warnings.append(
@@ -99,6 +100,7 @@ class Checker:
         self.active.update(trial.params)
         self.metrics.add(trial.config.metrics())
         self.spec.secrets.update(trial.secrets)
+        self.spec.with_code.setdefault(tuple(x.location + x.content for x in trial.inputs.values()), trial)
         return trial
 
     def plan_single(self, cell: Cell) -> tuple[PlannedCell | None, Any]:
@@ -160,6 +162,16 @@ class Checker:
                     "objective", f"objective: {self.settings.recipe} does not report {objective.metric}. {reported}"
                 )
 
+    def check_changes(self) -> None:
+        scheduler = self.settings.scheduler
+        for planned, change in itertools.product(self.spec.cells[:1], scheduler.changes):
+            if fixed := [key for key in change.values if within(key, self.spec.builder.recipe.structural)]:
+                self.refuse("scheduler.changes", f"scheduler.changes: {fixed[0]} cannot change in mid-run.")
+            try:
+                self.spec.trial(planned.cell, planned.first.point, changed=scheduler.values_at(change.step))
+            except SpecError as error:
+                self.document.problems += error.problems
+
     def check_search(self, searched: bool) -> None:
         search, scheduler = self.settings.search, self.settings.scheduler
         for index in set(range(len(search.start))) - self.used_starts if not self.failed else ():
@@ -176,11 +188,13 @@ class Checker:
                 )
             if scheduler.kind.judges:
                 self.refuse("scheduler", "a scheduler ranks trials by one objective. Remove it, or keep one objective.")
-        if scheduler.kind.mutates and (not searched or self.spec.seeds):
+        if scheduler.name == "replay":
+            self.check_changes()
+        if scheduler.name == "pbt" and (not searched or self.spec.seeds):
             self.refuse(
                 "scheduler", f"{scheduler.name} needs a searched axis to change, and cannot be repeated with `seeds`."
             )
-        if scheduler.kind.mutates:
+        if scheduler.name == "pbt":
             for _, key, axis in walk(self.document.space):
                 changing = [] if isinstance(axis, Grid | Variants) else [key]
                 if isinstance(axis, Variants) and axis.searched:

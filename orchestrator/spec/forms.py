@@ -2,13 +2,15 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import canonical, is_number, plain, show
+from orchestrator.core.values import canonical, is_number, plain, show, spelled, within
 from orchestrator.spec.axes import Axis, Choice, Grid, Interval, Normal, Recommended, Setting, Space, Variants
+from orchestrator.spec.foreign import as_axis
 from orchestrator.spec.reading import Node, Origin
 
 MAX_TRIALS = 100_000
@@ -63,7 +65,7 @@ def _meant(mapping: dict[str, Node]) -> tuple[str, str] | None:
             whole = all(isinstance(mapping[end].value, int) for end in (low, high))
             return f"{low} with {high}", "loguniform" if log else "int" if whole else "uniform"
     for name, node in mapping.items():
-        bare = name.lower().replace("_", "").replace("-", "")
+        bare = re.sub(r"[-_:= ]", "", name.lower())
         if bare in MEANT:
             return name, MEANT[bare]
         if isinstance(node.value, list) and "." not in name:
@@ -79,6 +81,7 @@ class SpaceReader:
 
     def __init__(self, problems: list[Problem], warnings: list[Problem], broken: set[str]) -> None:
         self.problems, self.warnings, self.broken = problems, warnings, broken
+        self._variants = 0  # how many lie around the axis that is being read
 
     def read(self, entries: Iterator[tuple[str, Node]]) -> dict[str, Axis | None]:
         """None stands for an axis that is removed."""
@@ -98,7 +101,7 @@ class SpaceReader:
             if node.value is None:
                 yield key, None, node.origin
             elif not isinstance(node.value, dict):
-                yield key, Grid(self._options(key, node), node.origin), node.origin
+                yield key, Grid(self._options(key, node), node.origin, self._doubt(key, node)), node.origin
             elif set(node.value) & set(EXAMPLES):
                 yield key, self._form(key, node), node.origin
             elif mistake := _meant(node.value):
@@ -114,6 +117,16 @@ class SpaceReader:
         except SpecError as error:
             self.problems += error.problems
             self.broken.add(key)
+
+    def _doubt(self, key: str, node: Node) -> Problem | None:
+        """In a variant a fixed value is the usual thing, so there only a call is doubted."""
+        text = node.value[0].value if isinstance(node.value, list) and len(node.value) == 1 else node.value
+        if not isinstance(text, str) or not (form := as_axis(text, MEANT, calls_only=self._variants > 0)):
+            return None
+        return node.origin.problem(
+            f"space.{key} is one fixed value, the text `{show(text)}`. To sweep it, write {EXAMPLES.get(form, form)}. "
+            "If the text is meant, write {value: ...}."
+        )
 
     def _options(self, key: str, node: Node) -> list[Setting]:
         items = node.value if isinstance(node.value, list) else [node]
@@ -172,10 +185,11 @@ class SpaceReader:
         if not searched:
             return Grid(options, origin)
         merged: dict[str, tuple[Setting, float]] = {}
+        named = spelled if within(key, "params") else canonical
         for option, weight in zip(options, weights or [1] * len(options), strict=True):
-            first, total = merged.get(canonical(option.value), (option, 0))
+            first, total = merged.get(named(option.value), (option, 0))
             if weight:
-                merged[canonical(option.value)] = first, total + weight
+                merged[named(option.value)] = first, total + weight
         return Choice(
             [item for item, _ in merged.values()], weights and [total for _, total in merged.values()], origin
         )
@@ -183,7 +197,9 @@ class SpaceReader:
     def _variant(self, key: str, name: str, node: Node) -> Space:
         if node.value is not None and not isinstance(node.value, dict):
             raise SpecError(f"space.{key}: the variant {name} must map keys to values or axes.", node.origin)
+        self._variants += 1
         read = self.read(iter((node.value or {}).items()))
+        self._variants -= 1
         return {inner: axis or Grid([Setting(None, node.origin)], node.origin) for inner, axis in read.items()}
 
     def _numeric(self, key: str, form: str, low: Any, high: Any, option: Any, origin: Origin) -> Axis:

@@ -1,5 +1,6 @@
 """Finds the files that a trial reads, and names each by its content."""
 
+import contextlib
 import glob
 import os
 import sys
@@ -90,10 +91,16 @@ class TrialLocator:
             files |= dict.fromkeys(paths)
         root = os.path.commonpath([path.parent for path in files]) if files else ""
         content = digest({os.path.relpath(x, root): self._finder.digests.of(str(x)) for x in files}, 32)
-        self.inputs[key] = Input("", content, content)
+        self.inputs[key] = Input("", content, content, tuple((str(x), self._finder.digests.of(str(x))) for x in files))
 
     def identify(self, key: str, value: str) -> None:
         self.inputs[key] = Input("", "", value)
+
+
+def content_or_none(path: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return Digests().of(path)
+    return None
 
 
 def _in_a_store(folder: Path) -> bool:

@@ -5,7 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, PositiveFloat, PositiveInt, WithJsonSchema, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
 from orchestrator.core.config import FreeMap, OneOf, Section, Seed, key, listed
 from orchestrator.core.values import flatten
@@ -13,10 +22,10 @@ from orchestrator.core.values import flatten
 
 @dataclass(frozen=True)
 class SamplerKind:
-    # Given the module optuna.samplers, a seed, the number of trials and the number of dimensions.
-    make: Callable[[Any, int, int, int], Any]
+    # Given the module optuna.samplers, a seed, the number of trials and the number of dimensions. None is Sobol's.
+    make: Callable[[Any, int, int, int], Any] | None
     startup: int = 0  # results that it needs. Until then points are drawn at random
-    stateless: bool = False  # then it is seeded anew for each draw, which survives a restart
+    stateless: bool = False  # else each draw leaves something in the study, such as its generation
     learns: bool = True
     categories: bool = True  # false where the index of a choice must be given as a number
     several_objectives: bool = True
@@ -34,9 +43,7 @@ _QUIET = {"warn_independent_sampling": False}
 SAMPLERS = {
     "tpe": SamplerKind(lambda x, seed, *_: x.TPESampler(seed=seed, **_TPE), startup=10, stateless=True),
     "random": SamplerKind(lambda x, seed, *_: x.RandomSampler(seed=seed), stateless=True, learns=False),
-    "sobol": SamplerKind(
-        lambda x, seed, *_: x.QMCSampler(seed=seed, scramble=True, **_QUIET), learns=False, categories=False
-    ),
+    "sobol": SamplerKind(None, learns=False),
     "gp": SamplerKind(lambda x, seed, *_: x.GPSampler(seed=seed, n_startup_trials=2, **_QUIET), 10, stateless=True),
     "cmaes": SamplerKind(
         lambda x, seed, *_: x.CmaEsSampler(seed=seed, **_QUIET),
@@ -53,15 +60,17 @@ class SchedulerKind:
     implementation: str  # MODULE:CLASS under search/schedulers
     options: tuple[str, ...] = ()  # the keys of Scheduler that it takes
     judges: bool = True  # then every report waits for its verdict
+    pauses: bool = False  # it puts trials aside, and may take them up again
     mutates: bool = False  # it changes a trial's values in mid-run
 
 
 SCHEDULERS = {
     "none": SchedulerKind("base:Scheduler", judges=False),
-    "auto": SchedulerKind("auto:Auto", ("scope",)),
+    "auto": SchedulerKind("auto:Auto", ("scope",), pauses=True),
     "asha": SchedulerKind("stopping:SuccessiveHalving", ("scope", "grace", "reduction")),
     "median": SchedulerKind("stopping:MedianStopping", ("scope", "grace")),
-    "pbt": SchedulerKind("pbt:PopulationTraining", ("scope", "every", "quantile"), mutates=True),
+    "pbt": SchedulerKind("pbt:PopulationTraining", ("scope", "every", "quantile"), pauses=True, mutates=True),
+    "replay": SchedulerKind("pbt:Replay", ("every", "changes"), pauses=True, mutates=True),
 }
 
 
@@ -108,6 +117,11 @@ def _progress(value: Any) -> Any:
 Progress = Annotated[PositiveFloat, BeforeValidator(_progress), WithJsonSchema({"type": ["number", "string"]})]
 
 
+class Change(Section):
+    step: NonNegativeInt = key(..., "The change applies after the first report at or past this step.")
+    values: Annotated[FreeMap, AfterValidator(flatten)] = key(..., "The new values, by dotted key.")
+
+
 class Scheduler(Section):
     name: Annotated[str, OneOf(SCHEDULERS)] = key("none", "`scheduler: NAME` is short for this.")
     scope: Literal["cell", "sweep"] | None = key(
@@ -115,8 +129,9 @@ class Scheduler(Section):
     )
     grace: Progress | None = key(None, "`asha`, `median`: progress before the first judgement. By default one report.")
     reduction: float = key(3.0, "`asha`: one in this many goes on at each rung.", gt=1)
-    every: Progress | None = key(None, "`pbt`: progress between exploits. By default each report.")
+    every: Progress | None = key(None, "`pbt`, `replay`: progress between pauses. By default each report.")
     quantile: float = key(0.25, "`pbt`: the share that is replaced.", gt=0, le=0.5)
+    changes: list[Change] = key([], "`replay`: a list of `{step, values}`, as an export of a PBT trial has it.")
 
     @model_validator(mode="after")
     def _own_options(self) -> Self:
@@ -128,3 +143,8 @@ class Scheduler(Section):
     @property
     def kind(self) -> SchedulerKind:
         return SCHEDULERS[self.name]
+
+    def values_at(self, step: int) -> dict[str, Any]:
+        """Those that a replay has changed by then."""
+        past = sorted((change for change in self.changes if change.step <= step), key=lambda change: change.step)
+        return {name: value for change in past for name, value in change.values.items()}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.core.values import as_text, canonical, plain
+from orchestrator.core.values import as_text, canonical, plain, spelled
 from orchestrator.spec.axes import Choice, Grid, Recommended, Searched, Setting, Space, Variants
 
 # A dimension's name to its value. A choice's value is the index of its option.
@@ -75,8 +75,8 @@ class Cell:
                 return otherwise(name, axis)
             value = values[key]
             if isinstance(axis, Choice):
-                spelling = canonical(value)
-                return axis.positions[spelling if spelling in axis.positions else canonical(as_text(value))]
+                known = (name for name in (spelled(value), canonical(value)) if name in axis.positions)
+                return axis.positions[next(known, canonical(as_text(value)))]
             if axis.position(value) is None:
                 raise KeyError(key)
             return int(value) if "int" in axis.form else plain(value)

@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from orchestrator.core.errors import Problem
-from orchestrator.core.values import digest
+from orchestrator.core.history import History
+from orchestrator.core.values import digest, spelled
+from orchestrator.spec.axes import Setting
 from orchestrator.spec.merging import Document
+from orchestrator.spec.references import escape
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Cell, Point, walk
+from orchestrator.spec.spellings import Spellings
 from orchestrator.spec.trials import TrialBuilder, TrialSpec
 
 
@@ -27,6 +32,7 @@ class Spec:
     secrets: dict[str, str]
     seeds: list[int] = field(default_factory=list)
     cells: list[PlannedCell] = field(default_factory=list)
+    with_code: dict[tuple[str, ...], TrialSpec] = field(default_factory=dict)  # one for each set of input files
     warnings: list[Problem] = field(default_factory=list)
     blockers: list[Problem] = field(default_factory=list)  # a plan warns of these, and a run refuses them
 
@@ -41,15 +47,33 @@ class Spec:
         total = configurations + repeated * max(len(self.seeds) - 1, 0)
         return min(total, self.settings.limits.trials or total)
 
-    def trial(self, cell: Cell, point: Point, seed: int | None = None, place: int = 0) -> TrialSpec | None:
-        """None when `where` rules the point out. `place` is its number in a PBT population."""
-        salt = None
-        if self.settings.scheduler.kind.mutates:
+    def defer_to(self, history: History) -> None:
+        """Where an id is stored for one spelling of a number, the other spelling takes a new id."""
+        if self.builder.recipe.own_code:
+            self.builder.spellings = Spellings(history.trials.values())
+            for first in (planned.first for planned in self.cells):
+                if first.spelling:
+                    first.id, first.group = self.builder.spellings.names(first.spelling)
+
+    def trial(
+        self, cell: Cell, point: Point, seed: int | None = None, place: int = 0, changed: dict[str, Any] | None = None
+    ) -> TrialSpec | None:
+        """None when `where` rules the point out. `place` is its number in a PBT population.
+
+        `changed` holds the values that a replay has given it in mid-run.
+        """
+        salt, filled, scheduler = None, cell.fill(point), self.settings.scheduler
+        if changed:
+            origin = self.document.settings["scheduler.changes"].origin
+            filled |= Cell({key: Setting(escape(value), origin) for key, value in changed.items()})
+        if scheduler.name == "replay":
+            salt = digest(spelled(scheduler.model_dump(exclude_defaults=True)))
+        elif scheduler.kind.mutates:
             steering = self.settings.model_dump(include={"scheduler", "objective", "search"}, exclude_defaults=True)
             for objective in steering.get("objective", ()):
                 objective.pop("target", None)
             axes = sorted((path, key, str(axis)) for path, key, axis in walk(self.document.space))
             salt = digest([steering, axes, place])
-        if trial := self.builder.build(cell.fill(point), self.seeds[0] if seed is None and self.seeds else seed, salt):
+        if trial := self.builder.build(filled, self.seeds[0] if seed is None and self.seeds else seed, salt):
             trial.cell, trial.point, trial.place = cell, point, place
         return trial

@@ -11,6 +11,7 @@ from orchestrator.core.messages import Input
 from orchestrator.core.recipe import Level, RecipeConfig
 from orchestrator.core.records import Definition
 from orchestrator.core.redaction import Redactor
+from orchestrator.core.usercode import code_root
 from orchestrator.core.values import as_text, digest, flatten, is_number, nest, parents, plain, show, within
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.inputs import Finder, TrialLocator
@@ -18,6 +19,7 @@ from orchestrator.spec.merging import Document
 from orchestrator.spec.references import Resolver, Unresolved, has_reference, parse
 from orchestrator.spec.settings import Common, Resources, Settings
 from orchestrator.spec.space import Cell, Point, walk
+from orchestrator.spec.spellings import Spelling, Spellings, whole_floats
 from orchestrator.spec.validation import Context, validate
 
 OWN_CODE_COUNTS = ("resources.workers", "resources.env", "resources.packages")
@@ -41,6 +43,16 @@ class TrialSpec:
     cell: Cell = field(init=False)
     point: Point = field(init=False)
     place: int = 0  # its number among the cell's trials
+    spelling: Spelling | None = None  # for a recipe with `params`
+
+    @property
+    def code_root(self) -> str:
+        return code_root({key: x.location for key, x in self.inputs.items()}, getattr(self.config, "folder", None))
+
+    @property
+    def imported_files(self) -> tuple[str, ...]:
+        """The user's files that its worker imports. Two of them may each have a module `model` beside them."""
+        return tuple(x.location for key, x in self.inputs.items() if x.is_code and key != "script")
 
     def shown(self) -> dict[str, Any]:
         """The whole configuration, fit to be stored and printed."""
@@ -73,7 +85,7 @@ class TrialBuilder:
         self.known = [key for model in (recipe, Common, Settings) for key, _ in keys_of(model)]
         self.known += ["extends", "space", "where", "scheduler", "seeds", "tracking"]
         self.axes = {key for _, key, _ in walk(document.space)}
-        self.finder = Finder()
+        self.finder, self.spellings = Finder(), Spellings()
 
     def build(self, cell: Cell, seed: int | None = None, salt: Any = None) -> TrialSpec | None:
         """The trial for a filled cell, or None when `where` rules it out."""
@@ -111,6 +123,10 @@ class TrialBuilder:
             raise SpecError(problems)
         trial = self._name(cell, config, common, locator.inputs, resolver, written, salt)
         trial.notices = notices
+        if config.own_code:
+            given = trial.shown()["params"] if trial.hidden else config.params  # type: ignore[attr-defined]
+            trial.spelling = Spelling(trial.id, trial.group, whole_floats(given))
+            trial.id, trial.group = self.spellings.names(trial.spelling)
         return trial
 
     def _overlay(self, cell: Cell, seed: int | None) -> dict[str, Setting]:

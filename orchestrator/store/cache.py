@@ -60,14 +60,17 @@ class SharedCache:
         assert found is not None
         return found
 
-    def publish(self, key: str, sources: dict[str, Path], move: bool = False) -> str:
-        """Each builder fills a folder of its own, so that two of them cannot mix their files."""
+    def publish(
+        self, key: str, sources: dict[str, Path], move: bool = False, check: Callable[[], object] = bool
+    ) -> str:
+        """Each builder fills a folder of its own, so that two of them cannot mix their files. `check` may raise."""
         version = uuid.uuid4().hex
         folder = f"{ROOT}/{key}/{version}"
         if path := self.files.local(folder):
             with disk_errors(path):
                 path.mkdir(parents=True)
         self.files.upload({f"{folder}/{name}": path for name, path in sources.items()}, move)
+        check()
         if not self.files.create(f"{ROOT}/{key}/manifest.json", json.dumps({"folder": version}).encode()):
             self.files.delete(folder)
         return version

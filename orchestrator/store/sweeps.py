@@ -88,15 +88,18 @@ class SweepStore:
         except ValueError:
             return {}
 
-    def set_aside(self) -> "SweepStore":
-        """Move everything to a dated name beside this one. The caller holds the claim."""
+    def dated_sibling(self) -> "SweepStore":
+        """A new, empty sweep beside this one."""
         stamp = time.strftime("%Y%m%d-%H%M%S")
         for attempt in range(100):
             target = SweepStore(self.location, f"{self.name}.{stamp}" + f"-{attempt}" * bool(attempt))
             if self.files.create(f"{target.name}/format.json", json.dumps({"version": FORMAT}).encode()):
-                break
-        else:
-            raise StoreError(f"Found no free name beside {self.address}.")
+                return target
+        raise StoreError(f"Found no free name beside {self.address}.")
+
+    def set_aside(self) -> "SweepStore":
+        """Move everything to a dated name beside this one. The caller holds the claim."""
+        target = self.dated_sibling()
         # The ledger goes first: a reset that is cut short must not leave it naming checkpoints that have left.
         for part in ("ledger", "trials", "logs"):
             self.files.rename(f"{self.name}/{part}", f"{target.name}/{part}")

@@ -40,7 +40,7 @@ class Adapter(Protocol):
     name: str
 
     def open(self, uid: str, started: float) -> dict[str, TrackedRun]:
-        """The sweep's runs by trial id, and under "" its own, which is made if need be."""
+        """The sweep's runs by trial id, with `.N` after its Nth refresh, and under "" its own, made if need be."""
 
     def create(self, trial: str, started: float) -> TrackedRun: ...
 

@@ -5,6 +5,7 @@ needs no other state.
 """
 
 import contextlib
+import dataclasses
 import json
 import math
 import shutil
@@ -36,14 +37,19 @@ class _Pending:
     records: int = 0
     points: list[tuple[int, Point]] = field(default_factory=list)
     uploads: dict[str, int] = field(default_factory=dict)
-    steps: dict[str, int] = field(default_factory=dict)  # the latest of each metric
-    floors: dict[str, int] = field(default_factory=dict)  # the same, before the latest start
+    latest: dict[str, tuple[int, float]] = field(default_factory=dict)  # the step and value of each metric
+    floors: dict[str, int] = field(default_factory=dict)  # those steps, before the latest start
 
     def add(self, metrics: dict[str, float], step: int, when: float) -> None:
         for name, value in metrics.items():
-            if step > self.floors.get(name, -1) and step != self.steps.get(name):  # a resume repeats steps
-                self.steps[name] = step
+            if step > self.floors.get(name, -1) and (step, value) != self.latest.get(name):  # a resume repeats steps
+                self.latest[name] = step, value
                 self.points.append((self.records, Point(name, float(value), when, step)))
+
+
+def _key(trial: TrialRecord) -> str:
+    """A refreshed trial gets a new run, since a tracker cannot forget a curve."""
+    return f"{trial.id}.{len(trial.asides)}" if trial.asides else trial.id
 
 
 class Follower:
@@ -51,7 +57,8 @@ class Follower:
         self.store, self.adapter, self.job, self.say = store, adapter, job, say
         self.reader, self.history, self.count = store.reader(), History(), 0
         self.pending: dict[str, _Pending] = defaultdict(_Pending)
-        self.runs: dict[str, TrackedRun] = {}  # by trial, and the sweep's own under ""
+        self.runs: dict[str, TrackedRun] = {}  # by _key, and the sweep's own under ""
+        self._replaced: list[tuple[TrialRecord, _Pending, str]] = []  # by a refresh, with the sweep that has them now
         self._saved = 0, 0.0  # the records and the time at which the run ids were last written
 
     def push(self, last: bool) -> None:
@@ -63,6 +70,8 @@ class Follower:
             self.runs = self.adapter.open(self.history.runs[0].uid, self.history.runs[0].time)
         began = any(isinstance(record, records.Run) for record in new)
         objectives = [ranking.Objective(**objective) for objective in self.history.runs[-1].objective]
+        while self._replaced:
+            self._push_replaced(*self._replaced.pop(0), objectives)
         for name in self.history.trials if began else touched:
             if self.history.trials[name].starts:
                 self._push_trial(self.history.trials[name], self.pending[name], objectives)
@@ -76,14 +85,18 @@ class Follower:
                 "records": self.count if last else None,
                 **self.adapter.place(),
             }
-            state |= {"parent": self.runs[""].id, "runs": {name: run.id for name, run in self.runs.items() if name}}
+            current = {x.id: run.id for x in self.history.trials.values() if (run := self.runs.get(_key(x)))}
+            state |= {"parent": self.runs[""].id, "runs": current}
             self.store.files.write(f"{self.store.name}/{self.adapter.name}.json", json.dumps(state).encode())
 
     def _take(self, record: records.Record) -> str | None:
         """Gives the trial that the record is about."""
+        if isinstance(record, records.Refresh):
+            old = self.history.trials[record.id]
+            self._replaced.append((old, self.pending.pop(record.id), record.aside))
         self.history.apply(record)
         self.count += 1
-        if isinstance(record, records.Run | records.RunEnd | records.Pin):
+        if isinstance(record, records.Run | records.RunEnd | records.Pin | records.Note | records.Refresh):
             return None
         pending = self.pending[record.id]
         pending.records += 1
@@ -92,18 +105,30 @@ class Follower:
         elif isinstance(record, records.Artifact):
             pending.uploads[record.name] = pending.records
         elif isinstance(record, records.Start):
-            pending.floors = dict(pending.steps)
+            pending.floors = {name: step for name, (step, _) in pending.latest.items()}
             if change := record.change:
                 for step, params in ((0, self.history.trials[record.id].params), (change["step"], change["params"])):
                     pending.add({f"pbt/{key}": x for key, x in params.items() if is_number(x)}, step, record.time)
         return record.id
 
-    def _push_trial(self, trial: TrialRecord, pending: _Pending, objectives: list[ranking.Objective]) -> None:
-        run = self.runs[trial.id] = self.runs.get(trial.id) or self.adapter.create(trial.id, trial.spans[0].start)
-        synced, report = run.synced, ranking.standing(trial, objectives).report
+    def _push_replaced(
+        self, trial: TrialRecord, pending: _Pending, aside: str, objectives: list[ranking.Objective]
+    ) -> None:
+        """Its run stays, out of the sort by score. Its files have moved, so none is sent."""
+        if trial.starts and not (_key(trial) in self.runs and self.runs[_key(trial)].synced.get("aside")):
+            pending.uploads, pending.records = {}, pending.records + 1
+            self._push_trial(dataclasses.replace(trial, checkpoints={}), pending, objectives, aside)
+
+    def _push_trial(
+        self, trial: TrialRecord, pending: _Pending, objectives: list[ranking.Objective], aside: str | None = None
+    ) -> None:
+        key = _key(trial)
+        run = self.runs[key] = self.runs.get(key) or self.adapter.create(key, trial.spans[0].start)
+        synced, report = run.synced, (standing := ranking.standing(trial, objectives)).report
         # Trackers sort by a metric's last value, so the score has a key of its own. NaN sorts last.
-        scores = {x.metric: report.metrics[x.metric] for x in objectives if report}
-        scores = dict.fromkeys(scores, math.nan) if trial.state in ("diverged", "failed") else scores
+        scores, cut_short = standing.scores(objectives), standing.reach != ranking.WHOLE and trial.state == "pruned"
+        if aside or cut_short or standing.tier:
+            scores = dict.fromkeys(scores, math.nan)
         done, step = synced.get("records", 0), synced.get("step", -1)
         points, pending.points = [point for number, point in pending.points if number > done], []
         if (pending.records, digest(scores)) == (done, synced.get("scores")):
@@ -124,7 +149,9 @@ class Follower:
         status = "SCHEDULED" if trial.reason == "scheduler" else STATUS.get(trial.state, "KILLED")
         if status != synced.get("status", "RUNNING"):
             self.adapter.set_status(run, status, trial.spans[-1].end or time.time())
-        tags = {"sweep.state": trial.state, "sweep.device": trial.device}
+        tags = {"sweep.state": "stale" if aside else trial.state, "sweep.device": trial.device, "sweep.aside": aside}
+        if trial.changes:
+            tags["sweep.values_changed_at"] = ", ".join(str(change["step"]) for change in trial.changes)
         if trial.error or synced.get("status") == "FAILED":
             tags["sweep.error"] = trial.error or ""
         if copies or synced.get("copies"):
@@ -135,7 +162,7 @@ class Follower:
             "step": step,
             "copies": copies,
             "status": status,
-        }
+        } | ({"aside": True} if aside else {})
         self.adapter.write(run, points, params, tags)
 
     def _push_checkpoints(self, trial: TrialRecord, run: TrackedRun, best: str | None) -> list[list[str]]:
@@ -162,13 +189,15 @@ class Follower:
         for path in self.job.attach if last else []:
             self.adapter.put(run, Path(path))
         tags = {
-            "sweep.best": results.best,
+            "sweep.best": results.best or ("" if len(self.history.runs) > 1 else None),
             "sweep.store": self.store.address,
             "ray.job_id": latest.job,
             "sweep.git": latest.git,
         }
         if best := results.ranking.best:
             tags["sweep.best_score"] = show(results.score(best.losses))
+        elif len(self.history.runs) > 1:
+            tags["sweep.best_score"] = ""
         self.adapter.write(run, [], {}, tags)
         state = latest.end.state if latest.end else "stopped" if last else "running"
         self.adapter.set_status(run, STATUS.get(state, "KILLED"), latest.end.time if latest.end else time.time())

@@ -142,6 +142,15 @@ class TrainingConfig(RecipeConfig):
     )
     structural = ("resources", "model", "data", "lora", "optimizer.name", "train.batch_size", "train.duration")
     horizon_key = "train.hard_stop"
+    sizes: ClassVar[tuple[str, ...]] = (
+        "model.depth",
+        "model.width",
+        "model.context",
+        "model.vocab_size",
+        "lora.r",
+        "resources",
+    )
+    sizes += ("train.duration", "train.hard_stop", "data.sample", "data.max_length", "data.sequence_length")
     reports: ClassVar[tuple[str, ...]] = ("eval/loss",)
     causal: ClassVar[bool] = False  # whether the `lm` and `choice` evaluators apply
 

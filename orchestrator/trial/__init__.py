@@ -8,15 +8,18 @@ import random
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.messages import Action, Answer, Assignment, Cancelled, CanSave, Message, Reported, Saving, Warned
-from orchestrator.core.records import Artifact, Checkpoint, Log, Report
+from orchestrator.core.messages import Action, Assignment, Cancelled, CanSave, Remark, Reported, Saving
+from orchestrator.core.records import Artifact, Checkpoint, Imported, Log, Report, Warned
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.files import files_under
 from orchestrator.store.sweeps import checkpoint_name
 from orchestrator.store.workspace import Workspace
+from orchestrator.trial.inputs import Inputs
+from orchestrator.trial.link import AttemptLink, Link
+from orchestrator.trial.metrics import describe, from_result, numbers
 from orchestrator.trial.ranks import ANSWER, HEARTBEAT, REPORT, Ranks
 
 if TYPE_CHECKING:
@@ -30,22 +33,6 @@ SAVE_INTERVAL = (2.0, 600.0)  # but no more and no less often than this, in seco
 
 class TrialStopped(BaseException):
     """Unwinds the function when its trial is stopped or paused. `except Exception` lets it through."""
-
-
-class Link(Protocol):
-    """The way to the driver."""
-
-    def tell(self, message: Message) -> None:
-        """Send without waiting. Messages arrive in order."""
-
-    def ask(self, message: Reported) -> Answer:
-        """Send a report, and learn what to do and whether its weights are wanted."""
-
-    def notice(self) -> Action:
-        """What the driver has asked for between reports. It does not wait."""
-
-    def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
-        """An entry of the shared cache."""
 
 
 def seed_everything(seed: int) -> None:
@@ -74,21 +61,10 @@ def separate_randomness(seed: int | None = None) -> Iterator[None]:
             numpy.random.set_state(numpy_state)
 
 
-def numbers(metrics: Mapping[str, Any], required: tuple[str, ...] = ()) -> dict[str, float]:
-    """Tensors and NumPy scalars become floats, and nested mappings get names such as `eval/loss`."""
-    if not isinstance(metrics, Mapping):
-        raise TrialError(f"Metrics must be a dict of numbers, such as {{'loss': 0.3}}, not a {type(metrics).__name__}.")
-    found: dict[str, float] = {}
-    for name, value in metrics.items():
-        if isinstance(value, Mapping):
-            found |= {f"{name}/{inner}": number for inner, number in numbers(value).items()}
-            continue
-        try:
-            found[str(name)] = float(value.item() if hasattr(value, "item") else value)
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            if name in required:
-                raise TrialError(f"The objective {name} must be one number, not a {type(value).__name__}.") from None
-    return found
+def _build_checked(build: Callable[[Path], None], inputs: Inputs, folder: Path) -> None:
+    """What was made from an edited file must not stay in the cache under the old content's name."""
+    build(folder)
+    inputs.check()
 
 
 def _whole(step: Any) -> int:
@@ -117,13 +93,17 @@ class Trial:
         device: "torch.device",
         cache: SharedCache,
         kept: MutableMapping[Hashable, Any],
+        keeping: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self.id, self.seed, self.device = assignment.id, assignment.seed, device
         self.rank, self.world_size = ranks.rank, ranks.size
         self.assignment, self.cache = assignment, cache
         self.brief = assignment  # a name that programs may know it by
-        self.stopped = False
-        self._link, self.ranks, self._workspace, self._kept = link, ranks, workspace, kept
+        self.stopped = self.saving = False
+        self._link, self._outlet = AttemptLink(link, self.id), link
+        self.ranks, self.inputs = ranks, Inputs()
+        self._workspace, self._kept, self._keeping = workspace, kept, keeping
+        self._logged = dict(assignment.logged)
         self._step, self._reports, self._saves = assignment.step, assignment.reports, 0
         self._offered = False
         self._saved_at, self._save_cost = time.monotonic(), 0.0
@@ -163,6 +143,8 @@ class Trial:
             last: No report will follow, so that stopping the trial here would save nothing.
         """
         self._refuse_if_stopped()
+        self._vouch()
+        self.inputs.release_data()
         self._step = self._step + 1 if step is None else _whole(step)
         self._reports += 1
         self.ranks.agree(REPORT)
@@ -174,7 +156,7 @@ class Trial:
             at, offer = self._step if progress is None else float(progress), weights_name if save or export else None
             report = Report(self.id, self._step, at, values, time.time(), save is not None, offer)
             finite = all(math.isfinite(values.get(metric, math.nan)) for metric in self.assignment.objectives)
-            if self.assignment.judged or save or export or not finite or self._link.notice():
+            if self.assignment.judged or save or export or not finite or self._outlet.notice():
                 action, wanted = self._link.ask(Reported(report, waits=True, last=last))
                 answer = [action, wanted, action is Action.PAUSE or (not action and self._is_due(due))]
             else:
@@ -192,20 +174,29 @@ class Trial:
         if save and not self._offered and self.rank == 0:
             self._offered = True
             self._link.tell(CanSave())
-        own = [self._link.notice(), self._is_due(due)] if self.rank == 0 else []
+        own = [self._outlet.notice(), self._is_due(due)] if self.rank == 0 else []
         action, is_due, _ = self.ranks.agree(HEARTBEAT, own)[0]
         if save and (action == Action.PAUSE or (is_due and not action)):
             self._save(self._name(_whole(step)), save, _whole(step), resumable=True)
         self._obey(action)
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Record rank 0's metrics without waiting for a decision. They do not count towards the score."""
+        """Record rank 0's metrics without waiting for a decision. They do not count towards the score.
+
+        Args:
+            step: By default the last report's, or one more than these metrics had, whichever is higher.
+        """
+        self._link.require_open()
         if self.rank == 0:
-            at = self._step if step is None else _whole(step)
-            self._link.tell(Log(at, numbers(metrics), time.time(), self.id))
+            values = numbers(metrics)
+            if step is None:
+                step = max([self._step, *(self._logged.get(name, -1) + 1 for name in values)])
+                self._logged |= dict.fromkeys(values, step)
+            self._link.tell(Log(_whole(step), values, time.time(), self.id))
 
     def log_artifact(self, path: str | os.PathLike[str]) -> None:
         """Copy a file or a folder to the store, and from there to the trial's MLflow run."""
+        self._link.require_open()
         if not os.path.exists(path):
             raise TrialError(f"log_artifact was given {os.fspath(path)}, which does not exist.")
         self._link.tell(Artifact(self._workspace.add_artifact(Path(os.path.abspath(path))), self.id))
@@ -216,21 +207,26 @@ class Trial:
         `build` draws from a fixed seed of its own, so a trial gives the same result on a new worker and a used one.
         """
         if key not in self._kept:
-            with separate_randomness(0):
-                self._kept[key] = build()
+            self._link.require_open()
+            with separate_randomness(0), self._keeping():
+                built = build()
+            self.inputs.check(starting=True)
+            self._kept[key] = built
         found: Kept = self._kept[key]
         return found
 
     def shared(self, key: str, build: Callable[[Path], None]) -> Path:
         """A folder that all sweeps of the store share. The first trial that needs it fills it, and others wait."""
+        key += f"-r{self.assignment.data_revision}" * bool(self.assignment.data_revision)
+        checked = functools.partial(_build_checked, build, self.inputs.watched())
         return self.cached(
-            ("shared", self.cache.files.address(), key), lambda: self._link.build(self.cache, key, build)
+            ("shared", self.cache.files.address(), key), lambda: self._outlet.build(self.cache, key, checked)
         )
 
     def warn(self, message: str) -> None:
         """Show this once in the sweep's own output."""
         if self.rank == 0:
-            self._link.tell(Warned(message))
+            self._link.tell(Warned(self.id, message))
 
     def cancel(self, reason: str) -> None:
         """End the trial as cancelled, with the score that it has. Every rank calls this, and it does not return."""
@@ -238,18 +234,37 @@ class Trial:
             self._link.tell(Cancelled(reason))
         self._obey(Action.STOP)
 
-    def report_result(self, result: object) -> None:
-        """The worker calls this with what the function returned: a number or a dict is a last report."""
-        names = self.assignment.objectives
-        if isinstance(result, list | tuple) and len(result) == len(names):
-            result = dict(zip(names, result, strict=True))
-        elif hasattr(result, "__float__") and not isinstance(result, bool):
-            result = dict.fromkeys(names[:1], result)
-        if self.rank == 0 and isinstance(result, Mapping) and not self.stopped:
-            report = Report(self.id, self._step + 1, self._step + 1, numbers(result, names), time.time())
-            self._link.tell(Reported(report, returned=True))
+    def end(self) -> None:
+        """The worker calls this when the function has ended. From then on every call raises."""
+        self._link.close()
+        self._tell_of_code(self._outlet)
+
+    def report_result(self, result: object) -> str | None:
+        """The worker calls this with what the function returned. If that is no last report, it says what it is."""
+        self.end()
+        self.inputs.check()
+        if self.rank > 0 or self.stopped:
+            return None
+        if (values := from_result(result, self.assignment.objectives)) is None:
+            return describe(result)
+        report = Report(self.id, self._step + 1, self._step + 1, values, time.time())
+        self._outlet.tell(Reported(report, returned=True))
+        return None
+
+    def _vouch(self) -> None:
+        """Before anything is stored that a result could rest on."""
+        self.inputs.check()
+        self._tell_of_code(self._link)
+
+    def _tell_of_code(self, link: Link | AttemptLink) -> None:
+        if modules := self.inputs.new_modules():
+            link.tell(Imported(self.id, modules))
+        while self.inputs.reads.edited:
+            path = self.inputs.reads.edited.pop()
+            link.tell(Remark(f"{path} has been edited. This run goes on with the copy from its start."))
 
     def _refuse_if_stopped(self) -> None:
+        self._link.require_open()
         if self.stopped:
             raise TrialStopped
 
@@ -267,15 +282,18 @@ class Trial:
 
     def _save(self, name: str, save: Save, step: int, resumable: bool) -> None:
         started = time.monotonic()
+        self._vouch()
         if self.rank == 0:
             self._link.tell(Saving())
         staged = self._workspace.staging(name, self.rank)
         with separate_randomness():  # whether a checkpoint is wanted must not change the result
+            self.saving = True
             save(staged)
+            self.saving = False
         # Where several ranks wrote one name, the lowest rank's file stands.
         earlier = self.ranks.share(list(files_under(staged)))[: self.rank]
-        saved = Checkpoint(name, step, self._reports, resumable, self.id)
-        self._workspace.publish(name, staged, {x for names in earlier for x in names}, lambda: self._link.tell(saved))
+        saved = Checkpoint(name, step, self._reports, resumable, self.id, dict(self._logged))
+        self._workspace.publish(name, staged, {x for names in earlier for x in names}, lambda: self._outlet.tell(saved))
         if resumable:
             self._saved_at = time.monotonic()
             self._save_cost = self._saved_at - started

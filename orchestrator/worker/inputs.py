@@ -1,23 +1,17 @@
 """Leads each path in a trial's configuration to the content that its id names, on whatever node it runs."""
 
-import functools
+import os
 from pathlib import Path
 from typing import Any
 
-from orchestrator.core.errors import TrialError
+from orchestrator.core.errors import InputChanged
 from orchestrator.core.messages import Assignment, Input
+from orchestrator.core.usercode import code_root
 from orchestrator.core.values import digest
 from orchestrator.store.cache import SharedCache
-from orchestrator.store.digests import Digests, machine_cache
+from orchestrator.store.digests import machine_cache
 from orchestrator.store.files import open_files
-
-
-@functools.cache
-def _matches(location: str, content: str) -> bool:
-    digests = Digests()
-    found = digests.exists(location) and digests.of(location) == content
-    digests.remember()
-    return found
+from orchestrator.trial.inputs import Inputs, Reads, holds, stamp
 
 
 def _from_s3(found: Input) -> Path:
@@ -33,19 +27,46 @@ def _from_s3(found: Input) -> Path:
     )
 
 
-def localize(assignment: Assignment, cache: SharedCache) -> dict[str, Any]:
+def _moves(assignment: Assignment, cache: SharedCache, copy: dict[str, bytes]) -> dict[str, str]:
+    """Where each input is found that this node does not have at its own path."""
     moves = {}
     for key, found in assignment.files.items():
+        entry, name = assignment.uploads.get(key, ("", ""))
         if found.location.startswith("s3://"):
             moves[found.location] = str(_from_s3(found))
-        elif found.location and not _matches(found.location, found.content):
-            entry, name = assignment.uploads.get(key, ("", ""))
+        elif found.is_code and found.location in copy and (not entry or os.path.exists(found.location)):
+            continue
+        elif found.location and not holds(found.location, found.content, stamp(found.location)):
             if not entry or not (folder := cache.find(entry)):
-                raise TrialError(
-                    f"{found.location} has changed or gone since the sweep started. Run the command again."
-                )
+                raise InputChanged(found.location)
             moves[found.location] = str(folder / name)
+    return moves
 
+
+def localize(
+    assignment: Assignment, cache: SharedCache, copy: dict[str, bytes], reads: Reads
+) -> tuple[dict[str, Any], Inputs]:
+    """The configuration for this node, and what the trial must be held to."""
+    moves = _moves(assignment, cache, copy)
+    places = {key: moves.get(found.location, found.location) for key, found in assignment.files.items()}
+    root = code_root(places, assignment.config.get("folder"))
+    code, data = dict[str, str](), dict[str, str]()
+    for key, found in assignment.files.items():
+        (code if found.is_code or key in ("script", "code") else data).update(found.parts)
+    for old, new in moves.items():
+        data.pop(old, None)
+        if old in code and old.endswith(".py"):  # what lay around it has come along
+            within = os.path.relpath(new, code_root({"": new}, None))
+            shift = {x: f"{new[: -len(within)]}{x[len(old) - len(within) :]}" for x in (*copy, *code)}
+            shift = {x: y for x, y in shift.items() if x.startswith(old[: -len(within)])}
+            copy = copy | {shift[x]: source for x, source in copy.items() if x in shift}
+            code = {shift.get(x, x): content for x, content in code.items()}
+    if assignment.uploads:  # on another node, a file that is not there cannot be misread
+        code = {path: content for path, content in code.items() if path not in moves and os.path.exists(path)}
+    return _moved(assignment.config, moves), Inputs(code, data, copy, root, assignment.store, reads)
+
+
+def _moved(config: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:
     def move(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: item if key == "params" else move(item) for key, item in value.items()}
@@ -56,4 +77,4 @@ def localize(assignment: Assignment, cache: SharedCache) -> dict[str, Any]:
             return moves.get(value) or (f"{moves[file]}:{name}" if file in moves else value)
         return value
 
-    return move(assignment.config) if moves else assignment.config
+    return move(config) if moves else config

@@ -1,119 +1,190 @@
 """Runs one trial after another in a warm worker, and cleans up after each."""
 
 import contextlib
-import errno
 import importlib
+import logging
 import os
-import shutil
 import sys
 import time
-import traceback
-from collections.abc import Hashable
-from pathlib import Path
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator import recipes
-from orchestrator.core.errors import Diverged, StoreError, TrialError
-from orchestrator.core.messages import Assignment, AttemptEnded, Failed
+from orchestrator.core.errors import InputChanged, StoreError, TrialError
+from orchestrator.core.messages import Assignment, AttemptEnded, Failed, Remark
 from orchestrator.core.redaction import Redactor
-from orchestrator.core.usercode import import_root
-from orchestrator.core.values import show
+from orchestrator.core.values import show_param
 from orchestrator.store.cache import SharedCache
-from orchestrator.store.digests import Digests
 from orchestrator.store.sweeps import SweepStore, unshared_store
 from orchestrator.store.workspace import Workspace
-from orchestrator.trial import Link, Trial, TrialStopped, seed_everything
+from orchestrator.trial import Trial, TrialStopped, seed_everything
+from orchestrator.trial.inputs import Reads
+from orchestrator.trial.link import Link
+from orchestrator.trial.overlay import Overlay
 from orchestrator.trial.ranks import END, FAILED, disagreement
+from orchestrator.worker import failures
 from orchestrator.worker.inputs import localize
+from orchestrator.worker.leftovers import Leftovers
 from orchestrator.worker.output import TrialOutput
 from orchestrator.worker.process_group import Member
 from orchestrator.worker.process_state import Collector, Snapshot
+from orchestrator.worker.user_modules import UserModules
 
 PATIENCE = 3.0  # how long a rank that failed waits for the others to fail too
-STICKY_ERRORS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL")  # the process cannot be used again
-PACKAGE = str(Path(__file__).parents[1])
-OWN_FRAMES = (f"{PACKAGE}/worker", f"{PACKAGE}/recipes/function")  # left off the top of a traceback
-OUT_OF_MEMORY = "Out of memory. Lower the micro batch or the model's size, or ask for more in `resources`."
+
+
+@dataclass
+class _Ending:
+    error: Failed | None = None
+    returned: str | None = None
 
 
 class Worker:
+    """All its trials import the same files of the user's, since those are part of a group's shape."""
+
     def __init__(self, member: Member, link: Link, output: TrialOutput) -> None:
         self.member, self.ranks, self.link, self.output = member, member.ranks, link, output
         self.kept: dict[Hashable, Any] = {}
-        self.pristine = Snapshot()
-        self.after_import: dict[str, Snapshot] = {}
+        self.code: dict[str, bytes] = {}
+        self.reads = Reads()
+        self.overlay = Overlay(self.reads.note)
+        # With Ray Train's handlers there, logging.basicConfig would do nothing. They also write around the redaction.
+        logging.root.handlers.clear()
+        logging.root.setLevel(logging.WARNING)
+        self.snapshot, self.loaded, self.used = Snapshot(), False, False
+        self.leftovers: Leftovers | None = None  # these two only where the user's code runs in this process
+        self.modules: UserModules | None = None
         self.collector = Collector()
         self.collector.collect()
-        self._modules: tuple[int, dict[str, str]] = (0, {})
 
     def work(self, assignment: Assignment) -> None:
         started, rank = time.monotonic(), self.member.rank
         store = SweepStore(assignment.store, assignment.sweep, assignment.upload_threads)
         cache = SharedCache(store.files, assignment.cache_folder)
         workspace = Workspace(store, assignment.id, assignment.attempt_id, assignment.upload_in_background)
-        values = ", ".join(f"{key}={show(value)}" for key, value in assignment.params.items())
+        values = ", ".join(f"{key}={show_param(key, value)}" for key, value in assignment.params.items())
         print(f"Trial {assignment.id} of {assignment.sweep}, rank {rank} of {self.member.size}: {values}", flush=True)
         self.output.begin(Redactor(assignment.secrets), lambda: workspace.log_file(f"rank-{rank}", assignment.start))
         self.ranks.ending = None
-        trial = Trial(assignment, self.link, self.ranks, workspace, self.member.device, cache, self.kept)
-        error = self._attempt(assignment, trial, workspace)
-        self.pristine.restore()
-        self.output.end()
-        if (broken := self._end_together(error, workspace)) or rank == 0:
-            self.link.tell(
-                AttemptEnded(trial.stopped, time.monotonic() - started, self._local_modules(assignment), broken)
-            )
+        self.code |= assignment.code
+        trial = Trial(assignment, self.link, self.ranks, workspace, self.member.device, cache, self.kept, self._keeping)
+        ending = self._attempt(assignment, trial, workspace)
+        spent = self._clean_up(trial, workspace, ending.error)
+        if (broken := self._end_together(ending.error, workspace, spent)) or rank == 0:
+            self.link.tell(AttemptEnded(trial.stopped, time.monotonic() - started, broken, returned=ending.returned))
         del trial
+        self.used = True
         self.collector.collect()
         self.member.kind.release()
 
-    def _attempt(self, assignment: Assignment, trial: Trial, workspace: Workspace) -> Failed | None:
+    def _attempt(self, assignment: Assignment, trial: Trial, workspace: Workspace) -> _Ending:
         """Returning frees the traceback, and with it the tensors of its frames."""
+        returned = None
         try:
             try:
-                self._run(assignment, trial, workspace)
+                returned = trial.report_result(self._run(assignment, trial, workspace))
             except TrialStopped:
                 pass
             except SystemExit as leaving:
                 if leaving.code not in (0, None):
                     raise
+            finally:
+                trial.end()
             workspace.drain()
         except BaseException as raised:
-            error = _explain(raised, workspace)
+            error = self._explain(raised, trial, workspace)
             with contextlib.suppress(Exception):
                 workspace.drain()
             self.output.copy(self.output.redact(error.text) + "\n")
             self.link.tell(error)
-            return error
-        return None
+            return _Ending(error)
+        return _Ending(returned=returned)
 
-    def _run(self, assignment: Assignment, trial: Trial, workspace: Workspace) -> None:
+    def _explain(self, raised: BaseException, trial: Trial, workspace: Workspace) -> Failed:
+        try:
+            trial.inputs.check(starting=True)
+        except InputChanged as changed:  # the likelier cause
+            raised = changed
+        error = failures.explain(raised, workspace.root, trial.saving)
+        if self.used and self.modules and not (error.halts or isinstance(raised, TrialError)):
+            error.leftover = failures.may_be_leftover(raised, self.modules.unloaded)
+            error.group_broken |= error.leftover
+        return error
+
+    def _run(self, assignment: Assignment, trial: Trial, workspace: Workspace) -> object:
         if (folder := workspace.files.local(assignment.sweep)) and not folder.is_dir():
             raise StoreError(unshared_store(assignment.store, self.member.address))
         self.member.ensure_process_group()
-        config = recipes.load(assignment.recipe).model_validate(localize(assignment, trial.cache))
+        imports = any(found.is_code and key != "script" for key, found in assignment.files.items())
+        values, trial.inputs = localize(assignment, trial.cache, self.code, self.reads if imports else Reads())
+        trial.inputs.check(starting=True)
+        config = recipes.load(assignment.recipe).model_validate(values)
         recipe = importlib.import_module(f"orchestrator.recipes.{assignment.recipe}.run")
-        # What the user's module sets when it is imported holds for each of its trials, not only the first.
-        code = getattr(config, "function", assignment.recipe)
-        if code not in self.after_import:
-            os.environ.update(assignment.env)
-            if os.path.isdir(assignment.folder):
-                os.chdir(assignment.folder)
-            if hasattr(recipe, "load"):
-                seed_everything(0)
-                recipe.load(config)
-            self.after_import[code] = Snapshot()
-        self.after_import[code].restore()
+        if imports and not self.leftovers:
+            self.overlay.root, self.overlay.generated = trial.inputs.root, trial.inputs.generated
+            self.overlay.add(trial.inputs.copy)
+            self.overlay.install()
+            self.leftovers = Leftovers(self.overlay.is_local)
+        elif imports:
+            self.overlay.add(assignment.code)
+        if not self.loaded:
+            self._load(assignment, recipe, config)
         os.environ.update(assignment.env)
+        if self.modules and (changed := self.modules.changed_globals()):
+            trial.warn(
+                f"Trials began with {', '.join(changed[:5])} as earlier ones had left it, since a module's globals "
+                "outlive a trial. If results depend on that, move it into the function or set resources.reuse: false."
+            )
+        if self.leftovers:
+            self.leftovers.begin()
         seed_everything(trial.seed)
-        trial.report_result(recipe.run(config, trial))
+        return recipe.run(config, trial)
 
-    def _end_together(self, error: Failed | None, workspace: Workspace) -> bool:
-        """True if the group is broken: its ranks did not end alike, or a collective call is half done."""
+    def _load(self, assignment: Assignment, recipe: Any, config: Any) -> None:
+        """What the user's module sets when it is imported holds for each of its trials, not only the first."""
+        before = dict(os.environ)
+        os.environ.update(assignment.env)
+        if os.path.isdir(assignment.folder):
+            os.chdir(assignment.folder)
+        if hasattr(recipe, "load"):
+            sys.argv = [config.function.rpartition(":")[0]]  # in place of Ray's, for code that parses them
+            seed_everything(0)
+            with self._keeping():
+                recipe.load(config)
+            self.modules = UserModules(self.overlay.is_local)
+        self.snapshot, self.loaded = Snapshot(), True
+        for name, value in assignment.env.items():  # these are the trial's own
+            if self.snapshot.environment.get(name) == value and name not in before:
+                del self.snapshot.environment[name]
+
+    @contextlib.contextmanager
+    def _keeping(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for part in (self.leftovers, self.modules):
+                if part:
+                    stack.enter_context(part.keeping())
+            yield
+
+    def _clean_up(self, trial: Trial, workspace: Workspace, error: Failed | None) -> bool:
+        """True if this process can no longer pass for a new one."""
+        closed = not self.leftovers or self.leftovers.close(failed=error is not None)
+        for file in self.modules.reset(self.overlay.root) if self.modules else ():
+            self.reads.modules.pop(os.path.realpath(file), None)
+        restored = self.snapshot.restore(self.overlay.is_local)
+        self.output.end()
+        left = self.leftovers and self.leftovers.remaining(vars(workspace).get("outputs"))
+        left = left or (None if closed and restored else "a setting or an open run that cannot be reset")
+        if left and not error:
+            self.link.tell(Remark(f"A trial left {left}, so its worker is replaced. Each time costs a start."))
+        return bool(left)
+
+    def _end_together(self, error: Failed | None, workspace: Workspace, spent: bool) -> bool:
+        """True if the group must go: a rank is spent, they did not end alike, or a collective call is half done."""
         kind, ranks = FAILED if error else END, self.ranks
         try:
-            rows = ranks.ending or ranks.gather(kind, [ranks.collectives()], PATIENCE if error else None)
-            broken = any(row != rows[0] for row in rows) or bool(error and error.group_broken)
+            rows = ranks.ending or ranks.gather(kind, [ranks.collectives(), spent], PATIENCE if error else None)
+            broken = any(row[:2] != rows[0][:2] for row in rows) or bool(error and error.group_broken)
             if not error and len({row[0] for row in rows}) > 1:
                 self.link.tell(Failed(disagreement(rows)))
             if self.member.local_rank == 0:
@@ -121,37 +192,7 @@ class Worker:
             if workspace.remote and not broken:
                 ranks.gather(END)
         except (TrialError, StoreError, RuntimeError) as raised:
-            self.link.tell(_explain(raised, workspace))
-            broken = True
-        return broken
-
-    def _local_modules(self, assignment: Assignment) -> dict[str, str]:
-        """The digests of the modules beside the function that it has imported, by relative path."""
-        found = assignment.files.get("function")
-        if found and len(sys.modules) != self._modules[0]:
-            root = f"{import_root(Path(found.location))}{os.sep}"
-            files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
-            local = [x for x in files if isinstance(x, str) and x.startswith(root) and x != found.location]
-            local = [x for x in local if "-packages/" not in x and not x.startswith(PACKAGE) and os.path.isfile(x)]
-            digests = {x[len(root) :]: self._modules[1].get(x[len(root) :]) or Digests().of(x) for x in sorted(local)}
-            self._modules = len(sys.modules), digests
-        return self._modules[1]
-
-
-def _explain(error: BaseException, workspace: Workspace) -> Failed:
-    if isinstance(error, TrialError | StoreError):
-        text = str(error)
-    else:
-        frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(OWN_FRAMES):
-            frames = frames.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    memory = isinstance(error, MemoryError) or any(x in str(error) for x in ("out of memory", "can't allocate memory"))
-    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-    with contextlib.suppress(OSError):  # torch.save does not say why its write failed
-        full = full or shutil.disk_usage(workspace.root).free < 2**16
-    if full:
-        text = f"The disk is full at {workspace.root}. Free some space, and run the same command again."
-    text = f"{text}\n{OUT_OF_MEMORY}" if memory else text
-    unusable = memory or any(sign in str(error) for sign in STICKY_ERRORS)
-    return Failed(text[-20_000:], full or isinstance(error, StoreError), isinstance(error, Diverged), unusable)
+            self.link.tell(failures.explain(raised, workspace.root))
+            return True
+        # Where the ranks agree, rank 0 alone speaks, so that its last report arrives before the end.
+        return broken or (self.member.rank == 0 and any(row[2] for row in rows))

@@ -13,11 +13,11 @@ from orchestrator.core.messages import (
     Answer,
     Assignment,
     AttemptEnded,
+    Cancelled,
     GroupClosed,
     GroupReady,
     Posted,
     Reported,
-    Warned,
 )
 from orchestrator.core.records import Report
 
@@ -102,7 +102,7 @@ async def test_closing_frees_all_who_wait_and_is_the_groups_last_event(box):
     calls = [await waiting(call) for call in (box.post(0, QUESTION), box.take(0, 0), box.listen(0, None))]
     await box.close(closed := GroupClosed(0, "first cause"))
     await box.close(GroupClosed(0, "second cause"))
-    await box.post(0, Posted("t.1", [Warned("too late")]))
+    await box.post(0, Posted("t.1", [Cancelled("too late")]))
     assert await asyncio.gather(*calls) == [None] * 3 and await box.receive() == [QUESTION, closed]
     ray.kill.assert_called_once_with(member)
     controller.abort.remote.assert_called_once()

@@ -23,9 +23,9 @@ def stall(monkeypatch):
     def install(owner, name, unless=lambda *_: False):
         entered, real = threading.Event(), getattr(owner, name)
 
-        def hang(*arguments):
+        def hang(*arguments, **options):
             if unless(*arguments):
-                return real(*arguments)
+                return real(*arguments, **options)
             entered.set()
             return over.wait()
 

@@ -8,8 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.messages import Warned
-from orchestrator.core.records import Artifact
+from orchestrator.core.records import Artifact, Warned
 from orchestrator.recipes.classify import scores
 from tests.support import samples
 from tests.support.local import run_trial

@@ -7,6 +7,7 @@ import orchestrator
 from orchestrator.core.errors import SpecError
 from orchestrator.core.recipe import HubName
 from orchestrator.core.records import Pin
+from orchestrator.results import findings, summary
 from orchestrator.results.export import Export
 from orchestrator.spec import loading
 from orchestrator.store.sweeps import SweepStore
@@ -112,7 +113,8 @@ def test_hub_names_keep_their_commits(tmp_path):
     results = ledgers.write({**spec, "store": str(tmp_path)}, lambda *_: {"eval/accuracy": 1}, WEIGHTS, extra=pins)
     trial, notes = exported(results, tmp_path / "out")
     assert (trial.config.model.revision, trial.config.data.revision) == ("a" * 40, "b" * 40)
-    assert f"data.tokenizer was at commit {'c' * 40}" in notes and "data.path" not in notes
+    assert trial.config.data.tokenizer_revision == "c" * 40 and not notes
+    assert HubName("data.tokenizer", "model", "org/words", "c" * 40) in trial.config.hub_names()
     assert read_json(tmp_path / "out/provenance.json")["hub"]["data.path"] == {"name": "org/rows", "commit": "b" * 40}
 
 
@@ -127,9 +129,7 @@ def test_a_pbt_winner_comes_with_the_changes_of_its_donors(tmp_path):
     trial, notes = exported(results, tmp_path / "out")
     stages = [(x["from_step"], x["trial"], x["params"]["params.x"]) for x in read_json(tmp_path / "out/changes.json")]
     assert stages == [(0, third.id, 3), (1, second.id, 10), (2, first.id, 20)]
-    assert trial.config.params == {"x": 3} and "PBT changed the values" in notes
-    with pytest.raises(SpecError, match="cannot be retrained alone"):
-        Export(results, tmp_path / "again").retraining_spec(results.store)
+    assert trial.config.params == {"x": 3} and "values changed in mid-run" in notes
 
 
 def test_weights_that_are_gone_and_code_that_has_changed(tmp_path):
@@ -177,3 +177,41 @@ def test_an_exported_spec_reproduces_a_pruned_trial_in_an_empty_store(project, t
         assert (again["score"], again["step"]) == (trial["score"], trial["step"])
         with open(f"{again['checkpoint']}/model.safetensors", "rb") as retrained:
             assert retrained.read() == (out / "model.safetensors").read_bytes()
+
+
+POPULATION = """
+    import json, random
+
+    def main(params, trial):
+        state = json.loads((trial.checkpoint / "state").read_text()) if trial.checkpoint else {"step": 0, "skill": 0}
+        while state["step"] < 6:
+            state["step"] += 1
+            state["skill"] += params["x"] + params["twice"] + random.random() / 100  # the draws begin anew at each resume
+            trial.report({"loss": -state["skill"]}, save=lambda folder: (folder / "state").write_text(json.dumps(state)))
+"""
+
+
+@pytest.mark.parametrize("recipe", ["function", "gpt"])
+def test_an_exported_spec_replays_a_pbt_winner(project, recipe):
+    if recipe == "function":
+        spec = {"params": {"x": 0, "twice": "${calc:2 * params.x}"}, "space": {"params.x": {"uniform": [1, 9]}}}
+        project.function(
+            POPULATION, **spec, scheduler={"name": "pbt", "every": 2, "quantile": 0.5}, search={"trials": 4}
+        )
+    else:
+        project.write("text.txt", "to be or not to be, that is the question. " * 50)
+        spec = {"recipe": "gpt", "data": {"train": "text.txt", "tokenizer": "char"}, "tracking": False}
+        spec |= {"model": {"depth": 1, "width": 8, "heads": 1, "context": 8, "dropout": 0.1}, "search": {"trials": 4}}
+        spec |= {
+            "train": {"duration": "12 steps", "batch_size": 4, "eval_every": "25%"},
+            "scheduler": {"name": "pbt", "quantile": 0.5},
+        }
+        project.write("sweep.yaml", {**spec, "space": {"optimizer.lr": {"loguniform": [1e-4, 1e-2]}}})
+    project.run("limits.concurrency=1", "checkpoints.keep=all")
+    results = orchestrator.results("runs/sweep")
+    chosen = max(results.ranking.order, key=lambda item: len(results.stages(item.trial, item.report.step)))
+    assert chosen.changed and "values that changed in mid-run" in findings.settings(results, chosen)
+    assert "values changed at step" in summary.full(results) and "changes" in results.to_dataframe()
+    assert "changed in mid-run" in exported(results, project.folder / "out", trial=chosen.trial.id)[1]
+    (again,) = project.sweep("run", "out/spec.yaml", "--json", "store=other").trials
+    assert (again["state"], again["score"], again["step"]) == ("completed", chosen.losses[0], chosen.report.step)

@@ -203,3 +203,46 @@ def test_the_ranking_needs_no_heavy_library(tmp_path):
     code += "summary.full(api.results(sys.argv[1])); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code, address], capture_output=True, text=True, check=True).stdout
     assert not {"pandas", "plotly", "optuna", "scipy", "torch", "ray", "mlflow"} & set(loaded.split())
+
+
+@pytest.mark.parametrize(
+    ("key", "advised"),
+    [
+        ("params.epochs", False),
+        ("params.model.n_layer", False),
+        ("params.hiddenSize", False),
+        ("params.n_estimators", False),
+        ("params.passes", False),
+        ("params.batch_size", True),
+        ("params.warmup_steps", True),
+        ("params.lr", True),
+    ],
+)
+def test_advice_does_not_buy_a_score_with_size_or_length(tmp_path, key, advised):
+    def train(params, seed):
+        (value,) = params.values()
+        return [1 / value] * (value if key == "params.passes" else 1)
+
+    assert bool(list(edges(Analysis(made(tmp_path, train, space={key: [2, 4, 8]}))))) == advised
+    smaller = made(tmp_path, lambda params, _: sum(params.values()), name="small", space={key: [2, 4, 8]})
+    assert [edge.upper for edge in edges(Analysis(smaller))] == [False]
+
+
+def test_advice_leaves_a_built_in_models_size_alone(tmp_path):
+    (tmp_path / "text.txt").write_text("words")
+    spec = {"name": "gpt", "recipe": "gpt", "data": {"train": str(tmp_path / "text.txt")}, "store": str(tmp_path)}
+    space = {"model.depth": [1, 2, 3], "train.duration": [10, 20, 30], "optimizer.lr": [0.1, 0.2, 0.3]}
+    results = ledgers.write({**spec, "space": space}, lambda params, _: {"eval/loss": -sum(params.values())})
+    assert [edge.axis.key for edge in edges(Analysis(results))] == ["optimizer.lr"]
+
+
+def test_importance_does_not_take_an_early_stop_for_a_bad_setting(tmp_path):
+    """`depth` decides in the end. `x` hardly matters, but decides which trials are pruned before that shows."""
+
+    def train(params, seed):
+        losses = [3 + params["x"] / 100, 2 - params["depth"] / 2 + params["x"] / 100]
+        return losses if params["x"] < 2 else (losses[:1], "pruned", None)
+
+    for name, axis in (("grid", list(range(8))), ("search", {"int": [0, 7]})):
+        results = made(tmp_path, train, name=name, space={"params.depth": [1, 2], "params.x": axis})
+        assert importance(Analysis(results))["params.depth"] == pytest.approx(0.5 / (0.5 + 0.04))

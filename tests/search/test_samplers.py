@@ -85,4 +85,4 @@ def test_the_history_behind_a_suggestion_is_bounded(tmp_path, monkeypatch):
     points, simulation = sweep(tmp_path, "tpe", trials=120, slots=2)
     assert len(points) == 120
     (cell,) = simulation.coordinator.planner.cells.values()
-    assert len(cell.sampler._study.trials) <= 30
+    assert sum(x.state.name != "FAIL" for x in cell.sampler._study.trials) <= 24 + 2

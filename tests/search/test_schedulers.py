@@ -47,8 +47,7 @@ def test_a_restart_goes_on_with_what_was_learned(tmp_path, scheduler, moment):
     results = simulation.run({**SEARCH, "scheduler": scheduler})
     assert len(results.trials) == 12 and all(trial["state"] in ENDED for trial in results.trials)
     assert len(simulation.evaluated) <= len(undisturbed.evaluated) + 12
-    if scheduler != "auto":  # which of its two kinds of run a trial was is not kept
-        assert results.best == expected.best
+    assert results.best == expected.best
 
 
 @every_scheduler

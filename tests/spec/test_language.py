@@ -10,7 +10,7 @@ from tests.spec.conftest import GPT, HEAD
 @pytest.mark.parametrize(
     ("axis", "values"),
     [
-        ("[1, 2, 2, 2.0]", [1, 2]),
+        ("[1, 2, 2, 2.0]", [1, 2, 2.0]),
         ("{grid: [a, b]}", ["a", "b"]),
         ("{range: [2, 8], step: 2}", [2, 4, 6, 8]),
         ("{range: [1, 3]}", [1, 2, 3]),

@@ -102,3 +102,59 @@ def test_all_mistakes_come_at_once_and_each_only_once(specs, folder):
     places = sorted(line.partition(": ")[0] for line in finished.err.splitlines())
     assert places == ["<override>:1", "base.yaml:3", "base.yaml:4", "sweep.yaml:2", "sweep.yaml:5"]
     assert finished.out == "" and not (folder.folder / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "form"),
+    [
+        ("range(0, 5)", "{range: [0, 4]}"),
+        ("tune.loguniform(1e-4, 1e-1)", "{loguniform: [1e-4, 1e-1]}"),
+        ("interval(0.0, 0.1)", "{uniform: [0.0, 0.1]}"),
+        ("tag(log, interval(1e-4, 1))", "{loguniform: [1e-4, 1]}"),
+        ("int(interval(1, 8))", "{int: [1, 8]}"),
+        ("choice(a, b)", "{choice: [a, b]}"),
+        ("tune.grid_search([16, 32])", "{grid: [16, 32]}"),
+        ("trial.suggest_float('lr', 1e-4, 1, log=True)", "{loguniform: [lo, hi]}"),
+        ("np.logspace(-4, -1, 4)", "{logrange: [1e-5, 1e-3], count: 3}"),
+        ("['range(1, 3)']", "{range: [1, 2]}"),
+        ("adam,sgd", "[adam, sgd]"),
+        ("1e-4..1e-2", "{uniform: [1e-4, 1e-2]}"),
+    ],
+)
+def test_another_tools_axis_as_text_gets_a_warning(specs, text, form):
+    plan = specs.plan(f"space:\n  params.x: {text}\n")
+    (warning,) = plan.warnings
+    assert (
+        plan.total == 1
+        and warning.startswith("sweep.yaml:5: space.params.x is one fixed value")
+        and f"write {form}." in warning
+    )
+    assert specs.plan(f"space:\n  params.x: {text}\n", "params.x=1").warnings == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{value: 'range(0, 5)'}",
+        "adam",
+        "Linear(3)",
+        "a cat, a dog",
+        "['normal(0, 1)', 'uniform(0, 1)']",
+        "{grid: {a: {params.y: '1,2'}}}",
+    ],
+)
+def test_text_that_is_meant_gets_none(specs, text):
+    assert specs.plan(f"space:\n  params.x: {text}\n").warnings == []
+
+
+def test_a_stray_colon_after_values_suggests_a_grid(specs):
+    assert "Write {grid: [a, b]}" in specs.errors('space: {params.lr: {"values:": [1, 2]}}')[0]
+
+
+def test_a_replays_changes_are_checked(specs):
+    errors = " ".join(
+        specs.errors(
+            "scheduler: {name: replay, changes: [{step: 5, values: {model.depth: 1, optimizer.rl: 1}}]}", head=GPT
+        )
+    )
+    assert "model.depth cannot change in mid-run" in errors and "optimizer.rl is not a key" in errors

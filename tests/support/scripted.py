@@ -10,7 +10,7 @@ from orchestrator.core.records import Report
 from orchestrator.driver.capacity import Capacity
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.resume import resume
-from orchestrator.search.samplers import NamedSampler
+from orchestrator.search.samplers import named_sampler
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -77,7 +77,7 @@ def driving(folder, nodes=({"CPU": 2},), start_error=None, **keys):
     )
     cluster = ScriptedCluster(nodes, start_error)
     with contextlib.closing(Journal(SweepStore(str(folder), "s"))) as journal:
-        cluster.driver = Driver(*resume(spec, journal, NamedSampler), cluster.signals.__len__, math.inf)
+        cluster.driver = Driver(*resume(spec, journal, named_sampler), cluster.signals.__len__, math.inf)
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             cluster.ended = thread.submit(cluster.driver.run, cluster)
             try:

@@ -16,6 +16,10 @@ from orchestrator.store.sweeps import SweepStore
 CPU = GroupReady(0, "cpu", "cpu", False)
 
 
+class Killed(BaseException):
+    pass
+
+
 def main(params, trial):
     """The spec needs a function. A curve stands in for it."""
 
@@ -31,15 +35,27 @@ class Simulation:
     evaluated: list = field(default_factory=list)  # (trial id, step)
     saved: dict = field(default_factory=dict)
     most_checkpoints: int = 0
+    save_every: int = 0  # steps between checkpoints that nothing asked for
     check: object = None  # called with the coordinator after every event
 
-    def run(self, spec, slots=1, die_after=math.inf):
-        """`die_after` ends it without any clean-up, after that many reports."""
+    def run(self, spec, slots=1, die_after=math.inf, kill_after=math.inf, refresh=False):
+        """`die_after` ends it without any clean-up, after that many reports.
+
+        `kill_after` does so after that many records, wherever in the driver's work that falls, and gives None.
+        """
         base = {"name": "sim", "recipe": "function", "function": f"{__file__}:main", "objective": {"minimize": "loss"}}
         spec = load({**base, "store": str(self.folder), "tracking": False, **spec})
         store = SweepStore(str(self.folder), "sim")
-        with contextlib.closing(Journal(store)) as journal:
-            coordinator, attempt = resume(spec, journal, sampler_maker(spec))
+        with contextlib.closing(Journal(store)) as journal, contextlib.suppress(Killed):
+            last = journal.count + kill_after
+
+            def kill(record):
+                if journal.count >= last:
+                    journal.flush()
+                    raise Killed
+
+            journal.listeners.append(kill)
+            coordinator, attempt = resume(spec, journal, sampler_maker(spec), refresh)
             self.coordinator, planner = coordinator, coordinator.planner
             running, stop_at = [], len(self.evaluated) + die_after
             while len(self.evaluated) < stop_at:
@@ -79,7 +95,8 @@ class Simulation:
             metrics = metrics if isinstance(metrics, dict) else {"loss": metrics}
             report = Report(job.id, step, step, metrics, step, self.saves, name if self.saves else None)
             action, wanted = tell(Reported(report, waits=True))
-            if self.saves and (wanted or action == Action.PAUSE):
+            due = self.save_every and step % self.save_every == 0 and not action
+            if self.saves and (wanted or due or action == Action.PAUSE):
                 self.saved[job.id, name] = dict(state)
                 tell(Checkpoint(name, step, reports, True, job.id))
             yield

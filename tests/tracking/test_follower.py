@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+from orchestrator.core.recipe import Correction
+from orchestrator.recipes.function.config import Config
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job
 from orchestrator.tracking.follower import Follower
@@ -157,3 +159,22 @@ def test_a_server_that_stops_in_mid_sweep_costs_nothing(project):
             Path(client.download_artifacts(best["mlflow_run_id"], "checkpoint/w", str(project.folder))).read_text()
             == "1"
         )
+
+
+def test_a_refreshed_trial_gets_a_new_run_and_its_old_one_leaves_the_sort(tmp_path, target, monkeypatch):
+    simulation, spec = Simulation(tmp_path, lambda params, *_: params["x"], steps=2), {"space": {"params.x": [1, 2]}}
+    simulation.run(spec)
+    mirror(tmp_path, target)
+    monkeypatch.setattr(Config, "corrections", (Correction("fixed", lambda record: record.params["params.x"] == 1),))
+    simulation.curve = lambda *_: 7
+    results = simulation.run(spec, refresh=True)
+    for uri in (target, target, Target(f"sqlite:///{tmp_path}/empty.db")):
+        mirror(tmp_path, uri)
+        client, _, runs = runs_of(uri.uri, tmp_path.name, order_by=["metrics.`best/loss` ASC"])
+        assert [(x.data.tags["sweep.state"], x.data.metrics["loss"]) for x in runs] == [
+            ("completed", 2),
+            ("completed", 7),
+            ("stale", 1),
+        ]
+        assert results.store.tracked()["runs"][results.trials[1]["id"]] == runs[1].info.run_id
+        assert len(client.get_metric_history(runs[1].info.run_id, "loss")) == 2

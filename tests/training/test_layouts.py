@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from orchestrator.core.messages import Warned
+from orchestrator.core.records import Warned
 from tests.support.local import run_trial
 
 # Under SGD a wrongly scaled gradient shows, where Adam would hide it.

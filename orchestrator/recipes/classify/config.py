@@ -48,6 +48,7 @@ class Data(shared.Data):
     max_length: PositiveInt | None = key(None, "By default the model's limit. The longer text is cut first.")
     padding: Literal["longest", "max_length"] = key("longest", "`max_length` gives fixed shapes for compilers.")
     tokenizer: Text | None = key(None, "By default the model's.")
+    tokenizer_revision: Text = key("main", "The branch, tag or commit of `data.tokenizer` on the hub.")
     tokenizer_kwargs: FreeMap = key({}, "Such as `do_lower_case`.")
     sample: float = key(1.0, "The share of rows that is kept.", gt=0, le=1)
     split_seed: Seed = key(1337, "Chooses the held-out and the sampled rows. `seed` never does.")
@@ -82,6 +83,8 @@ class Config(shared.TrainingConfig):
         yield from self.pipeline.inactive()
         if self.data.validation and self.data.sample == 1:
             yield "data.split_seed"
+        if not (self.data.tokenizer and shared.is_hub_name(self.data.tokenizer)):
+            yield "data.tokenizer_revision"
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         yield from super().check(workers, accelerator)
@@ -104,4 +107,4 @@ class Config(shared.TrainingConfig):
         if shared.is_hub_name(self.model.name):
             yield HubName("model.name", "model", self.model.name, self.model.revision)
         if self.data.tokenizer and shared.is_hub_name(self.data.tokenizer):
-            yield HubName("data.tokenizer", "model", self.data.tokenizer)
+            yield HubName("data.tokenizer", "model", self.data.tokenizer, self.data.tokenizer_revision)

@@ -36,7 +36,7 @@ class Classification(Task):
         model, options = config.model, config.data
         self.origin = pretrained.ModelSource(trial, "model.name", model.name, model.revision, model.trust_remote_code)
         own = options.tokenizer and pretrained.ModelSource(
-            trial, "data.tokenizer", options.tokenizer, "main", model.trust_remote_code
+            trial, "data.tokenizer", options.tokenizer, options.tokenizer_revision, model.trust_remote_code
         )
         self.tokenizer_folder, tokenizer_key = pretrained.tokenizer_folder(
             trial, own or self.origin, options.tokenizer_kwargs

@@ -34,6 +34,7 @@ class Model(Section):
 
 class Data(shared.defaults(shared.Data, validation_fraction=0.05)):  # type: ignore[misc]
     tokenizer: Text = key("gpt2", "A hub name, a folder, or `char`.")
+    tokenizer_revision: Text = key("main", "Its branch, tag or commit on the hub.")
     text: Text = key("text", "The column that holds a table's documents.")
     sequence_length: PositiveInt | None = key(None, "Tokens in an example. By default `model.context`.")
 
@@ -76,6 +77,8 @@ class Config(shared.TrainingConfig):
         yield from self.pipeline.inactive()
         if self.data.sequence_length == self.model.context:
             yield "data.sequence_length"
+        if self.data.tokenizer == "char" or not shared.is_hub_name(self.data.tokenizer):
+            yield "data.tokenizer_revision"
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         yield from super().check(workers, accelerator)
@@ -109,7 +112,7 @@ class Config(shared.TrainingConfig):
     def hub_names(self) -> Iterator[HubName]:
         yield from super().hub_names()
         if self.data.tokenizer != "char" and shared.is_hub_name(self.data.tokenizer):
-            yield HubName("data.tokenizer", "model", self.data.tokenizer)
+            yield HubName("data.tokenizer", "model", self.data.tokenizer, self.data.tokenizer_revision)
 
     def memory(self, workers: int) -> tuple[int, int]:
         """An unknown vocabulary is taken as GPT-2's, and that of `char` as 100."""

@@ -138,7 +138,7 @@ def _highest(path: str, vocabulary: int, folder: Path) -> None:
 def load(config: Config, trial: Trial) -> Corpus:
     data, tokenizer, tokenizer_key = config.data, None, "char"
     if data.tokenizer != "char":
-        origin = pretrained.ModelSource(trial, "data.tokenizer", data.tokenizer)
+        origin = pretrained.ModelSource(trial, "data.tokenizer", data.tokenizer, data.tokenizer_revision)
         tokenizer, tokenizer_key = pretrained.tokenizer_folder(trial, origin, {})
     sources = {split: Source(data, split, trial) for split in ("train", "validation")}
     key = f"gpt-{digest([FORMAT, [source.identity for source in sources.values()], tokenizer_key, data.text], 32)}"

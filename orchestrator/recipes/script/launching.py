@@ -17,6 +17,7 @@ from orchestrator.recipes.script.process import Process
 from orchestrator.trial import Trial
 
 STANDIN = Path(__file__).with_name("standin")
+STARTUP = Path(__file__).with_name("startup")
 WANDB_VERSION = "0.22.0"
 WANDB_LOG = "wandb.jsonl"
 TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
@@ -47,6 +48,11 @@ def start(config: Config, trial: Trial, checkpoint: Path, scratch: Path, port: i
         environment |= {arguments.variable(name): arguments.text(value) for name, value in values.items()}
     if config.wandb:
         environment |= _wandb(values, trial, scratch)
+    search = os.pathsep.join(filter(None, [str(STARTUP), environment.get("PYTHONPATH")]))
+    environment |= {"PYTHONPATH": search, "SWEEP_SCRATCH": str(scratch)}
+    # `env PYTHONPATH=src python ...` would otherwise run without the copy of the code.
+    for at in range(commands.program_at(words)):
+        words[at] = re.sub(r"^PYTHONPATH=", lambda found: f"{found[0]}{STARTUP}{os.pathsep}", words[at])
     return Process(words, _folder(config, trial), environment)
 
 

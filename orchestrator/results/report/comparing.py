@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.core.ranking import Configuration
+from orchestrator.core.values import show_param
 from orchestrator.results import findings, intervals
-from orchestrator.results.analysis import Analysis, Cell, params_of
+from orchestrator.results.analysis import Analysis, Cell, params_of, stopped_early
 from orchestrator.results.report import drawing
 from orchestrator.results.report.drawing import BEST_MARKER, BLUE, GREY, Figure, describe, label
 
@@ -13,7 +14,7 @@ DOTS = 100  # beside each row
 
 
 def _name(params: dict[str, Any]) -> str:
-    parts = [f"{label(key.removeprefix('params.'), 24)}={label(value, 24)}" for key, value in params.items()]
+    parts = [f"{label(key.removeprefix('params.'), 24)}={label(show_param(key, x), 24)}" for key, x in params.items()]
     lines = ["  ".join(parts[at : at + 2]) for at in range(0, min(len(parts), 4), 2)]
     return "<br>".join(lines) + " …" * (len(parts) > 4)
 
@@ -41,7 +42,14 @@ def _rows(analysis: Analysis, rows: Sequence[tuple[str, Configuration, list[floa
 
 
 def cells(analysis: Analysis, shown: Sequence[Cell]) -> Figure:
-    rows = [(_name(x.fixed), x.best, [group.mean[0] for group in x.configurations[1:] if group.mean]) for x in shown]
+    rows = []
+    for cell in shown:
+        best, whole = (
+            cell.best.members[0].trial,
+            [x for x in cell.configurations if not stopped_early(x.members[0].trial)],
+        )
+        name = _name(cell.fixed) + f"<br>({best.state} at step {best.reports[-1].step})" * stopped_early(best)
+        rows.append((name, cell.best, [group.mean[0] for group in whole if group.mean and group is not cell.best]))
     return _rows(analysis, rows, ("at its best settings", "at other settings"))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from orchestrator.core.ranking import ScoredTrial
-from orchestrator.core.values import canonical, is_number, show
+from orchestrator.core.values import is_number, show, show_param, spelled
 from orchestrator.results.analysis import Analysis
 from orchestrator.results.dimensions import distinct
 from orchestrator.results.text import printable
@@ -50,7 +50,8 @@ def label(value: Any, limit: int = 40) -> str:
 def describe(item: ScoredTrial, keys: Sequence[str]) -> str:
     """What hovering over a trial shows."""
     params = item.trial.params
-    lines = [f"{label(key)} = {label(params[key])}" for key in keys[:12] if key in params]
+    lines = [f"{label(key)} = {label(show_param(key, params[key]))}" for key in keys[:12] if key in params]
+    lines += ["These were its first values. They changed in mid-run."] * bool(item.trial.changes)
     return "<br>".join([f"<b>{item.trial.id}</b> {item.trial.state}", *lines])
 
 
@@ -115,12 +116,12 @@ class Scale:
         self.numeric = all(is_number(value) and abs(value) < 1e300 for value in seen)
         self.listed = not self.numeric or (all(axis.listed for axis in axes) and len(seen) <= TICKS)
         self.log = self.numeric and min(seen) > 0 and any(axis.log for axis in axes)
-        written = {canonical(value): at for axis in axes for at, value in enumerate(axis.values)}
-        self.values = sorted(seen) if self.numeric else sorted(seen, key=lambda x: written.get(canonical(x), math.inf))
-        self._places = {canonical(value): at for at, value in enumerate(self.values)} if self.listed else {}
+        written = {spelled(value): at for axis in axes for at, value in enumerate(axis.values)}
+        self.values = sorted(seen) if self.numeric else sorted(seen, key=lambda x: written.get(spelled(x), math.inf))
+        self._places = {spelled(value): at for at, value in enumerate(self.values)} if self.listed else {}
 
     def place(self, value: Any) -> float:
-        return self._places[canonical(value)] if self.listed else value
+        return self._places[spelled(value)] if self.listed else value
 
     def share(self, value: Any) -> float:
         """From 0 at the first value to 1 at the last."""
@@ -139,6 +140,9 @@ class Scale:
         axis: dict[str, Any] = {"title": {"text": label(self.key)}}
         if self.listed:
             ticks = self.ticks()
-            axis |= {"tickvals": [self.place(x) for x in ticks], "ticktext": [label(x, 22) for x in ticks]}
+            axis |= {
+                "tickvals": [self.place(x) for x in ticks],
+                "ticktext": [label(show_param(self.key, x), 22) for x in ticks],
+            }
             return axis | {"range": [-0.5, len(self.values) - 0.5], "showgrid": False}
         return axis | (log_ticks(self.values[0], self.values[-1]) if self.log else {})

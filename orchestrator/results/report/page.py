@@ -11,15 +11,21 @@ from typing import Any
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import is_number, show, strict
 from orchestrator.results import findings, html, importance, tabular
-from orchestrator.results.analysis import Analysis
+from orchestrator.results.analysis import Analysis, stopped_early
 from orchestrator.results.html import tag
 from orchestrator.results.report import comparing, progress, space
 from orchestrator.results.report.drawing import Figure, Scale, sample, sampled
+from orchestrator.results.text import count
 from orchestrator.results.view import Results
 
 # Past these, more marks make a figure slower and no clearer. The table always has every trial.
 CURVES, POINTS, LINES, ROWS, AXES, PAIRS = 200, 1500, 300, 25, 24, 6
 UNLISTED = ("attempts", "device", "precision", "checkpoint", "mlflow_run_id")
+FIRST_VALUES = " A trial whose values changed in mid-run is drawn at its first ones."
+ESTIMATED = (
+    " A trial that stopped early counts with the final score of its cell's best whole run, plus its gap to that run"
+    " where it stopped."
+)
 
 
 class Page:
@@ -27,6 +33,8 @@ class Page:
         self.results, self.analysis = results, Analysis(results)
         self.metrics = [objective.metric for objective in results.objectives]
         self.scored = [item for item in results.ranking.order if item.report and item.tier == 0]
+        self.whole = [item for item in self.scored if not stopped_early(item.trial)]
+        self.changed = any(record.changes for record in results.records)
         self.scales = [Scale(self.analysis, key) for key in self.analysis.keys[:AXES]]
         self.figures: list[Figure] = []
         self.sections: dict[str, str] = {}
@@ -52,7 +60,8 @@ class Page:
         figures = [space.against(self.analysis, shown, scale, x) for x in self.metrics for scale in self.scales]
         note = "Each mark is a trial." + sampled(len(shown), len(order))
         note += " Failed and diverged trials are the crosses along the top." * bool(self.analysis.failures)
-        note += " A pruned trial trained for less time than the rest." * any(x.trial.state == "pruned" for x in order)
+        note += " A hollow mark stopped early, so its score is not a final one." * (len(self.whole) < len(self.scored))
+        note += FIRST_VALUES * self.changed
         note += f" Only the first {AXES} axes are drawn." * (len(self.analysis.keys) > AXES)
         if any(figure.data for figure in figures):
             self.add("Score against each axis", note, figures)
@@ -60,15 +69,20 @@ class Page:
     def importance(self) -> None:
         shares = {metric: importance.importance(self.analysis, at) for at, metric in enumerate(self.metrics)}
         figures = [space.importance(found, metric) for metric, found in shares.items() if found]
-        note = "How far each axis sets the best trials apart from the rest, by Optuna's PED-ANOVA."
+        note = "How much a good score depends on each axis. A grid's values are each taken at their own best settings."
+        note += ESTIMATED * (len(self.whole) < len(self.scored))
+        note += " Trials whose values changed in mid-run are left out." * self.changed
         note += " With so few trials it is rough." * (len(self.analysis.configurations) < 4 * importance.FEWEST)
         lacking = f"This needs two axes, and {importance.FEWEST} configurations whose scores are not all the same."
         self.add("Importance", note if figures else lacking, figures)
 
     def parallel(self) -> None:
-        if self.scales and (shown := sample(self.scored, LINES)):
-            note = "Each line is a trial. Scores are spaced by rank." + sampled(len(shown), len(self.scored))
-            self.add("Parallel coordinates", note, [space.parallel(self.analysis, shown, self.scales)])
+        ranked = self.whole or self.scored
+        if self.scales and (shown := sample(ranked, LINES)):
+            note = "Each line is a trial. Scores are spaced by rank." + sampled(len(shown), len(ranked))
+            note += " Those that stopped early are left out." * (len(ranked) < len(self.scored))
+            figure = space.parallel(self.analysis, shown, ranked, self.scales)
+            self.add("Parallel coordinates", note + FIRST_VALUES * self.changed, [figure])
 
     def comparisons(self) -> None:
         analysis = self.analysis
@@ -102,7 +116,8 @@ class Page:
 
     def table(self) -> dict[str, Any]:
         header, rows = tabular.rows(self.results)
-        hidden = {*UNLISTED, *self.metrics} if len(self.metrics) == 1 else UNLISTED
+        hidden = {*UNLISTED, *self.metrics} if len(self.metrics) == 1 else {*UNLISTED}
+        hidden = {*hidden, *["stale"] * (not self.results.stale)}
         kept = [at for at, name in enumerate(header) if name not in hidden and any(x[at] is not None for x in rows)]
         # The objectives stand beside the state, where they are seen without scrolling.
         kept.sort(key=lambda at: header[at] not in ("rank", "id", "state", "score", *self.metrics))
@@ -122,7 +137,7 @@ class Page:
         best = f"Best trial: {results.best}. " * bool(results.best and len(results.pareto) < 2)
         parts = {
             "name": escape(results.name),
-            "summary": escape(f"{findings.count(len(results.records), 'trial')} to {goals}: {findings.tally(results)}"),
+            "summary": escape(f"{count(len(results.records), 'trial')} to {goals}: {findings.tally(results)}"),
             "answer": html.answer(self.analysis) + tag("p", best + findings.compute(self.analysis), "note"),
             "links": "".join(f'<a href="#{anchor}">{title}</a>' for title, anchor in anchors.items()),
             "sections": "".join(

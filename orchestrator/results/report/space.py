@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 
 from orchestrator.core.ranking import ScoredTrial
-from orchestrator.results.analysis import Analysis
+from orchestrator.results.analysis import Analysis, stopped_early
 from orchestrator.results.report import drawing
 from orchestrator.results.report.drawing import BEST_MARKER, BLUE, INK, STATE_COLOURS, Figure, Scale, describe, label
 
@@ -13,6 +13,10 @@ from orchestrator.results.report.drawing import BEST_MARKER, BLUE, INK, STATE_CO
 BANDS = ((1.0, "the worse half", "#c4cbd4"), (0.5, "the better half", "#7fb9e0"), (0.15, "the best 15%", BLUE))
 UNSET = -0.15  # where a line passes an axis that its trial does not have
 UNSCORED_AT = 0.04  # the height of the strip of trials without a score
+
+
+def _shape(item: ScoredTrial) -> dict[str, str]:
+    return {"symbol": "circle-open"} if stopped_early(item.trial) else {}
 
 
 def against(analysis: Analysis, items: Sequence[ScoredTrial], scale: Scale, metric: str) -> Figure:
@@ -25,7 +29,7 @@ def against(analysis: Analysis, items: Sequence[ScoredTrial], scale: Scale, metr
     def points(group: Sequence[ScoredTrial], name: str, marker: dict[str, object]) -> drawing.Trace:
         return {
             "x": [places[item.trial.id] for item in group],
-            "y": [item.report.metrics[metric] if item.report else 0 for item in group],
+            "y": [analysis.results.scores(item).get(metric, 0) for item in group],
             "hovertext": [describe(item, analysis.keys) for item in group],
             "name": name,
             "mode": "markers",
@@ -37,7 +41,7 @@ def against(analysis: Analysis, items: Sequence[ScoredTrial], scale: Scale, metr
     lost = [item for item in items if item.trial.state in ("failed", "diverged")]
     size = 8 if len(items) <= 200 else 4
     data = [
-        points(group, state, {"color": STATE_COLOURS[state], "size": size, "opacity": 0.75})
+        points(group, state, {"color": STATE_COLOURS[state], "size": size, "opacity": 0.75} | _shape(group[0]))
         for state, group in drawing.by_state(scored).items()
     ]
     for state, group in drawing.by_state(lost).items():
@@ -45,7 +49,7 @@ def against(analysis: Analysis, items: Sequence[ScoredTrial], scale: Scale, metr
         data.append(marks | {"y": [0] * len(group), "yaxis": "y2", "hoverinfo": "text"})
     best = [item for item in scored if item.trial.id == analysis.results.best]
     data += [points(best, "best", BEST_MARKER)] if best else []
-    scores = [item.report.metrics[metric] for item in scored if item.report]
+    scores = [analysis.results.scores(item)[metric] for item in scored]
     layout = {"xaxis": scale.axis(), "yaxis": drawing.score_axis(metric, scores, scores[:1]), "showlegend": True}
     if lost:
         layout["yaxis"] |= {"domain": [0, 1 - 2 * UNSCORED_AT]}  # type: ignore[operator]
@@ -64,7 +68,9 @@ def importance(shares: dict[str, float], metric: str) -> Figure:
     return Figure([bars], layout, 100 + 30 * len(shares))
 
 
-def parallel(analysis: Analysis, items: Sequence[ScoredTrial], scales: Sequence[Scale]) -> Figure:
+def parallel(
+    analysis: Analysis, items: Sequence[ScoredTrial], ranked: Sequence[ScoredTrial], scales: Sequence[Scale]
+) -> Figure:
     """Drawn as plain lines, because Plotly's own parallel coordinates need WebGL, which not every browser has."""
     results = analysis.results
     columns = [
@@ -78,13 +84,13 @@ def parallel(analysis: Analysis, items: Sequence[ScoredTrial], scales: Sequence[
         labels += [(UNSET, "not used")] * (UNSET in column)
     for objective in results.objectives:
         # By rank, so that a few bad scores do not squeeze the rest together.
-        scores = [item.report.metrics[objective.metric] for item in items if item.report]
+        scores = [results.scores(item)[objective.metric] for item in items]
         ordered = sorted(set(scores))
         heights = {score: at / max(len(ordered) - 1, 1) for at, score in enumerate(ordered)}
         columns.append([heights[score] for score in scores])
         marks = {ordered[round(at * (len(ordered) - 1) / 4)] for at in range(5)}
         ticks.append([(heights[score], label(_rounded(score))) for score in marks])
-    places = {item.trial.id: at / len(results.records) for at, item in enumerate(results.ranking.order)}
+    places = {item.trial.id: at / len(ranked) for at, item in enumerate(ranked)}
 
     def lines(chosen: Sequence[int], name: str, colour: str, width: float) -> drawing.Trace:
         return {

@@ -1,1 +1,1 @@
-"""Which trials go on. Each scheduler rebuilds all that it knows from the trials' records."""
+"""Which trials go on. Each scheduler rebuilds all that it knows from the ledger."""

@@ -14,9 +14,9 @@ from typing import Any
 import numpy
 
 from orchestrator.core.messages import Action
-from orchestrator.core.records import Report
+from orchestrator.core.records import Note, Report
 from orchestrator.search import gaussian_process as gp
-from orchestrator.search.schedulers.base import SLACK, Candidate, Decision, Scheduler
+from orchestrator.search.schedulers.base import LAST_RUNG, SLACK, Candidate, Decision, Scheduler
 from orchestrator.spec.space import Cell, Point
 
 REDUCTION = 3
@@ -40,29 +40,41 @@ UPSET = (0.25, 0.6)  # an early place in the first quarter is none, and one behi
 
 
 class Auto(Scheduler):
-    pauses = True
-
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.followed: dict[Candidate, float] = {}  # to the progress at which it was taken up
-        self._following = False  # whether the next new trial is one
         self._encoder = gp.Encoder(self.cells)
         self._rows: dict[Candidate, Any] = {}
         self._hyperparameters: Any = None
         self._fitted = 0
+        self._given_up: list[str] = []
 
-    def add(self, trial: Candidate) -> None:
-        super().add(trial)
+    def add(self, trial: Candidate, notes: list[dict[str, Any]]) -> None:
+        super().add(trial, notes)
         self._rows[trial] = self._encoder.rows(trial.spec.cell, [trial.spec.point])[0]
-        if self._following:
-            self.followed[trial], self._following = 0.0, False
+        for note in notes:
+            # A paused trial whose driver died before it started again is still to be chosen.
+            if "followed" in note and (note["starts"] < trial.record.starts or not trial.record.starts):
+                self.followed[trial] = note["followed"]
+            if "model" in note and len(note["model"]) == len(gp.prior_hyperparameters(len(self._rows[trial]))):
+                self._hyperparameters, self._fitted = numpy.array(note["model"]), note["fitted"]
+            self._given_up = note.get("given_up", self._given_up)
+
+    def _remember(self, **facts: Any) -> None:
+        self.unsaved.append(Note(self.trials[0].record.id, facts))
+
+    def _take_up(self, trial: Candidate | None, points: tuple[Point, ...] = ()) -> Decision:
+        """Follow this trial, or a new one."""
+        if trial:
+            self.followed[trial] = trial.reached
+        note = {"followed": trial.reached, "starts": trial.record.starts} if trial else {"followed": 0.0, "starts": 0}
+        return Decision(trial, points=points, note=note)
 
     # What is known
 
     def _rungs(self) -> list[float]:
-        """One close to the end would save too little."""
         rungs, rung = [], self.first
-        limit = self.end / 1.5 if self.end else max((trial.reached for trial in self.trials), default=0)
+        limit = self.end * LAST_RUNG if self.end else max((trial.reached for trial in self.trials), default=0)
         while rung and rung * SLACK <= limit:
             rungs.append(rung)
             rung *= REDUCTION
@@ -108,8 +120,9 @@ class Auto(Scheduler):
 
     def _spent(self) -> tuple[float, float]:
         """In all, and on following. A trial that has started will at least reach its first report."""
-        following = sum(max(trial.reached - start, self.first or 0) for trial, start in self.followed.items())
-        running = [trial for trial in self.followed if trial.active]
+        followed = [trial for trial in self.trials if trial in self.followed]  # in an order that a restart keeps
+        following = sum(max(trial.reached - self.followed[trial], self.first or 0) for trial in followed)
+        running = [trial for trial in followed if trial.active]
         promised = sum(max((self.end or 0) - trial.reached, 0) for trial in running) / 2
         return sum(max(x.reached, self.first or 0) for x in self.trials) + promised, following + promised
 
@@ -145,10 +158,8 @@ class Auto(Scheduler):
         return found
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
-        self._following = False
         if not self.trials:  # one whole run tells how long a run is
-            self._following = not self.known_end
-            return Decision() if open_cell else None
+            return None if not open_cell else Decision() if self.known_end else self._take_up(None)
         generator = random.Random(f"{self.seed} {len(self.trials)} {len(self.followed)}")
         spent, following = self._spent()
         owed_to_new = max(self.size - len(self.trials), 0) * (self.first or 0)
@@ -172,8 +183,7 @@ class Auto(Scheduler):
         """The winner is always a whole run."""
         leader = min(self._known(), key=self._loss, default=None)
         if leader and leader.waiting:
-            self.followed.setdefault(leader, leader.reached)
-            return Decision(leader)
+            return Decision(leader) if leader in self.followed else self._take_up(leader)
         return None
 
     def resumable(self) -> list[Candidate]:
@@ -185,6 +195,7 @@ class Auto(Scheduler):
         if self._hyperparameters is None or len(known) > 1.2 * self._fitted:
             start = gp.prior_hyperparameters(rows.shape[1]) if self._hyperparameters is None else self._hyperparameters
             self._hyperparameters, self._fitted = gp.fit_hyperparameters(*self._data(known), start), len(known)
+            self._remember(model=self._hyperparameters.tolist(), fitted=self._fitted)
         settings = self._hyperparameters
         if len(trials) < len(known):  # what matters early is a hint of what matters late, and no more
             settings = (settings + gp.prior_hyperparameters(rows.shape[1])) / 2
@@ -236,13 +247,15 @@ class Auto(Scheduler):
                 trial = waiting[int(gains.argmax())]
             points = tuple(point for _, point in new)
         if trial:
-            self.followed[trial] = trial.reached
-            return Decision(trial)
-        self._following = open_cell is not None
-        return Decision(points=points) if open_cell else None
+            return self._take_up(trial)
+        return self._take_up(None, points) if open_cell else None
 
     def give_up(self) -> list[Candidate]:
         waiting = [trial for trial in self.trials if trial.waiting]
+        if left := [trial for trial in waiting if trial.record.id in self._given_up]:  # the driver died meanwhile
+            self._given_up = []
+            return left
+        self._given_up = []
         if len(waiting) <= MOST_PAUSED:
             return []
         hopeful, settled = set(self._open()), self._settled(self._known())
@@ -253,4 +266,6 @@ class Auto(Scheduler):
                 gains = dict(zip(waiting, self._model(settled, []).expected_improvement(rows), strict=True))
         early = set(sorted(waiting, key=self._loss)[: MOST_PAUSED // 4])
         waiting.sort(key=lambda x: (x in hopeful, x in early, gains[x], -self._loss(x)))
-        return waiting[: len(waiting) - MOST_PAUSED * 7 // 8]
+        del waiting[len(waiting) - MOST_PAUSED * 7 // 8 :]
+        self._remember(given_up=[trial.record.id for trial in waiting])
+        return waiting

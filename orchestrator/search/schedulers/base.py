@@ -2,16 +2,18 @@
 
 import bisect
 from dataclasses import dataclass, field
+from typing import Any
 
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.messages import Action
-from orchestrator.core.ranking import Objective, losses
-from orchestrator.core.records import Checkpoint, Report
+from orchestrator.core.ranking import Objective, losses, window_mean
+from orchestrator.core.records import Checkpoint, Note, Report
 from orchestrator.spec import methods
 from orchestrator.spec.space import Cell, Point
 from orchestrator.spec.trials import TrialSpec
 
 SLACK = 1 - 1e-9  # 3 * 0.2 is not quite 0.6
+LAST_RUNG = 2 / 3  # of a run. A later stop would save too little, and lose a final score
 
 
 @dataclass(eq=False)
@@ -25,19 +27,24 @@ class Candidate:
     active: bool = False  # queued or running
     progress: list[float] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)  # the loss that it would be ranked by at each report
-    values: list[float] = field(default_factory=list)  # the loss reported there
+    values: list[float] = field(default_factory=list)  # the loss reported there, smoothed
+    counts: list[int] = field(default_factory=list)  # how many reports it had made, with those that lack the objective
+    _reported: list[float] = field(default_factory=list)
     _read: tuple[int, int] = (0, 0)
 
     def refresh(self, *arriving: Report) -> None:
         """Bring the curve up to date with the record, and with a report that is judged before it is recorded."""
         starts, count = self._read
         if starts != self.record.starts:
-            self.progress, self.scores, self.values, count = [], [], [], 0
-        for report in [*self.record.reports[count:], *arriving]:
+            self.progress, self.scores, self.values, self.counts, self._reported, count = [], [], [], [], [], 0
+        for made, report in enumerate([*self.record.reports[count:], *arriving], start=count + 1):
             if found := losses(report, [self.objective]):
                 self.progress.append(max([report.progress, *self.progress[-1:]]))
-                self.scores.append(found[0] if self.objective.at == "last" else min([found[0], *self.scores[-1:]]))
-                self.values.append(found[0])
+                self._reported.append(found[0])
+                self.values.append(value := window_mean(self._reported[-self.objective.smooth :]))
+                anew = self.objective.at == "last" or len(self.values) == self.objective.smooth  # the first whole one
+                self.scores.append(value if anew else min([value, *self.scores[-1:]]))
+                self.counts.append(made)
         self._read = self.record.starts, max(count, len(self.record.reports)) + len(arriving)
 
     def at(self, progress: float) -> float | None:
@@ -62,20 +69,22 @@ class Decision:
     trial: Candidate | None = None
     donor: Checkpoint | None = None  # another trial's, to continue from under the first valid point
     points: tuple[Point, ...] = ()
+    values: dict[str, Any] | None = None  # by dotted key, to continue from `donor` under, in place of a point
+    note: dict[str, Any] | None = None  # to store with the trial, and to give back to `add`
 
 
 class Scheduler:
-    pauses = False
-
     def __init__(self, options: methods.Scheduler, seed: int, end: float | None, size: int, cells: list[Cell]) -> None:
         """`end` is the progress of a whole run, where that is known. `size` is how many trials will compete."""
         self.options, self.seed, self.size, self.cells = options, seed, size, cells
         self.known_end, self.end = end is not None, end
         self.first: float | None = None  # the progress of a first report
         self.trials: list[Candidate] = []
+        self.pauses = options.kind.pauses
+        self.unsaved: list[Note] = []  # the planner stores these before it acts
 
-    def add(self, trial: Candidate) -> None:
-        """A trial joins. After a restart it brings its past, and nothing else is needed to go on."""
+    def add(self, trial: Candidate, notes: list[dict[str, Any]]) -> None:
+        """A trial joins. After a restart its curve and its notes must lead to the same decisions as before."""
         self.trials.append(trial)
         self.observe(trial)
 

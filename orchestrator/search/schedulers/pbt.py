@@ -1,9 +1,11 @@
 """Population-based training. Members pause at each boundary, so a population may outnumber the slots."""
 
+import bisect
 import math
 import random
 from typing import Any
 
+from orchestrator.core.history import TrialRecord
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Report
 from orchestrator.search.schedulers.base import SLACK, Candidate, Decision, Scheduler
@@ -17,33 +19,34 @@ MUTATIONS = 20
 
 
 class PopulationTraining(Scheduler):
-    pauses = True
+    """All goes by a member's curve, which has only the reports that hold the objective."""
 
-    def generation(self, trial: Candidate, reports: int | None = None, *arriving: Report) -> int:
-        """How many boundaries it has passed, now or after this many reports."""
-        past = [*trial.record.reports[:reports], *arriving]
-        if self.options.every:
-            return math.floor(past[-1].progress / self.options.every / SLACK) if past else 0
-        return sum(report.progress > 0 for report in past)
+    def _boundary(self, progress: float) -> float:
+        """The last one at or before this progress."""
+        every = self.options.every
+        return math.floor(progress / every / SLACK) * every if every else progress
 
     def judge(self, trial: Candidate, report: Report) -> Action:
-        crossed = self.generation(trial, None, report) > self.generation(trial)
+        before = trial.progress[-2] if len(trial.progress) > 1 else 0
+        crossed = self._boundary(trial.reached) > (self._boundary(before) if self.options.every else 0)
         last = self.known_end and self.finishing(trial)
         return Action.PAUSE if crossed and report.saves and not last else Action.CONTINUE
 
-    def _arrival(self, trial: Candidate, generation: int) -> int | None:
-        """How many reports it had made when it reached this generation."""
-        counts = range(1, len(trial.record.reports) + 1)
-        return next((count for count in counts if self.generation(trial, count) >= generation), None)
+    def _place(self, trial: Candidate) -> tuple[float, int]:
+        """Its latest boundary, and how many reports before its last one had that same step."""
+        repeats = len(trial.progress) - 1 - bisect.bisect_left(trial.progress, trial.reached)
+        return self._boundary(trial.reached), 0 if self.options.every else repeats
 
-    def _loss(self, trial: Candidate, generation: int) -> float | None:
-        """The value at the boundary, not the best so far: it is those weights that would be copied."""
-        count = self._arrival(trial, generation)
-        return trial.values[count - 1] if count and count <= len(trial.values) else None
-
-    def _checkpoint(self, trial: Candidate, generation: int) -> Checkpoint | None:
-        count = self._arrival(trial, generation)
-        return next((x for x in trial.record.checkpoints.values() if x.resumable and x.reports == count), None)
+    def _arrivals(self, place: tuple[float, int]) -> dict[Candidate, int]:
+        """Where on its curve each member was at this place. One that was not scored there is left out."""
+        boundary, repeats = place
+        firsts = {x: bisect.bisect_left(x.progress, boundary * SLACK) + repeats for x in self.trials}
+        come = {x: at for x, at in firsts.items() if at < len(x.progress) and x.record.state != "failed"}
+        there = {x: at for x, at in come.items() if self._boundary(x.progress[at]) * SLACK <= boundary}
+        if len(there) > 1:
+            return there
+        # Members that report at steps of their own never meet, so each counts with its first report from there on.
+        return {x: at for x, at in come.items() if x in there or all(y.progress != boundary for y in x.record.reports)}
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
         if open_cell:
@@ -51,18 +54,26 @@ class PopulationTraining(Scheduler):
         waiting = [trial for trial in self.trials if trial.waiting]
         if not waiting:
             return None
-        generation = min(map(self.generation, waiting))
-        losses = {trial: loss for trial in self.trials if (loss := self._loss(trial, generation)) is not None}
+        place = min(map(self._place, waiting))
+        arrivals = self._arrivals(place)
+        # The value at the boundary, not the best so far: it is those weights that would be copied.
+        losses = {trial: trial.values[at] for trial, at in arrivals.items()}
         # The best go first, so that by the turn of the worst, stragglers have arrived to be compared with.
-        trial = min((x for x in waiting if self.generation(x) == generation), key=lambda x: losses.get(x, math.inf))
+        trial = min((x for x in waiting if self._place(x) == place), key=lambda x: losses.get(x, math.inf))
         ranked = sorted(losses, key=losses.__getitem__)
         count = max(1, math.floor(len(ranked) * self.options.quantile))
-        if trial not in ranked[-count:] or (self.end is not None and self.finishing(trial)):
+        if trial not in ranked[-count:] or self.finishing(trial):
             return Decision(trial)
-        donors = [(x, self._checkpoint(x, generation)) for x in ranked[:count] if losses[x] < losses[trial]]
-        usable = [(x, point) for x, point in donors if point and x.spec.cell is trial.spec.cell]
+        usable = [
+            (donor, saved)
+            for donor in ranked[:count]
+            if losses[donor] < losses[trial] and donor.spec.cell is trial.spec.cell
+            if (saved := _checkpoint(donor, donor.counts[arrivals[donor]]))
+        ]
         if not usable:
             return Decision(trial)
+        every = self.options.every
+        generation = round(place[0] / every) if every else sum(progress > 0 for progress in trial.progress)
         generator = random.Random(f"{self.seed} {trial.record.place} {generation}")
         donor, checkpoint = generator.choice(usable)
         point = current_point(donor, checkpoint.reports)
@@ -72,9 +83,43 @@ class PopulationTraining(Scheduler):
         return [trial for trial in self.trials if trial.waiting]
 
     def held(self, trial: Candidate) -> set[str]:
-        alive = [x.record.resume_point for x in self.trials if x.record.state in ("pending", "running", "paused")]
-        oldest = min((point.reports if point else 0 for point in alive), default=math.inf)
-        return {name for name, point in trial.record.checkpoints.items() if point.resumable and point.reports >= oldest}
+        alive = [x.record for x in self.trials if x.active or x.record.state in ("pending", "running", "paused")]
+        oldest = min((self._boundary(_progress(x, x.resume_point)) for x in alive), default=math.inf) * SLACK
+        record = trial.record
+        return {name for name, x in record.checkpoints.items() if x.resumable and _progress(record, x) >= oldest}
+
+
+class Replay(PopulationTraining):
+    """Gives each trial the values of `changes`. It pauses where PBT would, since a resume seeds the trial anew."""
+
+    def judge(self, trial: Candidate, report: Report) -> Action:
+        due = report.saves and self._due(trial, report.step) and not self.finishing(trial)
+        return Action.PAUSE if due else super().judge(trial, report)
+
+    def _due(self, trial: Candidate, step: int) -> dict[str, Any] | None:
+        """The values from this step on, if they differ from those so far."""
+        done = max((change["step"] for change in trial.record.changes), default=-1)
+        return self.options.values_at(step) if any(done < x.step <= step for x in self.options.changes) else None
+
+    def pick(self, open_cell: Cell | None) -> Decision | None:
+        if not (trial := next((x for x in self.trials if x.waiting), None)):
+            return Decision() if open_cell else None
+        point = trial.record.resume_point
+        values = self._due(trial, point.step) if point else None
+        return Decision(trial, point, values=values) if values else Decision(trial)
+
+    def held(self, trial: Candidate) -> set[str]:
+        return set()
+
+
+def _checkpoint(trial: Candidate, reports: int) -> Checkpoint | None:
+    return next((x for x in trial.record.checkpoints.values() if x.resumable and x.reports == reports), None)
+
+
+def _progress(record: TrialRecord, checkpoint: Checkpoint | None) -> float:
+    """Of the last report before it."""
+    reports = record.reports[max(checkpoint.reports - 1, 0) : checkpoint.reports] if checkpoint else []
+    return reports[0].progress if reports else 0.0
 
 
 def current_point(trial: Candidate, reports: float = math.inf) -> Point:

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Report
-from orchestrator.search.schedulers.base import SLACK, Candidate, Scheduler
+from orchestrator.search.schedulers.base import LAST_RUNG, SLACK, Candidate, Scheduler
 
 MEDIAN_NEEDS = 3
 MEDIAN_LOOKS_BACK = 200
@@ -41,7 +41,8 @@ class SuccessiveHalving(Scheduler):
 
     def judge(self, trial: Candidate, report: Report) -> Action:
         before = trial.progress[-2] if len(trial.progress) > 1 else 0
-        crossed = [rung for rung in self._rungs(trial) if before < rung * SLACK]
+        limit = max(self.end * LAST_RUNG, self.options.grace or 0) if self.end else math.inf
+        crossed = [rung for rung in self._rungs(trial) if before < rung * SLACK <= limit]
         if not crossed or self.finishing(trial):
             return Action.CONTINUE
         scores = self._scores[crossed[-1]]

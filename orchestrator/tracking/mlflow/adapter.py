@@ -74,14 +74,17 @@ class MlflowAdapter:
             page = self._call("search_runs", [self._experiment], query, max_results=1000, page_token=token)
             for run in page:
                 synced = json.loads(run.data.tags.get("sweep.synced", "{}"))
-                runs[run.data.tags.get("sweep.trial", "")] = TrackedRun(run.info.run_id, run.info.artifact_uri, synced)
+                key = ".".join(run.data.tags[x] for x in ("sweep.trial", "sweep.refresh") if x in run.data.tags)
+                runs[key] = TrackedRun(run.info.run_id, run.info.artifact_uri, synced)
             if not (token := page.token):
                 break
         self._parent = runs[""] = runs.get("") or self.create("", started)
         return runs
 
     def create(self, trial: str, started: float) -> TrackedRun:
+        trial, _, refresh = trial.partition(".")
         tags = self._tags | ({"sweep.trial": trial, "mlflow.parentRunId": self._parent.id} if trial else {})
+        tags |= {"sweep.refresh": refresh} if refresh else {}
         tags |= {"sweep.uid": self._uid, "sweep.name": self.job.name, "mlflow.source.name": "sweep"}
         return TrackedRun(*self.sink.create(trial or self.job.name, int(started * 1000), tags))
 

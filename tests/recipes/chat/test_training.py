@@ -9,8 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.messages import Warned
-from orchestrator.core.records import Report
+from orchestrator.core.records import Report, Warned
 from orchestrator.recipes.chat import base, export, run
 from tests.support.local import run_trial
 

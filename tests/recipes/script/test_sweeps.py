@@ -80,3 +80,17 @@ def test_from_a_wandb_file_to_a_result_in_two_commands(project):
     assert "no such file" in project.run(status=2).err
     project.write("train.py", "import wandb\nwandb.init()\nwandb.log({'loss': wandb.config.x ** 2})")
     assert [trial["score"] for trial in project.run("tracking=false").trials] == [1, 4]
+
+
+def test_a_run_ends_with_the_verdict_of_the_results_and_crashes_give_no_winner(project):
+    project.write(
+        "train.py", "import sys\nprint('loss=' + sys.argv[1][-1], flush=True)\nsys.exit(sys.argv[1][-1] == '0')"
+    )
+    spec = {"recipe": "script", "command": ["python", "train.py"], "objective": {"minimize": "loss"}, "tracking": False}
+    project.write("sweep.yaml", {**spec, "space": {"params.x": [0, 1, 2]}, "seeds": 2})
+    out = project.sweep("run", "sweep.yaml").out
+    assert out.strip() == project.sweep("results", "sweep.yaml").out.strip()
+    assert "Means over seeds" in out and "Warning: 2 of 6 trials failed" in out
+    crashed = project.run("params.x=0", status=1)
+    assert crashed.json["best"] is None and crashed.trials[0]["score"] == 0
+    project.sweep("results", "sweep.yaml", "params.x=0", status=1)

@@ -1,0 +1,1 @@
+"""On the PYTHONPATH of each script, so that its interpreter runs `sitecustomize` first."""

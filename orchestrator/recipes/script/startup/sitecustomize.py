@@ -1,0 +1,89 @@
+"""Lays the run's copy of the code over the disk in a script's interpreter, and then steps aside for any namesake."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import module_from_spec, spec_from_file_location
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+class EditedScript:
+    """The interpreter reads its script below Python, unless a path hook claims the path, as it would a zip file."""
+
+    def __init__(self, path: str, source: bytes) -> None:
+        self.path, self.source = path, source
+
+    def find_spec(self, name: str, target: Any = None) -> Any:
+        return ModuleSpec(name, self, origin=self.path) if name == "__main__" else None  # type: ignore[arg-type]
+
+    def get_code(self, name: str) -> Any:
+        return compile("__loader__.run(globals())", "<sweep>", "exec")
+
+    def run(self, names: dict[str, Any]) -> None:
+        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [os.path.dirname(os.path.realpath(self.path))]
+        sys.path_importer_cache.pop(self.path, None)
+        names.update(__spec__=None, __package__=None, __loader__=SourceFileLoader("__main__", self.path))
+        exec(compile(self.source, self.path, "exec", dont_inherit=True), names)
+
+
+def _serve_script(overlay: Any, on_disk: Any) -> None:
+    def hook(path: str) -> EditedScript:
+        if os.path.abspath(path) in unread:
+            unread.clear()  # runpy.run_path asks too
+            if (source := overlay.source(path)) is not None:
+                if source != on_disk(path):
+                    return EditedScript(path, source)
+                sys.setprofile(lambda frame, *_: confirm(frame, path, source))
+        raise ImportError
+
+    def confirm(frame: Any, path: str, source: bytes) -> None:
+        """For an edit in the moment between the hook and the interpreter's own read."""
+        if frame.f_globals.get("__name__") == "__main__":
+            sys.setprofile(None)
+            if source != on_disk(path):
+                os.execv(sys.executable, getattr(sys, "orig_argv", [sys.executable, *sys.argv]))
+
+    if unread := [os.path.abspath(word) for word in sys.argv[:1] if word.endswith(".py")]:
+        sys.path_hooks.insert(0, hook)
+
+
+def _run(spec: Any) -> Any:
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _start(scratch: str) -> None:
+    with open(os.path.join(scratch, "code"), "rb") as file:
+        source, root, generated, files = marshal.load(file)
+    noted = set()
+
+    def note(*event: str) -> None:
+        if event not in noted and os.path.isdir(scratch):
+            noted.add(event)
+            log = os.open(os.path.join(scratch, "imports"), os.O_WRONLY | os.O_APPEND)
+            os.write(log, os.fsencode("\0".join(event)) + b"\0\n")
+            os.close(log)
+
+    module = _run(spec_from_file_location("sweep_overlay", source))
+    overlay = module.Overlay(note)
+    overlay.root, overlay.generated = root, generated
+    overlay.add(files)
+    overlay.install()
+    _serve_script(overlay, module.on_disk)
+
+
+if __name__ == "sitecustomize":
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
+    if os.path.isdir(os.environ.get("SWEEP_SCRATCH", "")):
+        _start(os.environ["SWEEP_SCRATCH"])
+    if _namesake := PathFinder.find_spec("sitecustomize"):
+        sys.modules["sitecustomize"] = _run(_namesake)

@@ -1,0 +1,69 @@
+"""The warnings that go with a ranking."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from orchestrator.core.history import ENDED
+from orchestrator.core.ranking import WHOLE, ScoredTrial
+from orchestrator.core.values import show
+from orchestrator.results.text import count
+from orchestrator.search import staleness
+
+if TYPE_CHECKING:
+    from orchestrator.results.view import Results
+
+MOST_FROM_TRIALS = 20
+DEVICE_AXES = {"resources.accelerator", "resources.accelerator_type", "train.precision"}
+
+
+def all_of(results: "Results") -> Iterator[str]:
+    yield from results.spec_warnings
+    yield from list({text: None for record in results.records for text in record.warnings})[:MOST_FROM_TRIALS]
+    yield from _devices(results)
+    if best := results.ranking.best:
+        yield from _unfinished(results, best)
+    for state in ("failed", "diverged"):
+        yield from _lost(results, state)
+    yield from staleness.warning(results.stale, len(results.records))
+
+
+def _devices(results: "Results") -> Iterator[str]:
+    ran = [record for record in results.records if record.device and DEVICE_AXES.isdisjoint(record.params)]
+    kinds = sorted({" in ".join(filter(None, (record.device, record.precision))) for record in ran})
+    if len(kinds) > 1:
+        yield f"Trials ran on {' and on '.join(kinds)}. They are ranked together."
+
+
+def _stop(item: ScoredTrial) -> str:
+    return f"{item.trial.state} at step {item.trial.reports[-1].step}"
+
+
+def _unfinished(results: "Results", best: ScoredTrial) -> Iterator[str]:
+    if best.reach != WHOLE and best.trial.state in ENDED:
+        yield f"No trial ran to its end. The best one was {_stop(best)}."
+    passed = [x for x in results.ranking.order if x.tier == 0 and x.reach < best.reach and _leads(x, best)]
+    if passed := [item for item in passed if item.trial.state in ENDED]:
+        first = min(passed, key=lambda item: item.losses or ())
+        yield (
+            f"{count(len(passed), 'trial')} stopped early with a better score than the winner's, such as "
+            f"{first.trial.id}, {_stop(first)}. A score from earlier in a run cannot be held against a final one."
+        )
+    leader = results.ranking.groups[0] if results.ranking.groups else None
+    if leader and not leader.whole and all(x.trial.state in (*ENDED, "failed") for x in leader.members):
+        yield f"The best configuration has a score from {len(leader.samples)} of {len(results.seeds)} seeds."
+
+
+def _leads(item: ScoredTrial, best: ScoredTrial) -> bool:
+    return bool(item.losses and best.losses and item.losses[0] < best.losses[0])
+
+
+def _lost(results: "Results", state: str) -> Iterator[str]:
+    if not (lost := [item for item in results.ranking.order if item.trial.state == state]):
+        return
+    first, best = lost[0], results.ranking.best
+    cause = show((first.trial.error or "").strip().rpartition("\n")[2], 200).rstrip(".")
+    text = f"{len(lost):,} of {count(len(results.records), 'trial')} {state}, such as {first.trial.id}: {cause}."
+    if best and _leads(first, best):
+        metric, score = next(iter(results.scores(first).items()))
+        text += f" It had reached {metric} = {show(score)}, which is better than the winner's."
+    yield text

@@ -1,0 +1,94 @@
+"""Our own fixes make trials stale, and a refresh survives a kill."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import orchestrator
+from orchestrator.core.history import History
+from orchestrator.core.recipe import Correction
+from orchestrator.core.records import Definition, Imported, Start, StateChange
+from orchestrator.recipes.function.config import Config
+from orchestrator.search.staleness import Staleness
+from orchestrator.store import refresh
+from tests.support.simulation import Killed, Simulation
+
+SPEC = {"space": {"params.x": [1, 2, 3]}}
+FIX = Correction("large values were misread", lambda record: record.config["params"]["x"] > 1, data=True)
+
+
+def test_a_correction_marks_only_earlier_trials_that_it_affects(tmp_path, monkeypatch):
+    simulation = Simulation(tmp_path, lambda params, *_: params["x"], steps=2)
+    simulation.run(SPEC)
+    monkeypatch.setattr(Config, "corrections", (FIX,))
+    results = simulation.run({"space": {"params.x": [1, 2, 3, 4]}})
+    assert [x["stale"] for x in results.trials] == [False, True, True, False]
+    assert "2 of 4 trials are stale: they ran before a fix: large values were misread" in results.warnings[0]
+    simulation.curve = lambda params, *_: -params["x"]
+    assert [(x["score"], x["stale"]) for x in simulation.run(SPEC, refresh=True).trials] == [
+        (-3, False),
+        (-2, False),
+        (1, False),
+    ]
+
+
+def test_the_trials_of_the_first_release_are_marked_too(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "store/released/format-1", tmp_path / "old")
+    assert not any(x["stale"] for x in orchestrator.results(tmp_path / "old/store/sweep").trials)
+    monkeypatch.setattr(Config, "corrections", (Correction("all was wrong"),))
+    assert all(x["stale"] for x in orchestrator.results(tmp_path / "old/store/sweep").trials)
+
+
+def test_prepared_data_is_made_again_after_a_correction(project):
+    source = (
+        "def main(params, trial):\n    trial.shared('rows', lambda _: print(1, file=open('built', 'a')))\n    return 1"
+    )
+    project.function(source, space={"params.x": [2, 3]}, limits={"concurrency": 1})
+    project.run()
+    script = "from orchestrator.core.recipe import Correction; from orchestrator.recipes.function.config import Config"
+    project.write("fixed/sitecustomize.py", f"{script}; Config.corrections = (Correction('rows', data=True),)")
+    project.env["PYTHONPATH"] = str(project.folder / "fixed")
+    assert len(project.lines("built")) == 1 and "2 refreshed" in project.run("--refresh").err
+    assert len(project.lines("built")) == 2
+
+
+def test_a_trial_that_ran_two_versions_stays_stale_under_either(tmp_path):
+    history = History()
+    history.apply(Definition("t", "t", None, 0, {}, {}, 0, {"function": f"{tmp_path}/f.py:main"}, {"function": ""}))
+    for resumed, content in ((False, "old"), (True, "new")):
+        for record in (
+            Start("t", 0, 0, resumed, None, 0, None, None),
+            Imported("t", {"m.py": content}),
+            StateChange("t", "paused"),
+        ):
+            history.apply(record)
+    assert Staleness("function").reasons(history.trials["t"]) == ["m.py changed while they were unfinished"]
+    history.apply(Start("t", 0, 0, False, None, 0, None, None))
+    assert Staleness("function").reasons(history.trials["t"]) == []
+
+
+@pytest.mark.parametrize("store", ["folder", "s3"])
+def test_a_refresh_that_is_killed_before_the_files_move_loses_none(tmp_path, monkeypatch, request, store):
+    simulation = Simulation(
+        request.getfixturevalue("s3") if store == "s3" else tmp_path, lambda params, *_: params["x"], steps=1
+    )
+    before = simulation.run(SPEC)
+    files, name = before.store.files, before.trials[-1]["id"]
+    files.write(before.store.trial_folder(name, "outputs/old"), b"old")
+    monkeypatch.setattr(Config, "corrections", (FIX,))
+    moving = refresh.finish_moving
+
+    def die(journal):
+        if journal.history.trials[name].asides:
+            raise Killed
+
+    monkeypatch.setattr(refresh, "finish_moving", die)
+    assert simulation.run(SPEC, refresh=True) is None
+    monkeypatch.setattr(refresh, "finish_moving", moving)
+    after = simulation.run(SPEC)
+    (aside,) = after.find(name).asides
+    assert not after.stale and not files.list(before.store.trial_folder(name, "outputs"))
+    assert files.read(f"{aside}/trials/{name}/outputs/old") == b"old"
+    old = orchestrator.results(files.address(aside)).trials
+    assert [(x["score"], bool(x["checkpoint"])) for x in old] == [(1, False), (2, True), (3, True)]
