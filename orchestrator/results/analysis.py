@@ -11,7 +11,7 @@ from orchestrator.core.ranking import Configuration
 from orchestrator.core.values import spelled
 from orchestrator.results import intervals
 from orchestrator.results.dimensions import Dimension, dimensions, distinct
-from orchestrator.results.text import cause
+from orchestrator.results.text import cause, gist
 
 if TYPE_CHECKING:
     from orchestrator.results.view import Results
@@ -183,7 +183,7 @@ class Analysis:
                 and (key, spelled(value)) not in sound
                 and all(spelled(trial.params.get(key)) == spelled(value) for trial in trials)
             }
-            found.append(Failure(state, (trials[0].error or "").strip().rpartition("\n")[2], trials, common))
+            found.append(Failure(state, gist(trials[0].error), trials, common))
         return found
 
     @cached_property

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from orchestrator.core.history import ENDED
 from orchestrator.core.ranking import WHOLE, ScoredTrial
 from orchestrator.core.values import show
-from orchestrator.results.text import count
+from orchestrator.results.text import count, gist
 from orchestrator.search import staleness
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def _lost(results: "Results", state: str) -> Iterator[str]:
     if not (lost := [item for item in results.ranking.order if item.trial.state == state]):
         return
     first, best = lost[0], results.ranking.best
-    cause = show((first.trial.error or "").strip().rpartition("\n")[2], 200).rstrip(".")
+    cause = show(gist(first.trial.error), 200).rstrip(".")
     text = f"{len(lost):,} of {count(len(results.records), 'trial')} {state}, such as {first.trial.id}: {cause}."
     if best and _leads(first, best):
         metric, score = next(iter(results.scores(first).items()))

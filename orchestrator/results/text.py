@@ -37,6 +37,14 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def gist(error: str | None) -> str:
+    """An error in one line. That is its last, but a script's last line says little without how it ended."""
+    first, _, rest = (error or "").strip().partition("\n")
+    last = rest.rpartition("\n")[2]
+    ending = re.match(r"The script.*? (exited with status .*?)\. Its last lines:$", first)
+    return f"{last} (the script {ending[1]})" if ending else last or first
+
+
 def cause(error: str) -> str:
     """What errors share when they have one cause: their last line, without its numbers."""
     return re.sub(r"\d+(\.\d+)?(e-?\d+)?", "N", error.strip().rpartition("\n")[2])[:300]

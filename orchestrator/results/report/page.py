@@ -15,7 +15,7 @@ from orchestrator.results.analysis import Analysis, stopped_early
 from orchestrator.results.html import tag
 from orchestrator.results.report import comparing, progress, space
 from orchestrator.results.report.drawing import Figure, Scale, sample, sampled
-from orchestrator.results.text import count
+from orchestrator.results.text import count, gist
 from orchestrator.results.view import Results
 
 # Past these, more marks make a figure slower and no clearer. The table always has every trial.
@@ -154,7 +154,7 @@ class Page:
 def _cell(column: str, value: Any) -> Any:
     if value is None or is_number(value):
         return value
-    return show(value.strip().rpartition("\n")[2] if column == "error" and isinstance(value, str) else value, 300)
+    return show(gist(value) if column == "error" and isinstance(value, str) else value, 300)
 
 
 def _embedded(data: Any) -> str:
