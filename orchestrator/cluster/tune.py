@@ -106,6 +106,8 @@ class TuneFollower(SearchAlgorithm):
             feed.unsent.append(feed.latest)
         else:
             last = {**feed.latest, PAUSED: True} if record.state == "paused" else {RESULT_DUPLICATE: True}
+            if "step" not in feed.latest and not self._callbacks and PAUSED not in last:
+                last = {"done": True}  # Tune prints a line for a trial that ends without any result
             erred = self._callbacks and record.state in ("failed", "diverged")  # an error costs Tune an actor
             feed.unsent.append(TrialError(record.error) if erred else last)
             self._open.pop(trial.id).ended = True

@@ -38,6 +38,7 @@ class TrialRecord(Definition):
     modules: dict[str, str] = field(default_factory=dict)
     revision: int = 0  # of its recipe, when it last started from nothing
     warnings: dict[str, None] = field(default_factory=dict)
+    failed_at: float = -1.0  # the furthest progress at which it has failed
     judged: records.Verdict | None = None  # in the attempt that runs
     asides: list[str] = field(default_factory=list)  # the sweeps that hold what it did before each refresh
     reports: list[Report] = field(default_factory=list)
@@ -110,6 +111,7 @@ class TrialRecord(Definition):
                 self.warnings[record.text] = None
             case records.StateChange():
                 self.judged = None
+                self.failed_at = max(self.failed_at, self.progress) if record.state == "failed" else self.failed_at
                 self.state, self.reason = record.state, record.reason
                 self.error, self.verdict = record.error, record.verdict
                 self.seconds += record.seconds

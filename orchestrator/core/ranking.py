@@ -18,6 +18,7 @@ Scored = tuple[Losses, Report]
 STATE_TIERS = {"failed": 1, "diverged": 3}
 UNSCORED = 2
 WHOLE = math.inf  # as a reach: the score is that of a whole run
+BUDGET = sys.float_info.max  # and of one that used its budget, however many steps that gave
 
 
 class Objective(Section):
@@ -86,9 +87,9 @@ def has_whole_window(points: list[Scored], objectives: Sequence[Objective]) -> b
     return len(points) > _short_windows(objectives)
 
 
-def ran_its_course(trial: TrialRecord) -> bool:
-    """Code that cancels its own trial has ended where it meant to, as one that returns has."""
-    return trial.state == "completed" or (trial.reason == "request" and trial.error is not None)
+def used_its_budget(trial: TrialRecord) -> bool:
+    """It ran out of time, or its own code cancelled it. `sweep stop` gives no reason."""
+    return trial.state == "cancelled" and trial.error is not None
 
 
 @dataclass(slots=True)
@@ -122,10 +123,9 @@ def standing(trial: TrialRecord, objectives: Sequence[Objective]) -> ScoredTrial
     if not (found := scoring(points, objectives, lambda report: report.settled)):
         return ScoredTrial(trial, None, None)
     holds = objectives[0].at == "best" and has_whole_window(points, objectives)
-    if holds or ran_its_course(trial) or trial.state in STATE_TIERS:
+    if holds or trial.state == "completed" or trial.state in STATE_TIERS:
         return ScoredTrial(trial, found[1], found[0])
-    # Trials that ran out of time had the same budget, whatever their steps.
-    reach = sys.float_info.max if trial.reason == "trial_time" else points[-1][1].progress
+    reach = BUDGET if used_its_budget(trial) else points[-1][1].progress
     return ScoredTrial(trial, found[1], found[0], reach)
 
 
@@ -136,6 +136,7 @@ class Configuration:
     members: list[ScoredTrial]  # best first
     samples: list[Losses]
     whole: bool
+    reach: float  # the least among the samples
 
     @property
     def mean(self) -> Losses | None:
@@ -143,17 +144,16 @@ class Configuration:
 
     @property
     def key(self) -> tuple[int, float, Losses]:
-        tier, reach, own = self.members[0].key
-        return (0 if self.whole else 1 + tier), reach, self.mean or own
+        tier, _, own = self.members[0].key
+        return (0 if self.whole else 1 + tier), -self.reach, self.mean or own
 
 
 def configuration(members: Iterable[ScoredTrial], seeds: int) -> Configuration:
     ordered = sorted(members, key=lambda item: item.key)
-    counted = [item for item in ordered if item.tier == 0 and item.reach == ordered[0].reach]
-    finished = sum(
-        item.trial.state == "completed" or (item.trial.state == "cancelled" and item.reach == WHOLE) for item in counted
-    )
-    return Configuration(ordered, [item.losses for item in counted if item.losses], finished >= seeds)
+    counted = [item for item in ordered if item.tier == 0 and item.reach >= min(ordered[0].reach, BUDGET)]
+    finished = sum(item.trial.state in ("completed", "cancelled") and item.reach >= BUDGET for item in counted)
+    reach = counted[-1].reach if counted else ordered[0].reach
+    return Configuration(ordered, [item.losses for item in counted if item.losses], finished >= seeds, reach)
 
 
 def front(points: Sequence[Losses]) -> set[int]:
@@ -188,7 +188,7 @@ def rank(trials: Iterable[TrialRecord], objectives: Sequence[Objective], seeds: 
     if len(objectives) > 1:
         scored = [item for item in groups if item.samples]
         scored = [item for item in scored if item.whole] or scored
-        scored = [item for item in scored if item.members[0].reach == WHOLE] or scored
+        scored = [item for item in scored if item.reach == WHOLE] or scored
         pareto = [scored[index] for index in sorted(front([item.mean or () for item in scored]))]
         first = set(map(id, pareto))
         groups.sort(key=lambda item: id(item) not in first)

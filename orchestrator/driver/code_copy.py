@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.spec.trials import TrialSpec
-from orchestrator.trial.overlay import content_of
+from orchestrator.trial.overlay import content_of, is_installed
 
 MOST_BYTES = 50 * 2**20
 LARGEST_FILE = 4 * 2**20
@@ -47,7 +47,7 @@ class CodeCopy:
         # A shell script may write modules before it runs them, so those beside it stay as they are on the disk.
         if any(found.is_code for found in trial.inputs.values()):
             for root in filter(None, (trial.code_root, getattr(trial.config, "folder", None))):
-                if root not in self._seen and "-packages" not in root:
+                if root not in self._seen and not is_installed(root):
                     self._seen.add(root)
                     for path in python_files(root, self._store):
                         self._take(path)

@@ -77,12 +77,14 @@ def resume(
     stored = stored_trials.stored_configurations(spec, journal.history)
     staleness, members = Staleness(spec.settings.recipe), stored_trials.members(stored, journal.history)
     stale = {record.id: reasons for record, trial in members if (reasons := staleness.reasons(record, trial))}
-    counts = Counter(_fate(record, spec) for record, _ in members if not (refresh and record.id in stale))
+    again = {record.id for record, _ in members if record.id in stale or _rested_on_rivals(record, spec)}
+    again = again if refresh and stale else set()
+    counts = Counter("refreshed" if record.id in again else _fate(record, spec) for record, _ in members)
     refreshing.finish_moving(journal)
-    if refresh and stale:
-        aside = refreshing.refresh(journal, stale)
-        log.info(f"Running {len(stale):,} stale trials again. The old results are in {aside.address}")
-        counts["refreshed"] = len(stale)
+    if again:
+        aside = refreshing.refresh(journal, [record.id for record, _ in members if record.id in again])
+        others = f", and {len(again) - len(stale):,} that were judged against them" * (len(again) > len(stale))
+        log.info(f"Running {len(stale):,} stale trials again{others}. The old results are in {aside.address}")
     recorder = _RunRecorder(spec, journal, [record.id for record, _ in members])
     planner = Planner(spec, journal.history, recorder.emit, make_sampler)
     planner.restore(stored, staleness.reasons)
@@ -99,6 +101,10 @@ def resume(
     coordinator.drop_checkpoints(*planner.trials.values())  # after a lower `keep`, or a kill before a deletion
     journal.flush()
     return coordinator, first
+
+
+def _rested_on_rivals(record: TrialRecord, spec: Spec) -> bool:
+    return bool(record.starts) and (record.state == "pruned" or spec.settings.scheduler.name == "pbt")
 
 
 def _fate(record: TrialRecord, spec: Spec) -> str:

@@ -29,8 +29,7 @@ def losses_of(group: Configuration) -> ranking.Losses | None:
 
 
 def stopped_early(trial: TrialRecord) -> bool:
-    """A trial that ran out of time had the same budget as the others."""
-    return not ranking.ran_its_course(trial) and trial.reason != "trial_time"
+    return trial.state != "completed" and not ranking.used_its_budget(trial)
 
 
 @dataclass

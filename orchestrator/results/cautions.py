@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from orchestrator.core.history import ENDED
-from orchestrator.core.ranking import WHOLE, ScoredTrial
+from orchestrator.core.ranking import BUDGET, ScoredTrial, curve
 from orchestrator.core.values import show
 from orchestrator.results.text import count, gist
 from orchestrator.search import staleness
@@ -39,9 +39,12 @@ def _stop(item: ScoredTrial) -> str:
 
 
 def _unfinished(results: "Results", best: ScoredTrial) -> Iterator[str]:
-    if best.reach != WHOLE and best.trial.state in ENDED:
+    if best.reach < BUDGET and best.trial.state in ENDED:
         yield f"No trial ran to its end. The best one was {_stop(best)}."
-    passed = [x for x in results.ranking.order if x.tier == 0 and x.reach < best.reach and _leads(x, best)]
+    if (made := len(curve(best.trial.reports, results.objectives))) < (size := results.objectives[0].smooth):
+        yield f"objective.smooth is {size}, but the best trial has {count(made, 'report')}, so its score is of fewer."
+    others = (x for x in results.ranking.order if x.tier == 0 and x.trial.group != best.trial.group)
+    passed = [x for x in others if x.reach < best.reach and _leads(x, best)]
     if passed := [item for item in passed if item.trial.state in ENDED]:
         first = min(passed, key=lambda item: item.losses or ())
         yield (

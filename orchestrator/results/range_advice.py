@@ -26,7 +26,20 @@ SIZE_WORDS = {"epoch", "epochs", "steps", "timesteps", "iter", "iters", "iterati
 SIZE_WORDS |= {"episodes", "tokens", "samples", "depth", "layer", "layers", "blocks", "width", "hidden", "units"}
 SIZE_WORDS |= {"size", "dim", "dims", "embd", "channels", "filters", "neurons", "estimators", "trees", "rank", "params"}
 SIZE_WORDS |= {"nlayers", "nhid", "emsize", "dmodel", "nepochs", "niter", "length", "len", "resolution"}
-OTHER_WORDS = {"batch", "minibatch", "bs", "step", "warmup", "decay", "lr", "dropout", "kernel", "accumulation", "min"}
+SIZE_WORDS |= {"embed", "embedding", "ff", "ffn", "heads", "head", "experts", "leaves", "round", "time", "maxstep"}
+OTHER_WORDS = {
+    "stepsize",
+    "batch",
+    "minibatch",
+    "bs",
+    "warmup",
+    "decay",
+    "lr",
+    "dropout",
+    "kernel",
+    "accumulation",
+    "min",
+}
 
 
 @dataclass

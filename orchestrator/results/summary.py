@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from orchestrator.core.ranking import curve
 from orchestrator.core.values import plain, show, show_param
 from orchestrator.results import findings
 from orchestrator.results.analysis import Analysis
@@ -39,8 +40,14 @@ def winner(results: Results) -> str:
         return findings.no_winner(results)
     best = results.row(results.ranking.best)
     scores = ", ".join(f"{name} = {show(x)}" for name, x in results.scores(results.ranking.best).items())
-    scores += "".join(f" (the mean of {x.smooth} reports)" for x in results.objectives[:1] if x.smooth > 1)
-    weights = best["checkpoint"] or "none are kept"
+    if (size := results.objectives[0].smooth) > 1:
+        reports = [report for _, report in curve(results.ranking.best.trial.reports, results.objectives)]
+        made = next(at for at, report in enumerate(reports, start=1) if report is results.ranking.best.report)
+        scores += f" (the mean of {count(min(size, made), 'report')})"
+    weights = (
+        best["checkpoint"]
+        or "none are kept" + ". `sweep export --retrain` makes them again" * results.ranking.best.trial.saves
+    )
     chosen = findings.settings(results, results.ranking.best)
     headline = printable(f"Best: {best['id']}{' (stale)' * best['stale']} with {scores}  {chosen}".rstrip())
     return f"{headline}\nWeights: {printable(weights)}"

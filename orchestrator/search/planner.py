@@ -351,7 +351,9 @@ class Planner:
             return Action.CONTINUE
         trial.refresh(report)
         self.scheduler(trial).observe(trial)
-        return Action.CONTINUE if trial is self.on_target else self.scheduler(trial).judge(trial, report)
+        # A retry has passed these rungs before. Later rivals must not turn its failure into a prune.
+        passed = report.progress <= trial.record.failed_at and not self.settings.scheduler.kind.mutates
+        return Action.CONTINUE if passed or trial is self.on_target else self.scheduler(trial).judge(trial, report)
 
     def settle(self, trial: Candidate, again: bool = False) -> None:
         """Call when the trial has left its slot and its state has been emitted. `again` queues it at the front."""

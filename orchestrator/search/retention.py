@@ -1,5 +1,6 @@
 """Which checkpoints are worth writing, and which can go."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 from orchestrator.core import ranking
@@ -30,8 +31,13 @@ class Retention:
             return True
         if options.save == "last" or self.objectives[0].at == "last":
             return not more_to_come
+        # Its window alone settles most cases, without a pass over a long curve.
+        earlier = (x for x in reversed(record.reports) if ranking.losses(x, self.objectives))
+        window = [report, *itertools.islice(earlier, max(x.smooth for x in self.objectives) - 1)]
+        if self._bar is not None and ranking.curve(reversed(window), self.objectives)[-1][0] > self._bar:
+            return False
         best = ranking.scoring(ranking.curve([*record.reports, report], self.objectives), self.objectives)
-        return bool(best and best[1] is report and (self._bar is None or best[0] <= self._bar))
+        return bool(best and best[1] is report)
 
     def surplus(self, changed: Iterable[Candidate]) -> Iterator[tuple[TrialRecord, str]]:
         """The checkpoints that can go, now that these trials have saved or changed state."""

@@ -34,7 +34,7 @@ class Staleness:
         for name, content in modules.items():
             if content == MIXED:
                 yield f"{name} changed while they were unfinished"
-            elif self._exists(root) and (now := self._content(os.path.normpath(f"{root}/{name}"))) != content:
+            elif self._exists(root) and (now := self._content(f"{root}/{name}")) != content:
                 if now or not name.startswith(".."):  # one outside the project stays behind when that is moved
                     yield f"{name} changed since they imported it"
 

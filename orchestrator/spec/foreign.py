@@ -18,6 +18,8 @@ def as_axis(text: str, forms: Mapping[str, str], calls_only: bool) -> str | None
     text = text.strip()
     if "${" in text or len(text) > LONGEST:
         return None
+    if re.search(r"\bfor \w+ in \S*\(", text):  # a list comprehension, whose brackets YAML has taken
+        return "grid"
     if CALL.match(text):
         return _from_call(text, forms)
     if calls_only:
@@ -40,6 +42,8 @@ def _from_call(text: str, forms: Mapping[str, str]) -> str | None:
     if form in ("uniform", "int") and re.search(r"\blog\b(?!\s*=\s*False)", text):
         form = f"log{form}"
     arguments = [item.strip(" []") for item in text[end:].partition(")")[0].split(",")]
+    if "stats" in owner or text.count("[") > 1:  # SciPy takes a start and a width
+        return form
     if form in ("grid", "choice") and text.endswith(")") and not owner.startswith(("hp", "trial")):
         return f"{{{form}: [{', '.join(arguments)}]}}"
     if len(arguments) != 2 or not all(is_number(scalar(item)) for item in arguments) or form == "logrange":

@@ -1,19 +1,27 @@
 """A whole spec, validated: its settings, its cells and their first trials."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from orchestrator.core.errors import Problem
 from orchestrator.core.history import History
-from orchestrator.core.values import digest, spelled
-from orchestrator.spec.axes import Setting
+from orchestrator.core.values import canonical, digest, spelled
+from orchestrator.spec.axes import Axis, Choice, Setting
 from orchestrator.spec.merging import Document
 from orchestrator.spec.references import escape
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Cell, Point, walk
 from orchestrator.spec.spellings import Spellings
 from orchestrator.spec.trials import TrialBuilder, TrialSpec
+
+
+def _in_an_id(axis: Axis) -> str:
+    """Stored populations are named by choices in which 1 and 1.0 were one option."""
+    if isinstance(axis, Choice):
+        firsts = {canonical(option.value): option for option in reversed(axis.options)}
+        axis = replace(axis, options=[x for x in axis.options if firsts[canonical(x.value)] is x])
+    return str(axis)
 
 
 @dataclass
@@ -72,7 +80,7 @@ class Spec:
             steering = self.settings.model_dump(include={"scheduler", "objective", "search"}, exclude_defaults=True)
             for objective in steering.get("objective", ()):
                 objective.pop("target", None)
-            axes = sorted((path, key, str(axis)) for path, key, axis in walk(self.document.space))
+            axes = sorted((path, key, _in_an_id(axis)) for path, key, axis in walk(self.document.space))
             salt = digest([steering, axes, place])
         if trial := self.builder.build(filled, self.seeds[0] if seed is None and self.seeds else seed, salt):
             trial.cell, trial.point, trial.place = cell, point, place

@@ -13,15 +13,15 @@ from orchestrator.store.sweeps import SweepStore
 def refresh(journal: Journal, trials: Collection[str]) -> SweepStore:
     """Gives the sweep that has the old results. It holds every score, and the files of these trials."""
     journal.flush()
-    aside, uid = journal.store.dated_sibling(), uuid.uuid4().hex
+    aside, uid, moved = journal.store.dated_sibling(), uuid.uuid4().hex, set(trials)
     with contextlib.closing(Journal(aside)) as copy:
         for record in journal.store.reader().read():
             if isinstance(record, records.Run):
                 copy.emit(dataclasses.replace(record, uid=uid))  # so that a tracker keeps the two apart
-            elif not isinstance(record, records.Log | records.Artifact) or record.id in trials:
+            elif not isinstance(record, records.Log | records.Artifact) or record.id in moved:
                 copy.emit(record)
         for trial in copy.history.trials.values():
-            for name in [] if trial.id in trials else list(trial.checkpoints):
+            for name in [] if trial.id in moved else list(trial.checkpoints):
                 copy.emit(records.Drop(trial.id, name))
         copy.flush()
     for name in trials:

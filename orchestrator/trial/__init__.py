@@ -243,7 +243,9 @@ class Trial:
         """The worker calls this with what the function returned. If that is no last report, it says what it is."""
         self.end()
         self.inputs.check()
-        if self.rank > 0 or self.stopped:
+        # After reports, a list is a history that happens to be of one epoch.
+        history = self._reports and isinstance(result, list) and len(self.assignment.objectives) == 1
+        if self.rank > 0 or self.stopped or history:
             return None
         if (values := from_result(result, self.assignment.objectives)) is None:
             return describe(result)

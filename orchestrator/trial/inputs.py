@@ -5,7 +5,6 @@ import functools
 import marshal
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +12,7 @@ from orchestrator.core.errors import InputChanged
 from orchestrator.store.digests import Digests, visible_files
 from orchestrator.trial import overlay
 
+STARTUP = str(Path(__file__).with_name("startup"))
 MAPPED = (".bin", ".npy")  # data that is read for as long as the trial trains
 
 
@@ -36,25 +36,64 @@ def holds(path: str, content: str, stamped: tuple[Any, ...] | None) -> bool:
 
 
 class Reads:
-    """What an overlay has noted."""
+    """What overlays have noted, in this process and in the interpreters that it starts."""
 
     def __init__(self) -> None:
         self.modules: dict[str, str] = {}
         self.suffixes: set[str] = set()  # of the files that were read from the copy
         self.edited: set[str] = set()
+        self._written: set[str] = set()
+        self._files: list[IO[bytes]] = []
+        self._position = 0
 
     def note(self, event: str, path: str, content: str) -> None:
-        if event == overlay.RAN:
-            self.modules[path] = content
+        if event == overlay.WROTE:
+            self._written.add(path)
+        elif event == overlay.RAN:
+            self.modules |= {} if path in self._written else {path: content}
         else:
             self.suffixes.add(os.path.splitext(path)[1])
             self.edited |= {path} if event == overlay.EDITED else set()
+
+    def note_here(self, event: str, path: str, content: str) -> None:
+        self.note(event, path, content)
+        if event == overlay.WROTE and self._files:
+            os.write(self._files[1].fileno(), overlay.encode((event, path, content)))
+
+    def share(self, inputs: "Inputs", folder: Path | None = None) -> dict[str, str]:
+        """Variables for children. Without a `folder` its two files have no name, so a killed worker leaves none."""
+        if folder:
+            self._files = [open(folder / name, "a+b") for name in ("code", "reads")]  # noqa: SIM115
+        else:
+            self._files = [tempfile.TemporaryFile("a+b") for _ in range(2)]  # noqa: SIM115
+        self._files[0].write(marshal.dumps((overlay.__file__, inputs.root, inputs.generated, inputs.copy), 2))
+        self._files[0].flush()
+        code, log = (str(x.name) if folder else f"/proc/{os.getpid()}/fd/{x.fileno()}" for x in self._files)
+        return {"SWEEP_CODE": code, "SWEEP_READS": log}
+
+    def catch_up(self) -> None:
+        if self._files and (size := os.fstat(log := self._files[1].fileno()).st_size - self._position):
+            events, rest = overlay.decode(os.pread(log, size, self._position))
+            self._position += size - rest
+            for event in events:
+                self.note(*event)
+
+    def close(self) -> None:
+        self.catch_up()
+        while self._files:
+            self._files.pop().close()
+
+
+def with_startup(search_path: str | None) -> str:
+    """A PYTHONPATH under which an interpreter finds our `sitecustomize`."""
+    return os.pathsep.join(filter(None, [STARTUP, search_path]))
 
 
 class Inputs:
     """`code` and `data` give the content of each path that counts in the id. `copy` is the run's copy of the code.
 
-    Only Python reads from the copy. A file of a kind that has not been read from it must therefore stay as it is.
+    Only Python reads from the copy. A file must therefore stay as it is, unless the program `is_python` and has read
+    files of that kind from the copy.
     """
 
     def __init__(
@@ -65,25 +104,26 @@ class Inputs:
         root: str = "",
         store: str = "",
         reads: Reads | None = None,
+        is_python: bool = False,
     ) -> None:
         self._named, self._data, self.copy = {**(data or {}), **(code or {})}, set(data or ()), copy or {}
         self.root, self.reads = root and os.path.realpath(root), reads or Reads()
         self.generated = tuple(os.path.realpath(x) for x in (tempfile.gettempdir(), store) if x)
+        self._servable = self.copy if is_python else {}
         self._stamps = {path: stamp(path) for path in self._named if not self._is_served(path)}
         self._counted: set[str] | None = None
         self._told: dict[str, str] = {}
-        self._log: IO[bytes] | None = None
 
     def _is_served(self, path: str) -> bool:
-        return path in self.copy and os.path.splitext(path)[1] in self.reads.suffixes
+        return path in self._servable and os.path.splitext(path)[1] in self.reads.suffixes
 
     def check(self, starting: bool = False) -> None:
         """Raises InputChanged. At the start it cannot be known yet how the files of the copy will be read."""
-        self._read_log()
+        self.reads.catch_up()
         for path, before in list(self._stamps.items()):
             if self._is_served(path):
                 del self._stamps[path]
-            elif not (starting and path in self.copy and not path.endswith(".sh")):
+            elif not (starting and path in self._servable):
                 if not holds(path, self._named[path], now := stamp(path)):
                     raise InputChanged(path)
                 if now != before:
@@ -103,27 +143,9 @@ class Inputs:
 
     def new_modules(self) -> dict[str, str]:
         """Those since the last call, by their path from the root."""
-        self._read_log()
+        self.reads.catch_up()
         if not (new := dict(self.reads.modules.copy().items() - self._told.items())):
             return {}
         self._told |= new
         self._counted = self._counted or set(map(os.path.realpath, self._named))
         return {os.path.relpath(path, self.root): new[path] for path in sorted(new.keys() - self._counted)}
-
-    @contextlib.contextmanager
-    def shared_through(self, scratch: Path) -> Iterator[None]:
-        """For interpreters in other processes, whose `sitecustomize` looks in this folder."""
-        (scratch / "code").write_bytes(marshal.dumps((overlay.__file__, self.root, self.generated, self.copy), 2))
-        with open(scratch / "imports", "x+b") as self._log:
-            try:
-                yield
-            finally:
-                self._read_log()
-                self._log = None
-
-    def _read_log(self) -> None:
-        if self._log and (data := self._log.read()):
-            *events, rest = data.split(b"\0\n")
-            self._log.seek(-len(rest), os.SEEK_CUR)
-            for event in events:
-                self.reads.note(*os.fsdecode(event).split("\0"))

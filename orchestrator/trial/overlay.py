@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-RAN, READ, EDITED = "ran", "read", "edited"  # a local module ran; a read came from the copy; the disk differs from it
+# A local module ran; a read came from the copy; the disk differs from the copy; the trial wrote to the file.
+RAN, READ, EDITED, WROTE = "ran", "read", "edited", "wrote"
+INSTALLED = ("/site-packages/", "/dist-packages/")
 NOT_LOCAL = (
     os.path.dirname(os.path.realpath(os.__file__)),
     os.path.dirname(os.path.dirname(os.path.realpath(__file__))),
@@ -33,6 +35,20 @@ def content_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+def encode(event: tuple[str, ...]) -> bytes:
+    return os.fsencode("\0".join(event)) + b"\0\n"
+
+
+def decode(log: bytes) -> tuple[list[list[str]], int]:
+    """The whole events, and the length of what follows them."""
+    *events, rest = log.split(b"\0\n")
+    return [os.fsdecode(event).split("\0") for event in events], len(rest)
+
+
+def is_installed(path: str) -> bool:
+    return any(folder in f"{path}/" for folder in INSTALLED)
+
+
 def on_disk(path: str) -> bytes | None:
     try:
         with _open(path, "rb") as file:
@@ -42,12 +58,13 @@ def on_disk(path: str) -> bytes | None:
 
 
 class Overlay:
-    """Paths are real ones. `note` is called with one of the three events, a path, and for RAN its content."""
+    """Paths are real ones. `note` is called with an event, a path, and for RAN its content."""
 
     def __init__(self, note: Callable[[str, str, str], object]) -> None:
         self.note, self.root = note, ""
         self.generated: tuple[str, ...] = ()  # folders whose modules are not the user's, unless the root is in there
         self.files: dict[str, bytes] = {}
+        self.writes = 0  # files that local code has opened for writing
         self._names: set[str] = set()
 
     def add(self, files: dict[str, bytes]) -> None:
@@ -60,7 +77,7 @@ class Overlay:
         path = os.path.realpath(path) if os.path.isabs(path) else ""
         if path in self.files:
             return True
-        if not (path and self.root) or "-packages/" in path or path.startswith(tuple(f"{x}/" for x in NOT_LOCAL)):
+        if not (path and self.root) or is_installed(path) or path.startswith(tuple(f"{x}/" for x in NOT_LOCAL)):
             return False
         shared = os.path.commonpath([path, self.root]).rstrip("/")
         made = any(path.startswith(f"{x}/") and not shared.startswith(f"{x}/") for x in self.generated)
@@ -108,13 +125,18 @@ class Overlay:
     def opener(self, file: Any, mode: str, caller: Any) -> Callable[..., int] | None:
         """One that opens the copy, if this `open` should."""
         path = os.fsdecode(file) if isinstance(file, (str, bytes, os.PathLike)) else ""
-        if os.path.basename(path) not in self._names or (path := os.path.realpath(path)) not in self.files:
-            return None
-        if set(mode) & set("wax+"):  # what a program writes, it must read back
-            del self.files[path]
-            return None
         while caller.f_back and caller.f_globals.get("__name__", "").startswith("pathlib"):
             caller = caller.f_back
+        copied = os.path.basename(path) in self._names and os.path.realpath(path) in self.files
+        if set(mode) & set("wax+"):
+            self.writes += self.is_local(caller.f_code.co_filename)
+            if copied or path.endswith(".py"):  # what a program writes, it must read back
+                self.files.pop(os.path.realpath(path), None)
+                self.note(WROTE, os.path.realpath(path), "")
+            return None
+        if not copied:
+            return None
+        path = os.path.realpath(path)
         executed = path.endswith(".py") and self.is_local(caller.f_code.co_filename)  # as in exec(open(...).read())
         if executed:
             self.note(RAN, path, content_of(self.files[path]))

@@ -24,7 +24,7 @@ SHARED_MEMORY = (
 SHARED_MEMORY_SIGNS = re.compile(
     r"/dev/shm|</torch_|shared memory ?\(shm\)|out of shared memory|[/_]synchronize\.py|shared_memory\.py"
 )
-ONLY_ONCE = re.compile(r"already|twice|duplicate|only be \w+ once|more than once", re.IGNORECASE)
+ONLY_ONCE = re.compile(r"already|twice|duplicate|only be \w+ once|more than once|_reset_state", re.IGNORECASE)
 FULL = 2**16  # bytes
 
 
@@ -40,7 +40,7 @@ def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
         _is_full(store) and not (no_space and file)
     ):  # torch.save does not say why it failed
         return Failed(f"The disk is full at {store}. Free some space, and run the same command again.", halts=True)
-    if no_space or any(sign in text for sign in ("No space left", "Bus error", "SIGBUS")):
+    if no_space or any(sign in text for sign in ("No space left", "enough free space", "Bus error", "SIGBUS")):
         if SHARED_MEMORY_SIGNS.search(text) or (not file and _is_full("/dev/shm")):
             text += f"\n{SHARED_MEMORY}"
         elif place := file or next(filter(_is_full, (tempfile.gettempdir(), os.getcwd())), None):

@@ -63,7 +63,8 @@ def localize(
             code = {shift.get(x, x): content for x, content in code.items()}
     if assignment.uploads:  # on another node, a file that is not there cannot be misread
         code = {path: content for path, content in code.items() if path not in moves and os.path.exists(path)}
-    return _moved(assignment.config, moves), Inputs(code, data, copy, root, assignment.store, reads)
+    is_python = any(found.is_code for found in assignment.files.values())
+    return _moved(assignment.config, moves), Inputs(code, data, copy, root, assignment.store, reads, is_python)
 
 
 def _moved(config: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:

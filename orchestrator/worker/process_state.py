@@ -8,6 +8,8 @@ import locale
 import logging
 import multiprocessing
 import os
+import pickle
+import random
 import resource
 import signal
 import socket
@@ -113,7 +115,6 @@ def _library_switches() -> Iterator[Switch]:
 
     yield numpy.geterr, lambda errors: numpy.seterr(**errors)
     yield numpy.get_printoptions, lambda x: numpy.set_printoptions(**x)
-    yield from (_late(*state) for state in LIBRARY_STATE)
     yield (
         _sklearn_changes,
         lambda x: sys.modules["sklearn"].set_config(**sys.modules["sklearn"]._config._global_config | x),
@@ -184,11 +185,19 @@ class Snapshot:
     """The process's settings at one moment."""
 
     def __init__(self) -> None:
-        self._switches = []
-        for get, put in (*_torch_switches(), *_python_switches(), *_library_switches()):
+        self._switches, self._late = [], [_late(*state) for state in LIBRARY_STATE]
+        for get, put in (*_torch_switches(), *_python_switches(), *_library_switches(), *self._late):
             with contextlib.suppress(RuntimeError):  # torch refuses to read a precision that was set in two ways
                 self._switches.append((get, put, get()))
         self.environment, self._path, self._logging = dict(os.environ), list(sys.path), _Logging()
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """An object that outlives the trial, such as an Accelerator, needs the state that it gave its library."""
+        before = [get() for get, _ in self._late]
+        yield
+        changed = {get: now for (get, _), old in zip(self._late, before, strict=True) if (now := get()) != old}
+        self._switches = [(get, put, changed.get(get, value)) for get, put, value in self._switches]
 
     def restore(self, is_local: Callable[[str], bool]) -> bool:
         """False if something could not be set back."""
@@ -203,6 +212,16 @@ class Snapshot:
             sys.path[:] = self._path
         self._logging.restore(is_local)
         return restored
+
+
+def settings_now() -> list[Any]:
+    """All that a Snapshot would set back, and the random state. Two of these are equal if nothing has changed."""
+    import numpy
+    import torch
+
+    now = Snapshot()
+    drawn = random.getstate(), pickle.dumps(numpy.random.get_state()), torch.get_rng_state().numpy().tobytes()
+    return [[value for _, _, value in now._switches], now.environment, now._path, _logger_state(logging.root), drawn]
 
 
 def _put_back(get: Callable[[], Any], put: Callable[[Any], Any], value: Any) -> bool:

@@ -19,7 +19,7 @@ from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore, unshared_store
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial import Trial, TrialStopped, seed_everything
-from orchestrator.trial.inputs import Reads
+from orchestrator.trial.inputs import Reads, with_startup
 from orchestrator.trial.link import Link
 from orchestrator.trial.overlay import Overlay
 from orchestrator.trial.ranks import END, FAILED, disagreement
@@ -47,8 +47,8 @@ class Worker:
         self.member, self.ranks, self.link, self.output = member, member.ranks, link, output
         self.kept: dict[Hashable, Any] = {}
         self.code: dict[str, bytes] = {}
-        self.reads = Reads()
-        self.overlay = Overlay(self.reads.note)
+        self.reads, self.for_children = Reads(), dict[str, str]()
+        self.overlay = Overlay(self.reads.note_here)
         # With Ray Train's handlers there, logging.basicConfig would do nothing. They also write around the redaction.
         logging.root.handlers.clear()
         logging.root.setLevel(logging.WARNING)
@@ -110,6 +110,8 @@ class Worker:
         if self.used and self.modules and not (error.halts or isinstance(raised, TrialError)):
             error.leftover = failures.may_be_leftover(raised, self.modules.unloaded)
             error.group_broken |= error.leftover
+            if error.leftover:
+                self.link.tell(Remark("A trial failed in a way that a used worker can cause, so it gets a new one."))
         return error
 
     def _run(self, assignment: Assignment, trial: Trial, workspace: Workspace) -> object:
@@ -125,12 +127,13 @@ class Worker:
             self.overlay.root, self.overlay.generated = trial.inputs.root, trial.inputs.generated
             self.overlay.add(trial.inputs.copy)
             self.overlay.install()
+            self.for_children = self.reads.share(trial.inputs)
             self.leftovers = Leftovers(self.overlay.is_local)
         elif imports:
             self.overlay.add(assignment.code)
         if not self.loaded:
             self._load(assignment, recipe, config)
-        os.environ.update(assignment.env)
+        self._set_variables(assignment)
         if self.modules and (changed := self.modules.changed_globals()):
             trial.warn(
                 f"Trials began with {', '.join(changed[:5])} as earlier ones had left it, since a module's globals "
@@ -138,13 +141,20 @@ class Worker:
             )
         if self.leftovers:
             self.leftovers.begin()
+        if self.modules:
+            self.modules.begin()
         seed_everything(trial.seed)
         return recipe.run(config, trial)
+
+    def _set_variables(self, assignment: Assignment) -> None:
+        os.environ.update(assignment.env | self.for_children)
+        if self.for_children and not os.environ.get("PYTHONPATH", "").startswith(with_startup(None)):
+            os.environ["PYTHONPATH"] = with_startup(os.environ.get("PYTHONPATH"))
 
     def _load(self, assignment: Assignment, recipe: Any, config: Any) -> None:
         """What the user's module sets when it is imported holds for each of its trials, not only the first."""
         before = dict(os.environ)
-        os.environ.update(assignment.env)
+        self._set_variables(assignment)
         if os.path.isdir(assignment.folder):
             os.chdir(assignment.folder)
         if hasattr(recipe, "load"):
@@ -152,7 +162,7 @@ class Worker:
             seed_everything(0)
             with self._keeping():
                 recipe.load(config)
-            self.modules = UserModules(self.overlay.is_local)
+            self.modules = UserModules(self.overlay)
         self.snapshot, self.loaded = Snapshot(), True
         for name, value in assignment.env.items():  # these are the trial's own
             if self.snapshot.environment.get(name) == value and name not in before:
@@ -161,7 +171,7 @@ class Worker:
     @contextlib.contextmanager
     def _keeping(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for part in (self.leftovers, self.modules):
+            for part in (self.leftovers, self.modules, self.snapshot):
                 if part:
                     stack.enter_context(part.keeping())
             yield
@@ -169,11 +179,12 @@ class Worker:
     def _clean_up(self, trial: Trial, workspace: Workspace, error: Failed | None) -> bool:
         """True if this process can no longer pass for a new one."""
         closed = not self.leftovers or self.leftovers.close(failed=error is not None)
-        for file in self.modules.reset(self.overlay.root) if self.modules else ():
+        for file in self.modules.reset() if self.modules else ():
             self.reads.modules.pop(os.path.realpath(file), None)
         restored = self.snapshot.restore(self.overlay.is_local)
         self.output.end()
-        left = self.leftovers and self.leftovers.remaining(vars(workspace).get("outputs"))
+        left = self.leftovers.remaining(vars(workspace).get("outputs")) if self.leftovers else None
+        left = left or (self.modules.survivor() if self.modules else None)
         left = left or (None if closed and restored else "a setting or an open run that cannot be reset")
         if left and not error:
             self.link.tell(Remark(f"A trial left {left}, so its worker is replaced. Each time costs a start."))

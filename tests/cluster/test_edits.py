@@ -147,7 +147,7 @@ def test_a_changed_module_makes_its_trials_stale_until_they_are_refreshed(projec
     project.write("lib/sometimes.py", "ADD = 0")
     project.write("unused.py", "")
     own = {"command": ["python", "train.py"]} if recipe == "script" else {"function": "train.py:main"}
-    project.write("sweep.yaml", {**SCRIPT, "recipe": recipe, **own, "space": {"params.x": [2, 1, 3]}})
+    project.write("sweep.yaml", {**SCRIPT, "recipe": recipe, **own, "space": THREE})
     first = project.run()
     project.write("unused.py", "X = 1")
     assert not any(trial["stale"] for trial in project.run().trials)
@@ -198,3 +198,51 @@ def test_a_scripts_own_sitecustomize_and_generated_modules_still_work(project):
     command = ["env", f"PYTHONPATH={Path(project.folder, 'site')}", "python", "train.py"]
     project.write("sweep.yaml", {**SCRIPT, "command": command, "space": THREE})
     assert scores(project.run()) == {x: ("completed", 100 + x) for x in (1, 2, 3)}
+
+
+def test_a_functions_own_children_run_the_copy_too(project):
+    source = """
+import subprocess, sys, joblib
+
+def main(params, trial):
+    wait()
+    import helper
+    pooled = joblib.Parallel(2)(joblib.delayed(helper.value)() for _ in range(2))
+    return params["x"] + sum(pooled) + int(subprocess.check_output([sys.executable, "helper.py"]))
+"""
+    helper = "def value():\n    return 0\nif __name__ == '__main__':\n    print(value())\n"
+    project.write("helper.py", helper)
+    project.function(WAIT + source, code="helper.py", space=THREE, limits={"concurrency": 1})
+    finished = edited_during_a_run(project, {"helper.py": helper.replace("0", "-9")})
+    assert scores(finished) == {x: ("completed", x) for x in (1, 2, 3)}
+
+
+def test_under_a_shell_script_an_edited_module_is_refused(project):
+    project.write("helper.py", "X = 1")
+    wait = "touch waiting; until [ -e edited ]; do sleep 0.02; done"
+    project.write(
+        "run.sh", f"python helper.py; {wait}; PYTHONPATH=. python -c 'import helper; print(f\"loss={{helper.X}}\")'"
+    )
+    project.write("sweep.yaml", {**SCRIPT, "command": ["bash", "run.sh"], "code": ["*.py"]})
+    assert edited_during_a_run(project, {"helper.py": "X = -1"}, status=1).trials[0]["score"] is None
+
+
+def test_a_module_that_a_trial_writes_reaches_its_child_and_is_not_stale(project):
+    project.write("made.py", "X = 9")
+    project.write("fit.py", "import made; print(f'loss={made.X}')")
+    source = "import os, sys\nopen('made.py', 'w').write('X = ' + sys.argv[1][-1])\nos.system('python fit.py')"
+    project.write("train.py", source)
+    project.write("sweep.yaml", {**SCRIPT, "command": ["python", "train.py"], "space": THREE})
+    finished = project.run()
+    assert scores(finished) == {x: ("completed", x) for x in (1, 2, 3)} and finished.json["warnings"] == []
+
+
+def test_a_module_beside_a_linked_project_counts(project):
+    project.write("ml-packages/common/shared.py", "X = 1")
+    source = "import sys\nsys.path.append(sys.path[0] + '/../common')\nimport shared\nprint(f'loss={shared.X}')"
+    project.write("ml-packages/project/train.py", source)
+    (project.folder / "link").symlink_to("ml-packages/project")
+    project.write("sweep.yaml", {**SCRIPT, "command": ["python", "link/train.py"]})
+    assert not project.run().trials[0]["stale"]
+    project.write("ml-packages/common/shared.py", "X = 2")
+    assert project.run().trials[0]["stale"]

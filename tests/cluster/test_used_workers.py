@@ -177,10 +177,23 @@ def test_what_works_once_in_a_process_gets_a_new_one(project):
 
 
 def test_a_global_that_carries_over_is_named(project):
-    source = "best, data = 9, None\ndef main(params, trial):\n    global best, data\n    best, data = min(best, params['x']), [1]\n    return best"
-    project.function(source, **ONE_BY_ONE)
+    project.function(
+        """
+        import argparse
+        best, data, cache, args, nested = 9, None, {}, argparse.Namespace(wd=0), {"opt": {"wd": 0}}
+        class Settings:
+            dropout = 0
+
+        def main(params, trial):
+            global best, data
+            best = data = cache[params["x"]] = args.wd = nested["opt"]["wd"] = Settings.dropout = params["x"]
+            return best
+        """,
+        **ONE_BY_ONE,
+    )
     (warning,) = project.run().json["warnings"]
-    assert warning.startswith("Trials began with best in train.py as earlier ones had left it")
+    named = ", ".join(f"{name} in train.py" for name in ("best", "args", "nested", "Settings"))
+    assert warning.startswith(f"Trials began with {named} as earlier ones had left it")
 
 
 def test_returned_values(project):
@@ -190,18 +203,22 @@ def test_returned_values(project):
         Scores = dataclasses.make_dataclass("Scores", ["loss", "name"])
 
         def main(params, trial):
-            if params["kind"] == "model":
+            if params["kind"] in ("model", "history"):
                 trial.report(pandas.Series({"loss": 0.25}))
             return {
                 "series": pandas.Series({"acc": 0.9, "loss": 0.25}), "named": collections.namedtuple("N", "acc loss")(0.9, 0.25),
-                "dataclass": Scores(0.25, "x"), "array": numpy.array([0.25]), "model": (object(), 1),
+                "dataclass": Scores(0.25, "x"), "array": numpy.array([0.25]), "model": (object(), 1), "history": [0.01],
                 "tuple": (0.25, 0.9), "other": pandas.Series({"acc": 0.9}), "text": "0.25",
             }[params["kind"]]
         """,
-        space={"params.kind": ["series", "tuple", "named", "other", "dataclass", "text", "array", "model"]},
+        space={"params.kind": ["series", "tuple", "named", "other", "dataclass", "text", "array", "model", "history"]},
     )
-    trials = project.run().by("params.kind")
-    assert [trials[kind]["score"] for kind in ("series", "named", "dataclass", "array", "model")] == [0.25] * 5
+    finished = project.run()
+    trials = finished.by("params.kind")
+    assert "Last result" not in finished.err
+    assert [trials[kind]["score"] for kind in ("series", "named", "dataclass", "array", "model", "history")] == [
+        0.25
+    ] * 6
     assert "It returned a tuple of 2 numbers, (0.25, 0.9). Return a number, or a dict" in trials["tuple"]["error"]
     assert "a Series with acc" in trials["other"]["error"] and "of type str" in trials["text"]["error"]
 
@@ -256,3 +273,31 @@ def test_a_full_disk_elsewhere_fails_one_trial_and_is_named(project):
         subprocess.run(["umount", "--lazy", disk], check=True)
     assert [trials[x]["state"] for x in (1, 2, 3)] == ["failed", "failed", "completed"]
     assert "Shared memory, /dev/shm, is full" in trials[1]["error"] and "No space left" in trials[2]["error"]
+
+
+@pytest.mark.parametrize(("module", "imports"), [("", 1), ("import random; random.random()", 3)])
+def test_a_lazy_import_is_repeated_only_if_it_must_be_and_never_mixes_classes(project, module, imports):
+    project.write("data.py", f"{module}\nimport io\nio.FileIO('imports', 'a').write(b'1\\n')\nclass Rows: pass")
+    project.function(
+        """
+        import functools
+
+        @functools.cache
+        def rows():
+            import data
+            return data.Rows()
+
+        def main(params, trial):
+            from data import Rows
+            return params["x"] * isinstance(rows(), Rows)
+        """,
+        **ONE_BY_ONE,
+    )
+    assert [x["score"] for x in project.run().trials] == [1, 2, 3] and len(project.lines("imports")) == imports
+
+
+def test_a_cached_object_keeps_the_state_that_it_gave_its_library(project):
+    source = "def main(params, trial):\n    import accelerate, os\n    kept = trial.cached('a', accelerate.Accelerator)\n    return {'loss': kept.num_processes, 'pid': os.getpid()}"
+    project.function(source, **ONE_BY_ONE)
+    trials = project.run().trials
+    assert [(x["state"], x["attempts"]) for x in trials] == [("completed", 1)] * 3 and workers(trials) == 1

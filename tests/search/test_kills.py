@@ -24,6 +24,8 @@ def training(params, step, state):
     state["skill"] = state.get("skill", 0) + params["x"] * (1.3 - params["x"]) + params["n"] / 40
     if params["x"] > 0.96 and step == 3:
         return math.nan
+    if 0.3 < params["x"] < 0.4 and step == 5:
+        raise ValueError("it always fails here")
     loss = 2 / (1 + state["skill"]) + params["x"] / step + "abc".index(params["kind"]) / 20 + params.get("cell", 0) / 50
     loss += random.Random(f"{state['skill']} {params['seed']}").random() / 10
     return {"other": 1} if step == 4 and params["n"] % 2 else loss
@@ -41,6 +43,7 @@ def compare(folder, sampler, scheduler, seed, trials=14):
         "search": {"sampler": sampler, "trials": trials, "seed": seed},
         "scheduler": {"name": scheduler, **draw.choice(OPTIONS.get(scheduler, [{}]))},
         "objective": {"minimize": "loss", "at": draw.choice(["best", "last"]), "smooth": draw.choice([1, 1, 2])},
+        "limits.failures": 1000,
         "where": "params.n != 2 or params.x < 0.5",
     }
     if sampler != "gp" and draw.random() < 0.4:

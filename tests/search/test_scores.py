@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.results import summary
+from tests.results import ledgers
 from tests.support.simulation import Simulation
 
 LAST = {"minimize": "loss", "at": "last"}
@@ -130,3 +131,20 @@ def test_a_pause_from_outside_does_not_carry_a_trial_past_its_rung(tmp_path):
     spec = {"space": {"params.x": [1, 2]}, "scheduler": {"name": "asha", "grace": 3}}
     simulation.run(spec)
     assert [(x["state"], x["last_step"]) for x in simulation.run(spec).trials] == [("completed", 9), ("pruned", 3)]
+
+
+def test_under_last_a_cancelled_trial_ranks_behind_whole_runs_and_its_seeds_all_count(tmp_path):
+    def train(params, seed):
+        whole = params["name"] == "whole" or (params["name"], seed) == ("mixed", 0)
+        return [0.1, 0.3 if params["name"] == "mixed" else 0.7] if whole else ([0.2 + seed], "cancelled", "hopeless")
+
+    spec = ledgers.function_spec(
+        tmp_path, space={"params.name": ["cancels", "mixed", "whole"]}, objective=LAST, seeds=2
+    )
+    means = [(x["params"]["params.name"], x["mean"]) for x in ledgers.write(spec, train).groups]
+    assert means == [("whole", 0.7), ("cancels", 0.7), ("mixed", 0.75)]
+
+
+def test_a_winner_with_no_whole_window_gets_a_warning(tmp_path):
+    results, _ = run(tmp_path, {"a": [0.1, 2], "b": [1, 1]}, objective={"minimize": "loss", "smooth": 5})
+    assert "has 2 reports" in results.warnings[0] and "(the mean of 1 report)" in summary.full(results)

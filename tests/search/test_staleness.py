@@ -92,3 +92,13 @@ def test_a_refresh_that_is_killed_before_the_files_move_loses_none(tmp_path, mon
     assert files.read(f"{aside}/trials/{name}/outputs/old") == b"old"
     old = orchestrator.results(files.address(aside)).trials
     assert [(x["score"], bool(x["checkpoint"])) for x in old] == [(1, False), (2, True), (3, True)]
+
+
+def test_trials_that_were_pruned_against_a_stale_one_run_again(tmp_path, monkeypatch):
+    spec = {**SPEC, "scheduler": "asha"}
+    simulation = Simulation(tmp_path, lambda params, step, _: params["x"] + 1 / step)
+    assert [x["state"] for x in simulation.run(spec).trials] == ["completed", "pruned", "pruned"]
+    monkeypatch.setattr(Config, "corrections", (Correction("flattered", lambda x: x.params["params.x"] == 1),))
+    simulation.curve = lambda params, step, _: (9 if params["x"] == 1 else params["x"]) + 1 / step
+    best = simulation.run(spec, refresh=True).trials[0]
+    assert (best["params"], best["state"]) == ({"params.x": 2}, "completed")

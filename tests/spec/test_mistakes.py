@@ -117,6 +117,8 @@ def test_all_mistakes_come_at_once_and_each_only_once(specs, folder):
         ("trial.suggest_float('lr', 1e-4, 1, log=True)", "{loguniform: [lo, hi]}"),
         ("np.logspace(-4, -1, 4)", "{logrange: [1e-5, 1e-3], count: 3}"),
         ("['range(1, 3)']", "{range: [1, 2]}"),
+        ("scipy.stats.uniform(1, 4)", "{uniform: [lo, hi]}"),
+        ("[2**i for i in range(5)]", "{grid: [a, b]}"),
         ("adam,sgd", "[adam, sgd]"),
         ("1e-4..1e-2", "{uniform: [1e-4, 1e-2]}"),
     ],

@@ -15,9 +15,9 @@ from orchestrator.recipes.script import arguments, commands
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.process import Process
 from orchestrator.trial import Trial
+from orchestrator.trial.inputs import with_startup
 
 STANDIN = Path(__file__).with_name("standin")
-STARTUP = Path(__file__).with_name("startup")
 WANDB_VERSION = "0.22.0"
 WANDB_LOG = "wandb.jsonl"
 TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
@@ -48,11 +48,11 @@ def start(config: Config, trial: Trial, checkpoint: Path, scratch: Path, port: i
         environment |= {arguments.variable(name): arguments.text(value) for name, value in values.items()}
     if config.wandb:
         environment |= _wandb(values, trial, scratch)
-    search = os.pathsep.join(filter(None, [str(STARTUP), environment.get("PYTHONPATH")]))
-    environment |= {"PYTHONPATH": search, "SWEEP_SCRATCH": str(scratch)}
+    environment |= trial.inputs.reads.share(trial.inputs, scratch)
+    environment["PYTHONPATH"] = with_startup(environment.get("PYTHONPATH"))
     # `env PYTHONPATH=src python ...` would otherwise run without the copy of the code.
     for at in range(commands.program_at(words)):
-        words[at] = re.sub(r"^PYTHONPATH=", lambda found: f"{found[0]}{STARTUP}{os.pathsep}", words[at])
+        words[at] = re.sub(r"(?<=^PYTHONPATH=).*", lambda found: with_startup(found[0]), words[at])
     return Process(words, _folder(config, trial), environment)
 
 

@@ -35,7 +35,7 @@ def run(config: Config, trial: Trial) -> None:
         with (
             tempfile.TemporaryDirectory(prefix="sweep-script-") as scratch,
             open(Path(scratch, launching.WANDB_LOG), "x+b") as logged,
-            trial.inputs.shared_through(Path(scratch)),
+            contextlib.closing(trial.inputs.reads),
             contextlib.closing(launching.start(config, trial, folder.path, Path(scratch), port)) as process,
         ):
             ScriptMonitor(trial, process, logged, readings, folder).follow()

@@ -85,8 +85,10 @@ class PopulationTraining(Scheduler):
     def held(self, trial: Candidate) -> set[str]:
         alive = [x.record for x in self.trials if x.active or x.record.state in ("pending", "running", "paused")]
         oldest = min((self._boundary(_progress(x, x.resume_point)) for x in alive), default=math.inf) * SLACK
-        record = trial.record
-        return {name for name, x in record.checkpoints.items() if x.resumable and _progress(record, x) >= oldest}
+        record, failed = trial.record, (x.record for x in self.trials if x.record.state == "failed")
+        retried = {change["step"] for x in failed for change in x.changes[-1:] if change["donor"] == record.id}
+        saved = (x for x in record.checkpoints.values() if x.resumable)
+        return {x.name for x in saved if _progress(record, x) >= oldest or x.step in retried}
 
 
 class Replay(PopulationTraining):

@@ -1,4 +1,4 @@
-"""Lays the run's copy of the code over the disk in a script's interpreter, and then steps aside for any namesake."""
+"""Lays the run's copy of the code over the disk in a trial's child, and then steps aside for any namesake."""
 
 from __future__ import annotations
 
@@ -61,29 +61,31 @@ def _run(spec: Any) -> Any:
     return module
 
 
-def _start(scratch: str) -> None:
-    with open(os.path.join(scratch, "code"), "rb") as file:
+def _start(code: str, log: str) -> None:
+    with open(code, "rb") as file:
         source, root, generated, files = marshal.load(file)
-    noted = set()
+    module, noted = _run(spec_from_file_location("sweep_overlay", source)), set()
 
     def note(*event: str) -> None:
-        if event not in noted and os.path.isdir(scratch):
+        if event not in noted and os.path.exists(log):
             noted.add(event)
-            log = os.open(os.path.join(scratch, "imports"), os.O_WRONLY | os.O_APPEND)
-            os.write(log, os.fsencode("\0".join(event)) + b"\0\n")
-            os.close(log)
+            descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+            os.write(descriptor, module.encode(event))
+            os.close(descriptor)
 
-    module = _run(spec_from_file_location("sweep_overlay", source))
     overlay = module.Overlay(note)
     overlay.root, overlay.generated = root, generated
     overlay.add(files)
+    for event, path, _ in module.decode(module.on_disk(log) or b"")[0]:
+        if event == module.WROTE:
+            overlay.files.pop(path, None)
     overlay.install()
     _serve_script(overlay, module.on_disk)
 
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
-    if os.path.isdir(os.environ.get("SWEEP_SCRATCH", "")):
-        _start(os.environ["SWEEP_SCRATCH"])
+    if os.access(os.environ.get("SWEEP_CODE", ""), os.R_OK):
+        _start(os.environ["SWEEP_CODE"], os.environ["SWEEP_READS"])
     if _namesake := PathFinder.find_spec("sitecustomize"):
         sys.modules["sitecustomize"] = _run(_namesake)

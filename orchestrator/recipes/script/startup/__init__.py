@@ -1,1 +1,0 @@
-"""On the PYTHONPATH of each script, so that its interpreter runs `sitecustomize` first."""
