@@ -119,7 +119,9 @@ def test_pbt_compares_the_same_step_when_reports_lack_the_objective(tmp_path, op
         theirs = next(report for report in donor.reports if report.step == change["step"])
         assert theirs.metrics["loss"] < own.metrics["loss"]
         assert theirs.step // options.get("every", 1) == own.step // options.get("every", 1)
-        assert options or own.metrics["loss"] - theirs.metrics["loss"] < 1
+        peers = [x.metrics for other in results.records for x in other.reports if x.step == own.step]
+        losses = sorted(metrics["loss"] for metrics in peers if "loss" in metrics)
+        assert options or (own.metrics["loss"] in losses[-2:] and theirs.metrics["loss"] in losses[:2])
 
 
 def test_a_pause_from_outside_does_not_carry_a_trial_past_its_rung(tmp_path):

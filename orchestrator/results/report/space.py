@@ -15,8 +15,8 @@ UNSET = -0.15  # where a line passes an axis that its trial does not have
 UNSCORED_AT = 0.04  # the height of the strip of trials without a score
 
 
-def _shape(item: ScoredTrial) -> dict[str, str]:
-    return {"symbol": "circle-open"} if stopped_early(item.trial) else {}
+def _shape(item: ScoredTrial) -> dict[str, object]:
+    return {"symbol": "circle-open", "opacity": 1, "line": {"width": 2}} if stopped_early(item.trial) else {}
 
 
 def against(analysis: Analysis, items: Sequence[ScoredTrial], scale: Scale, metric: str) -> Figure:
