@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,13 @@ def import_root(path: Path) -> Path:
 def code_root(files: Mapping[str, str], folder: str | None) -> str:
     """The folder from which a trial's local modules are named, given its inputs by key. Empty if it has no code."""
     entry = files.get("script") or min((x for x in files.values() if x.endswith(".py")), default="")
-    return str(import_root(Path(entry))) if entry.startswith("/") else folder or ""
+    return _root_of(entry, int(time.monotonic())) if entry.startswith("/") else folder or ""
+
+
+@functools.lru_cache(maxsize=64)
+def _root_of(file: str, _second: int) -> str:
+    """Every trial asks, and a long-lived process must still see a new `__init__.py`."""
+    return str(import_root(Path(file)))
 
 
 @functools.cache

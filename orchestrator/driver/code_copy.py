@@ -12,7 +12,7 @@ from orchestrator.trial.overlay import content_of, is_installed
 MOST_BYTES = 50 * 2**20
 LARGEST_FILE = 4 * 2**20
 MOST_ENTRIES, FULLEST_FOLDER = 20_000, 2_000  # a project may hold a data set, or be a home folder
-NOT_CODE = ("site-packages", "node_modules", "__pycache__")
+NOT_CODE = ("node_modules", "__pycache__")
 
 
 def python_files(root: str, store: str = "") -> Iterator[str]:
@@ -25,7 +25,8 @@ def python_files(root: str, store: str = "") -> Iterator[str]:
             if all(entry.name not in ("pyvenv.cfg", "conda-meta") for entry in entries):
                 yield from sorted(x.path for x in entries if x.name.endswith(".py") and x.is_file())
                 inner = (x for x in entries if x.is_dir(follow_symlinks=False) and x.path != store)
-                folders += sorted(x.path for x in inner if x.name[0] != "." and x.name not in NOT_CODE)
+                visible = (x.path for x in inner if x.name[0] != "." and x.name not in NOT_CODE)
+                folders += sorted(path for path in visible if not is_installed(os.path.realpath(path)))
 
 
 class CodeCopy:

@@ -46,7 +46,8 @@ def decode(log: bytes) -> tuple[list[list[str]], int]:
 
 
 def is_installed(path: str) -> bool:
-    return any(folder in f"{path}/" for folder in INSTALLED)
+    """Our own package counts, also where it is a clone inside the user's project."""
+    return any(folder in f"{path}/" for folder in INSTALLED) or f"{path}/".startswith(tuple(f"{x}/" for x in NOT_LOCAL))
 
 
 def on_disk(path: str) -> bytes | None:
@@ -77,7 +78,7 @@ class Overlay:
         path = os.path.realpath(path) if os.path.isabs(path) else ""
         if path in self.files:
             return True
-        if not (path and self.root) or is_installed(path) or path.startswith(tuple(f"{x}/" for x in NOT_LOCAL)):
+        if not (path and self.root) or is_installed(path):
             return False
         shared = os.path.commonpath([path, self.root]).rstrip("/")
         made = any(path.startswith(f"{x}/") and not shared.startswith(f"{x}/") for x in self.generated)

@@ -162,7 +162,8 @@ class _Logging:
         for logger in _loggers():
             if logger not in self._states:
                 self._states[logger] = self._first_state(logger, is_local)
-            if (wanted := self._states[logger]) != _logger_state(logger):
+            wanted = self._states[logger]
+            if wanted != (logger.handlers, logger.filters, logger.level, logger.propagate, logger.disabled):
                 for handler in set(logger.handlers) - set(wanted[0]):
                     with contextlib.suppress(OSError, ValueError):
                         handler.close()

@@ -133,7 +133,7 @@ class Worker:
             self.overlay.add(assignment.code)
         if not self.loaded:
             self._load(assignment, recipe, config)
-        self._set_variables(assignment)
+        variables = self._set_variables(assignment)
         if self.modules and (changed := self.modules.changed_globals()):
             trial.warn(
                 f"Trials began with {', '.join(changed[:5])} as earlier ones had left it, since a module's globals "
@@ -142,14 +142,17 @@ class Worker:
         if self.leftovers:
             self.leftovers.begin()
         if self.modules:
-            self.modules.begin()
+            self.modules.begin(self.snapshot.environment | variables)
         seed_everything(trial.seed)
         return recipe.run(config, trial)
 
-    def _set_variables(self, assignment: Assignment) -> None:
-        os.environ.update(assignment.env | self.for_children)
-        if self.for_children and not os.environ.get("PYTHONPATH", "").startswith(with_startup(None)):
-            os.environ["PYTHONPATH"] = with_startup(os.environ.get("PYTHONPATH"))
+    def _set_variables(self, assignment: Assignment) -> dict[str, str]:
+        variables = assignment.env | self.for_children
+        search_path = variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH", "")
+        if self.for_children and not search_path.startswith(with_startup(None)):
+            variables["PYTHONPATH"] = with_startup(search_path)
+        os.environ.update(variables)
+        return variables
 
     def _load(self, assignment: Assignment, recipe: Any, config: Any) -> None:
         """What the user's module sets when it is imported holds for each of its trials, not only the first."""

@@ -70,13 +70,17 @@ class UserModules:
         self._watch(own)
         named = [x for module in own for x in vars(module).values() if isinstance(x, ModuleType)]
         libraries = {builtins, *own, *named, *(sys.modules[x] for x in OFTEN_PATCHED if x in sys.modules)}
-        classes = {x for module in libraries for x in list(vars(module).values()) if issubclass(type(x), type)}
+        torch = sys.modules["torch"]  # its hundreds of other classes would cost each trial a millisecond
+        classes = {
+            x for module in libraries - {torch} for x in list(vars(module).values()) if issubclass(type(x), type)
+        }
+        classes.add(torch.Tensor)
         owners = (*libraries - {sys}, *(x for x in classes if not x.__flags__ & IMMUTABLE))
         self._spaces = [(owner, dict(vars(owner))) for owner in owners]
         self._functions = {id(x) for _, names in self._spaces for x in names.values() if callable(x)}
         plain = SourceFileLoader.exec_module
         SourceFileLoader.exec_module = lambda loader, module: self._execute(plain, loader, module)  # type: ignore[method-assign,assignment]
-        self.begin()
+        self.begin({})
 
     def _watch(self, modules: list[ModuleType]) -> None:
         self._own |= {module.__name__ for module in modules}
@@ -87,11 +91,11 @@ class UserModules:
             if not name.startswith("__") and (marks := _marks(value, self._own)) not in (None, {})
         ]
 
-    def _circumstances(self) -> tuple[Any, ...]:
-        return dict(os.environ), list(sys.argv), list(sys.path), os.getcwd(), self._overlay.writes
+    def _circumstances(self, environment: dict[str, str]) -> tuple[Any, ...]:
+        return environment, list(sys.argv), list(sys.path), os.getcwd(), self._overlay.writes
 
-    def begin(self) -> None:
-        self._at_start = self._circumstances()
+    def begin(self, environment: dict[str, str]) -> None:
+        self._at_start = self._circumstances(environment)
 
     def _execute(self, plain: Any, loader: Any, module: ModuleType) -> None:
         if not self._is_local(_file(module)):
@@ -99,7 +103,7 @@ class UserModules:
         self._imported.append(module)
         if self._importing:
             return plain(loader, module)
-        self._again |= self._circumstances() != self._at_start or bool(self.changed_globals())
+        self._again |= self._circumstances(dict(os.environ)) != self._at_start or bool(self.changed_globals())
         before, count, self._importing = settings_now(), len(self._imported) - 1, True
         try:
             plain(loader, module)
