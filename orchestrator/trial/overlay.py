@@ -75,7 +75,7 @@ class Overlay:
 
     def is_local(self, path: str) -> bool:
         """Not installed, and not in a cache."""
-        path = os.path.realpath(path) if os.path.isabs(path) else ""
+        path = os.path.realpath(path) if os.path.isabs(path) and not is_installed(path) else ""
         if path in self.files:
             return True
         if not (path and self.root) or is_installed(path):

@@ -1,0 +1,53 @@
+"""A node that lacks the project runs what the ids name, from the store's cache and the run's copy."""
+
+import contextlib
+import shutil
+
+import pytest
+
+from orchestrator.core.errors import InputChanged
+from orchestrator.core.messages import Action, Assignment
+from orchestrator.driver.code_copy import CodeCopy
+from orchestrator.driver.preparation import Preparation
+from orchestrator.recipes.script.config import Config
+from orchestrator.recipes.script.run import run
+from orchestrator.spec.loading import load
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.journal import Journal
+from orchestrator.store.workspace import Workspace
+from orchestrator.trial import Trial
+from orchestrator.trial.inputs import Reads
+from orchestrator.trial.ranks import Ranks
+from orchestrator.worker.inputs import localize
+from tests.recipes.script.conftest import BASE, Driver
+
+
+def test_an_edit_before_the_upload_does_not_reach_the_node(scripts):
+    project, cache = scripts.project, SharedCache(scripts.store.files)
+    project.write("p/train.py", "import helper, other; print(f'loss={helper.X + other.X}')")
+    for name in ("helper", "other"):
+        project.write(f"p/{name}.py", "X = 1")
+    planned = load(project.write("p/sweep.yaml", {**BASE, "code": ["helper.py"]})).cells[0].first
+    copy = CodeCopy(scripts.store.location)
+    copy.add(planned)
+    for name in ("train", "helper", "other"):
+        project.write(f"p/{name}.py", "X = -9")
+    with contextlib.closing(Journal(scripts.store)) as journal:
+        (preparation := Preparation(journal)).prepare(planned, copy=True)
+    shutil.rmtree(project.folder / "p")
+    assignment = Assignment("trial", objectives=("loss",), files=planned.inputs, uploads=preparation.uploads(planned))
+    assignment.config, driver = planned.config.model_dump(exclude_unset=True), Driver(Action.CONTINUE, None)
+    trial = Trial(assignment, driver, Ranks(), Workspace(scripts.store, "trial", ""), None, cache, {})
+    values, trial.inputs = localize(assignment, cache, copy.files, Reads())
+    run(Config.model_validate(values), trial)
+    assert driver.curve() == [(1, 2)]
+    assert [list(event.modules) for event in driver.events if hasattr(event, "modules")] == [["other.py"]]
+
+
+def test_edited_data_is_not_cached_under_its_old_content(scripts):
+    scripts.project.write("text.txt", "old")
+    planned = load({"name": "g", "recipe": "gpt", "data": {"train": "text.txt", "tokenizer": "char"}}).cells[0].first
+    scripts.project.write("text.txt", "new")
+    with contextlib.closing(Journal(scripts.store)) as journal, pytest.raises(InputChanged):
+        Preparation(journal).prepare(planned, copy=True)
+    assert not [name for name in scripts.store.files.list(".cache") if name.endswith("manifest.json")]
