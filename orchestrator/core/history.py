@@ -10,6 +10,7 @@ from orchestrator.core.records import Checkpoint, Definition, Exploit, Reason, R
 
 STATES: tuple[State, ...] = get_args(State)
 ENDED: tuple[State, ...] = ("completed", "pruned", "diverged", "cancelled")
+DEVICE_AXES = frozenset(("resources.accelerator", "resources.accelerator_type", "train.precision"))
 MIXED = "mixed"  # in place of a digest, where a trial has run two versions of a module
 
 
@@ -60,6 +61,10 @@ class TrialRecord(Definition):
     def last_heard(self) -> float:
         """The latest time at which a trial that has started is known to have run."""
         return self.spans[-1].end or max([self.spans[-1].start, *(report.time for report in self.reports[-1:])])
+
+    @property
+    def ran_on(self) -> str:
+        return " in ".join(filter(None, (self.device, self.precision)))
 
     @property
     def ending(self) -> records.StateChange | None:
@@ -124,6 +129,10 @@ class TrialRecord(Definition):
                         report.settled = True
 
 
+def _defining(trial: Definition) -> dict[str, Any]:
+    return {name: getattr(trial, name) for name in Definition.__match_args__}
+
+
 class History:
     def __init__(self) -> None:
         self.trials: dict[str, TrialRecord] = {}
@@ -153,7 +162,7 @@ class History:
         elif isinstance(record, records.Pin):
             self.pins[record.name] = record.commit
         elif isinstance(record, Definition):
-            fields = {name: getattr(record, name) for name in Definition.__match_args__}
+            fields = _defining(record)
             if record.id not in self.trials:
                 self.trials[record.id] = TrialRecord(**fields)
                 self.counts["pending"] += 1
@@ -165,8 +174,7 @@ class History:
             self.notes.setdefault(record.id, []).append(record.facts)
         elif isinstance(record, records.Refresh):
             old = self.trials[record.id]
-            fields = {name: getattr(old, name) for name in Definition.__match_args__}
-            self.trials[old.id] = TrialRecord(**fields, asides=[*old.asides, record.aside])
+            self.trials[old.id] = TrialRecord(**_defining(old), asides=[*old.asides, record.aside])
             self.notes.pop(old.id, None)
             self.counts[old.state] -= 1
             self.counts["pending"] += 1

@@ -26,6 +26,14 @@ class Input:
     def is_code(self) -> bool:
         return self.location.startswith("/") and self.location.endswith(".py")
 
+    def is_program(self, key: str) -> bool:
+        """Whether it is code in any language, or what `code` matches, as opposed to data."""
+        return self.is_code or key in ("script", "code")
+
+    def is_imported(self, key: str) -> bool:
+        """Whether it runs in the worker's own process."""
+        return self.is_code and key != "script"
+
     @property
     def parts(self) -> tuple[tuple[str, str], ...]:
         """Each local file or folder, with its content."""

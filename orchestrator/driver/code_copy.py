@@ -1,6 +1,7 @@
 """The user's code as it was when the run began. Workers run this copy, so that the files can be edited meanwhile."""
 
 import contextlib
+import itertools
 import os
 from collections import deque
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ def python_files(root: str, store: str = "") -> Iterator[str]:
     folders, seen = deque([root]), 0
     while folders and seen < MOST_ENTRIES:
         with contextlib.suppress(OSError), os.scandir(folders.popleft()) as listing:
-            entries = [entry for entry, _ in zip(listing, range(FULLEST_FOLDER), strict=False)]
+            entries = list(itertools.islice(listing, FULLEST_FOLDER))
             seen += len(entries)
             if all(entry.name not in ("pyvenv.cfg", "conda-meta") for entry in entries):
                 yield from sorted(x.path for x in entries if x.name.endswith(".py") and x.is_file())
@@ -39,9 +40,7 @@ class CodeCopy:
 
     def add(self, trial: TrialSpec) -> None:
         for key, found in trial.inputs.items():
-            if (found.is_code or key in ("script", "code")) and (
-                name := found.location + found.content
-            ) not in self._seen:
+            if found.is_program(key) and (name := found.location + found.content) not in self._seen:
                 self._seen.add(name)
                 for path, content in found.parts:
                     self._take(path, content)
@@ -59,5 +58,5 @@ class CodeCopy:
             status = os.stat(path)
             if path not in self.files and status.st_size <= min(LARGEST_FILE, MOST_BYTES - self._size):
                 data = Path(path).read_bytes()
-                if content in (None, content_of(data)):
+                if content is None or content == content_of(data):
                     self.files[path], self._size = data, self._size + len(data)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from orchestrator.core.errors import SpecError, SweepError
-from orchestrator.core.history import TrialRecord
+from orchestrator.core.history import DEVICE_AXES
 from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupEvent, GroupReady, Posted
 from orchestrator.core.records import Checkpoint
 from orchestrator.driver.capacity import Capacity
@@ -40,10 +40,6 @@ class Requested:
 Event = GroupEvent | Capacity | Prepared | Requested | Exception
 
 
-def _device(trial: TrialRecord) -> str:
-    return " in ".join(filter(None, (trial.device, trial.precision)))
-
-
 class Driver:
     def __init__(
         self, coordinator: Coordinator, first: Attempt, interrupts: Callable[[], int], deadline: float
@@ -54,7 +50,7 @@ class Driver:
         self.next: Attempt | None = first  # chosen, but not started yet
         self.busy: dict[str, WorkerGroup] = {}  # by the attempt's uid
         self._limit = self.spec.settings.limits.concurrency or 10**9
-        self._devices = {_device(trial.record) for trial in self.planner.trials.values() if trial.record.device}
+        self._devices = {trial.record.ran_on for trial in self.planner.trials.values() if trial.record.device}
         self.warn_once, self._over = coordinator.warn_once, threading.Event()
         self._preparation, self._preparing = Preparation(self.journal), True
         self._code = CodeCopy(self.journal.store.location)
@@ -211,11 +207,11 @@ class Driver:
             self.warn_once(
                 f"The workers hold a {group.shape.device} that their torch cannot use, so they train on the CPU."
             )
-        swept = {"resources.accelerator", "resources.accelerator_type", "train.precision"} & set(record.params)
-        if self._devices and _device(record) not in self._devices and not swept:
-            earlier, now = " and ".join(sorted(self._devices)), _device(record)
+        swept = DEVICE_AXES & set(record.params)
+        if self._devices and record.ran_on not in self._devices and not swept:
+            earlier, now = " and ".join(sorted(self._devices)), record.ran_on
             self.warn_once(f"Earlier trials ran on {earlier}, and new ones run on {now}. They are ranked together.")
-        self._devices.add(_device(record))
+        self._devices.add(record.ran_on)
 
     def _resize_pool(self) -> None:
         if self._preparing:

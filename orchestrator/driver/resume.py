@@ -76,13 +76,13 @@ def resume(
     """Gives the coordinator, and the first attempt if anything is left to run."""
     stored = stored_trials.stored_configurations(spec, journal.history)
     staleness, members = Staleness(spec.settings.recipe), stored_trials.members(stored, journal.history)
-    stale = {record.id: reasons for record, trial in members if (reasons := staleness.reasons(record, trial))}
-    again = {record.id for record, _ in members if record.id in stale or _rested_on_rivals(record, spec)}
-    again = again if refresh and stale else set()
+    stale = staleness.among(members)
+    candidates = members if refresh and stale else []
+    again = dict.fromkeys(x.id for x, _ in candidates if x.id in stale or _rested_on_rivals(x, spec))
     counts = Counter("refreshed" if record.id in again else _fate(record, spec) for record, _ in members)
     refreshing.finish_moving(journal)
     if again:
-        aside = refreshing.refresh(journal, [record.id for record, _ in members if record.id in again])
+        aside = refreshing.refresh(journal, again)
         others = f", and {len(again) - len(stale):,} that were judged against them" * (len(again) > len(stale))
         log.info(f"Running {len(stale):,} stale trials again{others}. The old results are in {aside.address}")
     recorder = _RunRecorder(spec, journal, [record.id for record, _ in members])

@@ -12,6 +12,7 @@ from orchestrator.core.values import spelled
 from orchestrator.results import intervals
 from orchestrator.results.dimensions import Dimension, dimensions, distinct
 from orchestrator.results.text import cause, gist
+from orchestrator.search.schedulers.base import SLACK
 
 if TYPE_CHECKING:
     from orchestrator.results.view import Results
@@ -105,7 +106,7 @@ class Analysis:
         if trial.id not in self._curves:
             self._curves[trial.id] = ranking.curve(trial.reports, objectives)
         points = self._curves[trial.id]
-        end = next((end for end, (_, x) in enumerate(points, start=1) if x.progress >= progress * (1 - 1e-9)), 0)
+        end = next((end for end, (_, x) in enumerate(points, start=1) if x.progress >= progress * SLACK), 0)
         found = ranking.scoring(points[:end], objectives)
         return found[0][objective] if found else None
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from orchestrator.core.history import ENDED
+from orchestrator.core.history import DEVICE_AXES, ENDED
 from orchestrator.core.ranking import BUDGET, ScoredTrial, curve
 from orchestrator.core.values import show
 from orchestrator.results.text import count, gist
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from orchestrator.results.view import Results
 
 MOST_FROM_TRIALS = 20
-DEVICE_AXES = {"resources.accelerator", "resources.accelerator_type", "train.precision"}
 
 
 def all_of(results: "Results") -> Iterator[str]:
@@ -29,7 +28,7 @@ def all_of(results: "Results") -> Iterator[str]:
 
 def _devices(results: "Results") -> Iterator[str]:
     ran = [record for record in results.records if record.device and DEVICE_AXES.isdisjoint(record.params)]
-    kinds = sorted({" in ".join(filter(None, (record.device, record.precision))) for record in ran})
+    kinds = sorted({record.ran_on for record in ran})
     if len(kinds) > 1:
         yield f"Trials ran on {' and on '.join(kinds)}. They are ranked together."
 

@@ -25,12 +25,9 @@ class Plan:
         self.store = SweepStore(self.spec.settings.store_location, self.name)
         self.history = self.store.history()  # now, so that a later run does not change what this plan says
         self._found = stored_trials.stored_configurations(self.spec, self.history)
-        members, judge = (
-            stored_trials.members(self._found, self.history),
-            staleness.Staleness(self.spec.settings.recipe),
-        )
+        members = stored_trials.members(self._found, self.history)
         self._members = {record.id: record for record, _ in members}
-        self.stale = {record.id: reasons for record, trial in members if (reasons := judge.reasons(record, trial))}
+        self.stale = staleness.Staleness(self.spec.settings.recipe).among(members)
 
     @property
     def name(self) -> str:

@@ -48,7 +48,7 @@ class Results:
     @cached_property
     def stale(self) -> dict[str, list[str]]:
         """The trials that today's code would not repeat, each with the reasons."""
-        return {record.id: reasons for record in self.records if (reasons := self.why_stale(record))}
+        return self._staleness.among((record, self.planned.get(record.id)) for record in self.records)
 
     @cached_property
     def _staleness(self) -> Staleness:

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from orchestrator import recipes
 from orchestrator.core.history import MIXED, TrialRecord
@@ -19,6 +19,10 @@ class Staleness:
     def __init__(self, recipe: str | None) -> None:
         self._recipe = recipe
         self._content, self._exists = functools.cache(content_or_none), functools.cache(os.path.isdir)
+
+    def among(self, trials: Iterable[tuple[TrialRecord, TrialSpec | None]]) -> dict[str, list[str]]:
+        """The stale ones, each with its reasons."""
+        return {record.id: reasons for record, planned in trials if (reasons := self.reasons(record, planned))}
 
     def reasons(self, record: TrialRecord, planned: TrialSpec | None = None) -> list[str]:
         """Without `planned`, its code is looked for where it lay when it ran."""

@@ -52,7 +52,7 @@ class TrialSpec:
     @property
     def imported_files(self) -> tuple[str, ...]:
         """The user's files that its worker imports. Two of them may each have a module `model` beside them."""
-        return tuple(x.location for key, x in self.inputs.items() if x.is_code and key != "script")
+        return tuple(x.location for key, x in self.inputs.items() if x.is_imported(key))
 
     def shown(self) -> dict[str, Any]:
         """The whole configuration, fit to be stored and printed."""

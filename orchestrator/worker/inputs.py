@@ -52,7 +52,7 @@ def localize(
     root = code_root(places, assignment.config.get("folder"))
     code, data = dict[str, str](), dict[str, str]()
     for key, found in assignment.files.items():
-        (code if found.is_code or key in ("script", "code") else data).update(found.parts)
+        (code if found.is_program(key) else data).update(found.parts)
     for old, new in moves.items():
         data.pop(old, None)
         if old in code and old.endswith(".py"):  # what lay around it has come along

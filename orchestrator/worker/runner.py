@@ -118,7 +118,7 @@ class Worker:
         if (folder := workspace.files.local(assignment.sweep)) and not folder.is_dir():
             raise StoreError(unshared_store(assignment.store, self.member.address))
         self.member.ensure_process_group()
-        imports = any(found.is_code and key != "script" for key, found in assignment.files.items())
+        imports = any(found.is_imported(key) for key, found in assignment.files.items())
         values, trial.inputs = localize(assignment, trial.cache, self.code, self.reads if imports else Reads())
         trial.inputs.check(starting=True)
         config = recipes.load(assignment.recipe).model_validate(values)

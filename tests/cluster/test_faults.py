@@ -146,29 +146,23 @@ def test_a_sweep_in_which_all_fails_gives_up_and_says_why_once(project):
     assert finished.err.count("ValueError: broken") == 1 and "Giving up after 3" in finished.err
 
 
-def test_a_full_disk_stops_the_sweep_with_the_ledger_intact(project):
-    disk = project.folder / "disk"
-    disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("cannot mount a small disk")
-    try:
-        source = "def main(params, trial): trial.report({'loss': params['x']}, save=lambda x: (x / 'w').write_bytes(bytes(2**20)))"
-        project.function(
-            source,
-            space={"params.x": [1, 2, 3, 4]},
-            store="disk",
-            checkpoints={"keep": "all"},
-            limits={"concurrency": 1},
-        )
-        finished = project.run(status=1)
-        assert "The disk is full" in finished.err or "No space left" in finished.err
-        assert [x["state"] for x in project.sweep("results", "sweep.yaml", "--json").trials] == ["completed"] * 2 + [
-            "paused"
-        ]
-        subprocess.run(["mount", "-o", "remount,size=9m", disk], check=True)
-        assert [(x["state"], x["attempts"]) for x in project.run().trials] == [("completed", x) for x in (1, 1, 2, 1)]
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+def test_a_full_disk_stops_the_sweep_with_the_ledger_intact(project, small_disk):
+    disk = small_disk("3m")
+    source = "def main(params, trial): trial.report({'loss': params['x']}, save=lambda x: (x / 'w').write_bytes(bytes(2**20)))"
+    project.function(
+        source,
+        space={"params.x": [1, 2, 3, 4]},
+        store="disk",
+        checkpoints={"keep": "all"},
+        limits={"concurrency": 1},
+    )
+    finished = project.run(status=1)
+    assert "The disk is full" in finished.err or "No space left" in finished.err
+    assert [x["state"] for x in project.sweep("results", "sweep.yaml", "--json").trials] == ["completed"] * 2 + [
+        "paused"
+    ]
+    subprocess.run(["mount", "-o", "remount,size=9m", disk], check=True)
+    assert [(x["state"], x["attempts"]) for x in project.run().trials] == [("completed", x) for x in (1, 1, 2, 1)]
 
 
 @pytest.mark.parametrize(("how", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("stop", 0), ("time", 0)])

@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import subprocess
 
 import psutil
 import pytest
@@ -249,28 +248,22 @@ def test_logs_without_a_step_each_get_their_own_also_across_a_pause(project):
     assert batch == [(step, step) for step in range(6)] and same == [(9, 0), (9, 5), (10, 1), (10, 5)]
 
 
-def test_a_full_disk_elsewhere_fails_one_trial_and_is_named(project):
-    disk = project.folder / "disk"
-    disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("cannot mount a small disk")
-    try:
-        project.function(
-            """
-            import errno, shutil
+def test_a_full_disk_elsewhere_fails_one_trial_and_is_named(project, small_disk):
+    small_disk("1m")
+    project.function(
+        """
+        import errno, shutil
 
-            def main(params, trial):
-                if params["x"] == 1:
-                    raise OSError(errno.ENOSPC, "No space left on device", "/dev/shm/torch_1")
-                if params["x"] == 2:
-                    open("disk/big", "wb").write(bytes(2**21))
-                return 1
-            """,
-            **ONE_BY_ONE,
-        )
-        trials = project.run().by("params.x")
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+        def main(params, trial):
+            if params["x"] == 1:
+                raise OSError(errno.ENOSPC, "No space left on device", "/dev/shm/torch_1")
+            if params["x"] == 2:
+                open("disk/big", "wb").write(bytes(2**21))
+            return 1
+        """,
+        **ONE_BY_ONE,
+    )
+    trials = project.run().by("params.x")
     assert [trials[x]["state"] for x in (1, 2, 3)] == ["failed", "failed", "completed"]
     assert "Shared memory, /dev/shm, is full" in trials[1]["error"] and "No space left" in trials[2]["error"]
 
