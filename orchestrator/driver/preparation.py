@@ -1,7 +1,9 @@
 """What a trial needs before it can start: its hub names pinned to commits, and its files copied for other nodes."""
 
 import contextlib
+import itertools
 import logging
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +14,7 @@ from orchestrator.core.recipe import HubName
 from orchestrator.core.records import Pin
 from orchestrator.core.usercode import import_root
 from orchestrator.core.values import digest, within
-from orchestrator.driver.code_copy import python_files
+from orchestrator.driver.code_copy import MOST_BYTES, python_files
 from orchestrator.spec.inputs import content_or_none
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.cache import SharedCache
@@ -100,7 +102,10 @@ class Preparation:
             root = import_root(path)
             name = path.relative_to(root).as_posix()
             matched = [file for file, _ in code.parts] if code else []
-            near = map(Path, [*python_files(str(root), self._store), found.location, *matched])
+            modules = list(python_files(str(root), self._store))
+            sizes = itertools.accumulate(map(os.path.getsize, modules))
+            fitting = [file for file, size in zip(modules, sizes, strict=True) if size <= MOST_BYTES]
+            near = map(Path, [*fitting, found.location, *matched])
             files = {x.relative_to(root).as_posix(): x for x in near if x.is_file() and x.is_relative_to(root)}
             key = f"code-{digest({inner: Digests().of(str(file)) for inner, file in files.items()}, 32)}"
         if not self._cache.has(key):

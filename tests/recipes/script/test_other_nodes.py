@@ -51,3 +51,14 @@ def test_edited_data_is_not_cached_under_its_old_content(scripts):
     with contextlib.closing(Journal(scripts.store)) as journal, pytest.raises(InputChanged):
         Preparation(journal).prepare(planned, copy=True)
     assert not [name for name in scripts.store.files.list(".cache") if name.endswith("manifest.json")]
+
+
+def test_the_modules_that_travel_with_a_script_are_bounded(scripts, monkeypatch):
+    monkeypatch.setattr("orchestrator.driver.preparation.MOST_BYTES", 15)
+    for name in ("a", "b", "train"):
+        scripts.project.write(f"p/{name}.py", "X = 123456")
+    planned = load(scripts.project.write("p/sweep.yaml", BASE)).cells[0].first
+    with contextlib.closing(Journal(scripts.store)) as journal:
+        Preparation(journal).prepare(planned, copy=True)
+    sent = {name.rpartition("/")[2] for name in scripts.store.files.list(".cache") if name.endswith(".py")}
+    assert sent == {"a.py", "train.py"}
