@@ -40,6 +40,7 @@ def run(
 ) -> Results:
     """Run the trials that the store lacks, and give the ranking.
 
+    In a dict, `function` may be the function itself, also one from a notebook's cell or from `__main__`.
     It uses this process's Ray connection, or `address`, or else starts a cluster of its own.
     With `refresh`, stale trials run again. After Ctrl-C it pauses the trials and raises KeyboardInterrupt.
     """

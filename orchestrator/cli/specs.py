@@ -2,12 +2,15 @@
 
 import json
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orchestrator import recipes
 from orchestrator.cli.common import app, note
+
+if TYPE_CHECKING:
+    from orchestrator.importers.page import Imported
 
 
 @app.command()
@@ -35,7 +38,22 @@ def import_wandb(file: Annotated[str, typer.Argument(help="A W&B sweep file, or 
     """Print the spec for a W&B sweep file."""
     from orchestrator.importers.wandb.converting import convert
 
-    imported = convert(file)
+    _print(convert(file))
+
+
+@importing.command("hydra", context_settings={"ignore_unknown_options": True})
+def import_hydra(
+    config: Annotated[str, typer.Argument(help="The app's config, or the one that sets up its sweeper.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="As you would give them to --multirun.")] = None,
+    script: Annotated[str | None, typer.Option(help="The app. By default found from its @hydra.main.")] = None,
+) -> None:
+    """Print the spec for a Hydra multirun, or for the Optuna sweeper's config."""
+    from orchestrator.importers.hydra.converting import convert
+
+    _print(convert(config, overrides or (), script))
+
+
+def _print(imported: "Imported") -> None:
     for remark in imported.notes:
         note(str(remark))
     sys.stdout.buffer.write(imported.text.encode(errors="backslashreplace"))  # a spec is UTF-8 in any locale

@@ -15,7 +15,7 @@ import ray
 import ray.train
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.cluster.hooks import patches
+from orchestrator.cluster.hooks import sessions
 from orchestrator.cluster.mailbox import Notice
 from orchestrator.core.messages import (
     Action,
@@ -29,8 +29,9 @@ from orchestrator.core.messages import (
     Posted,
     Remark,
     Reported,
+    Wrote,
 )
-from orchestrator.core.records import Imported, Log, Warned
+from orchestrator.core.records import Checkpoint, Imported, Log, Params, Warned
 from orchestrator.core.redaction import Redactor
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.files import open_files
@@ -49,7 +50,7 @@ def serve(mailbox: Any, group: int, device: str, preload: list[str]) -> None:
     sys.path[:] = [entry for entry in sys.path if not os.path.isfile(os.path.join(entry, "core", "usercode.py"))]
     output, train, runtime = TrialOutput(), ray.train.get_context(), ray.get_runtime_context()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    patches.refuse_barrier()
+    sessions.install()
     rank, size, asked = train.get_world_rank(), train.get_world_size(), DEVICES[device]
     own = [str(item) for item in runtime.get_accelerator_ids().get(asked.resource, [])]
 
@@ -121,10 +122,19 @@ class MailboxLink:
             return dataclasses.replace(message, text=self._redact(message.text))
         if isinstance(message, AttemptEnded) and message.returned:
             message.returned = self._redact(message.returned)
+        if isinstance(message, Wrote):
+            message.path = self._redact(message.path)
+        if isinstance(message, Params):
+            message.values = {self._redact(name): self._redact(value) for name, value in message.values.items()}
         if self._redact and isinstance(message, Reported | Log):
-            record, exempt = message.report if isinstance(message, Reported) else message, self._assignment.objectives
-            record.metrics = {x if x in exempt else self._redact(x): value for x, value in record.metrics.items()}
+            record = message.report if isinstance(message, Reported) else message
+            record.metrics = self._renamed(record.metrics)
+        if self._redact and isinstance(message, Checkpoint) and (unreported := message.bookmark.get("unreported")):
+            message.bookmark = message.bookmark | {"unreported": [(x, self._renamed(y)) for x, y in unreported]}
         return message
+
+    def _renamed(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return {x if x in self._assignment.objectives else self._redact(x): value for x, value in metrics.items()}
 
     def tell(self, message: Message) -> None:
         if isinstance(message, Reported | Log) or (isinstance(message, Imported) and self._ranks.rank == 0):

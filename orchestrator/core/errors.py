@@ -54,3 +54,7 @@ class TrialError(SweepError):
 
 class Diverged(TrialError):
     """A built-in recipe's loss is no longer finite."""
+
+
+class NoObjective(TrialError):
+    """A user's program ran to its end, and no source had the objective."""

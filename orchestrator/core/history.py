@@ -38,8 +38,10 @@ class TrialRecord(Definition):
     precision: str | None = None
     modules: dict[str, str] = field(default_factory=dict)
     revision: int = 0  # of its recipe, when it last started from nothing
-    warnings: dict[str, None] = field(default_factory=dict)
-    failed_at: float = -1.0  # the furthest progress at which it has failed
+    warnings: dict[str, str] = field(default_factory=dict)  # by topic
+    failed_at: float = -1.0  # the furthest progress at which it has failed, or had to start again
+    retractions: int = 0
+    attributions: dict[str, int | None] = field(default_factory=dict)
     judged: records.Verdict | None = None  # in the attempt that runs
     asides: list[str] = field(default_factory=list)  # the sweeps that hold what it did before each refresh
     reports: list[Report] = field(default_factory=list)
@@ -113,7 +115,12 @@ class TrialRecord(Definition):
             case records.Imported():
                 self.add_modules(record.modules)
             case records.Warned():
-                self.warnings[record.text] = None
+                self.warnings.setdefault(record.topic or record.text, record.text)
+            case records.Attribution():
+                self.attributions |= record.steps
+            case records.Retraction():
+                self.failed_at = max(self.failed_at, self.progress) if record.restarted else -1.0
+                self.reports, self.retractions = [], self.retractions + 1
             case records.StateChange():
                 self.judged = None
                 self.failed_at = max(self.failed_at, self.progress) if record.state == "failed" else self.failed_at

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from orchestrator.core.records import Artifact, Checkpoint, Imported, Log, Report, Warned
+from orchestrator.core.records import Report, Told
 
 
 class Action(enum.IntEnum):
@@ -51,6 +51,8 @@ class Assignment:
     step: int = 0  # of the last report that stands
     reports: int = 0
     logged: dict[str, int] = field(default_factory=dict)  # as the checkpoint's record has it
+    bookmark: dict[str, Any] = field(default_factory=dict)  # likewise
+    habits: dict[str, Any] = field(default_factory=dict)  # what this run's earlier trials have Learned of its program
     objectives: tuple[str, ...] = ()
     judged: bool = False  # whether every report needs the driver's answer
     pins: dict[str, str] = field(default_factory=dict)
@@ -92,6 +94,20 @@ class Reported:
     returned: bool = False  # it is the function's return value
 
 
+@dataclass
+class Learned:
+    """Habits of a user's program, so that its later trials are read rightly from their first line."""
+
+    habits: dict[str, Any]
+
+
+@dataclass
+class Wrote:
+    """The trial has saved to a path outside its own folder."""
+
+    path: str
+
+
 class CanSave:
     """The trial's code has offered a way to save."""
 
@@ -120,6 +136,7 @@ class Failed:
     void: bool = False  # the attempt does not count, and limits.retries applies
     diverged: bool = False
     group_broken: bool = False
+    unscored: bool = False  # it ran well, and never gave its objective
 
 
 @dataclass(slots=True)
@@ -131,20 +148,7 @@ class AttemptEnded:
     returned: str | None = None  # what the function gave back, if that was no result
 
 
-Message = (
-    Reported
-    | Log
-    | Artifact
-    | Checkpoint
-    | Imported
-    | Warned
-    | CanSave
-    | Saving
-    | Remark
-    | Cancelled
-    | Failed
-    | AttemptEnded
-)
+Message = Told | Reported | Learned | Wrote | CanSave | Saving | Remark | Cancelled | Failed | AttemptEnded
 
 
 @dataclass(slots=True)

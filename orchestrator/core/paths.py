@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.core.config import listed
 from orchestrator.core.recipe import Locator, Missing
+from orchestrator.core.usercode import PICKLED, PICKLES_IN
 from orchestrator.core.values import as_text
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -49,7 +50,8 @@ def python_name(key: str, value: Any, locator: Locator) -> Any:
     location = locator.require(key, source) if source.endswith(".py") else locator.module(key, source)
     if location is None:
         raise Missing("names a module that cannot be found. For a file, write FILE.py:NAME")
-    locator.count(key, location, f":{name}")
+    pickled = re.fullmatch(rf".*/{PICKLES_IN}/{PICKLED}(\w+)\.py", location)
+    locator.count(key, location, f":{name}", pickled[1] if pickled else None)
     return f"{location}:{name}"
 
 

@@ -42,6 +42,15 @@ class Correction(NamedTuple):
     summary: str  # continues "they ran before a fix: ..."
     affects: Callable[[TrialRecord], bool] = bool
     data: bool = False  # whether prepared data must be made again
+    shown_by: Callable[[TrialRecord, "Evidence"], bool] | None = None  # a further test, where the record cannot tell
+
+
+class Evidence(NamedTuple):
+    """What else there is of one stored trial."""
+
+    objectives: tuple[str, ...]
+    output: Callable[[], str]  # what rank 0 printed
+    code: Callable[[], str]  # its script or function, and the local modules that it imported, as they are now
 
 
 class Missing(Exception):
@@ -68,8 +77,8 @@ class Locator(Protocol):
     def names(self, location: str) -> list[str]:
         """The files in a folder."""
 
-    def count(self, key: str, location: str, suffix: str = "") -> None:
-        """In the trial's id, this content stands for the key. Workers on other nodes are sent a copy."""
+    def count(self, key: str, location: str, suffix: str = "", identity: str | None = None) -> None:
+        """In the trial's id, this content, or else `identity`, stands for the key. Other nodes are sent a copy."""
 
     def count_globs(self, key: str, patterns: Iterable[str]) -> None:
         """The same, for all the files that match."""
@@ -85,6 +94,8 @@ PathResolver = Callable[[str, Any, Locator], Any]
 class RecipeConfig(Section):
     name: ClassVar[str]
     own_code: ClassVar[bool] = False
+    own_defaults: ClassVar[bool] = False  # an axis need not be among `params`
+    saves_unasked: ClassVar[bool] = False  # so the step of its weights is unknown, until an Attribution gives it
     neutral: ClassVar[tuple[str, ...]] = ("resources",)  # keys that do not change the result
     structural: ClassVar[tuple[str, ...]] = ("resources",)  # keys that a checkpoint cannot survive a change of
     recommended: ClassVar[Mapping[str, list[Any]]] = {}
@@ -121,7 +132,11 @@ class RecipeConfig(Section):
         """Rules across keys. It runs for every cell, so anything that reads a file is cached."""
         return ()
 
-    def metrics(self) -> frozenset[str] | None:
+    def outputs(self) -> Iterable[tuple[str, str]]:
+        """The keys that name a folder which it writes to, with that folder."""
+        return ()
+
+    def reported(self) -> frozenset[str] | None:
         """What its reports hold, where that is known."""
         return None
 

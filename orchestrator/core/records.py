@@ -128,6 +128,31 @@ class Checkpoint:
     resumable: bool
     id: str
     logged: dict[str, int] = field(default_factory=dict)  # the latest step of each metric that is logged without one
+    bookmark: dict[str, Any] = field(default_factory=dict)  # how far other people's code had been read
+
+
+@dataclass(slots=True)
+class Attribution:
+    """For checkpoints that were copied from what a program saved by itself: the step of each, or None if unknown."""
+
+    id: str
+    steps: dict[str, int | None]
+
+
+@dataclass(slots=True)
+class Retraction:
+    """The trial's reports so far do not count: they were misread, or its program has `restarted` from nothing."""
+
+    id: str
+    restarted: bool = False
+
+
+@dataclass(slots=True)
+class Params:
+    """What the trial's code gave to its own tracker."""
+
+    id: str
+    values: dict[str, str]
 
 
 @dataclass(slots=True)
@@ -159,6 +184,7 @@ class Imported:
 class Warned:
     id: str
     text: str
+    topic: str = ""  # of warnings with one topic, only the first is shown
 
 
 @dataclass(slots=True)
@@ -195,13 +221,13 @@ class Abandoned(StateChange):
     """The same for a trial whose driver died. It is stored with other keys, and read back as a StateChange."""
 
 
-Event = Start | Report | Log | Artifact | Checkpoint | Drop | StateChange | Verdict | Imported | Warned | Refresh
-Record = Run | RunEnd | Pin | Definition | Note | Event
+Told = Log | Artifact | Checkpoint | Imported | Warned | Attribution | Retraction | Params  # by a worker, as they are
+Record = Run | RunEnd | Pin | Definition | Note | Start | Report | Drop | StateChange | Verdict | Refresh | Told
 KINDS: dict[str, Any] = {"seal": Seal, "run": Run, "end": RunEnd, "pin": Pin, "trial": Definition, "start": Start}
 KINDS |= {"report": Report, "log": Log, "artifact": Artifact, "checkpoint": Checkpoint, "drop": Drop}
 KINDS |= {"state": StateChange, "verdict": Verdict, "note": Note, "imported": Imported, "warning": Warned}
-KINDS |= {"refresh": Refresh}
-_LEFT_OUT_IF_EMPTY: dict[type, str] = {Run: "warnings", Start: "revision", Checkpoint: "logged"}
+KINDS |= {"refresh": Refresh, "attribution": Attribution, "retraction": Retraction, "params": Params}
+_LEFT_OUT_IF_EMPTY = {Run: ["warnings"], Start: ["revision"], Checkpoint: ["logged", "bookmark"], Warned: ["topic"]}
 _LAYOUTS = {kind: (name, kind.__match_args__) for name, kind in KINDS.items()}
 _LAYOUTS[Abandoned] = "state", ("id", "state", "reason", "time", "seconds")
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -212,8 +238,8 @@ def encode(record: Record | Seal) -> bytes:
     data = {"kind": kind} | {key: getattr(record, key) for key in keys}
     if type(record) is StateChange:
         data = {key: value for key, value in data.items() if value}
-    elif (optional := _LEFT_OUT_IF_EMPTY.get(type(record))) and not data[optional]:
-        del data[optional]
+    elif optional := _LEFT_OUT_IF_EMPTY.get(type(record)):
+        data = {key: value for key, value in data.items() if value or key not in optional}
     elif isinstance(record, Report | Log):  # JSON has no NaN or infinity
         data["metrics"] = {name: x if math.isfinite(x) else str(x) for name, x in record.metrics.items()}
     return _to_json(data).encode() + b"\n"

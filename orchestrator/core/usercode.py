@@ -15,10 +15,13 @@ from orchestrator.core.config import nearest
 from orchestrator.core.errors import TrialError
 from orchestrator.core.values import digest
 
+# A function that was given as an object is kept in such a file, beside the modules that it may import.
+PICKLES_IN, PICKLED = "__pycache__", "sweep_function_"
+
 
 def import_root(path: Path) -> Path:
     """The folder that must be on the import path for this file's packages."""
-    folder = path.parent
+    folder = path.parent.parent if path.parent.name == PICKLES_IN else path.parent
     while (folder / "__init__.py").exists() and folder != folder.parent:
         folder = folder.parent
     return folder
@@ -42,7 +45,7 @@ def _module(path: Path) -> Any:
     sys.path[:] = dict.fromkeys([str(root), str(path.parent), *sys.path])
     importlib.invalidate_caches()
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-    if root != path.parent:
+    if root != path.parent and path.parent.name != PICKLES_IN:
         return importlib.import_module(name)
     if name in sys.modules or not name.isidentifier():
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
@@ -93,7 +96,7 @@ def _inspect(file: str, name: str, modified: int, arguments: int | None) -> str 
     for node in tree.body if arguments else ():
         if isinstance(node, ast.FunctionDef) and node.name == name and not (node.decorator_list or node.args.vararg):
             taken = len(node.args.posonlyargs + node.args.args)
-            if taken == 0 or taken - len(node.args.defaults) > (arguments or 0):
+            if taken - len(node.args.defaults) > (arguments or 0):
                 return f"{name} in {file} must take (params, trial)."
     return None
 

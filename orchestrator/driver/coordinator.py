@@ -8,11 +8,12 @@ import os
 import time
 from collections import Counter
 
-from orchestrator.core import messages
+from orchestrator.core import messages, records
 from orchestrator.core.config import nearest
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded, GroupReady, Message, Reported
-from orchestrator.core.records import Artifact, Checkpoint, Imported, Log, Metrics, Start, StateChange, Verdict, Warned
+from orchestrator.core.records import Checkpoint, Metrics, Retraction, Start, StateChange, Verdict, Warned
+from orchestrator.driver.habits import Habits
 from orchestrator.search.planner import Attempt, Planner
 from orchestrator.search.retention import Retention
 from orchestrator.search.schedulers.base import Candidate
@@ -25,6 +26,7 @@ GRACE = 5.0
 GRACE_TO_SAVE = 60.0  # when it is known to save, so that waiting keeps its work
 GRACE_WHILE_SAVING = 1800.0
 MOST_WARNINGS = 20  # that are stored for one trial
+MOST_UNSCORED = 2  # trials that never give the objective, while none has. One alone may be an odd point
 
 
 class Coordinator:
@@ -38,7 +40,8 @@ class Coordinator:
         self.failure: str | None = None  # why the sweep gave up
         self.trial_seconds = 0.0
         self._losses: Counter[str] = Counter()
-        self._failures = 0
+        self._failures = self._unscored = 0
+        self._habits, self._topics = Habits(), dict[str, str]()
         self.warn_once = functools.cache(log.warning)
 
     def begin(self, attempt: Attempt, slot: int, group: GroupReady) -> Assignment:
@@ -65,6 +68,8 @@ class Coordinator:
             step=attempt.change["step"] if attempt.change else record.reports[-1].step if record.reports else 0,
             reports=len(record.reports),
             logged=source.logged if source else {},
+            bookmark=source.bookmark if source else {},
+            habits=dict(self._habits.of(attempt)),
             objectives=self.metrics,
             judged=settings.scheduler.kind.judges and not attempt.trial.repeat,
             pins=dict(self.journal.history.pins),
@@ -93,12 +98,18 @@ class Coordinator:
             case Reported():
                 answer = self._report(attempt, message)
                 return answer if message.waits else None
-            case Log() | Artifact() | Imported():
+            case records.Log() | records.Artifact() | records.Imported() | records.Attribution() | records.Params():
                 self.journal.emit(message)
             case Warned():
-                self.warn_once(message.text)
-                if message.text not in (known := attempt.trial.record.warnings) and len(known) < MOST_WARNINGS:
+                self.warn_once(self._topics.setdefault(topic := message.topic or message.text, message.text))
+                if topic not in (known := attempt.trial.record.warnings) and len(known) < MOST_WARNINGS:
                     self.journal.emit(message)
+            case Retraction():
+                self._retract(attempt, message)
+            case messages.Learned():
+                self._habits.of(attempt).update(message.habits)
+            case messages.Wrote() if clash := self._habits.wrote(attempt, message.path):
+                self.handle(attempt, clash)
             case messages.Remark():
                 self.warn_once(message.text)
             case messages.Cancelled():
@@ -120,7 +131,8 @@ class Coordinator:
         if message.returned and record.reports and metrics.items() <= record.reports[-1].metrics.items():
             return Answer(Action.CONTINUE)  # the function returned what it had just reported, with its weights
         attempt.saves |= message.report.saves
-        report, own_code = dataclasses.replace(message.report, saves=attempt.saves), attempt.spec.config.own_code
+        report = dataclasses.replace(message.report, saves=self._habits.can_pause(attempt))
+        own_code = attempt.spec.config.own_code
         missing = [metric for metric in self.metrics if metric not in metrics]
         if broken := [metric for metric in self.metrics if not math.isfinite(metrics.get(metric, 0))]:
             cause = f"{broken[0]} was {metrics[broken[0]]} at step {report.step}."
@@ -142,6 +154,15 @@ class Coordinator:
         self._check_target()
         attempt.notified |= bool(attempt.ending and message.waits)
         return Answer(attempt.action, bool(report.weights))
+
+    def _retract(self, attempt: Attempt, retraction: Retraction) -> None:
+        if attempt.trial.record.changes:
+            error = "The trial started again from nothing, so it cannot go on under the values that pbt gave it."
+            self.stop(attempt, StateChange(attempt.id, "failed", error=error))
+        self.journal.emit(retraction)
+        for name in list(attempt.trial.record.checkpoints):
+            self.journal.drop(attempt.id, name)
+        self.planner.scheduler(attempt.trial).reconsider()
 
     def _saved(self, attempt: Attempt, checkpoint: Checkpoint) -> None:
         attempt.parts[checkpoint.name] += 1
@@ -179,11 +200,21 @@ class Coordinator:
         if change.state == "failed":
             # A rerun tries all the old failures first, which would put them in a row.
             self._failures += not (attempt.retried and self.journal.history.counts["completed"])
+            self._unscored += not attempt.retried and (attempt.error.unscored if attempt.error else not ended.lost)
             if self._failures >= self.limits.failures:
                 self.give_up(f"Giving up after {self._failures} failed trials in a row.")
+            elif self._unscored >= MOST_UNSCORED and self._is_hopeless():
+                self.give_up(
+                    f"Giving up, since no trial has given {self.metrics[0]}. To try more, set limits.failures."
+                )
         elif change.state != "paused":
             self._failures = 0
         self._check_target()
+
+    def _is_hopeless(self) -> bool:
+        reports = (report for trial in self.planner.trials.values() for report in trial.record.reports)
+        asked = "failures" in self.limits.model_fields_set
+        return not asked and not any(all(metric in report.metrics for metric in self.metrics) for report in reports)
 
     def _outcome(self, attempt: Attempt, ended: AttemptEnded) -> StateChange:
         record, asked, error = attempt.trial.record, attempt.ending, attempt.error
@@ -236,7 +267,7 @@ class Coordinator:
     def stop(self, attempt: Attempt, ending: StateChange, patient: bool = True) -> None:
         if not attempt.ending or (ending.reason == "request" and attempt.ending.state == "paused"):
             attempt.ending, attempt.notified = ending, False
-        worth_waiting = patient and attempt.saves and attempt.action is Action.PAUSE
+        worth_waiting = patient and self._habits.can_pause(attempt) and attempt.action is Action.PAUSE
         attempt.deadline = min(attempt.deadline, time.monotonic() + (GRACE_TO_SAVE if worth_waiting else GRACE))
 
     def halt(self, why: str = "", spare: Candidate | None = None) -> None:

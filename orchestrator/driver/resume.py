@@ -75,7 +75,8 @@ def resume(
 ) -> tuple[Coordinator, Attempt | None]:
     """Gives the coordinator, and the first attempt if anything is left to run."""
     stored = stored_trials.stored_configurations(spec, journal.history)
-    staleness, members = Staleness(spec.settings.recipe), stored_trials.members(stored, journal.history)
+    staleness = Staleness(spec.settings.recipe, spec.settings.objective, journal.store.output)
+    members = stored_trials.members(stored, journal.history)
     stale = staleness.among(members)
     candidates = members if refresh and stale else []
     again = dict.fromkeys(x.id for x, _ in candidates if x.id in stale or _rested_on_rivals(x, spec))

@@ -17,7 +17,10 @@ MOST_FROM_TRIALS = 20
 
 def all_of(results: "Results") -> Iterator[str]:
     yield from results.spec_warnings
-    yield from list({text: None for record in results.records for text in record.warnings})[:MOST_FROM_TRIALS]
+    topics: dict[str, str] = {}
+    for record in results.records:
+        topics |= {topic: text for topic, text in record.warnings.items() if topic not in topics}
+    yield from list(topics.values())[:MOST_FROM_TRIALS]
     yield from _devices(results)
     if best := results.ranking.best:
         yield from _unfinished(results, best)

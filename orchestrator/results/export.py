@@ -20,7 +20,7 @@ from orchestrator.results.trial_spec import StandaloneSpec
 from orchestrator.results.view import Results
 from orchestrator.spec import loading
 from orchestrator.spec.writing import to_yaml
-from orchestrator.store.sweeps import SweepStore
+from orchestrator.store.sweeps import OLD_BOOKMARK, SweepStore
 
 SPEC, PROVENANCE, CHANGES = "spec.yaml", "provenance.json", "changes.json"
 
@@ -37,6 +37,10 @@ class Weights:
         kept = report.weights in record.checkpoints
         found = cls(results.store, record, report, _runs(results, record))
         return found if kept and results.store.files.list(found.folder) else None
+
+    def step(self, saves_unasked: bool) -> int | None:
+        """The step that they are of. None if that is unknown."""
+        return self.record.attributions.get(self.report.weights or "", None if saves_unasked else self.report.step)
 
     @property
     def folder(self) -> str:
@@ -100,7 +104,12 @@ class Export:
         record, results = self.record, self.results
         if weights := Weights.of(results, record, self.report):
             return weights
-        if not self.saves:
+        if self._has_only_outputs():
+            self.notes.append(
+                f"No checkpoint goes with step {self.report.step}, which gave the score. What the trial wrote is in "
+                "`outputs`, and it is unknown which step any weights there are of."
+            )
+        elif not self.saves:
             self.notes.append(f"Trial {record.id} saved no checkpoint, so the export has no weights from one.")
         elif required:
             last = next((report for report in reversed(record.reports) if report.weights in record.checkpoints), None)
@@ -116,6 +125,17 @@ class Export:
                 "the spec alone."
             )
         return None
+
+    def _has_only_outputs(self) -> bool:
+        """It had offered no checkpoint by then, or none that is kept, and whatever model it made is in its folder."""
+        folder = self.results.store.trial_folder(self.record.id, "outputs")
+        unasked = self.standalone.recipe.saves_unasked or not self.record.saves
+        return (
+            self.standalone.recipe.own_code
+            and unasked
+            and not self.report.saves
+            and bool(self.results.store.files.list(folder))
+        )
 
     @property
     def saves(self) -> bool:
@@ -180,10 +200,20 @@ class Export:
         if weights:
             retrained = weights.record is not record
             document["weights"] = {"retrained": retrained, **_facts(weights.record, weights.report, weights.runs)}
+            if (step := weights.step(self.standalone.recipe.saves_unasked)) != weights.report.step:
+                own = next((x.metrics for x in weights.record.reports if x.step == step), None)
+                document["weights"] |= {"step": step, "metrics": own}
         return dict(strict(document | {"runs": runs}))
 
     def write(self, weights: Weights | None) -> None:
         self._check_folder()
+        if weights and (step := weights.step(self.standalone.recipe.saves_unasked)) != weights.report.step:
+            which = (
+                "It is unknown which step these weights are of" if step is None else f"These weights are of step {step}"
+            )
+            why = "it saved too far from its reports, too fast to follow, or outside its own folder"
+            why = why if step is None else "it saved none there, or saved again before they were copied"
+            self.caveats.append(f"{which}. The score is of step {weights.report.step}, but {why}.")
         self.notes += self.caveats + [f"{SPEC} will not reproduce it here. {text}" for text in self.obstacles()]
         metrics = ", ".join(f"{name} = {score!r}" for name, score in self.results.scores(self.standing).items())
         comments = [f"Trial {self.record.id} of {self.results.name}: {metrics} at step {self.report.step}."]
@@ -212,9 +242,11 @@ class Export:
             weights.store.files.download(weights.folder, draft / inner)
             if names.keys() - {x.relative_to(draft / inner).as_posix() for x in (draft / inner).rglob("*")}:
                 raise SweepError("The running sweep deleted these weights while they were copied. Export again.")
-        elif self.results.store.files.list(outputs := self.results.store.trial_folder(self.record.id, "outputs")):
-            if not self.saves:  # then whatever model it made is among its outputs
-                self.results.store.files.download(outputs, draft / "outputs")
+            (draft / inner / OLD_BOOKMARK).unlink(missing_ok=True)
+        if self._has_only_outputs() and not (draft / "outputs").exists() and not (weights and self.record.saves):
+            self.results.store.files.download(
+                self.results.store.trial_folder(self.record.id, "outputs"), draft / "outputs"
+            )
         for name, text in files.items():
             (draft / name).write_text(text, encoding="utf-8", errors="backslashreplace")
 

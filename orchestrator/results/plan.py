@@ -27,7 +27,8 @@ class Plan:
         self._found = stored_trials.stored_configurations(self.spec, self.history)
         members = stored_trials.members(self._found, self.history)
         self._members = {record.id: record for record, _ in members}
-        self.stale = staleness.Staleness(self.spec.settings.recipe).among(members)
+        settings = self.spec.settings
+        self.stale = staleness.Staleness(settings.recipe, settings.objective, self.store.output).among(members)
 
     @property
     def name(self) -> str:

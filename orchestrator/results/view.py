@@ -52,7 +52,7 @@ class Results:
 
     @cached_property
     def _staleness(self) -> Staleness:
-        return Staleness(self.spec.get("recipe"))
+        return Staleness(self.spec.get("recipe"), self.objectives, self.store.output)
 
     def why_stale(self, record: TrialRecord) -> list[str]:
         return self._staleness.reasons(record, self.planned.get(record.id))

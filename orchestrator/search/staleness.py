@@ -3,21 +3,26 @@
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from orchestrator import recipes
 from orchestrator.core.history import MIXED, TrialRecord
+from orchestrator.core.ranking import Objective
+from orchestrator.core.recipe import Evidence
 from orchestrator.core.usercode import code_root
 from orchestrator.core.values import flatten
 from orchestrator.spec.inputs import content_or_none
 from orchestrator.spec.trials import TrialSpec
+from orchestrator.trial.overlay import on_disk
 
 SHOWN = 5
+Output = Callable[[str], str]  # what a trial printed, by its id
 
 
 class Staleness:
-    def __init__(self, recipe: str | None) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: str | None, objectives: Sequence[Objective] = (), output: Output = lambda _: "") -> None:
+        self._recipe, self._objectives, self._output = recipe, tuple(x.metric for x in objectives), output
+        self._source = functools.cache(_source)
         self._content, self._exists = functools.cache(content_or_none), functools.cache(os.path.isdir)
 
     def among(self, trials: Iterable[tuple[TrialRecord, TrialSpec | None]]) -> dict[str, list[str]]:
@@ -29,10 +34,17 @@ class Staleness:
         if not record.starts or self._recipe not in recipes.NAMES:
             return []
         later = recipes.load(self._recipe).corrections[record.revision :]
-        found = [f"they ran before a fix: {x.summary}" for x in later if x.affects(record)]
+        evidence = Evidence(self._objectives, lambda: self._output(record.id), lambda: self._code(record, planned))
+        affected = (x for x in later if x.affects(record) and (not x.shown_by or x.shown_by(record, evidence)))
+        found = [f"they ran before a fix: {x.summary}" for x in affected]
         if record.modules:
             found += self._changed(record.modules, _root_of(record, planned))
         return found
+
+    def _code(self, record: TrialRecord, planned: TrialSpec | None) -> str:
+        files = [x.location for x in planned.inputs.values()] if planned else list(_files_of(record).values())
+        files += [f"{_root_of(record, planned)}/{name}" for name in record.modules]
+        return "\n".join(self._source(file) for file in files if file.endswith(".py"))
 
     def _changed(self, modules: dict[str, str], root: str) -> Iterator[str]:
         for name, content in modules.items():
@@ -46,9 +58,16 @@ class Staleness:
 def _root_of(record: TrialRecord, planned: TrialSpec | None) -> str:
     if planned:
         return planned.code_root
+    return code_root(_files_of(record), record.config.get("folder"))
+
+
+def _files_of(record: TrialRecord) -> dict[str, str]:
     values = flatten(record.config)
-    files = {key: re.sub(r"(?<=\.py):[\w.]+$", "", str(values.get(key))) for key in record.inputs}
-    return code_root(files, values.get("folder"))
+    return {key: re.sub(r"(?<=\.py):[\w.]+$", "", str(values.get(key))) for key in record.inputs}
+
+
+def _source(file: str) -> str:
+    return (on_disk(file) or b"").decode(errors="replace")
 
 
 def warning(stale: Mapping[str, list[str]], total: int) -> list[str]:

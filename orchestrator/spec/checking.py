@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.recipe import Level
+from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import is_number, plain, within
 from orchestrator.spec.axes import Grid, Variants
 from orchestrator.spec.forms import MAX_TRIALS
@@ -34,6 +35,7 @@ class Checker:
         self.active: set[str] = set()
         self.metrics: set[frozenset[str] | None] = set()
         self.used_starts: set[int] = set()
+        self.writers: dict[tuple[str, str], set[str]] = {}  # the trials that each output folder has
         self.failed = 0
 
     def refuse(self, key: str, message: str) -> None:
@@ -60,6 +62,7 @@ class Checker:
         self.check_search(searched)
         spec.warnings = self.document.warnings + [x for level, x in self.notices if level is Level.WARNING]
         spec.blockers = [problem for level, problem in self.notices if level is Level.BLOCKER]
+        spec.warnings += itertools.islice(self.shared_outputs(), 3)
         spec.warnings += [x.doubt for _, _, x in walk(space) if isinstance(x, Grid) and x.doubt]
         for key, axis in {key: axis for _, key, axis in walk(space)}.items():
             if key not in self.active:
@@ -67,6 +70,14 @@ class Checker:
                     axis.origin.problem(f"space.{key} is inactive in every cell, so it varies nothing.")
                 )
         return None
+
+    def shared_outputs(self) -> Iterator[Problem]:
+        for (key, folder), trials in self.writers.items():
+            if len(trials) > 1 or len(self.spec.seeds) > 1:
+                said = Redactor(self.spec.secrets)(f"{key} sends the output of several trials to {folder}")
+                text = f"{said}, where they overwrite each other. Use {{trial.folder}}, which is each trial's own."
+                axes = [axis.origin for _, name, axis in walk(self.document.space) if name == key]
+                yield axes[0].problem(text) if axes else self.context.problem(key, text)
 
     def too_many(self, count: int) -> None:
         origin = next((axis.origin for axis in self.document.space.values()), self.document.origin)
@@ -98,7 +109,9 @@ class Checker:
             return False
         self.notices.update(dict.fromkeys(trial.notices))
         self.active.update(trial.params)
-        self.metrics.add(trial.config.metrics())
+        for output in trial.config.outputs():
+            self.writers.setdefault(output, set()).add(trial.id)
+        self.metrics.add(trial.config.reported())
         self.spec.secrets.update(trial.secrets)
         self.spec.with_code.setdefault(tuple(x.location + x.content for x in trial.inputs.values()), trial)
         return trial

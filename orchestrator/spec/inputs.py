@@ -76,12 +76,12 @@ class TrialLocator:
     def names(self, location: str) -> list[str]:
         return self._finder.digests.names(location)
 
-    def count(self, key: str, location: str, suffix: str = "") -> None:
+    def count(self, key: str, location: str, suffix: str = "", identity: str | None = None) -> None:
         try:
             content = self._finder.digests.of(location)
         except (OSError, StoreError) as error:
             raise Missing(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
-        self.inputs[key] = Input(location, content, content + suffix)
+        self.inputs[key] = Input(location, content, (identity or content) + suffix)
 
     def count_globs(self, key: str, patterns: Iterable[str]) -> None:
         folder, files = self.folder(key), {}

@@ -1,6 +1,8 @@
 """From a file to a Spec, or to one error with every mistake."""
 
 import dataclasses
+import difflib
+import re
 from collections import Counter
 from typing import Any
 
@@ -89,6 +91,12 @@ def _refusal(problems: list[Problem]) -> SpecError:
     return SpecError(sorted(kept, key=lambda x: (order[x.place.rpartition(":")[0]], int(x.place.rpartition(":")[2]))))
 
 
+def _is_a_slip(key: str, name: str) -> bool:
+    """Names that differ in a digit, such as beta1 and beta2, are two names."""
+    one, other = (re.sub(r"^params\.|\d", "", x) for x in (key, name))
+    return one != other and difflib.SequenceMatcher(None, one[:200], other[:200]).ratio() >= 0.8
+
+
 def _usable(space: Space, document: Document, recipe: type[RecipeConfig]) -> Space:
     """The space with the recipe's menus filled in, and without the axes that cannot be."""
     listed = [key for key in document.settings if key.startswith("params.")]
@@ -104,7 +112,11 @@ def _usable(space: Space, document: Document, recipe: type[RecipeConfig]) -> Spa
         elif is_steering(key) or key in ("extends", "where", "space"):
             mistake = "cannot be an axis, since it steers the whole sweep." + " Use `seed`." * (key == "seeds")
         elif listed and key.startswith("params.") and not any(within(x, key) or x in parents(key) for x in listed):
-            mistake = f"is not among the spec's params.{nearest(key, listed) or ' Add it there.'}"
+            if not recipe.own_defaults:
+                mistake = f"is not among the spec's params.{nearest(key, listed) or ' Add it there.'}"
+            elif meant := [name for name in listed if name not in space and _is_a_slip(key, name)]:
+                doubt = f"space.{key} is not among the spec's params. Did you mean {meant[0]}?"
+                document.warnings.append(axis.origin.problem(doubt))
         elif isinstance(axis, Recommended):
             if key in recipe.recommended:
                 axis = Grid([Setting(value, axis.origin) for value in recipe.recommended[key]], axis.origin)

@@ -211,6 +211,10 @@ def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
     elif hasattr(value, "tolist"):  # NumPy's arrays and scalars
         value = value.tolist()
     if isinstance(value, Mapping):
+        if not depth and callable(value.get("function")):
+            from orchestrator.spec import functions, references
+
+            value = {**value, "function": references.escape(functions.reference(value["function"], origin))}
         return Node({str(key): from_python(item, origin, depth + 1) for key, item in value.items()}, origin)
     if isinstance(value, list | tuple | range):
         if len(value) > MAX_VALUES:

@@ -13,6 +13,8 @@ from orchestrator.store.files import open_files
 from orchestrator.store.ledger import LedgerReader
 
 FORMAT = 1
+LONGEST_OUTPUT = 20 * 2**20
+OLD_BOOKMARK = ".unreported.json"  # in a script's checkpoint from an earlier release
 
 
 class SweepStore:
@@ -73,6 +75,14 @@ class SweepStore:
 
     def checkpoint(self, trial: str, name: str) -> str:
         return self.trial_folder(trial, "checkpoints", name)
+
+    def output(self, trial: str) -> str:
+        """What rank 0 of the trial has printed. Empty if that is very much."""
+        sizes = {x: size for x, size in self.files.list(self.trial_folder(trial, "logs")).items() if x[:7] == "rank-0."}
+        names = sorted(sizes, key=lambda x: (len(x), x)) if sum(sizes.values()) <= LONGEST_OUTPUT else []
+        return b"".join(self.files.read(self.trial_folder(trial, "logs", x)) or b"" for x in names).decode(
+            errors="replace"
+        )
 
     def request(self, epoch: int, trial: str | None) -> None:
         """Ask the driver of this claim to pause the sweep, or to cancel one trial."""

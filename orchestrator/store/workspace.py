@@ -51,7 +51,7 @@ class Workspace:
     def staging(self, name: str, rank: int) -> Path:
         return self._made(f"checkpoints/.{name}.rank-{rank}")
 
-    def publish(self, name: str, staged: Path, skip: set[str], done: Callable[[], None]) -> None:
+    def publish(self, name: str, staged: Path, skip: set[str], done: Callable[[], object]) -> None:
         """Add this rank's files to the checkpoint, and then call `done`. At most one upload is in flight."""
         folder = self.store.checkpoint(self.trial, name)
 
@@ -74,12 +74,11 @@ class Workspace:
         if pending:
             pending.result()
 
-    def add_artifact(self, path: Path) -> str:
-        sources = (
-            {f"{path.name}/{x}": file for x, file in files_under(path).items()} if path.is_dir() else {path.name: path}
-        )
+    def add_artifact(self, path: Path, name: str) -> str:
+        """`name` may have folders in it. Gives its first part."""
+        sources = {f"{name}/{x}": file for x, file in files_under(path).items()} if path.is_dir() else {name: path}
         self.files.upload({self.store.trial_folder(self.trial, "artifacts", x): file for x, file in sources.items()})
-        return path.name
+        return name.partition("/")[0]
 
     def close(self) -> None:
         """Once every rank has ended, by one rank on each node."""

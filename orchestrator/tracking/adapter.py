@@ -56,6 +56,9 @@ class Adapter(Protocol):
 
     def delete(self, run: TrackedRun, path: str) -> None: ...
 
+    def discard(self, run: TrackedRun) -> None:
+        """`open` no longer gives it."""
+
     def flush(self) -> None:
         """Afterwards the tracker has it all."""
 

@@ -15,9 +15,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from orchestrator.core import ranking, records
 from orchestrator.core.history import ENDED, History, TrialRecord
+from orchestrator.core.records import Record
 from orchestrator.core.values import digest, flatten, is_number, show
 from orchestrator.results.view import from_history
 from orchestrator.spec.writing import to_yaml
@@ -39,6 +41,25 @@ class _Pending:
     uploads: dict[str, int] = field(default_factory=dict)
     latest: dict[str, tuple[int, float]] = field(default_factory=dict)  # the step and value of each metric
     floors: dict[str, int] = field(default_factory=dict)  # those steps, before the latest start
+    params: dict[str, tuple[int, str]] = field(default_factory=dict)
+    void: tuple[int, int] = (0, 0)  # the last record that took reports back, and the last that took logs back too
+
+    def take(self, record: Record, first_params: dict[str, Any]) -> None:
+        self.records += 1
+        if isinstance(record, records.Report | records.Log):
+            if self.records > self.void[isinstance(record, records.Log)]:
+                self.add(record.metrics, record.step, record.time)
+        elif isinstance(record, records.Artifact):
+            self.uploads[record.name] = self.records
+        elif isinstance(record, records.Params):
+            self.params = {name: (self.records, value) for name, value in record.values.items()} | self.params
+        elif isinstance(record, records.Retraction) and self.records > self.void[0]:
+            self.void = self.records, self.records if record.restarted else self.void[1]
+        elif isinstance(record, records.Start):
+            self.floors = {name: step for name, (step, _) in self.latest.items()}
+            if change := record.change:
+                for step, params in ((0, first_params), (change["step"], change["params"])):
+                    self.add({f"pbt/{key}": x for key, x in params.items() if is_number(x)}, step, record.time)
 
     def add(self, metrics: dict[str, float], step: int, when: float) -> None:
         for name, value in metrics.items():
@@ -89,7 +110,7 @@ class Follower:
             state |= {"parent": self.runs[""].id, "runs": current}
             self.store.files.write(f"{self.store.name}/{self.adapter.name}.json", json.dumps(state).encode())
 
-    def _take(self, record: records.Record) -> str | None:
+    def _take(self, record: Record) -> str | None:
         """Gives the trial that the record is about."""
         if isinstance(record, records.Refresh):
             old = self.history.trials[record.id]
@@ -98,18 +119,19 @@ class Follower:
         self.count += 1
         if isinstance(record, records.Run | records.RunEnd | records.Pin | records.Note | records.Refresh):
             return None
-        pending = self.pending[record.id]
-        pending.records += 1
-        if isinstance(record, records.Report | records.Log):
-            pending.add(record.metrics, record.step, record.time)
-        elif isinstance(record, records.Artifact):
-            pending.uploads[record.name] = pending.records
-        elif isinstance(record, records.Start):
-            pending.floors = {name: step for name, (step, _) in pending.latest.items()}
-            if change := record.change:
-                for step, params in ((0, self.history.trials[record.id].params), (change["step"], change["params"])):
-                    pending.add({f"pbt/{key}": x for key, x in params.items() if is_number(x)}, step, record.time)
+        self.pending[record.id].take(record, self.history.trials[record.id].params)
         return record.id
+
+    def _without_retracted(self, trial: TrialRecord, pending: _Pending) -> _Pending:
+        """Points that were sent are not kept, so the ledger is read again."""
+        own: list[Record] = []
+        for record in self.store.reader().read()[: self.count]:
+            if getattr(record, "id", None) == trial.id and not isinstance(record, records.Note):
+                own.clear() if isinstance(record, records.Refresh) else own.append(record)
+        again = _Pending(void=pending.void)
+        for record in own:
+            again.take(record, trial.params)
+        return again
 
     def _push_replaced(
         self, trial: TrialRecord, pending: _Pending, aside: str, objectives: list[ranking.Objective]
@@ -123,6 +145,10 @@ class Follower:
         self, trial: TrialRecord, pending: _Pending, objectives: list[ranking.Objective], aside: str | None = None
     ) -> None:
         key = _key(trial)
+        if pending.void[0] > (self.runs[key].synced.get("records", 0) if key in self.runs else 0) and not aside:
+            pending = self.pending[trial.id] = self._without_retracted(trial, pending)
+            if key in self.runs:  # a tracker cannot forget a curve
+                self.adapter.discard(self.runs.pop(key))
         run = self.runs[key] = self.runs.get(key) or self.adapter.create(key, trial.spans[0].start)
         synced, report = run.synced, (standing := ranking.standing(trial, objectives)).report
         # Trackers sort by a metric's last value, so the score has a key of its own. NaN sorts last.
@@ -136,9 +162,11 @@ class Follower:
         if report and digest(scores) != synced.get("scores"):
             step = max(report.step, step + 1)
             points += [Point(f"best/{name}", value, report.time, step) for name, value in scores.items()]
-        params = {}
+        params = {name: value for name, (number, value) in pending.params.items() if number > done}
+        if params or not synced:
+            ours = {key: x for key, x in flatten(trial.config).items() if x not in (None, {}, [])} | trial.params
+            params = {name: value for name, value in params.items() if name not in ours} | ({} if synced else ours)
         if not synced:  # a param cannot change, and may be cut, so the whole configuration is an artifact too
-            params = {key: x for key, x in flatten(trial.config).items() if x not in (None, {}, [])} | trial.params
             self.adapter.put_text(run, "config.yaml", to_yaml(trial.config, flow=False))
         if names := [name for name, number in pending.uploads.items() if number > done]:
             with self._local(self.store.trial_folder(trial.id, "artifacts")) as folder:

@@ -189,7 +189,7 @@ class TrainingConfig(RecipeConfig):
         if not self.train.load.path or self.train.load.strategy == "never":
             yield "train.load"
 
-    def metrics(self) -> frozenset[str]:
+    def reported(self) -> frozenset[str]:
         names = ["train/loss"] if self.train.duration != "0 steps" else []
         if self.train.eval_every != "never":
             names += self.reports

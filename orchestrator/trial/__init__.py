@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.messages import Action, Assignment, Cancelled, CanSave, Remark, Reported, Saving
-from orchestrator.core.records import Artifact, Checkpoint, Imported, Log, Report, Warned
+from orchestrator.core.messages import Action, Assignment, Cancelled, CanSave, Message, Remark, Reported, Saving
+from orchestrator.core.records import Artifact, Checkpoint, Imported, Log, Report, Retraction, Warned
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.files import files_under
 from orchestrator.store.sweeps import checkpoint_name
@@ -99,13 +99,17 @@ class Trial:
         self.rank, self.world_size = ranks.rank, ranks.size
         self.assignment, self.cache = assignment, cache
         self.brief = assignment  # a name that programs may know it by
-        self.stopped = self.saving = False
+        self.stopped = self.stopped_alone = False
+        self.saving: str | None = None  # the checkpoint that is being written
+        self.bookmark: dict[str, Any] = {}  # it is stored with each checkpoint
+        self.reported_names: set[str] = set()
+        self.before_report: Callable[[], None] = lambda: None
         self._link, self._outlet = AttemptLink(link, self.id), link
         self.ranks, self.inputs = ranks, Inputs()
         self._workspace, self._kept, self._keeping = workspace, kept, keeping
         self._logged = dict(assignment.logged)
         self._step, self._reports, self._saves = assignment.step, assignment.reports, 0
-        self._offered = False
+        self._offered, self._parts = False, 1
         self._saved_at, self._save_cost = time.monotonic(), 0.0
 
     @property
@@ -143,6 +147,7 @@ class Trial:
             last: No report will follow, so that stopping the trial here would save nothing.
         """
         self._refuse_if_stopped()
+        self.before_report()
         self._vouch()
         self.inputs.release_data()
         self._step = self._step + 1 if step is None else _whole(step)
@@ -153,6 +158,7 @@ class Trial:
         answer = [0, 0, 0]
         if self.rank == 0:
             values = numbers(metrics, self.assignment.objectives)
+            self.reported_names.update(values)
             at, offer = self._step if progress is None else float(progress), weights_name if save or export else None
             report = Report(self.id, self._step, at, values, time.time(), save is not None, offer)
             finite = all(math.isfinite(values.get(metric, math.nan)) for metric in self.assignment.objectives)
@@ -194,12 +200,15 @@ class Trial:
                 self._logged |= dict.fromkeys(values, step)
             self._link.tell(Log(_whole(step), values, time.time(), self.id))
 
-    def log_artifact(self, path: str | os.PathLike[str]) -> None:
-        """Copy a file or a folder to the store, and from there to the trial's MLflow run."""
+    def log_artifact(self, path: str | os.PathLike[str], name: str | None = None) -> None:
+        """Copy a file or a folder to the store, and from there to the trial's MLflow run, by default under its name."""
         self._link.require_open()
         if not os.path.exists(path):
             raise TrialError(f"log_artifact was given {os.fspath(path)}, which does not exist.")
-        self._link.tell(Artifact(self._workspace.add_artifact(Path(os.path.abspath(path))), self.id))
+        source = Path(os.path.abspath(path))
+        if not {"", ".", ".."}.isdisjoint((name := name or source.name).split("/")):
+            raise TrialError(f"An artifact's name must be a plain relative path, not {name}.")
+        self._link.tell(Artifact(self._workspace.add_artifact(source, name), self.id))
 
     def cached(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
         """The object that this worker keeps under `key` for later trials, built if need be. Do not change it.
@@ -223,16 +232,46 @@ class Trial:
             ("shared", self.cache.files.address(), key), lambda: self._outlet.build(self.cache, key, checked)
         )
 
-    def warn(self, message: str) -> None:
-        """Show this once in the sweep's own output."""
-        if self.rank == 0:
-            self._link.tell(Warned(self.id, message))
+    def warn(self, message: str, topic: str = "") -> None:
+        """Show this once in the sweep's own output. Of several with one `topic`, only the first is shown."""
+        self.tell(Warned(self.id, message, topic))
 
     def cancel(self, reason: str) -> None:
         """End the trial as cancelled, with the score that it has. Every rank calls this, and it does not return."""
         if self.rank == 0:
             self._link.tell(Cancelled(reason))
         self._obey(Action.STOP)
+
+    # The rest is for recipes and the worker.
+
+    @property
+    def reports(self) -> int:
+        return self._reports
+
+    @property
+    def step(self) -> int:
+        return self._step
+
+    def tell(self, message: Message) -> None:
+        """Rank 0's goes to the driver."""
+        if self.rank == 0:
+            self._link.tell(message)
+
+    def retract(self, restarted: bool = False) -> None:
+        """Takes back all reports, with their checkpoints. Every rank calls this."""
+        self._workspace.drain()
+        self.ranks.agree(REPORT)
+        self._step = self._reports = 0
+        self.tell(Retraction(self.id, restarted))
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """In here rank 0 reports and saves for all. The others cannot hear of a stop, so one ends the group."""
+        ranks, self.ranks, self._parts = self.ranks, Ranks(), self.world_size
+        try:
+            yield
+        finally:
+            self.ranks, self._parts, self.stopped_alone = ranks, 1, self.stopped and self.world_size > 1
 
     def end(self) -> None:
         """The worker calls this when the function has ended. From then on every call raises."""
@@ -289,13 +328,14 @@ class Trial:
             self._link.tell(Saving())
         staged = self._workspace.staging(name, self.rank)
         with separate_randomness():  # whether a checkpoint is wanted must not change the result
-            self.saving = True
+            self.saving = name
             save(staged)
-            self.saving = False
+            self.saving = None
         # Where several ranks wrote one name, the lowest rank's file stands.
         earlier = self.ranks.share(list(files_under(staged)))[: self.rank]
-        saved = Checkpoint(name, step, self._reports, resumable, self.id, dict(self._logged))
-        self._workspace.publish(name, staged, {x for names in earlier for x in names}, lambda: self._outlet.tell(saved))
+        saved = Checkpoint(name, step, self._reports, resumable, self.id, dict(self._logged), self.bookmark)
+        taken, parts = {x for names in earlier for x in names}, [saved] * self._parts
+        self._workspace.publish(name, staged, taken, lambda: list(map(self._outlet.tell, parts)))
         if resumable:
             self._saved_at = time.monotonic()
             self._save_cost = self._saved_at - started

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Collection
 from pathlib import Path
 
-from orchestrator.core.errors import Diverged, InputChanged, StoreError, TrialError
+from orchestrator.core.errors import Diverged, InputChanged, NoObjective, StoreError, TrialError
 from orchestrator.core.messages import Failed
 
 STICKY_ERRORS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL")  # the process cannot be used again
@@ -49,7 +49,8 @@ def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
     text = f"{text}\n{OUT_OF_MEMORY}" if memory else text
     unusable = memory or any(sign in str(error) for sign in STICKY_ERRORS)
     halts, diverged = isinstance(error, StoreError), isinstance(error, Diverged)
-    return Failed(text[-20_000:], halts=halts, diverged=diverged, group_broken=unusable)
+    unscored = isinstance(error, NoObjective)
+    return Failed(text[-20_000:], halts=halts, diverged=diverged, group_broken=unusable, unscored=unscored)
 
 
 def may_be_leftover(error: BaseException, unloaded: Collection[str]) -> bool:

@@ -71,7 +71,9 @@ class Worker:
         trial = Trial(assignment, self.link, self.ranks, workspace, self.member.device, cache, self.kept, self._keeping)
         ending = self._attempt(assignment, trial, workspace)
         spent = self._clean_up(trial, workspace, ending.error)
-        if (broken := self._end_together(ending.error, workspace, spent)) or rank == 0:
+        if trial.stopped_alone:
+            workspace.close()
+        if (broken := trial.stopped_alone or self._end_together(ending.error, workspace, spent)) or rank == 0:
             self.link.tell(AttemptEnded(trial.stopped, time.monotonic() - started, broken, returned=ending.returned))
         del trial
         self.used = True
@@ -106,7 +108,7 @@ class Worker:
             trial.inputs.check(starting=True)
         except InputChanged as changed:  # the likelier cause
             raised = changed
-        error = failures.explain(raised, workspace.root, trial.saving)
+        error = failures.explain(raised, workspace.root, bool(trial.saving))
         if self.used and self.modules and not (error.halts or isinstance(raised, TrialError)):
             error.leftover = failures.may_be_leftover(raised, self.modules.unloaded)
             error.group_broken |= error.leftover

@@ -28,7 +28,7 @@ def imported(folder):
 def given(spec):
     """What the script is given in each cell's first trial."""
     configs = [cell.first.config for cell in spec.cells]
-    return [named(config.params, config.arguments.groups, wandb=True) for config in configs]
+    return [named(config.params, config.arguments.groups, config.spelling) for config in configs]
 
 
 def one(parameter, method="random"):

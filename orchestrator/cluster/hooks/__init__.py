@@ -70,6 +70,15 @@ NODE_TYPES = Hook(
     ("ray._private.state:state.get_cluster_config",),
     comfort=False,
 )
+SESSIONS = Hook(
+    "functions that call tune.report or ray.train.report",
+    (
+        f"{_TRAIN}.execution.train_fn_utils:DistributedTrainFnUtils",
+        f"{_TRAIN}.execution.train_fn_utils:set_train_fn_utils",
+        "ray.train._internal.session:_session",
+    ),
+    comfort=False,
+)
 FEWER_ACTORS = Hook(
     "three fewer processes on the head for each slot, and a quicker end",
     (
@@ -78,7 +87,7 @@ FEWER_ACTORS = Hook(
         f"{_TRAIN}.callbacks.placement_group_callback:PlacementGroupCleanerCallback",
         f"{_CALLBACK}:WorkerGroupCallback.after_worker_group_start",
         f"{_TRAIN}.execution.worker_group:WorkerGroup.get_worker_group_state",
-        f"{_TRAIN}.execution.context:TrainContext.get_synchronization_actor",
+        *SESSIONS.needs,  # nothing then calls the actor behind ray.train.report
         *ABORT.needs,  # an abort then releases the placement group
     ),
 )
@@ -95,7 +104,7 @@ FEWER_SERVICES = Hook(
     "a head without an autoscaler, a log monitor and an API server",
     tuple(f"ray._private.node:Node.start_{name}" for name in ("monitor", "api_server", "log_monitor")),
 )
-HOOKS = (ABORT, NO_STANDING_REQUEST, NODE_TYPES, FEWER_ACTORS, LEAN_TRIAL, QUIET, FORK, FEWER_SERVICES)
+HOOKS = (ABORT, NO_STANDING_REQUEST, NODE_TYPES, SESSIONS, FEWER_ACTORS, LEAN_TRIAL, QUIET, FORK, FEWER_SERVICES)
 
 
 def warn_of_version() -> None:

@@ -4,12 +4,11 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import ray
 
 from orchestrator.cluster import hooks
-from orchestrator.core.errors import TrialError
 
 
 def trainer_class(enlist: Callable[[Any], object]) -> Any:
@@ -67,20 +66,6 @@ def _no_barrier() -> Any:
             ray.kill(worker_group.get_worker_group_state().sync_actor)
 
     return NoBarrier()
-
-
-def refuse_barrier() -> None:
-    """In a worker: a call that needs that actor gets a clear error."""
-
-    def refuse(_: object) -> NoReturn:
-        raise TrialError(
-            "ray.train.report and ray.train.collective do not work in a sweep. Use trial.report and torch.distributed."
-        )
-
-    if hooks.FEWER_ACTORS.on:
-        from ray.train.v2._internal.execution.context import TrainContext
-
-        TrainContext.get_synchronization_actor = refuse
 
 
 def lean_trial_class(trainable: type) -> Any:

@@ -97,9 +97,9 @@ class Config(shared.TrainingConfig):
         ]
         yield from (name for unused, names in idle if unused for name in names)
 
-    def metrics(self) -> frozenset[str]:
+    def reported(self) -> frozenset[str]:
         further = FURTHER_METRICS[self.evaluation.metric] if self.train.eval_every != "never" else ()
-        return super().metrics() | frozenset(further)
+        return super().reported() | frozenset(further)
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         yield from super().check(workers, accelerator)

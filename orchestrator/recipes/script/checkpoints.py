@@ -3,16 +3,25 @@
 import contextlib
 import json
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from orchestrator.store.sweeps import OLD_BOOKMARK
 from orchestrator.trial import Trial
 
-# A script runs ahead of the sweep, so a copy carries the reports that it had printed and that were not yet made.
-UNREPORTED = ".unreported.json"
+NOT_WEIGHTS = re.compile(
+    r"tfevents|\.(log|out|err|csv|jsonl|png|jpe?g|svg|pdf|html|md|py|lock)$"
+    r"|(log|config|args|hparams|params|overrides|hydra|metrics|results?|history)\w*\.(txt|json|ya?ml)$"
+)
+MOST_WATCHED = 64
 Listing = dict[str, tuple[int, int]]
+
+
+def weights_in(listing: Listing) -> Listing:
+    return {path: stamp for path, stamp in listing.items() if not NOT_WEIGHTS.search(os.path.basename(path))}
 
 
 class CheckpointFolder:
@@ -22,25 +31,50 @@ class CheckpointFolder:
         self.trial, self.path = trial, trial.folder / "checkpoint"
         self.keeper = trial.world_size == 1 or os.environ.get("LOCAL_RANK", str(trial.rank)) == "0"
         self.copied: Listing = {}
+        self._restored: list[int] = []  # open, since a script may replace a file that it has read
+        self._read: bool | None = None
 
-    def restore(self, wait_for_all: Callable[[], object]) -> list[Any]:
-        """Gives the unreported reports. With no checkpoint, whatever a crash left in the folder stays."""
+    def restore(self, wait_for_all: Callable[[], object]) -> None:
+        """With no checkpoint, whatever a crash left in the folder stays."""
         source = self.trial.checkpoint
         if source:
             self.clear()
         wait_for_all()
         self.path.mkdir(exist_ok=True)
         if source and self.keeper:
-            ignore = shutil.ignore_patterns(UNREPORTED)
-            shutil.copytree(source, self.path, ignore=ignore, dirs_exist_ok=True)
+            shutil.copytree(source, self.path, ignore=shutil.ignore_patterns(OLD_BOOKMARK), dirs_exist_ok=True)
+        if source and (source / OLD_BOOKMARK).exists():
+            self.trial.assignment.bookmark = {"unreported": json.loads((source / OLD_BOOKMARK).read_text())}
+        if source and self.trial.rank == 0:
+            self._watch_reads()
         wait_for_all()
         self.copied = self.listing() if source else {}
-        own = (
-            self.trial.assignment.source and self.trial.assignment.source[0] == self.trial.id
-        )  # PBT starts from another's
-        return (
-            json.loads((source / UNREPORTED).read_text()) if source and own and (source / UNREPORTED).exists() else []
-        )
+
+    def _watch_reads(self) -> None:
+        """A read renews a file's time of access when that is older than its content, on most disks."""
+        with tempfile.TemporaryFile(dir=self.path, buffering=0) as probe:
+            probe.write(b".")
+            _mark_unread(probe.fileno())
+            marked = not _was_read(probe.fileno())
+            os.pread(probe.fileno(), 1, 0)
+            records_reads = marked and _was_read(probe.fileno())
+        files = weights_in(listing := self.listing()) or listing
+        newest = sorted((x for x in files if files[x][0]), key=lambda path: -files[path][1])[:MOST_WATCHED]
+        if records_reads and newest:
+            self._restored, self._read = [os.open(path, os.O_RDONLY) for path in newest], False
+            for descriptor in self._restored:
+                _mark_unread(descriptor)
+
+    def was_read(self) -> bool | None:
+        """Whether the script has read what was restored. None if that cannot be told."""
+        if any(map(_was_read, self._restored)):
+            self._read = True
+            self.stop_watching()
+        return self._read
+
+    def stop_watching(self) -> None:
+        while self._restored:
+            os.close(self._restored.pop())
 
     def listing(self) -> Listing:
         found = {}
@@ -51,16 +85,32 @@ class CheckpointFolder:
                     found[path] = status.st_size, status.st_mtime_ns
         return found
 
-    def holds(self, files: list[str]) -> bool:
-        return any(Path(file).is_relative_to(self.path.resolve()) for file in files)
+    def newest(self) -> Path:
+        """The file or folder in it that was written last."""
+        files = weights_in(self.listing())
+        last = max(files, key=lambda path: files[path][1], default=None)
+        return self.path / Path(last).relative_to(self.path).parts[0] if last else self.path
 
-    def copy(self, target: Path, unreported: list[Any]) -> None:
+    def holds(self, files: list[str]) -> bool:
+        return any(Path(file).resolve().is_relative_to(self.path.resolve()) for file in files)
+
+    def copy(self, target: Path) -> None:
+        self.was_read()  # before we read it ourselves
         self.copied = self.listing()
         if self.keeper and self.copied:
             shutil.copytree(self.path, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
-        if unreported:
-            (target / UNREPORTED).write_text(json.dumps(unreported))
+        for descriptor in self._restored:
+            _mark_unread(descriptor)
 
     def clear(self) -> None:
         if self.keeper:
             shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _mark_unread(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(descriptor, ns=(0, os.fstat(descriptor).st_mtime_ns))
+
+
+def _was_read(descriptor: int) -> bool:
+    return os.fstat(descriptor).st_atime_ns != 0

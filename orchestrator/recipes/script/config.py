@@ -1,7 +1,7 @@
 import os
 import shlex
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import model_validator
 
@@ -9,8 +9,10 @@ from orchestrator.core import paths
 from orchestrator.core.config import FreeMap, Section, Text, Texts, key, section
 from orchestrator.core.recipe import Finding, Level, Locator, Missing, PathResolver, RecipeConfig
 from orchestrator.core.values import as_text, digest
+from orchestrator.recipes import placeholders
 from orchestrator.recipes.script import arguments as passing
-from orchestrator.recipes.script import commands
+from orchestrator.recipes.script import commands, corrections, patterns
+from orchestrator.recipes.sources import config as sources
 
 SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 
@@ -18,6 +20,8 @@ SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 class Arguments(Section):
     style: passing.Style = key("equals", "How the params reach the script. `arguments: STYLE` is short for this.")
     flags: bool = key(False, "`equals`, `space`: give true as a bare `--key`, and leave false out.")
+    booleans: Literal["json", "python"] = key("json", "`equals`, `space`, `env`: spell them `true`, or `True`.")
+    nulls: bool = key(False, "Pass a null param too, as `null`, or with Python's booleans as `None`.")
     groups: Texts = key([], "Params that are passed as one mapping, not as a dotted name for each of their keys.")
 
     @model_validator(mode="before")
@@ -26,9 +30,15 @@ class Arguments(Section):
         return value if isinstance(value, dict) else {"style": value}
 
 
+class Metrics(sources.Metrics):
+    patterns: Texts = key([], "Regular expressions for printed lines. Their named groups are metrics.")
+
+
 class Config(RecipeConfig):
     name = "script"
-    own_code = True
+    own_code = own_defaults = saves_unasked = True
+    neutral = ("resources", "resume")
+    corrections = corrections.ALL
     starter = {
         "command": ["python", "train.py"],
         "params": {"lr": 0.001, "depth": 2},
@@ -39,11 +49,23 @@ class Config(RecipeConfig):
     command: Texts = key(..., "The program and its arguments, run with no shell. The params follow, or go at {params}.")
     params: FreeMap = key({}, "What the script is given. Axes are `params.NAME`.")
     arguments: Arguments = section(Arguments)
+    metrics: Metrics = section(Metrics)
+    resume: Texts = key([], "Arguments that are added only when a trial continues from a checkpoint.")
     script: Text | None = key(None, "The file whose content counts in a trial's id. By default found in `command`.")
     code: Texts = key([], "Globs of further files whose content counts in a trial's id.")
     folder: Text | None = key(None, "Where the command runs. By default the folder of the file that holds `command`.")
     torchrun: bool = key(False, "Set torchrun's variables for a single worker too. Several workers always get them.")
     wandb: bool = key(False, "Spell values as the W&B agent does, and answer `import wandb` with an offline stand-in.")
+
+    @property
+    def spelling(self) -> passing.Spelling:
+        given, for_hydra = self.arguments, "hydra" in str(passing.styles(self.command, self.arguments.style))
+        return passing.Spelling(
+            given.flags, given.booleans == "python", given.nulls, self.wandb, self.wandb or for_hydra
+        )
+
+    def outputs(self) -> Iterator[tuple[str, str]]:
+        return placeholders.fixed_outputs(self.params, self.command)
 
     @classmethod
     def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
@@ -69,10 +91,16 @@ class Config(RecipeConfig):
             yield Finding("command", f"command: {style} is not a style. There are {', '.join(passing.STYLES)}.")
         if self.arguments.flags and styles.isdisjoint(("equals", "space")):
             yield Finding("arguments", "arguments.flags works only with the styles equals and space.")
-        values = passing.named(self.params, self.arguments.groups, self.wandb)
+        for pattern in self.metrics.patterns:
+            if mistake := patterns.mistake(pattern):
+                yield Finding("metrics.patterns", f"metrics.patterns: {pattern[:200]} {mistake}.")
+        if self.metrics.patterns and self.metrics.sources is not None and "output" not in self.metrics.sources:
+            yield Finding("metrics.patterns", "metrics.patterns reads printed lines, so metrics.from needs `output`.")
+        values = passing.named(self.params, self.arguments.groups, self.spelling)
         if "env" in styles:
             yield from (Finding(f"params.{name}", f"params.{name} {why}") for name, why in passing.clashes(values))
-        for name, value in {"command": self.command, **{f"params.{x}": [y] for x, y in values.items()}}.items():
+        given = {"command": self.command, "resume": self.resume} | {f"params.{x}": [y] for x, y in values.items()}
+        for name, value in given.items():
             if any(isinstance(item, str) and "\0" in item for item in value):
                 yield Finding(name, f"{name} holds a NUL character, which no program can be given.")
 

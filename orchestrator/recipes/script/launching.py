@@ -11,15 +11,19 @@ from typing import Any
 import yaml
 
 from orchestrator.core.usercode import import_root
+from orchestrator.recipes import placeholders
 from orchestrator.recipes.script import arguments, commands
+from orchestrator.recipes.script.checkpoints import CheckpointFolder
 from orchestrator.recipes.script.config import Config
+from orchestrator.recipes.script.events import Events
 from orchestrator.recipes.script.process import Process
+from orchestrator.recipes.sources import tracked
 from orchestrator.trial import Trial
 from orchestrator.trial.inputs import with_startup
+from orchestrator.trial.overlay import on_disk
 
 STANDIN = Path(__file__).with_name("standin")
 WANDB_VERSION = "0.22.0"
-WANDB_LOG = "wandb.jsonl"
 TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
 
 
@@ -29,23 +33,35 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def start(config: Config, trial: Trial, checkpoint: Path, scratch: Path, port: int) -> Process:
+def may_save(config: Config, trial: Trial) -> bool:
+    """Whether the script seems to know of the checkpoint folder."""
+    code = [*trial.inputs.copy.values(), *filter(None, [on_disk(config.script or "")])]
+    named = "{trial.checkpoint}" in json.dumps([config.command, config.params, config.resume])
+    return named or any(b"SWEEP_TRIAL_CHECKPOINT" in source for source in code)
+
+
+def start(config: Config, trial: Trial, folder: CheckpointFolder, scratch: Path, events: Events, port: int) -> Process:
     """`port` is where the script's ranks meet, or 0 for a script that runs alone."""
     style = config.arguments.style
-    values = arguments.named(config.params, config.arguments.groups, config.wandb)
-    document = json.dumps(values if config.wandb else arguments.without_nulls(config.params))
+    facts = placeholders.of(trial) | {"checkpoint": str(folder.path)}
+    params, spelling = placeholders.in_params(config.params, facts), config.spelling
+    values = arguments.named(params, config.arguments.groups, spelling)
+    document = json.dumps(values if config.wandb else params if spelling.nulls else arguments.without_nulls(params))
     (file := scratch / "params.json").write_text(document)
-    facts = {"id": trial.id, "seed": str(trial.seed), "folder": str(trial.folder), "checkpoint": str(checkpoint)}
-    words = [re.sub(rf"\{{trial\.({'|'.join(facts)})\}}", lambda found: facts[found[1]], x) for x in config.command]
-    words = arguments.fill(_with_interpreter(words), values, file, style, config.arguments.flags, config.wandb)
+    words = [placeholders.in_text(word, facts) for word in config.command]
+    words = arguments.fill(_with_interpreter(words), values, file, style, spelling)
+    if trial.checkpoint and config.resume:
+        words += [placeholders.in_text(word, facts | {"saved": str(folder.newest())}) for word in config.resume]
 
     environment = {name: value for name, value in os.environ.items() if not TORCHRUN.fullmatch(name)}
     environment |= {f"SWEEP_TRIAL_{name.upper()}": value for name, value in facts.items()}
     environment |= {"PATH": commands.search_path(), "PYTHONUNBUFFERED": "1", "SWEEP_PARAMS_FILE": str(file)}
+    environment |= events.variables
+    environment |= tracked.mlflow_variables(scratch / "mlruns", config.metrics.sources, environment)
     if port:
         environment |= _torchrun(trial, port)
     if "env" in arguments.styles(config.command, style):
-        environment |= {arguments.variable(name): arguments.text(value) for name, value in values.items()}
+        environment |= {arguments.variable(name): arguments.text(value, spelling) for name, value in values.items()}
     if config.wandb:
         environment |= _wandb(values, trial, scratch)
     environment |= trial.inputs.reads.share(trial.inputs, scratch)
@@ -101,7 +117,6 @@ def _wandb(values: dict[str, Any], trial: Trial, scratch: Path) -> dict[str, str
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: wandb\nVersion: {WANDB_VERSION}\n")
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(STANDIN), str(metadata.parent), os.environ.get("PYTHONPATH")])),
-        "SWEEP_WANDB_LOG": str(scratch / WANDB_LOG),
         "SWEEP_WANDB_VERSION": WANDB_VERSION,
         "WANDB_SWEEP_PARAM_PATH": str(file),
         "WANDB_SWEEP_ID": "sweep",

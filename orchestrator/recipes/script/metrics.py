@@ -1,80 +1,95 @@
-"""Sorts a script's metrics into reports, which hold the objective, and logs."""
+"""Everything that a script says, from all its sources, on its way into one curve."""
 
-import json
-from collections import Counter, deque
+from collections.abc import Callable
 from typing import Any
 
-from orchestrator.recipes.script import parsing
+from orchestrator.core.messages import Wrote
+from orchestrator.recipes.script.config import Config
+from orchestrator.recipes.script.near_misses import NearMisses
+from orchestrator.recipes.script.output import OUTPUT, OutputReader
+from orchestrator.recipes.sources import tracked
+from orchestrator.recipes.sources.curve import Curve
+from orchestrator.recipes.sources.readings import Reading, Stream, Trust
 from orchestrator.trial import Trial
 
-SECONDS = "seconds"
 SUMMARIES = ("min", "max", "best", "last")  # W&B names a metric's summary `loss.min`
-Metrics = dict[str, float]
-
-
-def _step(metrics: Metrics) -> int | None:
-    step = metrics.get("step", metrics.get("global_step"))
-    return int(step) if step is not None and 0 <= step < 2**53 and step == int(step) else None
+SEVERAL_RUNS = (
+    "The script logs {} after each of several calls to wandb.init. In a sweep those are all one run, so they are read "
+    "as one curve. If they are folds, log their mean under a name of its own, and make that the objective."
+)
 
 
 class MetricReader:
-    """Logs go to the trial at once. Reports wait in `waiting`, since all ranks make them together."""
-
-    def __init__(self, trial: Trial, count_reports: bool, waiting: list[Any]) -> None:
-        self.trial, self.objectives, self.count_reports = trial, trial.assignment.objectives, count_reports
-        self.waiting: deque[tuple[int, Metrics]] = deque((step, metrics) for step, metrics in waiting)
-        self.step = self.waiting[-1][0] if self.waiting else trial.assignment.step
-        self.reported = bool(self.waiting or trial.assignment.reports)
-        self.seen: Counter[str] = Counter()
-        self._catching_up = self.reported
-        self._partial: Metrics = {}
-        # After wandb.init, what is printed would only repeat what is logged. It is kept in case nothing is.
-        self._held: list[Metrics] | None = None
+    def __init__(self, config: Config, trial: Trial, was_read: Callable[[], bool | None]) -> None:
+        self.trial, self.objectives = trial, trial.assignment.objectives
+        self.trust = Trust(config.metrics.sources, first="wandb" if config.wandb else None)
+        self.curve = Curve(trial, self.trust, counted=config.wandb, was_read=was_read)
+        self.settling = False  # a training loop has evaluated, and will say when it has saved
+        self.settled: dict[str, Any] | None = None  # it has said so, and waits
+        self._output = OutputReader(self.objectives, config.metrics.patterns, self._warn_of_output)
+        self._output_warnings: list[tuple[str, str]] = []
+        self._near = [NearMisses(name) for name in self.objectives]
+        self._elsewhere: set[str] = set()
+        self._sessions: set[str] = set()
 
     def printed(self, line: str, from_errors: bool) -> None:
-        if from_errors and line.startswith(("  ", "\t")):  # tracebacks and warnings quote source code
-            return
-        if not (metrics := parsing.metrics(line, self.objectives)):
-            return
-        if self._held is None:
-            self._take(metrics, _step(metrics))
-        elif not metrics.keys().isdisjoint(self.objectives) and not self.reported:
-            self._held.append(metrics)
+        if OUTPUT in self.trust.sources:
+            for reading in self._output.read(line, from_errors):
+                self.curve.take(reading)
+        for near in self._near if not self.curve.reported else ():
+            near.note(line)
+        self._pass_on_warnings()
 
-    def logged(self, line: str) -> None:
-        """A line from the stand-in for wandb."""
-        event = json.loads(line)
-        self._held = self._held or []
-        metrics = event["metrics"]
-        for objective in self.objectives:
-            name, _, summary = objective.rpartition(".")
-            if summary in SUMMARIES and name in metrics:
-                metrics.setdefault(objective, metrics[name])
-        if metrics:
-            self._take(metrics, _step(event))
+    def _warn_of_output(self, text: str, topic: str) -> None:
+        self._output_warnings.append((text, topic))
+
+    def _pass_on_warnings(self) -> None:
+        """They matter only if an objective is read from the output."""
+        while self._output_warnings and any(x.source == OUTPUT for x in self.curve.choice.chosen.values()):
+            self.trial.warn(*self._output_warnings.pop(0))
+
+    def told(self, event: dict[str, Any]) -> None:
+        match event["kind"]:
+            case "metrics":
+                self.settling |= bool(event.get("settles"))
+                for objective in self.objectives if event["source"] == "wandb" else ():
+                    name, _, summary = objective.rpartition(".")
+                    if summary in SUMMARIES and name in event["values"]:
+                        event["values"].setdefault(objective, event["values"][name])
+                self._note_session(event)
+                self.curve.take(Reading.of_event(event))
+            case "settled":
+                self.settling, self.settled = False, event
+            case "expect" if event["source"] in self.trust.sources:  # what is printed will only repeat it
+                self.curve.choice.expect(Stream(event["source"]))
+            case "wrote":
+                self.wrote(event["path"])
+            case _:
+                tracked.keep(self.trial, event)
+
+    def _note_session(self, event: dict[str, Any]) -> None:
+        if "session" in event and not event["other_run"] and self.objectives[0] in event["values"]:
+            if event["session"] not in self._sessions and len(self._sessions) == 1:
+                self.trial.warn(SEVERAL_RUNS.format(self.objectives[0]))
+            self._sessions.add(event["session"])
+
+    def wrote(self, path: str) -> None:
+        if path not in self._elsewhere and len(self._elsewhere) < 10 and not tracked.is_own(self.trial, path):
+            self._elsewhere.add(path)
+            self.trial.tell(Wrote(path))
 
     def finish(self, seconds: float) -> None:
         """The script has ended well."""
-        for metrics in (self._held or []) if not self.reported else []:
-            self._take(metrics, _step(metrics))
-        if SECONDS in self.objectives and not self.seen[SECONDS]:
-            self._take({SECONDS: seconds}, None)
+        for reading in self._output.finish():
+            self.curve.take(reading)
+        self.curve.finish(seconds=seconds)
+        self._pass_on_warnings()
 
-    def _take(self, metrics: Metrics, step: int | None) -> None:
-        self.seen.update(metrics.keys())
-        metrics = {name: value for name, value in metrics.items() if name != "step" or name in self.objectives}
-        if not metrics.keys().isdisjoint(self.objectives):
-            self._partial |= metrics  # several objectives may come on a line each
-            if all(name in self._partial for name in self.objectives):
-                metrics, self._partial = self._partial, {}
-                self._report(metrics, None if self.count_reports else step)
-                return
-        if metrics:
-            self.trial.log(metrics, max(self.seen[name] for name in metrics) if step is None else step)
-
-    def _report(self, metrics: Metrics, step: int | None) -> None:
-        if self._catching_up and step is not None and step <= self.step:
-            return  # a resumed script repeats what came after its last save
-        self._catching_up, self.reported = False, True
-        self.step = self.step + 1 if step is None or step < self.step else step
-        self.waiting.append((self.step, metrics))
+    def missing(self) -> str:
+        """Why there is no report."""
+        near = next(
+            (x for name, x in zip(self.objectives, self._near, strict=True) if self.curve.choice.lacks(name)), ""
+        )
+        return f"The script {self.curve.choice.missing()}\n" + (
+            str(near) or f"Print a line such as `{self.objectives[0]}=0.3`, or log it to TensorBoard or MLflow. "
+        )

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -60,10 +61,15 @@ class Process:
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self.status: int | None = None  # set once the tree has ended and all its output is read
 
-    def read(self, patience: float) -> list[tuple[str, bool]]:
-        """The new lines, each with whether it came from standard error. They are copied to the trial's log."""
+    def read(self, patience: float, *bells: int) -> list[tuple[str, bool]]:
+        """The new lines, each with whether it came from standard error. They are copied to the trial's log.
+
+        It also stops waiting when one of `bells` can be read.
+        """
         ended, lines = self._supervisor.poll(), []
-        ready = select.select(list(self._open), [], [], patience if self._open else 0)[0]
+        watched: list[Any] = [*self._open, *bells]
+        readable = select.select(watched, [], [], patience if self._open else 0)[0]
+        ready = [stream for stream in self._open if stream in readable]
         for stream in ready if ended is None else list(self._open):
             data = os.read(stream.fileno(), CHUNK) if stream in ready else b""
             lines += [(line, stream is self._supervisor.stderr) for line in self._open[stream].feed(data)]

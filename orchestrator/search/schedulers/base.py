@@ -1,6 +1,7 @@
 """What the planner asks of a scheduler. The base class is `scheduler: none`."""
 
 import bisect
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,8 +35,8 @@ class Candidate:
 
     def refresh(self, *arriving: Report) -> None:
         """Bring the curve up to date with the record, and with a report that is judged before it is recorded."""
-        starts, count = self._read
-        if starts != self.record.starts:
+        (known, count), breaks = self._read, self.record.starts + self.record.retractions
+        if known != breaks:
             self.progress, self.scores, self.values, self.counts, self._reported, count = [], [], [], [], [], 0
         for made, report in enumerate([*self.record.reports[count:], *arriving], start=count + 1):
             if found := losses(report, [self.objective]):
@@ -45,7 +46,7 @@ class Candidate:
                 anew = self.objective.at == "last" or len(self.values) == self.objective.smooth  # the first whole one
                 self.scores.append(value if anew else min([value, *self.scores[-1:]]))
                 self.counts.append(made)
-        self._read = self.record.starts, max(count, len(self.record.reports)) + len(arriving)
+        self._read = breaks, max(count, len(self.record.reports)) + len(arriving)
 
     def at(self, progress: float) -> float | None:
         """Its score at the first report that reaches this progress."""
@@ -95,6 +96,15 @@ class Scheduler:
             self.first = next((progress for progress in trial.progress if progress > 0), None)
         if trial.record.state == "completed" and not self.known_end:
             self.end = max(self.end or 0, trial.reached)
+
+    def reconsider(self) -> None:
+        """Called when a trial's reports have been retracted, since rungs may have been laid by them."""
+        self.first = None
+        for trial in self.trials:
+            trial.refresh()
+        firsts = {x: next((progress for progress in x.progress if progress > 0), math.inf) for x in self.trials}
+        for trial in sorted(firsts, key=firsts.__getitem__):
+            self.observe(trial)
 
     def finishing(self, trial: Candidate) -> bool:
         """Nothing is saved by stopping a trial at its last report."""

@@ -39,6 +39,10 @@ class SuccessiveHalving(Scheduler):
                 bisect.insort(scores, score)
                 self._counted[rung, trial.record.id] = score
 
+    def reconsider(self) -> None:
+        self._scores, self._counted = {}, {}
+        super().reconsider()
+
     def judge(self, trial: Candidate, report: Report) -> Action:
         before = trial.progress[-2] if len(trial.progress) > 1 else 0
         limit = max(self.end * LAST_RUNG, self.options.grace or 0) if self.end else math.inf

@@ -97,6 +97,10 @@ class MlflowAdapter:
     def set_status(self, run: TrackedRun, status: Status, when: float) -> None:
         self.sink.set_status(run.id, status, int(when * 1000))
 
+    def discard(self, run: TrackedRun) -> None:
+        self.sink.flush()
+        self._call("delete_run", run.id)
+
     def flush(self) -> None:
         self.sink.flush()
 

@@ -1,4 +1,4 @@
-"""Lays the run's copy of the code over the disk in a trial's child, and then steps aside for any namesake."""
+"""In a trial's child: lays the run's copy of the code over the disk, sets the taps, and steps aside for a namesake."""
 
 from __future__ import annotations
 
@@ -87,5 +87,8 @@ if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
     if os.access(os.environ.get("SWEEP_CODE", ""), os.R_OK):
         _start(os.environ["SWEEP_CODE"], os.environ["SWEEP_READS"])
+    if os.access(os.environ.get("SWEEP_EVENTS", ""), os.R_OK) and sys.version_info >= (3, 8):
+        sys.modules["sweep_taps"] = _taps = _run(spec_from_file_location("sweep_taps", os.environ["SWEEP_TAPS"]))
+        _taps.install_in_script(os.environ["SWEEP_EVENTS"])
     if _namesake := PathFinder.find_spec("sitecustomize"):
         sys.modules["sitecustomize"] = _run(_namesake)

@@ -68,6 +68,7 @@ class Scripts:
         if resume:
             saved = resume.of(Checkpoint)[-1]
             assignment.source, assignment.step, assignment.reports = ("trial", saved.name), saved.step, saved.reports
+            assignment.bookmark = json.loads(json.dumps(saved.bookmark))
         self.driver = Driver(action, at)
         workspace = Workspace(self.store, "trial", "")
         trial = Trial(assignment, self.driver, Ranks(), workspace, None, SharedCache(self.store.files), {})

@@ -2,8 +2,13 @@ import math
 
 import pytest
 
-from orchestrator.recipes.script.parsing import metrics
+from orchestrator.recipes.script.output import OutputReader
 from orchestrator.recipes.script.process import Lines
+
+
+def metrics(line, objectives=("score",)):
+    readings = OutputReader(objectives, [], print).read(line, from_errors=False)
+    return {value.name: value.number for reading in readings for value in reading.values}
 
 
 @pytest.mark.parametrize(

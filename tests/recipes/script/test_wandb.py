@@ -103,7 +103,7 @@ def test_a_wandb_script_runs_unchanged_even_with_wandb_installed(agent, folder, 
         assert wandb.run is None
     """
     driver = agent(PARAMETERS, source)
-    assert json.loads(folder.lines("seen")[0]) == VALUES | {"epochs": 2, "extra": 3}
+    assert json.loads(folder.lines("seen")[0]) == VALUES | {"epochs": 2, "extra": 3, "opt": {"a.b": 0, "c": 1}}
     assert driver.curve() == [(1, 0), (2, 1)]
     assert driver.of(Report)[0].metrics == {"train.loss": 5, "loss": 0}
     assert driver.curve("best", Log) == [(100, 7)]

@@ -15,8 +15,6 @@ def member(name: str, real: dict[str, Any]) -> Any:
         return real[name]
     if name.endswith("Error"):  # for except clauses
         return real["Error"]
-    if name == "generate_id":
-        return lambda *_: real["Run"]().id
     return _Kind(name, (Inert,), {"_real": real})
 
 

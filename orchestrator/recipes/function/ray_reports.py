@@ -1,0 +1,94 @@
+"""What tune.report and ray.train.report do in a trial. The cluster leads Ray's calls here."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.core.errors import TrialError
+from orchestrator.core.records import Attribution
+from orchestrator.trial import Trial
+from orchestrator.trial.metrics import numbers
+from orchestrator.trial.ranks import REPORT
+
+Write = Callable[[str], object]  # copies a checkpoint into a folder
+_running: list["RayReports"] = []
+
+
+def running() -> "RayReports":
+    if not _running:
+        raise TrialError("Ray's report, get_checkpoint and get_context work only while the trial's function runs.")
+    return _running[0]
+
+
+class RayReports:
+    """Ray's code saves when it likes, so its latest checkpoint is kept here until the sweep wants one.
+
+    That may be some reports later. The function then makes those again when it resumes, and they are left out.
+    """
+
+    def __init__(self, trial: Trial, stop: Mapping[str, float]) -> None:
+        self.trial, self._stop = trial, stop
+        self._repeats = self._behind = trial.assignment.bookmark.get("behind", 0)
+        self._saved_step: int | None = trial.assignment.bookmark.get("step")
+        self._has_saved = bool(trial.assignment.source)
+        self._scratch: Path | None = None
+        self.names: set[str] = set()
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        _running[:] = [self]
+        try:
+            yield
+        finally:
+            _running.clear()
+            if self._scratch:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def report(self, metrics: Any, write: Write | None = None) -> None:
+        trial, values = self.trial, numbers(metrics, self.trial.assignment.objectives)
+        scored = all(name in values for name in trial.assignment.objectives)
+        self.names.update(values)
+        counted = {"training_iteration": trial.reports + scored} | values
+        done = bool(values.get("done")) or any(
+            counted.get(name, limit - 1) >= limit for name, limit in self._stop.items()
+        )
+        rows = trial.ranks.agree(REPORT, [scored, write is not None, done])
+        scored, done, saves = bool(rows[0][0]), bool(rows[0][2]), any(row[1] for row in rows)
+        if saves:
+            self._keep(write)
+        if scored and self._repeats:
+            self._repeats -= 1
+            self._behind = self._repeats if saves else self._behind
+            return
+        self._behind = 0 if saves else self._behind + scored
+        trial.bookmark, save = (
+            {"behind": self._behind, "step": self._saved_step},
+            self._save if self._has_saved else None,
+        )
+        if scored:
+            trial.report(values, save=save, last=bool(done))
+        else:
+            trial.log(values)
+            trial.heartbeat(trial.step, save)
+        if saves:
+            self._saved_step = trial.step if scored else None
+        if done:
+            raise SystemExit(0)  # as Tune ends a function
+
+    def _keep(self, write: Write | None) -> None:
+        self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="sweep-checkpoint-"))
+        shutil.rmtree(latest := self._scratch / "latest", ignore_errors=True)
+        latest.mkdir()
+        if write:
+            write(str(latest))
+        self._has_saved = True
+
+    def _save(self, target: Path) -> None:
+        source = self._scratch / "latest" if self._scratch else self.trial.checkpoint if self.trial.rank == 0 else None
+        if source:
+            shutil.copytree(source, target, dirs_exist_ok=True)
+        if self._behind:
+            self.trial.tell(Attribution(self.trial.id, {str(self.trial.saving): self._saved_step}))

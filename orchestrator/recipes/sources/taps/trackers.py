@@ -1,0 +1,77 @@
+"""MLflow, the real W&B client, a Hydra app's return value, and where torch saves."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from . import listener
+from .wrapping import metrics, number, numbers, watch
+
+
+def mlflow_client(module: Any) -> None:
+    """The fluent functions and autolog all end in this class."""
+    nested: set[str] = set()
+    models: dict[str, str] = {}
+
+    def created(tags: Any, result: Any, **_: Any) -> Iterator[dict[str, Any]]:
+        if (tags or {}).get("mlflow.parentRunId"):
+            nested.add(result.info.run_id)
+        yield from ()
+
+    def named(result: Any, **_: Any) -> Iterator[dict[str, Any]]:
+        models[result.model_id] = result.name
+        yield from ()
+
+    def metric(run_id: str, key: str, value: Any, step: Any, **_: Any) -> Iterator[dict[str, Any]]:
+        yield metrics("mlflow", {key: value}, step or 0, other_run=run_id in nested)
+
+    def param(run_id: str, key: str, value: Any, **_: Any) -> Iterator[dict[str, Any]]:
+        yield from batch(run_id, [module.Param(key, str(value))])
+
+    def batch(run_id: str, params: Any, **given: Any) -> Iterator[dict[str, Any]]:
+        for step, together in itertools.groupby(given.get("metrics", ()), lambda x: x.step):
+            yield metrics("mlflow", {x.key: x.value for x in together}, step, other_run=run_id in nested)
+        if params and run_id not in nested:
+            yield {"kind": "params", "source": "mlflow", "values": {x.key: str(x.value) for x in params}}
+
+    def artifact(
+        artifact_path: Any, local_path: Any = None, local_dir: Any = None, model_id: str = "", **_: Any
+    ) -> Iterator[dict[str, Any]]:
+        paths = [os.path.join(local_dir, name) for name in os.listdir(local_dir)] if local_dir else [local_path]
+        within = f"{models.get(model_id, model_id)}/{artifact_path or ''}"
+        yield {"kind": "artifact", "source": "mlflow", "paths": list(map(os.path.abspath, paths)), "within": within}
+
+    observers = {"create_run": created, "log_metric": metric, "log_param": param, "log_batch": batch}
+    observers.update(dict.fromkeys(("log_artifact", "log_artifacts"), artifact))
+    if hasattr(module.MlflowClient, "log_model_artifacts"):  # since MLflow 3 a model's files are not its run's
+        observers.update(create_logged_model=named, log_model_artifacts=artifact)
+    for name, observe in observers.items():
+        watch(module.MlflowClient, name, observe)  # type: ignore[arg-type]
+
+
+def wandb_run(module: Any) -> None:
+    watch(module.Run, "log", lambda data, step, **_: [metrics("wandb", numbers(data, "."), step)])
+
+
+def hydra_job(module: Any) -> None:
+    def ended(result: Any, **_: Any) -> Iterator[dict[str, Any]]:
+        value, names = result._return_value, listener.objectives  # `return_value` would raise a job's error
+        if number(value) is not None:
+            yield metrics("hydra", {names[0]: value})
+        elif isinstance(value, Mapping):
+            yield metrics("hydra", value)
+        elif isinstance(value, Sequence) and len(value) == len(names):
+            yield metrics("hydra", {name: value[at] for at, name in enumerate(names)})
+
+    watch(module, "run_job", ended)
+
+
+def torch_save(module: Any) -> None:
+    def saved(f: Any, **_: Any) -> Iterator[dict[str, Any]]:
+        if isinstance(path := f if isinstance(f, os.PathLike) else getattr(f, "name", f), (str, os.PathLike)):
+            yield {"kind": "wrote", "path": os.path.abspath(path)}
+
+    watch(module, "save", saved)
