@@ -37,9 +37,14 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def _without_advice(error: str) -> str:
+    """After an objective that never came, the lines that follow are the program's own, and no cause."""
+    return found[0] if (found := re.match(r"The \w+ did not report its objective.*", error)) else error.strip()
+
+
 def gist(error: str | None) -> str:
     """An error in one line. That is its last, but a script's last line says little without how it ended."""
-    first, _, rest = (error or "").strip().partition("\n")
+    first, _, rest = _without_advice(error or "").partition("\n")
     last = rest.rpartition("\n")[2]
     ending = re.match(r"The script.*? (exited with status .*?)\. Its last lines:$", first)
     return f"{last} (the script {ending[1]})" if ending else last or first
@@ -47,4 +52,4 @@ def gist(error: str | None) -> str:
 
 def cause(error: str) -> str:
     """What errors share when they have one cause: their last line, without its numbers."""
-    return re.sub(r"\d+(\.\d+)?(e-?\d+)?", "N", error.strip().rpartition("\n")[2])[:300]
+    return re.sub(r"\d+(\.\d+)?(e-?\d+)?", "N", _without_advice(error).rpartition("\n")[2])[:300]

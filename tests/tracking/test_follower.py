@@ -1,5 +1,6 @@
 """MLflow is a view of the store."""
 
+import contextlib
 import math
 import os
 import signal
@@ -10,7 +11,9 @@ import pytest
 from mlflow import MlflowClient
 
 from orchestrator.core.recipe import Correction
+from orchestrator.core.records import Report, Retraction
 from orchestrator.recipes.function.config import Config
+from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job
 from orchestrator.tracking.follower import Follower
@@ -178,3 +181,17 @@ def test_a_refreshed_trial_gets_a_new_run_and_its_old_one_leaves_the_sort(tmp_pa
         ]
         assert results.store.tracked()["runs"][results.trials[1]["id"]] == runs[1].info.run_id
         assert len(client.get_metric_history(runs[1].info.run_id, "loss")) == 2
+
+
+def test_reports_that_are_taken_back_leave_the_trials_run(tmp_path, target):
+    simulation = Simulation(tmp_path, lambda *_: 7, steps=3)
+    name = simulation.run({}).best
+    mirror(tmp_path, target)
+    with contextlib.closing(Journal(SweepStore(str(tmp_path), "sim"))) as journal:
+        journal.emit(Retraction(name))
+        journal.emit(Report(name, 1, 1, {"loss": 5}, 0, False, None))
+        journal.flush()
+    for uri in (target, target, Target(f"sqlite:///{tmp_path}/empty.db")):
+        mirror(tmp_path, uri)
+        client, _, [run] = runs_of(uri.uri, tmp_path.name)
+        assert [(x.step, x.value) for x in client.get_metric_history(run.info.run_id, "loss")] == [(1, 5)]

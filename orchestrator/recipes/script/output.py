@@ -124,8 +124,9 @@ class OutputReader:
             yield from self._end_pass() if batch[0] >= batch[1] else ()
             return
         for pair in scored:
-            if pair.bracket is not None or any(self._is_average(x.name, pair.name) for x in others):
-                how = f"The first counts. {advice(line, pair.name, bracket=pair.bracket is not None)}"
+            average = next((x.name for x in others if self._is_average(x.name, pair.name)), None)
+            if pair.bracket is not None or average:
+                how = f"{pair.number:g} counts. {advice(line, pair.name, average, bracket=not average)}"
                 self._say("mean", f"Lines hold two values of {pair.name}, of which one may be a running mean.", how)
             if pair.name == self._objectives[0]:
                 self._note_form(pair, line)

@@ -138,8 +138,8 @@ def _is_among(number: float, given: _Given) -> bool:
 def advice(line: str, objective: str, word: str | None = None, bracket: bool = False, any_gap: bool = False) -> str:
     """The line, and a pattern for the number after the last `word` in it, or for the one in brackets after that."""
     word, number = word or objective, r"[-+]?[.\d]+(?:[eE][-+]?\d+)?"
-    if (at := line.rfind(word)) < 0:
-        at = line.rfind(word := re.split(r"[ /.]", word)[-1] or word)
+    word = word if word in line else re.split(r"[ /.]", word)[-1] or word
+    at = max((x.start() for x in re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", line)), default=line.rfind(word))
     before = re.findall(r"\b[^\W\d]{2,}\b", line[: max(at, 0)])
     mark = next((x for x in reversed(before) if phase_of(x)), before[-1] if before else "")
     lead = rf"\b{mark}\b.*" if mark and mark != word else r".*" if mark else r"^[^a-zA-Z]*"

@@ -47,7 +47,7 @@ class Driver:
 
 
 class Scripts:
-    """Runs a spec's first trial in this process, with the real Trial and store."""
+    """Runs the first trial of a spec's cell in this process, with the real Trial and store."""
 
     def __init__(self, folder):
         self.project = folder
@@ -58,7 +58,7 @@ class Scripts:
         self.project.write("train.py", source)
         return self.project.write("sweep.yaml", {**BASE, **spec})
 
-    def run(self, source=None, *, action=Action.CONTINUE, at=None, resume=None, file="sweep.yaml", **spec):
+    def run(self, source=None, *, action=Action.CONTINUE, at=None, resume=None, file="sweep.yaml", cell=0, **spec):
         if source:
             self.write(source, **spec)
         loaded = load(file)
@@ -73,7 +73,7 @@ class Scripts:
         workspace = Workspace(self.store, "trial", "")
         trial = Trial(assignment, self.driver, Ranks(), workspace, None, SharedCache(self.store.files), {})
         try:
-            run(loaded.cells[0].first.config, trial)
+            run(loaded.cells[cell].first.config, trial)
         except TrialStopped:
             assert action is not Action.CONTINUE
         return self.driver

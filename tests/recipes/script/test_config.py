@@ -81,3 +81,10 @@ def test_mistakes(folder, command, spec, message):
     folder.write("train.py", "")
     with pytest.raises(SpecError, match=rf"sweep.yaml:\d+: .*{message}"):
         plan(folder, command, **spec)
+
+
+@pytest.mark.parametrize(("out", "warned"), [("out", True), ("{trial.folder}", False)])
+def test_an_output_folder_that_trials_share_gets_a_warning(folder, out, warned):
+    folder.write("train.py", "")
+    spec = plan(folder, "python train.py", params={"output_dir": out}, space={"params.x": [1, 2]})
+    assert any("{trial.folder}" in str(problem) for problem in spec.warnings) == warned

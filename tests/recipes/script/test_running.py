@@ -193,3 +193,13 @@ def test_a_file_is_not_copied_while_it_is_written(scripts):
     [saved] = scripts.run(source, action=Action.PAUSE, at=1).of(Checkpoint)
     copy = scripts.store.files.local(scripts.store.checkpoint("trial", saved.name))
     assert json.loads((copy / "state.json").read_text()) == [1, 2]
+
+
+def test_pythons_booleans_and_nulls(scripts):
+    argv = scripts.echo(params={"on": True, "unset": None}, arguments={"booleans": "python", "nulls": True})["argv"]
+    assert argv == ["--on=True", "--unset=None"]
+
+
+def test_the_trials_folder_under_params(scripts):
+    argv = scripts.echo(params={"out": "{trial.folder}/a", "prompt": "Say {trial.id}"})["argv"]
+    assert argv == [f"--out={scripts.outputs}/a", "--prompt=Say {trial.id}"]

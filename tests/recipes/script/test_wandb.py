@@ -1,11 +1,14 @@
 """Scripts that were written for the W&B agent, run from an imported sweep file."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.records import Log, Report
+from orchestrator.core.records import Log, Report, Warned
 from orchestrator.importers.wandb.converting import convert
 
 PARAMETERS = """
@@ -136,3 +139,76 @@ def test_a_file_without_a_metric_is_scored_by_time(agent):
 def test_what_needs_the_servers_says_so(agent):
     with pytest.raises(TrialError, match="use_artifact needs W&B's servers"):
         agent(PARAMETERS, "import wandb; wandb.init().use_artifact('data:latest')")
+
+
+PROBES = """
+    import argparse, json, os
+    import wandb
+
+    seen = {}
+
+    def see(name, act):
+        try:
+            seen[name] = act()
+        except Exception as error:
+            seen[name] = "refused" if isinstance(error, (wandb.Error, KeyError, AttributeError)) else repr(error)
+
+    see("run before init", lambda: wandb.run)
+    see("config before init", lambda: wandb.config.lr)
+    see("log before init", lambda: wandb.log({"a": 1}))
+    wandb.config = {"lr": "assigned"}
+    first = wandb.init(config=argparse.Namespace(lr=1, epochs=2, hidden=3, opt={"c": 1}), config_exclude_keys=["hidden"], id="mine")
+    see("config", lambda: dict(wandb.config))
+    see("one config", lambda: wandb.config is first.config)
+    see("id", lambda: first.id == os.environ["WANDB_RUN_ID"])
+    see("a swept value", lambda: (wandb.config.update({"lr": 2}), setattr(wandb.config, "lr", 3), wandb.config.lr))
+    see("a change", lambda: wandb.config.update({"epochs": 3}))
+    see("an allowed change", lambda: (wandb.config.update({"epochs": 4}, allow_val_change=True), wandb.config["epochs"]))
+    see("a new key", lambda: (wandb.config.setdefaults({"epochs": 9, "new": (1, 2)}), wandb.config.as_dict()))
+    see("a missing key", lambda: wandb.config.missing)
+    see("get", lambda: (wandb.config.get("missing", 5), "lr" in wandb.config, sorted(wandb.config.keys())))
+    see("init again", lambda: (wandb.init(config={"late": 1}) is first, "late" in wandb.config))
+    beside = wandb.init(reinit="finish_previous", config={"fold": 1})
+    see("a second run", lambda: (beside is first, wandb.run is beside, beside.id == first.id, dict(wandb.config)))
+    see("log to a finished run", lambda: first.log({"a": 1}))
+    wandb.log({"loss": 1})
+    wandb.finish()
+    see("run after finish", lambda: wandb.run)
+    see("config after finish", lambda: wandb.config.lr)
+    wandb.teardown()
+    for name in ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH"):
+        del os.environ[name]
+    fold = wandb.init(config={"lr": 7}, id="fold")
+    other = wandb.init(reinit="create_new")
+    see("runs of its own", lambda: (fold.id, dict(fold.config), other is fold, wandb.run is fold, dict(other.config)))
+    json.dump({"real": hasattr(wandb, "__path__") and "standin" not in wandb.__file__, **seen}, open("seen", "w"))
+"""
+
+
+def test_the_stand_in_does_what_the_real_client_does_offline(agent, folder):
+    agent(PARAMETERS, PROBES)
+    ours = json.loads(folder.lines("seen")[0])
+    values = folder.write("values.yaml", {"wandb_version": 1} | {name: {"value": x} for name, x in VALUES.items()})
+    variables = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SWEEP_PARAM_PATH": str(values)}
+    variables |= {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": "trial"}
+    subprocess.run([sys.executable, "train.py"], env=os.environ | variables, check=True, capture_output=True)
+    real = json.loads(folder.lines("seen")[0])
+    assert (ours.pop("real"), real.pop("real")) == (False, True)
+    assert ours == real and real["config"]["lr"] == 1e-5
+
+
+def test_runs_for_folds_are_not_the_trials_run(agent):
+    source = """
+        import os, wandb
+        own = os.environ.pop("WANDB_RUN_ID")
+        for fold in (1, 3):
+            with wandb.init(reinit=True) as run:
+                run.log({"loss": fold})
+        wandb.init(id=own, resume="must").log({"loss": 2})
+    """
+    assert agent(PARAMETERS, source).curve() == [(1, 2)]
+
+
+def test_folds_in_the_trials_own_run_get_a_warning(agent):
+    source = "import wandb\nfor fold in (1, 3): wandb.init(reinit=True).log({'loss': fold})"
+    assert "folds" in agent(PARAMETERS, source).of(Warned)[0].text

@@ -1,0 +1,37 @@
+"""Scripts that give their metrics to real libraries. What needs a scheduler or a tracker is in ../test_sources.py."""
+
+import pytest
+from mlflow import MlflowClient
+
+from orchestrator.core.records import Params, Warned
+from tests.support import programs
+
+PARAMS = {"lr": 0.1234, "out": "{trial.folder}"}
+CURVE = [(epoch, programs.loss(0.1234, epoch)) for epoch in (1, 2, 3, 4)]
+
+
+def test_the_real_wandb_client(scripts):
+    assert scripts.run(programs.WANDB + programs.AS_SCRIPT, params=PARAMS).curve() == CURVE
+
+
+def test_autolog(scripts):
+    name = "training_mean_absolute_error"
+    driver = scripts.run(programs.AUTOLOG + programs.AS_SCRIPT, params={"lr": 1}, objective={"minimize": name})
+    assert driver.curve(name) == [(1, pytest.approx(2 / 9))] and driver.of(Params)[0].values["alpha"] == "1.0"
+
+
+def test_a_server_that_the_script_names_gets_its_metrics_too(scripts, folder):
+    uri = f"sqlite:///{folder.folder}/own.db"
+    source = programs.MLFLOW.replace("import mlflow;", f"import mlflow; mlflow.set_tracking_uri({uri!r});")
+    assert scripts.run(source + programs.AS_SCRIPT, params=PARAMS).curve() == CURVE
+    client = MlflowClient(uri)
+    [run] = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
+    assert run.data.metrics == {"loss": CURVE[-1][1]}
+
+
+def test_two_sources_that_disagree_get_a_warning_and_the_spec_can_choose(scripts):
+    log = "writer.add_scalar('loss', loss, epoch); print(f'loss={epoch}')"
+    source = programs.loop("import tensorboardX; writer = tensorboardX.SummaryWriter(config['out'])", log)
+    driver = scripts.run(source + programs.AS_SCRIPT, params=PARAMS)
+    assert driver.curve()[-1] == (4, 4) and "`metrics.from: tensorboard`" in driver.of(Warned)[0].text
+    assert scripts.run(source + programs.AS_SCRIPT, params=PARAMS, metrics={"from": "tensorboard"}).curve() == CURVE
