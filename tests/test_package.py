@@ -8,6 +8,7 @@ from tests.support.servers import ROOT
 
 # Loaded by a library for one of our features: a quantised model, and the CMA-ES sampler.
 INDIRECT = {"accelerate", "bitsandbytes", "cmaes", "torch-neuronx"}
+OWN = {"orchestrator", "sweep_taps"}  # the second is the taps' name inside a script
 
 
 def normal(name):
@@ -23,6 +24,6 @@ def test_what_is_imported_is_declared_and_nothing_else():
             if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 modules |= {getattr(node, "module", alias.name).partition(".")[0] for alias in node.names}
     providers = importlib.metadata.packages_distributions()
-    foreign = [set(map(normal, providers[x])) for x in modules - sys.stdlib_module_names - {"orchestrator"}]
+    foreign = [set(map(normal, providers[x])) for x in modules - sys.stdlib_module_names - OWN]
     assert [names for names in foreign if not names & declared] == []
     assert declared - set().union(*foreign) <= INDIRECT

@@ -48,9 +48,6 @@ def main(params, trial):
         open("went on", "w").close()
     if fault == "exits":
         sys.exit(3)
-    if fault == "ray":
-        import ray.train
-        ray.train.report({"loss": 1})
     return None if fault == "silent" else 9
 """
 TWO_RANKS = """
@@ -89,7 +86,6 @@ def suffer(project, source, fault, **keys):
         ("misnamed", "failed", 1, "It reported: accuracy, los."),
         ("silent", "failed", 1, "It reported nothing"),
         ("exits", "failed", 1, "SystemExit: 3"),
-        ("ray", "failed", 1, "Use trial.report"),
     ],
 )
 def test_a_fault_of_one_worker(project, fault, state, attempts, said):

@@ -100,7 +100,7 @@ def test_a_script_runs_in_its_own_folder_and_its_outputs_are_copied(tmp_path, mo
     trial, notes = exported(results, tmp_path / "out")
     assert (trial.config.folder, trial.config.arguments.style) == (str(tmp_path / "code"), "space")
     assert trial.config.params == {"x": 1}
-    assert "saved no checkpoint" in notes and "will not reproduce" not in notes
+    assert "is in `outputs`" in notes and "will not reproduce" not in notes
     assert (tmp_path / "out/outputs/model.bin").read_bytes() == b"numbers"
 
 

@@ -37,6 +37,7 @@ def check(folder, validator):
     for name in ("sweeps", "experiments"):
         shutil.copytree(ROOT / name, folder.folder / name)
     folder.write("runs/demo.txt", "text")
+    folder.write("sweeps/conf/config.yaml", "lr: 1")
 
     def check(path):
         text = (folder.folder / path).read_text()

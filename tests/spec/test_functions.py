@@ -27,7 +27,8 @@ train = make(1)
 
 def spec(cell, file="<cell 1>"):
     exec(compile(cell, file, "exec"), names := {"__name__": "__main__"})
-    return {"recipe": "function", "function": names["train"], "params": {"x": 1}, "objective": {"minimize": "loss"}}
+    base = {"name": "cell", "recipe": "function", "params": {"x": 1}, "objective": {"minimize": "loss"}}
+    return base | {"function": names["train"]}
 
 
 def trial_id(*cell):
@@ -55,7 +56,7 @@ def test_a_function_of_main_runs_and_another_session_reuses_its_trials(project):
     run = """
 import json, orchestrator
 spec = {"recipe": "function", "function": train, "space": {"params.x": [1, 2]}, "objective": {"minimize": "loss"}}
-trials = orchestrator.run(spec | {"tracking": False}).trials
+trials = orchestrator.run(spec | {"name": "cell", "tracking": False}).trials
 print(json.dumps({trial["id"]: trial["score"] for trial in trials}))
 """
     project.write(

@@ -20,7 +20,8 @@ def reasons(output, reports, starts=1, state="completed", recipe="script", revis
         metrics = report if isinstance(report, dict) else {"loss": report}
         history.apply(Report("t", metrics.get("step", count), count, metrics, 0, False, None))
     history.apply(StateChange("t", state))
-    return Staleness(recipe, [Objective("loss", "minimize", "best")], lambda _: output).reasons(history.trials["t"])
+    objective = Objective(minimize="loss")
+    return Staleness(recipe, [objective], lambda _: output).reasons(history.trials["t"])
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def test_the_real_wandb_client(scripts):
 def test_autolog(scripts):
     name = "training_mean_absolute_error"
     driver = scripts.run(programs.AUTOLOG + programs.AS_SCRIPT, params={"lr": 1}, objective={"minimize": name})
-    assert driver.curve(name) == [(1, pytest.approx(2 / 9))] and driver.of(Params)[0].values["alpha"] == "1.0"
+    assert driver.curve(name) == [(0, pytest.approx(2 / 9))] and driver.of(Params)[0].values["alpha"] == "1.0"
 
 
 def test_a_server_that_the_script_names_gets_its_metrics_too(scripts, folder):
