@@ -243,7 +243,9 @@ class Export:
             if names.keys() - {x.relative_to(draft / inner).as_posix() for x in (draft / inner).rglob("*")}:
                 raise SweepError("The running sweep deleted these weights while they were copied. Export again.")
             (draft / inner / OLD_BOOKMARK).unlink(missing_ok=True)
-        if self._has_only_outputs() and not (draft / "outputs").exists() and not (weights and self.record.saves):
+        exact = weights and weights.step(self.standalone.recipe.saves_unasked) == self.report.step
+        enough = exact or (weights and self.record.saves)
+        if not enough and self._has_only_outputs() and not (draft / "outputs").exists():
             self.results.store.files.download(
                 self.results.store.trial_folder(self.record.id, "outputs"), draft / "outputs"
             )

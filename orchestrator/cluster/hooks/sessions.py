@@ -1,6 +1,7 @@
 """In a worker: leads the calls of functions that were written for Ray Tune or Ray Train to the trial that runs."""
 
 import base64
+import importlib
 import pickle
 from typing import Any
 
@@ -50,6 +51,13 @@ class _TuneSession:
         return tune.PlacementGroupFactory([ray.get_runtime_context().get_assigned_resources()] * self.world_size)
 
 
+def _on_first_use(name: str) -> Any:
+    """Code for Ray, and Ray's Lightning strategy, count on the launcher's import of TorchTrainer."""
+    if name != "torch":
+        raise AttributeError(f"module 'ray.train' has no attribute {name!r}")
+    return importlib.import_module("ray.train.torch")
+
+
 def install() -> None:
     if not hooks.SESSIONS.on:
         return
@@ -81,3 +89,4 @@ def install() -> None:
 
     set_train_fn_utils(TrainCalls())
     session._session = _TuneSession()
+    vars(ray.train).setdefault("__getattr__", _on_first_use)

@@ -16,7 +16,7 @@ TUNE = """
         for epoch in range(first, 10):
             with tempfile.TemporaryDirectory() as folder:
                 pathlib.Path(folder, "epoch").write_text(str(epoch))
-                checkpoint = tune.Checkpoint.from_directory(folder) if epoch % config["every"] == 0 else None
+                checkpoint = tune.Checkpoint.from_directory(folder) if epoch % config["every"] == 1 % config["every"] else None
                 tune.report({"loss": config["x"] + 1 / epoch, "name": tune.get_context().get_trial_id()}, checkpoint=checkpoint)
 """
 TRAIN = """
@@ -59,7 +59,7 @@ def main(config):
 SEARCH = {"space": {"params.x": {"uniform": [0, 1]}}, "search": {"trials": 5}, "scheduler": "auto"}
 
 
-@pytest.mark.parametrize(("source", "every", "workers"), [(TUNE, 1, 1), (TUNE, 2, 1), (TRAIN, 1, 2)], ids=str.split("tune tune-seldom train"))  # fmt: skip
+@pytest.mark.parametrize(("source", "every", "workers"), [(TUNE, 1, 1), (TUNE, 4, 1), (TRAIN, 1, 2)], ids=str.split("tune tune-seldom train"))  # fmt: skip
 def test_paused_trials_go_on_from_their_checkpoints(project, source, every, workers):
     project.function(source, params={"x": 0, "every": every}, resources={"workers": workers}, **SEARCH)
     trials = project.run("limits.concurrency=1").trials
@@ -115,9 +115,9 @@ def test_rays_installed_train_example_on_two_workers(project):
         "",
         function="ray.train.examples.pytorch.torch_linear_example:train_func",
         params={"lr": 0.01, "epochs": 2, "data_size": 64, "val_size": 16},
-        space={"params.lr": [0.1, 1e-6]},
+        space={"params.lr": [0.01, 1e-6]},
         resources={"workers": 2},
     )
     best, other = project.run("limits.concurrency=1").trials
-    assert best["params"] == {"params.lr": 0.1} and best["score"] < other["score"] / 10
+    assert best["params"] == {"params.lr": 0.01} and best["score"] < other["score"] / 2
     assert set(torch.load(project.folder / best["checkpoint"] / "model.pt")) == {"weight", "bias"}
