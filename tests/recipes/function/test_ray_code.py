@@ -120,4 +120,4 @@ def test_rays_installed_train_example_on_two_workers(project):
     )
     best, other = project.run("limits.concurrency=1").trials
     assert best["params"] == {"params.lr": 0.01} and best["score"] < other["score"] / 2
-    assert set(torch.load(project.folder / best["checkpoint"] / "model.pt")) == {"weight", "bias"}
+    assert set(torch.load(project.folder / best["checkpoint"] / "model.pt")) == {"module.weight", "module.bias"}
