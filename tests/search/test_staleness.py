@@ -98,7 +98,9 @@ def test_trials_that_were_pruned_against_a_stale_one_run_again(tmp_path, monkeyp
     spec = {**SPEC, "scheduler": "asha"}
     simulation = Simulation(tmp_path, lambda params, step, _: params["x"] + 1 / step)
     assert [x["state"] for x in simulation.run(spec).trials] == ["completed", "pruned", "pruned"]
-    monkeypatch.setattr(Config, "corrections", (*Config.corrections, Correction("flattered", lambda x: x.params["params.x"] == 1)))
+    monkeypatch.setattr(
+        Config, "corrections", (*Config.corrections, Correction("flattered", lambda x: x.params["params.x"] == 1))
+    )
     simulation.curve = lambda params, step, _: (9 if params["x"] == 1 else params["x"]) + 1 / step
     best = simulation.run(spec, refresh=True).trials[0]
     assert (best["params"], best["state"]) == ({"params.x": 2}, "completed")

@@ -168,7 +168,9 @@ def test_a_refreshed_trial_gets_a_new_run_and_its_old_one_leaves_the_sort(tmp_pa
     simulation, spec = Simulation(tmp_path, lambda params, *_: params["x"], steps=2), {"space": {"params.x": [1, 2]}}
     simulation.run(spec)
     mirror(tmp_path, target)
-    monkeypatch.setattr(Config, "corrections", (*Config.corrections, Correction("fixed", lambda record: record.params["params.x"] == 1)))
+    monkeypatch.setattr(
+        Config, "corrections", (*Config.corrections, Correction("fixed", lambda record: record.params["params.x"] == 1))
+    )
     simulation.curve = lambda *_: 7
     results = simulation.run(spec, refresh=True)
     for uri in (target, target, Target(f"sqlite:///{tmp_path}/empty.db")):

@@ -209,6 +209,8 @@ def test_the_trials_folder_under_params(scripts):
 def test_a_script_that_saves_to_a_fixed_path_runs_in_the_checkpoint_folder(scripts, command):
     scripts.project.write("helper.py", "WEIGHTS = 'w'")
     source = "import helper, pathlib; pathlib.Path('model.pt').write_text(helper.WEIGHTS); print('loss: 1')"
-    saved = scripts.run(source, command=command, workdir="{trial.checkpoint}").of(Checkpoint)[-1]
+    saved = scripts.run(source, command=command, workdir="{trial.checkpoint}", action=Action.PAUSE, at=1).of(
+        Checkpoint
+    )[-1]
     assert scripts.store.files.read(scripts.store.checkpoint("trial", saved.name) + "/model.pt") == b"w"
     assert not (scripts.project.folder / "model.pt").exists()
