@@ -23,5 +23,5 @@ class Habits:
     def wrote(self, attempt: Attempt, path: str) -> Warned | None:
         if self._writers.setdefault(path, attempt.id) == attempt.id:
             return None
-        advice = "Give the program {trial.folder} as its output folder, or a script that takes none as its `workdir`."
+        advice = "Give the program {trial.folder} as its output folder, in `command` or under `params`."
         return Warned(attempt.id, f"Trials overwrite each other's {path}. {advice}", "shared output")

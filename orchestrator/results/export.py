@@ -243,12 +243,11 @@ class Export:
             if names.keys() - {x.relative_to(draft / inner).as_posix() for x in (draft / inner).rglob("*")}:
                 raise SweepError("The running sweep deleted these weights while they were copied. Export again.")
             (draft / inner / OLD_BOOKMARK).unlink(missing_ok=True)
-        exact = weights and weights.step(self.standalone.recipe.saves_unasked) == self.report.step
-        enough = exact or (weights and self.record.saves)
-        if not enough and self._has_only_outputs() and not (draft / "outputs").exists():
-            self.results.store.files.download(
-                self.results.store.trial_folder(self.record.id, "outputs"), draft / "outputs"
-            )
+        if self._has_only_outputs() and not (draft / "outputs").exists() and not (weights and self.record.saves):
+            store = self.results.store
+            store.files.download(store.trial_folder(self.record.id, "outputs"), draft / "outputs")
+            if weights:
+                self.notes.append("`outputs` has all else that the trial wrote. Weights there may be of other steps.")
         for name, text in files.items():
             (draft / name).write_text(text, encoding="utf-8", errors="backslashreplace")
 

@@ -42,14 +42,20 @@ def _without_advice(error: str) -> str:
     return found[0] if (found := re.match(r"The \w+ did not report its objective.*", error)) else error.strip()
 
 
+def _telling_line(error: str) -> str:
+    """The last, unless advice follows an exception, as Hydra's does."""
+    raised = re.findall(r"^[\w.]+(?:Error|Exception): .*", error, re.MULTILINE)
+    return str(raised[-1] if raised else error.rpartition("\n")[2])
+
+
 def gist(error: str | None) -> str:
-    """An error in one line. That is its last, but a script's last line says little without how it ended."""
+    """An error in one line. For a script that says little without how it ended."""
     first, _, rest = _without_advice(error or "").partition("\n")
-    last = rest.rpartition("\n")[2]
+    last = _telling_line(rest)
     ending = re.match(r"The script.*? (exited with status .*?)\. Its last lines:$", first)
     return f"{last} (the script {ending[1]})" if ending else last or first
 
 
 def cause(error: str) -> str:
-    """What errors share when they have one cause: their last line, without its numbers."""
-    return re.sub(r"\d+(\.\d+)?(e-?\d+)?", "N", _without_advice(error).rpartition("\n")[2])[:300]
+    """What errors share when they have one cause: their telling line, without its numbers."""
+    return re.sub(r"\d+(\.\d+)?(e-?\d+)?", "N", _telling_line(_without_advice(error)))[:300]

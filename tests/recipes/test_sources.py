@@ -42,7 +42,7 @@ def check_curves(finished, precision=1e-12):
 
 def exported(project, pattern):
     assert "unknown" not in project.sweep("export", "sweep.yaml", "--to", "best").err
-    [file] = (project.folder / "best").rglob(pattern)
+    [file] = (project.folder / "best").glob(pattern)
     return file
 
 
@@ -132,3 +132,33 @@ def test_a_sweep_that_never_sees_its_objective_gives_up_after_two_trials(project
     finished = project.run(status=1)
     assert [trial["state"] for trial in finished.trials] == ["failed"] * 2
     assert "Validation loss was" in finished.err and "metrics.patterns" in finished.err
+
+
+SAVES_BESIDE_ITSELF = """
+    import sys, time, torch
+    lr, model = float(sys.argv[1].partition("=")[2]), torch.nn.Linear(1, 1)
+    torch.save(torch.zeros(3), "cache.pt")
+    for epoch, loss in enumerate([3, 1, 2, LAST], 1):
+        time.sleep(0.6)
+        model.bias.data[:] = lr + loss
+        print(f"loss={lr + loss}")
+        SAVE
+"""
+
+
+@pytest.mark.parametrize(
+    ("save", "last", "file"),
+    [
+        ("torch.save({'net': model.state_dict()}, f'epoch-{epoch}.pt')", 4, "epoch-2.pt"),
+        ("epoch == 4 and torch.save({'net': model.state_dict()}, open('model.pt', 'wb'))", 0, "model.pt"),
+    ],
+    ids=["each-epoch", "at-the-end"],
+)
+def test_weights_saved_to_a_path_that_all_trials_share(project, save, last, file):
+    project.write("train.py", SAVES_BESIDE_ITSELF.replace("SAVE", save).replace("LAST", str(last)))
+    spec = {"recipe": "script", "command": ["python", "train.py"], "space": {"params.lr": [0.25, 0.5]}}
+    project.write("sweep.yaml", spec | {"objective": {"minimize": "loss"}, "tracking": False})
+    finished = project.run("limits.concurrency=1")
+    assert any("overwrite each other's" in text for text in finished.json["warnings"])
+    assert (found := exported(project, "*.pt")).name == file
+    assert torch.load(found)["net"]["bias"].item() == finished.trials[0]["score"] == 0.25 + min(last, 1)

@@ -16,6 +16,7 @@ NOT_WEIGHTS = re.compile(
     r"tfevents|\.(log|out|err|csv|jsonl|png|jpe?g|svg|pdf|html|md|py|lock)$"
     r"|(log|config|args|hparams|params|overrides|hydra|metrics|results?|history)\w*\.(txt|json|ya?ml)$"
 )
+NUMBER = re.compile(r"[\d.]+")
 MOST_WATCHED = 64
 Listing = dict[str, tuple[int, int]]
 
@@ -24,11 +25,27 @@ def weights_in(listing: Listing) -> Listing:
     return {path: stamp for path, stamp in listing.items() if not NOT_WEIGHTS.search(os.path.basename(path))}
 
 
+def _listing(root: Path) -> Listing:
+    found = {}
+    for folder, _, names in os.walk(root):
+        for name in names:
+            with contextlib.suppress(OSError):  # renamed meanwhile
+                status = os.stat(path := os.path.join(folder, name))
+                found[path] = status.st_size, status.st_mtime_ns
+    return found
+
+
 class CheckpointFolder:
-    """The ranks on one node share it, and the first of them looks after it."""
+    """The ranks on one node share it, and the first of them looks after it.
+
+    While it is empty, `spares` stands in for it. That has the weights which the script gave to torch.save for other
+    places. They are good for an export, but the script would not resume from them.
+    """
 
     def __init__(self, trial: Trial) -> None:
         self.trial, self.path = trial, trial.folder / "checkpoint"
+        self.spares = trial.folder / "torch-saves"
+        self._spared: Listing = {}  # at the last report
         self.keeper = trial.world_size == 1 or os.environ.get("LOCAL_RANK", str(trial.rank)) == "0"
         self.copied: Listing = {}
         self._restored: list[int] = []  # open, since a script may replace a file that it has read
@@ -37,6 +54,7 @@ class CheckpointFolder:
     def restore(self, wait_for_all: Callable[[], object]) -> None:
         """With no checkpoint, whatever a crash left in the folder stays."""
         source = self.trial.checkpoint
+        self.drop_spares()
         if source:
             self.clear()
         wait_for_all()
@@ -77,32 +95,45 @@ class CheckpointFolder:
             os.close(self._restored.pop())
 
     def listing(self) -> Listing:
-        found = {}
-        for folder, _, names in os.walk(self.path):
-            for name in names:
-                with contextlib.suppress(OSError):  # renamed meanwhile
-                    status = os.stat(path := os.path.join(folder, name))
-                    found[path] = status.st_size, status.st_mtime_ns
-        return found
+        return _listing(self.path) or _listing(self.spares)
+
+    def are_spares(self, listing: Listing) -> bool:
+        return next(iter(listing), "").startswith(f"{self.spares}{os.sep}")
+
+    def drop_superseded(self) -> None:
+        """At a report. `epoch-2.pt` takes the place of `epoch-1.pt`, or every copy would hold them all."""
+        before, self._spared = self._spared, _listing(self.spares)
+        fresh = {path for path, stamp in self._spared.items() if before.get(path) != stamp}
+        kinds = {NUMBER.sub("", path) for path in fresh}
+        for path in self._spared.keys() - fresh:
+            if NUMBER.sub("", path) in kinds:
+                Path(path).unlink(missing_ok=True)
+
+    def drop_spares(self) -> None:
+        if self.keeper:
+            shutil.rmtree(self.spares, ignore_errors=True)
 
     def newest(self) -> Path:
         """The file or folder in it that was written last."""
-        files = weights_in(self.listing())
+        files = weights_in(_listing(self.path))
         last = max(files, key=lambda path: files[path][1], default=None)
         return self.path / Path(last).relative_to(self.path).parts[0] if last else self.path
 
     def holds(self, files: list[str]) -> bool:
-        return any(Path(file).resolve().is_relative_to(self.path.resolve()) for file in files)
+        roots = self.path.resolve(), self.spares.resolve()
+        return any(Path(file).resolve().is_relative_to(root) for file in files for root in roots)
 
     def copy(self, target: Path) -> None:
         self.was_read()  # before we read it ourselves
         self.copied = self.listing()
         if self.keeper and self.copied:
-            shutil.copytree(self.path, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
+            source = self.spares if self.are_spares(self.copied) else self.path
+            shutil.copytree(source, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
         for descriptor in self._restored:
             _mark_unread(descriptor)
 
     def clear(self) -> None:
+        self.drop_spares()
         if self.keeper:
             shutil.rmtree(self.path, ignore_errors=True)
 

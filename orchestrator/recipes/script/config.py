@@ -54,9 +54,6 @@ class Config(RecipeConfig):
     script: Text | None = key(None, "The file whose content counts in a trial's id. By default found in `command`.")
     code: Texts = key([], "Globs of further files whose content counts in a trial's id.")
     folder: Text | None = key(None, "Where the command runs. By default the folder of the file that holds `command`.")
-    workdir: Literal["{trial.folder}", "{trial.checkpoint}"] | None = key(
-        None, "Run there instead, for a script that writes to fixed relative paths. It is still found from `folder`."
-    )
     torchrun: bool = key(False, "Set torchrun's variables for a single worker too. Several workers always get them.")
     wandb: bool = key(False, "Spell values as the W&B agent does, and answer `import wandb` with an offline stand-in.")
 
@@ -135,8 +132,7 @@ def _enter_folder(values: dict[str, Any], locator: Locator) -> Iterator[Finding]
         values["folder"] = os.path.normpath(start / os.path.expanduser(written))
         locator.identify("folder", "." if os.path.isabs(written) else os.path.normpath(written))
         if not os.path.isdir(values["folder"]):
-            hint = ". To run in the trial's own, set `workdir`" * placeholders.is_in(written)
-            yield Finding("folder", f"is not a folder{hint}", Level.BLOCKER)
+            yield Finding("folder", "is not a folder", Level.BLOCKER)
 
 
 def _find_script(values: dict[str, Any], locator: Locator) -> None:

@@ -36,7 +36,7 @@ def free_port() -> int:
 def may_save(config: Config, trial: Trial) -> bool:
     """Whether the script seems to know of the checkpoint folder."""
     code = [*trial.inputs.copy.values(), *filter(None, [on_disk(config.script or "")])]
-    named = "{trial.checkpoint}" in json.dumps([config.command, config.params, config.resume, config.workdir])
+    named = "{trial.checkpoint}" in json.dumps([config.command, config.params, config.resume])
     return named or any(b"SWEEP_TRIAL_CHECKPOINT" in source for source in code)
 
 
@@ -56,7 +56,7 @@ def start(config: Config, trial: Trial, folder: CheckpointFolder, scratch: Path,
     environment = {name: value for name, value in os.environ.items() if not TORCHRUN.fullmatch(name)}
     environment |= {f"SWEEP_TRIAL_{name.upper()}": value for name, value in facts.items()}
     environment |= {"PATH": commands.search_path(), "PYTHONUNBUFFERED": "1", "SWEEP_PARAMS_FILE": str(file)}
-    environment |= events.variables
+    environment |= events.variables | {"SWEEP_SPARES": "" if may_save(config, trial) else str(folder.spares)}
     environment |= tracked.mlflow_variables(scratch / "mlruns", config.metrics.sources, environment)
     if port:
         environment |= _torchrun(trial, port)
@@ -65,15 +65,11 @@ def start(config: Config, trial: Trial, folder: CheckpointFolder, scratch: Path,
     if config.wandb:
         environment |= _wandb(values, trial, scratch)
     environment |= trial.inputs.reads.share(trial.inputs, scratch)
-    home = workdir = _folder(config, trial)
-    if config.workdir:  # `python -m` must still find its module
-        workdir = Path(placeholders.in_text(config.workdir, facts))
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(home)]))
     environment["PYTHONPATH"] = with_startup(environment.get("PYTHONPATH"))
     # `env PYTHONPATH=src python ...` would otherwise run without the copy of the code.
     for at in range(commands.program_at(words)):
         words[at] = re.sub(r"(?<=^PYTHONPATH=).*", lambda found: with_startup(found[0]), words[at])
-    return Process(words, workdir, environment)
+    return Process(words, _folder(config, trial), environment)
 
 
 def _with_interpreter(words: list[str]) -> list[str]:

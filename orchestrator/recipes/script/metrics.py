@@ -29,7 +29,7 @@ class MetricReader:
         self._output = OutputReader(self.objectives, config.metrics.patterns, self._warn_of_output)
         self._output_warnings: list[tuple[str, str]] = []
         self._near = [NearMisses(name) for name in self.objectives]
-        self._elsewhere: set[str] = set()
+        self.elsewhere: set[str] = set()
         self._sessions: set[str] = set()
 
     def printed(self, line: str, from_errors: bool) -> None:
@@ -74,8 +74,8 @@ class MetricReader:
             self._sessions.add(event["session"])
 
     def wrote(self, path: str) -> None:
-        if path not in self._elsewhere and len(self._elsewhere) < 10 and not tracked.is_own(self.trial, path):
-            self._elsewhere.add(path)
+        if path not in self.elsewhere and len(self.elsewhere) < 10 and not tracked.is_own(self.trial, path):
+            self.elsewhere.add(path)
             self.trial.tell(Wrote(path))
 
     def finish(self, seconds: float) -> None:

@@ -47,6 +47,8 @@ def run(config: Config, trial: Trial) -> None:
     except TrialStopped:
         folder.clear()  # what is worth keeping has been copied
         raise
+    if trial.rank == 0 and not readings.elsewhere:  # the originals are the trial's own
+        folder.drop_spares()
 
 
 def _exchange(trial: Trial, *numbers: int) -> list[list[int]]:
@@ -95,6 +97,7 @@ class ScriptMonitor:
             if not self._is_due():
                 self.read(0 if busy else SHORT_TICK if self.curve.waiting else TICK)
             files = weights_in(self._listing) if self._needs_weights else self._listing
+            files = {} if self.folder.are_spares(files) else files
             saved = EMPTY if not files else UNCHANGED if self._listing == self.folder.copied else CHANGED
             rows = _exchange(self.trial, self.state, saved, self._is_due() + 2 * bool(self.curve.waiting))
             states, saved, busy = [row[0] for row in rows], max(row[1] for row in rows), bool(rows[0][2] % 2)
@@ -127,12 +130,16 @@ class ScriptMonitor:
             last = evaluation.unsure or (not self.curve.waiting and (ended or settled.get("last", False)))
             order = {"step": evaluation.step, "last": last, "saved": settled.get("saved")}
             order["inside"] = bool(order["saved"] and self.folder.holds([order["saved"]]))
+            order["spares"] = not saved and self.folder.are_spares(self._listing)
+            self.folder.drop_superseded()
         if "restarted" in (order := self.trial.ranks.share(order)[0]):
             self.step, self._exact = 0, {}
             return self.trial.retract(order["restarted"])
         self.step, metrics = order["step"], evaluation.metrics if self.trial.rank == 0 else {}
         save = functools.partial(self.save, ripe=True, exact=order["inside"]) if saved else None
         export = functools.partial(self.export, order["saved"]) if order["saved"] and not order["inside"] else None
+        if order["spares"] and not export:
+            export = functools.partial(self.save, ripe=True)
         due = None if saved == CHANGED else False
         self.trial.report(metrics, self.step, save, export=export, due=due, last=order["last"])
         self._release()

@@ -67,7 +67,7 @@ class Timeline:
             return now - at >= quiet
         if self.may_save and self.lag is None and len(self.reports) <= PATIENT_REPORTS:
             return now - at >= min(max(gap / 2, FIRST_WAIT), LONGEST_WAIT)
-        return len(self.reports) > 1 or now - at >= QUIET
+        return now - at >= (min(QUIET, gap / 10) if self.reports[1:] else QUIET)  # many save once, at their end
 
     def steps(self, finished: bool) -> dict[str, int | None]:
         """For each copy, the step whose weights it holds, or None where that cannot be told."""

@@ -203,14 +203,3 @@ def test_pythons_booleans_and_nulls(scripts):
 def test_the_trials_folder_under_params(scripts):
     argv = scripts.echo(params={"out": "{trial.folder}/a", "prompt": "Say {trial.id}"})["argv"]
     assert argv == [f"--out={scripts.outputs}/a", "--prompt=Say {trial.id}"]
-
-
-@pytest.mark.parametrize("command", [["python", "train.py"], ["python", "-m", "train"]])
-def test_a_script_that_saves_to_a_fixed_path_runs_in_the_checkpoint_folder(scripts, command):
-    scripts.project.write("helper.py", "WEIGHTS = 'w'")
-    source = "import helper, pathlib; pathlib.Path('model.pt').write_text(helper.WEIGHTS); print('loss: 1')"
-    saved = scripts.run(source, command=command, workdir="{trial.checkpoint}", action=Action.PAUSE, at=1).of(
-        Checkpoint
-    )[-1]
-    assert scripts.store.files.read(scripts.store.checkpoint("trial", saved.name) + "/model.pt") == b"w"
-    assert not (scripts.project.folder / "model.pt").exists()

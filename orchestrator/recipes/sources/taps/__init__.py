@@ -28,7 +28,7 @@ TAPS = {
     **{f"{package}.trainer.trainer": ("trainers", "lightning_trainer") for package in LIGHTNING},
     **{f"{package}.fabric": ("trainers", "fabric") for package in ("lightning.fabric", "lightning_fabric")},
 }
-SAVES = {"torch.serialization": ("trackers", "torch_save")}
+SAVES = {"torch.serialization": ("saves", "torch_save")}
 
 
 class Listener:

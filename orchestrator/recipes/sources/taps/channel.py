@@ -12,8 +12,12 @@ EVENTS, BELL, TAKEN = "events", "bell", "taken"  # the size of the last says how
 AWAITED = ("settled", "artifact")  # their files must stay as they are until they are copied
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
+
+
 def write(folder: str, event: dict[str, Any]) -> None:
-    if os.environ.get("RANK", "0") != "0" or os.environ.get("LOCAL_RANK", "0") != "0":
+    if not is_first_rank():
         return
     with contextlib.suppress(OSError):  # the trial is over
         with open(f"{folder}/{EVENTS}", "ab", buffering=0) as file:

@@ -1,4 +1,4 @@
-"""MLflow, the real W&B client, a Hydra app's return value, and where torch saves."""
+"""MLflow, the real W&B client, and a Hydra app's return value."""
 
 from __future__ import annotations
 
@@ -67,11 +67,3 @@ def hydra_job(module: Any) -> None:
             yield metrics("hydra", {name: value[at] for at, name in enumerate(names)})
 
     watch(module, "run_job", ended)
-
-
-def torch_save(module: Any) -> None:
-    def saved(f: Any, **_: Any) -> Iterator[dict[str, Any]]:
-        if isinstance(path := f if isinstance(f, os.PathLike) else getattr(f, "name", f), (str, os.PathLike)):
-            yield {"kind": "wrote", "path": os.path.abspath(path)}
-
-    watch(module, "save", saved)

@@ -42,6 +42,10 @@ def _loop(owner: Any) -> _Loop:
     return _loops.get(owner) or _loops.setdefault(owner, _Loop())
 
 
+def is_training() -> bool:
+    return any(loop.training for loop in _loops.values())
+
+
 def transformers_trainer(module: Any) -> None:
     def called(self: Any, event: str, args: Any, state: Any, kwargs: Any, **_: Any) -> Iterator[dict[str, Any]]:
         loop, step = _loop(self), state.global_step
