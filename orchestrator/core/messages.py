@@ -54,6 +54,7 @@ class Assignment:
     bookmark: dict[str, Any] = field(default_factory=dict)  # likewise
     habits: dict[str, Any] = field(default_factory=dict)  # what this run's earlier trials have Learned of its program
     objectives: tuple[str, ...] = ()
+    scored_by: str = ""  # "min", "max" or "last", where one value of one objective is the score
     judged: bool = False  # whether every report needs the driver's answer
     pins: dict[str, str] = field(default_factory=dict)
     files: dict[str, Input] = field(default_factory=dict)

@@ -47,6 +47,14 @@ class Objective(Section):
         return self.model_dump(exclude=set() if self.smooth > 1 else {"smooth"})
 
 
+def scored_by(objectives: Sequence[Objective]) -> str:
+    """Which value of a curve is its score. Empty where it is not as simple as that."""
+    first = objectives[0]
+    if len(objectives) > 1 or first.smooth > 1:
+        return ""
+    return "last" if first.at == "last" else "min" if first.minimize else "max"
+
+
 def losses(report: Report, objectives: Sequence[Objective]) -> Losses | None:
     """None unless the report has a finite value for every objective."""
     values = tuple(objective.sign * report.metrics.get(objective.metric, math.nan) for objective in objectives)

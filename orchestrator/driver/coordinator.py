@@ -12,6 +12,7 @@ from orchestrator.core import messages, records
 from orchestrator.core.config import nearest
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded, GroupReady, Message, Reported
+from orchestrator.core.ranking import scored_by
 from orchestrator.core.records import Checkpoint, Metrics, Retraction, Start, StateChange, Verdict, Warned
 from orchestrator.driver.habits import Habits
 from orchestrator.search.planner import Attempt, Planner
@@ -71,6 +72,7 @@ class Coordinator:
             bookmark=source.bookmark if source else {},
             habits=dict(self._habits.of(attempt)),
             objectives=self.metrics,
+            scored_by=scored_by(self.planner.objectives),
             judged=settings.scheduler.kind.judges and not attempt.trial.repeat,
             pins=dict(self.journal.history.pins),
             files=trial.inputs,

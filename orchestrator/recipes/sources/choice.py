@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from orchestrator.core.config import nearest
@@ -13,6 +13,7 @@ from orchestrator.trial import Trial
 
 LAST_RESORT = (BAR, OTHER_RUN)  # these wait for the end, unless an earlier trial had nothing better
 MOST_NAMES = 50
+PICKS: dict[str, Callable[[list[float]], float]] = {"min": min, "max": max, "last": lambda numbers: numbers[-1]}
 
 
 @dataclass
@@ -61,6 +62,16 @@ class Choice:
         if expected := self.expected.get(value.name):
             return self.trust(value.stream) > self.trust(expected)
         return value.stream.shape in LAST_RESORT
+
+    def sums_up(self, value: Value) -> bool:
+        """It is the first from a better source, and only repeats the score of the curve so far, as a closing line does."""
+        chosen, given = self.chosen.get(value.name), self._given.get(value.name, {})
+        pick = PICKS.get(self.trial.assignment.scored_by)
+        if not (pick and chosen) or chosen not in given or chosen.source == value.stream.source:
+            return False
+        curve, is_first = given[chosen].numbers, len(given[value.stream].numbers) == 1
+        agrees = math.isclose(value.number, pick(curve), rel_tol=1e-3, abs_tol=5.1e-5)
+        return self.trust(value.stream) < self.trust(chosen) and is_first and len(curve) > 1 and agrees
 
     def best_given(self, objective: str) -> Stream | None:
         return min(self._given[objective], key=self.trust, default=None)

@@ -48,6 +48,7 @@ class Curve:
         self._doubted: tuple[Metrics, Reading] | None = None
         self._partial: Metrics = {}
         self._held: list[Reading] = []
+        self._summaries: dict[Stream, Reading] = {}
         self._owners: dict[str, Stream] = {}
         self._logs: Counter[str] = Counter()
         self._first: tuple[Metrics, int | None] | None = None  # until there is a second
@@ -73,6 +74,15 @@ class Curve:
         reading.values = [x for x in reading.values if x.stream.source in self.trust.sources]
         for value in reading.values:
             self.choice.note(value, reading.line)
+        stream = next((x.stream for x in reading.values if x.name in self.objectives), None)
+        if stream and any(map(self.choice.sums_up, reading.values)):
+            self._summaries[stream] = reading
+            return
+        if stream and stream in self._summaries:  # it was the start of a curve after all
+            self._sort(self._summaries.pop(stream))
+        self._sort(reading)
+
+    def _sort(self, reading: Reading) -> None:
         if waiting := [x for x in reading.values if x.name in self.objectives and self.choice.waits(x)]:
             self._held.append(reading)
         metrics = self._named([value for value in reading.values if value not in waiting])

@@ -4,6 +4,7 @@ import time
 import pytest
 
 from orchestrator.core.messages import Action, Answer, Assignment
+from orchestrator.core.ranking import scored_by
 from orchestrator.core.records import Checkpoint, Report
 from orchestrator.recipes.script.run import run
 from orchestrator.spec.loading import load
@@ -65,6 +66,7 @@ class Scripts:
         assert not loaded.blockers
         objectives = tuple(objective.metric for objective in loaded.settings.objective)
         assignment = Assignment("trial", start=time.monotonic_ns(), objectives=objectives, judged=True)
+        assignment.scored_by = scored_by(loaded.settings.objective)
         if resume:
             saved = resume.of(Checkpoint)[-1]
             assignment.source, assignment.step, assignment.reports = ("trial", saved.name), saved.step, saved.reports

@@ -3,7 +3,7 @@
 import pytest
 from mlflow import MlflowClient
 
-from orchestrator.core.records import Params, Warned
+from orchestrator.core.records import Params, Retraction, Warned
 from tests.support import programs
 
 PARAMS = {"lr": 0.1234, "out": "{trial.folder}"}
@@ -35,3 +35,20 @@ def test_two_sources_that_disagree_get_a_warning_and_the_spec_can_choose(scripts
     driver = scripts.run(source + programs.AS_SCRIPT, params=PARAMS)
     assert driver.curve()[-1] == (4, 4) and "`metrics.from: tensorboard`" in driver.of(Warned)[0].text
     assert scripts.run(source + programs.AS_SCRIPT, params=PARAMS, metrics={"from": "tensorboard"}).curve() == CURVE
+
+
+@pytest.mark.parametrize(
+    ("printed", "curve"),
+    [([1.0], [(1, 3), (2, 1.00001), (3, 2)]), ([2], [(1, 2)]), ([1.0, 5], [(1, 1), (2, 5)])],
+    ids=["the-score", "another-value", "a-curve"],
+)
+def test_what_is_printed_after_a_curve_replaces_it_unless_it_repeats_the_score(scripts, printed, curve):
+    driver = scripts.run(f"""
+        import os, time, tensorboardX
+        writer = tensorboardX.SummaryWriter(os.environ["SWEEP_TRIAL_FOLDER"])
+        for step, loss in enumerate([3, 1.00001, 2], 1):
+            writer.add_scalar("loss", loss, step)
+        for loss in {printed}:
+            print(f"Retrieved metric value! <loss={{loss}}>")
+    """)
+    assert driver.curve()[-len(curve) :] == curve and not (len(curve) == 3 and driver.of(Retraction))
