@@ -64,7 +64,7 @@ class Choice:
         return value.stream.shape in LAST_RESORT
 
     def sums_up(self, value: Value) -> bool:
-        """It is the first from a better source, and only repeats the score of the curve so far, as a closing line does."""
+        """The first from a better source that only repeats the score so far, as a closing line does."""
         chosen, given = self.chosen.get(value.name), self._given.get(value.name, {})
         pick = PICKS.get(self.trial.assignment.scored_by)
         if not (pick and chosen) or chosen not in given or chosen.source == value.stream.source:
