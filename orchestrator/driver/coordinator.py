@@ -108,8 +108,8 @@ class Coordinator:
                     self.journal.emit(message)
             case Retraction():
                 self._retract(attempt, message)
-            case messages.Learned():
-                self._habits.of(attempt).update(message.habits)
+            case messages.Learned() if clash := self._habits.learn(attempt, message.habits):
+                self.handle(attempt, clash)
             case messages.Wrote() if clash := self._habits.wrote(attempt, message.path):
                 self.handle(attempt, clash)
             case messages.Remark():

@@ -17,6 +17,18 @@ class Habits:
     def of(self, attempt: Attempt) -> dict[str, Any]:
         return self._habits[tuple(found.identity for found in attempt.spec.inputs.values())]
 
+    def learn(self, attempt: Attempt, habits: dict[str, Any]) -> Warned | None:
+        """Trials that end with their objective from different phases cannot be compared."""
+        known = self.of(attempt)
+        for name, phase in habits.get("phases", {}).items():
+            if (usual := known.get("phases", {}).get(name, phase)) != phase:
+                known.update(habits if usual == "train" else {})
+                one, other = (x or "lines without a phase" for x in (phase, usual))
+                said = f"Trial {attempt.id} has its {name} from {one}, and earlier ones from {other}."
+                return Warned(attempt.id, f"{said} Their scores cannot be compared. Set `metrics.patterns`.", "phases")
+        known.update(habits)
+        return None
+
     def can_pause(self, attempt: Attempt) -> bool:
         return attempt.saves and not self.of(attempt).get("restarts")
 

@@ -2,7 +2,10 @@
 
 import base64
 import hashlib
+import io
 import os
+import pkgutil
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -26,11 +29,9 @@ def reference(function: Callable[..., Any], origin: object) -> str:
         ".py"
     ):
         return f"{file}:{function.__qualname__}"
-    import cloudpickle
-
     name = getattr(function, "__name__", type(function).__name__)
     try:
-        data = cloudpickle.dumps(function)
+        data = _pickled(function)
         content = Fingerprint().of(function)[:32] if len(data) <= LARGEST else None
     except Exception as error:
         advice = "Make that object inside the function"
@@ -52,6 +53,26 @@ def reference(function: Callable[..., Any], origin: object) -> str:
     except OSError as error:
         raise SpecError(f"function: {name} cannot be written to {path.parent}: {error.strerror}.", origin) from None
     return f"{path}:function"
+
+
+def _shared_draw(value: Any) -> str | None:
+    """Names `random.uniform` and its like. They are methods of the generator that a trial seeds, so none is copied."""
+    if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
+        for module in ("random", "numpy.random"):
+            if getattr(sys.modules.get(module), name, None) is value:
+                return f"{module}:{name}"
+    return None
+
+
+def _pickled(function: Callable[..., Any]) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            return (pkgutil.resolve_name, (name,)) if (name := _shared_draw(value)) else super().reducer_override(value)
+
+    Pickler(file := io.BytesIO()).dump(function)
+    return file.getvalue()
 
 
 def _is_importable(value: Any) -> bool:
@@ -100,7 +121,10 @@ class Fingerprint:
         if kind in (set, frozenset):
             return sorted(Fingerprint().of(item) for item in value)
         if isinstance(value, types.ModuleType):
-            return [value.__name__]
+            own = {} if value.__name__ in sys.modules else vars(value)
+            return [value.__name__, {name: x for name, x in own.items() if not name.startswith("__")}]
+        if draw := _shared_draw(value):
+            return [draw]
         if isinstance(value, types.CodeType):
             counts = value.co_argcount, value.co_kwonlyargcount, value.co_flags
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable, counts]
@@ -110,11 +134,13 @@ class Fingerprint:
             used = {
                 name: value.__globals__[name] for name in _global_names(value.__code__) if name in value.__globals__
             }
-            return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, used, vars(value)]
+            signature = value.__defaults__, value.__kwdefaults__, value.__annotations__
+            return [value.__code__, signature, value.__closure__, used, vars(value)]
         if isinstance(value, type):
             hidden = ("__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__doc__", "_abc_impl")
             members = {name: x for name, x in sorted(vars(value).items()) if name not in hidden}
-            return [value.__name__, value.__bases__, members if value.__module__ != "builtins" else None]
+            members["__doc__"] = re.sub(r" at 0x\w+", "", str(value.__doc__))  # it may be a prompt
+            return [value.__name__, kind, value.__bases__, members if value.__module__ != "builtins" else None]
         if torch and isinstance(value, torch.Tensor):  # its pickle holds an address
             plain = value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
             return [str(value.dtype), tuple(value.shape), value.requires_grad, plain.numpy().tobytes()]

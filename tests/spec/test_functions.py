@@ -1,7 +1,9 @@
 """Functions that no worker could import: those of a notebook's cell, and of `__main__`."""
 
+import importlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 
@@ -67,3 +69,29 @@ print(json.dumps({trial["id"]: trial["score"] for trial in trials}))
         for seed in "12"
     )
     assert list(json.loads(first).values()) == [14, 17] and second == first and len(project.lines("calls")) == 2
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "class P: 'OLD'\ndef train(config): return P.__doc__",
+        "def f(x: 'OLD'): pass\ndef train(config): return f",
+        "import types; m = types.ModuleType('m'); m.x = 'OLD'\ndef train(config): return m.x",
+        "class M(type): x = 'OLD'\nclass P(metaclass=M): pass\ndef train(config): return P.x",
+    ],
+)
+def test_the_id_follows_what_code_can_read_of_itself(folder, cell):
+    assert trial_id(cell) == trial_id(cell) != trial_id(cell.replace("OLD", "NEW"))
+
+
+@pytest.mark.parametrize("module", ["random", "numpy.random"])
+def test_the_shared_generators_are_not_copied(folder, module):
+    cell, generator = (
+        f"from {module} import random\ndef train(config): return random()",
+        importlib.import_module(module),
+    )
+    before = trial_id(cell)
+    generator.random()
+    assert trial_id(cell) == before
+    [file] = folder.folder.rglob("*.py")
+    assert runpy.run_path(str(file))["function"].__globals__["random"] is generator.random

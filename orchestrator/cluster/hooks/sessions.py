@@ -20,7 +20,7 @@ def _report(metrics: Any, checkpoint: Any = None, validation: Any = False, **_: 
 
 
 def _checkpoint(kind: Any) -> Any:
-    folder = ray_reports.running().trial.checkpoint
+    folder = ray_reports.running().checkpoint()
     return kind.from_directory(folder) if folder else None
 
 

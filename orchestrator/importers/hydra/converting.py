@@ -41,9 +41,9 @@ class _Converter:
 
     def run(self, texts: list[str]) -> Imported:
         given = list(self.parsed((text, Origin("<override>", at, Path.cwd())) for at, text in enumerate(texts, 1)))
-        given = self.read_configs(given)
+        selected, given = self.read_configs(given)
         from_files = [(f"{x}={_written(y)}", y.origin) for x, y in self.configs.under("hydra.sweeper.params").items()]
-        merged = {x.name: x for x in (*self.parsed(from_files), *given) if not STEERING.match(x.name)}
+        merged = {x.name: x for x in (*selected, *self.parsed(from_files), *given) if not STEERING.match(x.name)}
         sampler, params, space = self.sampler(), {}, self.old_space()
         for override in merged.values():
             space.pop(override.name, None)
@@ -73,8 +73,8 @@ class _Converter:
             except SpecError as error:
                 self.problems += [problem for problem in error.problems if problem not in self.problems]
 
-    def read_configs(self, given: list[Override]) -> list[Override]:
-        """Gives the overrides that are left for the app."""
+    def read_configs(self, given: list[Override]) -> tuple[list[Override], list[Override]]:
+        """Gives those that stand for a selected config, which all others beat, and those that are left for the app."""
         chosen = {x.name: x.value for x in given if not x.is_sweep and not x.key.startswith("~")}
         self.configs, primary = Configs(self.app, chosen), self.file
         if self.file.parent != self.app.root and (main := self.app.option(".", self.app.name)):  # an option of a group
@@ -89,15 +89,18 @@ class _Converter:
         elif self.file.stem != self.app.name:
             self.words.append(f"--config-name={self.file.stem}")
         self.configs.read(primary)
-        left = []
+        selected, left = [], []
         for override in given:
             file = None if override.is_sweep else self.app.option(override.name, override.value)
             if file:
                 self.configs.read(file)
-            left += self.in_place_of(file) if file and _only_sweeps(file) else [override]
+            if file and _only_sweeps(file):
+                selected += self.in_place_of(file)
+            else:
+                left.append(override)
         for override in (x for x in left if STEERING.match(x.name) and not x.is_sweep):
             self.configs.values[override.name] = reading.from_python(override.value, override.origin)
-        return left
+        return selected, left
 
     def in_place_of(self, file: Path) -> list[Override]:
         """To select a config that sets up a sweeper, every trial would need that plug-in. Its other keys suffice."""

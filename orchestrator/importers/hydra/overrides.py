@@ -51,7 +51,7 @@ class Override:
         if self.parsed.is_interval_sweep():
             whole = type(sweep.start) is int and type(sweep.end) is int
             return numeric(sweep.start, sweep.end, whole, "log" in sweep.tags, None)
-        if self.parsed.is_range_sweep() and not sweep.shuffle:
+        if self.parsed.is_range_sweep() and not sweep.shuffle and sweep.step > 0:
             whole = all(type(x) is int for x in (sweep.start, sweep.stop, sweep.step))
             return numeric(sweep.start, sweep.stop, whole, False, sweep.step)
         return {"choice": self.options(app)}

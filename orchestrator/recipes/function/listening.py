@@ -55,6 +55,8 @@ class LibraryReports:
         is_history = isinstance(result, list) and len(objectives) == 1 and chosen
         values = None if is_history else from_result(result, objectives)
         if values and not values.keys().isdisjoint(objectives) and not (self.curve.trust.asked and chosen):
+            for name in values.keys() & objectives:
+                self.curve.choice.check_returned(name, values[name])
             self.yield_to_code()
         self.curve.finish()
         self._pass_on(last=True)

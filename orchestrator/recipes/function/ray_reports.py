@@ -35,6 +35,7 @@ class RayReports:
         self._saved_step: int | None = trial.assignment.bookmark.get("step")
         self._has_saved = bool(trial.assignment.source)
         self._scratch: Path | None = None
+        self._resumes = False
         self.names: set[str] = set()
 
     @contextlib.contextmanager
@@ -47,6 +48,11 @@ class RayReports:
             if self._scratch:
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
+    def checkpoint(self) -> Path | None:
+        """A function that never asks would start again after a pause, so its checkpoints are only weights."""
+        self._resumes = True
+        return self.trial.checkpoint
+
     def report(self, metrics: Any, write: Write | None = None) -> None:
         trial, values = self.trial, numbers(metrics, self.trial.assignment.objectives)
         scored = all(name in values for name in trial.assignment.objectives)
@@ -55,7 +61,7 @@ class RayReports:
         done = bool(values.get("done")) or any(
             counted.get(name, limit - 1) >= limit for name, limit in self._stop.items()
         )
-        rows = trial.ranks.agree(REPORT, [scored, write is not None, done])
+        rows = trial.ranks.agree(REPORT, [scored, write is not None, done, self._resumes])
         scored, done, saves = bool(rows[0][0]), bool(rows[0][2]), any(row[1] for row in rows)
         if saves:
             self._keep(write)
@@ -64,12 +70,11 @@ class RayReports:
             self._behind = self._repeats if saves else self._behind
             return
         self._behind = 0 if saves else self._behind + scored
-        trial.bookmark, save = (
-            {"behind": self._behind, "step": self._saved_step},
-            self._save if self._has_saved else None,
-        )
+        trial.bookmark = {"behind": self._behind, "step": self._saved_step}
+        offer = self._save if self._has_saved else None
+        save, export = (offer, None) if any(row[3] for row in rows) else (None, offer)
         if scored:
-            trial.report(values, save=save, last=bool(done))
+            trial.report(values, save=save, export=export, last=bool(done))
         else:
             trial.log(values)
             trial.heartbeat(trial.step, save)

@@ -32,8 +32,8 @@ REPORTS = re.compile(r"\breport\(|Report\w*Callback")
 
 def load(config: Config) -> Callable[..., Any]:
     """The worker calls this before it seeds, so that an import costs no trial its random numbers."""
+    os.environ.update(tracked.mlflow_variables(MLFLOW_FOLDER, config.metrics.sources))
     taps.install()
-    os.environ.update(tracked.mlflow_variables(MLFLOW_FOLDER, config.metrics.sources, os.environ))
     function: Callable[..., Any] = usercode.load(config.function)
     if inspect.iscoroutinefunction(function) or (inspect.isgeneratorfunction(function) and _takes(function, 2)):
         raise TrialError(f"{config.function} must be a plain function. Call trial.report in place of yield or await.")

@@ -11,8 +11,8 @@ OTHER_RUNS = re.compile(
 )
 
 
-def _reread(output: str, objective: str) -> list[tuple[str, bool]]:
-    """The objective's values, each with whether the line was indented. A log does not say what was standard error."""
+def _reread(output: str, objective: str) -> tuple[str, list[tuple[str, bool]]]:
+    """The objective's phase and values, each with whether it was indented. A log does not say what was stderr."""
     from orchestrator.recipes.script.output import OutputReader
     from orchestrator.recipes.sources.readings import Trust
 
@@ -21,7 +21,8 @@ def _reread(output: str, objective: str) -> list[tuple[str, bool]]:
     found = [(x, reading.line) for reading in [*readings, *reader.finish()] for x in reading.values]
     found = [(value, line) for value, line in found if value.name == objective]
     best = min((value.stream for value, _ in found), key=Trust(None), default=None)
-    return [(repr(value.number), line.startswith(("  ", "\t"))) for value, line in found if value.stream == best]
+    values = [(repr(value.number), line.startswith(("  ", "\t"))) for value, line in found if value.stream == best]
+    return best.phase if best else "", values
 
 
 def _misread(record: TrialRecord, evidence: Evidence) -> bool:
@@ -31,12 +32,16 @@ def _misread(record: TrialRecord, evidence: Evidence) -> bool:
         stored = [repr(x.metrics[objective]) for x in record.reports if objective in x.metrics]
         if not stored or not (output := evidence.output()) or objective not in output:
             continue
-        known = set(stored)
-        now = [number for number, indented in _reread(output, objective) if number in known or not indented]
-        if now and not known.issubset(now):
+        known, (phase, values) = set(stored), _reread(output, objective)
+        now = [number for number, indented in values if number in known or not indented]
+        if not now and (record.config.get("wandb") or objective == "seconds"):  # it was not read from the output
+            continue
+        if not known.issubset(now) or (record.state == "pruned" and phase == "train"):  # before its first evaluation
+            return True
+        if record.state == "completed" and record.starts == 1 and now[-1] != stored[-1]:
             return True
         # A stopped script has run ahead of its last report, and an interrupted one has printed values that were void.
-        now = now if record.state == "completed" or not now else now[: now.index(stored[-1]) + 1]
+        now = now if record.state == "completed" else now[: now.index(stored[-1]) + 1]
         if record.starts == 1 and not known.issuperset(now):
             return True
     return False

@@ -57,7 +57,7 @@ def start(config: Config, trial: Trial, folder: CheckpointFolder, scratch: Path,
     environment |= {f"SWEEP_TRIAL_{name.upper()}": value for name, value in facts.items()}
     environment |= {"PATH": commands.search_path(), "PYTHONUNBUFFERED": "1", "SWEEP_PARAMS_FILE": str(file)}
     environment |= events.variables | {"SWEEP_SPARES": "" if may_save(config, trial) else str(folder.spares)}
-    environment |= tracked.mlflow_variables(scratch / "mlruns", config.metrics.sources, environment)
+    environment |= tracked.mlflow_variables(scratch / "mlruns", config.metrics.sources)
     if port:
         environment |= _torchrun(trial, port)
     if "env" in arguments.styles(config.command, style):

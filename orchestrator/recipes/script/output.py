@@ -29,8 +29,9 @@ TQDM = re.compile(r"\[\d[\d:]*(?:<[\d:?]+)?, +[\d.?]+ ?(?:\w+/s|s/\w+)(?:[^][]|\
 OTHER_BAR = re.compile(r"\d%\||[━╸╺] .* • [\d-]+:[\d-]{2}")  # tqdm in a format of its own, and Rich
 JSON_LINE = re.compile(r'\s+"([^"]+)": (?:(\{)|[-\w.+]+,?)')
 SECTION_ROW = re.compile(r"\|\s*(\S+/)\s*\|\s*\|")  # as Stable-Baselines3 prints them
-BATCH = re.compile(r"(epoch\W*)?(?<![\d.])(\d+) */ *(\d+)", re.IGNORECASE)
-BEST = re.compile(r"(?<![a-z])best\W+(?:\w+\W+)?$", re.IGNORECASE)
+BATCH = re.compile(r"(epoch\W*)?(?<![\d./])(\d+) */ *(\d++)(?!/|\s\d\d:\d\d)", re.IGNORECASE)  # and no date
+KERAS_BAR = re.compile(r"\s*(\d+)/(\d+) (?:\[[=>.]+\]|━)")
+BEST = re.compile(r"(?<![a-z])best(?:\W+|[ -]+(?!true|false)[a-z]\w*\W+)$", re.IGNORECASE)
 AVERAGE = re.compile(r"(?:avg|mean|average|running|ema)", re.IGNORECASE)
 MOST_FORMS = 100
 
@@ -56,7 +57,7 @@ class OutputReader:
         self._returns: Counter[tuple[str, ...]] = Counter()
 
     def read(self, line: str, from_errors: bool) -> Iterator[Reading]:
-        if len(line) > parsing.LONGEST:
+        if len(line) > parsing.LONGEST or ((drawn := KERAS_BAR.match(line)) and drawn[1] != drawn[2]):
             return
         bar, text = (line, "") if self._after_bar and line.startswith(" " * 8) else split_bar(line)
         self._after_bar = bool(bar) and "|" not in bar and not TQDM.search(bar)  # Rich wraps what follows its bar
@@ -139,7 +140,7 @@ class OutputReader:
         for pair in found:
             if BEST.search(pair.lead) and (pair.name in fresh or (pair.name, pair.number) in self._numbers):
                 continue
-            if kept.get(key := (pair.name, pair.shape, pair.phase), pair).number != pair.number:
+            if repr(kept.get(key := (pair.name, pair.shape, pair.phase), pair).number) != repr(pair.number):  # nan too
                 self._say("twice", f"A line holds {pair.name} twice. The last counts.", advice(line, pair.name))
             kept[key] = pair
         self._numbers.update((x.name, x.number) for x in kept.values())
@@ -167,7 +168,8 @@ class OutputReader:
     def _note_form(self, pair: Pair, line: str) -> None:
         """Lines of two forms that take turns are of two phases, even if no word says so."""
         heading = "" if names_a_phase(pair.name) or pair.phase else self._heading
-        form = (pair.shape, pair.phase, heading, *re.findall(r"\b[^\W\d]{2,}\b", pair.lead))
+        batches = [x[3] for x in BATCH.finditer(line) if not x[1]][-1:]
+        form = (pair.shape, pair.phase, heading, *batches, *re.findall(r"\b[^\W\d]{2,}\b", pair.lead))
         if BEST.search(pair.lead) or (form not in self._forms and len(self._forms) >= MOST_FORMS):
             return
         self._forms.setdefault(form, (line, []))[1].append(pair.number)

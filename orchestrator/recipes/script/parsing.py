@@ -19,7 +19,9 @@ AFTER_A_SIGN = rf"""["']?[ \t]*[=:][ \t]*{WRAPPER}["']?((?>{NUMBER}))(?!\w|[-.,:
 AFTER_A_SPACE = rf"[ \t]+{WRAPPER}((?>{NUMBER}))(?!\w|[-.,:/]\d|\s*(?:-+>|→|to \d))"
 NAME = r"[^\W\d](?:[\w/@-]|\.\w){0,100}+"
 WIDE = str.maketrans("：，＝（）％", ":,=()%")
-PHASE = re.compile(rf"(?<![\w/.-])(?:{ANY_PHASE})(?![\w/-]|\.\w|\s*=|:\s*{NUMBER})", re.IGNORECASE)
+PHASE = re.compile(rf"(?<![\w/.-])(?:{ANY_PHASE})(?![\w/-]|\.\w|\s*=|:\s*(?>{NUMBER})(?!%\|))", re.IGNORECASE)
+UNTRAINED = re.compile(r"\b(?:initial|baseline|untrained|zero-shot)\s+$", re.IGNORECASE)  # not the phase of a curve
+TRAILING = re.compile(rf"%?\s*[(\[](?:{ANY_PHASE})[)\]]", re.IGNORECASE)
 IN_BRACKETS = re.compile(rf"%?\s*\(\s*(?:(?:avg|mean|average)\W*?)?({NUMBER})%?\s*\)", re.IGNORECASE)
 ROW = re.compile(rf"\s*[|│┃]\s*([^|│┃]{{1,200}}?)\s*[|│┃]\s*({NUMBER})\s*[|│┃]\s*")
 SUFFIX = r"\.(?:ckpt|pt[hx]?|bin|safetensors|h(?:df)?5|keras|pkl|np[yz]|onnx|jsonl?|ya?ml|csv|txt|log|png|jpe?g|pdf|"
@@ -102,19 +104,30 @@ def _loose(line: str, objectives: tuple[str, ...]) -> list[re.Match[str]]:
     found = [x for x in _pattern(objectives, AFTER_A_SPACE).finditer(line) if not _is_no_metric(x, objectives)]
     counters = [x for x in found if x[1].lower() in COUNTERS]
     named = [x for x in found if x not in counters and (x[1] in objectives or not SMALL_WORDS.fullmatch(x[1]))]
-    named = [x for x in named if not x[2].rstrip(".").isdigit() or (x[1] in objectives and _ends(x, counters))]
+    others = counters + named
+    named = [x for x in named if not x[2].rstrip(".").isdigit() or (x[1] in objectives and _ends(x, others))]
     return counters + named if named and (counters or any(x[1] in objectives for x in named)) else []
 
 
-def _ends(found: re.Match[str], counters: list[re.Match[str]]) -> bool:
-    rest = found.string[found.end() :].strip()
-    return rest[:1] in ("%", "|") or (bool(counters) and not rest[:1].isalpha()) or found.string.strip() == found[0]
+def _ends(found: re.Match[str], on_its_line: list[re.Match[str]]) -> bool:
+    """Whether a whole number is a value, and not the start of `3 files`."""
+    line, rest = found.string, found.string[found.end() :].strip()
+    if any(x.start() >= found.end() and line[found.end() : x.start()].isspace() for x in on_its_line):
+        return True
+    return rest[:1] in ("%", "|") or (len(on_its_line) > 1 and not rest[:1].isalpha()) or line.strip() == found[0]
 
 
-def _phase(words: list[re.Match[str]], at: int, last: int) -> str:
+def _phase_words(line: str) -> list[re.Match[str]]:
+    return [x for x in PHASE.finditer(line) if not UNTRAINED.search(line[max(x.start() - 20, 0) : x.start()])]
+
+
+def _phase(words: list[re.Match[str]], at: int, end: int, last: int) -> str:
     """That of the nearest such word before it, or of one after all numbers, as in `loss=0.3 (val)`."""
-    before = [x for x in words if x.start() < at][-1:] or [x for x in words if x.start() >= last][:1]
-    return str(before[0].lastgroup) if before else ""
+    after = [x for x in words if x.start() >= last and not re.search(r"\d", x.string[x.end() :])]
+    if after and (own := TRAILING.match(after[0].string, end)):
+        return str(own.lastgroup)
+    found = [x for x in words if x.start() < at][-1:] or after[:1]
+    return str(found[0].lastgroup) if found else ""
 
 
 def pairs(line: str, objectives: tuple[str, ...] = ()) -> list[Pair]:
@@ -131,7 +144,7 @@ def pairs(line: str, objectives: tuple[str, ...] = ()) -> list[Pair]:
     start, end = line.find("{"), line.rfind("}") + 1
     if 0 <= start < end and isinstance(mapping := _mapping(line[start:end]), dict):
         said = [phase for value in mapping.values() if isinstance(value, str) and (phase := phase_of(value))]
-        phase = said[0] if said else _phase(list(PHASE.finditer(line[:start])), start, start)
+        phase = said[0] if said else _phase(_phase_words(line[:start]), start, start, start)
         lead = " ".join([line[:start], *(x for x in map(str, mapping) if x.lower() in COUNTERS)])
         found = [Pair(name, number, PLAIN, phase, lead) for name, number in _numbers(mapping, names)]
         line = f"{line[:start]} ; {line[end:]}"
@@ -145,13 +158,13 @@ def _in_text(line: str, objectives: tuple[str, ...]) -> list[Pair]:
     matches = [(x, PLAIN) for x in signed if not _is_no_metric(x, objectives)]
     rest = _pattern(objectives, AFTER_A_SIGN).sub(lambda x: ";" * len(x[0]), line) if signed else line
     matches += [(x, LOOSE) for x in _loose(rest, objectives)]
-    words, last, found = list(PHASE.finditer(line)) if matches else [], max([0, *(x.end() for x, _ in matches)]), []
+    words, last, found = _phase_words(line) if matches else [], max([0, *(x.end() for x, _ in matches)]), []
     for match, shape in matches:
         name, at, bracket = match[1], match.start(), IN_BRACKETS.match(line, match.end())
         if shape == LOOSE and name not in objectives:
             name = next((f"{x[0]} {name}" for x in words if x.end() + 1 == at), name)
-        lead = line[max(at - 200, 0) : at]
-        found.append(Pair(name, float(match[2]), shape, _phase(words, at, last), lead, bracket and float(bracket[1])))
+        lead, phase = line[max(at - 200, 0) : at], _phase(words, at, match.end(), last)
+        found.append(Pair(name, float(match[2]), shape, phase, lead, bracket and float(bracket[1])))
     return found
 
 

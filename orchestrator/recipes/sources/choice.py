@@ -8,7 +8,18 @@ from dataclasses import dataclass, field
 
 from orchestrator.core.config import nearest
 from orchestrator.core.messages import Learned, Remark
-from orchestrator.recipes.sources.readings import BAR, MEAN, OTHER_RUN, OWN, Stream, Trust, Value, phase_of
+from orchestrator.recipes.sources.readings import (
+    BAR,
+    HELD_OUT,
+    LOOSE,
+    MEAN,
+    OTHER_RUN,
+    OWN,
+    Stream,
+    Trust,
+    Value,
+    phase_of,
+)
 from orchestrator.trial import Trial
 
 LAST_RESORT = (BAR, OTHER_RUN)  # these wait for the end, unless an earlier trial had nothing better
@@ -76,6 +87,11 @@ class Choice:
     def best_given(self, objective: str) -> Stream | None:
         return min(self._given[objective], key=self.trust, default=None)
 
+    def falls_short(self, objective: str) -> bool:
+        """It has only come from training, where other trials had it from an evaluation."""
+        best, expected = self.best_given(objective), self.expected.get(objective)
+        return bool(best and expected and best.phase == "train" and expected.phase in HELD_OUT)
+
     def displaces(self, value: Value) -> bool:
         """Chooses its stream if that is the best so far. True if another was chosen before."""
         before = self.chosen.get(value.name)
@@ -86,10 +102,13 @@ class Choice:
             self._share()
         return bool(before)
 
-    def _share(self) -> None:
+    def _share(self, ended: bool = False) -> None:
         streams = {name: list(stream) for name, stream in self.chosen.items()}
-        if streams != self.trial.assignment.habits.get("streams") and self.names:
-            self.trial.tell(Learned({"streams": streams}))
+        habits = {"streams": streams} | (
+            {"phases": {name: x.phase for name, x in self.chosen.items()}} if ended else {}
+        )
+        if streams and self.names and not habits.items() <= self.trial.assignment.habits.items():
+            self.trial.tell(Learned(habits))
 
     def _warn_of_phases(self, objective: str) -> None:
         best = self.best_given(objective)
@@ -105,7 +124,7 @@ class Choice:
 
     def finish(self) -> None:
         """The program has ended well."""
-        self._share()
+        self._share(ended=True)
         for objective, stream in self.chosen.items():
             for topic, text in self._doubts(objective, stream):
                 self.trial.warn(text, f"{topic} of {objective}")
@@ -120,6 +139,12 @@ class Choice:
         if stream.shape == OTHER_RUN:
             yield "run", f"The trial's own run has no {objective}, so it is read from {stream}, as one curve."
         for other, given in self._given[objective].items():
+            is_curve = (
+                other.shape == LOOSE and other.phase == stream.phase and len(given.numbers) > len(own.numbers) == 1
+            )
+            if is_curve and not _is_among(own.numbers[0], given):
+                said = f"{objective} is read from the one line `{shorten(own.line)}`, though others give a curve of it."
+                yield "shape", f"{said} {advice(given.line, objective)}"
             if other.source == stream.source or other.shape in (*LAST_RESORT, MEAN):
                 continue
             way = f"To read that one, set `metrics.from: {other.source}`."
@@ -130,12 +155,22 @@ class Choice:
                 said = f"{objective} is read from {stream}, where it ends at {own.numbers[-1]:g}."
                 yield "source", f"{said} In {other} it ends at {given.numbers[-1]:g}. {way}"
 
+    def check_returned(self, objective: str, number: float) -> None:
+        for stream, given in self._given[objective].items():
+            if stream.shape not in LAST_RESORT and not _is_among(number, given):
+                said = f"{objective} is what the function returns, {number:g}. In {stream} it ends at {given.numbers[-1]:g}."
+                self.trial.warn(
+                    f"{said} To read that one, set `metrics.from: {stream.source}`.", f"source of {objective}"
+                )
+
     def lacks(self, objective: str) -> bool:
         return objective not in self.chosen
 
     def missing(self) -> str:
         """The start of the error for a trial without a report."""
         objective = next((name for name in self.objectives if self.lacks(name)), self.objectives[0])
+        if self.falls_short(objective):
+            return f"did not report its objective, {objective}, except from training. Other trials had an evaluation."
         known = {name for names in self.names.values() for name in names}
         lists = [f"From {source}: {', '.join(sorted(names)[:MOST_NAMES])}." for source, names in self.names.items()]
         return f"did not report its objective, {objective}. {' '.join(lists)}".rstrip() + nearest(objective, known)

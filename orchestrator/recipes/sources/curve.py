@@ -98,6 +98,7 @@ class Curve:
     def finish(self, **measured: float) -> None:
         """The program has ended well. `measured` are objectives for the case that it has not given them."""
         best = {name: self.choice.best_given(name) for name in self.objectives if name not in self.choice.chosen}
+        best = {name: stream for name, stream in best.items() if not self.choice.falls_short(name)}
         for reading in self._held:
             if values := [x for x in reading.values if best.get(x.name) == x.stream]:
                 self._report(

@@ -13,6 +13,7 @@ PATTERN, PLAIN, LOOSE, MEAN, BAR, OTHER_RUN = "pattern", "", "loose", "mean", "b
 DOUBT = {PATTERN: -1, PLAIN: 0, LOOSE: 1, MEAN: 2, BAR: 4, OTHER_RUN: 5}
 HYDRA_DOUBT = 3  # it has one value, at the end
 PHASES = ("val", "test", "", "train")  # the likeliest to be meant comes first
+HELD_OUT = PHASES[:2]
 PHASE_WORDS = {
     "val": r"val|valid|validat(?:e|ing|ion)|eval|evaluat(?:e|ing|ion)|dev",
     "test": r"test|testing",
@@ -85,4 +86,6 @@ class Trust:
             return (-2,)
         place = self.sources.index(stream.source) if stream.source in self.sources else len(SOURCES)
         doubt = HYDRA_DOUBT if stream.source == "hydra" else DOUBT[stream.shape]
+        if stream.shape == LOOSE and stream.phase in HELD_OUT:  # the others' namesake is likely that of training
+            doubt = DOUBT[PLAIN]
         return (*((place, doubt) if self.asked else (doubt, place)), PHASES.index(stream.phase))

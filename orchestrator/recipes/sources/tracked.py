@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,14 @@ LONGEST_PARAM = 6000  # as in MLflow
 PER_RUN = re.compile(r"/version_\d+/|/tmp\w{8}/")  # the folders that Lightning and tempfile make
 
 
-def mlflow_variables(scratch: Path, sources: Sequence[str] | None, environment: Mapping[str, str]) -> dict[str, str]:
-    """Unless a server is named, the program's MLflow gets a folder to read back from, and no database of its own."""
-    if (sources is not None and "mlflow" not in sources) or environment.get("MLFLOW_TRACKING_URI"):
+def mlflow_variables(scratch: Path, sources: Sequence[str] | None) -> dict[str, str]:
+    """Unless a server is named, the program's MLflow gets a folder to read back from, and no database of its own.
+
+    The taps make it MLflow's default. In MLflow's own variable it would hide what the program falls back on.
+    """
+    if sources is not None and "mlflow" not in sources:
         return {}
-    return {"MLFLOW_TRACKING_URI": scratch.as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    return {"SWEEP_MLFLOW_DEFAULT": scratch.as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
 
 
 def keep(trial: Trial, event: dict[str, Any]) -> None:

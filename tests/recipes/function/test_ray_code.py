@@ -121,3 +121,10 @@ def test_rays_installed_train_example_on_two_workers(project):
     best, other = project.run("limits.concurrency=1").trials
     assert best["params"] == {"params.lr": 0.01} and best["score"] < other["score"] / 2
     assert set(torch.load(project.folder / best["checkpoint"] / "model.pt")) == {"module.weight", "module.bias"}
+
+
+def test_a_function_that_never_asks_for_its_checkpoint_is_not_paused(project):
+    project.function(TUNE.replace("tune.get_checkpoint()", "None"), params={"x": 0, "every": 1}, **SEARCH)
+    trials = project.run("limits.concurrency=1").trials
+    assert project.lines("starts") == ["1"] * 5 and "pruned" in {trial["state"] for trial in trials}
+    assert (project.folder / trials[0]["checkpoint"] / "epoch").read_text() == "9"

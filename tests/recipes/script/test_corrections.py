@@ -28,6 +28,8 @@ def reasons(output, reports, starts=1, state="completed", recipe="script", revis
     ("output", "stored"),
     [
         (f"loss=3.0\n{BAR}epoch 1 loss=1.0", [3.0]),
+        ("saved loss=0.20.ckpt", [0.2]),
+        ("loss=0.1\nloss=0.3\nbest loss: 0.1", [0.1, 0.3, 0.1]),
         ("train loss: 0.1\nval loss: 0.5", [0.1, 0.5]),
         ("Test: [0/1] loss: 0.4 (0.4)\nTest: [1/1] loss: 0.6 (0.5)", [0.4, 0.6]),
         ("loss=0.25\nsaved to logs/epoch=1-x/loss=0.2.ckpt", [0.25, 0.2]),
@@ -60,3 +62,7 @@ def test_what_only_the_code_shows(folder):
 @pytest.mark.parametrize("recipe", ["script", "function"])
 def test_a_folder_that_was_not_filled_in(recipe):
     assert "not filled in" in reasons("", [1.0], recipe=recipe, params={"out": "{trial.folder}/a"})[0]
+
+
+def test_a_trial_that_was_pruned_by_its_training_loss():
+    assert reasons("train loss: 0.1", [0.1], state="pruned") and not reasons("train loss: 0.1", [0.1])

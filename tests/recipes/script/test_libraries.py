@@ -22,7 +22,8 @@ def test_autolog(scripts):
 
 def test_a_server_that_the_script_names_gets_its_metrics_too(scripts, folder):
     uri = f"sqlite:///{folder.folder}/own.db"
-    source = programs.MLFLOW.replace("import mlflow;", f"import mlflow; mlflow.set_tracking_uri({uri!r});")
+    naming = f"import mlflow, os; mlflow.set_tracking_uri(os.getenv('MLFLOW_TRACKING_URI', {uri!r}));"
+    source = programs.MLFLOW.replace("import mlflow;", naming)
     assert scripts.run(source + programs.AS_SCRIPT, params=PARAMS).curve() == CURVE
     client = MlflowClient(uri)
     [run] = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
@@ -52,3 +53,8 @@ def test_what_is_printed_after_a_curve_replaces_it_unless_it_repeats_the_score(s
             print(f"Retrieved metric value! <loss={{loss}}>")
     """)
     assert driver.curve()[-len(curve) :] == curve and not (len(curve) == 3 and driver.of(Retraction))
+
+
+def test_lightnings_mlflow_logger_makes_no_store_beside_the_script(scripts, folder):
+    source = "from lightning.pytorch.loggers import MLFlowLogger; MLFlowLogger().log_metrics({'loss': 0.5}, 1)"
+    assert scripts.run(source).curve() == [(1, 0.5)] and not list(folder.folder.glob("ml*"))

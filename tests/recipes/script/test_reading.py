@@ -57,6 +57,10 @@ BAR = "\r 40%|████      | 4/10 [00:01<00:01, 4.00it/s, loss=9.1]"
         ("loss", "loss=0.5\nloss=0.7\nbest loss: 0.5", [0.5, 0.7]),
         ("loss", "Epoch 1: loss improved from inf to 0.25000\nloss：0.3", [0.3]),
         ("loss", "Namespace(loss=2, lr=0.1)\nloss=0.3", [0.3]),
+        ("reward", "Episode 1 reward 12.5\nEpisode 2 reward 200\nepoch 3 reward 1 lr 0.1\nepoch 3 reward 2 of 5", [12.5, 200, 1]),
+        ("acc", "is_best=True acc=0.9\nis_best=False acc=0.9\nbest=0 acc=0.9", [0.9] * 3),
+        ("loss", "1/2 [==>...] - loss: 0.9\n1/2 ━━━━ 0s - loss: 0.8\n2/2 [======] - loss: 0.5", [0.5]),
+        ("loss", "Initial evaluation: loss=2.3\nepoch 1 loss=0.9\nepoch 2 loss=0.7 (eval took 3s)", [2.3, 0.9, 0.7]),
     ],
 )  # fmt: skip
 def test_evident_shapes_are_read_without_a_warning(objective, output, values):
@@ -170,3 +174,25 @@ def test_without_a_counter_the_disk_tells_whether_it_resumed(was_read, curve):
 def test_any_output_gives_a_curve_that_never_goes_back(lines):
     steps = [step for step, _ in Read(lines).curve]
     assert steps == sorted(steps)
+
+
+@pytest.mark.parametrize(
+    ("output", "values", "said"),
+    [
+        ("loss: 0.5 (train) loss: 0.9 (val)", [0.9], "several phases"),
+        ("step=3 [train] loss=0.5 [val] loss=0.9", [0.9], "several phases"),
+        ("train_inner | loss=9.0\nvalid | epoch 001 | loss 5.0", [5], "several phases"),
+        ("loss=0.1\nValidation: 100%|██| 2/2 [00:01<00:00, 2.00it/s, loss=0.5]", [0.1], "several phases"),
+        ("From the baseline, loss: 9\nepoch 1 loss 0.5\nepoch 2 loss 0.4", [9], "others give a curve"),
+        ("Epoch 1 [1/3] loss: 5\nEpoch 1 loss: 4\nEpoch 2 [1/3] loss: 3\nEpoch 2 loss: 2", [5, 4, 3, 2], "two kinds"),
+        ("loss: 4 391/391\nloss: 5 100/100\nloss: 2 391/391\nloss: 3 100/100", [4, 5, 2, 3], "two kinds"),
+        ("01/15 10:01:00 epoch 1 loss: 0.7 (0.6)", [0.7], "running mean"),
+    ],
+)
+def test_lines_that_rival_each_other_get_a_warning(output, values, said):
+    read = Read(output)
+    assert read.values == values and said in read.warnings
+
+
+def test_nan_is_not_two_values():
+    assert not Read("epoch 2 loss=nan").warnings

@@ -22,6 +22,8 @@ TAPS = {
     "tensorboard.summary._writer": ("scalars", "plain_writer"),
     "tensorboard.plugins.scalar.summary_v2": ("scalars", "tensorflow"),
     "mlflow.tracking.client": ("trackers", "mlflow_client"),
+    "mlflow.environment_variables": ("trackers", "mlflow_default"),
+    **{f"{package}.loggers.mlflow": ("trackers", "lightning_mlflow_default") for package in LIGHTNING},
     "wandb.sdk.wandb_run": ("trackers", "wandb_run"),
     "hydra.core.utils": ("trackers", "hydra_job"),
     "transformers.trainer_callback": ("trainers", "transformers_trainer"),

@@ -11,6 +11,18 @@ from . import listener
 from .wrapping import metrics, number, numbers, watch
 
 
+def mlflow_default(module: Any) -> None:
+    module.MLFLOW_TRACKING_URI.default = os.environ.get("SWEEP_MLFLOW_DEFAULT")
+
+
+def lightning_mlflow_default(module: Any) -> None:
+    """Its logger has a default of its own, ./mlruns."""
+    init = module.MLFlowLogger.__init__
+    defaults = dict(zip(init.__code__.co_varnames[1:], init.__defaults__))  # noqa: B905
+    defaults["tracking_uri"] = defaults["tracking_uri"] or os.environ.get("SWEEP_MLFLOW_DEFAULT")
+    init.__defaults__ = tuple(defaults.values())
+
+
 def mlflow_client(module: Any) -> None:
     """The fluent functions and autolog all end in this class."""
     nested: set[str] = set()
