@@ -42,7 +42,8 @@ def reference(function: Callable[..., Any], origin: object) -> str:
         advice = "Load the data inside it, with trial.cached"
         raise SpecError(f"function: {name} refers to more than the limit of {LARGEST >> 20} MiB. {advice}.", origin)
     script = getattr(sys.modules["__main__"], "__file__", None)  # its modules are found from there
-    folder = import_root(Path(script).resolve()) if script and os.path.isfile(script) else Path.cwd()
+    is_own = script and os.path.isfile(script) and not Path(script).is_relative_to(sys.prefix)  # and no installed tool
+    folder = import_root(Path(str(script)).resolve()) if is_own else Path.cwd()
     path = folder / PICKLES_IN / f"{PICKLED}{content}.py"
     try:
         if not path.exists():  # a pickle's bytes vary, and a running sweep holds this file to its content

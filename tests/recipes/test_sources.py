@@ -168,7 +168,7 @@ def test_weights_saved_to_a_path_that_all_trials_share(project, save, last, file
 def test_a_trial_without_an_evaluation_is_not_scored_by_its_training_in_silence(project, order, state):
     source = "import sys; print('train loss: 0.1'); print('val loss: 0.5\\n' * int(sys.argv[1][-1]))  # __main__"
     write(project, "script", source, params={}, space={"params.n": order}, scheduler="none")
-    finished = project.run(status=None)
+    finished = project.run()
     assert finished.by("params.n")[0]["state"] == state
     assert ("from training" if state == "failed" else "cannot be compared") in " ".join(finished.json["warnings"])
 

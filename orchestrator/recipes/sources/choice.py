@@ -147,7 +147,7 @@ class Choice:
                 yield "shape", f"{said} {advice(given.line, objective)}"
             if other.source == stream.source or other.shape in (*LAST_RESORT, MEAN):
                 continue
-            way = f"To read that one, set `metrics.from: {other.source}`."
+            way = _way_to(other)
             if self.trial.assignment.judged and self.trial.reports <= 1 and len(given.numbers) > 2:
                 said = f"{objective} is read from {stream}, which gives it once, so the scheduler can stop nothing."
                 yield "source", f"{said} {other} has a curve of it. {way}"
@@ -158,10 +158,9 @@ class Choice:
     def check_returned(self, objective: str, number: float) -> None:
         for stream, given in self._given[objective].items():
             if stream.shape not in LAST_RESORT and not _is_among(number, given):
-                said = f"{objective} is what the function returns, {number:g}. In {stream} it ends at {given.numbers[-1]:g}."
-                self.trial.warn(
-                    f"{said} To read that one, set `metrics.from: {stream.source}`.", f"source of {objective}"
-                )
+                said = f"{objective} is what the function returns, {number:g}."
+                other = f"In {stream} it ends at {given.numbers[-1]:g}. {_way_to(stream)}"
+                self.trial.warn(f"{said} {other}", f"source of {objective}")
 
     def lacks(self, objective: str) -> bool:
         return objective not in self.chosen
@@ -174,6 +173,10 @@ class Choice:
         known = {name for names in self.names.values() for name in names}
         lists = [f"From {source}: {', '.join(sorted(names)[:MOST_NAMES])}." for source, names in self.names.items()]
         return f"did not report its objective, {objective}. {' '.join(lists)}".rstrip() + nearest(objective, known)
+
+
+def _way_to(stream: Stream) -> str:
+    return f"To read that one, set `metrics.from: {stream.source}`."
 
 
 def _is_among(number: float, given: _Given) -> bool:
