@@ -61,8 +61,8 @@ class RayReports:
         done = bool(values.get("done")) or any(
             counted.get(name, limit - 1) >= limit for name, limit in self._stop.items()
         )
-        rows = trial.ranks.agree(REPORT, [scored, write is not None, done, self._resumes])
-        scored, done, saves = bool(rows[0][0]), bool(rows[0][2]), any(row[1] for row in rows)
+        rows = trial.ranks.agree(REPORT, [scored + 2 * done, write is not None, self._resumes])
+        scored, done, saves = bool(rows[0][0] & 1), bool(rows[0][0] & 2), any(row[1] for row in rows)
         if saves:
             self._keep(write)
         if scored and self._repeats:
@@ -72,7 +72,7 @@ class RayReports:
         self._behind = 0 if saves else self._behind + scored
         trial.bookmark = {"behind": self._behind, "step": self._saved_step}
         offer = self._save if self._has_saved else None
-        save, export = (offer, None) if any(row[3] for row in rows) else (None, offer)
+        save, export = (offer, None) if any(row[2] for row in rows) else (None, offer)
         if scored:
             trial.report(values, save=save, export=export, last=bool(done))
         else:
