@@ -55,6 +55,7 @@ class Assignment:
     habits: dict[str, Any] = field(default_factory=dict)  # what this run's earlier trials have Learned of its program
     objectives: tuple[str, ...] = ()
     scored_by: str = ""  # "min", "max" or "last", where one value of one objective is the score
+    mutates: bool = False  # whether the scheduler changes values in mid-run, for which it resumes trials often
     judged: bool = False  # whether every report needs the driver's answer
     pins: dict[str, str] = field(default_factory=dict)
     files: dict[str, Input] = field(default_factory=dict)

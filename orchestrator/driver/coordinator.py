@@ -73,6 +73,7 @@ class Coordinator:
             habits=dict(self._habits.of(attempt)),
             objectives=self.metrics,
             scored_by=scored_by(self.planner.objectives),
+            mutates=settings.scheduler.kind.mutates,
             judged=settings.scheduler.kind.judges and not attempt.trial.repeat,
             pins=dict(self.journal.history.pins),
             files=trial.inputs,

@@ -48,6 +48,13 @@ def winner(results: Results) -> str:
         best["checkpoint"]
         or "none are kept" + ". `sweep export --retrain` makes them again" * results.ranking.best.trial.saves
     )
+    trial, report = results.ranking.best.trial, results.ranking.best.report
+    if (
+        best["checkpoint"]
+        and report
+        and (step := trial.attributions.get(report.weights or "", report.step)) != report.step
+    ):
+        weights += f" (of {'an unknown step' if step is None else f'step {step}'}, and the score is of {report.step})"
     chosen = findings.settings(results, results.ranking.best)
     headline = printable(f"Best: {best['id']}{' (stale)' * best['stale']} with {scores}  {chosen}".rstrip())
     return f"{headline}\nWeights: {printable(weights)}"

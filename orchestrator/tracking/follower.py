@@ -165,7 +165,8 @@ class Follower:
         params = {name: value for name, (number, value) in pending.params.items() if number > done}
         if params or not synced:
             ours = {key: x for key, x in flatten(trial.config).items() if x not in (None, {}, [])} | trial.params
-            params = {name: value for name, value in params.items() if name not in ours} | ({} if synced else ours)
+            params = {f"logged/{name}" if name in ours else name: value for name, value in params.items()}
+            params |= {} if synced else ours
         if not synced:  # a param cannot change, and may be cut, so the whole configuration is an artifact too
             self.adapter.put_text(run, "config.yaml", to_yaml(trial.config, flow=False))
         if names := [name for name, number in pending.uploads.items() if number > done]:

@@ -66,6 +66,7 @@ def test_mlflow_metrics_params_and_artifacts_land_in_the_trials_run(project, rec
     check_curves(finished := project.run())
     client, runs = trial_runs(project)
     run = runs[finished.trials[0]["id"]]
+    assert (run.data.params["seed"], run.data.params["logged/seed"]) == ("0", "42")
     assert run.data.params["optimizer"] == "sgd" and len(client.get_metric_history(run.info.run_id, "loss")) == 4
     assert [x.path for x in client.list_artifacts(run.info.run_id, "notes")] == ["notes/a.txt"]
     assert not {"mlflow.db", "mlruns"} & {path.name for path in project.folder.iterdir()}
@@ -177,3 +178,10 @@ def test_a_returned_value_that_is_not_on_the_logged_curve_gets_a_warning(project
     source = "import tensorboardX\ndef main(config):\n    tensorboardX.SummaryWriter(config['out']).add_scalar('loss', 3)\n    return 0"
     write(project, "function", source)
     assert "`metrics.from: tensorboard`" in " ".join(project.run().json["warnings"])
+
+
+def test_a_trainer_that_can_be_paused_exports_only_the_checkpoint_of_its_score(project):
+    params = {"lr": GOOD, "out": "{trial.checkpoint}"}
+    write(project, "script", programs.TRAINER, objective={"minimize": "eval_loss"}, params=params, space={})
+    score = project.run("metrics.from=trainer").trials[0]["score"]
+    assert load_file(exported(project, "**/model.safetensors"))["weight"].square().item() == score

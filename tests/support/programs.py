@@ -80,7 +80,7 @@ TENSORBOARD_X = loop(
     "import tensorboardX; writer = tensorboardX.SummaryWriter(config['out'])", "writer.add_scalar('loss', loss, epoch)"
 )
 MLFLOW = loop(
-    "import mlflow; mlflow.set_experiment('mine'); mlflow.log_param('optimizer', 'sgd'); mlflow.log_text('hello', 'notes/a.txt')",
+    "import mlflow; mlflow.set_experiment('mine'); mlflow.log_params({'optimizer': 'sgd', 'seed': 42}); mlflow.log_text('hello', 'notes/a.txt')",
     "mlflow.log_metric('loss', loss, step=epoch)",
 )
 AUTOLOG = """

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.records import Attribution
-from orchestrator.trial import Trial
+from orchestrator.trial import Trial, seed_everything
 from orchestrator.trial.metrics import numbers
 from orchestrator.trial.ranks import REPORT
 
@@ -36,11 +36,14 @@ class RayReports:
         self._has_saved = bool(trial.assignment.source)
         self._scratch: Path | None = None
         self._resumes = False
+        self._replays = "behind" in trial.assignment.bookmark  # it draws the numbers of its first start again
         self.names: set[str] = set()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         _running[:] = [self]
+        if self.trial.assignment.mutates:
+            self._reseed()
         try:
             yield
         finally:
@@ -57,6 +60,7 @@ class RayReports:
         trial, values = self.trial, numbers(metrics, self.trial.assignment.objectives)
         scored = all(name in values for name in trial.assignment.objectives)
         self.names.update(values)
+        self._reseed()
         counted = {"training_iteration": trial.reports + scored} | values
         done = bool(values.get("done")) or any(
             counted.get(name, limit - 1) >= limit for name, limit in self._stop.items()
@@ -82,6 +86,16 @@ class RayReports:
             self._saved_step = trial.step if scored else None
         if done:
             raise SystemExit(0)  # as Tune ends a function
+
+    def _reseed(self) -> None:
+        """Code for Ray does not save its random state, since Ray does not seed it.
+
+        This waits for the first report, so that a random split of the data is the same as before. Under PBT that
+        may be all that runs between two pauses.
+        """
+        if self._replays:
+            self._replays = False
+            seed_everything((self.trial.seed + 0x9E3779B1 * (self.trial.assignment.step + 1)) % 2**32)
 
     def _keep(self, write: Write | None) -> None:
         self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="sweep-checkpoint-"))

@@ -35,6 +35,8 @@ def load(config: Config) -> Callable[..., Any]:
     os.environ.update(tracked.mlflow_variables(MLFLOW_FOLDER, config.metrics.sources))
     taps.install()
     function: Callable[..., Any] = usercode.load(config.function)
+    if inspect.isclass(function) and any(base.__name__ == "Trainable" for base in function.__mro__):
+        raise TrialError(f"{config.function} is a Trainable class. Name a function that calls tune.report instead.")
     if inspect.iscoroutinefunction(function) or (inspect.isgeneratorfunction(function) and _takes(function, 2)):
         raise TrialError(f"{config.function} must be a plain function. Call trial.report in place of yield or await.")
     return function

@@ -28,7 +28,7 @@ SUFFIX = r"\.(?:ckpt|pt[hx]?|bin|safetensors|h(?:df)?5|keras|pkl|np[yz]|onnx|jso
 SUFFIX += r"tar|zip|gz|py|cpp|cc|cu)\b"
 REST_OF_A_FILE = re.compile(rf"[^\s,;|]{{0,200}}?{SUFFIX}")
 START_OF_A_PATH = re.compile(r"""(?:(?:^|[\s'"=(])(?:~|\.\.?)?/|://)[^\s,;|'"]*$""")
-NO_METRIC = re.compile(rf".*{SUFFIX}|cuda|xla|mps|cpu|gpu|localhost")
+NO_METRIC = re.compile(rf".*{SUFFIX}|cuda|xla|mps|cpu|gpu|localhost|using")
 PROSE = re.compile(r" [a-z]+(?: [a-z]+\b(?!\s*[=:])|\.?$)")  # as in "Note: 3 files were skipped"
 SMALL_WORDS = re.compile(r"to|from|in|of|by|at|on|is|was|for|and|with|than|after|took|version|python|torch", re.I)
 POSITION = r"""(?<![\w/])(?:{})\b["']?[\s=:#(\["']{{0,5}}(\d+(?:\.\d+)?)"""
@@ -94,6 +94,8 @@ def _is_no_metric(found: re.Match[str], objectives: tuple[str, ...]) -> bool:
         return True
     if name in objectives or name.lower() in COUNTERS:
         return False
+    if line.count("`", 0, found.start()) % 2:  # quoted code, in advice
+        return True
     in_a_folder = line.startswith("/", end) and "/" in name and not line[end + 1 : end + 2].isdigit()
     counts_things = found[2].isdigit() and "=" not in found[0] and PROSE.match(line, end)
     return bool(in_a_folder or counts_things or NO_METRIC.fullmatch(name))

@@ -137,7 +137,8 @@ class ScriptMonitor:
             return self.trial.retract(order["restarted"])
         self.step, metrics = order["step"], evaluation.metrics if self.trial.rank == 0 else {}
         save = functools.partial(self.save, ripe=True, exact=order["inside"]) if saved else None
-        export = functools.partial(self.export, order["saved"]) if order["saved"] and not order["inside"] else None
+        in_shards = order["inside"] and self.trial.world_size > 1  # other nodes may have parts
+        export = functools.partial(self.export, order["saved"]) if order["saved"] and not in_shards else None
         if order["spares"] and not export:
             export = functools.partial(self.save, ripe=True)
         due = None if saved == CHANGED else False

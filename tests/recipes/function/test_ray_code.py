@@ -128,3 +128,17 @@ def test_a_function_that_never_asks_for_its_checkpoint_is_not_paused(project):
     trials = project.run("limits.concurrency=1").trials
     assert project.lines("starts") == ["1"] * 5 and "pruned" in {trial["state"] for trial in trials}
     assert (project.folder / trials[0]["checkpoint"] / "epoch").read_text() == "9"
+
+
+def test_a_function_that_pbt_resumes_draws_new_numbers(project):
+    source = TUNE.replace("import pathlib,", "import pathlib, random,").replace('"name":', '"draw": note(), "name":')
+    source += "\n    def note():\n        print(random.random(), file=open('draws', 'a'))"
+    search = {"search": {"trials": 2}, "scheduler": {"type": "pbt", "every": 1}}
+    project.function(source, params={"x": 0, "every": 1}, **SEARCH | search)
+    project.run("limits.concurrency=1")
+    assert len(project.lines("starts")) > 9 and len(set(project.lines("draws"))) >= 9
+
+
+def test_a_trainable_class_is_refused(project):
+    project.function("from ray import tune\nclass main(tune.Trainable): pass")
+    assert "is a Trainable class" in project.run(status=1).trials[0]["error"]

@@ -3,7 +3,7 @@
 import pytest
 from mlflow import MlflowClient
 
-from orchestrator.core.records import Params, Retraction, Warned
+from orchestrator.core.records import Artifact, Params, Retraction, Warned
 from tests.support import programs
 
 PARAMS = {"lr": 0.1234, "out": "{trial.folder}"}
@@ -58,3 +58,12 @@ def test_what_is_printed_after_a_curve_replaces_it_unless_it_repeats_the_score(s
 def test_lightnings_mlflow_logger_makes_no_store_beside_the_script(scripts, folder):
     source = "from lightning.pytorch.loggers import MLFlowLogger; MLFlowLogger().log_metrics({'loss': 0.5}, 1)"
     assert scripts.run(source).curve() == [(1, 0.5)] and not list(folder.folder.glob("ml*"))
+
+
+def test_a_logged_model_keeps_its_name(scripts):
+    driver = scripts.run("""
+        import mlflow, sklearn.linear_model
+        mlflow.sklearn.log_model(sklearn.linear_model.Ridge(), name="ridge", pip_requirements=[])
+        mlflow.log_metric("loss", 1)
+    """)
+    assert {artifact.name.partition("/")[0] for artifact in driver.of(Artifact)} == {"ridge"}

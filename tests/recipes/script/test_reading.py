@@ -73,6 +73,8 @@ def test_paths_and_prose_are_no_metrics():
         Note: 3 files were skipped
         Loading from https://example.com/data?page=2 onto cuda:0
         model.py:12: UserWarning: slow
+        TPU available: False, using: 0 TPU cores
+        To turn them off, set `TF_ENABLE_ONEDNN_OPTS=0`.
         Using 4 workers with torch 2.1
         wrote out/lr=0.1/seed=2/weights.pt
     """

@@ -21,6 +21,7 @@ TAPS = {
     "tensorboardX.writer": ("scalars", "summary_writer"),
     "tensorboard.summary._writer": ("scalars", "plain_writer"),
     "tensorboard.plugins.scalar.summary_v2": ("scalars", "tensorflow"),
+    "tensorflow.python.ops.summary_ops_v2": ("scalars", "tensorflow_writers"),
     "mlflow.tracking.client": ("trackers", "mlflow_client"),
     "mlflow.environment_variables": ("trackers", "mlflow_default"),
     **{f"{package}.loggers.mlflow": ("trackers", "lightning_mlflow_default") for package in LIGHTNING},

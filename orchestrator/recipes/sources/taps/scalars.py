@@ -48,12 +48,22 @@ def plain_writer(module: Any) -> None:
     watch(module.Writer, "add_scalar", lambda tag, data, step, **_: [_event("", {tag: data}, step)])
 
 
+def tensorflow_writers(module: Any) -> None:
+    """A writer does not keep its folder's name."""
+
+    def created(logdir: Any, result: Any, **_: Any) -> Iterator[dict[str, Any]]:
+        result.sweep_folder = str(logdir)
+        yield from ()
+
+    watch(module, "create_file_writer_v2", created)
+
+
 def tensorflow(module: Any) -> None:
     def scalar(name: str, data: Any, step: Any, **_: Any) -> Iterator[dict[str, Any]]:
         state = module.tf.summary.experimental
         summaries = sys.modules["tensorflow.python.ops.summary_ops_v2"]._summary_state
         if module.tf.executing_eagerly() and summaries.writer:
-            folder = (getattr(summaries.writer, "_metadata", None) or {}).get("logdir", "")
+            folder = getattr(summaries.writer, "sweep_folder", "")
             yield _event(folder, {name: data}, state.get_step() if step is None else step)
 
     watch(module, "scalar", scalar)
