@@ -181,7 +181,7 @@ def test_a_returned_value_that_is_not_on_the_logged_curve_gets_a_warning(project
 
 
 def test_a_trainer_that_can_be_paused_exports_only_the_checkpoint_of_its_score(project):
-    params = {"lr": GOOD, "out": "{trial.checkpoint}"}
-    write(project, "script", programs.TRAINER, objective={"minimize": "eval_loss"}, params=params, space={})
-    score = project.run("metrics.from=trainer").trials[0]["score"]
+    spec = {"params": {"lr": GOOD, "out": "{trial.checkpoint}"}, "space": {}, "metrics": {"from": "trainer"}}
+    write(project, "script", programs.TRAINER, objective={"minimize": "eval_loss"}, **spec)
+    score = project.run().trials[0]["score"]
     assert load_file(exported(project, "**/model.safetensors"))["weight"].square().item() == score

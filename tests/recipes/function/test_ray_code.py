@@ -133,7 +133,7 @@ def test_a_function_that_never_asks_for_its_checkpoint_is_not_paused(project):
 def test_a_function_that_pbt_resumes_draws_new_numbers(project):
     source = TUNE.replace("import pathlib,", "import pathlib, random,").replace('"name":', '"draw": note(), "name":')
     source += "\n    def note():\n        print(random.random(), file=open('draws', 'a'))"
-    search = {"search": {"trials": 2}, "scheduler": {"type": "pbt", "every": 1}}
+    search = {"search": {"trials": 2}, "scheduler": {"name": "pbt", "every": 1}}
     project.function(source, params={"x": 0, "every": 1}, **SEARCH | search)
     project.run("limits.concurrency=1")
     assert len(project.lines("starts")) > 9 and len(set(project.lines("draws"))) >= 9
