@@ -103,9 +103,9 @@ class Timeline:
         earlier = reports[before - 1] if before else None
         later = reports[before] if before < len(reports) else None
         last = earlier.end if earlier else self.started
-        if any(report.start < save.end for report in reports[before + 1 : before + 2]):
-            return None  # several were read at once, and it came somewhere among them
         if later and max(later.end - save.end, 0) * ratio + NOISE < save.start - last:
+            if any(report.start < later.end + NOISE for report in reports[before + 1 : before + 2]):
+                return None  # several were read at once, and it may have come anywhere among them
             previous = self.saves[at - 1].end if at and not earlier else last
             return before if max(later.end - save.end, 0) * ratio < save.start - previous else None
         if not earlier:

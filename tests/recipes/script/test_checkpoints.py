@@ -93,11 +93,12 @@ def test_a_script_that_starts_again_is_not_paused_again_and_no_curve_is_joined(p
     assert all(x["score"] == pytest.approx(1 / x["step"] + x["params"]["params.x"]) for x in finished.trials)
 
 
-def test_a_save_among_reports_that_were_read_at_once_belongs_to_none():
+@pytest.mark.parametrize("earliest", [1.0, 1.6], ids=["while-deaf", "woken-late"])
+def test_a_save_among_reports_that_were_read_at_once_belongs_to_none(earliest):
     timeline = Timeline(0.0, may_save=False)
     timeline.printed(1, 1.0, 1.0)
     timeline.changed(1.5)
-    timeline.printed(2, 1.0, 1.6)
-    timeline.printed(3, 1.0, 1.6)
+    timeline.printed(2, earliest, 1.6)
+    timeline.printed(3, earliest, 1.6)
     timeline.copied("copy")
     assert timeline.steps(finished=True) == {"copy": None}
