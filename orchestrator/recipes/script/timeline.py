@@ -1,6 +1,7 @@
 """Ties a script's saves to its reports, from when each happened. Scripts save before they print as often as after."""
 
 import bisect
+import itertools
 from dataclasses import dataclass
 
 QUIET = 0.2  # a folder that stays the same for this long is taken to be whole, or for a twentieth of a long epoch
@@ -85,7 +86,7 @@ class Timeline:
         after = [bisect.bisect_right(ends, save.start) for save in self.saves]  # how many reports precede it
         inner = [x for x in after if 0 < x < count]
         shift = None
-        if inner == list(range(1, count)) and after:  # they take turns
+        if inner == list(range(1, count)) and after and not self._has_split_save():  # they take turns
             shift = 0 if after[0] == 0 else -1 if after[-1] == count or not finished else None
         owners = [self._nearest(at, before, NEARER) for at, before in enumerate(after)]
         if shift is not None:
@@ -97,6 +98,11 @@ class Timeline:
         if any(owner is None for owner, before in zip(owners, after, strict=True) if 0 < before < count):
             return [self._nearest(at, before, BESIDE) for at, before in enumerate(after)]
         return owners
+
+    def _has_split_save(self) -> bool:
+        """A report that is read while its save is being written makes two saves of one."""
+        epoch = min((y.end - x.end for x, y in itertools.pairwise(self.reports)), default=0)
+        return any(y.start - x.end < min(ONE_SAVE, epoch / BESIDE) for x, y in itertools.pairwise(self.saves))
 
     def _nearest(self, at: int, before: int, ratio: float) -> int | None:
         save, reports = self.saves[at], self.reports

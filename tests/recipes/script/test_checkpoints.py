@@ -102,3 +102,13 @@ def test_a_save_among_reports_that_were_read_at_once_belongs_to_none(earliest):
     timeline.printed(3, earliest, 1.6)
     timeline.copied("copy")
     assert timeline.steps(finished=True) == {"copy": None}
+
+
+def test_a_report_that_is_read_in_the_middle_of_its_save():
+    timeline = Timeline(0.0, may_save=True)
+    for step, before, after in [(1, True, False), (2, True, True), (3, False, True)]:
+        before and timeline.changed(step - 0.005)
+        timeline.printed(step, step, step)
+        after and timeline.changed(step + 0.005)
+        timeline.copied(str(step))
+    assert timeline.steps(finished=True) == {"1": 1, "2": 2, "3": 3}
