@@ -78,6 +78,10 @@ class TrialRecord(Definition):
         saved = self.resume_point and self.resume_point.reports == len(self.reports)
         return records.StateChange(self.id, "paused", "scheduler") if saved else None
 
+    def weights_step(self, report: Report, saves_unasked: bool = False) -> int | None:
+        """The step that a report's weights are of. None if that is unknown."""
+        return self.attributions.get(report.weights or "", None if saves_unasked else report.step)
+
     def add_modules(self, modules: dict[str, str]) -> None:
         self.modules |= {name: x if self.modules.get(name, x) == x else MIXED for name, x in modules.items()}
 

@@ -22,7 +22,8 @@ class Habits:
         known = self.of(attempt)
         for name, phase in habits.get("phases", {}).items():
             if (usual := known.get("phases", {}).get(name, phase)) != phase:
-                known.update(habits if usual == "train" else {})
+                if usual == "train":  # later trials are held to the evaluation
+                    known.update(habits)
                 one, other = (x or "lines without a phase" for x in (phase, usual))
                 said = f"Trial {attempt.id} has its {name} from {one}, and earlier ones from {other}."
                 return Warned(attempt.id, f"{said} Their scores cannot be compared. Set `metrics.patterns`.", "phases")

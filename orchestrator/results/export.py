@@ -38,10 +38,6 @@ class Weights:
         found = cls(results.store, record, report, _runs(results, record))
         return found if kept and results.store.files.list(found.folder) else None
 
-    def step(self, saves_unasked: bool) -> int | None:
-        """The step that they are of. None if that is unknown."""
-        return self.record.attributions.get(self.report.weights or "", None if saves_unasked else self.report.step)
-
     @property
     def folder(self) -> str:
         return self.store.checkpoint(self.record.id, self.report.weights or "")
@@ -174,6 +170,9 @@ class Export:
                 self.notes.append(f"Retraining gave {metric} = {show(after)}, where the sweep had {show(before)}.")
         return weights
 
+    def _step_of(self, weights: Weights) -> int | None:
+        return weights.record.weights_step(weights.report, self.standalone.recipe.saves_unasked)
+
     def provenance(self, weights: Weights | None) -> dict[str, Any]:
         record, results = self.record, self.results
         runs = _runs(results, record)
@@ -200,14 +199,14 @@ class Export:
         if weights:
             retrained = weights.record is not record
             document["weights"] = {"retrained": retrained, **_facts(weights.record, weights.report, weights.runs)}
-            if (step := weights.step(self.standalone.recipe.saves_unasked)) != weights.report.step:
+            if (step := self._step_of(weights)) != weights.report.step:
                 own = next((x.metrics for x in weights.record.reports if x.step == step), None)
                 document["weights"] |= {"step": step, "metrics": own}
         return dict(strict(document | {"runs": runs}))
 
     def write(self, weights: Weights | None) -> None:
         self._check_folder()
-        if weights and (step := weights.step(self.standalone.recipe.saves_unasked)) != weights.report.step:
+        if weights and (step := self._step_of(weights)) != weights.report.step:
             which = (
                 "It is unknown which step these weights are of" if step is None else f"These weights are of step {step}"
             )

@@ -38,22 +38,14 @@ def full(results: Results, rows: int = 20) -> str:
 def winner(results: Results) -> str:
     if results.ranking.best is None:
         return findings.no_winner(results)
-    best = results.row(results.ranking.best)
+    best, trial, report = results.row(results.ranking.best), results.ranking.best.trial, results.ranking.best.report
     scores = ", ".join(f"{name} = {show(x)}" for name, x in results.scores(results.ranking.best).items())
     if (size := results.objectives[0].smooth) > 1:
-        reports = [report for _, report in curve(results.ranking.best.trial.reports, results.objectives)]
-        made = next(at for at, report in enumerate(reports, start=1) if report is results.ranking.best.report)
+        points = curve(trial.reports, results.objectives)
+        made = next(at for at, (_, other) in enumerate(points, start=1) if other is report)
         scores += f" (the mean of {count(min(size, made), 'report')})"
-    weights = (
-        best["checkpoint"]
-        or "none are kept" + ". `sweep export --retrain` makes them again" * results.ranking.best.trial.saves
-    )
-    trial, report = results.ranking.best.trial, results.ranking.best.report
-    if (
-        best["checkpoint"]
-        and report
-        and (step := trial.attributions.get(report.weights or "", report.step)) != report.step
-    ):
+    weights = best["checkpoint"] or "none are kept" + ". `sweep export --retrain` makes them again" * trial.saves
+    if best["checkpoint"] and report and (step := trial.weights_step(report)) != report.step:
         weights += f" (of {'an unknown step' if step is None else f'step {step}'}, and the score is of {report.step})"
     chosen = findings.settings(results, results.ranking.best)
     headline = printable(f"Best: {best['id']}{' (stale)' * best['stale']} with {scores}  {chosen}".rstrip())

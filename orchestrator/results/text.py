@@ -49,7 +49,7 @@ def _telling_line(error: str) -> str:
 
 
 def gist(error: str | None) -> str:
-    """An error in one line. For a script that says little without how it ended."""
+    """An error in one line. A script's says little without how it ended, so that is added."""
     first, _, rest = _without_advice(error or "").partition("\n")
     last = _telling_line(rest)
     ending = re.match(r"The script.*? (exited with status .*?)\. Its last lines:$", first)

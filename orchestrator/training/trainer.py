@@ -21,7 +21,7 @@ from orchestrator.training.metrics import MetricReducer, ThroughputMeter
 from orchestrator.training.peers import Peers
 from orchestrator.training.strategies import strategy_class
 from orchestrator.training.task import Examples, Measure, Task
-from orchestrator.trial import Trial, seed_everything, separate_randomness
+from orchestrator.trial import Trial, derived_seed, seed_everything, separate_randomness
 
 
 def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
@@ -46,7 +46,7 @@ class Trainer:
                 (name for name, x in self.model.named_parameters() if x.requires_grad), config.optimizer
             )
         self.strategy = strategy_class(self.options.strategy)(config, task, self.model, trial, self.peers, precision)
-        seed_everything((trial.seed + 0x9E3779B1 * (trial.rank + 1)) % 2**32)  # each rank has its own dropout
+        seed_everything(derived_seed(trial.seed, trial.rank))  # each rank has its own dropout
         self.parameters = self.strategy.trainable()
         self.optimizer = optimizers.build_optimizer(self.parameters, config.optimizer)
         self.scaler = torch.amp.GradScaler(trial.device.type, enabled=precision == "fp16" and task.autocast)

@@ -44,6 +44,11 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def derived_seed(seed: int, index: int) -> int:
+    """Another for each index, and far from the seeds of a trial's repeats, which count up."""
+    return (seed + 0x9E3779B1 * (index + 1)) % 2**32
+
+
 @contextlib.contextmanager
 def separate_randomness(seed: int | None = None) -> Iterator[None]:
     """Whatever is drawn inside, the random state is the same afterwards."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.records import Attribution
-from orchestrator.trial import Trial, seed_everything
+from orchestrator.trial import Trial, derived_seed, seed_everything
 from orchestrator.trial.metrics import numbers
 from orchestrator.trial.ranks import REPORT
 
@@ -78,7 +78,7 @@ class RayReports:
         offer = self._save if self._has_saved else None
         save, export = (offer, None) if any(row[2] for row in rows) else (None, offer)
         if scored:
-            trial.report(values, save=save, export=export, last=bool(done))
+            trial.report(values, save=save, export=export, last=done)
         else:
             trial.log(values)
             trial.heartbeat(trial.step, save)
@@ -95,7 +95,7 @@ class RayReports:
         """
         if self._replays:
             self._replays = False
-            seed_everything((self.trial.seed + 0x9E3779B1 * (self.trial.assignment.step + 1)) % 2**32)
+            seed_everything(derived_seed(self.trial.seed, self.trial.assignment.step))
 
     def _keep(self, write: Write | None) -> None:
         self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="sweep-checkpoint-"))

@@ -42,7 +42,8 @@ class CheckpointFolder:
     places. They are good for an export, but the script would not resume from them.
     """
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, is_known: bool) -> None:
+        self.is_known = is_known  # to the script, which then needs no spares
         self.trial, self.path = trial, trial.folder / "checkpoint"
         self.spares = trial.folder / "torch-saves"
         self._spared: Listing = {}  # at the last report
@@ -54,9 +55,10 @@ class CheckpointFolder:
     def restore(self, wait_for_all: Callable[[], object]) -> None:
         """With no checkpoint, whatever a crash left in the folder stays."""
         source = self.trial.checkpoint
-        self.drop_spares()
         if source:
             self.clear()
+        else:
+            self.drop_spares()
         wait_for_all()
         self.path.mkdir(exist_ok=True)
         if source and self.keeper:

@@ -56,7 +56,7 @@ def start(config: Config, trial: Trial, folder: CheckpointFolder, scratch: Path,
     environment = {name: value for name, value in os.environ.items() if not TORCHRUN.fullmatch(name)}
     environment |= {f"SWEEP_TRIAL_{name.upper()}": value for name, value in facts.items()}
     environment |= {"PATH": commands.search_path(), "PYTHONUNBUFFERED": "1", "SWEEP_PARAMS_FILE": str(file)}
-    environment |= events.variables | {"SWEEP_SPARES": "" if may_save(config, trial) else str(folder.spares)}
+    environment |= events.variables | {"SWEEP_SPARES": "" if folder.is_known else str(folder.spares)}
     environment |= tracked.mlflow_variables(scratch / "mlruns", config.metrics.sources)
     if port:
         environment |= _torchrun(trial, port)

@@ -43,6 +43,11 @@ def split_bar(line: str) -> tuple[str, str]:
     return (line, "") if OTHER_BAR.search(line) else ("", line)
 
 
+def _last_batch(text: str) -> re.Match[str] | None:
+    """The last `3/9` that does not count epochs."""
+    return next((x for x in reversed(list(BATCH.finditer(text))) if not x[1]), None)
+
+
 class OutputReader:
     def __init__(self, objectives: tuple[str, ...], patterns: list[str], warn: Callable[[str, str], object]) -> None:
         self._objectives, self._patterns, self._warn = objectives, Patterns(patterns, objectives), warn
@@ -148,11 +153,10 @@ class OutputReader:
 
     def _batch(self, pair: Pair) -> tuple[int, int, str] | None:
         """For a line with one batch's value and the mean so far: which batch of how many, and the phase."""
-        counters = [x for x in BATCH.finditer(pair.lead) if not x[1]]
-        if pair.bracket is None or not counters:
+        if pair.bracket is None or not (batch := _last_batch(pair.lead)):
             return None
         alike = abs(pair.bracket - pair.number) <= max(abs(pair.bracket), abs(pair.number)) / 2  # no deviation is
-        return (int(counters[-1][2]), int(counters[-1][3]), pair.phase) if alike or self._pass else None
+        return (int(batch[2]), int(batch[3]), pair.phase) if alike or self._pass else None
 
     def _of_a_mean(self, line: str, pair: Pair) -> str:
         how = "The one in brackets is taken for a running mean, and the last of each pass counts"
@@ -168,7 +172,7 @@ class OutputReader:
     def _note_form(self, pair: Pair, line: str) -> None:
         """Lines of two forms that take turns are of two phases, even if no word says so."""
         heading = "" if names_a_phase(pair.name) or pair.phase else self._heading
-        batches = [x[3] for x in BATCH.finditer(line) if not x[1]][-1:]
+        batches = [batch[3]] if (batch := _last_batch(line)) else []
         form = (pair.shape, pair.phase, heading, *batches, *re.findall(r"\b[^\W\d]{2,}\b", pair.lead))
         if BEST.search(pair.lead) or (form not in self._forms and len(self._forms) >= MOST_FORMS):
             return

@@ -29,7 +29,7 @@ EMPTY, UNCHANGED, CHANGED = range(3)
 
 
 def run(config: Config, trial: Trial) -> None:
-    folder = CheckpointFolder(trial)
+    folder = CheckpointFolder(trial, launching.may_save(config, trial))
     folder.restore(lambda: _exchange(trial))
     readings = MetricReader(config, trial, folder.was_read)
     meets = trial.rank == 0 and (trial.world_size > 1 or config.torchrun)
@@ -71,7 +71,7 @@ class ScriptMonitor:
         self._needs_weights = bool(config.resume)  # its arguments would fail on a folder of logs
         self._started, self._frozen_for = time.monotonic(), 0.0
         self._looked = self._listened = 0.0
-        self.timeline = Timeline(0.0, launching.may_save(config, trial), trial.assignment.habits.get("lag"))
+        self.timeline = Timeline(0.0, folder.is_known, trial.assignment.habits.get("lag"))
         self._listing, self._timed = folder.listing(), self.curve.waiting[-1] if self.curve.waiting else None
         self._exact: dict[str, int | None] = {}
         if trial.rank > 0:

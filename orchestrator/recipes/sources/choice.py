@@ -81,8 +81,9 @@ class Choice:
         if not (pick and chosen) or chosen not in given or chosen.source == value.stream.source:
             return False
         curve, is_first = given[chosen].numbers, len(given[value.stream].numbers) == 1
-        agrees = math.isclose(value.number, pick(curve), rel_tol=1e-3, abs_tol=5.1e-5)
-        return self.trust(value.stream) < self.trust(chosen) and is_first and len(curve) > 1 and agrees
+        if not (is_first and len(curve) > 1 and self.trust(value.stream) < self.trust(chosen)):
+            return False
+        return math.isclose(value.number, pick(curve), rel_tol=1e-3, abs_tol=5.1e-5)
 
     def best_given(self, objective: str) -> Stream | None:
         return min(self._given[objective], key=self.trust, default=None)
@@ -104,9 +105,9 @@ class Choice:
 
     def _share(self, ended: bool = False) -> None:
         streams = {name: list(stream) for name, stream in self.chosen.items()}
-        habits = {"streams": streams} | (
-            {"phases": {name: x.phase for name, x in self.chosen.items()}} if ended else {}
-        )
+        habits: dict[str, object] = {"streams": streams}
+        if ended:
+            habits["phases"] = {name: stream.phase for name, stream in self.chosen.items()}
         if streams and self.names and not habits.items() <= self.trial.assignment.habits.items():
             self.trial.tell(Learned(habits))
 

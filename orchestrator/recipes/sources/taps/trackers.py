@@ -59,7 +59,9 @@ def mlflow_client(module: Any) -> None:
     observers = {"create_run": created, "log_metric": metric, "log_param": param, "log_batch": batch}
     observers.update(dict.fromkeys(("log_artifact", "log_artifacts"), artifact))
     if hasattr(module.MlflowClient, "log_model_artifacts"):  # since MLflow 3 a model's files are not its run's
-        creates = "_" * hasattr(module.MlflowClient, "_create_logged_model") + "create_logged_model"
+        creates = (
+            "_create_logged_model" if hasattr(module.MlflowClient, "_create_logged_model") else "create_logged_model"
+        )
         observers.update({creates: named, "log_model_artifacts": artifact})
     for name, observe in observers.items():
         watch(module.MlflowClient, name, observe)  # type: ignore[arg-type]
