@@ -126,7 +126,7 @@ def find(spec: Source, overrides: Overrides = ()) -> tuple[SweepStore, Tracking]
     else:
         store = SweepStore.at(str(spec))
     store.check_format()
-    if not store.files.list(store.ledger):
+    if not store.ledger.exists():
         raise SpecError(f"No sweep has run at {store.address}.")
     if not is_address(spec):
         return store, settings.tracking

@@ -87,7 +87,7 @@ def ui(
     from orchestrator.tracking.mlflow.target import target
 
     overrides = list(overrides or ())
-    if spec and api.is_address(spec) and (one := SweepStore.at(spec)).files.list(one.ledger):
+    if spec and api.is_address(spec) and SweepStore.at(spec).ledger.exists():
         store, tracking = api.find(spec, overrides)
         chosen = target(tracking, store.location)
     else:

@@ -19,6 +19,7 @@ from orchestrator.cluster.hooks import sessions
 from orchestrator.cluster.mailbox import Notice
 from orchestrator.core.messages import (
     Action,
+    Alive,
     Answer,
     Assignment,
     AttemptEnded,
@@ -26,6 +27,7 @@ from orchestrator.core.messages import (
     Failed,
     GroupReady,
     Message,
+    Pacing,
     Posted,
     Remark,
     Reported,
@@ -34,15 +36,17 @@ from orchestrator.core.messages import (
 from orchestrator.core.records import Checkpoint, Imported, Log, Params, Warned
 from orchestrator.core.redaction import Redactor
 from orchestrator.store.cache import SharedCache
-from orchestrator.store.files import open_files
+from orchestrator.store.files import LONGEST_OUTAGE, open_files
 from orchestrator.training.devices import DEVICES
 from orchestrator.trial import TrialStopped
 from orchestrator.trial.ranks import Ranks
 from orchestrator.worker.output import TrialOutput
 from orchestrator.worker.process_group import Member, Peer
 from orchestrator.worker.runner import Worker
+from orchestrator.worker.stacks import StackFile
 
 FLUSH_EVERY = 0.25
+MOST_UNANSWERED = 2000  # logs and reports, after which the trial waits for the driver
 
 
 def serve(mailbox: Any, group: int, device: str, preload: list[str]) -> None:
@@ -57,19 +61,22 @@ def serve(mailbox: Any, group: int, device: str, preload: list[str]) -> None:
     def join(me: Peer) -> list[Peer]:
         return ray.get(mailbox.join.remote(group, rank, size, runtime.current_actor, me)) or sys.exit()
 
-    member = Member(rank, size, Peer(runtime.get_node_id(), ray.util.get_node_ip_address(), own), asked, join)
+    stacks = StackFile()
+    me = Peer(runtime.get_node_id(), ray.util.get_node_ip_address(), own, stack_file=stacks.path)
+    member = Member(rank, size, me, asked, join)
     for module in preload:
         with contextlib.suppress(ImportError):  # the trial will report it
             importlib.import_module(module)
     link = MailboxLink(mailbox, group, member.ranks)
-    worker = Worker(member, link, output)
+    worker = Worker(member, link, output, stacks)
+    link.pulse = worker.pulse
     ready = GroupReady(group, member.kind.name, member.kind.description(), member.kind.has_bf16())
     while assignment := link.take(ready):
         worker.work(assignment)
 
 
 def _build_entry(store: str, folder: str | None, key: str, build: Callable[[Path], None]) -> None:
-    SharedCache(open_files(store), folder).entry(key, build)
+    SharedCache(open_files(store, patience=LONGEST_OUTAGE), folder).entry(key, build)
 
 
 class MailboxLink:
@@ -80,7 +87,9 @@ class MailboxLink:
         self._lock = threading.Lock()  # held while posting, because calls to an async actor may overtake
         self._notice: Notice | None = None
         self._assignment, self._redact, self._waiting = Assignment(""), Redactor({}), list[Message]()
-        self._taken, self._next = 0, None
+        self._taken, self._next, self._unanswered = 0, None, 0
+        self.pulse: Callable[[], object] = bool
+        self._last_pulse, self._posted_at = object(), 0.0
         threading.Thread(target=self._attend, name="link", daemon=True).start()
 
     def take(self, ready: GroupReady) -> Assignment | None:
@@ -98,7 +107,7 @@ class MailboxLink:
             while True:
                 heard, published = self._mailbox.listen.remote(self._group, self._notice), 0.0
                 while not ray.wait([heard], timeout=FLUSH_EVERY)[0]:
-                    self._post()
+                    self._post(*self._sign_of_life())
                     if time.monotonic() - published > 2:
                         published = time.monotonic()
                         self._ranks.publish_position()
@@ -106,11 +115,18 @@ class MailboxLink:
                     return
                 self._notice = notice
 
+    def _sign_of_life(self) -> list[Alive]:
+        if time.monotonic() - self._posted_at < self._assignment.pulse_every or not self._taken:
+            return []
+        before, self._last_pulse = self._last_pulse, self.pulse()
+        return [Alive()] * (before != self._last_pulse)
+
     def _post(self, *messages: Message) -> Any:
         with self._lock:
             if not (batch := [*map(self._clean, (*self._waiting, *messages))]):
                 return None
             posted, self._waiting = Posted(self._assignment.attempt_id, batch), []
+            self._posted_at, self._unanswered = time.monotonic(), 0 if posted.waits else self._unanswered
             if not isinstance(batch[-1], AttemptEnded):
                 return ray.get(self._mailbox.post.remote(self._group, posted))
             self._next = self._mailbox.take.remote(self._group, self._taken, posted)  # one call for both
@@ -140,6 +156,9 @@ class MailboxLink:
         if isinstance(message, Reported | Log) or (isinstance(message, Imported) and self._ranks.rank == 0):
             with self._lock:
                 self._waiting.append(message)
+                self._unanswered += self._ranks.rank == 0
+            if self._unanswered >= MOST_UNANSWERED:
+                self._post(Pacing())
         else:
             self._post(message)
 

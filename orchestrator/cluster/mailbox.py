@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import ray
@@ -19,7 +19,6 @@ from orchestrator.core.messages import (
     GroupEvent,
     GroupReady,
     Posted,
-    Reported,
 )
 
 PING_TIMEOUT = 5.0
@@ -87,7 +86,7 @@ class Mailbox:
         elif news:
             channel.ready += 1
             if channel.ready == len(channel.peers) and not channel.closed:
-                self._events.put_nowait(news)
+                self._events.put_nowait(replace(news, nodes=frozenset(peer.node for peer in channel.peers.values())))
         return channel.assignment if await channel.until(lambda: channel.assigned > count) else None
 
     async def post(self, group: int, posted: Posted) -> Answer | None:
@@ -97,7 +96,7 @@ class Mailbox:
             last.lost = "a worker process died"
         if not channel.closed:
             self._events.put_nowait(posted)
-        if not (isinstance(last, Reported) and last.waits):
+        if not posted.waits:
             return None
         channel.answer = None
         return channel.answer if await channel.until(lambda: channel.answer) else None
@@ -126,6 +125,9 @@ class Mailbox:
 
     async def notify(self, group: int, attempt_id: str, action: Action) -> None:
         self._channels[group].update(notice=(attempt_id, action))
+
+    async def peers(self, group: int) -> dict[int, Any]:
+        return self._channels[group].peers
 
     async def close(self, event: GroupClosed) -> None:
         """Aborting the controller also withdraws the request for nodes of a group that was never placed."""

@@ -1,5 +1,6 @@
 """Each trial is a Ray Tune trial too, with its params and reports. Tune follows the ledger, so nothing waits for it."""
 
+import contextlib
 import logging
 import queue
 import threading
@@ -29,6 +30,7 @@ Result = dict[str, Any] | TrialError
 # Tune would obey or overwrite a metric of such a name.
 RESERVED = {"done", "should_checkpoint", "trial_id", PAUSED, *AUTO_RESULT_KEYS} - {EPISODES_TOTAL, TIMESTEPS_TOTAL}
 LIVE_AFTER = 2.0  # seconds. A shorter attempt reaches Tune whole, which saves round trips and actors
+MOST_UNSENT = 4  # results of one trial, where no callback waits for them
 PATIENCE = 30.0  # at the end, for each further step of Tune's
 
 
@@ -72,7 +74,11 @@ class _Feed:
     ended: bool = False
 
     def take(self) -> list[Result]:
-        return [self.unsent.popleft() for _ in range(len(self.unsent))]
+        taken = []
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self.unsent)):
+                taken.append(self.unsent.popleft())
+        return taken
 
 
 class TuneFollower(SearchAlgorithm):
@@ -104,6 +110,9 @@ class TuneFollower(SearchAlgorithm):
             times = {"timestamp": record.time, "time_this_iter_s": record.time - feed.latest["timestamp"]}
             feed.latest = {"step": record.step, **metrics, "training_iteration": len(trial.reports), **times}
             feed.unsent.append(feed.latest)
+            if len(feed.unsent) > MOST_UNSENT and not self._callbacks:  # Tune is slow, and itself keeps only the last
+                with contextlib.suppress(IndexError):
+                    feed.unsent.popleft()
         else:
             last = {**feed.latest, PAUSED: True} if record.state == "paused" else {RESULT_DUPLICATE: True}
             if "step" not in feed.latest and not self._callbacks and PAUSED not in last:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from shlex import quote
 
 
 class SweepError(Exception):
@@ -32,6 +33,21 @@ class StoreError(SweepError):
     """The store cannot be read or written."""
 
 
+class StoreDown(StoreError):
+    """The store does not answer, or asks for patience. A later try may succeed."""
+
+
+class Damaged(StoreError):
+    """A sweep's files are not as they were written."""
+
+    def __init__(self, what: str, sweep: str) -> None:
+        super().__init__(what, sweep)
+        self.what, self.sweep = what, sweep
+
+    def __str__(self) -> str:
+        return f"The store is damaged: {self.what}. To go on with all that is whole: sweep repair {quote(self.sweep)}"
+
+
 class InputChanged(SweepError):
     """A file is no longer what the trials' ids name, or was not for a while."""
 
@@ -50,6 +66,10 @@ class InputChanged(SweepError):
 
 class TrialError(SweepError):
     """A trial cannot go on, for a reason that needs no traceback."""
+
+
+class LostCheckpoint(TrialError):
+    """The checkpoint to continue from is not whole."""
 
 
 class Diverged(TrialError):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from orchestrator.core import records
 from orchestrator.core.errors import SpecError
@@ -21,6 +21,16 @@ class Span:
     slot: int
     start: float
     end: float | None = None
+    number: int = 0  # of the record that began it
+
+
+class Part(NamedTuple):
+    """A file of a trial's logged metrics."""
+
+    name: str
+    rows: int
+    first: int  # the numbers of its first and last records
+    last: int
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +58,15 @@ class TrialRecord(Definition):
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
     changes: list[Exploit] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    artifacts: dict[str, None] = field(default_factory=dict)
+    parts: list[Part] = field(default_factory=list)
+    logs: list[records.Log] = field(default_factory=list)  # those that are not in a part yet
+    # The trial's records are numbered, so that a tracker can note how far it has come.
+    count: int = 0
+    artifacts: dict[str, int] = field(default_factory=dict)  # the number of each one's latest record
+    logged_params: dict[str, list[Any]] = field(default_factory=dict)  # the number and the value
+    void_reports: int = 0  # the number of the last record that took reports back
+    void_logs: int = 0  # and of the last that took logs back too
+    memo: dict[Any, Any] = field(default_factory=dict)  # of what is costly to derive. It is not stored
     __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
 
     @property
@@ -86,23 +104,27 @@ class TrialRecord(Definition):
         self.modules |= {name: x if self.modules.get(name, x) == x else MIXED for name, x in modules.items()}
 
     def apply(self, record: Record) -> None:
+        self.count += 1
         match record:
+            case records.Log():
+                record.number, record.attempt = self.count, self.starts
+                self.logs += [record] * bool(record.metrics)
             case records.Start():
                 del self.reports[record.reports :]
                 for report in self.reports:
                     report.settled = True
                 self.changes = [item for item in self.changes if item["reports"] < record.reports]
                 if record.change:
-                    self.changes.append({**record.change, "reports": record.reports})
+                    self.changes.append({**record.change, "reports": record.reports, "attempt": self.starts + 1})
                 self.attempts += not (self.state == "paused" and self.reason == "scheduler")
                 self.starts += 1
                 if self.starts == 1 or not record.resumed:
                     self.clock, self.modules, self.warnings, self.revision = 0.0, {}, {}, record.revision
                 self.state, self.reason, self.error, self.verdict = "running", None, None, None
-                self.spans.append(Span(record.slot, record.time))
+                self.spans.append(Span(record.slot, record.time, None, self.count))
                 self.device, self.precision = record.device, record.precision
             case Report():
-                record.settled = not record.weights
+                record.settled, record.number = not record.weights, self.count
                 self.reports.append(record)
                 self.saves |= record.saves
             case Checkpoint():
@@ -113,7 +135,9 @@ class TrialRecord(Definition):
             case records.Drop():
                 self.checkpoints.pop(record.name, None)
             case records.Artifact():
-                self.artifacts[record.name] = None
+                self.artifacts[record.name] = self.count
+            case records.Params():
+                self.logged_params = {name: [self.count, x] for name, x in record.values.items()} | self.logged_params
             case records.Verdict():
                 self.judged = record
             case records.Imported():
@@ -125,6 +149,7 @@ class TrialRecord(Definition):
             case records.Retraction():
                 self.failed_at = max(self.failed_at, self.progress) if record.restarted else -1.0
                 self.reports, self.retractions = [], self.retractions + 1
+                self.void_reports, self.void_logs = self.count, self.count if record.restarted else self.void_logs
             case records.StateChange():
                 self.judged = None
                 self.failed_at = max(self.failed_at, self.progress) if record.state == "failed" else self.failed_at
@@ -151,6 +176,7 @@ class History:
         self.pins: dict[str, str] = {}
         self.notes: dict[str, list[dict[str, Any]]] = {}  # the schedulers', by trial
         self.counts: Counter[State] = Counter()
+        self.count = 0  # of all records
 
     @property
     def members(self) -> list[TrialRecord]:
@@ -165,6 +191,7 @@ class History:
         return found[0]
 
     def apply(self, record: Record) -> None:
+        self.count += 1
         if isinstance(record, Run):
             record.trials = dict.fromkeys(record.members)
             self.runs.append(record)
@@ -179,6 +206,7 @@ class History:
                 self.counts["pending"] += 1
             for name, value in fields.items():
                 setattr(self.trials[record.id], name, value)
+            self.trials[record.id].count += 1
             if self.runs:
                 self.runs[-1].trials[record.id] = None
         elif isinstance(record, records.Note):
@@ -189,7 +217,7 @@ class History:
             self.notes.pop(old.id, None)
             self.counts[old.state] -= 1
             self.counts["pending"] += 1
-        elif not isinstance(record, records.Log):
+        else:
             trial = self.trials[record.id]
             self.counts[trial.state] -= 1
             trial.apply(record)

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from orchestrator.core.records import Report, Told
+from orchestrator.core.records import Checkpoint, Report, Told
 
 
 class Action(enum.IntEnum):
@@ -48,6 +48,7 @@ class Assignment:
     seed: int = 0
     start: int = 1  # how many times the trial has been started, this time included
     source: tuple[str, str] | None = None  # the trial and the name of the checkpoint to continue from
+    saved: Checkpoint | None = None  # its record, by which its files are checked
     step: int = 0  # of the last report that stands
     reports: int = 0
     logged: dict[str, int] = field(default_factory=dict)  # as the checkpoint's record has it
@@ -77,6 +78,7 @@ class Assignment:
     cache_folder: str | None = None
     prepare_with: list[str] | None = None  # the packages of a Ray task that fills the cache, if one is wanted
     compiler_cache: bool = True
+    pulse_every: float = 30.0  # seconds between signs of life
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -118,6 +120,14 @@ class Saving:
     """A checkpoint is begun. Each rank sends its record when its own part is stored."""
 
 
+class Alive:
+    """The trial has done something since the last message."""
+
+
+class Pacing:
+    """It waits for an Answer, so that a trial cannot log faster than the driver takes it in."""
+
+
 @dataclass
 class Remark:
     """A warning about this run, which does not bear on the results and is not stored."""
@@ -139,6 +149,7 @@ class Failed:
     diverged: bool = False
     group_broken: bool = False
     unscored: bool = False  # it ran well, and never gave its objective
+    lost_checkpoint: bool = False  # the one that it was to continue from
 
 
 @dataclass(slots=True)
@@ -150,13 +161,17 @@ class AttemptEnded:
     returned: str | None = None  # what the function gave back, if that was no result
 
 
-Message = Told | Reported | Learned | Wrote | CanSave | Saving | Remark | Cancelled | Failed | AttemptEnded
+Message = Told | Reported | Learned | Wrote | CanSave | Saving | Alive | Pacing | Remark | Cancelled | Failed | AttemptEnded
 
 
 @dataclass(slots=True)
 class Posted:
     attempt_id: str
     messages: list[Message]
+
+    @property
+    def waits(self) -> bool:
+        return isinstance(last := self.messages[-1], Pacing) or (isinstance(last, Reported) and last.waits)
 
 
 @dataclass
@@ -165,6 +180,7 @@ class GroupReady:
     device: str
     description: str
     has_bf16: bool
+    nodes: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -176,4 +192,12 @@ class GroupClosed:
     details: str = ""
 
 
-GroupEvent = Posted | GroupReady | GroupClosed
+@dataclass
+class Stacks:
+    """Where each rank of a group is."""
+
+    attempt_id: str
+    text: str
+
+
+GroupEvent = Posted | GroupReady | GroupClosed | Stacks

@@ -3,9 +3,10 @@
 import math
 import statistics
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import PositiveInt, model_validator
 
@@ -18,7 +19,18 @@ Scored = tuple[Losses, Report]
 STATE_TIERS = {"failed": 1, "diverged": 3}
 UNSCORED = 2
 WHOLE = math.inf  # as a reach: the score is that of a whole run
+LONG_CURVE = 200
 BUDGET = sys.float_info.max  # and of one that used its budget, however many steps that gave
+
+
+class Ranked(NamedTuple):
+    """A point of a curve. The least gives the score."""
+
+    short: bool  # its window is not whole
+    order: tuple[float, ...]
+    place: int
+    losses: Losses
+    report: Report
 
 
 class Objective(Section):
@@ -81,18 +93,61 @@ def _short_windows(objectives: Sequence[Objective]) -> int:
     return max(objective.smooth for objective in objectives) - 1
 
 
-def scoring(
-    points: list[Scored], objectives: Sequence[Objective], among: Callable[[Report], object] = bool
-) -> Scored | None:
-    """The point of a curve that gives the score. The first objective chooses, and of equal values the earliest wins."""
-    eligible = [x for x in points[_short_windows(objectives) :] if among(x[1])] or [x for x in points if among(x[1])]
-    if not eligible:
-        return None
-    return eligible[-1] if objectives[0].at == "last" else min(eligible, key=lambda item: item[0])
+class Scorer:
+    """Follows a trial's reports, so that one more costs the same however many came before.
 
+    A whole window beats a short one. Then the first objective chooses, and of equal values the earliest wins.
+    """
 
-def has_whole_window(points: list[Scored], objectives: Sequence[Objective]) -> bool:
-    return len(points) > _short_windows(objectives)
+    def __init__(self, objectives: Sequence[Objective]) -> None:
+        self.objectives, self._short = objectives, _short_windows(objectives)
+        self.points = 0  # reports that have every objective
+        self.latest: Report | None = None  # of those
+        self.best: Ranked | None = None
+        self.with_weights: dict[str, Ranked] = {}  # by the checkpoint's name
+        self._window = deque[Losses](maxlen=self._short)
+        self._read, self._best_settled, self._unsettled = 0, list[Ranked](), list[Ranked]()
+
+    @classmethod
+    def of(cls, trial: TrialRecord, objectives: Sequence[Objective]) -> "Scorer":
+        """Only a long curve's is kept, since most sweeps have many short ones."""
+        if len(trial.reports) < LONG_CURVE:
+            scorer = cls(objectives)
+        else:
+            key = trial.starts, trial.retractions, *((x.metric, x.sign, x.at, x.smooth) for x in objectives)
+            if trial.memo.get("scorer", [None])[0] != key:
+                trial.memo["scorer"] = key, cls(objectives)
+            scorer = trial.memo["scorer"][1]
+        for report in trial.reports[scorer._read :]:
+            scorer._add(report)
+        return scorer
+
+    def rank(self, report: Report) -> Ranked | None:
+        """Of a report that would come next."""
+        if not (values := losses(report, self.objectives)):
+            return None
+        if self._short:
+            columns = zip(zip(*self._window, values, strict=True), self.objectives, strict=True)
+            values = tuple(window_mean(column[-objective.smooth :]) for column, objective in columns)
+        order = (-self.points,) if self.objectives[0].at == "last" else values
+        return Ranked(self.points < self._short, order, self.points, values, report)
+
+    def _add(self, report: Report) -> None:
+        self._read += 1
+        if ranked := self.rank(report):
+            self._window.append(losses(report, self.objectives) or () if self._short else ())
+            self.points, self.latest, self.best = self.points + 1, report, min(self.best or ranked, ranked)
+            if report.settled:
+                self._best_settled = [min([ranked, *self._best_settled])]
+            else:
+                self._unsettled.append(ranked)
+            if report.weights:
+                self.with_weights[report.weights] = ranked
+
+    def best_settled(self) -> Ranked | None:
+        found = sorted([*self._best_settled, *(x for x in self._unsettled if x.report.settled)])
+        self._best_settled, self._unsettled = found[:1], [x for x in self._unsettled if not x.report.settled]
+        return found[0] if found else None
 
 
 def used_its_budget(trial: TrialRecord) -> bool:
@@ -127,14 +182,13 @@ class ScoredTrial:
 
 def standing(trial: TrialRecord, objectives: Sequence[Objective]) -> ScoredTrial:
     """A best value, once reached, holds however the run would have gone on. A last one or a short window does not."""
-    points = curve(trial.reports, objectives)
-    if not (found := scoring(points, objectives, lambda report: report.settled)):
+    scorer = Scorer.of(trial, objectives)
+    if not (found := scorer.best_settled()) or not (scorer.best and scorer.latest):
         return ScoredTrial(trial, None, None)
-    holds = objectives[0].at == "best" and has_whole_window(points, objectives)
+    holds = objectives[0].at == "best" and not scorer.best.short
     if holds or trial.state == "completed" or trial.state in STATE_TIERS:
-        return ScoredTrial(trial, found[1], found[0])
-    reach = BUDGET if used_its_budget(trial) else points[-1][1].progress
-    return ScoredTrial(trial, found[1], found[0], reach)
+        return ScoredTrial(trial, found.report, found.losses)
+    return ScoredTrial(trial, found.report, found.losses, BUDGET if used_its_budget(trial) else scorer.latest.progress)
 
 
 @dataclass(slots=True)

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
 State = Literal["pending", "running", "paused", "completed", "pruned", "diverged", "cancelled", "failed"]
-Reason = Literal["scheduler", "interrupt", "lost", "trial_time", "request"]  # for a pause or a cancellation
+# For a pause or a cancellation. After the last three the trial goes on in the same run.
+Reason = Literal["scheduler", "interrupt", "trial_time", "request", "lost", "drain", "outage"]
 Metrics = dict[str, float]
+EMPTY = -1  # as a checkpoint's count of files, since 0 means that it is not known
 
 
 @dataclass(slots=True)
 class Seal:
-    """A driver's first line: how many records of each earlier driver count."""
+    """In format 1, a driver's first line: how many records of each earlier driver count."""
 
     epoch: int
     counts: dict[str, int]
@@ -77,6 +79,7 @@ class Exploit(TypedDict):
     params: dict[str, Any]
     config: NotRequired[dict[str, Any]]  # all of it, since other keys may refer to those
     reports: NotRequired[int]  # how many it had made by then, which the history adds
+    attempt: NotRequired[int]  # likewise
 
 
 @dataclass(slots=True)
@@ -104,6 +107,7 @@ class Report:
     saves: bool = False  # whether the trial's code has offered a way to save
     weights: str | None = None  # the checkpoint that goes with it
     settled: bool = field(init=False, default=True)  # false until that is whole, so no score shows before its weights
+    number: int = field(init=False, default=0, compare=False)  # its place among the trial's records
 
 
 @dataclass(slots=True)
@@ -112,6 +116,8 @@ class Log:
     metrics: Metrics
     time: float
     id: str
+    number: int = field(init=False, default=0, compare=False)
+    attempt: int = field(init=False, default=0, compare=False)
 
 
 @dataclass(slots=True)
@@ -129,6 +135,8 @@ class Checkpoint:
     id: str
     logged: dict[str, int] = field(default_factory=dict)  # the latest step of each metric that is logged without one
     bookmark: dict[str, Any] = field(default_factory=dict)  # how far other people's code had been read
+    files: int = 0  # how many it has, and their bytes. Earlier releases did not say
+    size: int = 0
 
 
 @dataclass(slots=True)
@@ -227,10 +235,22 @@ KINDS: dict[str, Any] = {"seal": Seal, "run": Run, "end": RunEnd, "pin": Pin, "t
 KINDS |= {"report": Report, "log": Log, "artifact": Artifact, "checkpoint": Checkpoint, "drop": Drop}
 KINDS |= {"state": StateChange, "verdict": Verdict, "note": Note, "imported": Imported, "warning": Warned}
 KINDS |= {"refresh": Refresh, "attribution": Attribution, "retraction": Retraction, "params": Params}
-_LEFT_OUT_IF_EMPTY = {Run: ["warnings"], Start: ["revision"], Checkpoint: ["logged", "bookmark"], Warned: ["topic"]}
+_LEFT_OUT_IF_EMPTY: dict[type, list[str]] = {Run: ["warnings"], Start: ["revision"], Warned: ["topic"]}
+_LEFT_OUT_IF_EMPTY[Checkpoint] = ["logged", "bookmark", "files", "size"]
 _LAYOUTS = {kind: (name, kind.__match_args__) for name, kind in KINDS.items()}
 _LAYOUTS[Abandoned] = "state", ("id", "state", "reason", "time", "seconds")
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def spelled(metrics: Metrics) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    if all(map(math.isfinite, metrics.values())):
+        return metrics
+    return {name: x if math.isfinite(x) else str(x) for name, x in metrics.items()}
+
+
+def unspelled(metrics: dict[str, Any]) -> Metrics:
+    return dict(zip(metrics, map(float, metrics.values()), strict=True))
 
 
 def encode(record: Record | Seal) -> bytes:
@@ -240,9 +260,9 @@ def encode(record: Record | Seal) -> bytes:
         data = {key: value for key, value in data.items() if value}
     elif optional := _LEFT_OUT_IF_EMPTY.get(type(record)):
         data = {key: value for key, value in data.items() if value or key not in optional}
-    elif isinstance(record, Report | Log):  # JSON has no NaN or infinity
-        data["metrics"] = {name: x if math.isfinite(x) else str(x) for name, x in record.metrics.items()}
-    return _to_json(data).encode() + b"\n"
+    elif isinstance(record, Report | Log):
+        data["metrics"] = spelled(record.metrics)
+    return to_json(data).encode() + b"\n"
 
 
 def decode(line: bytes) -> Record | Seal:
@@ -250,7 +270,7 @@ def decode(line: bytes) -> Record | Seal:
     data = json.loads(line)
     try:
         if "metrics" in data:
-            data["metrics"] = {name: float(value) for name, value in data["metrics"].items()}
+            data["metrics"] = unspelled(data["metrics"])
         return KINDS[data.pop("kind")](**data)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(error) from None

@@ -21,7 +21,7 @@ from orchestrator.driver.preparation import Preparation, Prepared
 from orchestrator.search.planner import Attempt
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context
-from orchestrator.store.ledger import Safety
+from orchestrator.store.ledger_writer import Safety
 
 log = logging.getLogger(__name__)
 # All in seconds.

@@ -420,8 +420,8 @@ class Planner:
         if not targets or self.on_target or record.state in ("failed", "diverged"):
             return
         if self.objectives[0].at == "best" or record.state == "completed":
-            points = ranking.curve([*record.reports, *arriving], self.objectives)
-            counts = record.state == "completed" or ranking.has_whole_window(points, self.objectives)
-            best = ranking.scoring(points, self.objectives) if counts else None
-            if best and all(best[0][at] <= target for at, target in targets):
+            scorer = ranking.Scorer.of(record, self.objectives)
+            best = min(filter(None, [scorer.best, *map(scorer.rank, arriving)]), default=None)
+            counts = best and (record.state == "completed" or not best.short)
+            if best and counts and all(best.losses[at] <= target for at, target in targets):
                 self.on_target = trial

@@ -1,6 +1,5 @@
 """Which checkpoints are worth writing, and which can go."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 
 from orchestrator.core import ranking
@@ -31,13 +30,10 @@ class Retention:
             return True
         if options.save == "last" or self.objectives[0].at == "last":
             return not more_to_come
-        # Its window alone settles most cases, without a pass over a long curve.
-        earlier = (x for x in reversed(record.reports) if ranking.losses(x, self.objectives))
-        window = [report, *itertools.islice(earlier, max(x.smooth for x in self.objectives) - 1)]
-        if self._bar is not None and ranking.curve(reversed(window), self.objectives)[-1][0] > self._bar:
+        scorer = ranking.Scorer.of(record, self.objectives)
+        if not (ranked := scorer.rank(report)) or (self._bar is not None and ranked.losses > self._bar):
             return False
-        best = ranking.scoring(ranking.curve([*record.reports, report], self.objectives), self.objectives)
-        return bool(best and best[1] is report)
+        return not scorer.best or ranked < scorer.best
 
     def surplus(self, changed: Iterable[Candidate]) -> Iterator[tuple[TrialRecord, str]]:
         """The checkpoints that can go, now that these trials have saved or changed state."""
@@ -78,15 +74,16 @@ class Retention:
         return {item.trial.id for item in kept}
 
     def _weights(self, record: TrialRecord, count: int | None) -> set[str]:
-        reports = [report for report in record.reports[:count] if report.settled]
+        """The checkpoints that hold the weights of its first `count` reports, as far as they are worth keeping."""
+        reports = record.reports
+        made = sorted((x.reports, name) for name, x in record.checkpoints.items() if 0 < x.reports <= len(reports))
+        held = [name for at, name in made if reports[at - 1].weights == name and (count is None or at <= count)]
         if self.options.save == "best":
             # Among those that exist, so that another objective, or a typo in it, does not cost the trial all of them.
-            held = [report for report in reports if report.weights in record.checkpoints]
-            points = ranking.curve(record.reports[:count], self.objectives)
-            best = ranking.scoring(points, self.objectives, lambda x: x.settled and x.weights in record.checkpoints)
-            reports = [best[1]] if best else held[-1:]
-        names = [report.weights for report in reports if report.weights]
-        return set(names[-1:] if self.options.save == "last" else names)
+            ranked = ranking.Scorer.of(record, self.objectives).with_weights
+            if scored := [name for name in held if name in ranked]:
+                return {min(scored, key=ranked.__getitem__)}
+        return set(held[-1:] if self.options.save in ("best", "last") else held)
 
     def _needed(self, trial: Candidate, keeps_weights: bool) -> set[str]:
         record = trial.record

@@ -58,6 +58,9 @@ class Limits(Section):
     trials: PositiveInt | None = key(None, "Trials in all.")
     time: Seconds | None = key(None, "How long this command may run, such as `8h`. Running trials then pause.")
     trial_time: Seconds | None = key(None, "How long one trial may run. It is then cancelled, and keeps its score.")
+    stall: Seconds | None = key(
+        None, "A trial that is silent for this long has lost its workers. By default it only gets a warning."
+    )
     retries: NonNegativeInt = key(2, "How often a trial continues after losing a worker.")
     failures: PositiveInt = key(5, "Failed trials in a row before the sweep gives up.")
 
@@ -88,6 +91,9 @@ class Tracking(Section):
     uri: Text | None = key(None, "By default `$MLFLOW_TRACKING_URI`, else SQLite `mlflow.db` in the store.")
     experiment: Text | None = key(None, "The MLflow experiment. By default the sweep's name.")
     tags: TextMap = key({}, "Tags for every run.")
+    max_points: PositiveInt | None = key(
+        None, "The most points of one logged metric that a tracker gets for a trial. By default all. Reports all go."
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -38,7 +38,7 @@ def _gone(holder: dict[str, Any]) -> bool:
     if (holder.get("host"), holder.get("space")) != (here["host"], here["space"]):
         return False
     try:
-        return bool(psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE)
+        return bool(psutil.Process(holder.get("pid")).status() == psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return True
 
@@ -49,7 +49,15 @@ def _name(folder: str, epoch: int) -> str:
 
 def latest(files: Files, folder: str) -> tuple[int, dict[str, Any]]:
     epoch = max((int(name[:-5]) for name in files.list(folder) if name[:-5].isdecimal()), default=0)
-    return epoch, json.loads(files.read(_name(folder, epoch)) or "{}") if epoch else {"released": True}
+    return epoch, _read(files, folder, epoch) if epoch else {"released": True}
+
+
+def _read(files: Files, folder: str, epoch: int) -> dict[str, Any]:
+    """A damaged claim is like that of a stranger who has gone silent."""
+    with contextlib.suppress(ValueError):
+        if isinstance(found := json.loads(files.read(_name(folder, epoch)) or "{}"), dict):
+            return found
+    return {}
 
 
 def holder(files: Files, folder: str) -> dict[str, Any] | None:
@@ -59,18 +67,18 @@ def holder(files: Files, folder: str) -> dict[str, Any] | None:
 
 
 class Claim:
-    def __init__(self, files: Files, folder: str, quiet: bool = False) -> None:
-        """Take the claim, or raise a SpecError that names its live holder."""
+    def __init__(self, files: Files, folder: str, quiet: bool = False, after: int = 0) -> None:
+        """Take the claim, or raise a SpecError that names its live holder. Its epoch is higher than `after`."""
         self.files, self.folder = files, folder
         self._content = {**_identity(), "since": time.time(), "beat": time.time()}
         while True:
             epoch, other = latest(files, folder)
             if not _gone(other):
                 self._outwait(epoch, other, quiet)
-            if files.create(_name(folder, epoch + 1), json.dumps(self._content).encode()):
+            self.epoch = max(epoch, after) + 1
+            if files.create(_name(folder, self.epoch), json.dumps(self._content).encode()):
                 break
-        self.epoch = epoch + 1
-        self._lost = False
+        self._lost, self.renewed = False, time.monotonic()
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="claim", daemon=True)
         self._thread.start()
@@ -84,7 +92,7 @@ class Claim:
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
             time.sleep(0.2)
-            now = json.loads(self.files.read(_name(self.folder, epoch)) or "{}")
+            now = _read(self.files, self.folder, epoch)
             if _gone(now):
                 return
             if now != other:
@@ -94,6 +102,7 @@ class Claim:
         while not self._over.wait(BEAT):
             with contextlib.suppress(StoreError):  # the ledger's own writes report a store that is down
                 self._write(beat=time.time())
+                self.renewed = time.monotonic()
 
     def _write(self, **changes: object) -> None:
         self.check()
@@ -110,6 +119,7 @@ class Claim:
 
     def release(self) -> None:
         self._over.set()
-        self._thread.join()
+        self._thread.join(PATIENCE)
         with contextlib.suppress(StoreError):
-            self._write(released=True)
+            if not self._thread.is_alive():  # else the store is down, and the claim lapses
+                self._write(released=True)

@@ -4,17 +4,23 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
 from orchestrator.core.errors import StoreError
 
 DRAFT = ".draft-"
+# Seconds. Trials go on through an OUTAGE. Then they pause, and wait with their checkpoints up to LONGEST_OUTAGE.
+OUTAGE, LONGEST_OUTAGE = 660.0, 2400.0
 
 
 class Files(Protocol):
     """Names are relative, with forward slashes. Every failure is a StoreError."""
+
+    @property
+    def failing(self) -> bool:
+        """Whether a call is being tried again right now."""
 
     def address(self, name: str = "") -> str:
         """An absolute path or an s3:// address."""
@@ -40,6 +46,9 @@ class Files(Protocol):
     def delete(self, name: str) -> None:
         """Remove a file or a whole folder, if it is there."""
 
+    def remove(self, names: Collection[str]) -> None:
+        """The same for many files, in few requests."""
+
     def upload(self, sources: Mapping[str, Path], move: bool = False) -> None:
         """Store local files under these names. With `move`, the sources may be used up."""
 
@@ -50,11 +59,12 @@ class Files(Protocol):
         """Move a folder. If this is cut short, every file is in at least one of the two places."""
 
 
-def open_files(location: str, threads: int | None = None) -> Files:
+def open_files(location: str, threads: int | None = None, patience: float | None = None) -> Files:
+    """`patience` is for how many seconds a call is tried again while a bucket is down."""
     if location.startswith("s3://"):
         from orchestrator.store.s3 import S3Files
 
-        return S3Files(location, threads)
+        return S3Files(location, threads, patience)
     return LocalFiles(Path(location))
 
 
@@ -79,6 +89,8 @@ def _sync(path: Path) -> None:
 
 
 class LocalFiles:
+    failing = False
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -113,6 +125,7 @@ class LocalFiles:
     def write(self, name: str, data: bytes) -> None:
         with self._draft(name, data) as draft:
             draft.replace(self.root / name)
+            _sync(draft.parent)  # what it replaces may be deleted next
 
     def create(self, name: str, data: bytes) -> bool:
         with self._draft(name, data) as draft, contextlib.suppress(FileExistsError):
@@ -141,6 +154,10 @@ class LocalFiles:
         path = self.root / name
         with disk_errors(path), contextlib.suppress(FileNotFoundError):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def remove(self, names: Collection[str]) -> None:
+        for name in names:
+            self.delete(name)
 
     def upload(self, sources: Mapping[str, Path], move: bool = False) -> None:
         for name, source in sources.items():

@@ -1,126 +1,120 @@
-"""The ledger: JSON lines in segments that only grow. Each driver writes segments of its own."""
+"""The ledger's files: numbered lines with checksums, in generations that each begin with a snapshot.
 
-import contextlib
-import enum
-import math
-import os
+The newest generation is the truth. Each driver begins one of its own, so a driver that has lost its claim adds nothing.
+"""
+
+import json
 import re
-import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
-from orchestrator.core.errors import StoreError
-from orchestrator.core.records import Record, Seal, decode, encode
-from orchestrator.store.claim import Claim
-from orchestrator.store.files import Files, disk_errors
+from orchestrator.core.errors import Damaged
+from orchestrator.core.records import to_json
+from orchestrator.store.files import Files
 
-SEGMENT = re.compile(r"(\d{6})-\d{8}\.jsonl")
-S3_DELAY = 1.0  # the most that a record which is not urgent waits for company
-SYNC_EVERY = 0.25
-
-
-class Safety(enum.IntEnum):
-    """What committed records must survive."""
-
-    SOON = enum.auto()  # nothing yet: they follow within a moment, provided that commit is called again
-    PROCESS = enum.auto()  # the loss of the process, as all do in a folder
-    MACHINE = enum.auto()
+NAME = re.compile(r"(\d{6,})-(\d{6,})-(?:(\d{6,})\.jsonl|spare)")
+OLD_NAME = re.compile(r"(\d{6})-(\d{8})\.jsonl")  # format 1
+_END = re.compile(rb',"line":(\d+),"crc":"([0-9a-f]{8})"\}')
+_START = re.compile(rb'\{"kind":')
 
 
-class LedgerReader:
-    """Gives each record once, so it can follow a running sweep."""
+class Generation(NamedTuple):
+    epoch: int
+    number: int
 
-    def __init__(self, files: Files, folder: str) -> None:
-        self.files, self.folder = files, folder
-        self.offsets: dict[str, int] = {}
-        self.counts: dict[int, int] = {}  # records read, by epoch
-        self._seals: dict[int, int] = {}
+    def segment(self, index: int) -> str:
+        return f"{self.epoch:06d}-{self.number:06d}-{index:06d}.jsonl"
 
-    def read(self) -> list[Record]:
-        sizes = self.files.list(self.folder)
-        names = sorted(name for name in sizes if SEGMENT.fullmatch(name) and sizes[name] > self.offsets.get(name, 0))
+    @property
+    def spare(self) -> str:
+        """A second copy of its snapshot, which only a repair reads."""
+        return f"{self.epoch:06d}-{self.number:06d}-spare"
+
+
+class Head(NamedTuple):
+    """The ledger is known to have come at least so far. Without it, a lost file would pass for a shorter history."""
+
+    generation: Generation
+    lines: int
+
+
+def generation_of(name: str) -> Generation | None:
+    return Generation(int(found[1]), int(found[2])) if (found := NAME.fullmatch(name)) else None
+
+
+def segments(names: Iterable[str], generation: Generation) -> dict[int, str]:
+    found = (match for name in names if (match := NAME.fullmatch(name)) and generation_of(name) == generation)
+    return dict(sorted((int(match[3]), match[0]) for match in found if match[3]))
+
+
+def signed(line: bytes, number: int) -> bytes:
+    """Still one JSON object. The checksum is of all that precedes it."""
+    body = b'%b,"line":%d' % (line[:-2], number)
+    return b'%b,"crc":"%08x"}\n' % (body, zlib.crc32(body))
+
+
+def verified(line: bytes) -> tuple[int, bytes] | None:
+    """The number and the content of a line that is whole, newline included."""
+    body = line[:-19]
+    if line[-19:] != b',"crc":"%08x"}\n' % zlib.crc32(body):
+        return None
+    content, _, number = body.rpartition(b',"line":')
+    return (int(number), content + b"}\n") if number.isdigit() else None
+
+
+def whole_lines(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """All that are left in a damaged file, also where a newline was hit."""
+    done = 0
+    for end in _END.finditer(data):
+        starts = _START.finditer(data, done, end.start())
+        if found := next(filter(None, (verified(data[x.start() : end.end()] + b"\n") for x in starts)), None):
+            done = end.end()
+            yield found
+
+
+class Ledger:
+    def __init__(self, files: Files, sweep: str) -> None:
+        self.files, self.sweep = files, sweep
+        self.folder, self.head = f"{sweep}/ledger", f"{sweep}/head.json"
+
+    def exists(self) -> bool:
+        return bool(self.listing() or self.files.read(self.head))
+
+    def listing(self) -> dict[str, int]:
+        return {
+            x: size for x, size in self.files.list(self.folder).items() if NAME.fullmatch(x) or OLD_NAME.fullmatch(x)
+        }
+
+    def path(self, name: str) -> str:
+        return f"{self.folder}/{name}"
+
+    def damage(self, name: str, what: str) -> Damaged:
+        return Damaged(f"{self.files.address(name)} {what}", self.files.address(self.sweep))
+
+    def fetch(self, starts: dict[str, int]) -> list[bytes | None]:
+        """Each of these files, from the byte that is given."""
+        if len(starts) < 2:
+            return [self.files.read(self.path(name), start) for name, start in starts.items()]
         with ThreadPoolExecutor(16) as pool:
-            parts = pool.map(lambda name: self.files.read(f"{self.folder}/{name}", self.offsets.get(name, 0)), names)
-        found = [(int(name[:6]), x) for name, data in zip(names, parts, strict=True) for x in self._parse(name, data)]
-        for _, record in found:
-            if isinstance(record, Seal):
-                self._seals |= dict.fromkeys(range(record.epoch), 0) | {int(x): n for x, n in record.counts.items()}
-        records = []
-        for epoch, record in found:
-            # What a driver wrote after its successor had read the ledger does not count.
-            if self.counts.get(epoch, 0) < self._seals.get(epoch, math.inf):
-                self.counts[epoch] = self.counts.get(epoch, 0) + 1
-                if not isinstance(record, Seal):
-                    records.append(record)
-        return records
+            return list(pool.map(self.files.read, map(self.path, starts), starts.values()))
 
-    def _parse(self, name: str, data: bytes | None) -> Iterator[Record | Seal]:
-        for line in (data or b"").splitlines(keepends=True):
-            try:
-                record = decode(line) if line.strip() else None
-            except ValueError:
-                if not line.endswith(b"\n") or b"\0" in line:
-                    return  # cut off by a kill or a power loss, or still being written
-                place = f"{self.files.address(f'{self.folder}/{name}')}, byte {self.offsets.get(name, 0)}"
-                raise StoreError(f"The ledger is damaged at {place}. Remove that line to go on without it.") from None
-            self.offsets[name] = self.offsets.get(name, 0) + len(line)
-            if record:
-                yield record
+    def read_head(self) -> Head | None:
+        if (data := self.files.read(self.head)) is None:
+            return None
+        if not (found := verified(data)):
+            raise self.damage(self.head, "fails its checksum")
+        return Head(Generation(*json.loads(found[1])["generation"]), found[0])
 
+    def write_head(self, head: Head) -> None:
+        line = to_json({"kind": "head", "generation": head.generation}).encode() + b"\n"
+        self.files.write(self.head, signed(line, head.lines))
 
-class LedgerWriter:
-    """One thread may append while another commits."""
-
-    def __init__(self, reader: LedgerReader, claim: Claim) -> None:
-        """`reader` must have read the ledger since the claim was taken."""
-        self.files, self.folder, self.claim = reader.files, reader.folder, claim
-        self._seal = encode(Seal(claim.epoch, {str(epoch): count for epoch, count in reader.counts.items()}))
-        self._waiting: list[bytes] = []
-        self._segments = 0
-        self._written = self._synced = 0.0
-        self._path = self.files.local(self._segment())
-        self._descriptor: int | None = None
-
-    def append(self, record: Record) -> None:
-        self._waiting.append(encode(record))
-
-    def commit(self, safety: Safety = Safety.SOON) -> None:
-        path, lines = self._path, self._waiting[:]
-        if lines and (path or safety is not Safety.SOON or time.monotonic() - self._written > S3_DELAY):
-            self.claim.check()
-            data = self._seal + b"".join(lines)
-            if path:
-                with disk_errors(path):
-                    self._append(path, data)
-            else:
-                self.files.write(self._segment(), data)
-                self._segments += 1
-            del self._waiting[: len(lines)]
-            self._seal, self._written = b"", time.monotonic()
-        due = self._written > self._synced and time.monotonic() - self._synced > SYNC_EVERY
-        if (safety is Safety.MACHINE or due) and self._descriptor is not None:
-            with disk_errors(path):
-                os.fsync(self._descriptor)
-            self._synced = time.monotonic()
-
-    def _segment(self) -> str:
-        return f"{self.folder}/{self.claim.epoch:06d}-{self._segments:08d}.jsonl"
-
-    def _append(self, path: Path, data: bytes) -> None:
-        if self._descriptor is None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        size = os.fstat(self._descriptor).st_size
+    def last_epoch(self) -> int:
+        """A new claim must outrank it, also when the old claims have been deleted."""
         try:
-            while data:
-                data = data[os.write(self._descriptor, data) :]
-        except OSError:
-            with contextlib.suppress(OSError):  # leave no half record for a later one to follow
-                os.ftruncate(self._descriptor, size)
-            raise
-
-    def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+            head = self.read_head()
+        except Damaged:
+            head = None
+        return max([head.generation.epoch if head else 0, *(int(name.partition("-")[0]) for name in self.listing())])

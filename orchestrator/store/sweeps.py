@@ -6,13 +6,16 @@ import re
 import time
 from typing import Any
 
-from orchestrator.core.errors import SpecError, StoreError
+from orchestrator.core.errors import SpecError, StoreDown, StoreError
 from orchestrator.core.history import History
+from orchestrator.core.records import EMPTY, Checkpoint
 from orchestrator.store import claim
 from orchestrator.store.files import open_files
-from orchestrator.store.ledger import LedgerReader
+from orchestrator.store.ledger import Ledger
+from orchestrator.store.ledger_reader import LedgerReader
+from orchestrator.store.metrics import Metrics
 
-FORMAT = 1
+FORMAT = 2
 LONGEST_OUTPUT = 20 * 2**20
 OLD_BOOKMARK = ".unreported.json"  # in a script's checkpoint from an earlier release
 
@@ -20,10 +23,11 @@ OLD_BOOKMARK = ".unreported.json"  # in a script's checkpoint from an earlier re
 class SweepStore:
     """Opening one writes nothing."""
 
-    def __init__(self, location: str, name: str, threads: int | None = None) -> None:
+    def __init__(self, location: str, name: str, threads: int | None = None, patience: float | None = None) -> None:
         self.location, self.name = location, name
-        self.files = open_files(location, threads)
-        self.claims, self.ledger = f"{name}/claims", f"{name}/ledger"
+        self.files = open_files(location, threads, patience)
+        self.claims = f"{name}/claims"
+        self.ledger, self.metrics = Ledger(self.files, name), Metrics(self.files, name)
 
     @classmethod
     def at(cls, address: str) -> "SweepStore":
@@ -53,15 +57,17 @@ class SweepStore:
             if create and found[name] is None:
                 self.files.create(name, json.dumps({"version": FORMAT}).encode())
 
+    def raise_format(self) -> None:
+        """Only the sweep's own version rises, so an earlier release can still run the store's other sweeps."""
+        self.files.write(f"{self.name}/format.json", json.dumps({"version": FORMAT}).encode())
+
     def reader(self) -> LedgerReader:
         self.check_format()
-        return LedgerReader(self.files, self.ledger)
+        return LedgerReader(self.ledger)
 
     def history(self) -> History:
         """For those who only look. A trial that a dead driver left running is shown as paused."""
-        history = History()
-        for record in self.reader().read():
-            history.apply(record)
+        history = self.reader().read()
         if history.counts["running"] and not self.holder():
             for record in history.abandoned():
                 history.apply(record)
@@ -75,6 +81,15 @@ class SweepStore:
 
     def checkpoint(self, trial: str, name: str) -> str:
         return self.trial_folder(trial, "checkpoints", name)
+
+    def lacks(self, saved: Checkpoint) -> str | None:
+        """What is wrong with a checkpoint's files, if anything."""
+        sizes, folder = self.files.list(folder := self.checkpoint(saved.id, saved.name)), self.files.address(folder)
+        if len(sizes) < saved.files:
+            return f"{folder} has lost {saved.files - len(sizes)} of its {saved.files} files"
+        if sum(sizes.values()) < saved.size:
+            return f"{folder} has {sum(sizes.values()):,} of its {saved.size:,} bytes"
+        return None if sizes or saved.files == EMPTY else f"{folder} is missing"
 
     def output(self, trial: str) -> str:
         """What rank 0 of the trial has printed. Empty if that is very much."""
@@ -95,7 +110,7 @@ class SweepStore:
         """The MLflow server and the run ids that the tracker last wrote."""
         try:
             return dict(json.loads(self.files.read(f"{self.name}/mlflow.json") or "{}"))
-        except ValueError:
+        except (ValueError, TypeError, StoreDown):
             return {}
 
     def dated_sibling(self) -> "SweepStore":
@@ -111,13 +126,12 @@ class SweepStore:
         """Move everything to a dated name beside this one. The caller holds the claim."""
         target = self.dated_sibling()
         # The ledger goes first: a reset that is cut short must not leave it naming checkpoints that have left.
-        for part in ("ledger", "trials", "logs"):
+        self.files.delete(self.ledger.head)
+        for part in ("ledger", "metrics", "trials", "logs"):
             self.files.rename(f"{self.name}/{part}", f"{target.name}/{part}")
         if data := self.files.read(f"{self.name}/mlflow.json"):
             self.files.write(f"{target.name}/mlflow.json", data)
             self.files.delete(f"{self.name}/mlflow.json")
-        if (last := claim.latest(self.files, self.claims)[0]) > 0:  # later claims there must outrank its ledger
-            self.files.write(f"{target.claims}/{last:06d}.json", b'{"released": true}')
         return target
 
 

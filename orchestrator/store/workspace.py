@@ -1,16 +1,22 @@
 """A worker's side of the store, for one attempt at one trial."""
 
+import concurrent.futures
 import functools
+import json
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock
 
+from orchestrator.core.values import digest
+from orchestrator.store import mirror
 from orchestrator.store.files import disk_errors, files_under
 from orchestrator.store.sweeps import SweepStore
+
+SPARE_DISK = 2**30  # bytes that uploads which wait for the store leave free, beside room for the next checkpoint
 
 
 class Workspace:
@@ -20,70 +26,122 @@ class Workspace:
         self.store, self.files, self.trial = store, store.files, trial
         in_place = self.files.local(store.trial_folder(trial))
         self.remote = in_place is None
-        self.root = in_place or Path(tempfile.gettempdir(), f"sweep-{trial}-{attempt_id}")
-        self._uploads = ThreadPoolExecutor(1) if self.remote and background else None
-        self._pending: Future[None] | None = None
+        self._prefix = f"sweep-{trial}-{digest(store.address)}"
+        self.root = in_place or Path(tempfile.gettempdir(), f"{self._prefix}-{attempt_id}")
+        self._uploads = concurrent.futures.ThreadPoolExecutor(1) if self.remote and background else None
+        self._pending = deque[concurrent.futures.Future[None]]()
+        self._mirror = mirror.Mirror(self.files, self.root, store.trial_folder(trial))
+        self._mirrors, self._is_first, self.is_transferring = False, False, False
+
+    def begin(self, start: int, mirrors: bool) -> None:
+        """`start` counts the trial's attempts. One rank on each node `mirrors` the logs and outputs."""
+        self._is_first, self._mirrors = start == 1, mirrors and self.remote
+        if self._mirrors:
+            for left in () if self._is_first else self.root.parent.glob(f"{self._prefix}-*"):  # by killed workers
+                if left != self.root:
+                    shutil.rmtree(left, ignore_errors=True)
+            self._mirror.start()
 
     def _made(self, name: str) -> Path:
         with disk_errors(self.root / name):
+            self.root.mkdir(0o700 if self.remote else 0o777, parents=True, exist_ok=True)
             (self.root / name).mkdir(parents=True, exist_ok=True)
-        return self.root / name
-
-    def _fetched(self, folder: str, name: str) -> Path:
-        with FileLock(self._made("") / f".{name}.lock"):
-            if not (self.root / name).exists():
-                self.files.download(folder, self.root / name)
         return self.root / name
 
     @functools.cached_property
     def outputs(self) -> Path:
-        folder = self.store.trial_folder(self.trial, "outputs")
-        return self._fetched(folder, "outputs") if self.remote else self._made("outputs")
+        if self.remote:
+            with FileLock(self._made("") / ".outputs.lock"), disk_errors(self.root):
+                if not (self.root / mirror.FETCHED).exists():
+                    if not self._is_first:
+                        self.files.download(self.store.trial_folder(self.trial, "outputs"), self.root / "outputs")
+                    (draft := self.root / ".draft").write_text(json.dumps(mirror.stamps(self.root, "outputs")))
+                    draft.rename(self.root / mirror.FETCHED)
+        return self._made("outputs")
 
     def log_file(self, name: str, start: int) -> Path:
         """S3 cannot append, so there each attempt has a file of its own."""
         return self._made("logs") / (f"{name}.{start}.log" if self.remote else f"{name}.log")
 
     def checkpoint(self, trial: str, name: str) -> Path:
-        folder = self.store.checkpoint(trial, name)
-        return self.files.local(folder) or self._fetched(folder, "resume")
+        if in_place := self.files.local(folder := self.store.checkpoint(trial, name)):
+            return in_place
+        with FileLock(self._made("") / ".resume.lock"):
+            if not (self.root / "resume").exists():
+                self._transfer(lambda: self.files.download(folder, self.root / ".resume"))
+                (self.root / ".resume").rename(self.root / "resume")
+        return self.root / "resume"
 
     def staging(self, name: str, rank: int) -> Path:
         return self._made(f"checkpoints/.{name}.rank-{rank}")
 
     def publish(self, name: str, staged: Path, skip: set[str], done: Callable[[], object]) -> None:
-        """Add this rank's files to the checkpoint, and then call `done`. At most one upload is in flight."""
-        folder = self.store.checkpoint(self.trial, name)
+        """Add this rank's files to the checkpoint, and then call `done`."""
+        folder, files = self.store.checkpoint(self.trial, name), files_under(staged)
 
         def upload() -> None:
             if not self.remote:
                 self._made(f"checkpoints/{name}")
-            sources = {f"{folder}/{inner}": path for inner, path in files_under(staged).items() if inner not in skip}
-            self.files.upload(sources, move=True)
+            self.files.upload({f"{folder}/{inner}": x for inner, x in files.items() if inner not in skip}, move=True)
             shutil.rmtree(staged, ignore_errors=True)
+            if self._mirrors:  # so that a resume finds the outputs at least as new as the checkpoint
+                self._mirror.update(logs=False)
             done()
 
-        self.drain()
-        if self._uploads:
-            self._pending = self._uploads.submit(upload)
-        else:
-            upload()
+        self._in_turn(upload, sum(path.stat().st_size for path in files.values()))
 
-    def drain(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
+    def add_artifact(self, path: Path, name: str, done: Callable[[], object]) -> None:
+        """`name` may have folders in it."""
+        scratch = None
+        if self._uploads:  # the trial may change or delete it before it is sent
+            with disk_errors(self.root):
+                scratch = Path(tempfile.mkdtemp(dir=self._made("artifacts")))
+                for inner, file in (files_under(path) if path.is_dir() else {"": path}).items():
+                    (scratch / "copy" / inner).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(file, scratch / "copy" / inner)
+                path = scratch / "copy"
+        sources = {name: path} if path.is_file() else {f"{name}/{x}": file for x, file in files_under(path).items()}
 
-    def add_artifact(self, path: Path, name: str) -> str:
-        """`name` may have folders in it. Gives its first part."""
-        sources = {f"{name}/{x}": file for x, file in files_under(path).items()} if path.is_dir() else {name: path}
-        self.files.upload({self.store.trial_folder(self.trial, "artifacts", x): file for x, file in sources.items()})
-        return name.partition("/")[0]
+        def upload() -> None:
+            self.files.upload({self.store.trial_folder(self.trial, "artifacts", x): file for x, file in sources.items()})
+            if scratch:
+                shutil.rmtree(scratch, ignore_errors=True)
+            done()
+
+        self._in_turn(upload, sum(file.stat().st_size for file in sources.values()), waits=False)
+
+    def _in_turn(self, upload: Callable[[], None], size: int, waits: bool = True) -> None:
+        """A checkpoint waits for the uploads before it, unless the store is down. Then they pile up while disk lasts."""
+        if not self._uploads:
+            return self._transfer(upload)
+
+        def may_queue() -> bool:
+            return (self.files.failing or not waits) and shutil.disk_usage(self.root).free > 2 * size + SPARE_DISK
+
+        self.drain(until=may_queue)
+        return self._pending.append(self._uploads.submit(self._transfer, upload))
+
+    def _transfer(self, action: Callable[[], object]) -> None:
+        self.is_transferring = self.remote
+        try:
+            action()
+        finally:
+            self.is_transferring = False
+
+    def drain(self, until: Callable[[], bool] = lambda: False) -> None:
+        while self._pending and (self._pending[0].done() or not until()):
+            if concurrent.futures.wait([self._pending[0]], 0.1).done and (error := self._pending.popleft().exception()):
+                later = [future for future in self._pending if not future.cancel()]
+                self._pending.clear()
+                concurrent.futures.wait(later)
+                raise error
+
+    def stop_mirroring(self) -> None:
+        self._mirror.stop()
 
     def close(self) -> None:
         """Once every rank has ended, by one rank on each node."""
+        self._mirror.stop()
         if self.remote and self.root.exists():
-            for part in ("outputs", "logs"):
-                sources = files_under(self.root / part).items()
-                self.files.upload({self.store.trial_folder(self.trial, part, x): file for x, file in sources})
+            self._transfer(lambda: self._mirror.update(at_rest=True))
             shutil.rmtree(self.root, ignore_errors=True)

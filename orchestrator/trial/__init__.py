@@ -6,18 +6,19 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.messages import Action, Assignment, Cancelled, CanSave, Message, Remark, Reported, Saving
-from orchestrator.core.records import Artifact, Checkpoint, Imported, Log, Report, Retraction, Warned
+from orchestrator.core.records import EMPTY, Artifact, Checkpoint, Imported, Log, Report, Retraction, Warned
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.files import files_under
 from orchestrator.store.sweeps import checkpoint_name
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial.inputs import Inputs
+from orchestrator.trial.keepsakes import Keepsakes
 from orchestrator.trial.link import AttemptLink, Link
 from orchestrator.trial.metrics import describe, from_result, numbers
 from orchestrator.trial.ranks import ANSWER, HEARTBEAT, REPORT, Ranks
@@ -97,7 +98,7 @@ class Trial:
         workspace: Workspace,
         device: "torch.device",
         cache: SharedCache,
-        kept: MutableMapping[Hashable, Any],
+        kept: Keepsakes,
         keeping: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self.id, self.seed, self.device = assignment.id, assignment.seed, device
@@ -115,6 +116,8 @@ class Trial:
         self._logged = dict(assignment.logged)
         self._step, self._reports, self._saves = assignment.step, assignment.reports, 0
         self._offered, self._parts = False, 1
+        self.heartbeats = 0  # each is a sign of life, unless a recipe makes them for a program that may hang
+        self.beats_for_another = False
         self._saved_at, self._save_cost = time.monotonic(), 0.0
 
     @property
@@ -182,6 +185,7 @@ class Trial:
     def heartbeat(self, step: int, save: Save | None = None, *, due: bool | None = None) -> None:
         """A cheap call for every rank between reports. It saves when that is due, and lets a stop take effect."""
         self._refuse_if_stopped()
+        self.heartbeats += not self.beats_for_another
         if save and not self._offered and self.rank == 0:
             self._offered = True
             self._link.tell(CanSave())
@@ -213,16 +217,18 @@ class Trial:
         source = Path(os.path.abspath(path))
         if not {"", ".", ".."}.isdisjoint((name := name or source.name).split("/")):
             raise TrialError(f"An artifact's name must be a plain relative path, not {name}.")
-        self._link.tell(Artifact(self._workspace.add_artifact(source, name), self.id))
+        stored = Artifact(name.partition("/")[0], self.id)
+        self._workspace.add_artifact(source, name, lambda: self._outlet.tell(stored))
 
     def cached(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
         """The object that this worker keeps under `key` for later trials, built if need be. Do not change it.
 
         `build` draws from a fixed seed of its own, so a trial gives the same result on a new worker and a used one.
+        What the last two trials have not asked for is let go once it takes a GiB.
         """
         if key not in self._kept:
             self._link.require_open()
-            with separate_randomness(0), self._keeping():
+            with self._kept.weighing(key), separate_randomness(0), self._keeping():
                 built = build()
             self.inputs.check(starting=True)
             self._kept[key] = built
@@ -324,7 +330,9 @@ class Trial:
 
     def _is_due(self, due: bool | None) -> bool:
         interval = min(max(self._save_cost / SAVE_SHARE, SAVE_INTERVAL[0]), SAVE_INTERVAL[1])
-        return time.monotonic() - self._saved_at >= interval if due is None else due
+        if due is not None:
+            return due
+        return time.monotonic() - self._saved_at >= interval and not self._workspace.files.failing
 
     def _save(self, name: str, save: Save, step: int, resumable: bool) -> None:
         started = time.monotonic()
@@ -337,9 +345,11 @@ class Trial:
             save(staged)
             self.saving = None
         # Where several ranks wrote one name, the lowest rank's file stands.
-        earlier = self.ranks.share(list(files_under(staged)))[: self.rank]
-        saved = Checkpoint(name, step, self._reports, resumable, self.id, dict(self._logged), self.bookmark)
-        taken, parts = {x for names in earlier for x in names}, [saved] * self._parts
+        written = self.ranks.share({x: 0 if y.is_symlink() else y.stat().st_size for x, y in files_under(staged).items()})
+        sizes = {x: size for own in reversed(written) for x, size in own.items()}
+        facts = dict(self._logged), self.bookmark, len(sizes) or EMPTY, sum(sizes.values())
+        saved = Checkpoint(name, step, self._reports, resumable, self.id, *facts)
+        taken, parts = {x for own in written[: self.rank] for x in own}, [saved] * self._parts
         self._workspace.publish(name, staged, taken, lambda: list(map(self._outlet.tell, parts)))
         if resumable:
             self._saved_at = time.monotonic()

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Collection
 from pathlib import Path
 
-from orchestrator.core.errors import Diverged, InputChanged, NoObjective, StoreError, TrialError
+from orchestrator.core.errors import Diverged, InputChanged, LostCheckpoint, NoObjective, StoreError, TrialError
 from orchestrator.core.messages import Failed
 
 STICKY_ERRORS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL")  # the process cannot be used again
@@ -32,6 +32,8 @@ def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
     """`store` is where the trial's files are written. `saving` says that it was writing a checkpoint there."""
     if isinstance(error, InputChanged):
         return Failed(str(error), halts=not error.undone, void=error.undone)
+    if isinstance(error, LostCheckpoint):
+        return Failed(str(error), lost_checkpoint=True)
     text = str(error) if isinstance(error, TrialError | StoreError) else _traceback(error)
     no_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
     file = os.path.abspath(name) if isinstance(name := getattr(error, "filename", None), str) else None

@@ -1,6 +1,7 @@
 """What a trial prints goes to the worker's Ray log and to the trial's own log, without secrets."""
 
 import contextlib
+import logging
 import sys
 import threading
 from collections.abc import Callable
@@ -20,6 +21,13 @@ class TrialOutput:
         self._path: Callable[[], Path] | None = None
         self._file: IO[str] | None = None
         self._tees = sys.stdout, sys.stderr = Tee(sys.stdout, self), Tee(sys.stderr, self)
+        self.writes = 0
+        # Handlers that libraries made before now would write around the redaction.
+        for logger in logging.root.manager.loggerDict.values():
+            for handler in getattr(logger, "handlers", ()):
+                for tee in self._tees:
+                    if type(handler) is logging.StreamHandler and handler.stream is tee._stream:
+                        handler.setStream(tee)
 
     def begin(self, redact: Redactor, path: Callable[[], Path]) -> None:
         """The file is made at the first write."""
@@ -48,6 +56,7 @@ class Tee:
 
     def write(self, text: str) -> int:
         whole, self._held = self._held + text, ""
+        self._output.writes += bool(text)
         if self._output.redact:  # a secret may arrive in pieces, so only whole lines pass
             cut = max(whole.rfind("\n"), whole.rfind("\r")) + 1
             whole, self._held = whole[:cut], whole[cut:]

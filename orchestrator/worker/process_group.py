@@ -22,6 +22,8 @@ class Peer:
     address: str
     devices: list[str]
     port: int = 0
+    pid: int = field(default_factory=os.getpid)
+    stack_file: str = ""
     file: str = field(default_factory=lambda: os.path.join(tempfile.gettempdir(), f"sweep-group-{uuid.uuid4().hex}"))
 
 

@@ -242,8 +242,11 @@ class Collector:
     def __init__(self) -> None:
         self._modules = 0
 
-    def collect(self) -> None:
+    def collect(self, thorough: bool = False) -> None:
+        """`thorough` also frees what was alive when the last modules were imported."""
+        if thorough:
+            gc.unfreeze()
         gc.collect()
-        if len(sys.modules) != self._modules:
+        if thorough or len(sys.modules) != self._modules:
             self._modules = len(sys.modules)
             gc.freeze()

@@ -6,29 +6,33 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator import recipes
-from orchestrator.core.errors import InputChanged, StoreError, TrialError
+from orchestrator.core.errors import InputChanged, LostCheckpoint, StoreError, TrialError
 from orchestrator.core.messages import Assignment, AttemptEnded, Failed, Remark
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import show_param
 from orchestrator.store.cache import SharedCache
+from orchestrator.store.files import LONGEST_OUTAGE
 from orchestrator.store.sweeps import SweepStore, unshared_store
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial import Trial, TrialStopped, seed_everything
 from orchestrator.trial.inputs import Reads, with_startup
+from orchestrator.trial.keepsakes import Keepsakes
 from orchestrator.trial.link import Link
 from orchestrator.trial.overlay import Overlay
 from orchestrator.trial.ranks import END, FAILED, disagreement
 from orchestrator.worker import failures
+from orchestrator.worker.growth import Growth
 from orchestrator.worker.inputs import localize
 from orchestrator.worker.leftovers import Leftovers
 from orchestrator.worker.output import TrialOutput
 from orchestrator.worker.process_group import Member
 from orchestrator.worker.process_state import Collector, Snapshot
+from orchestrator.worker.stacks import StackFile
 from orchestrator.worker.user_modules import UserModules
 
 PATIENCE = 3.0  # how long a rank that failed waits for the others to fail too
@@ -43,9 +47,11 @@ class _Ending:
 class Worker:
     """All its trials import the same files of the user's, since those are part of a group's shape."""
 
-    def __init__(self, member: Member, link: Link, output: TrialOutput) -> None:
+    def __init__(self, member: Member, link: Link, output: TrialOutput, stack_file: StackFile) -> None:
         self.member, self.ranks, self.link, self.output = member, member.ranks, link, output
-        self.kept: dict[Hashable, Any] = {}
+        self.kept, self.growth, self._evict = Keepsakes(), Growth(), False
+        self.stack_file = stack_file
+        self._running: tuple[Trial, Workspace] | None = None
         self.code: dict[str, bytes] = {}
         self.reads, self.for_children = Reads(), dict[str, str]()
         self.overlay = Overlay(self.reads.note_here)
@@ -60,15 +66,17 @@ class Worker:
 
     def work(self, assignment: Assignment) -> None:
         started, rank = time.monotonic(), self.member.rank
-        store = SweepStore(assignment.store, assignment.sweep, assignment.upload_threads)
+        store = SweepStore(assignment.store, assignment.sweep, assignment.upload_threads, LONGEST_OUTAGE)
         cache = SharedCache(store.files, assignment.cache_folder)
         workspace = Workspace(store, assignment.id, assignment.attempt_id, assignment.upload_in_background)
+        workspace.begin(assignment.start, mirrors=self.member.local_rank == 0)
         values = ", ".join(f"{key}={show_param(key, value)}" for key, value in assignment.params.items())
         print(f"Trial {assignment.id} of {assignment.sweep}, rank {rank} of {self.member.size}: {values}", flush=True)
         self.output.begin(Redactor(assignment.secrets), lambda: workspace.log_file(f"rank-{rank}", assignment.start))
         self.ranks.ending = None
         self.code |= assignment.code
         trial = Trial(assignment, self.link, self.ranks, workspace, self.member.device, cache, self.kept, self._keeping)
+        self._running = trial, workspace
         ending = self._attempt(assignment, trial, workspace)
         spent = self._clean_up(trial, workspace, ending.error)
         if trial.stopped_alone:
@@ -76,9 +84,17 @@ class Worker:
         if (broken := trial.stopped_alone or self._end_together(ending.error, workspace, spent)) or rank == 0:
             self.link.tell(AttemptEnded(trial.stopped, time.monotonic() - started, broken, returned=ending.returned))
         del trial
-        self.used = True
-        self.collector.collect()
+        self.used, self._running = True, None
+        self.kept.next_trial(self._evict)
+        self.collector.collect(thorough=self._evict)
         self.member.kind.release()
+        self.growth.note(self.kept.weight)
+
+    def pulse(self) -> object:
+        """It changes whenever the trial shows life. Waiting for the store counts as that."""
+        trial, workspace = self._running or (None, None)
+        waiting = workspace and (workspace.is_transferring or workspace.files.failing)
+        return self.output.writes, trial and trial.heartbeats, waiting and time.monotonic()
 
     def _attempt(self, assignment: Assignment, trial: Trial, workspace: Workspace) -> _Ending:
         """Returning frees the traceback, and with it the tensors of its frames."""
@@ -120,6 +136,8 @@ class Worker:
         if (folder := workspace.files.local(assignment.sweep)) and not folder.is_dir():
             raise StoreError(unshared_store(assignment.store, self.member.address))
         self.member.ensure_process_group()
+        self.stack_file.listen()
+        self._check_checkpoint(assignment, workspace.store)
         imports = any(found.is_imported(key) for key, found in assignment.files.items())
         values, trial.inputs = localize(assignment, trial.cache, self.code, self.reads if imports else Reads())
         trial.inputs.check(starting=True)
@@ -148,8 +166,18 @@ class Worker:
         seed_everything(trial.seed)
         return recipe.run(config, trial)
 
+    def _check_checkpoint(self, assignment: Assignment, store: SweepStore) -> None:
+        if not assignment.saved:
+            return
+        lack = store.lacks(assignment.saved) if self.member.rank == 0 else None
+        if lack:  # a network disk may take a moment to show another node's files
+            time.sleep(PATIENCE)
+            lack = store.lacks(assignment.saved)
+        if lack := self.ranks.share(lack)[0]:
+            raise LostCheckpoint(lack)
+
     def _set_variables(self, assignment: Assignment) -> dict[str, str]:
-        variables = assignment.env | self.for_children
+        variables = assignment.env | self.for_children | self.stack_file.variables
         search_path = variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH", "")
         if self.for_children and not search_path.startswith(with_startup(None)):
             variables["PYTHONPATH"] = with_startup(search_path)
@@ -193,13 +221,17 @@ class Worker:
         left = left or (None if closed and restored else "a setting or an open run that cannot be reset")
         if left and not error:
             self.link.tell(Remark(f"A trial left {left}, so its worker is replaced. Each time costs a start."))
-        return bool(left)
+        if grown := self.growth.is_too_much():
+            self.link.tell(Remark("A worker's memory keeps growing from trial to trial, so it is replaced."))
+        return bool(left) or grown
 
     def _end_together(self, error: Failed | None, workspace: Workspace, spent: bool) -> bool:
         """True if the group must go: a rank is spent, they did not end alike, or a collective call is half done."""
         kind, ranks = FAILED if error else END, self.ranks
         try:
-            rows = ranks.ending or ranks.gather(kind, [ranks.collectives(), spent], PATIENCE if error else None)
+            own = [ranks.collectives(), spent, self.kept.is_crowded]
+            rows = ranks.ending or ranks.gather(kind, own, PATIENCE if error else None)
+            self._evict = any(row[3] for row in rows)  # on all ranks or none, since a build may be a collective call
             broken = any(row[:2] != rows[0][:2] for row in rows) or bool(error and error.group_broken)
             if not error and len({row[0] for row in rows}) > 1:
                 self.link.tell(Failed(disagreement(rows)))
@@ -208,6 +240,7 @@ class Worker:
             if workspace.remote and not broken:
                 ranks.gather(END)
         except (TrialError, StoreError, RuntimeError) as raised:
+            workspace.stop_mirroring()
             self.link.tell(failures.explain(raised, workspace.root))
             return True
         # Where the ranks agree, rank 0 alone speaks, so that its last report arrives before the end.

@@ -9,7 +9,7 @@ from orchestrator.core.messages import Action, AttemptEnded, GroupClosed
 from orchestrator.driver import coordinator, preparation
 from orchestrator.driver.loop import Requested
 from orchestrator.store.cache import SharedCache
-from orchestrator.store.ledger import LedgerWriter
+from orchestrator.store.ledger_writer import LedgerWriter
 from tests.support.scripted import PATIENCE, driving
 
 THREE = {"params.x": [0, 1, 2]}

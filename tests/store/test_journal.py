@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.core.errors import StoreError
 from orchestrator.store.journal import Journal
-from orchestrator.store.ledger import LedgerWriter, Safety
+from orchestrator.store.ledger_writer import LedgerWriter, Safety
 from orchestrator.store.sweeps import SweepStore
 
 

@@ -29,6 +29,7 @@ EMPTY, UNCHANGED, CHANGED = range(3)
 
 
 def run(config: Config, trial: Trial) -> None:
+    trial.beats_for_another = True
     folder = CheckpointFolder(trial, launching.may_save(config, trial))
     folder.restore(lambda: _exchange(trial))
     readings = MetricReader(config, trial, folder.was_read)

@@ -83,8 +83,17 @@ def _start(code: str, log: str) -> None:
     _serve_script(overlay, module.on_disk)
 
 
+def _show_stacks(path: str) -> None:
+    import faulthandler
+    import signal
+
+    faulthandler.register(signal.SIGURG, os.open(path, os.O_WRONLY | os.O_APPEND))
+
+
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
+    if os.access(os.environ.get("SWEEP_STACKS", ""), os.W_OK):
+        _show_stacks(os.environ["SWEEP_STACKS"])
     if os.access(os.environ.get("SWEEP_CODE", ""), os.R_OK):
         _start(os.environ["SWEEP_CODE"], os.environ["SWEEP_READS"])
     if os.access(os.environ.get("SWEEP_EVENTS", ""), os.R_OK) and sys.version_info >= (3, 8):
