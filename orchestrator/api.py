@@ -74,10 +74,10 @@ def attach(path: Path, store: SweepStore, tracking: Tracking) -> str:
         return "It is not attached to MLflow, since the sweep is running. Repeat the command when it has ended."
     try:
         with contextlib.closing(Journal(store)) as journal:  # so that MLflow has only one writer
-            journal.flush()
+            journal.finish()
             tracker = Tracker(tracking, store)
             tracker.start(str(path))
-            done = tracker.finish(journal.count)
+            done = tracker.finish(journal.count, backlog=lambda: 0)
     except SweepError as error:
         return f"It is not attached to MLflow. {error}"
     if not done:
@@ -118,18 +118,27 @@ def settings_of(spec: Source, overrides: Overrides = ()) -> Settings:
     return settings
 
 
-def find(spec: Source, overrides: Overrides = ()) -> tuple[SweepStore, Tracking]:
-    """A sweep that has run, and where it is tracked."""
-    if not is_address(spec):
-        settings = settings_of(spec, overrides)
-        store = SweepStore(settings.store_location, settings.name)
-    else:
-        store = SweepStore.at(str(spec))
+def locate(spec: Source, overrides: Overrides = ()) -> SweepStore:
+    """A sweep that has run. Its ledger is not read."""
+    if is_address(spec):
+        return _having_run(SweepStore.at(str(spec)))
+    settings = settings_of(spec, overrides)
+    return _having_run(SweepStore(settings.store_location, settings.name))
+
+
+def _having_run(store: SweepStore) -> SweepStore:
     store.check_format()
     if not store.ledger.exists():
         raise SpecError(f"No sweep has run at {store.address}.")
+    return store
+
+
+def find(spec: Source, overrides: Overrides = ()) -> tuple[SweepStore, Tracking]:
+    """The same, and where it is tracked."""
     if not is_address(spec):
-        return store, settings.tracking
+        settings = settings_of(spec, overrides)
+        return _having_run(SweepStore(settings.store_location, settings.name)), settings.tracking
+    store = locate(spec)
     if any(not str(item).startswith("tracking") for item in overrides or ()):
         raise SpecError("With a sweep's folder only `tracking` can be overridden. Give the spec for other keys.")
     runs = store.history().runs

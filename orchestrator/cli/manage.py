@@ -1,6 +1,7 @@
-"""stop, reset, sync and ui."""
+"""stop, reset, repair, sync and ui."""
 
 import contextlib
+import math
 import time
 from typing import Annotated
 
@@ -35,7 +36,7 @@ def stop(
         return note(f"{store.name} is not running.")
     with contextlib.closing(Journal(store)) as journal:
         journal.emit(StateChange(trial, "cancelled", "request", time=time.time()))
-        journal.flush()
+        journal.finish()
     return note(f"Cancelled {trial}.")
 
 
@@ -47,10 +48,20 @@ def reset(spec: Sweep, overrides: Overrides = None) -> None:
 
     store, _ = api.find(spec, overrides or ())
     with contextlib.closing(Journal(store)) as journal:
-        journal.flush()
+        journal.finish()
         aside = store.set_aside()
     print(f"The trials of {store.name} are now in {aside.address}")
     note(f"The next run starts afresh. To see them: sweep results {path_argument(aside.address)}")
+
+
+@app.command()
+def repair(spec: Sweep, overrides: Overrides = None) -> None:
+    """Make a damaged sweep usable again, with all that is whole. Nothing is deleted."""
+    from orchestrator import api
+    from orchestrator.store import repair as repairing
+
+    store = api.locate(spec, overrides or ())
+    print("\n".join(repairing.repair(store)) or f"The ledger and the metrics of {store.name} are whole.")
 
 
 @app.command()
@@ -64,10 +75,10 @@ def sync(spec: Sweep, overrides: Overrides = None) -> None:
     if not tracking.enabled:
         raise SpecError("This sweep has `tracking: false`. Add tracking=true to the command.")
     with contextlib.closing(Journal(store)) as journal:
-        journal.flush()
+        journal.finish()
         tracker = Tracker(tracking, store)
         tracker.start()
-        if not tracker.finish(journal.count, patience=PATIENCE_LOCAL):
+        if not tracker.finish(journal.count, patience=PATIENCE_LOCAL, backlog=lambda: math.inf):
             raise typer.Exit(1)
     print(f"MLflow at {tracker.address} has all {len(store.tracked().get('runs', ())):,} trials of {store.name}.")
 

@@ -22,12 +22,14 @@ def run(
 ) -> None:
     """Run the trials that the store lacks."""
     from orchestrator.cluster import launch
+    from orchestrator.driver.signals import mute_closed_streams
     from orchestrator.results import summary
     from orchestrator.spec import loading
 
     loaded = loading.load(spec, overrides or ())
     outcome = launch.run(loaded, address, dashboard=dashboard, refresh=refresh)
     results = outcome.results
+    mute_closed_streams()
     if json:
         print_json(results.to_json())
     else:

@@ -86,7 +86,8 @@ def _launcher_config(path: Path) -> Any:
 
 def capacity(fixed: bool = False) -> Capacity:
     """`fixed` is for the embedded cluster, which never grows."""
-    nodes: list[Node] = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    draining = hooks.draining_nodes()
+    nodes: list[Node] = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
     startable: list[Node] = []
     unmatched, kinds = list(nodes), [] if fixed else _node_types()
     for resources, most in kinds:
@@ -97,7 +98,8 @@ def capacity(fixed: bool = False) -> Capacity:
         resources.setdefault("memory", UNKNOWN_MEMORY)
         startable += [resources] * (min(most, MOST_NODES) - len(started))
     # KubeRay keeps its node types in Kubernetes, so there anything may yet be started.
-    return Capacity(nodes, startable, open_ended=not (fixed or kinds) and "KUBERAY_GEN_RAY_START_CMD" in os.environ)
+    open_ended = not (fixed or kinds) and "KUBERAY_GEN_RAY_START_CMD" in os.environ
+    return Capacity(nodes, startable, open_ended, draining, ray.get_runtime_context().get_node_id() in draining)
 
 
 def on_node(node: str) -> NodeAffinitySchedulingStrategy:

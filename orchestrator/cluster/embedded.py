@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,13 @@ from orchestrator.core.errors import SweepError
 
 # Read by Ray when it is imported. The first keeps every address on loopback.
 LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+LONGEST_TEMP = 22  # bytes. Ray's sockets lie 80 below it, and a socket's path holds 103 on macOS
+
+
+def _private_folder() -> str:
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    os.makedirs(parent, exist_ok=True)
+    return tempfile.mkdtemp(prefix="sweep-", dir=parent if len(os.fsencode(parent)) <= LONGEST_TEMP else "/tmp")
 
 
 class EmbeddedCluster:
@@ -23,7 +32,8 @@ class EmbeddedCluster:
     def __init__(
         self, preload: Sequence[str] = (), dashboard: bool = False, resources: Mapping[str, float] | None = None
     ) -> None:
-        options = {"preload": list(preload), "dashboard": dashboard, "resources": dict(resources or {})}
+        options: dict[str, Any] = {"preload": list(preload), "dashboard": dashboard, "resources": dict(resources or {})}
+        self._scratch = options["scratch"] = _private_folder()
         home = str(Path(__file__).parents[2])  # for a checkout that is not installed
         paths = [os.environ.get("PYTHONPATH"), None if home.endswith("-packages") else home]
         self._process = subprocess.Popen(
@@ -50,3 +60,4 @@ class EmbeddedCluster:
         self._process.stdin.close()
         self._process.wait()
         self._process.stdout.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)  # in case that it was killed

@@ -39,6 +39,7 @@ def hide_home(scratch: Path) -> None:
 def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
+    os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any other program would starve the trials
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if not options["dashboard"]:  # then nothing reads these
@@ -62,6 +63,7 @@ def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
         include_dashboard=options["dashboard"],
         log_to_driver=False,
         logging_level=logging.ERROR,
+        _temp_dir=str(scratch),  # or its logs, with all that trials print, would stay behind for anyone to read
     )
     return {"address": context.address_info["gcs_address"], "dashboard": context.dashboard_url or None}
 
@@ -76,10 +78,6 @@ def end(scratch: Path) -> NoReturn:
             os.wait()
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-    with contextlib.suppress(OSError):  # or Ray's own commands would look for this cluster later
-        marker = Path(os.environ.get("RAY_TMPDIR", tempfile.gettempdir()), "ray", "ray_current_cluster")
-        if marker.read_text().strip() == (scratch / "address").read_text():
-            marker.unlink()
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
@@ -87,14 +85,14 @@ def end(scratch: Path) -> NoReturn:
 def main() -> None:
     if sys.platform == "linux":  # orphans come to us, so that end() finds them
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    scratch = Path(tempfile.mkdtemp(prefix="sweep-ray-"))
+    options = json.loads(sys.argv[1])
+    scratch = Path(options["scratch"])
     answer = os.fdopen(os.dup(1), "w")
     log = os.open(scratch / "head.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
     try:
-        info = start(json.loads(sys.argv[1]), scratch)
-        (scratch / "address").write_text(info["address"])
+        info = start(options, scratch)
     except Exception as error:
         info = {"error": f"{type(error).__name__}: {error}"}
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver decides when the cluster goes

@@ -26,7 +26,7 @@ RAY_ENV = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints its tables whatever the verbosity
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # SIGTERM is a pause, not a crash
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "31536000",  # the pool decides how long a group waits for nodes
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more actor for each slot, and a lost node is handled anyway
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more actor for each slot, where the driver asks once for all
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it would print around the filter for secrets
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "31536000",  # the ledger is what a sweep resumes from

@@ -15,9 +15,11 @@ from orchestrator.cluster import connection, link
 from orchestrator.cluster.hooks import patches
 from orchestrator.cluster.mailbox import Mailbox
 from orchestrator.core.errors import SweepError
-from orchestrator.core.messages import Action, Answer, Assignment, GroupClosed
+from orchestrator.core.messages import Action, Answer, Assignment, GroupClosed, Stacks
 from orchestrator.driver.capacity import Capacity, Shape
 from orchestrator.driver.loop import Driver
+from orchestrator.driver.silence import STACKS_PATIENCE
+from orchestrator.worker import stacks
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,22 @@ class RayCluster:
 
     def notify(self, group: int, attempt_id: str, action: Action) -> None:
         self.mailbox.notify.remote(group, attempt_id, action)
+
+    def ask_for_stacks(self, group: int, attempt_id: str) -> None:
+        def ask() -> None:
+            read, text = ray.remote(num_cpus=0, max_retries=0)(stacks.read), ""
+            with contextlib.suppress(ray.exceptions.RayError):
+                asked = {
+                    rank: read.options(scheduling_strategy=connection.on_node(x.node)).remote(x.pid, x.stack_file)
+                    for rank, x in sorted(ray.get(self.mailbox.peers.remote(group)).items())
+                }
+                answered = ray.wait(list(asked.values()), num_returns=len(asked), timeout=STACKS_PATIENCE)[0]
+                for rank, own in asked.items():
+                    text += f"\nRank {rank}:\n"
+                    text += ray.get(own) if own in answered else "  Its node does not answer."
+            self._events.put(Stacks(attempt_id, text))
+
+        threading.Thread(target=ask, name="stacks", daemon=True).start()
 
     def close(self, patience: float) -> None:
         deadline = time.monotonic() + patience

@@ -48,6 +48,10 @@ class Damaged(StoreError):
         return f"The store is damaged: {self.what}. To go on with all that is whole: sweep repair {quote(self.sweep)}"
 
 
+class ClusterLost(SweepError):
+    """Ray itself has failed under the sweep."""
+
+
 class InputChanged(SweepError):
     """A file is no longer what the trials' ids name, or was not for a while."""
 

@@ -161,7 +161,9 @@ class AttemptEnded:
     returned: str | None = None  # what the function gave back, if that was no result
 
 
-Message = Told | Reported | Learned | Wrote | CanSave | Saving | Alive | Pacing | Remark | Cancelled | Failed | AttemptEnded
+Message = (
+    Told | Reported | Learned | Wrote | CanSave | Saving | Alive | Pacing | Remark | Cancelled | Failed | AttemptEnded
+)
 
 
 @dataclass(slots=True)

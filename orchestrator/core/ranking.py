@@ -93,11 +93,15 @@ def _short_windows(objectives: Sequence[Objective]) -> int:
     return max(objective.smooth for objective in objectives) - 1
 
 
-class Scorer:
-    """Follows a trial's reports, so that one more costs the same however many came before.
+def scoring(points: list[Scored], objectives: Sequence[Objective]) -> Scored | None:
+    """The point of a curve that gives the score. The first objective chooses, and of equal values the earliest wins."""
+    if not (eligible := points[_short_windows(objectives) :] or points):
+        return None
+    return eligible[-1] if objectives[0].at == "last" else min(eligible, key=lambda item: item[0])
 
-    A whole window beats a short one. Then the first objective chooses, and of equal values the earliest wins.
-    """
+
+class Scorer:
+    """The same for a trial that goes on reporting, so that one more report costs the same however many came before."""
 
     def __init__(self, objectives: Sequence[Objective]) -> None:
         self.objectives, self._short = objectives, _short_windows(objectives)

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.training.devices import DEVICES
@@ -48,6 +48,8 @@ class Capacity:
     nodes: Sequence[Node]
     startable: Sequence[Node] = ()  # those that an autoscaler could add
     open_ended: bool = False  # an autoscaler may add nodes of kinds that are not known
+    draining: dict[str, float | None] = field(default_factory=dict)  # nodes that are about to go, with the seconds left
+    driver_draining: bool = False
 
     @functools.cached_property
     def accelerator(self) -> str:

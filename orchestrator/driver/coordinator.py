@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 GRACE = 5.0
 GRACE_TO_SAVE = 60.0  # when it is known to save, so that waiting keeps its work
 GRACE_WHILE_SAVING = 1800.0
+GRACE_ON_DRAIN = 600.0  # where Ray knows of no deadline for the node
+FROM_OUTSIDE = ("interrupt", "drain", "outage")  # pauses that have nothing to do with the trial
+LONGEST_PULSE = 30.0
 MOST_WARNINGS = 20  # that are stored for one trial
 MOST_UNSCORED = 2  # trials that never give the objective, while none has. One alone may be an odd point
 
@@ -38,10 +41,12 @@ class Coordinator:
         self.retention = Retention(planner)
         self.attempts: dict[str, Attempt] = {}  # those that run, by the attempt's uid
         self.halted = False  # no more trials start
+        self.holding = False  # none starts for now
         self.failure: str | None = None  # why the sweep gave up
         self.trial_seconds = 0.0
         self._losses: Counter[str] = Counter()
         self._failures = self._unscored = 0
+        self._owed: dict[str, Warned] = {}  # to a trial's next attempt, whose start clears its warnings
         self._habits, self._topics = Habits(), dict[str, str]()
         self.warn_once = functools.cache(log.warning)
 
@@ -60,12 +65,15 @@ class Coordinator:
         corrections, began = trial.config.corrections, (record.id, time.time(), attempt.reports, bool(source))
         self.journal.emit(Start(*began, attempt.change, slot, *device, len(corrections)))
         self.attempts[attempt.uid] = attempt
+        if owed := self._owed.pop(record.id, None):
+            self.journal.emit(owed)
         passed = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
         return Assignment(
             id=record.id,
             seed=trial.seed,
             start=record.starts,
             source=attempt.source,
+            saved=source or None,
             step=attempt.change["step"] if attempt.change else record.reports[-1].step if record.reports else 0,
             reports=len(record.reports),
             logged=source.logged if source else {},
@@ -93,6 +101,7 @@ class Coordinator:
             cache_folder=settings.cache.folder,
             prepare_with=settings.cache.packages if settings.cache.prepare_remotely else None,
             compiler_cache=settings.cache.compiler,
+            pulse_every=min((self.limits.stall or math.inf) / 10, LONGEST_PULSE),
         )
 
     def handle(self, attempt: Attempt, message: Message) -> Answer | None:
@@ -101,6 +110,8 @@ class Coordinator:
             case Reported():
                 answer = self._report(attempt, message)
                 return answer if message.waits else None
+            case messages.Pacing():
+                return Answer(Action.CONTINUE)
             case records.Log() | records.Artifact() | records.Imported() | records.Attribution() | records.Params():
                 self.journal.emit(message)
             case Warned():
@@ -144,7 +155,7 @@ class Coordinator:
             attempt.ending = StateChange(record.id, "failed", error=self._never_reported(record, metrics))
         verdict = Action.CONTINUE if broken or missing else self.planner.judge(attempt.trial, report)
         # A pause from outside gives way, or the trial would pass this rung unjudged.
-        open_ended = not attempt.ending or attempt.ending.reason == "interrupt"
+        open_ended = not attempt.ending or attempt.ending.reason in FROM_OUTSIDE
         if judged := verdict and message.waits and open_ended and not message.last:
             pruned = StateChange(record.id, "pruned", verdict=prune_verdict(self.spec.settings))
             attempt.ending = StateChange(record.id, "paused", "scheduler") if verdict is Action.PAUSE else pruned
@@ -155,6 +166,8 @@ class Coordinator:
         if judged and attempt.ending:
             self.journal.emit(Verdict(record.id, attempt.ending.state, attempt.ending.verdict))
         self._check_target()
+        if attempt.ending and attempt.ending.reason in FROM_OUTSIDE and report.saves and not message.report.saves:
+            return Answer(Action.CONTINUE, bool(report.weights))  # it pauses at its next call that can save
         attempt.notified |= bool(attempt.ending and message.waits)
         return Answer(attempt.action, bool(report.weights))
 
@@ -198,7 +211,9 @@ class Coordinator:
         self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time()))
         if ended.group_broken or attempt.error:
             self.journal.discard_unfinished(attempt.id)
-        self.planner.settle(attempt.trial, again=change.reason == "lost")
+        if attempt.error and attempt.error.lost_checkpoint and attempt.source:
+            self._forget(attempt.id, attempt.source, attempt.error.text)
+        self.planner.settle(attempt.trial, again=change.reason in ("lost", "drain", "outage"))
         self.drop_checkpoints(attempt.trial)
         if change.state == "failed":
             # A rerun tries all the old failures first, which would put them in a row.
@@ -214,6 +229,14 @@ class Coordinator:
             self._failures = 0
         self._check_target()
 
+    def _forget(self, trial: str, source: tuple[str, str], lack: str) -> None:
+        if source[1] in self.journal.history.trials[source[0]].checkpoints:
+            self.journal.drop(*source)
+        earlier = self.journal.history.trials[trial].resume_point
+        then = f"goes back to step {earlier.step}" if earlier else "starts again from nothing"
+        self._owed[trial] = Warned(trial, f"The checkpoint {lack}, so trial {trial} {then}.", f"lost {source[1]}")
+        log.warning(self._owed[trial].text)
+
     def _is_hopeless(self) -> bool:
         reports = (report for trial in self.planner.trials.values() for report in trial.record.reports)
         asked = "failures" in self.limits.model_fields_set
@@ -227,6 +250,10 @@ class Coordinator:
             asked.state in ("diverged", "failed") or (ended.lost and asked.reason not in (None, "scheduler"))
         ):
             return asked
+        if error and error.lost_checkpoint:
+            return StateChange(record.id, "paused", "lost")
+        if ended.lost and attempt.draining:
+            return StateChange(record.id, "paused", "drain")
         if ended.lost and self.halted:
             return StateChange(record.id, "paused", "interrupt")
         if ended.lost:
@@ -268,10 +295,25 @@ class Coordinator:
                 self.journal.drop(record.id, name)
 
     def stop(self, attempt: Attempt, ending: StateChange, patient: bool = True) -> None:
-        if not attempt.ending or (ending.reason == "request" and attempt.ending.state == "paused"):
+        asked = attempt.ending
+        if not asked or asked.reason in ("drain", "outage") or (ending.reason == "request" and asked.state == "paused"):
             attempt.ending, attempt.notified = ending, False
         worth_waiting = patient and self._habits.can_pause(attempt) and attempt.action is Action.PAUSE
         attempt.deadline = min(attempt.deadline, time.monotonic() + (GRACE_TO_SAVE if worth_waiting else GRACE))
+
+    def move(self, attempt: Attempt, seconds: float | None) -> None:
+        """Its node goes in so many seconds. Until then the trial may take its time, since a kill would gain nothing."""
+        attempt.draining = True
+        if not attempt.ending or attempt.ending.reason == "outage":
+            attempt.ending, attempt.notified = StateChange(attempt.id, "paused", "drain"), False
+            attempt.deadline = time.monotonic() + max(GRACE_ON_DRAIN if seconds is None else seconds, GRACE)
+
+    def hold(self) -> None:
+        """While the store is down. A trial that cannot save runs on, since stopping it would lose more."""
+        self.holding = True
+        for attempt in self.attempts.values():
+            if not attempt.ending and self._habits.can_pause(attempt):
+                attempt.ending = StateChange(attempt.id, "paused", "outage")
 
     def halt(self, why: str = "", spare: Candidate | None = None) -> None:
         """Start no more trials, and pause those that run."""

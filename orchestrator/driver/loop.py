@@ -9,25 +9,28 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.core.errors import SpecError, StoreDown, SweepError
 from orchestrator.core.history import DEVICE_AXES
-from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupEvent, GroupReady, Posted
+from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupEvent, GroupReady, Posted, Stacks
 from orchestrator.core.records import Checkpoint
 from orchestrator.driver.capacity import Capacity
 from orchestrator.driver.code_copy import CodeCopy
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.pool import Cluster, Pool, WorkerGroup
 from orchestrator.driver.preparation import Preparation, Prepared
+from orchestrator.driver.silence import Silence
+from orchestrator.results.text import duration
 from orchestrator.search.planner import Attempt
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context
+from orchestrator.store import files
 from orchestrator.store.ledger_writer import Safety
 
 log = logging.getLogger(__name__)
 # All in seconds.
 TICK, POLL_EVERY, STATUS_EVERY = 0.1, 1.0, 30.0
 LINGER, LINGER_BETWEEN_ROUNDS = 5.0, 60.0
-UNPLACED_WARNING = 60.0
+UNPLACED_WARNING, OUTAGE_WARNING = 60.0, 30.0
 
 
 @dataclass
@@ -53,6 +56,7 @@ class Driver:
         self._devices = {trial.record.ran_on for trial in self.planner.trials.values() if trial.record.device}
         self.warn_once, self._over = coordinator.warn_once, threading.Event()
         self._preparation, self._preparing = Preparation(self.journal), True
+        self._silence, self._outage_told = Silence(self.spec.settings.limits.stall), False
         self._code = CodeCopy(self.journal.store.location)
         for trial in self.spec.with_code.values():
             self._code.add(trial)
@@ -64,7 +68,7 @@ class Driver:
         self.cluster, self.pool, self.capacity = cluster, Pool(cluster), cluster.poll()
         self._check_fit(planned.first for planned in self.spec.cells)
         self._in_background(cluster.poll, repeat=True)
-        self._in_background(lambda: Requested(self.journal.store.requests(self.journal.claim.epoch)), repeat=True)
+        self._in_background(self._requests, repeat=True)
         ticked = described = 0.0
         try:
             while not self._over.is_set() and self.interrupts() < 2:
@@ -87,6 +91,11 @@ class Driver:
                 self.pool.close(group, "the sweep ended")
         return self.pool.slot_seconds
 
+    def _requests(self) -> Requested:
+        with contextlib.suppress(StoreDown):
+            return Requested(self.journal.store.requests(self.journal.claim.epoch))
+        return Requested([])
+
     def _in_background(self, work: Callable[[], Event], repeat: bool = False) -> None:
         def run() -> None:
             try:
@@ -104,12 +113,16 @@ class Driver:
                 return self._receive(event)
             case GroupReady():
                 self.pool.ready(event)
+                self._leave_draining_nodes()
+            case Stacks():
+                self._silence.show(event)
             case GroupClosed():
                 self.pool.closed(event)
                 for uid in [uid for uid, group in self.busy.items() if group.number == event.group]:
                     self._receive(Posted(uid, [AttemptEnded(group_broken=True, lost=event.cause)]))
             case Capacity():
                 self.capacity = event
+                self._leave_draining_nodes()
             case Prepared():
                 self._preparing = False
                 for pin in event.pins:
@@ -148,11 +161,43 @@ class Driver:
             self.coordinator.give_up(self.pool.failure)
         if self.journal.claim.lost:
             self.journal.claim.check()
+        self._mind_the_store()
         for attempt in self.coordinator.overdue():
             self.pool.close(self.busy[attempt.uid], "it did not stop in time")
+        if self.events.empty():  # else a sign of life may be waiting
+            self._silence.check(self.busy, self.cluster, self.pool)
         self._fill_slots()
         self._resize_pool()
         self.journal.commit()
+
+    def _mind_the_store(self) -> None:
+        outage, address = self.journal.outage, self.journal.store.address
+        if outage > files.LONGEST_OUTAGE:
+            raise StoreDown(f"{address} has been down for {duration(outage)}.")
+        if outage > OUTAGE_WARNING and not self._outage_told:
+            self._outage_told = True
+            log.warning(f"{address} takes no writes. Trials go on, and pause after {duration(files.OUTAGE)} of this.")
+        if outage > files.OUTAGE:
+            if not self.coordinator.holding:
+                log.warning(f"{address} is still down. Trials pause, and go on when it is back.")
+            self.coordinator.hold()
+        elif outage < OUTAGE_WARNING and self._outage_told:
+            self._outage_told = self.coordinator.holding = False
+            log.info(f"{address} is back.")
+
+    def _leave_draining_nodes(self) -> None:
+        if self.capacity.driver_draining:
+            self.coordinator.halt("The driver's own node is being drained. Pausing the running trials.")
+        for group in self.pool.having("idle", "busy") if self.capacity.draining else ():
+            if group.draining or not (nodes := group.device and group.device.nodes & self.capacity.draining.keys()):
+                continue
+            group.draining = True
+            if group.state == "idle":
+                self.pool.close(group, "its node is being drained")
+            for uid in (uid for uid, own in self.busy.items() if own is group):
+                log.info(f"A node of trial {group.trial} is being drained. The trial saves, and goes on elsewhere.")
+                left = min(filter(None, map(self.capacity.draining.get, nodes)), default=None)
+                self.coordinator.move(self.coordinator.attempts[uid], left)
 
     def _notify(self) -> None:
         for attempt in self.coordinator.attempts.values():
@@ -164,7 +209,8 @@ class Driver:
     def _fill_slots(self) -> None:
         if self.interrupts():
             self.coordinator.halt("Interrupted. Pausing the running trials; interrupt again to end at once.")
-        while not (self.coordinator.halted or self._preparing) and len(self.busy) < self._limit:
+        holding = self.coordinator.holding
+        while not (self.coordinator.halted or self._preparing or holding) and len(self.busy) < self._limit:
             # As late as can be, so that the choice knows of every result so far.
             if not self.next and (not self.busy or self.pool.having("idle")):
                 self.next = self._choose()
@@ -178,7 +224,7 @@ class Driver:
                 self._start(self.next, group)
             else:
                 break
-        if not self.busy and (self.coordinator.halted or not (self.next or self._preparing)):
+        if not self.busy and (self.coordinator.halted or not (self.next or self._preparing or holding)):
             self._over.set()
 
     def _choose(self) -> Attempt | None:
@@ -217,7 +263,8 @@ class Driver:
         if self._preparing:
             return
         coming = [*([(self.next.spec, 1)] if self.next else []), *self.planner.demand()]
-        demand = [(self.capacity.shape(trial), count) for trial, count in coming if not self.coordinator.halted]
+        idle = self.coordinator.halted or self.coordinator.holding
+        demand = [(self.capacity.shape(trial), count) for trial, count in coming if not idle]
         if demand and not self.capacity.room(demand[0][0]):
             self.warn_once(f"A trial needs {demand[0][0]}, but the cluster {self.capacity}. Waiting for nodes.")
         linger = LINGER_BETWEEN_ROUNDS if self.planner.pauses or self.spec.settings.seeds.top else LINGER

@@ -31,6 +31,8 @@ class Cluster(Protocol):
 
     def notify(self, group: int, attempt_id: str, action: Action) -> None: ...
 
+    def ask_for_stacks(self, group: int, attempt_id: str) -> None: ...
+
 
 @dataclass(eq=False)
 class WorkerGroup:
@@ -42,6 +44,7 @@ class WorkerGroup:
     ready_at: float | None = None
     device: GroupReady | None = None
     trial: str = ""
+    draining: bool = False
     code_files: int = 0  # how many of the run's copy it has been sent
     heard: tuple[float, str] = (0.0, "")  # the time and the kind of its latest message
 
@@ -74,7 +77,7 @@ class Pool:
         return group
 
     def give_back(self, group: WorkerGroup, broken: bool) -> None:
-        if broken or not group.shape.reuse:
+        if broken or group.draining or not group.shape.reuse:
             self.close(group, "it was replaced")
         elif group.state == "busy":
             group.state, group.since = "idle", time.monotonic()

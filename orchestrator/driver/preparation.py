@@ -19,6 +19,7 @@ from orchestrator.spec.inputs import content_or_none
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests, visible_files
+from orchestrator.store.files import LONGEST_OUTAGE, open_files
 from orchestrator.store.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -52,8 +53,8 @@ class Preparation:
     """`pin` and `prepare` wait for the hub and the store, so the driver runs them off its loop, one at a time."""
 
     def __init__(self, journal: Journal) -> None:
-        self._cache, self._tried = SharedCache(journal.store.files), set(journal.history.pins)
-        self._store = journal.store.location
+        self._store, self._tried = journal.store.location, set(journal.history.pins)
+        self._cache = SharedCache(open_files(self._store, patience=LONGEST_OUTAGE))
         self._copies: dict[Input, tuple[str, str]] = {}
 
     def is_ready(self, trial: TrialSpec, copy: bool) -> bool:

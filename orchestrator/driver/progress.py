@@ -1,5 +1,6 @@
 """Shows a running sweep on standard error: a live table on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import logging
 import sys
 import time
@@ -45,14 +46,16 @@ class Progress(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._said, message = time.monotonic(), "Warning: " * (record.levelno > logging.INFO) + record.getMessage()
-        if self._live:
-            self.console.print(message, soft_wrap=True)
-        elif self.visible:
-            print(time.strftime("%H:%M:%S ") * (not sys.stderr.isatty()) + message, file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # the loop notices a stream that has closed
+            if self._live:
+                self.console.print(message, soft_wrap=True)
+            elif self.visible:
+                print(time.strftime("%H:%M:%S ") * (not sys.stderr.isatty()) + message, file=sys.stderr, flush=True)
 
     def close(self) -> None:
-        if self._live:
-            self._live.stop()
+        with contextlib.suppress(OSError):
+            if self._live:
+                self._live.stop()
         super().close()
 
     def watch(self, planner: Planner) -> Callable[[Record], None]:
@@ -66,7 +69,11 @@ class Progress(logging.Handler):
         if isinstance(record, Report | StateChange):
             trial = self.planner.history.trials[record.id]
             self._rank(trial)
-            if isinstance(record, StateChange) and trial.reason != "scheduler" and (trial.error or not self._live):
+            if (
+                isinstance(record, StateChange)
+                and trial.reason not in ("scheduler", "drain")
+                and (trial.error or not self._live)
+            ):
                 log.info(self._ended(trial))
 
     def _rank(self, trial: TrialRecord) -> None:

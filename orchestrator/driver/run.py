@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import math
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from orchestrator.core.errors import SpecError, StoreError
+from orchestrator.core.errors import ClusterLost, Damaged, SpecError, StoreError
 from orchestrator.core.records import RunEnd
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.logs import DebugLog
@@ -15,14 +16,15 @@ from orchestrator.driver.loop import Driver
 from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
-from orchestrator.driver.signals import noting_signals
+from orchestrator.driver.signals import mute_closed_streams, noting_signals
 from orchestrator.results.view import Results, from_history
 from orchestrator.search.samplers import MakeSampler
 from orchestrator.spec.settings import inside_job
 from orchestrator.spec.sweep import Spec
+from orchestrator.store.files import OUTAGE
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking.tracker import Tracker
+from orchestrator.tracking.tracker import BACKLOG, Tracker
 
 log = logging.getLogger(__name__)
 Connect = Callable[[Driver], contextlib.AbstractContextManager[Cluster]]
@@ -51,6 +53,12 @@ def run(
         log.warning(warning)
     spec.builder.finder.digests.remember()
     store = SweepStore(settings.store_location, settings.name)
+
+    def tick(slots: int) -> None:
+        if 2 in mute_closed_streams() and progress.visible and not signals:
+            signals.append(signal.SIGPIPE)
+        progress.tick(slots)
+
     with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), noting_signals(signals):
         coordinator, first = resume(spec, journal, make_sampler, refresh)
         tracker, slot_seconds, refused = Tracker(settings.tracking, store), 0.0, False
@@ -64,15 +72,19 @@ def run(
                 driver = Driver(coordinator, first, signals.__len__, deadline)
                 tracker.start()  # now, so that a short sweep does not wait for its imports at the end
                 with connect(driver) as cluster:
-                    slot_seconds = driver.run(cluster, progress.tick)
+                    slot_seconds = driver.run(cluster, tick)
         except StoreError as error:
-            coordinator.failure = f"{error} The ledger is intact: the same command continues."
+            advice = " The ledger is intact: the same command continues." * (not isinstance(error, Damaged))
+            coordinator.failure = f"{error}{advice}"
+        except ClusterLost as error:
+            coordinator.failure = str(error)
         except SpecError:
             refused = True  # nothing ran, so there is nothing to wait for
             raise
         finally:
             _close(coordinator, slot_seconds, signals)
-            tracker.finish(journal.count, hurry=lambda: refused or len(signals) > 1 or journal.claim.lost)
+            gone = refused or journal.claim.lost or journal.outage > OUTAGE
+            tracker.finish(journal.count, lambda: gone or len(signals) > 1, backlog=lambda: 0 if signals else BACKLOG)
         results = from_history(store, journal.history)
         results.planned = {name: trial.spec for name, trial in coordinator.planner.trials.items()}
         results.spec_warnings = [str(problem) for problem in spec.warnings]
@@ -89,7 +101,7 @@ def _close(coordinator: Coordinator, slot_seconds: float, signals: list[int]) ->
         times = time.time(), slot_seconds, coordinator.trial_seconds
         journal.emit(RunEnd("failed" if coordinator.failure else "stopped" if stopped else "finished", *times))
     try:
-        journal.flush(give_up=lambda: len(signals) > 1)
+        journal.finish(give_up=lambda: len(signals) > 1)
     except StoreError as error:
         coordinator.failure = coordinator.failure or str(error)
     log.debug("The run ends. Failure: %s. Signals: %s.", coordinator.failure, signals)

@@ -1,6 +1,8 @@
-"""The driver's hold on SIGINT and SIGTERM."""
+"""The driver's hold on SIGINT, SIGTERM and SIGHUP."""
 
 import contextlib
+import os
+import select
 import signal
 import threading
 from collections.abc import Iterator
@@ -12,7 +14,8 @@ from orchestrator.search.custom_samplers import interrupt_sampler
 @contextlib.contextmanager
 def restoring_handlers() -> Iterator[tuple[signal.Signals, ...]]:
     """Gives the signals whose handlers it puts back: none off the main thread, where Python lets no one set them."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    on_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if on_main else ()
     before = {number: signal.getsignal(number) for number in numbers}
     try:
         yield numbers
@@ -23,14 +26,29 @@ def restoring_handlers() -> Iterator[tuple[signal.Signals, ...]]:
 
 @contextlib.contextmanager
 def noting_signals(received: list[int]) -> Iterator[None]:
-    """The first SIGINT or SIGTERM pauses the sweep, and the second ends it at once."""
+    """The first signal pauses the sweep, and a second SIGINT or SIGTERM ends it at once."""
 
     def note(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGHUP and received:  # a terminal that closes sends several
+            return
         received.append(number)
         if len(received) > 1:
             interrupt_sampler(frame)
 
     with restoring_handlers() as numbers:
         for number in numbers:
-            signal.signal(number, note)
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(number, note)
         yield
+
+
+def mute_closed_streams() -> list[int]:
+    """Gives those of standard output and error that nobody reads any more, and makes writing to them harmless."""
+    poll = select.poll()
+    for descriptor in (1, 2):
+        poll.register(descriptor, 0)
+    closed = [descriptor for descriptor, events in poll.poll(0) if events & (select.POLLERR | select.POLLHUP)]
+    for descriptor in closed:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
+    return closed

@@ -1,8 +1,10 @@
 """The warnings that go with a ranking."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from orchestrator.core.errors import StoreDown
 from orchestrator.core.history import DEVICE_AXES, ENDED
 from orchestrator.core.ranking import BUDGET, ScoredTrial, curve
 from orchestrator.core.values import show
@@ -24,6 +26,7 @@ def all_of(results: "Results") -> Iterator[str]:
     yield from _devices(results)
     if best := results.ranking.best:
         yield from _unfinished(results, best)
+        yield from _damaged_weights(results, best)
     for state in ("failed", "diverged"):
         yield from _lost(results, state)
     yield from staleness.warning(results.stale, len(results.records))
@@ -34,6 +37,13 @@ def _devices(results: "Results") -> Iterator[str]:
     kinds = sorted({record.ran_on for record in ran})
     if len(kinds) > 1:
         yield f"Trials ran on {' and on '.join(kinds)}. They are ranked together."
+
+
+def _damaged_weights(results: "Results", best: ScoredTrial) -> Iterator[str]:
+    saved = best.trial.checkpoints.get((best.report and best.report.weights) or "")
+    with contextlib.suppress(StoreDown):
+        if saved and saved.files > 0 and best.trial.state in ENDED and (lack := results.store.lacks(saved)):
+            yield f"The winner's weights are damaged: {lack}. `sweep export --retrain` makes them again."
 
 
 def _stop(item: ScoredTrial) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.ranking import standing
-from orchestrator.core.records import Report
+from orchestrator.core.records import EMPTY, Report
 from orchestrator.core.values import show, strict
 from orchestrator.results.text import printable
 from orchestrator.results.trial_spec import StandaloneSpec
@@ -34,9 +34,9 @@ class Weights:
 
     @classmethod
     def of(cls, results: Results, record: TrialRecord, report: Report) -> "Weights | None":
-        kept = report.weights in record.checkpoints
+        saved = record.checkpoints.get(report.weights or "")
         found = cls(results.store, record, report, _runs(results, record))
-        return found if kept and results.store.files.list(found.folder) else None
+        return found if saved and saved.files != EMPTY and not results.store.lacks(saved) else None
 
     @property
     def folder(self) -> str:
@@ -117,10 +117,14 @@ class Export:
                     )
                     return weights
             raise SpecError(
-                f"The weights of trial {record.id} are gone. Add --retrain to make them again, or --no-weights for "
+                f"The weights of trial {record.id} are gone{self._lack()}. Add --retrain to make them again, or --no-weights for "
                 "the spec alone."
             )
         return None
+
+    def _lack(self) -> str:
+        saved = self.record.checkpoints.get(self.report.weights or "")
+        return f": {lack}" if saved and (lack := self.results.store.lacks(saved)) else ""
 
     def _has_only_outputs(self) -> bool:
         """It had offered no checkpoint by then, or none that is kept, and whatever model it made is in its folder."""

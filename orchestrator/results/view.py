@@ -1,5 +1,6 @@
 """A sweep's ranking, as every command and the Python API give it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -176,6 +177,16 @@ class Results:
         from orchestrator.results import tabular
 
         return tabular.curves(self)
+
+    def logs(self, trial: str | None = None, metrics: Collection[str] | None = None) -> "pandas.DataFrame":
+        """What the trials have logged, in the columns id, step, metric, value and time. It is read only now.
+
+        `trial` is the start of an id. Of a step that was repeated after a resume, the later attempt's values count.
+        """
+        from orchestrator.results import logged
+
+        names = [self.find(trial).id] if trial else [item.trial.id for item in self.ranking.order]
+        return logged.frame(self.store, names, [metrics] if isinstance(metrics, str) else metrics)
 
     def report(self, to: str | Path) -> Path:
         """Write the page of plots, as `sweep report` does. It is not attached to MLflow."""

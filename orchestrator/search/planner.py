@@ -48,6 +48,7 @@ class Attempt:
     error: Failed | None = None
     ending: StateChange | None = None  # how it is to end, once it has been asked to stop
     notified: bool = False
+    draining: bool = False  # one of its nodes is about to go
     deadline: float = math.inf  # when to kill its group
 
     @property

@@ -39,6 +39,7 @@ class Journal:
         self._chores: list[Callable[[], None]] = []  # deletions that wait for the next commit
         self._commits = deque[tuple[Safety, list[Callable[[], None]]]]()  # asked for, and not begun
         self._garbage: dict[str, None] = {}  # within the sweep's folder, and not known to be deleted
+        self._write_queued = False
         self._error: Exception | None = None
         self._failing_since: float | None = None
         self._warn_once = functools.cache(log.warning)
@@ -128,7 +129,9 @@ class Journal:
         names = [f"{store.name}/{name}" for name in merged]
         for trial, parts in known.items():
             folder = store.metrics.folder(trial)
-            names += [f"{folder}/{x}" for x in store.files.list(folder) if x not in parts and epoch_of(x) < generation.epoch]
+            names += [
+                f"{folder}/{x}" for x in store.files.list(folder) if x not in parts and epoch_of(x) < generation.epoch
+            ]
         older = (x for x in store.ledger.listing() if (generation_of(x) or (0, 0)) < generation)
         store.files.remove([*names, *map(store.ledger.path, older)])
         self._deleted(merged)
@@ -185,7 +188,9 @@ class Journal:
             self._snapshot()
         self._commits.append((Safety.MACHINE if self._chores else safety, self._chores))
         self._chores = []
-        self._writes.submit(self._write)
+        if not self._write_queued:
+            self._write_queued = True
+            self._writes.submit(self._write)
 
     def flush(self, give_up: Callable[[], bool] = lambda: False, patient: bool = False) -> None:
         """With `patient` it waits out an outage."""
@@ -212,6 +217,7 @@ class Journal:
 
     def _write(self) -> None:
         """One write serves all commits that wait, or a store that fails slowly would hold the exit for each."""
+        self._write_queued = False
         if not (commits := [self._commits.popleft() for _ in range(len(self._commits))]):
             return
         safety, chores = max(x for x, _ in commits), [chore for _, own in commits for chore in own]

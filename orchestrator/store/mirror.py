@@ -54,7 +54,9 @@ class Mirror:
             if not self._has_outputs and (self.root / FETCHED).exists():
                 self._has_outputs = True
                 self._stored |= json.loads((self.root / FETCHED).read_text())
-            now = (stamps(self.root, "outputs") if self._has_outputs else {}) | (stamps(self.root, "logs") if logs else {})
+            now = (stamps(self.root, "outputs") if self._has_outputs else {}) | (
+                stamps(self.root, "logs") if logs else {}
+            )
             changed = {name: stamp for name, stamp in now.items() if stamp != self._stored.get(name)}
             if at_rest:
                 self.files.upload({f"{self.folder}/{name}": self.root / name for name in changed})

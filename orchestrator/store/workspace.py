@@ -103,7 +103,9 @@ class Workspace:
         sources = {name: path} if path.is_file() else {f"{name}/{x}": file for x, file in files_under(path).items()}
 
         def upload() -> None:
-            self.files.upload({self.store.trial_folder(self.trial, "artifacts", x): file for x, file in sources.items()})
+            self.files.upload(
+                {self.store.trial_folder(self.trial, "artifacts", x): file for x, file in sources.items()}
+            )
             if scratch:
                 shutil.rmtree(scratch, ignore_errors=True)
             done()

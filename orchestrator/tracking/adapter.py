@@ -9,6 +9,10 @@ Status = Literal["RUNNING", "SCHEDULED", "FINISHED", "FAILED", "KILLED"]
 Say = Callable[..., None]  # news for the driver, which waits at its end for as long as there is progress
 
 
+class Refused(Exception):
+    """The tracker is up, and did not take what was meant for one run."""
+
+
 @dataclass
 class Job:
     """What the writer's process is asked to do."""
@@ -19,13 +23,14 @@ class Job:
     stamp: str  # names the settings, so that a change of them is noticed
     experiment: str
     tags: dict[str, str]
+    max_points: int | None = None
     attach: list[str] = field(default_factory=list)  # files for the sweep's own run
 
 
 class Point(NamedTuple):
     key: str
     value: float
-    time: float
+    time: int  # in milliseconds
     step: int
 
 
@@ -40,7 +45,13 @@ class Adapter(Protocol):
     name: str
 
     def open(self, uid: str, started: float) -> dict[str, TrackedRun]:
-        """The sweep's runs by trial id, with `.N` after its Nth refresh, and under "" its own, made if need be."""
+        """The sweep's runs by trial id, with `.N` after its Nth refresh, and under "" its own, made if need be.
+
+        That one's `synced` has the `store` and the `host` that it was last written from.
+        """
+
+    def last_step(self, run: TrackedRun, metric: str) -> int:
+        """As `open` found it, or -1."""
 
     def create(self, trial: str, started: float) -> TrackedRun: ...
 

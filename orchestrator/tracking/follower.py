@@ -1,154 +1,136 @@
-"""Follows one sweep's ledger into a tracker. It works out what is new, and an Adapter writes that.
+"""Follows one sweep's store into a tracker. It works out what is new, and an Adapter writes that.
 
-Each run keeps a note of how much of the ledger it holds, so a pass that was cut short, or an empty tracker,
-needs no other state.
+Each run keeps a note of how many of its trial's records it holds, so a pass that was cut short, or an empty tracker,
+needs no other state. Scores, states and reports go first, and logged values take what time is left.
 """
 
 import contextlib
 import dataclasses
 import json
 import math
+import platform
 import shutil
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from orchestrator.core import ranking, records
+from orchestrator.core import ranking
+from orchestrator.core.errors import Damaged
 from orchestrator.core.history import ENDED, History, TrialRecord
-from orchestrator.core.records import Record
-from orchestrator.core.values import digest, flatten, is_number, show
+from orchestrator.core.values import digest, flatten, show
 from orchestrator.results.view import from_history
 from orchestrator.spec.writing import to_yaml
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking.adapter import Adapter, Job, Point, Say, Status, TrackedRun
+from orchestrator.tracking import ownership
+from orchestrator.tracking.adapter import Adapter, Job, Point, Refused, Say, Status, TrackedRun
+from orchestrator.tracking.points import Feed, unsent
 
 STATUS: dict[str, Status] = {"running": "RUNNING", "completed": "FINISHED", "finished": "FINISHED"}
 STATUS |= {"failed": "FAILED", "diverged": "FAILED"}
 MOST_COPIES = 50  # checkpoints of one trial, so that their list fits a tag
 SLOWEST_UPLOAD = 5e6  # bytes a second that the driver will wait for
+LOGS_FOR = 3.0  # seconds in one pass
 
 
-@dataclass
-class _Pending:
-    """What the ledger has for one trial. Points and uploads carry the number of their record."""
-
-    records: int = 0
-    points: list[tuple[int, Point]] = field(default_factory=list)
-    uploads: dict[str, int] = field(default_factory=dict)
-    latest: dict[str, tuple[int, float]] = field(default_factory=dict)  # the step and value of each metric
-    floors: dict[str, int] = field(default_factory=dict)  # those steps, before the latest start
-    params: dict[str, tuple[int, str]] = field(default_factory=dict)
-    void: tuple[int, int] = (0, 0)  # the last record that took reports back, and the last that took logs back too
-
-    def take(self, record: Record, first_params: dict[str, Any]) -> None:
-        self.records += 1
-        if isinstance(record, records.Report | records.Log):
-            if self.records > self.void[isinstance(record, records.Log)]:
-                self.add(record.metrics, record.step, record.time)
-        elif isinstance(record, records.Artifact):
-            self.uploads[record.name] = self.records
-        elif isinstance(record, records.Params):
-            self.params = {name: (self.records, value) for name, value in record.values.items()} | self.params
-        elif isinstance(record, records.Retraction) and self.records > self.void[0]:
-            self.void = self.records, self.records if record.restarted else self.void[1]
-        elif isinstance(record, records.Start):
-            self.floors = {name: step for name, (step, _) in self.latest.items()}
-            if change := record.change:
-                for step, params in ((0, first_params), (change["step"], change["params"])):
-                    self.add({f"pbt/{key}": x for key, x in params.items() if is_number(x)}, step, record.time)
-
-    def add(self, metrics: dict[str, float], step: int, when: float) -> None:
-        for name, value in metrics.items():
-            if step > self.floors.get(name, -1) and (step, value) != self.latest.get(name):  # a resume repeats steps
-                self.latest[name] = step, value
-                self.points.append((self.records, Point(name, float(value), when, step)))
-
-
-def _key(trial: TrialRecord) -> str:
+def _key(trial: TrialRecord, refreshes: int | None = None) -> str:
     """A refreshed trial gets a new run, since a tracker cannot forget a curve."""
-    return f"{trial.id}.{len(trial.asides)}" if trial.asides else trial.id
+    refreshes = len(trial.asides) if refreshes is None else refreshes
+    return f"{trial.id}.{refreshes}" if refreshes else trial.id
+
+
+def _logs_done(run: TrackedRun) -> int:
+    return int(run.synced.get("logs", run.synced.get("records", 0)))
 
 
 class Follower:
     def __init__(self, store: SweepStore, adapter: Adapter, job: Job, say: Say) -> None:
         self.store, self.adapter, self.job, self.say = store, adapter, job, say
-        self.reader, self.history, self.count = store.reader(), History(), 0
-        self.pending: dict[str, _Pending] = defaultdict(_Pending)
+        self.reader, self.history, self.uid = store.reader(), History(), ""
         self.runs: dict[str, TrackedRun] = {}  # by _key, and the sweep's own under ""
-        self._replaced: list[tuple[TrialRecord, _Pending, str]] = []  # by a refresh, with the sweep that has them now
+        self.refused: set[tuple[str, str]] = set()  # what has been left out of which run. A new follower tries again
+        self._feeds: dict[str, Feed] = {}
+        self._seen: dict[str, int] = {}  # how many records each trial had in the last pass
+        self._behind: dict[str, None] = {}  # the trials with logged values to send, in the order of their turns
+        self._shown = 0, False  # how many runs of the sweep the parent has seen, and whether their end
         self._saved = 0, 0.0  # the records and the time at which the run ids were last written
+        self._asides: dict[str, History] = {}
 
-    def push(self, last: bool) -> None:
-        new = self.reader.read()
-        touched = dict.fromkeys(filter(None, map(self._take, new)))
-        if not self.history.runs:
-            return
+    def push(self, last: bool) -> int:
+        """Gives about how many logged values are still to go."""
+        history = self.history = self.reader.read()
+        if not history.runs:
+            return 0
         if not self.runs:
-            self.runs = self.adapter.open(self.history.runs[0].uid, self.history.runs[0].time)
-        began = any(isinstance(record, records.Run) for record in new)
-        objectives = [ranking.Objective(**objective) for objective in self.history.runs[-1].objective]
-        while self._replaced:
-            self._push_replaced(*self._replaced.pop(0), objectives)
-        for name in self.history.trials if began else touched:
-            if self.history.trials[name].starts:
-                self._push_trial(self.history.trials[name], self.pending[name], objectives)
-        if last or began:
+            self.uid, self.runs = ownership.open_runs(self.adapter, self.store, history)
+            self.adapter.write(
+                self.runs[""], [], {}, {"sweep.store": self.store.address, "sweep.host": platform.node()}
+            )
+        if len(history.runs) != self._shown[0]:
+            self._seen = {}  # the objective may be another
+        for trial in history.trials.values():
+            if self._seen.get(key := _key(trial)) != trial.count:
+                self._push_changed(trial)
+                self._seen[key] = trial.count
+        if self._shown != (len(history.runs), last):
             self._push_sweep(self.runs[""], last)
+            self._shown = len(history.runs), last
+        backlog = self._push_some_logs()
         self.adapter.flush()
-        if last or (self.count > self._saved[0] and time.monotonic() - self._saved[1] > 2 + len(self.runs) / 1000):
-            self._saved = self.count, time.monotonic()
-            state: dict[str, object] = {
-                "stamp": self.job.stamp,
-                "records": self.count if last else None,
-                **self.adapter.place(),
-            }
-            current = {x.id: run.id for x in self.history.trials.values() if (run := self.runs.get(_key(x)))}
-            state |= {"parent": self.runs[""].id, "runs": current}
-            self.store.files.write(f"{self.store.name}/{self.adapter.name}.json", json.dumps(state).encode())
+        if last or (history.count > self._saved[0] and time.monotonic() - self._saved[1] > 2 + len(self.runs) / 1000):
+            self._saved, whole = (history.count, time.monotonic()), last and not backlog and not self.refused
+            current = {x.id: run.id for x in history.trials.values() if (run := self.runs.get(_key(x)))}
+            state = {"stamp": self.job.stamp, "records": history.count if whole else None, **self.adapter.place()}
+            ids = {"uid": self.uid, "parent": self.runs[""].id, "runs": current}
+            self.store.files.write(f"{self.store.name}/{self.adapter.name}.json", json.dumps(state | ids).encode())
+        return backlog
 
-    def _take(self, record: Record) -> str | None:
-        """Gives the trial that the record is about."""
-        if isinstance(record, records.Refresh):
-            old = self.history.trials[record.id]
-            self._replaced.append((old, self.pending.pop(record.id), record.aside))
-        self.history.apply(record)
-        self.count += 1
-        if isinstance(record, records.Run | records.RunEnd | records.Pin | records.Note | records.Refresh):
-            return None
-        self.pending[record.id].take(record, self.history.trials[record.id].params)
-        return record.id
+    @contextlib.contextmanager
+    def _unless_refused(self, trial: TrialRecord, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (Refused, Damaged) as error:
+            self.refused.add((_key(trial), what))
+            self.say(refused=f"the {what} of trial {trial.id}: {error}"[:400])
 
-    def _without_retracted(self, trial: TrialRecord, pending: _Pending) -> _Pending:
-        """Points that were sent are not kept, so the ledger is read again."""
-        own: list[Record] = []
-        for record in self.store.reader().read()[: self.count]:
-            if getattr(record, "id", None) == trial.id and not isinstance(record, records.Note):
-                own.clear() if isinstance(record, records.Refresh) else own.append(record)
-        again = _Pending(void=pending.void)
-        for record in own:
-            again.take(record, trial.params)
-        return again
+    def _push_changed(self, trial: TrialRecord) -> None:
+        with self._unless_refused(trial, "run"):
+            for refreshes, aside in enumerate(trial.asides):
+                run = self.runs.get(_key(trial, refreshes))
+                if not (run and run.synced.get("aside")):
+                    self._push_replaced(trial.id, _key(trial, refreshes), aside)
+            if trial.starts and (_key(trial), "run") not in self.refused:
+                self._push_trial(trial, _key(trial))
+                self._behind[trial.id] = None
 
-    def _push_replaced(
-        self, trial: TrialRecord, pending: _Pending, aside: str, objectives: list[ranking.Objective]
-    ) -> None:
+    def _push_replaced(self, name: str, key: str, aside: str) -> None:
         """Its run stays, out of the sort by score. Its files have moved, so none is sent."""
-        if trial.starts and not (_key(trial) in self.runs and self.runs[_key(trial)].synced.get("aside")):
-            pending.uploads, pending.records = {}, pending.records + 1
-            self._push_trial(dataclasses.replace(trial, checkpoints={}), pending, objectives, aside)
+        if aside not in self._asides:
+            self._asides[aside] = SweepStore(self.store.location, aside).history()
+        if (old := self._asides[aside].trials.get(name)) and old.starts:
+            self._push_trial(dataclasses.replace(old, checkpoints={}, artifacts={}, count=old.count + 1), key, aside)
+            self._feeds.pop(key, None)
+        elif run := self.runs.get(key):  # that sweep has been deleted
+            self.adapter.discard(run)
+            del self.runs[key]
 
-    def _push_trial(
-        self, trial: TrialRecord, pending: _Pending, objectives: list[ranking.Objective], aside: str | None = None
-    ) -> None:
-        key = _key(trial)
-        if pending.void[0] > (self.runs[key].synced.get("records", 0) if key in self.runs else 0) and not aside:
-            pending = self.pending[trial.id] = self._without_retracted(trial, pending)
-            if key in self.runs:  # a tracker cannot forget a curve
-                self.adapter.discard(self.runs.pop(key))
+    def _feed(self, key: str) -> Feed:
+        most = self.runs[key].synced.get("most") if self.runs[key].synced else self.job.max_points
+        return self._feeds.get(key) or self._feeds.setdefault(key, Feed(self.store.metrics, most))
+
+    def _is_outdated(self, run: TrackedRun, trial: TrialRecord) -> bool:
+        """It has reports that were taken back, or fewer logged values than are wanted now and no room for more."""
+        synced, limit = run.synced, self.job.max_points or math.inf
+        thinned = synced.get("most") and (trial.parts or trial.logs)
+        went_on = "filled" in synced and unsent(trial, synced["filled"])
+        return bool(trial.void_reports > synced.get("records", 0) or (thinned and (synced["most"] < limit or went_on)))
+
+    def _push_trial(self, trial: TrialRecord, key: str, aside: str | None = None) -> None:
+        objectives = [ranking.Objective(**objective) for objective in self.history.runs[-1].objective]
+        if key in self.runs and not aside and self._is_outdated(self.runs[key], trial):
+            self.adapter.discard(self.runs[key])  # a tracker cannot forget a curve
+            del self.runs[key]
+            self._feeds.pop(key, None)
         run = self.runs[key] = self.runs.get(key) or self.adapter.create(key, trial.spans[0].start)
         synced, report = run.synced, (standing := ranking.standing(trial, objectives)).report
         # Trackers sort by a metric's last value, so the score has a key of its own. NaN sorts last.
@@ -156,25 +138,22 @@ class Follower:
         if aside or cut_short or standing.tier:
             scores = dict.fromkeys(scores, math.nan)
         done, step = synced.get("records", 0), synced.get("step", -1)
-        points, pending.points = [point for number, point in pending.points if number > done], []
-        if (pending.records, digest(scores)) == (done, synced.get("scores")):
+        if (trial.count, digest(scores), done) == (done, synced.get("scores"), synced.get("files", done)):
             return
+        points = self._feed(key).reports(trial, done, lambda name: self.adapter.last_step(run, name))
         if report and digest(scores) != synced.get("scores"):
             step = max(report.step, step + 1)
-            points += [Point(f"best/{name}", value, report.time, step) for name, value in scores.items()]
-        params = {name: value for name, (number, value) in pending.params.items() if number > done}
+            points += [Point(f"best/{name}", value, int(report.time * 1000), step) for name, value in scores.items()]
+        params = {name: value for name, (number, value) in trial.logged_params.items() if number > done}
         if params or not synced:
             ours = {key: x for key, x in flatten(trial.config).items() if x not in (None, {}, [])} | trial.params
             params = {f"logged/{name}" if name in ours else name: value for name, value in params.items()}
             params |= {} if synced else ours
-        if not synced:  # a param cannot change, and may be cut, so the whole configuration is an artifact too
-            self.adapter.put_text(run, "config.yaml", to_yaml(trial.config, flow=False))
-        if names := [name for name, number in pending.uploads.items() if number > done]:
-            with self._local(self.store.trial_folder(trial.id, "artifacts")) as folder:
-                for name in (name for name in names if (folder / name).exists()):  # an empty folder was not stored
-                    self.adapter.put(run, folder / name)
         best = report.weights if report and report.weights in trial.checkpoints else None
-        copies = self._push_checkpoints(trial, run, best)
+        note = synced | {"files": synced.get("files", done), "logs": _logs_done(run)}
+        if (key, "files") not in self.refused:
+            with self._unless_refused(trial, "files"):
+                note |= {"copies": self._push_files(trial, run, note["files"], best), "files": trial.count}
         status = "SCHEDULED" if trial.reason == "scheduler" else STATUS.get(trial.state, "KILLED")
         if status != synced.get("status", "RUNNING"):
             self.adapter.set_status(run, status, trial.spans[-1].end or time.time())
@@ -183,26 +162,74 @@ class Follower:
             tags["sweep.values_changed_at"] = ", ".join(str(change["step"]) for change in trial.changes)
         if trial.error or synced.get("status") == "FAILED":
             tags["sweep.error"] = trial.error or ""
-        if copies or synced.get("copies"):
+        if note.get("copies") or synced.get("copies") or note["files"] < trial.count:
             tags["sweep.checkpoint"] = self.store.files.address(self.store.checkpoint(trial.id, best)) if best else ""
-        run.synced = {
-            "records": pending.records,
-            "scores": digest(scores),
-            "step": step,
-            "copies": copies,
-            "status": status,
-        } | ({"aside": True} if aside else {})
+        note |= {"records": trial.count, "scores": digest(scores), "step": step, "status": status}
+        run.synced = note | ({"aside": True} if aside else {}) | ({} if synced else {"most": self.job.max_points})
         self.adapter.write(run, points, params, tags)
 
-    def _push_checkpoints(self, trial: TrialRecord, run: TrackedRun, best: str | None) -> list[list[str]]:
+    def _push_some_logs(self) -> int:
+        deadline = time.monotonic() + LOGS_FOR
+        for name in list(self._behind):
+            if time.monotonic() > deadline:
+                break
+            del self._behind[name]
+            trial = self.history.trials[name]
+            if _key(trial) in self.runs and not {(_key(trial), "run"), (_key(trial), "logs")} & self.refused:
+                with self._unless_refused(trial, "logs"):
+                    self._behind |= {} if self._push_logs(trial, deadline) else {name: None}
+        behind = [trial for name in self._behind if _key(trial := self.history.trials[name]) in self.runs]
+        waiting = [x for x in behind if x.parts or x.logs]
+        return sum(max(unsent(trial, _logs_done(self.runs[_key(trial)])), 1) for trial in waiting)
+
+    def _push_logs(self, trial: TrialRecord, deadline: float) -> bool:
+        """False if some are left for the next pass."""
+        run, over = self.runs[key := _key(trial)], trial.state in (*ENDED, "failed")
+        fills = over and run.synced.get("most") and "filled" not in run.synced and (trial.parts or trial.logs)
+        try:
+            if fills or unsent(trial, _logs_done(run)):
+                feed = self._feed(key)
+                feed.reports(trial, trial.count, lambda _: -1)  # so that it knows them
+                for points, through in feed.logs(trial, _logs_done(run)):
+                    run.synced = run.synced | {"logs": max(through, _logs_done(run))}
+                    self._send(run, points)
+                    if time.monotonic() > deadline and through < (
+                        trial.logs[-1].number if trial.logs else trial.parts[-1].last
+                    ):
+                        return False
+            if fills:
+                for points in feed.rest(trial):
+                    self._send(run, points)
+                run.synced = run.synced | {"filled": trial.count}
+                self.adapter.write(run, [], {}, {})
+        except Damaged:
+            if self.store.reader().read().trials[trial.id].parts == trial.parts:
+                raise
+            return False  # the driver has merged that file meanwhile
+        if over:
+            self._feeds.pop(key, None)
+        return True
+
+    def _send(self, run: TrackedRun, points: list[Point]) -> None:
+        self.say()
+        self.adapter.write(run, points, {}, {})
+
+    def _push_files(self, trial: TrialRecord, run: TrackedRun, done: int, best: str | None) -> list[list[str]]:
         """The weights of the score are `checkpoint`, and any others that are kept lie under `checkpoints`."""
-        kept = [
-            x.weights for x in trial.reports if x.weights and x.weights in trial.checkpoints and trial.state in ENDED
-        ]
-        wanted = [[name, "checkpoint" if name == best else f"checkpoints/{name}"] for name in kept]
+        if not done:  # a param cannot change, and may be cut, so the whole configuration is an artifact too
+            self.adapter.put_text(run, "config.yaml", to_yaml(trial.config, flow=False))
+        if names := [name for name, number in trial.artifacts.items() if number > done]:
+            with self._local(self.store.trial_folder(trial.id, "artifacts")) as folder:
+                for name in (name for name in names if (folder / name).exists()):  # an empty folder was not stored
+                    self.adapter.put(run, folder / name)
+        kept = [x.weights for x in trial.reports if x.weights in trial.checkpoints] if trial.state in ENDED else []
+        wanted = [[name, "checkpoint" if name == best else f"checkpoints/{name}"] for name in kept if name]
         wanted, have = sorted(wanted, key=lambda item: item[0] == best)[-MOST_COPIES:], run.synced.get("copies", [])
         for _, path in (item for item in have if item not in wanted):
-            self.adapter.delete(run, path)
+            try:
+                self.adapter.delete(run, path)
+            except Refused as error:  # that takes more rights than writing, and some servers never do it
+                self.say(undeleted=str(error)[:300])
         for name, path in (item for item in wanted if item not in have):
             # If it was dropped meanwhile, the next pass learns of that.
             with (
@@ -214,12 +241,15 @@ class Follower:
 
     def _push_sweep(self, run: TrackedRun, last: bool) -> None:
         latest, results = self.history.runs[-1], from_history(self.store, self.history)
-        self.adapter.put_text(run, "spec.yaml", to_yaml(latest.spec))
-        for path in self.job.attach if last else []:
-            self.adapter.put(run, Path(path))
+        try:
+            self.adapter.put_text(run, "spec.yaml", to_yaml(latest.spec))
+            for path in self.job.attach if last else []:
+                self.adapter.put(run, Path(path))
+        except Refused as error:
+            self.refused.add(("", "files"))
+            self.say(refused=f"the files of the parent run: {error}"[:400])
         tags = {
             "sweep.best": results.best or ("" if len(self.history.runs) > 1 else None),
-            "sweep.store": self.store.address,
             "ray.job_id": latest.job,
             "sweep.git": latest.git,
         }

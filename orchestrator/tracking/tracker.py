@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import queue
 import subprocess
@@ -23,6 +24,9 @@ log = logging.getLogger(__name__)
 PATIENCE = 4.0  # seconds without a quick answer from a server, once the sweep has ended
 PATIENCE_LOCAL = 120.0  # SQLite is never dead, but may be locked by another program
 PATIENCE_START = 20.0  # for the writer's imports
+BACKLOG = 300.0  # for logged values, once all else is there
+FAR_BEHIND, REMIND_EVERY = 60.0, 3600.0
+MOST_REFUSALS = 3  # that are shown
 
 
 class Tracker:
@@ -30,10 +34,13 @@ class Tracker:
         self.options, self.store = options, store
         self.target = target(options, store.location)
         self.address = self.target.shown if options.enabled else None
-        self._stamp = digest([self.target.shown, options.experiment, options.tags])
+        self._stamp = digest([self.target.shown, options.experiment, options.tags, options.max_points, store.address])
         self._process: subprocess.Popen[str] | None = None
         self._news: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._error: str | None = None
+        self._refusals, self._undeleted = set[str](), False
+        self._remind_at, self._quiet_until, self._backlog = math.inf, 0.0, 0
+        self._finishing = self._imported = False
 
     def start(self, *attach: str) -> None:
         if not self.options.enabled:
@@ -48,7 +55,9 @@ class Tracker:
             text=True,
         )
         names = self.store.location, self.store.name, self.target.uri, self._stamp
-        job = Job(*names, self.options.experiment or self.store.name, self.options.tags, list(attach))
+        job = Job(
+            *names, self.options.experiment or self.store.name, self.options.tags, self.options.max_points, list(attach)
+        )
         self._send(json.dumps(vars(job)))  # not as arguments: it may hold a password
         threading.Thread(target=self._listen, name="tracker", daemon=True).start()
 
@@ -61,11 +70,30 @@ class Tracker:
         assert self._process and self._process.stdout
         for line in self._process.stdout:
             news = json.loads(line)
-            if "error" in news and not self._error:
-                self._error = without_password(news["error"])
-                log.warning(f"MLflow at {self.address} cannot be written to: {self._error}")
-            self._news.put({**news, "at": time.monotonic()})
+            self._tell(news)
+            if self._finishing:
+                self._news.put({**news, "at": time.monotonic()})
+            self._imported = True
         self._news.put({"ended": True, "at": time.monotonic()})
+
+    def _tell(self, news: dict[str, Any]) -> None:
+        where = f"MLflow at {self.address}"
+        if "error" in news and not self._error:
+            self._error = without_password(news["error"])
+            log.warning(f"{where} cannot be written to: {self._error}")
+        if "refused" in news and (what := news["refused"].partition(":")[0]) not in self._refusals:
+            self._refusals.add(what)
+            level = logging.WARNING if len(self._refusals) <= MOST_REFUSALS else logging.DEBUG
+            log.log(level, f"{where} goes on without {without_password(news['refused'])}")
+        if "undeleted" in news and not self._undeleted:
+            self._undeleted = True
+            log.warning(f"{where} keeps weights that the store has dropped: {without_password(news['undeleted'])}")
+        if "backlog" in news:
+            self._backlog, now = news["backlog"], time.monotonic()
+            self._remind_at = min(self._remind_at, now + FAR_BEHIND) if self._backlog else math.inf
+            if now > self._remind_at and now > self._quiet_until:
+                self._quiet_until = now + REMIND_EVERY
+                log.warning(f"{where} is {self._backlog:,} logged values behind. `tracking.max_points` sends fewer.")
 
     def _up_to_date(self, records: int) -> bool:
         state, database = self.store.tracked(), self.target.database
@@ -73,32 +101,49 @@ class Tracker:
             not database or database.exists()
         )
 
-    def finish(self, records: int, hurry: Callable[[], bool] = lambda: False, patience: float | None = None) -> bool:
-        """Wait for as long as the writer makes quick progress. False when MLflow is left behind."""
+    def finish(
+        self,
+        records: int,
+        hurry: Callable[[], bool] = lambda: False,
+        patience: float | None = None,
+        backlog: Callable[[], float] = lambda: BACKLOG,
+    ) -> bool:
+        """Wait for as long as the writer makes quick progress, but at most `backlog` seconds for logged values alone.
+
+        False when MLflow is left behind, in more than the logged values that were not to be waited for.
+        """
         if not self.options.enabled or (not self._process and (hurry() or self._up_to_date(records))):
             return True
+        self._finishing = True
         if not self._process:
             self.start()
         assert self._process and self._process.stdin
         self._send("finish")
         log.debug("Waiting for MLflow to catch up.")
         patience = patience or (PATIENCE_LOCAL if self.target.database else PATIENCE)
-        asked, done, imported = time.monotonic(), False, False
-        while not done and not hurry():
+        asked, done, only_logs = time.monotonic(), False, math.inf
+        while not done and not hurry() and time.monotonic() - only_logs < backlog():
             with contextlib.suppress(queue.Empty):
                 news = self._news.get(timeout=0.05)
-                done, imported = news.get("done", False), True
+                done = news.get("done", False)
                 if news.get("ended"):
                     break
+                if news.get("last") and news["backlog"] and only_logs == math.inf:
+                    only_logs = news["at"]
+                    if backlog():
+                        log.info(
+                            f"Waiting for MLflow to take {self._backlog:,} more logged values. Ctrl-C leaves them."
+                        )
                 if "error" not in news and (news.get("quick", True) or patience > PATIENCE):
                     asked = max(asked, news["at"] + news.get("allow", 0))
                 continue
-            if time.monotonic() > asked + (patience if imported else max(patience, PATIENCE_START)):
+            if time.monotonic() > asked + (patience if self._imported else max(patience, PATIENCE_START)):
                 break
         self._process.kill()
         self._process.wait()
         with contextlib.suppress(OSError):
             self._process.stdin.close()
         if not done and not hurry():
-            log.warning(f"MLflow at {self.address} is behind the store. `sweep sync` brings it up to date.")
-        return done
+            behind = f"{self._backlog:,} logged values behind" if self._backlog else "behind"
+            log.warning(f"MLflow at {self.address} is {behind} the store. `sweep sync` brings it up to date.")
+        return done or (only_logs < math.inf and not backlog() and not self._refusals)

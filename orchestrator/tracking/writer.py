@@ -5,14 +5,17 @@ import json
 import os
 import sys
 import threading
+import time
 from typing import Any
 
+from orchestrator.core.errors import StoreDown
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job
 from orchestrator.tracking.mlflow.target import Target
 
 EVERY = 1.0
 LONGEST_PAUSE = 30.0
+RETRY_REFUSED = 300.0
 # MLflow's own retries would block for minutes. A failed pass is simply made again.
 IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
 
@@ -46,21 +49,31 @@ def main() -> None:
     from orchestrator.tracking.mlflow.adapter import MlflowAdapter
 
     say(imported=True)
-    target, follower, pause = Target(job.uri), None, EVERY
+    target, follower, pause, made, ending = Target(job.uri), None, EVERY, 0.0, False
     while True:
-        last = finishing.is_set()
+        last, backlog = finishing.is_set(), 0
+        if follower and follower.refused and (last > ending or time.monotonic() - made > RETRY_REFUSED):
+            follower = None
+        ending = last
         try:
             with target.write_lock():
-                follower = follower or Follower(SweepStore(job.store, job.name), MlflowAdapter(job, say), job, say)
-                follower.push(last)
+                if not follower:
+                    made = time.monotonic()
+                    follower = Follower(SweepStore(job.store, job.name), MlflowAdapter(job, say), job, say)
+                backlog = follower.push(last)
+            say(backlog=backlog, last=last, quick=False)
             pause = EVERY
         except Exception as error:
-            say(error=f"{type(error).__name__}: {error}"[:300])
+            if last or not isinstance(error, StoreDown):  # the driver speaks of that
+                say(error=f"{type(error).__name__}: {error}"[:300])
             follower, pause = None, min(2 * pause, LONGEST_PAUSE)  # MLflow's own tags say where to go on
-        if last:
-            say(done=follower is not None)
+        if backlog:
+            time.sleep(0.1)  # another sweep may wait for the lock
+        elif last:
+            say(done=follower is not None and not follower.refused)
             return
-        finishing.wait(pause)
+        else:
+            finishing.wait(pause)
 
 
 if __name__ == "__main__":

@@ -345,7 +345,9 @@ class Trial:
             save(staged)
             self.saving = None
         # Where several ranks wrote one name, the lowest rank's file stands.
-        written = self.ranks.share({x: 0 if y.is_symlink() else y.stat().st_size for x, y in files_under(staged).items()})
+        written = self.ranks.share(
+            {x: 0 if y.is_symlink() else y.stat().st_size for x, y in files_under(staged).items()}
+        )
         sizes = {x: size for own in reversed(written) for x, size in own.items()}
         facts = dict(self._logged), self.bookmark, len(sizes) or EMPTY, sum(sizes.values())
         saved = Checkpoint(name, step, self._reports, resumable, self.id, *facts)

@@ -46,7 +46,9 @@ def read(pid: int, path: str) -> str:
                     frames = _frames(file.read())
                     if process is worker:
                         found += frames or ["  It does not answer: it may be stopped, or stuck in the kernel."]
-                    elif not all(PACKAGE in frame for frame in frames[:1]) or len(frames) == MOST_FRAMES:  # else it is a helper of ours
+                    elif (
+                        not all(PACKAGE in frame for frame in frames[:1]) or len(frames) == MOST_FRAMES
+                    ):  # else it is a helper of ours
                         found += [f"  Its child, process {process.pid}:", *frames]
     except (OSError, psutil.Error) as error:
         return f"  It cannot be read: {error}"

@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from orchestrator.core.errors import TrialError
 from orchestrator.core.records import Artifact, Warned
 from orchestrator.recipes.classify import scores
+from orchestrator.trial.keepsakes import Keepsakes
 from tests.support import samples
 from tests.support.local import run_trial
 from tests.support.servers import ROOT
@@ -76,7 +77,7 @@ def test_a_bad_row_is_named(tmp_path, spec, row, said):
 
 
 def test_a_warm_base_gives_what_a_fresh_one_does(tmp_path, spec, hub_model):
-    options, kept = {"model": {"name": hub_model(SMALL_BERT), "pretrained": True}, "optimizer.lr": 1e-3}, {}
+    options, kept = {"model": {"name": hub_model(SMALL_BERT), "pretrained": True}, "optimizer.lr": 1e-3}, Keepsakes()
     other = run_trial(tmp_path, spec, {**options, "seed": 1}, kept=kept)
     assert (
         run_trial(tmp_path, spec, options, kept=kept).metrics

@@ -17,6 +17,7 @@ from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial import Trial, TrialStopped
+from orchestrator.trial.keepsakes import Keepsakes
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PRELOAD = ["recipes.gpt.run", "recipes.classify.run", "recipes.chat.run", "training.pipeline.strategy"]
@@ -122,7 +123,7 @@ def _run_rank(job, rank, kept):
 
 def _child(job, rank, results):
     try:
-        results.put((rank, _run_rank(job, rank, {})))
+        results.put((rank, _run_rank(job, rank, Keepsakes())))
     except BaseException:
         results.put((rank, traceback.format_exc()))
 
@@ -140,7 +141,7 @@ def run_trial(folder, spec, overrides=None, *, workers=1, pause_at=None, resume=
     job |= {"store": str(Path(folder, "store")), "meeting": str(Path(folder, uuid.uuid4().hex))}
     store = SweepStore(job["store"], "local")
     if workers == 1:
-        return Outcome(store, _run_rank(job, 0, {} if kept is None else kept))
+        return Outcome(store, _run_rank(job, 0, kept or Keepsakes()))
     results = PROCESSES.Queue()
     children = [PROCESSES.Process(target=_child, args=(job, rank, results)) for rank in range(workers)]
     for child in children:

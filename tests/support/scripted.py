@@ -5,7 +5,7 @@ import contextlib
 import math
 import queue
 
-from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupReady, Posted, Reported
+from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupReady, Posted, Reported, Stacks
 from orchestrator.core.records import Report
 from orchestrator.driver.capacity import Capacity
 from orchestrator.driver.loop import Driver
@@ -47,6 +47,9 @@ class ScriptedCluster:
 
     def notify(self, group, attempt_id, action):
         self.notices.put((attempt_id, action))
+
+    def ask_for_stacks(self, group, attempt_id):
+        self.driver.events.put(Stacks(attempt_id, "\nRank 0:\n  its stack"))
 
     # What the test does
 

@@ -8,6 +8,7 @@ import importlib.metadata
 import logging
 import pkgutil
 import sys
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,11 @@ NODE_TYPES = Hook(
     ("ray._private.state:state.get_cluster_config",),
     comfort=False,
 )
+DRAINS = Hook(
+    "trials that save and move when their node is being drained",
+    ("ray._private.state:state.get_draining_nodes",),
+    comfort=False,
+)
 SESSIONS = Hook(
     "functions that call tune.report or ray.train.report",
     (
@@ -104,7 +110,18 @@ FEWER_SERVICES = Hook(
     "a head without an autoscaler, a log monitor and an API server",
     tuple(f"ray._private.node:Node.start_{name}" for name in ("monitor", "api_server", "log_monitor")),
 )
-HOOKS = (ABORT, NO_STANDING_REQUEST, NODE_TYPES, SESSIONS, FEWER_ACTORS, LEAN_TRIAL, QUIET, FORK, FEWER_SERVICES)
+HOOKS = (
+    ABORT,
+    NO_STANDING_REQUEST,
+    NODE_TYPES,
+    DRAINS,
+    SESSIONS,
+    FEWER_ACTORS,
+    LEAN_TRIAL,
+    QUIET,
+    FORK,
+    FEWER_SERVICES,
+)
 
 
 def warn_of_version() -> None:
@@ -125,6 +142,12 @@ def published_node_types() -> list[Any]:
     """Each has `resources` and a `max_count`."""
     config = NODE_TYPES.on and pkgutil.resolve_name(NODE_TYPES.needs[0])()
     return list(config.node_group_configs) if config else []
+
+
+def draining_nodes() -> dict[str, float | None]:
+    """Each with the seconds until it goes, if Ray knows. Train's own watcher asks the same, from an actor in each slot."""
+    deadlines = pkgutil.resolve_name(DRAINS.needs[0])() if DRAINS.on else {}
+    return {node: max(at / 1000 - time.time(), 1) if at else None for node, at in deadlines.items()}
 
 
 def ping(actor: Any) -> Any:

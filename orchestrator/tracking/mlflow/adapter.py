@@ -1,14 +1,15 @@
 """The follower's Adapter for MLflow: its names, limits, tags and artifacts."""
 
+import contextlib
 import functools
 import json
-import os
 import posixpath
 import re
 import shutil
+import sqlite3
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,12 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.utils.file_utils import local_file_uri_to_path
 
 from orchestrator.core.values import digest
-from orchestrator.tracking.adapter import Job, Point, Say, Status, TrackedRun
+from orchestrator.tracking.adapter import Job, Point, Refused, Say, Status, TrackedRun
+from orchestrator.tracking.mlflow import moving
 from orchestrator.tracking.mlflow.sinks import ClientSink, SqliteSink, open_client
 from orchestrator.tracking.mlflow.target import Target
 
-LONGEST_NAME, LONGEST_VALUE = 240, 6000
+LONGEST_NAME, LONGEST_PARAM, LONGEST_TAG = 240, 6000, 5000  # the last is that of older servers
 QUICK = 0.5  # seconds for one call
 OWN_TAGS = {"sweep.git": "mlflow.source.git.commit"}
 
@@ -36,9 +38,9 @@ def legal(name: str) -> str:
     return name if fits else f"{cleaned[: LONGEST_NAME - 7]}-{digest(name, 6)}"
 
 
-def _text(key: str, value: Any) -> str:
+def _text(key: str, value: Any, longest: int) -> str:
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
-    return text[-LONGEST_VALUE:] if key == "sweep.error" else text[:LONGEST_VALUE]  # a traceback ends with its cause
+    return text[-longest:] if key == "sweep.error" else text[:longest]  # a traceback ends with its cause
 
 
 class MlflowAdapter:
@@ -47,7 +49,20 @@ class MlflowAdapter:
     def __init__(self, job: Job, say: Say) -> None:
         self.job, self.say, self.target = job, say, Target(job.uri)
         self.client = open_client(self.target)
-        self._tags = {legal(name): value[:LONGEST_VALUE] for name, value in job.tags.items()}
+        self._tags = {legal(name): value[:LONGEST_TAG] for name, value in job.tags.items()}
+        self._steps: dict[str, dict[str, int]] = {}
+        moving.settle(self.target)
+
+    @contextlib.contextmanager
+    def _for_one_run(self) -> Iterator[None]:
+        """A server that is down fails the next question too. SQLite's batches hold many runs."""
+        try:
+            yield
+        except (sqlite3.Error, FileNotFoundError, shutil.Error):
+            raise
+        except Exception as error:
+            self.client.get_experiment(self._experiment)
+            raise Refused(f"{type(error).__name__}: {error}") from error
 
     def _timed(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         started = time.monotonic()
@@ -59,10 +74,11 @@ class MlflowAdapter:
         return self._timed(getattr(self.client, method), *arguments, **options)
 
     def open(self, uid: str, started: float) -> dict[str, TrackedRun]:
-        experiment = self._call("get_experiment_by_name", self.job.experiment)
+        name = self.target.experiment(self.job.experiment)
+        experiment = self._call("get_experiment_by_name", name)
         if not experiment:
             kind = {"mlflow.experimentKind": "custom_model_development"}  # the UI then opens on runs, not on traces
-            created = self._call("create_experiment", self.job.experiment, self.target.artifacts, kind)
+            created = self._call("create_experiment", name, self.target.artifacts, kind)
             experiment = self._call("get_experiment", created)
         elif experiment.lifecycle_stage != "active":
             self._call("restore_experiment", experiment.experiment_id)
@@ -75,31 +91,42 @@ class MlflowAdapter:
             for run in page:
                 synced = json.loads(run.data.tags.get("sweep.synced", "{}"))
                 key = ".".join(run.data.tags[x] for x in ("sweep.trial", "sweep.refresh") if x in run.data.tags)
+                synced = synced if key else {x: run.data.tags.get(f"sweep.{x}") for x in ("store", "host")}
+                self._steps[run.info.run_id] = {x.key: x.step for x in run.data.to_proto().metrics}
                 runs[key] = TrackedRun(run.info.run_id, run.info.artifact_uri, synced)
             if not (token := page.token):
                 break
         self._parent = runs[""] = runs.get("") or self.create("", started)
         return runs
 
+    def last_step(self, run: TrackedRun, metric: str) -> int:
+        return self._steps.get(run.id, {}).get(legal(metric), -1)
+
     def create(self, trial: str, started: float) -> TrackedRun:
         trial, _, refresh = trial.partition(".")
         tags = self._tags | ({"sweep.trial": trial, "mlflow.parentRunId": self._parent.id} if trial else {})
         tags |= {"sweep.refresh": refresh} if refresh else {}
         tags |= {"sweep.uid": self._uid, "sweep.name": self.job.name, "mlflow.source.name": "sweep"}
-        return TrackedRun(*self.sink.create(trial or self.job.name, int(started * 1000), tags))
+        with self._for_one_run():
+            return TrackedRun(*self.sink.create(trial or self.job.name, int(started * 1000), tags))
 
     def write(self, run: TrackedRun, points: list[Point], params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
         tags = {**tags, **(self._tags if run is self._parent else {"sweep.synced": json.dumps(run.synced)})}
-        labels = {OWN_TAGS.get(key, key): _text(key, value) for key, value in tags.items() if value is not None}
-        metrics = [Metric(legal(x.key), x.value, int(x.time * 1000), x.step) for x in points]
-        self.sink.write(run.id, metrics, {legal(key): _text(key, value) for key, value in params.items()}, labels)
+        labels = {
+            OWN_TAGS.get(key, key): _text(key, value, LONGEST_TAG) for key, value in tags.items() if value is not None
+        }
+        metrics = [Metric(legal(x.key), x.value, x.time, x.step) for x in points]
+        with self._for_one_run():
+            self.sink.write(run.id, metrics, {legal(x): _text(x, y, LONGEST_PARAM) for x, y in params.items()}, labels)
 
     def set_status(self, run: TrackedRun, status: Status, when: float) -> None:
-        self.sink.set_status(run.id, status, int(when * 1000))
+        with self._for_one_run():
+            self.sink.set_status(run.id, status, int(when * 1000))
 
     def discard(self, run: TrackedRun) -> None:
         self.sink.flush()
-        self._call("delete_run", run.id)
+        with self._for_one_run():
+            self._call("delete_run", run.id)
 
     def flush(self) -> None:
         self.sink.flush()
@@ -110,12 +137,13 @@ class MlflowAdapter:
     # Artifacts go by their address and not by the run's id, since the sink may not have written the run yet.
 
     def _artifacts(self, run: TrackedRun, method: str, *arguments: str) -> None:
-        self._timed(getattr(get_artifact_repository(run.artifacts, self.target.uri), method), *arguments)
+        with self._for_one_run():
+            self._timed(getattr(get_artifact_repository(run.artifacts, self.target.uri), method), *arguments)
 
     def put(self, run: TrackedRun, source: Path, checkpoint: str | None = None) -> None:
         if checkpoint and (folder := _folder(run)):
             shutil.rmtree(folder / checkpoint, ignore_errors=True)
-            shutil.copytree(source, folder / checkpoint, copy_function=_link_or_copy)
+            shutil.copytree(source, folder / checkpoint, copy_function=moving.link_or_copy)
         elif checkpoint or source.is_dir():
             self._artifacts(run, "log_artifacts", str(source), checkpoint or source.name)
         else:
@@ -136,11 +164,3 @@ class MlflowAdapter:
 
 def _folder(run: TrackedRun) -> Path | None:
     return Path(local_file_uri_to_path(run.artifacts)) if run.artifacts.startswith(("file:", "/")) else None
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """On one disk, MLflow's copy of a checkpoint takes no space."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)

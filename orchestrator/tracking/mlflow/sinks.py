@@ -14,6 +14,7 @@ import sqlalchemy
 from alembic.ddl.sqlite import SQLiteImpl
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
 from mlflow.utils.uri import append_to_uri_path
 
 from orchestrator.tracking.mlflow.target import Target
@@ -32,6 +33,7 @@ ON_CONFLICT = {
     "value = excluded.value, timestamp = excluded.timestamp, step = excluded.step, is_nan = excluded.is_nan "
     "WHERE (excluded.step, excluded.timestamp, excluded.value) > (step, timestamp, value)",
 }
+OLD_PARAM = 500  # characters that older servers take
 MOST_ROWS = 20_000  # in one transaction, which keeps readers such as the UI waiting
 
 
@@ -72,6 +74,14 @@ class ClientSink:
             self.call("set_terminated", run, status, ended)
 
     def write(self, run: str, metrics: list[Metric], params: dict[str, str], tags: dict[str, str]) -> None:
+        try:
+            self._write(run, metrics, params, tags)
+        except MlflowException as error:
+            if error.error_code != "INVALID_PARAMETER_VALUE" or all(len(x) <= OLD_PARAM for x in params.values()):
+                raise
+            self._write(run, metrics, {key: value[:OLD_PARAM] for key, value in params.items()}, tags)
+
+    def _write(self, run: str, metrics: list[Metric], params: dict[str, str], tags: dict[str, str]) -> None:
         entries = [Param(*item) for item in params.items()]
         while len(metrics) > 800 or len(entries) > 100:
             self.call("log_batch", run, metrics[:800], entries[:100])
@@ -115,7 +125,11 @@ class SqliteSink:
     def write(self, run: str, metrics: list[Metric], params: dict[str, str], tags: dict[str, str]) -> None:
         points = [(run, x.key, _storable(x.value), x.timestamp, x.step, math.isnan(x.value)) for x in metrics]
         self._rows["metrics"] += points
-        self._rows["latest_metrics"] += points
+        latest: dict[str, tuple[Any, ...]] = {}
+        for point in points:
+            if (best := latest.get(point[1])) is None or point[4:1:-1] > best[4:1:-1]:
+                latest[point[1]] = point
+        self._rows["latest_metrics"] += latest.values()
         self._rows["params"] += [(run, *item) for item in params.items()]
         self._rows["tags"] += [(run, *item) for item in tags.items()]
         if sum(map(len, self._rows.values())) > MOST_ROWS:

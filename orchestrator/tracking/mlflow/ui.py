@@ -22,11 +22,13 @@ def check(target: Target, port: int) -> None:
 
 def _make_tables(target: Target) -> None:
     """The server would make missing ones step by step, and a Ctrl-C in between would ruin the database."""
+    from orchestrator.tracking.mlflow import moving
     from orchestrator.tracking.mlflow.sinks import open_client
 
     try:
         with target.write_lock():
             open_client(target)
+            moving.settle(target)
     except Exception as error:
         raise StoreError(f"MLflow cannot open {target.database}: {error}") from None
 

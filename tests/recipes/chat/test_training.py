@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from orchestrator.core.errors import TrialError
 from orchestrator.core.records import Report, Warned
 from orchestrator.recipes.chat import base, export, run
+from orchestrator.trial.keepsakes import Keepsakes
 from tests.support.local import run_trial
 
 FULL = {"lora.enabled": False}
@@ -89,7 +90,7 @@ def test_a_reused_base_keeps_no_trace_and_loads_once(tmp_path, spec, monkeypatch
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_a_reused_quantised_base_gives_the_same_score(tmp_path, spec, dtype):
-    kept = {}
+    kept = Keepsakes()
     first = run_trial(tmp_path, spec, {"model.dtype": dtype}, kept=kept).metrics
     alone = run_trial(tmp_path, spec, {"model.dtype": dtype, **FULL, "train.duration": 0}, kept=kept).metrics
     run_trial(tmp_path, spec, {"model.dtype": dtype, "lora.unfreeze": "norm", "lora.dora": True, **BLEU}, kept=kept)

@@ -12,6 +12,7 @@ from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial import Trial, TrialStopped
+from orchestrator.trial.keepsakes import Keepsakes
 from orchestrator.trial.ranks import Ranks
 from tests.support.local import of_kind
 
@@ -73,7 +74,7 @@ class Scripts:
             assignment.bookmark = json.loads(json.dumps(saved.bookmark))
         self.driver = Driver(action, at)
         workspace = Workspace(self.store, "trial", "")
-        trial = Trial(assignment, self.driver, Ranks(), workspace, None, SharedCache(self.store.files), {})
+        trial = Trial(assignment, self.driver, Ranks(), workspace, None, SharedCache(self.store.files), Keepsakes())
         try:
             run(loaded.cells[cell].first.config, trial)
         except TrialStopped:

@@ -17,6 +17,7 @@ from orchestrator.store.journal import Journal
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial import Trial
 from orchestrator.trial.inputs import Reads
+from orchestrator.trial.keepsakes import Keepsakes
 from orchestrator.trial.ranks import Ranks
 from orchestrator.worker.inputs import localize
 from tests.recipes.script.conftest import BASE, Driver
@@ -37,7 +38,7 @@ def test_an_edit_before_the_upload_does_not_reach_the_node(scripts):
     shutil.rmtree(project.folder / "p")
     assignment = Assignment("trial", objectives=("loss",), files=planned.inputs, uploads=preparation.uploads(planned))
     assignment.config, driver = planned.config.model_dump(exclude_unset=True), Driver(Action.CONTINUE, None)
-    trial = Trial(assignment, driver, Ranks(), Workspace(scripts.store, "trial", ""), None, cache, {})
+    trial = Trial(assignment, driver, Ranks(), Workspace(scripts.store, "trial", ""), None, cache, Keepsakes())
     values, trial.inputs = localize(assignment, cache, copy.files, Reads())
     run(Config.model_validate(values), trial)
     assert driver.curve() == [(1, 2)]
