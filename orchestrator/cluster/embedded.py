@@ -33,7 +33,7 @@ class EmbeddedCluster:
         self, preload: Sequence[str] = (), dashboard: bool = False, resources: Mapping[str, float] | None = None
     ) -> None:
         options: dict[str, Any] = {"preload": list(preload), "dashboard": dashboard, "resources": dict(resources or {})}
-        self._scratch = options["scratch"] = _private_folder()
+        self.scratch = options["scratch"] = _private_folder()
         home = str(Path(__file__).parents[2])  # for a checkout that is not installed
         paths = [os.environ.get("PYTHONPATH"), None if home.endswith("-packages") else home]
         self._process = subprocess.Popen(
@@ -60,4 +60,4 @@ class EmbeddedCluster:
         self._process.stdin.close()
         self._process.wait()
         self._process.stdout.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)  # in case that it was killed
+        shutil.rmtree(self.scratch, ignore_errors=True)  # in case that it was killed

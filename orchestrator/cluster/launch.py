@@ -92,7 +92,8 @@ def _connect(driver: Driver, address: str | None, dashboard: bool, callbacks: li
                 log.info(f"Ray dashboard: http://{embedded.wait()['dashboard']}")
         stack.enter_context(connection.connected(address))
         connection.check_store_is_shared(journal.store)
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="sweep-", ignore_cleanup_errors=True))
+        within = embedded.scratch if embedded else None  # which goes also when this process is killed
+        scratch = stack.enter_context(tempfile.TemporaryDirectory("", "sweep-", within, ignore_cleanup_errors=True))
         gc.freeze()  # every slot waits while the collector walks Ray's modules and the spec's cells
         stack.callback(gc.unfreeze)
         name, gauges = f"sweep-{uuid.uuid4().hex[:8]}", connection.Gauges(driver.planner)
@@ -101,6 +102,6 @@ def _connect(driver: Driver, address: str | None, dashboard: bool, callbacks: li
         guarded = [SpecCallbacks(callbacks, journal.store)] if callbacks else []  # with any, Tune imports MLflow
         follower = tune.TuneFollower(driver.planner, cluster.mailbox, guarded)
         follower.start(name, scratch, connection.own_node_resource())
-        stack.callback(follower.finish, hurry=lambda: driver.interrupts() > 1)
+        stack.callback(follower.finish, hurry=lambda: driver.interrupts() > 1 or cluster.health.lost)
         journal.listeners += [follower.follow, gauges.follow]
         yield cluster

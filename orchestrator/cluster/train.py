@@ -12,9 +12,10 @@ import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 
 from orchestrator.cluster import connection, link
+from orchestrator.cluster.health import Health
 from orchestrator.cluster.hooks import patches
 from orchestrator.cluster.mailbox import Mailbox
-from orchestrator.core.errors import SweepError
+from orchestrator.core.errors import ClusterLost
 from orchestrator.core.messages import Action, Answer, Assignment, GroupClosed, Stacks
 from orchestrator.driver.capacity import Capacity, Shape
 from orchestrator.driver.loop import Driver
@@ -31,6 +32,8 @@ class RayCluster:
         here = connection.on_node(ray.get_runtime_context().get_node_id())
         options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": here, "enable_task_events": False}
         self.mailbox = ray.remote(Mailbox).options(name=name, **options).remote()
+        self.health = Health(embedded, self._events.put)
+        self._closing = False
         self._threads: list[threading.Thread] = []
         self._receiver = threading.Thread(target=self._receive, name="mailbox", daemon=True)
         self._receiver.start()
@@ -41,13 +44,15 @@ class RayCluster:
                 for event in ray.get(self.mailbox.receive.remote()):
                     self._events.put(event)
         except Exception as error:
-            self._events.put(
-                SweepError(f"The link to the workers broke. The same command continues. Ray says: {error}")
-            )
+            if not self._closing and not self.health.check():
+                text = f"The link to the workers broke. The same command continues. Ray says: {error}"
+                self._events.put(ClusterLost(text))
 
     def poll(self) -> Capacity:
         self._on_poll()
-        return connection.capacity(self._embedded)
+        self.health.asked = time.monotonic()
+        found, self.health.asked = connection.capacity(self._embedded), None
+        return found
 
     def start_group(self, group: int, shape: Shape) -> None:
         thread = threading.Thread(target=self._live, args=(group, shape), name=f"group-{group}", daemon=True)
@@ -83,7 +88,11 @@ class RayCluster:
         threading.Thread(target=ask, name="stacks", daemon=True).start()
 
     def close(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
+        self._closing, deadline = True, time.monotonic() + patience
+        self.health.close()
+        if self.health.lost:  # a call to Ray would hang, or end this process
+            patches.forbid_auto_start()
+            return
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
         ray.kill(self.mailbox)

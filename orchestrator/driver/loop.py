@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import logging
+import math
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from orchestrator.core.errors import SpecError, StoreDown, SweepError
+from orchestrator.core.errors import ClusterLost, SpecError, StoreDown, StoreError, SweepError
 from orchestrator.core.history import DEVICE_AXES
 from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupEvent, GroupReady, Posted, Stacks
 from orchestrator.core.records import Checkpoint
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 # All in seconds.
 TICK, POLL_EVERY, STATUS_EVERY = 0.1, 1.0, 30.0
 LINGER, LINGER_BETWEEN_ROUNDS = 5.0, 60.0
+LAST_WORDS = 5.0  # for trials to save, once Ray is dead
 UNPLACED_WARNING, OUTAGE_WARNING = 60.0, 30.0
 
 
@@ -57,6 +59,7 @@ class Driver:
         self.warn_once, self._over = coordinator.warn_once, threading.Event()
         self._preparation, self._preparing = Preparation(self.journal), True
         self._silence, self._outage_told = Silence(self.spec.settings.limits.stall), False
+        self._last_moment = math.inf
         self._code = CodeCopy(self.journal.store.location)
         for trial in self.spec.with_code.values():
             self._code.add(trial)
@@ -71,7 +74,7 @@ class Driver:
         self._in_background(self._requests, repeat=True)
         ticked = described = 0.0
         try:
-            while not self._over.is_set() and self.interrupts() < 2:
+            while not self._over.is_set() and self.interrupts() < 2 and time.monotonic() < self._last_moment:
                 with contextlib.suppress(queue.Empty):
                     self._handle(self.events.get(timeout=TICK))
                 if time.monotonic() - ticked > TICK:
@@ -89,6 +92,8 @@ class Driver:
                 self.coordinator.handle(attempt, AttemptEnded(lost="the sweep ended"))
             for group in list(self.pool.groups.values()):
                 self.pool.close(group, "the sweep ended")
+            with contextlib.suppress(StoreError):  # the last flush will raise it
+                self.journal.commit(Safety.MACHINE)
         return self.pool.slot_seconds
 
     def _requests(self) -> Requested:
@@ -134,6 +139,10 @@ class Driver:
                     else:
                         self.coordinator.cancel(name)
                 self.next = self.next if self.next and self.next.trial.active else None
+            case ClusterLost():
+                log.warning(str(event))  # now, since Ray may end this process at any moment
+                self.coordinator.give_up(str(event))
+                self._last_moment = min(self._last_moment, time.monotonic() + LAST_WORDS)
             case Exception():
                 raise event
         return self._fill_slots()

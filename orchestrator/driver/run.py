@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from orchestrator.core.errors import ClusterLost, Damaged, SpecError, StoreError
+from orchestrator.core.errors import Damaged, SpecError, StoreError
 from orchestrator.core.records import RunEnd
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.logs import DebugLog
@@ -76,8 +76,6 @@ def run(
         except StoreError as error:
             advice = " The ledger is intact: the same command continues." * (not isinstance(error, Damaged))
             coordinator.failure = f"{error}{advice}"
-        except ClusterLost as error:
-            coordinator.failure = str(error)
         except SpecError:
             refused = True  # nothing ran, so there is nothing to wait for
             raise

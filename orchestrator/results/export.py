@@ -117,8 +117,8 @@ class Export:
                     )
                     return weights
             raise SpecError(
-                f"The weights of trial {record.id} are gone{self._lack()}. Add --retrain to make them again, or --no-weights for "
-                "the spec alone."
+                f"The weights of trial {record.id} are gone{self._lack()}. Add --retrain to make them again, "
+                "or --no-weights for the spec alone."
             )
         return None
 

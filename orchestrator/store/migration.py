@@ -1,4 +1,4 @@
-"""From format 1 to format 2. Until the first snapshot is written the old ledger is the truth, so a kill costs nothing."""
+"""From format 1 to 2. The old ledger is the truth until the first snapshot is written, so a kill costs nothing."""
 
 import logging
 from collections.abc import Iterable

@@ -113,7 +113,7 @@ class Workspace:
         self._in_turn(upload, sum(file.stat().st_size for file in sources.values()), waits=False)
 
     def _in_turn(self, upload: Callable[[], None], size: int, waits: bool = True) -> None:
-        """A checkpoint waits for the uploads before it, unless the store is down. Then they pile up while disk lasts."""
+        """A checkpoint waits for the uploads before it, unless the store is down. Then they queue on the disk."""
         if not self._uploads:
             return self._transfer(upload)
 

@@ -49,7 +49,7 @@ class Feed:
             attempt, self._reports_read = bisect.bisect(starts, report.number), report.number
             for name, value in report.metrics.items():
                 wanted = self._reports.is_new(name, report.step, value, attempt) and report.number > done
-                if wanted and (attempt == 1 or name in self._logs.latest or report.step > held(name)):
+                if wanted and (attempt == 1 or report.step > held(name)):
                     if (report.step, value) != self._logs.latest.get(name):
                         points.append(Point(name, value, int(report.time * 1000), report.step))
                 self._reported.add((name, report.step, value))

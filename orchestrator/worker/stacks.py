@@ -15,7 +15,7 @@ import psutil
 MOST_CHILDREN, MOST_FRAMES = 8, 14
 WAIT = 0.3  # seconds for one process
 TRIAL_FRAME = os.path.join("orchestrator", "worker", "runner.py")
-PACKAGE = os.path.dirname(os.path.dirname(__file__))
+SUPERVISOR = os.path.join("orchestrator", "recipes", "script", "supervisor.py")
 
 
 class StackFile:
@@ -46,9 +46,7 @@ def read(pid: int, path: str) -> str:
                     frames = _frames(file.read())
                     if process is worker:
                         found += frames or ["  It does not answer: it may be stopped, or stuck in the kernel."]
-                    elif (
-                        not all(PACKAGE in frame for frame in frames[:1]) or len(frames) == MOST_FRAMES
-                    ):  # else it is a helper of ours
+                    elif frames and not any(SUPERVISOR in frame for frame in frames):
                         found += [f"  Its child, process {process.pid}:", *frames]
     except (OSError, psutil.Error) as error:
         return f"  It cannot be read: {error}"

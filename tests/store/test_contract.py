@@ -10,13 +10,14 @@ import pytest
 
 from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.core.records import Pin
-from orchestrator.store import claim
+from orchestrator.store import claim, mirror
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests
 from orchestrator.store.files import open_files
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
+from tests.support.servers import wait_for
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -74,8 +75,17 @@ def test_the_ledger_is_read_in_order_across_drivers(store):
             for name in names:
                 journal.emit(pin(name))
                 journal.flush()
-                seen += reader.read()
-    assert seen == list(map(pin, "abc")) and list(store.history().pins) == list("abc")
+                seen.append("".join(reader.read().pins))
+    assert seen == ["a", "ab", "abc"] and list(store.history().pins) == list("abc")
+
+
+def test_a_run_counts_after_the_claims_were_deleted(store):
+    for name in "abc":
+        with contextlib.closing(Journal(store)) as journal:
+            journal.emit(pin(name))
+            journal.flush()
+        store.files.delete(store.claims if name == "b" else "nothing")
+    assert list(store.history().pins) == list("abc")
 
 
 def test_a_second_driver_is_told_who_holds_the_sweep(store, impatient):
@@ -96,7 +106,11 @@ def test_a_silent_driver_is_taken_over_and_writes_no_more(store, impatient, monk
     with pytest.raises(claim.ClaimLost):
         old.flush()
     monkeypatch.setattr(old.claim, "check", lambda: None)  # as if it had frozen between its check and its write
-    old.flush()
+    with contextlib.suppress(StoreError):
+        old.flush()
+    old._snapshot()
+    with contextlib.suppress(StoreError):
+        old.flush()
     assert list(store.history().pins) == ["before", "new"]
 
 
@@ -139,6 +153,27 @@ def test_the_ranks_folders_merge_into_one_checkpoint(store):
     }
     assert (later.outputs / "note").read_text() == "kept" and len(done) == 2
     later.close()
+
+
+def test_outputs_and_logs_reach_s3_while_the_trial_runs(s3, monkeypatch):
+    monkeypatch.setattr(mirror, "EVERY", 0.05)
+    store = SweepStore(s3, "s")
+    workspace = Workspace(store, "t", "first")
+    workspace.begin(1, mirrors=True)
+    workspace.log_file("rank-0", 1).write_text("a line\n")
+    for name in ("old", "new"):
+        (workspace.outputs / name).write_text(name)
+    wait_for(lambda: len(store.files.list("s/trials/t")) == 3 and store.output("t") == "a line\n", "the files")
+    (workspace.outputs / "old").unlink()
+    wait_for(lambda: list(store.files.list("s/trials/t/outputs")) == ["new"], "the deletion")
+    workspace.stop_mirroring()  # as if it were killed
+    later = Workspace(store, "t", "second")
+    later.begin(2, mirrors=True)
+    assert [x.read_text() for x in later.outputs.iterdir()] == ["new"] and not workspace.root.exists()
+    assert later.root.stat().st_mode & 0o077 == 0
+    (later.outputs / "new").rename(later.outputs / "newer")
+    later.close()
+    assert list(store.files.list("s/trials/t/outputs")) == ["newer"]
 
 
 def test_a_failed_build_leaves_no_cache_entry(store):

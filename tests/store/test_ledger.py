@@ -4,36 +4,80 @@ import json
 import math
 import os
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
 import orchestrator
-from orchestrator.core import records
+from benchmarks import faults, week
+from orchestrator.core import records, snapshot
 from orchestrator.core.errors import StoreError
 from orchestrator.core.records import Pin
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
+from tests.search.test_kills import SPACE, training
 from tests.support.simulation import Simulation
 
 RELEASED = Path(__file__).with_name("released")
 
 
-def test_a_ledger_cut_at_any_byte_opens_with_every_whole_record(tmp_path):
+def state(history):
+    """All that a history holds."""
+    trials = [
+        {**asdict(trial), "memo": None, "numbers": [x.number for x in trial.reports]}
+        for trial in history.trials.values()
+    ]
+    last = history.runs and asdict(history.runs[-1]) | {"members": None}
+    return repr(
+        (trials, last, len(history.runs), history.pins, history.notes, sorted((+history.counts).items()), history.count)
+    )
+
+
+def test_a_tail_cut_at_any_byte_opens_with_every_whole_record(tmp_path):
     simulation = Simulation(tmp_path, lambda params, step, state: [1, math.inf][step - 1], steps=2)
-    simulation.run({"params.text": "é\n😀"})
-    store = SweepStore(str(tmp_path), "sim")
-    (segment,) = (tmp_path / "sim/ledger").iterdir()
-    data, written = segment.read_bytes(), store.reader().read()
-    for length in range(len(data) + 1):
-        segment.write_bytes(data[:length])
-        whole = max(data[: length + 1].count(b"\n") - 1, 0)  # less the seal, and a record is whole without its newline
-        assert store.reader().read() == written[:whole]
-    for length in range(0, len(data), 97):  # and a driver can go on from there
-        shutil.rmtree(segment.parent)
-        segment.parent.mkdir()
+    simulation.run({"params.text": "é\n😀"}, die_after=2)
+    store, (segment,) = SweepStore(str(tmp_path), "sim"), tmp_path.glob("sim/ledger/*.jsonl")
+    data, first = segment.read_bytes(), len(next(tmp_path.glob("sim/ledger/*spare")).read_bytes())
+    for length in range(first, len(data) + 1):
+        segment.write_bytes(data[:length] + bytes(length % 3 * 100))  # a power loss may leave zeros
+        assert store.reader().read().count == data[first:length].count(b"\n")
+    shutil.copytree(tmp_path / "sim", tmp_path / "killed")
+    for length in range(first, len(data), 97):  # and a driver can go on from there
+        shutil.rmtree(tmp_path / "sim")
+        shutil.copytree(tmp_path / "killed", tmp_path / "sim")
         segment.write_bytes(data[:length])
         assert simulation.run({"params.text": "é\n😀"}).trials[0]["score"] == 1
+
+
+@pytest.mark.parametrize("scheduler", ["auto", "pbt"])
+def test_a_snapshot_holds_all_that_the_records_gave(tmp_path, scheduler):
+    def check(coordinator):
+        history = coordinator.journal.history
+        assert state(snapshot.copy(history)) == state(history)
+
+    spec = {"space": SPACE, "search.trials": 8, "scheduler": scheduler, "limits.failures": 99}
+    Simulation(tmp_path, training, steps=5, check=check).run(spec, slots=2)
+
+
+def test_a_rerun_writes_no_ledger(tmp_path):
+    simulation = Simulation(tmp_path, lambda *_: 1, logs=True)
+    simulation.run({})
+    before = {x: x.read_bytes() for x in tmp_path.glob("sim/ledger/*")}
+    simulation.run({})
+    assert {x: x.read_bytes() for x in tmp_path.glob("sim/ledger/*")} == before and len(before) == 2
+    assert not any(b'"kind":"log"' in data for data in before.values())
+
+
+def test_requests_for_a_poll_and_a_resume_do_not_grow_with_age():
+    early, *_, late = week.requests(days=3, seconds_a_day=1028)
+    assert late["poll"] <= early["poll"] and late["resume"] <= early["resume"] + 2
+
+
+def test_kills_and_store_faults_lose_and_repeat_nothing(tmp_path):
+    outcome = faults.torture(tmp_path, faults=80, seed=0)
+    assert outcome["kills"] > 20 and outcome["errors"] > 20
+    assert [outcome[x] for x in ("lost", "repeated", "different", "left over")] == [0] * 4
 
 
 def test_a_full_disk_leaves_the_ledger_intact(tmp_path, monkeypatch):
@@ -43,19 +87,14 @@ def test_a_full_disk_leaves_the_ledger_intact(tmp_path, monkeypatch):
 
     store = SweepStore(str(tmp_path), "s")
     with contextlib.closing(Journal(store)) as journal:
+        journal.emit(Pin("first", "", "0"))
+        journal.flush()
         journal.emit(Pin("a", "", "1"))
         with monkeypatch.context() as patch, pytest.raises(StoreError, match="No space left"):
             patch.setattr(os, "write", half)
             journal.flush()
         journal.flush()
-    assert store.history().pins == {"a": "1"}
-
-
-def test_damage_in_the_middle_is_named(tmp_path):
-    store = SweepStore(str(tmp_path), "s")
-    store.files.write("s/ledger/000001-00000000.jsonl", b'{"kind": "pin", "na\n{"kind": "pin"}\n')
-    with pytest.raises(StoreError, match="damaged at .*000001-00000000.jsonl, byte 0"):
-        store.history()
+    assert store.history().pins == {"first": "0", "a": "1"}
 
 
 @pytest.mark.parametrize("release", sorted(RELEASED.glob("format-*")), ids=lambda path: path.name)

@@ -3,10 +3,11 @@
 import contextlib
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from orchestrator.cluster.plugins import sampler_maker
 from orchestrator.core.messages import Action, AttemptEnded, Failed, GroupReady, Reported
-from orchestrator.core.records import Checkpoint, Report
+from orchestrator.core.records import Checkpoint, Log, Report
 from orchestrator.driver.resume import resume
 from orchestrator.results.view import from_history
 from orchestrator.spec.loading import load
@@ -37,6 +38,8 @@ class Simulation:
     most_checkpoints: int = 0
     save_every: int = 0  # steps between checkpoints that nothing asked for
     check: object = None  # called with the coordinator after every event
+    logs: bool = False  # whether each step is logged too, and each checkpoint has a file
+    store: object = None  # in place of the folder's
 
     def run(self, spec, slots=1, die_after=math.inf, kill_after=math.inf, refresh=False):
         """`die_after` ends it without any clean-up, after that many reports.
@@ -45,7 +48,7 @@ class Simulation:
         """
         base = {"name": "sim", "recipe": "function", "function": f"{__file__}:main", "objective": {"minimize": "loss"}}
         spec = load({**base, "store": str(self.folder), "tracking": False, **spec})
-        store = SweepStore(str(self.folder), "sim")
+        store = self.store or SweepStore(str(self.folder), "sim")
         with contextlib.closing(Journal(store)) as journal, contextlib.suppress(Killed):
             last = journal.count + kill_after
 
@@ -64,6 +67,7 @@ class Simulation:
                     attempt = None
                 if not running:
                     coordinator.drop_checkpoints()
+                    journal.finish()
                     break
                 running.append(running.pop(0))
                 if next(running[-1], "ended") == "ended":
@@ -85,7 +89,7 @@ class Simulation:
             return self.coordinator.handle(attempt, message)
 
         for step in range(state["step"] + 1, self.steps + 1):
-            state["step"], reports, name = step, reports + 1, f"step-{step}.{job.start}"
+            state["step"], reports, name = step, reports + 1, f"step-{step}.{job.start}.1"
             try:
                 metrics = self.curve({**params, "seed": job.seed}, step, state)
             except Exception as error:
@@ -93,12 +97,17 @@ class Simulation:
                 break
             self.evaluated.append((job.id, step))
             metrics = metrics if isinstance(metrics, dict) else {"loss": metrics}
+            if self.logs:
+                tell(Log(step, {"lr": 1 / step, "skill": state.get("skill", 0)}, step, job.id))
             report = Report(job.id, step, step, metrics, step, self.saves, name if self.saves else None)
             action, wanted = tell(Reported(report, waits=True))
             due = self.save_every and step % self.save_every == 0 and not action
             if self.saves and (wanted or due or action == Action.PAUSE):
                 self.saved[job.id, name] = dict(state)
-                tell(Checkpoint(name, step, reports, True, job.id))
+                if self.logs:
+                    store = self.coordinator.journal.store
+                    store.files.upload({f"{store.checkpoint(job.id, name)}/state": Path(__file__)})
+                tell(Checkpoint(name, step, reports, True, job.id, files=int(self.logs)))
             yield
             if action:
                 break

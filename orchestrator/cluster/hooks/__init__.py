@@ -76,6 +76,11 @@ DRAINS = Hook(
     ("ray._private.state:state.get_draining_nodes",),
     comfort=False,
 )
+NO_AUTO_START = Hook(
+    "a clean end after Ray has died",
+    ("ray._private.auto_init_hook:enable_auto_connect",),
+    comfort=False,
+)
 SESSIONS = Hook(
     "functions that call tune.report or ray.train.report",
     (
@@ -110,18 +115,7 @@ FEWER_SERVICES = Hook(
     "a head without an autoscaler, a log monitor and an API server",
     tuple(f"ray._private.node:Node.start_{name}" for name in ("monitor", "api_server", "log_monitor")),
 )
-HOOKS = (
-    ABORT,
-    NO_STANDING_REQUEST,
-    NODE_TYPES,
-    DRAINS,
-    SESSIONS,
-    FEWER_ACTORS,
-    LEAN_TRIAL,
-    QUIET,
-    FORK,
-    FEWER_SERVICES,
-)
+HOOKS = tuple(value for value in list(globals().values()) if isinstance(value, Hook))
 
 
 def warn_of_version() -> None:
@@ -145,7 +139,7 @@ def published_node_types() -> list[Any]:
 
 
 def draining_nodes() -> dict[str, float | None]:
-    """Each with the seconds until it goes, if Ray knows. Train's own watcher asks the same, from an actor in each slot."""
+    """Each with the seconds until it goes, if Ray knows. Train's watcher asks the same, once for each slot."""
     deadlines = pkgutil.resolve_name(DRAINS.needs[0])() if DRAINS.on else {}
     return {node: max(at / 1000 - time.time(), 1) if at else None for node, at in deadlines.items()}
 

@@ -106,6 +106,12 @@ def remarks_to(write: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
+def forbid_auto_start() -> None:
+    """Threads that were stuck in a dead cluster wake at the shutdown, and their next call would start a new one."""
+    if hooks.NO_AUTO_START.on:
+        ray._private.auto_init_hook.enable_auto_connect = False
+
+
 def trim_head(dashboard: bool) -> None:
     """Call before the embedded cluster starts."""
     if "SWEEP_FORK_SOCKETS" in os.environ and hooks.FORK.on:

@@ -1,0 +1,64 @@
+import itertools
+import json
+import shutil
+
+import pytest
+
+import orchestrator
+from orchestrator.core.errors import Damaged
+from orchestrator.core.records import Pin, Seal, encode
+from orchestrator.store import migration
+from orchestrator.store.files import LocalFiles
+from orchestrator.store.journal import Journal
+from orchestrator.store.sweeps import SweepStore
+from tests.store.test_ledger import RELEASED
+from tests.support.faults import Faulty, store_on, without_threads
+from tests.support.format1 import write_sweep
+from tests.support.simulation import Killed
+
+
+def shown(sweep):
+    found = orchestrator.results(sweep)
+    return found.trials, found.logs().values.tolist()
+
+
+def test_a_kill_at_any_write_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(migration, "MOST_VALUES", 70)
+    write_sweep(tmp_path, trials=3, steps=8, reports=2)
+    expected = shown(tmp_path / "runs/sweep")
+    assert len(expected[1]) == 240
+    for point in itertools.count():
+        shutil.copytree(tmp_path / "runs", copy := tmp_path / f"copy-{point}")
+        files = Faulty(LocalFiles(copy), iter([None] * point + ["kill"]).__next__)
+        try:
+            with without_threads():
+                Journal(store_on(files, "sweep")).close()
+            break
+        except Killed:
+            assert shown(copy / "sweep") == expected
+        (journal := Journal(SweepStore(str(copy), "sweep"))).finish()
+        journal.close()
+        assert shown(copy / "sweep") == expected and len(list(copy.glob("sweep/ledger/*"))) == 2
+        assert len(list(copy.glob("sweep/metrics/*/*"))) == sum(len(x.parts) for x in journal.history.trials.values())
+    assert point > 20 and shown(copy / "sweep") == expected
+    assert [json.loads((copy / x / "format.json").read_text())["version"] for x in ("", "sweep")] == [1, 2]
+
+
+def test_a_released_sweep_goes_on_under_its_ids(project):
+    shutil.copytree(RELEASED / "format-1", project.folder, dirs_exist_ok=True)
+    before = {x["id"]: x["score"] for x in orchestrator.results("sweep.yaml").trials if x["state"] != "failed"}
+    finished = project.run()
+    assert "4 reused" in finished.err and before.items() <= {x["id"]: x["score"] for x in finished.trials}.items()
+
+
+def test_on_s3_late_records_are_kept_aside_and_a_missing_segment_is_named(s3):
+    store = SweepStore(s3, "s")
+    segments = {"1-00000000": [Seal(1, {}), Pin("a", "", "")], "1-00000001": [Pin("b", "", "")]}
+    segments |= {"1-00000002": [Pin("late", "", "")], "2-00000000": [Seal(2, {"1": 3}), Pin("c", "", "")]}
+    for name in sorted(segments, key=lambda name: name == "1-00000001"):
+        if name == "1-00000001":
+            with pytest.raises(Damaged, match="000001-00000001.jsonl is missing"):
+                store.history()
+        store.files.write(f"s/ledger/00000{name}.jsonl", b"".join(map(encode, segments[name])))
+    Journal(store).close()
+    assert list(store.history().pins) == list("abc") and len(store.files.list("s/set-aside")) == 4
