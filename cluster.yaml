@@ -35,6 +35,7 @@ available_node_types:
       ImageId: ami-GPU_IMAGE
       IamInstanceProfile: {Name: sweep-worker}
       BlockDeviceMappings: *disk
+      InstanceMarketOptions: {MarketType: spot}  # remove this line for on-demand nodes
   trainium:
     min_workers: 0
     max_workers: 2
@@ -78,3 +79,11 @@ head_start_ray_commands:
 
 worker_start_ray_commands:
   - source ~/sweep.env && ulimit -n 65536 && ray start --address=$RAY_HEAD_IP:6379
+  # Ray does not watch for EC2's spot notice, which comes two minutes ahead. A drain makes trials save and move.
+  - |
+    source ~/sweep.env && RAY_HEAD_IP=$RAY_HEAD_IP setsid nohup bash -c '
+    api=http://169.254.169.254/latest
+    until token=$(curl -sf -m 2 -X PUT -H "X-aws-ec2-metadata-token-ttl-seconds: 60" $api/api/token) &&
+      curl -sf -m 2 -H "X-aws-ec2-metadata-token: $token" $api/meta-data/spot/instance-action &&
+      RAY_ADDRESS=$RAY_HEAD_IP:6379 ray drain-node --address $RAY_HEAD_IP:6379 --reason DRAIN_NODE_REASON_PREEMPTION --reason-message spot --deadline-remaining-seconds 110
+    do sleep 5; done' > ~/spot.log 2>&1 < /dev/null &

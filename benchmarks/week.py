@@ -100,7 +100,7 @@ def reports(folder):
 def requests(days=7, seconds_a_day=86_400):
     """One write a second. Eight trials take turns to log, with a report and a checkpoint every ten minutes each.
 
-    The cost depends on how long ago the last snapshot was, so it is the most over each day's last 300 seconds.
+    The cost depends on how long ago the last snapshot was, so it is the most over each day's last 260 seconds.
     """
     bucket, draw, found = Bucket(), random.Random(0), []
     store, names = store_on(bucket), [f"{index:012x}" for index in range(8)]
@@ -119,7 +119,7 @@ def requests(days=7, seconds_a_day=86_400):
                     for name in list(trial.checkpoints)[:-1]:
                         journal.drop(trial.id, name)
                 journal.commit()
-                if (day + 1) * seconds_a_day - second <= 300:
+                if (day + 1) * seconds_a_day - second <= 260:
                     before = bucket.requests
                     if follower:
                         follower.read()

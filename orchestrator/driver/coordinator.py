@@ -209,7 +209,7 @@ class Coordinator:
         change, seconds = self._outcome(attempt, ended), ended.seconds or time.monotonic() - attempt.started
         self.trial_seconds += seconds
         self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time()))
-        if ended.group_broken or attempt.error:
+        if ended.group_broken or attempt.error or attempt.saves:  # a kill may have lost an earlier attempt's start
             self.journal.discard_unfinished(attempt.id)
         if attempt.error and attempt.error.lost_checkpoint and attempt.source:
             self._forget(attempt.id, attempt.source, attempt.error.text)

@@ -51,8 +51,11 @@ class Journal:
         except BaseException:
             self.close()
             raise
+        running = [trial.id for trial in self.history.trials.values() if trial.state == "running"]
         for record in self.history.abandoned():
             self.emit(record)
+        for trial in running:
+            self.discard_unfinished(trial)
 
     def _load(self, replace: Callable[["Journal"], History] | None) -> None:
         names = self.store.ledger.listing()

@@ -50,6 +50,8 @@ def _code(error: BaseException) -> str:
 def _may_pass(error: BaseException) -> bool:
     if isinstance(error, failures.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        if _code(error).isdecimal() and error.operation_name != "HeadObject":  # the body with its code was cut off
+            return True
         return (status >= 500 and status != 501) or status in PASSING_STATUSES or _code(error) in PASSING_CODES
     if isinstance(error, boto3.exceptions.S3UploadFailedError) and error.__context__:
         return _may_pass(error.__context__)

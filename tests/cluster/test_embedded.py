@@ -39,6 +39,9 @@ def test_it_listens_on_loopback_and_leaves_no_process(folder, ending):
     family = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]
     pids = {process.pid for process in family}
     addresses = {x.laddr.ip.removeprefix("::ffff:") for x in psutil.net_connections("inet") if x.pid in pids}
+    (temporary,) = {word[:-1] for x in family for word in re.findall(r"/\S*?/sweep-\w{8}/", " ".join(x.cmdline()))}
+    assert os.stat(temporary).st_mode & 0o077 == 0
+    assert {x.nice() for x in family if "tracking.writer" not in " ".join(x.cmdline())} == {os.nice(0)}
     assert len(family) > 10 and addresses and addresses <= {"127.0.0.1", "::1"}
     os.killpg(driver.pid, ending)
     finished = folder.finish(driver, 130 if ending == signal.SIGINT else -ending)
@@ -48,7 +51,21 @@ def test_it_listens_on_loopback_and_leaves_no_process(folder, ending):
 
     if ending == signal.SIGKILL:
         wait_for(lambda: not left(), "the cluster to end")
+    assert not os.path.exists(temporary)
     assert left() == [] and "Traceback" not in finished.err and "raylet" not in finished.out + finished.err
+
+
+@pytest.mark.parametrize(("name", "said"), [("raylet", "(the raylet) has died"), ("gcs_server", "(the GCS) has died")])
+def test_rays_own_death_is_explained(folder, name, said):
+    (long := folder.folder / ("a long name " * 10)).mkdir()
+    folder.env["TMPDIR"] = str(long)
+    folder.function(WAITS)
+    driver = folder.start("run", "sweep.yaml", "--json")
+    wait_for((folder.folder / "running").exists, "the trial")
+    next(x for x in psutil.Process(driver.pid).children(recursive=True) if x.name() == name).kill()
+    finished = folder.finish(driver, 1)
+    assert said in finished.err and "The same command continues" in finished.err and "Traceback" not in finished.err
+    assert finished.trials[0]["state"] == "paused"
 
 
 def test_a_wheel_runs_a_sweep_that_never_reaches_for_the_network(folder, tmp_path_factory):

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from benchmarks import kills
+from orchestrator.store.sweeps import SweepStore
 from tests.support.servers import wait_for
 
 # Runs until the file `release` exists, and notes the step at which each of its attempts began.
@@ -161,7 +162,9 @@ def test_a_full_disk_stops_the_sweep_with_the_ledger_intact(project, small_disk)
     assert [(x["state"], x["attempts"]) for x in project.run().trials] == [("completed", x) for x in (1, 1, 2, 1)]
 
 
-@pytest.mark.parametrize(("how", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("stop", 0), ("time", 0)])
+@pytest.mark.parametrize(
+    ("how", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129), ("stop", 0), ("time", 0)]
+)
 def test_an_interruption_pauses_at_a_checkpoint(project, how, status):
     project.function(ENDLESS, space={"params.x": [0, 1, 2]}, limits={"concurrency": 1})
     driver = project.start("run", "sweep.yaml", "--json", *["limits.time=15s"] * (how == "time"))
@@ -202,3 +205,83 @@ def test_a_second_interrupt_ends_at_once(project):
 def test_kills_at_random_moments_lose_and_repeat_nothing(project):
     outcome = kills.torture(project, kills=6, seed=1)
     assert (outcome["kills"], outcome["lost"], outcome["repeated"], outcome["different"]) == (6, 0, 0, 0)
+
+
+def test_a_closed_pipe_pauses_at_a_checkpoint(project):
+    project.function(ENDLESS, params={"x": 1})
+    driver = project.start("run", "sweep.yaml")
+    wait_for(lambda: project.lines("progress"), "a report")
+    driver.stdout.close()
+    driver.stderr.close()
+    assert driver.wait(100) == 141
+    (trial,) = SweepStore("runs", "sweep").history().trials.values()
+    assert trial.state == "paused" and trial.resume_point.step >= int(project.lines("progress")[-1])
+
+
+def test_a_checkpoint_that_has_lost_a_file_restarts_its_trial_with_a_warning(project):
+    source = """
+        import os
+
+        def main(params, trial):
+            start = (trial.checkpoint / "b").read_text() if trial.checkpoint else "nothing"
+            trial.report({"loss": 2}, save=lambda folder: [(folder / x).write_text(x) for x in "ab"])
+            assert os.path.exists("release") and start == "nothing"
+            return 1
+        """
+    project.function(source, limits={"retries": 0})
+    assert project.run(status=1).trials[0]["state"] == "failed"
+    next(project.folder.glob("runs/sweep/trials/*/checkpoints/*/b")).unlink()
+    project.write("release", "")
+    finished = project.run()
+    assert finished.trials[0]["score"] == 1 and "has lost 1 of its 2 files" in finished.err
+    assert "starts again from nothing" in finished.json["warnings"][0]
+
+
+HANGS_ONCE = """
+import ctypes, os, time
+
+def stuck_here():
+    ctypes.PyDLL(None).system(b"sleep 600")  # it holds the GIL
+
+def main(params, trial):
+    if not os.path.exists("hung"):
+        trial.heartbeat(0)
+        open("hung", "w").close()
+        stuck_here() if trial.rank else time.sleep(600)
+    for step in range(40):  # for longer than the limit, with nothing but heartbeats
+        trial.heartbeat(step)
+        time.sleep(0.2)
+    return 1
+"""
+
+
+def test_a_stalled_trial_shows_each_ranks_stack_and_goes_on(project):
+    project.function(HANGS_ONCE, resources={"workers": 2}, limits={"stall": "6s"})
+    finished = project.run()
+    first, second = finished.err.partition("Rank 0:")[2].split("Rank 1:")[:2]
+    assert "in main" in first and "in stuck_here" not in first and "in stuck_here" in second
+    assert [(x["state"], x["attempts"]) for x in finished.trials] == [("completed", 2)]
+
+
+def test_a_stalled_script_shows_its_own_stack(project):
+    project.write("train.py", "import time\ndef stuck_here():\n    time.sleep(600)\nstuck_here()")
+    keys = {"objective": {"minimize": "loss"}, "tracking": False, "limits": {"stall": "5s", "retries": 0}}
+    project.write("sweep.yaml", {"recipe": "script", "script": "train.py", **keys})
+    finished = project.run(status=1)
+    assert "line 3 in stuck_here" in finished.err and "limits.stall" in finished.trials[0]["error"]
+
+
+def test_a_trial_that_reports_as_fast_as_it_can_still_pauses(project):
+    source = """
+        def main(params, trial):
+            for step in range(1, 10**9):
+                trial.report({"loss": 1 / step}, step)
+                if step == 30_000:
+                    open("many", "w").close()
+        """
+    project.function(source, objective={"minimize": "loss", "target": 0})
+    driver = project.start("run", "sweep.yaml", "--json")
+    wait_for((project.folder / "many").exists, "many reports")
+    driver.send_signal(signal.SIGINT)
+    (trial,) = project.finish(driver, 130).trials
+    assert trial["state"] == "paused" and trial["step"] == trial["last_step"] >= 30_000

@@ -294,3 +294,31 @@ def test_a_cached_object_keeps_the_state_that_it_gave_its_library(project):
     project.function(source, **ONE_BY_ONE)
     trials = project.run().trials
     assert [(x["state"], x["attempts"]) for x in trials] == [("completed", 1)] * 3 and workers(trials) == 1
+
+
+def test_a_leaking_worker_is_replaced(project):
+    source = """
+        import os, sys
+
+        def main(params, trial):
+            sys.__dict__.setdefault("leak", []).append(b"x" * 200_000_000)
+            return {"loss": 0, "pid": os.getpid()}
+        """
+    project.function(source, space={"params.x": list(range(6))}, limits={"concurrency": 1})
+    finished = project.run()
+    assert len({x["metrics"]["pid"] for x in finished.trials}) == 2 and "keeps growing" in finished.err
+
+
+def test_what_is_cached_and_no_longer_used_is_let_go(project):
+    source = """
+        import os, psutil
+
+        def main(params, trial):
+            trial.cached("always", lambda: print("built", file=open("builds", "a"), flush=True))
+            trial.cached(params["x"], lambda: b"x" * 300_000_000)
+            return {"loss": psutil.Process().memory_info().rss, "pid": os.getpid()}
+        """
+    project.function(source, space={"params.x": list(range(12))}, limits={"concurrency": 1})
+    trials = project.run().trials
+    assert trials[-1]["score"] - trials[0]["score"] < 1.7e9 and len(project.lines("builds")) == 1
+    assert len({x["metrics"]["pid"] for x in trials}) == 1

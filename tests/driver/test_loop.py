@@ -5,10 +5,12 @@ import threading
 import pytest
 
 from orchestrator.core.errors import SpecError, StoreError
-from orchestrator.core.messages import Action, AttemptEnded, GroupClosed
+from orchestrator.core.messages import Action, AttemptEnded, CanSave, GroupClosed, Saving
+from orchestrator.core.records import Checkpoint
 from orchestrator.driver import coordinator, preparation
 from orchestrator.driver.loop import Requested
 from orchestrator.store.cache import SharedCache
+from orchestrator.store.journal import Journal
 from orchestrator.store.ledger_writer import LedgerWriter
 from tests.support.scripted import PATIENCE, driving
 
@@ -137,3 +139,51 @@ def test_a_store_that_hangs_holds_up_no_verdict_and_no_next_trial(tmp_path, stal
         assert cluster.ask(running, 1, 0.5) == Action.CONTINUE
         cluster.post(running, AttemptEnded())
         assert cluster.take().params == {"params.x": 1}
+
+
+def saved(cluster, assignment, step):
+    cluster.post(assignment, Saving(), Checkpoint(f"step-{step}.{assignment.start}.1", step, 0, True, assignment.id))
+
+
+def test_a_drain_moves_a_trial_and_uses_no_retry(tmp_path):
+    with driving(tmp_path, limits={"retries": 0}) as cluster:
+        running = cluster.take()
+        cluster.post(running, CanSave())
+        cluster.draining["node-0"] = 120
+        assert cluster.notices.get(timeout=PATIENCE) == (running.attempt_id, Action.PAUSE)
+        assert cluster.ask(running, 6, 0.5) == Action.CONTINUE  # this call cannot save, and a later one can
+        saved(cluster, running, 7)
+        cluster.post(running, AttemptEnded(stopped=True))
+        moved = cluster.take()
+        assert (moved.source[1], cluster.groups[moved.attempt_id]) == ("step-7.1.1", 1)
+        cluster.draining["node-1"] = None
+        cluster.notices.get(timeout=PATIENCE)
+        cluster.driver.events.put(GroupClosed(1, "its node was lost"))  # before it could save
+        cluster.complete(cluster.take(), 1)
+        assert cluster.states() == ["completed"]
+
+
+def test_a_long_outage_pauses_trials_that_can_save_until_the_store_is_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(Journal, "outage", 0)
+    with driving(tmp_path, space=THREE) as cluster:
+        saving, other = cluster.take(), cluster.take()
+        cluster.post(saving, CanSave())
+        Journal.outage = 600
+        assert cluster.ask(other, 1, 1) == Action.CONTINUE and cluster.notices.empty()
+        Journal.outage = 700
+        assert cluster.notices.get(timeout=PATIENCE) == (saving.attempt_id, Action.PAUSE)
+        saved(cluster, saving, 3)
+        cluster.post(saving, AttemptEnded(stopped=True))
+        assert cluster.ask(other, 2, 1) == Action.CONTINUE and cluster.assigned.empty()
+        Journal.outage = 0
+        assert cluster.take().source == (saving.id, "step-3.1.1")
+        Journal.outage = 9999
+        with pytest.raises(StoreError, match="has been down"):
+            cluster.states()
+
+
+def test_a_silent_trial_is_shown_and_then_loses_its_workers(tmp_path, caplog):
+    with driving(tmp_path, limits={"stall": 0.3, "retries": 1}) as cluster:
+        assert cluster.states() == ["failed"] and cluster.assigned.qsize() == 2
+        assert "limits.stall" in cluster.driver.journal.history.members[0].error
+    assert caplog.text.count("has been silent") == 2 and "its stack" in caplog.text

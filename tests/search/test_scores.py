@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.core.history import TrialRecord
+from orchestrator.core.records import Start
 from orchestrator.results import summary
 from tests.results import ledgers
 from tests.support.simulation import Simulation
@@ -150,3 +152,20 @@ def test_under_last_a_cancelled_trial_ranks_behind_whole_runs_and_its_seeds_all_
 def test_a_winner_with_no_whole_window_gets_a_warning(tmp_path):
     results, _ = run(tmp_path, {"a": [0.1, 2], "b": [1, 1]}, objective={"minimize": "loss", "smooth": 5})
     assert "has 2 reports" in results.warnings[0] and "(the mean of 1 report)" in summary.full(results)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_score_that_is_kept_up_equals_one_from_the_whole_curve(monkeypatch, seed):
+    monkeypatch.setattr(ranking, "LONG_CURVE", 3)
+    draw, trial = random.Random(seed), TrialRecord("t", "t", None, 0, {}, {}, 0, {}, {})
+    options = {"at": draw.choice(["best", "last"]), "smooth": draw.choice([1, 2, 5])}
+    objectives = [ranking.Objective(maximize="a", **options), ranking.Objective(minimize="b", smooth=3)][: 1 + seed % 2]
+    for step in range(60):
+        if draw.random() < 0.05:
+            trial.apply(Start("t", 0, draw.randint(0, len(trial.reports)), True, None, 0, None, None))
+        trial.apply(Report("t", step, step, {x: draw.randrange(6) for x in "ab" if draw.random() < 0.9}, 0))
+        found, expected = (
+            ranking.standing(trial, objectives),
+            ranking.scoring(ranking.curve(trial.reports, objectives), objectives),
+        )
+        assert (found.losses, found.report) == (expected or (None, None))

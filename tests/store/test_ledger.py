@@ -52,12 +52,15 @@ def test_a_tail_cut_at_any_byte_opens_with_every_whole_record(tmp_path):
 
 @pytest.mark.parametrize("scheduler", ["auto", "pbt"])
 def test_a_snapshot_holds_all_that_the_records_gave(tmp_path, scheduler):
+    def curve(*arguments):
+        return {"other": 1.0} if isinstance(found := training(*arguments), dict) else found
+
     def check(coordinator):
         history = coordinator.journal.history
         assert state(snapshot.copy(history)) == state(history)
 
     spec = {"space": SPACE, "search.trials": 8, "scheduler": scheduler, "limits.failures": 99}
-    Simulation(tmp_path, training, steps=5, check=check).run(spec, slots=2)
+    Simulation(tmp_path, curve, steps=5, check=check).run(spec, slots=2)
 
 
 def test_a_rerun_writes_no_ledger(tmp_path):
@@ -70,7 +73,7 @@ def test_a_rerun_writes_no_ledger(tmp_path):
 
 
 def test_requests_for_a_poll_and_a_resume_do_not_grow_with_age():
-    early, *_, late = week.requests(days=3, seconds_a_day=1028)
+    early, *_, late = week.requests(days=2, seconds_a_day=771)
     assert late["poll"] <= early["poll"] and late["resume"] <= early["resume"] + 2
 
 

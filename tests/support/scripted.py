@@ -25,14 +25,15 @@ class ScriptedCluster:
     def __init__(self, nodes, start_error):
         self.nodes, self.start_error, self.signals = nodes, start_error, []
         self.assigned, self.answers, self.notices, self.closed = (queue.Queue() for _ in range(4))
+        self.draining = {}  # each group has a node of its own
         self.groups = {}  # by the attempt's uid
 
     def poll(self):
-        return Capacity(self.nodes)
+        return Capacity(self.nodes, draining=dict(self.draining))
 
     def start_group(self, group, shape):
         failed = self.start_error and GroupClosed(group, "it died", self.start_error)
-        self.driver.events.put(failed or GroupReady(group, "cpu", "cpu", False))
+        self.driver.events.put(failed or GroupReady(group, "cpu", "cpu", False, frozenset([f"node-{group}"])))
 
     def close_group(self, group, cause):
         self.closed.put(cause)

@@ -36,9 +36,16 @@ def runs_of(uri, experiment, **options):
     return client, [run for run in runs if run not in children], children
 
 
-def mirror(folder, target):
-    job, say = Job(str(folder), "sim", target.uri, "", folder.name, {"team": "a"}), lambda **_: None
-    Follower(SweepStore(str(folder), "sim"), MlflowAdapter(job, say), job, say).push(last=True)
+def follow(folder, target, max_points=None, experiment=None, say=lambda **_: None):
+    job = Job(str(folder), "sim", target.uri, "", experiment or folder.name, {"team": "a"}, max_points)
+    return Follower(SweepStore(str(folder), "sim"), MlflowAdapter(job, say), job, say)
+
+
+def mirror(*arguments, **options):
+    follower = follow(*arguments, **options)
+    while follower.push(last=True):
+        pass
+    return follower
 
 
 def test_one_run_for_each_trial_and_no_point_twice_across_resumes(tmp_path, target):
