@@ -14,7 +14,7 @@ from orchestrator.core.errors import SweepError
 
 # Read by Ray when it is imported. The first keeps every address on loopback.
 LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-LONGEST_TEMP = 22  # bytes. Ray's sockets lie 80 below it, and a socket's path holds 103 on macOS
+LONGEST_TEMP = 22  # bytes. Ray's sockets lie 81 below it, and a socket's path holds 103 on macOS
 
 
 def _private_folder() -> str:

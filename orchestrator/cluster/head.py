@@ -63,7 +63,7 @@ def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
         include_dashboard=options["dashboard"],
         log_to_driver=False,
         logging_level=logging.ERROR,
-        _temp_dir=str(scratch),  # or its logs, with all that trials print, would stay behind for anyone to read
+        _temp_dir=str(scratch / "r"),  # Ray opens it to all, and its logs hold all that trials print
     )
     return {"address": context.address_info["gcs_address"], "dashboard": context.dashboard_url or None}
 

@@ -16,7 +16,7 @@ from orchestrator.store.claim import Claim
 from orchestrator.store.ledger import Generation, generation_of
 from orchestrator.store.ledger_reader import LedgerReader
 from orchestrator.store.ledger_writer import LedgerWriter, Safety, Snapshot
-from orchestrator.store.metrics import epoch_of, next_part
+from orchestrator.store.metrics import next_part
 from orchestrator.store.sweeps import SweepStore, attempt_of
 
 log = logging.getLogger(__name__)
@@ -107,14 +107,16 @@ class Journal:
             self._trial_lines[name] = snapshot.trial_line(history.trials[name])
         lines = [*snapshot.sweep_lines(history), *map(self._trial_lines.__getitem__, history.trials)]
         header = {"lines": len(lines) + 1, "records": history.count, "garbage": list(self._garbage)[-MOST_GARBAGE:]}
-        known = {new.trial: {part.name for part in history.trials[new.trial].parts} for new in parts if first}
+        known = {new.trial: [*new.replaces, *history.trials[new.trial].parts] for new in parts if first}
 
         def before() -> None:
+            for trial, own in known.items():  # a killed driver may have written these logs into a part already
+                store.metrics.remove_others(trial, own, self.claim.epoch)
             for new in parts:
                 store.metrics.write(new)
 
         def after(generation: Generation) -> None:
-            self._deletes.submit(self._deleting, lambda: self._clear(generation, merged, known))
+            self._deletes.submit(self._deleting, lambda: self._clear(generation, merged))
 
         self._writer.append(Snapshot([to_json({"kind": "snapshot", **header}).encode() + b"\n", *lines], before, after))
         self._snapshots, self._snapshot_at, self._compact = self._snapshots + 1, time.monotonic(), True
@@ -126,15 +128,10 @@ class Journal:
         much = self._tail_bytes > MOST_BYTES or time.monotonic() - self._snapshot_at > MOST_SECONDS
         return self._writer.segments > MOST_SEGMENTS or (much and self._tail_bytes > self._snapshot_bytes)
 
-    def _clear(self, generation: Generation, merged: list[str], known: dict[str, set[str]]) -> None:
-        """What a snapshot has replaced. `known` has the parts of trials that a killed driver may have written for."""
+    def _clear(self, generation: Generation, merged: list[str]) -> None:
+        """What a snapshot has replaced."""
         store = self.store
         names = [f"{store.name}/{name}" for name in merged]
-        for trial, parts in known.items():
-            folder = store.metrics.folder(trial)
-            names += [
-                f"{folder}/{x}" for x in store.files.list(folder) if x not in parts and epoch_of(x) < generation.epoch
-            ]
         older = (x for x in store.ledger.listing() if (generation_of(x) or (0, 0)) < generation)
         store.files.remove([*names, *map(store.ledger.path, older)])
         self._deleted(merged)

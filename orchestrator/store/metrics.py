@@ -1,12 +1,11 @@
 """Logged metrics, as Parquet files with one row for each value. A file never changes once it is written."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.core.errors import Damaged
+from orchestrator.core.errors import Damaged, StoreDown, StoreError
 from orchestrator.core.history import Part, TrialRecord
 from orchestrator.core.records import Log
 from orchestrator.store.files import Files
@@ -34,11 +33,6 @@ def next_part(trial: TrialRecord, epoch: int) -> NewPart:
     first, last = merged[0].first if merged else logs[0].number, logs[-1].number
     trial.parts.append(part := Part(f"{first:010d}-{last:010d}-{epoch}.parquet", rows, first, last))
     return NewPart(trial.id, part, merged, logs)
-
-
-def epoch_of(name: str) -> float:
-    """Of the driver that wrote a part. Infinite for a file that is not ours."""
-    return int(found[1]) if (found := re.fullmatch(r"\d+-\d+-(\d+)\.parquet", name)) else math.inf
 
 
 def as_table(trial: str, logs: Sequence[Log]) -> Any:
@@ -88,6 +82,16 @@ class Metrics:
             write_page_checksum=True,
         )
         self.files.write(self.path(new.trial, new.part), data.getvalue().to_pybytes())
+
+    def remove_others(self, trial: str, parts: Sequence[Part], epoch: int) -> None:
+        """The trial's files from before this epoch that are not among these."""
+        found = (re.fullmatch(r"\d+-\d+-(\d+)\.parquet", name) for name in self.files.list(self.folder(trial)))
+        names = {match[0] for match in found if match and int(match[1]) < epoch} - {part.name for part in parts}
+        try:
+            self.files.remove([f"{self.folder(trial)}/{name}" for name in names])
+        except StoreError as error:
+            if isinstance(error, StoreDown):  # a refusal is reported by the next deletion
+                raise
 
     def read(self, trial: str, part: Part) -> Any:
         import pyarrow

@@ -38,6 +38,7 @@ def test_a_drained_node_loses_no_step_and_no_retry(network):
         return project.lines("steps")[-1].split()[0]
 
     add_node()
+    servers.wait_for(lambda: (host.disk / "log").read_text().count("Ray runtime started") == 2, "the first node")
     project.function(COUNTS, limits={"retries": 0})
     driver = host.start("sh", "-c", f"python -m orchestrator run sweep.yaml --json --address {address} > results.json")
     watcher = "".join(yaml.safe_load((servers.ROOT / "cluster.yaml").read_text())["worker_start_ray_commands"])

@@ -266,7 +266,7 @@ def test_a_stalled_trial_shows_each_ranks_stack_and_goes_on(project):
 def test_a_stalled_script_shows_its_own_stack(project):
     project.write("train.py", "import time\ndef stuck_here():\n    time.sleep(600)\nstuck_here()")
     keys = {"objective": {"minimize": "loss"}, "tracking": False, "limits": {"stall": "5s", "retries": 0}}
-    project.write("sweep.yaml", {"recipe": "script", "script": "train.py", **keys})
+    project.write("sweep.yaml", {"recipe": "script", "command": "python train.py", **keys})
     finished = project.run(status=1)
     assert "line 3 in stuck_here" in finished.err and "limits.stall" in finished.trials[0]["error"]
 

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.core import ranking
 from orchestrator.core.history import TrialRecord
-from orchestrator.core.records import Start
+from orchestrator.core.records import Report, Start
 from orchestrator.results import summary
 from tests.results import ledgers
 from tests.support.simulation import Simulation
@@ -85,9 +86,6 @@ def test_a_pruned_trial_without_a_whole_window_does_not_win_by_one_report(tmp_pa
 
 @given(st.lists(st.integers(-9, 9), min_size=1, max_size=8), st.integers(1, 5), st.sampled_from(["best", "last"]))
 def test_a_smoothed_score_is_the_plain_mean_of_a_window(values, size, at):
-    from orchestrator.core import ranking
-    from orchestrator.core.records import Report
-
     objectives = [ranking.Objective(maximize="m", smooth=size, at=at)]
     reports = [Report("", 0, 0, metrics, 0) for value in values for metrics in ({"m": value}, {})]
     means = [statistics.fmean(values[max(end - size, 0) : end]) for end in range(1, len(values) + 1)]
