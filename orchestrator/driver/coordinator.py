@@ -346,7 +346,10 @@ class Coordinator:
         """Applies limits.trial_time, and gives the attempts whose groups must be killed."""
         now, limit = time.monotonic(), self.limits.trial_time
         for attempt in self.attempts.values():
-            if limit and attempt.trial.record.clock + now - attempt.started > limit:
+            told = attempt.ending and attempt.ending.reason == "trial_time"
+            if limit and not told and attempt.trial.record.clock + now - attempt.started > limit:
                 error = f"The trial ran past limits.trial_time, {limit:g} s."
                 self.stop(attempt, StateChange(attempt.id, "cancelled", "trial_time", error, limit), patient=False)
+            if attempt.ending and self.journal.outage > 2 * GRACE:  # it may be waiting with files that S3 lacks
+                attempt.deadline = max(attempt.deadline, now + GRACE_TO_SAVE)
         return [x for x in self.attempts.values() if now > x.deadline + (GRACE_WHILE_SAVING if x.saving > 0 else 0)]

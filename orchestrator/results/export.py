@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.ranking import standing
-from orchestrator.core.records import EMPTY, Report
+from orchestrator.core.records import Report
 from orchestrator.core.values import show, strict
 from orchestrator.results.text import printable
 from orchestrator.results.trial_spec import StandaloneSpec
@@ -36,7 +36,7 @@ class Weights:
     def of(cls, results: Results, record: TrialRecord, report: Report) -> "Weights | None":
         saved = record.checkpoints.get(report.weights or "")
         found = cls(results.store, record, report, _runs(results, record))
-        return found if saved and saved.files != EMPTY and not results.store.lacks(saved) else None
+        return found if saved and results.store.files.list(found.folder) and not results.store.lacks(saved) else None
 
     @property
     def folder(self) -> str:

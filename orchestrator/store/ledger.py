@@ -6,7 +6,7 @@ The newest generation is the truth. Each driver begins one of its own, so a driv
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from orchestrator.store.files import Files
 
 NAME = re.compile(r"(\d{6,})-(\d{6,})-(?:(\d{6,})\.jsonl|spare)")
 OLD_NAME = re.compile(r"(\d{6})-(\d{8})\.jsonl")  # format 1
+OLD_FORMAT = {"version": 1}
 _END = re.compile(rb',"line":(\d+),"crc":"([0-9a-f]{8})"\}')
 _START = re.compile(rb'\{"kind":')
 
@@ -86,6 +87,15 @@ class Ledger:
         return {
             x: size for x, size in self.files.list(self.folder).items() if NAME.fullmatch(x) or OLD_NAME.fullmatch(x)
         }
+
+    def is_mixed(self, names: Collection[str]) -> bool:
+        """Whether files of format 1 came after the migration, and are not just left over from it."""
+        old = [int(name[:6]) for name in names if OLD_NAME.fullmatch(name)]
+        if not old or not (newest := max(filter(None, map(generation_of, names)), default=None)):
+            return False
+        return (
+            max(old) >= newest.epoch or json.loads(self.files.read(f"{self.sweep}/format.json") or "{}") == OLD_FORMAT
+        )
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}"

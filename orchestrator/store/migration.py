@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from orchestrator.core.history import History
-from orchestrator.core.records import Log, Record
+from orchestrator.core.records import Log, Record, Refresh
 from orchestrator.store import format1
 from orchestrator.store.metrics import next_part
 from orchestrator.store.sweeps import SweepStore
@@ -32,6 +32,8 @@ def write_parts(store: SweepStore, epoch: int, history: History, applied: Iterab
     values = 0
     for record in applied:
         values += len(record.metrics) if isinstance(record, Log) else 0
+        if isinstance(record, Refresh):
+            store.files.delete(store.metrics.folder(record.id))  # the sweep that it names has them
         if values > MOST_VALUES:
             for trial in (x for x in history.trials.values() if x.logs):
                 store.metrics.write(new := next_part(trial, epoch))

@@ -45,12 +45,18 @@ class _Salvage:
     def __init__(self, store: SweepStore) -> None:
         self.store, self.ledger, self.history = store, store.ledger, History()
         self.notes: list[str] = []
+        self._is_mixed = self.ledger.is_mixed(self.ledger.listing())  # now, before the format is raised
         self._suspects: dict[str, set[str]] = {}  # each with the checkpoints that it had before the damage
 
     def history_for(self, journal: Journal) -> History:
         store, history, epoch, names = self.store, self.history, journal.claim.epoch, self.ledger.listing()
         kept = migration.keep_ledger(store, epoch, names)
-        if newest := max(filter(None, map(generation_of, names)), default=None):
+        if self._is_mixed:
+            self.notes.append(
+                "The sweep is now as the earlier release left it. What a later one had added is set aside."
+            )
+            store.files.rename(store.metrics.root, f"{store.name}/set-aside/{epoch:06d}/metrics")
+        if not self._is_mixed and (newest := max(filter(None, map(generation_of, names)), default=None)):
             for _ in self._apply(self._read(newest, names)):
                 pass
         elif names:
@@ -100,7 +106,7 @@ class _Salvage:
                 continue
             trial = history.trials.get(getattr(item, "id", ""))
             if trial and isinstance(item, DURING_AN_ATTEMPT) and trial.state != "running":  # its start is lost
-                self._suspects.setdefault(trial.id, set(trial.checkpoints))
+                self._suspects[trial.id] = set()  # which of its reports stand is unknown, so it begins anew
                 history.apply(
                     records.Start(trial.id, trial.last_heard if trial.spans else 0, 0, False, None, 0, None, None)
                 )

@@ -34,6 +34,7 @@ BROKEN_CONNECTIONS = (
 )
 PASSING_STATUSES = (408, 409, 429)  # beside 5xx. S3 answers 409 to conditional writes that overlap
 PASSING_CODES = ("RequestTimeout", "ExpiredToken", "BadDigest", "IncompleteBody", "InternalError", "SlowDown")
+_RETRYING: set[int] = set()  # the threads that wait for S3
 
 
 @functools.cache
@@ -63,11 +64,10 @@ class S3Files:
         self.bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self.prefix, self.threads, self.patience = prefix.strip("/"), threads or 8, patience or PATIENCE
         self.client = _client(tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
-        self._retrying: set[int] = set()  # threads
 
     @property
     def failing(self) -> bool:
-        return bool(self._retrying)
+        return bool(_RETRYING)
 
     def _key(self, name: str) -> str:
         return f"{self.prefix}/{name}".strip("/")
@@ -83,7 +83,7 @@ class S3Files:
 
         def note(state: Any) -> None:
             log.debug("Trying %s again: %s", self.address(name), state.outcome.exception())
-            self._retrying.add(threading.get_ident())
+            _RETRYING.add(threading.get_ident())
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
@@ -100,7 +100,7 @@ class S3Files:
             kind = StoreDown if _may_pass(error) else StoreError
             raise kind(f"The store cannot use {self.address(name)}: {error}") from error
         finally:
-            self._retrying.discard(threading.get_ident())
+            _RETRYING.discard(threading.get_ident())
 
     def _each(self, action: Callable[[str], object], names: Iterable[str]) -> None:
         with ThreadPoolExecutor(self.threads) as pool:

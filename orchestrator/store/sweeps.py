@@ -89,7 +89,8 @@ class SweepStore:
             return f"{folder} has lost {saved.files - len(sizes)} of its {saved.files} files"
         if sum(sizes.values()) < saved.size:
             return f"{folder} has {sum(sizes.values()):,} of its {saved.size:,} bytes"
-        return None if sizes or saved.files == EMPTY else f"{folder} is missing"
+        in_place = self.files.local(self.checkpoint(saved.id, saved.name))
+        return None if sizes or saved.files == EMPTY or (in_place and in_place.is_dir()) else f"{folder} is missing"
 
     def output(self, trial: str) -> str:
         """What rank 0 of the trial has printed. Empty if that is very much."""

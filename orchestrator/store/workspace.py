@@ -1,6 +1,7 @@
 """A worker's side of the store, for one attempt at one trial."""
 
 import concurrent.futures
+import contextlib
 import functools
 import json
 import shutil
@@ -17,6 +18,12 @@ from orchestrator.store.files import disk_errors, files_under
 from orchestrator.store.sweeps import SweepStore
 
 SPARE_DISK = 2**30  # bytes that uploads which wait for the store leave free, beside room for the next checkpoint
+
+
+def _remove(root: Path) -> None:
+    """All at once, or a mirror that still runs would take its files for ones that the trial has deleted."""
+    with contextlib.suppress(OSError):
+        shutil.rmtree(root.rename(f"{root}-gone"), ignore_errors=True)
 
 
 class Workspace:
@@ -39,7 +46,7 @@ class Workspace:
         if self._mirrors:
             for left in () if self._is_first else self.root.parent.glob(f"{self._prefix}-*"):  # by killed workers
                 if left != self.root:
-                    shutil.rmtree(left, ignore_errors=True)
+                    _remove(left)
             self._mirror.start()
 
     def _made(self, name: str) -> Path:
@@ -146,4 +153,4 @@ class Workspace:
         self._mirror.stop()
         if self.remote and self.root.exists():
             self._transfer(lambda: self._mirror.update(at_rest=True))
-            shutil.rmtree(self.root, ignore_errors=True)
+            _remove(self.root)

@@ -191,8 +191,7 @@ class Follower:
                 feed = self._feed(key)
                 feed.reports(trial, trial.count, lambda _: -1)  # so that it knows them
                 for points, through in feed.logs(trial, _logs_done(run)):
-                    run.synced = run.synced | {"logs": max(through, _logs_done(run))}
-                    self._send(run, points)
+                    self._send(run, points, logs=max(through, _logs_done(run)))
                     if time.monotonic() > deadline and through < (
                         trial.logs[-1].number if trial.logs else trial.parts[-1].last
                     ):
@@ -200,8 +199,7 @@ class Follower:
             if fills:
                 for points in feed.rest(trial):
                     self._send(run, points)
-                run.synced = run.synced | {"filled": trial.count}
-                self.adapter.write(run, [], {}, {})
+                self._send(run, [], filled=trial.count)
         except Damaged:
             if self.store.reader().read().trials[trial.id].parts == trial.parts:
                 raise
@@ -210,9 +208,14 @@ class Follower:
             self._feeds.pop(key, None)
         return True
 
-    def _send(self, run: TrackedRun, points: list[Point]) -> None:
+    def _send(self, run: TrackedRun, points: list[Point], **note: int) -> None:
         self.say()
-        self.adapter.write(run, points, {}, {})
+        before, run.synced = run.synced, run.synced | note
+        try:
+            self.adapter.write(run, points, {}, {})
+        except Refused:
+            run.synced = before  # or the trial's next write would say that these have arrived
+            raise
 
     def _push_files(self, trial: TrialRecord, run: TrackedRun, done: int, best: str | None) -> list[list[str]]:
         """The weights of the score are `checkpoint`, and any others that are kept lie under `checkpoints`."""

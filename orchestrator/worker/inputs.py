@@ -10,14 +10,14 @@ from orchestrator.core.usercode import code_root
 from orchestrator.core.values import digest
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import machine_cache
-from orchestrator.store.files import open_files
+from orchestrator.store.files import LONGEST_OUTAGE, open_files
 from orchestrator.trial.inputs import Inputs, Reads, holds, stamp
 
 
 def _from_s3(found: Input) -> Path:
     from orchestrator.store.s3 import S3Files
 
-    source, name = S3Files(found.location), found.location.rstrip("/").rpartition("/")[2]
+    source, name = S3Files(found.location, patience=LONGEST_OUTAGE), found.location.rstrip("/").rpartition("/")[2]
 
     def download(folder: Path) -> None:
         source.fetch("", folder / name) if "" in source.etags() else source.download("", folder / name)

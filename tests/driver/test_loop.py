@@ -187,3 +187,14 @@ def test_a_silent_trial_is_shown_and_then_loses_its_workers(tmp_path, caplog):
         assert cluster.states() == ["failed"] and cluster.assigned.qsize() == 2
         assert "limits.stall" in cluster.driver.journal.history.members[0].error
     assert caplog.text.count("has been silent") == 2 and "its stack" in caplog.text
+
+
+def test_a_trial_that_waits_for_the_store_outlives_its_time_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(coordinator, "GRACE", 0)
+    monkeypatch.setattr(Journal, "outage", 100)
+    with driving(tmp_path, limits={"trial_time": 0.1}) as cluster:
+        running = cluster.take()
+        cluster.notices.get(timeout=PATIENCE)
+        assert cluster.driver.coordinator.overdue() == []
+        cluster.complete(running, 1)
+        assert cluster.states() == ["completed"]

@@ -99,6 +99,16 @@ def test_trials_whose_lines_are_gone_run_again(tmp_path, finished):
     assert results_of(tmp_path) == expected and len(simulation.evaluated) == 3
 
 
+def test_a_resumed_trial_whose_start_is_lost_begins_anew(tmp_path):
+    simulation = Simulation(tmp_path, curve, steps=6, save_every=1)
+    for reports in (4, 1):
+        simulation.run({"params.x": 1}, die_after=reports)
+    (ledger,) = tmp_path.glob("sim/ledger/*.jsonl")
+    ledger.write_bytes(ledger.read_bytes().replace(b'"kind":"start"', b'"kind":"stArt"'))
+    repair(SweepStore(str(tmp_path), "sim"))
+    assert simulation.run({"params.x": 1}).curves()["step"].tolist() == [1, 2, 3, 4, 5, 6]
+
+
 def test_after_any_lost_record_a_repair_and_a_run_give_the_right_results(tmp_path, monkeypatch):
     monkeypatch.setattr(ledger_writer, "HEAD_EVERY", -1)
     Simulation(tmp_path / "whole", curve, steps=3, logs=True).run(SPEC)

@@ -6,10 +6,11 @@ import pytest
 
 import orchestrator
 from orchestrator.core.errors import Damaged
-from orchestrator.core.records import Pin, Seal, encode
+from orchestrator.core.records import Pin, Refresh, Seal, encode
 from orchestrator.store import migration
 from orchestrator.store.files import LocalFiles
 from orchestrator.store.journal import Journal
+from orchestrator.store.repair import repair
 from orchestrator.store.sweeps import SweepStore
 from tests.store.test_ledger import RELEASED
 from tests.support.faults import Faulty, store_on, without_threads
@@ -62,3 +63,22 @@ def test_on_s3_late_records_are_kept_aside_and_a_missing_segment_is_named(s3):
         store.files.write(f"s/ledger/00000{name}.jsonl", b"".join(map(encode, segments[name])))
     Journal(store).close()
     assert list(store.history().pins) == list("abc") and len(store.files.list("s/set-aside")) == 4
+
+
+def test_an_old_ledger_that_comes_back_is_not_taken_for_a_leftover(tmp_path):
+    write_sweep(tmp_path / "here", trials=1, steps=2, reports=1)
+    Journal(store := SweepStore(str(tmp_path / "here/runs"), "sweep")).close()
+    write_sweep(tmp_path / "there", trials=3, steps=2, reports=1)
+    shutil.copytree(tmp_path / "there/runs", tmp_path / "here/runs", dirs_exist_ok=True)
+    with pytest.raises(Damaged, match="earlier release"):
+        Journal(store)
+    repair(store)
+    assert shown(store.address) == shown(tmp_path / "there/runs/sweep")
+
+
+def test_what_a_refresh_has_replaced_stays_out_of_the_metrics(tmp_path, monkeypatch):
+    monkeypatch.setattr(migration, "MOST_VALUES", 5)
+    ledger, store = write_sweep(tmp_path, trials=1, steps=4, reports=1), SweepStore(str(tmp_path / "runs"), "sweep")
+    ledger.write_bytes(ledger.read_bytes() + encode(Refresh(*store.history().trials, "aside")))
+    Journal(store).close()
+    assert store.files.list(store.metrics.root) == {}

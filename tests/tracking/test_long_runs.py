@@ -115,6 +115,23 @@ def test_an_old_and_strict_server_holds_up_no_other_trial(tmp_path, mlflow, monk
     assert not mirror(tmp_path, mlflow).refused and len(runs_of(mlflow.uri, tmp_path.name)[2]) == 4
 
 
+def test_a_batch_that_is_refused_once_is_sent_later(tmp_path, mlflow, monkeypatch):
+    def write(sink, run, metrics, *rest, real=SqliteSink.write):
+        if any(x.key == "x" for x in metrics):
+            raise MlflowException("503")
+        real(sink, run, metrics, *rest)
+
+    trial = Simulation(tmp_path, lambda *_: 1, steps=1).run({}).best
+    log(tmp_path, trial, range(100))
+    with monkeypatch.context() as patch:
+        patch.setattr(SqliteSink, "write", write)
+        first = mirror(tmp_path, mlflow)
+    log(tmp_path, trial, range(100, 110), "completed")
+    first.push(last=True)
+    mirror(tmp_path, mlflow)
+    assert first.refused and steps_of(mlflow, tmp_path, "x") == list(range(110))
+
+
 def test_a_backlog_that_lasts_is_mentioned_once(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("orchestrator.tracking.tracker.FAR_BEHIND", -1)
     tracker = Tracker(Tracking(), SweepStore(str(tmp_path), "s"))
@@ -151,9 +168,11 @@ def test_a_copied_or_moved_store_is_its_own(tmp_path, mlflow, shared):
 
     original, copy, moved = (tmp_path / name for name in ("100%41?", "a #copy", "moved%"))
     (kept,) = run(original, 3)[original]
-    shutil.copytree(original, copy)
+    shutil.copytree(original, copy, ignore=shutil.ignore_patterns(".*"))  # as `cp -r runs/*` does
+    specs = {x: x.read_text() for x in original.rglob("spec.yaml")}
     (better,) = run(copy, 3, 2)[copy]
     assert (kept / "checkpoint/state").exists() and (shared or better.is_relative_to(copy))
+    assert specs == {x: x.read_text() for x in specs}
     copy.rename(moved)
     found = run(moved, 3, 2, 1)
     assert found.keys() == {moved, *[original] * shared} and len(found[moved]) == 1

@@ -152,6 +152,7 @@ class MlflowAdapter:
     def put_text(self, run: TrackedRun, name: str, text: str) -> None:
         if folder := _folder(run):
             folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).unlink(missing_ok=True)  # a copy of the store may share the file
             (folder / name).write_bytes(text.encode(errors="replace"))
             return
         with tempfile.TemporaryDirectory() as scratch:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import sqlite3
 from pathlib import Path
@@ -24,11 +25,17 @@ def settle(target: Target) -> None:
             if (old := Path(local_file_uri_to_path(address))).resolve() == (here / ARTIFACTS).resolve():
                 continue
             if old.is_dir() and not (here / ARTIFACTS).exists():  # `cp -r runs/*` leaves hidden folders behind
-                shutil.copytree(old, here / ARTIFACTS, copy_function=link_or_copy)
+                shutil.copytree(old, here / ARTIFACTS, copy_function=_copy_artifact)
             for place in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
                 connection.execute(REPLACE.format(*place), {"old": address, "new": target.artifacts})
             tags = REPLACE.format("tags", "value") + " AND key IN ('sweep.store', 'sweep.checkpoint')"
             connection.execute(tags, {"old": str(old.parent), "new": str(here)})
+
+
+def _copy_artifact(source: str, target: str) -> None:
+    """Only a checkpoint's files are never written to again, so only they can be shared."""
+    shared = re.search(r"/artifacts/checkpoints?/", source.rpartition(ARTIFACTS)[2])
+    (link_or_copy if shared else shutil.copy)(source, target)
 
 
 def link_or_copy(source: str, target: str) -> None:
