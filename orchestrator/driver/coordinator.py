@@ -58,6 +58,8 @@ class Coordinator:
             trial = attempt.spec
         for name in [x.name for x in record.checkpoints.values() if x.reports > attempt.reports or not attempt.source]:
             self.journal.drop(record.id, name)
+        if record.reports and not attempt.source:
+            attempt.first_step = record.reports[0].step
         if record.starts:
             self.journal.discard_unfinished(record.id)
         device = group.description, trial.config.precision(group.device, group.has_bf16)
@@ -144,6 +146,12 @@ class Coordinator:
         record, metrics = attempt.trial.record, message.report.metrics
         if message.returned and record.reports and metrics.items() <= record.reports[-1].metrics.items():
             return Answer(Action.CONTINUE)  # the function returned what it had just reported, with its weights
+        if not record.reports and not message.returned and message.report.step > attempt.first_step:
+            text = (
+                f"Trial {record.id} had no checkpoint, yet went on at step {message.report.step}, perhaps from its "
+                "own files. Its score leaves out the earlier steps. Have it save where the sweep takes checkpoints."
+            )
+            self.handle(attempt, Warned(record.id, text, "resumed by itself"))
         attempt.saves |= message.report.saves
         report = dataclasses.replace(message.report, saves=self._habits.can_pause(attempt))
         own_code = attempt.spec.config.own_code

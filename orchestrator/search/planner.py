@@ -42,6 +42,7 @@ class Attempt:
     uid: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     started: float = 0.0
     retried: bool = False  # the trial had failed in an earlier run
+    first_step: float = math.inf  # that an earlier attempt reported, where this one starts from nothing
     saves: bool = False
     saving: int = 0  # checkpoints that are not whole yet
     parts: Counter[str] = field(default_factory=Counter)  # how many ranks have stored each of those

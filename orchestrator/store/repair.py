@@ -52,9 +52,7 @@ class _Salvage:
         store, history, epoch, names = self.store, self.history, journal.claim.epoch, self.ledger.listing()
         kept = migration.keep_ledger(store, epoch, names)
         if self._is_mixed:
-            self.notes.append(
-                "The sweep is now as the earlier release left it. What a later one had added is set aside."
-            )
+            self.notes.append("The sweep is now as the earlier release left it, and the rest is set aside.")
             store.files.rename(store.metrics.root, f"{store.name}/set-aside/{epoch:06d}/metrics")
         if not self._is_mixed and (newest := max(filter(None, map(generation_of, names)), default=None)):
             for _ in self._apply(self._read(newest, names)):

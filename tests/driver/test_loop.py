@@ -198,3 +198,12 @@ def test_a_trial_that_waits_for_the_store_outlives_its_time_limit(tmp_path, monk
         assert cluster.driver.coordinator.overdue() == []
         cluster.complete(running, 1)
         assert cluster.states() == ["completed"]
+
+
+@pytest.mark.parametrize(("step", "warned"), [(1, False), (3, True)])
+def test_a_trial_that_resumes_behind_our_back_gets_a_warning(tmp_path, step, warned):
+    with driving(tmp_path) as cluster:
+        cluster.ask(cluster.take(), 1, 0.1)
+        cluster.driver.events.put(GroupClosed(0, "its node was lost"))
+        cluster.ask(again := cluster.take(), step, 0.5)
+        assert bool(cluster.driver.journal.history.trials[again.id].warnings) == warned

@@ -53,12 +53,9 @@ class CheckpointFolder:
         self._read: bool | None = None
 
     def restore(self, wait_for_all: Callable[[], object]) -> None:
-        """With no checkpoint, whatever a crash left in the folder stays."""
+        """What a crash left in the folder goes. The script would resume from it, past reports that are now void."""
         source = self.trial.checkpoint
-        if source:
-            self.clear()
-        else:
-            self.drop_spares()
+        self.clear()
         wait_for_all()
         self.path.mkdir(exist_ok=True)
         if source and self.keeper:

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.core.messages import Action
+from orchestrator.core.records import Report
 from orchestrator.recipes.script.timeline import Timeline
 
 SAVES = """
@@ -112,3 +113,15 @@ def test_a_report_that_is_read_in_the_middle_of_its_save():
         after and timeline.changed(step + 0.005)
         timeline.copied(str(step))
     assert timeline.steps(finished=True) == {"1": 1, "2": 2, "3": 3}
+
+
+def test_a_script_does_not_resume_from_what_a_crash_left_before_any_copy(scripts):
+    (scripts.outputs / "checkpoint").mkdir()
+    (scripts.outputs / "checkpoint/state").write_text("2")
+    source = """
+        import os, pathlib
+        state = pathlib.Path(os.environ["SWEEP_TRIAL_CHECKPOINT"], "state")
+        for step in range(int(state.read_text()) + 1 if state.exists() else 1, 4):
+            print(f"step={step} loss={step}")
+        """
+    assert [report.step for report in scripts.run(source).of(Report)] == [1, 2, 3]
