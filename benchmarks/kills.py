@@ -44,7 +44,7 @@ SCRIPT = f"""
 import json, os, psutil, random, sys, time
 
 trial, folder, x = sys.argv[1:4]
-print(psutil.Process().parent().ppid(), trial, file=open("starts", "a"), flush=True)
+print(psutil.Process().parents()[2].pid, trial, file=open("starts", "a"), flush=True)  # past its two supervisors
 step, total = json.load(open(f"{{folder}}/state")) if os.path.exists(f"{{folder}}/state") else (0, 0)
 while step < {STEPS}:
     time.sleep(0.3)

@@ -42,7 +42,7 @@ def _devices(results: "Results") -> Iterator[str]:
 def _damaged_weights(results: "Results", best: ScoredTrial) -> Iterator[str]:
     saved = best.trial.checkpoints.get((best.report and best.report.weights) or "")
     with contextlib.suppress(StoreDown):
-        if saved and saved.files > 0 and best.trial.state in ENDED and (lack := results.store.lacks(saved)):
+        if saved and best.trial.state in ENDED and (lack := results.store.lacks(saved)):
             yield f"The winner's weights are damaged: {lack}. `sweep export --retrain` makes them again."
 
 

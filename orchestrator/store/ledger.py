@@ -81,7 +81,11 @@ class Ledger:
         self.folder, self.head = f"{sweep}/ledger", f"{sweep}/head.json"
 
     def exists(self) -> bool:
-        return bool(self.listing() or self.files.read(self.head))
+        return bool(self.listing() or self.files.read(self.head) or self.has_trials())
+
+    def has_trials(self) -> bool:
+        """Whether the sweep has files that a ledger must have named."""
+        return any(self.files.folders(f"{self.sweep}/{part}") for part in ("metrics", "trials"))
 
     def listing(self) -> dict[str, int]:
         return {

@@ -53,6 +53,8 @@ class LedgerReader:
         newest = max(filter(None, map(generation_of, self.names)), default=None)
         if head and (not newest or newest < head.generation):
             raise ledger.damage(ledger.path(head.generation.segment(0)), "is missing")
+        if not self.names and ledger.has_trials():
+            raise ledger.damage(ledger.folder, "is missing, and the trials' files are still there")
         if ledger.is_mixed(self.names):
             raise ledger.damage(ledger.folder, "has files of an earlier release that came after its migration")
         if newest != self.generation or not newest:

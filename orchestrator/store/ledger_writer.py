@@ -15,7 +15,7 @@ from orchestrator.store.ledger import Generation, Head, Ledger, signed
 
 S3_DELAY = 1.0  # the most that a record which is not urgent waits for company
 SYNC_EVERY = 0.25
-HEAD_EVERY = 10.0
+HEAD_EVERY = 2.0
 
 
 class Safety(enum.IntEnum):

@@ -88,13 +88,19 @@ class _Salvage:
             if head and head.generation > generation:
                 self.notes.append("The newest ledger files are gone, so the sweep is as it was at an earlier time.")
             end = max(end, head.lines if head and head.generation == generation else 0)
+        if found := re.search(rb',"line":(\d+),"crc":"[^\n]*\n[^\n]*\Z', contents[-1][-4096:]):  # a damaged last line
+            end = max(end, min(int(found[1]), end) + 1)
         for number in range(header["lines"], end):
             if number in lines:
                 yield records.decode(lines[number])  # type: ignore[misc]
             elif number - 1 in lines or number == header["lines"]:
                 alone = number + 1 in lines or number + 1 == end
                 texts = (re.search(rb'[^\n]*,"line":%d,"crc[^\n]*\n' % number, data) for data in contents if alone)
-                yield Gap(self.ledger.folder, f"has lost line {number:,}", next((x[0] for x in texts if x), b""))
+                until = next((x for x in range(number, end) if x in lines), None)
+                what = f"has lost {until - number:,} records" if until else "has lost its latest records"
+                yield Gap(
+                    self.ledger.folder, f"{what}, from line {number + 1:,} on", next((x[0] for x in texts if x), b"")
+                )
 
     def _apply(self, items: Iterable[Record | Gap]) -> Iterator[Record]:
         history = self.history
@@ -121,7 +127,7 @@ class _Salvage:
         named = set(re.findall(rb'"id":"([0-9a-f]{12})"', gap.text))
         if len(named) == 1 and gap.text.count(b'"kind":') <= 1 and gap.text.count(b"\0") < 8:
             owner = self.history.trials.get(named.pop().decode())
-            if owner and gap.text.startswith(b'{"kind":"log"'):
+            if owner and gap.text.startswith((b'{"kind":"log"', b'{"kind":"drop"')):  # no result rests on these
                 owner.count += 1
                 return
             running = [owner] if owner else running
@@ -142,6 +148,9 @@ class _Salvage:
             for name in sorted(store.files.folders(f"{store.name}/{part}") - {x for x in trials if trials[x].starts}):
                 store.files.rename(f"{store.name}/{part}/{name}", f"{folder}/{part}/{name}")
         for trial in trials.values():
+            for saved in [x for x in trial.checkpoints.values() if x.files > 0 and store.lacks(x)]:
+                self.notes.append(f"Trial {trial.id} goes without its checkpoint {saved.name}, whose files are gone.")
+                del trial.checkpoints[saved.name]
             for name, note in (bad := _bad_parts(store, trial)).items():
                 self.notes.append(note)
                 if data := store.files.read(path := f"{store.metrics.folder(trial.id)}/{name}"):

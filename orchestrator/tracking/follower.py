@@ -121,9 +121,9 @@ class Follower:
     def _is_outdated(self, run: TrackedRun, trial: TrialRecord) -> bool:
         """It has reports that were taken back, or fewer logged values than are wanted now and no room for more."""
         synced, limit = run.synced, self.job.max_points or math.inf
-        thinned = synced.get("most") and (trial.parts or trial.logs)
+        thinned = synced.get("most") and unsent(trial, 0) > synced["most"]
         went_on = "filled" in synced and unsent(trial, synced["filled"])
-        return bool(trial.void_reports > synced.get("records", 0) or (thinned and (synced["most"] < limit or went_on)))
+        return bool(trial.void_reports > synced.get("records", 0) or went_on or (thinned and synced["most"] < limit))
 
     def _push_trial(self, trial: TrialRecord, key: str, aside: str | None = None) -> None:
         objectives = [ranking.Objective(**objective) for objective in self.history.runs[-1].objective]

@@ -145,5 +145,7 @@ class Tracker:
             self._process.stdin.close()
         if not done and not hurry():
             behind = f"{self._backlog:,} logged values behind" if self._backlog else "behind"
-            log.warning(f"MLflow at {self.address} is {behind} the store. `sweep sync` brings it up to date.")
+            when = "Once that is mended, " * bool(self._error or self._refusals)
+            when += "or its database is moved away, " * bool(self._error and self.target.database)
+            log.warning(f"MLflow at {self.address} is {behind} the store. {when}`sweep sync` brings it up to date.")
         return done or (only_logs < math.inf and not backlog() and not self._refusals)

@@ -22,12 +22,15 @@ class TrialOutput:
         self._file: IO[str] | None = None
         self._tees = sys.stdout, sys.stderr = Tee(sys.stdout, self), Tee(sys.stderr, self)
         self.writes = 0
-        # Handlers that libraries made before now would write around the redaction.
+        self._take_over_handlers()
+
+    def _take_over_handlers(self) -> None:
+        """Those that libraries made before now would write around the redaction."""
         for logger in logging.root.manager.loggerDict.values():
             for handler in getattr(logger, "handlers", ()):
-                for tee in self._tees:
-                    if type(handler) is logging.StreamHandler and handler.stream is tee._stream:
-                        handler.setStream(tee)
+                with contextlib.suppress(AttributeError, OSError, ValueError):
+                    if type(handler) is logging.StreamHandler and (descriptor := handler.stream.fileno()) in (1, 2):
+                        handler.setStream(self._tees[descriptor - 1])
 
     def begin(self, redact: Redactor, path: Callable[[], Path]) -> None:
         """The file is made at the first write."""

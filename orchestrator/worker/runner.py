@@ -56,7 +56,8 @@ class Worker:
         self.reads, self.for_children = Reads(), dict[str, str]()
         self.overlay = Overlay(self.reads.note_here)
         # With Ray Train's handlers there, logging.basicConfig would do nothing. They also write around the redaction.
-        logging.root.handlers.clear()
+        for name in ("", "ray.train"):
+            logging.getLogger(name).handlers.clear()
         logging.root.setLevel(logging.WARNING)
         self.snapshot, self.loaded, self.used = Snapshot(), False, False
         self.leftovers: Leftovers | None = None  # these two only where the user's code runs in this process

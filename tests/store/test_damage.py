@@ -122,9 +122,27 @@ def test_after_any_lost_record_a_repair_and_a_run_give_the_right_results(tmp_pat
             (folder / name).write_bytes(b"".join([*lines[:at], *instead, *lines[at + 1 :]]))
             with pytest.raises(Damaged), without_threads():
                 SweepStore(str(folder), "sim").history()
-            assert "has lost line" in repair(SweepStore(str(folder), "sim"))[0]
+            assert "from line" in repair(SweepStore(str(folder), "sim"))[0]
             found = Simulation(folder, curve, steps=3, logs=True, saved=killed.saved).run(SPEC)
             assert ending(found) == expected, lines[at]
+
+
+def test_a_damaged_last_record_is_not_taken_for_a_torn_one(tmp_path):
+    Simulation(tmp_path, curve, steps=3).run(SPEC, die_after=1)
+    (ledger,) = tmp_path.glob("sim/ledger/*.jsonl")
+    ledger.write_bytes(ledger.read_bytes().replace(b'"resumable"', b'"resumablE"'))
+    assert "has lost its latest records" in repair(SweepStore(str(tmp_path), "sim"))[0]
+
+
+def test_a_sweep_without_ledger_and_head_is_not_a_new_one(tmp_path, finished):
+    expected = results_of(tmp_path)
+    for name in (finished.ledger.folder, finished.ledger.head):
+        finished.files.delete(name)
+    with pytest.raises(Damaged, match="ledger is missing"):
+        Simulation(tmp_path, curve, steps=3, logs=True).run(SPEC)
+    repair(finished)
+    Simulation(tmp_path, curve, steps=3, logs=True).run(SPEC)
+    assert results_of(tmp_path) == expected and len(list(tmp_path.glob("sim/metrics/*/*"))) == 3
 
 
 def test_one_nul_in_format_1_is_named_and_costs_one_trial(folder):

@@ -75,12 +75,12 @@ def test_a_delete_that_fails_inside_a_200_is_noticed_and_made_up_for(s3, proxy, 
         return 200, f"<DeleteResult><Error><Key>k</Key><Code>{code}</Code></Error></DeleteResult>".encode()
 
     store = SweepStore(s3, "s")
-    store.files.write(f"{store.checkpoint('t', 'c')}/weights", b"w")
     for name, code, left in (("a", "AccessDenied", 1), ("b", "InternalError", 0)):
         proxy.next("POST", *[reply(code)] * (99 if left else 2))
         with contextlib.closing(Journal(store)) as journal:
             journal.emit(Pin(name, "", ""))
             if left:
+                store.files.write(f"{store.checkpoint('t', 'c')}/weights", b"w")
                 journal.discard("t", "c")
             journal.finish()
         assert len(store.files.list("s/trials")) == left

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator.cluster.plugins import sampler_maker
 from orchestrator.core.messages import Action, AttemptEnded, Failed, GroupReady, Reported
-from orchestrator.core.records import Checkpoint, Log, Report
+from orchestrator.core.records import EMPTY, Checkpoint, Log, Report
 from orchestrator.driver.resume import resume
 from orchestrator.results.view import from_history
 from orchestrator.spec.loading import load
@@ -107,7 +107,7 @@ class Simulation:
                 if self.logs:
                     store = self.coordinator.journal.store
                     store.files.upload({f"{store.checkpoint(job.id, name)}/state": Path(__file__)})
-                tell(Checkpoint(name, step, reports, True, job.id, files=int(self.logs)))
+                tell(Checkpoint(name, step, reports, True, job.id, files=int(self.logs) or EMPTY))
             yield
             if action:
                 break

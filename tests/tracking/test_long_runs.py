@@ -103,6 +103,7 @@ def test_an_old_and_strict_server_holds_up_no_other_trial(tmp_path, mlflow, monk
     with monkeypatch.context() as patch:
         patch.setattr(SqliteSink, "knows_schema", lambda _: False)
         patch.setattr(MlflowClient, "log_batch", log_batch)
+        patch.setattr("orchestrator.tracking.mlflow.adapter._folder", lambda _: None)  # as on a server
         patch.setattr(LocalArtifactRepository, "delete_artifacts", forbidden)
         for values in ([4, 9, 3], [4, 9, 3, 2]):
             Simulation(tmp_path, curve, steps=1, logs=True).run({**spec, "space": {"params.x": values}})
@@ -166,7 +167,7 @@ def test_a_copied_or_moved_store_is_its_own(tmp_path, mlflow, shared):
         mirror(folder, chosen, experiment=tmp_path.name)
         return weights(chosen.uri, tmp_path.name)
 
-    original, copy, moved = (tmp_path / name for name in ("100%41?", "a #copy", "moved%"))
+    original, copy, moved = (tmp_path / name for name in ("100%41?", "a #copy", "moved%20"))
     (kept,) = run(original, 3)[original]
     shutil.copytree(original, copy, ignore=shutil.ignore_patterns(".*"))  # as `cp -r runs/*` does
     specs = {x: x.read_text() for x in original.rglob("spec.yaml")}

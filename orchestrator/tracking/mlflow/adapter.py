@@ -160,7 +160,10 @@ class MlflowAdapter:
             self.put(run, Path(scratch, name))
 
     def delete(self, run: TrackedRun, path: str) -> None:
-        self._artifacts(run, "delete_artifacts", path)
+        if folder := _folder(run):  # MLflow would decode a % in the path twice, and delete elsewhere
+            shutil.rmtree(folder / path, ignore_errors=True)
+        else:
+            self._artifacts(run, "delete_artifacts", path)
 
 
 def _folder(run: TrackedRun) -> Path | None:
