@@ -202,3 +202,20 @@ def test_trials_pause_and_continue_through_s3(project, s3, scheduler):
     assert len(json.loads(open_files(trials[0]["checkpoint"]).read("steps"))) == 6
     assert open_files(s3).read(f"sweep/trials/{trials[0]['id']}/outputs/note") == b"kept"
     assert project.sweep("results", f"{s3}/sweep", "--json").trials == trials
+
+
+def test_a_secret_that_goes_through_logging_stays_out_of_rays_logs(project):
+    source = """
+        import logging, pathlib, ray
+
+        def main(params, trial):
+            for name in ("", "mine", "torch", "ray", "ray.train"):
+                logging.getLogger(name).error("the key is %s", params["key"])
+            logs = pathlib.Path(ray._private.worker._global_node.get_logs_dir_path())
+            text = b"".join(x.read_bytes() for x in logs.rglob("*worker*") if x.is_file())
+            return {"loss": text.count(params["key"].encode()), "hidden": text.count(b"the key is ${env:TOKEN}")}
+        """
+    project.env["TOKEN"] = "s3cr3t-through-logging"
+    project.function(source, params={"key": "${env:TOKEN}"})
+    metrics = project.run().trials[0]["metrics"]
+    assert metrics["loss"] == 0 and metrics["hidden"] >= 4
