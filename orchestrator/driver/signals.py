@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import signal
+import stat
 import threading
 from collections.abc import Iterator
 from types import FrameType
@@ -43,12 +44,16 @@ def noting_signals(received: list[int]) -> Iterator[None]:
 
 
 def mute_closed_streams() -> list[int]:
-    """Gives those of standard output and error that nobody reads any more, and makes writing to them harmless."""
+    """Makes it harmless to write to a standard output or error that nobody reads any more. Gives those that were pipes.
+
+    A terminal that closes says so with SIGHUP, unless the user has disowned the sweep to keep it running.
+    """
     poll = select.poll()
     for descriptor in (1, 2):
         poll.register(descriptor, 0)
     closed = [descriptor for descriptor, events in poll.poll(0) if events & (select.POLLERR | select.POLLHUP)]
+    pipes = [descriptor for descriptor in closed if not stat.S_ISCHR(os.fstat(descriptor).st_mode)]
     for descriptor in closed:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), descriptor)
-    return closed
+    return pipes
