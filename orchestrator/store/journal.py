@@ -51,10 +51,12 @@ class Journal:
         except BaseException:
             self.close()
             raise
-        running = [trial.id for trial in self.history.trials.values() if trial.state == "running"]
+        # A killed driver may have left checkpoints without a record, of any trial that it had in hand.
+        trials = () if self._snapshots else self.history.trials.values()
+        unsure = [x.id for x in trials if x.state == "running" or (x.saves and x.id not in self._trial_lines)]
         for record in self.history.abandoned():
             self.emit(record)
-        for trial in running:
+        for trial in unsure:
             self.discard_unfinished(trial)
 
     def _load(self, replace: Callable[["Journal"], History] | None) -> None:
