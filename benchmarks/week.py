@@ -93,6 +93,7 @@ def reports(folder):
             assert project.run(f"store={name}-{count}", *keys).trials[0]["last_step"] == count
             seconds[count] = time.time() - float(project.lines(f"began-{count}")[0])
         each = {count: (seconds[count] - seconds[1]) / count * 1e6 for count in (20_000, 200_000)}
+        print(name, seconds, file=sys.stderr, flush=True)
         found[name] = {"microseconds": each, "ratio": round(each[200_000] / each[20_000], 2)}
     return found
 

@@ -70,7 +70,7 @@ def serve(mailbox: Any, group: int, device: str, preload: list[str]) -> None:
     link = MailboxLink(mailbox, group, member.ranks)
     worker = Worker(member, link, output, stacks)
     link.pulse = worker.pulse
-    ready = GroupReady(group, member.kind.name, member.kind.description(), member.kind.has_bf16())
+    ready = GroupReady(group, member.kind.name, member.kind.description(), member.kind.has_bf16(), member.nodes)
     while assignment := link.take(ready):
         worker.work(assignment)
 

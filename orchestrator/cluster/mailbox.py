@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import ray
@@ -86,7 +86,7 @@ class Mailbox:
         elif news:
             channel.ready += 1
             if channel.ready == len(channel.peers) and not channel.closed:
-                self._events.put_nowait(replace(news, nodes=frozenset(peer.node for peer in channel.peers.values())))
+                self._events.put_nowait(news)
         return channel.assignment if await channel.until(lambda: channel.assigned > count) else None
 
     async def post(self, group: int, posted: Posted) -> Answer | None:

@@ -85,7 +85,7 @@ class Ledger:
 
     def has_trials(self) -> bool:
         """Whether the sweep has files that a ledger must have named."""
-        return any(self.files.folders(f"{self.sweep}/{part}") for part in ("metrics", "trials"))
+        return any(self.files.list(f"{self.sweep}/{part}") for part in ("metrics", "trials"))
 
     def listing(self) -> dict[str, int]:
         return {

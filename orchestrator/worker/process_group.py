@@ -36,6 +36,7 @@ class Member:
         me.port = listener.getsockname()[1]
         members = join(me)
         beside = [rank for rank, member in enumerate(members) if member.node == self.node]
+        self.nodes = frozenset(member.node for member in members)
         self.local_rank = beside.index(self.rank)
         os.environ.update(asked.environment(own, [item for rank in beside for item in members[rank].devices]))
         self._describe(members, beside)

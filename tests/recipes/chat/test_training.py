@@ -73,7 +73,7 @@ def test_loss_is_that_of_plain_transformers_on_each_unpadded_example(tmp_path, s
 def test_a_reused_base_keeps_no_trace_and_loads_once(tmp_path, spec, monkeypatch):
     fresh = run_trial(tmp_path, spec)
     whole = run_trial(tmp_path, spec, FULL).weights
-    kept, loads, load = {}, [], base.AutoModelForCausalLM.from_pretrained
+    kept, loads, load = Keepsakes(), [], base.AutoModelForCausalLM.from_pretrained
     monkeypatch.setattr(base.AutoModelForCausalLM, "from_pretrained", lambda *x, **y: loads.append(x) or load(*x, **y))
     for earlier in (
         FULL,
