@@ -65,7 +65,7 @@ def test_rays_own_death_is_explained(folder, name, said):
     next(x for x in psutil.Process(driver.pid).children(recursive=True) if x.name() == name).kill()
     finished = folder.finish(driver, 1)
     assert said in finished.err and "The same command continues" in finished.err and "Traceback" not in finished.err
-    assert finished.trials[0]["state"] == "paused"
+    assert folder.sweep("results", "sweep.yaml", "--json", status=1).trials[0]["state"] == "paused"
 
 
 def test_a_wheel_runs_a_sweep_that_never_reaches_for_the_network(folder, tmp_path_factory):
