@@ -83,7 +83,7 @@ def test_a_reused_base_keeps_no_trace_and_loads_once(tmp_path, spec, monkeypatch
         {**FULL, "train.strategy": "zero3"},
     ):
         run_trial(tmp_path, spec, earlier, kept=kept)
-        kept.pop("mesh", None)  # each local trial has a new process group
+        kept._values.pop("mesh", None)  # each local trial has a new process group
         assert run_trial(tmp_path, spec, kept=kept).metrics == fresh.metrics
     assert len(loads) == 1
 
