@@ -77,24 +77,25 @@ REPORTER = """
 import time
 
 def main(params, trial):
-    open(f"began-{params['count']}", "w").write(str(time.time()))
+    began = time.time()
     for step in range(1, params["count"] + 1):
         trial.report({"loss": 1 / step}, step)
+    with open("times", "w") as file:
+        print(began, time.time(), file=file)
 """
 
 
 def reports(folder):
-    """From the first report to the command's exit, less that time for a trial with one report."""
+    """Microseconds for each report: inside the trial, and up to the command's exit, which has fixed costs too."""
     project, found = Project(folder), {}
     for name, keys in {"plain": [], "judged": ["scheduler=asha", "objective.target=0"]}.items():
-        seconds = {}
-        for count in (1, 20_000, 200_000):
+        for count in (20_000, 200_000):
             project.function(REPORTER, params={"count": count}, tracking=True)
-            assert project.run(f"store={name}-{count}", *keys).trials[0]["last_step"] == count
-            seconds[count] = time.time() - float(project.lines(f"began-{count}")[0])
-        each = {count: (seconds[count] - seconds[1]) / count * 1e6 for count in (20_000, 200_000)}
-        print(name, seconds, file=sys.stderr, flush=True)
-        found[name] = {"microseconds": each, "ratio": round(each[200_000] / each[20_000], 2)}
+            out, err = project.start("run", "sweep.yaml", "--json", f"store={name}-{count}", *keys).communicate()
+            assert json.loads(out)["trials"][0]["last_step"] == count, err
+            began, ended = map(float, project.lines("times")[0].split())
+            spans = {"in the trial": ended - began, "to the exit": time.time() - began}
+            found[f"{name} {count}"] = {span: round(seconds / count * 1e6) for span, seconds in spans.items()}
     return found
 
 
