@@ -13,7 +13,7 @@ from orchestrator.core.history import History
 from orchestrator.core.records import Drop, Log, Record, Refresh, encode, to_json
 from orchestrator.store import files, migration
 from orchestrator.store.claim import Claim
-from orchestrator.store.ledger import Generation, generation_of
+from orchestrator.store.ledger import Generation, generation_of, newest_generation
 from orchestrator.store.ledger_reader import LedgerReader
 from orchestrator.store.ledger_writer import LedgerWriter, Safety, Snapshot
 from orchestrator.store.metrics import next_part
@@ -61,7 +61,7 @@ class Journal:
 
     def _load(self, replace: Callable[["Journal"], History] | None) -> None:
         names = self.store.ledger.listing()
-        if replace or (names and not any(map(generation_of, names))):
+        if replace or (names and not newest_generation(names)):
             self.store.raise_format()  # first, so that an earlier release keeps away from now on
             self.history = replace(self) if replace else migration.migrate(self.store, self.claim.epoch)
             self._snapshot()

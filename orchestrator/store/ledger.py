@@ -45,6 +45,10 @@ def generation_of(name: str) -> Generation | None:
     return Generation(int(found[1]), int(found[2])) if (found := NAME.fullmatch(name)) else None
 
 
+def newest_generation(names: Iterable[str]) -> Generation | None:
+    return max(filter(None, map(generation_of, names)), default=None)
+
+
 def segments(names: Iterable[str], generation: Generation) -> dict[int, str]:
     found = (match for name in names if (match := NAME.fullmatch(name)) and generation_of(name) == generation)
     return dict(sorted((int(match[3]), match[0]) for match in found if match[3]))
@@ -95,7 +99,7 @@ class Ledger:
     def is_mixed(self, names: Collection[str]) -> bool:
         """Whether files of format 1 came after the migration, and are not just left over from it."""
         old = [int(name[:6]) for name in names if OLD_NAME.fullmatch(name)]
-        if not old or not (newest := max(filter(None, map(generation_of, names)), default=None)):
+        if not old or not (newest := newest_generation(names)):
             return False
         return (
             max(old) >= newest.epoch or json.loads(self.files.read(f"{self.sweep}/format.json") or "{}") == OLD_FORMAT

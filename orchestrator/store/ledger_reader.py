@@ -7,7 +7,7 @@ from orchestrator.core import records, snapshot
 from orchestrator.core.errors import Damaged
 from orchestrator.core.history import History
 from orchestrator.store import format1
-from orchestrator.store.ledger import Generation, Ledger, generation_of, segments, verified
+from orchestrator.store.ledger import Generation, Ledger, generation_of, newest_generation, segments, verified
 
 TRIES = 20  # against a driver that replaces the files while they are read
 
@@ -50,7 +50,7 @@ class LedgerReader:
         ledger = self.ledger
         head = None if self.generation else ledger.read_head()  # first, since it is written last
         self.names = ledger.listing()
-        newest = max(filter(None, map(generation_of, self.names)), default=None)
+        newest = newest_generation(self.names)
         if head and (not newest or newest < head.generation):
             raise ledger.damage(ledger.path(head.generation.segment(0)), "is missing")
         if not self.names and ledger.has_trials():

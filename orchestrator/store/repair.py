@@ -13,7 +13,7 @@ from orchestrator.core.records import Record
 from orchestrator.store import format1, migration
 from orchestrator.store.format1 import Gap
 from orchestrator.store.journal import Journal
-from orchestrator.store.ledger import Generation, generation_of, segments, whole_lines
+from orchestrator.store.ledger import Generation, newest_generation, segments, whole_lines
 from orchestrator.store.sweeps import SweepStore
 
 DURING_AN_ATTEMPT = (records.Report, records.Log, records.Checkpoint, records.Verdict)
@@ -50,11 +50,11 @@ class _Salvage:
 
     def history_for(self, journal: Journal) -> History:
         store, history, epoch, names = self.store, self.history, journal.claim.epoch, self.ledger.listing()
-        kept = migration.keep_ledger(store, epoch, names)
+        kept, aside = migration.keep_ledger(store, epoch, names), f"{store.name}/set-aside/{epoch:06d}"
         if self._is_mixed:
             self.notes.append("The sweep is now as the earlier release left it, and the rest is set aside.")
-            store.files.rename(store.metrics.root, f"{store.name}/set-aside/{epoch:06d}/metrics")
-        if not self._is_mixed and (newest := max(filter(None, map(generation_of, names)), default=None)):
+            store.files.rename(store.metrics.root, f"{aside}/metrics")
+        if not self._is_mixed and (newest := newest_generation(names)):
             for _ in self._apply(self._read(newest, names)):
                 pass
         elif names:
@@ -63,7 +63,7 @@ class _Salvage:
         else:
             self.notes.append("The whole ledger is gone, so every trial has to run again.")
         self._fail_suspects()
-        self._set_strays_aside(f"{store.name}/set-aside/{epoch:06d}")
+        self._set_strays_aside(aside)
         for run in history.runs:
             run.trials = {name: None for name in run.trials if name in history.trials}
         history.count += 1  # so that trackers look again

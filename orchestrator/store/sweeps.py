@@ -84,12 +84,13 @@ class SweepStore:
 
     def lacks(self, saved: Checkpoint) -> str | None:
         """What is wrong with a checkpoint's files, if anything."""
-        sizes, folder = self.files.list(folder := self.checkpoint(saved.id, saved.name)), self.files.address(folder)
+        name = self.checkpoint(saved.id, saved.name)
+        sizes, folder = self.files.list(name), self.files.address(name)
         if len(sizes) < saved.files:
             return f"{folder} has lost {saved.files - len(sizes)} of its {saved.files} files"
         if sum(sizes.values()) < saved.size:
             return f"{folder} has {sum(sizes.values()):,} of its {saved.size:,} bytes"
-        in_place = self.files.local(self.checkpoint(saved.id, saved.name))
+        in_place = self.files.local(name)
         return None if sizes or saved.files == EMPTY or (in_place and in_place.is_dir()) else f"{folder} is missing"
 
     def output(self, trial: str) -> str:
