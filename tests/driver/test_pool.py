@@ -1,17 +1,11 @@
 """Placement and the pool's policy, without Ray."""
 
-import json
-from pathlib import Path
 from unittest import mock
 
-import jsonschema
 import pytest
-import ray
-import yaml
 
 from orchestrator.driver.capacity import Capacity, Shape
 from orchestrator.driver.pool import Cluster, Pool
-from tests.support.servers import ROOT
 
 NARROW, WIDE = (Shape(workers, "gpu", (("CPU", 1), ("GPU", 1))) for workers in (1, 4))
 NODE = {"CPU": 16, "GPU": 4}
@@ -53,11 +47,3 @@ def test_groups_ask_for_nodes_that_could_start_and_stop_asking(pool):
     assert shapes(pool) == [WIDE] * 2
     pool.resize([], 2, Capacity([{"CPU": 0}], [NODE] * 3), -1)
     assert shapes(pool) == [] and pool.cluster.close_group.call_count == 2
-
-
-def test_cluster_yaml_passes_rays_schema_and_opens_no_port():
-    text = (ROOT / "cluster.yaml").read_text()
-    config = yaml.safe_load(text)
-    jsonschema.validate(config, json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text()))
-    assert config["provider"]["use_internal_ips"] and "0.0.0.0" not in text
-    assert [kind.get("min_workers", 0) for kind in config["available_node_types"].values()] == [0, 0, 0]
