@@ -80,6 +80,7 @@ CASES = {
     "late cache": ("env['TORCH_NEURONX_NEFF_CACHE_DIR'] = 'a'; neuron.init(); env['TORCH_NEURONX_NEFF_CACHE_DIR'] = 'b'; ones(); os.path.exists('a'), os.path.exists('b')", "(True, False)"),
     "mixed devices": ("ones() + torch.ones(2)", "raised Expected all tensors to be on the same device"),
     "scalar and index": ("(ones() * torch.tensor(3))[torch.tensor([0])].tolist()", "[3.0]"),
+    "moved module": ("layer = torch.nn.Linear(1, 1); weight = layer.weight; layer.to('neuron').weight is weight", "True"),
     "32 bits": ("(ones(1, dtype=torch.float64) + 1e-12).item(), (ones(1, dtype=torch.int64) * 2**32).item()", "(1.0, 0)"),
     "memory": ("ones(2**33)", "raised OOM recovery failed"),
     "autocast": ("torch.autocast('neuron', torch.bfloat16)(torch.matmul)(ones(), ones()).dtype", "torch.bfloat16"),

@@ -91,6 +91,8 @@ def register():
     for name in ("copy_", "_to_copy", "convolution", "convolution_backward", "native_layer_norm", "native_group_norm"):
         aten.impl(name, functools.partial(run, _find(name)), "PrivateUse1")
     aten.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
+    # As in csrc/aten/NeuronNativeFunctions.cpp, so that a module keeps its parameters, and its ties, when it moves.
+    aten.impl("_has_compatible_shallow_copy_type", lambda *pair: not any(x.is_meta for x in pair), "PrivateUse1")
     memory.offer_pinning(aten)
     every.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in (*LOW.split(), *FULL.split()):
