@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.core import errors
+from orchestrator.core import errors, platforms
 from orchestrator.core.errors import SpecError
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ class _Package(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
+        platforms.refuse_windows()
         return getattr(importlib.import_module(f"orchestrator.{_HOMES[name]}"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -4,11 +4,12 @@ import gc
 import os
 import sys
 
-from orchestrator.cli import manage, results, run, specs
+from orchestrator.cli import machines, manage, results, run, specs
 from orchestrator.cli.common import app
 from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.core.platforms import refuse_windows
 
-__all__ = ["main", "manage", "results", "run", "specs"]
+__all__ = ["machines", "main", "manage", "results", "run", "specs"]
 
 
 def main() -> None:
@@ -17,6 +18,7 @@ def main() -> None:
     gc.set_threshold(100_000)  # a large sweep mostly adds objects, and collecting often costs a third of its plan
     status: object = 0
     try:
+        refuse_windows()
         app(prog_name="sweep")
     except SweepError as error:
         print(error, file=sys.stderr)

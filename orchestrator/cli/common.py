@@ -21,6 +21,7 @@ app = typer.Typer(
 Spec = Annotated[str, typer.Argument(metavar="SPEC", help="A YAML or JSON file, - for standard input, or inline JSON.")]
 Sweep = Annotated[str, typer.Argument(metavar="SPEC", help="A spec, or the sweep's folder or s3:// address.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of any key.")]
+Address = Annotated[str | None, typer.Option(help="A Ray head, HOST:PORT. By default $RAY_ADDRESS, else its own.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 

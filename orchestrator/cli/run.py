@@ -4,16 +4,14 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.common import Json, Overrides, Spec, app, note, path_argument, print_json
+from orchestrator.cli.common import Address, Json, Overrides, Spec, app, note, path_argument, print_json
 
 
 @app.command()
 def run(
     spec: Spec,
     overrides: Overrides = None,
-    address: Annotated[
-        str | None, typer.Option(help="A Ray head, HOST:PORT. By default $RAY_ADDRESS, else its own.")
-    ] = None,
+    address: Address = None,
     dashboard: Annotated[bool, typer.Option("--dashboard", help="Start Ray's dashboard with its own cluster.")] = False,
     refresh: Annotated[
         bool, typer.Option("--refresh", help="Run the stale trials again, and keep their old results aside.")
@@ -49,12 +47,21 @@ def run(
 
 
 @app.command()
-def plan(spec: Spec, overrides: Overrides = None, json: Json = False) -> None:
+def plan(
+    spec: Spec,
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Also find a worker's peak memory, from a step on fake tensors.")
+    ] = False,
+    json: Json = False,
+) -> None:
     """Check a spec, and show what would run and what is done. Writes nothing."""
     from orchestrator import api
     from orchestrator.results import summary
 
     planned = api.plan(spec, overrides or ())
+    if dry_run:
+        planned.run_dry()
     if json:
         return print_json(planned.to_json())
     print(summary.plan(planned), flush=True)

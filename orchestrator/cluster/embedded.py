@@ -12,8 +12,9 @@ from typing import Any
 
 from orchestrator.core.errors import SweepError
 
-# Read by Ray when it is imported. The first keeps every address on loopback.
-LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# Read by Ray when it is imported.
+USAGE_ENV = {"RAY_USAGE_STATS_ENABLED": "0"}
+LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **USAGE_ENV}  # it keeps every address on loopback
 LONGEST_TEMP = 22  # bytes. Ray's sockets lie 81 below it, and a socket's path holds 103 on macOS
 
 
@@ -30,9 +31,15 @@ class EmbeddedCluster:
     """
 
     def __init__(
-        self, preload: Sequence[str] = (), dashboard: bool = False, resources: Mapping[str, float] | None = None
+        self,
+        preload: Sequence[str] = (),
+        dashboard: bool = False,
+        resources: Mapping[str, float] | None = None,
+        listen: str | None = None,
     ) -> None:
+        """Other nodes can join at the address `listen`. Without one, all stays on loopback."""
         options: dict[str, Any] = {"preload": list(preload), "dashboard": dashboard, "resources": dict(resources or {})}
+        options["listen"], variables = listen, USAGE_ENV if listen else LOOPBACK_ENV
         self.scratch = options["scratch"] = _private_folder()
         home = str(Path(__file__).parents[2])  # for a checkout that is not installed
         paths = [os.environ.get("PYTHONPATH"), None if home.endswith("-packages") else home]
@@ -40,7 +47,7 @@ class EmbeddedCluster:
             [sys.executable, "-P", "-m", "orchestrator.cluster.head", json.dumps(options)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, **LOOPBACK_ENV, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
             start_new_session=True,  # Ctrl-C is for the driver, which pauses the trials first
             text=True,
         )

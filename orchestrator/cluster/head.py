@@ -36,12 +36,24 @@ def hide_home(scratch: Path) -> None:
     os.environ.update(SWEEP_HOME=str(home), HOME=str(scratch))
 
 
+def allotted_cpus() -> int | None:
+    """Within a Slurm job, Ray would count the whole node's."""
+    return int(os.environ["SLURM_CPUS_ON_NODE"]) if "SLURM_CPUS_ON_NODE" in os.environ else None
+
+
+def adopt_orphans() -> None:
+    """So that `end` finds them."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
     os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any other program would starve the trials
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if not options["listen"]:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if not options["dashboard"]:  # then nothing reads these
         os.environ.setdefault("RAY_task_events_report_interval_ms", "0")
         os.environ.setdefault("RAY_enable_metrics_collection", "0")
@@ -57,13 +69,14 @@ def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
     resources = options["resources"]
     context = ray.init(
         address="local",  # a stale address file would capture a bare init
-        num_cpus=resources.pop("CPU", None),
+        num_cpus=resources.pop("CPU", allotted_cpus()),
         num_gpus=resources.pop("GPU", None),
         resources=resources,
         include_dashboard=options["dashboard"],
         log_to_driver=False,
         logging_level=logging.ERROR,
         _temp_dir=str(scratch / "r"),  # Ray opens it to all, and its logs hold all that trials print
+        **({"_node_ip_address": options["listen"]} if options["listen"] else {}),
     )
     return {"address": context.address_info["gcs_address"], "dashboard": context.dashboard_url or None}
 
@@ -83,8 +96,7 @@ def end(scratch: Path) -> NoReturn:
 
 
 def main() -> None:
-    if sys.platform == "linux":  # orphans come to us, so that end() finds them
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     options = json.loads(sys.argv[1])
     scratch = Path(options["scratch"])
     answer = os.fdopen(os.dup(1), "w")

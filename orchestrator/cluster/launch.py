@@ -50,6 +50,18 @@ def run(
         return driver_run.run(spec, connect, plugins.sampler_maker(spec), debug, console, refresh)
 
 
+@contextlib.contextmanager
+def attached(address: str | None, preload: list[str]) -> Iterator[None]:
+    """Connects this process as `run` would, for several runs and for questions between them."""
+    address = _address(address)
+    with _environment(address), contextlib.ExitStack() as stack:
+        embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(preload))) if address == "local" else None
+        from orchestrator.cluster import connection
+
+        stack.enter_context(connection.connected(embedded.wait()["address"] if embedded else address))
+        yield
+
+
 def check_plugins(spec: Spec) -> None:
     with _environment(_address(None)):
         plugins.callbacks(spec, build=False)

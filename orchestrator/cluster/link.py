@@ -49,7 +49,7 @@ FLUSH_EVERY = 0.25
 MOST_UNANSWERED = 2000  # logs and reports, after which the trial waits for the driver
 
 
-def serve(mailbox: Any, group: int, device: str, preload: list[str]) -> None:
+def serve(mailbox: Any, group: int, device: str, preload: list[str], launches: bool) -> None:
     # Ray adds the folder of the driver's script, and there our `data` would hide the user's.
     sys.path[:] = [entry for entry in sys.path if not os.path.isfile(os.path.join(entry, "core", "usercode.py"))]
     output, train, runtime = TrialOutput(), ray.train.get_context(), ray.get_runtime_context()
@@ -63,7 +63,7 @@ def serve(mailbox: Any, group: int, device: str, preload: list[str]) -> None:
 
     stacks = StackFile()
     me = Peer(runtime.get_node_id(), ray.util.get_node_ip_address(), own, stack_file=stacks.path)
-    member = Member(rank, size, me, asked, join)
+    member = Member(rank, size, me, asked, join, launches)
     for module in preload:
         with contextlib.suppress(ImportError):  # the trial will report it
             importlib.import_module(module)

@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 class RayCluster:
     def __init__(self, driver: Driver, embedded: bool, scratch: str, name: str, on_poll: Callable[[], None]) -> None:
         self._events, self._embedded, self._scratch, self._name = driver.events, embedded, scratch, name
-        self._preload, self._on_poll = driver.spec.cells[0].first.config.preload(), on_poll
+        config = driver.spec.cells[0].first.config
+        self._preload, self._launches, self._on_poll = config.preload(), config.launches, on_poll
         here = connection.on_node(ray.get_runtime_context().get_node_id())
         options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": here, "enable_task_events": False}
         self.mailbox = ray.remote(Mailbox).options(name=name, **options).remote()
@@ -110,18 +111,19 @@ class RayCluster:
 
     def _fit(self, group: int, shape: Shape) -> None:
         """Blocks for the group's whole life, and raises when a worker is lost."""
-        bundle, mailbox, preload = dict(shape.bundle), self.mailbox, self._preload
+        bundle, mailbox, preload, launches = dict(shape.bundle), self.mailbox, self._preload, self._launches
         threads = max(int(bundle["CPU"]), 1)
         # Variables and thread counts are read when libraries load, which for a fork has already happened.
         variables = {
             "SWEEP_FORK_SERVER": "none" if shape.env or threads > 1 else "heavy",
             "OMP_NUM_THREADS": str(threads),
         }
-        variables |= ({"HOME": os.path.expanduser("~")} if self._embedded else {}) | dict(shape.env)
+        hidden = self._embedded or "SWEEP_HOME" in os.environ  # a head of ours has another HOME
+        variables |= ({"HOME": os.path.expanduser("~")} if hidden else {}) | dict(shape.env)
         # The workers set up torch.distributed themselves, so no other process imports torch, and nothing listens on
         # every interface.
         patches.trainer_class(lambda controller: mailbox.enlist.remote(group, controller))(
-            lambda: link.serve(mailbox, group, shape.device, preload),
+            lambda: link.serve(mailbox, group, shape.device, preload, launches),
             scaling_config=ScalingConfig(
                 num_workers=shape.workers,
                 use_gpu="GPU" in bundle,

@@ -80,5 +80,13 @@ class Diverged(TrialError):
     """A built-in recipe's loss is no longer finite."""
 
 
+class PassTooLarge(TrialError):
+    """A built-in recipe ran out of device memory, and may fit with no more than `examples` in a pass."""
+
+    def __init__(self, cause: str, examples: int) -> None:
+        super().__init__(cause)
+        self.examples = examples
+
+
 class NoObjective(TrialError):
     """A user's program ran to its end, and no source had the objective."""

@@ -51,6 +51,7 @@ class TrialRecord(Definition):
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
     failed_at: float = -1.0  # the furthest progress at which it has failed, or had to start again
     retractions: int = 0
+    micro_batches: dict[str, int] = field(default_factory=dict)  # by shape, where lowered to fit. The latest is last
     attributions: dict[str, int | None] = field(default_factory=dict)
     judged: records.Verdict | None = None  # in the attempt that runs
     asides: list[str] = field(default_factory=list)  # the sweeps that hold what it did before each refresh
@@ -144,6 +145,9 @@ class TrialRecord(Definition):
                 self.add_modules(record.modules)
             case records.Warned():
                 self.warnings.setdefault(record.topic or record.text, record.text)
+            case records.MicroBatch():
+                self.micro_batches.pop(record.shape, None)
+                self.micro_batches[record.shape] = record.size
             case records.Attribution():
                 self.attributions |= record.steps
             case records.Retraction():

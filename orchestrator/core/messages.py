@@ -78,6 +78,7 @@ class Assignment:
     cache_folder: str | None = None
     prepare_with: list[str] | None = None  # the packages of a Ray task that fills the cache, if one is wanted
     compiler_cache: bool = True
+    largest_pass: int = 0  # examples, where a trial of this shape has run out of memory
     pulse_every: float = 30.0  # seconds between signs of life
 
     @property
@@ -150,6 +151,7 @@ class Failed:
     group_broken: bool = False
     unscored: bool = False  # it ran well, and never gave its objective
     lost_checkpoint: bool = False  # the one that it was to continue from
+    smaller_pass: int = 0  # it ran out of memory, and may fit with so many examples at once
 
 
 @dataclass(slots=True)

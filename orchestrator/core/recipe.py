@@ -94,6 +94,7 @@ PathResolver = Callable[[str, Any, Locator], Any]
 class RecipeConfig(Section):
     name: ClassVar[str]
     own_code: ClassVar[bool] = False
+    launches: ClassVar[bool] = False  # another process trains, so the worker leaves the device to it
     own_defaults: ClassVar[bool] = False  # an axis need not be among `params`
     saves_unasked: ClassVar[bool] = False  # so the step of its weights is unknown, until an Attribution gives it
     neutral: ClassVar[tuple[str, ...]] = ("resources",)  # keys that do not change the result
@@ -154,9 +155,17 @@ class RecipeConfig(Section):
     def precision(self, device: str, has_bf16: bool) -> str | None:
         return None
 
-    def memory(self, workers: int) -> tuple[int, int] | None:
+    def memory(self, workers: int, accelerator: str, device_bytes: float) -> tuple[int, int] | None:
         """The parameter count and an estimate of each worker's bytes, where the spec alone gives them."""
         return None
+
+    def largest_pass(self, workers: int) -> int:
+        """The most examples that a worker takes at once, where that can be lowered without changing the result."""
+        return 0
+
+    def memory_keys(self) -> dict[str, Any]:
+        """Trials that agree in these need the same memory for such a pass."""
+        return {}
 
     def continues(self, earlier: Mapping[str, Any]) -> bool:
         """Whether this trial passes through the end of one that differs only in `horizon_key`."""

@@ -196,6 +196,15 @@ class Warned:
 
 
 @dataclass(slots=True)
+class MicroBatch:
+    """The trial takes at most so many examples at once, since one of this shape has run out of device memory."""
+
+    id: str
+    size: int
+    shape: str  # a digest of the device and of the keys that decide memory
+
+
+@dataclass(slots=True)
 class Refresh:
     """The trial begins anew. What it did so far lies in the sweep of this name."""
 
@@ -230,11 +239,13 @@ class Abandoned(StateChange):
 
 
 Told = Log | Artifact | Checkpoint | Imported | Warned | Attribution | Retraction | Params  # by a worker, as they are
-Record = Run | RunEnd | Pin | Definition | Note | Start | Report | Drop | StateChange | Verdict | Refresh | Told
+Decided = Note | Start | Drop | StateChange | Verdict | Refresh | MicroBatch  # by the driver
+Record = Run | RunEnd | Pin | Definition | Report | Decided | Told
 KINDS: dict[str, Any] = {"seal": Seal, "run": Run, "end": RunEnd, "pin": Pin, "trial": Definition, "start": Start}
 KINDS |= {"report": Report, "log": Log, "artifact": Artifact, "checkpoint": Checkpoint, "drop": Drop}
 KINDS |= {"state": StateChange, "verdict": Verdict, "note": Note, "imported": Imported, "warning": Warned}
 KINDS |= {"refresh": Refresh, "attribution": Attribution, "retraction": Retraction, "params": Params}
+KINDS |= {"micro batch": MicroBatch}
 _LEFT_OUT_IF_EMPTY: dict[type, list[str]] = {Run: ["warnings"], Start: ["revision"], Warned: ["topic"]}
 _LEFT_OUT_IF_EMPTY[Checkpoint] = ["logged", "bookmark", "files", "size"]
 _LAYOUTS = {kind: (name, kind.__match_args__) for name, kind in KINDS.items()}

@@ -15,6 +15,7 @@ from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded,
 from orchestrator.core.ranking import scored_by
 from orchestrator.core.records import Checkpoint, Metrics, Retraction, Start, StateChange, Verdict, Warned
 from orchestrator.driver.habits import Habits
+from orchestrator.driver.micro_batches import MicroBatches
 from orchestrator.search.planner import Attempt, Planner
 from orchestrator.search.retention import Retention
 from orchestrator.search.schedulers.base import Candidate
@@ -48,6 +49,7 @@ class Coordinator:
         self._failures = self._unscored = 0
         self._owed: dict[str, Warned] = {}  # to a trial's next attempt, whose start clears its warnings
         self._habits, self._topics = Habits(), dict[str, str]()
+        self._micro_batches = MicroBatches(journal.history.trials.values())
         self.warn_once = functools.cache(log.warning)
 
     def begin(self, attempt: Attempt, slot: int, group: GroupReady) -> Assignment:
@@ -69,6 +71,8 @@ class Coordinator:
         self.attempts[attempt.uid] = attempt
         if owed := self._owed.pop(record.id, None):
             self.journal.emit(owed)
+        if limit := self._micro_batches.limit(attempt):
+            self.journal.emit(limit)
         passed = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
         return Assignment(
             id=record.id,
@@ -103,6 +107,7 @@ class Coordinator:
             cache_folder=settings.cache.folder,
             prepare_with=settings.cache.packages if settings.cache.prepare_remotely else None,
             compiler_cache=settings.cache.compiler,
+            largest_pass=limit.size if limit else 0,
             pulse_every=min((self.limits.stall or math.inf) / 10, LONGEST_PULSE),
         )
 
@@ -259,6 +264,13 @@ class Coordinator:
         ):
             return asked
         if error and error.lost_checkpoint:
+            return StateChange(record.id, "paused", "lost")
+        if error and error.smaller_pass:
+            self.journal.emit(lowered := self._micro_batches.lower(attempt, error.smaller_pass))
+            log.warning(
+                f"Trial {record.id} ran out of device memory. It goes on with a micro batch of {lowered.size}, "
+                "where later trials of its shape start too."
+            )
             return StateChange(record.id, "paused", "lost")
         if ended.lost and attempt.draining:
             return StateChange(record.id, "paused", "drain")

@@ -24,6 +24,7 @@ def all_of(results: "Results") -> Iterator[str]:
         topics |= {topic: text for topic, text in record.warnings.items() if topic not in topics}
     yield from list(topics.values())[:MOST_FROM_TRIALS]
     yield from _devices(results)
+    yield from _lowered(results)
     if best := results.ranking.best:
         yield from _unfinished(results, best)
         yield from _damaged_weights(results, best)
@@ -37,6 +38,14 @@ def _devices(results: "Results") -> Iterator[str]:
     kinds = sorted({record.ran_on for record in ran})
     if len(kinds) > 1:
         yield f"Trials ran on {' and on '.join(kinds)}. They are ranked together."
+
+
+def _lowered(results: "Results") -> Iterator[str]:
+    if sizes := [min(record.micro_batches.values()) for record in results.records if record.micro_batches]:
+        yield (
+            f"To fit their devices, {count(len(sizes), 'trial')} ran with a lower micro batch, down to {min(sizes)}. "
+            "That changes only rounding and dropout's draws."
+        )
 
 
 def _damaged_weights(results: "Results", best: ScoredTrial) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """What a spec would run, and what its store already has."""
 
+import importlib
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from orchestrator.core.errors import SpecError
 from orchestrator.core.values import flatten, show, strict
 from orchestrator.search import staleness, stored_trials
 from orchestrator.spec.sweep import Spec
@@ -12,7 +14,22 @@ from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.training.devices import known_gpu
 
-LARGEST_GPU = 141 * 2**30
+LARGEST_GPU, NEURON_CORE = 141 * 2**30, 24 * 2**30
+
+
+def _device(trial: TrialSpec) -> tuple[str, float, str]:
+    """Its kind, its bytes and its name. What the spec leaves open is taken to be the largest GPU."""
+    asked = trial.resources
+    if asked.accelerator == "cpu":
+        import psutil
+
+        what = "resources.memory" if asked.memory else "this machine"
+        return "cpu", asked.memory or psutil.virtual_memory().total, what
+    if asked.accelerator == "trainium":
+        return "trainium", NEURON_CORE, "a Trn2's NeuronCore"
+    if gpu := known_gpu(asked.accelerator_type or ""):
+        return "gpu", gpu[1] * 2**30 * min(asked.devices, 1), f"its {asked.accelerator_type}"
+    return "gpu", LARGEST_GPU, "an H200"
 
 
 @dataclass(repr=False)
@@ -24,6 +41,7 @@ class Plan:
     def __post_init__(self) -> None:
         self.store = SweepStore(self.spec.settings.store_location, self.name)
         self.history = self.store.history()  # now, so that a later run does not change what this plan says
+        self.dry_run: dict[str, Any] | None = None
         self._found = stored_trials.stored_configurations(self.spec, self.history)
         members = stored_trials.members(self._found, self.history)
         self._members = {record.id: record for record, _ in members}
@@ -70,8 +88,20 @@ class Plan:
     @cached_property
     def memory(self) -> tuple[int, int, TrialSpec] | None:
         """The parameters and each worker's bytes of the largest trial, where the recipe can tell."""
-        sizes = [(*size, x) for x in self.listed if (size := x.config.memory(x.resources.workers))]
+        sizes = [(*size, x) for x in self.listed if (size := x.config.memory(x.resources.workers, *_device(x)[:2]))]
         return max(sizes, key=lambda item: item[1], default=None)
+
+    def run_dry(self) -> None:
+        """For the largest trial by the estimate, or else the first. It imports torch, and takes up to a minute."""
+        trial = self.memory[2] if self.memory else self.listed[0]
+        if trial.config.own_code:
+            raise SpecError(f"A dry run needs a built-in recipe, not {trial.config.name}.")
+        from orchestrator.training import dry_run
+
+        outline = importlib.import_module(f"orchestrator.recipes.{trial.config.name}.outline").outline(trial.config)
+        config: Any = trial.config
+        found = dry_run.measure(config, outline, trial.resources.workers, *_device(trial)[:2])
+        self.dry_run, self._dry_trial = {"trial": trial.id, **vars(found)}, trial
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -79,21 +109,13 @@ class Plan:
         return found + self._too_large() + self._why_new() + staleness.warning(self.stale, len(self._members))
 
     def _too_large(self) -> list[str]:
-        if not self.memory:
-            return []
-        _, needed, trial = self.memory
-        asked = trial.resources
-        if asked.accelerator == "cpu":
-            import psutil
-
-            limit, what = (
-                asked.memory or psutil.virtual_memory().total,
-                "resources.memory" if asked.memory else "this machine",
-            )
-        elif gpu := known_gpu(asked.accelerator_type or ""):
-            limit, what = int(gpu[1] * 2**30 * min(asked.devices, 1)), f"its {asked.accelerator_type}"
+        if self.dry_run:
+            needed, trial = self.dry_run["peak"], self._dry_trial
+        elif self.memory:
+            _, needed, trial = self.memory
         else:
-            limit, what = LARGEST_GPU, "an H200"
+            return []
+        _, limit, what = _device(trial)
         advice = "Try more workers with zero3, a smaller train.micro_batch_size, or activation checkpointing."
         text = f"A worker needs about {needed / 2**30:,.1f} GiB, which will not fit"
         return [f"{text}: {what} has {limit / 2**30:,.1f} GiB. {advice}"] if needed > limit else []
@@ -123,6 +145,8 @@ class Plan:
         document = {"name": self.name, "total": self.total, "done": self.done, "warnings": self.warnings}
         if self.memory:
             document |= {"parameters": self.memory[0], "memory_per_worker": self.memory[1]}
+        if self.dry_run:
+            document["dry_run"] = self.dry_run
         return document | {"trials": self.trials}
 
     def __getitem__(self, field: str) -> Any:

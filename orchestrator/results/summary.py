@@ -74,6 +74,12 @@ def plan(planned: Plan) -> str:
         parts[0] += (
             f"\nThe largest model has {parameters:,} parameters, and needs about {size / 2**30:,.2f} GiB on each worker"
         )
+    if found := planned.dry_run:
+        peak, weights, state = (f"{found[name] / 2**30:,.2f}" for name in ("peak", "weights", "optimizer"))
+        parts[0] += (
+            f"\nIn a dry run of {found['trial']}, a worker peaks at {peak} GiB: "
+            f"{weights} of that are weights, and {state} the optimizer's"
+        )
     axes = [[path + key, _axis(key, axis)] for path, key, axis in walk(spec.document.space)]
     if axes := axes + [["seeds", show(spec.seeds)]] * bool(spec.seeds):
         parts.append(table(["axis", "values"], axes))

@@ -154,6 +154,8 @@ class Results:
             "precision": trial.precision,
             "stale": trial.id in self.stale,
         }
+        if trial.micro_batches:
+            row["micro_batch_size"] = list(trial.micro_batches.values())[-1]
         if trial.changes:
             row["changes"] = [{"step": x["step"], "donor": x["donor"], "params": x["params"]} for x in trial.changes]
         return dict(strict(row))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -9,6 +10,7 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 from orchestrator import recipes
 from orchestrator.core.config import OneOf, Seconds, Section, Seed, Size, Text, TextMap, key, listed, section
 from orchestrator.core.ranking import Objective
+from orchestrator.core.recipe import Finding, Level
 from orchestrator.core.values import is_number
 from orchestrator.spec.methods import Plugin, Scheduler, Search
 from orchestrator.training.devices import DEVICES
@@ -51,6 +53,18 @@ class Resources(Section):
         if amount < 0.001 or (amount > 1 and not amount.is_integer()):
             raise ValueError("must be a whole number, or a fraction from 0.001 to 1")
         return amount
+
+    def check(self, launches: bool) -> Iterator[Finding]:
+        """`launches` is the recipe's."""
+        key, neuron = "resources.devices", self.accelerator == "trainium"
+        if neuron and self.devices < 1:
+            yield Finding(key, f"{key} is {self.devices:g}, but two processes cannot share a NeuronCore. Use 1.")
+        elif neuron and self.devices > 1 and not (launches and self.workers == 1):
+            text = f"{key} is {self.devices:g}, but a worker uses one NeuronCore. Raise resources.workers instead."
+            yield Finding(key, text, Level.WARNING)
+        elif launches and self.workers > 1 and self.devices < 1 and self.accelerator != "cpu":
+            text = "The script's ranks may share a GPU. NCCL refuses that, so use Gloo. Each then has LOCAL_RANK 0."
+            yield Finding(key, text, Level.WARNING)
 
 
 class Limits(Section):

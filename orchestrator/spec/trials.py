@@ -116,7 +116,8 @@ class TrialBuilder:
         common = validate(Common, shared, context, problems)
         config = validate(self.recipe, values, context, problems)
         if config and common:
-            findings = config.check(common.resources.workers, common.resources.accelerator)
+            asked = common.resources
+            findings = [*config.check(asked.workers, asked.accelerator), *asked.check(config.launches)]
             notices += [(level, context.problem(key, _redact(text, resolver))) for key, text, level in findings]
         problems += [problem for level, problem in notices if level is Level.ERROR]
         if problems or not (config and common):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
+from orchestrator.core import platforms
 from orchestrator.core.errors import StoreError
 
 DRAFT = ".draft-"
@@ -83,7 +84,7 @@ def disk_errors(path: object) -> Iterator[None]:
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        platforms.sync(descriptor)
     finally:
         os.close(descriptor)
 

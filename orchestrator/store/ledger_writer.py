@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from orchestrator.core import platforms
 from orchestrator.store.claim import Claim
 from orchestrator.store.files import disk_errors
 from orchestrator.store.ledger import Generation, Head, Ledger, signed
@@ -104,7 +105,7 @@ class LedgerWriter:
     def _sync(self) -> None:
         if self._descriptor is not None and self._written > self._synced:
             with disk_errors(self.files.address(self.ledger.folder)):
-                os.fsync(self._descriptor)
+                platforms.sync(self._descriptor)
             self._synced = time.monotonic()
 
     def close(self) -> None:

@@ -41,9 +41,9 @@ def _random_state(device: torch.device) -> dict[str, Any]:
 def _restore_random_state(state: dict[str, Any], device: torch.device) -> None:
     random.setstate(state["python"])
     numpy.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type])
+    torch.set_rng_state(state["torch"])  # last, since Neuron's seeds the CPU anew
 
 
 def _through_dcp(action: Any, tensors: dict[str, torch.Tensor], folder: Path, trainer: "Trainer") -> None:

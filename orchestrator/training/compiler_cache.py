@@ -35,7 +35,7 @@ def kept(trial: Trial, device: Device) -> Iterator[None]:
         yield
     finally:
         new = {x: path for x, path in files_under(local).items() if x not in known and not _transient(x)}
-        if new and os.environ.get("LOCAL_RANK", "0") == "0":
+        if new and trial.ranks.local_rank == 0:
             trial.cache.publish(f"{key}/{trial.id}.{trial.assignment.start}.{trial.rank}", new)
         known.update(new)
 

@@ -1,15 +1,16 @@
 """The keys that the built-in recipes share. A recipe changes a default by subclassing."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, create_model
 
 from orchestrator.core import paths, usercode
 from orchestrator.core.config import FreeMap, Seconds, Section, Text, Texts, key, section
 from orchestrator.core.recipe import Finding, HubName, Level, Locator, Missing, PathResolver, RecipeConfig
-from orchestrator.core.values import as_text
+from orchestrator.core.values import as_text, flatten, within
 from orchestrator.data import tables
 from orchestrator.training import durations
 from orchestrator.training.durations import Duration, Interval, IntervalOrTime, Length
@@ -17,6 +18,11 @@ from orchestrator.training.evaluators.config import Evaluator, evaluator_path_ke
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 DATA_SUFFIXES = (*tables.SUFFIXES, ".txt", ".bin", ".npy")
+MEMORY_KEYS = ["model", "data", "lora", "generation", "pipeline", "optimizer.name", "evaluation.metric"]
+MEMORY_KEYS += [f"train.{x}" for x in ("strategy", "precision", "compile", "activation_checkpointing")]
+MEMORY_KEYS += [f"train.{x}" for x in ("micro_batch_size", "eval_batch_size", "reduce_gradients")]
+LOSS_CHUNK = 2**26  # logits that the loss holds in 32 bits at one time
+PASSES_PER_STAGE = 4  # equal stages of a pipeline are then busy for four fifths of a step, or more
 
 
 class Load(Section):
@@ -61,6 +67,11 @@ class Train(Section):
     grad_clip: NonNegativeFloat = key(1.0, "The limit on the gradient's global L2 norm. Zero is off.")
     skip_steps: list[tuple[PositiveInt, PositiveInt]] = key([], "Ranges `[start, stop)` of steps that make no update.")
     strategy: Literal["ddp", "zero2", "zero3", "pipeline"] = key("ddp", "How the workers share the model.")
+    reduce_gradients: Literal["step", "micro_batch"] | None = key(
+        None,
+        "How often `zero2` and `zero3` reduce. Once a `step` keeps whole gradients on each worker, "
+        "and is the default where those take at most a quarter of its device.",
+    )
     compile: bool = key(False, "Use `torch.compile`.")
     activation_checkpointing: bool = key(False, "Recompute each block's activations in the backward pass.")
     find_unused_parameters: bool = key(False, "Passed to DDP.")
@@ -75,6 +86,26 @@ class Train(Section):
     bookkeeping: Bookkeeping = section(Bookkeeping)
     callbacks: dict[str, CallbackConfig] = key({}, "Names mapped to `class`, `args` and `priority`.")
     evaluators: dict[str, Evaluator] = key({}, "Names mapped to evaluators of `type: lm` or `type: choice`.")
+
+    @property
+    def sharded(self) -> bool:
+        return self.strategy in ("zero2", "zero3")
+
+    def holds_gradients(self, trainable: int, device_bytes: float) -> bool:
+        """Whether a sharded model's gradients stay whole, in 32 bits, until a step's last pass."""
+        return self.reduce_gradients == "step" if self.reduce_gradients else 4 * trainable <= device_bytes / 4
+
+    def pass_size(self, workers: int) -> int:
+        """The examples in a worker's forward pass. A pipeline's stages overlap only if a step has several for each."""
+        if self.strategy == "pipeline":
+            passes = PASSES_PER_STAGE * workers if workers > 1 else 1
+            return min(self.micro_batch_size or math.ceil(self.batch_size / passes), self.batch_size)
+        return min(self.micro_batch_size or self.batch_size, math.ceil(self.batch_size / workers))
+
+    def eval_size(self, workers: int) -> int:
+        """The same in an evaluation."""
+        unshared = self.strategy != "pipeline" and self.micro_batch_size
+        return self.eval_batch_size or unshared or self.pass_size(workers)
 
 
 class ParamGroup(Section):
@@ -99,6 +130,12 @@ class Optimizer(Section):
     min_lr_ratio: float = key(0.0, "The schedule's floor, as a share of `lr`.", ge=0, le=1)
     warmup: Duration = key("0 steps", "The rate rises linearly for this long.")
     decay: Duration | None = key(None, "The length of the decay. By default the rest of the run.")
+
+    @property
+    def moments(self) -> float:
+        """The size of its state, as a multiple of the parameters' in 32 bits."""
+        momentum = float(self.momentum > 0)
+        return {"sgd": momentum, "rmsprop": 1 + momentum, "adamw8bit": 0.5}.get(self.name, 2.0)
 
     def inactive(self) -> Iterator[str]:
         unused = {
@@ -139,6 +176,7 @@ class TrainingConfig(RecipeConfig):
         *(f"train.{name}" for name in ("micro_batch_size", "strategy", "loader_workers", "eval_batch_size")),
         *(f"train.{name}" for name in ("log_every", "log_all_ranks", "checkpoint_every", "cancel_check_every")),
         *(f"train.{name}" for name in ("bookkeeping", "activation_checkpointing", "find_unused_parameters")),
+        "train.reduce_gradients",
     )
     structural = ("resources", "model", "data", "lora", "optimizer.name", "train.batch_size", "train.duration")
     horizon_key = "train.hard_stop"
@@ -184,6 +222,8 @@ class TrainingConfig(RecipeConfig):
             yield "data.validation_fraction"
         if self.train.strategy != "ddp" or self.train.activation_checkpointing:
             yield "train.find_unused_parameters"
+        if not self.train.sharded:
+            yield "train.reduce_gradients"
         if self.train.strategy != "pipeline":
             yield "pipeline"
         if not self.train.load.path or self.train.load.strategy == "never":
@@ -208,7 +248,7 @@ class TrainingConfig(RecipeConfig):
             )
         if any(start >= stop for start, stop in train.skip_steps):
             yield Finding("train.skip_steps", "train.skip_steps takes ranges [start, stop) with start below stop.")
-        if train.strategy in ("zero2", "zero3"):
+        if train.sharded:
             if optimizer.name == "adamw8bit":
                 yield Finding("optimizer.name", f"adamw8bit cannot be sharded by {train.strategy}. Use adamw, or ddp.")
             if workers == 1:
@@ -253,6 +293,24 @@ class TrainingConfig(RecipeConfig):
 
     def precision(self, device: str, has_bf16: bool) -> str:
         return self.train.precision or ("bf16" if device != "cpu" and has_bf16 else "fp32")
+
+    def largest_pass(self, workers: int) -> int:
+        return max(self.train.pass_size(workers), self.train.eval_size(workers))
+
+    def within(self, examples: int, workers: int) -> Self:
+        """After it has run out of memory: with no pass of more than so many examples."""
+        train = self.train
+        changes = {
+            "micro_batch_size": min(train.pass_size(workers), examples),
+            "eval_batch_size": min(train.eval_size(workers), examples),
+            "reduce_gradients": train.reduce_gradients or "micro_batch",
+        }
+        return self.model_copy(update={"train": train.model_copy(update=changes)})
+
+    def memory_keys(self) -> dict[str, Any]:
+        """A rate or a probability is never a size."""
+        values = flatten(self.model_dump(by_alias=True))
+        return {key: x for key, x in values.items() if within(key, MEMORY_KEYS) and not isinstance(x, float)}
 
     def continues(self, earlier: Mapping[str, Any]) -> bool:
         stop = earlier["train"]["hard_stop"]

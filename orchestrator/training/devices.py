@@ -21,6 +21,15 @@ GPUS = {
 }
 
 
+# What torch's allocators say, and cuBLAS, cuDNN and the Neuron runtime, which allocate for themselves.
+OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "NRT_RESOURCE")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or any(sign in str(error) for sign in OUT_OF_MEMORY_SIGNS)
+
+
 def known_gpu(name: str) -> tuple[float, int] | None:
     return next((facts for part, facts in GPUS.items() if part in name), None)
 
@@ -35,17 +44,20 @@ class Device:
     visible: str | None = None  # the variable that lists the devices which a process may use
     files: tuple[str, ...] = ()  # one of these exists on a machine that has it
     fixed_shapes = False  # whether each new tensor shape compiles again
-    compiler_variable = "TORCHINDUCTOR_CACHE_DIR"
+    compiler, compiler_variable = "inductor", "TORCHINDUCTOR_CACHE_DIR"
 
-    def environment(self, own: Sequence[str], on_node: Sequence[str]) -> dict[str, str]:
-        """The workers of a trial on one node see each other's devices, so that they can talk directly."""
+    def environment(self, own: Sequence[str], on_node: Sequence[str], launcher: bool) -> dict[str, str]:
+        """The workers of a trial on one node see each other's devices, so that they can talk directly.
+
+        A `launcher` is a trial's only worker, and starts a program that may start ranks of its own.
+        """
         return {self.visible: ",".join(sorted(set(on_node), key=lambda x: (len(x), x)))} if self.visible else {}
 
     def available(self) -> bool:
         return True
 
     def select(self, own: Sequence[str]) -> Any:
-        """Make this worker's device the current one, and give its torch.device."""
+        """Once the process group stands: make this worker's device the current one, and give its torch.device."""
         import torch
 
         return torch.device("cpu")
@@ -59,8 +71,24 @@ class Device:
     def peak_flops(self) -> float | None:
         return None
 
+    def memory(self) -> int:
+        """In bytes. A CPU worker is taken to have one core's share of the machine's."""
+        import psutil
+
+        return int(psutil.virtual_memory().total // (os.cpu_count() or 1))
+
+    def begin_step(self, seed: int) -> None:
+        """For a device with random state that cannot be saved. `seed` is this step's and this worker's own."""
+
     def release(self) -> None:
         """Hand back the memory that a finished trial left."""
+
+    def prepare_compiler(self) -> str:
+        """Gives torch.compile's backend. A warm worker sees more shapes than torch's limit allows for."""
+        import torch
+
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
+        return self.compiler
 
     def compiler_version(self) -> str:
         return f"inductor-{importlib.metadata.version('torch')}"
@@ -96,6 +124,11 @@ class Gpu(Device):
     def peak_flops(self) -> float | None:
         return facts[0] if (facts := known_gpu(self.description())) else None
 
+    def memory(self) -> int:
+        import torch
+
+        return int(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
+
     def release(self) -> None:
         import torch
 
@@ -109,7 +142,11 @@ class Trainium(Device):
     name, torch_type, backend = "trainium", "neuron", "neuron"
     resource, visible = "neuron_cores", "NEURON_RT_VISIBLE_CORES"
     files, fixed_shapes = ("/dev/neuron0",), True
-    compiler_variable = "TORCH_NEURONX_NEFF_CACHE_DIR"
+    compiler, compiler_variable = "neuron", "TORCH_NEURONX_NEFF_CACHE_DIR"
+
+    def environment(self, own: Sequence[str], on_node: Sequence[str], launcher: bool) -> dict[str, str]:
+        """A member of a process group must see exactly one core."""
+        return {self.visible: ",".join(own if launcher else own[:1])}
 
     def available(self) -> bool:
         try:
@@ -121,12 +158,26 @@ class Trainium(Device):
     def select(self, own: Sequence[str]) -> Any:
         import torch
 
-        device = torch.device("neuron", os.environ[self.visible].split(",").index(own[0]) if own else 0)
-        torch.accelerator.set_device_index(device.index)
-        return device
+        return torch.device("neuron", torch.neuron.current_device())  # the process group has chosen it
 
     def has_bf16(self) -> bool:
         return True
+
+    def memory(self) -> int:
+        import torch
+
+        return int(torch.neuron.get_device_properties().total_memory)
+
+    def begin_step(self, seed: int) -> None:
+        """The core's own generator follows `manual_seed`, and is no part of `get_rng_state`."""
+        import torch
+
+        torch.neuron.manual_seed(seed)
+
+    def release(self) -> None:
+        import torch
+
+        torch.neuron.empty_cache()
 
     def compiler_version(self) -> str:
         return f"neuron-{importlib.metadata.version('torch-neuronx')}"

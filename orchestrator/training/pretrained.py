@@ -1,17 +1,24 @@
 """Tokenizers and base models from the hub or a folder, fetched once and kept between trials."""
 
+import contextlib
+import copy
+import functools
+import json
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from orchestrator.core.errors import TrialError
+from orchestrator.core.errors import SpecError, TrialError
 from orchestrator.core.values import digest
-from orchestrator.training import sources
-from orchestrator.trial import Trial, separate_randomness
+from orchestrator.training import mapped_weights, sources
+from orchestrator.training.config import PretrainedModel
+from orchestrator.trial import Trial
+from orchestrator.trial.randomness import separate_randomness
 
 KEPT_BYTES = 4 * 2**30  # of base models beside the one in use
 Loaded = TypeVar("Loaded", bound=nn.Module)
@@ -45,6 +52,47 @@ class ModelSource:
         except OSError as error:
             raise TrialError(f"{self.name} cannot be loaded: {error}") from None
 
+    def model(self, kind: Any, config: Any, mapped: bool = False, **options: Any) -> tuple[Any, dict[str, Any]]:
+        """And what transformers says of the load. `mapped` leaves the blocks' weights in their files, if it can."""
+        # Left to itself, transformers runs unpinned kernels from the hub on a GPU, and fails where it is offline.
+        options |= {"use_kernels": False, "output_loading_info": True}
+        own_loader = self.options["trust_remote_code"] or getattr(config, "quantization_config", None)
+        if not (mapped and not own_loader and (files := self._safetensors())):
+            return tuple(self.load(kind, config=config, **options))
+        quiet()
+        with torch.device("meta"):
+            outline = kind.from_config(copy.deepcopy(config))
+        weights = mapped_weights.open_files(files, options["dtype"])
+        model, loading = type(outline).from_pretrained(None, config=outline.config, state_dict=weights, **options)
+        model.name_or_path = model.config.name_or_path = self.name
+        mapped_weights.read(model, but=layers_of(model))
+        return model, loading
+
+    def _safetensors(self) -> list[str]:
+        """Empty for a model in another format."""
+        from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+        find = functools.partial(cached_file, self.name, revision=self.options.get("revision"))
+        with contextlib.suppress(OSError):
+            return [find(SAFE_WEIGHTS_NAME)]
+        with contextlib.suppress(OSError):
+            index = json.loads(Path(find(SAFE_WEIGHTS_INDEX_NAME)).read_bytes())
+            return list(map(find, sorted(set(index["weight_map"].values()))))
+        return []
+
+
+def architecture(model: PretrainedModel) -> Any:
+    """A model's config outside a trial, where no commit is pinned."""
+    from transformers import AutoConfig
+
+    quiet()
+    try:
+        return AutoConfig.from_pretrained(
+            model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise SpecError(f"model.name cannot be loaded: {error}") from None
+
 
 def tokenizer_folder(trial: Trial, origin: ModelSource, options: dict[str, Any]) -> tuple[Path, str]:
     """The one copy that preparation and training both use, and its key."""
@@ -71,6 +119,7 @@ def base_model(trial: Trial, key: Hashable, load: Callable[[], Loaded]) -> Loade
     if key not in kept:
         while sum(x.nbytes for model in kept.values() for x in model.parameters()) > KEPT_BYTES:
             kept.popitem(last=False)
+            trial.free_dropped()
         with separate_randomness(0):
             kept[key] = load()
     kept.move_to_end(key)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from orchestrator.training import devices, mapped_weights
 from orchestrator.training.batches import StepData, to_device
 from orchestrator.training.config import TrainingConfig
 from orchestrator.training.peers import Peers
@@ -30,6 +31,7 @@ class Strategy:
         # This worker's place among those that split a batch.
         self.data_rank, self.data_size = trial.rank, trial.world_size
         self.forward: Callable[..., Any] = model
+        self.holds_gradients = False  # whole ones, by its own choice, so that memory could be saved there
         self.prepare_blocks()
         self.distribute()
 
@@ -39,8 +41,7 @@ class Strategy:
                 block.forward = functools.partial(_recomputed, block, block.forward)
             if self.config.train.compile:
                 # By block: all share one graph, which later trials on this worker find already compiled.
-                torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
-                block.compile()
+                block.compile(backend=devices.of(self.device).prepare_compiler())
 
     def place(self) -> None:
         if not any(parameter.is_meta for parameter in self.model.parameters()):
@@ -135,18 +136,32 @@ class Strategy:
 
 
 class Sharded(Strategy):
-    """FSDP2. `zero3` frees a block's whole weights after its forward pass, and `zero2` after its backward."""
+    """FSDP2. `zero3` frees a block's whole weights after its forward pass, and `zero2` at the step's end."""
 
     def distribute(self) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = self.trial.cached("mesh", lambda: init_device_mesh(self.device.type, (self.data_size,)))
+        # Autocast alone would keep a 16-bit copy of every gathered block until the forward pass ends.
+        gathered = DTYPES.get(self.precision) if self.task.autocast else None
+        policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
         self._units = [*self.task.blocks(self.model), self.model]
         for unit in self._units:
-            fully_shard(unit, mesh=mesh, reshard_after_forward=self.config.train.strategy == "zero3")
+            mapped_weights.read(unit)  # so that the host holds one whole block at a time
+            fully_shard(unit, mesh=mesh, reshard_after_forward=self.options.strategy == "zero3", mp_policy=policy)
         if any(parameter.is_meta for parameter in self.model.parameters()):
             self.place()  # only now, so that no worker ever holds the whole model
+        trainable = sum(parameter.numel() for parameter in self.trainable().values())
+        smallest_device = min(self.peers.gather(devices.of(self.device).memory()))
+        self._once_a_step = self.options.holds_gradients(trainable, smallest_device)
+        self.holds_gradients = self._once_a_step and not self.options.reduce_gradients
+
+    @contextlib.contextmanager
+    def synchronised(self, last: bool) -> Iterator[None]:
+        self.model.set_requires_gradient_sync(last or not self._once_a_step)
+        self.model.set_reshard_after_backward(last or self.options.strategy == "zero3")
+        yield
 
     def tensors(self) -> dict[str, torch.Tensor]:
         self._reshard()

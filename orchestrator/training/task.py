@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 from torch import nn
 
 from orchestrator.core.errors import TrialError
+from orchestrator.training.losses import IGNORED, cross_entropy
 
 if TYPE_CHECKING:
     from orchestrator.training.pipeline.layers import Layered
     from orchestrator.training.trainer import Trainer
 
-IGNORED = -100  # a label that counts for nothing
 Batch = dict[str, torch.Tensor]
 Measure = Callable[[torch.Tensor, Batch], torch.Tensor]  # outputs and their batch to one row of numbers an example
 
@@ -32,6 +32,7 @@ class Task(ABC):
     fingerprint: str  # of the training data, so that a resume notices other data
     mean_tokens: float  # of an example, unpadded
     autocast = True
+    compiles_loss = False
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -60,7 +61,7 @@ class Task(ABC):
     def loss(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Summed, never averaged: the trainer divides by the `count` of the whole global batch."""
         labels = batch["labels"].reshape(-1)
-        return nn.functional.cross_entropy(outputs.reshape(len(labels), -1).float(), labels, reduction="sum")
+        return cross_entropy(outputs.reshape(len(labels), -1), labels, self.compiles_loss).sum()
 
     def count(self, batch: Batch) -> int:
         return int((batch["labels"] != IGNORED).sum())
@@ -99,7 +100,7 @@ class LanguageTask(Task):
 def token_losses(outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
     """A Measure: each example's summed loss, and its number of labels."""
     labels = batch["labels"]
-    losses = nn.functional.cross_entropy(outputs.flatten(0, 1).float(), labels.flatten(), reduction="none")
+    losses = cross_entropy(outputs.flatten(0, 1), labels.flatten())
     return torch.stack([losses.view_as(labels).sum(1), (labels != IGNORED).sum(1).float()], dim=1)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from orchestrator.core.config import seconds
-from orchestrator.core.errors import Diverged
+from orchestrator.core.errors import Diverged, PassTooLarge
 from orchestrator.training import checkpoints, compiler_cache, devices, optimizers
 from orchestrator.training.batches import StepData, Steps
 from orchestrator.training.callbacks import build_callbacks
@@ -21,20 +21,30 @@ from orchestrator.training.metrics import MetricReducer, ThroughputMeter
 from orchestrator.training.peers import Peers
 from orchestrator.training.strategies import strategy_class
 from orchestrator.training.task import Examples, Measure, Task
-from orchestrator.trial import Trial, derived_seed, seed_everything, separate_randomness
+from orchestrator.trial import Trial
+from orchestrator.trial.randomness import derived_seed, seed_everything, separate_randomness
 
 
 def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
     device = devices.of(trial.device)
+    if trial.assignment.largest_pass:
+        config = config.within(trial.assignment.largest_pass, trial.world_size)
     compiles = trial.assignment.compiler_cache and (config.train.compile or device.fixed_shapes)
     with compiler_cache.kept(trial, device) if compiles else contextlib.nullcontext():
-        Trainer(config, task, trial).fit()
+        trainer = Trainer(config, task, trial)  # no micro batch helps a model that does not fit
+        try:
+            trainer.fit()
+        except (RuntimeError, MemoryError) as error:
+            size = config.largest_pass(trial.world_size)
+            if devices.is_out_of_memory(error) and (size > 1 or trainer.strategy.holds_gradients):
+                raise PassTooLarge(str(error), math.ceil(size / 2)) from error
+            raise
 
 
 class Trainer:
     def __init__(self, config: TrainingConfig, task: Task, trial: Trial) -> None:
         self.config, self.options, self.task, self.trial = config, config.train, task, trial
-        device = devices.of(trial.device)
+        self.kind = device = devices.of(trial.device)
         precision = config.precision(device.name, device.has_bf16())
         self.peers = Peers(trial, "training")
         self.callbacks = build_callbacks(self.options)
@@ -147,6 +157,7 @@ class Trainer:
         self.record("train/progress", self.step / self.total_steps, "max")
         if count == 0 or any(start <= self.step < stop for start, stop in self.options.skip_steps):
             return
+        self.kind.begin_step(derived_seed(self.trial.seed, self.step * self.trial.world_size + self.trial.rank))
         self.record("train/loss", self.strategy.accumulate(data, count, self.scaler.scale), "sum")
         self.scaler.unscale_(self.optimizer)
         self.record(
@@ -180,11 +191,7 @@ class Trainer:
     def predict(self, examples: Examples, measure: Measure, order: Sequence[int] | None = None) -> torch.Tensor:
         """One row for each example, each exactly once, on every rank. `order` lets similar lengths share a batch."""
         rank, workers = self.strategy.data_rank, self.strategy.data_size
-        size = (
-            self.options.eval_batch_size
-            or self.strategy.options.micro_batch_size
-            or math.ceil(self.options.batch_size / workers)
-        )
+        size = self.options.eval_size(self.trial.world_size)
         order = range(len(examples)) if order is None else order
         own, parts = order[rank::workers], []
         for start in range(0, math.ceil(len(order) / workers), size):

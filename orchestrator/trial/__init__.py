@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import os
-import random
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
@@ -21,6 +20,7 @@ from orchestrator.trial.inputs import Inputs
 from orchestrator.trial.keepsakes import Keepsakes
 from orchestrator.trial.link import AttemptLink, Link
 from orchestrator.trial.metrics import describe, from_result, numbers
+from orchestrator.trial.randomness import separate_randomness
 from orchestrator.trial.ranks import ANSWER, HEARTBEAT, REPORT, Ranks
 
 if TYPE_CHECKING:
@@ -34,37 +34,6 @@ SAVE_INTERVAL = (2.0, 600.0)  # but no more and no less often than this, in seco
 
 class TrialStopped(BaseException):
     """Unwinds the function when its trial is stopped or paused. `except Exception` lets it through."""
-
-
-def seed_everything(seed: int) -> None:
-    import numpy
-    import torch
-
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def derived_seed(seed: int, index: int) -> int:
-    """Another for each index, and far from the seeds of a trial's repeats, which count up."""
-    return (seed + 0x9E3779B1 * (index + 1)) % 2**32
-
-
-@contextlib.contextmanager
-def separate_randomness(seed: int | None = None) -> Iterator[None]:
-    """Whatever is drawn inside, the random state is the same afterwards."""
-    import numpy
-    import torch
-
-    python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        try:
-            if seed is not None:
-                seed_everything(seed)
-            yield
-        finally:
-            random.setstate(python_state)
-            numpy.random.set_state(numpy_state)
 
 
 def _build_checked(build: Callable[[Path], None], inputs: Inputs, folder: Path) -> None:
@@ -262,6 +231,10 @@ class Trial:
     @property
     def step(self) -> int:
         return self._step
+
+    def free_dropped(self) -> None:
+        """After taking something large out of a `cached` object."""
+        self._kept.free_dropped()
 
     def tell(self, message: Message) -> None:
         """Rank 0's goes to the driver."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from orchestrator.core.errors import InputChanged
+from orchestrator.core.platforms import shared_file
 from orchestrator.store.digests import Digests, visible_files
 from orchestrator.trial import overlay
 
@@ -61,14 +62,15 @@ class Reads:
             os.write(self._files[1].fileno(), overlay.encode((event, path, content)))
 
     def share(self, inputs: "Inputs", folder: Path | None = None) -> dict[str, str]:
-        """Variables for children. Without a `folder` its two files have no name, so a killed worker leaves none."""
+        """Variables for children, which name two files."""
         if folder:
-            self._files = [open(folder / name, "a+b") for name in ("code", "reads")]  # noqa: SIM115
+            code, log = str(folder / "code"), str(folder / "reads")
+            self._files = [open(path, "a+b") for path in (code, log)]  # noqa: SIM115
         else:
-            self._files = [tempfile.TemporaryFile("a+b") for _ in range(2)]  # noqa: SIM115
+            (first, code), (second, log) = shared_file(), shared_file()
+            self._files = [first, second]
         self._files[0].write(marshal.dumps((overlay.__file__, inputs.root, inputs.generated, inputs.copy), 2))
         self._files[0].flush()
-        code, log = (str(x.name) if folder else f"/proc/{os.getpid()}/fd/{x.fileno()}" for x in self._files)
         return {"SWEEP_CODE": code, "SWEEP_READS": log}
 
     def catch_up(self) -> None:

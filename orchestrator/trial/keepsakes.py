@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import sys
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -27,6 +28,7 @@ class Keepsakes:
         self._weights: dict[Hashable, int] = {}
         self._used: dict[Hashable, int] = {}  # by which trial, last
         self._trial = 0
+        self.thawed = False  # in this trial, so the worker has the collector's frozen objects to freeze again
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._values
@@ -49,6 +51,12 @@ class Keepsakes:
         yield
         self._weights[key] = max(memory_in_use(trim=True) - self.weight - before, 0)
 
+    def free_dropped(self) -> None:
+        """At once, also what holds reference cycles and was frozen after an earlier trial, as bitsandbytes' layers."""
+        gc.unfreeze()
+        gc.collect()
+        self.thawed = True
+
     def _idle(self) -> list[Hashable]:
         return [key for key, trial in self._used.items() if trial <= self._trial - RECENT]
 
@@ -60,4 +68,4 @@ class Keepsakes:
         for key in self._idle() if evict else ():
             del self._values[key], self._used[key]
             self._weights.pop(key, None)
-        self._trial += 1
+        self._trial, self.thawed = self._trial + 1, False

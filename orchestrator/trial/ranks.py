@@ -21,8 +21,9 @@ class OutOfStep(TrialError):
 class Ranks:
     """`store` is a torch.distributed store that all of them share. One rank alone needs none."""
 
-    def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, store: Any = None, local_rank: int | None = None) -> None:
         self.rank, self.size, self.store = rank, size, store
+        self.local_rank = rank if local_rank is None else local_rank  # its place among those on its node
         self.ending: list[list[int]] | None = None  # set once a round has seen any rank end
         self._shares = 0
         if size > 1:

@@ -10,8 +10,17 @@ import traceback
 from collections.abc import Collection
 from pathlib import Path
 
-from orchestrator.core.errors import Diverged, InputChanged, LostCheckpoint, NoObjective, StoreError, TrialError
+from orchestrator.core.errors import (
+    Diverged,
+    InputChanged,
+    LostCheckpoint,
+    NoObjective,
+    PassTooLarge,
+    StoreError,
+    TrialError,
+)
 from orchestrator.core.messages import Failed
+from orchestrator.training.devices import is_out_of_memory
 
 STICKY_ERRORS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL")  # the process cannot be used again
 PACKAGE = str(Path(__file__).parents[1])
@@ -34,6 +43,8 @@ def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
         return Failed(str(error), halts=not error.undone, void=error.undone)
     if isinstance(error, LostCheckpoint):
         return Failed(str(error), lost_checkpoint=True)
+    if isinstance(error, PassTooLarge):
+        return Failed(str(error), group_broken=True, smaller_pass=error.examples)
     text = str(error) if isinstance(error, TrialError | StoreError) else _traceback(error)
     no_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
     file = os.path.abspath(name) if isinstance(name := getattr(error, "filename", None), str) else None
@@ -47,7 +58,7 @@ def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
             text += f"\n{SHARED_MEMORY}"
         elif place := file or next(filter(_is_full, (tempfile.gettempdir(), os.getcwd())), None):
             text += f"\nThe disk is full at {place}, which is not in the store."
-    memory = isinstance(error, MemoryError) or any(x in str(error) for x in ("out of memory", "can't allocate memory"))
+    memory = is_out_of_memory(error)
     text = f"{text}\n{OUT_OF_MEMORY}" if memory else text
     unusable = memory or any(sign in str(error) for sign in STICKY_ERRORS)
     halts, diverged = isinstance(error, StoreError), isinstance(error, Diverged)

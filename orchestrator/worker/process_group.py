@@ -28,7 +28,10 @@ class Peer:
 
 
 class Member:
-    def __init__(self, rank: int, size: int, me: Peer, asked: Device, join: Callable[[Peer], list[Peer]]) -> None:
+    def __init__(
+        self, rank: int, size: int, me: Peer, asked: Device, join: Callable[[Peer], list[Peer]], launches: bool = False
+    ) -> None:
+        """A worker that `launches` a program leaves the device to it, since a NeuronCore serves one process."""
         self.rank, self.size, self.node, self.address, own = rank, size, me.node, me.address, me.devices
         listener = socket.create_server(
             (me.address, 0), family=socket.AF_INET6 if ":" in me.address else socket.AF_INET
@@ -38,16 +41,21 @@ class Member:
         beside = [rank for rank, member in enumerate(members) if member.node == self.node]
         self.nodes = frozenset(member.node for member in members)
         self.local_rank = beside.index(self.rank)
-        os.environ.update(asked.environment(own, [item for rank in beside for item in members[rank].devices]))
+        on_node = [item for rank in beside for item in members[rank].devices]
+        os.environ.update(asked.environment(own, on_node, launches and size == 1))
         self._describe(members, beside)
         self.kind = asked if asked.available() else DEVICES["cpu"]  # the driver warns of the difference
-        self.device = self.kind.select(own)
+        self.held = DEVICES["cpu"] if launches else self.kind
         claimed = [(member.node, item) for member in members for item in member.devices]
-        self.backend = self.kind.backend if len(set(claimed)) == len(claimed) else "gloo"  # NCCL cannot share a GPU
+        shared = len(set(claimed)) < len(claimed)
+        if launches and shared and asked.visible:
+            self._pose_as_node(asked.visible, own)
+        self.backend = "gloo" if shared else self.held.backend  # NCCL cannot share a GPU
         self._store = self._meet(members[0], listener, one_node=len(beside) == self.size)
         self._generation = 0
         self.ensure_process_group()
-        self.ranks = Ranks(self.rank, self.size, self._store)
+        self.device = self.held.select(own)  # last, or Neuron would refuse to make the group
+        self.ranks = Ranks(self.rank, self.size, self._store, self.local_rank)
 
     def _describe(self, members: list[Peer], beside: list[int]) -> None:
         """The variables that torchrun would set."""
@@ -64,6 +72,11 @@ class Member:
         for interface, addresses in psutil.net_if_addrs().items():
             if any(item.address == self.address for item in addresses):  # Gloo would go by the host's name
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+    def _pose_as_node(self, visible: str, own: list[str]) -> None:
+        """Programs take LOCAL_RANK for their GPU's index, and CUDA cannot list one GPU twice."""
+        os.environ.update({visible: ",".join(own), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"})
+        os.environ.update(GROUP_RANK=str(self.rank), GROUP_WORLD_SIZE=str(self.size))
 
     def _meet(self, first: Peer, listener: socket.socket, one_node: bool) -> Any:
         import torch.distributed as dist

@@ -53,11 +53,11 @@ def _torch_switches() -> Iterator[Switch]:
         lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
         lambda modes: torch.use_deterministic_algorithms(modes[0], warn_only=modes[1]),
     )
-    yield torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    yield from _precision_switches()
     yield lambda: TINY / 2 == 0, torch.set_flush_denormal
     yield torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy
     yield _fixed(torch.is_inference_mode_enabled)
-    for kind in ("cpu", "cuda"):
+    for kind in ("cpu", "cuda", "mps", *["neuron"] * hasattr(torch, "neuron")):
         yield functools.partial(torch.is_autocast_enabled, kind), functools.partial(torch.set_autocast_enabled, kind)
         yield functools.partial(torch.get_autocast_dtype, kind), functools.partial(torch.set_autocast_dtype, kind)
     for kernel in ("flash", "mem_efficient", "math", "cudnn"):
@@ -66,8 +66,25 @@ def _torch_switches() -> Iterator[Switch]:
             getattr(torch.backends.cuda, f"enable_{kernel}_sdp"),
         )
     yield _attribute(torch.backends.mkldnn, "enabled")
-    for name in ("enabled", "benchmark", "deterministic", "allow_tf32"):
+    for name in ("enabled", "benchmark", "deterministic"):
         yield _attribute(torch.backends.cudnn, name)
+    for name in ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction", "fp16_accumulation"):
+        yield _attribute(torch.backends.cuda.matmul, f"allow_{name}")
+    yield (
+        torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp,
+    )
+
+
+def _precision_switches() -> list[Switch]:
+    """TF32 has an old and a new set of switches. Setting an old one sets new ones, and a mix cannot be read."""
+    import torch
+
+    backends, cudnn, mkldnn = torch.backends, torch.backends.cudnn, torch.backends.mkldnn
+    owners = backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn
+    new = [_attribute(owner, "fp32_precision") for owner in owners]  # each before those that inherit from it
+    old = [(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision), _attribute(cudnn, "allow_tf32")]
+    return [*new, *old, *new]
 
 
 def _umask() -> int:

@@ -19,11 +19,12 @@ from orchestrator.store.cache import SharedCache
 from orchestrator.store.files import LONGEST_OUTAGE
 from orchestrator.store.sweeps import SweepStore, unshared_store
 from orchestrator.store.workspace import Workspace
-from orchestrator.trial import Trial, TrialStopped, seed_everything
+from orchestrator.trial import Trial, TrialStopped
 from orchestrator.trial.inputs import Reads, with_startup
 from orchestrator.trial.keepsakes import Keepsakes
 from orchestrator.trial.link import Link
 from orchestrator.trial.overlay import Overlay
+from orchestrator.trial.randomness import seed_everything
 from orchestrator.trial.ranks import END, FAILED, disagreement
 from orchestrator.worker import failures
 from orchestrator.worker.growth import Growth
@@ -86,9 +87,10 @@ class Worker:
             self.link.tell(AttemptEnded(trial.stopped, time.monotonic() - started, broken, returned=ending.returned))
         del trial
         self.used, self._running = True, None
+        thawed = self.kept.thawed
         self.kept.next_trial(self._evict)
-        self.collector.collect(thorough=self._evict)
-        self.member.kind.release()
+        self.collector.collect(thorough=self._evict or thawed)
+        self.member.held.release()
         self.growth.note(self.kept.weight)
 
     def pulse(self) -> object:

@@ -7,10 +7,11 @@ import contextlib
 import faulthandler
 import os
 import signal
-import tempfile
 import time
 
 import psutil
+
+from orchestrator.core.platforms import shared_file
 
 MOST_CHILDREN, MOST_FRAMES = 8, 14
 WAIT = 0.3  # seconds for one process
@@ -19,11 +20,8 @@ SUPERVISOR = os.path.join("orchestrator", "recipes", "script", "supervisor.py")
 
 
 class StackFile:
-    """It has no name, so a killed worker leaves none."""
-
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        self._file, self.path = shared_file()
         self.variables = {"SWEEP_STACKS": self.path}
 
     def listen(self) -> None:

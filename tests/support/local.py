@@ -91,24 +91,20 @@ class Link:
 def _run_rank(job, rank, kept):
     import torch
 
-    from orchestrator.trial.ranks import Ranks
+    from orchestrator.training import devices
+    from orchestrator.worker.process_group import Member, Peer
 
     torch.set_num_threads(1)  # as a worker has, and sums round by the number of threads
-    dist, size, device = torch.distributed, job["workers"], torch.device(job["device"])
-    meeting = dist.FileStore(job["meeting"], size)
-    if device.type != "cpu":
-        device = torch.device(device.type, rank)
-        torch.accelerator.set_device_index(rank)
-    backend = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}.get(device.type, device.type)
-    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size)
-    environment = dict(os.environ)
+    dist, size, environment = torch.distributed, job["workers"], dict(os.environ)
+    kind = next(device for device in devices.DEVICES.values() if device.torch_type == job["device"])
+    peers = [Peer("node", "127.0.0.1", [str(at)] * bool(kind.resource), file=job["meeting"]) for at in range(size)]
+    member = Member(rank, size, peers[rank], kind, lambda me: peers)
+    assert member.kind is kind, f"torch cannot use a {kind.name}"
     try:
         store = SweepStore(job["store"], "local")
         cache = SharedCache(store.files)
         link = Link(job["pause_at"])
-        trial = Trial(
-            job["assignment"], link, Ranks(rank, size, meeting), Workspace(store, "trial", ""), device, cache, kept
-        )
+        trial = Trial(job["assignment"], link, member.ranks, Workspace(store, "trial", ""), member.device, cache, kept)
         try:
             recipe = importlib.import_module(f"orchestrator.recipes.{job['recipe']}.run")
             recipe.run(recipes.load(job["recipe"]).model_validate(job["config"]), trial)
@@ -128,10 +124,10 @@ def _child(job, rank, results):
         results.put((rank, traceback.format_exc()))
 
 
-def run_trial(folder, spec, overrides=None, *, workers=1, pause_at=None, resume=None, kept=None, device="cpu"):
+def run_trial(folder, spec, overrides=None, *, workers=1, pause_at=None, resume=None, kept=None, device="cpu", **told):
     """One worker runs in this process, with `kept` as its warm cache. `resume` is an Outcome that was paused."""
     trial = load({"name": "local", **spec}, {"resources.workers": workers, **(overrides or {})}).cells[0].first
-    assignment = Assignment("trial", trial.seed, time.monotonic_ns(), files=trial.inputs, shown=trial.shown())
+    assignment = Assignment("trial", trial.seed, time.monotonic_ns(), files=trial.inputs, shown=trial.shown(), **told)
     if resume:
         reports = resume.of(Report)
         assignment.source = "trial", resume.checkpoint.name
@@ -140,7 +136,7 @@ def run_trial(folder, spec, overrides=None, *, workers=1, pause_at=None, resume=
     job |= {"assignment": assignment, "workers": workers, "pause_at": pause_at, "device": device}
     job |= {"store": str(Path(folder, "store")), "meeting": str(Path(folder, uuid.uuid4().hex))}
     store = SweepStore(job["store"], "local")
-    if workers == 1:
+    if workers == 1 and device != "neuron":  # a process keeps its NeuronCore for good
         return Outcome(store, _run_rank(job, 0, kept or Keepsakes()))
     results = PROCESSES.Queue()
     children = [PROCESSES.Process(target=_child, args=(job, rank, results)) for rank in range(workers)]

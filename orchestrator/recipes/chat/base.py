@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.config import Config
 from orchestrator.training import devices, pretrained
 from orchestrator.trial import Trial
+from orchestrator.trial.randomness import separate_randomness
 
 DROPOUT_FIELDS = (
     *("hidden_dropout", "hidden_dropout_prob", "resid_pdrop", "resid_dropout", "residual_dropout", "dropout"),
@@ -34,11 +36,16 @@ def architecture(config: Config, origin: pretrained.ModelSource, trial: Trial) -
 
 
 def build(config: Config, origin: pretrained.ModelSource, shape: Any, trial: Trial) -> Any:
-    """Its modules are the trial's own, but its weights are the worker's until `own` copies them."""
+    """Its modules are the trial's own. Unless it is sharded, its weights are the worker's until `own` copies them."""
     model, device = config.model, devices.of(trial.device)
     options: dict[str, Any] = {"dtype": torch.float32 if model.quantized else getattr(torch, model.dtype)}
     if model.attention != "auto":
         options["attn_implementation"] = model.attention
+    if model.attention == "flash_attention_2" and not (model.trust_remote_code or find_spec("flash_attn")):
+        raise TrialError(
+            "model.attention is flash_attention_2, but flash-attn is not installed on this node, so transformers "
+            "would run a kernel from the hub. Install it, use sdpa, or set model.trust_remote_code."
+        )
     if not model.pretrained:
         return AutoModelForCausalLM.from_config(shape, trust_remote_code=model.trust_remote_code, **options)
     precision = config.precision(device.name, device.has_bf16()) if model.dtype == "int4" else "fp32"
@@ -48,12 +55,12 @@ def build(config: Config, origin: pretrained.ModelSource, shape: Any, trial: Tri
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of a cast in every layer and pass
         options["device_map"] = {"": trial.device}
         options["quantization_config"] = _quantization(model.dtype, precision)
-    # A base that the trial copies or shards waits on the host, so that the device holds it only once.
+    # A base that the trial copies waits on the host, so that the device holds it only once.
     place = trial.device if config.lora.enabled and config.train.strategy == "ddp" else torch.device("cpu")
 
     def load() -> Any:
         try:
-            loaded = origin.load(AutoModelForCausalLM, config=shape, **options)
+            loaded, _ = origin.model(AutoModelForCausalLM, shape, config.train.sharded, **options)
         except (ImportError, ValueError) as error:
             raise TrialError(f"{model.name} cannot be loaded as a causal language model: {error}") from None
         for module in loaded.modules():
@@ -61,8 +68,11 @@ def build(config: Config, origin: pretrained.ModelSource, shape: Any, trial: Tri
                 module.support_avx512bf16_for_cpu = False
             if hasattr(module, "init_8bit_state"):
                 module.register_forward_pre_hook(_keep_int8_scales)
-        return loaded if model.quantized else loaded.to(place)
+        return loaded if model.quantized or config.train.sharded else loaded.to(place)
 
+    if config.train.sharded:  # there is nothing to keep: its weights are still in their files
+        with separate_randomness(0):
+            return load()
     key = "chat", origin.identity, model.dtype, model.attention, model.dropout, precision, str(place)
     return _borrow(pretrained.base_model(trial, key, load))
 

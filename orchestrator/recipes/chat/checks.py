@@ -52,7 +52,7 @@ def _errors(config: "Config", accelerator: str) -> Iterator[Finding]:
             and train.duration != "0 steps",
             "cannot take the weights of train.load.path. Name them as model.name": not config.lora.enabled
             and train.load.path,
-            f"cannot be sharded by {train.strategy}. Use ddp": train.strategy in ("zero2", "zero3"),
+            f"cannot be sharded by {train.strategy}. Use ddp": train.sharded,
             "does not run on Trainium. Use a GPU or the CPU": accelerator == "trainium",
         }
         for conflict in (text for text, holds in conflicts.items() if holds):

@@ -65,6 +65,11 @@ class Config(shared.TrainingConfig):
     def judged(self) -> bool:
         return self.evaluation.metric == "judge" and self.train.eval_every != "never"
 
+    @property
+    def autocasts(self) -> bool:
+        """Loss scaling cannot unscale 16-bit gradients."""
+        return "16" not in self.model.dtype or (self.lora.enabled and not self.lora.unfreeze)
+
     @classmethod
     def evaluated(cls, written: Mapping[str, Any]) -> dict[str, str]:
         metric = written.get("evaluation.metric")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.training.losses import cross_entropy
 from orchestrator.training.task import IGNORED, Batch
 
 
@@ -48,6 +49,6 @@ def noise(embedded: torch.Tensor, seeds_and_lengths: torch.Tensor, alpha: float)
 def example_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
     """A Measure: each example's summed loss, and its number of labels."""
     labels, scored = batch["labels"], batch["scored"]
-    losses = torch.nn.functional.cross_entropy(logits.float(), labels.flatten()[scored], reduction="none")
+    losses = cross_entropy(logits, labels.flatten()[scored])
     placed = losses.new_zeros(labels.numel()).scatter(0, scored, losses).view_as(labels)
     return torch.stack([placed.sum(1), (labels != IGNORED).sum(1).float()], dim=1)

@@ -64,7 +64,7 @@ def generate(
 def predict(trainer: Trainer, template: Template, prompts: Sequence[list[int]], stop: Sequence[str]) -> list[str]:
     """The workers share the prompts, and each gets all the answers."""
     options, rank, workers = trainer.options, trainer.trial.rank, trainer.trial.world_size
-    size = options.eval_batch_size or options.micro_batch_size or math.ceil(options.batch_size / workers)
+    size = options.eval_size(workers)
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     own, answers = order[rank::workers], dict[int, str]()
     in_step = workers > 1 and options.strategy != "ddp"

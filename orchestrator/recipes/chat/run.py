@@ -43,8 +43,7 @@ class Chat(LanguageTask):
         self.validation = Validation(config, validation, positions)
         self.mean_tokens = float(self.examples.prepared.lengths.mean())
         self.context, self.end_of_text = data.max_length, self.template.tokenizer.eos_token_id
-        # Loss scaling cannot unscale 16-bit gradients.
-        self.autocast = "16" not in model.dtype or (config.lora.enabled and not config.lora.unfreeze)
+        self.autocast = config.autocasts
         self._describe_data(folder)
 
     def _prepare(self) -> Path:
@@ -100,7 +99,7 @@ class Chat(LanguageTask):
         options, changed = self.config.model, set(grown)
         whole = not options.quantized and not (self.adapter and options.pretrained)
         saved = {name: x for name, x in model.named_parameters() if whole or x.requires_grad or x in changed}
-        for parameter in saved.values():
+        for parameter in () if self.config.train.sharded else saved.values():
             base.own(parameter, self.trial.device)
         self.saved = {*saved, *(name for name, _ in model.named_buffers() if whole)}
         moments = 2 * ("adam" in self.config.optimizer.name and self.config.train.duration != "0 steps")

@@ -24,6 +24,7 @@ from orchestrator.training.sources import Source
 from orchestrator.training.task import Batch, Task
 from orchestrator.training.trainer import Trainer, train
 from orchestrator.trial import Trial
+from orchestrator.trial.randomness import separate_randomness
 
 MOST_CLASSES_DRAWN = 200
 
@@ -96,8 +97,9 @@ class Classification(Task):
         return int(self.config.data.max_length or most)
 
     def _load_base(self) -> nn.Module:
-        options = {"ignore_mismatched_sizes": True, "output_loading_info": True, "dtype": torch.float32}
-        model, loading = self.origin.load(AutoModelForSequenceClassification, config=self.architecture, **options)
+        options = {"ignore_mismatched_sizes": True, "dtype": torch.float32}
+        kind, sharded = AutoModelForSequenceClassification, self.config.train.sharded
+        model, loading = self.origin.model(kind, self.architecture, sharded, **options)
         encoder = model.base_model_prefix + "."
         if misshapen := [item[0] for item in loading["mismatched_keys"] if item[0].startswith(encoder)]:
             raise TrialError(f"model.overrides changes the shape of {misshapen[0]}. Set model.pretrained to false.")
@@ -108,13 +110,17 @@ class Classification(Task):
         }
         return model
 
+    def _base(self) -> nn.Module:
+        """The trial's own copy. A sharded one is not kept, since its weights are still in their files."""
+        if self.config.train.sharded:
+            with separate_randomness(0):
+                return self._load_base()
+        key = self.origin.identity, canonical([self.config.model.overrides, self.classes, self.tokenizer.pad_token_id])
+        return copy.deepcopy(pretrained.base_model(self.trial, key, self._load_base))
+
     def build_model(self) -> nn.Module:
         if self.config.model.pretrained:
-            key = (
-                self.origin.identity,
-                canonical([self.config.model.overrides, self.classes, self.tokenizer.pad_token_id]),
-            )
-            model = copy.deepcopy(pretrained.base_model(self.trial, key, self._load_base))
+            model = self._base()
             for name, parameter in model.named_parameters():  # the head follows this trial's seed
                 if name in model.fresh and parameter.ndim > 1:
                     nn.init.normal_(parameter, std=getattr(model.config, "initializer_range", 0.02))
@@ -131,8 +137,6 @@ class Classification(Task):
         return pretrained.layers_of(model)
 
     def layers(self, model: nn.Module) -> Layered:
-        if getattr(model, "use_kernels", False):
-            model.reset_kernels()  # transformers picks them anew by the first weight's device, which may become meta
         longest = numpy.argsort(-self.examples.lengths, kind="stable")
         signature = model.config.to_json_string()
         return Layered(layers.split(model), signature, lambda size: self.examples.batch(longest[:size].tolist()))

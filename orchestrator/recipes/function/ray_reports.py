@@ -9,8 +9,9 @@ from typing import Any
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.records import Attribution
-from orchestrator.trial import Trial, derived_seed, seed_everything
+from orchestrator.trial import Trial
 from orchestrator.trial.metrics import numbers
+from orchestrator.trial.randomness import derived_seed, seed_everything
 from orchestrator.trial.ranks import REPORT
 
 Write = Callable[[str], object]  # copies a checkpoint into a folder

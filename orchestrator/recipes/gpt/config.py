@@ -8,8 +8,9 @@ from orchestrator.core import paths
 from orchestrator.core.config import Section, Text, key, section
 from orchestrator.core.recipe import Finding, HubName, PathResolver
 from orchestrator.data import tables
+from orchestrator.recipes.gpt import memory
 from orchestrator.training import config as shared
-from orchestrator.training.pipeline.config import Pipeline, micro_batch_size
+from orchestrator.training.pipeline.config import Pipeline
 
 GPT2_VOCABULARY = 50_257
 TOKEN_FILES = (".bin", ".npy")
@@ -114,21 +115,11 @@ class Config(shared.TrainingConfig):
         if self.data.tokenizer != "char" and shared.is_hub_name(self.data.tokenizer):
             yield HubName("data.tokenizer", "model", self.data.tokenizer, self.data.tokenizer_revision)
 
-    def memory(self, workers: int) -> tuple[int, int]:
-        """An unknown vocabulary is taken as GPT-2's, and that of `char` as 100."""
-        model = self.model
-        train: shared.Train = self.train
-        optimizer: shared.Optimizer = self.optimizer
-        vocabulary = model.vocab_size or (100 if self.data.tokenizer == "char" else GPT2_VOCABULARY)
-        count = model.parameters(vocabulary)
-        moments = {"adamw8bit": 2, "sgd": 4 * bool(optimizer.momentum)}.get(optimizer.name, 8)
-        state = count * (8 + moments) / (1 if train.strategy == "ddp" else workers)
-        gathered = {"zero2": 4 * count, "zero3": 4 * (24 * model.width + vocabulary) * model.width}.get(
-            train.strategy, 0
-        )
-        tokens = (train.micro_batch_size or -(-train.batch_size // workers)) * self.length
-        if train.strategy == "pipeline":  # a stage has its share of the blocks, and a micro-batch for each worker
-            tokens = micro_batch_size(train, workers) * self.length
-        per_value = 4 if train.precision == "fp32" else 2
-        kept = (17 + 2 * model.depth if train.activation_checkpointing else 17 * model.depth) * model.width * per_value
-        return count, int(state + gathered + tokens * (kept + vocabulary * 10))
+    @property
+    def likely_vocabulary(self) -> int:
+        """Before the tokenizer is at hand, it is taken as GPT-2's, and that of `char` as 100."""
+        return self.model.vocab_size or (100 if self.data.tokenizer == "char" else GPT2_VOCABULARY)
+
+    def memory(self, workers: int, accelerator: str, device_bytes: float) -> tuple[int, int]:
+        parameters = self.model.parameters(self.likely_vocabulary)
+        return parameters, memory.estimate(self, workers, accelerator, device_bytes)

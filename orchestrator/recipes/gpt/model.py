@@ -14,10 +14,19 @@ from orchestrator.training.pipeline.layers import Activations, Layer
 from orchestrator.training.task import Batch
 
 ROWS_PER_DRAW = 1024
+ALIGNMENT = 64
 # Our names for a block's parts, and transformers'. Its Conv1D layers hold their weights transposed.
 PARTS = {"attention_norm": "ln_1", "qkv": "attn.c_attn", "attention_out": "attn.c_proj"}
 PARTS |= {"mlp_norm": "ln_2", "mlp_in": "mlp.c_fc", "mlp_out": "mlp.c_proj"}
 ENDS = {"tokens": "transformer.wte", "positions": "transformer.wpe", "norm": "transformer.ln_f", "head": "lm_head"}
+
+
+def aligned_linear(stream: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """With further logits that are never chosen. A GPU's fast matrix kernels cannot take a width such as 50,257."""
+    if not (spare := -len(weight) % ALIGNMENT):
+        return functional.linear(stream, weight)
+    bias = functional.pad(weight.new_zeros(len(weight)), (0, spare), value=-math.inf)
+    return functional.linear(stream, functional.pad(weight, (0, 0, 0, spare)), bias)
 
 
 class Block(nn.Module):
@@ -67,7 +76,8 @@ class GPT(nn.Module):
         return functional.dropout(stream, self.shape.dropout, self.training)
 
     def logits(self, stream: torch.Tensor) -> torch.Tensor:
-        return functional.linear(self.norm(stream), (self.head or self.tokens).weight)
+        weight = (self.head or self.tokens).weight
+        return (aligned_linear if weight.is_cuda else functional.linear)(self.norm(stream), weight)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         stream = self.embed(tokens)

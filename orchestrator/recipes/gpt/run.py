@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from orchestrator.core.values import digest
 from orchestrator.recipes.gpt import data, model
 from orchestrator.recipes.gpt.config import Config
+from orchestrator.training.config import Train
 from orchestrator.training.pipeline.layers import Layered
 from orchestrator.training.task import Batch, LanguageTask, perplexity, token_losses
 from orchestrator.training.trainer import Trainer, train
@@ -25,6 +26,8 @@ class Pretraining(LanguageTask):
         self.examples, self.mean_tokens = self.corpus.train, config.length
         self.fingerprint = digest([self.corpus.key, len(self.corpus.train), config.length])
         self.context, self.end_of_text = config.length, self.corpus.end_of_text
+        options: Train = config.train
+        self.compiles_loss = options.compile and trial.device.type == "cuda"
 
     def build_model(self) -> model.GPT:
         with torch.device("meta"):

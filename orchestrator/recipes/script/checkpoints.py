@@ -47,7 +47,7 @@ class CheckpointFolder:
         self.trial, self.path = trial, trial.folder / "checkpoint"
         self.spares = trial.folder / "torch-saves"
         self._spared: Listing = {}  # at the last report
-        self.keeper = trial.world_size == 1 or os.environ.get("LOCAL_RANK", str(trial.rank)) == "0"
+        self.keeper = trial.ranks.local_rank == 0
         self.copied: Listing = {}
         self._restored: list[int] = []  # open, since a script may replace a file that it has read
         self._read: bool | None = None

@@ -36,7 +36,7 @@ class Metrics(sources.Metrics):
 
 class Config(RecipeConfig):
     name = "script"
-    own_code = own_defaults = saves_unasked = True
+    own_code = own_defaults = saves_unasked = launches = True
     neutral = ("resources", "resume")
     corrections = corrections.ALL
     starter = {

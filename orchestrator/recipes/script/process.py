@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 from orchestrator.core.errors import TrialError
+from orchestrator.recipes.script.checkpoints import NOT_WEIGHTS
 
 SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 CHUNK = 2**20  # more than a pipe holds, so one read empties it
@@ -40,6 +41,11 @@ class Lines:
             lines.append(self._held)
             self._held = ""
         return [ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2]) for line in lines]
+
+
+def _may_be_writing(file: Any) -> bool:
+    """A log that is appended to stays open for good. macOS gives no mode, so there the name must tell."""
+    return file.mode in ("w", "r+") if hasattr(file, "mode") else not NOT_WEIGHTS.search(os.path.basename(file.path))
 
 
 class Process:
@@ -122,7 +128,7 @@ class Process:
                 with contextlib.suppress(psutil.Error):
                     while process.status() == psutil.STATUS_RUNNING and time.monotonic() < deadline:
                         time.sleep(0.001)
-                    writing += [x.path for x in process.open_files() if getattr(x, "mode", "r") in ("w", "r+")]
+                    writing += [x.path for x in process.open_files() if _may_be_writing(x)]
             yield writing
         finally:
             for process in tree:

@@ -8,8 +8,6 @@ from orchestrator.core.config import Seconds, Section, Text, key, section
 from orchestrator.core.recipe import Finding, Level
 from orchestrator.training.config import Optimizer, Train
 
-PASSES_PER_WORKER = 4  # equal stages are then busy for four fifths of a step, or more
-
 
 class Device(Section):
     name: Text | None = key(None, "Its label in the plan. By default the rank.")
@@ -24,9 +22,7 @@ class Profile(Section):
     )
 
     def scale(self, optimizer: Optimizer) -> float:
-        momentum = float(optimizer.momentum > 0)
-        state = {"sgd": momentum, "rmsprop": 1 + momentum, "adamw8bit": 0.5}.get(optimizer.name, 2.0)
-        return self.param_scale or 2 + state
+        return self.param_scale or 2 + optimizer.moments
 
 
 class Pipeline(Section):
@@ -56,16 +52,10 @@ class Pipeline(Section):
             )
         if workers == 1:
             yield Finding("train.strategy", "pipeline on one worker splits nothing.", Level.WARNING)
-        elif (passes := math.ceil(train.batch_size / micro_batch_size(train, workers))) < workers:
+        elif (passes := math.ceil(train.batch_size / train.pass_size(workers))) < workers:
             yield Finding(
                 "train.micro_batch_size" if train.micro_batch_size else "train.batch_size",
                 f"A step has fewer micro-batches ({passes}) than workers ({workers}), so stages mostly wait. "
                 "Lower train.micro_batch_size, or raise train.batch_size.",
                 Level.WARNING,
             )
-
-
-def micro_batch_size(train: Train, workers: int) -> int:
-    """Stages overlap only on different micro-batches, so by default a step has several for each."""
-    passes = PASSES_PER_WORKER * workers if workers > 1 else 1
-    return min(train.micro_batch_size or math.ceil(train.batch_size / passes), train.batch_size)

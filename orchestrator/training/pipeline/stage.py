@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from orchestrator.core.values import digest
+from orchestrator.training import devices
 from orchestrator.training.config import Train
 from orchestrator.training.pipeline.layers import Activations, Layer
 from orchestrator.training.task import Batch
@@ -51,8 +52,11 @@ class Stage(nn.Module):
         super().__init__()
         self.device, self.autocast, self.recompute = device, autocast, options.activation_checkpointing
         if options.compile:
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
-            layers = [x if x.block is None else dataclasses.replace(x, run=torch.compile(x.run)) for x in layers]
+            backend = devices.of(device).prepare_compiler()
+            layers = [
+                x if x.block is None else dataclasses.replace(x, run=torch.compile(x.run, backend=backend))
+                for x in layers
+            ]
         self.units = [list(unit) for _, unit in itertools.groupby(layers, lambda layer: layer.block)]
 
     def forward(self, batch: Batch, flowing: Activations, draw: Sequence[int] = ()) -> Activations:

@@ -18,7 +18,7 @@ from orchestrator.training.pipeline.schedule import Flow, Route
 from orchestrator.training.pipeline.stage import Clock, Stage
 from orchestrator.training.strategies import Strategy
 from orchestrator.training.task import Batch, Measure
-from orchestrator.trial import separate_randomness
+from orchestrator.trial.randomness import separate_randomness
 
 
 class Pipelined(Strategy):
@@ -29,7 +29,7 @@ class Pipelined(Strategy):
         layered, trial = self.task.layers(self.model), self.trial
         options: config.Pipeline = self.config.pipeline  # type: ignore[attr-defined]
         self.data_rank, self.data_size = 0, 1
-        size = config.micro_batch_size(self.options, trial.world_size)
+        size = self.options.pass_size(trial.world_size)
         self.options = self.options.model_copy(update={"micro_batch_size": size})
         batch = min(self.options.batch_size, len(self.task.examples))
         passes = math.ceil(batch / size)

@@ -1,0 +1,37 @@
+"""Where Linux, macOS and Windows differ."""
+
+import os
+import sys
+import tempfile
+from typing import IO, Any
+
+from orchestrator.core.errors import SpecError
+
+
+def refuse_windows() -> None:
+    if sys.platform == "win32":
+        raise SpecError(
+            "sweep does not run on Windows itself. Use WSL: run `wsl --install`, and install sweep in there."
+        )
+
+
+def shared_file() -> tuple[IO[bytes], str]:
+    """A temporary file, and its path for other processes. On Linux it has no name, so a killed process leaves none."""
+    if sys.platform == "linux":
+        file: Any = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        return file, f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    file = tempfile.NamedTemporaryFile("a+b", prefix="sweep-")  # noqa: SIM115
+    return file, file.name
+
+
+def sync(descriptor: int) -> None:
+    """On macOS, fsync leaves the data in the drive's own cache."""
+    import fcntl
+
+    if full := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full)
+            return
+        except OSError:  # a network disk has none
+            pass
+    os.fsync(descriptor)

@@ -1,0 +1,35 @@
+"""The micro batch that each shape of trial has been lowered to, after running out of device memory."""
+
+from collections.abc import Iterable
+
+from orchestrator.core.history import TrialRecord
+from orchestrator.core.records import MicroBatch
+from orchestrator.core.values import digest
+from orchestrator.search.planner import Attempt
+
+
+class MicroBatches:
+    def __init__(self, stored: Iterable[TrialRecord]) -> None:
+        self._sizes: dict[str, int] = {}
+        for record in stored:
+            for shape, size in record.micro_batches.items():
+                self._lower(shape, size)
+
+    def _lower(self, shape: str, size: int) -> int:
+        self._sizes[shape] = min(self._sizes.get(shape, size), size)
+        return self._sizes[shape]
+
+    def limit(self, attempt: Attempt) -> MicroBatch | None:
+        """For an attempt that has begun. None if it can run as its spec says."""
+        if not self._sizes or (size := self._sizes.get(shape := _shape(attempt))) is None:
+            return None
+        own = attempt.spec.config.largest_pass(attempt.spec.resources.workers)
+        return MicroBatch(attempt.id, size, shape) if size < own or size == 1 else None
+
+    def lower(self, attempt: Attempt, size: int) -> MicroBatch:
+        return MicroBatch(attempt.id, self._lower(shape := _shape(attempt), size), shape)
+
+
+def _shape(attempt: Attempt) -> str:
+    asked = attempt.spec.resources
+    return digest([attempt.trial.record.ran_on, asked.workers, asked.devices, attempt.spec.config.memory_keys()])
