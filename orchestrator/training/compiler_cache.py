@@ -14,8 +14,7 @@ from orchestrator.trial import Trial
 def kept(trial: Trial, device: Device) -> Iterator[None]:
     """Restore it once for each worker, and afterwards add what is new. An empty cache is normal."""
     key = f"compiler-{device.compiler_version()}-{device.torch_type}"
-    files, stored, local = trial.cache.files, f"{ROOT}/{key}", trial.cache.copies / key
-    os.environ[device.compiler_variable] = str(local)
+    files, stored, local = trial.cache.files, f"{ROOT}/{key}", device.compiler_cache(trial.cache.copies / key)
 
     def restore() -> set[str]:
         local.mkdir(parents=True, exist_ok=True)

@@ -3,8 +3,12 @@
 import importlib
 import importlib.metadata
 import os
+import random
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+from orchestrator.store.digests import machine_cache
 
 # Dense 16-bit FLOPs a second, and GiB of memory, by a part of the device's name. The first match counts.
 GPUS = {
@@ -22,7 +26,8 @@ GPUS = {
 
 
 # What torch's allocators say, and cuBLAS, cuDNN and the Neuron runtime, which allocate for themselves.
-OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "NRT_RESOURCE")
+OUT_OF_MEMORY_SIGNS: tuple[str, ...] = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
+OUT_OF_MEMORY_SIGNS += ("NRT tensor allocation failed", "OOM recovery failed")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -77,18 +82,23 @@ class Device:
 
         return int(psutil.virtual_memory().total // (os.cpu_count() or 1))
 
-    def begin_step(self, seed: int) -> None:
-        """For a device with random state that cannot be saved. `seed` is this step's and this worker's own."""
+    def reseed(self, seed: int | None = None) -> int | None:
+        """For a device whose random state cannot be saved: seed it, by default from Python's, and give the seed."""
+        return None
 
     def release(self) -> None:
         """Hand back the memory that a finished trial left."""
 
-    def prepare_compiler(self) -> str:
-        """Gives torch.compile's backend. A warm worker sees more shapes than torch's limit allows for."""
+    def prepare_compiler(self) -> dict[str, Any]:
+        """Gives torch.compile's options. A warm worker sees more shapes than torch's limit allows for."""
         import torch
 
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
-        return self.compiler
+        return {"backend": self.compiler, "dynamic": False if self.fixed_shapes else None}
+
+    def compiler_cache(self, suggested: Path) -> Path:
+        os.environ[self.compiler_variable] = str(suggested)
+        return suggested
 
     def compiler_version(self) -> str:
         return f"inductor-{importlib.metadata.version('torch')}"
@@ -145,8 +155,9 @@ class Trainium(Device):
     compiler, compiler_variable = "neuron", "TORCH_NEURONX_NEFF_CACHE_DIR"
 
     def environment(self, own: Sequence[str], on_node: Sequence[str], launcher: bool) -> dict[str, str]:
-        """A member of a process group must see exactly one core."""
-        return {self.visible: ",".join(own if launcher else own[:1])}
+        """A member of a process group must see exactly one core. The runtime takes its cache's place at its start."""
+        graphs = os.environ.get(self.compiler_variable) or str(machine_cache() / "neuron-graphs")
+        return {self.visible: ",".join(own if launcher else own[:1]), self.compiler_variable: graphs}
 
     def available(self) -> bool:
         try:
@@ -168,16 +179,20 @@ class Trainium(Device):
 
         return int(torch.neuron.get_device_properties().total_memory)
 
-    def begin_step(self, seed: int) -> None:
-        """The core's own generator follows `manual_seed`, and is no part of `get_rng_state`."""
+    def reseed(self, seed: int | None = None) -> int | None:
+        """Dropout draws from the core's own generator, which is no part of `get_rng_state`."""
         import torch
 
-        torch.neuron.manual_seed(seed)
+        torch.neuron.manual_seed(seed := random.getrandbits(32) if seed is None else seed)
+        return seed
 
     def release(self) -> None:
         import torch
 
         torch.neuron.empty_cache()
+
+    def compiler_cache(self, suggested: Path) -> Path:
+        return Path(os.environ[self.compiler_variable])
 
     def compiler_version(self) -> str:
         return f"neuron-{importlib.metadata.version('torch-neuronx')}"

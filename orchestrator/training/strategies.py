@@ -26,7 +26,7 @@ class Strategy:
         self, config: TrainingConfig, task: Task, model: nn.Module, trial: Trial, peers: Peers, precision: str
     ) -> None:
         self.config, self.task, self.model, self.trial, self.peers = config, task, model, trial, peers
-        self.device, self.precision = trial.device, precision
+        self.device, self.kind, self.precision = trial.device, devices.of(trial.device), precision
         self.options = config.train  # a strategy may choose what the spec leaves open
         # This worker's place among those that split a batch.
         self.data_rank, self.data_size = trial.rank, trial.world_size
@@ -38,10 +38,10 @@ class Strategy:
     def prepare_blocks(self) -> None:
         for block in self.task.blocks(self.model):
             if self.config.train.activation_checkpointing:
-                block.forward = functools.partial(_recomputed, block, block.forward)
+                block.forward = functools.partial(_recomputed, self.kind, block, block.forward)
             if self.config.train.compile:
                 # By block: all share one graph, which later trials on this worker find already compiled.
-                block.compile(backend=devices.of(self.device).prepare_compiler())
+                block.compile(**self.kind.prepare_compiler())
 
     def place(self) -> None:
         if not any(parameter.is_meta for parameter in self.model.parameters()):
@@ -77,6 +77,7 @@ class Strategy:
         total = torch.zeros((), device=self.device)
         for number, on_host in enumerate(data.batches):
             batch = to_device(on_host, self.device)
+            self.kind.reseed()
             with self.synchronised(last=number == len(data.batches) - 1):
                 with self.autocast():
                     loss = self.task.loss(self.task.outputs(self.forward, batch), batch) * (
@@ -153,7 +154,7 @@ class Sharded(Strategy):
         if any(parameter.is_meta for parameter in self.model.parameters()):
             self.place()  # only now, so that no worker ever holds the whole model
         trainable = sum(parameter.numel() for parameter in self.trainable().values())
-        smallest_device = min(self.peers.gather(devices.of(self.device).memory()))
+        smallest_device = min(self.peers.gather(self.kind.memory()))
         self._once_a_step = self.options.holds_gradients(trainable, smallest_device)
         self.holds_gradients = self._once_a_step and not self.options.reduce_gradients
 
@@ -181,9 +182,18 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def _recomputed(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    if block.training and torch.is_grad_enabled():
-        return checkpoint(forward, *arguments, use_reentrant=False, **options)
+def _recomputed(
+    kind: devices.Device, block: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any
+) -> Any:
+    if not (block.training and torch.is_grad_enabled()):
+        return forward(*arguments, **options)
+    if (seed := kind.reseed()) is not None:  # torch could not give the second pass the first one's dropout
+        forward = functools.partial(_seeded, kind, seed, forward)
+    return checkpoint(forward, *arguments, use_reentrant=False, **options)
+
+
+def _seeded(kind: devices.Device, seed: int, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    kind.reseed(seed)
     return forward(*arguments, **options)
 
 

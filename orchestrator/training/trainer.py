@@ -44,7 +44,7 @@ def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
 class Trainer:
     def __init__(self, config: TrainingConfig, task: Task, trial: Trial) -> None:
         self.config, self.options, self.task, self.trial = config, config.train, task, trial
-        self.kind = device = devices.of(trial.device)
+        device = devices.of(trial.device)
         precision = config.precision(device.name, device.has_bf16())
         self.peers = Peers(trial, "training")
         self.callbacks = build_callbacks(self.options)
@@ -157,7 +157,6 @@ class Trainer:
         self.record("train/progress", self.step / self.total_steps, "max")
         if count == 0 or any(start <= self.step < stop for start, stop in self.options.skip_steps):
             return
-        self.kind.begin_step(derived_seed(self.trial.seed, self.step * self.trial.world_size + self.trial.rank))
         self.record("train/loss", self.strategy.accumulate(data, count, self.scaler.scale), "sum")
         self.scaler.unscale_(self.optimizer)
         self.record(

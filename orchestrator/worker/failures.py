@@ -22,7 +22,7 @@ from orchestrator.core.errors import (
 from orchestrator.core.messages import Failed
 from orchestrator.training.devices import is_out_of_memory
 
-STICKY_ERRORS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL")  # the process cannot be used again
+STICKY_ERRORS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "NRT")  # the process cannot be used again
 PACKAGE = str(Path(__file__).parents[1])
 OWN_FRAMES = (f"{PACKAGE}/worker", f"{PACKAGE}/recipes/function")  # left off the top of a traceback
 OUT_OF_MEMORY = "Out of memory. Lower the micro batch or the model's size, or ask for more in `resources`."

@@ -35,6 +35,9 @@ def findings(config: "Config", accelerator: str) -> Iterator[Finding]:
     yield from summary.findings
     yield from _errors(config, accelerator)
     yield from (Finding(key, message, Level.WARNING) for key, message in _warnings(config))
+    if accelerator == "trainium" and config.evaluation.metric != "perplexity":
+        text = "Generating on Trainium compiles again for each new length, which is slow. Prefer perplexity there."
+        yield Finding("evaluation.metric", text, Level.WARNING)
     if config.judged:
         yield from _judge(config.evaluation.judge, summary)
 

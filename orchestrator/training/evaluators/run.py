@@ -26,6 +26,7 @@ class Sequences:
     def __init__(self, context: int) -> None:
         self.context = context
         self.items: list[tuple[list[int], int]] = []
+        self.fixed_shapes = False
 
     def add(self, tokens: list[int], scored: int) -> None:
         tokens = tokens[-self.context - 1 :]
@@ -36,7 +37,8 @@ class Sequences:
 
     def batch(self, indices: Sequence[int]) -> Batch:
         chosen = [self.items[index] for index in indices]
-        inputs = torch.zeros(len(chosen), max(len(tokens) for tokens, _ in chosen) - 1, dtype=torch.int64)
+        width = self.context if self.fixed_shapes else max(len(tokens) for tokens, _ in chosen) - 1
+        inputs = torch.zeros(len(chosen), width, dtype=torch.int64)
         labels, mask = torch.full_like(inputs, IGNORED), torch.zeros_like(inputs)
         for row, (tokens, scored) in enumerate(chosen):
             end = len(tokens) - 1
@@ -46,6 +48,7 @@ class Sequences:
 
     def losses(self, trainer: "Trainer") -> list[list[float]]:
         """Each one's summed loss and its number of scored tokens."""
+        self.fixed_shapes = trainer.strategy.kind.fixed_shapes
         order = sorted(range(len(self)), key=lambda index: len(self.items[index][0]))
         return list(trainer.predict(self, token_losses, order).tolist()) if self.items else []
 

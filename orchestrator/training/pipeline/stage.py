@@ -52,10 +52,9 @@ class Stage(nn.Module):
         super().__init__()
         self.device, self.autocast, self.recompute = device, autocast, options.activation_checkpointing
         if options.compile:
-            backend = devices.of(device).prepare_compiler()
+            compiling = devices.of(device).prepare_compiler()
             layers = [
-                x if x.block is None else dataclasses.replace(x, run=torch.compile(x.run, backend=backend))
-                for x in layers
+                x if x.block is None else dataclasses.replace(x, run=torch.compile(x.run, **compiling)) for x in layers
             ]
         self.units = [list(unit) for _, unit in itertools.groupby(layers, lambda layer: layer.block)]
 
