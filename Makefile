@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test check docs bench test-nodes test-gpu test-trainium
+.PHONY: install demo test check docs bench bench-gpu test-nodes test-slurm test-gpu test-trainium
 
 install: $(READY)
 
@@ -35,11 +35,18 @@ test: $(READY) .tools/bin/weed
 test-nodes: $(READY) .tools/bin/weed
 	SWEEP_TEST_NODES=1 $(BIN)/pytest tests/cluster/test_nodes.py
 
-test-gpu: $(READY)
-	$(BIN)/pytest -m gpu
+test-slurm: $(READY)
+	SWEEP_TEST_SLURM=1 $(BIN)/pytest tests/cluster/test_slurm.py
+
+# GPU_PYTHON=python3 takes the machine's own torch, and installs nothing.
+test-gpu: $(if $(GPU_PYTHON),,$(READY))
+	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -m gpu tests/training/test_devices.py
+
+bench-gpu: $(if $(GPU_PYTHON),,$(READY))
+	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
 
 test-trainium: $(READY)
-	$(BIN)/pytest -m trainium
+	$(BIN)/pytest -m trainium tests/training/test_devices.py
 
 docs: $(READY)
 	$(BIN)/python -m orchestrator.spec.key_docs > docs/keys.md

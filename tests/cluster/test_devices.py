@@ -6,6 +6,8 @@ import json
 import pytest
 
 from orchestrator.cluster.embedded import EmbeddedCluster
+from tests.support import samples
+from tests.support.servers import ROOT
 
 FUNCTION = """
 import json, os, time, ray
@@ -51,9 +53,8 @@ def test_trials_get_devices_of_their_own(folder, declared, resources, params, pr
     held = [device for own in {worker["pid"]: worker["own"] for worker in seen}.values() for device in own]
     assert len({worker["pid"] for worker in seen}) == processes and {held.count(device) for device in held} == {sharing}
     for worker in seen:
-        assert worker["visible"] == sorted(
-            device for other in seen if other["trial"] == worker["trial"] for device in other["own"]
-        )
+        on_node = sorted(device for other in seen if other["trial"] == worker["trial"] for device in other["own"])
+        assert worker["visible"] == (worker["own"][:1] if params["resource"] == "neuron_cores" else on_node)
         assert worker["local"] == str(worker["rank"])
 
 
@@ -61,3 +62,55 @@ def test_a_type_that_the_cluster_lacks_is_refused(folder, declared):
     folder.function("def main(params, trial): return 1", resources={"accelerator_type": "H100"})
     error = folder.run("--address", declared, status=2).err
     assert "type H100" in error and "type L4" in error
+
+
+def script(folder, source, **resources):
+    folder.write("train.py", source)
+    base = {"recipe": "script", "command": ["python", "train.py"], "objective": {"minimize": "loss"}, "tracking": False}
+    folder.write("sweep.yaml", {**base, "resources": resources})
+
+
+@pytest.mark.parametrize(("devices", "local_ranks"), [(0.5, ["0", "0"]), (1, ["0", "1"])])
+def test_a_scripts_local_rank_is_a_gpu_that_it_sees(folder, declared, devices, local_ranks):
+    source = """
+    import os
+    print(os.environ["LOCAL_RANK"], os.environ["CUDA_VISIBLE_DEVICES"], file=open("seen", "a"), flush=True)
+    print("loss=1")
+    """
+    script(folder, source, accelerator="gpu", workers=2, devices=devices)
+    finished = folder.run("--address", declared)
+    seen = sorted(line.split() for line in folder.lines("seen"))
+    assert [rank for rank, _ in seen] == local_ranks and all(int(x) < len(gpus.split(",")) for x, gpus in seen)
+    assert ("NCCL refuses" in finished.err) == (devices < 1)
+
+
+@pytest.fixture
+def neuron(tmp_path):
+    """Resources whose workers have the stand-in for TorchNeuron."""
+    variables = {"PYTHONPATH": str(ROOT / "tests/support/neuron"), "NEURON_STANDIN_LOCKS": str(tmp_path)}
+    return {"accelerator": "trainium", "env": variables | {"XDG_CACHE_HOME": str(tmp_path / "cache")}}
+
+
+def test_trainium_workers_start_train_and_keep_their_graphs(folder, declared, neuron):
+    spec = samples.gpt(folder.folder) | {"tracking": False, "resources": {**neuron, "workers": 2}}
+    folder.write("sweep.yaml", spec)
+    (trial,) = folder.run("--address", declared).trials
+    assert (trial["state"], trial["device"], trial["precision"]) == ("completed", "trainium", "bf16")
+    assert any((folder.folder / "runs").rglob("*.neff"))
+
+
+def test_a_worker_leaves_its_neuron_core_to_its_script(folder, declared, neuron):
+    source = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("neuron")
+    dist.all_reduce(total := torch.ones(1, device="neuron"))
+    print(f"loss={total.item()}")
+    """
+    script(folder, source, **neuron, workers=2)
+    assert [(x["score"], x["device"]) for x in folder.run("--address", declared).trials] == [(2, "trainium")]
+
+
+def test_the_doctor_says_when_torch_cannot_use_the_gpu(folder, declared):
+    checks = folder.sweep("doctor", "--json", "--address", declared, "tracking=false", status=1).json["checks"]
+    (failed,) = [check for check in checks if check["status"] == "failed"]
+    assert "cannot use their gpu" in failed["detail"] and "nvidia-smi" in failed["advice"]

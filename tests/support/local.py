@@ -97,7 +97,8 @@ def _run_rank(job, rank, kept):
     torch.set_num_threads(1)  # as a worker has, and sums round by the number of threads
     dist, size, environment = torch.distributed, job["workers"], dict(os.environ)
     kind = next(device for device in devices.DEVICES.values() if device.torch_type == job["device"])
-    peers = [Peer("node", "127.0.0.1", [str(at)] * bool(kind.resource), file=job["meeting"]) for at in range(size)]
+    names = os.environ[kind.visible].split(",") if kind.visible in list(os.environ) else list(map(str, range(size)))
+    peers = [Peer("node", "127.0.0.1", [name] * bool(kind.resource), file=job["meeting"]) for name in names[:size]]
     member = Member(rank, size, peers[rank], kind, lambda me: peers)
     assert member.kind is kind, f"torch cannot use a {kind.name}"
     try:
@@ -138,8 +139,9 @@ def run_trial(folder, spec, overrides=None, *, workers=1, pause_at=None, resume=
     store = SweepStore(job["store"], "local")
     if workers == 1 and device != "neuron":  # a process keeps its NeuronCore for good
         return Outcome(store, _run_rank(job, 0, kept or Keepsakes()))
-    results = PROCESSES.Queue()
-    children = [PROCESSES.Process(target=_child, args=(job, rank, results)) for rank in range(workers)]
+    processes = multiprocessing.get_context("spawn") if device == "cuda" else PROCESSES  # an import may start CUDA
+    results = processes.Queue()
+    children = [processes.Process(target=_child, args=(job, rank, results)) for rank in range(workers)]
     for child in children:
         child.start()
     try:

@@ -60,3 +60,34 @@ def classify(folder):
         "train": {"duration": 6, "batch_size": 7, "eval_every": 3},
         "optimizer": {"lr": 0.01},
     }
+
+
+def tiny_llama(folder, dtype="float32", **sizes):
+    """A folder with weights, and a tokenizer that knows the words of `labelled_rows`."""
+    import torch
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["</s>", "<unk>", *FILLER, *WORDS, *(x for own in WORDS.values() for x in own)]
+    core = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {"eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, **sizes}
+    shape = transformers.LlamaConfig(**sizes, vocab_size=len(words), tie_word_embeddings=True, initializer_range=0.1)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(shape, dtype=getattr(torch, dtype))
+    model.save_pretrained(folder, max_shard_size=model.get_memory_footprint() // 2)
+    return folder
+
+
+def chat(folder, dtype="float32", **sizes):
+    with open(folder / "chat.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("instruction", "output"), *labelled_rows(60)])
+    return {
+        "recipe": "chat",
+        "model": {"name": str(tiny_llama(folder / "llama", dtype, **sizes))},
+        "data": {"train": str(folder / "chat.csv"), "validation_fraction": 0.1, "max_length": 32},
+        "train": {"duration": 4, "batch_size": 6, "eval_every": "100%"},
+        "optimizer": {"lr": 0.01},
+    }

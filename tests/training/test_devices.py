@@ -1,14 +1,34 @@
-"""For those who have the hardware: `make test-gpu` or `make test-trainium`. Only the last test needs Ray."""
+"""For those who have the hardware: `make test-gpu` or `make test-trainium`. Only the last test needs Ray.
+
+test_neuron.py runs Trainium's on a stand-in.
+"""
 
 import pytest
 import torch
 
+from orchestrator.core.errors import PassTooLarge
+from orchestrator.training.losses import cross_entropy
+from tests.support import samples
 from tests.support.local import run_trial
 
 devices = pytest.mark.parametrize(
     "device", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("neuron", marks=pytest.mark.trainium)]
 )
 EXACT = {"train.precision": "fp32", "optimizer.name": "sgd", "optimizer.lr": 0.1}
+TWICE = """
+import torch, orchestrator
+
+class Twice(orchestrator.Callback):
+    def before_train(self, trainer):
+        self.seen = []  # what the first block's attention gave, in the forward pass and in the recomputation
+        trainer.model.blocks[0].mlp_norm.register_forward_pre_hook(lambda _, given: self.seen.append(given[0].detach().cpu()))
+
+    def before_step(self, trainer):
+        self.seen.clear()
+
+    def before_update(self, trainer):
+        trainer.record("same", len(self.seen) == 2 and torch.equal(*self.seen))
+"""
 
 
 @devices
@@ -34,6 +54,51 @@ def test_two_devices_agree_with_one_and_resume(tmp_path, gpt, device, strategy):
     assert resumed.metrics == pytest.approx(run_trial(tmp_path, gpt, EXACT, device=device).metrics, rel=1e-3)
 
 
+@devices
+def test_dropout_is_drawn_anew_after_an_evaluation_and_alike_in_a_recomputation_and_a_resume(tmp_path, gpt, device):
+    (tmp_path / "same.txt").write_text("ab" * 2000)  # so that only dropout sets two steps apart
+    frozen = {"data.train": str(tmp_path / "same.txt"), "optimizer.lr": 0, "train.eval_every": 1}
+    options = {**EXACT, "model.dropout": 0.3}
+    assert len(set(run_trial(tmp_path, gpt, options | frozen, device=device).logged("train/loss").values())) == 6
+    options["train.activation_checkpointing"] = True
+    paused = run_trial(tmp_path, gpt, options, device=device, pause_at=2)
+    resumed = run_trial(tmp_path, gpt, options, device=device, resume=paused)
+    assert resumed.metrics == pytest.approx(run_trial(tmp_path, gpt, options, device=device).metrics, rel=1e-5)
+    (tmp_path / "twice.py").write_text(TWICE)
+    options["train.callbacks.twice.class"] = f"{tmp_path}/twice.py:Twice"
+    assert set(run_trial(tmp_path, gpt, options, device=device).logged("same").values()) == {1}
+
+
+@devices
+def test_lora_on_a_pretrained_model_agrees_with_the_cpu(tmp_path, device):
+    spec = samples.chat(tmp_path) | {"lora": {"dropout": 0}}
+    expected = run_trial(tmp_path, spec).logged("train/loss")
+    assert run_trial(tmp_path, spec, device=device).logged("train/loss") == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_loss_in_chunks_is_torchs(compiled):
+    logits = torch.randn(2048, 50_304, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    labels = torch.randint(50_257, [2048], device="cuda")
+    found = cross_entropy(logits, labels, compiled)
+    expected = torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), logits)[0] for x in (found, expected)))
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_asks_for_a_smaller_pass(tmp_path, gpt):
+    (tmp_path / "greedy.py").write_text(
+        "import torch, orchestrator\n"
+        "class Greedy(orchestrator.Callback):\n"
+        "    def before_update(self, trainer): torch.empty(2**42, device='cuda')\n"
+    )
+    with pytest.raises(PassTooLarge) as caught:
+        run_trial(tmp_path, gpt, {"train.callbacks.greedy.class": f"{tmp_path}/greedy.py:Greedy"}, device="cuda")
+    assert caught.value.examples == 4
+
+
 @pytest.mark.gpu
 def test_a_step_is_fused_and_never_waits_for_the_gpu(tmp_path, gpt):
     (tmp_path / "strict.py").write_text(
@@ -49,6 +114,7 @@ def test_a_step_is_fused_and_never_waits_for_the_gpu(tmp_path, gpt):
 
 @devices
 def test_a_sweep_uses_the_device_and_frees_its_memory(folder, device):
+    pytest.importorskip("ray")
     source = """
     import torch
 

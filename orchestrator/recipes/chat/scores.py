@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.core.errors import TrialError
-from orchestrator.recipes.chat import judge, rubrics
+from orchestrator.recipes.chat import rubrics
 from orchestrator.recipes.chat.conversations import Turn
 from orchestrator.recipes.chat.sections import Judge
 from orchestrator.training.task import perplexity
@@ -50,6 +50,8 @@ def transcript(chain: Sequence[Turn]) -> str:
 
 def judged(options: Judge, chains: Sequence[Sequence[Turn]], predictions: Sequence[str]) -> Scores:
     """A failed call is left out of every mean. If all fail there is no `eval/judge`."""
+    from orchestrator.recipes.chat import judge  # a stock GPU image lacks its libraries
+
     rubric = rubrics.load(options.template)
     rows = [
         {**(chain[-1].cells or {}), "prompt": transcript(chain), "reference": chain[-1].answer, "prediction": text}
