@@ -21,7 +21,8 @@ from orchestrator.trial.keepsakes import Keepsakes
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PRELOAD = ["recipes.gpt.run", "recipes.classify.run", "recipes.chat.run", "training.pipeline.strategy"]
-PROCESSES.set_forkserver_preload([*(f"orchestrator.{name}" for name in PRELOAD), "peft", __name__])
+LIBRARIES = ["peft", "torch._dynamo", "torch.distributed.fsdp", "transformers.models.bert.modeling_bert"]
+PROCESSES.set_forkserver_preload([*(f"orchestrator.{name}" for name in PRELOAD), *LIBRARIES, __name__])
 
 
 def of_kind(messages, kind):

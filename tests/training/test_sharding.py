@@ -87,7 +87,7 @@ def test_a_pretrained_encoder_is_sharded_with_the_same_new_head(tmp_path, encode
 
 def test_a_worker_never_holds_the_whole_model_on_the_host(tmp_path, monkeypatch):
     spec = samples.chat(tmp_path, "bfloat16", hidden_size=512, intermediate_size=1536, num_hidden_layers=16)
-    config = load({"name": "s", **spec}, {"train.strategy": "zero3", "resources.workers": 8}).cells[0].first.config
+    config = load({"name": "s", **spec}, {"train.strategy": "zero3"}).cells[0].first.config
     held, shard = [], fsdp.fully_shard
     monkeypatch.setattr(fsdp, "fully_shard", lambda *x, **y: (held.append(memory_in_use(trim=True)), shard(*x, **y)))
     with dry_run._fake_group(8) as mesh:
