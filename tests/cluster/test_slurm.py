@@ -119,12 +119,17 @@ def test_a_job_that_gets_no_further_is_not_requeued_for_ever(submit, tmp_path):
 def test_ray_has_what_was_allotted_on_every_node(submit, tmp_path):
     (project := Project(tmp_path / "project")).folder.mkdir()
     source = """
-    import json, os, ray
+    import json, os, psutil, ray
+
+    def given():  # Ray finds no real GPU, so this reads which ones Slurm has given to the node's raylet
+        raylets = (x for x in psutil.process_iter() if x.name() == "raylet" and x.status() != "zombie")
+        return [x.environ()["CUDA_VISIBLE_DEVICES"] for x in raylets if x.environ().get("SLURM_CONF") == os.environ["SLURM_CONF"]]
+
     def main(params, trial):
-        json.dump([[x["Resources"]["CPU"] for x in ray.nodes()], os.environ["HOME"]], open("seen", "w"))
+        json.dump([[x["Resources"]["CPU"] for x in ray.nodes()], given(), os.environ["HOME"]], open("seen", "w"))
         return 1
     """
     project.function(source, resources={"accelerator": "cpu"})
-    facts, output = submit(project, "--nodes=2", "--ntasks-per-node=3", "--gpus-per-node=2")
+    facts, output = submit(project, "--ntasks=4", "--gpus-per-task=1")
     assert facts["JobState"] == "COMPLETED", output
-    assert json.loads((project.folder / "seen").read_text()) == [[3, 3], "/mnt"]
+    assert json.loads((project.folder / "seen").read_text()) == [[2, 2], ["0,1", "0,1"], "/mnt"]

@@ -12,7 +12,7 @@ SlurmctldHost={name}({address})
 AuthInfo=socket={folder}/munge,cred_expire=10
 SlurmUser=root
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
+SlurmdSpoolDir=/mnt/spool
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
 ProctrackType=proctrack/linuxproc
@@ -40,10 +40,12 @@ def start(network, folder, nodes=2):
     (folder / "key").write_bytes(os.urandom(128))
     (folder / "key").chmod(0o600)
     (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # which does nothing until a plugin asks
     text = CONFIG.format(name=socket.gethostname().partition(".")[0], address=hosts[0].address, folder=folder)
     text += "".join(f"NodeName=n{at} NodeAddr={x.address} CPUs=4 Gres=gpu:2\n" for at, x in enumerate(hosts))
     (folder / "slurm.conf").write_text(text)
     for host in hosts:
+        (host.disk / "spool").mkdir()
         host.env["SLURM_CONF"] = str(folder / "slurm.conf")
     files = {"socket": "munge", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
     hosts[0].start("munged", "--foreground", "--force", *(f"--{x}={folder / name}" for x, name in files.items()))
