@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test check docs bench bench-gpu test-nodes test-slurm test-gpu test-trainium
+.PHONY: install demo test check docs bench bench-gpu test-nodes test-large test-slurm test-gpu test-trainium
 
 install: $(READY)
 
@@ -34,6 +34,9 @@ test: $(READY) .tools/bin/weed
 
 test-nodes: $(READY) .tools/bin/weed
 	SWEEP_TEST_NODES=1 $(BIN)/pytest tests/cluster/test_nodes.py
+
+test-large: $(READY)
+	SWEEP_TEST_LARGE=1 $(BIN)/pytest tests/training/test_memory.py
 
 test-slurm: $(READY)
 	SWEEP_TEST_SLURM=1 $(BIN)/pytest tests/cluster/test_slurm.py

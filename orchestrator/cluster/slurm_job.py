@@ -22,6 +22,7 @@ from orchestrator.store.sweeps import SweepStore
 
 JOIN_PATIENCE = 600.0  # seconds. Python starts slowly from a busy network disk
 LAST_MOMENT = 15.0  # before the time limit. A job that reaches the limit is not requeued
+WHOLE_NODE = ["--nodes=1", "--ntasks=1", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
 # With these, srun would give a node's Ray only one task's share of it.
 PER_TASK = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|GPUS|GPU_BIND|CPU_BIND|CPUS_PER|TRES_)")
 
@@ -45,26 +46,43 @@ def _cluster(nodes: int, preload: list[str], closing_in: threading.Event) -> Ite
         return
     os.environ.update(USAGE_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.update(SWEEP_HOME=os.path.expanduser("~"))
-    with contextlib.closing(EmbeddedCluster(preload, listen=slurm_node.address())) as first:
-        address = first.wait()["address"]
-        command = ["srun", f"--nodes={nodes - 1}", f"--ntasks={nodes - 1}", "--ntasks-per-node=1", "--whole"]
-        command += [f"--exclude={os.environ['SLURMD_NODENAME']}", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
-        command += [sys.executable, "-m", "orchestrator.cluster.slurm_node", address, first.scratch]
+    with contextlib.ExitStack() as stack:
+        first = stack.enter_context(contextlib.closing(EmbeddedCluster(preload, listen=slurm_node.address())))
+        address, others = first.wait()["address"], []
+        program = [sys.executable, "-m", "orchestrator.cluster.slurm_node", address, first.scratch]
         variables = {name: value for name, value in os.environ.items() if not PER_TASK.match(name)}
-        with subprocess.Popen(command, stdin=subprocess.PIPE, env=variables) as others:
-            _wait_for_nodes(address, nodes, others, closing_in)
-            yield address
+        for node, gpus in _allotted_gpus().items():
+            if node != os.environ["SLURMD_NODENAME"]:
+                command = ["srun", f"--nodelist={node}", *WHOLE_NODE, *[f"--gpus={gpus}"] * bool(gpus), *program]
+                others.append(stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=variables)))
+        for other in others:  # all at once, and not each when the last has ended
+            stack.callback(other.stdin.close)  # type: ignore[union-attr]
+        _wait_for_nodes(address, others, closing_in)
+        yield address
 
 
-def _wait_for_nodes(address: str, nodes: int, others: "subprocess.Popen[bytes]", closing_in: threading.Event) -> None:
+def _allotted_gpus() -> dict[str, int]:
+    """By node. A step that does not name them gets only those of one task."""
+
+    def show(*what: str) -> str:
+        return subprocess.run(["scontrol", "--details", "show", *what], stdout=subprocess.PIPE, text=True).stdout
+
+    gpus = dict.fromkeys(show("hostnames", os.environ["SLURM_JOB_NODELIST"]).split(), 0)
+    for nodes, given in re.findall(r" Nodes=(\S+) .* GRES=(\S+)", show("job", os.environ["SLURM_JOB_ID"])):
+        count = sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)\(", given)))
+        gpus |= dict.fromkeys(show("hostnames", nodes).split(), count)
+    return gpus
+
+
+def _wait_for_nodes(address: str, others: "list[subprocess.Popen[bytes]]", closing_in: threading.Event) -> None:
     import ray
 
     from orchestrator.cluster import connection
 
-    deadline = time.monotonic() + JOIN_PATIENCE
+    nodes, deadline = 1 + len(others), time.monotonic() + JOIN_PATIENCE
     with connection.connected(address):
         while (joined := sum(node["Alive"] for node in ray.nodes())) < nodes and not closing_in.wait(0.5):
-            if others.poll() is not None or time.monotonic() > deadline:
+            if any(other.poll() is not None for other in others) or time.monotonic() > deadline:
                 raise SweepError(
                     f"Only {joined} of {nodes} nodes have joined Ray at {address}. Each must see {sys.executable}, "
                     "and reach the others on any port."

@@ -13,6 +13,9 @@ import psutil
 from orchestrator.training.devices import DEVICES, Device
 from orchestrator.trial.ranks import Ranks
 
+# Lightning and others would take the task that started Ray for the trial's own rank.
+SLURM_TASK = [f"SLURM_{x}" for x in ("NTASKS", "NTASKS_PER_NODE", "NPROCS", "PROCID", "LOCALID", "NODEID")]
+
 
 @dataclass
 class Peer:
@@ -68,6 +71,8 @@ class Member:
         }
         values |= {"MASTER_ADDR": members[0].address, "MASTER_PORT": members[0].port}
         os.environ.update({name: str(value) for name, value in values.items()})
+        for name in SLURM_TASK:
+            os.environ.pop(name, None)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         for interface, addresses in psutil.net_if_addrs().items():
             if any(item.address == self.address for item in addresses):  # Gloo would go by the host's name

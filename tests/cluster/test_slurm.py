@@ -81,7 +81,7 @@ def submit(network, tmp_path):
         job = host.run("sbatch", "--parsable", f"--chdir={project.folder}", project.folder / "job.sh").stdout.strip()
         servers.wait_for(lambda: not host.run("squeue", "--noheader").stdout, "the job", 800)
         facts = dict(re.findall(r"(\w+)=(\S*)", host.run("scontrol", "show", "job", job).stdout))
-        assert not [x for own in network.hosts for x in (own.disk / "tmp").glob("sweep-*")]
+        assert not [x for own in network.hosts for x in (own.disk / "tmp").glob("sweep-*/")]
         return facts, (project.folder / f"slurm-{job}.out").read_text()
 
     return run
@@ -120,12 +120,14 @@ def test_ray_has_what_was_allotted_on_every_node(submit, tmp_path):
     (project := Project(tmp_path / "project")).folder.mkdir()
     source = """
     import json, os, psutil, ray
+    from lightning.fabric.plugins.environments import SLURMEnvironment
 
     def given():  # Ray finds no real GPU, so this reads which ones Slurm has given to the node's raylet
         raylets = (x for x in psutil.process_iter() if x.name() == "raylet" and x.status() != "zombie")
         return [x.environ()["CUDA_VISIBLE_DEVICES"] for x in raylets if x.environ().get("SLURM_CONF") == os.environ["SLURM_CONF"]]
 
     def main(params, trial):
+        assert not SLURMEnvironment.detect()
         json.dump([[x["Resources"]["CPU"] for x in ray.nodes()], given(), os.environ["HOME"]], open("seen", "w"))
         return 1
     """

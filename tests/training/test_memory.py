@@ -1,6 +1,7 @@
 """The dry run, the plan's estimate, and the loss over a vocabulary."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from orchestrator.training import dry_run, losses
 from tests.support import samples
 from tests.support.servers import ROOT
 
+slow = pytest.mark.skipif(not os.environ.get("SWEEP_TEST_LARGE"), reason="run `make test-large`")
 GIB = 2**30
 H100 = {"resources.accelerator": "gpu", "resources.accelerator_type": "H100"}
 
@@ -22,7 +24,7 @@ def dry(size="111m", **overrides):
     return planned.to_json()
 
 
-@pytest.mark.parametrize("size", ["111m", "13b", "70b", "175b"])
+@pytest.mark.parametrize("size", ["111m", "13b", pytest.param("70b", marks=slow), pytest.param("175b", marks=slow)])
 def test_the_experiments_fit_their_workers_and_the_estimate_knows(folder, size):
     found = dry(size)
     assert found["dry_run"]["peak"] < 0.8 * 80e9  # a fifth is left for what a dry run cannot see
