@@ -245,3 +245,12 @@ def test_pythia_learns_from_real_conversations(tmp_path, real_data, hub_model):
     outcome = run_trial(tmp_path, spec, {"train": train, "optimizer.lr": 0.0002, "data.validation_fraction": 0.03})
     assert outcome.metrics["eval/perplexity"] < outcome.of(Report)[0].metrics["eval/perplexity"]
     assert json.loads((outcome.weights / "adapter_config.json").read_text())["r"] == 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [("bfloat16", "bf16"), ("float16", "bf16"), ("int4", "bf16"), ("bfloat16", "fp32")]
+)
+def test_adapters_train_alike_in_any_precision(tmp_path, spec, dtype, precision):
+    options = {"model.dtype": dtype, "lora.dropout": 0, "evaluation.metric": "bleu", "generation.max_new_tokens": 3}
+    found = run_trial(tmp_path, spec, options | {"train.precision": precision}).logged("train/loss")
+    assert found == pytest.approx(run_trial(tmp_path, spec, options).logged("train/loss"), abs=0.05)
