@@ -119,6 +119,7 @@ class TrialRecord(Definition):
                     self.changes.append({**record.change, "reports": record.reports, "attempt": self.starts + 1})
                 self.attempts += not (self.state == "paused" and self.reason == "scheduler")
                 self.starts += 1
+                self.micro_batches = {} if self.state == "failed" else self.micro_batches
                 if self.starts == 1 or not record.resumed:
                     self.clock, self.modules, self.warnings, self.revision = 0.0, {}, {}, record.revision
                 self.state, self.reason, self.error, self.verdict = "running", None, None, None

@@ -265,6 +265,8 @@ class Coordinator:
             return asked
         if error and error.lost_checkpoint:
             return StateChange(record.id, "paused", "lost")
+        if error and error.smaller_pass and asked and asked.state != "paused":
+            return asked
         if error and error.smaller_pass:
             self.journal.emit(lowered := self._micro_batches.lower(attempt, error.smaller_pass))
             log.warning(

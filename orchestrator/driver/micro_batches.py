@@ -12,7 +12,8 @@ class MicroBatches:
     def __init__(self, stored: Iterable[TrialRecord]) -> None:
         self._sizes: dict[str, int] = {}
         for record in stored:
-            for shape, size in record.micro_batches.items():
+            # Where it failed all the same, the micro batch was probably not the cause.
+            for shape, size in record.micro_batches.items() if record.state != "failed" else ():
                 self._lower(shape, size)
 
     def _lower(self, shape: str, size: int) -> int:

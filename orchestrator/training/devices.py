@@ -82,6 +82,11 @@ class Device:
 
         return int(psutil.virtual_memory().total // (os.cpu_count() or 1))
 
+    def has_run_out(self, error: BaseException) -> bool:
+        """Of its own memory, and not of its host's."""
+        on_host = isinstance(error, MemoryError) or "CPUAllocator" in str(error)
+        return is_out_of_memory(error) and (self.name == "cpu" or not on_host)
+
     def reseed(self, seed: int | None = None) -> int | None:
         """For a device whose random state cannot be saved: seed it, by default from Python's, and give the seed."""
         return None

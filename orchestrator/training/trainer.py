@@ -31,12 +31,14 @@ def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
         config = config.within(trial.assignment.largest_pass, trial.world_size)
     compiles = trial.assignment.compiler_cache and (config.train.compile or device.fixed_shapes)
     with compiler_cache.kept(trial, device) if compiles else contextlib.nullcontext():
-        trainer = Trainer(config, task, trial)  # no micro batch helps a model that does not fit
+        trainer = None
         try:
-            trainer.fit()
+            (trainer := Trainer(config, task, trial)).fit()
         except (RuntimeError, MemoryError) as error:
             size = config.largest_pass(trial.world_size)
-            if devices.is_out_of_memory(error) and (size > 1 or trainer.strategy.holds_gradients):
+            # No micro batch helps a model that does not fit, but a pipeline begins by timing one.
+            began = trainer or config.train.strategy == "pipeline"
+            if began and device.has_run_out(error) and (size > 1 or (trainer and trainer.strategy.holds_gradients)):
                 raise PassTooLarge(str(error), math.ceil(size / 2)) from error
             raise
 

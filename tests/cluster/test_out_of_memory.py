@@ -1,8 +1,11 @@
 """A trial that runs out of memory goes on with a smaller micro batch."""
 
 import pytest
+import torch
 
-from orchestrator.core.messages import AttemptEnded, Failed
+from orchestrator.core.errors import PassTooLarge
+from orchestrator.core.messages import AttemptEnded, Cancelled, Failed
+from orchestrator.recipes.gpt.model import GPT
 from tests.support import samples
 from tests.support.local import run_trial
 from tests.support.scripted import driving
@@ -57,3 +60,22 @@ def test_one_example_that_does_not_fit_fails_the_trial(tmp_path):
         run_trial(
             tmp_path, samples.gpt(tmp_path), {"train.callbacks.g.class": f"{tmp_path}/greedy.py:Greedy"}, largest_pass=1
         )
+
+
+def test_a_cancel_stands_and_a_lowering_that_did_not_help_is_not_kept(tmp_path):
+    keys = samples.gpt(tmp_path) | {"function": None, "space": {"optimizer.lr": [0.1, 0.2]}}
+    keys |= {"objective": {"minimize": "eval/loss"}}
+    lack, ended = Failed("out of memory", smaller_pass=1), AttemptEnded(group_broken=True)
+    with driving(tmp_path, [{"CPU": 1}], **keys) as cluster:
+        cluster.post(cluster.take(), Cancelled("enough"), lack, ended)
+        cluster.post(cluster.take(), lack, ended)
+        cluster.post(cluster.take(), Failed("out of memory"), ended)
+        assert cluster.states() == ["cancelled", "failed"]
+    with driving(tmp_path, [{"CPU": 1}], **keys) as cluster:
+        assert cluster.take().largest_pass == 0
+
+
+def test_a_pipeline_that_runs_out_while_it_is_timed(tmp_path, monkeypatch):
+    monkeypatch.setattr(GPT, "logits", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(PassTooLarge):
+        run_trial(tmp_path, samples.gpt(tmp_path), {"train.strategy": "pipeline"})

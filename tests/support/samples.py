@@ -10,7 +10,7 @@ FILLER = ["the", "day", "was", "and", "we", "felt", "so"]
 
 
 def gpt(folder):
-    (folder / "text.txt").write_text("".join(topics.values())[:20_000], encoding="utf-8")
+    (folder / "text.txt").write_text("".join(topics.values())[:20_000], encoding="ascii", errors="replace")
     return {
         "recipe": "gpt",
         "data": {"train": str(folder / "text.txt"), "tokenizer": "char"},

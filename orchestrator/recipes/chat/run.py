@@ -84,9 +84,6 @@ class Chat(LanguageTask):
         grown = tuning.grow(model, len(tokenizer)) if config.data.add_marker_tokens else []
         model.requires_grad_(False)
         self.adapter = tuning.attach_adapter(model, config.lora) if config.lora.enabled else None
-        device = devices.of(self.trial.device)
-        if self.autocast and config.precision(device.name, device.has_bf16()) != "fp32" and not config.lora.dora:
-            tuning.leave_casts_to_autocast(model)
         if not (self.adapter or config.model.quantized):
             tuning.train_in_full(model, config.model.freeze)
         self._choose_saved(model, grown)

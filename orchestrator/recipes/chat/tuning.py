@@ -77,10 +77,3 @@ def attach_adapter(model: Any, options: Lora) -> Any:
     for parameter in unfrozen:
         parameter.requires_grad_(True)
     return adapter
-
-
-def leave_casts_to_autocast(model: nn.Module) -> None:
-    """peft widens each adapter's input to 32 bits, which autocast would at once narrow again."""
-    for module in model.modules():
-        if hasattr(module, "cast_input_dtype_enabled"):
-            module.cast_input_dtype_enabled = False

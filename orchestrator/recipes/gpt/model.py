@@ -75,15 +75,16 @@ class GPT(nn.Module):
         stream = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
         return functional.dropout(stream, self.shape.dropout, self.training)
 
-    def logits(self, stream: torch.Tensor) -> torch.Tensor:
+    def logits(self, stream: torch.Tensor, for_loss: bool = False) -> torch.Tensor:
+        """Those `for_loss` may have further columns."""
         weight = (self.head or self.tokens).weight
-        return (aligned_linear if weight.is_cuda else functional.linear)(self.norm(stream), weight)
+        return (aligned_linear if for_loss and weight.is_cuda else functional.linear)(self.norm(stream), weight)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, for_loss: bool = False) -> torch.Tensor:
         stream = self.embed(tokens)
         for block in self.blocks:
             stream = block(stream)
-        return self.logits(stream)
+        return self.logits(stream, for_loss)
 
 
 @torch.no_grad()
@@ -168,4 +169,7 @@ def split(gpt: GPT) -> list[Layer]:
             Layer("expansion", (block.mlp_norm, block.mlp_in), partial(_expand, block), at),
             Layer("projection", (block.mlp_out,), partial(_project, block), at),
         ]
-    return [*layers, Layer("head", (gpt.norm, gpt.head or gpt.tokens), lambda batch, stream: (gpt.logits(stream),))]
+    return [
+        *layers,
+        Layer("head", (gpt.norm, gpt.head or gpt.tokens), lambda batch, stream: (gpt.logits(stream, for_loss=True),)),
+    ]

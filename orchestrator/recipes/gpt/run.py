@@ -44,7 +44,7 @@ class Pretraining(LanguageTask):
         return Layered(model.split(gpt), signature, lambda size: self.examples.batch(range(size)))
 
     def outputs(self, gpt: Any, batch: Batch) -> torch.Tensor:
-        return gpt(batch["input_ids"])
+        return gpt(batch["input_ids"], for_loss=True)
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
         total, count = trainer.predict(self.corpus.validation, token_losses).sum(0).tolist()
