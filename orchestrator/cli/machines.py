@@ -39,7 +39,7 @@ def doctor(
     raise typer.Exit(not healthy)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def slurm(
     spec: Spec,
     words: Annotated[
@@ -53,6 +53,8 @@ def slurm(
 
     if spec == "-":
         raise SpecError("Each job reads the spec again, so it cannot come from standard input. Save it as a file.")
+    if spec.startswith("-"):
+        raise SpecError(f"Options for sbatch go after the spec: sweep slurm SPEC {spec}")
     overrides = list(itertools.takewhile(lambda word: not word.startswith("-"), words or ()))
     loaded = loading.load(spec, overrides)
     if loaded.blockers:

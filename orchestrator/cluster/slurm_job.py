@@ -96,7 +96,7 @@ def _seconds_left(job: str) -> float:
 
 
 def _drive(arguments: list[str], job: str, closing_in: threading.Event) -> int:
-    with subprocess.Popen([sys.executable, "-m", "orchestrator", "run", *arguments]) as driver:
+    with subprocess.Popen([sys.executable, "-m", "orchestrator", *arguments]) as driver:
         while driver.poll() is None and not closing_in.wait(0.2):
             pass
         if driver.poll() is None:
@@ -108,9 +108,11 @@ def _drive(arguments: list[str], job: str, closing_in: threading.Event) -> int:
     return driver.returncode if driver.returncode >= 0 else 128 - driver.returncode
 
 
-def main(arguments: list[str]) -> int:
+def main(command: str, arguments: list[str]) -> int:
     if not (job := os.environ.get("SLURM_JOB_ID")):
         raise SweepError("This is a batch script. Give it to sbatch.")
+    if command not in ("run", "doctor"):
+        raise SweepError(f"This script takes `doctor` or no argument, not {command}.")
     closing_in = threading.Event()
     signal.signal(signal.SIGUSR1, lambda *_: closing_in.set())
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it to the driver too, which pauses
@@ -118,8 +120,8 @@ def main(arguments: list[str]) -> int:
     store = SweepStore(spec.settings.store_location, spec.settings.name)
     before, preload = saved_work(store), ["torch", "torch.distributed", *spec.cells[0].first.config.preload()]
     with _cluster(int(os.environ["SLURM_JOB_NUM_NODES"]), preload, closing_in) as address:
-        status = _drive([f"--address={address}", "--", *arguments], job, closing_in)
-    if not (closing_in.is_set() and status == 128 + signal.SIGTERM):
+        status = _drive([command, f"--address={address}", "--", *arguments], job, closing_in)
+    if not (command == "run" and closing_in.is_set() and status == 128 + signal.SIGTERM):
         return status
     # The first job may have spent its time on preparing data, which is kept.
     if saved_work(store) <= before and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
@@ -135,6 +137,6 @@ def main(arguments: list[str]) -> int:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(sys.argv[1:]))
+        sys.exit(main(sys.argv[1], sys.argv[2:]))
     except SweepError as error:
         sys.exit(str(error))

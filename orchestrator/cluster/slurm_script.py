@@ -5,13 +5,18 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from orchestrator.core.errors import SpecError
 from orchestrator.spec.sweep import Spec
 
 MARGIN = 300  # seconds before the time limit, for trials to save
-SIZING = re.compile(r"--(nodes|ntasks|cpus-|mincpus|gpus|gres|tres-|exclusive|nodelist)|-[NncGw]")
+# Options that would defeat the script, with the reason.
+REFUSED = {
+    r"--no-requeue": "the job goes on by requeueing itself",
+    r"--array.*|-a.*": "a sweep has one driver. Ask for more nodes instead",
+    r"--signal[= ](?!B:(SIG)?USR1\b).*": "the job pauses on B:USR1. Write --signal=B:USR1@SECONDS",
+}
 SCRIPT = """\
 #!/bin/bash
 {directives}
@@ -21,7 +26,8 @@ cd {folder} || exit
 
 # This starts Ray on every node and runs the sweep. On SIGUSR1, shortly before the time limit, the trials save and
 # pause, and it calls `scontrol requeue`. The next job goes on from the store.
-exec {command}
+# With the argument `doctor`, it runs `sweep doctor` on the allocation instead.
+exec {python} -m orchestrator.cluster.slurm_job "${{1:-run}}" {arguments}
 """
 
 
@@ -37,39 +43,72 @@ def seconds(time: str) -> int | None:
 def _directives(words: Sequence[str]) -> list[list[str]]:
     """Each option with its value, if that is a word of its own."""
     found: list[list[str]] = []
-    for word in words:
+    for word in (word for word in words if word != "--"):
         if not word.isprintable() or {'"', "\\"} & set(word):
             raise SpecError(f"{word!r} cannot stand in an #SBATCH line. Give that option to sbatch itself.")
         if word.startswith("-"):
             found.append([word])
-        elif len(found[-1]) == 1 and "=" not in found[-1][0]:
+        elif found and len(found[-1]) == 1 and "=" not in found[-1][0] + word:
             found[-1].append(word)
         else:
-            raise SpecError(f"{word} is no option for sbatch. Put KEY=VALUE overrides before the first option.")
+            raise SpecError(
+                f"{word} is no option for sbatch. Put KEY=VALUE overrides before the first option, "
+                "and write an option's own value as --option=VALUE."
+            )
+    for option in map(" ".join, found):
+        for pattern, why in REFUSED.items():
+            if re.fullmatch(pattern, option):
+                raise SpecError(f"{option} cannot be given to sbatch here, since {why}.")
     return found
 
 
+def _value(given: list[list[str]], long: str, short: str = "") -> str | None:
+    """Of the last option whose names match these patterns."""
+    pattern = rf"(?:--(?:{long})(?:[= ]|$){f'|-{short} ?' * bool(short)})(.*)"
+    values = [found[1] for option in given if (found := re.fullmatch(pattern, " ".join(option)))]
+    return values[-1] if values else None
+
+
 def _margin(given: list[list[str]]) -> int:
-    times = [found[1] for x in given if (found := re.fullmatch(r"(?:--time[= ]|-t ?)(.*)", " ".join(x)))]
-    limit = seconds(times[-1]) if times else None
+    time = _value(given, "time", "t") or "0"
+    if (limit := seconds(time)) is None and time.upper() not in ("UNLIMITED", "INFINITE"):
+        raise SpecError(f"--time is {time}, but sbatch takes minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS.")
     return min(MARGIN, limit // 4) if limit else MARGIN
 
 
-def _room_for_one_trial(spec: Spec) -> list[str]:
+def _missing_room(spec: Spec, given: list[list[str]]) -> Iterator[str]:
+    """What the options leave open, sized for one trial. Slurm's own default is one CPU on each node."""
     asked = max((planned.first.resources for planned in spec.cells), key=lambda x: x.workers * x.cpus)
-    gpus = [f"--gpus-per-task={math.ceil(asked.devices)}"] * (asked.accelerator == "gpu")
-    memory = [f"--mem-per-cpu={math.ceil(asked.memory / 2**20 / math.ceil(asked.cpus))}M"] if asked.memory else []
-    return [f"--ntasks={asked.workers}", f"--cpus-per-task={math.ceil(asked.cpus)}", *gpus, *memory]
+    has_cpus = _value(given, r"cpus-per-\w+|mincpus|exclusive", "c") is not None
+    has_tasks, nodes = _value(given, r"ntasks[\w-]*", "n"), re.match(r"\d+", _value(given, "nodes", "N") or "")
+    if asked.memory and not _value(given, r"mem(?:-per-\w+)?"):
+        yield f"--mem-per-cpu={math.ceil(asked.memory / 2**20 / math.ceil(asked.cpus))}M"
+    if _value(given, r"gpus[\w-]*", "G") or "gpu" in (_value(given, r"gres|tres-per-\w+") or ""):
+        yield from [] if has_cpus else [f"--cpus-per-gpu={math.ceil(asked.cpus / asked.devices)}"]
+        return
+    if not (has_cpus or has_tasks):
+        yield (
+            f"--ntasks-per-node={math.ceil(asked.workers / (int(nodes[0]) or 1))}"
+            if nodes
+            else f"--ntasks={asked.workers}"
+        )
+    if not has_cpus:
+        yield f"--cpus-per-task={math.ceil(asked.cpus)}"
+    if asked.accelerator == "gpu":
+        each, least = math.ceil(asked.devices), int(nodes[0]) if nodes else 1
+        yield f"--gpus={max(each * asked.workers, least)}" if has_cpus and not has_tasks else f"--gpus-per-task={each}"
 
 
 def script(spec: Spec, arguments: Sequence[str], options: Sequence[str]) -> str:
     """`arguments` are those of `sweep run`. The user's options come last, where they override ours."""
     given = _directives(options)
     name = re.sub(r"[^\w.-]", "_", spec.settings.name)
-    own = [f"--job-name={name}", "--requeue", "--open-mode=append", f"--signal=B:USR1@{_margin(given)}"]
-    if not any(SIZING.match(option[0]) for option in given):
-        own += [x for x in _room_for_one_trial(spec) if not (x.startswith("--mem") and "--mem" in " ".join(options))]
-    lines = [*own, *(" ".join(f'"{x}"' if re.search(r"[\s'#]", x) else x for x in option) for option in given)]
-    command = shlex.join([sys.executable, "-m", "orchestrator.cluster.slurm_job", *arguments])
-    directives = "\n".join(f"#SBATCH {line}" for line in lines)
-    return SCRIPT.format(directives=directives, folder=shlex.quote(os.getcwd()), command=command)
+    lines = [f"--job-name={name}", "--requeue", "--open-mode=append", f"--signal=B:USR1@{_margin(given)}"]
+    lines += _missing_room(spec, given)
+    lines += [" ".join(f'"{x}"' if re.search(r"[\s'#]", x) else x for x in option) for option in given]
+    return SCRIPT.format(
+        directives="\n".join(f"#SBATCH {line}" for line in lines),
+        folder=shlex.quote(os.getcwd()),
+        python=shlex.quote(sys.executable),
+        arguments=shlex.join(arguments),
+    )

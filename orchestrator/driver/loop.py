@@ -140,8 +140,11 @@ class Driver:
                         self.coordinator.cancel(name)
                 self.next = self.next if self.next and self.next.trial.active else None
             case ClusterLost():
-                log.warning(str(event))  # now, since Ray may end this process at any moment
-                self.coordinator.give_up(str(event))
+                if self.interrupts():  # Slurm, for one, signals every process of a job
+                    log.info("Ray has ended too, so trials that have not saved go back to their last checkpoints.")
+                else:
+                    log.warning(str(event))  # now, since Ray may end this process at any moment
+                    self.coordinator.give_up(str(event))
                 self._last_moment = min(self._last_moment, time.monotonic() + LAST_WORDS)
             case Exception():
                 raise event

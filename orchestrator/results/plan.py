@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.values import flatten, show, strict
+from orchestrator.core.values import digest, flatten, show, strict
 from orchestrator.search import staleness, stored_trials
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -15,6 +15,7 @@ from orchestrator.store.sweeps import SweepStore
 from orchestrator.training.devices import known_gpu
 
 LARGEST_GPU, NEURON_CORE = 141 * 2**30, 24 * 2**30
+MOST_DRY_RUNS = 8
 
 
 def _device(trial: TrialSpec) -> tuple[str, float, str]:
@@ -32,6 +33,11 @@ def _device(trial: TrialSpec) -> tuple[str, float, str]:
     return "gpu", LARGEST_GPU, "an H200"
 
 
+def _shape(trial: TrialSpec) -> list[Any]:
+    workers = trial.resources.workers
+    return [trial.config.memory_keys(), trial.config.largest_pass(workers), workers, _device(trial)]
+
+
 @dataclass(repr=False)
 class Plan:
     """`to_json()` is what `--json` prints, and its fields can be read by key or attribute."""
@@ -42,6 +48,7 @@ class Plan:
         self.store = SweepStore(self.spec.settings.store_location, self.name)
         self.history = self.store.history()  # now, so that a later run does not change what this plan says
         self.dry_run: dict[str, Any] | None = None
+        self._not_run = 0  # shapes that the dry run left out
         self._found = stored_trials.stored_configurations(self.spec, self.history)
         members = stored_trials.members(self._found, self.history)
         self._members = {record.id: record for record, _ in members}
@@ -92,20 +99,24 @@ class Plan:
         return max(sizes, key=lambda item: item[1], default=None)
 
     def run_dry(self) -> None:
-        """For the largest trial by the estimate, or else the first. It imports torch, and takes up to a minute."""
-        trial = self.memory[2] if self.memory else self.listed[0]
-        if trial.config.own_code:
-            raise SpecError(f"A dry run needs a built-in recipe, not {trial.config.name}.")
+        """For the largest trial by the estimate, or else for each shape. It imports torch, and may take minutes."""
+        if (config := self.listed[0].config).own_code:
+            raise SpecError(f"A dry run needs a built-in recipe, not {config.name}.")
         from orchestrator.training import dry_run
 
-        outline = importlib.import_module(f"orchestrator.recipes.{trial.config.name}.outline").outline(trial.config)
-        config: Any = trial.config
-        found = dry_run.measure(config, outline, trial.resources.workers, *_device(trial)[:2])
-        self.dry_run, self._dry_trial = {"trial": trial.id, **vars(found)}, trial
+        shapes = {digest(_shape(x)): x for x in reversed([self.memory[2]] if self.memory else self.listed)}
+        outline, found = importlib.import_module(f"orchestrator.recipes.{config.name}.outline").outline, []
+        for trial in list(shapes.values())[:MOST_DRY_RUNS]:
+            own: Any = trial.config
+            found.append((dry_run.measure(own, outline(own), trial.resources.workers, *_device(trial)[:2]), trial))
+        largest, self._dry_trial = max(found, key=lambda item: item[0].peak)
+        self.dry_run, self._not_run = {"trial": self._dry_trial.id, **vars(largest)}, len(shapes) - len(found)
 
     @cached_property
     def warnings(self) -> list[str]:
         found = [str(problem) for problem in (*self.spec.warnings, *self.spec.blockers)]
+        if self._not_run:
+            found.append(f"The dry run left out {self._not_run:,} shapes, which may need more. Name one by overrides.")
         return found + self._too_large() + self._why_new() + staleness.warning(self.stale, len(self._members))
 
     def _too_large(self) -> list[str]:

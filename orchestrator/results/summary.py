@@ -59,6 +59,10 @@ def _axis(key: str, axis: Axis) -> str:
     return str(dataclasses.replace(axis, options=[*options, *axis.options[9:]]))
 
 
+def _size(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def plan(planned: Plan) -> str:
     spec, settings = planned.spec, planned.spec.settings
     goals = " and ".join(f"{'minimize' if x.minimize else 'maximize'} {x.metric}" for x in settings.objective)
@@ -75,11 +79,9 @@ def plan(planned: Plan) -> str:
             f"\nThe largest model has {parameters:,} parameters, and needs about {size / 2**30:,.2f} GiB on each worker"
         )
     if found := planned.dry_run:
-        peak, weights, state = (f"{found[name] / 2**30:,.2f}" for name in ("peak", "weights", "optimizer"))
-        parts[0] += (
-            f"\nIn a dry run of {found['trial']}, a worker peaks at {peak} GiB: "
-            f"{weights} of that are weights, and {state} the optimizer's"
-        )
+        peak, weights, state = (_size(found[name]) for name in ("peak", "weights", "optimizer"))
+        parts[0] += f"\nIn a dry run of {found['trial']}, a worker peaks at {peak}, "
+        parts[0] += f"with {weights} of weights and {state} of optimizer state"
     axes = [[path + key, _axis(key, axis)] for path, key, axis in walk(spec.document.space)]
     if axes := axes + [["seeds", show(spec.seeds)]] * bool(spec.seeds):
         parts.append(table(["axis", "values"], axes))

@@ -7,6 +7,7 @@ and what the allocator loses to fragments, is not seen.
 import contextlib
 import dataclasses
 import functools
+import textwrap
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from orchestrator.core.errors import SpecError
+from orchestrator.core.errors import SpecError, TrialError
 from orchestrator.training import devices, optimizers
 from orchestrator.training.batches import StepData
 from orchestrator.training.config import TrainingConfig
@@ -158,9 +159,16 @@ def _make_fake(model: nn.Module) -> None:
 
 def measure(config: TrainingConfig, outline: Outline, workers: int, accelerator: str, device_bytes: float) -> Footprint:
     """The peak is that of a step after the first, or of an evaluation if that is higher."""
-    options, task, allocations = config.train, _Outlined(outline), Allocations()
-    if options.strategy == "pipeline" or config.optimizer.name == "adamw8bit":
-        raise SpecError("A dry run cannot follow `pipeline` or `adamw8bit`, which look at their tensors' values.")
+    for name in {config.train.strategy, config.optimizer.name} & {"pipeline", "adamw8bit"}:
+        raise SpecError(f"A dry run cannot follow {name}, which looks at its tensors' values.")
+    try:
+        return _step(config, _Outlined(outline), workers, accelerator, device_bytes)
+    except (RuntimeError, ValueError, TrialError) as error:
+        raise SpecError(f"A dry run cannot follow this model: {textwrap.shorten(str(error), 200)}") from None
+
+
+def _step(config: TrainingConfig, task: _Outlined, workers: int, accelerator: str, device_bytes: float) -> Footprint:
+    options, outline, allocations = config.train, task.outline, Allocations()
     passes = min(-(-options.batch_size // (workers * options.pass_size(workers))), 2)  # a third adds nothing
     with torch.device("meta"):
         model = task.build_model()

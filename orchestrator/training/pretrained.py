@@ -91,7 +91,9 @@ def architecture(model: PretrainedModel) -> Any:
             model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
         )
     except (OSError, ValueError) as error:
-        raise SpecError(f"model.name cannot be loaded: {error}") from None
+        raise SpecError(
+            f"model.name, {model.name}, is no model's folder and cannot be had from the hub: {error}"
+        ) from None
 
 
 def tokenizer_folder(trial: Trial, origin: ModelSource, options: dict[str, Any]) -> tuple[Path, str]:

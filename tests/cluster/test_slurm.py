@@ -47,16 +47,39 @@ def test_slurms_times(time, seconds):
     assert slurm_script.seconds(time) == seconds
 
 
-def test_the_job_fits_one_trial_unless_it_is_sized(folder):
+@pytest.mark.parametrize(
+    ("options", "added"),
+    [
+        ("", "--ntasks=4 --cpus-per-task=3 --gpus-per-task=1"),
+        ("--nodes=2", "--ntasks-per-node=2 --cpus-per-task=3 --gpus-per-task=1"),
+        ("-n8", "--cpus-per-task=3 --gpus-per-task=1"),
+        ("--exclusive", "--gpus=4"),
+        ("--gres=gpu:8", "--cpus-per-gpu=3"),
+        ("-G8 -c64", ""),
+    ],
+)
+def test_what_the_options_leave_open_is_sized_for_one_trial(folder, options, added):
     resources = {"workers": 4, "cpus": 3, "accelerator": "gpu", "memory": "3GiB"}
-    sizing = ["--ntasks=4", "--cpus-per-task=3", "--gpus-per-task=1", "--mem-per-cpu=1024M"]
-    assert directives(folder, resources=resources)[3:] == ["--signal=B:USR1@300", *sizing]
-    given = directives(folder, "-N", "2", "-t8", "--comment=it's #1", resources=resources)
-    assert given[3:] == ["--signal=B:USR1@120", "-N 2", "-t8", '"--comment=it\'s #1"']
+    found = directives(folder, *options.split(), resources=resources)
+    assert found[3:] == ["--signal=B:USR1@300", "--mem-per-cpu=1024M", *added.split(), *options.split()]
 
 
-@pytest.mark.parametrize("options", [["--comment=a\nrm -r x"], ["--time=5", "optimizer.lr=1"]])
-def test_what_is_no_option_is_refused(folder, options):
+def test_a_short_limit_shortens_the_margin(folder):
+    given = directives(folder, "--", "-c", "2", "-t8", "--comment=it's #1")
+    assert given[3:] == ["--signal=B:USR1@120", "-c 2", "-t8", '"--comment=it\'s #1"']
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--comment=a\nrm -r x"],
+        ["--exclusive", "optimizer.lr=1"],
+        ["--time", "4h"],
+        ["--signal=USR1@9"],
+        ["--array=0-3"],
+    ],
+)
+def test_what_is_no_option_or_would_defeat_the_script_is_refused(folder, options):
     with pytest.raises(SpecError, match="sbatch"):
         directives(folder, *options)
 
@@ -76,9 +99,11 @@ def submit(network, tmp_path):
     assert slurm.installed(), "Install Debian's slurmctld, slurmd, slurm-client and munge."
     host = slurm.start(network, tmp_path / "slurm")
 
-    def run(project, *options):
+    def run(project, *options, command=()):
         project.write("job.sh", project.sweep("slurm", "sweep.yaml", *options).out)
-        job = host.run("sbatch", "--parsable", f"--chdir={project.folder}", project.folder / "job.sh").stdout.strip()
+        job = host.run(
+            "sbatch", "--parsable", f"--chdir={project.folder}", project.folder / "job.sh", *command
+        ).stdout.strip()
         servers.wait_for(lambda: not host.run("squeue", "--noheader").stdout, "the job", 800)
         facts = dict(re.findall(r"(\w+)=(\S*)", host.run("scontrol", "show", "job", job).stdout))
         assert not [x for own in network.hosts for x in (own.disk / "tmp").glob("sweep-*/")]
@@ -135,3 +160,11 @@ def test_ray_has_what_was_allotted_on_every_node(submit, tmp_path):
     facts, output = submit(project, "--ntasks=4", "--gpus-per-task=1")
     assert facts["JobState"] == "COMPLETED", output
     assert json.loads((project.folder / "seen").read_text()) == [[2, 2], ["0,1", "0,1"], "/mnt"]
+
+
+@real
+def test_the_doctor_on_two_nodes(submit, tmp_path):
+    (project := Project(tmp_path / "project")).folder.mkdir()
+    project.function("def main(params): pass", resources={"workers": 2, "cpus": 2})
+    facts, output = submit(project, "--nodes=2", command=["doctor"])
+    assert facts["JobState"] == "COMPLETED" and "on 2 nodes" in output and "a sum over 2 workers" in output, output

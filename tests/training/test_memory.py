@@ -102,3 +102,11 @@ def test_the_loss_in_chunks_saves_most_of_the_gpts_logits(folder, monkeypatch):
     chunked = dry()["dry_run"]["peak"]
     monkeypatch.setattr(losses, "LOSS_CHUNK", 2**60)
     assert dry()["dry_run"]["peak"] - chunked > 5 * GIB
+
+
+def test_every_shape_is_run_dry_and_a_model_that_cannot_be_is_named(folder):
+    spec = {"name": "c", **samples.classify(folder.folder), "space": {"model.overrides.hidden_size": [16, 64, 32]}}
+    (planned := orchestrator.plan(spec)).run_dry()
+    assert planned["dry_run"]["trial"] == planned.trials[1]["id"]
+    with pytest.raises(orchestrator.SpecError, match="cannot follow this model.*attention heads"):
+        orchestrator.plan(spec, {"space.model.overrides.hidden_size": [15]}).run_dry()

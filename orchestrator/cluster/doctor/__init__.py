@@ -1,6 +1,7 @@
 """`sweep doctor`: tries the store, the tracker and the cluster as a sweep would use them."""
 
 import contextlib
+import os
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -38,17 +39,20 @@ def _checks(spec: Spec, given: bool, scratch: Path, address: str | None) -> Iter
         try:
             files = open_files(location, patience=STORE_PATIENCE)
             stack.enter_context(contextlib.suppress(StoreError))
-            if (root := files.local()) and not root.exists():
-                stack.callback(_remove_if_empty, root)
+            new = [x for x in (*reversed(root.parents), root) if not x.exists()] if (root := files.local()) else []
+            for made in new:
+                stack.callback(_remove_if_empty, made)
             stack.callback(files.delete, folder)
             checkup.try_conditional_writes(files, folder)
             checkup.try_deletes(files, folder)
             store = files.address(folder)
-            yield Check("store", "ok", f"{location} takes conditional writes, and deletes")
+            yield Check(
+                "store", "ok", f"{location}{', a new folder,' * bool(new)} takes conditional writes, and deletes"
+            )
         except SweepError as error:
             store = None
             yield failed("store", f"{location}: {error}")
-        yield _tracker(spec.settings, scratch)
+        yield _tracker(spec.settings, scratch, has_store=bool(store))
         try:
             stack.enter_context(launch.attached(address, workers.PRELOAD))
         except SweepError as error:
@@ -58,7 +62,10 @@ def _checks(spec: Spec, given: bool, scratch: Path, address: str | None) -> Iter
         from orchestrator.cluster import connection
 
         capacity, seen = connection.capacity(), set[str]()
-        yield Check("cluster", "ok", f"Ray {capacity}")
+        if os.environ.get("SLURM_GPUS_ON_NODE") and capacity.accelerator == "cpu":
+            yield failed("cluster", f"Slurm has allotted GPUs, but Ray {capacity}.", "device")
+        else:
+            yield Check("cluster", "ok", f"Ray {capacity}")
         yield from _versions(seen)
         if store:
             yield from workers.checks(spec, given, scratch, store, capacity)
@@ -72,11 +79,13 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _tracker(settings: Settings, scratch: Path) -> Check:
+def _tracker(settings: Settings, scratch: Path, has_store: bool) -> Check:
     if not settings.tracking.enabled:
         return Check("tracker", "skipped", "tracking is off.")
     real = tried = target(settings.tracking, settings.store_location)
     if real.database and not real.database.exists():  # a sweep will make it
+        if not has_store:
+            return skipped(("tracker",), "store")[0]
         tried = target(Tracking(uri=f"sqlite:///{scratch}/mlflow.db"), "")
     try:
         try_tracker(tried, settings.tracking.experiment or settings.name)

@@ -6,14 +6,13 @@ from orchestrator.cluster import hooks
 from orchestrator.core.redaction import without_password
 
 ADVICE = {
-    "store": "Give every node the rights to read, list, write and delete there. An S3 server must honour "
-    "If-None-Match. `store=ADDRESS` names another place.",
+    "store": "Check the address, and for S3 the AWS keys and endpoint. Every node needs the rights to read, list, "
+    "write and delete there, and an S3 server must honour If-None-Match. `store=ADDRESS` names another place.",
     "tracker": "Check tracking.uri or $MLFLOW_TRACKING_URI, the credentials, and the rights to its artifacts. After "
     "a 403, add this name to the server's --allowed-hosts. `tracking=false` runs without it.",
     "cluster": "Run this on a node of the cluster, or through `ray job submit`, with the cluster's RAY_AUTH_TOKEN.",
     "versions": f"Install the same checkout on every node, with `--constraint constraints.txt` (Ray {hooks.TESTED}).",
-    "workers": "Compare `resources` with `ray status`, and look for other jobs that hold them. A folder as the store "
-    "must be on every node.",
+    "workers": "Ask in `resources` for no more than the cluster has free. With several nodes, all must see the store.",
     "device": "Install a build of torch for this device, and check its driver with nvidia-smi or neuron-ls. "
     "`resources.accelerator=cpu` trains on the CPU.",
     "collective": "The nodes must reach each other on every port. Under resources.env, name their network in "
