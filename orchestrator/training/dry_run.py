@@ -7,6 +7,7 @@ and what the allocator loses to fragments, is not seen.
 import contextlib
 import dataclasses
 import functools
+import logging
 import textwrap
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -175,6 +176,7 @@ def _step(config: TrainingConfig, task: _Outlined, workers: int, accelerator: st
     with contextlib.ExitStack() as stack:
         mesh = stack.enter_context(_fake_group(workers))
         stack.enter_context(mock.patch.object(devices.Device, "memory", lambda _: device_bytes))
+        stack.enter_context(mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(_as_on_gpu() if accelerator != "cpu" else contextlib.nullcontext())
         stack.enter_context(mock.patch.object(model, "to"))  # torch cannot move a fake parameter, even nowhere

@@ -8,7 +8,7 @@ from orchestrator.core.errors import SweepError
 from orchestrator.tracking.adapter import Job, Point
 from orchestrator.tracking.mlflow.target import QUIET, Target
 
-IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}  # not minutes
 
 
 def try_tracker(target: Target, experiment: str) -> None:
