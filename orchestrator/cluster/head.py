@@ -1,7 +1,6 @@
 """The process that holds the embedded cluster, and ends all of it when its standard input closes."""
 
 import contextlib
-import ctypes
 import json
 import logging
 import os
@@ -17,8 +16,7 @@ import psutil
 
 from orchestrator.cluster import hooks
 from orchestrator.cluster.hooks import forkserver
-
-PR_SET_CHILD_SUBREAPER = 36
+from orchestrator.core.platforms import adopt_orphans
 
 
 def hide_home(scratch: Path) -> None:
@@ -39,12 +37,6 @@ def hide_home(scratch: Path) -> None:
 def allotted_cpus() -> int | None:
     """Within a Slurm job, Ray would count the whole node's."""
     return int(os.environ["SLURM_CPUS_ON_NODE"]) if "SLURM_CPUS_ON_NODE" in os.environ else None
-
-
-def adopt_orphans() -> None:
-    """So that `end` finds them."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
@@ -96,7 +88,7 @@ def end(scratch: Path) -> NoReturn:
 
 
 def main() -> None:
-    adopt_orphans()
+    adopt_orphans()  # so that end() finds them
     options = json.loads(sys.argv[1])
     scratch = Path(options["scratch"])
     answer = os.fdopen(os.dup(1), "w")

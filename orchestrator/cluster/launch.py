@@ -62,6 +62,11 @@ def attached(address: str | None, preload: list[str]) -> Iterator[None]:
         yield
 
 
+def preload_for(spec: Spec) -> list[str]:
+    """What a head of our own imports once, for all its workers."""
+    return ["torch", "torch.distributed", *spec.cells[0].first.config.preload()]
+
+
 def check_plugins(spec: Spec) -> None:
     with _environment(_address(None)):
         plugins.callbacks(spec, build=False)
@@ -92,8 +97,7 @@ def _connect(driver: Driver, address: str | None, dashboard: bool, callbacks: li
     spec, journal, embedded = driver.spec, driver.journal, None
     with contextlib.ExitStack() as stack:
         if address == "local":
-            preload = ["torch", "torch.distributed", *spec.cells[0].first.config.preload()]
-            embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(preload, dashboard)))
+            embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(preload_for(spec), dashboard)))
         from orchestrator.cluster import connection, train, tune
         from orchestrator.cluster.callbacks import SpecCallbacks
 

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from orchestrator.cluster import slurm_node
+from orchestrator.cluster import launch, slurm_node
 from orchestrator.cluster.embedded import USAGE_ENV, EmbeddedCluster
 from orchestrator.cluster.slurm_script import seconds
 from orchestrator.core.errors import SweepError
@@ -118,7 +118,7 @@ def main(command: str, arguments: list[str]) -> int:
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it to the driver too, which pauses
     spec = loading.load(arguments[0], arguments[1:])
     store = SweepStore(spec.settings.store_location, spec.settings.name)
-    before, preload = saved_work(store), ["torch", "torch.distributed", *spec.cells[0].first.config.preload()]
+    before, preload = saved_work(store), launch.preload_for(spec)
     with _cluster(int(os.environ["SLURM_JOB_NUM_NODES"]), preload, closing_in) as address:
         status = _drive([command, f"--address={address}", "--", *arguments], job, closing_in)
     if not (command == "run" and closing_in.is_set() and status == 128 + signal.SIGTERM):

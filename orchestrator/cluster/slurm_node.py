@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from orchestrator.cluster import head
+from orchestrator.core.platforms import adopt_orphans
 
 
 def address() -> str:
@@ -27,7 +28,7 @@ def address() -> str:
 
 def main(first: str, scratch: Path) -> None:
     """Ray uses the head's temporary folder, by the same path, on every node."""
-    head.adopt_orphans()
+    adopt_orphans()
     scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
     options = {"address": first, "node-ip-address": address(), "num-cpus": head.allotted_cpus()}
     # Other jobs may share the node, so no port is fixed.

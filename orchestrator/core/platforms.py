@@ -7,12 +7,22 @@ from typing import IO, Any
 
 from orchestrator.core.errors import SpecError
 
+PR_SET_CHILD_SUBREAPER = 36
+
 
 def refuse_windows() -> None:
     if sys.platform == "win32":
         raise SpecError(
             "sweep does not run on Windows itself. Use WSL: run `wsl --install`, and install sweep in there."
         )
+
+
+def adopt_orphans() -> None:
+    """On Linux, a child's orphans become this process's children, so that they can be found and ended."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def shared_file() -> tuple[IO[bytes], str]:

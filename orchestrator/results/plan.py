@@ -3,7 +3,7 @@
 import importlib
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from orchestrator.core.errors import SpecError
@@ -18,14 +18,19 @@ LARGEST_GPU, NEURON_CORE = 141 * 2**30, 24 * 2**30
 MOST_DRY_RUNS = 8
 
 
+@cache
+def _host_memory() -> int:
+    import psutil
+
+    return int(psutil.virtual_memory().total)
+
+
 def _device(trial: TrialSpec) -> tuple[str, float, str]:
     """Its kind, its bytes and its name. What the spec leaves open is taken to be the largest GPU."""
     asked = trial.resources
     if asked.accelerator == "cpu":
-        import psutil
-
         what = "resources.memory" if asked.memory else "this machine"
-        return "cpu", asked.memory or psutil.virtual_memory().total, what
+        return "cpu", asked.memory or _host_memory(), what
     if asked.accelerator == "trainium":
         return "trainium", NEURON_CORE, "a Trn2's NeuronCore"
     if gpu := known_gpu(asked.accelerator_type or ""):

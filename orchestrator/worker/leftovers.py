@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import gc
 import os
 import sys
@@ -15,7 +14,8 @@ from typing import Any
 
 import psutil
 
-PR_SET_CHILD_SUBREAPER = 36
+from orchestrator.core.platforms import adopt_orphans
+
 PATIENCE = 0.2  # seconds for a thread or a child that is about to end
 # Processes that libraries start once, and use again. They hold nothing of a trial.
 HELPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager", "compile_worker", "loky", "wandb")
@@ -29,8 +29,7 @@ class Leftovers:
         self._exit_hooks: list[tuple[Callable[..., Any], Any, Any]] | None = None
         self._register, self._unregister = atexit.register, atexit.unregister
         atexit.register, atexit.unregister = self._register_hook, self._unregister_hook  # type: ignore[assignment]
-        if sys.platform == "linux":  # so that a child's orphans are found too
-            ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
 
     def _register_hook(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         if self._exit_hooks is None or not self._is_local(sys._getframe(1).f_code.co_filename):
