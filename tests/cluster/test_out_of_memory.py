@@ -71,8 +71,10 @@ def test_a_cancel_stands_and_a_lowering_that_did_not_help_is_not_kept(tmp_path):
         cluster.post(cluster.take(), lack, ended)
         cluster.post(cluster.take(), Failed("out of memory"), ended)
         assert cluster.states() == ["cancelled", "failed"]
+        cluster.driver.journal.finish()  # as a run does at its end. Closing alone drops what is still unwritten
     with driving(tmp_path, [{"CPU": 1}], **keys) as cluster:
-        assert cluster.take().largest_pass == 0
+        again = cluster.take()
+        assert (again.start, again.largest_pass) == (3, 0)
 
 
 def test_a_pipeline_that_runs_out_while_it_is_timed(tmp_path, monkeypatch):
