@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -14,6 +15,8 @@ S3_PORT = servers.free_port()
 os.environ.update({**LOOPBACK_ENV, **servers.s3_environment(S3_PORT), "MLFLOW_DISABLE_TELEMETRY": "true"})
 for name in ("RAY_ADDRESS", "SWEEP_STORE", "MLFLOW_TRACKING_URI", "AWS_PROFILE", "AWS_SESSION_TOKEN"):
     os.environ.pop(name, None)
+
+gc.set_threshold(100_000)  # as the command does. Collecting often slows the large libraries' imports
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.spec.writing import to_yaml
+from tests.support import forks
 
 
 def _refuse(constant):
@@ -20,6 +21,10 @@ class Finished:
     status: int
     out: str
     err: str
+
+    def expecting(self, status):
+        assert status is None or self.status == status, f"exit status {self.status}\n{self.out}\n{self.err}"
+        return self
 
     @property
     def json(self):
@@ -61,10 +66,12 @@ class Project:
 
     def finish(self, child, status=0, stdin=None):
         out, err = child.communicate(stdin, timeout=500)
-        assert status is None or child.returncode == status, f"exit status {child.returncode}\n{out}\n{err}"
-        return Finished(child.returncode, out, err)
+        return Finished(child.returncode, out, err).expecting(status)
 
     def sweep(self, *arguments, status=0, stdin=None, **options):
+        plain = not options and stdin is None and self.env.keys() == {"RAY_ADDRESS"}
+        if plain and arguments[0] == "run":  # other variables may be ones that Python or Ray reads at its start
+            return Finished(*forks.sweep([*map(str, arguments)], self.folder, os.environ | self.env)).expecting(status)
         return self.finish(self.start(*arguments, stdin=subprocess.PIPE, **options), status, stdin)
 
     def run(self, *overrides, status=0):
