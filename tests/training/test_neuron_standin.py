@@ -27,7 +27,7 @@ def join(rank=0, size=1, **variables):
     store = dist.FileStore("store", size) if size > 1 else dist.HashStore()
     dist.init_process_group("neuron", store=store, rank=rank, world_size=size)
 
-def fork(code):
+def fork(code, then=lambda: None):
     reader, writer = os.pipe()
     if os.fork():
         os.close(writer)
@@ -40,10 +40,15 @@ def fork(code):
     except Exception as error:
         result = f"raised {error}"
     os.write(writer, result.encode())
+    os.close(writer)
+    then()
     os._exit(0)
 
 def pair(code):
-    return [answer() for answer in [fork(f"rank = {rank}; {code}") for rank in range(2)]]
+    held, release = os.pipe()  # a rank that ended early would break the other's connection
+    answers = [read() for read in [fork(f"rank = {rank}; {code}", lambda: os.read(held, 1)) for rank in range(2)]]
+    os.write(release, b"..")
+    return answers
 
 results = {}
 for name, code in json.load(sys.stdin).items():
