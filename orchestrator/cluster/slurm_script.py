@@ -81,22 +81,20 @@ def _missing_room(spec: Spec, given: list[list[str]]) -> Iterator[str]:
     asked = max((planned.first.resources for planned in spec.cells), key=lambda x: x.workers * x.cpus)
     has_cpus = _value(given, r"cpus-per-\w+|mincpus|exclusive", "c") is not None
     has_tasks, nodes = _value(given, r"ntasks[\w-]*", "n"), re.match(r"\d+", _value(given, "nodes", "N") or "")
+    least_nodes = max(int(nodes[0]), 1) if nodes else 1
     if asked.memory and not _value(given, r"mem(?:-per-\w+)?"):
         yield f"--mem-per-cpu={math.ceil(asked.memory / 2**20 / math.ceil(asked.cpus))}M"
     if _value(given, r"gpus[\w-]*", "G") or "gpu" in (_value(given, r"gres|tres-per-\w+") or ""):
         yield from [] if has_cpus else [f"--cpus-per-gpu={math.ceil(asked.cpus / asked.devices)}"]
         return
     if not (has_cpus or has_tasks):
-        yield (
-            f"--ntasks-per-node={math.ceil(asked.workers / (int(nodes[0]) or 1))}"
-            if nodes
-            else f"--ntasks={asked.workers}"
-        )
+        yield f"--ntasks-per-node={math.ceil(asked.workers / least_nodes)}" if nodes else f"--ntasks={asked.workers}"
     if not has_cpus:
         yield f"--cpus-per-task={math.ceil(asked.cpus)}"
     if asked.accelerator == "gpu":
-        each, least = math.ceil(asked.devices), int(nodes[0]) if nodes else 1
-        yield f"--gpus={max(each * asked.workers, least)}" if has_cpus and not has_tasks else f"--gpus-per-task={each}"
+        each = math.ceil(asked.devices)
+        total = max(each * asked.workers, least_nodes)
+        yield f"--gpus={total}" if has_cpus and not has_tasks else f"--gpus-per-task={each}"
 
 
 def script(spec: Spec, arguments: Sequence[str], options: Sequence[str]) -> str:
