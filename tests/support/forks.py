@@ -20,11 +20,11 @@ def _server():
     return subprocess.Popen([sys.executable, "-P", __file__], **pipes)
 
 
-def sweep(arguments, folder, env):
+def sweep(arguments, folder, env, seconds):
     """Gives the exit status, the output and the errors."""
     server = _server()
     with tempfile.TemporaryDirectory() as streams:
-        print(json.dumps([arguments, str(folder), env, streams]), file=server.stdin, flush=True)
+        print(json.dumps([arguments, str(folder), env, streams, seconds]), file=server.stdin, flush=True)
         child = int(server.stdout.readline())
         try:
             status = int(server.stdout.readline())
@@ -32,10 +32,12 @@ def sweep(arguments, folder, env):
             os.kill(child, signal.SIGKILL)
             server.stdout.readline()
             raise
+        assert status != -signal.SIGALRM, f"sweep {arguments} ran for over {seconds} s"
         return status, Path(streams, "1").read_text(), Path(streams, "2").read_text()
 
 
-def _become_the_command(arguments, folder, env, streams):
+def _become_the_command(arguments, folder, env, streams, seconds):
+    signal.alarm(seconds)
     os.setsid()
     os.chdir(folder)
     os.environ.clear()

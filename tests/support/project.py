@@ -11,6 +11,8 @@ from pathlib import Path
 from orchestrator.spec.writing import to_yaml
 from tests.support import forks
 
+PATIENCE = 500  # seconds for one command
+
 
 def _refuse(constant):
     raise ValueError(f"{constant} is not JSON")
@@ -65,13 +67,14 @@ class Project:
         return self.children[-1]
 
     def finish(self, child, status=0, stdin=None):
-        out, err = child.communicate(stdin, timeout=500)
+        out, err = child.communicate(stdin, timeout=PATIENCE)
         return Finished(child.returncode, out, err).expecting(status)
 
     def sweep(self, *arguments, status=0, stdin=None, **options):
         plain = not options and stdin is None and self.env.keys() == {"RAY_ADDRESS"}
         if plain and arguments[0] == "run":  # other variables may be ones that Python or Ray reads at its start
-            return Finished(*forks.sweep([*map(str, arguments)], self.folder, os.environ | self.env)).expecting(status)
+            ended = forks.sweep([*map(str, arguments)], self.folder, os.environ | self.env, PATIENCE)
+            return Finished(*ended).expecting(status)
         return self.finish(self.start(*arguments, stdin=subprocess.PIPE, **options), status, stdin)
 
     def run(self, *overrides, status=0):
