@@ -16,7 +16,6 @@ import ray.train
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cluster.hooks import sessions
-from orchestrator.cluster.mailbox import Notice
 from orchestrator.core.messages import (
     Action,
     Alive,
@@ -27,6 +26,7 @@ from orchestrator.core.messages import (
     Failed,
     GroupReady,
     Message,
+    Notice,
     Pacing,
     Posted,
     Remark,
@@ -162,14 +162,20 @@ class MailboxLink:
         else:
             self._post(message)
 
-    def ask(self, message: Reported) -> Answer:
+    def ask(self, message: Reported | Pacing) -> Answer:
         if not (answer := self._post(message)):
             raise TrialStopped
         return answer
 
+    def _own_notice(self) -> Notice:
+        notice = self._notice
+        return notice if notice and notice.attempt_id == self._assignment.attempt_id else Notice()
+
     def notice(self) -> Action:
-        attempt_id, action = self._notice or ("", Action.CONTINUE)
-        return action if attempt_id == self._assignment.attempt_id else Action.CONTINUE
+        return self._own_notice().action
+
+    def forks(self) -> frozenset[int]:
+        return self._own_notice().forks
 
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
         if (packages := self._assignment.prepare_with) is not None and not cache.has(key):

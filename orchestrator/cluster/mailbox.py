@@ -11,19 +11,18 @@ import ray
 
 from orchestrator.cluster import hooks
 from orchestrator.core.messages import (
-    Action,
     Answer,
     Assignment,
     AttemptEnded,
     GroupClosed,
     GroupEvent,
     GroupReady,
+    Notice,
     Posted,
 )
 
 PING_TIMEOUT = 5.0
 Item = TypeVar("Item")
-Notice = tuple[str, Action]  # an attempt's uid, and what that attempt is asked to do
 
 
 class _Queue(asyncio.Queue, Generic[Item]):
@@ -123,8 +122,11 @@ class Mailbox:
     async def answer(self, group: int, answer: Answer) -> None:
         self._channels[group].update(answer=answer)
 
-    async def notify(self, group: int, attempt_id: str, action: Action) -> None:
-        self._channels[group].update(notice=(attempt_id, action))
+    async def notify(self, group: int, notice: Notice) -> None:
+        """One that overtakes another for the same attempt must not undo it."""
+        if (known := self._channels[group].notice) and known.attempt_id == notice.attempt_id:
+            notice = Notice(known.attempt_id, notice.action or known.action, notice.forks | known.forks)
+        self._channels[group].update(notice=notice)
 
     async def peers(self, group: int) -> dict[int, Any]:
         return self._channels[group].peers

@@ -16,7 +16,7 @@ from orchestrator.cluster.health import Health
 from orchestrator.cluster.hooks import patches
 from orchestrator.cluster.mailbox import Mailbox
 from orchestrator.core.errors import ClusterLost
-from orchestrator.core.messages import Action, Answer, Assignment, GroupClosed, Stacks
+from orchestrator.core.messages import Action, Answer, Assignment, GroupClosed, Notice, Stacks
 from orchestrator.driver.capacity import Capacity, Shape
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.silence import STACKS_PATIENCE
@@ -70,7 +70,10 @@ class RayCluster:
         self.mailbox.answer.remote(group, answer)
 
     def notify(self, group: int, attempt_id: str, action: Action) -> None:
-        self.mailbox.notify.remote(group, attempt_id, action)
+        self.mailbox.notify.remote(group, Notice(attempt_id, action))
+
+    def ask_for_forks(self, group: int, attempt_id: str, steps: frozenset[int]) -> None:
+        self.mailbox.notify.remote(group, Notice(attempt_id, forks=steps))
 
     def ask_for_stacks(self, group: int, attempt_id: str) -> None:
         def ask() -> None:

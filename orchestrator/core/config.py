@@ -68,6 +68,9 @@ Texts = Annotated[
     list[Text], BeforeValidator(listed), WithJsonSchema({"type": ["array", "string"], "items": SCALAR.json_schema})
 ]
 TextMap = Annotated[dict[str, Text], BeforeValidator(_dotted), WithJsonSchema({"type": "object"})]
+StepMap = Annotated[
+    dict[str, Annotated[int, Field(ge=0, lt=2**62)]], BeforeValidator(_dotted), WithJsonSchema({"type": "object"})
+]
 FreeMap = Annotated[dict[str, Any], BeforeValidator(plain)]
 Seconds = Annotated[float, BeforeValidator(seconds), AMOUNT]
 Size = Annotated[int, BeforeValidator(size), AMOUNT]

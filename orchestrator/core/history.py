@@ -51,6 +51,10 @@ class TrialRecord(Definition):
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
     failed_at: float = -1.0  # the furthest progress at which it has failed, or had to start again
     retractions: int = 0
+    origin: records.Origin | None = None
+    scale: list[float] = field(default_factory=list)  # a built-in recipe's steps in an epoch, and tokens in a step
+    step: int = 0  # that its latest attempt is known to have come to
+    trained: int = 0  # steps in all its attempts, without those that it took over
     micro_batches: dict[str, int] = field(default_factory=dict)  # by shape, where lowered to fit. The latest is last
     attributions: dict[str, int | None] = field(default_factory=dict)
     judged: records.Verdict | None = None  # in the attempt that runs
@@ -79,9 +83,22 @@ class TrialRecord(Definition):
         return next((item for item in reversed(self.checkpoints.values()) if item.resumable), None)
 
     @property
+    def shared_steps(self) -> int:
+        """How many of its steps another trial has trained. A scheduler may have stopped it before the fork."""
+        if not self.origin:
+            return 0
+        stopped = self.state == "pruned" and self.reports
+        return min(self.origin["step"], self.reports[-1].step) if stopped else self.origin["step"]
+
+    @property
     def last_heard(self) -> float:
         """The latest time at which a trial that has started is known to have run."""
         return self.spans[-1].end or max([self.spans[-1].start, *(report.time for report in self.reports[-1:])])
+
+    @property
+    def busy_seconds(self) -> float:
+        """In slots, with the attempt that runs."""
+        return self.seconds + (self.last_heard - self.spans[-1].start if self.state == "running" else 0)
 
     @property
     def ran_on(self) -> str:
@@ -104,6 +121,21 @@ class TrialRecord(Definition):
     def add_modules(self, modules: dict[str, str]) -> None:
         self.modules |= {name: x if self.modules.get(name, x) == x else MIXED for name, x in modules.items()}
 
+    def _reach(self, step: int) -> None:
+        self.trained += max(step - self.step, 0)
+        self.step = max(step, self.step)
+
+    def _set_out(self, start: records.Start) -> None:
+        if self.starts == 1 or not start.resumed or start.origin:
+            self.clock, self.modules, self.warnings, self.revision = 0.0, {}, {}, start.revision
+            self.origin = start.origin
+        if start.origin:
+            self.step, self.clock = start.origin["step"], start.origin["seconds"]
+        elif start.change:
+            self.step = start.change["step"]
+        else:
+            self.step = self.resume_point.step if start.resumed and self.resume_point else 0
+
     def apply(self, record: Record) -> None:
         self.count += 1
         match record:
@@ -120,8 +152,7 @@ class TrialRecord(Definition):
                 self.attempts += not (self.state == "paused" and self.reason == "scheduler")
                 self.starts += 1
                 self.micro_batches = {} if self.state == "failed" else self.micro_batches
-                if self.starts == 1 or not record.resumed:
-                    self.clock, self.modules, self.warnings, self.revision = 0.0, {}, {}, record.revision
+                self._set_out(record)
                 self.state, self.reason, self.error, self.verdict = "running", None, None, None
                 self.spans.append(Span(record.slot, record.time, None, self.count))
                 self.device, self.precision = record.device, record.precision
@@ -129,9 +160,13 @@ class TrialRecord(Definition):
                 record.settled, record.number = not record.weights, self.count
                 self.reports.append(record)
                 self.saves |= record.saves
+                self._reach(record.step)
+            case records.Measured():
+                self.scale, self.step = [record.steps_per_epoch, record.tokens_per_step], record.step
             case Checkpoint():
                 self.checkpoints[record.name] = record
                 self.saves |= record.resumable
+                self._reach(record.step)
                 for report in self.reports[max(record.reports - 1, 0) : record.reports]:
                     report.settled |= report.weights == record.name
             case records.Drop():
@@ -154,9 +189,12 @@ class TrialRecord(Definition):
             case records.Retraction():
                 self.failed_at = max(self.failed_at, self.progress) if record.restarted else -1.0
                 self.reports, self.retractions = [], self.retractions + 1
+                self.trained = self.trained if record.restarted else max(self.trained - self.step, 0)
+                self.step, self.origin = 0, None
                 self.void_reports, self.void_logs = self.count, self.count if record.restarted else self.void_logs
             case records.StateChange():
                 self.judged = None
+                self._reach(record.step)
                 self.failed_at = max(self.failed_at, self.progress) if record.state == "failed" else self.failed_at
                 self.state, self.reason = record.state, record.reason
                 self.error, self.verdict = record.error, record.verdict
@@ -227,10 +265,10 @@ class History:
             self.counts[trial.state] -= 1
             trial.apply(record)
             self.counts[trial.state] += 1
-            if isinstance(record, records.Start) and record.change:  # the donor's weights came from the donor's code
-                donor = self.trials[record.change["donor"]]
-                trial.add_modules(donor.modules)
-                trial.revision = min(trial.revision, donor.revision)
+            if isinstance(record, records.Start) and (taken := record.change or record.origin):
+                if donor := self.trials.get(taken["donor"]):  # its weights came from its code
+                    trial.add_modules(donor.modules)
+                    trial.revision, trial.scale = min(trial.revision, donor.revision), donor.scale
 
     def abandoned(self) -> list[Record]:
         """The records that end the running attempts, for when their driver has died."""

@@ -2,8 +2,9 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import Checkpoint, Report, Told
 
 
@@ -40,6 +41,14 @@ class Input:
         return ((self.location, self.content),) if self.location.startswith("/") else self.matched
 
 
+@dataclass
+class Inheritance:
+    """What a trial takes over with another's checkpoint."""
+
+    donor: TrialRecord  # with only the reports before it, and the weights and artifacts that are to be copied
+    length: int  # of the trial's own schedule, under a built-in recipe
+
+
 @dataclass(repr=False)  # it holds secrets
 class Assignment:
     """One attempt at a trial, for a worker group."""
@@ -49,6 +58,9 @@ class Assignment:
     start: int = 1  # how many times the trial has been started, this time included
     source: tuple[str, str] | None = None  # the trial and the name of the checkpoint to continue from
     saved: Checkpoint | None = None  # its record, by which its files are checked
+    inheritance: Inheritance | None = None
+    shares: Literal["", "steps", "reports"] = ""  # where other trials can leave it
+    forks: frozenset[int] = frozenset()  # the steps at which to save for them
     step: int = 0  # of the last report that stands
     reports: int = 0
     logged: dict[str, int] = field(default_factory=dict)  # as the checkpoint's record has it
@@ -89,6 +101,16 @@ class Assignment:
 class Answer(NamedTuple):
     action: Action
     save_weights: bool = False
+    save_state: bool = False  # for trials that wait for this one, which ends here
+    forks: frozenset[int] = frozenset()
+
+
+class Notice(NamedTuple):
+    """What the driver asks of an attempt between reports."""
+
+    attempt_id: str = ""
+    action: Action = Action.CONTINUE
+    forks: frozenset[int] = frozenset()
 
 
 @dataclass(slots=True)
@@ -97,6 +119,7 @@ class Reported:
     waits: bool = False  # for an Answer
     last: bool = False
     returned: bool = False  # it is the function's return value
+    inherited: bool = False
 
 
 @dataclass
@@ -119,6 +142,18 @@ class CanSave:
 
 class Saving:
     """A checkpoint is begun. Each rank sends its record when its own part is stored."""
+
+
+@dataclass
+class ForkPoint:
+    """What only the worker knows of the checkpoint that is being written. The fields are those of a Fork."""
+
+    name: str
+    needs: int
+    open: bool
+    forks: list[int]  # that it serves
+    logs: int  # in this attempt
+    artifacts: list[str]
 
 
 class Alive:
@@ -163,9 +198,8 @@ class AttemptEnded:
     returned: str | None = None  # what the function gave back, if that was no result
 
 
-Message = (
-    Told | Reported | Learned | Wrote | CanSave | Saving | Alive | Pacing | Remark | Cancelled | Failed | AttemptEnded
-)
+_Saves = CanSave | Saving | ForkPoint
+Message = Told | Reported | Learned | Wrote | _Saves | Alive | Pacing | Remark | Cancelled | Failed | AttemptEnded
 
 
 @dataclass(slots=True)

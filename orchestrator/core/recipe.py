@@ -1,12 +1,13 @@
 """What a recipe's configuration tells the spec."""
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from orchestrator.core.config import Section
 from orchestrator.core.history import TrialRecord
+from orchestrator.core.trajectory import Trajectory
 from orchestrator.core.values import digest
 
 
@@ -98,6 +99,7 @@ class RecipeConfig(Section):
     own_defaults: ClassVar[bool] = False  # an axis need not be among `params`
     saves_unasked: ClassVar[bool] = False  # so the step of its weights is unknown, until an Attribution gives it
     neutral: ClassVar[tuple[str, ...]] = ("resources",)  # keys that do not change the result
+    harmless: ClassVar[tuple[str, ...]] = ()  # those of them that do not even change its rounding
     structural: ClassVar[tuple[str, ...]] = ("resources",)  # keys that a checkpoint cannot survive a change of
     recommended: ClassVar[Mapping[str, list[Any]]] = {}
     horizon_key: ClassVar[str] = ""  # the key that only says when to stop
@@ -167,6 +169,10 @@ class RecipeConfig(Section):
         """Trials that agree in these need the same memory for such a pass."""
         return {}
 
-    def continues(self, earlier: Mapping[str, Any]) -> bool:
-        """Whether this trial passes through the end of one that differs only in `horizon_key`."""
-        return False
+    def late_keys(self, vouched: bool) -> tuple[str, ...]:
+        """The keys that `trajectory` accounts for. `vouched` says that no code of the user's acts on them early."""
+        return ()
+
+    def trajectory(self, measured: Sequence[float], varied: Sequence[str]) -> Trajectory:
+        """`measured` is as a TrialRecord has it, and `varied` are the sweep's axes."""
+        return Trajectory()

@@ -61,7 +61,7 @@ class Definition:
 
     id: str
     group: str
-    lineage: str | None
+    lineage: str | None  # only format 1 has it, and nothing reads it
     seed: int
     params: dict[str, Any]
     written: dict[str, Any]
@@ -82,6 +82,15 @@ class Exploit(TypedDict):
     attempt: NotRequired[int]  # likewise
 
 
+class Origin(TypedDict):
+    """The trial's steps up to this one were trained by the donor."""
+
+    donor: str
+    step: int
+    seconds: float  # that those took
+    branch: dict[str, int]  # the spec's, which allowed it
+
+
 @dataclass(slots=True)
 class Start:
     """An attempt begins. Reports past the first `reports` are void, since they will be made again."""
@@ -95,6 +104,17 @@ class Start:
     device: str | None
     precision: str | None
     revision: int = 0  # how many of its recipe's corrections this release has
+    origin: Origin | None = None
+
+
+@dataclass(slots=True)
+class Measured:
+    """What a built-in recipe has found in its data, and the step that it goes on from."""
+
+    id: str
+    steps_per_epoch: int
+    tokens_per_step: float
+    step: int
 
 
 @dataclass(slots=True)
@@ -126,6 +146,22 @@ class Artifact:
     id: str
 
 
+class Fork(TypedDict):
+    """Which state a checkpoint holds, and what else a trial that starts from it takes over."""
+
+    root: str
+    state: str  # as a Trajectory names it at the step `needs`
+    needs: int  # the last step up to which a trial must be the same
+    ran_on: str  # the device, the precision and a lowered micro batch
+    open: bool  # whether other trials may start from it
+    serves: int  # the furthest step for which it is the last chance to save
+    spare: str  # its kind, where it is worth keeping for later trials
+    logs: dict[str, int]  # how many of each attempt's lead to it
+    artifacts: list[str]
+    record: int  # its place among the trial's records
+    seconds: float
+
+
 @dataclass(slots=True)
 class Checkpoint:
     name: str
@@ -137,6 +173,7 @@ class Checkpoint:
     bookmark: dict[str, Any] = field(default_factory=dict)  # how far other people's code had been read
     files: int = 0  # how many it has, and their bytes. Earlier releases did not say
     size: int = 0
+    fork: Fork | None = None
 
 
 @dataclass(slots=True)
@@ -232,22 +269,24 @@ class StateChange:
     seconds: float = 0.0
     time: float = 0.0
     modules: dict[str, str] | None = None  # in older ledgers, in place of Imported
+    step: int = 0  # where a built-in recipe had come to, if that is past its last report or checkpoint
 
 
 class Abandoned(StateChange):
     """The same for a trial whose driver died. It is stored with other keys, and read back as a StateChange."""
 
 
-Told = Log | Artifact | Checkpoint | Imported | Warned | Attribution | Retraction | Params  # by a worker, as they are
+# By a worker, as they are.
+Told = Log | Artifact | Checkpoint | Imported | Warned | Attribution | Retraction | Params | Measured
 Decided = Note | Start | Drop | StateChange | Verdict | Refresh | MicroBatch  # by the driver
 Record = Run | RunEnd | Pin | Definition | Report | Decided | Told
 KINDS: dict[str, Any] = {"seal": Seal, "run": Run, "end": RunEnd, "pin": Pin, "trial": Definition, "start": Start}
 KINDS |= {"report": Report, "log": Log, "artifact": Artifact, "checkpoint": Checkpoint, "drop": Drop}
 KINDS |= {"state": StateChange, "verdict": Verdict, "note": Note, "imported": Imported, "warning": Warned}
 KINDS |= {"refresh": Refresh, "attribution": Attribution, "retraction": Retraction, "params": Params}
-KINDS |= {"micro batch": MicroBatch}
-_LEFT_OUT_IF_EMPTY: dict[type, list[str]] = {Run: ["warnings"], Start: ["revision"], Warned: ["topic"]}
-_LEFT_OUT_IF_EMPTY[Checkpoint] = ["logged", "bookmark", "files", "size"]
+KINDS |= {"micro batch": MicroBatch, "measured": Measured}
+_LEFT_OUT_IF_EMPTY: dict[type, list[str]] = {Run: ["warnings"], Start: ["revision", "origin"], Warned: ["topic"]}
+_LEFT_OUT_IF_EMPTY[Checkpoint] = ["logged", "bookmark", "files", "size", "fork"]
 _LAYOUTS = {kind: (name, kind.__match_args__) for name, kind in KINDS.items()}
 _LAYOUTS[Abandoned] = "state", ("id", "state", "reason", "time", "seconds")
 to_json = json.JSONEncoder(separators=(",", ":")).encode

@@ -14,9 +14,12 @@ from orchestrator.core.history import TrialRecord
 from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded, GroupReady, Message, Reported
 from orchestrator.core.ranking import scored_by
 from orchestrator.core.records import Checkpoint, Metrics, Retraction, Start, StateChange, Verdict, Warned
+from orchestrator.driver.branching import Branching
 from orchestrator.driver.habits import Habits
 from orchestrator.driver.micro_batches import MicroBatches
-from orchestrator.search.planner import Attempt, Planner
+from orchestrator.results.text import gist
+from orchestrator.search.attempt import Attempt
+from orchestrator.search.planner import Planner
 from orchestrator.search.retention import Retention
 from orchestrator.search.schedulers.base import Candidate
 from orchestrator.search.stored_trials import prune_verdict
@@ -29,9 +32,14 @@ GRACE_TO_SAVE = 60.0  # when it is known to save, so that waiting keeps its work
 GRACE_WHILE_SAVING = 1800.0
 GRACE_ON_DRAIN = 600.0  # where Ray knows of no deadline for the node
 FROM_OUTSIDE = ("interrupt", "drain", "outage")  # pauses that have nothing to do with the trial
+NO_FORKS = frozenset[int]()
 LONGEST_PULSE = 30.0
 MOST_WARNINGS = 20  # that are stored for one trial
 MOST_UNSCORED = 2  # trials that never give the objective, while none has. One alone may be an odd point
+BRANCH_ADVICE = {
+    False: "Give `save` to trial.report.",
+    True: "The script must save into SWEEP_TRIAL_CHECKPOINT beside each report, with a moment between reports.",
+}
 
 
 class Coordinator:
@@ -40,6 +48,7 @@ class Coordinator:
         self.limits = self.spec.settings.limits
         self.metrics = tuple(objective.metric for objective in planner.objectives)
         self.retention = Retention(planner)
+        self.sharing, self._branching = planner.sharing, Branching(planner, self.retention)
         self.attempts: dict[str, Attempt] = {}  # those that run, by the attempt's uid
         self.halted = False  # no more trials start
         self.holding = False  # none starts for now
@@ -58,20 +67,25 @@ class Coordinator:
         if attempt.source and attempt.source[1] not in self.journal.history.trials[attempt.source[0]].checkpoints:
             self.planner.without_donor(attempt)  # its checkpoint was dropped while this one waited for a group
             trial = attempt.spec
-        for name in [x.name for x in record.checkpoints.values() if x.reports > attempt.reports or not attempt.source]:
+        device = group.description, trial.config.precision(group.device, group.has_bf16)
+        limit = self._micro_batches.limit(attempt, ran_on := " in ".join(filter(None, device)))
+        origin, inheritance = self._branching.begin(attempt, f"{ran_on} by {limit.size}" if limit else ran_on)
+        anew = origin or not attempt.source
+        for name in [x.name for x in record.checkpoints.values() if x.reports > attempt.reports or anew]:
             self.journal.drop(record.id, name)
         if record.reports and not attempt.source:
             attempt.first_step = record.reports[0].step
         if record.starts:
             self.journal.discard_unfinished(record.id)
-        device = group.description, trial.config.precision(group.device, group.has_bf16)
         source = attempt.source and self.journal.history.trials[attempt.source[0]].checkpoints[attempt.source[1]]
         corrections, began = trial.config.corrections, (record.id, time.time(), attempt.reports, bool(source))
-        self.journal.emit(Start(*began, attempt.change, slot, *device, len(corrections)))
+        self.journal.emit(Start(*began, attempt.change, slot, *device, len(corrections), origin))
         self.attempts[attempt.uid] = attempt
         if owed := self._owed.pop(record.id, None):
             self.journal.emit(owed)
-        if limit := self._micro_batches.limit(attempt):
+        attempt.step, reports = record.step, inheritance.donor.reports if inheritance else record.reports
+        self.sharing.refresh()
+        if limit:
             self.journal.emit(limit)
         passed = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
         return Assignment(
@@ -80,8 +94,11 @@ class Coordinator:
             start=record.starts,
             source=attempt.source,
             saved=source or None,
-            step=attempt.change["step"] if attempt.change else record.reports[-1].step if record.reports else 0,
-            reports=len(record.reports),
+            inheritance=inheritance,
+            shares=("reports" if trial.config.own_code else "steps") if attempt.trunk else "",
+            forks=attempt.tell_forks(),
+            step=attempt.change["step"] if attempt.change else reports[-1].step if reports else 0,
+            reports=len(reports),
             logged=source.logged if source else {},
             bookmark=source.bookmark if source else {},
             habits=dict(self._habits.of(attempt)),
@@ -118,8 +135,20 @@ class Coordinator:
                 answer = self._report(attempt, message)
                 return answer if message.waits else None
             case messages.Pacing():
-                return Answer(Action.CONTINUE)
-            case records.Log() | records.Artifact() | records.Imported() | records.Attribution() | records.Params():
+                self.sharing.refresh()
+                return Answer(Action.CONTINUE, forks=attempt.tell_forks())
+            case records.Log():
+                self.journal.emit(message)
+                if "train/lr" in message.metrics and not attempt.spec.config.own_code:
+                    self._advance(attempt, message.step)
+            case records.Measured():
+                self.journal.emit(message)
+                attempt.step = message.step
+                if attempt.trunk:
+                    self.sharing.measured(attempt.trunk)
+            case messages.ForkPoint():
+                self._warn_of_miss(attempt, self._branching.saving(attempt, message))
+            case records.Artifact() | records.Imported() | records.Attribution() | records.Params():
                 self.journal.emit(message)
             case Warned():
                 self.warn_once(self._topics.setdefault(topic := message.topic or message.text, message.text))
@@ -147,6 +176,18 @@ class Coordinator:
                 self._end(attempt, message)
         return None
 
+    def _advance(self, attempt: Attempt, step: int) -> None:
+        attempt.step = max(attempt.step, step)
+        if attempt.trunk:
+            self._warn_of_miss(attempt, self.sharing.advance(attempt.trunk, step))
+
+    def _warn_of_miss(self, attempt: Attempt, step: int | None) -> None:
+        if step is not None:
+            self.warn_once(
+                f"branch: a trial had no checkpoint that is known to be from step {step} or just before, so the others "
+                f"train those steps too. {BRANCH_ADVICE[attempt.spec.config.launches]}"
+            )
+
     def _report(self, attempt: Attempt, message: Reported) -> Answer:
         record, metrics = attempt.trial.record, message.report.metrics
         if message.returned and record.reports and metrics.items() <= record.reports[-1].metrics.items():
@@ -166,7 +207,8 @@ class Coordinator:
             attempt.ending = StateChange(record.id, "diverged", error=cause)
         elif missing and own_code and not any(missing[0] in earlier.metrics for earlier in record.reports):
             attempt.ending = StateChange(record.id, "failed", error=self._never_reported(record, metrics))
-        verdict = Action.CONTINUE if broken or missing else self.planner.judge(attempt.trial, report)
+        passed = message.inherited and report.progress <= attempt.judged_until
+        verdict = Action.CONTINUE if broken or missing or passed else self.planner.judge(attempt.trial, report)
         # A pause from outside gives way, or the trial would pass this rung unjudged.
         open_ended = not attempt.ending or attempt.ending.reason in FROM_OUTSIDE
         if judged := verdict and message.waits and open_ended and not message.last:
@@ -179,10 +221,16 @@ class Coordinator:
         if judged and attempt.ending:
             self.journal.emit(Verdict(record.id, attempt.ending.state, attempt.ending.verdict))
         self._check_target()
+        self._advance(attempt, report.step)
+        attempt.ended_itself = message.last
         if attempt.ending and attempt.ending.reason in FROM_OUTSIDE and report.saves and not message.report.saves:
             return Answer(Action.CONTINUE, bool(report.weights))  # it pauses at its next call that can save
         attempt.notified |= bool(attempt.ending and message.waits)
-        return Answer(attempt.action, bool(report.weights))
+        sound = attempt.ending and not (broken or missing or message.last or message.inherited)
+        awaited = bool(sound and attempt.trunk and self.sharing.is_awaited(attempt.trunk))
+        return Answer(
+            attempt.action, bool(report.weights), awaited, attempt.tell_forks() if message.waits else NO_FORKS
+        )
 
     def _retract(self, attempt: Attempt, retraction: Retraction) -> None:
         if attempt.trial.record.changes:
@@ -192,6 +240,10 @@ class Coordinator:
         for name in list(attempt.trial.record.checkpoints):
             self.journal.drop(attempt.id, name)
         self.planner.scheduler(attempt.trial).reconsider()
+        attempt.step = 0
+        if attempt.trunk:
+            attempt.trunk.exact = False
+            self.sharing.changed(attempt.trial)
 
     def _saved(self, attempt: Attempt, checkpoint: Checkpoint) -> None:
         attempt.parts[checkpoint.name] += 1
@@ -204,7 +256,9 @@ class Coordinator:
             # PBT's new values count only after the next report. A checkpoint before that would resume with the old.
             self.journal.discard(checkpoint.id, checkpoint.name)
         else:
+            self._branching.name(attempt, checkpoint)
             self.journal.emit(checkpoint)
+            self.sharing.add_point(checkpoint)
         self.drop_checkpoints(attempt.trial)
 
     def _never_reported(self, record: TrialRecord, latest: Metrics, returned: str | None = None) -> str:
@@ -221,7 +275,8 @@ class Coordinator:
         del self.attempts[attempt.uid]
         change, seconds = self._outcome(attempt, ended), ended.seconds or time.monotonic() - attempt.started
         self.trial_seconds += seconds
-        self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time()))
+        step = attempt.step if attempt.step > attempt.trial.record.step else 0
+        self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time(), step=step))
         if ended.group_broken or attempt.error or attempt.saves:  # a kill may have lost an earlier attempt's start
             self.journal.discard_unfinished(attempt.id)
         if attempt.error and attempt.error.lost_checkpoint and attempt.source:
@@ -247,6 +302,7 @@ class Coordinator:
             self.journal.drop(*source)
         earlier = self.journal.history.trials[trial].resume_point
         then = f"goes back to step {earlier.step}" if earlier else "starts again from nothing"
+        then = "goes without it" if self.journal.history.trials[trial].origin and source[0] != trial else then
         self._owed[trial] = Warned(trial, f"The checkpoint {lack}, so trial {trial} {then}.", f"lost {source[1]}")
         log.warning(self._owed[trial].text)
 
@@ -292,6 +348,9 @@ class Coordinator:
         if error and error.halts:
             self.give_up(error.text)
             return StateChange(record.id, "paused", "interrupt")
+        if error and not error.diverged and attempt.trunk and (point := attempt.trunk.borrowed):
+            if 0 < attempt.step <= point.step:  # the cache may be to blame
+                return self._go_alone(record, point, error.text)
         if error:
             return StateChange(record.id, "diverged" if error.diverged else "failed", error=error.text)
         if asked and ended.stopped:
@@ -299,6 +358,16 @@ class Coordinator:
         if not any(all(metric in report.metrics for metric in self.metrics) for report in record.reports):
             return StateChange(record.id, "failed", error=self._never_reported(record, {}, ended.returned))
         return StateChange(record.id, "completed")
+
+    def _go_alone(self, record: TrialRecord, point: Checkpoint, error: str) -> StateChange:
+        self.sharing.alone.add(record.id)
+        text = (
+            f"Trial {record.id} could not go on from step {point.step} of trial {point.id}, so it is trained from "
+            f"the start: {gist(error)}"
+        )
+        self._owed[record.id] = Warned(record.id, text, "unshared")
+        self.warn_once(self._topics.setdefault("unshared", text))
+        return StateChange(record.id, "paused", "lost")
 
     def _retry(self, record: TrialRecord, warning: str, error: str) -> StateChange:
         self._losses[record.id] += 1

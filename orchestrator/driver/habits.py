@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from orchestrator.core.records import Warned
-from orchestrator.search.planner import Attempt
+from orchestrator.search.attempt import Attempt
 
 
 class Habits:

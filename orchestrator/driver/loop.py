@@ -21,7 +21,7 @@ from orchestrator.driver.pool import Cluster, Pool, WorkerGroup
 from orchestrator.driver.preparation import Preparation, Prepared
 from orchestrator.driver.silence import Silence
 from orchestrator.results.text import duration
-from orchestrator.search.planner import Attempt
+from orchestrator.search.attempt import Attempt
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context
 from orchestrator.store import files
@@ -69,6 +69,7 @@ class Driver:
     def run(self, cluster: Cluster, on_tick: Callable[[int], None] = lambda slots: None) -> float:
         """Until nothing is left to do. The cluster posts to `events`. Gives the seconds for which slots stood ready."""
         self.cluster, self.pool, self.capacity = cluster, Pool(cluster), cluster.poll()
+        self.planner.free_slots = self._free_slots
         self._check_fit(planned.first for planned in self.spec.cells)
         self._in_background(cluster.poll, repeat=True)
         self._in_background(self._requests, repeat=True)
@@ -212,7 +213,10 @@ class Driver:
                 self.coordinator.move(self.coordinator.attempts[uid], left)
 
     def _notify(self) -> None:
+        self.planner.sharing.refresh()
         for attempt in self.coordinator.attempts.values():
+            if attempt.trunk and attempt.trunk.forks - attempt.told:
+                self.cluster.ask_for_forks(self.busy[attempt.uid].number, attempt.uid, attempt.tell_forks())
             if attempt.ending and not attempt.notified:
                 attempt.notified = True
                 log.debug("Trial %s is told to %s.", attempt.id, attempt.action.name.lower())
@@ -238,6 +242,9 @@ class Driver:
                 break
         if not self.busy and (self.coordinator.halted or not (self.next or self._preparing or holding)):
             self._over.set()
+
+    def _free_slots(self, trial: TrialSpec) -> int:
+        return min(self._limit - len(self.busy), self.pool.room(self.capacity.shape(trial), self.capacity))
 
     def _choose(self) -> Attempt | None:
         try:
@@ -274,7 +281,8 @@ class Driver:
     def _resize_pool(self) -> None:
         if self._preparing:
             return
-        coming = [*([(self.next.spec, 1)] if self.next else []), *self.planner.demand()]
+        early = 1.5 * self.pool.start_seconds + 1
+        coming = [*([(self.next.spec, 1)] if self.next else []), *self.planner.demand(early)]
         idle = self.coordinator.halted or self.coordinator.holding
         demand = [(self.capacity.shape(trial), count) for trial, count in coming if not idle]
         if demand and not self.capacity.room(demand[0][0]):

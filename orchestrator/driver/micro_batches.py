@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import MicroBatch
 from orchestrator.core.values import digest
-from orchestrator.search.planner import Attempt
+from orchestrator.search.attempt import Attempt
 
 
 class MicroBatches:
@@ -20,17 +20,17 @@ class MicroBatches:
         self._sizes[shape] = min(self._sizes.get(shape, size), size)
         return self._sizes[shape]
 
-    def limit(self, attempt: Attempt) -> MicroBatch | None:
-        """For an attempt that has begun. None if it can run as its spec says."""
-        if not self._sizes or (size := self._sizes.get(shape := _shape(attempt))) is None:
+    def limit(self, attempt: Attempt, ran_on: str) -> MicroBatch | None:
+        """None if it can run as its spec says."""
+        if not self._sizes or (size := self._sizes.get(shape := _shape(attempt, ran_on))) is None:
             return None
         own = attempt.spec.config.largest_pass(attempt.spec.resources.workers)
         return MicroBatch(attempt.id, size, shape) if size < own or size == 1 else None
 
     def lower(self, attempt: Attempt, size: int) -> MicroBatch:
-        return MicroBatch(attempt.id, self._lower(shape := _shape(attempt), size), shape)
+        return MicroBatch(attempt.id, self._lower(shape := _shape(attempt, attempt.trial.record.ran_on), size), shape)
 
 
-def _shape(attempt: Attempt) -> str:
+def _shape(attempt: Attempt, ran_on: str) -> str:
     asked = attempt.spec.resources
-    return digest([attempt.trial.record.ran_on, asked.workers, asked.devices, attempt.spec.config.memory_keys()])
+    return digest([ran_on, asked.workers, asked.devices, attempt.spec.config.memory_keys()])

@@ -31,6 +31,8 @@ class Cluster(Protocol):
 
     def notify(self, group: int, attempt_id: str, action: Action) -> None: ...
 
+    def ask_for_forks(self, group: int, attempt_id: str, steps: frozenset[int]) -> None: ...
+
     def ask_for_stacks(self, group: int, attempt_id: str) -> None: ...
 
 
@@ -60,6 +62,7 @@ class Pool:
         self.groups: dict[int, WorkerGroup] = {}
         self.failure: str | None = None  # set when groups cannot be started at all
         self.slot_seconds = 0.0
+        self.start_seconds = 0.0  # the longest that a group has taken to be ready
         self._numbers = itertools.count()
         self._failures = 0
 
@@ -68,6 +71,10 @@ class Pool:
 
     def having(self, *states: str) -> list[WorkerGroup]:
         return [group for group in self.groups.values() if group.state in states]
+
+    def room(self, shape: Shape, capacity: Capacity) -> int:
+        """How many more trials of this shape could run."""
+        return capacity.room(shape, (group.shape for group in self.having("busy")))
 
     def take(self, shape: Shape) -> WorkerGroup | None:
         """The group that was used last, so that spare ones stay idle and can go."""
@@ -126,6 +133,7 @@ class Pool:
         log.debug("Group %d is ready on %s.", event.group, event.description)
         if group := self.groups.get(event.group):
             group.state, group.device, self._failures = "idle", event, 0
+            self.start_seconds = max(self.start_seconds, time.monotonic() - group.since)
             group.since = group.ready_at = time.monotonic()
 
     def closed(self, event: GroupClosed) -> None:

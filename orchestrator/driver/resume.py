@@ -16,7 +16,8 @@ from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import Record, Run
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.search import stored_trials
-from orchestrator.search.planner import Attempt, Planner
+from orchestrator.search.attempt import Attempt
+from orchestrator.search.planner import Planner
 from orchestrator.search.samplers import MakeSampler, named_sampler
 from orchestrator.search.staleness import Staleness, warning
 from orchestrator.spec import writing

@@ -191,9 +191,7 @@ class Analysis:
         """Of the ranked trials. The wall time and the busy share are those of every run of the sweep."""
         total, by_device = 0.0, Counter[str]()
         for record in self.results.records:
-            seconds = record.seconds
-            if record.state == "running":
-                seconds += record.last_heard - record.spans[-1].start
+            seconds = record.busy_seconds
             workers = record.config.get("resources", {}).get("workers")
             total += seconds
             if record.device:

@@ -11,7 +11,7 @@ from orchestrator.core.values import show, show_param
 from orchestrator.results import intervals
 from orchestrator.results.analysis import Analysis, losses_of, params_of
 from orchestrator.results.range_advice import edges
-from orchestrator.results.text import count, duration, values
+from orchestrator.results.text import count, duration, size_text, values
 from orchestrator.results.view import Results
 from orchestrator.spec.methods import SCHEDULERS
 
@@ -249,4 +249,11 @@ def compute(analysis: Analysis) -> str:
     devices = ", ".join(f"{duration(seconds)} on {device}" for device, seconds in used.worker_seconds.items())
     text = f"Compute: {duration(used.trial_seconds)} in trials" + f" (worker time: {devices})" * bool(devices)
     text += f", over {duration(used.wall_seconds)} of wall time."
-    return text + ("" if used.busy_share is None else f" The slots were busy for {used.busy_share:.0%} of their time.")
+    text += "" if used.busy_share is None else f" The slots were busy for {used.busy_share:.0%} of their time."
+    results, disk = analysis.results, analysis.results.disk
+    if shared := sum(record.shared_steps for record in results.records):
+        text += f" Trials trained {count(results.compute['steps'], 'step')}, and took {shared:,} more from each other."
+    if disk["forks"]:
+        forks = f"{size_text(disk['fork_bytes'])} in {count(disk['forks'], 'fork point')}"
+        text += f" Checkpoints take {size_text(disk['bytes'])}, with {forks}."
+    return text

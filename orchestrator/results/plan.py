@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import digest, flatten, show, strict
+from orchestrator.results.shared_steps import SharedSteps
 from orchestrator.search import staleness, stored_trials
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -103,6 +104,10 @@ class Plan:
         sizes = [(*size, x) for x in self.listed if (size := x.config.memory(x.resources.workers, *_device(x)[:2]))]
         return max(sizes, key=lambda item: item[1], default=None)
 
+    @cached_property
+    def sharing(self) -> SharedSteps:
+        return SharedSteps(self.spec, self.listed, self.history, list(self.stale))
+
     def run_dry(self) -> None:
         """For the largest trial by the estimate, or else for each shape. It imports torch, and may take minutes."""
         if (config := self.listed[0].config).own_code:
@@ -122,7 +127,8 @@ class Plan:
         found = [str(problem) for problem in (*self.spec.warnings, *self.spec.blockers)]
         if self._not_run:
             found.append(f"The dry run left out {self._not_run:,} shapes, which may need more. Name one by overrides.")
-        return found + self._too_large() + self._why_new() + staleness.warning(self.stale, len(self._members))
+        found += self._too_large() + self.sharing.hints()
+        return found + self._why_new() + staleness.warning(self.stale, len(self._members))
 
     def _too_large(self) -> list[str]:
         if self.dry_run:
@@ -161,6 +167,8 @@ class Plan:
         document = {"name": self.name, "total": self.total, "done": self.done, "warnings": self.warnings}
         if self.memory:
             document |= {"parameters": self.memory[0], "memory_per_worker": self.memory[1]}
+        if self.sharing.counts:
+            document["steps"] = self.sharing.counts
         if self.dry_run:
             document["dry_run"] = self.dry_run
         return document | {"trials": self.trials}

@@ -7,7 +7,7 @@ from orchestrator.core.values import plain, show, show_param
 from orchestrator.results import findings
 from orchestrator.results.analysis import Analysis
 from orchestrator.results.plan import Plan
-from orchestrator.results.text import count, printable, table
+from orchestrator.results.text import count, printable, size_text, table
 from orchestrator.results.view import Results
 from orchestrator.spec.axes import Axis, Choice, Grid, Setting
 from orchestrator.spec.space import walk
@@ -59,10 +59,6 @@ def _axis(key: str, axis: Axis) -> str:
     return str(dataclasses.replace(axis, options=[*options, *axis.options[9:]]))
 
 
-def _size(size: int) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
-
-
 def plan(planned: Plan) -> str:
     spec, settings = planned.spec, planned.spec.settings
     goals = " and ".join(f"{'minimize' if x.minimize else 'maximize'} {x.metric}" for x in settings.objective)
@@ -73,13 +69,15 @@ def plan(planned: Plan) -> str:
         f"{planned.name}: {count(planned.total, 'trial')} of {settings.recipe}{cells}, to {goals}\n"
         f"{planned.done:,} done{stale} and {planned.total - planned.done:,} to run, in {planned.store.address}"
     ]
+    if steps := planned.sharing.text():
+        parts[0] += f"\n{steps}"
     if planned.memory:
         parameters, size, _ = planned.memory
         parts[0] += (
             f"\nThe largest model has {parameters:,} parameters, and needs about {size / 2**30:,.2f} GiB on each worker"
         )
     if found := planned.dry_run:
-        peak, weights, state = (_size(found[name]) for name in ("peak", "weights", "optimizer"))
+        peak, weights, state = (size_text(found[name]) for name in ("peak", "weights", "optimizer"))
         parts[0] += f"\nIn a dry run of {found['trial']}, a worker peaks at {peak}, "
         parts[0] += f"with {weights} of weights and {state} of optimizer state"
     axes = [[path + key, _axis(key, axis)] for path, key, axis in walk(spec.document.space)]

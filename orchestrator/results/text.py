@@ -59,3 +59,7 @@ def gist(error: str | None) -> str:
 def cause(error: str) -> str:
     """What errors share when they have one cause: their telling line, without its numbers."""
     return re.sub(r"\d+(\.\d+)?(e-?\d+)?", "N", _telling_line(_without_advice(error)))[:300]
+
+
+def size_text(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History, TrialRecord
 from orchestrator.core.ranking import Losses, Objective, Ranking, ScoredTrial, rank
-from orchestrator.core.values import strict
+from orchestrator.core.values import is_number, strict
 from orchestrator.results.intervals import interval
 from orchestrator.search import stored_trials
 from orchestrator.search.staleness import Staleness
@@ -93,6 +93,20 @@ class Results:
             for group in self.ranking.groups
         ]
 
+    @cached_property
+    def compute(self) -> dict[str, Any]:
+        """What the ranked trials really ran. A shared step counts once, and a CPU worker counts as a device."""
+        seconds = sum(record.busy_seconds * _devices(record) for record in self.records)
+        steps = sum(record.trained for record in self.records)
+        return {"steps": steps, "device_hours": round(seconds / 3600, 9), "cost": None}
+
+    @cached_property
+    def disk(self) -> dict[str, int]:
+        """The bytes of all the sweep's checkpoints, and of the fork points among them. Format 1 noted no sizes."""
+        saved = [x for record in self.history.trials.values() for x in record.checkpoints.values()]
+        forks = [x for x in saved if x.fork and x.fork["open"] and x.fork["serves"]]
+        return {"bytes": sum(x.size for x in saved), "forks": len(forks), "fork_bytes": sum(x.size for x in forks)}
+
     def find(self, start: str) -> TrialRecord:
         """The stored trial whose id begins so, with the params that this spec gives it."""
         stored = self.history.find(start)
@@ -156,13 +170,15 @@ class Results:
         }
         if trial.micro_batches:
             row["micro_batch_size"] = list(trial.micro_batches.values())[-1]
+        if trial.origin:
+            row["shared"] = {"trial": trial.origin["donor"], "steps": trial.shared_steps}
         if trial.changes:
             row["changes"] = [{"step": x["step"], "donor": x["donor"], "params": x["params"]} for x in trial.changes]
         return dict(strict(row))
 
     def to_json(self) -> dict[str, Any]:
         document: dict[str, Any] = {"name": self.name, "best": self.best, "warnings": self.warnings}
-        document["trials"] = self.trials
+        document |= {"compute": self.compute, "disk": self.disk, "trials": self.trials}
         document |= {"groups": strict(self.groups)} if self.seeds else {}
         return document | ({"pareto": self.pareto} if len(self.objectives) > 1 else {})
 
@@ -218,6 +234,13 @@ class Results:
 
     def __repr__(self) -> str:
         return f"<Results of {self.name}: {len(self.records)} trials, best {self.best}>"
+
+
+def _devices(record: TrialRecord) -> float:
+    """A count from the environment is not stored, and is taken as one."""
+    asked = record.config.get("resources", {})
+    workers, each = (x if is_number(x := asked.get(key)) else 1 for key in ("workers", "devices"))
+    return float(workers * (1 if record.device == "cpu" else each))
 
 
 def from_history(store: SweepStore, history: History) -> Results:

@@ -1,11 +1,11 @@
 """Decides what each free slot does, from what the spec asks for and the history lacks."""
 
+import functools
 import itertools
 import logging
 import math
 import pkgutil
 import time
-import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,11 +14,13 @@ from typing import Any
 from orchestrator.core import ranking
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import ENDED, History, TrialRecord
-from orchestrator.core.messages import Action, Failed
-from orchestrator.core.records import Checkpoint, Exploit, Note, Record, Report, StateChange
+from orchestrator.core.messages import Action
+from orchestrator.core.records import Exploit, Note, Record, Report, StateChange
 from orchestrator.search import schedulers
+from orchestrator.search.attempt import Attempt
 from orchestrator.search.samplers import MakeSampler, NoPointYet, Sampler, named_sampler
 from orchestrator.search.schedulers.base import Candidate, Decision, Scheduler
+from orchestrator.search.sharing import Sharing
 from orchestrator.search.stored_trials import is_done, prune_verdict
 from orchestrator.spec.settings import Resources
 from orchestrator.spec.space import Cell, Point
@@ -27,40 +29,7 @@ from orchestrator.spec.trials import TrialSpec
 
 log = logging.getLogger(__name__)
 RIVALS = 200  # earlier trials that an unfinished one is held against
-
-
-@dataclass(eq=False)
-class Attempt:
-    """One run of a trial on a worker group, from a checkpoint or from nothing."""
-
-    trial: Candidate
-    spec: TrialSpec  # under PBT, with the member's present values
-    source: tuple[str, str] | None  # the trial and the name of the checkpoint to continue from
-    reports: int  # how many of its own reports stand
-    change: Exploit | None = None
-    # The rest is filled in while it runs.
-    uid: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
-    started: float = 0.0
-    retried: bool = False  # the trial had failed in an earlier run
-    first_step: float = math.inf  # that an earlier attempt reported, where this one starts from nothing
-    saves: bool = False
-    saving: int = 0  # checkpoints that are not whole yet
-    parts: Counter[str] = field(default_factory=Counter)  # how many ranks have stored each of those
-    error: Failed | None = None
-    ending: StateChange | None = None  # how it is to end, once it has been asked to stop
-    notified: bool = False
-    draining: bool = False  # one of its nodes is about to go
-    deadline: float = math.inf  # when to kill its group
-
-    @property
-    def id(self) -> str:
-        return self.trial.record.id
-
-    @property
-    def action(self) -> Action:
-        if not self.ending:
-            return Action.CONTINUE
-        return Action.PAUSE if self.ending.state == "paused" or self.ending.reason == "trial_time" else Action.STOP
+MOST_RELATIVES, MOST_WAITING = 256, 1024  # that join at once, and that wait for trunks. Each event looks at them all
 
 
 @dataclass(eq=False)
@@ -70,6 +39,7 @@ class _CellState:
     scope: "_Scope"
     sampler: Sampler | None
     count: int = 0
+    follows: bool = False  # it starts with its lineage, and waits for a trunk
     whole: deque[tuple[Candidate, float]] = field(default_factory=lambda: deque(maxlen=RIVALS))  # with their losses
 
     @property
@@ -112,7 +82,9 @@ class Planner:
         self.on_target: Candidate | None = None
         self.repeating = False  # whether the best configurations have been chosen for `seeds.top`
         self._warned = False
-        self._lineages: dict[str, list[str]] = {}
+        self._each = 1 if self.settings.seeds.top else len(spec.seeds) or 1  # trials of a configuration
+        self.sharing = Sharing(self.settings, history, self.trials)
+        self.free_slots: Callable[[TrialSpec], int] = lambda _: 1  # for more trials like this one
         self._examples: list[TrialSpec] = []  # one of each shape
         self._unstarted: Counter[int] = Counter()
         self.cells: dict[Cell, _CellState] = {}
@@ -138,37 +110,64 @@ class Planner:
             sampler = make_sampler(planned.cell, self.settings) if planned.cell.searched else None
             self.cells[planned.cell] = _CellState(planned, shape, scopes[-1], sampler)
             self._unstarted[shape] += planned.size
+            self.sharing.expect(planned.first, more=True)
         for cell in sorted(self.cells.values(), key=lambda cell: cell.shape):  # so that groups change shape rarely
             cell.scope.open.append(cell)
         return scopes
 
+    def _follows(self, planned: PlannedCell) -> bool:
+        trial = planned.first
+        if not trial.root or planned.cell.searched:
+            return False
+        head = next(iter(self.sharing.lineages[trial.root].coming.values()), trial)
+        return head is not trial and not head.cell.searched and trial.trajectory().common(head.trajectory()) > 0
+
     def restore(self, configurations: list[list[TrialSpec]], stale: Callable[[TrialRecord], object]) -> None:
         """Take up the stored trials, so that the sweep goes on as if it had never stopped."""
-        for record in self.history.trials.values():
-            if record.lineage and not stale(record):
-                self._lineages.setdefault(record.lineage, []).append(record.id)
+        self.sharing.restore(stale)
         for trials in configurations:
             record, cell = self._admit(*trials).record, self.cells[trials[0].cell]
             cell.scope.turns += 1 + record.starts - record.attempts  # it was chosen once, and again after each pause
             cell.scope.pass_turn(cell)
+        for trial in list(self.ready):
+            self._admit_relatives(trial)
+        for cell in (x for x in self.cells.values() if x.left and self._follows(x.planned)):
+            cell.follows = True
+            self._unstarted[cell.shape] -= cell.left
         for scope in self.scopes:
             self._give_up(scope.scheduler)
 
     # What to run
 
     def next(self) -> Attempt | None:
+        if attempt := self._choose():
+            attempt.trunk = self.sharing.lead(attempt.trial)
+        return attempt
+
+    def _choose(self) -> Attempt | None:
         while not self.on_target:
-            if self.ready:
-                return self._attempt(self.ready.popleft(), Decision())
+            if trial := self._startable():
+                self.ready.remove(trial)
+                return self._attempt(trial, Decision())
             if attempt := self._from_schedulers():
                 return attempt
-            if not self.ready and (self.active or not self._conclude()):
+            if not self._startable() and (self.active or not self._conclude()):
                 break
         return None
 
+    def _startable(self) -> Candidate | None:
+        return next((trial for trial in self.ready if not self.sharing.waits(trial)), None)
+
+    def _is_full(self) -> bool:
+        """A search draws no further ahead of its results than it would if the waiting trials ran."""
+        if not (waiting := self.sharing.waiting()):
+            return False
+        drawn = [trial for trial in waiting if trial.spec.cell.searched]
+        return len(waiting) >= MOST_WAITING or bool(drawn and len(drawn) >= self.free_slots(drawn[0].spec))
+
     def _from_schedulers(self) -> Attempt | None:
         for scope in sorted(self.scopes, key=lambda scope: (scope.shape, scope.turns)):
-            while not self.ready:
+            while not (self._startable() or self._is_full()):
                 cell = scope.next_cell if self._room() > 0 else None
                 decision = scope.scheduler.pick(cell.planned.cell if cell else None)
                 self._save_notes(scope.scheduler)
@@ -182,14 +181,13 @@ class Planner:
                     return self._attempt(decision.trial, decision)
                 if not self._start_new(scope, decision):
                     break
-            if self.ready:
+            if self._startable():
                 break
         return None
 
     def _room(self) -> float:
         """Repeats that are owed count against limits.trials before a new configuration does."""
-        each = 1 if self.settings.seeds.top else len(self.spec.seeds) or 1
-        return (self.settings.limits.trials or math.inf) - max(len(self.trials), each * len(self.groups))
+        return (self.settings.limits.trials or math.inf) - max(len(self.trials), self._each * len(self.groups))
 
     def _start_new(self, scope: _Scope, decision: Decision) -> bool:
         """False when the sampler waits for a running trial."""
@@ -205,11 +203,32 @@ class Planner:
             scope.turns += 1
             if decision.note:
                 self._emit(Note(trial.id, decision.note))
-            self._admit(trial)
+            self._admit_relatives(self._admit(trial))
         else:
             self._count(cell, cell.left)
         scope.pass_turn(cell)
         return True
+
+    def _admit_relatives(self, trial: Candidate) -> None:
+        """A grid's trials of one lineage join together, so that the longest can lead and save for the others."""
+        if not trial.spec.root or trial.spec.cell.searched or trial.repeat:
+            return
+        lineage, joined = self.sharing.lineages[trial.spec.root], [trial]
+        for first in list(itertools.islice(lineage.coming.values(), MOST_RELATIVES)):
+            if first.cell in self._within_limit and first.group not in self.groups and self._room() > 0:
+                self.cells[first.cell].scope.turns += 1
+                joined.append(self._admit(first))
+        # Where nothing can prune them, their repeats are certain too.
+        if len(lineage.unfinished) > 1 and not (self.settings.seeds.top or self.settings.scheduler.kind.judges):
+            for member in joined:
+                self._repeat(member.spec)
+
+    @functools.cached_property
+    def _within_limit(self) -> set[Cell]:
+        """The cells of a grid that limits.trials lets start."""
+        most = self.settings.limits.trials
+        cells = self.spec.cells[: math.ceil(most / self._each) if most else None]
+        return {planned.cell for planned in cells if not planned.cell.searched}
 
     def _draw(self, cell: _CellState, preferred: Sequence[Point]) -> TrialSpec | None:
         planned, sampler = cell.planned, cell.sampler
@@ -237,8 +256,9 @@ class Planner:
             return None
 
     def _count(self, cell: _CellState, amount: int) -> None:
-        self._unstarted[cell.shape] -= min(amount, cell.left)
+        self._unstarted[cell.shape] -= min(amount, cell.left) * (not cell.follows)
         cell.count += amount
+        self.sharing.expect(cell.planned.first, more=cell.left > 0)
 
     def _admit(self, first: TrialSpec, *repeats: TrialSpec) -> Candidate:
         cell = self.cells[first.cell]
@@ -265,6 +285,7 @@ class Planner:
         if not is_done(trial.record, self.settings) and not held_back:
             self._activate(trial)
             self.ready.append(trial)
+        self.sharing.note(trial, queued=trial.active)
         self._check_target(trial)
         return trial
 
@@ -272,10 +293,9 @@ class Planner:
         self.active += not trial.active
         trial.active = True
 
-    def _attempt(self, trial: Candidate, decision: Decision, inherits: bool = True) -> Attempt:
+    def _attempt(self, trial: Candidate, decision: Decision) -> Attempt:
         own = trial.record.resume_point
-        source = own or (self._ancestor(trial) if inherits else None)
-        attempt = Attempt(trial, trial.spec, (source.id, source.name) if source else None, own.reports if own else 0)
+        attempt = Attempt(trial, trial.spec, (own.id, own.name) if own else None, own.reports if own else 0)
         if past := [change for change in trial.record.changes if change["reports"] < attempt.reports]:
             values = self.settings.scheduler.values_at(past[-1]["step"])
             attempt.spec = self._changed(trial, past[-1]["point"], values) or trial.spec
@@ -291,7 +311,7 @@ class Planner:
 
     def without_donor(self, attempt: Attempt) -> None:
         """The attempt goes on from what the trial itself has."""
-        own = self._attempt(attempt.trial, Decision(attempt.trial), inherits=False)
+        own = self._attempt(attempt.trial, Decision(attempt.trial))
         attempt.spec, attempt.source, attempt.change = own.spec, own.source, None
 
     def _changed(self, trial: Candidate, point: Point, values: dict[str, Any] | None) -> TrialSpec | None:
@@ -305,12 +325,6 @@ class Planner:
                     values = self.settings.scheduler.values_at(saved.step)
                     return Decision(trial, saved, (change["point"],), values or None)
         return Decision()
-
-    def _ancestor(self, trial: Candidate) -> Checkpoint | None:
-        """The end of a finished trial that differs only by an earlier hard stop."""
-        relatives = (self.history.trials[name] for name in self._lineages.get(trial.spec.lineage or trial.spec.id, ()))
-        ends = [x.resume_point for x in relatives if x.state == "completed" and trial.spec.config.continues(x.config)]
-        return max(filter(None, ends), key=lambda checkpoint: checkpoint.step, default=None)
 
     def _conclude(self) -> bool:
         """With nothing running: prune what is left paused, and then repeat the best. True if that made work."""
@@ -332,12 +346,18 @@ class Planner:
                 if spec := self._build(first.cell, first.point, seed):
                     self._enter(spec, repeat=True)
 
-    def demand(self) -> Iterator[tuple[TrialSpec, int]]:
-        """Trials like those to come, in order, each with how many of its kind could start now."""
+    def demand(self, early: float = 0.0) -> Iterator[tuple[TrialSpec, int]]:
+        """Trials like those to come, in order, each with how many of its kind could start now.
+
+        One that waits for a trunk counts up to `early` seconds before it can start.
+        """
         if self.on_target:
             return
-        for trial in itertools.islice(self.ready, 1000):
+        for trial in itertools.islice((x for x in self.ready if not self.sharing.waits(x)), 1000):
             yield trial.spec, 1
+        yield from ((trial.spec, 1) for trial in self.sharing.due(early))
+        if self._is_full():
+            return
         for shape, count in sorted(self._unstarted.items()):
             if min(count, self._room()) > 0:
                 yield self._examples[shape], int(min(count, self._room()))
@@ -360,9 +380,11 @@ class Planner:
     def settle(self, trial: Candidate, again: bool = False) -> None:
         """Call when the trial has left its slot and its state has been emitted. `again` queues it at the front."""
         if again:
+            self.sharing.note(trial, queued=True)
             return self.ready.appendleft(trial)
         self.active -= trial.active
         trial.active = False
+        self.sharing.note(trial)
         self._check_target(trial)
         if not trial.repeat:
             self.scheduler(trial).observe(trial)
@@ -392,6 +414,7 @@ class Planner:
 
     def _prune(self, trial: Candidate) -> None:
         self._emit(StateChange(trial.record.id, "pruned", verdict=prune_verdict(self.settings), time=time.time()))
+        self.sharing.note(trial)
         self.scheduler(trial).observe(trial)
         self._learn(trial)
 

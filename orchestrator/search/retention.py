@@ -39,7 +39,8 @@ class Retention:
         """The checkpoints that can go, now that these trials have saved or changed state."""
         self.holders |= {trial.record.id: trial for trial in changed if trial.record.checkpoints}
         if self.options.keep == "all" and not self.planner.pauses:
-            trials, keepers, self.holders = list(self.holders.values()), set(self.holders), {}
+            trials, keepers = list(self.holders.values()), set(self.holders)
+            self.holders = {x.record.id: x for x in trials if any(y.fork for y in x.record.checkpoints.values())}
         else:
             trials = list(self.holders.values())
             keepers = self._keepers([trial for trial in trials if _over(trial)])
@@ -47,6 +48,8 @@ class Retention:
             record = trial.record
             needed = self._needed(trial, record.id in keepers or not _over(trial))
             needed |= self.planner.scheduler(trial).held(trial)
+            for point in self.planner.sharing.held(record):  # a branch's best report may lie before the fork
+                needed |= {point.name, *self.weights(record, point.reports)}
             yield from ((record, name) for name in list(record.checkpoints) if name not in needed)
             if not needed:
                 self.holders.pop(record.id, None)
@@ -57,7 +60,7 @@ class Retention:
             return {trial.record.id for trial in ended} if keep else set()
         assert isinstance(keep, int)
         holding = {
-            trial.record.id for trial in ended if self._weights(trial.record, None) & set(trial.record.checkpoints)
+            trial.record.id for trial in ended if self.weights(trial.record, None) & set(trial.record.checkpoints)
         }
         rivals = {other.record.id: other.record for trial in ended for other in self.planner.groups[trial.spec.group]}
         ranked = ranking.rank(rivals.values() if self.seeds else (x.record for x in ended), self.objectives, self.seeds)
@@ -73,7 +76,7 @@ class Retention:
                 kept += group.members[:keep]
         return {item.trial.id for item in kept}
 
-    def _weights(self, record: TrialRecord, count: int | None) -> set[str]:
+    def weights(self, record: TrialRecord, count: int | None) -> set[str]:
         """The checkpoints that hold the weights of its first `count` reports, as far as they are worth keeping."""
         reports = record.reports
         made = sorted((x.reports, name) for name, x in record.checkpoints.items() if 0 < x.reports <= len(reports))
@@ -87,13 +90,11 @@ class Retention:
 
     def _needed(self, trial: Candidate, keeps_weights: bool) -> set[str]:
         record = trial.record
-        needed = self._weights(record, None) if keeps_weights else set()
+        needed = self.weights(record, None) if keeps_weights else set()
         point = record.resume_point
         reopens = not _over(trial) or record.reason == "trial_time"
-        if point and (reopens or (record.lineage and record.state == "completed" and keeps_weights)):
-            needed.add(point.name)
         if point and reopens:  # a resume forgets later reports, and the best before them counts again
-            needed |= self._weights(record, point.reports)
+            needed |= {point.name, *self.weights(record, point.reports)}
         return needed
 
 

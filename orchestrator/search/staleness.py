@@ -37,6 +37,13 @@ class Staleness:
         evidence = Evidence(self._objectives, lambda: self._output(record.id), lambda: self._code(record, planned))
         affected = (x for x in later if x.affects(record) and (not x.shown_by or x.shown_by(record, evidence)))
         found = [f"they ran before a fix: {x.summary}" for x in affected]
+        if record.origin and planned and (now := planned.settings.branch):
+            early = (key for key in record.origin["branch"] if now.get(key, 0) < record.origin["step"])
+            found += [
+                f"they took steps from another trial, although `branch` now has {key} act sooner"
+                for key in early
+                if record.origin["branch"][key] >= record.origin["step"]
+            ]
         if record.modules:
             found += self._changed(record.modules, _root_of(record, planned))
         return found

@@ -60,6 +60,7 @@ class Checker:
             self.document.problems.append(self.document.where[0].origin.problem("where leaves no trial. Loosen it."))
         self.check_objective()
         self.check_search(searched)
+        self.check_branch()
         spec.warnings = self.document.warnings + [x for level, x in self.notices if level is Level.WARNING]
         spec.blockers = [problem for level, problem in self.notices if level is Level.BLOCKER]
         spec.warnings += itertools.islice(self.shared_outputs(), 3)
@@ -174,6 +175,20 @@ class Checker:
                 self.refuse(
                     "objective", f"objective: {self.settings.recipe} does not report {objective.metric}. {reported}"
                 )
+
+    def check_branch(self) -> None:
+        branch, builder = self.settings.branch, self.spec.builder
+        if branch and not builder.recipe.own_code:
+            return self.refuse("branch", f"branch is for your own code. {builder.recipe.name} shares steps without it.")
+        params = [key for key in (*builder.base, *builder.axes) if key.startswith("params.")]
+        for name in branch:
+            if not name.startswith("params.") or not any(within(x, name) or within(name, x) for x in params):
+                meant = nearest(name, params) or nearest(f"params.{name}", params)
+                self.refuse(f"branch.{name}", f"branch.{name} is not among the spec's params.{meant}")
+        if branch and self.settings.scheduler.kind.mutates:
+            idle = f"branch has no effect under {self.settings.scheduler.name}, whose trials share no steps."
+            self.document.warnings.append(self.context.problem("branch", idle))
+        return None
 
     def check_changes(self) -> None:
         scheduler = self.settings.scheduler

@@ -1,5 +1,6 @@
 """The keys that every spec has, whatever its recipe."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -8,12 +9,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from orchestrator import recipes
-from orchestrator.core.config import OneOf, Seconds, Section, Seed, Size, Text, TextMap, key, listed, section
+from orchestrator.core.config import OneOf, Seconds, Section, Seed, Size, StepMap, Text, TextMap, key, listed, section
 from orchestrator.core.ranking import Objective
 from orchestrator.core.recipe import Finding, Level
 from orchestrator.core.values import is_number
 from orchestrator.spec.methods import Plugin, Scheduler, Search
 from orchestrator.training.devices import DEVICES
+
+SPARE_FORKS = 8
 
 
 class Seeds(Section):
@@ -82,8 +85,24 @@ class Limits(Section):
 class Checkpoints(Section):
     keep: NonNegativeInt | Literal["all"] = key(3, "How many of the best trials keep their weights, or `all`.")
     save: Literal["best", "last", "all", "none"] = key("best", "Which of a trial's reports keep weights.")
+    share: bool | None = key(
+        None,
+        "Train the steps that trials share once. By default yes, but with `train.callbacks` only up to a hard stop.",
+    )
+    forks: NonNegativeInt | None = key(
+        None,
+        "Fork points that are kept for later trials. By default 8, or `keep` if that is more, and 0 without weights.",
+    )
     background: bool = key(True, "Upload to S3 while training goes on.", alias="async")
     threads: PositiveInt | None = key(None, "Threads for uploads and downloads. By default 8.")
+
+    @property
+    def most_spares(self) -> float:
+        if self.forks is not None:
+            return self.forks
+        if self.keep == 0 or self.save == "none":
+            return 0
+        return math.inf if self.keep == "all" else max(self.keep, SPARE_FORKS)
 
 
 class Cache(Section):
@@ -136,6 +155,7 @@ class Settings(Section):
     objective: Annotated[list[Objective], BeforeValidator(listed)] = key([], "By default the recipe's.")
     search: Search = section(Search)
     scheduler: Scheduler = section(Scheduler)
+    branch: StepMap = key({}, "For your own code: params mapped to the last step at which they have no effect yet.")
     seeds: Seeds = section(Seeds)
     limits: Limits = section(Limits)
     checkpoints: Checkpoints = section(Checkpoints)

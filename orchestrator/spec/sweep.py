@@ -83,5 +83,5 @@ class Spec:
             axes = sorted((path, key, _in_an_id(axis)) for path, key, axis in walk(self.document.space))
             salt = digest([steering, axes, place])
         if trial := self.builder.build(filled, self.seeds[0] if seed is None and self.seeds else seed, salt):
-            trial.cell, trial.point, trial.place = cell, point, place
+            trial.cell, trial.point, trial.place, trial.settings = cell, point, place, self.settings
         return trial

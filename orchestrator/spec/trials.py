@@ -1,7 +1,7 @@
 """Turns one point of the space into a validated trial, and names it by what it computes."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,10 @@ from orchestrator.core.messages import Input
 from orchestrator.core.recipe import Level, RecipeConfig
 from orchestrator.core.records import Definition
 from orchestrator.core.redaction import Redactor
+from orchestrator.core.trajectory import Trajectory
 from orchestrator.core.usercode import code_root
 from orchestrator.core.values import as_text, digest, flatten, is_number, nest, parents, plain, show, within
+from orchestrator.spec import lineage
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.inputs import Finder, TrialLocator
 from orchestrator.spec.merging import Document
@@ -29,7 +31,7 @@ OWN_CODE_COUNTS = ("resources.workers", "resources.env", "resources.packages")
 class TrialSpec:
     id: str
     group: str  # the same for every seed of a configuration
-    lineage: str | None  # the same for trials that differ only in when they stop
+    identity: dict[str, Any] = field(repr=False)  # what its id is a digest of
     seed: int
     params: dict[str, Any]
     written: dict[str, Any]  # the axes as the spec spells them, by which an edited space finds the trial again
@@ -44,6 +46,21 @@ class TrialSpec:
     point: Point = field(init=False)
     place: int = 0  # its number among the cell's trials
     spelling: Spelling | None = None  # for a recipe with `params`
+    settings: Settings = field(init=False, repr=False)  # its sweep's
+    _root: str | None = field(default=None, compare=False)
+    _path: tuple[Sequence[float], Trajectory] | None = field(default=None, compare=False)
+
+    @property
+    def root(self) -> str:
+        """The same for all trials of a lineage. Empty if it shares nothing."""
+        if self._root is None:
+            self._root = lineage.root(self, self.settings, defaults_of(type(self.config)))
+        return self._root
+
+    def trajectory(self, measured: Sequence[float] = ()) -> Trajectory:
+        if not self._path or self._path[0] != tuple(measured):
+            self._path = tuple(measured), lineage.trajectory(self, self.settings, measured)
+        return self._path[1]
 
     @property
     def code_root(self) -> str:
@@ -63,7 +80,7 @@ class TrialSpec:
         return nest(flat | self.hidden)
 
     def definition(self) -> Definition:
-        names = self.id, self.group, self.lineage, self.seed
+        names = self.id, self.group, None, self.seed
         inputs = {key: found.identity for key, found in self.inputs.items()}
         return Definition(*names, self.params, self.written, self.place, self.shown(), inputs)
 
@@ -205,7 +222,7 @@ class TrialBuilder:
         return TrialSpec(
             id=(name := digest(identity)),
             group=digest(_without(identity, "seed")) if "seed" in identity and "seed" not in varied else name,
-            lineage=digest(_without(identity, config.horizon_key)) if config.horizon_key in identity else None,
+            identity=identity,
             seed=common.seed,
             params=params,
             written={key: plain(setting.value) for key, setting in cell.fixed.items()},

@@ -56,6 +56,9 @@ class Files(Protocol):
     def download(self, folder: str, target: Path) -> None:
         """Copy all that lies beneath a folder."""
 
+    def copy(self, sources: Mapping[str, str], link: bool = False) -> None:
+        """Store the store's own files under these names. With `link`, none of them will be written to again."""
+
     def rename(self, folder: str, target: str) -> None:
         """Move a folder. If this is cut short, every file is in at least one of the two places."""
 
@@ -176,6 +179,17 @@ class LocalFiles:
             target.mkdir(parents=True, exist_ok=True)
             if (self.root / folder).is_dir():
                 shutil.copytree(self.root / folder, target, dirs_exist_ok=True)
+
+    def copy(self, sources: Mapping[str, str], link: bool = False) -> None:
+        for name, source in sources.items():
+            try:
+                if link:
+                    (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+                    os.link(self.root / source, self.root / name)
+                    continue
+            except OSError:  # a file system without hard links
+                pass
+            self.upload({name: self.root / source})
 
     def rename(self, folder: str, target: str) -> None:
         with disk_errors(self.root / folder), contextlib.suppress(FileNotFoundError):

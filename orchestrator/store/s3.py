@@ -188,10 +188,12 @@ class S3Files:
         inside = [name for name in self.list(folder) if ".." not in name.split("/") and not name.startswith("/")]
         self._each(lambda name: self.fetch(f"{folder}/{name}".lstrip("/"), target / name), inside)
 
-    def rename(self, folder: str, target: str) -> None:
+    def copy(self, sources: Mapping[str, str], link: bool = False) -> None:
         def copy(name: str) -> None:
-            source, key = self._at(f"{folder}/{name}"), self._key(f"{target}/{name}")
-            self._call(name, lambda: self.client.copy(source, self.bucket, key))
+            self._call(name, lambda: self.client.copy(self._at(sources[name]), self.bucket, self._key(name)))
 
-        self._each(copy, self.list(folder))
+        self._each(copy, sources)
+
+    def rename(self, folder: str, target: str) -> None:
+        self.copy({f"{target}/{name}": f"{folder}/{name}" for name in self.list(folder)})
         self.delete(folder)

@@ -119,6 +119,11 @@ class Workspace:
 
         self._in_turn(upload, sum(file.stat().st_size for file in sources.values()), waits=False)
 
+    def take_over(self, sources: dict[str, str], link: bool) -> None:
+        """Copy other trials' files to these names within this one's folder."""
+        names = {self.store.trial_folder(self.trial, name): source for name, source in sources.items()}
+        self._transfer(lambda: self.files.copy(names, link))
+
     def _in_turn(self, upload: Callable[[], None], size: int, waits: bool = True) -> None:
         """A checkpoint waits for the uploads before it, unless the store is down. Then they queue on the disk."""
         if not self._uploads:

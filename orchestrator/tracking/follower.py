@@ -158,6 +158,9 @@ class Follower:
         if status != synced.get("status", "RUNNING"):
             self.adapter.set_status(run, status, trial.spans[-1].end or time.time())
         tags = {"sweep.state": "stale" if aside else trial.state, "sweep.device": trial.device, "sweep.aside": aside}
+        if trial.origin or synced.get("shared"):
+            origin, note["shared"] = trial.origin, True
+            tags["sweep.shared"] = f"{trial.shared_steps} steps from {origin['donor']}" if origin else ""
         if trial.changes:
             tags["sweep.values_changed_at"] = ", ".join(str(change["step"]) for change in trial.changes)
         if trial.error or synced.get("status") == "FAILED":

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, create_model
@@ -10,9 +10,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from orchestrator.core import paths, usercode
 from orchestrator.core.config import FreeMap, Seconds, Section, Text, Texts, key, section
 from orchestrator.core.recipe import Finding, HubName, Level, Locator, Missing, PathResolver, RecipeConfig
+from orchestrator.core.trajectory import Trajectory
 from orchestrator.core.values import as_text, flatten, within
 from orchestrator.data import tables
-from orchestrator.training import durations
+from orchestrator.training import durations, timing
 from orchestrator.training.durations import Duration, Interval, IntervalOrTime, Length
 from orchestrator.training.evaluators.config import Evaluator, evaluator_path_keys
 
@@ -126,10 +127,15 @@ class Optimizer(Section):
     groups: list[ParamGroup] = key(
         [], "A list of `{match, lr, weight_decay}`. The first that matches a parameter wins."
     )
-    schedule: Literal["cosine", "linear", "constant"] = key("linear", "The shape after the warmup.")
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = key(
+        "linear", "The shape after the warmup. `wsd` stays flat, and cools down at the end."
+    )
     min_lr_ratio: float = key(0.0, "The schedule's floor, as a share of `lr`.", ge=0, le=1)
     warmup: Duration = key("0 steps", "The rate rises linearly for this long.")
-    decay: Duration | None = key(None, "The length of the decay. By default the rest of the run.")
+    decay: Duration | None = key(
+        None, "The length of the decay. By default the rest of the run, or under `wsd` its last 20%."
+    )
+    decay_shape: Literal["linear", "sqrt", "cosine"] = key("linear", "The shape of the cooldown under `wsd`.")
 
     @property
     def moments(self) -> float:
@@ -146,6 +152,7 @@ class Optimizer(Section):
             "alpha": self.name != "rmsprop",
             "min_lr_ratio": self.schedule == "constant",
             "decay": self.schedule == "constant",
+            "decay_shape": self.schedule != "wsd",
         }
         return (f"optimizer.{name}" for name, idle in unused.items() if idle)
 
@@ -170,13 +177,16 @@ def defaults(base: type[Section], **changed: Any) -> Any:
 
 
 class TrainingConfig(RecipeConfig):
+    harmless = (
+        *(f"train.{name}" for name in ("log_every", "log_all_ranks", "checkpoint_every", "cancel_check_every")),
+        *(f"train.{name}" for name in ("bookkeeping", "loader_workers")),
+    )
     neutral: ClassVar[tuple[str, ...]] = (
         "resources",
         "pipeline",
-        *(f"train.{name}" for name in ("micro_batch_size", "strategy", "loader_workers", "eval_batch_size")),
-        *(f"train.{name}" for name in ("log_every", "log_all_ranks", "checkpoint_every", "cancel_check_every")),
-        *(f"train.{name}" for name in ("bookkeeping", "activation_checkpointing", "find_unused_parameters")),
-        "train.reduce_gradients",
+        *harmless,
+        *(f"train.{name}" for name in ("micro_batch_size", "strategy", "eval_batch_size", "reduce_gradients")),
+        *(f"train.{name}" for name in ("activation_checkpointing", "find_unused_parameters")),
     )
     structural = ("resources", "model", "data", "lora", "optimizer.name", "train.batch_size", "train.duration")
     horizon_key = "train.hard_stop"
@@ -258,6 +268,12 @@ class TrainingConfig(RecipeConfig):
         (warmup, unit), (length, length_unit) = durations.parse(optimizer.warmup), durations.parse(train.duration)
         if unit == length_unit and warmup > length > 0:
             yield Finding("optimizer.warmup", "optimizer.warmup is longer than train.duration.", Level.WARNING)
+        if optimizer.schedule == "wsd" and unit in (length_unit, "%") and length:
+            cooldown, own_unit = durations.parse(optimizer.decay or timing.COOLDOWN)
+            shares = (x / (100 if of == "%" else length) for x, of in ((warmup, unit), (cooldown, own_unit)))
+            if own_unit in (length_unit, "%") and sum(shares) > 1:
+                text = "The cooldown, optimizer.decay, reaches into the warmup, so it is shortened."
+                yield Finding("optimizer.decay", text, Level.WARNING)
         yield from self._check_load()
         for name, callback in train.callbacks.items():
             if fault := usercode.inspect(callback.target):
@@ -312,12 +328,16 @@ class TrainingConfig(RecipeConfig):
         values = flatten(self.model_dump(by_alias=True))
         return {key: x for key, x in values.items() if within(key, MEMORY_KEYS) and not isinstance(x, float)}
 
-    def continues(self, earlier: Mapping[str, Any]) -> bool:
-        stop = earlier["train"]["hard_stop"]
-        if stop is None or self.train.hard_stop is None:
-            return stop is not None
-        (theirs, unit), (ours, our_unit) = durations.parse(stop), durations.parse(self.train.hard_stop)
-        return unit == our_unit and theirs < ours
+    def late_keys(self, vouched: bool) -> tuple[str, ...]:
+        """A callback can read the duration or the schedule at the first step."""
+        return timing.LATE_KEYS if vouched or not self.train.callbacks else (self.horizon_key,)
+
+    def trajectory(self, measured: Sequence[float], varied: Sequence[str]) -> Trajectory:
+        return timing.trajectory(self, measured, varied)
+
+    def tokens_per_step(self) -> int | None:
+        """Where the spec alone gives them."""
+        return None
 
 
 def is_hub_name(name: str | None) -> bool:

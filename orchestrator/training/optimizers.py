@@ -1,29 +1,12 @@
-"""Optimizers, parameter groups and the learning-rate schedule."""
+"""Optimizers and their parameter groups."""
 
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from orchestrator.core.errors import TrialError
 from orchestrator.training.config import Optimizer
-
-
-@dataclass(frozen=True)
-class Schedule:
-    shape: str
-    warmup: int
-    decay: int
-    floor: float
-
-    def factor(self, step: int) -> float:
-        if step <= self.warmup:
-            return step / self.warmup
-        done = min(1, (step - self.warmup - 1) / self.decay)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[self.shape]
-        return self.floor + (1 - self.floor) * left
 
 
 def group_of(name: str, options: Optimizer) -> int | None:

@@ -11,7 +11,7 @@ import torch
 
 from orchestrator.core.config import seconds
 from orchestrator.core.errors import Diverged, PassTooLarge
-from orchestrator.training import checkpoints, compiler_cache, devices, optimizers
+from orchestrator.training import checkpoints, compiler_cache, devices, optimizers, timing
 from orchestrator.training.batches import StepData, Steps
 from orchestrator.training.callbacks import build_callbacks
 from orchestrator.training.config import TrainingConfig
@@ -19,6 +19,7 @@ from orchestrator.training.durations import RunLength, is_wall_time
 from orchestrator.training.evaluators.run import Evaluators
 from orchestrator.training.metrics import MetricReducer, ThroughputMeter
 from orchestrator.training.peers import Peers
+from orchestrator.training.schedule import Schedule
 from orchestrator.training.strategies import strategy_class
 from orchestrator.training.task import Examples, Measure, Task
 from orchestrator.trial import Trial
@@ -96,7 +97,9 @@ class Trainer:
 
     def fit(self) -> None:
         try:
-            if folder := checkpoints.start(self):
+            folder = checkpoints.start(self)
+            self.trial.measured(self.scale.steps_per_epoch, self.scale.tokens_per_step, self.step)
+            if folder:
                 self._call("after_load", folder)
             self._call("before_train")
             reason = self._loop()
@@ -114,12 +117,14 @@ class Trainer:
     def _loop(self) -> str | None:
         """Gives the reason, if the run was cancelled."""
         options, scale, trial = self.options, self.scale, self.trial
-        end = min(self.total_steps, scale.steps(options.hard_stop)) if options.hard_stop else self.total_steps
+        end = timing.last_step(self.config, scale)
         log_every, eval_every = scale.every(options.log_every), scale.every(options.eval_every)
         check_every = 1 if trial.world_size == 1 else scale.every(options.cancel_check_every)
         reported = trial.assignment.reports > 0 and trial.assignment.step == self.step
         if not reported and (self.step >= end or (self.step == 0 and options.eval_at_start and eval_every)):
             self._report(last=self.step >= end)
+        elif not reported and trial.assignment.source and self._is_evaluated(eval_every):  # a fork point comes first
+            self._report(last=False, validate=_due(self.step, eval_every))
         first = self.step + 1
         self.model.train()
         self.meter.restart(self.position.examples, self.position.tokens)
@@ -135,14 +140,19 @@ class Trainer:
             if _due(step, log_every):
                 self.books.flush()
             reason = self._agreed_reason() if _due(step, check_every) else None
+            if not reason and (step == end or self._is_evaluated(eval_every)):
+                trial.offer_fork(step, self._save)
             if step == end or reason:
                 self._report(last=True)
                 return reason if step < end else None
-            if eval_every and (_due(step, eval_every) or self.evaluators.due(step)):
+            if self._is_evaluated(eval_every):
                 self._report(last=False, validate=_due(step, eval_every))
             else:
                 trial.heartbeat(step, self._save, due=self._checkpoint_due())
         return None
+
+    def _is_evaluated(self, every: int | None) -> bool:
+        return bool(every and self.step and (_due(self.step, every) or self.evaluators.due(self.step)))
 
     def _train_step(self, data: StepData) -> None:
         position, factor = self.position, self.schedule.factor(self.step)
@@ -183,8 +193,7 @@ class Trainer:
             self.position.best = {"step": self.step, **metrics}
         self._call("on_metrics", self.step, dict(metrics))
         self.meter.print(self.step, metrics)
-        # A run with a hard stop leaves a checkpoint, from which a trial that stops later goes on.
-        due = self.options.hard_stop is not None if last else self._checkpoint_due()
+        due = not last and self._checkpoint_due()
         progress = self.step / self.total_steps if self.total_steps else 1.0
         self.trial.report(metrics, self.step, self._save, export=self._export, progress=progress, due=due, last=last)
         self.meter.restart(self.position.examples, self.position.tokens)
@@ -204,15 +213,14 @@ class Trainer:
             rows[list(order[other::workers])] = theirs
         return rows
 
-    def _schedule(self) -> optimizers.Schedule:
+    def _schedule(self) -> Schedule:
         options = self.config.optimizer
         warmup = self.scale.steps(options.warmup)
         if warmup > self.total_steps > 0:
             self.trial.warn(f"optimizer.warmup, {warmup} steps, is longer than the run of {self.total_steps}.")
         if len(self.task.examples) < self.options.batch_size and self.total_steps:
             self.trial.warn(f"There are {len(self.task.examples)} examples, so each epoch is one short batch.")
-        decay = self.scale.steps(options.decay) if options.decay else self.total_steps - warmup
-        return optimizers.Schedule(options.schedule, warmup, max(decay, 1), options.min_lr_ratio)
+        return timing.schedule_of(options, self.scale)
 
     def _call(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks.values():

@@ -10,12 +10,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.messages import Action, Assignment, Cancelled, CanSave, Message, Remark, Reported, Saving
-from orchestrator.core.records import EMPTY, Artifact, Checkpoint, Imported, Log, Report, Retraction, Warned
+from orchestrator.core.messages import (
+    Action,
+    Assignment,
+    Cancelled,
+    CanSave,
+    Message,
+    Pacing,
+    Remark,
+    Reported,
+    Saving,
+)
+from orchestrator.core.records import EMPTY, Artifact, Checkpoint, Imported, Log, Measured, Report, Retraction, Warned
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.files import files_under
 from orchestrator.store.sweeps import checkpoint_name
 from orchestrator.store.workspace import Workspace
+from orchestrator.trial.forks import Forks, keep_outputs
+from orchestrator.trial.inheritance import Heir
 from orchestrator.trial.inputs import Inputs
 from orchestrator.trial.keepsakes import Keepsakes
 from orchestrator.trial.link import AttemptLink, Link
@@ -28,6 +40,7 @@ if TYPE_CHECKING:
 
 Save = Callable[[Path], object]
 Kept = TypeVar("Kept")
+FOR_OTHERS = 2  # as the reason for a checkpoint, among the ranks
 SAVE_SHARE = 0.02  # of a trial's time, for checkpoints to resume from
 SAVE_INTERVAL = (2.0, 600.0)  # but no more and no less often than this, in seconds
 
@@ -85,6 +98,8 @@ class Trial:
         self._logged = dict(assignment.logged)
         self._step, self._reports, self._saves = assignment.step, assignment.reports, 0
         self._offered, self._parts = False, 1
+        self.forks, self._unproven = Forks(assignment, link), assignment.shares == "reports" and assignment.inheritance
+        self.describes_saves = False  # a recipe that copies a running program's files says itself what they hold
         self.heartbeats = 0  # each is a sign of life, unless a recipe makes them for a program that may hang
         self.beats_for_another = False
         self._saved_at, self._save_cost = time.monotonic(), 0.0
@@ -129,10 +144,11 @@ class Trial:
         self.inputs.release_data()
         self._step = self._step + 1 if step is None else _whole(step)
         self._reports += 1
+        self._check_resumed()
         self.ranks.agree(REPORT)
         name = self._name(self._step)
         weights_name = f"{name}-weights" if export else name
-        answer = [0, 0, 0]
+        answer, forks = [0, 0, 0], list[int]()
         if self.rank == 0:
             values = numbers(metrics, self.assignment.objectives)
             self.reported_names.update(values)
@@ -140,15 +156,18 @@ class Trial:
             report = Report(self.id, self._step, at, values, time.time(), save is not None, offer)
             finite = all(math.isfinite(values.get(metric, math.nan)) for metric in self.assignment.objectives)
             if self.assignment.judged or save or export or not finite or self._outlet.notice():
-                action, wanted = self._link.ask(Reported(report, waits=True, last=last))
-                answer = [action, wanted, action is Action.PAUSE or (not action and self._is_due(due))]
+                given = self._link.ask(Reported(report, waits=True, last=last))
+                self.forks.asked |= given.forks
+                action, forks = given.action, self.forks.due(self._step, at_report=True) if save else []
+                timed = action is Action.PAUSE or (not action and self._is_due(due))
+                answer = [action, given.save_weights, FOR_OTHERS if forks or given.save_state else timed]
             else:
                 self._link.tell(Reported(report, last=last))
         action_code, weights, resume = self.ranks.agree(ANSWER, answer)[0]
         if weights and export:
             self._save(weights_name, export, self._step, resumable=False)
         if save and (resume or (weights and not export)):
-            self._save(name, save, self._step, resumable=True)
+            self._save(name, save, self._step, True, forks if resume == FOR_OTHERS else None, at_report=True)
         self._obey(action_code)
 
     def heartbeat(self, step: int, save: Save | None = None, *, due: bool | None = None) -> None:
@@ -158,10 +177,11 @@ class Trial:
         if save and not self._offered and self.rank == 0:
             self._offered = True
             self._link.tell(CanSave())
-        own = [self._outlet.notice(), self._is_due(due)] if self.rank == 0 else []
-        action, is_due, _ = self.ranks.agree(HEARTBEAT, own)[0]
-        if save and (action == Action.PAUSE or (is_due and not action)):
-            self._save(self._name(_whole(step)), save, _whole(step), resumable=True)
+        forks = self.forks.due(step, at_report=False) if self.rank == 0 else []
+        own = [self._outlet.notice(), self._is_due(due), bool(forks)] if self.rank == 0 else []
+        action, is_due, is_fork = self.ranks.agree(HEARTBEAT, own)[0]
+        if save and (is_fork or action == Action.PAUSE or (is_due and not action)):
+            self._save(self._name(_whole(step)), save, _whole(step), True, forks if is_fork else None)
         self._obey(action)
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -176,6 +196,7 @@ class Trial:
             if step is None:
                 step = max([self._step, *(self._logged.get(name, -1) + 1 for name in values)])
                 self._logged |= dict.fromkeys(values, step)
+            self.forks.logs += bool(values)
             self._link.tell(Log(_whole(step), values, time.time(), self.id))
 
     def log_artifact(self, path: str | os.PathLike[str], name: str | None = None) -> None:
@@ -187,6 +208,7 @@ class Trial:
         if not {"", ".", ".."}.isdisjoint((name := name or source.name).split("/")):
             raise TrialError(f"An artifact's name must be a plain relative path, not {name}.")
         stored = Artifact(name.partition("/")[0], self.id)
+        self.forks.artifacts[stored.name] = None
         self._workspace.add_artifact(source, name, lambda: self._outlet.tell(stored))
 
     def cached(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
@@ -231,6 +253,28 @@ class Trial:
     @property
     def step(self) -> int:
         return self._step
+
+    def inherit(self) -> None:
+        """The worker calls this before the recipe. It raises if a scheduler stops the trial on the way."""
+        if not self.assignment.inheritance:
+            return
+        heir = Heir(self.assignment, self._workspace, self._link, self.forks)
+        self._obey(self.ranks.agree(ANSWER, [heir.retell(self.world_size)] if self.rank == 0 else [])[0][0])
+        if self.rank == 0 or (self._workspace.remote and self.ranks.local_rank == 0):
+            heir.restore_outputs()
+        self.ranks.agree(ANSWER)
+
+    def measured(self, steps_per_epoch: int, tokens_per_step: float, step: int) -> None:
+        """Only with these can the driver tell at which steps other trials leave a built-in recipe."""
+        self.tell(Measured(self.id, steps_per_epoch, tokens_per_step, step))
+        if self.assignment.shares and self.rank == 0:
+            self.forks.asked |= self._link.ask(Pacing()).forks
+
+    def offer_fork(self, step: int, save: Save) -> None:
+        """For every rank of a built-in recipe, before a report. Between reports `heartbeat` does it."""
+        forks = self.forks.due(step, at_report=False) if self.rank == 0 else []
+        if self.assignment.shares and self.ranks.agree(HEARTBEAT, [bool(forks)])[0][0]:
+            self._save(self._name(step), save, step, True, forks)
 
     def free_dropped(self) -> None:
         """After taking something large out of a `cached` object."""
@@ -288,6 +332,15 @@ class Trial:
             path = self.inputs.reads.edited.pop()
             link.tell(Remark(f"{path} has been edited. This run goes on with the copy from its start."))
 
+    def _check_resumed(self) -> None:
+        """At a branch's first report. Else its curve would hold the shared steps twice."""
+        unproven, self._unproven = self._unproven, None
+        if unproven and self.rank == 0 and not self.describes_saves:
+            if "checkpoint" not in vars(self):
+                raise TrialError("The function did not read trial.checkpoint.")
+            if self._step <= (step := self.assignment.step):
+                raise TrialError(f"The function reported step {self._step}, although its checkpoint is of step {step}.")
+
     def _refuse_if_stopped(self) -> None:
         self._link.require_open()
         if self.stopped:
@@ -307,8 +360,11 @@ class Trial:
             return due
         return time.monotonic() - self._saved_at >= interval and not self._workspace.files.failing
 
-    def _save(self, name: str, save: Save, step: int, resumable: bool) -> None:
-        started = time.monotonic()
+    def _save(
+        self, name: str, save: Save, step: int, resumable: bool, forks: list[int] | None = None, at_report: bool = False
+    ) -> None:
+        """With `forks`, other trials will start from it."""
+        started, self.forks.serving = time.monotonic(), forks
         self._vouch()
         if self.rank == 0:
             self._link.tell(Saving())
@@ -317,6 +373,10 @@ class Trial:
             self.saving = name
             save(staged)
             self.saving = None
+        if resumable and self.assignment.shares and not self.describes_saves:
+            if forks is not None and self.ranks.local_rank == 0:
+                keep_outputs(self.folder, staged)
+            self.tell(self.forks.point(name, step, at_report, self.rank == 0 and any(self.folder.iterdir())))
         # Where several ranks wrote one name, the lowest rank's file stands.
         written = self.ranks.share(
             {x: 0 if y.is_symlink() else y.stat().st_size for x, y in files_under(staged).items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.messages import Action, Answer, Message, Reported
+from orchestrator.core.messages import Action, Answer, Message, Pacing, Reported
 from orchestrator.store.cache import SharedCache
 
 
@@ -17,11 +17,14 @@ class Link(Protocol):
     def tell(self, message: Message) -> None:
         """Send without waiting. Messages arrive in order."""
 
-    def ask(self, message: Reported) -> Answer:
+    def ask(self, message: Reported | Pacing) -> Answer:
         """Send a report, and learn what to do and whether its weights are wanted."""
 
     def notice(self) -> Action:
         """What the driver has asked for between reports. It does not wait."""
+
+    def forks(self) -> frozenset[int]:
+        """The steps at which it has been asked to save since it began. It does not wait either."""
 
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
         """An entry of the shared cache."""
@@ -46,7 +49,7 @@ class AttemptLink:
             self.require_open()
             self._link.tell(message)
 
-    def ask(self, message: Reported) -> Answer:
+    def ask(self, message: Reported | Pacing) -> Answer:
         with self._lock:
             self.require_open()
             return self._link.ask(message)

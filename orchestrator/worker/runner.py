@@ -141,6 +141,7 @@ class Worker:
         self.member.ensure_process_group()
         self.stack_file.listen()
         self._check_checkpoint(assignment, workspace.store)
+        trial.inherit()
         imports = any(found.is_imported(key) for key, found in assignment.files.items())
         values, trial.inputs = localize(assignment, trial.cache, self.code, self.reads if imports else Reads())
         trial.inputs.check(starting=True)

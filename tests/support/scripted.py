@@ -24,7 +24,7 @@ class ScriptedCluster:
 
     def __init__(self, nodes, start_error):
         self.nodes, self.start_error, self.signals = nodes, start_error, []
-        self.assigned, self.answers, self.notices, self.closed = (queue.Queue() for _ in range(4))
+        self.assigned, self.answers, self.notices, self.forks, self.closed = (queue.Queue() for _ in range(5))
         self.draining = {}  # each group has a node of its own
         self.groups = {}  # by the attempt's uid
 
@@ -48,6 +48,9 @@ class ScriptedCluster:
 
     def notify(self, group, attempt_id, action):
         self.notices.put((attempt_id, action))
+
+    def ask_for_forks(self, group, attempt_id, steps):
+        self.forks.put((attempt_id, steps))
 
     def ask_for_stacks(self, group, attempt_id):
         self.driver.events.put(Stacks(attempt_id, "\nRank 0:\n  its stack"))

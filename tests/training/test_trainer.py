@@ -10,7 +10,8 @@ from orchestrator.core.messages import Cancelled
 from orchestrator.core.records import Report
 from orchestrator.training.config import Optimizer
 from orchestrator.training.durations import RunLength
-from orchestrator.training.optimizers import Schedule, build_optimizer
+from orchestrator.training.optimizers import build_optimizer
+from orchestrator.training.schedule import Schedule
 from orchestrator.trial.keepsakes import Keepsakes
 from tests.support.local import run_trial
 

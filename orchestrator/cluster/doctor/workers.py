@@ -61,7 +61,7 @@ def _run(small: Spec) -> tuple[TrialRecord | None, set[str], str]:
     if not (trial := next((record for record in outcome.results.records if record.starts), None)):
         return None, set(), outcome.failure or f"None started within {small.settings.limits.time:g} s."
     passed = {name.removeprefix("doctor/") for name in outcome.results.logs()["metric"]}
-    fault = gist(trial.error) if trial.error else outcome.failure or ""
+    fault = gist(trial.error) if trial.error else outcome.failure or trial.warnings.get("unshared", "")
     return trial, passed, f"It did not end within {TRIAL_PATIENCE} s." if trial.reason == "trial_time" else fault
 
 

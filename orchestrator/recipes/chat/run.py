@@ -76,7 +76,8 @@ class Chat(LanguageTask):
                 self.trial.warn(
                     f"{split.cut:,} of {len(split):,} {name} examples were cut to data.max_length, {data.max_length}."
                 )
-        self.trial.log(counts, step=0)
+        if not self.trial.assignment.inheritance:
+            self.trial.log(counts, step=0)
 
     def build_model(self) -> nn.Module:
         config, tokenizer = self.config, self.template.tokenizer

@@ -107,6 +107,10 @@ class Config(shared.TrainingConfig):
             elif os.path.isfile(path) and not os.path.getsize(path):
                 yield Finding(f"data.{split}", f"data.{split}: {path} is empty.")
 
+    def tokens_per_step(self) -> int:
+        options: shared.Train = self.train
+        return options.batch_size * self.length
+
     def preload(self) -> list[str]:
         return ["orchestrator.recipes.gpt.run", "torch._dynamo", *self.pipeline.preload(self.train)]
 

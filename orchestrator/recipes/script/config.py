@@ -37,7 +37,7 @@ class Metrics(sources.Metrics):
 class Config(RecipeConfig):
     name = "script"
     own_code = own_defaults = saves_unasked = launches = True
-    neutral = ("resources", "resume")
+    neutral, harmless = ("resources", "resume"), ("resume",)
     corrections = corrections.ALL
     starter = {
         "command": ["python", "train.py"],

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from orchestrator.recipes.script.process import Process
 from orchestrator.recipes.script.timeline import QUIET, Timeline
 from orchestrator.recipes.sources import tracked
 from orchestrator.trial import Trial, TrialStopped
+from orchestrator.trial.forks import keep_outputs
 from orchestrator.trial.ranks import HEARTBEAT
 
 TICK, SHORT_TICK = 0.1, 0.02  # the second while a report waits for its weights
@@ -29,7 +31,7 @@ EMPTY, UNCHANGED, CHANGED = range(3)
 
 
 def run(config: Config, trial: Trial) -> None:
-    trial.beats_for_another = True
+    trial.beats_for_another = trial.describes_saves = True
     folder = CheckpointFolder(trial, launching.may_save(config, trial))
     folder.restore(lambda: _exchange(trial))
     readings = MetricReader(config, trial, folder.was_read)
@@ -75,6 +77,7 @@ class ScriptMonitor:
         self.timeline = Timeline(0.0, folder.is_known, trial.assignment.habits.get("lag"))
         self._listing, self._timed = folder.listing(), self.curve.waiting[-1] if self.curve.waiting else None
         self._exact: dict[str, int | None] = {}
+        self._logs = 0  # before the latest report
         if trial.rank > 0:
             self.curve.waiting.clear()
 
@@ -127,6 +130,7 @@ class ScriptMonitor:
             order, self.curve.retraction = {"restarted": self.curve.retraction}, None
         elif self.trial.rank == 0:
             evaluation = self.curve.waiting.popleft()
+            self._logs = evaluation.logs
             settled = (not self.curve.waiting and self.readings.settled) or {}
             last = evaluation.unsure or (not self.curve.waiting and (ended or settled.get("last", False)))
             order = {"step": evaluation.step, "last": last, "saved": settled.get("saved")}
@@ -234,6 +238,18 @@ class ScriptMonitor:
         self.timeline.copied(name := str(self.trial.saving))
         self._exact |= {name: self.step} if exact else {}
         self.trial.bookmark = self.trial.ranks.share(self.curve.bookmark() if self.trial.rank == 0 else {})[0]
+        if self.trial.assignment.shares:
+            self._describe(name, target)
+
+    def _describe(self, name: str, target: Path) -> None:
+        """The script may have run past the fork, so other trials start only from a copy that is known to be of it."""
+        trial, for_others = self.trial, self.trial.forks.serving is not None
+        if for_others and self.folder.keeper:
+            keep_outputs(trial.folder, target, without=(self.folder.path, self.folder.spares))
+        steps = self.timeline.steps(finished=self.state == ENDED) | self._exact
+        certain = for_others and steps[name] == self.step and not self.curve.waiting and self.curve.retraction is None
+        point = trial.forks.point(name, self.step, at_report=True, has_outputs=True)
+        trial.tell(replace(point, open=certain, logs=self._logs if for_others else point.logs))
 
     def failure(self, rank: int, unsaved: bool) -> TrialError:
         """Every rank raises the same error, so that the group stays warm."""

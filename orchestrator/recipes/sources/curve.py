@@ -26,6 +26,7 @@ class Evaluation:
     metrics: Metrics
     first: bool = False  # of the curve
     unsure: bool = False  # its step may yet turn out to be no count of anything
+    logs: int = 0  # that the attempt had made by then
 
 
 class Curve:
@@ -196,7 +197,7 @@ class Curve:
         unsure = bool(first and self._counts is None and step and step > 1 and len(reading.position) > 1)
         self._course.add(reading.position, number)
         self.step, self.reported = self.step + 1 if step is None or step < self.step else step, True
-        self.waiting.append(Evaluation(self.step, metrics, first, unsure))
+        self.waiting.append(Evaluation(self.step, metrics, first, unsure, self.trial.forks.logs))
 
     def _stands_still(self, step: int, reading: Reading) -> int | None:
         """Gives the step to use. None counts on."""

@@ -13,7 +13,7 @@ from orchestrator.core.values import is_number, show, strict
 from orchestrator.results import findings, html, importance, tabular
 from orchestrator.results.analysis import Analysis, stopped_early
 from orchestrator.results.html import tag
-from orchestrator.results.report import comparing, progress, space
+from orchestrator.results.report import comparing, progress, space, tree
 from orchestrator.results.report.drawing import Figure, Scale, sample, sampled
 from orchestrator.results.text import count, gist
 from orchestrator.results.view import Results
@@ -104,6 +104,12 @@ class Page:
             figures = [comparing.pareto(self.analysis, first, second, POINTS) for first, second in pairs]
             self.add("Pareto front", "No configuration beats one of these on every objective.", figures, table)
 
+    def shared(self) -> None:
+        if trials := tree.branches(self.analysis):
+            note = "Each bar holds the steps that a trial trained itself. Those before it came from the trial above."
+            note += f" {tree.ROWS} of {len(trials):,} trials are drawn." * (len(trials) > tree.ROWS)
+            self.add("Shared steps", note, [tree.tree(self.analysis, trials[: tree.ROWS])])
+
     def timeline(self) -> None:
         if figure := progress.timeline(self.analysis):
             note = "Each bar is a trial on a worker group."
@@ -129,6 +135,7 @@ class Page:
 
         for build in (self.curves, self.axes, self.importance, self.parallel, self.comparisons, self.pareto):
             build()
+        self.shared()
         self.timeline()
         self.failures()
         anchors = {title: title.lower().replace(" ", "-") for title in self.sections}

@@ -16,7 +16,7 @@ import numpy
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Note, Report
 from orchestrator.search import gaussian_process as gp
-from orchestrator.search.schedulers.base import LAST_RUNG, SLACK, Candidate, Decision, Scheduler
+from orchestrator.search.schedulers.base import FLAT, LAST_RUNG, SLACK, Candidate, Decision, Scheduler
 from orchestrator.spec.space import Cell, Point
 
 REDUCTION = 3
@@ -86,8 +86,15 @@ class Auto(Scheduler):
     def _known(self) -> list[Candidate]:
         return [x for x in self.trials if x.record.state == "diverged" or (x.scores and x.record.state != "failed")]
 
-    def _hopeless(self, trial: Candidate, best: float) -> bool:
+    def _best(self, known: Sequence[Candidate]) -> dict[str, float]:
+        """For each phase that has one to be held against. A cooldown's first pace says nothing of its end."""
+        flat = min((trial.flat_score for trial in known), default=math.inf)
+        return {"": min(map(self._loss, known), default=math.inf), FLAT: flat}
+
+    def _hopeless(self, trial: Candidate, bests: dict[str, float]) -> bool:
         """At its recent pace it would not catch the best."""
+        if (best := bests.get(trial.phase(trial.reached))) is None:
+            return False
         if not self.end or len(trial.scores) < 4 or trial.reached < LEAST_RUN * self.end * SLACK:
             return False
         flat = trial.scores[0] - trial.scores[-1] < TAKE_OFF * (trial.scores[0] - best)
@@ -102,7 +109,7 @@ class Auto(Scheduler):
         return trial.scores[-1] - max(pace, 0) * max(self.end - trial.reached, span) > best
 
     def _settled(self, known: Sequence[Candidate]) -> list[Candidate]:
-        best = min(map(self._loss, known), default=math.inf)
+        best = self._best(known)
         return [x for x in known if x.record.state in ("completed", "diverged") or self._hopeless(x, best)]
 
     def agreement(self) -> float:
@@ -128,8 +135,10 @@ class Auto(Scheduler):
 
     def _leaders(self, rung: float, lenient: bool) -> list[Candidate]:
         scores = {x: score for x in self.trials if x.record.state != "diverged" and (score := x.at(rung)) is not None}
-        count = max(len(scores) // REDUCTION, lenient)
-        return sorted(scores, key=scores.__getitem__)[:count]
+        fields: dict[str, list[Candidate]] = {}
+        for trial in sorted(scores, key=scores.__getitem__):
+            fields.setdefault(trial.phase(rung), []).append(trial)
+        return [trial for own in fields.values() for trial in own[: max(len(own) // REDUCTION, lenient)]]
 
     # What to do
 
@@ -137,8 +146,7 @@ class Auto(Scheduler):
         aside = Action.PAUSE if report.saves else Action.STOP
         if self.finishing(trial):
             return Action.CONTINUE
-        best = min(map(self._loss, self._known()))
-        if self._hopeless(trial, best):
+        if self._hopeless(trial, self._best(self._known())):
             return aside
         before = trial.progress[-2] if len(trial.progress) > 1 else 0
         crossed = [rung for rung in self._rungs() if before < rung * SLACK <= trial.reached]
@@ -147,7 +155,7 @@ class Auto(Scheduler):
         return aside
 
     def _open(self) -> list[Candidate]:
-        best = min(map(self._loss, self._known()), default=math.inf)
+        best = self._best(self._known())
         return [trial for trial in self.trials if trial.waiting and not self._hopeless(trial, best)]
 
     def _promotable(self, lenient: bool) -> list[Candidate]:
@@ -180,10 +188,12 @@ class Auto(Scheduler):
         return self._finish()
 
     def _finish(self) -> Decision | None:
-        """The winner is always a whole run."""
-        leader = min(self._known(), key=self._loss, default=None)
-        if leader and leader.waiting:
-            return Decision(leader) if leader in self.followed else self._take_up(leader)
+        """The winner is always a whole run. One that leads before the cooldown gets its own."""
+        known = self._known()
+        flat = sorted((trial for trial in known if trial.flat_score < math.inf), key=lambda x: x.flat_score)
+        for leader in (min(known, key=self._loss, default=None), *flat[:1]):
+            if leader and leader.waiting:
+                return Decision(leader) if leader in self.followed else self._take_up(leader)
         return None
 
     def resumable(self) -> list[Candidate]:

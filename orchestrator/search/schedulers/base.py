@@ -15,6 +15,7 @@ from orchestrator.spec.trials import TrialSpec
 
 SLACK = 1 - 1e-9  # 3 * 0.2 is not quite 0.6
 LAST_RUNG = 2 / 3  # of a run. A later stop would save too little, and lose a final score
+FLAT = "flat"
 
 
 @dataclass(eq=False)
@@ -52,6 +53,26 @@ class Candidate:
         """Its score at the first report that reaches this progress."""
         index = bisect.bisect_left(self.progress, progress * SLACK)
         return self.scores[index] if index < len(self.scores) else None
+
+    @property
+    def cools_from(self) -> float | None:
+        """The progress after which its cooldown begins, under wsd."""
+        if self.spec.config.own_code or (path := self.spec.trajectory(self.record.scale)).cools_after is None:
+            return None
+        return path.cools_after / max(path.length, 1)
+
+    def phase(self, progress: float) -> str:
+        """At the report that `at` reads. The loss drops in a cooldown, so only scores of one phase are compared."""
+        if (start := self.cools_from) is None or not self.progress:
+            return ""
+        index = min(bisect.bisect_left(self.progress, progress * SLACK), len(self.progress) - 1)
+        return FLAT if self.progress[index] * SLACK <= start else f"cooling from {start:.2f}"
+
+    @property
+    def flat_score(self) -> float:
+        """The last one before its cooldown."""
+        count = 0 if (start := self.cools_from) is None else bisect.bisect_right(self.progress, start / SLACK)
+        return self.scores[count - 1] if count and self.record.state != "diverged" else math.inf
 
     @property
     def reached(self) -> float:

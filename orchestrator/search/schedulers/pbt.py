@@ -60,7 +60,7 @@ class PopulationTraining(Scheduler):
         losses = {trial: trial.values[at] for trial, at in arrivals.items()}
         # The best go first, so that by the turn of the worst, stragglers have arrived to be compared with.
         trial = min((x for x in waiting if self._place(x) == place), key=lambda x: losses.get(x, math.inf))
-        ranked = sorted(losses, key=losses.__getitem__)
+        ranked = sorted((x for x in losses if x.phase(place[0]) == trial.phase(place[0])), key=losses.__getitem__)
         count = max(1, math.floor(len(ranked) * self.options.quantile))
         if trial not in ranked[-count:] or self.finishing(trial):
             return Decision(trial)

@@ -19,8 +19,8 @@ class SuccessiveHalving(Scheduler):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._scores: dict[float, list[float]] = {}
-        self._counted: dict[tuple[float, str], float] = {}
+        self._scores: dict[tuple[float, str], list[float]] = {}  # by rung and phase
+        self._counted: dict[tuple[float, str], tuple[float, str]] = {}
 
     def _rungs(self, trial: Candidate) -> Iterator[float]:
         rung = self.options.grace or self.first
@@ -32,12 +32,11 @@ class SuccessiveHalving(Scheduler):
         super().observe(trial)
         for rung in self._rungs(trial):
             score, before = trial.at(rung), self._counted.get((rung, trial.record.id))
-            if score is not None and score != before:
-                scores = self._scores.setdefault(rung, [])
+            if score is not None and (score, phase := trial.phase(rung)) != before:
                 if before is not None:
-                    scores.remove(before)
-                bisect.insort(scores, score)
-                self._counted[rung, trial.record.id] = score
+                    self._scores[rung, before[1]].remove(before[0])
+                bisect.insort(self._scores.setdefault((rung, phase), []), score)
+                self._counted[rung, trial.record.id] = score, phase
 
     def reconsider(self) -> None:
         self._scores, self._counted = {}, {}
@@ -49,7 +48,7 @@ class SuccessiveHalving(Scheduler):
         crossed = [rung for rung in self._rungs(trial) if before < rung * SLACK <= limit]
         if not crossed or self.finishing(trial):
             return Action.CONTINUE
-        scores = self._scores[crossed[-1]]
+        scores = self._scores[crossed[-1], trial.phase(crossed[-1])]
         bar = scores[math.ceil(len(scores) / self.options.reduction) - 1]
         return Action.CONTINUE if trial.scores[-1] <= bar else Action.STOP
 
@@ -60,7 +59,9 @@ class MedianStopping(Scheduler):
     def judge(self, trial: Candidate, report: Report) -> Action:
         if trial.reached <= 0 or trial.reached < (self.options.grace or 0) * SLACK or self.finishing(trial):
             return Action.CONTINUE
-        others = [other.at(trial.reached) for other in self.trials[-MEDIAN_LOOKS_BACK:] if other is not trial]
-        scores = [score for score in others if score is not None]
+        others, phase = [x for x in self.trials[-MEDIAN_LOOKS_BACK:] if x is not trial], trial.phase(trial.reached)
+        scores = [
+            score for x in others if (score := x.at(trial.reached)) is not None and x.phase(trial.reached) == phase
+        ]
         behind = len(scores) >= MEDIAN_NEEDS and trial.scores[-1] > statistics.median(scores)
         return Action.STOP if behind else Action.CONTINUE

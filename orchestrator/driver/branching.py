@@ -1,0 +1,76 @@
+"""Hands a branch what it takes over, and names the states that attempts save."""
+
+import time
+from dataclasses import replace
+
+from orchestrator.core.messages import ForkPoint, Inheritance
+from orchestrator.core.records import Checkpoint, Fork, Origin
+from orchestrator.search.attempt import Attempt
+from orchestrator.search.planner import Planner
+from orchestrator.search.retention import Retention
+
+
+class Branching:
+    def __init__(self, planner: Planner, retention: Retention) -> None:
+        self.sharing, self.history, self.retention = planner.sharing, planner.history, retention
+        self.branch = planner.settings.branch
+
+    def begin(self, attempt: Attempt, ran_on: str) -> tuple[Origin | None, Inheritance | None]:
+        """Points the attempt at another trial's state, where one is deeper than its own."""
+        if not (trunk := attempt.trunk):
+            return None, None
+        record, point = attempt.trial.record, self.sharing.begin(trunk, ran_on)
+        attempt.ran_on = ran_on
+        if not (point and point.fork):
+            attempt.past = record.resume_point.fork if record.resume_point else None
+            return None, None
+        stand = record.reports if record.reason == "scheduler" else record.reports[: attempt.reports]
+        attempt.judged_until = stand[-1].progress if stand else -1.0
+        attempt.source, attempt.reports = (point.id, point.name), 0
+        origin = Origin(donor=point.id, step=point.step, seconds=point.fork["seconds"], branch=self.branch)
+        length = self.sharing.lineages[attempt.spec.root].path(attempt.trial).length
+        return origin, self._inheritance(point, point.fork, length)
+
+    def _inheritance(self, point: Checkpoint, fork: Fork, length: int) -> Inheritance:
+        """An artifact that the donor has logged anew since is no longer the branch's."""
+        donor, last = self.history.trials[point.id], fork["record"]
+        then = replace(
+            donor,
+            reports=donor.reports[: point.reports],
+            checkpoints={name: donor.checkpoints[name] for name in self.retention.weights(donor, point.reports)},
+            artifacts={name: at for name in fork["artifacts"] if (at := donor.artifacts.get(name, last + 1)) <= last},
+            parts=list(donor.parts),
+            logs=[log for log in donor.logs if log.number <= last],
+            attributions=dict(donor.attributions),
+            memo={},
+        )
+        return Inheritance(then, length)
+
+    def saving(self, attempt: Attempt, point: ForkPoint) -> int | None:
+        """Gives a step for which trials now wait in vain."""
+        if not (trunk := attempt.trunk):
+            return None
+        trunk.saving[point.name] = point
+        trunk.forks -= set(point.forks)
+        return None if point.open else self.sharing.missed(trunk, point.forks)
+
+    def name(self, attempt: Attempt, checkpoint: Checkpoint) -> None:
+        """Before its record is made."""
+        trunk, record, past = attempt.trunk, attempt.trial.record, attempt.past
+        if not trunk or not (point := trunk.saving.pop(checkpoint.name, None)) or not trunk.exact:
+            return
+        path = attempt.spec.trajectory(record.scale)
+        after_last = point.needs > path.end or attempt.ended_itself
+        checkpoint.fork = Fork(
+            root=path.root,
+            state=path.state(point.needs),
+            needs=point.needs,
+            ran_on=attempt.ran_on,
+            open=point.open and not (after_last and path.length),
+            serves=max(point.forks, default=0),
+            spare=next((path.spares[step] for step in reversed(point.forks) if step in path.spares), ""),
+            logs=(past["logs"] if past else {}) | {str(record.starts): point.logs},
+            artifacts=list(dict.fromkeys([*(past["artifacts"] if past else ()), *point.artifacts])),
+            record=record.count,
+            seconds=round(record.clock + time.monotonic() - attempt.started, 3),
+        )

@@ -1,0 +1,347 @@
+"""Which trials wait for steps that another is training, and which stored states are worth keeping.
+
+It is only a cache. Whenever something happens in a lineage, all of it is worked out again from what is stored and
+what runs, so no trial depends on any other's fate.
+"""
+
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from orchestrator.core import ranking
+from orchestrator.core.history import ENDED, History, TrialRecord
+from orchestrator.core.messages import ForkPoint
+from orchestrator.core.records import Checkpoint
+from orchestrator.core.trajectory import Stretch, Trajectory
+from orchestrator.search.schedulers.base import Candidate
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.trials import TrialSpec
+
+Item = TypeVar("Item")
+MOST_FORKS = 64  # that one attempt saves for waiting trials
+MOST_FOR_A_SEARCH = 8  # fork points that are kept for the draws to come
+MISHAPS = 2  # trunks that may let a lineage down, before its trials stop waiting
+
+
+@dataclass(eq=False)
+class Trunk:
+    """An attempt, as those that may branch from it see it."""
+
+    trial: Candidate
+    step: int  # the latest that it is known to have made
+    exact: bool = True  # its state is the one that its trajectory names
+    borrowed: Checkpoint | None = None
+    asked: set[int] = field(default_factory=set)  # every step at which it has been asked to save
+    forks: set[int] = field(default_factory=set)  # those that are still to come
+    saving: dict[str, ForkPoint] = field(default_factory=dict)
+    first: tuple[float, int] | None = None  # a time and a step, to measure its pace from
+    seen_at: float = 0.0
+
+    @property
+    def promised(self) -> set[int]:
+        return self.forks.union(*(point.forks for point in self.saving.values() if point.open))
+
+    def set_out(self, step: int) -> None:
+        self.step, self.first = step, (time.monotonic(), step)
+        self.forks = {fork for fork in self.forks if fork > step}
+
+    def seconds_until(self, step: float) -> float:
+        """Infinite while its pace is unknown."""
+        if not self.first or self.step <= self.first[1]:
+            return 0.0 if step <= self.step + 1 else math.inf
+        pace = (self.seen_at - self.first[0]) / (self.step - self.first[1])
+        return (step - self.step) * pace - (time.monotonic() - self.seen_at)
+
+
+@dataclass(eq=False)
+class Lineage:
+    """The trials that begin alike."""
+
+    scale: Sequence[float] = ()
+    ran_on: str | None = None  # of its latest attempt, and so probably of the next
+    unfinished: dict[Candidate, None] = field(default_factory=dict)
+    queued: dict[Candidate, None] = field(default_factory=dict)
+    trunks: dict[Candidate, Trunk] = field(default_factory=dict)
+    coming: dict[int, TrialSpec] = field(default_factory=dict)  # the first trial of each cell that has more to start
+    points: list[Checkpoint] = field(default_factory=list)  # the open ones, deepest first
+    needed: set[tuple[str, str]] = field(default_factory=set)
+    mishaps: int = 0
+
+    def path(self, trial: Candidate | TrialSpec) -> Trajectory:
+        return (trial.spec if isinstance(trial, Candidate) else trial).trajectory(self.scale)
+
+    def on(self, path: Trajectory, ran_on: str | None = None) -> Iterator[Checkpoint]:
+        return (x for x in self.points if lies_on(x, path) and x.fork and ran_on in (None, x.fork["ran_on"]))
+
+    def depth(self, trial: Candidate) -> int:
+        """The step up to which there is nothing to wait for."""
+        own, stored = trial.record.resume_point, next(self.on(self.path(trial), self.ran_on), None)
+        return max([own.step if own else 0, *([stored.step, stored.fork["serves"]] if stored and stored.fork else [])])
+
+
+def lies_on(point: Checkpoint, path: Trajectory) -> bool:
+    fork = point.fork
+    return bool(fork and path.exact and fork["needs"] <= path.end and fork["state"] == path.state(fork["needs"]))
+
+
+def _key(point: Checkpoint) -> tuple[str, str]:
+    return point.id, point.name
+
+
+def _thinned(items: Sequence[Item], most: int) -> list[Item]:
+    """Evenly, with both ends."""
+    if len(items) <= most or most < 2:
+        return list(items[len(items) - min(max(most, 0), len(items)) :])
+    return [items[at * (len(items) - 1) // (most - 1)] for at in range(most)]
+
+
+def _precedence(path: Trajectory) -> tuple[float, list[float]]:
+    """The longest leads, so that the sweep ends no later for it. Then the one that stays plain the longest."""
+    return -path.end, [*(-turn.step for turn in path.turns), -math.inf]
+
+
+class Sharing:
+    def __init__(self, settings: Settings, history: History, trials: dict[str, Candidate]) -> None:
+        self.settings, self.history, self.trials = settings, history, trials
+        self.lineages: dict[str, Lineage] = defaultdict(Lineage)
+        self.alone: set[str] = set()  # trials that have failed on another's state
+        self._stale: set[str] = set()
+        self._waiting: dict[Candidate, tuple[Trunk, int] | None] = {}  # None: behind one that has yet to start
+        self._changed: dict[Lineage, None] = {}
+        self._tips: dict[Lineage, list[Checkpoint]] = {}  # the points that later trials could use
+        self._spares: set[tuple[str, str]] = set()
+
+    def _touch(self, trial: TrialSpec) -> Lineage:
+        self._changed[lineage := self.lineages[trial.root]] = None
+        return lineage
+
+    # What happened
+
+    def restore(self, stale: Callable[[TrialRecord], object]) -> None:
+        """Trials outside the present space count too."""
+        for record in self.history.trials.values():
+            points = [x for x in record.checkpoints.values() if x.fork]
+            if points and stale(record):
+                self._stale.add(record.id)
+            for point in points:
+                self.add_point(point)
+
+    def add_point(self, point: Checkpoint) -> None:
+        if point.fork and point.fork["open"] and point.id not in self._stale:
+            self._changed[lineage := self.lineages[point.fork["root"]]] = None
+            lineage.points.append(point)
+            lineage.scale = lineage.scale or self.history.trials[point.id].scale
+
+    def expect(self, first: TrialSpec, more: bool) -> None:
+        """Whether the cell of this trial has more to start."""
+        if first.root and more:
+            self._touch(first).coming[id(first)] = first
+        elif first.root:
+            self._touch(first).coming.pop(id(first), None)
+
+    def note(self, trial: Candidate, queued: bool = False) -> None:
+        """Call when a trial has joined, or has left its slot or the queue."""
+        if not trial.spec.root:
+            return
+        lineage = self._touch(trial.spec)
+        lineage.scale = lineage.scale or trial.record.scale
+        for group, belongs in ((lineage.queued, queued), (lineage.unfinished, queued or _is_unfinished(trial))):
+            group.pop(trial, None)
+            group |= {trial: None} if belongs else {}
+        self._waiting.pop(trial, None)
+        if (trunk := lineage.trunks.pop(trial, None)) and not queued and self._has_let_down(trunk, lineage):
+            # Its steps would diverge in the others too.
+            lineage.mishaps += MISHAPS if trial.record.state in ("diverged", "completed") else 1
+
+    def _has_let_down(self, trunk: Trunk, lineage: Lineage) -> bool:
+        saved = any(x.step >= trunk.step for x in lineage.on(lineage.path(trunk.trial)))
+        return self._is_awaited(trunk, lineage) and not saved
+
+    def _is_awaited(self, trunk: Trunk, lineage: Lineage) -> bool:
+        return any((wait := self._waiting.get(x)) and wait[0] is trunk for x in lineage.queued)
+
+    def lead(self, trial: Candidate) -> Trunk | None:
+        """The trial has been chosen to run."""
+        if not trial.spec.root:
+            return None
+        self.note(trial)
+        lineage = self.lineages[trial.spec.root]
+        lineage.unfinished[trial] = None
+        lineage.trunks[trial] = Trunk(trial, lineage.depth(trial))
+        return lineage.trunks[trial]
+
+    def begin(self, trunk: Trunk, ran_on: str) -> Checkpoint | None:
+        """Gives another trial's state to start from, if one is deeper than its own."""
+        self.refresh()
+        lineage, record = self._touch(trunk.trial.spec), trunk.trial.record
+        path, own = lineage.path(trunk.trial), record.resume_point
+        found = next((x for x in lineage.on(path, ran_on) if x.id != record.id), None)
+        in_use = any((record.id, name) in lineage.needed for name in record.checkpoints)  # they would be dropped
+        if in_use or record.id in self.alone or (own and found and found.step <= own.step):
+            found = None
+        start = found or own
+        trunk.borrowed, trunk.step, lineage.ran_on = found, start.step if start else 0, ran_on
+        trunk.exact = not start or bool(start.fork and lies_on(start, path) and start.fork["ran_on"] == ran_on)
+        trunk.exact &= record.id not in self._stale
+        trunk.set_out(trunk.step)
+        return found
+
+    def measured(self, trunk: Trunk) -> None:
+        record = trunk.trial.record
+        self._touch(trunk.trial.spec).scale = record.scale
+        trunk.set_out(record.step)
+
+    def advance(self, trunk: Trunk, step: int) -> int | None:
+        """Gives a step that it has passed without saving for the trials that wait for it."""
+        if step <= trunk.step:
+            return None
+        trunk.step, trunk.seen_at = step, time.monotonic()
+        if not (missed := {x for x in trunk.forks if x < step}):
+            return None
+        trunk.forks -= missed
+        return self.missed(trunk, missed)
+
+    def missed(self, trunk: Trunk, forks: Iterable[int]) -> int | None:
+        """A built-in recipe was only asked too late. The user's code would miss them in the next trial too."""
+        lineage = self._touch(trunk.trial.spec)
+        awaited = [x for x in forks if any(self._waiting.get(trial) == (trunk, x) for trial in lineage.queued)]
+        if not (awaited and trunk.trial.spec.config.own_code):
+            return None
+        lineage.mishaps += MISHAPS
+        return min(awaited)
+
+    def changed(self, trial: Candidate) -> None:
+        if trial.spec.root:
+            self._touch(trial.spec)
+
+    # What follows from it
+
+    def waits(self, trial: Candidate) -> bool:
+        self.refresh()
+        return trial in self._waiting
+
+    def waiting(self) -> Sequence[Candidate]:
+        self.refresh()
+        return list(self._waiting)
+
+    def is_awaited(self, trunk: Trunk) -> bool:
+        self.refresh()
+        return self._is_awaited(trunk, self.lineages[trunk.trial.spec.root])
+
+    def due(self, seconds: float) -> Iterator[Candidate]:
+        """Waiting trials that would end after their trunk, if their groups took so long to start from the fork on."""
+        self.refresh()
+        onward: set[Stretch] = set()
+        for trial, (trunk, step) in ((x, wait) for x, wait in self._waiting.items() if wait):
+            lineage = self.lineages[trial.spec.root]
+            path, ahead = lineage.path(trial), lineage.path(trunk.trial)
+            slack = ahead.end - path.end if ahead.end > path.end else 0
+            if step and trunk.seconds_until(step + slack) < seconds and path.through(step + 1) not in onward:
+                onward.add(path.through(step + 1))
+                yield trial
+
+    def held(self, record: TrialRecord) -> list[Checkpoint]:
+        self.refresh()
+        points = ((x, self.lineages[x.fork["root"]]) for x in record.checkpoints.values() if x.fork)
+        return [x for x, lineage in points if _key(x) in lineage.needed or _key(x) in self._spares]
+
+    def refresh(self) -> None:
+        if not self._changed:
+            return
+        changed, self._changed = self._changed, {}
+        for lineage in changed:
+            stored = (x for x in lineage.points if x.name in self.history.trials[x.id].checkpoints)
+            lineage.points = sorted(stored, key=lambda x: (-x.step, -x.reports, x.id))
+            self._arrange(lineage)
+            lineage.needed = set(map(_key, self._needed(lineage)))
+            self._tips.pop(lineage, None)
+            self._tips |= {lineage: tips} if (tips := self._tips_of(lineage)) else {}
+        self._choose_spares()
+
+    def _arrange(self, lineage: Lineage) -> None:
+        """A queued trial waits for the trunk that goes furthest its way, or else behind a queued one that does."""
+        trunks = [trunk for trunk in lineage.trunks.values() if trunk.exact]
+        for trunk in trunks:
+            self._ask_for_spares(trunk, lineage)
+        followers: dict[Trunk, dict[Candidate, tuple[int, int]]] = defaultdict(dict)
+        led: set[tuple[int, Stretch]] = set()
+        for trial in sorted(lineage.queued, key=lambda x: _precedence(lineage.path(x))):
+            self._waiting.pop(trial, None)
+            if lineage.mishaps >= MISHAPS or trial.record.id in self.alone:
+                continue
+            path, depth = lineage.path(trial), lineage.depth(trial)
+            shared = {x: path.common(lineage.path(x.trial)) for x in trunks}
+            ahead = [x for x, step in shared.items() if step > depth and (step > x.step or step in x.promised)]
+            if best := max(ahead, key=shared.__getitem__, default=None):
+                followers[best][trial] = depth, shared[best]
+            elif path.end > depth and (way := (depth, path.through(depth + 1))) in led:
+                self._waiting[trial] = None
+            elif path.end > depth:
+                led.add(way)
+        for trunk, own in followers.items():
+            self._follow(trunk, own, lineage)
+
+    def _follow(self, trunk: Trunk, followers: dict[Candidate, tuple[int, int]], lineage: Lineage) -> None:
+        """Each comes with the step that it has, and the last that it shares."""
+        known = {x: steps for x, steps in followers.items() if lineage.path(x).exact}
+        known = known if lineage.path(trunk.trial).exact else {}
+        self._waiting |= {trial: (trunk, 0) for trial in followers if trial not in known}  # until it has measured
+        new = _thinned(sorted({last for _, last in known.values()} - trunk.asked), MOST_FORKS - len(trunk.asked))
+        trunk.asked.update(new)
+        trunk.forks.update(new)
+        promised = trunk.promised
+        for trial, (depth, last) in known.items():
+            if step := max((x for x in promised if depth < x <= last), default=0):
+                self._waiting[trial] = trunk, step
+
+    def _ask_for_spares(self, trunk: Trunk, lineage: Lineage) -> None:
+        path = lineage.path(trunk.trial)
+        if trunk.first and path.exact and (self.settings.checkpoints.most_spares or lineage.coming):
+            served = max((x.fork["serves"] for x in lineage.on(path, lineage.ran_on) if x.fork), default=0)
+            new = {step for step in path.spares if step > max(trunk.step, served)} - trunk.asked
+            trunk.asked |= new
+            trunk.forks |= new
+
+    def _needed(self, lineage: Lineage) -> Iterator[Checkpoint]:
+        """One for each unfinished trial, and a few for each search that goes on."""
+        if not lineage.points:
+            return
+        for trial in lineage.unfinished:
+            own, trunk = trial.record.resume_point, lineage.trunks.get(trial)
+            deepest = next(lineage.on(lineage.path(trial), lineage.ran_on), None)
+            if deepest and deepest.id != trial.record.id and (not own or deepest.step > own.step):
+                yield deepest
+            if trunk and trunk.borrowed and not own:
+                yield trunk.borrowed
+        for first in itertools.islice(lineage.coming.values(), 4 * MOST_FORKS):
+            usable = list(lineage.on(lineage.path(first), lineage.ran_on))
+            spares = [x for x in usable if x.fork and x.fork["spare"]]
+            yield from _thinned(spares, MOST_FOR_A_SEARCH) if first.cell.searched else usable[:1]
+
+    def _tips_of(self, lineage: Lineage) -> list[Checkpoint]:
+        """Its spare points, less those that a deeper one of their kind has passed through."""
+        tips: dict[str, list[Checkpoint]] = defaultdict(list)
+        for point in lineage.points:
+            if point.fork and point.fork["spare"] and point.id in self.trials:
+                deeper = tips[point.fork["spare"]]
+                if not any(lies_on(point, lineage.path(self.trials[x.id])) for x in deeper):
+                    deeper.append(point)
+        return [point for own in tips.values() for point in own]
+
+    def _choose_spares(self) -> None:
+        """Those of the best trials. A trial has no final rank while it runs."""
+        most, objectives = self.settings.checkpoints.most_spares, self.settings.objective
+        tips = [x for own in self._tips.values() for x in own] if most else []
+        ended = [x for x in tips if not self.trials[x.id].active and self.trials[x.id].record.state != "paused"]
+        if len(ended) > most:
+            ended.sort(key=lambda x: (ranking.standing(self.history.trials[x.id], objectives).key, -x.step))
+        self._spares = set(map(_key, tips)) - set(map(_key, ended[int(min(most, len(ended))) :]))
+        self._tips = {x: kept for x, own in self._tips.items() if (kept := [y for y in own if _key(y) in self._spares])}
+
+
+def _is_unfinished(trial: Candidate) -> bool:
+    return trial.active or trial.record.state not in ENDED
