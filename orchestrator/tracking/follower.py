@@ -229,6 +229,8 @@ class Follower:
                 for name in (name for name in names if (folder / name).exists()):  # an empty folder was not stored
                     self.adapter.put(run, folder / name)
         kept = [x.weights for x in trial.reports if x.weights in trial.checkpoints] if trial.state in ENDED else []
+        if any(x.fork for x in trial.checkpoints.values()) and not self._keeps_all_reports():
+            kept = [x for x in kept if x in (best, trial.reports[-1].weights)]  # the others are held for branches
         wanted = [[name, "checkpoint" if name == best else f"checkpoints/{name}"] for name in kept if name]
         wanted, have = sorted(wanted, key=lambda item: item[0] == best)[-MOST_COPIES:], run.synced.get("copies", [])
         for _, path in (item for item in have if item not in wanted):
@@ -244,6 +246,9 @@ class Follower:
             ):
                 self.adapter.put(run, folder, path)
         return wanted
+
+    def _keeps_all_reports(self) -> bool:
+        return flatten(self.history.runs[-1].spec).get("checkpoints.save") == "all"
 
     def _push_sweep(self, run: TrackedRun, last: bool) -> None:
         latest, results = self.history.runs[-1], from_history(self.store, self.history)
