@@ -169,6 +169,11 @@ class RecipeConfig(Section):
         """Trials that agree in these need the same memory for such a pass."""
         return {}
 
+    @property
+    def stops_early(self) -> bool:
+        """Whether `horizon_key` is set."""
+        return False
+
     def late_keys(self, vouched: bool) -> tuple[str, ...]:
         """The keys that `trajectory` accounts for. `vouched` says that no code of the user's acts on them early."""
         return ()

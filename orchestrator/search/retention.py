@@ -95,6 +95,8 @@ class Retention:
         reopens = not _over(trial) or record.reason == "trial_time"
         if point and reopens:  # a resume forgets later reports, and the best before them counts again
             needed |= {point.name, *self.weights(record, point.reports)}
+        if point and keeps_weights and record.state == "completed" and trial.spec.config.stops_early:
+            needed.add(point.name)
         return needed
 
 

@@ -328,6 +328,10 @@ class TrainingConfig(RecipeConfig):
         values = flatten(self.model_dump(by_alias=True))
         return {key: x for key, x in values.items() if within(key, MEMORY_KEYS) and not isinstance(x, float)}
 
+    @property
+    def stops_early(self) -> bool:
+        return self.train.hard_stop is not None
+
     def late_keys(self, vouched: bool) -> tuple[str, ...]:
         """A callback can read the duration or the schedule at the first step."""
         return timing.LATE_KEYS if vouched or not self.train.callbacks else (self.horizon_key,)

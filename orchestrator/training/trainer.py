@@ -76,7 +76,7 @@ class Trainer:
         self.books = MetricReducer(trial, self.options.bookkeeping, self._deliver)
         self._reason: str | None = None
         self._diverged: str | None = None
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), -1
 
     @property
     def step(self) -> int:
@@ -193,7 +193,8 @@ class Trainer:
             self.position.best = {"step": self.step, **metrics}
         self._call("on_metrics", self.step, dict(metrics))
         self.meter.print(self.step, metrics)
-        due = not last and self._checkpoint_due()
+        # A run with a hard stop leaves a checkpoint, for `train.load`.
+        due = self.options.hard_stop is not None and self._saved_step != self.step if last else self._checkpoint_due()
         progress = self.step / self.total_steps if self.total_steps else 1.0
         self.trial.report(metrics, self.step, self._save, export=self._export, progress=progress, due=due, last=last)
         self.meter.restart(self.position.examples, self.position.tokens)
@@ -257,7 +258,7 @@ class Trainer:
         self._settle()
         checkpoints.save(self, folder)
         self._call("after_save", folder)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), self.step
 
     def _export(self, folder: Path) -> None:
         weights = self.strategy.whole_weights()

@@ -100,5 +100,7 @@ def test_a_sweep_prepares_its_data_once_and_continues_past_a_hard_stop(project, 
         run_trial(project.folder, samples.gpt(project.folder)).metrics["eval/loss"], abs=1e-6
     )
     history = orchestrator.results(f"{s3}/sweep").history
-    assert [report.step for report in history.trials[continued["id"]].reports] == [6]
+    assert [report.step for report in history.trials[continued["id"]].reports] == [3, 6]
+    assert (history.trials[continued["id"]].trained, continued["shared"]["steps"]) == (2, 4)
+    assert orchestrator.results(f"{s3}/sweep").logs(continued["id"], "train/loss")["step"].tolist() == [*range(1, 7)]
     assert len([name for name in open_files(s3).list(".cache") if name.endswith("train.bin")]) == 1
