@@ -163,11 +163,17 @@ def test_groups_are_asked_for_ahead_only_for_branches_that_would_end_last(tmp_pa
 def test_a_flat_run_is_not_judged_against_a_cooled_one(tmp_path, scheduler):
     # Those that cool from the start lead all the way, and the one that stays flat ends lowest.
     early = {"optimizer.decay": "95%", "optimizer.min_lr_ratio": [0.3, 0.31, 0.32, 0.33]}
-    space = {"kind": {"variants": {"early": early, "late": {"optimizer.decay": "10%", "optimizer.min_lr_ratio": 0}}}}
+    space = {"kind": {"grid": {"early": early, "late": {"optimizer.decay": "10%", "optimizer.min_lr_ratio": 0}}}}
     keys = {"space": space, "scheduler": scheduler, "optimizer.lr": 1, "objective.at": "last"}
     results = PretendTrainer(tmp_path).run(keys)
     assert (results.trials[0]["params"]["kind"], results.trials[0]["state"]) == ("late", "completed")
     assert any(x.state == "pruned" for x in results.records)
+
+
+@pytest.mark.parametrize("scheduler", ["asha", "median", "auto"])
+def test_a_short_run_is_not_pruned_for_being_behind_a_longer_one(tmp_path, scheduler):
+    results = PretendTrainer(tmp_path).run({"space": EIGHT, "scheduler": scheduler})
+    assert ({x.state for x in results.records}, results.compute["steps"]) == ({"completed"}, 1080)
 
 
 @pytest.mark.parametrize("scheduler", ["asha", "median", "auto"])

@@ -16,7 +16,7 @@ import numpy
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Note, Report
 from orchestrator.search import gaussian_process as gp
-from orchestrator.search.schedulers.base import FLAT, LAST_RUNG, SLACK, Candidate, Decision, Scheduler
+from orchestrator.search.schedulers.base import LAST_RUNG, SLACK, Candidate, Decision, Phase, Scheduler
 from orchestrator.spec.space import Cell, Point
 
 REDUCTION = 3
@@ -86,12 +86,19 @@ class Auto(Scheduler):
     def _known(self) -> list[Candidate]:
         return [x for x in self.trials if x.record.state == "diverged" or (x.scores and x.record.state != "failed")]
 
-    def _best(self, known: Sequence[Candidate]) -> dict[str, float]:
-        """For each phase that has one to be held against. A cooldown's first pace says nothing of its end."""
-        flat = min((trial.flat_score for trial in known), default=math.inf)
-        return {"": min(map(self._loss, known), default=math.inf), FLAT: flat}
+    def _flat_leaders(self, known: Sequence[Candidate]) -> dict[Phase, tuple[float, Candidate]]:
+        found: dict[Phase, tuple[float, Candidate]] = {}
+        for trial in known:
+            if (flat := trial.last_flat()) and flat[1] < found.get(flat[0], [math.inf])[0]:
+                found[flat[0]] = flat[1], trial
+        return found
 
-    def _hopeless(self, trial: Candidate, bests: dict[str, float]) -> bool:
+    def _best(self, known: Sequence[Candidate]) -> dict[Phase, float]:
+        """A cooldown has none, since its first pace says nothing of its end."""
+        flat = {phase: score for phase, (score, _) in self._flat_leaders(known).items()}
+        return {Phase(): min(map(self._loss, known), default=math.inf), **flat}
+
+    def _hopeless(self, trial: Candidate, bests: dict[Phase, float]) -> bool:
         """At its recent pace it would not catch the best."""
         if (best := bests.get(trial.phase(trial.reached))) is None:
             return False
@@ -135,7 +142,7 @@ class Auto(Scheduler):
 
     def _leaders(self, rung: float, lenient: bool) -> list[Candidate]:
         scores = {x: score for x in self.trials if x.record.state != "diverged" and (score := x.at(rung)) is not None}
-        fields: dict[str, list[Candidate]] = {}
+        fields: dict[Phase, list[Candidate]] = {}
         for trial in sorted(scores, key=scores.__getitem__):
             fields.setdefault(trial.phase(rung), []).append(trial)
         return [trial for own in fields.values() for trial in own[: max(len(own) // REDUCTION, lenient)]]
@@ -190,8 +197,8 @@ class Auto(Scheduler):
     def _finish(self) -> Decision | None:
         """The winner is always a whole run. One that leads before the cooldown gets its own."""
         known = self._known()
-        flat = sorted((trial for trial in known if trial.flat_score < math.inf), key=lambda x: x.flat_score)
-        for leader in (min(known, key=self._loss, default=None), *flat[:1]):
+        flat = [trial for _, trial in self._flat_leaders(known).values()]
+        for leader in (min(known, key=self._loss, default=None), *flat):
             if leader and leader.waiting:
                 return Decision(leader) if leader in self.followed else self._take_up(leader)
         return None

@@ -3,7 +3,7 @@
 import bisect
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.messages import Action
@@ -15,7 +15,13 @@ from orchestrator.spec.trials import TrialSpec
 
 SLACK = 1 - 1e-9  # 3 * 0.2 is not quite 0.6
 LAST_RUNG = 2 / 3  # of a run. A later stop would save too little, and lose a final score
-FLAT = "flat"
+
+
+class Phase(NamedTuple):
+    """Under wsd the loss drops in the cooldown and rankings flip there, so only scores of one phase are compared."""
+
+    length: int = 0  # zero under any other schedule
+    cooling_from: float | None = None
 
 
 @dataclass(eq=False)
@@ -54,25 +60,24 @@ class Candidate:
         index = bisect.bisect_left(self.progress, progress * SLACK)
         return self.scores[index] if index < len(self.scores) else None
 
-    @property
-    def cools_from(self) -> float | None:
-        """The progress after which its cooldown begins, under wsd."""
+    def _wsd(self) -> tuple[int, float] | None:
+        """Under that schedule: its length, and the progress after which it cools down."""
         if self.spec.config.own_code or (path := self.spec.trajectory(self.record.scale)).cools_after is None:
             return None
-        return path.cools_after / max(path.length, 1)
+        return path.length, path.cools_after / max(path.length, 1)
 
-    def phase(self, progress: float) -> str:
-        """At the report that `at` reads. The loss drops in a cooldown, so only scores of one phase are compared."""
-        if (start := self.cools_from) is None or not self.progress:
-            return ""
+    def phase(self, progress: float) -> Phase:
+        """At the report that `at` reads."""
+        if not (wsd := self._wsd()) or not self.progress:
+            return Phase()
         index = min(bisect.bisect_left(self.progress, progress * SLACK), len(self.progress) - 1)
-        return FLAT if self.progress[index] * SLACK <= start else f"cooling from {start:.2f}"
+        return Phase(wsd[0], None if self.progress[index] * SLACK <= wsd[1] else wsd[1])
 
-    @property
-    def flat_score(self) -> float:
-        """The last one before its cooldown."""
-        count = 0 if (start := self.cools_from) is None else bisect.bisect_right(self.progress, start / SLACK)
-        return self.scores[count - 1] if count and self.record.state != "diverged" else math.inf
+    def last_flat(self) -> tuple[Phase, float] | None:
+        """Its score before its cooldown."""
+        if (wsd := self._wsd()) and (count := bisect.bisect_right(self.progress, wsd[1] / SLACK)):
+            return None if self.record.state == "diverged" else (Phase(wsd[0]), self.scores[count - 1])
+        return None
 
     @property
     def reached(self) -> float:

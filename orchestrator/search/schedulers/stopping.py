@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Report
-from orchestrator.search.schedulers.base import LAST_RUNG, SLACK, Candidate, Scheduler
+from orchestrator.search.schedulers.base import LAST_RUNG, SLACK, Candidate, Phase, Scheduler
 
 MEDIAN_NEEDS = 3
 MEDIAN_LOOKS_BACK = 200
@@ -19,8 +19,8 @@ class SuccessiveHalving(Scheduler):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._scores: dict[tuple[float, str], list[float]] = {}  # by rung and phase
-        self._counted: dict[tuple[float, str], tuple[float, str]] = {}
+        self._scores: dict[tuple[float, Phase], list[float]] = {}
+        self._counted: dict[tuple[float, str], tuple[float, Phase]] = {}
 
     def _rungs(self, trial: Candidate) -> Iterator[float]:
         rung = self.options.grace or self.first
