@@ -67,3 +67,5 @@ if __name__ == "__main__":
     else:
         for title, space in SPACES.items():
             compare(title, SMALL | {"space": space})
+            longest, _ = run(SMALL | {"space": {key: values[-1:] for key, values in space.items()}}, share=False)
+            print(f"  the longest trial by itself: {longest['seconds in all']:,.1f} seconds in all")
