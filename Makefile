@@ -33,7 +33,7 @@ test: $(READY) .tools/bin/weed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-nodes: $(READY) .tools/bin/weed
-	SWEEP_TEST_NODES=1 $(BIN)/pytest tests/cluster/test_nodes.py
+	SWEEP_TEST_NODES=1 $(BIN)/pytest tests/cluster/test_nodes.py tests/cluster/test_drains.py
 
 test-large: $(READY)
 	SWEEP_TEST_LARGE=1 $(BIN)/pytest tests/training/test_memory.py

@@ -45,7 +45,7 @@ class Input:
 class Inheritance:
     """What a trial takes over with another's checkpoint."""
 
-    donor: TrialRecord  # with only the reports before it, and the weights and artifacts that are to be copied
+    donor: TrialRecord  # with only the reports before it, and the weights that are to be copied
     length: int  # of the trial's own schedule, under a built-in recipe
 
 
@@ -153,7 +153,6 @@ class ForkPoint:
     open: bool
     forks: list[int]  # that it serves
     logs: int  # in this attempt
-    artifacts: list[str]
 
 
 class Alive:

@@ -88,7 +88,7 @@ class Origin(TypedDict):
     donor: str
     step: int
     seconds: float  # that those took
-    branch: dict[str, int]  # the spec's, which allowed it
+    branch: dict[str, int]  # its params that had other values in a trunk, each with the last step taken from that
 
 
 @dataclass(slots=True)
@@ -157,7 +157,6 @@ class Fork(TypedDict):
     serves: int  # the furthest step for which it is the last chance to save
     spare: str  # its kind, where it is worth keeping for later trials
     logs: dict[str, int]  # how many of each attempt's lead to it
-    artifacts: list[str]
     record: int  # its place among the trial's records
     seconds: float
 

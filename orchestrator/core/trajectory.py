@@ -32,6 +32,11 @@ class Trajectory:
     exact: bool = True  # false while epochs or tokens have only been guessed at
     root: str = ""  # a digest of all that acts from the start. Empty for a trial that shares nothing
 
+    @property
+    def horizon(self) -> float:
+        """The last step that it could have in common with another trial."""
+        return self.turns[-1].step - 1 if self.turns and self.end == math.inf else self.end
+
     def through(self, step: float) -> Stretch:
         return self.root, tuple(turn for turn in self.turns if turn.step <= step)
 

@@ -5,9 +5,20 @@ from dataclasses import replace
 
 from orchestrator.core.messages import ForkPoint, Inheritance
 from orchestrator.core.records import Checkpoint, Fork, Origin
+from orchestrator.core.values import flatten, spelled, within
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
 from orchestrator.search.retention import Retention
+
+_UNSAVED = (
+    "branch: a trial had no checkpoint that is known to be from step {step}, so the others train those steps too. "
+)
+MISSED = {
+    "function": _UNSAVED + "Give `save` to trial.report.",
+    "script": _UNSAVED
+    + "The script must save into SWEEP_TRIAL_CHECKPOINT beside that report, and not report too fast.",
+    "": "A callback changes its attributes and has no state_dict, so trials cannot share their steps.",
+}
 
 
 class Branching:
@@ -27,18 +38,26 @@ class Branching:
         stand = record.reports if record.reason == "scheduler" else record.reports[: attempt.reports]
         attempt.judged_until = stand[-1].progress if stand else -1.0
         attempt.source, attempt.reports = (point.id, point.name), 0
-        origin = Origin(donor=point.id, step=point.step, seconds=point.fork["seconds"], branch=self.branch)
+        origin = Origin(
+            donor=point.id, step=point.step, seconds=point.fork["seconds"], branch=self._crossed(attempt, point)
+        )
         length = self.sharing.lineages[attempt.spec.root].path(attempt.trial).length
         return origin, self._inheritance(point, point.fork, length)
 
+    def _crossed(self, attempt: Attempt, point: Checkpoint) -> dict[str, int]:
+        """If `branch` is later corrected to an earlier step for one of these, the trial is stale."""
+        donor = self.history.trials[point.id]
+        crossed = {key: min(step, point.step) for key, step in donor.origin["branch"].items()} if donor.origin else {}
+        ours, theirs = flatten(attempt.trial.record.config), flatten(donor.config)
+        differing = [key for key in ours | theirs if spelled([ours.get(key)]) != spelled([theirs.get(key)])]
+        return crossed | {name: point.step for name in self.branch if any(within(key, name) for key in differing)}
+
     def _inheritance(self, point: Checkpoint, fork: Fork, length: int) -> Inheritance:
-        """An artifact that the donor has logged anew since is no longer the branch's."""
         donor, last = self.history.trials[point.id], fork["record"]
         then = replace(
             donor,
             reports=donor.reports[: point.reports],
             checkpoints={name: donor.checkpoints[name] for name in self.retention.weights(donor, point.reports)},
-            artifacts={name: at for name in fork["artifacts"] if (at := donor.artifacts.get(name, last + 1)) <= last},
             parts=list(donor.parts),
             logs=[log for log in donor.logs if log.number <= last],
             attributions=dict(donor.attributions),
@@ -50,9 +69,10 @@ class Branching:
         """Gives a step for which trials now wait in vain."""
         if not (trunk := attempt.trunk):
             return None
+        point.open &= attempt.spec.config.own_code or not attempt.ended_itself
         trunk.saving[point.name] = point
         trunk.forks -= set(point.forks)
-        return None if point.open else self.sharing.missed(trunk, point.forks)
+        return None if point.open or not point.forks else self.sharing.missed(trunk, point.forks)
 
     def name(self, attempt: Attempt, checkpoint: Checkpoint) -> None:
         """Before its record is made."""
@@ -60,17 +80,15 @@ class Branching:
         if not trunk or not (point := trunk.saving.pop(checkpoint.name, None)) or not trunk.exact:
             return
         path = attempt.spec.trajectory(record.scale)
-        after_last = point.needs > path.end or attempt.ended_itself
         checkpoint.fork = Fork(
             root=path.root,
             state=path.state(point.needs),
             needs=point.needs,
             ran_on=attempt.ran_on,
-            open=point.open and not (after_last and path.length),
+            open=point.open and point.needs <= path.horizon,
             serves=max(point.forks, default=0),
             spare=next((path.spares[step] for step in reversed(point.forks) if step in path.spares), ""),
             logs=(past["logs"] if past else {}) | {str(record.starts): point.logs},
-            artifacts=list(dict.fromkeys([*(past["artifacts"] if past else ()), *point.artifacts])),
             record=record.count,
             seconds=round(record.clock + time.monotonic() - attempt.started, 3),
         )

@@ -14,7 +14,7 @@ from orchestrator.core.history import TrialRecord
 from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded, GroupReady, Message, Reported
 from orchestrator.core.ranking import scored_by
 from orchestrator.core.records import Checkpoint, Metrics, Retraction, Start, StateChange, Verdict, Warned
-from orchestrator.driver.branching import Branching
+from orchestrator.driver.branching import MISSED, Branching
 from orchestrator.driver.habits import Habits
 from orchestrator.driver.micro_batches import MicroBatches
 from orchestrator.results.text import gist
@@ -36,10 +36,6 @@ NO_FORKS = frozenset[int]()
 LONGEST_PULSE = 30.0
 MOST_WARNINGS = 20  # that are stored for one trial
 MOST_UNSCORED = 2  # trials that never give the objective, while none has. One alone may be an odd point
-BRANCH_ADVICE = {
-    False: "Give `save` to trial.report.",
-    True: "The script must save into SWEEP_TRIAL_CHECKPOINT beside each report, with a moment between reports.",
-}
 
 
 class Coordinator:
@@ -183,10 +179,7 @@ class Coordinator:
 
     def _warn_of_miss(self, attempt: Attempt, step: int | None) -> None:
         if step is not None:
-            self.warn_once(
-                f"branch: a trial had no checkpoint that is known to be from step {step} or just before, so the others "
-                f"train those steps too. {BRANCH_ADVICE[attempt.spec.config.launches]}"
-            )
+            self.warn_once(MISSED.get(attempt.spec.config.name, MISSED[""]).format(step=step))
 
     def _report(self, attempt: Attempt, message: Reported) -> Answer:
         record, metrics = attempt.trial.record, message.report.metrics

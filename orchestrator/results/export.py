@@ -21,7 +21,7 @@ from orchestrator.results.trial_spec import StandaloneSpec
 from orchestrator.results.view import Results
 from orchestrator.spec import loading
 from orchestrator.spec.writing import to_yaml
-from orchestrator.store.sweeps import OLD_BOOKMARK, TRIAL_FOLDER, SweepStore
+from orchestrator.store.sweeps import BELONGINGS, OLD_BOOKMARK, SweepStore
 
 SPEC, PROVENANCE, CHANGES = "spec.yaml", "provenance.json", "changes.json"
 
@@ -247,7 +247,7 @@ class Export:
             if names.keys() - {x.relative_to(draft / inner).as_posix() for x in (draft / inner).rglob("*")}:
                 raise SweepError("The running sweep deleted these weights while they were copied. Export again.")
             (draft / inner / OLD_BOOKMARK).unlink(missing_ok=True)
-            shutil.rmtree(draft / inner / TRIAL_FOLDER, ignore_errors=True)
+            shutil.rmtree(draft / inner / BELONGINGS, ignore_errors=True)
         if self._has_only_outputs() and not (draft / "outputs").exists() and not (weights and self.record.saves):
             store = self.results.store
             store.files.download(store.trial_folder(self.record.id, "outputs"), draft / "outputs")

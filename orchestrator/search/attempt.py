@@ -40,7 +40,7 @@ class Attempt:
     past: Fork | None = None  # of its own checkpoint that it goes on from
     told: frozenset[int] = frozenset()  # the forks that its workers know of
     judged_until: float = -1.0  # the progress up to which the reports that it takes over have been judged before
-    ended_itself: bool = False  # its latest report is its last
+    ended_itself: bool = False  # its latest report is its last, which a built-in recipe makes otherwise
 
     def tell_forks(self) -> frozenset[int]:
         if self.trunk:

@@ -29,7 +29,7 @@ from orchestrator.spec.trials import TrialSpec
 
 log = logging.getLogger(__name__)
 RIVALS = 200  # earlier trials that an unfinished one is held against
-MOST_RELATIVES, MOST_WAITING = 256, 1024  # that join at once, and that wait for trunks. Each event looks at them all
+MOST_RELATIVES, MOST_WAITING = 256, 512  # that join at once, and that wait for trunks. Each event looks at them all
 
 
 @dataclass(eq=False)
@@ -270,6 +270,8 @@ class Planner:
             self._enter(spec, repeat=True)
         if not trial.active and not trial.waiting:
             self._learn(trial)
+        if self._room() <= 0:
+            self.sharing.expect_no_more()
         return trial
 
     def _enter(self, spec: TrialSpec, repeat: bool) -> Candidate:

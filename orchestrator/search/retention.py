@@ -40,7 +40,7 @@ class Retention:
         self.holders |= {trial.record.id: trial for trial in changed if trial.record.checkpoints}
         if self.options.keep == "all" and not self.planner.pauses:
             trials, keepers = list(self.holders.values()), set(self.holders)
-            self.holders = {x.record.id: x for x in trials if any(y.fork for y in x.record.checkpoints.values())}
+            self.holders = {x.record.id: x for x in trials if self.planner.sharing.held(x.record)}
         else:
             trials = list(self.holders.values())
             keepers = self._keepers([trial for trial in trials if _over(trial)])

@@ -70,6 +70,18 @@ class Lineage:
     points: list[Checkpoint] = field(default_factory=list)  # the open ones, deepest first
     needed: set[tuple[str, str]] = field(default_factory=set)
     mishaps: int = 0
+    _deepest: dict[int, Checkpoint | None] = field(default_factory=dict)  # by each TrialSpec's identity in Python
+    _known: object = None  # what those were found under
+
+    def settle_points(self, points: list[Checkpoint]) -> None:
+        self.points = sorted(points, key=lambda x: (-x.step, -x.reports, x.id))
+        if (known := (list(map(_key, self.points)), self.ran_on, self.scale)) != self._known:
+            self._deepest, self._known = {}, known
+
+    def deepest(self, trial: TrialSpec) -> Checkpoint | None:
+        if id(trial) not in self._deepest:
+            self._deepest[id(trial)] = next(self.on(self.path(trial), self.ran_on), None)
+        return self._deepest[id(trial)]
 
     def path(self, trial: Candidate | TrialSpec) -> Trajectory:
         return (trial.spec if isinstance(trial, Candidate) else trial).trajectory(self.scale)
@@ -79,7 +91,7 @@ class Lineage:
 
     def depth(self, trial: Candidate) -> int:
         """The step up to which there is nothing to wait for."""
-        own, stored = trial.record.resume_point, next(self.on(self.path(trial), self.ran_on), None)
+        own, stored = trial.record.resume_point, self.deepest(trial.spec)
         return max([own.step if own else 0, *([stored.step, stored.fork["serves"]] if stored and stored.fork else [])])
 
 
@@ -110,6 +122,7 @@ class Sharing:
         self.lineages: dict[str, Lineage] = defaultdict(Lineage)
         self.alone: set[str] = set()  # trials that have failed on another's state
         self._stale: set[str] = set()
+        self._expecting = True  # until limits.trials is reached
         self._waiting: dict[Candidate, tuple[Trunk, int] | None] = {}  # None: behind one that has yet to start
         self._changed: dict[Lineage, None] = {}
         self._tips: dict[Lineage, list[Checkpoint]] = {}  # the points that later trials could use
@@ -138,10 +151,15 @@ class Sharing:
 
     def expect(self, first: TrialSpec, more: bool) -> None:
         """Whether the cell of this trial has more to start."""
-        if first.root and more:
+        if first.root and more and self._expecting:
             self._touch(first).coming[id(first)] = first
         elif first.root:
             self._touch(first).coming.pop(id(first), None)
+
+    def expect_no_more(self) -> None:
+        for lineage in (x for x in self.lineages.values() if x.coming) if self._expecting else ():
+            lineage.coming, self._changed[lineage] = {}, None
+        self._expecting = False
 
     def note(self, trial: Candidate, queued: bool = False) -> None:
         """Call when a trial has joined, or has left its slot or the queue."""
@@ -203,16 +221,17 @@ class Sharing:
         if not (missed := {x for x in trunk.forks if x < step}):
             return None
         trunk.forks -= missed
-        return self.missed(trunk, missed)
+        if trunk.trial.spec.config.own_code:
+            return self.missed(trunk, missed)
+        self.changed(trunk.trial)  # a built-in recipe was only asked too late
+        return None
 
     def missed(self, trunk: Trunk, forks: Iterable[int]) -> int | None:
-        """A built-in recipe was only asked too late. The user's code would miss them in the next trial too."""
+        """The next trunk would miss them too."""
         lineage = self._touch(trunk.trial.spec)
         awaited = [x for x in forks if any(self._waiting.get(trial) == (trunk, x) for trial in lineage.queued)]
-        if not (awaited and trunk.trial.spec.config.own_code):
-            return None
-        lineage.mishaps += MISHAPS
-        return min(awaited)
+        lineage.mishaps += MISHAPS * bool(awaited)
+        return min(awaited, default=None)
 
     def changed(self, trial: Candidate) -> None:
         if trial.spec.root:
@@ -254,8 +273,7 @@ class Sharing:
             return
         changed, self._changed = self._changed, {}
         for lineage in changed:
-            stored = (x for x in lineage.points if x.name in self.history.trials[x.id].checkpoints)
-            lineage.points = sorted(stored, key=lambda x: (-x.step, -x.reports, x.id))
+            lineage.settle_points([x for x in lineage.points if x.name in self.history.trials[x.id].checkpoints])
             self._arrange(lineage)
             lineage.needed = set(map(_key, self._needed(lineage)))
             self._tips.pop(lineage, None)
@@ -269,18 +287,18 @@ class Sharing:
             self._ask_for_spares(trunk, lineage)
         followers: dict[Trunk, dict[Candidate, tuple[int, int]]] = defaultdict(dict)
         led: set[tuple[int, Stretch]] = set()
-        for trial in sorted(lineage.queued, key=lambda x: _precedence(lineage.path(x))):
+        for trial in lineage.queued:
             self._waiting.pop(trial, None)
-            if lineage.mishaps >= MISHAPS or trial.record.id in self.alone:
-                continue
-            path, depth = lineage.path(trial), lineage.depth(trial)
+        hopeful = (x for x in lineage.queued if lineage.mishaps < MISHAPS and x.record.id not in self.alone)
+        short = [(x, path, at) for x in hopeful if (at := lineage.depth(x)) < (path := lineage.path(x)).horizon]
+        for trial, path, depth in sorted(short, key=lambda item: _precedence(item[1])):
             shared = {x: path.common(lineage.path(x.trial)) for x in trunks}
             ahead = [x for x, step in shared.items() if step > depth and (step > x.step or step in x.promised)]
             if best := max(ahead, key=shared.__getitem__, default=None):
                 followers[best][trial] = depth, shared[best]
-            elif path.end > depth and (way := (depth, path.through(depth + 1))) in led:
+            elif (way := (depth, path.through(depth + 1))) in led:
                 self._waiting[trial] = None
-            elif path.end > depth:
+            else:
                 led.add(way)
         for trunk, own in followers.items():
             self._follow(trunk, own, lineage)
@@ -312,15 +330,17 @@ class Sharing:
             return
         for trial in lineage.unfinished:
             own, trunk = trial.record.resume_point, lineage.trunks.get(trial)
-            deepest = next(lineage.on(lineage.path(trial), lineage.ran_on), None)
+            deepest = lineage.deepest(trial.spec)
             if deepest and deepest.id != trial.record.id and (not own or deepest.step > own.step):
                 yield deepest
             if trunk and trunk.borrowed and not own:
                 yield trunk.borrowed
         for first in itertools.islice(lineage.coming.values(), 4 * MOST_FORKS):
-            usable = list(lineage.on(lineage.path(first), lineage.ran_on))
-            spares = [x for x in usable if x.fork and x.fork["spare"]]
-            yield from _thinned(spares, MOST_FOR_A_SEARCH) if first.cell.searched else usable[:1]
+            if first.cell.searched:
+                usable = lineage.on(lineage.path(first), lineage.ran_on)
+                yield from _thinned([x for x in usable if x.fork and x.fork["spare"]], MOST_FOR_A_SEARCH)
+            elif deepest := lineage.deepest(first):
+                yield deepest
 
     def _tips_of(self, lineage: Lineage) -> list[Checkpoint]:
         """Its spare points, less those that a deeper one of their kind has passed through."""

@@ -10,7 +10,7 @@ from orchestrator.core.history import MIXED, TrialRecord
 from orchestrator.core.ranking import Objective
 from orchestrator.core.recipe import Evidence
 from orchestrator.core.usercode import code_root
-from orchestrator.core.values import flatten
+from orchestrator.core.values import flatten, within
 from orchestrator.spec.inputs import content_or_none
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.trial.overlay import on_disk
@@ -38,12 +38,8 @@ class Staleness:
         affected = (x for x in later if x.affects(record) and (not x.shown_by or x.shown_by(record, evidence)))
         found = [f"they ran before a fix: {x.summary}" for x in affected]
         if record.origin and planned and (now := planned.settings.branch):
-            early = (key for key in record.origin["branch"] if now.get(key, 0) < record.origin["step"])
-            found += [
-                f"they took steps from another trial, although `branch` now has {key} act sooner"
-                for key in early
-                if record.origin["branch"][key] >= record.origin["step"]
-            ]
+            early = (key for key, step in record.origin["branch"].items() if _allowed(now, key) < step)
+            found += [f"they took steps from another trial in which `branch` now has {key} act" for key in early]
         if record.modules:
             found += self._changed(record.modules, _root_of(record, planned))
         return found
@@ -60,6 +56,10 @@ class Staleness:
             elif self._exists(root) and (now := self._content(f"{root}/{name}")) != content:
                 if now or not name.startswith(".."):  # one outside the project stays behind when that is moved
                     yield f"{name} changed since they imported it"
+
+
+def _allowed(branch: dict[str, int], key: str) -> int:
+    return min((step for name, step in branch.items() if within(key, name) or within(name, key)), default=0)
 
 
 def _root_of(record: TrialRecord, planned: TrialSpec | None) -> str:

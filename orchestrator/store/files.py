@@ -56,8 +56,8 @@ class Files(Protocol):
     def download(self, folder: str, target: Path) -> None:
         """Copy all that lies beneath a folder."""
 
-    def copy(self, sources: Mapping[str, str], link: bool = False) -> None:
-        """Store the store's own files under these names. With `link`, none of them will be written to again."""
+    def copy(self, sources: Mapping[str, str]) -> None:
+        """Store the store's own files under these names. They may be linked, so neither may be written to again."""
 
     def rename(self, folder: str, target: str) -> None:
         """Move a folder. If this is cut short, every file is in at least one of the two places."""
@@ -180,16 +180,13 @@ class LocalFiles:
             if (self.root / folder).is_dir():
                 shutil.copytree(self.root / folder, target, dirs_exist_ok=True)
 
-    def copy(self, sources: Mapping[str, str], link: bool = False) -> None:
+    def copy(self, sources: Mapping[str, str]) -> None:
         for name, source in sources.items():
             try:
-                if link:
-                    (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-                    os.link(self.root / source, self.root / name)
-                    continue
+                (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+                os.link(self.root / source, self.root / name)
             except OSError:  # a file system without hard links
-                pass
-            self.upload({name: self.root / source})
+                self.upload({name: self.root / source})
 
     def rename(self, folder: str, target: str) -> None:
         with disk_errors(self.root / folder), contextlib.suppress(FileNotFoundError):

@@ -188,7 +188,7 @@ class S3Files:
         inside = [name for name in self.list(folder) if ".." not in name.split("/") and not name.startswith("/")]
         self._each(lambda name: self.fetch(f"{folder}/{name}".lstrip("/"), target / name), inside)
 
-    def copy(self, sources: Mapping[str, str], link: bool = False) -> None:
+    def copy(self, sources: Mapping[str, str]) -> None:
         def copy(name: str) -> None:
             self._call(name, lambda: self.client.copy(self._at(sources[name]), self.bucket, self._key(name)))
 

@@ -17,7 +17,7 @@ from orchestrator.store.metrics import Metrics
 
 FORMAT = 2
 LONGEST_OUTPUT = 20 * 2**20
-TRIAL_FOLDER = ".trial-folder"  # in a fork point: `trial.folder` as it was then
+BELONGINGS = ".trial"  # in a fork point: the trial's folder and artifacts as they were then
 OLD_BOOKMARK = ".unreported.json"  # in a script's checkpoint from an earlier release
 
 

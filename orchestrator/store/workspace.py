@@ -39,6 +39,7 @@ class Workspace:
         self._pending = deque[concurrent.futures.Future[None]]()
         self._mirror = mirror.Mirror(self.files, self.root, store.trial_folder(trial))
         self._mirrors, self._is_first, self.is_transferring = False, False, False
+        self._has_artifacts = False
 
     def begin(self, start: int, mirrors: bool) -> None:
         """`start` counts the trial's attempts. One rank on each node `mirrors` the logs and outputs."""
@@ -99,7 +100,7 @@ class Workspace:
 
     def add_artifact(self, path: Path, name: str, done: Callable[[], object]) -> None:
         """`name` may have folders in it."""
-        scratch = None
+        scratch, self._has_artifacts = None, True
         if self._uploads:  # the trial may change or delete it before it is sent
             with disk_errors(self.root):
                 scratch = Path(tempfile.mkdtemp(dir=self._made("artifacts")))
@@ -119,10 +120,16 @@ class Workspace:
 
         self._in_turn(upload, sum(file.stat().st_size for file in sources.values()), waits=False)
 
-    def take_over(self, sources: dict[str, str], link: bool) -> None:
-        """Copy other trials' files to these names within this one's folder."""
-        names = {self.store.trial_folder(self.trial, name): source for name, source in sources.items()}
-        self._transfer(lambda: self.files.copy(names, link))
+    def has_artifacts(self) -> bool:
+        self._has_artifacts = self._has_artifacts or bool(
+            not self._is_first and self.files.list(self.store.trial_folder(self.trial, "artifacts"))
+        )
+        return self._has_artifacts
+
+    def take_over(self, name: str, sources: dict[str, str]) -> None:
+        """Make a checkpoint from files of another trial's."""
+        folder = self.store.checkpoint(self.trial, name)
+        self._transfer(lambda: self.files.copy({f"{folder}/{inner}": x for inner, x in sources.items()}))
 
     def _in_turn(self, upload: Callable[[], None], size: int, waits: bool = True) -> None:
         """A checkpoint waits for the uploads before it, unless the store is down. Then they queue on the disk."""

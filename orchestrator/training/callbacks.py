@@ -77,3 +77,12 @@ def build_callbacks(options: "Train") -> dict[str, Callback]:
         if definition.priority is not None:
             built[name].priority = definition.priority
     return dict(sorted(built.items(), key=lambda item: -item[1].priority))
+
+
+def unsaved_state(callbacks: dict[str, Callback]) -> list[str]:
+    """Of those that put nothing into a checkpoint. Once it changes, a branch would not be the same trial."""
+    return [
+        repr(vars(callback))
+        for callback in callbacks.values()
+        if type(callback).state_dict is Callback.state_dict and type(callback).after_load is Callback.after_load
+    ]

@@ -13,7 +13,7 @@ from orchestrator.core.config import seconds
 from orchestrator.core.errors import Diverged, PassTooLarge
 from orchestrator.training import checkpoints, compiler_cache, devices, optimizers, timing
 from orchestrator.training.batches import StepData, Steps
-from orchestrator.training.callbacks import build_callbacks
+from orchestrator.training.callbacks import build_callbacks, unsaved_state
 from orchestrator.training.config import TrainingConfig
 from orchestrator.training.durations import RunLength, is_wall_time
 from orchestrator.training.evaluators.run import Evaluators
@@ -74,6 +74,7 @@ class Trainer:
         share = task.flops_per_token(size) / (peak * trial.world_size) if peak else None
         self.meter = ThroughputMeter(trial, self.total_steps, trial.rank == 0 or self.options.log_all_ranks, share)
         self.books = MetricReducer(trial, self.options.bookkeeping, self._deliver)
+        self._fresh: list[str] = []
         self._reason: str | None = None
         self._diverged: str | None = None
         self._saved_at, self._saved_step = time.monotonic(), -1
@@ -102,6 +103,7 @@ class Trainer:
             if folder:
                 self._call("after_load", folder)
             self._call("before_train")
+            self._fresh = unsaved_state(self.callbacks)
             reason = self._loop()
             self._call("after_train")
             self._settle()
@@ -121,6 +123,9 @@ class Trainer:
         log_every, eval_every = scale.every(options.log_every), scale.every(options.eval_every)
         check_every = 1 if trial.world_size == 1 else scale.every(options.cancel_check_every)
         reported = trial.assignment.reports > 0 and trial.assignment.step == self.step
+        is_branch = trial.assignment.inheritance is not None  # its callbacks hear what they would have alone
+        if not reported and trial.assignment.source and self.step == end and end % self.data.per_epoch:
+            self._call("after_epoch")
         if not reported and (self.step >= end or (self.step == 0 and options.eval_at_start and eval_every)):
             self._report(last=self.step >= end)
         elif not reported and trial.assignment.source and self._is_evaluated(eval_every):  # a fork point comes first
@@ -130,18 +135,21 @@ class Trainer:
         self.meter.restart(self.position.examples, self.position.tokens)
         for step, data in enumerate(self.data.stream(range(first, end + 1)), start=first):
             self.position.step = step
-            if step == first or (step - 1) % self.data.per_epoch == 0:
+            if (step == first and not is_branch) or (step - 1) % self.data.per_epoch == 0:
                 self._call("before_epoch")
             self._call("before_step")
             self._train_step(data)
             self._call("after_step")
-            if step == end or step % self.data.per_epoch == 0:
+            if step % self.data.per_epoch == 0:
                 self._call("after_epoch")
             if _due(step, log_every):
                 self.books.flush()
             reason = self._agreed_reason() if _due(step, check_every) else None
             if not reason and (step == end or self._is_evaluated(eval_every)):
                 trial.offer_fork(step, self._save)
+            if step == end and step % self.data.per_epoch:
+                self._call("after_epoch")
+                self._saved_step = -1 if self.callbacks else self._saved_step
             if step == end or reason:
                 self._report(last=True)
                 return reason if step < end else None
@@ -258,6 +266,8 @@ class Trainer:
         self._settle()
         checkpoints.save(self, folder)
         self._call("after_save", folder)
+        if self.trial.assignment.shares and unsaved_state(self.callbacks) != self._fresh:
+            self.trial.forks.is_whole = False
         self._saved_at, self._saved_step = time.monotonic(), self.step
 
     def _export(self, folder: Path) -> None:

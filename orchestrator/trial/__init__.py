@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,7 +26,8 @@ from orchestrator.store.cache import SharedCache
 from orchestrator.store.files import files_under
 from orchestrator.store.sweeps import checkpoint_name
 from orchestrator.store.workspace import Workspace
-from orchestrator.trial.forks import Forks, keep_outputs
+from orchestrator.trial import belongings
+from orchestrator.trial.forks import Forks
 from orchestrator.trial.inheritance import Heir
 from orchestrator.trial.inputs import Inputs
 from orchestrator.trial.keepsakes import Keepsakes
@@ -208,7 +209,6 @@ class Trial:
         if not {"", ".", ".."}.isdisjoint((name := name or source.name).split("/")):
             raise TrialError(f"An artifact's name must be a plain relative path, not {name}.")
         stored = Artifact(name.partition("/")[0], self.id)
-        self.forks.artifacts[stored.name] = None
         self._workspace.add_artifact(source, name, lambda: self._outlet.tell(stored))
 
     def cached(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
@@ -261,7 +261,10 @@ class Trial:
         heir = Heir(self.assignment, self._workspace, self._link, self.forks)
         self._obey(self.ranks.agree(ANSWER, [heir.retell(self.world_size)] if self.rank == 0 else [])[0][0])
         if self.rank == 0 or (self._workspace.remote and self.ranks.local_rank == 0):
-            heir.restore_outputs()
+            point = self._workspace.checkpoint(heir.point.id, heir.point.name)
+            belongings.restore_outputs(point, self.folder)
+            for path in belongings.artifacts(point) if self.rank == 0 else ():
+                self.log_artifact(path)
         self.ranks.agree(ANSWER)
 
     def measured(self, steps_per_epoch: int, tokens_per_step: float, step: int) -> None:
@@ -275,6 +278,11 @@ class Trial:
         forks = self.forks.due(step, at_report=False) if self.rank == 0 else []
         if self.assignment.shares and self.ranks.agree(HEARTBEAT, [bool(forks)])[0][0]:
             self._save(self._name(step), save, step, True, forks)
+
+    def keep_belongings(self, checkpoint: Path, without: Collection[Path] = ()) -> None:
+        """If the checkpoint that is being written is for other trials."""
+        if self.forks.serving is not None and self.ranks.local_rank == 0:
+            belongings.keep(self._workspace, checkpoint, self.rank == 0, without)
 
     def free_dropped(self) -> None:
         """After taking something large out of a `cached` object."""
@@ -374,9 +382,9 @@ class Trial:
             save(staged)
             self.saving = None
         if resumable and self.assignment.shares and not self.describes_saves:
-            if forks is not None and self.ranks.local_rank == 0:
-                keep_outputs(self.folder, staged)
-            self.tell(self.forks.point(name, step, at_report, self.rank == 0 and any(self.folder.iterdir())))
+            self.keep_belongings(staged)
+            has_files = self.rank == 0 and (any(self.folder.iterdir()) or self._workspace.has_artifacts())
+            self.tell(self.forks.point(name, step, at_report, has_files))
         # Where several ranks wrote one name, the lowest rank's file stands.
         written = self.ranks.share(
             {x: 0 if y.is_symlink() else y.stat().st_size for x, y in files_under(staged).items()}

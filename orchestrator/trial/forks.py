@@ -1,11 +1,6 @@
 """A trial's part in saving where other trials leave it. Only rank 0's view counts."""
 
-import shutil
-from collections.abc import Collection
-from pathlib import Path
-
 from orchestrator.core.messages import Assignment, ForkPoint
-from orchestrator.store.sweeps import TRIAL_FOLDER
 from orchestrator.trial.link import Link
 
 
@@ -14,7 +9,8 @@ class Forks:
         self._link, self._where = link, assignment.shares
         self.asked, self._served = set(assignment.forks), set[int]()
         self._offered_at = assignment.step
-        self.logs, self.artifacts = 0, dict[str, None]()  # of this attempt
+        self.logs = 0  # of this attempt
+        self.is_whole = True  # false once something acts on the trial that its checkpoints lack
         self.serving: list[int] | None = None  # while a checkpoint is written for other trials
 
     def due(self, step: int, at_report: bool) -> list[int]:
@@ -26,18 +22,11 @@ class Forks:
         self._served.update(found)
         return found
 
-    def point(self, name: str, step: int, at_report: bool, has_outputs: bool) -> ForkPoint:
-        """A heartbeat's step need not be the one that the user's code resumes after, so only its reports are open."""
-        is_open = (at_report or self._where == "steps") and (self.serving is not None or not has_outputs)
+    def point(self, name: str, step: int, at_report: bool, has_files: bool) -> ForkPoint:
+        """Only a save for other trials holds the trial's own files too.
+
+        A heartbeat's step need not be the one that the user's code resumes after, so only its reports are open.
+        """
+        is_open = (at_report or self._where == "steps") and (self.serving is not None or not has_files)
         needs = step + (at_report and self._where == "steps")
-        return ForkPoint(name, needs, is_open, self.serving or [], self.logs, list(self.artifacts))
-
-
-def keep_outputs(folder: Path, checkpoint: Path, without: Collection[Path] = ()) -> None:
-    """The trial goes on writing to its folder, and a branch must find that as it was at the fork."""
-    if any(path not in without for path in folder.iterdir()):
-
-        def left_out(parent: str, names: list[str]) -> list[str]:
-            return [name for name in names if Path(parent, name) in without]
-
-        shutil.copytree(folder, checkpoint / TRIAL_FOLDER, ignore=left_out, ignore_dangling_symlinks=True)
+        return ForkPoint(name, needs, is_open and self.is_whole, self.serving or [], self.logs)

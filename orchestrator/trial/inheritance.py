@@ -2,18 +2,17 @@
 
 import heapq
 import itertools
-import shutil
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.core.errors import Damaged, LostCheckpoint
-from orchestrator.core.history import TrialRecord
+from orchestrator.core.errors import Damaged, TrialError
 from orchestrator.core.messages import Action, Assignment, Reported, Saving
-from orchestrator.core.records import Artifact, Attribution, Checkpoint, Log, Report
-from orchestrator.store.sweeps import TRIAL_FOLDER, checkpoint_name
+from orchestrator.core.records import Attribution, Checkpoint, Log, Report
+from orchestrator.store.sweeps import BELONGINGS, checkpoint_name
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial.forks import Forks
 from orchestrator.trial.link import AttemptLink
@@ -27,13 +26,7 @@ class Heir:
         self.assignment, self.workspace, self.link, self.forks = assignment, workspace, link, forks
         self.donor, self.length = assignment.inheritance.donor, assignment.inheritance.length
         self.store, self.point, self.log_counts = workspace.store, assignment.saved, assignment.saved.fork["logs"]
-
-    def restore_outputs(self) -> None:
-        """By one rank on each node."""
-        shutil.rmtree(folder := self.workspace.outputs)  # of an earlier attempt
-        folder.mkdir()
-        if (kept := self.workspace.checkpoint(self.point.id, self.point.name) / TRIAL_FOLDER).is_dir():
-            shutil.copytree(kept, folder, dirs_exist_ok=True)
+        self.last = assignment.saved.fork["record"]
 
     def retell(self, workers: int) -> Action:
         """By rank 0. A scheduler judges each report. A pause takes effect at the fork, since the way there is free."""
@@ -45,7 +38,6 @@ class Heir:
                 self.link.tell(item)
             elif (action := self._report(item, made := made + 1, workers) or action) is Action.STOP:
                 return action
-        self._copy_artifacts()
         return action
 
     def _report(self, theirs: Report, number: int, workers: int) -> Action:
@@ -54,7 +46,8 @@ class Heir:
         name = f"{checkpoint_name(theirs.step, self.assignment.start, 0)}-{number}-weights" if weights else None
         progress = theirs.step / self.length if self.length else theirs.progress
         report = Report(own, theirs.step, progress, theirs.metrics, time.time(), theirs.saves, name)
-        if not (weights or self.assignment.judged):
+        finite = all(math.isfinite(report.metrics.get(name, math.nan)) for name in self.assignment.objectives)
+        if finite and not (weights or self.assignment.judged):
             self.link.tell(Reported(report, inherited=True))
             return Action.CONTINUE
         answer = self.link.ask(Reported(report, waits=True, inherited=True))
@@ -65,35 +58,34 @@ class Heir:
     def _copy_weights(self, theirs: Checkpoint, own: Checkpoint, workers: int) -> None:
         self.link.tell(Saving())
         folder = self.store.checkpoint(theirs.id, theirs.name)
-        sizes = {x: size for x, size in self.store.files.list(folder).items() if not x.startswith(f"{TRIAL_FOLDER}/")}
-        self.workspace.take_over({f"checkpoints/{own.name}/{x}": f"{folder}/{x}" for x in sizes}, link=True)
+        sizes = {x: size for x, size in self.store.files.list(folder).items() if not x.startswith(f"{BELONGINGS}/")}
+        self.workspace.take_over(own.name, {inner: f"{folder}/{inner}" for inner in sizes})
         if theirs.name in self.donor.attributions:
             self.link.tell(Attribution(own.id, {own.name: self.donor.attributions[theirs.name]}))
         own = replace(own, resumable=False, fork=None, files=len(sizes) or theirs.files, size=sum(sizes.values()))
         for _ in range(workers):  # the driver counts on a part from each
             self.link.tell(own)
 
-    def _copy_artifacts(self) -> None:
-        folder = self.store.trial_folder(self.donor.id, "artifacts")
-        files = self.store.files.list(folder) if self.donor.artifacts else {}
-        wanted = [name for name in files if name.partition("/")[0] in self.donor.artifacts]
-        self.workspace.take_over({f"artifacts/{name}": f"{folder}/{name}" for name in wanted}, link=False)
-        for name in self.donor.artifacts:
-            self.forks.artifacts[name] = None
-            self.link.tell(Artifact(name, self.assignment.id))
-
     def _tables(self) -> list[Any]:
-        donor: TrialRecord = self.donor
-        for left in reversed(range(TRIES)):
+        """An error here has the trial trained from the start."""
+        donor, tables = self.donor, list[Any]()
+        for left in reversed(range(TRIES if any(self.log_counts.values()) else 0)):
             try:
-                return list(self.store.metrics.tables(donor)) if any(self.log_counts.values()) else []
+                tables = list(self.store.metrics.tables(donor))
+                break
             except Damaged as error:
                 if not left:
-                    raise LostCheckpoint(f"goes with logged metrics, of which {error.what}") from error
+                    raise TrialError(f"{error.what}.") from error
                 time.sleep(PAUSE)
                 stored = self.store.reader().read().trials.get(donor.id)
                 donor = stored if stored and self.point.name in stored.checkpoints else donor
-        raise AssertionError
+        found: Counter[str] = Counter()
+        for table in tables:
+            records = table.group_by(["attempt", "record"]).aggregate([]).to_pydict()
+            found.update(str(x) for x, at in zip(records["attempt"], records["record"], strict=True) if at <= self.last)
+        if Counter(self.log_counts) - found:
+            raise TrialError("Some of its logged metrics are gone.")
+        return tables
 
     def _logs(self, tables: list[Any]) -> Iterator[Log]:
         """Of each attempt, those before the checkpoint that the next one went on from."""

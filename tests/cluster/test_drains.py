@@ -1,13 +1,16 @@
 import json
+import os
 import re
 import signal
 
+import pytest
 import yaml
 
 from tests.support import servers
 from tests.support.hosts import RAY
 from tests.support.project import Project
 
+pytestmark = pytest.mark.skipif(not os.environ.get("SWEEP_TEST_NODES"), reason="run `make test-nodes`")
 COUNTS = """
 import os, ray, time
 

@@ -8,7 +8,7 @@ import pytest
 import ray
 
 from orchestrator.cluster.mailbox import Mailbox
-from orchestrator.core.messages import (
+from orchestrator.core.messages import Notice, (
     Action,
     Answer,
     Assignment,
@@ -87,12 +87,21 @@ async def test_each_question_gets_its_own_answer_from_its_own_group(box):
 
 @on_a_loop
 async def test_a_notice_is_heard_once_even_by_a_late_listener(box):
-    await box.notify(0, "t.1", Action.PAUSE)
+    await box.notify(0, Notice("t.1", Action.PAUSE))
     known = await box.listen(0, None)
-    assert known == ("t.1", Action.PAUSE)
+    assert known == Notice("t.1", Action.PAUSE)
     listening = await waiting(box.listen(0, known))
-    await box.notify(0, "t.1", Action.STOP)
-    assert await listening == ("t.1", Action.STOP)
+    await box.notify(0, Notice("t.1", Action.STOP))
+    assert await listening == Notice("t.1", Action.STOP)
+
+
+@on_a_loop
+async def test_forks_and_a_stop_do_not_undo_each_other(box):
+    for notice in (Notice("t.1", forks=frozenset([5])), Notice("t.1", Action.STOP), Notice("t.1", forks=frozenset([9]))):
+        await box.notify(0, notice)
+    assert await box.listen(0, None) == Notice("t.1", Action.STOP, frozenset([5, 9]))
+    await box.notify(0, Notice("t.2", Action.PAUSE))
+    assert await box.listen(0, None) == Notice("t.2", Action.PAUSE)
 
 
 @on_a_loop

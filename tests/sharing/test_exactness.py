@@ -126,3 +126,46 @@ def test_fine_tuning_over_epochs(tmp_path, recipe):
         files = [x.store.files.list(x.store.trial_folder(one.id, "artifacts")) for x in (shared, alone)]
         assert files[0] == files[1]
         assert set(one.artifacts) == set(other.artifacts) != set()
+
+
+CALLBACKS = """
+import torch, orchestrator
+
+class Shrink(orchestrator.Callback):
+    def before_epoch(self, trainer):
+        with torch.no_grad():
+            next(trainer.model.parameters()).mul_(0.9)
+
+    after_epoch = before_epoch
+
+class Forgetful(orchestrator.Callback):
+    steps = 0
+
+    def before_update(self, trainer):
+        self.steps += 1
+        trainer.optimizer.param_groups[0]["lr"] /= self.steps
+
+class Timed(orchestrator.Callback):
+    def before_update(self, trainer):
+        trainer.optimizer.param_groups[0]["lr"] *= 10 / trainer.total_steps
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "space", "steps"),
+    [
+        ("Shrink", {"train.hard_stop": [5, 9, 12]}, 12),
+        ("Forgetful", {"train.hard_stop": [5, 12]}, 17),
+        ("Timed", {"train.duration": [8, 12]}, 20),
+    ],
+)
+def test_callbacks(tmp_path, name, space, steps):
+    (tmp_path / "hooks.py").write_text(CALLBACKS)
+    keys = short_gpt(tmp_path) | WSD | {"train.duration": 20, "train.eval_every": 4, "checkpoints.keep": "all"}
+    keys = {key: x for key, x in keys.items() if key not in space} | {"space": space, "optimizer.lr": 0.01}
+    keys |= {"train.callbacks.own.class": f"{tmp_path}/hooks.py:{name}"}
+    assert (shared := run_sweep(tmp_path, keys)).compute["steps"] == steps
+    if name == "Shrink":
+        keys |= {"space": {"train.hard_stop": [5, 9, 12, 15]}}
+        assert (shared := run_sweep(tmp_path, keys)).compute["steps"] == 15
+    assert_as_alone(tmp_path, keys, shared, cpus=1)

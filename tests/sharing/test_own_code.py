@@ -1,5 +1,6 @@
 """`branch`, for functions and scripts."""
 
+import os
 import shutil
 import textwrap
 from pathlib import Path
@@ -10,6 +11,7 @@ from orchestrator.core.errors import SpecError
 from orchestrator.core.records import Checkpoint
 from orchestrator.results import summary
 from orchestrator.results.plan import Plan
+from orchestrator.store.repair import repair
 from tests.support.piped import run_sweep, spec_in
 
 FUNCTION = """
@@ -29,8 +31,9 @@ FUNCTION = """
             with open(trial.folder / "history.txt", "a") as history:
                 print(value, file=history)
             trial.log({"inner": value}, step=100 * step)
-            if step == 2:
-                trial.log_artifact(trial.folder / "history.txt", "early.txt")
+            trial.log_artifact(trial.folder / "history.txt", f"samples/{step}.txt")
+            if step == 2 and not (trial.folder / "link").is_symlink():
+                (trial.folder / "link").symlink_to(trial.folder / "history.txt")
             save = lambda folder: (folder / "state.json").write_text(json.dumps([step + 1, value]))
             if step % params.get("every", 1) == 0:
                 trial.report({"loss": value}, step, save if params.get("saves", True) else None)
@@ -95,12 +98,16 @@ def test_a_tree_is_trained_once_and_each_trial_has_all_that_it_would_have_alone(
         assert (row["step"], Path(row["checkpoint"], "state.json").read_text()) == (3, "[4, 8.0]")
         assert results.logs(row["id"])[["step", "value"]].values.tolist() == [[100 * x, y] for x, y in values]
         assert list(map(float, (own / "outputs/history.txt").read_text().split())) == [y for _, y in values]
-        assert (own / "artifacts/early.txt").read_text() == "32.0\n16.0\n"
+        assert (own / "outputs/link").resolve() == own / "outputs/history.txt"
+        samples = {int(x.stem): float(x.read_text().split()[-1]) for x in own.glob("artifacts/samples/*")}
+        assert samples == dict(values)
     later, trained = sweep(TREE | {"space": {"params.a": [1, 3], "params.b": [7]}})
     assert trained == [4, 5, 6, 7, 7, 8, 8]
     assert_whole(later)
     corrected = Plan(sweep.spec(TREE | {"branch": {"params.a": 3, "params.b": 4}}))
     assert set(corrected.stale) == {x.id for x in results.records if x.shared_steps == 6} != set()
+    corrected = Plan(sweep.spec(TREE | {"branch": {"params.a": 1, "params.b": 6}}))
+    assert set(corrected.stale) == {x.id for x in results.records if x.params["params.a"] == 2}
 
 
 def test_a_search_over_a_late_key_forks_at_the_last_report_before_it(sweep):
@@ -128,6 +135,17 @@ def test_a_lost_fork_point_is_trained_again(sweep, tmp_path):
     results, trained = sweep({"space": {"params.a": [1, 2, 3]}, "branch": {"params.a": 3}}, kills=lose)
     assert trained.count(1) == 2
     assert_whole(results)
+
+
+@pytest.mark.parametrize("repaired", [False, True])
+def test_a_trunk_that_has_lost_its_logs_keeps_its_weights_and_the_branch_its_whole_curve(sweep, tmp_path, repaired):
+    first, _ = sweep({"branch": {"params.a": 3}})
+    shutil.rmtree(tmp_path / "runs/s/metrics")
+    if repaired:
+        assert repair(first.store)
+    results, trained = sweep({"space": {"params.a": [1, 2]}, "branch": {"params.a": 3}})
+    assert trained == list(range(1, 9)) == [x // 100 for x in results.logs(results.records[1].id)["step"]]
+    assert all(row["checkpoint"] for row in results.trials)
 
 
 def test_a_pruned_trunk_takes_its_branches_with_it_for_no_further_step(sweep):
@@ -162,6 +180,30 @@ def test_a_script(sweep, tmp_path, caplog):
         assert set(results.logs(record.id, "noise")["value"]) == {0, late}
     # On a busy machine it may be in doubt which epoch a copy holds. Then it must say so, and share nothing.
     assert trained == ([1, 1, 2, 2] if "known to be from step 2" in caplog.text else [1, 2]) + [3, 3, 4, 4]
+
+
+def test_on_ray_with_two_workers_each_branch_has_its_whole_curve_and_weights_in_mlflow(project):
+    from mlflow import MlflowClient
+
+    project.write(
+        "train.py",
+        FUNCTION.replace("import json, os", "import json, os, tempfile")
+        .replace("trial.folder", "(trial.folder if trial.rank == 0 else Path(tempfile.mkdtemp()))")
+        .replace("trial.log_artifact(", "trial.rank or trial.log_artifact("),
+    )
+    spec = {"recipe": "function", "function": "train.py:main", "objective": {"minimize": "loss"}}
+    spec |= {"params": {"start": 64, "b": 0}, "space": {"params.a": [1, 2]}, "branch": {"params.a": 3}}
+    project.write("sweep.yaml", spec | {"resources": {"workers": 2, "env": {"TRAINED": os.devnull}}})
+    document = project.run().json
+    trunk, branch = sorted(document["trials"], key=lambda row: "shared" in row)
+    assert (document["compute"]["steps"], branch["shared"]) == (13, {"trial": trunk["id"], "steps": 3})
+    client, run = MlflowClient(f"sqlite:///{project.folder}/runs/mlflow.db"), branch["mlflow_run_id"]
+    for metric, scale in (("loss", 1), ("inner", 100)):
+        points = sorted((x.step // scale, x.value) for x in client.get_metric_history(run, metric))
+        assert points == curve(branch["params"])
+    assert client.get_run(run).data.tags["sweep.shared"] == f"3 steps from {trunk['id']}"
+    assert [x.path for x in client.list_artifacts(run, "checkpoint")] == ["checkpoint/state.json"]
+    assert len(client.list_artifacts(run, "samples")) == 8
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,12 @@ def test_fork_points_go_when_they_have_served_and_the_best_lineages_keep_one(tmp
     assert trainer.run({"space": space, "checkpoints.keep": 0}).disk["forks"] == 0
 
 
+def test_trials_past_the_limit_hold_no_point(tmp_path):
+    keys = {"space": {"train.duration": [300, 100, 200, 400]}, "limits.trials": 2, "checkpoints.forks": 0}
+    results = PretendTrainer(tmp_path).run(keys)
+    assert (results.compute["steps"], results.disk["forks"]) == (310, 0)
+
+
 def test_a_trunk_saves_a_bounded_number_of_points(tmp_path, monkeypatch):
     monkeypatch.setattr(sharing, "MOST_FORKS", 3)
     results = (trainer := PretendTrainer(tmp_path)).run({"space": EIGHT})

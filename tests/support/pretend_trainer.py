@@ -70,7 +70,7 @@ class PretendTrainer:
 
         def save(needs, forks):
             tell(Saving())
-            tell(ForkPoint(name := f"step-{step}.{job.start}.{next(names)}", needs, True, forks, 0, []))
+            tell(ForkPoint(name := f"step-{step}.{job.start}.{next(names)}", needs, True, forks, 0))
             for _ in range(attempt.spec.resources.workers):
                 tell(Checkpoint(name, step, reports, True, job.id, files=EMPTY))
 

@@ -100,7 +100,7 @@ class Simulation:
             if self.logs:
                 tell(Log(step, {"lr": 1 / step, "skill": state.get("skill", 0)}, step, job.id))
             report = Report(job.id, step, step, metrics, step, self.saves, name if self.saves else None)
-            action, wanted = tell(Reported(report, waits=True))
+            action, wanted, *_ = tell(Reported(report, waits=True))
             due = self.save_every and step % self.save_every == 0 and not action
             if self.saves and (wanted or due or action == Action.PAUSE):
                 self.saved[job.id, name] = dict(state)

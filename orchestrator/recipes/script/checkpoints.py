@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.store.sweeps import OLD_BOOKMARK, TRIAL_FOLDER
+from orchestrator.store.sweeps import BELONGINGS, OLD_BOOKMARK
 from orchestrator.trial import Trial
 
 NOT_WEIGHTS = re.compile(
@@ -59,7 +59,7 @@ class CheckpointFolder:
         wait_for_all()
         self.path.mkdir(exist_ok=True)
         if source and self.keeper:
-            ours = shutil.ignore_patterns(OLD_BOOKMARK, TRIAL_FOLDER)
+            ours = shutil.ignore_patterns(OLD_BOOKMARK, BELONGINGS)
             shutil.copytree(source, self.path, ignore=ours, dirs_exist_ok=True)
         if source and (source / OLD_BOOKMARK).exists():
             self.trial.assignment.bookmark = {"unreported": json.loads((source / OLD_BOOKMARK).read_text())}

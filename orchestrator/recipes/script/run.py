@@ -20,7 +20,6 @@ from orchestrator.recipes.script.process import Process
 from orchestrator.recipes.script.timeline import QUIET, Timeline
 from orchestrator.recipes.sources import tracked
 from orchestrator.trial import Trial, TrialStopped
-from orchestrator.trial.forks import keep_outputs
 from orchestrator.trial.ranks import HEARTBEAT
 
 TICK, SHORT_TICK = 0.1, 0.02  # the second while a report waits for its weights
@@ -244,11 +243,10 @@ class ScriptMonitor:
     def _describe(self, name: str, target: Path) -> None:
         """The script may have run past the fork, so other trials start only from a copy that is known to be of it."""
         trial, for_others = self.trial, self.trial.forks.serving is not None
-        if for_others and self.folder.keeper:
-            keep_outputs(trial.folder, target, without=(self.folder.path, self.folder.spares))
+        trial.keep_belongings(target, without=(self.folder.path, self.folder.spares))
         steps = self.timeline.steps(finished=self.state == ENDED) | self._exact
         certain = for_others and steps[name] == self.step and not self.curve.waiting and self.curve.retraction is None
-        point = trial.forks.point(name, self.step, at_report=True, has_outputs=True)
+        point = trial.forks.point(name, self.step, at_report=True, has_files=True)
         trial.tell(replace(point, open=certain, logs=self._logs if for_others else point.logs))
 
     def failure(self, rank: int, unsaved: bool) -> TrialError:

@@ -25,6 +25,7 @@ class Read:
             assignment.bookmark = json.loads(json.dumps(after.reader.curve.bookmark() | {"unreported": []}))
         warnings, self.logs = [], {}
         trial = SimpleNamespace(id="trial", assignment=assignment, reports=assignment.reports, tell=lambda _: None)
+        trial.forks = SimpleNamespace(logs=0)
         trial.warn, trial.log = lambda text, topic="": warnings.append(text), lambda x, _: self.logs.update(x)
         self.reader = MetricReader(Config(command=["train"], metrics=metrics), trial, lambda: was_read)
         for item in textwrap.dedent(said).splitlines() if isinstance(said, str) else said:
