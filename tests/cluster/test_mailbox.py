@@ -8,7 +8,7 @@ import pytest
 import ray
 
 from orchestrator.cluster.mailbox import Mailbox
-from orchestrator.core.messages import Notice, (
+from orchestrator.core.messages import (
     Action,
     Answer,
     Assignment,
@@ -16,6 +16,7 @@ from orchestrator.core.messages import Notice, (
     Cancelled,
     GroupClosed,
     GroupReady,
+    Notice,
     Posted,
     Reported,
 )
@@ -97,7 +98,11 @@ async def test_a_notice_is_heard_once_even_by_a_late_listener(box):
 
 @on_a_loop
 async def test_forks_and_a_stop_do_not_undo_each_other(box):
-    for notice in (Notice("t.1", forks=frozenset([5])), Notice("t.1", Action.STOP), Notice("t.1", forks=frozenset([9]))):
+    for notice in (
+        Notice("t.1", forks=frozenset([5])),
+        Notice("t.1", Action.STOP),
+        Notice("t.1", forks=frozenset([9])),
+    ):
         await box.notify(0, notice)
     assert await box.listen(0, None) == Notice("t.1", Action.STOP, frozenset([5, 9]))
     await box.notify(0, Notice("t.2", Action.PAUSE))

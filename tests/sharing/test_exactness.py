@@ -164,8 +164,10 @@ def test_callbacks(tmp_path, name, space, steps):
     keys = short_gpt(tmp_path) | WSD | {"train.duration": 20, "train.eval_every": 4, "checkpoints.keep": "all"}
     keys = {key: x for key, x in keys.items() if key not in space} | {"space": space, "optimizer.lr": 0.01}
     keys |= {"train.callbacks.own.class": f"{tmp_path}/hooks.py:{name}"}
-    assert (shared := run_sweep(tmp_path, keys)).compute["steps"] == steps
+    shared = run_sweep(tmp_path, keys)
+    assert shared.compute["steps"] == steps
     if name == "Shrink":
         keys |= {"space": {"train.hard_stop": [5, 9, 12, 15]}}
-        assert (shared := run_sweep(tmp_path, keys)).compute["steps"] == 15
+        shared = run_sweep(tmp_path, keys)
+        assert shared.compute["steps"] == 15
     assert_as_alone(tmp_path, keys, shared, cpus=1)

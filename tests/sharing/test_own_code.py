@@ -192,7 +192,7 @@ def test_on_ray_with_two_workers_each_branch_has_its_whole_curve_and_weights_in_
         .replace("trial.log_artifact(", "trial.rank or trial.log_artifact("),
     )
     spec = {"recipe": "function", "function": "train.py:main", "objective": {"minimize": "loss"}}
-    spec |= {"params": {"start": 64, "b": 0}, "space": {"params.a": [1, 2]}, "branch": {"params.a": 3}}
+    spec |= {"params": {"start": 64, "a": 1, "b": 0}, "space": {"params.a": [1, 2]}, "branch": {"params.a": 3}}
     project.write("sweep.yaml", spec | {"resources": {"workers": 2, "env": {"TRAINED": os.devnull}}})
     document = project.run().json
     trunk, branch = sorted(document["trials"], key=lambda row: "shared" in row)
