@@ -44,6 +44,11 @@ class Trajectory:
         """Trials with the same name at a step are the same up to it."""
         return _name(self.through(step))
 
+    @functools.cached_property
+    def states(self) -> frozenset[str]:
+        """All the names that it passes through."""
+        return frozenset(self.state(step) for step in (0, *(turn.step for turn in self.turns)))
+
     def common(self, other: "Trajectory") -> int:
         """The last step that the two have in common."""
         if not self.root or self.root != other.root:

@@ -71,10 +71,14 @@ class Lineage:
     needed: set[tuple[str, str]] = field(default_factory=set)
     mishaps: int = 0
     _deepest: dict[int, Checkpoint | None] = field(default_factory=dict)  # by each TrialSpec's identity in Python
+    _by_state: dict[str, list[Checkpoint]] = field(default_factory=dict)
     _known: object = None  # what those were found under
 
     def settle_points(self, points: list[Checkpoint]) -> None:
-        self.points = sorted(points, key=lambda x: (-x.step, -x.reports, x.id))
+        self.points = sorted(points, key=_deepest_first)
+        self._by_state = defaultdict(list)
+        for point in self.points:
+            self._by_state[point.fork["state"] if point.fork else ""].append(point)
         if (known := (list(map(_key, self.points)), self.ran_on, self.scale)) != self._known:
             self._deepest, self._known = {}, known
 
@@ -87,7 +91,12 @@ class Lineage:
         return (trial.spec if isinstance(trial, Candidate) else trial).trajectory(self.scale)
 
     def on(self, path: Trajectory, ran_on: str | None = None) -> Iterator[Checkpoint]:
-        return (x for x in self.points if lies_on(x, path) and x.fork and ran_on in (None, x.fork["ran_on"]))
+        named = (
+            sorted((x for state in path.states for x in self._by_state.get(state, ())), key=_deepest_first)
+            if self.points
+            else []
+        )
+        return (x for x in named if lies_on(x, path) and x.fork and ran_on in (None, x.fork["ran_on"]))
 
     def depth(self, trial: Candidate) -> int:
         """The step up to which there is nothing to wait for."""
@@ -98,6 +107,10 @@ class Lineage:
 def lies_on(point: Checkpoint, path: Trajectory) -> bool:
     fork = point.fork
     return bool(fork and path.exact and fork["needs"] <= path.end and fork["state"] == path.state(fork["needs"]))
+
+
+def _deepest_first(point: Checkpoint) -> tuple[int, int, str]:
+    return -point.step, -point.reports, point.id
 
 
 def _key(point: Checkpoint) -> tuple[str, str]:
@@ -165,6 +178,8 @@ class Sharing:
         """Call when a trial has joined, or has left its slot or the queue."""
         if not trial.spec.root:
             return
+        if trial in self.lineages[trial.spec.root].trunks:
+            self.refresh()  # so that its last point, and those who wait for it, are known
         lineage = self._touch(trial.spec)
         lineage.scale = lineage.scale or trial.record.scale
         for group, belongs in ((lineage.queued, queued), (lineage.unfinished, queued or _is_unfinished(trial))):
@@ -344,13 +359,14 @@ class Sharing:
 
     def _tips_of(self, lineage: Lineage) -> list[Checkpoint]:
         """Its spare points, less those that a deeper one of their kind has passed through."""
-        tips: dict[str, list[Checkpoint]] = defaultdict(list)
+        tips, passing = [], defaultdict[tuple[str, str], list[Trajectory]](list)
         for point in lineage.points:
-            if point.fork and point.fork["spare"] and point.id in self.trials:
-                deeper = tips[point.fork["spare"]]
-                if not any(lies_on(point, lineage.path(self.trials[x.id])) for x in deeper):
-                    deeper.append(point)
-        return [point for own in tips.values() for point in own]
+            if (fork := point.fork) and fork["spare"] and point.id in self.trials:
+                if not any(lies_on(point, path) for path in passing[fork["spare"], fork["state"]]):
+                    tips.append(point)
+                    for state in (path := lineage.path(self.trials[point.id])).states:
+                        passing[fork["spare"], state].append(path)
+        return tips
 
     def _choose_spares(self) -> None:
         """Those of the best trials. A trial has no final rank while it runs."""

@@ -99,7 +99,8 @@ class Trial:
         self._logged = dict(assignment.logged)
         self._step, self._reports, self._saves = assignment.step, assignment.reports, 0
         self._offered, self._parts = False, 1
-        self.forks, self._unproven = Forks(assignment, link), assignment.shares == "reports" and assignment.inheritance
+        self.forks = Forks(assignment, link)
+        self._unproven = bool(assignment.inheritance) and assignment.shares == "reports"
         self.describes_saves = False  # a recipe that copies a running program's files says itself what they hold
         self.heartbeats = 0  # each is a sign of life, unless a recipe makes them for a program that may hang
         self.beats_for_another = False
@@ -341,8 +342,8 @@ class Trial:
             link.tell(Remark(f"{path} has been edited. This run goes on with the copy from its start."))
 
     def _check_resumed(self) -> None:
-        """At a branch's first report. Else its curve would hold the shared steps twice."""
-        unproven, self._unproven = self._unproven, None
+        """At the first report of a function's branch. An error here has it trained from the start."""
+        unproven, self._unproven = self._unproven, False
         if unproven and self.rank == 0 and not self.describes_saves:
             if "checkpoint" not in vars(self):
                 raise TrialError("The function did not read trial.checkpoint.")

@@ -182,6 +182,17 @@ def test_a_script(sweep, tmp_path, caplog):
     assert trained == ([1, 1, 2, 2] if "known to be from step 2" in caplog.text else [1, 2]) + [3, 3, 4, 4]
 
 
+@pytest.mark.parametrize("saves", ["True", "epoch == 2"])
+def test_a_script_that_saves_the_next_epoch_just_after_its_report_is_trained_alone(sweep, tmp_path, saves):
+    source = textwrap.dedent(SCRIPT).replace("time.sleep(0.5 if epoch <= 3 else 0.1)", "time.sleep(0.02)")
+    source = source.replace("epoch <= 2", "epoch <= 1").replace("first, 5", "first, 4")
+    source = source.replace("    state.write", f"    ({saves}) and state.write")
+    (tmp_path / "script.py").write_text(source.replace('    print(f"epoch', '    time.sleep(0.3)\n    print(f"epoch'))
+    keys = {"recipe": "script", "function": None, "params": None, "command": ["python", f"{tmp_path}/script.py"]}
+    results, _ = sweep(keys | {"space": {"params.late": [0.25, 0.5]}, "branch": {"params.late": 1}})
+    assert [[x.metrics["loss"] for x in y.reports] for y in results.records] == [[4, 3.75, 3.5], [4, 3.5, 3]]
+
+
 def test_on_ray_with_two_workers_each_branch_has_its_whole_curve_and_weights_in_mlflow(project):
     from mlflow import MlflowClient
 

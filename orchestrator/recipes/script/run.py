@@ -241,11 +241,13 @@ class ScriptMonitor:
             self._describe(name, target)
 
     def _describe(self, name: str, target: Path) -> None:
-        """The script may have run past the fork, so other trials start only from a copy that is known to be of it."""
+        """The script may have run past the fork, so other trials start only from a copy that is known not to have."""
         trial, for_others = self.trial, self.trial.forks.serving is not None
         trial.keep_belongings(target, without=(self.folder.path, self.folder.spares))
-        steps = self.timeline.steps(finished=self.state == ENDED) | self._exact
-        certain = for_others and steps[name] == self.step and not self.curve.waiting and self.curve.retraction is None
+        certain = for_others and trial.rank == 0 and not self.curve.waiting and self.curve.retraction is None
+        if certain and name not in self._exact:
+            of_this_step = self.timeline.steps(finished=self.state == ENDED)[name] == self.step
+            certain = self.timeline.is_behind() and (of_this_step or self.curve.tells_repeats)
         point = trial.forks.point(name, self.step, at_report=True, has_files=True)
         trial.tell(replace(point, open=certain, logs=self._logs if for_others else point.logs))
 

@@ -70,6 +70,18 @@ class Timeline:
             return now - at >= min(max(gap / 2, FIRST_WAIT), LONGEST_WAIT)
         return now - at >= (min(QUIET, gap / 10) if self.reports[1:] else QUIET)  # many save once, at their end
 
+    def is_behind(self) -> bool:
+        """Whether the latest save is of no later step than the latest report."""
+        if not self.reports:
+            return False
+        last = self.reports[-1]
+        later = [save for save in self.saves if save.end > last.end]
+        if not later:
+            return True
+        gap = last.end - (self.reports[-2].end if self.reports[1:] else self.started)
+        prints_first = len(self.saves) == len(self.reports) and self.saves[0].start > self.reports[0].start
+        return prints_first and len(later) == 1 and (later[0].end - last.end) * BESIDE / 2 < gap
+
     def steps(self, finished: bool) -> dict[str, int | None]:
         """For each copy, the step whose weights it holds, or None where that cannot be told."""
         owners, found = self._owners(finished), dict[str, int | None].fromkeys(self._copies)

@@ -24,6 +24,16 @@ class Course:
             self.first, self.last = self.first or list(position), list(position)
         self.last_number, self.count = number, self.count + 1
 
+    def skips(self, position: Sequence[float]) -> bool:
+        """Whether an evaluation is missing between the last one and this, by their usual distance."""
+        if not self.rising or len(position) != len(self.last):
+            return False
+        for first, last, now in zip(self.first, self.last, position, strict=True):
+            stride = (last - first) / (self.count - 1) if self.count > 1 else last
+            if now - last > 1.5 * max(stride, float(now).is_integer() and float(last).is_integer()):
+                return True
+        return False
+
 
 class Verdict(enum.Enum):
     NEW = enum.auto()

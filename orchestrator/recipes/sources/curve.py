@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.core.errors import TrialError
 from orchestrator.core.messages import Learned
 from orchestrator.recipes.sources.choice import Choice, advice, shorten
 from orchestrator.recipes.sources.continuing import Continuation, Course, Verdict
@@ -58,6 +59,11 @@ class Curve:
     def is_continuing(self) -> bool:
         """It has been given a checkpoint, and nothing new has come yet."""
         return self._continuation is not None
+
+    @property
+    def tells_repeats(self) -> bool:
+        """Whether the evaluations that it makes again after a resume would be known by their positions."""
+        return self._course.rising and self._course.first < self._course.last
 
     def bookmark(self) -> dict[str, Any]:
         """For a checkpoint. A script runs ahead of the sweep, so it carries the reports that are not yet made."""
@@ -173,6 +179,8 @@ class Curve:
             if doubted:
                 self._append(*doubted)
         elif verdict is Verdict.NEW:
+            if self.trial.assignment.inheritance and self._course.skips(reading.position):
+                raise TrialError("It left out an evaluation, so the checkpoint was of a later step.")
             self._continuation = None
         return not self._continuation
 
