@@ -375,7 +375,7 @@ class Sharing:
         ended = [x for x in tips if not self.trials[x.id].active and self.trials[x.id].record.state != "paused"]
         if len(ended) > most:
             ended.sort(key=lambda x: (ranking.standing(self.history.trials[x.id], objectives).key, -x.step))
-        self._spares = set(map(_key, tips)) - set(map(_key, ended[int(min(most, len(ended))) :]))
+        self._spares = set(map(_key, tips)) - set(map(_key, ended[most:]))
         self._tips = {x: kept for x, own in self._tips.items() if (kept := [y for y in own if _key(y) in self._spares])}
 
 

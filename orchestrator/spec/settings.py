@@ -1,6 +1,5 @@
 """The keys that every spec has, whatever its recipe."""
 
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -90,19 +89,15 @@ class Checkpoints(Section):
         "Train the steps that trials share once. By default yes, but with `train.callbacks` only up to a hard stop.",
     )
     forks: NonNegativeInt | None = key(
-        None,
-        "Fork points that are kept for later trials. By default 8, or `keep` if that is more, and 0 without weights.",
+        None, f"Fork points that are kept for later runs. By default {SPARE_FORKS}, or 0 where no weights are kept."
     )
     background: bool = key(True, "Upload to S3 while training goes on.", alias="async")
     threads: PositiveInt | None = key(None, "Threads for uploads and downloads. By default 8.")
 
     @property
-    def most_spares(self) -> float:
-        if self.forks is not None:
-            return self.forks
-        if self.keep == 0 or self.save == "none":
-            return 0
-        return math.inf if self.keep == "all" else max(self.keep, SPARE_FORKS)
+    def most_spares(self) -> int:
+        usual = 0 if self.keep == 0 or self.save == "none" else SPARE_FORKS
+        return usual if self.forks is None else self.forks
 
 
 class Cache(Section):

@@ -76,10 +76,10 @@ class Timeline:
             return False
         last = self.reports[-1]
         later = [save for save in self.saves if save.end > last.end]
-        if not later:
+        if not later or (self.reports[1:] and later[-1].end < last.end + NOISE / 2):
             return True
         gap = last.end - (self.reports[-2].end if self.reports[1:] else self.started)
-        prints_first = len(self.saves) == len(self.reports) and self.saves[0].start > self.reports[0].start
+        prints_first = len(self.saves) == len(self.reports) and self.saves[0].start > self.reports[0].start - NOISE
         return prints_first and len(later) == 1 and (later[0].end - last.end) * BESIDE / 2 < gap
 
     def steps(self, finished: bool) -> dict[str, int | None]:
