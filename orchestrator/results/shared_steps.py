@@ -15,12 +15,12 @@ from orchestrator.search.sharing import lies_on
 from orchestrator.search.stored_trials import is_done
 from orchestrator.spec import lineage
 from orchestrator.spec.sweep import Spec
-from orchestrator.spec.trials import TrialSpec, defaults_of
+from orchestrator.spec.trials import TrialSpec
 from orchestrator.training import durations, timing
 from orchestrator.training.config import TrainingConfig
 
 WORTH_SAYING = 0.8  # of the steps, at most, are left after a change that is suggested
-MOST_TRIED = 2000  # trials on which changes are tried
+MOST_TRIED = 500  # trials on which changes are tried
 
 
 class Change(NamedTuple):
@@ -132,7 +132,7 @@ class SharedSteps:
     def _vouched_root(self, trial: TrialSpec) -> str:
         options = self.spec.settings.checkpoints.model_copy(update={"share": True})
         settings = self.spec.settings.model_copy(update={"checkpoints": options})
-        return lineage.root(trial, settings, defaults_of(type(trial.config)))
+        return lineage.root(trial, settings)
 
 
 def _config(trial: TrialSpec) -> TrainingConfig:

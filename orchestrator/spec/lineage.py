@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from orchestrator.core.trajectory import Trajectory, Turn
-from orchestrator.core.values import digest, flatten, spelled, within
+from orchestrator.core.values import digest, spelled, within
 
 if TYPE_CHECKING:
     from orchestrator.spec.settings import Settings
@@ -15,23 +15,20 @@ if TYPE_CHECKING:
 PLACING = tuple(f"resources.{name}" for name in ("accelerator", "accelerator_type", "memory", "placement", "reuse"))
 
 
-def late_keys(trial: "TrialSpec", settings: "Settings") -> Sequence[str]:
-    """Those that may differ between trials of one lineage. None where the trial shares nothing."""
+def late_keys(trial: "TrialSpec", settings: "Settings") -> tuple[str, ...]:
+    """Those that may differ between trials of one lineage. Empty where the trial shares nothing."""
     if settings.checkpoints.share is False or settings.scheduler.kind.mutates:
         return ()
     return (*trial.config.late_keys(vouched=bool(settings.checkpoints.share)), *settings.branch)
 
 
-def root(trial: "TrialSpec", settings: "Settings", defaults: dict[str, Any]) -> str:
+def root(trial: "TrialSpec", settings: "Settings") -> str:
     """It covers more than the id does: the workers, for one, change the rounding and dropout's draws."""
     if not (late := late_keys(trial, settings)):
         return ""
-    config = trial.config
-    values = {key: x for key, x in trial.identity.items() if not within(key, late)}
-    for key, value in flatten(trial.shown()).items():
-        if within(key, config.neutral) and not within(key, (*config.harmless, *PLACING)):
-            values.pop(key, None)
-            values |= {} if value == defaults.get(key, ...) else {key: value}
+    idle = (*trial.config.harmless, *PLACING)
+    values = {key: x for key, x in trial.identity.items() if not (key.startswith(late) and within(key, late))}
+    values |= {key: x for key, x in trial.neutral.items() if not within(key, idle)}
     return digest(spelled(values), 20)
 
 

@@ -32,6 +32,7 @@ class TrialSpec:
     id: str
     group: str  # the same for every seed of a configuration
     identity: dict[str, Any] = field(repr=False)  # what its id is a digest of
+    neutral: dict[str, Any] = field(repr=False)  # the other keys that it sets
     seed: int
     params: dict[str, Any]
     written: dict[str, Any]  # the axes as the spec spells them, by which an edited space finds the trial again
@@ -54,7 +55,7 @@ class TrialSpec:
     def root(self) -> str:
         """The same for all trials of a lineage. Empty if it shares nothing."""
         if self._root is None:
-            self._root = lineage.root(self, self.settings, defaults_of(type(self.config)))
+            self._root = lineage.root(self, self.settings)
         return self._root
 
     def trajectory(self, measured: Sequence[float] = ()) -> Trajectory:
@@ -195,15 +196,14 @@ class TrialBuilder:
         inactive = frozenset(config.inactive())
         counted = (*varied, *(OWN_CODE_COUNTS if config.own_code else ()))
         identity: dict[str, Any] = {"recipe": config.name}
+        neutral: dict[str, Any] = {}
         for key, value in given.items():
             if value == self.defaults.get(key, ...) or (value == {} and not key.startswith("params.")):
                 continue
             if inactive and within(key, inactive):
                 continue
-            if within(key, config.neutral) and not within(key, counted):
-                continue
             if not (key in resolver.hidden and key.startswith("resources.env.")):
-                identity[key] = value
+                (neutral if within(key, config.neutral) and not within(key, counted) else identity)[key] = value
         for key, found in inputs.items():
             if not within(key, inactive):
                 identity[key] = found.identity
@@ -223,6 +223,7 @@ class TrialBuilder:
             id=(name := digest(identity)),
             group=digest(_without(identity, "seed")) if "seed" in identity and "seed" not in varied else name,
             identity=identity,
+            neutral=neutral,
             seed=common.seed,
             params=params,
             written={key: plain(setting.value) for key, setting in cell.fixed.items()},
