@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from orchestrator.core.history import History
 from orchestrator.core.trajectory import Trajectory, steps_to_train
 from orchestrator.core.values import digest
-from orchestrator.search.sharing import lies_on
+from orchestrator.search.lineages import lies_on
 from orchestrator.search.stored_trials import is_done
 from orchestrator.spec import lineage
 from orchestrator.spec.sweep import Spec

@@ -9,14 +9,13 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 from orchestrator.core import ranking
 from orchestrator.core.history import ENDED, History, TrialRecord
-from orchestrator.core.messages import ForkPoint
 from orchestrator.core.records import Checkpoint
 from orchestrator.core.trajectory import Stretch, Trajectory
+from orchestrator.search.lineages import Lineage, Trunk, lies_on, point_key
 from orchestrator.search.schedulers.base import Candidate
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.trials import TrialSpec
@@ -25,96 +24,6 @@ Item = TypeVar("Item")
 MOST_FORKS = 64  # that one attempt saves for waiting trials
 MOST_FOR_A_SEARCH = 8  # fork points that are kept for the draws to come
 MISHAPS = 2  # trunks that may let a lineage down, before its trials stop waiting
-
-
-@dataclass(eq=False)
-class Trunk:
-    """An attempt, as those that may branch from it see it."""
-
-    trial: Candidate
-    step: int  # the latest that it is known to have made
-    exact: bool = True  # its state is the one that its trajectory names
-    borrowed: Checkpoint | None = None
-    asked: set[int] = field(default_factory=set)  # every step at which it has been asked to save
-    forks: set[int] = field(default_factory=set)  # those that are still to come
-    saving: dict[str, ForkPoint] = field(default_factory=dict)
-    first: tuple[float, int] | None = None  # a time and a step, to measure its pace from
-    seen_at: float = 0.0
-
-    @property
-    def promised(self) -> set[int]:
-        return self.forks.union(*(point.forks for point in self.saving.values() if point.open))
-
-    def set_out(self, step: int) -> None:
-        self.step, self.first = step, (time.monotonic(), step)
-        self.forks = {fork for fork in self.forks if fork > step}
-
-    def seconds_until(self, step: float) -> float:
-        """Infinite while its pace is unknown."""
-        if not self.first or self.step <= self.first[1]:
-            return 0.0 if step <= self.step + 1 else math.inf
-        pace = (self.seen_at - self.first[0]) / (self.step - self.first[1])
-        return (step - self.step) * pace - (time.monotonic() - self.seen_at)
-
-
-@dataclass(eq=False)
-class Lineage:
-    """The trials that begin alike."""
-
-    scale: Sequence[float] = ()
-    ran_on: str | None = None  # of its latest attempt, and so probably of the next
-    unfinished: dict[Candidate, None] = field(default_factory=dict)
-    queued: dict[Candidate, None] = field(default_factory=dict)
-    trunks: dict[Candidate, Trunk] = field(default_factory=dict)
-    coming: dict[int, TrialSpec] = field(default_factory=dict)  # the first trial of each cell that has more to start
-    points: list[Checkpoint] = field(default_factory=list)  # the open ones, deepest first
-    needed: set[tuple[str, str]] = field(default_factory=set)
-    mishaps: int = 0
-    _deepest: dict[int, Checkpoint | None] = field(default_factory=dict)  # by each TrialSpec's identity in Python
-    _by_state: dict[str, list[Checkpoint]] = field(default_factory=dict)
-    _known: object = None  # what those were found under
-
-    def settle_points(self, points: list[Checkpoint]) -> None:
-        self.points = sorted(points, key=_deepest_first)
-        self._by_state = defaultdict(list)
-        for point in self.points:
-            self._by_state[point.fork["state"] if point.fork else ""].append(point)
-        if (known := (list(map(_key, self.points)), self.ran_on, self.scale)) != self._known:
-            self._deepest, self._known = {}, known
-
-    def deepest(self, trial: TrialSpec) -> Checkpoint | None:
-        if id(trial) not in self._deepest:
-            self._deepest[id(trial)] = next(self.on(self.path(trial), self.ran_on), None)
-        return self._deepest[id(trial)]
-
-    def path(self, trial: Candidate | TrialSpec) -> Trajectory:
-        return (trial.spec if isinstance(trial, Candidate) else trial).trajectory(self.scale)
-
-    def on(self, path: Trajectory, ran_on: str | None = None) -> Iterator[Checkpoint]:
-        named = (
-            sorted((x for state in path.states for x in self._by_state.get(state, ())), key=_deepest_first)
-            if self.points
-            else []
-        )
-        return (x for x in named if lies_on(x, path) and x.fork and ran_on in (None, x.fork["ran_on"]))
-
-    def depth(self, trial: Candidate) -> int:
-        """The step up to which there is nothing to wait for."""
-        own, stored = trial.record.resume_point, self.deepest(trial.spec)
-        return max([own.step if own else 0, *([stored.step, stored.fork["serves"]] if stored and stored.fork else [])])
-
-
-def lies_on(point: Checkpoint, path: Trajectory) -> bool:
-    fork = point.fork
-    return bool(fork and path.exact and fork["needs"] <= path.end and fork["state"] == path.state(fork["needs"]))
-
-
-def _deepest_first(point: Checkpoint) -> tuple[int, int, str]:
-    return -point.step, -point.reports, point.id
-
-
-def _key(point: Checkpoint) -> tuple[str, str]:
-    return point.id, point.name
 
 
 def _thinned(items: Sequence[Item], most: int) -> list[Item]:
@@ -209,8 +118,9 @@ class Sharing:
 
     def begin(self, trunk: Trunk, ran_on: str) -> Checkpoint | None:
         """Gives another trial's state to start from, if one is deeper than its own."""
-        self.refresh()
         lineage, record = self._touch(trunk.trial.spec), trunk.trial.record
+        self.refresh()  # a point may have been dropped while this one waited for a group
+        self._touch(trunk.trial.spec)
         path, own = lineage.path(trunk.trial), record.resume_point
         found = next((x for x in lineage.on(path, ran_on) if x.id != record.id), None)
         in_use = any((record.id, name) in lineage.needed for name in record.checkpoints)  # they would be dropped
@@ -281,7 +191,7 @@ class Sharing:
     def held(self, record: TrialRecord) -> list[Checkpoint]:
         self.refresh()
         points = ((x, self.lineages[x.fork["root"]]) for x in record.checkpoints.values() if x.fork)
-        return [x for x, lineage in points if _key(x) in lineage.needed or _key(x) in self._spares]
+        return [x for x, lineage in points if point_key(x) in lineage.needed or point_key(x) in self._spares]
 
     def refresh(self) -> None:
         if not self._changed:
@@ -290,7 +200,7 @@ class Sharing:
         for lineage in changed:
             lineage.settle_points([x for x in lineage.points if x.name in self.history.trials[x.id].checkpoints])
             self._arrange(lineage)
-            lineage.needed = set(map(_key, self._needed(lineage)))
+            lineage.needed = set(map(point_key, self._needed(lineage)))
             self._tips.pop(lineage, None)
             self._tips |= {lineage: tips} if (tips := self._tips_of(lineage)) else {}
         self._choose_spares()
@@ -375,8 +285,10 @@ class Sharing:
         ended = [x for x in tips if not self.trials[x.id].active and self.trials[x.id].record.state != "paused"]
         if len(ended) > most:
             ended.sort(key=lambda x: (ranking.standing(self.history.trials[x.id], objectives).key, -x.step))
-        self._spares = set(map(_key, tips)) - set(map(_key, ended[most:]))
-        self._tips = {x: kept for x, own in self._tips.items() if (kept := [y for y in own if _key(y) in self._spares])}
+        self._spares = set(map(point_key, tips)) - set(map(point_key, ended[most:]))
+        self._tips = {
+            x: kept for x, own in self._tips.items() if (kept := [y for y in own if point_key(y) in self._spares])
+        }
 
 
 def _is_unfinished(trial: Candidate) -> bool:
