@@ -17,7 +17,7 @@ from orchestrator.core.records import Checkpoint
 from orchestrator.driver.capacity import Capacity
 from orchestrator.driver.code_copy import CodeCopy
 from orchestrator.driver.coordinator import Coordinator
-from orchestrator.driver.pool import Cluster, Pool, WorkerGroup
+from orchestrator.driver.pool import MOST_STARTING, Cluster, Pool, WorkerGroup
 from orchestrator.driver.preparation import Preparation, Prepared
 from orchestrator.driver.silence import Silence
 from orchestrator.results.text import duration
@@ -281,7 +281,8 @@ class Driver:
     def _resize_pool(self) -> None:
         if self._preparing:
             return
-        early = 1.5 * self.pool.start_seconds + 1
+        # Groups that start together take longer, by about a second each.
+        early = 1.5 * self.pool.start_seconds + 1 + min(len(self.planner.sharing.waiting()), MOST_STARTING)
         coming = [*([(self.next.spec, 1)] if self.next else []), *self.planner.demand(early)]
         idle = self.coordinator.halted or self.coordinator.holding
         demand = [(self.capacity.shape(trial), count) for trial, count in coming if not idle]
