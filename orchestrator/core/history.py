@@ -7,11 +7,17 @@ from typing import Any, NamedTuple, get_args
 from orchestrator.core import records
 from orchestrator.core.errors import SpecError
 from orchestrator.core.records import Checkpoint, Definition, Exploit, Reason, Record, Report, Run, State
+from orchestrator.core.values import is_number
 
 STATES: tuple[State, ...] = get_args(State)
 ENDED: tuple[State, ...] = ("completed", "pruned", "diverged", "cancelled")
 DEVICE_AXES = frozenset(("resources.accelerator", "resources.accelerator_type", "train.precision"))
 MIXED = "mixed"  # in place of a digest, where a trial has run two versions of a module
+
+
+def device_text(device: str | None, precision: str | None) -> str:
+    """Stored micro batches and fork points are found again by it."""
+    return " in ".join(filter(None, (device, precision)))
 
 
 @dataclass(slots=True)
@@ -102,7 +108,12 @@ class TrialRecord(Definition):
 
     @property
     def ran_on(self) -> str:
-        return " in ".join(filter(None, (self.device, self.precision)))
+        return device_text(self.device, self.precision)
+
+    def resource(self, name: str) -> float:
+        """A count under `resources`. One from the environment is not stored, and is taken as one."""
+        value = self.config.get("resources", {}).get(name)
+        return value if is_number(value) else 1
 
     @property
     def ending(self) -> records.StateChange | None:

@@ -10,7 +10,7 @@ from collections import Counter
 
 from orchestrator.core import messages, records
 from orchestrator.core.config import nearest
-from orchestrator.core.history import TrialRecord
+from orchestrator.core.history import TrialRecord, device_text
 from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded, GroupReady, Message, Reported
 from orchestrator.core.ranking import scored_by
 from orchestrator.core.records import Checkpoint, Metrics, Retraction, Start, StateChange, Verdict, Warned
@@ -64,7 +64,7 @@ class Coordinator:
             self.planner.without_donor(attempt)  # its checkpoint was dropped while this one waited for a group
             trial = attempt.spec
         device = group.description, trial.config.precision(group.device, group.has_bf16)
-        limit = self._micro_batches.limit(attempt, ran_on := " in ".join(filter(None, device)))
+        limit = self._micro_batches.limit(attempt, ran_on := device_text(*device))
         origin, inheritance = self._branching.begin(attempt, f"{ran_on} by {limit.size}" if limit else ran_on)
         anew = origin or not attempt.source
         for name in [x.name for x in record.checkpoints.values() if x.reports > attempt.reports or anew]:

@@ -192,10 +192,9 @@ class Analysis:
         total, by_device = 0.0, Counter[str]()
         for record in self.results.records:
             seconds = record.busy_seconds
-            workers = record.config.get("resources", {}).get("workers")
             total += seconds
             if record.device:
-                by_device[record.device] += seconds * (workers if isinstance(workers, int) else 1)  # type: ignore[assignment]
+                by_device[record.device] += seconds * record.resource("workers")  # type: ignore[assignment]
         ends = [run.end for run in self.results.history.runs if run.end and run.end.slot_seconds]
         slots = sum(end.slot_seconds for end in ends)
         share = min(sum(end.trial_seconds for end in ends) / slots, 1) if slots else None

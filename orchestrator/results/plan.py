@@ -106,7 +106,7 @@ class Plan:
 
     @cached_property
     def sharing(self) -> SharedSteps:
-        return SharedSteps(self.spec, self.listed, self.history, list(self.stale))
+        return SharedSteps(self.spec, self.listed, self.history, self.stale)
 
     def run_dry(self) -> None:
         """For the largest trial by the estimate, or else for each shape. It imports torch, and may take minutes."""

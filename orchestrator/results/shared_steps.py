@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from orchestrator.core.history import History
 from orchestrator.core.trajectory import Trajectory, steps_to_train
-from orchestrator.core.values import digest
 from orchestrator.search.lineages import lies_on
 from orchestrator.search.stored_trials import is_done
 from orchestrator.spec import lineage
@@ -33,13 +32,13 @@ VOUCH = Change("set checkpoints.share: true, if the callbacks do not act on the 
 
 
 class SharedSteps:
-    def __init__(self, spec: Spec, trials: Sequence[TrialSpec], history: History, stale: Sequence[str]) -> None:
-        self.spec, self.trials, self.history, self.stale = spec, trials, history, set(stale)
+    def __init__(self, spec: Spec, trials: Sequence[TrialSpec], history: History, stale: Container[str]) -> None:
+        self.spec, self.trials, self.history = spec, trials, history
         self._points = defaultdict(list)
         self._scales: dict[str, Sequence[float]] = {}
         for record in history.trials.values():
             for point in record.checkpoints.values():
-                if point.fork and point.fork["open"] and record.id not in self.stale:
+                if point.fork and point.fork["open"] and record.id not in stale:
                     self._points[point.fork["root"]].append(point)
                     self._scales[point.fork["root"]] = record.scale
         for trial in trials:
@@ -88,8 +87,7 @@ class SharedSteps:
         return f"Steps: about {share:.0%} of those without sharing" if share < 0.995 else None
 
     def hints(self) -> list[str]:
-        settings = self.spec.settings
-        if self.spec.builder.recipe.own_code or settings.checkpoints.share is False or settings.scheduler.kind.mutates:
+        if self.spec.builder.recipe.own_code or not any(trial.root for trial in self.trials):
             return []
         changes = self._changes()
         if not changes or (best := self._share_after(changes)) > WORTH_SAYING * (now := self._share_after([])):
@@ -126,7 +124,7 @@ class SharedSteps:
                 section = getattr(config, change.section).model_copy(update=change.values)
                 config = config.model_copy(update={change.section: section})
             root = self._vouched_root(trial) if VOUCH in changes else trial.root
-            paths.append(replace(config.trajectory(self._scale(trial), ()), root=root or digest(trial.id)))
+            paths.append(replace(config.trajectory(self._scale(trial), ()), root=root))
         return _share(paths)
 
     def _vouched_root(self, trial: TrialSpec) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History, TrialRecord
 from orchestrator.core.ranking import Losses, Objective, Ranking, ScoredTrial, rank
-from orchestrator.core.values import is_number, strict
+from orchestrator.core.values import strict
 from orchestrator.results.intervals import interval
 from orchestrator.search import stored_trials
 from orchestrator.search.staleness import Staleness
@@ -237,10 +237,7 @@ class Results:
 
 
 def _devices(record: TrialRecord) -> float:
-    """A count from the environment is not stored, and is taken as one."""
-    asked = record.config.get("resources", {})
-    workers, each = (x if is_number(x := asked.get(key)) else 1 for key in ("workers", "devices"))
-    return float(workers * (1 if record.device == "cpu" else each))
+    return record.resource("workers") * (1 if record.device == "cpu" else record.resource("devices"))
 
 
 def from_history(store: SweepStore, history: History) -> Results:

@@ -159,8 +159,7 @@ class Sharing:
         return min(awaited, default=None)
 
     def changed(self, trial: Candidate) -> None:
-        if trial.spec.root:
-            self._touch(trial.spec)
+        self._touch(trial.spec)
 
     # What follows from it
 

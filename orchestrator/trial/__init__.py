@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
@@ -32,7 +31,7 @@ from orchestrator.trial.inheritance import Heir
 from orchestrator.trial.inputs import Inputs
 from orchestrator.trial.keepsakes import Keepsakes
 from orchestrator.trial.link import AttemptLink, Link
-from orchestrator.trial.metrics import describe, from_result, numbers
+from orchestrator.trial.metrics import are_finite, describe, from_result, numbers
 from orchestrator.trial.randomness import separate_randomness
 from orchestrator.trial.ranks import ANSWER, HEARTBEAT, REPORT, Ranks
 
@@ -156,7 +155,7 @@ class Trial:
             self.reported_names.update(values)
             at, offer = self._step if progress is None else float(progress), weights_name if save or export else None
             report = Report(self.id, self._step, at, values, time.time(), save is not None, offer)
-            finite = all(math.isfinite(values.get(metric, math.nan)) for metric in self.assignment.objectives)
+            finite = are_finite(values, self.assignment.objectives)
             if self.assignment.judged or save or export or not finite or self._outlet.notice():
                 given = self._link.ask(Reported(report, waits=True, last=last))
                 self.forks.asked |= given.forks

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,6 +15,7 @@ from orchestrator.store.sweeps import BELONGINGS, checkpoint_name
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial.forks import Forks
 from orchestrator.trial.link import AttemptLink
+from orchestrator.trial.metrics import are_finite
 
 TRIES, PAUSE = 5, 1.0  # the driver may be writing or merging the donor's files of logs
 
@@ -46,8 +46,7 @@ class Heir:
         name = f"{checkpoint_name(theirs.step, self.assignment.start, 0)}-{number}-weights" if weights else None
         progress = theirs.step / self.length if self.length else theirs.progress
         report = Report(own, theirs.step, progress, theirs.metrics, time.time(), theirs.saves, name)
-        finite = all(math.isfinite(report.metrics.get(name, math.nan)) for name in self.assignment.objectives)
-        if finite and not (weights or self.assignment.judged):
+        if are_finite(report.metrics, self.assignment.objectives) and not (weights or self.assignment.judged):
             self.link.tell(Reported(report, inherited=True))
             return Action.CONTINUE
         answer = self.link.ask(Reported(report, waits=True, inherited=True))

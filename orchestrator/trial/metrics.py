@@ -1,6 +1,7 @@
 """Turns what users' code reports or returns into numbers."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,11 @@ def numbers(metrics: Any, required: tuple[str, ...] = ()) -> dict[str, float]:
             if name in required:
                 raise TrialError(f"The objective {name} must be one number, not a {type(value).__name__}.") from None
     return found
+
+
+def are_finite(metrics: Mapping[str, float], names: tuple[str, ...]) -> bool:
+    """A report that fails this waits for the driver, which may end the trial there."""
+    return all(math.isfinite(metrics.get(name, math.nan)) for name in names)
 
 
 def from_result(result: Any, objectives: tuple[str, ...]) -> dict[str, float] | None:
