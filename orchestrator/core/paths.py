@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.core.config import listed
 from orchestrator.core.recipe import Locator, Missing
-from orchestrator.core.usercode import PICKLED, PICKLES_IN
+from orchestrator.core.usercode import PICKLED, PICKLES_IN, inspect
 from orchestrator.core.values import as_text
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -53,6 +53,19 @@ def python_name(key: str, value: Any, locator: Locator) -> Any:
     pickled = re.fullmatch(rf".*/{PICKLES_IN}/{PICKLED}(\w+)\.py", location)
     locator.count(key, location, f":{name}", pickled[1] if pickled else None)
     return f"{location}:{name}"
+
+
+def class_name(key: str, value: Any, locator: Locator) -> Any:
+    """The same, or `package.module.Class`. An installed one counts by its name, so an upgrade renames no trial."""
+    if not isinstance(value, str) or value.endswith(".py") or not re.search("[.:]", value):
+        raise Missing("must be PACKAGE.MODULE.CLASS or FILE.py:CLASS")
+    source, _, name = value.rpartition(":" if ":" in value else ".")
+    file = None if source.endswith(".py") else locator.module(key, source)
+    installed = file and {"site-packages", "dist-packages"} & set(file.split(os.sep))
+    found = f"{source}:{name}" if installed else python_name(key, f"{source}:{name}", locator)
+    if fault := inspect(f"{file}:{name}" if installed else found):
+        raise Missing(f"cannot be used: {fault.removesuffix('.')}")
+    return found
 
 
 def globs(key: str, value: Any, locator: Locator) -> Any:

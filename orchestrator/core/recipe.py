@@ -10,6 +10,9 @@ from orchestrator.core.history import TrialRecord
 from orchestrator.core.trajectory import Trajectory
 from orchestrator.core.values import digest
 
+# In every report of a built-in recipe. Scaling laws are fitted to the first two.
+PARAMETERS, TOKENS, FLOPS = "model/parameters", "train/tokens", "train/flops"
+
 
 class Level(enum.Enum):
     ERROR = "error"

@@ -56,7 +56,7 @@ def save(trainer: "Trainer", folder: Path) -> None:
     tensors = {MODEL + name: tensor for name, tensor in trainer.strategy.tensors().items()}
     for name, parameter in trainer.parameters.items():
         for key, value in trainer.optimizer.state.get(parameter, {}).items():
-            if value is not None:
+            if isinstance(value, torch.Tensor) or (value is not None and not trainer.config.optimizer.target):
                 tensors[f"{OPTIMIZER}{name}/{key}"] = torch.as_tensor(value)
     own = {
         "random": _random_state(trainer.trial.device),
@@ -64,11 +64,35 @@ def save(trainer: "Trainer", folder: Path) -> None:
         "scaler": trainer.scaler.state_dict(),
     }
     torch.save(own, folder / f"rank-{trainer.trial.rank}.pt")
+    if trainer.config.optimizer.target:
+        torch.save(_further_state(trainer), folder / f"optimizer-{trainer.trial.rank}.pt")
     _through_dcp(dcp.save, tensors, folder, trainer)
     if trainer.trial.rank == 0:
         facts = {"position": asdict(trainer.position), "epoch": trainer.epoch, "data": trainer.task.fingerprint}
-        facts |= {"optimizer": trainer.config.optimizer.name, "strategy": trainer.strategy.notes()}
+        facts |= {"optimizer": trainer.config.optimizer.algorithm, "strategy": trainer.strategy.notes()}
         (folder / MARKER).write_text(json.dumps({**facts, "config": trainer.trial.assignment.shown}, indent=1))
+
+
+def _further_state(trainer: "Trainer") -> dict[str, Any]:
+    """By parameter, what a class keeps beside tensors: counts and lists, and what it has changed in its groups."""
+    optimizer, names, kept = trainer.optimizer, {id(x): name for name, x in trainer.parameters.items()}, {}
+    for group, built in zip(optimizer.param_groups, trainer.groups_as_built, strict=True):
+        changed = {key: x for key, x in group.items() if key != "lr" and x is not built.get(key, ...)}
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {}).items()
+            kept[names[id(parameter)]] = {key: x for key, x in state if not isinstance(x, torch.Tensor)}, changed
+    return kept
+
+
+def _load_further_state(trainer: "Trainer", folder: Path) -> None:
+    kept: dict[str, Any] = {}
+    for file in sorted(folder.glob("optimizer-*.pt"), key=lambda x: x.stem == f"optimizer-{trainer.trial.rank}"):
+        kept |= torch.load(file, map_location=trainer.trial.device)
+    groups = {id(x): group for group in trainer.optimizer.param_groups for x in group["params"]}
+    for name in kept.keys() & trainer.parameters.keys():
+        (state, changed), parameter = kept[name], trainer.parameters[name]
+        trainer.optimizer.state[parameter].update(state)
+        groups[id(parameter)].update(changed)
 
 
 def newest(path: Path) -> Path | None:
@@ -133,9 +157,10 @@ def _load(trainer: "Trainer", folder: Path, options: Load) -> Path:
         raise TrialError(
             f"{folder} was trained on other data. Set train.load.trainer to false to start from its weights."
         )
-    if options.optimizer is not False and facts["optimizer"] != trainer.config.optimizer.name:
+    if options.optimizer is not False and facts["optimizer"] != trainer.config.optimizer.algorithm:
         raise TrialError(
-            f"{folder} holds the state of {facts['optimizer']}. Set train.load.optimizer to false to ignore it."
+            f"{folder} holds the state of {facts['optimizer'].lstrip(':')}. "
+            "Set train.load.optimizer to false to ignore it."
         )
     moments = {} if options.optimizer is False else _optimizer_tensors(trainer, stored)
     _through_dcp(dcp.load, {MODEL + name: tensor for name, tensor in weights.items()} | moments, folder, trainer)
@@ -144,8 +169,10 @@ def _load(trainer: "Trainer", folder: Path, options: Load) -> Path:
     for key, value in moments.items():  # only the state: the rates and decays are this trial's, which PBT changes
         name, _, part = key.removeprefix(OPTIMIZER).rpartition("/")
         if part == "step" and not fused:
-            value = value.cpu() if value.is_floating_point() else int(value)
+            value = value.cpu() if value.is_floating_point() or trainer.config.optimizer.target else int(value)
         trainer.optimizer.state[trainer.parameters[name]][part] = value
+    if trainer.config.optimizer.target and options.optimizer is not False:
+        _load_further_state(trainer, folder)
     if options.trainer is not False:
         _load_trainer(trainer, folder, facts)
     return folder

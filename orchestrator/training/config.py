@@ -3,23 +3,35 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, create_model
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, create_model
 
 from orchestrator.core import paths, usercode
-from orchestrator.core.config import FreeMap, Seconds, Section, Text, Texts, key, section
-from orchestrator.core.recipe import Finding, HubName, Level, Locator, Missing, PathResolver, RecipeConfig
+from orchestrator.core.config import FreeMap, Seconds, Section, Text, key, section
+from orchestrator.core.recipe import (
+    FLOPS,
+    PARAMETERS,
+    TOKENS,
+    Finding,
+    HubName,
+    Level,
+    Locator,
+    Missing,
+    PathResolver,
+    RecipeConfig,
+)
 from orchestrator.core.trajectory import Trajectory
 from orchestrator.core.values import as_text, flatten, within
 from orchestrator.data import tables
 from orchestrator.training import durations, timing
 from orchestrator.training.durations import Duration, Interval, IntervalOrTime, Length
 from orchestrator.training.evaluators.config import Evaluator, evaluator_path_keys
+from orchestrator.training.optimizer_config import Optimizer
 
-Beta = Annotated[float, Field(ge=0, lt=1)]
 DATA_SUFFIXES = (*tables.SUFFIXES, ".txt", ".bin", ".npy")
-MEMORY_KEYS = ["model", "data", "lora", "generation", "pipeline", "optimizer.name", "evaluation.metric"]
+MEMORY_KEYS = ["model", "data", "lora", "generation", "pipeline", "optimizer.name", "optimizer.class"]
+MEMORY_KEYS += ["evaluation.metric"]
 MEMORY_KEYS += [f"train.{x}" for x in ("strategy", "precision", "compile", "activation_checkpointing")]
 MEMORY_KEYS += [f"train.{x}" for x in ("micro_batch_size", "eval_batch_size", "reduce_gradients")]
 LOSS_CHUNK = 2**26  # logits that the loss holds in 32 bits at one time
@@ -109,54 +121,6 @@ class Train(Section):
         return self.eval_batch_size or unshared or self.pass_size(workers)
 
 
-class ParamGroup(Section):
-    match: Texts = key(..., "Substrings of parameter names.", min_length=1)
-    lr: NonNegativeFloat | None = None
-    weight_decay: NonNegativeFloat | None = None
-
-
-class Optimizer(Section):
-    name: Literal["adamw", "adam", "adamw8bit", "sgd", "rmsprop", "adadelta"] = key("adamw", "The algorithm.")
-    lr: NonNegativeFloat = key(5e-5, "The peak learning rate.")
-    weight_decay: NonNegativeFloat = key(0.0, "Applies only to parameters with two or more dimensions.")
-    betas: tuple[Beta, Beta] = key((0.9, 0.999), "Adam's decay rates.")
-    eps: PositiveFloat = key(1e-8, "Added to the denominator.")
-    momentum: NonNegativeFloat = key(0.0, "For `sgd` and `rmsprop`.")
-    nesterov: bool = key(False, "For `sgd`.")
-    alpha: Beta = key(0.99, "For `rmsprop`.")
-    groups: list[ParamGroup] = key(
-        [], "A list of `{match, lr, weight_decay}`. The first that matches a parameter wins."
-    )
-    schedule: Literal["cosine", "linear", "constant", "wsd"] = key(
-        "linear", "The shape after the warmup. `wsd` stays flat, and cools down at the end."
-    )
-    min_lr_ratio: float = key(0.0, "The schedule's floor, as a share of `lr`.", ge=0, le=1)
-    warmup: Duration = key("0 steps", "The rate rises linearly for this long.")
-    decay: Duration | None = key(
-        None, "The length of the decay. By default the rest of the run, or under `wsd` its last 20%."
-    )
-    decay_shape: Literal["linear", "sqrt", "cosine"] = key("linear", "The shape of the cooldown under `wsd`.")
-
-    @property
-    def moments(self) -> float:
-        """The size of its state, as a multiple of the parameters' in 32 bits."""
-        momentum = float(self.momentum > 0)
-        return {"sgd": momentum, "rmsprop": 1 + momentum, "adamw8bit": 0.5}.get(self.name, 2.0)
-
-    def inactive(self) -> Iterator[str]:
-        unused = {
-            "betas": "adam" not in self.name,
-            "eps": self.name == "sgd",
-            "momentum": self.name not in ("sgd", "rmsprop"),
-            "nesterov": self.name != "sgd",
-            "alpha": self.name != "rmsprop",
-            "min_lr_ratio": self.schedule == "constant",
-            "decay": self.schedule == "constant",
-            "decay_shape": self.schedule != "wsd",
-        }
-        return (f"optimizer.{name}" for name, idle in unused.items() if idle)
-
-
 class Data(Section):
     path: Text | None = key(
         None, "A hub data set or a folder. `train` and `validation` then name splits or files in it."
@@ -188,7 +152,8 @@ class TrainingConfig(RecipeConfig):
         *(f"train.{name}" for name in ("micro_batch_size", "strategy", "eval_batch_size", "reduce_gradients")),
         *(f"train.{name}" for name in ("activation_checkpointing", "find_unused_parameters")),
     )
-    structural = ("resources", "model", "data", "lora", "optimizer.name", "train.batch_size", "train.duration")
+    structural: ClassVar[tuple[str, ...]] = ("resources", "model", "data", "lora", "train.batch_size", "train.duration")
+    structural += ("optimizer.name", "optimizer.class")
     horizon_key = "train.hard_stop"
     sizes: ClassVar[tuple[str, ...]] = (
         "model.depth",
@@ -222,6 +187,7 @@ class TrainingConfig(RecipeConfig):
         for name in list(values):
             if name.startswith("train.callbacks.") and name.endswith(".class") and name.count(".") == 3:
                 yield name, paths.python_name
+        yield "optimizer.class", paths.class_name
         yield from evaluator_path_keys(values)
 
     def inactive(self) -> Iterator[str]:
@@ -244,7 +210,7 @@ class TrainingConfig(RecipeConfig):
         if self.train.eval_every != "never":
             names += self.reports
             names += [x for name, evaluator in self.train.evaluators.items() for x in evaluator.metrics(name)]
-        return frozenset(names)
+        return frozenset([*names, PARAMETERS, TOKENS, FLOPS])
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         train, optimizer = self.train, self.optimizer
@@ -259,12 +225,11 @@ class TrainingConfig(RecipeConfig):
         if any(start >= stop for start, stop in train.skip_steps):
             yield Finding("train.skip_steps", "train.skip_steps takes ranges [start, stop) with start below stop.")
         if train.sharded:
-            if optimizer.name == "adamw8bit":
+            if optimizer.algorithm == "adamw8bit":
                 yield Finding("optimizer.name", f"adamw8bit cannot be sharded by {train.strategy}. Use adamw, or ddp.")
             if workers == 1:
                 yield Finding("train.strategy", f"{train.strategy} on one worker shards nothing.", Level.WARNING)
-        if optimizer.name == "sgd" and optimizer.nesterov and not optimizer.momentum:
-            yield Finding("optimizer.nesterov", "optimizer.nesterov needs optimizer.momentum above zero.")
+        yield from optimizer.check()
         (warmup, unit), (length, length_unit) = durations.parse(optimizer.warmup), durations.parse(train.duration)
         if unit == length_unit and warmup > length > 0:
             yield Finding("optimizer.warmup", "optimizer.warmup is longer than train.duration.", Level.WARNING)

@@ -160,7 +160,7 @@ def _make_fake(model: nn.Module) -> None:
 
 def measure(config: TrainingConfig, outline: Outline, workers: int, accelerator: str, device_bytes: float) -> Footprint:
     """The peak is that of a step after the first, or of an evaluation if that is higher."""
-    for name in {config.train.strategy, config.optimizer.name} & {"pipeline", "adamw8bit"}:
+    for name in {config.train.strategy, config.optimizer.algorithm} & {"pipeline", "adamw8bit"}:
         raise SpecError(f"A dry run cannot follow {name}, which looks at its tensors' values.")
     try:
         return _step(config, _Outlined(outline), workers, accelerator, device_bytes)
@@ -181,6 +181,7 @@ def _step(config: TrainingConfig, task: _Outlined, workers: int, accelerator: st
         stack.enter_context(_as_on_gpu() if accelerator != "cpu" else contextlib.nullcontext())
         stack.enter_context(mock.patch.object(model, "to"))  # torch cannot move a fake parameter, even nowhere
         _make_fake(model)
+        matrices = optimizers.block_matrices(model, task.blocks(model))
         # DDP's buckets are the gradients themselves, so one worker alone stands for it.
         size = workers if options.sharded else 1
         trial: Any = SimpleNamespace(device=torch.device("cpu"), rank=0, world_size=size, cached=lambda *_: mesh)
@@ -192,7 +193,7 @@ def _step(config: TrainingConfig, task: _Outlined, workers: int, accelerator: st
         stack.enter_context(allocations.counting())
         if options.duration != "0 steps":
             parameters = list(strategy.trainable().values())
-            optimizer = optimizers.build_optimizer(strategy.trainable(), config.optimizer)
+            optimizer = optimizers.build_optimizer(strategy.trainable(), config.optimizer, matrices)
             for parameter in parameters:
                 parameter.grad = torch.zeros_like(parameter)
             optimizer.step()

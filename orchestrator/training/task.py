@@ -11,6 +11,7 @@ from torch import nn
 
 from orchestrator.core.errors import TrialError
 from orchestrator.training.losses import IGNORED, cross_entropy
+from orchestrator.training.optimizers import Factors
 
 if TYPE_CHECKING:
     from orchestrator.training.pipeline.layers import Layered
@@ -45,6 +46,10 @@ class Task(ABC):
     @abstractmethod
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         """The units that are sharded, compiled and recomputed."""
+
+    def factors(self, name: str) -> Factors:
+        """For the parameter of that name."""
+        return Factors()
 
     def layers(self, model: nn.Module) -> "Layered":
         """The model as the `pipeline` strategy cuts it."""
@@ -82,8 +87,9 @@ class Task(ABC):
         """What `export` wrote, by the model's names again."""
         return {name: x for file in sorted(folder.glob("*.safetensors")) for name, x in load_file(file).items()}
 
-    def flops_per_token(self, parameters: int) -> float:
-        return 6 * parameters
+    def flops_per_token(self, parameters: int, trainable: int) -> float:
+        """A frozen weight needs no gradient of its own."""
+        return 4 * parameters + 2 * trainable
 
 
 class LanguageTask(Task):

@@ -9,7 +9,8 @@ from orchestrator.training.durations import RunLength
 from orchestrator.training.schedule import Schedule
 
 if TYPE_CHECKING:
-    from orchestrator.training.config import Optimizer, TrainingConfig
+    from orchestrator.training.config import TrainingConfig
+    from orchestrator.training.optimizer_config import Optimizer
 
 COOLDOWN = "20%"
 # Every key that `trajectory` reads. What it does not read counts from the first step.

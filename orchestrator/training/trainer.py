@@ -11,6 +11,7 @@ import torch
 
 from orchestrator.core.config import seconds
 from orchestrator.core.errors import Diverged, PassTooLarge
+from orchestrator.core.recipe import FLOPS, PARAMETERS, TOKENS
 from orchestrator.training import checkpoints, compiler_cache, devices, optimizers, timing
 from orchestrator.training.batches import StepData, Steps
 from orchestrator.training.callbacks import build_callbacks, unsaved_state
@@ -53,7 +54,10 @@ class Trainer:
         self.callbacks = build_callbacks(self.options)
         seed_everything(trial.seed)  # whether data and code were already loaded must not shape the model
         self.model = task.build_model()
-        size = sum(parameter.numel() for parameter in self.model.parameters())
+        self.size = sum(parameter.numel() for parameter in self.model.parameters())
+        trainable = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        self.flops_per_token = task.flops_per_token(self.size, trainable)
+        matrices = optimizers.block_matrices(self.model, task.blocks(self.model))
         if self.options.duration != "0 steps":
             optimizers.check_groups(
                 (name for name, x in self.model.named_parameters() if x.requires_grad), config.optimizer
@@ -61,7 +65,8 @@ class Trainer:
         self.strategy = strategy_class(self.options.strategy)(config, task, self.model, trial, self.peers, precision)
         seed_everything(derived_seed(trial.seed, trial.rank))  # each rank has its own dropout
         self.parameters = self.strategy.trainable()
-        self.optimizer = optimizers.build_optimizer(self.parameters, config.optimizer)
+        self.optimizer = optimizers.build_optimizer(self.parameters, config.optimizer, matrices, task.factors)
+        self.groups_as_built = [dict(group) for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(trial.device.type, enabled=precision == "fp16" and task.autocast)
         self.data = Steps(task, self.strategy.options, trial.seed, self.strategy.data_rank, self.strategy.data_size)
         batch = min(self.options.batch_size, len(task.examples))
@@ -71,7 +76,7 @@ class Trainer:
         self.position = checkpoints.Position()
         self.evaluators = Evaluators(self)
         peak = device.peak_flops()
-        share = task.flops_per_token(size) / (peak * trial.world_size) if peak else None
+        share = self.flops_per_token / (peak * trial.world_size) if peak else None
         self.meter = ThroughputMeter(trial, self.total_steps, trial.rank == 0 or self.options.log_all_ranks, share)
         self.books = MetricReducer(trial, self.options.bookkeeping, self._deliver)
         self._fresh: list[str] = []
@@ -132,6 +137,7 @@ class Trainer:
             self._report(last=False, validate=_due(self.step, eval_every))
         first = self.step + 1
         self.model.train()
+        optimizers.set_mode(self.optimizer, training=True)
         self.meter.restart(self.position.examples, self.position.tokens)
         for step, data in enumerate(self.data.stream(range(first, end + 1)), start=first):
             self.position.step = step
@@ -173,7 +179,7 @@ class Trainer:
             group["lr"] = group["peak_lr"] * factor
         self.record("train/lr", self.config.optimizer.lr * factor, "max")
         self.record("train/examples", position.examples, "max")
-        self.record("train/tokens", position.tokens, "max")
+        self.record(TOKENS, position.tokens, "max")
         self.record("train/progress", self.step / self.total_steps, "max")
         if count == 0 or any(start <= self.step < stop for start, stop in self.options.skip_steps):
             return
@@ -190,6 +196,7 @@ class Trainer:
 
     def _report(self, last: bool, validate: bool = True) -> None:
         self._settle()
+        optimizers.set_mode(self.optimizer, training=False)  # until the weights have been exported
         metrics = {} if self.position.loss is None else {"train/loss": self.position.loss}
         if self.options.eval_every != "never":
             self.model.eval()
@@ -204,7 +211,10 @@ class Trainer:
         # A run with a hard stop leaves a checkpoint, for `train.load`.
         due = self.options.hard_stop is not None and self._saved_step != self.step if last else self._checkpoint_due()
         progress = self.step / self.total_steps if self.total_steps else 1.0
+        tokens = self.position.tokens
+        metrics |= {PARAMETERS: self.size, TOKENS: tokens, FLOPS: float(self.flops_per_token * tokens)}
         self.trial.report(metrics, self.step, self._save, export=self._export, progress=progress, due=due, last=last)
+        optimizers.set_mode(self.optimizer, training=not last)
         self.meter.restart(self.position.examples, self.position.tokens)
 
     def predict(self, examples: Examples, measure: Measure, order: Sequence[int] | None = None) -> torch.Tensor:

@@ -8,8 +8,8 @@ import torch
 from orchestrator.core.errors import Diverged, TrialError
 from orchestrator.core.messages import Cancelled
 from orchestrator.core.records import Report
-from orchestrator.training.config import Optimizer
 from orchestrator.training.durations import RunLength
+from orchestrator.training.optimizer_config import Optimizer
 from orchestrator.training.optimizers import build_optimizer
 from orchestrator.training.schedule import Schedule
 from orchestrator.trial.keepsakes import Keepsakes

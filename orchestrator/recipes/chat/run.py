@@ -103,7 +103,7 @@ class Chat(LanguageTask):
         for parameter in () if self.config.train.sharded else saved.values():
             base.own(parameter, self.trial.device)
         self.saved = {*saved, *(name for name, _ in model.named_buffers() if whole)}
-        moments = 2 * ("adam" in self.config.optimizer.name and self.config.train.duration != "0 steps")
+        moments = self.config.optimizer.moments * (self.config.train.duration != "0 steps")
         export.check_disk(sum(x.nbytes * (1 + moments * x.requires_grad) for x in saved.values()), self.trial.folder)
 
     def saved_names(self, model: nn.Module) -> Callable[[str], bool]:
@@ -145,10 +145,6 @@ class Chat(LanguageTask):
     def read_export(self, folder: Path) -> dict[str, torch.Tensor]:
         names = {export.adapter_key(name): name for name in self.saved}
         return {names.get(key, key): tensor for key, tensor in super().read_export(folder).items()}
-
-    def flops_per_token(self, parameters: int) -> float:
-        """A frozen weight needs no gradient of its own."""
-        return (4 if self.adapter else 6) * parameters
 
 
 def run(config: Config, trial: Trial) -> None:

@@ -1,18 +1,19 @@
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
 from orchestrator.core import paths
 from orchestrator.core.config import Section, Text, key, section
-from orchestrator.core.recipe import Finding, HubName, PathResolver
+from orchestrator.core.recipe import Finding, HubName, Level, PathResolver
 from orchestrator.data import tables
 from orchestrator.recipes.gpt import memory
 from orchestrator.training import config as shared
 from orchestrator.training.pipeline.config import Pipeline
 
 GPT2_VOCABULARY = 50_257
+MUP_KEYS = ("base_width", "base_depth", "input_multiplier", "output_multiplier")
 TOKEN_FILES = (".bin", ".npy")
 
 
@@ -26,6 +27,13 @@ class Model(Section):
     bias: bool = key(True, "Biases in the blocks' linear layers.")
     tie_embeddings: bool = key(True, "The output layer shares the token embeddings.")
     init_std: PositiveFloat = key(0.02, "The deviation of the initial weights.")
+    parametrization: Literal["standard", "mup"] = key(
+        "standard", "Under `mup`, the settings that are best for a narrow model stay best for a wide one."
+    )
+    base_width: PositiveInt | None = key(None, "The width at which `mup` scales nothing. It requires one.")
+    base_depth: PositiveInt | None = key(None, "With this, `mup` scales over depth too.")
+    input_multiplier: PositiveFloat = key(1.0, "On the sum of the embeddings, under `mup`.")
+    output_multiplier: PositiveFloat = key(1.0, "On the logits, under `mup`.")
 
     def parameters(self, vocabulary: int) -> int:
         block = 12 * self.width**2 + (13 if self.bias else 4) * self.width
@@ -76,6 +84,8 @@ class Config(shared.TrainingConfig):
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()
         yield from self.pipeline.inactive()
+        if self.model.parametrization != "mup":
+            yield from (f"model.{name}" for name in MUP_KEYS)
         if self.data.sequence_length == self.model.context:
             yield "data.sequence_length"
         if self.data.tokenizer == "char" or not shared.is_hub_name(self.data.tokenizer):
@@ -91,6 +101,7 @@ class Config(shared.TrainingConfig):
                 f"model.heads is {model.heads}, which does not divide model.width, {model.width}. "
                 "Change one, or add `where: model.width % model.heads == 0`.",
             )
+        yield from self._check_mup()
         if self.length > model.context:
             yield Finding(
                 "data.sequence_length", f"data.sequence_length is {self.length}, above model.context, {model.context}."
@@ -106,6 +117,21 @@ class Config(shared.TrainingConfig):
                 )
             elif os.path.isfile(path) and not os.path.getsize(path):
                 yield Finding(f"data.{split}", f"data.{split}: {path} is empty.")
+
+    def _check_mup(self) -> Iterator[Finding]:
+        model, given = self.model, self.model.model_fields_set
+        optimizer: shared.Optimizer = self.optimizer
+        if model.parametrization != "mup":
+            for name in (x for x in MUP_KEYS if x in given and "parametrization" not in given):
+                text = f"model.{name} has no effect without `model.parametrization: mup`."
+                yield Finding(f"model.{name}", text, Level.WARNING)
+        elif not model.base_width:
+            yield Finding("model.parametrization", "mup needs model.base_width: the width of the model that is tuned.")
+        elif optimizer.algorithm in ("sgd", "adadelta"):
+            yield Finding("optimizer.name", f"mup has no rules for {optimizer.name}. Use adamw or muon.")
+        elif optimizer.target or (optimizer.name in ("adam", "rmsprop") and optimizer.weight_decay):
+            text = f"mup scales {optimizer.algorithm.lstrip(':')} as it does AdamW, so its settings may not transfer."
+            yield Finding("model.parametrization", text, Level.WARNING)
 
     def tokens_per_step(self) -> int:
         options: shared.Train = self.train

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from orchestrator.training.config import LOSS_CHUNK, Optimizer, Train
+from orchestrator.training.config import LOSS_CHUNK, Train
+from orchestrator.training.optimizer_config import Optimizer
 
 if TYPE_CHECKING:
     from orchestrator.recipes.gpt.config import Config

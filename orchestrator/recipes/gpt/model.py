@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from orchestrator.core.values import digest
 from orchestrator.recipes.gpt.config import Model
+from orchestrator.recipes.gpt.parametrization import Parametrization, scaled
 from orchestrator.training.pipeline.layers import Activations, Layer
 from orchestrator.training.task import Batch
 
@@ -32,7 +33,8 @@ def aligned_linear(stream: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 class Block(nn.Module):
     def __init__(self, shape: Model) -> None:
         super().__init__()
-        self.heads, self.dropout = shape.heads, shape.dropout
+        form = Parametrization(shape)
+        self.heads, self.dropout, self.scale, self.branch = shape.heads, shape.dropout, form.attention, form.branch
         self.attention_norm = nn.LayerNorm(shape.width)
         self.qkv = nn.Linear(shape.width, 3 * shape.width, shape.bias)
         self.attention_out = nn.Linear(shape.width, shape.width, shape.bias)
@@ -45,14 +47,16 @@ class Block(nn.Module):
             self.qkv(self.attention_norm(stream)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         )
         dropout = self.dropout if self.training else 0.0
-        mixed = functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
-        return stream + self.attention_out(mixed.transpose(1, 2).flatten(2))
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, dropout_p=dropout, is_causal=True, scale=self.scale
+        )
+        return stream + scaled(self.attention_out(mixed.transpose(1, 2).flatten(2)), self.branch)
 
     def expand(self, stream: torch.Tensor) -> torch.Tensor:
         return functional.gelu(self.mlp_in(self.mlp_norm(stream)))
 
     def project(self, expanded: torch.Tensor, stream: torch.Tensor) -> torch.Tensor:
-        return stream + functional.dropout(self.mlp_out(expanded), self.dropout, self.training)
+        return stream + scaled(functional.dropout(self.mlp_out(expanded), self.dropout, self.training), self.branch)
 
     def forward(self, stream: torch.Tensor) -> torch.Tensor:
         stream = self.attend(stream)
@@ -64,7 +68,7 @@ class GPT(nn.Module):
 
     def __init__(self, shape: Model, vocabulary: int) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.form = shape, Parametrization(shape)
         self.tokens = nn.Embedding(vocabulary, shape.width, _weight=torch.empty(vocabulary, shape.width))
         self.positions = nn.Embedding(shape.context, shape.width, _weight=torch.empty(shape.context, shape.width))
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.depth))
@@ -72,13 +76,14 @@ class GPT(nn.Module):
         self.head = None if shape.tie_embeddings else nn.Linear(shape.width, vocabulary, bias=False)
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        stream = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
+        stream = scaled(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]], self.form.embeddings)
         return functional.dropout(stream, self.shape.dropout, self.training)
 
     def logits(self, stream: torch.Tensor, for_loss: bool = False) -> torch.Tensor:
         """Those `for_loss` may have further columns."""
         weight = (self.head or self.tokens).weight
-        return (aligned_linear if for_loss and weight.is_cuda else functional.linear)(self.norm(stream), weight)
+        linear = aligned_linear if for_loss and weight.is_cuda else functional.linear
+        return linear(scaled(self.norm(stream), self.form.logits), weight)
 
     def forward(self, tokens: torch.Tensor, for_loss: bool = False) -> torch.Tensor:
         stream = self.embed(tokens)
@@ -100,7 +105,7 @@ def initialize(model: GPT, seed: int) -> None:
         if parameter.ndim == 1:
             local.fill_(float(name.endswith("norm.weight")))
             continue
-        deviation = model.shape.init_std / (math.sqrt(2 * model.shape.depth) if name.endswith("_out.weight") else 1)
+        deviation = model.form.deviation(name)
         for start in range(first - first % ROWS_PER_DRAW, first + len(local), ROWS_PER_DRAW):
             generator = torch.Generator().manual_seed(int(digest([seed, name, start], 15), 16))
             rows = torch.randn(min(ROWS_PER_DRAW, len(parameter) - start), parameter.shape[1], generator=generator)

@@ -11,8 +11,11 @@ from tokenizers import Tokenizer
 
 from orchestrator.core.values import digest
 from orchestrator.recipes.gpt import data, model
-from orchestrator.recipes.gpt.config import Config
+from orchestrator.recipes.gpt.config import MUP_KEYS, Config
+from orchestrator.recipes.gpt.parametrization import Parametrization
 from orchestrator.training.config import Train
+from orchestrator.training.optimizer_config import Optimizer
+from orchestrator.training.optimizers import Factors
 from orchestrator.training.pipeline.layers import Layered
 from orchestrator.training.task import Batch, LanguageTask, perplexity, token_losses
 from orchestrator.training.trainer import Trainer, train
@@ -21,7 +24,7 @@ from orchestrator.trial import Trial
 
 class Pretraining(LanguageTask):
     def __init__(self, config: Config, trial: Trial) -> None:
-        self.config, self.seed = config, trial.seed
+        self.config, self.seed, self.form = config, trial.seed, Parametrization(config.model)
         self.corpus = data.load(config, trial)
         self.examples, self.mean_tokens = self.corpus.train, config.length
         self.fingerprint = digest([self.corpus.key, len(self.corpus.train), config.length])
@@ -39,8 +42,13 @@ class Pretraining(LanguageTask):
     def blocks(self, gpt: model.GPT) -> Sequence[torch.nn.Module]:
         return list(gpt.blocks)
 
+    def factors(self, name: str) -> Factors:
+        options: Optimizer = self.config.optimizer
+        return self.form.factors(name, options.algorithm)
+
     def layers(self, gpt: model.GPT) -> Layered:
-        signature = digest([gpt.shape.model_dump(exclude={"depth", "init_std"}), self.corpus.vocabulary])
+        costs_nothing = {"depth", "init_std", "parametrization", *MUP_KEYS}
+        signature = digest([gpt.shape.model_dump(exclude=costs_nothing), self.corpus.vocabulary])
         return Layered(model.split(gpt), signature, lambda size: self.examples.batch(range(size)))
 
     def outputs(self, gpt: Any, batch: Batch) -> torch.Tensor:
@@ -52,12 +60,13 @@ class Pretraining(LanguageTask):
 
     def export(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
         shutil.copytree(self.corpus.tokenizer, folder, dirs_exist_ok=True)
-        save_file(model.to_transformers(weights), folder / "model.safetensors", {"format": "pt"})
+        save_file(model.to_transformers(self.form.folded(weights)), folder / "model.safetensors", {"format": "pt"})
         config = model.transformers_config(self.config.model, self.corpus.vocabulary, self.end_of_text)
         (folder / "config.json").write_text(json.dumps(config, indent=1))
 
     def read_export(self, folder: Path) -> dict[str, torch.Tensor]:
-        return model.from_transformers(super().read_export(folder), list(self.build_model().state_dict()))
+        weights = model.from_transformers(super().read_export(folder), list(self.build_model().state_dict()))
+        return self.form.folded(weights, power=-1)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -66,7 +75,7 @@ class Pretraining(LanguageTask):
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def flops_per_token(self, parameters: int) -> float:
+    def flops_per_token(self, parameters: int, trainable: int) -> float:
         return 6 * parameters + 12 * self.config.model.depth * self.config.model.width * self.context
 
 

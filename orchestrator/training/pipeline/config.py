@@ -6,7 +6,8 @@ from pydantic import PositiveFloat, PositiveInt
 
 from orchestrator.core.config import Seconds, Section, Text, key, section
 from orchestrator.core.recipe import Finding, Level
-from orchestrator.training.config import Optimizer, Train
+from orchestrator.training.config import Train
+from orchestrator.training.optimizer_config import Optimizer
 
 
 class Device(Section):
