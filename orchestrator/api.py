@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from orchestrator.store.sweeps import SweepStore
 
 if TYPE_CHECKING:
     from orchestrator.results.export import Export, Weights
+    from orchestrator.results.scaling.fit import Fit
 
 
 def plan(spec: Source, overrides: Overrides = ()) -> Plan:
@@ -61,6 +62,35 @@ def results(spec: Source, overrides: Overrides = ()) -> Results:
         return view.from_spec(loading.load(spec, overrides or ()))
     store, _ = find(spec, overrides)
     return view.from_history(store, store.history())
+
+
+def fit(
+    source: Source,
+    overrides: Overrides = (),
+    *,
+    size: str | None = None,
+    tokens: str | None = None,
+    score: str | None = None,
+    tuned: Sequence[str] | None = None,
+    at: tuple[float, float] | None = None,
+    compute: float | None = None,
+) -> "Fit":
+    """Fit scaling laws to a sweep or to a table. `at` is a size with its tokens, and `compute` a budget in FLOPs.
+
+    For a table, `overrides` choose its rows, as in "corpus=c4". Raises SpecError where no law can be trusted.
+    """
+    from orchestrator.data import tables
+    from orchestrator.results.scaling import from_sweep, from_table
+    from orchestrator.results.scaling.fit import Fit
+
+    tuned = [tuned] if isinstance(tuned, str) else tuned
+    if isinstance(source, Mapping) or tables.suffix(str(source)) not in from_table.SUFFIXES:
+        ladder = from_sweep.read(results(source, overrides), size, tokens, score, tuned)
+    else:
+        ladder = from_table.read(str(source), size, tokens, score, tuned or (), from_table.conditions(overrides))
+    found = Fit(ladder, at, compute)
+    found.to_json()  # so that whatever is refused is refused here
+    return found
 
 
 def attach(path: Path, store: SweepStore, tracking: Tracking) -> str:

@@ -1,8 +1,8 @@
-"""results, report and export."""
+"""results, fit, report and export."""
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -38,6 +38,41 @@ def results(
     if outside := _outside(found):
         note(outside)
     raise typer.Exit(0 if found.best else 1)
+
+
+@app.command()
+def fit(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A spec, a sweep's folder or address, or a CSV file.")
+    ],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, or for a file the rows to keep.")
+    ] = None,
+    size: Annotated[str | None, typer.Option(metavar="KEY", help="The key, metric or column with the size.")] = None,
+    tokens: Annotated[str | None, typer.Option(metavar="KEY", help="The one with the amount of training.")] = None,
+    score: Annotated[str | None, typer.Option(metavar="KEY", help="The loss. By default the objective.")] = None,
+    tuned: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="A setting to fit a law for. By default a sweep's own.")
+    ] = None,
+    at: Annotated[str | None, typer.Option(metavar="SIZE,TOKENS", help="Predict there, as in 13B,260B.")] = None,
+    compute: Annotated[str | None, typer.Option(metavar="FLOPS", help="Find the best size for this budget.")] = None,
+    json: Json = False,
+) -> None:
+    """Fit scaling laws to a sweep or a table, and predict a larger run."""
+    from orchestrator import api
+    from orchestrator.results import summary
+    from orchestrator.results.scaling.ladder import amount
+
+    place, flops = [amount(text) or 0.0 for text in (at or "").split(",")], amount(compute)
+    if at is not None and (len(place) != 2 or not all(place)):
+        raise SpecError(f"--at takes a size and its tokens, such as 13B,260B or 1.3e10,2.6e11, not {at}.")
+    if compute is not None and not flops:
+        raise SpecError(f"--compute takes a number of FLOPs, such as 1e21, not {compute}.")
+    keys: dict[str, Any] = {"size": size, "tokens": tokens, "score": score, "tuned": tuned or None}
+    found = api.fit(source, overrides or (), **keys, at=(place[0], place[1]) if at else None, compute=flops)
+    if json:
+        return print_json(found.to_json())
+    return print(summary.fit(found, rows=40), flush=True)
 
 
 @app.command()

@@ -15,6 +15,7 @@ from orchestrator.results.text import cause, gist
 from orchestrator.search.schedulers.base import SLACK
 
 if TYPE_CHECKING:
+    from orchestrator.results.scaling.fit import Fit
     from orchestrator.results.view import Results
 
 STAND_INS = 100  # the best cells, among which one is sought for a cell without a whole run
@@ -99,6 +100,13 @@ class Analysis:
             fixed = {axis.key: params[axis.key] for axis in grid if axis.applies(params)}
             found.setdefault(spelled(fixed), Cell(fixed)).configurations.append(group)
         return list(found.values())
+
+    @cached_property
+    def fit(self) -> "Fit | None":
+        """The scaling laws, where the grid is a ladder."""
+        from orchestrator.results.scaling import from_sweep
+
+        return from_sweep.unasked(self)
 
     def loss_at(self, trial: TrialRecord, progress: float, objective: int = 0) -> float | None:
         """What it would have been ranked by, had it stopped at its first report from there on."""

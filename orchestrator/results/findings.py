@@ -8,24 +8,13 @@ from typing import Any
 from orchestrator.core.history import STATES
 from orchestrator.core.ranking import Configuration, ScoredTrial
 from orchestrator.core.values import show, show_param
-from orchestrator.results import intervals
+from orchestrator.results import intervals, transfer
 from orchestrator.results.analysis import Analysis, losses_of, params_of
 from orchestrator.results.range_advice import edges
-from orchestrator.results.text import count, duration, size_text, values
+from orchestrator.results.scaling import text as scaling
+from orchestrator.results.text import Table, count, duration, size_text, values
 from orchestrator.results.view import Results
 from orchestrator.spec.methods import SCHEDULERS
-
-
-@dataclass
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    total: int  # how many rows there would be without a limit
-
-    @property
-    def more(self) -> str:
-        return f"… and {self.total - len(self.rows):,} more" if self.total > len(self.rows) else ""
 
 
 @dataclass
@@ -174,7 +163,17 @@ def failures(analysis: Analysis, rows: int) -> Table | None:
 
 
 def tables(analysis: Analysis, rows: int) -> list[Table]:
-    return [table for make in (cells, means, pareto, failures) if (table := make(analysis, rows))]
+    found = [cells(analysis, rows), means(analysis, rows), *transfer.tables(analysis, rows)]
+    found += [scaling.table(analysis.fit, rows)] if analysis.fit else []
+    return list(filter(None, [*found, pareto(analysis, rows), failures(analysis, rows)]))
+
+
+def scaling_verdicts(analysis: Analysis) -> Iterator[str]:
+    """What the sweep says of other sizes."""
+    yield from transfer.verdicts(analysis)
+    if analysis.fit:
+        yield from scaling.sentences(analysis.fit)
+        yield from analysis.fit.warnings
 
 
 def headline(analysis: Analysis) -> str:

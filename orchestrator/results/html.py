@@ -4,7 +4,7 @@ from html import escape
 
 from orchestrator.results import findings
 from orchestrator.results.analysis import Analysis
-from orchestrator.results.findings import Table
+from orchestrator.results.text import Table
 from orchestrator.results.view import Results
 
 NOTEBOOK_ROWS = 10
@@ -24,7 +24,7 @@ def table(source: Table) -> str:
 def answer(analysis: Analysis) -> str:
     parts = [f"<p class=headline>{tag('strong', findings.headline(analysis))}</p>"]
     parts += [tag("p", f"Warning: {text}", "warning") for text in analysis.results.warnings]
-    parts += [tag("p", verdict) for verdict in findings.verdicts(analysis)]
+    parts += [tag("p", verdict) for verdict in (*findings.verdicts(analysis), *findings.scaling_verdicts(analysis))]
     parts += [f"<p>{escape(x.text)} with {tag('code', x.arguments)}</p>" for x in findings.advice(analysis)]
     return "".join(parts)
 

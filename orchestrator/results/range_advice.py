@@ -74,7 +74,7 @@ def edges(analysis: Analysis) -> Iterator[Edge]:
         sides = {_side(axis, params[axis.key]) for params in tied if axis.applies(params)}
         if len(sides) > 1 or (upper := sides.pop()) is None:  # as good a score away from the edge says it is flat
             continue
-        if upper and _buys_compute(analysis, axis):
+        if upper and buys_compute(analysis, axis):
             continue
         wider = _wider_list(axis, upper) if axis.listed else _wider_range(axis, upper)
         if not wider or not _allowed(results.spec["recipe"], axis.key, max(wider) if upper else min(wider)):
@@ -86,7 +86,7 @@ def edges(analysis: Analysis) -> Iterator[Edge]:
         yield Edge(axis, tied[0][axis.key], upper, wider, overrides)
 
 
-def _buys_compute(analysis: Analysis, axis: Dimension) -> bool:
+def buys_compute(analysis: Analysis, axis: Dimension) -> bool:
     """More of such an axis is better as a rule, so a winner at its top is no finding."""
     if not within(axis.key, "params"):
         return within(axis.key, (*recipes.load(analysis.results.spec["recipe"]).sizes, "resources"))

@@ -7,7 +7,9 @@ from orchestrator.core.values import plain, show, show_param
 from orchestrator.results import findings
 from orchestrator.results.analysis import Analysis
 from orchestrator.results.plan import Plan
-from orchestrator.results.text import count, printable, size_text, table
+from orchestrator.results.scaling import text as scaling
+from orchestrator.results.scaling.fit import Fit
+from orchestrator.results.text import Table, count, printable, size_text, table
 from orchestrator.results.view import Results
 from orchestrator.spec.axes import Axis, Choice, Grid, Setting
 from orchestrator.spec.space import walk
@@ -19,7 +21,7 @@ def ranking(results: Results, rows: int = 20) -> str:
     return f"{printable(results.name)}: {findings.tally(results)}\n\n{_text(findings.ranking(results, rows))}"
 
 
-def _text(found: findings.Table) -> str:
+def _text(found: Table) -> str:
     return f"{table(found.header, found.rows)}\n{found.more}".rstrip()
 
 
@@ -28,6 +30,7 @@ def full(results: Results, rows: int = 20) -> str:
     parts = [ranking(results, rows)]
     analysis = Analysis(results)
     parts += [f"{found.title}\n{_text(found)}" for found in findings.tables(analysis, rows)]
+    parts += filter(None, ["\n".join(map(printable, findings.scaling_verdicts(analysis)))])
     parts += [printable(findings.compute(analysis))] if results.records else []
     parts += ["\n".join(f"Warning: {printable(text)}" for text in results.warnings)] * bool(results.warnings)
     parts.append("\n".join([winner(results), *map(printable, findings.verdicts(analysis))]))
@@ -50,6 +53,13 @@ def winner(results: Results) -> str:
     chosen = findings.settings(results, results.ranking.best)
     headline = printable(f"Best: {best['id']}{' (stale)' * best['stale']} with {scores}  {chosen}".rstrip())
     return f"{headline}\nWeights: {printable(weights)}"
+
+
+def fit(found: Fit, rows: int) -> str:
+    cells = scaling.table(found, rows)
+    parts = [f"{printable(found.ladder.name)}: {cells.title.lower()}\n{_text(cells)}"]
+    parts += ["\n".join(f"Warning: {printable(text)}" for text in found.warnings)] * bool(found.warnings)
+    return "\n\n".join([*parts, "\n".join(map(printable, scaling.sentences(found)))])
 
 
 def _axis(key: str, axis: Axis) -> str:

@@ -2,11 +2,24 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rich.cells import cell_len
 
 from orchestrator.core.values import show_param
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    total: int  # how many rows there would be without a limit
+
+    @property
+    def more(self) -> str:
+        return f"… and {self.total - len(self.rows):,} more" if self.total > len(self.rows) else ""
 
 
 def printable(text: str) -> str:
@@ -29,6 +42,13 @@ def values(params: Mapping[str, Any]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def rounded(number: float) -> str:
+    """To three digits, as sizes are spoken of: 1.3B."""
+    number = float(f"{number:.3g}")
+    unit, name = next((x for x in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if number >= x[0]), (1, ""))
+    return f"{number / unit:g}{name}"
 
 
 def duration(seconds: float) -> str:

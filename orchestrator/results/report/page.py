@@ -10,12 +10,13 @@ from typing import Any
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import is_number, show, strict
-from orchestrator.results import findings, html, importance, tabular
+from orchestrator.results import findings, html, importance, tabular, transfer
 from orchestrator.results.analysis import Analysis, stopped_early
 from orchestrator.results.html import tag
-from orchestrator.results.report import comparing, progress, space, tree
+from orchestrator.results.report import comparing, progress, scaling, space, tree
 from orchestrator.results.report.drawing import Figure, Scale, sample, sampled
-from orchestrator.results.text import count, gist
+from orchestrator.results.scaling import text as scaling_text
+from orchestrator.results.text import Table, count, gist
 from orchestrator.results.view import Results
 
 # Past these, more marks make a figure slower and no clearer. The table always has every trial.
@@ -39,7 +40,7 @@ class Page:
         self.figures: list[Figure] = []
         self.sections: dict[str, str] = {}
 
-    def add(self, title: str, note: str, figures: list[Figure], table: findings.Table | None = None) -> None:
+    def add(self, title: str, note: str, figures: list[Figure], table: Table | None = None) -> None:
         plots = "".join(f'<div class=plot style="height:{figure.height}px"></div>' for figure in figures)
         self.figures += figures
         self.sections[title] = (
@@ -104,6 +105,16 @@ class Page:
             figures = [comparing.pareto(self.analysis, first, second, POINTS) for first, second in pairs]
             self.add("Pareto front", "No configuration beats one of these on every objective.", figures, table)
 
+    def scaling(self) -> None:
+        if fit := self.analysis.fit:
+            note = "Each mark is a size and a length at its own best settings, and each line is the fitted law."
+            self.add("Scaling laws", note, scaling.laws(fit), scaling_text.table(fit, ROWS))
+        if figures := [scaling.crossing(self.analysis, x) for x in transfer.crossings(self.analysis)]:
+            note = "Each line is a size. A setting transfers where the stars stand above each other."
+            self.add("Best settings by size", note, figures)
+            for table in transfer.tables(self.analysis, ROWS):
+                self.sections["Best settings by size"] += tag("p", table.title, "note") + html.table(table)
+
     def shared(self) -> None:
         if trials := tree.branches(self.analysis):
             note = "Each bar holds the steps that a trial trained itself. Those before it came from the trial above."
@@ -133,6 +144,7 @@ class Page:
     def render(self) -> str:
         from plotly.offline import get_plotlyjs
 
+        self.scaling()
         for build in (self.curves, self.axes, self.importance, self.parallel, self.comparisons, self.pareto):
             build()
         self.shared()

@@ -1,0 +1,117 @@
+"""A ladder from the trials of a sweep."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.core.config import nearest
+from orchestrator.core.errors import SpecError
+from orchestrator.core.history import TrialRecord
+from orchestrator.core.ranking import Configuration, Objective
+from orchestrator.core.recipe import PARAMETERS, TOKENS
+from orchestrator.core.values import flatten, is_number, show, spelled
+from orchestrator.results.analysis import Analysis, params_of
+from orchestrator.results.scaling.fit import FEWEST_SIZES, Fit
+from orchestrator.results.scaling.ladder import Ladder, Run, amount
+from orchestrator.results.text import count
+from orchestrator.results.view import Results
+
+# Where a sweep's sizes and tokens are looked for, among its metrics and params.
+SIZE_NAMES, TOKEN_NAMES = (PARAMETERS, "size", "parameters"), (TOKENS, "tokens")
+LEAST_SPAN = 2  # the largest size over the smallest
+
+
+def _values(record: TrialRecord) -> dict[str, Any]:
+    """All that a key can name. A param also goes by its short name."""
+    config = flatten(record.config) | record.params
+    metrics = {name: x for report in record.reports for name, x in report.metrics.items()}
+    return {key.removeprefix("params."): x for key, x in config.items()} | config | metrics
+
+
+def _key(results: Results, known: Mapping[str, Any], given: str | None, usual: Sequence[str], flag: str) -> str:
+    if found := next((name for name in ([given] if given else usual) if name in known), None):
+        return found
+    if given:
+        raise SpecError(f"{results.name} has no key or metric {show(given)}.{nearest(given, known)}")
+    raise SpecError(
+        f"The trials of {results.name} have no param or metric {' or '.join(usual[1:])}. Name it with {flag}."
+    )
+
+
+def _scored_by(results: Results, score: str | None) -> Results:
+    first = next((x for x in results.objectives if x.metric == score), None) if score else results.objectives[0]
+    return replace(results, objectives=[first or Objective(minimize=score, at=results.objectives[0].at)])
+
+
+def _is_whole(group: Configuration) -> bool:
+    return bool(group.mean) and all(x.trial.state == "completed" for x in group.members[: len(group.samples)])
+
+
+def read(
+    results: Results,
+    size: str | None = None,
+    tokens: str | None = None,
+    score: str | None = None,
+    tuned: Sequence[str] | None = None,
+) -> Ladder:
+    """Only whole runs count, each configuration with its mean over the seeds. By default every number is `tuned`."""
+    analysis = Analysis(_scored_by(results, score))
+    objective, groups = analysis.results.objectives[0], list(filter(_is_whole, analysis.configurations))
+    if not groups:
+        metrics = {name for record in results.records for report in record.reports for name in report.metrics}
+        hint = nearest(objective.metric, metrics) * (objective.metric not in metrics)
+        raise SpecError(f"No trial of {results.name} has run to its end with a value for {objective.metric}.{hint}")
+    rows = [_values(group.members[0].trial) for group in groups]
+    known = {key: value for row in rows for key, value in row.items()}
+    size, tokens = (
+        _key(results, known, size, SIZE_NAMES, "--size"),
+        _key(results, known, tokens, TOKEN_NAMES, "--tokens"),
+    )
+    named = [_key(results, known, key, (), "--tuned") for key in tuned or ()]
+    axes = [axis.key for axis in analysis.dimensions if axis.numeric and axis.varies and axis.key != "seed"]
+    keys, runs, unsized = list(dict.fromkeys(axes if tuned is None else named)), [], 0
+    for group, row in zip(groups, rows, strict=True):
+        if not ((n := amount(row.get(size))) and (d := amount(row.get(tokens))) and group.mean):
+            unsized += 1
+            continue
+        idle = {axis.key for axis in analysis.dimensions} - params_of(group).keys()
+        own = [key for key in keys if is_number(row.get(key)) and {key, f"params.{key}"}.isdisjoint(idle)]
+        runs.append(Run(n, d, group.mean[0], {} if group.members[0].changed else {key: row[key] for key in own}))
+    if not runs:
+        found = f"{size} is {show(known[size])} and {tokens} is {show(known[tokens])}"
+        raise SpecError(f"In {results.name}, {found}. A law needs numbers above zero.")
+    ladder = Ladder(results.name, objective.metric, runs, keys, (size, tokens), bool(objective.minimize))
+    if tuned is None:
+        ladder.tuned = [key for key in keys if _is_tuned(ladder, key)]
+    ladder.warnings += [f"{count(unsized, 'configuration')} without {size} or {tokens} did not count."] * bool(unsized)
+    whole = {spelled(cell.fixed) for cell in analysis.cells if any(map(_is_whole, cell.configurations))}
+    if lacking := len(analysis.cells) - len(whole):
+        ladder.warnings.append(f"{count(lacking, 'cell')} of the grid had no whole run, and did not count.")
+    return ladder
+
+
+def _is_tuned(ladder: Ladder, key: str) -> bool:
+    tried = [{run.settings[key] for run in cell if key in run.settings} for cell in ladder.cells]
+    several = sum(len(values) > 1 for values in tried) > len(tried) / 2
+    return several and all(value > 0 for values in tried for value in values)
+
+
+def unasked(analysis: Analysis) -> Fit | None:
+    """The laws that the results show: where the grid sets the size, and spans enough of it."""
+    if len(analysis.cells) < FEWEST_SIZES or len(analysis.results.objectives) > 1:
+        return None
+    leaders = (_values(cell.best.members[0].trial) for cell in analysis.cells)
+    sizes = {amount(row[name]) for row in leaders for name in SIZE_NAMES if name in row} - {None}
+    if len(sizes) < FEWEST_SIZES:
+        return None
+    with contextlib.suppress(SpecError):
+        fit = Fit(read(analysis.results))
+        found, size = fit.ladder.sizes, fit.ladder.keys[0]
+        searched = any(
+            len({spelled(_values(x.members[0].trial).get(size)) for x in cell.configurations if x.mean}) > 1
+            for cell in analysis.cells
+        )
+        if not searched and found[-1] >= LEAST_SPAN * found[0] and fit.to_json():
+            return fit
+    return None

@@ -1,0 +1,86 @@
+"""A ladder from a CSV file, or another table."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from orchestrator.core.errors import SpecError
+from orchestrator.core.values import show
+from orchestrator.data import tables
+from orchestrator.results.scaling.ladder import LARGEST, Ladder, Run, amount
+from orchestrator.results.text import count
+
+SUFFIXES = set(tables.SUFFIXES) - {".json"}  # that is a spec
+
+
+def conditions(given: Sequence[str] | Mapping[str, Any]) -> dict[str, str]:
+    if isinstance(given, Mapping):
+        return {name: str(value) for name, value in given.items()}
+    if wrong := [text for text in given if "=" not in text]:
+        raise SpecError(f"Rows are chosen by COLUMN=VALUE, not by {show(wrong[0])}.")
+    return dict(text.split("=", 1) for text in given)
+
+
+def _measured(value: Any) -> float:
+    """A comma is the decimal mark. NaN for a run that gave nothing."""
+    if value is None or str(value).strip().lower() in ("", "-", "na", "n/a", "#n/a", "null", "none"):
+        return math.nan
+    return float(str(value).replace(",", "."))
+
+
+def read(
+    path: str, size: str | None, tokens: str | None, score: str | None, tuned: Sequence[str], only: Mapping[str, str]
+) -> Ladder:
+    """`only` keeps the rows that have those values in those columns."""
+    size, tokens, score, path = size or "size", tokens or "tokens", score or "loss", os.path.expanduser(path)
+    used, runs, lost = [size, tokens, score, *tuned], [], 0
+    try:
+        header = tables.columns(path, [*used, *only])
+        taken = tables.match_columns(path, header, [*used, *only], []).values()
+        others = {x: set[str]() for at, x in enumerate(header) if x and at not in taken and header.count(x) == 1}
+        for line, row in tables.rows(path, [*used, *only], list(others)):
+            if any(not _holds(row[name], value) for name, value in only.items()) or not any(row[x] for x in used):
+                continue
+            if not math.isfinite(loss := _cell(path, line, score, row[score], is_score=True)):
+                lost += 1
+                continue
+            numbers = {name: _cell(path, line, name, row[name]) for name in (size, tokens, *tuned)}
+            runs.append(Run(numbers[size], numbers[tokens], loss, {name: numbers[name] for name in tuned}))
+            for name, seen in others.items():
+                seen.update([row[name]] if isinstance(row[name], str) and len(seen) < 10 else [])
+    except tables.TableError as error:
+        advice = " Name others with --size, --tokens and --score." * (error.column in (size, tokens, score))
+        raise SpecError(f"{error}{advice}") from None
+    if not runs:
+        raise SpecError(f"{path} has no row with a finite {score}{' and the values asked for' * bool(only)}.")
+    ladder = Ladder(os.path.basename(path), score, runs, list(tuned), (size, tokens))
+    ladder.warnings += [f"{count(lost, 'row')} without a finite {score} did not count."] * bool(lost)
+    for name, seen in others.items():
+        if 1 < len(seen) < 10 and len(runs) > len(ladder.cells) and not any(map(_is_numeric, seen)):
+            ladder.warnings.append(
+                f"The rows differ in {name}, and each size counts at its best one. "
+                f"To fit one alone, add {name}={show(min(seen), 40)}."
+            )
+    return ladder
+
+
+def _is_numeric(text: str) -> bool:
+    return bool(re.match(r"\s*[-+]?\.?\d", text))
+
+
+def _holds(cell: Any, wanted: str) -> bool:
+    return str(cell).strip() == wanted.strip() or (amount(cell) or math.nan) == amount(wanted)
+
+
+def _cell(path: str, line: int, column: str, value: Any, is_score: bool = False) -> float:
+    try:
+        # 0,001 is no count in thousands.
+        number = (None if is_score or str(value).strip().startswith("0,") else amount(value)) or _measured(value)
+        if 1 / LARGEST < number < LARGEST or (is_score and not number <= 0):
+            return int(number) if str(value).strip().isdecimal() else number
+    except ValueError:
+        pass
+    found = "empty" if value is None else f"`{show(value, 40)}`"
+    raise SpecError(f"{column} is {found}, and a law on log axes needs a number above zero.", f"{path}:{line}")

@@ -1,0 +1,50 @@
+"""A fit in words and tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.core.values import show
+from orchestrator.results.scaling.fit import Fit
+from orchestrator.results.scaling.laws import LossLaw, PowerLaw
+from orchestrator.results.text import Table, rounded, values
+
+
+def _loss(law: LossLaw) -> str:
+    terms = [f"{law.E:.4g}"] * (1e-4 * law.A / 1e9**law.alpha < law.E) + [f"{law.A:.4g} / size^{law.alpha:.3f}"]
+    return " + ".join(terms + [f"{law.B:.4g} / tokens^{law.beta:.3f}"] * bool(law.B))
+
+
+def _power(law: PowerLaw) -> str:
+    return f"{law.scale:.4g} × size^{law.size_exponent:.3f}" + f" × tokens^{law.tokens_exponent:.3f}" * bool(
+        law.tokens_exponent
+    )
+
+
+def _predicted(fit: Fit, found: dict[str, Any]) -> str:
+    low, high = found["interval"]
+    text = f"{fit.ladder.score} = {found['loss']:.4g}, between {low:.4g} and {high:.4g}"
+    return text + f", with {values(found['settings'])}" * bool(found["settings"])
+
+
+def sentences(fit: Fit) -> Iterator[str]:
+    yield f"{fit.ladder.score} = {_loss(fit.loss)}"
+    yield f"Fitted without the largest size, {rounded(fit.ladder.sizes[-1])}, it misses that by {fit.held_out_error:.2%}."
+    yield from (f"The best {key} = {_power(law)}" for key, law in fit.settings.items())
+    if best := fit.best_size:
+        yield f"The best size for a budget = {best['scale']:.4g} × FLOPs^{best['exponent']:.3f}"
+    if at := fit.prediction:
+        yield f"At size {rounded(at['size'])} with {rounded(at['tokens'])} tokens: {_predicted(fit, at)}."
+    if best := fit.best:
+        plan = f"size {rounded(best['size'])} with {rounded(best['tokens'])} tokens"
+        yield f"For {best['flops']:.3g} FLOPs, {plan} is best: {_predicted(fit, best)}."
+
+
+def table(fit: Fit, rows: int) -> Table:
+    """The largest, if there are too many."""
+    ladder, lines = fit.ladder, []
+    for cell in ladder.cells[-rows:]:
+        size, tokens, loss, settings = cell[0]
+        scores = [show(loss), f"{fit.loss(size, tokens) / loss - 1:+.2%}", str(len(cell))]
+        lines.append([rounded(size), rounded(tokens), *scores, *(show(settings.get(x, "-")) for x in ladder.tuned)])
+    header = ["size", "tokens", ladder.score, "the law is", "tried", *ladder.tuned]
+    return Table("Each size at its own best settings", header, lines, len(ladder.cells))

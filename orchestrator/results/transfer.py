@@ -1,0 +1,117 @@
+"""Where a grid crosses a size with a setting: each size's best value, and whether it stays put."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.core.ranking import Configuration
+from orchestrator.core.recipe import PARAMETERS, TOKENS
+from orchestrator.core.values import is_number, show, spelled, within
+from orchestrator.results.analysis import Analysis, params_of, stopped_early
+from orchestrator.results.dimensions import Dimension
+from orchestrator.results.range_advice import buys_compute
+from orchestrator.results.text import Table, values
+
+MOST = 8  # crossings that are shown
+
+
+@dataclass
+class Crossing:
+    """One setting against the size, with the rest of the grid's choices held."""
+
+    axis: Dimension
+    held: dict[str, Any]
+    sizes: list[tuple[dict[str, Any], dict[float, Configuration]]]  # smallest first, each with its values, best first
+
+    @property
+    def best(self) -> list[float]:
+        return [next(iter(tried)) for _, tried in self.sizes]
+
+    @property
+    def steps(self) -> int:
+        """How far the best value moves on its grid."""
+        places = [sorted(set(self.axis.values)).index(value) for value in self.best]
+        return max(places) - min(places)
+
+    def is_at_edge(self, value: float) -> bool:
+        return len(set(self.axis.values)) > 2 and value in (min(self.axis.values), max(self.axis.values))
+
+
+def _order(group: Configuration, size: dict[str, Any]) -> list[float]:
+    metrics = group.members[0].trial.reports[-1].metrics
+    return [metrics.get(PARAMETERS, 0), metrics.get(TOKENS, 0), *filter(is_number, size.values())]
+
+
+def crossings(analysis: Analysis) -> list[Crossing]:
+    if len(analysis.results.objectives) > 1:
+        return []
+    axes = [x for x in analysis.dimensions if x.compared and x.key != "seed" and not within(x.key, "resources")]
+    large = [x for x in axes if not x.label and (x.varies or x.path) and buys_compute(analysis, x)]
+    labels = {x.path[0][0] for x in large if x.path}  # variants that each set a size
+    sizes = list(dict.fromkeys([*labels, *(x.key for x in large if not x.path)]))
+    rest = [x for x in axes if x.varies and not x.path and x.key not in sizes]
+    whole = [x for x in analysis.configurations if x.mean and not stopped_early(x.members[0].trial)] if sizes else []
+    found = []
+    for axis in (x for x in rest if x.numeric):
+        held: dict[str, Crossing] = {}
+        by_size: dict[tuple[str, str], dict[float, Configuration]] = {}
+        for group in (x for x in whole if params_of(x).get(axis.key) in axis.values and not x.members[0].changed):
+            params = params_of(group)
+            choices = {x.key: params[x.key] for x in rest if not x.numeric and x.key in params}
+            size = {key: params[key] for key in sizes if key in params}
+            crossing = held.setdefault(spelled(choices), Crossing(axis, choices, []))
+            if (name := (spelled(choices), spelled(size))) not in by_size:
+                crossing.sizes.append((size, by_size.setdefault(name, {})))
+            by_size[name].setdefault(params[axis.key], group)
+        for _, crossing in sorted(held.items()):
+            crossing.sizes = [item for item in crossing.sizes if len(item[1]) > 1]
+            crossing.sizes.sort(key=lambda item: _order(next(iter(item[1].values())), item[0]))
+            found += [crossing] * (len(crossing.sizes) > 1)
+    return found[:MOST]
+
+
+def loss_of(group: Configuration) -> float:
+    assert group.mean
+    return group.mean[0]
+
+
+def _cost_of_copying(crossing: Crossing, tried: dict[float, Configuration]) -> str:
+    """Of the smallest size's value, against this size's own best."""
+    if not (copied := tried.get(crossing.best[0])):
+        return "no whole run"
+    best = loss_of(next(iter(tried.values())))
+    return f"{(loss_of(copied) - best) / abs(best):.1%}" if best else show(loss_of(copied))
+
+
+def tables(analysis: Analysis, rows: int) -> Iterator[Table]:
+    objective = analysis.results.objectives[0]
+    for crossing in crossings(analysis):
+        keys, lines = list(dict.fromkeys(key for size, _ in crossing.sizes for key in size)), []
+        for (size, tried), best in list(zip(crossing.sizes, crossing.best, strict=True))[:rows]:
+            cells = [show(best) + " (edge)" * crossing.is_at_edge(best), show(objective.sign * loss_of(tried[best]))]
+            lines.append([*(show(size.get(key, "-"), 40) for key in keys), *cells, _cost_of_copying(crossing, tried)])
+        header = [*keys, f"best {crossing.axis.key}", objective.metric, "cost of the smallest's value"]
+        yield Table(
+            f"The best {crossing.axis.key} at each size{held_text(crossing)}", header, lines, len(crossing.sizes)
+        )
+
+
+def held_text(crossing: Crossing) -> str:
+    return f", with {values(crossing.held)}" * bool(crossing.held)
+
+
+def verdicts(analysis: Analysis) -> Iterator[str]:
+    for crossing in crossings(analysis):
+        best, (first, _), (last, tried) = crossing.best, crossing.sizes[0], crossing.sizes[-1]
+        start = f"From {values(first)} to {values(last)}{held_text(crossing)}, the best {crossing.axis.key}"
+        if not crossing.steps:
+            text = f"{start} stays put at {show(best[0])}."
+        elif crossing.steps == 1:
+            text = f"{start} stays within one step of its grid, {show(min(best))} to {show(max(best))}."
+        else:
+            text = (
+                f"{start} moves by {crossing.steps} steps of its grid, between {show(min(best))} and {show(max(best))}."
+            )
+        if best[0] != best[-1] and best[0] in tried:
+            text += f" The smallest's value costs the largest {_cost_of_copying(crossing, tried)}."
+        yield text + " Some are at the grid's edge, and may lie beyond it." * any(map(crossing.is_at_edge, best))
