@@ -9,14 +9,14 @@ from orchestrator.core import errors, platforms
 from orchestrator.core.errors import SpecError
 
 if TYPE_CHECKING:
-    from orchestrator.api import plan, results, run
+    from orchestrator.api import fit, plan, results, run
     from orchestrator.training.callbacks import Callback
     from orchestrator.trial import Trial
 
-__all__ = ["Callback", "SpecError", "Trial", "plan", "results", "run"]
+__all__ = ["Callback", "SpecError", "Trial", "fit", "plan", "results", "run"]
 __version__ = "0.1.0"
 
-_HOMES = {"Callback": "training.callbacks", "Trial": "trial", "plan": "api", "results": "api", "run": "api"}
+_HOMES = {"Callback": "training.callbacks", "Trial": "trial"} | dict.fromkeys(("fit", "plan", "results", "run"), "api")
 
 
 class _Package(ModuleType):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.records import Pin
 from orchestrator.results import view
+from orchestrator.results.chain import Chain
 from orchestrator.results.plan import Plan
 from orchestrator.results.view import Results
 from orchestrator.spec import loading
@@ -28,18 +29,20 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
     `spec` is a path or a dict. `overrides` is a list of "KEY=VALUE", or a dict of dotted keys.
     Raises SpecError with every mistake.
     """
-    loaded = loading.load(spec, overrides or ())
-    if loaded.settings.tune.callbacks or not loaded.settings.search.kind:
-        from orchestrator.cluster import launch
+    chain = Chain(spec, overrides)
+    loaded, earlier = chain.spec, chain.stages[:-1]
+    for stage in chain.stages:
+        if stage.spec.settings.tune.callbacks or not stage.spec.settings.search.kind:
+            from orchestrator.cluster import launch
 
-        launch.check_plugins(loaded)
-    return Plan(loaded)
+            launch.check_plugins(stage.spec)
+    return Plan(loaded, [Plan(x.spec, finished=bool(x.results.best and not x.unfinished)) for x in earlier])
 
 
 def run(
     spec: Source, overrides: Overrides = (), *, address: str | None = None, progress: bool = True, refresh: bool = False
 ) -> Results:
-    """Run the trials that the store lacks, and give the ranking.
+    """Run the trials that the store lacks, first those of needed sweeps, and give the ranking.
 
     In a dict, `function` may be the function itself, also one from a notebook's cell or from `__main__`.
     It uses this process's Ray connection, or `address`, or else starts a cluster of its own.
@@ -47,7 +50,7 @@ def run(
     """
     from orchestrator.cluster import launch
 
-    outcome = launch.run(loading.load(spec, overrides or ()), address, progress, refresh=refresh)
+    outcome = launch.run(Chain(spec, overrides), address, progress, refresh=refresh)
     if outcome.signal:
         raise KeyboardInterrupt if outcome.signal == signal.SIGINT else SystemExit(outcome.status)
     if outcome.failure:
@@ -59,7 +62,7 @@ def run(
 def results(spec: Source, overrides: Overrides = ()) -> Results:
     """The ranking, also during a run. `spec` may be the sweep's folder or s3:// address."""
     if not is_address(spec):
-        return view.from_spec(loading.load(spec, overrides or ()))
+        return view.from_spec(Chain(spec, overrides, leaders=True).spec)
     store, _ = find(spec, overrides)
     return view.from_history(store, store.history())
 
@@ -154,6 +157,13 @@ def locate(spec: Source, overrides: Overrides = ()) -> SweepStore:
         return _having_run(SweepStore.at(str(spec)))
     settings = settings_of(spec, overrides)
     return _having_run(SweepStore(settings.store_location, settings.name))
+
+
+def running(spec: Source, overrides: Overrides = ()) -> SweepStore | None:
+    """The sweep of a chain that is running now, the last one first."""
+    chain = [] if is_address(spec) else Chain(spec, overrides).settings()
+    stores = (SweepStore(settings.store_location, settings.name) for settings in reversed(chain))
+    return next((store for store in stores if store.ledger.exists() and store.holder()), None)
 
 
 def _having_run(store: SweepStore) -> SweepStore:

@@ -49,14 +49,14 @@ def slurm(
 ) -> None:
     """Print a batch script that runs the sweep, and requeues itself before the time limit."""
     from orchestrator.cluster.slurm_script import script
-    from orchestrator.spec import loading
+    from orchestrator.results import chain
 
     if spec == "-":
         raise SpecError("Each job reads the spec again, so it cannot come from standard input. Save it as a file.")
     if spec.startswith("-"):
         raise SpecError(f"Options for sbatch go after the spec: sweep slurm SPEC {spec}")
     overrides = list(itertools.takewhile(lambda word: not word.startswith("-"), words or ()))
-    loaded = loading.load(spec, overrides)
+    loaded = chain.load(spec, overrides)
     if loaded.blockers:
         raise SpecError(loaded.blockers)
     text = script(loaded, [spec, *overrides], (words or [])[len(overrides) :])

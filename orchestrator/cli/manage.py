@@ -23,7 +23,7 @@ def stop(
     from orchestrator.core.records import StateChange
     from orchestrator.store.journal import Journal
 
-    store, _ = api.find(spec, overrides or ())
+    store = api.running(spec, overrides or ()) or api.find(spec, overrides or ())[0]
     if trial is not None:
         record = store.history().find(trial)
         if record.state in ENDED:

@@ -22,15 +22,16 @@ def run(
     from orchestrator.cluster import launch
     from orchestrator.driver.signals import mute_closed_streams
     from orchestrator.results import summary
-    from orchestrator.spec import loading
+    from orchestrator.results.chain import Chain
 
-    loaded = loading.load(spec, overrides or ())
-    outcome = launch.run(loaded, address, dashboard=dashboard, refresh=refresh)
+    chain = Chain(spec, overrides or ())
+    tracked = chain.spec.settings.tracking.enabled
+    outcome = launch.run(chain, address, dashboard=dashboard, refresh=refresh)
     results = outcome.results
     mute_closed_streams()
     if json:
         print_json(results.to_json())
-    else:
+    elif results.records or not chain.stages[1:]:
         print(f"\n{summary.full(results, rows=10)}", flush=True)
     if outcome.busy_share is not None:
         note(f"Trials used {outcome.busy_share:.1%} of the slots' time.")
@@ -41,7 +42,7 @@ def run(
     elif results.best and not json:
         folder = path_argument(results.store.address)
         commands = [f"results {folder}", f"report {folder} --to report.html"]
-        commands += [f"ui {folder}"] * loaded.settings.tracking.enabled
+        commands += [f"ui {folder}"] * tracked
         note("\n".join(["Next:", *(f"  sweep {command}" for command in commands)]))
     raise typer.Exit(outcome.status)
 

@@ -9,17 +9,23 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from orchestrator.cluster import hooks, plugins
 from orchestrator.cluster.embedded import LOOPBACK_ENV, EmbeddedCluster
 from orchestrator.core.redaction import Redactor
+from orchestrator.driver import chain as driver_chain
 from orchestrator.driver import logs
 from orchestrator.driver import run as driver_run
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
+from orchestrator.results.chain import Chain
+from orchestrator.search.samplers import MakeSampler
 from orchestrator.spec.sweep import Spec
+
+if TYPE_CHECKING:
+    from orchestrator.cluster.train import RayCluster
 
 log = logging.getLogger(__name__)
 RAY_ENV = {
@@ -37,17 +43,24 @@ RAY_ENV = {
 
 
 def run(
-    spec: Spec, address: str | None = None, progress: bool = True, dashboard: bool = False, refresh: bool = False
+    chain: Chain, address: str | None = None, progress: bool = True, dashboard: bool = False, refresh: bool = False
 ) -> driver_run.Outcome:
-    address, debug = _address(address), logs.DebugLog()
+    address, debug, preload = _address(address), logs.DebugLog(), preload_for(chain)
     with (
         contextlib.closing(Progress(progress)) as console,
-        logs.capturing(console, debug, Redactor(spec.secrets)),
+        logs.capturing(console, debug, Redactor(driver_chain.secrets_of(chain))),
         _environment(address),
+        contextlib.closing(_Session(address, dashboard, preload)) as session,
     ):
         hooks.warn_of_version()
-        connect = functools.partial(_connect, address=address, dashboard=dashboard, callbacks=plugins.callbacks(spec))
-        return driver_run.run(spec, connect, plugins.sampler_maker(spec), debug, console, refresh)
+        for stage in chain.stages[1:]:  # their mistakes must not wait until the earlier sweeps have run
+            plugins.callbacks(stage.spec, build=False)
+            plugins.sampler_maker(stage.spec)
+
+        def prepare(spec: Spec) -> tuple[driver_run.Connect, MakeSampler]:
+            return functools.partial(session.connect, callbacks=plugins.callbacks(spec)), plugins.sampler_maker(spec)
+
+        return driver_chain.run(chain, prepare, debug, console, refresh)
 
 
 @contextlib.contextmanager
@@ -62,9 +75,11 @@ def attached(address: str | None, preload: list[str]) -> Iterator[None]:
         yield
 
 
-def preload_for(spec: Spec) -> list[str]:
+def preload_for(chain: Chain) -> list[str]:
     """What a head of our own imports once, for all its workers."""
-    return ["torch", "torch.distributed", *spec.cells[0].first.config.preload()]
+    specs = [chain.spec, *(stage.spec for stage in chain.stages)]
+    modules = (name for spec in specs for name in spec.cells[0].first.config.preload())
+    return list(dict.fromkeys(["torch", "torch.distributed", *modules]))
 
 
 def check_plugins(spec: Spec) -> None:
@@ -92,14 +107,41 @@ def _environment(address: str | None) -> Iterator[None]:
             os.environ.pop(name) if value is None else os.environ.__setitem__(name, value)
 
 
-@contextlib.contextmanager
-def _connect(driver: Driver, address: str | None, dashboard: bool, callbacks: list[Any]) -> Iterator[Cluster]:
-    spec, journal, embedded = driver.spec, driver.journal, None
-    with contextlib.ExitStack() as stack:
+class _Session:
+    """The connection and the worker groups, from the first sweep of a chain that has work to the end of the last."""
+
+    def __init__(self, address: str | None, dashboard: bool, preload: list[str]) -> None:
+        self._address, self._dashboard, self._preload = address, dashboard, preload
+        self._stack, self._cluster = contextlib.ExitStack(), cast("RayCluster | None", None)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    @contextlib.contextmanager
+    def connect(self, driver: Driver, callbacks: list[Any]) -> Iterator[Cluster]:
+        with contextlib.ExitStack() as stack:
+            if not driver.handover.later:  # now, and not after the wait for the tracker
+                stack.callback(self.close)
+            self._driver = driver
+            cluster = self._cluster = self._cluster or self._open()
+            from orchestrator.cluster import connection, tune
+            from orchestrator.cluster.callbacks import SpecCallbacks
+
+            journal, gauges = driver.journal, connection.Gauges(driver.planner)
+            connection.check_store_is_shared(journal.store)
+            cluster.serve(driver.spec, gauges.publish)
+            guarded = [SpecCallbacks(callbacks, journal.store)] if callbacks else []  # with any, Tune imports MLflow
+            follower = tune.TuneFollower(driver.planner, cluster.mailbox, guarded)
+            follower.start(_name(), cluster.scratch, connection.own_node_resource())
+            stack.callback(follower.finish, hurry=lambda: driver.interrupts() > 1 or cluster.health.lost)
+            journal.listeners += [follower.follow, gauges.follow]
+            yield cluster
+
+    def _open(self) -> "RayCluster":
+        stack, address, embedded, handover = self._stack, self._address, None, self._driver.handover
         if address == "local":
-            embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(preload_for(spec), dashboard)))
-        from orchestrator.cluster import connection, train, tune
-        from orchestrator.cluster.callbacks import SpecCallbacks
+            embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(self._preload, self._dashboard)))
+        from orchestrator.cluster import connection, train, tune  # noqa: F401 (imported while the head starts)
 
         hooks.warn_of_misfits()
         if embedded:
@@ -107,17 +149,15 @@ def _connect(driver: Driver, address: str | None, dashboard: bool, callbacks: li
             if embedded.wait()["dashboard"]:
                 log.info(f"Ray dashboard: http://{embedded.wait()['dashboard']}")
         stack.enter_context(connection.connected(address))
-        connection.check_store_is_shared(journal.store)
         within = embedded.scratch if embedded else None  # which goes also when this process is killed
         scratch = stack.enter_context(tempfile.TemporaryDirectory("", "sweep-", within, ignore_cleanup_errors=True))
         gc.freeze()  # every slot waits while the collector walks Ray's modules and the spec's cells
         stack.callback(gc.unfreeze)
-        name, gauges = f"sweep-{uuid.uuid4().hex[:8]}", connection.Gauges(driver.planner)
-        cluster = train.RayCluster(driver, embedded is not None, scratch, name, gauges.publish)
-        stack.callback(lambda: cluster.close(2 if driver.interrupts() > 1 else 20))
-        guarded = [SpecCallbacks(callbacks, journal.store)] if callbacks else []  # with any, Tune imports MLflow
-        follower = tune.TuneFollower(driver.planner, cluster.mailbox, guarded)
-        follower.start(name, scratch, connection.own_node_resource())
-        stack.callback(follower.finish, hurry=lambda: driver.interrupts() > 1 or cluster.health.lost)
-        journal.listeners += [follower.follow, gauges.follow]
-        yield cluster
+        cluster = train.RayCluster(handover.events, embedded is not None, scratch, _name())
+        stack.callback(lambda: cluster.close(2 if self._driver.interrupts() > 1 else 20))
+        stack.callback(lambda: None if cluster.health.lost else handover.close())
+        return cluster
+
+
+def _name() -> str:
+    return f"sweep-{uuid.uuid4().hex[:8]}"

@@ -17,7 +17,7 @@ from orchestrator.cluster.embedded import USAGE_ENV, EmbeddedCluster
 from orchestrator.cluster.slurm_script import seconds
 from orchestrator.core.errors import SweepError
 from orchestrator.core.history import ENDED
-from orchestrator.spec import loading
+from orchestrator.results.chain import Chain
 from orchestrator.store.sweeps import SweepStore
 
 JOIN_PATIENCE = 600.0  # seconds. Python starts slowly from a busy network disk
@@ -116,15 +116,16 @@ def main(command: str, arguments: list[str]) -> int:
     closing_in = threading.Event()
     signal.signal(signal.SIGUSR1, lambda *_: closing_in.set())
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it to the driver too, which pauses
-    spec = loading.load(arguments[0], arguments[1:])
-    store = SweepStore(spec.settings.store_location, spec.settings.name)
-    before, preload = saved_work(store), launch.preload_for(spec)
+    chain = Chain(arguments[0], arguments[1:])
+    stores = [SweepStore(settings.store_location, settings.name) for settings in chain.settings()]
+    before, preload = list(map(saved_work, stores)), launch.preload_for(chain)
     with _cluster(int(os.environ["SLURM_JOB_NUM_NODES"]), preload, closing_in) as address:
         status = _drive([command, f"--address={address}", "--", *arguments], job, closing_in)
     if not (command == "run" and closing_in.is_set() and status == 128 + signal.SIGTERM):
         return status
     # The first job may have spent its time on preparing data, which is kept.
-    if saved_work(store) <= before and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+    gained = any(saved_work(store) > earlier for store, earlier in zip(stores, before, strict=True))
+    if not gained and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         raise SweepError(
             "No trial ended or saved in this job, so another would get no further, and it is not requeued. "
             "Raise --time, or have the trials save checkpoints."

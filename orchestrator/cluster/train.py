@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import os
+import queue
 import re
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
@@ -17,19 +19,18 @@ from orchestrator.cluster.hooks import patches
 from orchestrator.cluster.mailbox import Mailbox
 from orchestrator.core.errors import ClusterLost
 from orchestrator.core.messages import Action, Answer, Assignment, GroupClosed, Notice, Stacks
+from orchestrator.core.recipe import RecipeConfig
 from orchestrator.driver.capacity import Capacity, Shape
-from orchestrator.driver.loop import Driver
 from orchestrator.driver.silence import STACKS_PATIENCE
+from orchestrator.spec.sweep import Spec
 from orchestrator.worker import stacks
 
 log = logging.getLogger(__name__)
 
 
 class RayCluster:
-    def __init__(self, driver: Driver, embedded: bool, scratch: str, name: str, on_poll: Callable[[], None]) -> None:
-        self._events, self._embedded, self._scratch, self._name = driver.events, embedded, scratch, name
-        config = driver.spec.cells[0].first.config
-        self._preload, self._launches, self._on_poll = config.preload(), config.launches, on_poll
+    def __init__(self, events: queue.SimpleQueue[Any], embedded: bool, scratch: str, name: str) -> None:
+        self._events, self._embedded, self.scratch, self._name = events, embedded, scratch, name
         here = connection.on_node(ray.get_runtime_context().get_node_id())
         options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": here, "enable_task_events": False}
         self.mailbox = ray.remote(Mailbox).options(name=name, **options).remote()
@@ -38,6 +39,10 @@ class RayCluster:
         self._threads: list[threading.Thread] = []
         self._receiver = threading.Thread(target=self._receive, name="mailbox", daemon=True)
         self._receiver.start()
+
+    def serve(self, spec: Spec, on_poll: Callable[[], None]) -> None:
+        """From now on, groups are started for this sweep."""
+        self._config, self._on_poll = spec.cells[0].first.config, on_poll
 
     def _receive(self) -> None:
         try:
@@ -56,7 +61,9 @@ class RayCluster:
         return found
 
     def start_group(self, group: int, shape: Shape) -> None:
-        thread = threading.Thread(target=self._live, args=(group, shape), name=f"group-{group}", daemon=True)
+        thread = threading.Thread(
+            target=self._live, args=(group, shape, self._config), name=f"group-{group}", daemon=True
+        )
         self._threads = [*(other for other in self._threads if other.is_alive()), thread]
         thread.start()
 
@@ -102,19 +109,19 @@ class RayCluster:
         ray.kill(self.mailbox)
         self._receiver.join(patience)
 
-    def _live(self, group: int, shape: Shape) -> None:
+    def _live(self, group: int, shape: Shape, config: RecipeConfig) -> None:
         text = "its workers ended"
         try:
-            self._fit(group, shape)
+            self._fit(group, shape, config)
         except Exception as error:
             text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
         if ray.is_initialized():  # a call after the shutdown would start a new cluster
             with contextlib.suppress(ray.exceptions.RayError):
                 self.mailbox.close.remote(GroupClosed(group, _cause(text), text[-3000:]))
 
-    def _fit(self, group: int, shape: Shape) -> None:
+    def _fit(self, group: int, shape: Shape, config: RecipeConfig) -> None:
         """Blocks for the group's whole life, and raises when a worker is lost."""
-        bundle, mailbox, preload, launches = dict(shape.bundle), self.mailbox, self._preload, self._launches
+        bundle, mailbox, preload, launches = dict(shape.bundle), self.mailbox, config.preload(), config.launches
         threads = max(int(bundle["CPU"]), 1)
         # Variables and thread counts are read when libraries load, which for a fork has already happened.
         variables = {
@@ -135,7 +142,7 @@ class RayCluster:
             ),
             run_config=RunConfig(
                 name=f"{self._name}-{group}",
-                storage_path=self._scratch,
+                storage_path=self.scratch,
                 # Train restarts nothing, so that limits.retries is the only count.
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
                 worker_runtime_env={"env_vars": variables, **({"pip": list(shape.packages)} if shape.packages else {})},

@@ -57,6 +57,13 @@ class Evidence(NamedTuple):
     code: Callable[[], str]  # its script or function, and the local modules that it imported, as they are now
 
 
+class Sibling(NamedTuple):
+    """A trial that has run, from which another's size can be told."""
+
+    config: Mapping[str, Any]  # by dotted key
+    metrics: Mapping[str, float]
+
+
 class Missing(Exception):
     """A path leads nowhere. The text continues the sentence "KEY is VALUE, which ..."."""
 
@@ -129,6 +136,16 @@ class RecipeConfig(Section):
                     values[key] = place(key, values[key], locator)
             except Missing as error:
                 yield Finding(key, str(error), error.level)
+
+    @classmethod
+    def parameters_of(cls, lookup: Callable[[str], Any], sibling: Sibling | None) -> float | None:
+        """What it will report as PARAMETERS, where its keys tell. `lookup` gives them, not yet validated."""
+        return None
+
+    @classmethod
+    def tokens_of(cls, lookup: Callable[[str], Any]) -> float | None:
+        """The same for TOKENS, at its end."""
+        return None
 
     def inactive(self) -> Iterable[str]:
         """The keys and sections that have no effect under the other keys' values."""

@@ -25,6 +25,7 @@ class Shape:
     packages: tuple[str, ...] = ()
     reuse: bool = True
     code: tuple[str, ...] = ()  # the user's files that its workers import
+    recipe: str = ""  # for the user's own code. The built-in recipes can follow each other
 
     def __str__(self) -> str:
         bundle = describe(dict(self.bundle))
@@ -74,7 +75,8 @@ class Capacity:
         # Ray writes a runtime environment to its logs, so secrets travel with the trial instead.
         env = {name: value for name, value in asked.env.items() if f"resources.env.{name}" not in trial.hidden}
         setup = tuple(sorted(env.items())), tuple(asked.packages), asked.reuse, trial.imported_files
-        return Shape(asked.workers, device.name, tuple(bundle.items()), asked.placement == "spread", *setup)
+        recipe = trial.config.name if trial.config.own_code else ""
+        return Shape(asked.workers, device.name, tuple(bundle.items()), asked.placement == "spread", *setup, recipe)
 
     def room(self, shape: Shape, beside: Iterable[Shape] = ()) -> int:
         """How many more groups of this shape would fit, on the nodes that there are and could be."""

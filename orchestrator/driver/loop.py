@@ -17,11 +17,13 @@ from orchestrator.core.records import Checkpoint
 from orchestrator.driver.capacity import Capacity
 from orchestrator.driver.code_copy import CodeCopy
 from orchestrator.driver.coordinator import Coordinator
-from orchestrator.driver.pool import MOST_STARTING, Cluster, Pool, WorkerGroup
+from orchestrator.driver.handover import Handover
+from orchestrator.driver.pool import MOST_STARTING, Cluster, WorkerGroup
 from orchestrator.driver.preparation import Preparation, Prepared
 from orchestrator.driver.silence import Silence
 from orchestrator.results.text import duration
 from orchestrator.search.attempt import Attempt
+from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context
 from orchestrator.store import files
@@ -47,11 +49,17 @@ Event = GroupEvent | Capacity | Prepared | Requested | Exception
 
 class Driver:
     def __init__(
-        self, coordinator: Coordinator, first: Attempt, interrupts: Callable[[], int], deadline: float
+        self,
+        coordinator: Coordinator,
+        first: Attempt,
+        interrupts: Callable[[], int],
+        deadline: float,
+        handover: Handover | None = None,
     ) -> None:
         self.coordinator, self.interrupts, self.deadline = coordinator, interrupts, deadline
         self.spec, self.planner, self.journal = coordinator.spec, coordinator.planner, coordinator.journal
-        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.handover, self._posting = handover or Handover(), threading.Lock()
+        self.events: queue.SimpleQueue[Event] = self.handover.events
         self.next: Attempt | None = first  # chosen, but not started yet
         self.busy: dict[str, WorkerGroup] = {}  # by the attempt's uid
         self._limit = self.spec.settings.limits.concurrency or 10**9
@@ -59,7 +67,7 @@ class Driver:
         self.warn_once, self._over = coordinator.warn_once, threading.Event()
         self._preparation, self._preparing = Preparation(self.journal), True
         self._silence, self._outage_told = Silence(self.spec.settings.limits.stall), False
-        self._last_moment = math.inf
+        self._last_moment, self.was_halted = math.inf, False
         self._code = CodeCopy(self.journal.store.location)
         for trial in self.spec.with_code.values():
             self._code.add(trial)
@@ -68,9 +76,10 @@ class Driver:
 
     def run(self, cluster: Cluster, on_tick: Callable[[int], None] = lambda slots: None) -> float:
         """Until nothing is left to do. The cluster posts to `events`. Gives the seconds for which slots stood ready."""
-        self.cluster, self.pool, self.capacity = cluster, Pool(cluster), cluster.poll()
+        self.cluster, self.pool, self.capacity = cluster, self.handover.take_over(cluster, self._code), cluster.poll()
         self.planner.free_slots = self._free_slots
-        self._check_fit(planned.first for planned in self.spec.cells)
+        for spec in (self.spec, *(x for x in self.handover.later if not any(map(_is_resource, x.document.unknown)))):
+            self._check_fit(spec, (planned.first for planned in spec.cells))
         self._in_background(cluster.poll, repeat=True)
         self._in_background(self._requests, repeat=True)
         ticked = described = 0.0
@@ -87,15 +96,16 @@ class Driver:
                     log.debug("The cluster %s. Groups: %s", self.capacity, self.pool)
                 self._notify()
         finally:
-            self._over.set()
+            with self._posting:
+                self._over.set()
+            self.was_halted = self.coordinator.halted
             self.coordinator.halt()
             for attempt in list(self.coordinator.attempts.values()):
                 self.coordinator.handle(attempt, AttemptEnded(lost="the sweep ended"))
-            for group in list(self.pool.groups.values()):
-                self.pool.close(group, "the sweep ended")
+            self.handover.leave()
             with contextlib.suppress(StoreError):  # the last flush will raise it
                 self.journal.commit(Safety.MACHINE)
-        return self.pool.slot_seconds
+        return self.pool.seconds_ready()
 
     def _requests(self) -> Requested:
         with contextlib.suppress(StoreDown):
@@ -103,13 +113,18 @@ class Driver:
         return Requested([])
 
     def _in_background(self, work: Callable[[], Event], repeat: bool = False) -> None:
+        def post(event: Event) -> None:
+            with self._posting:  # the queue may be the next sweep's by now
+                if not self._over.is_set():
+                    self.events.put(event)
+
         def run() -> None:
             try:
-                self.events.put(work())
+                post(work())
                 while repeat and not self._over.wait(POLL_EVERY):
-                    self.events.put(work())
+                    post(work())
             except Exception as error:
-                self.events.put(error)
+                post(error)
 
         threading.Thread(target=run, name="driver-io", daemon=True).start()
 
@@ -249,8 +264,8 @@ class Driver:
     def _choose(self) -> Attempt | None:
         try:
             attempt = self.planner.next()
-            if attempt and any(key.startswith("resources.") for key in attempt.spec.params):
-                self._check_fit([attempt.spec])
+            if attempt and any(map(_is_resource, attempt.spec.params)):
+                self._check_fit(self.spec, [attempt.spec])
         except SweepError as error:
             self.coordinator.give_up(str(error))
             return None
@@ -288,15 +303,20 @@ class Driver:
         demand = [(self.capacity.shape(trial), count) for trial, count in coming if not idle]
         if demand and not self.capacity.room(demand[0][0]):
             self.warn_once(f"A trial needs {demand[0][0]}, but the cluster {self.capacity}. Waiting for nodes.")
-        linger = LINGER_BETWEEN_ROUNDS if self.planner.pauses or self.spec.settings.seeds.top else LINGER
+        more_follows = self.planner.pauses or self.spec.settings.seeds.top or self.handover.later
+        linger = LINGER_BETWEEN_ROUNDS if more_follows else LINGER
         self.pool.resize(demand, self._limit - len(self.busy), self.capacity, linger)
         for group in self.pool.having("starting"):
             if time.monotonic() - group.since > UNPLACED_WARNING:
                 self.warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
 
-    def _check_fit(self, trials: Iterable[TrialSpec]) -> None:
-        context = Context(self.spec.document.settings, self.spec.document.origin, ())
+    def _check_fit(self, spec: Spec, trials: Iterable[TrialSpec]) -> None:
+        context = Context(spec.document.settings, spec.document.origin, ())
         shapes = [shape for shape in dict.fromkeys(map(self.capacity.shape, trials)) if not self.capacity.room(shape)]
         if shapes:
             never = f"which can never fit: the cluster {self.capacity}."
             raise SpecError(context.problem("resources", f"A trial needs {shape}, {never}") for shape in shapes)
+
+
+def _is_resource(key: str) -> bool:
+    return key.startswith("resources.")

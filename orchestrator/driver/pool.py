@@ -72,6 +72,16 @@ class Pool:
     def having(self, *states: str) -> list[WorkerGroup]:
         return [group for group in self.groups.values() if group.state in states]
 
+    def begin_anew(self) -> None:
+        """For the next sweep, which has slot time and a copy of the code of its own."""
+        self.slot_seconds, now = 0.0, time.monotonic()
+        for group in self.having("idle"):
+            group.since, group.ready_at, group.code_files = now, now, 0
+
+    def seconds_ready(self) -> float:
+        """Of the groups that have closed, and of those that go on."""
+        return self.slot_seconds + sum(time.monotonic() - x.ready_at for x in self.groups.values() if x.ready_at)
+
     def room(self, shape: Shape, capacity: Capacity) -> int:
         """How many more trials of this shape could run."""
         return capacity.room(shape, (group.shape for group in self.having("busy")))

@@ -60,7 +60,7 @@ class Progress(logging.Handler):
 
     def watch(self, planner: Planner) -> Callable[[Record], None]:
         """Gives the listener for the records to come."""
-        self.planner = planner
+        self.planner, self.leaders, self._began = planner, [], None
         for trial in planner.trials.values():
             self._rank(trial.record)
         return self._follow

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from orchestrator.core.errors import Damaged, SpecError, StoreError
 from orchestrator.core.records import RunEnd
 from orchestrator.driver.coordinator import Coordinator
+from orchestrator.driver.handover import Handover
 from orchestrator.driver.logs import DebugLog
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
 from orchestrator.driver.signals import mute_closed_streams, noting_signals
+from orchestrator.results.upstream import unfinished
 from orchestrator.results.view import Results, from_history
 from orchestrator.search.samplers import MakeSampler
 from orchestrator.spec.settings import inside_job
@@ -36,6 +38,7 @@ class Outcome:
     failure: str | None = None  # why the sweep gave up
     signal: int | None = None
     busy_share: float | None = None  # of the time for which slots stood ready
+    left: bool = False  # whether it was stopped with trials still to run
 
     @property
     def status(self) -> int:
@@ -43,10 +46,18 @@ class Outcome:
 
 
 def run(
-    spec: Spec, connect: Connect, make_sampler: MakeSampler, debug: DebugLog, progress: Progress, refresh: bool = False
+    spec: Spec,
+    connect: Connect,
+    make_sampler: MakeSampler,
+    debug: DebugLog,
+    progress: Progress,
+    refresh: bool,
+    handover: Handover,
 ) -> Outcome:
     settings, signals = spec.settings, list[int]()
     deadline = time.monotonic() + (settings.limits.time or math.inf)
+    if spec.provisional:
+        raise SpecError(f"{settings.name} cannot start, since a sweep that it needs has changed. Run it again.")
     if spec.blockers:
         raise SpecError(spec.blockers)
     for warning in spec.warnings:
@@ -69,7 +80,7 @@ def run(
                 if tracker.address:
                     log.info(f"MLflow: {tracker.address}")
                 journal.listeners.append(progress.watch(coordinator.planner))
-                driver = Driver(coordinator, first, signals.__len__, deadline)
+                driver = Driver(coordinator, first, signals.__len__, deadline, handover)
                 tracker.start()  # now, so that a short sweep does not wait for its imports at the end
                 with connect(driver) as cluster:
                     slot_seconds = driver.run(cluster, tick)
@@ -86,8 +97,9 @@ def run(
         results = from_history(store, journal.history)
         results.planned = {name: trial.spec for name, trial in coordinator.planner.trials.items()}
         results.spec_warnings = [str(problem) for problem in spec.warnings]
+    left = bool(first) and driver.was_halted and not coordinator.planner.on_target and bool(unfinished(spec, results))
     share = min(coordinator.trial_seconds / slot_seconds, 1) if slot_seconds else None
-    return Outcome(results, coordinator.failure, signals[0] if signals else None, share)
+    return Outcome(results, coordinator.failure, signals[0] if signals else None, share, left)
 
 
 def _close(coordinator: Coordinator, slot_seconds: float, signals: list[int]) -> None:

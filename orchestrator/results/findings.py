@@ -228,14 +228,18 @@ def verdicts(analysis: Analysis) -> Iterator[str]:
         yield f"The runner-up, {name}, is behind by {margin}."
 
 
-def advice(analysis: Analysis) -> Iterator[Advice]:
-    """What to try next."""
+def edge_advice(analysis: Analysis) -> Iterator[Advice]:
     for edge in edges(analysis):
         axis, side = edge.axis, "upper" if edge.upper else "lower"
         span = f"{show(min(axis.values))} to {show(max(axis.values))}"
         how = "If it may be negative, widen it" if edge.crosses_zero else "Widen it"
         text = f"The best {axis.key}, {show(edge.value)}, is at the {side} edge of its range, {span}. {how}"
         yield Advice(text, edge.arguments)
+
+
+def advice(analysis: Analysis) -> Iterator[Advice]:
+    """What to try next."""
+    yield from edge_advice(analysis)
     results = analysis.results
     scheduler = SCHEDULERS.get(results.spec.get("scheduler", {}).get("name"), SCHEDULERS["none"])
     repeatable = not scheduler.mutates and not analysis.axes("seed")

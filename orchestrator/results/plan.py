@@ -2,18 +2,20 @@
 
 import importlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.values import digest, flatten, show, strict
+from orchestrator.core.history import History
+from orchestrator.core.values import digest, flatten, nest, show, strict, within
 from orchestrator.results.shared_steps import SharedSteps
 from orchestrator.search import staleness, stored_trials
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.training.devices import known_gpu
+from orchestrator.training.timing import LATE_KEYS
 
 LARGEST_GPU, NEURON_CORE = 141 * 2**30, 24 * 2**30
 MOST_DRY_RUNS = 8
@@ -49,10 +51,13 @@ class Plan:
     """`to_json()` is what `--json` prints, and its fields can be read by key or attribute."""
 
     spec: Spec
+    needs: list["Plan"] = field(default_factory=list)  # of the sweeps that run first, in their order
+    finished: bool = False  # for one of those
 
     def __post_init__(self) -> None:
         self.store = SweepStore(self.spec.settings.store_location, self.name)
-        self.history = self.store.history()  # now, so that a later run does not change what this plan says
+        # Read now, so that a later run does not change what this plan says.
+        self.history = History() if self.spec.provisional else self.store.history()
         self.dry_run: dict[str, Any] | None = None
         self._not_run = 0  # shapes that the dry run left out
         self._found = stored_trials.stored_configurations(self.spec, self.history)
@@ -91,16 +96,36 @@ class Plan:
     def state(self, trial: TrialSpec) -> str:
         return self.history.trials[trial.id].state if trial.id in self.history.trials else "pending"
 
+    @property
+    def unknown(self) -> dict[str, str]:
+        """The keys that wait for a needed sweep, each with what it will hold."""
+        return self.spec.document.unknown
+
+    @property
+    def knows_steps(self) -> bool:
+        return not any(within(key, (*LATE_KEYS, "train.batch_size")) for key in self.unknown)
+
+    def masked(self, values: dict[str, Any]) -> dict[str, Any]:
+        """A stand-in is never shown as if it were the value."""
+        hints = {key: next((x for name, x in self.unknown.items() if within(key, name)), None) for key in values}
+        return {key: hints[key] or value for key, value in values.items()}
+
     @cached_property
     def trials(self) -> list[dict[str, Any]]:
-        return [
+        rows = [
             {"id": x.id, "params": x.params, "config": x.shown(), "state": self.state(x), "stale": x.id in self.stale}
             for x in self.listed
         ]
+        for row in rows if self.spec.provisional else ():
+            params, config = row["params"], flatten(row["config"])  # type: ignore[arg-type]
+            row |= {"id": None, "params": self.masked(params), "config": nest(self.masked(config))}  # type: ignore[arg-type]
+        return rows
 
     @cached_property
     def memory(self) -> tuple[int, int, TrialSpec] | None:
         """The parameters and each worker's bytes of the largest trial, where the recipe can tell."""
+        if any(within(key, self.spec.builder.recipe.sizes) for key in self.unknown):
+            return None
         sizes = [(*size, x) for x in self.listed if (size := x.config.memory(x.resources.workers, *_device(x)[:2]))]
         return max(sizes, key=lambda item: item[1], default=None)
 
@@ -128,6 +153,8 @@ class Plan:
         if self._not_run:
             found.append(f"The dry run left out {self._not_run:,} shapes, which may need more. Name one by overrides.")
         found += self._too_large() + self.sharing.hints()
+        earlier = [(x.name, text) for x in self.needs for text in x.warnings if not x.finished]
+        found += [f"{name}: {text}" for name, text in earlier]
         return found + self._why_new() + staleness.warning(self.stale, len(self._members))
 
     def _too_large(self) -> list[str]:
@@ -167,14 +194,18 @@ class Plan:
         document = {"name": self.name, "total": self.total, "done": self.done, "warnings": self.warnings}
         if self.memory:
             document |= {"parameters": self.memory[0], "memory_per_worker": self.memory[1]}
-        if self.sharing.counts:
+        if self.knows_steps and self.sharing.counts:
             document["steps"] = self.sharing.counts
         if self.dry_run:
             document["dry_run"] = self.dry_run
+        if self.needs:
+            fields = ("name", "total", "done", "finished", "unknown")
+            document["needs"] = [{name: getattr(x, name) for name in fields} for x in self.needs]
+            document["unknown"] = self.unknown
         return document | {"trials": self.trials}
 
-    def __getitem__(self, field: str) -> Any:
-        return strict(self.to_json()[field])
+    def __getitem__(self, name: str) -> Any:
+        return strict(self.to_json()[name])
 
     def __repr__(self) -> str:
         return f"<Plan of {self.name}: {self.total} trials, {self.done} done>"

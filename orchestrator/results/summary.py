@@ -69,6 +69,10 @@ def _axis(key: str, axis: Axis) -> str:
     return str(dataclasses.replace(axis, options=[*options, *axis.options[9:]]))
 
 
+def _standing(planned: Plan) -> str:
+    return "finished" if planned.finished else "waits for results" if planned.spec.provisional else "ready"
+
+
 def plan(planned: Plan) -> str:
     spec, settings = planned.spec, planned.spec.settings
     goals = " and ".join(f"{'minimize' if x.minimize else 'maximize'} {x.metric}" for x in settings.objective)
@@ -79,7 +83,11 @@ def plan(planned: Plan) -> str:
         f"{planned.name}: {count(planned.total, 'trial')} of {settings.recipe}{cells}, to {goals}\n"
         f"{planned.done:,} done{stale} and {planned.total - planned.done:,} to run, in {planned.store.address}"
     ]
-    if steps := planned.sharing.text():
+    if planned.needs:
+        chain = [*planned.needs, planned]
+        rows = [[x.name, f"{x.total:,}", f"{x.done:,}", _standing(x)] for x in chain]
+        parts[0] = f"{table(['in order', 'trials', 'done', 'state'], rows)}\n\n{parts[0]}"
+    if planned.knows_steps and (steps := planned.sharing.text()):
         parts[0] += f"\n{steps}"
     if planned.memory:
         parameters, size, _ = planned.memory
@@ -90,14 +98,22 @@ def plan(planned: Plan) -> str:
         peak, weights, state = (size_text(found[name]) for name in ("peak", "weights", "optimizer"))
         parts[0] += f"\nIn a dry run of {found['trial']}, a worker peaks at {peak}, "
         parts[0] += f"with {weights} of weights and {state} of optimizer state"
-    axes = [[path + key, _axis(key, axis)] for path, key, axis in walk(spec.document.space)]
+    if unknown := [[x.name, key, text] for x in (*planned.needs, planned) for key, text in x.unknown.items()]:
+        parts.append(table(["sweep", "not known yet", "will be"], unknown))
+    axes = [
+        [path + key, _axis(key, axis)] for path, key, axis in walk(spec.document.space) if key not in planned.unknown
+    ]
     if axes := axes + [["seeds", show(spec.seeds)]] * bool(spec.seeds):
         parts.append(table(["axis", "values"], axes))
     first = planned.listed[:PLAN_ROWS]
     keys = list(dict.fromkeys(key for trial in first for key in trial.params))
     states = [planned.state(x) + " (stale)" * (x.id in planned.stale) for x in first]
     rows = [
-        [x.id, state, *(show_param(key, x.params.get(key, "-"), 40) for key in keys)]
+        [
+            "?" if spec.provisional else x.id,
+            state,
+            *("?" if key in planned.unknown else show_param(key, x.params.get(key, "-"), 40) for key in keys),
+        ]
         for x, state in zip(first, states, strict=True)
     ]
     more = f"\n… and {planned.total - len(first):,} more" if planned.total > len(first) else ""

@@ -32,7 +32,7 @@ def stored_configurations(spec: Spec, history: History) -> list[list[TrialSpec]]
     found: dict[str, list[TrialSpec]] = {}
     grid = {x.first.group: x for x in spec.cells if not x.cell.searched}
     finder = _CellFinder(spec)
-    for record in history.trials.values():
+    for record in () if spec.provisional else history.trials.values():
         planned = grid.get(record.group)
         if planned and planned.first.id == record.id:
             found.setdefault(record.group, [planned.first])

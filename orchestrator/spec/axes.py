@@ -40,6 +40,22 @@ class Recommended:
 
 
 @dataclass(frozen=True)
+class Borrowed:
+    """`near` or `top`, which a needed sweep fills in."""
+
+    form: str
+    name: str
+    number: float  # the factor, or the count
+    origin: Origin
+    layer: int = 0
+
+    def __str__(self) -> str:
+        if self.form == "near":
+            return f"within a factor of {show(self.number)} of the best of {self.name}"
+        return f"the best {show(self.number)} of {self.name}"
+
+
+@dataclass(frozen=True)
 class Choice:
     options: Sequence[Setting]
     weights: Sequence[float] | None
@@ -174,7 +190,7 @@ class Variants:
 
 
 Searched = Choice | Interval | Normal
-Axis = Grid | Recommended | Variants | Searched
+Axis = Grid | Recommended | Borrowed | Variants | Searched
 Space = dict[str, Axis]
 
 

@@ -91,7 +91,7 @@ class Checker:
     def choose_seeds(self) -> None:
         seeds, start = self.settings.seeds, 0
         with contextlib.suppress(SpecError):  # building the trials reports it
-            first = Resolver(self.document.settings, {"seed": 0}).lookup("seed")
+            first = Resolver(self.document.settings, {"seed": 0}, self.document.upstream).lookup("seed")
             start = int(first) if is_number(first) and 0 <= first < 2**32 else 0
         self.spec.seeds = list(dict.fromkeys(seeds.values or range(start, start + (seeds.count or 0))))
         if self.spec.seeds and "seed" in self.spec.builder.axes:

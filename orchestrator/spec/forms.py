@@ -3,13 +3,14 @@
 import difflib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import canonical, is_number, plain, show, spelled, within
-from orchestrator.spec.axes import Axis, Choice, Grid, Interval, Normal, Recommended, Setting, Space, Variants
+from orchestrator.core.values import as_text, canonical, is_number, plain, show, spelled, within
+from orchestrator.spec import needs
+from orchestrator.spec.axes import Axis, Borrowed, Choice, Grid, Interval, Normal, Recommended, Setting, Space, Variants
 from orchestrator.spec.foreign import as_axis
 from orchestrator.spec.reading import Node, Origin
 
@@ -29,6 +30,7 @@ EXAMPLES = {
     "value": "{value: x}",
 }
 OPTIONS = dict.fromkeys(EXAMPLES, "step") | {"grid": "", "value": "", "logrange": "count", "choice": "weights"}
+BORROWED_OPTIONS = {"near": "factor", "top": "count"}
 # Other tools' spellings, in lower case and without separators.
 FOREIGN = {
     "grid": "values gridsearch list",
@@ -57,6 +59,18 @@ def is_distribution(mapping: dict[str, Node]) -> bool:
     return len(forms) == 1 and set(mapping) <= {forms[0], OPTIONS[forms[0]]}
 
 
+def borrowing(mapping: dict[str, Node], needed: Collection[str]) -> str | None:
+    """`near` or `top`, where it names a needed sweep. Anywhere else those are ordinary keys."""
+    names = {form: as_text(mapping[form].value) for form in BORROWED_OPTIONS if form in mapping}
+    return next((form for form, name in names.items() if isinstance(name, str) and name in needed), None)
+
+
+def _misnamed(mapping: dict[str, Node]) -> str | None:
+    """The name in what is exactly one of those forms, but for that name."""
+    whole = (mapping[form].value for form, option in BORROWED_OPTIONS.items() if mapping.keys() == {form, option})
+    return next((name for name in whole if isinstance(name, str)), None)
+
+
 def _meant(mapping: dict[str, Node]) -> tuple[str, str] | None:
     """The key that is a near miss or another tool's spelling, and our form for it."""
     for low, high in (("min", "max"), ("low", "high"), ("lower", "upper")):
@@ -79,8 +93,11 @@ def _meant(mapping: dict[str, Node]) -> tuple[str, str] | None:
 class SpaceReader:
     """Collects every mistake, and notes in `broken` the keys that had one."""
 
-    def __init__(self, problems: list[Problem], warnings: list[Problem], broken: set[str]) -> None:
+    def __init__(
+        self, problems: list[Problem], warnings: list[Problem], broken: set[str], needed: Collection[str], layer: int
+    ) -> None:
         self.problems, self.warnings, self.broken = problems, warnings, broken
+        self.needed, self.layer = needed, layer
         self._variants = 0  # how many lie around the axis that is being read
 
     def read(self, entries: Iterator[tuple[str, Node]]) -> dict[str, Axis | None]:
@@ -102,6 +119,10 @@ class SpaceReader:
                 yield key, None, node.origin
             elif not isinstance(node.value, dict):
                 yield key, Grid(self._options(key, node), node.origin, self._doubt(key, node)), node.origin
+            elif form := borrowing(node.value, self.needed):
+                yield key, self._borrowed(key, form, node), node.origin
+            elif self.needed and (name := _misnamed(node.value)):
+                raise SpecError(f"space.{key}: {needs.lacking(name, sorted(self.needed))}", node.origin)
             elif set(node.value) & set(EXAMPLES):
                 yield key, self._form(key, node), node.origin
             elif mistake := _meant(node.value):
@@ -117,6 +138,19 @@ class SpaceReader:
         except SpecError as error:
             self.problems += error.problems
             self.broken.add(key)
+
+    def _borrowed(self, key: str, form: str, node: Node) -> Borrowed:
+        option, example = BORROWED_OPTIONS[form], needs.FORMS[form]
+        if extra := [name for name in node.value if name not in (form, option)]:
+            raise SpecError(
+                f"space.{key}: {form} takes only {option}, not {extra[0]}. The form is {example}.", node.origin
+            )
+        number = plain(node.value[option].data()) if option in node.value else 3
+        if form == "near" and not (is_number(number) and 1 < number <= 1e9):
+            raise SpecError(f"space.{key}: factor must be a number above 1, not {show(number)}.", node.origin)
+        if form == "top" and not (type(number) is int and 0 < number <= MAX_TRIALS):
+            raise SpecError(f"space.{key}: count must be a whole number above 0, not {show(number)}.", node.origin)
+        return Borrowed(form, as_text(node.value[form].value), number, node.origin, self.layer)
 
     def _doubt(self, key: str, node: Node) -> Problem | None:
         """In a variant a fixed value is the usual thing, so there only a call is doubted."""

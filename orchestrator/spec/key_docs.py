@@ -107,7 +107,9 @@ def markdown() -> str:
         tables.append(_table(f"Recipe `{name}`", _rows((key, x) for key, x in own if key not in said)))
     tables.append(_table("Strategy `pipeline`", _rows(said.items())))
     intro = "# Keys\n\n`make docs` generates this page from the configuration classes. "
-    return "\n".join([intro + "[The spec](spec.md) explains `extends`, `space` and `where`.\n", *tables])
+    intro += "[The spec](spec.md) explains `extends`, `space` and `where`,\n"
+    intro += "and [Chains](chains.md) explains `needs`.\n"
+    return "\n".join([intro, *tables])
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.ranking import Objective
 from orchestrator.core.recipe import RecipeConfig
 from orchestrator.core.values import is_number, parents, within
+from orchestrator.spec import borrowed_axes
 from orchestrator.spec.axes import Grid, Recommended, Setting, Space, Variants
 from orchestrator.spec.checking import Checker
 from orchestrator.spec.merging import Document, Overrides, Source, read_document
@@ -33,6 +34,9 @@ def read_settings(document: Document) -> tuple[Settings | None, Resolver]:
     resolver = Resolver(written, {})
     values, broken = {}, set(document.broken)
     for key in filter(is_steering, written):
+        if within(key, "search.start") and document.needs and not document.upstream:
+            continue
+        resolver.upstream = document.upstream if within(key, "search.start") else None
         try:
             values[key] = resolver.value(key)
         except SpecError as error:
@@ -59,6 +63,7 @@ def _default_objective(values: dict[str, Any], resolver: Resolver) -> dict[str, 
 
 
 def load(source: Source, overrides: Overrides = ()) -> Spec:
+    """Of a spec that needs no other sweep. A chain loads those that do."""
     return from_document(read_document(source, overrides))
 
 
@@ -71,6 +76,7 @@ def from_document(document: Document) -> Spec:
             raise _refusal(document.problems)
         settings = Settings(name="unnamed", recipe=recipe.value)  # to go on and find the other mistakes
     config = recipes.load(settings.recipe)
+    borrowed_axes.fill(document)
     document.space = _usable(document.space, document, config)
     spec = Spec(settings, document, TrialBuilder(document, config, settings.name), resolver.secrets)
     Checker(spec).run()
@@ -109,7 +115,7 @@ def _usable(space: Space, document: Document, recipe: type[RecipeConfig]) -> Spa
             axis = dataclasses.replace(axis, spaces=spaces)
             if both := sorted({name for inner in spaces.values() for _, name, _ in walk(inner)} & set(space) - {key}):
                 mistake = f"sets {both[0]} in a variant, but that is also an axis beside it. Keep one."
-        elif is_steering(key) or key in ("extends", "where", "space"):
+        elif is_steering(key) or key in ("extends", "where", "space", "needs"):
             mistake = "cannot be an axis, since it steers the whole sweep." + " Use `seed`." * (key == "seeds")
         elif listed and key.startswith("params.") and not any(within(x, key) or x in parents(key) for x in listed):
             if not recipe.own_defaults:

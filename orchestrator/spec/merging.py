@@ -1,5 +1,6 @@
 """Lays a spec over what it extends, and the overrides over that."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,9 +11,10 @@ from typing import Any
 from orchestrator.core.config import listed
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import as_text, parents, within
-from orchestrator.spec import reading
+from orchestrator.spec import needs, reading
 from orchestrator.spec.axes import Setting, Space, Variants
-from orchestrator.spec.forms import SpaceReader, check_key, is_distribution
+from orchestrator.spec.forms import SpaceReader, borrowing, check_key, is_distribution
+from orchestrator.spec.needs import Need, Upstream
 from orchestrator.spec.reading import Node, Origin
 from orchestrator.spec.space import walk
 
@@ -32,6 +34,8 @@ class Document:
 
     origin: Origin
     stem: str | None = None
+    path: Path | None = None
+    overrides: list[Node] = field(default_factory=list)
     settings: dict[str, Setting] = field(default_factory=dict)
     space: Space = field(default_factory=dict)
     where: list[Setting] = field(default_factory=list)
@@ -41,6 +45,12 @@ class Document:
     ever_varied: set[str] = field(default_factory=set)  # also the keys of variants that a later layer left out
     pinned: set[str] = field(default_factory=set)  # keys that had a value only as an axis
     files: set[Path] = field(default_factory=set)
+    needs: dict[str, Need] = field(default_factory=dict)
+    needed: set[str] = field(default_factory=set)  # the names in any layer's `needs`, inherited or not
+    upstream: dict[str, Upstream] = field(default_factory=dict)  # for each of `needs`, once a chain has read it
+    unknown: dict[str, str] = field(default_factory=dict)  # keys that hold a stand-in, with what they stand for
+    layers: int = 0
+    layer_of: dict[str, int] = field(default_factory=dict)  # the last that set or varied a key
 
     def add(self, root: Node, chain: tuple[Path, ...] = (), inherited: bool = False) -> None:
         if not isinstance(root.value, dict):
@@ -49,7 +59,12 @@ class Document:
                 f"the spec {what}. It needs keys such as `recipe: function`; see `sweep init`.", root.origin
             )
         entries = dict(root.value)
+        self.note_needs(root)
         self._extend(entries.pop("extends", None), chain)
+        self.layers += 1
+        for key, node in [(key, entries.pop(key)) for key in list(entries) if within(key, "needs")]:
+            if not inherited:
+                self._need(key, node)
         if inherited:
             entries.pop("name", None)
         if "where" in entries:
@@ -59,6 +74,22 @@ class Document:
         in_space = {name: entries.pop(name) for name in list(entries) if within(name, "space")}
         self._set(self._flatten(entries))
         self._vary(in_space)
+
+    def note_needs(self, root: Node) -> None:
+        """Before any space is read, since they decide what `near` and `top` mean there."""
+        for key, node in root.value.items() if isinstance(root.value, dict) else ():
+            with contextlib.suppress(SpecError):
+                self.needed.update(name for name, _ in (needs.entries(key, node) if within(key, "needs") else ()))
+
+    def _need(self, key: str, node: Node) -> None:
+        try:
+            if key == "needs" and node.value is None:
+                return self.needs.clear()
+            for name, said in needs.entries(key, node):
+                needs.amend(self.needs, name, said)
+        except SpecError as error:
+            self.problems += error.problems
+        return None
 
     def _extend(self, node: Node | None, chain: tuple[Path, ...]) -> None:
         if node is None or node.value is None:
@@ -79,7 +110,8 @@ class Document:
     def _leaves(self, key: str, node: Node) -> Iterator[tuple[str, Setting]]:
         try:
             check_key(key, node.origin)
-            if isinstance(node.value, dict) and key != "params" and is_distribution(node.value):
+            mapping = node.value if isinstance(node.value, dict) and key != "params" else {}
+            if is_distribution(mapping) or borrowing(mapping, self.needed):
                 raise SpecError(f"{key} holds an axis, which works only under `space`. Move it there.", node.origin)
         except SpecError as error:
             self.problems += error.problems
@@ -111,6 +143,7 @@ class Document:
 
     def _set(self, layer: dict[str, Setting]) -> None:
         replaced = {key for key, setting in layer.items() if setting.value != {}}
+        self.layer_of |= dict.fromkeys(replaced, self.layers)
         self.pinned |= (replaced & {key for _, key, _ in walk(self.space)}) - self.settings.keys()
         self.space = _pin(self.space, {key: layer[key] for key in replaced}, layer, self.problems)
         replaced |= {section for section, heads in HEADS.items() if any(head in layer for head in heads)}
@@ -137,7 +170,9 @@ class Document:
                 self.space = {}
             else:
                 self.problems.append(node.origin.problem("space must map keys to axes, such as `seed: [0, 1]`."))
-        layer = SpaceReader(self.problems, self.warnings, self.broken).read(iter(named))
+        layer = SpaceReader(self.problems, self.warnings, self.broken, self.needed, self.layers).read(iter(named))
+        varied = walk({key: axis for key, axis in layer.items() if axis})
+        self.layer_of |= {key: self.layers for _, key, _ in varied}
         inherited = {key: axis for key, axis in self.space.items() if layer.keys().isdisjoint(parents(key))}
         self.space = {key: axis for key, axis in {**inherited, **layer}.items() if axis is not None}
         self.ever_varied.update(key for path, key, _ in walk(self.space) if path)
@@ -174,9 +209,7 @@ def locate(name: str, folder: Path) -> Path:
 
 def read_document(source: Source, overrides: Overrides = ()) -> Document:
     """`source` is a file, `-` for standard input, inline JSON or a mapping."""
-    here = Path.cwd()
-    chain: tuple[Path, ...] = ()
-    stem = None
+    here, path = Path.cwd(), None
     if isinstance(source, Mapping):
         root = reading.from_python(source, Origin("<spec>", 1, here))
     elif source == "-":
@@ -184,16 +217,33 @@ def read_document(source: Source, overrides: Overrides = ()) -> Document:
     elif isinstance(source, str) and source.lstrip().startswith("{"):
         root = reading.read_text(source, "<inline>", here)
     else:
-        path = locate(str(source), here)
-        root, chain, stem = reading.read_file(path), (path.resolve(),), path.stem
-    document = Document(root.origin, stem)
-    document.add(root, chain)
+        root = reading.read_file(path := locate(str(source), here))
     if isinstance(overrides, Mapping):
-        document.add(reading.from_python(overrides, Origin("<override>", 1, here)))
+        given = reading.from_python(overrides, Origin("<override>", 1, here))
+        document = merge(root, path, [given])
+        document.overrides = [Node({key: node}, given.origin) for key, node in given.value.items()]
         return document
+    layers, problems = [], []
     for number, text in enumerate([overrides] if isinstance(overrides, str) else overrides, start=1):
         try:
-            document.add(reading.read_override(text, number), chain)
+            layers.append(reading.read_override(text, number))
+        except SpecError as error:
+            problems += error.problems
+    document = merge(root, path, layers)
+    document.problems += problems
+    return document
+
+
+def merge(root: Node, path: Path | None, overrides: list[Node]) -> Document:
+    """`path` is the file that `root` was read from."""
+    document = Document(root.origin, path.stem if path else None, path and path.resolve(), overrides)
+    chain = (document.path,) if document.path else ()
+    for layer in overrides:
+        document.note_needs(layer)
+    document.add(root, chain)
+    for layer in overrides:
+        try:
+            document.add(layer, chain)
         except SpecError as error:
             document.problems += error.problems
     return document

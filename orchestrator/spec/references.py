@@ -1,4 +1,4 @@
-"""Resolves `${key}`, `${calc:...}`, `${env:...}` and `${oc.NAME:...}` for one trial.
+"""Resolves `${key}`, `${calc:...}`, `${env:...}`, `${oc.NAME:...}` and those to needed sweeps, for one trial.
 
 The syntax is OmegaConf's, and `calc` and `env` need no quotes around their arguments. Keys are looked up here, since
 an OmegaConf tree takes milliseconds for each cell and cannot say which values came from the environment.
@@ -7,7 +7,7 @@ an OmegaConf tree takes milliseconds for each cell and cannot say which values c
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -16,7 +16,7 @@ from orchestrator.core.config import nearest
 from orchestrator.core.errors import SpecError
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import is_number, nest, parents, plain, scalar
-from orchestrator.spec import expressions
+from orchestrator.spec import expressions, needs
 from orchestrator.spec.axes import Setting
 
 MAX_CHAIN = 40
@@ -108,8 +108,17 @@ def _from_environment(text: str) -> Any:
 class Resolver:
     """`hidden` gathers the keys whose values came from the environment, and `secrets` those values."""
 
-    def __init__(self, settings: Mapping[str, Setting], defaults: Mapping[str, Any]) -> None:
-        self.settings, self.defaults = settings, defaults
+    def __init__(
+        self,
+        settings: Mapping[str, Setting],
+        defaults: Mapping[str, Any],
+        upstream: Mapping[str, needs.Upstream] | None = None,
+        unknown: Collection[str] = (),
+    ) -> None:
+        """Without `upstream`, no key may refer to a needed sweep."""
+        self.settings, self.defaults, self.upstream = settings, defaults, upstream
+        self.unknown = set(unknown)  # the keys whose values rest on a stand-in
+        self.weights: dict[str, str] = {}  # those that hold a needed sweep's weights, with their folder
         self.hidden: set[str] = set()
         self.secrets: dict[str, str] = {}
         self._done: dict[str, Any] = {}
@@ -123,6 +132,7 @@ class Resolver:
         """`key` may lead on into a list, or into a mapping within one."""
         if key not in self._done:
             if not has_reference(setting.value):
+                self.unknown.update(self._chain if key in self.unknown else ())
                 return setting.value
             if key in self._chain:
                 cycle = " -> ".join([*self._chain[self._chain.index(key) :], key])
@@ -138,7 +148,15 @@ class Resolver:
                 self._chain.pop()
         if key in self._secret_keys:
             self._hide()
+        if key in self.unknown:
+            self.unknown.update(self._chain)
+        if key in self.weights:
+            self._hold(self.weights[key])
         return self._done[key]
+
+    def _hold(self, weights: str) -> None:
+        if any(self.weights.setdefault(key, weights) != weights for key in self._chain):
+            raise Unresolved("one key can hold the weights of only one sweep.")
 
     def _hide(self) -> None:
         self._secret_keys.update(self._chain)
@@ -211,8 +229,11 @@ class Resolver:
     def call(self, resolver: str, parts: tuple[str | Reference, ...]) -> Any:
         if resolver == "calc":
             return self.calculate(parts)
+        if resolver in needs.RESOLVERS:
+            return self._borrow(resolver, *(_unquote(part) for part in self._join(parts).split(",")))
         if resolver != "env":
-            hint = "Write ${env:NAME}." if "env" in resolver else f"There are calc, env and OmegaConf's oc.*. {LITERAL}"
+            known = f"There are calc, env, {', '.join(needs.RESOLVERS)} and OmegaConf's oc.*. {LITERAL}"
+            hint = "Write ${env:NAME}." if "env" in resolver else known
             raise Unresolved(f"${{{resolver[:40]}:…}} is not a resolver. {hint}")
         name, comma, default = (part.strip() for part in self._join(parts).partition(","))
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
@@ -220,6 +241,30 @@ class Resolver:
         if comma and name not in os.environ:
             return scalar(default) if _unquote(default) == default else _unquote(default)
         return _from_environment(self.variable(name, "env"))
+
+    def _borrow(self, resolver: str, name: str, *arguments: str) -> Any:
+        if len(arguments) not in {"best": (1,), "weights": (0,), "fit": (1, 3)}[resolver] or not all(arguments):
+            raise Unresolved(f"write {needs.RESOLVERS[resolver]}, with a name from needs.")
+        if self.upstream is None:
+            raise Unresolved("a key that steers the sweep cannot come from a needed one, except search.start.")
+        if not (upstream := self.upstream.get(name)):
+            raise Unresolved(needs.lacking(name, list(self.upstream)))
+        self.unknown.update(() if upstream.known else self._chain)
+        try:
+            if resolver == "fit":
+                return upstream.fit(arguments[0], arguments[1:], self.lookup)
+            if resolver == "weights":
+                self._hold(folder := upstream.weights())
+                return folder
+            answer = upstream.best(arguments[0])
+        except SpecError as error:
+            if error.problems[0].place:  # another key's mistake
+                raise
+            raise Unresolved(str(error)) from None
+        if answer.secret:
+            self._hide()
+            self.secrets |= upstream.secrets
+        return answer.value
 
     def follow(self, key: str) -> Any:
         key = re.sub(r"\[([\w-]+)\]", r".\1", re.sub(r"^(\.*)\[([\w-]+)\]", r"\1\2", key))

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from orchestrator import recipes
+from orchestrator.spec import needs
 from orchestrator.spec.forms import EXAMPLES
 from orchestrator.spec.settings import Common, Settings
 
@@ -94,6 +95,7 @@ def _axis() -> Schema:
     variants = {"type": ["array", "object"], "additionalProperties": {"$ref": "#/$defs/space"}}
     forms: Schema = {form: {**pair, "description": example} for form, example in EXAMPLES.items()}
     forms |= {"value": {}, "choice": variants, "grid": {"anyOf": [variants, {"const": "recommended"}]}}
+    forms |= {form: {"description": example} for form, example in needs.FORMS.items()}
     forms |= {"step": number, "count": number, "weights": {"type": "array", "items": number}}
     return {"properties": forms, "additionalProperties": {"$ref": "#/$defs/axis"}}
 
@@ -105,12 +107,15 @@ def schema() -> Schema:
     definitions: Schema = {"axis": _axis()}
     definitions["space"] = {"type": ["object", "null"], "additionalProperties": {"$ref": "#/$defs/axis"}}
     root = _loosen(whole, definitions)
+    needed = {"anyOf": [{"type": ["string", "null"]}, {"$ref": "#"}]}
     root["properties"] |= {
         "extends": {**TEXTS, "description": "A spec, or a list of them, merged underneath this one."},
+        "needs": {"type": ["object", "null"], "additionalProperties": needed, "description": "Sweeps that run first."},
         "space": {"$ref": "#/$defs/space", "description": "The axes."},
         "where": {**TEXTS, "description": "Conditions that a trial must meet."},
     }
     root["patternProperties"][r"^space\."] = {"$ref": "#/$defs/axis"}
+    root["patternProperties"][r"^needs\."] = {}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "Sweep spec",

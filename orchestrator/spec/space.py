@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.core.values import as_text, canonical, plain, spelled
-from orchestrator.spec.axes import Choice, Grid, Recommended, Searched, Setting, Space, Variants
+from orchestrator.spec.axes import Borrowed, Choice, Grid, Recommended, Searched, Setting, Space, Variants
 
 # A dimension's name to its value. A choice's value is the index of its option.
 Point = dict[str, Any]
@@ -151,7 +151,7 @@ def expand(space: Space) -> Iterator[Cell]:
     """The cells, with the last axis varying fastest."""
     columns = []
     for key, axis in space.items():
-        assert not isinstance(axis, Recommended)
+        assert not isinstance(axis, Recommended | Borrowed)
         if isinstance(axis, Grid):
             columns.append([Cell({key: option}) for option in axis.options])
         elif not isinstance(axis, Variants):

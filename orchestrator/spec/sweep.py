@@ -43,6 +43,7 @@ class Spec:
     with_code: dict[tuple[str, ...], TrialSpec] = field(default_factory=dict)  # one for each set of input files
     warnings: list[Problem] = field(default_factory=list)
     blockers: list[Problem] = field(default_factory=list)  # a plan warns of these, and a run refuses them
+    provisional: bool = False  # it holds stand-ins for a needed sweep's results, so its trials are not the real ones
 
     @cached_property
     def searched(self) -> bool:

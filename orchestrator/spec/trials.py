@@ -1,19 +1,19 @@
 """Turns one point of the space into a validated trial, and names it by what it computes."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.core.config import keys_of
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.messages import Input
-from orchestrator.core.recipe import Level, RecipeConfig
+from orchestrator.core.recipe import Finding, Level, Missing, RecipeConfig
 from orchestrator.core.records import Definition
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.trajectory import Trajectory
 from orchestrator.core.usercode import code_root
-from orchestrator.core.values import as_text, digest, flatten, is_number, nest, parents, plain, show, within
+from orchestrator.core.values import as_text, digest, flatten, is_number, nest, parents, plain, show, spelled, within
 from orchestrator.spec import lineage
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.inputs import Finder, TrialLocator
@@ -101,15 +101,18 @@ class TrialBuilder:
         self.sections = {parent for key in self.base for parent in parents(key)}
         self.defaults = defaults_of(recipe)
         self.known = [key for model in (recipe, Common, Settings) for key, _ in keys_of(model)]
-        self.known += ["extends", "space", "where", "scheduler", "seeds", "tracking"]
+        self.known += ["extends", "needs", "space", "where", "scheduler", "seeds", "tracking"]
         self.axes = {key for _, key, _ in walk(document.space)}
+        self.unknown_axes = frozenset(document.unknown)
         self.finder, self.spellings = Finder(), Spellings()
 
     def build(self, cell: Cell, seed: int | None = None, salt: Any = None) -> TrialSpec | None:
         """The trial for a filled cell, or None when `where` rules it out."""
-        settings = self._overlay(cell, seed)
+        settings, document = self._overlay(cell, seed), self.document
         labels = {key: cell.fixed[key] for key in cell.labels}
-        resolver = Resolver({**self.steering, **labels, **settings}, self.defaults)
+        resolver = Resolver(
+            {**self.steering, **labels, **settings}, self.defaults, document.upstream, self.unknown_axes
+        )
         if not all(self._holds(condition, resolver) for condition in self.document.where):
             return None
         problems: list[Problem] = []
@@ -123,19 +126,27 @@ class TrialBuilder:
         context = Context(settings, self.document.origin, self.known, resolver.hidden, cell.fixed, broken)
         written = dict(values)
         locator = TrialLocator(self.finder, {key: setting.origin.folder for key, setting in settings.items()})
+        for key in resolver.unknown & settings.keys():
+            document.unknown.setdefault(key, show(settings[key].value, 200))
+        awaited = resolver.weights.keys() & resolver.unknown  # no file is there yet to be checked
         notices = []
-        for key, reason, level in self.recipe.locate(values, locator):
+        for key, reason, level in _except(awaited, self.recipe.locate(values, locator)):
             reason = _redact(reason, resolver)
             value = settings[key].value if key in resolver.hidden else written.get(key)
             notices.append(
                 (level, context.problem(key, f"{key}{f' is {show(value, 300)}, which' * bool(value)} {reason}."))
             )
+        for key in (resolver.weights.keys() & values.keys()) - awaited:
+            _count_weights(key, values[key], resolver.weights[key], locator)
         shared = {key: values.pop(key) for key in list(values) if key.partition(".")[0] in Common.model_fields}
         common = validate(Common, shared, context, problems)
         config = validate(self.recipe, values, context, problems)
         if config and common:
             asked = common.resources
-            findings = [*config.check(asked.workers, asked.accelerator), *asked.check(config.launches)]
+            findings = [
+                *_except(awaited, config.check(asked.workers, asked.accelerator)),
+                *asked.check(config.launches),
+            ]
             notices += [(level, context.problem(key, _redact(text, resolver))) for key, text, level in findings]
         problems += [problem for level, problem in notices if level is Level.ERROR]
         if problems or not (config and common):
@@ -238,6 +249,20 @@ class TrialBuilder:
 
 def is_steering(key: str) -> bool:
     return key.partition(".")[0] in Settings.model_fields
+
+
+def _except(keys: Collection[str], findings: Iterable[Finding]) -> Iterator[Finding]:
+    return (found for found in findings if not any(within(key, found.key) for key in keys))
+
+
+def _count_weights(key: str, value: Any, folder: str, locator: TrialLocator) -> None:
+    """In a key that its recipe does not read as a path, they still count by their content, and not by their place."""
+    if key not in locator.inputs or not locator.inputs[key].content:
+        around = digest(spelled(value).replace(spelled(folder).strip('"'), ""))
+        try:
+            locator.count(key, folder, suffix="" if value == folder else around)
+        except Missing as error:
+            raise SpecError(f"{key} takes the weights at {folder}, which {error}.") from None
 
 
 def _without(identity: Mapping[str, Any], left_out: str) -> dict[str, Any]:

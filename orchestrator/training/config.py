@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, create_model
@@ -189,6 +189,11 @@ class TrainingConfig(RecipeConfig):
                 yield name, paths.python_name
         yield "optimizer.class", paths.class_name
         yield from evaluator_path_keys(values)
+
+    @classmethod
+    def tokens_of(cls, lookup: Callable[[str], Any]) -> float | None:
+        amount, unit = durations.parse(Train(duration=lookup("train.duration")).duration)
+        return float(amount) if unit == "token" else None
 
     def inactive(self) -> Iterator[str]:
         yield from self.optimizer.inactive()

@@ -57,6 +57,10 @@ class Keepsakes:
         gc.collect()
         self.thawed = True
 
+    def clear(self) -> None:
+        self._values, self._weights, self._used = {}, {}, {}
+        self.free_dropped()
+
     def _idle(self) -> list[Hashable]:
         return [key for key, trial in self._used.items() if trial <= self._trial - RECENT]
 

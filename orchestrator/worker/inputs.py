@@ -64,7 +64,11 @@ def localize(
     if assignment.uploads:  # on another node, a file that is not there cannot be misread
         code = {path: content for path, content in code.items() if path not in moves and os.path.exists(path)}
     is_python = any(found.is_code for found in assignment.files.values())
-    return _moved(assignment.config, moves), Inputs(code, data, copy, root, assignment.store, reads, is_python)
+    config = _moved(assignment.config, moves)
+    for key, found in assignment.files.items():
+        if key.startswith("params.") and found.location in moves:  # a needed sweep's weights
+            config = _replaced(config, key.split("."), found.location, moves[found.location])
+    return config, Inputs(code, data, copy, root, assignment.store, reads, is_python)
 
 
 def _moved(config: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:
@@ -79,3 +83,13 @@ def _moved(config: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:
         return value
 
     return move(config) if moves else config
+
+
+def _replaced(value: Any, path: list[str], old: str, new: str) -> Any:
+    if path:
+        return value | {path[0]: _replaced(value[path[0]], path[1:], old, new)}
+    if isinstance(value, dict):
+        return {key: _replaced(item, [], old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, [], old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value

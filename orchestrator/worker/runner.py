@@ -54,6 +54,7 @@ class Worker:
         self.stack_file = stack_file
         self._running: tuple[Trial, Workspace] | None = None
         self.code: dict[str, bytes] = {}
+        self._sweep = "", ""
         self.reads, self.for_children = Reads(), dict[str, str]()
         self.overlay = Overlay(self.reads.note_here)
         # With Ray Train's handlers there, logging.basicConfig would do nothing. They also write around the redaction.
@@ -77,6 +78,10 @@ class Worker:
         self.output.begin(Redactor(assignment.secrets), lambda: workspace.log_file(f"rank-{rank}", assignment.start))
         self.ranks.ending = None
         self.code |= assignment.code
+        # The user's keys for `trial.cached` need only tell apart what differs within one sweep.
+        if self._sweep != (sweep := (assignment.store, assignment.sweep)) and self.leftovers:
+            self.kept.clear()
+        self._sweep = sweep
         trial = Trial(assignment, self.link, self.ranks, workspace, self.member.device, cache, self.kept, self._keeping)
         self._running = trial, workspace
         ending = self._attempt(assignment, trial, workspace)

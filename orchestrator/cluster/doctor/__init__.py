@@ -12,8 +12,8 @@ from orchestrator.cluster.doctor import workers
 from orchestrator.cluster.doctor.check import Check, failed, skipped
 from orchestrator.core.errors import StoreError, SweepError
 from orchestrator.core.redaction import Redactor
+from orchestrator.results import chain
 from orchestrator.results.text import count
-from orchestrator.spec import loading
 from orchestrator.spec.settings import Settings, Tracking
 from orchestrator.spec.sweep import Spec
 from orchestrator.store import checkup
@@ -27,7 +27,7 @@ STORE_PATIENCE = 10.0  # seconds
 def checks(source: str | None, overrides: Sequence[str], address: str | None) -> Iterator[Check]:
     """Each as soon as it is known. Nothing stays in the store."""
     with tempfile.TemporaryDirectory(prefix="sweep-doctor-") as scratch:
-        spec = loading.load(source or workers.small_sweep(Path(scratch)), overrides)
+        spec = chain.load(source or workers.small_sweep(Path(scratch)), overrides)
         redact = Redactor(spec.secrets)
         for check in _checks(spec, bool(source), Path(scratch), address):
             yield check._replace(detail=redact(check.detail))

@@ -10,8 +10,8 @@ from orchestrator.cluster.doctor.check import Check, failed, skipped
 from orchestrator.core.errors import SweepError
 from orchestrator.core.history import TrialRecord
 from orchestrator.driver.capacity import Capacity
+from orchestrator.results.chain import Chain
 from orchestrator.results.text import count, gist
-from orchestrator.spec import loading
 from orchestrator.spec.sweep import Spec
 
 NAMES = ("workers", "collective", "step", "checkpoint")
@@ -47,7 +47,7 @@ def _like(spec: Spec, capacity: Capacity, given: bool) -> dict[str, Any]:
     return keys | {"cache.folder": spec.settings.cache.folder}
 
 
-def _run(small: Spec) -> tuple[TrialRecord | None, set[str], str]:
+def _run(small: Chain) -> tuple[TrialRecord | None, set[str], str]:
     """Gives the trial if it started, the checks that it passed, and what went wrong."""
     logging.disable(logging.WARNING)
     try:
@@ -59,7 +59,7 @@ def _run(small: Spec) -> tuple[TrialRecord | None, set[str], str]:
     if outcome.signal:
         raise KeyboardInterrupt
     if not (trial := next((record for record in outcome.results.records if record.starts), None)):
-        return None, set(), outcome.failure or f"None started within {small.settings.limits.time:g} s."
+        return None, set(), outcome.failure or f"None started within {small.spec.settings.limits.time:g} s."
     passed = {name.removeprefix("doctor/") for name in outcome.results.logs()["metric"]}
     fault = gist(trial.error) if trial.error else outcome.failure or trial.warnings.get("unshared", "")
     return trial, passed, f"It did not end within {TRIAL_PATIENCE} s." if trial.reason == "trial_time" else fault
@@ -70,8 +70,8 @@ def checks(spec: Spec, given: bool, scratch: Path, store: str, capacity: Capacit
     keys = _like(spec, capacity, given) | {"store": store, "tracking": False}
     keys |= {"limits": {"retries": 0, "trial_time": TRIAL_PATIENCE, "time": patience}}
     keys |= {"train.callbacks.probe.class": f"{scratch}/probe.py:Probe"}
-    first, second = (loading.load(small_sweep(scratch), keys | {"train.hard_stop": stop}) for stop in (2, 4))
-    shape = capacity.shape(first.cells[0].first)
+    first, second = (Chain(small_sweep(scratch), keys | {"train.hard_stop": stop}) for stop in (2, 4))
+    shape = capacity.shape(first.spec.cells[0].first)
     trial, passed, fault = _run(first)
     details = {
         "workers": f"{shape}, on {trial and trial.device}",

@@ -1,15 +1,16 @@
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
 from orchestrator.core import paths
 from orchestrator.core.config import Section, Text, key, section
-from orchestrator.core.recipe import Finding, HubName, Level, PathResolver
+from orchestrator.core.recipe import PARAMETERS, Finding, HubName, Level, PathResolver, Sibling
 from orchestrator.data import tables
 from orchestrator.recipes.gpt import memory
 from orchestrator.training import config as shared
+from orchestrator.training import durations
 from orchestrator.training.pipeline.config import Pipeline
 
 GPT2_VOCABULARY = 50_257
@@ -81,6 +82,24 @@ class Config(shared.TrainingConfig):
         if values.get("data.tokenizer") != "char":
             yield "data.tokenizer", paths.folder_or_hub_name
 
+    @classmethod
+    def parameters_of(cls, lookup: Callable[[str], Any], sibling: Sibling | None) -> float:
+        """The vocabulary is not known before the tokenizer is, so it is worked out from the sibling's size."""
+        model, tokenizer = _shape(lookup), lookup("data.tokenizer")
+        if not model.vocab_size and sibling and PARAMETERS in sibling.metrics and "model.width" in sibling.config:
+            theirs = _shape(sibling.config.get)
+            if not theirs.vocab_size and (tokenizer == "char") == (sibling.config["data.tokenizer"] == "char"):
+                rest = theirs.parameters(0)
+                return model.parameters(round((sibling.metrics[PARAMETERS] - rest) / (theirs.parameters(1) - rest)))
+        return model.parameters(_likely_vocabulary(model, tokenizer))
+
+    @classmethod
+    def tokens_of(cls, lookup: Callable[[str], Any]) -> float | None:
+        steps, unit = durations.parse(shared.Train(duration=lookup("train.duration")).duration)
+        if unit != "step":
+            return super().tokens_of(lookup)
+        return float(steps) * lookup("train.batch_size") * (lookup("data.sequence_length") or lookup("model.context"))
+
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()
         yield from self.pipeline.inactive()
@@ -147,9 +166,19 @@ class Config(shared.TrainingConfig):
 
     @property
     def likely_vocabulary(self) -> int:
-        """Before the tokenizer is at hand, it is taken as GPT-2's, and that of `char` as 100."""
-        return self.model.vocab_size or (100 if self.data.tokenizer == "char" else GPT2_VOCABULARY)
+        return _likely_vocabulary(self.model, self.data.tokenizer)
 
     def memory(self, workers: int, accelerator: str, device_bytes: float) -> tuple[int, int]:
         parameters = self.model.parameters(self.likely_vocabulary)
         return parameters, memory.estimate(self, workers, accelerator, device_bytes)
+
+
+def _likely_vocabulary(model: Model, tokenizer: str) -> int:
+    """Before the tokenizer is at hand, it is taken as GPT-2's, and that of `char` as 100."""
+    return model.vocab_size or (100 if tokenizer == "char" else GPT2_VOCABULARY)
+
+
+def _shape(lookup: Callable[[str], Any]) -> Model:
+    """With only the keys that its size depends on."""
+    names = ("depth", "width", "context", "vocab_size", "bias", "tie_embeddings")
+    return Model(**{name: lookup(f"model.{name}") for name in names})

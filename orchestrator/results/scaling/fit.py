@@ -102,7 +102,7 @@ class Fit:
     def _check_reach(self, size: float, tokens: float) -> None:
         if (reach := max(self._reach(size, tokens))) > TOO_FAR:
             raise SpecError(
-                f"{_place(size, tokens)} lies {reach:,.0f} times beyond {self.ladder.name}, and no law is trusted "
+                f"The {_place(size, tokens)} lies {reach:,.0f} times beyond {self.ladder.name}, and no law is trusted "
                 f"past {TOO_FAR:,}. Add runs nearer to it."
             )
 
@@ -152,7 +152,11 @@ class Fit:
 
     def doubts_at(self, size: float, tokens: float) -> Iterator[str]:
         if (reach := max(self._reach(size, tokens))) > FAR:
-            yield f"{_place(size, tokens)} lies {reach:,.0f} times beyond the ladder. That far, laws tend to promise too much."
+            yield f"The {_place(size, tokens)} lies {reach:,.0f} times beyond the ladder, where laws promise too much."
+        ratios = [x.tokens / x.size for x in self.points]
+        if not self.line and not min(ratios) / FAR < tokens / size < max(ratios) * FAR:
+            seen = f"{rounded(min(ratios))} to {rounded(max(ratios))}"
+            yield f"The {_place(size, tokens)} has {rounded(tokens / size)} for each parameter, and the ladder {seen}."
         if off := self._off_line(size, tokens):
             yield off
 
@@ -172,7 +176,7 @@ class Fit:
     @cached_property
     def warnings(self) -> list[str]:
         found = list(self.doubts())
-        if len(self.ladder.runs) > 1 and self.line:
+        if self.line:
             found.append("Each size has one length, so the size's term also holds what the tokens do, and B is 0.")
         if self.loss(self.ladder.sizes[0], self.points[0].tokens) < 1.002 * self.loss(
             self.ladder.sizes[-1], self.points[0].tokens
@@ -194,7 +198,7 @@ class Fit:
 
     @property
     def best_size(self) -> dict[str, float] | None:
-        """For any budget, it is scale × FLOPs^exponent."""
+        """For any budget, it is scale * FLOPs^exponent."""
         law = self.loss
         return {"scale": law.best_size(1), "exponent": law.beta / (law.alpha + law.beta)} if self.balances else None
 

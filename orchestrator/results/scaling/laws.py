@@ -50,7 +50,7 @@ class LossLaw:
         return self.E + self.A / size**self.alpha + self.B / tokens**self.beta
 
     def best_size(self, flops: float) -> float:
-        """Where FLOPs are 6 × size × tokens."""
+        """Where FLOPs are 6 * size * tokens."""
         balance = math.log(self.alpha * self.A / (self.beta * self.B)) + self.beta * math.log(flops / 6)
         return math.exp(min(max(balance / (self.alpha + self.beta), -200), 200))
 
@@ -94,7 +94,7 @@ def fit_loss(points: Sequence[Point]) -> LossLaw:
 
 @dataclass(frozen=True)
 class PowerLaw:
-    """scale × size^size_exponent × tokens^tokens_exponent"""
+    """scale * size^size_exponent * tokens^tokens_exponent"""
 
     scale: float
     size_exponent: float

@@ -28,7 +28,7 @@ def _predicted(fit: Fit, found: dict[str, Any]) -> str:
 
 def sentences(fit: Fit) -> Iterator[str]:
     yield f"{fit.ladder.score} = {_loss(fit.loss)}"
-    yield f"Fitted without the largest size, {rounded(fit.ladder.sizes[-1])}, it misses that by {fit.held_out_error:.2%}."
+    yield f"Fitted without size {rounded(fit.ladder.sizes[-1])}, the law misses it by {fit.held_out_error:.2%}."
     yield from (f"The best {key} = {_power(law)}" for key, law in fit.settings.items())
     if best := fit.best_size:
         yield f"The best size for a budget = {best['scale']:.4g} × FLOPs^{best['exponent']:.3f}"

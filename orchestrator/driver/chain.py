@@ -1,0 +1,79 @@
+"""Runs a chain: first what the needed sweeps lack, and then the spec itself, all on the same workers."""
+
+import logging
+from collections.abc import Callable
+
+from orchestrator.core.errors import SpecError
+from orchestrator.driver import run as one
+from orchestrator.driver.handover import Handover
+from orchestrator.driver.logs import DebugLog
+from orchestrator.driver.progress import Progress
+from orchestrator.results import findings, summary, view
+from orchestrator.results.chain import Chain, Stage
+from orchestrator.search.samplers import MakeSampler
+from orchestrator.spec.sweep import Spec
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    chain: Chain,
+    prepare: Callable[[Spec], tuple[one.Connect, MakeSampler]],
+    debug: DebugLog,
+    progress: Progress,
+    refresh: bool = False,
+) -> one.Outcome:
+    if blockers := [problem for stage in chain.stages for problem in stage.spec.blockers]:
+        raise SpecError(blockers)
+    handover, secrets = Handover(), secrets_of(chain)
+
+    def run_stage(stage: Stage) -> one.Outcome:
+        handover.later = [x.spec for x in chain.stages[chain.stages.index(stage) + 1 :]]
+        stage.spec.secrets.update(secrets)  # a warm worker may still hold an earlier sweep's
+        return one.run(stage.spec, *prepare(stage.spec), debug, progress, refresh, handover)
+
+    for at, stage in enumerate(chain.stages[:-1]):
+        if refresh or not _needs_nothing(stage):
+            outcome = run_stage(stage)
+            if why := _obstacle(stage, outcome):
+                return _not_started(chain, outcome, why)
+            stage.has_run = True
+            for later in chain.stages[at:]:
+                later.forget(spec=later is not stage)
+        else:
+            log.info(f"Sweep {stage.name} has finished already.")
+        log.info(f"{summary.winner(stage.results)}\n")
+    return run_stage(chain.stages[-1])
+
+
+def secrets_of(chain: Chain) -> dict[str, str]:
+    return {name: value for stage in chain.stages for name, value in stage.spec.secrets.items()}
+
+
+def _needs_nothing(stage: Stage) -> bool:
+    """Then its store is only read, so that several chains can share it at one time."""
+    runs, results = stage.results.history.runs, stage.results
+    same = bool(runs) and runs[-1].spec == results.spec and runs[-1].end and runs[-1].end.state == "finished"
+    return bool(same and results.best and not stage.unfinished and all(x.state != "failed" for x in results.records))
+
+
+def _obstacle(stage: Stage, outcome: one.Outcome) -> str:
+    if outcome.failure:
+        return f"{stage.name} gave up. {outcome.failure}"
+    if outcome.signal:
+        return f"{stage.name} was interrupted."
+    if outcome.left:
+        return (
+            f"{stage.name} is unfinished, so its winner may change. The same command continues it. "
+            "To go on with what it has, lower its search.trials or set its limits.trials."
+        )
+    return "" if outcome.results.best else f"{stage.name} has no winner. {findings.no_winner(outcome.results)}"
+
+
+def _not_started(chain: Chain, outcome: one.Outcome, why: str) -> one.Outcome:
+    """The results are the last sweep's, so that no program takes another sweep's winner for its own."""
+    text, results = f"{chain.stages[-1].name} did not start: {why}", view.from_spec(chain.stages[-1].spec)
+    results.spec_warnings.append(text)
+    errors = [record.error for record in outcome.results.records if record.state == "failed" and record.error]
+    failure = None if outcome.signal else "\n".join([text, *errors[-1:]])
+    return one.Outcome(results, failure, outcome.signal, outcome.busy_share)

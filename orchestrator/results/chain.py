@@ -1,0 +1,164 @@
+"""A spec with the sweeps that it needs, in the order in which they run."""
+
+import copy
+import dataclasses
+from functools import cached_property
+from pathlib import Path
+
+from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.values import canonical
+from orchestrator.results import view
+from orchestrator.results.upstream import Answers, StandIns, unfinished
+from orchestrator.spec import loading, reading
+from orchestrator.spec.axes import Setting
+from orchestrator.spec.merging import Document, Overrides, Source, locate, merge, read_document
+from orchestrator.spec.needs import Need
+from orchestrator.spec.references import escape
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.sweep import Spec
+
+MOST_SWEEPS = 50
+STAND_INS = 4
+HANDED_DOWN = ("store", "tracking")
+
+
+class Stage:
+    """One sweep. Until those that it needs have finished, its spec is a provisional one."""
+
+    def __init__(self, document: Document, needs: dict[str, "Stage"], leaders: bool) -> None:
+        self.document, self.needs, self._leaders = document, needs, leaders
+        self.has_run = False  # to its end, in this process
+
+    @cached_property
+    def spec(self) -> Spec:
+        """A mistake that only some winners would bring is a warning, until one of them has won."""
+        if not self.needs:
+            return loading.from_document(self.document)
+        errors = []
+        for number in range(STAND_INS):
+            upstream = {name: stage.answers(number) for name, stage in self.needs.items()}
+            try:
+                spec = loading.from_document(dataclasses.replace(_copy(self.document), upstream=dict(upstream)))
+            except SpecError as error:
+                errors.append(error)
+                if not any(x.asked and not x.known for x in upstream.values()):
+                    break
+                continue
+            spec.provisional = any(x.asked and not x.known for x in upstream.values())
+            for name, answers in upstream.items():
+                spec.secrets.update(answers.secrets)
+                spec.warnings += [self.document.needs[name].origin.problem(text) for text in answers.cautions()]
+            for problem in errors[0].problems if errors else ():
+                spec.warnings.append(Problem(problem.place, f"With some of the possible winners, {problem.message}"))
+            return spec
+        raise errors[0]
+
+    @cached_property
+    def results(self) -> view.Results:
+        return view.from_spec(self.spec)
+
+    @property
+    def name(self) -> str:
+        return self.spec.settings.name
+
+    @property
+    def unfinished(self) -> str:
+        """What it still lacks, if anything."""
+        return "" if self.has_run else unfinished(self.spec, self.results)
+
+    def answers(self, number: int) -> Answers:
+        if self.results.best and (self._leaders or not self.unfinished):
+            return Answers(self.spec, self.results, self.unfinished)
+        return StandIns(self.spec, self.results, self.unfinished, number)
+
+    def forget(self, spec: bool) -> None:
+        """After it has run, or a sweep before it."""
+        for name in ("spec", "results") if spec and self.needs else ("results",):
+            vars(self).pop(name, None)
+
+
+def _copy(document: Document) -> Document:
+    """Loading notes what it finds in the document."""
+    return Document(**{name: copy.copy(value) for name, value in vars(document).items()})
+
+
+def _settings(document: Document) -> Settings | None:
+    return loading.read_settings(_copy(document))[0]
+
+
+class Chain:
+    """With `leaders`, an unfinished sweep answers with its leader so far."""
+
+    def __init__(self, source: Source, overrides: Overrides = (), leaders: bool = False) -> None:
+        self.stages: list[Stage] = []
+        self._leaders = leaders
+        self._by_source: dict[str, Stage] = {}
+        self._homes: dict[tuple[str, str], Document] = {}
+        document = read_document(source, overrides or ())
+        self._common = [node for node in document.overrides if _is_handed_down(node)]
+        self._add(document, (document.path,) if document.path else ())
+
+    @property
+    def spec(self) -> Spec:
+        """The last one's. Every mistake in the chain is in the one SpecError, as far as the earlier ones allow."""
+        problems, broken = [], set[Stage]()
+        for stage in self.stages:
+            try:
+                if broken.isdisjoint(stage.needs.values()) and stage.spec:
+                    continue
+            except SpecError as error:
+                problems += error.problems
+            broken.add(stage)
+        if problems:
+            raise SpecError(problems)
+        return self.stages[-1].spec
+
+    def settings(self) -> list[Settings]:
+        """Of each sweep, without its trials."""
+        return [found for stage in self.stages if (found := _settings(stage.document))]
+
+    def _add(self, document: Document, above: tuple[Path, ...]) -> Stage:
+        needs = {name: self._needed(name, need, document, above) for name, need in document.needs.items()}
+        if (self.stages or above[1:]) and (settings := _settings(document)):
+            other = self._homes.setdefault((settings.store_location, settings.name), document)
+            if other is not document:
+                raise SpecError(
+                    f"two sweeps of this chain are named {settings.name}: this one, and that of {other.origin.source}. "
+                    "Give one another name.",
+                    document.origin,
+                )
+        self.stages.append(stage := Stage(document, needs, self._leaders))
+        return stage
+
+    def _needed(self, name: str, need: Need, parent: Document, above: tuple[Path, ...]) -> Stage:
+        if len(self.stages) + len(above) > MOST_SWEEPS:
+            raise SpecError(f"a chain may have at most {MOST_SWEEPS} sweeps.", need.origin)
+        if not need.path:
+            return self._add(self._inline(name, need, parent), above)
+        path = locate(need.path.value, need.origin.folder)
+        if (real := path.resolve()) in above:
+            cycle = " -> ".join(reading.display(item) for item in (*above[above.index(real) :], real))
+            raise SpecError(f"needs goes round in a cycle: {cycle}.", need.origin)
+        if (source := canonical([str(real), *(layer.data() for layer in need.layers)])) not in self._by_source:
+            document = merge(reading.read_file(path, need.origin), path, [*self._common, *need.layers])
+            self._by_source[source] = self._add(document, (*above, real))
+        return self._by_source[source]
+
+    def _inline(self, name: str, need: Need, parent: Document) -> Document:
+        """It is named after the spec that holds it, and is stored and tracked as that one is."""
+        document = merge(need.layers[0], None, [*self._common, *need.layers[1:]])
+        theirs = _settings(parent)
+        document.settings.setdefault("name", Setting(escape(f"{theirs.name if theirs else ''}-{name}"), need.origin))
+        for section in HANDED_DOWN:
+            if not any(key.partition(".")[0] == section for key in document.settings):
+                document.settings |= {key: x for key, x in parent.settings.items() if key.partition(".")[0] == section}
+        return document
+
+
+def _is_handed_down(override: reading.Node) -> bool:
+    """Where a command says to store and track, it means the whole chain."""
+    return all(key.partition(".")[0] in HANDED_DOWN for key in override.value)
+
+
+def load(source: Source, overrides: Overrides = ()) -> Spec:
+    return Chain(source, overrides).spec
