@@ -7,7 +7,8 @@ from pathlib import Path
 
 from orchestrator import api
 from orchestrator.core.records import Checkpoint, Report, Run, RunEnd, Start, StateChange
-from orchestrator.spec import loading, writing
+from orchestrator.results import chain
+from orchestrator.spec import writing
 from orchestrator.spec.space import at_random
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -37,7 +38,7 @@ def write(source, train, weights=None, slots=4, extra=()):
 
     Each report takes a second. `weights` are the files of every trial's last checkpoint.
     """
-    spec = loading.load(source)
+    spec = chain.load(source)
     store = SweepStore(spec.settings.store_location, spec.settings.name)
     journal, free = Journal(store), [START] * slots
     asked = writing.merged(spec.document), [x.model_dump() for x in spec.settings.objective], spec.seeds, spec.total

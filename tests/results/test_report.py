@@ -9,7 +9,7 @@ from orchestrator import api
 from orchestrator.core.errors import SpecError
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.journal import Journal
-from tests.results import ledgers
+from tests.results import ledgers, test_scaling
 from tests.results.ledgers import HOSTILE, function_spec
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
@@ -86,6 +86,13 @@ def test_users_text_stays_text_and_the_table_sorts(opened, tmp_path):
     for expected in (["9", "10", "100"], ["100", "10", "9"]):
         page.locator("#trials th", has_text="params.n").click()
         assert list(dict.fromkeys(column(page, "params.n"))) == expected
+
+
+def test_a_ladder_is_drawn_on_log_axes(opened, tmp_path):
+    page = opened(ledgers.write(test_scaling.ladder_spec(tmp_path), test_scaling.train))
+    assert page.locator("h2").all_text_contents()[:2] == ["Scaling laws", "Best settings by size"]
+    kinds = "plots => plots.slice(0, 3).map(plot => plot.layout.xaxis.type + plot.layout.yaxis.type)"
+    assert page.locator(".plot").evaluate_all(kinds) == ["loglog"] * 3
 
 
 def test_a_sweep_in_which_everything_failed(opened, tmp_path):

@@ -8,10 +8,15 @@ import uuid
 from pathlib import Path
 
 from orchestrator.core.messages import Action, AttemptEnded, GroupClosed, GroupReady, Notice, Posted
+from orchestrator.driver import chain
 from orchestrator.driver.capacity import Capacity
+from orchestrator.driver.logs import DebugLog
 from orchestrator.driver.loop import Driver
+from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
+from orchestrator.results.chain import Chain
 from orchestrator.results.view import from_spec
+from orchestrator.search.samplers import named_sampler
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -165,3 +170,20 @@ def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, recor
             for group in list(cluster.groups) if cluster else ():
                 cluster.close_group(group, "the test ended")
     return from_spec(spec)
+
+
+def run_chain(folder, source, overrides=(), cpus=1):
+    """Gives the outcome, and how many groups were started."""
+    clusters = []
+
+    @contextlib.contextmanager
+    def connect(driver):
+        clusters.extend([] if clusters else [PipedCluster(driver, folder, cpus, lambda message: False)])
+        yield clusters[0]
+
+    try:
+        outcome = chain.run(Chain(source, overrides), lambda _: (connect, named_sampler), DebugLog(), Progress(False))
+    finally:
+        for group in list(clusters[0].groups) if clusters else ():
+            clusters[0].close_group(group, "the test ended")
+    return outcome, sum(cluster.started for cluster in clusters)

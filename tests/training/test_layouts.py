@@ -76,7 +76,7 @@ def test_a_resume_in_mid_epoch_is_exact(tmp_path, gpt, workers, strategy):
     torch.testing.assert_close(resumed.tensors(), whole.tensors(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["adam", "adamw8bit", "sgd", "rmsprop", "adadelta"])
+@pytest.mark.parametrize("name", ["adam", "adamw8bit", "muon", "sgd", "rmsprop", "adadelta"])
 def test_every_optimizer_resumes_exactly(tmp_path, gpt, name):
     options = {"optimizer.name": name, "optimizer.momentum": 0.5, "model.width": 48}
     whole = run_trial(tmp_path, gpt, options)
