@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import orchestrator
 from orchestrator.results import summary
 from orchestrator.results.scaling.fit import Fit
-from orchestrator.results.scaling.ladder import Ladder, Run
+from orchestrator.results.scaling.ladder import Ladder, Run, amount
 from tests.results import ledgers
 
 SIZES, LENGTHS, RATES = [10**7, 3 * 10**7, 10**8, 3 * 10**8], [10**8, 10**9, 10**10], [0.0005 * 2**n for n in range(7)]
@@ -166,7 +166,8 @@ def test_intervals_from_small_models_hold_larger_ones(real_data, tmp_path, corpu
         if x["corpus"] == corpus
     ]
     fit = orchestrator.fit(table(tmp_path, [row for row in rows if row[0] < 5e8]))
-    assert len(larger := [row for row in rows if row[0] > 5e8]) == 3
+    larger = [row for row in rows if row[0] > 5e8]
+    assert len(larger) == 3
     for size, tokens, true in larger:
         at = fit.predict(size, tokens)
         low, high = at["interval"]
@@ -184,4 +185,16 @@ def test_the_advice_for_a_size_that_was_held_out(real_data, tmp_path):
             fit.predict(largest, tokens)["settings"],
         )
         chosen = min(cell, key=lambda row: sum(math.log(row[key] / value) ** 2 for key, value in advice.items()))
-        assert chosen["loss"] <= 1.003 * min(x["loss"] for x in cell)
+        low, high = fit.interval(largest, tokens)
+        assert low < min(x["loss"] for x in cell) < high and chosen["loss"] <= 1.003 * min(x["loss"] for x in cell)
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        *((text, 1_300_000) for text in ("1.3M", "1,300,000", "1.300.000", "1\xa0300\xa0000", "1.3e6", "1300k tokens")),
+        *(("1.300", 1.3), ("1,300.5", 1300.5), ("0,001", None), ("1,3M", None), ("0", None), ("1.2.3", None)),
+    ],
+)
+def test_counts_as_people_write_them(text, number):
+    assert amount(text) == number

@@ -18,8 +18,9 @@ FEWEST_SIZES = 3
 NEAR_BEST = 0.0025  # runs within this share of a cell's best count as its best, as in Step Law (arXiv 2503.04715)
 FAR, TOO_FAR = 10, 1000  # times the ladder's largest
 OFF_LINE = 2  # times the tokens that a ladder with one length for each size would have
-# An interval's least growth for each tenfold reach. Published ladders fall short by about that, however well they fit.
-DRIFT = 0.025
+# An interval's least half-width, and its least growth for each tenfold reach. Published ladders miss by about so much,
+# however well their laws fit.
+NOISE, DRIFT = 0.01, 0.025
 POOR = 0.05
 
 
@@ -119,7 +120,7 @@ class Fit:
         in_size, in_tokens = map(math.log, self._reach(size, tokens))
         checked = math.log(self.ladder.sizes[-1] / self.ladder.sizes[-2])
         held_out = self.held_out_error * max(in_size / max(checked, math.log(1.5)), 1)
-        drift = DRIFT * math.hypot(in_size, in_tokens) / math.log(10)
+        drift = math.hypot(NOISE, DRIFT * math.hypot(in_size, in_tokens) / math.log(10))
         error, loss = min(max(held_out, drift, _mean_miss(self.loss, self.points)), 0.99), self.loss(size, tokens)
         return loss * (1 - error), loss / (1 - error)
 

@@ -35,7 +35,7 @@ def read(
 ) -> Ladder:
     """`only` keeps the rows that have those values in those columns."""
     size, tokens, score, path = size or "size", tokens or "tokens", score or "loss", os.path.expanduser(path)
-    used, runs, lost = [size, tokens, score, *tuned], [], 0
+    used, runs, lost = [size, tokens, score, *tuned], [], []
     try:
         header = tables.columns(path, [*used, *only])
         taken = tables.match_columns(path, header, [*used, *only], []).values()
@@ -44,7 +44,7 @@ def read(
             if any(not _holds(row[name], value) for name, value in only.items()) or not any(row[x] for x in used):
                 continue
             if not math.isfinite(loss := _cell(path, line, score, row[score], is_score=True)):
-                lost += 1
+                lost.append(line)
                 continue
             numbers = {name: _cell(path, line, name, row[name]) for name in (size, tokens, *tuned)}
             runs.append(Run(numbers[size], numbers[tokens], loss, {name: numbers[name] for name in tuned}))
@@ -56,7 +56,9 @@ def read(
     if not runs:
         raise SpecError(f"{path} has no row with a finite {score}{' and the values asked for' * bool(only)}.")
     ladder = Ladder(os.path.basename(path), score, runs, list(tuned), (size, tokens))
-    ladder.warnings += [f"{count(lost, 'row')} without a finite {score} did not count."] * bool(lost)
+    if lost:
+        rows = count(len(lost), "row")
+        ladder.warnings.append(f"{rows} without a finite {score} did not count, such as line {lost[0]}.")
     for name, seen in others.items():
         if 1 < len(seen) < 10 and len(runs) > len(ladder.cells) and not any(map(_is_numeric, seen)):
             ladder.warnings.append(
@@ -76,8 +78,7 @@ def _holds(cell: Any, wanted: str) -> bool:
 
 def _cell(path: str, line: int, column: str, value: Any, is_score: bool = False) -> float:
     try:
-        # 0,001 is no count in thousands.
-        number = (None if is_score or str(value).strip().startswith("0,") else amount(value)) or _measured(value)
+        number = (None if is_score else amount(value)) or _measured(value)
         if 1 / LARGEST < number < LARGEST or (is_score and not number <= 0):
             return int(number) if str(value).strip().isdecimal() else number
     except ValueError:

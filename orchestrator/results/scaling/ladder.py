@@ -11,7 +11,8 @@ from orchestrator.training.durations import SUFFIXES
 
 # Within these ratios, two are one. A run of so many tokens ends on a whole batch, whose size may be tuned.
 SAME_SIZE, SAME_TOKENS = 1.01, 1.05
-AMOUNT = re.compile(r"(\d{1,3}(?:,\d{3})+|[\d_.]+(?:e[-+]?\d+)?)\s*([kmbt]?)(?:\s*(?:token|step)s?)?", re.IGNORECASE)
+AMOUNT = re.compile(r"(\d[\d_.]*(?:e[-+]?\d+)?|\.\d+)\s*([kmbt]?)(?:\s*(?:token|step)s?)?", re.IGNORECASE)
+THOUSANDS = re.compile(r"[1-9]\d{0,2}(([,\s']\d{3})+|(\.\d{3}){2,})(?![\d,])")
 LARGEST = 1e30
 
 
@@ -60,9 +61,11 @@ def merged(values: Iterable[float], ratio: float) -> dict[float, float]:
 
 def amount(value: Any) -> float | None:
     """A count above zero, also as people write one: 190M, 1.3e9, 4,096 or `2B tokens`."""
+    if isinstance(value, str) and (grouped := THOUSANDS.match(value.strip())):
+        value = re.sub(r"\D", "", grouped[0]) + value.strip()[grouped.end() :]
     if isinstance(value, str) and (match := AMOUNT.fullmatch(value.strip())):
         try:
-            value = float(match[1].replace(",", "")) * SUFFIXES[match[2].lower()]
+            value = float(match[1]) * SUFFIXES[match[2].lower()]
         except ValueError:
             return None
     return float(value) if is_number(value) and 1 / LARGEST < value < LARGEST else None
