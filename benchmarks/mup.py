@@ -44,6 +44,12 @@ def measure(text, store):
             f"  tuned by {len(tuning)} narrow runs at {tuning[0]['params']}, for {flops(tuning) / wide:.2f} wide runs"
         )
         print(f"  with the one wide run, that is {(flops(tuning) + wide) / wide:.2f}, against {len(tuning)} when wide")
+        rates = list(dict.fromkeys([best["params"]["optimizer.lr"], *[rate] * (form == "mup")]))
+        again = {"name": f"{form}-seeds", "model.width": WIDTHS[-1], "space": {"optimizer.lr": rates}, "seeds": [1, 2]}
+        for group in orchestrator.run(base | keys | again, progress=False).groups:
+            print(
+                f"  width {WIDTHS[-1]} at {group['params']['optimizer.lr']:g}, on two more seeds: {group['mean']:.3f}"
+            )
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def stop(
         trial = record.id
     if holder := store.holder():
         store.request(holder["epoch"], trial)
-        return note(f"Asked the sweep to {f'cancel {trial}' if trial else 'pause'}.")
+        return note(f"Asked {store.name} to {f'cancel {trial}' if trial else 'pause'}.")
     if trial is None:
         return note(f"{store.name} is not running.")
     with contextlib.closing(Journal(store)) as journal:

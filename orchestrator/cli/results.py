@@ -133,5 +133,6 @@ def _outside(found: "Results") -> str:
 
 def _with_trials(found: "Results") -> "Results":
     if not found.records:
-        raise SpecError(_outside(found) or f"No sweep has run at {found.store.address}.")
+        text = _outside(found) or f"No sweep has run at {found.store.address}."
+        raise SpecError("\n".join([text, *found.spec_warnings]))
     return found

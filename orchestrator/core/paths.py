@@ -64,7 +64,7 @@ def class_name(key: str, value: Any, locator: Locator) -> Any:
     installed = file and {"site-packages", "dist-packages"} & set(file.split(os.sep))
     found = f"{source}:{name}" if installed else python_name(key, f"{source}:{name}", locator)
     if fault := inspect(f"{file}:{name}" if installed else found):
-        raise Missing(f"cannot be used: {fault.removesuffix('.')}")
+        raise Missing(f"cannot be used: {fault.rstrip('.?')}")
     return found
 
 

@@ -3,14 +3,17 @@
 import logging
 from collections.abc import Callable
 
-from orchestrator.core.errors import SpecError
+from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.driver import run as one
 from orchestrator.driver.handover import Handover
 from orchestrator.driver.logs import DebugLog
 from orchestrator.driver.progress import Progress
 from orchestrator.results import findings, summary, view
 from orchestrator.results.chain import Chain, Stage
+from orchestrator.results.text import values
+from orchestrator.results.upstream import is_complete
 from orchestrator.search.samplers import MakeSampler
+from orchestrator.spec import needs, writing
 from orchestrator.spec.sweep import Spec
 
 log = logging.getLogger(__name__)
@@ -29,6 +32,8 @@ def run(
 
     def run_stage(stage: Stage) -> one.Outcome:
         handover.later = [x.spec for x in chain.stages[chain.stages.index(stage) + 1 :]]
+        if taken := borrowed_values(stage.spec):
+            log.info(f"{stage.name} takes {taken}")
         stage.spec.secrets.update(secrets)  # a warm worker may still hold an earlier sweep's
         return one.run(stage.spec, *prepare(stage.spec), debug, progress, refresh, handover)
 
@@ -40,10 +45,23 @@ def run(
             stage.has_run = True
             for later in chain.stages[at:]:
                 later.forget(spec=later is not stage)
+            try:
+                _ = chain.spec
+            except SpecError as error:  # no SpecError, which says that nothing ran
+                raise SweepError(f"{stage.name} has finished, but what follows cannot start:\n{error}") from None
         else:
             log.info(f"Sweep {stage.name} has finished already.")
         log.info(f"{summary.winner(stage.results)}\n")
     return run_stage(chain.stages[-1])
+
+
+def borrowed_values(spec: Spec) -> str:
+    """Those of its first trial."""
+    return (
+        values(needs.borrowed(writing.merged(spec.document), spec.cells[0].first.shown()))
+        if spec.document.needs
+        else ""
+    )
 
 
 def secrets_of(chain: Chain) -> dict[str, str]:
@@ -54,7 +72,8 @@ def _needs_nothing(stage: Stage) -> bool:
     """Then its store is only read, so that several chains can share it at one time."""
     runs, results = stage.results.history.runs, stage.results
     same = bool(runs) and runs[-1].spec == results.spec and runs[-1].end and runs[-1].end.state == "finished"
-    return bool(same and results.best and not stage.unfinished and all(x.state != "failed" for x in results.records))
+    whole = is_complete(stage.spec, results.records) and all(x.state != "failed" for x in results.records)
+    return bool(same and whole and results.best)
 
 
 def _obstacle(stage: Stage, outcome: one.Outcome) -> str:

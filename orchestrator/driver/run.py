@@ -18,7 +18,7 @@ from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
 from orchestrator.driver.signals import mute_closed_streams, noting_signals
-from orchestrator.results.upstream import unfinished
+from orchestrator.results.upstream import is_complete
 from orchestrator.results.view import Results, from_history
 from orchestrator.search.samplers import MakeSampler
 from orchestrator.spec.settings import inside_job
@@ -73,6 +73,7 @@ def run(
     with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), noting_signals(signals):
         coordinator, first = resume(spec, journal, make_sampler, refresh)
         tracker, slot_seconds, refused = Tracker(settings.tracking, store), 0.0, False
+        driver = None
         try:
             if first:
                 outside = " (outside the job, whose folder is thrown away)" * inside_job()
@@ -91,23 +92,24 @@ def run(
             refused = True  # nothing ran, so there is nothing to wait for
             raise
         finally:
-            _close(coordinator, slot_seconds, signals)
+            halted = driver and driver.was_halted and not coordinator.planner.on_target
+            left = bool(halted and not is_complete(spec, journal.history.members))
+            _close(coordinator, slot_seconds, signals, left)
             gone = refused or journal.claim.lost or journal.outage > OUTAGE
             tracker.finish(journal.count, lambda: gone or len(signals) > 1, backlog=lambda: 0 if signals else BACKLOG)
         results = from_history(store, journal.history)
         results.planned = {name: trial.spec for name, trial in coordinator.planner.trials.items()}
         results.spec_warnings = [str(problem) for problem in spec.warnings]
-    left = bool(first) and driver.was_halted and not coordinator.planner.on_target and bool(unfinished(spec, results))
     share = min(coordinator.trial_seconds / slot_seconds, 1) if slot_seconds else None
     return Outcome(results, coordinator.failure, signals[0] if signals else None, share, left)
 
 
-def _close(coordinator: Coordinator, slot_seconds: float, signals: list[int]) -> None:
+def _close(coordinator: Coordinator, slot_seconds: float, signals: list[int], cut_short: bool) -> None:
     journal, history = coordinator.journal, coordinator.journal.history
     coordinator.drop_checkpoints()
     if history.runs and not history.runs[-1].end:
         left = history.counts["paused"] + history.counts["pending"]
-        stopped = signals or (left and not coordinator.planner.on_target)
+        stopped = signals or cut_short or (left and not coordinator.planner.on_target)
         times = time.time(), slot_seconds, coordinator.trial_seconds
         journal.emit(RunEnd("failed" if coordinator.failure else "stopped" if stopped else "finished", *times))
     try:

@@ -18,15 +18,15 @@ from orchestrator.spec.settings import Settings
 from orchestrator.spec.sweep import Spec
 
 MOST_SWEEPS = 50
-STAND_INS = 4
+STAND_INS, CHECKED_AGAIN = 4, 200  # how many are tried, for a spec of up to so many cells
 HANDED_DOWN = ("store", "tracking")
 
 
 class Stage:
     """One sweep. Until those that it needs have finished, its spec is a provisional one."""
 
-    def __init__(self, document: Document, needs: dict[str, "Stage"], leaders: bool) -> None:
-        self.document, self.needs, self._leaders = document, needs, leaders
+    def __init__(self, document: Document, needs: dict[str, "Stage"], leaders: bool, route: str) -> None:
+        self.document, self.needs, self._leaders, self._route = document, needs, leaders, route
         self.has_run = False  # to its end, in this process
 
     @cached_property
@@ -34,24 +34,30 @@ class Stage:
         """A mistake that only some winners would bring is a warning, until one of them has won."""
         if not self.needs:
             return loading.from_document(self.document)
-        errors = []
+        specs, errors = [], []
         for number in range(STAND_INS):
             upstream = {name: stage.answers(number) for name, stage in self.needs.items()}
             try:
-                spec = loading.from_document(dataclasses.replace(_copy(self.document), upstream=dict(upstream)))
+                specs.append(self._load(upstream))
             except SpecError as error:
                 errors.append(error)
-                if not any(x.asked and not x.known for x in upstream.values()):
-                    break
-                continue
-            spec.provisional = any(x.asked and not x.known for x in upstream.values())
-            for name, answers in upstream.items():
-                spec.secrets.update(answers.secrets)
-                spec.warnings += [self.document.needs[name].origin.problem(text) for text in answers.cautions()]
-            for problem in errors[0].problems if errors else ():
-                spec.warnings.append(Problem(problem.place, f"With some of the possible winners, {problem.message}"))
-            return spec
-        raise errors[0]
+            if not _is_guess(upstream) or (specs and len(specs[0].cells) > CHECKED_AGAIN):
+                break
+        if not specs:
+            raise errors[0]
+        for problem in errors[0].problems if errors else ():
+            specs[0].warnings.append(Problem(problem.place, f"With some of the possible winners, {problem.message}"))
+        return specs[0]
+
+    def _load(self, upstream: dict[str, Answers]) -> Spec:
+        spec = loading.from_document(dataclasses.replace(_copy(self.document), upstream=dict(upstream)))
+        spec.provisional = _is_guess(upstream)
+        for name, answers in upstream.items():
+            spec.secrets.update(answers.secrets)
+            texts = [*answers.cautions(), *answers.differences(spec)]
+            texts += [f"This sweep waits for {answers.name}."] * (self._leaders and not answers.known)
+            spec.warnings += [self.document.needs[name].origin.problem(text) for text in texts]
+        return spec
 
     @cached_property
     def results(self) -> view.Results:
@@ -68,13 +74,17 @@ class Stage:
 
     def answers(self, number: int) -> Answers:
         if self.results.best and (self._leaders or not self.unfinished):
-            return Answers(self.spec, self.results, self.unfinished)
+            return Answers(self.spec, self.results, self.unfinished, self._route)
         return StandIns(self.spec, self.results, self.unfinished, number)
 
     def forget(self, spec: bool) -> None:
         """After it has run, or a sweep before it."""
         for name in ("spec", "results") if spec and self.needs else ("results",):
             vars(self).pop(name, None)
+
+
+def _is_guess(upstream: dict[str, Answers]) -> bool:
+    return any(answers.asked and not answers.known for answers in upstream.values())
 
 
 def _copy(document: Document) -> Document:
@@ -96,7 +106,7 @@ class Chain:
         self._homes: dict[tuple[str, str], Document] = {}
         document = read_document(source, overrides or ())
         self._common = [node for node in document.overrides if _is_handed_down(node)]
-        self._add(document, (document.path,) if document.path else ())
+        self._add(document, (document.path,) if document.path else (), "")
 
     @property
     def spec(self) -> Spec:
@@ -117,9 +127,12 @@ class Chain:
         """Of each sweep, without its trials."""
         return [found for stage in self.stages if (found := _settings(stage.document))]
 
-    def _add(self, document: Document, above: tuple[Path, ...]) -> Stage:
-        needs = {name: self._needed(name, need, document, above) for name, need in document.needs.items()}
-        if (self.stages or above[1:]) and (settings := _settings(document)):
+    def _add(self, document: Document, above: tuple[Path, ...], route: str) -> Stage:
+        needs = {
+            name: self._needed(name, need, document, above, f"{route}needs.{name}.")
+            for name, need in document.needs.items()
+        }
+        if (needs or route) and (settings := _settings(document)):
             other = self._homes.setdefault((settings.store_location, settings.name), document)
             if other is not document:
                 raise SpecError(
@@ -127,26 +140,34 @@ class Chain:
                     "Give one another name.",
                     document.origin,
                 )
-        self.stages.append(stage := Stage(document, needs, self._leaders))
+        self.stages.append(stage := Stage(document, needs, self._leaders, route))
         return stage
 
-    def _needed(self, name: str, need: Need, parent: Document, above: tuple[Path, ...]) -> Stage:
-        if len(self.stages) + len(above) > MOST_SWEEPS:
+    def _needed(self, name: str, need: Need, parent: Document, above: tuple[Path, ...], route: str) -> Stage:
+        if len(self.stages) + route.count("needs.") > MOST_SWEEPS:
             raise SpecError(f"a chain may have at most {MOST_SWEEPS} sweeps.", need.origin)
         if not need.path:
-            return self._add(self._inline(name, need, parent), above)
+            return self._add(self._inline(name, need, parent), above, route)
         path = locate(need.path.value, need.origin.folder)
+        if path.is_dir() or path.suffix in (".csv", ".tsv"):
+            raise SpecError(f"needs.{name} takes a sweep's spec, which {need.path.value} is not.", need.origin)
         if (real := path.resolve()) in above:
             cycle = " -> ".join(reading.display(item) for item in (*above[above.index(real) :], real))
             raise SpecError(f"needs goes round in a cycle: {cycle}.", need.origin)
         if (source := canonical([str(real), *(layer.data() for layer in need.layers)])) not in self._by_source:
             document = merge(reading.read_file(path, need.origin), path, [*self._common, *need.layers])
-            self._by_source[source] = self._add(document, (*above, real))
+            self._by_source[source] = self._add(document, (*above, real), route)
         return self._by_source[source]
 
     def _inline(self, name: str, need: Need, parent: Document) -> Document:
         """It is named after the spec that holds it, and is stored and tracked as that one is."""
         document = merge(need.layers[0], None, [*self._common, *need.layers[1:]])
+        if "recipe" not in document.settings:
+            raise SpecError(
+                f"needs.{name} has no recipe, and is no entry that this spec has. A sweep further up is reached "
+                f"through the one that needs it, as in needs.OTHER.needs.{name}.KEY=VALUE.",
+                need.origin,
+            )
         theirs = _settings(parent)
         document.settings.setdefault("name", Setting(escape(f"{theirs.name if theirs else ''}-{name}"), need.origin))
         for section in HANDED_DOWN:

@@ -9,8 +9,9 @@ from orchestrator.results.analysis import Analysis
 from orchestrator.results.plan import Plan
 from orchestrator.results.scaling import text as scaling
 from orchestrator.results.scaling.fit import Fit
-from orchestrator.results.text import Table, count, printable, size_text, table
+from orchestrator.results.text import Table, count, printable, size_text, table, values
 from orchestrator.results.view import Results
+from orchestrator.spec import needs, writing
 from orchestrator.spec.axes import Axis, Choice, Grid, Setting
 from orchestrator.spec.space import walk
 
@@ -52,6 +53,7 @@ def winner(results: Results) -> str:
         weights += f" (of {'an unknown step' if step is None else f'step {step}'}, and the score is of {report.step})"
     chosen = findings.settings(results, results.ranking.best)
     headline = printable(f"Best: {best['id']}{' (stale)' * best['stale']} with {scores}  {chosen}".rstrip())
+    headline += f"\nFrom needed sweeps: {values(best['borrowed'])}" if "borrowed" in best else ""
     return f"{headline}\nWeights: {printable(weights)}"
 
 
@@ -100,6 +102,14 @@ def plan(planned: Plan) -> str:
         parts[0] += f"with {weights} of weights and {state} of optimizer state"
     if unknown := [[x.name, key, text] for x in (*planned.needs, planned) for key, text in x.unknown.items()]:
         parts.append(table(["sweep", "not known yet", "will be"], unknown))
+    written = writing.merged(spec.document) if planned.needs else {}
+    known = [
+        {k: x for k, x in needs.borrowed(written, t.shown()).items() if k not in planned.unknown}
+        for t in planned.listed[:PLAN_ROWS]
+    ]
+    if known[0]:
+        rows = [[key, ", ".join(dict.fromkeys(show(x.get(key), 200) for x in known))] for key in known[0]]
+        parts.append(table(["from needed sweeps", "value"], rows))
     axes = [
         [path + key, _axis(key, axis)] for path, key, axis in walk(spec.document.space) if key not in planned.unknown
     ]

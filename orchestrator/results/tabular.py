@@ -27,11 +27,11 @@ def rows(results: Results) -> tuple[list[str], list[list[Any]]]:
         columns["mean"] = [groups[trial["id"]]["mean"] for trial in trials]
         for at, name in enumerate(("interval_low", "interval_high")):
             columns[name] = [(groups[trial["id"]]["interval"] or [None, None])[at] for trial in trials]
-    for field, prefix in (("params", "param:"), ("metrics", "metric:")):
-        for key in dict.fromkeys(key for trial in trials for key in trial[field]):
-            if (field, key) != ("params", "seed"):
+    for field, prefix in (("params", "param:"), ("borrowed", "borrowed:"), ("metrics", "metric:")):
+        for key in dict.fromkeys(key for trial in trials for key in trial.get(field, ())):
+            if field == "metrics" or key != "seed":
                 name = prefix + key if key in columns or key in (*LAST, "changes") else key
-                columns[name] = [trial[field].get(key) for trial in trials]
+                columns[name] = [trial.get(field, {}).get(key) for trial in trials]
     columns |= {name: [trial[name] for trial in trials] for name in LAST}
     if any("changes" in trial for trial in trials):
         columns["changes"] = [trial.get("changes") for trial in trials]

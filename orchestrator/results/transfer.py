@@ -6,10 +6,11 @@ from typing import Any
 
 from orchestrator.core.ranking import Configuration
 from orchestrator.core.recipe import PARAMETERS, TOKENS
-from orchestrator.core.values import is_number, show, spelled, within
+from orchestrator.core.values import show, spelled, within
 from orchestrator.results.analysis import Analysis, params_of, stopped_early
 from orchestrator.results.dimensions import Dimension
 from orchestrator.results.range_advice import buys_compute
+from orchestrator.results.scaling.ladder import amount
 from orchestrator.results.text import Table, values
 
 MOST = 8  # crossings that are shown
@@ -37,9 +38,12 @@ class Crossing:
         return len(set(self.axis.values)) > 2 and value in (min(self.axis.values), max(self.axis.values))
 
 
-def _order(group: Configuration, size: dict[str, Any]) -> list[float]:
-    metrics = group.members[0].trial.reports[-1].metrics
-    return [metrics.get(PARAMETERS, 0), metrics.get(TOKENS, 0), *filter(is_number, size.values())]
+def _order(group: Configuration, axes: list[Dimension]) -> list[float]:
+    """By what it reported, or else by its sizes, or else as the spec lists them."""
+    metrics, params = group.members[0].trial.reports[-1].metrics, params_of(group)
+    own = [(axis, params[axis.key]) for axis in axes if axis.applies(params)]
+    listed = [axis.values.index(x) if x in axis.values else 0 for axis, x in own]
+    return [metrics.get(PARAMETERS, 0), metrics.get(TOKENS, 0), *(amount(x) or 0 for _, x in own), *listed]
 
 
 def crossings(analysis: Analysis) -> list[Crossing]:
@@ -65,7 +69,9 @@ def crossings(analysis: Analysis) -> list[Crossing]:
             by_size[name].setdefault(params[axis.key], group)
         for _, crossing in sorted(held.items()):
             crossing.sizes = [item for item in crossing.sizes if len(item[1]) > 1]
-            crossing.sizes.sort(key=lambda item: _order(next(iter(item[1].values())), item[0]))
+            crossing.sizes.sort(
+                key=lambda item: _order(next(iter(item[1].values())), [*large, *(x for x in axes if x.key in labels)])
+            )
             found += [crossing] * (len(crossing.sizes) > 1)
     return found[:MOST]
 

@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import random
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import SpecError
+from orchestrator.core.history import TrialRecord
 from orchestrator.core.ranking import ScoredTrial
 from orchestrator.core.values import flatten, nest, plain, show, spelled, within
 from orchestrator.results import findings
@@ -19,24 +21,34 @@ from orchestrator.results.text import count
 from orchestrator.results.view import Results
 from orchestrator.search.stored_trials import is_done
 from orchestrator.spec.axes import Setting
-from orchestrator.spec.needs import Answer, Winner
-from orchestrator.spec.references import escape
+from orchestrator.spec.needs import REFERENCE, Answer, Winner
+from orchestrator.spec.references import escape, has_reference
 from orchestrator.spec.space import at_random, walk
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
+
+NO_SAVE = "It saved none: a script writes them to {trial.checkpoint}, and a function gives `save` to trial.report"
+
+
+def is_complete(spec: Spec, records: list[TrialRecord]) -> bool:
+    return len(records) >= spec.total and _ended(spec, records) == len(records)
+
+
+def _ended(spec: Spec, records: list[TrialRecord]) -> int:
+    return sum(is_done(record, spec.settings) or record.state == "failed" for record in records)
 
 
 def unfinished(spec: Spec, results: Results) -> str:
     """A search may end below its total, at its target or with no point left. The ledger then says that it finished."""
     if spec.provisional:
         return "it waits for the sweeps that it needs"
-    last = results.history.runs[-1] if results.history.runs else None
-    ended = sum(is_done(record, spec.settings) or record.state == "failed" for record in results.records)
-    if ended == len(results.records) >= spec.total:
+    records, last = results.records, results.history.runs[-1] if results.history.runs else None
+    if is_complete(spec, records):
         return ""
-    if last and last.end and last.end.state == "finished" and last.spec == results.spec and results.records:
-        return "" if set(last.trials) == {record.id for record in results.records} else "its trials have changed"
-    return f"{ended:,} of its {count(max(spec.total, len(results.records)), 'trial')} have ended"
+    if records and last and last.end and last.end.state == "finished":
+        if (last.spec, last.total, set(last.trials)) == (results.spec, spec.total, {x.id for x in records}):
+            return ""
+    return f"{_ended(spec, records):,} of its {count(max(spec.total, len(records)), 'trial')} have ended"
 
 
 class Answers:
@@ -44,7 +56,9 @@ class Answers:
 
     known = True
 
-    def __init__(self, spec: Spec, results: Results, lacks: str) -> None:
+    def __init__(self, spec: Spec, results: Results, lacks: str, route: str) -> None:
+        """`route` comes before a key in an override that is meant for this sweep."""
+        self._route, self.passed_on = route, set[str]()
         self.spec, self.results, self.name, self._lacks = spec, results, spec.settings.name, lacks
         self.axes, self.secrets = frozenset(key for _, key, _ in walk(spec.document.space)), spec.secrets
         self.asked: set[str] = set()
@@ -77,7 +91,20 @@ class Answers:
         secret = within(name, trial.hidden) or any(within(x, name) for x in trial.hidden)
         if scored and scored.changed and not secret:  # its weights may have begun as another member's
             return Answer(self._only_value(name, scored))
-        return Answer(_at(values, name), secret)
+        self._pass_on(trial)
+        return Answer(_at(values, name), secret, self._tried(name))
+
+    def _tried(self, key: str) -> list[float]:
+        axes = Analysis(self.results).axes(key)
+        return [
+            float(x) if "uniform" in axis.form else x
+            for axis in axes
+            if axis.numeric and "normal" not in axis.form
+            for x in axis.values
+        ]
+
+    def _pass_on(self, trial: TrialSpec) -> None:
+        self.passed_on |= {x.location for key, x in trial.inputs.items() if within(key, "params") and x.content}
 
     def _only_value(self, key: str, scored: ScoredTrial) -> Any:
         assert scored.report
@@ -87,11 +114,20 @@ class Answers:
             raise SpecError(f"{key} changed in mid-run in the winner of {self.name}, so it has no single value.")
         return seen[0]
 
-    def weights(self) -> str:
+    def _check_use(self, key: str) -> None:
+        lora = _values(self._winner[0]).get("lora.enabled")
+        if key == "model.name" and lora:
+            raise SpecError(
+                f"the weights of {self.name} are a LoRA adapter, and no whole model. Give them as train.load.path, "
+                "with the same model and lora keys."
+            )
+
+    def weights(self, key: str) -> str:
+        self._check_use(key)
         scored = self._winner[1]
         assert scored and scored.report
         if not (found := Weights.of(self.results, scored.trial, scored.report)):
-            why = "They are gone, or checkpoints.save left them out" if scored.trial.saves else "It saved none"
+            why = "They are gone, or checkpoints.save left them out" if scored.trial.saves else NO_SAVE
             raise SpecError(
                 f"the winner of {self.name}, {scored.trial.id}, has no weights that go with its score. {why}."
             )
@@ -103,25 +139,45 @@ class Answers:
 
     def winners(self) -> Iterator[Winner]:
         self._ask_for_a_winner()
+        self.asked.add("top")
         for trial, scored in self._ranked():
             if scored and scored.changed:
                 raise SpecError(
                     f"values changed in mid-run in {scored.trial.id} of {self.name}, so it has no single ones."
                 )
+            self._pass_on(trial)
             cell = trial.cell.fill(trial.point)
-            given = {key: x for key, x in trial.params.items() if key not in cell.labels}
-            hidden = {key for key in given if any(within(x, key) or within(key, x) for x in trial.hidden)}
-            values = {
-                key: Setting(x if key in hidden else escape(x), cell.fixed[key].origin) for key, x in given.items()
-            }
+            settings = {key: x for key, x in self.spec.builder.base.items() if REFERENCE.search(str(x.value))}
+            given = {key: _at(_values(trial), key) for key in settings} | trial.params
+            values = {}
+            for key in (key for key in given if key not in cell.labels):
+                setting = cell.fixed.get(key) or settings[key]
+                if not any(within(x, key) or within(key, x) for x in trial.hidden):
+                    values[key] = Setting(escape(given[key]), setting.origin)
+                elif key in cell.fixed:  # its reference to the environment
+                    values[key] = setting
             yield Winner(values, {key: trial.params[key] for key in cell.fixed if key in cell.labels})
+
+    def differences(self, spec: Spec) -> Iterator[str]:
+        """Where `top` gives other configurations than this sweep's, by keys that the asking spec does not mention."""
+        if "top" not in self.asked:
+            return
+        winner, first, document = self._winner[0], spec.cells[0].first, spec.document
+        theirs, ours = flatten(winner.shown()), flatten(first.shown())
+        own = [key for key, x in document.settings.items() if x.origin.source in (document.origin.source, "<override>")]
+        derived = [key for key, x in document.settings.items() if has_reference(x.value)]
+        meant = (*own, *derived, *spec.builder.axes, *self.axes, *first.config.neutral, "seed", *first.inactive)
+        if other := [key for key in theirs if not within(key, meant) and key in ours and theirs[key] != ours[key]]:
+            listed = "; ".join(f"{key} is {show(ours[key])}, not {show(theirs[key])}" for key in other[:6])
+            yield f"top takes only what {self.name} tuned, and here {listed}. Extend its spec, or set these keys."
 
     def cautions(self) -> Iterator[str]:
         if self._lacks:
             yield f"{self.name} is unfinished: {self._lacks}. Its leader so far stands for its winner."
         found = [*self.results.warnings, *self._laws.doubts]
         if "winner" in self.asked:
-            found += [f"{x.text} with {x.arguments}" for x in findings.edge_advice(Analysis(self.results))]
+            for advice in findings.edge_advice(Analysis(self.results)):
+                found.append(f"{advice.text} with {shlex.join(self._route + x for x in shlex.split(advice.arguments))}")
         yield from (f"{self.name}: {text}" for text in dict.fromkeys(found))
 
 
@@ -131,7 +187,7 @@ class StandIns(Answers):
     known = False
 
     def __init__(self, spec: Spec, results: Results, lacks: str, number: int) -> None:
-        super().__init__(spec, results, lacks)
+        super().__init__(spec, results, lacks, "")
         self._number = number
 
     def _ranked(self) -> Iterator[tuple[TrialSpec, ScoredTrial | None]]:
@@ -145,8 +201,8 @@ class StandIns(Answers):
                 yield self.spec.trial(planned.cell, point) or planned.first, None
         yield cells[0].first, None
 
-    def weights(self) -> str:
-        self._ask_for_a_winner()
+    def weights(self, key: str) -> str:
+        self._check_use(key)
         if self.spec.settings.checkpoints.save == "none":
             raise SpecError(f"{self.name} keeps no weights, since its checkpoints.save is none.")
         return f"<weights of {self.name}>"

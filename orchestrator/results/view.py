@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History, TrialRecord
 from orchestrator.core.ranking import Losses, Objective, Ranking, ScoredTrial, rank
-from orchestrator.core.values import strict
+from orchestrator.core.values import flatten, strict
 from orchestrator.results.intervals import interval
 from orchestrator.search import stored_trials
 from orchestrator.search.staleness import Staleness
-from orchestrator.spec import writing
+from orchestrator.spec import needs, writing
 from orchestrator.spec.settings import Tracking
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -146,6 +146,10 @@ class Results:
         found = [interval([x.sign * sample[at] for sample in samples]) for at, x in enumerate(self.objectives)]
         return found if len(found) > 1 else found[0]
 
+    @cached_property
+    def _borrowed(self) -> dict[str, Any]:
+        return {key: flatten(self.spec)[key] for key in needs.borrowed(self.spec, self.spec)}
+
     def row(self, item: ScoredTrial) -> dict[str, Any]:
         trial, report = item.trial, item.report
         kept = [earlier.weights for earlier in trial.reports if earlier.weights in trial.checkpoints]
@@ -168,6 +172,8 @@ class Results:
             "precision": trial.precision,
             "stale": trial.id in self.stale,
         }
+        if borrowed := self._borrowed and needs.borrowed(self._borrowed, trial.config):
+            row["borrowed"] = borrowed
         if trial.micro_batches:
             row["micro_batch_size"] = list(trial.micro_batches.values())[-1]
         if trial.origin:

@@ -18,12 +18,15 @@ def fill(document: Document) -> None:
     for _, key, axis in walk(document.space):
         if isinstance(axis, Borrowed) and axis.form == "top" and (upstream := document.upstream.get(axis.name)):
             taken = set() if key in upstream.axes else {x for x in upstream.axes if not _is_own(document, x, axis)}
+            taken |= {"seed"} & upstream.axes if document.layer_of.get("seed", 0) < axis.layer else set()
             space = {name: x for name, x in space.items() if name not in taken}
     document.space = _filled(space, document)
 
 
 def _is_own(document: Document, key: str, axis: Borrowed) -> bool:
     """Whether it is set or varied beside this axis, or in a later layer."""
+    if key == "seed" and any(within(name, "seeds") for name in document.settings):
+        return True
     return any(layer >= axis.layer and within(key, name) for name, layer in document.layer_of.items())
 
 
@@ -45,20 +48,25 @@ def _filled(space: Space, document: Document) -> Space:
 def _borrow(key: str, axis: Borrowed, document: Document) -> Axis:
     if not (upstream := document.upstream.get(axis.name)):
         raise SpecError(needs.lacking(axis.name, list(document.needs)))
-    found = _near(key, axis, upstream) if axis.form == "near" else _top(key, axis, upstream, document)
+    found = _near(key, axis, upstream, document) if axis.form == "near" else _top(key, axis, upstream, document)
     document.ever_varied.update(name for path, name, _ in walk({key: found}) if path)
     if not upstream.known:
         document.unknown |= {name: str(axis) for _, name, _ in walk({key: found})}
     return found
 
 
-def _near(key: str, axis: Borrowed, upstream: needs.Upstream) -> Interval:
+def _near(key: str, axis: Borrowed, upstream: needs.Upstream, document: Document) -> Interval:
     answer = upstream.best(key)
     if answer.secret or not (is_number(value := answer.value) and 1e-280 < value < 1e280):
         found = "from the environment" if answer.secret else show(answer.value)
         raise SpecError(f"near needs a number above zero, but the best {key} of {axis.name} is {found}.")
     low, high = (float(f"{end:.12g}") for end in (value / axis.number, value * axis.number))
-    if isinstance(value, int):
+    if upstream.known and answer.tried and max(answer.tried) < 1 <= high:
+        beyond = (
+            f"space.{key} reaches {show(high)}, where {axis.name} stayed below 1. If it is a share, lower the factor."
+        )
+        document.warnings.append(axis.origin.problem(beyond))
+    if all(isinstance(x, int) for x in (value, *answer.tried)):  # the 1 in [0.1, 1, 10] is no count
         return Interval("logint", math.ceil(low), math.floor(high), 1, axis.origin)
     return Interval("loguniform", low, high, None, axis.origin)
 

@@ -65,10 +65,12 @@ def borrowing(mapping: dict[str, Node], needed: Collection[str]) -> str | None:
     return next((form for form, name in names.items() if isinstance(name, str) and name in needed), None)
 
 
-def _misnamed(mapping: dict[str, Node]) -> str | None:
-    """The name in what is exactly one of those forms, but for that name."""
-    whole = (mapping[form].value for form, option in BORROWED_OPTIONS.items() if mapping.keys() == {form, option})
-    return next((name for name in whole if isinstance(name, str)), None)
+def _misnamed(mapping: dict[str, Node], whole: bool) -> str | None:
+    """The name in what is one of those forms but for that name. Unless it is `whole`, its option may be left out."""
+    for form, option in BORROWED_OPTIONS.items():
+        if mapping.keys() in ({form, option}, {form, option} if whole else {form}):
+            return mapping[form].value if isinstance(mapping[form].value, str) else None
+    return None
 
 
 def _meant(mapping: dict[str, Node]) -> tuple[str, str] | None:
@@ -121,7 +123,7 @@ class SpaceReader:
                 yield key, Grid(self._options(key, node), node.origin, self._doubt(key, node)), node.origin
             elif form := borrowing(node.value, self.needed):
                 yield key, self._borrowed(key, form, node), node.origin
-            elif self.needed and (name := _misnamed(node.value)):
+            elif self.needed and (name := _misnamed(node.value, whole=True)):
                 raise SpecError(f"space.{key}: {needs.lacking(name, sorted(self.needed))}", node.origin)
             elif set(node.value) & set(EXAMPLES):
                 yield key, self._form(key, node), node.origin
@@ -133,6 +135,9 @@ class SpaceReader:
             elif not node.value:
                 raise SpecError(f"space.{key} is empty. Give it values, or null to remove it.", node.origin)
             else:
+                if name := _misnamed(node.value, whole=False):
+                    doubt = f"space.{key} is read as ordinary keys, since {needs.lacking(name, sorted(self.needed))}"
+                    self.warnings.append(node.origin.problem(doubt))
                 for name, child in node.value.items():
                     yield from self._axes(f"{key}.{name}", child)
         except SpecError as error:

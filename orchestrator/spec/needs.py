@@ -1,15 +1,17 @@
 """`needs`: the sweeps that a spec builds on, and what it may ask of them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from orchestrator.core.errors import SpecError
+from orchestrator.core.values import flatten
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.reading import Node, Origin
 
 RESOLVERS = {"best": "${best:NAME,KEY}", "weights": "${weights:NAME}", "fit": "${fit:NAME,KEY}"}
+REFERENCE = re.compile(rf"(?<!\\)\$\{{\s*({'|'.join(RESOLVERS)})\s*:")
 FORMS = {"near": "{near: NAME, factor: 3}", "top": "{top: NAME, count: 3}"}
 
 
@@ -26,13 +28,14 @@ class Need:
 class Answer:
     value: Any
     secret: bool = False  # it came from the environment
+    tried: Sequence[float] = ()  # where the key is an axis of numbers: its values, or the ends of its range
 
 
 @dataclass
 class Winner:
     """One of a sweep's best configurations."""
 
-    values: dict[str, Setting]  # of its axes
+    values: dict[str, Setting]  # of its axes, and of the keys that it took from other sweeps
     labels: dict[str, str]  # the variants that it is in
 
 
@@ -42,10 +45,12 @@ class Upstream(Protocol):
     known: bool  # false while it answers with stand-ins, by which a chain is checked before it runs
     axes: frozenset[str]
     secrets: dict[str, str]
+    passed_on: set[str]  # the folders of weights that it took from another sweep, and has given out as values
 
     def best(self, key: str) -> Answer: ...
 
-    def weights(self) -> str: ...
+    def weights(self, key: str) -> str:
+        """For that key of the asking spec."""
 
     def fit(self, key: str, place: Sequence[str], lookup: Callable[[str], Any]) -> float:
         """`lookup` gives the asking trial's keys. `place` may name its size and its tokens."""
@@ -80,3 +85,10 @@ def amend(needs: dict[str, Need], name: str, node: Node) -> None:
 def lacking(name: str, names: Sequence[str]) -> str:
     has = f"It has {', '.join(names)}" if names else f"Add `needs: {{{name[:60]}: FILE}}`"
     return f"{name[:60]} is not in needs, which is not inherited. {has}."
+
+
+def borrowed(written: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """A trial's values for the keys, other than axes, that its spec takes from needed sweeps."""
+    keys = [key for key, x in flatten({**written, "space": None, "search": None}).items() if REFERENCE.search(str(x))]
+    values = flatten(config) if keys else {}
+    return {key: values[key] for key in keys if key in values}

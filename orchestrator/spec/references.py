@@ -254,7 +254,7 @@ class Resolver:
             if resolver == "fit":
                 return upstream.fit(arguments[0], arguments[1:], self.lookup)
             if resolver == "weights":
-                self._hold(folder := upstream.weights())
+                self._hold(folder := upstream.weights(self._chain[0] if self._chain else ""))
                 return folder
             answer = upstream.best(arguments[0])
         except SpecError as error:

@@ -136,6 +136,8 @@ class TrialBuilder:
             notices.append(
                 (level, context.problem(key, f"{key}{f' is {show(value, 300)}, which' * bool(value)} {reason}."))
             )
+        for folder in (x for upstream in document.upstream.values() for x in upstream.passed_on):
+            resolver.weights |= {key: folder for key, x in values.items() if within(key, "params") and folder in str(x)}
         for key in (resolver.weights.keys() & values.keys()) - awaited:
             _count_weights(key, values[key], resolver.weights[key], locator)
         shared = {key: values.pop(key) for key in list(values) if key.partition(".")[0] in Common.model_fields}

@@ -3,6 +3,7 @@
 import json
 import random
 import warnings
+from collections.abc import MutableMapping, MutableSequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,25 +75,40 @@ def save(trainer: "Trainer", folder: Path) -> None:
 
 
 def _further_state(trainer: "Trainer") -> dict[str, Any]:
-    """By parameter, what a class keeps beside tensors: counts and lists, and what it has changed in its groups."""
+    """What a class keeps beside its parameters' tensors: counts, lists, and what it has changed in its groups."""
     optimizer, names, kept = trainer.optimizer, {id(x): name for name, x in trainer.parameters.items()}, {}
     for group, built in zip(optimizer.param_groups, trainer.groups_as_built, strict=True):
-        changed = {key: x for key, x in group.items() if key != "lr" and x is not built.get(key, ...)}
+        changed = {
+            key: x for key, x in group.items() if key not in ("params", "lr") and _may_differ(x, built.get(key, ...))
+        }
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {}).items()
             kept[names[id(parameter)]] = {key: x for key, x in state if not isinstance(x, torch.Tensor)}, changed
-    return kept
+    return {"parameters": kept, "own": {key: x for key, x in optimizer.state.items() if id(key) not in names}}
+
+
+def _may_differ(value: Any, built: Any) -> bool:
+    """One that can be changed in place may, though it is the same object. The rest are settings, which PBT changes."""
+    return value is not built or isinstance(value, torch.Tensor | numpy.ndarray | MutableSequence | MutableMapping)
 
 
 def _load_further_state(trainer: "Trainer", folder: Path) -> None:
     kept: dict[str, Any] = {}
     for file in sorted(folder.glob("optimizer-*.pt"), key=lambda x: x.stem == f"optimizer-{trainer.trial.rank}"):
-        kept |= torch.load(file, map_location=trainer.trial.device)
+        found = torch.load(file, map_location=trainer.trial.device, weights_only=False)  # its objects may be any
+        kept |= found["parameters"]
+        trainer.optimizer.state.update(found["own"])
     groups = {id(x): group for group in trainer.optimizer.param_groups for x in group["params"]}
     for name in kept.keys() & trainer.parameters.keys():
         (state, changed), parameter = kept[name], trainer.parameters[name]
+        group = groups[id(parameter)]
         trainer.optimizer.state[parameter].update(state)
-        groups[id(parameter)].update(changed)
+        group.update({key: x for key, x in changed.items() if not _is_argument(trainer, key, x)})
+
+
+def _is_argument(trainer: "Trainer", key: str, value: Any) -> bool:
+    """A list such as `betas` is this trial's own setting."""
+    return isinstance(value, list) and key in trainer.config.optimizer.args
 
 
 def newest(path: Path) -> Path | None:

@@ -78,6 +78,10 @@ class Optimizer(Section):
         if self.algorithm == "muon" and "momentum" in self.model_fields_set and not self.momentum:
             text = "Under muon, an optimizer.momentum of 0 stands for 0.95. For none, write optimizer.args.momentum: 0."
             yield Finding("optimizer.momentum", text, Level.WARNING)
+        if self.target and self.name != "adamw":
+            yield Finding("optimizer.name", f"optimizer.class takes the place of {self.name}.", Level.WARNING)
+        if self.target == "torch.optim:Muon":
+            yield Finding("optimizer.class", "torch's Muon takes only matrices. Write `optimizer.name: muon`.")
         if self.args and "optimizer.args" in self.inactive():
             yield Finding("optimizer.args", f"optimizer.args has no effect on {self.name}.", Level.WARNING)
         for name in sorted({"lr", "weight_decay"} & self.args.keys()):

@@ -3,18 +3,22 @@
 import pytest
 
 import orchestrator
+from orchestrator.driver.coordinator import Coordinator
+from orchestrator.driver.loop import Driver, Requested
 from tests.support import samples
 from tests.support.piped import run_chain
 
 TRAIN = """
-import os, pathlib
+import os, time
 
 def main(params, trial):
     with open("calls", "a") as file:
         print(params["stage"], params["x"], trial.cached("stage", lambda: params["stage"]), file=file)
     if params["stage"] == "broken":
         raise ValueError("no good")
-    trial.report({"loss": (params["x"] - 2) ** 2})
+    while params["stage"] == "slow" and params["x"] == 1 and not os.path.exists("go"):
+        time.sleep(0.05)
+    return {"loss": (params["x"] - 2) ** 2}
 """
 FIRST = {"recipe": "function", "function": "train.py:main", "objective": {"minimize": "loss"}, "tracking": False}
 FIRST |= {"params": {"stage": "first", "x": 0}, "space": {"params.x": [1, 2, 3]}}
@@ -48,6 +52,19 @@ def test_the_costly_stage_does_not_start_without_a_final_winner(folder, run, ove
     assert (outcome.results.name, outcome.results.best) == ("second", None) and not (
         folder.folder / "runs/second"
     ).exists()
+
+
+def test_a_stage_that_was_halted_between_two_trials_is_not_finished(folder, run, monkeypatch):
+    halt = Coordinator.halt
+    monkeypatch.setattr(Driver, "_requests", lambda driver: Requested(["stop"] * bool(folder.lines("calls"))))
+    monkeypatch.setattr(
+        Coordinator, "halt", lambda *arguments: (halt(*arguments), arguments[1:] and folder.write("go", ""))
+    )
+    outcome, _ = run("needs.first.params.stage=slow")
+    assert outcome.status == 1 and "is unfinished" in outcome.failure
+    assert not orchestrator.plan(SECOND, ["needs.first.params.stage=slow"])["needs"][0]["finished"]
+    monkeypatch.setattr(Driver, "_requests", lambda driver: Requested([]))
+    assert run("needs.first.params.stage=slow")[0].results.trials[0]["borrowed"] == {"params.x": 2}
 
 
 def test_a_target_ends_a_stage_with_a_winner(folder, run):

@@ -124,6 +124,8 @@ def test_a_sweep_that_two_others_need_runs_once(specs):
         ("", ["needs.first=none.yaml"], "none.yaml"),
         ("", ["needs.first=3"], "takes the path of a spec"),
         ("", ["needs.first.search.trails=3"], "search.trials"),
+        ("", ["needs.deeper.search.trials=3"], "needs.OTHER.needs.deeper.KEY=VALUE"),
+        ("name: s", ["needs=null", "needs.a={extends: first.yaml, name: s}"], "two sweeps of this chain are named s"),
         ("name: first", [], "two sweeps of this chain are named first"),
         ("params.lr: ${best:frist,params.lr}", [], "frist is not in needs"),
         ("params.lr: ${best:first,params.rl}", [], "has no key params.rl"),
@@ -147,7 +149,7 @@ def test_mistakes_surface_before_anything_has_run(specs, text, overrides, messag
 
 
 def test_a_mistake_that_only_some_winners_bring_is_a_warning(specs):
-    specs.write("first.yaml", json.dumps(samples.gpt(specs.folder) | {"space": {"model.heads": [8, 2]}}))
+    specs.write("first.yaml", json.dumps(samples.gpt(specs.folder) | {"space": {"model.heads": [2, 8]}}))
     planned = plan(specs, "model: {width: 20, heads: '${best:first,model.heads}'}")
     assert "With some of the possible winners, model.heads is 8" in planned.warnings[0]
     with pytest.raises(orchestrator.SpecError, match="does not divide"):
@@ -160,6 +162,7 @@ def test_a_winner_at_an_edge_and_a_sweep_without_one_are_named(specs):
     assert "first has no winner" in plan(specs, text).warnings[0]
     ledgers.write("first.yaml", lambda params, seed: params["lr"])
     assert "first: The best params.lr, 0.001, is at the lower edge" in plan(specs, text).warnings[0]
+    assert plan(specs, text).warnings[0].endswith("'needs.first.space.params.lr=[0.0001, 0.001, 0.01, 0.1]'")
     planned = plan(specs, text, "needs.first.space.params.units=[10, 20, 30]")
     assert "first is unfinished: 6 of its 9 trials" in planned.warnings[0] and planned["unknown"]
 
@@ -215,3 +218,63 @@ def test_stop_reaches_the_stage_that_is_running(specs):
     with contextlib.closing(Journal(store)) as journal:
         specs.sweep("stop", "second.yaml")
         assert store.requests(journal.claim.epoch) == ["stop"]
+
+
+def test_top_keeps_what_its_sweep_took_from_another_and_names_what_it_drops(specs):
+    ledgers.write("first.yaml", score, weights={"w": "1"})
+    plan(specs, "params: {units: '${best:first,units}', note: '${weights:first}', size: 7}")
+    best = ledgers.write("second.yaml", lambda params, seed: params["lr"]).ranking.best.trial
+    specs.write("base.yaml", "params: {lr: 1, units: 1, note: plain, size: 7}")
+    specs.write(
+        "third.yaml", HEAD + "extends: base.yaml\nneeds: {second: second.yaml}\nspace.pick: {top: second, count: 1}"
+    )
+    assert orchestrator.plan("third.yaml").trials[0]["id"] == best.id
+    specs.write("base.yaml", "params: {lr: 1, units: 1, note: plain, size: 8}")
+    assert "here params.size is 8, not 7" in orchestrator.plan("third.yaml").warnings[-1]
+    assert not any("params.size" in text for text in orchestrator.plan("third.yaml", ["params.size=8"]).warnings)
+
+
+def test_a_stage_that_a_new_winner_gives_more_trials_is_unfinished(specs):
+    ledgers.write("first.yaml", score)
+    plan(specs, "params.lr: 1\nspace.params.units: [10, 20, 30]\nwhere: params.units <= ${best:first,units}")
+    ledgers.write("second.yaml", lambda params, seed: 1)
+    specs.write("first.yaml", FIRST.replace("[10, 20]", "[10, 20, 30]"))
+    ledgers.write("first.yaml", score)
+    specs.write("third.yaml", HEAD + "needs: {second: second.yaml}")
+    assert [x["finished"] for x in orchestrator.plan("third.yaml")["needs"]] == [True, False]
+
+
+def test_near_reads_a_whole_number_among_fractions_as_a_float(specs):
+    specs.write("first.yaml", FIRST.replace("[0.001, 0.01, 0.1]", "[0.1, 1, 10]"))
+    ledgers.write("first.yaml", lambda params, seed: abs(params["lr"] - 1))
+    assert (
+        str(plan(specs, "space.params.lr: {near: first, factor: 2}").spec.document.space["params.lr"])
+        == "loguniform 0.5 to 2"
+    )
+    assert "read as ordinary keys" in plan(specs, "space.params.lr: {near: frist}", head=HEAD).warnings[0]
+
+
+def test_a_law_is_that_of_the_asking_trials_own_optimizer(specs):
+    def train(params, seed):
+        best, wins = (0.001, params["size"] > 5e7) if params["kind"] == "adam" else (0.016, params["size"] < 5e7)
+        return test_scaling.loss(params["size"], 1e9) - 0.01 * wins + math.log(params["lr"] / best) ** 2
+
+    ladder = test_scaling.ladder_spec(specs.folder)
+    ladder["space"] |= {"params.kind": ["adam", "sgd"], "params.tokens": [1e9]}
+    ledgers.write(ladder, train)
+    assert "different params.kind" in orchestrator.fit(ladder).warnings[0]
+    keys = {
+        "params": {"size": 1e9, "tokens": 1e9, "lr": "${fit:ladder,lr}", "kind": ""},
+        "space": {"params.kind": ["adam", "sgd"]},
+    }
+    planned = orchestrator.plan(ladder | keys | {"name": "large", "needs": {"ladder": ladder}})
+    assert [x["lr"] for x in params(planned)] == pytest.approx([0.001, 0.016]) and "0.001, 0.016" in summary.plan(
+        planned
+    )
+
+
+def test_an_adapter_is_no_model(specs):
+    specs.write("first.yaml", json.dumps(samples.chat(specs.folder)))
+    with pytest.raises(orchestrator.SpecError, match="LoRA adapter"):
+        plan(specs, "model.name: ${weights:first}")
+    assert set(plan(specs, "train.load.path: ${weights:first}").unknown) == {"train.load.path"}

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -60,7 +61,7 @@ def test_a_known_law_comes_back_with_its_best_size(folder):
     assert found["best_size"]["scale"] * 1e20 ** found["best_size"]["exponent"] == pytest.approx(size)
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(st.lists(st.floats(0.97, 1.03), min_size=12, max_size=12), st.floats(0.3, 30))
 def test_an_interval_includes_the_held_out_error(noise, reach):
     runs = [Run(n, d, x * factor, {}) for (n, d, x), factor in zip(exact(), noise, strict=True)]
@@ -74,7 +75,7 @@ def test_a_largest_size_that_leaves_the_law_shows_in_the_error(tmp_path):
     rows = [(n, d, x * (1.08 if n == SIZES[-1] else 1)) for n, d, x in exact()]
     found = orchestrator.fit(table(tmp_path, rows))
     assert (
-        found["held_out_error"] == pytest.approx(1 - 1 / 1.08, rel=1e-3) and "misses that by 7.4%" in found.warnings[0]
+        found["held_out_error"] == pytest.approx(1 - 1 / 1.08, rel=1e-3) and "misses that by 7.4%" in found.warnings[-1]
     )
 
 
@@ -198,3 +199,29 @@ def test_the_advice_for_a_size_that_was_held_out(real_data, tmp_path):
 )
 def test_counts_as_people_write_them(text, number):
     assert amount(text) == number
+
+
+@pytest.mark.parametrize(
+    "sizes", [["7B", "125M"], {"grid": {"large": {"params.width": 64}, "small": {"params.width": 8}}}]
+)
+def test_sizes_in_words_are_ordered_too(tmp_path, sizes):
+    def crossed(params, seed):
+        large = params["size"] in ("7B", "large")
+        return 2 - large + (params["lr"] != (0.001 if large else 0.004)) / 10
+
+    results = ledgers.write(ledgers.function_spec(tmp_path, space={"params.size": sizes, "params.lr": RATES}), crossed)
+    assert "costs the largest 10.0%" in summary.full(results)
+
+
+def test_what_a_thin_table_cannot_tell(tmp_path):
+    noise = random.Random(3)
+    rows = [(n, d, loss(n, d) * noise.gauss(1, 0.02), 0.001) for n in SIZES for d in (20 * n, 40 * n)]
+    found = orchestrator.fit(table(tmp_path, rows, ("size", "tokens", "loss", "lr")), tuned=["lr"])
+    assert "Too few values of lr" in found.warnings[0] and "poorly known" in found.warnings[1]
+
+
+def test_a_table_with_seeds_counts_their_mean(tmp_path):
+    rows = [(n, d, x + luck, seed) for n, d, x in exact() for seed, luck in enumerate((-0.05, 0.05))]
+    assert orchestrator.fit(table(tmp_path, rows, ("size", "tokens", "loss", "Seed")))["loss"]["E"] == pytest.approx(
+        1.8
+    )

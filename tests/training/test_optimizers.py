@@ -14,13 +14,15 @@ from orchestrator.training.optimizer_config import Optimizer
 from tests.support.local import run_trial
 from tests.training.test_layouts import assert_same
 
-# It keeps a list, a count and a value in its group, and has other weights for evaluation, as real ones do.
+# It keeps state in every place that it can, and has other weights for evaluation, as real ones do.
 ODD = """
-import torch
+import collections, torch
 
 class Odd(torch.optim.Optimizer):
     def __init__(self, params, lr, growth=1.0, weight_decay=0.0):
         super().__init__(params, {"lr": lr, "growth": growth, "gain": 1.0, "training": False})
+        for group in self.param_groups:
+            group["steps"] = torch.zeros(())
 
     def _switch(self, training):
         for group in self.param_groups:
@@ -37,12 +39,15 @@ class Odd(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self):
+        self.state["k"] = k = self.state.get("k", 0) + 1
         for group in self.param_groups:
+            group["steps"] += 1
             assert group["training"]
             group["gain"] *= group["growth"]
             for x in group["params"]:
                 state = self.state[x]
-                state["past"], state["count"] = [*state.get("past", [])[-1:], x.grad.clone()], state.get("count", 0) + 1
+                state["past"], state["count"] = state.get("past", collections.deque(maxlen=2)), state.get("count", 0) + 1
+                state["past"].append(x.grad * k / (1 + group["steps"]))
                 x -= group["lr"] * group["gain"] * sum(state["past"]) / len(range(state["count"]))
 """
 

@@ -1,6 +1,7 @@
 """`${fit:...}`: a needed sweep's laws, at the size and the tokens of the trial that asks."""
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ from orchestrator import recipes
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import SpecError
 from orchestrator.core.recipe import PARAMETERS, TOKENS, Sibling
-from orchestrator.core.values import flatten, is_number, show
+from orchestrator.core.values import flatten, is_number, plain, show, spelled
+from orchestrator.results.analysis import Analysis
+from orchestrator.results.range_advice import buys_compute
 from orchestrator.results.scaling import from_sweep
 from orchestrator.results.scaling.fit import FEWEST_SIZES, Fit
 from orchestrator.results.scaling.ladder import amount
@@ -39,15 +42,30 @@ class Laws:
 
     def value(self, key: str, place: Sequence[str], lookup: Lookup) -> float:
         axis, keys = self._axis(key), _keys(place)
-        if (axis, *keys) not in self._fits:
-            self._fits[axis, *keys] = Fit(from_sweep.read(self.results, keys[0], keys[1], None, [axis] if axis else []))
-        fit, first = self._fits[axis, *keys], self.results.ranking.order[0]
+        only = self._choices(lookup)
+        if (name := (axis, *keys, spelled(only))) not in self._fits:
+            try:
+                ladder = from_sweep.read(self.results, keys[0], keys[1], None, [axis] if axis else [], only)
+            except SpecError as error:
+                raise SpecError(re.sub(r"Name it with --\w+\.", LONG_FORM, str(error))) from None
+            self._fits[name] = Fit(ladder)
+        fit, first = self._fits[name], self.results.ranking.order[0]
         sibling = Sibling(flatten(first.trial.config), first.report.metrics if first.report else {})
         size, tokens = (_locate(x, lookup, sibling) for x in place or fit.ladder.keys)
         value = fit.setting(axis, size, tokens) if axis else float(f"{fit.predict(size, tokens)['loss']:.6g}")
         doubts = [*(fit.doubts() if axis else fit.warnings), *fit.doubts_at(size, tokens)]
         self.doubts = list(dict.fromkeys([*self.doubts, *doubts]))[:10]
         return value
+
+    def _choices(self, lookup: Lookup) -> dict[str, Any]:
+        """Where the ladder compares choices, such as optimizers, the asking trial's own gives its law."""
+        analysis, found = Analysis(self.results), {}
+        for axis in analysis.dimensions:
+            if axis.compared and axis.varies and not (axis.numeric or axis.label or buys_compute(analysis, axis)):
+                with contextlib.suppress(Unresolved):
+                    if (value := plain(lookup(axis.key))) in axis.values:
+                        found[axis.key] = value
+        return found
 
     def stand_in(self, key: str, place: Sequence[str], lookup: Lookup, values: dict[str, Any]) -> float:
         """Checks what can be known before the ladder has run. `values` are those of one of its trials."""
@@ -100,6 +118,7 @@ def _locate(name: str, lookup: Lookup, sibling: Sibling | None) -> float:
     """A trial's size or tokens, before it has run."""
     if number := amount(name):
         return number
+    name = TOKENS if name == "train.duration" else name
     for key in (name, f"params.{name}"):
         with contextlib.suppress(Unresolved):
             if number := amount(lookup(key)):
@@ -110,5 +129,5 @@ def _locate(name: str, lookup: Lookup, sibling: Sibling | None) -> float:
             return number
         if name == TOKENS and (number := recipe.tokens_of(lookup)):
             return number
-    advice = "Give train.duration in tokens. Or else: " * (name == TOKENS)
-    raise SpecError(f"this trial's {name} cannot be told before it runs. {advice}{LONG_FORM}")
+    advice = " It can where train.duration is in tokens, or for gpt in steps." * (name == TOKENS)
+    raise SpecError(f"this trial's {name} cannot be told before it runs.{advice} {LONG_FORM}")

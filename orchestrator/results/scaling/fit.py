@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -21,7 +21,8 @@ OFF_LINE = 2  # times the tokens that a ladder with one length for each size wou
 # An interval's least half-width, and its least growth for each tenfold reach. Published ladders miss by about so much,
 # however well their laws fit.
 NOISE, DRIFT = 0.01, 0.025
-POOR = 0.05
+POOR, LOOSE = 0.05, 0.2  # a held-out error, and a range of the best size's exponent
+SPARSE = 10.5  # the ratio of the values on either side of the best
 
 
 @dataclass(repr=False)
@@ -64,6 +65,15 @@ class Fit:
         largest = self.ladder.sizes[-1]
         law = self.loss and laws.fit_loss([x for x in self.points if x.size < largest])
         return _mean_miss(law, [x for x in self.points if x.size == largest])
+
+    @cached_property
+    def _redrawn(self) -> list[LossLaw]:
+        return laws.redrawn(self.loss, self.points)
+
+    def _range(self, measure: Callable[[LossLaw], float]) -> list[float]:
+        """Over the laws that noise might have given, without the two most extreme."""
+        found = sorted(map(measure, self._redrawn))
+        return [min(found[1], measure(self.loss)), max(found[-2], measure(self.loss))]
 
     @cached_property
     def settings(self) -> dict[str, PowerLaw]:
@@ -112,7 +122,7 @@ class Fit:
             return ""
         return (
             f"{self.ladder.name} has one length for each size, so it cannot say what other tokens would do. At "
-            f"{rounded(size)} its rule gives {rounded(self.line.tokens(size))} tokens, not {rounded(tokens)}."
+            f"{rounded(size)} their trend gives {rounded(self.line.tokens(size))} tokens, not {rounded(tokens)}."
         )
 
     def interval(self, size: float, tokens: float) -> tuple[float, float]:
@@ -121,7 +131,8 @@ class Fit:
         checked = math.log(self.ladder.sizes[-1] / self.ladder.sizes[-2])
         held_out = self.held_out_error * max(in_size / max(checked, math.log(1.5)), 1)
         drift = math.hypot(NOISE, DRIFT * math.hypot(in_size, in_tokens) / math.log(10))
-        error, loss = min(max(held_out, drift, _mean_miss(self.loss, self.points)), 0.99), self.loss(size, tokens)
+        loss, (low, high) = self.loss(size, tokens), self._range(lambda law: law(size, tokens))
+        error = min(max(held_out, drift, 1 - low / loss, 1 - loss / high, _mean_miss(self.loss, self.points)), 0.99)
         return loss * (1 - error), loss / (1 - error)
 
     def predict(self, size: float, tokens: float) -> dict[str, Any]:
@@ -149,7 +160,8 @@ class Fit:
                 "budget. Run each size at several lengths."
             )
         size = self.loss.best_size(flops)
-        return {"flops": flops, **self.predict(size, flops / (6 * size))}
+        sizes = self._range(lambda law: law.best_size(flops))
+        return {"flops": flops, **self.predict(size, flops / (6 * size)), "size_interval": sizes}
 
     def doubts_at(self, size: float, tokens: float) -> Iterator[str]:
         if (reach := max(self._reach(size, tokens))) > FAR:
@@ -173,12 +185,18 @@ class Fit:
                     f"The best {key} is at the edge of what was tried in {len(edges)} of {len(ladder.cells)} cells, "
                     f"such as {_place(*edges[-1][:2])}. Those may not be at their best settings: widen its range."
                 )
+            if sum(_is_sparse(cell, key) for cell in ladder.cells) >= len(ladder.cells) / 2:
+                yield f"Too few values of {key} were tried near the best, so its law is a guess. Try a finer grid."
 
     @cached_property
     def warnings(self) -> list[str]:
         found = list(self.doubts())
         if self.line:
-            found.append("Each size has one length, so the size's term also holds what the tokens do, and B is 0.")
+            found.append("Each size ran at one length, so the law holds only where the tokens follow the size as here.")
+        if (best := self.best_size) and not laws.freedom(self.points)[1]:
+            found.append("So few runs give size and tokens one exponent, so that of the best size, 0.5, is assumed.")
+        elif best and (low := best["exponent_interval"][0]) + LOOSE < (high := best["exponent_interval"][1]):
+            found.append(f"The best size is poorly known: its exponent may be {low:.2f} to {high:.2f}. Add runs.")
         if self.loss(self.ladder.sizes[0], self.points[0].tokens) < 1.002 * self.loss(
             self.ladder.sizes[-1], self.points[0].tokens
         ):
@@ -198,10 +216,12 @@ class Fit:
         return self.best_for(self.compute) if self.compute else None
 
     @property
-    def best_size(self) -> dict[str, float] | None:
+    def best_size(self) -> dict[str, Any] | None:
         """For any budget, it is scale * FLOPs^exponent."""
-        law = self.loss
-        return {"scale": law.best_size(1), "exponent": law.beta / (law.alpha + law.beta)} if self.balances else None
+        if not self.balances:
+            return None
+        law = {"scale": self.loss.best_size(1), "exponent": self.loss.exponent}
+        return law | {"exponent_interval": self._range(lambda other: other.exponent)}
 
     def to_json(self) -> dict[str, Any]:
         document = {"loss": asdict(self.loss), "held_out_error": self.held_out_error}
@@ -234,3 +254,10 @@ def _at_edge(cell: list[Run], key: str) -> bool:
     same = merged((run.settings[key] for run in cell if key in run.settings), 1.02)  # a rate may be spelt two ways
     best = {same[run.settings[key]] for run in _near_best(cell) if key in run.settings}
     return len(tried := set(same.values())) > 1 and best in ({min(tried)}, {max(tried)})
+
+
+def _is_sparse(cell: list[Run], key: str) -> bool:
+    tried = sorted({run.settings[key] for run in cell if key in run.settings})
+    at = tried.index(cell[0].settings[key]) if key in cell[0].settings else 0
+    around = tried[max(at - 1, 0) : at + 2]
+    return len(tried) < 3 or around[-1] > around[0] * SPARSE ** ((len(around) - 1) / 2)

@@ -30,6 +30,7 @@ def _values(record: TrialRecord) -> dict[str, Any]:
 
 
 def _key(results: Results, known: Mapping[str, Any], given: str | None, usual: Sequence[str], flag: str) -> str:
+    given = TOKENS if given == "train.duration" and TOKENS in known else given  # whatever its unit
     if found := next((name for name in ([given] if given else usual) if name in known), None):
         return found
     if given:
@@ -54,10 +55,15 @@ def read(
     tokens: str | None = None,
     score: str | None = None,
     tuned: Sequence[str] | None = None,
+    only: Mapping[str, Any] | None = None,
 ) -> Ladder:
-    """Only whole runs count, each configuration with its mean over the seeds. By default every number is `tuned`."""
+    """Only whole runs count, each configuration with its mean over the seeds. By default every number is `tuned`.
+
+    `only` keeps the configurations that have those values on those axes.
+    """
     analysis = Analysis(_scored_by(results, score))
     objective, groups = analysis.results.objectives[0], list(filter(_is_whole, analysis.configurations))
+    groups = [x for x in groups if all(params_of(x).get(key, value) == value for key, value in (only or {}).items())]
     if not groups:
         metrics = {name for record in results.records for report in record.reports for name in report.metrics}
         hint = nearest(objective.metric, metrics) * (objective.metric not in metrics)
@@ -71,10 +77,12 @@ def read(
     named = [_key(results, known, key, (), "--tuned") for key in tuned or ()]
     axes = [axis.key for axis in analysis.dimensions if axis.numeric and axis.varies and axis.key != "seed"]
     keys, runs, unsized = list(dict.fromkeys(axes if tuned is None else named)), [], 0
+    choices: dict[tuple[float, float, float], dict[str, Any]] = {}
     for group, row in zip(groups, rows, strict=True):
         if not ((n := amount(row.get(size))) and (d := amount(row.get(tokens))) and group.mean):
             unsized += 1
             continue
+        choices[n, d, group.mean[0]] = params_of(group)
         idle = {axis.key for axis in analysis.dimensions} - params_of(group).keys()
         own = [key for key in keys if is_number(row.get(key)) and {key, f"params.{key}"}.isdisjoint(idle)]
         runs.append(Run(n, d, group.mean[0], {} if group.members[0].changed else {key: row[key] for key in own}))
@@ -85,10 +93,21 @@ def read(
     if tuned is None:
         ladder.tuned = [key for key in keys if _is_tuned(ladder, key)]
     ladder.warnings += [f"{count(unsized, 'configuration')} without {size} or {tokens} did not count."] * bool(unsized)
+    ladder.warnings += _mixed(analysis, ladder, choices)
     whole = {spelled(cell.fixed) for cell in analysis.cells if any(map(_is_whole, cell.configurations))}
     if lacking := len(analysis.cells) - len(whole):
         ladder.warnings.append(f"{count(lacking, 'cell')} of the grid had no whole run, and did not count.")
     return ladder
+
+
+def _mixed(analysis: Analysis, ladder: Ladder, params: dict[tuple[float, float, float], dict[str, Any]]) -> list[str]:
+    """Where the sizes won with different choices, such as optimizers, a setting means another thing at each."""
+    by_run, found = {place[1:]: values for place, values in params.items()}, []
+    for key in dict.fromkeys(x.key for x in analysis.dimensions if x.varies and not x.numeric):
+        cells = [[show(by_run[run[1:3]].get(key)) for run in cell] for cell in ladder.cells]
+        if len(won := {cell[0] for cell in cells}) > 1 and any(len(set(cell)) > 1 for cell in cells):
+            found.append(f"The sizes did best with different {key}, and the laws mix them. Choose: {key}={min(won)}.")
+    return found
 
 
 def _is_tuned(ladder: Ladder, key: str) -> bool:

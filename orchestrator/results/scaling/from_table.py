@@ -3,12 +3,15 @@
 import math
 import os
 import re
+import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import show
 from orchestrator.data import tables
+from orchestrator.results.scaling.fit import FEWEST_SIZES
 from orchestrator.results.scaling.ladder import LARGEST, Ladder, Run, amount
 from orchestrator.results.text import count
 
@@ -36,11 +39,14 @@ def read(
     """`only` keeps the rows that have those values in those columns."""
     size, tokens, score, path = size or "size", tokens or "tokens", score or "loss", os.path.expanduser(path)
     used, runs, lost = [size, tokens, score, *tuned], [], []
+    seeds: list[str] = []
+    sizes: dict[str, dict[str, set[float]]] = defaultdict(dict)  # for each text in each further column
     try:
         header = tables.columns(path, [*used, *only])
         taken = tables.match_columns(path, header, [*used, *only], []).values()
-        others = {x: set[str]() for at, x in enumerate(header) if x and at not in taken and header.count(x) == 1}
-        for line, row in tables.rows(path, [*used, *only], list(others)):
+        others = [x for at, x in enumerate(header) if x and at not in taken and header.count(x) == 1]
+        seed = next((x for x in others if x.strip().lower() == "seed"), "")
+        for line, row in tables.rows(path, [*used, *only], others):
             if any(not _holds(row[name], value) for name, value in only.items()) or not any(row[x] for x in used):
                 continue
             if not math.isfinite(loss := _cell(path, line, score, row[score], is_score=True)):
@@ -48,24 +54,36 @@ def read(
                 continue
             numbers = {name: _cell(path, line, name, row[name]) for name in (size, tokens, *tuned)}
             runs.append(Run(numbers[size], numbers[tokens], loss, {name: numbers[name] for name in tuned}))
-            for name, seen in others.items():
-                seen.update([row[name]] if isinstance(row[name], str) and len(seen) < 10 else [])
+            seeds.append(str(row.get(seed)))
+            for name in (x for x in others if isinstance(row[x], str) and not _is_numeric(row[x])):
+                sizes[name].setdefault(row[name], set()).add(numbers[size])
     except tables.TableError as error:
         advice = " Name others with --size, --tokens and --score." * (error.column in (size, tokens, score))
         raise SpecError(f"{error}{advice}") from None
     if not runs:
         raise SpecError(f"{path} has no row with a finite {score}{' and the values asked for' * bool(only)}.")
-    ladder = Ladder(os.path.basename(path), score, runs, list(tuned), (size, tokens))
+    ladder = Ladder(
+        os.path.basename(path), score, _over_seeds(runs, seeds) if seed else runs, list(tuned), (size, tokens)
+    )
     if lost:
         rows = count(len(lost), "row")
         ladder.warnings.append(f"{rows} without a finite {score} did not count, such as line {lost[0]}.")
-    for name, seen in others.items():
-        if 1 < len(seen) < 10 and len(runs) > len(ladder.cells) and not any(map(_is_numeric, seen)):
+    for name, by_text in sizes.items() if len(runs) > len(ladder.cells) else ():
+        if len(by_text) > 1 and (ladders := [text for text, own in by_text.items() if len(own) >= FEWEST_SIZES]):
             ladder.warnings.append(
                 f"The rows differ in {name}, and each size counts at its best one. "
-                f"To fit one alone, add {name}={show(min(seen), 40)}."
+                f"To fit one alone, add {name}={show(ladders[0], 40)}."
             )
     return ladder
+
+
+def _over_seeds(runs: list[Run], seeds: list[str]) -> list[Run]:
+    """Rows that differ in their seed count with their mean, as in a sweep, and not with the luckiest."""
+    repeats: dict[tuple[float, ...], dict[str, Run]] = defaultdict(dict)
+    for run, seed in sorted(zip(runs, seeds, strict=True), key=lambda item: item[0].loss):
+        repeats[run.size, run.tokens, *run.settings.values()].setdefault(seed, run)
+    groups = [list(by_seed.values()) for by_seed in repeats.values()]
+    return [group[0]._replace(loss=statistics.fmean(run.loss for run in group)) for group in groups]
 
 
 def _is_numeric(text: str) -> bool:

@@ -11,7 +11,7 @@ from orchestrator.training.durations import SUFFIXES
 
 # Within these ratios, two are one. A run of so many tokens ends on a whole batch, whose size may be tuned.
 SAME_SIZE, SAME_TOKENS = 1.01, 1.05
-AMOUNT = re.compile(r"(\d[\d_.]*(?:e[-+]?\d+)?|\.\d+)\s*([kmbt]?)(?:\s*(?:token|step)s?)?", re.IGNORECASE)
+AMOUNT = re.compile(r"(\d[\d_.]*(?:e[-+]?\d+)?|\.\d+)\s*([kmbt]?)(?:\s*tokens?)?", re.IGNORECASE)
 THOUSANDS = re.compile(r"[1-9]\d{0,2}(([,\s']\d{3})+|(\.\d{3}){2,})(?![\d,])")
 LARGEST = 1e30
 

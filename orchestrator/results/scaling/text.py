@@ -15,9 +15,8 @@ def _loss(law: LossLaw) -> str:
 
 
 def _power(law: PowerLaw) -> str:
-    return f"{law.scale:.4g} × size^{law.size_exponent:.3f}" + f" × tokens^{law.tokens_exponent:.3f}" * bool(
-        law.tokens_exponent
-    )
+    size, tokens = (round(x, 3) + 0.0 for x in (law.size_exponent, law.tokens_exponent))
+    return f"{law.scale:.4g} × size^{size:.3f}" + f" × tokens^{tokens:.3f}" * bool(tokens)
 
 
 def _predicted(fit: Fit, found: dict[str, Any]) -> str:
@@ -31,11 +30,14 @@ def sentences(fit: Fit) -> Iterator[str]:
     yield f"Fitted without size {rounded(fit.ladder.sizes[-1])}, the law misses it by {fit.held_out_error:.2%}."
     yield from (f"The best {key} = {_power(law)}" for key, law in fit.settings.items())
     if best := fit.best_size:
-        yield f"The best size for a budget = {best['scale']:.4g} × FLOPs^{best['exponent']:.3f}"
+        low, high = best["exponent_interval"]
+        law = f"{best['scale']:.4g} × FLOPs^{best['exponent']:.3f}"
+        yield f"The best size for a budget = {law}, where noise allows exponents of {low:.2f} to {high:.2f}."
     if at := fit.prediction:
         yield f"At size {rounded(at['size'])} with {rounded(at['tokens'])} tokens: {_predicted(fit, at)}."
     if best := fit.best:
-        plan = f"size {rounded(best['size'])} with {rounded(best['tokens'])} tokens"
+        sizes = " to ".join(map(rounded, best["size_interval"]))
+        plan = f"size {rounded(best['size'])} ({sizes}) with {rounded(best['tokens'])} tokens"
         yield f"For {best['flops']:.3g} FLOPs, {plan} is best: {_predicted(fit, best)}."
 
 
