@@ -76,7 +76,8 @@ def _over_sizes(fit: Fit, points: list[Point], law: Any, title: str, band: bool 
         edge = _line([*sizes, *reversed(sizes)], [*low, *reversed(high)], "rgba(0,114,178,0.15)", "its interval")
         data.append(edge | {"fill": "toself", "fillcolor": "rgba(0,114,178,0.15)", "hoverinfo": "skip"})
     name = "the law" + f" at {rounded(longest)} tokens" * (not fit.line)
-    data += [_line(sizes, [law(*place) for place in places], BLUE, name), _marks(points, 0, "measured", ORANGE)]
+    marks = _marks(list({x.size: x for x in points}.values()), 0, "each size's longest run", ORANGE)
+    data += [_line(sizes, [law(*place) for place in places], BLUE, name), marks]
     return _figure(data, "size", title)
 
 
