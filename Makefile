@@ -8,7 +8,7 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet $(PIP_ARGS) --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 runs/demo.txt:
@@ -33,7 +33,7 @@ test: $(READY) .tools/bin/weed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-nodes: $(READY) .tools/bin/weed
-	SWEEP_TEST_NODES=1 $(BIN)/pytest tests/cluster/test_nodes.py tests/cluster/test_drains.py
+	SWEEP_TEST_NODES=1 $(BIN)/pytest tests/cluster/test_jobs.py tests/cluster/test_nodes.py tests/cluster/test_drains.py
 
 test-large: $(READY)
 	SWEEP_TEST_LARGE=1 $(BIN)/pytest tests/training/test_memory.py

@@ -132,7 +132,7 @@ class _Session:
             cluster.serve(driver.spec, gauges.publish)
             guarded = [SpecCallbacks(callbacks, journal.store)] if callbacks else []  # with any, Tune imports MLflow
             follower = tune.TuneFollower(driver.planner, cluster.mailbox, guarded)
-            follower.start(_name(), cluster.scratch, connection.own_node_resource())
+            follower.start(cluster.name, tempfile.mkdtemp(dir=cluster.scratch), connection.own_node_resource())
             stack.callback(follower.finish, hurry=lambda: driver.interrupts() > 1 or cluster.health.lost)
             journal.listeners += [follower.follow, gauges.follow]
             yield cluster
@@ -153,11 +153,7 @@ class _Session:
         scratch = stack.enter_context(tempfile.TemporaryDirectory("", "sweep-", within, ignore_cleanup_errors=True))
         gc.freeze()  # every slot waits while the collector walks Ray's modules and the spec's cells
         stack.callback(gc.unfreeze)
-        cluster = train.RayCluster(handover.events, embedded is not None, scratch, _name())
+        cluster = train.RayCluster(handover.events, embedded is not None, scratch, f"sweep-{uuid.uuid4().hex[:8]}")
         stack.callback(lambda: cluster.close(2 if self._driver.interrupts() > 1 else 20))
         stack.callback(lambda: None if cluster.health.lost else handover.close())
         return cluster
-
-
-def _name() -> str:
-    return f"sweep-{uuid.uuid4().hex[:8]}"

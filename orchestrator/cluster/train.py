@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 class RayCluster:
     def __init__(self, events: queue.SimpleQueue[Any], embedded: bool, scratch: str, name: str) -> None:
-        self._events, self._embedded, self.scratch, self._name = events, embedded, scratch, name
+        self._events, self._embedded, self.scratch, self.name = events, embedded, scratch, name
         here = connection.on_node(ray.get_runtime_context().get_node_id())
         options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": here, "enable_task_events": False}
         self.mailbox = ray.remote(Mailbox).options(name=name, **options).remote()
@@ -141,7 +141,7 @@ class RayCluster:
                 placement_strategy="SPREAD" if shape.spread else "PACK",
             ),
             run_config=RunConfig(
-                name=f"{self._name}-{group}",
+                name=f"{self.name}-{group}",
                 storage_path=self.scratch,
                 # Train restarts nothing, so that limits.retries is the only count.
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),

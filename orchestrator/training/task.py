@@ -87,9 +87,8 @@ class Task(ABC):
         """What `export` wrote, by the model's names again."""
         return {name: x for file in sorted(folder.glob("*.safetensors")) for name, x in load_file(file).items()}
 
-    def flops_per_token(self, parameters: int, trainable: int) -> float:
-        """A frozen weight needs no gradient of its own."""
-        return 4 * parameters + 2 * trainable
+    def flops_per_token(self, parameters: int) -> float:
+        return 6 * parameters
 
 
 class LanguageTask(Task):

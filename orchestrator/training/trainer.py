@@ -55,8 +55,7 @@ class Trainer:
         seed_everything(trial.seed)  # whether data and code were already loaded must not shape the model
         self.model = task.build_model()
         self.size = sum(parameter.numel() for parameter in self.model.parameters())
-        trainable = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
-        self.flops_per_token = task.flops_per_token(self.size, trainable)
+        self.flops_per_token = task.flops_per_token(self.size)
         matrices = optimizers.block_matrices(self.model, task.blocks(self.model))
         if self.options.duration != "0 steps":
             optimizers.check_groups(

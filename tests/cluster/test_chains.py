@@ -1,5 +1,6 @@
 """A chain under the real command."""
 
+from tests.cluster.test_tune import CALLBACKS, NOTES
 from tests.support.servers import wait_for
 
 TRAIN = """
@@ -16,12 +17,14 @@ def main(params, trial):
 
 def test_a_chain_killed_in_its_second_stage_goes_on_there(project):
     first = {"params": {"stage": "first", "x": 0}, "space": {"params.x": [2, 3, 4]}, "limits.concurrency": 1}
-    project.function(TRAIN, **first)
+    project.write("callbacks.py", CALLBACKS)
+    project.function(TRAIN, **first, tune={"callbacks": [NOTES]})
     x = ["${best:first,params.x}", "${calc:${best:first,params.x} * 10}"]
     second = {"needs": {"first": "sweep.yaml"}, "params.stage": "second", "space": {"params.x": x}}
     project.write("second.yaml", {"extends": "sweep.yaml", **second})
     child = project.start("run", "second.yaml")
     wait_for(lambda: len(project.lines("calls")) == 5, "the last trial to start")
+    wait_for(lambda: sum('"complete"' in line for line in project.lines("notes")) == 4, "Tune to follow both stages")
     child.kill()
     said = child.communicate()[1]
     assert 0 < said.index("is at the lower edge") < said.index("Sweep second:")

@@ -1,6 +1,8 @@
+import os
 import re
 import shutil
 
+import pytest
 from mlflow import MlflowClient
 
 import orchestrator
@@ -8,6 +10,7 @@ from tests.support.hosts import RAY
 from tests.support.project import Project
 from tests.support.servers import ROOT, wait_for
 
+pytestmark = pytest.mark.skipif(not os.environ.get("SWEEP_TEST_NODES"), reason="run `make test-nodes`")
 FUNCTION = """
 import os, time, helper, orchestrator
 

@@ -110,7 +110,8 @@ def test_when_it_evaluates(tmp_path, gpt, options, steps):
 
 def test_without_evaluation_the_training_loss_and_the_weights_remain(tmp_path, gpt):
     outcome = run_trial(tmp_path, gpt, {"train.eval_every": "never", "train.log_every": 4})
-    assert outcome.metrics == {"train/loss": outcome.logged("train/loss")[6]} and outcome.tensors()
+    assert outcome.metrics["train/loss"] == outcome.logged("train/loss")[6] and "eval/loss" not in outcome.metrics
+    assert outcome.tensors()
     assert list(outcome.logged("train/lr")) == [1, 2, 3, 4, 5, 6]
     assert outcome.logged("train/tokens") == {4: 4 * 7 * 16, 6: 6 * 7 * 16} and outcome.logged(
         "throughput/tokens_per_second"

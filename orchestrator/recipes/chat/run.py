@@ -146,6 +146,10 @@ class Chat(LanguageTask):
         names = {export.adapter_key(name): name for name in self.saved}
         return {names.get(key, key): tensor for key, tensor in super().read_export(folder).items()}
 
+    def flops_per_token(self, parameters: int) -> float:
+        """A frozen weight needs no gradient of its own."""
+        return (4 if self.adapter else 6) * parameters
+
 
 def run(config: Config, trial: Trial) -> None:
     task = Chat(config, trial)

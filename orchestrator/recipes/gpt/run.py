@@ -75,7 +75,7 @@ class Pretraining(LanguageTask):
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def flops_per_token(self, parameters: int, trainable: int) -> float:
+    def flops_per_token(self, parameters: int) -> float:
         return 6 * parameters + 12 * self.config.model.depth * self.config.model.width * self.context
 
 

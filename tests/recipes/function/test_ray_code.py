@@ -51,10 +51,15 @@ def main(config):
     rays.prepare_trainer(trainer).fit(Model(config["lr"]), rows(), rows())
 """
 TRAIN_TRANSFORMERS = f"""{programs.TRAINER_MODEL}
+import torch, transformers
 from ray.train.huggingface.transformers import RayTrainReportCallback, prepare_trainer
 
+class Saved(transformers.TrainerCallback):
+    def on_save(self, *arguments, **options):  # else Ray's callback on rank 1 copies what rank 0 is still writing
+        torch.distributed.barrier()
+
 def main(config):
-    prepare_trainer(trainer(config, callbacks=[RayTrainReportCallback()])).train()
+    prepare_trainer(trainer(config, callbacks=[Saved(), RayTrainReportCallback()])).train()
 """
 SEARCH = {"space": {"params.x": {"uniform": [0, 1]}}, "search": {"trials": 5}, "scheduler": "auto"}
 
