@@ -23,6 +23,8 @@ SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 CHUNK = 2**20  # more than a pipe holds, so one read empties it
 LONGEST_LINE = 2**20
 TAIL_LINES, TAIL_WIDTH = 20, 600
+# One that waits for the disk may be inside an `open` that has emptied a file, and has no descriptor for it yet.
+NOT_YET_STILL = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
 
 
@@ -126,7 +128,7 @@ class Process:
             deadline = time.monotonic() + 1
             for process in tree:
                 with contextlib.suppress(psutil.Error):
-                    while process.status() == psutil.STATUS_RUNNING and time.monotonic() < deadline:
+                    while process.status() in NOT_YET_STILL and time.monotonic() < deadline:
                         time.sleep(0.001)
                     writing += [x.path for x in process.open_files() if _may_be_writing(x)]
             yield writing

@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from orchestrator.core.errors import TrialError
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Log, Report
+from orchestrator.recipes.script.process import Process
 
 PARAMS = {"lr": 1e-05, "opt": {"name": "a b"}, "sizes": [1, 2], "on": True, "off": False, "unset": None}
 TREE = """
@@ -178,6 +181,14 @@ def test_a_retry_finds_what_the_failed_script_saved(scripts, folder):
         scripts.run(SAVING.format(after="assert epoch != 3"))
     assert scripts.run(resume=scripts.driver).curve()[-2:] == [(4, 4), (5, 5)]
     assert folder.lines("epochs") == ["12345"]
+
+
+def test_an_open_that_waits_for_the_disk_counts_as_writing():
+    states, file = iter([psutil.STATUS_DISK_SLEEP] * 3), SimpleNamespace(path="state", mode="w")
+    script = mock.Mock(status=lambda: next(states, psutil.STATUS_STOPPED))
+    script.open_files = lambda: [file] * (script.status() == psutil.STATUS_STOPPED)
+    with Process.frozen(mock.Mock(_tree=lambda: [script])) as writing:
+        assert writing == ["state"]
 
 
 def test_a_file_is_not_copied_while_it_is_written(scripts):
