@@ -13,6 +13,7 @@ from orchestrator.results import summary
 from orchestrator.results.scaling.fit import Fit
 from orchestrator.results.scaling.ladder import Ladder, Run, amount
 from tests.results import ledgers
+from tests.support import samples
 
 SIZES, LENGTHS, RATES = [10**7, 3 * 10**7, 10**8, 3 * 10**8], [10**8, 10**9, 10**10], [0.0005 * 2**n for n in range(7)]
 
@@ -225,3 +226,14 @@ def test_a_table_with_seeds_counts_their_mean(tmp_path):
     assert orchestrator.fit(table(tmp_path, rows, ("size", "tokens", "loss", "Seed")))["loss"]["E"] == pytest.approx(
         1.8
     )
+
+
+def test_gpt_trials_that_reported_no_size_are_measured_by_their_keys(tmp_path):
+    spec = samples.gpt(tmp_path) | {
+        "name": "old",
+        "store": str(tmp_path / "runs"),
+        "space": {"model.width": [8, 16, 32]},
+    }
+    results = ledgers.write(spec, lambda params, seed: [{"eval/loss": 2 + 8 / params["model.width"]}])
+    largest = orchestrator.fit(results.store.address)["cells"][-1]
+    assert (largest["size"], largest["tokens"]) == (orchestrator.plan(spec)["parameters"], 6 * 7 * 16)

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from orchestrator import recipes
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.ranking import Configuration, Objective
-from orchestrator.core.recipe import PARAMETERS, TOKENS
+from orchestrator.core.recipe import PARAMETERS, TOKENS, Sibling
 from orchestrator.core.values import flatten, is_number, show, spelled
 from orchestrator.results.analysis import Analysis, params_of
 from orchestrator.results.scaling.fit import FEWEST_SIZES, Fit
@@ -27,6 +28,16 @@ def _values(record: TrialRecord) -> dict[str, Any]:
     config = flatten(record.config) | record.params
     metrics = {name: x for report in record.reports for name, x in report.metrics.items()}
     return {key.removeprefix("params."): x for key, x in config.items()} | config | metrics
+
+
+def _fill_in_sizes(results: Results, rows: list[dict[str, Any]]) -> None:
+    """The first release reported neither, so there they are worked out from the keys, where a recipe can."""
+    recipe = recipes.load(results.spec["recipe"])
+    sibling = next((Sibling(row, row) for row in rows if PARAMETERS in row), None)
+    for row in (row for row in rows if PARAMETERS not in row):
+        with contextlib.suppress(ValueError, TypeError):  # a value from the environment is not stored
+            found = {PARAMETERS: recipe.parameters_of(row.get, sibling), TOKENS: recipe.tokens_of(row.get)}
+            row |= {name: value for name, value in found.items() if value and name not in row}
 
 
 def _key(results: Results, known: Mapping[str, Any], given: str | None, usual: Sequence[str], flag: str) -> str:
@@ -69,6 +80,7 @@ def read(
         hint = nearest(objective.metric, metrics) * (objective.metric not in metrics)
         raise SpecError(f"No trial of {results.name} has run to its end with a value for {objective.metric}.{hint}")
     rows = [_values(group.members[0].trial) for group in groups]
+    _fill_in_sizes(results, rows)
     known = {key: value for row in rows for key, value in row.items()}
     size, tokens = (
         _key(results, known, size, SIZE_NAMES, "--size"),
