@@ -54,8 +54,7 @@ def run(
     ):
         hooks.warn_of_version()
         for stage in chain.stages[1:]:  # their mistakes must not wait until the earlier sweeps have run
-            plugins.callbacks(stage.spec, build=False)
-            plugins.sampler_maker(stage.spec)
+            plugins.check(stage.spec)
 
         def prepare(spec: Spec) -> tuple[driver_run.Connect, MakeSampler]:
             return functools.partial(session.connect, callbacks=plugins.callbacks(spec)), plugins.sampler_maker(spec)
@@ -84,8 +83,7 @@ def preload_for(chain: Chain) -> list[str]:
 
 def check_plugins(spec: Spec) -> None:
     with _environment(_address(None)):
-        plugins.callbacks(spec, build=False)
-        plugins.sampler_maker(spec)
+        plugins.check(spec)
 
 
 def _address(given: str | None) -> str | None:

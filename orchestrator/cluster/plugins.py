@@ -87,3 +87,8 @@ def sampler_maker(spec: Spec) -> MakeSampler:
             if adapter is OptunaSampler:  # it sees the space only now. A searcher's point may cost a service's quota
                 sampler.suggest()
     return make
+
+
+def check(spec: Spec) -> None:
+    callbacks(spec, build=False)
+    sampler_maker(spec)

@@ -57,11 +57,8 @@ def run(
 
 def borrowed_values(spec: Spec) -> str:
     """Those of its first trial."""
-    return (
-        values(needs.borrowed(writing.merged(spec.document), spec.cells[0].first.shown()))
-        if spec.document.needs
-        else ""
-    )
+    keys = needs.borrowed_keys(writing.merged(spec.document)) if spec.document.needs else []
+    return values(needs.borrowed(keys, spec.cells[0].first.shown()))
 
 
 def secrets_of(chain: Chain) -> dict[str, str]:

@@ -16,6 +16,7 @@ from orchestrator.search.schedulers.base import SLACK
 
 if TYPE_CHECKING:
     from orchestrator.results.scaling.fit import Fit
+    from orchestrator.results.transfer import Crossing
     from orchestrator.results.view import Results
 
 STAND_INS = 100  # the best cells, among which one is sought for a cell without a whole run
@@ -107,6 +108,13 @@ class Analysis:
         from orchestrator.results.scaling import from_sweep
 
         return from_sweep.unasked(self)
+
+    @cached_property
+    def crossings(self) -> list["Crossing"]:
+        """Where the grid crosses a size with a setting."""
+        from orchestrator.results import transfer
+
+        return transfer.crossings(self)
 
     def loss_at(self, trial: TrialRecord, progress: float, objective: int = 0) -> float | None:
         """What it would have been ranked by, had it stopped at its first report from there on."""

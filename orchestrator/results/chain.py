@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import canonical
+from orchestrator.core.values import canonical, within
 from orchestrator.results import view
 from orchestrator.results.upstream import Answers, StandIns, unfinished
 from orchestrator.spec import loading, reading
@@ -171,14 +171,14 @@ class Chain:
         theirs = _settings(parent)
         document.settings.setdefault("name", Setting(escape(f"{theirs.name if theirs else ''}-{name}"), need.origin))
         for section in HANDED_DOWN:
-            if not any(key.partition(".")[0] == section for key in document.settings):
-                document.settings |= {key: x for key, x in parent.settings.items() if key.partition(".")[0] == section}
+            if not any(within(key, section) for key in document.settings):
+                document.settings |= {key: x for key, x in parent.settings.items() if within(key, section)}
         return document
 
 
 def _is_handed_down(override: reading.Node) -> bool:
     """Where a command says to store and track, it means the whole chain."""
-    return all(key.partition(".")[0] in HANDED_DOWN for key in override.value)
+    return all(within(key, HANDED_DOWN) for key in override.value)
 
 
 def load(source: Source, overrides: Overrides = ()) -> Spec:

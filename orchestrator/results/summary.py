@@ -102,11 +102,9 @@ def plan(planned: Plan) -> str:
         parts[0] += f"with {weights} of weights and {state} of optimizer state"
     if unknown := [[x.name, key, text] for x in (*planned.needs, planned) for key, text in x.unknown.items()]:
         parts.append(table(["sweep", "not known yet", "will be"], unknown))
-    written = writing.merged(spec.document) if planned.needs else {}
-    known = [
-        {k: x for k, x in needs.borrowed(written, t.shown()).items() if k not in planned.unknown}
-        for t in planned.listed[:PLAN_ROWS]
-    ]
+    taken = needs.borrowed_keys(writing.merged(spec.document)) if planned.needs else []
+    taken = [key for key in taken if key not in planned.unknown]
+    known = [needs.borrowed(taken, trial.shown()) for trial in planned.listed[:PLAN_ROWS]]
     if known[0]:
         rows = [[key, ", ".join(dict.fromkeys(show(x.get(key), 200) for x in known))] for key in known[0]]
         parts.append(table(["from needed sweeps", "value"], rows))

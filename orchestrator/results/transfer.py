@@ -55,16 +55,16 @@ def crossings(analysis: Analysis) -> list[Crossing]:
     sizes = list(dict.fromkeys([*labels, *(x.key for x in large if not x.path)]))
     rest = [x for x in axes if x.varies and not x.path and x.key not in sizes]
     whole = [x for x in analysis.configurations if x.mean and not stopped_early(x.members[0].trial)] if sizes else []
-    found = []
+    choice_keys, found = [x.key for x in rest if not x.numeric], []
     for axis in (x for x in rest if x.numeric):
         held: dict[str, Crossing] = {}
         by_size: dict[tuple[str, str], dict[float, Configuration]] = {}
         for group in (x for x in whole if params_of(x).get(axis.key) in axis.values and not x.members[0].changed):
             params = params_of(group)
-            choices = {x.key: params[x.key] for x in rest if not x.numeric and x.key in params}
+            choices = {key: params[key] for key in choice_keys if key in params}
             size = {key: params[key] for key in sizes if key in params}
-            crossing = held.setdefault(spelled(choices), Crossing(axis, choices, []))
             if (name := (spelled(choices), spelled(size))) not in by_size:
+                crossing = held.setdefault(name[0], Crossing(axis, choices, []))
                 crossing.sizes.append((size, by_size.setdefault(name, {})))
             by_size[name].setdefault(params[axis.key], group)
         for _, crossing in sorted(held.items()):
@@ -91,7 +91,7 @@ def _cost_of_copying(crossing: Crossing, tried: dict[float, Configuration]) -> s
 
 def tables(analysis: Analysis, rows: int) -> Iterator[Table]:
     objective = analysis.results.objectives[0]
-    for crossing in crossings(analysis):
+    for crossing in analysis.crossings:
         keys, lines = list(dict.fromkeys(key for size, _ in crossing.sizes for key in size)), []
         for (size, tried), best in list(zip(crossing.sizes, crossing.best, strict=True))[:rows]:
             cells = [show(best) + " (edge)" * crossing.is_at_edge(best), show(objective.sign * loss_of(tried[best]))]
@@ -107,7 +107,7 @@ def held_text(crossing: Crossing) -> str:
 
 
 def verdicts(analysis: Analysis) -> Iterator[str]:
-    for crossing in crossings(analysis):
+    for crossing in analysis.crossings:
         best, (first, _), (last, tried) = crossing.best, crossing.sizes[0], crossing.sizes[-1]
         start = f"From {values(first)} to {values(last)}{held_text(crossing)}, the best {crossing.axis.key}"
         if not crossing.steps:

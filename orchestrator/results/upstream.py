@@ -62,10 +62,11 @@ class Answers:
         self.spec, self.results, self.name, self._lacks = spec, results, spec.settings.name, lacks
         self.axes, self.secrets = frozenset(key for _, key, _ in walk(spec.document.space)), spec.secrets
         self.asked: set[str] = set()
-        self._laws = borrowing.Laws(spec, results)
+        self._analysis = Analysis(results)
+        self._laws = borrowing.Laws(spec, self._analysis)
 
     def _ranked(self) -> Iterator[tuple[TrialSpec, ScoredTrial | None]]:
-        for group in Analysis(self.results).configurations:
+        for group in self._analysis.configurations:
             if not (first := group.members[0]).tier:
                 yield self.results.planned[first.trial.id], first
 
@@ -74,6 +75,10 @@ class Answers:
         self._ask_for_a_winner()
         return next(self._ranked())
 
+    @cached_property
+    def _winning_values(self) -> dict[str, Any]:
+        return _values(self._winner[0])
+
     def _ask_for_a_winner(self) -> None:
         self.asked.add("winner")
         if len(self.spec.settings.objective) > 1:
@@ -81,7 +86,7 @@ class Answers:
 
     def best(self, key: str) -> Answer:
         trial, scored = self._winner
-        values = _values(trial)
+        values = self._winning_values
         name = next((x for x in (key, f"params.{key}") if any(within(other, x) for other in values)), "")
         if not name:
             raise SpecError(f"the winner of {self.name} has no key {show(key)}.{nearest(key, values)}")
@@ -95,7 +100,7 @@ class Answers:
         return Answer(_at(values, name), secret, self._tried(name))
 
     def _tried(self, key: str) -> list[float]:
-        axes = Analysis(self.results).axes(key)
+        axes = self._analysis.axes(key)
         return [
             float(x) if "uniform" in axis.form else x
             for axis in axes
@@ -115,7 +120,7 @@ class Answers:
         return seen[0]
 
     def _check_use(self, key: str) -> None:
-        lora = _values(self._winner[0]).get("lora.enabled")
+        lora = self._winning_values.get("lora.enabled")
         if key == "model.name" and lora:
             raise SpecError(
                 f"the weights of {self.name} are a LoRA adapter, and no whole model. Give them as train.load.path, "
@@ -124,6 +129,11 @@ class Answers:
 
     def weights(self, key: str) -> str:
         self._check_use(key)
+        return self._weights
+
+    @cached_property
+    def _weights(self) -> str:
+        """Every trial asks, a searched one on the driver's loop, and this reads the store."""
         scored = self._winner[1]
         assert scored and scored.report
         if not (found := Weights.of(self.results, scored.trial, scored.report)):
@@ -176,7 +186,7 @@ class Answers:
             yield f"{self.name} is unfinished: {self._lacks}. Its leader so far stands for its winner."
         found = [*self.results.warnings, *self._laws.doubts]
         if "winner" in self.asked:
-            for advice in findings.edge_advice(Analysis(self.results)):
+            for advice in findings.edge_advice(self._analysis):
                 found.append(f"{advice.text} with {shlex.join(self._route + x for x in shlex.split(advice.arguments))}")
         yield from (f"{self.name}: {text}" for text in dict.fromkeys(found))
 

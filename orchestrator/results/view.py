@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History, TrialRecord
 from orchestrator.core.ranking import Losses, Objective, Ranking, ScoredTrial, rank
-from orchestrator.core.values import flatten, strict
+from orchestrator.core.values import strict
 from orchestrator.results.intervals import interval
 from orchestrator.search import stored_trials
 from orchestrator.search.staleness import Staleness
@@ -147,8 +147,8 @@ class Results:
         return found if len(found) > 1 else found[0]
 
     @cached_property
-    def _borrowed(self) -> dict[str, Any]:
-        return {key: flatten(self.spec)[key] for key in needs.borrowed(self.spec, self.spec)}
+    def _borrowed(self) -> list[str]:
+        return needs.borrowed_keys(self.spec)
 
     def row(self, item: ScoredTrial) -> dict[str, Any]:
         trial, report = item.trial, item.report
@@ -172,7 +172,7 @@ class Results:
             "precision": trial.precision,
             "stale": trial.id in self.stale,
         }
-        if borrowed := self._borrowed and needs.borrowed(self._borrowed, trial.config):
+        if borrowed := needs.borrowed(self._borrowed, trial.config):
             row["borrowed"] = borrowed
         if trial.micro_batches:
             row["micro_batch_size"] = list(trial.micro_batches.values())[-1]

@@ -1,7 +1,6 @@
 """Fills in the axes `near` and `top` from the sweeps that they name."""
 
 import dataclasses
-import itertools
 import math
 
 from orchestrator.core.errors import SpecError
@@ -95,7 +94,7 @@ def _top(key: str, axis: Borrowed, upstream: needs.Upstream, document: Document)
     if key in upstream.axes:
         return Grid([winner.values[key] for winner in distinct.values()], axis.origin)
     spaces: dict[str, Space] = {}
-    for rank, winner in zip(itertools.count(1), distinct.values()):
+    for rank, winner in enumerate(distinct.values(), start=1):
         space = spaces[f"{axis.name}-{rank}"] = {name: Grid([x], x.origin) for name, x in winner.values.items()}
         for label, variant in winner.labels.items():  # references may use them
             if not _is_own(document, label, axis):

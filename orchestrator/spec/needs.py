@@ -87,8 +87,12 @@ def lacking(name: str, names: Sequence[str]) -> str:
     return f"{name[:60]} is not in needs, which is not inherited. {has}."
 
 
-def borrowed(written: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """A trial's values for the keys, other than axes, that its spec takes from needed sweeps."""
-    keys = [key for key, x in flatten({**written, "space": None, "search": None}).items() if REFERENCE.search(str(x))]
+def borrowed_keys(written: Mapping[str, Any]) -> list[str]:
+    """The keys, other than axes, that a merged spec takes from needed sweeps."""
+    return [key for key, x in flatten({**written, "space": None, "search": None}).items() if REFERENCE.search(str(x))]
+
+
+def borrowed(keys: Sequence[str], config: Mapping[str, Any]) -> dict[str, Any]:
+    """A trial's values for those keys."""
     values = flatten(config) if keys else {}
     return {key: values[key] for key in keys if key in values}

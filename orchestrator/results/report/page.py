@@ -109,7 +109,7 @@ class Page:
         if fit := self.analysis.fit:
             note = "Each mark is a size and a length at its own best settings, and each line is the fitted law."
             self.add("Scaling laws", note, scaling.laws(fit), scaling_text.table(fit, ROWS))
-        if figures := [scaling.crossing(self.analysis, x) for x in transfer.crossings(self.analysis)]:
+        if figures := [scaling.crossing(self.analysis, x) for x in self.analysis.crossings]:
             note = "Each line is a size. A setting transfers where the stars stand above each other."
             self.add("Best settings by size", note, figures)
             for table in transfer.tables(self.analysis, ROWS):

@@ -16,7 +16,6 @@ from orchestrator.results.scaling import from_sweep
 from orchestrator.results.scaling.fit import FEWEST_SIZES, Fit
 from orchestrator.results.scaling.ladder import amount
 from orchestrator.results.text import count
-from orchestrator.results.view import Results
 from orchestrator.spec.references import Unresolved
 from orchestrator.spec.space import walk
 from orchestrator.spec.sweep import Spec
@@ -26,8 +25,8 @@ LONG_FORM = "Write ${fit:NAME,KEY,SIZE,TOKENS}, with numbers, or with keys that 
 
 
 class Laws:
-    def __init__(self, spec: Spec, results: Results) -> None:
-        self.spec, self.results, self.name = spec, results, spec.settings.name
+    def __init__(self, spec: Spec, analysis: Analysis) -> None:
+        self.spec, self.analysis, self.results, self.name = spec, analysis, analysis.results, spec.settings.name
         self.doubts: list[str] = []
         self._fits: dict[tuple[str | None, ...], Fit] = {}
 
@@ -59,7 +58,7 @@ class Laws:
 
     def _choices(self, lookup: Lookup) -> dict[str, Any]:
         """Where the ladder compares choices, such as optimizers, the asking trial's own gives its law."""
-        analysis, found = Analysis(self.results), {}
+        analysis, found = self.analysis, {}
         for axis in analysis.dimensions:
             if axis.compared and axis.varies and not (axis.numeric or axis.label or buys_compute(analysis, axis)):
                 with contextlib.suppress(Unresolved):

@@ -63,7 +63,7 @@ class Fit:
     def held_out_error(self) -> float:
         """The mean miss at the largest size, of a law that has not seen it, as a share of the true loss."""
         largest = self.ladder.sizes[-1]
-        law = self.loss and laws.fit_loss([x for x in self.points if x.size < largest])
+        law = laws.fit_loss([x for x in self.points if x.size < largest])
         return _mean_miss(law, [x for x in self.points if x.size == largest])
 
     @cached_property
@@ -77,7 +77,7 @@ class Fit:
 
     @cached_property
     def settings(self) -> dict[str, PowerLaw]:
-        return {key: self.law_of(key) for key in self.ladder.tuned}
+        return {key: self._law_of(key) for key in self.ladder.tuned}
 
     def best_values(self, key: str) -> list[Point]:
         """For each cell, the middle of its best runs. A single winner would bring the noise of the grid along."""
@@ -91,7 +91,7 @@ class Fit:
                 found.append(Point(cell[0].size, cell[0].tokens, statistics.geometric_mean(values)))
         return found
 
-    def law_of(self, key: str) -> PowerLaw:
+    def _law_of(self, key: str) -> PowerLaw:
         points = self.best_values(key)
         if len({x.size for x in points}) < FEWEST_SIZES:
             raise SpecError(f"Fewer than {FEWEST_SIZES} sizes of {self.ladder.name} have one best number for {key}.")
@@ -100,7 +100,7 @@ class Fit:
     def setting(self, key: str, size: float, tokens: float) -> float:
         """Whole where all its values are. It may enter a trial's id, so the machine's last digits are cut off."""
         self._check_reach(size, tokens)
-        value = (self.settings.get(key) or self.law_of(key))(size, tokens)
+        value = self.settings[key](size, tokens)
         tried = (run.settings[key] for run in self.ladder.runs if key in run.settings)
         return max(round(value), 1) if all(isinstance(x, int) for x in tried) else float(f"{value:.9g}")
 

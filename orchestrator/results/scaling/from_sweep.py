@@ -89,12 +89,12 @@ def read(
     named = [_key(results, known, key, (), "--tuned") for key in tuned or ()]
     axes = [axis.key for axis in analysis.dimensions if axis.numeric and axis.varies and axis.key != "seed"]
     keys, runs, unsized = list(dict.fromkeys(axes if tuned is None else named)), [], 0
-    choices: dict[tuple[float, float, float], dict[str, Any]] = {}
+    choices: dict[tuple[float, float], dict[str, Any]] = {}  # by tokens and loss, since a cell merges near sizes
     for group, row in zip(groups, rows, strict=True):
         if not ((n := amount(row.get(size))) and (d := amount(row.get(tokens))) and group.mean):
             unsized += 1
             continue
-        choices[n, d, group.mean[0]] = params_of(group)
+        choices[d, group.mean[0]] = params_of(group)
         idle = {axis.key for axis in analysis.dimensions} - params_of(group).keys()
         own = [key for key in keys if is_number(row.get(key)) and {key, f"params.{key}"}.isdisjoint(idle)]
         runs.append(Run(n, d, group.mean[0], {} if group.members[0].changed else {key: row[key] for key in own}))
@@ -112,11 +112,11 @@ def read(
     return ladder
 
 
-def _mixed(analysis: Analysis, ladder: Ladder, params: dict[tuple[float, float, float], dict[str, Any]]) -> list[str]:
+def _mixed(analysis: Analysis, ladder: Ladder, by_run: dict[tuple[float, float], dict[str, Any]]) -> list[str]:
     """Where the sizes won with different choices, such as optimizers, a setting means another thing at each."""
-    by_run, found = {place[1:]: values for place, values in params.items()}, []
+    found = []
     for key in dict.fromkeys(x.key for x in analysis.dimensions if x.varies and not x.numeric):
-        cells = [[show(by_run[run[1:3]].get(key)) for run in cell] for cell in ladder.cells]
+        cells = [[show(by_run[run.tokens, run.loss].get(key)) for run in cell] for cell in ladder.cells]
         if len(won := {cell[0] for cell in cells}) > 1 and any(len(set(cell)) > 1 for cell in cells):
             found.append(f"The sizes did best with different {key}, and the laws mix them. Choose: {key}={min(won)}.")
     return found

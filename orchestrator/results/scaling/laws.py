@@ -1,12 +1,10 @@
-"""The laws, and the numerics that fit them."""
+"""The laws, and the numerics that fit them. Every plan and ranking imports this, so NumPy is imported on use."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy
 
 from orchestrator.core.errors import SpecError
 
@@ -32,6 +30,8 @@ class Line:
 
     @classmethod
     def through(cls, points: Sequence[Point]) -> "Line | None":
+        import numpy
+
         sizes, tokens = numpy.log([point[:2] for point in points]).T
         slope, intercept = numpy.polyfit(sizes, tokens, 1)
         return cls(intercept, slope) if numpy.ptp(tokens - slope * sizes) < APART else None
@@ -72,6 +72,7 @@ def freedom(points: Sequence[Point]) -> tuple[bool, bool, bool]:
 
 def fit_loss(points: Sequence[Point], starts: Sequence[tuple[float, float]] = STARTS) -> LossLaw:
     """Too few points get a simpler law: first with one exponent for both terms, and then without E."""
+    import numpy
     from scipy.optimize import least_squares
 
     logs = numpy.log(points)
@@ -104,6 +105,8 @@ def fit_loss(points: Sequence[Point], starts: Sequence[tuple[float, float]] = ST
 
 def redrawn(law: LossLaw, points: Sequence[Point]) -> list[LossLaw]:
     """The laws that the same runs might as well have given: a bootstrap of the misses, with random signs."""
+    import numpy
+
     both, own_beta, floor = freedom(points)
     spare = max(len(points) - (2 + both + own_beta + floor), 1)
     # The fit passes through as many points as it has numbers, so only the other misses show the noise.
@@ -131,6 +134,8 @@ class PowerLaw:
 
 
 def fit_power(points: Sequence[Point]) -> PowerLaw:
+    import numpy
+
     logs = numpy.log(points)
     centre = logs.mean(0)
     columns = 1 if Line.through(points) else 2
