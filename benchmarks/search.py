@@ -1,14 +1,16 @@
 """Replays recorded learning curves through the planner that a sweep uses, and through Optuna's strategies.
 
     python benchmarks/search.py TABLE.json.gz [--json]
-    python benchmarks/search.py generated:late
+    python benchmarks/search.py TABLE.json.gz --learn-from [shuffled:]OTHER.json.gz
+    python benchmarks/search.py TABLE.json.gz --cells OTHER.json.gz...
+    python benchmarks/search.py generated:late --trials 20
 
-A table is gzip JSON, {metric, goal, rows: [{params, curve}]}, with null where a run diverged. The cost is
-the number of curve points evaluated until one reaches the best value of the top 1% of rows.
+The cost is the number of curve points evaluated until one reaches the best value of the top 1% of rows.
+The regret is taken after 5, 10 and 20 whole runs of compute.
 """
 
 import argparse
-import gzip
+import contextlib
 import json
 import math
 import statistics
@@ -16,120 +18,81 @@ import sys
 import warnings
 from pathlib import Path
 
-import numpy
-
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import curves
+from benchmarks.replay import CAP, MARKS, Over, Replay, Table, read
 from orchestrator.core.history import History
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Report, Run, Start, StateChange
-from orchestrator.core.values import is_number
 from orchestrator.search.planner import Planner
+from orchestrator.search.sources import Earlier
 from orchestrator.search.stored_trials import prune_verdict
 from orchestrator.spec.loading import load
 
-CAP = 200  # mean curve lengths
+__all__ = ["Over", "Replay", "Table", "measure", "read"]
 PEERS = ("random", "random+asha", "tpe", "tpe+median", "tpe+asha", "tpe+hyperband")
-
-
-class Over(Exception):
-    pass
-
-
-class Table:
-    def __init__(self, data):
-        sign = 1 if data["goal"].startswith("min") else -1
-        self.curves = [[math.nan if x is None else sign * x for x in row["curve"]] for row in data["rows"]]
-        self.params = {name: [row["params"][name] for row in data["rows"]] for name in data["rows"][0]["params"]}
-        bests = sorted(min((x for x in curve if math.isfinite(x)), default=math.inf) for curve in self.curves)
-        self.target = bests[math.ceil(len(bests) / 100) - 1]
-        self.cap = round(CAP * statistics.fmean(map(len, self.curves)))
-        self.space, self.scales = {}, {}
-        for name, values in self.params.items():
-            distinct, numeric = list(dict.fromkeys(values)), all(map(is_number, values))
-            log = numeric and min(values) > 0
-            if numeric and len(distinct) > 10:
-                self.space[name] = {"loguniform" if log else "uniform": [min(values), max(values)]}
-            else:
-                self.space[name] = {"choice": sorted(distinct) if numeric else distinct}
-            if numeric:
-                transform = numpy.log if log else numpy.asarray
-                self.scales[name] = transform, transform(values), numpy.ptp(transform(values)) or 1
-
-    def distances(self, point):
-        total = numpy.zeros(len(self.curves))
-        for name, value in point.items():
-            if name in self.scales:
-                transform, column, span = self.scales[name]
-                total += ((column - transform(value)) / span) ** 2
-            else:
-                total += [1e6 * (other != value) for other in self.params[name]]
-        return total
-
-
-class Replay:
-    """Hands out each row once, and counts every point that is looked at."""
-
-    def __init__(self, table):
-        self.table, self.trace, self.reached = table, [], False
-        self.tried = numpy.zeros(len(table.curves), bool)
-
-    def row(self, point):
-        if self.tried.all():
-            raise Over
-        row = int(numpy.where(self.tried, numpy.inf, self.table.distances(point)).argmin())
-        self.tried[row] = True
-        return row
-
-    def evaluate(self, row, step):
-        self.trace.append(row)
-        value = self.table.curves[row][step - 1]
-        self.reached = value <= self.table.target
-        if self.reached or len(self.trace) >= self.table.cap:
-            raise Over
-        return value
+SOURCE_RUNS = 20
 
 
 def main(params, trial):
     """The spec needs a function. The replay stands in for it."""
 
 
-def ours(replay, seed):
-    """As a user's function with a `save`: the scheduler learns neither a curve's length nor the table's rows."""
-    names = {f"params.p{at}": name for at, name in enumerate(replay.table.space)}
+def _key(name):
+    return "params." + "".join(letter if letter.isalnum() else "_" for letter in name)
+
+
+def ours(replays, seed, trials=None, earlier=()):
+    """As a user's function with a `save`: the scheduler learns neither a curve's length nor the table's rows.
+
+    Several replays are the cells of one grid. A cell whose replay is over gets no more compute.
+    """
+    spaces = [{_key(name): axis for name, axis in replay.table.space.items()} for replay in replays]
+    space = {"table": {"grid": {f"t{at}": own for at, own in enumerate(spaces)}}} if replays[1:] else spaces[0]
+    if replays[1:]:
+        space["table"]["grid"] = {name: {"params.table_name": name, **x} for name, x in space["table"]["grid"].items()}
+    search = {"trials": trials or min(len(x.tried) for x in replays), "seed": seed, "share_cells": True}
     spec = {"name": "replay", "recipe": "function", "function": f"{__file__}:main", "objective": {"minimize": "loss"}}
-    spec |= {"space": {key: replay.table.space[name] for key, name in names.items()}, "scheduler": "auto"}
-    spec = load({**spec, "search": {"trials": min(len(replay.tried), 100_000), "seed": seed}})
+    spec = load({**spec, "space": space, "scheduler": "auto", "search": search})
     history, rows = History(), {}
     history.apply(Run({}, [], [], 0, "", 0, [], "", None, None, {}))
-    planner = Planner(spec, history, history.apply)
-    while attempt := planner.next():
-        name, params = attempt.id, attempt.spec.params
-        if name not in rows:
-            rows[name] = replay.row({column: params[key] for key, column in names.items()})
-        history.apply(Start(name, 0, attempt.reports, bool(attempt.source), None, 0, None, None))
-        ending = StateChange(name, "completed")
-        for step in range(attempt.reports + 1, len(replay.table.curves[rows[name]]) + 1):
-            value = replay.evaluate(rows[name], step)
-            report = Report(name, step, step, {"loss": value}, 0, saves=True)
-            verdict = planner.judge(attempt.trial, report) if math.isfinite(value) else None
-            history.apply(report)
-            if verdict is None:
-                ending = StateChange(name, "diverged")
-            elif verdict is Action.PAUSE:
-                history.apply(Checkpoint(str(step), step, step, True, name))
-                ending = StateChange(name, "paused", "scheduler")
-            elif verdict is Action.STOP:
-                ending = StateChange(name, "pruned", verdict=prune_verdict(spec.settings))
-            else:
-                continue
-            break
-        history.apply(ending)
-        planner.settle(attempt.trial)
+    planner = Planner(spec, history, history.apply, earlier=earlier)
+    by_cell = dict(zip((planned.cell for planned in spec.cells), replays, strict=True))
+    while planner.scopes and (attempt := planner.next()):
+        try:
+            _run(planner, attempt, by_cell[attempt.spec.cell], rows)
+        except Over:
+            planner.scopes.remove(planner.cells[attempt.spec.cell].scope)
+    return Earlier("source", "function", list(history.trials.values()), spec.settings.objective[0])
 
 
-def peer(name, replay, seed):
+def _run(planner, attempt, replay, rows):
+    name, history = attempt.id, planner.history
+    if name not in rows:
+        rows[name] = replay.row({column: attempt.spec.params[_key(column)] for column in replay.table.space})
+    history.apply(Start(name, 0, attempt.reports, bool(attempt.source), None, 0, None, None))
+    ending = StateChange(name, "completed")
+    for step in range(attempt.reports + 1, len(replay.table.curves[rows[name]]) + 1):
+        value = replay.evaluate(rows[name], step)
+        report = Report(name, step, step, {"loss": value}, 0, saves=True)
+        verdict = planner.judge(attempt.trial, report) if math.isfinite(value) else None
+        history.apply(report)
+        if verdict is None:
+            ending = StateChange(name, "diverged")
+        elif verdict is Action.PAUSE:
+            history.apply(Checkpoint(str(step), step, step, True, name))
+            ending = StateChange(name, "paused", "scheduler")
+        elif verdict is Action.STOP:
+            ending = StateChange(name, "pruned", verdict=prune_verdict(planner.settings))
+        else:
+            continue
+        break
+    history.apply(ending)
+    planner.settle(attempt.trial)
+
+
+def peer(name, replay, seed, trials=None):
     import optuna
     from optuna import pruners, samplers
 
@@ -145,7 +108,7 @@ def peer(name, replay, seed):
             "hyperband": pruners.HyperbandPruner(1, max(map(len, replay.table.curves)), 3),
         }[pruner],
     )
-    while True:
+    while len(study.get_trials(deepcopy=False)) < (trials or math.inf):
         trial, point = study.ask(), {}
         for key, axis in replay.table.space.items():
             ((form, values),) = axis.items()
@@ -167,41 +130,76 @@ def peer(name, replay, seed):
         study.tell(trial, state=optuna.trial.TrialState.PRUNED) if pruned else study.tell(trial, best)
 
 
+def source_sweep(table, seed, shuffled=False):
+    """A sweep of `auto` with the compute of 20 whole runs. Its seed is none that a measured search has."""
+    replay = Replay(table.shuffled(seed) if shuffled else table, SOURCE_RUNS, SOURCE_RUNS)
+    return ours([replay], seed + 10_000)
+
+
+def replayed(table, strategy, seed, least=0, trials=None, earlier=()):
+    replay = Replay(table, least, MARKS[-1] if trials else CAP)
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Over):
+        ours([replay], seed, trials, earlier) if strategy == "auto" else peer(strategy, replay, seed, trials)
+    return replay
+
+
 def measure(table, strategy, seeds):
-    costs, traces = [], []
+    replays = [replayed(table, strategy, seed) for seed in seeds]
+    return [replay.cost or table.cap for replay in replays], [replay.trace for replay in replays]
+
+
+def as_cells(tables, seeds):
+    """The costs of all the tables together: as the cells of one grid, each first in turn, and searched alone."""
+    together, alone = [], []
     for seed in seeds:
-        replay = Replay(table)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                ours(replay, seed) if strategy == "auto" else peer(strategy, replay, seed)
-        except Over:
-            pass
-        costs.append(len(replay.trace) if replay.reached else table.cap)
-        traces.append(replay.trace)
-    return costs, traces
+        replays = [Replay(tables[(at + seed) % len(tables)]) for at in range(len(tables))]
+        ours(replays, seed)
+        together.append(sum(replay.cost or replay.table.cap for replay in replays))
+        alone.append(sum(replayed(table, "auto", seed).cost or table.cap for table in tables))
+    return {"shared": together, "alone": alone}
 
 
-def read(name):
-    if name.startswith("generated:"):
-        return Table(curves.generate(name.partition(":")[2]))
-    with gzip.open(name) as file:
-        return Table(json.load(file))
-
-
-if __name__ == "__main__":
+def _options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", help=f"a file, or generated:{{{','.join(curves.KINDS)}}}")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--seeds", type=int, default=21)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    options = parser.parse_args()
-    table = read(options.table)
-    result = {"cap": table.cap, "costs": {}}
+    parser.add_argument("--learn-from", metavar="TABLE", help="auto first sweeps this one. shuffled: may precede it")
+    parser.add_argument("--cells", nargs="+", metavar="TABLE", help="search these too, in one grid with share_cells")
+    parser.add_argument("--trials", type=int, help="of each search. By default as many as the table has rows")
+    parser.add_argument("--no-regret", action="store_true", help="end at the target, which is quicker")
+    return parser.parse_args()
+
+
+def _compare(table, options):
+    result, seeds = {"cap": table.cap, "costs": {}, "regret": {}}, range(options.seeds)
+    source, least = options.learn_from and read(options.learn_from), 0 if options.no_regret else MARKS[-1]
     for strategy in ("auto", *options.peers):
-        result["costs"][strategy], traces = measure(table, strategy, range(options.seeds))
+        replays = []
+        for seed in seeds:
+            learns = source and strategy == "auto"
+            earlier = [source_sweep(source, seed, options.learn_from.startswith("shuffled:"))] if learns else []
+            replays.append(replayed(table, strategy, seed, least, options.trials, earlier))
+        result["costs"][strategy] = [replay.cost or table.cap for replay in replays]
         result[strategy] = statistics.median(result["costs"][strategy])
-        result.setdefault("traces", traces)
+        result.setdefault("traces", [replay.trace[: replay.cost] for replay in replays])
+        line = f"{strategy:14} {'never' if result[strategy] >= table.cap else result[strategy]:>6}"
+        if least:
+            means = map(statistics.fmean, zip(*(replay.regrets() for replay in replays), strict=True))
+            result["regret"][strategy] = regret = dict(zip(MARKS, means, strict=True))
+            line += "  regret " + ", ".join(f"{x:.4f} after {runs}" for runs, x in regret.items())
         if not options.json:
-            print(f"{strategy:14} {'never' if result[strategy] >= table.cap else result[strategy]}", flush=True)
-    if options.json:
-        print(json.dumps(result))
+            print(line, flush=True)
+    return result
+
+
+if __name__ == "__main__":
+    options = _options()
+    if options.cells:
+        costs = as_cells([read(name) for name in (options.table, *options.cells)], range(options.seeds))
+        result = {"costs": costs} | {name: statistics.median(own) for name, own in costs.items()}
+        print(json.dumps(result) if options.json else f"shared {result['shared']}, alone {result['alone']}")
+    else:
+        result = _compare(read(options.table), options)
+        print(json.dumps(result) + "\n" if options.json else "", end="")

@@ -1,10 +1,14 @@
 """plan and run."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orchestrator.cli.common import Address, Json, Overrides, Spec, app, note, path_argument, print_json
+from orchestrator.core.errors import SpecError
+
+if TYPE_CHECKING:
+    from orchestrator.results.plan import Plan
 
 
 @app.command()
@@ -54,13 +58,20 @@ def plan(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Also find a worker's peak memory, from a step on fake tensors.")
     ] = False,
+    probe: Annotated[
+        str | None, typer.Option(metavar="TIME", help="First run the sweep for this long, such as 2m, to time it.")
+    ] = None,
+    address: Address = None,
     json: Json = False,
 ) -> None:
-    """Check a spec, and show what would run and what is done. Writes nothing."""
+    """Check a spec, and show what would run and what is done. Writes nothing, unless it probes."""
     from orchestrator import api
     from orchestrator.results import summary
 
     planned = api.plan(spec, overrides or ())
+    if probe is not None:
+        _probe(planned, spec, overrides or [], probe, address)
+        planned = api.plan(spec, overrides or ())
     if dry_run:
         planned.run_dry()
     if json:
@@ -69,3 +80,23 @@ def plan(
     for warning in planned.warnings:
         note(f"Warning: {warning}")
     return None
+
+
+def _probe(planned: "Plan", spec: str, overrides: list[str], time: str, address: str | None) -> None:
+    from orchestrator.cluster import launch
+    from orchestrator.core import config
+    from orchestrator.core.values import scalar
+    from orchestrator.results.chain import Chain
+
+    try:
+        seconds = config.seconds(scalar(time))
+    except ValueError as error:
+        raise SpecError(f"--probe {error}.") from None
+    if spec == "-":
+        raise SpecError("--probe reads the spec again, so give it as a file.")
+    if waits_for := [x.name for x in planned.needs if not x.finished]:
+        raise SpecError(f"--probe would first run all of {waits_for[0]}. Probe that sweep's own spec.")
+    outcome = launch.run(Chain(spec, [*overrides, f"limits.time={seconds}"]), address)
+    if outcome.failure or outcome.signal:
+        note(outcome.failure or "Interrupted.")
+        raise typer.Exit(outcome.status)

@@ -43,6 +43,10 @@ def seconds(value: Any) -> float:
     raise ValueError("must be a time above zero, such as 90s, 20m or 8h")
 
 
+def _hours(value: Any) -> Any:
+    return seconds(value) / 3600 if isinstance(value, str) and re.search("[a-df-z]", value) else value
+
+
 def size(value: Any) -> int:
     if is_number(value) and 2**20 <= value < 2**60:
         return int(value)
@@ -73,6 +77,7 @@ StepMap = Annotated[
 ]
 FreeMap = Annotated[dict[str, Any], BeforeValidator(plain)]
 Seconds = Annotated[float, BeforeValidator(seconds), AMOUNT]
+Hours = Annotated[float, Field(gt=0), BeforeValidator(_hours), AMOUNT]
 Size = Annotated[int, BeforeValidator(size), AMOUNT]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 

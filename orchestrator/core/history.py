@@ -1,6 +1,7 @@
 """What a sweep's ledger says. Applying its records in order is the only way that this state changes."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
@@ -39,6 +40,15 @@ class Part(NamedTuple):
     last: int
 
 
+class Usage(NamedTuple):
+    device_hours: float = 0.0
+    cost: float = 0.0
+
+    @classmethod
+    def total(cls, parts: Iterable["Usage"]) -> "Usage":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+
 @dataclass(slots=True, eq=False)
 class TrialRecord(Definition):
     state: State = "pending"
@@ -65,6 +75,8 @@ class TrialRecord(Definition):
     attributions: dict[str, int | None] = field(default_factory=dict)
     judged: records.Verdict | None = None  # in the attempt that runs
     asides: list[str] = field(default_factory=list)  # the sweeps that hold what it did before each refresh
+    bills: list[list[Any]] = field(default_factory=list)  # seconds, devices and price, from before those changed
+    old_bills: list[list[Any]] = field(default_factory=list)  # the same, from before a refresh
     reports: list[Report] = field(default_factory=list)
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
     changes: list[Exploit] = field(default_factory=list)
@@ -114,6 +126,28 @@ class TrialRecord(Definition):
         """A count under `resources`. One from the environment is not stored, and is taken as one."""
         value = self.config.get("resources", {}).get(name)
         return value if is_number(value) else 1
+
+    @property
+    def devices(self) -> float:
+        """A CPU worker counts as one."""
+        return self.resource("workers") * (1 if self.device == "cpu" else self.resource("devices"))
+
+    @property
+    def price(self) -> float | None:
+        price = self.config.get("resources", {}).get("price")
+        return price if is_number(price) else None
+
+    def open_bill(self, seconds: float) -> list[Any]:
+        """For as much of its `seconds` as no earlier bill covers."""
+        return [seconds - sum(bill[0] for bill in self.bills), self.devices, self.price]
+
+    def usage(self, price: float | None, ever: bool = False, now: float | None = None) -> Usage:
+        """`price` is for time that had none. `ever` adds what a refresh has set aside. A run counts up to `now`."""
+        running = now is not None and self.state == "running"
+        seconds = self.seconds + (now or 0) - self.spans[-1].start if running else self.busy_seconds
+        bills = [*self.old_bills * ever, *self.bills, self.open_bill(seconds)]
+        hours = [(time * devices / 3600, (price or 0) if own is None else own) for time, devices, own in bills]
+        return Usage.total(Usage(amount, amount * rate) for amount, rate in hours)
 
     @property
     def ending(self) -> records.StateChange | None:
@@ -258,16 +292,21 @@ class History:
             if record.id not in self.trials:
                 self.trials[record.id] = TrialRecord(**fields)
                 self.counts["pending"] += 1
+            trial = self.trials[record.id]
+            bill = trial.open_bill(trial.seconds)
             for name, value in fields.items():
-                setattr(self.trials[record.id], name, value)
-            self.trials[record.id].count += 1
+                setattr(trial, name, value)
+            if bill[0] > 0 and bill != trial.open_bill(trial.seconds):
+                trial.bills.append(bill)
+            trial.count += 1
             if self.runs:
                 self.runs[-1].trials[record.id] = None
         elif isinstance(record, records.Note):
             self.notes.setdefault(record.id, []).append(record.facts)
         elif isinstance(record, records.Refresh):
             old = self.trials[record.id]
-            self.trials[old.id] = TrialRecord(**_defining(old), asides=[*old.asides, record.aside])
+            bills = [*old.old_bills, *old.bills, old.open_bill(old.seconds)]
+            self.trials[old.id] = TrialRecord(**_defining(old), asides=[*old.asides, record.aside], old_bills=bills)
             self.notes.pop(old.id, None)
             self.counts[old.state] -= 1
             self.counts["pending"] += 1

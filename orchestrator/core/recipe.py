@@ -147,6 +147,21 @@ class RecipeConfig(Section):
         """The same for TOKENS, at its end."""
         return None
 
+    @classmethod
+    def workload(cls, values: Mapping[str, Any]) -> object:
+        """Trials that agree in it can be timed by each other. `values` is a whole configuration, by dotted key."""
+        return None
+
+    @classmethod
+    def steps_of(cls, values: Mapping[str, Any], sibling: TrialRecord) -> tuple[int, int] | None:
+        """Its last step, and the length of its schedule, by what the sibling has found in the data."""
+        return None
+
+    @classmethod
+    def work_of(cls, values: Mapping[str, Any], sibling: TrialRecord) -> float | None:
+        """In proportion to the FLOPs of a whole run, within the sibling's workload. None where keys do not tell."""
+        return None
+
     def inactive(self) -> Iterable[str]:
         """The keys and sections that have no effect under the other keys' values."""
         return ()

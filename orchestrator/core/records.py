@@ -7,7 +7,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 State = Literal["pending", "running", "paused", "completed", "pruned", "diverged", "cancelled", "failed"]
 # For a pause or a cancellation. After the last three the trial goes on in the same run.
-Reason = Literal["scheduler", "interrupt", "trial_time", "request", "lost", "drain", "outage"]
+Reason = Literal["scheduler", "interrupt", "trial_time", "request", "budget", "lost", "drain", "outage"]
 Metrics = dict[str, float]
 EMPTY = -1  # as a checkpoint's count of files, since 0 means that it is not known
 
@@ -26,6 +26,7 @@ class RunEnd:
     time: float
     slot_seconds: float
     trial_seconds: float
+    limit: str = ""  # the key that ended it before its last trial
 
 
 @dataclass(slots=True)
@@ -285,6 +286,7 @@ KINDS |= {"state": StateChange, "verdict": Verdict, "note": Note, "imported": Im
 KINDS |= {"refresh": Refresh, "attribution": Attribution, "retraction": Retraction, "params": Params}
 KINDS |= {"micro batch": MicroBatch, "measured": Measured}
 _LEFT_OUT_IF_EMPTY: dict[type, list[str]] = {Run: ["warnings"], Start: ["revision", "origin"], Warned: ["topic"]}
+_LEFT_OUT_IF_EMPTY[RunEnd] = ["limit"]
 _LEFT_OUT_IF_EMPTY[Checkpoint] = ["logged", "bookmark", "files", "size", "fork"]
 _LAYOUTS = {kind: (name, kind.__match_args__) for name, kind in KINDS.items()}
 _LAYOUTS[Abandoned] = "state", ("id", "state", "reason", "time", "seconds")

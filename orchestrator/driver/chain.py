@@ -8,7 +8,7 @@ from orchestrator.driver import run as one
 from orchestrator.driver.handover import Handover
 from orchestrator.driver.logs import DebugLog
 from orchestrator.driver.progress import Progress
-from orchestrator.results import findings, summary, view
+from orchestrator.results import earlier, findings, summary, view
 from orchestrator.results.chain import Chain, Stage
 from orchestrator.results.text import values
 from orchestrator.results.upstream import is_complete
@@ -28,6 +28,8 @@ def run(
 ) -> one.Outcome:
     if blockers := [problem for stage in chain.stages for problem in stage.spec.blockers]:
         raise SpecError(blockers)
+    for stage in chain.stages[1:]:  # a wrong name must not wait until the earlier sweeps have run
+        earlier.stores(stage.spec)
     handover, secrets = Handover(), secrets_of(chain)
 
     def run_stage(stage: Stage) -> one.Outcome:

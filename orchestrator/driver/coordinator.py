@@ -17,6 +17,7 @@ from orchestrator.core.records import Checkpoint, Metrics, Retraction, Start, St
 from orchestrator.driver.branching import MISSED, Branching
 from orchestrator.driver.habits import Habits
 from orchestrator.driver.micro_batches import MicroBatches
+from orchestrator.driver.pauses import Pauses
 from orchestrator.results.text import gist
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
@@ -31,7 +32,7 @@ GRACE = 5.0
 GRACE_TO_SAVE = 60.0  # when it is known to save, so that waiting keeps its work
 GRACE_WHILE_SAVING = 1800.0
 GRACE_ON_DRAIN = 600.0  # where Ray knows of no deadline for the node
-FROM_OUTSIDE = ("interrupt", "drain", "outage")  # pauses that have nothing to do with the trial
+FROM_OUTSIDE = ("interrupt", "drain", "outage", "budget")  # pauses that have nothing to do with the trial
 NO_FORKS = frozenset[int]()
 LONGEST_PULSE = 30.0
 MOST_WARNINGS = 20  # that are stored for one trial
@@ -55,6 +56,7 @@ class Coordinator:
         self._owed: dict[str, Warned] = {}  # to a trial's next attempt, whose start clears its warnings
         self._habits, self._topics = Habits(), dict[str, str]()
         self._micro_batches = MicroBatches(journal.history.trials.values())
+        self._pauses = Pauses(planner)
         self.warn_once = functools.cache(log.warning)
 
     def begin(self, attempt: Attempt, slot: int, group: GroupReady) -> Assignment:
@@ -207,6 +209,7 @@ class Coordinator:
         if judged := verdict and message.waits and open_ended and not message.last:
             pruned = StateChange(record.id, "pruned", verdict=prune_verdict(self.spec.settings))
             attempt.ending = StateChange(record.id, "paused", "scheduler") if verdict is Action.PAUSE else pruned
+            self._pauses.begin(attempt)
         more_to_come = not (own_code or attempt.ending or message.last)
         if report.weights and not self.retention.wants_weights(record, report, more_to_come):
             report.weights = None
@@ -214,6 +217,8 @@ class Coordinator:
         if judged and attempt.ending:
             self.journal.emit(Verdict(record.id, attempt.ending.state, attempt.ending.verdict))
         self._check_target()
+        if not (message.last or message.inherited):
+            self._mind_the_budget(attempt, reported=True)
         self._advance(attempt, report.step)
         attempt.ended_itself = message.last
         if attempt.ending and attempt.ending.reason in FROM_OUTSIDE and report.saves and not message.report.saves:
@@ -224,6 +229,10 @@ class Coordinator:
         return Answer(
             attempt.action, bool(report.weights), awaited, attempt.tell_forks() if message.waits else NO_FORKS
         )
+
+    def _mind_the_budget(self, attempt: Attempt, reported: bool = False) -> None:
+        if not attempt.ending and not self.planner.budget.lets_go_on(attempt.trial, reported):
+            self.stop(attempt, StateChange(attempt.id, "paused", "budget"))
 
     def _retract(self, attempt: Attempt, retraction: Retraction) -> None:
         if attempt.trial.record.changes:
@@ -274,7 +283,8 @@ class Coordinator:
             self.journal.discard_unfinished(attempt.id)
         if attempt.error and attempt.error.lost_checkpoint and attempt.source:
             self._forget(attempt.id, attempt.source, attempt.error.text)
-        self.planner.settle(attempt.trial, again=change.reason in ("lost", "drain", "outage"))
+        self._pauses.end(attempt)
+        self.planner.settle(attempt.trial, again=change.reason in ("lost", "drain", "outage", "budget"))
         self.drop_checkpoints(attempt.trial)
         if change.state == "failed":
             # A rerun tries all the old failures first, which would put them in a row.
@@ -427,9 +437,10 @@ class Coordinator:
             self.drop_checkpoints(trial)
 
     def overdue(self) -> list[Attempt]:
-        """Applies limits.trial_time, and gives the attempts whose groups must be killed."""
+        """Applies limits.trial_time and the budget, and gives the attempts whose groups must be killed."""
         now, limit = time.monotonic(), self.limits.trial_time
         for attempt in self.attempts.values():
+            self._mind_the_budget(attempt)
             told = attempt.ending and attempt.ending.reason == "trial_time"
             if limit and not told and attempt.trial.record.clock + now - attempt.started > limit:
                 error = f"The trial ran past limits.trial_time, {limit:g} s."

@@ -10,6 +10,7 @@ import subprocess
 import time
 import uuid
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.core.history import TrialRecord
@@ -19,6 +20,7 @@ from orchestrator.search import stored_trials
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
 from orchestrator.search.samplers import MakeSampler, named_sampler
+from orchestrator.search.sources import Earlier
 from orchestrator.search.staleness import Staleness, warning
 from orchestrator.spec import writing
 from orchestrator.spec.sweep import Spec
@@ -72,7 +74,11 @@ def _provenance(folder: Path) -> tuple[str, str | None, str | None, dict[str, st
 
 
 def resume(
-    spec: Spec, journal: Journal, make_sampler: MakeSampler = named_sampler, refresh: bool = False
+    spec: Spec,
+    journal: Journal,
+    make_sampler: MakeSampler = named_sampler,
+    refresh: bool = False,
+    earlier: Sequence[Earlier] = (),
 ) -> tuple[Coordinator, Attempt | None]:
     """Gives the coordinator, and the first attempt if anything is left to run."""
     stored = stored_trials.stored_configurations(spec, journal.history)
@@ -88,7 +94,7 @@ def resume(
         others = f", and {len(again) - len(stale):,} that were judged against them" * (len(again) > len(stale))
         log.info(f"Running {len(stale):,} stale trials again{others}. The old results are in {aside.address}")
     recorder = _RunRecorder(spec, journal, [record.id for record, _ in members])
-    planner = Planner(spec, journal.history, recorder.emit, make_sampler)
+    planner = Planner(spec, journal.history, recorder.emit, make_sampler, earlier)
     planner.restore(stored, staleness.reasons)
     if first := planner.next():
         recorder.begin()
@@ -98,6 +104,7 @@ def resume(
     words = ("reused", *["refreshed"] * refresh, "continued", "retried", "new")
     tally = ", ".join(f"{counts[word]:,} {word}" for word in words)
     idle = " Only --refresh would run anything." if stale else " Nothing to run."
+    idle = f" Nothing more runs until {planner.ended_by} is raised." if planner.ended_by else idle
     log.info(f"Sweep {spec.settings.name}: {tally}." + idle * (first is None))
     coordinator = Coordinator(journal, planner)
     coordinator.drop_checkpoints(*planner.trials.values())  # after a lower `keep`, or a kill before a deletion

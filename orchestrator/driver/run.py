@@ -18,6 +18,7 @@ from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
 from orchestrator.driver.signals import mute_closed_streams, noting_signals
+from orchestrator.results.earlier import EarlierSweeps
 from orchestrator.results.upstream import is_complete
 from orchestrator.results.view import Results, from_history
 from orchestrator.search.samplers import MakeSampler
@@ -60,6 +61,8 @@ def run(
         raise SpecError(f"{settings.name} cannot start, since a sweep that it needs has changed. Run it again.")
     if spec.blockers:
         raise SpecError(spec.blockers)
+    earlier = EarlierSweeps(spec)
+    spec.warnings += earlier.warnings
     for warning in spec.warnings:
         log.warning(warning)
     spec.builder.finder.digests.remember()
@@ -71,7 +74,7 @@ def run(
         progress.tick(slots)
 
     with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), noting_signals(signals):
-        coordinator, first = resume(spec, journal, make_sampler, refresh)
+        coordinator, first = resume(spec, journal, make_sampler, refresh, earlier.sweeps)
         tracker, slot_seconds, refused = Tracker(settings.tracking, store), 0.0, False
         driver = None
         try:
@@ -108,9 +111,9 @@ def _close(coordinator: Coordinator, slot_seconds: float, signals: list[int], cu
     journal, history = coordinator.journal, coordinator.journal.history
     coordinator.drop_checkpoints()
     if history.runs and not history.runs[-1].end:
-        left = history.counts["paused"] + history.counts["pending"]
-        stopped = signals or cut_short or (left and not coordinator.planner.on_target)
-        times = time.time(), slot_seconds, coordinator.trial_seconds
+        left, limit = history.counts["paused"] + history.counts["pending"], coordinator.planner.ended_by
+        stopped = signals or cut_short or (left and not (coordinator.planner.on_target or limit))
+        times = time.time(), slot_seconds, coordinator.trial_seconds, limit
         journal.emit(RunEnd("failed" if coordinator.failure else "stopped" if stopped else "finished", *times))
     try:
         journal.finish(give_up=lambda: len(signals) > 1)

@@ -25,6 +25,7 @@ def all_of(results: "Results") -> Iterator[str]:
     yield from list(topics.values())[:MOST_FROM_TRIALS]
     yield from _devices(results)
     yield from _lowered(results)
+    yield from _cut_short(results)
     if best := results.ranking.best:
         yield from _unfinished(results, best)
         yield from _damaged_weights(results, best)
@@ -46,6 +47,18 @@ def _lowered(results: "Results") -> Iterator[str]:
             f"To fit their devices, {count(len(sizes), 'trial')} ran with a lower micro batch, down to {min(sizes)}. "
             "That changes only rounding and dropout's draws."
         )
+
+
+def _cut_short(results: "Results") -> Iterator[str]:
+    runs, best = results.history.runs, results.ranking.best
+    if runs and runs[-1].end and (limit := runs[-1].end.limit):
+        started = sum(record.starts > 0 for record in results.records)
+        text = (
+            f"{limit} ended the sweep, when {started:,} of {count(max(runs[-1].total, started), 'trial')} had started."
+        )
+        yield f"{text} With a higher one, the same command goes on."
+    if best and best.trial.state == "pruned" and "budget" in (best.trial.verdict or ()):
+        yield f"The budget was too small for the best trial to finish. It was {_stop(best)}."
 
 
 def _damaged_weights(results: "Results", best: ScoredTrial) -> Iterator[str]:

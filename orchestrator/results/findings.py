@@ -12,7 +12,7 @@ from orchestrator.results import intervals, transfer
 from orchestrator.results.analysis import Analysis, losses_of, params_of
 from orchestrator.results.range_advice import edges
 from orchestrator.results.scaling import text as scaling
-from orchestrator.results.text import Table, count, duration, size_text, values
+from orchestrator.results.text import Table, amounts, count, duration, size_text, values
 from orchestrator.results.view import Results
 from orchestrator.spec.methods import SCHEDULERS
 
@@ -254,6 +254,8 @@ def compute(analysis: Analysis) -> str:
     text += f", over {duration(used.wall_seconds)} of wall time."
     text += "" if used.busy_share is None else f" The slots were busy for {used.busy_share:.0%} of their time."
     results, disk = analysis.results, analysis.results.disk
+    if (cost := results.compute["cost"]) is not None:
+        text += f" That is {amounts(results.compute['device_hours'], cost)}."
     if shared := sum(record.shared_steps for record in results.records):
         text += f" Trials trained {count(results.compute['steps'], 'step')}, and took {shared:,} more from each other."
     if disk["forks"]:

@@ -9,8 +9,11 @@ from typing import Any
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
 from orchestrator.core.values import digest, flatten, nest, show, strict, within
+from orchestrator.results.earlier import EarlierSweeps
+from orchestrator.results.estimate import Estimate, Estimator, spent_so_far
 from orchestrator.results.shared_steps import SharedSteps
-from orchestrator.search import staleness, stored_trials
+from orchestrator.results.text import count
+from orchestrator.search import budget, staleness, stored_trials
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
@@ -65,6 +68,7 @@ class Plan:
         self._members = {record.id: record for record, _ in members}
         settings = self.spec.settings
         self.stale = staleness.Staleness(settings.recipe, settings.objective, self.store.output).among(members)
+        self._earlier = EarlierSweeps(self.spec)
 
     @property
     def name(self) -> str:
@@ -133,6 +137,30 @@ class Plan:
     def sharing(self) -> SharedSteps:
         return SharedSteps(self.spec, self.listed, self.history, self.stale)
 
+    @cached_property
+    def _estimated(self) -> tuple[Estimate | None, str]:
+        ran = self.history.trials or self._earlier.sweeps
+        shared = self.sharing.share_left if ran else 1.0
+        estimator = Estimator(self.spec, self.history, self._found, self._earlier.sweeps, shared)
+        return estimator.estimate(), estimator.why_not
+
+    @property
+    def estimate(self) -> dict[str, float | None] | None:
+        """Of what is still to run, without the sweeps that it needs."""
+        found = self._estimated[0]
+        return found.to_json() if found else None
+
+    def costs(self) -> list[str]:
+        """The same for people, with the budget and the sources."""
+        (found, why_not), lines = self._estimated, []
+        if sources := self._earlier.sweeps:
+            lines.append("Learns from " + ", ".join(f"{x.name} ({count(len(x.records), 'trial')})" for x in sources))
+        if limits := budget.limits_of(self.spec):
+            spent = spent_so_far(self.spec, self.history)
+            parts = (f"{getattr(spent, name):,.4g} of limits.{name}, {limit:,g}" for name, limit in limits.items())
+            lines.append(f"Spent: {', and '.join(parts)}")
+        return lines + [found.text() if found else why_not] * (self.done < self.total)
+
     def run_dry(self) -> None:
         """For the largest trial by the estimate, or else for each shape. It imports torch, and may take minutes."""
         if (config := self.listed[0].config).own_code:
@@ -149,7 +177,7 @@ class Plan:
 
     @cached_property
     def warnings(self) -> list[str]:
-        found = [str(problem) for problem in (*self.spec.warnings, *self.spec.blockers)]
+        found = [str(problem) for problem in (*self.spec.warnings, *self._earlier.warnings, *self.spec.blockers)]
         if self._not_run:
             found.append(f"The dry run left out {self._not_run:,} shapes, which may need more. Name one by overrides.")
         found += self._too_large() + self.sharing.hints()
@@ -192,6 +220,7 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         document = {"name": self.name, "total": self.total, "done": self.done, "warnings": self.warnings}
+        document["estimate"] = self.estimate
         if self.memory:
             document |= {"parameters": self.memory[0], "memory_per_worker": self.memory[1]}
         if self.knows_steps and self.sharing.counts:

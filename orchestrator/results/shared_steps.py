@@ -71,6 +71,18 @@ class SharedSteps:
                 starts.append((path, max((x.step for x in usable), default=0)))
         return steps_to_train(starts)
 
+    @property
+    def share_left(self) -> float:
+        """Of the steps that the unfinished trials would train alone."""
+        if not self.counts:
+            return 1.0 if self.spec.builder.recipe.own_code else _share(self._paths)
+        alone = 0.0
+        for trial, path in zip(self.trials, self._paths, strict=True):
+            record = self.history.trials.get(trial.id)
+            if not (record and is_done(record, self.spec.settings)):
+                alone += path.end - (record.resume_point.step if record and record.resume_point else 0)
+        return min(self.left / alone, 1) if alone else 1.0
+
     def text(self) -> str | None:
         if counts := self.counts:
             alone, shared = counts["alone"], counts["shared"]

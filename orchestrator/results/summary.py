@@ -100,6 +100,7 @@ def plan(planned: Plan) -> str:
         peak, weights, state = (size_text(found[name]) for name in ("peak", "weights", "optimizer"))
         parts[0] += f"\nIn a dry run of {found['trial']}, a worker peaks at {peak}, "
         parts[0] += f"with {weights} of weights and {state} of optimizer state"
+    parts[0] += "".join(f"\n{printable(line)}" for line in planned.costs())
     if unknown := [[x.name, key, text] for x in (*planned.needs, planned) for key, text in x.unknown.items()]:
         parts.append(table(["sweep", "not known yet", "will be"], unknown))
     taken = needs.borrowed_keys(writing.merged(spec.document)) if planned.needs else []

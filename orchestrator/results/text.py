@@ -57,6 +57,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def amounts(device_hours: float, cost: float | None) -> str:
+    money = "" if cost is None else f" and a cost of {cost:,.2f}" if cost >= 0.1 else f" and a cost of {cost:.2g}"
+    return (f"{device_hours:,.1f}" if device_hours >= 10 else f"{device_hours:.2g}") + f" device hours{money}"
+
+
 def _without_advice(error: str) -> str:
     """After an objective that never came, the lines that follow are the program's own, and no cause."""
     return found[0] if (found := re.match(r"The \w+ did not report its objective.*", error)) else error.strip()

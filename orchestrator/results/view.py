@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.history import History, TrialRecord
+from orchestrator.core.history import History, TrialRecord, Usage
 from orchestrator.core.ranking import Losses, Objective, Ranking, ScoredTrial, rank
 from orchestrator.core.values import strict
 from orchestrator.results.intervals import interval
@@ -96,9 +96,11 @@ class Results:
     @cached_property
     def compute(self) -> dict[str, Any]:
         """What the ranked trials really ran. A shared step counts once, and a CPU worker counts as a device."""
-        seconds = sum(record.busy_seconds * _devices(record) for record in self.records)
+        prices = [self.planned[x.id].resources.price if x.id in self.planned else x.price for x in self.records]
+        used = Usage.total(record.usage(price) for record, price in zip(self.records, prices, strict=True))
+        cost = round(used.cost, 9) if any(price is not None for price in prices) else None
         steps = sum(record.trained for record in self.records)
-        return {"steps": steps, "device_hours": round(seconds / 3600, 9), "cost": None}
+        return {"steps": steps, "device_hours": round(used.device_hours, 9), "cost": cost}
 
     @cached_property
     def disk(self) -> dict[str, int]:
@@ -240,10 +242,6 @@ class Results:
 
     def __repr__(self) -> str:
         return f"<Results of {self.name}: {len(self.records)} trials, best {self.best}>"
-
-
-def _devices(record: TrialRecord) -> float:
-    return record.resource("workers") * (1 if record.device == "cpu" else record.resource("devices"))
 
 
 def from_history(store: SweepStore, history: History) -> Results:

@@ -33,6 +33,8 @@ class Attempt:
     error: Failed | None = None
     ending: StateChange | None = None  # how it is to end, once it has been asked to stop
     notified: bool = False
+    paused_at: float = 0.0  # when a scheduler told it to save and pause
+    unsaved: bool = False  # it pauses without a checkpoint, since that would cost more than it saves
     draining: bool = False  # one of its nodes is about to go
     deadline: float = math.inf  # when to kill its group
     step: int = 0  # the latest that it has reported, or a built-in recipe has logged
@@ -55,4 +57,6 @@ class Attempt:
     def action(self) -> Action:
         if not self.ending:
             return Action.CONTINUE
+        if self.unsaved:
+            return Action.STOP
         return Action.PAUSE if self.ending.state == "paused" or self.ending.reason == "trial_time" else Action.STOP

@@ -1,23 +1,27 @@
-"""A small Gaussian process that ranks candidate points, for `scheduler: auto`.
+"""A small Gaussian process that ranks candidate points, for `scheduler: auto` and for learning from other searches.
 
 Optuna's own needs torch and takes tenths of a second for each suggestion. This one takes milliseconds.
 """
 
+import math
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from scipy import linalg, optimize, special, stats
 from threadpoolctl import ThreadpoolController
 
 from orchestrator.core.values import canonical, is_number
+from orchestrator.search.columns import APART, MOST_OPTIONS, Array
 from orchestrator.spec.axes import Choice, Searched
 from orchestrator.spec.space import Cell, Point, at_random
 
-Array = Any
+Prior = list[tuple[float, float]]  # the mean and deviation of each feature's weight
+LEVEL: Prior = [(0.0, 1.0)]  # for a first feature of ones
+MODELLED = 96  # trials, which bounds the time that a decision takes
 LOG_SCALE_PRIOR = (-0.4, 0.9)  # the mean and deviation of each length scale's logarithm
-LOG_NOISE_PRIOR = (-2.5, 1.0)
+LOG_NOISE_PRIOR = (-2.0, 1.0)
 _threads = ThreadpoolController()
 
 
@@ -41,6 +45,7 @@ class Encoder:
             if isinstance(axis, Choice):
                 columns = _columns([option.value for option in axis.options])
                 self.choices[name] = [columns[canonical(option.value)] for option in axis.options]
+        self.width = len(self.rows(cells[0], [{}])[0])
 
     def rows(self, cell: Cell, points: Sequence[Point]) -> Array:
         start = [0.0]
@@ -58,10 +63,10 @@ class Encoder:
 
 def _columns(values: list[Any]) -> dict[str, list[float]]:
     distinct = {canonical(value): value for value in values}
-    if len(distinct) > 32 or len(distinct) == 1 or all(map(is_number, distinct.values())):
+    if len(distinct) > MOST_OPTIONS or len(distinct) == 1 or all(map(is_number, distinct.values())):
         order = sorted(distinct, key=lambda name: distinct[name] if is_number(distinct[name]) else 0)
         return {name: [at / max(len(order) - 1, 1)] for at, name in enumerate(order)}
-    return {name: [0.7 * (name == other) for other in distinct] for name in distinct}
+    return {name: [APART * (name == other) for other in distinct] for name in distinct}
 
 
 def candidates(cell: Cell, leaders: Sequence[Point], generator: random.Random, count: int) -> list[Point]:
@@ -100,21 +105,33 @@ def _distances(left: Array, right: Array) -> Array:
     return (left**2).sum(1)[:, None] + (right**2).sum(1) - 2 * left @ right.T
 
 
-def prior_hyperparameters(columns: int) -> Array:
-    """The logarithms of the length scales, and then of the noise's variance."""
-    return numpy.array([LOG_SCALE_PRIOR[0]] * columns + [LOG_NOISE_PRIOR[0]])
+def thinned(scores: Array) -> Array:
+    """The indices of at most MODELLED: the best half of them, and an even sample of the rest."""
+    order, half = numpy.argsort(scores, kind="stable"), MODELLED // 2
+    return numpy.append(order[:half], order[half :: max(math.ceil((len(order) - half) / half), 1)])
 
 
-def fit_hyperparameters(rows: Array, targets: Array, start: Array) -> Array:
-    """The maximum a posteriori estimate, from a few steps of L-BFGS."""
-    centre = prior_hyperparameters(rows.shape[1])
-    spread = numpy.array([LOG_SCALE_PRIOR[1]] * rows.shape[1] + [LOG_NOISE_PRIOR[1]])
-    identity = numpy.eye(len(rows))
+class Inputs(NamedTuple):
+    rows: Array  # places in the space, on which the score depends smoothly
+    features: Array  # and what it depends on linearly
+
+    def beside(self, feature: Any) -> "Inputs":
+        return Inputs(self.rows, numpy.column_stack([self.features, feature]))
+
+    def centred(self, centre: Array) -> "Inputs":
+        return Inputs(self.rows, self.features - centre)
+
+
+def fit_hyperparameters(data: Inputs, targets: Array, prior: Prior, start: Array = None) -> Array:
+    """The logarithms of the length scales and of the noise's variance, by a few steps towards the posterior's mode."""
+    rows, (means, deviations) = data.rows, numpy.array(prior).T
+    centre, spread = numpy.array([LOG_SCALE_PRIOR] * rows.shape[1] + [LOG_NOISE_PRIOR]).T
+    identity, targets, linear = numpy.eye(len(rows)), targets - data.features @ means, data.features * deviations
 
     def cost(settings: Array) -> tuple[float, Array]:
         scaled, noise = rows / numpy.exp(settings[:-1]), numpy.exp(settings[-1])
         kernel, slope = _matern(_distances(scaled, scaled))
-        factor = linalg.cho_factor(kernel + noise * identity, lower=True)
+        factor = linalg.cho_factor(kernel + linear @ linear.T + noise * identity, lower=True)
         weights = linalg.cho_solve(factor, targets)
         residual = linalg.cho_solve(factor, identity) - numpy.outer(weights, weights)
         pull = residual * slope
@@ -123,36 +140,41 @@ def fit_hyperparameters(rows: Array, targets: Array, start: Array) -> Array:
         value = targets @ weights / 2 + numpy.log(factor[0].diagonal()).sum()
         return value + (((settings - centre) / spread) ** 2).sum() / 2, gradient
 
-    bounds = [(-3, 3)] * rows.shape[1] + [(-6, 1)]
-    return optimize.minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxfun": 15}).x
+    bounds, start = [(-3, 3)] * rows.shape[1] + [(-6, 1)], centre if start is None else start
+    return optimize.minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxfun": 12}).x
 
 
 class GaussianProcess:
-    def __init__(self, rows: Array, targets: Array, settings: Array, running: Array = ()) -> None:
-        """`running` rows are taken to turn out as predicted, so that parallel slots do not pick alike."""
+    def __init__(self, data: Inputs, targets: Array, settings: Array, prior: Prior) -> None:
         self._scales, self._noise = numpy.exp(settings[:-1]), numpy.exp(settings[-1])
-        self._condition(rows, targets)
-        self.best = self.predict(rows)[0].min()
-        if len(running):
-            self._condition(numpy.vstack([rows, running]), numpy.append(targets, self.predict(running)[0]))
+        self._means, self._deviations = numpy.array(prior).T
+        self._condition(data, targets)
+        self.best = (targets - self._noise * self._solved).min()
+        self.weights = self._means + self._deviations**2 * (data.features.T @ self._solved)  # of the features
 
-    def _condition(self, rows: Array, targets: Array) -> None:
-        self._rows = rows / self._scales
-        kernel = _matern(_distances(self._rows, self._rows))[0] + self._noise * numpy.eye(len(rows))
-        self._factor = linalg.cholesky(kernel, lower=True)
-        self._weights = linalg.cho_solve((self._factor, True), targets)
+    def _covariance(self, asked: Inputs) -> Array:
+        smooth = _matern(_distances(asked.rows / self._scales, self._data.rows / self._scales))[0]
+        return smooth + (asked.features * self._deviations**2) @ self._data.features.T
 
-    def predict(self, rows: Array) -> tuple[Array, Array]:
-        cross = _matern(_distances(rows / self._scales, self._rows))[0]
+    def _condition(self, data: Inputs, targets: Array) -> None:
+        self._data, self._targets = data, targets
+        self._factor = linalg.cholesky(self._covariance(data) + self._noise * numpy.eye(len(targets)), lower=True)
+        self._solved = linalg.cho_solve((self._factor, True), targets - data.features @ self._means)
+
+    def expect(self, running: Inputs) -> None:
+        """These are taken to turn out as predicted, so that parallel slots do not pick alike."""
+        if len(running.rows):
+            means = self.mean(running)
+            self.best = min(self.best, means.min())
+            both = Inputs(*map(numpy.vstack, zip(self._data, running, strict=True)))
+            self._condition(both, numpy.append(self._targets, means))
+
+    def mean(self, asked: Inputs) -> Array:
+        return self._covariance(asked) @ self._solved + asked.features @ self._means
+
+    def expected_improvement(self, asked: Inputs) -> Array:
+        cross = self._covariance(asked)
         explained = (linalg.solve_triangular(self._factor, cross.T, lower=True) ** 2).sum(0)
-        return cross @ self._weights, numpy.sqrt(numpy.maximum(1 - explained, 1e-9))
-
-    def upper_confidence_bound(self, rows: Array, deviations: float) -> Array:
-        """Of the negated loss, so higher is better."""
-        mean, deviation = self.predict(rows)
-        return deviations * deviation - mean
-
-    def expected_improvement(self, rows: Array) -> Array:
-        mean, deviation = self.predict(rows)
-        gap = (self.best - mean) / deviation
+        deviation = numpy.sqrt(numpy.maximum(1 + ((asked.features * self._deviations) ** 2).sum(1) - explained, 1e-9))
+        gap = (self.best - cross @ self._solved - asked.features @ self._means) / deviation
         return deviation * (gap * special.ndtr(gap) + numpy.exp(-(gap**2) / 2) / numpy.sqrt(2 * numpy.pi))

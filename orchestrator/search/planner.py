@@ -4,7 +4,6 @@ import functools
 import itertools
 import logging
 import math
-import pkgutil
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -18,10 +17,13 @@ from orchestrator.core.messages import Action
 from orchestrator.core.records import Exploit, Note, Record, Report, StateChange
 from orchestrator.search import schedulers
 from orchestrator.search.attempt import Attempt
+from orchestrator.search.budget import Budget
+from orchestrator.search.patience import Patience
 from orchestrator.search.samplers import MakeSampler, NoPointYet, Sampler, named_sampler
 from orchestrator.search.schedulers.base import Candidate, Decision, Scheduler
 from orchestrator.search.sharing import Sharing
-from orchestrator.search.stored_trials import is_done, prune_verdict
+from orchestrator.search.sources import Earlier, Sources
+from orchestrator.search.stored_trials import budget_verdict, has_more_budget, is_done, prune_verdict
 from orchestrator.spec.settings import Resources
 from orchestrator.spec.space import Cell, Point
 from orchestrator.spec.sweep import PlannedCell, Spec
@@ -29,6 +31,7 @@ from orchestrator.spec.trials import TrialSpec
 
 log = logging.getLogger(__name__)
 RIVALS = 200  # earlier trials that an unfinished one is held against
+MOST_PASSED = 100  # cells that are looked through for one that the budget can pay for
 MOST_RELATIVES, MOST_WAITING = 256, 512  # that join at once, and that wait for trunks. Each event looks at them all
 
 
@@ -71,7 +74,12 @@ class Planner:
     """Every change goes through `emit`, which must apply the record to `history`."""
 
     def __init__(
-        self, spec: Spec, history: History, emit: Callable[[Record], None], make_sampler: MakeSampler = named_sampler
+        self,
+        spec: Spec,
+        history: History,
+        emit: Callable[[Record], None],
+        make_sampler: MakeSampler = named_sampler,
+        earlier: Sequence[Earlier] = (),
     ) -> None:
         self.spec, self.history, self._emit = spec, history, emit
         self.settings, self.objectives = spec.settings, spec.settings.objective
@@ -88,13 +96,16 @@ class Planner:
         self._examples: list[TrialSpec] = []  # one of each shape
         self._unstarted: Counter[int] = Counter()
         self.cells: dict[Cell, _CellState] = {}
+        self.budget, self.sources = Budget(spec, history, self.trials), Sources(spec, earlier)
+        self._patience, self._impatient = Patience(self.settings.limits.patience, self.objectives), False
+        self._finishing: Candidate | None = None  # the leader, for which the rest of the budget is kept
+        self.ended_by = ""  # the limit that has left trials out
         self.scopes = self._lay_out(make_sampler)
         self.pauses = any(scope.scheduler.pauses for scope in self.scopes)
 
     def _lay_out(self, make_sampler: MakeSampler) -> list[_Scope]:
         spec, options = self.spec, self.settings.scheduler
-        kind = pkgutil.resolve_name(f"{schedulers.__name__}.{options.kind.implementation}")
-        by_cell = (options.scope or ("cell" if spec.searched else "sweep")) == "cell"
+        kind, by_cell = schedulers.load(options), options.by_cell(spec.searched)
         end = None if spec.builder.recipe.own_code else 1.0
         scopes: list[_Scope] = []
         shapes: list[tuple[Resources, tuple[str, ...]]] = []
@@ -113,6 +124,8 @@ class Planner:
             self.sharing.expect(planned.first, more=True)
         for cell in sorted(self.cells.values(), key=lambda cell: cell.shape):  # so that groups change shape rarely
             cell.scope.open.append(cell)
+        for scope in scopes:
+            scope.scheduler.join(self.budget, 1 / len(scopes), self.sources)
         return scopes
 
     def _follows(self, planned: PlannedCell) -> bool:
@@ -142,6 +155,7 @@ class Planner:
     def next(self) -> Attempt | None:
         if attempt := self._choose():
             attempt.trunk = self.sharing.lead(attempt.trial)
+            self.budget.begin(attempt.trial)
         return attempt
 
     def _choose(self) -> Attempt | None:
@@ -151,12 +165,24 @@ class Planner:
                 return self._attempt(trial, Decision())
             if attempt := self._from_schedulers():
                 return attempt
-            if not self._startable() and (self.active or not self._conclude()):
+            if not self._startable() and (leader := self.budget.waiting_leader()):
+                self._finishing = leader
+                self._activate(leader)
+                return self._attempt(leader, Decision(leader))
+            running = self.active - len(self.ready) * self.budget.refused
+            if not self._startable() and (running or not (self._shelve() or self._conclude())):
                 break
         return None
 
     def _startable(self) -> Candidate | None:
-        return next((trial for trial in self.ready if not self.sharing.waits(trial)), None)
+        return next(self._startables(), None)
+
+    def _startables(self) -> Iterator[Candidate]:
+        return (trial for trial in self.ready if not self.sharing.waits(trial) and self.budget.lets_start(trial))
+
+    def _may_add(self, first: TrialSpec) -> bool:
+        runs = 1 if self.settings.scheduler.kind.judges else self._each
+        return self._room() > 0 and not self._impatient and self.budget.lets_start(first, runs)
 
     def _is_full(self) -> bool:
         """A search draws no further ahead of its results than it would if the waiting trials ran."""
@@ -165,13 +191,27 @@ class Planner:
         drawn = [trial for trial in waiting if trial.spec.cell.searched]
         return len(waiting) >= MOST_WAITING or bool(drawn and len(drawn) >= self.free_slots(drawn[0].spec))
 
+    def _ended(self) -> Iterator[Candidate]:
+        return (x for scope in self.scopes for x in scope.scheduler.trials if scope.scheduler.has_ended(x))
+
+    def _open_cell(self, scope: _Scope) -> Cell | None:
+        """One that the budget cannot pay for gives its turn to a cheaper one."""
+        for _ in range(min(len(scope.open), MOST_PASSED) if self.budget else 1):
+            if (cell := scope.next_cell) and self._may_add(cell.planned.first):
+                return cell.planned.cell
+            scope.open.rotate(-bool(self.budget))
+        return None
+
     def _from_schedulers(self) -> Attempt | None:
-        for scope in sorted(self.scopes, key=lambda scope: (scope.shape, scope.turns)):
+        self._impatient = self._patience.is_out(self._ended)
+        for scope in sorted(
+            self.scopes, key=lambda scope: (scope.shape, not scope.scheduler.goes_first(), scope.turns)
+        ):
+            scope.scheduler.closing = self._impatient
             while not (self._startable() or self._is_full()):
-                cell = scope.next_cell if self._room() > 0 else None
-                decision = scope.scheduler.pick(cell.planned.cell if cell else None)
+                decision = scope.scheduler.pick(self._open_cell(scope))
                 self._save_notes(scope.scheduler)
-                if decision is None:
+                if decision is None or (decision.trial and not self.budget.lets_start(decision.trial)):
                     break
                 if decision.trial:
                     scope.turns += 1
@@ -241,7 +281,11 @@ class Planner:
             return bool(trial and trial.group not in self.groups)
 
         kind = self.settings.search.kind  # a class, or one that results do not steer, was chosen for its own points
-        points = itertools.chain(planned.starts, preferred if kind and kind.learns else ())
+        if not (kind and kind.learns):
+            preferred = ()
+        elif not self.settings.scheduler.kind.proposes:
+            preferred = self.sources.suggestions(planned.cell, sampler)
+        points = itertools.chain(planned.starts if planned.given or not preferred else (), preferred)
         return built[-1] if any(sampler.offer(point, accept) for point in points) or sampler.ask(accept) else None
 
     def _build(
@@ -281,8 +325,12 @@ class Planner:
             self._emit(new)
         trial = self.trials[spec.id] = Candidate(self.history.trials[spec.id], spec, self.objectives[0], repeat)
         self.groups.setdefault(spec.group, []).append(trial)
+        if has_more_budget(trial.record, self.settings):
+            self._emit(StateChange(spec.id, "paused", trial.record.reason or "scheduler", time=time.time()))
+        self.budget.note(trial)
         if not repeat:
             self.scheduler(trial).add(trial, self.history.notes.get(spec.id, []))
+            self.sources.add(trial)
         held_back = trial.waiting and self.scheduler(trial).pauses and not repeat
         if not is_done(trial.record, self.settings) and not held_back:
             self._activate(trial)
@@ -328,18 +376,33 @@ class Planner:
                     return Decision(trial, saved, (change["point"],), values or None)
         return Decision()
 
+    def _shelve(self) -> bool:
+        """With nothing running: set aside the queued trials that the budget cannot pay for. True if there were any."""
+        shelved = [trial for trial in self.ready if not self.sharing.waits(trial)]
+        for trial in shelved:
+            self.ready.remove(trial)
+            self.active, trial.active, self.ended_by = self.active - 1, False, self.budget.key
+            self.sharing.note(trial)
+            if trial.record.state == "paused":
+                self._prune(trial, for_budget=True, keep=True)
+        return bool(shelved)
+
     def _conclude(self) -> bool:
         """With nothing running: prune what is left paused, and then repeat the best. True if that made work."""
+        if self._room() > 0 and any(scope.next_cell for scope in self.scopes):
+            self.ended_by = "limits.patience" if self._impatient else self.budget.key * self.budget.refused
         for scope in self.scopes:
             for trial in scope.scheduler.trials if scope.scheduler.pauses else ():
                 if trial.waiting:
-                    self._prune(trial)
+                    self._prune(
+                        trial, self.budget.refused, self.budget.refused and self.settings.scheduler.kind.mutates
+                    )
         if self.settings.seeds.top and not self.repeating:
             self.repeating = True
             firsts = [trials[0].record for trials in self.groups.values() if trials[0].record.state == "completed"]
             for item in ranking.rank(firsts, self.objectives).order[: self.settings.seeds.top]:
                 self._repeat(self.trials[item.trial.id].spec)
-        return bool(self.ready)
+        return any(not self.sharing.waits(trial) for trial in self.ready)
 
     def _repeat(self, first: TrialSpec) -> None:
         have = {trial.spec.seed for trial in self.groups[first.group]}
@@ -355,16 +418,16 @@ class Planner:
         """
         if self.on_target:
             return
-        for trial in itertools.islice((x for x in self.ready if not self.sharing.waits(x)), 1000):
+        for trial in itertools.islice(self._startables(), 1000):
             yield trial.spec, 1
         yield from ((trial.spec, 1) for trial in self.sharing.due(early))
         if self._is_full():
             return
         for shape, count in sorted(self._unstarted.items()):
-            if min(count, self._room()) > 0:
-                yield self._examples[shape], int(min(count, self._room()))
+            if count > 0 and self._may_add(example := self._examples[shape]):
+                yield example, int(min(count, self._room(), self.budget.affordable(example)))
         for scope in self.scopes if self.pauses else ():
-            yield from ((trial.spec, 1) for trial in scope.scheduler.resumable())
+            yield from ((trial.spec, 1) for trial in scope.scheduler.resumable() if self.budget.lets_start(trial))
 
     # What happened
 
@@ -377,10 +440,12 @@ class Planner:
         self.scheduler(trial).observe(trial)
         # A retry has passed these rungs before. Later rivals must not turn its failure into a prune.
         passed = report.progress <= trial.record.failed_at and not self.settings.scheduler.kind.mutates
-        return Action.CONTINUE if passed or trial is self.on_target else self.scheduler(trial).judge(trial, report)
+        spared = passed or trial in (self.on_target, self._finishing)
+        return Action.CONTINUE if spared else self.scheduler(trial).judge(trial, report)
 
     def settle(self, trial: Candidate, again: bool = False) -> None:
         """Call when the trial has left its slot and its state has been emitted. `again` queues it at the front."""
+        self.budget.note(trial)
         if again:
             self.sharing.note(trial, queued=True)
             return self.ready.appendleft(trial)
@@ -414,11 +479,15 @@ class Planner:
     def scheduler(self, trial: Candidate) -> Scheduler:
         return self.cells[trial.spec.cell].scope.scheduler
 
-    def _prune(self, trial: Candidate) -> None:
-        self._emit(StateChange(trial.record.id, "pruned", verdict=prune_verdict(self.settings), time=time.time()))
+    def _prune(self, trial: Candidate, for_budget: bool = False, keep: bool = False) -> None:
+        """With `keep`, its checkpoint stays for a larger budget to go on from."""
+        verdict = (budget_verdict if for_budget else prune_verdict)(self.settings)
+        self._emit(StateChange(trial.record.id, "pruned", "budget" if keep else None, None, verdict, time=time.time()))
         self.sharing.note(trial)
-        self.scheduler(trial).observe(trial)
-        self._learn(trial)
+        self.budget.note(trial)
+        if not trial.repeat:
+            self.scheduler(trial).observe(trial)
+            self._learn(trial)
 
     def _learn(self, trial: Candidate) -> None:
         state = trial.record.state

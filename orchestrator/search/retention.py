@@ -92,7 +92,7 @@ class Retention:
         record = trial.record
         needed = self.weights(record, None) if keeps_weights else set()
         point = record.resume_point
-        reopens = not _over(trial) or record.reason == "trial_time"
+        reopens = not _over(trial) or record.reason in ("trial_time", "budget")
         if point and reopens:  # a resume forgets later reports, and the best before them counts again
             needed |= {point.name, *self.weights(record, point.reports)}
         if point and keeps_weights and record.state == "completed" and trial.spec.config.stops_early:

@@ -1,5 +1,6 @@
 """Which stored trials lie inside a spec's space, and which of those are done."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,9 +19,26 @@ def prune_verdict(settings: Settings) -> Any:
     return {"scheduler": settings.scheduler.model_dump(exclude_defaults=True), "objective": objectives}
 
 
+def budget_verdict(settings: Settings) -> Any:
+    """The same, where a larger budget might have let it go on."""
+    return prune_verdict(settings) | {"budget": [settings.limits.device_hours, settings.limits.cost]}
+
+
+def has_more_budget(trial: TrialRecord, settings: Settings) -> bool:
+    """Whether it was pruned for want of a budget that has been raised since, and for nothing else."""
+    if trial.state != "pruned" or "budget" not in (trial.verdict or ()):
+        return False
+    now = budget_verdict(settings)
+    raised = any(
+        old and (new or math.inf) > old for old, new in zip(trial.verdict["budget"], now["budget"], strict=True)
+    )
+    return raised and trial.verdict | {"budget": now["budget"]} == now
+
+
 def is_done(trial: TrialRecord, settings: Settings) -> bool:
     if trial.state == "pruned":
-        return bool(trial.verdict == prune_verdict(settings))
+        rules = {name: value for name, value in (trial.verdict or {}).items() if name != "budget"}
+        return rules == prune_verdict(settings) and not has_more_budget(trial, settings)
     if trial.state == "cancelled" and trial.reason == "trial_time":
         return settings.limits.trial_time is not None and settings.limits.trial_time <= trial.verdict
     return trial.state in ENDED

@@ -61,6 +61,7 @@ class Checker:
         self.check_objective()
         self.check_search(searched)
         self.check_branch()
+        self.check_learning(searched)
         spec.warnings = self.document.warnings + [x for level, x in self.notices if level is Level.WARNING]
         spec.blockers = [problem for level, problem in self.notices if level is Level.BLOCKER]
         spec.warnings += itertools.islice(self.shared_outputs(), 3)
@@ -110,6 +111,8 @@ class Checker:
             return False
         self.notices.update(dict.fromkeys(trial.notices))
         self.active.update(trial.params)
+        if self.settings.limits.cost and trial.resources.price is None:
+            self.refuse("limits.cost", "limits.cost needs resources.price: what one device costs for an hour.")
         for output in trial.config.outputs():
             self.writers.setdefault(output, set()).add(trial.id)
         self.metrics.add(trial.config.reported())
@@ -156,7 +159,7 @@ class Checker:
         elif (self.document.where or starts[0][1].inactive) and self.worth_counting(size):
             size = len({x.id for point in cell.points() if not isinstance(x := self.build(cell, point), bool)})
         points = [point for point, _ in starts if given or search.kind]  # a sampler class chooses its own first point
-        return PlannedCell(cell, points, starts[0][1], int(min(size, search.trials))), ids
+        return PlannedCell(cell, points, starts[0][1], int(min(size, search.trials)), given), ids
 
     def worth_counting(self, size: float) -> bool:
         few = size <= 4 * self.settings.search.trials or size * count_cells(self.document.space) <= COUNTED_SEARCH
@@ -189,6 +192,13 @@ class Checker:
             idle = f"branch has no effect under {self.settings.scheduler.name}, whose trials share no steps."
             self.document.warnings.append(self.context.problem("branch", idle))
         return None
+
+    def check_learning(self, searched: bool) -> None:
+        search = self.settings.search
+        if search.learn_from and not (searched and search.kind and search.kind.learns):
+            why = "this sampler is not guided. Use tpe or gp" if searched else "no axis is searched"
+            idle = f"search.learn_from guides no search, since {why}. It serves only the plan's estimate."
+            self.document.warnings.append(self.context.problem("search.learn_from", idle))
 
     def check_changes(self) -> None:
         scheduler = self.settings.scheduler

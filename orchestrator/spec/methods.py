@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.core.config import FreeMap, OneOf, Section, Seed, key, listed
+from orchestrator.core.config import FreeMap, OneOf, Section, Seed, Texts, key, listed
 from orchestrator.core.values import flatten
 
 
@@ -62,11 +62,16 @@ class SchedulerKind:
     judges: bool = True  # then every report waits for its verdict
     pauses: bool = False  # it puts trials aside, and may take them up again
     mutates: bool = False  # it changes a trial's values in mid-run
+    proposes: bool = False  # new points are its own choice
+
+    @property
+    def prunes(self) -> bool:
+        return self.judges and not self.mutates
 
 
 SCHEDULERS = {
     "none": SchedulerKind("base:Scheduler", judges=False),
-    "auto": SchedulerKind("auto:Auto", ("scope",), pauses=True),
+    "auto": SchedulerKind("auto:Auto", ("scope",), pauses=True, proposes=True),
     "asha": SchedulerKind("stopping:SuccessiveHalving", ("scope", "grace", "reduction")),
     "median": SchedulerKind("stopping:MedianStopping", ("scope", "grace")),
     "pbt": SchedulerKind("pbt:PopulationTraining", ("scope", "every", "quantile"), pauses=True, mutates=True),
@@ -95,6 +100,8 @@ class Search(Section):
     )
     seed: Seed = key(0, "Makes the search repeatable when trials run one at a time.")
     start: Annotated[list[FreeMap], BeforeValidator(listed)] = key([], "Points to try first, by dotted key.")
+    learn_from: Texts = key([], "Earlier sweeps whose results guide this search: specs, folders, or names in `needs`.")
+    share_cells: bool = key(False, "Each cell's search learns from the other cells.")
 
     @field_validator("start")
     @classmethod
@@ -143,6 +150,9 @@ class Scheduler(Section):
     @property
     def kind(self) -> SchedulerKind:
         return SCHEDULERS[self.name]
+
+    def by_cell(self, searched: bool) -> bool:
+        return self.scope == "cell" if self.scope else searched
 
     def values_at(self, step: int) -> dict[str, Any]:
         """Those that a replay has changed by then."""

@@ -70,8 +70,7 @@ class Cell:
         """The point with these values by key, or None when one lies outside its axis or is missing."""
 
         def pick(name: str, axis: Searched) -> Any:
-            key = name.rpartition("/")[2] if "=" in name else name
-            if key not in values and otherwise:
+            if (key := key_of(name)) not in values and otherwise:
                 return otherwise(name, axis)
             value = values[key]
             if isinstance(axis, Choice):
@@ -123,6 +122,11 @@ class Cell:
                 yield from (
                     {name: end} for end in (range(len(axis.options)) if isinstance(axis, Choice) else axis.ends())
                 )
+
+
+def key_of(dimension: str) -> str:
+    """Without the variants above it."""
+    return dimension.rpartition("/")[2] if "=" in dimension else dimension
 
 
 def at_random(generator: random.Random, given: Point | None = None) -> Pick:

@@ -30,6 +30,7 @@ class PlannedCell:
     starts: list[Point]  # tried first, in order. A cell without a search has one empty point
     first: TrialSpec
     size: int = 1  # how many configurations it runs
+    given: bool = False  # its starts are from search.start, and not a random draw
 
 
 @dataclass
@@ -81,6 +82,9 @@ class Spec:
             steering = self.settings.model_dump(include={"scheduler", "objective", "search"}, exclude_defaults=True)
             for objective in steering.get("objective", ()):
                 objective.pop("target", None)
+            for name in ("learn_from", "share_cells"):
+                if steering.get("search", {}).pop(name, None) and not steering["search"]:
+                    del steering["search"]
             axes = sorted((path, key, _in_an_id(axis)) for path, key, axis in walk(self.document.space))
             salt = digest([steering, axes, place])
         if trial := self.builder.build(filled, self.seeds[0] if seed is None and self.seeds else seed, salt):

@@ -213,7 +213,7 @@ class TrialBuilder:
         for key, value in given.items():
             if value == self.defaults.get(key, ...) or (value == {} and not key.startswith("params.")):
                 continue
-            if inactive and within(key, inactive):
+            if key == "resources.price" or (inactive and within(key, inactive)):
                 continue
             if not (key in resolver.hidden and key.startswith("resources.env.")):
                 (neutral if within(key, config.neutral) and not within(key, counted) else identity)[key] = value

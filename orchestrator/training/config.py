@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, create_model
 
 from orchestrator.core import paths, usercode
 from orchestrator.core.config import FreeMap, Seconds, Section, Text, key, section
+from orchestrator.core.history import TrialRecord
 from orchestrator.core.recipe import (
     FLOPS,
     PARAMETERS,
@@ -22,7 +23,7 @@ from orchestrator.core.recipe import (
     RecipeConfig,
 )
 from orchestrator.core.trajectory import Trajectory
-from orchestrator.core.values import as_text, flatten, within
+from orchestrator.core.values import as_text, canonical, flatten, within
 from orchestrator.data import tables
 from orchestrator.training import durations, timing
 from orchestrator.training.durations import Duration, Interval, IntervalOrTime, Length
@@ -194,6 +195,31 @@ class TrainingConfig(RecipeConfig):
     def tokens_of(cls, lookup: Callable[[str], Any]) -> float | None:
         amount, unit = durations.parse(Train(duration=lookup("train.duration")).duration)
         return float(amount) if unit == "token" else None
+
+    @classmethod
+    def workload(cls, values: Mapping[str, Any]) -> object:
+        data = [values.get(f"data.{name}") for name in ("train", "path", "sample")]
+        return canonical([values.get("model.name"), data if "epoch" in str(values.get("train.duration")) else None])
+
+    @classmethod
+    def step_of(cls, values: Mapping[str, Any]) -> tuple[float, float]:
+        """In proportion to the tokens of a step, and to the FLOPs of a token."""
+        return values["train.batch_size"], 1.0
+
+    @classmethod
+    def steps_of(cls, values: Mapping[str, Any], sibling: TrialRecord) -> tuple[int, int] | None:
+        try:
+            per_epoch, per_step = sibling.scale
+            ratio = cls.step_of(values)[0] / cls.step_of(flatten(sibling.config))[0]
+            scale = durations.RunLength(math.ceil(per_epoch / ratio), per_step * ratio, values["train.duration"])
+            return min(scale.total, scale.steps(values["train.hard_stop"] or "100%")), scale.total
+        except (KeyError, TypeError, ValueError):  # it has not seen its data, or a size came from the environment
+            return None
+
+    @classmethod
+    def work_of(cls, values: Mapping[str, Any], sibling: TrialRecord) -> float | None:
+        steps = cls.steps_of(values, sibling)
+        return max(steps[0], 1) * math.prod(cls.step_of(values)) if steps else None
 
     def inactive(self) -> Iterator[str]:
         yield from self.optimizer.inactive()

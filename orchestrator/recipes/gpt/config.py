@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
@@ -40,6 +40,9 @@ class Model(Section):
         block = 12 * self.width**2 + (13 if self.bias else 4) * self.width
         tables_ = (vocabulary * (1 if self.tie_embeddings else 2) + self.context) * self.width
         return tables_ + self.depth * block + 2 * self.width
+
+    def flops_per_token(self, parameters: int, length: int) -> float:
+        return 6 * parameters + 12 * self.depth * self.width * length
 
 
 class Data(shared.defaults(shared.Data, validation_fraction=0.05)):  # type: ignore[misc]
@@ -99,6 +102,13 @@ class Config(shared.TrainingConfig):
         if unit != "step":
             return super().tokens_of(lookup)
         return float(steps) * lookup("train.batch_size") * (lookup("data.sequence_length") or lookup("model.context"))
+
+    @classmethod
+    def step_of(cls, values: Mapping[str, Any]) -> tuple[float, float]:
+        model = _shape(values.get)
+        length = values["data.sequence_length"] or model.context
+        parameters = model.parameters(_likely_vocabulary(model, values["data.tokenizer"]))
+        return values["train.batch_size"] * length, model.flops_per_token(parameters, length)
 
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()

@@ -76,7 +76,7 @@ class Pretraining(LanguageTask):
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def flops_per_token(self, parameters: int) -> float:
-        return 6 * parameters + 12 * self.config.model.depth * self.config.model.width * self.context
+        return self.config.model.flops_per_token(parameters, self.context)
 
 
 def run(config: Config, trial: Trial) -> None:

@@ -3,15 +3,19 @@
 import bisect
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from orchestrator.core.history import TrialRecord
+from orchestrator.core.history import ENDED, TrialRecord
 from orchestrator.core.messages import Action
 from orchestrator.core.ranking import Objective, losses, window_mean
 from orchestrator.core.records import Checkpoint, Note, Report
 from orchestrator.spec import methods
 from orchestrator.spec.space import Cell, Point
 from orchestrator.spec.trials import TrialSpec
+
+if TYPE_CHECKING:
+    from orchestrator.search.budget import Budget
+    from orchestrator.search.sources import Sources
 
 SLACK = 1 - 1e-9  # 3 * 0.2 is not quite 0.6
 LAST_RUNG = 2 / 3  # of a run. A later stop would save too little, and lose a final score
@@ -109,6 +113,17 @@ class Scheduler:
         self.trials: list[Candidate] = []
         self.pauses = options.kind.pauses
         self.unsaved: list[Note] = []  # the planner stores these before it acts
+        self.closing = False  # limits.patience has run out
+
+    @classmethod
+    def expected_runs(
+        cls, options: methods.Scheduler, size: float, first: float, end: float, started: float, spent: float
+    ) -> float:
+        """The whole runs of compute that are still to come, when `started` of `size` trials have had `spent`."""
+        return size - spent
+
+    def join(self, budget: "Budget", share: float, sources: "Sources") -> None:
+        """Before any trial: the sweep's budget, this scheduler's share of it, and what its cells can learn from."""
 
     def add(self, trial: Candidate, notes: list[dict[str, Any]]) -> None:
         """A trial joins. After a restart its curve and its notes must lead to the same decisions as before."""
@@ -139,6 +154,18 @@ class Scheduler:
     def judge(self, trial: Candidate, report: Report) -> Action:
         """The report is on the trial's curve, and not yet in its record."""
         return Action.CONTINUE
+
+    def goes_first(self) -> bool:
+        """Whether free slots are its own for now, and not the other cells' in turn."""
+        return False
+
+    def has_ended(self, trial: Candidate) -> bool:
+        """Whether it counts against limits.patience."""
+        return trial.record.state in ENDED and not trial.active
+
+    def is_worth_saving(self, trial: Candidate, seconds: float, pause: float) -> bool:
+        """It is about to pause. That takes `pause` seconds with a checkpoint, and without one `seconds` are lost."""
+        return True
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
         """What a free slot should do. `open_cell` is the cell that a new trial would be in, if one may start.

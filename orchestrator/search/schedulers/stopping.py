@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Report
 from orchestrator.search.schedulers.base import LAST_RUNG, SLACK, Candidate, Phase, Scheduler
+from orchestrator.spec import methods
 
 MEDIAN_NEEDS = 3
 MEDIAN_LOOKS_BACK = 200
@@ -21,6 +22,20 @@ class SuccessiveHalving(Scheduler):
         super().__init__(*arguments)
         self._scores: dict[tuple[float, Phase], list[float]] = {}
         self._counted: dict[tuple[float, str], tuple[float, Phase]] = {}
+
+    @classmethod
+    def expected_runs(
+        cls, options: methods.Scheduler, size: float, first: float, end: float, started: float, spent: float
+    ) -> float:
+        def progress(arrivals: float) -> float:
+            total, before, rung = 0.0, 0.0, options.grace or first
+            while rung * SLACK <= min(max(end * LAST_RUNG, options.grace or 0), end) and arrivals:
+                total, before, rung = total + arrivals * (rung - before), rung, rung * options.reduction
+                places = range(1, math.ceil(arrivals) + 1)  # each arrival takes any place among those so far
+                arrivals = sum(math.ceil(n / options.reduction) / n * min(arrivals - n + 1, 1) for n in places)
+            return total + arrivals * (end - before)
+
+        return max(progress(size) - progress(started), 0) / end
 
     def _rungs(self, trial: Candidate) -> Iterator[float]:
         rung = self.options.grace or self.first
@@ -55,6 +70,15 @@ class SuccessiveHalving(Scheduler):
 
 class MedianStopping(Scheduler):
     """A trial stops when it is worse than the median of the others at the same progress."""
+
+    @classmethod
+    def expected_runs(
+        cls, options: methods.Scheduler, size: float, first: float, end: float, started: float, spent: float
+    ) -> float:
+        """Survivors raise the median, so fewer than half go all the way."""
+        unjudged = max(min(MEDIAN_NEEDS, size) - started, 0)
+        early = min((options.grace or first) / end, 1)
+        return unjudged + max(size - started - unjudged, 0) * (early + (1 - early) / 3)
 
     def judge(self, trial: Candidate, report: Report) -> Action:
         if trial.reached <= 0 or trial.reached < (self.options.grace or 0) * SLACK or self.finishing(trial):

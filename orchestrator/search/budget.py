@@ -1,0 +1,217 @@
+"""`limits.device_hours` and `limits.cost`: what has been spent, and which trials the rest can pay for.
+
+Enough is held back for the leader to finish, and a trial that could not finish does not go on.
+"""
+
+import math
+import time
+from collections.abc import Iterable, Mapping
+
+from orchestrator.core.history import History, Usage
+from orchestrator.search.run_times import RunTimes, hard_end, pace
+from orchestrator.search.schedulers.base import Candidate
+from orchestrator.spec.sweep import Spec
+from orchestrator.spec.trials import TrialSpec
+
+# All are shares of the budget.
+OVERRUN = 0.03  # lets a trial finish that was estimated a little short
+BLIND_RESERVE = 0.4  # for the leader, while no trial has shown how long a run is
+MOST_FOR_REPEATS = 0.5
+
+
+def usual_price(spec: Spec) -> float | None:
+    """For stored trials that ran without one."""
+    return spec.cells[0].first.resources.price
+
+
+def limits_of(spec: Spec) -> dict[str, float]:
+    """By the fields of Usage."""
+    return {name: limit for name in Usage._fields if (limit := getattr(spec.settings.limits, name))}
+
+
+def usage_of(trial: TrialSpec, seconds: float, on_cpu: bool) -> Usage:
+    asked = trial.resources
+    cpu = asked.accelerator == "cpu" or (on_cpu and asked.accelerator == "auto")
+    hours = seconds / 3600 * asked.workers * (1 if cpu else asked.devices)
+    return Usage(hours, hours * (asked.price or 0))
+
+
+class Budget:
+    """Amounts are shares of whichever limit is nearer. Without a limit it allows everything."""
+
+    def __init__(self, spec: Spec, history: History, trials: Mapping[str, Candidate]) -> None:
+        self.spec, self._history, self._trials, self.limits = spec, history, trials, limits_of(spec)
+        self.refused = False  # whether it has kept anything from running
+        self._recipe, self._price = spec.builder.recipe, usual_price(spec)
+        stored = history.trials.values() if self.limits else ()
+        self._counted = {record.id: record.usage(self._price, ever=True) for record in stored}
+        self._spent = Usage.total(self._counted.values())
+        self._on_cpu = any(record.device == "cpu" for record in list(stored)[-1:])
+        self._running: dict[Candidate, None] = {}
+        self._paused: dict[Candidate, None] = {}
+        self._best_whole, self._ends = math.inf, dict[object, float]()
+        self._times, self._timed_after, self._events = RunTimes((), self._recipe), 0, 0
+        self._wholes: dict[str, float | None] = {}
+        self._nearer = next(iter(self.limits), "")
+        self._repeats = (spec.settings.seeds.top or 0) * max(len(spec.seeds) - 1, 0)
+
+    def __bool__(self) -> bool:
+        return bool(self.limits)
+
+    @property
+    def key(self) -> str:
+        return f"limits.{self._nearer}"
+
+    # What is known
+
+    def begin(self, trial: Candidate) -> None:
+        """Call when the trial has been chosen for a slot."""
+        if self.limits:
+            self._paused.pop(trial, None)
+            self._running[trial] = None
+
+    def note(self, trial: Candidate) -> None:
+        """Call when the trial joins, leaves its slot or changes state."""
+        self._running.pop(trial, None)
+        self._paused.pop(trial, None)
+        if not self.limits or not (record := trial.record).starts:
+            return
+        trial.refresh()
+        before, self._counted[record.id] = self._counted.get(record.id, Usage()), record.usage(self._price, ever=True)
+        self._spent = Usage.total([self._spent, self._counted[record.id], Usage(*(-x for x in before))])
+        self._on_cpu, self._events = record.device == "cpu", self._events + 1
+        if record.state == "paused" and trial.scores:
+            self._paused[trial] = None
+        elif record.state == "completed" and trial.scores:
+            self._best_whole = min(self._best_whole, math.inf if trial.repeat else trial.scores[-1])
+            self._timed_after *= bool(self._ends)
+            for key in (None, trial.spec.cell):
+                self._ends[key] = max(self._ends.get(key, 0), trial.reached)
+
+    def left(self) -> float:
+        if not self.limits:
+            return math.inf
+        now, parts = time.time(), [self._spent]
+        for record in (trial.record for trial in self._running):
+            parts += [record.usage(self._price, True, now), Usage(*(-x for x in self._counted.get(record.id, Usage())))]
+        spent = Usage.total(parts)
+        self._nearer = max(self.limits, key=lambda name: getattr(spent, name) / self.limits[name])
+        return 1 - self._share(spent)
+
+    def _share(self, usage: Usage) -> float:
+        return float(getattr(usage, self._nearer) / self.limits[self._nearer])
+
+    def of_seconds(self, trial: TrialSpec, seconds: float) -> float:
+        return self._share(usage_of(trial, seconds, self._on_cpu))
+
+    def whole(self, trial: TrialSpec) -> float | None:
+        """What a run from nothing takes, if that can be told."""
+        if self._events > 1.1 * self._timed_after:
+            self._times = RunTimes((x.record for x in self._trials.values()), self._recipe)
+            self._timed_after, self._wholes = self._events, {}
+        if trial.id not in self._wholes:
+            self._wholes[trial.id] = self._times.whole(trial)
+        seconds = self._wholes[trial.id]
+        return None if seconds is None else self.of_seconds(trial, seconds)
+
+    def rest(self, trial: Candidate) -> float | None:
+        """What it takes to finish."""
+        record, now = trial.record, time.time()
+        running, whole = record.state == "running", self.whole(trial.spec)
+        if self._recipe.own_code:
+            end = self._ends.get(trial.spec.cell, self._ends.get(None))
+        else:
+            end = hard_end(record, self._recipe)[1]
+        kept = len(record.reports) if running else record.resume_point.reports if record.resume_point else 0
+        progress = record.reports[kept - 1].progress if kept else 0.0
+        since = self.of_seconds(trial.spec, now - record.last_heard) if running else 0.0
+        if end and (speed := pace(record)):
+            seconds = speed * max(end - progress, 0) + self._times.start * (not running)
+            return max(self.of_seconds(trial.spec, seconds) - since, 0)
+        return None if whole is None else max(whole * (1 - progress / end if end else 1) - since, 0)
+
+    def leader(self, left: float) -> Candidate | None:
+        """The best of the unfinished trials that can still finish, unless a finished one is better."""
+        unfinished = [x for x in (*self._running, *self._paused) if not x.repeat]
+        unfinished.sort(key=lambda x: x.scores[-1] if x.scores else math.inf)
+        for trial in unfinished:
+            if self._best_whole < math.inf and not (trial.scores and trial.scores[-1] < self._best_whole):
+                return None
+            if (self.rest(trial) or 0) <= left + OVERRUN:
+                return trial
+        return unfinished[0] if unfinished and self._best_whole == math.inf else None
+
+    def _for_repeats(self) -> float:
+        """Those of `seeds.top`, which come last."""
+        if not self._repeats:
+            return 0.0
+        return min(self._repeats * (self.whole(self.spec.cells[0].first) or 0), MOST_FOR_REPEATS)
+
+    def share_of(self, trials: Iterable[Candidate], share: float) -> float:
+        """What is left for the search of these trials, when each cell gets the same share."""
+        free = self.left() - self._for_repeats()
+        if share == 1:
+            return free
+        outside = sum(self._share(usage) for name, usage in self._counted.items() if name not in self._trials)
+        own = sum(self._share(trial.record.usage(self._price, ever=True)) for trial in trials)
+        return min(free, (1 - outside - self._for_repeats()) * share - own)
+
+    # What may run
+
+    def lets_go_on(self, trial: Candidate, reported: bool = False) -> bool:
+        """Of a trial that runs. One that has just `reported` must be able to reach its next report."""
+        if not self.limits:
+            return True
+        trial.refresh()
+        self._on_cpu = trial.record.device == "cpu"
+        self._events += reported and len(trial.progress) <= 2  # its pace is known now
+        left = self.left()
+        leader, rest = self.leader(left), self.rest(trial)
+        if reported and rest == 0:
+            return True
+        slack = OVERRUN * (rest is not None and rest <= left + OVERRUN)
+        if trial is leader:
+            return self._verdict(left + slack > 0)
+        stretch = self._interval(trial) * reported
+        spare = left + slack - self._held_for(leader) - self._for_repeats() * (not trial.repeat)
+        return self._verdict((rest or 0) <= left + slack and spare > min(stretch, math.inf if rest is None else rest))
+
+    def lets_start(self, trial: Candidate | TrialSpec, runs: int = 1) -> bool:
+        """Of one that waits, or of so many `runs` of a new configuration."""
+        if not self.limits:
+            return True
+        if (left := self.left()) <= 0:
+            return self._verdict(False)
+        if trial is (leader := self.leader(left)):
+            return True
+        if isinstance(trial, Candidate):
+            needs, least, repeat = self.rest(trial), self._interval(trial), trial.repeat
+        else:
+            needs, least, repeat = self.whole(trial), 0.0, False
+        spare = left - self._held_for(leader) - self._for_repeats() * (not repeat)
+        # A scheduler ends most trials early. Without one, all that run will finish.
+        certain = (x for x in self._running if x.repeat or not self.spec.settings.scheduler.kind.judges)
+        spare -= sum(self.rest(other) or 0 for other in certain if other is not leader)
+        return self._verdict(spare > (least if needs is None else runs * needs))
+
+    def affordable(self, trial: TrialSpec) -> float:
+        """How many like it could start, so that no more workers than that are asked for."""
+        return max(self.left() // whole, 1) if self.limits and (whole := self.whole(trial)) else math.inf
+
+    def waiting_leader(self) -> Candidate | None:
+        """Where a scheduler has paused it, and the budget leaves room for nothing else."""
+        leader = self.leader(self.left()) if self.refused else None
+        return leader if leader and leader.waiting and self.lets_start(leader) else None
+
+    def _verdict(self, allowed: bool) -> bool:
+        self.refused |= not allowed
+        return allowed
+
+    def _held_for(self, leader: Candidate | None) -> float:
+        rest = self.rest(leader) if leader else 0.0
+        return BLIND_RESERVE if rest is None else rest
+
+    def _interval(self, trial: Candidate) -> float:
+        """Between its last two reports."""
+        gap = trial.progress[-1] - trial.progress[-2] if len(trial.progress) > 1 else 0
+        return self.of_seconds(trial.spec, gap * (pace(trial.record) or 0))
