@@ -115,12 +115,6 @@ class Inputs(NamedTuple):
     rows: Array  # places in the space, on which the score depends smoothly
     features: Array  # and what it depends on linearly
 
-    def beside(self, feature: Any) -> "Inputs":
-        return Inputs(self.rows, numpy.column_stack([self.features, feature]))
-
-    def centred(self, centre: Array) -> "Inputs":
-        return Inputs(self.rows, self.features - centre)
-
 
 def fit_hyperparameters(data: Inputs, targets: Array, prior: Prior, start: Array = None) -> Array:
     """The logarithms of the length scales and of the noise's variance, by a few steps towards the posterior's mode."""
@@ -147,6 +141,7 @@ def fit_hyperparameters(data: Inputs, targets: Array, prior: Prior, start: Array
 class GaussianProcess:
     def __init__(self, data: Inputs, targets: Array, settings: Array, prior: Prior) -> None:
         self._scales, self._noise = numpy.exp(settings[:-1]), numpy.exp(settings[-1])
+        self.settings = settings
         self._means, self._deviations = numpy.array(prior).T
         self._condition(data, targets)
         self.best = (targets - self._noise * self._solved).min()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cached_property
 from statistics import NormalDist
 from typing import Any
 
@@ -108,6 +109,7 @@ class Interval:
         assert self.step is not None
         return min(stepped(self.low, self.step, index), self.high)
 
+    @cached_property
     def _span(self) -> tuple[float, float]:
         low, high = self.low, self.high
         if self.step is not None and self.count:
@@ -115,7 +117,7 @@ class Interval:
         return (math.log(max(low, self.low / 2)), math.log(high)) if self.log else (low, high)
 
     def value(self, position: float) -> float:
-        start, end = self._span()
+        start, end = self._span
         exact = start + position * (end - start)
         return self.nearest(math.exp(exact) if self.log else exact)
 
@@ -130,7 +132,7 @@ class Interval:
             return None
         if self.step is not None and self.nth(round((value - self.low) / self.step)) != value:
             return None
-        start, end = self._span()
+        start, end = self._span
         return (
             0.5 if start == end else min(max(((math.log(value) if self.log else value) - start) / (end - start), 0), 1)
         )

@@ -19,6 +19,7 @@ from orchestrator.search.budget import Budget
 from orchestrator.search.schedulers.base import SLACK, Candidate, Decision, Scheduler
 from orchestrator.search.schedulers.costs import Costs
 from orchestrator.search.schedulers.field import Field
+from orchestrator.search.schedulers.outlook import Outlook
 from orchestrator.search.sources import Sources
 from orchestrator.search.surrogate import OPENING, Place, Surrogate, best_first
 from orchestrator.spec import methods
@@ -154,8 +155,7 @@ class Auto(Scheduler):
     def _choose(self, cell: Cell | None, field: Field, costs: Costs, affordable: float) -> Decision | None:
         generator = random.Random(f"{self.seed} {len(self.trials)} {len(self.followed)}")
         searched = cell is not None and bool(cell.searched)
-        screened = self.size * (1 - RESERVE * bool(self.cells[0].searched))
-        screens = cell is not None and len(self.trials) < screened
+        screens = cell is not None and len(self.trials) < self._screened
         if cell and (not field.known or (screens and len(self.trials) < OPENING)):
             return Decision(points=tuple(self._surrogate.opening(cell, len(self.trials), generator) * searched))
         if not field.known:
@@ -164,19 +164,26 @@ class Auto(Scheduler):
         owed_to_new = max(self.size - len(self.trials), 0) * min(field.rungs, default=0) / field.end
         may_follow = not self.end or spent + owed_to_new < max(BUDGET * self.size, 2)
         promotable = [x for x in field.promotable(costs, lenient=not screens) if self._budget.lets_start(x)]
-        if may_follow:
-            trust = self._surrogate.trust(self._model(field, field.losses())) if self._surrogate.sources else 0
-            warm = len(self.trials) >= min(WARM_UP * (1 - 0.75 * trust), screened)
-            warm |= spent > self._planned(spent, affordable) / 3
-            idle = not (promotable or screens)
-            if idle or (warm and following < FOLLOW_SHARE[1] * spent):
-                move, agreement = self._follow(cell, field, costs, affordable, generator)
-                share = FOLLOW_SHARE[1] - (FOLLOW_SHARE[1] - FOLLOW_SHARE[0]) * agreement
-                if move and (idle or following < share * spent):
-                    return self._take_up(move.trial, move.points)
+        idle = not (promotable or screens)
+        if may_follow and (idle or (following < FOLLOW_SHARE[1] * spent and self._is_warm(field, spent, affordable))):
+            outlook = self._outlook(field)
+            share = FOLLOW_SHARE[1] - (FOLLOW_SHARE[1] - FOLLOW_SHARE[0]) * outlook.agreement
+            if idle or following < share * spent:
+                if move := self._follow(cell, field, outlook, costs, affordable, generator):
+                    return move
         if promotable:
             return Decision(promotable[0])
         return Decision(points=self._screen(cell, field, costs, generator) if searched else ()) if cell else None
+
+    @property
+    def _screened(self) -> float:
+        return self.size * (1 - RESERVE * bool(self.cells[0].searched))
+
+    def _is_warm(self, field: Field, spent: float, affordable: float) -> bool:
+        if len(self.trials) >= min(WARM_UP, self._screened) or spent > self._planned(spent, affordable) / 3:
+            return True
+        trust = self._surrogate.trust(self._model(field, field.losses())) if self._surrogate.sources else 0
+        return len(self.trials) >= WARM_UP * (1 - 0.75 * trust)
 
     def _finish(self, field: Field) -> Decision | None:
         """The winner is always a whole run. One that leads before the cooldown gets its own."""
@@ -219,57 +226,24 @@ class Auto(Scheduler):
         gains = model.expected_improvement(self._surrogate.inputs(places))
         return tuple(best_first(places, gains / costs.of_new(places)))
 
-    def _promises(self, field: Field, places: Sequence[Place]) -> tuple[Any, float]:
-        """The expected improvement of each open trial and then of each place, and how well early ranks hold."""
-        losses = field.losses(until=max(field.rungs, default=math.inf))
-        early, ranks = self._model(field, losses), dict(zip(field.known, gp.normal_scores(losses), strict=True))
-        asked = self._surrogate.inputs([*(self._places[x] for x in field.open), *places])
-        guesses = early.mean(asked)
-        guesses[: len(field.open)] = [ranks[trial] for trial in field.open]
-        final = dict(zip(field.known, field.losses(), strict=True))
-        settled = sorted(field.settled, key=final.__getitem__)[: gp.MODELLED]
-        data = self._inputs(settled).beside([ranks[trial] for trial in settled])
-        # Mostly the leaders have settled, so their ranks are measured from where the leaders lie.
-        ran = numpy.array([final[trial] < math.inf for trial in settled], bool)
-        centre = data.features[ran].mean(0) if ran.any() else asked.beside(guesses).features.min(0)
-        centre[0] = 0
-        prior = [
-            *(
-                (mean / 2 + max(x, 0) / 2, sd)
-                for (mean, sd), x in zip(self._surrogate.prior, early.weights, strict=True)
-            ),
-            (0.7, 0.7),
-        ]
-        prior[0] = gp.LEVEL[0]
-        if not ran.any():
-            scores = asked.beside(guesses).features[:, 1:] @ [mean for mean, _ in prior[1:]]
-            return numpy.exp(-scores) * (numpy.arange(len(scores)) < (len(field.open) or math.inf)), prior[-1][0]
-        late = gp.GaussianProcess(
-            data.centred(centre), gp.normal_scores([final[x] for x in settled]), self._hyperparameters, prior
-        )
-        running = [x for x in self.trials if x.active and x in self.followed][-gp.MODELLED :]
-        busy = self._inputs(running)
-        late.expect(busy.beside(early.mean(busy)).centred(centre))
-        return late.expected_improvement(asked.beside(guesses).centred(centre)), min(max(late.weights[-1], 0), 1)
+    def _outlook(self, field: Field) -> Outlook:
+        return Outlook(field, self._places, self._surrogate, self._model(field, field.early_losses()))
 
     def _follow(
-        self, cell: Cell | None, field: Field, costs: Costs, affordable: float, generator: random.Random
-    ) -> tuple[Decision | None, float]:
-        places = []
-        if cell and cell.searched:
-            places = self._candidates(cell, self._model(field, field.losses()), field, generator)
-        if not (field.open or places):
-            return Decision() if cell else None, 1.0
-        gains, agreement = self._promises(field, places)
-        prices, count = numpy.append(costs.to_finish(field.open), costs.of_new(places)), len(field.open)
-        payable = (prices <= affordable) & [*map(self._budget.lets_start, field.open), *[True] * len(places)]
+        self, cell: Cell | None, field: Field, outlook: Outlook, costs: Costs, affordable: float, draw: random.Random
+    ) -> Decision | None:
+        new = self._candidates(cell, self._model(field, field.losses()), field, draw) if cell and cell.searched else []
+        if not (field.open or new):
+            return self._take_up(None) if cell else None
+        prices, count = numpy.append(costs.to_finish(field.open), costs.of_new(new)), len(field.open)
+        payable = (prices <= affordable) & [*map(self._budget.lets_start, field.open), *[True] * len(new)]
         if not payable.any():
             self._budget.refused = True
-            return None, agreement
+            return None
+        gains = outlook.gains(new, [trial for trial in self.trials if trial.active and trial in self.followed])
         worth = numpy.where(payable, gains / prices, -1)
         best = int(worth.argmax())
-        move = Decision(field.open[best]) if best < count else Decision(points=tuple(best_first(places, worth[count:])))
-        return move, agreement
+        return self._take_up(field.open[best]) if best < count else self._take_up(None, best_first(new, worth[count:]))
 
     def give_up(self) -> list[Candidate]:
         waiting = [trial for trial in self.trials if trial.waiting]
@@ -283,7 +257,7 @@ class Auto(Scheduler):
         if field.open:
             with gp.one_thread():
                 self._surrogate.refresh()
-                gains = dict(zip(field.open, self._promises(field, [])[0], strict=True))
+                gains = dict(zip(field.open, self._outlook(field).gains(), strict=True))
         early = set(sorted(waiting, key=field.loss)[: max(MOST_PAUSED // 4, 1)])
         waiting.sort(key=lambda x: (x in gains, x in early, gains.get(x, 0), -field.loss(x)))
         del waiting[len(waiting) - MOST_PAUSED * 7 // 8 :]

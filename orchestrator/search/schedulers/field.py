@@ -39,6 +39,9 @@ class Field:
             found.append(math.inf if trial in stuck else self.loss(trial) if then is None else then)
         return found
 
+    def early_losses(self) -> list[float]:
+        return self.losses(until=max(self.rungs, default=math.inf))
+
     @cached_property
     def _flat(self) -> dict[Phase, tuple[float, Candidate]]:
         found: dict[Phase, tuple[float, Candidate]] = {}
