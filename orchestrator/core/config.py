@@ -43,8 +43,14 @@ def seconds(value: Any) -> float:
     raise ValueError("must be a time above zero, such as 90s, 20m or 8h")
 
 
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
 def _hours(value: Any) -> Any:
-    return seconds(value) / 3600 if isinstance(value, str) and re.search("[a-df-z]", value) else value
+    return seconds(value) / 3600 if isinstance(value, str) and re.search("[a-df-z]", value) else _number(value)
 
 
 def size(value: Any) -> int:
@@ -77,6 +83,7 @@ StepMap = Annotated[
 ]
 FreeMap = Annotated[dict[str, Any], BeforeValidator(plain)]
 Seconds = Annotated[float, BeforeValidator(seconds), AMOUNT]
+NOT_BOOLEAN = BeforeValidator(_number)  # for a key whose default is no number
 Hours = Annotated[float, Field(gt=0), BeforeValidator(_hours), AMOUNT]
 Size = Annotated[int, BeforeValidator(size), AMOUNT]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -1,5 +1,6 @@
 """What a partial learning curve says of its end."""
 
+import bisect
 import math
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ LEAST_RUN = 0.2  # of a run, before its own curve is believed
 TAKE_OFF = 0.03  # of the way to the best, before which a curve counts as flat
 LONGEST_PLATEAU = 0.5  # of a run
 SLOWEST = 0.4  # the least share of its recent pace that a curve is taken to keep
-STILL = 0.1, 0.005  # of how far lively curves move, and of its own value
+STILL = 0.002, 0.05  # of its own value, and of how far apart curves start
 
 
 def is_hopeless(trial: Candidate, best: float, end: float) -> bool:
@@ -30,14 +31,19 @@ def is_hopeless(trial: Candidate, best: float, end: float) -> bool:
 
 
 def stuck(curves: Sequence[Sequence[float]], scores: Sequence[float]) -> list[bool]:
-    """Which of them have not moved while others have.
+    """Which of them have not moved from a value that they share with two more.
 
-    A model that learns nothing stays at the loss of a guess. Early on that often beats the ones that will learn.
+    Models that learn nothing all stay at the loss of a guess. Early on that often beats the ones that will learn.
     """
-    moves = [max(curve[:3]) - min(curve[:3]) if len(curve) > 2 else math.inf for curve in curves]
-    known = sorted(move for move in moves if move < math.inf)
-    little = STILL[0] * known[len(known) * 3 // 4] if len(known) > 2 else 0
+    starts = sorted(curve[0] for curve in curves if curve)
+    spread = STILL[1] * (starts[len(starts) * 3 // 4] - starts[0]) if starts else 0
+    bars = [min(STILL[0] * abs(score), spread) for score in scores]
+    still = [
+        len(curve) > 2 and max(*curve[:3], score) - min(*curve[:3], score) < bar
+        for curve, score, bar in zip(curves, scores, bars, strict=True)
+    ]
+    levels = sorted(score for score, flag in zip(scores, still, strict=True) if flag)
     return [
-        move < little and move < (bar := min(little, STILL[1] * abs(curve[0]))) and abs(curve[0] - score) < 3 * bar
-        for curve, score, move in zip(curves, scores, moves, strict=True)
+        flag and bisect.bisect(levels, score + bar) - bisect.bisect(levels, score - bar) > 2
+        for flag, score, bar in zip(still, scores, bars, strict=True)
     ]

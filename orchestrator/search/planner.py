@@ -197,10 +197,16 @@ class Planner:
     def _open_cell(self, scope: _Scope) -> Cell | None:
         """One that the budget cannot pay for gives its turn to a cheaper one."""
         for _ in range(min(len(scope.open), MOST_PASSED) if self.budget else 1):
-            if (cell := scope.next_cell) and self._may_add(cell.planned.first):
+            if (cell := scope.next_cell) and self._may_add(cell.planned.first) and not self._awaits_others(cell):
                 return cell.planned.cell
             scope.open.rotate(-bool(self.budget))
         return None
+
+    def _awaits_others(self, cell: _CellState) -> bool:
+        """Cells that share keep their last trial for what the others find."""
+        if cell.left > 1 or len(cell.scope.open) > 1 or not self.sources.shares(cell.planned.cell):
+            return False
+        return any(other.left > 1 and other.scope is not cell.scope for other in self.cells.values())
 
     def _from_schedulers(self) -> Attempt | None:
         self._impatient = self._patience.is_out(self._ended)
@@ -284,7 +290,7 @@ class Planner:
         if not (kind and kind.learns):
             preferred = ()
         elif not self.settings.scheduler.kind.proposes:
-            preferred = self.sources.suggestions(planned.cell, sampler)
+            preferred = self.sources.suggestions(planned.cell, sampler, last=cell.left == 1)
         points = itertools.chain(planned.starts if planned.given or not preferred else (), preferred)
         return built[-1] if any(sampler.offer(point, accept) for point in points) or sampler.ask(accept) else None
 

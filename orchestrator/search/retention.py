@@ -20,6 +20,7 @@ class Retention:
         self.seeds = len(planner.spec.seeds)
         self.holders: dict[str, Candidate] = {}
         self._bar: ranking.Losses | None = None
+        self._paused_bar: ranking.Losses | None = None
 
     def wants_weights(self, record: TrialRecord, report: Report, more_to_come: bool) -> bool:
         """For a report that is about to be recorded. `more_to_come` is true only when that is certain."""
@@ -31,7 +32,7 @@ class Retention:
         if options.save == "last" or self.objectives[0].at == "last":
             return not more_to_come
         scorer = ranking.Scorer.of(record, self.objectives)
-        if not (ranked := scorer.rank(report)) or (self._bar is not None and ranked.losses > self._bar):
+        if not (ranked := scorer.rank(report)) or any(x and ranked.losses > x for x in (self._bar, self._paused_bar)):
             return False
         return not scorer.best or ranked < scorer.best
 
@@ -44,6 +45,7 @@ class Retention:
         else:
             trials = list(self.holders.values())
             keepers = self._keepers([trial for trial in trials if _over(trial)])
+            self._paused_bar = self._bar_among(trials)
         for trial in trials:
             record = trial.record
             needed = self._needed(trial, record.id in keepers or not _over(trial))
@@ -53,6 +55,17 @@ class Retention:
             yield from ((record, name) for name in list(record.checkpoints) if name not in needed)
             if not needed:
                 self.holders.pop(record.id, None)
+
+    def _bar_among(self, holders: list[Candidate]) -> ranking.Losses | None:
+        """Under `auto` few trials end before the sweep does, but a paused one's best value holds too.
+
+        It is one place lower than `keep`, since such a trial may yet go on and diverge.
+        """
+        if self.seeds or not isinstance(self.options.keep, int) or not self.planner.settings.scheduler.kind.proposes:
+            return None
+        found = (ranking.standing(trial.record, self.objectives) for trial in holders)
+        held = [x for x in found if x.key[:2] == FIRST and x.report and x.report.weights in x.trial.checkpoints]
+        return next(iter(sorted(x.losses or () for x in held)[self.options.keep :]), None)
 
     def _keepers(self, ended: list[Candidate]) -> set[str]:
         keep = self.options.keep

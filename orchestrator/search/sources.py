@@ -3,6 +3,7 @@
 The models are imported on use, since a plan needs none of them.
 """
 
+import random
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -46,6 +47,13 @@ class Sources:
         """The first cell goes ahead, so that not every one pays for a blind start."""
         return len(self._cells) > 1 and list(cells) == self._cells[:1]
 
+    def shares(self, cell: Cell) -> bool:
+        return len(self._cells) > 1 and cell in self._order
+
+    def salt(self, cell: Cell) -> str:
+        """For seeds. Cells that drew the same points would have nothing to tell each other."""
+        return f" cell {at}" if (at := self._order.get(cell)) else ""
+
     def of(self, cells: Sequence[Cell]) -> "list[Source]":
         """For one model of these cells. Several in one model share their results already."""
         found = [self._model(at, x.records, x.objective, 0) for at, x in enumerate(self._earlier)]
@@ -69,12 +77,13 @@ class Sources:
             self._models[key] = version, source_model.fit(records, objective, self._firsts)
         return self._models[key][1]
 
-    def suggestions(self, cell: Cell, sampler: Sampler) -> list[Point]:
+    def suggestions(self, cell: Cell, sampler: Sampler, last: bool) -> list[Point]:
         """To try ahead of the sampler's own, for as long as the sources are borne out."""
-        if not self.of([cell]):
+        if not (self.salt(cell) or self.of([cell])):
             return []
         from orchestrator.search.surrogate import Surrogate, guide
 
         if cell not in self._surrogates:
             self._surrogates[cell] = Surrogate([cell], self)
-        return guide(self._surrogates[cell], cell, sampler)
+        generator = random.Random(f"{sampler.search.seed} {len(sampler.points)}{self.salt(cell)}")
+        return guide(self._surrogates[cell], cell, sampler, generator, last and self.shares(cell))

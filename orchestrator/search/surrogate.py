@@ -81,20 +81,27 @@ class Surrogate:
         tried = {tuple(point.items()) for point in own}
         return self.places(cell, [point for point in borrowed + drawn if tuple(point.items()) not in tried])
 
+    def winners(self, cell: Cell, model: gp.GaussianProcess, tried: Sequence[Place]) -> list[Point]:
+        """For a cell's last trial: the best points of the others, so that it does not lose for never trying them."""
+        own = [place.point for place in tried if place.cell is cell]
+        trusted = (x for weight, x in zip(model.weights[1:], self.sources, strict=True) if weight > 0)
+        places = self.places(cell, [point for x in trusted if (point := x.leaders(cell)[0]) not in own])
+        return best_first(places, -model.mean(self.inputs(places))) if places else []
+
 
 def best_first(places: Sequence[Place], gains: Array) -> list[Point]:
     return [places[at].point for at in numpy.argsort(-gains, kind="stable")]
 
 
-def guide(surrogate: Surrogate, cell: Cell, sampler: Sampler) -> list[Point]:
+def guide(surrogate: Surrogate, cell: Cell, sampler: Sampler, generator: random.Random, last: bool) -> list[Point]:
     """For a sampler with a model of its own: in place of its random start, and then of every other point."""
     surrogate.refresh()
-    number, generator = len(sampler.points), random.Random(f"{sampler.search.seed} {len(sampler.points)} guide")
+    number = len(sampler.points)
     told = {name: outcome[0] for name, outcome in sampler.outcomes.items() if outcome and name in sampler.points}
-    if len(told) < OPENING // 2:
-        return surrogate.opening(cell, number, generator) if number % 2 == 0 else []
+    if len(told) < OPENING // 2 or not surrogate.sources:
+        return surrogate.opening(cell, number, generator) if number < OPENING else []
     started = sampler.search.kind and number >= max(sampler.search.kind.startup, OPENING)
-    if started and (number % 2 or len(sampler.objectives) > 1):
+    if started and not last and (number % 2 or len(sampler.objectives) > 1):
         return []
     ranked = sorted(sampler.points, key=lambda name: (name not in told, told.get(name, 0)))
     places = surrogate.places(cell, [sampler.points[name] for name in ranked])
@@ -103,6 +110,8 @@ def guide(surrogate: Surrogate, cell: Cell, sampler: Sampler) -> list[Point]:
     data, prior = surrogate.inputs([places[at] for at in kept]), surrogate.prior
     with gp.one_thread():
         model = gp.GaussianProcess(data, scores[kept], gp.fit_hyperparameters(data, scores[kept], prior), prior)
+        if last and (winners := surrogate.winners(cell, model, places)):
+            return winners
         if max(model.weights[1:]) < TRUST[0] / len(surrogate.sources) / 2:
             return []
         fresh = surrogate.candidates(cell, model, places, generator)

@@ -17,6 +17,7 @@ from pydantic import (
 
 from orchestrator import recipes
 from orchestrator.core.config import (
+    NOT_BOOLEAN,
     Hours,
     OneOf,
     Seconds,
@@ -69,7 +70,9 @@ class Resources(Section):
     env: TextMap = key({}, "Environment variables for the workers.")
     packages: list[Text] = key([], "pip requirements that Ray installs for the workers.")
     reuse: bool = key(True, "Keep a worker group for the next trial. False starts a new one each time.")
-    price: NonNegativeFloat | None = key(None, "Of one device for an hour, in any currency. A CPU worker is a device.")
+    price: Annotated[NonNegativeFloat, NOT_BOOLEAN] | None = key(
+        None, "Of one device for an hour, in any currency. A CPU worker is a device."
+    )
 
     @field_validator("cpus", "devices")
     @classmethod
@@ -97,8 +100,10 @@ class Limits(Section):
     time: Seconds | None = key(None, "How long this command may run, such as `8h`. Running trials then pause.")
     trial_time: Seconds | None = key(None, "How long one trial may run. It is then cancelled, and keeps its score.")
     device_hours: Hours | None = key(None, "A budget for the sweep's whole life, across runs, such as `40` or `90m`.")
-    cost: PositiveFloat | None = key(None, "The same in money, by `resources.price`.")
-    patience: PositiveInt | None = key(None, "End after this many ended trials in a row without a new best.")
+    cost: Annotated[PositiveFloat, NOT_BOOLEAN] | None = key(None, "The same in money, by `resources.price`.")
+    patience: Annotated[PositiveInt, NOT_BOOLEAN] | None = key(
+        None, "End after this many ended trials in a row without a new best."
+    )
     stall: Seconds | None = key(
         None, "A trial that is silent for this long has lost its workers. By default it only gets a warning."
     )

@@ -50,6 +50,7 @@ def compare(folder, sampler, scheduler, seed, trials=14):
         spec["space"]["params.cell"] = [0, 1]
         spec["scheduler"] |= {"scope": "sweep"} if "scope" in SCHEDULERS[scheduler].options and seed % 2 else {}
         spec["limits.trials"] = 2 * trials - 3
+        spec["search"]["share_cells"] = draw.random() < 0.7
     if scheduler != "pbt" and draw.random() < 0.3:
         spec["seeds"] = draw.choice([2, {"count": 2, "top": 2}])
     options = {"steps": 6, "saves": scheduler in ("pbt", "replay") or draw.random() < 0.8}

@@ -124,7 +124,8 @@ def test_auto_measures_whether_early_ranks_hold(tmp_path):
         simulation = Simulation(tmp_path / curve.__name__, curve, steps=20)
         best = simulation.run({**SEARCH, "search": {"trials": 30}, "scheduler": "auto"}).trials[0]
         assert best["params"]["params.x"] < 0.1 and len(simulation.evaluated) <= 30 * 20 * 0.55
-        found.append(simulation.coordinator.planner.scopes[0].scheduler.agreement())
+        scheduler = simulation.coordinator.planner.scopes[0].scheduler
+        found.append(scheduler._outlook(scheduler._field()).agreement)
     assert found[0] > 0.7 and found[1] < 0.3
 
 

@@ -14,6 +14,7 @@ import numpy
 
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Note, Report
+from orchestrator.search import curves
 from orchestrator.search import gaussian_process as gp
 from orchestrator.search.budget import Budget
 from orchestrator.search.schedulers.base import SLACK, Candidate, Decision, Scheduler
@@ -48,11 +49,14 @@ class Auto(Scheduler):
     def expected_runs(
         cls, options: methods.Scheduler, size: float, first: float, end: float, started: float, spent: float
     ) -> float:
-        return max(min(max(BUDGET * size, 2) + 0.5, size) - spent, (size - started) * first / end)
+        # Given time, every trial is followed until its curve is believed, and each new leader to its end.
+        uncapped = size * max(curves.LEAST_RUN, 4 * first / end) + 1.2 * math.log(size + 1)
+        return max(min(uncapped, max(BUDGET * size, 2) + 0.5, size) - spent, (size - started) * first / end)
 
     def join(self, budget: Budget, share: float, sources: Sources) -> None:
         self._budget, self._share, self._pilot = budget, share, sources.is_pilot(self.cells)
-        self._surrogate = Surrogate(self.cells, sources)
+        self._surrogate, self._salt = Surrogate(self.cells, sources), sources.salt(self.cells[0])
+        self._shares = sources.shares(self.cells[0])
 
     def add(self, trial: Candidate, notes: list[dict[str, Any]]) -> None:
         super().add(trial, notes)
@@ -112,7 +116,7 @@ class Auto(Scheduler):
         field = self._field()
         spent, _ = self._spent(field, costs := Costs(self._places, field.end, self._budget))
         half = self._planned(spent, self._affordable(field, costs)) / 2
-        return spent < min(PILOT, half) and len(self.trials) < self.size * (1 - RESERVE / 2)
+        return spent < min(PILOT, half) and len(self.trials) < self.size * (1 - RESERVE / 2) - 1
 
     def has_ended(self, trial: Candidate) -> bool:
         """A trial that was only screened says too little."""
@@ -153,13 +157,16 @@ class Auto(Scheduler):
             return self._choose(open_cell, field, costs, affordable) or self._finish(field)
 
     def _choose(self, cell: Cell | None, field: Field, costs: Costs, affordable: float) -> Decision | None:
-        generator = random.Random(f"{self.seed} {len(self.trials)} {len(self.followed)}")
+        generator = random.Random(f"{self.seed} {len(self.trials)} {len(self.followed)}{self._salt}")
         searched = cell is not None and bool(cell.searched)
         screens = cell is not None and len(self.trials) < self._screened
         if cell and (not field.known or (screens and len(self.trials) < OPENING)):
             return Decision(points=tuple(self._surrogate.opening(cell, len(self.trials), generator) * searched))
         if not field.known:
             return None
+        if cell and self._shares and len(self.trials) == self.size - 1 and affordable >= 1:
+            if winners := self._surrogate.winners(cell, self._model(field, field.losses()), [*self._places.values()]):
+                return self._take_up(None, winners)
         spent, following = self._spent(field, costs)
         owed_to_new = max(self.size - len(self.trials), 0) * min(field.rungs, default=0) / field.end
         may_follow = not self.end or spent + owed_to_new < max(BUDGET * self.size, 2)
@@ -224,7 +231,7 @@ class Auto(Scheduler):
             return ()
         model.expect(self._inputs([x for x in self.trials if x.active and not x.scores][-gp.MODELLED :]))
         gains = model.expected_improvement(self._surrogate.inputs(places))
-        return tuple(best_first(places, gains / costs.of_new(places)))
+        return tuple(best_first(places, costs.worth(gains, [], places)))
 
     def _outlook(self, field: Field) -> Outlook:
         return Outlook(field, self._places, self._surrogate, self._model(field, field.early_losses()))
@@ -235,15 +242,16 @@ class Auto(Scheduler):
         new = self._candidates(cell, self._model(field, field.losses()), field, draw) if cell and cell.searched else []
         if not (field.open or new):
             return self._take_up(None) if cell else None
-        prices, count = numpy.append(costs.to_finish(field.open), costs.of_new(new)), len(field.open)
+        prices, count = costs.to_finish(field.open, new), len(field.open)
         payable = (prices <= affordable) & [*map(self._budget.lets_start, field.open), *[True] * len(new)]
         if not payable.any():
             self._budget.refused = True
             return None
         gains = outlook.gains(new, [trial for trial in self.trials if trial.active and trial in self.followed])
-        worth = numpy.where(payable, gains / prices, -1)
-        best = int(worth.argmax())
-        return self._take_up(field.open[best]) if best < count else self._take_up(None, best_first(new, worth[count:]))
+        worths = numpy.where(payable, costs.worth(gains, field.open, new), -math.inf)
+        if worths[best := int(worths.argmax())] < 0:
+            return None
+        return self._take_up(field.open[best]) if best < count else self._take_up(None, best_first(new, worths[count:]))
 
     def give_up(self) -> list[Candidate]:
         waiting = [trial for trial in self.trials if trial.waiting]

@@ -18,6 +18,8 @@ from orchestrator.search.run_times import pace
 from orchestrator.search.schedulers.base import Candidate
 from orchestrator.search.surrogate import Place
 
+PREMIUM = 0.02  # the expected improvement that is asked for each cheap run that a trial costs, past two
+
 
 def rate_of(trial: Candidate, budget: Budget) -> float | None:
     """For one unit of its progress."""
@@ -55,11 +57,18 @@ class Costs:
         ended = {x: x.reached for x in self._places if x.record.state == "completed" and x.reached > 0}
         return self._trend(ended, self._end, places)
 
-    def of_new(self, places: Sequence[Place]) -> Array:
-        return self._trend(self._rates, self._usual, places) * self._lengths(places)
+    def to_finish(self, trials: Sequence[Candidate], new: Sequence[Place] = ()) -> Array:
+        """For each trial, and then for each place."""
+        lengths = self._lengths([*(self._places[trial] for trial in trials), *new])
+        done = numpy.array([trial.reached / self._end for trial in trials] + [0] * len(new))
+        return self._relative(trials, new) * numpy.maximum(lengths - done, 0.3 * done)
 
-    def to_finish(self, trials: Sequence[Candidate]) -> Array:
-        ends = self._end * self._lengths([self._places[trial] for trial in trials])
-        return numpy.array(
-            [self.between(x, x.reached, max(end, 1.3 * x.reached)) for x, end in zip(trials, ends, strict=True)]
-        )
+    def _relative(self, trials: Sequence[Candidate], new: Sequence[Place]) -> Array:
+        own = [self.between(trial, 0, self._end) for trial in trials]
+        return numpy.append(own, self._trend(self._rates, self._usual, new))
+
+    def worth(self, gains: Array, trials: Sequence[Candidate], new: Sequence[Place]) -> Array:
+        """The gain for each run of compute. It is negative where a costly trial promises too little."""
+        cheap = numpy.quantile(list(self._rates.values()), 0.2) / self._usual if self._rates else 1
+        excess = numpy.maximum(self._relative(trials, new) / cheap - 2, 0)
+        return (gains - PREMIUM * excess) / self.to_finish(trials, new)

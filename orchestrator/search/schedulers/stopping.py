@@ -78,7 +78,7 @@ class MedianStopping(Scheduler):
         """Survivors raise the median, so fewer than half go all the way."""
         unjudged = max(min(MEDIAN_NEEDS, size) - started, 0)
         early = min((options.grace or first) / end, 1)
-        return unjudged + max(size - started - unjudged, 0) * (early + (1 - early) / 3)
+        return unjudged + max(size - started - unjudged, 0) * (early + (1 - early) / 4)
 
     def judge(self, trial: Candidate, report: Report) -> Action:
         if trial.reached <= 0 or trial.reached < (self.options.grace or 0) * SLACK or self.finishing(trial):
