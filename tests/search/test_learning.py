@@ -8,6 +8,7 @@ import yaml
 
 from benchmarks import search as replay
 from orchestrator import SpecError, api
+from orchestrator.core.ranking import rank
 from orchestrator.results import summary
 from tests.support import simulation
 from tests.support.timed import Timed
@@ -117,5 +118,5 @@ def test_the_replay_gives_a_source_twenty_runs_and_starts_from_its_winner():
     table = replay.read("generated:steady")
     earlier = replay.source_sweep(table, 0)
     assert sum(len(record.reports) for record in earlier.records) == 20 * 30
-    first = replay.replayed(table, "auto", 0, trials=2, earlier=[earlier]).trace[0]
-    assert min(table.curves[first]) < table.bests[20]
+    first = replay.ours([replay.Replay(table, 1, 1)], 0, earlier=[earlier]).records[0]
+    assert first.params == rank(earlier.records, [earlier.objective]).best.trial.params

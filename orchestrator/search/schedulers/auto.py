@@ -31,7 +31,8 @@ USUAL_REPORTS = 40  # in a run, until one has ended
 WARM_UP = 36  # trials that are screened before any is followed. A quarter of them, with a trusted source
 FOLLOW_SHARE = 0.4, 0.7  # of the compute, where early ranks hold and where they do not
 BUDGET = 0.42  # of an unscheduled sweep's compute, after which following starts no more
-RESERVE = 0.4  # of the new trials are held back for following
+LEAST_WORTH = 0.0  # the expected improvement, in deviations, that a whole run must promise
+RESERVE = 0.5  # of the new trials are held back for following
 PILOT = 6  # whole runs by which the first of the cells that share goes ahead
 MOST_PAUSED = 64  # each holds one checkpoint
 
@@ -103,8 +104,7 @@ class Auto(Scheduler):
         """The runs that a budget still pays for, beyond the end of the leader and of those that are followed."""
         if not self._budget or not costs.unit:
             return math.inf
-        leader = min(field.known, key=field.loss, default=None)
-        owed = [x for x in self.trials if (x is leader and x.waiting) or (x.active and x in self.followed)]
+        owed = [*(x for x in field.top(1) if x.waiting), *(x for x in self.trials if x.active and x in self.followed)]
         return float(self._budget.share_of(self.trials, self._share) / costs.unit - costs.to_finish(owed).sum())
 
     def _planned(self, spent: float, affordable: float) -> float:
@@ -194,8 +194,9 @@ class Auto(Scheduler):
 
     def _finish(self, field: Field) -> Decision | None:
         """The winner is always a whole run. One that leads before the cooldown gets its own."""
-        for leader in (min(field.known, key=field.loss, default=None), *field.flat_leaders()):
-            if leader and leader.waiting:
+        for leader in (*field.top(1), *field.flat_leaders()):
+            if leader.waiting:
+                leader = field.on_the_way_to(leader)
                 return Decision(leader) if leader in self.followed else self._take_up(leader)
         return None
 
@@ -231,7 +232,7 @@ class Auto(Scheduler):
             return ()
         model.expect(self._inputs([x for x in self.trials if x.active and not x.scores][-gp.MODELLED :]))
         gains = model.expected_improvement(self._surrogate.inputs(places))
-        return tuple(best_first(places, costs.worth(gains, [], places)))
+        return tuple(best_first(places, costs.worth(gains, [], places, field.top(3))))
 
     def _outlook(self, field: Field) -> Outlook:
         return Outlook(field, self._places, self._surrogate, self._model(field, field.early_losses()))
@@ -248,10 +249,14 @@ class Auto(Scheduler):
             self._budget.refused = True
             return None
         gains = outlook.gains(new, [trial for trial in self.trials if trial.active and trial in self.followed])
-        worths = numpy.where(payable, costs.worth(gains, field.open, new), -math.inf)
-        if worths[best := int(worths.argmax())] < 0:
+        worths = numpy.where(payable, costs.worth(gains, field.open, new, field.top(3)), -math.inf)
+        if worths[best := int(worths.argmax())] < LEAST_WORTH * bool(self.end):
             return None
-        return self._take_up(field.open[best]) if best < count else self._take_up(None, best_first(new, worths[count:]))
+        return (
+            self._take_up(field.on_the_way_to(field.open[best]))
+            if best < count
+            else self._take_up(None, best_first(new, worths[count:]))
+        )
 
     def give_up(self) -> list[Candidate]:
         waiting = [trial for trial in self.trials if trial.waiting]

@@ -18,7 +18,7 @@ from orchestrator.search.run_times import pace
 from orchestrator.search.schedulers.base import Candidate
 from orchestrator.search.surrogate import Place
 
-PREMIUM = 0.02  # the expected improvement that is asked for each cheap run that a trial costs, past two
+PREMIUM = 0.02  # the expected improvement that is asked for each leader's run that a trial costs, past two
 
 
 def rate_of(trial: Candidate, budget: Budget) -> float | None:
@@ -67,8 +67,9 @@ class Costs:
         own = [self.between(trial, 0, self._end) for trial in trials]
         return numpy.append(own, self._trend(self._rates, self._usual, new))
 
-    def worth(self, gains: Array, trials: Sequence[Candidate], new: Sequence[Place]) -> Array:
-        """The gain for each run of compute. It is negative where a costly trial promises too little."""
-        cheap = numpy.quantile(list(self._rates.values()), 0.2) / self._usual if self._rates else 1
-        excess = numpy.maximum(self._relative(trials, new) / cheap - 2, 0)
+    def worth(
+        self, gains: Array, trials: Sequence[Candidate], new: Sequence[Place], leaders: Sequence[Candidate]
+    ) -> Array:
+        """The gain for each run of compute. One that is far costlier than a leader pays a premium besides."""
+        excess = numpy.maximum(self._relative(trials, new) / self._relative(leaders, []).min() - 2, 0)
         return (gains - PREMIUM * excess) / self.to_finish(trials, new)

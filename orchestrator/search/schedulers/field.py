@@ -1,5 +1,6 @@
 """How the trials under `auto` stand at one moment."""
 
+import heapq
 import math
 import statistics
 from collections.abc import Sequence
@@ -21,6 +22,9 @@ class Field:
 
     def loss(self, trial: Candidate) -> float:
         return trial.scores[-1] if trial.scores and trial.record.state != "diverged" else math.inf
+
+    def top(self, count: int) -> list[Candidate]:
+        return heapq.nsmallest(count, self.known, key=self.loss)
 
     @cached_property
     def _stuck(self) -> set[Candidate]:
@@ -53,6 +57,15 @@ class Field:
     def flat_leaders(self) -> list[Candidate]:
         """Under wsd: the best of each length, before the cooldown."""
         return [trial for _, trial in self._flat.values()]
+
+    def on_the_way_to(self, trial: Candidate) -> Candidate:
+        """The shortest such leader of its lineage. That will run anyway, and leaves a fork point for longer ones."""
+        length = trial.phase(trial.reached).length
+        kin = [
+            (phase.length, x) for phase, (_, x) in self._flat.items() if x.waiting and x.spec.root == trial.spec.root
+        ]
+        shorter = [pair for pair in kin if pair[0] < length and trial.spec.root]
+        return min(shorter, key=lambda pair: pair[0])[1] if shorter else trial
 
     @cached_property
     def _bests(self) -> dict[Phase, float]:
