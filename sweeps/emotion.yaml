@@ -5,6 +5,6 @@ space:
   model.name: [google-bert/bert-base-uncased, distilbert/distilbert-base-uncased]
   optimizer.lr: {loguniform: [1e-5, 1e-3]}
   train.batch_size: {choice: [16, 32, 64]}
-search: {trials: 12}
+search: {trials: 12, share_cells: true}
 scheduler: asha
 objective: {maximize: eval/accuracy}

@@ -6,6 +6,7 @@ space:
   optimizer.weight_decay: {near: coarse, factor: 3}
 search:
   trials: 6
+  learn_from: coarse
   start:  # with that winner, so that this stage cannot end on a worse one
     optimizer.lr: ${best:coarse,optimizer.lr}
     optimizer.weight_decay: ${best:coarse,optimizer.weight_decay}

@@ -5,10 +5,10 @@ Enough is held back for the leader to finish, and a trial that could not finish 
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from orchestrator.core.history import History, Usage
-from orchestrator.search.run_times import RunTimes, hard_end, pace
+from orchestrator.search.run_times import RunTimes, pace
 from orchestrator.search.schedulers.base import Candidate
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -39,8 +39,11 @@ def usage_of(trial: TrialSpec, seconds: float, on_cpu: bool) -> Usage:
 class Budget:
     """Amounts are shares of whichever limit is nearer. Without a limit it allows everything."""
 
-    def __init__(self, spec: Spec, history: History, trials: Mapping[str, Candidate]) -> None:
-        self.spec, self._history, self._trials, self.limits = spec, history, trials, limits_of(spec)
+    def __init__(
+        self, spec: Spec, history: History, trials: Mapping[str, Candidate], depth: Callable[[Candidate], int]
+    ) -> None:
+        """`depth` gives the step that a trial could take over from another."""
+        self.spec, self._trials, self._depth, self.limits = spec, trials, depth, limits_of(spec)
         self.refused = False  # whether it has kept anything from running
         self._recipe, self._price = spec.builder.recipe, usual_price(spec)
         stored = history.trials.values() if self.limits else ()
@@ -52,6 +55,7 @@ class Budget:
         self._best_whole, self._ends = math.inf, dict[object, float]()
         self._times, self._timed_after, self._events = RunTimes((), self._recipe), 0, 0
         self._wholes: dict[str, float | None] = {}
+        self._scale: Sequence[float] = ()  # as the latest trial found it in its data
         self._nearer = next(iter(self.limits), "")
         self._repeats = (spec.settings.seeds.top or 0) * max(len(spec.seeds) - 1, 0)
 
@@ -79,6 +83,7 @@ class Budget:
         trial.refresh()
         before, self._counted[record.id] = self._counted.get(record.id, Usage()), record.usage(self._price, ever=True)
         self._spent = Usage.total([self._spent, self._counted[record.id], Usage(*(-x for x in before))])
+        self._scale = record.scale or self._scale
         self._on_cpu, self._events = record.device == "cpu", self._events + 1
         if record.state == "paused" and trial.scores:
             self._paused[trial] = None
@@ -119,11 +124,13 @@ class Budget:
         record, now = trial.record, time.time()
         running, whole = record.state == "running", self.whole(trial.spec)
         if self._recipe.own_code:
-            end = self._ends.get(trial.spec.cell, self._ends.get(None))
+            end, length = self._ends.get(trial.spec.cell, self._ends.get(None)), 1
         else:
-            end = hard_end(record, self._recipe)[1]
+            path = trial.spec.trajectory(record.scale or self._scale)
+            end, length = path.end / (path.length or 1), path.length or 1
         kept = len(record.reports) if running else record.resume_point.reports if record.resume_point else 0
-        progress = record.reports[kept - 1].progress if kept else 0.0
+        taken = record.shared_steps if running else self._depth(trial)
+        progress = max(record.reports[kept - 1].progress if kept else 0.0, taken / length)
         since = self.of_seconds(trial.spec, now - record.last_heard) if running else 0.0
         if end and (speed := pace(record)):
             seconds = speed * max(end - progress, 0) + self._times.start * (not running)

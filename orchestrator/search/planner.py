@@ -7,19 +7,20 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.core import ranking
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import ENDED, History, TrialRecord
 from orchestrator.core.messages import Action
-from orchestrator.core.records import Exploit, Note, Record, Report, StateChange
+from orchestrator.core.records import Note, Record, Report, StateChange
 from orchestrator.search import schedulers
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.budget import Budget
-from orchestrator.search.patience import Patience
-from orchestrator.search.samplers import MakeSampler, NoPointYet, Sampler, named_sampler
+from orchestrator.search.cells import CellState, Scope
+from orchestrator.search.endings import Patience, reaches_target
+from orchestrator.search.resumption import Resumption
+from orchestrator.search.samplers import MakeSampler, NoPointYet, named_sampler
 from orchestrator.search.schedulers.base import Candidate, Decision, Scheduler
 from orchestrator.search.sharing import Sharing
 from orchestrator.search.sources import Earlier, Sources
@@ -30,44 +31,8 @@ from orchestrator.spec.sweep import PlannedCell, Spec
 from orchestrator.spec.trials import TrialSpec
 
 log = logging.getLogger(__name__)
-RIVALS = 200  # earlier trials that an unfinished one is held against
 MOST_PASSED = 100  # cells that are looked through for one that the budget can pay for
 MOST_RELATIVES, MOST_WAITING = 256, 512  # that join at once, and that wait for trunks. Each event looks at them all
-
-
-@dataclass(eq=False)
-class _CellState:
-    planned: PlannedCell
-    shape: int  # the same for cells whose trials need the same resources
-    scope: "_Scope"
-    sampler: Sampler | None
-    count: int = 0
-    follows: bool = False  # it starts with its lineage, and waits for a trunk
-    whole: deque[tuple[Candidate, float]] = field(default_factory=lambda: deque(maxlen=RIVALS))  # with their losses
-
-    @property
-    def left(self) -> int:
-        return max(self.planned.size - self.count, 0)
-
-
-@dataclass(eq=False)
-class _Scope:
-    """The trials that compete under one scheduler."""
-
-    scheduler: Scheduler
-    shape: int
-    open: deque[_CellState] = field(default_factory=deque)
-    turns: int = 0
-
-    @property
-    def next_cell(self) -> _CellState | None:
-        while self.open and not self.open[0].left:
-            self.open.popleft()
-        return self.open[0] if self.open else None
-
-    def pass_turn(self, cell: _CellState) -> None:
-        if cell.left and self.next_cell is cell and self.open[-1].shape == cell.shape:
-            self.open.rotate(-1)
 
 
 class Planner:
@@ -95,19 +60,20 @@ class Planner:
         self.free_slots: Callable[[TrialSpec], int] = lambda _: 1  # for more trials like this one
         self._examples: list[TrialSpec] = []  # one of each shape
         self._unstarted: Counter[int] = Counter()
-        self.cells: dict[Cell, _CellState] = {}
-        self.budget, self.sources = Budget(spec, history, self.trials), Sources(spec, earlier)
+        self.cells: dict[Cell, CellState] = {}
+        self.budget, self.sources = Budget(spec, history, self.trials, self.sharing.depth), Sources(spec, earlier)
         self._patience, self._impatient = Patience(self.settings.limits.patience, self.objectives), False
         self._finishing: Candidate | None = None  # the leader, for which the rest of the budget is kept
         self.ended_by = ""  # the limit that has left trials out
+        self._attempt = Resumption(spec, history, self._build).attempt
         self.scopes = self._lay_out(make_sampler)
         self.pauses = any(scope.scheduler.pauses for scope in self.scopes)
 
-    def _lay_out(self, make_sampler: MakeSampler) -> list[_Scope]:
+    def _lay_out(self, make_sampler: MakeSampler) -> list[Scope]:
         spec, options = self.spec, self.settings.scheduler
         kind, by_cell = schedulers.load(options), options.by_cell(spec.searched)
         end = None if spec.builder.recipe.own_code else 1.0
-        scopes: list[_Scope] = []
+        scopes: list[Scope] = []
         shapes: list[tuple[Resources, tuple[str, ...]]] = []
         for planned in spec.cells:
             if (needs := (planned.first.resources, planned.first.imported_files)) not in shapes:
@@ -117,9 +83,9 @@ class Planner:
             if by_cell or not scopes:
                 rivals = [planned] if by_cell else spec.cells
                 size, cells = sum(x.size for x in rivals), [x.cell for x in rivals]
-                scopes.append(_Scope(kind(options, self.settings.search.seed, end, size, cells), shape))
+                scopes.append(Scope(kind(options, self.settings.search.seed, end, size, cells), shape))
             sampler = make_sampler(planned.cell, self.settings) if planned.cell.searched else None
-            self.cells[planned.cell] = _CellState(planned, shape, scopes[-1], sampler)
+            self.cells[planned.cell] = CellState(planned, shape, scopes[-1], sampler)
             self._unstarted[shape] += planned.size
             self.sharing.expect(planned.first, more=True)
         for cell in sorted(self.cells.values(), key=lambda cell: cell.shape):  # so that groups change shape rarely
@@ -194,7 +160,7 @@ class Planner:
     def _ended(self) -> Iterator[Candidate]:
         return (x for scope in self.scopes for x in scope.scheduler.trials if scope.scheduler.has_ended(x))
 
-    def _open_cell(self, scope: _Scope) -> Cell | None:
+    def _open_cell(self, scope: Scope) -> Cell | None:
         """One that the budget cannot pay for gives its turn to a cheaper one."""
         for _ in range(min(len(scope.open), MOST_PASSED) if self.budget else 1):
             if (cell := scope.next_cell) and self._may_add(cell.planned.first) and not self._awaits_others(cell):
@@ -202,7 +168,7 @@ class Planner:
             scope.open.rotate(-bool(self.budget))
         return None
 
-    def _awaits_others(self, cell: _CellState) -> bool:
+    def _awaits_others(self, cell: CellState) -> bool:
         """Cells that share keep their last trial for what the others find."""
         if cell.left > 1 or len(cell.scope.open) > 1 or not self.sources.shares(cell.planned.cell):
             return False
@@ -210,9 +176,7 @@ class Planner:
 
     def _from_schedulers(self) -> Attempt | None:
         self._impatient = self._patience.is_out(self._ended)
-        for scope in sorted(
-            self.scopes, key=lambda scope: (scope.shape, not scope.scheduler.goes_first(), scope.turns)
-        ):
+        for scope in sorted(self.scopes, key=lambda x: (x.shape, not x.scheduler.goes_first(), x.turns)):
             scope.scheduler.closing = self._impatient
             while not (self._startable() or self._is_full()):
                 decision = scope.scheduler.pick(self._open_cell(scope))
@@ -235,7 +199,7 @@ class Planner:
         """Repeats that are owed count against limits.trials before a new configuration does."""
         return (self.settings.limits.trials or math.inf) - max(len(self.trials), self._each * len(self.groups))
 
-    def _start_new(self, scope: _Scope, decision: Decision) -> bool:
+    def _start_new(self, scope: Scope, decision: Decision) -> bool:
         """False when the sampler waits for a running trial."""
         cell = scope.open[0]
         try:
@@ -276,7 +240,7 @@ class Planner:
         cells = self.spec.cells[: math.ceil(most / self._each) if most else None]
         return {planned.cell for planned in cells if not planned.cell.searched}
 
-    def _draw(self, cell: _CellState, preferred: Sequence[Point]) -> TrialSpec | None:
+    def _draw(self, cell: CellState, preferred: Sequence[Point]) -> TrialSpec | None:
         planned, sampler = cell.planned, cell.sampler
         if sampler is None:
             return None if planned.first.group in self.groups else planned.first
@@ -305,7 +269,7 @@ class Planner:
             self._warned = True
             return None
 
-    def _count(self, cell: _CellState, amount: int) -> None:
+    def _count(self, cell: CellState, amount: int) -> None:
         self._unstarted[cell.shape] -= min(amount, cell.left) * (not cell.follows)
         cell.count += amount
         self.sharing.expect(cell.planned.first, more=cell.left > 0)
@@ -349,38 +313,10 @@ class Planner:
         self.active += not trial.active
         trial.active = True
 
-    def _attempt(self, trial: Candidate, decision: Decision) -> Attempt:
-        own = trial.record.resume_point
-        attempt = Attempt(trial, trial.spec, (own.id, own.name) if own else None, own.reports if own else 0)
-        if past := [change for change in trial.record.changes if change["reports"] < attempt.reports]:
-            values = self.settings.scheduler.values_at(past[-1]["step"])
-            attempt.spec = self._changed(trial, past[-1]["point"], values) or trial.spec
-        decision = decision if decision.trial else self._interrupted_exploit(trial, attempt.reports)
-        for point in [trial.spec.point] if decision.values else decision.points:
-            if (donor := decision.donor) and (changed := self._changed(trial, point, decision.values)):
-                attempt.spec, attempt.source = changed, (donor.id, donor.name)
-                attempt.change = Exploit(
-                    donor=donor.id, step=donor.step, point=point, params=changed.params, config=changed.shown()
-                )
-                break
-        return attempt
-
     def without_donor(self, attempt: Attempt) -> None:
         """The attempt goes on from what the trial itself has."""
         own = self._attempt(attempt.trial, Decision(attempt.trial))
         attempt.spec, attempt.source, attempt.change = own.spec, own.source, None
-
-    def _changed(self, trial: Candidate, point: Point, values: dict[str, Any] | None) -> TrialSpec | None:
-        return self._build(trial.spec.cell, point, trial.spec.seed if self.spec.seeds else None, values=values)
-
-    def _interrupted_exploit(self, trial: Candidate, reports: int) -> Decision:
-        """One that was cut short before the trial had saved under its new values is made again."""
-        for change in (x for x in trial.record.changes if x["reports"] == reports):
-            for saved in self.history.trials[change["donor"]].checkpoints.values():
-                if saved.resumable and saved.step == change["step"]:
-                    values = self.settings.scheduler.values_at(saved.step)
-                    return Decision(trial, saved, (change["point"],), values or None)
-        return Decision()
 
     def _shelve(self) -> bool:
         """With nothing running: set aside the queued trials that the budget cannot pay for. True if there were any."""
@@ -497,33 +433,12 @@ class Planner:
 
     def _learn(self, trial: Candidate) -> None:
         state = trial.record.state
-        if sampler := self.cells[trial.spec.cell].sampler:
-            outcome = None if state == "failed" else self._outcome(trial)
+        if sampler := (cell := self.cells[trial.spec.cell]).sampler:
+            outcome = None if state == "failed" else cell.outcome(trial, self.objectives)
             sampler.tell(trial.spec.point, (math.inf,) * len(self.objectives) if state == "diverged" else outcome)
         if not self.settings.seeds.top and state not in ("pruned", "cancelled"):
             self._repeat(trial.spec)
 
-    def _outcome(self, trial: Candidate) -> ranking.Losses | None:
-        """A trial that stopped early counts as no better than the whole runs that were ahead of it there."""
-        found, whole = ranking.standing(trial.record, self.objectives), self.cells[trial.spec.cell].whole
-        if not found.losses or found.tier or found.losses[1:]:
-            return found.losses
-        if trial.record.state == "completed":
-            whole.append((trial, found.losses[0]))
-        if found.reach == ranking.WHOLE:
-            return found.losses
-        own = found.losses[0]
-        ahead = [loss for x, loss in whole if (then := x.at(trial.reached)) is not None and then < own]
-        return (max([own, *ahead]),)
-
     def _check_target(self, trial: Candidate, *arriving: Report) -> None:
-        targets = [(at, x.sign * x.target) for at, x in enumerate(self.objectives) if x.target is not None]
-        record = trial.record
-        if not targets or self.on_target or record.state in ("failed", "diverged"):
-            return
-        if self.objectives[0].at == "best" or record.state == "completed":
-            scorer = ranking.Scorer.of(record, self.objectives)
-            best = min(filter(None, [scorer.best, *map(scorer.rank, arriving)]), default=None)
-            counts = best and (record.state == "completed" or not best.short)
-            if best and counts and all(best.losses[at] <= target for at, target in targets):
-                self.on_target = trial
+        if not self.on_target and reaches_target(trial.record, self.objectives, *arriving):
+            self.on_target = trial

@@ -109,17 +109,23 @@ class SobolSampler(Sampler):
 
     def __init__(self, cell: Cell, settings: Settings) -> None:
         super().__init__(cell, settings)
-        self._sequence: Any = None
+        self._sequence, self._drawn = sobol_points(cell, self._seed("sobol")), 0
 
     def _suggestions(self, accept: Accept) -> Iterator[tuple[Any, Point]]:
-        from scipy.stats import qmc
+        while self._drawn < MODEL_TRIES * (len(self.points) + 1):
+            self._drawn += 1
+            yield None, next(self._sequence)
 
-        names = list(self.cell.dimensions())
-        self._sequence = self._sequence or qmc.Sobol(len(names), seed=self._seed("sobol"))
-        while self._sequence.num_generated < MODEL_TRIES * (len(self.points) + 1):
-            with warnings.catch_warnings(action="ignore"):  # that counts should be powers of two
-                shares = dict(zip(names, self._sequence.random()[0].tolist(), strict=True))
-            yield None, self.cell.draw(lambda key, axis: _at_share(axis, shares[key]))  # noqa: B023 (used at once)
+
+def sobol_points(cell: Cell, seed: int) -> Iterator[Point]:
+    from scipy.stats import qmc
+
+    names = list(cell.dimensions())
+    sequence = qmc.Sobol(len(names), seed=seed)
+    while True:
+        with warnings.catch_warnings(action="ignore"):  # that counts should be powers of two
+            shares = dict(zip(names, sequence.random()[0].tolist(), strict=True))
+        yield cell.draw(lambda key, axis: _at_share(axis, shares[key]))  # noqa: B023 (used at once)
 
 
 def _at_share(axis: Searched, share: float) -> Any:

@@ -167,6 +167,11 @@ class Sharing:
         self.refresh()
         return trial in self._waiting
 
+    def depth(self, trial: Candidate) -> int:
+        """The step up to which it need not train."""
+        self.refresh()
+        return self.lineages[trial.spec.root].depth(trial) if trial.spec.root else 0
+
     def waiting(self) -> Sequence[Candidate]:
         self.refresh()
         return list(self._waiting)

@@ -50,9 +50,9 @@ class Sources:
     def shares(self, cell: Cell) -> bool:
         return len(self._cells) > 1 and cell in self._order
 
-    def salt(self, cell: Cell) -> str:
-        """For seeds. Cells that drew the same points would have nothing to tell each other."""
-        return f" cell {at}" if (at := self._order.get(cell)) else ""
+    def seed(self, cell: Cell) -> str:
+        """Cells that share draw different points, or they would have nothing to tell each other."""
+        return f"{self.spec.settings.search.seed} {self._order.get(cell, 0)}"
 
     def of(self, cells: Sequence[Cell]) -> "list[Source]":
         """For one model of these cells. Several in one model share their results already."""
@@ -79,11 +79,11 @@ class Sources:
 
     def suggestions(self, cell: Cell, sampler: Sampler, last: bool) -> list[Point]:
         """To try ahead of the sampler's own, for as long as the sources are borne out."""
-        if not (self.salt(cell) or self.of([cell])):
+        if not (self.shares(cell) or self.of([cell])):
             return []
         from orchestrator.search.surrogate import Surrogate, guide
 
         if cell not in self._surrogates:
             self._surrogates[cell] = Surrogate([cell], self)
-        generator = random.Random(f"{sampler.search.seed} {len(sampler.points)}{self.salt(cell)}")
+        generator = random.Random(f"{self.seed(cell)} {len(sampler.points)}")
         return guide(self._surrogates[cell], cell, sampler, generator, last and self.shares(cell))

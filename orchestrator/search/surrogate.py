@@ -4,6 +4,7 @@ The weight of that input is fitted like any other, so trust is earned: it starts
 when the source's ranks do not show in this search's results.
 """
 
+import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import numpy
 
 from orchestrator.search import gaussian_process as gp
 from orchestrator.search.columns import Array, Values
-from orchestrator.search.samplers import Sampler
+from orchestrator.search.samplers import Sampler, sobol_points
 from orchestrator.search.source_model import Source, searched_values
 from orchestrator.spec.space import Cell, Point
 
@@ -65,10 +66,11 @@ class Surrogate:
         earned = sum(weight for weight, x in zip(model.weights[1:], self.sources, strict=True) if x.whole)
         return float(min(max(earned / TRUST[0], 0), 1))
 
-    def opening(self, cell: Cell, number: int, generator: random.Random) -> list[Point]:
-        """The sources' winners take turns with random points, without which no source could be found out."""
+    def opening(self, cell: Cell, number: int) -> list[Point]:
+        """The sources' winners take turns with points spread evenly, without which no source could be found out."""
         leaders = zip(*(source.leaders(cell) for source in self.sources), strict=False) if number % 2 == 0 else ()
-        return [*(point for points in leaders for point in points), *gp.candidates(cell, [], generator, 20)]
+        spread = sobol_points(cell, random.Random(self._sources.seed(cell)).getrandbits(32))
+        return [*(point for points in leaders for point in points), *itertools.islice(spread, number + 20)]
 
     def candidates(
         self, cell: Cell, model: gp.GaussianProcess, ranked: Sequence[Place], generator: random.Random
@@ -99,7 +101,7 @@ def guide(surrogate: Surrogate, cell: Cell, sampler: Sampler, generator: random.
     number = len(sampler.points)
     told = {name: outcome[0] for name, outcome in sampler.outcomes.items() if outcome and name in sampler.points}
     if len(told) < OPENING // 2 or not surrogate.sources:
-        return surrogate.opening(cell, number, generator) if number < OPENING else []
+        return surrogate.opening(cell, number) if number < OPENING else []
     started = sampler.search.kind and number >= max(sampler.search.kind.startup, OPENING)
     if started and not last and (number % 2 or len(sampler.objectives) > 1):
         return []

@@ -18,8 +18,8 @@ from orchestrator.spec.writing import to_yaml
 from orchestrator.training.config import TrainingConfig
 
 STEERING_IN_STARTERS = [
-    *("search.trials", "search.sampler", "scheduler.name", "resources.workers", "resources.accelerator"),
-    *("limits.time", "checkpoints.keep", "store"),
+    *("search.trials", "search.sampler", "search.learn_from", "scheduler.name", "resources.workers"),
+    *("resources.accelerator", "limits.time", "limits.device_hours", "checkpoints.keep", "store"),
 ]
 
 
@@ -53,6 +53,7 @@ def starter(name: str) -> str:
     lines += ["", "# The metric to minimize or maximize.", f"objective: {_inline(objective or recipe.objective(flat))}"]
     lines += ["", "# A list is a grid, whose cells are compared. Other forms are searched within each cell.", "space:"]
     lines += [f"  {key}: {_inline(axis)}" for key, axis in space.items()]
+    lines += ["", "# Each cell's search learns from the others, so a grid costs less.", "search.share_cells: true"]
     steering = dict(keys_of(Settings)) | dict(keys_of(Common))
     others = [(key, steering[key]) for key in STEERING_IN_STARTERS]
     others += [(key, field) for key, field in fields.items() if key not in flat and key not in given]

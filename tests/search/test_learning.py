@@ -1,5 +1,6 @@
 """search.learn_from and search.share_cells."""
 
+import itertools
 import math
 import statistics
 
@@ -70,14 +71,14 @@ def test_each_cell_of_a_sources_grid_speaks_for_its_own_value(timed):
 @pytest.mark.parametrize("scheduler", ["none", "auto"])
 def test_cells_that_share_all_do_better_and_get_the_same_trials(timed, scheduler):
     timed.curve = lambda params, step: 10 ** params["cell"] * (1 + distance(params) + 1 / step)
-    worst = {}
-    for share in (False, True):
-        keys = {"name": str(share), "space": SPACE | {"params.cell": [0, 1, 2, 3]}, "scheduler": scheduler}
-        trials = timed.run(keys | {"search": {"trials": 16, "share_cells": share}}, slots=2).trials
-        cells = [[x for x in trials if x["params"]["params.cell"] == cell] for cell in range(4)]
-        assert [(len(own), own[0]["state"]) for own in cells] == [(16, "completed")] * 4
-        worst[share] = max(own[0]["score"] / 10**cell - 1.25 for cell, own in enumerate(cells))
-    assert worst[True] < worst[False]
+    worst = {False: [], True: []}
+    for share, seed in itertools.product(worst, range(3)):
+        keys = {"name": f"{share}{seed}", "space": SPACE | {"params.cell": [0, 1, 2]}, "scheduler": scheduler}
+        trials = timed.run(keys | {"search": {"trials": 14, "share_cells": share, "seed": seed}}, slots=2).trials
+        cells = [[x for x in trials if x["params"]["params.cell"] == cell] for cell in range(3)]
+        assert [(len(own), own[0]["state"]) for own in cells] == [(14, "completed")] * 3
+        worst[share].append(max(own[0]["score"] / 10**cell - 1.25 for cell, own in enumerate(cells)))
+    assert statistics.median(worst[True]) < 0.7 * statistics.median(worst[False])
 
 
 @pytest.mark.parametrize("scheduler", ["none", "auto", "pbt"])

@@ -31,7 +31,6 @@ USUAL_REPORTS = 40  # in a run, until one has ended
 WARM_UP = 36  # trials that are screened before any is followed. A quarter of them, with a trusted source
 FOLLOW_SHARE = 0.4, 0.7  # of the compute, where early ranks hold and where they do not
 BUDGET = 0.42  # of an unscheduled sweep's compute, after which following starts no more
-LEAST_WORTH = 0.0  # the expected improvement, in deviations, that a whole run must promise
 RESERVE = 0.5  # of the new trials are held back for following
 PILOT = 6  # whole runs by which the first of the cells that share goes ahead
 MOST_PAUSED = 64  # each holds one checkpoint
@@ -56,7 +55,7 @@ class Auto(Scheduler):
 
     def join(self, budget: Budget, share: float, sources: Sources) -> None:
         self._budget, self._share, self._pilot = budget, share, sources.is_pilot(self.cells)
-        self._surrogate, self._salt = Surrogate(self.cells, sources), sources.salt(self.cells[0])
+        self._surrogate, self._seed = Surrogate(self.cells, sources), sources.seed(self.cells[0])
         self._shares = sources.shares(self.cells[0])
 
     def add(self, trial: Candidate, notes: list[dict[str, Any]]) -> None:
@@ -157,11 +156,11 @@ class Auto(Scheduler):
             return self._choose(open_cell, field, costs, affordable) or self._finish(field)
 
     def _choose(self, cell: Cell | None, field: Field, costs: Costs, affordable: float) -> Decision | None:
-        generator = random.Random(f"{self.seed} {len(self.trials)} {len(self.followed)}{self._salt}")
+        generator = random.Random(f"{self._seed} {len(self.trials)} {len(self.followed)}")
         searched = cell is not None and bool(cell.searched)
         screens = cell is not None and len(self.trials) < self._screened
         if cell and (not field.known or (screens and len(self.trials) < OPENING)):
-            return Decision(points=tuple(self._surrogate.opening(cell, len(self.trials), generator) * searched))
+            return Decision(points=tuple(self._surrogate.opening(cell, len(self.trials)) if searched else ()))
         if not field.known:
             return None
         if cell and self._shares and len(self.trials) == self.size - 1 and affordable >= 1:
@@ -250,7 +249,7 @@ class Auto(Scheduler):
             return None
         gains = outlook.gains(new, [trial for trial in self.trials if trial.active and trial in self.followed])
         worths = numpy.where(payable, costs.worth(gains, field.open, new, field.top(3)), -math.inf)
-        if worths[best := int(worths.argmax())] < LEAST_WORTH * bool(self.end):
+        if worths[best := int(worths.argmax())] < 0:
             return None
         return (
             self._take_up(field.on_the_way_to(field.open[best]))

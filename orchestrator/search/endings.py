@@ -1,10 +1,22 @@
-"""`limits.patience`: how many trials have ended since the last new best. It is read from the ledger alone."""
+"""`objective.target` and `limits.patience`, which end a sweep by its results. Both are read from the ledger alone."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from orchestrator.core import ranking
+from orchestrator.core.history import TrialRecord
+from orchestrator.core.records import Report
 from orchestrator.search.schedulers.base import Candidate
+
+
+def reaches_target(record: TrialRecord, objectives: Sequence[ranking.Objective], *arriving: Report) -> bool:
+    targets = [(at, x.sign * x.target) for at, x in enumerate(objectives) if x.target is not None]
+    completed = record.state == "completed"
+    if not targets or record.state in ("failed", "diverged") or not (objectives[0].at == "best" or completed):
+        return False
+    scorer = ranking.Scorer.of(record, objectives)
+    best = min(filter(None, [scorer.best, *map(scorer.rank, arriving)]), default=None)
+    return bool(best and (completed or not best.short) and all(best.losses[at] <= target for at, target in targets))
 
 
 class Patience:
