@@ -31,7 +31,7 @@ USUAL_REPORTS = 40  # in a run, until one has ended
 WARM_UP = 36  # trials that are screened before any is followed. A quarter of them, with a trusted source
 FOLLOW_SHARE = 0.4, 0.7  # of the compute, where early ranks hold and where they do not
 BUDGET = 0.42  # of an unscheduled sweep's compute, after which following starts no more
-RESERVE = 0.5  # of the new trials are held back for following
+RESERVE = 10  # new trials are held back for following, or a fifth if that is more. At most half
 PILOT = 6  # whole runs by which the first of the cells that share goes ahead
 MOST_PAUSED = 64  # each holds one checkpoint
 
@@ -115,7 +115,7 @@ class Auto(Scheduler):
         field = self._field()
         spent, _ = self._spent(field, costs := Costs(self._places, field.end, self._budget))
         half = self._planned(spent, self._affordable(field, costs)) / 2
-        return spent < min(PILOT, half) and len(self.trials) < self.size * (1 - RESERVE / 2) - 1
+        return spent < min(PILOT, half) and len(self.trials) < (self._screened + self.size) / 2 - 1
 
     def has_ended(self, trial: Candidate) -> bool:
         """A trial that was only screened says too little."""
@@ -183,7 +183,7 @@ class Auto(Scheduler):
 
     @property
     def _screened(self) -> float:
-        return self.size * (1 - RESERVE * bool(self.cells[0].searched))
+        return self.size - min(max(RESERVE, self.size / 5), self.size / 2) * bool(self.cells[0].searched)
 
     def _is_warm(self, field: Field, spent: float, affordable: float) -> bool:
         if len(self.trials) >= min(WARM_UP, self._screened) or spent > self._planned(spent, affordable) / 3:
