@@ -255,7 +255,7 @@ class Planner:
             preferred = ()
         elif not self.settings.scheduler.kind.proposes:
             preferred = self.sources.suggestions(planned.cell, sampler, last=cell.left == 1)
-        points = itertools.chain(planned.starts if planned.given or not preferred else (), preferred)
+        points = itertools.chain(planned.starts, preferred)
         return built[-1] if any(sampler.offer(point, accept) for point in points) or sampler.ask(accept) else None
 
     def _build(

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from orchestrator.core.history import TrialRecord
+from orchestrator.core.history import Span, TrialRecord
 from orchestrator.core.recipe import RecipeConfig
 from orchestrator.core.values import flatten
 from orchestrator.spec.trials import TrialSpec
 
 MOST_SAMPLES = 200
+LONGEST_GAP = 2.0  # seconds between two attempts on one worker
 
 
 def pace(record: TrialRecord) -> float | None:
@@ -67,8 +68,17 @@ class RunTimes:
 
     @cached_property
     def start(self) -> float:
-        """Of one attempt. The lower median, since the first on each worker pays for imports too."""
-        return statistics.median_low([x.start for x in self.samples if x.start is not None] or [0.0])
+        """Of one attempt. The first on each worker pays for imports and for preparing data, which the next does not."""
+        ends = sorted((span.slot, span.end) for record in self.records for span in record.spans if span.end)
+
+        def is_warm(span: Span) -> bool:
+            at = bisect.bisect(ends, (span.slot, span.start))
+            return bool(at) and ends[at - 1] > (span.slot, span.start - LONGEST_GAP)
+
+        timed = [x for x in self.samples if x.start is not None]
+        warm = [x for x in timed if all(map(is_warm, x.record.spans))]
+        usable = warm or (timed if self.recipe.own_code else [])  # your own code may do the same work each time
+        return statistics.median_low([x.start or 0.0 for x in usable] or [0.0])
 
     def whole(self, trial: TrialSpec) -> float | None:
         """The seconds from nothing to its end. None where no trial like it has run."""

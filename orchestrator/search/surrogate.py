@@ -68,7 +68,7 @@ class Surrogate:
 
     def opening(self, cell: Cell, number: int) -> list[Point]:
         """The sources' winners take turns with points spread evenly, without which no source could be found out."""
-        leaders = zip(*(source.leaders(cell) for source in self.sources), strict=False) if number % 2 == 0 else ()
+        leaders = zip(*(source.leaders(cell) for source in self.sources), strict=False) if number % 2 else ()
         spread = sobol_points(cell, random.Random(self._sources.seed(cell)).getrandbits(32))
         return [*(point for points in leaders for point in points), *itertools.islice(spread, number + 20)]
 

@@ -159,7 +159,7 @@ class Checker:
         elif (self.document.where or starts[0][1].inactive) and self.worth_counting(size):
             size = len({x.id for point in cell.points() if not isinstance(x := self.build(cell, point), bool)})
         points = [point for point, _ in starts if given or search.kind]  # a sampler class chooses its own first point
-        return PlannedCell(cell, points, starts[0][1], int(min(size, search.trials)), given), ids
+        return PlannedCell(cell, points, starts[0][1], int(min(size, search.trials))), ids
 
     def worth_counting(self, size: float) -> bool:
         few = size <= 4 * self.settings.search.trials or size * count_cells(self.document.space) <= COUNTED_SEARCH

@@ -30,7 +30,6 @@ class PlannedCell:
     starts: list[Point]  # tried first, in order. A cell without a search has one empty point
     first: TrialSpec
     size: int = 1  # how many configurations it runs
-    given: bool = False  # its starts are from search.start, and not a random draw
 
 
 @dataclass

@@ -54,7 +54,7 @@ def test_a_source_that_points_the_wrong_way_loses_its_trust(timed):
     for method in ({"scheduler": "auto"}, {"search.sampler": "tpe"}):
         keys = {"name": next(iter(method.values())), "space": SPACE, "search.trials": 40} | method | learned
         drawn = [{key[-1]: x for key, x in record.params.items()} for record in timed.run(keys).records]
-        assert distance(drawn[0]) > 25 and statistics.median(map(distance, drawn[20:])) < 8
+        assert distance(drawn[1]) > 25 and statistics.median(map(distance, drawn[20:])) < 8
 
 
 def test_each_cell_of_a_sources_grid_speaks_for_its_own_value(timed):
@@ -119,5 +119,5 @@ def test_the_replay_gives_a_source_twenty_runs_and_starts_from_its_winner():
     table = replay.read("generated:steady")
     earlier = replay.source_sweep(table, 0)
     assert sum(len(record.reports) for record in earlier.records) == 20 * 30
-    first = replay.ours([replay.Replay(table, 1, 1)], 0, earlier=[earlier]).records[0]
-    assert first.params == rank(earlier.records, [earlier.objective]).best.trial.params
+    second = replay.ours([replay.Replay(table, 1, 1)], 0, earlier=[earlier]).records[1]
+    assert second.params == rank(earlier.records, [earlier.objective]).best.trial.params
