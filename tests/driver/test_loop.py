@@ -88,6 +88,14 @@ def test_a_trial_that_ignores_a_stop_loses_its_group(tmp_path, monkeypatch):
         assert cluster.states() == ["cancelled"] and cluster.closed.get() == "it did not stop in time"
 
 
+def test_a_spent_budget_stops_a_trial_that_never_reports_and_the_sweep_is_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr(coordinator, "GRACE", 0)
+    with driving(tmp_path, space=THREE, limits={"concurrency": 1, "device_hours": "0.3s"}) as cluster:
+        cluster.take()
+        assert cluster.states() == ["pruned"] and cluster.assigned.empty()
+        assert cluster.driver.planner.ended_by == "limits.device_hours"
+
+
 def test_groups_that_cannot_start_end_the_sweep_with_their_error(tmp_path):
     with driving(tmp_path, start_error="no module named x") as cluster:
         assert "running" not in cluster.states() and "no module named x" in cluster.driver.coordinator.failure
