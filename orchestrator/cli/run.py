@@ -72,6 +72,8 @@ def plan(
     if probe is not None:
         _probe(planned, spec, overrides or [], probe, address)
         planned = api.plan(spec, overrides or ())
+        if planned.estimate is None:
+            note("The probe was too short. Its time includes starting Ray and the workers.")
     if dry_run:
         planned.run_dry()
     if json:

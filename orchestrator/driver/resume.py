@@ -16,7 +16,7 @@ from pathlib import Path
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import Record, Run
 from orchestrator.driver.coordinator import Coordinator
-from orchestrator.search import stored_trials
+from orchestrator.search import budget, stored_trials
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
 from orchestrator.search.samplers import MakeSampler, named_sampler
@@ -90,6 +90,7 @@ def resume(
     counts = Counter("refreshed" if record.id in again else _fate(record, spec) for record, _ in members)
     refreshing.finish_moving(journal)
     if again:
+        budget.check_refresh(spec, journal.history, again)
         aside = refreshing.refresh(journal, again)
         others = f", and {len(again) - len(stale):,} that were judged against them" * (len(again) > len(stale))
         log.info(f"Running {len(stale):,} stale trials again{others}. The old results are in {aside.address}")

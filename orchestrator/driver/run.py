@@ -81,6 +81,8 @@ def run(
             if first:
                 outside = " (outside the job, whose folder is thrown away)" * inside_job()
                 log.info(f"Store: {store.address}{outside}")
+                if earlier.sweeps:
+                    log.info(earlier.text())
                 if tracker.address:
                     log.info(f"MLflow: {tracker.address}")
                 journal.listeners.append(progress.watch(coordinator.planner))

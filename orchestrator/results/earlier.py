@@ -1,12 +1,17 @@
 """`search.learn_from`: finds the sweeps that it names, and reads their ledgers."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.core import ranking
+from orchestrator.core.config import nearest
 from orchestrator.core.errors import Problem, SpecError, StoreError
 from orchestrator.core.history import TrialRecord
+from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import show, within
+from orchestrator.results.text import count
 from orchestrator.search import stored_trials
 from orchestrator.search.sources import Earlier
 from orchestrator.spec import loading, reading
@@ -23,7 +28,20 @@ def stores(spec: Spec) -> list[SweepStore]:
     names = list(dict.fromkeys(spec.settings.search.learn_from))
     if len(names) > MOST:
         raise SpecError(f"{KEY} may name at most {MOST} sweeps.", spec.document.settings[KEY].origin)
-    return list({store.address: store for store in (_store(spec, name) for name in names)}.values())
+    with _discreet(spec):
+        return list({store.address: store for store in (_store(spec, name) for name in names)}.values())
+
+
+@contextlib.contextmanager
+def _discreet(spec: Spec) -> Iterator[None]:
+    """A name may hold a value from the environment."""
+    redact = Redactor(spec.secrets)
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError([Problem(redact(x.place), redact(x.message)) for x in error.problems]) from None
+    except StoreError as error:
+        raise SpecError(redact(f"{KEY}: {error}"), spec.document.settings[KEY].origin) from None
 
 
 def _needed(spec: Spec) -> dict[str, SweepStore]:
@@ -42,8 +60,8 @@ def _store(spec: Spec, name: str) -> SweepStore:
         store = SweepStore.at(str(path or name))
         if store.address in (x.address for x in needed.values()) or store.ledger.exists():
             return store
-    text = f"{KEY}: {show(name, 200)} is neither a spec nor the folder of a sweep that has run."
-    raise SpecError(f"{text} Paths start from {reading.display(origin.folder)}.", origin)
+    text = f"{KEY}: {show(name, 200)} is neither a spec, nor the folder of a sweep that has run, nor a name in needs."
+    raise SpecError(text + (nearest(name, needed) or f" Paths start from {origin.folder}"), origin)
 
 
 def _of_spec(spec: Spec, root: reading.Node, path: Path) -> SweepStore:
@@ -63,14 +81,16 @@ def _of_spec(spec: Spec, root: reading.Node, path: Path) -> SweepStore:
 class EarlierSweeps:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.sweeps, self.warnings = spec, list[Earlier](), list[Problem]()
+        self._redact = Redactor(spec.secrets)
         for store in stores(spec):
-            try:
+            with _discreet(spec):
                 self._read(store)
-            except StoreError as error:
-                raise SpecError(f"{KEY}: {error}", spec.document.settings[KEY].origin) from None
+
+    def text(self) -> str:
+        return "Earlier results: " + ", ".join(f"{x.name} ({count(len(x.records), 'trial')})" for x in self.sweeps)
 
     def _warn(self, text: str) -> None:
-        self.warnings.append(self.spec.document.settings[KEY].origin.problem(f"{KEY}: {text}"))
+        self.warnings.append(self.spec.document.settings[KEY].origin.problem(self._redact(f"{KEY}: {text}")))
 
     def _read(self, store: SweepStore) -> None:
         spec, history = self.spec, store.history()
@@ -89,7 +109,7 @@ class EarlierSweeps:
         ours, run = spec.settings.objective[0], history.runs[-1]
         theirs = ranking.Objective(**run.objective[0])
         objective = ours if any(ranking.losses(x.reports[-1], [ours]) for x in records if x.reports) else theirs
-        self.sweeps.append(Earlier(store.name, run.spec.get("recipe"), records, objective))
+        self.sweeps.append(Earlier(self._redact(store.name), run.spec.get("recipe"), records, objective))
         if spec.searched and not _varied(records) & {key for _, key, _ in walk(spec.document.space)}:
             self._warn(f"{store.name} varied none of this sweep's axes, so it cannot guide the search.")
 

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History, TrialRecord, Usage
+from orchestrator.core.values import flatten
 from orchestrator.results.text import amounts, count, duration, printable
 from orchestrator.search import budget, schedulers
 from orchestrator.search.run_times import RunTimes, hard_end
 from orchestrator.search.sources import Earlier
 from orchestrator.search.stored_trials import is_done
+from orchestrator.spec import writing
 from orchestrator.spec.space import at_random
 from orchestrator.spec.sweep import PlannedCell, Spec
 from orchestrator.spec.trials import TrialSpec
@@ -37,6 +39,8 @@ class Estimate:
         return {"seconds": round(self.seconds, 3), "device_hours": round(self.usage.device_hours, 9), "cost": cost}
 
     def text(self) -> str:
+        if self.capped_by and not self.usage.device_hours:
+            return f"Nothing more runs until {self.capped_by} is raised"
         used = amounts(self.usage.device_hours, self.usage.cost if self.priced else None)
         text = f"Estimate: {duration(self.seconds)} more with {count(self.slots, 'trial')} at a time, for {used}"
         return f"{text}, {self.basis}" + f". {self.capped_by} ends the sweep there" * bool(self.capped_by)
@@ -169,6 +173,9 @@ class Estimator:
         spec, priced = self.spec, any(x.first.resources.price is not None for x in self.spec.cells)
         if spec.provisional:
             raise _Unknown("its trials wait for the sweeps that it needs")
+        last = self.history.runs[-1] if self.history.runs else None
+        if last and last.end and last.end.limit and last.spec == writing.merged(spec.document):
+            return Estimate(0, Usage(), priced, capped_by=last.end.limit)
         rows = [(trial, self._whole(trial), runs, repeat) for trial, runs, repeat in self._to_run() if runs > 0]
         if not rows:
             return Estimate(0, Usage(), priced)
@@ -185,12 +192,22 @@ class Estimator:
         slots = min(self._slots(), max(round(runs), 1))
         tail = total / max(runs, 1) * (slots - 1) / (2 * slots)  # slots stand idle while the last trials end
         basis = " and ".join(f"{count(len(x.samples), 'trial')} of {name}" for name, x in self._used.items())
-        basis = printable(f"going by {basis}" + f" on {' and '.join(ran_on)}" * all(ran_on))
+        basis = printable(
+            f"going by {basis}" + f" on {' and '.join(ran_on)}" * all(ran_on) + self._caveat(rows[0][0], times)
+        )
         usage = Usage(*(part * amount for amount in usage))
         return Estimate(total / slots + tail + self._start_up() * bool(total), usage, priced, slots, basis, capped_by)
 
+    def _caveat(self, trial: TrialSpec, times: RunTimes) -> str:
+        """Nothing tells how your own code's time depends on a param that has never varied."""
+        seen = [flatten(x.record.config) for x in times.samples]
+        ours = {key: x for key, x in flatten(trial.shown()).items() if key.startswith("params.")}
+        new = [key for key, x in ours.items() if all(seen[0].get(key) == other.get(key) != x for other in seen)]
+        new = [key for key in new if key not in trial.cell.searched]
+        return f", as if {' and '.join(new[:3])} had no effect on the time" * bool(new)
+
     def _affordable(self, usage: Usage) -> tuple[float, str]:
-        spent, found = spent_so_far(self.spec, self.history), [(1.0, "")]
+        spent, found = budget.spent_so_far(self.spec, self.history), [(1.0, "")]
         for name, limit in budget.limits_of(self.spec).items():
             if needed := getattr(usage, name):
                 found.append((max(limit - getattr(spent, name), 0) / needed, f"limits.{name}"))
@@ -201,8 +218,3 @@ class Estimator:
         starts = [span.start for record in self.history.trials.values() for span in record.spans]
         begun = next((run.time for run in reversed(self.history.runs) if starts and run.time < max(starts)), None)
         return 0.0 if begun is None else min(start for start in starts if start > begun) - begun
-
-
-def spent_so_far(spec: Spec, history: History) -> Usage:
-    """What counts against a budget."""
-    return Usage.total(record.usage(budget.usual_price(spec), ever=True) for record in history.trials.values())

@@ -10,9 +10,9 @@ from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
 from orchestrator.core.values import digest, flatten, nest, show, strict, within
 from orchestrator.results.earlier import EarlierSweeps
-from orchestrator.results.estimate import Estimate, Estimator, spent_so_far
+from orchestrator.results.estimate import Estimate, Estimator
 from orchestrator.results.shared_steps import SharedSteps
-from orchestrator.results.text import count
+from orchestrator.results.text import duration
 from orchestrator.search import budget, staleness, stored_trials
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -153,12 +153,12 @@ class Plan:
     def costs(self) -> list[str]:
         """The same for people, with the budget and the sources."""
         (found, why_not), lines = self._estimated, []
-        if sources := self._earlier.sweeps:
-            lines.append("Learns from " + ", ".join(f"{x.name} ({count(len(x.records), 'trial')})" for x in sources))
-        if limits := budget.limits_of(self.spec):
-            spent = spent_so_far(self.spec, self.history)
-            parts = (f"{getattr(spent, name):,.4g} of limits.{name}, {limit:,g}" for name, limit in limits.items())
-            lines.append(f"Spent: {', and '.join(parts)}")
+        if self._earlier.sweeps:
+            lines.append(self._earlier.text())
+        spent = budget.spent_so_far(self.spec, self.history) if (limits := budget.limits_of(self.spec)) else None
+        for name, limit in limits.items():
+            used, most = (f"{x:,.2f}" if name == "cost" else duration(x * 3600) for x in (getattr(spent, name), limit))
+            lines.append(f"Spent: {used} of {most} in limits.{name}")
         return lines + [found.text() if found else why_not] * (self.done < self.total)
 
     def run_dry(self) -> None:

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History, Usage
 from orchestrator.search.run_times import RunTimes, pace
 from orchestrator.search.schedulers.base import Candidate
@@ -14,7 +15,7 @@ from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 
 # All are shares of the budget.
-OVERRUN = 0.03  # lets a trial finish that was estimated a little short
+OVERRUN = 0.04  # lets a trial finish that was estimated a little short
 BLIND_RESERVE = 0.4  # for the leader, while no trial has shown how long a run is
 MOST_FOR_REPEATS = 0.5
 
@@ -27,6 +28,22 @@ def usual_price(spec: Spec) -> float | None:
 def limits_of(spec: Spec) -> dict[str, float]:
     """By the fields of Usage."""
     return {name: limit for name in Usage._fields if (limit := getattr(spec.settings.limits, name))}
+
+
+def spent_so_far(spec: Spec, history: History) -> Usage:
+    return Usage.total(record.usage(usual_price(spec), ever=True) for record in history.trials.values())
+
+
+def check_refresh(spec: Spec, history: History, names: Iterable[str]) -> None:
+    """Results must not be set aside for trials that cannot be paid for again."""
+    again = [history.trials[name].usage(usual_price(spec)) for name in names]
+    needed = Usage.total([spent_so_far(spec, history), *again])
+    for name, limit in limits_of(spec).items():
+        if (amount := getattr(needed, name)) > limit:
+            raise SpecError(
+                f"limits.{name} is {limit:g}, and with the stale trials run again the sweep will have used about "
+                f"{amount:.3g}. Raise it for --refresh. Nothing was changed."
+            )
 
 
 def usage_of(trial: TrialSpec, seconds: float, on_cpu: bool) -> Usage:
@@ -45,6 +62,7 @@ class Budget:
         """`depth` gives the step that a trial could take over from another."""
         self.spec, self._trials, self._depth, self.limits = spec, trials, depth, limits_of(spec)
         self.refused = False  # whether it has kept anything from running
+        self.chosen: Candidate | None = None  # the leader to which others have given way
         self._recipe, self._price = spec.builder.recipe, usual_price(spec)
         stored = history.trials.values() if self.limits else ()
         self._counted = {record.id: record.usage(self._price, ever=True) for record in stored}
@@ -125,6 +143,8 @@ class Budget:
         running, whole = record.state == "running", self.whole(trial.spec)
         if self._recipe.own_code:
             end, length = self._ends.get(trial.spec.cell, self._ends.get(None)), 1
+            if end is not None and record.progress > end:  # those that have completed ended early
+                return None
         else:
             path = trial.spec.trajectory(record.scale or self._scale)
             end, length = path.end / (path.length or 1), path.length or 1
@@ -138,15 +158,23 @@ class Budget:
         return None if whole is None else max(whole * (1 - progress / end if end else 1) - since, 0)
 
     def leader(self, left: float) -> Candidate | None:
-        """The best of the unfinished trials that can still finish, unless a finished one is better."""
+        """The best of the unfinished trials that can still finish, unless a finished one is better.
+
+        Once others have given way to one, it yields only to a trial that is no further from its end.
+        """
         unfinished = [x for x in (*self._running, *self._paused) if not x.repeat]
         unfinished.sort(key=lambda x: x.scores[-1] if x.scores else math.inf)
+        if self.chosen in unfinished and (chosen := self.chosen) and (self.rest(chosen) or 0) <= left + OVERRUN:
+            best = unfinished[0]
+            return best if best.record.state == "running" and best.reached >= chosen.reached else chosen
         for trial in unfinished:
             if self._best_whole < math.inf and not (trial.scores and trial.scores[-1] < self._best_whole):
                 return None
             if (self.rest(trial) or 0) <= left + OVERRUN:
                 return trial
-        return unfinished[0] if unfinished and self._best_whole == math.inf else None
+        if self._best_whole < math.inf:
+            return None
+        return max(unfinished, key=lambda x: (x.record.state == "running", x.reached), default=None)
 
     def _for_repeats(self) -> float:
         """Those of `seeds.top`, which come last."""
@@ -166,7 +194,7 @@ class Budget:
     # What may run
 
     def lets_go_on(self, trial: Candidate, reported: bool = False) -> bool:
-        """Of a trial that runs. One that has just `reported` must be able to reach its next report."""
+        """Of a trial that runs."""
         if not self.limits:
             return True
         trial.refresh()
@@ -174,14 +202,16 @@ class Budget:
         self._events += reported and len(trial.progress) <= 2  # its pace is known now
         left = self.left()
         leader, rest = self.leader(left), self.rest(trial)
-        if reported and rest == 0:
+        fits = rest is not None and rest <= left + OVERRUN
+        if trial is leader or (reported and rest == 0):
+            return self._verdict(left + OVERRUN * fits > 0 or (reported and rest == 0))
+        room = left - self._for_repeats() * (not trial.repeat)
+        rests = [self.rest(other) for other in {*self._running, leader} if other]
+        if None not in rests and sum(filter(None, rests)) <= room + OVERRUN / 2:
             return True
-        slack = OVERRUN * (rest is not None and rest <= left + OVERRUN)
-        if trial is leader:
-            return self._verdict(left + slack > 0)
-        stretch = self._interval(trial) * reported
-        spare = left + slack - self._held_for(leader) - self._for_repeats() * (not trial.repeat)
-        return self._verdict((rest or 0) <= left + slack and spare > min(stretch, math.inf if rest is None else rest))
+        if rest is not None and not fits:
+            return self._verdict(False)
+        return self._verdict(room - self._held_for(leader) - self._winding_down(leader) > 0, leader)
 
     def lets_start(self, trial: Candidate | TrialSpec, runs: int = 1) -> bool:
         """Of one that waits, or of so many `runs` of a new configuration."""
@@ -193,13 +223,17 @@ class Budget:
             return True
         if isinstance(trial, Candidate):
             needs, least, repeat = self.rest(trial), self._interval(trial), trial.repeat
+            if needs is None and trial.record.reason == "budget" and trial.scores and not trial.record.resume_point:
+                return self._verdict(False)  # it would lose its curve, and might not come as far again
         else:
             needs, least, repeat = self.whole(trial), 0.0, False
         spare = left - self._held_for(leader) - self._for_repeats() * (not repeat)
-        # A scheduler ends most trials early. Without one, all that run will finish.
-        certain = (x for x in self._running if x.repeat or not self.spec.settings.scheduler.kind.judges)
-        spare -= sum(self.rest(other) or 0 for other in certain if other is not leader)
-        return self._verdict(spare > (least if needs is None else runs * needs))
+        if self.spec.settings.scheduler.kind.judges and not repeat:  # it ends most trials early
+            spare -= self._winding_down(leader)
+        else:
+            spare -= sum(self.rest(x) or self._interval(x) for x in self._running if x is not leader)
+        yields = isinstance(trial, Candidate) and trial.waiting and spare <= least
+        return self._verdict(spare > (least if needs is None else runs * needs), leader if yields else None)
 
     def affordable(self, trial: TrialSpec) -> float:
         """How many like it could start, so that no more workers than that are asked for."""
@@ -208,17 +242,26 @@ class Budget:
     def waiting_leader(self) -> Candidate | None:
         """Where a scheduler has paused it, and the budget leaves room for nothing else."""
         leader = self.leader(self.left()) if self.refused else None
-        return leader if leader and leader.waiting and self.lets_start(leader) else None
+        if not (leader and leader.waiting and self.lets_start(leader)):
+            return None
+        self.chosen = leader
+        return leader
 
-    def _verdict(self, allowed: bool) -> bool:
-        self.refused |= not allowed
+    def _verdict(self, allowed: bool, in_favour_of: Candidate | None = None) -> bool:
+        if not allowed:
+            self.refused, self.chosen = True, in_favour_of or self.chosen
         return allowed
 
     def _held_for(self, leader: Candidate | None) -> float:
         rest = self.rest(leader) if leader else 0.0
         return BLIND_RESERVE if rest is None else rest
 
+    def _winding_down(self, leader: Candidate | None) -> float:
+        """Each of the others may need another report before it stops."""
+        return sum(self._interval(trial) for trial in self._running if trial is not leader)
+
     def _interval(self, trial: Candidate) -> float:
         """Between its last two reports."""
-        gap = trial.progress[-1] - trial.progress[-2] if len(trial.progress) > 1 else 0
-        return self.of_seconds(trial.spec, gap * (pace(trial.record) or 0))
+        record, steps = trial.record, [0.0, *trial.progress[-2:]][-2:]
+        speed = pace(record) or (record.busy_seconds / record.progress if record.progress > 0 else 0)
+        return self.of_seconds(trial.spec, (steps[-1] - steps[0]) * speed)

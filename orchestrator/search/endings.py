@@ -1,12 +1,11 @@
 """`objective.target` and `limits.patience`, which end a sweep by its results. Both are read from the ledger alone."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 from orchestrator.core import ranking
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import Report
-from orchestrator.search.schedulers.base import Candidate
 
 
 def reaches_target(record: TrialRecord, objectives: Sequence[ranking.Objective], *arriving: Report) -> bool:
@@ -20,23 +19,28 @@ def reaches_target(record: TrialRecord, objectives: Sequence[ranking.Objective],
 
 
 class Patience:
+    """With several objectives, a new best is a trial that no earlier one matches on all of them."""
+
     def __init__(self, most: int | None, objectives: Sequence[ranking.Objective]) -> None:
         self._most, self._objectives = most, objectives
-        self._standings: dict[tuple[str, int], ranking.ScoredTrial] = {}
+        self._front: list[ranking.Losses] = []
+        self._streak = 0
+        self._counted: set[str] = set()
+        self._due: list[TrialRecord] = []
 
-    def is_out(self, ended: Callable[[], Iterable[Candidate]]) -> bool:
-        """With several objectives, a new best is a trial that no earlier one matches on all of them."""
-        if not self._most:
-            return False
-        front: list[tuple[float, ...]] = []
-        streak = 0
-        for trial in sorted((x for x in ended() if x.record.spans), key=lambda x: x.record.last_heard):
-            if (key := (trial.record.id, trial.record.count)) not in self._standings:
-                self._standings[key] = ranking.standing(trial.record, self._objectives)
-            found = self._standings[key]
-            own = (found.losses or ()) if not found.tier and found.reach >= ranking.BUDGET else ()
-            if own and not any(all(map(operator.le, other, own)) for other in front):
-                front, streak = [x for x in front if not all(map(operator.le, own, x))] + [own], 0
-            else:
-                streak += bool(front)
-        return streak >= self._most
+    def note(self, record: TrialRecord) -> None:
+        """Call for a trial that has ended. Stored ones may come in any order."""
+        if self._most and record.spans:
+            self._due.append(record)
+
+    def is_out(self) -> bool:
+        for record in sorted(self._due, key=lambda x: x.last_heard):
+            found = ranking.standing(record, self._objectives)
+            own = found.losses if not found.tier and found.reach >= ranking.BUDGET else None
+            if own and not any(all(map(operator.le, other, own)) for other in self._front):
+                self._front, self._streak = [x for x in self._front if not all(map(operator.le, own, x))] + [own], 0
+            elif self._front and record.id not in self._counted:
+                self._streak += 1
+            self._counted.add(record.id)
+        self._due = []
+        return bool(self._most and self._streak >= self._most)

@@ -63,7 +63,6 @@ class Planner:
         self.cells: dict[Cell, CellState] = {}
         self.budget, self.sources = Budget(spec, history, self.trials, self.sharing.depth), Sources(spec, earlier)
         self._patience, self._impatient = Patience(self.settings.limits.patience, self.objectives), False
-        self._finishing: Candidate | None = None  # the leader, for which the rest of the budget is kept
         self.ended_by = ""  # the limit that has left trials out
         self._attempt = Resumption(spec, history, self._build).attempt
         self.scopes = self._lay_out(make_sampler)
@@ -132,9 +131,8 @@ class Planner:
             if attempt := self._from_schedulers():
                 return attempt
             if not self._startable() and (leader := self.budget.waiting_leader()):
-                self._finishing = leader
                 self._activate(leader)
-                return self._attempt(leader, Decision(leader))
+                return self._attempt(leader, self.scheduler(leader).go_on(leader))
             running = self.active - len(self.ready) * self.budget.refused
             if not self._startable() and (running or not (self._shelve() or self._conclude())):
                 break
@@ -157,9 +155,6 @@ class Planner:
         drawn = [trial for trial in waiting if trial.spec.cell.searched]
         return len(waiting) >= MOST_WAITING or bool(drawn and len(drawn) >= self.free_slots(drawn[0].spec))
 
-    def _ended(self) -> Iterator[Candidate]:
-        return (x for scope in self.scopes for x in scope.scheduler.trials if scope.scheduler.has_ended(x))
-
     def _open_cell(self, scope: Scope) -> Cell | None:
         """One that the budget cannot pay for gives its turn to a cheaper one."""
         for _ in range(min(len(scope.open), MOST_PASSED) if self.budget else 1):
@@ -175,7 +170,7 @@ class Planner:
         return any(other.left > 1 and other.scope is not cell.scope for other in self.cells.values())
 
     def _from_schedulers(self) -> Attempt | None:
-        self._impatient = self._patience.is_out(self._ended)
+        self._impatient = self._patience.is_out()
         for scope in sorted(self.scopes, key=lambda x: (x.shape, not x.scheduler.goes_first(), x.turns)):
             scope.scheduler.closing = self._impatient
             while not (self._startable() or self._is_full()):
@@ -306,6 +301,7 @@ class Planner:
             self._activate(trial)
             self.ready.append(trial)
         self.sharing.note(trial, queued=trial.active)
+        self._count_end(trial)
         self._check_target(trial)
         return trial
 
@@ -325,7 +321,7 @@ class Planner:
             self.ready.remove(trial)
             self.active, trial.active, self.ended_by = self.active - 1, False, self.budget.key
             self.sharing.note(trial)
-            if trial.record.state == "paused":
+            if trial.record.state in ("paused", "pending"):
                 self._prune(trial, for_budget=True, keep=True)
         return bool(shelved)
 
@@ -382,7 +378,8 @@ class Planner:
         self.scheduler(trial).observe(trial)
         # A retry has passed these rungs before. Later rivals must not turn its failure into a prune.
         passed = report.progress <= trial.record.failed_at and not self.settings.scheduler.kind.mutates
-        spared = passed or trial in (self.on_target, self._finishing)
+        finishing = trial is self.budget.chosen and self.settings.scheduler.kind.prunes
+        spared = passed or finishing or trial is self.on_target
         return Action.CONTINUE if spared else self.scheduler(trial).judge(trial, report)
 
     def settle(self, trial: Candidate, again: bool = False) -> None:
@@ -397,10 +394,15 @@ class Planner:
         self._check_target(trial)
         if not trial.repeat:
             self.scheduler(trial).observe(trial)
+            self._count_end(trial)
             if trial.record.state in (*ENDED, "failed"):
                 self._learn(trial)
             self._give_up(self.scheduler(trial))
         return None
+
+    def _count_end(self, trial: Candidate) -> None:
+        if not trial.repeat and self.scheduler(trial).has_ended(trial):
+            self._patience.note(trial.record)
 
     def _give_up(self, scheduler: Scheduler) -> None:
         trials = scheduler.give_up()

@@ -44,8 +44,8 @@ class Sources:
         self._records.setdefault(trial.spec.cell, []).append(trial.record)
 
     def is_pilot(self, cells: Sequence[Cell]) -> bool:
-        """The first cell goes ahead, so that not every one pays for a blind start."""
-        return len(self._cells) > 1 and list(cells) == self._cells[:1]
+        """The first cell goes ahead, so that not every one pays for a blind start. Patience might end there."""
+        return not self.spec.settings.limits.patience and len(self._cells) > 1 and list(cells) == self._cells[:1]
 
     def shares(self, cell: Cell) -> bool:
         return len(self._cells) > 1 and cell in self._order

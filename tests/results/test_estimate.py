@@ -63,7 +63,10 @@ def test_a_budget_caps_it(timed):
     timed.run(SEARCH | {"limits.trials": 2})
     planned = timed.plan(SEARCH | {"limits.device_hours": 5})
     assert planned["estimate"]["device_hours"] == pytest.approx(3)
-    assert "Spent: 2 of limits.device_hours, 5" in (text := summary.plan(planned)) and "ends the sweep there" in text
+    assert (
+        "Spent: 2.0 h of 5.0 h in limits.device_hours" in (text := summary.plan(planned))
+        and "ends the sweep there" in text
+    )
 
 
 def test_a_source_of_the_same_program_serves(timed):
@@ -93,3 +96,16 @@ def test_a_built_in_recipe_is_scaled_by_flops_from_part_of_one_trial(tmp_path):
     assert seconds({"model.width": 512, "train.duration": 300}) == pytest.approx(300)
     assert seconds({"model.width": 512, "train.batch_size": 8, "train.hard_stop": 25}) == pytest.approx(50)
     assert seconds({"model.width": 1024}) == pytest.approx(400, rel=0.02)
+
+
+@pytest.mark.parametrize("limit", [{"limits.device_hours": 2.5}, {"limits.patience": 2}])
+def test_nothing_is_estimated_for_a_sweep_that_a_limit_has_ended(timed, limit):
+    timed.run(SEARCH | limit)
+    planned = timed.plan(SEARCH | limit)
+    assert planned["estimate"]["seconds"] == 0 and f"until {next(iter(limit))} is raised" in summary.plan(planned)
+
+
+def test_it_names_a_param_whose_effect_it_cannot_know(timed):
+    timed.run(SEARCH | {"params": {"x": 0, "epochs": 2}, "limits.trials": 1})
+    assert "as if" not in summary.plan(timed.plan(SEARCH | {"params": {"x": 0, "epochs": 2}}))
+    assert "as if params.epochs had no effect" in summary.plan(timed.plan(SEARCH | {"params": {"x": 0, "epochs": 20}}))

@@ -5,6 +5,8 @@ import random
 import pytest
 
 from orchestrator import SpecError
+from orchestrator.core.recipe import Correction
+from orchestrator.recipes.function.config import Config
 from orchestrator.results import summary
 from tests.support.timed import HOUR, Timed
 
@@ -129,3 +131,31 @@ def test_under_auto_patience_ends_with_a_whole_winner(timed):
     results = timed.run(SEARCH | {"search.trials": 300, "scheduler": "auto", "limits.patience": 3}, slots=2)
     assert len(results.trials) < 200 and results.trials[0]["state"] == "completed"
     assert states(results) == {"completed", "pruned"}
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "saves", "slots"), [("none", True, 16), ("asha", False, 4), ("auto", False, 4), ("pbt", True, 2)]
+)
+def test_a_leader_finishes_although_its_last_value_falls_behind(timed, scheduler, saves, slots):
+    timed.curve, timed.saves = lambda params, step: params["x"] + abs(step / 20 - 0.3), saves
+    keys = SEARCH | {"scheduler": scheduler, "search.trials": 16, "limits.device_hours": 4.5, "objective.at": "last"}
+    results = timed.run(keys, slots)
+    assert results.trials[0]["state"] == "completed" and results.compute["device_hours"] < 4.5 * 1.05
+    assert saves or max(record.starts for record in results.records) <= 3
+
+
+def test_a_replay_keeps_its_changes_under_a_budget(timed):
+    changes = [{"step": 15, "values": {"params.y": 1}}]
+    keys = {"params": {"x": 0, "y": 0}, "space": {"params.x": [1, 2, 3]}, "limits.device_hours": 2.6}
+    best = timed.run(keys | {"scheduler": {"name": "replay", "changes": changes}}).trials[0]
+    assert (best["state"], best["changes"][0]["step"]) == ("completed", 15)
+
+
+def test_a_refresh_that_cannot_be_paid_for_sets_nothing_aside(timed, monkeypatch):
+    before = timed.run(keys := SEARCH | {"limits.trials": 2, "limits.device_hours": 3}).best
+    monkeypatch.setattr(Config, "corrections", (*Config.corrections, Correction("it was wrong")))
+    with pytest.raises(SpecError, match=r"will have used about 4\. Raise it"):
+        timed.run(keys, refresh=True)
+    assert timed.run(keys).best == before and len(timed.evaluated) == 40
+    timed.run(keys | {"limits.device_hours": 4.1}, refresh=True)
+    assert len(timed.run(SEARCH | {"limits.device_hours": 5.1}).trials) == 3

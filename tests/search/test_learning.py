@@ -104,11 +104,13 @@ def test_a_source_is_a_spec_a_folder_or_a_needed_sweep(timed):
     assert not plan("first", needs={"first": "source.yaml"}).warnings
     source(timed, timed.curve, {"search.trials": 5})
     for planned in (plan(["source.yaml", "../source"]), plan("first", needs={"first": "source.yaml"})):
-        assert "Learns from source (5 trials)\n" in summary.plan(planned) and "learn_from" not in str(planned.warnings)
+        assert "Earlier results: source (5 trials)\n" in summary.plan(planned) and "learn_from" not in str(
+            planned.warnings
+        )
     assert "varied none of this sweep's axes" in plan("../source", space={"params.z": {"int": [1, 9]}}).warnings[0]
     assert "no axis is searched" in plan("../source", space={"params.a": [1, 2]}).warnings[0]
     for name in ("sorce.yaml", "..", "", "http://localhost/x"):
-        with pytest.raises(SpecError, match=r"next\.yaml:\d+: search\.learn_from: .* is neither a spec nor"):
+        with pytest.raises(SpecError, match=r"next\.yaml:\d+: search\.learn_from: .* is neither a spec, nor"):
             plan(name)
     (timed.folder / "specs/notes.yaml").write_text("a: 1")
     with pytest.raises(SpecError, match="names a file that is no valid spec"):
@@ -121,3 +123,14 @@ def test_the_replay_gives_a_source_twenty_runs_and_starts_from_its_winner():
     assert sum(len(record.reports) for record in earlier.records) == 20 * 30
     second = replay.ours([replay.Replay(table, 1, 1)], 0, earlier=[earlier]).records[1]
     assert second.params == rank(earlier.records, [earlier.objective]).best.trial.params
+
+
+def test_a_secret_in_a_sources_name_is_not_shown(timed, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2-secret")
+    with pytest.raises(SpecError, match=r"runs/\$\{env:TOKEN\}"):
+        timed.plan({"space": SPACE, "search.learn_from": "runs/${env:TOKEN}"})
+
+
+def test_patience_does_not_end_a_sweep_in_its_first_cell(timed):
+    keys = {"space": SPACE | {"params.cell": [0, 1, 2]}, "scheduler": "auto", "search.share_cells": True}
+    assert {x.params["params.cell"] for x in timed.run(keys | {"limits.patience": 2}).records} == {0, 1, 2}

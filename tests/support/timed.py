@@ -52,12 +52,14 @@ class Timed:
     def plan(self, keys):
         return Plan(self.spec(keys))
 
-    def run(self, keys, slots=1, hours=1e6):
+    def run(self, keys, slots=1, hours=1e6, refresh=False):
         """It is interrupted after `hours` of wall time."""
         spec, queue, order, deadline = self.spec(keys), [], itertools.count(), self.now + hours * HOUR
         store, free = SweepStore(str(self.folder), spec.settings.name), list(range(slots))
         with contextlib.closing(Journal(store)) as journal:
-            self.coordinator, attempt = resume.resume(spec, journal, earlier=EarlierSweeps(spec).sweeps)
+            self.coordinator, attempt = resume.resume(
+                spec, journal, refresh=refresh, earlier=EarlierSweeps(spec).sweeps
+            )
             driver = self.coordinator
             while True:
                 while free and not driver.halted and (attempt := attempt or driver.planner.next()):

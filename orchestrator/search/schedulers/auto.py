@@ -119,7 +119,8 @@ class Auto(Scheduler):
 
     def has_ended(self, trial: Candidate) -> bool:
         """A trial that was only screened says too little."""
-        return not trial.active and (trial.record.state in ("completed", "diverged") or trial in self.followed)
+        over = trial.waiting or super().has_ended(trial)
+        return over and (trial.record.state in ("completed", "diverged") or trial in self.followed)
 
     # What to do
 

@@ -174,6 +174,10 @@ class Scheduler:
         """
         return Decision() if open_cell else None
 
+    def go_on(self, trial: Candidate) -> Decision:
+        """How a paused trial continues when the choice has fallen on it."""
+        return Decision(trial)
+
     def resumable(self) -> list[Candidate]:
         """The paused trials that `pick` would continue if slots were free, so that groups can be started for them."""
         return []

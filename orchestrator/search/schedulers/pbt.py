@@ -106,6 +106,9 @@ class Replay(PopulationTraining):
     def pick(self, open_cell: Cell | None) -> Decision | None:
         if not (trial := next((x for x in self.trials if x.waiting), None)):
             return Decision() if open_cell else None
+        return self.go_on(trial)
+
+    def go_on(self, trial: Candidate) -> Decision:
         point = trial.record.resume_point
         values = self._due(trial, point.step) if point else None
         return Decision(trial, point, values=values) if values else Decision(trial)
