@@ -192,9 +192,8 @@ class Estimator:
         slots = min(self._slots(), max(round(runs), 1))
         tail = total / max(runs, 1) * (slots - 1) / (2 * slots)  # slots stand idle while the last trials end
         basis = " and ".join(f"{count(len(x.samples), 'trial')} of {name}" for name, x in self._used.items())
-        basis = printable(
-            f"going by {basis}" + f" on {' and '.join(ran_on)}" * all(ran_on) + self._caveat(rows[0][0], times)
-        )
+        devices = f" on {' and '.join(ran_on)}" * all(ran_on)
+        basis = printable(f"going by {basis}{devices}{self._caveat(rows[0][0], times)}")
         usage = Usage(*(part * amount for amount in usage))
         return Estimate(total / slots + tail + self._start_up() * bool(total), usage, priced, slots, basis, capped_by)
 
