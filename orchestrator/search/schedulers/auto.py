@@ -32,6 +32,7 @@ WARM_UP = 36  # trials that are screened before any is followed. A quarter of th
 FOLLOW_SHARE = 0.4, 0.7  # of the compute, where early ranks hold and where they do not
 BUDGET = 0.42  # of an unscheduled sweep's compute, after which following starts no more
 RESERVE = 10  # new trials are held back for following, or a fifth if that is more. At most half
+RANDOM_SHARE = 0.1  # of screened trials are drawn at random
 PILOT = 6  # whole runs by which the first of the cells that share goes ahead
 MOST_PAUSED = 64  # each holds one checkpoint
 
@@ -225,7 +226,7 @@ class Auto(Scheduler):
         return self._surrogate.candidates(cell, model, ranked, generator)
 
     def _screen(self, cell: Cell, field: Field, costs: Costs, generator: random.Random) -> tuple[Point, ...]:
-        if generator.random() < 0.1:
+        if generator.random() < RANDOM_SHARE:
             return tuple(gp.candidates(cell, [], generator, 20))
         model = self._model(field, field.losses(doubt=generator.random() < 1 / 3))
         if not (places := self._candidates(cell, model, field, generator)):
@@ -252,11 +253,9 @@ class Auto(Scheduler):
         worths = numpy.where(payable, costs.worth(gains, field.open, new, field.top(3)), -math.inf)
         if worths[best := int(worths.argmax())] < 0:
             return None
-        return (
-            self._take_up(field.on_the_way_to(field.open[best]))
-            if best < count
-            else self._take_up(None, best_first(new, worths[count:]))
-        )
+        if best < count:
+            return self._take_up(field.on_the_way_to(field.open[best]))
+        return self._take_up(None, best_first(new, worths[count:]))
 
     def give_up(self) -> list[Candidate]:
         waiting = [trial for trial in self.trials if trial.waiting]
