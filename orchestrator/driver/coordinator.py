@@ -253,6 +253,7 @@ class Coordinator:
             return
         del attempt.parts[checkpoint.name]
         attempt.saving -= 1
+        self._pauses.saved(attempt)
         attempt.deadline = max(attempt.deadline, time.monotonic() + GRACE)
         if attempt.change and checkpoint.reports == attempt.reports:
             # PBT's new values count only after the next report. A checkpoint before that would resume with the old.
@@ -283,7 +284,6 @@ class Coordinator:
             self.journal.discard_unfinished(attempt.id)
         if attempt.error and attempt.error.lost_checkpoint and attempt.source:
             self._forget(attempt.id, attempt.source, attempt.error.text)
-        self._pauses.end(attempt)
         self.planner.settle(attempt.trial, again=change.reason in ("lost", "drain", "outage", "budget"))
         self.drop_checkpoints(attempt.trial)
         if change.state == "failed":

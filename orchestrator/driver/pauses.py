@@ -16,13 +16,13 @@ class Pauses:
 
     def begin(self, attempt: Attempt) -> None:
         """Call when a scheduler has given the attempt its ending."""
-        if not attempt.ending or attempt.ending.state != "paused":
+        if not attempt.ending or attempt.ending.state != "paused" or attempt.spec.config.saves_unasked:
             return
         now, trial = time.monotonic(), attempt.trial
         if len(self._seconds) > 1 and (pause := statistics.median_low(self._seconds)) > CHEAP:
             attempt.unsaved = not self._planner.scheduler(trial).is_worth_saving(trial, now - attempt.started, pause)
         attempt.paused_at = 0.0 if attempt.unsaved else now
 
-    def end(self, attempt: Attempt) -> None:
-        if attempt.paused_at and attempt.trial.record.reason == "scheduler":
+    def saved(self, attempt: Attempt) -> None:
+        if attempt.paused_at:
             self._seconds.append(time.monotonic() - attempt.paused_at)

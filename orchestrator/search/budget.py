@@ -6,6 +6,7 @@ Enough is held back for the leader to finish, and a trial that could not finish 
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History, Usage
@@ -18,6 +19,7 @@ from orchestrator.spec.trials import TrialSpec
 OVERRUN = 0.04  # lets a trial finish that was estimated a little short
 BLIND_RESERVE = 0.4  # for the leader, while no trial has shown how long a run is
 MOST_FOR_REPEATS = 0.5
+FRESH = 0.05  # seconds for which a look at all the slots serves every verdict
 
 
 def usual_price(spec: Spec) -> float | None:
@@ -53,6 +55,18 @@ def usage_of(trial: TrialSpec, seconds: float, on_cpu: bool) -> Usage:
     return Usage(hours, hours * (asked.price or 0))
 
 
+class _Moment(NamedTuple):
+    """What every trial's verdict rests on."""
+
+    time: float
+    left: float
+    leader: Candidate | None
+    held: float  # for the leader
+    winding_down: float  # the others that run may each need another report before they stop
+    finishing: float  # what those others take to finish
+    known: bool  # false where that had to be guessed, for them or for the leader
+
+
 class Budget:
     """Amounts are shares of whichever limit is nearer. Without a limit it allows everything."""
 
@@ -74,6 +88,7 @@ class Budget:
         self._times, self._timed_after, self._events = RunTimes((), self._recipe), 0, 0
         self._wholes: dict[str, float | None] = {}
         self._scale: Sequence[float] = ()  # as the latest trial found it in its data
+        self._moment: _Moment | None = None
         self._nearer = next(iter(self.limits), "")
         self._repeats = (spec.settings.seeds.top or 0) * max(len(spec.seeds) - 1, 0)
 
@@ -90,10 +105,11 @@ class Budget:
         """Call when the trial has been chosen for a slot."""
         if self.limits:
             self._paused.pop(trial, None)
-            self._running[trial] = None
+            self._running[trial], self._moment = None, None
 
     def note(self, trial: Candidate) -> None:
         """Call when the trial joins, leaves its slot or changes state."""
+        self._moment = None
         self._running.pop(trial, None)
         self._paused.pop(trial, None)
         if not self.limits or not (record := trial.record).starts:
@@ -191,6 +207,20 @@ class Budget:
         own = sum(self._share(trial.record.usage(self._price, ever=True)) for trial in trials)
         return min(free, (1 - outside - self._for_repeats()) * share - own)
 
+    def _now(self) -> _Moment:
+        if not (self._moment and abs(time.time() - self._moment.time) < FRESH):
+            leader = self.leader(left := self.left())
+            held = self.rest(leader) if leader else 0.0
+            others = [(self.rest(x), self._interval(x)) for x in self._running if x is not leader]
+            known = held is not None and all(rest is not None for rest, _ in others)
+            sums = sum(interval for _, interval in others), sum(rest or interval for rest, interval in others)
+            self._moment = _Moment(time.time(), left, leader, BLIND_RESERVE if held is None else held, *sums, known)
+        return self._moment
+
+    def _may_change_the_lead(self, trial: Candidate) -> bool:
+        leader = self._moment and self._moment.leader
+        return trial.scores[-1] <= (leader.scores[-1] if leader and leader.scores else self._best_whole)
+
     # What may run
 
     def lets_go_on(self, trial: Candidate, reported: bool = False) -> bool:
@@ -200,48 +230,46 @@ class Budget:
         trial.refresh()
         self._on_cpu = trial.record.device == "cpu"
         self._events += reported and len(trial.progress) <= 2  # its pace is known now
-        left = self.left()
-        leader, rest = self.leader(left), self.rest(trial)
-        fits = rest is not None and rest <= left + OVERRUN
-        if trial is leader or (reported and rest == 0):
-            return self._verdict(left + OVERRUN * fits > 0 or (reported and rest == 0))
-        room = left - self._for_repeats() * (not trial.repeat)
-        rests = [self.rest(other) for other in {*self._running, leader} if other]
-        if None not in rests and sum(filter(None, rests)) <= room + OVERRUN / 2:
+        if reported and (len(trial.progress) <= 2 or self._may_change_the_lead(trial)):
+            self._moment = None
+        now, rest = self._now(), self.rest(trial)
+        fits = rest is not None and rest <= now.left + OVERRUN
+        if reported and rest == 0:
+            return True
+        if trial is now.leader:
+            return self._verdict(now.left + OVERRUN * fits > 0)
+        spare = now.left - now.held - self._for_repeats() * (not trial.repeat)
+        if now.known and now.finishing <= spare + OVERRUN / 2:
             return True
         if rest is not None and not fits:
             return self._verdict(False)
-        return self._verdict(room - self._held_for(leader) - self._winding_down(leader) > 0, leader)
+        return self._verdict(spare > now.winding_down, now.leader)
 
     def lets_start(self, trial: Candidate | TrialSpec, runs: int = 1) -> bool:
         """Of one that waits, or of so many `runs` of a new configuration."""
         if not self.limits:
             return True
-        if (left := self.left()) <= 0:
-            return self._verdict(False)
-        if trial is (leader := self.leader(left)):
-            return True
+        if (now := self._now()).left <= 0 or trial is now.leader:
+            return self._verdict(now.left > 0)
         if isinstance(trial, Candidate):
             needs, least, repeat = self.rest(trial), self._interval(trial), trial.repeat
             if needs is None and trial.record.reason == "budget" and trial.scores and not trial.record.resume_point:
                 return self._verdict(False)  # it would lose its curve, and might not come as far again
         else:
             needs, least, repeat = self.whole(trial), 0.0, False
-        spare = left - self._held_for(leader) - self._for_repeats() * (not repeat)
-        if self.spec.settings.scheduler.kind.judges and not repeat:  # it ends most trials early
-            spare -= self._winding_down(leader)
-        else:
-            spare -= sum(self.rest(x) or self._interval(x) for x in self._running if x is not leader)
+        ends_early = self.spec.settings.scheduler.kind.judges and not repeat
+        spare = now.left - now.held - self._for_repeats() * (not repeat)
+        spare -= now.winding_down if ends_early else now.finishing
         yields = isinstance(trial, Candidate) and trial.waiting and spare <= least
-        return self._verdict(spare > (least if needs is None else runs * needs), leader if yields else None)
+        return self._verdict(spare > (least if needs is None else runs * needs), now.leader if yields else None)
 
     def affordable(self, trial: TrialSpec) -> float:
         """How many like it could start, so that no more workers than that are asked for."""
-        return max(self.left() // whole, 1) if self.limits and (whole := self.whole(trial)) else math.inf
+        return max(self._now().left // whole, 1) if self.limits and (whole := self.whole(trial)) else math.inf
 
     def waiting_leader(self) -> Candidate | None:
         """Where a scheduler has paused it, and the budget leaves room for nothing else."""
-        leader = self.leader(self.left()) if self.refused else None
+        leader = self._now().leader if self.refused else None
         if not (leader and leader.waiting and self.lets_start(leader)):
             return None
         self.chosen = leader
@@ -251,14 +279,6 @@ class Budget:
         if not allowed:
             self.refused, self.chosen = True, in_favour_of or self.chosen
         return allowed
-
-    def _held_for(self, leader: Candidate | None) -> float:
-        rest = self.rest(leader) if leader else 0.0
-        return BLIND_RESERVE if rest is None else rest
-
-    def _winding_down(self, leader: Candidate | None) -> float:
-        """Each of the others may need another report before it stops."""
-        return sum(self._interval(trial) for trial in self._running if trial is not leader)
 
     def _interval(self, trial: Candidate) -> float:
         """Between its last two reports."""
