@@ -110,9 +110,15 @@ def test_pbt_copies_state_and_applies_changed_values(tmp_path):
 
 def test_auto_bounds_the_checkpoints_of_paused_trials(tmp_path, monkeypatch):
     monkeypatch.setattr(auto, "MOST_PAUSED", 8)
-    simulation = Simulation(tmp_path, falling)
-    simulation.run({**SEARCH, "search": {"trials": 60}, "scheduler": "auto"}, slots=2)
-    assert 8 <= simulation.most_checkpoints <= 8 + 2 + 3 + 1  # paused, running, kept, and one being replaced
+    holders = []
+
+    def check(coordinator):
+        trials = [trial for trial in coordinator.journal.history.trials.values() if trial.checkpoints]
+        holders.append(len(trials))
+        assert all(len(trial.checkpoints) <= 2 for trial in trials if trial.state == "paused")  # to resume, and best
+
+    Simulation(tmp_path, falling, check=check).run({**SEARCH, "search": {"trials": 60}, "scheduler": "auto"}, slots=2)
+    assert 8 <= max(holders) <= 8 + 2 + 3  # paused, running and kept
 
 
 def test_auto_measures_whether_early_ranks_hold(tmp_path):

@@ -34,7 +34,7 @@ BUDGET = 0.42  # of an unscheduled sweep's compute, after which following starts
 RESERVE = 10  # new trials are held back for following, or a fifth if that is more. At most half
 RANDOM_SHARE = 0.1  # of screened trials are drawn at random
 PILOT = 6  # whole runs by which the first of the cells that share goes ahead
-MOST_PAUSED = 64  # each holds one checkpoint
+MOST_PAUSED = 64  # each holds a checkpoint to resume from, and perhaps its best weights
 
 
 class Auto(Scheduler):
