@@ -107,8 +107,10 @@ class RayReports:
         self._has_saved = True
 
     def _save(self, target: Path) -> None:
-        source = self._scratch / "latest" if self._scratch else self.trial.checkpoint if self.trial.rank == 0 else None
-        if source:
-            shutil.copytree(source, target, dirs_exist_ok=True)
+        if not self._scratch and self.trial.rank == 0 and (resumed := self.trial.checkpoint):
+            # The store drops that one once it has this copy, and the next save may need it again.
+            self._keep(lambda folder: shutil.copytree(resumed, folder, dirs_exist_ok=True))
+        if self._scratch:
+            shutil.copytree(self._scratch / "latest", target, dirs_exist_ok=True)
         if self._behind:
             self.trial.tell(Attribution(self.trial.id, {str(self.trial.saving): self._saved_step}))

@@ -129,9 +129,10 @@ def test_rays_installed_train_example_on_two_workers(project):
 
 
 def test_a_function_that_never_asks_for_its_checkpoint_is_not_paused(project):
-    project.function(TUNE.replace("tune.get_checkpoint()", "None"), params={"x": 0, "every": 1}, **SEARCH)
+    search = SEARCH | {"search": {"trials": 8}}  # each of the first five takes the lead
+    project.function(TUNE.replace("tune.get_checkpoint()", "None"), params={"x": 0, "every": 1}, **search)
     trials = project.run("limits.concurrency=1").trials
-    assert project.lines("starts") == ["1"] * 5 and "pruned" in {trial["state"] for trial in trials}
+    assert project.lines("starts") == ["1"] * 8 and "pruned" in {trial["state"] for trial in trials}
     assert (project.folder / trials[0]["checkpoint"] / "epoch").read_text() == "9"
 
 
