@@ -35,7 +35,6 @@ class Simulation:
     saves: bool = True
     evaluated: list = field(default_factory=list)  # (trial id, step)
     saved: dict = field(default_factory=dict)
-    most_checkpoints: int = 0
     save_every: int = 0  # steps between checkpoints that nothing asked for
     check: object = None  # called with the coordinator after every event
     logs: bool = False  # whether each step is logged too, and each checkpoint has a file
@@ -72,8 +71,6 @@ class Simulation:
                 running.append(running.pop(0))
                 if next(running[-1], "ended") == "ended":
                     running.pop()
-                held = sum(len(trial.checkpoints) for trial in journal.history.trials.values())
-                self.most_checkpoints = max(self.most_checkpoints, held)
                 if self.check:
                     self.check(coordinator)
             journal.flush()
