@@ -22,6 +22,7 @@ class Input:
     content: str
     identity: str
     matched: tuple[tuple[str, str], ...] = ()  # for globs: each file, with its content
+    shards: tuple["Input", ...] = ()  # for a split of several files: each is fetched and watched for itself
 
     @property
     def is_code(self) -> bool:
@@ -39,6 +40,12 @@ class Input:
     def parts(self) -> tuple[tuple[str, str], ...]:
         """Each local file or folder, with its content."""
         return ((self.location, self.content),) if self.location.startswith("/") else self.matched
+
+
+def single_files(inputs: dict[str, Input]) -> dict[str, Input]:
+    """With each shard under a key of its own."""
+    shards = {f"{key}[{at}]": shard for key, found in inputs.items() for at, shard in enumerate(found.shards)}
+    return inputs | shards if shards else inputs
 
 
 @dataclass

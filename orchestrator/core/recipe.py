@@ -55,6 +55,7 @@ class Evidence(NamedTuple):
     objectives: tuple[str, ...]
     output: Callable[[], str]  # what rank 0 printed
     code: Callable[[], str]  # its script or function, and the local modules that it imported, as they are now
+    file: Callable[[str], str | None] = lambda key: None  # an input on this machine, if it still holds what it read
 
 
 class Sibling(NamedTuple):
@@ -87,6 +88,15 @@ class Locator(Protocol):
 
     def names(self, location: str) -> list[str]:
         """The files in a folder."""
+
+    def beneath(self, location: str) -> list[str]:
+        """The same at any depth, by their paths from it, without hidden ones."""
+
+    def matching(self, key: str, pattern: str) -> list[str]:
+        """The files that a glob matches, and those in the folders that it matches."""
+
+    def count_files(self, key: str, locations: Sequence[str]) -> None:
+        """As `count`, for files that are read one after another. Their names do not count."""
 
     def count(self, key: str, location: str, suffix: str = "", identity: str | None = None) -> None:
         """In the trial's id, this content, or else `identity`, stands for the key. Other nodes are sent a copy."""

@@ -1,11 +1,7 @@
 """Turns the bytes of users' files into text: UTF-8, UTF-16 or Windows-1252."""
 
-import contextlib
-import gzip
-import io
 import json
 import re
-from collections.abc import Iterator
 from typing import IO
 
 NOT_TEXT = "is not text in UTF-8, UTF-16 or Windows-1252"
@@ -29,13 +25,10 @@ def decode(data: bytes) -> str:
     return data.decode(_encoding(data, data))
 
 
-@contextlib.contextmanager
-def open_text(path: str, whole: bool = True) -> Iterator[IO[str]]:
-    """A file of any size, gzipped or not. Without `whole`, only its start may be read."""
-    with gzip.open(path) if path.lower().endswith(".gz") else open(path, "rb") as file:
-        start = block = file.read(BLOCK) + file.readline(BLOCK)
-        while whole and block and block.isascii() and b"\0" not in start[:2]:  # ASCII fits either of the other two
-            block = file.read(BLOCK) + file.readline(BLOCK)
-        first = re.search(rb"[\x80-\xff]+", block)
-        file.seek(0)
-        yield io.TextIOWrapper(file, _encoding(start, first[0] if first else b""))
+def encoding_of(file: IO[bytes], whole: bool = True) -> str:
+    """Of a file of any size. Without `whole`, only its start is looked at."""
+    start = block = file.read(BLOCK) + file.readline(BLOCK)
+    while whole and block and block.isascii() and b"\0" not in start[:2]:  # ASCII fits either of the other two
+        block = file.read(BLOCK) + file.readline(BLOCK)
+    first = re.search(rb"[\x80-\xff]+", block)
+    return _encoding(start, first[0] if first else b"")

@@ -1,59 +1,20 @@
 """Reads tables as people save them. Nothing here imports torch, so `sweep plan` can check columns."""
 
-import contextlib
 import csv
 import functools
-import itertools
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any, Protocol
 
-from orchestrator.core import text as decoding
-from orchestrator.core.config import nearest
-from orchestrator.core.errors import TrialError
+from orchestrator.core.config import listed, nearest
+from orchestrator.data import columnar, delimited, json_rows, shards
+from orchestrator.data.cells import fold, is_null, text_of
+from orchestrator.data.faults import BadRow, Faults, Invalid, Place, TableError, refusing
+from orchestrator.data.streams import ARCHIVES, suffix
 
-DELIMITED, JSON_LINES, PARQUET = (".csv", ".tsv", ".tab", ".txt"), (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
-SUFFIXES = (".csv", ".tsv", *JSON_LINES, *PARQUET)
-DELIMITERS = ",\t;|"
-HEADER_WITHIN = 30  # lines
-Row = tuple[int, dict[str, Any]]  # the line (or row) number, and the cells by the names that were asked for
-
-
-class TableError(TrialError):
-    """`column` is set when the fault is a missing column."""
-
-    def __init__(self, message: str, column: str | None = None) -> None:
-        super().__init__(message)
-        self.column = column
-
-
-@functools.lru_cache(maxsize=1024)
-def suffix(path: str) -> str:
-    return os.path.splitext(path.lower().removesuffix(".gz"))[1]
-
-
-@contextlib.contextmanager
-def open_text(path: str, whole: bool = True) -> Iterator[IO[str]]:
-    """Any line ending reads as a newline."""
-    try:
-        with decoding.open_text(path, whole) as file:
-            try:
-                yield file
-            except UnicodeDecodeError as error:
-                if error.encoding != "utf-8":
-                    raise
-                file.buffer.seek(0)  # type: ignore[attr-defined]
-                lines = enumerate(file.buffer, start=1)  # type: ignore[attr-defined]
-                line = next(number for number, data in lines if data.decode(errors="ignore").encode() != data)
-                raise TableError(f"{path}:{line}: this line is not UTF-8, as the rest is. Save it again.") from None
-    except UnicodeError:
-        raise TableError(f"{path} {decoding.NOT_TEXT}.") from None
-
-
-def _fold(name: str) -> str:
-    return " ".join(name.replace("_", " ").replace("-", " ").strip("\ufeff").casefold().split())
+SUFFIXES = (".csv", ".tsv", *json_rows.SUFFIXES, *columnar.SUFFIXES, *ARCHIVES)
+Cells = dict[str, Any]  # by the names that were asked for
+Row = tuple[Place, Cells]
 
 
 def match_columns(path: str, header: Sequence[str], required: Iterable[str], optional: Iterable[str]) -> dict[str, int]:
@@ -61,7 +22,7 @@ def match_columns(path: str, header: Sequence[str], required: Iterable[str], opt
     places = {}
     for name in (*(required := list(required)), *optional):
         found = [at for at, cell in enumerate(header) if cell == name]
-        found = found or [at for at, cell in enumerate(header) if _fold(cell) == _fold(name)]
+        found = found or [at for at, cell in enumerate(header) if fold(cell) == fold(name)]
         if len(found) > 1:
             raise TableError(f"{path} has {len(found)} columns named {name}. Rename all but one.", name)
         if found:
@@ -72,162 +33,128 @@ def match_columns(path: str, header: Sequence[str], required: Iterable[str], opt
     return places
 
 
-@dataclass(frozen=True)
-class _Header:
-    line: int
-    delimiter: str
-    cells: list[str]
-
-
-def _find_header(path: str, wanted: Sequence[str], whole: bool) -> _Header:
-    """The line and the delimiter that give most of the wanted names, and then most columns."""
-    with open_text(path, whole) as file:
-        lines = [file.readline(100_000) for _ in range(HEADER_WITHIN)]
-    folded = set(map(_fold, wanted))
-    delimiters = "\t" + DELIMITERS if suffix(path) != ".csv" else DELIMITERS
-    candidates = [
-        _Header(
-            number, mark, [cell.strip() for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True))]
-        )
-        for number, line in enumerate(lines, start=1)
-        if line.strip() and not line.lower().startswith("sep=")
-        for mark in delimiters
-    ]
-    if not candidates:
-        raise TableError(f"{path} is empty.")
-    best = max(candidates, key=lambda x: (len(folded & set(map(_fold, x.cells))), -x.line, len(x.cells)))
-    if folded.isdisjoint(map(_fold, best.cells)):
-        return next((item for item in candidates if sum(map(bool, item.cells)) > 1), best)
-    return best
-
-
-def _records(path: str, header: _Header, quoting: int) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(2**31 - 1)
-    with open_text(path) as file:
-        spaced = f"{header.delimiter} " in next(itertools.islice(file, header.line - 1, None))
-        options: dict[str, Any] = {"delimiter": header.delimiter, "quoting": quoting, "skipinitialspace": spaced}
-        reader = csv.reader(file, strict=True, **options)
-        width = max(at for at, cell in enumerate(header.cells, start=1) if cell)
-        line = header.line + 1
-        try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header.cells:
-                    if any(cell.strip() for cell in cells[max(width, len(header.cells)) :]):
-                        raise TableError(
-                            f"{path}:{line}: this row has {len(cells)} cells, but the header has {len(header.cells)}. "
-                            f"Put quotes around text that holds {header.delimiter!r}."
-                        )
-                    yield line, cells
-                line = header.line + reader.line_num + 1
-        except csv.Error as error:
-            raise TableError(f"{path}:{line}: a quote in this row is not closed or not doubled ({error}).") from None
-
-
-def _quoting(path: str, header: _Header) -> int:
-    """Tab-separated files such as GLUE's treat quotes as text. They show it by a quote that no writer would leave."""
-    if header.delimiter != "\t":
-        return csv.QUOTE_MINIMAL
-    stray = False
-    with contextlib.suppress(TableError):
-        for _, cells in _records(path, header, csv.QUOTE_NONE):
-            if len(cells) != len(header.cells):
-                break
-            for cell in cells:
-                enclosed = len(cell) > 1 and cell[0] == cell[-1] == '"'
-                stray |= '"' in (cell[1:-1].replace('""', "") if enclosed else cell)
-        else:
-            return csv.QUOTE_NONE if stray else csv.QUOTE_MINIMAL
-    return csv.QUOTE_MINIMAL
-
-
-def _json_objects(path: str, to_the_end: bool = True) -> Iterator[tuple[int, dict[str, Any]]]:
-    with open_text(path, to_the_end) as file:
-        start = file.read(4096).lstrip()
-        file.seek(0)
-        whole = start.startswith("[")
-        items: Iterable[tuple[int, str]] = [(1, file.read())] if whole else enumerate(file, start=1)
-        for line, text in items:
-            try:
-                value = json.loads(text.lstrip("\ufeff")) if text.strip() else None
-            except json.JSONDecodeError as error:
-                raise TableError(
-                    f"{path}:{line + error.lineno - 1 if whole else line}: not valid JSON ({error.msg})."
-                ) from None
-            for number, item in enumerate(value, start=1) if whole and value else [(line, value)]:
-                if item and not isinstance(item, dict):
-                    raise TableError(f"{path}:{number}: each row must be a JSON object.")
-                if item:
-                    yield number, item
-
-
-def _parquet(path: str) -> Any:
-    import pyarrow
-    import pyarrow.parquet
-
+def columns(path: str, wanted: Sequence[str] = (), whole: bool = True) -> list[str]:
+    """`wanted` helps to tell a header from a title. Without `whole`, JSON is read only until those have appeared."""
+    if suffix(path) in ARCHIVES:
+        return Files(path).columns(wanted)
+    if suffix(path) in columnar.SUFFIXES:
+        return columnar.columns(path)
+    if suffix(path) in json_rows.SUFFIXES:
+        return json_rows.columns(path, None if whole else wanted)
+    if suffix(path) not in delimited.SUFFIXES:
+        raise TableError(f"{path} is not a known kind of table. Save it as CSV, TSV, JSON, Parquet, Arrow or ORC.")
     try:
-        return pyarrow.parquet.ParquetFile(path)
-    except pyarrow.ArrowException as error:
-        raise TableError(f"{path} is not a Parquet file: {error}") from None
-
-
-def columns(path: str, wanted: Sequence[str] = ()) -> list[str]:
-    """The header, from the start of the file alone. `wanted` helps to tell it from a title."""
-    try:
-        if suffix(path) in PARQUET:
-            return list(_parquet(path).schema_arrow.names)
-        if suffix(path) in JSON_LINES:
-            objects = itertools.islice(_json_objects(path, to_the_end=False), 100)
-            return list(dict.fromkeys(name for _, item in objects for name in item))
-        if suffix(path) in DELIMITED:
-            return _find_header(path, wanted, whole=False).cells
-    except (OSError, EOFError, csv.Error) as error:
+        return delimited.find_header(path, wanted, whole=False).cells
+    except csv.Error as error:
         raise TableError(f"{path} cannot be read: {error}") from None
-    raise TableError(f"{path} is not a known kind of table. Save it as CSV, TSV, JSON Lines or Parquet.")
 
 
-def rows(path: str, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
-    """An empty cell is None. Text such as n/a stays text."""
-    header = columns(path, [*required, *optional])
+def rows(
+    path: str, required: Sequence[str], optional: Sequence[str] = (), bad: BadRow | None = None
+) -> Iterator[tuple[int, Cells]]:
+    """Each with its line or number. An empty cell is None, and text such as n/a stays text."""
+    if suffix(path) in ARCHIVES:
+        yield from ((place.line, cells) for place, cells in Files(path).rows(required, optional))
+        return
+    header, bad = columns(path, [*required, *optional]), bad or refusing(path)
     places = match_columns(path, header, required, optional)
-    if suffix(path) in PARQUET:
-        batches = _parquet(path).iter_batches(1024, columns=list({header[at] for at in places.values()}))
-        for number, item in enumerate((item for batch in batches for item in batch.to_pylist()), start=1):
-            yield number, {name: item[header[at]] for name, at in places.items()}
-    elif suffix(path) in JSON_LINES:
-        for line, item in _json_objects(path):
-            yield line, {name: item.get(header[at]) for name, at in places.items()}
-    else:
-        found = _find_header(path, [*required, *optional], whole=True)
-        for line, cells in _records(path, found, _quoting(path, found)):
+    if suffix(path) in delimited.SUFFIXES:
+        for line, cells in delimited.records(path, [*required, *optional], bad):
             yield line, {name: (cells[at] or None) if at < len(cells) else None for name, at in places.items()}
+        return
+    taken = list(dict.fromkeys(header[at] for at in places.values()))
+    for line, item in columnar.rows(path, taken) if suffix(path) in columnar.SUFFIXES else json_rows.rows(path, bad):
+        yield line, {name: item.get(header[at]) for name, at in places.items()}
 
 
-def declared_classes(path: str, column: str) -> list[str] | None:
-    """The class names that `datasets` keeps in a Parquet file."""
-    if suffix(path) not in PARQUET:
-        return None
-    info = json.loads((_parquet(path).schema_arrow.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
-    names: list[str] | None = info.get("features", {}).get(column, {}).get("names")
-    return names
+class Table(Protocol):
+    """One split, in files or on the hub."""
+
+    name: str
+
+    def columns(self, wanted: Sequence[str] = ()) -> list[str]: ...
+
+    def rows(
+        self, required: Sequence[str], optional: Sequence[str] = (), faults: Faults | None = None
+    ) -> Iterator[Row]:
+        """`faults` takes the rows that cannot be parsed. An optional column may be absent from a row."""
+
+    def classes(self, column: str) -> dict[str, list[str]]:
+        """By file: the class names that it declares for a column of indices."""
+
+
+class Files:
+    """Files that are read one after another as one table."""
+
+    def __init__(self, paths: str | Sequence[str]) -> None:
+        self.paths: list[str] = list(listed(paths))
+        self.name = self.paths[0] + f" (the first of {len(self.paths):,} files)" * (len(self.paths) > 1)
+
+    @functools.cached_property
+    def parts(self) -> list[str]:
+        return [part for path in self.paths for part in shards.unpacked(path)]
+
+    def columns(self, wanted: Sequence[str] = ()) -> list[str]:
+        names: list[str] = []
+        for part in self.parts:
+            known = set(names)
+            names += [name for name in columns(part, wanted) if name not in known]
+        return names
+
+    def rows(
+        self, required: Sequence[str], optional: Sequence[str] = (), faults: Faults | None = None
+    ) -> Iterator[Row]:
+        for part in self.parts:
+            if len(self.parts) > 1 and not columns(part, required):  # a job that writes shards leaves empty ones
+                continue
+            bad = functools.partial(_tell, faults, part) if faults else None
+            yield from ((Place(part, line), cells) for line, cells in rows(part, required, optional, bad))
+
+    def classes(self, column: str) -> dict[str, list[str]]:
+        found = {}
+        for part in (x for x in self.parts if suffix(x) in columnar.SUFFIXES):
+            header = columns(part)
+            found[part] = columnar.classes(part, header[match_columns(part, header, [column], [])[column]])
+        return {part: names for part, names in found.items() if names}
+
+
+def texts(table: Table, column: str, faults: Faults) -> Iterator[str]:
+    """The documents in one column. A null is none."""
+    for place, cells in table.rows([column], faults=faults):
+        try:
+            if not is_null(cells[column]):
+                yield text_of(cells[column], column, functools.partial(faults.warn, place))
+        except Invalid as error:
+            faults.invalid(place, error)
+
+
+def _tell(faults: Faults, path: str, line: int, text: str) -> None:
+    faults.invalid(Place(path, line), text)
+
+
+def local(paths: str | Sequence[str] | None) -> tuple[tuple[str, int], ...]:
+    """The files with their times, as a key for what is read from them. Empty unless all are on this machine."""
+    files = listed(paths or [])
+    here = all(os.path.isabs(path) and os.path.isfile(path) for path in files)
+    return tuple((path, os.stat(path).st_mtime_ns) for path in files) if here else ()
 
 
 @functools.cache
-def _missing(path: str, required: tuple[str, ...], _modified: int) -> tuple[TableError, ...]:
+def _missing(files: tuple[tuple[str, int], ...], required: tuple[str, ...]) -> tuple[TableError, ...]:
     try:
-        header = columns(path, required)
+        headers = {x: columns(x, required, whole=False) for x in Files([path for path, _ in files]).parts}
     except TableError as error:
         return (error,)
-    errors = []
-    for name in required:
-        try:
-            match_columns(path, header, [name], [])
-        except TableError as error:
-            errors.append(error)
-    return tuple(errors)
+    errors: dict[str, TableError] = {}
+    for part, header in ({x: names for x, names in headers.items() if names} or headers).items():
+        for name in required:
+            try:
+                match_columns(part, header, [name], [])
+            except TableError as error:
+                errors.setdefault(name, error)
+    return tuple(errors.values())
 
 
-def missing_columns(path: str | None, required: Iterable[str]) -> tuple[TableError, ...]:
+def missing_columns(paths: str | Sequence[str] | None, required: Iterable[str]) -> tuple[TableError, ...]:
     """The faults of a local table's header. Other sources are checked when they are read."""
-    if not path or not os.path.isabs(path) or not os.path.isfile(path):
-        return ()
-    return _missing(path, tuple(required), os.stat(path).st_mtime_ns)
+    return _missing(files, tuple(required)) if (files := local(paths)) else ()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.core.errors import InputChanged, SpecError
-from orchestrator.core.messages import Input
+from orchestrator.core.messages import Input, single_files
 from orchestrator.core.recipe import HubName
 from orchestrator.core.records import Pin
 from orchestrator.core.usercode import import_root
@@ -61,7 +61,7 @@ class Preparation:
         return all(name.pin in self._tried for name in trial.config.hub_names()) and not (copy and self._unsent(trial))
 
     def uploads(self, trial: TrialSpec) -> dict[str, tuple[str, str]]:
-        return {key: self._copies[found] for key, found in trial.inputs.items() if found in self._copies}
+        return {key: self._copies[x] for key, x in single_files(trial.inputs).items() if x in self._copies}
 
     def prepare(self, trial: TrialSpec, copy: bool) -> Prepared:
         for found in self._unsent(trial) if copy else ():
@@ -92,7 +92,8 @@ class Preparation:
         return Prepared(pins)
 
     def _unsent(self, trial: TrialSpec) -> list[Input]:
-        return [x for x in trial.inputs.values() if x.location.startswith("/") and x not in self._copies]
+        files = single_files(trial.inputs).values()
+        return [x for x in files if x.location.startswith("/") and x not in self._copies]
 
     def _send(self, found: Input, code: Input | None) -> tuple[str, str]:
         """Gives the cache entry and the name in it. A Python file takes the modules around it, and `code`."""

@@ -34,7 +34,8 @@ class Staleness:
         if not record.starts or self._recipe not in recipes.NAMES:
             return []
         later = recipes.load(self._recipe).corrections[record.revision :]
-        evidence = Evidence(self._objectives, lambda: self._output(record.id), lambda: self._code(record, planned))
+        code, file = functools.partial(self._code, record, planned), functools.partial(self._file, record, planned)
+        evidence = Evidence(self._objectives, lambda: self._output(record.id), code, file)
         affected = (x for x in later if x.affects(record) and (not x.shown_by or x.shown_by(record, evidence)))
         found = [f"they ran before a fix: {x.summary}" for x in affected]
         if record.origin and planned and (now := planned.settings.branch):
@@ -48,6 +49,10 @@ class Staleness:
         files = [x.location for x in planned.inputs.values()] if planned else list(_files_of(record).values())
         files += [f"{_root_of(record, planned)}/{name}" for name in record.modules]
         return "\n".join(self._source(file) for file in files if file.endswith(".py"))
+
+    def _file(self, record: TrialRecord, planned: TrialSpec | None, key: str) -> str | None:
+        path = planned.inputs[key].location if planned and key in planned.inputs else _files_of(record).get(key, "")
+        return path if path.startswith("/") and self._content(path) == record.inputs.get(key) else None
 
     def _changed(self, modules: dict[str, str], root: str) -> Iterator[str]:
         for name, content in modules.items():

@@ -1,10 +1,12 @@
 """Finds the files that a trial reads, and names each by its content."""
 
 import contextlib
+import fnmatch
 import glob
+import itertools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -24,6 +26,7 @@ class Finder:
         self.digests = Digests()
         self._seen: dict[tuple[str, Path], str | None] = {}
         self._globs: dict[tuple[str, Path], list[Path]] = {}
+        self._beneath: dict[str, list[str]] = {}
 
     def existing(self, name: str, folder: Path) -> str | None:
         if (name, folder) not in self._seen:
@@ -33,6 +36,14 @@ class Finder:
             except StoreError as error:
                 raise Missing(f"cannot be read: {error}") from None
         return self._seen[name, folder]
+
+    def beneath(self, location: str) -> list[str]:
+        if location not in self._beneath:
+            names = self.digests.beneath(location)
+            stored = {x for x in set(map(os.path.dirname, names)) if _in_a_store(Path(location, x))}
+            own = _in_a_store(Path(location))  # data that an earlier sweep wrote
+            self._beneath[location] = [x for x in names if own or os.path.dirname(x) not in stored]
+        return self._beneath[location]
 
     def matches(self, pattern: str, folder: Path) -> list[Path]:
         if (pattern, folder) not in self._globs:
@@ -76,6 +87,29 @@ class TrialLocator:
     def names(self, location: str) -> list[str]:
         return self._finder.digests.names(location)
 
+    def beneath(self, location: str) -> list[str]:
+        return self._finder.beneath(location)
+
+    def matching(self, key: str, pattern: str) -> list[str]:
+        if not pattern.startswith("s3://"):
+            found = [] if "\0" in pattern else self._finder.matches(os.path.expanduser(pattern), self.folder(key))
+            return list(map(str, found))
+        fixed = itertools.takewhile(lambda part: not glob.has_magic(part), pattern.split("/"))
+        root = "/".join(fixed)
+        if root == "s3:/" or not self.existing(key, root):
+            return []
+        parts = pattern.removeprefix(root).strip("/").split("/")
+        return [f"{root}/{name}" for name in self.beneath(root) if _leads_to(parts, name.split("/"))]
+
+    def count_files(self, key: str, locations: Sequence[str]) -> None:
+        shards = []
+        for location in locations:
+            self.count(key, location)
+            shards.append(self.inputs[key])
+        if len(shards) > 1:
+            content = digest([shard.content for shard in shards], 32)
+            self.inputs[key] = Input("", content, content, shards=tuple(shards))
+
     def count(self, key: str, location: str, suffix: str = "", identity: str | None = None) -> None:
         try:
             content = self._finder.digests.of(location)
@@ -95,6 +129,15 @@ class TrialLocator:
 
     def identify(self, key: str, value: str) -> None:
         self.inputs[key] = Input("", "", value)
+
+
+def _leads_to(pattern: list[str], path: list[str]) -> bool:
+    """Whether a glob matches an object on S3, or a folder above it. Both are split at their slashes."""
+    if not pattern or not path:
+        return not pattern
+    if pattern[0] == "**":
+        return _leads_to(pattern[1:], path) or _leads_to(pattern, path[1:])
+    return fnmatch.fnmatchcase(path[0], pattern[0]) and _leads_to(pattern[1:], path[1:])
 
 
 def content_or_none(path: str) -> str | None:

@@ -225,7 +225,11 @@ class TrialBuilder:
         hidden = {key: plain(resolver.settings[key].value) for key in resolver.hidden if key in written}
         if "data.path" in hidden:  # the files in that folder would give it away
             inside = [key for key in ("data.train", "data.validation") if key in inputs and key not in hidden]
-            hidden |= {key: f"{hidden['data.path']}/{inputs[key].location.rpartition('/')[2]}" for key in inside}
+            folder = str(written["data.path"]).rstrip("/").rpartition("/")[2]
+            for key in inside:
+                files = [x.location for x in inputs[key].shards or [inputs[key]]]
+                names = [f"{hidden['data.path']}/{_from_folder(file, folder)}" for file in files]
+                hidden[key] = names if len(names) > 1 else names[0]
         params = {}
         for key, setting in cell.fixed.items():
             if key in cell.labels or within(key, hidden) or any(within(name, key) for name in hidden):
@@ -265,6 +269,10 @@ def _count_weights(key: str, value: Any, folder: str, locator: TrialLocator) -> 
             locator.count(key, folder, suffix="" if value == folder else around)
         except Missing as error:
             raise SpecError(f"{key} takes the weights at {folder}, which {error}.") from None
+
+
+def _from_folder(file: str, folder: str) -> str:
+    return file.rpartition(f"/{folder}/" if f"/{folder}/" in file else "/")[2]
 
 
 def _without(identity: Mapping[str, Any], left_out: str) -> dict[str, Any]:

@@ -42,6 +42,14 @@ class Digests:
             return sorted(name for name in self._objects(location) if name and "/" not in name)
         return sorted(os.listdir(location)) if os.path.isdir(location) else []
 
+    def beneath(self, location: str) -> list[str]:
+        """The same at any depth, without hidden ones."""
+        if not location.startswith("s3://"):
+            return sorted(visible_files(Path(location))) if os.path.isdir(location) else []
+        objects = {x: tag for x, tag in self._objects(location).items() if x[-1:] not in "/" and "/." not in f"/{x}"}
+        self._etags |= {f"{location.rstrip('/')}/{name}": {"": tag} for name, tag in objects.items()}  # saves requests
+        return sorted(objects)
+
     def of(self, location: str) -> str:
         if location not in self._known:
             if location.startswith("s3://"):

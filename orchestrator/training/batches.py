@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from orchestrator.training.config import Train
-from orchestrator.training.task import Batch, Task
+from orchestrator.training.task import Batch, Task, real_tokens
 
 
 @dataclass
@@ -45,17 +45,29 @@ class Steps(Dataset):
         count = len(self.task.examples)
         return numpy.random.default_rng([self.seed, epoch]).permutation(count) if self.options.shuffle else range(count)
 
-    def __getitem__(self, step: int) -> StepData:
+    def whole(self, step: int) -> tuple[list[int], int]:
+        """The global batch, and its epoch."""
         epoch, position = divmod(step - 1, self.per_epoch)
         size = self.options.batch_size
-        whole = [int(index) for index in self._order(epoch)[position * size : (position + 1) * size]]
-        shares = split(whole, self.workers)
-        passes = math.ceil(len(shares[0]) / (self.options.micro_batch_size or size))
-        parts = [part for part in split(shares[self.rank], passes) if part]
-        batches = self.task.training_batches([*parts, *[whole[:1]] * (passes - len(parts))], whole, epoch)
+        return [int(index) for index in self._order(epoch)[position * size : (position + 1) * size]], epoch
+
+    def __getitem__(self, step: int) -> StepData:
+        whole, epoch = self.whole(step)
+        passes = self._passes(whole, epoch)
+        parts = [part for part in passes if part]
+        batches = self.task.training_batches([*parts, *[whole[:1]] * (len(passes) - len(parts))], whole, epoch)
         real = batches[: len(parts)]
-        tokens = sum(int(x["attention_mask"].sum()) if "attention_mask" in x else x["input_ids"].numel() for x in real)
+        tokens = sum(map(real_tokens, real))
         return StepData(batches, len(parts), len(whole), sum(map(self.task.count, real)), tokens, step)
+
+    def _passes(self, whole: list[int], epoch: int) -> list[list[int]]:
+        """This worker's. All workers have equally many, so some may be empty."""
+        most = self.options.micro_batch_size or self.options.batch_size
+        if layout := self.task.layout:
+            groups = layout.passes(self.task.lengths(whole, epoch), self.workers, most)
+            return [[whole[at] for at in group[self.rank :: self.workers]] for group in groups]
+        shares = split(whole, self.workers)
+        return split(shares[self.rank], math.ceil(len(shares[0]) / most))
 
     def stream(self, steps: range) -> Iterator[StepData]:
         if not self.options.loader_workers:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, create_model
@@ -17,20 +17,17 @@ from orchestrator.core.recipe import (
     Finding,
     HubName,
     Level,
-    Locator,
-    Missing,
     PathResolver,
     RecipeConfig,
 )
 from orchestrator.core.trajectory import Trajectory
-from orchestrator.core.values import as_text, canonical, flatten, within
+from orchestrator.core.values import canonical, flatten, within
 from orchestrator.data import tables
-from orchestrator.training import durations, timing
+from orchestrator.training import data_paths, durations, timing
 from orchestrator.training.durations import Duration, Interval, IntervalOrTime, Length
 from orchestrator.training.evaluators.config import Evaluator, evaluator_path_keys
 from orchestrator.training.optimizer_config import Optimizer
 
-DATA_SUFFIXES = (*tables.SUFFIXES, ".txt", ".bin", ".npy")
 MEMORY_KEYS = ["model", "data", "lora", "generation", "pipeline", "optimizer.name", "optimizer.class"]
 MEMORY_KEYS += ["evaluation.metric"]
 MEMORY_KEYS += [f"train.{x}" for x in ("strategy", "precision", "compile", "activation_checkpointing")]
@@ -127,9 +124,19 @@ class Data(Section):
         None, "A hub data set or a folder. `train` and `validation` then name splits or files in it."
     )
     revision: Text = key("main", "A branch, tag or commit of a hub data set. It is pinned at a sweep's first run.")
-    train: Text | None = key(None, "A file, local or `s3://`. With `path`, by default the split `train`.")
-    validation: Text | None = key(None, "Likewise. With `path`, by default the split `validation`, where it exists.")
+    train: Text | list[Text] | None = key(
+        None, "A file, a folder, a glob or a list of them, local or `s3://`. With `path`, by default the split `train`."
+    )
+    validation: Text | list[Text] | None = key(
+        None, "Likewise. With `path`, by default the split `validation`, where it exists."
+    )
+    skip_invalid: bool = key(False, "Leave unusable rows out, and warn of how many. By default they are an error.")
     validation_fraction: float = key(0.1, "The share held out when there is no validation data.", gt=0, lt=1)
+
+    def shaping(self, names: Collection[str], newer: Collection[str]) -> dict[str, Any]:
+        """These keys, for a fingerprint. `newer` ones count only when set, so that older checkpoints still resume."""
+        unset = {name for name in (*newer, "skip_invalid") if not getattr(self, name)}
+        return self.model_dump(include=set(names) - unset)
 
 
 def defaults(base: type[Section], **changed: Any) -> Any:
@@ -182,7 +189,7 @@ class TrainingConfig(RecipeConfig):
 
     @classmethod
     def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
-        yield from _data_path_keys(values)
+        yield from data_paths.path_keys(values)
         if values.get("train.load.strategy") != "never":
             yield "train.load.path", paths.optional_folder
         for name in list(values):
@@ -349,51 +356,3 @@ class PretrainedModel(Section):
     revision: Text = key("main", "A branch, tag or commit. It is pinned at a sweep's first run.")
     trust_remote_code: bool = key(False, "Let the repository run its own code.")
     pretrained: bool = key(True, "False builds random weights from the model's config.")
-
-
-def _data_path_keys(values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
-    """A folder in `data.path` gives way to the files in it, so that both spellings name one trial."""
-    folder: list[str] = []
-
-    def root(name: str, value: Any, locator: Locator) -> Any:
-        text = as_text(value)
-        if not isinstance(text, str):
-            return value
-        if paths.HUB_NAME.fullmatch(text) and not locator.existing(name, text):
-            return text
-        folder.append(locator.require(name, text))
-        if not locator.names(folder[0]):
-            folder.clear()
-            raise Missing("holds no files. Name a single file as data.train")
-        values.setdefault("data.train", "train")
-        if _split_file(folder[0], "validation", locator):
-            values.setdefault("data.validation", "validation")
-        return None
-
-    def split(name: str, value: Any, locator: Locator) -> Any:
-        text = as_text(value)
-        if not isinstance(text, str):
-            return value
-        if folder and (found := _split_file(folder[0], text, locator)):
-            return paths.data_file(name, found, locator)
-        own_file = "." in text and locator.existing(name, text)
-        if folder and not own_file:
-            raise Missing(f"is not in {folder[0]}. That holds: {', '.join(locator.names(folder[0])[:20])}")
-        if values.get("data.path") and not own_file and not text.startswith(("/", ".", "~", "s3://")):
-            return text
-        return paths.data_file(name, text, locator)
-
-    yield "data.path", root
-    yield "data.train", split
-    yield "data.validation", split
-    if all(os.path.isabs(x := str(values.get(f"data.{name}"))) or "://" in x for name in ("train", "validation")):
-        values.pop("data.path", None)
-
-
-def _split_file(folder: str, name: str, locator: Locator) -> str | None:
-    found = [x for x in locator.names(folder) if x.partition(".")[0] == name and tables.suffix(x) in DATA_SUFFIXES]
-    if len(found) > 1:
-        raise Missing(f"leaves open which file is meant: {', '.join(found)}. Name one in full")
-    return (
-        f"{folder}/{found[0]}" if found else locator.existing("data.path", f"{folder}/{name}") if "." in name else None
-    )

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -133,3 +133,8 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     """A transformers model's blocks: its largest list of modules."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(x.numel() for x in layers.parameters()), default=[]))
+
+
+def is_stock(shape: Any, options: PretrainedModel, types: Collection[str]) -> bool:
+    """Whether it is transformers' own code for one of these types. A repository's own may only share the name."""
+    return shape.model_type in types and not (options.trust_remote_code and getattr(shape, "auto_map", None))

@@ -12,6 +12,7 @@ from torch import nn
 from orchestrator.core.errors import TrialError
 from orchestrator.training.losses import IGNORED, cross_entropy
 from orchestrator.training.optimizers import Factors
+from orchestrator.training.padding import Layout
 
 if TYPE_CHECKING:
     from orchestrator.training.pipeline.layers import Layered
@@ -25,7 +26,7 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, indices: Sequence[int]) -> Batch:
-        """On the CPU, with `input_ids`, `labels` and, where there is padding, `attention_mask`."""
+        """On the CPU, with `input_ids`, `labels` and, where there is padding, `attention_mask` or `slots`."""
 
 
 class Task(ABC):
@@ -34,6 +35,7 @@ class Task(ABC):
     mean_tokens: float  # of an example, unpadded
     autocast = True
     compiles_loss = False
+    layout: Layout | None = None  # None if all examples have one length
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -58,6 +60,10 @@ class Task(ABC):
     @abstractmethod
     def outputs(self, model: Callable[..., object], batch: Batch) -> torch.Tensor:
         """The logits, in line with the batch's labels."""
+
+    def lengths(self, whole: Sequence[int], epoch: int) -> Sequence[int]:
+        """Of a global batch's examples. Only a task with a `layout` is asked."""
+        raise NotImplementedError
 
     def training_batches(self, parts: Sequence[Sequence[int]], whole: Sequence[int], epoch: int) -> list[Batch]:
         """This worker's micro-batches. `whole` is the global batch that they are part of."""
@@ -100,6 +106,17 @@ class LanguageTask(Task):
     @abstractmethod
     def encode(self, text: str) -> list[int]:
         """Without special tokens."""
+
+
+def by_example(values: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """From a value for each of the batch's places, one row for each example."""
+    return torch.cat([values.flatten(), values.new_zeros(1)])[batch["slots"]] if "slots" in batch else values
+
+
+def real_tokens(batch: Batch) -> int:
+    if "owners" in batch:
+        return int((batch["owners"] >= 0).sum())
+    return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
 
 
 def token_losses(outputs: torch.Tensor, batch: Batch) -> torch.Tensor:

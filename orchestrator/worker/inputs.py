@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.errors import InputChanged
-from orchestrator.core.messages import Assignment, Input
+from orchestrator.core.messages import Assignment, Input, single_files
 from orchestrator.core.usercode import code_root
 from orchestrator.core.values import digest
 from orchestrator.store.cache import SharedCache
@@ -30,7 +30,7 @@ def _from_s3(found: Input) -> Path:
 def _moves(assignment: Assignment, cache: SharedCache, copy: dict[str, bytes]) -> dict[str, str]:
     """Where each input is found that this node does not have at its own path."""
     moves = {}
-    for key, found in assignment.files.items():
+    for key, found in single_files(assignment.files).items():
         entry, name = assignment.uploads.get(key, ("", ""))
         if found.location.startswith("s3://"):
             moves[found.location] = str(_from_s3(found))
@@ -51,7 +51,7 @@ def localize(
     places = {key: moves.get(found.location, found.location) for key, found in assignment.files.items()}
     root = code_root(places, assignment.config.get("folder"))
     code, data = dict[str, str](), dict[str, str]()
-    for key, found in assignment.files.items():
+    for key, found in single_files(assignment.files).items():
         (code if found.is_program(key) else data).update(found.parts)
     for old, new in moves.items():
         data.pop(old, None)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.core import text
+from orchestrator.data import streams
 
 WESTERN = bytes(set(range(32, 256)) - set(b"\x81\x8d\x8f\x90\x9d")).decode("cp1252")
 ANY = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\ufeff"))
@@ -37,5 +38,5 @@ def test_other_bytes_are_refused(data):
 def test_a_large_file_is_judged_by_its_first_accent_wherever_that_is(tmp_path, encoding, name, pack):
     body = "plain\n" * text.BLOCK + "café €\n"
     (tmp_path / name).write_bytes(pack(body.encode(encoding)))
-    with text.open_text(str(tmp_path / name)) as file:
+    with streams.open_text(str(tmp_path / name)) as file:
         assert file.read() == body

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from orchestrator.data import tables
+from orchestrator.data.faults import TableError
 
 ROWS = [("café, s'il vous plaît", "a"), ("n/a", "b"), ('he said "no"; twice', "a"), ("two\nlines", "NA")]
 
@@ -65,7 +66,7 @@ def test_unescaped_quotes_between_tabs_are_text(tmp_path):
     ],
 )
 def test_what_is_ambiguous_is_named(tmp_path, name, data, said):
-    with pytest.raises(tables.TableError, match=said):
+    with pytest.raises(TableError, match=said):
         read(tmp_path, name, data)
 
 

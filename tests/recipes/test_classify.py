@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from orchestrator.core.errors import TrialError
 from orchestrator.core.records import Artifact, Warned
 from orchestrator.recipes.classify import scores
 from orchestrator.trial.keepsakes import Keepsakes
@@ -38,7 +37,7 @@ def test_scores_agree_with_scikit_learn():
     labels, predictions = numpy.random.default_rng(0).choice(4, (2, 50), p=[0.6, 0.3, 0.1, 0])
     expected = [
         accuracy_score(labels, predictions),
-        *(f1_score(labels, predictions, average=x) for x in ("weighted", "macro")),
+        *(f1_score(labels, predictions, average=x) for x in ("weighted", "macro", "micro")),
     ]
     assert list(scores.metrics(scores.confusion(labels, predictions, 4)).values()) == pytest.approx(expected)
 
@@ -66,16 +65,6 @@ def test_the_split_and_the_classes_do_not_follow_the_seed_and_other_data_is_prep
     assert "uncased" in outcome.of(Warned)[0].text and "one short batch" in outcome.of(Warned)[1].text
 
 
-@pytest.mark.parametrize(
-    ("row", "said"), [("good,", r"train.csv:92: this row has no label"), ("good,Glad", "train.csv:92: .* only in case")]
-)
-def test_a_bad_row_is_named(tmp_path, spec, row, said):
-    with open(tmp_path / "train.csv", "a") as file:
-        print(row, file=file)
-    with pytest.raises(TrialError, match=said):
-        run_trial(tmp_path, spec)
-
-
 def test_a_warm_base_gives_what_a_fresh_one_does(tmp_path, spec, hub_model):
     options, kept = {"model": {"name": hub_model(SMALL_BERT), "pretrained": True}, "optimizer.lr": 1e-3}, Keepsakes()
     other = run_trial(tmp_path, spec, {**options, "seed": 1}, kept=kept)
@@ -91,7 +80,7 @@ def test_hub_splits_and_their_declared_classes_come_through_datasets(tmp_path):
 
     from orchestrator.core.messages import Assignment
     from orchestrator.recipes.classify.config import Data
-    from orchestrator.recipes.classify.data import class_names, read_rows
+    from orchestrator.recipes.classify.reading import read
     from orchestrator.training.sources import Source
 
     features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "also"])})
@@ -103,8 +92,8 @@ def test_hub_splits_and_their_declared_classes_come_through_datasets(tmp_path):
         Data(path=str(tmp_path / "set")),
         Data(train=str(tmp_path / "set/train.parquet")),
     ):  # a folder stands in for the hub
-        rows = read_rows(source := Source(data, "train", trial), data)
-        assert ([row.label for row in rows], class_names(source, rows, data)) == (["also", "no"], ["no", "also"])
+        found = read({"train": Source(data, "train", trial).table()}, data)
+        assert (found.readings["train"].indices, found.classes) == ([[1], [0]], ["no", "also"])
         assert not Source(data, "validation", trial).exists()
 
 

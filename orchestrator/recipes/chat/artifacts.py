@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from orchestrator.recipes.chat.conversations import Turn
 from orchestrator.recipes.chat.scores import Scores
+from orchestrator.recipes.chat.turns import Record
 from orchestrator.training.task import IGNORED, Batch
 from orchestrator.trial import Trial
 
@@ -19,12 +19,13 @@ EXTREMES = 10
 Row = dict[str, Any]
 
 
-def prediction_rows(turns: Sequence[Turn], predictions: Sequence[str], scores: Scores) -> list[Row]:
+def prediction_rows(
+    records: Sequence[Record], references: Sequence[str], predictions: Sequence[str], scores: Scores
+) -> list[Row]:
     rows = []
-    for turn, prediction, score, why in itertools.zip_longest(turns, predictions, scores.each, scores.explanations):
-        own = {"reference": turn.answer, "prediction": prediction, "score": score, "explanation": why}
-        cells = turn.cells or {}
-        rows.append({f"source_{name}" if name in own else name: cell for name, cell in cells.items()} | own)
+    for record, *values in itertools.zip_longest(records, references, predictions, scores.each, scores.explanations):
+        own = dict(zip(("reference", "prediction", "score", "explanation"), values, strict=True))
+        rows.append({f"source_{name}" if name in own else name: cell for name, cell in record.cells.items()} | own)
     return rows
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.recipe import Finding, Level
+from orchestrator.data import tables
 from orchestrator.recipes.chat import conversations, rubrics, splits
 from orchestrator.recipes.chat.sections import Data, Judge
 
@@ -48,6 +49,11 @@ def _errors(config: "Config", accelerator: str) -> Iterator[Finding]:
         yield Finding("train.strategy", "train.strategy is pipeline, which chat does not support. Use zero3 or ddp.")
     if config.data.messages and config.data.parent_id:
         yield Finding("data.parent_id", "data.messages holds whole conversations, so leave out data.parent_id.")
+    if config.data.text:
+        for name in (x for x in ("messages", "history", "system", "parent_id") if getattr(config.data, x)):
+            yield Finding(f"data.{name}", f"data.text holds whole texts, so leave out data.{name}.")
+        if config.evaluation.metric != "perplexity":
+            yield Finding("evaluation.metric", "data.text has no prompts to answer. Use the metric perplexity.")
     if model.quantized:
         conflicts = {
             "needs pretrained weights. Leave out model.pretrained": not model.pretrained,
@@ -102,6 +108,8 @@ def _judge(judge: Judge, summary: DataSummary) -> Iterator[Finding]:
             yield Finding("evaluation.metric", f"evaluation.metric is judge, so {section}.{name} is required.")
     if judge.url and not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", judge.url):
         yield Finding(f"{section}.url", f"{section}.url must be an http:// or https:// address without a password.")
+    for name in (name for name in ("model", "messages", "stream") if name in judge.request):
+        yield Finding(f"{section}.request", f"{section}.request cannot set {name}.")
     if judge.api_key_env and not os.environ.get(judge.api_key_env, "").strip():
         # Without the name, in case the key itself was written there.
         yield Finding(f"{section}.api_key_env", f"The variable that {section}.api_key_env names is not set.")
@@ -111,23 +119,22 @@ def _judge(judge: Judge, summary: DataSummary) -> Iterator[Finding]:
 
 def _summarize(data: Data) -> DataSummary:
     """Data on the hub or on S3 is checked in the same way by the first trial that reads it."""
-    local = {x: path for x in splits.NAMES if os.path.isabs(path := getattr(data, x) or "") and os.path.isfile(path)}
+    local = {split: files for split in splits.NAMES if (files := tables.local(getattr(data, split)))}
     if not local or (data.messages and data.parent_id):
         return DataSummary()
-    files = tuple((split, path, os.stat(path).st_mtime_ns) for split, path in local.items())
     complete = "train" in local and ("validation" in local or not (data.validation or data.path))
-    return _read(files, complete, data.model_dump_json(include=splits.KEYS))
+    return _read(tuple(local.items()), complete, data.model_dump_json(include=splits.KEYS))
 
 
 @functools.cache
-def _read(files: tuple[tuple[str, str, int], ...], complete: bool, options: str) -> DataSummary:
+def _read(files: tuple[tuple[str, tuple[tuple[str, int], ...]], ...], complete: bool, options: str) -> DataSummary:
     data = Data.model_validate_json(options)
-    readings = {split: conversations.read(conversations.File(path), data, split) for split, path, _ in files}
+    readings = {split: conversations.read(tables.Files([x for x, _ in own]), data, split) for split, own in files}
     found = tuple(finding for reading in readings.values() for finding in reading.findings)
-    if not complete or any(finding.level is Level.ERROR for finding in found):
+    if not complete or any(reading.has_failed for reading in readings.values()):
         return DataSummary(found)
     try:
-        validation = splits.split(readings, data)["validation"]
+        [held] = splits.split(readings, data)["validation"]
     except TrialError as error:
         return DataSummary((*found, Finding("data.validation_fraction", str(error))))
-    return DataSummary(found, len(validation.examples), tuple(validation.columns))
+    return DataSummary(found, int(held.is_example.sum()), tuple(readings[held.source].columns))

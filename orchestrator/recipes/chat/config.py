@@ -1,11 +1,12 @@
+import functools
 import importlib.util
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from orchestrator.core import paths
 from orchestrator.core.config import section
 from orchestrator.core.recipe import Finding, HubName, PathResolver
-from orchestrator.recipes.chat import checks, rubrics
+from orchestrator.recipes.chat import checks, corrections, rubrics
 from orchestrator.recipes.chat.sections import (
     MARKERS,
     Augment,
@@ -20,12 +21,15 @@ from orchestrator.recipes.chat.sections import (
 from orchestrator.training import config as shared
 
 CHANCES = [0, 0.1, 0.2, 0.3]
+ACT_ON_TURNS = {"data.only_last_answer", "data.system_start", "data.eos_after.system"}
+ACT_ON_TURNS |= {"augment.skip_parent", "augment.random_parent"}
 FURTHER_METRICS = {"perplexity": (), "bleu": ("eval/bleu",), "judge": ("eval/judge", "eval/judge_failed")}
 
 
 class Config(shared.TrainingConfig):
     name = "chat"
     causal = True
+    corrections = corrections.ALL
     reports = ("eval/loss", "eval/perplexity", "eval/perplexity_per_example")
     neutral = (*shared.TrainingConfig.neutral, *(f"evaluation.judge.{x}" for x in ("api_key_env", "concurrency")))
     recommended = {
@@ -65,6 +69,20 @@ class Config(shared.TrainingConfig):
     def judged(self) -> bool:
         return self.evaluation.metric == "judge" and self.train.eval_every != "never"
 
+    def without_idle_keys(self) -> tuple[Self, list[str]]:
+        """Lists in the prompt's column bring turns that no key tells of. What is not in the id must not act on them.
+
+        Also gives those of the keys that were set.
+        """
+        config, idle = self.model_copy(deep=True), set(self.inactive())
+        changed = []
+        for name in idle & ACT_ON_TURNS:
+            *path, last = name.split(".")
+            part = functools.reduce(getattr, path, config)
+            changed += [name] * (getattr(part, last) != (default := type(part).model_fields[last].default))
+            part.__dict__[last] = default
+        return config, sorted(changed)
+
     @property
     def autocasts(self) -> bool:
         """Loss scaling cannot unscale 16-bit gradients."""
@@ -92,7 +110,8 @@ class Config(shared.TrainingConfig):
             (not data.has_turns, ["augment.skip_parent"]),
             (not (data.has_turns and data.mask_prompt), ["data.only_last_answer"]),
             (not (data.system or data.messages), ["data.system_start", "data.eos_after.system"]),
-            (data.messages, ["data.system", "data.prompt", "data.prompt_separator", "data.answer"]),
+            (data.messages or data.text, ["data.prompt", "data.prompt_separator", "data.answer"]),
+            (data.text, ["augment.random_parent"]),
             (data.template == "model", [f"data.{x}" for x in (*MARKERS, "eos_after", "add_marker_tokens")]),
             (self.train.compile, ["data.padding_quantile"]),
             (self.lora.enabled, ["model.freeze"]),

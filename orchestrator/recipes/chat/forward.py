@@ -9,7 +9,12 @@ from typing import Any
 import torch
 
 from orchestrator.training.losses import cross_entropy
-from orchestrator.training.task import IGNORED, Batch
+from orchestrator.training.task import IGNORED, Batch, by_example
+
+# The models that part a row's examples by their positions. A test holds each to its padded losses and gradients.
+# Convolutions, recurrences and ALiBi, as in LFM2, Mamba and BLOOM, let one example reach the next.
+SEPARABLE = {"cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo"}
+SEPARABLE |= {"olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen3", "smollm3", "stablelm", "starcoder2"}
 
 
 class Forward:
@@ -36,14 +41,14 @@ class Forward:
         return logits.squeeze(0) if "scored" in batch else logits
 
 
-def noise(embedded: torch.Tensor, seeds_and_lengths: torch.Tensor, alpha: float) -> torch.Tensor:
-    """NEFTune. Each example's noise is scaled by its own length, whatever the padding."""
+def noise(embedded: torch.Tensor, examples: torch.Tensor, alpha: float) -> torch.Tensor:
+    """NEFTune. Each example has a seed, a flat start and a length, by which its noise is scaled."""
     device = embedded.device if embedded.is_cuda else torch.device("cpu")
-    result = torch.zeros(embedded.shape, device=device)
-    for row, (seed, length) in zip(result, seeds_and_lengths.tolist(), strict=True):
-        bound = alpha / math.sqrt(length * row.shape[1])
-        row[-length:].uniform_(-bound, bound, generator=torch.Generator(device).manual_seed(seed))
-    return result.to(embedded)
+    result = torch.zeros(embedded.shape, device=device).flatten(0, 1)
+    for seed, start, length in examples.tolist():
+        bound = alpha / math.sqrt(length * result.shape[1])
+        result[start : start + length].uniform_(-bound, bound, generator=torch.Generator(device).manual_seed(seed))
+    return result.view_as(embedded).to(embedded)
 
 
 def example_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -51,4 +56,4 @@ def example_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
     labels, scored = batch["labels"], batch["scored"]
     losses = cross_entropy(logits, labels.flatten()[scored])
     placed = losses.new_zeros(labels.numel()).scatter(0, scored, losses).view_as(labels)
-    return torch.stack([placed.sum(1), (labels != IGNORED).sum(1).float()], dim=1)
+    return torch.stack([by_example(placed, batch).sum(1), by_example(labels != IGNORED, batch).sum(1).float()], dim=1)

@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 import tenacity
 import urllib3
 
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.rubrics import Rubric
 from orchestrator.recipes.chat.sections import Judge
 
-REPLY_TOKENS = 1024
+USUAL_REQUEST = {"temperature": 0, "max_tokens": 1024}
+NEWER_LIMIT, NEWER_TOKENS = "max_completion_tokens", 8192  # hidden reasoning counts in it
 LONGEST_WAIT = 600.0  # a server that asks for more has closed for longer than a trial should idle
 NUMBER = re.compile(r"-?(\d+(\.\d+)?|\.\d+)")
 
@@ -70,17 +72,50 @@ class Client:
         path = address.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._url = address._replace(path=path).geturl()
         self._key = os.environ.get(options.api_key_env, "").strip() if options.api_key_env else ""
+        usual = {x: y for x, y in USUAL_REQUEST.items() if x != "max_tokens" or NEWER_LIMIT not in options.request}
+        self.request = {name: value for name, value in (usual | options.request).items() if value is not None}
         self._opener = urllib.request.build_opener(_NoRedirect)
 
     def grade(self, questions: Sequence[str]) -> list[Grade]:
         with ThreadPoolExecutor(self.options.concurrency) as pool:
             return list(pool.map(self._grade, questions))
 
+    def tried(self, question: str, warn: Callable[[str], None]) -> dict[str, Any]:
+        """Gives the request's fields that this judge takes. Raises TrialError if it cannot be asked at all."""
+        while True:
+            try:
+                reply = self._hide(self._ask(question))
+                break
+            except _Failure as failure:
+                if not self._adapt(str(failure)):
+                    raise TrialError(
+                        "The judge was tried before training, and failed. Check evaluation.judge.url, model and "
+                        f"request. The reason: {' '.join(self._hide(str(failure))[:500].split())}"
+                    ) from None
+        if "temperature" not in self.request and "temperature" not in self.options.request:
+            warn("The judge takes no temperature of 0, so its grades vary from call to call.")
+        if (grade := self._read(reply)).score is None:  # it may yet grade others
+            warn(f"The judge gave no grade when it was tried before training. {grade.explanation[:300]}")
+        return self.request
+
+    def _adapt(self, reason: str) -> bool:
+        """OpenAI's reasoning models refuse both usual fields, by name. What the user has set stays."""
+        own = (name for name in USUAL_REQUEST if name in self.request and name not in self.options.request)
+        refused = next((name for name in own if name in reason), None)
+        if not refused or not reason.startswith(("status 400", "status 422")):
+            return False
+        del self.request[refused]
+        if refused == "max_tokens" and NEWER_LIMIT in reason and NEWER_LIMIT not in self.options.request:
+            self.request[NEWER_LIMIT] = NEWER_TOKENS
+        return True
+
     def _grade(self, question: str) -> Grade:
         try:
-            reply = self._hide(self._ask(question))
+            return self._read(self._hide(self._ask(question)))
         except _Failure as failure:
             return Grade(None, self._hide(f"The call failed: {failure}")[:500])
+
+    def _read(self, reply: str) -> Grade:
         score = score_of(reply)
         if score is None or not math.isfinite(score):
             return Grade(None, f"The reply has no score: {reply}")
@@ -97,7 +132,7 @@ class Client:
     def _call(self, question: str) -> str:
         body = {"model": self.options.model, "messages": [{"role": "user", "content": question}]}
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        encoded = json.dumps({**body, "temperature": 0, "max_tokens": REPLY_TOKENS}).encode()
+        encoded = json.dumps({**self.request, **body}).encode()
         try:
             status, wait, text = self._exchange(urllib.request.Request(self._url, encoded, headers))
         except (OSError, http.client.HTTPException) as error:
@@ -107,7 +142,10 @@ class Client:
         if status != 200:
             raise _Failure(f"status {status}: {text}", status in (408, 429) or status >= 500, wait)
         try:
-            reply = json.loads(text)["choices"][0]["message"]["content"]
+            choice = json.loads(text)["choices"][0]
+            reply = choice["message"]["content"]
+            if not reply and choice.get("finish_reason") == "length":
+                raise _Failure(f"it ran out of tokens. Raise {NEWER_LIMIT} in evaluation.judge.request", retry=False)
         except (ValueError, LookupError, TypeError):
             reply = None
         if not isinstance(reply, str):

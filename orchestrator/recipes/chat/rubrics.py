@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import TrialError
 from orchestrator.core.recipe import Finding
-from orchestrator.data import tables
+from orchestrator.data import streams
 from orchestrator.recipes.chat.sections import Judge
 
 FIELD = re.compile(r"\{(\w[\w .-]*)\}")
@@ -72,7 +72,7 @@ def is_file(template: str) -> bool:
 def load(template: str) -> Rubric:
     if not is_file(template):
         return BUILT_IN.get(template) or Rubric(template)
-    with tables.open_text(template) as file:
+    with streams.open_text(template) as file:
         return Rubric(file.read())
 
 

@@ -15,16 +15,20 @@ from orchestrator.recipes.chat.examples import Augmenter, Conversations
 from orchestrator.recipes.chat.sections import TOKENIZER_OPTIONS, EosAfter
 from orchestrator.training import devices, pretrained
 from orchestrator.training.batches import Steps
+from orchestrator.training.padding import Layout
 from orchestrator.training.sources import Source
-from orchestrator.training.task import IGNORED, Batch, LanguageTask
+from orchestrator.training.task import IGNORED, Batch, LanguageTask, by_example
 from orchestrator.training.trainer import Trainer, train
 from orchestrator.trial import Trial
+
+BIDIRECTIONAL = "use_bidirectional_attention"  # a switch of Gemma's
 
 
 class Chat(LanguageTask):
     examples: Conversations
 
     def __init__(self, config: Config, trial: Trial) -> None:
+        self._written, (config, self._idle) = config, config.without_idle_keys()
         self.config, self.trial = config, trial
         model, data = config.model, config.data
         self.origin = pretrained.ModelSource(trial, "model.name", model.name, model.revision, model.trust_remote_code)
@@ -33,11 +37,16 @@ class Chat(LanguageTask):
         if positions and data.max_length > positions:
             raise TrialError(f"data.max_length is {data.max_length}, but the model takes at most {positions} tokens.")
         folder = self._prepare()
-        fixed = devices.of(trial.device).fixed_shapes
+        device = devices.of(trial.device)
         quantile = 0.0 if config.train.compile else data.padding_quantile
-        width = data.max_length if fixed or not quantile else None
+        separable = pretrained.is_stock(self.architecture, model, forward.SEPARABLE) and not config.augment.token_mask
+        separable &= model.attention != "flash_attention_2" and not getattr(self.architecture, BIDIRECTIONAL, False)
+        fixed = [data.max_length] * (data.padding_quantile == 0 and not config.train.compile)
+        shape = self.architecture.get_text_config()
+        self.layout = layout = Layout.choose(shape, separable, data.max_length, fixed, config.train, device)
         self.examples, validation = (
-            Conversations(prepared.Prepared(folder, name), self.template, width, fixed) for name in splits.NAMES
+            Conversations(prepared.Prepared(folder, name), self.template, layout, device.fixed_shapes)
+            for name in splits.NAMES
         )
         self.augmenter = Augmenter(self.examples, config.augment, quantile, trial.seed)
         self.validation = Validation(config, validation, positions)
@@ -55,15 +64,17 @@ class Chat(LanguageTask):
         )
         self.template = templates.build(tokenizer, data)
         sources = {name: Source(data, name, trial) for name in splits.NAMES}
-        shaping = data.model_dump(exclude=prepared.UNSHAPING)
-        self.fingerprint = digest([prepared.FORMAT, [source.identity for source in sources.values()], key, shaping], 32)
+        shaping = self._written.data.shaping(type(data).model_fields.keys() - prepared.UNSHAPING, ("history", "text"))
+        self.fingerprint = digest([1, [source.identity for source in sources.values()], key, shaping], 32)
         build = functools.partial(prepared.prepare, sources, data, folder, trust)
-        return trial.shared(f"chat-{self.fingerprint}", build)
+        return trial.shared(f"chat-{prepared.FORMAT}-{self.fingerprint}", build)
 
     def _describe_data(self, folder: Path) -> None:
         data, counts = self.config.data, {}
         for message in prepared.warnings(folder):
             self.trial.warn(message)
+        if self._idle and self.examples.prepared.has_turns and not (data.has_turns or data.system):
+            self.trial.warn(f"Lists of messages outside data.messages are not affected by {', '.join(self._idle)}.")
         if isinstance(self.template, templates.ModelTemplate) and data.template == "auto":
             if data.add_marker_tokens or data.eos_after.model_dump() != EosAfter().model_dump():
                 self.trial.warn(
@@ -72,6 +83,7 @@ class Chat(LanguageTask):
                 )
         for name, split in zip(splits.NAMES, (self.examples.prepared, self.validation.examples.prepared), strict=True):
             counts |= {f"data/{name}_examples": len(split), f"data/{name}_cut": split.cut}
+            counts |= {f"data/{name}_skipped": split.skipped} if data.skip_invalid else {}
             if split.cut:
                 self.trial.warn(
                     f"{split.cut:,} of {len(split):,} {name} examples were cut to data.max_length, {data.max_length}."
@@ -112,6 +124,10 @@ class Chat(LanguageTask):
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return pretrained.layers_of(model)
 
+    def lengths(self, whole: Sequence[int], epoch: int) -> Sequence[int]:
+        examples = self.augmenter.whole_batch(whole, epoch)
+        return [len(examples[index].tokens) for index in whole]
+
     def training_batches(self, parts: Sequence[Sequence[int]], whole: Sequence[int], epoch: int) -> list[Batch]:
         return self.augmenter.batches(parts, whole, epoch)
 
@@ -124,7 +140,7 @@ class Chat(LanguageTask):
 
     def count(self, batch: Batch) -> int:
         labelled = batch["labels"] != IGNORED
-        return int((labelled.any(1) if self.config.train.loss == "sample" else labelled).sum())
+        return int((by_example(labelled, batch).any(1) if self.config.train.loss == "sample" else labelled).sum())
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
         return self.validation.run(trainer)
@@ -153,7 +169,8 @@ class Chat(LanguageTask):
 
 def run(config: Config, trial: Trial) -> None:
     task = Chat(config, trial)
+    task.validation.try_judge(trial)
     if trial.rank == 0 and not trial.assignment.source and config.train.duration != "0 steps":
-        first = Steps(task, config.train, trial.seed, 0, 1)[1]
-        artifacts.log_first_batch(trial, first.batches, task.template.tokenizer)
+        whole, _ = Steps(task, config.train, trial.seed, 0, 1).whole(1)
+        artifacts.log_first_batch(trial, task.training_batches([[x] for x in whole], whole, 0), task.template.tokenizer)
     train(config, task, trial)

@@ -3,12 +3,15 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from orchestrator.core.errors import TrialError
-from orchestrator.recipes.chat import rubrics
-from orchestrator.recipes.chat.conversations import Turn
-from orchestrator.recipes.chat.sections import Judge
+from orchestrator.data.cells import shown
+from orchestrator.recipes.chat.turns import Record, Turn, messages_of
 from orchestrator.training.task import perplexity
+
+if TYPE_CHECKING:
+    from orchestrator.recipes.chat.judge import Client
 
 
 @dataclass
@@ -41,23 +44,22 @@ def bleu(predictions: Sequence[str], references: Sequence[str]) -> Scores:
 
 def transcript(chain: Sequence[Turn]) -> str:
     """All that the model was told, as plain text. A lone prompt stands as it is."""
-    if len(chain) == 1 and not chain[0].system:
-        return chain[0].prompt
-    lines = [f"System: {chain[0].system}"] if chain[0].system else []
-    lines += [line for turn in chain for line in (f"User: {turn.prompt}", f"Assistant: {turn.answer}")]
-    return "\n\n".join(lines[:-1])
+    *told, _ = messages_of(chain[0].system, chain)
+    if [message["role"] for message in told] == ["user"]:
+        return str(told[0]["content"])
+    calls = (shown([call["function"] for call in x["tool_calls"]]) if "tool_calls" in x else "" for x in told)
+    return "\n\n".join(f"{x['role'].title()}: {x['content']}{own}" for x, own in zip(told, calls, strict=True))
 
 
-def judged(options: Judge, chains: Sequence[Sequence[Turn]], predictions: Sequence[str]) -> Scores:
+def case(record: Record, reference: str, prediction: str) -> dict[str, str]:
+    """What a judge's template may show."""
+    return {**record.cells, "prompt": transcript(record.turns), "reference": reference, "prediction": prediction}
+
+
+def judged(client: "Client", rows: Sequence[dict[str, str]]) -> Scores:
     """A failed call is left out of every mean. If all fail there is no `eval/judge`."""
-    from orchestrator.recipes.chat import judge  # a stock GPU image lacks its libraries
-
-    rubric = rubrics.load(options.template)
-    rows = [
-        {**(chain[-1].cells or {}), "prompt": transcript(chain), "reference": chain[-1].answer, "prediction": text}
-        for chain, text in zip(chains, predictions, strict=True)
-    ]
-    verdicts = judge.Client(options, rubric).grade([rubric.fill(row) for row in rows])
+    rubric = client.rubric
+    verdicts = client.grade([rubric.fill(row) for row in rows])
     groups: dict[str, list[float]] = {}
     for row, (score, _) in zip(rows, verdicts, strict=True):
         if score is not None:

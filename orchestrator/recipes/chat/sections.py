@@ -35,8 +35,10 @@ class Data(shared.Data):
     system: Text | None = key(None, "The column of system texts.")
     prompt: Texts = key(PROMPT_COLUMNS, "The prompt's columns. The default ones count where they exist.", min_length=1)
     prompt_separator: Text = key("\n\n", "Joins the prompt's cells that are not empty.")
-    answer: Text = key("output", "The column of answers.")
-    messages: Text | None = key(None, "A column of role and content lists, in place of the three above.")
+    answer: Text = key("output", "The column of answers. It and the prompt's may hold lists of messages.")
+    messages: Text | None = key(None, "A column of role and content lists, in place of `prompt` and `answer`.")
+    history: Text | None = key(None, "A column of earlier turns, as Alpaca's [prompt, answer] pairs.")
+    text: Text | None = key(None, "A column of whole texts, learned without a template, in place of all the above.")
     id: Text = key("id", "The column that `parent_id` refers to.")
     parent_id: Text | None = key(None, "The column that names each row's previous turn.")
     leaves_only: bool = key(False, "One example for each complete conversation, not for each row.")
@@ -52,7 +54,10 @@ class Data(shared.Data):
     only_last_answer: bool = key(False, "Learn only each example's final answer.")
     max_length: int = key(512, "A longer example keeps its last tokens.", ge=2)
     padding_quantile: float = key(
-        1.0, "1 pads to the longest example and 0 to `max_length`. Between, training cuts to that quantile.", ge=0, le=1
+        1.0,
+        "0 pads every example to `max_length`. Below 1, a batch is cut to that quantile of its lengths.",
+        ge=0,
+        le=1,
     )
     tokenizer_kwargs: FreeMap = key(TOKENIZER_OPTIONS, "Merged over the default ones.")
     personalize: Personalize = section(Personalize)
@@ -67,7 +72,7 @@ class Data(shared.Data):
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.parent_id or self.messages)
+        return bool(self.parent_id or self.messages or self.history)
 
     @property
     def markers(self) -> list[str]:
@@ -125,6 +130,9 @@ class Judge(Section):
     model: Text | None = key(None, "The model to ask there.")
     api_key_env: Text | None = key(None, "The environment variable that holds the key. By default none is sent.")
     template: Text = key("general", "`general`, `rag`, `mt-bench`, or your own as text or as a file.")
+    request: FreeMap = key(
+        {}, "Fields of each request, over `temperature: 0` and `max_tokens: 1024`. Null removes one."
+    )
     max_rows: PositiveInt = key(100, "More validation examples than this are an error, since each call costs.")
     concurrency: PositiveInt = key(8, "Calls at a time.")
     retries: NonNegativeInt = key(3, "After a timeout, a lost connection, a broken reply, or status 408, 429 or 5xx.")

@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jinja2
-
 from orchestrator.core.errors import TrialError
-from orchestrator.recipes.chat.conversations import Turn
+from orchestrator.data.cells import Warn
+from orchestrator.data.faults import Invalid
+from orchestrator.recipes.chat import rendering
 from orchestrator.recipes.chat.sections import Data
+from orchestrator.recipes.chat.turns import REASONING, Turn, messages_of, options_of
 
-STAND_IN = "\ue000answer\ue001"  # private-use characters, which no template treats specially
 USE_MARKERS = "Set data.template to markers."
 
 
@@ -45,15 +45,34 @@ class Template(ABC):
     def prompt(self, system: str, turns: Sequence[Turn]) -> list[int]:
         """All that comes before the final answer."""
 
+    @abstractmethod
+    def check(self, system: str, turns: Sequence[Turn], warn: Warn) -> None:
+        """Tells what of this conversation would be left out. Raises Invalid if the rest would teach a wrong thing."""
+
     def encode(self, system: str, turns: Sequence[Turn]) -> Encoded:
-        data, pieces = self.data, self.pieces(system, turns)
+        """Raises Invalid."""
+        data, limit = self.data, self.data.max_length
+        if turns[-1].raw:
+            whole = list(self.tokenizer.encode(turns[-1].answer, verbose=False))
+            whole += [self.tokenizer.eos_token_id] * (whole[-1:] != [self.tokenizer.eos_token_id])
+            return Encoded(whole[:limit], [True] * len(whole[:limit]), len(whole) > limit)
+        pieces, answers = self.pieces(system, turns), iter(turns)
         tokens: list[int] = []
         labelled: list[bool] = []
         for piece in pieces:
-            learned = piece.kind == "answer" and (piece is pieces[-1] or not data.only_last_answer)
+            learned = not data.mask_prompt
+            if piece.kind == "answer":
+                learned = next(answers).learned and (learned or piece is pieces[-1] or not data.only_last_answer)
             tokens += (kept := self._limited(piece))
-            labelled += [learned or not data.mask_prompt] * len(kept)
-        return Encoded(tokens, labelled, any(len(x.tokens) > data.max_length for x in pieces)).last(data.max_length)
+            labelled += [learned] * len(kept)
+        return Encoded(tokens, labelled, any(len(x.tokens) > limit for x in pieces)).last(limit)
+
+    def reference(self, system: str, turns: Sequence[Turn]) -> str:
+        """The final answer as the model should write it, with its reasoning and tool calls."""
+        if not turns[-1].extras:
+            return turns[-1].answer
+        tokens = self.pieces(system, turns)[-1].tokens
+        return str(self.tokenizer.decode(tokens[:-1] if tokens[-1] in self.stop_tokens else tokens)).strip()
 
     def _limited(self, piece: Piece) -> list[int]:
         limit = self.data.max_length
@@ -68,23 +87,33 @@ class Markers(Template):
         super().__init__(tokenizer, data)
         self._ends = {kind: tokenizer.eos_token * wanted for kind, wanted in data.eos_after}
         self.stop_tokens, self.stop_strings = [tokenizer.eos_token_id], data.markers
-        around = {
+        self._around = {
             "system": [data.system_start, self._ends["system"]],
-            "user": [data.prompt_start, self._ends["prompt"] + data.answer_start],
-            "assistant": ["", self._ends["answer"]],
+            "user": [data.prompt_start, self._ends["prompt"]],
+            "assistant": [data.answer_start, self._ends["answer"]],
         }
         self.jinja = (
-            f"{{% set around = {json.dumps(around, ensure_ascii=False)} %}}{{% for message in messages %}}"
+            f"{{% set around = {json.dumps(self._around, ensure_ascii=False)} %}}{{% for message in messages %}}"
             "{{ around[message['role']][0] + message['content'] + around[message['role']][1] }}{% endfor %}"
+            "{% if messages[-1]['role'] != 'assistant' %}{{ around['assistant'][0] }}{% endif %}"
         )
 
     def pieces(self, system: str, turns: Sequence[Turn]) -> list[Piece]:
-        data, ends = self.data, self._ends
-        texts = [("system", data.system_start + system + ends["system"])] if system else []
+        texts = [("system", system.join(self._around["system"]))] if system else []
         for turn in turns:
-            texts.append(("prompt", data.prompt_start + turn.prompt + ends["prompt"] + data.answer_start))
-            texts.append(("answer", turn.answer + ends["answer"]))
+            if any(message["role"] == "tool" for message in turn.before) or "tool_calls" in turn.extras:
+                raise Invalid(
+                    "this row has a tool call, which markers cannot spell. Use a model whose chat template has tools"
+                )
+            before = "".join(message["content"].join(self._around[message["role"]]) for message in turn.before)
+            texts += [("prompt", before + self.data.answer_start), ("answer", turn.answer + self._ends["answer"])]
         return [Piece(kind, self.tokens(text)) for kind, text in texts]
+
+    def check(self, system: str, turns: Sequence[Turn], warn: Warn) -> None:
+        keys = {key for message in messages_of("", turns) for key in message} | options_of(turns).keys()
+        lost = keys - {"role", "content", "tool_calls", "tool_call_id"}
+        for key in sorted({rendering.REASONING_NAME if key in REASONING else key for key in lost}):
+            warn(f"markers leave out this row's {key}, which only a model's own chat template can spell")
 
     def prompt(self, system: str, turns: Sequence[Turn]) -> list[int]:
         return [token for piece in self.pieces(system, turns)[:-1] for token in self._limited(piece)]
@@ -100,47 +129,29 @@ class ModelTemplate(Template):
         if not tokenizer.is_fast:
             raise TrialError(f"Only a fast tokenizer can tell where a chat template puts the answers. {USE_MARKERS}")
         self._special = {at for at, x in tokenizer.added_tokens_decoder.items() if x.special} | {tokenizer.eos_token_id}
-        end_of_turn = self._special.intersection(self.pieces("", [Turn("Hello", "Hello")])[-1].tokens[-1:])
+        self._renderer, self._closes = rendering.Renderer(tokenizer), False
+        try:
+            end_of_turn = self._special.intersection(self.pieces("", [Turn("Hello", "Hello")])[-1].tokens[-1:])
+        except Invalid as error:
+            raise TrialError(f"Even for a plain greeting, {error}. {USE_MARKERS}") from None
+        self._closes = bool(end_of_turn)
         self.stop_tokens, self.stop_strings = sorted({tokenizer.eos_token_id, *end_of_turn}), []
         self.jinja = tokenizer.chat_template
 
-    def _render(self, system: str, turns: Sequence[Turn], answers: Sequence[str]) -> str:
-        """With one answer too few, the text ends where the model would begin to write."""
-        messages = [{"role": "system", "content": system}] if system else []
-        for at, turn in enumerate(turns):
-            messages.append({"role": "user", "content": turn.prompt})
-            messages += [{"role": "assistant", "content": answer} for answer in answers[at : at + 1]]
-        try:
-            options = {"tokenize": False, "add_generation_prompt": len(answers) < len(turns)}
-            return str(self.tokenizer.apply_chat_template(messages, **options))
-        except jinja2.TemplateError as error:
-            raise TrialError(f"The model's chat template refuses a conversation: {error}. {USE_MARKERS}") from None
-
-    def _answer_spans(self, text: str, system: str, turns: Sequence[Turn]) -> list[tuple[int, int]]:
-        """Found from what surrounds them, since templates trim answers, and render earlier turns in other ways."""
-        around = self._render(system, turns, [STAND_IN] * len(turns)).split(STAND_IN)
-        spans, start = [], len(around[0])
-        fits = len(around) == len(turns) + 1 and text.startswith(around[0]) and text.endswith(around[-1])
-        for number, (turn, after) in enumerate(zip(turns, around[1:], strict=False), start=1):
-            skipped = len(turn.answer) if text.startswith(turn.answer + after, start) else 0
-            end = len(text) - len(after) if number == len(turns) else text.find(after, start + skipped)
-            fits = fits and end >= start
-            spans.append((start, end))
-            start = end + len(after)
-        if not fits:
-            shown = turns[-1].answer[:60]
-            raise TrialError(f"The model's chat template rewrites the text around the answer {shown!r}. {USE_MARKERS}")
-        return spans
+    def check(self, system: str, turns: Sequence[Turn], warn: Warn) -> None:
+        if not turns[-1].raw:
+            self._renderer.check(messages_of(system, turns), options_of(turns), warn)
 
     def pieces(self, system: str, turns: Sequence[Turn]) -> list[Piece]:
-        text = self._render(system, turns, [turn.answer for turn in turns])
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        text, spans = self._renderer.answers(system, turns)
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         tokens, offsets = encoded["input_ids"], encoded["offset_mapping"]
         pieces, done = [], 0
-        for start, end in self._answer_spans(text, system, turns):
+        for turn, (start, end) in zip(turns, spans, strict=True):
             first = next((at for at in range(done, len(tokens)) if offsets[at][1] > start), len(tokens))
             last = next((at for at in range(first, len(tokens)) if offsets[at][0] >= end), len(tokens))
-            for at in range(last, len(tokens)):  # the token that ends the turn is learned with the answer
+            is_closed = self._closes and "tool_calls" in turn.extras and tokens[last - 1] in self._special
+            for at in () if is_closed else range(last, len(tokens)):  # the token that ends the turn is learned too
                 if tokens[at] in self._special:
                     last = at + 1
                 if last > at or text[slice(*offsets[at])].strip():
@@ -150,7 +161,7 @@ class ModelTemplate(Template):
         return pieces
 
     def prompt(self, system: str, turns: Sequence[Turn]) -> list[int]:
-        return self.tokens(self._render(system, turns, [turn.answer for turn in turns[:-1]]))
+        return self.tokens(self._renderer.render(messages_of(system, turns)[:-1], options_of(turns), opening=True))
 
 
 def uses_markers(tokenizer: Any, data: Data) -> bool:

@@ -9,10 +9,14 @@ from pydantic import PositiveInt
 from orchestrator.core import paths
 from orchestrator.core.config import FreeMap, Seed, Text, key, section
 from orchestrator.core.recipe import Finding, HubName, PathResolver
+from orchestrator.recipes.classify import corrections
 from orchestrator.training import config as shared
 from orchestrator.training.pipeline.config import Pipeline
 
 PIPELINE_TYPES = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
+CLASS_METRICS = ("accuracy", "f1", "f1_macro", "f1_micro")
+REGRESSION_METRICS = ("rmse", "mae", "pearson", "spearman", "r2")
+OBJECTIVES = {"multi_label": {"maximize": "eval/f1_micro"}, "regression": {"minimize": "eval/rmse"}}
 
 
 def pipeline_refusal(model_type: str | None) -> str | None:
@@ -42,11 +46,16 @@ class Data(shared.Data):
     text: Text = key("text", "The column of texts.")
     text_pair: Text | None = key(None, "The column of second texts, for pairs.")
     label: Text = key("label", "The column of labels.")
+    task: Literal["single_label", "multi_label", "regression"] | None = key(
+        None, "By default `multi_label` where the labels are lists, else `single_label`."
+    )
     labels: list[Text] | None = key(
         None, "The class order. By default the declared one, else the sorted training labels."
     )
     max_length: PositiveInt | None = key(None, "By default the model's limit. The longer text is cut first.")
-    padding: Literal["longest", "max_length"] = key("longest", "`max_length` gives fixed shapes for compilers.")
+    padding: Literal["longest", "max_length"] = key(
+        "longest", "`max_length` pads every text to that. By default next to none is padded."
+    )
     tokenizer: Text | None = key(None, "By default the model's.")
     tokenizer_revision: Text = key("main", "The branch, tag or commit of `data.tokenizer` on the hub.")
     tokenizer_kwargs: FreeMap = key({}, "Such as `do_lower_case`.")
@@ -56,7 +65,7 @@ class Data(shared.Data):
 
 class Config(shared.TrainingConfig):
     name = "classify"
-    reports = ("eval/loss", "eval/accuracy", "eval/f1", "eval/f1_macro")
+    corrections = corrections.ALL
     starter = {
         "model": {"name": "distilbert/distilbert-base-uncased"},
         "data": {"train": "train.csv", "text": "text", "label": "label"},
@@ -70,7 +79,11 @@ class Config(shared.TrainingConfig):
 
     @classmethod
     def evaluated(cls, written: Mapping[str, Any]) -> dict[str, str]:
-        return {"maximize": "eval/accuracy"}
+        return OBJECTIVES.get(str(written.get("data.task")), {"maximize": "eval/accuracy"})
+
+    def reported(self) -> frozenset[str]:
+        own = REGRESSION_METRICS if self.data.task == "regression" else CLASS_METRICS
+        return super().reported() | {f"eval/{name}" for name in own if self.train.eval_every != "never"}
 
     @classmethod
     def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
@@ -81,6 +94,8 @@ class Config(shared.TrainingConfig):
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()
         yield from self.pipeline.inactive()
+        if self.data.task == "regression":
+            yield "data.labels"
         if self.data.validation and self.data.sample == 1:
             yield "data.split_seed"
         if not (self.data.tokenizer and shared.is_hub_name(self.data.tokenizer)):

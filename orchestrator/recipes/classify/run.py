@@ -16,9 +16,10 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from orchestrator.core.config import nearest
 from orchestrator.core.errors import TrialError
 from orchestrator.core.values import canonical, digest
-from orchestrator.recipes.classify import data, layers, scores
+from orchestrator.recipes.classify import data, layers, packing, scores
 from orchestrator.recipes.classify.config import Config
 from orchestrator.training import devices, pretrained
+from orchestrator.training.padding import Layout
 from orchestrator.training.pipeline.layers import Layered
 from orchestrator.training.sources import Source
 from orchestrator.training.task import Batch, Task
@@ -27,6 +28,17 @@ from orchestrator.trial import Trial
 from orchestrator.trial.randomness import separate_randomness
 
 MOST_CLASSES_DRAWN = 200
+SHAPING = {
+    "text",
+    "text_pair",
+    "label",
+    "labels",
+    "task",
+    "skip_invalid",
+    "validation_fraction",
+    "sample",
+    "split_seed",
+}
 
 
 class Classification(Task):
@@ -45,21 +57,25 @@ class Classification(Task):
         self.tokenizer = trial.cached(tokenizer_key, self._open_tokenizer)
         self.architecture = self._architecture()
         limit = self._length_limit()
-        sources = [Source(options, split, trial) for split in ("train", "validation")]
-        shaping = options.model_dump(
-            include={"text", "text_pair", "label", "labels", "validation_fraction", "sample", "split_seed"}
-        )
-        self.fingerprint = digest(
-            [data.FORMAT, [source.identity for source in sources], tokenizer_key, limit, shaping], 32
-        )
-        arguments = sources[0], sources[1], options, self.tokenizer_folder, limit, model.trust_remote_code
-        folder = trial.shared(f"classify-{self.fingerprint}", functools.partial(data.prepare, *arguments))
-        fixed = options.padding == "max_length" or devices.of(trial.device).fixed_shapes
-        self.examples, self.validation = (
-            data.Labelled(folder, split, self.tokenizer, limit if fixed else None) for split in ("train", "validation")
-        )
+        sources = {split: Source(options, split, trial) for split in data.SPLITS}
+        identities = [source.identity for source in sources.values()]
+        self.fingerprint = digest([1, identities, tokenizer_key, limit, options.shaping(SHAPING, ["task"])], 32)
+        arguments = sources, options, self.tokenizer_folder, limit, model.trust_remote_code
+        folder = trial.shared(f"classify-{data.FORMAT}-{self.fingerprint}", functools.partial(data.prepare, *arguments))
+        shape, fixed = self.architecture, [limit] * (options.padding == "max_length")
+        separable = pretrained.is_stock(shape, model, packing.SEPARABLE) and shape.num_hidden_layers > 0
+        separable &= not getattr(shape, "is_decoder", False) and shape._attn_implementation in (None, "sdpa", "eager")
+        self.layout = layout = Layout.choose(shape, separable, limit, fixed, config.train, devices.of(trial.device))
+        self.examples, self.validation = (data.Labelled(folder, x, self.tokenizer, layout) for x in data.SPLITS)
         self.mean_tokens = float(self.examples.lengths.mean())
-        self.classes: list[str] = json.loads((folder / "classes.json").read_text())
+        facts = json.loads((folder / "facts.json").read_text())
+        self.kind: str = facts["task"]
+        self.classes: list[str] = facts["classes"]
+        for message in facts["warnings"]:
+            trial.warn(message)
+        if (options.skip_invalid or any(facts["skipped"].values())) and not trial.assignment.inheritance:
+            trial.log({f"data/{split}_skipped": count for split, count in facts["skipped"].items()}, step=0)
+        self.architecture.problem_type = self.kind + "_classification" * (self.kind != "regression")
         self.architecture.id2label = dict(enumerate(self.classes))
         self.architecture.label2id = {name: at for at, name in enumerate(self.classes)}
 
@@ -85,7 +101,6 @@ class Classification(Task):
                 )
             setattr(architecture, name, value)
         architecture.pad_token_id = self.tokenizer.pad_token_id
-        architecture.problem_type = "single_label_classification"
         return architecture
 
     def _length_limit(self) -> int:
@@ -115,7 +130,8 @@ class Classification(Task):
         if self.config.train.sharded:
             with separate_randomness(0):
                 return self._load_base()
-        key = self.origin.identity, canonical([self.config.model.overrides, self.classes, self.tokenizer.pad_token_id])
+        shaping = [self.config.model.overrides, self.kind, self.classes, self.tokenizer.pad_token_id]
+        key = self.origin.identity, canonical(shaping)
         return copy.deepcopy(pretrained.base_model(self.trial, key, self._load_base))
 
     def build_model(self) -> nn.Module:
@@ -131,6 +147,7 @@ class Classification(Task):
             model = AutoModelForSequenceClassification.from_config(self.architecture, **options)
         self.architecture = model.config
         self.architecture.architectures = [type(model).__name__]
+        self._blocks = self.blocks(model)
         return model
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
@@ -141,24 +158,40 @@ class Classification(Task):
         signature = model.config.to_json_string()
         return Layered(layers.split(model), signature, lambda size: self.examples.batch(longest[:size].tolist()))
 
+    def lengths(self, whole: Sequence[int], epoch: int) -> Sequence[int]:
+        return list(self.examples.lengths[list(whole)])
+
     def outputs(self, model: Any, batch: Batch) -> torch.Tensor:
+        if "slots" in batch:
+            return packing.logits(model, self.architecture, self._blocks[-1], batch)
         return model(**{name: tensor for name, tensor in batch.items() if name != "labels"}).logits
+
+    def loss(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return scores.losses(self.kind, outputs, batch["labels"]).sum()
+
+    def count(self, batch: Batch) -> int:
+        return len(batch["labels"])
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
         def measure(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-            losses = nn.functional.cross_entropy(logits.float(), batch["labels"], reduction="none")
-            return torch.stack([losses, logits.argmax(1).float()], dim=1)
+            losses = scores.losses(self.kind, logits, batch["labels"])
+            return torch.cat([losses[:, None], scores.predictions(self.kind, logits)], dim=1)
 
         by_length = numpy.argsort(self.validation.lengths, kind="stable").tolist()
-        losses, predictions = trainer.predict(self.validation, measure, by_length).numpy().T
-        matrix = scores.confusion(self.validation.labels, predictions.astype("int64"), len(self.classes))
+        rows, labels = trainer.predict(self.validation, measure, by_length).numpy(), self.validation.labels(slice(None))
+        loss = {"eval/loss": float(rows[:, 0].mean())}
+        if self.kind == "regression":
+            return loss | scores.regression_metrics(labels, rows[:, 1])
+        if self.kind == "multi_label":
+            return loss | scores.multi_label_metrics(labels, rows[:, 1:] > 0)
+        matrix = scores.confusion(labels, rows[:, 1].astype("int64"), len(self.classes))
         if self.trial.rank == 0 and len(self.classes) <= MOST_CLASSES_DRAWN:
             with tempfile.TemporaryDirectory() as scratch:
                 scores.write_matrix(
                     matrix, self.classes, trainer.step, path := Path(scratch, f"confusion-step-{trainer.step}.html")
                 )
                 self.trial.log_artifact(path)
-        return {"eval/loss": float(losses.mean()), **scores.metrics(matrix)}
+        return loss | scores.metrics(matrix)
 
     def export(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
         shutil.copytree(self.tokenizer_folder, folder, dirs_exist_ok=True)

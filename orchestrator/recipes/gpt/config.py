@@ -1,3 +1,4 @@
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
@@ -5,12 +6,13 @@ from typing import Any, Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from orchestrator.core import paths
-from orchestrator.core.config import Section, Text, key, section
+from orchestrator.core.config import Section, Text, key, listed, section
 from orchestrator.core.recipe import PARAMETERS, Finding, HubName, Level, PathResolver, Sibling
 from orchestrator.data import tables
+from orchestrator.data.streams import ARCHIVES
 from orchestrator.recipes.gpt import memory
 from orchestrator.training import config as shared
-from orchestrator.training import durations
+from orchestrator.training import durations, misreading
 from orchestrator.training.pipeline.config import Pipeline
 
 GPT2_VOCABULARY = 50_257
@@ -58,8 +60,15 @@ Optimizer = shared.defaults(
 )
 
 
+def _has_lists(path: str, keys: dict[str, Any]) -> bool:
+    """A corpus is too large to read for every plan, and its first rows tell its type."""
+    rows = tables.rows(path, [keys["text"]]) if tables.suffix(path) in tables.SUFFIXES else ()
+    return any(isinstance(row[keys["text"]], list | dict | bytes) for _, row in itertools.islice(rows, 1000))
+
+
 class Config(shared.TrainingConfig):
     name = "gpt"
+    corrections = misreading.correction("lists in their data were learned as text", _has_lists)[:1]
     causal = True
     reports = ("eval/loss", "eval/perplexity")
     starter = {
@@ -135,8 +144,9 @@ class Config(shared.TrainingConfig):
             yield Finding(
                 "data.sequence_length", f"data.sequence_length is {self.length}, above model.context, {model.context}."
             )
-        for split in ("train", "validation"):
-            path = getattr(self.data, split) or ""
+        for split, path in ((x, path) for x in ("train", "validation") for path in listed(getattr(self.data, x) or [])):
+            if tables.suffix(path) in ARCHIVES:  # it may hold plain text
+                continue
             if tables.suffix(path) in tables.SUFFIXES:
                 for error in tables.missing_columns(path, [self.data.text]):
                     yield Finding("data.text" if error.column else f"data.{split}", f"data.{split}: {error}")

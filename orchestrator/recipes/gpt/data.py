@@ -1,5 +1,6 @@
 """Text to flat token files, in pieces, so that memory does not grow with the text."""
 
+import functools
 import json
 import re
 import shutil
@@ -12,7 +13,8 @@ import torch
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.values import digest
-from orchestrator.data import tables
+from orchestrator.data import streams, tables
+from orchestrator.data.faults import Faults
 from orchestrator.recipes.gpt.config import TOKEN_FILES, Config
 from orchestrator.training import pretrained
 from orchestrator.training.sources import Source
@@ -50,15 +52,25 @@ class Corpus:
 
 
 def _is_tokens(source: Source) -> bool:
-    return tables.suffix(source.file or "") in TOKEN_FILES
+    kinds = {streams.suffix(file) in TOKEN_FILES for file in source.files}
+    if len(kinds) > 1:
+        raise TrialError(f"{source.table().name}: a split holds either token files or text, not both.")
+    return True in kinds
 
 
-def _pieces(source: Source, column: str) -> Iterator[tuple[str, bool]]:
+def _pieces(source: Source, column: str, faults: Faults) -> Iterator[tuple[str, bool]]:
     """Each with whether a document ends there. A text file is one document."""
-    if not source.file or tables.suffix(source.file) in tables.SUFFIXES:
-        yield from ((str(row[column]), True) for _, row in source.rows([column]) if row[column] is not None)
-        return
-    with tables.open_text(source.file) as file:
+    if not source.files:
+        yield from ((text, True) for text in tables.texts(source.table(), column, faults))
+    for path in tables.Files(source.files).parts if source.files else ():
+        if streams.suffix(path) in tables.SUFFIXES:
+            yield from ((text, True) for text in tables.texts(tables.Files(path), column, faults))
+        else:
+            yield from _pieces_of_text(path)
+
+
+def _pieces_of_text(path: str) -> Iterator[tuple[str, bool]]:
+    with streams.open_text(path) as file:
         held = ""
         while more := file.read(PIECE):
             held += more
@@ -73,6 +85,8 @@ def _dtype(vocabulary: int) -> str:
 
 
 def _open_tokens(path: str | Path, vocabulary: int) -> numpy.ndarray:
+    if streams.codec(str(path)):
+        raise TrialError(f"{path} is compressed, but token files are mapped into memory. Unpack it.")
     try:
         if str(path).lower().endswith(".npy"):
             return numpy.load(path, mmap_mode="r").reshape(-1)
@@ -87,7 +101,7 @@ def _characters(sources: list[Source], column: str, folder: Path) -> tuple[Calla
 
     seen: set[str] = set()
     for source in sources:
-        for text, _ in _pieces(source, column):
+        for text, _ in _pieces(source, column, Faults()):  # the next reading tells of its faults
             seen.update(text)
     alphabet = sorted(seen)
     tokenizer = Tokenizer(models.BPE({character: at for at, character in enumerate(alphabet)}, []))
@@ -99,7 +113,7 @@ def _characters(sources: list[Source], column: str, folder: Path) -> tuple[Calla
     return lambda text: numpy.searchsorted(codes, numpy.frombuffer(text.encode("utf-32-le"), "<u4")), len(alphabet)
 
 
-def _prepare(sources: dict[str, Source], column: str, tokenizer_folder: Path | None, folder: Path) -> None:
+def _prepare(sources: dict[str, Source], column: str, skip: bool, tokenizer_folder: Path | None, folder: Path) -> None:
     sources = {split: source for split, source in sources.items() if source.exists()}
     end = None
     if tokenizer_folder is None:
@@ -112,26 +126,31 @@ def _prepare(sources: dict[str, Source], column: str, tokenizer_folder: Path | N
         def encode(text: str) -> Sequence[int]:
             return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    highest = 0
+    highest, faults = 0, Faults(skip)
     for split, source in sources.items():
         if _is_tokens(source):
             continue
         with open(folder / f"{split}.bin", "wb") as file:
-            for text, ends in _pieces(source, column):
+            for text, ends in _pieces(source, column, faults):
                 tokens = numpy.append(encode(text), [end] if ends and end is not None else []).astype(_dtype(size))
                 highest = max(highest, int(tokens.max(initial=0)))
                 file.write(tokens.tobytes())
-    facts = {"size": size, "end_of_text": end, "highest": highest, "splits": list(sources)}
+    facts = {"size": size, "end_of_text": end, "highest": highest, "splits": list(sources), "warnings": faults.settle()}
     (folder / "facts.json").write_text(json.dumps(facts))
 
 
-def _highest(path: str, vocabulary: int, folder: Path) -> None:
-    count, highest = len(_open_tokens(path, vocabulary)), 0
-    for start in range(0, count, 1 << 24):  # mapped anew each time, so that the pages do not pile up
-        part = _open_tokens(path, vocabulary)[start : start + (1 << 24)]
-        if part.dtype.kind not in "iu" or part.min() < 0:
-            raise TrialError(f"{path} must hold whole numbers from 0 up.")
-        highest = max(highest, int(part.max()))
+def _check_tokens(files: list[str], vocabulary: int, folder: Path) -> None:
+    """Notes the highest id. Several files are joined, since an example may span two."""
+    highest = 0
+    for path in files:
+        for start in range(0, len(_open_tokens(path, vocabulary)), 1 << 24):
+            part = _open_tokens(path, vocabulary)[start : start + (1 << 24)]  # mapped anew, so that no pages pile up
+            if part.dtype.kind not in "iu" or part.min() < 0:
+                raise TrialError(f"{path} must hold whole numbers from 0 up.")
+            highest = max(highest, int(part.max()))
+            if files[1:]:
+                with open(folder / "joined.bin", "ab") as joined:
+                    part.astype(_dtype(vocabulary)).tofile(joined)
     (folder / "highest").write_text(str(highest))
 
 
@@ -141,16 +160,20 @@ def load(config: Config, trial: Trial) -> Corpus:
         origin = pretrained.ModelSource(trial, "data.tokenizer", data.tokenizer, data.tokenizer_revision)
         tokenizer, tokenizer_key = pretrained.tokenizer_folder(trial, origin, {})
     sources = {split: Source(data, split, trial) for split in ("train", "validation")}
-    key = f"gpt-{digest([FORMAT, [source.identity for source in sources.values()], tokenizer_key, data.text], 32)}"
-    folder = trial.shared(key, lambda target: _prepare(sources, data.text, tokenizer, target))
+    shaping = [FORMAT, [source.identity for source in sources.values()], tokenizer_key, data.text]
+    key = f"gpt-{digest(shaping + ['skip'] * data.skip_invalid, 32)}"
+    folder = trial.shared(key, lambda target: _prepare(sources, data.text, data.skip_invalid, tokenizer, target))
     facts = json.loads((folder / "facts.json").read_text())
+    for message in facts.get("warnings", ()):
+        trial.warn(message)
     vocabulary, highest, tokens = config.model.vocab_size or facts["size"], facts["highest"], {}
     for split in facts["splits"]:
-        if _is_tokens(sources[split]) and (path := sources[split].file):
+        if _is_tokens(sources[split]):
+            files = sources[split].files
             name = f"tokens-{digest([sources[split].identity, _dtype(vocabulary)], 32)}"
-            checked = trial.shared(name, lambda target, path=path: _highest(path, vocabulary, target))  # type: ignore[misc]
+            checked = trial.shared(name, functools.partial(_check_tokens, files, vocabulary))
             highest = max(highest, int((checked / "highest").read_text()))
-            tokens[split] = _open_tokens(path, vocabulary)
+            tokens[split] = _open_tokens(checked / "joined.bin" if files[1:] else files[0], vocabulary)
         else:
             tokens[split] = _open_tokens(folder / f"{split}.bin", facts["size"])
     if highest >= vocabulary:

@@ -52,6 +52,15 @@ def named(params: Mapping[str, Any], groups: Collection[str], spelling: Spelling
     return dict(sorted(values.items())) if spelling.wandb else values
 
 
+def as_the_agent_has_them(value: Any) -> Any:
+    """W&B's server sends its agent JSON, in which a whole number below 1e21 has no fraction."""
+    if isinstance(value, dict):
+        return {name: as_the_agent_has_them(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(as_the_agent_has_them, value))
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e21 else value
+
+
 def without_nulls(params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: without_nulls(x) if isinstance(x, dict) else x for name, x in params.items() if x is not None}
 

@@ -5,6 +5,7 @@ import re
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.recipe import Correction, Evidence
 from orchestrator.recipes import placeholders
+from orchestrator.recipes.script.arguments import as_the_agent_has_them
 
 OTHER_RUNS = re.compile(
     r"wandb\.config\s*=[^=](?s:.*)wandb\.init\(|reinit\s*=|wandb\.init\((?s:.*?)\.finish\((?s:.*?)wandb\.init\("
@@ -68,6 +69,15 @@ def _used_wandb_otherwise(record: TrialRecord, evidence: Evidence) -> bool:
     return bool(has_groups or OTHER_RUNS.search(evidence.code()))
 
 
+def _failed_on_a_whole_float(record: TrialRecord) -> bool:
+    params = record.config.get("params")
+    return (
+        bool(record.config.get("wandb"))
+        and record.state == "failed"
+        and repr(as_the_agent_has_them(params)) != repr(params)
+    )
+
+
 ALL = (
     Correction("their printed lines were misread", lambda x: bool(x.reports), shown_by=_misread),
     Correction("all their reports were put at one step", _step_stood_still),
@@ -78,4 +88,5 @@ ALL = (
         lambda record: bool(record.config.get("wandb")),
         shown_by=_used_wandb_otherwise,
     ),
+    Correction("whole floats were passed with a fraction, unlike by W&B's agent", _failed_on_a_whole_float),
 )

@@ -45,6 +45,7 @@ def start(config: Config, trial: Trial, folder: CheckpointFolder, scratch: Path,
     style = config.arguments.style
     facts = placeholders.of(trial) | {"checkpoint": str(folder.path)}
     params, spelling = placeholders.in_params(config.params, facts), config.spelling
+    params = arguments.as_the_agent_has_them(params) if config.wandb else params
     values = arguments.named(params, config.arguments.groups, spelling)
     document = json.dumps(values if config.wandb else params if spelling.nulls else arguments.without_nulls(params))
     (file := scratch / "params.json").write_text(document)

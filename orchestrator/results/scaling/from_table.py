@@ -11,6 +11,7 @@ from typing import Any
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import show
 from orchestrator.data import tables
+from orchestrator.data.faults import TableError
 from orchestrator.results.scaling.fit import FEWEST_SIZES
 from orchestrator.results.scaling.ladder import LARGEST, Ladder, Run, amount
 from orchestrator.results.text import count
@@ -57,7 +58,7 @@ def read(
             seeds.append(str(row.get(seed)))
             for name in (x for x in others if isinstance(row[x], str) and not _is_numeric(row[x])):
                 sizes[name].setdefault(row[name], set()).add(numbers[size])
-    except tables.TableError as error:
+    except TableError as error:
         advice = " Name others with --size, --tokens and --score." * (error.column in (size, tokens, score))
         raise SpecError(f"{error}{advice}") from None
     if not runs:

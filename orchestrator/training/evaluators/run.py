@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import json
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from orchestrator.data import tables
+from orchestrator.data import cells, streams, tables
+from orchestrator.data.faults import Faults, TableError
+from orchestrator.training import padding
 from orchestrator.training.evaluators.config import CHOICE_COLUMNS, Evaluator
 from orchestrator.training.task import IGNORED, Batch, LanguageTask, perplexity, token_losses
 
@@ -26,7 +27,7 @@ class Sequences:
     def __init__(self, context: int) -> None:
         self.context = context
         self.items: list[tuple[list[int], int]] = []
-        self.fixed_shapes = False
+        self.widths: tuple[int, ...] = ()
 
     def add(self, tokens: list[int], scored: int) -> None:
         tokens = tokens[-self.context - 1 :]
@@ -37,7 +38,7 @@ class Sequences:
 
     def batch(self, indices: Sequence[int]) -> Batch:
         chosen = [self.items[index] for index in indices]
-        width = self.context if self.fixed_shapes else max(len(tokens) for tokens, _ in chosen) - 1
+        width = padding.width_for(max(len(tokens) for tokens, _ in chosen) - 1, self.widths)
         inputs = torch.zeros(len(chosen), width, dtype=torch.int64)
         labels, mask = torch.full_like(inputs, IGNORED), torch.zeros_like(inputs)
         for row, (tokens, scored) in enumerate(chosen):
@@ -48,16 +49,17 @@ class Sequences:
 
     def losses(self, trainer: "Trainer") -> list[list[float]]:
         """Each one's summed loss and its number of scored tokens."""
-        self.fixed_shapes = trainer.strategy.kind.fixed_shapes
+        self.widths = padding.fixed_widths(self.context) if trainer.strategy.kind.fixed_shapes else ()
         order = sorted(range(len(self)), key=lambda index: len(self.items[index][0]))
         return list(trainer.predict(self, token_losses, order).tolist()) if self.items else []
 
 
 def _documents(path: str) -> Iterator[str]:
     if tables.suffix(path) in tables.SUFFIXES:
-        yield from (str(row["text"]) for _, row in tables.rows(path, ["text"]) if row["text"] is not None)
+        yield from tables.texts(tables.Files(path), "text", faults := Faults(advice=""))
+        faults.settle()
     else:
-        with tables.open_text(path) as file:
+        with streams.open_text(path) as file:
             yield file.read()
 
 
@@ -96,13 +98,12 @@ class Question:
 
 def _question(path: str, line: int, row: dict[str, Any]) -> Question:
     with contextlib.suppress(ValueError, TypeError):
-        choices = json.loads(row["choices"]) if isinstance(row["choices"], str) else row["choices"]
+        choices = cells.structure(row["choices"])
         answer = float(row["answer"])
         if row["question"] and isinstance(choices, list) and "" not in choices and answer in range(len(choices)):
-            return Question(str(row["question"]), list(map(str, choices)), int(answer))
-    raise tables.TableError(
-        f"{path}:{line}: a row needs a question, a list of choices, and the right one's index from 0."
-    )
+            text, *others = (cells.text_of(cell, "", lambda _: None) for cell in (row["question"], *choices))
+            return Question(text, others, int(answer))
+    raise TableError(f"{path}:{line}: a row needs a question, a list of choices, and the right one's index from 0.")
 
 
 class ChoiceEvaluator:

@@ -1,8 +1,9 @@
 import pytest
 
 from orchestrator.core.errors import SpecError
+from orchestrator.data import tables
 from orchestrator.recipes.chat import conversations, scores, splits
-from orchestrator.recipes.chat.prepared import personalizer
+from orchestrator.recipes.chat.personalizing import personalizer
 from orchestrator.recipes.chat.sections import Data, Personalize
 from orchestrator.spec.loading import load
 
@@ -11,7 +12,10 @@ JUDGE = {"evaluation.metric": "judge", "evaluation.judge.url": "http://127.0.0.1
 
 
 def read(path, split="train", **keys):
-    return conversations.read(conversations.File(path), Data(**keys), split)
+    records = []
+    reading = conversations.read(tables.Files(path), Data(**keys), split, records.append)
+    reading.turns = [turn for record in records for turn in record.turns]
+    return reading
 
 
 def planned(spec, overrides=None):
@@ -27,7 +31,7 @@ def test_null_cells_leave_no_text_and_no_separator(table):
 
 def test_ids_compare_by_value_and_an_orphan_is_a_root(table):
     reading = read(table([HEADER, (7, "", "a", "b"), (8, "7.0", "c", "d"), (9, 5, "e", "f")]), parent_id="parent_id")
-    assert [turn.parent for turn in reading.turns] == [None, 0, None]
+    assert reading.parents.tolist() == [-1, 0, -1]
     assert [(x.level.value, "train.csv:4:" in x.message) for x in reading.findings] == [("warning", True)]
 
 
@@ -39,20 +43,17 @@ def test_an_empty_prompt_is_a_warning(table):
 def test_messages(table):
     good = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user", "assistant")]
     reading = read(table([{"m": good}, {"m": good[:2]}], "rows.jsonl"), messages="m")
-    assert [(x.system, x.prompt, x.answer, x.parent) for x in reading.turns] == [
-        ("s", "u", "a", None),
-        ("", "u", "a", 0),
-    ]
-    assert "rows.jsonl:2: this row's m must alternate" in reading.findings[0].message
+    assert [(x.system, x.prompt, x.answer) for x in reading.turns] == [("s", "u", "a"), ("", "u", "a")]
+    assert "rows.jsonl:2: this row's m must end with an answer" in reading.findings[0].message
 
 
 def test_splits_and_samples_keep_trees_whole_under_any_column_names(table):
     rows = [(at, at - 1 if at % 3 else "", at // 3, "x") for at in range(60)]
     keys = {"id": "key", "parent_id": "up", "validation_fraction": 0.16, "sample": 0.5}
     parts = splits.split({"train": read(table([("key", "up", *HEADER[2:]), *rows]), **keys)}, Data(**keys))
-    train, validation = ({turn.prompt for turn in part.turns} for part in parts.values())
+    train, validation = (set(part.rows // 3) for [part] in parts.values())
     assert (len(train), len(validation), train & validation) == (8, 2, set())
-    assert [len(part.examples) for part in parts.values()] == [24, 6]
+    assert [part.is_example.sum() for [part] in parts.values()] == [24, 6]
 
 
 def test_personalisation_takes_one_pass_over_whole_words():

@@ -3,14 +3,15 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from orchestrator.data.tables import Files
 from orchestrator.recipes.chat import forward, generation, prepared, templates
-from orchestrator.recipes.chat.conversations import Turn
 from orchestrator.recipes.chat.examples import Augmenter, Conversations
 from orchestrator.recipes.chat.sections import Augment, Data
-from orchestrator.recipes.chat.splits import Split
+from orchestrator.recipes.chat.turns import Turn
+from orchestrator.training.padding import Layout
 
 SHORT = {"system_start": "S", "prompt_start": "P", "answer_start": "A"}
-TURNS = [Turn("hi", "yo", "be", None, {}), Turn("why", "so", "", 0, {})]
+TURNS = [Turn("hi", "yo", "be"), Turn("why", "so")]
 
 
 def template(tokenizer, **keys):
@@ -24,11 +25,13 @@ def spelled(tokenizer, encoded):
 
 
 @pytest.fixture
-def examples(tmp_path, tokenizer):
-    split, markers = Split([], TURNS, [0, 1]), template(tokenizer, **SHORT)
-    prepared._write_tokens(split, markers, tmp_path / "train")
-    prepared._write_text(split, tmp_path / "train")
-    return Conversations(prepared.Prepared(tmp_path, "train"), markers, None, False)
+def examples(tmp_path, tokenizer, table):
+    rows = Files(
+        table([("id", "up", "s", "instruction", "output"), (1, "", "be", "hi", "yo"), (2, 1, "", "why", "so")])
+    )
+    markers = template(tokenizer, **SHORT, system="s", parent_id="up")
+    prepared.write({"train": rows, "validation": rows}, markers, tmp_path)
+    return Conversations(prepared.Prepared(tmp_path, "train"), markers, Layout())
 
 
 @pytest.mark.parametrize(
@@ -96,7 +99,7 @@ def test_the_quantile_is_that_of_the_global_batch(examples):
 
 
 def test_noise_is_scaled_by_the_unpadded_length():
-    noise = forward.noise(torch.zeros(2, 100, 400), torch.tensor([[1, 4], [2, 100]]), 5)
+    noise = forward.noise(torch.zeros(2, 100, 400), torch.tensor([[1, 96, 4], [2, 100, 100]]), 5)
     numpy.testing.assert_allclose(noise.abs().amax((1, 2)), [5 / 40, 5 / 200], rtol=0.01)
     assert not noise[0, :96].any()
 
