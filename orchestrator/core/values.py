@@ -178,3 +178,8 @@ def show_param(key: str, value: Any, limit: int = 80) -> str:
     text = show(value, limit)
     whole = isinstance(value, float) and value.is_integer() and INTEGER.fullmatch(text)
     return f"{text}.0" if whole and within(key, "params") else text
+
+
+def keeps_null(key: str) -> bool:
+    """Whether null is a value of this key. Elsewhere it brings the default back."""
+    return key.startswith(("params.", "evaluation.judge.request."))

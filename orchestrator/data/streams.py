@@ -69,7 +69,7 @@ def open_bytes(path: str, unpack: bool = True) -> Iterator[IO[bytes]]:
         with contextlib.ExitStack() as stack:
             file = _stored(path, stack)
             if unpack and codec(path) == "xz":
-                file = lzma.LZMAFile(file)
+                file = lzma.LZMAFile(file)  # noqa: SIM115
             elif unpack and codec(path):
                 import pyarrow
 

@@ -10,7 +10,7 @@ from orchestrator import recipes
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import TrialRecord
 from orchestrator.core.recipe import HubName
-from orchestrator.core.values import as_text, flatten, nest, plain, spelled, within
+from orchestrator.core.values import as_text, flatten, keeps_null, nest, plain, spelled, within
 from orchestrator.results.dimensions import dimensions
 from orchestrator.results.view import Results
 from orchestrator.spec.axes import Setting
@@ -76,7 +76,7 @@ class StandaloneSpec:
         given = [key for key, value in written.items() if value is not None]
         referred = " ".join(str(value) for key, value in self.config.items() if self._is_reference(key))
         for key, value in self.config.items():
-            if value in (None, {}) and not key.startswith("params."):
+            if value in (None, {}) and not keeps_null(key):
                 continue
             if within(key, self.idle) and key not in referred:
                 continue

@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.core.config import listed
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import as_text, parents, within
+from orchestrator.core.values import as_text, keeps_null, parents, within
 from orchestrator.spec import needs, reading
 from orchestrator.spec.axes import Setting, Space, Variants
 from orchestrator.spec.forms import SpaceReader, borrowing, check_key, is_distribution
@@ -156,7 +156,7 @@ class Document:
         filled = above | {parent for key in self.settings for parent in parents(key)}
         for key, setting in layer.items():
             # null restores a key's default, except among params, where it is a value like any other
-            if key not in filled and (setting.value is not None or key.startswith("params.")):
+            if key not in filled and (setting.value is not None or keeps_null(key)):
                 self.settings[key] = setting
 
     def _vary(self, entries: dict[str, Node]) -> None:

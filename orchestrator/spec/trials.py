@@ -13,7 +13,19 @@ from orchestrator.core.records import Definition
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.trajectory import Trajectory
 from orchestrator.core.usercode import code_root
-from orchestrator.core.values import as_text, digest, flatten, is_number, nest, parents, plain, show, spelled, within
+from orchestrator.core.values import (
+    as_text,
+    digest,
+    flatten,
+    is_number,
+    keeps_null,
+    nest,
+    parents,
+    plain,
+    show,
+    spelled,
+    within,
+)
 from orchestrator.spec import lineage
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.inputs import Finder, TrialLocator
@@ -171,7 +183,7 @@ class TrialBuilder:
             settings.pop(key, None)
             leaves = flatten({key: setting.value}) if isinstance(setting.value, dict) else {key: setting.value}
             for name, value in leaves.items():
-                if value is not None or name.startswith("params."):
+                if value is not None or keeps_null(name):
                     settings[name] = setting if name == key else Setting(value, setting.origin)
         if seed is not None:
             settings["seed"] = Setting(seed, self.document.origin)

@@ -16,26 +16,35 @@ SPELLINGS = {
 }
 ROLES = {spelling: role for role, others in SPELLINGS.items() for spelling in (role, *others)}
 WEIGHTS = ("weight", "train", "training", "loss")  # OpenAI's, Axolotl's two and ms-swift's
-READ = {"role", "from", "content", "value", "refusal", "tool_calls", "function_call", *REASONING, *WEIGHTS}
+CONTENTS = {"content", "value", "refusal", "tool_calls", "function_call"}
+READ = {"role", "from", *CONTENTS, *REASONING, *WEIGHTS}
 BOOKKEEPING = {"id", "index", "type", "timestamp", "created_at", "lang", "language", "annotations", "metadata"}
 LEARNED = "learned"  # a key of ours, until the messages become turns
 
 
 def is_messages(value: Any) -> bool:
-    """`value` has been through `structure`."""
+    """`value` has been through `structure`. An answer may well be other JSON with a role in it."""
     first = structure(value[0]) if isinstance(value, list) and value else value
-    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+    return _has_role(first) and _role(first) in ROLES and not CONTENTS.isdisjoint(first)
+
+
+def _has_role(item: Any) -> bool:
+    return isinstance(item, dict) and bool(item.get("role") or item.get("from"))
+
+
+def _role(item: dict[str, Any]) -> str:
+    return str(item.get("role") or item["from"]).strip().lower()
 
 
 def read(cell: Any, name: str, warn: Warn) -> list[Message]:
     """`name` is the column's. Raises Invalid."""
     items = structure(cell)
-    if isinstance(items, dict) and is_messages(items):  # `datasets` turns a list of mappings into this
+    if _has_role(items):  # `datasets` turns a list of mappings into this
         lists = all(isinstance(x, list) for x in items.values())
         items = [dict(zip(items, x, strict=False)) for x in zip(*items.values(), strict=False)] if lists else [items]
     if is_blank(items):
         raise Invalid(f"this row has no {name}")
-    if not isinstance(items, list) or not all(is_messages([item]) for item in items):
+    if not isinstance(items, list) or not all(_has_role(structure(item)) for item in items):
         raise Invalid(f"this row's {name} must be a list of objects with a role and a content, but is {kind_of(items)}")
     items = [structure(item) for item in items]
     messages = [_message(item, name, warn) for item in items]
@@ -49,7 +58,7 @@ def read(cell: Any, name: str, warn: Warn) -> list[Message]:
 
 
 def _message(item: dict[str, Any], name: str, warn: Warn) -> Message:
-    spelled = str(item.get("role") or item.get("from")).strip().lower()
+    spelled = _role(item)
     if spelled not in ROLES:
         raise Invalid(f"this row's {name} has the role {spelled[:40]!r}, which is none of {', '.join(SPELLINGS)}")
     role, content = ROLES[spelled], item.get("value") if is_null(item.get("content")) else item["content"]

@@ -1,7 +1,6 @@
 """The entry of the shared cache that holds both splits, as text and as tokens."""
 
 import contextlib
-import functools
 import json
 import tempfile
 from array import array
@@ -82,11 +81,13 @@ def _write_split(
         for row in text.examples:
             chain, place = (record := text.joined(row)).turns, record.place
             try:
-                template.check(chain[0].system, chain, functools.partial(faults.warn, place))
+                template.check(chain[0].system, chain, (notes := list[str]()).append)
                 encoded = template.encode(chain[0].system, chain)
             except Invalid as error:
                 faults.invalid(place, error)
                 continue
+            for note in notes:
+                faults.warn(place, note)
             tokens.write(array("i", encoded.tokens))
             labelled.write(bytes(encoded.labelled))
             examples.append(row)

@@ -20,8 +20,9 @@ from orchestrator.recipes.chat.turns import REASONING, Message, Turn, messages_o
 
 STAND_IN = "\ue000answer\ue001"  # private-use characters, which no template treats specially
 MARK = re.compile("\ue000(\\d+)\ue001")
-REASONING_NAME = "reasoning (reasoning_content)"
+REASONING_NAME = "reasoning (such as reasoning_content)"
 EARLIER_REASONING = f"{REASONING_NAME} in earlier turns"
+THOUGHT_END = "</think>"  # many templates cut an answer there
 REWRITTEN = "the model's chat template rewrites the text around this row's answers, so they cannot be told from it"
 Span = tuple[int, int]
 Options = dict[str, Any]
@@ -112,7 +113,10 @@ class Renderer:
         return max((end for _, end in offsets if end <= common), default=0)
 
     def check(self, messages: list[Message], options: Options, warn: Warn) -> None:
-        shape = [[x["role"], bool(x["content"].strip()), len(x.get("tool_calls", ())), *x] for x in messages]
+        shape = [
+            [x["role"], bool(x["content"].strip()), THOUGHT_END in x["content"], len(x.get("tool_calls", ())), *x]
+            for x in messages
+        ]
         key = json.dumps([shape, options | {"tools": "tools" in options}], default=str)
         if key not in self._lost:
             if len(self._lost) > 1000:
@@ -141,8 +145,11 @@ class Renderer:
                 own["content"] = probe(what, role != "system" and "tool_calls" not in message)
             elif role == "tool":
                 own["content"] = probe("tool result", True)
+            reasoning = EARLIER_REASONING if messages[at + 1 :] else REASONING_NAME
             if REASONING[0] in message:
-                own |= dict.fromkeys(REASONING, probe(EARLIER_REASONING if messages[at + 1 :] else REASONING_NAME))
+                own |= dict.fromkeys(REASONING, probe(reasoning))
+            elif role == "assistant" and THOUGHT_END in message["content"]:
+                own["content"] = f"<think>{probe(reasoning)}{THOUGHT_END}{own['content']}"
             further = message.keys() - {"role", "content", "tool_calls", "tool_call_id", *REASONING}
             own |= {key: probe(key) for key in sorted(further) if role != "tool" or key != "name"}
             probed.append(own)

@@ -8,9 +8,14 @@ import pytest
 from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat import judge, rubrics
 from orchestrator.recipes.chat.sections import Judge
+from orchestrator.trial.keepsakes import Keepsakes
 from tests.support.local import run_trial
 
 KEY = "sk-never-to-be-seen"
+REFUSALS = {
+    "max_tokens": "Unsupported parameter: 'max_tokens' is not supported. Use 'max_completion_tokens' instead.",
+    "temperature": "Unsupported value: 'temperature' does not support 0 with this model.",
+}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -20,6 +25,12 @@ class Handler(BaseHTTPRequestHandler):
         server, key = self.server, self.headers["Authorization"]
         server.seen.append((self.path, key, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
         step = server.script[min(len(server.seen), len(server.script)) - 1]
+        if step == "reasoning" and (refused := [x for x in REFUSALS if x in server.seen[-1][2]]):
+            self.send_response(400)
+            self.end_headers()
+            self.wfile.write(json.dumps({"error": {"message": REFUSALS[refused[0]], "param": refused[0]}}).encode())
+            return
+        step = "SCORE: 1" if step == "reasoning" else step
         if step == "slow":
             server.closing.wait()
             return
@@ -76,19 +87,19 @@ def test_retries(server, monkeypatch, script, score, waits):
 
 
 def test_failed_calls_are_counted_and_left_out(tmp_path, judged, server):
-    server.script = [500, "nonsense", "SCORE: 2", "SCORE: 8"]
+    server.script = ["SCORE: 9", 500, "nonsense", "SCORE: 2", "SCORE: 8"]
     metrics = run_trial(tmp_path, judged, {"evaluation.judge.template": "mt-bench"}).metrics
     assert [metrics[f"eval/judge{x}"] for x in ("", "_failed", "/a", "/b")] == [6.5, 2, 5, 8]
 
 
 def test_the_evaluation_fails_if_all_calls_do(tmp_path, judged, server):
-    server.script = [500]
+    server.script = ["SCORE: 1", 500]
     with pytest.raises(TrialError, match="All 6 calls to the judge failed.*status 500"):
         run_trial(tmp_path, judged)
 
 
 def test_the_key_reaches_the_judge_and_nothing_else(project, judged, server):
-    server.script = [401, "SCORE: 0.5"]
+    server.script = ["SCORE: 1", 401, "SCORE: 0.5"]
     project.write("sweep.yaml", judged)
     finished = project.run()
     assert finished.trials[0]["score"] == 0.5
@@ -97,3 +108,32 @@ def test_the_key_reaches_the_judge_and_nothing_else(project, judged, server):
     assert sum(path.name == "predictions-step-4.csv" for path in files) == 2  # the store's and MLflow's
     assert not [path for path in files if KEY.encode() in path.read_bytes()]
     assert KEY not in finished.out + finished.err
+
+
+def test_a_judge_that_cannot_be_asked_costs_no_training(tmp_path, judged, server, monkeypatch):
+    monkeypatch.setattr("orchestrator.recipes.chat.run.train", lambda *_: pytest.fail("it trained"))
+    server.script = [404]
+    with pytest.raises(TrialError, match="tried before training.*status 404"):
+        run_trial(tmp_path, judged)
+    server.script = ["reasoning"]
+    with pytest.raises(TrialError, match="does not support 0"):  # what the user has set is not taken back
+        run_trial(tmp_path, judged, {"evaluation.judge.request.temperature": 0})
+
+
+def test_the_request_adapts_to_a_reasoning_model_once(tmp_path, judged, server):
+    server.script, kept = ["reasoning"], Keepsakes()
+    assert [run_trial(tmp_path, judged, kept=kept).metrics["eval/judge_failed"] for _ in range(2)] == [0, 0]
+    assert len(server.seen) == 3 + 2 * 6
+    assert server.seen[-1][2].keys() == {"model", "messages", "max_completion_tokens"}
+
+
+def test_the_request_can_be_changed(tmp_path, judged, server):
+    server.script = ["SCORE: 1"]
+    judged["evaluation"]["judge"]["request"] = {"temperature": None, "max_completion_tokens": 9, "extra": {"a": 1}}
+    run_trial(tmp_path, judged)
+    assert server.seen[-1][2] | {"messages": 0} == {
+        "model": "m",
+        "messages": 0,
+        "max_completion_tokens": 9,
+        "extra": {"a": 1},
+    }

@@ -24,9 +24,9 @@ parameters:
   none: {values: [null]}
   opt: {parameters: {a.b: {values: [0.0]}}}
 """
-VALUES = {"fast": True, "lr": 1e-5, "model": "vit", "model.depth": [1, 2], "none": None, "opt": {"a.b": 0.0}}
+VALUES = {"fast": True, "lr": 1e-5, "model": "vit", "model.depth": [1, 2], "none": None, "opt": {"a.b": 0}}
 VALUES |= {"slow": False}
-PAIRS = ["fast=True", "lr=1e-05", "model=vit", "model.depth=[1, 2]", "none=None", "opt={'a.b': 0.0}", "slow=False"]
+PAIRS = ["fast=True", "lr=1e-05", "model=vit", "model.depth=[1, 2]", "none=None", "opt={'a.b': 0}", "slow=False"]
 
 
 @pytest.fixture
@@ -212,3 +212,9 @@ def test_runs_for_folds_are_not_the_trials_run(agent):
 def test_folds_in_the_trials_own_run_get_a_warning(agent):
     source = "import wandb\nfor fold in (1, 3): wandb.init(reinit=True).log({'loss': fold})"
     assert "folds" in agent(PARAMETERS, source).of(Warned)[0].text
+
+
+def test_whole_floats_arrive_as_integers(agent, scripts):
+    parameters = "{a: {values: [1e3]}, b: {distribution: q_uniform, min: 2, max: 2.4, q: 0.5}, c: {value: 1e21}}"
+    agent(f"program: train.py\nmethod: grid\nmetric: {{name: loss}}\nparameters: {parameters}")
+    assert scripts.seen()["argv"] == ["--a=1000", "--b=2", "--c=1e+21"]
