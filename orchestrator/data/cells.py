@@ -1,6 +1,7 @@
 """What one cell holds."""
 
 import ast
+import contextlib
 import json
 import re
 import warnings
@@ -10,9 +11,10 @@ from typing import Any
 from orchestrator.data.faults import Invalid
 
 Warn = Callable[[str], None]  # takes a sentence about "this row"
+UNPARSED = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 # NumPy prints `array([1, 2], dtype=int8)` inside other values, and no commas between its own items.
-NUMPY = re.compile(rf"""({QUOTED}|[-+.\w]+(?![\w(])|[\]}}])(\s+(?=['"\[{{\w-]))?|array(?=\()|,\s*dtype=[^)]+""")
+NUMPY = re.compile(rf"""({QUOTED}|[-+.\w]+(?![\w(])|[\]}})])(\s+(?=['"\[{{\w-]))?|array(?=\()|,\s*dtype=[^)]+""")
 
 
 def fold(name: str) -> str:
@@ -35,9 +37,18 @@ def structure(value: Any) -> Any:
     for parse in (lambda: json.loads(text, strict=False), lambda: _literal(text)):
         try:
             return found if isinstance(found := parse(), list | dict) else value
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        except UNPARSED:
             continue
     return value
+
+
+def collection(value: Any) -> Any:
+    """The same, and a tuple or a set that Python printed is a list too."""
+    if isinstance(value, str) and re.fullmatch(r"\(.*,.*\)|\(\)|set\(\)|\{.+\}", text := value.strip(), re.DOTALL):
+        with contextlib.suppress(*UNPARSED), warnings.catch_warnings(action="ignore"):
+            if isinstance(found := ast.literal_eval(text), tuple | set):
+                return list(found) if isinstance(found, tuple) else sorted(found)
+    return structure(value)
 
 
 def _literal(text: str) -> Any:

@@ -36,7 +36,7 @@ def find_header(path: str, wanted: Sequence[str], whole: bool) -> Header:
         for mark in delimiters
     ]
     if not candidates:
-        raise TableError(f"{path} is empty.")
+        return Header(0, ",", [])
     best = max(candidates, key=lambda x: (len(folded & set(map(fold, x.cells))), -x.line, len(x.cells)))
     if folded.isdisjoint(map(fold, best.cells)):
         return next((item for item in candidates if sum(map(bool, item.cells)) > 1), best)
@@ -61,7 +61,8 @@ def _records(path: str, header: Header, quoting: int, bad: BadRow) -> Iterator[t
                         yield line, cells
                 line = header.line + reader.line_num + 1
         except csv.Error as error:
-            raise TableError(f"{path}:{line}: a quote in this row is not closed or not doubled ({error}).") from None
+            advice = 'Quotes within text are written "", not \\". In Spark, set the option escape to a quote'
+            raise TableError(f"{path}:{line}: a quote in this row is not closed ({error}). {advice}.") from None
 
 
 def _quoting(path: str, header: Header) -> int:

@@ -76,9 +76,10 @@ class Faults:
 
     def findings(self, key: str) -> list[Finding]:
         found = []
-        for (outcome, text), (first, *others) in self._places.items():
+        for (outcome, text), places in self._places.items():
+            first, *others = sorted(places[:NAMED_ROWS])
             count = self._counts[outcome, text]
-            named = ", ".join(str(x.line if x.file == first.file else x) for x in others[: NAMED_ROWS - 1])
+            named = ", ".join(str(x.line if x.file == first.file else x) for x in others)
             rest = f" and {count - NAMED_ROWS:,} more" * (count > NAMED_ROWS)
             left_out = f" {count:,} {'row is' if count == 1 else 'rows are'} left out."
             ending = {"used": "", "left out": left_out, "refused": self.advice}[outcome]

@@ -4,13 +4,12 @@ import contextlib
 import functools
 import itertools
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from orchestrator.data.faults import BadRow, TableError
-from orchestrator.data.streams import MEMBER, open_text, suffix
+from orchestrator.data.streams import open_text, stamp, suffix
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 BLOCK = 1 << 16  # characters
@@ -42,12 +41,16 @@ def _is_object(line: str) -> bool:
     return line.startswith("{") and line.rstrip().endswith("}")
 
 
+def _why(error: Exception) -> str:
+    return re.sub("( starting)? at$", "", getattr(error, "msg", "it is too large or too deep"))
+
+
 def _lines(file: IO[str], bad: BadRow) -> Numbered:
     for line, text in enumerate(file, start=1):
         try:
             value = json.loads(text.lstrip("\ufeff")) if text.strip() else None
         except (ValueError, RecursionError) as error:
-            bad(line, f"not valid JSON ({getattr(error, 'msg', 'it is too large or too deep')})")
+            bad(line, f"not valid JSON ({_why(error)})")
             continue
         if value is not None:
             yield line, value
@@ -68,7 +71,7 @@ def _values(path: str, file: IO[str]) -> Numbered:
         try:
             value, end = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            where, why = getattr(error, "pos", at), getattr(error, "msg", "it is too large or too deep")
+            where, why = getattr(error, "pos", at), _why(error)
             cut_short = where > len(text) - 16 or why.startswith("Unterminated string")
             if cut_short and (more := file.read(max(BLOCK, len(text) - at))):
                 text, at = text[at:] + more, 0
@@ -86,7 +89,9 @@ def _unwrapped(path: str, whole: dict[str, Any]) -> Iterable[Any]:
     """The rows of a file that holds one object."""
     values = list(whole.values())
     lists = {name: x for name, x in whole.items() if x and isinstance(x, list) and isinstance(x[0], dict)}
-    if any({"role", "from"} & x[0].keys() for x in lists.values()):  # one conversation
+    if any(
+        x[0].keys() >= keys for x in lists.values() for keys in ({"role", "content"}, {"from", "value"})
+    ):  # one conversation
         return [whole]
     if len(lists) > 1:
         raise TableError(f"{path} holds several lists of rows: {', '.join(lists)}. Save each as a file of its own.")
@@ -107,12 +112,7 @@ def _unwrapped(path: str, whole: dict[str, Any]) -> Iterable[Any]:
 
 def columns(path: str, enough: Sequence[str] | None = None) -> list[str]:
     """The keys of all rows, or of the first ones that have `enough` among them."""
-    inside = MEMBER.fullmatch(path)
-    try:
-        status = os.stat(inside[1] if inside else path)
-    except OSError as error:
-        raise TableError(f"{path} cannot be read: {error}") from None
-    return list(_columns(path, None if enough is None else frozenset(enough), status.st_ctime_ns, status.st_size))
+    return list(_columns(path, None if enough is None else frozenset(enough), *stamp(path)))
 
 
 @functools.lru_cache(maxsize=4096)

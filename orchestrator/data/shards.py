@@ -14,8 +14,8 @@ VALIDATION = ("validation", "valid", "val", "dev")
 HELD_OUT = {*VALIDATION, "test", "testing", "eval", "evaluation", "holdout"}
 # What Spark, `datasets` and people keep beside the data.
 BESIDE = re.compile(
-    r"(.*/)?([._].*|(readme|licen[cs]e|citation|notice)(\.\w+)?|(state|dataset_infos?|dataset_dict)\.json"
-    r"|cache-\w+\.arrow|.*\.(md|py|ipynb|sh|ya?ml|crc|lock|log))",
+    r"(.*/)?(\..*|_.*/.*|_[^.]*|(readme|licen[cs]e|citation|notice)(\.txt)?|(state|dataset_infos?|dataset_dict)\.json"
+    r"|cache-\w+\.arrow|.*\.(md|cff|bib|py|ipynb|sh|ya?ml|crc|lock|log))",
     re.IGNORECASE,
 )
 SHOWN = 8
@@ -27,6 +27,9 @@ def some(names: Iterable[str]) -> str:
 
 
 def data_among(names: Iterable[str]) -> list[str]:
+    names = list(names)
+    if any("/_delta_log/" in f"/{name}" for name in names):
+        raise Missing("is a Delta table, whose files also hold deleted rows. Save the table as Parquet")
     return sorted(name for name in names if not BESIDE.fullmatch(name))
 
 
@@ -35,7 +38,7 @@ def refuse_mixed_splits(names: Sequence[str]) -> None:
     words = {name: HELD_OUT.intersection(re.findall("[a-z]+", name.lower())) for name in names}
     kinds = {frozenset(found): name for name, found in words.items()}
     if len(kinds) > 1:
-        raise Missing(f"seems to hold several splits: {some(kinds.values())}. To join them, list each by its name")
+        raise Missing(f"seems to hold several splits: {some(kinds.values())}. Name one, or list each to join them")
 
 
 def one_split(names: Iterable[str]) -> list[str]:
@@ -44,20 +47,23 @@ def one_split(names: Iterable[str]) -> list[str]:
     if not found:
         raise Missing("holds no data files")
     if foreign := [name for name in found if suffix(name) not in SUFFIXES]:
-        raise Missing(f"holds files of no known format: {some(foreign)}. Choose the others with a glob")
+        raise Missing(f"holds files of no known format: {some(foreign)}. Give them an ending, or choose with a glob")
     if len(formats := {suffix(name): name for name in found}) > 1:
         raise Missing(f"holds several formats, perhaps of the same rows: {some(formats.values())}. Choose with a glob")
     refuse_mixed_splits(found)
     return found
 
 
-def named(names: Iterable[str], split: str) -> list[str]:
+def named(names: Sequence[str], split: str) -> list[str]:
     """Those such as `data/train-00000-of-00002.parquet` or `train/part-0.jsonl`."""
     numbered = r"([-_.]?((part|shard|chunk)[-_]?)?\d[^/]*)?(\.[^/]+)?"
     pattern = re.compile(rf"(|.*?/){re.escape(split)}(/.+|{numbered})")
     found = {name: match[1] for name in data_among(names) if (match := pattern.fullmatch(name))}
     if len(folders := sorted(set(found.values()))) > 1:
         raise Missing(f"is in several folders: {some(x or './' for x in folders)}. Name one of them")
+    alike = [x for x in data_among(names) if x not in found and re.match(rf"(.*/)?{re.escape(split)}[-_.]", x)]
+    if found and alike:
+        raise Missing(f"may or may not include {some(alike)}. Choose the files with a glob")
     return one_split(found) if found else []
 
 

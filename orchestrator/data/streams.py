@@ -11,7 +11,8 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from orchestrator.core import text as decoding
@@ -20,7 +21,7 @@ from orchestrator.data.faults import TableError
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
 CODECS |= {".lz4": "lz4", ".br": "brotli", ".snappy": "snappy", ".xz": "xz", ".lzma": "xz"}
 ARCHIVES = (".zip", ".tar")
-MOST_MEMBERS = 1000
+MOST_MEMBERS = 10_000
 MEMBER = re.compile(r"(.+?\.(?:zip|tgz|tar(?:\.\w+)?))::(.+)", re.IGNORECASE | re.DOTALL)
 BROKEN = (OSError, EOFError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 
@@ -36,30 +37,55 @@ def suffix(path: str) -> str:
     return ".tar" if last == ".tgz" else os.path.splitext(stem)[1] if last in CODECS else last
 
 
+def stamp(path: str) -> tuple[int, int]:
+    """It changes with the file, or with the archive that holds it."""
+    try:
+        status = os.stat(inside[1] if (inside := MEMBER.fullmatch(path)) else path)
+    except OSError as error:
+        raise TableError(f"{path} cannot be read: {error}") from None
+    return status.st_ctime_ns, status.st_size
+
+
+class _Archive:
+    """A tar file can only be read from its start, so it is unpacked once."""
+
+    def __init__(self, path: str) -> None:
+        self.openers: dict[str, Callable[[], IO[bytes]]] = {}
+        if suffix(path) == ".zip":
+            packed = zipfile.ZipFile(path)
+            self.openers = {x.filename: functools.partial(packed.open, x) for x in packed.infolist() if not x.is_dir()}
+            return
+        self._folder = tempfile.TemporaryDirectory(prefix="sweep-archive-")  # it goes when this object does
+        with open_bytes(path) as file, tarfile.open(fileobj=file, mode="r|") as tar:
+            for number, item in enumerate(item for item in tar if item.isfile()):
+                if number == MOST_MEMBERS:
+                    raise TableError(f"{path} holds more than {MOST_MEMBERS:,} files.")
+                with open(copy := Path(self._folder.name, str(number)), "wb") as target:
+                    shutil.copyfileobj(tar.extractfile(item), target)  # type: ignore[arg-type]
+                name = re.sub(r"(?<=\w)\.tar(\.\w+)?$", "", item.name)  # pandas names its one file as the archive
+                self.openers[name] = functools.partial(io.FileIO, copy)
+
+
+@functools.lru_cache(maxsize=2)
+def _archive(path: str, _stamp: tuple[int, int]) -> _Archive:
+    try:
+        return _Archive(path)
+    except BROKEN as error:
+        raise TableError(f"{path} cannot be read: {error}") from None
+
+
 def members(path: str) -> list[str]:
     """The names of the files in an archive."""
-    with open_bytes(path) as file:
-        if suffix(path) == ".zip":
-            return [item.filename for item in zipfile.ZipFile(file).infolist() if not item.is_dir()]
-        names = []
-        for item in tarfile.open(fileobj=file, mode="r|"):  # noqa: SIM115
-            names += [item.name] * item.isfile()
-            if len(names) > MOST_MEMBERS:  # each is reached from the archive's start
-                raise TableError(f"{path} holds more than {MOST_MEMBERS:,} files. Unpack it.")
-        return names
+    return list(_archive(path, stamp(path)).openers)
 
 
-def _stored(path: str, stack: contextlib.ExitStack) -> Any:
+def _stored(path: str) -> IO[bytes]:
     if not (inside := MEMBER.fullmatch(path)):
-        return stack.enter_context(open(path, "rb"))
-    file = stack.enter_context(open_bytes(inside[1]))
-    if suffix(inside[1]) == ".zip":
-        try:
-            return zipfile.ZipFile(file).open(inside[2])
-        except RuntimeError as error:  # a password, or a method that Python lacks
-            raise OSError(str(error)) from None
-    archive = stack.enter_context(tarfile.open(fileobj=file, mode="r|"))  # noqa: SIM115
-    return archive.extractfile(next(item for item in archive if item.name == inside[2]))
+        return open(path, "rb")
+    try:
+        return _archive(inside[1], stamp(path)).openers[inside[2]]()
+    except RuntimeError as error:  # a password, or a method that Python lacks
+        raise OSError(str(error)) from None
 
 
 @contextlib.contextmanager
@@ -67,7 +93,7 @@ def open_bytes(path: str, unpack: bool = True) -> Iterator[IO[bytes]]:
     """It may not be able to seek."""
     try:
         with contextlib.ExitStack() as stack:
-            file = _stored(path, stack)
+            file: Any = stack.enter_context(_stored(path))
             if unpack and codec(path) == "xz":
                 file = lzma.LZMAFile(file)  # noqa: SIM115
             elif unpack and codec(path):

@@ -28,6 +28,10 @@ def match_columns(path: str, header: Sequence[str], required: Iterable[str], opt
         if found:
             places[name] = found[0]
         elif name in required:
+            if not header:
+                raise TableError(f"{path} is empty.")
+            if f"/{name}=" in path:  # an id counts the files' contents, so their names may not hold data
+                raise TableError(f"{path} has {name} only in its folder's name. Save it without partitions.", name)
             has = ", ".join(cell[:40] for cell in header[:30]) or "none"
             raise TableError(f"{path} has no column {name}. Its columns are: {has}.{nearest(name, header)}", name)
     return places
@@ -59,11 +63,15 @@ def rows(
     header, bad = columns(path, [*required, *optional]), bad or refusing(path)
     places = match_columns(path, header, required, optional)
     if suffix(path) in delimited.SUFFIXES:
-        for line, cells in delimited.records(path, [*required, *optional], bad):
+        for line, cells in delimited.records(path, [*required, *optional], bad) if header else ():
             yield line, {name: (cells[at] or None) if at < len(cells) else None for name, at in places.items()}
         return
     taken = list(dict.fromkeys(header[at] for at in places.values()))
-    for line, item in columnar.rows(path, taken) if suffix(path) in columnar.SUFFIXES else json_rows.rows(path, bad):
+    is_columnar = suffix(path) in columnar.SUFFIXES
+    # Rows of JSON that came from several writers may spell one key in several ways.
+    twins = {x: own for own in taken for x in header if x != own and fold(x) == fold(own) and not is_columnar}
+    for line, item in columnar.rows(path, taken) if is_columnar else json_rows.rows(path, bad):
+        item = {own: item[other] for other, own in twins.items() if other in item} | item if twins else item
         yield line, {name: item.get(header[at]) for name, at in places.items()}
 
 

@@ -52,6 +52,9 @@ WRITERS = {
     **{f"a.jsonl.{x}": packed(y) for x, y in (("zst", "zstd"), ("bz2", "bz2"), ("lz4", "lz4"), ("br", "brotli"))},
     "a.jsonl.xz": lambda path: path.write_bytes(lzma.compress(LINES)),
     "a.csv.zip": lambda path: FRAME.to_csv(path, index=False),
+    "a.csv.tar.gz": lambda path: FRAME.to_csv(path, index=False),
+    "mail.json": lambda path: path.write_text(json.dumps({"data": [row | {"from": "me"} for row in ROWS]})),
+    "spellings.jsonl": lambda path: path.write_bytes(LINES.replace(b'"text"', b'"Text"', 1)),
     "parquet.zip": archive({"a.parquet": FRAME.to_parquet(), "__MACOSX/._a.parquet": b"x"}),
     "a.tar.gz": archive(HALVES),
     "a.parquet.gzip": lambda path: FRAME.to_parquet(path, compression="gzip"),
@@ -147,6 +150,7 @@ def test_what_numpy_printed_is_read_back(tmp_path):
     pandas.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "a.csv")
     [row] = read(tmp_path / "a.csv", names=["m", "l"])
     assert {name: cells.structure(cell) for name, cell in row.items()} == rows[0]
+    assert cells.structure("[array(['a'], dtype=object)\n array(['b'], dtype=object)]") == [["a"], ["b"]]
     assert cells.structure("[1 2 3]") == [1, 2, 3] and cells.structure("[1 ... 3]") == "[1 ... 3]"
 
 
@@ -157,3 +161,11 @@ def test_only_single_values_are_text():
     for cell, kind in ((["a"], "a list of texts"), ({"a": 1}, "a mapping with the keys a"), ("\ud800", "not valid")):
         with pytest.raises(Invalid, match=kind):
             cells.text_of(cell, "c", said.append)
+
+
+def test_an_empty_shard_is_no_fault(tmp_path):
+    FRAME.to_csv(tmp_path / "0.csv", index=False)
+    (tmp_path / "1.csv").touch()
+    assert read(*(paths := sorted(map(str, tmp_path.iterdir())))) == ROWS and not tables.missing_columns(
+        paths, ["text"]
+    )

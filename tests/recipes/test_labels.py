@@ -36,6 +36,8 @@ def read(path, labels=None, **keys):
         (["b, a", "a|c", "c"], {"task": "multi_label"}, [["a", "b"], ["a", "c"], ["c"]]),
         ([[0, 1], [1], [10, 2]], {}, [["0", "1"], ["1"], ["2", "10"]]),
         ([[0, 1, 1], [1.0, 0.0, 0.0]], {"keys": {"labels": ["x", "y", "z"]}}, [["y", "z"], ["x"]]),
+        (["('a', 'b')", "{'c'}", "set()", "()"], {}, [["a", "b"], ["c"], [], []]),
+        ([[1, 0, 0], [0, 0, 1], [1, 0], [0, 1, 0], []], {"skip_invalid": True}, [["0"], ["2"], ["1"]]),
         ([[0, 1], [1, 0]], {}, [["1"], ["0"]]),
     ],
 )
@@ -92,6 +94,7 @@ def test_each_file_names_its_own_indices(tmp_path):
         (("x", None), {}, "has no label"),
         (("x", {"a": 1}), {}, "a mapping with the keys a"),
         (("x", [0.2, 0.8]), {}, "a score for each class"),
+        (("x", "0.2,0.8"), {"task": "multi_label"}, "a score for each class"),
         (("x", [1, 2]), {"task": "single_label"}, "is a list"),
         (("x", 3), {"labels": [1, 2]}, "none of 1, 2"),
         (("x", "1,000"), {"task": "regression"}, "not a number"),

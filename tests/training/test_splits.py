@@ -56,7 +56,6 @@ def test_a_data_set_folder_gives_each_split_its_own_files(here):
         "set/train/part-1.jsonl",
         "set/dev_0.jsonl",
         "set/test.jsonl",
-        "set/train_gen.jsonl",
     )
     data = planned(path="set").config.data
     assert (data.train, data.validation) == (
@@ -78,6 +77,8 @@ def test_a_data_set_folder_gives_each_split_its_own_files(here):
         (["a.jsonl", "b.jsonl"], {"train": ["set", "set/b.jsonl"]}, "b.jsonl twice"),
         (["a.jsonl"], {"train": ["set/a.jsonl", "set/*.csv"]}, r"has set/\*.csv, which matches no file"),
         (["en/train.jsonl", "fr/train.jsonl"], {"path": "set"}, "several folders: en/, fr/"),
+        (["train-0.jsonl", "train-extra.jsonl"], {"path": "set"}, "may or may not include train-extra"),
+        (["a.jsonl", "_delta_log/0.json"], {"train": "set"}, "a Delta table"),
         (["a.jsonl", "b.csv"], {"train": "set/*"}, "b.csv has no column text"),
     ],
 )
@@ -90,7 +91,7 @@ def test_doubtful_ones_are_refused(here, files, data, said):
 def test_shards_train_as_their_rows_in_one_file_do(here):
     spec = samples.classify(here)
     put(here, "whole.jsonl")
-    put(here, "set/0.jsonl", "set/1.jsonl", "set/2.jsonl")
+    put(here, "set/0.jsonl", "set/_1.jsonl", "set/license.jsonl")
     (here / "set/3.jsonl").touch()
     whole, parts = (run_trial(here, spec, {"data.train": x}).metrics for x in ("whole.jsonl", "set"))
     assert whole == parts

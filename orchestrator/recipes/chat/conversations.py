@@ -103,8 +103,8 @@ def _read_rows(
     keep: Callable[[Record], object],
 ) -> None:
     named = [*required, *optional]
-    used = {reading.columns[at] for at in tables.match_columns(table.name, reading.columns, [], named).values()}
-    suspects = [name for name in reading.columns if name not in used and layouts.bears_on_training(name)]
+    used = set(map(fold, named))
+    suspects = [name for name in reading.columns if fold(name) not in used and layouts.bears_on_training(name)]
     others, unused, usable = [name for name in reading.columns if name not in named], [], bytearray()
     with contextlib.closing(trees.Links(data, faults)) as links:
         for place, cells in table.rows(required, [*optional, *others], faults):

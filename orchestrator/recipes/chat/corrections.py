@@ -1,6 +1,7 @@
 """Which tables the first release read in another way than this one."""
 
 import itertools
+from collections import Counter
 from typing import Any
 
 from orchestrator.data import json_rows, tables
@@ -35,12 +36,15 @@ def _was_misread(path: str, keys: dict[str, Any]) -> bool:
     if tables.suffix(path) not in json_rows.SUFFIXES:
         return False
     early = {name for _, row in itertools.islice(json_rows.rows(path, refusing(path)), HEADER_ROWS) for name in row}
-    late = set(map(fold, reading.columns)) - set(map(fold, early))
+    spellings = Counter(map(fold, reading.columns))  # of a key that is spelled in several ways, it read one
+    late = {name for name, count in spellings.items() if count > 1} | spellings.keys() - set(map(fold, early))
     return not late.isdisjoint(fold(name) for name in (*named, data.system, data.parent_id) if name)
 
 
 def _is_not_text(cell: Any) -> bool:
-    return isinstance(cell, list | bytes) or messages.is_messages(structure(cell))
+    return isinstance(cell, list | dict | bytes) or (
+        isinstance(structure(cell), list) and messages.is_messages(structure(cell))
+    )
 
 
 def _has_weight(message: Any) -> bool:

@@ -30,12 +30,15 @@ LAYOUTS = {
     ("input_ids",): "tokens. Give the text that they were made from",
     ("text",): "whole texts: set data.text to text",
 }
-ADVICE = {"system": "data.system", "history": "data.history", "parent": "data.parent_id"}
+ADVICE = {word: f"to use it, set data.{word}" for word in ("system", "history")}
+ADVICE |= {"parent": "to use it, set data.parent_id", "context": "to use it, list it in data.prompt"}
+ADVICE |= dict.fromkeys(("label", "kto"), "answers that it marks as bad are learned too")
+ADVICE |= {"split": "rows that it marks for testing are learned too"}
 # A column with one of these words in its name could change what is learned, unless it only describes another.
 BEARING = {*ADVICE, "instruction", "input", "context", "prompt", "question", "query", "document", "persona"}
 BEARING |= {"output", "answer", "response", "completion", "message", "conversation", "chosen", "rejected"}
 BEARING |= {"tool", "function", "reasoning", "thinking", "thought", "think", "cot", "rationale"}
-BEARING |= {"weight", "mask", "loss", "train", "label", "kto", "image", "video", "audio", "prefix", "suffix"}
+BEARING |= {"weight", "mask", "loss", "train", "image", "video", "audio", "prefix", "suffix"}
 DESCRIBING = {"id", "idx", "source", "type", "category", "count", "length", "len", "token", "model", "lang", "language"}
 
 
@@ -52,8 +55,8 @@ def bears_on_training(column: str) -> bool:
 
 
 def unused(column: str) -> str:
-    key = next((key for word, key in ADVICE.items() if word in fold(column)), None)
-    return f"{column} (to use it, set {key})" if key else column
+    advice = next((text for word, text in ADVICE.items() if word in fold(column)), None)
+    return f"{column} ({advice})" if advice else column
 
 
 def _advice(value: Any) -> str:
@@ -91,7 +94,9 @@ def turns_of(cells: Cells, data: Data, warn: Warn) -> list[Turn]:
         if turns[0].system not in ("", system):
             warn(f"this row's {data.system} is left out, since its messages begin with another system text")
         turns[0].system = turns[0].system or system
-    turns[-1].options = _options(cells)
+    turns[-1].options = _options(cells, warn)
+    for turn in turns:
+        messages.drop_filled_arguments(turn, turns[-1].options.get("tools", ()), warn)
     if any(turn.learned and not turn.answer.strip() and not turn.extras for turn in turns):
         warn("this row has an empty answer, which is learned as such")
     if any(turn.context is None and not turn.prompt for turn in turns):
@@ -110,7 +115,8 @@ def _prompt_and_answer(cells: Cells, data: Data, warn: Warn) -> list[Turn]:
     else:
         texts = (_text(cells, name, warn) for name in data.prompt if cells.get(name) != [])
         prompt = data.prompt_separator.join(filter(str.strip, texts))
-        if not messages.is_messages(structure(answer)):
+        is_json_text = isinstance(answer, str) and isinstance(structure(answer), dict)
+        if is_json_text or not messages.is_messages(structure(answer)):
             return [Turn(prompt, _text(cells, data.answer, warn))]
         before = [{"role": "user", "content": prompt}]
     if not messages.is_messages(structure(answer)):
@@ -133,13 +139,13 @@ def _history(cell: Any, name: str, warn: Warn) -> list[Turn]:
     return [Turn(text_of(prompt, name, warn), text_of(answer, name, warn)) for prompt, answer in pairs]
 
 
-def _options(cells: Cells) -> dict[str, Any]:
+def _options(cells: Cells, warn: Warn) -> dict[str, Any]:
     options = {} if is_blank(cell := cells.get(KWARGS)) else structure(cell)
     if not isinstance(options, dict):
         raise Invalid(f"this row's {KWARGS} must be a mapping, but is {kind_of(options)}")
     if reserved := sorted(RESERVED & options.keys()):
         raise Invalid(f"this row's {KWARGS} sets {reserved[0]}, which is not a template's own variable")
-    tools = [tool for name in TOOLS for tool in messages.tools(cells.get(name), name)]
+    tools = [tool for name in TOOLS for tool in messages.tools(cells.get(name), name, warn)]
     return options | ({"tools": tools} if tools else {})
 
 

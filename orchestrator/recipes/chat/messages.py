@@ -18,6 +18,7 @@ ROLES = {spelling: role for role, others in SPELLINGS.items() for spelling in (r
 WEIGHTS = ("weight", "train", "training", "loss")  # OpenAI's, Axolotl's two and ms-swift's
 CONTENTS = {"content", "value", "refusal", "tool_calls", "function_call"}
 READ = {"role", "from", *CONTENTS, *REASONING, *WEIGHTS}
+ARGUMENTS = ("arguments", "parameters", "args", "input")
 BOOKKEEPING = {"id", "index", "type", "timestamp", "created_at", "lang", "language", "annotations", "metadata"}
 LEARNED = "learned"  # a key of ours, until the messages become turns
 
@@ -40,8 +41,11 @@ def read(cell: Any, name: str, warn: Warn) -> list[Message]:
     """`name` is the column's. Raises Invalid."""
     items = structure(cell)
     if _has_role(items):  # `datasets` turns a list of mappings into this
-        lists = all(isinstance(x, list) for x in items.values())
-        items = [dict(zip(items, x, strict=False)) for x in zip(*items.values(), strict=False)] if lists else [items]
+        sizes = {len(x) if isinstance(x, list) else None for x in items.values()}
+        if sizes == {None} or isinstance(items.get("role"), str):
+            items = [items]
+        elif len(sizes) == 1:
+            items = [dict(zip(items, x, strict=True)) for x in zip(*items.values(), strict=True)]
     if is_blank(items):
         raise Invalid(f"this row has no {name}")
     if not isinstance(items, list) or not all(_has_role(structure(item)) for item in items):
@@ -66,7 +70,12 @@ def _message(item: dict[str, Any], name: str, warn: Warn) -> Message:
     if spelled in ("function_call", "tool_call") and not calls:
         calls, content = _items(content, spelled), None
     thoughts = [text_of(item.get(key), key, warn) for key in REASONING]
-    content = item.get("refusal") or content if is_blank(content) else content
+    if CONTENTS.isdisjoint(item) and not any(thoughts):
+        raise Invalid(f"this row's {name} has a {role} message without the key content")
+    if item.get("refusal") and is_blank(content):
+        content = item["refusal"]
+    elif item.get("refusal"):
+        warn("this row has a refusal beside an answer, and only the answer is learned")
     if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)  # a result is data, and models read it as JSON
     if role == "assistant" and is_null(content) and not (calls or any(thoughts)):
@@ -89,7 +98,8 @@ def _message(item: dict[str, Any], name: str, warn: Warn) -> Message:
 
 
 def _are_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(x, dict) and "text" in x for x in content)
+    parts = (isinstance(x, dict) and "text" in x and x.keys() <= {"type", "text", "cache_control"} for x in content)
+    return isinstance(content, list) and bool(content) and all(parts)
 
 
 def _content(content: Any, name: str, thoughts: list[str], warn: Warn) -> str:
@@ -120,15 +130,41 @@ def _items(cell: Any, name: str) -> list[dict[str, Any]]:
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     """Templates want the arguments as a mapping. OpenAI keeps them as text, which would be quoted twice."""
     function = call.get("function", call)
-    given = function.get("arguments", function.get("parameters"))
+    keys = [key for key in function if key not in ("name", "id", "type", "index") and not is_null(function[key])]
+    if keys and not (known := [key for key in ARGUMENTS if key in keys]):
+        raise Invalid(f"this row has a tool call with the key {keys[0][:40]}, but without arguments")
+    given = function[known[0]] if keys else None
     if not isinstance(arguments := {} if is_blank(given) else structure(given), dict):
         raise Invalid("this row has a tool call whose arguments are not a JSON object")
     named = {"id": call["id"]} if call.get("id") else {}
     return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def tools(cell: Any, name: str) -> list[dict[str, Any]]:
-    return [item if "function" in item else {"type": "function", "function": item} for item in _items(cell, name)]
+def tools(cell: Any, name: str, warn: Warn) -> list[dict[str, Any]]:
+    if not is_blank(cell) and "{" not in str(cell):
+        warn(f"this row's {name} holds no definitions of functions, so it is not used")
+        return []
+    return [_without_filling(x if "function" in x else {"type": "function", "function": x}) for x in _items(cell, name)]
+
+
+def _without_filling(schema: Any) -> Any:
+    """`datasets` and pandas give each mapping the keys of all others in its column, as nulls. No schema means those."""
+    if isinstance(schema, dict):
+        return {key: _without_filling(x) for key, x in schema.items() if x is not None or key in ("default", "const")}
+    return list(map(_without_filling, schema)) if isinstance(schema, list) else schema
+
+
+def drop_filled_arguments(turn: Turn, defined: Sequence[dict[str, Any]], warn: Warn) -> None:
+    """Those nulls again. One that the function does take may be meant."""
+    for function in (call["function"] for call in turn.extras.get("tool_calls", ())):
+        for own in (x["function"] for x in defined if x["function"]["name"] == function["name"]):
+            schema = structure(own.get("parameters"))
+            taken = schema.get("properties", schema) if isinstance(schema, dict) else {}
+            function["arguments"] = {
+                key: x for key, x in function["arguments"].items() if x is not None or key in taken
+            }
+        if None in function["arguments"].values():
+            warn("this row has a tool call with a null argument, which is learned. `datasets` may have added it")
 
 
 def to_turns(messages: Sequence[Message], name: str) -> list[Turn]:

@@ -42,11 +42,14 @@ class Renderer:
     def _apply(self, messages: Sequence[Message], options: Options, opening: bool = False) -> str:
         messages = [dict(message) for message in messages]  # some templates change them
         try:
-            return str(
-                self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=opening, **options)
+            text = self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=opening, **options
             )
+            return str(text.encode().decode())
+        except UnicodeError:
+            raise Invalid("this row is not valid Unicode text") from None
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
-            raise Invalid(f"the model's chat template refuses this row: {str(error)[:200].rstrip('.')}") from None
+            raise Invalid(f"the model's chat template refuses this row: {str(error)[:200].rstrip('.!')}") from None
 
     @functools.cached_property
     def _wants_text_arguments(self) -> bool:
@@ -124,7 +127,7 @@ class Renderer:
             self._lost[key] = list(self._left_out(messages, options))
         for name, is_needed in self._lost[key]:
             if is_needed:
-                advice = ". Use a model whose chat template has tools" * name.startswith("tool")
+                advice = ". Use a model whose template can spell such calls" * name.startswith("tool")
                 raise Invalid(f"the model's chat template leaves out this row's {name}{advice}")
             warn(f"the model's chat template leaves out this row's {name}")
 

@@ -139,8 +139,14 @@ class ModelTemplate(Template):
         self.jinja = tokenizer.chat_template
 
     def check(self, system: str, turns: Sequence[Turn], warn: Warn) -> None:
-        if not turns[-1].raw:
-            self._renderer.check(messages_of(system, turns), options_of(turns), warn)
+        if turns[-1].raw:
+            return
+        self._renderer.check(messages_of(system, turns), options_of(turns), warn)
+        if not self._closes:
+            warn(
+                "the model's chat template ends this row with none of the tokenizer's special tokens, so the model "
+                "does not learn to stop. Add its tokens to the tokenizer, or set data.template to markers"
+            )
 
     def pieces(self, system: str, turns: Sequence[Turn]) -> list[Piece]:
         text, spans = self._renderer.answers(system, turns)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from orchestrator.data import tables
-from orchestrator.data.cells import structure
+from orchestrator.data.cells import collection
 from orchestrator.training import misreading
 
 
@@ -12,7 +12,7 @@ def _was_misread(path: str, keys: dict[str, Any]) -> bool:
     for _, cells in tables.rows(path, [label, *texts]):
         if any(isinstance(cell, list | dict | bytes) or cell != cell for cell in cells.values()):
             return True
-        if isinstance(structure(cells[label]), list) and cells[label] not in (keys["labels"] or ()):
+        if isinstance(collection(cells[label]), list) and cells[label] not in (keys["labels"] or ()):
             return True
     return False
 

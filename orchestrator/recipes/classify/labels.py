@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.data.cells import is_null, kind_of, structure
+from orchestrator.data.cells import collection, is_null, kind_of, structure
 from orchestrator.data.faults import Invalid, Place
 from orchestrator.recipes.classify.config import Data
 
 Label = str | tuple[str, ...]  # as a row has it
 UNLABELLED = {"-1", "-100", "-", "?", "unlabelled", "unlabeled", "unknown", "none", "null", "nan", "na", "n/a", "#n/a"}
+FLAGS = {"0", "1", "true", "false"}
 SEPARATORS = re.compile(r"[,;|]")
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+|\d+,(\d{1,2}|\d{4,}))(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 SHOWN = 30
@@ -46,10 +47,10 @@ def score(cell: Any, name: str) -> float:
 def read(cell: Any, declared: Sequence[str], data: Data) -> Label:
     """`declared` names the file's indices. Raises Invalid."""
     name, given = data.label, data.labels or ()
-    if data.task != "single_label" and cell not in given and isinstance(listed := structure(cell), list):
+    if data.task != "single_label" and cell not in given and isinstance(listed := collection(cell), list):
         cell = listed
     elif data.task == "multi_label" and isinstance(cell, str) and cell.strip() not in given:
-        cell = SEPARATORS.split(cell)
+        cell = structure(cell) if isinstance(structure(cell), dict) else SEPARATORS.split(cell)
     if isinstance(cell, dict) or (isinstance(cell, list) and any(isinstance(x, list | dict) for x in cell)):
         raise Invalid(f"this row's {name} is {kind_of(cell)}, where a class or a list of classes is wanted")
     if not isinstance(cell, list):
@@ -58,12 +59,17 @@ def read(cell: Any, declared: Sequence[str], data: Data) -> Label:
         if data.task != "multi_label":
             raise Invalid(f"this row has no {name}")
         return ""
-    if any(isinstance(x, float) and not x.is_integer() for x in cell):
+    if any(_is_fraction(x) and label_text(x) not in given for x in cell):
         raise Invalid(f"this row's {name} seems to hold a score for each class. Give the classes that apply")
     classes = tuple(text for item in cell if (text := _class_of(item, declared)))
     if data.task == "single_label" and len(classes) != 1:
         raise Invalid(f"this row's {name} is a list, but data.task is single_label")
     return classes[0] if data.task == "single_label" else classes
+
+
+def _is_fraction(item: Any) -> bool:
+    """Text such as 2.1 may well be a class's code."""
+    return not item.is_integer() if isinstance(item, float) else bool(re.fullmatch(r"0?\.\d+", label_text(item)))
 
 
 def _class_of(cell: Any, declared: Sequence[str]) -> str:
@@ -102,10 +108,14 @@ class Classes:
     def of(cls, column: Column, declared: Sequence[str], data: Data, several: bool) -> "Classes":
         """From the training data."""
         given = [label_text(name) for name in data.labels or declared]
-        lists = [label for label in column.codes if isinstance(label, tuple)]
-        flags = len({len(x) for x in lists}) == 1 and all(set(x) <= {"0", "1", "true", "false"} for x in lists)
-        if flags and len(lists[0]) > 1:  # as indices, every row would have both classes
-            return cls(given or [str(at) for at in range(len(lists[0]))], True, bool(given), True)
+        # Most rows decide, so that an odd one is a bad row. As indices, most rows would have both of two classes.
+        sizes = Counter[int]()
+        for label, count in column.counts.items():
+            sizes[len(label) if isinstance(label, tuple) and set(label) <= FLAGS else 0] += count
+        repeats = any(isinstance(x, tuple) and set(x) <= FLAGS and len(set(x)) < len(x) for x in column.codes)
+        size = max(sizes.keys() - {0, 1}, key=lambda x: sizes[x], default=0)
+        if size and (sizes[size] > sizes.total() * (0.5 if repeats else 0.9)):
+            return cls(given or [str(at) for at in range(size)], True, bool(given), True)
         names = sorted({name for label in column.codes for name in _each(label)})
         with contextlib.suppress(ValueError):
             names = sorted(names, key=float)
@@ -114,11 +124,7 @@ class Classes:
     def indices(self, label: Label) -> list[int] | None:
         """None for a row that is marked as unlabelled. Raises Invalid."""
         if self.as_flags:
-            if (
-                not isinstance(label, tuple)
-                or len(label) != len(self.names)
-                or set(label) - {"0", "1", "true", "false"}
-            ):
+            if not isinstance(label, tuple) or len(label) != len(self.names) or set(label) - FLAGS:
                 raise Invalid(f"this row's label is not a list of {len(self.names)} zeros and ones, one for each class")
             return [at for at, flag in enumerate(label) if flag in ("1", "true")]
         unknown = [name for name in _each(label) if name not in self._places]
@@ -153,7 +159,9 @@ class Classes:
                 "two classes. Spell them alike, or list both in data.labels."
             )
         if data.task is None and not self.several:
-            yield from self._other_task(sum(counts.values()), data.label)
+            yield from (
+                f"{firsts[self.names[0]].file}: {x}" for x in self._other_task(sum(counts.values()), data.label)
+            )
 
     def _other_task(self, rows: int, name: str) -> Iterator[str]:
         values = [number(x) for x in self.names if x.lower() not in UNLABELLED]
@@ -161,12 +169,14 @@ class Classes:
         joined = [x for x in self.names if SEPARATORS.search(x)]
         joined = [x for x in joined if all(part.strip() in self._places for part in SEPARATORS.split(x))]
         said = f"is learned as {len(self.names):,} classes. If so, set data.task to"
-        if joined:
-            yield f"The column {name} looks like lists, such as {joined[0]!r}, but {said} multi_label."
+        if mapping := next((x for x in self.names if x[:1] == "{" and isinstance(structure(x), dict)), None):
+            yield f"the column {name} looks like mappings, such as {mapping[:80]}, but each is learned as a class."
+        elif joined:
+            yield f"the column {name} looks like lists, such as {joined[0]!r}, but {said} multi_label."
         elif numbers and len(numbers) == len(values):
             is_sparse = len(numbers) > 10 and (max(numbers) - min(numbers) > len(numbers) or len(numbers) > rows / 5)
             if is_sparse or not all(value.is_integer() for value in numbers):
-                yield f"The column {name} looks like scores, but {said} regression."
+                yield f"the column {name} looks like scores, but {said} regression."
 
 
 def _each(label: Label) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from orchestrator.recipes.classify import labels
 from orchestrator.recipes.classify.config import Data
 
 UNUSABLE = -1
-WEIGHTS = ("weight", "weights", "sample weight", "sample weights")
+BEARING = ("weight", "weights", "sample weight", "sample weights", "text pair", "split")  # columns that may matter
 
 
 def _advice(value: Any) -> str:
@@ -39,6 +39,8 @@ class Reading:
         for place, cells in self._rows(faults):
             try:
                 texts = self._texts(cells, functools.partial(faults.warn, place))
+                if not "".join(texts).strip():
+                    faults.warn(place, "this row has no text, so its label is learned for an empty one")
                 filled |= {name for name, text in zip(self.names, texts, strict=True) if text.strip()}
                 if data.task == "regression":
                     code: Any = labels.score(cells[data.label], data.label)
@@ -114,8 +116,9 @@ def read(tables: Mapping[str, Table], data: Data) -> Found:
     readings = {split: Reading(table, data, faults) for split, table in tables.items()}
     train = readings["train"]
     header = train.table.columns([*train.names, data.label])
-    weights = (x for x in header if fold(x) in WEIGHTS and x not in (*train.names, data.label))
-    notes = [f"{train.table.name}: the column {name} is not used, and all rows weigh alike." for name in weights]
+    used = {fold(name) for name in (*train.names, data.label)}
+    unused = ", ".join(name for name in header if fold(name) in BEARING and fold(name) not in used)
+    notes = [f"{train.table.name} has columns that training does not use: {unused}."] * bool(unused)
     if data.task == "regression":
         scores = numpy.asarray(train.codes)[train.usable]
         if numpy.unique(scores[scores < 0]).tolist() == [-1] and len(numpy.unique(scores)) > 3:
@@ -132,8 +135,8 @@ def read(tables: Mapping[str, Table], data: Data) -> Found:
         reading.assign(classes)
     if several and not data.task:
         notes.append(
-            f"The column {data.label} holds lists, so the task is multi_label, and eval/accuracy is the share of rows "
-            "with every class right. Set data.task to multi_label to make eval/f1_micro the default objective."
+            f"{train.table.name} has lists of labels, so the task is multi_label, and eval/accuracy is the share of "
+            "rows with every class right. Set data.task to multi_label to rank by eval/f1_micro by default."
         )
     notes += classes.doubts(train.column, data)
     return Found(readings, "multi_label" if several else "single_label", classes.names, [*faults.settle(), *notes])

@@ -61,6 +61,24 @@ LAYOUTS = {
     ),
     "openai greeting": ({"messages": [A, Q, A]}, M, "<s>a:[a<end>]<s>u:q<end><s>a:[a<end>]"),
     "openai last weight": ({"messages": [Q, A, Q, A | {"weight": 0}]}, M, "<s>u:q<end><s>a:[a<end>]"),
+    "tools that datasets has filled": (
+        {
+            "messages": [Q, say("assistant", "", tool_calls=[{"name": "add", "args": {"b": None, "a": 1}}])],
+            "tools": [{"name": "add", "parameters": {"properties": {"a": {}, "b": None}}}],
+        },
+        M,
+        'T:add <s>u:q<end><s>a:[@add{"a": 1}<end>]',
+    ),
+    "a result that is data": (
+        {"messages": [Q, CALLING, say("tool", [{"url": "u", "text": "t"}]), A]},
+        M,
+        '<s>u:q<end><s>a:[@add{"a": 1}<end>]<s>t:[{"url": "u", "text": "t"}]<end><s>a:[a<end>]',
+    ),
+    "a message as an answer's text": (
+        {"prompt": "q", "completion": json.dumps(Q)},
+        TRL,
+        f"<s>u:q<end><s>a:[{json.dumps(Q)}<end>]",
+    ),
     "openai tools": (OPENAI_TOOLS, M, USED_TOOL),
     "openai functions": (
         {
@@ -162,6 +180,9 @@ def test_markers_spell_any_order_as_the_saved_template_does(prepare):
         ({"messages": [say("system", "t"), Q, A], "s": "s"}, {**M, "system": "s"}, TEMPLATE, "another system text"),
         ({"messages": [Q, A], "sample_weight": 2, "rejected": "b"}, M, TEMPLATE, "use: sample_weight, rejected."),
         ({"messages": [Q, A], "id": 1, "source": "x", "prompt_id": 2, "history": []}, M, TEMPLATE, None),
+        ({"messages": [Q, A], "tools": "hammer, saw"}, M, TEMPLATE, "holds no definitions of functions"),
+        ({"messages": [Q, A], "kto_tag": False}, M, TEMPLATE, "marks as bad are learned too"),
+        ({"messages": [Q, A]}, M, TEMPLATE.replace("<end>", "<eot>"), "does not learn to stop"),
         ({"instruction": "q", "output": 4}, {}, TEMPLATE, "output is a number"),
         ({"instruction": "q", "output": ""}, {}, TEMPLATE, "an empty answer"),
     ],
@@ -175,6 +196,8 @@ def test_what_is_left_out_is_named_once(prepare, row, keys, jinja, said):
     [
         (OPENAI_TOOLS, M, TEMPLATE, "leaves out this row's tool call"),
         (OPENAI_TOOLS, M, None, "markers cannot spell"),
+        ({"messages": [{"role": "user", "text": "q"}, A]}, M, None, "without the key content"),
+        ({"messages": [Q | {"name": "\ud83d"}, A]}, M, WITH_TOOLS, "not valid Unicode"),
         ({"messages": [Q, A, Q]}, M, None, "must end with an answer"),
         ({"messages": shared(("human", "q"), ("human", "q"), ("gpt", "a"))}, M, None, "must alternate"),
         ({"messages": [Q, say("critic", "x"), A]}, M, None, "the role 'critic'"),
