@@ -3,7 +3,7 @@
 python benchmarks/fine_tuning.py DATA [chat | emotion | mnli | preparing]... [--earlier CHECKOUT] [--rounds N]
 
 DATA has chat/chat.csv, emotion/train.csv and mnli/train.csv. CHECKOUT is another commit's files. TRL takes part where
-it is installed. Each contender has a process and one thread, and is timed over one epoch of the same examples.
+it is installed. Two contenders run at a time, on one thread each, and are timed over one epoch of the same examples.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -82,7 +83,6 @@ def spec_of(workload, path):
 def ours(workload, scratch):
     from tests.support.local import run_trial
 
-    (scratch / "clock.py").write_text(CLOCK)
     keys = {"train.eval_every": "never", "train.callbacks.clock.class": f"{scratch}/clock.py:Clock"}
     keys["data.validation"] = str(scratch / "rows.jsonl")
     with tempfile.TemporaryDirectory() as folder:
@@ -176,12 +176,17 @@ def child(name, workload, scratch, root=ROOT):
 
 def race(data, workload, scratch, earlier, rounds):
     write(scratch / "rows.jsonl", random.Random(0).sample(rows_of(data, workload), EXAMPLES[workload]))
+    (scratch / "clock.py").write_text(CLOCK)
     has_trl = workload == "chat" and importlib.util.find_spec("trl")
     names = ["ours", *["earlier"] * bool(earlier), *(x for x in PEERS if has_trl or not x.startswith("SFT"))]
     rates = {name: [] for name in names}
-    for _, name in itertools.product(range(rounds), names):
+
+    def run(name):
         [seconds] = child(name, workload, scratch, earlier if name == "earlier" else ROOT)
         rates[name].append(EXAMPLES[workload] / seconds)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, names * rounds))
     for name, own in rates.items():
         rate, ratio = statistics.median(own), statistics.median(rates["ours"]) / statistics.median(own)
         spread = f"{min(own):.3g} to {max(own):.3g}"

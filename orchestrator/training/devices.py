@@ -49,7 +49,8 @@ class Device:
     visible: str | None = None  # the variable that lists the devices which a process may use
     files: tuple[str, ...] = ()  # one of these exists on a machine that has it
     fixed_shapes = False  # whether each new tensor shape compiles again
-    usual_flops = 5e10  # a second, roughly. It only weighs padding against further passes
+    # Rough, to weigh padding against further passes: FLOPs a second, and the tokens that reading the weights costs.
+    usual_flops, weight_tokens = 5e10, 48
     compiler, compiler_variable = "inductor", "TORCHINDUCTOR_CACHE_DIR"
 
     def environment(self, own: Sequence[str], on_node: Sequence[str], launcher: bool) -> dict[str, str]:
@@ -112,7 +113,7 @@ class Device:
 
 class Gpu(Device):
     name, torch_type, backend = "gpu", "cuda", "cpu:gloo,cuda:nccl"
-    usual_flops = 1e14
+    usual_flops, weight_tokens = 1e14, 300
     resource, visible = "GPU", "CUDA_VISIBLE_DEVICES"
     files = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 

@@ -45,21 +45,28 @@ class Layout:
             return cls(widths=tuple(fixed) or fixed_widths(limit))
         if train.strategy == "pipeline":  # its stages were balanced for passes of one size
             return cls()
-        if separable:
-            return cls(True, hidden=hidden, widest=getattr(shape, "max_position_embeddings", None) or limit)
         # Each pass reads all weights, starts each block, and gathers sharded weights. A block has 12 hidden² of them.
         starting = LAUNCH_SECONDS * device.usual_flops / (6 * 12 * hidden**2)
-        return cls(pass_tokens=48 + starting + 1024 * train.sharded)
+        widest = getattr(shape, "max_position_embeddings", None) or limit
+        return cls(separable, (), device.weight_tokens + starting + 1024 * train.sharded, hidden, widest)
 
     def passes(self, lengths: Sequence[int], workers: int, most: int) -> list[list[int]]:
-        """Groups of like length, as places in `lengths`. The workers share each, and none takes over `most`."""
+        """Groups of like length, as places in `lengths`. The workers share each, and none takes over `most`.
+
+        Short examples are cheapest packed into as few passes as can be. Long ones often are in passes of their own,
+        where attention has less to mask.
+        """
         order = numpy.argsort(lengths, kind="stable")[::-1]
         rounds = numpy.asarray(lengths)[order[::workers]]  # the longest of each example that the workers take together
-        if math.isinf(self.pass_tokens):
-            cuts = numpy.cumsum([0, *map(len, numpy.array_split(rounds, math.ceil(len(rounds) / most)))]).tolist()
-        else:
-            cuts = _cheapest_cuts(rounds, most, self.pass_tokens)
+        cuts = numpy.cumsum([0, *map(len, numpy.array_split(rounds, math.ceil(len(rounds) / most)))]).tolist()
+        if math.isfinite(self.pass_tokens):
+            cuts = min(cuts, _cheapest_cuts(rounds, most, self.pass_tokens), key=lambda own: self._cost(rounds, own))
         return [order[start * workers : stop * workers].tolist() for start, stop in itertools.pairwise(cuts)]
+
+    def _cost(self, lengths: numpy.ndarray, cuts: list[int]) -> float:
+        groups = numpy.split(lengths, cuts[1:-1])
+        shapes = (_packed(x, self.widest, self.hidden)[1:] if self.packs else (len(x), x.max()) for x in groups)
+        return sum(_work(rows, width, self.hidden) + self.pass_tokens for rows, width in shapes)
 
     def arrange(self, padded: Arrays, real: numpy.ndarray, fills: Mapping[str, int]) -> Arrays | None:
         """The padded rows' real tokens in fewer rows, where that pays.
@@ -81,6 +88,11 @@ class Layout:
         return packed
 
 
+def _work(rows: int, width: int, hidden: int) -> float:
+    """In tokens. Attention costs by a row's whole width, whatever it masks."""
+    return rows * width * (1 + width / (3 * hidden))
+
+
 def _cheapest_cuts(lengths: numpy.ndarray, most: int, pass_tokens: float) -> list[int]:
     """Of falling lengths, so that a group is as wide as its first."""
     costs, firsts = numpy.zeros(len(lengths) + 1), [0]
@@ -96,12 +108,9 @@ def _cheapest_cuts(lengths: numpy.ndarray, most: int, pass_tokens: float) -> lis
 
 
 def _packed(lengths: numpy.ndarray, widest: int, hidden: int) -> tuple[list[int], int, int]:
-    """Each example's flat start, the rows and their width. Attention still costs by a row's whole width."""
+    """Each example's flat start, the rows and their width."""
     longest, total = int(lengths.max()), int(lengths.sum())
     order = numpy.argsort(-lengths, kind="stable").tolist()
-
-    def cost(rows: int, width: int) -> float:
-        return rows * width * (1 + width / (3 * hidden))
 
     best = [at * longest for at in range(len(lengths))], len(lengths), longest
     # The first try keeps the width, and the others spread the tokens evenly over fewer rows.
@@ -113,6 +122,6 @@ def _packed(lengths: numpy.ndarray, widest: int, hidden: int) -> tuple[list[int]
             places[at] = row, int(filled[row])
             filled[row] += lengths[at]
         rows, width = int((filled > 0).sum()), int(filled.max())
-        if places and cost(rows, width) < cost(*best[1:]):
+        if places and _work(rows, width, hidden) < _work(*best[1:], hidden):
             best = [places[at][0] * width + places[at][1] for at in range(len(lengths))], rows, width
     return best

@@ -183,3 +183,8 @@ def test_a_repository_that_brings_its_own_code_is_not_packed():
         True,
         False,
     ]
+
+
+def test_short_examples_share_a_pass_and_long_ones_part():
+    layout = Layout(True, pass_tokens=50, hidden=576, widest=2048)
+    assert [len(layout.passes(own, 1, 32)) for own in ([40, *range(8, 30)], [512, 500, 330, 320, 310])] == [1, 2]
