@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -63,3 +64,16 @@ def test_the_modules_that_travel_with_a_script_are_bounded(scripts, monkeypatch)
         Preparation(journal).prepare(planned, copy=True)
     sent = {name.rpartition("/")[2] for name in scripts.store.files.list(".cache") if name.endswith(".py")}
     assert sent == {"a.py", "train.py"}
+
+
+def test_each_shard_of_a_split_reaches_the_node(scripts):
+    for name in ("a", "b"):
+        scripts.project.write(f"set/{name}/part.txt", name)
+    planned = load({"name": "g", "recipe": "gpt", "data": {"train": "set", "tokenizer": "char"}}).cells[0].first
+    with contextlib.closing(Journal(scripts.store)) as journal:
+        (preparation := Preparation(journal)).prepare(planned, copy=True)
+    shutil.rmtree(scripts.project.folder / "set")
+    assignment = Assignment("trial", files=planned.inputs, uploads=preparation.uploads(planned))
+    assignment.config = planned.config.model_dump(exclude_unset=True)
+    values, _ = localize(assignment, SharedCache(scripts.store.files), {}, Reads())
+    assert [Path(file).read_text().strip() for file in values["data"]["train"]] == ["a", "b"]
