@@ -55,7 +55,7 @@ class Evidence(NamedTuple):
     objectives: tuple[str, ...]
     output: Callable[[], str]  # what rank 0 printed
     code: Callable[[], str]  # its script or function, and the local modules that it imported, as they are now
-    file: Callable[[str], str | None] = lambda key: None  # an input on this machine, if it still holds what it read
+    file: Callable[[str], str | None]  # an input on this machine, if it still holds what it read
 
 
 class Sibling(NamedTuple):

@@ -14,17 +14,18 @@ from orchestrator.data.streams import open_text, stamp, suffix
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 BLOCK = 1 << 16  # characters
 BETWEEN = re.compile(r"[\s,\ufeff]*")
+MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})
 Numbered = Iterator[tuple[int, Any]]
 
 
-def rows(path: str, bad: BadRow) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with its line or, in a file that is one value, its number."""
+def rows(path: str, bad: BadRow, whole: bool = True) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each with its line or, in a file that is one value, its number. `whole` is as for `open_text`."""
     with open_text(path, whole=False) as file:
         start = file.read(BLOCK).lstrip()
     first, second = [*itertools.islice(filter(str.strip, start.split("\n")), 2), "", ""][:2]
     # A value that spans lines has indented ones, or none that is whole.
     by_line = first.rstrip() != "{" and (_is_object(first) or not second or _is_object(second))
-    with open_text(path) as file:
+    with open_text(path, whole) as file:
         items = _values(path, file) if start.startswith("[") or not by_line else _lines(file, bad)
         if suffix(path) == ".json" or not by_line:
             head = list(itertools.islice(items, 2))
@@ -89,9 +90,7 @@ def _unwrapped(path: str, whole: dict[str, Any]) -> Iterable[Any]:
     """The rows of a file that holds one object."""
     values = list(whole.values())
     lists = {name: x for name, x in whole.items() if x and isinstance(x, list) and isinstance(x[0], dict)}
-    if any(
-        x[0].keys() >= keys for x in lists.values() for keys in ({"role", "content"}, {"from", "value"})
-    ):  # one conversation
+    if any(x[0].keys() >= keys for x in lists.values() for keys in MESSAGE_KEYS):  # one conversation
         return [whole]
     if len(lists) > 1:
         raise TableError(f"{path} holds several lists of rows: {', '.join(lists)}. Save each as a file of its own.")
@@ -117,13 +116,20 @@ def columns(path: str, enough: Sequence[str] | None = None) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _columns(path: str, enough: frozenset[str] | None, *_stamp: int) -> tuple[str, ...]:
+    if enough is not None:
+        with contextlib.suppress(TableError):  # settling the encoding takes a whole reading, which few rows seldom need
+            return _keys(path, enough, whole=False)
+    return _keys(path, enough, whole=True)
+
+
+def _keys(path: str, enough: frozenset[str] | None, whole: bool) -> tuple[str, ...]:
     names: dict[str, Any] = {}
     faults: list[str] = []
 
     def note(line: int, text: str) -> None:
         faults[:] = faults or [f"{path}:{line}: {text}."]
 
-    for _, item in rows(path, note):
+    for _, item in rows(path, note, whole):
         names |= dict.fromkeys(item)
         if enough is not None and enough <= names.keys():
             break

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 
 from orchestrator.core.recipe import Missing
-from orchestrator.data import columnar, json_rows
+from orchestrator.data import columnar, delimited, json_rows
 from orchestrator.data.faults import TableError
 from orchestrator.data.streams import ARCHIVES, members, suffix
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *json_rows.SUFFIXES, *columnar.SUFFIXES, *ARCHIVES, ".bin", ".npy")
+SUFFIXES = (*delimited.SUFFIXES, *json_rows.SUFFIXES, *columnar.SUFFIXES, *ARCHIVES, ".bin", ".npy")
 VALIDATION = ("validation", "valid", "val", "dev")
 HELD_OUT = {*VALIDATION, "test", "testing", "eval", "evaluation", "holdout"}
 # What Spark, `datasets` and people keep beside the data.
@@ -58,10 +58,11 @@ def named(names: Sequence[str], split: str) -> list[str]:
     """Those such as `data/train-00000-of-00002.parquet` or `train/part-0.jsonl`."""
     numbered = r"([-_.]?((part|shard|chunk)[-_]?)?\d[^/]*)?(\.[^/]+)?"
     pattern = re.compile(rf"(|.*?/){re.escape(split)}(/.+|{numbered})")
-    found = {name: match[1] for name in data_among(names) if (match := pattern.fullmatch(name))}
+    files = data_among(names)
+    found = {name: match[1] for name in files if (match := pattern.fullmatch(name))}
     if len(folders := sorted(set(found.values()))) > 1:
         raise Missing(f"is in several folders: {some(x or './' for x in folders)}. Name one of them")
-    alike = [x for x in data_among(names) if x not in found and re.match(rf"(.*/)?{re.escape(split)}[-_.]", x)]
+    alike = [x for x in files if x not in found and re.match(rf"(.*/)?{re.escape(split)}[-_.]", x)]
     if found and alike:
         raise Missing(f"may or may not include {some(alike)}. Choose the files with a glob")
     return one_split(found) if found else []

@@ -155,7 +155,6 @@ class Document:
         }
         filled = above | {parent for key in self.settings for parent in parents(key)}
         for key, setting in layer.items():
-            # null restores a key's default, except among params, where it is a value like any other
             if key not in filled and (setting.value is not None or keeps_null(key)):
                 self.settings[key] = setting
 

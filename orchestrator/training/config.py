@@ -28,6 +28,7 @@ from orchestrator.training.durations import Duration, Interval, IntervalOrTime, 
 from orchestrator.training.evaluators.config import Evaluator, evaluator_path_keys
 from orchestrator.training.optimizer_config import Optimizer
 
+FINGERPRINT = 1  # checkpoints hold digests of it, so it stays when the format of prepared data changes
 MEMORY_KEYS = ["model", "data", "lora", "generation", "pipeline", "optimizer.name", "optimizer.class"]
 MEMORY_KEYS += ["evaluation.metric"]
 MEMORY_KEYS += [f"train.{x}" for x in ("strategy", "precision", "compile", "activation_checkpointing")]

@@ -46,7 +46,8 @@ class _SplitFinder:
             # Beside a single file to train on, other names have never been taken, and trials keep their ids.
             elif not (isinstance(train, str) and (self._single(train, locator) or locator.existing(KEYS[0], train))):
                 found = (name for name in shards.VALIDATION if shards.named(locator.beneath(folder), name))
-                self.values.update({"data.validation": name} if (name := next(found, None)) else {})
+                if name := next(found, None):
+                    self.values["data.validation"] = name
         return None
 
     def split(self, key: str, value: Any, locator: Locator) -> Any:
@@ -75,10 +76,10 @@ class _SplitFinder:
 
     def _files(self, key: str, name: str, locator: Locator) -> list[str]:
         folder = self.folder
-        if not folder or (not self._single(name, locator) and "." in name and locator.existing(key, name)):
-            return _expanded(key, name, locator)
-        if found := self._single(name, locator):
+        if folder and (found := self._single(name, locator)):
             return _expanded(key, found, locator)
+        if not folder or ("." in name and locator.existing(key, name)):
+            return _expanded(key, name, locator)
         if glob.has_magic(name):
             return _expanded(key, name if "://" in name else os.path.join(glob.escape(folder), name), locator)
         if inside := shards.named(locator.beneath(folder), name):
@@ -110,7 +111,8 @@ def _expanded(key: str, name: str, locator: Locator) -> list[str]:
         if not (found := locator.matching(key, name)):
             raise Missing("matches no file")
         root = os.path.commonprefix(found).rpartition("/")[0] + "/"  # noqa: RUF071
-        inside = shards.data_among(x.removeprefix(root) for x in found) or [x.removeprefix(root) for x in found]
+        inside = [x.removeprefix(root) for x in found]
+        inside = shards.data_among(inside) or inside
         shards.refuse_mixed_splits(inside)
         return [root + x for x in inside]
     location = locator.require(key, name)

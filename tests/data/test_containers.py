@@ -169,3 +169,8 @@ def test_an_empty_shard_is_no_fault(tmp_path):
     assert read(*(paths := sorted(map(str, tmp_path.iterdir())))) == ROWS and not tables.missing_columns(
         paths, ["text"]
     )
+
+
+def test_a_missing_column_is_named_in_a_file_whose_first_accent_comes_late(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes(b'{"a": "x"}\n' * 300_000 + '{"b": "caf\u00e9 x"}\n'.encode("cp1252"))
+    assert [error.column for error in tables.missing_columns(str(path), ["b", "c"])] == ["c"]

@@ -16,6 +16,8 @@ from orchestrator.recipes.chat import layouts, trees
 from orchestrator.recipes.chat.sections import PROMPT_COLUMNS, Data
 from orchestrator.recipes.chat.turns import Record
 
+Keep = Callable[[Record], object]
+
 
 @dataclass
 class Reading:
@@ -37,7 +39,7 @@ class Reading:
         self.findings.append(Finding(key or f"data.{self.split}", text))
 
 
-def read(table: tables.Table, data: Data, split: str, keep: Callable[[Record], object] = bool) -> Reading:
+def read(table: tables.Table, data: Data, split: str, keep: Keep | None = None) -> Reading:
     """`keep` is given every row in order, an unusable one without turns."""
     reading, faults = Reading(table.name, split), Faults(data.skip_invalid)
     try:
@@ -100,7 +102,7 @@ def _read_rows(
     optional: list[str],
     reading: Reading,
     faults: Faults,
-    keep: Callable[[Record], object],
+    keep: Keep | None,
 ) -> None:
     named = [*required, *optional]
     used = set(map(fold, named))
@@ -118,7 +120,8 @@ def _read_rows(
             except Invalid as error:
                 faults.invalid(place, error)
             usable.append(bool(turns))
-            keep(Record(place, turns, {name: shown(cells.get(name)) for name in reading.columns}))
+            if keep:
+                keep(Record(place, turns, {name: shown(cells.get(name)) for name in reading.columns}))
             if data.parent_id in named:
                 links.add(place, own[data.id], own[data.parent_id])
         reading.parents, lost = numpy.full(len(usable), trees.NONE), ~numpy.frombuffer(usable, bool)

@@ -8,7 +8,7 @@ from orchestrator.data.faults import Invalid
 from orchestrator.data.tables import Cells
 from orchestrator.recipes.chat import messages
 from orchestrator.recipes.chat.sections import Data
-from orchestrator.recipes.chat.turns import Message, Turn
+from orchestrator.recipes.chat.turns import Turn
 
 TOOLS, KWARGS = ("tools", "functions"), "chat_template_kwargs"
 FOR_THE_TEMPLATE = (*TOOLS, KWARGS)  # columns that are used wherever they exist
@@ -35,7 +35,7 @@ ADVICE |= {"parent": "to use it, set data.parent_id", "context": "to use it, lis
 ADVICE |= dict.fromkeys(("label", "kto"), "answers that it marks as bad are learned too")
 ADVICE |= {"split": "rows that it marks for testing are learned too"}
 # A column with one of these words in its name could change what is learned, unless it only describes another.
-BEARING = {*ADVICE, "instruction", "input", "context", "prompt", "question", "query", "document", "persona"}
+BEARING = {*ADVICE, "instruction", "input", "prompt", "question", "query", "document", "persona"}
 BEARING |= {"output", "answer", "response", "completion", "message", "conversation", "chosen", "rejected"}
 BEARING |= {"tool", "function", "reasoning", "thinking", "thought", "think", "cot", "rationale"}
 BEARING |= {"weight", "mask", "loss", "train", "image", "video", "audio", "prefix", "suffix"}
@@ -108,21 +108,21 @@ def _prompt_and_answer(cells: Cells, data: Data, warn: Warn) -> list[Turn]:
     if is_null(answer := cells[data.answer]):
         raise Invalid(f"this row has no {data.answer}")
     given = [name for name in data.prompt if not is_blank(cells.get(name))]
-    before: list[Message] = []
-    if len(given) == 1 and messages.is_messages(structure(cells[given[0]])):
-        before = messages.read(cells[given[0]], given[0], warn)
+    asked, answered = structure(cells[given[0]]) if len(given) == 1 else None, structure(answer)
+    if messages.is_messages(asked):
+        before = messages.read(asked, given[0], warn)
         before = [x | {messages.LEARNED: False} if x["role"] == "assistant" else x for x in before]  # as in TRL
     else:
         texts = (_text(cells, name, warn) for name in data.prompt if cells.get(name) != [])
         prompt = data.prompt_separator.join(filter(str.strip, texts))
-        is_json_text = isinstance(answer, str) and isinstance(structure(answer), dict)
-        if is_json_text or not messages.is_messages(structure(answer)):
+        is_json_text = isinstance(answer, str) and isinstance(answered, dict)
+        if is_json_text or not messages.is_messages(answered):
             return [Turn(prompt, _text(cells, data.answer, warn))]
         before = [{"role": "user", "content": prompt}]
-    if not messages.is_messages(structure(answer)):
+    if not messages.is_messages(answered):
         after = [{"role": "assistant", "content": _text(cells, data.answer, warn)}]
         return messages.to_turns([*before, *after], data.answer)
-    after = messages.read(answer, data.answer, warn)
+    after = messages.read(answered, data.answer, warn)
     if after[0]["role"] != "assistant":  # many sets of preferences repeat the prompt there
         if not {x["content"] for x in before} <= {x["content"] for x in after}:
             raise Invalid(f"this row's {data.answer} does not begin with an answer{_advice(after)}")

@@ -54,10 +54,9 @@ def read(cell: Any, name: str, warn: Warn) -> list[Message]:
     messages = [_message(item, name, warn) for item in items]
     sides = [x["role"] == "assistant" for x in messages if x["role"] != "system"]
     results = any(x["role"] == "tool" for x in messages)
-    if not items[0].get("role") and not results and sides != [bool(at % 2) for at in range(len(sides))] and sides[1:]:
-        raise Invalid(
-            f"this row's {name} must alternate user and assistant, and begin with the user"
-        )  # as ShareGPT does
+    is_sharegpt = not items[0].get("role")  # whose speakers must alternate
+    if is_sharegpt and not results and len(sides) > 1 and sides != [bool(at % 2) for at in range(len(sides))]:
+        raise Invalid(f"this row's {name} must alternate user and assistant, and begin with the user")
     return messages
 
 
@@ -170,7 +169,7 @@ def drop_filled_arguments(turn: Turn, defined: Sequence[dict[str, Any]], warn: W
 def to_turns(messages: Sequence[Message], name: str) -> list[Turn]:
     if not messages or messages[-1]["role"] != "assistant":
         raise Invalid(f"this row's {name} must end with an answer")
-    if not any(message["role"] == "user" for message in messages) and len(messages) == 1:
+    if len(messages) == 1:
         raise Invalid(f"this row's {name} has nothing before its answer")
     system, turns = "", list[Turn]()
     if messages[0]["role"] == "system" and len(messages[0]) == 2:

@@ -15,6 +15,7 @@ from orchestrator.recipes.chat.examples import Augmenter, Conversations
 from orchestrator.recipes.chat.sections import TOKENIZER_OPTIONS, EosAfter
 from orchestrator.training import devices, pretrained
 from orchestrator.training.batches import Steps
+from orchestrator.training.config import FINGERPRINT
 from orchestrator.training.padding import Layout
 from orchestrator.training.sources import Source
 from orchestrator.training.task import IGNORED, Batch, LanguageTask, by_example
@@ -65,7 +66,7 @@ class Chat(LanguageTask):
         self.template = templates.build(tokenizer, data)
         sources = {name: Source(data, name, trial) for name in splits.NAMES}
         shaping = self._written.data.shaping(type(data).model_fields.keys() - prepared.UNSHAPING, ("history", "text"))
-        self.fingerprint = digest([1, [source.identity for source in sources.values()], key, shaping], 32)
+        self.fingerprint = digest([FINGERPRINT, [source.identity for source in sources.values()], key, shaping], 32)
         build = functools.partial(prepared.prepare, sources, data, folder, trust)
         return trial.shared(f"chat-{prepared.FORMAT}-{self.fingerprint}", build)
 

@@ -56,8 +56,8 @@ class Reading:
             self.codes.append(UNUSABLE if code is None else code)
         self.usable = numpy.frombuffer(usable, bool)
         self.require_rows()
-        for name in (name for name in self.names if name not in filled):
-            raise TrialError(f"{table.name}: the column {name} is empty in every row.")
+        if empty := [name for name in self.names if name not in filled]:
+            raise TrialError(f"{table.name}: the column {empty[0]} is empty in every row.")
 
     def require_rows(self) -> None:
         if not self.usable.any():
@@ -86,11 +86,12 @@ class Reading:
         refused: dict[int, Invalid | None] = {}
         for label, code in self.column.codes.items():
             try:
-                self.indices.append(classes.indices(label))
-                refused |= {code: None} if self.indices[-1] is None else {}
+                indices, fault = classes.indices(label), None
             except Invalid as error:
-                self.indices.append(None)
-                refused[code] = error
+                indices, fault = None, error
+            self.indices.append(indices)
+            if indices is None:
+                refused[code] = fault
         for at, (place, cells) in enumerate(self._rows(Faults())) if refused else ():
             if self.codes[at] in refused:
                 self.usable[at] = False

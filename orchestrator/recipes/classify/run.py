@@ -19,6 +19,7 @@ from orchestrator.core.values import canonical, digest
 from orchestrator.recipes.classify import data, layers, packing, scores
 from orchestrator.recipes.classify.config import Config
 from orchestrator.training import devices, pretrained
+from orchestrator.training.config import FINGERPRINT
 from orchestrator.training.padding import Layout
 from orchestrator.training.pipeline.layers import Layered
 from orchestrator.training.sources import Source
@@ -59,7 +60,9 @@ class Classification(Task):
         limit = self._length_limit()
         sources = {split: Source(options, split, trial) for split in data.SPLITS}
         identities = [source.identity for source in sources.values()]
-        self.fingerprint = digest([1, identities, tokenizer_key, limit, options.shaping(SHAPING, ["task"])], 32)
+        self.fingerprint = digest(
+            [FINGERPRINT, identities, tokenizer_key, limit, options.shaping(SHAPING, ["task"])], 32
+        )
         arguments = sources, options, self.tokenizer_folder, limit, model.trust_remote_code
         folder = trial.shared(f"classify-{data.FORMAT}-{self.fingerprint}", functools.partial(data.prepare, *arguments))
         shape, fixed = self.architecture, [limit] * (options.padding == "max_length")

@@ -61,7 +61,7 @@ Optimizer = shared.defaults(
 
 
 def _has_lists(path: str, keys: dict[str, Any]) -> bool:
-    """A corpus is too large to read for every plan, and its first rows tell its type."""
+    """A corpus's first rows tell its type."""
     rows = tables.rows(path, [keys["text"]]) if tables.suffix(path) in tables.SUFFIXES else ()
     return any(isinstance(row[keys["text"]], list | dict | bytes) for _, row in itertools.islice(rows, 1000))
 

@@ -62,7 +62,8 @@ def _pieces(source: Source, column: str, faults: Faults) -> Iterator[tuple[str, 
     """Each with whether a document ends there. A text file is one document."""
     if not source.files:
         yield from ((text, True) for text in tables.texts(source.table(), column, faults))
-    for path in tables.Files(source.files).parts if source.files else ():
+        return
+    for path in tables.Files(source.files).parts:
         if streams.suffix(path) in tables.SUFFIXES:
             yield from ((text, True) for text in tables.texts(tables.Files(path), column, faults))
         else:
