@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test check docs bench bench-gpu test-nodes test-large test-slurm test-gpu test-trainium
+.PHONY: install demo test check docs bench bench-questions bench-gpu test-nodes test-large test-slurm test-gpu test-trainium
 
 install: $(READY)
 
@@ -56,3 +56,6 @@ docs: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/peers.py $(ARGS)
+
+bench-questions: $(READY)
+	$(BIN)/python -m benchmarks.questions $(ARGS)

@@ -1,0 +1,52 @@
+"""Our spec for each question. The last sweep of each holds only runs at full size."""
+
+from benchmarks.questions import workloads as w
+
+LAST_LOSS = {"objective": {"minimize": "eval/loss", "at": "last"}}
+GPT = {
+    "recipe": "gpt",
+    "data": {"train": "train.txt", "validation": "validation.txt", "tokenizer": "char"},
+    **LAST_LOSS,
+}
+GPT |= {"model": {"depth": w.DEPTH, "heads": w.HEADS, "context": w.CONTEXT}, "train.eval_batch_size": 32}
+
+
+def lora(seed):
+    """Tunes on runs of an eighth of the length, and trains the winner on both cores."""
+    data = {"train": "train.csv", "validation": "validation.csv", "prompt_start": w.PROMPT, "answer_start": w.ANSWER}
+    base = {"recipe": "chat", "model.name": w.LORA_MODEL, "data": data, "seed": seed, **LAST_LOSS}
+    base |= {"lora": {"alpha": w.LORA_ALPHA, "dropout": 0}, "optimizer.warmup": f"{w.LORA_WARMUP:.0%}"}
+    base |= {"train": {"batch_size": w.LORA_BATCH, "activation_checkpointing": False, "eval_every": "100%"}}
+    short = base | {"train.duration": w.LORA_STEPS // 8, "checkpoints.save": "none"}
+    short |= {"space": {"lora.r": w.RANKS, "optimizer.lr": {"loguniform": w.LORA_RATES}}}
+    short |= {"search": {"trials": 4, "share_cells": True, "seed": seed}}
+    tuned = {key: f"${{best:short,{key}}}" for key in ("lora.r", "optimizer.lr")}
+    return base | tuned | {"needs": {"short": short}, "train.duration": w.LORA_STEPS, "resources.workers": w.SLOTS}
+
+
+def lengths(seed):
+    """The runs share their flat part, which is one long stretch, so each takes both cores."""
+    cooldown = {"schedule": "wsd", "decay": f"{w.COOLDOWN:.0%}", "decay_shape": "sqrt", "min_lr_ratio": 0}
+    spec = GPT | {"seed": seed, "model.width": w.LENGTHS_WIDTH, "space": {"train.duration": w.LENGTHS}}
+    spec |= {"optimizer": {"lr": w.LENGTHS_RATE, "warmup": w.LENGTHS_WARMUP, **cooldown}}
+    return spec | {
+        "train.batch_size": w.LENGTHS_BATCH,
+        "train.eval_every": max(w.LENGTHS),
+        "resources.workers": w.SLOTS,
+    }
+
+
+def wide(seed):
+    """Tunes the narrow model under muP, and trains the wide one once, on both cores."""
+    base = GPT | {"seed": seed, "model.parametrization": "mup", "model.base_width": w.NARROW}
+    base |= {
+        "train.duration": w.WIDE_STEPS,
+        "train.batch_size": w.WIDE_BATCH,
+        "optimizer.warmup": f"{w.WIDE_WARMUP:.0%}",
+    }
+    ranges = {"optimizer.lr": w.WIDE_RATES, "model.init_std": w.INIT_STDS, "model.output_multiplier": [1, 8]}
+    narrow = base | {"model.width": w.NARROW, "space": {key: {"loguniform": x} for key, x in ranges.items()}}
+    narrow |= {"search": {"trials": w.TRIALS, "seed": seed}, "scheduler": "auto", "checkpoints.save": "none"}
+    tuned = {key: f"${{best:narrow,{key}}}" for key in ranges}
+    final = {"needs": {"narrow": narrow}, "model.width": w.WIDE, "train.eval_every": "100%"}
+    return base | tuned | final | {"resources.workers": w.SLOTS}
