@@ -5,9 +5,9 @@ import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.core.errors import Damaged, SpecError, SweepError
 from orchestrator.core.records import Pin
 from orchestrator.results import view
 from orchestrator.results.chain import Chain
@@ -16,11 +16,17 @@ from orchestrator.results.view import Results
 from orchestrator.spec import loading
 from orchestrator.spec.merging import Overrides, Source, read_document
 from orchestrator.spec.settings import Settings, Tracking
+from orchestrator.store.claim import Claim
 from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.mlflow.target import target
+from orchestrator.tracking.mlflow.ui import has_table
 
 if TYPE_CHECKING:
     from orchestrator.results.export import Export, Weights
     from orchestrator.results.scaling.fit import Fit
+
+LATEST_RUN = "No stored trial lies inside this spec as it is now, so this is from the sweep's latest run."
+NO_SPEC = {"name": "any", "recipe": "function"}  # for commands that need only the usual store and tracker
 
 
 def plan(spec: Source, overrides: Overrides = ()) -> Plan:
@@ -98,24 +104,36 @@ def fit(
 
 def attach(path: Path, store: SweepStore, tracking: Tracking) -> str:
     """Add a file to the sweep's MLflow parent run. Gives a sentence that says so, or why not."""
-    from orchestrator.store.journal import Journal
-    from orchestrator.tracking.tracker import Tracker
-
     if not tracking.enabled:
         return "It is not attached to MLflow, since this sweep has `tracking: false`."
     if store.holder():
         return "It is not attached to MLflow, since the sweep is running. Repeat the command when it has ended."
     try:
-        with contextlib.closing(Journal(store)) as journal:  # so that MLflow has only one writer
-            journal.finish()
-            tracker = Tracker(tracking, store)
-            tracker.start(str(path))
-            done = tracker.finish(journal.count, backlog=lambda: 0)
+        done = _write_to_mlflow(store, tracking, str(path))
     except SweepError as error:
         return f"It is not attached to MLflow. {error}"
     if not done:
         return "It is not attached to MLflow. Repeat the command when the server is back."
-    return f"It is attached to the parent run in MLflow at {tracker.address}"
+    return f"It is attached to the parent run in MLflow at {target(tracking, store.location).shown}"
+
+
+def lay_out_table(store: SweepStore, tracking: Tracking) -> None:
+    """For a sweep that was last written to another MLflow, or by a release without tables. The UI works without."""
+    if not has_table(target(tracking, store.location), store.tracked()) and store.is_sweep() and not store.holder():
+        with contextlib.suppress(SweepError):
+            _write_to_mlflow(store, tracking)
+
+
+def _write_to_mlflow(store: SweepStore, tracking: Tracking, *attach: str) -> bool:
+    """It holds the sweep, so that MLflow has only one writer. The ledger is left as it is."""
+    from orchestrator.tracking.tracker import Tracker
+
+    claim = Claim(store.files, store.claims, after=store.ledger.last_epoch())
+    try:
+        (tracker := Tracker(target(tracking, store.location), tracking, store)).start(*attach)
+        return tracker.finish(store.history().count, backlog=lambda: 0)
+    finally:
+        claim.release()
 
 
 @contextlib.contextmanager
@@ -159,11 +177,64 @@ def locate(spec: Source, overrides: Overrides = ()) -> SweepStore:
     return _having_run(SweepStore(settings.store_location, settings.name))
 
 
+def results_of_any_run(spec: Source, overrides: Overrides = ()) -> Results:
+    """Where a spec has no stored trial, as after an edit to its code, these are the results of its latest run."""
+    found = results(spec, overrides)
+    if found.records:
+        return found
+    found = view.from_history(found.store, found.history)
+    found.spec_warnings = [*found.spec_warnings, LATEST_RUN]
+    return found
+
+
+def store_location(given: str | None) -> str:
+    """From a store, one of its sweeps, or a spec."""
+    if not given:
+        return settings_of(NO_SPEC).store_location
+    if not is_address(given):
+        if not os.path.exists(given):
+            raise SpecError(f"There is no folder {given}.")
+        return settings_of(given).store_location
+    location = given.rstrip("/") if "://" in given else os.path.abspath(given)
+    is_bucket = location.startswith("s3://") and location.count("/") == 2
+    return location if is_bucket or not SweepStore.at(location).is_sweep() else SweepStore.at(location).location
+
+
+def update(spec: Source, overrides: Overrides = ()) -> dict[str, Any]:
+    """Hand an edit to the running sweep. Gives its `text`, `changes` and `warnings`, or raises its refusal."""
+    from orchestrator.spec import edits
+    from orchestrator.store.requests import Requests
+
+    remarks = []
+    if is_address(spec):
+        store, layers = locate(spec), read_document({}, overrides)
+        if layers.problems or not layers.overrides:
+            raise SpecError(layers.problems or "With a sweep's folder, give the keys to change, as KEY=VALUE.")
+        edit = edits.of_overrides(layers.overrides)
+    else:
+        chain = Chain(spec, overrides)
+        stage, store = chain.running() or (
+            chain.stages[-1],
+            chain.stores().get(chain.stages[-1]) or locate(spec, overrides),
+        )
+        if stage.document.problems:
+            raise SpecError(stage.document.problems)
+        edit = edits.of_document(stage.document)
+        remarks = [f"Only {store.name} is updated, since it runs now. The sweeps after it are not."] * (
+            stage is not chain.stages[-1]
+        )
+    if not (holder := store.holder()):
+        raise SpecError(f"{store.name} is not running at {store.address}. `sweep run` takes an edited spec too.")
+    answer = Requests(store, holder["epoch"]).update(edit)
+    if "refusal" in answer:
+        raise SpecError(f"{answer['refusal']}\nThe update is refused, and {store.name} goes on as it was.")
+    return answer | {"warnings": [*answer["warnings"], *remarks]}
+
+
 def running(spec: Source, overrides: Overrides = ()) -> SweepStore | None:
-    """The sweep of a chain that is running now, the last one first."""
-    chain = [] if is_address(spec) else Chain(spec, overrides).settings()
-    stores = (SweepStore(settings.store_location, settings.name) for settings in reversed(chain))
-    return next((store for store in stores if store.ledger.exists() and store.holder()), None)
+    """The sweep of a chain that is running now."""
+    found = None if is_address(spec) else Chain(spec, overrides).running()
+    return found[1] if found else None
 
 
 def _having_run(store: SweepStore) -> SweepStore:
@@ -183,4 +254,16 @@ def find(spec: Source, overrides: Overrides = ()) -> tuple[SweepStore, Tracking]
         raise SpecError("With a sweep's folder only `tracking` can be overridden. Give the spec for other keys.")
     runs = store.history().runs
     stored = {key: value for key, value in (runs[-1].spec if runs else {}).items() if key == "tracking"}
-    return store, settings_of({"name": "stored", "recipe": "function", **stored}, overrides).tracking
+    return store, settings_of(NO_SPEC | stored, overrides).tracking
+
+
+def find_remains(spec: Source, overrides: Overrides = ()) -> tuple[SweepStore, Tracking]:
+    """The same for a sweep that may be damaged, or half deleted."""
+    settings = settings_of(NO_SPEC if is_address(spec) else spec, overrides)
+    store = SweepStore.at(str(spec)) if is_address(spec) else SweepStore(settings.store_location, settings.name)
+    store.check_format()
+    if not store.is_sweep():
+        raise SpecError(f"No sweep has run at {store.address}. `sweep list` shows those of a store.")
+    with contextlib.suppress(Damaged):
+        return find(spec, overrides) if is_address(spec) and store.ledger.exists() else (store, settings.tracking)
+    return store, settings.tracking

@@ -102,7 +102,7 @@ SIDES = {"us": by_us, "peer": by_the_peer}
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("questions", nargs="*", help="by default all three")
-    parser.add_argument("--data", default=os.environ.get("SWEEP_TEST_DATA"), help=workloads.write_data.__doc__)
+    parser.add_argument("--data", help=workloads.write_data.__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--side", choices=list(SIDES), help="run only this one")
     parser.add_argument("--pruner", help="another of the peer's pruners")

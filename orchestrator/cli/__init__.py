@@ -4,12 +4,12 @@ import gc
 import os
 import sys
 
-from orchestrator.cli import machines, manage, results, run, specs
+from orchestrator.cli import browse, machines, manage, results, run, specs, trackers
 from orchestrator.cli.common import app
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.platforms import refuse_windows
 
-__all__ = ["machines", "main", "manage", "results", "run", "specs"]
+__all__ = ["browse", "machines", "main", "manage", "results", "run", "specs", "trackers"]
 
 
 def main() -> None:

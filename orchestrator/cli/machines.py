@@ -1,14 +1,13 @@
 """doctor and slurm: the commands about where a sweep runs."""
 
 import itertools
-import os
 import sys
 import textwrap
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli.common import Address, Json, Overrides, Spec, app, note, print_json
+from orchestrator.cli.common import Address, Json, Overrides, Spec, app, is_override, note, print_json
 from orchestrator.core.errors import SpecError
 
 
@@ -24,7 +23,7 @@ def doctor(
     """Try this machine or cluster, the store and the tracker, in about a minute."""
     from orchestrator.cluster.doctor import checks
 
-    if spec and "=" in spec and not spec.startswith("{") and not os.path.exists(spec):
+    if spec and is_override(spec):
         overrides = [spec, *(overrides or ())]
         spec = None
     found, out = [], sys.stdout  # while Ray is connected, its prints go to standard error

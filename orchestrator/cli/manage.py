@@ -1,27 +1,41 @@
-"""stop, reset, repair, sync and ui."""
+"""update, stop, reset, repair and delete: the commands that change a sweep from outside."""
 
 import contextlib
-import math
 import time
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli.common import Overrides, Sweep, app, note, path_argument
-from orchestrator.core.errors import SpecError
+from orchestrator.cli.common import Json, Overrides, Sweep, app, note, path_argument, print_json, trial_option
+
+
+@app.command()
+def update(spec: Sweep, overrides: Overrides = None, json: Json = False) -> None:
+    """Hand an edited space, search or limits to the running sweep."""
+    from orchestrator import api
+    from orchestrator.results.text import printable
+
+    answer = api.update(spec, overrides or ())
+    if json:
+        return print_json(answer)
+    print("\n".join(map(printable, [*answer["changes"], answer["text"]])), flush=True)
+    for warning in answer["warnings"]:
+        note(f"Warning: {warning}")
+    return None
 
 
 @app.command()
 def stop(
     spec: Sweep,
     overrides: Overrides = None,
-    trial: Annotated[str | None, typer.Option(metavar="ID", help="Cancel only this trial.")] = None,
+    trial: Annotated[str | None, trial_option("Cancel only this trial.")] = None,
 ) -> None:
     """Ask a running sweep to pause, or cancel one trial."""
     from orchestrator import api
     from orchestrator.core.history import ENDED
     from orchestrator.core.records import StateChange
     from orchestrator.store.journal import Journal
+    from orchestrator.store.requests import STOP, Requests
 
     store = api.running(spec, overrides or ()) or api.find(spec, overrides or ())[0]
     if trial is not None:
@@ -30,7 +44,7 @@ def stop(
             return note(f"Trial {record.id} is already {record.state}.")
         trial = record.id
     if holder := store.holder():
-        store.request(holder["epoch"], trial)
+        Requests(store, holder["epoch"]).send(trial or STOP)
         return note(f"Asked {store.name} to {f'cancel {trial}' if trial else 'pause'}.")
     if trial is None:
         return note(f"{store.name} is not running.")
@@ -65,50 +79,38 @@ def repair(spec: Sweep, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def sync(spec: Sweep, overrides: Overrides = None) -> None:
-    """Bring MLflow up to date from the store, also into an empty database."""
-    from orchestrator import api
-    from orchestrator.store.journal import Journal
-    from orchestrator.tracking.tracker import PATIENCE_LOCAL, Tracker
-
-    store, tracking = api.find(spec, overrides or ())
-    if not tracking.enabled:
-        raise SpecError("This sweep has `tracking: false`. Add tracking=true to the command.")
-    with contextlib.closing(Journal(store)) as journal:
-        journal.finish()
-        tracker = Tracker(tracking, store)
-        tracker.start()
-        if not tracker.finish(journal.count, patience=PATIENCE_LOCAL, backlog=lambda: math.inf):
-            raise typer.Exit(1)
-    print(f"MLflow at {tracker.address} has all {len(store.tracked().get('runs', ())):,} trials of {store.name}.")
-
-
-@app.command()
-def ui(
-    spec: Annotated[
-        str | None, typer.Argument(metavar="[SPEC]", help="A spec, a sweep or a store. By default the usual store.")
-    ] = None,
+def delete(
+    spec: Sweep,
     overrides: Overrides = None,
-    port: Annotated[int, typer.Option(help="On 127.0.0.1.")] = 5000,
+    weights: Annotated[bool, typer.Option("--weights", help="Only the weights of trials outside the ranking.")] = False,
+    store_only: Annotated[bool, typer.Option("--store-only", help="Leave the trackers as they are.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
-    """Serve the MLflow UI on loopback."""
+    """Remove a sweep, or the weights outside its ranking, in the trackers too."""
     from orchestrator import api
-    from orchestrator.store.sweeps import SweepStore
-    from orchestrator.tracking.mlflow import ui as server
-    from orchestrator.tracking.mlflow.target import target
+    from orchestrator.driver.deletion import OutsideWeights, WholeSweep
+    from orchestrator.results.text import printable
 
-    overrides = list(overrides or ())
-    if spec and api.is_address(spec) and SweepStore.at(spec).ledger.exists():
-        store, tracking = api.find(spec, overrides)
-        chosen = target(tracking, store.location)
+    deletion: WholeSweep | OutsideWeights
+    if weights:
+        results = api.results(spec, overrides or ())
+        deletion = OutsideWeights(results, results.tracking or api.find(spec, overrides or ())[1], store_only)
     else:
-        if spec and (api.is_address(spec) or spec.startswith(("store=", "tracking."))):
-            overrides.insert(0, f"store={spec}" if api.is_address(spec) else spec)
-            spec = None
-        settings = api.settings_of(spec or {"name": "any", "recipe": "function"}, overrides)
-        chosen = target(settings.tracking, settings.store_location)
-    if chosen.uri.startswith(("http", "databricks")):
-        return print(f"That MLflow has its own UI: {chosen.shown}")
-    server.check(chosen, port)
-    print(f"Serving {chosen.shown} at http://127.0.0.1:{port} in a few seconds. Ctrl-C ends it.", flush=True)
-    server.serve(chosen, port)
+        deletion = WholeSweep(*api.find_remains(spec, overrides or ()), store_only)
+    if not (items := deletion.items):
+        return print(f"No trial outside the ranking of {deletion.store.name} has weights.")
+    print(
+        "\n".join(map(printable, ["This deletes, for good:", *(f"  {x}" for x in items), *deletion.remarks])),
+        flush=True,
+    )
+    if not yes and not _agrees():
+        note("Nothing was deleted. Answer y, or give --yes.")
+        raise typer.Exit(1)
+    return print(printable(deletion.carry_out()))
+
+
+def _agrees() -> bool:
+    try:
+        return typer.confirm("Delete?", err=True)
+    except typer.Abort:  # Ctrl-C, or no input
+        return False

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from orchestrator.cli.common import Json, Overrides, Sweep, app, note, path_argument, print_json
+from orchestrator.cli.common import Json, Overrides, Sweep, app, note, path_argument, print_json, trial_option
 from orchestrator.core.errors import SpecError
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def export(
     spec: Sweep,
     to: Annotated[str, typer.Option(metavar="FOLDER", help="A new or empty folder.")],
     overrides: Overrides = None,
-    trial: Annotated[str | None, typer.Option(metavar="ID", help="This trial, not the winner.")] = None,
+    trial: Annotated[str | None, trial_option("This trial, not the winner.")] = None,
     retrain: Annotated[bool, typer.Option("--retrain", help="Train again if the weights are gone.")] = False,
     no_weights: Annotated[bool, typer.Option("--no-weights", help="Only the spec and the provenance.")] = False,
     address: Annotated[str | None, typer.Option(help="The Ray head for --retrain, as for `sweep run`.")] = None,

@@ -1,14 +1,16 @@
-"""plan and run."""
+"""plan, debug and run."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.common import Address, Json, Overrides, Spec, app, note, path_argument, print_json
+from orchestrator.cli.common import Address, Json, Overrides, Spec, app, note, path_argument, print_json, trial_option
 from orchestrator.core.errors import SpecError
 
 if TYPE_CHECKING:
     from orchestrator.results.plan import Plan
+    from orchestrator.spec.settings import Tracking
+    from orchestrator.store.sweeps import SweepStore
 
 
 @app.command()
@@ -29,7 +31,7 @@ def run(
     from orchestrator.results.chain import Chain
 
     chain = Chain(spec, overrides or ())
-    tracked = chain.spec.settings.tracking.enabled
+    tracking = chain.spec.settings.tracking
     outcome = launch.run(chain, address, dashboard=dashboard, refresh=refresh)
     results = outcome.results
     mute_closed_streams()
@@ -44,11 +46,40 @@ def run(
     if outcome.signal:
         note("Interrupted. The same command continues.")
     elif results.best and not json:
-        folder = path_argument(results.store.address)
-        commands = [f"results {folder}", f"report {folder} --to report.html"]
-        commands += [f"ui {folder}"] * tracked
-        note("\n".join(["Next:", *(f"  sweep {command}" for command in commands)]))
+        note(_next_steps(results.store, tracking))
     raise typer.Exit(outcome.status)
+
+
+def _next_steps(store: "SweepStore", tracking: "Tracking") -> str:
+    from orchestrator.tracking.mlflow import ui
+    from orchestrator.tracking.mlflow.target import target
+
+    folder, mlflow = path_argument(store.address), target(tracking, store.location)
+    commands = [f"results {folder}", f"show {folder} best", f"report {folder} --to report.html"]
+    commands += [f"ui {folder}"] * (tracking.enabled and not mlflow.has_own_ui)
+    lead = "In MLflow, " if mlflow.has_own_ui else "While that serves MLflow, "
+    tables = [lead + line for line in ui.tables(mlflow, [store])] * tracking.enabled
+    return "\n".join(["Next:", *(f"  sweep {command}" for command in commands), *tables])
+
+
+@app.command()
+def debug(
+    spec: Spec,
+    overrides: Overrides = None,
+    trial: Annotated[
+        str | None, trial_option("Take this trial's values, or those of `best`. By default the first's.")
+    ] = None,
+    debugger: Annotated[bool, typer.Option(help="Open pdb after an exception.")] = True,
+) -> None:
+    """Run one trial in this process, without Ray, and show each metric as it is read."""
+    from orchestrator import api
+    from orchestrator.driver import debug as debugging
+    from orchestrator.results.chain import Chain
+
+    if api.is_address(spec):
+        raise SpecError(f"debug runs today's code and spec, so give the spec, and not the folder {spec}.")
+    loaded = Chain(spec, overrides or (), leaders=True).spec
+    debugging.run(loaded, debugging.choose(loaded, trial), debugger)
 
 
 @app.command()

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 
 @app.command()
-def init(recipe: Annotated[str, typer.Argument(help=", ".join(recipes.NAMES))]) -> None:
+def init(
+    recipe: Annotated[str, typer.Argument(help=", ".join(recipes.NAMES), autocompletion=lambda: list(recipes.NAMES))],
+) -> None:
     """Print a commented starter spec."""
     from orchestrator.spec import key_docs
 

@@ -21,7 +21,6 @@ from orchestrator.driver.loop import Driver
 from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
 from orchestrator.results.chain import Chain
-from orchestrator.search.samplers import MakeSampler
 from orchestrator.spec.sweep import Spec
 
 if TYPE_CHECKING:
@@ -56,10 +55,10 @@ def run(
         for stage in chain.stages[1:]:  # their mistakes must not wait until the earlier sweeps have run
             plugins.check(stage.spec)
 
-        def prepare(spec: Spec) -> tuple[driver_run.Connect, MakeSampler]:
-            return functools.partial(session.connect, callbacks=plugins.callbacks(spec)), plugins.sampler_maker(spec)
+        def connector(spec: Spec) -> driver_run.Connect:
+            return functools.partial(session.connect, callbacks=plugins.callbacks(spec))
 
-        return driver_chain.run(chain, prepare, debug, console, refresh)
+        return driver_chain.run(chain, connector, plugins.sampler_maker, debug, console, refresh)
 
 
 @contextlib.contextmanager
@@ -129,7 +128,7 @@ class _Session:
             connection.check_store_is_shared(journal.store)
             cluster.serve(driver.spec, gauges.publish)
             guarded = [SpecCallbacks(callbacks, journal.store)] if callbacks else []  # with any, Tune imports MLflow
-            follower = tune.TuneFollower(driver.planner, cluster.mailbox, guarded)
+            follower = tune.TuneFollower(journal.history, cluster.mailbox, guarded)
             follower.start(cluster.name, tempfile.mkdtemp(dir=cluster.scratch), connection.own_node_resource())
             stack.callback(follower.finish, hurry=lambda: driver.interrupts() > 1 or cluster.health.lost)
             journal.listeners += [follower.follow, gauges.follow]

@@ -117,7 +117,7 @@ def main(command: str, arguments: list[str]) -> int:
     signal.signal(signal.SIGUSR1, lambda *_: closing_in.set())
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it to the driver too, which pauses
     chain = Chain(arguments[0], arguments[1:])
-    stores = [SweepStore(settings.store_location, settings.name) for settings in chain.settings()]
+    stores = list(chain.stores().values())
     before, preload = list(map(saved_work, stores)), launch.preload_for(chain)
     with _cluster(int(os.environ["SLURM_JOB_NUM_NODES"]), preload, closing_in) as address:
         status = _drive([command, f"--address={address}", "--", *arguments], job, closing_in)

@@ -22,8 +22,8 @@ from orchestrator.cluster import hooks
 from orchestrator.cluster.callbacks import PAUSED, RESULTS, SpecCallbacks
 from orchestrator.cluster.hooks import patches
 from orchestrator.core.errors import TrialError
+from orchestrator.core.history import History
 from orchestrator.core.records import Record, Report, Start, StateChange
-from orchestrator.search.planner import Planner
 
 log = logging.getLogger(__name__)
 Result = dict[str, Any] | TrialError
@@ -84,8 +84,8 @@ class _Feed:
 class TuneFollower(SearchAlgorithm):
     """Tune's source of trials. `follow` and `finish` are for the driver's thread, and all else runs on Tune's."""
 
-    def __init__(self, planner: Planner, mailbox: Any, callbacks: list[SpecCallbacks]) -> None:
-        self._planner, self._mailbox, self._callbacks = planner, mailbox, callbacks
+    def __init__(self, history: History, mailbox: Any, callbacks: list[SpecCallbacks]) -> None:
+        self._history, self._mailbox, self._callbacks = history, mailbox, callbacks
         self._open: dict[str, _Feed] = {}  # by trial, while its attempt runs
         self._new: queue.SimpleQueue[_Feed | None] = queue.SimpleQueue()
         self._waiting: deque[_Feed] = deque()
@@ -96,10 +96,10 @@ class TuneFollower(SearchAlgorithm):
     def follow(self, record: Record) -> None:
         if not isinstance(record, Start | Report | StateChange) or not self._thread.is_alive():
             return
-        trial, feed = self._planner.history.trials[record.id], self._open.get(record.id)
+        trial, feed = self._history.trials[record.id], self._open.get(record.id)
         if isinstance(record, Start):
             params = trial.changes[-1]["params"] if trial.changes else trial.params
-            params = params | ({"seed": trial.seed} if self._planner.spec.seeds else {})
+            params = params | ({"seed": trial.seed} if self._history.runs[-1].seeds else {})
             self._open[trial.id] = _Feed(trial.id, f"{trial.id}.{trial.starts}", params, {"timestamp": record.time})
             self._slots = max(self._slots, len(self._open))
             self._new.put(self._open[trial.id])

@@ -99,6 +99,8 @@ class Assignment:
     compiler_cache: bool = True
     largest_pass: int = 0  # examples, where a trial of this shape has run out of memory
     pulse_every: float = 30.0  # seconds between signs of life
+    debug: bool = False  # under `sweep debug`: it tells of all that it reads, and a script has the terminal's input
+    debugger: bool = False  # there, an exception opens pdb
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -134,6 +136,15 @@ class Learned:
     """Habits of a user's program, so that its later trials are read rightly from their first line."""
 
     habits: dict[str, Any]
+
+
+@dataclass
+class Read:
+    """Under `sweep debug`: values as a source gave them, before any is chosen."""
+
+    source: str
+    metrics: dict[str, float]
+    line: str
 
 
 @dataclass
@@ -205,7 +216,8 @@ class AttemptEnded:
 
 
 _Saves = CanSave | Saving | ForkPoint
-Message = Told | Reported | Learned | Wrote | _Saves | Alive | Pacing | Remark | Cancelled | Failed | AttemptEnded
+_Habits = Learned | Read | Wrote
+Message = Told | Reported | _Habits | _Saves | Alive | Pacing | Remark | Cancelled | Failed | AttemptEnded
 
 
 @dataclass(slots=True)

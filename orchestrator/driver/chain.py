@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.driver import notifying
 from orchestrator.driver import run as one
 from orchestrator.driver.handover import Handover
 from orchestrator.driver.logs import DebugLog
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 
 def run(
     chain: Chain,
-    prepare: Callable[[Spec], tuple[one.Connect, MakeSampler]],
+    connector: Callable[[Spec], one.Connect],
+    sampler_maker: Callable[[Spec], MakeSampler],
     debug: DebugLog,
     progress: Progress,
     refresh: bool = False,
@@ -30,31 +32,40 @@ def run(
         raise SpecError(blockers)
     for stage in chain.stages[1:]:  # a wrong name must not wait until the earlier sweeps have run
         earlier.stores(stage.spec)
-    handover, secrets = Handover(), secrets_of(chain)
+    handover, secrets, last = Handover(), secrets_of(chain), chain.stages[-1]
 
     def run_stage(stage: Stage) -> one.Outcome:
         handover.later = [x.spec for x in chain.stages[chain.stages.index(stage) + 1 :]]
         if taken := borrowed_values(stage.spec):
             log.info(f"{stage.name} takes {taken}")
         stage.spec.secrets.update(secrets)  # a warm worker may still hold an earlier sweep's
-        return one.run(stage.spec, *prepare(stage.spec), debug, progress, refresh, handover)
+        try:
+            outcome = one.run(stage, connector(stage.spec), sampler_maker, debug, progress, refresh, handover)
+        except Exception as error:
+            if not isinstance(error, SpecError) or stage is not chain.stages[0]:  # else the user is still watching
+                notifying.ended(last.spec if last.spec.settings.notify else stage.spec, "failed", None, str(error))
+            raise
+        notifying.ended(stage.spec, outcome.event, outcome.results, outcome.failure)
+        return outcome
 
     for at, stage in enumerate(chain.stages[:-1]):
         if refresh or not _needs_nothing(stage):
             outcome = run_stage(stage)
             if why := _obstacle(stage, outcome):
                 return _not_started(chain, outcome, why)
-            stage.has_run = True
+            stage.has_run, waiting = True, last.spec
             for later in chain.stages[at:]:
                 later.forget(spec=later is not stage)
             try:
                 _ = chain.spec
             except SpecError as error:  # no SpecError, which says that nothing ran
-                raise SweepError(f"{stage.name} has finished, but what follows cannot start:\n{error}") from None
+                text = f"{stage.name} has finished, but what follows cannot start:\n{error}"
+                notifying.ended(waiting, "failed", None, text)
+                raise SweepError(text) from None
         else:
             log.info(f"Sweep {stage.name} has finished already.")
         log.info(f"{summary.winner(stage.results)}\n")
-    return run_stage(chain.stages[-1])
+    return run_stage(last)
 
 
 def borrowed_values(spec: Spec) -> str:
@@ -94,4 +105,5 @@ def _not_started(chain: Chain, outcome: one.Outcome, why: str) -> one.Outcome:
     results.spec_warnings.append(text)
     errors = [record.error for record in outcome.results.records if record.state == "failed" and record.error]
     failure = None if outcome.signal else "\n".join([text, *errors[-1:]])
+    notifying.ended(chain.stages[-1].spec, "stopped" if outcome.event == "stopped" else "failed", None, text)
     return one.Outcome(results, failure, outcome.signal, outcome.busy_share)

@@ -4,19 +4,18 @@ import dataclasses
 import functools
 import logging
 import math
-import os
 import time
 from collections import Counter
 
 from orchestrator.core import messages, records
-from orchestrator.core.config import nearest
 from orchestrator.core.history import TrialRecord, device_text
 from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded, GroupReady, Message, Reported
-from orchestrator.core.ranking import scored_by
 from orchestrator.core.records import Checkpoint, Metrics, Retraction, Start, StateChange, Verdict, Warned
+from orchestrator.driver.assignments import assignment_for
 from orchestrator.driver.branching import MISSED, Branching
 from orchestrator.driver.habits import Habits
 from orchestrator.driver.micro_batches import MicroBatches
+from orchestrator.driver.outcomes import never_reported
 from orchestrator.driver.pauses import Pauses
 from orchestrator.results.text import gist
 from orchestrator.search.attempt import Attempt
@@ -41,11 +40,8 @@ MOST_UNSCORED = 2  # trials that never give the objective, while none has. One a
 
 class Coordinator:
     def __init__(self, journal: Journal, planner: Planner) -> None:
-        self.journal, self.planner, self.spec = journal, planner, planner.spec
-        self.limits = self.spec.settings.limits
-        self.metrics = tuple(objective.metric for objective in planner.objectives)
-        self.retention = Retention(planner)
-        self.sharing, self._branching = planner.sharing, Branching(planner, self.retention)
+        self.journal, self.metrics = journal, tuple(objective.metric for objective in planner.objectives)
+        self._follow(planner)
         self.attempts: dict[str, Attempt] = {}  # those that run, by the attempt's uid
         self.halted = False  # no more trials start
         self.holding = False  # none starts for now
@@ -56,8 +52,24 @@ class Coordinator:
         self._owed: dict[str, Warned] = {}  # to a trial's next attempt, whose start clears its warnings
         self._habits, self._topics = Habits(), dict[str, str]()
         self._micro_batches = MicroBatches(journal.history.trials.values())
-        self._pauses = Pauses(planner)
         self.warn_once = functools.cache(log.warning)
+
+    def _follow(self, planner: Planner) -> None:
+        self.planner, self.spec, self.limits = planner, planner.spec, planner.settings.limits
+        self.retention, self._pauses = Retention(planner), Pauses(planner)
+        self.sharing, self._branching = planner.sharing, Branching(planner, self.retention)
+
+    def replan(self, planner: Planner) -> int:
+        """Go on under an edited spec. Gives how many running trials it has no use for, and those pause."""
+        planner.sharing.alone = self.sharing.alone
+        self._follow(planner)
+        unwanted = [attempt for attempt in self.attempts.values() if not planner.adopt(attempt)]
+        for attempt in (x for x in unwanted if not x.ending):
+            attempt.ending, attempt.notified = StateChange(attempt.id, "paused", "interrupt"), False
+            attempt.deadline = time.monotonic() + GRACE_TO_SAVE  # also without a save, since a kill costs its workers
+        self.drop_checkpoints(*planner.trials.values())
+        self._check_target()
+        return len(unwanted)
 
     def begin(self, attempt: Attempt, slot: int, group: GroupReady) -> Assignment:
         record, trial, settings = attempt.trial.record, attempt.spec, self.spec.settings
@@ -85,10 +97,9 @@ class Coordinator:
         self.sharing.refresh()
         if limit:
             self.journal.emit(limit)
-        passed = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
-        return Assignment(
+        return dataclasses.replace(
+            assignment_for(trial, self.spec, self.journal.history.pins),
             id=record.id,
-            seed=trial.seed,
             start=record.starts,
             source=attempt.source,
             saved=source or None,
@@ -100,28 +111,10 @@ class Coordinator:
             logged=source.logged if source else {},
             bookmark=source.bookmark if source else {},
             habits=dict(self._habits.of(attempt)),
-            objectives=self.metrics,
-            scored_by=scored_by(self.planner.objectives),
-            mutates=settings.scheduler.kind.mutates,
             judged=settings.scheduler.kind.judges and not attempt.trial.repeat,
-            pins=dict(self.journal.history.pins),
-            files=trial.inputs,
-            data_revision=sum(correction.data for correction in corrections),
-            recipe=settings.recipe,
-            config=trial.config.model_dump(by_alias=True, exclude_unset=True),
-            shown={} if trial.config.own_code else trial.shown(),
-            params=trial.params,
-            env=passed | trial.resources.env,
-            secrets=self.spec.secrets | trial.secrets | {f"${{env:{name}}}": value for name, value in passed.items()},
             attempt_id=attempt.uid,
             store=self.journal.store.location,
             sweep=self.journal.store.name,
-            folder=os.getcwd(),
-            upload_threads=settings.checkpoints.threads,
-            upload_in_background=settings.checkpoints.background,
-            cache_folder=settings.cache.folder,
-            prepare_with=settings.cache.packages if settings.cache.prepare_remotely else None,
-            compiler_cache=settings.cache.compiler,
             largest_pass=limit.size if limit else 0,
             pulse_every=min((self.limits.stall or math.inf) / 10, LONGEST_PULSE),
         )
@@ -203,7 +196,8 @@ class Coordinator:
         elif missing and own_code and not any(missing[0] in earlier.metrics for earlier in record.reports):
             attempt.ending = StateChange(record.id, "failed", error=self._never_reported(record, metrics))
         passed = message.inherited and report.progress <= attempt.judged_until
-        verdict = Action.CONTINUE if broken or missing or passed else self.planner.judge(attempt.trial, report)
+        unjudged = broken or missing or passed or not self.planner.has(attempt.trial)
+        verdict = Action.CONTINUE if unjudged else self.planner.judge(attempt.trial, report)
         # A pause from outside gives way, or the trial would pass this rung unjudged.
         open_ended = not attempt.ending or attempt.ending.reason in FROM_OUTSIDE
         if judged := verdict and message.waits and open_ended and not message.last:
@@ -241,7 +235,8 @@ class Coordinator:
         self.journal.emit(retraction)
         for name in list(attempt.trial.record.checkpoints):
             self.journal.drop(attempt.id, name)
-        self.planner.scheduler(attempt.trial).reconsider()
+        if self.planner.has(attempt.trial):
+            self.planner.scheduler(attempt.trial).reconsider()
         attempt.step = 0
         if attempt.trunk:
             attempt.trunk.exact = False
@@ -265,14 +260,8 @@ class Coordinator:
         self.drop_checkpoints(attempt.trial)
 
     def _never_reported(self, record: TrialRecord, latest: Metrics, returned: str | None = None) -> str:
-        names = sorted({*latest, *(name for report in record.reports for name in report.metrics)})
-        metric = next((metric for metric in self.metrics if metric not in names), ", ".join(self.metrics))
-        said = f"It reported: {', '.join(names[:50])}." if names else "It reported nothing."
-        if returned:
-            example = ", ".join(f"{name!r}: ..." for name in self.metrics)
-            number = "a number, or " * (len(self.metrics) == 1)
-            said = f"It returned {returned}. Return {number}a dict such as {{{example}}}."
-        return f"The trial did not report its objective, {metric}. {said}{nearest(metric, names)}"
+        names = {*latest, *(name for report in record.reports for name in report.metrics)}
+        return never_reported(self.metrics, names, returned)
 
     def _end(self, attempt: Attempt, ended: AttemptEnded) -> None:
         del self.attempts[attempt.uid]
@@ -284,7 +273,10 @@ class Coordinator:
             self.journal.discard_unfinished(attempt.id)
         if attempt.error and attempt.error.lost_checkpoint and attempt.source:
             self._forget(attempt.id, attempt.source, attempt.error.text)
-        self.planner.settle(attempt.trial, again=change.reason in ("lost", "drain", "outage", "budget"))
+        if not self.planner.has(attempt.trial):
+            return
+        wanted_back = change.reason == "interrupt" and not self.halted  # one update paused it, and the next undid that
+        self.planner.settle(attempt.trial, again=wanted_back or change.reason in ("lost", "drain", "outage", "budget"))
         self.drop_checkpoints(attempt.trial)
         if change.state == "failed":
             # A rerun tries all the old failures first, which would put them in a row.
@@ -382,7 +374,7 @@ class Coordinator:
     def drop_checkpoints(self, *changed: Candidate) -> None:
         """Those that are no longer needed, now that these trials have saved or changed state."""
         borrowed = {x.source for x in self.attempts.values() if x.source and x.source[0] != x.id}
-        for record, name in list(self.retention.surplus(changed)):
+        for record, name in list(self.retention.surplus(filter(self.planner.has, changed))):
             if (record.id, name) in borrowed:
                 self.retention.holders[record.id] = self.planner.trials[record.id]
             else:
@@ -429,7 +421,7 @@ class Coordinator:
 
     def cancel(self, name: str) -> None:
         trial, ending = self.planner.trials.get(name), StateChange(name, "cancelled", "request", time=time.time())
-        if attempt := next((x for x in self.attempts.values() if x.trial is trial), None):
+        if attempt := next((x for x in self.attempts.values() if x.id == name), None):
             self.stop(attempt, ending)
         elif trial and trial.record.state in ("pending", "paused", "failed"):
             self.journal.emit(ending)

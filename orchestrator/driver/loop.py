@@ -1,13 +1,14 @@
 """The driver: one loop over one queue. Only this thread changes state, and whatever may block happens on others."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.core.errors import ClusterLost, SpecError, StoreDown, StoreError, SweepError
@@ -21,13 +22,16 @@ from orchestrator.driver.handover import Handover
 from orchestrator.driver.pool import MOST_STARTING, Cluster, WorkerGroup
 from orchestrator.driver.preparation import Preparation, Prepared
 from orchestrator.driver.silence import Silence
+from orchestrator.driver.updates import Update, Updates
 from orchestrator.results.text import duration
 from orchestrator.search.attempt import Attempt
+from orchestrator.search.planner import Planner
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context
 from orchestrator.store import files
 from orchestrator.store.ledger_writer import Safety
+from orchestrator.store.requests import STOP, Requests
 
 log = logging.getLogger(__name__)
 # All in seconds.
@@ -39,12 +43,12 @@ UNPLACED_WARNING, OUTAGE_WARNING = 60.0, 30.0
 
 @dataclass
 class Requested:
-    """What `sweep stop` has left in the store: trial ids, and `stop` for the whole sweep."""
+    """What other commands have left in the store."""
 
     names: list[str]
 
 
-Event = GroupEvent | Capacity | Prepared | Requested | Exception
+Event = GroupEvent | Capacity | Prepared | Requested | Update | Exception
 
 
 class Driver:
@@ -53,20 +57,21 @@ class Driver:
         coordinator: Coordinator,
         first: Attempt,
         interrupts: Callable[[], int],
-        deadline: float,
+        began: float,
         handover: Handover | None = None,
+        updates: Updates | None = None,
     ) -> None:
-        self.coordinator, self.interrupts, self.deadline = coordinator, interrupts, deadline
-        self.spec, self.planner, self.journal = coordinator.spec, coordinator.planner, coordinator.journal
+        """limits.time counts from `began`."""
+        self.coordinator, self.interrupts, self._began = coordinator, interrupts, began
+        self.journal, self._updates = coordinator.journal, updates
         self.handover, self._posting = handover or Handover(), threading.Lock()
         self.events: queue.SimpleQueue[Event] = self.handover.events
         self.next: Attempt | None = first  # chosen, but not started yet
         self.busy: dict[str, WorkerGroup] = {}  # by the attempt's uid
-        self._limit = self.spec.settings.limits.concurrency or 10**9
         self._devices = {trial.record.ran_on for trial in self.planner.trials.values() if trial.record.device}
         self.warn_once, self._over = coordinator.warn_once, threading.Event()
         self._preparation, self._preparing = Preparation(self.journal), True
-        self._silence, self._outage_told = Silence(self.spec.settings.limits.stall), False
+        self._silence, self._outage_told = Silence(coordinator), False
         self._last_moment, self.was_halted = math.inf, False
         self._code = CodeCopy(self.journal.store.location)
         for trial in self.spec.with_code.values():
@@ -74,12 +79,25 @@ class Driver:
         # Begun now, while the cluster starts. No group is asked for until the hub has accepted every name.
         self._in_background(lambda: self._preparation.pin([x.first for x in self.spec.cells], strict=True))
 
+    @property
+    def planner(self) -> Planner:
+        """An update replaces it, and the spec with it."""
+        return self.coordinator.planner
+
+    @property
+    def spec(self) -> Spec:
+        return self.coordinator.spec
+
+    @property
+    def _limit(self) -> int:
+        return self.coordinator.limits.concurrency or 10**9
+
     def run(self, cluster: Cluster, on_tick: Callable[[int], None] = lambda slots: None) -> float:
         """Until nothing is left to do. The cluster posts to `events`. Gives the seconds for which slots stood ready."""
         self.cluster, self.pool, self.capacity = cluster, self.handover.take_over(cluster, self._code), cluster.poll()
         self.planner.free_slots = self._free_slots
         for spec in (self.spec, *(x for x in self.handover.later if not any(map(_is_resource, x.document.unknown)))):
-            self._check_fit(spec, (planned.first for planned in spec.cells))
+            self._check_fit(spec)
         self._in_background(cluster.poll, repeat=True)
         self._in_background(self._requests, repeat=True)
         ticked = described = 0.0
@@ -109,7 +127,7 @@ class Driver:
 
     def _requests(self) -> Requested:
         with contextlib.suppress(StoreDown):
-            return Requested(self.journal.store.requests(self.journal.claim.epoch))
+            return Requested(Requests(self.journal.store, self.journal.claim.epoch).names())
         return Requested([])
 
     def _in_background(self, work: Callable[[], Event], repeat: bool = False) -> None:
@@ -150,11 +168,15 @@ class Driver:
                     self.journal.emit(pin)
             case Requested():
                 for name in event.names:
-                    if name == "stop":
+                    if name == STOP:
                         self.coordinator.halt("Asked to stop. Pausing the running trials.")
+                    elif self._updates and self._updates.is_next(name):
+                        self._in_background(functools.partial(self._updates.read, name))
                     else:
                         self.coordinator.cancel(name)
                 self.next = self.next if self.next and self.next.trial.active else None
+            case Update() if self._updates and self._updates.take(event, self.coordinator, self._check_fit):
+                self.next, self.planner.free_slots = None, self._free_slots
             case ClusterLost():
                 if self.interrupts():  # Slurm, for one, signals every process of a job
                     log.info("Ray has ended too, so trials that have not saved go back to their last checkpoints.")
@@ -183,7 +205,7 @@ class Driver:
         self.journal.commit(safety)
 
     def _tick(self) -> None:
-        if time.monotonic() > self.deadline:
+        if time.monotonic() - self._began > (self.coordinator.limits.time or math.inf):
             self.coordinator.halt("limits.time is up. Pausing the running trials.")
         if self.pool.failure and not self.coordinator.failure:
             self.coordinator.give_up(self.pool.failure)
@@ -255,7 +277,8 @@ class Driver:
                 self._start(self.next, group)
             else:
                 break
-        if not self.busy and (self.coordinator.halted or not (self.next or self._preparing or holding)):
+        more = self.next or self._preparing or holding or (self._updates and self._updates.pending)
+        if not self.busy and (self.coordinator.halted or not more):
             self._over.set()
 
     def _free_slots(self, trial: TrialSpec) -> int:
@@ -280,7 +303,7 @@ class Driver:
             assignment.code = dict(itertools.islice(self._code.files.items(), group.code_files, None))
             group.code_files = len(self._code.files)
         self.next, self.busy[attempt.uid], group.heard = None, group, (time.monotonic(), "assigned")
-        group.trial, record = attempt.id, attempt.trial.record
+        group.trial, group.pulse_every, record = attempt.id, assignment.pulse_every, attempt.trial.record
         self.cluster.assign(group.number, assignment)
         log.debug("Trial %s starts on group %d, from %s.", attempt.id, group.number, attempt.source or "nothing")
         if group.device.device != group.shape.device:
@@ -310,7 +333,9 @@ class Driver:
             if time.monotonic() - group.since > UNPLACED_WARNING:
                 self.warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
 
-    def _check_fit(self, spec: Spec, trials: Iterable[TrialSpec]) -> None:
+    def _check_fit(self, spec: Spec, trials: Sequence[TrialSpec] = ()) -> None:
+        """Of these trials, or else of each cell's first."""
+        trials = trials or [planned.first for planned in spec.cells]
         context = Context(spec.document.settings, spec.document.origin, ())
         shapes = [shape for shape in dict.fromkeys(map(self.capacity.shape, trials)) if not self.capacity.room(shape)]
         if shapes:

@@ -46,6 +46,7 @@ class WorkerGroup:
     ready_at: float | None = None
     device: GroupReady | None = None
     trial: str = ""
+    pulse_every: float = 0.0  # as that trial was told
     draining: bool = False
     code_files: int = 0  # how many of the run's copy it has been sent
     heard: tuple[float, str] = (0.0, "")  # the time and the kind of its latest message

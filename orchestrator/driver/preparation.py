@@ -53,12 +53,15 @@ class Preparation:
     """`pin` and `prepare` wait for the hub and the store, so the driver runs them off its loop, one at a time."""
 
     def __init__(self, journal: Journal) -> None:
-        self._store, self._tried = journal.store.location, set(journal.history.pins)
+        self._store, self._pinned, self._tried = journal.store.location, journal.history.pins, set[str]()
         self._cache = SharedCache(open_files(self._store, patience=LONGEST_OUTAGE))
         self._copies: dict[Input, tuple[str, str]] = {}
 
     def is_ready(self, trial: TrialSpec, copy: bool) -> bool:
-        return all(name.pin in self._tried for name in trial.config.hub_names()) and not (copy and self._unsent(trial))
+        return all(map(self._is_settled, trial.config.hub_names())) and not (copy and self._unsent(trial))
+
+    def _is_settled(self, name: HubName) -> bool:
+        return name.pin in self._pinned or name.pin in self._tried
 
     def uploads(self, trial: TrialSpec) -> dict[str, tuple[str, str]]:
         return {key: self._copies[x] for key, x in single_files(trial.inputs).items() if x in self._copies}
@@ -73,7 +76,7 @@ class Preparation:
         """With `strict`, a name that the hub refuses is an error."""
         pins = []
         for name, trial in {name: x for x in trials for name in x.config.hub_names()}.items():
-            if name.pin in self._tried:
+            if self._is_settled(name):
                 continue
             self._tried.add(name.pin)
             shown = trial.hidden[name.key] if within(name.key, trial.hidden) else name.name

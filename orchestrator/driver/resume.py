@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 PACKAGES = ("sweep-orchestrator", "ray", "torch", "transformers", "datasets", "peft", "optuna", "mlflow", "numpy")
 
 
-class _RunRecorder:
+class RunRecorder:
     """Records the run ahead of its first record, so that a rerun which changes nothing adds nothing to the ledger."""
 
     def __init__(self, spec: Spec, journal: Journal, members: list[str]) -> None:
@@ -39,11 +39,13 @@ class _RunRecorder:
         objectives = [objective.stored() for objective in spec.settings.objective]
         self.asked = writing.merged(spec.document), objectives, spec.seeds, spec.total
         self.warnings = [str(problem) for problem in spec.warnings]
-        last = journal.history.runs[-1] if journal.history.runs else None
+
+    def begin_if_edited(self) -> None:
+        last = self.journal.history.runs[-1] if self.journal.history.runs else None
         if (
             not last
             or (last.spec, last.objective, last.seeds, last.total) != self.asked
-            or {*last.trials} != {*members}
+            or {*last.trials} != {*self.members}
             or bool(last.warnings) != bool(self.warnings)
         ):
             self.begin()
@@ -94,7 +96,8 @@ def resume(
         aside = refreshing.refresh(journal, again)
         others = f", and {len(again) - len(stale):,} that were judged against them" * (len(again) > len(stale))
         log.info(f"Running {len(stale):,} stale trials again{others}. The old results are in {aside.address}")
-    recorder = _RunRecorder(spec, journal, [record.id for record, _ in members])
+    recorder = RunRecorder(spec, journal, [record.id for record, _ in members])
+    recorder.begin_if_edited()
     planner = Planner(spec, journal.history, recorder.emit, make_sampler, earlier)
     planner.restore(stored, staleness.reasons)
     if first := planner.next():

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import signal
 import time
 from collections.abc import Callable
@@ -18,6 +17,8 @@ from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
 from orchestrator.driver.signals import mute_closed_streams, noting_signals
+from orchestrator.driver.updates import Updates
+from orchestrator.results.chain import Stage
 from orchestrator.results.earlier import EarlierSweeps
 from orchestrator.results.upstream import is_complete
 from orchestrator.results.view import Results, from_history
@@ -27,7 +28,7 @@ from orchestrator.spec.sweep import Spec
 from orchestrator.store.files import OUTAGE
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking.tracker import BACKLOG, Tracker
+from orchestrator.tracking.tracker import BACKLOG, Trackers
 
 log = logging.getLogger(__name__)
 Connect = Callable[[Driver], contextlib.AbstractContextManager[Cluster]]
@@ -42,21 +43,28 @@ class Outcome:
     left: bool = False  # whether it was stopped with trials still to run
 
     @property
+    def event(self) -> str:
+        """As `notify` is told."""
+        if self.failure or not (self.results.best or self.signal or self.left):
+            return "failed"
+        return "stopped" if self.signal or self.left else "finished"
+
+    @property
     def status(self) -> int:
         return 128 + self.signal if self.signal else int(bool(self.failure) or self.results.best is None)
 
 
 def run(
-    spec: Spec,
+    stage: Stage,
     connect: Connect,
-    make_sampler: MakeSampler,
+    sampler_maker: Callable[[Spec], MakeSampler],
     debug: DebugLog,
     progress: Progress,
     refresh: bool,
     handover: Handover,
 ) -> Outcome:
-    settings, signals = spec.settings, list[int]()
-    deadline = time.monotonic() + (settings.limits.time or math.inf)
+    spec, signals, began = stage.spec, list[int](), time.monotonic()
+    settings, make_sampler = spec.settings, sampler_maker(spec)
     if spec.provisional:
         raise SpecError(f"{settings.name} cannot start, since a sweep that it needs has changed. Run it again.")
     if spec.blockers:
@@ -75,7 +83,7 @@ def run(
 
     with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), noting_signals(signals):
         coordinator, first = resume(spec, journal, make_sampler, refresh, earlier.sweeps)
-        tracker, slot_seconds, refused = Tracker(settings.tracking, store), 0.0, False
+        trackers, slot_seconds, refused = Trackers(settings.tracking, store), 0.0, False
         driver = None
         try:
             if first:
@@ -83,11 +91,12 @@ def run(
                 log.info(f"Store: {store.address}{outside}")
                 if earlier.sweeps:
                     log.info(earlier.text())
-                if tracker.address:
-                    log.info(f"MLflow: {tracker.address}")
+                for tracker in trackers.all:
+                    log.info(f"{tracker.target.title}: {tracker.target.shown}")
                 journal.listeners.append(progress.watch(coordinator.planner))
-                driver = Driver(coordinator, first, signals.__len__, deadline, handover)
-                tracker.start()  # now, so that a short sweep does not wait for its imports at the end
+                (updates := Updates(stage, journal, sampler_maker)).listeners.append(progress.watch)
+                driver = Driver(coordinator, first, signals.__len__, began, handover, updates)
+                trackers.start()  # now, so that a short sweep does not wait for its imports at the end
                 with connect(driver) as cluster:
                     slot_seconds = driver.run(cluster, tick)
         except StoreError as error:
@@ -98,13 +107,13 @@ def run(
             raise
         finally:
             halted = driver and driver.was_halted and not coordinator.planner.on_target
-            left = bool(halted and not is_complete(spec, journal.history.members))
+            left = bool(halted and not is_complete(stage.spec, journal.history.members))
             _close(coordinator, slot_seconds, signals, left)
             gone = refused or journal.claim.lost or journal.outage > OUTAGE
-            tracker.finish(journal.count, lambda: gone or len(signals) > 1, backlog=lambda: 0 if signals else BACKLOG)
+            trackers.finish(journal.count, lambda: gone or len(signals) > 1, backlog=lambda: 0 if signals else BACKLOG)
         results = from_history(store, journal.history)
         results.planned = {name: trial.spec for name, trial in coordinator.planner.trials.items()}
-        results.spec_warnings = [str(problem) for problem in spec.warnings]
+        results.spec_warnings = [str(problem) for problem in stage.spec.warnings]
     share = min(coordinator.trial_seconds / slot_seconds, 1) if slot_seconds else None
     return Outcome(results, coordinator.failure, signals[0] if signals else None, share, left)
 
@@ -113,7 +122,7 @@ def _close(coordinator: Coordinator, slot_seconds: float, signals: list[int], cu
     journal, history = coordinator.journal, coordinator.journal.history
     coordinator.drop_checkpoints()
     if history.runs and not history.runs[-1].end:
-        left, limit = history.counts["paused"] + history.counts["pending"], coordinator.planner.ended_by
+        left, limit = any(x.state in ("paused", "pending") for x in history.members), coordinator.planner.ended_by
         stopped = signals or cut_short or (left and not (coordinator.planner.on_target or limit))
         times = time.time(), slot_seconds, coordinator.trial_seconds, limit
         journal.emit(RunEnd("failed" if coordinator.failure else "stopped" if stopped else "finished", *times))

@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 
 from orchestrator.core.messages import Stacks
+from orchestrator.driver import notifying
+from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.pool import Cluster, Pool, WorkerGroup
 from orchestrator.results.text import duration
 
@@ -23,29 +25,37 @@ class _Asked:
 
 
 class Silence:
-    def __init__(self, limit: float | None) -> None:
-        self.limit = limit or math.inf
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
         self._asked: dict[str, _Asked] = {}  # by the attempt's uid
-        self._shown = 0
+        self._shown, self._notified = 0, set[str]()
+
+    @property
+    def limit(self) -> float:
+        return self._coordinator.limits.stall or math.inf
 
     def check(self, busy: dict[str, WorkerGroup], cluster: Cluster, pool: Pool) -> None:
         self._asked = {uid: asked for uid, asked in self._asked.items() if uid in busy}
         for uid, group in busy.items():
             heard, asked = group.heard[0], self._asked.get(uid)
-            silent, late = time.monotonic() - heard, time.monotonic() - heard > self.limit
-            if group.state != "busy" or silent < min(WARN_AFTER, self.limit / 2):
+            limit = max(self.limit, 4 * group.pulse_every)  # it may have begun before an update lowered the limit
+            silent, late = time.monotonic() - heard, time.monotonic() - heard > limit
+            if group.state != "busy" or silent < min(WARN_AFTER, limit / 2):
                 continue
             if not asked or (late and asked.heard != heard and asked.answered):  # once, and before it is ended
                 self._asked[uid] = _Asked(group.trial, heard)
                 cluster.ask_for_stacks(group.number, uid)
-            elif late and (asked.answered or silent > self.limit + 2 * STACKS_PATIENCE):
+            elif late and (asked.answered or silent > limit + 2 * STACKS_PATIENCE):
                 pool.close(group, f"it was silent for longer than limits.stall, {self.limit:g} s")
 
     def show(self, stacks: Stacks) -> None:
         if not (asked := self._asked.get(stacks.attempt_id)):
             return
         asked.answered, self._shown = True, self._shown + 1
-        text = f"Trial {asked.trial} has been silent for {duration(time.monotonic() - asked.heard)}."
+        text = f"Trial {asked.trial} has been silent for {duration(silent := time.monotonic() - asked.heard)}."
+        if asked.trial not in self._notified:  # once, since some programs are always quiet
+            self._notified.add(asked.trial)
+            notifying.stalled(self._coordinator.spec, asked.trial, round(silent, 1), text)
         text += " With limits.stall such a trial is restarted." * (self.limit == math.inf)
         if self._shown <= MOST_SHOWN:
             log.warning(f"{text} Its ranks are at:{stacks.text}")

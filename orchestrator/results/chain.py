@@ -1,6 +1,5 @@
 """A spec with the sweeps that it needs, in the order in which they run."""
 
-import copy
 import dataclasses
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +10,13 @@ from orchestrator.results import view
 from orchestrator.results.upstream import Answers, StandIns, unfinished
 from orchestrator.spec import loading, reading
 from orchestrator.spec.axes import Setting
+from orchestrator.spec.inputs import Finder
 from orchestrator.spec.merging import Document, Overrides, Source, locate, merge, read_document
 from orchestrator.spec.needs import Need
 from orchestrator.spec.references import escape
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.sweep import Spec
+from orchestrator.store.sweeps import SweepStore
 
 MOST_SWEEPS = 50
 STAND_INS, CHECKED_AGAIN = 4, 200  # how many are tried, for a spec of up to so many cells
@@ -28,12 +29,23 @@ class Stage:
     def __init__(self, document: Document, needs: dict[str, "Stage"], leaders: bool, route: str) -> None:
         self.document, self.needs, self._leaders, self._route = document, needs, leaders, route
         self.has_run = False  # to its end, in this process
+        self._finder: Finder | None = None
+
+    def edited(self, document: Document) -> "Stage":
+        """The same sweep under another spec. Code that has been edited meanwhile still counts as it was."""
+        stage = Stage(document, self.needs, self._leaders, self._route)
+        stage._finder = self.spec.builder.finder.continued()
+        return stage
+
+    def become(self, edited: "Stage") -> None:
+        self.document, self.spec = edited.document, edited.spec
+        self.forget(spec=False)
 
     @cached_property
     def spec(self) -> Spec:
         """A mistake that only some winners would bring is a warning, until one of them has won."""
         if not self.needs:
-            return loading.from_document(self.document)
+            return loading.from_document(self.document.copy(), self._finder)
         specs, errors = [], []
         for number in range(STAND_INS):
             upstream = {name: stage.answers(number) for name, stage in self.needs.items()}
@@ -50,7 +62,7 @@ class Stage:
         return specs[0]
 
     def _load(self, upstream: dict[str, Answers]) -> Spec:
-        spec = loading.from_document(dataclasses.replace(_copy(self.document), upstream=dict(upstream)))
+        spec = loading.from_document(dataclasses.replace(self.document.copy(), upstream=dict(upstream)), self._finder)
         spec.provisional = _is_guess(upstream)
         for name, answers in upstream.items():
             spec.secrets.update(answers.secrets)
@@ -87,13 +99,8 @@ def _is_guess(upstream: dict[str, Answers]) -> bool:
     return any(answers.asked and not answers.known for answers in upstream.values())
 
 
-def _copy(document: Document) -> Document:
-    """Loading notes what it finds in the document."""
-    return Document(**{name: copy.copy(value) for name, value in vars(document).items()})
-
-
-def _settings(document: Document) -> Settings | None:
-    return loading.read_settings(_copy(document))[0]
+def _settings(document: Document, only: tuple[str, ...] = ()) -> Settings | None:
+    return loading.read_settings(document.copy(), only)[0]
 
 
 class Chain:
@@ -123,9 +130,16 @@ class Chain:
             raise SpecError(problems)
         return self.stages[-1].spec
 
-    def settings(self) -> list[Settings]:
-        """Of each sweep, without its trials."""
-        return [found for stage in self.stages if (found := _settings(stage.document))]
+    def stores(self) -> dict[Stage, SweepStore]:
+        """No trial is built for this."""
+        found = {stage: _settings(stage.document, only=("name", "recipe", "store")) for stage in self.stages}
+        return {stage: SweepStore(x.store_location, x.name) for stage, x in found.items() if x}
+
+    def running(self) -> tuple[Stage, SweepStore] | None:
+        """The last sweep that a driver holds now."""
+        return next(
+            ((stage, x) for stage, x in reversed(self.stores().items()) if x.ledger.exists() and x.holder()), None
+        )
 
     def _add(self, document: Document, above: tuple[Path, ...], route: str) -> Stage:
         needs = {

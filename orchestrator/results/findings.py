@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.core.history import STATES
-from orchestrator.core.ranking import Configuration, ScoredTrial
+from orchestrator.core.ranking import Configuration, ScoredTrial, configuration
 from orchestrator.core.values import show, show_param
 from orchestrator.results import intervals, transfer
 from orchestrator.results.analysis import Analysis, losses_of, params_of
@@ -23,9 +23,30 @@ class Advice:
     arguments: str  # to add to `sweep run`, quoted for a shell
 
 
-def tally(results: Results) -> str:
+def states(results: Results) -> dict[str, int]:
     counts = Counter(record.state for record in results.records)
-    text = ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state]) or "no trials"
+    return {state: counts[state] for state in STATES if counts[state]}
+
+
+def _leader(results: Results) -> Configuration | None:
+    if not (best := results.ranking.best):
+        return None
+    return next((x for x in results.ranking.groups if best in x.members), configuration([best], 0))
+
+
+def best_score(results: Results) -> Any:
+    """With seeds it is the winner's mean, by which it won."""
+    return results.score(losses_of(leader)) if (leader := _leader(results)) else None
+
+
+def best_score_text(results: Results) -> str:
+    if not (leader := _leader(results)):
+        return "-"
+    return ", ".join(map(" = ".join, zip(_metrics(results), _scores(results, leader), strict=True)))
+
+
+def tally(results: Results) -> str:
+    text = ", ".join(f"{number:,} {state}" for state, number in states(results).items()) or "no trials"
     return text + f" ({len(results.stale):,} stale)" * bool(results.stale)
 
 

@@ -87,4 +87,6 @@ def cause(error: str) -> str:
 
 
 def size_text(size: int) -> str:
+    if size < 2**20 / 10:
+        return f"{size / 2**10:.1f} KiB"
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

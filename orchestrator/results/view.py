@@ -110,8 +110,10 @@ class Results:
         return {"bytes": sum(x.size for x in saved), "forks": len(forks), "fork_bytes": sum(x.size for x in forks)}
 
     def find(self, start: str) -> TrialRecord:
-        """The stored trial whose id begins so, with the params that this spec gives it."""
-        stored = self.history.find(start)
+        """The stored trial whose id begins so, or `best`, with the params that this spec gives it."""
+        if start == "best" and not self.best:
+            raise SpecError(f"{self.name} has no best trial yet. Name one by its id.")
+        stored = self.history.find(self.best or "" if start == "best" else start)
         return next((record for record in self.records if record.id == stored.id), stored)
 
     def score(self, losses: Losses | None) -> Any:

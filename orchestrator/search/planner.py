@@ -115,6 +115,20 @@ class Planner:
         for scope in self.scopes:
             self._give_up(scope.scheduler)
 
+    def adopt(self, attempt: Attempt) -> bool:
+        """After `restore`: take over an attempt that another planner began. False if this spec has no such trial."""
+        if not (trial := self.trials.get(attempt.id)):
+            attempt.trunk = None
+            return False
+        self.ready.remove(trial)
+        attempt.trial, attempt.trunk = trial, self.sharing.adopt(trial, attempt.trunk, attempt.ran_on)
+        self.budget.begin(trial)
+        return True
+
+    def has(self, trial: Candidate) -> bool:
+        """False for one that an update has left out, and that is still on its way to a pause."""
+        return self.trials.get(trial.record.id) is trial
+
     # What to run
 
     def next(self) -> Attempt | None:
@@ -142,7 +156,8 @@ class Planner:
         return next(self._startables(), None)
 
     def _startables(self) -> Iterator[Candidate]:
-        return (trial for trial in self.ready if not self.sharing.waits(trial) and self.budget.lets_start(trial))
+        free = (trial for trial in self.ready if trial.record.state != "running")  # else an update is pausing it
+        return (trial for trial in free if not self.sharing.waits(trial) and self.budget.lets_start(trial))
 
     def _may_add(self, first: TrialSpec) -> bool:
         runs = 1 if self.settings.scheduler.kind.judges else self._each

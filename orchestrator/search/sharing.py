@@ -116,6 +116,15 @@ class Sharing:
         lineage.trunks[trial] = Trunk(trial, lineage.depth(trial))
         return lineage.trunks[trial]
 
+    def adopt(self, trial: Candidate, trunk: Trunk | None, ran_on: str) -> Trunk | None:
+        """The trial runs already. One without a trunk saves for nobody, so nobody waits for it."""
+        self.note(trial)
+        if not (trunk and trial.spec.root):
+            return None
+        trunk.trial, lineage = trial, self._touch(trial.spec)
+        lineage.trunks[trial], lineage.ran_on = trunk, ran_on
+        return trunk
+
     def begin(self, trunk: Trunk, ran_on: str) -> Checkpoint | None:
         """Gives another trial's state to start from, if one is deeper than its own."""
         lineage, record = self._touch(trunk.trial.spec), trunk.trial.record

@@ -3,7 +3,9 @@
 import contextlib
 import importlib.util
 import itertools
+import os
 import random
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,6 +64,7 @@ class Checker:
         self.check_search(searched)
         self.check_branch()
         self.check_learning(searched)
+        self.check_outlets()
         spec.warnings = self.document.warnings + [x for level, x in self.notices if level is Level.WARNING]
         spec.blockers = [problem for level, problem in self.notices if level is Level.BLOCKER]
         spec.warnings += itertools.islice(self.shared_outputs(), 3)
@@ -72,6 +75,20 @@ class Checker:
                     axis.origin.problem(f"space.{key} is inactive in every cell, so it varies nothing.")
                 )
         return None
+
+    def check_outlets(self) -> None:
+        for name in ("wandb", "tensorboard"):
+            if getattr(self.settings.tracking, name).enabled and not getattr(
+                importlib.util.find_spec(name), "origin", None
+            ):
+                text = f"tracking.{name} needs a package: pip install {name}"
+                self.notices[Level.BLOCKER, self.context.problem(f"tracking.{name}", text)] = None
+        for program in map(os.path.expanduser, self.settings.notify[:1]):
+            if "\0" in program or not shutil.which(
+                self.document.folder_of("notify") / program if "/" in program else program
+            ):
+                text = f"notify: {os.path.basename(program)} is no program that can be run here."
+                self.notices[Level.WARNING, self.context.problem("notify", Redactor(self.spec.secrets)(text))] = None
 
     def shared_outputs(self) -> Iterator[Problem]:
         for (key, folder), trials in self.writers.items():

@@ -28,6 +28,14 @@ class Finder:
         self._globs: dict[tuple[str, Path], list[Path]] = {}
         self._beneath: dict[str, list[str]] = {}
 
+    def continued(self) -> "Finder":
+        """For an edited spec in the same run. Files count as they were found, and missing ones are looked for again."""
+        finder = Finder()
+        finder.digests, finder._beneath = self.digests.continued(), self._beneath.copy()
+        finder._seen = {key: found for key, found in self._seen.copy().items() if found}
+        finder._globs = {key: found for key, found in self._globs.copy().items() if found}
+        return finder
+
     def existing(self, name: str, folder: Path) -> str | None:
         if (name, folder) not in self._seen:
             location = name if name.startswith("s3://") else str(locate(name, folder))

@@ -15,6 +15,7 @@ from orchestrator.core.values import is_number, parents, within
 from orchestrator.spec import borrowed_axes
 from orchestrator.spec.axes import Grid, Recommended, Setting, Space, Variants
 from orchestrator.spec.checking import Checker
+from orchestrator.spec.inputs import Finder
 from orchestrator.spec.merging import Document, Overrides, Source, read_document
 from orchestrator.spec.references import Resolver
 from orchestrator.spec.settings import Settings
@@ -26,14 +27,14 @@ from orchestrator.spec.validation import Context, validate
 SAID_PER_LINE = 5
 
 
-def read_settings(document: Document) -> tuple[Settings | None, Resolver]:
-    """The steering keys alone, which is all that is needed to find a sweep in its store."""
+def read_settings(document: Document, only: tuple[str, ...] = ()) -> tuple[Settings | None, Resolver]:
+    """The steering keys alone, or `only` some of them, which is all that is needed to find a sweep in its store."""
     written = dict(document.settings)
     if document.stem and "name" not in written:
         written["name"] = Setting(document.stem, document.origin)
     resolver = Resolver(written, {})
     values, broken = {}, set(document.broken)
-    for key in filter(is_steering, written):
+    for key in (key for key in written if (within(key, only) if only else is_steering(key))):
         if within(key, "search.start") and document.needs and not document.upstream:
             continue
         resolver.upstream = document.upstream if within(key, "search.start") else None
@@ -67,7 +68,7 @@ def load(source: Source, overrides: Overrides = ()) -> Spec:
     return from_document(read_document(source, overrides))
 
 
-def from_document(document: Document) -> Spec:
+def from_document(document: Document, finder: Finder | None = None) -> Spec:
     """Check everything that can be checked without a worker. Every mistake is in the one SpecError."""
     settings, resolver = read_settings(document)
     if settings is None:
@@ -78,7 +79,7 @@ def from_document(document: Document) -> Spec:
     config = recipes.load(settings.recipe)
     borrowed_axes.fill(document)
     document.space = _usable(document.space, document, config)
-    spec = Spec(settings, document, TrialBuilder(document, config, settings.name), resolver.secrets)
+    spec = Spec(settings, document, TrialBuilder(document, config, settings.name, finder), resolver.secrets)
     Checker(spec).run()
     if document.problems:
         raise _refusal(document.problems)

@@ -1,6 +1,7 @@
 """Lays a spec over what it extends, and the overrides over that."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,6 +52,14 @@ class Document:
     unknown: dict[str, str] = field(default_factory=dict)  # keys that hold a stand-in, with what they stand for
     layers: int = 0
     layer_of: dict[str, int] = field(default_factory=dict)  # the last that set or varied a key
+
+    def copy(self) -> "Document":
+        """Loading notes what it finds in the document, so it is given a copy."""
+        return Document(**{name: copy.copy(value) for name, value in vars(self).items()})
+
+    def folder_of(self, key: str) -> Path:
+        """Where a path under this key starts from."""
+        return next((x.origin for name, x in self.settings.items() if within(name, key)), self.origin).folder
 
     def add(self, root: Node, chain: tuple[Path, ...] = (), inherited: bool = False) -> None:
         if not isinstance(root.value, dict):

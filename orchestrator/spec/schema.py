@@ -82,6 +82,8 @@ def _short_forms(key: str, schema: Schema) -> list[Schema]:
         "scheduler": [{"$ref": "#/$defs/scheduler.name"}],
         "seeds": [{"$ref": "#/$defs/seeds.count"}, {"$ref": "#/$defs/seeds.values"}],
         "tracking": [{"$ref": "#/$defs/tracking.enabled"}],
+        "tracking.wandb": [{"$ref": "#/$defs/tracking.wandb.enabled"}],
+        "tracking.tensorboard": [{"$ref": "#/$defs/tracking.tensorboard.enabled"}],
         "arguments": [{"$ref": "#/$defs/arguments.style"}],
         "search.start": [{"type": "object"}],
         "train.evaluators.NAME.tasks": [{"type": "string"}],

@@ -2,11 +2,13 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -27,6 +29,7 @@ from orchestrator.core.config import (
     StepMap,
     Text,
     TextMap,
+    Texts,
     key,
     listed,
     section,
@@ -38,6 +41,7 @@ from orchestrator.spec.methods import Plugin, Scheduler, Search
 from orchestrator.training.devices import DEVICES
 
 SPARE_FORKS = 8
+SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>"}
 
 
 class Seeds(Section):
@@ -130,6 +134,12 @@ class Checkpoints(Section):
         return usual if self.forks is None else self.forks
 
 
+def _local_folder(folder: str | None) -> str | None:
+    if folder and ("://" in folder or "\0" in folder):
+        raise ValueError("must be a local folder")
+    return folder
+
+
 class Cache(Section):
     folder: Text | None = key(None, "Each node's working copy of the shared cache. By default `~/.cache/sweep`.")
     prepare_remotely: bool = key(False, "Prepare data in a Ray task of its own, not in the first trial's worker.")
@@ -139,19 +149,47 @@ class Cache(Section):
     @field_validator("folder")
     @classmethod
     def _local(cls, folder: str | None) -> str | None:
-        if folder and "://" in folder:
-            raise ValueError("must be a local folder")
-        return folder
+        return _local_folder(folder)
+
+
+class View(Section):
+    """A further tracker. Any of its keys turns it on."""
+
+    enabled: bool = key(False, "`true` in place of the section is short for this. Any other key turns it on too.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short(cls, value: Any) -> Any:
+        return {"enabled": bool(value), **value} if isinstance(value, dict) else {"enabled": value}
+
+
+class Wandb(View):
+    project: Annotated[Text, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = key(
+        None, "By default `$WANDB_PROJECT`, else `sweeps`. The sweep's runs are one group in it."
+    )
+    entity: Text | None = key(None, "The team or user. By default W&B's own.")
+    mode: Literal["online", "offline"] | None = key(None, "By default `$WANDB_MODE`, else online.")
+
+
+class TensorBoard(View):
+    folder: Text | None = key(None, "A local folder, in which each sweep gets its own. By default in the store.")
+
+    @field_validator("folder")
+    @classmethod
+    def _local(cls, folder: str | None) -> str | None:
+        return _local_folder(folder)
 
 
 class Tracking(Section):
-    enabled: bool = key(True, "`tracking: false` is short for turning MLflow off.")
+    enabled: bool = key(True, "Whether MLflow is on. `tracking: false` turns every tracker off.")
     uri: Text | None = key(None, "By default `$MLFLOW_TRACKING_URI`, else SQLite `mlflow.db` in the store.")
     experiment: Text | None = key(None, "The MLflow experiment. By default the sweep's name.")
     tags: TextMap = key({}, "Tags for every run.")
     max_points: PositiveInt | None = key(
         None, "The most points of one logged metric that a tracker gets for a trial. By default all. Reports all go."
     )
+    wandb: Wandb = section(Wandb)
+    tensorboard: TensorBoard = section(TensorBoard)
 
     @model_validator(mode="before")
     @classmethod
@@ -188,6 +226,16 @@ class Settings(Section):
     store: Text | None = key(None, "A folder or `s3://bucket/prefix`. By default `$SWEEP_STORE`, else `runs`.")
     tracking: Tracking = section(Tracking)
     tune: Tune = section(Tune)
+    notify: Texts = key([], "A command that gets a JSON event on its input when the sweep ends or a trial stalls.")
+
+    @field_validator("notify", mode="before")
+    @classmethod
+    def _words(cls, command: Any) -> Any:
+        if not isinstance(command, str):
+            return [] if command is False else command
+        if SHELL_OPERATORS.intersection(words := shlex.split(command)):
+            raise ValueError("runs without a shell. For a pipe or a redirection, write [sh, -c, '...'] or use a script")
+        return words
 
     @field_validator("name")
     @classmethod
@@ -207,12 +255,8 @@ class Settings(Section):
 
     @property
     def store_location(self) -> str:
-        """A job's working folder is thrown away, so there a relative store lies under the home folder."""
         store = self.store or os.environ.get("SWEEP_STORE") or "runs"
-        if "://" in store:
-            return store.rstrip("/")
-        base = os.path.expanduser("~") if inside_job() else os.getcwd()
-        return os.path.abspath(os.path.join(base, os.path.expanduser(store)))
+        return store.rstrip("/") if "://" in store else lasting_folder(store)
 
 
 class Common(Section):
@@ -224,3 +268,9 @@ class Common(Section):
 
 def inside_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def lasting_folder(path: str) -> str:
+    """A job's working folder is thrown away, so there a relative path lies under the home folder."""
+    base = os.path.expanduser("~") if inside_job() else os.getcwd()
+    return os.path.abspath(os.path.join(base, os.path.expanduser(path)))

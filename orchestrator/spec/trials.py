@@ -105,7 +105,7 @@ def defaults_of(recipe: type[RecipeConfig]) -> dict[str, Any]:
 
 
 class TrialBuilder:
-    def __init__(self, document: Document, recipe: type[RecipeConfig], name: str) -> None:
+    def __init__(self, document: Document, recipe: type[RecipeConfig], name: str, finder: Finder | None = None) -> None:
         self.document, self.recipe = document, recipe
         self.base = {key: value for key, value in document.settings.items() if not is_steering(key)}
         self.steering = {key: value for key, value in document.settings.items() if key not in self.base}
@@ -116,7 +116,7 @@ class TrialBuilder:
         self.known += ["extends", "needs", "space", "where", "scheduler", "seeds", "tracking"]
         self.axes = {key for _, key, _ in walk(document.space)}
         self.unknown_axes = frozenset(document.unknown)
-        self.finder, self.spellings = Finder(), Spellings()
+        self.finder, self.spellings = finder or Finder(), Spellings()
 
     def build(self, cell: Cell, seed: int | None = None, salt: Any = None) -> TrialSpec | None:
         """The trial for a filled cell, or None when `where` rules it out."""

@@ -33,8 +33,11 @@ def forms(space: Space) -> dict[str, Any]:
 
 
 def merged(document: Document) -> dict[str, Any]:
-    """With `extends` and the overrides applied. References stay as written, so no secret is in it."""
-    tree = nest({key: plain(setting.value) for key, setting in document.settings.items()})
+    """With `extends` and the overrides applied. References stay as written, so no secret is in it.
+
+    `notify` is left out, since a webhook's address is one.
+    """
+    tree = nest({key: plain(setting.value) for key, setting in document.settings.items() if key != "notify"})
     tree |= {"space": forms(document.space)} if document.space else {}
     return tree | ({"where": [condition.value for condition in document.where]} if document.where else {})
 

@@ -26,6 +26,12 @@ class Digests:
         self._etags: dict[str, dict[str, str]] = {}
         self._unsaved: dict[Path, str] = {}
 
+    def continued(self) -> "Digests":
+        """With the contents that are known, but without the addresses that held nothing."""
+        digests = Digests()
+        digests._known, digests._etags = self._known.copy(), {x: y for x, y in self._etags.copy().items() if y}
+        return digests
+
     def _objects(self, address: str) -> dict[str, str]:
         if address not in self._etags:
             from orchestrator.store.s3 import S3Files

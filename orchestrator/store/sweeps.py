@@ -1,9 +1,11 @@
 """Where each part of a sweep lies in a store."""
 
+import contextlib
 import json
 import os
 import re
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.core.errors import SpecError, StoreDown, StoreError
@@ -16,6 +18,7 @@ from orchestrator.store.ledger_reader import LedgerReader
 from orchestrator.store.metrics import Metrics
 
 FORMAT = 2
+TRACKERS = ("mlflow", "wandb", "tensorboard")
 LONGEST_OUTPUT = 20 * 2**20
 BELONGINGS = ".trial"  # in a fork point: the trial's folder and artifacts as they were then
 OLD_BOOKMARK = ".unreported.json"  # in a script's checkpoint from an earlier release
@@ -77,6 +80,20 @@ class SweepStore:
     def holder(self) -> dict[str, Any] | None:
         return claim.holder(self.files, self.claims)
 
+    def is_sweep(self) -> bool:
+        """Any folder may have parts that are named like a sweep's."""
+        return bool(self.files.list(self.claims) or self.ledger.listing())
+
+    def size(self, folders: Sequence[str] = ()) -> int:
+        """In bytes: of these folders in the store, or else of the sweep. Hard links to one file count once."""
+        sizes: dict[object, int] = {}
+        for folder in folders or [self.name]:
+            for name, size in self.files.list(folder).items():
+                with contextlib.suppress(FileNotFoundError):
+                    path = self.files.local(f"{folder}/{name}")
+                    sizes[path.stat().st_ino if path else (folder, name)] = size
+        return sum(sizes.values())
+
     def trial_folder(self, trial: str, *parts: str) -> str:
         return "/".join((self.name, "trials", trial, *parts))
 
@@ -94,25 +111,22 @@ class SweepStore:
         in_place = self.files.local(name)
         return None if sizes or saved.files == EMPTY or (in_place and in_place.is_dir()) else f"{folder} is missing"
 
+    def log_files(self, trial: str, rank: int = 0) -> dict[str, int]:
+        """Their sizes, by their names in the store, oldest first."""
+        sizes = self.files.list(folder := self.trial_folder(trial, "logs"))
+        own = sorted((x for x in sizes if x.startswith(f"rank-{rank}.")), key=lambda x: (len(x), x))
+        return {f"{folder}/{name}": sizes[name] for name in own}
+
     def output(self, trial: str) -> str:
         """What rank 0 of the trial has printed. Empty if that is very much."""
-        sizes = {x: size for x, size in self.files.list(self.trial_folder(trial, "logs")).items() if x[:7] == "rank-0."}
-        names = sorted(sizes, key=lambda x: (len(x), x)) if sum(sizes.values()) <= LONGEST_OUTPUT else []
-        return b"".join(self.files.read(self.trial_folder(trial, "logs", x)) or b"" for x in names).decode(
-            errors="replace"
-        )
+        sizes = self.log_files(trial)
+        names = sizes if sum(sizes.values()) <= LONGEST_OUTPUT else ()
+        return b"".join(self.files.read(name) or b"" for name in names).decode(errors="replace")
 
-    def request(self, epoch: int, trial: str | None) -> None:
-        """Ask the driver of this claim to pause the sweep, or to cancel one trial."""
-        self.files.write(f"{self.name}/requests/{epoch}/{trial or 'stop'}", b"")
-
-    def requests(self, epoch: int) -> list[str]:
-        return list(self.files.list(f"{self.name}/requests/{epoch}"))
-
-    def tracked(self) -> dict[str, Any]:
-        """The MLflow server and the run ids that the tracker last wrote."""
+    def tracked(self, tracker: str = "mlflow") -> dict[str, Any]:
+        """The place and the run ids that were last written to this tracker."""
         try:
-            return dict(json.loads(self.files.read(f"{self.name}/mlflow.json") or "{}"))
+            return dict(json.loads(self.files.read(f"{self.name}/{tracker}.json") or "{}"))
         except (ValueError, TypeError, StoreDown):
             return {}
 
@@ -130,12 +144,18 @@ class SweepStore:
         target = self.dated_sibling()
         # The ledger goes first: a reset that is cut short must not leave it naming checkpoints that have left.
         self.files.delete(self.ledger.head)
-        for part in ("ledger", "metrics", "trials", "logs"):
+        for part in ("ledger", "metrics", "trials", "logs", *TRACKERS):
             self.files.rename(f"{self.name}/{part}", f"{target.name}/{part}")
-        if data := self.files.read(f"{self.name}/mlflow.json"):
-            self.files.write(f"{target.name}/mlflow.json", data)
-            self.files.delete(f"{self.name}/mlflow.json")
+        for name in (f"{tracker}.json" for tracker in TRACKERS):
+            if data := self.files.read(f"{self.name}/{name}"):
+                self.files.write(f"{target.name}/{name}", data)
+                self.files.delete(f"{self.name}/{name}")
         return target
+
+
+def sweeps_in(location: str) -> list[SweepStore]:
+    stores = (SweepStore(location, name) for name in sorted(open_files(location).folders("")) if name[:1] != ".")
+    return [store for store in stores if store.is_sweep()]
 
 
 def checkpoint_name(step: int, attempt: int, count: int) -> str:

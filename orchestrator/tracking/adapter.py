@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 Status = Literal["RUNNING", "SCHEDULED", "FINISHED", "FAILED", "KILLED"]
 Say = Callable[..., None]  # news for the driver, which waits at its end for as long as there is progress
+NAME = "sweep.run_name"  # as a tag, it renames the run
 
 
 class Refused(Exception):
@@ -25,6 +26,7 @@ class Job:
     tags: dict[str, str]
     max_points: int | None = None
     attach: list[str] = field(default_factory=list)  # files for the sweep's own run
+    tracker: str = "mlflow"
 
 
 class Point(NamedTuple):
@@ -43,6 +45,7 @@ class TrackedRun:
 
 class Adapter(Protocol):
     name: str
+    keeps_files: bool
 
     def open(self, uid: str, started: float) -> dict[str, TrackedRun]:
         """The sweep's runs by trial id, with `.N` after its Nth refresh, and under "" its own, made if need be.
@@ -53,7 +56,7 @@ class Adapter(Protocol):
     def last_step(self, run: TrackedRun, metric: str) -> int:
         """As `open` found it, or -1."""
 
-    def create(self, trial: str, started: float) -> TrackedRun: ...
+    def create(self, trial: str, started: float, name: str) -> TrackedRun: ...
 
     def write(self, run: TrackedRun, points: list[Point], params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
         """Also stores `run.synced`, never before the rest. A tag that is None is left out."""
@@ -70,7 +73,16 @@ class Adapter(Protocol):
     def discard(self, run: TrackedRun) -> None:
         """`open` no longer gives it."""
 
+    def show_table(self, axes: list[str], metrics: list[str], ascending: bool) -> None:
+        """Save a view of the runs that are tagged `sweep.ranked`, with these columns, sorted by the first metric."""
+
+    def erase(self) -> None:
+        """Remove every run of the sweep that is open, the discarded ones too, and free their space."""
+
     def flush(self) -> None:
+        """At the end of each pass."""
+
+    def close(self) -> None:
         """Afterwards the tracker has it all."""
 
     def place(self) -> dict[str, str]:

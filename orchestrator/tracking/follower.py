@@ -22,8 +22,8 @@ from orchestrator.core.values import digest, flatten, show
 from orchestrator.results.view import from_history
 from orchestrator.spec.writing import to_yaml
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking import ownership
-from orchestrator.tracking.adapter import Adapter, Job, Point, Refused, Say, Status, TrackedRun
+from orchestrator.tracking import naming, ownership
+from orchestrator.tracking.adapter import NAME, Adapter, Job, Point, Refused, Say, Status, TrackedRun
 from orchestrator.tracking.points import Feed, unsent
 
 STATUS: dict[str, Status] = {"running": "RUNNING", "completed": "FINISHED", "finished": "FINISHED"}
@@ -55,6 +55,7 @@ class Follower:
         self._shown = 0, False  # how many runs of the sweep the parent has seen, and whether their end
         self._saved = 0, 0.0  # the records and the time at which the run ids were last written
         self._asides: dict[str, History] = {}
+        self._axes: list[str] = []
 
     def push(self, last: bool) -> int:
         """Gives about how many logged values are still to go."""
@@ -67,7 +68,7 @@ class Follower:
                 self.runs[""], [], {}, {"sweep.store": self.store.address, "sweep.host": platform.node()}
             )
         if len(history.runs) != self._shown[0]:
-            self._seen = {}  # the objective may be another
+            self._seen, self._axes = {}, naming.varied_keys(history.runs[-1])  # the objective may be another too
         for trial in history.trials.values():
             if self._seen.get(key := _key(trial)) != trial.count:
                 self._push_changed(trial)
@@ -77,6 +78,8 @@ class Follower:
             self._shown = len(history.runs), last
         backlog = self._push_some_logs()
         self.adapter.flush()
+        if last and not backlog:
+            self.adapter.close()
         if last or (history.count > self._saved[0] and time.monotonic() - self._saved[1] > 2 + len(self.runs) / 1000):
             self._saved, whole = (history.count, time.monotonic()), last and not backlog and not self.refused
             current = {x.id: run.id for x in history.trials.values() if (run := self.runs.get(_key(x)))}
@@ -131,15 +134,18 @@ class Follower:
             self.adapter.discard(self.runs[key])  # a tracker cannot forget a curve
             del self.runs[key]
             self._feeds.pop(key, None)
-        run = self.runs[key] = self.runs.get(key) or self.adapter.create(key, trial.spans[0].start)
+        ranked, title = not aside and trial.id in self.history.runs[-1].trials, naming.run_name(trial, self._axes)
+        run = self.runs[key] = self.runs.get(key) or self.adapter.create(key, trial.spans[0].start, title)
         synced, report = run.synced, (standing := ranking.standing(trial, objectives)).report
         # Trackers sort by a metric's last value, so the score has a key of its own. NaN sorts last.
         scores, cut_short = standing.scores(objectives), standing.reach != ranking.WHOLE and trial.state == "pruned"
         if aside or cut_short or standing.tier:
             scores = dict.fromkeys(scores, math.nan)
         done, step = synced.get("records", 0), synced.get("step", -1)
+        listing = digest([ranked, title])
         if (trial.count, digest(scores), done) == (done, synced.get("scores"), synced.get("files", done)):
-            return
+            if listing == synced.get("listing"):
+                return
         points = self._feed(key).reports(trial, done, lambda name: self.adapter.last_step(run, name))
         if report and digest(scores) != synced.get("scores"):
             step = max(report.step, step + 1)
@@ -158,6 +164,8 @@ class Follower:
         if status != synced.get("status", "RUNNING"):
             self.adapter.set_status(run, status, trial.spans[-1].end or time.time())
         tags = {"sweep.state": "stale" if aside else trial.state, "sweep.device": trial.device, "sweep.aside": aside}
+        if listing != synced.get("listing"):  # one that has left the space keeps the name that it had there
+            tags |= {"sweep.ranked": str(ranked), NAME: title if ranked else None}
         if trial.origin or synced.get("shared"):
             origin, note["shared"] = trial.origin, True
             tags["sweep.shared"] = f"{trial.shared_steps} steps from {origin['donor']}" if origin else ""
@@ -165,9 +173,9 @@ class Follower:
             tags["sweep.values_changed_at"] = ", ".join(str(change["step"]) for change in trial.changes)
         if trial.error or synced.get("status") == "FAILED":
             tags["sweep.error"] = trial.error or ""
-        if note.get("copies") or synced.get("copies") or note["files"] < trial.count:
+        if note.get("copies") or synced.get("copies") or note["files"] < trial.count or not self.adapter.keeps_files:
             tags["sweep.checkpoint"] = self.store.files.address(self.store.checkpoint(trial.id, best)) if best else ""
-        note |= {"records": trial.count, "scores": digest(scores), "step": step, "status": status}
+        note |= {"records": trial.count, "scores": digest(scores), "step": step, "status": status, "listing": listing}
         run.synced = note | ({"aside": True} if aside else {}) | ({} if synced else {"most": self.job.max_points})
         self.adapter.write(run, points, params, tags)
 
@@ -222,6 +230,8 @@ class Follower:
 
     def _push_files(self, trial: TrialRecord, run: TrackedRun, done: int, best: str | None) -> list[list[str]]:
         """The weights of the score are `checkpoint`, and any others that are kept lie under `checkpoints`."""
+        if not self.adapter.keeps_files:
+            return []
         if not done:  # a param cannot change, and may be cut, so the whole configuration is an artifact too
             self.adapter.put_text(run, "config.yaml", to_yaml(trial.config, flow=False))
         if names := [name for name, number in trial.artifacts.items() if number > done]:
@@ -269,6 +279,9 @@ class Follower:
         elif len(self.history.runs) > 1:
             tags["sweep.best_score"] = ""
         self.adapter.write(run, [], {}, tags)
+        with contextlib.suppress(Refused):  # it takes the right to edit the experiment, and the runs are whole without
+            scores = [f"best/{objective.metric}" for objective in results.objectives]
+            self.adapter.show_table(self._axes, scores, ascending=results.objectives[0].sign > 0)
         state = latest.end.state if latest.end else "stopped" if last else "running"
         self.adapter.set_status(run, STATUS.get(state, "KILLED"), latest.end.time if latest.end else time.time())
 

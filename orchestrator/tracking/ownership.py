@@ -13,7 +13,7 @@ from orchestrator.tracking.adapter import Adapter, TrackedRun
 def open_runs(adapter: Adapter, store: SweepStore, history: History) -> tuple[str, dict[str, TrackedRun]]:
     """Gives the uid that they have there too."""
     first = history.runs[0]
-    uid = store.tracked().get("uid", first.uid)
+    uid = store.tracked(adapter.name).get("uid", first.uid)
     while True:
         runs = adapter.open(uid, first.time)
         address, host = runs[""].synced.get("store"), runs[""].synced.get("host") or first.host

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from orchestrator.core.redaction import without_password
@@ -18,7 +18,8 @@ from orchestrator.core.values import digest
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job
-from orchestrator.tracking.mlflow.target import QUIET, target
+from orchestrator.tracking.mlflow.target import QUIET
+from orchestrator.tracking.targets import Target, targets
 
 log = logging.getLogger(__name__)
 PATIENCE = 4.0  # seconds without a quick answer from a server, once the sweep has ended
@@ -27,14 +28,31 @@ PATIENCE_START = 20.0  # for the writer's imports
 BACKLOG = 300.0  # for logged values, once all else is there
 FAR_BEHIND, REMIND_EVERY = 60.0, 3600.0
 MOST_REFUSALS = 3  # that are shown
+LAYOUT = 2  # of the runs. When it rises, a finished sweep is written again
+
+
+class Trackers:
+    """All of a sweep's, each with a writer of its own."""
+
+    def __init__(self, options: Tracking, store: SweepStore, chosen: Sequence[Target] | None = None) -> None:
+        self.all = [Tracker(x, options, store) for x in (targets(options, store) if chosen is None else chosen)]
+
+    def start(self) -> None:
+        for tracker in self.all:
+            tracker.start()
+
+    def finish(self, records: int, *arguments: Any, **options: Any) -> list["Tracker"]:
+        """As a Tracker does. Gives those that are left behind."""
+        return [tracker for tracker in self.all if not tracker.finish(records, *arguments, **options)]
 
 
 class Tracker:
-    def __init__(self, options: Tracking, store: SweepStore) -> None:
-        self.options, self.store = options, store
-        self.target = target(options, store.location)
-        self.address = self.target.shown if options.enabled else None
-        self._stamp = digest([self.target.shown, options.experiment, options.tags, options.max_points, store.address])
+    def __init__(self, target: Target, options: Tracking, store: SweepStore) -> None:
+        self.options, self.store, self.target = options, store, target
+        self.where = f"{target.title} at {target.shown}"
+        self._stamp = digest(
+            [target.shown, options.experiment, options.tags, options.max_points, store.address, LAYOUT]
+        )
         self._process: subprocess.Popen[str] | None = None
         self._news: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._error: str | None = None
@@ -43,8 +61,6 @@ class Tracker:
         self._finishing = self._imported = False
 
     def start(self, *attach: str) -> None:
-        if not self.options.enabled:
-            return
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "orchestrator.tracking.writer"],
             stdin=subprocess.PIPE,
@@ -55,9 +71,8 @@ class Tracker:
             text=True,
         )
         names = self.store.location, self.store.name, self.target.uri, self._stamp
-        job = Job(
-            *names, self.options.experiment or self.store.name, self.options.tags, self.options.max_points, list(attach)
-        )
+        experiment, options = self.options.experiment or self.store.name, self.options
+        job = Job(*names, experiment, options.tags, options.max_points, list(attach), self.target.name)
         self._send(json.dumps(vars(job)))  # not as arguments: it may hold a password
         threading.Thread(target=self._listen, name="tracker", daemon=True).start()
 
@@ -77,7 +92,7 @@ class Tracker:
         self._news.put({"ended": True, "at": time.monotonic()})
 
     def _tell(self, news: dict[str, Any]) -> None:
-        where = f"MLflow at {self.address}"
+        where = self.where
         if "error" in news and not self._error:
             self._error = without_password(news["error"])
             log.warning(f"{where} cannot be written to: {self._error}")
@@ -96,10 +111,8 @@ class Tracker:
                 log.warning(f"{where} is {self._backlog:,} logged values behind. `tracking.max_points` sends fewer.")
 
     def _up_to_date(self, records: int) -> bool:
-        state, database = self.store.tracked(), self.target.database
-        return (state.get("stamp"), state.get("records")) == (self._stamp, records) and (
-            not database or database.exists()
-        )
+        state, path = self.store.tracked(self.target.name), self.target.path
+        return (state.get("stamp"), state.get("records")) == (self._stamp, records) and (not path or path.exists())
 
     def finish(
         self,
@@ -110,17 +123,17 @@ class Tracker:
     ) -> bool:
         """Wait for as long as the writer makes quick progress, but at most `backlog` seconds for logged values alone.
 
-        False when MLflow is left behind, in more than the logged values that were not to be waited for.
+        False when the tracker is left behind, in more than the logged values that were not to be waited for.
         """
-        if not self.options.enabled or (not self._process and (hurry() or self._up_to_date(records))):
+        if not self._process and (hurry() or self._up_to_date(records)):
             return True
         self._finishing = True
         if not self._process:
             self.start()
         assert self._process and self._process.stdin
         self._send("finish")
-        log.debug("Waiting for MLflow to catch up.")
-        patience = patience or (PATIENCE_LOCAL if self.target.database else PATIENCE)
+        log.debug("Waiting for %s to catch up.", title := self.target.title)
+        patience = patience or (PATIENCE_LOCAL if self.target.path else PATIENCE)
         asked, done, only_logs = time.monotonic(), False, math.inf
         while not done and not hurry() and time.monotonic() - only_logs < backlog():
             with contextlib.suppress(queue.Empty):
@@ -132,7 +145,7 @@ class Tracker:
                     only_logs = news["at"]
                     if backlog():
                         log.info(
-                            f"Waiting for MLflow to take {self._backlog:,} more logged values. Ctrl-C leaves them."
+                            f"Waiting for {title} to take {self._backlog:,} more logged values. Ctrl-C leaves them."
                         )
                 if "error" not in news and (news.get("quick", True) or patience > PATIENCE):
                     asked = max(asked, news["at"] + news.get("allow", 0))
@@ -146,6 +159,6 @@ class Tracker:
         if not done and not hurry():
             behind = f"{self._backlog:,} logged values behind" if self._backlog else "behind"
             when = "Once that is mended, " * bool(self._error or self._refusals)
-            when += "or its database is moved away, " * bool(self._error and self.target.database)
-            log.warning(f"MLflow at {self.address} is {behind} the store. {when}`sweep sync` brings it up to date.")
+            when += "or its database is moved away, " * bool(self._error and self.target.shown.startswith("sqlite:"))
+            log.warning(f"{self.where} is {behind} the store. {when}`sweep sync` brings it up to date.")
         return done or (only_logs < math.inf and not backlog() and not self._refusals)

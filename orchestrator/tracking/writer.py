@@ -1,6 +1,7 @@
-"""The process that follows a sweep's ledger and writes it to MLflow."""
+"""The process that follows a sweep's ledger and writes it to one tracker."""
 
 import contextlib
+import importlib
 import json
 import os
 import sys
@@ -11,13 +12,13 @@ from typing import Any
 from orchestrator.core.errors import StoreDown
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job
-from orchestrator.tracking.mlflow.target import Target
+from orchestrator.tracking.mlflow.target import IMPATIENT
+from orchestrator.tracking.targets import KINDS
 
 EVERY = 1.0
 LONGEST_PAUSE = 30.0
 RETRY_REFUSED = 300.0
-# MLflow's own retries would block for minutes. A failed pass is simply made again.
-IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
+ADAPTERS = {"mlflow": "mlflow.adapter"}
 
 
 def _set_session_niceness(niceness: int) -> None:
@@ -46,10 +47,10 @@ def main() -> None:
     threading.Thread(target=listen, daemon=True).start()
     os.environ.update(IMPATIENT | dict(os.environ))
     from orchestrator.tracking.follower import Follower
-    from orchestrator.tracking.mlflow.adapter import MlflowAdapter
 
+    importlib.import_module(f"orchestrator.tracking.{ADAPTERS.get(job.tracker, job.tracker)}")
     say(imported=True)
-    target, follower, pause, made, ending = Target(job.uri), None, EVERY, 0.0, False
+    target, follower, pause, made, ending = KINDS[job.tracker](job.uri), None, EVERY, 0.0, False
     while True:
         last, backlog = finishing.is_set(), 0
         if follower and follower.refused and (last > ending or time.monotonic() - made > RETRY_REFUSED):
@@ -59,14 +60,17 @@ def main() -> None:
             with target.write_lock():
                 if not follower:
                     made = time.monotonic()
-                    follower = Follower(SweepStore(job.store, job.name), MlflowAdapter(job, say), job, say)
+                    follower = Follower(SweepStore(job.store, job.name), target.adapter(job, say), job, say)
                 backlog = follower.push(last)
             say(backlog=backlog, last=last, quick=False)
             pause = EVERY
         except Exception as error:
             if last or not isinstance(error, StoreDown):  # the driver speaks of that
                 say(error=f"{type(error).__name__}: {error}"[:300])
-            follower, pause = None, min(2 * pause, LONGEST_PAUSE)  # MLflow's own tags say where to go on
+            with contextlib.suppress(Exception):
+                if follower:
+                    follower.adapter.close()
+            follower, pause = None, min(2 * pause, LONGEST_PAUSE)  # the runs' notes say where to go on
         if backlog:
             time.sleep(0.1)  # another sweep may wait for the lock
         elif last:

@@ -45,7 +45,7 @@ def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
         return Failed(str(error), lost_checkpoint=True)
     if isinstance(error, PassTooLarge):
         return Failed(str(error), group_broken=True, smaller_pass=error.examples)
-    text = str(error) if isinstance(error, TrialError | StoreError) else _traceback(error)
+    text = str(error) if isinstance(error, TrialError | StoreError) else traceback_text(error)
     no_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
     file = os.path.abspath(name) if isinstance(name := getattr(error, "filename", None), str) else None
     in_store = Path(file).is_relative_to(store) if file else saving
@@ -73,7 +73,7 @@ def may_be_leftover(error: BaseException, unloaded: Collection[str]) -> bool:
     return isinstance(error, Exception) and (again or bool(ONLY_ONCE.search(str(error))))
 
 
-def _traceback(error: BaseException) -> str:
+def traceback_text(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(OWN_FRAMES):
         frames = frames.tb_next

@@ -10,6 +10,7 @@ import orchestrator
 from orchestrator.core.records import Start
 from orchestrator.results import summary
 from orchestrator.store.journal import Journal
+from orchestrator.store.requests import Requests
 from tests.results import ledgers, test_scaling
 from tests.support import samples
 
@@ -217,7 +218,7 @@ def test_stop_reaches_the_stage_that_is_running(specs):
     plan(specs, "")
     with contextlib.closing(Journal(store)) as journal:
         specs.sweep("stop", "second.yaml")
-        assert store.requests(journal.claim.epoch) == ["stop"]
+        assert Requests(store, journal.claim.epoch).names() == ["stop"]
 
 
 def test_top_keeps_what_its_sweep_took_from_another_and_names_what_it_drops(specs):

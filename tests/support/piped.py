@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -159,7 +160,7 @@ def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, recor
         try:
             coordinator, first = resume(spec, journal, refresh=refresh)
             if first:
-                driver = Driver(coordinator, first, int, math.inf)
+                driver = Driver(coordinator, first, int, time.monotonic())
                 driver.run(cluster := PipedCluster(driver, folder, cpus, kills))
             coordinator.drop_checkpoints()
             journal.finish()
@@ -182,7 +183,9 @@ def run_chain(folder, source, overrides=(), cpus=1):
         yield clusters[0]
 
     try:
-        outcome = chain.run(Chain(source, overrides), lambda _: (connect, named_sampler), DebugLog(), Progress(False))
+        outcome = chain.run(
+            Chain(source, overrides), lambda _: connect, lambda _: named_sampler, DebugLog(), Progress(False)
+        )
     finally:
         for group in list(clusters[0].groups) if clusters else ():
             clusters[0].close_group(group, "the test ended")

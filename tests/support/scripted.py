@@ -2,16 +2,18 @@
 
 import concurrent.futures
 import contextlib
-import math
 import queue
+import time
 
+from orchestrator import api
 from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupReady, Posted, Reported, Stacks
 from orchestrator.core.records import Report
 from orchestrator.driver.capacity import Capacity
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.resume import resume
+from orchestrator.driver.updates import Updates
+from orchestrator.results.chain import Chain
 from orchestrator.search.samplers import named_sampler
-from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from tests.support.simulation import __file__ as FUNCTION
@@ -70,6 +72,10 @@ class ScriptedCluster:
     def complete(self, assignment, loss):
         self.post(assignment, Reported(Report(assignment.id, 1, 1, {"loss": loss}, 0)), AttemptEnded())
 
+    def update(self, **keys):
+        """As `sweep update` does. A key that is None is taken out."""
+        return api.update({key: x for key, x in (self.keys | keys).items() if x is not None})
+
     def states(self):
         """Of all trials, once the driver's loop has ended."""
         self.ended.result(PATIENCE)
@@ -79,12 +85,12 @@ class ScriptedCluster:
 @contextlib.contextmanager
 def driving(folder, nodes=({"CPU": 2},), start_error=None, **keys):
     base = {"name": "s", "recipe": "function", "function": f"{FUNCTION}:main", "objective": {"minimize": "loss"}}
-    spec = load(
-        {key: x for key, x in {**base, "store": str(folder), "tracking": False, **keys}.items() if x is not None}
-    )
-    cluster = ScriptedCluster(nodes, start_error)
-    with contextlib.closing(Journal(SweepStore(str(folder), "s"))) as journal:
-        cluster.driver = Driver(*resume(spec, journal, named_sampler), cluster.signals.__len__, math.inf)
+    keys = {key: x for key, x in {**base, "store": str(folder), "tracking": False, **keys}.items() if x is not None}
+    cluster, (stage,) = ScriptedCluster(nodes, start_error), Chain(keys).stages
+    cluster.keys = keys
+    with contextlib.closing(Journal(SweepStore(keys["store"], "s"))) as journal:
+        updates, begun = Updates(stage, journal, lambda _: named_sampler), resume(stage.spec, journal, named_sampler)
+        cluster.driver = Driver(*begun, cluster.signals.__len__, time.monotonic(), updates=updates)
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             cluster.ended = thread.submit(cluster.driver.run, cluster)
             try:

@@ -16,7 +16,7 @@ from mlflow.store.tracking.dbmodels.initial_models import Base
 
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking.tracker import Tracker
+from orchestrator.tracking.tracker import Trackers
 from tests.support.doomed import killed_after
 from tests.support.simulation import Simulation
 
@@ -43,7 +43,7 @@ def test_a_writer_killed_while_the_tables_change_leaves_a_database_that_opens(tm
         doomed.stdin.flush()
         assert doomed.wait() == -signal.SIGKILL
 
-    Tracker(Tracking(uri=uri), SweepStore(str(tmp_path), "sim")).finish(records=0)
+    Trackers(Tracking(uri=uri), SweepStore(str(tmp_path), "sim")).finish(records=0)
     assert "MLflow at" not in caplog.text
     client = MlflowClient(uri)
     assert len(client.search_runs([client.get_experiment_by_name("sim").experiment_id])) == 3

@@ -19,7 +19,7 @@ from orchestrator.tracking import follower, points
 from orchestrator.tracking.mlflow.sinks import SqliteSink
 from orchestrator.tracking.mlflow.target import Target
 from orchestrator.tracking.mlflow.target import target as target_of
-from orchestrator.tracking.tracker import Tracker
+from orchestrator.tracking.tracker import Trackers
 from tests.support.simulation import Simulation
 from tests.tracking.test_follower import follow, mirror, runs_of, target  # noqa: F401
 
@@ -135,7 +135,7 @@ def test_a_batch_that_is_refused_once_is_sent_later(tmp_path, mlflow, monkeypatc
 
 def test_a_backlog_that_lasts_is_mentioned_once(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("orchestrator.tracking.tracker.FAR_BEHIND", -1)
-    tracker = Tracker(Tracking(), SweepStore(str(tmp_path), "s"))
+    (tracker,) = Trackers(Tracking(), SweepStore(str(tmp_path), "s")).all
     for backlog in (0, 5000, 6000):
         tracker._tell({"backlog": backlog})
     assert caplog.text.count("behind") == 1 and "5,000 logged values" in caplog.text

@@ -70,7 +70,9 @@ def start(config: Config, trial: Trial, folder: CheckpointFolder, scratch: Path,
     # `env PYTHONPATH=src python ...` would otherwise run without the copy of the code.
     for at in range(commands.program_at(words)):
         words[at] = re.sub(r"(?<=^PYTHONPATH=).*", lambda found: with_startup(found[0]), words[at])
-    return Process(words, _folder(config, trial), environment)
+    if trial.assignment.debugger:
+        environment |= {"SWEEP_DEBUGGER": "1", "HYDRA_FULL_ERROR": "1"}  # or Hydra would catch the exception
+    return Process(words, _folder(config, trial), environment, typing=trial.assignment.debug)
 
 
 def _with_interpreter(words: list[str]) -> list[str]:

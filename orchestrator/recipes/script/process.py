@@ -18,6 +18,7 @@ import psutil
 
 from orchestrator.core.errors import TrialError
 from orchestrator.recipes.script.checkpoints import NOT_WEIGHTS
+from orchestrator.recipes.script.supervisor import KEYBOARD
 
 SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 CHUNK = 2**20  # more than a pipe holds, so one read empties it
@@ -51,12 +52,15 @@ def _may_be_writing(file: Any) -> bool:
 
 
 class Process:
-    def __init__(self, command: list[str], folder: Path, environment: Mapping[str, str]) -> None:
+    def __init__(self, command: list[str], folder: Path, environment: Mapping[str, str], typing: bool = False) -> None:
+        """With `typing` it reads this process's input, and its output is shown as it comes, so that prompts appear."""
+        self._typing, keyboard = typing, [os.dup(0)] if typing else []
         try:
             self._supervisor = subprocess.Popen(
                 [sys.executable, "-P", SUPERVISOR, *command],
                 cwd=folder,
-                env=environment,
+                env={**environment, KEYBOARD: str(keyboard[0])} if typing else environment,
+                pass_fds=keyboard,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -65,6 +69,9 @@ class Process:
             )
         except OSError as error:
             raise TrialError(f"Cannot start {command[0]}: {error.strerror}.") from None
+        finally:
+            for descriptor in keyboard:
+                os.close(descriptor)
         self._open = {stream: Lines() for stream in (self._supervisor.stdout, self._supervisor.stderr) if stream}
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self.status: int | None = None  # set once the tree has ended and all its output is read
@@ -80,13 +87,17 @@ class Process:
         ready = [stream for stream in self._open if stream in readable]
         for stream in ready if ended is None else list(self._open):
             data = os.read(stream.fileno(), CHUNK) if stream in ready else b""
+            if self._typing:
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()
             lines += [(line, stream is self._supervisor.stderr) for line in self._open[stream].feed(data)]
             if not data:
                 del self._open[stream]
         if not self._open:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.status = self._supervisor.wait(patience)
-        sys.stdout.write("".join(f"{line}\n" for line, _ in lines))
+        if not self._typing:
+            sys.stdout.write("".join(f"{line}\n" for line, _ in lines))
         self._tail.extend(line for line, _ in lines if line.strip())
         return lines
 

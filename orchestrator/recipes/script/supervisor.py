@@ -18,6 +18,7 @@ import psutil
 GRACE = 3.0  # between SIGTERM and SIGKILL. The driver waits five seconds for a stop
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 CANNOT_START = 127
+KEYBOARD = "SWEEP_KEYBOARD"  # under `sweep debug`, the descriptor of the command's input
 
 
 def _prctl(option: int, value: int) -> None:
@@ -52,7 +53,7 @@ def supervise(command: list[str]) -> int:
     try:
         script = subprocess.Popen(
             command,
-            stdin=subprocess.DEVNULL,
+            stdin=int(os.environ.pop(KEYBOARD, subprocess.DEVNULL)),
             start_new_session=True,
             preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.messages import Learned
+from orchestrator.core.messages import Learned, Read
 from orchestrator.recipes.sources.choice import Choice, advice, shorten
 from orchestrator.recipes.sources.continuing import Continuation, Course, Verdict
 from orchestrator.recipes.sources.readings import COUNTERS, OWN, Reading, Stream, Trust, Value
@@ -79,6 +79,9 @@ class Curve:
 
     def take(self, reading: Reading) -> None:
         reading.values = [x for x in reading.values if x.stream.source in self.trust.sources]
+        for own in dict.fromkeys(x.stream for x in reading.values) if self.trial.assignment.debug else ():
+            given = {x.name: x.number for x in reading.values if x.stream == own}
+            self.trial.tell(Read(own.description, given, shorten(reading.line)))
         for value in reading.values:
             self.choice.note(value, reading.line)
         stream = next((x.stream for x in reading.values if x.name in self.objectives), None)

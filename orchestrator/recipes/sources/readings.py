@@ -45,6 +45,13 @@ class Stream(NamedTuple):
         place = {BAR: "a progress bar", OTHER_RUN: f"other runs in {self.source}"}.get(self.shape, self.source)
         return "the function itself" if self.source == OWN else place
 
+    @property
+    def description(self) -> str:
+        """With all that tells it from other streams of its source."""
+        shape = {PATTERN: "metrics.patterns", LOOSE: "prose", MEAN: "an average"}.get(self.shape)
+        details = ", ".join(filter(None, [shape, self.phase]))
+        return f"{self} ({details})" if details else str(self)
+
 
 class Value(NamedTuple):
     name: str

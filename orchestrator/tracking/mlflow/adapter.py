@@ -13,19 +13,19 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Metric
+from mlflow.entities import Metric, ViewType
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.file_utils import local_file_uri_to_path
 
 from orchestrator.core.values import digest
-from orchestrator.tracking.adapter import Job, Point, Refused, Say, Status, TrackedRun
-from orchestrator.tracking.mlflow import moving
+from orchestrator.tracking.adapter import NAME, Job, Point, Refused, Say, Status, TrackedRun
+from orchestrator.tracking.mlflow import moving, table
 from orchestrator.tracking.mlflow.sinks import ClientSink, SqliteSink, open_client
 from orchestrator.tracking.mlflow.target import Target
 
 LONGEST_NAME, LONGEST_PARAM, LONGEST_TAG = 240, 6000, 5000  # the last is that of older servers
 QUICK = 0.5  # seconds for one call
-OWN_TAGS = {"sweep.git": "mlflow.source.git.commit"}
+OWN_TAGS = {"sweep.git": "mlflow.source.git.commit", NAME: "mlflow.runName"}
 
 
 @functools.lru_cache(maxsize=65536)
@@ -44,13 +44,14 @@ def _text(key: str, value: Any, longest: int) -> str:
 
 
 class MlflowAdapter:
-    name = "mlflow"
+    name, keeps_files = "mlflow", True
 
     def __init__(self, job: Job, say: Say) -> None:
         self.job, self.say, self.target = job, say, Target(job.uri)
         self.client = open_client(self.target)
         self._tags = {legal(name): value[:LONGEST_TAG] for name, value in job.tags.items()}
         self._steps: dict[str, dict[str, int]] = {}
+        self._page: dict[str, str] = {}
         moving.settle(self.target)
 
     @contextlib.contextmanager
@@ -84,31 +85,33 @@ class MlflowAdapter:
             self._call("restore_experiment", experiment.experiment_id)
         direct = SqliteSink(self.target.database, experiment, self.say) if self.target.database else None
         self.sink = direct if direct and direct.knows_schema() else ClientSink(self._call, experiment)
-        self._experiment, self._uid, runs, token = experiment.experiment_id, uid, {}, None
-        while True:
-            query = f"tags.`sweep.uid` = '{uid}'"
-            page = self._call("search_runs", [self._experiment], query, max_results=1000, page_token=token)
-            for run in page:
-                synced = json.loads(run.data.tags.get("sweep.synced", "{}"))
-                key = ".".join(run.data.tags[x] for x in ("sweep.trial", "sweep.refresh") if x in run.data.tags)
-                synced = synced if key else {x: run.data.tags.get(f"sweep.{x}") for x in ("store", "host")}
-                self._steps[run.info.run_id] = {x.key: x.step for x in run.data.to_proto().metrics}
-                runs[key] = TrackedRun(run.info.run_id, run.info.artifact_uri, synced)
-            if not (token := page.token):
-                break
-        self._parent = runs[""] = runs.get("") or self.create("", started)
+        self._experiment, self._uid, runs = experiment.experiment_id, uid, {}
+        for run in self._search(ViewType.ACTIVE_ONLY):
+            synced = json.loads(run.data.tags.get("sweep.synced", "{}"))
+            key = ".".join(run.data.tags[x] for x in ("sweep.trial", "sweep.refresh") if x in run.data.tags)
+            synced = synced if key else {x: run.data.tags.get(f"sweep.{x}") for x in ("store", "host")}
+            self._steps[run.info.run_id] = {x.key: x.step for x in run.data.to_proto().metrics}
+            runs[key] = TrackedRun(run.info.run_id, run.info.artifact_uri, synced)
+        self._parent = runs[""] = runs.get("") or self.create("", started, self.job.name)
         return runs
+
+    def _search(self, kinds: int) -> Iterator[Any]:
+        query, token = f"tags.`sweep.uid` = '{self._uid}'", None
+        while True:
+            yield from (page := self._call("search_runs", [self._experiment], query, kinds, 1000, page_token=token))
+            if not (token := page.token):
+                return
 
     def last_step(self, run: TrackedRun, metric: str) -> int:
         return self._steps.get(run.id, {}).get(legal(metric), -1)
 
-    def create(self, trial: str, started: float) -> TrackedRun:
+    def create(self, trial: str, started: float, name: str) -> TrackedRun:
         trial, _, refresh = trial.partition(".")
         tags = self._tags | ({"sweep.trial": trial, "mlflow.parentRunId": self._parent.id} if trial else {})
         tags |= {"sweep.refresh": refresh} if refresh else {}
         tags |= {"sweep.uid": self._uid, "sweep.name": self.job.name, "mlflow.source.name": "sweep"}
         with self._for_one_run():
-            return TrackedRun(*self.sink.create(trial or self.job.name, int(started * 1000), tags))
+            return TrackedRun(*self.sink.create(name, int(started * 1000), tags))
 
     def write(self, run: TrackedRun, points: list[Point], params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
         tags = {**tags, **(self._tags if run is self._parent else {"sweep.synced": json.dumps(run.synced)})}
@@ -128,11 +131,37 @@ class MlflowAdapter:
         with self._for_one_run():
             self._call("delete_run", run.id)
 
+    def show_table(self, axes: list[str], metrics: list[str], ascending: bool) -> None:
+        tag = table.saved_view(self._uid, list(map(legal, axes)), list(map(legal, metrics)), ascending)
+        with self._for_one_run():
+            self._call("set_experiment_tag", self._experiment, *tag)
+        self._page = {"page": table.page(self._experiment, self._uid)}
+
+    def erase(self) -> None:
+        """A server only marks a run as deleted, so its files are removed first."""
+        self.sink.flush()
+        runs = [run.info for run in self._search(ViewType.ALL)]
+        for info in runs:
+            run = TrackedRun(info.run_id, info.artifact_uri)
+            if folder := _folder(run):
+                shutil.rmtree(folder.parent if folder.parent.name == run.id else folder, ignore_errors=True)
+            else:
+                self._artifacts(run, "delete_artifacts")
+        if isinstance(self.sink, SqliteSink):
+            return self.sink.erase([info.run_id for info in runs], table.tag_of(self._uid))
+        for info in (x for x in runs if x.lifecycle_stage == "active"):
+            self._call("delete_run", info.run_id)
+        return None
+
     def flush(self) -> None:
         self.sink.flush()
 
+    def close(self) -> None:
+        pass
+
     def place(self) -> dict[str, str]:
-        return {"uri": self.target.shown, "experiment": self._experiment}
+        names = {"experiment": self._experiment, "experiment_name": self.job.experiment}
+        return {"uri": self.target.shown, **names, **self._page}
 
     # Artifacts go by their address and not by the run's id, since the sink may not have written the run yet.
 

@@ -6,13 +6,11 @@ import uuid
 
 from orchestrator.core.errors import SweepError
 from orchestrator.tracking.adapter import Job, Point
-from orchestrator.tracking.mlflow.target import QUIET, Target
-
-IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}  # not minutes
+from orchestrator.tracking.mlflow.target import IMPATIENT, QUIET, Target
 
 
 def try_tracker(target: Target, experiment: str) -> None:
-    os.environ.update(QUIET | IMPATIENT | dict(os.environ))
+    os.environ.update(QUIET | IMPATIENT | {"MLFLOW_HTTP_REQUEST_TIMEOUT": "15"} | dict(os.environ))
     from orchestrator.tracking.mlflow.adapter import MlflowAdapter
 
     with target.write_lock():

@@ -99,6 +99,7 @@ class SqliteSink:
         self.database, self.experiment, self.alive = database, experiment, alive
         self._rows: defaultdict[str, list[tuple[Any, ...]]] = defaultdict(list)
         self._statuses: list[tuple[str, int | None, str]] = []
+        self._names: list[tuple[str, str]] = []
 
     def _connect(self) -> contextlib.closing[sqlite3.Connection]:
         return contextlib.closing(sqlite3.connect(f"{self.database.as_uri()}?mode=rw", uri=True, timeout=20))
@@ -132,6 +133,7 @@ class SqliteSink:
         self._rows["latest_metrics"] += latest.values()
         self._rows["params"] += [(run, *item) for item in params.items()]
         self._rows["tags"] += [(run, *item) for item in tags.items()]
+        self._names += [(tags["mlflow.runName"], run)] if "mlflow.runName" in tags else []
         if sum(map(len, self._rows.values())) > MOST_ROWS:
             self.flush()
 
@@ -148,8 +150,19 @@ class SqliteSink:
                 )
             update = "UPDATE runs SET status = ?, end_time = coalesce(?, end_time) WHERE run_uuid = ?"
             connection.executemany(update, self._statuses)
-        self._statuses = []
+            connection.executemany("UPDATE runs SET name = ? WHERE run_uuid = ?", self._names)
+        self._statuses, self._names = [], []
         self.alive()
+
+    def erase(self, runs: list[str], view: str) -> None:
+        """For good, with the sweep's saved view. MLflow's own deletion keeps every row."""
+        with self._connect() as connection:
+            with connection:
+                for table in reversed(COLUMNS):
+                    connection.executemany(f"DELETE FROM {table} WHERE run_uuid = ?", zip(runs))
+                connection.execute("DELETE FROM experiment_tags WHERE key = ?", [view])
+            with contextlib.suppress(sqlite3.OperationalError):  # a busy or a full disk: later runs reuse the pages
+                connection.execute("VACUUM")
 
 
 def _storable(value: float) -> float:

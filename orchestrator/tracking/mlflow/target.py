@@ -4,6 +4,7 @@ import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import unquote
 
 from filelock import FileLock
@@ -11,6 +12,7 @@ from filelock import FileLock
 from orchestrator.core.redaction import without_password
 from orchestrator.core.values import digest
 from orchestrator.spec.settings import Tracking
+from orchestrator.tracking.adapter import Adapter, Job, Say
 
 SQLITE, ARTIFACTS = "sqlite:///", ".mlflow-artifacts"
 QUIET = {
@@ -18,15 +20,34 @@ QUIET = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
 }
+IMPATIENT = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
+}  # its own retries take minutes
 
 
 @dataclass(frozen=True)
 class Target:
+    name: ClassVar[str] = "mlflow"
+    title: ClassVar[str] = "MLflow"
     uri: str
 
     @property
     def database(self) -> Path | None:
         return Path(unquote(self.uri.removeprefix(SQLITE).partition("?")[0])) if self.uri.startswith(SQLITE) else None
+
+    @property
+    def path(self) -> Path | None:
+        return self.database
+
+    @property
+    def has_own_ui(self) -> bool:
+        return self.uri.startswith(("http", "databricks"))
+
+    def adapter(self, job: Job, say: Say) -> Adapter:
+        from orchestrator.tracking.mlflow.adapter import MlflowAdapter
+
+        return MlflowAdapter(job, say)
 
     def experiment(self, name: str) -> str:
         """Databricks takes only a path in its workspace."""
@@ -46,9 +67,13 @@ class Target:
         return FileLock(self.database.with_name(".mlflow.lock")) if self.database else contextlib.nullcontext()
 
 
+def local_folder(store: str) -> Path:
+    """For a tracker's files, which cannot lie on S3."""
+    return Path.home() / ".sweep" / digest(store) if store.startswith("s3://") else Path(store)
+
+
 def target(options: Tracking, store: str) -> Target:
-    folder = Path.home() / ".sweep" / digest(store) if store.startswith("s3://") else Path(store)
-    chosen = Target(options.uri or os.environ.get("MLFLOW_TRACKING_URI") or _uri(folder / "mlflow.db"))
+    chosen = Target(options.uri or os.environ.get("MLFLOW_TRACKING_URI") or _uri(local_folder(store) / "mlflow.db"))
     return Target(_uri(chosen.database) + "".join(chosen.uri.partition("?")[1:])) if chosen.database else chosen
 
 

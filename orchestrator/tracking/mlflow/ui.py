@@ -3,10 +3,14 @@
 import os
 import socket
 import sys
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from orchestrator.core.errors import SpecError, StoreError
+from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.mlflow.target import QUIET, Target
+
+USUAL_PORT = 5000
 
 
 def check(target: Target, port: int) -> None:
@@ -18,6 +22,17 @@ def check(target: Target, port: int) -> None:
         socket.create_server(("127.0.0.1", port)).close()
     except (OSError, OverflowError) as error:
         raise SpecError(f"Port {port} cannot be used ({error}). Choose another with --port.") from None
+
+
+def tables(target: Target, stores: Sequence[SweepStore], port: int = USUAL_PORT) -> list[str]:
+    """A line for each of these sweeps that has its table there."""
+    server = target.shown.rstrip("/") if target.uri.startswith("http") else f"http://127.0.0.1:{port}"
+    states = {} if target.uri.startswith("databricks") else {store.name: store.tracked() for store in stores}
+    return [f"{name}, best first: {server}{x['page']}" for name, x in states.items() if has_table(target, x)]
+
+
+def has_table(target: Target, tracked: dict[str, Any]) -> bool:
+    return "page" in tracked and tracked["uri"] == target.shown
 
 
 def _make_tables(target: Target) -> None:

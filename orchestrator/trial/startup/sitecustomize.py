@@ -90,6 +90,16 @@ def _show_stacks(path: str) -> None:
     faulthandler.register(signal.SIGURG, os.open(path, os.O_WRONLY | os.O_APPEND))
 
 
+def _post_mortem(kind: type[BaseException], error: BaseException, frames: Any) -> None:
+    import bdb
+    import pdb
+
+    if not isinstance(error, bdb.BdbQuit):
+        sys.__excepthook__(kind, error, frames)
+        if frames and isinstance(error, Exception):
+            pdb.post_mortem(frames)
+
+
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
     if os.access(os.environ.get("SWEEP_STACKS", ""), os.W_OK):
@@ -99,5 +109,7 @@ if __name__ == "sitecustomize":
     if os.access(os.environ.get("SWEEP_EVENTS", ""), os.R_OK) and sys.version_info >= (3, 8):
         sys.modules["sweep_taps"] = _taps = _run(spec_from_file_location("sweep_taps", os.environ["SWEEP_TAPS"]))
         _taps.install_in_script(os.environ["SWEEP_EVENTS"])
+    if os.environ.get("SWEEP_DEBUGGER"):
+        sys.excepthook = _post_mortem
     if _namesake := PathFinder.find_spec("sitecustomize"):
         sys.modules["sitecustomize"] = _run(_namesake)

@@ -1,0 +1,149 @@
+"""`sweep delete`: works out what would go and what forbids it, and then removes that, from the trackers first."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Collection, Iterator
+
+from orchestrator.core.errors import Damaged, SpecError, SweepError
+from orchestrator.core.history import History
+from orchestrator.results.text import count, size_text
+from orchestrator.results.view import Results, from_history
+from orchestrator.spec.settings import Tracking
+from orchestrator.store import removal
+from orchestrator.store.claim import Claim
+from orchestrator.store.journal import Journal
+from orchestrator.store.sweeps import SweepStore, sweeps_in
+from orchestrator.tracking import erasing
+from orchestrator.tracking.targets import written_to
+from orchestrator.tracking.tracker import PATIENCE_LOCAL, Trackers
+
+WITHOUT_TRACKERS = "With --store-only the trackers are left as they are."
+
+
+class _Deletion:
+    """Making one changes nothing, and raises SpecError where it may not be done."""
+
+    def __init__(self, store: SweepStore, tracking: Tracking, store_only: bool) -> None:
+        self.store, self.tracking = store, tracking
+        self.targets = [] if store_only else written_to(tracking, store)
+        self.remarks: list[str] = []
+        self._refuse_if_running()
+
+    def _refuse_if_running(self) -> None:
+        if self.store.holder():
+            raise SpecError(f"{self.store.name} is running. Pause it first, with `sweep stop`.")
+
+    def _refuse_if_needed(self, going: Collection[tuple[str, str]] | None, trials: Collection[str]) -> None:
+        """`going` holds checkpoints by their trial and name. None is all files."""
+        for other, trial, checkpoint in self._uses():
+            if trial in trials and (going is None or any(x == trial and checkpoint in ("", y) for x, y in going)):
+                raise SpecError(
+                    f"The sweep {other} needs the weights of trial {trial} of {self.store.name}. Delete that sweep "
+                    "first, or run it on other weights. Nothing was deleted."
+                )
+
+    def _uses(self) -> Iterator[tuple[str, str, str]]:
+        """By the path's end, since a store may have moved after the other sweep ran."""
+        place = re.compile(rf"/{re.escape(self.store.name)}/trials/(\w+)(?:/checkpoints/([\w.-]+))?")
+        for other in (x for x in sweeps_in(self.store.location) if x.name != self.store.name):
+            try:
+                members = other.history().members
+            except (Damaged, SpecError):
+                self.remarks.append(f"{other.name} cannot be read, so it is unknown whether it needs these weights.")
+                continue
+            for record in members:
+                found = place.findall(json.dumps(record.config, ensure_ascii=False))
+                yield from ((other.name, trial, checkpoint) for trial, checkpoint in found)
+
+    def _trackers(self, what: str) -> list[str]:
+        return [f"{what} in {target.title} at {target.shown}" for target in self.targets]
+
+
+class WholeSweep(_Deletion):
+    def __init__(self, store: SweepStore, tracking: Tracking, store_only: bool) -> None:
+        super().__init__(store, tracking, store_only)
+        self.history = self._history()
+        self._refuse_if_needed(None, store.files.folders(f"{store.name}/trials"))
+        asides = [
+            x.name for x in sweeps_in(store.location) if re.fullmatch(rf"{re.escape(store.name)}\.\d{{8}}-.*", x.name)
+        ]
+        self.remarks += [f"What it set aside stays, as sweeps of their own: {', '.join(asides)}"] * bool(asides)
+
+    def _history(self) -> History:
+        try:
+            return self.store.history()
+        except Damaged as error:
+            if self.targets:
+                raise SpecError(f"{error}\n{WITHOUT_TRACKERS}") from None
+            return History()
+
+    @property
+    def items(self) -> list[str]:
+        best = self.history.runs and from_history(self.store, self.history).best
+        own = f"{self.store.address}: {count(len(self.history.trials), 'trial')}, {size_text(self.store.size())}"
+        return [own + f", with its winner {best}" * bool(best), *self._trackers("its runs")]
+
+    def carry_out(self) -> str:
+        store, size = self.store, self.store.size()
+        self._refuse_if_running()
+        claim = Claim(store.files, store.claims)
+        try:
+            history = self._history()
+            if history.count != self.history.count:
+                raise SpecError(f"{store.name} has run meanwhile. Nothing was deleted.")
+            for target in self.targets if history.runs else ():
+                try:
+                    erasing.erase(target, store, history, self.tracking.experiment)
+                except SweepError as error:
+                    raise SweepError(f"{error}\nThe store is untouched. {WITHOUT_TRACKERS}") from None
+            removal.empty(store)
+        finally:
+            claim.release()
+        left = removal.remove_rest(store)
+        stay = (
+            f" {count(len(left), 'file')} that no sweep wrote, such as {left[0]}, stay in its folder." if left else ""
+        )
+        return f"Deleted {store.name}, which took {size_text(size)}.{stay}"
+
+
+class OutsideWeights(_Deletion):
+    """The checkpoints of the stored trials that a spec's space leaves out. Their scores and logs stay."""
+
+    def __init__(self, results: Results, tracking: Tracking, store_only: bool) -> None:
+        super().__init__(store := results.store, tracking, store_only)
+        history, inside = results.history, {record.id for record in results.records}
+        self.going = [(x.id, name) for x in history.trials.values() if x.id not in inside for name in x.checkpoints]
+        self._count = history.count
+        if self.going and not inside:
+            raise SpecError(
+                f"No stored trial lies inside this space, so all weights would go. Give the overrides that they ran "
+                f"with, or the folder: {store.address}"
+            )
+        self._refuse_if_needed(self.going, history.trials)
+        if (winner := from_history(store, history).best) in dict(self.going):
+            self.remarks.append(f"Among them are those of {winner}, which won the latest run under another spec.")
+
+    @property
+    def items(self) -> list[str]:
+        if not self.going:
+            return []
+        size = size_text(self.store.size([self.store.checkpoint(*saved) for saved in self.going]))
+        trials = f"{count(len(dict(self.going)), 'trial')} outside the ranking of {self.store.name}"
+        return [f"{count(len(self.going), 'checkpoint')} of {trials}: {size}", *self._trackers("any copies")]
+
+    def carry_out(self) -> str:
+        done = self.items[0]
+        self._refuse_if_running()
+        if self.store.history().count != self._count:
+            raise SpecError(f"{self.store.name} has run meanwhile. Nothing was deleted.")
+        with contextlib.closing(Journal(self.store)) as journal:
+            for trial, name in self.going:
+                journal.drop(trial, name)
+            journal.finish()
+            trackers = Trackers(self.tracking, self.store, self.targets)
+            trackers.start()
+            if behind := trackers.finish(journal.count, patience=PATIENCE_LOCAL, backlog=lambda: math.inf):
+                raise SweepError(f"Deleted {done}. {behind[0].where} keeps its copies until `sweep sync` succeeds.")
+        return f"Deleted {done}."

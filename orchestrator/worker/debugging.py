@@ -1,0 +1,74 @@
+"""Runs one trial in this process and on its terminal, as a worker would, but with nothing between it and a debugger."""
+
+import bdb
+import contextlib
+import importlib
+import os
+import pdb
+import sys
+import traceback
+
+from orchestrator import recipes
+from orchestrator.core.errors import SweepError
+from orchestrator.core.messages import Assignment
+from orchestrator.spec.settings import Resources
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.store.workspace import Workspace
+from orchestrator.training.devices import DEVICES, Device
+from orchestrator.trial import Trial, TrialStopped
+from orchestrator.trial.inputs import Reads
+from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.link import Link
+from orchestrator.trial.randomness import seed_everything
+from orchestrator.worker import failures
+from orchestrator.worker.inputs import localize
+from orchestrator.worker.process_group import Member, Peer
+
+
+class Crashed(SweepError):
+    """The trial has raised, and its traceback has been shown."""
+
+
+def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
+    """Describes what the function returned, if that was no result."""
+    os.environ.update({"OMP_NUM_THREADS": str(max(int(resources.cpus), 1))} | assignment.env)  # before torch is loaded
+    config_class, store = recipes.load(assignment.recipe), SweepStore(assignment.store, assignment.sweep)
+    cache, device = SharedCache(store.files), _device(resources.accelerator)
+    own = os.environ.get(device.visible or "", "0").split(",")[:1] if device.resource else []
+    member = Member(0, 1, Peer("here", "127.0.0.1", own), device, lambda me: [me], config_class.launches)
+    trial = Trial(
+        assignment, link, member.ranks, Workspace(store, assignment.id, ""), member.device, cache, Keepsakes()
+    )
+    config = config_class.model_validate(localize(assignment, cache, {}, Reads())[0])
+    recipe = importlib.import_module(f"orchestrator.recipes.{assignment.recipe}.run")
+    try:
+        if hasattr(recipe, "load"):
+            sys.argv = [assignment.config["function"].rpartition(":")[0]]
+            seed_everything(0)
+            recipe.load(config)
+        seed_everything(trial.seed)
+        return trial.report_result(recipe.run(config, trial))
+    except TrialStopped:
+        return None
+    except SystemExit as leaving:
+        if leaving.code not in (0, None):
+            raise Crashed(f"The trial exited with {leaving.code!r}.") from None
+        return None
+    except bdb.BdbQuit:
+        raise Crashed("The debugger has ended the trial.") from None
+    except SweepError:
+        raise
+    except Exception as error:
+        print(failures.traceback_text(error), file=sys.stderr, flush=True)
+        if assignment.debugger:
+            pdb.post_mortem(error.__traceback__)
+        raise Crashed(f"The trial failed: {traceback.format_exception_only(error)[-1].strip()}") from None
+    finally:
+        with contextlib.suppress(Exception):
+            importlib.import_module("torch.distributed").destroy_process_group()
+
+
+def _device(accelerator: str) -> Device:
+    kinds = [x for x in DEVICES.values() if x.resource and accelerator in ("auto", x.name)]
+    return next((kind for kind in kinds if any(map(os.path.exists, kind.files))), DEVICES["cpu"])
