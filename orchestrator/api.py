@@ -19,7 +19,6 @@ from orchestrator.spec.settings import Settings, Tracking
 from orchestrator.store.claim import Claim
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.mlflow.target import target
-from orchestrator.tracking.mlflow.ui import has_table
 
 if TYPE_CHECKING:
     from orchestrator.results.export import Export, Weights
@@ -117,10 +116,13 @@ def attach(path: Path, store: SweepStore, tracking: Tracking) -> str:
     return f"It is attached to the parent run in MLflow at {target(tracking, store.location).shown}"
 
 
-def lay_out_table(store: SweepStore, tracking: Tracking) -> None:
-    """For a sweep that was last written to another MLflow, or by a release without tables. The UI works without."""
-    if not has_table(target(tracking, store.location), store.tracked()) and store.is_sweep() and not store.holder():
-        with contextlib.suppress(SweepError):
+def catch_up_mlflow(store: SweepStore, tracking: Tracking) -> None:
+    """Before its table is opened. The UI works without, as on a store that cannot be written to."""
+    from orchestrator.tracking.tracker import Tracker
+
+    with contextlib.suppress(SweepError):
+        tracker = Tracker(target(tracking, store.location), tracking, store)
+        if store.is_sweep() and not store.holder() and not tracker.is_up_to_date(store.history().count):
             _write_to_mlflow(store, tracking)
 
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -106,3 +107,15 @@ def s3_server(tmp_path_factory):
 def s3(s3_server):
     """A new prefix in a real bucket."""
     return f"s3://{servers.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    quiet += ["--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)

@@ -59,10 +59,10 @@ def ui(
     if not chosen.has_own_ui:
         server.check(chosen, port)
     if spec and stores and tracking.enabled:
-        api.lay_out_table(stores[0], tracking)
+        api.catch_up_mlflow(stores[0], tracking)
     tables = server.tables(chosen, stores, port)
     if chosen.has_own_ui:
         return print("\n".join([f"That MLflow has its own UI: {chosen.shown}", *tables]))
     start = f"Serving {chosen.shown} at http://127.0.0.1:{port} in a few seconds. Ctrl-C ends it."
     print("\n".join([start, *tables]), flush=True)
-    server.serve(chosen, port)
+    return server.serve(chosen, port)

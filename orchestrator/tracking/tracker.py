@@ -110,7 +110,7 @@ class Tracker:
                 self._quiet_until = now + REMIND_EVERY
                 log.warning(f"{where} is {self._backlog:,} logged values behind. `tracking.max_points` sends fewer.")
 
-    def _up_to_date(self, records: int) -> bool:
+    def is_up_to_date(self, records: int) -> bool:
         state, path = self.store.tracked(self.target.name), self.target.path
         return (state.get("stamp"), state.get("records")) == (self._stamp, records) and (not path or path.exists())
 
@@ -125,7 +125,7 @@ class Tracker:
 
         False when the tracker is left behind, in more than the logged values that were not to be waited for.
         """
-        if not self._process and (hurry() or self._up_to_date(records)):
+        if not self._process and (hurry() or self.is_up_to_date(records)):
             return True
         self._finishing = True
         if not self._process:

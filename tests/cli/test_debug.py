@@ -22,7 +22,7 @@ SCRIPT = """
     if "--stop=1" in sys.argv:
         breakpoint()
     SummaryWriter("board").add_scalar("accuracy", 0.875, 1)
-    print("step=1 loss=0.25")
+    print("\\nstep=1 loss=0.25")
     1 / ("--stop=2" not in sys.argv)
 """
 
@@ -50,7 +50,7 @@ def test_a_stored_trial_gives_its_score_again_and_its_values_to_edited_code(fold
 def test_a_script_has_the_debugger_too_and_each_metric_its_source(folder, stop, status):
     folder.write("train.py", SCRIPT)
     folder.write(
-        "s.yaml", {"recipe": "script", "script": "train.py", "params.stop": stop, "objective.minimize": "loss"}
+        "s.yaml", {"recipe": "script", "command": "python train.py", "params.stop": stop, "objective.minimize": "loss"}
     )
     done = folder.sweep("debug", "s.yaml", stdin="p hidden * 1000\nc\n", status=status)
     assert "(Pdb) 42000" in done.out

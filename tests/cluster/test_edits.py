@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.project import Project
 from tests.support.servers import wait_for
 
 SCRIPT = {"recipe": "script", "objective": {"minimize": "loss"}, "tracking": False, "limits": {"concurrency": 1}}
@@ -246,3 +247,30 @@ def test_a_module_beside_a_linked_project_counts(project):
     assert not project.run().trials[0]["stale"]
     project.write("ml-packages/common/shared.py", "X = 2")
     assert project.run().trials[0]["stale"]
+
+
+def test_an_update_reaches_a_job_through_s3_and_keeps_its_workers(project, s3, tmp_path_factory):
+    project.function(
+        """
+        import os, time
+
+        def main(params, trial):
+            open(f"began-{params['x']}", "a").write(f"{os.getpid()}\\n")
+            while params["x"] < 3 and not os.path.exists("began-3"):
+                trial.heartbeat(1, lambda folder: (folder / "state").touch(), due=False)
+                time.sleep(0.05)
+            return params["x"]
+        """,
+        space={"params.x": [1, 2]},
+        limits={"concurrency": 2},
+        store=s3,
+    )
+    job = project.start("run", "sweep.yaml", "--json", prefix=["env", "RAY_JOB_CONFIG_JSON_ENV_VAR={}"])
+    wait_for(lambda: project.lines("began-1") and project.lines("began-2"), "both trials")
+    laptop = Project(tmp_path_factory.mktemp("laptop"))  # it has the spec, and none of the code
+    laptop.write("sweep.yaml", (project.folder / "sweep.yaml").read_text())
+    assert "<override>:1" in laptop.sweep("update", "sweep.yaml", "limits.trials=0", status=2).err
+    assert "1 go on and 1 pause" in laptop.sweep("update", "sweep.yaml", "space.params.x=[1,3]").out
+    done = project.finish(job)
+    assert [(x["score"], x["attempts"]) for x in done.trials] == [(1, 1), (3, 1)]
+    assert project.lines("began-3") == project.lines("began-2") and len(project.lines("began-1")) == 1

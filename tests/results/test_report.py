@@ -1,6 +1,5 @@
 import contextlib
 import math
-import shutil
 import socket
 
 import pytest
@@ -12,19 +11,7 @@ from orchestrator.store.journal import Journal
 from tests.results import ledgers, test_scaling
 from tests.results.ledgers import HOSTILE, function_spec
 
-QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-QUIET += ["--disable-component-update", "--disable-sync"]
 ALWAYS = ["Learning curves", "Score against each axis", "Importance", "Parallel coordinates"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not shutil.which("chromium"):
-        pytest.skip("Chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import re
 import signal
 import socket
 import sqlite3
@@ -10,6 +11,7 @@ from mlflow import MlflowClient
 
 from tests.support.doomed import killed_after
 from tests.support.servers import free_port, process, succeeds, wait_for
+from tests.support.simulation import Simulation
 
 
 def ui(store, port, start=("-m", "orchestrator")):
@@ -41,3 +43,28 @@ def test_what_keeps_the_ui_from_starting_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another with --port" in refusal(taken.getsockname()[1])
     assert "MLflow cannot open" in refusal(free_port())
+
+
+def test_the_address_opens_the_sweeps_own_table_best_first(folder, browser):
+    def curve(params, step, state):
+        return {"acc@1": params["x"] * step, "other": 5}
+
+    simulation, spec = Simulation(folder.folder / "runs", curve, steps=2), {"objective": {"maximize": "acc@1"}}
+    spec |= {"tracking": True, "params": {"x": 0, "fixed": "same"}}
+    simulation.run(spec | {"space": {"params.x": [9, 1]}})
+    folder.sweep("sync", "runs/sim")
+    simulation.run(spec | {"space": {"params.x": [2, 10 / 3, 1]}})
+    port, log = free_port(), folder.folder / "log"
+    with process(ui("runs/sim", port), log, cwd=folder.folder):
+        wait_for(
+            lambda: succeeds(lambda: urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=2)), "the UI"
+        )
+        page = browser.new_page(viewport={"width": 1500, "height": 700})
+        page.route(re.compile(r"^(?!http://127\.0\.0\.1)"), lambda route: route.abort())
+        page.goto(re.search(r"best first: (\S+)", log.read_text())[1], timeout=200_000)
+        page.get_by_text("x=3.333").wait_for(timeout=200_000)
+        cells = {x.bounding_box()["y"]: x.inner_text().split()[0] for x in page.get_by_role("link", name="x=").all()}
+        headers = [text.strip() for text in page.get_by_role("columnheader").all_inner_texts()]
+    assert [cells[y] for y in sorted(cells)] == ["x=3.333", "x=2", "x=1"]
+    assert "params.x" in headers and "params.fixed" not in headers and any("best/acc_1" in x for x in headers)
+    assert len(log.read_text().splitlines()) == 2

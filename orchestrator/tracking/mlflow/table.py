@@ -30,4 +30,4 @@ def saved_view(uid: str, params: list[str], metrics: list[str], ascending: bool)
 
 def page(experiment: str, uid: str) -> str:
     """What follows the server's address."""
-    return f"/#/experiments/{experiment}/runs?viewStateShareKey={_key(uid)}"
+    return f"/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_key(uid)}"

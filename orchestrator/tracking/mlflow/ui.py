@@ -1,12 +1,15 @@
 """Serves MLflow's UI on loopback."""
 
 import os
+import signal
 import socket
+import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
-from typing import Any, NoReturn
 
-from orchestrator.core.errors import SpecError, StoreError
+from orchestrator.core.errors import SpecError, StoreError, SweepError
+from orchestrator.core.redaction import without_password
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.mlflow.target import QUIET, Target
 
@@ -28,11 +31,11 @@ def tables(target: Target, stores: Sequence[SweepStore], port: int = USUAL_PORT)
     """A line for each of these sweeps that has its table there."""
     server = target.shown.rstrip("/") if target.uri.startswith("http") else f"http://127.0.0.1:{port}"
     states = {} if target.uri.startswith("databricks") else {store.name: store.tracked() for store in stores}
-    return [f"{name}, best first: {server}{x['page']}" for name, x in states.items() if has_table(target, x)]
-
-
-def has_table(target: Target, tracked: dict[str, Any]) -> bool:
-    return "page" in tracked and tracked["uri"] == target.shown
+    return [
+        f"{name}, best first: {server}{x['page']}"
+        for name, x in states.items()
+        if "page" in x and x["uri"] == target.shown
+    ]
 
 
 def _make_tables(target: Target) -> None:
@@ -48,12 +51,25 @@ def _make_tables(target: Target) -> None:
         raise StoreError(f"MLflow cannot open {target.database}: {error}") from None
 
 
-def serve(target: Target, port: int) -> NoReturn:
-    """Becomes the server, so that signals reach it directly."""
+def serve(target: Target, port: int) -> None:
+    """Until a signal ends it. What the server prints is shown only if it fails."""
     os.environ.update(QUIET)
     if target.database and os.access(target.database.parent, os.W_OK):
         _make_tables(target)
     variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": target.uri}
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     command += ["--no-serve-artifacts", "--default-artifact-root", target.artifacts] if target.artifacts else []
-    os.execve(sys.executable, [*command, "--uvicorn-opts", "--log-level warning"], {**os.environ, **variables})
+    asked: list[int] = []
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
+
+        def stop(number: int, frame: object) -> None:
+            asked.append(number)
+            server.terminate()
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(number, stop)
+        if server.wait() and not asked:
+            log.seek(max(log.seek(0, os.SEEK_END) - 2000, 0))
+            raise SweepError(f"MLflow's server has failed:\n{without_password(log.read().decode(errors='replace'))}")
