@@ -10,12 +10,12 @@ from collections import Counter
 from orchestrator.core import messages, records
 from orchestrator.core.history import TrialRecord, device_text
 from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded, GroupReady, Message, Reported
-from orchestrator.core.records import Checkpoint, Metrics, Retraction, Start, StateChange, Verdict, Warned
+from orchestrator.core.records import Checkpoint, Retraction, Start, StateChange, Verdict, Warned
+from orchestrator.driver import outcomes
 from orchestrator.driver.assignments import assignment_for
 from orchestrator.driver.branching import MISSED, Branching
 from orchestrator.driver.habits import Habits
 from orchestrator.driver.micro_batches import MicroBatches
-from orchestrator.driver.outcomes import never_reported
 from orchestrator.driver.pauses import Pauses
 from orchestrator.results.text import gist
 from orchestrator.search.attempt import Attempt
@@ -178,8 +178,8 @@ class Coordinator:
 
     def _report(self, attempt: Attempt, message: Reported) -> Answer:
         record, metrics = attempt.trial.record, message.report.metrics
-        if message.returned and record.reports and metrics.items() <= record.reports[-1].metrics.items():
-            return Answer(Action.CONTINUE)  # the function returned what it had just reported, with its weights
+        if outcomes.repeats_the_last(message, record.reports):
+            return Answer(Action.CONTINUE)
         if not record.reports and not message.returned and message.report.step > attempt.first_step:
             text = (
                 f"Trial {record.id} had no checkpoint, yet went on at step {message.report.step}, perhaps from its "
@@ -189,14 +189,10 @@ class Coordinator:
         attempt.saves |= message.report.saves
         report = dataclasses.replace(message.report, saves=self._habits.can_pause(attempt))
         own_code = attempt.spec.config.own_code
-        missing = [metric for metric in self.metrics if metric not in metrics]
-        if broken := [metric for metric in self.metrics if not math.isfinite(metrics.get(metric, 0))]:
-            cause = f"{broken[0]} was {metrics[broken[0]]} at step {report.step}."
-            attempt.ending = StateChange(record.id, "diverged", error=cause)
-        elif missing and own_code and not any(missing[0] in earlier.metrics for earlier in record.reports):
-            attempt.ending = StateChange(record.id, "failed", error=self._never_reported(record, metrics))
+        scored = all(math.isfinite(metrics.get(metric, math.nan)) for metric in self.metrics)
+        attempt.ending = outcomes.ending_at(report, record.reports, self.metrics, own_code) or attempt.ending
         passed = message.inherited and report.progress <= attempt.judged_until
-        unjudged = broken or missing or passed or not self.planner.has(attempt.trial)
+        unjudged = not scored or passed or not self.planner.has(attempt.trial)
         verdict = Action.CONTINUE if unjudged else self.planner.judge(attempt.trial, report)
         # A pause from outside gives way, or the trial would pass this rung unjudged.
         open_ended = not attempt.ending or attempt.ending.reason in FROM_OUTSIDE
@@ -218,7 +214,7 @@ class Coordinator:
         if attempt.ending and attempt.ending.reason in FROM_OUTSIDE and report.saves and not message.report.saves:
             return Answer(Action.CONTINUE, bool(report.weights))  # it pauses at its next call that can save
         attempt.notified |= bool(attempt.ending and message.waits)
-        sound = attempt.ending and not (broken or missing or message.last or message.inherited)
+        sound = attempt.ending and scored and not (message.last or message.inherited)
         awaited = bool(sound and attempt.trunk and self.sharing.is_awaited(attempt.trunk))
         return Answer(
             attempt.action, bool(report.weights), awaited, attempt.tell_forks() if message.waits else NO_FORKS
@@ -259,10 +255,6 @@ class Coordinator:
             self.sharing.add_point(checkpoint)
         self.drop_checkpoints(attempt.trial)
 
-    def _never_reported(self, record: TrialRecord, latest: Metrics, returned: str | None = None) -> str:
-        names = {*latest, *(name for report in record.reports for name in report.metrics)}
-        return never_reported(self.metrics, names, returned)
-
     def _end(self, attempt: Attempt, ended: AttemptEnded) -> None:
         del self.attempts[attempt.uid]
         change, seconds = self._outcome(attempt, ended), ended.seconds or time.monotonic() - attempt.started
@@ -274,6 +266,7 @@ class Coordinator:
         if attempt.error and attempt.error.lost_checkpoint and attempt.source:
             self._forget(attempt.id, attempt.source, attempt.error.text)
         if not self.planner.has(attempt.trial):
+            self.planner.budget.charge(attempt.trial.record)
             return
         wanted_back = change.reason == "interrupt" and not self.halted  # one update paused it, and the next undid that
         self.planner.settle(attempt.trial, again=wanted_back or change.reason in ("lost", "drain", "outage", "budget"))
@@ -351,7 +344,9 @@ class Coordinator:
         if asked and ended.stopped:
             return asked
         if not any(all(metric in report.metrics for metric in self.metrics) for report in record.reports):
-            return StateChange(record.id, "failed", error=self._never_reported(record, {}, ended.returned))
+            return StateChange(
+                record.id, "failed", error=outcomes.never_reported(self.metrics, record.reports, ended.returned)
+            )
         return StateChange(record.id, "completed")
 
     def _go_alone(self, record: TrialRecord, point: Checkpoint, error: str) -> StateChange:

@@ -1,7 +1,6 @@
 """`sweep debug`: stands in for the driver of one trial, and shows what that trial tells it."""
 
 import dataclasses
-import math
 import shutil
 import sys
 import tempfile
@@ -15,8 +14,8 @@ from orchestrator.core.history import TrialRecord
 from orchestrator.core.messages import Action, Answer, Message, Pacing, Reported
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import flatten, show, within
+from orchestrator.driver import outcomes
 from orchestrator.driver.assignments import assignment_for
-from orchestrator.driver.outcomes import never_reported
 from orchestrator.recipes.sources.readings import Stream
 from orchestrator.results import view
 from orchestrator.results.text import count, printable, size_text, table, values
@@ -152,17 +151,14 @@ class Console:
 
     def _report(self, message: Reported) -> None:
         report, reports = dataclasses.replace(message.report, weights=None), self.record.reports
-        if message.returned and reports and report.metrics.items() <= reports[-1].metrics.items():
+        if outcomes.repeats_the_last(message, reports):
             return
         source = "the return value" if message.returned else "trial.report" if self._own_code else "the recipe"
         self._note(source, own := self._unseen(report.metrics))
         self.say(f"REPORT at step {report.step}: {self._text(report.metrics)}" + f" from {source}" * bool(own))
+        if ending := outcomes.ending_at(report, reports, self._metrics, self._own_code):
+            self._fault = "The trial diverged: " * (ending.state == "diverged") + str(ending.error)
         reports.append(report)
-        names = {name for earlier in reports for name in earlier.metrics}
-        if broken := [x for x in self._metrics if not math.isfinite(report.metrics.get(x, 0))]:
-            self._fault = f"The trial diverged: {broken[0]} was {report.metrics[broken[0]]} at step {report.step}."
-        elif self._own_code and not names.issuperset(self._metrics):
-            self._fault = never_reported(self._metrics, names)
 
     def ask(self, message: Reported | Pacing) -> Answer:
         """Weights are asked for once, so that the code which saves them is tried too."""
@@ -187,8 +183,7 @@ class Console:
         self.record.state = "completed"
         found = ranking.standing(self.record, self.objectives)
         if self._fault or not found.report:
-            names = {name for report in self.record.reports for name in report.metrics}
-            raise SweepError(self._fault or never_reported(self._metrics, names, returned))
+            raise SweepError(self._fault or outcomes.never_reported(self._metrics, self.record.reports, returned))
         scores = [
             f"{name} = {show(score)}" + (f" (from {self._chosen[name]})" if name in self._chosen else "")
             for name, score in found.scores(self.objectives).items()

@@ -1,13 +1,16 @@
 """`sweep delete`: works out what would go and what forbids it, and then removes that, from the trackers first."""
 
 import contextlib
+import itertools
 import json
 import math
+import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from orchestrator.core.errors import Damaged, SpecError, SweepError
 from orchestrator.core.history import History
+from orchestrator.core.records import Definition
 from orchestrator.results.text import count, size_text
 from orchestrator.results.view import Results, from_history
 from orchestrator.spec.settings import Tracking
@@ -26,7 +29,8 @@ class _Deletion:
     """Making one changes nothing, and raises SpecError where it may not be done."""
 
     def __init__(self, store: SweepStore, tracking: Tracking, store_only: bool) -> None:
-        self.store, self.tracking = store, tracking
+        experiment = store.tracked().get("experiment_name", tracking.experiment)  # an override may have named it
+        self.store, self.tracking = store, tracking.model_copy(update={"experiment": experiment})
         self.targets = [] if store_only else written_to(tracking, store)
         self.remarks: list[str] = []
         self._refuse_if_running()
@@ -35,27 +39,26 @@ class _Deletion:
         if self.store.holder():
             raise SpecError(f"{self.store.name} is running. Pause it first, with `sweep stop`.")
 
-    def _refuse_if_needed(self, going: Collection[tuple[str, str]] | None, trials: Collection[str]) -> None:
-        """`going` holds checkpoints by their trial and name. None is all files."""
-        for other, trial, checkpoint in self._uses():
-            if trial in trials and (going is None or any(x == trial and checkpoint in ("", y) for x, y in going)):
-                raise SpecError(
-                    f"The sweep {other} needs the weights of trial {trial} of {self.store.name}. Delete that sweep "
-                    "first, or run it on other weights. Nothing was deleted."
-                )
-
-    def _uses(self) -> Iterator[tuple[str, str, str]]:
-        """By the path's end, since a store may have moved after the other sweep ran."""
+    def _refuse_if_needed(
+        self, going: Collection[tuple[str, str]] | None, trials: Collection[str], own: Iterable[Definition] = ()
+    ) -> None:
+        """`going` holds checkpoints by their trial and name. None is all files. `own` are its trials that stay."""
+        # By the path's end, since a store may have moved after the other sweep ran.
         place = re.compile(rf"/{re.escape(self.store.name)}/trials/(\w+)(?:/checkpoints/([\w.-]+))?")
+        for user, record in itertools.chain(((self.store.name, x) for x in own), self._other_trials()):
+            for trial, checkpoint in place.findall(_with_variables(json.dumps(record.config, ensure_ascii=False))):
+                if trial in trials and (going is None or any(x == trial and checkpoint in ("", y) for x, y in going)):
+                    raise SpecError(
+                        f"The sweep {user} needs the weights of trial {trial} of {self.store.name}. Delete that sweep "
+                        "first, or run it on other weights. Nothing was deleted."
+                    )
+
+    def _other_trials(self) -> Iterator[tuple[str, Definition]]:
         for other in (x for x in sweeps_in(self.store.location) if x.name != self.store.name):
             try:
-                members = other.history().members
+                yield from ((other.name, record) for record in other.history().members)
             except (Damaged, SpecError):
                 self.remarks.append(f"{other.name} cannot be read, so it is unknown whether it needs these weights.")
-                continue
-            for record in members:
-                found = place.findall(json.dumps(record.config, ensure_ascii=False))
-                yield from ((other.name, trial, checkpoint) for trial, checkpoint in found)
 
     def _trackers(self, what: str) -> list[str]:
         return [f"{what} in {target.title} at {target.shown}" for target in self.targets]
@@ -95,7 +98,7 @@ class WholeSweep(_Deletion):
                 raise SpecError(f"{store.name} has run meanwhile. Nothing was deleted.")
             for target in self.targets if history.runs else ():
                 try:
-                    erasing.erase(target, store, history, self.tracking.experiment)
+                    erasing.erase(target, store, history, self.tracking.experiment or store.name)
                 except SweepError as error:
                     raise SweepError(f"{error}\nThe store is untouched. {WITHOUT_TRACKERS}") from None
             removal.empty(store)
@@ -113,6 +116,7 @@ class OutsideWeights(_Deletion):
 
     def __init__(self, results: Results, tracking: Tracking, store_only: bool) -> None:
         super().__init__(store := results.store, tracking, store_only)
+        self.targets = [x for x in self.targets if x.name == "mlflow"]  # the others hold no weights
         history, inside = results.history, {record.id for record in results.records}
         self.going = [(x.id, name) for x in history.trials.values() if x.id not in inside for name in x.checkpoints]
         self._count = history.count
@@ -121,7 +125,7 @@ class OutsideWeights(_Deletion):
                 f"No stored trial lies inside this space, so all weights would go. Give the overrides that they ran "
                 f"with, or the folder: {store.address}"
             )
-        self._refuse_if_needed(self.going, history.trials)
+        self._refuse_if_needed(self.going, history.trials, results.records)
         if (winner := from_history(store, history).best) in dict(self.going):
             self.remarks.append(f"Among them are those of {winner}, which won the latest run under another spec.")
 
@@ -147,3 +151,8 @@ class OutsideWeights(_Deletion):
             if behind := trackers.finish(journal.count, patience=PATIENCE_LOCAL, backlog=lambda: math.inf):
                 raise SweepError(f"Deleted {done}. {behind[0].where} keeps its copies until `sweep sync` succeeds.")
         return f"Deleted {done}."
+
+
+def _with_variables(text: str) -> str:
+    """A value from the environment is stored as its reference, so only this process's own can stand in for it."""
+    return re.sub(r"\$\{(?:oc\.)?env:\s*(\w+)[^}]*\}", lambda found: os.environ.get(found[1], found[0]), text)

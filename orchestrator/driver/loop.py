@@ -121,6 +121,8 @@ class Driver:
             for attempt in list(self.coordinator.attempts.values()):
                 self.coordinator.handle(attempt, AttemptEnded(lost="the sweep ended"))
             self.handover.leave()
+            if self._updates:
+                self._updates.close()
             with contextlib.suppress(StoreError):  # the last flush will raise it
                 self.journal.commit(Safety.MACHINE)
         return self.pool.seconds_ready()

@@ -28,6 +28,7 @@ from orchestrator.store.journal import Journal
 from orchestrator.store.requests import UPDATE, Requests
 
 log = logging.getLogger(__name__)
+REPLY_PATIENCE = 10.0  # seconds
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Updates:
         self._stage, self._journal, self._sampler_maker = stage, journal, sampler_maker
         self._requests = Requests(journal.store, journal.claim.epoch)
         self._seen: set[str] = set()
+        self._replies: list[threading.Thread] = []
         self.pending = False  # one is being read, and the next builds on it
         self.listeners: list[Callable[[Planner], object]] = []
 
@@ -106,6 +108,8 @@ class Updates:
         kept, outside = len(coordinator.attempts) - paused, len(journal.history.trials) - len(planner.trials)
         text = f"{spec.settings.name} now has {count(spec.total, 'trial')}. Of those that ran, {kept:,} go on and "
         text += f"{paused:,} pause." + f" The ranking leaves out {count(outside, 'stored trial')}." * bool(outside)
+        retried = sum(trial.record.state == "failed" for trial in planner.ready)
+        text += f" {count(retried, 'failed trial')} will be tried again, as in any run." * bool(retried)
         log.info("\n  ".join([f"Updated: {text}", *changes]))
         self._reply(update, {"changes": changes, "warnings": list(map(str, spec.warnings)), "text": text})
         return True
@@ -120,4 +124,10 @@ class Updates:
             with contextlib.suppress(StoreError):
                 self._requests.reply(update.name, Redactor(self._stage.spec.secrets)(answer))
 
-        threading.Thread(target=write, name="reply").start()  # no daemon: the update may end the sweep
+        self._replies.append(thread := threading.Thread(target=write, name="reply", daemon=True))
+        thread.start()
+
+    def close(self) -> None:
+        """Before the claim is released, after which nobody waits for an answer."""
+        for thread in self._replies:
+            thread.join(REPLY_PATIENCE)

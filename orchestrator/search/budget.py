@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.history import History, Usage
+from orchestrator.core.history import History, TrialRecord, Usage
 from orchestrator.search.run_times import RunTimes, pace
 from orchestrator.search.schedulers.base import Candidate
 from orchestrator.spec.sweep import Spec
@@ -115,8 +115,7 @@ class Budget:
         if not self.limits or not (record := trial.record).starts:
             return
         trial.refresh()
-        before, self._counted[record.id] = self._counted.get(record.id, Usage()), record.usage(self._price, ever=True)
-        self._spent = Usage.total([self._spent, self._counted[record.id], Usage(*(-x for x in before))])
+        self.charge(record)
         self._scale = record.scale or self._scale
         self._on_cpu, self._events = record.device == "cpu", self._events + 1
         if record.state == "paused" and trial.scores:
@@ -126,6 +125,15 @@ class Budget:
             self._timed_after *= bool(self._ends)
             for key in (None, trial.spec.cell):
                 self._ends[key] = max(self._ends.get(key, 0), trial.reached)
+
+    def charge(self, record: TrialRecord) -> None:
+        """Counts what it has used since the last call."""
+        if self.limits:
+            before, self._counted[record.id] = (
+                self._counted.get(record.id, Usage()),
+                record.usage(self._price, ever=True),
+            )
+            self._spent = Usage.total([self._spent, self._counted[record.id], Usage(*(-x for x in before))])
 
     def left(self) -> float:
         if not self.limits:

@@ -12,7 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import TypedBool, TypedFloat, TypedInt, as_text, plain, scalar, show, spelled, within
+from orchestrator.core.values import (
+    TypedBool,
+    TypedFloat,
+    TypedInt,
+    as_text,
+    digest,
+    plain,
+    scalar,
+    show,
+    spelled,
+    within,
+)
 from orchestrator.spec import axes, writing
 from orchestrator.spec.axes import Borrowed, Recommended
 from orchestrator.spec.merging import Document
@@ -30,11 +41,22 @@ def of_document(document: Document) -> bytes:
     """The whole spec, in place of the running one."""
     parts = {name: getattr(document, name) for name in SENT}
     parts["settings"] = {key: x for key, x in document.settings.items() if not within(key, LEFT_ALONE)}
-    return json.dumps(_packed(parts, document.origin.folder)).encode()
+    return json.dumps(_packed(parts | {"needs": _needs(document)}, document.origin.folder)).encode()
+
+
+def _needs(document: Document) -> dict[str, str]:
+    """Digests, since a spec in there may have a `notify` too."""
+    return {
+        name: digest([need.path and need.path.value, *(layer.data() for layer in need.layers)])
+        for name, need in document.needs.items()
+    }
 
 
 def of_overrides(overrides: Sequence[Node]) -> bytes:
     """Keys to lay over the running spec. Their paths start from its folder."""
+    for layer in overrides:
+        if key := next((key for key in layer.value if within(key, LEFT_ALONE)), None):
+            raise SpecError(f"{key} cannot change in a running sweep. Stop it, and run it again.", layer.origin)
     return json.dumps(_packed({"overrides": list(overrides)}, Path.cwd())).encode()
 
 
@@ -73,7 +95,7 @@ def applied(running: Document, edit: bytes) -> Document:
     """Raises SpecError where more has changed than a running sweep can take."""
     try:
         parts = _unpacked(json.loads(edit), running.origin.folder)
-        overrides = parts.pop("overrides", None)
+        overrides, needs = parts.pop("overrides", None), parts.pop("needs", None)
         edited = dataclasses.replace(running.copy(), **parts)
     except (ValueError, LookupError, TypeError, AttributeError):
         raise SpecError("The running sweep cannot read this edit. Use the same version of `sweep` for both.") from None
@@ -81,7 +103,7 @@ def applied(running: Document, edit: bytes) -> Document:
         edited.settings |= {key: x for key, x in running.settings.items() if within(key, LEFT_ALONE)}
     for layer in overrides or ():
         edited.add(layer)
-    if problems := [*edited.problems, *_refusals(running, edited)]:
+    if problems := [*edited.problems, *_refusals(running, edited, _needs(edited) if needs is None else needs)]:
         raise SpecError(problems)
     return edited
 
@@ -95,7 +117,7 @@ def _differing(one: Document, other: Document) -> Iterator[tuple[str, str, str]]
             yield key, old, new
 
 
-def _refusals(running: Document, edited: Document) -> Iterator[Problem]:
+def _refusals(running: Document, edited: Document, needs: dict[str, str]) -> Iterator[Problem]:
     """Another value for all trials would replace every one, and most often comes from an override that was left out."""
     varied = {key for document in (running, edited) for _, key, _ in walk(document.space)}
     for key, old, new in _differing(running, edited):
@@ -104,9 +126,8 @@ def _refusals(running: Document, edited: Document) -> Iterator[Problem]:
                 f"{key} is {old} in the running sweep, and {new} here. An update takes only the space, search, seeds, "
                 "limits and target. Repeat the run's own overrides, or stop the sweep and run it again."
             )
-    for name in running.needs.keys() | edited.needs.keys():
-        if running.needs.get(name) != edited.needs.get(name):
-            yield edited.origin.problem(f"needs.{name} cannot change in a running sweep. Stop it, and run it again.")
+    for name in sorted({name for name, _ in _needs(running).items() ^ needs.items()}):
+        yield edited.origin.problem(f"needs.{name} cannot change in a running sweep. Stop it, and run it again.")
 
 
 def changes(running: Document, edited: Document) -> list[str]:

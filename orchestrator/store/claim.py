@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import socket
 import threading
 import time
@@ -48,8 +49,13 @@ def _name(folder: str, epoch: int) -> str:
 
 
 def latest(files: Files, folder: str) -> tuple[int, dict[str, Any]]:
-    epoch = max((int(name[:-5]) for name in files.list(folder) if name[:-5].isdecimal()), default=0)
+    epoch = max((int(name[:-5]) for name in files.list(folder) if re.fullmatch(r"\d{6,}\.json", name)), default=0)
     return epoch, _read(files, folder, epoch) if epoch else {"released": True}
+
+
+def exists(files: Files, folder: str) -> bool:
+    """Whether a driver has ever held it."""
+    return latest(files, folder)[1].keys() >= {"host", "pid", "beat"}
 
 
 def _read(files: Files, folder: str, epoch: int) -> dict[str, Any]:

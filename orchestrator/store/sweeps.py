@@ -82,7 +82,7 @@ class SweepStore:
 
     def is_sweep(self) -> bool:
         """Any folder may have parts that are named like a sweep's."""
-        return bool(self.files.list(self.claims) or self.ledger.listing())
+        return bool(self.ledger.listing()) or claim.exists(self.files, self.claims)
 
     def size(self, folders: Sequence[str] = ()) -> int:
         """In bytes: of these folders in the store, or else of the sweep. Hard links to one file count once."""

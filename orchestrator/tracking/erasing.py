@@ -12,10 +12,9 @@ from orchestrator.tracking.mlflow.target import IMPATIENT, QUIET
 from orchestrator.tracking.targets import Target
 
 
-def erase(target: Target, store: SweepStore, history: History, experiment: str | None) -> None:
+def erase(target: Target, store: SweepStore, history: History, experiment: str) -> None:
     """A copy of a sweep leaves the original's runs alone."""
     os.environ.update(QUIET | IMPATIENT | dict(os.environ))
-    experiment = store.tracked(target.name).get("experiment_name") or experiment or store.name
     try:
         with target.write_lock():
             adapter = target.adapter(Job(store.location, store.name, target.uri, "", experiment, {}), lambda **_: None)

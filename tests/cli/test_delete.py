@@ -2,7 +2,6 @@ import contextlib
 import shutil
 import sqlite3
 
-
 from orchestrator import api
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -72,8 +71,19 @@ def test_weights_that_another_sweep_needs_and_a_running_sweep_are_refused(folder
     assert not weights(folder)
 
 
+def test_an_experiment_from_an_override_is_cleaned_and_weights_that_the_sweep_itself_needs_stay(folder, monkeypatch):
+    folder.function(TRAIN, space={"params.x": [1, 2, 3]}, tracking=True)
+    first = run(folder, "sweep.yaml", "tracking.experiment=named").trials[0]["checkpoint"]
+    folder.sweep("delete", "sweep.yaml", "space.params.x=[1,2]", "--weights", "-y")
+    assert len(weights(folder)) == 2
+    monkeypatch.setenv("START", first)
+    run(folder, "sweep.yaml", "params.x=1", "params.start=${env:START}", "tracking=false")
+    assert "needs the weights" in folder.sweep("delete", "runs/sweep", "--weights", "-y", status=2).err
+
+
 def test_only_what_a_sweep_wrote_goes_also_where_it_is_damaged(folder):
-    folder.write("project/metrics/mine.py", "")
+    for name in ("metrics/mine.py", "claims/2024.csv", "claims/202401.json", "format.json"):
+        folder.write(f"project/{name}", '{"version": 1}')
     assert "No sweep has run" in folder.sweep("delete", "project", "--yes", status=2).err
     Simulation(folder.folder / "runs", lambda *_: 1, logs=True).run({})
     shutil.rmtree(folder.folder / "runs/sim/ledger")

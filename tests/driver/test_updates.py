@@ -191,3 +191,12 @@ def test_an_edit_from_another_machine_gives_the_ids_that_a_run_there_would(tmp_p
     assert [x.first.id for x in edited.cells] == [x.first.id for x in loading.load(Path("specs/s.yaml")).cells]
     with pytest.raises(SpecError, match="same version"):
         edits.applied(edited.document, b'{"Popen": ["ls"]}')
+
+
+def test_another_needed_sweep_is_refused_and_a_webhook_is_never_sent():
+    running, edited = (read_document({"recipe": "gpt", "needs": {"base": name}}) for name in ("a.yaml", "b.yaml"))
+    assert edits.applied(running, edits.of_document(running)).needs == running.needs
+    with pytest.raises(SpecError, match="needs.base cannot change"):
+        edits.applied(running, edits.of_document(edited))
+    with pytest.raises(SpecError, match="notify cannot change"):
+        edits.of_overrides(read_document({}, ["notify=curl https://example.org/token"]).overrides)
