@@ -1,5 +1,7 @@
 """Our spec for each question. The last sweep of each holds only runs at full size."""
 
+import statistics
+
 from benchmarks.questions import workloads as w
 
 LAST_LOSS = {"objective": {"minimize": "eval/loss", "at": "last"}}
@@ -37,16 +39,22 @@ def lengths(seed):
 
 
 def wide(seed):
-    """Tunes the narrow model under muP, and trains the wide one once, on both cores."""
+    """Under muP, tunes the rate on the narrow model, and trains the wide one once, on both cores.
+
+    The narrow model cannot tell initial scales apart, so those are compared at twice its width.
+    """
     base = GPT | {"seed": seed, "model.parametrization": "mup", "model.base_width": w.NARROW}
     base |= {
-        "train.duration": w.WIDE_STEPS,
-        "train.batch_size": w.WIDE_BATCH,
+        "train": {"duration": w.WIDE_STEPS, "batch_size": w.WIDE_BATCH},
         "optimizer.warmup": f"{w.WIDE_WARMUP:.0%}",
     }
-    ranges = {"optimizer.lr": w.WIDE_RATES, "model.init_std": w.INIT_STDS, "model.output_multiplier": [1, 8]}
-    narrow = base | {"model.width": w.NARROW, "space": {key: {"loguniform": x} for key, x in ranges.items()}}
-    narrow |= {"search": {"trials": w.TRIALS, "seed": seed}, "scheduler": "auto", "checkpoints.save": "none"}
-    tuned = {key: f"${{best:narrow,{key}}}" for key in ranges}
-    final = {"needs": {"narrow": narrow}, "model.width": w.WIDE, "train.eval_every": "100%"}
-    return base | tuned | final | {"resources.workers": w.SLOTS}
+    ranges = {"optimizer.lr": w.WIDE_RATES, "model.output_multiplier": [1, 4]}
+    narrow = base | {"model.width": w.NARROW, "model.init_std": statistics.geometric_mean(w.INIT_STDS)}
+    narrow |= {"space": {key: {"loguniform": x} for key, x in ranges.items()}, "checkpoints.save": "none"}
+    narrow |= {"search": {"trials": 12, "seed": seed}, "scheduler": "auto"}
+    base |= {"train.eval_every": "100%"}
+    scales = base | {"needs": {"narrow": narrow}, "model.width": 2 * w.NARROW, "checkpoints.save": "none"}
+    scales |= {key: f"${{best:narrow,{key}}}" for key in ranges}
+    scales |= {"space": {"model.init_std": {"logrange": [0.02, 0.16], "count": 4}}}
+    tuned = {key: f"${{best:scales,{key}}}" for key in (*ranges, "model.init_std")}
+    return base | tuned | {"needs": {"scales": scales}, "model.width": w.WIDE, "resources.workers": w.SLOTS}

@@ -39,7 +39,7 @@ def run(
         print_json(results.to_json())
     elif results.records or not chain.stages[1:]:
         print(f"\n{summary.full(results, rows=10)}", flush=True)
-    if outcome.busy_share is not None:
+    if json and outcome.busy_share is not None:  # the summary for people has it
         note(f"Trials used {outcome.busy_share:.1%} of the slots' time.")
     if outcome.failure:
         note(outcome.failure)

@@ -65,7 +65,9 @@ def run(spec: Spec, trial: TrialSpec, debugger: bool = True) -> None:
     with tempfile.TemporaryDirectory(prefix="sweep-debug-", ignore_cleanup_errors=True) as scratch:
         store = SweepStore(scratch, real.name)
         console = Console(spec, trial, store, SharedCache(real.files), Redactor(assignment.secrets))
-        console.say(f"Trial {trial.id} of {real.name}: {values(trial.params)}".rstrip(": "))
+        given = {key: x for layer in spec.document.overrides for key, x in flatten(layer.data()).items()}
+        given = {key: x for key, x in given.items() if key in spec.builder.base}
+        console.say(f"Trial {trial.id} of {real.name}: {values(trial.params | given)}".rstrip(": "))
         for remark in (*map(str, spec.warnings), *_differences(trial)):
             console.warn(remark)
         assignment = dataclasses.replace(assignment, store=scratch, judged=True, debug=True, debugger=debugger)

@@ -11,17 +11,18 @@ from collections.abc import Collection, Iterable, Iterator
 from orchestrator.core.errors import Damaged, SpecError, SweepError
 from orchestrator.core.history import History
 from orchestrator.core.records import Definition
-from orchestrator.results.text import count, size_text
+from orchestrator.results.text import count, size_text, values
 from orchestrator.results.view import Results, from_history
 from orchestrator.spec.settings import Tracking
 from orchestrator.store import removal
 from orchestrator.store.claim import Claim
 from orchestrator.store.journal import Journal
-from orchestrator.store.sweeps import SweepStore, sweeps_in
+from orchestrator.store.sweeps import SCRIPT_CHECKPOINT, SCRIPT_SPARES, SweepStore, sweeps_in
 from orchestrator.tracking import erasing
 from orchestrator.tracking.targets import written_to
 from orchestrator.tracking.tracker import PATIENCE_LOCAL, Trackers
 
+MOST_LISTED = 10
 WITHOUT_TRACKERS = "With --store-only the trackers are left as they are."
 
 
@@ -112,30 +113,44 @@ class WholeSweep(_Deletion):
 
 
 class OutsideWeights(_Deletion):
-    """The checkpoints of the stored trials that a spec's space leaves out. Their scores and logs stay."""
+    """The weights of the stored trials that a spec's space leaves out. Their scores, logs and other outputs stay."""
 
     def __init__(self, results: Results, tracking: Tracking, store_only: bool) -> None:
         super().__init__(store := results.store, tracking, store_only)
         self.targets = [x for x in self.targets if x.name == "mlflow"]  # the others hold no weights
         history, inside = results.history, {record.id for record in results.records}
-        self.going = [(x.id, name) for x in history.trials.values() if x.id not in inside for name in x.checkpoints]
-        self._count = history.count
-        if self.going and not inside:
+        outside = [record for record in history.trials.values() if record.id not in inside]
+        self.going = [(record.id, name) for record in outside for name in record.checkpoints]
+        own = (
+            (x.id, store.trial_folder(x.id, "outputs", y)) for x in outside for y in (SCRIPT_CHECKPOINT, SCRIPT_SPARES)
+        )
+        self._saves = [x for x in own if history.trials[x[0]].config.get("command") and store.files.list(x[1])]
+        self._trials, self._count = [history.trials[x] for x in dict(self.going + self._saves)], history.count
+        if self._trials and not inside:
             raise SpecError(
                 f"No stored trial lies inside this space, so all weights would go. Give the overrides that they ran "
                 f"with, or the folder: {store.address}"
             )
-        self._refuse_if_needed(self.going, history.trials, results.records)
-        if (winner := from_history(store, history).best) in dict(self.going):
-            self.remarks.append(f"Among them are those of {winner}, which won the latest run under another spec.")
+        self._refuse_if_needed(self.going + self._saves, history.trials, results.records)
+        if (winner := from_history(store, history).best) in {record.id for record in self._trials}:
+            raise SpecError(
+                f"Trial {winner} won the latest run, and lies outside this space. Give the spec that it ran with, or "
+                f"the folder: {store.address}. If this spec is the one that counts, run it first. Nothing was deleted."
+            )
 
     @property
     def items(self) -> list[str]:
-        if not self.going:
+        if not self._trials:
             return []
-        size = size_text(self.store.size([self.store.checkpoint(*saved) for saved in self.going]))
-        trials = f"{count(len(dict(self.going)), 'trial')} outside the ranking of {self.store.name}"
-        return [f"{count(len(self.going), 'checkpoint')} of {trials}: {size}", *self._trackers("any copies")]
+        folders = [*(self.store.checkpoint(*saved) for saved in self.going), *(folder for _, folder in self._saves)]
+        whose = f"{count(len(self._trials), 'trial')} outside the ranking of {self.store.name}"
+        listed = [f"  {record.id}  {values(record.params)}" for record in self._trials[:MOST_LISTED]]
+        listed += [f"  … and {len(self._trials) - MOST_LISTED:,} more"] * (len(self._trials) > MOST_LISTED)
+        return [
+            f"the weights of {whose}: {size_text(self.store.size(folders))}",
+            *listed,
+            *self._trackers("any copies"),
+        ]
 
     def carry_out(self) -> str:
         done = self.items[0]
@@ -146,6 +161,8 @@ class OutsideWeights(_Deletion):
             for trial, name in self.going:
                 journal.drop(trial, name)
             journal.finish()
+            for _, folder in self._saves:
+                self.store.files.delete(folder)
             trackers = Trackers(self.tracking, self.store, self.targets)
             trackers.start()
             if behind := trackers.finish(journal.count, patience=PATIENCE_LOCAL, backlog=lambda: math.inf):

@@ -106,8 +106,8 @@ class Updates:
         planner.restore(stored, Staleness(spec.settings.recipe, spec.settings.objective, journal.store.output).reasons)
         paused = coordinator.replan(planner)
         kept, outside = len(coordinator.attempts) - paused, len(journal.history.trials) - len(planner.trials)
-        text = f"{spec.settings.name} now has {count(spec.total, 'trial')}. Of those that ran, {kept:,} go on and "
-        text += f"{paused:,} pause." + f" The ranking leaves out {count(outside, 'stored trial')}." * bool(outside)
+        text = f"{spec.settings.name} now has {count(spec.total, 'trial')}, with {kept:,} running on and "
+        text += f"{paused:,} pausing." + f" The ranking leaves out {count(outside, 'stored trial')}." * bool(outside)
         retried = sum(trial.record.state == "failed" for trial in planner.ready)
         text += f" {count(retried, 'failed trial')} will be tried again, as in any run." * bool(retried)
         log.info("\n  ".join([f"Updated: {text}", *changes]))

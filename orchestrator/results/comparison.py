@@ -33,20 +33,21 @@ class Comparison:
         self.names = [x.name if names[x.name] == 1 else x.store.address for x in sweeps]
         self._winners: list[TrialRecord | None] = [x.ranking.best.trial if x.ranking.best else None for x in sweeps]
         self.specs = _differing([_written(results) for results in sweeps])
-        self.winners = _differing(
-            [self._config(x, y) if y else None for x, y in zip(sweeps, self._winners, strict=True)]
-        )
+        self.winners = _differing([self._config(x) if x else None for x in self._winners])
+        if len({results.spec.get("recipe") for results in sweeps}) > 1:  # each has its own keys and defaults
+            self.winners = _differing([x.params if x else None for x in self._winners])
         self.warnings = list(self._doubts())
 
     @staticmethod
-    def _config(results: Results, winner: TrialRecord) -> dict[str, Any]:
-        return flatten(winner.config) | winner.params
+    def _config(winner: TrialRecord) -> dict[str, Any]:
+        return {key: x for key, x in (flatten(winner.config) | winner.params).items() if x not in ({}, [])}
 
     def _doubts(self) -> Iterator[str]:
         if len({spelled([x.model_dump(exclude={"target"}) for x in own.objectives]) for own in self.sweeps}) > 1:
             yield "The objectives differ, so the scores cannot be compared."
-        for key in _differing([winner.inputs if winner else None for winner in self._winners]):
-            yield f"The winners' {key} differs in content, so a gap may come from that."
+        for key, contents in _differing([winner.inputs if winner else None for winner in self._winners]).items():
+            if len(set(filter(None, contents))) > 1:
+                yield f"The winners' {key} differs in content, so a gap may come from that."
         if len({winner.ran_on for winner in self._winners if winner}) > 1:
             yield "The winners ran on different devices or precisions."
         for name, results, winner in zip(self.names, self.sweeps, self._winners, strict=True):

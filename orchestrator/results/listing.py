@@ -29,6 +29,7 @@ def _row(store: SweepStore) -> dict[str, Any] | None:
         return None
     results, run = view.from_history(store, history), history.runs[-1]
     state = "running" if store.holder() else run.end.state if run.end else "interrupted"
+    state = "failed" if state == "finished" and not results.best else state
     times = [run.time, *(x.last_heard for x in history.trials.values() if x.spans), run.end.time if run.end else 0]
     row |= {"state": state, "recipe": run.spec.get("recipe"), "updated": max(times), "compute": results.compute}
     row |= {"objective": [objective.metric for objective in results.objectives], "best": results.best}

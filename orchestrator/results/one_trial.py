@@ -35,6 +35,7 @@ def text(results: Results, record: TrialRecord, rows: int) -> str:
     place = f"{found['rank']} of {len(results.records):,}" if found["rank"] else "outside this space"
     scores = ", ".join(f"{name} = {show(score)}" for name, score in results.scores(scored).items())
     ran = f"{duration(record.busy_seconds)} on {record.ran_on or 'an unknown device'}"
+    outputs = results.store.files.list(results.store.trial_folder(record.id, "outputs"))
     facts = {
         "State": record.state + f" ({record.reason})" * bool(record.reason),
         "Rank": place,
@@ -44,7 +45,9 @@ def text(results: Results, record: TrialRecord, rows: int) -> str:
         "Ran": f"{ran}, in {count(record.attempts, 'attempt')}" * bool(record.starts),
         "Shared": f"{record.shared_steps:,} steps from trial {record.origin['donor']}" if record.origin else "",
         "Changed": "; ".join(f"{values(x['params'])} at step {x['step']}" for x in record.changes),
-        "Weights": found["checkpoint"] or "none are kept",
+        "Weights": found["checkpoint"] or "none are kept for its score",
+        "Outputs": f"{count(len(outputs), 'file')} of {size_text(sum(outputs.values()))} under outputs/"
+        * bool(outputs),
         "Artifacts": ", ".join(found["artifacts"]),
         "Folder": found["folder"],
     }

@@ -48,6 +48,8 @@ def winner(results: Results) -> str:
         points = curve(trial.reports, results.objectives)
         made = next(at for at, (_, other) in enumerate(points, start=1) if other is report)
         scores += f" (the mean of {count(min(size, made), 'report')})"
+    if len(results.seeds) > 1:
+        scores += f" (over its seeds, {findings.best_score_text(results)})"
     weights = best["checkpoint"] or "none are kept" + ". `sweep export --retrain` makes them again" * trial.saves
     if best["checkpoint"] and report and (step := trial.weights_step(report)) != report.step:
         weights += f" (of {'an unknown step' if step is None else f'step {step}'}, and the score is of {report.step})"

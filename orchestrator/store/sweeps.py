@@ -21,6 +21,7 @@ FORMAT = 2
 TRACKERS = ("mlflow", "wandb", "tensorboard")
 LONGEST_OUTPUT = 20 * 2**20
 BELONGINGS = ".trial"  # in a fork point: the trial's folder and artifacts as they were then
+SCRIPT_CHECKPOINT, SCRIPT_SPARES = "checkpoint", "torch-saves"  # among a trial's outputs: where its script saves
 OLD_BOOKMARK = ".unreported.json"  # in a script's checkpoint from an earlier release
 
 

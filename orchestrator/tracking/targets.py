@@ -67,6 +67,10 @@ class WandbTarget(_Plain):
     title: ClassVar[str] = "W&B"
 
     @property
+    def shown(self) -> str:
+        return self.uri.partition(": ")[2] or self.uri
+
+    @property
     def path(self) -> Path | None:
         return Path(folder) if (folder := self.uri.partition(": ")[2]) else None
 

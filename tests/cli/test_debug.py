@@ -22,7 +22,7 @@ SCRIPT = """
     if "--stop=1" in sys.argv:
         breakpoint()
     SummaryWriter("board").add_scalar("accuracy", 0.875, 1)
-    print("\\nstep=1 loss=0.25")
+    print("step=1 loss=0.25")
     1 / ("--stop=2" not in sys.argv)
 """
 
@@ -52,8 +52,8 @@ def test_a_script_has_the_debugger_too_and_each_metric_its_source(folder, stop, 
     folder.write(
         "s.yaml", {"recipe": "script", "command": "python train.py", "params.stop": stop, "objective.minimize": "loss"}
     )
-    done = folder.sweep("debug", "s.yaml", stdin="p hidden * 1000\nc\n", status=status)
-    assert "(Pdb) 42000" in done.out
+    done = folder.sweep("debug", "s.yaml", stdin="p hidden * 1000\nprint('loss=0.01')\nc\n", status=status)
+    assert "(Pdb) 42000" in done.out and "0.01" not in done.err
     assert "read accuracy=0.875 from tensorboard" in done.err and "from output: step=1 loss=0.25" in done.err
     assert ("loss = 0.25 (from output)" in done.out) == (status == 0)
 

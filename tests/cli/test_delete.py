@@ -36,6 +36,7 @@ def test_the_space_is_freed_in_every_tracker_and_other_sweeps_stay(folder):
         asked = folder.sweep("delete", "sweep.yaml", stdin=answer, status=1)
         assert all(x in asked.out for x in ("2 trials", "MLflow", "W&B", "TensorBoard")) and len(weights(folder)) == 3
 
+    assert "won the latest run" in folder.sweep("delete", "sweep.yaml", "params.x=2", "--weights", "-y", status=2).err
     folder.sweep("delete", "sweep.yaml", "params.x=1", "--weights", stdin="y\n")
     assert len(weights(folder)) == 2
     assert [bool(x["checkpoint"]) for x in api.results("sweep.yaml").trials] == [True, False]
@@ -79,6 +80,16 @@ def test_an_experiment_from_an_override_is_cleaned_and_weights_that_the_sweep_it
     monkeypatch.setenv("START", first)
     run(folder, "sweep.yaml", "params.x=1", "params.start=${env:START}", "tracking=false")
     assert "needs the weights" in folder.sweep("delete", "runs/sweep", "--weights", "-y", status=2).err
+
+
+def test_a_scripts_own_saves_are_weights_too(folder):
+    folder.write("train.sh", "echo $1 > $SWEEP_TRIAL_CHECKPOINT/weights; touch $SWEEP_TRIAL_FOLDER/notes; echo loss=$1")
+    spec = {"recipe": "script", "command": ["bash", "train.sh", "${params.x}"], "arguments": "none", "tracking": False}
+    folder.write("sweep.yaml", spec | {"space.params.x": [1, 2], "objective.minimize": "loss"})
+    second = run(folder).trials[1]["id"]
+    assert f"{second}  params.x=2" in folder.sweep("delete", "sweep.yaml", "params.x=1", "--weights", "-y").out
+    assert {x.read_text() for x in folder.folder.rglob("weights")} == {"1\n"}
+    assert len(list(folder.folder.rglob("notes"))) == 2
 
 
 def test_only_what_a_sweep_wrote_goes_also_where_it_is_damaged(folder):

@@ -270,7 +270,7 @@ def test_an_update_reaches_a_job_through_s3_and_keeps_its_workers(project, s3, t
     laptop = Project(tmp_path_factory.mktemp("laptop"))  # it has the spec, and none of the code
     laptop.write("sweep.yaml", (project.folder / "sweep.yaml").read_text())
     assert "<override>:1" in laptop.sweep("update", "sweep.yaml", "limits.trials=0", status=2).err
-    assert "1 go on and 1 pause" in laptop.sweep("update", "sweep.yaml", "space.params.x=[1,3]").out
+    assert "1 running on and 1 pausing" in laptop.sweep("update", "sweep.yaml", "space.params.x=[1,3]").out
     done = project.finish(job)
     assert [(x["score"], x["attempts"]) for x in done.trials] == [(1, 1), (3, 1)]
     assert project.lines("began-3") == project.lines("began-2") and len(project.lines("began-1")) == 1

@@ -106,13 +106,13 @@ def test_a_trial_that_can_never_fit_is_refused(tmp_path):
         cluster.states()
 
 
-def test_an_error_off_the_loop_ends_it_and_pauses_the_trials(tmp_path):
+def test_an_error_off_the_loop_ends_it_and_pauses_the_trials(tmp_path, monkeypatch):
     def fail(_):
         raise StoreError("the store is gone")
 
     with driving(tmp_path) as cluster:
         running = cluster.take()
-        cluster.driver.journal.store.requests = fail
+        monkeypatch.setattr("orchestrator.store.requests.Requests.names", fail)
         with pytest.raises(StoreError, match="is gone"):
             cluster.states()
         assert cluster.driver.journal.history.trials[running.id].state == "paused"

@@ -38,7 +38,10 @@ def test_wanted_trials_go_on_others_pause_and_the_workers_stay(tmp_path):
     with driving(tmp_path, **grid(1, 2, 3)) as cluster:
         jobs = running(cluster)
         answer = cluster.update(**grid(1, 4))
-        assert answer["changes"] == ["space.params.x: [1, 2, 3] -> [1, 4]"] and "1 go on and 1 pause" in answer["text"]
+        assert (
+            answer["changes"] == ["space.params.x: [1, 2, 3] -> [1, 4]"]
+            and "1 running on and 1 pausing" in answer["text"]
+        )
         assert cluster.notices.get(timeout=PATIENCE) == (jobs[2].attempt_id, Action.PAUSE)
         assert cluster.ask(jobs[1], 1, 0.5) is Action.CONTINUE
         pause(cluster, jobs[2])
@@ -116,7 +119,7 @@ def test_code_that_was_edited_meanwhile_renames_no_trial(tmp_path):
     with driving(tmp_path / "runs", function=f"{code}:main", **grid(1, 2)) as cluster:
         running(cluster)
         code.write_text("def main(params): return 1")
-        assert "2 go on and 0 pause" in cluster.update(**grid(1, 2, 3))["text"]
+        assert "2 running on and 0 pausing" in cluster.update(**grid(1, 2, 3))["text"]
 
 
 def test_a_sweep_that_is_not_running_says_so(tmp_path):

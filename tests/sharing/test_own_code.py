@@ -3,16 +3,19 @@
 import os
 import shutil
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from orchestrator import api
 from orchestrator.core.errors import SpecError
 from orchestrator.core.records import Checkpoint
 from orchestrator.results import summary
 from orchestrator.results.plan import Plan
 from orchestrator.store.repair import repair
-from tests.support.piped import run_sweep, spec_in
+from tests.support.piped import run_chain, run_sweep, spec_in
+from tests.support.servers import wait_for
 
 FUNCTION = """
     import json, os
@@ -230,3 +233,20 @@ def test_on_ray_with_two_workers_each_branch_has_its_whole_curve_and_weights_in_
 def test_mistakes(sweep, keys, message):
     with pytest.raises(SpecError, match=message):
         sweep.spec(keys)
+
+
+def test_a_trunk_goes_on_through_an_update_and_serves_the_new_branches(folder):
+    gate = "if step == 2 and params['a'] == 1: wait()\n            value = value"
+    waiting = "\n    def wait():\n        import time\n        while not Path('go').exists(): time.sleep(0.05)\n"
+    keys = {"params": {"start": 8, "a": 0, "b": 0}, "branch": {"params.a": 3}, "resources.env": {"TRAINED": "trained"}}
+    folder.function(FUNCTION.replace("value = value", gate) + waiting, space={"params.a": [1, 2]}, **keys)
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run_chain, folder.folder, "sweep.yaml", cpus=2)
+        try:
+            wait_for(lambda: folder.lines("trained"), "the trunk's first step")
+            api.update("sweep.yaml", ["space.params.a=[1,3,4]"])
+        finally:
+            folder.write("go", "")
+        results = running.result()[0].results
+    assert [record.reports[-1].metrics["loss"] for record in results.records] == [1 + 5 * a for a in (1, 3, 4)]
+    assert len(folder.lines("trained")) == 3 + 3 * 5

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.store.sweeps import BELONGINGS, OLD_BOOKMARK
+from orchestrator.store.sweeps import BELONGINGS, OLD_BOOKMARK, SCRIPT_CHECKPOINT, SCRIPT_SPARES
 from orchestrator.trial import Trial
 
 NOT_WEIGHTS = re.compile(
@@ -44,8 +44,8 @@ class CheckpointFolder:
 
     def __init__(self, trial: Trial, is_known: bool) -> None:
         self.is_known = is_known  # to the script, which then needs no spares
-        self.trial, self.path = trial, trial.folder / "checkpoint"
-        self.spares = trial.folder / "torch-saves"
+        self.trial, self.path = trial, trial.folder / SCRIPT_CHECKPOINT
+        self.spares = trial.folder / SCRIPT_SPARES
         self._spared: Listing = {}  # at the last report
         self.keeper = trial.ranks.local_rank == 0
         self.copied: Listing = {}

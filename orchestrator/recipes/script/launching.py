@@ -70,8 +70,8 @@ def start(config: Config, trial: Trial, folder: CheckpointFolder, scratch: Path,
     # `env PYTHONPATH=src python ...` would otherwise run without the copy of the code.
     for at in range(commands.program_at(words)):
         words[at] = re.sub(r"(?<=^PYTHONPATH=).*", lambda found: with_startup(found[0]), words[at])
-    if trial.assignment.debugger:
-        environment |= {"SWEEP_DEBUGGER": "1", "HYDRA_FULL_ERROR": "1"}  # or Hydra would catch the exception
+    if trial.assignment.debug:  # Hydra would catch an exception
+        environment |= {"SWEEP_DEBUG": "exceptions" if trial.assignment.debugger else "1", "HYDRA_FULL_ERROR": "1"}
     return Process(words, _folder(config, trial), environment, typing=trial.assignment.debug)
 
 

@@ -26,6 +26,7 @@ LONGEST_LINE = 2**20
 TAIL_LINES, TAIL_WIDTH = 20, 600
 # One that waits for the disk may be inside an `open` that has emptied a file, and has no descriptor for it yet.
 NOT_YET_STILL = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+FROM_PDB = re.compile(rb"\x0e([^\x0f]*)\x0f")  # as our sitecustomize marks it under `sweep debug`
 ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
 
 
@@ -88,8 +89,10 @@ class Process:
         for stream in ready if ended is None else list(self._open):
             data = os.read(stream.fileno(), CHUNK) if stream in ready else b""
             if self._typing:
-                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.write(FROM_PDB.sub(rb"\1", data))
                 sys.stdout.buffer.flush()
+                if data and not (data := FROM_PDB.sub(b"", data)):
+                    continue
             lines += [(line, stream is self._supervisor.stderr) for line in self._open[stream].feed(data)]
             if not data:
                 del self._open[stream]

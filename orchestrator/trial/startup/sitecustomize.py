@@ -90,6 +90,30 @@ def _show_stacks(path: str) -> None:
     faulthandler.register(signal.SIGURG, os.open(path, os.O_WRONLY | os.O_APPEND))
 
 
+class DebuggerOutput:
+    """Marks what pdb prints, so that it is shown and not read for metrics."""
+
+    def write(self, text: str) -> int:
+        sys.stderr.flush()
+        os.write(1, b"\x0e" + text.encode(errors="replace") + b"\x0f")
+        return len(text)
+
+    def flush(self) -> None:
+        pass
+
+
+def _mark_the_debugger() -> None:
+    import pdb
+
+    plain = pdb.Pdb.__init__
+
+    def marked(self: Any, *arguments: Any, **options: Any) -> None:
+        plain(self, *arguments, **options)
+        self.stdout, self.use_rawinput = DebuggerOutput(), False
+
+    pdb.Pdb.__init__ = marked  # type: ignore[method-assign]
+
+
 def _post_mortem(kind: type[BaseException], error: BaseException, frames: Any) -> None:
     import bdb
     import pdb
@@ -109,7 +133,9 @@ if __name__ == "sitecustomize":
     if os.access(os.environ.get("SWEEP_EVENTS", ""), os.R_OK) and sys.version_info >= (3, 8):
         sys.modules["sweep_taps"] = _taps = _run(spec_from_file_location("sweep_taps", os.environ["SWEEP_TAPS"]))
         _taps.install_in_script(os.environ["SWEEP_EVENTS"])
-    if os.environ.get("SWEEP_DEBUGGER"):
+    if os.environ.get("SWEEP_DEBUG"):
+        _mark_the_debugger()
+    if os.environ.get("SWEEP_DEBUG") == "exceptions":
         sys.excepthook = _post_mortem
     if _namesake := PathFinder.find_spec("sitecustomize"):
         sys.modules["sitecustomize"] = _run(_namesake)
