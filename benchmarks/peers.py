@@ -1,7 +1,7 @@
 """Runs us and the tools that people would use instead on the same work, as whole commands, with two slots.
 
 A: Tune with a TorchTrainer in each trial. B: Tune with reuse_actors and no worker groups.
-C: Optuna in two plain processes. All of them log to MLflow in SQLite.
+C: Optuna in two plain processes. D: the same with our workers' setting of malloc. All of them log to MLflow in SQLite.
 """
 
 import argparse
@@ -29,6 +29,7 @@ def run(peer, kind, trials):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--peers", default="ABCD")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--a-trials", type=int, default=4, help="A is slow, so it runs this many, once, and is scaled up"
@@ -40,7 +41,7 @@ def main():
     from huggingface_hub import snapshot_download
 
     snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    found = {peer: {"whole": [], "first": [], "each": [], "rerun": []} for peer in ("A", "B", "C", "sweep")}
+    found = {peer: {"whole": [], "first": [], "each": [], "rerun": []} for peer in (*options.peers, "sweep")}
     for repeat in range(options.repeats):
         for peer, row in found.items():
             if peer == "A" and repeat:
@@ -65,7 +66,7 @@ def main():
         print(
             f"| {name} | {spread(row['whole'], 's')} | {spread(row['first'], 's')} | {spread(row['each'], 'ms', 1000)} |"
         )
-    for peer in "ABC":
+    for peer in options.peers:
         ratios = [
             statistics.median(found["sweep"][x]) / statistics.median(found[peer][x]) for x in ("whole", "first", "each")
         ]

@@ -103,4 +103,8 @@ def plain_processes(kind, trials, folder):
 
 if __name__ == "__main__":
     peer, kind, trials, folder = sys.argv[1:]
-    {"A": trainer_in_each_trial, "B": reused_actors, "C": plain_processes}[peer](kind, int(trials), folder)
+    if peer == "D":
+        from orchestrator.core.platforms import keep_freed_memory
+
+        keep_freed_memory()
+    {"A": trainer_in_each_trial, "B": reused_actors}.get(peer, plain_processes)(kind, int(trials), folder)

@@ -19,7 +19,11 @@ import orchestrator
 from benchmarks.questions import ours, workloads
 
 ROOT = Path(__file__).parents[2]
-PRUNERS = {"lora": "halving", "lengths": "none", "wide": "halving"}  # the peer's best, from a seed that is not measured
+PRUNERS = {
+    "lora": "halving",
+    "lengths": "none",
+    "wide": "gentle halving",
+}  # the peer's best, from a seed that is not measured
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
 
 

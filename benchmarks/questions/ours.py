@@ -14,12 +14,13 @@ GPT |= {"model": {"depth": w.DEPTH, "heads": w.HEADS, "context": w.CONTEXT}, "tr
 
 
 def lora(seed):
-    """Tunes on runs of an eighth of the length, and trains the winner on both cores."""
+    """Tunes on runs of a sixteenth of the length, and trains the winner on both cores."""
     data = {"train": "train.csv", "validation": "validation.csv", "prompt_start": w.PROMPT, "answer_start": w.ANSWER}
     base = {"recipe": "chat", "model.name": w.LORA_MODEL, "data": data, "seed": seed, **LAST_LOSS}
     base |= {"lora": {"alpha": w.LORA_ALPHA, "dropout": 0}, "optimizer.warmup": f"{w.LORA_WARMUP:.0%}"}
     base |= {"train": {"batch_size": w.LORA_BATCH, "activation_checkpointing": False, "eval_every": "100%"}}
-    short = base | {"train.duration": w.LORA_STEPS // 8, "checkpoints.save": "none"}
+    short = base | {"train.duration": w.LORA_STEPS // 16, "checkpoints.save": "none"}
+    short |= {"data.sample": 0.5, "data.sample_splits": ["validation"]}
     short |= {"space": {"lora.r": w.RANKS, "optimizer.lr": {"loguniform": w.LORA_RATES}}}
     short |= {"search": {"trials": 4, "share_cells": True, "seed": seed}}
     tuned = {key: f"${{best:short,{key}}}" for key in ("lora.r", "optimizer.lr")}
@@ -48,13 +49,11 @@ def wide(seed):
         "train": {"duration": w.WIDE_STEPS, "batch_size": w.WIDE_BATCH},
         "optimizer.warmup": f"{w.WIDE_WARMUP:.0%}",
     }
-    ranges = {"optimizer.lr": w.WIDE_RATES, "model.output_multiplier": [1, 4]}
-    narrow = base | {"model.width": w.NARROW, "model.init_std": statistics.geometric_mean(w.INIT_STDS)}
-    narrow |= {"space": {key: {"loguniform": x} for key, x in ranges.items()}, "checkpoints.save": "none"}
-    narrow |= {"search": {"trials": 12, "seed": seed}, "scheduler": "auto"}
-    base |= {"train.eval_every": "100%"}
+    base |= {"train.eval_every": "100%", "model.init_std": statistics.geometric_mean(w.INIT_STDS)}
+    narrow = base | {"model.width": w.NARROW, "model.output_multiplier": 2, "checkpoints.save": "none"}
+    narrow |= {"space": {"optimizer.lr": {"logrange": [0.002, 0.064], "count": 6}}}
     scales = base | {"needs": {"narrow": narrow}, "model.width": 2 * w.NARROW, "checkpoints.save": "none"}
-    scales |= {key: f"${{best:narrow,{key}}}" for key in ranges}
-    scales |= {"space": {"model.init_std": {"logrange": [0.02, 0.16], "count": 4}}}
-    tuned = {key: f"${{best:scales,{key}}}" for key in (*ranges, "model.init_std")}
+    scales |= {"optimizer.lr": "${best:narrow,optimizer.lr}"}
+    scales |= {"space": {"model.init_std": [0.05, 0.07, 0.1, 0.14], "model.output_multiplier": [2, 4]}}
+    tuned = {key: f"${{best:scales,{key}}}" for key in ("optimizer.lr", *scales["space"])}
     return base | tuned | {"needs": {"scales": scales}, "model.width": w.WIDE, "resources.workers": w.SLOTS}

@@ -1,7 +1,8 @@
 """The peer: Optuna over independent trials at full size, in two processes. It writes each trial to trials.jsonl.
 
 It has every saving that is known to help: one import before the fork, the base model and tokens kept, a plain loop
-with fused AdamW, logits only where there is a label, evaluations only where the pruner looks, and no tracker.
+with fused AdamW, logits only where there is a label, evaluations only where the pruner looks, no tracker, and our
+workers' setting of malloc.
 """
 
 import copy
@@ -19,6 +20,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from benchmarks.questions import workloads as w
+from orchestrator.core.platforms import keep_freed_memory
 
 # Each with the sixteenths of a run at which it looks.
 PRUNERS = {
@@ -171,6 +173,7 @@ def wide(seed, looks):
 def main(question, seed, pruner_name):
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     torch.set_num_threads(1)
+    keep_freed_memory()
     pruner, looks = PRUNERS[pruner_name]
     objective = {"lora": lora, "lengths": lengths, "wide": wide}[question](seed, looks)
     trials = len(w.LENGTHS) if question == "lengths" else w.TRIALS

@@ -8,6 +8,8 @@ from typing import IO, Any
 from orchestrator.core.errors import SpecError
 
 PR_SET_CHILD_SUBREAPER = 36
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+KEPT_BYTES = 2**30
 
 
 def refuse_windows() -> None:
@@ -23,6 +25,20 @@ def adopt_orphans() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and the next step then faults it in again, page by page.
+
+    Those who have tuned malloc themselves keep their settings.
+    """
+    if sys.platform == "linux" and not {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & os.environ.keys():
+        import ctypes
+
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            for size in (2**25, KEPT_BYTES // 4):  # the first is the most that an older glibc takes
+                mallopt(M_MMAP_THRESHOLD, size)
+            mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
 
 
 def shared_file() -> tuple[IO[bytes], str]:

@@ -13,6 +13,7 @@ from typing import Any
 from orchestrator import recipes
 from orchestrator.core.errors import InputChanged, LostCheckpoint, StoreError, TrialError
 from orchestrator.core.messages import Assignment, AttemptEnded, Failed, Remark
+from orchestrator.core.platforms import keep_freed_memory
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import show_param
 from orchestrator.store.cache import SharedCache
@@ -52,6 +53,8 @@ class Worker:
         self.member, self.ranks, self.link, self.output = member, member.ranks, link, output
         self.kept, self.growth, self._evict = Keepsakes(), Growth(), False
         self.stack_file = stack_file
+        if not member.kind.resource:  # a device has its own allocator
+            keep_freed_memory()
         self._running: tuple[Trial, Workspace] | None = None
         self.code: dict[str, bytes] = {}
         self._sweep = "", ""
