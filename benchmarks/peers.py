@@ -44,7 +44,7 @@ def main():
     found = {peer: {"whole": [], "first": [], "each": [], "rerun": []} for peer in (*options.peers, "sweep")}
     for repeat in range(options.repeats):
         for peer, row in found.items():
-            if peer == "A" and repeat:
+            if peer in "AB" and repeat:  # they take minutes, and are far behind
                 continue
             counts = (options.a_trials,) * 2 if peer == "A" else (BERT_TRIALS, EMPTY_TRIALS)
             bert, empty = run(peer, "bert", counts[0]), run(peer, "0", counts[1])

@@ -28,15 +28,11 @@ def lora(seed):
 
 
 def lengths(seed):
-    """The runs share their flat part, which is one long stretch, so each takes both cores."""
+    """The runs share their flat part. That is one stretch, which a second core does not shorten by much."""
     cooldown = {"schedule": "wsd", "decay": f"{w.COOLDOWN:.0%}", "decay_shape": "sqrt", "min_lr_ratio": 0}
     spec = GPT | {"seed": seed, "model.width": w.LENGTHS_WIDTH, "space": {"train.duration": w.LENGTHS}}
     spec |= {"optimizer": {"lr": w.LENGTHS_RATE, "warmup": w.LENGTHS_WARMUP, **cooldown}}
-    return spec | {
-        "train.batch_size": w.LENGTHS_BATCH,
-        "train.eval_every": max(w.LENGTHS),
-        "resources.workers": w.SLOTS,
-    }
+    return spec | {"train.batch_size": w.LENGTHS_BATCH, "train.eval_every": max(w.LENGTHS)}
 
 
 def wide(seed):

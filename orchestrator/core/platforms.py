@@ -8,8 +8,8 @@ from typing import IO, Any
 from orchestrator.core.errors import SpecError
 
 PR_SET_CHILD_SUBREAPER = 36
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-KEPT_BYTES = 2**30
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
+KEPT_BYTES, THREAD_HEAP = 2**30, 2**26
 
 
 def refuse_windows() -> None:
@@ -28,17 +28,25 @@ def adopt_orphans() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and the next step then faults it in again, page by page.
+    """glibc hands each large tensor back to the kernel, and the next step then faults it in again, page by page."""
+    _tune_malloc(M_MMAP_THRESHOLD, THREAD_HEAP // 2)  # the most that an older glibc takes
+    _tune_malloc(M_MMAP_THRESHOLD, KEPT_BYTES // 4)
+    _tune_malloc(M_TRIM_THRESHOLD, KEPT_BYTES)
+    _tune_malloc(M_TOP_PAD, THREAD_HEAP)
 
-    Those who have tuned malloc themselves keep their settings.
-    """
-    if sys.platform == "linux" and not {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & os.environ.keys():
+
+def share_one_heap() -> None:
+    """Before any thread exists. A trial runs on a thread, whose own heaps hold no tensor over 64 MiB."""
+    _tune_malloc(M_ARENA_MAX, 1)
+
+
+def _tune_malloc(option: int, value: int) -> None:
+    """Those who have tuned it themselves keep their settings."""
+    if sys.platform == "linux" and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         import ctypes
 
         if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-            for size in (2**25, KEPT_BYTES // 4):  # the first is the most that an older glibc takes
-                mallopt(M_MMAP_THRESHOLD, size)
-            mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
+            mallopt(option, value)
 
 
 def shared_file() -> tuple[IO[bytes], str]:

@@ -1,5 +1,7 @@
 """Notices a worker whose memory grows from trial to trial, beyond what it keeps on purpose."""
 
+import math
+
 import psutil
 
 from orchestrator.trial.keepsakes import memory_in_use
@@ -13,12 +15,15 @@ class Growth:
     def __init__(self) -> None:
         self._first: int | None = None
         self._latest = self._highest = self._rises = 0
+        self._peak = -math.inf
 
     def note(self, kept: int) -> None:
         """Between trials, once the last one's objects are freed."""
-        self._latest = memory_in_use() - kept
-        if self._first is None or self._latest > self._highest + RISE:
-            self._latest = memory_in_use(trim=True) - kept
+        # Freed memory is handed back, and later faulted in again, only where a new peak needs explaining.
+        if (held := memory_in_use() - kept) > self._peak + RISE:
+            self._peak, self._latest = held, memory_in_use(trim=True) - kept
+        else:
+            self._latest = min(self._latest, held)
         if self._first is None:
             self._first = self._highest = self._latest
         elif self._latest > self._highest + RISE:

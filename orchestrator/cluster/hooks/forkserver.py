@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from orchestrator.core.platforms import share_one_heap
 from orchestrator.training.devices import DEVICES
 
 LIGHT = ["ray.train.v2.api.data_parallel_trainer", "orchestrator.cluster.link", "orchestrator.cluster.tune"]
@@ -36,9 +37,11 @@ def start(scratch: Path, preload: Sequence[str]) -> None:
         os.closerange(3, light.fileno())
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # thread pools do not survive a fork
-        _import(["ray"])
         if any(os.path.exists(file) for device in DEVICES.values() for file in device.files):
             preload = []  # nor does a device's driver, which an import may load
+        else:
+            share_one_heap()
+        _import(["ray"])
         _import(LIGHT)
         if os.fork() == 0:
             light.close()
