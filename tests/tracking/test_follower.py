@@ -72,7 +72,8 @@ def test_one_run_for_each_trial_and_no_point_twice_across_resumes(tmp_path, targ
     mirror(tmp_path, target)
     assert max(Counter(simulation.evaluated).values()) > 1  # steps really were repeated
     client, (parent,), runs = runs_of(target.uri, tmp_path.name, order_by=[f"metrics.`{legal('best/pass@1')}` ASC"])
-    assert [run.info.run_name for run in runs[:3]] == [trial["id"] for trial in results.trials[:3]] and len(runs) == 5
+    names = [f"x={trial['params']['params.x']} ({trial['id'][:6]})" for trial in results.trials[:3]]
+    assert [run.info.run_name for run in runs[:3]] == names and len(runs) == 5
     assert {run.data.params["params.x"]: run.info.status for run in runs} == {
         **dict.fromkeys("123", "FINISHED"),
         "0": "FAILED",
