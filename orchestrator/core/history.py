@@ -13,6 +13,7 @@ from orchestrator.core.values import is_number
 STATES: tuple[State, ...] = get_args(State)
 ENDED: tuple[State, ...] = ("completed", "pruned", "diverged", "cancelled")
 DEVICE_AXES = frozenset(("resources.accelerator", "resources.accelerator_type", "train.precision"))
+UNFINISHED = ("pending", "running", "paused")
 MIXED = "mixed"  # in place of a digest, where a trial has run two versions of a module
 
 

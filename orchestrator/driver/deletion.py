@@ -35,6 +35,7 @@ class _Deletion:
         self.targets = [] if store_only else written_to(tracking, store)
         self.remarks: list[str] = []
         self._refuse_if_running()
+        self._others = [x for x in sweeps_in(store.location) if x.name != store.name]
 
     def _refuse_if_running(self) -> None:
         if self.store.holder():
@@ -55,7 +56,7 @@ class _Deletion:
                     )
 
     def _other_trials(self) -> Iterator[tuple[str, Definition]]:
-        for other in (x for x in sweeps_in(self.store.location) if x.name != self.store.name):
+        for other in self._others:
             try:
                 yield from ((other.name, record) for record in other.history().members)
             except (Damaged, SpecError):
@@ -70,9 +71,7 @@ class WholeSweep(_Deletion):
         super().__init__(store, tracking, store_only)
         self.history = self._history()
         self._refuse_if_needed(None, store.files.folders(f"{store.name}/trials"))
-        asides = [
-            x.name for x in sweeps_in(store.location) if re.fullmatch(rf"{re.escape(store.name)}\.\d{{8}}-.*", x.name)
-        ]
+        asides = [x.name for x in self._others if re.fullmatch(rf"{re.escape(store.name)}\.\d{{8}}-.*", x.name)]
         self.remarks += [f"What it set aside stays, as sweeps of their own: {', '.join(asides)}"] * bool(asides)
 
     def _history(self) -> History:

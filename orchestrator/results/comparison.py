@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from orchestrator.core.history import TrialRecord
+from orchestrator.core.history import UNFINISHED, TrialRecord
 from orchestrator.core.values import flatten, is_number, show, show_param, spelled, strict, within
 from orchestrator.results import findings
 from orchestrator.results.text import amounts, printable, table
@@ -51,7 +51,7 @@ class Comparison:
         if len({winner.ran_on for winner in self._winners if winner}) > 1:
             yield "The winners ran on different devices or precisions."
         for name, results, winner in zip(self.names, self.sweeps, self._winners, strict=True):
-            if any(record.state in ("pending", "running", "paused") for record in results.records):
+            if any(record.state in UNFINISHED for record in results.records):
                 yield f"{name} has unfinished trials, so its winner may change."
             if winner and winner.changes:
                 yield f"{name}: the winner's values changed in mid-run, and those shown are its first."

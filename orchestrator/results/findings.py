@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.core.history import STATES
+from orchestrator.core.history import STATES, UNFINISHED
 from orchestrator.core.ranking import Configuration, ScoredTrial, configuration
 from orchestrator.core.values import show, show_param
 from orchestrator.results import intervals, transfer
@@ -226,7 +226,7 @@ def _lead(analysis: Analysis, group: Configuration) -> str | None:
 def verdicts(analysis: Analysis) -> Iterator[str]:
     """How far the lead can be trusted."""
     results, groups = analysis.results, analysis.configurations
-    if unfinished := sum(record.state in ("pending", "running", "paused") for record in results.records):
+    if unfinished := sum(record.state in UNFINISHED for record in results.records):
         yield f"The ranking may still change, with {count(unfinished, 'trial')} unfinished."
     if len(groups) < 2 or len(results.objectives) > 1 or not results.best:
         return

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from orchestrator.core.errors import Damaged, SpecError
+from orchestrator.core.history import UNFINISHED
 from orchestrator.core.values import show, strict
 from orchestrator.results import findings, view
 from orchestrator.results.text import amounts, size_text, table
@@ -45,7 +46,7 @@ def text(rows: list[dict[str, Any]]) -> str:
 def _cells(row: dict[str, Any]) -> list[str]:
     if row["error"]:
         return [row["name"], row["state"], "-", "-", "-", size_text(row["disk"]["bytes"]), "-"]
-    ended = sum(number for state, number in row["trials"].items() if state not in ("pending", "running", "paused"))
+    ended = sum(number for state, number in row["trials"].items() if state not in UNFINISHED)
     failed = f" ({row['trials']['failed']:,} failed)" if "failed" in row["trials"] else ""
     scores = row["score"] if isinstance(row["score"], list) else [row["score"]]
     best = ", ".join(f"{x} = {show(y)}" for x, y in zip(row["objective"], scores, strict=True)) if row["best"] else "-"

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.core.history import TrialRecord
+from orchestrator.core.history import UNFINISHED, TrialRecord
 from orchestrator.core.ranking import standing
 from orchestrator.core.values import flatten, show, show_param, strict
 from orchestrator.results.text import count, duration, printable, size_text, table, values
@@ -79,11 +79,7 @@ def output(store: SweepStore, trial: str, rank: int, follow: bool) -> Iterator[b
     """What one rank has printed. With `follow`, also what it prints until it ends, or its sweep does."""
     read, ledger = dict[str, int](), store.reader()
     while True:
-        over = not (follow and store.holder()) or ledger.read().trials[trial].state not in (
-            "pending",
-            "running",
-            "paused",
-        )
+        over = not (follow and store.holder()) or ledger.read().trials[trial].state not in UNFINISHED
         for name, size in store.log_files(trial, rank).items():
             if size > read.get(name, 0):
                 yield (new := store.files.read(name, read.get(name, 0)) or b"")

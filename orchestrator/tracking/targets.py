@@ -101,6 +101,7 @@ def targets(options: Tracking, store: SweepStore) -> list[Target]:
 def written_to(options: Tracking, store: SweepStore) -> list[Target]:
     """Those that may hold the sweep: where these settings say, and where it was last written."""
     given = targets(options.model_copy(update={"enabled": True}), store)
-    last = [kind(uri) for name, kind in KINDS.items() if (uri := store.tracked(name).get("uri"))]
-    found = {target.shown: target for target in (*last, *given) if store.tracked(target.name)}
-    return [x for x in found.values() if (x.path.exists() if x.path else x.shown == store.tracked(x.name)["uri"])]
+    tracked = {name: store.tracked(name) for name in KINDS}
+    last = [kind(uri) for name, kind in KINDS.items() if (uri := tracked[name].get("uri"))]
+    found = {target.shown: target for target in (*last, *given) if tracked[target.name]}
+    return [x for x in found.values() if (x.path.exists() if x.path else x.shown == tracked[x.name]["uri"])]

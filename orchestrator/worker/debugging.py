@@ -26,10 +26,6 @@ from orchestrator.worker.inputs import localize
 from orchestrator.worker.process_group import Member, Peer
 
 
-class Crashed(SweepError):
-    """The trial has raised, and its traceback has been shown."""
-
-
 def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
     """Describes what the function returned, if that was no result."""
     os.environ.update({"OMP_NUM_THREADS": str(max(int(resources.cpus), 1))} | assignment.env)  # before torch is loaded
@@ -53,17 +49,17 @@ def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
         return None
     except SystemExit as leaving:
         if leaving.code not in (0, None):
-            raise Crashed(f"The trial exited with {leaving.code!r}.") from None
+            raise SweepError(f"The trial exited with {leaving.code!r}.") from None
         return None
     except bdb.BdbQuit:
-        raise Crashed("The debugger has ended the trial.") from None
+        raise SweepError("The debugger has ended the trial.") from None
     except SweepError:
         raise
     except Exception as error:
         print(failures.traceback_text(error), file=sys.stderr, flush=True)
         if assignment.debugger:
             pdb.post_mortem(error.__traceback__)
-        raise Crashed(f"The trial failed: {traceback.format_exception_only(error)[-1].strip()}") from None
+        raise SweepError(f"The trial failed: {traceback.format_exception_only(error)[-1].strip()}") from None
     finally:
         with contextlib.suppress(Exception):
             importlib.import_module("torch.distributed").destroy_process_group()

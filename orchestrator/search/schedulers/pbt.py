@@ -5,7 +5,7 @@ import math
 import random
 from typing import Any
 
-from orchestrator.core.history import TrialRecord
+from orchestrator.core.history import UNFINISHED, TrialRecord
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Report
 from orchestrator.search.schedulers.base import SLACK, Candidate, Decision, Scheduler
@@ -83,7 +83,7 @@ class PopulationTraining(Scheduler):
         return [trial for trial in self.trials if trial.waiting]
 
     def held(self, trial: Candidate) -> set[str]:
-        alive = [x.record for x in self.trials if x.active or x.record.state in ("pending", "running", "paused")]
+        alive = [x.record for x in self.trials if x.active or x.record.state in UNFINISHED]
         oldest = min((self._boundary(_progress(x, x.resume_point)) for x in alive), default=math.inf) * SLACK
         record, failed = trial.record, (x.record for x in self.trials if x.record.state == "failed")
         retried = {change["step"] for x in failed for change in x.changes[-1:] if change["donor"] == record.id}

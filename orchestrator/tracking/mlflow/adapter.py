@@ -21,9 +21,9 @@ from orchestrator.core.values import digest
 from orchestrator.tracking.adapter import NAME, Job, Point, Refused, Say, Status, TrackedRun
 from orchestrator.tracking.mlflow import moving, table
 from orchestrator.tracking.mlflow.sinks import ClientSink, SqliteSink, open_client
-from orchestrator.tracking.mlflow.target import Target
+from orchestrator.tracking.mlflow.target import LONGEST_TAG, Target
 
-LONGEST_NAME, LONGEST_PARAM, LONGEST_TAG = 240, 6000, 5000  # the last is that of older servers
+LONGEST_NAME, LONGEST_PARAM = 240, 6000
 QUICK = 0.5  # seconds for one call
 OWN_TAGS = {"sweep.git": "mlflow.source.git.commit", NAME: "mlflow.runName"}
 

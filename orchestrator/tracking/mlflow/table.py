@@ -3,8 +3,8 @@
 import json
 
 from orchestrator.core.values import digest
+from orchestrator.tracking.mlflow.target import LONGEST_TAG
 
-LONGEST_TAG = 5000  # of older servers
 MOST_COLUMNS = 30
 
 
