@@ -16,18 +16,19 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from orchestrator.api.results_object import Results
 from orchestrator.core.errors import StoreDown
-from orchestrator.core.history import ENDED
-from orchestrator.results.view import from_history
+from orchestrator.core.trial_record import ENDED
+from orchestrator.outcomes.sweep_outcome import from_history
 from orchestrator.store import journal, ledger_writer
-from orchestrator.store.files import LocalFiles
+from orchestrator.store.backends.files import LocalFiles
 from tests.search.test_kills import SPACE, ending, training
 from tests.support.faults import Bucket, Faulty, store_on, without_threads
 from tests.support.simulation import Killed, Simulation
 
 
 def outcome(store):
-    results = from_history(store, store.history())
+    results = Results.of(from_history(store, store.history()))
     logs = results.logs().drop(columns="time").sort_values(["id", "step", "metric"])
     return ending(results), logs.values.tolist()
 

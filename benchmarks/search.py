@@ -26,8 +26,8 @@ from orchestrator.core.history import History
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Report, Run, Start, StateChange
 from orchestrator.search.planner import Planner
-from orchestrator.search.sources import Earlier
 from orchestrator.search.stored_trials import prune_verdict
+from orchestrator.search.warm_start.sources import Earlier
 from orchestrator.spec.loading import load
 
 __all__ = ["Over", "Replay", "Table", "measure", "read"]

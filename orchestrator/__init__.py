@@ -1,37 +1,36 @@
 """Hyperparameter sweeps written in YAML, run on warm Ray Train worker groups."""
 
 import importlib
-import sys
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from orchestrator.core import errors, platforms
-from orchestrator.core.errors import SpecError
+from orchestrator.core import platforms
+from orchestrator.core.errors import SpecError, SweepError
 
 if TYPE_CHECKING:
     from orchestrator.api import fit, plan, results, run
+    from orchestrator.core.recipe_config import RecipeConfig
+    from orchestrator.recipes.recipe import Recipe
     from orchestrator.training.callbacks import Callback
-    from orchestrator.trial import Trial
+    from orchestrator.trial.trial import Trial
 
-__all__ = ["Callback", "SpecError", "Trial", "fit", "plan", "results", "run"]
-__version__ = "0.1.0"
+__all__ = ["Callback", "Recipe", "RecipeConfig", "SpecError", "SweepError", "Trial", "fit", "plan", "results", "run"]
+__version__ = "0.2.0"
 
-_HOMES = {"Callback": "training.callbacks", "Trial": "trial"} | dict.fromkeys(("fit", "plan", "results", "run"), "api")
-
-
-class _Package(ModuleType):
-    """Imports the public names on first use, and keeps the `results` package from hiding the function."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
-        platforms.refuse_windows()
-        return getattr(importlib.import_module(f"orchestrator.{_HOMES[name]}"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not (name in _HOMES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
+_MODULE_OF = {
+    "fit": "orchestrator.api",
+    "plan": "orchestrator.api",
+    "results": "orchestrator.api",
+    "run": "orchestrator.api",
+    "Callback": "orchestrator.training.callbacks",
+    "Recipe": "orchestrator.recipes.recipe",
+    "RecipeConfig": "orchestrator.core.recipe_config",
+    "Trial": "orchestrator.trial.trial",
+}
 
 
-sys.modules[__name__].__class__ = _Package
-sys.modules[f"{__name__}.errors"] = errors  # where programs find the SweepError that `run` raises
+def __getattr__(name: str) -> object:
+    """Import a public name when it is first used, so that `import orchestrator` stays quick."""
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
+    platforms.refuse_windows()
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

@@ -11,7 +11,8 @@ import pytest
 
 from orchestrator.core import platforms
 from orchestrator.recipes.script.process import Process
-from orchestrator.trial.inputs import Inputs, Reads
+from orchestrator.trial.inputs import InputGuard
+from orchestrator.trial.reads import Reads
 from orchestrator.worker.stacks import StackFile
 
 WINDOWS = """
@@ -46,7 +47,7 @@ def test_without_the_mode_of_an_open_file_weights_count_as_being_written(tmp_pat
 def test_children_are_given_no_path_under_proc(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     stacks, reads = StackFile(), Reads()
-    paths = [stacks.path, *reads.share(Inputs()).values()]
+    paths = [stacks.path, *reads.share(InputGuard()).values()]
     assert all(os.path.isfile(path) and not path.startswith("/proc") for path in paths)
     reads.close()
     assert not any(map(os.path.exists, paths[1:]))
@@ -59,5 +60,5 @@ def test_a_sync_reaches_the_drive(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", lambda _, command: asked.append(command))
     with open(tmp_path / "file", "w") as file:
-        platforms.sync(file.fileno())
+        platforms.fsync(file.fileno())
     assert asked == [51]

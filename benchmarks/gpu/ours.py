@@ -8,8 +8,9 @@ import statistics
 import torch
 
 from benchmarks.gpu.timing import Timing, now
-from orchestrator import recipes
-from orchestrator.core.messages import Action, Answer, Assignment, Failed
+from orchestrator.core.assignment import Assignment, Storage, Task
+from orchestrator.core.messages import Action, Answer, Failed
+from orchestrator.recipes import registry
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.training import devices, dry_run, losses
 from orchestrator.training.callbacks import Callback
@@ -30,7 +31,7 @@ class Clock(Callback):
 
     def after_train(self, trainer):
         self.facts["flops"] = trainer.task.flops_per_token(sum(x.numel() for x in trainer.model.parameters()))
-        if trainer.config.name == "chat":
+        if trainer.trial.context.task.recipe == "chat":
             encoded = map(trainer.task.examples.prepared.__getitem__, range(len(trainer.task.examples)))
             self.facts["examples"] = [(list(map(int, x.tokens)), list(map(bool, x.labelled))) for x in encoded]
 
@@ -64,8 +65,9 @@ def _trials(spec, folder, device, count):
     config["train"] = {**spec["train"], "callbacks": {"clock": {"class": f"{__file__}:Clock"}}}
     for number in range(count):
         name = f"trial-{now()}"
-        common = {"recipe": spec["recipe"], "store": str(folder), "sweep": "store", "compiler_cache": False}
-        worker.work(Assignment(name, number, config=config, attempt_id=name, **common))
+        task = Task(recipe=spec["recipe"], seed=number, config=config)
+        storage = Storage(store=str(folder), sweep="store", compiler_cache=False)
+        worker.work(Assignment(name, attempt_id=name, task=task, storage=storage))
         if link.errors:
             raise RuntimeError(link.errors[0])
 
@@ -86,7 +88,9 @@ def gap(spec, folder, device):
 
 
 def predicted_peak(spec, device):
-    config = recipes.load(spec["recipe"]).model_validate({key: x for key, x in spec.items() if key != "recipe"})
+    config = registry.load(spec["recipe"]).config_class.model_validate(
+        {key: x for key, x in spec.items() if key != "recipe"}
+    )
     outline = importlib.import_module(f"orchestrator.recipes.{spec['recipe']}.outline").outline(config)
     return dry_run.measure(config, outline, 1, devices.of(torch.device(device)).name, 0).peak
 

@@ -9,7 +9,7 @@ from orchestrator.cli.common import Json, Overrides, Sweep, TrialName, app, is_o
 from orchestrator.core.errors import SpecError
 
 if TYPE_CHECKING:
-    from orchestrator.results.view import Results
+    from orchestrator.outcomes.sweep_outcome import SweepOutcome
 
 
 @app.command("list")
@@ -21,7 +21,7 @@ def list_sweeps(
 ) -> None:
     """List every sweep of a store, with its state, best score, compute and disk use."""
     from orchestrator import api
-    from orchestrator.results import listing
+    from orchestrator.reporting import listing
 
     location = api.store_location(store)
     rows = listing.sweeps(location)
@@ -42,7 +42,7 @@ def show(
     rows: Annotated[int, typer.Option(min=1, metavar="N", help="Reports in the table for people.")] = 20,
 ) -> None:
     """Show one trial: its score, curve, configuration, files and error."""
-    from orchestrator.results import one_trial
+    from orchestrator.reporting import one_trial
 
     results = _results(spec, overrides)
     record = results.find(trial)
@@ -60,7 +60,7 @@ def logs(
     rank: Annotated[int, typer.Option(min=0, metavar="N", help="Which of the trial's workers.")] = 0,
 ) -> None:
     """Print what a trial has printed."""
-    from orchestrator.results import one_trial
+    from orchestrator.reporting import one_trial
 
     results = _results(spec, overrides)
     record, printed = results.find(trial), False
@@ -87,7 +87,7 @@ def compare(
 ) -> None:
     """Show what differs between sweeps, and their winners side by side."""
     from orchestrator import api
-    from orchestrator.results.comparison import Comparison
+    from orchestrator.reporting.comparison import Comparison
 
     overrides, specs = [x for x in words if is_override(x)], [x for x in words if not is_override(x)]
     if len(specs) < 2:
@@ -98,7 +98,7 @@ def compare(
     return print(Comparison(found).text(), flush=True)
 
 
-def _results(spec: str, overrides: list[str] | None) -> "Results":
+def _results(spec: str, overrides: list[str] | None) -> "SweepOutcome":
     from orchestrator import api
 
     found = api.results_of_any_run(spec, overrides or ())

@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from orchestrator.core.errors import SweepError
-from orchestrator.core.values import strict
+from orchestrator.core.values import json_safe
 
 GROUPS = {
     "Write a spec": ("init", "import", "schema", "plan", "debug"),
@@ -74,7 +74,7 @@ def print_json(document: Any) -> None:
     try:
         print(json.dumps(document, allow_nan=False, indent=indent))
     except ValueError:
-        print(json.dumps(strict(document), indent=indent))
+        print(json.dumps(json_safe(document), indent=indent))
 
 
 def note(message: str) -> None:

@@ -21,7 +21,7 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Try this machine or cluster, the store and the tracker, in about a minute."""
-    from orchestrator.cluster.doctor import checks
+    from orchestrator.commands.doctor import checks
 
     if spec and is_override(spec):
         overrides = [spec, *(overrides or ())]
@@ -47,8 +47,8 @@ def slurm(
     ] = None,
 ) -> None:
     """Print a batch script that runs the sweep, and requeues itself before the time limit."""
-    from orchestrator.cluster.slurm_script import script
-    from orchestrator.results import chain
+    from orchestrator.chains import chain
+    from orchestrator.commands.slurm import script
 
     if spec == "-":
         raise SpecError("Each job reads the spec again, so it cannot come from standard input. Save it as a file.")

@@ -13,7 +13,7 @@ from orchestrator.cli.common import Json, Overrides, Sweep, app, note, path_argu
 def update(spec: Sweep, overrides: Overrides = None, json: Json = False) -> None:
     """Hand an edited space, search or limits to the running sweep."""
     from orchestrator import api
-    from orchestrator.results.text import printable
+    from orchestrator.core.formatting import printable
 
     answer = api.update(spec, overrides or ())
     if json:
@@ -32,8 +32,8 @@ def stop(
 ) -> None:
     """Ask a running sweep to pause, or cancel one trial."""
     from orchestrator import api
-    from orchestrator.core.history import ENDED
     from orchestrator.core.records import StateChange
+    from orchestrator.core.trial_record import ENDED
     from orchestrator.store.journal import Journal
     from orchestrator.store.requests import STOP, Requests
 
@@ -88,8 +88,8 @@ def delete(
 ) -> None:
     """Remove a sweep, or the weights outside its ranking, in the trackers too."""
     from orchestrator import api
-    from orchestrator.driver.deletion import OutsideWeights, WholeSweep
-    from orchestrator.results.text import printable
+    from orchestrator.commands.delete import OutsideWeights, WholeSweep
+    from orchestrator.core.formatting import printable
 
     deletion: WholeSweep | OutsideWeights
     if weights:

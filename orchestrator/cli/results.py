@@ -10,7 +10,7 @@ from orchestrator.cli.common import Json, Overrides, Sweep, app, note, path_argu
 from orchestrator.core.errors import SpecError
 
 if TYPE_CHECKING:
-    from orchestrator.results.view import Results
+    from orchestrator.outcomes.sweep_outcome import SweepOutcome
 
 
 @app.command()
@@ -23,7 +23,7 @@ def results(
 ) -> None:
     """Show the ranking and what it says, also during a run."""
     from orchestrator import api
-    from orchestrator.results import summary, tabular
+    from orchestrator.reporting import summary, tabular
 
     if json and csv:
         raise SpecError("Give --json or --csv, not both.")
@@ -60,8 +60,8 @@ def fit(
 ) -> None:
     """Fit scaling laws to a sweep or a table, and predict a larger run."""
     from orchestrator import api
-    from orchestrator.results import summary
-    from orchestrator.results.scaling.ladder import amount
+    from orchestrator.analysis.scaling.ladder import amount
+    from orchestrator.reporting import summary
 
     place, flops = [amount(text) or 0.0 for text in (at or "").split(",")], amount(compute)
     if at is not None and (len(place) != 2 or not all(place)):
@@ -83,9 +83,10 @@ def report(
 ) -> None:
     """Write one page of plots that works offline, and attach it to the MLflow parent run."""
     from orchestrator import api
+    from orchestrator.reporting.report import page
 
     found = _with_trials(api.results(spec, overrides or ()))
-    path = found.report(to)
+    path = page.write(found, to)
     print(f"Wrote the report of {found.name} to {path_argument(str(path))}", flush=True)
     note(api.attach(path, found.store, found.tracking or api.find(spec, overrides or ())[1]))
 
@@ -102,8 +103,8 @@ def export(
 ) -> None:
     """Write the winner's weights, the spec that reproduces them, and their provenance."""
     from orchestrator import api
-    from orchestrator.results.export import SPEC, Export
-    from orchestrator.results.text import printable
+    from orchestrator.core.formatting import printable
+    from orchestrator.reporting.export import SPEC, Export
 
     if retrain and no_weights:
         raise SpecError("Give --retrain or --no-weights, not both.")
@@ -124,14 +125,14 @@ def export(
     note(f"To run it again: sweep run {path_argument(str(made.folder / SPEC))}")
 
 
-def _outside(found: "Results") -> str:
+def _outside(found: "SweepOutcome") -> str:
     if not (count := len(found.history.trials) - len(found.records)):
         return ""
     how = f" Give the overrides that they ran with, or the folder: {path_argument(found.store.address)}"
     return f"{count:,} more trials in the store lie outside this space." + how * (not found.records)
 
 
-def _with_trials(found: "Results") -> "Results":
+def _with_trials(found: "SweepOutcome") -> "SweepOutcome":
     if not found.records:
         text = _outside(found) or f"No sweep has run at {found.store.address}."
         raise SpecError("\n".join([text, *found.spec_warnings]))

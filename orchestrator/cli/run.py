@@ -8,7 +8,7 @@ from orchestrator.cli.common import Address, Json, Overrides, Spec, app, note, p
 from orchestrator.core.errors import SpecError
 
 if TYPE_CHECKING:
-    from orchestrator.results.plan import Plan
+    from orchestrator.planning.plan import Plan
     from orchestrator.spec.settings import Tracking
     from orchestrator.store.sweeps import SweepStore
 
@@ -25,10 +25,10 @@ def run(
     json: Json = False,
 ) -> None:
     """Run the trials that the store lacks."""
+    from orchestrator.chains.chain import Chain
     from orchestrator.cluster import launch
     from orchestrator.driver.signals import mute_closed_streams
-    from orchestrator.results import summary
-    from orchestrator.results.chain import Chain
+    from orchestrator.reporting import summary
 
     chain = Chain(spec, overrides or ())
     tracking = chain.spec.settings.tracking
@@ -73,8 +73,8 @@ def debug(
 ) -> None:
     """Run one trial in this process, without Ray, and show each metric as it is read."""
     from orchestrator import api
-    from orchestrator.driver import debug as debugging
-    from orchestrator.results.chain import Chain
+    from orchestrator.chains.chain import Chain
+    from orchestrator.commands import debug as debugging
 
     if api.is_address(spec):
         raise SpecError(f"debug runs today's code and spec, so give the spec, and not the folder {spec}.")
@@ -97,7 +97,7 @@ def plan(
 ) -> None:
     """Check a spec, and show what would run and what is done. Writes nothing, unless it probes."""
     from orchestrator import api
-    from orchestrator.results import summary
+    from orchestrator.reporting import summary
 
     planned = api.plan(spec, overrides or ())
     if probe is not None:
@@ -116,13 +116,13 @@ def plan(
 
 
 def _probe(planned: "Plan", spec: str, overrides: list[str], time: str, address: str | None) -> None:
+    from orchestrator.chains.chain import Chain
     from orchestrator.cluster import launch
     from orchestrator.core import config
-    from orchestrator.core.values import scalar
-    from orchestrator.results.chain import Chain
+    from orchestrator.core.values import parse_scalar
 
     try:
-        seconds = config.seconds(scalar(time))
+        seconds = config.parse_seconds(parse_scalar(time))
     except ValueError as error:
         raise SpecError(f"--probe {error}.") from None
     if spec == "-":

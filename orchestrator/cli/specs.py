@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator import recipes
 from orchestrator.cli.common import app, note
+from orchestrator.recipes import registry
 
 if TYPE_CHECKING:
     from orchestrator.importers.page import Imported
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @app.command()
 def init(
-    recipe: Annotated[str, typer.Argument(help=", ".join(recipes.NAMES), autocompletion=lambda: list(recipes.NAMES))],
+    recipe: Annotated[str, typer.Argument(help=", ".join(registry.BUILT_IN), autocompletion=lambda: registry.names())],
 ) -> None:
     """Print a commented starter spec."""
     from orchestrator.spec import key_docs

@@ -10,7 +10,7 @@ from typing import Any
 from ray import tune
 
 from orchestrator.core.errors import StoreError
-from orchestrator.store.files import files_under
+from orchestrator.store.backends.files import files_under
 from orchestrator.store.sweeps import SweepStore
 
 log = logging.getLogger(__name__)

@@ -18,10 +18,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cluster import hooks
 from orchestrator.cluster.hooks import patches
-from orchestrator.core import ranking
 from orchestrator.core.errors import SpecError
-from orchestrator.core.history import STATES
 from orchestrator.core.records import Record, StateChange
+from orchestrator.core.scoring.objective import Losses
+from orchestrator.core.scoring.standing import score_trial
+from orchestrator.core.trial_record import STATES
 from orchestrator.driver.capacity import COUNTED, UNKNOWN_MEMORY, Capacity, Node
 from orchestrator.driver.signals import restoring_handlers
 from orchestrator.search.planner import Planner
@@ -139,11 +140,11 @@ class Gauges:
         self.trials = Gauge("sweep_trials", "Trials by state.", ("sweep", "state"))
         self.busy = Gauge("sweep_busy_slots", "Worker groups that are running a trial.", ("sweep",))
         self.best = Gauge("sweep_best_score", "The best score of a trial that has left its slot.", ("sweep",))
-        self._best: ranking.Losses = ()
+        self._best: Losses = ()
 
     def follow(self, record: Record) -> None:
         if isinstance(record, StateChange) and record.state not in ("failed", "diverged"):
-            if losses := ranking.standing(self.history.trials[record.id], [self.objective]).losses:
+            if losses := score_trial(self.history.trials[record.id], [self.objective]).losses:
                 self._best = min(self._best or losses, losses)
 
     def publish(self) -> None:

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
+from orchestrator.chains.chain import Chain
 from orchestrator.cluster import hooks, plugins
 from orchestrator.cluster.embedded import LOOPBACK_ENV, EmbeddedCluster
 from orchestrator.core.redaction import Redactor
@@ -20,7 +21,6 @@ from orchestrator.driver import run as driver_run
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
-from orchestrator.results.chain import Chain
 from orchestrator.spec.sweep import Spec
 
 if TYPE_CHECKING:

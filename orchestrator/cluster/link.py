@@ -16,30 +16,30 @@ import ray.train
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cluster.hooks import sessions
+from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import (
     Action,
     Alive,
     Answer,
-    Assignment,
     AttemptEnded,
     Cancelled,
     Failed,
     GroupReady,
     Message,
     Notice,
-    Pacing,
     Posted,
-    Remark,
     Reported,
-    Wrote,
+    RunWarning,
+    SyncRequest,
+    WroteOutside,
 )
 from orchestrator.core.records import Checkpoint, Imported, Log, Params, Warned
 from orchestrator.core.redaction import Redactor
+from orchestrator.store.backends.files import LONGEST_OUTAGE, open_files
 from orchestrator.store.cache import SharedCache
-from orchestrator.store.files import LONGEST_OUTAGE, open_files
 from orchestrator.training.devices import DEVICES
-from orchestrator.trial import TrialStopped
 from orchestrator.trial.ranks import Ranks
+from orchestrator.trial.reporter import TrialStopped
 from orchestrator.worker.output import TrialOutput
 from orchestrator.worker.process_group import Member, Peer
 from orchestrator.worker.runner import Worker
@@ -99,7 +99,7 @@ class MailboxLink:
         with self._lock:
             self._taken, self._next, self._waiting = self._taken + 1, None, []
             if assignment:
-                self._assignment, self._redact = assignment, Redactor(assignment.secrets)
+                self._assignment, self._redact = assignment, Redactor(assignment.environment.secrets)
         return assignment
 
     def _attend(self) -> None:
@@ -116,7 +116,7 @@ class MailboxLink:
                 self._notice = notice
 
     def _sign_of_life(self) -> list[Alive]:
-        if time.monotonic() - self._posted_at < self._assignment.pulse_every or not self._taken:
+        if time.monotonic() - self._posted_at < self._assignment.options.pulse_every or not self._taken:
             return []
         before, self._last_pulse = self._last_pulse, self.pulse()
         return [Alive()] * (before != self._last_pulse)
@@ -134,23 +134,25 @@ class MailboxLink:
 
     def _clean(self, message: Message) -> Message:
         """The names of the objective and of files stay as they are, since both are looked up by name."""
-        if isinstance(message, Warned | Remark | Cancelled | Failed):
+        if isinstance(message, Warned | RunWarning | Cancelled | Failed):
             return dataclasses.replace(message, text=self._redact(message.text))
         if isinstance(message, AttemptEnded) and message.returned:
             message.returned = self._redact(message.returned)
-        if isinstance(message, Wrote):
+        if isinstance(message, WroteOutside):
             message.path = self._redact(message.path)
         if isinstance(message, Params):
             message.values = {self._redact(name): self._redact(value) for name, value in message.values.items()}
         if self._redact and isinstance(message, Reported | Log):
             record = message.report if isinstance(message, Reported) else message
             record.metrics = self._renamed(record.metrics)
-        if self._redact and isinstance(message, Checkpoint) and (unreported := message.bookmark.get("unreported")):
-            message.bookmark = message.bookmark | {"unreported": [(x, self._renamed(y)) for x, y in unreported]}
+        if self._redact and isinstance(message, Checkpoint) and (unreported := message.reader_state.get("unreported")):
+            message.reader_state = message.reader_state | {"unreported": [(x, self._renamed(y)) for x, y in unreported]}
         return message
 
     def _renamed(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return {x if x in self._assignment.objectives else self._redact(x): value for x, value in metrics.items()}
+        return {
+            x if x in self._assignment.judging.objectives else self._redact(x): value for x, value in metrics.items()
+        }
 
     def tell(self, message: Message) -> None:
         if isinstance(message, Reported | Log) or (isinstance(message, Imported) and self._ranks.rank == 0):
@@ -158,11 +160,11 @@ class MailboxLink:
                 self._waiting.append(message)
                 self._unanswered += self._ranks.rank == 0
             if self._unanswered >= MOST_UNANSWERED:
-                self._post(Pacing())
+                self._post(SyncRequest())
         else:
             self._post(message)
 
-    def ask(self, message: Reported | Pacing) -> Answer:
+    def ask(self, message: Reported | SyncRequest) -> Answer:
         if not (answer := self._post(message)):
             raise TrialStopped
         return answer
@@ -178,12 +180,16 @@ class MailboxLink:
         return self._own_notice().forks
 
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
-        if (packages := self._assignment.prepare_with) is not None and not cache.has(key):
+        if (packages := self._assignment.storage.prepare_with) is not None and not cache.has(key):
             # This worker's CPU is idle meanwhile, and the inputs are on its node.
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
             task = ray.remote(num_cpus=0, runtime_env={"pip": packages} if packages else {}, scheduling_strategy=here)
             try:
-                ray.get(task(_build_entry).remote(self._assignment.store, self._assignment.cache_folder, key, build))
+                ray.get(
+                    task(_build_entry).remote(
+                        self._assignment.storage.store, self._assignment.storage.cache_folder, key, build
+                    )
+                )
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from None
         return cache.entry(key, build)

@@ -10,16 +10,8 @@ from typing import Any, Generic, TypeVar
 import ray
 
 from orchestrator.cluster import hooks
-from orchestrator.core.messages import (
-    Answer,
-    Assignment,
-    AttemptEnded,
-    GroupClosed,
-    GroupEvent,
-    GroupReady,
-    Notice,
-    Posted,
-)
+from orchestrator.core.assignment import Assignment
+from orchestrator.core.messages import Answer, AttemptEnded, GroupClosed, GroupEvent, GroupReady, Notice, Posted
 
 PING_TIMEOUT = 5.0
 Item = TypeVar("Item")

@@ -11,8 +11,8 @@ from typing import Any
 from orchestrator.core import usercode
 from orchestrator.core.errors import SpecError
 from orchestrator.core.redaction import Redactor
-from orchestrator.search.custom_samplers import CustomSampler, OptunaSampler
-from orchestrator.search.samplers import MakeSampler, named_sampler
+from orchestrator.search.samplers.base import MakeSampler, named_sampler
+from orchestrator.search.samplers.custom import CustomSampler, OptunaSampler
 from orchestrator.spec.merging import locate
 from orchestrator.spec.methods import Plugin
 from orchestrator.spec.settings import Settings

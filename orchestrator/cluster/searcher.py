@@ -10,10 +10,10 @@ from typing import Any
 from ray import tune
 from ray.tune.search import Searcher
 
-from orchestrator.core.ranking import Losses
+from orchestrator.core.scoring.objective import Losses
 from orchestrator.core.values import flatten
-from orchestrator.search.custom_samplers import CustomSampler, options, to_coordinate, to_value
-from orchestrator.search.samplers import NoPointYet
+from orchestrator.search.samplers.base import NoPointYet
+from orchestrator.search.samplers.custom import CustomSampler, options, to_coordinate, to_value
 from orchestrator.spec.axes import Choice, Interval, Searched
 from orchestrator.spec.space import Point
 

@@ -12,12 +12,12 @@ import threading
 import time
 from collections.abc import Iterator
 
+from orchestrator.chains.chain import Chain
 from orchestrator.cluster import launch, slurm_node
 from orchestrator.cluster.embedded import USAGE_ENV, EmbeddedCluster
-from orchestrator.cluster.slurm_script import seconds
+from orchestrator.commands.slurm import seconds
 from orchestrator.core.errors import SweepError
-from orchestrator.core.history import ENDED
-from orchestrator.results.chain import Chain
+from orchestrator.core.trial_record import ENDED
 from orchestrator.store.sweeps import SweepStore
 
 JOIN_PATIENCE = 600.0  # seconds. Python starts slowly from a busy network disk

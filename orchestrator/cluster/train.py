@@ -17,12 +17,13 @@ from orchestrator.cluster import connection, link
 from orchestrator.cluster.health import Health
 from orchestrator.cluster.hooks import patches
 from orchestrator.cluster.mailbox import Mailbox
+from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import ClusterLost
-from orchestrator.core.messages import Action, Answer, Assignment, GroupClosed, Notice, Stacks
-from orchestrator.core.recipe import RecipeConfig
+from orchestrator.core.messages import Action, Answer, GroupClosed, Notice, Stacks
 from orchestrator.driver.capacity import Capacity, Shape
 from orchestrator.driver.silence import STACKS_PATIENCE
 from orchestrator.spec.sweep import Spec
+from orchestrator.spec.trials import TrialSpec
 from orchestrator.worker import stacks
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class RayCluster:
 
     def serve(self, spec: Spec, on_poll: Callable[[], None]) -> None:
         """From now on, groups are started for this sweep."""
-        self._config, self._on_poll = spec.cells[0].first.config, on_poll
+        self._config, self._on_poll = spec.cells[0].first, on_poll
 
     def _receive(self) -> None:
         try:
@@ -109,7 +110,7 @@ class RayCluster:
         ray.kill(self.mailbox)
         self._receiver.join(patience)
 
-    def _live(self, group: int, shape: Shape, config: RecipeConfig) -> None:
+    def _live(self, group: int, shape: Shape, config: TrialSpec) -> None:
         text = "its workers ended"
         try:
             self._fit(group, shape, config)
@@ -119,9 +120,14 @@ class RayCluster:
             with contextlib.suppress(ray.exceptions.RayError):
                 self.mailbox.close.remote(GroupClosed(group, _cause(text), text[-3000:]))
 
-    def _fit(self, group: int, shape: Shape, config: RecipeConfig) -> None:
+    def _fit(self, group: int, shape: Shape, config: TrialSpec) -> None:
         """Blocks for the group's whole life, and raises when a worker is lost."""
-        bundle, mailbox, preload, launches = dict(shape.bundle), self.mailbox, config.preload(), config.launches
+        bundle, mailbox, preload, launches = (
+            dict(shape.bundle),
+            self.mailbox,
+            config.config.preload(),
+            config.recipe.launches_process,
+        )
         threads = max(int(bundle["CPU"]), 1)
         # Variables and thread counts are read when libraries load, which for a fork has already happened.
         variables = {

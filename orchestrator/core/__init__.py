@@ -1,1 +1,1 @@
-"""What every layer speaks: errors, records, messages, history, ranking, ids and the base classes of configs."""
+"""Holds what every other package shares: records, messages, errors, values and scoring."""

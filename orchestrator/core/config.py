@@ -1,127 +1,171 @@
-"""What every configuration class builds on."""
+"""Provides the base class, the value types and the helpers with which every configuration class is written."""
 
 import difflib
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+)
 from pydantic.fields import FieldInfo
-from pydantic_core import core_schema
+from pydantic_core import CoreSchema, core_schema
 
-from orchestrator.core.values import as_text, flatten, is_number, plain
+from orchestrator.core.values import as_text, flatten, is_number, to_plain
 
-TIME_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
-TIME_UNITS |= {"d": 86400, "day": 86400}
-TIME_PART = r"(\d+\.?\d*|\.\d+)\s*(ms|sec(?:ond)?|min(?:ute)?|hour|day|[smhd])s?\s*"
-SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-SIZE_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+SECONDS_PER_UNIT = {
+    "ms": 0.001,
+    "s": 1,
+    "sec": 1,
+    "second": 1,
+    "m": 60,
+    "min": 60,
+    "minute": 60,
+    "h": 3600,
+    "hour": 3600,
+    "d": 86400,
+    "day": 86400,
+}
+AMOUNT_OF_TIME = r"(\d+\.?\d*|\.\d+)\s*(ms|sec(?:ond)?|min(?:ute)?|hour|day|[smhd])s?\s*"
+LONGEST_TIME_TEXT = 49  # characters, which keeps the pattern above from backtracking for long
+BYTES_PER_UNIT = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 class Section(BaseModel):
-    """A group of keys. Unknown ones are refused."""
+    """A group of keys in a spec. Unknown keys are refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_boolean_for_a_number(cls, value: Any, info: Any) -> Any:
-        if type(value) is bool and is_number(cls.model_fields[info.field_name].default):
+    def _refuse_boolean_for_number(cls, value: object, info: ValidationInfo) -> object:
+        """Refuse `true` for a key whose default is a number, since pydantic would read it as 1."""
+        if type(value) is bool and is_number(cls.model_fields[str(info.field_name)].default):
             raise ValueError("must be a number")
         return value
 
 
-def seconds(value: Any) -> float:
-    """`90s`, `20m`, `1h30m` or a number of seconds."""
+def parse_seconds(value: Any) -> float:
+    """Return the seconds in a time such as `90s`, `20m` or `1h30m`. A plain number is taken as seconds."""
     if is_number(value) and value > 0:
         return float(value)
-    if isinstance(value, str) and len(value) < 50 and re.fullmatch(f"({TIME_PART})+", value.strip()):
-        total = sum(float(amount) * TIME_UNITS[unit] for amount, unit in re.findall(TIME_PART, value))
+    is_short_text = isinstance(value, str) and len(value) <= LONGEST_TIME_TEXT
+    if is_short_text and re.fullmatch(f"({AMOUNT_OF_TIME})+", value.strip()):
+        total = sum(float(amount) * SECONDS_PER_UNIT[unit] for amount, unit in re.findall(AMOUNT_OF_TIME, value))
         if total > 0:
             return total
     raise ValueError("must be a time above zero, such as 90s, 20m or 8h")
 
 
-def _number(value: Any) -> Any:
+def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
 
 
-def _hours(value: Any) -> Any:
-    return seconds(value) / 3600 if isinstance(value, str) and re.search("[a-df-z]", value) else _number(value)
+def _parse_hours(value: object) -> object:
+    """Turn a time with a unit into hours, and leave a plain number as it is."""
+    has_unit = isinstance(value, str) and re.search("[a-df-z]", value)  # an "e" may be an exponent
+    return parse_seconds(value) / 3600 if has_unit else _refuse_boolean(value)
 
 
-def size(value: Any) -> int:
+def parse_size(value: Any) -> int:
+    """Return the bytes in a size such as `512MB` or `24GiB`. A plain number is taken as bytes, from 1 MiB up."""
     if is_number(value) and 2**20 <= value < 2**60:
         return int(value)
-    match = re.fullmatch(r"(\d+\.?\d*)\s*([kmgt]i?)b?", value.strip().lower()) if isinstance(value, str) else None
-    if not match:
-        raise ValueError("must be a size with its unit, such as 512MB or 24GiB")
-    return int(float(match[1]) * SIZE_UNITS[match[2]])
+    if isinstance(value, str):
+        match = re.fullmatch(r"(?P<amount>\d+\.?\d*)\s*(?P<unit>[kmgt]i?)b?", value.strip().lower())
+        if match:
+            return int(float(match["amount"]) * BYTES_PER_UNIT[match["unit"]])
+    raise ValueError("must be a size with its unit, such as 512MB or 24GiB")
 
 
-def listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
+    """Wrap a single value in a list, and leave a list or a tuple as it is."""
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _dotted(value: Any) -> Any:
+def _flatten_mapping(value: object) -> object:
     return flatten(value) if isinstance(value, dict) else value
 
 
+# What editors are told that a key accepts.
 SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
 AMOUNT = WithJsonSchema({"type": ["string", "number"]})
+MAPPING = WithJsonSchema({"type": "object"})
 
-Text = Annotated[str, BeforeValidator(as_text), SCALAR]
-Texts = Annotated[
-    list[Text], BeforeValidator(listed), WithJsonSchema({"type": ["array", "string"], "items": SCALAR.json_schema})
+NOT_BOOLEAN = BeforeValidator(_refuse_boolean)  # for a numeric key whose default is no number
+
+Text = Annotated[str, BeforeValidator(as_text), SCALAR]  # any scalar, as it was typed
+Texts = Annotated[  # a list of those, or a single one
+    list[Text], BeforeValidator(as_list), WithJsonSchema({"type": ["array", "string"], "items": SCALAR.json_schema})
 ]
-TextMap = Annotated[dict[str, Text], BeforeValidator(_dotted), WithJsonSchema({"type": "object"})]
-StepMap = Annotated[
-    dict[str, Annotated[int, Field(ge=0, lt=2**62)]], BeforeValidator(_dotted), WithJsonSchema({"type": "object"})
-]
-FreeMap = Annotated[dict[str, Any], BeforeValidator(plain)]
-Seconds = Annotated[float, BeforeValidator(seconds), AMOUNT]
-NOT_BOOLEAN = BeforeValidator(_number)  # for a key whose default is no number
-Hours = Annotated[float, Field(gt=0), BeforeValidator(_hours), AMOUNT]
-Size = Annotated[int, BeforeValidator(size), AMOUNT]
+TextMap = Annotated[dict[str, Text], BeforeValidator(_flatten_mapping), MAPPING]
+StepMap = Annotated[dict[str, Annotated[int, Field(ge=0, lt=2**62)]], BeforeValidator(_flatten_mapping), MAPPING]
+FreeMap = Annotated[dict[str, Any], BeforeValidator(to_plain)]  # any keys with any values
+Seconds = Annotated[float, BeforeValidator(parse_seconds), AMOUNT]
+Hours = Annotated[float, Field(gt=0), BeforeValidator(_parse_hours), AMOUNT]
+Size = Annotated[int, BeforeValidator(parse_size), AMOUNT]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-
-
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and "." not in value
 
 
 @dataclass(frozen=True)
 class OneOf:
-    """Marks a key that holds a name from a table, or else a section of the `other` kind."""
+    """Marks a key that holds one of several names.
+
+    Attributes:
+        other: The section that the key may hold in place of a name.
+        accepts: A test for further names that are too slow to list beforehand, such as those of plugins.
+    """
 
     names: Collection[str]
     other: type[Section] | None = None
+    accepts: Callable[[str], bool] | None = None
 
-    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
-        name = core_schema.literal_schema(list(self.names))
+    def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
+        name_schema = core_schema.literal_schema(list(self.names))
+        if self.accepts:
+            return core_schema.no_info_wrap_validator_function(self._accept_further_name, name_schema)
         if not self.other:
-            return name
-        forms = {"[name]": name, "[section]": handler(self.other)}  # in brackets, they stay out of error messages
-        return core_schema.tagged_union_schema(forms, lambda x: "[name]" if _is_name(x) else "[section]")
+            return name_schema
+        # Tags in brackets are left out of the key that an error message names.
+        forms = {"[name]": name_schema, "[section]": handler(self.other)}
+        return core_schema.tagged_union_schema(forms, _tag_of)
+
+    def _accept_further_name(self, value: object, check_listed_names: Callable[[object], object]) -> object:
+        if self.accepts and isinstance(value, str) and self.accepts(value):
+            return value
+        return check_listed_names(value)
+
+
+def _tag_of(value: object) -> str:
+    """Tell a name from a section. A text with a dot is the path of a class, which is the short form of a section."""
+    is_name = isinstance(value, str) and "." not in value
+    return "[name]" if is_name else "[section]"
 
 
 def key(default: Any, description: str, **rules: Any) -> Any:
-    """A documented key. `...` makes it required."""
+    """Declare a documented key. A default of `...` makes it required, and `rules` are those of pydantic's Field."""
     if default in ([], {}):  # pydantic would deep-copy it for every trial
         return Field(default_factory=type(default), description=description, **rules)
     return Field(default, description=description, **rules)
 
 
 def section(kind: type[BaseModel]) -> Any:
-    """A subsection that may be left out."""
+    """Declare a subsection that may be left out."""
     return Field(default_factory=kind)
 
 
 def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every key of a configuration class, dotted."""
+    """Yield every dotted key of a configuration class and its subsections, with its field."""
     for name, field in model.model_fields.items():
         dotted = prefix + (field.alias or name)
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
@@ -130,11 +174,17 @@ def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fie
             yield dotted, field
 
 
-def nearest(word: str, options: Iterable[str]) -> str:
-    """A sentence that offers the closest option, or nothing."""
+def did_you_mean(word: str, options: Iterable[str]) -> str:
+    """Return a sentence that offers the option closest to a misspelt word, with a leading space, or an empty text.
+
+    A near spelling comes first, then the same name in another section, and then a more distant spelling.
+    """
     options = list(options)
-    last = word.rpartition(".")[2]
-    close = difflib.get_close_matches(word[:200], options, 1, 0.85)
-    close = close or [option for option in options if option.rpartition(".")[2] == last][:1]
-    close = close or difflib.get_close_matches(word[:200], options, 1, 0.6)
-    return f" Did you mean {close[0]}?" if close else ""
+    start = word[:200]  # comparing a very long text would be slow
+    last_name = word.rpartition(".")[2]
+    matches = difflib.get_close_matches(start, options, n=1, cutoff=0.85)
+    if not matches:
+        matches = [option for option in options if option.rpartition(".")[2] == last_name]
+    if not matches:
+        matches = difflib.get_close_matches(start, options, n=1, cutoff=0.6)
+    return f" Did you mean {matches[0]}?" if matches else ""

@@ -1,8 +1,8 @@
-"""The errors that users see. Each names its cause, and is printed without a traceback."""
+"""Defines the errors that users see. Each names its cause, and is printed without a traceback."""
 
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
-from shlex import quote
 
 
 class SweepError(Exception):
@@ -11,7 +11,7 @@ class SweepError(Exception):
 
 @dataclass(frozen=True)
 class Problem:
-    """One mistake, and where it was written."""
+    """One mistake in a spec, and the file and line at which it was written."""
 
     place: str
     message: str
@@ -24,9 +24,10 @@ class SpecError(SweepError):
     """The spec or the command is wrong, and nothing ran. `problems` lists every mistake found."""
 
     def __init__(self, problems: str | Iterable[Problem], place: object = "") -> None:
-        found = [Problem(str(place), problems)] if isinstance(problems, str) else problems
-        self.problems = list(dict.fromkeys(found))
-        super().__init__("\n".join(map(str, self.problems)))
+        if isinstance(problems, str):
+            problems = [Problem(place=str(place), message=problems)]
+        self.problems = list(dict.fromkeys(problems))
+        super().__init__("\n".join(str(problem) for problem in self.problems))
 
 
 class StoreError(SweepError):
@@ -37,15 +38,17 @@ class StoreDown(StoreError):
     """The store does not answer, or asks for patience. A later try may succeed."""
 
 
-class Damaged(StoreError):
+class StoreDamaged(StoreError):
     """A sweep's files are not as they were written."""
 
     def __init__(self, what: str, sweep: str) -> None:
         super().__init__(what, sweep)
-        self.what, self.sweep = what, sweep
+        self.what = what
+        self.sweep = sweep
 
     def __str__(self) -> str:
-        return f"The store is damaged: {self.what}. To go on with all that is whole: sweep repair {quote(self.sweep)}"
+        command = f"sweep repair {shlex.quote(self.sweep)}"
+        return f"The store is damaged: {self.what}. To go on with all that is whole: {command}"
 
 
 class ClusterLost(SweepError):
@@ -53,11 +56,12 @@ class ClusterLost(SweepError):
 
 
 class InputChanged(SweepError):
-    """A file is no longer what the trials' ids name, or was not for a while."""
+    """A file no longer holds what the trials' ids name. With `undone`, it was changed and then changed back."""
 
     def __init__(self, path: str, undone: bool = False) -> None:
         super().__init__(path, undone)
-        self.path, self.undone = path, undone
+        self.path = path
+        self.undone = undone
 
     def __str__(self) -> str:
         if self.undone:
@@ -77,11 +81,11 @@ class LostCheckpoint(TrialError):
 
 
 class Diverged(TrialError):
-    """A built-in recipe's loss is no longer finite."""
+    """The trainer's loss is no longer finite."""
 
 
-class PassTooLarge(TrialError):
-    """A built-in recipe ran out of device memory, and may fit with no more than `examples` in a pass."""
+class MicroBatchTooLarge(TrialError):
+    """The trainer ran out of device memory, and may fit with no more than `examples` in a micro batch."""
 
     def __init__(self, cause: str, examples: int) -> None:
         super().__init__(cause)
@@ -89,4 +93,4 @@ class PassTooLarge(TrialError):
 
 
 class NoObjective(TrialError):
-    """A user's program ran to its end, and no source had the objective."""
+    """A user's program ran to its end without giving the objective in any way that we read."""

@@ -1,117 +1,30 @@
-"""What the driver and the workers say to each other. What needs no decision is sent as its record."""
+"""Defines what the driver and the workers say to each other while an attempt runs.
+
+What needs no decision by the driver is sent as its ledger record.
+"""
 
 import enum
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from orchestrator.core.history import TrialRecord
-from orchestrator.core.records import Checkpoint, Report, Told
+from orchestrator.core.records import Report, WorkerRecord
 
 
 class Action(enum.IntEnum):
+    """What the driver wants a trial to do."""
+
     CONTINUE = 0
     STOP = 1
     PAUSE = 2  # stop, with a checkpoint to resume from
 
 
-@dataclass(frozen=True)
-class Input:
-    """A file or folder. `identity` stands in the trial's id in place of the key's value."""
-
-    location: str
-    content: str
-    identity: str
-    matched: tuple[tuple[str, str], ...] = ()  # for globs: each file, with its content
-    shards: tuple["Input", ...] = ()  # for a split of several files: each is fetched and watched for itself
-
-    @property
-    def is_code(self) -> bool:
-        return self.location.startswith("/") and self.location.endswith(".py")
-
-    def is_program(self, key: str) -> bool:
-        """Whether it is code in any language, or what `code` matches, as opposed to data."""
-        return self.is_code or key in ("script", "code")
-
-    def is_imported(self, key: str) -> bool:
-        """Whether it runs in the worker's own process."""
-        return self.is_code and key != "script"
-
-    @property
-    def parts(self) -> tuple[tuple[str, str], ...]:
-        """Each local file or folder, with its content."""
-        return ((self.location, self.content),) if self.location.startswith("/") else self.matched
-
-
-def single_files(inputs: dict[str, Input]) -> dict[str, Input]:
-    """With each shard under a key of its own."""
-    shards = {f"{key}[{at}]": shard for key, found in inputs.items() for at, shard in enumerate(found.shards)}
-    return inputs | shards if shards else inputs
-
-
-@dataclass
-class Inheritance:
-    """What a trial takes over with another's checkpoint."""
-
-    donor: TrialRecord  # with only the reports before it, and the weights that are to be copied
-    length: int  # of the trial's own schedule, under a built-in recipe
-
-
-@dataclass(repr=False)  # it holds secrets
-class Assignment:
-    """One attempt at a trial, for a worker group."""
-
-    id: str
-    seed: int = 0
-    start: int = 1  # how many times the trial has been started, this time included
-    source: tuple[str, str] | None = None  # the trial and the name of the checkpoint to continue from
-    saved: Checkpoint | None = None  # its record, by which its files are checked
-    inheritance: Inheritance | None = None
-    shares: Literal["", "steps", "reports"] = ""  # where other trials can leave it
-    forks: frozenset[int] = frozenset()  # the steps at which to save for them
-    step: int = 0  # of the last report that stands
-    reports: int = 0
-    logged: dict[str, int] = field(default_factory=dict)  # as the checkpoint's record has it
-    bookmark: dict[str, Any] = field(default_factory=dict)  # likewise
-    habits: dict[str, Any] = field(default_factory=dict)  # what this run's earlier trials have Learned of its program
-    objectives: tuple[str, ...] = ()
-    scored_by: str = ""  # "min", "max" or "last", where one value of one objective is the score
-    mutates: bool = False  # whether the scheduler changes values in mid-run, for which it resumes trials often
-    judged: bool = False  # whether every report needs the driver's answer
-    pins: dict[str, str] = field(default_factory=dict)
-    files: dict[str, Input] = field(default_factory=dict)
-    uploads: dict[str, tuple[str, str]] = field(default_factory=dict)  # the cache entry and name of a file's copy
-    code: dict[str, bytes] = field(default_factory=dict)  # by path, as at the run's start, less what the group has
-    data_revision: int = 0  # how many of the recipe's corrections changed its prepared data
-    recipe: str = ""
-    config: dict[str, Any] = field(default_factory=dict)
-    shown: dict[str, Any] = field(default_factory=dict)  # the same with its defaults, and without secrets
-    params: dict[str, Any] = field(default_factory=dict)
-    env: dict[str, str] = field(default_factory=dict)
-    secrets: dict[str, str] = field(default_factory=dict)
-    attempt_id: str = ""
-    store: str = ""
-    sweep: str = ""
-    folder: str = ""  # the driver's working folder
-    upload_threads: int | None = None
-    upload_in_background: bool = True
-    cache_folder: str | None = None
-    prepare_with: list[str] | None = None  # the packages of a Ray task that fills the cache, if one is wanted
-    compiler_cache: bool = True
-    largest_pass: int = 0  # examples, where a trial of this shape has run out of memory
-    pulse_every: float = 30.0  # seconds between signs of life
-    debug: bool = False  # under `sweep debug`: it tells of all that it reads, and a script has the terminal's input
-    debugger: bool = False  # there, an exception opens pdb
-
-    @property
-    def inputs(self) -> dict[str, str]:
-        return {key: found.identity for key, found in self.files.items()}
-
-
 class Answer(NamedTuple):
+    """The driver's reply to a worker that waits."""
+
     action: Action
     save_weights: bool = False
-    save_state: bool = False  # for trials that wait for this one, which ends here
-    forks: frozenset[int] = frozenset()
+    save_state: bool = False  # the trial ends here, and other trials wait to continue from its state
+    forks: frozenset[int] = frozenset()  # the steps at which to save for other trials
 
 
 class Notice(NamedTuple):
@@ -119,28 +32,30 @@ class Notice(NamedTuple):
 
     attempt_id: str = ""
     action: Action = Action.CONTINUE
-    forks: frozenset[int] = frozenset()
+    forks: frozenset[int] = frozenset()  # the steps at which to save for other trials
 
 
 @dataclass(slots=True)
 class Reported:
-    report: Report  # its `weights` are only an offer
-    waits: bool = False  # for an Answer
-    last: bool = False
+    """The trial has made a report. Its `weights` are only an offer, which the driver may decline."""
+
+    report: Report
+    waits: bool = False  # the worker waits for an Answer
+    last: bool = False  # no report will follow
     returned: bool = False  # it is the function's return value
-    inherited: bool = False
+    inherited: bool = False  # a branch repeats what its parent had reported
 
 
 @dataclass
-class Learned:
-    """Habits of a user's program, so that its later trials are read rightly from their first line."""
+class ProfileUpdate:
+    """The trial has learned how the user's program behaves, so that later trials are read rightly from their start."""
 
-    habits: dict[str, Any]
+    profile: dict[str, Any]
 
 
 @dataclass
-class Read:
-    """Under `sweep debug`: values as a source gave them, before any is chosen."""
+class RawMetrics:
+    """Under `sweep debug`, a source gave these values, before any was chosen as the objective."""
 
     source: str
     metrics: dict[str, float]
@@ -148,7 +63,7 @@ class Read:
 
 
 @dataclass
-class Wrote:
+class WroteOutside:
     """The trial has saved to a path outside its own folder."""
 
     path: str
@@ -164,25 +79,25 @@ class Saving:
 
 @dataclass
 class ForkPoint:
-    """What only the worker knows of the checkpoint that is being written. The fields are those of a Fork."""
+    """Tells what only the worker knows of the checkpoint that is being written. The driver makes a Fork of it."""
 
-    name: str
-    needs: int
-    open: bool
-    forks: list[int]  # that it serves
-    logs: int  # in this attempt
+    name: str  # the checkpoint's
+    needs: int  # the last step up to which another trial must be the same
+    open: bool  # whether other trials may start from it
+    forks: list[int]  # the fork steps that it serves
+    logs: int  # how many this attempt has made
 
 
 class Alive:
     """The trial has done something since the last message."""
 
 
-class Pacing:
-    """It waits for an Answer, so that a trial cannot log faster than the driver takes it in."""
+class SyncRequest:
+    """The worker waits for an Answer, so that it learns of new forks and cannot log faster than the driver reads."""
 
 
 @dataclass
-class Remark:
+class RunWarning:
     """A warning about this run, which does not bear on the results and is not stored."""
 
     text: str
@@ -190,58 +105,83 @@ class Remark:
 
 @dataclass
 class Cancelled:
+    """The trial's own code has ended it, for this reason."""
+
     text: str
 
 
 @dataclass
 class Failed:
+    """The attempt has raised an error. The flags tell the driver what to do about it."""
+
     text: str
-    halts: bool = False  # it is not the trial's fault, and would meet every other
+    halts: bool = False  # it is not the trial's fault, and every other trial would meet it too
     leftover: bool = False  # an earlier trial on this worker may be to blame
     void: bool = False  # the attempt does not count, and limits.retries applies
     diverged: bool = False
-    group_broken: bool = False
+    group_broken: bool = False  # the workers cannot take another trial
     unscored: bool = False  # it ran well, and never gave its objective
-    lost_checkpoint: bool = False  # the one that it was to continue from
-    smaller_pass: int = 0  # it ran out of memory, and may fit with so many examples at once
+    lost_checkpoint: bool = False  # the checkpoint that it was to continue from is not whole
+    smaller_micro_batch: int = 0  # it ran out of device memory, and may fit with so many examples at once
 
 
 @dataclass(slots=True)
 class AttemptEnded:
-    stopped: bool = False  # because it was told to
+    """This is an attempt's last message."""
+
+    stopped: bool = False  # it ended because it was told to
     seconds: float = 0.0
-    group_broken: bool = False
+    group_broken: bool = False  # the workers cannot take another trial
     lost: str | None = None  # how its workers were lost
-    returned: str | None = None  # what the function gave back, if that was no result
+    returned: str | None = None  # a description of what the function returned, if that was no result
 
 
-_Saves = CanSave | Saving | ForkPoint
-_Habits = Learned | Read | Wrote
-Message = Told | Reported | _Habits | _Saves | Alive | Pacing | Remark | Cancelled | Failed | AttemptEnded
+Message = (
+    WorkerRecord
+    | Reported
+    | ProfileUpdate
+    | RawMetrics
+    | WroteOutside
+    | CanSave
+    | Saving
+    | ForkPoint
+    | Alive
+    | SyncRequest
+    | RunWarning
+    | Cancelled
+    | Failed
+    | AttemptEnded
+)
 
 
 @dataclass(slots=True)
 class Posted:
+    """A batch of messages from one attempt."""
+
     attempt_id: str
     messages: list[Message]
 
     @property
     def waits(self) -> bool:
-        return isinstance(last := self.messages[-1], Pacing) or (isinstance(last, Reported) and last.waits)
+        """Whether the worker waits for an Answer to the last message."""
+        last = self.messages[-1]
+        return isinstance(last, SyncRequest) or (isinstance(last, Reported) and last.waits)
 
 
 @dataclass
 class GroupReady:
+    """A worker group has started, and can take a trial."""
+
     group: int
-    device: str
-    description: str
+    device: str  # the kind, such as "gpu"
+    description: str  # the kind with the model's name
     has_bf16: bool
     nodes: frozenset[str] = frozenset()
 
 
 @dataclass
 class GroupClosed:
-    """It follows all that the group has posted."""
+    """A worker group has ended. This follows all that the group has posted."""
 
     group: int
     cause: str
@@ -250,7 +190,7 @@ class GroupClosed:
 
 @dataclass
 class Stacks:
-    """Where each rank of a group is."""
+    """The stack traces of all ranks of a silent attempt."""
 
     attempt_id: str
     text: str

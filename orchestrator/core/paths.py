@@ -1,75 +1,148 @@
-"""The kinds of path that recipes' keys hold."""
+"""Resolves the kinds of path that recipes' keys hold.
+
+Each resolver takes a key, its written value and a Locator. It makes what lies there count in the trial's id, and
+returns the value that the worker sees. A value of the wrong type is returned as it is, for validation to refuse.
+"""
 
 import os
 import re
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
-from orchestrator.core.config import listed
-from orchestrator.core.recipe import Locator, Missing
-from orchestrator.core.usercode import PICKLED, PICKLES_IN, inspect
+from orchestrator.core.config import as_list
+from orchestrator.core.findings import Level
+from orchestrator.core.usercode import PICKLE_FOLDER, PICKLE_PREFIX, find_problem
 from orchestrator.core.values import as_text
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-CODE = re.compile(r"(.+):([^\W\d][\w.]*)")
+PYTHON_REFERENCE = re.compile(r"(?P<source>.+):(?P<name>[^\W\d][\w.]*)")
+PICKLED_FUNCTION_FILE = re.compile(rf".*/{PICKLE_FOLDER}/{PICKLE_PREFIX}(?P<digest>\w+)\.py")
+
+
+class MissingPath(Exception):
+    """A path leads nowhere. The text continues the sentence "KEY is VALUE, which ..."."""
+
+    def __init__(self, reason: str, level: Level = Level.ERROR) -> None:
+        super().__init__(reason)
+        self.level = level
+
+
+class Locator(Protocol):
+    """Finds the files that one trial's keys name, and notes which of them count in its id."""
+
+    def folder(self, key: str) -> Path:
+        """Return the folder of the spec file in which the key was written."""
+
+    def existing(self, key: str, name: str) -> str | None:
+        """Return the absolute path or the s3:// address of a name, or None if nothing is there."""
+
+    def require(self, key: str, name: str) -> str:
+        """Return the absolute path or the s3:// address of a name. Raises MissingPath if nothing is there."""
+
+    def module(self, key: str, name: str) -> str | None:
+        """Return the file of a Python module, or None if it cannot be found."""
+
+    def names(self, location: str) -> list[str]:
+        """Return the names of the files in a folder."""
+
+    def beneath(self, location: str) -> list[str]:
+        """Return the relative paths of the files at any depth in a folder, without hidden ones."""
+
+    def matching(self, key: str, pattern: str) -> list[str]:
+        """Return the files that a glob matches, and those in the folders that it matches."""
+
+    def count(self, key: str, location: str, suffix: str = "", identity: str | None = None) -> None:
+        """Let a file's content, or else `identity`, stand for the key in the trial's id. Other nodes get a copy."""
+
+    def count_files(self, key: str, locations: Sequence[str]) -> None:
+        """Let the content of files that are read one after another stand for the key. Their names do not count."""
+
+    def count_globs(self, key: str, patterns: Iterable[str]) -> None:
+        """Let all the files that match these globs stand for the key in the trial's id."""
+
+    def identify(self, key: str, value: str) -> None:
+        """Let this text stand for the key in the trial's id."""
+
+
+PathResolver = Callable[[str, Any, Locator], Any]
 
 
 def data_file(key: str, value: Any, locator: Locator) -> Any:
-    if not isinstance(name := as_text(value), str):
+    """Resolve the path of a single file that must exist."""
+    name = as_text(value)
+    if not isinstance(name, str):
         return value
     location = locator.require(key, name)
     if os.path.isdir(location):
-        raise Missing("is a folder. Name a file, or give the folder as data.path")
+        raise MissingPath("is a folder. Name a file, or give the folder as data.path")
     locator.count(key, location)
     return location
 
 
 def folder_or_hub_name(key: str, value: Any, locator: Locator) -> Any:
-    if not isinstance(name := as_text(value), str):
+    """Resolve the path of a folder. A name that could be on the hub is left as it is, unless such a folder exists."""
+    name = as_text(value)
+    if not isinstance(name, str):
         return value
     if HUB_NAME.fullmatch(name) and not os.path.isdir(locator.existing(key, name) or ""):
         return name
-    locator.count(key, location := locator.require(key, name))
+    location = locator.require(key, name)
+    locator.count(key, location)
     return location
 
 
 def optional_folder(key: str, value: Any, locator: Locator) -> Any:
+    """Resolve the path of a folder that need not exist. All absent folders count alike in the id."""
     if not isinstance(value, str):
         return value
-    if location := locator.existing(key, value):
+    location = locator.existing(key, value)
+    if location:
         locator.count(key, location)
         return location
     locator.identify(key, "absent")
     return value if "://" in value else str(locator.folder(key) / value)
 
 
-def python_name(key: str, value: Any, locator: Locator) -> Any:
-    """`file.py:name` or `package.module:name`. The worker is given the file, and the name."""
-    if not isinstance(value, str) or not (match := CODE.fullmatch(value)):
-        raise Missing("must be FILE.py:NAME or PACKAGE.MODULE:NAME")
-    source, name = match.groups()
+def python_name(key: str, value: Any, locator: Locator) -> str:
+    """Resolve `file.py:name` or `package.module:name` to the absolute path of its file, with the name."""
+    reference = PYTHON_REFERENCE.fullmatch(value) if isinstance(value, str) else None
+    if not reference:
+        raise MissingPath("must be FILE.py:NAME or PACKAGE.MODULE:NAME")
+    source = reference["source"]
     location = locator.require(key, source) if source.endswith(".py") else locator.module(key, source)
     if location is None:
-        raise Missing("names a module that cannot be found. For a file, write FILE.py:NAME")
-    pickled = re.fullmatch(rf".*/{PICKLES_IN}/{PICKLED}(\w+)\.py", location)
-    locator.count(key, location, f":{name}", pickled[1] if pickled else None)
-    return f"{location}:{name}"
+        raise MissingPath("names a module that cannot be found. For a file, write FILE.py:NAME")
+    # A pickle's bytes differ from process to process, so a pickled function counts by the digest in its file's name.
+    pickled = PICKLED_FUNCTION_FILE.fullmatch(location)
+    locator.count(key, location, suffix=f":{reference['name']}", identity=pickled["digest"] if pickled else None)
+    return f"{location}:{reference['name']}"
 
 
-def class_name(key: str, value: Any, locator: Locator) -> Any:
-    """The same, or `package.module.Class`. An installed one counts by its name, so an upgrade renames no trial."""
+def class_name(key: str, value: Any, locator: Locator) -> str:
+    """Resolve `file.py:Class` or `package.module.Class`, and check that the file defines that class.
+
+    A class from an installed package counts by its name and not by its code, so an upgrade renames no trial.
+    """
     if not isinstance(value, str) or value.endswith(".py") or not re.search("[.:]", value):
-        raise Missing("must be PACKAGE.MODULE.CLASS or FILE.py:CLASS")
+        raise MissingPath("must be PACKAGE.MODULE.CLASS or FILE.py:CLASS")
     source, _, name = value.rpartition(":" if ":" in value else ".")
-    file = None if source.endswith(".py") else locator.module(key, source)
-    installed = file and {"site-packages", "dist-packages"} & set(file.split(os.sep))
-    found = f"{source}:{name}" if installed else python_name(key, f"{source}:{name}", locator)
-    if fault := inspect(f"{file}:{name}" if installed else found):
-        raise Missing(f"cannot be used: {fault.rstrip('.?')}")
-    return found
+    module_file = None if source.endswith(".py") else locator.module(key, source)
+    is_installed = module_file and not {"site-packages", "dist-packages"}.isdisjoint(module_file.split(os.sep))
+    if is_installed:
+        resolved = f"{source}:{name}"
+        problem = find_problem(f"{module_file}:{name}")
+    else:
+        resolved = python_name(key, f"{source}:{name}", locator)
+        problem = find_problem(resolved)
+    if problem:
+        raise MissingPath(f"cannot be used: {problem.rstrip('.?')}")
+    return resolved
 
 
 def globs(key: str, value: Any, locator: Locator) -> Any:
-    patterns = listed(value)
+    """Resolve one glob or a list of them to absolute patterns."""
+    patterns = as_list(value)
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         return value
     locator.count_globs(key, patterns)

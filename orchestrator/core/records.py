@@ -1,20 +1,21 @@
-"""The ledger's format. A record is one line of JSON: its `kind`, and then its fields in the order given here."""
+"""Defines the ledger's records. `encoding` stores each as a line of JSON, with its fields in the order given here.
 
-import json
-import math
+Fields with `init=False` are not stored, since the history derives them.
+"""
+
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
 State = Literal["pending", "running", "paused", "completed", "pruned", "diverged", "cancelled", "failed"]
-# For a pause or a cancellation. After the last three the trial goes on in the same run.
+# Why a trial was paused or cancelled. After "lost", "drain" and "outage" it goes on in the same run.
 Reason = Literal["scheduler", "interrupt", "trial_time", "request", "budget", "lost", "drain", "outage"]
 Metrics = dict[str, float]
-EMPTY = -1  # as a checkpoint's count of files, since 0 means that it is not known
+NO_FILES = -1  # the file count of an empty checkpoint, since 0 means that the count is not known
 
 
 @dataclass(slots=True)
 class Seal:
-    """In format 1, a driver's first line: how many records of each earlier driver count."""
+    """In format 1, this is a driver's first line. It says how many records of each earlier driver count."""
 
     epoch: int
     counts: dict[str, int]
@@ -22,37 +23,41 @@ class Seal:
 
 @dataclass(slots=True)
 class RunEnd:
+    """The latest `sweep run` has ended."""
+
     state: Literal["finished", "stopped", "failed"]
     time: float
     slot_seconds: float
     trial_seconds: float
-    limit: str = ""  # the key that ended it before its last trial
+    limit: str = ""  # the key that ended the run before its last trial
 
 
 @dataclass(slots=True)
 class Run:
-    """One `sweep run`. Fields with `init=False`, here and below, are not stored: the history derives them."""
+    """One `sweep run` begins."""
 
-    spec: dict[str, Any]
+    spec: dict[str, Any]  # merged, as it was written
     objective: list[dict[str, Any]]
     seeds: list[int]
-    total: int
+    total: int  # the number of trials that it plans
     uid: str
     time: float
-    members: list[str]  # the stored trials that lay inside its space
+    members: list[str]  # the stored trials that lay inside its space when it began
     host: str
-    job: str | None
+    job: str | None  # the id of its Ray job
     git: str | None
     versions: dict[str, str]
     warnings: list[str] = field(default_factory=list)  # about its spec
-    trials: dict[str, None] = field(init=False, default_factory=dict)  # those, and the ones that it added
+    trials: dict[str, None] = field(init=False, default_factory=dict)  # the members, and the trials that it added
     end: RunEnd | None = field(init=False, default=None)
 
 
 @dataclass(slots=True)
 class Pin:
-    name: str
-    of: str
+    """A repository on the hub stands for this commit from now on."""
+
+    name: str  # the digest that HubName.pin gives
+    of: str  # the name of the repository, or the reference that gave it if it came from the environment
     commit: str
 
 
@@ -61,14 +66,14 @@ class Definition:
     """What a trial is. The fields are those of its TrialSpec, without secrets."""
 
     id: str
-    group: str
-    lineage: str | None  # only format 1 has it, and nothing reads it
+    group: str  # the same for all replicates of a configuration
+    lineage: str | None  # only format 1 fills this in, and nothing reads it
     seed: int
-    params: dict[str, Any]
-    written: dict[str, Any]
-    place: int
+    params: dict[str, Any]  # its value for each axis
+    written: dict[str, Any]  # the same values, as the spec spells them
+    place: int  # its number among the trials of its cell
     config: dict[str, Any]
-    inputs: dict[str, str]
+    inputs: dict[str, str]  # the identity of each input file, by the key that names it
 
 
 class Exploit(TypedDict):
@@ -78,9 +83,9 @@ class Exploit(TypedDict):
     step: int
     point: dict[str, Any]
     params: dict[str, Any]
-    config: NotRequired[dict[str, Any]]  # all of it, since other keys may refer to those
-    reports: NotRequired[int]  # how many it had made by then, which the history adds
-    attempt: NotRequired[int]  # likewise
+    config: NotRequired[dict[str, Any]]  # the whole of it, since other keys may refer to the new values
+    reports: NotRequired[int]  # how many the trial had made by then. The history adds this
+    attempt: NotRequired[int]  # the start at which the change took effect. The history adds this too
 
 
 class Origin(TypedDict):
@@ -88,8 +93,8 @@ class Origin(TypedDict):
 
     donor: str
     step: int
-    seconds: float  # that those took
-    branch: dict[str, int]  # its params that had other values in a trunk, each with the last step taken from that
+    seconds: float  # the time that those steps took
+    branch: dict[str, int]  # its params that had other values in a trunk, each with the last step taken from that trunk
 
 
 @dataclass(slots=True)
@@ -99,18 +104,18 @@ class Start:
     id: str
     time: float
     reports: int
-    resumed: bool
+    resumed: bool  # whether it continues from a checkpoint
     change: Exploit | None
     slot: int
     device: str | None
     precision: str | None
-    revision: int = 0  # how many of its recipe's corrections this release has
+    revision: int = 0  # of its recipe
     origin: Origin | None = None
 
 
 @dataclass(slots=True)
 class Measured:
-    """What a built-in recipe has found in its data, and the step that it goes on from."""
+    """The trainer has measured its data, and goes on from this step."""
 
     id: str
     steps_per_epoch: int
@@ -120,68 +125,77 @@ class Measured:
 
 @dataclass(slots=True)
 class Report:
+    """One evaluation of a trial, which can give its score."""
+
     id: str
     step: int
-    progress: float  # the share of the run for a built-in recipe, else the step
+    progress: float  # the share of the run that is done if the recipe knows the run's length, and else the step
     metrics: Metrics
     time: float
     saves: bool = False  # whether the trial's code has offered a way to save
-    weights: str | None = None  # the checkpoint that goes with it
-    settled: bool = field(init=False, default=True)  # false until that is whole, so no score shows before its weights
+    weights: str | None = None  # the name of the checkpoint that goes with it
+    # This is false until that checkpoint is stored, so that no score shows before its weights exist.
+    settled: bool = field(init=False, default=True)
     number: int = field(init=False, default=0, compare=False)  # its place among the trial's records
 
 
 @dataclass(slots=True)
 class Log:
+    """Metrics that are shown in trackers, and do not count towards the score."""
+
     step: int
     metrics: Metrics
     time: float
     id: str
-    number: int = field(init=False, default=0, compare=False)
+    number: int = field(init=False, default=0, compare=False)  # its place among the trial's records
     attempt: int = field(init=False, default=0, compare=False)
 
 
 @dataclass(slots=True)
 class Artifact:
+    """The trial has stored a file or a folder under this name."""
+
     name: str
     id: str
 
 
 class Fork(TypedDict):
-    """Which state a checkpoint holds, and what else a trial that starts from it takes over."""
+    """Says which state a checkpoint holds, and what else a trial that starts from it takes over."""
 
-    root: str
-    state: str  # as a Trajectory names it at the step `needs`
-    needs: int  # the last step up to which a trial must be the same
-    ran_on: str  # the device, the precision and a lowered micro batch
+    root: str  # the digest that all trials of its lineage share
+    state: str  # the name that a Trajectory gives to its state at the step `needs`
+    needs: int  # the last step up to which another trial must be the same
+    ran_on: str  # the device, the precision and any lowered micro batch
     open: bool  # whether other trials may start from it
-    serves: int  # the furthest step for which it is the last chance to save
-    spare: str  # its kind, where it is worth keeping for later trials
-    logs: dict[str, int]  # how many of each attempt's lead to it
+    serves: int  # the furthest fork step for which it was the last chance to save
+    spare: str  # its kind, if it is worth keeping for trials of later runs
+    logs: dict[str, int]  # how many logs of each attempt lead to it
     record: int  # its place among the trial's records
-    seconds: float
+    seconds: float  # the training time that led to it
 
 
 @dataclass(slots=True)
 class Checkpoint:
+    """All ranks have stored their parts of a checkpoint."""
+
     name: str
     step: int
     reports: int  # how many the trial had made
-    resumable: bool
+    resumable: bool  # false if it holds only weights
     id: str
     logged: dict[str, int] = field(default_factory=dict)  # the latest step of each metric that is logged without one
-    bookmark: dict[str, Any] = field(default_factory=dict)  # how far other people's code had been read
-    files: int = 0  # how many it has, and their bytes. Earlier releases did not say
-    size: int = 0
+    reader_state: dict[str, Any] = field(default_factory=dict)  # how far the program's metrics had been read
+    files: int = 0  # how many it has. Format 1 does not say
+    size: int = 0  # in bytes. Format 1 does not say
     fork: Fork | None = None
 
 
 @dataclass(slots=True)
 class Attribution:
-    """For checkpoints that were copied from what a program saved by itself: the step of each, or None if unknown."""
+    """Gives the step of checkpoints that were copied from what a program saved by itself, or None if it is unknown."""
 
     id: str
-    steps: dict[str, int | None]
+    steps: dict[str, int | None]  # by the checkpoint's name
 
 
 @dataclass(slots=True)
@@ -194,7 +208,7 @@ class Retraction:
 
 @dataclass(slots=True)
 class Params:
-    """What the trial's code gave to its own tracker."""
+    """The trial's code gave these params to its own tracker."""
 
     id: str
     values: dict[str, str]
@@ -206,12 +220,12 @@ class Verdict:
 
     id: str
     state: State
-    settings: Any  # those that a prune was decided under
+    settings: Any  # those under which a prune was decided
 
 
 @dataclass(slots=True)
 class Note:
-    """What a scheduler knows of a trial and cannot work out from its curve. It may precede the trial's definition."""
+    """A scheduler stores what it cannot work out from a trial's curve. This may precede the trial's definition."""
 
     id: str
     facts: dict[str, Any]
@@ -219,7 +233,7 @@ class Note:
 
 @dataclass(slots=True)
 class Imported:
-    """The digests of local modules that the trial has run, by their path from its code's folder."""
+    """The trial has run these local modules. Each path is relative to its code's folder, and maps to a digest."""
 
     id: str
     modules: dict[str, str]
@@ -227,9 +241,11 @@ class Imported:
 
 @dataclass(slots=True)
 class Warned:
+    """A warning that bears on the trial's result."""
+
     id: str
     text: str
-    topic: str = ""  # of warnings with one topic, only the first is shown
+    topic: str = ""  # of several warnings with one topic, only the first is shown
 
 
 @dataclass(slots=True)
@@ -243,10 +259,10 @@ class MicroBatch:
 
 @dataclass(slots=True)
 class Refresh:
-    """The trial begins anew. What it did so far lies in the sweep of this name."""
+    """The trial begins anew. What it did so far is kept in a sweep of its own."""
 
     id: str
-    aside: str
+    archived_sweep: str
 
 
 @dataclass(slots=True)
@@ -259,69 +275,24 @@ class Drop:
 
 @dataclass(slots=True)
 class StateChange:
-    """Its empty fields are not stored."""
+    """The trial has a new state, which ends any running attempt. Empty fields are not stored."""
 
     id: str
     state: State
     reason: Reason | None = None
     error: str | None = None
-    verdict: Any = None  # the settings that a prune or a cancellation was decided under
-    seconds: float = 0.0
+    verdict: Any = None  # the settings under which it was pruned, or the time limit that cancelled it
+    seconds: float = 0.0  # the length of the attempt
     time: float = 0.0
-    modules: dict[str, str] | None = None  # in older ledgers, in place of Imported
-    step: int = 0  # where a built-in recipe had come to, if that is past its last report or checkpoint
+    modules: dict[str, str] | None = None  # format 1 may have this in place of an Imported record
+    step: int = 0  # the step that the trainer had reached, if that is past its last report or checkpoint
 
 
 class Abandoned(StateChange):
-    """The same for a trial whose driver died. It is stored with other keys, and read back as a StateChange."""
+    """The state change of a trial whose driver died. It is stored with other keys, and read back as a StateChange."""
 
 
-# By a worker, as they are.
-Told = Log | Artifact | Checkpoint | Imported | Warned | Attribution | Retraction | Params | Measured
-Decided = Note | Start | Drop | StateChange | Verdict | Refresh | MicroBatch  # by the driver
-Record = Run | RunEnd | Pin | Definition | Report | Decided | Told
-KINDS: dict[str, Any] = {"seal": Seal, "run": Run, "end": RunEnd, "pin": Pin, "trial": Definition, "start": Start}
-KINDS |= {"report": Report, "log": Log, "artifact": Artifact, "checkpoint": Checkpoint, "drop": Drop}
-KINDS |= {"state": StateChange, "verdict": Verdict, "note": Note, "imported": Imported, "warning": Warned}
-KINDS |= {"refresh": Refresh, "attribution": Attribution, "retraction": Retraction, "params": Params}
-KINDS |= {"micro batch": MicroBatch, "measured": Measured}
-_LEFT_OUT_IF_EMPTY: dict[type, list[str]] = {Run: ["warnings"], Start: ["revision", "origin"], Warned: ["topic"]}
-_LEFT_OUT_IF_EMPTY[RunEnd] = ["limit"]
-_LEFT_OUT_IF_EMPTY[Checkpoint] = ["logged", "bookmark", "files", "size", "fork"]
-_LAYOUTS = {kind: (name, kind.__match_args__) for name, kind in KINDS.items()}
-_LAYOUTS[Abandoned] = "state", ("id", "state", "reason", "time", "seconds")
-to_json = json.JSONEncoder(separators=(",", ":")).encode
-
-
-def spelled(metrics: Metrics) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
-    if all(map(math.isfinite, metrics.values())):
-        return metrics
-    return {name: x if math.isfinite(x) else str(x) for name, x in metrics.items()}
-
-
-def unspelled(metrics: dict[str, Any]) -> Metrics:
-    return dict(zip(metrics, map(float, metrics.values()), strict=True))
-
-
-def encode(record: Record | Seal) -> bytes:
-    kind, keys = _LAYOUTS[type(record)]
-    data = {"kind": kind} | {key: getattr(record, key) for key in keys}
-    if type(record) is StateChange:
-        data = {key: value for key, value in data.items() if value}
-    elif optional := _LEFT_OUT_IF_EMPTY.get(type(record)):
-        data = {key: value for key, value in data.items() if value or key not in optional}
-    elif isinstance(record, Report | Log):
-        data["metrics"] = spelled(record.metrics)
-    return to_json(data).encode() + b"\n"
-
-
-def decode(line: bytes) -> Record | Seal:
-    """Raises ValueError for a line that is no record."""
-    data = json.loads(line)
-    try:
-        if "metrics" in data:
-            data["metrics"] = unspelled(data["metrics"])
-        return KINDS[data.pop("kind")](**data)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(error) from None
+# A worker sends these as they are, and the driver only passes them on to the ledger.
+WorkerRecord = Log | Artifact | Checkpoint | Imported | Warned | Attribution | Retraction | Params | Measured
+DriverRecord = Note | Start | Drop | StateChange | Verdict | Refresh | MicroBatch
+Record = Run | RunEnd | Pin | Definition | Report | DriverRecord | WorkerRecord

@@ -1,75 +1,77 @@
-"""A History as lines of JSON, which stand for all the records that gave it. Fields at their defaults are left out."""
+"""Writes a History as lines of JSON that stand for all the records which gave it, and reads those back."""
 
 import dataclasses
 import json
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.core.history import History, Part, Span, TrialRecord
-from orchestrator.core.records import Checkpoint, Report, Run, RunEnd, Verdict, spelled, to_json, unspelled
+from orchestrator.core.encoding import (
+    STORED_NAMES,
+    decode_metrics,
+    encode_metrics,
+    stored_fields,
+    to_json,
+    with_field_names,
+)
+from orchestrator.core.history import History
+from orchestrator.core.records import Checkpoint, Report, Run, RunEnd, Verdict
+from orchestrator.core.trial_record import LoggedParam, MetricsFile, Span, TrialRecord
+from orchestrator.core.usage import Bill
 
-_DEFAULTS = {
-    x.name: x.default_factory() if callable(x.default_factory) else x.default
-    for x in dataclasses.fields(TrialRecord)
-    if x.name not in ("memo", "logs")
+# A trial's line leaves out the fields that have these values.
+_TRIAL_DEFAULTS = {
+    field.name: field.default_factory() if callable(field.default_factory) else field.default
+    for field in dataclasses.fields(TrialRecord)
+    if field.name not in ("cache", "logs")
 }
 
 
-def _line(kind: str, data: dict[str, Any]) -> bytes:
-    return to_json({"kind": kind, **data}).encode() + b"\n"
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in record.__match_args__}
-
-
 def sweep_lines(history: History) -> Iterator[bytes]:
-    """All but the trials. A run lists only those of its trials that no later run has."""
-    later, lines = set[str](), []
+    """Yield the lines for everything but the trials. A run lists only those of its trials that no later run has."""
+    listed_later: set[str] = set()
+    run_lines = []
     for run in reversed(history.runs):
-        own = {"members": [name for name in run.trials if name not in later], "end": run.end and _fields(run.end)}
-        lines.append(_line("past run", _fields(run) | own))
-        later.update(run.trials)
-    yield from reversed(lines)
+        data = stored_fields(run)
+        data["members"] = [trial_id for trial_id in run.trials if trial_id not in listed_later]
+        data["end"] = stored_fields(run.end) if run.end else None
+        run_lines.append(_line("past run", data))
+        listed_later.update(run.trials)
+    yield from reversed(run_lines)
     yield _line("past pins", {"pins": history.pins})
-    yield from (_line("past notes", {"id": name, "notes": notes}) for name, notes in history.notes.items())
+    for trial_id, notes in history.notes.items():
+        yield _line("past notes", {"id": trial_id, "notes": notes})
 
 
 def trial_line(trial: TrialRecord) -> bytes:
-    """Its `logs` must have gone into parts."""
-    data = {name: value for name, default in _DEFAULTS.items() if (value := getattr(trial, name)) != default}
-    data["reports"] = [
-        (x.number, x.step, x.progress, spelled(x.metrics), x.time, x.saves, x.weights, x.settled) for x in trial.reports
-    ]
-    data["checkpoints"] = list(map(_fields, trial.checkpoints.values()))
-    data["spans"] = [(x.slot, x.start, x.end, x.number) for x in trial.spans]
-    return _line("past trial", data | ({"judged": _fields(trial.judged)} if trial.judged else {}))
-
-
-def _trial(data: dict[str, Any]) -> TrialRecord:
-    reports = data.pop("reports")
-    trial = TrialRecord(**data)
-    for number, step, progress, metrics, time, saves, weights, settled in reports:
-        trial.reports.append(report := Report(trial.id, step, progress, unspelled(metrics), time, saves, weights))
-        report.number, report.settled = number, settled
-    trial.checkpoints = {saved["name"]: Checkpoint(**saved) for saved in data["checkpoints"]}
-    trial.spans, trial.parts = [Span(*x) for x in data["spans"]], [Part(*x) for x in data.get("parts", ())]
-    trial.judged = Verdict(**data["judged"]) if "judged" in data else None
-    return trial
+    """Return the line for one trial. It leaves out `logs`, so write those to a metrics file first."""
+    data = {}
+    for name, default in _TRIAL_DEFAULTS.items():
+        value = getattr(trial, name)
+        if value != default:
+            data[STORED_NAMES.get(name, name)] = value
+    data["reports"] = [_report_row(report) for report in trial.reports]
+    data["checkpoints"] = [stored_fields(checkpoint) for checkpoint in trial.checkpoints.values()]
+    data["spans"] = [(span.slot, span.start, span.end, span.number) for span in trial.spans]
+    if trial.judged:
+        data["judged"] = stored_fields(trial.judged)
+    return _line("past trial", data)
 
 
 def restore(history: History, line: bytes) -> str | None:
-    """Adds one line. Gives the id if it was a trial's."""
+    """Add one line of a snapshot to the history. Return the trial's id if the line was a trial's."""
     data = json.loads(line)
     match data.pop("kind"):
         case "past trial":
-            trial = history.trials[data["id"]] = _trial(data)
+            trial = _restore_trial(with_field_names(data))
+            history.trials[trial.id] = trial
             history.counts[trial.state] += 1
             return trial.id
         case "past run":
             end = data.pop("end")
-            history.runs.append(run := Run(**data))
-            run.trials, run.end = dict.fromkeys(run.members), end and RunEnd(**end)
+            run = Run(**data)
+            run.trials = dict.fromkeys(run.members)
+            run.end = RunEnd(**end) if end else None
+            history.runs.append(run)
         case "past pins":
             history.pins = data["pins"]
         case "past notes":
@@ -78,9 +80,60 @@ def restore(history: History, line: bytes) -> str | None:
 
 
 def copy(history: History) -> History:
-    """Without the logs that are not in parts yet."""
-    other = History()
-    for line in (*sweep_lines(history), *map(trial_line, history.trials.values())):
-        restore(other, line)
-    other.count = history.count
-    return other
+    """Return a deep copy of the history, without the logs that are not in metrics files yet."""
+    duplicate = History()
+    for line in sweep_lines(history):
+        restore(duplicate, line)
+    for trial in history.trials.values():
+        restore(duplicate, trial_line(trial))
+    duplicate.count = history.count
+    return duplicate
+
+
+def _line(kind: str, data: dict[str, Any]) -> bytes:
+    return to_json({"kind": kind, **data}).encode() + b"\n"
+
+
+def _report_row(report: Report) -> tuple[object, ...]:
+    """Return a report's values without their names, since a trial may have thousands of reports."""
+    metrics = encode_metrics(report.metrics)
+    return (
+        report.number,
+        report.step,
+        report.progress,
+        metrics,
+        report.time,
+        report.saves,
+        report.weights,
+        report.settled,
+    )
+
+
+def _restore_report(trial_id: str, row: list[Any]) -> Report:
+    number, step, progress, metrics, time, saves, weights, settled = row
+    report = Report(
+        id=trial_id,
+        step=step,
+        progress=progress,
+        metrics=decode_metrics(metrics),
+        time=time,
+        saves=saves,
+        weights=weights,
+    )
+    report.number = number
+    report.settled = settled
+    return report
+
+
+def _restore_trial(data: dict[str, Any]) -> TrialRecord:
+    """Build a trial from its line, and turn the plain lists and mappings in it back into records."""
+    trial = TrialRecord(**data)
+    trial.reports = [_restore_report(trial.id, row) for row in data["reports"]]
+    trial.checkpoints = {saved["name"]: Checkpoint(**with_field_names(saved)) for saved in data["checkpoints"]}
+    trial.spans = [Span(*row) for row in data["spans"]]
+    trial.parts = [MetricsFile(*row) for row in trial.parts]
+    trial.bills = [Bill(*row) for row in trial.bills]
+    trial.old_bills = [Bill(*row) for row in trial.old_bills]
+    trial.logged_params = {name: LoggedParam(*row) for name, row in trial.logged_params.items()}
+    trial.judged = Verdict(**data["judged"]) if "judged" in data else None
+    return trial

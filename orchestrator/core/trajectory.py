@@ -1,86 +1,120 @@
-"""What acts on a trial at each step, which tells how far two trials go together."""
+"""Describes what acts on a trial at each step, which tells for how many steps two trials train alike."""
 
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.core.values import digest
 
-Stretch = tuple[str, tuple["Turn", ...]]  # a root, and the turns that have been taken
+ENDLESS = 2**62  # stands for an infinite step where an integer is needed
 
 
 class Turn(NamedTuple):
-    """Something that begins to act at this step."""
+    """Something that begins to act on training at this step, such as a cooldown."""
 
     step: int
     what: str
 
 
+class Prefix(NamedTuple):
+    """All that has acted on a trial up to some step. Trials with equal prefixes at a step are the same up to it."""
+
+    root: str
+    turns: tuple[Turn, ...]
+
+
+class Stretch(NamedTuple):
+    """A run of steps during which nothing new begins to act."""
+
+    prefix: Prefix
+    after: int  # the step before its first
+    last: float
+
+
 @dataclass(frozen=True)
 class Trajectory:
-    """The state at a step is the one after its update, and before a built-in recipe's report there."""
+    """The course of one trial's training.
+
+    "The state at a step" means the state after that step's update, and before any evaluation there.
+    """
 
     turns: tuple[Turn, ...] = ()  # in order
     end: float = math.inf  # its last step, where that is known
-    length: int = 0  # of its schedule, of which its progress is a share
-    spares: dict[int, str] = field(default_factory=dict)  # where trials of later runs may leave it, each with its kind
-    cools_after: int | None = None  # under wsd
-    exact: bool = True  # false while epochs or tokens have only been guessed at
-    root: str = ""  # a digest of all that acts from the start. Empty for a trial that shares nothing
+    length: int = 0  # the steps in its schedule, of which its progress is a share
+    spares: dict[int, str] = field(default_factory=dict)  # steps at which later runs may branch off, each with its kind
+    cools_after: int | None = None  # the last step before the cooldown of a wsd schedule
+    exact: bool = True  # false while the steps in an epoch or the tokens in a step are only guessed at
+    root: str = ""  # a digest of all that acts from the start. It is empty for a trial that shares nothing
 
     @property
     def horizon(self) -> float:
-        """The last step that it could have in common with another trial."""
-        return self.turns[-1].step - 1 if self.turns and self.end == math.inf else self.end
+        """The last step that the trial could have in common with another."""
+        if self.turns and self.end == math.inf:
+            return self.turns[-1].step - 1
+        return self.end
 
-    def through(self, step: float) -> Stretch:
-        return self.root, tuple(turn for turn in self.turns if turn.step <= step)
+    def through(self, step: float) -> Prefix:
+        """Return all that has acted on the trial up to and including this step."""
+        return Prefix(root=self.root, turns=tuple(turn for turn in self.turns if turn.step <= step))
 
     def state(self, step: int) -> str:
-        """Trials with the same name at a step are the same up to it."""
-        return _name(self.through(step))
+        """Return a name for the state at this step. Trials with the same name at a step are the same up to it."""
+        return _state_name(self.through(step))
 
     @functools.cached_property
     def states(self) -> frozenset[str]:
-        """All the names that it passes through."""
-        return frozenset(self.state(step) for step in (0, *(turn.step for turn in self.turns)))
+        """The names of all the states that the trial passes through."""
+        steps = [0, *(turn.step for turn in self.turns)]
+        return frozenset(self.state(step) for step in steps)
 
     def common(self, other: "Trajectory") -> int:
-        """The last step that the two have in common."""
+        """Return the last step up to which the two trials train alike, or 0 if there is no such finite step."""
         if not self.root or self.root != other.root:
             return 0
-        pairs = itertools.zip_longest(self.turns, other.turns)
-        apart = next((min(turn.step for turn in pair if turn) for pair in pairs if pair[0] != pair[1]), math.inf)
-        last = min(apart - 1, self.end, other.end)
+        last = min(self.end, other.end)
+        for own_turn, other_turn in itertools.zip_longest(self.turns, other.turns):
+            if own_turn != other_turn:
+                first_difference = min(turn.step for turn in (own_turn, other_turn) if turn)
+                last = min(last, first_difference - 1)
+                break
         return int(last) if last < math.inf else 0
 
-    def stretches(self, start: int = 0) -> Iterator[tuple[Stretch, int, float]]:
-        """From this step to the end, each with the step before its first, and its last."""
-        for last in sorted({self.end, *(min(turn.step - 1, self.end) for turn in self.turns)}):
+    def stretches(self, start: int = 0) -> Iterator[Stretch]:
+        """Yield the stretches that follow the step `start`, up to the trial's end."""
+        last_steps = {min(turn.step - 1, self.end) for turn in self.turns} | {self.end}
+        for last in sorted(last_steps):
             if last > start:
-                yield self.through(last), start, last
-                start = int(min(last, 2**62))
+                yield Stretch(prefix=self.through(last), after=start, last=last)
+                start = int(min(last, ENDLESS))
 
 
 @functools.lru_cache(maxsize=4096)
-def _name(stretch: Stretch) -> str:
-    return digest(stretch, 20)
+def _state_name(prefix: Prefix) -> str:
+    return digest(prefix, length=20)
 
 
 def steps_to_train(trials: Iterable[tuple[Trajectory, int]]) -> int:
-    """Of trials with known ends, each from its own step on, when every stretch is trained once."""
-    spans: dict[object, list[tuple[int, float]]] = defaultdict(list)
-    for at, (path, start) in enumerate(trials):
-        for stretch, before, last in path.stretches(start):
-            spans[stretch if path.root else at].append((before, last))
+    """Return how many steps these trials need in all, when each step that several share is trained once.
+
+    Each trial is given as its trajectory, whose end must be known, and the step that it has already reached.
+    """
+    ranges_by_prefix: dict[Hashable, list[tuple[int, float]]] = defaultdict(list)
+    for index, (trajectory, start) in enumerate(trials):
+        for stretch in trajectory.stretches(start):
+            owner = stretch.prefix if trajectory.root else index  # a trial without a root shares with no other
+            ranges_by_prefix[owner].append((stretch.after, stretch.last))
+    return int(sum(_union_length(ranges) for ranges in ranges_by_prefix.values()))
+
+
+def _union_length(ranges: list[tuple[int, float]]) -> float:
+    """Return how many steps lie in at least one range. Each is given by the step before its first, and its last."""
     total = 0.0
-    for own in spans.values():
-        reached = 0.0
-        for before, last in sorted(own):
-            total += max(last - max(before, reached), 0)
-            reached = max(reached, last)
-    return int(total)
+    covered_until = 0.0
+    for after, last in sorted(ranges):
+        total += max(last - max(after, covered_until), 0)
+        covered_until = max(covered_until, last)
+    return total

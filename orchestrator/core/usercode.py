@@ -1,4 +1,4 @@
-"""Loads a function or a class that a spec names as FILE.py:NAME."""
+"""Loads a function or a class that a spec names as FILE.py:NAME, and inspects such a file without running it."""
 
 import ast
 import functools
@@ -9,113 +9,159 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import TrialError
 from orchestrator.core.values import digest
 
-# A function that was given as an object is kept in such a file, beside the modules that it may import.
-PICKLES_IN, PICKLED = "__pycache__", "sweep_function_"
+# A function that was given as an object is pickled into a file with this prefix, in this folder beside its modules.
+PICKLE_FOLDER = "__pycache__"
+PICKLE_PREFIX = "sweep_function_"
+
+# A stored trial lists its input files by key. Under these two keys a file is code, in whatever language.
+SCRIPT_KEY = "script"  # a program that runs in a process of its own
+CODE_KEY = "code"  # further files that the user's code depends on
 
 
 def import_root(path: Path) -> Path:
-    """The folder that must be on the import path for this file's packages."""
-    folder = path.parent.parent if path.parent.name == PICKLES_IN else path.parent
+    """Return the folder that must be on the import path for this file's packages to be found."""
+    folder = path.parent.parent if path.parent.name == PICKLE_FOLDER else path.parent
     while (folder / "__init__.py").exists() and folder != folder.parent:
         folder = folder.parent
     return folder
 
 
 def code_root(files: Mapping[str, str], folder: str | None) -> str:
-    """The folder from which a trial's local modules are named, given its inputs by key. Empty if it has no code."""
-    entry = files.get("script") or min((x for x in files.values() if x.endswith(".py")), default="")
-    return _root_of(entry, int(time.monotonic())) if entry.startswith("/") else folder or ""
+    """Return the folder that the paths of a trial's local modules are relative to, or "" if it has no code.
+
+    `files` gives the location of each input by its key. `folder` is where its command runs, if it has one.
+    """
+    python_files = [location for location in files.values() if location.endswith(".py")]
+    entry_file = files.get(SCRIPT_KEY) or min(python_files, default="")
+    if not entry_file.startswith("/"):
+        return folder or ""
+    return _cached_import_root(entry_file, int(time.monotonic()))
 
 
 @functools.lru_cache(maxsize=64)
-def _root_of(file: str, _second: int) -> str:
-    """Every trial asks, and a long-lived process must still see a new `__init__.py`."""
+def _cached_import_root(file: str, _second: int) -> str:
+    """Cache the import root for a second. Every trial asks, but a long-lived process must see a new `__init__.py`."""
     return str(import_root(Path(file)))
 
 
+def load(reference: str) -> Any:
+    """Import the file of a reference `FILE.py:NAME`, and return the object that it names."""
+    file, _, name = reference.rpartition(":")
+    module = _import_file(Path(file))
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise TrialError(f"{file} defines no {name}.{did_you_mean(name, dir(module))}") from None
+
+
 @functools.cache
-def _module(path: Path) -> Any:
+def _import_file(path: Path) -> ModuleType:
+    """Import a Python file under its natural name, with its neighbours on the import path."""
     root = import_root(path)
     sys.path[:] = dict.fromkeys([str(root), str(path.parent), *sys.path])
     importlib.invalidate_caches()
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-    if root != path.parent and path.parent.name != PICKLES_IN:
+    is_in_a_package = root != path.parent and path.parent.name != PICKLE_FOLDER
+    if is_in_a_package:
         return importlib.import_module(name)
-    if name in sys.modules or not name.isidentifier():
-        if getattr(sys.modules.get(name), "__file__", None) == str(path):
-            return sys.modules[name]
+    if getattr(sys.modules.get(name), "__file__", None) == str(path):
+        return sys.modules[name]
+    if name in sys.modules or not name.isidentifier():  # its natural name is taken, or cannot be a module's
         name = f"user_{digest(str(path))}"
+    return _run_as_module(path, name)
+
+
+def _run_as_module(path: Path, name: str) -> ModuleType:
+    """Run a file from its source. Cached bytecode goes by size and second, and would miss a quick edit."""
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     try:
-        # From the source: cached bytecode goes by size and second, and would miss a quick edit.
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
+        code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+        exec(code, module.__dict__)
     except BaseException:
         del sys.modules[name]
         raise
     return module
 
 
-def load(reference: str) -> Any:
+def find_problem(reference: str, arguments: int | None = None) -> str | None:
+    """Say what is wrong with a reference `FILE.py:NAME`, as far as reading the file without running it can tell.
+
+    With `arguments`, a function must be callable with no more than that many. Returns None if nothing is wrong.
+    """
     file, _, name = reference.rpartition(":")
-    module = _module(Path(file))
+    if not file.endswith(".py"):
+        return None
     try:
-        return functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        raise TrialError(f"{file} defines no {name}.{nearest(name, dir(module))}") from None
-
-
-@functools.cache
-def _tree(file: str, _modified: int) -> ast.Module:
-    return ast.parse(Path(file).read_bytes(), file)
-
-
-@functools.cache
-def _inspect(file: str, name: str, modified: int, arguments: int | None) -> str | None:
-    try:
-        tree = _tree(file, modified)
-    except (SyntaxError, ValueError) as error:
-        return f"{file} is not valid Python: {error}."
-    bound = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            bound.add(node.name)
-        elif isinstance(node, ast.alias):
-            bound.add((node.asname or node.name).partition(".")[0])
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            bound.add(node.id)
-    if bound.isdisjoint((name.partition(".")[0], "*", "__getattr__")):
-        return f"{file} defines no {name}.{nearest(name, bound)}"
-    for node in tree.body if arguments else ():
-        if isinstance(node, ast.FunctionDef) and node.name == name and not (node.decorator_list or node.args.vararg):
-            taken = len(node.args.posonlyargs + node.args.args)
-            if taken - len(node.args.defaults) > (arguments or 0):
-                return f"{name} in {file} must take (params, trial)."
-    return None
-
-
-def inspect(reference: str, arguments: int | None = None) -> str | None:
-    """What is wrong with a reference, as far as reading the file without running it can tell."""
-    file, _, name = reference.rpartition(":")
-    try:
-        return _inspect(file, name, os.stat(file).st_mtime_ns, arguments) if file.endswith(".py") else None
-    except (OSError, ValueError):
+        return _problem_in(file, name, os.stat(file).st_mtime_ns, arguments)
+    except (OSError, ValueError):  # a file that cannot be read is reported where its path is resolved
         return None
 
 
-def imported_libraries(reference: str) -> set[str]:
-    """The top-level packages that the file's import statements name."""
-    file = reference.rpartition(":")[0]
+@functools.cache
+def _problem_in(file: str, name: str, modified_ns: int, arguments: int | None) -> str | None:
+    try:
+        tree = _parse(file, modified_ns)
+    except (SyntaxError, ValueError) as error:
+        return f"{file} is not valid Python: {error}."
+    defined = _bound_names(tree)
+    may_define_anything = "*" in defined or "__getattr__" in defined
+    if name.partition(".")[0] not in defined and not may_define_anything:
+        return f"{file} defines no {name}.{did_you_mean(name, defined)}"
+    if arguments and _required_arguments(tree, name) > arguments:
+        return f"{name} in {file} must take (params, trial)."
+    return None
+
+
+@functools.cache
+def _parse(file: str, _modified_ns: int) -> ast.Module:
+    """Parse a file. Its modification time is part of the cache's key, so an edit is seen."""
+    return ast.parse(Path(file).read_bytes(), file)
+
+
+def _bound_names(tree: ast.Module) -> set[str]:
+    """Return every name that a definition, an import or an assignment binds anywhere in the module."""
     names = set()
-    for node in ast.walk(_tree(file, Path(file).stat().st_mtime_ns)) if file.endswith(".py") else ():
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [item.name for item in node.names]
-            names |= {module.partition(".")[0] for module in modules}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add((node.asname or node.name).partition(".")[0])
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
     return names
+
+
+def _required_arguments(tree: ast.Module, name: str) -> int:
+    """Return how many positional arguments a top-level function needs, or 0 if its source cannot tell."""
+    required = 0
+    for node in tree.body:
+        if not isinstance(node, ast.FunctionDef) or node.name != name:
+            continue
+        if not node.decorator_list and not node.args.vararg:
+            positional = node.args.posonlyargs + node.args.args
+            required = max(required, len(positional) - len(node.args.defaults))
+    return required
+
+
+def imported_libraries(reference: str) -> set[str]:
+    """Return the top-level packages that the import statements in a reference's file name."""
+    file = reference.rpartition(":")[0]
+    if not file.endswith(".py"):
+        return set()
+    modules = []
+    for node in ast.walk(_parse(file, os.stat(file).st_mtime_ns)):
+        if isinstance(node, ast.ImportFrom):
+            modules.append(node.module or "")
+        elif isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+    return {module.partition(".")[0] for module in modules}

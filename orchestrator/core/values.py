@@ -1,4 +1,4 @@
-"""Scalars that remember how they were typed, and trees addressed by dotted keys."""
+"""Handles the values of a spec: scalars that remember how they were typed, and trees that dotted keys address."""
 
 import hashlib
 import json
@@ -8,29 +8,31 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
-BASED = re.compile(r"0o[0-7]+|0x[0-9a-fA-F]+")
+OCTAL_OR_HEX = re.compile(r"0o[0-7]+|0x[0-9a-fA-F]+")
 FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(_[0-9]+)*(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
-SPECIAL = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
-LONGEST_NUMBER = 400
-ALREADY_PLAIN = frozenset((str, int, float, bool, type(None)))
+INFINITY_OR_NAN = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
+LONGEST_NUMBER = 400  # characters. Anything longer is text
+PLAIN_SCALAR_TYPES = frozenset((str, int, float, bool, type(None)))
 
 
 class TypedInt(int):
-    """`010` is ten where a number is wanted, and stays `010` where text is."""
+    """An integer that remembers its text, so `010` is ten where a number is wanted and stays `010` where text is."""
 
     text: str
 
 
 class TypedFloat(float):
+    """A float that remembers its text, so `1.10` keeps its last zero where text is wanted."""
+
     text: str
 
 
 class TypedBool(str):
-    """`True` or `FALSE`. bool has no subclasses, and pydantic reads this text as one."""
+    """A boolean that was typed as `True` or `FALSE`. It is text since bool has no subclasses, and pydantic reads it."""
 
 
-def scalar(text: str) -> Any:
-    """The value of an unquoted scalar under YAML 1.2's core schema, plus `1_000`."""
+def parse_scalar(text: str) -> Any:
+    """Return the value of an unquoted scalar under YAML 1.2's core schema, which here also allows `1_000`."""
     if text in ("", "~", "null", "Null", "NULL"):
         return None
     if text in ("true", "false"):
@@ -42,11 +44,11 @@ def scalar(text: str) -> Any:
     number: TypedInt | TypedFloat
     if INTEGER.fullmatch(text):
         number = TypedInt(text)
-    elif BASED.fullmatch(text):
+    elif OCTAL_OR_HEX.fullmatch(text):
         number = TypedInt(text, 0)
     elif FLOAT.fullmatch(text):
         number = TypedFloat(text)
-    elif SPECIAL.fullmatch(text):
+    elif INFINITY_OR_NAN.fullmatch(text):
         number = TypedFloat(text.replace(".", ""))
     else:
         return text
@@ -55,7 +57,7 @@ def scalar(text: str) -> Any:
 
 
 def as_text(value: Any) -> Any:
-    """A scalar as it was typed. Anything else is left for validation to refuse."""
+    """Return a scalar as the text that was typed. Any other value is left as it is, for validation to refuse."""
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, int | float | str):
@@ -63,10 +65,10 @@ def as_text(value: Any) -> Any:
     return value
 
 
-def plain(value: Any) -> Any:
-    """Only built-in types, as JSON and users' code expect."""
+def to_plain(value: Any) -> Any:
+    """Return the value with only built-in types in it, as JSON and users' code expect."""
     kind = type(value)
-    if kind in ALREADY_PLAIN:
+    if kind in PLAIN_SCALAR_TYPES:
         return value
     if kind is TypedInt:
         return int(value)
@@ -74,57 +76,59 @@ def plain(value: Any) -> Any:
         return float(value)
     if kind is TypedBool:
         return value.lower() == "true"
-    if kind is dict:
-        return {key: item if type(item) in ALREADY_PLAIN else plain(item) for key, item in value.items()}
+    if kind is dict:  # every trial's configuration passes through here, so plain items are spared the call
+        return {key: item if type(item) in PLAIN_SCALAR_TYPES else to_plain(item) for key, item in value.items()}
     if kind is list or kind is tuple:
-        return [plain(item) for item in value]
+        return [to_plain(item) for item in value]
     return value
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
+    """Tell whether the value is an integer or a float. A boolean is neither."""
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _whole(value: Any) -> Any:
+def _whole_floats_as_integers(value: object) -> object:
     if isinstance(value, float):
         return int(value) if value.is_integer() else float(value)
     if isinstance(value, dict):
-        return {key: _whole(item) for key, item in value.items()}
+        return {key: _whole_floats_as_integers(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_whole(item) for item in value]
-    return plain(value)
+        return [_whole_floats_as_integers(item) for item in value]
+    return to_plain(value)
 
 
-_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_sorted_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
-def canonical(value: Any) -> str:
-    """One spelling for equal values: 1e3 is 1000, and the order of keys is lost. Trial ids rest on it."""
-    return _encode(_whole(value))
+def canonical_json(value: object) -> str:
+    """Return one text for all equal values: 1e3 is 1000, and keys are sorted. Trial ids rest on this."""
+    return _sorted_json(_whole_floats_as_integers(value))
 
 
-def spelled(value: Any) -> str:
-    """The same, but 1.0 stays apart from 1, as it does for users' code."""
-    return _encode(plain(value))
+def exact_json(value: object) -> str:
+    """Return the value as JSON with sorted keys, in which 1.0 stays apart from 1, as it does for users' code."""
+    return _sorted_json(to_plain(value))
 
 
-def digest(value: Any, length: int = 12) -> str:
-    return hashlib.sha256(canonical(value).encode()).hexdigest()[:length]
+def digest(value: object, length: int = 12) -> str:
+    """Return so many hex digits of a hash that is the same for all equal values."""
+    return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:length]
 
 
-def strict(value: Any) -> Any:
-    """For JSON, which has no NaN or infinity: they become null."""
+def json_safe(value: Any) -> Any:
+    """Return the value with None in place of each NaN or infinity, which JSON cannot hold."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
+        return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
+        return [json_safe(item) for item in value]
     return value
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Lists and empty mappings are leaves."""
+    """Return the leaves of nested mappings by dotted key. Lists and empty mappings are leaves."""
     flat = {}
     for key, value in tree.items():
         if type(value) is dict and value:
@@ -135,51 +139,59 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn values by dotted key into nested mappings. A value that is itself a mapping is merged into its place."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
-        *parents, last = key.split(".")
+        *parents, name = key.split(".")
         branch = tree
         for parent in parents:
             if type(branch.get(parent)) is not dict:
                 branch[parent] = {}
             branch = branch[parent]
         if type(value) is dict:
-            branch[last] = {**branch.get(last, {}), **value}
+            branch[name] = {**branch.get(name, {}), **value}
         else:
-            branch[last] = value
+            branch[name] = value
     return tree
 
 
-def parents(key: str) -> Iterator[str]:
-    while key := key.rpartition(".")[0]:
-        yield key
+def parent_keys(key: str) -> Iterator[str]:
+    """Yield the sections that hold a dotted key, from the innermost out: `a.b.c` gives `a.b` and `a`."""
+    parent = key.rpartition(".")[0]
+    while parent:
+        yield parent
+        parent = parent.rpartition(".")[0]
 
 
-def within(key: str, sections: str | Iterable[str]) -> bool:
-    """Whether the key is one of these, or lies beneath one."""
-    for name in (sections,) if isinstance(sections, str) else sections:
-        if key.startswith(name) and key[len(name) : len(name) + 1] in ("", "."):
+def is_within(key: str, sections: str | Iterable[str]) -> bool:
+    """Tell whether a dotted key is one of these sections, or lies beneath one."""
+    if isinstance(sections, str):
+        sections = (sections,)
+    for section in sections:  # noqa: SIM110 (this runs for every key of every trial, and `any` is slower)
+        if key.startswith(section) and (key == section or key[len(section)] == "."):
             return True
     return False
 
 
-def show(value: Any, limit: int = 80) -> str:
-    """A value for a message or a table."""
-    value = plain(value)
+def format_value(value: object, limit: int = 80) -> str:
+    """Return a value as short text for a message or a table, cut to `limit` characters."""
+    value = to_plain(value)
     if isinstance(value, float):
         text = f"{value:.6g}"
+    elif isinstance(value, str):
+        text = value
     else:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def show_param(key: str, value: Any, limit: int = 80) -> str:
-    """Under `params` a whole float keeps its point."""
-    text = show(value, limit)
-    whole = isinstance(value, float) and value.is_integer() and INTEGER.fullmatch(text)
-    return f"{text}.0" if whole and within(key, "params") else text
+def format_param(key: str, value: object, limit: int = 80) -> str:
+    """Return an axis's value as short text. Under `params` a whole float keeps its point, since the code sees that."""
+    text = format_value(value, limit)
+    looks_like_an_integer = isinstance(value, float) and value.is_integer() and INTEGER.fullmatch(text)
+    return f"{text}.0" if looks_like_an_integer and is_within(key, "params") else text
 
 
-def keeps_null(key: str) -> bool:
-    """Whether null is a value of this key. Elsewhere it brings the default back."""
+def keeps_null(key: str) -> bool:  # SHIM: ask KeyRoles.keeps_null
+    """Tell whether null is a value of this key. Elsewhere it brings the default back."""
     return key.startswith(("params.", "evaluation.judge.request."))

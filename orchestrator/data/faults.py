@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.recipe import Finding, Level
+from orchestrator.core.findings import Finding, Level
 
 NAMED_ROWS = 10
 MOST_KINDS = 20  # of each level, so that a file of nothing but faults takes no memory

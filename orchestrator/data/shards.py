@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 
-from orchestrator.core.recipe import Missing
+from orchestrator.core.paths import MissingPath
 from orchestrator.data import columnar, delimited, json_rows
 from orchestrator.data.faults import TableError
 from orchestrator.data.streams import ARCHIVES, members, suffix
@@ -29,7 +29,7 @@ def some(names: Iterable[str]) -> str:
 def data_among(names: Iterable[str]) -> list[str]:
     names = list(names)
     if any("/_delta_log/" in f"/{name}" for name in names):
-        raise Missing("is a Delta table, whose files also hold deleted rows. Save the table as Parquet")
+        raise MissingPath("is a Delta table, whose files also hold deleted rows. Save the table as Parquet")
     return sorted(name for name in names if not BESIDE.fullmatch(name))
 
 
@@ -38,18 +38,22 @@ def refuse_mixed_splits(names: Sequence[str]) -> None:
     words = {name: HELD_OUT.intersection(re.findall("[a-z]+", name.lower())) for name in names}
     kinds = {frozenset(found): name for name, found in words.items()}
     if len(kinds) > 1:
-        raise Missing(f"seems to hold several splits: {some(kinds.values())}. Name one, or list each to join them")
+        raise MissingPath(f"seems to hold several splits: {some(kinds.values())}. Name one, or list each to join them")
 
 
 def one_split(names: Iterable[str]) -> list[str]:
     """All the data files, unless it is in doubt that they belong together."""
     found = data_among(names)
     if not found:
-        raise Missing("holds no data files")
+        raise MissingPath("holds no data files")
     if foreign := [name for name in found if suffix(name) not in SUFFIXES]:
-        raise Missing(f"holds files of no known format: {some(foreign)}. Give them an ending, or choose with a glob")
+        raise MissingPath(
+            f"holds files of no known format: {some(foreign)}. Give them an ending, or choose with a glob"
+        )
     if len(formats := {suffix(name): name for name in found}) > 1:
-        raise Missing(f"holds several formats, perhaps of the same rows: {some(formats.values())}. Choose with a glob")
+        raise MissingPath(
+            f"holds several formats, perhaps of the same rows: {some(formats.values())}. Choose with a glob"
+        )
     refuse_mixed_splits(found)
     return found
 
@@ -61,10 +65,10 @@ def named(names: Sequence[str], split: str) -> list[str]:
     files = data_among(names)
     found = {name: match[1] for name in files if (match := pattern.fullmatch(name))}
     if len(folders := sorted(set(found.values()))) > 1:
-        raise Missing(f"is in several folders: {some(x or './' for x in folders)}. Name one of them")
+        raise MissingPath(f"is in several folders: {some(x or './' for x in folders)}. Name one of them")
     alike = [x for x in files if x not in found and re.match(rf"(.*/)?{re.escape(split)}[-_.]", x)]
     if found and alike:
-        raise Missing(f"may or may not include {some(alike)}. Choose the files with a glob")
+        raise MissingPath(f"may or may not include {some(alike)}. Choose the files with a glob")
     return one_split(found) if found else []
 
 
@@ -75,5 +79,5 @@ def unpacked(path: str) -> list[str]:
     names = {posixpath.normpath(name): name for name in members(path)}
     try:
         return [f"{path}::{names[name]}" for name in one_split(names)]
-    except Missing as error:
+    except MissingPath as error:
         raise TableError(f"{path} {str(error).partition('. ')[0]}. Unpack it, and name the files to read.") from None

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from orchestrator.core.config import listed, nearest
+from orchestrator.core.config import as_list, did_you_mean
 from orchestrator.data import columnar, delimited, json_rows, shards
 from orchestrator.data.cells import fold, is_null, text_of
 from orchestrator.data.faults import BadRow, Faults, Invalid, Place, TableError, refusing
@@ -33,7 +33,7 @@ def match_columns(path: str, header: Sequence[str], required: Iterable[str], opt
             if f"/{name}=" in path:  # an id counts the files' contents, so their names may not hold data
                 raise TableError(f"{path} has {name} only in its folder's name. Save it without partitions.", name)
             has = ", ".join(cell[:40] for cell in header[:30]) or "none"
-            raise TableError(f"{path} has no column {name}. Its columns are: {has}.{nearest(name, header)}", name)
+            raise TableError(f"{path} has no column {name}. Its columns are: {has}.{did_you_mean(name, header)}", name)
     return places
 
 
@@ -95,7 +95,7 @@ class Files:
     """Files that are read one after another as one table."""
 
     def __init__(self, paths: str | Sequence[str]) -> None:
-        self.paths: list[str] = list(listed(paths))
+        self.paths: list[str] = list(as_list(paths))
         self.name = self.paths[0] + f" (the first of {len(self.paths):,} files)" * (len(self.paths) > 1)
 
     @functools.cached_property
@@ -142,7 +142,7 @@ def _tell(faults: Faults, path: str, line: int, text: str) -> None:
 
 def local(paths: str | Sequence[str] | None) -> tuple[tuple[str, int], ...]:
     """The files with their times, as a key for what is read from them. Empty unless all are on this machine."""
-    files = listed(paths or [])
+    files = as_list(paths or [])
     here = all(os.path.isabs(path) and os.path.isfile(path) for path in files)
     return tuple((path, os.stat(path).st_mtime_ns) for path in files) if here else ()
 

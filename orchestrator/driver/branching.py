@@ -3,22 +3,13 @@
 import time
 from dataclasses import replace
 
-from orchestrator.core.messages import ForkPoint, Inheritance
+from orchestrator.core.assignment import ParentHistory
+from orchestrator.core.messages import ForkPoint
 from orchestrator.core.records import Checkpoint, Fork, Origin
-from orchestrator.core.values import flatten, spelled, within
+from orchestrator.core.values import exact_json, flatten, is_within
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
 from orchestrator.search.retention import Retention
-
-_UNSAVED = (
-    "branch: a trial had no checkpoint that is known to be from step {step}, so the others train those steps too. "
-)
-MISSED = {
-    "function": _UNSAVED + "Give `save` to trial.report.",
-    "script": _UNSAVED
-    + "The script must save into SWEEP_TRIAL_CHECKPOINT beside that report, and not report too fast.",
-    "": "A callback changes its attributes and has no state_dict, so trials cannot share their steps.",
-}
 
 
 class Branching:
@@ -26,7 +17,7 @@ class Branching:
         self.sharing, self.history, self.retention = planner.sharing, planner.history, retention
         self.branch = planner.settings.branch
 
-    def begin(self, attempt: Attempt, ran_on: str) -> tuple[Origin | None, Inheritance | None]:
+    def begin(self, attempt: Attempt, ran_on: str) -> tuple[Origin | None, ParentHistory | None]:
         """Points the attempt at another trial's state, where one is deeper than its own."""
         if not (trunk := attempt.trunk):
             return None, None
@@ -49,10 +40,10 @@ class Branching:
         donor = self.history.trials[point.id]
         crossed = {key: min(step, point.step) for key, step in donor.origin["branch"].items()} if donor.origin else {}
         ours, theirs = flatten(attempt.trial.record.config), flatten(donor.config)
-        differing = [key for key in ours | theirs if spelled([ours.get(key)]) != spelled([theirs.get(key)])]
-        return crossed | {name: point.step for name in self.branch if any(within(key, name) for key in differing)}
+        differing = [key for key in ours | theirs if exact_json([ours.get(key)]) != exact_json([theirs.get(key)])]
+        return crossed | {name: point.step for name in self.branch if any(is_within(key, name) for key in differing)}
 
-    def _inheritance(self, point: Checkpoint, fork: Fork, length: int) -> Inheritance:
+    def _inheritance(self, point: Checkpoint, fork: Fork, length: int) -> ParentHistory:
         donor, last = self.history.trials[point.id], fork["record"]
         then = replace(
             donor,
@@ -61,15 +52,15 @@ class Branching:
             parts=list(donor.parts),
             logs=[log for log in donor.logs if log.number <= last],
             attributions=dict(donor.attributions),
-            memo={},
+            cache={},
         )
-        return Inheritance(then, length)
+        return ParentHistory(then, length)
 
     def saving(self, attempt: Attempt, point: ForkPoint) -> int | None:
         """Gives a step for which trials now wait in vain."""
         if not (trunk := attempt.trunk):
             return None
-        point.open &= attempt.spec.config.own_code or not attempt.ended_itself
+        point.open &= (not attempt.spec.recipe.forks_at_any_step) or not attempt.ended_itself
         trunk.saving[point.name] = point
         trunk.forks -= set(point.forks)
         return None if point.open or not point.forks else self.sharing.missed(trunk, point.forks)

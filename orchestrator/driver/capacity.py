@@ -75,7 +75,7 @@ class Capacity:
         # Ray writes a runtime environment to its logs, so secrets travel with the trial instead.
         env = {name: value for name, value in asked.env.items() if f"resources.env.{name}" not in trial.hidden}
         setup = tuple(sorted(env.items())), tuple(asked.packages), asked.reuse, trial.imported_files
-        recipe = trial.config.name if trial.config.own_code else ""
+        recipe = "" if trial.recipe.shares_workers else trial.recipe.name
         return Shape(asked.workers, device.name, tuple(bundle.items()), asked.placement == "spread", *setup, recipe)
 
     def room(self, shape: Shape, beside: Iterable[Shape] = ()) -> int:

@@ -3,17 +3,18 @@
 import logging
 from collections.abc import Callable
 
+from orchestrator.chains.chain import Chain, Stage
+from orchestrator.chains.upstream import is_complete
 from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.core.formatting import format_params
 from orchestrator.driver import notifying
 from orchestrator.driver import run as one
 from orchestrator.driver.handover import Handover
 from orchestrator.driver.logs import DebugLog
 from orchestrator.driver.progress import Progress
-from orchestrator.results import earlier, findings, summary, view
-from orchestrator.results.chain import Chain, Stage
-from orchestrator.results.text import values
-from orchestrator.results.upstream import is_complete
-from orchestrator.search.samplers import MakeSampler
+from orchestrator.outcomes import earlier_sweeps, sweep_outcome
+from orchestrator.reporting import findings, summary
+from orchestrator.search.samplers.base import MakeSampler
 from orchestrator.spec import needs, writing
 from orchestrator.spec.sweep import Spec
 
@@ -31,7 +32,7 @@ def run(
     if blockers := [problem for stage in chain.stages for problem in stage.spec.blockers]:
         raise SpecError(blockers)
     for stage in chain.stages[1:]:  # a wrong name must not wait until the earlier sweeps have run
-        earlier.stores(stage.spec)
+        earlier_sweeps.stores(stage.spec)
     handover, secrets, last = Handover(), secrets_of(chain), chain.stages[-1]
 
     def run_stage(stage: Stage) -> one.Outcome:
@@ -71,7 +72,7 @@ def run(
 def borrowed_values(spec: Spec) -> str:
     """Those of its first trial."""
     keys = needs.borrowed_keys(writing.merged(spec.document)) if spec.document.needs else []
-    return values(needs.borrowed(keys, spec.cells[0].first.shown()))
+    return format_params(needs.borrowed(keys, spec.cells[0].first.shown()))
 
 
 def secrets_of(chain: Chain) -> dict[str, str]:
@@ -101,7 +102,7 @@ def _obstacle(stage: Stage, outcome: one.Outcome) -> str:
 
 def _not_started(chain: Chain, outcome: one.Outcome, why: str) -> one.Outcome:
     """The results are the last sweep's, so that no program takes another sweep's winner for its own."""
-    text, results = f"{chain.stages[-1].name} did not start: {why}", view.from_spec(chain.stages[-1].spec)
+    text, results = f"{chain.stages[-1].name} did not start: {why}", sweep_outcome.from_spec(chain.stages[-1].spec)
     results.spec_warnings.append(text)
     errors = [record.error for record in outcome.results.records if record.state == "failed" and record.error]
     failure = None if outcome.signal else "\n".join([text, *errors[-1:]])

@@ -8,16 +8,17 @@ import time
 from collections import Counter
 
 from orchestrator.core import messages, records
-from orchestrator.core.history import TrialRecord, device_text
-from orchestrator.core.messages import Action, Answer, Assignment, AttemptEnded, GroupReady, Message, Reported
+from orchestrator.core.assignment import Assignment, AttemptOptions, ForkPlan, Resume
+from orchestrator.core.error_text import error_summary
+from orchestrator.core.messages import Action, Answer, AttemptEnded, GroupReady, Message, Reported
 from orchestrator.core.records import Checkpoint, Retraction, Start, StateChange, Verdict, Warned
+from orchestrator.core.trial_record import TrialRecord, describe_device
 from orchestrator.driver import outcomes
 from orchestrator.driver.assignments import assignment_for
-from orchestrator.driver.branching import MISSED, Branching
-from orchestrator.driver.habits import Habits
+from orchestrator.driver.branching import Branching
 from orchestrator.driver.micro_batches import MicroBatches
 from orchestrator.driver.pauses import Pauses
-from orchestrator.results.text import gist
+from orchestrator.driver.program_profiles import ProgramProfiles
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
 from orchestrator.search.retention import Retention
@@ -50,7 +51,7 @@ class Coordinator:
         self._losses: Counter[str] = Counter()
         self._failures = self._unscored = 0
         self._owed: dict[str, Warned] = {}  # to a trial's next attempt, whose start clears its warnings
-        self._habits, self._topics = Habits(), dict[str, str]()
+        self._habits, self._topics = ProgramProfiles(), dict[str, str]()
         self._micro_batches = MicroBatches(journal.history.trials.values())
         self.warn_once = functools.cache(log.warning)
 
@@ -77,8 +78,8 @@ class Coordinator:
         if attempt.source and attempt.source[1] not in self.journal.history.trials[attempt.source[0]].checkpoints:
             self.planner.without_donor(attempt)  # its checkpoint was dropped while this one waited for a group
             trial = attempt.spec
-        device = group.description, trial.config.precision(group.device, group.has_bf16)
-        limit = self._micro_batches.limit(attempt, ran_on := device_text(*device))
+        device = group.description, trial.recipe.memory_model.precision(trial.config, group.device, group.has_bf16)
+        limit = self._micro_batches.limit(attempt, ran_on := describe_device(*device))
         origin, inheritance = self._branching.begin(attempt, f"{ran_on} by {limit.size}" if limit else ran_on)
         anew = origin or not attempt.source
         for name in [x.name for x in record.checkpoints.values() if x.reports > attempt.reports or anew]:
@@ -88,8 +89,8 @@ class Coordinator:
         if record.starts:
             self.journal.discard_unfinished(record.id)
         source = attempt.source and self.journal.history.trials[attempt.source[0]].checkpoints[attempt.source[1]]
-        corrections, began = trial.config.corrections, (record.id, time.time(), attempt.reports, bool(source))
-        self.journal.emit(Start(*began, attempt.change, slot, *device, len(corrections), origin))
+        began = (record.id, time.time(), attempt.reports, bool(source))
+        self.journal.emit(Start(*began, attempt.change, slot, *device, trial.recipe.revision, origin))
         self.attempts[attempt.uid] = attempt
         if owed := self._owed.pop(record.id, None):
             self.journal.emit(owed)
@@ -97,27 +98,29 @@ class Coordinator:
         self.sharing.refresh()
         if limit:
             self.journal.emit(limit)
-        return dataclasses.replace(
-            assignment_for(trial, self.spec, self.journal.history.pins),
-            id=record.id,
-            start=record.starts,
+        assignment = assignment_for(trial, self.spec, self.journal.history.pins)
+        assignment.id, assignment.attempt_id, assignment.start_count = record.id, attempt.uid, record.starts
+        assignment.resume = Resume(
             source=attempt.source,
-            saved=source or None,
-            inheritance=inheritance,
-            shares=("reports" if trial.config.own_code else "steps") if attempt.trunk else "",
-            forks=attempt.tell_forks(),
+            checkpoint=source or None,
+            parent=inheritance,
             step=attempt.change["step"] if attempt.change else reports[-1].step if reports else 0,
             reports=len(reports),
-            logged=source.logged if source else {},
-            bookmark=source.bookmark if source else {},
-            habits=dict(self._habits.of(attempt)),
-            judged=settings.scheduler.kind.judges and not attempt.trial.repeat,
-            attempt_id=attempt.uid,
-            store=self.journal.store.location,
-            sweep=self.journal.store.name,
-            largest_pass=limit.size if limit else 0,
+            logged_steps=source.logged if source else {},
+            reader_state=source.reader_state if source else {},
+        )
+        assignment.fork_plan = ForkPlan(
+            at=("steps" if trial.recipe.forks_at_any_step else "reports") if attempt.trunk else "",
+            steps=attempt.tell_forks(),
+        )
+        assignment.options = AttemptOptions(
+            program_profile=dict(self._habits.of(attempt)),
+            max_micro_batch_size=limit.size if limit else 0,
             pulse_every=min((self.limits.stall or math.inf) / 10, LONGEST_PULSE),
         )
+        assignment.judging.every_report = settings.scheduler.kind.judges and not attempt.trial.repeat
+        assignment.storage.store, assignment.storage.sweep = self.journal.store.location, self.journal.store.name
+        return assignment
 
     def handle(self, attempt: Attempt, message: Message) -> Answer | None:
         """Gives the answer, where the worker waits for one."""
@@ -125,12 +128,12 @@ class Coordinator:
             case Reported():
                 answer = self._report(attempt, message)
                 return answer if message.waits else None
-            case messages.Pacing():
+            case messages.SyncRequest():
                 self.sharing.refresh()
                 return Answer(Action.CONTINUE, forks=attempt.tell_forks())
             case records.Log():
                 self.journal.emit(message)
-                if "train/lr" in message.metrics and not attempt.spec.config.own_code:
+                if attempt.spec.recipe.step_metric in message.metrics:
                     self._advance(attempt, message.step)
             case records.Measured():
                 self.journal.emit(message)
@@ -147,11 +150,11 @@ class Coordinator:
                     self.journal.emit(message)
             case Retraction():
                 self._retract(attempt, message)
-            case messages.Learned() if clash := self._habits.learn(attempt, message.habits):
+            case messages.ProfileUpdate() if clash := self._habits.learn(attempt, message.profile):
                 self.handle(attempt, clash)
-            case messages.Wrote() if clash := self._habits.wrote(attempt, message.path):
+            case messages.WroteOutside() if clash := self._habits.wrote(attempt, message.path):
                 self.handle(attempt, clash)
-            case messages.Remark():
+            case messages.RunWarning():
                 self.warn_once(message.text)
             case messages.Cancelled():
                 attempt.ending, attempt.notified = StateChange(attempt.id, "cancelled", "request", message.text), True
@@ -174,7 +177,7 @@ class Coordinator:
 
     def _warn_of_miss(self, attempt: Attempt, step: int | None) -> None:
         if step is not None:
-            self.warn_once(MISSED.get(attempt.spec.config.name, MISSED[""]).format(step=step))
+            self.warn_once(attempt.spec.recipe.missed_fork_warning.format(step=step))
 
     def _report(self, attempt: Attempt, message: Reported) -> Answer:
         record, metrics = attempt.trial.record, message.report.metrics
@@ -188,9 +191,12 @@ class Coordinator:
             self.handle(attempt, Warned(record.id, text, "resumed by itself"))
         attempt.saves |= message.report.saves
         report = dataclasses.replace(message.report, saves=self._habits.can_pause(attempt))
-        own_code = attempt.spec.config.own_code
+        recipe = attempt.spec.recipe
         scored = all(math.isfinite(metrics.get(metric, math.nan)) for metric in self.metrics)
-        attempt.ending = outcomes.ending_at(report, record.reports, self.metrics, own_code) or attempt.ending
+        attempt.ending = (
+            outcomes.ending_at(report, record.reports, self.metrics, not recipe.reports_objective_later)
+            or attempt.ending
+        )
         passed = message.inherited and report.progress <= attempt.judged_until
         unjudged = not scored or passed or not self.planner.has(attempt.trial)
         verdict = Action.CONTINUE if unjudged else self.planner.judge(attempt.trial, report)
@@ -200,7 +206,7 @@ class Coordinator:
             pruned = StateChange(record.id, "pruned", verdict=prune_verdict(self.spec.settings))
             attempt.ending = StateChange(record.id, "paused", "scheduler") if verdict is Action.PAUSE else pruned
             self._pauses.begin(attempt)
-        more_to_come = not (own_code or attempt.ending or message.last)
+        more_to_come = recipe.knows_run_length and not (attempt.ending or message.last)
         if report.weights and not self.retention.wants_weights(record, report, more_to_come):
             report.weights = None
         self.journal.emit(report)
@@ -309,10 +315,10 @@ class Coordinator:
             return asked
         if error and error.lost_checkpoint:
             return StateChange(record.id, "paused", "lost")
-        if error and error.smaller_pass and asked and asked.state != "paused":
+        if error and error.smaller_micro_batch and asked and asked.state != "paused":
             return asked
-        if error and error.smaller_pass:
-            self.journal.emit(lowered := self._micro_batches.lower(attempt, error.smaller_pass))
+        if error and error.smaller_micro_batch:
+            self.journal.emit(lowered := self._micro_batches.lower(attempt, error.smaller_micro_batch))
             log.warning(
                 f"Trial {record.id} ran out of device memory. It goes on with a micro batch of {lowered.size}, "
                 "where later trials of its shape start too."
@@ -353,7 +359,7 @@ class Coordinator:
         self.sharing.alone.add(record.id)
         text = (
             f"Trial {record.id} could not go on from step {point.step} of trial {point.id}, so it is trained from "
-            f"the start: {gist(error)}"
+            f"the start: {error_summary(error)}"
         )
         self._owed[record.id] = Warned(record.id, text, "unshared")
         self.warn_once(self._topics.setdefault("unshared", text))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.core.errors import ClusterLost, SpecError, StoreDown, StoreError, SweepError
-from orchestrator.core.history import DEVICE_AXES
+from orchestrator.core.formatting import format_duration
 from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupEvent, GroupReady, Posted, Stacks
 from orchestrator.core.records import Checkpoint
 from orchestrator.driver.capacity import Capacity
@@ -23,13 +23,12 @@ from orchestrator.driver.pool import MOST_STARTING, Cluster, WorkerGroup
 from orchestrator.driver.preparation import Preparation, Prepared
 from orchestrator.driver.silence import Silence
 from orchestrator.driver.updates import Update, Updates
-from orchestrator.results.text import duration
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context
-from orchestrator.store import files
+from orchestrator.store.backends import files
 from orchestrator.store.ledger_writer import Safety
 from orchestrator.store.requests import STOP, Requests
 
@@ -225,10 +224,12 @@ class Driver:
     def _mind_the_store(self) -> None:
         outage, address = self.journal.outage, self.journal.store.address
         if outage > files.LONGEST_OUTAGE:
-            raise StoreDown(f"{address} has been down for {duration(outage)}.")
+            raise StoreDown(f"{address} has been down for {format_duration(outage)}.")
         if outage > OUTAGE_WARNING and not self._outage_told:
             self._outage_told = True
-            log.warning(f"{address} takes no writes. Trials go on, and pause after {duration(files.OUTAGE)} of this.")
+            log.warning(
+                f"{address} takes no writes. Trials go on, and pause after {format_duration(files.OUTAGE)} of this."
+            )
         if outage > files.OUTAGE:
             if not self.coordinator.holding:
                 log.warning(f"{address} is still down. Trials pause, and go on when it is back.")
@@ -299,20 +300,20 @@ class Driver:
     def _start(self, attempt: Attempt, group: WorkerGroup) -> None:
         assert group.device
         assignment = self.coordinator.begin(attempt, group.slot, group.device)
-        assignment.uploads = self._preparation.uploads(attempt.spec)
+        assignment.environment.uploads = self._preparation.uploads(attempt.spec)
         self._code.add(attempt.spec)
         if group.code_files < len(self._code.files):
-            assignment.code = dict(itertools.islice(self._code.files.items(), group.code_files, None))
+            assignment.environment.code = dict(itertools.islice(self._code.files.items(), group.code_files, None))
             group.code_files = len(self._code.files)
         self.next, self.busy[attempt.uid], group.heard = None, group, (time.monotonic(), "assigned")
-        group.trial, group.pulse_every, record = attempt.id, assignment.pulse_every, attempt.trial.record
+        group.trial, group.pulse_every, record = attempt.id, assignment.options.pulse_every, attempt.trial.record
         self.cluster.assign(group.number, assignment)
         log.debug("Trial %s starts on group %d, from %s.", attempt.id, group.number, attempt.source or "nothing")
         if group.device.device != group.shape.device:
             self.warn_once(
                 f"The workers hold a {group.shape.device} that their torch cannot use, so they train on the CPU."
             )
-        swept = DEVICE_AXES & set(record.params)
+        swept = set(self.spec.recipe.keys.device) & set(record.params)
         if self._devices and record.ran_on not in self._devices and not swept:
             earlier, now = " and ".join(sorted(self._devices)), record.ran_on
             self.warn_once(f"Earlier trials ran on {earlier}, and new ones run on {now}. They are ranked together.")

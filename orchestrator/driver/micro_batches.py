@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import MicroBatch
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import digest
 from orchestrator.search.attempt import Attempt
 
@@ -24,7 +24,7 @@ class MicroBatches:
         """None if it can run as its spec says."""
         if not self._sizes or (size := self._sizes.get(shape := _shape(attempt, ran_on))) is None:
             return None
-        own = attempt.spec.config.largest_pass(attempt.spec.resources.workers)
+        own = attempt.spec.recipe.memory_model.max_micro_batch_size(attempt.spec.config, attempt.spec.resources.workers)
         return MicroBatch(attempt.id, size, shape) if size < own or size == 1 else None
 
     def lower(self, attempt: Attempt, size: int) -> MicroBatch:
@@ -33,4 +33,6 @@ class MicroBatches:
 
 def _shape(attempt: Attempt, ran_on: str) -> str:
     asked = attempt.spec.resources
-    return digest([ran_on, asked.workers, asked.devices, attempt.spec.config.memory_keys()])
+    return digest(
+        [ran_on, asked.workers, asked.devices, attempt.spec.recipe.memory_model.shape_keys(attempt.spec.config)]
+    )

@@ -12,17 +12,17 @@ import time
 from typing import Any
 
 from orchestrator.core.redaction import Redactor
-from orchestrator.core.values import strict
-from orchestrator.results import findings, summary
-from orchestrator.results.view import Results
+from orchestrator.core.values import json_safe
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.reporting import findings, summary
 from orchestrator.spec.sweep import Spec
-from orchestrator.store.files import open_files
+from orchestrator.store.backends.files import open_files
 
 log = logging.getLogger(__name__)
 PATIENCE = 30.0  # seconds
 
 
-def ended(spec: Spec, event: str, results: Results | None, why: str | None = None) -> None:
+def ended(spec: Spec, event: str, results: SweepOutcome | None, why: str | None = None) -> None:
     """`event` is finished, stopped or failed."""
     if not spec.settings.notify:
         return
@@ -42,7 +42,7 @@ def stalled(spec: Spec, trial: str, seconds: float, text: str) -> None:
 def _send(spec: Spec, event: dict[str, Any]) -> None:
     settings = spec.settings
     place = open_files(settings.store_location).address(settings.name)
-    event = Redactor(spec.secrets)(strict(event | {"sweep": settings.name, "store": place, "time": time.time()}))
+    event = Redactor(spec.secrets)(json_safe(event | {"sweep": settings.name, "store": place, "time": time.time()}))
     if fault := _run(settings.notify, json.dumps(event).encode() + b"\n", str(spec.document.folder_of("notify"))):
         log.warning(f"notify: {os.path.basename(settings.notify[0])} {fault}")  # its arguments may hold a token
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.messages import Reported
 from orchestrator.core.records import Report, StateChange
 
@@ -17,7 +17,7 @@ def never_reported(objectives: Sequence[str], reports: Sequence[Report], returne
         example = ", ".join(f"{name!r}: ..." for name in objectives)
         number = "a number, or " * (len(objectives) == 1)
         said = f"It returned {returned}. Return {number}a dict such as {{{example}}}."
-    return f"The trial did not report its objective, {metric}. {said}{nearest(metric, names)}"
+    return f"The trial did not report its objective, {metric}. {said}{did_you_mean(metric, names)}"
 
 
 def repeats_the_last(message: Reported, earlier: Sequence[Report]) -> bool:
@@ -26,13 +26,13 @@ def repeats_the_last(message: Reported, earlier: Sequence[Report]) -> bool:
 
 
 def ending_at(
-    report: Report, earlier: Sequence[Report], objectives: Sequence[str], own_code: bool
+    report: Report, earlier: Sequence[Report], objectives: Sequence[str], must_have_objective: bool
 ) -> StateChange | None:
     """If the trial cannot go on from this report. A built-in recipe may give its objective at a later one."""
     if broken := [metric for metric in objectives if not math.isfinite(report.metrics.get(metric, 0))]:
         cause = f"{broken[0]} was {report.metrics[broken[0]]} at step {report.step}."
         return StateChange(report.id, "diverged", error=cause)
     missing = [metric for metric in objectives if metric not in report.metrics]
-    if missing and own_code and not any(missing[0] in other.metrics for other in earlier):
+    if missing and must_have_objective and not any(missing[0] in other.metrics for other in earlier):
         return StateChange(report.id, "failed", error=never_reported(objectives, [*earlier, report]))
     return None

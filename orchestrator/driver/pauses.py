@@ -16,7 +16,7 @@ class Pauses:
 
     def begin(self, attempt: Attempt) -> None:
         """Call when a scheduler has given the attempt its ending."""
-        if not attempt.ending or attempt.ending.state != "paused" or attempt.spec.config.saves_unasked:
+        if not attempt.ending or attempt.ending.state != "paused" or attempt.spec.recipe.saves_unasked:
             return
         now, trial = time.monotonic(), attempt.trial
         if len(self._seconds) > 1 and (pause := statistics.median_low(self._seconds)) > CHEAP:

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from orchestrator.core.messages import Action, Answer, Assignment, GroupClosed, GroupReady
+from orchestrator.core.assignment import Assignment
+from orchestrator.core.messages import Action, Answer, GroupClosed, GroupReady
 from orchestrator.driver.capacity import Capacity, Shape
 
 log = logging.getLogger(__name__)

@@ -8,18 +8,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.core.assignment import InputFile, single_files
 from orchestrator.core.errors import InputChanged, SpecError
-from orchestrator.core.messages import Input, single_files
-from orchestrator.core.recipe import HubName
+from orchestrator.core.recipe_config import HubName
 from orchestrator.core.records import Pin
 from orchestrator.core.usercode import import_root
-from orchestrator.core.values import digest, within
+from orchestrator.core.values import digest, is_within
 from orchestrator.driver.code_copy import MOST_BYTES, python_files
 from orchestrator.spec.inputs import content_or_none
 from orchestrator.spec.trials import TrialSpec
+from orchestrator.store.backends.files import LONGEST_OUTAGE, open_files
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests, visible_files
-from orchestrator.store.files import LONGEST_OUTAGE, open_files
 from orchestrator.store.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def _commit(name: HubName) -> str:
     return Path(hub.hf_hub_download(name.name, "tokenizer_config.json", revision=name.revision)).parent.name
 
 
-def _require(found: Input) -> None:
+def _require(found: InputFile) -> None:
     if content_or_none(found.location) != found.content:
         raise InputChanged(found.location)
 
@@ -55,7 +55,7 @@ class Preparation:
     def __init__(self, journal: Journal) -> None:
         self._store, self._pinned, self._tried = journal.store.location, journal.history.pins, set[str]()
         self._cache = SharedCache(open_files(self._store, patience=LONGEST_OUTAGE))
-        self._copies: dict[Input, tuple[str, str]] = {}
+        self._copies: dict[InputFile, tuple[str, str]] = {}
 
     def is_ready(self, trial: TrialSpec, copy: bool) -> bool:
         return all(map(self._is_settled, trial.config.hub_names())) and not (copy and self._unsent(trial))
@@ -79,7 +79,7 @@ class Preparation:
             if self._is_settled(name):
                 continue
             self._tried.add(name.pin)
-            shown = trial.hidden[name.key] if within(name.key, trial.hidden) else name.name
+            shown = trial.hidden[name.key] if is_within(name.key, trial.hidden) else name.name
             log.debug("Asking the hub for the commit of %s.", shown)
             try:
                 pins.append(Pin(name.pin, shown, _commit(name)))
@@ -94,11 +94,11 @@ class Preparation:
                 log.warning(f"{shown} could not be pinned to a commit ({why}). The workers will try by name.")
         return Prepared(pins)
 
-    def _unsent(self, trial: TrialSpec) -> list[Input]:
+    def _unsent(self, trial: TrialSpec) -> list[InputFile]:
         files = single_files(trial.inputs).values()
         return [x for x in files if x.location.startswith("/") and x not in self._copies]
 
-    def _send(self, found: Input, code: Input | None) -> tuple[str, str]:
+    def _send(self, found: InputFile, code: InputFile | None) -> tuple[str, str]:
         """Gives the cache entry and the name in it. A Python file takes the modules around it, and `code`."""
         path = Path(found.location)
         files = {f"{path.name}/{x}": y for x, y in visible_files(path).items()} if path.is_dir() else {path.name: path}

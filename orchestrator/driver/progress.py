@@ -12,11 +12,12 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from orchestrator.core import ranking
-from orchestrator.core.history import ENDED, STATES, TrialRecord
+from orchestrator.core.error_text import error_signature
+from orchestrator.core.formatting import format_duration, format_params, format_table
 from orchestrator.core.records import Record, Report, StateChange
-from orchestrator.core.values import show
-from orchestrator.results.text import cause, duration, table, values
+from orchestrator.core.scoring.standing import ScoredTrial, score_trial
+from orchestrator.core.trial_record import ENDED, STATES, TrialRecord
+from orchestrator.core.values import format_value
 from orchestrator.search.planner import Planner
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,8 @@ QUIET_FOR = 30.0  # seconds without a line before the log says how things stand
 
 def _values(trial: TrialRecord) -> str:
     if not trial.changes:
-        return values(trial.params)
-    return f"{values(trial.changes[-1]['params'])} (changed at step {trial.changes[-1]['step']})"
+        return format_params(trial.params)
+    return f"{format_params(trial.changes[-1]['params'])} (changed at step {trial.changes[-1]['step']})"
 
 
 class Progress(logging.Handler):
@@ -38,7 +39,7 @@ class Progress(logging.Handler):
     def __init__(self, visible: bool = True) -> None:
         super().__init__()
         self.console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-        self.visible, self.leaders = visible, list[ranking.ScoredTrial]()
+        self.visible, self.leaders = visible, list[ScoredTrial]()
         self._live: Live | None = None
         self._view, self._causes = Group(), set[str]()
         self._said = self._drawn = time.monotonic()
@@ -80,18 +81,18 @@ class Progress(logging.Handler):
         if len(trial.reports) < 200 or trial.state != "running" or len(trial.reports) % 50 == 0:
             found = [
                 *(x for x in self.leaders if x.trial is not trial),
-                ranking.standing(trial, self.planner.objectives),
+                score_trial(trial, self.planner.objectives),
             ]
-            self.leaders = sorted((x for x in found if x.tier == 0), key=lambda x: x.key)[:LEADERS]
+            self.leaders = sorted((x for x in found if x.tier == 0), key=lambda x: x.sort_key)[:LEADERS]
 
     def _ended(self, trial: TrialRecord) -> str:
         line = f"{trial.id} {trial.state}"
-        scores = ranking.standing(trial, self.planner.objectives).scores(self.planner.objectives)
-        line += "".join(f" {metric}={show(score)}" for metric, score in scores.items())
-        line += f" in {duration(trial.seconds)}  {_values(trial)}"
-        if trial.error and cause(trial.error) not in self._causes:
+        scores = score_trial(trial, self.planner.objectives).scores(self.planner.objectives)
+        line += "".join(f" {metric}={format_value(score)}" for metric, score in scores.items())
+        line += f" in {format_duration(trial.seconds)}  {_values(trial)}"
+        if trial.error and error_signature(trial.error) not in self._causes:
             line += "\n    " + trial.error.replace("\n", "\n    ")
-            self._causes.add(cause(trial.error))
+            self._causes.add(error_signature(trial.error))
         elif trial.error:
             line += "  (for a cause shown above)"
         return line.rstrip()
@@ -118,18 +119,23 @@ class Progress(logging.Handler):
         if not slots:
             return f"{text}. Starting workers."
         done = float(counts["failed"] + sum(counts[state] for state in ENDED))
-        if not self.planner.spec.builder.recipe.own_code:
+        if self.planner.spec.recipe.knows_run_length:
             done += sum(x.progress for x in records if x.state in ("running", "paused"))
         began, before = self._began = self._began or (time.monotonic(), done)
         seconds = (time.monotonic() - began) * (total - done) / (done - before) if done > before else None
-        left = "" if seconds is None else f", about {duration(seconds)} left"
+        left = "" if seconds is None else f", about {format_duration(seconds)} left"
         return f"{text}. {counts['running']} of {slots} slots busy{left}."
 
     def _leaders(self) -> list[Any]:
         metrics = [objective.metric for objective in self.planner.objectives]
         rows = [
-            [x.trial.id, x.trial.state, *map(show, x.scores(self.planner.objectives).values()), _values(x.trial)]
+            [
+                x.trial.id,
+                x.trial.state,
+                *map(format_value, x.scores(self.planner.objectives).values()),
+                _values(x.trial),
+            ]
             for x in self.leaders
         ]
-        lines = table(["leader", "state", *metrics, "params"], rows).splitlines() if rows else []
+        lines = format_table(["leader", "state", *metrics, "params"], rows).splitlines() if rows else []
         return [Text(line, no_wrap=True, overflow="ellipsis") for line in lines]

@@ -13,15 +13,16 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import Record, Run
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.driver.coordinator import Coordinator
-from orchestrator.search import budget, stored_trials
+from orchestrator.outcomes.staleness import Staleness, warning
+from orchestrator.search import stored_trials
 from orchestrator.search.attempt import Attempt
+from orchestrator.search.budget import budget
 from orchestrator.search.planner import Planner
-from orchestrator.search.samplers import MakeSampler, named_sampler
-from orchestrator.search.sources import Earlier
-from orchestrator.search.staleness import Staleness, warning
+from orchestrator.search.samplers.base import MakeSampler, named_sampler
+from orchestrator.search.warm_start.sources import Earlier
 from orchestrator.spec import writing
 from orchestrator.spec.sweep import Spec
 from orchestrator.store import refresh as refreshing

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from orchestrator.core.errors import Damaged, SpecError, StoreError
+from orchestrator.chains.chain import Stage
+from orchestrator.chains.upstream import is_complete
+from orchestrator.core.errors import SpecError, StoreDamaged, StoreError
 from orchestrator.core.records import RunEnd
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.handover import Handover
@@ -18,14 +20,12 @@ from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
 from orchestrator.driver.signals import mute_closed_streams, noting_signals
 from orchestrator.driver.updates import Updates
-from orchestrator.results.chain import Stage
-from orchestrator.results.earlier import EarlierSweeps
-from orchestrator.results.upstream import is_complete
-from orchestrator.results.view import Results, from_history
-from orchestrator.search.samplers import MakeSampler
+from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
+from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
+from orchestrator.search.samplers.base import MakeSampler
 from orchestrator.spec.settings import inside_job
 from orchestrator.spec.sweep import Spec
-from orchestrator.store.files import OUTAGE
+from orchestrator.store.backends.files import OUTAGE
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.tracker import BACKLOG, Trackers
@@ -36,7 +36,7 @@ Connect = Callable[[Driver], contextlib.AbstractContextManager[Cluster]]
 
 @dataclass
 class Outcome:
-    results: Results
+    results: SweepOutcome
     failure: str | None = None  # why the sweep gave up
     signal: int | None = None
     busy_share: float | None = None  # of the time for which slots stood ready
@@ -100,7 +100,7 @@ def run(
                 with connect(driver) as cluster:
                     slot_seconds = driver.run(cluster, tick)
         except StoreError as error:
-            advice = " The ledger is intact: the same command continues." * (not isinstance(error, Damaged))
+            advice = " The ledger is intact: the same command continues." * (not isinstance(error, StoreDamaged))
             coordinator.failure = f"{error}{advice}"
         except SpecError:
             refused = True  # nothing ran, so there is nothing to wait for

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from orchestrator.search.custom_samplers import interrupt_sampler
+from orchestrator.search.samplers.custom import interrupt_sampler
 
 
 @contextlib.contextmanager

@@ -5,11 +5,11 @@ import math
 import time
 from dataclasses import dataclass
 
+from orchestrator.core.formatting import format_duration
 from orchestrator.core.messages import Stacks
 from orchestrator.driver import notifying
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.pool import Cluster, Pool, WorkerGroup
-from orchestrator.results.text import duration
 
 log = logging.getLogger(__name__)
 WARN_AFTER = 600.0  # seconds, or half of limits.stall
@@ -52,7 +52,7 @@ class Silence:
         if not (asked := self._asked.get(stacks.attempt_id)):
             return
         asked.answered, self._shown = True, self._shown + 1
-        text = f"Trial {asked.trial} has been silent for {duration(silent := time.monotonic() - asked.heard)}."
+        text = f"Trial {asked.trial} has been silent for {format_duration(silent := time.monotonic() - asked.heard)}."
         if asked.trial not in self._notified:  # once, since some programs are always quiet
             self._notified.add(asked.trial)
             notifying.stalled(self._coordinator.spec, asked.trial, round(silent, 1), text)

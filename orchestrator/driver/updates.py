@@ -8,20 +8,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.chains.chain import Stage
 from orchestrator.core.errors import SpecError, StoreError, SweepError
+from orchestrator.core.formatting import format_count
 from orchestrator.core.records import Pin, RunEnd
 from orchestrator.core.redaction import Redactor
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.preparation import Preparation
 from orchestrator.driver.resume import RunRecorder
-from orchestrator.results.chain import Stage
-from orchestrator.results.earlier import EarlierSweeps
-from orchestrator.results.text import count
+from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
+from orchestrator.outcomes.staleness import Staleness
 from orchestrator.search import stored_trials
 from orchestrator.search.planner import Planner
-from orchestrator.search.samplers import MakeSampler
-from orchestrator.search.sources import Earlier
-from orchestrator.search.staleness import Staleness
+from orchestrator.search.samplers.base import MakeSampler
+from orchestrator.search.warm_start.sources import Earlier
 from orchestrator.spec import edits
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.journal import Journal
@@ -106,10 +106,12 @@ class Updates:
         planner.restore(stored, Staleness(spec.settings.recipe, spec.settings.objective, journal.store.output).reasons)
         paused = coordinator.replan(planner)
         kept, outside = len(coordinator.attempts) - paused, len(journal.history.trials) - len(planner.trials)
-        text = f"{spec.settings.name} now has {count(spec.total, 'trial')}, with {kept:,} running on and "
-        text += f"{paused:,} pausing." + f" The ranking leaves out {count(outside, 'stored trial')}." * bool(outside)
+        text = f"{spec.settings.name} now has {format_count(spec.total, 'trial')}, with {kept:,} running on and "
+        text += f"{paused:,} pausing." + f" The ranking leaves out {format_count(outside, 'stored trial')}." * bool(
+            outside
+        )
         retried = sum(trial.record.state == "failed" for trial in planner.ready)
-        text += f" {count(retried, 'failed trial')} will be tried again, as in any run." * bool(retried)
+        text += f" {format_count(retried, 'failed trial')} will be tried again, as in any run." * bool(retried)
         log.info("\n  ".join([f"Updated: {text}", *changes]))
         self._reply(update, {"changes": changes, "warnings": list(map(str, spec.warnings)), "text": text})
         return True

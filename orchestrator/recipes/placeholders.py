@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.core.values import flatten
 
 if TYPE_CHECKING:
-    from orchestrator.trial import Trial
+    from orchestrator.trial.trial import Trial
 
 PLACEHOLDER = re.compile(r"\{trial\.(\w+)\}")
 OUTPUT_NAME = re.compile(

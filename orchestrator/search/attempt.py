@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from orchestrator.core.messages import Action, Failed
 from orchestrator.core.records import Exploit, Fork, StateChange
-from orchestrator.search.lineages import Trunk
 from orchestrator.search.schedulers.base import Candidate
+from orchestrator.search.sharing.lineages import Trunk
 from orchestrator.spec.trials import TrialSpec
 
 

@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.core import ranking
-from orchestrator.search.samplers import Sampler
+from orchestrator.core.scoring.objective import Losses, Objective
+from orchestrator.core.scoring.standing import FULL_RUN, score_trial
+from orchestrator.search.samplers.base import Sampler
 from orchestrator.search.schedulers.base import Candidate, Scheduler
 from orchestrator.spec.sweep import PlannedCell
 
@@ -26,14 +27,14 @@ class CellState:
     def left(self) -> int:
         return max(self.planned.size - self.count, 0)
 
-    def outcome(self, trial: Candidate, objectives: Sequence[ranking.Objective]) -> ranking.Losses | None:
+    def outcome(self, trial: Candidate, objectives: Sequence[Objective]) -> Losses | None:
         """For its sampler. One that stopped early is no better than the whole runs that were ahead of it there."""
-        found, whole = ranking.standing(trial.record, objectives), self.whole
+        found, whole = score_trial(trial.record, objectives), self.whole
         if not found.losses or found.tier or found.losses[1:]:
             return found.losses
         if trial.record.state == "completed":
             whole.append((trial, found.losses[0]))
-        if found.reach == ranking.WHOLE:
+        if found.reach == FULL_RUN:
             return found.losses
         own = found.losses[0]
         ahead = [loss for x, loss in whole if (then := x.at(trial.reached)) is not None and then < own]

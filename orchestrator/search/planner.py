@@ -9,22 +9,24 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from orchestrator.core import ranking
 from orchestrator.core.errors import SpecError
-from orchestrator.core.history import ENDED, History, TrialRecord
+from orchestrator.core.history import History
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Note, Record, Report, StateChange
+from orchestrator.core.scoring.ranking import rank
+from orchestrator.core.scoring.standing import reaches_target
+from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.search import schedulers
 from orchestrator.search.attempt import Attempt
-from orchestrator.search.budget import Budget
+from orchestrator.search.budget.budget import Budget
+from orchestrator.search.budget.endings import Patience
 from orchestrator.search.cells import CellState, Scope
-from orchestrator.search.endings import Patience, reaches_target
 from orchestrator.search.resumption import Resumption
-from orchestrator.search.samplers import MakeSampler, NoPointYet, named_sampler
+from orchestrator.search.samplers.base import MakeSampler, NoPointYet, named_sampler
 from orchestrator.search.schedulers.base import Candidate, Decision, Scheduler
-from orchestrator.search.sharing import Sharing
-from orchestrator.search.sources import Earlier, Sources
+from orchestrator.search.sharing.sharing import Sharing
 from orchestrator.search.stored_trials import budget_verdict, has_more_budget, is_done, prune_verdict
+from orchestrator.search.warm_start.sources import Earlier, Sources
 from orchestrator.spec.settings import Resources
 from orchestrator.spec.space import Cell, Point
 from orchestrator.spec.sweep import PlannedCell, Spec
@@ -71,7 +73,7 @@ class Planner:
     def _lay_out(self, make_sampler: MakeSampler) -> list[Scope]:
         spec, options = self.spec, self.settings.scheduler
         kind, by_cell = schedulers.load(options), options.by_cell(spec.searched)
-        end = None if spec.builder.recipe.own_code else 1.0
+        end = None if (not spec.recipe.knows_run_length) else 1.0
         scopes: list[Scope] = []
         shapes: list[tuple[Resources, tuple[str, ...]]] = []
         for planned in spec.cells:
@@ -353,7 +355,7 @@ class Planner:
         if self.settings.seeds.top and not self.repeating:
             self.repeating = True
             firsts = [trials[0].record for trials in self.groups.values() if trials[0].record.state == "completed"]
-            for item in ranking.rank(firsts, self.objectives).order[: self.settings.seeds.top]:
+            for item in rank(firsts, self.objectives).order[: self.settings.seeds.top]:
                 self._repeat(self.trials[item.trial.id].spec)
         return any(not self.sharing.waits(trial) for trial in self.ready)
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 
-from orchestrator.core import ranking
-from orchestrator.core.history import ENDED, TrialRecord
 from orchestrator.core.records import Report
+from orchestrator.core.scoring.curve import LearningCurve
+from orchestrator.core.scoring.objective import Losses, report_losses
+from orchestrator.core.scoring.ranking import rank
+from orchestrator.core.scoring.standing import FULL_RUN, score_trial
+from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.search.planner import Planner
 from orchestrator.search.schedulers.base import Candidate
 
-FIRST = 0, -ranking.WHOLE  # the tier and reach of a score that any other can be held against
+FIRST = 0, -FULL_RUN  # the tier and reach of a score that any other can be held against
 
 
 class Retention:
@@ -19,20 +22,22 @@ class Retention:
         self.objectives, self.options = planner.objectives, planner.settings.checkpoints
         self.seeds = len(planner.spec.seeds)
         self.holders: dict[str, Candidate] = {}
-        self._bar: ranking.Losses | None = None
-        self._paused_bar: ranking.Losses | None = None
+        self._bar: Losses | None = None
+        self._paused_bar: Losses | None = None
 
     def wants_weights(self, record: TrialRecord, report: Report, more_to_come: bool) -> bool:
         """For a report that is about to be recorded. `more_to_come` is true only when that is certain."""
         options = self.options
-        if options.save == "none" or options.keep == 0 or not ranking.losses(report, self.objectives):
+        if options.save == "none" or options.keep == 0 or not report_losses(report, self.objectives):
             return False
         if options.save == "all":
             return True
         if options.save == "last" or self.objectives[0].at == "last":
             return not more_to_come
-        scorer = ranking.Scorer.of(record, self.objectives)
-        if not (ranked := scorer.rank(report)) or any(x and ranked.losses > x for x in (self._bar, self._paused_bar)):
+        scorer = LearningCurve.of(record, self.objectives)
+        if not (ranked := scorer.preview(report)) or any(
+            x and ranked.losses > x for x in (self._bar, self._paused_bar)
+        ):
             return False
         return not scorer.best or ranked < scorer.best
 
@@ -56,34 +61,41 @@ class Retention:
             if not needed:
                 self.holders.pop(record.id, None)
 
-    def _bar_among(self, holders: list[Candidate]) -> ranking.Losses | None:
+    def _bar_among(self, holders: list[Candidate]) -> Losses | None:
         """Under `auto` few trials end before the sweep does, but a paused one's best value holds too.
 
         It is one place lower than `keep`, since such a trial may yet go on and diverge.
         """
         if self.seeds or not isinstance(self.options.keep, int) or not self.planner.settings.scheduler.kind.proposes:
             return None
-        found = (ranking.standing(trial.record, self.objectives) for trial in holders)
-        held = [x for x in found if x.key[:2] == FIRST and x.report and x.report.weights in x.trial.checkpoints]
+        found = (score_trial(trial.record, self.objectives) for trial in holders)
+        held = [x for x in found if x.sort_key[:2] == FIRST and x.report and x.report.weights in x.trial.checkpoints]
         return next(iter(sorted(x.losses or () for x in held)[self.options.keep :]), None)
 
     def _keepers(self, ended: list[Candidate]) -> set[str]:
         keep = self.options.keep
-        if keep in ("all", 0) or not any(ranking.standing(x.record, self.objectives).losses for x in ended):
+        if keep in ("all", 0) or not any(score_trial(x.record, self.objectives).losses for x in ended):
             return {trial.record.id for trial in ended} if keep else set()
         assert isinstance(keep, int)
         holding = {
             trial.record.id for trial in ended if self.weights(trial.record, None) & set(trial.record.checkpoints)
         }
         rivals = {other.record.id: other.record for trial in ended for other in self.planner.groups[trial.spec.group]}
-        ranked = ranking.rank(rivals.values() if self.seeds else (x.record for x in ended), self.objectives, self.seeds)
+        ranked = rank(
+            rivals.values() if self.seeds else (x.record for x in ended), self.objectives, self.planner.spec.replicates
+        )
         order = [item for item in ranked.order if item.trial.id in holding]
         kept = order[:keep] + ranked.pareto
-        if not self.seeds and len(self.objectives) == 1 and len(order) >= keep and order[keep - 1].key[:2] == FIRST:
+        if (
+            not self.seeds
+            and len(self.objectives) == 1
+            and len(order) >= keep
+            and order[keep - 1].sort_key[:2] == FIRST
+        ):
             self._bar = order[keep - 1].losses
         # A configuration whose repeats are still to come may yet lead.
         top = self.planner.settings.seeds.top
-        for place, group in enumerate(x for x in ranked.groups if not x.whole):
+        for place, group in enumerate(x for x in ranked.groups if not x.is_complete):
             unfinished = any(item.trial.state not in (*ENDED, "failed") for item in group.members)
             if unfinished or (top and place < top and not self.planner.repeating):
                 kept += group.members[:keep]
@@ -96,7 +108,7 @@ class Retention:
         held = [name for at, name in made if reports[at - 1].weights == name and (count is None or at <= count)]
         if self.options.save == "best":
             # Among those that exist, so that another objective, or a typo in it, does not cost the trial all of them.
-            ranked = ranking.Scorer.of(record, self.objectives).with_weights
+            ranked = LearningCurve.of(record, self.objectives).by_checkpoint
             if scored := [name for name in held if name in ranked]:
                 return {min(scored, key=ranked.__getitem__)}
         return set(held[-1:] if self.options.save in ("best", "last") else held)
@@ -108,7 +120,7 @@ class Retention:
         reopens = not _over(trial) or record.reason in ("trial_time", "budget")
         if point and reopens:  # a resume forgets later reports, and the best before them counts again
             needed |= {point.name, *self.weights(record, point.reports)}
-        if point and keeps_weights and record.state == "completed" and trial.spec.config.stops_early:
+        if point and keeps_weights and record.state == "completed" and trial.spec.recipe.stops_early(trial.spec.config):
             needed.add(point.name)
         return needed
 

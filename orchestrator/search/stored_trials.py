@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.history import ENDED, History, TrialRecord
-from orchestrator.core.values import canonical, flatten
+from orchestrator.core.history import History
+from orchestrator.core.trial_record import ENDED, TrialRecord
+from orchestrator.core.values import canonical_json, flatten
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Branches, Cell, Point
 from orchestrator.spec.sweep import Spec
@@ -88,12 +89,12 @@ class _CellFinder:
             )
             keys = tuple(key for key in keys if type(params[key]) in (int, float, bool))
             keys = () if any(isinstance(axis, Branches) for axis in cell.searched.values()) else keys
-            self.index.setdefault(keys, {}).setdefault(canonical([params[x] for x in keys]), []).append(first)
+            self.index.setdefault(keys, {}).setdefault(canonical_json([params[x] for x in keys]), []).append(first)
 
     def options(self, record: TrialRecord) -> Iterator[tuple[Cell, Point]]:
         values = {**flatten(record.config), **record.written} if self.index else {}
         for keys, by_values in self.index.items():
-            firsts = by_values.get(canonical([values.get(key) for key in keys]), [])
+            firsts = by_values.get(canonical_json([values.get(key) for key in keys]), [])
             for first in sorted(firsts, key=lambda x: sum(values.get(k) != v.value for k, v in x.cell.fixed.items())):
                 cell = first.cell
                 if (point := cell.find(values, lambda name, axis, start=first.point: start[name])) is not None:  # type: ignore[misc]

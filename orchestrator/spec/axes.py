@@ -9,7 +9,7 @@ from statistics import NormalDist
 from typing import Any
 
 from orchestrator.core.errors import Problem
-from orchestrator.core.values import canonical, is_number, show, spelled
+from orchestrator.core.values import canonical_json, exact_json, format_value, is_number
 from orchestrator.spec.reading import Origin
 
 TAIL = 1e-6  # a normal axis leaves out this much of each tail
@@ -52,8 +52,8 @@ class Borrowed:
 
     def __str__(self) -> str:
         if self.form == "near":
-            return f"within a factor of {show(self.number)} of the best of {self.name}"
-        return f"the best {show(self.number)} of {self.name}"
+            return f"within a factor of {format_value(self.number)} of the best of {self.name}"
+        return f"the best {format_value(self.number)} of {self.name}"
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ class Choice:
     positions: dict[str, int] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        positions = {name(item.value): at for name in (canonical, spelled) for at, item in enumerate(self.options)}
+        positions = {
+            name(item.value): at for name in (canonical_json, exact_json) for at, item in enumerate(self.options)
+        }
         object.__setattr__(self, "positions", positions)
 
     def __str__(self) -> str:
@@ -94,8 +96,8 @@ class Interval:
     origin: Origin
 
     def __str__(self) -> str:
-        step = f", step {show(self.step)}" if self.step and (self.step != 1 or "int" not in self.form) else ""
-        return f"{self.form} {show(self.low)} to {show(self.high)}{step}"
+        step = f", step {format_value(self.step)}" if self.step and (self.step != 1 or "int" not in self.form) else ""
+        return f"{self.form} {format_value(self.low)} to {format_value(self.high)}{step}"
 
     @property
     def log(self) -> bool:
@@ -153,7 +155,7 @@ class Normal:
     count = None
 
     def __str__(self) -> str:
-        return f"{self.form}, mean {show(self.mean)}, deviation {show(self.deviation)}"
+        return f"{self.form}, mean {format_value(self.mean)}, deviation {format_value(self.deviation)}"
 
     @property
     def log(self) -> bool:
@@ -197,5 +199,5 @@ Space = dict[str, Axis]
 
 
 def _listing(values: list[Any]) -> str:
-    shown = ", ".join(show(value, 50) for value in values[:8])
+    shown = ", ".join(format_value(value, 50) for value in values[:8])
     return shown if len(values) <= 8 else f"{shown}, … ({len(values):,} values)"

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.values import is_number, show, spelled, within
+from orchestrator.core.values import exact_json, format_value, is_number, is_within
 from orchestrator.spec import needs
 from orchestrator.spec.axes import Axis, Borrowed, Grid, Interval, Space, Variants
 from orchestrator.spec.merging import Document
@@ -24,9 +24,9 @@ def fill(document: Document) -> None:
 
 def _is_own(document: Document, key: str, axis: Borrowed) -> bool:
     """Whether it is set or varied beside this axis, or in a later layer."""
-    if key == "seed" and any(within(name, "seeds") for name in document.settings):
+    if key == "seed" and any(is_within(name, "seeds") for name in document.settings):
         return True
-    return any(layer >= axis.layer and within(key, name) for name, layer in document.layer_of.items())
+    return any(layer >= axis.layer and is_within(key, name) for name, layer in document.layer_of.items())
 
 
 def _filled(space: Space, document: Document) -> Space:
@@ -57,13 +57,11 @@ def _borrow(key: str, axis: Borrowed, document: Document) -> Axis:
 def _near(key: str, axis: Borrowed, upstream: needs.Upstream, document: Document) -> Interval:
     answer = upstream.best(key)
     if answer.secret or not (is_number(value := answer.value) and 1e-280 < value < 1e280):
-        found = "from the environment" if answer.secret else show(answer.value)
+        found = "from the environment" if answer.secret else format_value(answer.value)
         raise SpecError(f"near needs a number above zero, but the best {key} of {axis.name} is {found}.")
     low, high = (float(f"{end:.12g}") for end in (value / axis.number, value * axis.number))
     if upstream.known and answer.tried and max(answer.tried) < 1 <= high:
-        beyond = (
-            f"space.{key} reaches {show(high)}, where {axis.name} stayed below 1. If it is a share, lower the factor."
-        )
+        beyond = f"space.{key} reaches {format_value(high)}, where {axis.name} stayed below 1. If it is a share, lower the factor."
         document.warnings.append(axis.origin.problem(beyond))
     if all(isinstance(x, int) for x in (value, *answer.tried)):  # the 1 in [0.1, 1, 10] is no count
         return Interval("logint", math.ceil(low), math.floor(high), 1, axis.origin)
@@ -80,7 +78,7 @@ def _top(key: str, axis: Borrowed, upstream: needs.Upstream, document: Document)
         values = {name: winner.values[name] for name in wanted if name in winner.values}
         if values or key not in upstream.axes:
             distinct.setdefault(
-                spelled({name: x.value for name, x in values.items()}), needs.Winner(values, winner.labels)
+                exact_json({name: x.value for name, x in values.items()}), needs.Winner(values, winner.labels)
             )
         if len(distinct) == axis.number:
             break

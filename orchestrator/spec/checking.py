@@ -9,11 +9,11 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.recipe import Level
+from orchestrator.core.findings import Level
 from orchestrator.core.redaction import Redactor
-from orchestrator.core.values import is_number, plain, within
+from orchestrator.core.values import is_number, is_within, to_plain
 from orchestrator.spec.axes import Grid, Variants
 from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.references import Resolver
@@ -158,7 +158,7 @@ class Checker:
         for index, values in enumerate(search.start):
             point = cell.find(values, at_random(random.Random(search.seed)))
             filled = {} if point is None else cell.fill(point).fixed
-            if point is not None and all(x in filled and plain(filled[x].value) == y for x, y in values.items()):
+            if point is not None and all(x in filled and to_plain(filled[x].value) == y for x, y in values.items()):
                 if found := self.first_allowed(cell, iter([point])):
                     self.used_starts.add(index)
                     starts.append(found)
@@ -184,26 +184,26 @@ class Checker:
 
     def check_objective(self) -> None:
         objectives = self.settings.objective
-        if not objectives and not any(within(key, "objective") for key in self.document.settings):
-            if self.spec.builder.recipe.own_code:
+        if not objectives and not any(is_within(key, "objective") for key in self.document.settings):
+            if not self.spec.recipe.default_objective({}):
                 self.refuse("recipe", "objective is required for your own code, such as `objective: {minimize: loss}`.")
         elif not objectives and not self.document.problems:
             self.refuse("objective", "objective must name at least one metric.")
         for objective, metrics in itertools.product(objectives, self.metrics):
             if metrics is not None and objective.metric not in metrics:
-                reported = f"It reports {', '.join(sorted(metrics))}.{nearest(objective.metric, metrics)}"
+                reported = f"It reports {', '.join(sorted(metrics))}.{did_you_mean(objective.metric, metrics)}"
                 self.refuse(
                     "objective", f"objective: {self.settings.recipe} does not report {objective.metric}. {reported}"
                 )
 
     def check_branch(self) -> None:
         branch, builder = self.settings.branch, self.spec.builder
-        if branch and not builder.recipe.own_code:
+        if branch and builder.recipe.forks_at_any_step:
             return self.refuse("branch", f"branch is for your own code. {builder.recipe.name} shares steps without it.")
         params = [key for key in (*builder.base, *builder.axes) if key.startswith("params.")]
         for name in branch:
-            if not name.startswith("params.") or not any(within(x, name) or within(name, x) for x in params):
-                meant = nearest(name, params) or nearest(f"params.{name}", params)
+            if not name.startswith("params.") or not any(is_within(x, name) or is_within(name, x) for x in params):
+                meant = did_you_mean(name, params) or did_you_mean(f"params.{name}", params)
                 self.refuse(f"branch.{name}", f"branch.{name} is not among the spec's params.{meant}")
         if branch and self.settings.scheduler.kind.mutates:
             idle = f"branch has no effect under {self.settings.scheduler.name}, whose trials share no steps."
@@ -220,7 +220,7 @@ class Checker:
     def check_changes(self) -> None:
         scheduler = self.settings.scheduler
         for planned, change in itertools.product(self.spec.cells[:1], scheduler.changes):
-            if fixed := [key for key in change.values if within(key, self.spec.builder.recipe.structural)]:
+            if fixed := [key for key in change.values if is_within(key, self.spec.recipe.keys.structural)]:
                 self.refuse("scheduler.changes", f"scheduler.changes: {fixed[0]} cannot change in mid-run.")
             try:
                 self.spec.trial(planned.cell, planned.first.point, changed=scheduler.values_at(change.step))
@@ -254,13 +254,13 @@ class Checker:
                 changing = [] if isinstance(axis, Grid | Variants) else [key]
                 if isinstance(axis, Variants) and axis.searched:
                     changing = [name for inner in axis.spaces.values() for _, name, _ in walk(inner)]
-                if any(within(name, self.spec.builder.recipe.structural) for name in changing):
+                if any(is_within(name, self.spec.recipe.keys.structural) for name in changing):
                     problem = (
                         f"space.{key} cannot change in mid-run, as {scheduler.name} would have it. Make it a grid."
                     )
                     self.document.problems.append(axis.origin.problem(problem))
         for option in ("grace", "every"):
-            if (getattr(scheduler, option) or 0) >= 1 and not self.spec.builder.recipe.own_code:
+            if (getattr(scheduler, option) or 0) >= 1 and self.spec.recipe.knows_run_length:
                 self.refuse(
                     f"scheduler.{option}", f"scheduler.{option} is a share of train.duration, such as 0.25 or 25%."
                 )

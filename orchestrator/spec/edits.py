@@ -18,11 +18,11 @@ from orchestrator.core.values import (
     TypedInt,
     as_text,
     digest,
-    plain,
-    scalar,
-    show,
-    spelled,
-    within,
+    exact_json,
+    format_value,
+    is_within,
+    parse_scalar,
+    to_plain,
 )
 from orchestrator.spec import axes, writing
 from orchestrator.spec.axes import Borrowed, Recommended
@@ -40,7 +40,7 @@ CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (*_AXES, axes.Setting
 def of_document(document: Document) -> bytes:
     """The whole spec, in place of the running one."""
     parts = {name: getattr(document, name) for name in SENT}
-    parts["settings"] = {key: x for key, x in document.settings.items() if not within(key, LEFT_ALONE)}
+    parts["settings"] = {key: x for key, x in document.settings.items() if not is_within(key, LEFT_ALONE)}
     return json.dumps(_packed(parts | {"needs": _needs(document)}, document.origin.folder)).encode()
 
 
@@ -55,7 +55,7 @@ def _needs(document: Document) -> dict[str, str]:
 def of_overrides(overrides: Sequence[Node]) -> bytes:
     """Keys to lay over the running spec. Their paths start from its folder."""
     for layer in overrides:
-        if key := next((key for key in layer.value if within(key, LEFT_ALONE)), None):
+        if key := next((key for key in layer.value if is_within(key, LEFT_ALONE)), None):
             raise SpecError(f"{key} cannot change in a running sweep. Stop it, and run it again.", layer.origin)
     return json.dumps(_packed({"overrides": list(overrides)}, Path.cwd())).encode()
 
@@ -81,7 +81,7 @@ def _unpacked(value: Any, folder: Path) -> Any:
     ((kind, content),) = value.items()
     match kind:
         case "scalar":
-            return scalar(content)
+            return parse_scalar(content)
         case "path":
             return folder if content == "." else Path(os.path.normpath(folder / content))
         case "dict":
@@ -100,7 +100,7 @@ def applied(running: Document, edit: bytes) -> Document:
     except (ValueError, LookupError, TypeError, AttributeError):
         raise SpecError("The running sweep cannot read this edit. Use the same version of `sweep` for both.") from None
     if overrides is None:
-        edited.settings |= {key: x for key, x in running.settings.items() if within(key, LEFT_ALONE)}
+        edited.settings |= {key: x for key, x in running.settings.items() if is_within(key, LEFT_ALONE)}
     for layer in overrides or ():
         edited.add(layer)
     if problems := [*edited.problems, *_refusals(running, edited, _needs(edited) if needs is None else needs)]:
@@ -112,8 +112,8 @@ def _differing(one: Document, other: Document) -> Iterator[tuple[str, str, str]]
     """Each key with its two values, as they are written."""
     for key in dict.fromkeys([*one.settings, *other.settings]):
         values = [x.settings[key].value if key in x.settings else ... for x in (one, other)]
-        if ... in values or spelled(values[0]) != spelled(values[1]):
-            old, new = ("not set" if x is ... else show(as_text(x)) for x in values)
+        if ... in values or exact_json(values[0]) != exact_json(values[1]):
+            old, new = ("not set" if x is ... else format_value(as_text(x)) for x in values)
             yield key, old, new
 
 
@@ -121,7 +121,7 @@ def _refusals(running: Document, edited: Document, needs: dict[str, str]) -> Ite
     """Another value for all trials would replace every one, and most often comes from an override that was left out."""
     varied = {key for document in (running, edited) for _, key, _ in walk(document.space)}
     for key, old, new in _differing(running, edited):
-        if not within(key, (*EDITABLE, *varied)):
+        if not is_within(key, (*EDITABLE, *varied)):
             yield (edited.settings[key].origin if key in edited.settings else edited.origin).problem(
                 f"{key} is {old} in the running sweep, and {new} here. An update takes only the space, search, seeds, "
                 "limits and target. Repeat the run's own overrides, or stop the sweep and run it again."
@@ -135,8 +135,8 @@ def changes(running: Document, edited: Document) -> list[str]:
     found = [f"{key}: {old} -> {new}" for key, old, new in _differing(running, edited)]
     spaces = [{f"space.{key}": x for key, x in writing.forms(x.space).items()} for x in (running, edited)]
     for space, document in zip(spaces, (running, edited), strict=True):
-        space |= {"where": [plain(x.value) for x in document.where]} if document.where else {}
+        space |= {"where": [to_plain(x.value) for x in document.where]} if document.where else {}
     for key in dict.fromkeys([*spaces[0], *spaces[1]]):
-        if spelled(spaces[0].get(key)) != spelled(spaces[1].get(key)):
-            found.append(f"{key}: " + " -> ".join(show(space.get(key, "not set"), 200) for space in spaces))
+        if exact_json(spaces[0].get(key)) != exact_json(spaces[1].get(key)):
+            found.append(f"{key}: " + " -> ".join(format_value(space.get(key, "not set"), 200) for space in spaces))
     return found

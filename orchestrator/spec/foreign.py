@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from orchestrator.core.values import is_number, scalar
+from orchestrator.core.values import is_number, parse_scalar
 
 LONGEST = 1000
 LIBRARIES = ("tune", "hp", "trial", "np", "numpy", "random", "stats", "optuna", "ray", "scipy", "torch")
@@ -46,7 +46,7 @@ def _from_call(text: str, forms: Mapping[str, str]) -> str | None:
         return form
     if form in ("grid", "choice") and text.endswith(")") and not owner.startswith(("hp", "trial")):
         return f"{{{form}: [{', '.join(arguments)}]}}"
-    if len(arguments) != 2 or not all(is_number(scalar(item)) for item in arguments) or form == "logrange":
+    if len(arguments) != 2 or not all(is_number(parse_scalar(item)) for item in arguments) or form == "logrange":
         return form
     low, high = arguments
     if name in ("range", "arange", "randint", "lograndint") and owner != "random.":  # these leave out their upper end

@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import as_text, canonical, is_number, plain, show, spelled, within
+from orchestrator.core.values import as_text, canonical_json, exact_json, format_value, is_number, is_within, to_plain
 from orchestrator.spec import needs
 from orchestrator.spec.axes import Axis, Borrowed, Choice, Grid, Interval, Normal, Recommended, Setting, Space, Variants
 from orchestrator.spec.foreign import as_axis
@@ -150,11 +150,13 @@ class SpaceReader:
             raise SpecError(
                 f"space.{key}: {form} takes only {option}, not {extra[0]}. The form is {example}.", node.origin
             )
-        number = plain(node.value[option].data()) if option in node.value else 3
+        number = to_plain(node.value[option].data()) if option in node.value else 3
         if form == "near" and not (is_number(number) and 1 < number <= 1e9):
-            raise SpecError(f"space.{key}: factor must be a number above 1, not {show(number)}.", node.origin)
+            raise SpecError(f"space.{key}: factor must be a number above 1, not {format_value(number)}.", node.origin)
         if form == "top" and not (type(number) is int and 0 < number <= MAX_TRIALS):
-            raise SpecError(f"space.{key}: count must be a whole number above 0, not {show(number)}.", node.origin)
+            raise SpecError(
+                f"space.{key}: count must be a whole number above 0, not {format_value(number)}.", node.origin
+            )
         return Borrowed(form, as_text(node.value[form].value), number, node.origin, self.layer)
 
     def _doubt(self, key: str, node: Node) -> Problem | None:
@@ -163,7 +165,7 @@ class SpaceReader:
         if not isinstance(text, str) or not (form := as_axis(text, MEANT, calls_only=self._variants > 0)):
             return None
         return node.origin.problem(
-            f"space.{key} is one fixed value, the text `{show(text)}`. To sweep it, write {EXAMPLES.get(form, form)}. "
+            f"space.{key} is one fixed value, the text `{format_value(text)}`. To sweep it, write {EXAMPLES.get(form, form)}. "
             "If the text is meant, write {value: ...}."
         )
 
@@ -188,14 +190,14 @@ class SpaceReader:
         if extra := [name for name in node.value if name not in (form, OPTIONS[form])]:
             allowed = f"only {OPTIONS[form]}" if OPTIONS[form] else "nothing else"
             raise wrong(f"{form} takes {allowed}, not {extra[0]} (to sweep a key named {form}, write {key}.{form})")
-        option = plain(node.value[OPTIONS[form]].data()) if OPTIONS[form] in node.value else None
+        option = to_plain(node.value[OPTIONS[form]].data()) if OPTIONS[form] in node.value else None
         if form == "value":
             return Grid([Setting(body.data(), origin)], origin)
         if form == "grid" and body.value == "recommended":
             return Recommended(origin)
         if form in ("grid", "choice"):
             if not isinstance(body.value, list | dict) or not body.value:
-                hint = nearest(body.value, ["recommended"]).rstrip("?") if isinstance(body.value, str) else ""
+                hint = did_you_mean(body.value, ["recommended"]).rstrip("?") if isinstance(body.value, str) else ""
                 raise wrong(f"{form} takes a list of values or named variants{hint and '.' + hint}")
             if option is not None and not (
                 isinstance(option, list)
@@ -205,11 +207,11 @@ class SpaceReader:
             ):
                 raise wrong(f"weights must be {len(body.value)} numbers, none negative and not all zero")
             return self._listed(key, body, form == "choice", option, origin)
-        pair = plain(body.data())
+        pair = to_plain(body.data())
         if not (isinstance(pair, list) and len(pair) == 2 and all(is_number(x) and abs(x) < LARGEST for x in pair)):
-            raise wrong(f"{form} takes two finite numbers, not {show(pair)}")
+            raise wrong(f"{form} takes two finite numbers, not {format_value(pair)}")
         if option is not None and not (is_number(option) and 0 < option < LARGEST):
-            raise wrong(f"{OPTIONS[form]} must be a number above zero, not {show(option)}")
+            raise wrong(f"{OPTIONS[form]} must be a number above zero, not {format_value(option)}")
         try:
             return self._numeric(key, form, pair[0], pair[1], option, origin)
         except ValueError as error:
@@ -224,7 +226,7 @@ class SpaceReader:
         if not searched:
             return Grid(options, origin)
         merged: dict[str, tuple[Setting, float]] = {}
-        named = spelled if within(key, "params") else canonical
+        named = exact_json if is_within(key, "params") else canonical_json
         for option, weight in zip(options, weights or [1] * len(options), strict=True):
             first, total = merged.get(named(option.value), (option, 0))
             if weight:
@@ -244,16 +246,16 @@ class SpaceReader:
     def _numeric(self, key: str, form: str, low: Any, high: Any, option: Any, origin: Origin) -> Axis:
         if "normal" in form:
             if high <= 0:
-                raise ValueError(f"the deviation must be above zero, not {show(high)}")
+                raise ValueError(f"the deviation must be above zero, not {format_value(high)}")
             if form == "lognormal" and abs(low) + 5 * high > 600:
                 raise ValueError("the mean and deviation are those of the logarithm, and these overflow")
             if option and (math.exp(low + 5 * high) if form == "lognormal" else abs(low) + 5 * high) / option > 1e18:
                 raise ValueError("the step is too small for these values")
             return Normal(form, low, high, option, origin)
         if low > high:
-            raise ValueError(f"the bounds are reversed, so write [{show(high)}, {show(low)}]")
+            raise ValueError(f"the bounds are reversed, so write [{format_value(high)}, {format_value(low)}]")
         if form.startswith("log") and low < 1 / LARGEST:
-            raise ValueError(f"a log range must lie above zero, but starts at {show(low)}")
+            raise ValueError(f"a log range must lie above zero, but starts at {format_value(low)}")
         if form == "logrange":
             if option is None or option != int(option) or not 2 <= option <= MAX_TRIALS:
                 raise ValueError(f"count must be a whole number from 2 to {MAX_TRIALS:,}")
@@ -276,6 +278,6 @@ class SpaceReader:
                 raise ValueError(f"its {count:,} values pass the limit of {MAX_TRIALS:,} trials")
             return Grid([Setting(interval.nth(at), origin) for at in range(count)], origin)
         if (last := interval.ends()[1]) != high:
-            short = f"space.{key}: steps of {show(option)} from {show(low)} end at {show(last)}, below {show(high)}."
+            short = f"space.{key}: steps of {format_value(option)} from {format_value(low)} end at {format_value(last)}, below {format_value(high)}."
             self.warnings.append(origin.problem(short))
         return interval

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.usercode import PICKLED, PICKLES_IN, import_root
+from orchestrator.core.usercode import PICKLE_FOLDER, PICKLE_PREFIX, import_root
 
 LARGEST = 200 * 2**20
 LOADER = """# Written by sweep for the function {name!r}, with all that it refers to. It can be deleted between runs.
@@ -44,7 +44,7 @@ def reference(function: Callable[..., Any], origin: object) -> str:
     script = getattr(sys.modules["__main__"], "__file__", None)  # its modules are found from there
     is_own = script and os.path.isfile(script) and not Path(script).is_relative_to(sys.prefix)  # and no installed tool
     folder = import_root(Path(str(script)).resolve()) if is_own else Path.cwd()
-    path = folder / PICKLES_IN / f"{PICKLED}{content}.py"
+    path = folder / PICKLE_FOLDER / f"{PICKLE_PREFIX}{content}.py"
     try:
         if not path.exists():  # a pickle's bytes vary, and a running sweep holds this file to its content
             path.parent.mkdir(exist_ok=True)

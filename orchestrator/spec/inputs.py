@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from orchestrator.core.assignment import InputFile
 from orchestrator.core.errors import StoreError
-from orchestrator.core.messages import Input
-from orchestrator.core.recipe import Missing
+from orchestrator.core.paths import MissingPath
 from orchestrator.core.values import digest
 from orchestrator.spec.merging import locate
 from orchestrator.spec.reading import display
@@ -42,7 +42,7 @@ class Finder:
             try:
                 self._seen[name, folder] = location if self.digests.exists(location) else None
             except StoreError as error:
-                raise Missing(f"cannot be read: {error}") from None
+                raise MissingPath(f"cannot be read: {error}") from None
         return self._seen[name, folder]
 
     def beneath(self, location: str) -> list[str]:
@@ -67,7 +67,7 @@ class TrialLocator:
 
     def __init__(self, finder: Finder, folders: dict[str, Path]) -> None:
         self._finder, self._folders = finder, folders
-        self.inputs: dict[str, Input] = {}
+        self.inputs: dict[str, InputFile] = {}
 
     def folder(self, key: str) -> Path:
         return self._folders.get(key) or Path.cwd()
@@ -79,7 +79,7 @@ class TrialLocator:
         if found := self.existing(key, name):
             return found
         where = "" if "://" in name or os.path.isabs(name) else f" in {display(self.folder(key))}{os.sep}"
-        raise Missing(f"does not exist{where}")
+        raise MissingPath(f"does not exist{where}")
 
     def module(self, key: str, name: str) -> str | None:
         """Found without importing it, since that could take minutes."""
@@ -116,27 +116,29 @@ class TrialLocator:
             shards.append(self.inputs[key])
         if len(shards) > 1:
             content = digest([shard.content for shard in shards], 32)
-            self.inputs[key] = Input("", content, content, shards=tuple(shards))
+            self.inputs[key] = InputFile("", content, content, shards=tuple(shards))
 
     def count(self, key: str, location: str, suffix: str = "", identity: str | None = None) -> None:
         try:
             content = self._finder.digests.of(location)
         except (OSError, StoreError) as error:
-            raise Missing(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
-        self.inputs[key] = Input(location, content, (identity or content) + suffix)
+            raise MissingPath(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        self.inputs[key] = InputFile(location, content, (identity or content) + suffix)
 
     def count_globs(self, key: str, patterns: Iterable[str]) -> None:
         folder, files = self.folder(key), {}
         for pattern in patterns:
             if "\0" in pattern or not (paths := self._finder.matches(pattern, folder)):
-                raise Missing(f"matches no file with {pattern} in {display(folder)}{os.sep}")
+                raise MissingPath(f"matches no file with {pattern} in {display(folder)}{os.sep}")
             files |= dict.fromkeys(paths)
         root = os.path.commonpath([path.parent for path in files]) if files else ""
         content = digest({os.path.relpath(x, root): self._finder.digests.of(str(x)) for x in files}, 32)
-        self.inputs[key] = Input("", content, content, tuple((str(x), self._finder.digests.of(str(x))) for x in files))
+        self.inputs[key] = InputFile(
+            "", content, content, tuple((str(x), self._finder.digests.of(str(x))) for x in files)
+        )
 
     def identify(self, key: str, value: str) -> None:
-        self.inputs[key] = Input("", "", value)
+        self.inputs[key] = InputFile("", "", value)
 
 
 def _leads_to(pattern: list[str], path: list[str]) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from orchestrator import recipes
-from orchestrator.core.config import OneOf, keys_of, nearest
+from orchestrator.core.config import OneOf, did_you_mean, keys_of
 from orchestrator.core.errors import SpecError
-from orchestrator.core.ranking import Objective
+from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.values import flatten
+from orchestrator.recipes import registry
 from orchestrator.spec.settings import Common, Settings
 from orchestrator.spec.writing import to_yaml
 from orchestrator.training.config import TrainingConfig
@@ -40,17 +40,23 @@ def _describe(field: FieldInfo) -> str:
 
 
 def starter(name: str) -> str:
-    if name not in recipes.NAMES:
-        raise SpecError(f"{name} is not a recipe. There are {', '.join(recipes.NAMES)}.{nearest(name, recipes.NAMES)}")
-    recipe = recipes.load(name)
+    if name not in registry.names():
+        raise SpecError(
+            f"{name} is not a recipe. There are {', '.join(registry.names())}.{did_you_mean(name, registry.names())}"
+        )
+    recipe = registry.load(name)
     given = dict(recipe.starter)
     space, objective = given.pop("space"), given.pop("objective", None)
-    flat, fields = flatten(given), dict(keys_of(recipe))
+    flat, fields = flatten(given), dict(keys_of(recipe.config_class))
     lines = ["# Check this with `sweep plan FILE`, and then `sweep run FILE`.", f"recipe: {name}", ""]
     for key, field in fields.items():
         if key in flat or key in given:
             lines += [*_comment(_describe(field)), f"{key}: {_inline(flat.get(key, given.get(key)))}"]
-    lines += ["", "# The metric to minimize or maximize.", f"objective: {_inline(objective or recipe.objective(flat))}"]
+    lines += [
+        "",
+        "# The metric to minimize or maximize.",
+        f"objective: {_inline(objective or recipe.default_objective(flat))}",
+    ]
     lines += ["", "# A list is a grid, whose cells are compared. Other forms are searched within each cell.", "space:"]
     lines += [f"  {key}: {_inline(axis)}" for key, axis in space.items()]
     lines += ["", "# Each cell's search learns from the others, so a grid costs less.", "search.share_cells: true"]
@@ -93,8 +99,8 @@ def markdown() -> str:
     general = [("name", "", _describe(Settings.model_fields["name"]))]
     for key, field in [*keys_of(Settings), *keys_of(Common)][1:]:
         general += _rows([(key, field), *(keys_of(Objective, "objective.") if key == "objective" else ())])
-    fields = {name: dict(_all_keys(recipes.load(name))) for name in recipes.NAMES}
-    built_in = [name for name in recipes.NAMES if issubclass(recipes.load(name), TrainingConfig)]
+    fields = {name: dict(_all_keys(registry.load(name).config_class)) for name in registry.BUILT_IN}
+    built_in = [name for name in registry.BUILT_IN if issubclass(registry.load(name).config_class, TrainingConfig)]
     shared = dict(_all_keys(TrainingConfig))
     trainer = []
     for key, field in shared.items():
@@ -102,7 +108,7 @@ def markdown() -> str:
         trainer.append((key, defaults[0] if len(set(defaults)) == 1 else " / ".join(defaults), _describe(field)))
     tables = [_table("Every spec", general), _table(f"Built-in recipes: {' / '.join(built_in)}", trainer)]
     said = {}
-    for name in recipes.NAMES:
+    for name in registry.BUILT_IN:
         own = [(key, x) for key, x in fields[name].items() if name not in built_in or key not in shared]
         said |= {key: x for key, x in own if key.startswith("pipeline.")}
         tables.append(_table(f"Recipe `{name}`", _rows((key, x) for key, x in own if key not in said)))

@@ -6,12 +6,12 @@ import re
 from collections import Counter
 from typing import Any
 
-from orchestrator import recipes
-from orchestrator.core.config import keys_of, nearest
+from orchestrator.core.config import did_you_mean, keys_of
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.ranking import Objective
-from orchestrator.core.recipe import RecipeConfig
-from orchestrator.core.values import is_number, parents, within
+from orchestrator.core.scoring.objective import Objective
+from orchestrator.core.values import is_number, is_within, parent_keys
+from orchestrator.recipes import registry
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec import borrowed_axes
 from orchestrator.spec.axes import Grid, Recommended, Setting, Space, Variants
 from orchestrator.spec.checking import Checker
@@ -34,17 +34,17 @@ def read_settings(document: Document, only: tuple[str, ...] = ()) -> tuple[Setti
         written["name"] = Setting(document.stem, document.origin)
     resolver = Resolver(written, {})
     values, broken = {}, set(document.broken)
-    for key in (key for key in written if (within(key, only) if only else is_steering(key))):
-        if within(key, "search.start") and document.needs and not document.upstream:
+    for key in (key for key in written if (is_within(key, only) if only else is_steering(key))):
+        if is_within(key, "search.start") and document.needs and not document.upstream:
             continue
-        resolver.upstream = document.upstream if within(key, "search.start") else None
+        resolver.upstream = document.upstream if is_within(key, "search.start") else None
         try:
             values[key] = resolver.value(key)
         except SpecError as error:
             document.problems += error.problems
             broken.add(key)
     if (
-        not any(within(key, ("objective.minimize", "objective.maximize")) for key in values)
+        not any(is_within(key, ("objective.minimize", "objective.maximize")) for key in values)
         and "objective" not in values
     ):
         values |= _default_objective(values, resolver)
@@ -57,10 +57,13 @@ def read_settings(document: Document, only: tuple[str, ...] = ()) -> tuple[Setti
 
 
 def _default_objective(values: dict[str, Any], resolver: Resolver) -> dict[str, str]:
-    if values.get("recipe") not in recipes.NAMES:
+    if not registry.exists(values.get("recipe")):
         return {}
     written = {key: setting.value for key, setting in resolver.settings.items()}
-    return {f"objective.{goal}": metric for goal, metric in recipes.load(values["recipe"]).objective(written).items()}
+    return {
+        f"objective.{goal}": metric
+        for goal, metric in registry.load(values["recipe"]).default_objective(written).items()
+    }
 
 
 def load(source: Source, overrides: Overrides = ()) -> Spec:
@@ -73,10 +76,10 @@ def from_document(document: Document, finder: Finder | None = None) -> Spec:
     settings, resolver = read_settings(document)
     if settings is None:
         recipe = document.settings.get("recipe")
-        if not recipe or recipe.value not in recipes.NAMES:
+        if not recipe or not registry.exists(recipe.value):
             raise _refusal(document.problems)
         settings = Settings(name="unnamed", recipe=recipe.value)  # to go on and find the other mistakes
-    config = recipes.load(settings.recipe)
+    config = registry.load(settings.recipe)
     borrowed_axes.fill(document)
     document.space = _usable(document.space, document, config)
     spec = Spec(settings, document, TrialBuilder(document, config, settings.name, finder), resolver.secrets)
@@ -104,7 +107,7 @@ def _is_a_slip(key: str, name: str) -> bool:
     return one != other and difflib.SequenceMatcher(None, one[:200], other[:200]).ratio() >= 0.8
 
 
-def _usable(space: Space, document: Document, recipe: type[RecipeConfig]) -> Space:
+def _usable(space: Space, document: Document, recipe: Recipe) -> Space:
     """The space with the recipe's menus filled in, and without the axes that cannot be."""
     listed = [key for key in document.settings if key.startswith("params.")]
     listed = [] if set(listed) <= document.pinned else listed  # pinning an axis is not listing the params
@@ -118,17 +121,19 @@ def _usable(space: Space, document: Document, recipe: type[RecipeConfig]) -> Spa
                 mistake = f"sets {both[0]} in a variant, but that is also an axis beside it. Keep one."
         elif is_steering(key) or key in ("extends", "where", "space", "needs"):
             mistake = "cannot be an axis, since it steers the whole sweep." + " Use `seed`." * (key == "seeds")
-        elif listed and key.startswith("params.") and not any(within(x, key) or x in parents(key) for x in listed):
-            if not recipe.own_defaults:
-                mistake = f"is not among the spec's params.{nearest(key, listed) or ' Add it there.'}"
+        elif (
+            listed and key.startswith("params.") and not any(is_within(x, key) or x in parent_keys(key) for x in listed)
+        ):
+            if not recipe.has_own_defaults:
+                mistake = f"is not among the spec's params.{did_you_mean(key, listed) or ' Add it there.'}"
             elif meant := [name for name in listed if name not in space and _is_a_slip(key, name)]:
                 doubt = f"space.{key} is not among the spec's params. Did you mean {meant[0]}?"
                 document.warnings.append(axis.origin.problem(doubt))
         elif isinstance(axis, Recommended):
-            if key in recipe.recommended:
-                axis = Grid([Setting(value, axis.origin) for value in recipe.recommended[key]], axis.origin)
+            if key in recipe.keys.recommended:
+                axis = Grid([Setting(value, axis.origin) for value in recipe.keys.recommended[key]], axis.origin)
             else:
-                mistake = f"has no recommended values. These have: {', '.join(recipe.recommended) or 'none'}."
+                mistake = f"has no recommended values. These have: {', '.join(recipe.keys.recommended) or 'none'}."
         elif key in listed and isinstance(document.settings[key].value, list) and isinstance(axis, Grid):
             if all(is_number(option.value) for option in axis.options):
                 mistake = "is a grid of numbers, but the key holds a list. Write {value: [a, b]} or a list of lists."

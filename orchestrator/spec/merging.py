@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.core.config import listed
+from orchestrator.core.config import as_list
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import as_text, keeps_null, parents, within
+from orchestrator.core.values import as_text, is_within, keeps_null, parent_keys
 from orchestrator.spec import needs, reading
 from orchestrator.spec.axes import Setting, Space, Variants
 from orchestrator.spec.forms import SpaceReader, borrowing, check_key, is_distribution
@@ -59,7 +59,7 @@ class Document:
 
     def folder_of(self, key: str) -> Path:
         """Where a path under this key starts from."""
-        return next((x.origin for name, x in self.settings.items() if within(name, key)), self.origin).folder
+        return next((x.origin for name, x in self.settings.items() if is_within(name, key)), self.origin).folder
 
     def add(self, root: Node, chain: tuple[Path, ...] = (), inherited: bool = False) -> None:
         if not isinstance(root.value, dict):
@@ -71,7 +71,7 @@ class Document:
         self.note_needs(root)
         self._extend(entries.pop("extends", None), chain)
         self.layers += 1
-        for key, node in [(key, entries.pop(key)) for key in list(entries) if within(key, "needs")]:
+        for key, node in [(key, entries.pop(key)) for key in list(entries) if is_within(key, "needs")]:
             if not inherited:
                 self._need(key, node)
         if inherited:
@@ -80,7 +80,7 @@ class Document:
             where = entries.pop("where")
             items = where.value if isinstance(where.value, list) else [where]
             self.where = [] if where.value is None else self.where + [Setting(x.data(), x.origin) for x in items]
-        in_space = {name: entries.pop(name) for name in list(entries) if within(name, "space")}
+        in_space = {name: entries.pop(name) for name in list(entries) if is_within(name, "space")}
         self._set(self._flatten(entries))
         self._vary(in_space)
 
@@ -88,7 +88,7 @@ class Document:
         """Before any space is read, since they decide what `near` and `top` mean there."""
         for key, node in root.value.items() if isinstance(root.value, dict) else ():
             with contextlib.suppress(SpecError):
-                self.needed.update(name for name, _ in (needs.entries(key, node) if within(key, "needs") else ()))
+                self.needed.update(name for name, _ in (needs.entries(key, node) if is_within(key, "needs") else ()))
 
     def _need(self, key: str, node: Node) -> None:
         try:
@@ -103,7 +103,7 @@ class Document:
     def _extend(self, node: Node | None, chain: tuple[Path, ...]) -> None:
         if node is None or node.value is None:
             return
-        for name in listed(node.data()):
+        for name in as_list(node.data()):
             if not isinstance(name, str) or "\0" in name:
                 raise SpecError("extends takes the path of a spec, or a list of them.", node.origin)
             path = locate(name, node.origin.folder).resolve()
@@ -142,7 +142,7 @@ class Document:
                     self.problems.append(setting.origin.problem(twice))
                 layer[key] = setting
         for key, setting in layer.items():
-            for parent in parents(key):
+            for parent in parent_keys(key):
                 if parent in layer and layer[parent].value not in (None, {}):
                     twice = (
                         f"{parent} is given twice, as a section here and a value on line {layer[parent].origin.line}."
@@ -156,13 +156,13 @@ class Document:
         self.pinned |= (replaced & {key for _, key, _ in walk(self.space)}) - self.settings.keys()
         self.space = _pin(self.space, {key: layer[key] for key in replaced}, layer, self.problems)
         replaced |= {section for section, heads in HEADS.items() if any(head in layer for head in heads)}
-        above = {parent for key in layer for parent in parents(key)}
+        above = {parent for key in layer for parent in parent_keys(key)}
         self.settings = {
             key: setting
             for key, setting in self.settings.items()
-            if key not in above and key not in replaced and replaced.isdisjoint(parents(key))
+            if key not in above and key not in replaced and replaced.isdisjoint(parent_keys(key))
         }
-        filled = above | {parent for key in self.settings for parent in parents(key)}
+        filled = above | {parent for key in self.settings for parent in parent_keys(key)}
         for key, setting in layer.items():
             if key not in filled and (setting.value is not None or keeps_null(key)):
                 self.settings[key] = setting
@@ -181,7 +181,7 @@ class Document:
         layer = SpaceReader(self.problems, self.warnings, self.broken, self.needed, self.layers).read(iter(named))
         varied = walk({key: axis for key, axis in layer.items() if axis})
         self.layer_of |= {key: self.layers for _, key, _ in varied}
-        inherited = {key: axis for key, axis in self.space.items() if layer.keys().isdisjoint(parents(key))}
+        inherited = {key: axis for key, axis in self.space.items() if layer.keys().isdisjoint(parent_keys(key))}
         self.space = {key: axis for key, axis in {**inherited, **layer}.items() if axis is not None}
         self.ever_varied.update(key for path, key, _ in walk(self.space) if path)
 
@@ -202,9 +202,9 @@ def _pin(space: Space, pins: dict[str, Setting], layer: dict[str, Setting], prob
                     problems.append(pins[key].origin.problem(f"{key} must name a variant: {', '.join(names)}."))
             spaces = {name: _pin(axis.spaces[name], pins, layer, problems) for name in names}
             kept[key] = dataclasses.replace(axis, spaces=spaces)
-        elif key not in pins and pins.keys().isdisjoint(parents(key)):
+        elif key not in pins and pins.keys().isdisjoint(parent_keys(key)):
             kept[key] = axis
-            for inner in (name for name in pins if within(name, key)):
+            for inner in (name for name in pins if is_within(name, key)):
                 problems.append(
                     pins[inner].origin.problem(f"{inner} lies inside the axis space.{key}. Set {key} whole.")
                 )

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.core.config import FreeMap, OneOf, Section, Seed, Texts, key, listed
+from orchestrator.core.config import FreeMap, OneOf, Section, Seed, Texts, as_list, key
 from orchestrator.core.values import flatten
 
 
@@ -99,7 +99,7 @@ class Search(Section):
         "tpe", "How points are chosen: by name, or any Optuna sampler or Tune `Searcher` as `{class, args}`."
     )
     seed: Seed = key(0, "Makes the search repeatable when trials run one at a time.")
-    start: Annotated[list[FreeMap], BeforeValidator(listed)] = key([], "Points to try first, by dotted key.")
+    start: Annotated[list[FreeMap], BeforeValidator(as_list)] = key([], "Points to try first, by dotted key.")
     learn_from: Texts = key([], "Earlier sweeps whose results guide this search: specs, folders, or names in `needs`.")
     share_cells: bool = key(False, "Each cell's search learns from the other cells.")
 

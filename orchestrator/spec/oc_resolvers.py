@@ -9,7 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.values import plain
+from orchestrator.core.values import to_plain
 from orchestrator.spec.reading import read_text
 from orchestrator.spec.references import Resolver, Unresolved
 
@@ -37,14 +37,14 @@ def extent(text: str) -> str:
 
 def _from_yaml(text: str) -> Any:
     try:
-        return plain(read_text(text, "", Path()).data())
+        return to_plain(read_text(text, "", Path()).data())
     except SpecError:
         raise Unresolved("oc.create was given text that is not YAML.") from None
 
 
 def evaluate(text: str, resolver: Resolver, rule: str = "configValue") -> Any:
     def follow(key: Any, _: object = None) -> Any:
-        return plain(resolver.follow(getattr(key, "raw", key)))  # before OmegaConf 2.4 a key is plain text
+        return to_plain(resolver.follow(getattr(key, "raw", key)))  # before OmegaConf 2.4 a key is plain text
 
     def call(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> Any:
         match name, args:
@@ -68,7 +68,7 @@ def evaluate(text: str, resolver: Resolver, rule: str = "configValue") -> Any:
             case "oc.dict.keys" | "oc.dict.values", (str(key),) if isinstance(found := follow(key), dict):
                 return list(found if name.endswith("keys") else found.values())
             case "calc" | "env", _:
-                return plain(resolver.call(name, (",".join(map(str, args)),)))
+                return to_plain(resolver.call(name, (",".join(map(str, args)),)))
         raise Unresolved(f"${{{name[:40]}:…}} is not a resolver, or does not take these arguments. There are {NAMES}.")
 
     # The text may be a secret, so no error quotes it.

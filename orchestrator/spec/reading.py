@@ -14,7 +14,7 @@ import yaml
 
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.text import NOT_TEXT, decode
-from orchestrator.core.values import as_text, scalar
+from orchestrator.core.values import as_text, parse_scalar
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 50
@@ -152,9 +152,9 @@ class _Builder:
             raise SpecError(f"the tag {tag} is not supported. Quote the value if it is text.", origin)
         if isinstance(event, yaml.ScalarEvent):
             text = tag in ("str", "!") or (event.style and not tag)
-            node = Node(event.value if text else scalar(event.value), origin, characters=len(event.value))
+            node = Node(event.value if text else parse_scalar(event.value), origin, characters=len(event.value))
             if tag == "float" and isinstance(node.value, int):
-                node.value = scalar(f"{node.value}.0")
+                node.value = parse_scalar(f"{node.value}.0")
         else:
             children = []
             while not isinstance(child := next(self.events), yaml.CollectionEndEvent):
@@ -234,7 +234,7 @@ def read_override(text: str, number: int) -> Node:
     if not equals or not name.strip():
         raise SpecError(f"an override is KEY=VALUE, but {text[:80]!r} is not.", origin)
     if not value.lstrip().startswith(("[", "{", '"', "'")):
-        return Node({name.strip(): Node(scalar(value), origin)}, origin)
+        return Node({name.strip(): Node(parse_scalar(value), origin)}, origin)
     try:
         data = read_text(value, origin.source, origin.folder).data()
     except SpecError as error:

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import SpecError
 from orchestrator.core.redaction import Redactor
-from orchestrator.core.values import is_number, nest, parents, plain, scalar
+from orchestrator.core.values import is_number, nest, parent_keys, parse_scalar, to_plain
 from orchestrator.spec import expressions, needs
 from orchestrator.spec.axes import Setting
 
@@ -99,7 +99,7 @@ def _size(value: Any) -> int:
 
 def _from_environment(text: str) -> Any:
     """A number only where it is surely one: a token such as 007 must arrive as it is."""
-    value = scalar(text)
+    value = parse_scalar(text)
     if is_number(value) and len(text) < 16 and not re.match(r"[-+]?0[0-9xo]|.*_", text):
         return value
     return value if isinstance(value, bool) else text
@@ -174,7 +174,7 @@ class Resolver:
         names = [name for name in {**self.defaults, **self.settings} if name.startswith(key + ".")]
         if names:
             return nest({name[len(key) + 1 :]: self.lookup(name) for name in names})
-        owner = next((x for x in parents(key) if x in self.settings or x in self.defaults), "")
+        owner = next((x for x in parent_keys(key) if x in self.settings or x in self.defaults), "")
         with contextlib.suppress(KeyError, IndexError, ValueError, TypeError):
             setting = self.settings.get(owner)
             value = setting.value if setting else self.defaults[owner]
@@ -183,7 +183,7 @@ class Resolver:
                     value, setting = self._resolve(owner, Setting(value, setting.origin)), None
                 value, owner = value[int(part)] if isinstance(value, list | tuple) else value[part], f"{owner}.{part}"
             return self._resolve(owner, Setting(value, setting.origin)) if setting else value
-        hint = nearest(key, {**self.defaults, **self.settings})
+        hint = did_you_mean(key, {**self.defaults, **self.settings})
         raise Unresolved(f"there is no key {key[:80]}.{hint}", key)
 
     def calculate(self, parts: tuple[str | Reference, ...]) -> Any:
@@ -191,7 +191,9 @@ class Resolver:
         inner = {f"_ref{at}": self._reference(part) for at, part in enumerate(parts) if isinstance(part, Reference)}
         text = _unquote("".join(part if isinstance(part, str) else f"_ref{at}" for at, part in enumerate(parts)))
         try:
-            return expressions.evaluate(text, lambda name: plain(inner[name] if name in inner else self.lookup(name)))
+            return expressions.evaluate(
+                text, lambda name: to_plain(inner[name] if name in inner else self.lookup(name))
+            )
         except expressions.ExpressionError as error:
             shown = re.sub(r"_ref\d+", "${…}", text[:200])
             raise Unresolved(f"in `{shown}`, {error}.") from None
@@ -212,7 +214,7 @@ class Resolver:
         text = ""
         for part in parts:
             value = part if isinstance(part, str) else self._reference(part)
-            text += getattr(value, "text", None) or str(plain(value))  # 3.10 stays 3.10
+            text += getattr(value, "text", None) or str(to_plain(value))  # 3.10 stays 3.10
             if len(text) > MAX_SIZE and not isinstance(part, str):
                 raise Unresolved(f"its references expand past the limit of {MAX_SIZE:,} characters.")
         return text
@@ -239,7 +241,7 @@ class Resolver:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise Unresolved("${env:NAME} takes the name of a variable, and then an optional default.")
         if comma and name not in os.environ:
-            return scalar(default) if _unquote(default) == default else _unquote(default)
+            return parse_scalar(default) if _unquote(default) == default else _unquote(default)
         return _from_environment(self.variable(name, "env"))
 
     def _borrow(self, resolver: str, name: str, *arguments: str) -> Any:
@@ -273,7 +275,7 @@ class Resolver:
             # Within a list, dots count from the item, as in OmegaConf. Where that finds nothing, from the list's key.
             starts = (
                 self._chain[-1],
-                next(x for x in (self._chain[-1], *parents(self._chain[-1])) if x in self.settings),
+                next(x for x in (self._chain[-1], *parent_keys(self._chain[-1])) if x in self.settings),
             )
             meanings = [".".join([*start.split(".")[:-up], key[up:]]) for start in starts]
         for meaning in meanings:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from orchestrator import recipes
+from orchestrator.recipes import registry
 from orchestrator.spec import needs
 from orchestrator.spec.forms import EXAMPLES
 from orchestrator.spec.settings import Common, Settings
@@ -104,8 +104,8 @@ def _axis() -> Schema:
 
 def schema() -> Schema:
     whole = _merge(_of(Settings), _of(Common))
-    for name in recipes.NAMES:
-        whole = _merge(whole, _of(recipes.load(name)))
+    for name in registry.names():
+        whole = _merge(whole, _of(registry.load(name).config_class))
     definitions: Schema = {"axis": _axis()}
     definitions["space"] = {"type": ["object", "null"], "additionalProperties": {"$ref": "#/$defs/axis"}}
     root = _loosen(whole, definitions)

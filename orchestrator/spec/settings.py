@@ -17,7 +17,6 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator import recipes
 from orchestrator.core.config import (
     NOT_BOOLEAN,
     Hours,
@@ -30,13 +29,14 @@ from orchestrator.core.config import (
     Text,
     TextMap,
     Texts,
+    as_list,
     key,
-    listed,
     section,
 )
-from orchestrator.core.ranking import Objective
-from orchestrator.core.recipe import Finding, Level
+from orchestrator.core.findings import Finding, Level
+from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.values import is_number
+from orchestrator.recipes import registry
 from orchestrator.spec.methods import Plugin, Scheduler, Search
 from orchestrator.training.devices import DEVICES
 
@@ -205,7 +205,7 @@ class Tracking(Section):
 
 
 class Tune(Section):
-    callbacks: Annotated[list[Plugin], BeforeValidator(listed)] = key(
+    callbacks: Annotated[list[Plugin], BeforeValidator(as_list)] = key(
         [], "Ray Tune callbacks, each as `{class, args}`. They see every trial's params and reports."
     )
 
@@ -214,8 +214,8 @@ class Settings(Section):
     """The keys that steer a sweep. None is part of a trial's id, and none can be an axis."""
 
     name: Text = key(..., "The sweep's folder in the store and its MLflow experiment. By default the file's stem.")
-    recipe: Annotated[str, OneOf(recipes.NAMES)] = key(..., "What a trial runs.")
-    objective: Annotated[list[Objective], BeforeValidator(listed)] = key([], "By default the recipe's.")
+    recipe: Annotated[str, OneOf(registry.BUILT_IN, accepts=registry.exists)] = key(..., "What a trial runs.")
+    objective: Annotated[list[Objective], BeforeValidator(as_list)] = key([], "By default the recipe's.")
     search: Search = section(Search)
     scheduler: Scheduler = section(Scheduler)
     branch: StepMap = key({}, "For your own code: params mapped to the last step at which they have no effect yet.")

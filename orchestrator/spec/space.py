@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.core.values import as_text, canonical, plain, spelled
+from orchestrator.core.values import as_text, canonical_json, exact_json, to_plain
 from orchestrator.spec.axes import Borrowed, Choice, Grid, Recommended, Searched, Setting, Space, Variants
 
 # A dimension's name to its value. A choice's value is the index of its option.
@@ -74,11 +74,11 @@ class Cell:
                 return otherwise(name, axis)
             value = values[key]
             if isinstance(axis, Choice):
-                known = (name for name in (spelled(value), canonical(value)) if name in axis.positions)
-                return axis.positions[next(known, canonical(as_text(value)))]
+                known = (name for name in (exact_json(value), canonical_json(value)) if name in axis.positions)
+                return axis.positions[next(known, canonical_json(as_text(value)))]
             if axis.position(value) is None:
                 raise KeyError(key)
-            return int(value) if "int" in axis.form else plain(value)
+            return int(value) if "int" in axis.form else to_plain(value)
 
         try:
             return self.draw(pick)

@@ -6,7 +6,9 @@ from typing import Any
 
 from orchestrator.core.errors import Problem
 from orchestrator.core.history import History
-from orchestrator.core.values import canonical, digest, spelled
+from orchestrator.core.replicates import Replicates
+from orchestrator.core.values import canonical_json, digest, exact_json
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec.axes import Axis, Choice, Setting
 from orchestrator.spec.merging import Document
 from orchestrator.spec.references import escape
@@ -19,8 +21,8 @@ from orchestrator.spec.trials import TrialBuilder, TrialSpec
 def _in_an_id(axis: Axis) -> str:
     """Stored populations are named by choices in which 1 and 1.0 were one option."""
     if isinstance(axis, Choice):
-        firsts = {canonical(option.value): option for option in reversed(axis.options)}
-        axis = replace(axis, options=[x for x in axis.options if firsts[canonical(x.value)] is x])
+        firsts = {canonical_json(option.value): option for option in reversed(axis.options)}
+        axis = replace(axis, options=[x for x in axis.options if firsts[canonical_json(x.value)] is x])
     return str(axis)
 
 
@@ -45,6 +47,14 @@ class Spec:
     blockers: list[Problem] = field(default_factory=list)  # a plan warns of these, and a run refuses them
     provisional: bool = False  # it holds stand-ins for a needed sweep's results, so its trials are not the real ones
 
+    @property
+    def recipe(self) -> Recipe:
+        return self.builder.recipe
+
+    @cached_property
+    def replicates(self) -> Replicates:
+        return Replicates(seeds=tuple(self.seeds), top=self.settings.seeds.top)
+
     @cached_property
     def searched(self) -> bool:
         return any(planned.cell.searched for planned in self.cells)
@@ -58,7 +68,7 @@ class Spec:
 
     def defer_to(self, history: History) -> None:
         """Where an id is stored for one spelling of a number, the other spelling takes a new id."""
-        if self.builder.recipe.own_code:
+        if self.builder.recipe.takes_params:
             self.builder.spellings = Spellings(history.trials.values())
             for first in (planned.first for planned in self.cells):
                 if first.spelling:
@@ -76,7 +86,7 @@ class Spec:
             origin = self.document.settings["scheduler.changes"].origin
             filled |= Cell({key: Setting(escape(value), origin) for key, value in changed.items()})
         if scheduler.name == "replay":
-            salt = digest(spelled(scheduler.model_dump(exclude_defaults=True)))
+            salt = digest(exact_json(scheduler.model_dump(exclude_defaults=True)))
         elif scheduler.kind.mutates:
             steering = self.settings.model_dump(include={"scheduler", "objective", "search"}, exclude_defaults=True)
             for objective in steering.get("objective", ()):

@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.core.assignment import InputFile
 from orchestrator.core.config import keys_of
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.messages import Input
-from orchestrator.core.recipe import Finding, Level, Missing, RecipeConfig
+from orchestrator.core.findings import Finding, Level
+from orchestrator.core.paths import MissingPath
+from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.core.records import Definition
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.trajectory import Trajectory
@@ -16,16 +18,17 @@ from orchestrator.core.usercode import code_root
 from orchestrator.core.values import (
     as_text,
     digest,
+    exact_json,
     flatten,
+    format_value,
     is_number,
+    is_within,
     keeps_null,
     nest,
-    parents,
-    plain,
-    show,
-    spelled,
-    within,
+    parent_keys,
+    to_plain,
 )
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec import lineage
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.inputs import Finder, TrialLocator
@@ -35,8 +38,6 @@ from orchestrator.spec.settings import Common, Resources, Settings
 from orchestrator.spec.space import Cell, Point, walk
 from orchestrator.spec.spellings import Spelling, Spellings, whole_floats
 from orchestrator.spec.validation import Context, validate
-
-OWN_CODE_COUNTS = ("resources.workers", "resources.env", "resources.packages")
 
 
 @dataclass(slots=True)
@@ -48,9 +49,10 @@ class TrialSpec:
     seed: int
     params: dict[str, Any]
     written: dict[str, Any]  # the axes as the spec spells them, by which an edited space finds the trial again
+    recipe: Recipe
     config: RecipeConfig
     resources: Resources
-    inputs: dict[str, Input]
+    inputs: dict[str, InputFile]
     hidden: dict[str, Any]  # key to its reference, for values from the environment
     secrets: dict[str, str]
     inactive: frozenset[str]
@@ -88,8 +90,8 @@ class TrialSpec:
         """The whole configuration, fit to be stored and printed."""
         tree = self.config.model_dump(by_alias=True) | {"seed": self.seed, "resources": self.resources.model_dump()}
         if not self.hidden:
-            return plain(tree)
-        flat = {key: value for key, value in flatten(plain(tree)).items() if not within(key, self.hidden)}
+            return to_plain(tree)
+        flat = {key: value for key, value in flatten(to_plain(tree)).items() if not is_within(key, self.hidden)}
         return nest(flat | self.hidden)
 
     def definition(self) -> Definition:
@@ -99,20 +101,20 @@ class TrialSpec:
 
 
 @functools.cache
-def defaults_of(recipe: type[RecipeConfig]) -> dict[str, Any]:
-    fields = (item for model in (recipe, Common) for item in keys_of(model))
+def defaults_of(recipe: Recipe) -> dict[str, Any]:
+    fields = (item for model in (recipe.config_class, Common) for item in keys_of(model))
     return {key: info.get_default(call_default_factory=True) for key, info in fields if not info.is_required()}
 
 
 class TrialBuilder:
-    def __init__(self, document: Document, recipe: type[RecipeConfig], name: str, finder: Finder | None = None) -> None:
+    def __init__(self, document: Document, recipe: Recipe, name: str, finder: Finder | None = None) -> None:
         self.document, self.recipe = document, recipe
         self.base = {key: value for key, value in document.settings.items() if not is_steering(key)}
         self.steering = {key: value for key, value in document.settings.items() if key not in self.base}
         self.steering.setdefault("name", Setting(name, document.origin))
-        self.sections = {parent for key in self.base for parent in parents(key)}
+        self.sections = {parent for key in self.base for parent in parent_keys(key)}
         self.defaults = defaults_of(recipe)
-        self.known = [key for model in (recipe, Common, Settings) for key, _ in keys_of(model)]
+        self.known = [key for model in (recipe.config_class, Common, Settings) for key, _ in keys_of(model)]
         self.known += ["extends", "needs", "space", "where", "scheduler", "seeds", "tracking"]
         self.axes = {key for _, key, _ in walk(document.space)}
         self.unknown_axes = frozenset(document.unknown)
@@ -139,27 +141,32 @@ class TrialBuilder:
         written = dict(values)
         locator = TrialLocator(self.finder, {key: setting.origin.folder for key, setting in settings.items()})
         for key in resolver.unknown & settings.keys():
-            document.unknown.setdefault(key, show(settings[key].value, 200))
+            document.unknown.setdefault(key, format_value(settings[key].value, 200))
         awaited = resolver.weights.keys() & resolver.unknown  # no file is there yet to be checked
         notices = []
-        for key, reason, level in _except(awaited, self.recipe.locate(values, locator)):
+        for key, reason, level in _except(awaited, self.recipe.resolve_paths(values, locator)):
             reason = _redact(reason, resolver)
             value = settings[key].value if key in resolver.hidden else written.get(key)
             notices.append(
-                (level, context.problem(key, f"{key}{f' is {show(value, 300)}, which' * bool(value)} {reason}."))
+                (
+                    level,
+                    context.problem(key, f"{key}{f' is {format_value(value, 300)}, which' * bool(value)} {reason}."),
+                )
             )
         for folder in (x for upstream in document.upstream.values() for x in upstream.passed_on):
-            resolver.weights |= {key: folder for key, x in values.items() if within(key, "params") and folder in str(x)}
+            resolver.weights |= {
+                key: folder for key, x in values.items() if is_within(key, "params") and folder in str(x)
+            }
         for key in (resolver.weights.keys() & values.keys()) - awaited:
             _count_weights(key, values[key], resolver.weights[key], locator)
         shared = {key: values.pop(key) for key in list(values) if key.partition(".")[0] in Common.model_fields}
         common = validate(Common, shared, context, problems)
-        config = validate(self.recipe, values, context, problems)
+        config = validate(self.recipe.config_class, values, context, problems)
         if config and common:
             asked = common.resources
             findings = [
                 *_except(awaited, config.check(asked.workers, asked.accelerator)),
-                *asked.check(config.launches),
+                *asked.check(self.recipe.launches_process),
             ]
             notices += [(level, context.problem(key, _redact(text, resolver))) for key, text, level in findings]
         problems += [problem for level, problem in notices if level is Level.ERROR]
@@ -167,7 +174,7 @@ class TrialBuilder:
             raise SpecError(problems)
         trial = self._name(cell, config, common, locator.inputs, resolver, written, salt)
         trial.notices = notices
-        if config.own_code:
+        if self.recipe.takes_params:
             given = trial.shown()["params"] if trial.hidden else config.params  # type: ignore[attr-defined]
             trial.spelling = Spelling(trial.id, trial.group, whole_floats(given))
             trial.id, trial.group = self.spellings.names(trial.spelling)
@@ -179,7 +186,7 @@ class TrialBuilder:
             if key in cell.labels:
                 continue
             if key in self.sections and not isinstance(setting.value, dict):
-                settings = {name: value for name, value in settings.items() if not within(name, key)}
+                settings = {name: value for name, value in settings.items() if not is_within(name, key)}
             settings.pop(key, None)
             leaves = flatten({key: setting.value}) if isinstance(setting.value, dict) else {key: setting.value}
             for name, value in leaves.items():
@@ -209,7 +216,7 @@ class TrialBuilder:
         cell: Cell,
         config: RecipeConfig,
         common: Common,
-        inputs: dict[str, Input],
+        inputs: dict[str, InputFile],
         resolver: Resolver,
         written: dict[str, Any],
         salt: Any,
@@ -219,22 +226,24 @@ class TrialBuilder:
         given |= flatten(common.model_dump(exclude_unset=True))
         varied = cell.fixed.keys() - cell.labels
         inactive = frozenset(config.inactive())
-        counted = (*varied, *(OWN_CODE_COUNTS if config.own_code else ()))
-        identity: dict[str, Any] = {"recipe": config.name}
+        counted = (*varied, *self.recipe.keys.never_neutral)
+        identity: dict[str, Any] = {"recipe": self.recipe.name}
         neutral: dict[str, Any] = {}
         for key, value in given.items():
             if value == self.defaults.get(key, ...) or (value == {} and not key.startswith("params.")):
                 continue
-            if key == "resources.price" or (inactive and within(key, inactive)):
+            if key == "resources.price" or (inactive and is_within(key, inactive)):
                 continue
             if not (key in resolver.hidden and key.startswith("resources.env.")):
-                (neutral if within(key, config.neutral) and not within(key, counted) else identity)[key] = value
+                (neutral if is_within(key, self.recipe.keys.neutral) and not is_within(key, counted) else identity)[
+                    key
+                ] = value
         for key, found in inputs.items():
-            if not within(key, inactive):
+            if not is_within(key, inactive):
                 identity[key] = found.identity
         if salt is not None:
             identity["population"] = salt
-        hidden = {key: plain(resolver.settings[key].value) for key in resolver.hidden if key in written}
+        hidden = {key: to_plain(resolver.settings[key].value) for key in resolver.hidden if key in written}
         if "data.path" in hidden:  # the files in that folder would give it away
             inside = [key for key in ("data.train", "data.validation") if key in inputs and key not in hidden]
             folder = str(written["data.path"]).rstrip("/").rpartition("/")[2]
@@ -244,9 +253,9 @@ class TrialBuilder:
                 hidden[key] = names if len(names) > 1 else names[0]
         params = {}
         for key, setting in cell.fixed.items():
-            if key in cell.labels or within(key, hidden) or any(within(name, key) for name in hidden):
-                params[key] = plain(setting.value)
-            elif not (inactive and within(key, inactive)):
+            if key in cell.labels or is_within(key, hidden) or any(is_within(name, key) for name in hidden):
+                params[key] = to_plain(setting.value)
+            elif not (inactive and is_within(key, inactive)):
                 params[key] = _typed(written.get(key, setting.value), ... if key in inputs else given.get(key, ...))
         return TrialSpec(
             id=(name := digest(identity)),
@@ -255,7 +264,8 @@ class TrialBuilder:
             neutral=neutral,
             seed=common.seed,
             params=params,
-            written={key: plain(setting.value) for key, setting in cell.fixed.items()},
+            written={key: to_plain(setting.value) for key, setting in cell.fixed.items()},
+            recipe=self.recipe,
             config=config,
             resources=common.resources,
             inputs=inputs,
@@ -270,16 +280,16 @@ def is_steering(key: str) -> bool:
 
 
 def _except(keys: Collection[str], findings: Iterable[Finding]) -> Iterator[Finding]:
-    return (found for found in findings if not any(within(key, found.key) for key in keys))
+    return (found for found in findings if not any(is_within(key, found.key) for key in keys))
 
 
 def _count_weights(key: str, value: Any, folder: str, locator: TrialLocator) -> None:
     """In a key that its recipe does not read as a path, they still count by their content, and not by their place."""
     if key not in locator.inputs or not locator.inputs[key].content:
-        around = digest(spelled(value).replace(spelled(folder).strip('"'), ""))
+        around = digest(exact_json(value).replace(exact_json(folder).strip('"'), ""))
         try:
             locator.count(key, folder, suffix="" if value == folder else around)
-        except Missing as error:
+        except MissingPath as error:
             raise SpecError(f"{key} takes the weights at {folder}, which {error}.") from None
 
 
@@ -295,7 +305,7 @@ def _typed(written: Any, validated: Any) -> Any:
     """The value as its key reads it (`no` may be false), but not respelled (a duration of 500 stays 500)."""
     respelled = isinstance(validated, str) and validated != as_text(written)
     converted = is_number(validated) and isinstance(written, str)
-    return plain(written if validated is ... or respelled or converted else validated)
+    return to_plain(written if validated is ... or respelled or converted else validated)
 
 
 def _redact(text: str, resolver: Resolver) -> str:

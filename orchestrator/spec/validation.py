@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem
-from orchestrator.core.values import nest, show, within
+from orchestrator.core.values import format_value, is_within, nest
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.reading import Origin
 
@@ -33,7 +33,7 @@ class Context:
         """The key of the spec that holds this one, or else the first that lies beneath it."""
         if key in self.settings:
             return key
-        return next((name for name in self.settings if within(name, key) or within(key, name)), None)
+        return next((name for name in self.settings if is_within(name, key) or is_within(key, name)), None)
 
     def problem(self, key: str, message: str) -> Problem:
         while not (name := self.written(key)) and "." in key:
@@ -47,9 +47,11 @@ def validate(model: type[Model], values: dict[str, Any], context: Context, probl
         return model.model_validate(nest(values))
     except ValidationError as error:
         found = list(_explain(error, context))
-    problems += [problem for key, problem in found if not any(within(name, key) for name in context.broken)]
+    problems += [problem for key, problem in found if not any(is_within(name, key) for name in context.broken)]
     wrong = [key for key, _ in found]
-    rest = {key: value for key, value in values.items() if not any(within(key, x) or within(x, key) for x in wrong)}
+    rest = {
+        key: value for key, value in values.items() if not any(is_within(key, x) or is_within(x, key) for x in wrong)
+    }
     with contextlib.suppress(ValidationError):
         return model.model_validate(nest(rest))
     return None
@@ -66,10 +68,12 @@ def _explain(error: ValidationError, context: Context) -> Iterator[tuple[str, Pr
             continue
         seen.add(key)
         if item["type"] == "extra_forbidden":
-            for name in [name for name in context.settings if within(name, key)] or [key]:
-                yield name, context.problem(name, f"{name} is not a key.{nearest(name, context.known)}")
+            for name in [name for name in context.settings if is_within(name, key)] or [key]:
+                yield name, context.problem(name, f"{name} is not a key.{did_you_mean(name, context.known)}")
         elif item["type"] == "missing" and not path[-1].isdecimal():
-            for name in [name for name in context.known if within(name, key) and name.endswith(".name")][:1] or [key]:
+            for name in [name for name in context.known if is_within(name, key) and name.endswith(".name")][:1] or [
+                key
+            ]:
                 yield key, context.problem(name, f"{name} is required.")
         else:
             yield key, context.problem(key, _describe(key, item, context))
@@ -84,13 +88,13 @@ def _describe(key: str, item: Any, context: Context) -> str:
     )
     if isinstance(value, dict) and kind == "value_error":
         return f"{key} {rule}."
-    hidden = [name for name in context.hidden if within(name, key) or within(key, name)]
-    shown = show(context.settings[hidden[0]].value if hidden else value)
+    hidden = [name for name in context.hidden if is_within(name, key) or is_within(key, name)]
+    shown = format_value(context.settings[hidden[0]].value if hidden else value)
     hint = ""
     if kind in LIST_ERRORS and key in context.varied:
         hint = " Under `space` a bare list is a grid, so write {value: [a, b]} for one list, or a list of lists."
     elif isinstance(value, list) and kind.endswith(("_type", "literal_error")) and key not in context.varied:
         hint = " To try each value, move the key under `space`."
     elif kind == "literal_error" and isinstance(value, str) and not hidden:
-        hint = nearest(value, re.findall(r"'([^']*)'", item["msg"]))
+        hint = did_you_mean(value, re.findall(r"'([^']*)'", item["msg"]))
     return f"{key} is {shown}, but {rule}.{hint}"

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.core.values import nest, plain, scalar
+from orchestrator.core.values import nest, parse_scalar, to_plain
 from orchestrator.spec.axes import Axis, Choice, Grid, Interval, Normal, Space, Variants
 from orchestrator.spec.merging import Document
 
@@ -13,9 +13,9 @@ from orchestrator.spec.merging import Document
 def form(axis: Axis) -> Any:
     """An axis as a spec would write it."""
     if isinstance(axis, Grid):
-        return [plain(option.value) for option in axis.options]
+        return [to_plain(option.value) for option in axis.options]
     if isinstance(axis, Choice):
-        written = {"choice": [plain(option.value) for option in axis.options], "weights": axis.weights}
+        written = {"choice": [to_plain(option.value) for option in axis.options], "weights": axis.weights}
     elif isinstance(axis, Variants):
         variants: Any = {name: forms(space) for name, space in axis.spaces.items()}
         written = {"choice" if axis.searched else "grid": variants, "weights": axis.weights}
@@ -37,7 +37,7 @@ def merged(document: Document) -> dict[str, Any]:
 
     `notify` is left out, since a webhook's address is one.
     """
-    tree = nest({key: plain(setting.value) for key, setting in document.settings.items() if key != "notify"})
+    tree = nest({key: to_plain(setting.value) for key, setting in document.settings.items() if key != "notify"})
     tree |= {"space": forms(document.space)} if document.space else {}
     return tree | ({"where": [condition.value for condition in document.where]} if document.where else {})
 
@@ -48,14 +48,14 @@ class _Representer(yaml.representer.SafeRepresenter):
 
     def text(self, text: str) -> yaml.Node:
         """PyYAML would leave the text 1e-5 unquoted, which YAML 1.2 reads as a number."""
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if type(scalar(text)) is str else "'")
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if type(parse_scalar(text)) is str else "'")
 
 
 _Representer.add_representer(str, _Representer.text)
 
 
 def to_yaml(data: Any, flow: bool | None = None) -> str:
-    data = plain(data)
+    data = to_plain(data)
     # libyaml is several times faster, but escapes an emoji.
     fast = yaml.__with_libyaml__ and json.dumps(data, ensure_ascii=False, default=str).isascii()
     node = _Representer(default_flow_style=flow, sort_keys=False).represent_data(data)  # type: ignore[arg-type]

@@ -13,9 +13,9 @@ from filelock import FileLock
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import digest
+from orchestrator.store.backends.files import Files, disk_errors, files_under
 from orchestrator.store.claim import Claim
 from orchestrator.store.digests import machine_cache
-from orchestrator.store.files import Files, disk_errors, files_under
 
 ROOT = ".cache"
 

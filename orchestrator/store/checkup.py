@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from orchestrator.core.errors import StoreError
-from orchestrator.store.files import Files
+from orchestrator.store.backends.files import Files
 
 RIVALS = 4
 

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from orchestrator.core.errors import SpecError, StoreError
-from orchestrator.store.files import Files
+from orchestrator.store.backends.files import Files
 
 log = logging.getLogger(__name__)
 BEAT = 2.0

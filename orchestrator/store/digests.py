@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from orchestrator.core.values import digest
-from orchestrator.store.files import files_under
+from orchestrator.store.backends.files import files_under
 
 WORTH_REMEMBERING = 8 * 2**20
 
@@ -34,7 +34,7 @@ class Digests:
 
     def _objects(self, address: str) -> dict[str, str]:
         if address not in self._etags:
-            from orchestrator.store.s3 import S3Files
+            from orchestrator.store.backends.s3 import S3Files
 
             self._etags[address] = S3Files(address).etags()
         return self._etags[address]

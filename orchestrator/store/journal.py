@@ -8,15 +8,17 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from orchestrator.core import snapshot
+from orchestrator.core.encoding import encode, to_json
 from orchestrator.core.errors import StoreDown, StoreError
 from orchestrator.core.history import History
-from orchestrator.core.records import Drop, Log, Record, Refresh, encode, to_json
-from orchestrator.store import files, migration
+from orchestrator.core.records import Drop, Log, Record, Refresh
+from orchestrator.store.backends import files
 from orchestrator.store.claim import Claim
 from orchestrator.store.ledger import Generation, generation_of, newest_generation
 from orchestrator.store.ledger_reader import LedgerReader
 from orchestrator.store.ledger_writer import LedgerWriter, Safety, Snapshot
 from orchestrator.store.metrics import next_part
+from orchestrator.store.migrations import to_format2
 from orchestrator.store.sweeps import SweepStore, attempt_of
 
 log = logging.getLogger(__name__)
@@ -63,7 +65,7 @@ class Journal:
         names = self.store.ledger.listing()
         if replace or (names and not newest_generation(names)):
             self.store.raise_format()  # first, so that an earlier release keeps away from now on
-            self.history = replace(self) if replace else migration.migrate(self.store, self.claim.epoch)
+            self.history = replace(self) if replace else to_format2.migrate(self.store, self.claim.epoch)
             self._snapshot()
             return self.flush()
         reader = LedgerReader(self.store.ledger, keep_lines=True)

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from orchestrator.core.errors import Damaged
-from orchestrator.core.records import to_json
-from orchestrator.store.files import Files
+from orchestrator.core.encoding import to_json
+from orchestrator.core.errors import StoreDamaged
+from orchestrator.store.backends.files import Files
 
 NAME = re.compile(r"(\d{6,})-(\d{6,})-(?:(\d{6,})\.jsonl|spare)")
 OLD_NAME = re.compile(r"(\d{6})-(\d{8})\.jsonl")  # format 1
@@ -108,8 +108,8 @@ class Ledger:
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}"
 
-    def damage(self, name: str, what: str) -> Damaged:
-        return Damaged(f"{self.files.address(name)} {what}", self.files.address(self.sweep))
+    def damage(self, name: str, what: str) -> StoreDamaged:
+        return StoreDamaged(f"{self.files.address(name)} {what}", self.files.address(self.sweep))
 
     def fetch(self, starts: dict[str, int]) -> list[bytes | None]:
         """Each of these files, from the byte that is given."""
@@ -133,6 +133,6 @@ class Ledger:
         """A new claim must outrank it, also when the old claims have been deleted."""
         try:
             head = self.read_head()
-        except Damaged:
+        except StoreDamaged:
             head = None
         return max([head.generation.epoch if head else 0, *(int(name.partition("-")[0]) for name in self.listing())])

@@ -4,10 +4,11 @@ import io
 import json
 
 from orchestrator.core import records, snapshot
-from orchestrator.core.errors import Damaged
+from orchestrator.core.encoding import decode
+from orchestrator.core.errors import StoreDamaged
 from orchestrator.core.history import History
-from orchestrator.store import format1
 from orchestrator.store.ledger import Generation, Ledger, generation_of, newest_generation, segments, verified
+from orchestrator.store.migrations import format1
 
 TRIES = 20  # against a driver that replaces the files while they are read
 
@@ -41,7 +42,7 @@ class LedgerReader:
             try:
                 self._catch_up()
                 return self.history
-            except Damaged:
+            except StoreDamaged:
                 self._forget()
                 if (tries := tries + 1) > TRIES or (tries > 1 and self.names.keys() == self.ledger.listing().keys()):
                     raise
@@ -99,7 +100,7 @@ class LedgerReader:
             if (trial := snapshot.restore(self.history, line)) and self._keep_lines:
                 self.trial_lines[trial] = line
         else:
-            record = records.decode(line)
+            record = decode(line)
             assert not isinstance(record, records.Seal)
             self.history.apply(record)
             self.trial_lines.pop(getattr(record, "id", ""), None)

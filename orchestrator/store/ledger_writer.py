@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from orchestrator.core import platforms
+from orchestrator.store.backends.files import disk_errors
 from orchestrator.store.claim import Claim
-from orchestrator.store.files import disk_errors
 from orchestrator.store.ledger import Generation, Head, Ledger, signed
 
 S3_DELAY = 1.0  # the most that a record which is not urgent waits for company
@@ -105,7 +105,7 @@ class LedgerWriter:
     def _sync(self) -> None:
         if self._descriptor is not None and self._written > self._synced:
             with disk_errors(self.files.address(self.ledger.folder)):
-                platforms.sync(self._descriptor)
+                platforms.fsync(self._descriptor)
             self._synced = time.monotonic()
 
     def close(self) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.core.errors import Damaged, StoreDown, StoreError
-from orchestrator.core.history import Part, TrialRecord
+from orchestrator.core.errors import StoreDamaged, StoreDown, StoreError
 from orchestrator.core.records import Log
-from orchestrator.store.files import Files
+from orchestrator.core.trial_record import MetricsFile, TrialRecord
+from orchestrator.store.backends.files import Files
 
 COLUMNS = ["id", "step", "metric", "value", "time", "attempt", "record"]
 MOST_ROWS = 500_000  # that parts are merged up to
@@ -18,20 +18,20 @@ _ENCODINGS = dict.fromkeys(("step", "time", "record"), "DELTA_BINARY_PACKED") | 
 @dataclass
 class NewPart:
     trial: str
-    part: Part
-    replaces: list[Part]
+    part: MetricsFile
+    replaces: list[MetricsFile]
     logs: list[Log]
 
 
 def next_part(trial: TrialRecord, epoch: int) -> NewPart:
     """Moves the trial's logs into a part that is yet to be written. It takes in smaller ones, so there are few."""
-    logs, trial.logs, merged = trial.logs, [], list[Part]()
+    logs, trial.logs, merged = trial.logs, [], list[MetricsFile]()
     rows = sum(len(log.metrics) for log in logs)
     while trial.parts and trial.parts[-1].rows <= min(2 * rows, MOST_ROWS - rows):
         merged.insert(0, trial.parts.pop())
         rows += merged[0].rows
     first, last = merged[0].first if merged else logs[0].number, logs[-1].number
-    trial.parts.append(part := Part(f"{first:010d}-{last:010d}-{epoch}.parquet", rows, first, last))
+    trial.parts.append(part := MetricsFile(f"{first:010d}-{last:010d}-{epoch}.parquet", rows, first, last))
     return NewPart(trial.id, part, merged, logs)
 
 
@@ -65,7 +65,7 @@ class Metrics:
     def folder(self, trial: str) -> str:
         return f"{self.root}/{trial}"
 
-    def path(self, trial: str, part: Part) -> str:
+    def path(self, trial: str, part: MetricsFile) -> str:
         return f"{self.root}/{trial}/{part.name}"
 
     def write(self, new: NewPart) -> None:
@@ -83,7 +83,7 @@ class Metrics:
         )
         self.files.write(self.path(new.trial, new.part), data.getvalue().to_pybytes())
 
-    def remove_others(self, trial: str, parts: Sequence[Part], epoch: int) -> None:
+    def remove_others(self, trial: str, parts: Sequence[MetricsFile], epoch: int) -> None:
         """The trial's files from before this epoch that are not among these."""
         found = (re.fullmatch(r"\d+-\d+-(\d+)\.parquet", name) for name in self.files.list(self.folder(trial)))
         names = {match[0] for match in found if match and int(match[1]) < epoch} - {part.name for part in parts}
@@ -93,7 +93,7 @@ class Metrics:
             if isinstance(error, StoreDown):  # a refusal is reported by the next deletion
                 raise
 
-    def read(self, trial: str, part: Part) -> Any:
+    def read(self, trial: str, part: MetricsFile) -> Any:
         import pyarrow
         import pyarrow.parquet
 
@@ -106,7 +106,7 @@ class Metrics:
                     return table
             except (pyarrow.ArrowException, OSError, ValueError):
                 what = "fails its checksum"
-        raise Damaged(f"{self.files.address(name)} {what}", self.files.address(self.sweep))
+        raise StoreDamaged(f"{self.files.address(name)} {what}", self.files.address(self.sweep))
 
     def tables(self, trial: TrialRecord, after: int = 0) -> Iterator[Any]:
         """What the trial has logged since its record of this number, a part at a time."""

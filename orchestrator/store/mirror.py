@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from orchestrator.core.errors import StoreError
-from orchestrator.store.files import Files, files_under
+from orchestrator.store.backends.files import Files, files_under
 
 EVERY, SHARE = 10.0, 0.05  # a round after so many seconds, unless that would take more than this share of the time
 FETCHED = ".fetched.json"  # the outputs that came from the store. It is written once they all have

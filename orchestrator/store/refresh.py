@@ -29,6 +29,6 @@ def finish_moving(journal: Journal) -> None:
     """The files follow the ledger, so every run checks that none is left for a refreshed trial to resume from."""
     store = journal.store
     for trial in journal.history.trials.values():
-        for part in ("metrics", "trials") if trial.asides and not trial.starts else ():
+        for part in ("metrics", "trials") if trial.archived_sweeps and not trial.starts else ():
             if store.files.list(folder := f"{store.name}/{part}/{trial.id}"):
-                store.files.rename(folder, f"{trial.asides[-1]}/{part}/{trial.id}")
+                store.files.rename(folder, f"{trial.archived_sweeps[-1]}/{part}/{trial.id}")

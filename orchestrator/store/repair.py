@@ -7,13 +7,15 @@ import time
 from collections.abc import Iterable, Iterator
 
 from orchestrator.core import records, snapshot
-from orchestrator.core.errors import Damaged
-from orchestrator.core.history import History, TrialRecord
+from orchestrator.core.encoding import decode
+from orchestrator.core.errors import StoreDamaged
+from orchestrator.core.history import History
 from orchestrator.core.records import Record
-from orchestrator.store import format1, migration
-from orchestrator.store.format1 import Gap
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.store.journal import Journal
 from orchestrator.store.ledger import Generation, newest_generation, segments, whole_lines
+from orchestrator.store.migrations import format1, to_format2
+from orchestrator.store.migrations.format1 import Gap
 from orchestrator.store.sweeps import SweepStore
 
 DURING_AN_ATTEMPT = (records.Report, records.Log, records.Checkpoint, records.Verdict)
@@ -22,7 +24,7 @@ ERROR = "Some of its records were lost to damage in the store. The next run repe
 
 def repair(store: SweepStore) -> list[str]:
     """Gives what was wrong and what was done, in sentences. A sweep that is whole gives none."""
-    with contextlib.suppress(Damaged):
+    with contextlib.suppress(StoreDamaged):
         if not any(_bad_parts(store, trial) for trial in store.history().trials.values()):
             return []
     salvage = _Salvage(store)
@@ -36,7 +38,7 @@ def _bad_parts(store: SweepStore, trial: TrialRecord) -> dict[str, str]:
     for part in trial.parts:
         try:
             store.metrics.read(trial.id, part)
-        except Damaged as error:
+        except StoreDamaged as error:
             found[part.name] = f"{error.what}, so trial {trial.id} loses {part.rows:,} logged values."
     return found
 
@@ -50,7 +52,7 @@ class _Salvage:
 
     def history_for(self, journal: Journal) -> History:
         store, history, epoch, names = self.store, self.history, journal.claim.epoch, self.ledger.listing()
-        kept, aside = migration.keep_ledger(store, epoch, names), f"{store.name}/set-aside/{epoch:06d}"
+        kept, aside = to_format2.keep_ledger(store, epoch, names), f"{store.name}/set-aside/{epoch:06d}"
         if self._is_mixed:
             self.notes.append("The sweep is now as the earlier release left it, and the rest is set aside.")
             store.files.rename(store.metrics.root, f"{aside}/metrics")
@@ -59,7 +61,7 @@ class _Salvage:
                 pass
         elif names:
             store.files.delete(store.metrics.root)  # of a migration that met the damage
-            migration.write_parts(store, epoch, history, self._apply(format1.Reader(self.ledger, names)))
+            to_format2.write_parts(store, epoch, history, self._apply(format1.Reader(self.ledger, names)))
         else:
             self.notes.append("The whole ledger is gone, so every trial has to run again.")
         self._fail_suspects()
@@ -83,7 +85,7 @@ class _Salvage:
             self.notes.append(
                 f"{lost:,} lines of the snapshot are lost in both copies. Their trials have to run again."
             )
-        with contextlib.suppress(Damaged):
+        with contextlib.suppress(StoreDamaged):
             head = self.ledger.read_head()
             if head and head.generation > generation:
                 self.notes.append("The newest ledger files are gone, so the sweep is as it was at an earlier time.")
@@ -92,7 +94,7 @@ class _Salvage:
             end = max(end, min(int(found[1]), end) + 1)
         for number in range(header["lines"], end):
             if number in lines:
-                yield records.decode(lines[number])  # type: ignore[misc]
+                yield decode(lines[number])  # type: ignore[misc]
             elif number - 1 in lines or number == header["lines"]:
                 alone = number + 1 in lines or number + 1 == end
                 texts = (re.search(rb'[^\n]*,"line":%d,"crc[^\n]*\n' % number, data) for data in contents if alone)

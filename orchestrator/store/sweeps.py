@@ -10,9 +10,9 @@ from typing import Any
 
 from orchestrator.core.errors import SpecError, StoreDown, StoreError
 from orchestrator.core.history import History
-from orchestrator.core.records import EMPTY, Checkpoint
+from orchestrator.core.records import NO_FILES, Checkpoint
 from orchestrator.store import claim
-from orchestrator.store.files import open_files
+from orchestrator.store.backends.files import open_files
 from orchestrator.store.ledger import Ledger
 from orchestrator.store.ledger_reader import LedgerReader
 from orchestrator.store.metrics import Metrics
@@ -20,9 +20,8 @@ from orchestrator.store.metrics import Metrics
 FORMAT = 2
 TRACKERS = ("mlflow", "wandb", "tensorboard")
 LONGEST_OUTPUT = 20 * 2**20
-BELONGINGS = ".trial"  # in a fork point: the trial's folder and artifacts as they were then
+OUTPUT_SNAPSHOT = ".trial"  # in a fork point: the trial's folder and artifacts as they were then
 SCRIPT_CHECKPOINT, SCRIPT_SPARES = "checkpoint", "torch-saves"  # among a trial's outputs: where its script saves
-OLD_BOOKMARK = ".unreported.json"  # in a script's checkpoint from an earlier release
 
 
 class SweepStore:
@@ -110,7 +109,7 @@ class SweepStore:
         if sum(sizes.values()) < saved.size:
             return f"{folder} has {sum(sizes.values()):,} of its {saved.size:,} bytes"
         in_place = self.files.local(name)
-        return None if sizes or saved.files == EMPTY or (in_place and in_place.is_dir()) else f"{folder} is missing"
+        return None if sizes or saved.files == NO_FILES or (in_place and in_place.is_dir()) else f"{folder} is missing"
 
     def log_files(self, trial: str, rank: int = 0) -> dict[str, int]:
         """Their sizes, by their names in the store, oldest first."""

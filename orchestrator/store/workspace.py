@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from orchestrator.core.values import digest
 from orchestrator.store import mirror
-from orchestrator.store.files import disk_errors, files_under
+from orchestrator.store.backends.files import disk_errors, files_under
 from orchestrator.store.sweeps import SweepStore
 
 SPARE_DISK = 2**30  # bytes that uploads which wait for the store leave free, beside room for the next checkpoint

@@ -15,11 +15,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.core import ranking
-from orchestrator.core.errors import Damaged
-from orchestrator.core.history import ENDED, History, TrialRecord
-from orchestrator.core.values import digest, flatten, show
-from orchestrator.results.view import from_history
+from orchestrator.core.errors import StoreDamaged
+from orchestrator.core.history import History
+from orchestrator.core.scoring.objective import Objective
+from orchestrator.core.scoring.standing import FULL_RUN, score_trial
+from orchestrator.core.trial_record import ENDED, TrialRecord
+from orchestrator.core.values import digest, flatten, format_value
+from orchestrator.outcomes.sweep_outcome import from_history
 from orchestrator.spec.writing import to_yaml
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking import naming, ownership
@@ -35,7 +37,7 @@ LOGS_FOR = 3.0  # seconds in one pass
 
 def _key(trial: TrialRecord, refreshes: int | None = None) -> str:
     """A refreshed trial gets a new run, since a tracker cannot forget a curve."""
-    refreshes = len(trial.asides) if refreshes is None else refreshes
+    refreshes = len(trial.archived_sweeps) if refreshes is None else refreshes
     return f"{trial.id}.{refreshes}" if refreshes else trial.id
 
 
@@ -92,13 +94,13 @@ class Follower:
     def _unless_refused(self, trial: TrialRecord, what: str) -> Iterator[None]:
         try:
             yield
-        except (Refused, Damaged) as error:
+        except (Refused, StoreDamaged) as error:
             self.refused.add((_key(trial), what))
             self.say(refused=f"the {what} of trial {trial.id}: {error}"[:400])
 
     def _push_changed(self, trial: TrialRecord) -> None:
         with self._unless_refused(trial, "run"):
-            for refreshes, aside in enumerate(trial.asides):
+            for refreshes, aside in enumerate(trial.archived_sweeps):
                 run = self.runs.get(_key(trial, refreshes))
                 if not (run and run.synced.get("aside")):
                     self._push_replaced(trial.id, _key(trial, refreshes), aside)
@@ -129,16 +131,16 @@ class Follower:
         return bool(trial.void_reports > synced.get("records", 0) or went_on or (thinned and synced["most"] < limit))
 
     def _push_trial(self, trial: TrialRecord, key: str, aside: str | None = None) -> None:
-        objectives = [ranking.Objective(**objective) for objective in self.history.runs[-1].objective]
+        objectives = [Objective(**objective) for objective in self.history.runs[-1].objective]
         if key in self.runs and not aside and self._is_outdated(self.runs[key], trial):
             self.adapter.discard(self.runs[key])  # a tracker cannot forget a curve
             del self.runs[key]
             self._feeds.pop(key, None)
         ranked, title = not aside and trial.id in self.history.runs[-1].trials, naming.run_name(trial, self._axes)
         run = self.runs[key] = self.runs.get(key) or self.adapter.create(key, trial.spans[0].start, title)
-        synced, report = run.synced, (standing := ranking.standing(trial, objectives)).report
+        synced, report = run.synced, (standing := score_trial(trial, objectives)).report
         # Trackers sort by a metric's last value, so the score has a key of its own. NaN sorts last.
-        scores, cut_short = standing.scores(objectives), standing.reach != ranking.WHOLE and trial.state == "pruned"
+        scores, cut_short = standing.scores(objectives), standing.reach != FULL_RUN and trial.state == "pruned"
         if aside or cut_short or standing.tier:
             scores = dict.fromkeys(scores, math.nan)
         done, step = synced.get("records", 0), synced.get("step", -1)
@@ -211,7 +213,7 @@ class Follower:
                 for points in feed.rest(trial):
                     self._send(run, points)
                 self._send(run, [], filled=trial.count)
-        except Damaged:
+        except StoreDamaged:
             if self.store.reader().read().trials[trial.id].parts == trial.parts:
                 raise
             return False  # the driver has merged that file meanwhile
@@ -275,7 +277,7 @@ class Follower:
             "sweep.git": latest.git,
         }
         if best := results.ranking.best:
-            tags["sweep.best_score"] = show(results.score(best.losses))
+            tags["sweep.best_score"] = format_value(results.score(best.losses))
         elif len(self.history.runs) > 1:
             tags["sweep.best_score"] = ""
         self.adapter.write(run, [], {}, tags)

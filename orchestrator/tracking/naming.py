@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from orchestrator.core.history import TrialRecord
+from orchestrator.core.formatting import printable
 from orchestrator.core.records import Run
-from orchestrator.core.values import show_param
-from orchestrator.results.dimensions import dimensions
-from orchestrator.results.text import printable
+from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.values import format_param
+from orchestrator.outcomes.stored_axes import dimensions
 
 LONGEST, LONGEST_VALUE, OF_THE_ID = 120, 24, 6
 
@@ -32,4 +32,4 @@ def _text(key: str, value: Any) -> str:
         return f"{value:.4g}"
     if isinstance(value, str) and len(value) > LONGEST_VALUE:  # paths and hub names differ at their ends
         return "…" + value[1 - LONGEST_VALUE :]
-    return show_param(key, value, LONGEST_VALUE)
+    return format_param(key, value, LONGEST_VALUE)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.values import digest
-from orchestrator.store.files import Files
+from orchestrator.store.backends.files import Files
 from orchestrator.tracking.adapter import Job, Point, Say, TrackedRun
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orchestrator.core.history import TrialRecord
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import is_number
 from orchestrator.store.metrics import Metrics
 from orchestrator.tracking.adapter import Point

@@ -12,8 +12,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from orchestrator.core.values import show
-from orchestrator.store.files import LocalFiles
+from orchestrator.core.values import format_value
+from orchestrator.store.backends.files import LocalFiles
 from orchestrator.tracking.adapter import Job, Point, Say, Status, TrackedRun
 from orchestrator.tracking.notes import NotedRun, NotingAdapter
 
@@ -41,7 +41,9 @@ class TensorBoardAdapter(NotingAdapter):
         self._unsaved[run.key] = run
         events = [Event(wall_time=x.time / 1000, step=x.step, summary=Summary(value=[_scalar(x)])) for x in points]
         if params and not run.steps:  # it reads only a run's first
-            values = {key: x if isinstance(x, bool | int | float) else show(x, 500) for key, x in params.items()}
+            values = {
+                key: x if isinstance(x, bool | int | float) else format_value(x, 500) for key, x in params.items()
+            }
             events.insert(0, Event(summary=hparams_pb(values, self._path(run).name)))
         if not events:
             return

@@ -11,8 +11,8 @@ from typing import Any
 
 import wandb
 
-from orchestrator.core.values import digest, strict
-from orchestrator.store.files import LocalFiles, open_files
+from orchestrator.core.values import digest, json_safe
+from orchestrator.store.backends.files import LocalFiles, open_files
 from orchestrator.tracking.adapter import NAME, Job, Point, Say, Status, TrackedRun
 from orchestrator.tracking.notes import NotedRun, NotingAdapter
 
@@ -72,7 +72,9 @@ class WandbAdapter(NotingAdapter):
     def send(self, run: NotedRun, points: list[Point], params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
         client = self._client(run)
         if params:
-            client.config.update(strict({_legal(key): value for key, value in params.items()}), allow_val_change=True)
+            client.config.update(
+                json_safe({_legal(key): value for key, value in params.items()}), allow_val_change=True
+            )
         if tags.get(NAME, run.name) != run.name:
             client.name = run.name = tags[NAME]
         for step, own in itertools.groupby(points, key=lambda point: point.step):

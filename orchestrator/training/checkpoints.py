@@ -71,7 +71,7 @@ def save(trainer: "Trainer", folder: Path) -> None:
     if trainer.trial.rank == 0:
         facts = {"position": asdict(trainer.position), "epoch": trainer.epoch, "data": trainer.task.fingerprint}
         facts |= {"optimizer": trainer.config.optimizer.algorithm, "strategy": trainer.strategy.notes()}
-        (folder / MARKER).write_text(json.dumps({**facts, "config": trainer.trial.assignment.shown}, indent=1))
+        (folder / MARKER).write_text(json.dumps({**facts, "config": trainer.trial.context.task.shown_config}, indent=1))
 
 
 def _further_state(trainer: "Trainer") -> dict[str, Any]:

@@ -4,23 +4,27 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from orchestrator.store.backends.files import files_under
 from orchestrator.store.cache import ROOT
-from orchestrator.store.files import files_under
 from orchestrator.training.devices import Device
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 
 @contextlib.contextmanager
 def kept(trial: Trial, device: Device) -> Iterator[None]:
     """Restore it once for each worker, and afterwards add what is new. An empty cache is normal."""
     key = f"compiler-{device.compiler_version()}-{device.torch_type}"
-    files, stored, local = trial.cache.files, f"{ROOT}/{key}", device.compiler_cache(trial.cache.copies / key)
+    files, stored, local = (
+        trial.context.shared_cache.files,
+        f"{ROOT}/{key}",
+        device.compiler_cache(trial.context.shared_cache.copies / key),
+    )
 
     def restore() -> set[str]:
         local.mkdir(parents=True, exist_ok=True)
         names: set[str] = set()
         for part in files.folders(stored):
-            for name, path in files_under(trial.cache.find(f"{key}/{part}") or local / "none").items():
+            for name, path in files_under(trial.context.shared_cache.find(f"{key}/{part}") or local / "none").items():
                 names.add(name)
                 if not (local / name).exists():
                     (local / name).parent.mkdir(parents=True, exist_ok=True)
@@ -34,8 +38,8 @@ def kept(trial: Trial, device: Device) -> Iterator[None]:
         yield
     finally:
         new = {x: path for x, path in files_under(local).items() if x not in known and not _transient(x)}
-        if new and trial.ranks.local_rank == 0:
-            trial.cache.publish(f"{key}/{trial.id}.{trial.assignment.start}.{trial.rank}", new)
+        if new and trial.context.ranks.local_rank == 0:
+            trial.context.shared_cache.publish(f"{key}/{trial.id}.{trial.context.start_count}.{trial.rank}", new)
         known.update(new)
 
 

@@ -2,30 +2,21 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, create_model
 
 from orchestrator.core import paths, usercode
 from orchestrator.core.config import FreeMap, Seconds, Section, Text, key, section
-from orchestrator.core.history import TrialRecord
-from orchestrator.core.recipe import (
-    FLOPS,
-    PARAMETERS,
-    TOKENS,
-    Finding,
-    HubName,
-    Level,
-    PathResolver,
-    RecipeConfig,
-)
-from orchestrator.core.trajectory import Trajectory
-from orchestrator.core.values import canonical, flatten, within
+from orchestrator.core.findings import Finding, Level
+from orchestrator.core.metric_names import FLOPS, PARAMETERS, TOKENS
+from orchestrator.core.recipe_config import HubName, RecipeConfig
+from orchestrator.core.values import flatten, is_within
 from orchestrator.data import tables
-from orchestrator.training import data_paths, durations, timing
+from orchestrator.training import durations, timing
 from orchestrator.training.durations import Duration, Interval, IntervalOrTime, Length
-from orchestrator.training.evaluators.config import Evaluator, evaluator_path_keys
+from orchestrator.training.evaluators.config import Evaluator
 from orchestrator.training.optimizer_config import Optimizer
 
 FINGERPRINT = 1  # checkpoints hold digests of it, so it stays when the format of prepared data changes
@@ -150,84 +141,12 @@ def defaults(base: type[Section], **changed: Any) -> Any:
 
 
 class TrainingConfig(RecipeConfig):
-    harmless = (
-        *(f"train.{name}" for name in ("log_every", "log_all_ranks", "checkpoint_every", "cancel_check_every")),
-        *(f"train.{name}" for name in ("bookkeeping", "loader_workers")),
-    )
-    neutral: ClassVar[tuple[str, ...]] = (
-        "resources",
-        "pipeline",
-        *harmless,
-        *(f"train.{name}" for name in ("micro_batch_size", "strategy", "eval_batch_size", "reduce_gradients")),
-        *(f"train.{name}" for name in ("activation_checkpointing", "find_unused_parameters")),
-    )
-    structural: ClassVar[tuple[str, ...]] = ("resources", "model", "data", "lora", "train.batch_size", "train.duration")
-    structural += ("optimizer.name", "optimizer.class")
-    horizon_key = "train.hard_stop"
-    sizes: ClassVar[tuple[str, ...]] = (
-        "model.depth",
-        "model.width",
-        "model.context",
-        "model.vocab_size",
-        "lora.r",
-        "resources",
-    )
-    sizes += ("train.duration", "train.hard_stop", "data.sample", "data.max_length", "data.sequence_length")
     reports: ClassVar[tuple[str, ...]] = ("eval/loss",)
     causal: ClassVar[bool] = False  # whether the `lm` and `choice` evaluators apply
 
     data: Data = section(Data)
     train: Train = section(Train)
     optimizer: Optimizer = section(Optimizer)
-
-    @classmethod
-    def objective(cls, written: Mapping[str, Any]) -> dict[str, str]:
-        return {"minimize": "train/loss"} if written.get("train.eval_every") == "never" else cls.evaluated(written)
-
-    @classmethod
-    def evaluated(cls, written: Mapping[str, Any]) -> dict[str, str]:
-        return {"minimize": "eval/loss"}
-
-    @classmethod
-    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
-        yield from data_paths.path_keys(values)
-        if values.get("train.load.strategy") != "never":
-            yield "train.load.path", paths.optional_folder
-        for name in list(values):
-            if name.startswith("train.callbacks.") and name.endswith(".class") and name.count(".") == 3:
-                yield name, paths.python_name
-        yield "optimizer.class", paths.class_name
-        yield from evaluator_path_keys(values)
-
-    @classmethod
-    def tokens_of(cls, lookup: Callable[[str], Any]) -> float | None:
-        amount, unit = durations.parse(Train(duration=lookup("train.duration")).duration)
-        return float(amount) if unit == "token" else None
-
-    @classmethod
-    def workload(cls, values: Mapping[str, Any]) -> object:
-        data = [values.get(f"data.{name}") for name in ("train", "path", "sample")]
-        return canonical([values.get("model.name"), data if "epoch" in str(values.get("train.duration")) else None])
-
-    @classmethod
-    def step_of(cls, values: Mapping[str, Any]) -> tuple[float, float]:
-        """In proportion to the tokens of a step, and to the FLOPs of a token."""
-        return values["train.batch_size"], 1.0
-
-    @classmethod
-    def steps_of(cls, values: Mapping[str, Any], sibling: TrialRecord) -> tuple[int, int] | None:
-        try:
-            per_epoch, per_step = sibling.scale
-            ratio = cls.step_of(values)[0] / cls.step_of(flatten(sibling.config))[0]
-            scale = durations.RunLength(math.ceil(per_epoch / ratio), per_step * ratio, values["train.duration"])
-            return min(scale.total, scale.steps(values["train.hard_stop"] or "100%")), scale.total
-        except (KeyError, TypeError, ValueError):  # it has not seen its data, or a size came from the environment
-            return None
-
-    @classmethod
-    def work_of(cls, values: Mapping[str, Any], sibling: TrialRecord) -> float | None:
-        steps = cls.steps_of(values, sibling)
-        return max(steps[0], 1) * math.prod(cls.step_of(values)) if steps else None
 
     def inactive(self) -> Iterator[str]:
         yield from self.optimizer.inactive()
@@ -280,11 +199,11 @@ class TrainingConfig(RecipeConfig):
                 yield Finding("optimizer.decay", text, Level.WARNING)
         yield from self._check_load()
         for name, callback in train.callbacks.items():
-            if fault := usercode.inspect(callback.target):
+            if fault := usercode.find_problem(callback.target):
                 yield Finding(f"train.callbacks.{name}.class", f"train.callbacks.{name}: {fault}")
         for name, evaluator in train.evaluators.items():
             if not self.causal:
-                yield Finding(f"train.evaluators.{name}", f"train.evaluators need a language model, not {self.name}.")
+                yield Finding(f"train.evaluators.{name}", "train.evaluators need a language model, as in gpt or chat.")
             yield from evaluator.check(f"train.evaluators.{name}")
 
     def _check_load(self) -> Iterator[Finding]:
@@ -314,7 +233,7 @@ class TrainingConfig(RecipeConfig):
     def precision(self, device: str, has_bf16: bool) -> str:
         return self.train.precision or ("bf16" if device != "cpu" and has_bf16 else "fp32")
 
-    def largest_pass(self, workers: int) -> int:
+    def max_micro_batch_size(self, workers: int) -> int:
         return max(self.train.pass_size(workers), self.train.eval_size(workers))
 
     def within(self, examples: int, workers: int) -> Self:
@@ -330,18 +249,7 @@ class TrainingConfig(RecipeConfig):
     def memory_keys(self) -> dict[str, Any]:
         """A rate or a probability is never a size."""
         values = flatten(self.model_dump(by_alias=True))
-        return {key: x for key, x in values.items() if within(key, MEMORY_KEYS) and not isinstance(x, float)}
-
-    @property
-    def stops_early(self) -> bool:
-        return self.train.hard_stop is not None
-
-    def late_keys(self, vouched: bool) -> tuple[str, ...]:
-        """A callback can read the duration or the schedule at the first step."""
-        return timing.LATE_KEYS if vouched or not self.train.callbacks else (self.horizon_key,)
-
-    def trajectory(self, measured: Sequence[float], varied: Sequence[str]) -> Trajectory:
-        return timing.trajectory(self, measured, varied)
+        return {key: x for key, x in values.items() if is_within(key, MEMORY_KEYS) and not isinstance(x, float)}
 
     def tokens_per_step(self) -> int | None:
         """Where the spec alone gives them."""

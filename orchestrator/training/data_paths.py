@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.core import paths
-from orchestrator.core.config import listed
-from orchestrator.core.recipe import Locator, Missing, PathResolver
+from orchestrator.core.config import as_list
+from orchestrator.core.paths import Locator, MissingPath, PathResolver
 from orchestrator.core.values import as_text
 from orchestrator.data import shards
 from orchestrator.data.streams import suffix
@@ -22,7 +22,7 @@ def path_keys(values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
     yield "data.path", finder.root
     for key in KEYS:
         yield key, finder.split
-    if all(os.path.isabs(name := str(x)) or "://" in name for key in KEYS for x in listed(values.get(key))):
+    if all(os.path.isabs(name := str(x)) or "://" in name for key in KEYS for x in as_list(values.get(key))):
         values.pop("data.path", None)
 
 
@@ -38,7 +38,7 @@ class _SplitFinder:
             return text
         folder = locator.require(key, text).rstrip("/")
         if not (locator.names(folder) or locator.beneath(folder)):
-            raise Missing("holds no files. Name a single file as data.train")
+            raise MissingPath("holds no files. Name a single file as data.train")
         self.folder, train = folder, as_text(self.values.setdefault("data.train", "train"))
         if "data.validation" not in self.values:
             if self._single("validation", locator):
@@ -51,25 +51,25 @@ class _SplitFinder:
         return None
 
     def split(self, key: str, value: Any, locator: Locator) -> Any:
-        names = [as_text(item) for item in listed(value)]
+        names = [as_text(item) for item in as_list(value)]
         if not all(isinstance(name, str) for name in names):
             return value
         if not names:
-            raise Missing("names no file")
+            raise MissingPath("names no file")
         if self.values.get("data.path") and not self.folder and all(_is_on_hub(key, x, locator) for x in names):
             return names if len(names) > 1 else names[0]
         files = []
         for name in names:
             try:
                 files += self._files(key, name, locator)
-            except Missing as error:
-                raise (Missing(f"has {name}, which {error}") if len(names) > 1 else error) from None
+            except MissingPath as error:
+                raise (MissingPath(f"has {name}, which {error}") if len(names) > 1 else error) from None
         if len(files) > MOST_FILES:
-            raise Missing(f"has {len(files):,} files, but a split takes {MOST_FILES:,}. Join some")
+            raise MissingPath(f"has {len(files):,} files, but a split takes {MOST_FILES:,}. Join some")
         if len(set(files)) < len(files):
-            raise Missing(f"names {next(x for x in files if files.count(x) > 1)} twice")
+            raise MissingPath(f"names {next(x for x in files if files.count(x) > 1)} twice")
         if len(files) + len(self.trained) > 2 and (both := sorted(set(files) & set(self.trained))):
-            raise Missing(f"is also part of data.train: {shards.some(both)}")
+            raise MissingPath(f"is also part of data.train: {shards.some(both)}")
         self.trained = files
         locator.count_files(key, files)
         return files if len(files) > 1 else files[0]
@@ -85,7 +85,7 @@ class _SplitFinder:
         if inside := shards.named(locator.beneath(folder), name):
             return [f"{folder}/{x}" for x in inside]
         held = shards.some(locator.names(folder))
-        raise Missing(f"is not in {folder}. That holds: {held}. To read them all, give the folder as {key}")
+        raise MissingPath(f"is not in {folder}. That holds: {held}. To read them all, give the folder as {key}")
 
     def _single(self, name: str, locator: Locator) -> str | None:
         """The file in the folder that has the split's very name, or the path there that `name` is."""
@@ -95,7 +95,7 @@ class _SplitFinder:
             if all(x.split(".")[1][:1].isdecimal() for x in found):
                 return None
         if len(found) > 1:
-            raise Missing(f"leaves open which file is meant: {', '.join(found)}. Name one in full")
+            raise MissingPath(f"leaves open which file is meant: {', '.join(found)}. Name one in full")
         if found:
             return f"{self.folder}/{found[0]}"
         return locator.existing("data.path", f"{self.folder}/{name}") if "." in name or "/" in name else None
@@ -109,7 +109,7 @@ def _expanded(key: str, name: str, locator: Locator) -> list[str]:
     """A file, a folder or a glob."""
     if glob.has_magic(name) and not locator.existing(key, name):
         if not (found := locator.matching(key, name)):
-            raise Missing("matches no file")
+            raise MissingPath("matches no file")
         root = os.path.commonprefix(found).rpartition("/")[0] + "/"  # noqa: RUF071
         inside = [x.removeprefix(root) for x in found]
         inside = shards.data_among(inside) or inside

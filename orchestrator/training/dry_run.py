@@ -28,17 +28,9 @@ from orchestrator.core.errors import SpecError, TrialError
 from orchestrator.training import devices, optimizers
 from orchestrator.training.batches import StepData
 from orchestrator.training.config import TrainingConfig
+from orchestrator.training.footprint import Footprint
 from orchestrator.training.strategies import strategy_class
 from orchestrator.training.task import Batch, Measure, Task
-
-
-@dataclasses.dataclass
-class Footprint:
-    """In bytes, for the first worker, whose shards are never smaller than another's."""
-
-    peak: int
-    weights: int
-    optimizer: int
 
 
 @dataclasses.dataclass

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from orchestrator.core.config import AMOUNT, seconds
+from orchestrator.core.config import AMOUNT, parse_seconds
 from orchestrator.core.values import is_number
 
 PATTERN = re.compile(r"(\d[\d_,]*\.?\d*(?:e[-+]?\d{1,2})?|\.\d+)\s*([kmbt]?)\s*(step|epoch|token|%)s?", re.IGNORECASE)
@@ -55,7 +55,7 @@ def _interval(value: Any) -> str:
 def _interval_or_time(value: Any) -> str:
     if isinstance(value, str) and not PATTERN.fullmatch(value.strip()) and value != "never":
         try:
-            seconds(value)
+            parse_seconds(value)
         except ValueError:
             raise ValueError(f"must be a time such as 10m, a duration such as {EXAMPLES}, or `never`") from None
         return value

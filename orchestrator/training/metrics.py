@@ -13,7 +13,7 @@ import torch.distributed as dist
 from orchestrator.core.errors import TrialError
 from orchestrator.training import config
 from orchestrator.training.peers import Peers
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 REDUCTIONS: dict[str, Callable[[list[float]], float]] = {
     "mean": statistics.fmean,

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from orchestrator.core.config import FreeMap, Section, Text, Texts, key
-from orchestrator.core.recipe import Finding, Level
+from orchestrator.core.findings import Finding, Level
 from orchestrator.training.durations import Duration
 
 Beta = Annotated[float, Field(ge=0, lt=1)]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 
 class Peers:

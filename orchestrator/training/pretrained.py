@@ -15,10 +15,10 @@ from torch import nn
 
 from orchestrator.core.errors import SpecError, TrialError
 from orchestrator.core.values import digest
-from orchestrator.training import mapped_weights, sources
+from orchestrator.training import mapped_weights, splits
 from orchestrator.training.config import PretrainedModel
-from orchestrator.trial import Trial
 from orchestrator.trial.randomness import separate_randomness
+from orchestrator.trial.trial import Trial
 
 KEPT_BYTES = 4 * 2**30  # of base models beside the one in use
 Loaded = TypeVar("Loaded", bound=nn.Module)
@@ -40,9 +40,9 @@ class ModelSource:
         self.name = name
         self.options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         if os.path.isabs(name):
-            self.identity: Any = trial.assignment.inputs.get(key, name)
+            self.identity: Any = trial.context.task.file_identities.get(key, name)
         else:
-            self.options["revision"] = sources.revision(trial, "model", name, revision)
+            self.options["revision"] = splits.revision(trial, "model", name, revision)
             self.identity = f"{name}@{self.options['revision']}"
 
     def load(self, kind: Any, **options: Any) -> Any:
@@ -121,7 +121,7 @@ def base_model(trial: Trial, key: Hashable, load: Callable[[], Loaded]) -> Loade
     if key not in kept:
         while sum(x.nbytes for model in kept.values() for x in model.parameters()) > KEPT_BYTES:
             kept.popitem(last=False)
-            trial.free_dropped()
+            trial.context.worker_cache.free_dropped()
         with separate_randomness(0):
             kept[key] = load()
     kept.move_to_end(key)

@@ -14,7 +14,7 @@ from orchestrator.training.batches import StepData, to_device
 from orchestrator.training.config import TrainingConfig
 from orchestrator.training.peers import Peers
 from orchestrator.training.task import Batch, Measure, Task
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

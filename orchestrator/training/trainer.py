@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from orchestrator.core.config import seconds
-from orchestrator.core.errors import Diverged, PassTooLarge
-from orchestrator.core.recipe import FLOPS, PARAMETERS, TOKENS
+from orchestrator.core.config import parse_seconds
+from orchestrator.core.errors import Diverged, MicroBatchTooLarge
+from orchestrator.core.metric_names import FLOPS, PARAMETERS, TOKENS
 from orchestrator.training import checkpoints, compiler_cache, devices, optimizers, timing
 from orchestrator.training.batches import StepData, Steps
 from orchestrator.training.callbacks import build_callbacks, unsaved_state
@@ -23,25 +23,25 @@ from orchestrator.training.peers import Peers
 from orchestrator.training.schedule import Schedule
 from orchestrator.training.strategies import strategy_class
 from orchestrator.training.task import Examples, Measure, Task
-from orchestrator.trial import Trial
 from orchestrator.trial.randomness import derived_seed, seed_everything, separate_randomness
+from orchestrator.trial.trial import Trial
 
 
 def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
     device = devices.of(trial.device)
-    if trial.assignment.largest_pass:
-        config = config.within(trial.assignment.largest_pass, trial.world_size)
-    compiles = trial.assignment.compiler_cache and (config.train.compile or device.fixed_shapes)
+    if trial.context.options.max_micro_batch_size:
+        config = config.within(trial.context.options.max_micro_batch_size, trial.world_size)
+    compiles = trial.context.storage.compiler_cache and (config.train.compile or device.fixed_shapes)
     with compiler_cache.kept(trial, device) if compiles else contextlib.nullcontext():
         trainer = None
         try:
             (trainer := Trainer(config, task, trial)).fit()
         except (RuntimeError, MemoryError) as error:
-            size = config.largest_pass(trial.world_size)
+            size = config.max_micro_batch_size(trial.world_size)
             # No micro batch helps a model that does not fit, but a pipeline begins by timing one.
             began = trainer or config.train.strategy == "pipeline"
             if began and device.has_run_out(error) and (size > 1 or (trainer and trainer.strategy.holds_gradients)):
-                raise PassTooLarge(str(error), math.ceil(size / 2)) from error
+                raise MicroBatchTooLarge(str(error), math.ceil(size / 2)) from error
             raise
 
 
@@ -103,7 +103,7 @@ class Trainer:
     def fit(self) -> None:
         try:
             folder = checkpoints.start(self)
-            self.trial.measured(self.scale.steps_per_epoch, self.scale.tokens_per_step, self.step)
+            self.trial.context.tell_data_size(self.scale.steps_per_epoch, self.scale.tokens_per_step, self.step)
             if folder:
                 self._call("after_load", folder)
             self._call("before_train")
@@ -126,13 +126,15 @@ class Trainer:
         end = timing.last_step(self.config, scale)
         log_every, eval_every = scale.every(options.log_every), scale.every(options.eval_every)
         check_every = 1 if trial.world_size == 1 else scale.every(options.cancel_check_every)
-        reported = trial.assignment.reports > 0 and trial.assignment.step == self.step
-        is_branch = trial.assignment.inheritance is not None  # its callbacks hear what they would have alone
-        if not reported and trial.assignment.source and self.step == end and end % self.data.per_epoch:
+        reported = trial.context.resume.reports > 0 and trial.context.resume.step == self.step
+        is_branch = trial.context.resume.parent is not None  # its callbacks hear what they would have alone
+        if not reported and trial.context.resume.source and self.step == end and end % self.data.per_epoch:
             self._call("after_epoch")
         if not reported and (self.step >= end or (self.step == 0 and options.eval_at_start and eval_every)):
             self._report(last=self.step >= end)
-        elif not reported and trial.assignment.source and self._is_evaluated(eval_every):  # a fork point comes first
+        elif (
+            not reported and trial.context.resume.source and self._is_evaluated(eval_every)
+        ):  # a fork point comes first
             self._report(last=False, validate=_due(self.step, eval_every))
         first = self.step + 1
         self.model.train()
@@ -151,7 +153,7 @@ class Trainer:
                 self.books.flush()
             reason = self._agreed_reason() if _due(step, check_every) else None
             if not reason and (step == end or self._is_evaluated(eval_every)):
-                trial.offer_fork(step, self._save)
+                trial.context.reporter.offer_fork(step, self._save)
             if step == end and step % self.data.per_epoch:
                 self._call("after_epoch")
                 self._saved_step = -1 if self.callbacks else self._saved_step
@@ -268,15 +270,15 @@ class Trainer:
     def _checkpoint_due(self) -> bool:
         every = self.options.checkpoint_every
         if is_wall_time(every):
-            return time.monotonic() - self._saved_at >= seconds(every)
+            return time.monotonic() - self._saved_at >= parse_seconds(every)
         return _due(self.step, self.scale.every(every))
 
     def _save(self, folder: Path) -> None:
         self._settle()
         checkpoints.save(self, folder)
         self._call("after_save", folder)
-        if self.trial.assignment.shares and unsaved_state(self.callbacks) != self._fresh:
-            self.trial.forks.is_whole = False
+        if self.trial.context.fork_plan.at and unsaved_state(self.callbacks) != self._fresh:
+            self.trial.context.forks.saves_all_state = False
         self._saved_at, self._saved_step = time.monotonic(), self.step
 
     def _export(self, folder: Path) -> None:

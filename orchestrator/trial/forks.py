@@ -1,32 +1,59 @@
-"""A trial's part in saving where other trials leave it. Only rank 0's view counts."""
+"""Tracks the steps at which other trials branch off from this one. Only rank 0's view counts."""
 
-from orchestrator.core.messages import Assignment, ForkPoint
+from orchestrator.core.assignment import Assignment
+from orchestrator.core.messages import ForkPoint
 from orchestrator.trial.link import Link
 
 
 class Forks:
+    """Knows which fork steps the driver has asked for, and which of them a checkpoint has served.
+
+    Attributes:
+        asked: The fork steps that came with the assignment or with an answer.
+        logs: How many logs this attempt has made.
+        saves_all_state: This turns false once something acts on the trial that its checkpoints lack.
+        serving: The fork steps of the checkpoint being written, or None if that is not for other trials.
+    """
+
     def __init__(self, assignment: Assignment, link: Link) -> None:
-        self._link, self._where = link, assignment.shares
-        self.asked, self._served = set(assignment.forks), set[int]()
-        self._offered_at = assignment.step
-        self.logs = 0  # of this attempt
-        self.is_whole = True  # false once something acts on the trial that its checkpoints lack
-        self.serving: list[int] | None = None  # while a checkpoint is written for other trials
+        self.asked = set(assignment.fork_plan.steps)
+        self.logs = 0
+        self.saves_all_state = True
+        self.serving: list[int] | None = None
+        self._link = link
+        self._forks_at = assignment.fork_plan.at
+        self._served: set[int] = set()
+        self._last_offer_step = assignment.resume.step
 
     def due(self, step: int, at_report: bool) -> list[int]:
-        """The forks for which this is the last chance to save. The user's code is taken to offer that evenly."""
-        if self._where != ("reports" if at_report else "steps"):
+        """Return the fork steps for which this is the last chance to save, and note them as served.
+
+        Code that can save only at its reports is assumed to make its next one after the same number of steps.
+        """
+        if self._forks_at != ("reports" if at_report else "steps"):
             return []
-        gap, self._offered_at = max(step - self._offered_at, 1) if at_report else 1, step
-        found = sorted(x for x in (self.asked | self._link.forks()) - self._served if step <= x < step + gap)
-        self._served.update(found)
-        return found
+        steps_to_next_offer = max(step - self._last_offer_step, 1) if at_report else 1
+        self._last_offer_step = step
+        unserved = (self.asked | self._link.forks()) - self._served
+        due = sorted(fork for fork in unserved if step <= fork < step + steps_to_next_offer)
+        self._served.update(due)
+        return due
 
     def point(self, name: str, step: int, at_report: bool, has_files: bool) -> ForkPoint:
-        """Only a save for other trials holds the trial's own files too.
+        """Describe the checkpoint being written, so that the driver knows whether other trials may start from it.
 
-        A heartbeat's step need not be the one that the user's code resumes after, so only its reports are open.
+        `has_files` says that the trial has outputs or artifacts, which a branch would need too.
         """
-        is_open = (at_report or self._where == "steps") and (self.serving is not None or not has_files)
-        needs = step + (at_report and self._where == "steps")
-        return ForkPoint(name, needs, is_open and self.is_whole, self.serving or [], self.logs)
+        # The user's code need not resume after the step that it gave to a heartbeat.
+        is_step_certain = at_report or self._forks_at == "steps"
+        # Only a checkpoint that is written for other trials holds the trial's own files.
+        holds_all_files = self.serving is not None or not has_files
+        # After the trainer's evaluation, the state is only good for trials that go on alike for another step.
+        follows_evaluation = at_report and self._forks_at == "steps"
+        return ForkPoint(
+            name=name,
+            needs=step + 1 if follows_evaluation else step,
+            open=is_step_certain and holds_all_files and self.saves_all_state,
+            forks=self.serving or [],
+            logs=self.logs,
+        )

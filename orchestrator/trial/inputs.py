@@ -1,101 +1,57 @@
 """Holds a trial to the files that its id names, and collects the other local modules that it runs."""
 
-import contextlib
 import functools
-import marshal
 import os
 import tempfile
 from pathlib import Path
-from typing import IO, Any
 
 from orchestrator.core.errors import InputChanged
-from orchestrator.core.platforms import shared_file
+from orchestrator.core.stamps import FileStamp, file_stamp
 from orchestrator.store.digests import Digests, visible_files
-from orchestrator.trial import overlay
+from orchestrator.trial.reads import Reads
 
 STARTUP = str(Path(__file__).with_name("startup"))
-MAPPED = (".bin", ".npy")  # data that is read for as long as the trial trains
+MEMORY_MAPPED = (".bin", ".npy")  # data in such files is read for as long as the trial trains
+
+PathStamp = tuple[FileStamp, ...] | None
 
 
-def stamp(path: str) -> tuple[Any, ...] | None:
-    """It changes with any write to the file or into the folder."""
+def path_stamp(path: str) -> PathStamp:
+    """Return the stamps of a file, or of all visible files in a folder. Return None if the path cannot be read."""
     try:
         files = visible_files(Path(path)).values() if os.path.isdir(path) else [Path(path)]
-        return tuple((x.st_ino, x.st_size, x.st_mtime_ns) for x in map(os.stat, files))
+        return tuple(file_stamp(file) for file in files)
     except OSError:
         return None
 
 
 @functools.lru_cache(maxsize=10_000)
-def holds(path: str, content: str, stamped: tuple[Any, ...] | None) -> bool:
+def has_content(path: str, content: str, stamp: PathStamp) -> bool:
+    """Tell whether a file or a folder has this digest. The answer is cached for as long as its stamp stays the same."""
     digests = Digests()
-    with contextlib.suppress(OSError):
-        found = stamped is not None and digests.of(path) == content
+    try:
+        matches = stamp is not None and digests.of(path) == content
         digests.remember()
-        return found
-    return False
-
-
-class Reads:
-    """What overlays have noted, in this process and in the interpreters that it starts."""
-
-    def __init__(self) -> None:
-        self.modules: dict[str, str] = {}
-        self.suffixes: set[str] = set()  # of the files that were read from the copy
-        self.edited: set[str] = set()
-        self._written: set[str] = set()
-        self._files: list[IO[bytes]] = []
-        self._position = 0
-
-    def note(self, event: str, path: str, content: str) -> None:
-        if event == overlay.WROTE:
-            self._written.add(path)
-        elif event == overlay.RAN:
-            self.modules |= {} if path in self._written else {path: content}
-        else:
-            self.suffixes.add(os.path.splitext(path)[1])
-            self.edited |= {path} if event == overlay.EDITED else set()
-
-    def note_here(self, event: str, path: str, content: str) -> None:
-        self.note(event, path, content)
-        if event == overlay.WROTE and self._files:
-            os.write(self._files[1].fileno(), overlay.encode((event, path, content)))
-
-    def share(self, inputs: "Inputs", folder: Path | None = None) -> dict[str, str]:
-        """Variables for children, which name two files."""
-        if folder:
-            code, log = str(folder / "code"), str(folder / "reads")
-            self._files = [open(path, "a+b") for path in (code, log)]  # noqa: SIM115
-        else:
-            (first, code), (second, log) = shared_file(), shared_file()
-            self._files = [first, second]
-        self._files[0].write(marshal.dumps((overlay.__file__, inputs.root, inputs.generated, inputs.copy), 2))
-        self._files[0].flush()
-        return {"SWEEP_CODE": code, "SWEEP_READS": log}
-
-    def catch_up(self) -> None:
-        if self._files and (size := os.fstat(log := self._files[1].fileno()).st_size - self._position):
-            events, rest = overlay.decode(os.pread(log, size, self._position))
-            self._position += size - rest
-            for event in events:
-                self.note(*event)
-
-    def close(self) -> None:
-        self.catch_up()
-        while self._files:
-            self._files.pop().close()
+    except OSError:
+        return False
+    return matches
 
 
 def with_startup(search_path: str | None) -> str:
-    """A PYTHONPATH under which an interpreter finds our `sitecustomize`."""
-    return os.pathsep.join(filter(None, [STARTUP, search_path]))
+    """Return a PYTHONPATH under which an interpreter finds our `sitecustomize` first."""
+    return f"{STARTUP}{os.pathsep}{search_path}" if search_path else STARTUP
 
 
-class Inputs:
-    """`code` and `data` give the content of each path that counts in the id. `copy` is the run's copy of the code.
+class InputGuard:
+    """Notices when a file that counts in the trial's id changes while the trial runs.
 
-    Only Python reads from the copy. A file must therefore stay as it is, unless the program `is_python` and has read
-    files of that kind from the copy.
+    A Python program reads the run's copy of the code, so an edit to a file in that copy does no harm. Any other
+    program reads the disk. A file is therefore watched until the trial is seen to read files of its kind from the copy.
+
+    Attributes:
+        copy: The run's copy of the code, by path.
+        root: The folder that the paths of local modules are relative to.
+        generated: The folders whose modules a program has written, and which are not the user's.
     """
 
     def __init__(
@@ -108,46 +64,69 @@ class Inputs:
         reads: Reads | None = None,
         is_python: bool = False,
     ) -> None:
-        self._named, self._data, self.copy = {**(data or {}), **(code or {})}, set(data or ()), copy or {}
-        self.root, self.reads = root and os.path.realpath(root), reads or Reads()
-        self.generated = tuple(os.path.realpath(x) for x in (tempfile.gettempdir(), store) if x)
+        """`code` and `data` give the digest of each path that counts in the id."""
+        self.copy = copy or {}
+        self.root = os.path.realpath(root) if root else ""
+        self.reads = reads or Reads()
+        self.generated = tuple(os.path.realpath(folder) for folder in (tempfile.gettempdir(), store) if folder)
+        self._digests = (data or {}) | (code or {})
+        self._data_paths = set(data or ())
         self._servable = self.copy if is_python else {}
-        self._stamps = {path: stamp(path) for path in self._named if not self._is_served(path)}
-        self._counted: set[str] | None = None
-        self._told: dict[str, str] = {}
+        self._watched = {path: path_stamp(path) for path in self._digests if not self._is_served(path)}
+        self._known_modules: dict[str, str] = {}
 
-    def _is_served(self, path: str) -> bool:
-        return path in self._servable and os.path.splitext(path)[1] in self.reads.suffixes
+    def share_with_children(self, folder: Path | None = None) -> dict[str, str]:
+        """Return the environment variables under which child interpreters read the run's copy of the code too."""
+        return self.reads.share(self.root, self.generated, self.copy, folder)
 
     def check(self, starting: bool = False) -> None:
-        """Raises InputChanged. At the start it cannot be known yet how the files of the copy will be read."""
-        self.reads.catch_up()
-        for path, before in list(self._stamps.items()):
-            if self._is_served(path):
-                del self._stamps[path]
-            elif not (starting and path in self._servable):
-                if not holds(path, self._named[path], now := stamp(path)):
-                    raise InputChanged(path)
-                if now != before:
-                    raise InputChanged(path, undone=True)
+        """Raise InputChanged if a watched file has changed.
 
-    def watched(self) -> "Inputs":
-        """The same for the data alone, in a form that can be sent to another process."""
-        alone = Inputs()
-        alone._named, alone._stamps = self._named, {x: y for x, y in self._stamps.items() if x in self._data}
-        return alone
+        With `starting`, files of the copy are passed over, since it is not known yet how the program will read them.
+        """
+        self.reads.catch_up()
+        for path, first_stamp in list(self._watched.items()):
+            if self._is_served(path):
+                del self._watched[path]
+                continue
+            if starting and path in self._servable:
+                continue
+            stamp = path_stamp(path)
+            if not has_content(path, self._digests[path], stamp):
+                raise InputChanged(path)
+            if stamp != first_stamp:
+                raise InputChanged(path, undone=True)
+
+    def watched(self) -> "InputGuard":
+        """Return a guard on the data files alone, which can be sent to another process."""
+        guard = InputGuard()
+        guard._digests = self._digests
+        guard._watched = {path: stamp for path, stamp in self._watched.items() if path in self._data_paths}
+        return guard
 
     def release_data(self) -> None:
-        """By its first report a built-in recipe has read its tables and weights."""
-        for path in self._data:
-            if not path.endswith(MAPPED):
-                self._stamps.pop(path, None)
+        """Stop watching the data that is not memory-mapped. By its first report a recipe has read all of that."""
+        for path in self._data_paths:
+            if not path.endswith(MEMORY_MAPPED):
+                self._watched.pop(path, None)
 
     def new_modules(self) -> dict[str, str]:
-        """Those since the last call, by their path from the root."""
+        """Return the digest of each local module that has run since the last call, by its path from the root.
+
+        Modules that already count in the id are left out.
+        """
         self.reads.catch_up()
-        if not (new := dict(self.reads.modules.copy().items() - self._told.items())):
+        modules = self.reads.modules.copy()  # another thread may be importing
+        new = dict(modules.items() - self._known_modules.items())
+        if not new:
             return {}
-        self._told |= new
-        self._counted = self._counted or set(map(os.path.realpath, self._named))
-        return {os.path.relpath(path, self.root): new[path] for path in sorted(new.keys() - self._counted)}
+        self._known_modules |= new
+        return {os.path.relpath(path, self.root): new[path] for path in sorted(new.keys() - self._real_paths_in_id)}
+
+    @functools.cached_property
+    def _real_paths_in_id(self) -> set[str]:
+        return {os.path.realpath(path) for path in self._digests}
+
+    def _is_served(self, path: str) -> bool:
+        """Tell whether the trial reads this file from the run's copy, going by the kinds that it has read from there."""
+        return path in self._servable and os.path.splitext(path)[1] in self.reads.suffixes

@@ -20,14 +20,14 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def numbers(metrics: Any, required: tuple[str, ...] = ()) -> dict[str, float]:
+def to_metrics(metrics: Any, required: tuple[str, ...] = ()) -> dict[str, float]:
     """Tensors and NumPy scalars become floats, and nested mappings get names such as `eval/loss`."""
     if (named := _as_mapping(metrics)) is None:
         raise TrialError(f"Metrics must be a dict of numbers, such as {{'loss': 0.3}}, not a {type(metrics).__name__}.")
     found: dict[str, float] = {}
     for name, value in named.items():
         if isinstance(value, Mapping):
-            found |= {f"{name}/{inner}": number for inner, number in numbers(value).items()}
+            found |= {f"{name}/{inner}": number for inner, number in to_metrics(value).items()}
             continue
         try:
             found[str(name)] = float(value.item() if hasattr(value, "item") else value)
@@ -42,21 +42,23 @@ def are_finite(metrics: Mapping[str, float], names: tuple[str, ...]) -> bool:
     return all(math.isfinite(metrics.get(name, math.nan)) for name in names)
 
 
-def from_result(result: Any, objectives: tuple[str, ...]) -> dict[str, float] | None:
+def metrics_from_result(result: Any, objectives: tuple[str, ...]) -> dict[str, float] | None:
     """What a function returned, as a last report. None if it is no such thing."""
     named = _as_mapping(result)
     if named is not None and (named is result or not named.keys().isdisjoint(objectives)):
-        return numbers(named, objectives)
+        return to_metrics(named, objectives)
     if isinstance(result, list | tuple) or (named is None and getattr(result, "ndim", None) == 1):
         return (
-            numbers(dict(zip(objectives, result, strict=True)), objectives) if len(result) == len(objectives) else None
+            to_metrics(dict(zip(objectives, result, strict=True)), objectives)
+            if len(result) == len(objectives)
+            else None
         )
     if hasattr(result, "__float__") and not isinstance(result, bool) and named is None:
-        return numbers(dict.fromkeys(objectives[:1], result), objectives)
+        return to_metrics(dict.fromkeys(objectives[:1], result), objectives)
     return None
 
 
-def describe(result: Any) -> str | None:
+def describe_result(result: Any) -> str | None:
     if result is None:
         return None
     kind = f"a value of type {type(result).__name__}"

@@ -8,19 +8,21 @@ import pdb
 import sys
 import traceback
 
-from orchestrator import recipes
+from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import SweepError
-from orchestrator.core.messages import Assignment
+from orchestrator.recipes import registry
 from orchestrator.spec.settings import Resources
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
 from orchestrator.training.devices import DEVICES, Device
-from orchestrator.trial import Trial, TrialStopped
-from orchestrator.trial.inputs import Reads
-from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.context import TrialContext
 from orchestrator.trial.link import Link
 from orchestrator.trial.randomness import seed_everything
+from orchestrator.trial.reads import Reads
+from orchestrator.trial.reporter import TrialStopped
+from orchestrator.trial.trial import Trial
+from orchestrator.trial.worker_cache import WorkerCache
 from orchestrator.worker import failures
 from orchestrator.worker.inputs import localize
 from orchestrator.worker.process_group import Member, Peer
@@ -28,23 +30,35 @@ from orchestrator.worker.process_group import Member, Peer
 
 def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
     """Describes what the function returned, if that was no result."""
-    os.environ.update({"OMP_NUM_THREADS": str(max(int(resources.cpus), 1))} | assignment.env)  # before torch is loaded
-    config_class, store = recipes.load(assignment.recipe), SweepStore(assignment.store, assignment.sweep)
+    os.environ.update(
+        {"OMP_NUM_THREADS": str(max(int(resources.cpus), 1))} | assignment.environment.variables
+    )  # before torch is loaded
+    recipe, store = (
+        registry.load(assignment.task.recipe),
+        SweepStore(assignment.storage.store, assignment.storage.sweep),
+    )
     cache, device = SharedCache(store.files), _device(resources.accelerator)
     own = os.environ.get(device.visible or "", "0").split(",")[:1] if device.resource else []
-    member = Member(0, 1, Peer("here", "127.0.0.1", own), device, lambda me: [me], config_class.launches)
+    member = Member(0, 1, Peer("here", "127.0.0.1", own), device, lambda me: [me], recipe.launches_process)
     trial = Trial(
-        assignment, link, member.ranks, Workspace(store, assignment.id, ""), member.device, cache, Keepsakes()
+        TrialContext(
+            assignment,
+            link=link,
+            ranks=member.ranks,
+            workspace=Workspace(store, assignment.id, ""),
+            shared_cache=cache,
+            worker_cache=WorkerCache(),
+        ),
+        member.device,
     )
-    config = config_class.model_validate(localize(assignment, cache, {}, Reads())[0])
-    recipe = importlib.import_module(f"orchestrator.recipes.{assignment.recipe}.run")
+    config = recipe.config_class.model_validate(localize(assignment, cache, {}, Reads())[0])
+    run_trial = recipe.runner()
     try:
-        if hasattr(recipe, "load"):
-            sys.argv = [assignment.config["function"].rpartition(":")[0]]
+        if load_user_code := recipe.user_code_loader():
             seed_everything(0)
-            recipe.load(config)
+            load_user_code(config)
         seed_everything(trial.seed)
-        return trial.report_result(recipe.run(config, trial))
+        return trial.context.reporter.report_result(run_trial(config, trial))
     except TrialStopped:
         return None
     except SystemExit as leaving:
@@ -57,7 +71,7 @@ def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
         raise
     except Exception as error:
         print(failures.traceback_text(error), file=sys.stderr, flush=True)
-        if assignment.debugger:
+        if assignment.options.debugger:
             pdb.post_mortem(error.__traceback__)
         raise SweepError(f"The trial failed: {traceback.format_exception_only(error)[-1].strip()}") from None
     finally:

@@ -14,8 +14,8 @@ from orchestrator.core.errors import (
     Diverged,
     InputChanged,
     LostCheckpoint,
+    MicroBatchTooLarge,
     NoObjective,
-    PassTooLarge,
     StoreError,
     TrialError,
 )
@@ -43,8 +43,8 @@ def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
         return Failed(str(error), halts=not error.undone, void=error.undone)
     if isinstance(error, LostCheckpoint):
         return Failed(str(error), lost_checkpoint=True)
-    if isinstance(error, PassTooLarge):
-        return Failed(str(error), group_broken=True, smaller_pass=error.examples)
+    if isinstance(error, MicroBatchTooLarge):
+        return Failed(str(error), group_broken=True, smaller_micro_batch=error.examples)
     text = str(error) if isinstance(error, TrialError | StoreError) else traceback_text(error)
     no_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
     file = os.path.abspath(name) if isinstance(name := getattr(error, "filename", None), str) else None

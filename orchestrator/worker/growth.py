@@ -4,7 +4,7 @@ import math
 
 import psutil
 
-from orchestrator.trial.keepsakes import memory_in_use
+from orchestrator.trial.worker_cache import memory_in_use
 
 MOST_GROWTH, LEAST_RISES = 2**29, 3  # libraries that warm up grow too, but only once or twice
 RISE = 2**20

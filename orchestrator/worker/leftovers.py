@@ -19,7 +19,17 @@ from orchestrator.core.platforms import adopt_orphans
 PATIENCE = 0.2  # seconds for a thread or a child that is about to end
 # Processes that libraries start once, and use again. They hold nothing of a trial.
 HELPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager", "compile_worker", "loky", "wandb")
-PLAIN_TARGETS = (None, "builtins", "functools", "os", "posix", "subprocess", "threading", "time", "orchestrator.trial")
+PLAIN_TARGETS = (
+    None,
+    "builtins",
+    "functools",
+    "os",
+    "posix",
+    "subprocess",
+    "threading",
+    "time",
+    "orchestrator.trial.trial",
+)
 
 
 class Leftovers:

@@ -1,32 +1,35 @@
 """Runs one trial after another in a warm worker, and cleans up after each."""
 
 import contextlib
-import importlib
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator import recipes
+from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import InputChanged, LostCheckpoint, StoreError, TrialError
-from orchestrator.core.messages import Assignment, AttemptEnded, Failed, Remark
+from orchestrator.core.messages import AttemptEnded, Failed, RunWarning
 from orchestrator.core.platforms import keep_freed_memory
 from orchestrator.core.redaction import Redactor
-from orchestrator.core.values import show_param
+from orchestrator.core.values import format_param
+from orchestrator.recipes import registry
+from orchestrator.recipes.recipe import Recipe
+from orchestrator.store.backends.files import LONGEST_OUTAGE
 from orchestrator.store.cache import SharedCache
-from orchestrator.store.files import LONGEST_OUTAGE
 from orchestrator.store.sweeps import SweepStore, unshared_store
 from orchestrator.store.workspace import Workspace
-from orchestrator.trial import Trial, TrialStopped
-from orchestrator.trial.inputs import Reads, with_startup
-from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.context import TrialContext
+from orchestrator.trial.inputs import with_startup
 from orchestrator.trial.link import Link
 from orchestrator.trial.overlay import Overlay
 from orchestrator.trial.randomness import seed_everything
 from orchestrator.trial.ranks import END, FAILED, disagreement
+from orchestrator.trial.reads import Reads
+from orchestrator.trial.reporter import TrialStopped
+from orchestrator.trial.trial import Trial
+from orchestrator.trial.worker_cache import WorkerCache
 from orchestrator.worker import failures
 from orchestrator.worker.growth import Growth
 from orchestrator.worker.inputs import localize
@@ -51,7 +54,7 @@ class Worker:
 
     def __init__(self, member: Member, link: Link, output: TrialOutput, stack_file: StackFile) -> None:
         self.member, self.ranks, self.link, self.output = member, member.ranks, link, output
-        self.kept, self.growth, self._evict = Keepsakes(), Growth(), False
+        self.kept, self.growth, self._evict = WorkerCache(), Growth(), False
         self.stack_file = stack_file
         if not member.kind.resource:  # a device has its own allocator
             keep_freed_memory()
@@ -72,54 +75,76 @@ class Worker:
 
     def work(self, assignment: Assignment) -> None:
         started, rank = time.monotonic(), self.member.rank
-        store = SweepStore(assignment.store, assignment.sweep, assignment.upload_threads, LONGEST_OUTAGE)
-        cache = SharedCache(store.files, assignment.cache_folder)
-        workspace = Workspace(store, assignment.id, assignment.attempt_id, assignment.upload_in_background)
-        workspace.begin(assignment.start, mirrors=self.member.local_rank == 0)
-        values = ", ".join(f"{key}={show_param(key, value)}" for key, value in assignment.params.items())
-        print(f"Trial {assignment.id} of {assignment.sweep}, rank {rank} of {self.member.size}: {values}", flush=True)
-        self.output.begin(Redactor(assignment.secrets), lambda: workspace.log_file(f"rank-{rank}", assignment.start))
+        store = SweepStore(
+            assignment.storage.store, assignment.storage.sweep, assignment.storage.upload_threads, LONGEST_OUTAGE
+        )
+        cache = SharedCache(store.files, assignment.storage.cache_folder)
+        workspace = Workspace(store, assignment.id, assignment.attempt_id, assignment.storage.upload_in_background)
+        workspace.begin(assignment.start_count, mirrors=self.member.local_rank == 0)
+        values = ", ".join(f"{key}={format_param(key, value)}" for key, value in assignment.task.params.items())
+        print(
+            f"Trial {assignment.id} of {assignment.storage.sweep}, rank {rank} of {self.member.size}: {values}",
+            flush=True,
+        )
+        self.output.begin(
+            Redactor(assignment.environment.secrets), lambda: workspace.log_file(f"rank-{rank}", assignment.start_count)
+        )
         self.ranks.ending = None
-        self.code |= assignment.code
+        self.code |= assignment.environment.code
         # The user's keys for `trial.cached` need only tell apart what differs within one sweep.
-        if self._sweep != (sweep := (assignment.store, assignment.sweep)) and self.leftovers:
+        if self._sweep != (sweep := (assignment.storage.store, assignment.storage.sweep)) and self.leftovers:
             self.kept.clear()
         self._sweep = sweep
-        trial = Trial(assignment, self.link, self.ranks, workspace, self.member.device, cache, self.kept, self._keeping)
+        trial = Trial(
+            TrialContext(
+                assignment,
+                link=self.link,
+                ranks=self.ranks,
+                workspace=workspace,
+                shared_cache=cache,
+                worker_cache=self.kept,
+                outliving_trial=self._keeping,
+            ),
+            self.member.device,
+        )
         self._running = trial, workspace
         ending = self._attempt(assignment, trial, workspace)
         spent = self._clean_up(trial, workspace, ending.error)
-        if trial.stopped_alone:
+        if trial.context.stopped_alone:
             workspace.close()
-        if (broken := trial.stopped_alone or self._end_together(ending.error, workspace, spent)) or rank == 0:
-            self.link.tell(AttemptEnded(trial.stopped, time.monotonic() - started, broken, returned=ending.returned))
+        if (broken := trial.context.stopped_alone or self._end_together(ending.error, workspace, spent)) or rank == 0:
+            self.link.tell(
+                AttemptEnded(
+                    trial.context.reporter.stopped, time.monotonic() - started, broken, returned=ending.returned
+                )
+            )
         del trial
         self.used, self._running = True, None
-        thawed = self.kept.thawed
+        thawed = self.kept.gc_unfrozen
         self.kept.next_trial(self._evict)
         self.collector.collect(thorough=self._evict or thawed)
         self.member.held.release()
-        self.growth.note(self.kept.weight)
+        self.growth.note(self.kept.total_bytes)
 
     def pulse(self) -> object:
         """It changes whenever the trial shows life. Waiting for the store counts as that."""
         trial, workspace = self._running or (None, None)
         waiting = workspace and (workspace.is_transferring or workspace.files.failing)
-        return self.output.writes, trial and trial.heartbeats, waiting and time.monotonic()
+        return self.output.writes, trial and trial.context.reporter.heartbeats, waiting and time.monotonic()
 
     def _attempt(self, assignment: Assignment, trial: Trial, workspace: Workspace) -> _Ending:
         """Returning frees the traceback, and with it the tensors of its frames."""
         returned = None
         try:
             try:
-                returned = trial.report_result(self._run(assignment, trial, workspace))
+                returned = trial.context.reporter.report_result(self._run(assignment, trial, workspace))
             except TrialStopped:
                 pass
             except SystemExit as leaving:
                 if leaving.code not in (0, None):
                     raise
             finally:
-                trial.end()
+                trial.context.channel.close()
             workspace.drain()
         except BaseException as raised:
             error = self._explain(raised, trial, workspace)
@@ -132,37 +157,42 @@ class Worker:
 
     def _explain(self, raised: BaseException, trial: Trial, workspace: Workspace) -> Failed:
         try:
-            trial.inputs.check(starting=True)
+            trial.context.inputs.check(starting=True)
         except InputChanged as changed:  # the likelier cause
             raised = changed
-        error = failures.explain(raised, workspace.root, bool(trial.saving))
+        error = failures.explain(raised, workspace.root, bool(trial.context.saver.writing))
         if self.used and self.modules and not (error.halts or isinstance(raised, TrialError)):
             error.leftover = failures.may_be_leftover(raised, self.modules.unloaded)
             error.group_broken |= error.leftover
             if error.leftover:
-                self.link.tell(Remark("A trial failed in a way that a used worker can cause, so it gets a new one."))
+                self.link.tell(
+                    RunWarning("A trial failed in a way that a used worker can cause, so it gets a new one.")
+                )
         return error
 
     def _run(self, assignment: Assignment, trial: Trial, workspace: Workspace) -> object:
-        if (folder := workspace.files.local(assignment.sweep)) and not folder.is_dir():
-            raise StoreError(unshared_store(assignment.store, self.member.address))
+        if (folder := workspace.files.local(assignment.storage.sweep)) and not folder.is_dir():
+            raise StoreError(unshared_store(assignment.storage.store, self.member.address))
         self.member.ensure_process_group()
         self.stack_file.listen()
         self._check_checkpoint(assignment, workspace.store)
-        trial.inherit()
-        imports = any(found.is_imported(key) for key, found in assignment.files.items())
-        values, trial.inputs = localize(assignment, trial.cache, self.code, self.reads if imports else Reads())
-        trial.inputs.check(starting=True)
-        config = recipes.load(assignment.recipe).model_validate(values)
-        recipe = importlib.import_module(f"orchestrator.recipes.{assignment.recipe}.run")
+        trial.context.take_over_from_parent()
+        imports = any(found.is_imported(key) for key, found in assignment.task.files.items())
+        values, trial.context.channel.inputs = localize(
+            assignment, trial.context.shared_cache, self.code, self.reads if imports else Reads()
+        )
+        trial.context.inputs.check(starting=True)
+        config = registry.load(assignment.task.recipe).config_class.model_validate(values)
+        recipe = registry.load(assignment.task.recipe)
+        run = recipe.runner()
         if imports and not self.leftovers:
-            self.overlay.root, self.overlay.generated = trial.inputs.root, trial.inputs.generated
-            self.overlay.add(trial.inputs.copy)
+            self.overlay.root, self.overlay.generated = trial.context.inputs.root, trial.context.inputs.generated
+            self.overlay.add(trial.context.inputs.copy)
             self.overlay.install()
-            self.for_children = self.reads.share(trial.inputs)
+            self.for_children = trial.context.inputs.share_with_children()
             self.leftovers = Leftovers(self.overlay.is_local)
         elif imports:
-            self.overlay.add(assignment.code)
+            self.overlay.add(assignment.environment.code)
         if not self.loaded:
             self._load(assignment, recipe, config)
         variables = self._set_variables(assignment)
@@ -176,40 +206,39 @@ class Worker:
         if self.modules:
             self.modules.begin(self.snapshot.environment | variables)
         seed_everything(trial.seed)
-        return recipe.run(config, trial)
+        return run(config, trial)
 
     def _check_checkpoint(self, assignment: Assignment, store: SweepStore) -> None:
-        if not assignment.saved:
+        if not assignment.resume.checkpoint:
             return
-        lack = store.lacks(assignment.saved) if self.member.rank == 0 else None
+        lack = store.lacks(assignment.resume.checkpoint) if self.member.rank == 0 else None
         if lack:  # a network disk may take a moment to show another node's files
             time.sleep(PATIENCE)
-            lack = store.lacks(assignment.saved)
+            lack = store.lacks(assignment.resume.checkpoint)
         if lack := self.ranks.share(lack)[0]:
             raise LostCheckpoint(lack)
 
     def _set_variables(self, assignment: Assignment) -> dict[str, str]:
-        variables = assignment.env | self.for_children | self.stack_file.variables
+        variables = assignment.environment.variables | self.for_children | self.stack_file.variables
         search_path = variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH", "")
         if self.for_children and not search_path.startswith(with_startup(None)):
             variables["PYTHONPATH"] = with_startup(search_path)
         os.environ.update(variables)
         return variables
 
-    def _load(self, assignment: Assignment, recipe: Any, config: Any) -> None:
+    def _load(self, assignment: Assignment, recipe: Recipe, config: Any) -> None:
         """What the user's module sets when it is imported holds for each of its trials, not only the first."""
         before = dict(os.environ)
         self._set_variables(assignment)
-        if os.path.isdir(assignment.folder):
-            os.chdir(assignment.folder)
-        if hasattr(recipe, "load"):
-            sys.argv = [config.function.rpartition(":")[0]]  # in place of Ray's, for code that parses them
+        if os.path.isdir(assignment.environment.folder):
+            os.chdir(assignment.environment.folder)
+        if load_user_code := recipe.user_code_loader():
             seed_everything(0)
             with self._keeping():
-                recipe.load(config)
+                load_user_code(config)
             self.modules = UserModules(self.overlay)
         self.snapshot, self.loaded = Snapshot(), True
-        for name, value in assignment.env.items():  # these are the trial's own
+        for name, value in assignment.environment.variables.items():  # these are the trial's own
             if self.snapshot.environment.get(name) == value and name not in before:
                 del self.snapshot.environment[name]
 
@@ -232,9 +261,9 @@ class Worker:
         left = left or (self.modules.survivor() if self.modules else None)
         left = left or (None if closed and restored else "a setting or an open run that cannot be reset")
         if left and not error:
-            self.link.tell(Remark(f"A trial left {left}, so its worker is replaced. Each time costs a start."))
+            self.link.tell(RunWarning(f"A trial left {left}, so its worker is replaced. Each time costs a start."))
         if grown := self.growth.is_too_much():
-            self.link.tell(Remark("A worker's memory keeps growing from trial to trial, so it is replaced."))
+            self.link.tell(RunWarning("A worker's memory keeps growing from trial to trial, so it is replaced."))
         return bool(left) or grown
 
     def _end_together(self, error: Failed | None, workspace: Workspace, spent: bool) -> bool:

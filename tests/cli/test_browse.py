@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.cli.common import GROUPS, app
 from orchestrator.core.records import Start, StateChange
-from orchestrator.results import one_trial
+from orchestrator.reporting import one_trial
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from tests.support.piped import run_chain

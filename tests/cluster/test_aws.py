@@ -29,8 +29,8 @@ from ray.autoscaler.v2.instance_manager.ray_installer import RayInstaller
 from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated import autoscaler_pb2, common_pb2, gcs_pb2, instance_manager_pb2
 
-from orchestrator.core.recipe import RecipeConfig
 from orchestrator.driver.capacity import Capacity
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec.settings import Resources
 from tests.support.servers import ROOT, wait_for
 
@@ -259,7 +259,7 @@ def v2_rents(config, groups):
 )
 def test_the_autoscaler_rents_what_a_trial_needs(on_head, rents, asked, trials, allowed):
     kinds = [kind["resources"] for kind in on_head.config["available_node_types"].values()]
-    trial = SimpleNamespace(resources=Resources(**asked), hidden=(), imported_files=(), config=RecipeConfig())
+    trial = SimpleNamespace(resources=Resources(**asked), hidden=(), imported_files=(), recipe=Recipe("any"))
     shape = Capacity([], kinds).shape(trial)
     rented = rents(on_head.config, [[dict(shape.bundle)] * shape.workers] * trials)
     assert rented <= set(allowed) and bool(rented) == bool(allowed)

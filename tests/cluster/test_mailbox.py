@@ -8,10 +8,10 @@ import pytest
 import ray
 
 from orchestrator.cluster.mailbox import Mailbox
+from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import (
     Action,
     Answer,
-    Assignment,
     AttemptEnded,
     Cancelled,
     GroupClosed,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from orchestrator.core.errors import PassTooLarge
+from orchestrator.core.errors import MicroBatchTooLarge
 from orchestrator.core.messages import AttemptEnded, Cancelled, Failed
 from orchestrator.recipes.gpt.model import GPT
 from tests.support import samples
@@ -45,11 +45,11 @@ def test_only_trials_of_the_same_shape_are_lowered(tmp_path):
     space = {"model.width": [16, 32], "model.dropout": [0.1, 0.2]}
     keys = samples.gpt(tmp_path) | {"function": None, "space": space, "objective": {"minimize": "eval/loss"}}
     with driving(tmp_path, [{"CPU": 1}], **keys) as cluster:
-        cluster.post(cluster.take(), Failed("out of memory", smaller_pass=4), AttemptEnded(group_broken=True))
+        cluster.post(cluster.take(), Failed("out of memory", smaller_micro_batch=4), AttemptEnded(group_broken=True))
         told = []
         for _ in range(4):
             assignment = cluster.take()
-            told.append((assignment.params["model.width"], assignment.largest_pass))
+            told.append((assignment.task.params["model.width"], assignment.options.max_micro_batch_size))
             cluster.post(assignment, Failed("another cause", diverged=True), AttemptEnded())
     assert sorted(told) == [(16, 4), (16, 4), (32, 0), (32, 0)]
 
@@ -58,14 +58,17 @@ def test_one_example_that_does_not_fit_fails_the_trial(tmp_path):
     (tmp_path / "greedy.py").write_text(GREEDY.replace("> 2:", "> 0:").replace('"failures"', repr(f"{tmp_path}/f")))
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         run_trial(
-            tmp_path, samples.gpt(tmp_path), {"train.callbacks.g.class": f"{tmp_path}/greedy.py:Greedy"}, largest_pass=1
+            tmp_path,
+            samples.gpt(tmp_path),
+            {"train.callbacks.g.class": f"{tmp_path}/greedy.py:Greedy"},
+            max_micro_batch_size=1,
         )
 
 
 def test_a_cancel_stands_and_a_lowering_that_did_not_help_is_not_kept(tmp_path):
     keys = samples.gpt(tmp_path) | {"function": None, "space": {"optimizer.lr": [0.1, 0.2]}}
     keys |= {"objective": {"minimize": "eval/loss"}}
-    lack, ended = Failed("out of memory", smaller_pass=1), AttemptEnded(group_broken=True)
+    lack, ended = Failed("out of memory", smaller_micro_batch=1), AttemptEnded(group_broken=True)
     with driving(tmp_path, [{"CPU": 1}], **keys) as cluster:
         cluster.post(cluster.take(), Cancelled("enough"), lack, ended)
         cluster.post(cluster.take(), lack, ended)
@@ -74,10 +77,10 @@ def test_a_cancel_stands_and_a_lowering_that_did_not_help_is_not_kept(tmp_path):
         cluster.driver.journal.finish()  # as a run does at its end. Closing alone drops what is still unwritten
     with driving(tmp_path, [{"CPU": 1}], **keys) as cluster:
         again = cluster.take()
-        assert (again.start, again.largest_pass) == (3, 0)
+        assert (again.start_count, again.options.max_micro_batch_size) == (3, 0)
 
 
 def test_a_pipeline_that_runs_out_while_it_is_timed(tmp_path, monkeypatch):
     monkeypatch.setattr(GPT, "logits", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(PassTooLarge):
+    with pytest.raises(MicroBatchTooLarge):
         run_trial(tmp_path, samples.gpt(tmp_path), {"train.strategy": "pipeline"})

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from orchestrator.cluster import slurm_script
+from orchestrator.commands import slurm as slurm_script
 from orchestrator.core.errors import SpecError
 from orchestrator.spec.loading import load
 from tests.support import samples, servers, slurm

@@ -63,7 +63,7 @@ def test_a_lost_group_is_replaced_and_its_late_messages_count_for_nothing(tmp_pa
         lost = cluster.take()
         cluster.driver.events.put(GroupClosed(cluster.groups[lost.attempt_id], "its node was lost"))
         again = cluster.take()
-        assert (again.id, again.start) == (lost.id, 2) and cluster.groups[again.attempt_id] != cluster.groups[
+        assert (again.id, again.start_count) == (lost.id, 2) and cluster.groups[again.attempt_id] != cluster.groups[
             lost.attempt_id
         ]
         cluster.complete(lost, -1)
@@ -136,7 +136,7 @@ def test_an_upload_that_hangs_holds_up_no_verdict(tmp_path, stall):
     space = {"function": [f"{tmp_path}/{name}/{name}.py:main" for name in ("quick", "slow")]}
     with driving(tmp_path, nodes=[{"CPU": 1}] * 2, function=None, space=space, scheduler="median") as cluster:
         running = cluster.take()
-        assert running.uploads and uploading.wait(PATIENCE)
+        assert running.environment.uploads and uploading.wait(PATIENCE)
         assert cluster.ask(running, 1, 0.5) == Action.CONTINUE
 
 
@@ -146,11 +146,13 @@ def test_a_store_that_hangs_holds_up_no_verdict_and_no_next_trial(tmp_path, stal
         assert stall(LedgerWriter, "commit").wait(PATIENCE)
         assert cluster.ask(running, 1, 0.5) == Action.CONTINUE
         cluster.post(running, AttemptEnded())
-        assert cluster.take().params == {"params.x": 1}
+        assert cluster.take().task.params == {"params.x": 1}
 
 
 def saved(cluster, assignment, step):
-    cluster.post(assignment, Saving(), Checkpoint(f"step-{step}.{assignment.start}.1", step, 0, True, assignment.id))
+    cluster.post(
+        assignment, Saving(), Checkpoint(f"step-{step}.{assignment.start_count}.1", step, 0, True, assignment.id)
+    )
 
 
 def test_a_drain_moves_a_trial_and_uses_no_retry(tmp_path):
@@ -163,7 +165,7 @@ def test_a_drain_moves_a_trial_and_uses_no_retry(tmp_path):
         saved(cluster, running, 7)
         cluster.post(running, AttemptEnded(stopped=True))
         moved = cluster.take()
-        assert (moved.source[1], cluster.groups[moved.attempt_id]) == ("step-7.1.1", 1)
+        assert (moved.resume.source[1], cluster.groups[moved.attempt_id]) == ("step-7.1.1", 1)
         cluster.draining["node-1"] = None
         cluster.notices.get(timeout=PATIENCE)
         cluster.driver.events.put(GroupClosed(1, "its node was lost"))  # before it could save
@@ -184,7 +186,7 @@ def test_a_long_outage_pauses_trials_that_can_save_until_the_store_is_back(tmp_p
         cluster.post(saving, AttemptEnded(stopped=True))
         assert cluster.ask(other, 2, 1) == Action.CONTINUE and cluster.assigned.empty()
         Journal.outage = 0
-        assert cluster.take().source == (saving.id, "step-3.1.1")
+        assert cluster.take().resume.source == (saving.id, "step-3.1.1")
         Journal.outage = 9999
         with pytest.raises(StoreError, match="has been down"):
             cluster.states()

@@ -26,7 +26,7 @@ def grid(*values):
 
 
 def running(cluster, count=2):
-    return {job.params["params.x"]: job for job in [cluster.take() for _ in range(count)]}
+    return {job.task.params["params.x"]: job for job in [cluster.take() for _ in range(count)]}
 
 
 def pause(cluster, job):
@@ -68,7 +68,7 @@ def test_a_trial_that_is_wanted_again_goes_on_from_its_checkpoint(tmp_path, paus
         if not paused_by_then:
             pause(cluster, jobs[2])
         again = cluster.take()
-        assert (again.id, again.source) == (jobs[2].id, (jobs[2].id, "step-1.1.1"))
+        assert (again.id, again.resume.source) == (jobs[2].id, (jobs[2].id, "step-1.1.1"))
 
 
 @pytest.mark.parametrize(
@@ -155,9 +155,9 @@ def test_after_any_edits_the_sweep_ends_with_what_the_last_asks_for(tmp_path, sc
                 edits_left -= 1
             if jobs:
                 job = draw.choice(list(jobs.values()))
-                job.step += 1
-                action = cluster.ask(job, job.step, job.params["params.x"] + 1 / job.step)
-                if action or job.step == 3:
+                job.resume.step += 1
+                action = cluster.ask(job, job.resume.step, job.task.params["params.x"] + 1 / job.resume.step)
+                if action or job.resume.step == 3:
                     cluster.post(jobs.pop(job.attempt_id), AttemptEnded(stopped=bool(action)))
         cluster.states()
         cluster.driver.journal.flush()

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from orchestrator.core.records import Artifact, Warned
 from orchestrator.recipes.classify import scores
-from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.worker_cache import WorkerCache
 from tests.support import samples
 from tests.support.local import run_trial
 from tests.support.servers import ROOT
@@ -66,7 +66,7 @@ def test_the_split_and_the_classes_do_not_follow_the_seed_and_other_data_is_prep
 
 
 def test_a_warm_base_gives_what_a_fresh_one_does(tmp_path, spec, hub_model):
-    options, kept = {"model": {"name": hub_model(SMALL_BERT), "pretrained": True}, "optimizer.lr": 1e-3}, Keepsakes()
+    options, kept = {"model": {"name": hub_model(SMALL_BERT), "pretrained": True}, "optimizer.lr": 1e-3}, WorkerCache()
     other = run_trial(tmp_path, spec, {**options, "seed": 1}, kept=kept)
     assert (
         run_trial(tmp_path, spec, options, kept=kept).metrics
@@ -78,16 +78,16 @@ def test_a_warm_base_gives_what_a_fresh_one_does(tmp_path, spec, hub_model):
 def test_hub_splits_and_their_declared_classes_come_through_datasets(tmp_path):
     import datasets
 
-    from orchestrator.core.messages import Assignment
+    from orchestrator.core.assignment import Assignment
     from orchestrator.recipes.classify.config import Data
     from orchestrator.recipes.classify.reading import read
-    from orchestrator.training.sources import Source
+    from orchestrator.training.splits import Source
 
     features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "also"])})
     datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, 0]}, features).to_parquet(
         tmp_path / "set/train.parquet"
     )
-    trial = type("Stub", (), {"assignment": Assignment("t")})
+    trial = type("Stub", (), {"context": Assignment("t")})
     for data in (
         Data(path=str(tmp_path / "set")),
         Data(train=str(tmp_path / "set/train.parquet")),

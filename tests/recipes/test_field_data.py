@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from orchestrator.core.errors import SpecError, TrialError
-from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import Warned
+from orchestrator.core.trial_record import TrialRecord
+from orchestrator.outcomes.staleness import Staleness
 from orchestrator.recipes.chat.prepared import Prepared
-from orchestrator.search.staleness import Staleness
 from orchestrator.spec.loading import load
 from tests.support.local import run_trial
 
@@ -55,7 +55,7 @@ def test_only_trials_on_misread_data_are_stale(tmp_path, recipe, rows, keys, sta
     assert bool(Staleness(recipe).reasons(record, trial)) == bool(Staleness(recipe).reasons(record)) == stale
     path.unlink()
     assert ["to be checked" in x for x in Staleness(recipe).reasons(record)] == [True] * (recipe != "gpt")
-    record.revision = len(trial.config.corrections)
+    record.revision = trial.recipe.revision
     assert not Staleness(recipe).reasons(record)
 
 

@@ -6,8 +6,8 @@ import random
 from pathlib import Path
 
 from orchestrator import api
+from orchestrator.chains import chain
 from orchestrator.core.records import Checkpoint, Report, Run, RunEnd, Start, StateChange
-from orchestrator.results import chain
 from orchestrator.spec import writing
 from orchestrator.spec.space import at_random
 from orchestrator.store.journal import Journal
@@ -50,7 +50,7 @@ def write(source, train, weights=None, slots=4, extra=()):
         slot = free.index(min(free))
         start, free[slot] = free[slot], free[slot] + (len(reports) or 1)
         journal.emit(trial.definition())
-        journal.emit(Start(trial.id, start, 0, False, None, slot, "cpu", None, len(trial.config.corrections)))
+        journal.emit(Start(trial.id, start, 0, False, None, slot, "cpu", None, trial.recipe.revision))
         for step, metrics in enumerate(reports, start=1):
             saved = "last" if weights and step == len(reports) else None
             journal.emit(Report(trial.id, step, step, metrics, start + step, bool(saved), saved))

@@ -8,7 +8,7 @@ import pytest
 
 import orchestrator
 from orchestrator.core.records import Start
-from orchestrator.results import summary
+from orchestrator.reporting import summary
 from orchestrator.store.journal import Journal
 from orchestrator.store.requests import Requests
 from tests.results import ledgers, test_scaling

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from orchestrator.core.records import Measured, Report, Start, StateChange
-from orchestrator.results import summary
-from orchestrator.results.plan import Plan
+from orchestrator.planning.plan import Plan
+from orchestrator.reporting import summary
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from tests.support import pretend_trainer

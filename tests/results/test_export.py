@@ -5,10 +5,10 @@ import pytest
 
 import orchestrator
 from orchestrator.core.errors import SpecError
-from orchestrator.core.recipe import HubName
+from orchestrator.core.recipe_config import HubName
 from orchestrator.core.records import Pin
-from orchestrator.results import findings, summary
-from orchestrator.results.export import Export
+from orchestrator.reporting import findings, summary
+from orchestrator.reporting.export import Export
 from orchestrator.spec import loading
 from orchestrator.store.sweeps import SweepStore
 from tests.results import ledgers

@@ -9,10 +9,11 @@ import pytest
 from scipy import stats
 
 import orchestrator
-from orchestrator.results import findings, intervals, summary, tabular
-from orchestrator.results.analysis import Analysis
-from orchestrator.results.importance import importance
-from orchestrator.results.range_advice import edges
+from orchestrator.analysis import intervals
+from orchestrator.analysis.importance import importance
+from orchestrator.analysis.range_advice import edges
+from orchestrator.analysis.sweep_analysis import Analysis
+from orchestrator.reporting import findings, summary, tabular
 from tests.results import ledgers
 from tests.results.ledgers import HOSTILE, function_spec
 from tests.support import samples
@@ -199,7 +200,7 @@ def test_notebook_views(tmp_path):
 
 def test_the_ranking_needs_no_heavy_library(tmp_path):
     address = ledgers.mixed(tmp_path, 10).store.address
-    code = "import sys, orchestrator.cli; from orchestrator import api; from orchestrator.results import summary\n"
+    code = "import sys, orchestrator.cli; from orchestrator import api; from orchestrator.reporting import summary\n"
     code += "summary.full(api.results(sys.argv[1])); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code, address], capture_output=True, text=True, check=True).stdout
     assert not {"pandas", "plotly", "optuna", "scipy", "torch", "ray", "mlflow"} & set(loaded.split())

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import orchestrator
-from orchestrator.results import summary
-from orchestrator.results.scaling.fit import Fit
-from orchestrator.results.scaling.ladder import Ladder, Run, amount
+from orchestrator.analysis.scaling.fit import Fit
+from orchestrator.analysis.scaling.ladder import Ladder, Run, amount
+from orchestrator.reporting import summary
 from tests.results import ledgers
 from tests.support import samples
 

@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from orchestrator.search import curves
+from orchestrator.search.models import curves
 from tests.support.timed import Timed
 
 SEARCH = {"space": {"params.x": {"uniform": [0, 1]}}, "search.trials": 40, "scheduler": "auto"}

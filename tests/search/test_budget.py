@@ -5,9 +5,9 @@ import random
 import pytest
 
 from orchestrator import SpecError
-from orchestrator.core.recipe import Correction
-from orchestrator.recipes.function.config import Config
-from orchestrator.results import summary
+from orchestrator.outcomes.migrations.correction import Correction
+from orchestrator.reporting import summary
+from tests.support.corrections import add_correction
 from tests.support.timed import HOUR, Timed
 
 SEARCH = {"space": {"params.x": {"uniform": [0, 1]}}, "search.trials": 40, "search.sampler": "random"}
@@ -153,7 +153,7 @@ def test_a_replay_keeps_its_changes_under_a_budget(timed):
 
 def test_a_refresh_that_cannot_be_paid_for_sets_nothing_aside(timed, monkeypatch):
     before = timed.run(keys := SEARCH | {"limits.trials": 2, "limits.device_hours": 3}).best
-    monkeypatch.setattr(Config, "corrections", (*Config.corrections, Correction("it was wrong")))
+    add_correction(monkeypatch, Correction("it was wrong"))
     with pytest.raises(SpecError, match=r"will have used about 4\. Raise it"):
         timed.run(keys, refresh=True)
     assert timed.run(keys).best == before and len(timed.evaluated) == 40

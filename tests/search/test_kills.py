@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from orchestrator.search import samplers
+from orchestrator.search.samplers import base
 from orchestrator.search.schedulers import auto
 from orchestrator.spec.methods import SAMPLERS, SCHEDULERS
 from tests.search.test_custom_samplers import CLASSES
@@ -91,5 +91,5 @@ def test_when_auto_follows_refits_and_gives_up(tmp_path, monkeypatch, seed):
 
 @pytest.mark.parametrize("sampler", ["tpe", "cmaes", "nsga2"])
 def test_past_the_size_of_a_study(tmp_path, monkeypatch, sampler):
-    monkeypatch.setattr(samplers, "WINDOW", 16)
+    monkeypatch.setattr(base, "WINDOW", 16)
     compare(tmp_path, sampler, "asha", seed=2, trials=36)

@@ -9,8 +9,8 @@ import yaml
 
 from benchmarks import search as replay
 from orchestrator import SpecError, api
-from orchestrator.core.ranking import rank
-from orchestrator.results import summary
+from orchestrator.core.scoring.ranking import rank
+from orchestrator.reporting import summary
 from tests.support import simulation
 from tests.support.timed import Timed
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from orchestrator.results.view import from_history
+from orchestrator.outcomes.sweep_outcome import from_history
 from tests.support.simulation import Simulation
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from benchmarks import search as replay
-from orchestrator.core.history import ENDED
+from orchestrator.core.trial_record import ENDED
 from orchestrator.search.schedulers import auto
 from orchestrator.spec.methods import SCHEDULERS
 from tests.support.simulation import Simulation

@@ -8,10 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.core import ranking
-from orchestrator.core.history import TrialRecord
 from orchestrator.core.records import Report, Start
-from orchestrator.results import summary
+from orchestrator.core.scoring import curve
+from orchestrator.core.scoring.curve import LearningCurve
+from orchestrator.core.scoring.objective import Objective
+from orchestrator.core.scoring.standing import score_trial
+from orchestrator.core.transitions import apply_record
+from orchestrator.core.trial_record import TrialRecord
+from orchestrator.reporting import summary
 from tests.results import ledgers
 from tests.support.simulation import Simulation
 
@@ -86,13 +90,11 @@ def test_a_pruned_trial_without_a_whole_window_does_not_win_by_one_report(tmp_pa
 
 @given(st.lists(st.integers(-9, 9), min_size=1, max_size=8), st.integers(1, 5), st.sampled_from(["best", "last"]))
 def test_a_smoothed_score_is_the_plain_mean_of_a_window(values, size, at):
-    objectives = [ranking.Objective(maximize="m", smooth=size, at=at)]
+    objectives = [Objective(maximize="m", smooth=size, at=at)]
     reports = [Report("", 0, 0, metrics, 0) for value in values for metrics in ({"m": value}, {})]
     means = [statistics.fmean(values[max(end - size, 0) : end]) for end in range(1, len(values) + 1)]
     counted = means[size - 1 :] or means
-    assert -ranking.scoring(ranking.curve(reports, objectives), objectives)[0][0] == (
-        max(counted) if at == "best" else counted[-1]
-    )
+    assert -LearningCurve(objectives, reports).best.losses[0] == (max(counted) if at == "best" else counted[-1])
 
 
 @pytest.mark.parametrize(("options", "stop"), [({}, 10), ({"grace": 1}, 10), ({"grace": 9}, 9)])
@@ -154,16 +156,16 @@ def test_a_winner_with_no_whole_window_gets_a_warning(tmp_path):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_score_that_is_kept_up_equals_one_from_the_whole_curve(monkeypatch, seed):
-    monkeypatch.setattr(ranking, "LONG_CURVE", 3)
+    monkeypatch.setattr(curve, "LONG_CURVE", 3)
     draw, trial = random.Random(seed), TrialRecord("t", "t", None, 0, {}, {}, 0, {}, {})
     options = {"at": draw.choice(["best", "last"]), "smooth": draw.choice([1, 2, 5])}
-    objectives = [ranking.Objective(maximize="a", **options), ranking.Objective(minimize="b", smooth=3)][: 1 + seed % 2]
+    objectives = [Objective(maximize="a", **options), Objective(minimize="b", smooth=3)][: 1 + seed % 2]
     for step in range(60):
         if draw.random() < 0.05:
-            trial.apply(Start("t", 0, draw.randint(0, len(trial.reports)), True, None, 0, None, None))
-        trial.apply(Report("t", step, step, {x: draw.randrange(6) for x in "ab" if draw.random() < 0.9}, 0))
+            apply_record(trial, Start("t", 0, draw.randint(0, len(trial.reports)), True, None, 0, None, None))
+        apply_record(trial, Report("t", step, step, {x: draw.randrange(6) for x in "ab" if draw.random() < 0.9}, 0))
         found, expected = (
-            ranking.standing(trial, objectives),
-            ranking.scoring(ranking.curve(trial.reports, objectives), objectives),
+            score_trial(trial, objectives),
+            LearningCurve(objectives, trial.reports).best,
         )
-        assert (found.losses, found.report) == (expected or (None, None))
+        assert (found.losses, found.report) == ((expected.losses, expected.report) if expected else (None, None))

@@ -3,7 +3,7 @@
 import pytest
 
 import orchestrator
-from orchestrator.results import summary
+from orchestrator.reporting import summary
 from tests.support.simulation import Simulation
 
 

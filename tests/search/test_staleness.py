@@ -7,21 +7,21 @@ import pytest
 
 import orchestrator
 from orchestrator.core.history import History
-from orchestrator.core.recipe import Correction
 from orchestrator.core.records import Definition, Imported, Start, StateChange
-from orchestrator.recipes.function.config import Config
-from orchestrator.search.staleness import Staleness
+from orchestrator.outcomes.migrations.correction import Correction
+from orchestrator.outcomes.staleness import Staleness
 from orchestrator.store import refresh
+from tests.support.corrections import add_correction
 from tests.support.simulation import Killed, Simulation
 
 SPEC = {"space": {"params.x": [1, 2, 3]}}
-FIX = Correction("large values were misread", lambda record: record.config["params"]["x"] > 1, data=True)
+FIX = Correction("large values were misread", lambda record: record.config["params"]["x"] > 1)
 
 
 def test_a_correction_marks_only_earlier_trials_that_it_affects(tmp_path, monkeypatch):
     simulation = Simulation(tmp_path, lambda params, *_: params["x"], steps=2)
     simulation.run(SPEC)
-    monkeypatch.setattr(Config, "corrections", (*Config.corrections, FIX))
+    add_correction(monkeypatch, FIX)
     results = simulation.run({"space": {"params.x": [1, 2, 3, 4]}})
     assert [x["stale"] for x in results.trials] == [False, True, True, False]
     assert "2 of 4 trials are stale: they ran before a fix: large values were misread" in results.warnings[0]
@@ -36,7 +36,7 @@ def test_a_correction_marks_only_earlier_trials_that_it_affects(tmp_path, monkey
 def test_the_trials_of_the_first_release_are_marked_too(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parents[1] / "store/released/format-1", tmp_path / "old")
     assert not any(x["stale"] for x in orchestrator.results(tmp_path / "old/store/sweep").trials)
-    monkeypatch.setattr(Config, "corrections", (*Config.corrections, Correction("all was wrong")))
+    add_correction(monkeypatch, Correction("all was wrong"))
     assert all(x["stale"] for x in orchestrator.results(tmp_path / "old/store/sweep").trials)
 
 
@@ -46,8 +46,15 @@ def test_prepared_data_is_made_again_after_a_correction(project):
     )
     project.function(source, space={"params.x": [2, 3]}, limits={"concurrency": 1})
     project.run()
-    script = "from orchestrator.core.recipe import Correction; from orchestrator.recipes.function.config import Config"
-    project.write("fixed/sitecustomize.py", f"{script}; Config.corrections += (Correction('rows', data=True),)")
+    fix = """
+    from orchestrator.outcomes.migrations import correction, function
+    from orchestrator.recipes.function.recipe import FunctionRecipe
+
+    function.ALL += (correction.Correction("rows"),)
+    FunctionRecipe.revision += 1
+    FunctionRecipe.data_revision += 1
+    """
+    project.write("fixed/sitecustomize.py", fix)
     project.env["PYTHONPATH"] = str(project.folder / "fixed")
     assert len(project.lines("built")) == 1 and "2 refreshed" in project.run("--refresh").err
     assert len(project.lines("built")) == 2
@@ -76,18 +83,18 @@ def test_a_refresh_that_is_killed_before_the_files_move_loses_none(tmp_path, mon
     before = simulation.run(SPEC)
     files, name = before.store.files, before.trials[-1]["id"]
     files.write(before.store.trial_folder(name, "outputs/old"), b"old")
-    monkeypatch.setattr(Config, "corrections", (*Config.corrections, FIX))
+    add_correction(monkeypatch, FIX)
     moving = refresh.finish_moving
 
     def die(journal):
-        if journal.history.trials[name].asides:
+        if journal.history.trials[name].archived_sweeps:
             raise Killed
 
     monkeypatch.setattr(refresh, "finish_moving", die)
     assert simulation.run(SPEC, refresh=True) is None
     monkeypatch.setattr(refresh, "finish_moving", moving)
     after = simulation.run(SPEC)
-    (aside,) = after.find(name).asides
+    (aside,) = after.find(name).archived_sweeps
     assert not after.stale and not files.list(before.store.trial_folder(name, "outputs"))
     assert files.read(f"{aside}/trials/{name}/outputs/old") == b"old"
     old = orchestrator.results(files.address(aside)).trials
@@ -98,9 +105,7 @@ def test_trials_that_were_pruned_against_a_stale_one_run_again(tmp_path, monkeyp
     spec = {**SPEC, "scheduler": "asha"}
     simulation = Simulation(tmp_path, lambda params, step, _: params["x"] + 1 / step)
     assert [x["state"] for x in simulation.run(spec).trials] == ["completed", "pruned", "pruned"]
-    monkeypatch.setattr(
-        Config, "corrections", (*Config.corrections, Correction("flattered", lambda x: x.params["params.x"] == 1))
-    )
+    add_correction(monkeypatch, Correction("flattered", lambda x: x.params["params.x"] == 1))
     simulation.curve = lambda params, step, _: (9 if params["x"] == 1 else params["x"]) + 1 / step
     best = simulation.run(spec, refresh=True).trials[0]
     assert (best["params"], best["state"]) == ({"params.x": 2}, "completed")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.core.records import Log
-from orchestrator.results.plan import Plan
+from orchestrator.planning.plan import Plan
 from tests.support import samples
 from tests.support.piped import run_sweep, spec_in
 

@@ -11,8 +11,8 @@ import pytest
 from orchestrator import api
 from orchestrator.core.errors import SpecError
 from orchestrator.core.records import Checkpoint
-from orchestrator.results import summary
-from orchestrator.results.plan import Plan
+from orchestrator.planning.plan import Plan
+from orchestrator.reporting import summary
 from orchestrator.store.repair import repair
 from tests.support.piped import run_chain, run_sweep, spec_in
 from tests.support.servers import wait_for

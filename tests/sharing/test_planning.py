@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.history import ENDED
-from orchestrator.results import summary
-from orchestrator.results.plan import Plan
-from orchestrator.results.report.page import Page
-from orchestrator.search import sharing
+from orchestrator.core.trial_record import ENDED
+from orchestrator.planning.plan import Plan
+from orchestrator.reporting import summary
+from orchestrator.reporting.report.page import Page
+from orchestrator.search.sharing import sharing
 from orchestrator.training import timing
 from orchestrator.training.durations import RunLength
 from tests.sharing.test_exactness import random_space

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import orchestrator
-from orchestrator import recipes
+from orchestrator.recipes import registry
 from orchestrator.spec import key_docs
 from orchestrator.spec.schema import schema
 from tests.support.servers import ROOT
@@ -61,7 +61,7 @@ def test_specs_in_the_docs(check, folder, name):
     check("sweeps/example.yaml")
 
 
-@pytest.mark.parametrize("recipe", recipes.NAMES)
+@pytest.mark.parametrize("recipe", registry.names())
 def test_starters(check, folder, recipe):
     folder.write("starter.yaml", folder.sweep("init", recipe).out)
     check("starter.yaml")

@@ -11,9 +11,9 @@ import pytest
 from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.core.records import Pin
 from orchestrator.store import claim, mirror
+from orchestrator.store.backends.files import open_files
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests
-from orchestrator.store.files import open_files
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace

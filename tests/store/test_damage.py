@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import orchestrator
-from orchestrator.core.errors import Damaged
+from orchestrator.core.errors import StoreDamaged
 from orchestrator.store import ledger_writer
 from orchestrator.store.repair import repair
 from orchestrator.store.sweeps import SweepStore
@@ -40,7 +40,7 @@ def test_any_byte_of_the_ledger_changed_is_named(tmp_path, finished):
         for at, byte in enumerate(data):
             other = draw.choice([x for x in (0, 10, 32, byte ^ 1, byte ^ 32, draw.randrange(256)) if x != byte])
             path.write_bytes(data[:at] + bytes([other]) + data[at + 1 :])
-            with pytest.raises(Damaged, match=f"{path.name} .*sweep repair"):
+            with pytest.raises(StoreDamaged, match=f"{path.name} .*sweep repair"):
                 finished.history()
         path.write_bytes(data)
 
@@ -54,7 +54,7 @@ def test_any_file_removed_changes_nothing_or_is_named(tmp_path, finished):
             found = results_of(tmp_path)
             assert found[::2] == expected[::2] and all(str(path.parent) in warning for warning in found[1])
             named += bool(found[1])
-        except Damaged as error:
+        except StoreDamaged as error:
             assert str(path) in str(error)
             named += 1
         path.write_bytes(data)
@@ -69,7 +69,7 @@ def test_a_changed_byte_among_the_metrics_changes_nothing_or_is_named(tmp_path, 
         path.write_bytes(data[:at] + bytes([byte ^ (1 << at % 8)]) + data[at + 1 :])
         try:
             assert finished.metrics.read(trial.id, trial.parts[0]).equals(expected)
-        except Damaged as error:
+        except StoreDamaged as error:
             assert path.name in str(error)
     path.write_bytes(data[:50])
     assert "loses 6 logged values" in repair(finished)[0] and len(results_of(tmp_path)[2]) == 12
@@ -120,7 +120,7 @@ def test_after_any_lost_record_a_repair_and_a_run_give_the_right_results(tmp_pat
         for how, instead in enumerate([[], [lines[at][:-40] + b"\0" + lines[at][-39:]]]):
             shutil.copytree(killed.folder, folder := tmp_path / f"{at}-{how}")
             (folder / name).write_bytes(b"".join([*lines[:at], *instead, *lines[at + 1 :]]))
-            with pytest.raises(Damaged), without_threads():
+            with pytest.raises(StoreDamaged), without_threads():
                 SweepStore(str(folder), "sim").history()
             assert "from line" in repair(SweepStore(str(folder), "sim"))[0]
             found = Simulation(folder, curve, steps=3, logs=True, saved=killed.saved).run(SPEC)
@@ -138,7 +138,7 @@ def test_a_sweep_without_ledger_and_head_is_not_a_new_one(tmp_path, finished):
     expected = results_of(tmp_path)
     for name in (finished.ledger.folder, finished.ledger.head):
         finished.files.delete(name)
-    with pytest.raises(Damaged, match="ledger is missing"):
+    with pytest.raises(StoreDamaged, match="ledger is missing"):
         Simulation(tmp_path, curve, steps=3, logs=True).run(SPEC)
     repair(finished)
     Simulation(tmp_path, curve, steps=3, logs=True).run(SPEC)

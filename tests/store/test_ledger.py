@@ -11,7 +11,8 @@ import pytest
 
 import orchestrator
 from benchmarks import faults, week
-from orchestrator.core import records, snapshot
+from orchestrator.core import snapshot
+from orchestrator.core.encoding import decode, encode
 from orchestrator.core.errors import StoreError
 from orchestrator.core.records import Pin
 from orchestrator.store.journal import Journal
@@ -118,4 +119,4 @@ def test_a_released_store_opens_whole_and_is_reused(folder, release):
 @pytest.mark.parametrize("segment", sorted(RELEASED.glob("format-1/store/*/ledger/*")), ids=lambda path: path.name)
 def test_records_are_written_as_the_release_wrote_them(segment):
     lines = segment.read_bytes().splitlines(keepends=True)
-    assert len(lines) > 20 and [records.encode(records.decode(line)) for line in lines] == lines
+    assert len(lines) > 20 and [encode(decode(line)) for line in lines] == lines

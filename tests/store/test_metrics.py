@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from orchestrator.core.records import Definition, Log, Start
-from orchestrator.results import logged
+from orchestrator.outcomes import logged_metrics
 from orchestrator.store import metrics
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -47,5 +47,9 @@ def test_a_repeated_step_counts_once_and_the_latest_values_need_no_file(journal)
     for step in (2, 3):
         journal.emit(Log(step, {"x": 2}, 0, "a"))
     journal.flush()
-    assert logged.frame(journal.store, "ab", ["x"])[["step", "value"]].values.tolist() == [[1, 1], [2, 2], [3, 2]]
-    assert logged.frame(journal.store, "a", None)["value"].isna().sum() == 2
+    assert logged_metrics.frame(journal.store, "ab", ["x"])[["step", "value"]].values.tolist() == [
+        [1, 1],
+        [2, 2],
+        [3, 2],
+    ]
+    assert logged_metrics.frame(journal.store, "a", None)["value"].isna().sum() == 2

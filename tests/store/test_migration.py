@@ -5,11 +5,12 @@ import shutil
 import pytest
 
 import orchestrator
-from orchestrator.core.errors import Damaged
-from orchestrator.core.records import Pin, Refresh, Seal, encode
-from orchestrator.store import migration
-from orchestrator.store.files import LocalFiles
+from orchestrator.core.encoding import encode
+from orchestrator.core.errors import StoreDamaged
+from orchestrator.core.records import Pin, Refresh, Seal
+from orchestrator.store.backends.files import LocalFiles
 from orchestrator.store.journal import Journal
+from orchestrator.store.migrations import to_format2
 from orchestrator.store.repair import repair
 from orchestrator.store.sweeps import SweepStore
 from tests.store.test_ledger import RELEASED
@@ -24,7 +25,7 @@ def shown(sweep):
 
 
 def test_a_kill_at_any_write_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(migration, "MOST_VALUES", 70)
+    monkeypatch.setattr(to_format2, "MOST_VALUES", 70)
     write_sweep(tmp_path, trials=3, steps=8, reports=2)
     expected = shown(tmp_path / "runs/sweep")
     assert len(expected[1]) == 240
@@ -58,7 +59,7 @@ def test_on_s3_late_records_are_kept_aside_and_a_missing_segment_is_named(s3):
     segments |= {"1-00000002": [Pin("late", "", "")], "2-00000000": [Seal(2, {"1": 3}), Pin("c", "", "")]}
     for name in sorted(segments, key=lambda name: name == "1-00000001"):
         if name == "1-00000001":
-            with pytest.raises(Damaged, match="000001-00000001.jsonl is missing"):
+            with pytest.raises(StoreDamaged, match="000001-00000001.jsonl is missing"):
                 store.history()
         store.files.write(f"s/ledger/00000{name}.jsonl", b"".join(map(encode, segments[name])))
     Journal(store).close()
@@ -70,14 +71,14 @@ def test_an_old_ledger_that_comes_back_is_not_taken_for_a_leftover(tmp_path):
     Journal(store := SweepStore(str(tmp_path / "here/runs"), "sweep")).close()
     write_sweep(tmp_path / "there", trials=3, steps=2, reports=1)
     shutil.copytree(tmp_path / "there/runs", tmp_path / "here/runs", dirs_exist_ok=True)
-    with pytest.raises(Damaged, match="earlier release"):
+    with pytest.raises(StoreDamaged, match="earlier release"):
         Journal(store)
     repair(store)
     assert shown(store.address) == shown(tmp_path / "there/runs/sweep")
 
 
 def test_what_a_refresh_has_replaced_stays_out_of_the_metrics(tmp_path, monkeypatch):
-    monkeypatch.setattr(migration, "MOST_VALUES", 5)
+    monkeypatch.setattr(to_format2, "MOST_VALUES", 5)
     ledger, store = write_sweep(tmp_path, trials=1, steps=4, reports=1), SweepStore(str(tmp_path / "runs"), "sweep")
     ledger.write_bytes(ledger.read_bytes() + encode(Refresh(*store.history().trials, "aside")))
     Journal(store).close()

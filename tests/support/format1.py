@@ -3,6 +3,7 @@
 import random
 
 from orchestrator.core import records
+from orchestrator.core.encoding import encode
 from orchestrator.spec import loading, writing
 from tests.support.project import Project
 
@@ -34,5 +35,5 @@ def write_sweep(folder, trials, steps, reports):
         yield records.RunEnd("finished", start + trials * steps, trials * steps, trials * steps)
 
     with open(ledger / "000001-00000000.jsonl", "wb") as file:
-        file.writelines(map(records.encode, lines()))
+        file.writelines(map(encode, lines()))
     return ledger / "000001-00000000.jsonl"

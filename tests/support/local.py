@@ -1,6 +1,5 @@
 """Runs a built-in recipe with the real Trial and store, but without Ray or a driver."""
 
-import importlib
 import multiprocessing
 import os
 import time
@@ -9,15 +8,18 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator import recipes
-from orchestrator.core.messages import Action, Answer, Assignment, Reported
+from orchestrator.core.assignment import Assignment, AttemptOptions, Task
+from orchestrator.core.messages import Action, Answer, Reported
 from orchestrator.core.records import Checkpoint, Log, Report
+from orchestrator.recipes import registry
 from orchestrator.spec.loading import load
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
-from orchestrator.trial import Trial, TrialStopped
-from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.context import TrialContext
+from orchestrator.trial.reporter import TrialStopped
+from orchestrator.trial.trial import Trial
+from orchestrator.trial.worker_cache import WorkerCache
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PRELOAD = ["recipes.gpt.run", "recipes.classify.run", "recipes.chat.run", "training.pipeline.strategy"]
@@ -106,10 +108,20 @@ def _run_rank(job, rank, kept):
         store = SweepStore(job["store"], "local")
         cache = SharedCache(store.files)
         link = Link(job["pause_at"])
-        trial = Trial(job["assignment"], link, member.ranks, Workspace(store, "trial", ""), member.device, cache, kept)
+        trial = Trial(
+            TrialContext(
+                job["assignment"],
+                link=link,
+                ranks=member.ranks,
+                workspace=Workspace(store, "trial", ""),
+                shared_cache=cache,
+                worker_cache=kept,
+            ),
+            member.device,
+        )
         try:
-            recipe = importlib.import_module(f"orchestrator.recipes.{job['recipe']}.run")
-            recipe.run(recipes.load(job["recipe"]).model_validate(job["config"]), trial)
+            recipe = registry.load(job["recipe"])
+            recipe.runner()(recipe.config_class.model_validate(job["config"]), trial)
         except TrialStopped:
             pass
         return link.events
@@ -121,7 +133,7 @@ def _run_rank(job, rank, kept):
 
 def _child(job, rank, results):
     try:
-        results.put((rank, _run_rank(job, rank, Keepsakes())))
+        results.put((rank, _run_rank(job, rank, WorkerCache())))
     except BaseException:
         results.put((rank, traceback.format_exc()))
 
@@ -129,17 +141,18 @@ def _child(job, rank, results):
 def run_trial(folder, spec, overrides=None, *, workers=1, pause_at=None, resume=None, kept=None, device="cpu", **told):
     """One worker runs in this process, with `kept` as its warm cache. `resume` is an Outcome that was paused."""
     trial = load({"name": "local", **spec}, {"resources.workers": workers, **(overrides or {})}).cells[0].first
-    assignment = Assignment("trial", trial.seed, time.monotonic_ns(), files=trial.inputs, shown=trial.shown(), **told)
+    task = Task(seed=trial.seed, files=trial.inputs, shown_config=trial.shown())
+    assignment = Assignment("trial", start_count=time.monotonic_ns(), task=task, options=AttemptOptions(**told))
     if resume:
         reports = resume.of(Report)
-        assignment.source = "trial", resume.checkpoint.name
-        assignment.step, assignment.reports = reports[-1].step if reports else 0, len(reports)
-    job = {"recipe": trial.config.name, "config": trial.config.model_dump(by_alias=True, exclude_unset=True)}
+        assignment.resume.source = "trial", resume.checkpoint.name
+        assignment.resume.step, assignment.resume.reports = reports[-1].step if reports else 0, len(reports)
+    job = {"recipe": trial.recipe.name, "config": trial.config.model_dump(by_alias=True, exclude_unset=True)}
     job |= {"assignment": assignment, "workers": workers, "pause_at": pause_at, "device": device}
     job |= {"store": str(Path(folder, "store")), "meeting": str(Path(folder, uuid.uuid4().hex))}
     store = SweepStore(job["store"], "local")
     if workers == 1 and device != "neuron":  # a process keeps its NeuronCore for good
-        return Outcome(store, _run_rank(job, 0, kept or Keepsakes()))
+        return Outcome(store, _run_rank(job, 0, kept or WorkerCache()))
     processes = multiprocessing.get_context("spawn") if device == "cuda" else PROCESSES  # an import may start CUDA
     results = processes.Queue()
     children = [processes.Process(target=_child, args=(job, rank, results)) for rank in range(workers)]

@@ -8,6 +8,8 @@ import time
 import uuid
 from pathlib import Path
 
+from orchestrator.api.results_object import Results
+from orchestrator.chains.chain import Chain
 from orchestrator.core.messages import Action, AttemptEnded, GroupClosed, GroupReady, Notice, Posted
 from orchestrator.driver import chain
 from orchestrator.driver.capacity import Capacity
@@ -15,9 +17,8 @@ from orchestrator.driver.logs import DebugLog
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
-from orchestrator.results.chain import Chain
-from orchestrator.results.view import from_spec
-from orchestrator.search.samplers import named_sampler
+from orchestrator.outcomes.sweep_outcome import from_spec
+from orchestrator.search.samplers.base import named_sampler
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -170,7 +171,7 @@ def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, recor
         finally:
             for group in list(cluster.groups) if cluster else ():
                 cluster.close_group(group, "the test ended")
-    return from_spec(spec)
+    return Results.of(from_spec(spec))
 
 
 def run_chain(folder, source, overrides=(), cpus=1):

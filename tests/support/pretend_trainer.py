@@ -4,10 +4,11 @@ import contextlib
 import itertools
 from dataclasses import dataclass, field, replace
 
-from orchestrator.core.messages import Action, AttemptEnded, Failed, ForkPoint, Pacing, Reported, Saving
-from orchestrator.core.records import EMPTY, Checkpoint, Log, Measured, Report
+from orchestrator.api.results_object import Results
+from orchestrator.core.messages import Action, AttemptEnded, Failed, ForkPoint, Reported, Saving, SyncRequest
+from orchestrator.core.records import NO_FILES, Checkpoint, Log, Measured, Report
 from orchestrator.driver.resume import resume
-from orchestrator.results.view import from_spec
+from orchestrator.outcomes.sweep_outcome import from_spec
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.training import timing
@@ -57,31 +58,35 @@ class PretendTrainer:
                 self.check(self.coordinator)
             self.coordinator.drop_checkpoints()
             journal.finish()
-        return from_spec(spec)
+        return Results.of(from_spec(spec))
 
     def _train(self, attempt, job):
         config, names = attempt.spec.config, itertools.count()
         scale = RunLength(PER_EPOCH, TOKENS, config.train.duration)
         schedule, end = timing.schedule_of(config.optimizer, scale), timing.last_step(config, scale)
-        step, reports, action = job.saved.step if job.saved else 0, job.reports, Action.CONTINUE
+        step, reports, action = (
+            job.resume.checkpoint.step if job.resume.checkpoint else 0,
+            job.resume.reports,
+            Action.CONTINUE,
+        )
 
         def tell(message):
             return self.coordinator.handle(attempt, message)
 
         def save(needs, forks):
             tell(Saving())
-            tell(ForkPoint(name := f"step-{step}.{job.start}.{next(names)}", needs, True, forks, 0))
+            tell(ForkPoint(name := f"step-{step}.{job.start_count}.{next(names)}", needs, True, forks, 0))
             for _ in range(attempt.spec.resources.workers):
-                tell(Checkpoint(name, step, reports, True, job.id, files=EMPTY))
+                tell(Checkpoint(name, step, reports, True, job.id, files=NO_FILES))
 
-        for theirs in job.inheritance.donor.reports if job.inheritance else ():
+        for theirs in job.resume.parent.donor.reports if job.resume.parent else ():
             own = replace(theirs, id=job.id, progress=theirs.step / scale.total)
             if (action := tell(Reported(own, waits=True, inherited=True)).action) is Action.STOP:
                 break
         if not action:
             tell(Measured(job.id, PER_EPOCH, TOKENS, step))
         while not action:
-            if step == end or (step > job.step and step % scale.every(config.train.eval_every) == 0):
+            if step == end or (step > job.resume.step and step % scale.every(config.train.eval_every) == 0):
                 loss = 1 / max(step, 1) + config.optimizer.lr * (1 + schedule.factor(max(step, 1)))
                 report, reports = Report(job.id, step, step / scale.total, {"eval/loss": loss}, 0, True), reports + 1
                 answer = tell(Reported(report, waits=True, last=step == end))
@@ -94,7 +99,7 @@ class PretendTrainer:
                 break
             self.trained.append(step)
             tell(Log(step, {"train/lr": 0.0}, 0, job.id))
-            if step in tell(Pacing()).forks:
+            if step in tell(SyncRequest()).forks:
                 save(step, [step])
             yield
         tell(AttemptEnded(stopped=bool(action), seconds=1.0))

@@ -6,14 +6,14 @@ import queue
 import time
 
 from orchestrator import api
+from orchestrator.chains.chain import Chain
 from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupReady, Posted, Reported, Stacks
 from orchestrator.core.records import Report
 from orchestrator.driver.capacity import Capacity
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.resume import resume
 from orchestrator.driver.updates import Updates
-from orchestrator.results.chain import Chain
-from orchestrator.search.samplers import named_sampler
+from orchestrator.search.samplers.base import named_sampler
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from tests.support.simulation import __file__ as FUNCTION

@@ -5,11 +5,12 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from orchestrator.api.results_object import Results
 from orchestrator.cluster.plugins import sampler_maker
 from orchestrator.core.messages import Action, AttemptEnded, Failed, GroupReady, Reported
-from orchestrator.core.records import EMPTY, Checkpoint, Log, Report
+from orchestrator.core.records import NO_FILES, Checkpoint, Log, Report
 from orchestrator.driver.resume import resume
-from orchestrator.results.view import from_history
+from orchestrator.outcomes.sweep_outcome import from_history
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -74,21 +75,25 @@ class Simulation:
                 if self.check:
                     self.check(coordinator)
             journal.flush()
-            return from_history(store, journal.history)
+            return Results.of(from_history(store, journal.history))
 
     def _worker(self, attempt, job):
         params = attempt.spec.config.params
         known = self.coordinator.journal.history.trials
-        assert not job.source or job.source[1] in known[job.source[0]].checkpoints
-        state, reports, action = dict(self.saved[job.source]) if job.source else {"step": 0}, job.reports, 0
+        assert not job.resume.source or job.resume.source[1] in known[job.resume.source[0]].checkpoints
+        state, reports, action = (
+            dict(self.saved[job.resume.source]) if job.resume.source else {"step": 0},
+            job.resume.reports,
+            0,
+        )
 
         def tell(message):
             return self.coordinator.handle(attempt, message)
 
         for step in range(state["step"] + 1, self.steps + 1):
-            state["step"], reports, name = step, reports + 1, f"step-{step}.{job.start}.1"
+            state["step"], reports, name = step, reports + 1, f"step-{step}.{job.start_count}.1"
             try:
-                metrics = self.curve({**params, "seed": job.seed}, step, state)
+                metrics = self.curve({**params, "seed": job.task.seed}, step, state)
             except Exception as error:
                 tell(Failed(repr(error)))
                 break
@@ -104,7 +109,7 @@ class Simulation:
                 if self.logs:
                     store = self.coordinator.journal.store
                     store.files.upload({f"{store.checkpoint(job.id, name)}/state": Path(__file__)})
-                tell(Checkpoint(name, step, reports, True, job.id, files=int(self.logs) or EMPTY))
+                tell(Checkpoint(name, step, reports, True, job.id, files=int(self.logs) or NO_FILES))
             yield
             if action:
                 break

@@ -6,13 +6,14 @@ import itertools
 import types
 from dataclasses import dataclass, field
 
+from orchestrator.api.results_object import Results
 from orchestrator.core.messages import Action, AttemptEnded, Reported
-from orchestrator.core.records import EMPTY, Checkpoint, Report
+from orchestrator.core.records import NO_FILES, Checkpoint, Report
 from orchestrator.driver import coordinator, pauses, resume, run
-from orchestrator.results.earlier import EarlierSweeps
-from orchestrator.results.plan import Plan
-from orchestrator.results.view import from_history
-from orchestrator.search import budget
+from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
+from orchestrator.outcomes.sweep_outcome import from_history
+from orchestrator.planning.plan import Plan
+from orchestrator.search.budget import budget
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -76,21 +77,21 @@ class Timed:
                     heapq.heappush(queue, (self.now + wait, next(order), slot, worker))
             run._close(driver, 0, [], driver.halted)
             self.now += 1
-            return from_history(store, journal.history)
+            return Results.of(from_history(store, journal.history))
 
     def _worker(self, attempt, job):
         params, began, action = attempt.spec.config.params, self.now, Action.CONTINUE
-        for step in range(job.reports + 1, self.steps + 1):
+        for step in range(job.resume.reports + 1, self.steps + 1):
             yield self.seconds(params) if self.seconds else HOUR / self.steps
             self.evaluated.append((params, step))
-            metrics, name = self.curve(params, step), f"step-{step}.{job.start}"
+            metrics, name = self.curve(params, step), f"step-{step}.{job.start_count}"
             metrics = metrics if isinstance(metrics, dict) else {"loss": metrics}
             report = Report(job.id, step, step, metrics, self.now, self.saves, name if self.saves else None)
             action, wanted, *_ = self.coordinator.handle(attempt, Reported(report, waits=True))
             if self.saves and (wanted or action == Action.PAUSE):
                 yield self.save_seconds
                 self.written += 1
-                self.coordinator.handle(attempt, Checkpoint(name, step, step, True, job.id, files=EMPTY))
+                self.coordinator.handle(attempt, Checkpoint(name, step, step, True, job.id, files=NO_FILES))
             if action:
                 break
         self.coordinator.handle(attempt, AttemptEnded(stopped=bool(action), seconds=self.now - began))

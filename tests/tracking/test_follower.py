@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from orchestrator.core.recipe import Correction
 from orchestrator.core.records import Report, Retraction
-from orchestrator.recipes.function.config import Config
+from orchestrator.outcomes.migrations.correction import Correction
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job
@@ -20,6 +19,7 @@ from orchestrator.tracking.follower import Follower
 from orchestrator.tracking.mlflow.adapter import MlflowAdapter, legal
 from orchestrator.tracking.mlflow.target import Target
 from tests.support import servers
+from tests.support.corrections import add_correction
 from tests.support.simulation import Simulation
 
 
@@ -176,9 +176,7 @@ def test_a_refreshed_trial_gets_a_new_run_and_its_old_one_leaves_the_sort(tmp_pa
     simulation, spec = Simulation(tmp_path, lambda params, *_: params["x"], steps=2), {"space": {"params.x": [1, 2]}}
     simulation.run(spec)
     mirror(tmp_path, target)
-    monkeypatch.setattr(
-        Config, "corrections", (*Config.corrections, Correction("fixed", lambda record: record.params["params.x"] == 1))
-    )
+    add_correction(monkeypatch, Correction("fixed", lambda record: record.params["params.x"] == 1))
     simulation.curve = lambda *_: 7
     results = simulation.run(spec, refresh=True)
     for uri in (target, target, Target(f"sqlite:///{tmp_path}/empty.db")):

@@ -6,7 +6,7 @@ test_neuron.py runs Trainium's on a stand-in.
 import pytest
 import torch
 
-from orchestrator.core.errors import PassTooLarge
+from orchestrator.core.errors import MicroBatchTooLarge
 from orchestrator.training.losses import cross_entropy
 from tests.support import samples
 from tests.support.local import run_trial
@@ -94,7 +94,7 @@ def test_running_out_of_memory_asks_for_a_smaller_pass(tmp_path, gpt):
         "class Greedy(orchestrator.Callback):\n"
         "    def before_update(self, trainer): torch.empty(2**42, device='cuda')\n"
     )
-    with pytest.raises(PassTooLarge) as caught:
+    with pytest.raises(MicroBatchTooLarge) as caught:
         run_trial(tmp_path, gpt, {"train.callbacks.greedy.class": f"{tmp_path}/greedy.py:Greedy"}, device="cuda")
     assert caught.value.examples == 4
 

@@ -14,7 +14,7 @@ from orchestrator.recipes.chat import base
 from orchestrator.spec.loading import load
 from orchestrator.training import dry_run, pretrained
 from orchestrator.training.strategies import Sharded
-from orchestrator.trial.keepsakes import Keepsakes, memory_in_use
+from orchestrator.trial.worker_cache import WorkerCache, memory_in_use
 from tests.support import samples
 from tests.support.local import run_trial
 from tests.training.test_layouts import SGD, assert_same
@@ -92,7 +92,7 @@ def test_a_worker_never_holds_the_whole_model_on_the_host(tmp_path, monkeypatch)
     monkeypatch.setattr(fsdp, "fully_shard", lambda *x, **y: (held.append(memory_in_use(trim=True)), shard(*x, **y)))
     with dry_run._fake_group(8) as mesh:
         trial = SimpleNamespace(device=torch.device("cpu"), rank=0, world_size=8, cached=lambda *_: mesh)
-        trial.assignment = SimpleNamespace(inputs={})
+        trial.context = SimpleNamespace(task=SimpleNamespace(file_identities={}))
         origin, before = pretrained.ModelSource(trial, "model.name", config.model.name), memory_in_use(trim=True)
         model = base.build(config, origin, pretrained.architecture(config.model), trial)
         task = SimpleNamespace(blocks=pretrained.layers_of, autocast=True)
@@ -114,7 +114,7 @@ def test_no_kernel_comes_from_the_hub(tmp_path, encoder, monkeypatch):
 
 def test_an_evicted_base_is_freed_before_the_next_is_loaded(tmp_path, monkeypatch):
     monkeypatch.setattr(pretrained, "KEPT_BYTES", 0)
-    spec, kept = samples.chat(tmp_path, hidden_size=64, intermediate_size=64), Keepsakes()
+    spec, kept = samples.chat(tmp_path, hidden_size=64, intermediate_size=64), WorkerCache()
     run_trial(tmp_path, spec, {"model.dtype": "int4", "train.duration": 1}, kept=kept)
     layers = [weakref.ref(x) for model in kept["base models"].values() for x in model.modules()]
     gc.collect()

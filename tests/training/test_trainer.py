@@ -12,7 +12,7 @@ from orchestrator.training.durations import RunLength
 from orchestrator.training.optimizer_config import Optimizer
 from orchestrator.training.optimizers import build_optimizer
 from orchestrator.training.schedule import Schedule
-from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.worker_cache import WorkerCache
 from tests.support.local import run_trial
 
 CALLBACKS = """
@@ -235,7 +235,7 @@ def test_the_evaluators_agree_with_plain_transformers(tmp_path, gpt):
 def test_compiling_keeps_the_result_and_its_graphs_reach_the_store(tmp_path, gpt):
     if not shutil.which("g++"):
         pytest.skip("torch.compile needs a C++ compiler")
-    options, kept = {"model.depth": 1, "train.eval_every": "never", "train.compile": True}, Keepsakes()
+    options, kept = {"model.depth": 1, "train.eval_every": "never", "train.compile": True}, WorkerCache()
     compiled = run_trial(tmp_path, gpt, options, kept=kept)
     torch.testing.assert_close(
         compiled.tensors(), run_trial(tmp_path, gpt, {**options, "train.compile": False}).tensors(), atol=2e-3, rtol=0

@@ -36,7 +36,7 @@ class _TuneSession:
     report = staticmethod(_report)
     trial_id = trial_name = property(lambda _: ray_reports.running().trial.id)
     trial_dir = property(lambda _: str(ray_reports.running().trial.folder))
-    experiment_name = property(lambda _: ray_reports.running().trial.assignment.sweep)
+    experiment_name = property(lambda _: ray_reports.running().trial.context.storage.sweep)
 
     @property
     def loaded_checkpoint(self) -> Any:
@@ -71,10 +71,10 @@ def install() -> None:
             return _checkpoint(ray.train.Checkpoint)
 
         def barrier(self) -> None:
-            ray_reports.running().trial.ranks.share(None)
+            ray_reports.running().trial.context.ranks.share(None)
 
         def broadcast_from_rank_zero(self, data: Any) -> Any:
-            ranks = ray_reports.running().trial.ranks
+            ranks = ray_reports.running().trial.context.ranks
             own = base64.b64encode(pickle.dumps(data)).decode() if ranks.rank == 0 else None
             return pickle.loads(base64.b64decode(ranks.share(own)[0]))
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import as_text, show
+from orchestrator.core.values import as_text, format_value
 from orchestrator.importers.page import CommentedYaml, Imported, one_line
 from orchestrator.importers.wandb import command, objective, reading
 from orchestrator.importers.wandb.parameters import Entry, Parameters
@@ -72,7 +72,7 @@ class _Converter:
         if "scheduler" in self.given:
             message = "scheduler leaves the space to a job on W&B's servers. List the space under parameters."
             raise SpecError(message, self.given["scheduler"].origin)
-        near = [node.origin for key, node in self.given.items() if nearest(key, ["parameters"])]
+        near = [node.origin for key, node in self.given.items() if did_you_mean(key, ["parameters"])]
         raise SpecError(
             "parameters is required, such as `parameters: {lr: {values: [1, 2]}}`.", [*near, self.origin][0]
         )
@@ -81,21 +81,21 @@ class _Converter:
         node = self.given.get("method")
         if node and isinstance(node.value, str) and node.value.lower() in SAMPLERS:
             return node.value.lower()
-        wrong = f"is {show(node.data())}, but must be" if node else "is required:"
-        hint = nearest(str(node.value), SAMPLERS) if node else ""
+        wrong = f"is {format_value(node.data())}, but must be" if node else "is required:"
+        hint = did_you_mean(str(node.value), SAMPLERS) if node else ""
         self.problems.append((node or self).origin.problem(f"method {wrong} grid, random or bayes.{hint}"))
         return "random"
 
     def head(self, stem: str) -> None:
         self.page.comment([f"Imported from the W&B sweep file {self.origin.source}."])
         self.page.comment(["Keep this spec in the folder where you would start `wandb agent`."])
-        self.page.comment(f"{key}: {show(self.given[key].data(), 500)}" for key in LABELS if key in self.given)
+        self.page.comment(f"{key}: {format_value(self.given[key].data(), 500)}" for key in LABELS if key in self.given)
         self.page.comment(note.message for note in self.notes)
         for key, node in self.given.items():
             if key in HOSTING:
                 self.say([node.origin.problem(f"{key} is left out: it sets up W&B's hosting.")])
             elif key not in CONVERTED + LABELS:
-                hint = " To limit the trials, use run_cap." if key == "count" else nearest(key, CONVERTED)
+                hint = " To limit the trials, use run_cap." if key == "count" else did_you_mean(key, CONVERTED)
                 self.say([node.origin.problem(f"{key} is left out: W&B does not know it either.{hint}")])
         name = as_text(self.given["name"].value) if "name" in self.given else stem
         name = re.sub(r"[/\\]", "-", one_line(name if isinstance(name, str) else stem)).lstrip(". ")

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import SpecError
-from orchestrator.core.values import canonical, is_number, plain, scalar, show
+from orchestrator.core.values import canonical_json, format_value, is_number, parse_scalar, to_plain
 from orchestrator.spec.axes import stepped
 from orchestrator.spec.forms import LARGEST, MAX_TRIALS
 from orchestrator.spec.reading import Node
@@ -45,7 +45,7 @@ class Parameter:
         self.notes: list[str] = []
         if not isinstance(node.value, dict) or not node.value:
             key = "values" if isinstance(node.value, list) else "value"
-            example = f"{{{key}: {show(node.data()) if node.value not in (None, {}) else 'x'}}}"
+            example = f"{{{key}: {format_value(node.data()) if node.value not in (None, {}) else 'x'}}}"
             raise self.wrong(f"needs value, values, or min with max. Write {example}")
         self.given: dict[str, Node] = node.value
 
@@ -55,7 +55,7 @@ class Parameter:
     def form(self, grid: bool) -> Form:
         kind = self.kind()
         if kind == "constant":
-            return {"value": plain(self.required("value").data())}
+            return {"value": to_plain(self.required("value").data())}
         if kind.startswith("categorical"):
             return self.categorical(grid)
         if grid and kind not in ("int_uniform", "q_uniform"):
@@ -77,7 +77,7 @@ class Parameter:
         low, high = self.bounds() if base == "uniform" else self.log_bounds(base)
         if step and grid:
             if _ratio(high, step) - _ratio(low, step) == (count := math.ceil(_ratio(high, step) - _ratio(low, step))):
-                self.notes.append(f"As in W&B, a grid over q_uniform leaves out max, {show(high)}.")
+                self.notes.append(f"As in W&B, a grid over q_uniform leaves out max, {format_value(high)}.")
             return self.range(low, count, step)
         if step:
             return self.rounded(low, high, step, log=base != "uniform")
@@ -86,9 +86,9 @@ class Parameter:
     def kind(self) -> str:
         kind = self.given["distribution"].data() if "distribution" in self.given else self.infer()
         if not isinstance(kind, str) or kind not in KEYS:
-            hint = nearest(str(kind), KEYS) or f" There are {', '.join(KEYS)}."
+            hint = did_you_mean(str(kind), KEYS) or f" There are {', '.join(KEYS)}."
             raise SpecError(
-                f"{self.name} has the distribution {show(kind)}, which W&B does not know.{hint}",
+                f"{self.name} has the distribution {format_value(kind)}, which W&B does not know.{hint}",
                 self.given["distribution"].origin,
             )
         for key in self.given:
@@ -101,7 +101,7 @@ class Parameter:
         if "values" in self.given or "value" in self.given:
             return "categorical" if "values" in self.given else "constant"
         if "min" not in self.given and "max" not in self.given:
-            hint = nearest(next(iter(self.given)), ["value", "values", "parameters", "distribution"]).rstrip("?")
+            hint = did_you_mean(next(iter(self.given)), ["value", "values", "parameters", "distribution"]).rstrip("?")
             raise self.wrong(f"needs value, values, min with max, a distribution, or parameters{hint and '.' + hint}")
         if "q" in self.given:
             raise self.wrong("has q but no distribution. Add distribution: q_uniform", "q")
@@ -122,21 +122,23 @@ class Parameter:
         if key in DEFAULTS and key not in self.given:
             return DEFAULTS[key]
         written = self.required(key).data()
-        value = plain(scalar(written.strip()) if isinstance(written, str) else written)
+        value = to_plain(parse_scalar(written.strip()) if isinstance(written, str) else written)
         if not is_number(value) or not abs(value) < LARGEST:
-            raise self.wrong(f"has {key}: {show(written)}, but that must be a finite number", key)
+            raise self.wrong(f"has {key}: {format_value(written)}, but that must be a finite number", key)
         return value
 
     def positive(self, key: str) -> Any:
         if (value := self.number(key)) <= 0:
-            raise self.wrong(f"has {key}: {show(value)}, but that must be above zero", key)
+            raise self.wrong(f"has {key}: {format_value(value)}, but that must be above zero", key)
         return value
 
     def bounds(self) -> tuple[Any, Any]:
         low, high = self.number("min"), self.number("max")
         if low >= high:
-            fix = f"Write {{value: {show(low)}}}" if low == high else "Swap them"
-            raise self.wrong(f"has min {show(low)} and max {show(high)}, but min must be below max. {fix}", "min")
+            fix = f"Write {{value: {format_value(low)}}}" if low == high else "Swap them"
+            raise self.wrong(
+                f"has min {format_value(low)} and max {format_value(high)}, but min must be below max. {fix}", "min"
+            )
         return low, high
 
     def log_bounds(self, base: str) -> tuple[float, float]:
@@ -147,29 +149,31 @@ class Parameter:
             raise self.wrong(f"is {base}, whose bounds are exponents, and these overflow. Use {base}_values")
         powers = (-high, -low) if base.startswith("inv") else (low, high)
         first, last = (float(f"{math.exp(power):.12g}") for power in powers)
-        self.notes.append(f"The bounds of {base} are exponents of e, so it runs from {show(first)} to {show(last)}.")
+        self.notes.append(
+            f"The bounds of {base} are exponents of e, so it runs from {format_value(first)} to {format_value(last)}."
+        )
         if low > 0 and not base.startswith("inv"):
-            self.notes[-1] += f" If you meant {show(low)} to {show(high)}, write those."
+            self.notes[-1] += f" If you meant {format_value(low)} to {format_value(high)}, write those."
         return first, last
 
     def categorical(self, grid: bool) -> Form:
-        values = plain(self.required("values").data())
+        values = to_plain(self.required("values").data())
         if not isinstance(values, list) or not values:
-            raise self.wrong(f"has values: {show(values)}, but that must be a list such as [1, 2]", "values")
+            raise self.wrong(f"has values: {format_value(values)}, but that must be a list such as [1, 2]", "values")
         if "probabilities" not in self.given:
             distinct: dict[str, Any] = {}
             for value in values:
-                distinct.setdefault(canonical(value), value)
+                distinct.setdefault(canonical_json(value), value)
             return {"grid": list(distinct.values())} if grid else {"choice": values}
         if grid:
             raise self.wrong("has probabilities, but a grid runs every value once. Remove them", "probabilities")
-        weights = plain(self.given["probabilities"].data())
+        weights = to_plain(self.given["probabilities"].data())
         if not (isinstance(weights, list) and len(weights) == len(values)):
             raise self.wrong(f"has {len(values)} values, so it needs {len(values)} probabilities", "probabilities")
         if not all(is_number(weight) and 0 <= weight < LARGEST for weight in weights) or not any(weights):
             raise self.wrong("has probabilities that are not numbers from 0 to 1 with a sum of 1", "probabilities")
         if not math.isclose(sum(weights), 1, abs_tol=1e-6):
-            self.notes.append(f"The probabilities add up to {show(sum(weights))}, so they count as weights.")
+            self.notes.append(f"The probabilities add up to {format_value(sum(weights))}, so they count as weights.")
         return {"choice": values, "weights": weights}
 
     def range(self, low: float, count: int, step: float) -> Form:
@@ -184,15 +188,19 @@ class Parameter:
         first, last = math.floor(_ratio(low, step) + half), math.ceil(_ratio(high, step) - half)
         start, end = stepped(0, step, first), stepped(0, step, last)
         if first == last:
-            self.notes.append(f"With q {show(step)}, every draw rounds to {show(start)}, in W&B too. Use a smaller q.")
+            self.notes.append(
+                f"With q {format_value(step)}, every draw rounds to {format_value(start)}, in W&B too. Use a smaller q."
+            )
             return {"value": start}
         if start < low or end > high:
-            self.notes.append(f"W&B rounds to multiples of q, so it runs from {show(start)} to {show(end)}.")
+            self.notes.append(
+                f"W&B rounds to multiples of q, so it runs from {format_value(start)} to {format_value(end)}."
+            )
         if log and first == 0:
             if last < MOST_OPTIONS:
                 return _weighted(lambda x: math.log(min(max(x, low), high) / low) / math.log(high / low), last, step)
             start = step
-            self.notes[-1] += f" A log range cannot hold 0, so this one starts at {show(step)}."
+            self.notes[-1] += f" A log range cannot hold 0, so this one starts at {format_value(step)}."
         name = ("logint" if log else "int") if isinstance(step, int) else "loguniform" if log else "uniform"
         return {name: [start, end]} | ({} if step == 1 and isinstance(step, int) else {"step": step})
 

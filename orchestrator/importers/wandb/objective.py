@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import as_text, is_number, plain, scalar, show
+from orchestrator.core.values import as_text, format_value, is_number, parse_scalar, to_plain
 from orchestrator.spec.reading import Node
 from orchestrator.spec.references import escape
 
@@ -19,10 +19,10 @@ def entries(node: Node, name: str, example: str) -> dict[str, Node]:
 
 
 def number(node: Node, name: str, above: float = -math.inf) -> Any:
-    value = plain(scalar(node.value) if isinstance(node.value, str) else node.value)
+    value = to_plain(parse_scalar(node.value) if isinstance(node.value, str) else node.value)
     if not is_number(value) or not above < value < 1e18:
         rule = "a number" if above == -math.inf else f"a number above {above}"
-        raise SpecError(f"{name} is {show(node.data())}, but must be {rule}.", node.origin)
+        raise SpecError(f"{name} is {format_value(node.data())}, but must be {rule}.", node.origin)
     return value
 
 
@@ -36,7 +36,9 @@ def objective(node: Node, notes: list[Problem]) -> dict[str, Any] | None:
     goal = given["goal"].data() if "goal" in given else "minimize"
     if goal not in GOALS:
         fix = " You probably want maximize." * str(goal).lower().startswith("max")
-        notes.append(given["goal"].origin.problem(f"The goal {show(goal)!r} is not valid, so W&B minimizes.{fix}"))
+        notes.append(
+            given["goal"].origin.problem(f"The goal {format_value(goal)!r} is not valid, so W&B minimizes.{fix}")
+        )
     found = {goal if goal in GOALS else "minimize": escape(name)}
     if "target" in given:
         found["target"] = number(given["target"], "metric.target")
@@ -53,7 +55,7 @@ def scheduler(node: Node, notes: list[Problem]) -> dict[str, Any] | None:
     if not given:
         return None
     if "type" in given and given["type"].value != "hyperband":
-        kind = show(given["type"].data())
+        kind = format_value(given["type"].data())
         notes.append(given["type"].origin.problem(f"early_terminate is left out: W&B has hyperband, but no {kind}."))
         return None
     eta = number(given["eta"], "early_terminate.eta", 1) if "eta" in given else 3

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import parents
+from orchestrator.core.values import parent_keys
 from orchestrator.importers.wandb.distributions import Parameter
 from orchestrator.recipes.script.arguments import protect_dots
 from orchestrator.spec.reading import Node, Origin
@@ -35,7 +35,7 @@ class Parameters:
     def read(self, node: Node) -> None:
         for name, child in self._members("parameters", node):
             # A dotted name is ours too, unless it would nest under another name or has an empty part.
-            nests = "" not in name.split(".") and not any(parent in node.value for parent in parents(name))
+            nests = "" not in name.split(".") and not any(parent in node.value for parent in parent_keys(name))
             key = ".".join(map(protect_dots, name.split("."))) if nests else protect_dots(name)
             count = len(self.entries)
             self._add(name, key, child)

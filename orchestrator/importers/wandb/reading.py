@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import scalar
+from orchestrator.core.values import parse_scalar
 from orchestrator.spec import reading
 from orchestrator.spec.reading import MAX_BYTES, MAX_DEPTH, MAX_VALUES, STANDARD_TAG, Node, Origin
 
@@ -65,7 +65,7 @@ class _Builder:
                 raise SpecError(f"{item.value[:80]!r} is not a valid {tag}.", self.origin(item)) from None
         # YAML 1.1 makes text of 1e-5, but whoever wrote it without quotes or a tag meant a number.
         written = (item.start_mark.buffer or "")[item.start_mark.index : item.end_mark.index]
-        number = None if item.style or "!" in written else scalar(item.value)
+        number = None if item.style or "!" in written else parse_scalar(item.value)
         return number if isinstance(number, float) and math.isfinite(number) else item.value
 
     def mapping(self, item: yaml.MappingNode, depth: int) -> dict[str, Node]:

@@ -13,7 +13,7 @@ import pyarrow.parquet
 from orchestrator.recipes.chat.scores import Scores
 from orchestrator.recipes.chat.turns import Record
 from orchestrator.training.task import IGNORED, Batch
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 EXTREMES = 10
 Row = dict[str, Any]

@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.config import Config
 from orchestrator.training import devices, pretrained
-from orchestrator.trial import Trial
 from orchestrator.trial.randomness import separate_randomness
+from orchestrator.trial.trial import Trial
 
 DROPOUT_FIELDS = (
     *("hidden_dropout", "hidden_dropout_prob", "resid_pdrop", "resid_dropout", "residual_dropout", "dropout"),

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.recipe import Finding, Level
+from orchestrator.core.findings import Finding, Level
 from orchestrator.data import tables
 from orchestrator.recipes.chat import conversations, rubrics, splits
 from orchestrator.recipes.chat.sections import Data, Judge

@@ -1,12 +1,12 @@
 import functools
 import importlib.util
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Self
 
-from orchestrator.core import paths
 from orchestrator.core.config import section
-from orchestrator.core.recipe import Finding, HubName, PathResolver
-from orchestrator.recipes.chat import checks, corrections, rubrics
+from orchestrator.core.findings import Finding
+from orchestrator.core.recipe_config import HubName
+from orchestrator.recipes.chat import checks
 from orchestrator.recipes.chat.sections import (
     MARKERS,
     Augment,
@@ -20,41 +20,14 @@ from orchestrator.recipes.chat.sections import (
 )
 from orchestrator.training import config as shared
 
-CHANCES = [0, 0.1, 0.2, 0.3]
 ACT_ON_TURNS = {"data.only_last_answer", "data.system_start", "data.eos_after.system"}
 ACT_ON_TURNS |= {"augment.skip_parent", "augment.random_parent"}
 FURTHER_METRICS = {"perplexity": (), "bleu": ("eval/bleu",), "judge": ("eval/judge", "eval/judge_failed")}
 
 
 class Config(shared.TrainingConfig):
-    name = "chat"
     causal = True
-    corrections = corrections.ALL
     reports = ("eval/loss", "eval/perplexity", "eval/perplexity_per_example")
-    neutral = (*shared.TrainingConfig.neutral, *(f"evaluation.judge.{x}" for x in ("api_key_env", "concurrency")))
-    recommended = {
-        "optimizer.lr": [1e-6, 5e-6, 1e-5, 5e-5, 1e-4, 3e-4, 5e-4],
-        "optimizer.weight_decay": [0, 0.01, 0.1, 0.2],
-        "optimizer.warmup": [0, "0.25 epochs"],
-        "train.grad_clip": [0, 0.5, 1, 2, 4, 8],
-        "train.duration": ["1 epoch", "2 epochs", "4 epochs"],
-        "train.loss": ["token", "sample"],
-        "train.micro_batch_size": [1, 2, 4, 8, 16, 32, 64],
-        "train.batch_size": [1, 2, 4, 8, 16, 32],
-        "lora.r": [2, 4, 8, 16, 32, 64, 128],
-        "lora.alpha": [4, 8, 16, 32, 64, 128, 256],
-        "data.max_length": [256, 512, 1024],
-        "model.dropout": [0, 0.05, 0.1, 0.15],
-        "augment.token_mask": CHANCES,
-        "augment.skip_parent": CHANCES,
-        "augment.random_parent": CHANCES,
-        "augment.neftune_alpha": [0, 5, 10, 15],
-    }
-    starter = {
-        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-        "data": {"train": "train.csv", "prompt": "instruction", "answer": "output", "validation_fraction": 0.05},
-        "space": {"lora.r": [4, 16], "optimizer.lr": {"loguniform": [0.00003, 0.003]}},
-    }
 
     model: Model = section(Model)
     data: Data = section(Data)
@@ -87,18 +60,6 @@ class Config(shared.TrainingConfig):
     def autocasts(self) -> bool:
         """Loss scaling cannot unscale 16-bit gradients."""
         return "16" not in self.model.dtype or (self.lora.enabled and not self.lora.unfreeze)
-
-    @classmethod
-    def evaluated(cls, written: Mapping[str, Any]) -> dict[str, str]:
-        metric = written.get("evaluation.metric")
-        return {"maximize": f"eval/{metric}"} if metric in ("bleu", "judge") else {"minimize": "eval/perplexity"}
-
-    @classmethod
-    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
-        yield from super().path_keys(values)
-        yield "model.name", paths.folder_or_hub_name
-        if values.get("evaluation.metric") == "judge" and rubrics.is_file(str(values.get("evaluation.judge.template"))):
-            yield "evaluation.judge.template", paths.data_file
 
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy
 
-from orchestrator.core.recipe import Finding, Level
+from orchestrator.core.findings import Finding, Level
 from orchestrator.data import tables
 from orchestrator.data.cells import fold, is_blank, shown
 from orchestrator.data.faults import Faults, Invalid, TableError

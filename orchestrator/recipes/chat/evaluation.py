@@ -10,7 +10,7 @@ from orchestrator.recipes.chat import artifacts, forward, generation, rubrics, s
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.chat.examples import Conversations
 from orchestrator.training.trainer import Trainer
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 if TYPE_CHECKING:
     from orchestrator.recipes.chat.judge import Client

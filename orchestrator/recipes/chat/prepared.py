@@ -20,7 +20,7 @@ from orchestrator.recipes.chat.sections import Data
 from orchestrator.recipes.chat.trees import NONE
 from orchestrator.recipes.chat.turns import Record
 from orchestrator.training import pretrained
-from orchestrator.training.sources import Source
+from orchestrator.training.splits import Source
 
 FORMAT = 2
 UNSHAPING = {"path", "train", "validation", "padding_quantile", "tokenizer_kwargs"}  # or counted in another way

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import TrialError
-from orchestrator.core.recipe import Finding
+from orchestrator.core.findings import Finding
 from orchestrator.data import streams
 from orchestrator.recipes.chat.sections import Judge
 
@@ -93,4 +93,4 @@ def faults(judge: Judge, examples: int, columns: Sequence[str]) -> Iterator[Find
     if "prediction" not in fields:
         yield Finding(key, f"{key} must hold {{prediction}}.")
     for name in (name for name in fields if name not in known):
-        yield Finding(key, f"{key} holds {{{name}}}, but the data has no such column.{nearest(name, known)}")
+        yield Finding(key, f"{key} holds {{{name}}}, but the data has no such column.{did_you_mean(name, known)}")

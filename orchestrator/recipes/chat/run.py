@@ -17,10 +17,10 @@ from orchestrator.training import devices, pretrained
 from orchestrator.training.batches import Steps
 from orchestrator.training.config import FINGERPRINT
 from orchestrator.training.padding import Layout
-from orchestrator.training.sources import Source
+from orchestrator.training.splits import Source
 from orchestrator.training.task import IGNORED, Batch, LanguageTask, by_example
 from orchestrator.training.trainer import Trainer, train
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 BIDIRECTIONAL = "use_bidirectional_attention"  # a switch of Gemma's
 
@@ -89,7 +89,7 @@ class Chat(LanguageTask):
                 self.trial.warn(
                     f"{split.cut:,} of {len(split):,} {name} examples were cut to data.max_length, {data.max_length}."
                 )
-        if not self.trial.assignment.inheritance:
+        if not self.trial.context.resume.parent:
             self.trial.log(counts, step=0)
 
     def build_model(self) -> nn.Module:
@@ -171,7 +171,7 @@ class Chat(LanguageTask):
 def run(config: Config, trial: Trial) -> None:
     task = Chat(config, trial)
     task.validation.try_judge(trial)
-    if trial.rank == 0 and not trial.assignment.source and config.train.duration != "0 steps":
+    if trial.rank == 0 and not trial.context.resume.source and config.train.duration != "0 steps":
         whole, _ = Steps(task, config.train, trial.seed, 0, 1).whole(1)
         artifacts.log_first_batch(trial, task.training_batches([[x] for x in whole], whole, 0), task.template.tokenizer)
     train(config, task, trial)

@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from orchestrator.core.config import FreeMap, Seconds, Section, Seed, Text, Texts, key, listed, section
+from orchestrator.core.config import FreeMap, Seconds, Section, Seed, Text, Texts, as_list, key, section
 from orchestrator.training import config as shared
 
 PROMPT_COLUMNS = ["instruction", "input"]
 MARKERS = ("system_start", "prompt_start", "answer_start")
 TOKENIZER_OPTIONS = {"use_fast": True, "add_prefix_space": False}
-Splits = Annotated[list[Literal["train", "validation"]], BeforeValidator(listed)]
+Splits = Annotated[list[Literal["train", "validation"]], BeforeValidator(as_list)]
 
 
 class EosAfter(Section):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.sections import Lora
 
@@ -49,7 +49,7 @@ def _targets(model: Any, wanted: Sequence[str]) -> dict[str, nn.Module]:
         if not (matches := {name: x for name, x in layers.items() if f".{name}".endswith(f".{target}")}):
             names = sorted({name.rpartition(".")[2] for name in layers})
             raise TrialError(
-                f"lora.targets: no layer is named {target!r}. Known: {', '.join(names)}.{nearest(target, names)}"
+                f"lora.targets: no layer is named {target!r}. Known: {', '.join(names)}.{did_you_mean(target, names)}"
             )
         found |= matches
     return found

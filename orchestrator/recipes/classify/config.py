@@ -1,22 +1,20 @@
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import PositiveInt
 
-from orchestrator.core import paths
 from orchestrator.core.config import FreeMap, Seed, Text, key, section
-from orchestrator.core.recipe import Finding, HubName, PathResolver
-from orchestrator.recipes.classify import corrections
+from orchestrator.core.findings import Finding
+from orchestrator.core.recipe_config import HubName
 from orchestrator.training import config as shared
 from orchestrator.training.pipeline.config import Pipeline
 
 PIPELINE_TYPES = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 CLASS_METRICS = ("accuracy", "f1", "f1_macro", "f1_micro")
 REGRESSION_METRICS = ("rmse", "mae", "pearson", "spearman", "r2")
-OBJECTIVES = {"multi_label": {"maximize": "eval/f1_micro"}, "regression": {"minimize": "eval/rmse"}}
 
 
 def pipeline_refusal(model_type: str | None) -> str | None:
@@ -64,32 +62,13 @@ class Data(shared.Data):
 
 
 class Config(shared.TrainingConfig):
-    name = "classify"
-    corrections = corrections.ALL
-    starter = {
-        "model": {"name": "distilbert/distilbert-base-uncased"},
-        "data": {"train": "train.csv", "text": "text", "label": "label"},
-        "train": {"duration": "2 epochs"},
-        "space": {"optimizer.lr": {"loguniform": [0.00001, 0.0003]}},
-    }
-
     model: Model = section(Model)
     data: Data = section(Data)
     pipeline: Pipeline = section(Pipeline)
 
-    @classmethod
-    def evaluated(cls, written: Mapping[str, Any]) -> dict[str, str]:
-        return OBJECTIVES.get(str(written.get("data.task")), {"maximize": "eval/accuracy"})
-
     def reported(self) -> frozenset[str]:
         own = REGRESSION_METRICS if self.data.task == "regression" else CLASS_METRICS
         return super().reported() | {f"eval/{name}" for name in own if self.train.eval_every != "never"}
-
-    @classmethod
-    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
-        yield from super().path_keys(values)
-        yield "model.name", paths.folder_or_hub_name
-        yield "data.tokenizer", paths.folder_or_hub_name
 
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()

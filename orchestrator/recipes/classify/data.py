@@ -18,7 +18,7 @@ from orchestrator.recipes.classify import reading
 from orchestrator.recipes.classify.config import Data
 from orchestrator.training import pretrained
 from orchestrator.training.padding import Layout, width_for
-from orchestrator.training.sources import Source
+from orchestrator.training.splits import Source
 from orchestrator.training.task import Batch
 
 FORMAT = 2

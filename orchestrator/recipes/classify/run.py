@@ -13,20 +13,20 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from orchestrator.core.config import nearest
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import TrialError
-from orchestrator.core.values import canonical, digest
+from orchestrator.core.values import canonical_json, digest
 from orchestrator.recipes.classify import data, layers, packing, scores
 from orchestrator.recipes.classify.config import Config
 from orchestrator.training import devices, pretrained
 from orchestrator.training.config import FINGERPRINT
 from orchestrator.training.padding import Layout
 from orchestrator.training.pipeline.layers import Layered
-from orchestrator.training.sources import Source
+from orchestrator.training.splits import Source
 from orchestrator.training.task import Batch, Task
 from orchestrator.training.trainer import Trainer, train
-from orchestrator.trial import Trial
 from orchestrator.trial.randomness import separate_randomness
+from orchestrator.trial.trial import Trial
 
 MOST_CLASSES_DRAWN = 200
 SHAPING = {
@@ -76,7 +76,7 @@ class Classification(Task):
         self.classes: list[str] = facts["classes"]
         for message in facts["warnings"]:
             trial.warn(message)
-        if (options.skip_invalid or any(facts["skipped"].values())) and not trial.assignment.inheritance:
+        if (options.skip_invalid or any(facts["skipped"].values())) and not trial.context.resume.parent:
             trial.log({f"data/{split}_skipped": count for split, count in facts["skipped"].items()}, step=0)
         self.architecture.problem_type = self.kind + "_classification" * (self.kind != "regression")
         self.architecture.id2label = dict(enumerate(self.classes))
@@ -100,7 +100,7 @@ class Classification(Task):
         for name, value in self.config.model.overrides.items():
             if not hasattr(architecture, name):
                 raise TrialError(
-                    f"model.overrides.{name} is not in the model's config.{nearest(name, architecture.to_dict())}"
+                    f"model.overrides.{name} is not in the model's config.{did_you_mean(name, architecture.to_dict())}"
                 )
             setattr(architecture, name, value)
         architecture.pad_token_id = self.tokenizer.pad_token_id
@@ -134,7 +134,7 @@ class Classification(Task):
             with separate_randomness(0):
                 return self._load_base()
         shaping = [self.config.model.overrides, self.kind, self.classes, self.tokenizer.pad_token_id]
-        key = self.origin.identity, canonical(shaping)
+        key = self.origin.identity, canonical_json(shaping)
         return copy.deepcopy(pretrained.base_model(self.trial, key, self._load_base))
 
     def build_model(self) -> nn.Module:

@@ -1,30 +1,17 @@
 from collections.abc import Iterator
-from typing import Any
 
-from orchestrator.core import paths, usercode
+from orchestrator.core import usercode
 from orchestrator.core.config import FreeMap, Texts, key, section
-from orchestrator.core.recipe import Correction, Finding, PathResolver, RecipeConfig
+from orchestrator.core.findings import Finding
+from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.recipes import placeholders
-from orchestrator.recipes.sources.config import Metrics
+from orchestrator.recipes.capture.config import Metrics
 
 # Libraries that are known to survive a fork, and the module that holds most of each one's import time.
 SLOW_IMPORTS = {"transformers": "transformers.modeling_utils", "datasets": "datasets", "sklearn": "sklearn"}
 
 
 class Config(RecipeConfig):
-    name = "function"
-    own_code = True
-    corrections = (
-        Correction("tune.report was dropped", shown_by=lambda _, stored: "tune.report(" in stored.code()),
-        Correction("{trial.folder} was not filled in", lambda record: placeholders.is_in(record.config.get("params"))),
-    )
-    starter = {
-        "function": "train.py:main",
-        "params": {"lr": 0.001, "depth": 2},
-        "objective": {"minimize": "loss"},
-        "space": {"params.depth": [2, 4], "params.lr": {"loguniform": [0.0001, 0.1]}},
-    }
-
     function: str = key(..., "`train.py:main` or `package.module:main`. It takes `(params, trial)` or `(config)`.")
     params: FreeMap = key({}, "What the function is given. Axes are `params.NAME`.")
     code: Texts = key([], "Globs of further files whose content counts in a trial's id.")
@@ -33,13 +20,8 @@ class Config(RecipeConfig):
         {}, "As in Tune: the trial is complete when Ray's `report` reaches one of these values."
     )
 
-    @classmethod
-    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
-        yield "function", paths.python_name
-        yield "code", paths.globs
-
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
-        if fault := usercode.inspect(self.function, arguments=2):
+        if fault := usercode.find_problem(self.function, arguments=2):
             yield Finding("function", f"function: {fault}")
         if "output" in (self.metrics.sources or ()):
             yield Finding("metrics.from", "metrics.from: what a function prints is not read. Use `recipe: script`.")

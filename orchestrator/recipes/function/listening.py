@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator.core.messages import Wrote
+from orchestrator.core.messages import WroteOutside
 from orchestrator.core.records import Attribution
-from orchestrator.recipes.sources import tracked
-from orchestrator.recipes.sources.curve import Curve
-from orchestrator.recipes.sources.readings import OWN, Reading, Stream, Trust
-from orchestrator.recipes.sources.taps import listener
-from orchestrator.trial import Trial, TrialStopped
-from orchestrator.trial.metrics import from_result
+from orchestrator.recipes.capture import tracked
+from orchestrator.recipes.capture.curve import Curve
+from orchestrator.recipes.capture.readings import OWN, Reading, Stream, Trust
+from orchestrator.recipes.capture.taps import listener
+from orchestrator.trial.metrics import metrics_from_result
+from orchestrator.trial.reporter import TrialStopped
+from orchestrator.trial.trial import Trial
 
 
 class LibraryReports:
@@ -25,7 +26,7 @@ class LibraryReports:
         self.trial, self.curve = trial, Curve(trial, trust)
         self._lock, self._thread, self._process = threading.RLock(), threading.current_thread(), os.getpid()
         self._reporting = self._raised = self._settling = False
-        if trial.reports and not self.curve.choice.chosen:
+        if trial.context.position.reports and not self.curve.choice.chosen:
             self.curve.yield_to_code()
         if scores_itself and not trust.asked:
             self.curve.choice.expect(Stream(OWN))
@@ -33,13 +34,16 @@ class LibraryReports:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         if self.trial.rank == 0:
-            listener.objectives, listener.sources = self.trial.assignment.objectives, tuple(self.curve.trust.sources)
-            listener.send, self.trial.before_report = self._take, self.yield_to_code
+            listener.objectives, listener.sources = (
+                self.trial.context.judging.objectives,
+                tuple(self.curve.trust.sources),
+            )
+            listener.send, self.trial.context.reporter.before_report = self._take, self.yield_to_code
         try:
             yield
         finally:
             with self._lock:
-                listener.send, self.trial.before_report = None, lambda: None
+                listener.send, self.trial.context.reporter.before_report = None, lambda: None
 
     def yield_to_code(self) -> None:
         with self._lock:
@@ -49,11 +53,11 @@ class LibraryReports:
 
     def finish(self, result: Any) -> Any:
         """Gives what the function returned, unless a library's curve stands in its place."""
-        if self.trial.stopped:
+        if self.trial.context.reporter.stopped:
             return result
-        objectives, chosen = self.trial.assignment.objectives, self.curve.choice.chosen
+        objectives, chosen = self.trial.context.judging.objectives, self.curve.choice.chosen
         is_history = isinstance(result, list) and len(objectives) == 1 and chosen
-        values = None if is_history else from_result(result, objectives)
+        values = None if is_history else metrics_from_result(result, objectives)
         if values and not values.keys().isdisjoint(objectives) and not (self.curve.trust.asked and chosen):
             for name in values.keys() & objectives:
                 self.curve.choice.check_returned(name, values[name])
@@ -67,9 +71,9 @@ class LibraryReports:
             return
         try:
             with self._lock:
-                if listener.send and not self.trial.stopped:
+                if listener.send and not self.trial.context.reporter.stopped:
                     self._handle(event)
-                elif event["kind"] == "metrics" and self.trial.stopped and not self._raised:
+                elif event["kind"] == "metrics" and self.trial.context.reporter.stopped and not self._raised:
                     raise TrialStopped
         except TrialStopped:
             if threading.current_thread() is self._thread:  # a library's own thread cannot unwind the function
@@ -94,20 +98,29 @@ class LibraryReports:
             return
         self._reporting = True
         try:
-            with trial.alone():
+            with trial.context.alone():
                 if curve.retraction is not None:
-                    trial.retract(curve.retraction)
+                    trial.context.retract(curve.retraction)
                     curve.retraction = None
                 while len(curve.waiting) > keep:
                     evaluation = curve.waiting.popleft()
                     export = functools.partial(self._export, saved) if saved and not curve.waiting else None
-                    trial.bookmark = curve.bookmark()
+                    trial.context.saver.reader_state = curve.bookmark()
                     trial.report(evaluation.metrics, evaluation.step, export=export, last=last)
         finally:
             self._reporting = False
 
     def _export(self, path: str, target: Path) -> None:
         trial = self.trial
-        trial.tell(Attribution(trial.id, {str(trial.saving): tracked.copy_weights(trial, path, target, trial.step)}))
+        trial.context.tell(
+            Attribution(
+                trial.id,
+                {
+                    str(trial.context.saver.writing): tracked.copy_weights(
+                        trial, path, target, trial.context.position.step
+                    )
+                },
+            )
+        )
         if not tracked.is_own(trial, path):
-            trial.tell(Wrote(path))
+            trial.context.tell(WroteOutside(path))

@@ -9,10 +9,10 @@ from typing import Any
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.records import Attribution
-from orchestrator.trial import Trial
-from orchestrator.trial.metrics import numbers
+from orchestrator.trial.metrics import to_metrics
 from orchestrator.trial.randomness import derived_seed, seed_everything
 from orchestrator.trial.ranks import REPORT
+from orchestrator.trial.trial import Trial
 
 Write = Callable[[str], object]  # copies a checkpoint into a folder
 _running: list["RayReports"] = []
@@ -32,18 +32,18 @@ class RayReports:
 
     def __init__(self, trial: Trial, stop: Mapping[str, float]) -> None:
         self.trial, self._stop = trial, stop
-        self._repeats = self._behind = trial.assignment.bookmark.get("behind", 0)
-        self._saved_step: int | None = trial.assignment.bookmark.get("step")
-        self._has_saved = bool(trial.assignment.source)
+        self._repeats = self._behind = trial.context.resume.reader_state.get("behind", 0)
+        self._saved_step: int | None = trial.context.resume.reader_state.get("step")
+        self._has_saved = bool(trial.context.resume.source)
         self._scratch: Path | None = None
         self._resumes = False
-        self._replays = "behind" in trial.assignment.bookmark  # it draws the numbers of its first start again
+        self._replays = "behind" in trial.context.resume.reader_state  # it draws the numbers of its first start again
         self.names: set[str] = set()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         _running[:] = [self]
-        if self.trial.assignment.mutates:
+        if self.trial.context.judging.mutates:
             self._reseed()
         try:
             yield
@@ -58,15 +58,15 @@ class RayReports:
         return self.trial.checkpoint
 
     def report(self, metrics: Any, write: Write | None = None) -> None:
-        trial, values = self.trial, numbers(metrics, self.trial.assignment.objectives)
-        scored = all(name in values for name in trial.assignment.objectives)
+        trial, values = self.trial, to_metrics(metrics, self.trial.context.judging.objectives)
+        scored = all(name in values for name in trial.context.judging.objectives)
         self.names.update(values)
         self._reseed()
-        counted = {"training_iteration": trial.reports + scored} | values
+        counted = {"training_iteration": trial.context.position.reports + scored} | values
         done = bool(values.get("done")) or any(
             counted.get(name, limit - 1) >= limit for name, limit in self._stop.items()
         )
-        rows = trial.ranks.agree(REPORT, [scored + 2 * done, write is not None, self._resumes])
+        rows = trial.context.ranks.agree(REPORT, [scored + 2 * done, write is not None, self._resumes])
         scored, done, saves = bool(rows[0][0] & 1), bool(rows[0][0] & 2), any(row[1] for row in rows)
         if saves:
             self._keep(write)
@@ -75,16 +75,16 @@ class RayReports:
             self._behind = self._repeats if saves else self._behind
             return
         self._behind = 0 if saves else self._behind + scored
-        trial.bookmark = {"behind": self._behind, "step": self._saved_step}
+        trial.context.saver.reader_state = {"behind": self._behind, "step": self._saved_step}
         offer = self._save if self._has_saved else None
         save, export = (offer, None) if any(row[2] for row in rows) else (None, offer)
         if scored:
             trial.report(values, save=save, export=export, last=done)
         else:
             trial.log(values)
-            trial.heartbeat(trial.step, save)
+            trial.heartbeat(trial.context.position.step, save)
         if saves:
-            self._saved_step = trial.step if scored else None
+            self._saved_step = trial.context.position.step if scored else None
         if done:
             raise SystemExit(0)  # as Tune ends a function
 
@@ -96,7 +96,7 @@ class RayReports:
         """
         if self._replays:
             self._replays = False
-            seed_everything(derived_seed(self.trial.seed, self.trial.assignment.step))
+            seed_everything(derived_seed(self.trial.seed, self.trial.context.resume.step))
 
     def _keep(self, write: Write | None) -> None:
         self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="sweep-checkpoint-"))
@@ -113,4 +113,6 @@ class RayReports:
         if self._scratch:
             shutil.copytree(self._scratch / "latest", target, dirs_exist_ok=True)
         if self._behind:
-            self.trial.tell(Attribution(self.trial.id, {str(self.trial.saving): self._saved_step}))
+            self.trial.context.tell(
+                Attribution(self.trial.id, {str(self.trial.context.saver.writing): self._saved_step})
+            )

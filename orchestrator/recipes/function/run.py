@@ -17,14 +17,14 @@ from typing import Any
 from orchestrator.core import usercode
 from orchestrator.core.errors import NoObjective, TrialError
 from orchestrator.recipes import placeholders
+from orchestrator.recipes.capture import taps, tracked
+from orchestrator.recipes.capture.readings import Trust
 from orchestrator.recipes.function.config import Config
 from orchestrator.recipes.function.listening import LibraryReports
 from orchestrator.recipes.function.ray_reports import RayReports
 from orchestrator.recipes.script import arguments
-from orchestrator.recipes.sources import taps, tracked
-from orchestrator.recipes.sources.readings import Trust
-from orchestrator.trial import Trial
-from orchestrator.trial.metrics import describe, from_result
+from orchestrator.trial.metrics import describe_result, metrics_from_result
+from orchestrator.trial.trial import Trial
 
 MLFLOW_FOLDER = Path(tempfile.gettempdir(), f"sweep-mlruns-{uuid.uuid4().hex}")  # MLflow makes it, if it is used
 REPORTS = re.compile(r"\breport\(|Report\w*Callback")
@@ -40,6 +40,12 @@ def load(config: Config) -> Callable[..., Any]:
     if inspect.iscoroutinefunction(function) or (inspect.isgeneratorfunction(function) and _takes(function, 2)):
         raise TrialError(f"{config.function} must be a plain function. Call trial.report in place of yield or await.")
     return function
+
+
+def load_for_worker(config: Config) -> None:
+    """Import the user's function as if its file had been started, so that code which parses `sys.argv` works."""
+    sys.argv = [config.function.rpartition(":")[0]]
+    load(config)
 
 
 def run(config: Config, trial: Trial) -> Any:
@@ -61,8 +67,14 @@ def run(config: Config, trial: Trial) -> Any:
         result = libraries.finish(result)
     if ray.names:
         choice.names["Ray's report"].update(ray.names)
-    if choice.names and not (trial.reports or trial.stopped or from_result(result, trial.assignment.objectives)):
-        raise NoObjective(f"The trial {choice.missing()}" + f" It returned {describe(result)}." * (result is not None))
+    if choice.names and not (
+        trial.context.position.reports
+        or trial.context.reporter.stopped
+        or metrics_from_result(result, trial.context.judging.objectives)
+    ):
+        raise NoObjective(
+            f"The trial {choice.missing()}" + f" It returned {describe_result(result)}." * (result is not None)
+        )
     return result
 
 
@@ -74,7 +86,7 @@ def _call(function: Callable[..., Any], params: dict[str, Any], trial: Trial, ra
         if not inspect.isgenerator(result):
             return result
         for metrics in result:  # as Tune takes them
-            ray.report(from_result(metrics, trial.assignment.objectives) or {})
+            ray.report(metrics_from_result(metrics, trial.context.judging.objectives) or {})
     except SystemExit as leaving:
         if leaving.code not in (0, None):
             raise

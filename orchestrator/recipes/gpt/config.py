@@ -1,18 +1,15 @@
-import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from orchestrator.core import paths
-from orchestrator.core.config import Section, Text, key, listed, section
-from orchestrator.core.recipe import PARAMETERS, Finding, HubName, Level, PathResolver, Sibling
+from orchestrator.core.config import Section, Text, as_list, key, section
+from orchestrator.core.findings import Finding, Level
+from orchestrator.core.recipe_config import HubName
 from orchestrator.data import tables
 from orchestrator.data.streams import ARCHIVES
-from orchestrator.recipes.gpt import memory
 from orchestrator.training import config as shared
-from orchestrator.training import durations, misreading
 from orchestrator.training.pipeline.config import Pipeline
 
 GPT2_VOCABULARY = 50_257
@@ -60,23 +57,9 @@ Optimizer = shared.defaults(
 )
 
 
-def _has_lists(path: str, keys: dict[str, Any]) -> bool:
-    """A corpus's first rows tell its type."""
-    rows = tables.rows(path, [keys["text"]]) if tables.suffix(path) in tables.SUFFIXES else ()
-    return any(isinstance(row[keys["text"]], list | dict | bytes) for _, row in itertools.islice(rows, 1000))
-
-
 class Config(shared.TrainingConfig):
-    name = "gpt"
-    corrections = misreading.correction("lists in their data were learned as text", _has_lists)[:1]
     causal = True
     reports = ("eval/loss", "eval/perplexity")
-    starter = {
-        "data": {"train": "input.txt", "tokenizer": "char"},
-        "model": {"depth": 2, "width": 128, "heads": 4, "context": 64},
-        "train": {"duration": "500 steps", "batch_size": 32},
-        "space": {"optimizer.lr": {"loguniform": [0.0003, 0.01]}},
-    }
 
     model: Model = section(Model)
     data: Data = section(Data)
@@ -87,37 +70,6 @@ class Config(shared.TrainingConfig):
     @property
     def length(self) -> int:
         return self.data.sequence_length or self.model.context
-
-    @classmethod
-    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
-        yield from super().path_keys(values)
-        if values.get("data.tokenizer") != "char":
-            yield "data.tokenizer", paths.folder_or_hub_name
-
-    @classmethod
-    def parameters_of(cls, lookup: Callable[[str], Any], sibling: Sibling | None) -> float:
-        """The vocabulary is not known before the tokenizer is, so it is worked out from the sibling's size."""
-        model, tokenizer = _shape(lookup), lookup("data.tokenizer")
-        if not model.vocab_size and sibling and PARAMETERS in sibling.metrics and "model.width" in sibling.config:
-            theirs = _shape(sibling.config.get)
-            if not theirs.vocab_size and (tokenizer == "char") == (sibling.config["data.tokenizer"] == "char"):
-                rest = theirs.parameters(0)
-                return model.parameters(round((sibling.metrics[PARAMETERS] - rest) / (theirs.parameters(1) - rest)))
-        return model.parameters(_likely_vocabulary(model, tokenizer))
-
-    @classmethod
-    def tokens_of(cls, lookup: Callable[[str], Any]) -> float | None:
-        steps, unit = durations.parse(shared.Train(duration=lookup("train.duration")).duration)
-        if unit != "step":
-            return super().tokens_of(lookup)
-        return float(steps) * lookup("train.batch_size") * (lookup("data.sequence_length") or lookup("model.context"))
-
-    @classmethod
-    def step_of(cls, values: Mapping[str, Any]) -> tuple[float, float]:
-        model = _shape(values.get)
-        length = values["data.sequence_length"] or model.context
-        parameters = model.parameters(_likely_vocabulary(model, values["data.tokenizer"]))
-        return values["train.batch_size"] * length, model.flops_per_token(parameters, length)
 
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()
@@ -144,7 +96,9 @@ class Config(shared.TrainingConfig):
             yield Finding(
                 "data.sequence_length", f"data.sequence_length is {self.length}, above model.context, {model.context}."
             )
-        for split, path in ((x, path) for x in ("train", "validation") for path in listed(getattr(self.data, x) or [])):
+        for split, path in (
+            (x, path) for x in ("train", "validation") for path in as_list(getattr(self.data, x) or [])
+        ):
             if tables.suffix(path) in ARCHIVES:  # it may hold plain text
                 continue
             if tables.suffix(path) in tables.SUFFIXES:
@@ -186,19 +140,9 @@ class Config(shared.TrainingConfig):
 
     @property
     def likely_vocabulary(self) -> int:
-        return _likely_vocabulary(self.model, self.data.tokenizer)
-
-    def memory(self, workers: int, accelerator: str, device_bytes: float) -> tuple[int, int]:
-        parameters = self.model.parameters(self.likely_vocabulary)
-        return parameters, memory.estimate(self, workers, accelerator, device_bytes)
+        return likely_vocabulary(self.model, self.data.tokenizer)
 
 
-def _likely_vocabulary(model: Model, tokenizer: str) -> int:
+def likely_vocabulary(model: Model, tokenizer: str) -> int:
     """Before the tokenizer is at hand, it is taken as GPT-2's, and that of `char` as 100."""
     return model.vocab_size or (100 if tokenizer == "char" else GPT2_VOCABULARY)
-
-
-def _shape(lookup: Callable[[str], Any]) -> Model:
-    """With only the keys that its size depends on."""
-    names = ("depth", "width", "context", "vocab_size", "bias", "tie_embeddings")
-    return Model(**{name: lookup(f"model.{name}") for name in names})

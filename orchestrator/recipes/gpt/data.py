@@ -17,9 +17,9 @@ from orchestrator.data import streams, tables
 from orchestrator.data.faults import Faults
 from orchestrator.recipes.gpt.config import TOKEN_FILES, Config
 from orchestrator.training import pretrained
-from orchestrator.training.sources import Source
+from orchestrator.training.splits import Source
 from orchestrator.training.task import Batch
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 FORMAT = 1
 PIECE = 1 << 16  # characters

@@ -19,7 +19,7 @@ from orchestrator.training.optimizers import Factors
 from orchestrator.training.pipeline.layers import Layered
 from orchestrator.training.task import Batch, LanguageTask, perplexity, token_losses
 from orchestrator.training.trainer import Trainer, train
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 
 class Pretraining(LanguageTask):

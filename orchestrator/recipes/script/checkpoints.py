@@ -1,7 +1,6 @@
 """The folder that a script saves into, and the copies of it that become the trial's checkpoints."""
 
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -9,8 +8,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.store.sweeps import BELONGINGS, OLD_BOOKMARK, SCRIPT_CHECKPOINT, SCRIPT_SPARES
-from orchestrator.trial import Trial
+from orchestrator.store.migrations import format1_checkpoints
+from orchestrator.store.sweeps import OUTPUT_SNAPSHOT, SCRIPT_CHECKPOINT, SCRIPT_SPARES
+from orchestrator.trial.trial import Trial
 
 NOT_WEIGHTS = re.compile(
     r"tfevents|\.(log|out|err|csv|jsonl|png|jpe?g|svg|pdf|html|md|py|lock)$"
@@ -47,7 +47,7 @@ class CheckpointFolder:
         self.trial, self.path = trial, trial.folder / SCRIPT_CHECKPOINT
         self.spares = trial.folder / SCRIPT_SPARES
         self._spared: Listing = {}  # at the last report
-        self.keeper = trial.ranks.local_rank == 0
+        self.keeper = trial.context.ranks.local_rank == 0
         self.copied: Listing = {}
         self._restored: list[int] = []  # open, since a script may replace a file that it has read
         self._read: bool | None = None
@@ -59,10 +59,10 @@ class CheckpointFolder:
         wait_for_all()
         self.path.mkdir(exist_ok=True)
         if source and self.keeper:
-            ours = shutil.ignore_patterns(OLD_BOOKMARK, BELONGINGS)
+            ours = shutil.ignore_patterns(format1_checkpoints.UNREPORTED_FILE, OUTPUT_SNAPSHOT)
             shutil.copytree(source, self.path, ignore=ours, dirs_exist_ok=True)
-        if source and (source / OLD_BOOKMARK).exists():
-            self.trial.assignment.bookmark = {"unreported": json.loads((source / OLD_BOOKMARK).read_text())}
+        if source and (old_state := format1_checkpoints.reader_state(source)):
+            self.trial.context.resume.reader_state = old_state
         if source and self.trial.rank == 0:
             self._watch_reads()
         wait_for_all()

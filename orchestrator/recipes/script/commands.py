@@ -6,7 +6,8 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from orchestrator.core.recipe import Level, Locator, Missing
+from orchestrator.core.findings import Level
+from orchestrator.core.paths import Locator, MissingPath
 
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 SHELLS = ("bash", "sh", "zsh", "dash")
@@ -51,7 +52,7 @@ class _Search:
     def file(self, at: int) -> Found:
         if not self.locator.existing("command", self.path(at)):
             where = "" if os.path.isabs(self.words[at]) else f" in {self.folder}"
-            raise Missing(f"runs {self.words[at]}, but there is no such file{where}", Level.BLOCKER)
+            raise MissingPath(f"runs {self.words[at]}, but there is no such file{where}", Level.BLOCKER)
         if os.path.isdir(self.path(at)):
             return None, self.locator.existing("command", os.path.join(self.path(at), "__main__.py"))
         return at, self.path(at)
@@ -66,7 +67,7 @@ class _Search:
         elif word and word not in ("python", "python3") and not shutil.which(word, path=search_path()):
             if word.endswith(SUFFIXES) or os.path.isfile(self.path(at)):
                 return self.file(at)
-            raise Missing(f"runs {word}, but no such program is on the PATH", self.absent_tool)
+            raise MissingPath(f"runs {word}, but no such program is on the PATH", self.absent_tool)
         if runs_others:
             return self.launched(at + 1) if name in LAUNCHERS else self.interpreted(at + 1, name in SHELLS)
         follows = at + 1 < len(self.words) and self.words[at + 1].endswith(SUFFIXES)
@@ -100,6 +101,6 @@ class _Search:
         if file and "-packages/" not in file and not file.startswith(os.path.dirname(os.__file__)):
             return None, file
         if not file and os.path.basename(self.words[program_at(self.words)]) == self.words[program_at(self.words)]:
-            raise Missing(f"runs the module {name}, but it cannot be found from {self.folder}", self.absent_tool)
+            raise MissingPath(f"runs the module {name}, but it cannot be found from {self.folder}", self.absent_tool)
         launches = name.startswith(("torch.distributed.", "accelerate.", "deepspeed."))
         return self.launched(at + 1) if launches else (None, None)

@@ -7,12 +7,14 @@ from pydantic import model_validator
 
 from orchestrator.core import paths
 from orchestrator.core.config import FreeMap, Section, Text, Texts, key, section
-from orchestrator.core.recipe import Finding, Level, Locator, Missing, PathResolver, RecipeConfig
+from orchestrator.core.findings import Finding, Level
+from orchestrator.core.paths import Locator, MissingPath
+from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.core.values import as_text, digest
 from orchestrator.recipes import placeholders
+from orchestrator.recipes.capture import config as sources
 from orchestrator.recipes.script import arguments as passing
-from orchestrator.recipes.script import commands, corrections, patterns
-from orchestrator.recipes.sources import config as sources
+from orchestrator.recipes.script import commands, patterns
 
 SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 
@@ -35,17 +37,6 @@ class Metrics(sources.Metrics):
 
 
 class Config(RecipeConfig):
-    name = "script"
-    own_code = own_defaults = saves_unasked = launches = True
-    neutral, harmless = ("resources", "resume"), ("resume",)
-    corrections = corrections.ALL
-    starter = {
-        "command": ["python", "train.py"],
-        "params": {"lr": 0.001, "depth": 2},
-        "objective": {"minimize": "loss"},
-        "space": {"params.depth": [2, 4], "params.lr": {"loguniform": [0.0001, 0.1]}},
-    }
-
     command: Texts = key(..., "The program and its arguments, run with no shell. The params follow, or go at {params}.")
     params: FreeMap = key({}, "What the script is given. Axes are `params.NAME`.")
     arguments: Arguments = section(Arguments)
@@ -66,22 +57,6 @@ class Config(RecipeConfig):
 
     def outputs(self) -> Iterator[tuple[str, str]]:
         return placeholders.fixed_outputs(self.params, self.command)
-
-    @classmethod
-    def path_keys(cls, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
-        yield "script", _script
-        yield "code", paths.globs
-
-    @classmethod
-    def locate(cls, values: dict[str, Any], locator: Locator) -> Iterator[Finding]:
-        yield from super().locate(values, locator)
-        try:
-            if words := _words(values.get("command")):
-                values["command"] = words
-                yield from _enter_folder(values, locator)
-                _find_script(values, locator)
-        except Missing as error:
-            yield Finding("command", str(error), error.level)
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         if not self.command or not self.command[0]:
@@ -105,9 +80,20 @@ class Config(RecipeConfig):
                 yield Finding(name, f"{name} holds a NUL character, which no program can be given.")
 
 
-def _script(key: str, value: Any, locator: Locator) -> Any:
+def resolve_command(values: dict[str, Any], locator: Locator) -> Iterator[Finding]:
+    """Split the command into words, and resolve its folder and its script, in place."""
+    try:
+        if words := _words(values.get("command")):
+            values["command"] = words
+            yield from _enter_folder(values, locator)
+            _find_script(values, locator)
+    except MissingPath as error:
+        yield Finding("command", str(error), error.level)
+
+
+def resolve_script(key: str, value: Any, locator: Locator) -> Any:
     if isinstance(value, str) and not locator.existing(key, value):
-        raise Missing("does not exist", Level.BLOCKER)
+        raise MissingPath("does not exist", Level.BLOCKER)
     return paths.data_file(key, value, locator)
 
 
@@ -119,9 +105,11 @@ def _words(command: Any) -> list[str] | None:
     try:
         words = shlex.split(command)
     except ValueError:
-        raise Missing("has a quote that is never closed. Write it as a list, such as [python, train.py]") from None
+        raise MissingPath("has a quote that is never closed. Write it as a list, such as [python, train.py]") from None
     if found := SHELL_WORDS.intersection(words):
-        raise Missing(f"holds {min(found)}, but no shell reads it. Put the steps in a script, and run [bash, run.sh]")
+        raise MissingPath(
+            f"holds {min(found)}, but no shell reads it. Put the steps in a script, and run [bash, run.sh]"
+        )
     return None if "\0" in command else words
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.recipes.sources import taps
-from orchestrator.recipes.sources.taps.channel import BELL, EVENTS, TAKEN
+from orchestrator.recipes.capture import taps
+from orchestrator.recipes.capture.taps.channel import BELL, EVENTS, TAKEN
 
 
 class Events:

@@ -12,15 +12,15 @@ import yaml
 
 from orchestrator.core.usercode import import_root
 from orchestrator.recipes import placeholders
+from orchestrator.recipes.capture import tracked
 from orchestrator.recipes.script import arguments, commands
 from orchestrator.recipes.script.checkpoints import CheckpointFolder
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.events import Events
 from orchestrator.recipes.script.process import Process
-from orchestrator.recipes.sources import tracked
-from orchestrator.trial import Trial
 from orchestrator.trial.inputs import with_startup
 from orchestrator.trial.overlay import on_disk
+from orchestrator.trial.trial import Trial
 
 STANDIN = Path(__file__).with_name("standin")
 WANDB_VERSION = "0.22.0"
@@ -35,7 +35,7 @@ def free_port() -> int:
 
 def may_save(config: Config, trial: Trial) -> bool:
     """Whether the script seems to know of the checkpoint folder."""
-    code = [*trial.inputs.copy.values(), *filter(None, [on_disk(config.script or "")])]
+    code = [*trial.context.inputs.copy.values(), *filter(None, [on_disk(config.script or "")])]
     named = "{trial.checkpoint}" in json.dumps([config.command, config.params, config.resume])
     return named or any(b"SWEEP_TRIAL_CHECKPOINT" in source for source in code)
 
@@ -65,14 +65,14 @@ def start(config: Config, trial: Trial, folder: CheckpointFolder, scratch: Path,
         environment |= {arguments.variable(name): arguments.text(value, spelling) for name, value in values.items()}
     if config.wandb:
         environment |= _wandb(values, trial, scratch)
-    environment |= trial.inputs.reads.share(trial.inputs, scratch)
+    environment |= trial.context.inputs.share_with_children(scratch)
     environment["PYTHONPATH"] = with_startup(environment.get("PYTHONPATH"))
     # `env PYTHONPATH=src python ...` would otherwise run without the copy of the code.
     for at in range(commands.program_at(words)):
         words[at] = re.sub(r"(?<=^PYTHONPATH=).*", lambda found: with_startup(found[0]), words[at])
-    if trial.assignment.debug:  # Hydra would catch an exception
-        environment |= {"SWEEP_DEBUG": "exceptions" if trial.assignment.debugger else "1", "HYDRA_FULL_ERROR": "1"}
-    return Process(words, _folder(config, trial), environment, typing=trial.assignment.debug)
+    if trial.context.options.debug:  # Hydra would catch an exception
+        environment |= {"SWEEP_DEBUG": "exceptions" if trial.context.options.debugger else "1", "HYDRA_FULL_ERROR": "1"}
+    return Process(words, _folder(config, trial), environment, typing=trial.context.options.debug)
 
 
 def _with_interpreter(words: list[str]) -> list[str]:

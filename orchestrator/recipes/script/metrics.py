@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from orchestrator.core.messages import Wrote
+from orchestrator.core.messages import WroteOutside
+from orchestrator.recipes.capture import tracked
+from orchestrator.recipes.capture.curve import Curve
+from orchestrator.recipes.capture.readings import Reading, Stream, Trust
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.near_misses import NearMisses
 from orchestrator.recipes.script.output import OUTPUT, OutputReader
-from orchestrator.recipes.sources import tracked
-from orchestrator.recipes.sources.curve import Curve
-from orchestrator.recipes.sources.readings import Reading, Stream, Trust
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 SUMMARIES = ("min", "max", "best", "last")  # W&B names a metric's summary `loss.min`
 SEVERAL_RUNS = (
@@ -21,7 +21,7 @@ SEVERAL_RUNS = (
 
 class MetricReader:
     def __init__(self, config: Config, trial: Trial, was_read: Callable[[], bool | None]) -> None:
-        self.trial, self.objectives = trial, trial.assignment.objectives
+        self.trial, self.objectives = trial, trial.context.judging.objectives
         self.trust = Trust(config.metrics.sources, first="wandb" if config.wandb else None)
         self.curve = Curve(trial, self.trust, counted=config.wandb, was_read=was_read)
         self.settling = False  # a training loop has evaluated, and will say when it has saved
@@ -76,7 +76,7 @@ class MetricReader:
     def wrote(self, path: str) -> None:
         if path not in self.elsewhere and len(self.elsewhere) < 10 and not tracked.is_own(self.trial, path):
             self.elsewhere.add(path)
-            self.trial.tell(Wrote(path))
+            self.trial.context.tell(WroteOutside(path))
 
     def finish(self, seconds: float) -> None:
         """The script has ended well."""

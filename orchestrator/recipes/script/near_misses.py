@@ -2,8 +2,8 @@
 
 import re
 
+from orchestrator.recipes.capture.choice import advice, as_setting, shorten
 from orchestrator.recipes.script.output import split_bar
-from orchestrator.recipes.sources.choice import advice, as_setting, shorten
 
 SHOWN = 3
 SAME = {"valid": "val", "validation": "val", "eval": "val", "accuracy": "acc", "training": "train"}

@@ -5,11 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from orchestrator.recipes.script import parsing
-from orchestrator.recipes.script.parsing import Pair
-from orchestrator.recipes.script.patterns import Patterns
-from orchestrator.recipes.sources.choice import advice, shorten
-from orchestrator.recipes.sources.readings import (
+from orchestrator.recipes.capture.choice import advice, shorten
+from orchestrator.recipes.capture.readings import (
     BAR,
     LOOSE,
     MEAN,
@@ -23,6 +20,9 @@ from orchestrator.recipes.sources.readings import (
     phase_of,
     whole,
 )
+from orchestrator.recipes.script import parsing
+from orchestrator.recipes.script.parsing import Pair
+from orchestrator.recipes.script.patterns import Patterns
 
 OUTPUT = "output"
 TQDM = re.compile(r"\[\d[\d:]*(?:<[\d:?]+)?, +[\d.?]+ ?(?:\w+/s|s/\w+)(?:[^][]|\[[^][]*\])*\]?")

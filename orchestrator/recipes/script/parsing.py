@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from orchestrator.recipes.sources.readings import ANY_PHASE, COUNTERS, LOOSE, PLAIN, names_a_phase, phase_of
+from orchestrator.recipes.capture.readings import ANY_PHASE, COUNTERS, LOOSE, PLAIN, names_a_phase, phase_of
 
 LONGEST = 100_000
 NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"

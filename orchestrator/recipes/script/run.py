@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.errors import NoObjective, TrialError
-from orchestrator.core.messages import Learned
+from orchestrator.core.messages import ProfileUpdate
 from orchestrator.core.records import Attribution
+from orchestrator.recipes.capture import tracked
 from orchestrator.recipes.script import launching
 from orchestrator.recipes.script.checkpoints import CheckpointFolder, weights_in
 from orchestrator.recipes.script.config import Config
@@ -18,9 +19,9 @@ from orchestrator.recipes.script.events import Events
 from orchestrator.recipes.script.metrics import MetricReader
 from orchestrator.recipes.script.process import Process
 from orchestrator.recipes.script.timeline import QUIET, Timeline
-from orchestrator.recipes.sources import tracked
-from orchestrator.trial import Trial, TrialStopped
 from orchestrator.trial.ranks import HEARTBEAT
+from orchestrator.trial.reporter import TrialStopped
+from orchestrator.trial.trial import Trial
 
 TICK, SHORT_TICK = 0.1, 0.02  # the second while a report waits for its weights
 # How long a copy waits for a folder that keeps changing, for a file that stays open, and for one being written.
@@ -30,7 +31,8 @@ EMPTY, UNCHANGED, CHANGED = range(3)
 
 
 def run(config: Config, trial: Trial) -> None:
-    trial.beats_for_another = trial.describes_saves = True
+    trial.context.reporter.heartbeats_show_life = False
+    trial.context.saver.recipe_describes_forks = True
     folder = CheckpointFolder(trial, launching.may_save(config, trial))
     folder.restore(lambda: _exchange(trial))
     readings = MetricReader(config, trial, folder.was_read)
@@ -40,9 +42,9 @@ def run(config: Config, trial: Trial) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(folder.stop_watching)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sweep-script-")))
-            stack.callback(trial.inputs.reads.close)
+            stack.callback(trial.context.inputs.reads.close)
             running = stack.enter_context(contextlib.ExitStack())  # it ends after the events, for which it may wait
-            events = Events(scratch, trial.assignment.objectives, readings.trust.sources)
+            events = Events(scratch, trial.context.judging.objectives, readings.trust.sources)
             stack.callback(events.close)
             running.callback((process := launching.start(config, trial, folder, scratch, events, port)).close)
             ScriptMonitor(config, trial, process, events, readings, folder).follow()
@@ -55,7 +57,7 @@ def run(config: Config, trial: Trial) -> None:
 
 def _exchange(trial: Trial, *numbers: int) -> list[list[int]]:
     """Each rank's numbers, once all have come here."""
-    return trial.ranks.agree(HEARTBEAT, numbers)
+    return trial.context.ranks.agree(HEARTBEAT, numbers)
 
 
 class ScriptMonitor:
@@ -69,11 +71,11 @@ class ScriptMonitor:
         folder: CheckpointFolder,
     ) -> None:
         self.trial, self.process, self.events, self.readings, self.folder = trial, process, events, readings, folder
-        self.curve, self.state, self.step = readings.curve, RUNNING, trial.assignment.step
+        self.curve, self.state, self.step = readings.curve, RUNNING, trial.context.resume.step
         self._needs_weights = bool(config.resume)  # its arguments would fail on a folder of logs
         self._started, self._frozen_for = time.monotonic(), 0.0
         self._looked = self._listened = 0.0
-        self.timeline = Timeline(0.0, folder.is_known, trial.assignment.habits.get("lag"))
+        self.timeline = Timeline(0.0, folder.is_known, trial.context.options.program_profile.get("lag"))
         self._listing, self._timed = folder.listing(), self.curve.waiting[-1] if self.curve.waiting else None
         self._exact: dict[str, int | None] = {}
         self._logs = 0  # before the latest report
@@ -89,10 +91,10 @@ class ScriptMonitor:
             self._follow()
         finally:
             if steps := self.timeline.steps(finished=self.state == ENDED) | self._exact:
-                self.trial.tell(Attribution(self.trial.id, steps))
+                self.trial.context.tell(Attribution(self.trial.id, steps))
             lag = self.timeline.lag or (0.0 if self.state == ENDED else None)
-            if lag is not None and lag > self.trial.assignment.habits.get("lag", -1):
-                self.trial.tell(Learned({"lag": lag}))
+            if lag is not None and lag > self.trial.context.options.program_profile.get("lag", -1):
+                self.trial.context.tell(ProfileUpdate({"lag": lag}))
 
     def _follow(self) -> None:
         busy = False
@@ -136,9 +138,9 @@ class ScriptMonitor:
             order["inside"] = bool(order["saved"] and self.folder.holds([order["saved"]]))
             order["spares"] = not saved and self.folder.are_spares(self._listing)
             self.folder.drop_superseded()
-        if "restarted" in (order := self.trial.ranks.share(order)[0]):
+        if "restarted" in (order := self.trial.context.ranks.share(order)[0]):
             self.step, self._exact = 0, {}
-            return self.trial.retract(order["restarted"])
+            return self.trial.context.retract(order["restarted"])
         self.step, metrics = order["step"], evaluation.metrics if self.trial.rank == 0 else {}
         save = functools.partial(self.save, ripe=True, exact=order["inside"]) if saved else None
         in_shards = order["inside"] and self.trial.world_size > 1  # other nodes may have parts
@@ -207,7 +209,9 @@ class ScriptMonitor:
     def export(self, path: str, target: Path) -> None:
         """What a training loop has just saved. It waits meanwhile."""
         if self.trial.rank == 0:
-            self._exact[str(self.trial.saving)] = tracked.copy_weights(self.trial, path, target, self.step)
+            self._exact[str(self.trial.context.saver.writing)] = tracked.copy_weights(
+                self.trial, path, target, self.step
+            )
             self.readings.wrote(path)
 
     def save(self, target: Path, ripe: bool = False, exact: bool = False) -> None:
@@ -234,31 +238,35 @@ class ScriptMonitor:
 
     def _copy(self, target: Path, exact: bool) -> None:
         self.folder.copy(target)
-        self.timeline.copied(name := str(self.trial.saving))
+        self.timeline.copied(name := str(self.trial.context.saver.writing))
         self._exact |= {name: self.step} if exact else {}
-        self.trial.bookmark = self.trial.ranks.share(self.curve.bookmark() if self.trial.rank == 0 else {})[0]
-        if self.trial.assignment.shares:
+        self.trial.context.saver.reader_state = self.trial.context.ranks.share(
+            self.curve.bookmark() if self.trial.rank == 0 else {}
+        )[0]
+        if self.trial.context.fork_plan.at:
             self._describe(name, target)
 
     def _describe(self, name: str, target: Path) -> None:
         """The script may have run past the fork, so other trials start only from a copy that is known not to have."""
-        trial, for_others = self.trial, self.trial.forks.serving is not None
-        trial.keep_belongings(target, without=(self.folder.path, self.folder.spares))
+        trial, for_others = self.trial, self.trial.context.forks.serving is not None
+        trial.context.saver.snapshot_outputs(target, without=(self.folder.path, self.folder.spares))
         certain = for_others and trial.rank == 0 and not self.curve.waiting and self.curve.retraction is None
         if certain and name not in self._exact:
             of_this_step = self.timeline.steps(finished=self.state == ENDED)[name] == self.step
             certain = self.timeline.is_behind() and (of_this_step or self.curve.tells_repeats)
-        point = trial.forks.point(name, self.step, at_report=True, has_files=True)
-        trial.tell(replace(point, open=certain, logs=self._logs if for_others else point.logs))
+        point = trial.context.forks.point(name, self.step, at_report=True, has_files=True)
+        trial.context.tell(replace(point, open=certain, logs=self._logs if for_others else point.logs))
 
     def failure(self, rank: int, unsaved: bool) -> TrialError:
         """Every rank raises the same error, so that the group stays warm."""
         if unsaved:  # for the retry
             self.trial.heartbeat(self.step, self.save, due=True)
-        cause = self.trial.ranks.share(self.process.failure() if self.trial.rank == rank else "")[rank]
+        cause = self.trial.context.ranks.share(self.process.failure() if self.trial.rank == rank else "")[rank]
         return TrialError(f"The script{f' of rank {rank}' * (self.trial.world_size > 1)} {cause}")
 
     def require_report(self) -> None:
         lacking = self.trial.rank == 0 and not self.curve.reported
-        if message := self.trial.ranks.share(self.readings.missing() + self.process.last_lines() if lacking else "")[0]:
+        if message := self.trial.context.ranks.share(
+            self.readings.missing() + self.process.last_lines() if lacking else ""
+        )[0]:
             raise NoObjective(message)

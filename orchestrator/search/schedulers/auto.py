@@ -14,15 +14,15 @@ import numpy
 
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Note, Report
-from orchestrator.search import curves
-from orchestrator.search import gaussian_process as gp
-from orchestrator.search.budget import Budget
+from orchestrator.search.budget.budget import Budget
+from orchestrator.search.models import curves
+from orchestrator.search.models import gaussian_process as gp
 from orchestrator.search.schedulers.base import SLACK, Candidate, Decision, Scheduler
 from orchestrator.search.schedulers.costs import Costs
 from orchestrator.search.schedulers.field import Field
 from orchestrator.search.schedulers.outlook import Outlook
-from orchestrator.search.sources import Sources
-from orchestrator.search.surrogate import OPENING, Place, Surrogate, best_first
+from orchestrator.search.warm_start.sources import Sources
+from orchestrator.search.warm_start.surrogate import OPENING, Place, Surrogate, best_first
 from orchestrator.spec import methods
 from orchestrator.spec.space import Cell, Point
 

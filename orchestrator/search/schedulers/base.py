@@ -5,17 +5,18 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from orchestrator.core.history import ENDED, TrialRecord
 from orchestrator.core.messages import Action
-from orchestrator.core.ranking import Objective, losses, window_mean
 from orchestrator.core.records import Checkpoint, Note, Report
+from orchestrator.core.scoring.curve import window_mean
+from orchestrator.core.scoring.objective import Objective, report_losses
+from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.spec import methods
 from orchestrator.spec.space import Cell, Point
 from orchestrator.spec.trials import TrialSpec
 
 if TYPE_CHECKING:
-    from orchestrator.search.budget import Budget
-    from orchestrator.search.sources import Sources
+    from orchestrator.search.budget.budget import Budget
+    from orchestrator.search.warm_start.sources import Sources
 
 SLACK = 1 - 1e-9  # 3 * 0.2 is not quite 0.6
 LAST_RUNG = 2 / 3  # of a run. A later stop would save too little, and lose a final score
@@ -50,7 +51,7 @@ class Candidate:
         if known != breaks:
             self.progress, self.scores, self.values, self.counts, self._reported, count = [], [], [], [], [], 0
         for made, report in enumerate([*self.record.reports[count:], *arriving], start=count + 1):
-            if found := losses(report, [self.objective]):
+            if found := report_losses(report, [self.objective]):
                 self.progress.append(max([report.progress, *self.progress[-1:]]))
                 self._reported.append(found[0])
                 self.values.append(value := window_mean(self._reported[-self.objective.smooth :]))
@@ -66,7 +67,9 @@ class Candidate:
 
     def _wsd(self) -> tuple[int, float] | None:
         """Under that schedule: its length, and the progress after which it cools down."""
-        if self.spec.config.own_code or (path := self.spec.trajectory(self.record.scale)).cools_after is None:
+        if (not self.spec.recipe.forks_at_any_step) or (
+            path := self.spec.trajectory(self.record.scale)
+        ).cools_after is None:
             return None
         return path.length, path.cools_after / max(path.length, 1)
 

@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy
 
-from orchestrator.core.recipe import FLOPS
-from orchestrator.search.budget import Budget
-from orchestrator.search.columns import Array, Trend
-from orchestrator.search.gaussian_process import MODELLED
-from orchestrator.search.run_times import pace
+from orchestrator.core.metric_names import FLOPS
+from orchestrator.search.budget.budget import Budget
+from orchestrator.search.budget.run_times import pace
+from orchestrator.search.models.columns import Array, Trend
+from orchestrator.search.models.gaussian_process import MODELLED
 from orchestrator.search.schedulers.base import Candidate
-from orchestrator.search.surrogate import Place
+from orchestrator.search.warm_start.surrogate import Place
 
 PREMIUM = 0.02  # the expected improvement that is asked for each leader's run that a trial costs, past two
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from functools import cached_property
 
-from orchestrator.search import curves
+from orchestrator.search.models import curves
 from orchestrator.search.schedulers.base import SLACK, Candidate, Phase
 from orchestrator.search.schedulers.costs import Costs
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy
 
-from orchestrator.search import gaussian_process as gp
-from orchestrator.search.columns import Array
+from orchestrator.search.models import gaussian_process as gp
+from orchestrator.search.models.columns import Array
 from orchestrator.search.schedulers.base import Candidate
 from orchestrator.search.schedulers.field import Field
-from orchestrator.search.surrogate import Place, Surrogate
+from orchestrator.search.warm_start.surrogate import Place, Surrogate
 
 EARLY_RANK = 0.7, 0.7  # the mean and deviation of its weight, before any trial has settled
 

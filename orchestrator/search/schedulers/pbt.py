@@ -5,9 +5,9 @@ import math
 import random
 from typing import Any
 
-from orchestrator.core.history import UNFINISHED, TrialRecord
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Report
+from orchestrator.core.trial_record import UNFINISHED, TrialRecord
 from orchestrator.search.schedulers.base import SLACK, Candidate, Decision, Scheduler
 from orchestrator.spec.axes import Choice, Searched
 from orchestrator.spec.space import Cell, Point, at_random

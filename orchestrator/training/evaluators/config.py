@@ -7,7 +7,8 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from orchestrator.core import paths
 from orchestrator.core.config import Section, Text, key
-from orchestrator.core.recipe import Finding, Locator, Missing, PathResolver
+from orchestrator.core.findings import Finding
+from orchestrator.core.paths import Locator, MissingPath, PathResolver
 from orchestrator.data import tables
 from orchestrator.training.durations import Interval
 
@@ -60,7 +61,7 @@ def evaluator_path_keys(values: dict[str, Any]) -> Iterator[tuple[str, PathResol
             return value
         root = name.removesuffix("tasks") + "root"
         if value not in TASK_LISTS or not isinstance(values.get(root), str):
-            raise Missing(f"must map names to files, or be one of {', '.join(TASK_LISTS)} with a `root` folder")
+            raise MissingPath(f"must map names to files, or be one of {', '.join(TASK_LISTS)} with a `root` folder")
         folder = locator.require(root, values.pop(root))
         values.update({f"{name}.{task}": os.path.join(folder, f"{task}.jsonl") for task in TASK_LISTS[value]})
         return {}

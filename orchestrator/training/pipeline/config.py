@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from orchestrator.core.config import Seconds, Section, Text, key, section
-from orchestrator.core.recipe import Finding, Level
+from orchestrator.core.findings import Finding, Level
 from orchestrator.training.config import Train
 from orchestrator.training.optimizer_config import Optimizer
 

@@ -14,7 +14,7 @@ from orchestrator.training.pipeline.allocation import DoesNotFit, allocate
 from orchestrator.training.pipeline.layers import Layer
 from orchestrator.training.pipeline.partition import MIB, Partition, PartitionProblem
 from orchestrator.training.pipeline.profiling import LayerProfile, Profiles
-from orchestrator.trial import Trial
+from orchestrator.trial.trial import Trial
 
 
 class Partitioner:
@@ -90,7 +90,7 @@ def publish(plan: Partition, record: dict[str, Any], trial: Trial) -> None:
     for rank, device in enumerate(record["devices"]):
         metrics[f"device_{rank}"] = {name: device[name] for name in ("block_seconds", "memory_mib")}
     trial.log({"pipeline": metrics})
-    stem = "pipeline" if trial.assignment.start == 1 else f"pipeline-start-{trial.assignment.start}"
+    stem = "pipeline" if trial.context.start_count == 1 else f"pipeline-start-{trial.context.start_count}"
     with tempfile.TemporaryDirectory() as scratch:
         for suffix, text in ((".json", json.dumps(record, indent=1)), (".svg", planning.draw(record))):
             (path := Path(scratch, stem + suffix)).write_text(text, encoding="utf-8")

@@ -17,8 +17,8 @@ from orchestrator.training.pipeline.layers import Activations, Form, Layer, Laye
 from orchestrator.training.pipeline.partition import MIB
 from orchestrator.training.pipeline.stage import Clock
 from orchestrator.training.task import Batch
-from orchestrator.trial import Trial
 from orchestrator.trial.randomness import separate_randomness
+from orchestrator.trial.trial import Trial
 
 GPU_RESERVE = 500 * MIB
 WARMUP = 2

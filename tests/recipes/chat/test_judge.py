@@ -8,7 +8,7 @@ import pytest
 from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat import judge, rubrics
 from orchestrator.recipes.chat.sections import Judge
-from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.worker_cache import WorkerCache
 from tests.support.local import run_trial
 
 KEY = "sk-never-to-be-seen"
@@ -121,7 +121,7 @@ def test_a_judge_that_cannot_be_asked_costs_no_training(tmp_path, judged, server
 
 
 def test_the_request_adapts_to_a_reasoning_model_once(tmp_path, judged, server):
-    server.script, kept = ["reasoning"], Keepsakes()
+    server.script, kept = ["reasoning"], WorkerCache()
     assert [run_trial(tmp_path, judged, kept=kept).metrics["eval/judge_failed"] for _ in range(2)] == [0, 0]
     assert len(server.seen) == 3 + 2 * 6
     assert server.seen[-1][2].keys() == {"model", "messages", "max_completion_tokens"}

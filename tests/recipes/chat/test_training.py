@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from orchestrator.core.errors import TrialError
 from orchestrator.core.records import Report, Warned
 from orchestrator.recipes.chat import base, export, run
-from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.worker_cache import WorkerCache
 from tests.support.local import run_trial
 
 FULL = {"lora.enabled": False}
@@ -73,7 +73,7 @@ def test_loss_is_that_of_plain_transformers_on_each_unpadded_example(tmp_path, s
 def test_a_reused_base_keeps_no_trace_and_loads_once(tmp_path, spec, monkeypatch):
     fresh = run_trial(tmp_path, spec)
     whole = run_trial(tmp_path, spec, FULL).weights
-    kept, loads, load = Keepsakes(), [], base.AutoModelForCausalLM.from_pretrained
+    kept, loads, load = WorkerCache(), [], base.AutoModelForCausalLM.from_pretrained
     monkeypatch.setattr(base.AutoModelForCausalLM, "from_pretrained", lambda *x, **y: loads.append(x) or load(*x, **y))
     for earlier in (
         FULL,
@@ -90,7 +90,7 @@ def test_a_reused_base_keeps_no_trace_and_loads_once(tmp_path, spec, monkeypatch
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_a_reused_quantised_base_gives_the_same_score(tmp_path, spec, dtype):
-    kept = Keepsakes()
+    kept = WorkerCache()
     first = run_trial(tmp_path, spec, {"model.dtype": dtype}, kept=kept).metrics
     alone = run_trial(tmp_path, spec, {"model.dtype": dtype, **FULL, "train.duration": 0}, kept=kept).metrics
     run_trial(tmp_path, spec, {"model.dtype": dtype, "lora.unfreeze": "norm", "lora.dora": True, **BLEU}, kept=kept)

@@ -3,17 +3,20 @@ import time
 
 import pytest
 
-from orchestrator.core.messages import Action, Answer, Assignment
-from orchestrator.core.ranking import scored_by
+from orchestrator.core.assignment import Assignment, Judging
+from orchestrator.core.messages import Action, Answer
 from orchestrator.core.records import Checkpoint, Report
+from orchestrator.core.scoring.objective import scored_by
 from orchestrator.recipes.script.run import run
 from orchestrator.spec.loading import load
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
-from orchestrator.trial import Trial, TrialStopped
-from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.context import TrialContext
 from orchestrator.trial.ranks import Ranks
+from orchestrator.trial.reporter import TrialStopped
+from orchestrator.trial.trial import Trial
+from orchestrator.trial.worker_cache import WorkerCache
 from tests.support.local import of_kind
 
 BASE = {"recipe": "script", "command": ["python", "train.py"], "objective": {"minimize": "loss"}, "tracking": False}
@@ -66,15 +69,31 @@ class Scripts:
         loaded = load(file)
         assert not loaded.blockers
         objectives = tuple(objective.metric for objective in loaded.settings.objective)
-        assignment = Assignment("trial", start=time.monotonic_ns(), objectives=objectives, judged=True)
-        assignment.scored_by = scored_by(loaded.settings.objective)
+        assignment = Assignment(
+            "trial", start_count=time.monotonic_ns(), judging=Judging(objectives, every_report=True)
+        )
+        assignment.judging.scored_by = scored_by(loaded.settings.objective)
         if resume:
             saved = resume.of(Checkpoint)[-1]
-            assignment.source, assignment.step, assignment.reports = ("trial", saved.name), saved.step, saved.reports
-            assignment.bookmark = json.loads(json.dumps(saved.bookmark))
+            assignment.resume.source, assignment.resume.step, assignment.resume.reports = (
+                ("trial", saved.name),
+                saved.step,
+                saved.reports,
+            )
+            assignment.resume.reader_state = json.loads(json.dumps(saved.reader_state))
         self.driver = Driver(action, at)
         workspace = Workspace(self.store, "trial", "")
-        trial = Trial(assignment, self.driver, Ranks(), workspace, None, SharedCache(self.store.files), Keepsakes())
+        trial = Trial(
+            TrialContext(
+                assignment,
+                link=self.driver,
+                ranks=Ranks(),
+                workspace=workspace,
+                shared_cache=SharedCache(self.store.files),
+                worker_cache=WorkerCache(),
+            ),
+            None,
+        )
         try:
             run(loaded.cells[cell].first.config, trial)
         except TrialStopped:

@@ -3,9 +3,9 @@
 import pytest
 
 from orchestrator.core.history import History
-from orchestrator.core.ranking import Objective
 from orchestrator.core.records import Definition, Report, Start, StateChange
-from orchestrator.search.staleness import Staleness
+from orchestrator.core.scoring.objective import Objective
+from orchestrator.outcomes.staleness import Staleness
 
 BAR = "epochs:  33%|###  | 1/3 [00:01<00:02,  1.00it/s]"
 

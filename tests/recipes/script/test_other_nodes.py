@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.core.assignment import Assignment, Environment, Judging, Task
 from orchestrator.core.errors import InputChanged
-from orchestrator.core.messages import Action, Assignment
+from orchestrator.core.messages import Action
 from orchestrator.driver.code_copy import CodeCopy
 from orchestrator.driver.preparation import Preparation
 from orchestrator.recipes.script.config import Config
@@ -16,10 +17,11 @@ from orchestrator.spec.loading import load
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.journal import Journal
 from orchestrator.store.workspace import Workspace
-from orchestrator.trial import Trial
-from orchestrator.trial.inputs import Reads
-from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.context import TrialContext
 from orchestrator.trial.ranks import Ranks
+from orchestrator.trial.reads import Reads
+from orchestrator.trial.trial import Trial
+from orchestrator.trial.worker_cache import WorkerCache
 from orchestrator.worker.inputs import localize
 from tests.recipes.script.conftest import BASE, Driver
 
@@ -37,10 +39,25 @@ def test_an_edit_before_the_upload_does_not_reach_the_node(scripts):
     with contextlib.closing(Journal(scripts.store)) as journal:
         (preparation := Preparation(journal)).prepare(planned, copy=True)
     shutil.rmtree(project.folder / "p")
-    assignment = Assignment("trial", objectives=("loss",), files=planned.inputs, uploads=preparation.uploads(planned))
-    assignment.config, driver = planned.config.model_dump(exclude_unset=True), Driver(Action.CONTINUE, None)
-    trial = Trial(assignment, driver, Ranks(), Workspace(scripts.store, "trial", ""), None, cache, Keepsakes())
-    values, trial.inputs = localize(assignment, cache, copy.files, Reads())
+    assignment = Assignment(
+        "trial",
+        judging=Judging(objectives=("loss",)),
+        task=Task(files=planned.inputs),
+        environment=Environment(uploads=preparation.uploads(planned)),
+    )
+    assignment.task.config, driver = planned.config.model_dump(exclude_unset=True), Driver(Action.CONTINUE, None)
+    trial = Trial(
+        TrialContext(
+            assignment,
+            link=driver,
+            ranks=Ranks(),
+            workspace=Workspace(scripts.store, "trial", ""),
+            shared_cache=cache,
+            worker_cache=WorkerCache(),
+        ),
+        None,
+    )
+    values, trial.context.channel.inputs = localize(assignment, cache, copy.files, Reads())
     run(Config.model_validate(values), trial)
     assert driver.curve() == [(1, 2)]
     assert [list(event.modules) for event in driver.events if hasattr(event, "modules")] == [["other.py"]]
@@ -73,7 +90,9 @@ def test_each_shard_of_a_split_reaches_the_node(scripts):
     with contextlib.closing(Journal(scripts.store)) as journal:
         (preparation := Preparation(journal)).prepare(planned, copy=True)
     shutil.rmtree(scripts.project.folder / "set")
-    assignment = Assignment("trial", files=planned.inputs, uploads=preparation.uploads(planned))
-    assignment.config = planned.config.model_dump(exclude_unset=True)
+    assignment = Assignment(
+        "trial", task=Task(files=planned.inputs), environment=Environment(uploads=preparation.uploads(planned))
+    )
+    assignment.task.config = planned.config.model_dump(exclude_unset=True)
     values, _ = localize(assignment, SharedCache(scripts.store.files), {}, Reads())
     assert [Path(file).read_text().strip() for file in values["data"]["train"]] == ["a", "b"]

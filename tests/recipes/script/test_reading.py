@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.core.messages import Assignment
+from orchestrator.core.assignment import Assignment, Judging
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.metrics import MetricReader
 
@@ -18,14 +18,15 @@ class Read:
     """A line is printed, and a tuple (source, step, values) is given to a library."""
 
     def __init__(self, said, objective="loss", after=None, was_read=None, **metrics):
-        assignment = Assignment("trial", start=1, objectives=(objective,), judged=True)
+        assignment = Assignment("trial", judging=Judging((objective,), every_report=True))
         if after:
-            assignment.source, assignment.step = ("trial", "saved"), after.curve[-1][0]
-            assignment.reports = len(after.curve)
-            assignment.bookmark = json.loads(json.dumps(after.reader.curve.bookmark() | {"unreported": []}))
+            assignment.resume.source, assignment.resume.step = ("trial", "saved"), after.curve[-1][0]
+            assignment.resume.reports = len(after.curve)
+            assignment.resume.reader_state = json.loads(json.dumps(after.reader.curve.bookmark() | {"unreported": []}))
         warnings, self.logs = [], {}
-        trial = SimpleNamespace(id="trial", assignment=assignment, reports=assignment.reports, tell=lambda _: None)
-        trial.forks = SimpleNamespace(logs=0)
+        context = SimpleNamespace(**vars(assignment), position=assignment.resume, tell=lambda _: None)
+        context.forks = SimpleNamespace(logs=0)
+        trial = SimpleNamespace(id="trial", context=context)
         trial.warn, trial.log = lambda text, topic="": warnings.append(text), lambda x, _: self.logs.update(x)
         self.reader = MetricReader(Config(command=["train"], metrics=metrics), trial, lambda: was_read)
         for item in textwrap.dedent(said).splitlines() if isinstance(said, str) else said:

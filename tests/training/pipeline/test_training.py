@@ -7,7 +7,7 @@ import torch
 
 from orchestrator.core.errors import TrialError
 from orchestrator.training.pipeline.profiling import Profiler
-from orchestrator.trial.keepsakes import Keepsakes
+from orchestrator.trial.worker_cache import WorkerCache
 from tests.support.local import run_trial
 from tests.training.test_layouts import SGD, assert_same
 
@@ -84,7 +84,7 @@ def test_all_stages_skip_a_step_that_overflows(tmp_path, classify, layout):
 
 
 def test_a_warm_worker_profiles_each_thing_once(tmp_path, gpt, monkeypatch):
-    timed, original, kept = [], Profiler._time, Keepsakes()
+    timed, original, kept = [], Profiler._time, WorkerCache()
     monkeypatch.setattr(Profiler, "_time", lambda *x, **y: timed.append(1) or original(*x, **y))
 
     def timings(changes):

@@ -1,0 +1,1 @@
+"""Computes statistics, importances, range advice and scaling laws from ranked trials."""

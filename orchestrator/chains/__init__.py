@@ -1,0 +1,1 @@
+"""Lets one sweep feed the next."""

@@ -1,0 +1,1 @@
+"""Holds the work of the commands that run no sweep: delete, debug, doctor and slurm."""

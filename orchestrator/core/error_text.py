@@ -1,0 +1,36 @@
+"""Shortens the stored error of a trial, which may be a whole traceback, to the line that matters."""
+
+import re
+
+MISSING_OBJECTIVE = re.compile(r"The \w+ did not report its objective.*")
+EXCEPTION_LINE = re.compile(r"^[\w.]+(?:Error|Exception): .*", re.MULTILINE)
+SCRIPT_EXIT = re.compile(r"The script.*? (exited with status .*?)\. Its last lines:$")
+NUMBER = re.compile(r"\d+(\.\d+)?(e-?\d+)?")
+
+
+def error_summary(error: str | None) -> str:
+    """Return an error in one line. For a script that failed, the line also says how it exited."""
+    first_line, _, rest = _without_quoted_output(error or "").partition("\n")
+    cause = _cause_line(rest)
+    script_exit = SCRIPT_EXIT.match(first_line)
+    if script_exit:
+        return f"{cause} (the script {script_exit[1]})"
+    return cause or first_line
+
+
+def error_signature(error: str) -> str:
+    """Return a text that errors share when they have one cause: the line that names it, without its numbers."""
+    cause = _cause_line(_without_quoted_output(error))
+    return NUMBER.sub("N", cause)[:300]
+
+
+def _without_quoted_output(error: str) -> str:
+    """Cut an error about a missing objective to its first line. The rest quotes the program, and names no cause."""
+    missing_objective = MISSING_OBJECTIVE.match(error)
+    return missing_objective[0] if missing_objective else error.strip()
+
+
+def _cause_line(error: str) -> str:
+    """Return the last line that names an exception, or else the last line. Hydra prints advice after an exception."""
+    exception_lines: list[str] = EXCEPTION_LINE.findall(error)
+    return exception_lines[-1] if exception_lines else error.rpartition("\n")[2]

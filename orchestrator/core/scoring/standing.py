@@ -1,0 +1,119 @@
+"""Gives one trial's score, and says whether it may win and whether it has reached the target."""
+
+import enum
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.core.records import Report
+from orchestrator.core.scoring.curve import LearningCurve
+from orchestrator.core.scoring.objective import Losses, Objective
+from orchestrator.core.trial_record import TrialRecord
+
+# A score's "reach" is how far its trial came. A greater reach ranks first, and these two exceed any progress.
+FULL_RUN = math.inf  # the score counts as that of a whole run
+FULL_BUDGET = sys.float_info.max  # the trial used all the time that it was given, however many steps that made
+
+
+class Tier(enum.IntEnum):
+    """Trials are ordered by tier before their scores are looked at. Only the first tier may win."""
+
+    SCORED = 0
+    FAILED = 1  # it had a score before it failed
+    UNSCORED = 2
+    DIVERGED = 3
+
+
+@dataclass(slots=True)
+class ScoredTrial:
+    """A trial with its score, and the report that gave it."""
+
+    trial: TrialRecord
+    report: Report | None
+    losses: Losses | None
+    reach: float = FULL_RUN  # or the progress that it made, if its score cannot be compared with a whole run's
+
+    @property
+    def tier(self) -> Tier:
+        """The class of outcome by which the trial is ordered first."""
+        if self.trial.state == "diverged":
+            return Tier.DIVERGED
+        if not self.losses:
+            return Tier.UNSCORED
+        return Tier.FAILED if self.trial.state == "failed" else Tier.SCORED
+
+    @property
+    def may_win(self) -> bool:
+        """Whether the trial has a score, and has neither failed nor diverged."""
+        return self.tier is Tier.SCORED
+
+    @property
+    def is_comparable_to_full_runs(self) -> bool:
+        """Whether the trial may win, with a score that more training could not take away."""
+        return self.may_win and self.reach == FULL_RUN
+
+    @property
+    def was_mutated(self) -> bool:
+        """Whether PBT changed the trial's values before its scoring report, so that `params` did not give the score."""
+        if self.report is None:
+            return False
+        return any(change["step"] < self.report.step for change in self.trial.changes)
+
+    @property
+    def sort_key(self) -> tuple[int, float, Losses]:
+        """A key that sorts the best trial first: by tier, then by reach, then by loss."""
+        return self.tier, -self.reach, self.losses or (math.inf,)
+
+    def scores(self, objectives: Sequence[Objective]) -> dict[str, float]:
+        """Return the score for each objective by its metric's name, or nothing if the trial has no score."""
+        pairs = zip(objectives, self.losses or (), strict=False)
+        return {objective.metric: objective.to_score(loss) for objective, loss in pairs}
+
+
+def score_trial(trial: TrialRecord, objectives: Sequence[Objective]) -> ScoredTrial:
+    """Score a trial from its reports.
+
+    A best value holds however the run would have gone on, so it counts as a whole run's. A last value, or the mean of
+    a partial window, does not. A trial that stopped early with such a score ranks behind those that came further.
+    """
+    curve = LearningCurve.of(trial, objectives)
+    scoring_point = curve.best_settled()
+    if scoring_point is None or curve.best is None:
+        return ScoredTrial(trial=trial, report=None, losses=None)
+    score_holds = objectives[0].at == "best" and not curve.best.is_partial
+    if score_holds or trial.state in ("completed", "failed", "diverged"):
+        reach = FULL_RUN
+    elif used_its_budget(trial):
+        reach = FULL_BUDGET
+    else:
+        reach = curve.points[-1].report.progress
+    return ScoredTrial(trial=trial, report=scoring_point.report, losses=scoring_point.losses, reach=reach)
+
+
+def used_its_budget(trial: TrialRecord) -> bool:
+    """Tell whether the trial ran out of time or cancelled itself. A cancellation by `sweep stop` has no error text."""
+    return trial.state == "cancelled" and trial.error is not None
+
+
+def reaches_target(trial: TrialRecord, objectives: Sequence[Objective], arriving: Report | None = None) -> bool:
+    """Tell whether the trial's score meets every `objective.target`, and can no longer be taken away.
+
+    `arriving` is a report that is about to be recorded, and counts too.
+    """
+    target_losses = {
+        index: objective.sign * objective.target
+        for index, objective in enumerate(objectives)
+        if objective.target is not None
+    }
+    if not target_losses or trial.state in ("failed", "diverged"):
+        return False
+    is_completed = trial.state == "completed"
+    if objectives[0].at == "last" and not is_completed:
+        return False
+    curve = LearningCurve.of(trial, objectives)
+    candidates = [curve.best, curve.preview(arriving) if arriving else None]
+    best = min((point for point in candidates if point), default=None)
+    if best is None or (best.is_partial and not is_completed):
+        return False
+    return all(best.losses[index] <= target for index, target in target_losses.items())

@@ -1,0 +1,200 @@
+"""Holds all that the ledger says about one trial."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, get_args
+
+from orchestrator.core import records
+from orchestrator.core.records import Checkpoint, Definition, Exploit, Reason, Report, State, StateChange
+from orchestrator.core.usage import Bill, Usage
+from orchestrator.core.values import is_number
+
+STATES: tuple[State, ...] = get_args(State)
+ENDED: tuple[State, ...] = ("completed", "pruned", "diverged", "cancelled")  # a rerun tries a failed trial again
+UNFINISHED: tuple[State, ...] = ("pending", "running", "paused")
+MIXED = "mixed"  # stands in place of a module's digest, when a trial has run two versions of that module
+
+
+def describe_device(device: str | None, precision: str | None) -> str:
+    """Return a text such as "H100 in bf16". Stored micro batches and fork points are found by it, so keep its form."""
+    return " in ".join(part for part in (device, precision) if part)
+
+
+@dataclass(slots=True)
+class Span:
+    """When and where one attempt ran."""
+
+    slot: int
+    start: float
+    end: float | None = None
+    number: int = 0  # of the record that began the attempt
+
+
+class MetricsFile(NamedTuple):
+    """One Parquet file of a trial's logged metrics."""
+
+    name: str
+    rows: int
+    first: int  # the number of its first record
+    last: int  # the number of its last record
+
+
+class LoggedParam(NamedTuple):
+    """A param that the trial's code gave to its own tracker."""
+
+    number: int  # of the record that brought it
+    value: str
+
+
+@dataclass(slots=True, eq=False)
+class TrialRecord(Definition):
+    """One trial's definition, with the state that its records have given it.
+
+    Snapshots store these fields by name and in this order, so they are part of the store's format.
+    """
+
+    state: State = "pending"
+    reason: Reason | None = None
+    verdict: Any = None  # the settings under which it was pruned, or the time limit that cancelled it
+    error: str | None = None
+    attempts: int = 0  # as the results count them: going on after a scheduler's pause is not a new one
+    starts: int = 0  # every start, also after a scheduler's pause
+    seconds: float = 0.0  # in all attempts that have ended
+    clock: float = 0.0  # the seconds since it last started from nothing, which limits.trial_time bounds
+    saves: bool = False  # whether its code has offered a way to save
+    device: str | None = None
+    precision: str | None = None
+    modules: dict[str, str] = field(default_factory=dict)  # the digest of each local module that it ran
+    revision: int = 0  # of its recipe, when it last started from nothing
+    warnings: dict[str, str] = field(default_factory=dict)  # by topic
+    failed_at: float = -1.0  # the furthest progress at which it has failed, or had to start again
+    retractions: int = 0
+    origin: records.Origin | None = None  # the trial that trained its first steps
+    scale: list[float] = field(default_factory=list)  # the steps in an epoch, and the tokens in a step, once measured
+    step: int = 0  # the furthest that its latest attempt is known to have reached
+    trained: int = 0  # the steps in all its attempts, without those that it took over from another trial
+    micro_batches: dict[str, int] = field(default_factory=dict)  # by shape, where lowered to fit. The latest is last
+    attributions: dict[str, int | None] = field(default_factory=dict)  # the step of each copied checkpoint
+    judged: records.Verdict | None = None  # the scheduler's decision in the attempt that runs
+    archived_sweeps: list[str] = field(default_factory=list)  # these hold what it did before each refresh
+    bills: list[Bill] = field(default_factory=list)  # its time before each change of its devices or their price
+    old_bills: list[Bill] = field(default_factory=list)  # its time before a refresh
+    reports: list[Report] = field(default_factory=list)
+    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)  # by name, oldest first
+    changes: list[Exploit] = field(default_factory=list)  # the new values that PBT gave it
+    spans: list[Span] = field(default_factory=list)
+    parts: list[MetricsFile] = field(default_factory=list)
+    logs: list[records.Log] = field(default_factory=list)  # those that are not in a metrics file yet
+    count: int = 0  # of its records. They are numbered so that a tracker can note how far it has come
+    artifacts: dict[str, int] = field(default_factory=dict)  # the number of each one's latest record
+    logged_params: dict[str, LoggedParam] = field(default_factory=dict)
+    void_reports: int = 0  # the number of the last record that took reports back
+    void_logs: int = 0  # the number of the last record that took logs back too
+    cache: dict[str, Any] = field(default_factory=dict)  # for what is costly to derive. It is not stored
+
+    # Records are compared and hashed by identity, unlike the Definition that they extend.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    @property
+    def progress(self) -> float:
+        """The progress of the latest report, or zero before the first."""
+        return self.reports[-1].progress if self.reports else 0.0
+
+    @property
+    def resume_point(self) -> Checkpoint | None:
+        """The latest checkpoint that the trial could continue from."""
+        return next((saved for saved in reversed(self.checkpoints.values()) if saved.resumable), None)
+
+    @property
+    def shared_steps(self) -> int:
+        """The number of its steps that another trial trained. A scheduler may have stopped it before the fork."""
+        if not self.origin:
+            return 0
+        if self.state == "pruned" and self.reports:
+            return min(self.origin["step"], self.reports[-1].step)
+        return self.origin["step"]
+
+    @property
+    def last_heard(self) -> float:
+        """The latest time at which the trial is known to have run. It must have started."""
+        latest = self.spans[-1]
+        if latest.end:
+            return latest.end
+        return max(latest.start, self.reports[-1].time) if self.reports else latest.start
+
+    @property
+    def busy_seconds(self) -> float:
+        """The time that the trial has spent in slots, including the attempt that is running."""
+        if self.state != "running":
+            return self.seconds
+        return self.seconds + (self.last_heard - self.spans[-1].start)
+
+    @property
+    def ran_on(self) -> str:
+        """The device and the precision of its latest attempt, as one text."""
+        return describe_device(self.device, self.precision)
+
+    def resource(self, name: str) -> float:
+        """Return a count under `resources`. One that came from the environment is not stored, and is taken as one."""
+        value = self.config.get("resources", {}).get(name)
+        return value if is_number(value) else 1
+
+    @property
+    def devices(self) -> float:
+        """The number of devices that the trial holds while it runs. A CPU worker counts as one."""
+        per_worker = 1 if self.device == "cpu" else self.resource("devices")
+        return self.resource("workers") * per_worker
+
+    @property
+    def price(self) -> float | None:
+        """The price of a device hour in its stored configuration, if there is one."""
+        price = self.config.get("resources", {}).get("price")
+        return price if is_number(price) else None
+
+    def open_bill(self, total_seconds: float) -> Bill:
+        """Return the bill for the part of `total_seconds` that no earlier bill covers."""
+        billed_seconds = sum(bill.seconds for bill in self.bills)
+        return Bill(seconds=total_seconds - billed_seconds, devices=self.devices, price=self.price)
+
+    def usage(self, price: float | None, ever: bool = False, now: float | None = None) -> Usage:
+        """Return the device hours and the money that the trial has used.
+
+        Args:
+            price: The price of a device hour, for time that had none.
+            ever: Also count the time that a refresh has archived.
+            now: Count a running attempt up to this time, and not only up to its latest report.
+        """
+        if now is not None and self.state == "running":
+            seconds = self.seconds + now - self.spans[-1].start
+        else:
+            seconds = self.busy_seconds
+        archived = self.old_bills if ever else []
+        bills = [*archived, *self.bills, self.open_bill(seconds)]
+        return Usage.total(bill.usage(price) for bill in bills)
+
+    @property
+    def ending(self) -> StateChange | None:
+        """The state change that the scheduler has decided on, once the checkpoints that go with it are stored."""
+        if not self.judged or not self.reports[-1].settled:
+            return None
+        if self.judged.state == "pruned":
+            return StateChange(id=self.id, state="pruned", verdict=self.judged.settings)
+        saved = self.resume_point
+        if saved and saved.reports == len(self.reports):
+            return StateChange(id=self.id, state="paused", reason="scheduler")
+        return None
+
+    def weights_step(self, report: Report, saves_unasked: bool = False) -> int | None:
+        """Return the step at which a report's weights were saved, or None if that is unknown.
+
+        `saves_unasked` says that the program saves when it likes, so that only an Attribution can give the step.
+        """
+        if report.weights in self.attributions:
+            return self.attributions[report.weights]
+        return None if saves_unasked else report.step
+
+    def add_modules(self, modules: dict[str, str]) -> None:
+        """Note the digests of local modules that the trial ran. A module that it ran in two versions becomes MIXED."""
+        for name, content in modules.items():
+            is_consistent = self.modules.get(name, content) == content
+            self.modules[name] = content if is_consistent else MIXED

@@ -1,0 +1,1 @@
+"""Judges the results that older releases stored, so that those which a later fix would change count as stale."""

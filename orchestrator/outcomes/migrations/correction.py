@@ -1,0 +1,31 @@
+"""Describes a fix that changed a recipe's results, and what can show whether it affects a stored trial."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from orchestrator.core.trial_record import TrialRecord
+
+
+class Evidence(NamedTuple):
+    """What else there is of one stored trial. Each part is read only when it is asked for."""
+
+    objectives: tuple[str, ...]
+    output: Callable[[], str]  # what rank 0 printed
+    code: Callable[[], str]  # its script or function, and the local modules that it imported, as they are now
+    file: Callable[[str], str | None]  # the path of the input under a key, if that still holds what the trial read
+
+
+def _always(record: TrialRecord) -> bool:
+    return True
+
+
+class Correction(NamedTuple):
+    """The fix that raised a recipe's revision by one. Earlier trials that it affects are stale."""
+
+    summary: str  # continues the sentence "they ran before a fix: ..."
+    affects: Callable[[TrialRecord], bool] = _always
+    shown_by: Callable[[TrialRecord, Evidence], bool] | None = None  # a further test, where the record cannot tell
+
+    def applies_to(self, record: TrialRecord, evidence: Evidence) -> bool:
+        """Tell whether this fix would have changed the trial's result."""
+        return self.affects(record) and (self.shown_by is None or self.shown_by(record, evidence))

@@ -1,0 +1,1 @@
+"""Works out what `sweep plan` shows: the trials to run, their estimated cost and their shared steps."""

@@ -1,0 +1,47 @@
+"""Describes the recipe `classify`."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.core import paths
+from orchestrator.core.paths import PathResolver
+from orchestrator.recipes.classify.config import Config
+from orchestrator.recipes.recipe import Runner
+from orchestrator.recipes.training_recipe import TrainingRecipe
+
+if TYPE_CHECKING:
+    from orchestrator.training.dry_run import Outline
+
+OBJECTIVE_BY_TASK = {"multi_label": {"maximize": "eval/f1_micro"}, "regression": {"minimize": "eval/rmse"}}
+
+
+class ClassifyRecipe(TrainingRecipe[Config]):
+    """Fine-tunes a pretrained model to predict classes or a number from text."""
+
+    config_class = Config
+    revision = 2
+    data_revision = 1
+    starter = {
+        "model": {"name": "distilbert/distilbert-base-uncased"},
+        "data": {"train": "train.csv", "text": "text", "label": "label"},
+        "train": {"duration": "2 epochs"},
+        "space": {"optimizer.lr": {"loguniform": [0.00001, 0.0003]}},
+    }
+
+    def evaluation_objective(self, written: Mapping[str, Any]) -> dict[str, str]:
+        return OBJECTIVE_BY_TASK.get(str(written.get("data.task")), {"maximize": "eval/accuracy"})
+
+    def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
+        yield from super().path_keys(values)
+        yield "model.name", paths.folder_or_hub_name
+        yield "data.tokenizer", paths.folder_or_hub_name
+
+    def runner(self) -> Runner[Config]:
+        from orchestrator.recipes.classify.run import run
+
+        return run
+
+    def outline(self, config: Config) -> "Outline":
+        from orchestrator.recipes.classify.outline import outline
+
+        return outline(config)

@@ -1,0 +1,37 @@
+"""Describes the recipe `function`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from orchestrator.core import paths
+from orchestrator.core.paths import PathResolver
+from orchestrator.recipes.function.config import Config
+from orchestrator.recipes.recipe import Recipe, Runner
+
+
+class FunctionRecipe(Recipe[Config]):
+    """Calls a Python function of the user's in the worker's own process."""
+
+    config_class = Config
+    revision = 2
+    takes_params = True
+    starter = {
+        "function": "train.py:main",
+        "params": {"lr": 0.001, "depth": 2},
+        "objective": {"minimize": "loss"},
+        "space": {"params.depth": [2, 4], "params.lr": {"loguniform": [0.0001, 0.1]}},
+    }
+
+    def runner(self) -> Runner[Config]:
+        from orchestrator.recipes.function.run import run
+
+        return run
+
+    def user_code_loader(self) -> Callable[[Config], object]:
+        from orchestrator.recipes.function.run import load_for_worker
+
+        return load_for_worker
+
+    def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
+        yield "function", paths.python_name
+        yield "code", paths.globs

@@ -1,0 +1,167 @@
+"""Defines the one object that says what a recipe is and what it can do.
+
+`sweep plan` imports every recipe that a spec names, so a recipe's module must not import torch or the like.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from orchestrator.core.findings import Finding
+from orchestrator.core.paths import Locator, MissingPath, PathResolver
+from orchestrator.core.recipe_config import RecipeConfig
+from orchestrator.core.trajectory import Trajectory
+from orchestrator.recipes.memory_model import MemoryModel
+from orchestrator.recipes.size_model import SizeModel
+from orchestrator.training.footprint import Footprint
+
+if TYPE_CHECKING:
+    from orchestrator.trial.trial import Trial
+
+Config = TypeVar("Config", bound=RecipeConfig)
+Runner = Callable[[Config, "Trial"], object]  # runs one trial, and may return its last metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyRoles:
+    """Says what a recipe's dotted keys mean for the sweep. A section's name stands for all the keys in it.
+
+    Attributes:
+        neutral: Keys that do not change the result. They count in a trial's id only when they are an axis.
+        never_neutral: Exceptions to `neutral`, which always count.
+        exact: The neutral keys that do not even change the rounding, so trials that differ in them can share steps.
+        structural: Keys that a checkpoint cannot survive a change of, so PBT may not change them.
+        sizes: Keys of which more is better and costs more, so a winner at the top of their range is no surprise.
+        device: Keys that choose the device or its arithmetic. If one is an axis, differing devices are intended.
+        nullable: Sections in which null is a value. Elsewhere null brings a key's default back.
+        folders: Each key that may name a folder, with the keys that then name files inside that folder.
+        hard_stop: The key that only says after how many steps to stop, if there is one.
+        recommended: The values that the axis `recommended` stands for, by key.
+    """
+
+    neutral: tuple[str, ...] = ("resources",)
+    never_neutral: tuple[str, ...] = ("resources.workers", "resources.env", "resources.packages")
+    exact: tuple[str, ...] = ()
+    structural: tuple[str, ...] = ("resources",)
+    sizes: tuple[str, ...] = ()
+    device: tuple[str, ...] = ("resources.accelerator", "resources.accelerator_type")
+    nullable: tuple[str, ...] = ("params",)
+    folders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    hard_stop: str = ""
+    recommended: Mapping[str, list[Any]] = field(default_factory=dict)
+
+    def keeps_null(self, key: str) -> bool:
+        """Tell whether null is a value of this key, and not a request for its default."""
+        return any(key.startswith(f"{section}.") for section in self.nullable)
+
+
+class Recipe(Generic[Config]):
+    """What a trial runs. A subclass sets `config_class` and defines `runner`, and all else has a safe default.
+
+    Attributes:
+        name: The name by which a spec asks for it.
+        config_class: The keys of one trial.
+        starter: The keys that `sweep init` fills in.
+        revision: Raise this when a change to the code changes results. Trials of an older revision are then stale.
+        data_revision: Raise this when a change alters what `trial.shared` builds, so that it is built again.
+    """
+
+    config_class: ClassVar[type[Any]] = RecipeConfig
+    starter: ClassVar[Mapping[str, Any]] = {}
+    revision: ClassVar[int] = 0
+    data_revision: ClassVar[int] = 0
+    keys: ClassVar[KeyRoles] = KeyRoles()
+    size_model: ClassVar[SizeModel] = SizeModel()
+    memory_model: ClassVar[MemoryModel[Any]] = MemoryModel()
+
+    # It hands `params` to the user's code, for which 1 and 1.0 are different values.
+    takes_params: ClassVar[bool] = False
+    # That code has defaults of its own, so an axis need not be listed under `params`.
+    has_own_defaults: ClassVar[bool] = False
+    # Another process does the training, so the worker leaves the device to that process.
+    launches_process: ClassVar[bool] = False
+    # The program saves when it likes, so the step of its weights is unknown until an Attribution gives it.
+    saves_unasked: ClassVar[bool] = False
+    # It saves whenever it is asked to, and its weights are those of the report that they go with.
+    saves_on_request: ClassVar[bool] = False
+    # A report's progress is the share of the run that is done, and the last report says that it is the last.
+    knows_run_length: ClassVar[bool] = False
+    # Early reports may lack the objective. Otherwise a first report without it fails the trial at once.
+    reports_objective_later: ClassVar[bool] = False
+    # `trajectory` says when each key begins to act, and it can save at any step. Otherwise only `branch` shares steps.
+    forks_at_any_step: ClassVar[bool] = False
+    # Its workers can go on to run any other recipe that says so too.
+    shares_workers: ClassVar[bool] = False
+    # It defines `dry_run`.
+    has_dry_run: ClassVar[bool] = False
+
+    # A log that holds this metric shows that training has reached the log's step.
+    step_metric: ClassVar[str | None] = None
+    # The warning for a trial that passed a fork without a checkpoint that others can use. `{step}` is filled in.
+    missed_fork_warning: ClassVar[str] = (
+        "branch: a trial had no checkpoint that is known to be from step {step}, so the others train those steps too. "
+        "Give `save` to trial.report."
+    )
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def runner(self) -> Runner[Config]:
+        """Return the function that runs one trial. Only workers call this, so import heavy libraries in here."""
+        raise NotImplementedError(f"The recipe {self.name} must define runner().")
+
+    def user_code_loader(self) -> Callable[[Config], object] | None:
+        """Return a function that imports the user's own module, or None if there is no such module.
+
+        A worker calls that function once, before it seeds its first trial.
+        """
+        return None
+
+    def default_objective(self, written: Mapping[str, Any]) -> dict[str, str]:
+        """Return the objective for a spec that names none, such as `{"minimize": "loss"}`, given its dotted keys.
+
+        An empty result means that the spec must name one.
+        """
+        return {}
+
+    def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
+        """Yield each key that holds a path, with its resolver from `core.paths`, in the order in which to resolve them.
+
+        Those files then count in a trial's id by their content, and are sent to other nodes. `values` holds the
+        trial's dotted keys, and may be changed, as when a mapping of paths is split into one key for each.
+        """
+        return iter(())
+
+    def resolve_paths(self, values: dict[str, Any], locator: Locator) -> Iterator[Finding]:
+        """Make the paths among a trial's dotted keys absolute, in place. Yield a finding for each that leads nowhere."""
+        for key, resolve in self.path_keys(values):
+            if values.get(key) is None:
+                continue
+            try:
+                values[key] = resolve(key, values[key], locator)
+            except MissingPath as error:
+                yield Finding(key=key, message=str(error), level=error.level)
+
+    def stops_early(self, config: Config) -> bool:
+        """Tell whether the trial's hard stop is set, so that a later run may want to continue it."""
+        return False
+
+    def late_keys(self, config: Config, vouched: bool) -> tuple[str, ...]:
+        """Return the keys that `trajectory` accounts for, in which trials that share steps may differ.
+
+        `vouched` says that the user has promised that none of their own code acts on these keys early.
+        """
+        return ()
+
+    def trajectory(self, config: Config, measured: Sequence[float], varied: Sequence[str]) -> Trajectory:
+        """Return the step at which each of the late keys begins to act.
+
+        Args:
+            measured: The steps in an epoch and the tokens in a step, or nothing if no trial has seen the data yet.
+            varied: The keys of the sweep's axes.
+        """
+        return Trajectory()
+
+    def dry_run(self, config: Config, workers: int, accelerator: str, device_bytes: float) -> Footprint:
+        """Measure a worker's peak memory on fake tensors, without a device or data. It is called if `has_dry_run`."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Presents results as text, tables, the HTML report and exports."""

@@ -1,1 +1,0 @@
-"""The store to tables, statistics, the report and exports."""

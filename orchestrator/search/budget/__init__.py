@@ -1,0 +1,1 @@
+"""Decides how much a sweep may still spend, and when it ends."""

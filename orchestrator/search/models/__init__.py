@@ -1,0 +1,1 @@
+"""Holds the statistical models that samplers and schedulers share."""

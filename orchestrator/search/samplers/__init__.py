@@ -1,0 +1,1 @@
+"""Samplers propose the next point of a search."""

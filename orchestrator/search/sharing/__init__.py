@@ -1,0 +1,1 @@
+"""Plans how trials that begin alike train their common steps once."""

@@ -1,0 +1,1 @@
+"""Lets a search learn from earlier sweeps and from other cells."""

@@ -1,0 +1,1 @@
+"""Reads stores in older formats, and converts them to the current one."""

@@ -1,0 +1,174 @@
+"""Holds what the built-in recipes and the worker need of a running attempt, beyond the public `Trial`."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TypeVar
+
+from orchestrator.core.assignment import Assignment
+from orchestrator.core.errors import TrialError
+from orchestrator.core.messages import Message, SyncRequest
+from orchestrator.core.records import Artifact, Measured, Retraction
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.workspace import Workspace
+from orchestrator.trial import output_snapshot
+from orchestrator.trial.channel import Channel
+from orchestrator.trial.forks import Forks
+from orchestrator.trial.inputs import InputGuard
+from orchestrator.trial.link import Link
+from orchestrator.trial.parent_replay import ParentReplay
+from orchestrator.trial.position import Position
+from orchestrator.trial.randomness import separate_randomness
+from orchestrator.trial.ranks import ANSWER, REPORT, Ranks
+from orchestrator.trial.reporter import Reporter
+from orchestrator.trial.saver import CheckpointSaver
+from orchestrator.trial.worker_cache import WorkerCache
+
+Built = TypeVar("Built")
+
+
+class TrialContext:
+    """The parts of one attempt on one worker.
+
+    Attributes:
+        task, resume, fork_plan, judging, storage, options: The parts of the Assignment that a recipe may read.
+        position: How far the reports and logs have come.
+        reporter, saver, forks: These report, write checkpoints, and know where other trials branch off.
+        stopped_alone: Rank 0 was stopped while it acted for all ranks, so the others do not know and must be ended.
+    """
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        *,
+        link: Link,
+        ranks: Ranks,
+        workspace: Workspace,
+        shared_cache: SharedCache,
+        worker_cache: WorkerCache,
+        outliving_trial: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        """`outliving_trial` gives a block whose changes to the process the worker does not undo after the trial."""
+        self.id = assignment.id
+        self.start_count = assignment.start_count
+        self.task = assignment.task
+        self.resume = assignment.resume
+        self.fork_plan = assignment.fork_plan
+        self.judging = assignment.judging
+        self.storage = assignment.storage
+        self.options = assignment.options
+        self.workspace = workspace
+        self.shared_cache = shared_cache
+        self.worker_cache = worker_cache
+        self.stopped_alone = False
+        self.channel = Channel(assignment.id, link, ranks)
+        self.position = Position(
+            step=self.resume.step, reports=self.resume.reports, logged_steps=dict(self.resume.logged_steps)
+        )
+        self.forks = Forks(assignment, link)
+        self.saver = CheckpointSaver(assignment, self.channel, workspace, self.position, self.forks)
+        self.reporter = Reporter(assignment, self.channel, self.position, self.forks, self.saver)
+        self._assignment = assignment
+        self._outliving_trial = outliving_trial
+
+    @property
+    def ranks(self) -> Ranks:
+        """The ranks that act together. Inside `alone` that is only this one."""
+        return self.channel.ranks
+
+    @property
+    def inputs(self) -> InputGuard:
+        """The guard on the files that the trial's id names."""
+        return self.channel.inputs
+
+    def tell(self, message: Message) -> None:
+        """Send a message to the driver if this is rank 0, and do nothing on the other ranks."""
+        self.channel.tell_from_rank_zero(message)
+
+    def log_artifact(self, path: str | os.PathLike[str], name: str | None = None) -> None:
+        """Copy a file or a folder among the trial's artifacts. See `Trial.log_artifact`."""
+        self.channel.require_open()
+        if not os.path.exists(path):
+            raise TrialError(f"log_artifact was given {os.fspath(path)}, which does not exist.")
+        source = Path(os.path.abspath(path))
+        name = name or source.name
+        name_parts = name.split("/")
+        if any(part in ("", ".", "..") for part in name_parts):
+            raise TrialError(f"An artifact's name must be a plain relative path, not {name}.")
+        announce = functools.partial(self.channel.link.tell, Artifact(id=self.id, name=name_parts[0]))
+        self.workspace.add_artifact(source, name, announce)
+
+    def cached(self, key: Hashable, build: Callable[[], Built]) -> Built:
+        """Return the object that the worker keeps under this key, built if need be. See `Trial.cached`."""
+        if key not in self.worker_cache:
+            self.channel.require_open()
+            with self.worker_cache.measuring(key), separate_randomness(seed=0), self._outliving_trial():
+                built = build()
+            self.inputs.check(starting=True)
+            self.worker_cache[key] = built
+        value: Built = self.worker_cache[key]
+        return value
+
+    def shared(self, key: str, build: Callable[[Path], None]) -> Path:
+        """Return a folder of the store's cache, built if need be. See `Trial.shared`."""
+        if self.task.data_revision:
+            key = f"{key}-r{self.task.data_revision}"
+        checked_build = functools.partial(_build_and_check, build, self.inputs.watched())
+        fetch = functools.partial(self.channel.link.build, self.shared_cache, key, checked_build)
+        return self.cached(("shared", self.shared_cache.files.address(), key), fetch)
+
+    def take_over_from_parent(self) -> None:
+        """For a branch, repeat its parent's reports and logs to the driver, and restore the parent's files.
+
+        The worker calls this before the recipe. It raises TrialStopped if a scheduler stops the trial on the way.
+        """
+        if not self.resume.parent:
+            return
+        replay = ParentReplay(self._assignment, self.workspace, self.channel, self.forks)
+        own_action = [replay.replay_parent_reports(self.ranks.size)] if self.channel.is_rank_zero else []
+        action = self.ranks.agree(ANSWER, own_action)[0][0]
+        self.reporter.obey(action)
+        has_own_disk = self.workspace.remote and self.ranks.local_rank == 0
+        if self.channel.is_rank_zero or has_own_disk:
+            checkpoint = self.workspace.checkpoint(replay.fork_point.id, replay.fork_point.name)
+            output_snapshot.restore_outputs(checkpoint, self.workspace.outputs)
+            if self.channel.is_rank_zero:
+                for path in output_snapshot.artifacts(checkpoint):
+                    self.log_artifact(path)
+        self.ranks.agree(ANSWER)
+
+    def tell_data_size(self, steps_per_epoch: int, tokens_per_step: float, step: int) -> None:
+        """Tell the driver what the trainer has measured, from which it works out where other trials branch off."""
+        self.tell(Measured(id=self.id, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step, step=step))
+        if self.fork_plan.at and self.channel.is_rank_zero:
+            self.forks.asked |= self.channel.ask(SyncRequest()).forks
+
+    def retract(self, restarted: bool = False) -> None:
+        """Take back all reports, with their checkpoints. Every rank calls this."""
+        self.workspace.drain()
+        self.ranks.agree(REPORT)
+        self.position.step = 0
+        self.position.reports = 0
+        self.tell(Retraction(id=self.id, restarted=restarted))
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Let rank 0 report and save for all ranks. The others cannot hear of a stop, so one ends the whole group."""
+        group = self.channel.ranks
+        self.channel.ranks = Ranks()
+        self.saver.ranks_represented = group.size
+        try:
+            yield
+        finally:
+            self.channel.ranks = group
+            self.saver.ranks_represented = 1
+            self.stopped_alone = self.reporter.stopped and group.size > 1
+
+
+def _build_and_check(build: Callable[[Path], None], inputs: InputGuard, folder: Path) -> None:
+    """Build a cache entry, and raise if an input changed meanwhile, so that it is not kept under the old name."""
+    build(folder)
+    inputs.check()

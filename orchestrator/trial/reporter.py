@@ -1,0 +1,245 @@
+"""Sends a trial's reports to the driver, and carries out the answers on all ranks alike."""
+
+import contextlib
+import enum
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from orchestrator.core.assignment import Assignment
+from orchestrator.core.errors import TrialError
+from orchestrator.core.messages import Action, Cancelled, CanSave, Reported
+from orchestrator.core.records import Log, Report
+from orchestrator.core.scoring.objective import has_finite_values
+from orchestrator.trial.channel import Channel
+from orchestrator.trial.forks import Forks
+from orchestrator.trial.metrics import describe_result, metrics_from_result, to_metrics
+from orchestrator.trial.position import Position
+from orchestrator.trial.ranks import ANSWER, HEARTBEAT, REPORT
+from orchestrator.trial.saver import CheckpointSaver, Save
+
+
+class TrialStopped(BaseException):
+    """Unwinds the function when its trial is stopped or paused. `except Exception` lets it through."""
+
+
+class _StateWanted(enum.IntEnum):
+    """Says for whom a checkpoint to resume from is wanted."""
+
+    NO = 0
+    FOR_ITSELF = 1
+    FOR_OTHER_TRIALS = 2
+
+
+class _Instruction(NamedTuple):
+    """What all ranks do after a report. The fields are integers, since that is what ranks can exchange cheaply."""
+
+    action: int = Action.CONTINUE
+    save_weights: int = False
+    save_state: int = _StateWanted.NO
+
+
+class Reporter:
+    """Carries out `report`, `heartbeat`, `log` and `cancel` for one attempt.
+
+    Attributes:
+        stopped: Whether the trial has been told to stop or pause. From then on each report raises TrialStopped.
+        reported_names: The names of all metrics that this attempt has reported.
+        before_report: A hook that is called at the start of each report.
+        heartbeats: How many heartbeats have shown that the trial is alive.
+        heartbeats_show_life: A recipe turns this off if it makes heartbeats for a program that may hang.
+    """
+
+    def __init__(
+        self, assignment: Assignment, channel: Channel, position: Position, forks: Forks, saver: CheckpointSaver
+    ) -> None:
+        self.stopped = False
+        self.reported_names: set[str] = set()
+        self.before_report: Callable[[], None] = lambda: None
+        self.heartbeats = 0
+        self.heartbeats_show_life = True
+        self._assignment = assignment
+        self._objectives = assignment.judging.objectives
+        self._channel = channel
+        self._position = position
+        self._forks = forks
+        self._saver = saver
+        self._has_offered_to_save = False
+        self._must_prove_resume = bool(assignment.resume.parent) and assignment.fork_plan.at == "reports"
+
+    def report(
+        self,
+        metrics: Mapping[str, object],
+        step: int | None,
+        *,
+        save: Save | None,
+        export: Save | None,
+        progress: float | None,
+        due: bool | None,
+        last: bool,
+    ) -> None:
+        """Send rank 0's report, then save and stop on every rank as the driver answers. See `Trial.report`."""
+        self._raise_if_stopped()
+        self.before_report()
+        self._channel.verify_inputs()
+        self._channel.inputs.release_data()
+        step = self._position.step + 1 if step is None else _whole_step(step)
+        self._position.step = step
+        self._position.reports += 1
+        self._check_that_branch_resumed()
+        self._channel.ranks.agree(REPORT)
+
+        state_name = self._saver.new_name(step)
+        weights_name = f"{state_name}-weights" if export else state_name
+        instruction = _Instruction()
+        fork_steps: list[int] = []
+        if self._channel.is_rank_zero:
+            report = Report(
+                id=self._assignment.id,
+                step=step,
+                progress=step if progress is None else float(progress),
+                metrics=to_metrics(metrics, self._objectives),
+                time=time.time(),
+                saves=save is not None,
+                weights=weights_name if save or export else None,
+            )
+            instruction, fork_steps = self._send(report, due=due, last=last)
+        instruction = _Instruction(*self._channel.ranks.agree(ANSWER, instruction)[0])
+
+        if export and instruction.save_weights:
+            self._saver.save_weights(weights_name, export, step)
+        state_holds_the_weights = instruction.save_weights and not export
+        if save and (instruction.save_state or state_holds_the_weights):
+            is_for_others = instruction.save_state == _StateWanted.FOR_OTHER_TRIALS
+            self._saver.save_state(state_name, save, step, forks=fork_steps if is_for_others else None, at_report=True)
+        self.obey(instruction.action)
+
+    def _send(self, report: Report, due: bool | None, last: bool) -> tuple[_Instruction, list[int]]:
+        """Send a report from rank 0. Return what all ranks are to do, and the fork steps that a save here would serve."""
+        self.reported_names.update(report.metrics)
+        needs_answer = (
+            self._assignment.judging.every_report
+            or report.weights is not None
+            or not has_finite_values(report.metrics, self._objectives)  # the driver may end the trial for that
+            or self._channel.link.notice() != Action.CONTINUE
+        )
+        if not needs_answer:
+            self._channel.tell(Reported(report=report, last=last))
+            return _Instruction(), []
+
+        answer = self._channel.ask(Reported(report=report, waits=True, last=last))
+        self._forks.asked |= answer.forks
+        fork_steps = self._forks.due(report.step, at_report=True) if report.saves else []
+        if fork_steps or answer.save_state:
+            save_state = _StateWanted.FOR_OTHER_TRIALS
+        elif answer.action == Action.PAUSE or (answer.action == Action.CONTINUE and self._saver.is_due(due)):
+            save_state = _StateWanted.FOR_ITSELF
+        else:
+            save_state = _StateWanted.NO
+        return _Instruction(action=answer.action, save_weights=answer.save_weights, save_state=save_state), fork_steps
+
+    def heartbeat(self, step: int, *, save: Save | None, due: bool | None) -> None:
+        """Save on every rank if rank 0 finds that due, and stop if the driver has asked. See `Trial.heartbeat`."""
+        self._raise_if_stopped()
+        if self.heartbeats_show_life:
+            self.heartbeats += 1
+        fork_steps: list[int] = []
+        decision: list[int] = []
+        if self._channel.is_rank_zero:
+            if save and not self._has_offered_to_save:
+                self._has_offered_to_save = True
+                self._channel.tell(CanSave())
+            fork_steps = self._forks.due(step, at_report=False)
+            decision = [self._channel.link.notice(), self._saver.is_due(due), bool(fork_steps)]
+        action, is_due, is_fork = self._channel.ranks.agree(HEARTBEAT, decision)[0]
+        wants_state = is_fork or action == Action.PAUSE or (is_due and action == Action.CONTINUE)
+        if save and wants_state:
+            step = _whole_step(step)
+            self._saver.save_state(self._saver.new_name(step), save, step, forks=fork_steps if is_fork else None)
+        self.obey(action)
+
+    def offer_fork(self, step: int, save: Save) -> None:
+        """Save for the trials that branch off at this step, if there are any.
+
+        Every rank of the trainer calls this before an evaluation. Between evaluations, `heartbeat` does the same.
+        """
+        if not self._assignment.fork_plan.at:
+            return
+        fork_steps = self._forks.due(step, at_report=False) if self._channel.is_rank_zero else []
+        is_fork = self._channel.ranks.agree(HEARTBEAT, [bool(fork_steps)])[0][0]
+        if is_fork:
+            self._saver.save_state(self._saver.new_name(step), save, step, forks=fork_steps)
+
+    def log(self, metrics: Mapping[str, object], step: int | None) -> None:
+        """Send rank 0's metrics without waiting. See `Trial.log`."""
+        self._channel.require_open()
+        if not self._channel.is_rank_zero:
+            return
+        values = to_metrics(metrics)
+        if step is None:
+            logged_steps = self._position.logged_steps
+            next_steps = [logged_steps.get(name, -1) + 1 for name in values]
+            step = max([self._position.step, *next_steps])
+            logged_steps.update(dict.fromkeys(values, step))
+        if values:
+            self._forks.logs += 1
+        self._channel.tell(Log(id=self._assignment.id, step=_whole_step(step), metrics=values, time=time.time()))
+
+    def cancel(self, reason: str) -> None:
+        """Tell the driver that the trial has ended itself, and raise TrialStopped."""
+        self._channel.tell_from_rank_zero(Cancelled(reason))
+        self.obey(Action.STOP)
+
+    def report_result(self, result: object) -> str | None:
+        """Close the attempt, and send what the recipe returned as its last report.
+
+        If the value cannot be read as metrics, return a description of it, for the error of a trial without a score.
+        """
+        self._channel.close()
+        self._channel.inputs.check()
+        # After reports, a list with one number is a history of one epoch, and not a result.
+        is_history = self._position.reports > 0 and isinstance(result, list) and len(self._objectives) == 1
+        if not self._channel.is_rank_zero or self.stopped or is_history:
+            return None
+        metrics = metrics_from_result(result, self._objectives)
+        if metrics is None:
+            return describe_result(result)
+        step = self._position.step + 1
+        report = Report(id=self._assignment.id, step=step, progress=step, metrics=metrics, time=time.time())
+        self._channel.link.tell(Reported(report=report, returned=True))
+        return None
+
+    def obey(self, action: int) -> None:
+        """Raise TrialStopped unless the action is to continue."""
+        self.stopped = action != Action.CONTINUE
+        self._raise_if_stopped()
+
+    def _raise_if_stopped(self) -> None:
+        self._channel.require_open()
+        if self.stopped:
+            raise TrialStopped
+
+    def _check_that_branch_resumed(self) -> None:
+        """At a branch's first report, raise TrialError if its function has ignored the parent's checkpoint.
+
+        The driver then has the trial trained from the start.
+        """
+        if not self._must_prove_resume:
+            return
+        self._must_prove_resume = False
+        if not self._channel.is_rank_zero or self._saver.recipe_describes_forks:
+            return
+        if not self._saver.was_resume_folder_read:
+            raise TrialError("The function did not read trial.checkpoint.")
+        step = self._position.step
+        fork_step = self._assignment.resume.step
+        if step <= fork_step:
+            raise TrialError(f"The function reported step {step}, although its checkpoint is of step {fork_step}.")
+
+
+def _whole_step(step: Any) -> int:
+    """Return a step from the user's code as an int. It may be a float, a tensor or a NumPy scalar."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if step == int(step) and 0 <= int(step) < 2**63:
+            return int(step)
+    raise TrialError(f"A step must be a whole number from 0 up, not {step!r}.")

@@ -1,0 +1,103 @@
+"""Holds the objects that a worker keeps for later trials, and measures the memory that they take."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import psutil
+
+RECENT_TRIALS = 2  # an entry that one of the last so many trials has used is never evicted
+MAX_IDLE_BYTES = 2**30  # the other entries are evicted once they pass either limit
+MAX_IDLE_ENTRIES = 1000
+
+
+def memory_in_use(trim: bool = False) -> int:
+    """Return this process's private bytes, with its tensors on a GPU. `trim` first returns freed ones to the system."""
+    if trim:
+        malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+        if malloc_trim:
+            malloc_trim(0)
+    usage = psutil.Process().memory_info()
+    torch = sys.modules.get("torch")
+    on_device = torch.cuda.memory_allocated() if torch and torch.cuda.is_initialized() else 0
+    return int(usage.rss - getattr(usage, "shared", 0) + on_device)
+
+
+class WorkerCache:
+    """The objects behind `trial.cached`, by key.
+
+    Attributes:
+        gc_unfrozen: This trial has unfrozen the garbage collector's objects, so the worker must freeze them again.
+    """
+
+    def __init__(self) -> None:
+        self.gc_unfrozen = False
+        self._values: dict[Hashable, Any] = {}
+        self._sizes: dict[Hashable, int] = {}
+        self._last_used_by: dict[Hashable, int] = {}
+        self._trial_number = 0
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._values
+
+    def __setitem__(self, key: Hashable, value: object) -> None:
+        self._values[key] = value
+        self._last_used_by[key] = self._trial_number
+
+    def __getitem__(self, key: Hashable) -> Any:
+        self._last_used_by[key] = self._trial_number
+        return self._values[key]
+
+    @property
+    def total_bytes(self) -> int:
+        """The memory that all entries take."""
+        return sum(self._sizes.get(key, 0) for key in self._values)
+
+    @contextlib.contextmanager
+    def measuring(self, key: Hashable) -> Iterator[None]:
+        """Take the memory that this block adds to the process as the key's size, less any entries built within it."""
+        before = self._memory_outside_cache()
+        yield
+        self._sizes[key] = max(self._memory_outside_cache() - before, 0)
+
+    def _memory_outside_cache(self) -> int:
+        return memory_in_use(trim=True) - self.total_bytes
+
+    def free_dropped(self) -> None:
+        """Free at once what has been taken out of a cached object.
+
+        That includes reference cycles that were frozen after an earlier trial, such as bitsandbytes' layers.
+        """
+        gc.unfreeze()
+        gc.collect()
+        self.gc_unfrozen = True
+
+    def clear(self) -> None:
+        """Drop every entry, and free its memory."""
+        self._values = {}
+        self._sizes = {}
+        self._last_used_by = {}
+        self.free_dropped()
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the entries that recent trials have not used are many or large enough to be evicted."""
+        idle_keys = self._idle_keys()
+        idle_bytes = sum(self._sizes.get(key, 0) for key in idle_keys)
+        return len(idle_keys) > MAX_IDLE_ENTRIES or idle_bytes > MAX_IDLE_BYTES
+
+    def next_trial(self, evict: bool) -> None:
+        """Move on to the worker's next trial. With `evict`, first drop the entries that recent trials have not used."""
+        if evict:
+            for key in self._idle_keys():
+                del self._values[key]
+                del self._last_used_by[key]
+                self._sizes.pop(key, None)
+        self._trial_number += 1
+        self.gc_unfrozen = False
+
+    def _idle_keys(self) -> list[Hashable]:
+        return [key for key, number in self._last_used_by.items() if number <= self._trial_number - RECENT_TRIALS]
