@@ -56,11 +56,11 @@ def _shape(trial: TrialSpec) -> list[Any]:
 
 
 @dataclass(repr=False)
-class Plan:
+class SweepPlan:
     """`to_json()` is what `--json` prints, and its fields can be read by key or attribute."""
 
     spec: Spec
-    needs: list["Plan"] = field(default_factory=list)  # of the sweeps that run first, in their order
+    needs: list["SweepPlan"] = field(default_factory=list)  # of the sweeps that run first, in their order
     finished: bool = False  # for one of those
 
     def __post_init__(self) -> None:
@@ -248,3 +248,6 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan of {self.name}: {self.total} trials, {self.done} done>"
+
+
+Plan = SweepPlan  # SHIM

@@ -1,0 +1,152 @@
+"""Writes a plan as the text that `sweep plan` prints."""
+
+import dataclasses
+
+from orchestrator.core.formatting import format_bytes, format_count, format_table, printable
+from orchestrator.core.values import format_param, format_value, to_plain
+from orchestrator.planning.plan import SweepPlan
+from orchestrator.spec import needs, writing
+from orchestrator.spec.axes import Axis, Choice, Grid, Setting
+from orchestrator.spec.space import walk
+from orchestrator.spec.trials import TrialSpec
+
+MAX_TRIAL_ROWS = 10
+MAX_SHOWN_OPTIONS = 9  # an axis's text leaves out the later ones, so they need no formatting
+PARAM_WIDTH = 40  # characters
+BORROWED_VALUE_WIDTH = 200
+GIB = 2**30
+
+
+def plan_summary(plan: SweepPlan) -> str:
+    """Return the plan as text: an overview, and then tables of the values, the axes and the first trials."""
+    sections = [
+        _chain_table(plan),
+        "\n".join(_overview_lines(plan)),
+        _unknown_keys_table(plan),
+        _borrowed_values_table(plan),
+        _axes_table(plan),
+        _trials_table(plan),
+    ]
+    return "\n\n".join(section for section in sections if section)
+
+
+def _overview_lines(plan: SweepPlan) -> list[str]:
+    """Return the lines that say what the sweep is, how far it has come and what the rest will take."""
+    stale_note = f" ({len(plan.stale):,} stale)" if plan.stale else ""
+    lines = [
+        _headline(plan),
+        f"{plan.done:,} done{stale_note} and {plan.total - plan.done:,} to run, in {plan.store.address}",
+    ]
+    steps_line = plan.sharing.text() if plan.knows_steps else None
+    if steps_line:
+        lines.append(steps_line)
+    if plan.memory:
+        parameters, bytes_per_worker, _ = plan.memory
+        lines.append(
+            f"The largest model has {parameters:,} parameters, "
+            f"and needs about {bytes_per_worker / GIB:,.2f} GiB on each worker"
+        )
+    if plan.dry_run:
+        lines.append(
+            f"In a dry run of {plan.dry_run['trial']}, a worker peaks at {format_bytes(plan.dry_run['peak'])}, "
+            f"with {format_bytes(plan.dry_run['weights'])} of weights "
+            f"and {format_bytes(plan.dry_run['optimizer'])} of optimizer state"
+        )
+    lines.extend(printable(line) for line in plan.costs())
+    return lines
+
+
+def _headline(plan: SweepPlan) -> str:
+    """Return the line that names the sweep, its size, its sampler and its objectives."""
+    spec = plan.spec
+    settings = spec.settings
+    goals = []
+    for objective in settings.objective:
+        direction = "minimize" if objective.minimize else "maximize"
+        goals.append(f"{direction} {objective.metric}")
+    search_note = ""
+    if spec.searched:
+        sampler = settings.search.sampler
+        sampler_name = sampler if isinstance(sampler, str) else sampler.path
+        search_note = f" in {format_count(len(spec.cells), 'cell')}, by {sampler_name}"
+    trials = format_count(plan.total, "trial")
+    return f"{plan.name}: {trials} of {settings.recipe}{search_note}, to {' and '.join(goals)}"
+
+
+def _chain_table(plan: SweepPlan) -> str:
+    """Return a table of the needed sweeps and this one, in the order in which they run. It is empty without needs."""
+    if not plan.needs:
+        return ""
+    rows = [[link.name, f"{link.total:,}", f"{link.done:,}", _state_in_chain(link)] for link in (*plan.needs, plan)]
+    return format_table(["in order", "trials", "done", "state"], rows)
+
+
+def _state_in_chain(plan: SweepPlan) -> str:
+    if plan.finished:
+        return "finished"
+    return "waits for results" if plan.spec.provisional else "ready"
+
+
+def _unknown_keys_table(plan: SweepPlan) -> str:
+    """Return a table of the keys that wait for a needed sweep's results, or nothing if there are none."""
+    rows = []
+    for link in (*plan.needs, plan):
+        for key, description in link.unknown.items():
+            rows.append([link.name, key, description])
+    return format_table(["sweep", "not known yet", "will be"], rows) if rows else ""
+
+
+def _borrowed_values_table(plan: SweepPlan) -> str:
+    """Return a table of the values that the first trials take from needed sweeps, or nothing if there are none."""
+    borrowed_keys = needs.borrowed_keys(writing.merged(plan.spec.document)) if plan.needs else []
+    known_keys = [key for key in borrowed_keys if key not in plan.unknown]
+    values_by_trial = [needs.borrowed(known_keys, trial.shown()) for trial in plan.listed[:MAX_TRIAL_ROWS]]
+    rows = []
+    for key in values_by_trial[0]:
+        texts = [format_value(values.get(key), BORROWED_VALUE_WIDTH) for values in values_by_trial]
+        rows.append([key, ", ".join(dict.fromkeys(texts))])
+    return format_table(["from needed sweeps", "value"], rows) if rows else ""
+
+
+def _axes_table(plan: SweepPlan) -> str:
+    """Return a table of the axes and the seeds, or nothing if the sweep has neither."""
+    rows = []
+    for variant_path, key, axis in walk(plan.spec.document.space):
+        if key not in plan.unknown:
+            rows.append([variant_path + key, _axis_text(key, axis)])
+    replicates = plan.spec.replicates
+    if replicates:
+        rows.append(["seeds", format_value(list(replicates.seeds))])
+    return format_table(["axis", "values"], rows) if rows else ""
+
+
+def _axis_text(key: str, axis: Axis) -> str:
+    """Return an axis as text, with its options written as the table of trials writes them."""
+    if not isinstance(axis, Grid | Choice):
+        return str(axis)
+    shown = [
+        Setting(format_param(key, to_plain(option.value)), option.origin) for option in axis.options[:MAX_SHOWN_OPTIONS]
+    ]
+    return str(dataclasses.replace(axis, options=[*shown, *axis.options[MAX_SHOWN_OPTIONS:]]))
+
+
+def _trials_table(plan: SweepPlan) -> str:
+    """Return a table of the first trials, and a line that counts the others."""
+    trials = plan.listed[:MAX_TRIAL_ROWS]
+    keys = list(dict.fromkeys(key for trial in trials for key in trial.params))
+    table = format_table(["trial", "state", *keys], [_trial_row(plan, trial, keys) for trial in trials])
+    if plan.total > len(trials):
+        table += f"\n… and {plan.total - len(trials):,} more"
+    return table
+
+
+def _trial_row(plan: SweepPlan, trial: TrialSpec, keys: list[str]) -> list[str]:
+    """Return a trial's id, state and values. What depends on a needed sweep's results is shown as "?"."""
+    trial_id = "?" if plan.spec.provisional else trial.id
+    state = plan.state(trial)
+    if trial.id in plan.stale:
+        state += " (stale)"
+    values = [
+        "?" if key in plan.unknown else format_param(key, trial.params.get(key, "-"), PARAM_WIDTH) for key in keys
+    ]
+    return [trial_id, state, *values]
