@@ -1,70 +1,146 @@
-"""What `orchestrator.run` and `orchestrator.results` return."""
+"""Defines what `orchestrator.run` and `orchestrator.results` return."""
 
-from collections.abc import Collection
-from dataclasses import fields
+import warnings as python_warnings
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.outcomes.warnings import ranking_warnings
+from orchestrator.reporting import documents
 
 if TYPE_CHECKING:
     import pandas
 
 
-class Results(SweepOutcome):  # SHIM: hold a SweepOutcome in place of being one
-    @classmethod
-    def of(cls, outcome: SweepOutcome) -> "Results":
-        return cls(**{field.name: getattr(outcome, field.name) for field in fields(outcome)})
+class Results(Mapping[str, Any]):
+    """The results of a sweep. The fields that `--json` prints can be read by attribute or by key."""
 
-    # The modules behind these are imported on use, since every run builds a Results.
+    def __init__(self, outcome: SweepOutcome) -> None:
+        self.outcome = outcome
+
+    @classmethod  # SHIM
+    def of(cls, outcome: SweepOutcome) -> "Results":  # SHIM
+        return cls(outcome)  # SHIM
+
+    def __getattr__(self, name: str) -> Any:  # SHIM
+        return getattr(object.__getattribute__(self, "outcome"), name)  # SHIM
+
+    @property
+    def name(self) -> str:
+        """The name of the sweep."""
+        return self.outcome.name
+
+    @property
+    def best(self) -> str | None:
+        """The id of the winner, or None if there is none."""
+        return self.outcome.best
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What should be known before the winner is trusted."""
+        return ranking_warnings(self.outcome)
+
+    @cached_property
+    def compute(self) -> documents.ComputeTotals:
+        """The steps, the device hours and the cost of the trials."""
+        return documents.compute_totals(self.outcome)
+
+    @cached_property
+    def disk(self) -> documents.DiskTotals:
+        """The size of the sweep's checkpoints, and of the fork points among them."""
+        return documents.disk_totals(self.outcome)
+
+    @cached_property
+    def trials(self) -> list[documents.TrialRow]:
+        """One dict for each trial, the best first."""
+        return documents.trial_rows(self.outcome)
+
+    @cached_property
+    def groups(self) -> list[documents.GroupRow]:
+        """One dict for each configuration with its mean over the seeds, the best first. It is empty without seeds."""
+        return documents.group_rows(self.outcome)
+
+    @property
+    def pareto(self) -> list[str]:
+        """The ids of the trials on the Pareto front. It is empty with one objective."""
+        return self.outcome.pareto
+
+    @cached_property
+    def _document(self) -> dict[str, object]:
+        return documents.results_document(self.outcome)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the document that `--json` prints. It has `groups` and `pareto` only where those apply."""
+        return dict(self._document)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._document[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._document)
+
+    def __len__(self) -> int:
+        return len(self._document)
+
+    def __repr__(self) -> str:
+        return f"<Results of {self.name}: {len(self.outcome.records)} trials, best {self.best}>"
+
+    # The methods below import their modules on use, since every run builds a Results.
 
     def to_dataframe(self) -> "pandas.DataFrame":
-        """One row for each trial, best first, with a column for each axis and each metric."""
+        """Return one row for each trial, the best first, with a column for each axis and each metric."""
         from orchestrator.reporting import tabular
 
-        return tabular.frame(self)
+        return tabular.frame(self.outcome)
 
     def curves(self) -> "pandas.DataFrame":
-        """Every report of every trial, in the columns id, step, metric and value."""
+        """Return every report of every trial, in the columns id, step, metric and value."""
         from orchestrator.reporting import tabular
 
-        return tabular.curves(self)
+        return tabular.curves(self.outcome)
 
     def logs(self, trial: str | None = None, metrics: Collection[str] | None = None) -> "pandas.DataFrame":
-        """What the trials have logged, in the columns id, step, metric, value and time. It is read only now.
+        """Read what the trials have logged from the store, into the columns id, step, metric, value and time.
 
-        `trial` is the start of an id. Of a step that was repeated after a resume, the later attempt's values count.
+        Where a step was repeated after a resume, the later attempt's values count.
+
+        Args:
+            trial: The start of one trial's id. By default all trials are read.
+            metrics: The names of the metrics to read. By default all are read.
         """
         from orchestrator.outcomes import logged_metrics
 
-        names = [self.find(trial).id] if trial else [item.trial.id for item in self.ranking.order]
-        return logged_metrics.frame(self.store, names, [metrics] if isinstance(metrics, str) else metrics)
+        if trial:
+            trial_ids = [self.outcome.find(trial).id]
+        else:
+            trial_ids = [scored.trial.id for scored in self.outcome.ranking.order]
+        if isinstance(metrics, str):
+            metrics = [metrics]
+        return logged_metrics.frame(self.outcome.store, trial_ids, metrics)
 
     def report(self, to: str | Path) -> Path:
-        """Write the page of plots, as `sweep report` does. It is not attached to MLflow."""
+        """Write the page of plots, as `sweep report` does, and return its path. It is not attached to MLflow."""
         from orchestrator.reporting.report import page
 
-        return page.write(self, Path(to))
+        return page.write(self.outcome, Path(to))
 
     def export(self, to: str | Path, trial: str | None = None, *, weights: bool = True) -> Path:
-        """Write a trial's weights, spec and provenance into a new folder, as `sweep export` does."""
-        import warnings
+        """Write a trial's weights, spec and provenance into a new folder, as `sweep export` does, and return that.
 
+        By default the trial is the winner. The export's notes become Python warnings.
+        """
         from orchestrator.reporting.export import Export
 
-        export = Export(self, Path(to), trial)
+        export = Export(self.outcome, Path(to), trial)
         export.write(export.stored_weights() if weights else None)
         for note in export.notes:
-            warnings.warn(note, stacklevel=2)
+            python_warnings.warn(note, stacklevel=2)
         return export.folder
 
     def _repr_html_(self) -> str:
+        """Return the answer and the tables of `sweep results` as HTML, which a notebook shows."""
         from orchestrator.reporting import html
 
-        return html.notebook(self)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.to_json()[name]
-
-    def __repr__(self) -> str:
-        return f"<Results of {self.name}: {len(self.records)} trials, best {self.best}>"
+        return html.notebook(self.outcome)

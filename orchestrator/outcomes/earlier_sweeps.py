@@ -1,4 +1,4 @@
-"""`search.learn_from`: finds the sweeps that it names, and reads their ledgers."""
+"""Finds the sweeps that `search.learn_from` names, and reads their ledgers."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem, SpecError, StoreError
 from orchestrator.core.formatting import format_count
+from orchestrator.core.history import History
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.scoring.objective import Objective, report_losses
 from orchestrator.core.trial_record import TrialRecord
@@ -20,101 +21,164 @@ from orchestrator.spec.space import walk
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.sweeps import SweepStore
 
-KEY, MOST = "search.learn_from", 8
+KEY = "search.learn_from"
+MAX_SWEEPS = 8
+MAX_PROBLEMS_SHOWN = 3  # of an earlier spec that is not valid
+
+
+class EarlierSweeps:
+    """The results of the sweeps that a spec learns from, which are read on construction.
+
+    Attributes:
+        sweeps: Those that have results.
+        warnings: A problem for each one that cannot guide the search.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.sweeps: list[Earlier] = []
+        self.warnings: list[Problem] = []
+        self._redact = Redactor(spec.secrets)
+        for store in stores(spec):
+            with _redacted_errors(spec):
+                self._read(store)
+
+    def text(self) -> str:
+        """Return a line that names each sweep with its number of trials."""
+        sweeps = [f"{sweep.name} ({format_count(len(sweep.records), 'trial')})" for sweep in self.sweeps]
+        return "Earlier results: " + ", ".join(sweeps)
+
+    def _read(self, store: SweepStore) -> None:
+        """Add one sweep's trials if any has reported, and warn if they cannot guide the search."""
+        spec = self.spec
+        history = store.history()
+        is_this_sweep = (store.location, store.name) == (spec.settings.store_location, spec.settings.name)
+        # A sweep that names itself means its trials of earlier spaces.
+        records = _trials_outside_space(spec, history) if is_this_sweep else history.members
+        if not any(record.reports for record in records):
+            if not is_this_sweep and not _is_needed(spec, store):
+                self._warn(f"{store.address} has no results yet, so nothing is learned from it.")
+            return
+
+        latest_run = history.runs[-1]
+        objective = spec.settings.objective[0]
+        has_objective = any(report_losses(record.reports[-1], [objective]) for record in records if record.reports)
+        if not has_objective:
+            objective = Objective(**latest_run.objective[0])
+        self.sweeps.append(
+            Earlier(
+                name=self._redact(store.name),
+                recipe=latest_run.spec.get("recipe"),
+                records=records,
+                objective=objective,
+            )
+        )
+        axis_keys = {key for _, key, _ in walk(spec.document.space)}
+        if spec.searched and axis_keys.isdisjoint(_varied_keys(records)):
+            self._warn(f"{store.name} varied none of this sweep's axes, so it cannot guide the search.")
+
+    def _warn(self, text: str) -> None:
+        self.warnings.append(_key_origin(self.spec).problem(self._redact(f"{KEY}: {text}")))
 
 
 def stores(spec: Spec) -> list[SweepStore]:
-    """Without reading a ledger. Raises SpecError for a name that leads nowhere."""
+    """Return the store of each sweep that the spec learns from, without reading a ledger.
+
+    Raises SpecError for a name that leads nowhere.
+    """
     names = list(dict.fromkeys(spec.settings.search.learn_from))
-    if len(names) > MOST:
-        raise SpecError(f"{KEY} may name at most {MOST} sweeps.", spec.document.settings[KEY].origin)
-    with _discreet(spec):
-        return list({store.address: store for store in (_store(spec, name) for name in names)}.values())
+    if len(names) > MAX_SWEEPS:
+        raise SpecError(f"{KEY} may name at most {MAX_SWEEPS} sweeps.", _key_origin(spec))
+    store_by_address: dict[str, SweepStore] = {}
+    with _redacted_errors(spec):
+        for name in names:
+            store = _find_store(spec, name)
+            store_by_address[store.address] = store
+    return list(store_by_address.values())
+
+
+def _key_origin(spec: Spec) -> reading.Origin:
+    """Return the place at which the spec sets `search.learn_from`."""
+    return spec.document.settings[KEY].origin
 
 
 @contextlib.contextmanager
-def _discreet(spec: Spec) -> Iterator[None]:
-    """A name may hold a value from the environment."""
+def _redacted_errors(spec: Spec) -> Iterator[None]:
+    """Raise errors again as a SpecError without secrets, since a sweep's name may hold a value from the environment."""
     redact = Redactor(spec.secrets)
     try:
         yield
     except SpecError as error:
-        raise SpecError([Problem(redact(x.place), redact(x.message)) for x in error.problems]) from None
+        problems = [Problem(place=redact(problem.place), message=redact(problem.message)) for problem in error.problems]
+        raise SpecError(problems) from None
     except StoreError as error:
-        raise SpecError(redact(f"{KEY}: {error}"), spec.document.settings[KEY].origin) from None
+        raise SpecError(redact(f"{KEY}: {error}"), _key_origin(spec)) from None
 
 
-def _needed(spec: Spec) -> dict[str, SweepStore]:
-    return {name: x.results.store for name, x in spec.document.upstream.items()}  # type: ignore[attr-defined]
+def _needed_stores(spec: Spec) -> dict[str, SweepStore]:
+    """Return the store of each sweep under `needs`, by its name there."""
+    upstreams = spec.document.upstream
+    return {name: upstream.results.store for name, upstream in upstreams.items()}  # type: ignore[attr-defined]
 
 
-def _store(spec: Spec, name: str) -> SweepStore:
-    origin, needed = spec.document.settings[KEY].origin, _needed(spec)
-    if name in needed:
-        return needed[name]
-    usable = name.strip() and "\0" not in name
-    path = locate(name, origin.folder) if usable and "://" not in name else None
+def _is_needed(spec: Spec, store: SweepStore) -> bool:
+    """Tell whether the store is that of a sweep under `needs`, which runs before this one."""
+    return any(needed.address == store.address for needed in _needed_stores(spec).values())
+
+
+def _find_store(spec: Spec, name: str) -> SweepStore:
+    """Return the store that one entry stands for: a name under `needs`, a spec file, or a sweep's folder or address."""
+    needed_stores = _needed_stores(spec)
+    if name in needed_stores:
+        return needed_stores[name]
+
+    origin = _key_origin(spec)
+    is_local_path = bool(name.strip()) and "\0" not in name and "://" not in name
+    path = locate(name, origin.folder) if is_local_path else None
     if path and os.path.isfile(path):
-        return _of_spec(spec, reading.read_file(path, origin), path)
+        return _store_of_spec_file(spec, path)
     if path or name.startswith("s3://"):
         store = SweepStore.at(str(path or name))
-        if store.address in (x.address for x in needed.values()) or store.ledger.exists():
+        if _is_needed(spec, store) or store.ledger.exists():
             return store
-    text = f"{KEY}: {format_value(name, 200)} is neither a spec, nor the folder of a sweep that has run, nor a name in needs."
-    raise SpecError(text + (did_you_mean(name, needed) or f" Paths start from {origin.folder}"), origin)
+
+    hint = did_you_mean(name, needed_stores) or f" Paths start from {origin.folder}"
+    raise SpecError(
+        f"{KEY}: {format_value(name, limit=200)} is neither a spec, nor the folder of a sweep that has run, "
+        f"nor a name in needs.{hint}",
+        origin,
+    )
 
 
-def _of_spec(spec: Spec, root: reading.Node, path: Path) -> SweepStore:
-    """A command that says where to store most likely said so for the earlier sweep too."""
-    moved = [node for node in spec.document.overrides if all(is_within(key, "store") for key in node.value)]
-    found = []
-    for overrides in (moved, []):
+def _store_of_spec_file(spec: Spec, path: Path) -> SweepStore:
+    """Return the store of the sweep whose spec is at this path, from the first likely place that holds a ledger.
+
+    A command that overrides `store` most likely did so for the earlier sweep too, so that place is tried first.
+    Then come the place that the earlier spec names, and the store of this sweep.
+    """
+    origin = _key_origin(spec)
+    root = reading.read_file(path, origin)
+    store_overrides = [node for node in spec.document.overrides if all(is_within(key, "store") for key in node.value)]
+    candidates = []
+    for overrides in (store_overrides, []):
         document = merge(root, path, overrides)
-        if not (settings := loading.read_settings(document)[0]):
-            place = spec.document.settings[KEY].origin
-            raise SpecError([place.problem(f"{KEY} names a file that is no valid spec."), *document.problems[:3]])
-        found.append(SweepStore(settings.store_location, settings.name))
-    found.append(SweepStore(spec.settings.store_location, found[0].name))
-    return next((store for store in found if store.ledger.exists()), found[0])
+        settings, _ = loading.read_settings(document)
+        if not settings:
+            problem = origin.problem(f"{KEY} names a file that is no valid spec.")
+            raise SpecError([problem, *document.problems[:MAX_PROBLEMS_SHOWN]])
+        candidates.append(SweepStore(settings.store_location, settings.name))
+    candidates.append(SweepStore(spec.settings.store_location, candidates[0].name))
+    return next((store for store in candidates if store.ledger.exists()), candidates[0])
 
 
-class EarlierSweeps:
-    def __init__(self, spec: Spec) -> None:
-        self.spec, self.sweeps, self.warnings = spec, list[Earlier](), list[Problem]()
-        self._redact = Redactor(spec.secrets)
-        for store in stores(spec):
-            with _discreet(spec):
-                self._read(store)
-
-    def text(self) -> str:
-        return "Earlier results: " + ", ".join(
-            f"{x.name} ({format_count(len(x.records), 'trial')})" for x in self.sweeps
-        )
-
-    def _warn(self, text: str) -> None:
-        self.warnings.append(self.spec.document.settings[KEY].origin.problem(self._redact(f"{KEY}: {text}")))
-
-    def _read(self, store: SweepStore) -> None:
-        spec, history = self.spec, store.history()
-        records, itself = (
-            history.members,
-            (store.location, store.name) == (spec.settings.store_location, spec.settings.name),
-        )
-        if itself:  # then its trials of earlier spaces are meant
-            own = stored_trials.members(stored_trials.stored_configurations(spec, history), history)
-            inside = {record.id for record, _ in own}
-            records = [record for record in history.trials.values() if record.id not in inside]
-        if not any(record.reports for record in records):
-            if not itself and store.address not in (x.address for x in _needed(spec).values()):
-                self._warn(f"{store.address} has no results yet, so nothing is learned from it.")
-            return
-        ours, run = spec.settings.objective[0], history.runs[-1]
-        theirs = Objective(**run.objective[0])
-        objective = ours if any(report_losses(x.reports[-1], [ours]) for x in records if x.reports) else theirs
-        self.sweeps.append(Earlier(self._redact(store.name), run.spec.get("recipe"), records, objective))
-        if spec.searched and not _varied(records) & {key for _, key, _ in walk(spec.document.space)}:
-            self._warn(f"{store.name} varied none of this sweep's axes, so it cannot guide the search.")
+def _trials_outside_space(spec: Spec, history: History) -> list[TrialRecord]:
+    """Return the stored trials that do not lie inside the spec's present space."""
+    members = stored_trials.members(stored_trials.stored_configurations(spec, history), history)
+    member_ids = {record.id for record, _ in members}
+    return [record for record in history.trials.values() if record.id not in member_ids]
 
 
-def _varied(records: list[TrialRecord]) -> set[str]:
-    return {key for record in records for key, value in record.params.items() if value != records[0].params.get(key)}
+def _varied_keys(records: list[TrialRecord]) -> set[str]:
+    """Return the keys on which some trial has another value than the first trial."""
+    first_params = records[0].params
+    return {key for record in records for key, value in record.params.items() if value != first_params.get(key)}

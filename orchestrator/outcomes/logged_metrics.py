@@ -1,4 +1,4 @@
-"""The metrics that trials have logged, as one table."""
+"""Reads the metrics that trials have logged into one table."""
 
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from orchestrator.core.errors import StoreDamaged
 from orchestrator.core.history import History
 from orchestrator.core.records import Log
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.store import metrics
 from orchestrator.store.migrations import format1
 from orchestrator.store.sweeps import SweepStore
@@ -13,46 +14,61 @@ from orchestrator.store.sweeps import SweepStore
 if TYPE_CHECKING:
     import pandas
 
-SHOWN = ["id", "step", "metric", "value", "time"]
-TRIES = 3  # a running sweep merges its files
+COLUMNS = ["id", "step", "metric", "value", "time"]
+READ_ATTEMPTS = 3
 
 
-def frame(store: SweepStore, trials: Sequence[str], names: Collection[str] | None) -> "pandas.DataFrame":
+def frame(store: SweepStore, trial_ids: Sequence[str], metric_names: Collection[str] | None) -> "pandas.DataFrame":
+    """Return the logged values of these trials, for the named metrics or else for all.
+
+    A running sweep merges its metrics files, so one may vanish while it is read. The ledger is then read again.
+    """
     import pandas
 
-    history, frames = _history(store, trials), []
-    for trial in trials:
-        for left in reversed(range(TRIES)):
+    history = _read_history(store, trial_ids)
+    frames = []
+    for trial_id in trial_ids:
+        for attempt in range(1, READ_ATTEMPTS + 1):
             try:
-                frames.append(_of_trial(store, history, trial, names))
+                frames.append(_trial_frame(store, history.trials[trial_id], metric_names))
                 break
             except StoreDamaged:
-                if not left:
+                if attempt == READ_ATTEMPTS:
                     raise
-                history = _history(store, trials)
-    return pandas.concat(frames or [metrics.as_table("", []).select(SHOWN).to_pandas()], ignore_index=True)
+                history = _read_history(store, trial_ids)
+    if not frames:
+        frames.append(metrics.as_table("", []).select(COLUMNS).to_pandas())
+    return pandas.concat(frames, ignore_index=True)
 
 
-def _history(store: SweepStore, trials: Collection[str]) -> History:
-    """A sweep in format 1 has the values among its records."""
-    history, wanted = (reader := store.reader()).read(), set(trials)
-    if reader.is_old:
-        for record in format1.Reader(store.ledger, reader.names).apply_to(history := History()):
-            if isinstance(record, Log) and record.id not in wanted:
-                history.trials[record.id].logs.clear()
-    return history
+def _read_history(store: SweepStore, trial_ids: Collection[str]) -> History:
+    """Read the ledger. Format 1 has the logged values among its records, and only these trials' are kept in memory."""
+    reader = store.reader()
+    history = reader.read()
+    if not reader.is_old:
+        return history
+    wanted_ids = set(trial_ids)
+    history_with_logs = History()
+    for record in format1.Reader(store.ledger, reader.names).apply_to(history_with_logs):
+        if isinstance(record, Log) and record.id not in wanted_ids:
+            history_with_logs.trials[record.id].logs.clear()
+    return history_with_logs
 
 
-def _of_trial(store: SweepStore, history: History, name: str, names: Collection[str] | None) -> "pandas.DataFrame":
+def _trial_frame(store: SweepStore, trial: TrialRecord, metric_names: Collection[str] | None) -> "pandas.DataFrame":
+    """Return one trial's logged values. Where a step was repeated after a resume, only the later attempt counts."""
     import pyarrow
     import pyarrow.compute
 
-    trial = history.trials[name]
-    tables = [metrics.as_table(name, [])]
+    wanted_names = pyarrow.array(list(metric_names or ()), pyarrow.string())
+    tables = [metrics.as_table(trial.id, [])]  # this gives the columns, also to a trial that logged nothing
     for table in store.metrics.tables(trial, trial.void_logs):
-        wanted = pyarrow.array(list(names or ()), pyarrow.string())
-        tables.append(table if names is None else table.filter(pyarrow.compute.is_in(table["metric"], wanted)))
+        if metric_names is None:
+            tables.append(table)
+        else:
+            tables.append(table.filter(pyarrow.compute.is_in(table["metric"], wanted_names)))
     rows = pyarrow.concat_tables(tables).to_pandas()
     if trial.starts > 1:
-        rows = rows[rows["attempt"] == rows.groupby(["metric", "step"])["attempt"].transform("max")]
-    return rows[SHOWN]
+        latest_attempt = rows.groupby(["metric", "step"])["attempt"].transform("max")
+        rows = rows[rows["attempt"] == latest_attempt]
+    return rows[COLUMNS]

@@ -1,9 +1,10 @@
-"""Which stored results today's code would not give: a module that they imported, or their recipe, has changed."""
+"""Finds the stored results that today's code would not give, since an imported module or the recipe has changed."""
 
 import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.trial_record import MIXED, TrialRecord
@@ -12,88 +13,135 @@ from orchestrator.core.values import flatten, is_within
 from orchestrator.outcomes.migrations.correction import Evidence
 from orchestrator.outcomes.migrations.corrections import corrections_since
 from orchestrator.recipes import registry
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec.inputs import content_or_none
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.trial.overlay import on_disk
 
-SHOWN = 5
-Output = Callable[[str], str]  # what a trial printed, by its id
+MAX_REASONS_SHOWN = 5
+FUNCTION_SUFFIX = re.compile(r"(?<=\.py):[\w.]+$")  # the `:main` of `train.py:main`
 
 
 class Staleness:
-    def __init__(self, recipe: str | None, objectives: Sequence[Objective] = (), output: Output = lambda _: "") -> None:
-        self._recipe, self._objectives, self._output = (
-            registry.load_stored(recipe) if recipe else None,
-            tuple(x.metric for x in objectives),
-            output,
-        )
-        self._source = functools.cache(_source)
-        self._content, self._exists = functools.cache(content_or_none), functools.cache(os.path.isdir)
+    """Says why stored trials of one sweep are stale. It reads each file only once.
+
+    Args:
+        recipe: The name of the sweep's recipe.
+        objectives: The sweep's objectives, which some corrections look at.
+        output: A function that returns what a trial printed, given its id.
+    """
+
+    def __init__(
+        self, recipe: str | None, objectives: Sequence[Objective] = (), output: Callable[[str], str] = lambda _: ""
+    ) -> None:
+        self._recipe = registry.load_stored(recipe) if recipe else None
+        self._metrics = tuple(objective.metric for objective in objectives)
+        self._output = output
+        self._read_source = functools.cache(_read_source)
+        self._content_digest = functools.cache(content_or_none)
+        self._is_folder = functools.cache(os.path.isdir)
 
     def among(self, trials: Iterable[tuple[TrialRecord, TrialSpec | None]]) -> dict[str, list[str]]:
-        """The stale ones, each with its reasons."""
-        return {record.id: reasons for record, planned in trials if (reasons := self.reasons(record, planned))}
+        """Return the reasons of each stale trial among these, by its id."""
+        reasons_by_id = {record.id: self.reasons(record, planned) for record, planned in trials}
+        return {trial_id: reasons for trial_id, reasons in reasons_by_id.items() if reasons}
 
     def reasons(self, record: TrialRecord, planned: TrialSpec | None = None) -> list[str]:
-        """Without `planned`, its code is looked for where it lay when it ran."""
+        """Return the reasons why a trial is stale, or an empty list if it is not.
+
+        `planned` is the trial as today's spec gives it. Without that, its code is looked for where it lay when it ran.
+        """
         if not record.starts or not self._recipe:
             return []
-        later = corrections_since(self._recipe, record.revision)
-        code, file = functools.partial(self._code, record, planned), functools.partial(self._file, record, planned)
-        evidence = Evidence(self._objectives, lambda: self._output(record.id), code, file)
-        affected = (x for x in later if x.applies_to(record, evidence))
-        found = [f"they ran before a fix: {x.summary}" for x in affected]
-        if record.origin and planned and (now := planned.settings.branch):
-            early = (key for key, step in record.origin["branch"].items() if _allowed(now, key) < step)
-            found += [f"they took steps from another trial in which `branch` now has {key} act" for key in early]
+        reasons = self._later_fixes(self._recipe, record, planned)
+        if planned:
+            reasons += _steps_shared_too_long(record, planned)
         if record.modules:
-            found += self._changed(record.modules, _root_of(record, planned))
-        return found
+            reasons += self._changed_modules(record.modules, _code_root(record, planned))
+        return reasons
 
-    def _code(self, record: TrialRecord, planned: TrialSpec | None) -> str:
-        files = [x.location for x in planned.inputs.values()] if planned else list(_files_of(record).values())
-        files += [f"{_root_of(record, planned)}/{name}" for name in record.modules]
-        return "\n".join(self._source(file) for file in files if file.endswith(".py"))
+    def _later_fixes(self, recipe: Recipe[Any], record: TrialRecord, planned: TrialSpec | None) -> list[str]:
+        """Return a reason for each fix to the recipe that came after the trial, and would have changed its result."""
+        evidence = Evidence(
+            objectives=self._metrics,
+            output=functools.partial(self._output, record.id),
+            code=functools.partial(self._present_code, record, planned),
+            file=functools.partial(self._unchanged_input, record, planned),
+        )
+        fixes = corrections_since(recipe, record.revision)
+        return [f"they ran before a fix: {fix.summary}" for fix in fixes if fix.applies_to(record, evidence)]
 
-    def _file(self, record: TrialRecord, planned: TrialSpec | None, key: str) -> str | None:
-        path = planned.inputs[key].location if planned and key in planned.inputs else _files_of(record).get(key, "")
-        return path if path.startswith("/") and self._content(path) == record.inputs.get(key) else None
+    def _present_code(self, record: TrialRecord, planned: TrialSpec | None) -> str:
+        """Return the text of the trial's Python inputs and of the local modules that it imported, as they are now."""
+        if planned:
+            paths = [input_file.location for input_file in planned.inputs.values()]
+        else:
+            paths = list(_stored_input_paths(record).values())
+        paths += [f"{_code_root(record, planned)}/{name}" for name in record.modules]
+        return "\n".join(self._read_source(path) for path in paths if path.endswith(".py"))
 
-    def _changed(self, modules: dict[str, str], root: str) -> Iterator[str]:
-        for name, content in modules.items():
-            if content == MIXED:
+    def _unchanged_input(self, record: TrialRecord, planned: TrialSpec | None, key: str) -> str | None:
+        """Return the local path of the input under a key, or None unless it still holds what the trial read."""
+        if planned and key in planned.inputs:
+            path = planned.inputs[key].location
+        else:
+            path = _stored_input_paths(record).get(key, "")
+        is_unchanged = path.startswith("/") and self._content_digest(path) == record.inputs.get(key)
+        return path if is_unchanged else None
+
+    def _changed_modules(self, modules: dict[str, str], root: str) -> Iterator[str]:
+        """Yield a reason for each local module whose content is no longer that which the trial imported."""
+        for name, imported_digest in modules.items():
+            if imported_digest == MIXED:
                 yield f"{name} changed while they were unfinished"
-            elif self._exists(root) and (now := self._content(f"{root}/{name}")) != content:
-                if now or not name.startswith(".."):  # one outside the project stays behind when that is moved
+            elif self._is_folder(root):
+                present_digest = self._content_digest(f"{root}/{name}")
+                # A module outside the project stays behind when the project is moved, which is no change.
+                was_left_behind = not present_digest and name.startswith("..")
+                if present_digest != imported_digest and not was_left_behind:
                     yield f"{name} changed since they imported it"
 
 
-def _allowed(branch: dict[str, int], key: str) -> int:
-    return min((step for name, step in branch.items() if is_within(key, name) or is_within(name, key)), default=0)
+def _steps_shared_too_long(record: TrialRecord, planned: TrialSpec) -> Iterator[str]:
+    """Yield a reason for each key that `branch` now has act within the steps that the trial took from another."""
+    if not record.origin or not planned.settings.branch:
+        return
+    for key, last_shared_step in record.origin["branch"].items():
+        steps = [step for name, step in planned.settings.branch.items() if is_within(key, name) or is_within(name, key)]
+        if min(steps, default=0) < last_shared_step:
+            yield f"they took steps from another trial in which `branch` now has {key} act"
 
 
-def _root_of(record: TrialRecord, planned: TrialSpec | None) -> str:
+def _code_root(record: TrialRecord, planned: TrialSpec | None) -> str:
+    """Return the folder that the names of a trial's modules are relative to."""
     if planned:
         return planned.code_root
-    return code_root(_files_of(record), record.config.get("folder"))
+    return code_root(_stored_input_paths(record), record.config.get("folder"))
 
 
-def _files_of(record: TrialRecord) -> dict[str, str]:
+def _stored_input_paths(record: TrialRecord) -> dict[str, str]:
+    """Return the path that each of a trial's inputs had when it ran, by the key that names it."""
     values = flatten(record.config)
-    return {key: re.sub(r"(?<=\.py):[\w.]+$", "", str(values.get(key))) for key in record.inputs}
+    return {key: FUNCTION_SUFFIX.sub("", str(values.get(key))) for key in record.inputs}
 
 
-def _source(file: str) -> str:
-    return (on_disk(file) or b"").decode(errors="replace")
+def _read_source(path: str) -> str:
+    return (on_disk(path) or b"").decode(errors="replace")
 
 
 def warning(stale: Mapping[str, list[str]], total: int) -> list[str]:
-    """At most one text. `stale` holds each stale trial's reasons."""
+    """Return one warning about all stale trials, or an empty list if there are none.
+
+    `stale` holds the reasons of each stale trial, and `total` is the number of all trials.
+    """
     if not stale:
         return []
-    reasons = list(dict.fromkeys(reason for own in stale.values() for reason in own))
-    why = "; ".join(reasons[:SHOWN]) + f"; and {len(reasons) - SHOWN} more" * (len(reasons) > SHOWN)
+    reasons = list(dict.fromkeys(reason for trial_reasons in stale.values() for reason in trial_reasons))
+    shown = reasons[:MAX_REASONS_SHOWN]
+    if len(reasons) > len(shown):
+        shown.append(f"and {len(reasons) - len(shown)} more")
+    verb = "is" if len(stale) == 1 else "are"
     return [
-        f"{len(stale):,} of {total:,} trials {'is' if len(stale) == 1 else 'are'} stale: {why}. "
+        f"{len(stale):,} of {total:,} trials {verb} stale: {'; '.join(shown)}. "
         "`sweep run --refresh` runs them again, and keeps the old results aside."
     ]

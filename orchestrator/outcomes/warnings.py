@@ -1,110 +1,170 @@
-"""The warnings that go with a ranking."""
+"""Finds what a user should know before trusting a sweep's ranking."""
 
-import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from orchestrator.core.error_text import error_summary
 from orchestrator.core.errors import StoreDown
 from orchestrator.core.formatting import format_count
+from orchestrator.core.records import State
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.standing import FULL_BUDGET, ScoredTrial
 from orchestrator.core.trial_record import ENDED
 from orchestrator.core.values import format_value
 from orchestrator.outcomes import staleness
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
 
-if TYPE_CHECKING:
-    from orchestrator.outcomes.sweep_outcome import SweepOutcome
-
-MOST_FROM_TRIALS = 20
-
-
-def all_of(results: "SweepOutcome") -> Iterator[str]:
-    yield from results.spec_warnings
-    topics: dict[str, str] = {}
-    for record in results.records:
-        topics |= {topic: text for topic, text in record.warnings.items() if topic not in topics}
-    yield from list(topics.values())[:MOST_FROM_TRIALS]
-    yield from _devices(results)
-    yield from _lowered(results)
-    yield from _cut_short(results)
-    if best := results.ranking.best:
-        yield from _unfinished(results, best)
-        yield from _damaged_weights(results, best)
-    for state in ("failed", "diverged"):
-        yield from _lost(results, state)
-    yield from staleness.warning(results.stale, len(results.records))
+MAX_TRIAL_WARNINGS = 20
+MAX_CAUSE_LENGTH = 200  # characters
 
 
-def _devices(results: "SweepOutcome") -> Iterator[str]:
-    ran = [
-        record
-        for record in results.records
-        if record.device and set(results.recipe.keys.device).isdisjoint(record.params)
-    ]
-    kinds = sorted({record.ran_on for record in ran})
-    if len(kinds) > 1:
-        yield f"Trials ran on {' and on '.join(kinds)}. They are ranked together."
+def ranking_warnings(outcome: SweepOutcome) -> list[str]:
+    """Return all warnings about a sweep's results, in the order in which they are shown."""
+    warnings = list(outcome.spec_warnings)
+    warnings += _raised_by_trials(outcome)
+    warnings += _mixed_devices(outcome)
+    warnings += _lowered_micro_batches(outcome)
+    warnings += _ended_by_limit(outcome)
+    winner = outcome.ranking.best
+    if winner:
+        warnings += _winner_stopped_early(winner)
+        warnings += _partial_smoothing_window(outcome, winner)
+        warnings += _better_scores_of_stopped_trials(outcome, winner)
+        warnings += _missing_replicates(outcome)
+        warnings += _damaged_weights(outcome, winner)
+    warnings += _trials_in_bad_state(outcome, "failed")
+    warnings += _trials_in_bad_state(outcome, "diverged")
+    warnings += staleness.warning(outcome.stale, len(outcome.records))
+    return warnings
 
 
-def _lowered(results: "SweepOutcome") -> Iterator[str]:
-    if sizes := [min(record.micro_batches.values()) for record in results.records if record.micro_batches]:
+def _raised_by_trials(outcome: SweepOutcome) -> list[str]:
+    """Return the warnings that the trials have stored, with only the first of each topic."""
+    text_by_topic: dict[str, str] = {}
+    for record in outcome.records:
+        for topic, text in record.warnings.items():
+            text_by_topic.setdefault(topic, text)
+    return list(text_by_topic.values())[:MAX_TRIAL_WARNINGS]
+
+
+def _mixed_devices(outcome: SweepOutcome) -> Iterator[str]:
+    """Warn if trials ran on different devices or precisions, unless an axis asked for that."""
+    device_keys = set(outcome.recipe.keys.device)
+    devices = {record.ran_on for record in outcome.records if record.device and device_keys.isdisjoint(record.params)}
+    if len(devices) > 1:
+        yield f"Trials ran on {' and on '.join(sorted(devices))}. They are ranked together."
+
+
+def _lowered_micro_batches(outcome: SweepOutcome) -> Iterator[str]:
+    """Warn if trials lowered their micro batch after running out of device memory."""
+    sizes = [min(record.micro_batches.values()) for record in outcome.records if record.micro_batches]
+    if sizes:
         yield (
-            f"To fit their devices, {format_count(len(sizes), 'trial')} ran with a lower micro batch, down to {min(sizes)}. "
-            "That changes only rounding and dropout's draws."
+            f"To fit their devices, {format_count(len(sizes), 'trial')} ran with a lower micro batch, "
+            f"down to {min(sizes)}. That changes only rounding and dropout's draws."
         )
 
 
-def _cut_short(results: "SweepOutcome") -> Iterator[str]:
-    runs, best = results.history.runs, results.ranking.best
-    if runs and runs[-1].end and (limit := runs[-1].end.limit):
-        started = sum(record.starts > 0 for record in results.records)
-        text = f"{limit} ended the sweep, when {started:,} of {format_count(max(runs[-1].total, started), 'trial')} had started."
-        yield f"{text} With a higher one, the same command goes on."
-    if best and best.trial.state == "pruned" and "budget" in (best.trial.verdict or ()):
-        yield f"The budget was too small for the best trial to finish. It was {_stop(best)}."
-
-
-def _damaged_weights(results: "SweepOutcome", best: ScoredTrial) -> Iterator[str]:
-    saved = best.trial.checkpoints.get((best.report and best.report.weights) or "")
-    with contextlib.suppress(StoreDown):
-        if saved and best.trial.state in ENDED and (lack := results.store.lacks(saved)):
-            yield f"The winner's weights are damaged: {lack}. `sweep export --retrain` makes them again."
-
-
-def _stop(item: ScoredTrial) -> str:
-    return f"{item.trial.state} at step {item.trial.reports[-1].step}"
-
-
-def _unfinished(results: "SweepOutcome", best: ScoredTrial) -> Iterator[str]:
-    if best.reach < FULL_BUDGET and best.trial.state in ENDED:
-        yield f"No trial ran to its end. The best one was {_stop(best)}."
-    if (made := len(LearningCurve.of(best.trial, results.objectives).points)) < (size := results.objectives[0].smooth):
-        yield f"objective.smooth is {size}, but the best trial has {format_count(made, 'report')}, so its score is of fewer."
-    others = (x for x in results.ranking.order if x.tier == 0 and x.trial.group != best.trial.group)
-    passed = [x for x in others if x.reach < best.reach and _leads(x, best)]
-    if passed := [item for item in passed if item.trial.state in ENDED]:
-        first = min(passed, key=lambda item: item.losses or ())
-        yield (
-            f"{format_count(len(passed), 'trial')} stopped early with a better score than the winner's, such as "
-            f"{first.trial.id}, {_stop(first)}. A score from earlier in a run cannot be held against a final one."
-        )
-    leader = results.ranking.groups[0] if results.ranking.groups else None
-    if leader and not leader.is_complete and all(x.trial.state in (*ENDED, "failed") for x in leader.members):
-        yield f"The best configuration has a score from {len(leader.samples)} of {len(results.seeds)} seeds."
-
-
-def _leads(item: ScoredTrial, best: ScoredTrial) -> bool:
-    return bool(item.losses and best.losses and item.losses[0] < best.losses[0])
-
-
-def _lost(results: "SweepOutcome", state: str) -> Iterator[str]:
-    if not (lost := [item for item in results.ranking.order if item.trial.state == state]):
+def _ended_by_limit(outcome: SweepOutcome) -> Iterator[str]:
+    """Warn if a limit ended the latest run before its last trial."""
+    if not outcome.history.runs:
         return
-    first, best = lost[0], results.ranking.best
-    cause = format_value(error_summary(first.trial.error), 200).rstrip(".")
-    text = f"{len(lost):,} of {format_count(len(results.records), 'trial')} {state}, such as {first.trial.id}: {cause}."
-    if best and _leads(first, best):
-        metric, score = next(iter(results.scores(first).items()))
+    run = outcome.history.runs[-1]
+    if run.end and run.end.limit:
+        started = sum(record.starts > 0 for record in outcome.records)
+        total = max(run.total, started)
+        yield (
+            f"{run.end.limit} ended the sweep, when {started:,} of {format_count(total, 'trial')} had started. "
+            "With a higher one, the same command goes on."
+        )
+
+
+def _winner_stopped_early(winner: ScoredTrial) -> Iterator[str]:
+    """Warn if the budget or anything else stopped the best trial before its end."""
+    trial = winner.trial
+    if trial.state == "pruned" and "budget" in (trial.verdict or ()):
+        yield f"The budget was too small for the best trial to finish. It was {_describe_stop(winner)}."
+    if winner.reach < FULL_BUDGET and trial.state in ENDED:
+        yield f"No trial ran to its end. The best one was {_describe_stop(winner)}."
+
+
+def _partial_smoothing_window(outcome: SweepOutcome, winner: ScoredTrial) -> Iterator[str]:
+    """Warn if the best trial has fewer reports than `objective.smooth` takes the mean of."""
+    report_count = len(LearningCurve.of(winner.trial, outcome.objectives).points)
+    window = outcome.objectives[0].smooth
+    if report_count < window:
+        yield (
+            f"objective.smooth is {window}, but the best trial has {format_count(report_count, 'report')}, "
+            "so its score is of fewer."
+        )
+
+
+def _better_scores_of_stopped_trials(outcome: SweepOutcome, winner: ScoredTrial) -> Iterator[str]:
+    """Warn if trials of other configurations have a better score, and rank lower only because they stopped early."""
+    overtaken = [
+        scored
+        for scored in outcome.ranking.order
+        if scored.reach < winner.reach
+        and scored.may_win
+        and scored.trial.group != winner.trial.group
+        and scored.trial.state in ENDED
+        and _has_better_score(scored, winner)
+    ]
+    if overtaken:
+        example = min(overtaken, key=lambda scored: scored.losses or ())
+        yield (
+            f"{format_count(len(overtaken), 'trial')} stopped early with a better score than the winner's, such as "
+            f"{example.trial.id}, {_describe_stop(example)}. "
+            "A score from earlier in a run cannot be held against a final one."
+        )
+
+
+def _missing_replicates(outcome: SweepOutcome) -> Iterator[str]:
+    """Warn if the best configuration lacks the scores of some seeds, and none of its trials is still to end."""
+    if not outcome.ranking.groups:
+        return
+    leader = outcome.ranking.groups[0]
+    all_ended = all(member.trial.state in (*ENDED, "failed") for member in leader.members)
+    if all_ended and not leader.is_complete:
+        yield f"The best configuration has a score from {len(leader.samples)} of {outcome.replicates.count} seeds."
+
+
+def _damaged_weights(outcome: SweepOutcome, winner: ScoredTrial) -> Iterator[str]:
+    """Warn if the store lacks files of the checkpoint that goes with the winner's score."""
+    if winner.report is None or winner.trial.state not in ENDED:
+        return
+    checkpoint = winner.trial.checkpoints.get(winner.report.weights or "")
+    if checkpoint is None:
+        return
+    try:
+        damage = outcome.store.lacks(checkpoint)
+    except StoreDown:
+        return
+    if damage:
+        yield f"The winner's weights are damaged: {damage}. `sweep export --retrain` makes them again."
+
+
+def _trials_in_bad_state(outcome: SweepOutcome, state: State) -> Iterator[str]:
+    """Warn of the trials that failed, or of those that diverged, with the best-ranked one as the example."""
+    affected = [scored for scored in outcome.ranking.order if scored.trial.state == state]
+    if not affected:
+        return
+    example = affected[0]
+    cause = format_value(error_summary(example.trial.error), MAX_CAUSE_LENGTH).rstrip(".")
+    all_trials = format_count(len(outcome.records), "trial")
+    text = f"{len(affected):,} of {all_trials} {state}, such as {example.trial.id}: {cause}."
+    winner = outcome.ranking.best
+    if winner and _has_better_score(example, winner):
+        metric, score = next(iter(outcome.scores(example).items()))
         text += f" It had reached {metric} = {format_value(score)}, which is better than the winner's."
     yield text
+
+
+def _describe_stop(scored: ScoredTrial) -> str:
+    return f"{scored.trial.state} at step {scored.trial.reports[-1].step}"
+
+
+def _has_better_score(scored: ScoredTrial, other: ScoredTrial) -> bool:
+    """Tell whether both trials have a score, and the first one's is better on the first objective."""
+    if not scored.losses or not other.losses:
+        return False
+    return scored.losses[0] < other.losses[0]

@@ -185,6 +185,13 @@ def test_a_sweep_without_trials_still_shows(tmp_path):
     assert tabular.to_csv(results).startswith("rank,id,state,score")
 
 
+def test_results_are_a_mapping_of_the_json_fields(tmp_path):
+    results = made(tmp_path, lambda p, seed: p["x"] + seed, space={"params.x": [1, 2]}, seeds=2)
+    assert "best" in results and "pareto" not in results
+    assert list(results) == list(results.keys()) == ["name", "best", "warnings", "compute", "disk", "trials", "groups"]
+    assert dict(results) == results.to_json() == {key: getattr(results, key) for key in results}
+
+
 def test_notebook_views(tmp_path):
     results = ledgers.mixed(tmp_path, 50)
     frame = results.to_dataframe()

@@ -1,5 +1,6 @@
 """Our own fixes make trials stale, and a refresh survives a kill."""
 
+import importlib
 import shutil
 from pathlib import Path
 
@@ -10,12 +11,19 @@ from orchestrator.core.history import History
 from orchestrator.core.records import Definition, Imported, Start, StateChange
 from orchestrator.outcomes.migrations.correction import Correction
 from orchestrator.outcomes.staleness import Staleness
+from orchestrator.recipes import registry
 from orchestrator.store import refresh
 from tests.support.corrections import add_correction
 from tests.support.simulation import Killed, Simulation
 
 SPEC = {"space": {"params.x": [1, 2, 3]}}
 FIX = Correction("large values were misread", lambda record: record.config["params"]["x"] > 1)
+
+
+@pytest.mark.parametrize("name", registry.BUILT_IN)
+def test_a_built_in_recipe_has_one_correction_for_each_revision(name):
+    migrations = importlib.import_module(f"orchestrator.outcomes.migrations.{name}")
+    assert registry.load(name).revision == len(migrations.ALL)
 
 
 def test_a_correction_marks_only_earlier_trials_that_it_affects(tmp_path, monkeypatch):
@@ -33,7 +41,7 @@ def test_a_correction_marks_only_earlier_trials_that_it_affects(tmp_path, monkey
     ]
 
 
-def test_the_trials_of_the_first_release_are_marked_too(tmp_path, monkeypatch):
+def test_the_trials_of_format_1_are_marked_too(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parents[1] / "store/released/format-1", tmp_path / "old")
     assert not any(x["stale"] for x in orchestrator.results(tmp_path / "old/store/sweep").trials)
     add_correction(monkeypatch, Correction("all was wrong"))

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from orchestrator.analysis.scaling.fit import FEWEST_SIZES, Fit
@@ -58,7 +57,7 @@ def _key(results: SweepOutcome, known: Mapping[str, Any], given: str | None, usu
 
 def _scored_by(results: SweepOutcome, score: str | None) -> SweepOutcome:
     first = next((x for x in results.objectives if x.metric == score), None) if score else results.objectives[0]
-    return replace(results, objectives=[first or Objective(minimize=score, at=results.objectives[0].at)])
+    return results.with_objectives([first or Objective(minimize=score, at=results.objectives[0].at)])
 
 
 def _is_whole(group: ScoredConfiguration) -> bool:

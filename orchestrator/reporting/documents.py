@@ -1,0 +1,204 @@
+"""Builds the JSON document of a sweep's results, and its parts. Users rely on the keys and on their order."""
+
+from typing import Any, NotRequired, TypedDict, cast
+
+from orchestrator.analysis import intervals
+from orchestrator.core.records import Metrics, State
+from orchestrator.core.scoring.objective import Losses
+from orchestrator.core.scoring.standing import ScoredTrial
+from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.usage import Usage
+from orchestrator.core.values import json_safe
+from orchestrator.outcomes.sweep_outcome import Score, SweepOutcome
+from orchestrator.outcomes.warnings import ranking_warnings
+from orchestrator.spec import needs
+
+USAGE_DECIMALS = 9
+SECONDS_DECIMALS = 3
+
+
+class SharedSteps(TypedDict):
+    """The first steps of a trial, which another trial trained."""
+
+    trial: str
+    steps: int
+
+
+class ValueChange(TypedDict):
+    """The new values that PBT gave a trial, with the weights of a donor."""
+
+    step: int
+    donor: str
+    params: dict[str, Any]
+
+
+class TrialRow(TypedDict):
+    """One entry of `trials`."""
+
+    id: str
+    state: State
+    params: dict[str, Any]
+    seed: int
+    score: Score | None
+    step: int | None  # this, the metrics and the checkpoint are those of the report that gave the score
+    metrics: Metrics
+    checkpoint: str | None
+    attempts: int
+    error: str | None
+    mlflow_run_id: str | None
+    last_checkpoint: str | None
+    last_step: int | None
+    seconds: float
+    device: str | None
+    precision: str | None
+    stale: bool
+    borrowed: NotRequired[dict[str, Any]]  # the values that came from needed sweeps
+    micro_batch_size: NotRequired[int]  # only if it was lowered to fit the device
+    shared: NotRequired[SharedSteps]
+    changes: NotRequired[list[ValueChange]]
+
+
+class GroupRow(TypedDict):
+    """One entry of `groups`, which stands for the replicates of one configuration."""
+
+    params: dict[str, Any]
+    trials: list[str]
+    mean: Score | None
+    interval: list[float] | list[list[float]] | None  # one pair of bounds, or one for each of several objectives
+
+
+class ComputeTotals(TypedDict):
+    """What the ranked trials really ran. A shared step counts once, and a CPU worker counts as a device."""
+
+    steps: int
+    device_hours: float
+    cost: float | None  # None if no trial has a price
+
+
+class DiskTotals(TypedDict):
+    """The size of all the sweep's checkpoints, and the number and size of the fork points among them."""
+
+    bytes: int
+    forks: int
+    fork_bytes: int
+
+
+def results_document(outcome: SweepOutcome) -> dict[str, object]:
+    """Return the document that `sweep results --json` and `sweep run --json` print."""
+    document: dict[str, object] = {
+        "name": outcome.name,
+        "best": outcome.best,
+        "warnings": ranking_warnings(outcome),
+        "compute": compute_totals(outcome),
+        "disk": disk_totals(outcome),
+        "trials": trial_rows(outcome),
+    }
+    if outcome.replicates:
+        document["groups"] = json_safe(group_rows(outcome))
+    if len(outcome.objectives) > 1:
+        document["pareto"] = outcome.pareto
+    return document
+
+
+def trial_rows(outcome: SweepOutcome) -> list[TrialRow]:
+    """Return a row for each trial, the best first."""
+    return [trial_row(outcome, scored) for scored in outcome.ranking.order]
+
+
+def trial_row(outcome: SweepOutcome, scored: ScoredTrial) -> TrialRow:
+    """Return one trial's row, with None in place of any NaN or infinity."""
+    trial = scored.trial
+    report = scored.report
+    row = TrialRow(
+        id=trial.id,
+        state=trial.state,
+        params=trial.params,
+        seed=trial.seed,
+        score=outcome.score(scored.losses),
+        step=report.step if report else None,
+        metrics=report.metrics if report else {},
+        checkpoint=outcome.checkpoint(trial, report.weights if report else None),
+        attempts=trial.attempts,
+        error=trial.error,
+        mlflow_run_id=outcome.mlflow_run_ids.get(trial.id),
+        last_checkpoint=outcome.checkpoint(trial, _last_kept_weights(trial)),
+        last_step=trial.reports[-1].step if trial.reports else None,
+        seconds=round(trial.seconds, SECONDS_DECIMALS),
+        device=trial.device,
+        precision=trial.precision,
+        stale=trial.id in outcome.stale,
+    )
+    borrowed = needs.borrowed(outcome.borrowed_keys, trial.config)
+    if borrowed:
+        row["borrowed"] = borrowed
+    if trial.micro_batches:
+        row["micro_batch_size"] = list(trial.micro_batches.values())[-1]
+    if trial.origin:
+        row["shared"] = SharedSteps(trial=trial.origin["donor"], steps=trial.shared_steps)
+    if trial.changes:
+        row["changes"] = [
+            ValueChange(step=change["step"], donor=change["donor"], params=change["params"]) for change in trial.changes
+        ]
+    return cast(TrialRow, json_safe(row))
+
+
+def _last_kept_weights(trial: TrialRecord) -> str | None:
+    """Return the name of the latest checkpoint that goes with a report and is still stored."""
+    for report in reversed(trial.reports):
+        if report.weights in trial.checkpoints:
+            return report.weights
+    return None
+
+
+def group_rows(outcome: SweepOutcome) -> list[GroupRow]:
+    """Return a row for each configuration, the best first. A sweep without replicates has none."""
+    return [
+        GroupRow(
+            params=group.members[0].trial.params,
+            trials=[member.trial.id for member in group.members],
+            mean=outcome.score(group.mean),
+            interval=_score_intervals(outcome, group.samples),
+        )
+        for group in outcome.ranking.groups
+    ]
+
+
+def _score_intervals(outcome: SweepOutcome, samples: list[Losses]) -> list[float] | list[list[float]] | None:
+    """Return the 95% interval of the mean score, or a list of them with several objectives. It takes two samples."""
+    if len(samples) < 2:
+        return None
+    bounds = []
+    for column, objective in enumerate(outcome.objectives):
+        scores = [objective.to_score(sample[column]) for sample in samples]
+        bounds.append(list(intervals.interval(scores)))
+    return bounds if len(bounds) > 1 else bounds[0]
+
+
+def compute_totals(outcome: SweepOutcome) -> ComputeTotals:
+    """Add up the steps, the device hours and the cost of the ranked trials."""
+    records = outcome.records
+    prices = [_price(outcome, record) for record in records]
+    usage = Usage.total(record.usage(price) for record, price in zip(records, prices, strict=True))
+    has_price = any(price is not None for price in prices)
+    return ComputeTotals(
+        steps=sum(record.trained for record in records),
+        device_hours=round(usage.device_hours, USAGE_DECIMALS),
+        cost=round(usage.cost, USAGE_DECIMALS) if has_price else None,
+    )
+
+
+def _price(outcome: SweepOutcome, record: TrialRecord) -> float | None:
+    """Return the price of a trial's device hour: from the spec if one was given, and otherwise as it was stored."""
+    planned = outcome.planned.get(record.id)
+    return planned.resources.price if planned else record.price
+
+
+def disk_totals(outcome: SweepOutcome) -> DiskTotals:
+    """Add up the checkpoints of all stored trials, also of those outside the space. Format 1 noted no sizes."""
+    checkpoints = [saved for record in outcome.history.trials.values() for saved in record.checkpoints.values()]
+    fork_points = [saved for saved in checkpoints if saved.fork and saved.fork["open"] and saved.fork["serves"]]
+    return DiskTotals(
+        bytes=sum(saved.size for saved in checkpoints),
+        forks=len(fork_points),
+        fork_bytes=sum(saved.size for saved in fork_points),
+    )
