@@ -1,16 +1,12 @@
-"""A spec with the sweeps that it needs, in the order in which they run."""
+"""Reads a spec with all the sweeps that it needs, and puts them in the order in which they run."""
 
-import dataclasses
-from functools import cached_property
 from pathlib import Path
 
-from orchestrator.chains.upstream import Answers, StandIns, unfinished
+from orchestrator.chains.stage import Stage
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import canonical_json, is_within
-from orchestrator.outcomes import sweep_outcome
 from orchestrator.spec import loading, reading
 from orchestrator.spec.axes import Setting
-from orchestrator.spec.inputs import Finder
 from orchestrator.spec.merging import Document, Overrides, Source, locate, merge, read_document
 from orchestrator.spec.needs import Need
 from orchestrator.spec.references import escape
@@ -18,182 +14,148 @@ from orchestrator.spec.settings import Settings
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.sweeps import SweepStore
 
-MOST_SWEEPS = 50
-STAND_INS, CHECKED_AGAIN = 4, 200  # how many are tried, for a spec of up to so many cells
-HANDED_DOWN = ("store", "tracking")
-
-
-class Stage:
-    """One sweep. Until those that it needs have finished, its spec is a provisional one."""
-
-    def __init__(self, document: Document, needs: dict[str, "Stage"], leaders: bool, route: str) -> None:
-        self.document, self.needs, self._leaders, self._route = document, needs, leaders, route
-        self.has_run = False  # to its end, in this process
-        self._finder: Finder | None = None
-
-    def edited(self, document: Document) -> "Stage":
-        """The same sweep under another spec. Code that has been edited meanwhile still counts as it was."""
-        stage = Stage(document, self.needs, self._leaders, self._route)
-        stage._finder = self.spec.builder.finder.continued()
-        return stage
-
-    def become(self, edited: "Stage") -> None:
-        self.document, self.spec = edited.document, edited.spec
-        self.forget(spec=False)
-
-    @cached_property
-    def spec(self) -> Spec:
-        """A mistake that only some winners would bring is a warning, until one of them has won."""
-        if not self.needs:
-            return loading.from_document(self.document.copy(), self._finder)
-        specs, errors = [], []
-        for number in range(STAND_INS):
-            upstream = {name: stage.answers(number) for name, stage in self.needs.items()}
-            try:
-                specs.append(self._load(upstream))
-            except SpecError as error:
-                errors.append(error)
-            if not _is_guess(upstream) or (specs and len(specs[0].cells) > CHECKED_AGAIN):
-                break
-        if not specs:
-            raise errors[0]
-        for problem in errors[0].problems if errors else ():
-            specs[0].warnings.append(Problem(problem.place, f"With some of the possible winners, {problem.message}"))
-        return specs[0]
-
-    def _load(self, upstream: dict[str, Answers]) -> Spec:
-        spec = loading.from_document(dataclasses.replace(self.document.copy(), upstream=dict(upstream)), self._finder)
-        spec.provisional = _is_guess(upstream)
-        for name, answers in upstream.items():
-            spec.secrets.update(answers.secrets)
-            texts = [*answers.cautions(), *answers.differences(spec)]
-            texts += [f"This sweep waits for {answers.name}."] * (self._leaders and not answers.known)
-            spec.warnings += [self.document.needs[name].origin.problem(text) for text in texts]
-        return spec
-
-    @cached_property
-    def results(self) -> sweep_outcome.SweepOutcome:
-        return sweep_outcome.from_spec(self.spec)
-
-    @property
-    def name(self) -> str:
-        return self.spec.settings.name
-
-    @property
-    def unfinished(self) -> str:
-        """What it still lacks, if anything."""
-        return "" if self.has_run else unfinished(self.spec, self.results)
-
-    def answers(self, number: int) -> Answers:
-        if self.results.best and (self._leaders or not self.unfinished):
-            return Answers(self.spec, self.results, self.unfinished, self._route)
-        return StandIns(self.spec, self.results, self.unfinished, number)
-
-    def forget(self, spec: bool) -> None:
-        """After it has run, or a sweep before it."""
-        for name in ("spec", "results") if spec and self.needs else ("results",):
-            vars(self).pop(name, None)
-
-
-def _is_guess(upstream: dict[str, Answers]) -> bool:
-    return any(answers.asked and not answers.known for answers in upstream.values())
-
-
-def _settings(document: Document, only: tuple[str, ...] = ()) -> Settings | None:
-    return loading.read_settings(document.copy(), only)[0]
+MAX_SWEEPS = 50
+INHERITED_SECTIONS = (
+    "store",
+    "tracking",
+)  # where a command or a spec says to store and track, it means the whole chain
 
 
 class Chain:
-    """With `leaders`, an unfinished sweep answers with its leader so far."""
+    """A spec and the sweeps that it needs. A spec that needs none is a chain of one stage.
+
+    Attributes:
+        stages: Each comes after those that it needs, so the given spec's is the last.
+    """
 
     def __init__(self, source: Source, overrides: Overrides = (), leaders: bool = False) -> None:
+        """With `leaders`, an unfinished sweep answers with its leader so far, and not with stand-ins."""
         self.stages: list[Stage] = []
         self._leaders = leaders
-        self._by_source: dict[str, Stage] = {}
-        self._homes: dict[tuple[str, str], Document] = {}
+        self._stage_by_source: dict[str, Stage] = {}
+        self._document_by_address: dict[tuple[str, str], Document] = {}
         document = read_document(source, overrides or ())
-        self._common = [node for node in document.overrides if _is_handed_down(node)]
-        self._add(document, (document.path,) if document.path else (), "")
+        self._inherited_overrides = [override for override in document.overrides if _is_inherited(override)]
+        self._add(document, ancestors=(document.path,) if document.path else (), override_prefix="")
 
     @property
     def spec(self) -> Spec:
-        """The last one's. Every mistake in the chain is in the one SpecError, as far as the earlier ones allow."""
-        problems, broken = [], set[Stage]()
+        """The last stage's spec. This raises one SpecError with the mistakes of every stage whose needs are valid."""
+        problems: list[Problem] = []
+        invalid: set[Stage] = set()
         for stage in self.stages:
+            if not invalid.isdisjoint(stage.needs.values()):
+                invalid.add(stage)
+                continue
             try:
-                if broken.isdisjoint(stage.needs.values()) and stage.spec:
-                    continue
+                _ = stage.spec
             except SpecError as error:
                 problems += error.problems
-            broken.add(stage)
+                invalid.add(stage)
         if problems:
             raise SpecError(problems)
         return self.stages[-1].spec
 
     def stores(self) -> dict[Stage, SweepStore]:
-        """No trial is built for this."""
-        found = {stage: _settings(stage.document, only=("name", "recipe", "store")) for stage in self.stages}
-        return {stage: SweepStore(x.store_location, x.name) for stage, x in found.items() if x}
+        """Return where each stage is stored, without building any trial.
+
+        One with an invalid name or store is left out.
+        """
+        stores = {}
+        for stage in self.stages:
+            settings = _read_settings(stage.document, only=("name", "recipe", "store"))
+            if settings:
+                stores[stage] = SweepStore(settings.store_location, settings.name)
+        return stores
 
     def running(self) -> tuple[Stage, SweepStore] | None:
-        """The last sweep that a driver holds now."""
-        return next(
-            ((stage, x) for stage, x in reversed(self.stores().items()) if x.ledger.exists() and x.holder()), None
-        )
+        """Return the last stage that a driver is running now, with its store, or None if none is running."""
+        for stage, store in reversed(self.stores().items()):
+            if store.ledger.exists() and store.holder():
+                return stage, store
+        return None
 
-    def _add(self, document: Document, above: tuple[Path, ...], route: str) -> Stage:
-        needs = {
-            name: self._needed(name, need, document, above, f"{route}needs.{name}.")
-            for name, need in document.needs.items()
-        }
-        if (needs or route) and (settings := _settings(document)):
-            other = self._homes.setdefault((settings.store_location, settings.name), document)
-            if other is not document:
-                raise SpecError(
-                    f"two sweeps of this chain are named {settings.name}: this one, and that of {other.origin.source}. "
-                    "Give one another name.",
-                    document.origin,
-                )
-        self.stages.append(stage := Stage(document, needs, self._leaders, route))
+    def _add(self, document: Document, ancestors: tuple[Path, ...], override_prefix: str) -> Stage:
+        """Add a document's stage after the stages that it needs. `ancestors` are the spec files that led to it."""
+        needs = {}
+        for name, need in document.needs.items():
+            needs[name] = self._add_needed(name, need, document, ancestors, f"{override_prefix}needs.{name}.")
+        if needs or override_prefix:
+            self._require_unique_name(document)
+        stage = Stage(document, needs, self._leaders, override_prefix)
+        self.stages.append(stage)
         return stage
 
-    def _needed(self, name: str, need: Need, parent: Document, above: tuple[Path, ...], route: str) -> Stage:
-        if len(self.stages) + route.count("needs.") > MOST_SWEEPS:
-            raise SpecError(f"a chain may have at most {MOST_SWEEPS} sweeps.", need.origin)
+    def _require_unique_name(self, document: Document) -> None:
+        """Raise SpecError if another sweep of the chain would be stored in the same place."""
+        settings = _read_settings(document)
+        if not settings:
+            return
+        first = self._document_by_address.setdefault((settings.store_location, settings.name), document)
+        if first is not document:
+            raise SpecError(
+                f"two sweeps of this chain are named {settings.name}: this one, and that of {first.origin.source}. "
+                "Give one another name.",
+                document.origin,
+            )
+
+    def _add_needed(
+        self, name: str, need: Need, parent: Document, ancestors: tuple[Path, ...], override_prefix: str
+    ) -> Stage:
+        """Return the stage for one entry of `needs`.
+
+        A file that several specs need with the same keys is added once.
+        """
+        depth = override_prefix.count("needs.")
+        if len(self.stages) + depth > MAX_SWEEPS:
+            raise SpecError(f"a chain may have at most {MAX_SWEEPS} sweeps.", need.origin)
         if not need.path:
-            return self._add(self._inline(name, need, parent), above, route)
+            return self._add(self._inline_document(name, need, parent), ancestors, override_prefix)
         path = locate(need.path.value, need.origin.folder)
         if path.is_dir() or path.suffix in (".csv", ".tsv"):
             raise SpecError(f"needs.{name} takes a sweep's spec, which {need.path.value} is not.", need.origin)
-        if (real := path.resolve()) in above:
-            cycle = " -> ".join(reading.display(item) for item in (*above[above.index(real) :], real))
-            raise SpecError(f"needs goes round in a cycle: {cycle}.", need.origin)
-        if (source := canonical_json([str(real), *(layer.data() for layer in need.layers)])) not in self._by_source:
-            document = merge(reading.read_file(path, need.origin), path, [*self._common, *need.layers])
-            self._by_source[source] = self._add(document, (*above, real), route)
-        return self._by_source[source]
+        real_path = path.resolve()
+        if real_path in ancestors:
+            cycle = [*ancestors[ancestors.index(real_path) :], real_path]
+            shown = " -> ".join(reading.display(file) for file in cycle)
+            raise SpecError(f"needs goes round in a cycle: {shown}.", need.origin)
+        source = canonical_json([str(real_path), *(layer.data() for layer in need.layers)])
+        if source not in self._stage_by_source:
+            document = merge(reading.read_file(path, need.origin), path, [*self._inherited_overrides, *need.layers])
+            self._stage_by_source[source] = self._add(document, (*ancestors, real_path), override_prefix)
+        return self._stage_by_source[source]
 
-    def _inline(self, name: str, need: Need, parent: Document) -> Document:
-        """It is named after the spec that holds it, and is stored and tracked as that one is."""
-        document = merge(need.layers[0], None, [*self._common, *need.layers[1:]])
+    def _inline_document(self, name: str, need: Need, parent: Document) -> Document:
+        """Merge a spec that is written inside `needs`. By default it is named, stored and tracked after its parent."""
+        written, *later_layers = need.layers
+        document = merge(written, None, [*self._inherited_overrides, *later_layers])
         if "recipe" not in document.settings:
             raise SpecError(
                 f"needs.{name} has no recipe, and is no entry that this spec has. A sweep further up is reached "
                 f"through the one that needs it, as in needs.OTHER.needs.{name}.KEY=VALUE.",
                 need.origin,
             )
-        theirs = _settings(parent)
-        document.settings.setdefault("name", Setting(escape(f"{theirs.name if theirs else ''}-{name}"), need.origin))
-        for section in HANDED_DOWN:
+        parent_settings = _read_settings(parent)
+        parent_name = parent_settings.name if parent_settings else ""
+        document.settings.setdefault("name", Setting(escape(f"{parent_name}-{name}"), need.origin))
+        for section in INHERITED_SECTIONS:
             if not any(is_within(key, section) for key in document.settings):
-                document.settings |= {key: x for key, x in parent.settings.items() if is_within(key, section)}
+                document.settings |= {
+                    key: setting for key, setting in parent.settings.items() if is_within(key, section)
+                }
         return document
 
 
-def _is_handed_down(override: reading.Node) -> bool:
-    """Where a command says to store and track, it means the whole chain."""
-    return all(is_within(key, HANDED_DOWN) for key in override.value)
+def _read_settings(document: Document, only: tuple[str, ...] = ()) -> Settings | None:
+    """Return a document's steering keys, or None if they are invalid. Loading the stage reports those mistakes."""
+    settings, _ = loading.read_settings(document.copy(), only)
+    return settings
+
+
+def _is_inherited(override: reading.Node) -> bool:
+    return all(is_within(key, INHERITED_SECTIONS) for key in override.value)
 
 
 def load(source: Source, overrides: Overrides = ()) -> Spec:
+    """Return the validated spec, with values from the sweeps that it needs or with stand-ins for them."""
     return Chain(source, overrides).spec

@@ -1,8 +1,11 @@
-"""`${fit:...}`: a needed sweep's laws, at the size and the tokens of the trial that asks."""
+"""Answers `${fit:...}` from a needed sweep's scaling laws, at the size and the tokens of the trial that asks.
+
+A reference's `place` holds its optional last two arguments, SIZE and TOKENS. Each is a number or the name of a key.
+"""
 
 import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.analysis.range_advice import buys_compute
@@ -16,85 +19,122 @@ from orchestrator.core.formatting import format_count
 from orchestrator.core.metric_names import PARAMETERS, TOKENS
 from orchestrator.core.values import exact_json, flatten, format_value, is_number, to_plain
 from orchestrator.recipes import registry
-from orchestrator.recipes.size_model import Sibling
+from orchestrator.recipes.size_model import Lookup, Sibling
 from orchestrator.spec.references import Unresolved
 from orchestrator.spec.space import walk
 from orchestrator.spec.sweep import Spec
 
-Lookup = Callable[[str], Any]
-LONG_FORM = "Write ${fit:NAME,KEY,SIZE,TOKENS}, with numbers, or with keys that both specs have."
+LONG_FORM_ADVICE = "Write ${fit:NAME,KEY,SIZE,TOKENS}, with numbers, or with keys that both specs have."
+MAX_WARNINGS = 10
 
 
-class Laws:
+class FitReferences:
+    """Fits the laws of one sweep as they are asked for, and collects the warnings about them."""
+
     def __init__(self, spec: Spec, analysis: Analysis) -> None:
-        self.spec, self.analysis, self.results, self.name = spec, analysis, analysis.results, spec.settings.name
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
+        self._spec = spec
+        self._name = spec.settings.name
+        self._analysis = analysis
         self._fits: dict[tuple[str | None, ...], Fit] = {}
 
-    def _axis(self, key: str) -> str | None:
-        """None for the score."""
-        axes = [name for _, name, _ in walk(self.spec.document.space)]
-        if found := next((name for name in (key, f"params.{key}") if name in axes), None):
-            return found
-        if key in ("loss", self.spec.settings.objective[0].metric):
-            return None
-        raise SpecError(
-            f"{self.name} does not tune {format_value(key)}, so it has no law for it.{did_you_mean(key, axes)}"
-        )
-
-    def value(self, key: str, place: Sequence[str], lookup: Lookup) -> float:
-        axis, keys = self._axis(key), _keys(place)
-        only = self._choices(lookup)
-        if (name := (axis, *keys, exact_json(only))) not in self._fits:
-            try:
-                ladder = from_sweep.read(self.results, keys[0], keys[1], None, [axis] if axis else [], only)
-            except SpecError as error:
-                raise SpecError(re.sub(r"Name it with --\w+\.", LONG_FORM, str(error))) from None
-            self._fits[name] = Fit(ladder)
-        fit, first = self._fits[name], self.results.ranking.order[0]
-        sibling = Sibling(flatten(first.trial.config), first.report.metrics if first.report else {})
-        size, tokens = (_locate(x, lookup, sibling) for x in place or fit.ladder.keys)
-        value = fit.setting(axis, size, tokens) if axis else float(f"{fit.predict(size, tokens)['loss']:.6g}")
-        doubts = [*(fit.doubts() if axis else fit.warnings), *fit.doubts_at(size, tokens)]
-        self.doubts = list(dict.fromkeys([*self.doubts, *doubts]))[:10]
+    def predict(self, key: str, place: Sequence[str], lookup: Lookup) -> float:
+        """Return the best value of a tuned key, or the expected loss, for the trial whose keys `lookup` gives."""
+        axis = self._tuned_axis(key)
+        fit = self._fit(axis, place, self._matching_choices(lookup))
+        leader = self._analysis.results.ranking.order[0]
+        sibling = Sibling(config=flatten(leader.trial.config), metrics=leader.report.metrics if leader.report else {})
+        size, tokens = (_planned_amount(name, lookup, sibling) for name in place or fit.ladder.keys)
+        if axis:
+            value = fit.setting(axis, size, tokens)
+            warnings = fit.doubts()
+        else:
+            value = float(f"{fit.predict(size, tokens)['loss']:.6g}")
+            warnings = fit.warnings
+        all_warnings = [*self.warnings, *warnings, *fit.doubts_at(size, tokens)]
+        self.warnings = list(dict.fromkeys(all_warnings))[:MAX_WARNINGS]
         return value
 
-    def _choices(self, lookup: Lookup) -> dict[str, Any]:
-        """Where the ladder compares choices, such as optimizers, the asking trial's own gives its law."""
-        analysis, found = self.analysis, {}
-        for axis in analysis.dimensions:
-            if axis.compared and axis.varies and not (axis.numeric or axis.label or buys_compute(analysis, axis)):
-                with contextlib.suppress(Unresolved):
-                    if (value := to_plain(lookup(axis.key))) in axis.values:
-                        found[axis.key] = value
-        return found
+    def stand_in(self, key: str, place: Sequence[str], lookup: Lookup, example: dict[str, Any]) -> float:
+        """Check what can be known of a reference before the sweep has run, and return a value to plan with.
 
-    def stand_in(self, key: str, place: Sequence[str], lookup: Lookup, values: dict[str, Any]) -> float:
-        """Checks what can be known before the ladder has run. `values` are those of one of its trials."""
-        axis = self._axis(key)
-        if axis and not is_number(values.get(axis, 1)):
-            raise SpecError(f"{axis} is {format_value(values[axis])} in {self.name}, and a law needs numbers.")
-        usual = [PARAMETERS, TOKENS]
-        if not self.spec.recipe.knows_run_length:
-            names = from_sweep.SIZE_NAMES, from_sweep.TOKEN_NAMES
-            usual = [next((x for x in own if f"params.{x}" in values), own[1]) for own in names]
-        keys = [given or name for given, name in zip(_keys(place), usual, strict=True)]
-        for name in place or keys:
-            _locate(name, lookup, None)
-        if (sizes := self._planned_sizes(keys[0])) < FEWEST_SIZES:
-            raise SpecError(f"{self.name} has {format_count(sizes, 'size')}, and a law needs {FEWEST_SIZES} or more.")
-        return values.get(axis, 1) if axis else 1.0
+        `example` holds the dotted keys of one of the sweep's trials.
+        """
+        axis = self._tuned_axis(key)
+        if axis and not is_number(example.get(axis, 1)):
+            raise SpecError(f"{axis} is {format_value(example[axis])} in {self._name}, and a law needs numbers.")
+        size_key, tokens_key = _ladder_keys(place)
+        size_key = size_key or self._usual_key(PARAMETERS, from_sweep.SIZE_NAMES, example)
+        tokens_key = tokens_key or self._usual_key(TOKENS, from_sweep.TOKEN_NAMES, example)
+        for name in place or (size_key, tokens_key):
+            _planned_amount(name, lookup, sibling=None)  # raises if the asking trial's amount cannot be told
+        sizes = self._count_planned_sizes(size_key)
+        if sizes < FEWEST_SIZES:
+            raise SpecError(f"{self._name} has {format_count(sizes, 'size')}, and a law needs {FEWEST_SIZES} or more.")
+        return example.get(axis, 1) if axis else 1.0
 
-    def _planned_sizes(self, key: str) -> int:
-        """Up to as many as a law needs, which is also the answer where only its reports will tell."""
-        sizes = set()
-        for planned in self.spec.cells:
-            config = flatten(planned.first.shown()) | {"recipe": self.spec.settings.recipe}
-            searched = planned.cell.dimensions()
-            if any(name.startswith("model.") or name in (key, f"params.{key}") or "=" in name for name in searched):
-                return FEWEST_SIZES
+    def _tuned_axis(self, key: str) -> str | None:
+        """Return the axis that a reference's key means, or None if it asks for the loss."""
+        axes = [name for _, name, _ in walk(self._spec.document.space)]
+        for candidate in (key, f"params.{key}"):
+            if candidate in axes:
+                return candidate
+        if key in ("loss", self._spec.settings.objective[0].metric):
+            return None
+        raise SpecError(
+            f"{self._name} does not tune {format_value(key)}, so it has no law for it.{did_you_mean(key, axes)}"
+        )
+
+    def _fit(self, axis: str | None, place: Sequence[str], choices: dict[str, Any]) -> Fit:
+        """Return the laws for the trials with these choices. Each fit is made once, since every trial asks."""
+        size_key, tokens_key = _ladder_keys(place)
+        cache_key = (axis, size_key, tokens_key, exact_json(choices))
+        if cache_key not in self._fits:
+            tuned = [axis] if axis else []
             try:
-                sizes.add(_locate(key, _lookup_in(config), None))
+                ladder = from_sweep.read(self._analysis.results, size_key, tokens_key, None, tuned, choices)
+            except SpecError as error:  # its advice is for the options of `sweep fit`
+                raise SpecError(re.sub(r"Name it with --\w+\.", LONG_FORM_ADVICE, str(error))) from None
+            self._fits[cache_key] = Fit(ladder)
+        return self._fits[cache_key]
+
+    def _matching_choices(self, lookup: Lookup) -> dict[str, Any]:
+        """Return the asking trial's value for each choice that the sweep compares, such as the optimizer.
+
+        Each choice has a law of its own.
+        """
+        choices = {}
+        for axis in self._analysis.dimensions:
+            if not (axis.compared and axis.varies):
+                continue
+            if axis.numeric or axis.label or buys_compute(self._analysis, axis):
+                continue
+            with contextlib.suppress(Unresolved):
+                value = to_plain(lookup(axis.key))
+                if value in axis.values:
+                    choices[axis.key] = value
+        return choices
+
+    def _usual_key(self, metric: str, usual_names: Sequence[str], example: dict[str, Any]) -> str:
+        """Return where the size or the tokens are read from by default: the trainer's metric, or a param's usual
+        name.
+        """
+        if self._spec.recipe.knows_run_length:
+            return metric
+        return next((name for name in usual_names if f"params.{name}" in example), usual_names[1])
+
+    def _count_planned_sizes(self, size_key: str) -> int:
+        """Count the sizes that the sweep will run, up to as many as a law needs.
+
+        Where only its reports will tell, assume that it has enough.
+        """
+        sizes = set()
+        for planned in self._spec.cells:
+            if any(_may_set_size(name, size_key) for name in planned.cell.dimensions()):
+                return FEWEST_SIZES
+            config = flatten(planned.first.shown()) | {"recipe": self._spec.settings.recipe}
+            try:
+                sizes.add(_planned_amount(size_key, _lookup_in(config), sibling=None))
             except SpecError:
                 return FEWEST_SIZES
             if len(sizes) == FEWEST_SIZES:
@@ -102,9 +142,19 @@ class Laws:
         return len(sizes)
 
 
-def _keys(place: Sequence[str]) -> list[str | None]:
-    """Those that the ladder is read by. A number stands only for the asking trial."""
-    return [None if amount(text) else text for text in place] or [None, None]
+def _may_set_size(searched_name: str, size_key: str) -> bool:
+    """Tell whether a searched dimension can change the model's size. A name with "=" lies inside a variant."""
+    return (
+        searched_name.startswith("model.") or searched_name in (size_key, f"params.{size_key}") or "=" in searched_name
+    )
+
+
+def _ladder_keys(place: Sequence[str]) -> tuple[str | None, str | None]:
+    """Return the keys that hold the sweep's sizes and tokens, or None for the default. A number names no key."""
+    if not place:
+        return None, None
+    size, tokens = place
+    return None if amount(size) else size, None if amount(tokens) else tokens
 
 
 def _lookup_in(config: dict[str, Any]) -> Lookup:
@@ -116,20 +166,34 @@ def _lookup_in(config: dict[str, Any]) -> Lookup:
     return lookup
 
 
-def _locate(name: str, lookup: Lookup, sibling: Sibling | None) -> float:
-    """A trial's size or tokens, before it has run."""
-    if number := amount(name):
+def _planned_amount(name: str, lookup: Lookup, sibling: Sibling | None) -> float:
+    """Return a trial's size or tokens before it has run.
+
+    `name` is a number, one of the trial's keys or params, or a metric that its recipe can work out.
+    """
+    number = amount(name)
+    if number:
         return number
-    name = TOKENS if name == "train.duration" else name
+    if name == "train.duration":  # it may be in steps, so the recipe must convert it
+        name = TOKENS
     for key in (name, f"params.{name}"):
         with contextlib.suppress(Unresolved):
-            if number := amount(lookup(key)):
+            number = amount(lookup(key))
+            if number:
                 return number
-    with contextlib.suppress(Unresolved, ValueError, TypeError):
-        recipe = registry.load(lookup("recipe"))
-        if name == PARAMETERS and (number := recipe.size_model.parameters(lookup, sibling)):
-            return number
-        if name == TOKENS and (number := recipe.size_model.tokens(lookup)):
-            return number
-    advice = " It can where train.duration is in tokens, or for gpt in steps." * (name == TOKENS)
-    raise SpecError(f"this trial's {name} cannot be told before it runs.{advice} {LONG_FORM}")
+    number = _amount_by_recipe(name, lookup, sibling)
+    if number:
+        return number
+    advice = " It can where train.duration is in tokens, or for gpt in steps." if name == TOKENS else ""
+    raise SpecError(f"this trial's {name} cannot be told before it runs.{advice} {LONG_FORM_ADVICE}")
+
+
+def _amount_by_recipe(metric: str, lookup: Lookup, sibling: Sibling | None) -> float | None:
+    """Return the parameters or the tokens that the trial's recipe expects it to report, if its keys tell."""
+    with contextlib.suppress(Unresolved, ValueError, TypeError):  # its keys have not been validated yet
+        size_model = registry.load(lookup("recipe")).size_model
+        if metric == PARAMETERS:
+            return size_model.parameters(lookup, sibling)
+        if metric == TOKENS:
+            return size_model.tokens(lookup)
+    return None

@@ -1,33 +1,41 @@
-"""The `sweep` command. Each command imports what it needs when it runs, so that `plan` starts quickly."""
+"""Defines the `sweep` command. Each command imports what it needs only when it runs, so that all start quickly."""
 
 import gc
 import os
 import sys
 
-from orchestrator.cli import browse, machines, manage, results, run, specs, trackers
+# Importing these modules registers their commands.
+from orchestrator.cli import browse, machines, manage, results, run, specs, trackers  # noqa: F401
 from orchestrator.cli.common import app
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.platforms import refuse_windows
 
-__all__ = ["browse", "machines", "main", "manage", "results", "run", "specs", "trackers"]
+STATUS_FAILED = 1
+STATUS_WRONG_INPUT = 2
 
 
 def main() -> None:
+    """Run the command that the process was given, and exit with its status."""
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(100_000)  # a large sweep mostly adds objects, and collecting often costs a third of its plan
-    status: object = 0
+    status = _run_command()
+    if "ray" in sys.modules and isinstance(status, int):  # all is shut down, and unloading Ray would take a second
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    gc.freeze()  # or the interpreter would walk over all objects once more as it exits
+    sys.exit(status)
+
+
+def _run_command() -> int | str:
+    """Run the command, print any error that is meant for users, and return the exit status."""
     try:
         refuse_windows()
         app(prog_name="sweep")
     except SweepError as error:
         print(error, file=sys.stderr)
-        status = 2 if isinstance(error, SpecError) else 1
-    except SystemExit as leaving:
-        status = leaving.code or 0
-    if "ray" in sys.modules and isinstance(status, int):  # all is shut down, and unloading Ray takes a second
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
-    gc.freeze()  # or the exit would walk over all of them again
-    sys.exit(status)  # type: ignore[arg-type]
+        return STATUS_WRONG_INPUT if isinstance(error, SpecError) else STATUS_FAILED
+    except SystemExit as exit_request:
+        return exit_request.code or 0
+    return 0

@@ -1,4 +1,4 @@
-"""list, show, logs and compare: the commands that look around a store."""
+"""Defines the commands that look around a store: list, show, logs and compare."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -20,17 +20,18 @@ def list_sweeps(
     json: Json = False,
 ) -> None:
     """List every sweep of a store, with its state, best score, compute and disk use."""
-    from orchestrator import api
+    from orchestrator.commands import lookup
     from orchestrator.reporting import listing
 
-    location = api.store_location(store)
-    rows = listing.sweeps(location)
+    location = lookup.store_location(store)
+    sweeps = listing.sweeps(location)
     if json:
-        return print_json({"store": location, "sweeps": rows})
-    print(listing.text(rows) if rows else f"No sweep has run in {location}.", flush=True)
-    for error in filter(None, (row["error"] for row in rows)):
-        note(error)
-    return None
+        print_json({"store": location, "sweeps": sweeps})
+        return
+    print(listing.text(sweeps) if sweeps else f"No sweep has run in {location}.", flush=True)
+    for sweep in sweeps:
+        if sweep["error"]:
+            note(sweep["error"])
 
 
 @app.command()
@@ -44,11 +45,12 @@ def show(
     """Show one trial: its score, curve, configuration, files and error."""
     from orchestrator.reporting import one_trial
 
-    results = _results(spec, overrides)
-    record = results.find(trial)
+    outcome = _read_outcome(spec, overrides)
+    record = outcome.find(trial)
     if json:
-        return print_json(one_trial.details(results, record))
-    return print(one_trial.text(results, record, rows), flush=True)
+        print_json(one_trial.details(outcome, record))
+    else:
+        print(one_trial.text(outcome, record, rows), flush=True)
 
 
 @app.command()
@@ -62,19 +64,22 @@ def logs(
     """Print what a trial has printed."""
     from orchestrator.reporting import one_trial
 
-    results = _results(spec, overrides)
-    record, printed = results.find(trial), False
-    if rank >= (workers := int(record.resource("workers"))):
+    outcome = _read_outcome(spec, overrides)
+    record = outcome.find(trial)
+    workers = int(record.resource("workers"))
+    if rank >= workers:
         raise SpecError(f"--rank is {rank}, but the ranks of trial {record.id} end at {workers - 1}.")
-    for data in one_trial.output(results.store, record.id, rank, follow):
+    has_output = False
+    for data in one_trial.output(outcome.store, record.id, rank, follow):
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
-        printed = True
-    if not printed:
-        note(f"Trial {record.id} has printed nothing{f' on rank {rank}' * (workers > 1)}.")
+        has_output = True
+    if not has_output:
+        where = f" on rank {rank}" if workers > 1 else ""
+        note(f"Trial {record.id} has printed nothing{where}.")
     if record.origin:
-        donor = f"sweep logs {path_argument(results.store.address)} {record.origin['donor']}"
-        note(f"Its first {record.shared_steps:,} steps were trained by another trial: {donor}")
+        command = f"sweep logs {path_argument(outcome.store.address)} {record.origin['donor']}"
+        note(f"Its first {record.shared_steps:,} steps were trained by another trial: {command}")
 
 
 @app.command()
@@ -86,22 +91,29 @@ def compare(
     json: Json = False,
 ) -> None:
     """Show what differs between sweeps, and their winners side by side."""
-    from orchestrator import api
+    from orchestrator.commands import lookup
     from orchestrator.reporting.comparison import Comparison
 
-    overrides, specs = [x for x in words if is_override(x)], [x for x in words if not is_override(x)]
-    if len(specs) < 2:
+    overrides = [word for word in words if is_override(word)]
+    sources = [word for word in words if not is_override(word)]
+    if len(sources) < 2:
         raise SpecError("Give at least two sweeps to compare. `sweep list` shows them.")
-    found = [api.results_of_any_run(spec, () if api.is_address(spec) else overrides) for spec in specs]
+    outcomes = []
+    for source in sources:
+        own_overrides = () if lookup.is_address(source) else overrides  # a folder has no spec to override
+        outcomes.append(lookup.read_outcome_or_latest_run(source, own_overrides))
+    comparison = Comparison(outcomes)
     if json:
-        return print_json(Comparison(found).to_json())
-    return print(Comparison(found).text(), flush=True)
+        print_json(comparison.to_json())
+    else:
+        print(comparison.text(), flush=True)
 
 
-def _results(spec: str, overrides: list[str] | None) -> "SweepOutcome":
-    from orchestrator import api
+def _read_outcome(spec: str, overrides: list[str] | None) -> "SweepOutcome":
+    """Return the spec's stored trials. If it has none, say so, and return those of the sweep's latest run."""
+    from orchestrator.commands import lookup
 
-    found = api.results_of_any_run(spec, overrides or ())
-    if api.LATEST_RUN in found.spec_warnings:
-        note(api.LATEST_RUN)
-    return found
+    outcome = lookup.read_outcome_or_latest_run(spec, overrides or ())
+    if lookup.FROM_LATEST_RUN in outcome.spec_warnings:
+        note(lookup.FROM_LATEST_RUN)
+    return outcome

@@ -1,14 +1,15 @@
-"""What the commands share."""
+"""Holds the application, and the arguments and output helpers that the commands share."""
 
-import contextlib
 import json
 import os
 import shlex
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
+from typer.models import OptionInfo
 
 from orchestrator.core.errors import SweepError
 from orchestrator.core.values import json_safe
@@ -22,27 +23,33 @@ GROUPS = {
 }
 
 
-class Commands(TyperGroup):
-    def format_commands(self, ctx: Any, formatter: Any) -> None:
-        width = max(map(len, self.commands))
-        for title, names in GROUPS.items():
-            with formatter.section(title):
-                formatter.write_dl([(x.ljust(width), self.commands[x].get_short_help_str(200)) for x in names])
+class GroupedCommands(TyperGroup):
+    """Lists the commands in `--help` under the headings of GROUPS."""
+
+    def format_commands(self, ctx: object, formatter: Any) -> None:
+        width = max(len(name) for name in self.commands)
+        for heading, names in GROUPS.items():
+            rows = [(name.ljust(width), self.commands[name].get_short_help_str(limit=200)) for name in names]
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
 
-def _trial_names(ctx: typer.Context, incomplete: str) -> list[str]:
-    """For the shell's completion."""
-    from orchestrator import api
+def _complete_trial(ctx: typer.Context, incomplete: str) -> list[str]:
+    """Return the trial names that complete a word in the shell, for the sweep that stands earlier on the line."""
+    from orchestrator.commands import lookup
 
-    with contextlib.suppress(SweepError):
-        spec = ctx.params.get("spec") or next(iter(ctx.args), "-")
-        names = [] if spec == "-" else ["best", *api.locate(spec).history().trials]
-        return [name for name in names if name.startswith(incomplete)]
-    return []
+    spec = ctx.params.get("spec") or next(iter(ctx.args), "-")
+    if spec == "-":  # reading standard input would hang the shell
+        return []
+    try:
+        trial_ids = lookup.find_store(spec).history().trials
+    except SweepError:
+        return []
+    return [name for name in ("best", *trial_ids) if name.startswith(incomplete)]
 
 
 app = typer.Typer(
-    cls=Commands,
+    cls=GroupedCommands,
     help="Hyperparameter sweeps written in YAML. Start with `sweep init function > sweep.yaml`.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,  # its tracebacks show local variables, which may be secrets
@@ -56,35 +63,37 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 Address = Annotated[str | None, typer.Option(help="A Ray head, HOST:PORT. By default $RAY_ADDRESS, else its own.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 TrialName = Annotated[
-    str, typer.Argument(metavar="TRIAL", help="The start of a trial's id, or `best`.", autocompletion=_trial_names)
+    str, typer.Argument(metavar="TRIAL", help="The start of a trial's id, or `best`.", autocompletion=_complete_trial)
 ]
 
 
-def trial_option(help: str) -> Any:
-    return typer.Option(metavar="ID", help=help, autocompletion=_trial_names)
+def trial_option(help: str) -> OptionInfo:
+    """Declare an option that takes a trial's id, which the shell can complete."""
+    option: OptionInfo = typer.Option(metavar="ID", help=help, autocompletion=_complete_trial)
+    return option
 
 
 def is_override(word: str) -> bool:
-    """Where a spec may stand too."""
+    """Tell whether a word is KEY=VALUE, in a place where a spec, a folder or an address could stand too."""
     return "=" in word and not word.startswith(("{", "s3://")) and not os.path.exists(word)
 
 
-def print_json(document: Any) -> None:
+def print_json(document: object) -> None:
+    """Print a document as strict JSON, indented if it goes to a terminal."""
     indent = 2 if sys.stdout.isatty() else None
     try:
         print(json.dumps(document, allow_nan=False, indent=indent))
-    except ValueError:
+    except ValueError:  # it holds NaN or infinity. That is rare, and looking for them first would be slow
         print(json.dumps(json_safe(document), indent=indent))
 
 
 def note(message: str) -> None:
+    """Print a message to standard error, so that it stays out of output that a program reads."""
     print(message, file=sys.stderr)
 
 
 def path_argument(address: str) -> str:
-    """A sweep's address as it can be typed."""
-    from pathlib import Path
-
+    """Return a path or an address as it can be typed into a shell in this folder."""
     from orchestrator.spec.reading import display
 
     return shlex.quote(address if "://" in address else display(Path(address)))

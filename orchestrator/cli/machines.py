@@ -1,4 +1,4 @@
-"""doctor and slurm: the commands about where a sweep runs."""
+"""Defines the commands about where a sweep runs: doctor and slurm."""
 
 import itertools
 import sys
@@ -9,6 +9,10 @@ import typer
 
 from orchestrator.cli.common import Address, Json, Overrides, Spec, app, is_override, note, print_json
 from orchestrator.core.errors import SpecError
+
+# The widths of the first two columns that `doctor` prints.
+STATUS_WIDTH = 9
+NAME_WIDTH = 12
 
 
 @app.command()
@@ -26,16 +30,18 @@ def doctor(
     if spec and is_override(spec):
         overrides = [spec, *(overrides or ())]
         spec = None
-    found, out = [], sys.stdout  # while Ray is connected, its prints go to standard error
+    real_stdout = sys.stdout  # while Ray is connected, `sys.stdout` leads to standard error
+    finished_checks = []
     for check in checks(spec, overrides or (), address):
-        found.append(check)
+        finished_checks.append(check)
         if not json:
-            text = textwrap.indent(f"{check.detail}\n{check.advice}".strip(), " " * 21).lstrip()
-            print(f"{check.status:<9}{check.name:<12}{text}", file=out, flush=True)
-    healthy = all(check.status != "failed" for check in found)
+            text = f"{check.detail}\n{check.advice}".strip()
+            indented = textwrap.indent(text, " " * (STATUS_WIDTH + NAME_WIDTH)).lstrip()
+            print(f"{check.status:<{STATUS_WIDTH}}{check.name:<{NAME_WIDTH}}{indented}", file=real_stdout, flush=True)
+    is_healthy = all(check.status != "failed" for check in finished_checks)
     if json:
-        print_json({"ok": healthy, "checks": [check._asdict() for check in found]})
-    raise typer.Exit(not healthy)
+        print_json({"ok": is_healthy, "checks": [check._asdict() for check in finished_checks]})
+    raise typer.Exit(0 if is_healthy else 1)
 
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
@@ -54,11 +60,13 @@ def slurm(
         raise SpecError("Each job reads the spec again, so it cannot come from standard input. Save it as a file.")
     if spec.startswith("-"):
         raise SpecError(f"Options for sbatch go after the spec: sweep slurm SPEC {spec}")
-    overrides = list(itertools.takewhile(lambda word: not word.startswith("-"), words or ()))
+    words = words or []
+    overrides = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    sbatch_options = words[len(overrides) :]
     loaded = chain.load(spec, overrides)
     if loaded.blockers:
         raise SpecError(loaded.blockers)
-    text = script(loaded, [spec, *overrides], (words or [])[len(overrides) :])
+    text = script(loaded, [spec, *overrides], sbatch_options)
     for warning in loaded.warnings:
         note(f"Warning: {warning}")
     print(text, end="")

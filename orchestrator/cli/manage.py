@@ -1,7 +1,6 @@
-"""update, stop, reset, repair and delete: the commands that change a sweep from outside."""
+"""Defines the commands that change a sweep from outside: update, stop, reset, repair and delete."""
 
 import contextlib
-import time
 from typing import Annotated
 
 import typer
@@ -12,16 +11,17 @@ from orchestrator.cli.common import Json, Overrides, Sweep, app, note, path_argu
 @app.command()
 def update(spec: Sweep, overrides: Overrides = None, json: Json = False) -> None:
     """Hand an edited space, search or limits to the running sweep."""
-    from orchestrator import api
+    from orchestrator.commands import steering
     from orchestrator.core.formatting import printable
 
-    answer = api.update(spec, overrides or ())
+    answer = steering.update(spec, overrides or ())
     if json:
-        return print_json(answer)
-    print("\n".join(map(printable, [*answer["changes"], answer["text"]])), flush=True)
+        print_json(answer)
+        return
+    lines = [*answer["changes"], answer["text"]]
+    print("\n".join(printable(line) for line in lines), flush=True)
     for warning in answer["warnings"]:
         note(f"Warning: {warning}")
-    return None
 
 
 @app.command()
@@ -31,51 +31,35 @@ def stop(
     trial: Annotated[str | None, trial_option("Cancel only this trial.")] = None,
 ) -> None:
     """Ask a running sweep to pause, or cancel one trial."""
-    from orchestrator import api
-    from orchestrator.core.records import StateChange
-    from orchestrator.core.trial_record import ENDED
-    from orchestrator.store.journal import Journal
-    from orchestrator.store.requests import STOP, Requests
+    from orchestrator.commands import lookup, steering
 
-    store = api.running(spec, overrides or ()) or api.find(spec, overrides or ())[0]
-    if trial is not None:
-        record = store.history().find(trial)
-        if record.state in ENDED:
-            return note(f"Trial {record.id} is already {record.state}.")
-        trial = record.id
-    if holder := store.holder():
-        Requests(store, holder["epoch"]).send(trial or STOP)
-        return note(f"Asked {store.name} to {f'cancel {trial}' if trial else 'pause'}.")
-    if trial is None:
-        return note(f"{store.name} is not running.")
-    with contextlib.closing(Journal(store)) as journal:
-        journal.emit(StateChange(trial, "cancelled", "request", time=time.time()))
-        journal.finish()
-    return note(f"Cancelled {trial}.")
+    store = lookup.find_running_stage(spec, overrides or ()) or lookup.find_tracked(spec, overrides or ()).store
+    note(steering.pause_sweep(store) if trial is None else steering.cancel_trial(store, trial))
 
 
 @app.command()
 def reset(spec: Sweep, overrides: Overrides = None) -> None:
     """Set a sweep's trials aside under a dated name. Nothing is deleted."""
-    from orchestrator import api
+    from orchestrator.commands import lookup
     from orchestrator.store.journal import Journal
 
-    store, _ = api.find(spec, overrides or ())
+    store = lookup.find_tracked(spec, overrides or ()).store
     with contextlib.closing(Journal(store)) as journal:
         journal.finish()
-        aside = store.set_aside()
-    print(f"The trials of {store.name} are now in {aside.address}")
-    note(f"The next run starts afresh. To see them: sweep results {path_argument(aside.address)}")
+        archive = store.set_aside()
+    print(f"The trials of {store.name} are now in {archive.address}")
+    note(f"The next run starts afresh. To see them: sweep results {path_argument(archive.address)}")
 
 
 @app.command()
 def repair(spec: Sweep, overrides: Overrides = None) -> None:
     """Make a damaged sweep usable again, with all that is whole. Nothing is deleted."""
-    from orchestrator import api
-    from orchestrator.store import repair as repairing
+    from orchestrator.commands import lookup
+    from orchestrator.store.repair import repair as repair_store
 
-    store = api.locate(spec, overrides or ())
-    print("\n".join(repairing.repair(store)) or f"The ledger and the metrics of {store.name} are whole.")
+    store = lookup.find_store(spec, overrides or ())
+    repairs = repair_store(store)
+    print("\n".join(repairs) or f"The ledger and the metrics of {store.name} are whole.")
 
 
 @app.command()
@@ -87,30 +71,32 @@ def delete(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
     """Remove a sweep, or the weights outside its ranking, in the trackers too."""
-    from orchestrator import api
+    from orchestrator.commands import lookup
     from orchestrator.commands.delete import OutsideWeights, WholeSweep
     from orchestrator.core.formatting import printable
 
     deletion: WholeSweep | OutsideWeights
     if weights:
-        results = api.results(spec, overrides or ())
-        deletion = OutsideWeights(results, results.tracking or api.find(spec, overrides or ())[1], store_only)
+        outcome = lookup.read_outcome(spec, overrides or ())
+        deletion = OutsideWeights(outcome, lookup.tracking_of(outcome, spec, overrides or ()), store_only)
     else:
-        deletion = WholeSweep(*api.find_remains(spec, overrides or ()), store_only)
-    if not (items := deletion.items):
-        return print(f"No trial outside the ranking of {deletion.store.name} has weights.")
-    print(
-        "\n".join(map(printable, ["This deletes, for good:", *(f"  {x}" for x in items), *deletion.remarks])),
-        flush=True,
-    )
-    if not yes and not _agrees():
+        store, tracking = lookup.find_remains(spec, overrides or ())
+        deletion = WholeSweep(store, tracking, store_only)
+    items = deletion.items
+    if not items:
+        print(f"No trial outside the ranking of {deletion.store.name} has weights.")
+        return
+    lines = ["This deletes, for good:", *(f"  {item}" for item in items), *deletion.remarks]
+    print("\n".join(printable(line) for line in lines), flush=True)
+    if not yes and not _user_confirms():
         note("Nothing was deleted. Answer y, or give --yes.")
         raise typer.Exit(1)
-    return print(printable(deletion.carry_out()))
+    print(printable(deletion.carry_out()))
 
 
-def _agrees() -> bool:
+def _user_confirms() -> bool:
+    """Ask whether to delete. Ctrl-C, or no input at all, means no."""
     try:
         return typer.confirm("Delete?", err=True)
-    except typer.Abort:  # Ctrl-C, or no input
+    except typer.Abort:
         return False

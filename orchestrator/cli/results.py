@@ -1,8 +1,8 @@
-"""results, fit, report and export."""
+"""Defines the commands results, fit, report and export."""
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -22,22 +22,23 @@ def results(
     rows: Annotated[int, typer.Option(min=1, metavar="N", help="Rows in each table for people.")] = 20,
 ) -> None:
     """Show the ranking and what it says, also during a run."""
-    from orchestrator import api
+    from orchestrator.commands import lookup
     from orchestrator.reporting import summary, tabular
 
     if json and csv:
         raise SpecError("Give --json or --csv, not both.")
-    found = api.results(spec, overrides or ())
+    outcome = lookup.read_outcome(spec, overrides or ())
     if json:
-        print_json(found.to_json())
+        print_json(outcome.to_json())
     elif csv:
-        sys.stdout.buffer.write(tabular.to_csv(found).encode(errors="backslashreplace"))
+        sys.stdout.buffer.write(tabular.to_csv(outcome).encode(errors="backslashreplace"))
         sys.stdout.buffer.flush()
     else:
-        print(summary.full(found, rows), flush=True)
-    if outside := _outside(found):
-        note(outside)
-    raise typer.Exit(0 if found.best else 1)
+        print(summary.full(outcome, rows), flush=True)
+    remark = _remark_on_other_trials(outcome)
+    if remark:
+        note(remark)
+    raise typer.Exit(0 if outcome.best else 1)
 
 
 @app.command()
@@ -60,19 +61,44 @@ def fit(
 ) -> None:
     """Fit scaling laws to a sweep or a table, and predict a larger run."""
     from orchestrator import api
-    from orchestrator.analysis.scaling.ladder import amount
     from orchestrator.reporting import summary
 
-    place, flops = [amount(text) or 0.0 for text in (at or "").split(",")], amount(compute)
-    if at is not None and (len(place) != 2 or not all(place)):
-        raise SpecError(f"--at takes a size and its tokens, such as 13B,260B or 1.3e10,2.6e11, not {at}.")
-    if compute is not None and not flops:
-        raise SpecError(f"--compute takes a number of FLOPs, such as 1e21, not {compute}.")
-    keys: dict[str, Any] = {"size": size, "tokens": tokens, "score": score, "tuned": tuned or None}
-    found = api.fit(source, overrides or (), **keys, at=(place[0], place[1]) if at else None, compute=flops)
+    laws = api.fit(
+        source,
+        overrides or (),
+        size=size,
+        tokens=tokens,
+        score=score,
+        tuned=tuned or None,
+        at=None if at is None else _parse_size_and_tokens(at),
+        compute=None if compute is None else _parse_flops(compute),
+    )
     if json:
-        return print_json(found.to_json())
-    return print(summary.fit(found, rows=40), flush=True)
+        print_json(laws.to_json())
+    else:
+        print(summary.fit(laws, rows=40), flush=True)
+
+
+def _parse_size_and_tokens(text: str) -> tuple[float, float]:
+    """Return the two numbers of `--at`."""
+    from orchestrator.analysis.scaling.ladder import amount
+
+    size_text, _, tokens_text = text.partition(",")
+    size = amount(size_text)
+    tokens = None if "," in tokens_text else amount(tokens_text)
+    if not size or not tokens:
+        raise SpecError(f"--at takes a size and its tokens, such as 13B,260B or 1.3e10,2.6e11, not {text}.")
+    return size, tokens
+
+
+def _parse_flops(text: str) -> float:
+    """Return the number of `--compute`."""
+    from orchestrator.analysis.scaling.ladder import amount
+
+    flops = amount(text)
+    if not flops:
+        raise SpecError(f"--compute takes a number of FLOPs, such as 1e21, not {text}.")
+    return flops
 
 
 @app.command()
@@ -82,13 +108,14 @@ def report(
     overrides: Overrides = None,
 ) -> None:
     """Write one page of plots that works offline, and attach it to the MLflow parent run."""
-    from orchestrator import api
+    from orchestrator.commands import lookup, mlflow_sync
     from orchestrator.reporting.report import page
 
-    found = _with_trials(api.results(spec, overrides or ()))
-    path = page.write(found, to)
-    print(f"Wrote the report of {found.name} to {path_argument(str(path))}", flush=True)
-    note(api.attach(path, found.store, found.tracking or api.find(spec, overrides or ())[1]))
+    outcome = lookup.read_outcome(spec, overrides or ())
+    _require_trials(outcome)
+    path = page.write(outcome, to)
+    print(f"Wrote the report of {outcome.name} to {path_argument(str(path))}", flush=True)
+    note(mlflow_sync.attach(path, outcome.store, lookup.tracking_of(outcome, spec, overrides or ())))
 
 
 @app.command()
@@ -102,7 +129,8 @@ def export(
     address: Annotated[str | None, typer.Option(help="The Ray head for --retrain, as for `sweep run`.")] = None,
 ) -> None:
     """Write the winner's weights, the spec that reproduces them, and their provenance."""
-    from orchestrator import api
+    from orchestrator.api.retraining import retrained_weights
+    from orchestrator.commands import lookup
     from orchestrator.core.formatting import printable
     from orchestrator.reporting.export import SPEC, Export
 
@@ -110,30 +138,36 @@ def export(
         raise SpecError("Give --retrain or --no-weights, not both.")
     if "://" in to:
         raise SpecError(f"--to takes a local folder, but {to} is an address.")
-    found = api.results(spec, overrides or ())
-    made = Export(found if trial else _with_trials(found), Path(to), trial)
-    weights = None if no_weights else made.stored_weights(required=not retrain)
-    if retrain and made.saves and not weights:
-        note(f"The weights of trial {made.record.id} are gone. Training it again.")
-        with api.retrained(made, address) as weights:
-            made.write(weights)
+    outcome = lookup.read_outcome(spec, overrides or ())
+    if not trial:  # a trial that is named may lie outside the spec's space
+        _require_trials(outcome)
+    exported = Export(outcome, Path(to), trial)
+    weights = None if no_weights else exported.stored_weights(required=not retrain)
+    if retrain and exported.saves and not weights:
+        note(f"The weights of trial {exported.record.id} are gone. Training it again.")
+        with retrained_weights(exported, address) as new_weights:
+            exported.write(new_weights)
     else:
-        made.write(weights)
-    print(f"Exported trial {made.record.id} of {found.name} to {path_argument(str(made.folder))}", flush=True)
-    for text in made.notes:
+        exported.write(weights)
+    print(f"Exported trial {exported.record.id} of {outcome.name} to {path_argument(str(exported.folder))}", flush=True)
+    for text in exported.notes:
         note(printable(text))
-    note(f"To run it again: sweep run {path_argument(str(made.folder / SPEC))}")
+    note(f"To run it again: sweep run {path_argument(str(exported.folder / SPEC))}")
 
 
-def _outside(found: "SweepOutcome") -> str:
-    if not (count := len(found.history.trials) - len(found.records)):
+def _remark_on_other_trials(outcome: "SweepOutcome") -> str:
+    """Say how many stored trials lie outside the spec's space, or return "" if none does."""
+    outside = len(outcome.history.trials) - len(outcome.records)
+    if not outside:
         return ""
-    how = f" Give the overrides that they ran with, or the folder: {path_argument(found.store.address)}"
-    return f"{count:,} more trials in the store lie outside this space." + how * (not found.records)
+    remark = f"{outside:,} more trials in the store lie outside this space."
+    if outcome.records:
+        return remark
+    return f"{remark} Give the overrides that they ran with, or the folder: {path_argument(outcome.store.address)}"
 
 
-def _with_trials(found: "SweepOutcome") -> "SweepOutcome":
-    if not found.records:
-        text = _outside(found) or f"No sweep has run at {found.store.address}."
-        raise SpecError("\n".join([text, *found.spec_warnings]))
-    return found
+def _require_trials(outcome: "SweepOutcome") -> None:
+    """Raise SpecError if no stored trial lies inside the spec's space."""
+    if not outcome.records:
+        cause = _remark_on_other_trials(outcome) or f"No sweep has run at {outcome.store.address}."
+        raise SpecError("\n".join([cause, *outcome.spec_warnings]))

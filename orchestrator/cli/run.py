@@ -1,4 +1,4 @@
-"""plan, debug and run."""
+"""Defines the commands run, debug and plan."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +8,7 @@ from orchestrator.cli.common import Address, Json, Overrides, Spec, app, note, p
 from orchestrator.core.errors import SpecError
 
 if TYPE_CHECKING:
-    from orchestrator.planning.plan import Plan
+    from orchestrator.api.plan_object import Plan
     from orchestrator.spec.settings import Tracking
     from orchestrator.store.sweeps import SweepStore
 
@@ -32,34 +32,44 @@ def run(
 
     chain = Chain(spec, overrides or ())
     tracking = chain.spec.settings.tracking
-    outcome = launch.run(chain, address, dashboard=dashboard, refresh=refresh)
-    results = outcome.results
+    ending = launch.run(chain, address, dashboard=dashboard, refresh=refresh)
+    outcome = ending.results
     mute_closed_streams()
+    is_chain_that_ended_early = len(chain.stages) > 1 and not outcome.records
     if json:
-        print_json(results.to_json())
-    elif results.records or not chain.stages[1:]:
-        print(f"\n{summary.full(results, rows=10)}", flush=True)
-    if json and outcome.busy_share is not None:  # the summary for people has it
-        note(f"Trials used {outcome.busy_share:.1%} of the slots' time.")
-    if outcome.failure:
-        note(outcome.failure)
-    if outcome.signal:
+        print_json(outcome.to_json())
+        if ending.busy_share is not None:  # without --json, the summary says this
+            note(f"Trials used {ending.busy_share:.1%} of the slots' time.")
+    elif not is_chain_that_ended_early:
+        print(f"\n{summary.full(outcome, rows=10)}", flush=True)
+    if ending.failure:
+        note(ending.failure)
+    if ending.signal:
         note("Interrupted. The same command continues.")
-    elif results.best and not json:
-        note(_next_steps(results.store, tracking))
-    raise typer.Exit(outcome.status)
+    elif outcome.best and not json:
+        note(_next_steps(outcome.store, tracking))
+    raise typer.Exit(ending.status)
 
 
 def _next_steps(store: "SweepStore", tracking: "Tracking") -> str:
+    """Return the commands, and the address in MLflow, with which to look at a finished sweep."""
     from orchestrator.tracking.mlflow import ui
     from orchestrator.tracking.mlflow.target import target
 
-    folder, mlflow = path_argument(store.address), target(tracking, store.location)
-    commands = [f"results {folder}", f"show {folder} best", f"report {folder} --to report.html"]
-    commands += [f"ui {folder}"] * (tracking.enabled and not mlflow.has_own_ui)
-    lead = "In MLflow, " if mlflow.has_own_ui else "While that serves MLflow, "
-    tables = [lead + line for line in ui.tables(mlflow, [store])] * tracking.enabled
-    return "\n".join(["Next:", *(f"  sweep {command}" for command in commands), *tables])
+    folder = path_argument(store.address)
+    lines = [
+        "Next:",
+        f"  sweep results {folder}",
+        f"  sweep show {folder} best",
+        f"  sweep report {folder} --to report.html",
+    ]
+    if tracking.enabled:
+        mlflow = target(tracking, store.location)
+        if not mlflow.has_own_ui:
+            lines.append(f"  sweep ui {folder}")
+        opening = "In MLflow, " if mlflow.has_own_ui else "While that serves MLflow, "
+        lines += [opening + table for table in ui.tables(mlflow, [store])]
+    return "\n".join(lines)
 
 
 @app.command()
@@ -72,11 +82,11 @@ def debug(
     debugger: Annotated[bool, typer.Option(help="Open pdb after an exception.")] = True,
 ) -> None:
     """Run one trial in this process, without Ray, and show each metric as it is read."""
-    from orchestrator import api
     from orchestrator.chains.chain import Chain
     from orchestrator.commands import debug as debugging
+    from orchestrator.commands import lookup
 
-    if api.is_address(spec):
+    if lookup.is_address(spec):
         raise SpecError(f"debug runs today's code and spec, so give the spec, and not the folder {spec}.")
     loaded = Chain(spec, overrides or (), leaders=True).spec
     debugging.run(loaded, debugging.choose(loaded, trial), debugger)
@@ -97,7 +107,7 @@ def plan(
 ) -> None:
     """Check a spec, and show what would run and what is done. Writes nothing, unless it probes."""
     from orchestrator import api
-    from orchestrator.reporting import summary
+    from orchestrator.planning.summary import plan_summary
 
     planned = api.plan(spec, overrides or ())
     if probe is not None:
@@ -106,30 +116,32 @@ def plan(
         if planned.estimate is None:
             note("The probe was too short. Its time includes starting Ray and the workers.")
     if dry_run:
-        planned.run_dry()
+        planned.details.run_dry()
     if json:
-        return print_json(planned.to_json())
-    print(summary.plan(planned), flush=True)
+        print_json(planned.to_json())
+        return
+    print(plan_summary(planned.details), flush=True)
     for warning in planned.warnings:
         note(f"Warning: {warning}")
-    return None
 
 
 def _probe(planned: "Plan", spec: str, overrides: list[str], time: str, address: str | None) -> None:
+    """Run the sweep for a short time, so that the plan has trials to base its estimate on."""
     from orchestrator.chains.chain import Chain
     from orchestrator.cluster import launch
-    from orchestrator.core import config
+    from orchestrator.core.config import parse_seconds
     from orchestrator.core.values import parse_scalar
 
     try:
-        seconds = config.parse_seconds(parse_scalar(time))
+        seconds = parse_seconds(parse_scalar(time))
     except ValueError as error:
         raise SpecError(f"--probe {error}.") from None
     if spec == "-":
         raise SpecError("--probe reads the spec again, so give it as a file.")
-    if waits_for := [x.name for x in planned.needs if not x.finished]:
-        raise SpecError(f"--probe would first run all of {waits_for[0]}. Probe that sweep's own spec.")
-    outcome = launch.run(Chain(spec, [*overrides, f"limits.time={seconds}"]), address)
-    if outcome.failure or outcome.signal:
-        note(outcome.failure or "Interrupted.")
-        raise typer.Exit(outcome.status)
+    for needed in planned.needs:
+        if not needed.finished:
+            raise SpecError(f"--probe would first run all of {needed.name}. Probe that sweep's own spec.")
+    ending = launch.run(Chain(spec, [*overrides, f"limits.time={seconds}"]), address)
+    if ending.failure or ending.signal:
+        note(ending.failure or "Interrupted.")
+        raise typer.Exit(ending.status)

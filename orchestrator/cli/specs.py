@@ -1,4 +1,4 @@
-"""init, schema and import: the commands that print a spec or describe one."""
+"""Defines the commands that print a spec or describe one: init, schema and import."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @app.command()
 def init(
-    recipe: Annotated[str, typer.Argument(help=", ".join(registry.BUILT_IN), autocompletion=lambda: registry.names())],
+    recipe: Annotated[str, typer.Argument(help=", ".join(registry.BUILT_IN), autocompletion=registry.names)],
 ) -> None:
     """Print a commented starter spec."""
     from orchestrator.spec import key_docs
@@ -26,9 +26,9 @@ def init(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of a spec, for editors."""
-    from orchestrator.spec import schema as generator
+    from orchestrator.spec import schema as spec_schema
 
-    print(json.dumps(generator.schema(), indent=1))
+    print(json.dumps(spec_schema.schema(), indent=1))
 
 
 importing = typer.Typer(help="Print the spec for another tool's sweep file.", no_args_is_help=True)
@@ -40,7 +40,7 @@ def import_wandb(file: Annotated[str, typer.Argument(help="A W&B sweep file, or 
     """Print the spec for a W&B sweep file."""
     from orchestrator.importers.wandb.converting import convert
 
-    _print(convert(file))
+    _print_imported(convert(file))
 
 
 @importing.command("hydra", context_settings={"ignore_unknown_options": True})
@@ -52,10 +52,11 @@ def import_hydra(
     """Print the spec for a Hydra multirun, or for the Optuna sweeper's config."""
     from orchestrator.importers.hydra.converting import convert
 
-    _print(convert(config, overrides or (), script))
+    _print_imported(convert(config, overrides or (), script))
 
 
-def _print(imported: "Imported") -> None:
+def _print_imported(imported: "Imported") -> None:
+    """Print an imported spec, with the importer's remarks on standard error."""
     for remark in imported.notes:
         note(str(remark))
     sys.stdout.buffer.write(imported.text.encode(errors="backslashreplace"))  # a spec is UTF-8 in any locale

@@ -1,33 +1,48 @@
-"""sync and ui."""
+"""Defines the commands sync and ui."""
 
 import contextlib
 import math
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from orchestrator.cli.common import Overrides, Sweep, app, is_override
 from orchestrator.core.errors import SpecError
 
+if TYPE_CHECKING:
+    from orchestrator.spec.settings import Tracking
+    from orchestrator.store.sweeps import SweepStore
+
 
 @app.command()
 def sync(spec: Sweep, overrides: Overrides = None) -> None:
     """Bring MLflow, W&B and TensorBoard up to date from the store."""
-    from orchestrator import api
+    from orchestrator.commands import lookup
     from orchestrator.store.journal import Journal
     from orchestrator.tracking.tracker import PATIENCE_LOCAL, Trackers
 
-    store, tracking = api.find(spec, overrides or ())
-    if not (trackers := Trackers(tracking, store)).all:
+    store, tracking = lookup.find_tracked(spec, overrides or ())
+    trackers = Trackers(tracking, store)
+    if not trackers.all:
         raise SpecError("This sweep has `tracking: false`. Add tracking=true to the command.")
     with contextlib.closing(Journal(store)) as journal:
         journal.finish()
         trackers.start()
-        behind = trackers.finish(journal.count, patience=PATIENCE_LOCAL, backlog=lambda: math.inf)
-    for tracker in (x for x in trackers.all if x not in behind):
-        runs = store.tracked(tracker.target.name).get("runs", ())
-        print(f"{tracker.where} has all {len(runs):,} trials of {store.name}.")
-    raise typer.Exit(bool(behind))
+        still_behind = trackers.finish(journal.count, patience=PATIENCE_LOCAL, backlog=lambda: math.inf)
+    for tracker in trackers.all:
+        if tracker not in still_behind:
+            runs = store.tracked(tracker.target.name).get("runs", ())
+            print(f"{tracker.where} has all {len(runs):,} trials of {store.name}.")
+    raise typer.Exit(1 if still_behind else 0)
+
+
+class _Selection(NamedTuple):
+    """The sweeps that `sweep ui` was asked to show."""
+
+    location: str  # of their store
+    tracking: "Tracking"
+    sweeps: list["SweepStore"]
+    is_one_sweep: bool  # false if a whole store was meant
 
 
 @app.command()
@@ -39,30 +54,43 @@ def ui(
     port: Annotated[int, typer.Option(help="On 127.0.0.1.")] = 5000,
 ) -> None:
     """Serve MLflow on loopback, and give the address of the sweep's table."""
-    from orchestrator import api
-    from orchestrator.store.sweeps import SweepStore, sweeps_in
+    from orchestrator.commands import mlflow_sync
     from orchestrator.tracking.mlflow import ui as server
     from orchestrator.tracking.mlflow.target import target
 
-    overrides = list(overrides or ())
-    if spec and api.is_address(spec) and SweepStore.at(spec).ledger.exists():
-        store, tracking = api.find(spec, overrides)
-        location, stores = store.location, [store]
-    else:
-        if spec and (api.is_address(spec) or is_override(spec)):
-            overrides.insert(0, f"store={spec}" if api.is_address(spec) else spec)
-            spec = None
-        settings = api.settings_of(spec or api.NO_SPEC, overrides)
-        tracking, location = settings.tracking, settings.store_location
-        stores = [SweepStore(location, settings.name)] if spec else sweeps_in(location)
-    chosen = target(tracking, location)
-    if not chosen.has_own_ui:
-        server.check(chosen, port)
-    if spec and stores and tracking.enabled:
-        api.catch_up_mlflow(stores[0], tracking)
-    tables = server.tables(chosen, stores, port)
-    if chosen.has_own_ui:
-        return print("\n".join([f"That MLflow has its own UI: {chosen.shown}", *tables]))
-    start = f"Serving {chosen.shown} at http://127.0.0.1:{port} in a few seconds. Ctrl-C ends it."
-    print("\n".join([start, *tables]), flush=True)
-    return server.serve(chosen, port)
+    selection = _select_sweeps(spec, overrides or [])
+    mlflow = target(selection.tracking, selection.location)
+    if not mlflow.has_own_ui:
+        server.check(mlflow, port)
+    if selection.is_one_sweep and selection.tracking.enabled:
+        mlflow_sync.catch_up(selection.sweeps[0], selection.tracking)
+    tables = server.tables(mlflow, selection.sweeps, port)
+    if mlflow.has_own_ui:
+        print("\n".join([f"That MLflow has its own UI: {mlflow.shown}", *tables]))
+        return
+    announcement = f"Serving {mlflow.shown} at http://127.0.0.1:{port} in a few seconds. Ctrl-C ends it."
+    print("\n".join([announcement, *tables]), flush=True)
+    server.serve(mlflow, port)
+
+
+def _select_sweeps(argument: str | None, overrides: list[str]) -> _Selection:
+    """Read the first argument of `sweep ui`, which is a sweep's folder, a store, a spec, an override or nothing."""
+    from orchestrator.commands import lookup
+    from orchestrator.store.sweeps import SweepStore, sweeps_in
+
+    if argument and lookup.is_address(argument):
+        if SweepStore.at(argument).ledger.exists():
+            store, tracking = lookup.find_tracked(argument, overrides)
+            return _Selection(location=store.location, tracking=tracking, sweeps=[store], is_one_sweep=True)
+        overrides = [f"store={argument}", *overrides]
+    elif argument and is_override(argument):
+        overrides = [argument, *overrides]
+    elif argument:
+        settings = lookup.settings_of(argument, overrides)
+        store = SweepStore(settings.store_location, settings.name)
+        return _Selection(
+            location=settings.store_location, tracking=settings.tracking, sweeps=[store], is_one_sweep=True
+        )
+    settings = lookup.settings_of(lookup.MINIMAL_SPEC, overrides)
+    location = settings.store_location
+    return _Selection(location=location, tracking=settings.tracking, sweeps=sweeps_in(location), is_one_sweep=False)

@@ -44,7 +44,9 @@ class Replicates:
         return () if self.repeats_only_the_best else self.seeds[1:]
 
     def final_repeats(self, configurations: int | None = None) -> int:
-        """Return how many trials follow the search to repeat its best, among so many configurations if that is known."""
+        """Return how many trials follow the search to repeat its best, among so many configurations if that is
+        known.
+        """
         finalists = self.top or 0
         if configurations is not None:
             finalists = min(finalists, configurations)

@@ -15,7 +15,10 @@ class MemoryEstimate(NamedTuple):
 
 
 class MemoryModel(Generic[Config]):
-    """Describes a trial's use of device memory. This base class knows nothing, so running out of memory is a failure."""
+    """Describes a trial's use of device memory.
+
+    This base class knows nothing, so running out of memory is a failure.
+    """
 
     def precision(self, config: Config, device: str, has_bf16: bool) -> str | None:
         """Return the precision in which the trial would train on this kind of device, if the recipe chooses one."""

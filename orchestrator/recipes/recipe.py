@@ -133,7 +133,10 @@ class Recipe(Generic[Config]):
         return iter(())
 
     def resolve_paths(self, values: dict[str, Any], locator: Locator) -> Iterator[Finding]:
-        """Make the paths among a trial's dotted keys absolute, in place. Yield a finding for each that leads nowhere."""
+        """Make the paths among a trial's dotted keys absolute, in place.
+
+        Yield a finding for each that leads nowhere.
+        """
         for key, resolve in self.path_keys(values):
             if values.get(key) is None:
                 continue

@@ -34,7 +34,9 @@ class SizeModel:
         return None
 
     def steps(self, values: Mapping[str, Any], sibling: TrialRecord) -> tuple[int, int] | None:
-        """Return the trial's last step and the length of its schedule, using what a sibling has measured of the data."""
+        """Return the trial's last step and the length of its schedule, using what a sibling has measured of the
+        data.
+        """
         return None
 
     def work(self, values: Mapping[str, Any], sibling: TrialRecord) -> float | None:

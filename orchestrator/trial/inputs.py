@@ -128,5 +128,7 @@ class InputGuard:
         return {os.path.realpath(path) for path in self._digests}
 
     def _is_served(self, path: str) -> bool:
-        """Tell whether the trial reads this file from the run's copy, going by the kinds that it has read from there."""
+        """Tell whether the trial reads this file from the run's copy, going by the kinds that it has read from
+        there.
+        """
         return path in self._servable and os.path.splitext(path)[1] in self.reads.suffixes

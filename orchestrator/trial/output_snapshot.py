@@ -11,7 +11,10 @@ from orchestrator.store.workspace import Workspace
 
 
 def save(workspace: Workspace, checkpoint: Path, with_artifacts: bool, without: Collection[Path] = ()) -> None:
-    """Copy the trial's outputs into a checkpoint, apart from the paths in `without`. One rank on each node calls this."""
+    """Copy the trial's outputs into a checkpoint, apart from the paths in `without`.
+
+    One rank on each node calls this.
+    """
     snapshot = checkpoint / OUTPUT_SNAPSHOT
     if any(path not in without for path in workspace.outputs.iterdir()):
         _copy_outputs(workspace.outputs, snapshot, without)

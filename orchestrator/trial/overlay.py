@@ -16,151 +16,216 @@ from importlib.util import cache_from_source, spec_from_file_location
 
 TYPE_CHECKING = False  # importing `typing` would slow each script's start
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import CodeType, FrameType
+    from typing import IO, Any
 
-# A local module ran; a read came from the copy; the disk differs from the copy; the trial wrote to the file.
-RAN, READ, EDITED, WROTE = "ran", "read", "edited", "wrote"
-INSTALLED = ("/site-packages/", "/dist-packages/")
-NOT_LOCAL = (
-    os.path.dirname(os.path.realpath(os.__file__)),
-    os.path.dirname(os.path.dirname(os.path.realpath(__file__))),
-)
-_open, _open_code = builtins.open, io.open_code
+# The events that an overlay notes.
+RAN = "ran"  # a local module has run
+READ = "read"  # a file was read from the copy, and the disk has the same content
+EDITED = "edited"  # a file was read from the copy, and the disk has other content
+WROTE = "wrote"  # the trial has opened the file for writing
+
+PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/")
+STANDARD_LIBRARY = os.path.dirname(os.path.realpath(os.__file__))
+OUR_PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+OPENER_POSITION = 6  # `opener` is the sixth argument of `open` after the file and the mode
+
+_real_open = builtins.open
+_real_open_code = io.open_code
 
 
 def content_of(data: bytes) -> str:
+    """Return the digest by which the ledger knows a module's source."""
     import hashlib
 
     return hashlib.sha256(data).hexdigest()[:32]
 
 
 def encode(event: tuple[str, ...]) -> bytes:
+    """Return an event as a line of the log that child interpreters write. No path can hold its NUL separators."""
     return os.fsencode("\0".join(event)) + b"\0\n"
 
 
 def decode(log: bytes) -> tuple[list[list[str]], int]:
-    """The whole events, and the length of what follows them."""
-    *events, rest = log.split(b"\0\n")
-    return [os.fsdecode(event).split("\0") for event in events], len(rest)
+    """Return the whole events in a log, and the length of the unfinished one after them."""
+    *lines, unfinished = log.split(b"\0\n")
+    return [os.fsdecode(line).split("\0") for line in lines], len(unfinished)
 
 
 def is_installed(path: str) -> bool:
-    """Our own package counts, also where it is a clone inside the user's project."""
-    return any(folder in f"{path}/" for folder in INSTALLED) or f"{path}/".startswith(tuple(f"{x}/" for x in NOT_LOCAL))
+    """Tell whether a path is a library's.
+
+    Our own package counts, also where it is a clone inside the user's project.
+    """
+    as_folder = f"{path}/"
+    if any(folder in as_folder for folder in PACKAGE_FOLDERS):
+        return True
+    return as_folder.startswith((f"{STANDARD_LIBRARY}/", f"{OUR_PACKAGE}/"))
 
 
 def on_disk(path: str) -> bytes | None:
+    """Return what the disk holds at a path, past any overlay, or None if it cannot be read."""
     try:
-        with _open(path, "rb") as file:
+        with _real_open(path, "rb") as file:
             return file.read()
     except OSError:
         return None
 
 
 class Overlay:
-    """Paths are real ones. `note` is called with an event, a path, and for RAN its content."""
+    """Serves the run's copy of the user's files to `import` and `open`, once it is installed.
+
+    Attributes:
+        note: Called with each event, the real path of its file, and for RAN the digest of the source.
+        root: The folder that the paths of local modules are relative to.
+        generated: Folders whose modules a program has written. Those are not the user's, unless the root is in there.
+        files: The copy, by real path.
+        writes: How many files local code has opened for writing.
+    """
 
     def __init__(self, note: Callable[[str, str, str], object]) -> None:
-        self.note, self.root = note, ""
-        self.generated: tuple[str, ...] = ()  # folders whose modules are not the user's, unless the root is in there
+        self.note = note
+        self.root = ""
+        self.generated: tuple[str, ...] = ()
         self.files: dict[str, bytes] = {}
-        self.writes = 0  # files that local code has opened for writing
-        self._names: set[str] = set()
+        self.writes = 0
+        self._file_names: set[str] = set()  # lets most paths be ruled out without resolving their links
 
     def add(self, files: dict[str, bytes]) -> None:
+        """Add files to the copy, by path."""
         for path, data in files.items():
-            self.files[real := os.path.realpath(path)] = data
-            self._names |= {os.path.basename(path), os.path.basename(real)}
-
-    def is_local(self, path: str) -> bool:
-        """Not installed, and not in a cache."""
-        path = os.path.realpath(path) if os.path.isabs(path) and not is_installed(path) else ""
-        if path in self.files:
-            return True
-        if not (path and self.root) or is_installed(path):
-            return False
-        shared = os.path.commonpath([path, self.root]).rstrip("/")
-        made = any(path.startswith(f"{x}/") and not shared.startswith(f"{x}/") for x in self.generated)
-        return not made and "/." not in path[len(shared) :]
-
-    def source(self, path: str) -> bytes | None:
-        """Of a local module that is about to run."""
-        if not path.endswith(".py") or not self.is_local(path := os.path.abspath(path)):
-            return None
-        real = os.path.realpath(path)
-        if (data := self._copy(real) if real in self.files else on_disk(real)) is not None:
-            self.note(RAN, real, content_of(data))
-        return data
-
-    def _copy(self, path: str) -> bytes:
-        self.note(READ if on_disk(path) == self.files[path] else EDITED, path, "")
-        return self.files[path]
+            real_path = os.path.realpath(path)
+            self.files[real_path] = data
+            self._file_names |= {os.path.basename(path), os.path.basename(real_path)}
 
     def install(self) -> None:
-        overlay, plain_code = self, SourceFileLoader.get_code
+        """Patch this interpreter's import system and `open`, for the rest of its life."""
+        real_get_code = SourceFileLoader.get_code
 
-        def get_code(loader: Any, name: str) -> Any:
-            data = overlay.source(path := loader.get_filename(name))
-            return plain_code(loader, name) if data is None else _compiled(loader, data, path)
+        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            path = loader.get_filename(name)
+            data = self.source(path)
+            return real_get_code(loader, name) if data is None else _compile_cached(loader, data, path)
 
-        def open_code(path: str) -> Any:
-            return _open_code(path) if (data := overlay.source(path)) is None else io.BytesIO(data)
+        def open_code(path: str) -> IO[bytes]:
+            data = self.source(path)
+            return _real_open_code(path) if data is None else io.BytesIO(data)
 
-        SourceFileLoader.get_code, io.open_code = get_code, open_code  # type: ignore[method-assign,assignment]
-        builtins.open = io.open = _Open(self)  # type: ignore[assignment]
-        if tokenize := sys.modules.get("tokenize"):  # for `inspect`, by which Triton and TorchScript read code
-            tokenize._builtin_open = builtins.open  # type: ignore[attr-defined]
+        SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+        io.open_code = open_code
+        patched_open = _PatchedOpen(self)
+        builtins.open = patched_open  # type: ignore[assignment]
+        io.open = patched_open  # type: ignore[assignment]
+        tokenize = sys.modules.get("tokenize")
+        if tokenize:  # it keeps its own `open`, and through it Triton and TorchScript read a function's source
+            tokenize._builtin_open = patched_open  # type: ignore[attr-defined]
         sys.meta_path.append(self)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        """The last finder, for a module that has left the disk."""
-        last = name.rpartition(".")[2]
-        for folder in (path or sys.path) if self.files else ():
-            stem = os.path.join(os.path.abspath(folder), last) if isinstance(folder, str) else ""
+    def is_local(self, path: str) -> bool:
+        """Tell whether a file is the user's own: not installed, not generated, and not in a hidden folder like a
+        cache.
+        """
+        if not os.path.isabs(path) or is_installed(path):
+            return False
+        path = os.path.realpath(path)
+        if path in self.files:
+            return True
+        if not self.root or is_installed(path):
+            return False
+        common_folder = os.path.commonpath([path, self.root]).rstrip("/")
+        for folder in self.generated:
+            if path.startswith(f"{folder}/") and not common_folder.startswith(f"{folder}/"):
+                return False
+        return "/." not in path[len(common_folder) :]
+
+    def source(self, path: str) -> bytes | None:
+        """Return the source of a local module that is about to run, and note that. Return None for any other file."""
+        if not path.endswith(".py") or not self.is_local(os.path.abspath(path)):
+            return None
+        real_path = os.path.realpath(os.path.abspath(path))
+        data = self._read_copy(real_path) if real_path in self.files else on_disk(real_path)
+        if data is not None:
+            self.note(RAN, real_path, content_of(data))
+        return data
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        """Find a module that is in the copy but has left the disk. Python asks this finder after all others."""
+        if not self.files:
+            return None
+        last_name = name.rpartition(".")[2]
+        for folder in path or sys.path:
+            if not isinstance(folder, str):
+                continue
+            stem = os.path.join(os.path.abspath(folder), last_name)
             for file in (f"{stem}/__init__.py", f"{stem}.py"):
-                if os.path.basename(file) in self._names and os.path.realpath(file) in self.files:
+                if self._is_copied(file):
                     return spec_from_file_location(name, file)
         return None
 
-    def opener(self, file: Any, mode: str, caller: Any) -> Callable[..., int] | None:
-        """One that opens the copy, if this `open` should."""
+    def opener(self, file: object, mode: str, caller: FrameType) -> Callable[..., int] | None:
+        """Return the `opener` by which a call to `open` gets the copy of its file, or None to open the disk.
+
+        A file that the program opens for writing leaves the copy, since the program must read back what it wrote.
+        """
         path = os.fsdecode(file) if isinstance(file, (str, bytes, os.PathLike)) else ""
         while caller.f_back and caller.f_globals.get("__name__", "").startswith("pathlib"):
             caller = caller.f_back
-        copied = os.path.basename(path) in self._names and os.path.realpath(path) in self.files
+        is_copied = self._is_copied(path)
         if set(mode) & set("wax+"):
-            self.writes += self.is_local(caller.f_code.co_filename)
-            if copied or path.endswith(".py"):  # what a program writes, it must read back
+            if self.is_local(caller.f_code.co_filename):
+                self.writes += 1
+            if is_copied or path.endswith(".py"):
                 self.files.pop(os.path.realpath(path), None)
                 self.note(WROTE, os.path.realpath(path), "")
             return None
-        if not copied:
+        if not is_copied:
             return None
-        path = os.path.realpath(path)
-        executed = path.endswith(".py") and self.is_local(caller.f_code.co_filename)  # as in exec(open(...).read())
-        if executed:
-            self.note(RAN, path, content_of(self.files[path]))
-        return lambda *_: _anonymous_file(self._copy(path))
+        real_path = os.path.realpath(path)
+        # The user's code may be about to run it, as in exec(open(...).read()).
+        if real_path.endswith(".py") and self.is_local(caller.f_code.co_filename):
+            self.note(RAN, real_path, content_of(self.files[real_path]))
+        return lambda *_: _anonymous_file(self._read_copy(real_path))
+
+    def _is_copied(self, path: str) -> bool:
+        return os.path.basename(path) in self._file_names and os.path.realpath(path) in self.files
+
+    def _read_copy(self, real_path: str) -> bytes:
+        """Return a file of the copy, and note whether the disk still agrees with it."""
+        data = self.files[real_path]
+        self.note(READ if on_disk(real_path) == data else EDITED, real_path, "")
+        return data
 
 
-class _Open:
-    """An object, since a function that is made a class's attribute would be bound, and the built-in is not."""
+class _PatchedOpen:
+    """Stands in for the built-in `open`.
+
+    It is an object, since a function that is made a class's attribute would be bound, and the built-in is not.
+    """
 
     def __init__(self, overlay: Overlay) -> None:
-        self._overlay, self.__wrapped__, self.__name__, self.__qualname__ = overlay, _open, "open", "open"
-        self.__module__, self.__doc__ = "io", _open.__doc__
+        self._overlay = overlay
+        self.__wrapped__ = _real_open
+        self.__name__ = "open"
+        self.__qualname__ = "open"
+        self.__module__ = "io"
+        self.__doc__ = _real_open.__doc__
 
-    def __call__(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-        if len(arguments) < 6 and not options.get("opener"):
-            options["opener"] = self._overlay.opener(file, mode, sys._getframe().f_back or sys._getframe())
-        return _open(file, mode, *arguments, **options)
+    def __call__(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> IO[Any]:
+        has_own_opener = len(arguments) >= OPENER_POSITION or options.get("opener")
+        if not has_own_opener:
+            caller = sys._getframe().f_back or sys._getframe()
+            options["opener"] = self._overlay.opener(file, mode, caller)
+        return _real_open(file, mode, *arguments, **options)
 
     def __reduce__(self) -> str:
+        """Pickle by name, as `io.open`."""
         return "open"
 
 
 def _anonymous_file(data: bytes) -> int:
+    """Return the descriptor of a temporary file without a name, which holds the data and is ready to be read."""
     import tempfile
 
     with tempfile.TemporaryFile() as file:
@@ -169,15 +234,19 @@ def _anonymous_file(data: bytes) -> int:
         return os.dup(file.fileno())
 
 
-def _compiled(loader: Any, data: bytes, path: str) -> Any:
-    """Python's own cache goes by a file's size and second, so it may hold an edit's code. This goes by content."""
-    if type(loader) is not SourceFileLoader:
-        return loader.source_to_code(data, path)
-    cache = cache_from_source(path, optimization=f"sweep{sys.flags.optimize}")
-    key = content_of(os.fsencode(path) + data).encode()
-    if (stored := on_disk(cache) or b"").startswith(key):
-        return marshal.loads(stored[len(key) :])
-    code = loader.source_to_code(data, path)
+def _compile_cached(loader: SourceFileLoader, source: bytes, path: str) -> CodeType:
+    """Compile a module's source, with a bytecode cache that goes by content.
+
+    Python's own cache goes by a file's size and second, so it may hold the code of an edit.
+    """
+    if type(loader) is not SourceFileLoader:  # a subclass may rewrite the code
+        return loader.source_to_code(source, path)
+    cache_file = cache_from_source(path, optimization=f"sweep{sys.flags.optimize}")
+    key = content_of(os.fsencode(path) + source).encode()
+    cached = on_disk(cache_file) or b""
+    if cached.startswith(key):
+        return marshal.loads(cached[len(key) :])
+    code = loader.source_to_code(source, path)
     if not sys.dont_write_bytecode:
-        loader.set_data(cache, key + marshal.dumps(code))
+        loader.set_data(cache_file, key + marshal.dumps(code))
     return code

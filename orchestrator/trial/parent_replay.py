@@ -74,7 +74,9 @@ class ParentReplay:
         return action
 
     def _replay_report(self, original: Report, number: int, workers: int) -> Action:
-        """Send one of the parent's reports as the branch's report of this number, with its weights if they are wanted."""
+        """Send one of the parent's reports as the branch's report of this number, with its weights if they are
+        wanted.
+        """
         weights = self._parent.checkpoints.get(original.weights or "")
         if weights and self._store.lacks(weights):
             weights = None
@@ -122,7 +124,10 @@ class ParentReplay:
             self._channel.tell(copy)
 
     def _metrics_tables(self) -> list["pyarrow.Table"]:
-        """Return the parent's logged metrics. If some are gone this raises, and the branch is trained from the start."""
+        """Return the parent's logged metrics.
+
+        If some are gone this raises, and the branch is trained from the start.
+        """
         expected_logs = Counter(self._fork["logs"])
         if not any(expected_logs.values()):
             return []

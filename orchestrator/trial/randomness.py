@@ -1,12 +1,15 @@
-"""The random state of Python, NumPy, torch and the devices."""
+"""Seeds and restores the random state of Python, NumPy, torch and the devices."""
 
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+
+GOLDEN_RATIO_32 = 0x9E3779B1  # its multiples spread evenly over the 32-bit integers
 
 
 def seed_everything(seed: int) -> None:
+    """Seed Python, NumPy and torch, which also seeds every device."""
     import numpy
     import torch
 
@@ -16,38 +19,44 @@ def seed_everything(seed: int) -> None:
 
 
 def derived_seed(seed: int, index: int) -> int:
-    """Another for each index, and far from the seeds of a trial's repeats, which count up."""
-    return (seed + 0x9E3779B1 * (index + 1)) % 2**32
-
-
-def _generators() -> list[tuple[Any, Any]]:
-    """The module and the device of each that `torch.manual_seed` also seeds."""
-    import torch
-
-    found = [(torch.cuda, x) for x in range(torch.cuda.device_count())] if torch.cuda.is_initialized() else []
-    if hasattr(torch, "neuron") and torch.neuron.is_initialized():
-        found.append((torch.neuron, torch.neuron.current_device()))
-    return found + [(torch.mps, "mps")] * torch.backends.mps.is_available()
+    """Return a different seed for each index, far from the seeds of a trial's repeats, which count up from its own."""
+    return (seed + GOLDEN_RATIO_32 * (index + 1)) % 2**32
 
 
 @contextlib.contextmanager
 def separate_randomness(seed: int | None = None) -> Iterator[None]:
-    """Whatever is drawn inside, the random state is the same afterwards."""
+    """Restore all random state after the block, whatever it draws. With a seed, the block starts from that."""
     import numpy
     import torch
 
-    python_state, numpy_state, torch_state = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-    on_devices = [(module, device, module.get_rng_state(device)) for module, device in _generators()]
-    earlier_seed = torch.initial_seed()
+    python_state = random.getstate()
+    numpy_state = numpy.random.get_state()
+    torch_state = torch.get_rng_state()
+    torch_seed = torch.initial_seed()
+    device_states = [(backend, device, backend.get_rng_state(device)) for backend, device in _device_generators()]
     try:
         if seed is not None:
             seed_everything(seed)
         yield
     finally:
-        if on_devices and seed is not None:  # a NeuronCore's own generator can only be seeded, not restored
-            torch.manual_seed(earlier_seed)
-        for module, device, state in on_devices:
-            module.set_rng_state(state, device)
-        torch.set_rng_state(torch_state)  # after the devices', since Neuron's seeds the CPU anew
+        if device_states and seed is not None:  # a NeuronCore's own generator can only be seeded, and not restored
+            torch.manual_seed(torch_seed)
+        for backend, device, state in device_states:
+            backend.set_rng_state(state, device)
+        torch.set_rng_state(torch_state)  # after the devices, since restoring Neuron's state seeds the CPU anew
         random.setstate(python_state)
         numpy.random.set_state(numpy_state)
+
+
+def _device_generators() -> list[tuple[ModuleType, int | str]]:
+    """Return each device in use that `torch.manual_seed` also seeds, with its backend module, such as `torch.cuda`."""
+    import torch
+
+    generators: list[tuple[ModuleType, int | str]] = []
+    if torch.cuda.is_initialized():
+        generators += [(torch.cuda, index) for index in range(torch.cuda.device_count())]
+    if hasattr(torch, "neuron") and torch.neuron.is_initialized():
+        generators.append((torch.neuron, torch.neuron.current_device()))
+    if torch.backends.mps.is_available():
+        generators.append((torch.mps, "mps"))
+    return generators

@@ -115,7 +115,10 @@ class Reporter:
         self.obey(instruction.action)
 
     def _send(self, report: Report, due: bool | None, last: bool) -> tuple[_Instruction, list[int]]:
-        """Send a report from rank 0. Return what all ranks are to do, and the fork steps that a save here would serve."""
+        """Send a report from rank 0.
+
+        Return what all ranks are to do, and the fork steps that a save here would serve.
+        """
         self.reported_names.update(report.metrics)
         needs_answer = (
             self._assignment.judging.every_report

@@ -68,7 +68,10 @@ class CheckpointSaver:
         return checkpoint_name(step, self._assignment.start_count, self._names_given)
 
     def is_due(self, due: bool | None) -> bool:
-        """Tell whether to write a checkpoint to resume from. The caller's `due` decides, and the clock if it is None."""
+        """Tell whether to write a checkpoint to resume from.
+
+        The caller's `due` decides, and the clock if it is None.
+        """
         if due is not None:
             return due
         interval = self._last_save_seconds / SAVE_SHARE
@@ -102,7 +105,9 @@ class CheckpointSaver:
         self._last_save_seconds = self._last_saved_at - started
 
     def snapshot_outputs(self, checkpoint: Path, without: Collection[Path] = ()) -> None:
-        """Copy the trial's folder and artifacts into the checkpoint being written, if other trials will start from it."""
+        """Copy the trial's folder and artifacts into the checkpoint being written, if other trials will start from
+        it.
+        """
         if self._forks.serving is not None and self._channel.ranks.local_rank == 0:
             output_snapshot.save(self._workspace, checkpoint, self._channel.is_rank_zero, without)
 

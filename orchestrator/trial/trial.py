@@ -96,7 +96,10 @@ class Trial:
         return self.context.cached(key, build)
 
     def shared(self, key: str, build: Callable[[Path], None]) -> Path:
-        """Return a folder that all sweeps of the store share. The first trial that needs it fills it, and others wait."""
+        """Return a folder that all sweeps of the store share.
+
+        The first trial that needs it fills it, and others wait.
+        """
         return self.context.shared(key, build)
 
     def warn(self, message: str, topic: str = "") -> None:

@@ -23,7 +23,10 @@ class GptSizeModel(TrainingSizeModel):
     """Works out a GPT's parameters, tokens and FLOPs from its keys."""
 
     def parameters(self, lookup: Lookup, sibling: Sibling | None) -> float:
-        """Count the parameters. The vocabulary is unknown until the tokenizer is loaded, so a sibling's is preferred."""
+        """Count the parameters.
+
+        The vocabulary is unknown until the tokenizer is loaded, so a sibling's is preferred.
+        """
         model = _model_shape(lookup)
         tokenizer = lookup("data.tokenizer")
         measured = _measured_vocabulary(sibling, tokenizer) if sibling and not model.vocab_size else None

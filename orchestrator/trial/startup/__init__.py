@@ -1,1 +1,1 @@
-"""On the PYTHONPATH of each interpreter that a trial starts, so that it runs `sitecustomize` first."""
+"""This folder leads the PYTHONPATH of each interpreter that a trial starts, so that it runs our `sitecustomize`."""

@@ -1,4 +1,8 @@
-"""In a trial's child: lays the run's copy of the code over the disk, sets the taps, and steps aside for a namesake."""
+"""Prepares an interpreter that a trial starts, and then runs any `sitecustomize` of the user's that this one hides.
+
+Environment variables say what to set up: stack dumps, the overlay of the run's code, the taps on libraries, and the
+debugger. The interpreter may be an older one, so this file needs only the standard library.
+"""
 
 from __future__ import annotations
 
@@ -8,82 +12,117 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # importing `typing` would slow each script's start
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import CodeType, FrameType, ModuleType, TracebackType
     from typing import Any
 
+    from orchestrator.trial.overlay import Overlay
+
 HERE = os.path.dirname(os.path.abspath(__file__))
+# The worker shows whatever stands between these two bytes, and does not read it for metrics.
+DEBUGGER_TEXT_BEGINS = b"\x0e"
+DEBUGGER_TEXT_ENDS = b"\x0f"
 
 
 class EditedScript:
-    """The interpreter reads its script below Python, unless a path hook claims the path, as it would a zip file."""
+    """Runs the run's copy of the main script, when the disk holds another version.
+
+    The interpreter reads its script in C, past the overlay, unless a path hook claims the path as it would a zip file.
+    This is the finder that our hook returns, and also the loader of the `__main__` module that it finds.
+    """
 
     def __init__(self, path: str, source: bytes) -> None:
-        self.path, self.source = path, source
+        self.path = path
+        self.source = source
 
-    def find_spec(self, name: str, target: Any = None) -> Any:
+    def find_spec(self, name: str, target: object = None) -> ModuleSpec | None:
+        """Offer `__main__`, and no other module."""
         return ModuleSpec(name, self, origin=self.path) if name == "__main__" else None  # type: ignore[arg-type]
 
-    def get_code(self, name: str) -> Any:
+    def get_code(self, name: str) -> CodeType:
+        """Return code that calls `run`, which must first undo what running a zip file sets up."""
         return compile("__loader__.run(globals())", "<sweep>", "exec")
 
-    def run(self, names: dict[str, Any]) -> None:
-        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [os.path.dirname(os.path.realpath(self.path))]
+    def run(self, namespace: dict[str, object]) -> None:
+        """Run the source with the `sys.path` and the globals that a plain script has."""
+        script_folder = os.path.dirname(os.path.realpath(self.path))
+        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [script_folder]
         sys.path_importer_cache.pop(self.path, None)
-        names.update(__spec__=None, __package__=None, __loader__=SourceFileLoader("__main__", self.path))
-        exec(compile(self.source, self.path, "exec", dont_inherit=True), names)
+        namespace.update(__spec__=None, __package__=None, __loader__=SourceFileLoader("__main__", self.path))
+        exec(compile(self.source, self.path, "exec", dont_inherit=True), namespace)
 
 
-def _serve_script(overlay: Any, on_disk: Any) -> None:
-    def hook(path: str) -> EditedScript:
-        if os.path.abspath(path) in unread:
-            unread.clear()  # runpy.run_path asks too
-            if (source := overlay.source(path)) is not None:
-                if source != on_disk(path):
-                    return EditedScript(path, source)
-                sys.setprofile(lambda frame, *_: confirm(frame, path, source))
-        raise ImportError
+def _serve_main_script(overlay: Overlay, on_disk: Callable[[str], bytes | None]) -> None:
+    """Install a path hook by which the interpreter's main script, too, comes from the run's copy."""
+    if not (sys.argv and sys.argv[0].endswith(".py")):
+        return
+    pending = {os.path.abspath(sys.argv[0])}
 
-    def confirm(frame: Any, path: str, source: bytes) -> None:
-        """For an edit in the moment between the hook and the interpreter's own read."""
+    def path_hook(path: str) -> EditedScript:
+        if os.path.abspath(path) not in pending:
+            raise ImportError
+        pending.clear()  # answer only once, since runpy.run_path asks too
+        source = overlay.source(path)
+        if source is None:
+            raise ImportError
+        if source != on_disk(path):
+            return EditedScript(path, source)
+        sys.setprofile(lambda frame, *_: restart_if_edited(frame, path, source))
+        raise ImportError  # the disk agrees with the copy, so the interpreter may read it
+
+    def restart_if_edited(frame: FrameType, path: str, source: bytes) -> None:
+        """At the script's first line, start again if it was edited between the hook and the interpreter's own read."""
         if frame.f_globals.get("__name__") == "__main__":
             sys.setprofile(None)
             if source != on_disk(path):
                 os.execv(sys.executable, getattr(sys, "orig_argv", [sys.executable, *sys.argv]))
 
-    if unread := [os.path.abspath(word) for word in sys.argv[:1] if word.endswith(".py")]:
-        sys.path_hooks.insert(0, hook)
+    sys.path_hooks.insert(0, path_hook)
 
 
-def _run(spec: Any) -> Any:
+def _run_module(spec: Any) -> ModuleType:
     module = module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def _start(code: str, log: str) -> None:
-    with open(code, "rb") as file:
-        source, root, generated, files = marshal.load(file)
-    module, noted = _run(spec_from_file_location("sweep_overlay", source)), set()
+def _install_overlay(code_path: str, events_path: str) -> None:
+    """Install the overlay that the worker has described in one file, and have it append its events to the other."""
+    with open(code_path, "rb") as file:
+        overlay_file, root, generated, files = marshal.load(file)
+    module = _run_module(spec_from_file_location("sweep_overlay", overlay_file))
+    noted: set[tuple[str, ...]] = set()
 
     def note(*event: str) -> None:
-        if event not in noted and os.path.exists(log):
+        if event not in noted and os.path.exists(events_path):
             noted.add(event)
-            descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+            descriptor = os.open(events_path, os.O_WRONLY | os.O_APPEND)
             os.write(descriptor, module.encode(event))
             os.close(descriptor)
 
     overlay = module.Overlay(note)
-    overlay.root, overlay.generated = root, generated
+    overlay.root = root
+    overlay.generated = generated
     overlay.add(files)
-    for event, path, _ in module.decode(module.on_disk(log) or b"")[0]:
-        if event == module.WROTE:
+    earlier_events, _ = module.decode(module.on_disk(events_path) or b"")
+    for event, path, _ in earlier_events:
+        if event == module.WROTE:  # another process of this trial has written the file, so read it from the disk
             overlay.files.pop(path, None)
     overlay.install()
-    _serve_script(overlay, module.on_disk)
+    _serve_main_script(overlay, module.on_disk)
 
 
-def _show_stacks(path: str) -> None:
+def _install_taps(taps_file: str, events_folder: str) -> None:
+    """Load the taps, through which libraries' metrics reach the worker."""
+    taps = _run_module(spec_from_file_location("sweep_taps", taps_file))
+    sys.modules["sweep_taps"] = taps
+    taps.install_in_script(events_folder)
+
+
+def _dump_stacks_on_signal(path: str) -> None:
+    """On SIGURG, append all threads' stacks to this file, which the worker shows when the trial is silent."""
     import faulthandler
     import signal
 
@@ -91,51 +130,63 @@ def _show_stacks(path: str) -> None:
 
 
 class DebuggerOutput:
-    """Marks what pdb prints, so that it is shown and not read for metrics."""
+    """The stream that pdb prints to. It marks that text, so that it is shown and not read for metrics."""
 
     def write(self, text: str) -> int:
         sys.stderr.flush()
-        os.write(1, b"\x0e" + text.encode(errors="replace") + b"\x0f")
+        os.write(1, DEBUGGER_TEXT_BEGINS + text.encode(errors="replace") + DEBUGGER_TEXT_ENDS)
         return len(text)
 
     def flush(self) -> None:
         pass
 
 
-def _mark_the_debugger() -> None:
+def _mark_debugger_output() -> None:
+    """Make every pdb session print through a DebuggerOutput."""
     import pdb
 
-    plain = pdb.Pdb.__init__
+    real_init = pdb.Pdb.__init__
 
-    def marked(self: Any, *arguments: Any, **options: Any) -> None:
-        plain(self, *arguments, **options)
-        self.stdout, self.use_rawinput = DebuggerOutput(), False
+    def init(self: pdb.Pdb, *arguments: Any, **options: Any) -> None:
+        real_init(self, *arguments, **options)
+        self.stdout = DebuggerOutput()  # type: ignore[assignment]
+        self.use_rawinput = False
 
-    pdb.Pdb.__init__ = marked  # type: ignore[method-assign]
+    pdb.Pdb.__init__ = init  # type: ignore[method-assign]
 
 
-def _post_mortem(kind: type[BaseException], error: BaseException, frames: Any) -> None:
+def _post_mortem(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    """Print an uncaught exception and open pdb on it, unless it is the user leaving the debugger."""
     import bdb
     import pdb
 
-    if not isinstance(error, bdb.BdbQuit):
-        sys.__excepthook__(kind, error, frames)
-        if frames and isinstance(error, Exception):
-            pdb.post_mortem(frames)
+    if isinstance(error, bdb.BdbQuit):
+        return
+    sys.__excepthook__(kind, error, traceback)
+    if traceback and isinstance(error, Exception):
+        pdb.post_mortem(traceback)
+
+
+def _prepare_interpreter() -> None:
+    """Set up what the environment asks for.
+
+    A process that outlives its trial finds those files gone, and skips them.
+    """
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
+    if os.access(os.environ.get("SWEEP_STACKS", ""), os.W_OK):
+        _dump_stacks_on_signal(os.environ["SWEEP_STACKS"])
+    if os.access(os.environ.get("SWEEP_CODE", ""), os.R_OK):
+        _install_overlay(os.environ["SWEEP_CODE"], os.environ["SWEEP_READS"])
+    if os.access(os.environ.get("SWEEP_EVENTS", ""), os.R_OK) and sys.version_info >= (3, 8):
+        _install_taps(os.environ["SWEEP_TAPS"], os.environ["SWEEP_EVENTS"])
+    if os.environ.get("SWEEP_DEBUG"):
+        _mark_debugger_output()
+    if os.environ.get("SWEEP_DEBUG") == "exceptions":
+        sys.excepthook = _post_mortem
+    hidden_sitecustomize = PathFinder.find_spec("sitecustomize")
+    if hidden_sitecustomize:
+        sys.modules["sitecustomize"] = _run_module(hidden_sitecustomize)
 
 
 if __name__ == "sitecustomize":
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
-    if os.access(os.environ.get("SWEEP_STACKS", ""), os.W_OK):
-        _show_stacks(os.environ["SWEEP_STACKS"])
-    if os.access(os.environ.get("SWEEP_CODE", ""), os.R_OK):
-        _start(os.environ["SWEEP_CODE"], os.environ["SWEEP_READS"])
-    if os.access(os.environ.get("SWEEP_EVENTS", ""), os.R_OK) and sys.version_info >= (3, 8):
-        sys.modules["sweep_taps"] = _taps = _run(spec_from_file_location("sweep_taps", os.environ["SWEEP_TAPS"]))
-        _taps.install_in_script(os.environ["SWEEP_EVENTS"])
-    if os.environ.get("SWEEP_DEBUG"):
-        _mark_the_debugger()
-    if os.environ.get("SWEEP_DEBUG") == "exceptions":
-        sys.excepthook = _post_mortem
-    if _namesake := PathFinder.find_spec("sitecustomize"):
-        sys.modules["sitecustomize"] = _run(_namesake)
+    _prepare_interpreter()

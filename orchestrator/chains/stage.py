@@ -1,0 +1,120 @@
+"""Loads one sweep of a chain, with the answers of the sweeps that it needs."""
+
+import dataclasses
+from functools import cached_property
+
+from orchestrator.chains.answers import Answers, StandIns
+from orchestrator.chains.progress import why_unfinished
+from orchestrator.core.errors import Problem, SpecError
+from orchestrator.outcomes import sweep_outcome
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.spec import loading
+from orchestrator.spec.inputs import Finder
+from orchestrator.spec.merging import Document
+from orchestrator.spec.sweep import Spec
+
+STAND_IN_VARIANTS = 4  # a spec is checked against this many possible winners of an unfinished sweep
+MAX_CELLS_TO_CHECK_AGAIN = 200  # a larger spec is checked against only one
+
+
+class Stage:
+    """One sweep of a chain. Until the sweeps that it needs have finished, its spec is a provisional one.
+
+    Attributes:
+        needs: The stages that it needs, by the names that its spec has for them.
+        has_run: Whether it has run to its end in this process.
+    """
+
+    def __init__(self, document: Document, needs: dict[str, "Stage"], leaders: bool, override_prefix: str) -> None:
+        """With `leaders`, an unfinished sweep answers with its leader so far. The prefix leads an override here."""
+        self.document = document
+        self.needs = needs
+        self.has_run = False
+        self._leaders = leaders
+        self._override_prefix = override_prefix
+        self._finder: Finder | None = None
+
+    @property
+    def name(self) -> str:
+        return self.spec.settings.name
+
+    @cached_property
+    def spec(self) -> Spec:
+        """The validated spec. A mistake that only some possible winners would bring is a warning, until one has won."""
+        if not self.needs:
+            return loading.from_document(self.document.copy(), self._finder)
+        valid_specs: list[Spec] = []
+        errors: list[SpecError] = []
+        for variant in range(STAND_IN_VARIANTS):
+            upstream = {name: stage.answers(variant) for name, stage in self.needs.items()}
+            try:
+                valid_specs.append(self._load(upstream))
+            except SpecError as error:
+                errors.append(error)
+            is_large = valid_specs and len(valid_specs[0].cells) > MAX_CELLS_TO_CHECK_AGAIN
+            if is_large or not _used_stand_ins(upstream):
+                break
+        if not valid_specs:
+            raise errors[0]
+        spec = valid_specs[0]
+        if errors:
+            for problem in errors[0].problems:
+                message = f"With some of the possible winners, {problem.message}"
+                spec.warnings.append(Problem(place=problem.place, message=message))
+        return spec
+
+    @cached_property
+    def results(self) -> SweepOutcome:
+        """The stored trials that lie inside the spec, as they were when this was first read."""
+        return sweep_outcome.from_spec(self.spec)
+
+    @property
+    def unfinished(self) -> str:
+        """What the sweep still lacks, or an empty text if it has finished."""
+        return "" if self.has_run else why_unfinished(self.spec, self.results)
+
+    def answers(self, variant: int) -> Answers:
+        """Return what this sweep tells those that need it: its winner if it has one to give, and else stand-ins."""
+        if self.results.best and (self._leaders or not self.unfinished):
+            return Answers(self.spec, self.results, self.unfinished, self._override_prefix)
+        return StandIns(self.spec, self.results, self.unfinished, variant)
+
+    def edited(self, document: Document) -> "Stage":
+        """Return this sweep under an edited spec. Code that has been edited meanwhile still counts as it was."""
+        stage = Stage(document, self.needs, self._leaders, self._override_prefix)
+        stage._finder = self.spec.builder.finder.continued()
+        return stage
+
+    def become(self, edited: "Stage") -> None:
+        """Take over the spec of a stage that `edited` gave, once the running sweep has accepted it."""
+        self.document = edited.document
+        self.spec = edited.spec
+        self.forget(spec=False)
+
+    def forget(self, spec: bool) -> None:
+        """Have the results read again on next use.
+
+        With `spec`, also load the spec again if it takes others' answers.
+        """
+        vars(self).pop("results", None)
+        if spec and self.needs:
+            vars(self).pop("spec", None)
+
+    def _load(self, upstream: dict[str, Answers]) -> Spec:
+        """Validate the document under these answers, and add their warnings at the lines that name each sweep."""
+        document = dataclasses.replace(self.document.copy(), upstream=dict(upstream))
+        spec = loading.from_document(document, self._finder)
+        spec.provisional = _used_stand_ins(upstream)
+        for name, answers in upstream.items():
+            spec.secrets.update(answers.secrets)
+            texts = [*answers.warnings(), *answers.top_warnings(spec)]
+            if self._leaders and not answers.known:
+                texts.append(f"This sweep waits for {answers.name}.")
+            origin = self.document.needs[name].origin
+            spec.warnings += [origin.problem(text) for text in texts]
+        return spec
+
+
+def _used_stand_ins(upstream: dict[str, Answers]) -> bool:
+    """Tell whether loading a spec has asked anything of a sweep that could only answer with stand-ins."""
+    return any(answers.asked and not answers.known for answers in upstream.values())

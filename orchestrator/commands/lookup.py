@@ -1,0 +1,141 @@
+"""Finds the sweep that a command's argument means: a spec, or the folder or s3:// address of a stored sweep."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from orchestrator.chains.chain import Chain
+from orchestrator.core.errors import SpecError, StoreDamaged
+from orchestrator.outcomes import sweep_outcome
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.spec import loading
+from orchestrator.spec.merging import Overrides, Source, read_document
+from orchestrator.spec.settings import Settings, Tracking
+from orchestrator.store.sweeps import SweepStore
+
+# Commands that are given no spec load this one, to get the default store and tracker with any overrides.
+MINIMAL_SPEC = {"name": "any", "recipe": "function"}
+FROM_LATEST_RUN = "No stored trial lies inside this spec as it is now, so this is from the sweep's latest run."
+
+
+class TrackedSweep(NamedTuple):
+    """Where a sweep is stored, and how it is tracked."""
+
+    store: SweepStore
+    tracking: Tracking
+
+
+def is_address(source: Source) -> bool:
+    """Tell whether an argument is a folder or an s3:// address, as opposed to a spec."""
+    if isinstance(source, Mapping):
+        return False
+    return str(source).startswith("s3://") or os.path.isdir(source)
+
+
+def settings_of(source: Source, overrides: Overrides = ()) -> Settings:
+    """Return a spec's steering keys. No trial is built, so this works after the sweep's data or code has gone."""
+    document = read_document(source, overrides or ())
+    settings, _ = loading.read_settings(document)
+    if settings is None or document.problems:
+        raise SpecError(document.problems)
+    return settings
+
+
+def find_store(source: Source, overrides: Overrides = ()) -> SweepStore:
+    """Return the store of a sweep, without reading its ledger. Raises SpecError if the sweep has never run."""
+    if is_address(source):
+        return _require_ledger(SweepStore.at(str(source)))
+    return _require_ledger(_store_of(settings_of(source, overrides)))
+
+
+def find_tracked(source: Source, overrides: Overrides = ()) -> TrackedSweep:
+    """Return the store and the tracking of a sweep that has run. A folder is tracked as its latest run was."""
+    if not is_address(source):
+        settings = settings_of(source, overrides)
+        return TrackedSweep(store=_require_ledger(_store_of(settings)), tracking=settings.tracking)
+    store = find_store(source)
+    if any(not str(override).startswith("tracking") for override in overrides or ()):
+        raise SpecError("With a sweep's folder only `tracking` can be overridden. Give the spec for other keys.")
+    spec = dict(MINIMAL_SPEC)
+    runs = store.history().runs
+    if runs and "tracking" in runs[-1].spec:
+        spec["tracking"] = runs[-1].spec["tracking"]
+    return TrackedSweep(store=store, tracking=settings_of(spec, overrides).tracking)
+
+
+def find_remains(source: Source, overrides: Overrides = ()) -> TrackedSweep:
+    """Return the store and the tracking of a sweep that may be damaged or half deleted.
+
+    If a folder's ledger cannot be read, the default tracking applies.
+    """
+    is_folder = is_address(source)
+    settings = settings_of(MINIMAL_SPEC if is_folder else source, overrides)
+    store = SweepStore.at(str(source)) if is_folder else _store_of(settings)
+    store.check_format()
+    if not store.is_sweep():
+        raise SpecError(f"No sweep has run at {store.address}. `sweep list` shows those of a store.")
+    try:
+        if is_folder and store.ledger.exists():
+            return find_tracked(source, overrides)
+    except StoreDamaged:
+        pass
+    return TrackedSweep(store=store, tracking=settings.tracking)
+
+
+def find_running_stage(source: Source, overrides: Overrides = ()) -> SweepStore | None:
+    """Return the store of the sweep in a spec's chain that is running now. A folder names no chain, and gives None."""
+    if is_address(source):
+        return None
+    running = Chain(source, overrides).running()
+    return running[1] if running else None
+
+
+def store_location(argument: str | None) -> str:
+    """Return the location of a whole store, given the store itself, one of its sweeps, a spec, or nothing."""
+    if not argument:
+        return settings_of(MINIMAL_SPEC).store_location
+    if not is_address(argument):
+        if not os.path.exists(argument):
+            raise SpecError(f"There is no folder {argument}.")
+        return settings_of(argument).store_location
+    location = argument.rstrip("/") if "://" in argument else os.path.abspath(argument)
+    is_whole_bucket = location.startswith("s3://") and location.count("/") == 2
+    if is_whole_bucket:
+        return location
+    sweep = SweepStore.at(location)
+    return sweep.location if sweep.is_sweep() else location
+
+
+def read_outcome(source: Source, overrides: Overrides = ()) -> SweepOutcome:
+    """Return the stored trials inside a spec's space, or for a folder those of the sweep's latest run."""
+    if not is_address(source):
+        return sweep_outcome.from_spec(Chain(source, overrides, leaders=True).spec)
+    store = find_tracked(source, overrides).store
+    return sweep_outcome.from_history(store, store.history())
+
+
+def read_outcome_or_latest_run(source: Source, overrides: Overrides = ()) -> SweepOutcome:
+    """Return a spec's stored trials. If it has none, as after an edit to its code, return those of its latest run."""
+    outcome = read_outcome(source, overrides)
+    if outcome.records:
+        return outcome
+    latest = sweep_outcome.from_history(outcome.store, outcome.history)
+    latest.spec_warnings = [*latest.spec_warnings, FROM_LATEST_RUN]
+    return latest
+
+
+def tracking_of(outcome: SweepOutcome, source: Source, overrides: Overrides = ()) -> Tracking:
+    """Return how the sweep behind an outcome is tracked, given the arguments that the outcome was read with."""
+    return outcome.tracking or find_tracked(source, overrides).tracking
+
+
+def _store_of(settings: Settings) -> SweepStore:
+    return SweepStore(settings.store_location, settings.name)
+
+
+def _require_ledger(store: SweepStore) -> SweepStore:
+    """Return the store, after checking that it holds a sweep in a format that this release reads."""
+    store.check_format()
+    if not store.ledger.exists():
+        raise SpecError(f"No sweep has run at {store.address}.")
+    return store
