@@ -55,16 +55,16 @@ def run(
         raise KeyboardInterrupt
     if ending.signal:
         raise SystemExit(ending.status)
-    ranking = Results.of(ending.results)
+    ranking = Results(ending.results)
     if ending.failure:
-        errors = [trial["error"] for trial in ranking.trials if trial["state"] == "failed"]
+        errors = [trial["error"] or "" for trial in ranking.trials if trial["state"] == "failed"]
         raise SweepError("\n".join([ending.failure, *errors[-1:]]))
     return ranking
 
 
 def results(spec: Source, overrides: Overrides = ()) -> Results:
     """Return the ranking, also during a run. `spec` may be the sweep's folder or s3:// address."""
-    return Results.of(lookup.read_outcome(spec, overrides))
+    return Results(lookup.read_outcome(spec, overrides))
 
 
 def fit(

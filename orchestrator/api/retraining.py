@@ -25,5 +25,5 @@ def retrained_weights(export: Export, address: str | None = None) -> Iterator[We
         for name, commit in export.results.history.pins.items() - journal.history.pins.items():
             journal.emit(Pin(name=name, of="", commit=commit))
         journal.flush()
-    yield export.retrained_weights(run(spec, address=address))
+    yield export.retrained_weights(run(spec, address=address).outcome)
     sweep_store.files.delete(folder)

@@ -14,6 +14,7 @@ from orchestrator.core.errors import SpecError
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.values import exact_json, flatten, format_value, is_within, nest, to_plain
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.outcomes.warnings import ranking_warnings
 from orchestrator.recipes.size_model import Lookup
 from orchestrator.reporting import findings
 from orchestrator.reporting.export import Weights
@@ -93,7 +94,7 @@ class Answers:
         """Yield what the asking sweep's user should know before trusting these answers."""
         if self._why_unfinished:
             yield f"{self.name} is unfinished: {self._why_unfinished}. Its leader so far stands for its winner."
-        texts = [*self.outcome.warnings, *self._fit_references.warnings]
+        texts = [*ranking_warnings(self.outcome), *self._fit_references.warnings]
         if "winner" in self.asked:
             for advice in findings.edge_advice(self._analysis):
                 overrides = [self._override_prefix + override for override in shlex.split(advice.arguments)]

@@ -47,7 +47,7 @@ class FitReferences:
         size, tokens = (_planned_amount(name, lookup, sibling) for name in place or fit.ladder.keys)
         if axis:
             value = fit.setting(axis, size, tokens)
-            warnings = fit.doubts()
+            warnings = list(fit.doubts())
         else:
             value = float(f"{fit.predict(size, tokens)['loss']:.6g}")
             warnings = fit.warnings

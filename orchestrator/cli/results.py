@@ -23,13 +23,13 @@ def results(
 ) -> None:
     """Show the ranking and what it says, also during a run."""
     from orchestrator.commands import lookup
-    from orchestrator.reporting import summary, tabular
+    from orchestrator.reporting import documents, summary, tabular
 
     if json and csv:
         raise SpecError("Give --json or --csv, not both.")
     outcome = lookup.read_outcome(spec, overrides or ())
     if json:
-        print_json(outcome.to_json())
+        print_json(documents.results_document(outcome))
     elif csv:
         sys.stdout.buffer.write(tabular.to_csv(outcome).encode(errors="backslashreplace"))
         sys.stdout.buffer.flush()

@@ -28,7 +28,7 @@ def run(
     from orchestrator.chains.chain import Chain
     from orchestrator.cluster import launch
     from orchestrator.driver.signals import mute_closed_streams
-    from orchestrator.reporting import summary
+    from orchestrator.reporting import documents, summary
 
     chain = Chain(spec, overrides or ())
     tracking = chain.spec.settings.tracking
@@ -37,7 +37,7 @@ def run(
     mute_closed_streams()
     is_chain_that_ended_early = len(chain.stages) > 1 and not outcome.records
     if json:
-        print_json(outcome.to_json())
+        print_json(documents.results_document(outcome))
         if ending.busy_share is not None:  # without --json, the summary says this
             note(f"Trials used {ending.busy_share:.1%} of the slots' time.")
     elif not is_chain_that_ended_early:

@@ -44,7 +44,7 @@ def update(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
     return answer
 
 
-def _send_edit(store: SweepStore, edit: dict[str, Any]) -> dict[str, Any]:
+def _send_edit(store: SweepStore, edit: bytes) -> dict[str, Any]:
     """Send an edit to the sweep's driver, and wait for its answer. Raises SpecError unless it is accepted."""
     holder = store.holder()
     if not holder:
