@@ -47,7 +47,7 @@ def test_without_the_mode_of_an_open_file_weights_count_as_being_written(tmp_pat
 def test_children_are_given_no_path_under_proc(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     stacks, reads = StackFile(), Reads()
-    paths = [stacks.path, *reads.share(InputGuard()).values()]
+    paths = [stacks.path, *InputGuard(reads=reads).share_with_children().values()]
     assert all(os.path.isfile(path) and not path.startswith("/proc") for path in paths)
     reads.close()
     assert not any(map(os.path.exists, paths[1:]))
