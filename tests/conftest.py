@@ -22,12 +22,34 @@ gc.set_threshold(100_000)  # as the command does. Collecting often slows the lar
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
+# `make test-fast` leaves out the tests with these fixtures, those under these paths, and those marked `slow`.
+SLOW_FIXTURES = {"cluster", "hub_model", "browser", "s3_server"}
+SLOW_PATHS = (
+    "tests/cluster/",
+    "tests/training/",
+    "tests/recipes/chat/test_judge.py",
+    "tests/recipes/chat/test_tokens.py",
+    "tests/recipes/chat/test_training.py",
+    "tests/recipes/script/test_libraries.py",
+    "tests/recipes/test_classify.py",
+    "tests/recipes/test_field_data.py",
+    "tests/recipes/test_gpt.py",
+    "tests/recipes/test_mup.py",
+    "tests/recipes/test_sources.py",
+    "tests/results/test_export.py",
+    "tests/sharing/test_exactness.py",
+    "tests/test_gpu_benchmark.py",
+    "tests/tracking/test_ui.py",
+)
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:  # in one process, so that there is one cluster
             item.add_marker(pytest.mark.xdist_group("cluster"))
+        if SLOW_FIXTURES.intersection(item.fixturenames) or item.nodeid.startswith(SLOW_PATHS):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
