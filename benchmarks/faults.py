@@ -21,7 +21,7 @@ from orchestrator.core.errors import StoreDown
 from orchestrator.core.trial_record import ENDED
 from orchestrator.outcomes.sweep_outcome import from_history
 from orchestrator.store import journal, ledger_writer
-from orchestrator.store.backends.files import LocalFiles
+from orchestrator.store.backends.local import LocalFiles
 from tests.search.test_kills import SPACE, ending, training
 from tests.support.faults import Bucket, Faulty, store_on, without_threads
 from tests.support.simulation import Killed, Simulation
@@ -90,7 +90,7 @@ def torture(folder, faults, seed):
     counts, draw = Counter(), random.Random(seed)
     with (
         without_threads(),
-        mock.patch.multiple(journal, MOST_SEGMENTS=8, MOST_SECONDS=-1),
+        mock.patch.multiple(journal, MAX_SEGMENTS=8, MAX_TAIL_SECONDS=-1),
         mock.patch.object(ledger_writer, "HEAD_EVERY", -1),
     ):
         while counts["kills"] + counts["errors"] < faults:

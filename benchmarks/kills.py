@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import orchestrator
 from orchestrator.cluster.embedded import LOOPBACK_ENV, EmbeddedCluster
-from orchestrator.store.backends.files import open_files
+from orchestrator.store.backends.factory import open_files
 from orchestrator.store.sweeps import SweepStore
 from tests.support import samples, servers
 from tests.support.project import Project

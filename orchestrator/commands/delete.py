@@ -101,10 +101,10 @@ class WholeSweep(_Deletion):
                     erasing.erase(target, store, history, self.tracking.experiment or store.name)
                 except SweepError as error:
                     raise SweepError(f"{error}\nThe store is untouched. {WITHOUT_TRACKERS}") from None
-            removal.empty(store)
+            removal.delete_contents(store)
         finally:
             claim.release()
-        left = removal.remove_rest(store)
+        left = removal.delete_folder(store)
         stay = (
             f" {format_count(len(left), 'file')} that no sweep wrote, such as {left[0]}, stay in its folder."
             if left

@@ -1,1 +1,1 @@
-"""The ledger, checkpoints and caches, in a folder or on S3. docs/store.md describes the format."""
+"""Keeps the ledger, checkpoints and caches, in a folder or on S3. docs/store.md describes the format."""

@@ -1,4 +1,8 @@
-"""The cache that all sweeps of a store share. An entry exists once its manifest does."""
+"""Holds the cache that all sweeps of a store share.
+
+Each builder of an entry fills a folder of its own, called a version, so that two builders cannot mix their files. The
+entry exists once its manifest does, and the manifest names the version that counts.
+"""
 
 import contextlib
 import json
@@ -13,71 +17,93 @@ from filelock import FileLock
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import digest
-from orchestrator.store.backends.files import Files, disk_errors, files_under
+from orchestrator.store.backends.disk import disk_errors, files_under
+from orchestrator.store.backends.protocol import Files
 from orchestrator.store.claim import Claim
 from orchestrator.store.digests import machine_cache
 
 ROOT = ".cache"
+CLAIM_RETRY_SECONDS = 0.1
 
 
 class SharedCache:
+    """Folders that are built once for a whole store, and found by a key.
+
+    A store in a local folder is read in place, unless a working `folder` is named. Otherwise each machine keeps a copy
+    of the entries that it uses.
+    """
+
     def __init__(self, files: Files, folder: str | None = None) -> None:
-        """A store in a folder is read in place, unless a working `folder` is named."""
         self.files = files
         self.in_place = folder is None and files.local() is not None
-        self.copies = (Path(folder).expanduser() if folder else machine_cache()) / digest(files.address())
+        working_folder = Path(folder).expanduser() if folder else machine_cache()
+        self.copies = working_folder / digest(files.address())
 
     def find(self, key: str) -> Path | None:
-        """A local copy of a complete entry, or None."""
-        manifest = self.files.read(f"{ROOT}/{key}/manifest.json")
+        """Return a local folder with a complete entry's files, or None if there is no such entry."""
+        manifest = self.files.read(_manifest_name(key))
         if manifest is None:
             return None
         version = json.loads(manifest)["folder"]
+        stored_folder = f"{ROOT}/{key}/{version}"
         if self.in_place:
-            return self.files.local(f"{ROOT}/{key}/{version}")
+            return self.files.local(stored_folder)
         copy = self.copies / version
         if not copy.exists():
-            with FileLock(self.copies / f"{version}.lock"), self._scratch() as scratch:
-                if not copy.exists():
-                    self.files.download(f"{ROOT}/{key}/{version}", scratch)
+            with FileLock(self.copies / f"{version}.lock"), self._scratch_folder() as scratch:
+                if not copy.exists():  # another process may have fetched it while this one waited for the lock
+                    self.files.download(stored_folder, scratch)
                     scratch.rename(copy)
         return copy
 
     def has(self, key: str) -> bool:
-        return self.files.read(f"{ROOT}/{key}/manifest.json") is not None
+        """Tell whether the store holds a complete entry for the key."""
+        return self.files.read(_manifest_name(key)) is not None
 
     def entry(self, key: str, build: Callable[[Path], None]) -> Path:
-        """The first caller lets `build` fill a folder, while the others wait."""
+        """Return a local folder with the entry's files. The first caller lets `build` fill it, while others wait."""
         if not self.has(key):
-            with self._turn(key):
+            with self._claimed(key):
                 if not self.has(key):
-                    with self._scratch() as scratch:
-                        build(scratch)
-                        version = self.publish(key, files_under(scratch), move=self.in_place)
-                        if not self.in_place:
-                            scratch.rename(self.copies / version)
-        found = self.find(key)
-        assert found is not None
-        return found
+                    self._build(key, build)
+        folder = self.find(key)
+        assert folder is not None
+        return folder
 
     def publish(
-        self, key: str, sources: dict[str, Path], move: bool = False, check: Callable[[], object] = bool
+        self, key: str, sources: dict[str, Path], move: bool = False, check: Callable[[], object] | None = None
     ) -> str:
-        """Each builder fills a folder of its own, so that two of them cannot mix their files. `check` may raise."""
+        """Store local files as a new version of an entry, and return its name. It is discarded if another came first.
+
+        `check` is called once the files are stored, and may raise to keep the entry from appearing.
+        """
         version = uuid.uuid4().hex
         folder = f"{ROOT}/{key}/{version}"
-        if path := self.files.local(folder):
-            with disk_errors(path):
-                path.mkdir(parents=True)
+        local_folder = self.files.local(folder)
+        if local_folder:  # an entry without files needs its folder too
+            with disk_errors(local_folder):
+                local_folder.mkdir(parents=True)
         self.files.upload({f"{folder}/{name}": path for name, path in sources.items()}, move)
-        check()
-        if not self.files.create(f"{ROOT}/{key}/manifest.json", json.dumps({"folder": version}).encode()):
+        if check:
+            check()
+        is_first = self.files.create(_manifest_name(key), json.dumps({"folder": version}).encode())
+        if not is_first:
             self.files.delete(folder)
         return version
 
+    def _build(self, key: str, build: Callable[[Path], None]) -> None:
+        """Build an entry and publish it. The built folder becomes this machine's copy, if it needs one."""
+        with self._scratch_folder() as scratch:
+            build(scratch)
+            version = self.publish(key, files_under(scratch), move=self.in_place)
+            if not self.in_place:
+                scratch.rename(self.copies / version)
+
     @contextlib.contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        parent = (self.files.local(ROOT) if self.in_place else None) or self.copies
+    def _scratch_folder(self) -> Iterator[Path]:
+        """Yield a temporary folder on the file system where its content will stay, so that a rename can move that."""
+        cache_in_store = self.files.local(ROOT) if self.in_place else None
+        parent = cache_in_store or self.copies
         with disk_errors(parent):
             parent.mkdir(parents=True, exist_ok=True)
             scratch = Path(tempfile.mkdtemp(prefix=".building-", dir=parent))
@@ -87,15 +113,19 @@ class SharedCache:
             shutil.rmtree(scratch, ignore_errors=True)
 
     @contextlib.contextmanager
-    def _turn(self, key: str) -> Iterator[None]:
-        """A claim, so that a builder that dies holds nobody up for long."""
+    def _claimed(self, key: str) -> Iterator[None]:
+        """Wait for the right to build an entry. It is a claim, so that a builder that dies holds nobody up for long."""
         while True:
             try:
                 claim = Claim(self.files, f"{ROOT}/{key}/claims", quiet=True)
                 break
-            except SpecError:
-                time.sleep(0.1)
+            except SpecError:  # another builder is alive
+                time.sleep(CLAIM_RETRY_SECONDS)
         try:
             yield
         finally:
             claim.release()
+
+
+def _manifest_name(key: str) -> str:
+    return f"{ROOT}/{key}/manifest.json"

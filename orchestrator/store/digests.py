@@ -1,4 +1,4 @@
-"""Names files by their content. Digests of large files are remembered on each machine."""
+"""Names files by their content. Each machine caches the digests of large files on its disk."""
 
 import contextlib
 import hashlib
@@ -6,85 +6,114 @@ import os
 from pathlib import Path
 
 from orchestrator.core.values import digest
-from orchestrator.store.backends.files import files_under
+from orchestrator.store.backends.disk import files_under
 
-WORTH_REMEMBERING = 8 * 2**20
+MIN_BYTES_TO_CACHE = 8 * 2**20
+DIGEST_LENGTH = 32
 
 
 def machine_cache() -> Path:
+    """Return the folder for this user's caches on this machine."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sweep"
 
 
 def visible_files(folder: Path) -> dict[str, Path]:
-    """Without .git, .cache and the like, which change while the content does not."""
-    return {name: path for name, path in files_under(folder).items() if "/." not in f"/{name}"}
+    """Return the files beneath a folder without .git, .cache and the like, which change while the content does not."""
+    return {name: path for name, path in files_under(folder).items() if not _is_hidden(name)}
+
+
+def _is_hidden(name: str) -> bool:
+    """Tell whether any part of a relative path begins with a dot."""
+    return "/." in f"/{name}"
 
 
 class Digests:
+    """Lists and digests locations, which are local paths or s3:// addresses. It works each digest out only once."""
+
     def __init__(self) -> None:
-        self._known: dict[str, str] = {}
-        self._etags: dict[str, dict[str, str]] = {}
-        self._unsaved: dict[Path, str] = {}
+        self._digests: dict[str, str] = {}  # by location
+        self._etags: dict[str, dict[str, str]] = {}  # what `S3Files.etags` gave for each address
+        self._unsaved: dict[Path, str] = {}  # the digests of large files, by the cache file that each belongs in
 
     def continued(self) -> "Digests":
-        """With the contents that are known, but without the addresses that held nothing."""
-        digests = Digests()
-        digests._known, digests._etags = self._known.copy(), {x: y for x, y in self._etags.copy().items() if y}
-        return digests
+        """Return a copy that knows the same contents, but will look again at the addresses that held nothing."""
+        copy = Digests()
+        copy._digests = self._digests.copy()
+        copy._etags = {address: etags for address, etags in self._etags.copy().items() if etags}
+        return copy
 
-    def _objects(self, address: str) -> dict[str, str]:
+    def exists(self, location: str) -> bool:
+        """Tell whether there is a file or a folder at a location."""
+        if location.startswith("s3://"):
+            return bool(self._etags_at(location))
+        return os.path.exists(location)
+
+    def names(self, location: str) -> list[str]:
+        """Return the sorted names directly in a folder, or nothing if the location is no folder."""
+        if location.startswith("s3://"):
+            return sorted(name for name in self._etags_at(location) if name and "/" not in name)
+        return sorted(os.listdir(location)) if os.path.isdir(location) else []
+
+    def beneath(self, location: str) -> list[str]:
+        """Return the sorted names of the files at any depth in a folder, without hidden ones."""
+        if not location.startswith("s3://"):
+            return sorted(visible_files(Path(location))) if os.path.isdir(location) else []
+        names = []
+        for name, etag in self._etags_at(location).items():
+            if name and not name.endswith("/") and not _is_hidden(name):
+                names.append(name)
+                self._etags[f"{location.rstrip('/')}/{name}"] = {"": etag}  # saves a request when it is digested
+        return sorted(names)
+
+    def of(self, location: str) -> str:
+        """Return the digest of a file's or a folder's content. On S3 it is made from the objects' ETags."""
+        if location not in self._digests:
+            self._digests[location] = self._compute_digest(location)
+        return self._digests[location]
+
+    def remember(self) -> None:
+        """Write the digests of large files to this machine's cache. It is a separate step, as a plan writes nothing."""
+        with contextlib.suppress(OSError):
+            for cache_file, file_digest in self._unsaved.items():
+                cache_file.parent.mkdir(parents=True, exist_ok=True)
+                cache_file.write_text(file_digest)
+
+    def _etags_at(self, address: str) -> dict[str, str]:
         if address not in self._etags:
-            from orchestrator.store.backends.s3 import S3Files
+            from orchestrator.store.backends.s3 import S3Files  # boto3 is slow to import
 
             self._etags[address] = S3Files(address).etags()
         return self._etags[address]
 
-    def exists(self, location: str) -> bool:
-        return bool(self._objects(location)) if location.startswith("s3://") else os.path.exists(location)
-
-    def names(self, location: str) -> list[str]:
-        """The files directly in a folder. None, for anything else."""
+    def _compute_digest(self, location: str) -> str:
         if location.startswith("s3://"):
-            return sorted(name for name in self._objects(location) if name and "/" not in name)
-        return sorted(os.listdir(location)) if os.path.isdir(location) else []
+            return digest(self._etags_at(location), DIGEST_LENGTH)
+        if os.path.isdir(location):
+            file_digests = {name: self._file_digest(path) for name, path in visible_files(Path(location)).items()}
+            return digest(file_digests, DIGEST_LENGTH)
+        return self._file_digest(Path(location))
 
-    def beneath(self, location: str) -> list[str]:
-        """The same at any depth, without hidden ones."""
-        if not location.startswith("s3://"):
-            return sorted(visible_files(Path(location))) if os.path.isdir(location) else []
-        objects = {x: tag for x, tag in self._objects(location).items() if x[-1:] not in "/" and "/." not in f"/{x}"}
-        self._etags |= {f"{location.rstrip('/')}/{name}": {"": tag} for name, tag in objects.items()}  # saves requests
-        return sorted(objects)
-
-    def of(self, location: str) -> str:
-        if location not in self._known:
-            if location.startswith("s3://"):
-                self._known[location] = digest(self._objects(location), 32)
-            elif os.path.isdir(location):
-                parts = {name: self._file(path) for name, path in visible_files(Path(location)).items()}
-                self._known[location] = digest(parts, 32)
-            else:
-                self._known[location] = self._file(Path(location))
-        return self._known[location]
-
-    def _file(self, path: Path) -> str:
+    def _file_digest(self, path: Path) -> str:
+        """Return the digest of a local file, from this machine's cache if it is there."""
         if not path.is_file():
             raise OSError("it is not a regular file")
-        status = path.stat()
-        stamp = [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-        note = machine_cache() / "digests" / digest(stamp, 32) if status.st_size >= WORTH_REMEMBERING else None
-        with contextlib.suppress(OSError):
-            if note and len(content := note.read_text()) == 32:
-                return content
+        cache_file = _cache_file_for(path)
+        if cache_file:
+            with contextlib.suppress(OSError):
+                cached = cache_file.read_text()
+                if len(cached) == DIGEST_LENGTH:  # otherwise it is half written
+                    return cached
         with path.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-        if note:
-            self._unsaved[note] = content
-        return content
+            file_digest = hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_LENGTH]
+        if cache_file:
+            self._unsaved[cache_file] = file_digest
+        return file_digest
 
-    def remember(self) -> None:
-        """A separate step, because a plan writes nothing."""
-        with contextlib.suppress(OSError):
-            for note, content in self._unsaved.items():
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.write_text(content)
+
+def _cache_file_for(path: Path) -> Path | None:
+    """Return where the digest of a file in its present state is cached, or None if it is too small to be worth it."""
+    status = path.stat()
+    if status.st_size < MIN_BYTES_TO_CACHE:
+        return None
+    stamp = [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    return machine_cache() / "digests" / digest(stamp, DIGEST_LENGTH)

@@ -1,18 +1,18 @@
-"""The driver's hold on a sweep: its claim, its ledger and the history that they give."""
+"""Holds a sweep for its driver: the claim, the ledger and the history that the ledger gives."""
 
-import concurrent.futures
 import functools
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 
 from orchestrator.core import snapshot
 from orchestrator.core.encoding import encode, to_json
-from orchestrator.core.errors import StoreDown, StoreError
+from orchestrator.core.errors import StoreDown
 from orchestrator.core.history import History
 from orchestrator.core.records import Drop, Log, Record, Refresh
-from orchestrator.store.backends import files
+from orchestrator.core.trial_record import MetricsFile
+from orchestrator.store.backends.protocol import LONGEST_OUTAGE
+from orchestrator.store.background_writer import BackgroundWriter
 from orchestrator.store.claim import Claim
 from orchestrator.store.ledger import Generation, generation_of, newest_generation
 from orchestrator.store.ledger_reader import LedgerReader
@@ -22,226 +22,264 @@ from orchestrator.store.migrations import to_format2
 from orchestrator.store.sweeps import SweepStore, attempt_of
 
 log = logging.getLogger(__name__)
-# A snapshot is due after so many objects on S3, or once the records outweigh the last one and one of these holds.
-MOST_SEGMENTS, MOST_BYTES, MOST_SECONDS = 256, 8 * 2**20, 300.0
-MOST_GARBAGE = 1000  # names that a snapshot hands on, where deleting keeps failing
+
+# The "tail" is the records since the last snapshot. These limits say when it is time for the next one.
+MAX_SEGMENTS = 256
+MAX_TAIL_BYTES = 8 * 2**20
+MAX_TAIL_SECONDS = 300.0
+MAX_GARBAGE_NAMES = 1000  # that a snapshot hands on to the next driver, in a store where deleting keeps failing
 
 
 class Journal:
-    """A record counts in the history at once. The store is written by other threads, and only `flush` waits."""
+    """The driver's handle for adding to a sweep's ledger.
+
+    A record counts in the history at once. The store is written by other threads, and only `flush` and `finish` wait.
+
+    Attributes:
+        listeners: Functions that are called with each record but a Log, once the history has taken it.
+    """
 
     def __init__(self, store: SweepStore, replace: Callable[["Journal"], History] | None = None) -> None:
-        """`replace` gives a history to take the place of the stored one, once the sweep is held."""
+        """Claim the sweep, read its history, and end the attempts that a dead driver left running.
+
+        `replace` is called once the sweep is held, and returns a history to take the place of the stored one.
+        """
         store.check_format(create=True)
-        self.store, self.history = store, History()
+        self.store = store
+        self.history = History()
         self.claim = Claim(store.files, store.claims, after=store.ledger.last_epoch())
         self.listeners: list[Callable[[Record], None]] = []
         self._writer = LedgerWriter(store.ledger, self.claim)
-        self._writes, self._deletes = (concurrent.futures.ThreadPoolExecutor(1, name) for name in ("ledger", "delete"))
-        self._chores: list[Callable[[], None]] = []  # deletions that wait for the next commit
-        self._commits = deque[tuple[Safety, list[Callable[[], None]]]]()  # asked for, and not begun
-        self._garbage: dict[str, None] = {}  # within the sweep's folder, and not known to be deleted
-        self._write_queued = False
-        self._error: Exception | None = None
-        self._failing_since: float | None = None
+        self._background = BackgroundWriter(self._writer, store.address)
         self._warn_once = functools.cache(log.warning)
-        self._trial_lines: dict[str, bytes] = {}  # of the trials that have not changed since the last snapshot
-        self._snapshots = self._tail_bytes = self._snapshot_bytes = 0
-        self._snapshot_at, self._compact = time.monotonic(), True
+        # These names within the sweep's folder are to be deleted, and are not known to be gone. It is an ordered set.
+        self._garbage: dict[str, None] = {}
+        self._trial_lines: dict[str, bytes] = {}  # the last snapshot's line for each trial that has not changed since
+        self._snapshot_count = 0  # that this journal has queued
+        self._snapshot_bytes = 0
+        self._snapshot_time = time.monotonic()
+        self._tail_bytes = 0
+        self._is_compact = True  # the ledger is one snapshot and nothing else
         try:
             self._load(replace)
         except BaseException:
             self.close()
             raise
-        # A killed driver may have left checkpoints without a record, of any trial that it had in hand.
-        trials = () if self._snapshots else self.history.trials.values()
-        unsure = [x.id for x in trials if x.state == "running" or (x.saves and x.id not in self._trial_lines)]
-        for record in self.history.abandoned():
-            self.emit(record)
-        for trial in unsure:
-            self.discard_unfinished(trial)
-
-    def _load(self, replace: Callable[["Journal"], History] | None) -> None:
-        names = self.store.ledger.listing()
-        if replace or (names and not newest_generation(names)):
-            self.store.raise_format()  # first, so that an earlier release keeps away from now on
-            self.history = replace(self) if replace else to_format2.migrate(self.store, self.claim.epoch)
-            self._snapshot()
-            return self.flush()
-        reader = LedgerReader(self.store.ledger, keep_lines=True)
-        self.history = reader.read()
-        self._trial_lines, self._compact = reader.trial_lines, reader.is_compact
-        self._garbage = dict.fromkeys(reader.garbage)
-        return None
+        self._clean_up_after_last_driver()
 
     @property
     def count(self) -> int:
+        """The number of records that the sweep has had."""
         return self.history.count
 
     @property
     def outage(self) -> float:
-        """For how many seconds a bucket has taken no writes."""
+        """The seconds for which a bucket has taken no heartbeat or no commit. It is always 0 in a folder."""
         if self.store.files.local():
             return 0.0
-        return time.monotonic() - min(self.claim.renewed, self._failing_since or self.claim.renewed)
+        began = self.claim.renewed
+        failing_since = self._background.failing_since
+        if failing_since:
+            began = min(began, failing_since)
+        return time.monotonic() - began
 
     def emit(self, record: Record) -> None:
-        if not self._snapshots:  # not before, so that a run which changes nothing writes nothing
-            self._snapshot()
+        """Apply a record to the history, and queue it for the next commit."""
+        if not self._snapshot_count:  # not sooner, so that a run which changes nothing writes nothing
+            self._queue_snapshot()
         self.history.apply(record)
-        self._writer.append(line := encode(record))
-        self._tail_bytes, self._compact = self._tail_bytes + len(line), False
+        line = encode(record)
+        self._writer.append(line)
+        self._tail_bytes += len(line)
+        self._is_compact = False
         self._trial_lines.pop(getattr(record, "id", ""), None)
         if isinstance(record, Refresh):  # its files move, and their names will be used again
-            for name in [x for x in self._garbage.copy() if x.startswith(f"trials/{record.id}/")]:
-                self._garbage.pop(name, None)
-        for listener in () if isinstance(record, Log) else self.listeners:
-            listener(record)
-
-    # Snapshots
-
-    def _snapshot(self) -> None:
-        history, store, first = self.history, self.store, not self._snapshots
-        parts = [next_part(trial, self.claim.epoch) for trial in history.trials.values() if trial.logs]
-        if first:  # a killed driver may have left these
-            self._chores += [functools.partial(self._delete, name) for name in self._garbage]
-        merged = [f"metrics/{new.trial}/{part.name}" for new in parts for part in new.replaces]
-        self._garbage |= dict.fromkeys(merged)
-        for name in history.trials.keys() - self._trial_lines.keys():
-            self._trial_lines[name] = snapshot.trial_line(history.trials[name])
-        lines = [*snapshot.sweep_lines(history), *map(self._trial_lines.__getitem__, history.trials)]
-        header = {"lines": len(lines) + 1, "records": history.count, "garbage": list(self._garbage)[-MOST_GARBAGE:]}
-        known = {new.trial: [*new.replaces, *history.trials[new.trial].parts] for new in parts if first}
-
-        def before() -> None:
-            for trial, own in known.items():  # a killed driver may have written these logs into a part already
-                store.metrics.remove_others(trial, own, self.claim.epoch)
-            for new in parts:
-                store.metrics.write(new)
-
-        def after(generation: Generation) -> None:
-            self._deletes.submit(self._deleting, lambda: self._clear(generation, merged))
-
-        self._writer.append(Snapshot([to_json({"kind": "snapshot", **header}).encode() + b"\n", *lines], before, after))
-        self._snapshots, self._snapshot_at, self._compact = self._snapshots + 1, time.monotonic(), True
-        self._snapshot_bytes, self._tail_bytes = sum(map(len, lines)), 0
-
-    def _is_snapshot_due(self) -> bool:
-        if self._writer.generation.number < self._snapshots or not self._tail_bytes:
-            return False
-        much = self._tail_bytes > MOST_BYTES or time.monotonic() - self._snapshot_at > MOST_SECONDS
-        return self._writer.segments > MOST_SEGMENTS or (much and self._tail_bytes > self._snapshot_bytes)
-
-    def _clear(self, generation: Generation, merged: list[str]) -> None:
-        """What a snapshot has replaced."""
-        store = self.store
-        names = [f"{store.name}/{name}" for name in merged]
-        older = (x for x in store.ledger.listing() if (generation_of(x) or (0, 0)) < generation)
-        store.files.remove([*names, *map(store.ledger.path, older)])
-        self._deleted(merged)
-
-    # Deletions
-
-    def drop(self, trial: str, checkpoint: str) -> None:
-        self.emit(Drop(trial, checkpoint))
-        self.discard(trial, checkpoint)
-
-    def discard(self, trial: str, checkpoint: str) -> None:
-        """Delete its files once the ledger no longer needs them."""
-        self._garbage[name := f"trials/{trial}/checkpoints/{checkpoint}"] = None
-        self._chores.append(functools.partial(self._delete, name))
-
-    def discard_unfinished(self, trial: str) -> None:
-        """What killed workers left of checkpoints that never became whole. A later attempt may run meanwhile."""
-        known, attempts = set(self.history.trials[trial].checkpoints), self.history.trials[trial].starts
-
-        def delete() -> None:
-            for name in self.store.files.folders(self.store.trial_folder(trial, "checkpoints")) - known:
-                if attempt_of(name) <= attempts:
-                    self.store.files.delete(self.store.checkpoint(trial, name))
-
-        self._chores.append(delete)
-
-    def _delete(self, name: str) -> None:
-        if name in self._garbage:
-            self.store.files.delete(f"{self.store.name}/{name}")
-            self._deleted([name])
-
-    def _deleted(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._garbage.pop(name, None)
-
-    def _deleting(self, chore: Callable[[], None]) -> None:
-        """A file too many is no reason to stop."""
-        try:
-            chore()
-        except StoreDown:
-            self._commits.append((Safety.SOON, [chore]))
-        except StoreError as error:
-            log.debug("A deletion failed: %s", error)
-            self._warn_once(f"Files that are no longer needed pile up in {self.store.address}: {error.__cause__}")
-
-    # Writing
+            garbage = self._garbage.copy()  # since the deleting thread changes it
+            self._forget_garbage(name for name in garbage if name.startswith(f"trials/{record.id}/"))
+        if not isinstance(record, Log):
+            for listener in self.listeners:
+                listener(record)
 
     def commit(self, safety: Safety = Safety.SOON) -> None:
-        """Start writing what has been emitted. Raises what an earlier write raised, unless the store is only down."""
-        if (error := self._error) and not isinstance(error, StoreDown):
-            self._error = None
+        """Start writing what has been emitted. Raise what an earlier write raised, unless the store is only down."""
+        error = self._background.error
+        if error and not isinstance(error, StoreDown):
+            self._background.error = None
             raise error
         if self._is_snapshot_due():
-            self._snapshot()
-        self._commits.append((Safety.MACHINE if self._chores else safety, self._chores))
-        self._chores = []
-        if not self._write_queued:
-            self._write_queued = True
-            self._writes.submit(self._write)
+            self._queue_snapshot()
+        self._background.commit(safety)
 
     def flush(self, give_up: Callable[[], bool] = lambda: False, patient: bool = False) -> None:
-        """With `patient` it waits out an outage."""
+        """Wait until all that has been emitted is safely stored, or until `give_up` returns True.
+
+        With `patient`, an outage of up to LONGEST_OUTAGE is waited out. Otherwise it raises StoreDown.
+        """
         while True:
-            self._error = None  # this write tries again
+            self._background.error = None  # this commit tries again
             self.commit(Safety.MACHINE)
-            for thread in (self._writes, self._deletes):
-                done, started = thread.submit(int), time.monotonic()
-                while concurrent.futures.wait([done], 0.1).not_done:
-                    if give_up() and time.monotonic() - started > 2:
-                        return
-            if not self._error:
+            if not self._background.wait_until_idle(give_up):
                 return
-            if not (patient and isinstance(self._error, StoreDown) and self.outage < files.LONGEST_OUTAGE) or give_up():
-                raise self._error
+            error = self._background.error
+            if not error:
+                return
+            may_wait = patient and isinstance(error, StoreDown) and self.outage < LONGEST_OUTAGE
+            if not may_wait or give_up():
+                raise error
             self._warn_once("The store is down. Waiting to write the last records; interrupt twice to leave them.")
 
     def finish(self, give_up: Callable[[], bool] = lambda: False) -> None:
-        """Leaves one snapshot, with every logged metric in a part."""
+        """Flush, and leave the ledger as one snapshot, with every logged metric in a Parquet file."""
         self.flush(give_up, patient=True)
-        if not self._compact and not give_up():
-            self._snapshot()
+        if not self._is_compact and not give_up():
+            self._queue_snapshot()
             self.flush(give_up, patient=True)
 
-    def _write(self) -> None:
-        """One write serves all commits that wait, or a store that fails slowly would hold the exit for each."""
-        self._write_queued = False
-        if not (commits := [self._commits.popleft() for _ in range(len(self._commits))]):
-            return
-        safety, chores = max(x for x, _ in commits), [chore for _, own in commits for chore in own]
-        started = time.monotonic()
-        try:
-            self._writer.commit(safety)
-        except Exception as error:
-            log.debug("The store failed: %r", error)
-            self._error, self._failing_since = error, self._failing_since or started
-            self._commits.append((Safety.MACHINE, chores))
-            return
-        self._failing_since = None
-        if isinstance(self._error, StoreDown):
-            self._error = None
-        for chore in chores:
-            self._deletes.submit(self._deleting, chore)
-
     def close(self) -> None:
-        self._commits.clear()
-        self._writes.submit(self._writer.close)
-        self._writes.shutdown(wait=False)
-        self._deletes.shutdown(wait=False, cancel_futures=True)
+        """Release the sweep. Records that have not been flushed may be lost."""
+        self._background.close()
         self.claim.release()
+
+    # Opening
+
+    def _load(self, replace: Callable[["Journal"], History] | None) -> None:
+        """Read the stored history. One that is replaced, or migrated from format 1, is written back at once."""
+        store = self.store
+        names = store.ledger.listing()
+        is_format1 = bool(names) and not newest_generation(names)
+        if not replace and not is_format1:
+            reader = LedgerReader(store.ledger, keep_lines=True)
+            self.history = reader.read()
+            self._trial_lines = reader.trial_lines
+            self._is_compact = reader.is_compact
+            self._garbage = dict.fromkeys(reader.garbage)
+            return
+        store.upgrade_format_file()  # first, so that a release which knows only format 1 keeps away from now on
+        if replace:
+            self.history = replace(self)
+        else:
+            self.history = to_format2.migrate(store.ledger, store.metrics, self.claim.epoch)
+        self._queue_snapshot()
+        self.flush()
+
+    def _clean_up_after_last_driver(self) -> None:
+        """End the attempts that a killed driver left running, and discard the checkpoints that it never recorded."""
+        trials_in_hand = []
+        history_was_rewritten = self._snapshot_count > 0
+        if not history_was_rewritten:
+            for trial in self.history.trials.values():
+                has_changed_since_snapshot = trial.id not in self._trial_lines
+                if trial.state == "running" or (trial.saves and has_changed_since_snapshot):
+                    trials_in_hand.append(trial.id)
+        for record in self.history.abandoned():
+            self.emit(record)
+        for trial_id in trials_in_hand:
+            self.discard_unfinished(trial_id)
+
+    # Snapshots
+
+    def _is_snapshot_due(self) -> bool:
+        """Tell whether the tail has too many segments, or is large or old and also outweighs the last snapshot."""
+        last_is_unwritten = self._writer.generation.number < self._snapshot_count
+        if last_is_unwritten or not self._tail_bytes:
+            return False
+        if self._writer.segments > MAX_SEGMENTS:
+            return True
+        is_large = self._tail_bytes > MAX_TAIL_BYTES
+        is_old = time.monotonic() - self._snapshot_time > MAX_TAIL_SECONDS
+        return (is_large or is_old) and self._tail_bytes > self._snapshot_bytes
+
+    def _queue_snapshot(self) -> None:
+        """Queue a snapshot of the history, which begins a new generation. Logged metrics move into Parquet files."""
+        trials = self.history.trials
+        metrics = self.store.metrics
+        epoch = self.claim.epoch
+        new_parts = [next_part(trial, epoch) for trial in trials.values() if trial.logs]
+
+        # A killed driver may have left its garbage, and may have written the same logs into a part of its own.
+        parts_to_keep: dict[str, list[MetricsFile]] = {}
+        if not self._snapshot_count:
+            for name in self._garbage:
+                self._background.delete_after_commit(functools.partial(self._delete_garbage, name))
+            parts_to_keep = {new.trial: [*new.replaces, *trials[new.trial].parts] for new in new_parts}
+        merged_parts = [f"metrics/{new.trial}/{part.name}" for new in new_parts for part in new.replaces]
+        self._garbage |= dict.fromkeys(merged_parts)
+
+        def write_parts() -> None:
+            for trial_id, parts in parts_to_keep.items():
+                metrics.remove_others(trial_id, parts, epoch)
+            for new_part in new_parts:
+                metrics.write(new_part)
+
+        def delete_superseded(generation: Generation) -> None:
+            self._background.delete_soon(lambda: self._delete_superseded(generation, merged_parts))
+
+        lines = self._history_lines()
+        header = self._snapshot_header(line_count=len(lines) + 1)
+        self._writer.append(Snapshot(lines=[header, *lines], before=write_parts, after=delete_superseded))
+        self._snapshot_count += 1
+        self._snapshot_time = time.monotonic()
+        self._snapshot_bytes = sum(map(len, lines))
+        self._tail_bytes = 0
+        self._is_compact = True
+
+    def _history_lines(self) -> list[bytes]:
+        """Return the history as a snapshot's lines. Only trials that have changed are encoded again."""
+        trials = self.history.trials
+        for trial_id in trials.keys() - self._trial_lines.keys():
+            self._trial_lines[trial_id] = snapshot.trial_line(trials[trial_id])
+        return [*snapshot.sweep_lines(self.history), *(self._trial_lines[trial_id] for trial_id in trials)]
+
+    def _snapshot_header(self, line_count: int) -> bytes:
+        header = {
+            "kind": "snapshot",
+            "lines": line_count,
+            "records": self.history.count,
+            "garbage": list(self._garbage)[-MAX_GARBAGE_NAMES:],
+        }
+        return to_json(header).encode() + b"\n"
+
+    def _delete_superseded(self, generation: Generation, merged_parts: list[str]) -> None:
+        """Delete what a new generation has replaced: all older ledger files, and the parts that were merged."""
+        store = self.store
+        paths = [f"{store.name}/{name}" for name in merged_parts]
+        for name in store.ledger.listing():
+            file_generation = generation_of(name)  # a file in format 1 has none
+            if file_generation is None or file_generation < generation:
+                paths.append(store.ledger.path(name))
+        store.files.remove(paths)
+        self._forget_garbage(merged_parts)
+
+    # Deleting checkpoints
+
+    def drop(self, trial: str, checkpoint: str) -> None:
+        """Record that a checkpoint is gone, and then delete its files."""
+        self.emit(Drop(id=trial, name=checkpoint))
+        self.discard(trial, checkpoint)
+
+    def discard(self, trial: str, checkpoint: str) -> None:
+        """Delete a checkpoint's files after the next commit, when the stored ledger no longer needs them."""
+        name = f"trials/{trial}/checkpoints/{checkpoint}"
+        self._garbage[name] = None
+        self._background.delete_after_commit(functools.partial(self._delete_garbage, name))
+
+    def discard_unfinished(self, trial: str) -> None:
+        """Delete what killed workers left of a trial's checkpoints that never became whole, after the next commit."""
+        recorded = set(self.history.trials[trial].checkpoints)
+        attempts_so_far = self.history.trials[trial].starts
+
+        def delete_unrecorded() -> None:
+            for name in self.store.files.folders(self.store.trial_folder(trial, "checkpoints")) - recorded:
+                if attempt_of(name) <= attempts_so_far:  # a later attempt may be saving by now
+                    self.store.files.delete(self.store.checkpoint(trial, name))
+
+        self._background.delete_after_commit(delete_unrecorded)
+
+    def _delete_garbage(self, name: str) -> None:
+        if name in self._garbage:  # a refresh may have put the name back into use
+            self.store.files.delete(f"{self.store.name}/{name}")
+            self._forget_garbage([name])
+
+    def _forget_garbage(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._garbage.pop(name, None)

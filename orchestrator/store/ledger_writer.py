@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import itertools
 import os
 import time
 from collections import deque
@@ -10,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from orchestrator.core import platforms
-from orchestrator.store.backends.files import disk_errors
+from orchestrator.store.backends.disk import disk_errors
 from orchestrator.store.claim import Claim
-from orchestrator.store.ledger import Generation, Head, Ledger, signed
+from orchestrator.store.ledger import Generation, Head, Ledger, add_checksum
 
-S3_DELAY = 1.0  # the most that a record which is not urgent waits for company
-SYNC_EVERY = 0.25
-HEAD_EVERY = 2.0
+S3_DELAY = 1.0  # the most seconds that a record which is not urgent waits for others to share its request
+SYNC_EVERY = 0.25  # seconds between two fsyncs that nobody has asked for
+HEAD_EVERY = 2.0  # seconds between two writes of the head
 
 
 class Safety(enum.IntEnum):
@@ -24,102 +23,141 @@ class Safety(enum.IntEnum):
 
     SOON = enum.auto()  # nothing yet: they follow within a moment, provided that commit is called again
     PROCESS = enum.auto()  # the loss of the process, as all do in a folder
-    MACHINE = enum.auto()
+    MACHINE = enum.auto()  # the loss of the machine
 
 
 @dataclass
 class Snapshot:
+    """The lines that begin a new generation, with what has to be done around their writing."""
+
     lines: list[bytes]
-    before: Callable[[], None]  # writes the files that it names. It may be called again
-    after: Callable[[Generation], None]
+    before: Callable[[], None]  # writes the files that the lines name. It may be called more than once
+    after: Callable[[Generation], None]  # is called once the new generation is the truth
 
 
 class LedgerWriter:
-    """One thread may append while another commits. A commit that has failed can be repeated."""
+    """Writes one driver's generations: a growing file for each in a folder, and a segment for each batch on S3.
+
+    One thread may append while another commits. A commit that has failed can be repeated.
+    """
 
     def __init__(self, ledger: Ledger, claim: Claim) -> None:
-        self.ledger, self.files, self.claim = ledger, ledger.files, claim
-        self.generation = Generation(claim.epoch, 0)
+        self.ledger = ledger
+        self.files = ledger.files
+        self.claim = claim
+        self.generation = Generation(epoch=claim.epoch, number=0)
         self.segments = 0  # in this generation
-        self._waiting = deque[bytes | Snapshot]()
-        self._batch: list[bytes] = []  # a write that seemed to fail may yet land, so its next try is the same
-        self._lines = self._in_head = 0
-        self._written = self._synced = self._head_written = 0.0
-        self._descriptor: int | None = None
+        self._queue: deque[bytes | Snapshot] = deque()
+        # A write that seemed to fail may yet land, so its lines are kept here, and its next try is exactly the same.
+        self._batch: list[bytes] = []
+        self._lines_written = 0  # in this generation
+        self._lines_in_head = 0
+        self._written_at = 0.0
+        self._synced_at = 0.0
+        self._head_written_at = 0.0
+        self._descriptor: int | None = None  # of the growing file
 
     def append(self, item: bytes | Snapshot) -> None:
-        """The first must be a snapshot."""
-        self._waiting.append(item)
+        """Queue a record's line or a snapshot for the next commit. The first item must be a snapshot."""
+        self._queue.append(item)
 
     def commit(self, safety: Safety = Safety.SOON) -> None:
-        count = len(self._waiting)
-        if self.files.local() or safety is not Safety.SOON or time.monotonic() - self._written > S3_DELAY:
-            while count or self._batch:
-                self.claim.check()
-                if not self._batch and isinstance(first := self._waiting[0], Snapshot):
-                    self._begin(first)
-                    self._waiting.popleft()
-                    count -= 1
-                    continue
-                for number in itertools.count(self._lines) if not self._batch else ():
-                    if not count or isinstance(line := self._waiting[0], Snapshot):
-                        break
-                    self._batch.append(signed(line, number))
-                    self._waiting.popleft()
-                    count -= 1
-                self._write_batch()
-        head_due = self._lines > self._in_head and time.monotonic() - self._head_written > HEAD_EVERY
-        if head_due or safety is Safety.MACHINE or time.monotonic() - self._synced > SYNC_EVERY:
+        """Write what has been queued so far, as safely as is asked. On S3, `Safety.SOON` may put the write off."""
+        may_wait = safety is Safety.SOON and not self.files.local()
+        if not may_wait or time.monotonic() - self._written_at > S3_DELAY:
+            self._write_queued()
+        head_is_behind = self._lines_written > self._lines_in_head
+        head_is_due = head_is_behind and time.monotonic() - self._head_written_at > HEAD_EVERY
+        # The head must not count lines that a power loss could still take away.
+        if head_is_due or safety is Safety.MACHINE or time.monotonic() - self._synced_at > SYNC_EVERY:
             self._sync()
-        if head_due:
-            self._write_head(self.generation, self._lines)
-
-    def _begin(self, snapshot: Snapshot) -> None:
-        self._sync()
-        snapshot.before()
-        generation = Generation(self.claim.epoch, self.generation.number + 1)
-        data = b"".join(map(signed, snapshot.lines, itertools.count()))
-        for name in (generation.segment(0), generation.spare):
-            self.files.write(self.ledger.path(name), data)
-        self._write_head(generation, len(snapshot.lines))
-        self.claim.check()  # a successor may need what is deleted next
-        self.close()
-        self.generation, self.segments, self._lines = generation, 1, len(snapshot.lines)
-        snapshot.after(generation)
-
-    def _write_head(self, generation: Generation, lines: int) -> None:
-        self.ledger.write_head(Head(generation, lines))
-        self._in_head, self._head_written = lines, time.monotonic()
-
-    def _write_batch(self) -> None:
-        if path := self.files.local(self.ledger.path(self.generation.segment(0))):
-            with disk_errors(path):
-                if self._descriptor is None:
-                    self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
-                _append(self._descriptor, b"".join(self._batch))
-        else:
-            self.files.write(self.ledger.path(self.generation.segment(self.segments)), b"".join(self._batch))
-            self.segments += 1
-        self._lines, self._batch, self._written = self._lines + len(self._batch), [], time.monotonic()
-
-    def _sync(self) -> None:
-        if self._descriptor is not None and self._written > self._synced:
-            with disk_errors(self.files.address(self.ledger.folder)):
-                platforms.fsync(self._descriptor)
-            self._synced = time.monotonic()
+        if head_is_due:
+            self._write_head(self.generation, self._lines_written)
 
     def close(self) -> None:
+        """Close the generation's file, if one is open."""
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
+    def _write_queued(self) -> None:
+        """Write the batch of a failed commit, and then the items that are queued now. Later ones wait."""
+        items_left = len(self._queue)
+        while items_left or self._batch:
+            self.claim.check()
+            if self._batch:
+                self._write_batch()
+            elif isinstance(self._queue[0], Snapshot):
+                self._begin_generation(self._queue[0])
+                self._queue.popleft()
+                items_left -= 1
+            else:
+                self._fill_batch(items_left)
+                items_left -= len(self._batch)
+                self._write_batch()
 
-def _append(descriptor: int, data: bytes) -> None:
-    size = os.fstat(descriptor).st_size
+    def _fill_batch(self, max_lines: int) -> None:
+        """Move lines from the queue into the empty batch, up to the next snapshot."""
+        for number in range(self._lines_written, self._lines_written + max_lines):
+            item = self._queue[0]
+            if isinstance(item, Snapshot):
+                break
+            self._batch.append(add_checksum(item, number))
+            self._queue.popleft()
+
+    def _begin_generation(self, snapshot: Snapshot) -> None:
+        """Write a snapshot and its spare copy, and make their generation the one that records are added to."""
+        self._sync()
+        snapshot.before()
+        generation = Generation(epoch=self.claim.epoch, number=self.generation.number + 1)
+        data = b"".join(add_checksum(line, number) for number, line in enumerate(snapshot.lines))
+        for name in (generation.segment(0), generation.spare):
+            self.files.write(self.ledger.path(name), data)
+        self._write_head(generation, len(snapshot.lines))
+        self.claim.check()  # a driver that has taken over may need the files that `after` deletes
+        self.close()
+        self.generation = generation
+        self.segments = 1
+        self._lines_written = len(snapshot.lines)
+        snapshot.after(generation)
+
+    def _write_head(self, generation: Generation, lines: int) -> None:
+        self.ledger.write_head(Head(generation=generation, lines=lines))
+        self._lines_in_head = lines
+        self._head_written_at = time.monotonic()
+
+    def _write_batch(self) -> None:
+        """Append the batch to the generation's file in a folder, or store it as the next segment on S3."""
+        data = b"".join(self._batch)
+        local_file = self.files.local(self.ledger.path(self.generation.segment(0)))
+        if local_file:
+            with disk_errors(local_file):
+                if self._descriptor is None:
+                    self._descriptor = os.open(local_file, os.O_WRONLY | os.O_APPEND)
+                _append_all_or_nothing(self._descriptor, data)
+        else:
+            self.files.write(self.ledger.path(self.generation.segment(self.segments)), data)
+            self.segments += 1
+        self._lines_written += len(self._batch)
+        self._batch = []
+        self._written_at = time.monotonic()
+
+    def _sync(self) -> None:
+        """Force the lines that were appended since the last sync onto the disk."""
+        if self._descriptor is not None and self._written_at > self._synced_at:
+            with disk_errors(self.files.address(self.ledger.folder)):
+                platforms.fsync(self._descriptor)
+            self._synced_at = time.monotonic()
+
+
+def _append_all_or_nothing(descriptor: int, data: bytes) -> None:
+    """Append to a file. After an error, cut it back, so that no later record follows half a record."""
+    size_before = os.fstat(descriptor).st_size
     try:
         while data:
-            data = data[os.write(descriptor, data) :]
+            written = os.write(descriptor, data)
+            data = data[written:]
     except OSError:
-        with contextlib.suppress(OSError):  # leave no half record for a later one to follow
-            os.ftruncate(descriptor, size)
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, size_before)
         raise

@@ -1,34 +1,53 @@
-"""Makes trials begin anew, and keeps the ranking as it was in a sweep of its own."""
+"""Makes trials begin anew, and archives the ranking as it was in a sweep of its own."""
 
 import uuid
 from collections.abc import Collection
 
 from orchestrator.core import records, snapshot
+from orchestrator.core.history import History
 from orchestrator.store.journal import Journal
+from orchestrator.store.ledger import PER_TRIAL_FOLDERS
 from orchestrator.store.sweeps import SweepStore
 
 
 def refresh(journal: Journal, trials: Collection[str]) -> SweepStore:
-    """Gives the sweep that has the old results. It holds every score, and the files of these trials."""
+    """Reset these trials, and return the archive, which has every trial's old score and these trials' files."""
     journal.finish()
-    aside, uid, old = journal.store.dated_sibling(), uuid.uuid4().hex, snapshot.copy(journal.history)
-    for run in old.runs:
-        run.uid = uid  # so that a tracker keeps the two apart
-    for name in old.trials.keys() - set(trials):
-        trial = old.trials[name]
-        trial.checkpoints, trial.artifacts, trial.parts = {}, {}, []
-    Journal(aside, lambda _: old).close()
-    for name in trials:
-        journal.emit(records.Refresh(name, aside.name))
+    archive = journal.store.create_empty_archive()
+    archived_history = _history_for_archive(journal.history, trials)
+    Journal(archive, replace=lambda _: archived_history).close()
+    for trial_id in trials:
+        journal.emit(records.Refresh(id=trial_id, archived_sweep=archive.name))
     journal.flush()
     finish_moving(journal)
-    return aside
+    return archive
+
+
+def _history_for_archive(history: History, refreshed: Collection[str]) -> History:
+    """Return a copy of the history in which only the refreshed trials have files."""
+    archived = snapshot.copy(history)
+    uid = uuid.uuid4().hex  # a new one, so that a tracker keeps the two sweeps apart
+    for run in archived.runs:
+        run.uid = uid
+    for trial_id in archived.trials.keys() - set(refreshed):
+        trial = archived.trials[trial_id]
+        trial.checkpoints = {}
+        trial.artifacts = {}
+        trial.parts = []
+    return archived
 
 
 def finish_moving(journal: Journal) -> None:
-    """The files follow the ledger, so every run checks that none is left for a refreshed trial to resume from."""
+    """Move the files of refreshed trials that have not started again into their archive.
+
+    The files move after the ledger has changed, and a kill can come in between. So every run calls this, and no
+    refreshed trial finds old files to resume from.
+    """
     store = journal.store
     for trial in journal.history.trials.values():
-        for part in ("metrics", "trials") if trial.archived_sweeps and not trial.starts else ():
-            if store.files.list(folder := f"{store.name}/{part}/{trial.id}"):
+        if not trial.archived_sweeps or trial.starts:
+            continue
+        for part in PER_TRIAL_FOLDERS:
+            folder = f"{store.name}/{part}/{trial.id}"
+            if store.files.list(folder):
                 store.files.rename(folder, f"{trial.archived_sweeps[-1]}/{part}/{trial.id}")

@@ -2,25 +2,30 @@
 
 import contextlib
 
-from orchestrator.store.sweeps import TRACKERS, SweepStore
+from orchestrator.store.ledger import HEAD_FILE
+from orchestrator.store.sweeps import (
+    IDENTITY_PARTS,
+    RESULT_FOLDERS,
+    TRACKER_FILES,
+    TRACKERS,
+    WORKING_FOLDERS,
+    SweepStore,
+)
 
-# The trackers' records go first, and the ledger before the files that it names.
-PARTS = (*(f"{name}.json" for name in TRACKERS), *TRACKERS, "head.json", "ledger", "metrics", "trials", "logs")
-PARTS += ("set-aside", "retraining", "requests")
-LAST_PARTS = ("claims", "format.json")  # by these a folder is known for a sweep, also one that is half deleted
 
-
-def empty(store: SweepStore) -> None:
-    """The caller holds the claim."""
-    for part in PARTS:
+def delete_contents(store: SweepStore) -> None:
+    """Delete all of a sweep but its claims and its format file. The caller must hold the claim."""
+    # The trackers' records go first, and the ledger before the files that it names.
+    for part in (*TRACKER_FILES, *TRACKERS, HEAD_FILE, *RESULT_FOLDERS, *WORKING_FOLDERS):
         store.files.delete(f"{store.name}/{part}")
 
 
-def remove_rest(store: SweepStore) -> list[str]:
-    """Once the claim is released. Gives the files that are not ours, which stay."""
-    for part in LAST_PARTS:
+def delete_folder(store: SweepStore) -> list[str]:
+    """Delete the rest of a sweep, once its claim is released. Return the files that no sweep wrote, which stay."""
+    for part in IDENTITY_PARTS:
         store.files.delete(f"{store.name}/{part}")
-    if folder := store.files.local(store.name):
-        with contextlib.suppress(OSError):
-            folder.rmdir()
+    local_folder = store.files.local(store.name)
+    if local_folder:
+        with contextlib.suppress(OSError):  # it is not empty
+            local_folder.rmdir()
     return list(store.files.list(store.name))

@@ -1,161 +1,206 @@
-"""Makes a damaged sweep usable again, with all that is whole. A trial that may have lost a record is run again."""
+"""Makes a damaged sweep usable again, with all that is intact. A trial that may have lost a record is run again."""
 
 import contextlib
-import json
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-from orchestrator.core import records, snapshot
-from orchestrator.core.encoding import decode
+from orchestrator.core import records
 from orchestrator.core.errors import StoreDamaged
 from orchestrator.core.history import History
 from orchestrator.core.records import Record
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.store.journal import Journal
-from orchestrator.store.ledger import Generation, newest_generation, segments, whole_lines
+from orchestrator.store.ledger import PER_TRIAL_FOLDERS, newest_generation
 from orchestrator.store.migrations import format1, to_format2
 from orchestrator.store.migrations.format1 import Gap
+from orchestrator.store.salvage import DamagedGeneration
 from orchestrator.store.sweeps import SweepStore
 
-DURING_AN_ATTEMPT = (records.Report, records.Log, records.Checkpoint, records.Verdict)
-ERROR = "Some of its records were lost to damage in the store. The next run repeats it."
+RECORDS_OF_RUNNING_TRIALS = (records.Report, records.Log, records.Checkpoint, records.Verdict)
+DISPENSABLE_LINE_STARTS = (b'{"kind":"log"', b'{"kind":"drop"')  # no result rests on these records
+ZEROED_BLOCK_BYTES = 8  # so many zero bytes in a damaged line may stand where other records were
+LOST_RECORDS_ERROR = "Some of its records were lost to damage in the store. The next run repeats it."
 
 
 def repair(store: SweepStore) -> list[str]:
-    """Gives what was wrong and what was done, in sentences. A sweep that is whole gives none."""
-    with contextlib.suppress(StoreDamaged):
-        if not any(_bad_parts(store, trial) for trial in store.history().trials.values()):
-            return []
-    salvage = _Salvage(store)
-    with contextlib.closing(Journal(store, salvage.history_for)) as journal:
+    """Repair a sweep, and return sentences that say what was wrong and what was done. An intact sweep gives none."""
+    if _is_intact(store):
+        return []
+    rebuilder = _HistoryRebuilder(store)
+    with contextlib.closing(Journal(store, replace=rebuilder.rebuild)) as journal:
         journal.finish()
-    return salvage.notes
+    return rebuilder.notes
 
 
-def _bad_parts(store: SweepStore, trial: TrialRecord) -> dict[str, str]:
-    found = {}
+def _is_intact(store: SweepStore) -> bool:
+    """Tell whether the ledger and all logged metrics can be read."""
+    try:
+        trials = store.history().trials
+    except StoreDamaged:
+        return False
+    return not any(_damaged_parts(store, trial) for trial in trials.values())
+
+
+def _damaged_parts(store: SweepStore, trial: TrialRecord) -> dict[str, str]:
+    """Return a sentence for the user about each of a trial's metrics files that cannot be read, by the file's name."""
+    notes = {}
     for part in trial.parts:
         try:
             store.metrics.read(trial.id, part)
         except StoreDamaged as error:
-            found[part.name] = f"{error.what}, so trial {trial.id} loses {part.rows:,} logged values."
-    return found
+            notes[part.name] = f"{error.what}, so trial {trial.id} loses {part.rows:,} logged values."
+    return notes
 
 
-class _Salvage:
+class _HistoryRebuilder:
+    """Builds a history from what is left of a sweep, and gathers `notes` for the user on the way."""
+
     def __init__(self, store: SweepStore) -> None:
-        self.store, self.ledger, self.history = store, store.ledger, History()
+        self.store = store
+        self.history = History()
         self.notes: list[str] = []
-        self._is_mixed = self.ledger.is_mixed(self.ledger.listing())  # now, before the format is raised
-        self._suspects: dict[str, set[str]] = {}  # each with the checkpoints that it had before the damage
+        # This has to be asked now, since opening the journal rewrites the format file that the answer depends on.
+        self._is_mixed = store.ledger.is_mixed(store.ledger.listing())
+        # A suspect is a trial that may have lost a record. Each maps to the checkpoints that it had before the damage.
+        self._suspects: dict[str, set[str]] = {}
 
-    def history_for(self, journal: Journal) -> History:
-        store, history, epoch, names = self.store, self.history, journal.claim.epoch, self.ledger.listing()
-        kept, aside = to_format2.keep_ledger(store, epoch, names), f"{store.name}/set-aside/{epoch:06d}"
+    def rebuild(self, journal: Journal) -> History:
+        """Return the repaired history, and move all files that it does not account for into a backup folder."""
+        ledger = self.store.ledger
+        epoch = journal.claim.epoch
+        names = ledger.listing()
+        backup_address = to_format2.back_up_ledger(ledger, epoch, names)
+        backup_folder = to_format2.backup_folder(ledger, epoch)
         if self._is_mixed:
-            self.notes.append("The sweep is now as the earlier release left it, and the rest is set aside.")
-            store.files.rename(store.metrics.root, f"{aside}/metrics")
-        if not self._is_mixed and (newest := newest_generation(names)):
-            for _ in self._apply(self._read(newest, names)):
-                pass
+            self.notes.append("The sweep is now as its ledger in format 1 says, and the rest is kept as a backup.")
+            self.store.files.rename(self.store.metrics.root, f"{backup_folder}/metrics")
+
+        self._replay_ledger(names, epoch)
+        self._fail_suspects()
+        self._move_stray_folders(backup_folder)
+        for trial in self.history.trials.values():
+            self._forget_lost_checkpoints(trial)
+            self._move_damaged_parts(trial, backup_folder)
+        for run in self.history.runs:
+            run.trials = {trial_id: None for trial_id in run.trials if trial_id in self.history.trials}
+        self.history.count += 1  # so that trackers look again
+
+        if not self.notes:
+            self.notes.append("Nothing was lost.")
+        self.notes.append(f"What was replaced is kept in {backup_address}")
+        return self.history
+
+    def _replay_ledger(self, names: Collection[str], epoch: int) -> None:
+        """Fill the history from the newest generation, or else from the files in format 1."""
+        store = self.store
+        newest = None if self._is_mixed else newest_generation(names)
+        if newest:
+            generation = DamagedGeneration(store.ledger, newest, names)
+            self.notes += generation.notes
+            generation.restore_snapshot(self.history)
+            for item in generation.later_records():
+                self._apply(item)
         elif names:
-            store.files.delete(store.metrics.root)  # of a migration that met the damage
-            to_format2.write_parts(store, epoch, history, self._apply(format1.Reader(self.ledger, names)))
+            store.files.delete(store.metrics.root)  # a migration that met the damage may have left some
+            applied = self._apply_each(format1.Reader(store.ledger, names))
+            to_format2.write_parts(store.metrics, epoch, self.history, applied)
         else:
             self.notes.append("The whole ledger is gone, so every trial has to run again.")
-        self._fail_suspects()
-        self._set_strays_aside(aside)
-        for run in history.runs:
-            run.trials = {name: None for name in run.trials if name in history.trials}
-        history.count += 1  # so that trackers look again
-        self.notes = [*(self.notes or ["Nothing was lost."]), f"What was replaced is kept in {kept}"]
-        return history
 
-    def _read(self, generation: Generation, names: Iterable[str]) -> Iterator[Record | Gap]:
-        own = [generation.spare, *segments(names, generation).values()]
-        contents = [data or b"" for data in self.ledger.fetch(dict.fromkeys(own, 0))]
-        lines = {number: line for data in contents for number, line in whole_lines(data)}
-        past = {number for number, line in lines.items() if line.startswith((b'{"kind":"past ', b'{"kind":"snapshot"'))}
-        header = json.loads(lines[0]) if 0 in lines else {"lines": max(past, default=0) + 1, "records": 0}
-        for number in sorted(past):
-            snapshot.restore(self.history, lines[number])
-        self.history.count, end = header["records"], max(lines, default=0) + 1
-        if lost := header["lines"] - len(past | {0}):
-            self.notes.append(
-                f"{lost:,} lines of the snapshot are lost in both copies. Their trials have to run again."
-            )
-        with contextlib.suppress(StoreDamaged):
-            head = self.ledger.read_head()
-            if head and head.generation > generation:
-                self.notes.append("The newest ledger files are gone, so the sweep is as it was at an earlier time.")
-            end = max(end, head.lines if head and head.generation == generation else 0)
-        if found := re.search(rb',"line":(\d+),"crc":"[^\n]*\n[^\n]*\Z', contents[-1][-4096:]):  # a damaged last line
-            end = max(end, min(int(found[1]), end) + 1)
-        for number in range(header["lines"], end):
-            if number in lines:
-                yield decode(lines[number])  # type: ignore[misc]
-            elif number - 1 in lines or number == header["lines"]:
-                alone = number + 1 in lines or number + 1 == end
-                texts = (re.search(rb'[^\n]*,"line":%d,"crc[^\n]*\n' % number, data) for data in contents if alone)
-                until = next((x for x in range(number, end) if x in lines), None)
-                what = f"has lost {until - number:,} records" if until else "has lost its latest records"
-                yield Gap(
-                    self.ledger.folder, f"{what}, from line {number + 1:,} on", next((x[0] for x in texts if x), b"")
-                )
-
-    def _apply(self, items: Iterable[Record | Gap]) -> Iterator[Record]:
-        history = self.history
+    def _apply_each(self, items: Iterable[Record | Gap]) -> Iterator[Record]:
+        """Apply the items one by one, and yield each record that the history has taken."""
         for item in items:
-            if isinstance(item, Gap):
-                self._suspect_at(item)
-                continue
-            trial = history.trials.get(getattr(item, "id", ""))
-            if trial and isinstance(item, DURING_AN_ATTEMPT) and trial.state != "running":  # its start is lost
-                self._suspects[trial.id] = set()  # which of its reports stand is unknown, so it begins anew
-                history.apply(
-                    records.Start(trial.id, trial.last_heard if trial.spans else 0, 0, False, None, 0, None, None)
-                )
-            try:
-                history.apply(item)
-            except (LookupError, TypeError):  # it rests on one that is lost
-                continue
-            yield item
+            record = self._apply(item)
+            if record is not None:
+                yield record
 
-    def _suspect_at(self, gap: Gap) -> None:
-        """Every trial that was running, unless what is left shows whose one record this was."""
-        self.notes.append(f"{self.store.files.address(gap.file)} {gap.what}.")
+    def _apply(self, item: Record | Gap) -> Record | None:
+        """Apply a record, or find the suspects for a gap. Return the record if the history has taken it."""
+        if isinstance(item, Gap):
+            self._find_suspects(item)
+            return None
+        if isinstance(item, RECORDS_OF_RUNNING_TRIALS):
+            trial = self.history.trials.get(item.id)
+            if trial and trial.state != "running":
+                self._replace_lost_start(trial)
+        try:
+            self.history.apply(item)
+        except (LookupError, TypeError):  # it rests on a record that is lost
+            return None
+        return item
+
+    def _replace_lost_start(self, trial: TrialRecord) -> None:
+        """Start a trial whose Start record is lost. Which of its reports still stand is unknown, so it begins anew."""
+        self._suspects[trial.id] = set()
+        start = records.Start(
+            id=trial.id,
+            time=trial.last_heard if trial.spans else 0,
+            reports=0,
+            resumed=False,
+            change=None,
+            slot=0,
+            device=None,
+            precision=None,
+        )
+        self.history.apply(start)
+
+    def _find_suspects(self, gap: Gap) -> None:
+        """Suspect every trial that was running at a gap, unless the damaged text shows whose one record it was."""
+        self.notes.append(f"{self.store.files.address(gap.file)} {gap.problem}.")
+        owner = self._owner_of(gap.text)
+        if owner and gap.text.startswith(DISPENSABLE_LINE_STARTS):
+            owner.count += 1  # so that its later records keep their numbers
+            return
         running = [trial for trial in self.history.trials.values() if trial.state == "running"]
-        named = set(re.findall(rb'"id":"([0-9a-f]{12})"', gap.text))
-        if len(named) == 1 and gap.text.count(b'"kind":') <= 1 and gap.text.count(b"\0") < 8:
-            owner = self.history.trials.get(named.pop().decode())
-            if owner and gap.text.startswith((b'{"kind":"log"', b'{"kind":"drop"')):  # no result rests on these
-                owner.count += 1
-                return
-            running = [owner] if owner else running
-        for trial in running:
+        suspects = [owner] if owner else running
+        for trial in suspects:
             self._suspects.setdefault(trial.id, set(trial.checkpoints))
 
-    def _fail_suspects(self) -> None:
-        for name, earlier in self._suspects.items():
-            trial = self.history.trials[name]
-            trial.checkpoints = {key: saved for key, saved in trial.checkpoints.items() if key in earlier}
-            self.history.apply(records.StateChange(name, "failed", error=ERROR, time=time.time()))
-            self.notes.append(f"Trial {name} may have lost a record. It counts as failed, and the next run repeats it.")
+    def _owner_of(self, damaged_text: bytes) -> TrialRecord | None:
+        """Return the trial that a damaged line belongs to, if the line is one record and names one known trial."""
+        trial_ids = set(re.findall(rb'"id":"([0-9a-f]{12})"', damaged_text))
+        is_one_record = damaged_text.count(b'"kind":') <= 1 and damaged_text.count(b"\0") < ZEROED_BLOCK_BYTES
+        if len(trial_ids) != 1 or not is_one_record:
+            return None
+        return self.history.trials.get(trial_ids.pop().decode())
 
-    def _set_strays_aside(self, folder: str) -> None:
-        """Files that no trial accounts for would mix with those of the next run."""
-        store, trials = self.store, self.history.trials
-        for part in ("trials", "metrics"):
-            for name in sorted(store.files.folders(f"{store.name}/{part}") - {x for x in trials if trials[x].starts}):
-                store.files.rename(f"{store.name}/{part}/{name}", f"{folder}/{part}/{name}")
-        for trial in trials.values():
-            for saved in [x for x in trial.checkpoints.values() if x.files > 0 and store.lacks(x)]:
-                self.notes.append(f"Trial {trial.id} goes without its checkpoint {saved.name}, whose files are gone.")
-                del trial.checkpoints[saved.name]
-            for name, note in (bad := _bad_parts(store, trial)).items():
-                self.notes.append(note)
-                if data := store.files.read(path := f"{store.metrics.folder(trial.id)}/{name}"):
-                    store.files.write(f"{folder}/metrics/{trial.id}/{name}", data)
-                    store.files.delete(path)
-            trial.parts = [part for part in trial.parts if part.name not in bad]
+    def _fail_suspects(self) -> None:
+        """Mark each suspect as failed, with only the checkpoints that it had before the damage."""
+        for trial_id, trusted in self._suspects.items():
+            trial = self.history.trials[trial_id]
+            trial.checkpoints = {name: saved for name, saved in trial.checkpoints.items() if name in trusted}
+            failure = records.StateChange(id=trial_id, state="failed", error=LOST_RECORDS_ERROR, time=time.time())
+            self.history.apply(failure)
+            self.notes.append(
+                f"Trial {trial_id} may have lost a record. It counts as failed, and the next run repeats it."
+            )
+
+    def _move_stray_folders(self, backup_folder: str) -> None:
+        """Move away the folders of trials that the history never started, or they would mix with the next run's."""
+        store = self.store
+        started = {trial.id for trial in self.history.trials.values() if trial.starts}
+        for part in PER_TRIAL_FOLDERS:
+            for name in sorted(store.files.folders(f"{store.name}/{part}") - started):
+                store.files.rename(f"{store.name}/{part}/{name}", f"{backup_folder}/{part}/{name}")
+
+    def _forget_lost_checkpoints(self, trial: TrialRecord) -> None:
+        for checkpoint in list(trial.checkpoints.values()):
+            if checkpoint.files > 0 and self.store.checkpoint_damage(checkpoint):
+                self.notes.append(
+                    f"Trial {trial.id} goes without its checkpoint {checkpoint.name}, whose files are gone."
+                )
+                del trial.checkpoints[checkpoint.name]
+
+    def _move_damaged_parts(self, trial: TrialRecord, backup_folder: str) -> None:
+        """Take a trial's unreadable metrics files out of its record, and move what is left of them to the backup."""
+        files = self.store.files
+        damaged = _damaged_parts(self.store, trial)
+        for name, note in damaged.items():
+            self.notes.append(note)
+            path = f"{self.store.metrics.folder(trial.id)}/{name}"
+            content = files.read(path)
+            if content:
+                files.write(f"{backup_folder}/metrics/{trial.id}/{name}", content)
+                files.delete(path)
+        trial.parts = [part for part in trial.parts if part.name not in damaged]

@@ -1,4 +1,4 @@
-"""What other commands ask of a running driver. It goes through the store, so it reaches a job or another machine."""
+"""Carries other commands' requests to a running driver. They go through the store, so they reach any machine."""
 
 import json
 import time
@@ -8,42 +8,57 @@ from typing import Any
 from orchestrator.core.errors import SweepError
 from orchestrator.store.sweeps import SweepStore
 
-STOP, UPDATE = "stop", "update-"  # any other name is the id of a trial to cancel
-PATIENCE = 600.0  # seconds, since a driver reads its requests only once its cluster is up
+# A request's name is STOP, or begins with UPDATE, or is the id of a trial to cancel.
+STOP = "stop"
+UPDATE = "update-"
+REPLY_TIMEOUT = 600.0  # seconds. It is long, since a driver reads its requests only once its cluster is up
+POLL_INTERVAL = 0.2
 
 
 class Requests:
-    """Those for the driver that holds the claim of this epoch."""
+    """The requests to the driver that holds the claim of one epoch, and that driver's replies."""
 
     def __init__(self, store: SweepStore, epoch: int) -> None:
-        self.store, self.files, self.epoch = store, store.files, epoch
-        self._folder, self._replies = f"{store.name}/requests/{epoch}", f"{store.name}/requests/replies"
+        self.store = store
+        self.files = store.files
+        self.epoch = epoch
+        self._request_folder = f"{store.name}/requests/{epoch}"
+        self._reply_folder = f"{store.name}/requests/replies"
 
     def send(self, name: str, content: bytes = b"") -> None:
-        self.files.write(f"{self._folder}/{name}", content)
+        """Leave a request for the driver, without waiting for it."""
+        self.files.write(f"{self._request_folder}/{name}", content)
 
     def names(self) -> list[str]:
-        """Updates come in the order in which they were sent."""
-        return sorted(self.files.list(self._folder))
+        """Return the names of all requests. The updates among them are in the order in which they were sent."""
+        return sorted(self.files.list(self._request_folder))
 
     def content(self, name: str) -> bytes | None:
-        return self.files.read(f"{self._folder}/{name}")
+        """Return what was sent with a request, or None if it has been withdrawn."""
+        return self.files.read(f"{self._request_folder}/{name}")
 
     def reply(self, name: str, answer: dict[str, Any]) -> None:
-        self.files.write(f"{self._replies}/{name}", json.dumps(answer).encode())
+        """Store the driver's answer to a request."""
+        self.files.write(f"{self._reply_folder}/{name}", json.dumps(answer).encode())
 
     def update(self, edit: bytes) -> dict[str, Any]:
-        """Waits for the driver's answer."""
-        name, deadline = f"{UPDATE}{time.time_ns()}-{uuid.uuid4().hex[:8]}", time.monotonic() + PATIENCE
+        """Send an edited spec, and return the driver's answer. Raise SweepError if none comes."""
+        name = f"{UPDATE}{time.time_ns()}-{uuid.uuid4().hex[:8]}"
+        deadline = time.monotonic() + REPLY_TIMEOUT
         self.send(name, edit)
         try:
-            while time.monotonic() < deadline:
-                held = (self.store.holder() or {}).get("epoch") == self.epoch
-                if answer := self.files.read(f"{self._replies}/{name}"):
-                    return dict(json.loads(answer))
-                if not held:
-                    raise SweepError(f"{self.store.name} ended before it took the update. `sweep run` takes it too.")
-                time.sleep(0.2)
-            raise SweepError(f"{self.store.name} has not answered for {PATIENCE:g} s, so the update is withdrawn.")
+            return self._wait_for_reply(name, deadline)
         finally:
-            self.files.remove([f"{self._folder}/{name}", f"{self._replies}/{name}"])
+            self.files.remove([f"{self._request_folder}/{name}", f"{self._reply_folder}/{name}"])
+
+    def _wait_for_reply(self, name: str, deadline: float) -> dict[str, Any]:
+        while time.monotonic() < deadline:
+            # The holder is read first, so that a driver which answers and then ends is not taken for a silent one.
+            holder = self.store.holder()
+            answer = self.files.read(f"{self._reply_folder}/{name}")
+            if answer:
+                return dict(json.loads(answer))
+            if not holder or holder["epoch"] != self.epoch:
+                raise SweepError(f"{self.store.name} ended before it took the update. `sweep run` takes it too.")
+            time.sleep(POLL_INTERVAL)
+        raise SweepError(f"{self.store.name} has not answered for {REPLY_TIMEOUT:g} s, so the update is withdrawn.")

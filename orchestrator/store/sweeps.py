@@ -1,4 +1,4 @@
-"""Where each part of a sweep lies in a store."""
+"""Says where each part of a sweep lies in a store."""
 
 import contextlib
 import json
@@ -12,161 +12,214 @@ from orchestrator.core.errors import SpecError, StoreDown, StoreError
 from orchestrator.core.history import History
 from orchestrator.core.records import NO_FILES, Checkpoint
 from orchestrator.store import claim
-from orchestrator.store.backends.files import open_files
-from orchestrator.store.ledger import Ledger
+from orchestrator.store.backends.factory import open_files
+from orchestrator.store.ledger import FORMAT_FILE, PER_TRIAL_FOLDERS, Ledger
 from orchestrator.store.ledger_reader import LedgerReader
 from orchestrator.store.metrics import Metrics
 
 FORMAT = 2
-TRACKERS = ("mlflow", "wandb", "tensorboard")
-LONGEST_OUTPUT = 20 * 2**20
-OUTPUT_SNAPSHOT = ".trial"  # in a fork point: the trial's folder and artifacts as they were then
-SCRIPT_CHECKPOINT, SCRIPT_SPARES = "checkpoint", "torch-saves"  # among a trial's outputs: where its script saves
+FORMAT_CONTENT = json.dumps({"version": FORMAT}).encode()
+MAX_OUTPUT_BYTES = 20 * 2**20  # of a trial's printed output that is read into memory
+MAX_ARCHIVES_PER_SECOND = 100  # an archive is named by the time, with a number if that name is taken
+
+# These are the parts of a sweep's folder, beside the ledger's head. Archiving and removal both go by them.
+TRACKERS = ("mlflow", "wandb", "tensorboard")  # each may have a folder of its name
+TRACKER_FILES = tuple(f"{tracker}.json" for tracker in TRACKERS)
+# The ledger is first, so that a move or a deletion that is cut short does not leave it naming files that are gone.
+RESULT_FOLDERS = ("ledger", *PER_TRIAL_FOLDERS, "logs")
+WORKING_FOLDERS = ("set-aside", "retraining", "requests")  # an archive does not take these along
+IDENTITY_PARTS = ("claims", FORMAT_FILE)  # by these a folder is known for a sweep, even one that is half deleted
+
+OUTPUT_SNAPSHOT = ".trial"  # the folder in a fork point that holds the trial's outputs and artifacts as they were then
+SCRIPT_CHECKPOINT = "checkpoint"  # the folder among a trial's outputs where its script is told to save
+SCRIPT_SPARES = "torch-saves"  # the folder among a trial's outputs for its script's other saves
 
 
 class SweepStore:
-    """Opening one writes nothing."""
+    """One sweep's files in a store. Opening it writes nothing. `threads` and `patience` are those of `open_files`."""
 
     def __init__(self, location: str, name: str, threads: int | None = None, patience: float | None = None) -> None:
-        self.location, self.name = location, name
+        self.location = location
+        self.name = name
         self.files = open_files(location, threads, patience)
         self.claims = f"{name}/claims"
-        self.ledger, self.metrics = Ledger(self.files, name), Metrics(self.files, name)
+        self.ledger = Ledger(self.files, name)
+        self.metrics = Metrics(self.files, name)
 
     @classmethod
     def at(cls, address: str) -> "SweepStore":
-        """From a sweep's own folder or s3:// address."""
-        location, _, name = (address if "://" in address else os.path.abspath(address)).rstrip("/").rpartition("/")
+        """Open a sweep by its own folder or s3:// address."""
+        if "://" not in address:
+            address = os.path.abspath(address)
+        location, _, name = address.rstrip("/").rpartition("/")
         return cls(location or "/", name)
 
     @property
     def address(self) -> str:
+        """The sweep's own folder or s3:// address."""
         return self.files.address(self.name)
 
     def check_format(self, create: bool = False) -> None:
-        """The store has a version, and so has each sweep, since a sweep's folder can be moved alone."""
-        names = ("format.json", f"{self.name}/format.json")
-        found = {name: self.files.read(name) for name in names}
-        for name, data in found.items():
-            try:
-                newer = (version := json.loads(data)["version"] if data else FORMAT) > FORMAT
-            except (ValueError, KeyError, TypeError):
-                raise SpecError(f"{self.files.address(name)} is not a store's format file.") from None
-            if newer:
-                raise SpecError(
-                    f"{self.files.address(name)} has format version {version}, which is newer than this "
-                    f"release's {FORMAT}. Nothing was touched. Upgrade sweep-orchestrator to open it."
-                )
-        for name in names:
-            if create and found[name] is None:
-                self.files.create(name, json.dumps({"version": FORMAT}).encode())
+        """Raise SpecError if the store or the sweep has a format that is too new. `create` adds missing format files.
 
-    def raise_format(self) -> None:
-        """Only the sweep's own version rises, so an earlier release can still run the store's other sweeps."""
-        self.files.write(f"{self.name}/format.json", json.dumps({"version": FORMAT}).encode())
+        Each sweep has a version beside the store's, since a sweep's folder can be moved alone.
+        """
+        contents = {name: self.files.read(name) for name in (FORMAT_FILE, f"{self.name}/{FORMAT_FILE}")}
+        for name, content in contents.items():
+            if content:
+                _require_known_format(content, self.files.address(name))
+        for name, content in contents.items():
+            if create and content is None:
+                self.files.create(name, FORMAT_CONTENT)
+
+    def upgrade_format_file(self) -> None:
+        """Mark the sweep as being in the present format.
+
+        The store's own version stays, so that a release which knows only format 1 can still run its other sweeps.
+        """
+        self.files.write(f"{self.name}/{FORMAT_FILE}", FORMAT_CONTENT)
 
     def reader(self) -> LedgerReader:
+        """Check the format, and return a new reader of the ledger."""
         self.check_format()
         return LedgerReader(self.ledger)
 
     def history(self) -> History:
-        """For those who only look. A trial that a dead driver left running is shown as paused."""
+        """Return the history, for a caller that only reads. A trial that a dead driver left running shows as paused."""
         history = self.reader().read()
         if history.counts["running"] and not self.holder():
             for record in history.abandoned():
                 history.apply(record)
         return history
 
-    def holder(self) -> dict[str, Any] | None:
-        return claim.holder(self.files, self.claims)
+    def holder(self) -> claim.Holder | None:
+        """Return the claim of the driver that seems to be running the sweep, or None."""
+        return claim.current_holder(self.files, self.claims)
 
     def is_sweep(self) -> bool:
-        """Any folder may have parts that are named like a sweep's."""
-        return bool(self.ledger.listing()) or claim.exists(self.files, self.claims)
+        """Tell whether the folder has a real ledger or claim. Any folder may have parts with those names."""
+        return bool(self.ledger.listing()) or claim.was_ever_held(self.files, self.claims)
 
     def size(self, folders: Sequence[str] = ()) -> int:
-        """In bytes: of these folders in the store, or else of the sweep. Hard links to one file count once."""
-        sizes: dict[object, int] = {}
+        """Return the bytes in these folders of the store, or else in the sweep. Hard links to one file count once."""
+        size_by_file: dict[int | tuple[str, str], int] = {}
         for folder in folders or [self.name]:
             for name, size in self.files.list(folder).items():
                 with contextlib.suppress(FileNotFoundError):
                     path = self.files.local(f"{folder}/{name}")
-                    sizes[path.stat().st_ino if path else (folder, name)] = size
-        return sum(sizes.values())
+                    identity = path.stat().st_ino if path else (folder, name)
+                    size_by_file[identity] = size
+        return sum(size_by_file.values())
 
     def trial_folder(self, trial: str, *parts: str) -> str:
+        """Return the name in the store of a trial's folder, or of something beneath that."""
         return "/".join((self.name, "trials", trial, *parts))
 
     def checkpoint(self, trial: str, name: str) -> str:
+        """Return the name in the store of a checkpoint's folder."""
         return self.trial_folder(trial, "checkpoints", name)
 
-    def lacks(self, saved: Checkpoint) -> str | None:
-        """What is wrong with a checkpoint's files, if anything."""
-        name = self.checkpoint(saved.id, saved.name)
-        sizes, folder = self.files.list(name), self.files.address(name)
-        if len(sizes) < saved.files:
-            return f"{folder} has lost {saved.files - len(sizes)} of its {saved.files} files"
-        if sum(sizes.values()) < saved.size:
-            return f"{folder} has {sum(sizes.values()):,} of its {saved.size:,} bytes"
-        in_place = self.files.local(name)
-        return None if sizes or saved.files == NO_FILES or (in_place and in_place.is_dir()) else f"{folder} is missing"
+    def checkpoint_damage(self, checkpoint: Checkpoint) -> str | None:
+        """Return what a checkpoint's folder lacks of the files that its record counts, or None if it is whole."""
+        folder = self.checkpoint(checkpoint.id, checkpoint.name)
+        address = self.files.address(folder)
+        sizes = self.files.list(folder)
+        stored_bytes = sum(sizes.values())
+        if len(sizes) < checkpoint.files:
+            return f"{address} has lost {checkpoint.files - len(sizes)} of its {checkpoint.files} files"
+        if stored_bytes < checkpoint.size:
+            return f"{address} has {stored_bytes:,} of its {checkpoint.size:,} bytes"
+        if sizes or checkpoint.files == NO_FILES:
+            return None
+        # Format 1 does not count the files, so an empty folder may be all that was saved.
+        local_folder = self.files.local(folder)
+        if local_folder and local_folder.is_dir():
+            return None
+        return f"{address} is missing"
+
+    lacks = checkpoint_damage  # SHIM
 
     def log_files(self, trial: str, rank: int = 0) -> dict[str, int]:
-        """Their sizes, by their names in the store, oldest first."""
-        sizes = self.files.list(folder := self.trial_folder(trial, "logs"))
-        own = sorted((x for x in sizes if x.startswith(f"rank-{rank}.")), key=lambda x: (len(x), x))
-        return {f"{folder}/{name}": sizes[name] for name in own}
+        """Return the size of each log file of one rank, by its name in the store, oldest first."""
+        folder = self.trial_folder(trial, "logs")
+        sizes = self.files.list(folder)
+        names = [name for name in sizes if name.startswith(f"rank-{rank}.")]
+        names.sort(key=lambda name: (len(name), name))  # so that attempt 10 follows attempt 9
+        return {f"{folder}/{name}": sizes[name] for name in names}
 
     def output(self, trial: str) -> str:
-        """What rank 0 of the trial has printed. Empty if that is very much."""
+        """Return what rank 0 of the trial has printed, or nothing if that is over MAX_OUTPUT_BYTES."""
         sizes = self.log_files(trial)
-        names = sizes if sum(sizes.values()) <= LONGEST_OUTPUT else ()
-        return b"".join(self.files.read(name) or b"" for name in names).decode(errors="replace")
+        if sum(sizes.values()) > MAX_OUTPUT_BYTES:
+            return ""
+        return b"".join(self.files.read(name) or b"" for name in sizes).decode(errors="replace")
 
     def tracked(self, tracker: str = "mlflow") -> dict[str, Any]:
-        """The place and the run ids that were last written to this tracker."""
+        """Return the place and the run ids that were last written to a tracker, or nothing if they cannot be read."""
         try:
             return dict(json.loads(self.files.read(f"{self.name}/{tracker}.json") or "{}"))
         except (ValueError, TypeError, StoreDown):
             return {}
 
-    def dated_sibling(self) -> "SweepStore":
-        """A new, empty sweep beside this one."""
-        stamp = time.strftime("%Y%m%d-%H%M%S")
-        for attempt in range(100):
-            target = SweepStore(self.location, f"{self.name}.{stamp}" + f"-{attempt}" * bool(attempt))
-            if self.files.create(f"{target.name}/format.json", json.dumps({"version": FORMAT}).encode()):
-                return target
+    def create_empty_archive(self) -> "SweepStore":
+        """Create an empty sweep beside this one, under this one's name with the date and time."""
+        dated_name = f"{self.name}.{time.strftime('%Y%m%d-%H%M%S')}"
+        for attempt in range(MAX_ARCHIVES_PER_SECOND):
+            name = f"{dated_name}-{attempt}" if attempt else dated_name
+            if self.files.create(f"{name}/{FORMAT_FILE}", FORMAT_CONTENT):
+                return SweepStore(self.location, name)
         raise StoreError(f"Found no free name beside {self.address}.")
 
-    def set_aside(self) -> "SweepStore":
-        """Move everything to a dated name beside this one. The caller holds the claim."""
-        target = self.dated_sibling()
-        # The ledger goes first: a reset that is cut short must not leave it naming checkpoints that have left.
-        self.files.delete(self.ledger.head)
-        for part in ("ledger", "metrics", "trials", "logs", *TRACKERS):
-            self.files.rename(f"{self.name}/{part}", f"{target.name}/{part}")
-        for name in (f"{tracker}.json" for tracker in TRACKERS):
-            if data := self.files.read(f"{self.name}/{name}"):
-                self.files.write(f"{target.name}/{name}", data)
+    def archive(self) -> "SweepStore":
+        """Move all results to a new sweep with a dated name, and return that. The caller must hold the claim."""
+        archive = self.create_empty_archive()
+        self.files.delete(self.ledger.head)  # or it would report the ledger as lost
+        for folder in (*RESULT_FOLDERS, *TRACKERS):
+            self.files.rename(f"{self.name}/{folder}", f"{archive.name}/{folder}")
+        for name in TRACKER_FILES:
+            content = self.files.read(f"{self.name}/{name}")
+            if content:
+                self.files.write(f"{archive.name}/{name}", content)
                 self.files.delete(f"{self.name}/{name}")
-        return target
+        return archive
+
+    set_aside = archive  # SHIM
+
+
+def _require_known_format(content: bytes, address: str) -> None:
+    """Raise SpecError unless a format file names a version that this release can read."""
+    try:
+        version = json.loads(content)["version"]
+        is_newer = version > FORMAT
+    except (ValueError, KeyError, TypeError):
+        raise SpecError(f"{address} is not a store's format file.") from None
+    if is_newer:
+        raise SpecError(
+            f"{address} has format version {version}, which is newer than this "
+            f"release's {FORMAT}. Nothing was touched. Upgrade sweep-orchestrator to open it."
+        )
 
 
 def sweeps_in(location: str) -> list[SweepStore]:
-    stores = (SweepStore(location, name) for name in sorted(open_files(location).folders("")) if name[:1] != ".")
-    return [store for store in stores if store.is_sweep()]
+    """Return all sweeps of a store, in the order of their names."""
+    names = sorted(open_files(location).folders(""))
+    candidates = (SweepStore(location, name) for name in names if not name.startswith("."))
+    return [store for store in candidates if store.is_sweep()]
 
 
 def checkpoint_name(step: int, attempt: int, count: int) -> str:
+    """Return the name of a checkpoint. `count` tells apart the saves of one attempt."""
     return f"step-{step}.{attempt}.{count}"
 
 
 def attempt_of(checkpoint: str) -> int:
-    return int(found[1]) if (found := re.search(r"step-\d+\.(\d+)\.", checkpoint)) else 0
+    """Return the attempt that a checkpoint's name says has saved it, or 0 if the name does not say."""
+    match = re.search(r"step-\d+\.(\d+)\.", checkpoint)
+    return int(match[1]) if match else 0
 
 
 def unshared_store(location: str, nodes: str) -> str:
+    """Return the error message for a store in a folder that these nodes cannot see."""
     return (
         f"The store {location} is a folder that cannot be seen from {nodes}. "
         "Use store=s3://BUCKET/PREFIX, or a folder that every node mounts."

@@ -1,4 +1,4 @@
-"""A worker's side of the store, for one attempt at one trial."""
+"""Gives a worker the folders that a trial writes to, and gets their files into the store."""
 
 import concurrent.futures
 import contextlib
@@ -7,162 +7,238 @@ import json
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from filelock import FileLock
 
 from orchestrator.core.values import digest
 from orchestrator.store import mirror
-from orchestrator.store.backends.files import disk_errors, files_under
+from orchestrator.store.backends.disk import disk_errors, files_under
 from orchestrator.store.sweeps import SweepStore
 
-SPARE_DISK = 2**30  # bytes that uploads which wait for the store leave free, beside room for the next checkpoint
-
-
-def _remove(root: Path) -> None:
-    """All at once, or a mirror that still runs would take its files for ones that the trial has deleted."""
-    with contextlib.suppress(OSError):
-        shutil.rmtree(root.rename(f"{root}-gone"), ignore_errors=True)
+SPARE_DISK_BYTES = 2**30  # that queued uploads leave free, beside room for the next checkpoint
+POLL_INTERVAL = 0.1
 
 
 class Workspace:
-    """In a folder it works in place. On S3 it works in a scratch folder that the ranks of a node share."""
+    """A worker's side of the store, for one attempt at one trial.
+
+    With a store in a folder it works in place. With S3 it works in a scratch folder that the ranks of a node share,
+    and uploads on a thread unless `background` is false.
+
+    Attributes:
+        remote: Whether the store is on S3.
+        root: The trial's folder in the store, or the scratch folder.
+        is_transferring: Whether files are on their way to or from S3.
+    """
 
     def __init__(self, store: SweepStore, trial: str, attempt_id: str, background: bool = True) -> None:
-        self.store, self.files, self.trial = store, store.files, trial
-        in_place = self.files.local(store.trial_folder(trial))
-        self.remote = in_place is None
-        self._prefix = f"sweep-{trial}-{digest(store.address)}"
-        self.root = in_place or Path(tempfile.gettempdir(), f"{self._prefix}-{attempt_id}")
-        self._uploads = concurrent.futures.ThreadPoolExecutor(1) if self.remote and background else None
-        self._pending = deque[concurrent.futures.Future[None]]()
+        self.store = store
+        self.files = store.files
+        self.trial = trial
+        folder_in_store = self.files.local(store.trial_folder(trial))
+        self.remote = folder_in_store is None
+        self._scratch_prefix = f"sweep-{trial}-{digest(store.address)}"
+        self.root = folder_in_store or Path(tempfile.gettempdir(), f"{self._scratch_prefix}-{attempt_id}")
+        self.is_transferring = False
+        self._upload_thread = concurrent.futures.ThreadPoolExecutor(1) if self.remote and background else None
+        self._pending_uploads: deque[concurrent.futures.Future[None]] = deque()
         self._mirror = mirror.Mirror(self.files, self.root, store.trial_folder(trial))
-        self._mirrors, self._is_first, self.is_transferring = False, False, False
+        self._is_mirroring = False
+        self._is_first_attempt = False
         self._has_artifacts = False
 
     def begin(self, start: int, mirrors: bool) -> None:
-        """`start` counts the trial's attempts. One rank on each node `mirrors` the logs and outputs."""
-        self._is_first, self._mirrors = start == 1, mirrors and self.remote
-        if self._mirrors:
-            for left in () if self._is_first else self.root.parent.glob(f"{self._prefix}-*"):  # by killed workers
-                if left != self.root:
-                    _remove(left)
-            self._mirror.start()
-
-    def _made(self, name: str) -> Path:
-        with disk_errors(self.root / name):
-            self.root.mkdir(0o700 if self.remote else 0o777, parents=True, exist_ok=True)
-            (self.root / name).mkdir(parents=True, exist_ok=True)
-        return self.root / name
+        """Begin the trial's attempt number `start`. One rank on each node `mirrors` the logs and outputs to S3."""
+        self._is_first_attempt = start == 1
+        self._is_mirroring = mirrors and self.remote
+        if not self._is_mirroring:
+            return
+        if not self._is_first_attempt:  # killed workers may have left their scratch folders
+            for scratch in self.root.parent.glob(f"{self._scratch_prefix}-*"):
+                if scratch != self.root:
+                    _remove_scratch_folder(scratch)
+        self._mirror.start()
 
     @functools.cached_property
     def outputs(self) -> Path:
+        """The folder for the trial's own files, with all that its earlier attempts left there."""
         if self.remote:
-            with FileLock(self._made("") / ".outputs.lock"), disk_errors(self.root):
-                if not (self.root / mirror.FETCHED).exists():
-                    if not self._is_first:
-                        self.files.download(self.store.trial_folder(self.trial, "outputs"), self.root / "outputs")
-                    (draft := self.root / ".draft").write_text(json.dumps(mirror.stamps(self.root, "outputs")))
-                    draft.rename(self.root / mirror.FETCHED)
-        return self._made("outputs")
+            with FileLock(self._make_folder("") / ".outputs.lock"), disk_errors(self.root):
+                if not (self.root / mirror.FETCHED_FILE).exists():
+                    self._fetch_outputs()
+        return self._make_folder("outputs")
 
     def log_file(self, name: str, start: int) -> Path:
-        """S3 cannot append, so there each attempt has a file of its own."""
-        return self._made("logs") / (f"{name}.{start}.log" if self.remote else f"{name}.log")
+        """Return the path of a log. S3 cannot append, so there each attempt has a file of its own."""
+        file_name = f"{name}.{start}.log" if self.remote else f"{name}.log"
+        return self._make_folder("logs") / file_name
 
     def checkpoint(self, trial: str, name: str) -> Path:
-        if in_place := self.files.local(folder := self.store.checkpoint(trial, name)):
-            return in_place
-        with FileLock(self._made("") / ".resume.lock"):
-            if not (self.root / "resume").exists():
-                self._transfer(lambda: self.files.download(folder, self.root / ".resume"))
-                (self.root / ".resume").rename(self.root / "resume")
-        return self.root / "resume"
+        """Return a local folder with the checkpoint that this attempt starts from. One rank of a node downloads it."""
+        stored_folder = self.store.checkpoint(trial, name)
+        local_folder = self.files.local(stored_folder)
+        if local_folder:
+            return local_folder
+        copy = self.root / "resume"
+        with FileLock(self._make_folder("") / ".resume.lock"):
+            if not copy.exists():
+                draft = self.root / ".resume"
+                self._transfer(lambda: self.files.download(stored_folder, draft))
+                draft.rename(copy)
+        return copy
 
     def staging(self, name: str, rank: int) -> Path:
-        return self._made(f"checkpoints/.{name}.rank-{rank}")
+        """Return a folder in which one rank writes its files of a checkpoint, for `publish`."""
+        return self._make_folder(f"checkpoints/.{name}.rank-{rank}")
 
     def publish(self, name: str, staged: Path, skip: set[str], done: Callable[[], object]) -> None:
-        """Add this rank's files to the checkpoint, and then call `done`."""
-        folder, files = self.store.checkpoint(self.trial, name), files_under(staged)
+        """Move the staged files, less those named in `skip`, into a checkpoint. Call `done` once they are stored."""
+        folder = self.store.checkpoint(self.trial, name)
+        staged_files = files_under(staged)
 
         def upload() -> None:
-            if not self.remote:
-                self._made(f"checkpoints/{name}")
-            self.files.upload({f"{folder}/{inner}": x for inner, x in files.items() if inner not in skip}, move=True)
+            if not self.remote:  # a checkpoint without files needs its folder too
+                self._make_folder(f"checkpoints/{name}")
+            sources = {f"{folder}/{inner}": path for inner, path in staged_files.items() if inner not in skip}
+            self.files.upload(sources, move=True)
             shutil.rmtree(staged, ignore_errors=True)
-            if self._mirrors:  # so that a resume finds the outputs at least as new as the checkpoint
+            if self._is_mirroring:  # so that a resume finds the outputs at least as new as the checkpoint
                 self._mirror.update(logs=False)
             done()
 
-        self._in_turn(upload, sum(path.stat().st_size for path in files.values()))
+        self._schedule_upload(upload, _total_size(staged_files.values()), waits_for_earlier=True)
 
     def add_artifact(self, path: Path, name: str, done: Callable[[], object]) -> None:
-        """`name` may have folders in it."""
-        scratch, self._has_artifacts = None, True
-        if self._uploads:  # the trial may change or delete it before it is sent
+        """Store a file or a folder as an artifact, and then call `done`. `name` may have folders in it."""
+        self._has_artifacts = True
+        scratch = None
+        if self._upload_thread:  # the trial may change or delete the original before it is sent
             with disk_errors(self.root):
-                scratch = Path(tempfile.mkdtemp(dir=self._made("artifacts")))
-                for inner, file in (files_under(path) if path.is_dir() else {"": path}).items():
-                    (scratch / "copy" / inner).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy(file, scratch / "copy" / inner)
-                path = scratch / "copy"
-        sources = {name: path} if path.is_file() else {f"{name}/{x}": file for x, file in files_under(path).items()}
+                scratch = Path(tempfile.mkdtemp(dir=self._make_folder("artifacts")))
+                _copy_file_or_folder(path, scratch / "copy")
+            path = scratch / "copy"
+        stored_name = self.store.trial_folder(self.trial, "artifacts", name)
+        if path.is_file():
+            sources = {stored_name: path}
+        else:
+            sources = {f"{stored_name}/{inner}": file for inner, file in files_under(path).items()}
 
         def upload() -> None:
-            self.files.upload(
-                {self.store.trial_folder(self.trial, "artifacts", x): file for x, file in sources.items()}
-            )
+            self.files.upload(sources)
             if scratch:
                 shutil.rmtree(scratch, ignore_errors=True)
             done()
 
-        self._in_turn(upload, sum(file.stat().st_size for file in sources.values()), waits=False)
+        self._schedule_upload(upload, _total_size(sources.values()), waits_for_earlier=False)
 
     def has_artifacts(self) -> bool:
-        self._has_artifacts = self._has_artifacts or bool(
-            not self._is_first and self.files.list(self.store.trial_folder(self.trial, "artifacts"))
-        )
+        """Tell whether this attempt or an earlier one has added an artifact."""
+        if not self._has_artifacts and not self._is_first_attempt:
+            self._has_artifacts = bool(self.files.list(self.store.trial_folder(self.trial, "artifacts")))
         return self._has_artifacts
 
-    def take_over(self, name: str, sources: dict[str, str]) -> None:
-        """Make a checkpoint from files of another trial's."""
+    def copy_checkpoint(self, name: str, sources: dict[str, str]) -> None:
+        """Make a checkpoint from stored files of another trial. `sources` maps each file's name in it to its source."""
         folder = self.store.checkpoint(self.trial, name)
-        self._transfer(lambda: self.files.copy({f"{folder}/{inner}": x for inner, x in sources.items()}))
+        copies = {f"{folder}/{inner}": source for inner, source in sources.items()}
+        self._transfer(lambda: self.files.copy(copies))
 
-    def _in_turn(self, upload: Callable[[], None], size: int, waits: bool = True) -> None:
-        """A checkpoint waits for the uploads before it, unless the store is down. Then they queue on the disk."""
-        if not self._uploads:
-            return self._transfer(upload)
+    take_over = copy_checkpoint  # SHIM
+
+    def drain(self, until: Callable[[], bool] = lambda: False) -> None:
+        """Wait for the pending uploads, or until `until` returns True. If one failed, cancel the rest and raise."""
+        while self._pending_uploads:
+            oldest = self._pending_uploads[0]
+            if not oldest.done() and until():
+                return
+            if not concurrent.futures.wait([oldest], POLL_INTERVAL).done:
+                continue
+            self._pending_uploads.popleft()
+            error = oldest.exception()
+            if error:
+                self._cancel_uploads()
+                raise error
+
+    def stop_mirroring(self) -> None:
+        """Stop sending the logs and outputs at intervals."""
+        self._mirror.stop()
+
+    def close(self) -> None:
+        """Upload the last changes, and remove the scratch folder. One rank of a node calls this once all have ended."""
+        self._mirror.stop()
+        if self.remote and self.root.exists():
+            self._transfer(lambda: self._mirror.update(at_rest=True))
+            _remove_scratch_folder(self.root)
+
+    def _make_folder(self, name: str) -> Path:
+        """Return a folder beneath the root, which is created if need be."""
+        folder = self.root / name
+        root_mode = 0o700 if self.remote else 0o777  # a scratch folder lies among those of other users
+        with disk_errors(folder):
+            self.root.mkdir(root_mode, parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def _fetch_outputs(self) -> None:
+        """Download the outputs of earlier attempts, and then tell the mirror which files the store already has."""
+        if not self._is_first_attempt:
+            self.files.download(self.store.trial_folder(self.trial, "outputs"), self.root / "outputs")
+        draft = self.root / ".draft"
+        draft.write_text(json.dumps(mirror.file_stamps(self.root, "outputs")))
+        draft.rename(self.root / mirror.FETCHED_FILE)
+
+    def _schedule_upload(self, upload: Callable[[], None], size: int, waits_for_earlier: bool) -> None:
+        """Hand an upload of `size` bytes to the thread, or run it at once if there is no thread.
+
+        With `waits_for_earlier` the caller first waits for the pending uploads, unless the store is down. Uploads queue
+        up only while the disk has room for them.
+        """
+        if not self._upload_thread:
+            self._transfer(upload)
+            return
 
         def may_queue() -> bool:
-            return (self.files.failing or not waits) and shutil.disk_usage(self.root).free > 2 * size + SPARE_DISK
+            if waits_for_earlier and not self.files.failing:
+                return False
+            return shutil.disk_usage(self.root).free > 2 * size + SPARE_DISK_BYTES
 
         self.drain(until=may_queue)
-        return self._pending.append(self._uploads.submit(self._transfer, upload))
+        self._pending_uploads.append(self._upload_thread.submit(self._transfer, upload))
+
+    def _cancel_uploads(self) -> None:
+        """Cancel the pending uploads, and wait for any that has already begun."""
+        running = [upload for upload in self._pending_uploads if not upload.cancel()]
+        self._pending_uploads.clear()
+        concurrent.futures.wait(running)
 
     def _transfer(self, action: Callable[[], object]) -> None:
+        """Run an upload or a download, with `is_transferring` set meanwhile."""
         self.is_transferring = self.remote
         try:
             action()
         finally:
             self.is_transferring = False
 
-    def drain(self, until: Callable[[], bool] = lambda: False) -> None:
-        while self._pending and (self._pending[0].done() or not until()):
-            if concurrent.futures.wait([self._pending[0]], 0.1).done and (error := self._pending.popleft().exception()):
-                later = [future for future in self._pending if not future.cancel()]
-                self._pending.clear()
-                concurrent.futures.wait(later)
-                raise error
 
-    def stop_mirroring(self) -> None:
-        self._mirror.stop()
+def _total_size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
-    def close(self) -> None:
-        """Once every rank has ended, by one rank on each node."""
-        self._mirror.stop()
-        if self.remote and self.root.exists():
-            self._transfer(lambda: self._mirror.update(at_rest=True))
-            _remove(self.root)
+
+def _copy_file_or_folder(source: Path, target: Path) -> None:
+    """Copy a file, or every file beneath a folder, to a path that does not exist yet."""
+    files = files_under(source) if source.is_dir() else {"": source}
+    for inner, file in files.items():
+        (target / inner).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, target / inner)
+
+
+def _remove_scratch_folder(folder: Path) -> None:
+    """Remove a folder, which is renamed first so that all its files vanish at once.
+
+    Otherwise a mirror that still runs would take the files for ones that the trial has deleted.
+    """
+    with contextlib.suppress(OSError):
+        renamed = folder.rename(f"{folder}-gone")
+        shutil.rmtree(renamed, ignore_errors=True)

@@ -22,7 +22,7 @@ def test_all_is_well_and_nothing_stays(project):
 
 
 def test_a_spec_on_s3_with_a_dead_tracker_and_a_wrong_collective(project, s3):
-    from orchestrator.store.backends.files import open_files
+    from orchestrator.store.backends.factory import open_files
 
     project.write("site/sitecustomize.py", "import torch.distributed as dist\ndist.all_reduce = lambda *_, **__: None")
     resources = {"workers": 2, "env": {"PYTHONPATH": str(project.folder / "site"), "KEY": "${env:KEY}"}}

@@ -193,7 +193,7 @@ def test_trials_pause_and_continue_through_s3(project, s3, scheduler):
         limits={"concurrency": 2},
         store=s3,
     )
-    from orchestrator.store.backends.files import open_files
+    from orchestrator.store.backends.factory import open_files
 
     trials = project.run().trials
     assert len(set(project.lines("steps"))) == len(project.lines("steps")) and {x["attempts"] for x in trials} == {1}

@@ -1,17 +1,20 @@
 """What the store promises, in a folder and on a real S3 server alike."""
 
 import contextlib
+import errno
 import json
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.core.records import Pin
 from orchestrator.store import claim, mirror
-from orchestrator.store.backends.files import open_files
+from orchestrator.store.backends.factory import open_files
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests
 from orchestrator.store.journal import Journal
@@ -29,8 +32,8 @@ def store(request, tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(claim, "BEAT", 0.05)
-    monkeypatch.setattr(claim, "PATIENCE", 2.0)
+    monkeypatch.setattr(claim, "HEARTBEAT_INTERVAL", 0.05)
+    monkeypatch.setattr(claim, "HEARTBEAT_TIMEOUT", 2.0)
 
 
 def pin(name):
@@ -51,6 +54,45 @@ def test_files(store, tmp_path):
     files.delete("z/a")
     files.delete("z/a")
     assert files.list("") == {"ab/e": 1}
+
+
+@pytest.mark.parametrize("way", ["write", "copy", "upload", "move", "move from another disk"])
+def test_replacing_a_copy_leaves_its_original_alone(store, tmp_path, monkeypatch, way):
+    files = store.files
+    files.write("a/original", b"old")
+    files.write("a/other", b"new")
+    files.copy({"a/copy": "a/original"})
+    (tmp_path / "source").write_bytes(b"new")
+    if way == "move from another disk":
+        monkeypatch.setattr(os, "rename", mock.Mock(side_effect=OSError(errno.EXDEV, "Invalid cross-device link")))
+    if way == "write":
+        files.write("a/copy", b"new")
+    elif way == "copy":
+        files.copy({"a/copy": "a/other"})
+    else:
+        files.upload({"a/copy": tmp_path / "source"}, move=way != "upload")
+    assert {name: files.read(f"a/{name}") for name in files.list("a")} == {
+        "original": b"old",
+        "other": b"new",
+        "copy": b"new",
+    }
+
+
+def test_a_copy_can_be_repeated(store, tmp_path):
+    store.files.write("a/original", b"old")
+    for _ in range(2):
+        store.files.copy({"b/copy": "a/original"})
+    assert store.files.read("b/copy") == b"old"
+    assert not list(tmp_path.rglob(".draft-*"))
+
+
+def test_a_download_does_not_write_through_a_hard_link(store, tmp_path):
+    store.files.write("a/weights", b"new")
+    (tmp_path / "original").write_bytes(b"old")
+    (tmp_path / "target").mkdir()
+    (tmp_path / "target/weights").hardlink_to(tmp_path / "original")
+    store.files.download("a", tmp_path / "target")
+    assert ((tmp_path / "target/weights").read_bytes(), (tmp_path / "original").read_bytes()) == (b"new", b"old")
 
 
 def test_exactly_one_caller_creates(store):
@@ -98,7 +140,7 @@ def test_a_silent_driver_is_taken_over_and_writes_no_more(store, impatient, monk
     old = Journal(store)
     old.emit(pin("before"))
     old.flush()
-    old.claim._over.set()  # as if its machine had frozen
+    old.claim._stop_heartbeat.set()  # as if its machine had frozen
     with contextlib.closing(Journal(store)) as new:
         new.emit(pin("new"))
         new.flush()
@@ -108,7 +150,7 @@ def test_a_silent_driver_is_taken_over_and_writes_no_more(store, impatient, monk
     monkeypatch.setattr(old.claim, "check", lambda: None)  # as if it had frozen between its check and its write
     with contextlib.suppress(StoreError):
         old.flush()
-    old._snapshot()
+    old._queue_snapshot()
     with contextlib.suppress(StoreError):
         old.flush()
     assert list(store.history().pins) == ["before", "new"]
@@ -127,12 +169,12 @@ def test_a_reset_deletes_nothing(store):
         journal.emit(pin("kept"))
         journal.flush()
         store.files.write(store.checkpoint("t", "c") + "/weights", b"w")
-        aside = store.set_aside()
-    with contextlib.closing(Journal(aside)) as journal:
+        archive = store.archive()
+    with contextlib.closing(Journal(archive)) as journal:
         journal.emit(pin("later"))
         journal.flush()
-    assert (store.history().pins, list(aside.history().pins)) == ({}, ["kept", "later"])
-    assert aside.files.read(aside.checkpoint("t", "c") + "/weights") == b"w"
+    assert (store.history().pins, list(archive.history().pins)) == ({}, ["kept", "later"])
+    assert archive.files.read(archive.checkpoint("t", "c") + "/weights") == b"w"
 
 
 def test_the_ranks_folders_merge_into_one_checkpoint(store):
@@ -156,7 +198,7 @@ def test_the_ranks_folders_merge_into_one_checkpoint(store):
 
 
 def test_outputs_and_logs_reach_s3_while_the_trial_runs(s3, monkeypatch):
-    monkeypatch.setattr(mirror, "EVERY", 0.05)
+    monkeypatch.setattr(mirror, "SYNC_INTERVAL", 0.05)
     store = SweepStore(s3, "s")
     workspace = Workspace(store, "t", "first")
     workspace.begin(1, mirrors=True)

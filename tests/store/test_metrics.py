@@ -22,7 +22,7 @@ def journal(tmp_path):
 
 
 def test_pandas_and_duckdb_read_every_value_from_few_files(journal, tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "MOST_ROWS", 200)
+    monkeypatch.setattr(metrics, "MAX_MERGED_ROWS", 200)
     draw, expected = random.Random(0), []
     for step in (*range(300), 2**63 - 1, 0):
         names = draw.sample(["loss", "损失", "a/b", "'; --"], draw.randrange(4))

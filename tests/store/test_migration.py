@@ -8,7 +8,7 @@ import orchestrator
 from orchestrator.core.encoding import encode
 from orchestrator.core.errors import StoreDamaged
 from orchestrator.core.records import Pin, Refresh, Seal
-from orchestrator.store.backends.files import LocalFiles
+from orchestrator.store.backends.local import LocalFiles
 from orchestrator.store.journal import Journal
 from orchestrator.store.migrations import to_format2
 from orchestrator.store.repair import repair
@@ -25,7 +25,7 @@ def shown(sweep):
 
 
 def test_a_kill_at_any_write_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(to_format2, "MOST_VALUES", 70)
+    monkeypatch.setattr(to_format2, "MAX_VALUES_IN_MEMORY", 70)
     write_sweep(tmp_path, trials=3, steps=8, reports=2)
     expected = shown(tmp_path / "runs/sweep")
     assert len(expected[1]) == 240
@@ -71,14 +71,14 @@ def test_an_old_ledger_that_comes_back_is_not_taken_for_a_leftover(tmp_path):
     Journal(store := SweepStore(str(tmp_path / "here/runs"), "sweep")).close()
     write_sweep(tmp_path / "there", trials=3, steps=2, reports=1)
     shutil.copytree(tmp_path / "there/runs", tmp_path / "here/runs", dirs_exist_ok=True)
-    with pytest.raises(StoreDamaged, match="earlier release"):
+    with pytest.raises(StoreDamaged, match="files in format 1"):
         Journal(store)
     repair(store)
     assert shown(store.address) == shown(tmp_path / "there/runs/sweep")
 
 
 def test_what_a_refresh_has_replaced_stays_out_of_the_metrics(tmp_path, monkeypatch):
-    monkeypatch.setattr(to_format2, "MOST_VALUES", 5)
+    monkeypatch.setattr(to_format2, "MAX_VALUES_IN_MEMORY", 5)
     ledger, store = write_sweep(tmp_path, trials=1, steps=4, reports=1), SweepStore(str(tmp_path / "runs"), "sweep")
     ledger.write_bytes(ledger.read_bytes() + encode(Refresh(*store.history().trials, "aside")))
     Journal(store).close()

@@ -10,7 +10,7 @@ import pytest
 from orchestrator.core.errors import StoreDown, StoreError
 from orchestrator.core.records import Pin
 from orchestrator.store.backends import s3 as s3_files
-from orchestrator.store.backends.files import open_files
+from orchestrator.store.backends.factory import open_files
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore

@@ -8,7 +8,7 @@ import threading
 from unittest import mock
 
 from orchestrator.core.errors import StoreDown
-from orchestrator.store import journal, ledger_writer, sweeps
+from orchestrator.store import background_writer, ledger_writer, sweeps
 from tests.support.simulation import Killed
 
 
@@ -109,7 +109,7 @@ class _Inline:
 def without_threads():
     """The journal writes at once, so that a seed gives one course of events."""
     with (
-        mock.patch.object(journal.concurrent.futures, "ThreadPoolExecutor", _Inline),
+        mock.patch.object(background_writer.concurrent.futures, "ThreadPoolExecutor", _Inline),
         mock.patch.object(ledger_writer, "S3_DELAY", -1),
     ):
         yield

@@ -1,4 +1,4 @@
-"""The store's files in an S3 bucket. Credentials, the endpoint and botocore's retries come from its usual places."""
+"""Keeps a store's files in an S3 bucket. boto3 finds the credentials, the endpoint and its retries as usual."""
 
 import functools
 import logging
@@ -11,101 +11,83 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import boto3
-import botocore.exceptions as failures
+import botocore.exceptions
 import tenacity
 import urllib3
-from boto3.exceptions import Boto3Error, RetriesExceededError
+from boto3.exceptions import Boto3Error, RetriesExceededError, S3UploadFailedError
+from botocore.client import BaseClient
 from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
 
 from orchestrator.core.errors import StoreDown, StoreError
-from orchestrator.store.backends.files import disk_errors
+from orchestrator.store.backends.disk import disk_errors
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
-PATIENCE = 20.0  # seconds, for a person who waits
-BROKEN_CONNECTIONS = (
-    failures.ConnectionError,
-    failures.HTTPClientError,
-    failures.IncompleteReadError,
-    failures.FlexibleChecksumError,
-    failures.CredentialRetrievalError,
+
+PATIENCE = 20.0  # seconds for which a call is retried by default, which suits a person who waits
+TRANSFER_THREADS = 8
+MAX_KEYS_PER_DELETE = 1000  # S3's own limit
+CONNECTION_ERRORS = (
+    botocore.exceptions.ConnectionError,
+    botocore.exceptions.HTTPClientError,
+    botocore.exceptions.IncompleteReadError,
+    botocore.exceptions.FlexibleChecksumError,
+    botocore.exceptions.CredentialRetrievalError,
     urllib3.exceptions.HTTPError,
     RetriesExceededError,
 )
-PASSING_STATUSES = (408, 409, 429)  # beside 5xx. S3 answers 409 to conditional writes that overlap
-PASSING_CODES = ("RequestTimeout", "ExpiredToken", "BadDigest", "IncompleteBody", "InternalError", "SlowDown")
-_RETRYING: set[int] = set()  # the threads that wait for S3
+NOT_IMPLEMENTED = 501  # the one server error that a retry cannot mend
+TRANSIENT_STATUSES = (408, 409, 429)  # beside 5xx. S3 answers 409 to conditional writes that overlap
+TRANSIENT_CODES = ("RequestTimeout", "ExpiredToken", "BadDigest", "IncompleteBody", "InternalError", "SlowDown")
+
+_retrying_threads: set[int] = set()
 
 
 @functools.cache
-def _client(settings: tuple[tuple[str, str], ...]) -> Any:
-    retries = {} if "AWS_RETRY_MODE" in dict(settings) else {"mode": "standard"}
+def _client(aws_variables: tuple[tuple[str, str], ...]) -> BaseClient:
+    """Return the one client for these values of the AWS_ environment variables."""
+    retries = {} if "AWS_RETRY_MODE" in dict(aws_variables) else {"mode": "standard"}
     config = Config(retries=retries, connect_timeout=5, read_timeout=30, max_pool_connections=64)
     return boto3.session.Session().client("s3", config=config)
 
 
-def _code(error: BaseException) -> str:
-    return str(error.response.get("Error", {}).get("Code")) if isinstance(error, failures.ClientError) else ""
+def _error_code(error: BaseException) -> str:
+    """Return the code in S3's reply, such as "NoSuchKey". It is empty for an error that is no reply."""
+    if not isinstance(error, ClientError):
+        return ""
+    return str(error.response.get("Error", {}).get("Code"))
 
 
-def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, failures.ClientError):
+def _is_transient(error: BaseException) -> bool:
+    """Tell whether the same call may succeed if it is tried again."""
+    if isinstance(error, ClientError):
+        code = _error_code(error)
+        # botocore gives the status as the code when a reply has no body, and only a reply to HEAD should lack one.
+        body_was_cut_off = code.isdecimal() and error.operation_name != "HeadObject"
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        if _code(error).isdecimal() and error.operation_name != "HeadObject":  # the body with its code was cut off
-            return True
-        return (status >= 500 and status != 501) or status in PASSING_STATUSES or _code(error) in PASSING_CODES
-    if isinstance(error, boto3.exceptions.S3UploadFailedError) and error.__context__:
-        return _may_pass(error.__context__)
-    return isinstance(error, BROKEN_CONNECTIONS) and not isinstance(error, failures.SSLError)
+        is_server_error = status >= 500 and status != NOT_IMPLEMENTED
+        return body_was_cut_off or is_server_error or status in TRANSIENT_STATUSES or code in TRANSIENT_CODES
+    if isinstance(error, S3UploadFailedError) and error.__context__:
+        return _is_transient(error.__context__)
+    return isinstance(error, CONNECTION_ERRORS) and not isinstance(error, botocore.exceptions.SSLError)
 
 
 class S3Files:
+    """The `Files` beneath one prefix of a bucket."""
+
     def __init__(self, location: str, threads: int | None = None, patience: float | None = None) -> None:
-        self.bucket, _, prefix = location.removeprefix("s3://").partition("/")
-        self.prefix, self.threads, self.patience = prefix.strip("/"), threads or 8, patience or PATIENCE
-        self.client = _client(tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
+        bucket, _, prefix = location.removeprefix("s3://").partition("/")
+        self.bucket = bucket
+        self.prefix = prefix.strip("/")
+        self.threads = threads or TRANSFER_THREADS
+        self.patience = patience or PATIENCE
+        aws_variables = sorted((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
+        self.client = _client(tuple(aws_variables))
 
     @property
     def failing(self) -> bool:
-        return bool(_RETRYING)
-
-    def _key(self, name: str) -> str:
-        return f"{self.prefix}/{name}".strip("/")
-
-    def _folder(self, name: str) -> str:
-        return f"{self._key(name)}/".lstrip("/")
-
-    def _call(self, name: str, action: Callable[[], Result], *expected: str) -> Result | None:
-        """botocore's own tries are spent within a second, and do not cover a body that is cut off.
-
-        An error with one of the `expected` codes gives None.
-        """
-
-        def note(state: Any) -> None:
-            log.debug("Trying %s again: %s", self.address(name), state.outcome.exception())
-            _RETRYING.add(threading.get_ident())
-
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
-            wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
-            stop=tenacity.stop_after_delay(self.patience),
-            before_sleep=note,
-            reraise=True,
-        )
-        try:
-            return retrying(action)
-        except (failures.BotoCoreError, Boto3Error, failures.ClientError, *BROKEN_CONNECTIONS) as error:
-            if _code(error) in expected:
-                return None
-            kind = StoreDown if _may_pass(error) else StoreError
-            raise kind(f"The store cannot use {self.address(name)}: {error}") from error
-        finally:
-            _RETRYING.discard(threading.get_ident())
-
-    def _each(self, action: Callable[[str], object], names: Iterable[str]) -> None:
-        with ThreadPoolExecutor(self.threads) as pool:
-            for _ in pool.map(action, names):
-                pass
+        return bool(_retrying_threads)
 
     def address(self, name: str = "") -> str:
         return f"s3://{self.bucket}/{self._key(name)}".rstrip("/")
@@ -113,87 +95,175 @@ class S3Files:
     def local(self, name: str = "") -> None:
         return None
 
-    def _at(self, name: str) -> dict[str, str]:
-        return {"Bucket": self.bucket, "Key": self._key(name)}
-
     def read(self, name: str, start: int = 0) -> bytes | None:
-        return self._call(name, lambda: self.client.get_object(**self._at(name))["Body"].read()[start:], "NoSuchKey")
+        def get() -> bytes:
+            reply = self.client.get_object(Bucket=self.bucket, Key=self._key(name))
+            return reply["Body"].read()[start:]
+
+        return self._call(name, get, expected_codes=["NoSuchKey"])
 
     def write(self, name: str, data: bytes) -> None:
-        self._call(name, lambda: self.client.put_object(**self._at(name), Body=data))
+        self._call(name, lambda: self.client.put_object(Bucket=self.bucket, Key=self._key(name), Body=data))
 
     def create(self, name: str, data: bytes) -> bool:
-        """A write whose reply was lost is tried again, and refused for its own object. So that bears a mark."""
-        mark = uuid.uuid4().hex
-        put = functools.partial(self.client.put_object, Body=data, IfNoneMatch="*", Metadata={"writer": mark})
-        if self._call(name, lambda: put(**self._at(name)), "PreconditionFailed"):
+        """Write an object only if the name is free, and tell whether it was.
+
+        A write whose reply was lost is retried, and is then refused because of its own object. So the object bears a
+        token by which its writer knows it.
+        """
+        token = uuid.uuid4().hex
+
+        def put_if_absent() -> object:
+            return self.client.put_object(
+                Bucket=self.bucket, Key=self._key(name), Body=data, IfNoneMatch="*", Metadata={"writer": token}
+            )
+
+        if self._call(name, put_if_absent, expected_codes=["PreconditionFailed"]):
             return True
-        found = self._call(name, lambda: self.client.head_object(**self._at(name)), "404", "NoSuchKey")
-        return mark in found["Metadata"].values() if found else self.create(name, data)
-
-    def _pages(self, folder: str, **options: str) -> Iterator[dict[str, Any]]:
-        options |= {"Bucket": self.bucket, "Prefix": self._folder(folder)}
-        while page := self._call(folder, lambda: self.client.list_objects_v2(**options)):
-            yield page
-            if not page.get("IsTruncated"):
-                break
-            options["ContinuationToken"] = page["NextContinuationToken"]
-
-    def _objects(self, folder: str) -> dict[str, dict[str, Any]]:
-        items = (item for page in self._pages(folder) for item in page.get("Contents", []))
-        return {item["Key"][len(self._folder(folder)) :]: item for item in items if not item["Key"].endswith("/")}
+        existing = self._head(name)
+        if not existing:  # it has been deleted since the refusal
+            return self.create(name, data)
+        return token in existing["Metadata"].values()
 
     def list(self, folder: str) -> dict[str, int]:
-        return {name: item["Size"] for name, item in self._objects(folder).items()}
+        return {name: entry["Size"] for name, entry in self._objects(folder).items()}
 
     def folders(self, folder: str) -> set[str]:
-        items = (item for page in self._pages(folder, Delimiter="/") for item in page.get("CommonPrefixes", []))
-        return {item["Prefix"].rstrip("/").rpartition("/")[2] for item in items}
+        names = set()
+        for page in self._pages(folder, Delimiter="/"):
+            for entry in page.get("CommonPrefixes", []):
+                names.add(entry["Prefix"].rstrip("/").rpartition("/")[2])
+        return names
 
     def etags(self) -> dict[str, str]:
-        """Of the object at this very address, under the name "", or else of all beneath it."""
-        head = self.prefix and self._call("", lambda: self.client.head_object(**self._at("")), "404", "NoSuchKey")
-        if head and head.get("ContentLength"):
-            return {"": head["ETag"]}
-        return {name: item["ETag"] for name, item in self._objects("").items()}
+        """Return the ETag of every object beneath this location, by its name.
+
+        If the location is itself an object, the result holds only that, under the name "".
+        """
+        if self.prefix:
+            head = self._head("")
+            if head and head.get("ContentLength"):
+                return {"": head["ETag"]}
+        return {name: entry["ETag"] for name, entry in self._objects("").items()}
 
     def delete(self, name: str) -> None:
-        self.remove([*(f"{name}/{inner}" for inner in self.list(name)), name])
+        contents = [f"{name}/{inner}" for inner in self.list(name)]
+        self.remove([*contents, name])
 
     def remove(self, names: Collection[str]) -> None:
-        objects = [{"Key": self._key(name)} for name in names]
-        for at in range(0, len(objects), 1000):
-            self._call(os.path.dirname(min(names)), functools.partial(self._remove, objects[at : at + 1000]))
-
-    def _remove(self, objects: Collection[dict[str, str]]) -> None:
-        reply = self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": objects, "Quiet": True})
-        for error in reply.get("Errors", ()):  # they come for each key, in a reply that says 200
-            if error.get("Code") != "NoSuchKey":
-                raise failures.ClientError({"Error": error}, "DeleteObjects")
+        keys = [self._key(name) for name in names]
+        for start in range(0, len(keys), MAX_KEYS_PER_DELETE):
+            batch = keys[start : start + MAX_KEYS_PER_DELETE]
+            self._call(os.path.dirname(min(names)), functools.partial(self._delete_objects, batch))
 
     def upload(self, sources: Mapping[str, Path], move: bool = False) -> None:
-        def send(name: str) -> None:
+        def upload_one(name: str) -> None:
             with disk_errors(sources[name]):
                 self._call(name, lambda: self.client.upload_file(str(sources[name]), self.bucket, self._key(name)))
 
-        self._each(send, sources)
+        self._in_parallel(upload_one, sources)
 
     def fetch(self, name: str, target: Path) -> None:
+        """Download one object. boto3 writes it beside the target and then renames it, so hard links are safe."""
         with disk_errors(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             self._call(name, lambda: self.client.download_file(self.bucket, self._key(name), str(target)))
 
     def download(self, folder: str, target: Path) -> None:
+        def download_one(name: str) -> None:
+            self.fetch(f"{folder}/{name}".lstrip("/"), target / name)
+
         target.mkdir(parents=True, exist_ok=True)
-        inside = [name for name in self.list(folder) if ".." not in name.split("/") and not name.startswith("/")]
-        self._each(lambda name: self.fetch(f"{folder}/{name}".lstrip("/"), target / name), inside)
+        self._in_parallel(download_one, [name for name in self.list(folder) if _stays_inside_folder(name)])
 
     def copy(self, sources: Mapping[str, str]) -> None:
-        def copy(name: str) -> None:
-            self._call(name, lambda: self.client.copy(self._at(sources[name]), self.bucket, self._key(name)))
+        def copy_one(name: str) -> None:
+            source = {"Bucket": self.bucket, "Key": self._key(sources[name])}
+            self._call(name, lambda: self.client.copy(source, self.bucket, self._key(name)))
 
-        self._each(copy, sources)
+        self._in_parallel(copy_one, sources)
 
     def rename(self, folder: str, target: str) -> None:
         self.copy({f"{target}/{name}": f"{folder}/{name}" for name in self.list(folder)})
         self.delete(folder)
+
+    def _key(self, name: str) -> str:
+        return f"{self.prefix}/{name}".strip("/")
+
+    def _folder_prefix(self, folder: str) -> str:
+        return f"{self._key(folder)}/".lstrip("/")
+
+    def _call(self, name: str, request: Callable[[], Result], expected_codes: Collection[str] = ()) -> Result | None:
+        """Make a request, and retry it after transient errors. Return None if it fails with an expected code.
+
+        botocore's own retries are spent within a second, and do not cover a body that is cut off. `name` is the file
+        that messages speak of.
+        """
+
+        def note_retry(state: tenacity.RetryCallState) -> None:
+            assert state.outcome is not None
+            log.debug("Trying %s again: %s", self.address(name), state.outcome.exception())
+            _retrying_threads.add(threading.get_ident())
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
+            stop=tenacity.stop_after_delay(self.patience),
+            before_sleep=note_retry,
+            reraise=True,
+        )
+        try:
+            return retrying(request)
+        except (BotoCoreError, Boto3Error, ClientError, *CONNECTION_ERRORS) as error:
+            if _error_code(error) in expected_codes:
+                return None
+            error_class = StoreDown if _is_transient(error) else StoreError
+            raise error_class(f"The store cannot use {self.address(name)}: {error}") from error
+        finally:
+            _retrying_threads.discard(threading.get_ident())
+
+    def _in_parallel(self, transfer: Callable[[str], None], names: Iterable[str]) -> None:
+        """Call `transfer` with each name on a pool of threads, and raise the first error."""
+        with ThreadPoolExecutor(self.threads) as pool:
+            list(pool.map(transfer, names))
+
+    def _head(self, name: str) -> dict[str, Any] | None:
+        """Return an object's metadata, or None if there is no such object."""
+        request = functools.partial(self.client.head_object, Bucket=self.bucket, Key=self._key(name))
+        return self._call(name, request, expected_codes=["404", "NoSuchKey"])
+
+    def _pages(self, folder: str, **options: str) -> Iterator[dict[str, Any]]:
+        """Yield S3's replies to a listing of the folder."""
+        options |= {"Bucket": self.bucket, "Prefix": self._folder_prefix(folder)}
+        while True:
+            page = self._call(folder, lambda: self.client.list_objects_v2(**options))
+            if not page:
+                return
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _objects(self, folder: str) -> dict[str, dict[str, Any]]:
+        """Return the listing's entry for every object beneath a folder, by its name within that folder."""
+        prefix_length = len(self._folder_prefix(folder))
+        entries = {}
+        for page in self._pages(folder):
+            for entry in page.get("Contents", []):
+                is_folder_marker = entry["Key"].endswith("/")
+                if not is_folder_marker:
+                    entries[entry["Key"][prefix_length:]] = entry
+        return entries
+
+    def _delete_objects(self, keys: Iterable[str]) -> None:
+        """Delete objects in one request. S3 reports an error for each key, in a reply whose status is 200."""
+        objects = [{"Key": key} for key in keys]
+        reply = self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": objects, "Quiet": True})
+        for error in reply.get("Errors", ()):
+            if error.get("Code") != "NoSuchKey":
+                raise ClientError({"Error": error}, "DeleteObjects")
+
+
+def _stays_inside_folder(name: str) -> bool:
+    """Tell whether an object's name, taken as a relative path, leads to a place beneath its folder."""
+    return ".." not in name.split("/") and not name.startswith("/")

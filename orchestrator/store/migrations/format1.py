@@ -1,10 +1,8 @@
 """Reads a ledger in format 1: plain JSON lines, in segments of each driver's own, with every logged step among them."""
 
 import io
-import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -12,97 +10,137 @@ from orchestrator.core import records
 from orchestrator.core.encoding import decode
 from orchestrator.core.history import History
 from orchestrator.core.records import Record
-from orchestrator.store.backends.files import disk_errors
-from orchestrator.store.ledger import OLD_NAME, Ledger
+from orchestrator.store.backends.disk import disk_errors
+from orchestrator.store.ledger import FORMAT1_FILE_NAME, Ledger, epoch_of
 
-_LOG = re.compile(rb'\{"kind":"log","step":\d+,"metrics":\{[^\0]*\},"time":[\d.]+,"id":"(\w+)"\}\n')
+FILES_PER_FETCH = 256
+_LOG_LINE = re.compile(rb'\{"kind":"log","step":\d+,"metrics":\{[^\0]*\},"time":[\d.]+,"id":"(?P<id>\w+)"\}\n')
 
 
 @dataclass
 class Gap:
-    """Where records are lost."""
+    """A place in a ledger where records are lost."""
 
     file: str
-    what: str
-    text: bytes = b""  # what stands there instead
+    problem: str  # ends a sentence that begins with the file, as in "is missing"
+    text: bytes = b""  # what stands in the place of the records
 
 
 class Reader:
+    """Iterates over the records that count, with a Gap wherever some are lost.
+
+    With `skip_logs`, each Log comes without its values, which saves parsing most of the ledger.
+    """
+
     def __init__(self, ledger: Ledger, names: Iterable[str], skip_logs: bool = False) -> None:
-        self.ledger, self._skip_logs = ledger, skip_logs
-        self.ignored = 0  # records that a driver wrote after its successor had read the ledger
-        found = sorted(name for name in names if OLD_NAME.fullmatch(name))
-        self._epochs = {epoch: list(own) for epoch, own in itertools.groupby(found, lambda name: int(name[:6]))}
+        self.ledger = ledger
+        self.ignored = 0  # the number of records that a driver wrote after its successor had read the ledger
+        self._skip_logs = skip_logs
+        self._segments_by_epoch: dict[int, list[str]] = {}
+        for name in sorted(names):
+            if FORMAT1_FILE_NAME.fullmatch(name):
+                self._segments_by_epoch.setdefault(epoch_of(name), []).append(name)
 
     def __iter__(self) -> Iterator[Record | Gap]:
-        limits, counts = self._limits(), Counter[int]()
-        for epoch in sorted(self._epochs.keys() | limits.keys()):
-            names, gaps, limit = self._epochs.get(epoch, []), 0, limits.get(epoch, math.inf)
-            for item in self._items(names):
-                if counts[epoch] >= limit:
-                    self.ignored += not isinstance(item, Gap)
-                    continue
-                counts[epoch], gaps = counts[epoch] + 1, gaps + isinstance(item, Gap)
-                if not isinstance(item, records.Seal):
-                    yield item
-            if counts[epoch] < limits.get(epoch, 0) and not gaps:
-                last = names[-1] if names else f"{epoch:06d}-00000000.jsonl"
-                yield Gap(
-                    self.ledger.path(last), f"has lost {limit - counts[epoch]:,} records" if names else "is missing"
-                )
-
-    def _limits(self) -> dict[int, int]:
-        """Each driver's first line says how many records of the earlier ones count."""
-        limits: dict[int, int] = {}
-        for names in self._epochs.values():
-            if isinstance(seal := next(self._items(names[:1]), None), records.Seal):
-                limits |= dict.fromkeys(range(seal.epoch), 0) | {int(x): n for x, n in seal.counts.items()}
-        return limits
-
-    def _items(self, names: list[str]) -> Iterator[Record | records.Seal | Gap]:
-        for index, (name, lines) in enumerate(self._files(names)):
-            if int(name[7:15]) != (before := int(names[index - 1][7:15]) + 1 if index else 0):
-                yield Gap(self.ledger.path(f"{name[:7]}{before:08d}.jsonl"), "is missing")
-            offset = 0
-            for line in lines:
-                try:
-                    if self._skip_logs and (log := _LOG.fullmatch(line)):
-                        yield records.Log(0, {}, 0, log[1].decode())
-                    elif line.strip():
-                        yield decode(line)
-                except ValueError:
-                    if line.endswith(b"\n") or name != names[-1]:  # else a kill has cut it off
-                        yield Gap(self.ledger.path(name), f"has no record at byte {offset:,}", line)
-                offset += len(line)
-
-    def _files(self, names: list[str]) -> Iterator[tuple[str, Iterable[bytes]]]:
-        """A folder has few, of any size, and a bucket has many small ones."""
-        for at in range(0, len(names), 256):
-            if not (folder := self.ledger.files.local(self.ledger.folder)):
-                batch = dict.fromkeys(names[at : at + 256], 0)
-                for name, data in zip(batch, self.ledger.fetch(batch), strict=True):
-                    if data is None:
-                        raise self.ledger.damage(self.ledger.path(name), "is missing")
-                    yield name, io.BytesIO(data)
-                continue
-            for name in names[at : at + 256]:
-                with disk_errors(folder / name), open(folder / name, "rb") as file:
-                    yield name, file
+        sealed_counts = self._sealed_counts()
+        for epoch in sorted(self._segments_by_epoch.keys() | sealed_counts.keys()):
+            yield from self._read_epoch(epoch, sealed_counts.get(epoch))
 
     def apply_to(self, history: History) -> Iterator[Record]:
-        """Gives each record once it is applied. Raises Damaged."""
+        """Apply each record to the history, and then yield it. Raise StoreDamaged at a gap."""
         for item in self:
             if isinstance(item, Gap):
-                raise self.ledger.damage(item.file, item.what)
+                raise self.ledger.damage(item.file, item.problem)
             try:
                 history.apply(item)
             except (LookupError, TypeError):
                 raise self.ledger.damage(self.ledger.folder, f"has no place for {item}") from None
             yield item
 
+    def _sealed_counts(self) -> dict[int, int]:
+        """Return how many records count of each driver that had a successor, whose first line says so."""
+        counts: dict[int, int] = {}
+        for names in self._segments_by_epoch.values():
+            first_item = next(self._read_segments(names[:1]), None)
+            if isinstance(first_item, records.Seal):
+                counts |= dict.fromkeys(range(first_item.epoch), 0)
+                counts |= {int(epoch): count for epoch, count in first_item.counts.items()}
+        return counts
 
-def skim(ledger: Ledger, names: Iterable[str], history: History) -> None:
-    """Without the logged metrics."""
+    def _read_epoch(self, epoch: int, sealed_count: int | None) -> Iterator[Record | Gap]:
+        """Yield one driver's records, up to the number that its successor saw, and a Gap if there are fewer."""
+        names = self._segments_by_epoch.get(epoch, [])
+        limit = math.inf if sealed_count is None else sealed_count
+        count = 0
+        has_gap = False
+        for item in self._read_segments(names):
+            if count >= limit:
+                if not isinstance(item, Gap):
+                    self.ignored += 1
+                continue
+            count += 1
+            if isinstance(item, Gap):
+                has_gap = True
+            if not isinstance(item, records.Seal):
+                yield item
+
+        if sealed_count is None or count >= sealed_count or has_gap:
+            return
+        if names:
+            yield Gap(file=self.ledger.path(names[-1]), problem=f"has lost {sealed_count - count:,} records")
+        else:
+            yield self._missing_segment(epoch, 0)
+
+    def _read_segments(self, names: list[str]) -> Iterator[Record | records.Seal | Gap]:
+        """Yield every line of one driver's segments, with a Gap for each missing segment and each unreadable line."""
+        expected_index = 0
+        for name, lines in self._open_segments(names):
+            index = int(name.removesuffix(".jsonl").partition("-")[2])
+            if index != expected_index:
+                yield self._missing_segment(epoch_of(name), expected_index)
+            expected_index = index + 1
+            offset = 0
+            for line in lines:
+                try:
+                    if line.strip():
+                        yield self._decode(line)
+                except ValueError:
+                    was_cut_off_by_kill = name == names[-1] and not line.endswith(b"\n")
+                    if not was_cut_off_by_kill:
+                        yield Gap(file=self.ledger.path(name), problem=f"has no record at byte {offset:,}", text=line)
+                offset += len(line)
+
+    def _decode(self, line: bytes) -> Record | records.Seal:
+        skipped_log = _LOG_LINE.fullmatch(line) if self._skip_logs else None
+        if skipped_log:
+            return records.Log(step=0, metrics={}, time=0, id=skipped_log["id"].decode())
+        return decode(line)
+
+    def _missing_segment(self, epoch: int, index: int) -> Gap:
+        return Gap(file=self.ledger.path(f"{epoch:06d}-{index:08d}.jsonl"), problem="is missing")
+
+    def _open_segments(self, names: list[str]) -> Iterator[tuple[str, Iterable[bytes]]]:
+        """Yield each segment's name and lines.
+
+        A folder has few segments, of any size, so they are streamed. A bucket has many small ones, which are fetched
+        in parallel.
+        """
+        folder = self.ledger.files.local(self.ledger.folder)
+        if folder:
+            for name in names:
+                with disk_errors(folder / name), open(folder / name, "rb") as file:
+                    yield name, file
+            return
+        for start in range(0, len(names), FILES_PER_FETCH):
+            batch = names[start : start + FILES_PER_FETCH]
+            for name, data in zip(batch, self.ledger.fetch(dict.fromkeys(batch, 0)), strict=True):
+                if data is None:
+                    raise self.ledger.damage(self.ledger.path(name), "is missing")
+                yield name, io.BytesIO(data)
+
+
+def read_without_logs(ledger: Ledger, names: Iterable[str], history: History) -> None:
+    """Apply a ledger's records to the history, but keep none of the logged metrics."""
     for record in Reader(ledger, names, skip_logs=True).apply_to(history):
         if isinstance(record, records.Log):
             history.trials[record.id].logs.clear()

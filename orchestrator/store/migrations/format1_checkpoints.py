@@ -11,7 +11,7 @@ UNREPORTED_FILE = ".unreported.json"
 
 
 def reader_state(checkpoint: Path) -> dict[str, Any] | None:
-    """Return what the file in a checkpoint's folder holds, as format 2's reader state, or None if it has no such file."""
+    """Return what a checkpoint's file holds, as format 2's reader state, or None if it has no such file."""
     file = checkpoint / UNREPORTED_FILE
     if not file.exists():
         return None
