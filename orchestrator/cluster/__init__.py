@@ -1,1 +1,1 @@
-"""All that touches Ray: Train groups, Tune trials, the mailbox between them, and the embedded cluster."""
+"""Holds all that touches Ray: Train groups, Tune trials, the mailbox between them, and the embedded cluster."""

@@ -8,56 +8,72 @@ from pathlib import Path
 from typing import Any
 
 from ray import tune
+from ray.tune.experiment import Trial
 
+from orchestrator.cluster.tune_trainable import PAUSED_KEY, RESULTS_KEY
 from orchestrator.core.errors import StoreError
-from orchestrator.store.backends.files import files_under
+from orchestrator.store.backends.disk import files_under
 from orchestrator.store.sweeps import SweepStore
 
 log = logging.getLogger(__name__)
-PAUSED = "sweep_paused"  # marks the result that pauses a Tune trial. It repeats the last, so callbacks do not get it
-RESULTS = "sweep_results"  # the key under which an attempt's results so far travel to its actor, with the config
+
 UPLOAD_EVERY = 30.0  # seconds, while a trial runs
 
 
 class SpecCallbacks(tune.Callback):
-    """An error in a callback would end Tune's run. Here it gets a warning, and the other calls go on."""
+    """One callback that relays Tune's calls to all of the spec's.
+
+    An error in a callback would end Tune's run. Here it gets a warning, and the other calls go on.
+    """
 
     def __init__(self, callbacks: list[tune.Callback], store: SweepStore) -> None:
-        self._callbacks, self._store = callbacks, store
-        self._uploaded: dict[str, float] = {}
-        self._failed: set[tuple[int, str]] = set()
-        for method in (name for name in vars(tune.Callback) if name == "setup" or name.startswith("on_")):
-            setattr(self, method, functools.partial(self._relay, method))
+        self._callbacks = callbacks
+        self._store = store
+        self._last_transfer: dict[str, float] = {}  # when each trial's files were last downloaded or uploaded
+        self._warned_of: set[tuple[int, str]] = set()  # each is a callback's index and a method's name
+        for method in vars(tune.Callback):
+            if method == "setup" or method.startswith("on_"):
+                setattr(self, method, functools.partial(self._relay, method))
 
-    def _relay(self, method: str, **info: Any) -> None:
-        trial, pauses = info.get("trial"), info.get("result", {}).get(PAUSED)
+    def _relay(self, method: str, **arguments: Any) -> None:
+        """Pass one of Tune's calls on. Download the trial's files before its first call, and upload them when due."""
+        trial = arguments.get("trial")
+        is_pause = arguments.get("result", {}).get(PAUSED_KEY)
         if method == "on_trial_start":
-            del info["trial"].config[RESULTS]
-        if trial and trial.trial_id not in self._uploaded:  # a logger appends to what it wrote in an earlier run
-            self._uploaded[trial.trial_id] = time.monotonic()
-            self._copy(trial, upload=False)
-        for number, callback in enumerate([] if pauses else self._callbacks):
+            del arguments["trial"].config[RESULTS_KEY]  # a logger would take it for a param
+        if trial and trial.trial_id not in self._last_transfer:  # a logger appends to what it wrote in an earlier run
+            self._download(trial)
+        if not is_pause:
+            self._call_each(method, arguments)
+        if not trial:
+            return
+        attempt_has_ended = is_pause or method in ("on_trial_complete", "on_trial_error")
+        if attempt_has_ended or time.monotonic() - self._last_transfer[trial.trial_id] > UPLOAD_EVERY:
+            self._upload(trial)
+
+    def _call_each(self, method: str, arguments: dict[str, object]) -> None:
+        """Call a method of every callback, and warn once of each that raises."""
+        for index, callback in enumerate(self._callbacks):
             try:
-                getattr(callback, method)(**info)
+                getattr(callback, method)(**arguments)
             except Exception as error:
-                if (number, method) not in self._failed:
-                    self._failed.add((number, method))
-                    log.debug("A callback failed.", exc_info=True)
-                    log.warning(
-                        f"tune.callbacks: {type(callback).__name__}.{method} raised {error!r}. The sweep goes on."
-                    )
-        leaves = pauses or method in ("on_trial_complete", "on_trial_error")
-        if trial and (leaves or time.monotonic() - self._uploaded[trial.trial_id] > UPLOAD_EVERY):
-            self._uploaded[trial.trial_id] = time.monotonic()
-            self._copy(trial, upload=True)
+                if (index, method) in self._warned_of:
+                    continue
+                self._warned_of.add((index, method))
+                log.debug("A callback failed.", exc_info=True)
+                log.warning(f"tune.callbacks: {type(callback).__name__}.{method} raised {error!r}. The sweep goes on.")
 
-    def _copy(self, trial: Any, upload: bool) -> None:
-        folder, local = self._store.trial_folder(trial.trial_id, "tune"), Path(trial.local_path)
+    def _download(self, trial: Trial) -> None:
+        self._last_transfer[trial.trial_id] = time.monotonic()
         with contextlib.suppress(StoreError):  # the ledger's own writes report a store that is down
-            if upload:
-                self._store.files.upload({f"{folder}/{name}": path for name, path in files_under(local).items()})
-            else:
-                self._store.files.download(folder, local)
+            self._store.files.download(self._store.trial_folder(trial.trial_id, "tune"), Path(trial.local_path))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _upload(self, trial: Trial) -> None:
+        self._last_transfer[trial.trial_id] = time.monotonic()
+        folder = self._store.trial_folder(trial.trial_id, "tune")
+        sources = {f"{folder}/{name}": path for name, path in files_under(Path(trial.local_path)).items()}
+        with contextlib.suppress(StoreError):  # the ledger's own writes report a store that is down
+            self._store.files.upload(sources)
+
+    def __getstate__(self) -> dict[str, object]:
         return {}  # Tune writes its callbacks to disk, and their arguments may be secrets

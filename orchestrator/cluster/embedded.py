@@ -1,4 +1,4 @@
-"""The cluster that `sweep run` starts when it is given none."""
+"""Starts the cluster that `sweep run` uses when it is given none."""
 
 import json
 import os
@@ -8,26 +8,37 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from orchestrator.core.errors import SweepError
 
-# Read by Ray when it is imported.
+# Ray reads these when it is imported.
 USAGE_ENV = {"RAY_USAGE_STATS_ENABLED": "0"}
-LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **USAGE_ENV}  # it keeps every address on loopback
-LONGEST_TEMP = 22  # bytes. Ray's sockets lie 81 below it, and a socket's path holds 103 on macOS
+LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **USAGE_ENV}  # this keeps every address on loopback
+MAX_TEMP_PATH_BYTES = 22  # the paths of Ray's sockets are 81 bytes longer, and macOS allows them 103
 
 
-def _private_folder() -> str:
-    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    os.makedirs(parent, exist_ok=True)
-    return tempfile.mkdtemp(prefix="sweep-", dir=parent if len(os.fsencode(parent)) <= LONGEST_TEMP else "/tmp")
+class HeadOptions(TypedDict):
+    """What the head's process is started with."""
+
+    preload: list[str]  # the modules that it imports once, for all its workers
+    dashboard: bool
+    resources: dict[str, float]  # in place of those that Ray would detect
+    listen: str | None  # the address at which other nodes can join. Without one, all stays on loopback
+    scratch: str  # a private folder, which it removes at its end
+
+
+class HeadInfo(TypedDict):
+    """Where a running head can be reached."""
+
+    address: str
+    dashboard: str | None
 
 
 class EmbeddedCluster:
-    """A head in a process of its own, which ends when its pipe to us closes, also after a SIGKILL.
+    """A Ray head in a process of its own, which ends when its pipe from this process closes, even after a SIGKILL.
 
-    It starts in the background, so that the caller's imports overlap with it.
+    It starts in the background, so that the caller's imports overlap with it. HeadOptions explains the arguments.
     """
 
     def __init__(
@@ -37,34 +48,57 @@ class EmbeddedCluster:
         resources: Mapping[str, float] | None = None,
         listen: str | None = None,
     ) -> None:
-        """Other nodes can join at the address `listen`. Without one, all stays on loopback."""
-        options: dict[str, Any] = {"preload": list(preload), "dashboard": dashboard, "resources": dict(resources or {})}
-        options["listen"], variables = listen, USAGE_ENV if listen else LOOPBACK_ENV
-        self.scratch = options["scratch"] = _private_folder()
-        home = str(Path(__file__).parents[2])  # for a checkout that is not installed
-        paths = [os.environ.get("PYTHONPATH"), None if home.endswith("-packages") else home]
+        self.scratch = _make_private_folder()
+        options = HeadOptions(
+            preload=list(preload),
+            dashboard=dashboard,
+            resources=dict(resources or {}),
+            listen=listen,
+            scratch=self.scratch,
+        )
+        ray_variables = USAGE_ENV if listen else LOOPBACK_ENV
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "orchestrator.cluster.head", json.dumps(options)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            env={**os.environ, **ray_variables, "PYTHONPATH": _python_path()},
             start_new_session=True,  # Ctrl-C is for the driver, which pauses the trials first
             text=True,
         )
-        self._info: dict[str, Any] | None = None
+        self._reply: str | None = None
 
-    def wait(self) -> dict[str, Any]:
-        """Block until the head is up, and give its `address` and `dashboard`."""
-        if self._info is None:
+    def wait(self) -> HeadInfo:
+        """Block until the head is up, and return where it can be reached. Raise SweepError if it did not start."""
+        if self._reply is None:
             assert self._process.stdout is not None
-            self._info = json.loads(self._process.stdout.readline() or '{"error": "its process ended"}')
-        if "error" in self._info:
-            raise SweepError(f"The embedded Ray cluster did not start: {self._info['error']}")
-        return self._info
+            self._reply = self._process.stdout.readline()
+        reply = json.loads(self._reply) if self._reply else {"error": "its process ended"}
+        if "error" in reply:
+            raise SweepError(f"The embedded Ray cluster did not start: {reply['error']}")
+        return HeadInfo(address=reply["address"], dashboard=reply["dashboard"])
 
     def close(self) -> None:
+        """End the cluster, and wait until all its processes are gone."""
         assert self._process.stdin is not None and self._process.stdout is not None
         self._process.stdin.close()
         self._process.wait()
         self._process.stdout.close()
-        shutil.rmtree(self.scratch, ignore_errors=True)  # in case that it was killed
+        shutil.rmtree(self.scratch, ignore_errors=True)  # the head does this too, unless it was killed
+
+
+def _make_private_folder() -> str:
+    """Create a temporary folder whose path is short enough for Ray's sockets."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    os.makedirs(parent, exist_ok=True)
+    if len(os.fsencode(parent)) > MAX_TEMP_PATH_BYTES:
+        parent = "/tmp"
+    return tempfile.mkdtemp(prefix="sweep-", dir=parent)
+
+
+def _python_path() -> str:
+    """Return the head's PYTHONPATH, which adds this package's folder if it is a checkout that may not be installed."""
+    entries = [os.environ.get("PYTHONPATH", "")]
+    package_parent = str(Path(__file__).parents[2])
+    if not package_parent.endswith("-packages"):
+        entries.append(package_parent)
+    return os.pathsep.join(entry for entry in entries if entry)

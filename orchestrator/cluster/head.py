@@ -1,4 +1,7 @@
-"""The process that holds the embedded cluster, and ends all of it when its standard input closes."""
+"""This program holds the embedded cluster, and ends all of it when its standard input closes.
+
+It takes HeadOptions as JSON in its one argument, and prints one line of JSON: a HeadInfo, or an `error`.
+"""
 
 import contextlib
 import json
@@ -9,37 +12,53 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 
 from orchestrator.cluster import hooks
+from orchestrator.cluster.embedded import HeadInfo, HeadOptions
 from orchestrator.cluster.hooks import forkserver
 from orchestrator.core.platforms import adopt_orphans
 
+STDOUT = 1
+STDERR = 2
+
 
 def hide_home(scratch: Path) -> None:
-    """Ray asks cloud metadata addresses where it is, unless HOME holds a cluster config."""
+    """Make `scratch` the HOME, with an empty cluster config in it. The real home is kept in SWEEP_HOME.
+
+    Ray asks cloud metadata addresses where it is, unless HOME holds such a config.
+    """
     home = Path.home()
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & set(os.environ):
-        token = home / ".ray" / "auth_token"  # Ray's usual place, where the driver will look
-        if not token.exists():
-            token.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=token.parent) as draft, contextlib.suppress(FileExistsError):
-                print(secrets.token_hex(32), end="", file=draft, flush=True)
-                os.link(draft.name, token)
-        os.environ["RAY_AUTH_TOKEN_PATH"] = str(token)
+    if "RAY_AUTH_TOKEN" not in os.environ and "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        token_file = home / ".ray" / "auth_token"  # Ray's usual place, where the driver will look
+        if not token_file.exists():
+            _create_token(token_file)
+        os.environ["RAY_AUTH_TOKEN_PATH"] = str(token_file)
     os.environ.update(SWEEP_HOME=str(home), HOME=str(scratch))
 
 
+def _create_token(token_file: Path) -> None:
+    """Write a random token that only this user can read. If two heads do so at once, the first one's stays."""
+    token_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=token_file.parent) as draft, contextlib.suppress(FileExistsError):
+        draft.write(secrets.token_hex(32))
+        draft.flush()
+        os.link(draft.name, token_file)
+
+
 def allotted_cpus() -> int | None:
-    """Within a Slurm job, Ray would count the whole node's."""
-    return int(os.environ["SLURM_CPUS_ON_NODE"]) if "SLURM_CPUS_ON_NODE" in os.environ else None
+    """Return the CPUs that a Slurm job has on this node, or None outside a job. Ray would count the whole node's."""
+    cpus = os.environ.get("SLURM_CPUS_ON_NODE")
+    return None if cpus is None else int(cpus)
 
 
-def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
+def _set_default_variables(options: HeadOptions) -> None:
+    """Set the environment variables that suit a cluster for one sweep, unless the user has set them."""
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
     os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any other program would starve the trials
@@ -50,60 +69,81 @@ def start(options: dict[str, Any], scratch: Path) -> dict[str, Any]:
         os.environ.setdefault("RAY_task_events_report_interval_ms", "0")
         os.environ.setdefault("RAY_enable_metrics_collection", "0")
         os.environ.setdefault("REPORTER_UPDATE_INTERVAL_MS", "3600000")  # each update inspects every worker process
+
+
+def start_cluster(options: HeadOptions, scratch: Path) -> HeadInfo:
+    """Start the fork servers and Ray's head, and return where that can be reached."""
+    _set_default_variables(options)
     if sys.platform == "linux" and os.environ.get("SWEEP_FORK") != "0" and hooks.is_tested():
         forkserver.start(scratch, options["preload"])
+    # Ray is imported only now, since the servers must be forked before any thread exists.
     import ray
 
     from orchestrator.cluster.hooks import patches
 
-    patches.trim_head(options["dashboard"])
+    patches.start_workers_as_forks()
+    patches.skip_unused_services(options["dashboard"])
     hide_home(scratch)
-    resources = options["resources"]
+    custom_resources = dict(options["resources"])
+    cpus = custom_resources.pop("CPU", allotted_cpus())
+    gpus = custom_resources.pop("GPU", None)
+    listen_option = {"_node_ip_address": options["listen"]} if options["listen"] else {}
     context = ray.init(
         address="local",  # a stale address file would capture a bare init
-        num_cpus=resources.pop("CPU", allotted_cpus()),
-        num_gpus=resources.pop("GPU", None),
-        resources=resources,
+        num_cpus=cpus,
+        num_gpus=gpus,
+        resources=custom_resources,
         include_dashboard=options["dashboard"],
         log_to_driver=False,
         logging_level=logging.ERROR,
-        _temp_dir=str(scratch / "r"),  # Ray opens it to all, and its logs hold all that trials print
-        **({"_node_ip_address": options["listen"]} if options["listen"] else {}),
+        # This lies inside a private folder, since Ray opens it to all, and its logs hold all that trials print.
+        _temp_dir=str(scratch / "r"),
+        **listen_option,
     )
-    return {"address": context.address_info["gcs_address"], "dashboard": context.dashboard_url or None}
+    return HeadInfo(address=context.address_info["gcs_address"], dashboard=context.dashboard_url or None)
 
 
-def end(scratch: Path) -> NoReturn:
-    """Nothing in the cluster holds state that the store lacks, so there is nothing to drain."""
+def kill_children_and_exit(scratch: Path) -> NoReturn:
+    """Kill every descendant of this process, remove the scratch folder, and exit.
+
+    Nothing in the cluster holds state that the store lacks, so there is nothing to drain.
+    """
     while children := psutil.Process().children(recursive=True):
         for child in children:
             with contextlib.suppress(psutil.Error):
                 child.kill()
-        with contextlib.suppress(ChildProcessError):
-            os.wait()
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        _reap_children()
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
 
+def _reap_children() -> None:
+    """Wait for one child to end, and then collect all others that have."""
+    with contextlib.suppress(ChildProcessError):
+        ended_pid, _ = os.wait()
+        while ended_pid:
+            ended_pid, _ = os.waitpid(-1, os.WNOHANG)
+
+
 def main() -> None:
-    adopt_orphans()  # so that end() finds them
-    options = json.loads(sys.argv[1])
+    """Start the cluster, tell the driver how that went, and end the cluster once the driver has gone."""
+    adopt_orphans()  # so that they are among the children that are killed at the end
+    options: HeadOptions = json.loads(sys.argv[1])
     scratch = Path(options["scratch"])
-    answer = os.fdopen(os.dup(1), "w")
-    log = os.open(scratch / "head.log", os.O_WRONLY | os.O_CREAT)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    pipe_to_driver = os.fdopen(os.dup(STDOUT), "w")
+    log_file = os.open(scratch / "head.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log_file, STDOUT)
+    os.dup2(log_file, STDERR)
+    reply: Mapping[str, object]
     try:
-        info = start(options, scratch)
+        reply = start_cluster(options, scratch)
     except Exception as error:
-        info = {"error": f"{type(error).__name__}: {error}"}
+        reply = {"error": f"{type(error).__name__}: {error}"}
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver decides when the cluster goes
     with contextlib.suppress(OSError):
-        print(json.dumps(info), file=answer, flush=True)
+        print(json.dumps(reply), file=pipe_to_driver, flush=True)
         sys.stdin.read()
-    end(scratch)
+    kill_children_and_exit(scratch)
 
 
 if __name__ == "__main__":

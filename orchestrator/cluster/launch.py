@@ -8,8 +8,8 @@ import os
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from orchestrator.chains.chain import Chain
 from orchestrator.cluster import hooks, plugins
@@ -24,133 +24,203 @@ from orchestrator.driver.progress import Progress
 from orchestrator.spec.sweep import Spec
 
 if TYPE_CHECKING:
+    from ray.tune import Callback
+
     from orchestrator.cluster.train import RayCluster
 
 log = logging.getLogger(__name__)
+
+EMBEDDED = "local"  # the address that asks for a cluster of our own
+CLOSE_TIMEOUT = 20.0  # seconds for which the worker groups may take to end
+HURRIED_CLOSE_TIMEOUT = 2.0  # after a second interrupt
+_ONE_YEAR = "31536000"  # seconds, for intervals that should never pass
 RAY_ENV = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints its tables whatever the verbosity
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # SIGTERM is a pause, not a crash
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "31536000",  # the pool decides how long a group waits for nodes
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": _ONE_YEAR,  # the pool decides how long a group waits for nodes
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more actor for each slot, where the driver asks once for all
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it would print around the filter for secrets
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "31536000",  # the ledger is what a sweep resumes from
+    "TUNE_GLOBAL_CHECKPOINT_S": _ONE_YEAR,  # the ledger is what a sweep resumes from
     "TUNE_MAX_PENDING_TRIALS_PG": "10000",
     "TUNE_RESULT_BUFFER_LENGTH": "1000",
-    "TUNE_WARN_INSUFFICIENT_RESOURCE_THRESHOLD_S": "31536000",
+    "TUNE_WARN_INSUFFICIENT_RESOURCE_THRESHOLD_S": _ONE_YEAR,
 }
 
 
 def run(
     chain: Chain, address: str | None = None, progress: bool = True, dashboard: bool = False, refresh: bool = False
 ) -> driver_run.Outcome:
-    address, debug, preload = _address(address), logs.DebugLog(), preload_for(chain)
+    """Run the sweeps of a chain on one cluster, and return the outcome.
+
+    Args:
+        address: The cluster's address. By default it is this process's connection, $RAY_ADDRESS or an embedded one.
+        progress: Whether to show the progress on the console.
+        dashboard: Whether an embedded cluster starts Ray's dashboard.
+        refresh: Whether stale trials run again.
+    """
+    address = _choose_address(address)
+    debug_log = logs.DebugLog()
+    preload = preload_for(chain)
     with (
         contextlib.closing(Progress(progress)) as console,
-        logs.capturing(console, debug, Redactor(driver_chain.secrets_of(chain))),
-        _environment(address),
+        logs.capturing(console, debug_log, Redactor(driver_chain.secrets_of(chain))),
+        _ray_environment(address),
         contextlib.closing(_Session(address, dashboard, preload)) as session,
     ):
-        hooks.warn_of_version()
+        hooks.warn_if_untested()
         for stage in chain.stages[1:]:  # their mistakes must not wait until the earlier sweeps have run
             plugins.check(stage.spec)
 
         def connector(spec: Spec) -> driver_run.Connect:
             return functools.partial(session.connect, callbacks=plugins.callbacks(spec))
 
-        return driver_chain.run(chain, connector, plugins.sampler_maker, debug, console, refresh)
+        return driver_chain.run(chain, connector, plugins.sampler_maker, debug_log, console, refresh)
 
 
 @contextlib.contextmanager
 def attached(address: str | None, preload: list[str]) -> Iterator[None]:
-    """Connects this process as `run` would, for several runs and for questions between them."""
-    address = _address(address)
-    with _environment(address), contextlib.ExitStack() as stack:
-        embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(preload))) if address == "local" else None
-        from orchestrator.cluster import connection
+    """Keep this process connected as `run` would connect it, for several runs and for questions between them."""
+    address = _choose_address(address)
+    with _ray_environment(address), contextlib.ExitStack() as stack:
+        embedded = None
+        if address == EMBEDDED:
+            embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(preload)))
+        from orchestrator.cluster import connection  # Ray is imported while the head starts
 
-        stack.enter_context(connection.connected(embedded.wait()["address"] if embedded else address))
+        if embedded:
+            address = embedded.wait()["address"]
+        stack.enter_context(connection.connected(address))
         yield
 
 
 def preload_for(chain: Chain) -> list[str]:
-    """What a head of our own imports once, for all its workers."""
-    specs = [chain.spec, *(stage.spec for stage in chain.stages)]
-    modules = (name for spec in specs for name in spec.cells[0].first.config.preload())
-    return list(dict.fromkeys(["torch", "torch.distributed", *modules]))
+    """Return the modules that an embedded head imports once, for all the workers of a chain."""
+    modules = ["torch", "torch.distributed"]
+    for spec in [chain.spec, *(stage.spec for stage in chain.stages)]:
+        modules += spec.cells[0].first.config.preload()
+    return list(dict.fromkeys(modules))
 
 
 def check_plugins(spec: Spec) -> None:
-    with _environment(_address(None)):
+    """Check the classes that a spec names. If that imports Ray, it does so as a later run would."""
+    with _ray_environment(_choose_address(None)):
         plugins.check(spec)
 
 
-def _address(given: str | None) -> str | None:
-    """None for the connection that this process already has, and `local` for a cluster of our own."""
-    attached = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    return None if attached else given or os.environ.get("RAY_ADDRESS") or "local"
+def _choose_address(given: str | None) -> str | None:
+    """Return the address to connect to, or EMBEDDED, or None for the connection that this process already has."""
+    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    if is_connected:
+        return None
+    return given or os.environ.get("RAY_ADDRESS") or EMBEDDED
 
 
 @contextlib.contextmanager
-def _environment(address: str | None) -> Iterator[None]:
-    """Ray reads some of these when it is imported. They are undone afterwards, since the caller may be a notebook."""
-    variables: Mapping[str, str] = RAY_ENV | (LOOPBACK_ENV if address == "local" else {})
-    before = {name: os.environ.get(name) for name in variables}
+def _ray_environment(address: str | None) -> Iterator[None]:
+    """Set Ray's environment variables, some of which it reads when it is imported.
+
+    They are restored afterwards, since the caller may be a notebook.
+    """
+    variables = RAY_ENV | LOOPBACK_ENV if address == EMBEDDED else RAY_ENV
+    values_before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
         yield
     finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.__setitem__(name, value)
+        for name, value in values_before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 class _Session:
     """The connection and the worker groups, from the first sweep of a chain that has work to the end of the last."""
 
     def __init__(self, address: str | None, dashboard: bool, preload: list[str]) -> None:
-        self._address, self._dashboard, self._preload = address, dashboard, preload
-        self._stack, self._cluster = contextlib.ExitStack(), cast("RayCluster | None", None)
+        self._address = address
+        self._dashboard = dashboard
+        self._preload = preload
+        self._cleanup = contextlib.ExitStack()
+        self._cluster: RayCluster | None = None
 
     def close(self) -> None:
-        self._stack.close()
+        """End the worker groups, the connection and an embedded cluster. A second call does nothing."""
+        self._cleanup.close()
 
     @contextlib.contextmanager
-    def connect(self, driver: Driver, callbacks: list[Any]) -> Iterator[Cluster]:
+    def connect(self, driver: Driver, callbacks: list["Callback"]) -> Iterator[Cluster]:
+        """Yield the cluster for one sweep, while Tune and the gauges follow its ledger. The first call opens it."""
         with contextlib.ExitStack() as stack:
-            if not driver.handover.later:  # now, and not after the wait for the tracker
+            is_last_sweep = not driver.handover.later
+            if is_last_sweep:  # so that the cluster ends now, and not after the wait for the tracker
                 stack.callback(self.close)
             self._driver = driver
-            cluster = self._cluster = self._cluster or self._open()
-            from orchestrator.cluster import connection, tune
+            if not self._cluster:
+                self._cluster = self._open_cluster()
+            cluster = self._cluster
+            from orchestrator.cluster import nodes, tune
             from orchestrator.cluster.callbacks import SpecCallbacks
+            from orchestrator.cluster.gauges import Gauges
 
-            journal, gauges = driver.journal, connection.Gauges(driver.planner)
-            connection.check_store_is_shared(journal.store)
-            cluster.serve(driver.spec, gauges.publish)
-            guarded = [SpecCallbacks(callbacks, journal.store)] if callbacks else []  # with any, Tune imports MLflow
-            follower = tune.TuneFollower(journal.history, cluster.mailbox, guarded)
-            follower.start(cluster.name, tempfile.mkdtemp(dir=cluster.scratch), connection.own_node_resource())
-            stack.callback(follower.finish, hurry=lambda: driver.interrupts() > 1 or cluster.health.lost)
+            journal = driver.journal
+            nodes.check_store_is_shared(journal.store)
+            cluster.serve(driver.spec)
+
+            # The list stays empty if it can, since Tune imports MLflow as soon as it has any callback.
+            tune_callbacks = [SpecCallbacks(callbacks, journal.store)] if callbacks else []
+            follower = tune.TuneFollower(journal.history, cluster.mailbox, tune_callbacks)
+            follower.start(cluster.name, tempfile.mkdtemp(dir=cluster.scratch), nodes.this_node_resource())
+            stack.callback(follower.finish, hurry=lambda: self._is_hurried() or cluster.health.lost)
+
+            gauges = stack.enter_context(contextlib.closing(Gauges(driver.spec.settings.name, journal.history)))
             journal.listeners += [follower.follow, gauges.follow]
+            gauges.start()
             yield cluster
 
-    def _open(self) -> "RayCluster":
-        stack, address, embedded, handover = self._stack, self._address, None, self._driver.handover
-        if address == "local":
-            embedded = stack.enter_context(contextlib.closing(EmbeddedCluster(self._preload, self._dashboard)))
+    def _is_hurried(self) -> bool:
+        """Tell whether the user has interrupted twice, and so wants the run to end at once."""
+        return self._driver.interrupts() > 1
+
+    def _open_cluster(self) -> "RayCluster":
+        """Connect to Ray, after starting an embedded cluster if one is wanted, and start the mailbox."""
+        cleanup = self._cleanup
+        handover = self._driver.handover
+        embedded = None
+        if self._address == EMBEDDED:
+            embedded = cleanup.enter_context(contextlib.closing(EmbeddedCluster(self._preload, self._dashboard)))
         from orchestrator.cluster import connection, train, tune  # noqa: F401 (imported while the head starts)
 
-        hooks.warn_of_misfits()
+        hooks.warn_of_missing_names()
+        address = self._address
         if embedded:
-            address = embedded.wait()["address"]
-            if embedded.wait()["dashboard"]:
-                log.info(f"Ray dashboard: http://{embedded.wait()['dashboard']}")
-        stack.enter_context(connection.connected(address))
-        within = embedded.scratch if embedded else None  # which goes also when this process is killed
-        scratch = stack.enter_context(tempfile.TemporaryDirectory("", "sweep-", within, ignore_cleanup_errors=True))
-        gc.freeze()  # every slot waits while the collector walks Ray's modules and the spec's cells
-        stack.callback(gc.unfreeze)
-        cluster = train.RayCluster(handover.events, embedded is not None, scratch, f"sweep-{uuid.uuid4().hex[:8]}")
-        stack.callback(lambda: cluster.close(2 if self._driver.interrupts() > 1 else 20))
-        stack.callback(lambda: None if cluster.health.lost else handover.close())
+            head = embedded.wait()
+            address = head["address"]
+            if head["dashboard"]:
+                log.info(f"Ray dashboard: http://{head['dashboard']}")
+        cleanup.enter_context(connection.connected(address))
+
+        # An embedded head removes its own folder even when this process is killed.
+        scratch_parent = embedded.scratch if embedded else None
+        scratch_folder = tempfile.TemporaryDirectory(prefix="sweep-", dir=scratch_parent, ignore_cleanup_errors=True)
+        scratch = cleanup.enter_context(scratch_folder)
+        gc.freeze()  # every slot would wait while the collector walks Ray's modules and the spec's cells
+        cleanup.callback(gc.unfreeze)
+        cluster = train.RayCluster(
+            events=handover.events,
+            embedded=embedded is not None,
+            scratch=scratch,
+            name=f"sweep-{uuid.uuid4().hex[:8]}",
+        )
+
+        def close_cluster() -> None:
+            cluster.close(HURRIED_CLOSE_TIMEOUT if self._is_hurried() else CLOSE_TIMEOUT)
+
+        def close_groups() -> None:
+            if not cluster.health.lost:
+                handover.close()
+
+        cleanup.callback(close_cluster)
+        cleanup.callback(close_groups)  # this runs first
         return cluster

@@ -1,21 +1,16 @@
-"""A Train worker: it joins its group, and then talks to the driver through the mailbox."""
+"""Connects a Train worker to the driver, through the mailbox."""
 
 import contextlib
 import dataclasses
-import importlib
-import os
-import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import ray
-import ray.train
+from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.cluster.hooks import sessions
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import (
     Action,
@@ -35,161 +30,192 @@ from orchestrator.core.messages import (
 )
 from orchestrator.core.records import Checkpoint, Imported, Log, Params, Warned
 from orchestrator.core.redaction import Redactor
-from orchestrator.store.backends.files import LONGEST_OUTAGE, open_files
+from orchestrator.store.backends.factory import open_files
+from orchestrator.store.backends.protocol import LONGEST_OUTAGE
 from orchestrator.store.cache import SharedCache
-from orchestrator.training.devices import DEVICES
 from orchestrator.trial.ranks import Ranks
 from orchestrator.trial.reporter import TrialStopped
-from orchestrator.worker.output import TrialOutput
-from orchestrator.worker.process_group import Member, Peer
-from orchestrator.worker.runner import Worker
-from orchestrator.worker.stacks import StackFile
 
-FLUSH_EVERY = 0.25
-MOST_UNANSWERED = 2000  # logs and reports, after which the trial waits for the driver
-
-
-def serve(mailbox: Any, group: int, device: str, preload: list[str], launches: bool) -> None:
-    # Ray adds the folder of the driver's script, and there our `data` would hide the user's.
-    sys.path[:] = [entry for entry in sys.path if not os.path.isfile(os.path.join(entry, "core", "usercode.py"))]
-    output, train, runtime = TrialOutput(), ray.train.get_context(), ray.get_runtime_context()
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    sessions.install()
-    rank, size, asked = train.get_world_rank(), train.get_world_size(), DEVICES[device]
-    own = [str(item) for item in runtime.get_accelerator_ids().get(asked.resource, [])]
-
-    def join(me: Peer) -> list[Peer]:
-        return ray.get(mailbox.join.remote(group, rank, size, runtime.current_actor, me)) or sys.exit()
-
-    stacks = StackFile()
-    me = Peer(runtime.get_node_id(), ray.util.get_node_ip_address(), own, stack_file=stacks.path)
-    member = Member(rank, size, me, asked, join, launches)
-    for module in preload:
-        with contextlib.suppress(ImportError):  # the trial will report it
-            importlib.import_module(module)
-    link = MailboxLink(mailbox, group, member.ranks)
-    worker = Worker(member, link, output, stacks)
-    link.pulse = worker.pulse
-    ready = GroupReady(group, member.kind.name, member.kind.description(), member.kind.has_bf16(), member.nodes)
-    while assignment := link.take(ready):
-        worker.work(assignment)
-
-
-def _build_entry(store: str, folder: str | None, key: str, build: Callable[[Path], None]) -> None:
-    SharedCache(open_files(store, patience=LONGEST_OUTAGE), folder).entry(key, build)
+FLUSH_EVERY = 0.25  # seconds between two batches
+PUBLISH_POSITION_EVERY = 2.0  # seconds
+MAX_UNANSWERED = 2000  # logs and reports, after which the trial waits for the driver
 
 
 class MailboxLink:
-    """Logs, and reports that need no answer, are sent in batches by a side thread, which also hears of stops."""
+    """A worker's `Link` on Ray.
 
-    def __init__(self, mailbox: Any, group: int, ranks: Ranks) -> None:
-        self._mailbox, self._group, self._ranks = mailbox, group, ranks
-        self._lock = threading.Lock()  # held while posting, because calls to an async actor may overtake
+    Logs, and reports that need no answer, are sent in batches by a side thread, which also listens for notices.
+
+    Attributes:
+        pulse: A function whose value changes whenever the trial does something. The owner sets it.
+    """
+
+    def __init__(self, mailbox: ActorHandle, group: int, ranks: Ranks) -> None:
+        self.pulse: Callable[[], object] = lambda: False
+        self._mailbox = mailbox
+        self._group = group
+        self._ranks = ranks
+        self._lock = threading.Lock()  # held while posting, because calls to an async actor may overtake each other
+        self._assignment = Assignment("")
+        self._redact = Redactor({})
+        self._assignments_taken = 0
+        self._requested_assignment: ray.ObjectRef | None = None  # the end of an attempt asks for the next at once
         self._notice: Notice | None = None
-        self._assignment, self._redact, self._waiting = Assignment(""), Redactor({}), list[Message]()
-        self._taken, self._next, self._unanswered = 0, None, 0
-        self.pulse: Callable[[], object] = bool
-        self._last_pulse, self._posted_at = object(), 0.0
-        threading.Thread(target=self._attend, name="link", daemon=True).start()
+        self._batch: list[Message] = []
+        self._unanswered = 0
+        self._last_pulse = object()
+        self._last_post_time = 0.0
+        threading.Thread(target=self._listen_and_flush, name="link", daemon=True).start()
 
-    def take(self, ready: GroupReady) -> Assignment | None:
-        """Waits for the next assignment. None ends the worker."""
-        asked = self._next or self._mailbox.take.remote(self._group, self._taken, None if self._taken else ready)
-        assignment: Assignment | None = ray.get(asked)
+    def next_assignment(self, ready: GroupReady) -> Assignment | None:
+        """Wait for the next assignment, or return None if the group is closed. The first call also sends `ready`."""
+        request = self._requested_assignment
+        if request is None:
+            news = None if self._assignments_taken else ready
+            request = self._mailbox.take.remote(self._group, self._assignments_taken, news)
+        assignment: Assignment | None = ray.get(request)
         with self._lock:
-            self._taken, self._next, self._waiting = self._taken + 1, None, []
+            self._assignments_taken += 1
+            self._requested_assignment = None
+            self._batch = []
             if assignment:
-                self._assignment, self._redact = assignment, Redactor(assignment.environment.secrets)
+                self._assignment = assignment
+                self._redact = Redactor(assignment.environment.secrets)
         return assignment
 
-    def _attend(self) -> None:
-        with contextlib.suppress(ray.exceptions.RayError):
-            while True:
-                heard, published = self._mailbox.listen.remote(self._group, self._notice), 0.0
-                while not ray.wait([heard], timeout=FLUSH_EVERY)[0]:
-                    self._post(*self._sign_of_life())
-                    if time.monotonic() - published > 2:
-                        published = time.monotonic()
-                        self._ranks.publish_position()
-                if not (notice := ray.get(heard)):
-                    return
-                self._notice = notice
-
-    def _sign_of_life(self) -> list[Alive]:
-        if time.monotonic() - self._posted_at < self._assignment.options.pulse_every or not self._taken:
-            return []
-        before, self._last_pulse = self._last_pulse, self.pulse()
-        return [Alive()] * (before != self._last_pulse)
-
-    def _post(self, *messages: Message) -> Any:
-        with self._lock:
-            if not (batch := [*map(self._clean, (*self._waiting, *messages))]):
-                return None
-            posted, self._waiting = Posted(self._assignment.attempt_id, batch), []
-            self._posted_at, self._unanswered = time.monotonic(), 0 if posted.waits else self._unanswered
-            if not isinstance(batch[-1], AttemptEnded):
-                return ray.get(self._mailbox.post.remote(self._group, posted))
-            self._next = self._mailbox.take.remote(self._group, self._taken, posted)  # one call for both
-            return None
-
-    def _clean(self, message: Message) -> Message:
-        """The names of the objective and of files stay as they are, since both are looked up by name."""
-        if isinstance(message, Warned | RunWarning | Cancelled | Failed):
-            return dataclasses.replace(message, text=self._redact(message.text))
-        if isinstance(message, AttemptEnded) and message.returned:
-            message.returned = self._redact(message.returned)
-        if isinstance(message, WroteOutside):
-            message.path = self._redact(message.path)
-        if isinstance(message, Params):
-            message.values = {self._redact(name): self._redact(value) for name, value in message.values.items()}
-        if self._redact and isinstance(message, Reported | Log):
-            record = message.report if isinstance(message, Reported) else message
-            record.metrics = self._renamed(record.metrics)
-        if self._redact and isinstance(message, Checkpoint) and (unreported := message.reader_state.get("unreported")):
-            message.reader_state = message.reader_state | {"unreported": [(x, self._renamed(y)) for x, y in unreported]}
-        return message
-
-    def _renamed(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return {
-            x if x in self._assignment.judging.objectives else self._redact(x): value for x, value in metrics.items()
-        }
-
     def tell(self, message: Message) -> None:
-        if isinstance(message, Reported | Log) or (isinstance(message, Imported) and self._ranks.rank == 0):
-            with self._lock:
-                self._waiting.append(message)
-                self._unanswered += self._ranks.rank == 0
-            if self._unanswered >= MOST_UNANSWERED:
-                self._post(SyncRequest())
-        else:
+        """Send a message, or add it to the next batch if it is of a frequent kind."""
+        is_first_rank = self._ranks.rank == 0
+        may_wait = isinstance(message, Reported | Log) or (isinstance(message, Imported) and is_first_rank)
+        if not may_wait:
             self._post(message)
+            return
+        with self._lock:
+            self._batch.append(message)
+            if is_first_rank:
+                self._unanswered += 1
+        if self._unanswered >= MAX_UNANSWERED:
+            self._post(SyncRequest())
 
     def ask(self, message: Reported | SyncRequest) -> Answer:
-        if not (answer := self._post(message)):
+        answer = self._post(message)
+        if not answer:  # the group was closed
             raise TrialStopped
         return answer
 
-    def _own_notice(self) -> Notice:
-        notice = self._notice
-        return notice if notice and notice.attempt_id == self._assignment.attempt_id else Notice()
-
     def notice(self) -> Action:
-        return self._own_notice().action
+        return self._current_notice().action
 
     def forks(self) -> frozenset[int]:
-        return self._own_notice().forks
+        return self._current_notice().forks
 
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
-        if (packages := self._assignment.storage.prepare_with) is not None and not cache.has(key):
-            # This worker's CPU is idle meanwhile, and the inputs are on its node.
-            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-            task = ray.remote(num_cpus=0, runtime_env={"pip": packages} if packages else {}, scheduling_strategy=here)
-            try:
-                ray.get(
-                    task(_build_entry).remote(
-                        self._assignment.storage.store, self._assignment.storage.cache_folder, key, build
-                    )
-                )
-            except ray.exceptions.RayTaskError as error:
-                raise error.cause from None
+        """Return an entry of the cache. If the trial names packages to prepare its data with, a Ray task builds it."""
+        packages = self._assignment.storage.prepare_with
+        if packages is not None and not cache.has(key):
+            self._build_in_task(key, build, runtime_env={"pip": packages} if packages else {})
         return cache.entry(key, build)
+
+    def _build_in_task(self, key: str, build: Callable[[Path], None], runtime_env: Mapping[str, object]) -> None:
+        """Build a cache entry in another process on this node, where the inputs are and this worker's CPU is idle."""
+        storage = self._assignment.storage
+        this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        task = ray.remote(num_cpus=0, runtime_env=runtime_env, scheduling_strategy=this_node)(_build_entry)
+        try:
+            ray.get(task.remote(storage.store, storage.cache_folder, key, build))
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+
+    def _current_notice(self) -> Notice:
+        """Return the latest notice if it is meant for the running attempt, and an empty one otherwise."""
+        notice = self._notice
+        if notice and notice.attempt_id == self._assignment.attempt_id:
+            return notice
+        return Notice()
+
+    # The side thread
+
+    def _listen_and_flush(self) -> None:
+        """Take in each new notice until the group is closed."""
+        with contextlib.suppress(ray.exceptions.RayError):
+            while notice := self._wait_for_notice():
+                self._notice = notice
+
+    def _wait_for_notice(self) -> Notice | None:
+        """Return the next notice. Meanwhile send the batches, and tell the other ranks how far this one has come."""
+        request = self._mailbox.listen.remote(self._group, self._notice)
+        position_published = 0.0
+        while True:
+            arrived, _ = ray.wait([request], timeout=FLUSH_EVERY)
+            if arrived:
+                return ray.get(request)
+            self._post(*self._sign_of_life())
+            if time.monotonic() - position_published > PUBLISH_POSITION_EVERY:
+                position_published = time.monotonic()
+                self._ranks.publish_position()
+
+    def _sign_of_life(self) -> list[Alive]:
+        """Return an Alive message if the trial has posted nothing for a while but has been active, and else none."""
+        has_posted_lately = time.monotonic() - self._last_post_time < self._assignment.options.pulse_every
+        if has_posted_lately or not self._assignments_taken:
+            return []
+        previous_pulse = self._last_pulse
+        self._last_pulse = self.pulse()
+        return [Alive()] if self._last_pulse != previous_pulse else []
+
+    # Posting
+
+    def _post(self, *messages: Message) -> Answer | None:
+        """Send the batch and then these messages. Return the driver's answer, if the last message waits for one."""
+        with self._lock:
+            outgoing = [self._without_secrets(message) for message in (*self._batch, *messages)]
+            if not outgoing:
+                return None
+            self._batch = []
+            self._last_post_time = time.monotonic()
+            posted = Posted(attempt_id=self._assignment.attempt_id, messages=outgoing)
+            if posted.waits:
+                self._unanswered = 0
+            if isinstance(outgoing[-1], AttemptEnded):  # one call both posts this and asks for the next assignment
+                self._requested_assignment = self._mailbox.take.remote(self._group, self._assignments_taken, posted)
+                return None
+            return ray.get(self._mailbox.post.remote(self._group, posted))
+
+    def _without_secrets(self, message: Message) -> Message:
+        """Return a message with the spec's secrets hidden. It may be the same object, changed in place.
+
+        The names of the objectives and of files stay as they are, since both are looked up by name.
+        """
+        redact = self._redact
+        if isinstance(message, Warned | RunWarning | Cancelled | Failed):
+            return dataclasses.replace(message, text=redact(message.text))
+        if isinstance(message, AttemptEnded) and message.returned:
+            message.returned = redact(message.returned)
+        elif isinstance(message, WroteOutside):
+            message.path = redact(message.path)
+        elif isinstance(message, Params):
+            message.values = {redact(name): redact(value) for name, value in message.values.items()}
+        elif redact:  # it is false without secrets, which spares the frequent messages
+            self._redact_metric_names(message)
+        return message
+
+    def _redact_metric_names(self, message: Message) -> None:
+        if isinstance(message, Reported):
+            message.report.metrics = self._with_redacted_names(message.report.metrics)
+        elif isinstance(message, Log):
+            message.metrics = self._with_redacted_names(message.metrics)
+        elif isinstance(message, Checkpoint) and message.reader_state.get("unreported"):
+            unreported = [
+                (step, self._with_redacted_names(metrics)) for step, metrics in message.reader_state["unreported"]
+            ]
+            message.reader_state = message.reader_state | {"unreported": unreported}
+
+    def _with_redacted_names(self, metrics: dict[str, float]) -> dict[str, float]:
+        objectives = self._assignment.judging.objectives
+        return {name if name in objectives else self._redact(name): value for name, value in metrics.items()}
+
+
+def _build_entry(store: str, cache_folder: str | None, key: str, build: Callable[[Path], None]) -> None:
+    """Build an entry of a store's cache. This runs as a Ray task."""
+    cache = SharedCache(open_files(store, patience=LONGEST_OUTAGE), cache_folder)
+    cache.entry(key, build)

@@ -1,17 +1,22 @@
-"""The actor between the driver and the worker groups. It also holds the results that Tune's trials have yet to take."""
+"""Defines the actor between the driver and the worker groups. It also holds the results for Tune's trials."""
 
 import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import ray
+from ray.actor import ActorHandle
 
-from orchestrator.cluster import hooks
+from orchestrator.cluster.hooks import queries
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import Answer, AttemptEnded, GroupClosed, GroupEvent, GroupReady, Notice, Posted
+
+if TYPE_CHECKING:
+    from orchestrator.cluster.tune_trainable import TuneResult
+    from orchestrator.worker.process_group import Peer
 
 PING_TIMEOUT = 5.0
 Item = TypeVar("Item")
@@ -19,130 +24,176 @@ Item = TypeVar("Item")
 
 class _Queue(asyncio.Queue, Generic[Item]):
     async def get_all(self) -> list[Item]:
-        return [await self.get(), *(self.get_nowait() for _ in range(self.qsize()))]
+        """Wait for an item, and return it with all that are queued behind it."""
+        items = [await self.get()]
+        while not self.empty():
+            items.append(self.get_nowait())
+        return items
 
 
 @dataclass
 class _Channel:
-    """To one worker group."""
+    """What the mailbox knows of one worker group. Whoever changes a field that others wait for calls `wake_waiters`."""
 
-    peers: dict[int, Any] = field(default_factory=dict)
-    workers: list[Any] = field(default_factory=list)
-    controller: Any = None
-    ready: int = 0
-    assigned: int = 0
-    assignment: Assignment | None = None
+    peers: dict[int, "Peer"] = field(default_factory=dict)  # by rank
+    workers: list[ActorHandle] = field(default_factory=list)
+    controller: "ActorHandle | None" = None  # of its Train run
+    ready_ranks: int = 0
+    assignment_count: int = 0
+    assignment: Assignment | None = None  # the latest
     answer: Answer | None = None
     notice: Notice | None = None
     closed: bool = False
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def update(self, **fields: Any) -> None:
-        vars(self).update(fields)
-        self.changed.set()
-        self.changed = asyncio.Event()
+    def wake_waiters(self) -> None:
+        """Let all callers of `wait_until` test their conditions again."""
+        self._changed.set()
+        self._changed = asyncio.Event()
 
-    async def until(self, condition: Callable[[], object]) -> bool:
-        """False if the group was closed."""
-        while not (self.closed or condition()):
-            await self.changed.wait()
+    async def wait_until(self, condition: Callable[[], object]) -> bool:
+        """Wait until the condition holds and return True, or until the group is closed and return False."""
+        while not self.closed and not condition():
+            await self._changed.wait()
         return not self.closed
+
+    async def are_all_workers_alive(self) -> bool:
+        pings = [queries.ping(worker) for worker in self.workers]
+        try:
+            await asyncio.wait_for(asyncio.gather(*pings), PING_TIMEOUT)
+        except (ray.exceptions.RayError, TimeoutError):
+            return False
+        return True
 
 
 class Mailbox:
+    """An async actor in which each side leaves messages, and waits for those of the other side."""
+
     def __init__(self) -> None:
-        self._channels: dict[int, _Channel] = defaultdict(_Channel)
-        self._events: _Queue[GroupEvent] = _Queue()
-        self._results: dict[str, _Queue[Any]] = defaultdict(_Queue)
+        self._channels: dict[int, _Channel] = defaultdict(_Channel)  # by group
+        self._events: _Queue[GroupEvent] = _Queue()  # for the driver
+        self._tune_results: dict[str, _Queue[TuneResult]] = defaultdict(_Queue)  # by the attempt's name
 
-    # Called by a group's processes. Each gives None once the group is closed.
+    # Called by a group's processes. Each returns None once the group is closed.
 
-    async def enlist(self, group: int, controller: Any) -> None:
-        self._channels[group].controller = controller
-        if self._channels[group].closed:
+    async def register_controller(self, group: int, controller: ActorHandle) -> None:
+        """Note the controller of a group's Train run, and abort that run if the group has been closed already."""
+        channel = self._channels[group]
+        channel.controller = controller
+        if channel.closed:
             controller.abort.remote()
 
-    async def join(self, group: int, rank: int, size: int, worker: Any, peer: Item) -> list[Item] | None:
-        """Every rank's `peer`, once all have come."""
+    async def join(self, group: int, rank: int, size: int, worker: ActorHandle, peer: "Peer") -> "list[Peer] | None":
+        """Wait until all `size` ranks have joined, and return their peers in the order of the ranks."""
         channel = self._channels[group]
-        channel.update(peers=channel.peers | {rank: peer}, workers=[*channel.workers, worker])
-        together = await channel.until(lambda: len(channel.peers) == size)
-        return [channel.peers[index] for index in range(size)] if together else None
+        channel.peers[rank] = peer
+        channel.workers.append(worker)
+        channel.wake_waiters()
+        if not await channel.wait_until(lambda: len(channel.peers) == size):
+            return None
+        return [channel.peers[index] for index in range(size)]
 
     async def take(self, group: int, count: int, news: GroupReady | Posted | None = None) -> Assignment | None:
-        """The assignment after the first `count`. A rank says here that it is ready, or how its last attempt ended."""
+        """Wait for the assignment that follows the first `count`, and return it.
+
+        With `news`, a rank says in the same call that it is ready, or how its last attempt ended.
+        """
         channel = self._channels[group]
         if isinstance(news, Posted):
             await self.post(group, news)
         elif news:
-            channel.ready += 1
-            if channel.ready == len(channel.peers) and not channel.closed:
+            channel.ready_ranks += 1
+            if channel.ready_ranks == len(channel.peers) and not channel.closed:
                 self._events.put_nowait(news)
-        return channel.assignment if await channel.until(lambda: channel.assigned > count) else None
+        if not await channel.wait_until(lambda: channel.assignment_count > count):
+            return None
+        return channel.assignment
 
     async def post(self, group: int, posted: Posted) -> Answer | None:
-        """When the last message waits for an answer, so does this."""
-        channel, last = self._channels[group], posted.messages[-1]
-        if isinstance(last, AttemptEnded) and last.group_broken and not await self._all_alive(channel):
+        """Pass messages on to the driver. If the last one waits for an answer, wait for that and return it."""
+        channel = self._channels[group]
+        last = posted.messages[-1]
+        if isinstance(last, AttemptEnded) and last.group_broken and not await channel.are_all_workers_alive():
             last.lost = "a worker process died"
         if not channel.closed:
             self._events.put_nowait(posted)
         if not posted.waits:
             return None
         channel.answer = None
-        return channel.answer if await channel.until(lambda: channel.answer) else None
+        if not await channel.wait_until(lambda: channel.answer):
+            return None
+        return channel.answer
 
     async def listen(self, group: int, known: Notice | None) -> Notice | None:
+        """Wait until the group's notice differs from the known one, and return it."""
         channel = self._channels[group]
-        return channel.notice if await channel.until(lambda: channel.notice != known) else None
-
-    async def _all_alive(self, channel: _Channel) -> bool:
-        try:
-            await asyncio.wait_for(asyncio.gather(*(hooks.ping(x) for x in channel.workers)), PING_TIMEOUT)
-        except (ray.exceptions.RayError, TimeoutError):
-            return False
-        return True
+        if not await channel.wait_until(lambda: channel.notice != known):
+            return None
+        return channel.notice
 
     # Called by the driver
 
     async def receive(self) -> list[GroupEvent]:
+        """Wait for an event from any group, and return all that have come."""
         return await self._events.get_all()
 
     async def assign(self, group: int, assignment: Assignment) -> None:
-        self._channels[group].update(assignment=assignment, assigned=self._channels[group].assigned + 1)
+        """Give a group its next assignment."""
+        channel = self._channels[group]
+        channel.assignment = assignment
+        channel.assignment_count += 1
+        channel.wake_waiters()
 
     async def answer(self, group: int, answer: Answer) -> None:
-        self._channels[group].update(answer=answer)
+        """Answer the message on which a group waits."""
+        channel = self._channels[group]
+        channel.answer = answer
+        channel.wake_waiters()
 
     async def notify(self, group: int, notice: Notice) -> None:
-        """One that overtakes another for the same attempt must not undo it."""
-        if (known := self._channels[group].notice) and known.attempt_id == notice.attempt_id:
-            notice = Notice(known.attempt_id, notice.action or known.action, notice.forks | known.forks)
-        self._channels[group].update(notice=notice)
+        """Give a group a notice. It is merged with any for the same attempt, since calls may overtake each other."""
+        channel = self._channels[group]
+        known = channel.notice
+        if known and known.attempt_id == notice.attempt_id:
+            notice = Notice(
+                attempt_id=known.attempt_id,
+                action=notice.action or known.action,  # CONTINUE is false, so it never undoes a stop or a pause
+                forks=notice.forks | known.forks,
+            )
+        channel.notice = notice
+        channel.wake_waiters()
 
-    async def peers(self, group: int) -> dict[int, Any]:
+    async def peers(self, group: int) -> "dict[int, Peer]":
+        """Return the peers that have joined a group, by rank."""
         return self._channels[group].peers
 
     async def close(self, event: GroupClosed) -> None:
-        """Aborting the controller also withdraws the request for nodes of a group that was never placed."""
+        """End a group's processes, and pass the event on as the group's last. A second call does nothing."""
         channel = self._channels[event.group]
-        if not channel.closed:
-            self._events.put_nowait(event)
-            for worker in channel.workers:
-                with contextlib.suppress(ValueError, ray.exceptions.RayError):
-                    ray.kill(worker)
-            if channel.controller:
-                channel.controller.abort.remote()
-            channel.update(closed=True, assignment=None, workers=[], controller=None)
+        if channel.closed:
+            return
+        self._events.put_nowait(event)
+        for worker in channel.workers:
+            with contextlib.suppress(ValueError, ray.exceptions.RayError):
+                ray.kill(worker)
+        if channel.controller:  # this also withdraws the request for nodes of a group that was never placed
+            channel.controller.abort.remote()
+        channel.closed = True
+        channel.assignment = None
+        channel.workers = []
+        channel.controller = None
+        channel.wake_waiters()
 
     # Called by Tune
 
-    async def publish(self, results: list[tuple[str, list[Any]]]) -> None:
-        for attempt, items in results:
-            for item in items:
-                self._results[attempt].put_nowait(item)
+    async def publish(self, results: "list[tuple[str, list[TuneResult]]]") -> None:
+        """Leave results for the actors of Tune's trials. Each list comes with the name of its attempt."""
+        for attempt_name, attempt_results in results:
+            for result in attempt_results:
+                self._tune_results[attempt_name].put_nowait(result)
 
-    async def collect(self, attempt: str) -> list[Any]:
-        results = await self._results[attempt].get_all()
-        del self._results[attempt]
+    async def collect(self, attempt_name: str) -> "list[TuneResult]":
+        """Wait for a result of an attempt, and return all that it has."""
+        results = await self._tune_results[attempt_name].get_all()
+        del self._tune_results[attempt_name]
         return results

@@ -6,7 +6,7 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.core import usercode
 from orchestrator.core.errors import SpecError
@@ -19,76 +19,124 @@ from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Cell
 from orchestrator.spec.sweep import Spec
 
-
-def _find(path: str, folder: Path) -> type:
-    """What is imported from the user's folders may hide nothing that is installed."""
-    file, _, name = path.rpartition(":")
-    before = list(sys.path)
-    sys.path += [str(folder), str(Path.cwd())]
-    try:
-        found = usercode.load(f"{locate(file, folder)}:{name}") if file.endswith(".py") else pkgutil.resolve_name(path)
-    finally:
-        sys.path[:] = dict.fromkeys([*before, *sys.path])
-    if not isinstance(found, type):
-        raise TypeError("it is not a class")
-    return found
+if TYPE_CHECKING:
+    from ray.tune import Callback
 
 
-def _build(kind: type, args: dict[str, Any], folder: Path, really: bool = True) -> Any:
-    """Without `really`, it only finds the classes and checks the names of their arguments."""
+def callbacks(spec: Spec, build: bool = True) -> list["Callback"]:
+    """Check the spec's Tune callbacks, and return instances of them.
 
-    def built(value: Any) -> Any:
-        if isinstance(value, dict) and "class" in value and value.keys() <= {"class", "args"}:
-            return _build(_find(value["class"], folder), value.get("args", {}), folder, really)
-        return value
+    Without `build` the list is empty. A plan does not build them, since one may open files or connections.
+    """
+    if not spec.settings.tune.callbacks:
+        return []
+    from ray.tune import Callback
 
-    return (kind if really else inspect.signature(kind).bind)(**{name: built(value) for name, value in args.items()})
-
-
-@contextlib.contextmanager
-def _blaming(spec: Spec, key: str, plugin: Plugin) -> Iterator[Path]:
-    """Gives the folder of the file that names the class. Any error inside becomes a mistake at that line."""
-    origin = spec.document.settings[next(x for x in spec.document.settings if x in (key, f"{key}.class"))].origin
-    try:
-        yield origin.folder
-    except Exception as error:
-        raise SpecError(Redactor(spec.secrets)(f"{key}: {plugin.path} cannot be used: {error}"), origin) from None
-
-
-def callbacks(spec: Spec, build: bool = True) -> list[Any]:
-    """A plan does not build them, since one may open files or connections."""
-    built = []
+    instances = []
     for plugin in spec.settings.tune.callbacks:
-        from ray.tune import Callback
-
-        with _blaming(spec, "tune.callbacks", plugin) as folder:
-            if not issubclass(kind := _find(plugin.path, folder), Callback):
+        with _as_spec_error(spec, "tune.callbacks", plugin) as folder:
+            callback_class = _import_class(plugin.path, folder)
+            if not issubclass(callback_class, Callback):
                 raise TypeError("it is not a subclass of ray.tune.Callback")
-            _build(kind, plugin.args, folder, really=False)
-            built += [_build(kind, plugin.args, folder)] if build else []
-    return built
+            _check_arguments(callback_class, plugin.args, folder)
+            if build:
+                instances.append(_instantiate(callback_class, plugin.args, folder))
+    return instances
 
 
 def sampler_maker(spec: Spec) -> MakeSampler:
-    """A class is tried on the first searched cell, so that a mistake surfaces before anything is rented."""
+    """Return the function that makes each cell's sampler.
+
+    A class that the spec names is tried on the first searched cell, so that a mistake shows before anything is rented.
+    """
     plugin = spec.settings.search.sampler
     if isinstance(plugin, str):
         return named_sampler
-    with _blaming(spec, "search.sampler", plugin) as folder:
-        kind, adapter, redact = _find(plugin.path, folder), OptunaSampler, Redactor(spec.secrets)
-        if not hasattr(kind, "sample_independent"):
-            from orchestrator.cluster.searcher import TuneSearcher as adapter  # type: ignore[assignment]
+    with _as_spec_error(spec, "search.sampler", plugin) as folder:
+        sampler_class = _import_class(plugin.path, folder)
+        adapter = _adapter_for(sampler_class)
+        redact = Redactor(spec.secrets)
 
-        def make(cell: Cell, settings: Settings) -> CustomSampler:
-            return adapter(cell, settings, kind, lambda **more: _build(kind, plugin.args | more, folder), redact)
+        def build_instance(**more_args: object) -> object:
+            return _instantiate(sampler_class, plugin.args | more_args, folder)
 
-        if cell := next((planned.cell for planned in spec.cells if planned.cell.searched), None):
-            (sampler := make(cell, spec.settings)).begin({})
-            if adapter is OptunaSampler:  # it sees the space only now. A searcher's point may cost a service's quota
+        def make_sampler(cell: Cell, settings: Settings) -> CustomSampler:
+            return adapter(cell, settings, sampler_class, build_instance, redact)
+
+        searched_cell = next((planned.cell for planned in spec.cells if planned.cell.searched), None)
+        if searched_cell:
+            sampler = make_sampler(searched_cell, spec.settings)
+            sampler.begin({})
+            # An Optuna sampler sees the space only at its first point. A searcher's point may cost a service's quota.
+            if adapter is OptunaSampler:
                 sampler.suggest()
-    return make
+    return make_sampler
 
 
 def check(spec: Spec) -> None:
+    """Raise SpecError if a callback or a sampler that the spec names cannot be used."""
     callbacks(spec, build=False)
     sampler_maker(spec)
+
+
+def _adapter_for(sampler_class: type) -> type[CustomSampler]:
+    """Return the adapter for an Optuna sampler, which is known by a method, or else for a Tune searcher."""
+    if hasattr(sampler_class, "sample_independent"):
+        return OptunaSampler
+    from orchestrator.cluster.searcher import TuneSearcher  # it imports Ray
+
+    return TuneSearcher
+
+
+@contextlib.contextmanager
+def _as_spec_error(spec: Spec, key: str, plugin: Plugin) -> Iterator[Path]:
+    """Turn any error into a SpecError at the line that names the plugin. Yield the folder of that line's file."""
+    settings = spec.document.settings
+    written_key = next(name for name in settings if name in (key, f"{key}.class"))
+    origin = settings[written_key].origin
+    try:
+        yield origin.folder
+    except Exception as error:
+        redact = Redactor(spec.secrets)
+        raise SpecError(redact(f"{key}: {plugin.path} cannot be used: {error}"), origin) from None
+
+
+def _import_class(path: str, folder: Path) -> type:
+    """Return the class that `file.py:Name` or a dotted name stands for.
+
+    The user's folders go last on `sys.path`, so that nothing in them hides an installed package.
+    """
+    file, _, name = path.rpartition(":")
+    path_before = list(sys.path)
+    sys.path += [str(folder), str(Path.cwd())]
+    try:
+        is_file = file.endswith(".py")
+        imported = usercode.load(f"{locate(file, folder)}:{name}") if is_file else pkgutil.resolve_name(path)
+    finally:
+        sys.path[:] = dict.fromkeys([*path_before, *sys.path])  # also what the import has added goes last
+    if not isinstance(imported, type):
+        raise TypeError("it is not a class")
+    return imported
+
+
+def _is_nested_plugin(value: object) -> bool:
+    """Tell whether an argument is itself written as `{class: ..., args: ...}`."""
+    return isinstance(value, dict) and "class" in value and value.keys() <= {"class", "args"}
+
+
+def _check_arguments(plugin_class: type, args: dict[str, Any], folder: Path) -> None:
+    """Raise unless the class takes arguments of these names, and so do any classes among them. Nothing is built."""
+    signature = inspect.signature(plugin_class)
+    for value in args.values():
+        if _is_nested_plugin(value):
+            _check_arguments(_import_class(value["class"], folder), value.get("args", {}), folder)
+    signature.bind(**args)
+
+
+def _instantiate(plugin_class: type, args: dict[str, Any], folder: Path) -> object:
+    """Return an instance of the class, after building the arguments that name classes themselves."""
+    built_args = dict(args)
+    for name, value in args.items():
+        if _is_nested_plugin(value):
+            built_args[name] = _instantiate(_import_class(value["class"], folder), value.get("args", {}), folder)
+    return plugin_class(**built_args)

@@ -1,14 +1,14 @@
-"""A Ray Tune Searcher as a cell's sampler. The planner asks it, so its points get ids, seeds and schedulers."""
+"""Lets a Ray Tune Searcher be a cell's sampler. The planner asks it, so its points get ids, seeds and schedulers."""
 
-import contextlib
 import inspect
 import logging
 import math
 import uuid
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray import tune
 from ray.tune.search import Searcher
+from ray.tune.search.sample import Domain
 
 from orchestrator.core.scoring.objective import Losses
 from orchestrator.core.values import flatten
@@ -20,81 +20,131 @@ from orchestrator.spec.space import Point
 log = logging.getLogger(__name__)
 
 
-def _domain(axis: Searched) -> Any:
-    """Without steps, which Tune counts from zero. A value is moved to its nearest step afterwards."""
-    if isinstance(axis, Choice):
-        return tune.choice(options(axis))
-    if not isinstance(axis, Interval):
-        return tune.uniform(0, 1)
-    if "int" in axis.form:
-        return (tune.lograndint if axis.log else tune.randint)(axis.low, axis.high + 1)
-    return (tune.loguniform if axis.log else tune.uniform)(axis.low, axis.high)
+class Suggestion(NamedTuple):
+    """A point as the searcher knows it, which is needed to tell it the result."""
 
-
-def _name(key: str) -> str:
-    return key.replace("/", ":")  # to Tune a slash means nesting
+    trial_id: str
+    config: dict[str, Any]
 
 
 class TuneSearcher(CustomSampler):
+    """The sampler for a spec that names a subclass of `ray.tune.search.Searcher`."""
+
+    _has_warned = False
+
     def begin(self, points: dict[str, Point]) -> None:
+        """Make a new searcher, and tell it of these points.
+
+        Few searchers can be told of a result that they did not ask for. Most can be made to ask for it first, through
+        `points_to_evaluate`.
+        """
         if not issubclass(self.kind, Searcher):
             raise TypeError("it is neither an Optuna sampler nor a subclass of ray.tune.search.Searcher")
-        metrics, modes = [x.metric for x in self.objectives], ["min" if x.minimize else "max" for x in self.objectives]
-        goal = {"metric": metrics, "mode": modes} if metrics[1:] else {"metric": metrics[0], "mode": modes[0]}
-        if own := sorted(self.given & {"space", *goal}):
-            raise TypeError(f"its {own[0]} comes from the spec's `space` and `objective`. Remove it from args")
-        self._worst: Losses | None = None  # of what this instance has been told
-        # Few searchers can be told of a result that they did not ask for. Most can be made to ask for it first.
-        known = {name: self._config(point) for name, point in points.items()}
-        asks = "points_to_evaluate" in inspect.signature(self.kind).parameters
-        first = [*known.values(), *getattr(self.search.sampler, "args", {}).get("points_to_evaluate", [])]
-        self.given -= {"points_to_evaluate"}
-        try:
-            self._searcher = self.build(**goal, **({"points_to_evaluate": first} if first else {}))
-        except AssertionError as error:  # how Tune's searchers refuse a list of modes
-            raise TypeError(f"it may not take several objectives: {error}" if metrics[1:] else error) from None
-        space = {_name(key): _domain(axis) for key, axis in self.axes.items()}
-        self._searcher.set_search_properties(goal["metric"], goal["mode"], space)
-        for name, config in known.items():
-            if asks:
-                self._searcher.suggest(trial_id := uuid.uuid4().hex[:8])
-                self.adopt(name, (trial_id, config))
-            elif (outcome := self.outcomes.get(name)) and math.isfinite(outcome[0]):
-                self._add_result(config, self.objectives[0].sign * outcome[0])
+        self._worst_outcome: Losses | None = None  # among those that this searcher has been told
+        known_configs = {name: self._to_config(point) for name, point in points.items()}
+        self._searcher = self._build_searcher(list(known_configs.values()))
+        asks_for_known_points = "points_to_evaluate" in inspect.signature(self.kind).parameters
+        for name, config in known_configs.items():
+            outcome = self.outcomes.get(name)
+            if asks_for_known_points:
+                trial_id = _new_trial_id()
+                self._searcher.suggest(trial_id)
+                self.adopt(name, Suggestion(trial_id=trial_id, config=config))
+            elif outcome and math.isfinite(outcome[0]):
+                self._add_evaluated_point(config, self.objectives[0].to_score(outcome[0]))
 
-    def _add_result(self, config: dict[str, Any], score: float) -> None:
-        with contextlib.suppress(NotImplementedError):
-            return self._searcher.add_evaluated_point(config, score)
-        if not getattr(self, "_warned", False):
-            log.warning(f"{self.kind.__name__} cannot be told of earlier trials, so it starts without their results.")
-        self._warned = True
-        return None
-
-    def _config(self, point: Point) -> dict[str, Any]:
-        """An axis of a variant that was not chosen needs a value too."""
-        unused = {key: 0 if isinstance(axis, Choice) else axis.value(0.5) for key, axis in self.axes.items()}
-        return {_name(key): to_value(self.axes[key], x) for key, x in (unused | point).items()}
-
-    def suggest(self) -> tuple[Any, Point] | None:
-        config = self._searcher.suggest(trial_id := uuid.uuid4().hex[:8])
+    def suggest(self) -> tuple[Suggestion, Point] | None:
+        """Return the searcher's next point, or None if it has finished. Raise NoPointYet if it waits for results."""
+        trial_id = _new_trial_id()
+        config = self._searcher.suggest(trial_id)
         if config is None:
             raise NoPointYet
         if config == Searcher.FINISHED:
             self.exhausted = True
             return None
         values = flatten(config)
-        if missing := [key for key in self.cell.searched if _name(key) not in values]:
+        missing = [key for key in self.cell.searched if _tune_key(key) not in values]
+        if missing:
             raise ValueError(f"it gave {', '.join(values) or 'nothing'}, and no {missing[0]}")
-        return (trial_id, config), self.cell.draw(lambda key, axis: to_coordinate(key, axis, values[_name(key)]))
+        point = self.cell.draw(lambda key, axis: to_coordinate(key, axis, values[_tune_key(key)]))
+        return Suggestion(trial_id=trial_id, config=config), point
 
     def complete(self, handle: Any, outcome: Losses | None) -> None:
+        """Tell the searcher the result of a Suggestion. One without an outcome counts as an error."""
         trial_id, config = handle
         if outcome and not math.isfinite(outcome[0]):  # few searchers take infinity
-            outcome = self._worst
+            outcome = self._worst_outcome
         if not outcome:
-            return self._searcher.on_trial_complete(trial_id, error=True)
-        self._worst = max(self._worst or outcome, outcome)
-        result = {x.metric: x.sign * loss for x, loss in zip(self.objectives, outcome, strict=True)}
-        result = {"config": config, "training_iteration": 1, "done": True, **result}
+            self._searcher.on_trial_complete(trial_id, error=True)
+            return
+        self._worst_outcome = max(self._worst_outcome or outcome, outcome)
+        result = {"config": config, "training_iteration": 1, "done": True}
+        for objective, loss in zip(self.objectives, outcome, strict=True):
+            result[objective.metric] = objective.to_score(loss)
         self._searcher.on_trial_result(trial_id, result)
-        return self._searcher.on_trial_complete(trial_id, result)
+        self._searcher.on_trial_complete(trial_id, result)
+
+    def _build_searcher(self, known_configs: list[dict[str, Any]]) -> Searcher:
+        """Return a searcher with the spec's objective and space, which suggests the known configs first if it can."""
+        refused_args = sorted(self.given & {"space", "metric", "mode"})
+        if refused_args:
+            raise TypeError(f"its {refused_args[0]} comes from the spec's `space` and `objective`. Remove it from args")
+        metrics = [objective.metric for objective in self.objectives]
+        modes = ["min" if objective.minimize else "max" for objective in self.objectives]
+        has_several_objectives = len(metrics) > 1
+        defaults: dict[str, object] = {
+            "metric": metrics if has_several_objectives else metrics[0],
+            "mode": modes if has_several_objectives else modes[0],
+        }
+
+        points_from_spec = getattr(self.search.sampler, "args", {}).get("points_to_evaluate", [])
+        first_points = [*known_configs, *points_from_spec]
+        self.given -= {"points_to_evaluate"}  # so that the joined list takes the place of the spec's
+        if first_points:
+            defaults["points_to_evaluate"] = first_points
+
+        try:
+            searcher = self.build(**defaults)
+        except AssertionError as error:  # this is how Tune's searchers refuse a list of modes
+            reason = f"it may not take several objectives: {error}" if has_several_objectives else str(error)
+            raise TypeError(reason) from None
+        space = {_tune_key(key): _domain(axis) for key, axis in self.axes.items()}
+        searcher.set_search_properties(defaults["metric"], defaults["mode"], space)
+        return searcher
+
+    def _add_evaluated_point(self, config: dict[str, Any], score: float) -> None:
+        """Tell the searcher of an earlier result, or warn once that it cannot be told."""
+        try:
+            self._searcher.add_evaluated_point(config, score)
+        except NotImplementedError:
+            if not self._has_warned:
+                self._has_warned = True
+                name = self.kind.__name__
+                log.warning(f"{name} cannot be told of earlier trials, so it starts without their results.")
+
+    def _to_config(self, point: Point) -> dict[str, Any]:
+        """Return a point as Tune spells it. The axes of variants that it does not choose need some value too."""
+        placeholders = {key: 0 if isinstance(axis, Choice) else axis.value(0.5) for key, axis in self.axes.items()}
+        coordinates = placeholders | point
+        return {_tune_key(key): to_value(self.axes[key], coordinate) for key, coordinate in coordinates.items()}
+
+
+def _domain(axis: Searched) -> Domain:
+    """Return an axis as a Tune domain without steps, which Tune counts from zero. Values are rounded afterwards."""
+    if isinstance(axis, Choice):
+        return tune.choice(options(axis))
+    if not isinstance(axis, Interval):  # the searcher chooses a quantile
+        return tune.uniform(0, 1)
+    if "int" in axis.form:
+        integers = tune.lograndint if axis.log else tune.randint
+        return integers(axis.low, axis.high + 1)
+    floats = tune.loguniform if axis.log else tune.uniform
+    return floats(axis.low, axis.high)
+
+
+def _tune_key(key: str) -> str:
+    return key.replace("/", ":")  # to Tune a slash means nesting
+
+
+def _new_trial_id() -> str:
+    return uuid.uuid4().hex[:8]

@@ -1,4 +1,7 @@
-"""A Slurm job of `sweep slurm`: it starts Ray on the allocation, runs the sweep, and requeues itself in time."""
+"""This program is a Slurm job: it starts Ray on the allocation, runs the sweep, and requeues itself in time.
+
+The batch scripts that `sweep slurm` has printed name this module, so it must keep its name and its arguments.
+"""
 
 import contextlib
 import math
@@ -15,125 +18,168 @@ from collections.abc import Iterator
 from orchestrator.chains.chain import Chain
 from orchestrator.cluster import launch, slurm_node
 from orchestrator.cluster.embedded import USAGE_ENV, EmbeddedCluster
-from orchestrator.commands.slurm import seconds
+from orchestrator.cluster.slurm_time import SECONDS_PER_DAY, parse_duration
 from orchestrator.core.errors import SweepError
 from orchestrator.core.trial_record import ENDED
 from orchestrator.store.sweeps import SweepStore
 
-JOIN_PATIENCE = 600.0  # seconds. Python starts slowly from a busy network disk
-LAST_MOMENT = 15.0  # before the time limit. A job that reaches the limit is not requeued
-WHOLE_NODE = ["--nodes=1", "--ntasks=1", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
-# With these, srun would give a node's Ray only one task's share of it.
-PER_TASK = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|GPUS|GPU_BIND|CPU_BIND|CPUS_PER|TRES_)")
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def saved_work(store: SweepStore) -> set[tuple[str, int]]:
-    """What a next job would not do again."""
-    trials = store.history().trials.values()
-    ended = {(trial.id, -1) for trial in trials if trial.state in ENDED}
-    return ended | {(trial.id, trial.resume_point.step) for trial in trials if trial.resume_point}
-
-
-@contextlib.contextmanager
-def _cluster(nodes: int, preload: list[str], closing_in: threading.Event) -> Iterator[str]:
-    """Gives its address. On one node the sweep starts its own, on loopback."""
-    if nodes == 1:
-        yield "local"
-        return
-    os.environ.update(USAGE_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-    os.environ.update(SWEEP_HOME=os.path.expanduser("~"))
-    with contextlib.ExitStack() as stack:
-        first = stack.enter_context(contextlib.closing(EmbeddedCluster(preload, listen=slurm_node.address())))
-        address, others = first.wait()["address"], []
-        program = [sys.executable, "-m", "orchestrator.cluster.slurm_node", address, first.scratch]
-        variables = {name: value for name, value in os.environ.items() if not PER_TASK.match(name)}
-        for node, gpus in _allotted_gpus().items():
-            if node != os.environ["SLURMD_NODENAME"]:
-                command = ["srun", f"--nodelist={node}", *WHOLE_NODE, *[f"--gpus={gpus}"] * bool(gpus), *program]
-                others.append(stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=variables)))
-        for other in others:  # all at once, and not each when the last has ended
-            stack.callback(other.stdin.close)  # type: ignore[union-attr]
-        _wait_for_nodes(address, others, closing_in)
-        yield address
-
-
-def _allotted_gpus() -> dict[str, int]:
-    """By node. A step that does not name them gets only those of one task."""
-
-    def show(*what: str) -> str:
-        return subprocess.run(["scontrol", "--details", "show", *what], stdout=subprocess.PIPE, text=True).stdout
-
-    gpus = dict.fromkeys(show("hostnames", os.environ["SLURM_JOB_NODELIST"]).split(), 0)
-    for nodes, given in re.findall(r" Nodes=(\S+) .* GRES=(\S+)", show("job", os.environ["SLURM_JOB_ID"])):
-        count = sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)\(", given)))
-        gpus |= dict.fromkeys(show("hostnames", nodes).split(), count)
-    return gpus
-
-
-def _wait_for_nodes(address: str, others: "list[subprocess.Popen[bytes]]", closing_in: threading.Event) -> None:
-    import ray
-
-    from orchestrator.cluster import connection
-
-    nodes, deadline = 1 + len(others), time.monotonic() + JOIN_PATIENCE
-    with connection.connected(address):
-        while (joined := sum(node["Alive"] for node in ray.nodes())) < nodes and not closing_in.wait(0.5):
-            if any(other.poll() is not None for other in others) or time.monotonic() > deadline:
-                raise SweepError(
-                    f"Only {joined} of {nodes} nodes have joined Ray at {address}. Each must see {sys.executable}, "
-                    "and reach the others on any port."
-                )
-        say(f"Ray {connection.capacity(fixed=True)}.")
-
-
-def _seconds_left(job: str) -> float:
-    shown = subprocess.run(["squeue", "--noheader", f"--jobs={job}", "--format=%L"], capture_output=True, text=True)
-    return math.inf if (left := seconds(shown.stdout)) is None else left
-
-
-def _drive(arguments: list[str], job: str, closing_in: threading.Event) -> int:
-    with subprocess.Popen([sys.executable, "-m", "orchestrator", *arguments]) as driver:
-        while driver.poll() is None and not closing_in.wait(0.2):
-            pass
-        if driver.poll() is None:
-            say("The job's time limit is near.")
-            driver.terminate()  # which pauses the trials
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                driver.wait(min(max(_seconds_left(job) - LAST_MOMENT, 1), 86400))
-            driver.terminate()  # and a second ends them at once
-    return driver.returncode if driver.returncode >= 0 else 128 - driver.returncode
+JOIN_TIMEOUT = 600.0  # seconds. Python starts slowly from a busy network disk
+FINAL_MARGIN = 15.0  # seconds before the time limit. A job that reaches the limit is not requeued
+SIGNAL_STATUS_BASE = 128  # as in a shell, the status after a signal is this plus the signal's number
+ENDED_STEP = -1  # stands for a trial's end among the steps of its saved work
+WHOLE_NODE_OPTIONS = ["--nodes=1", "--ntasks=1", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
+# With these variables, srun would give a node's Ray only one task's share of the node.
+PER_TASK_VARIABLE = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|GPUS|GPU_BIND|CPU_BIND|CPUS_PER|TRES_)")
 
 
 def main(command: str, arguments: list[str]) -> int:
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+    """Run `sweep run` or `sweep doctor` on the allocation, and return the exit status.
+
+    Slurm sends SIGUSR1 shortly before the time limit. The sweep is then paused, and the job is requeued.
+    """
+    job_id = os.environ.get("SLURM_JOB_ID")
+    if not job_id:
         raise SweepError("This is a batch script. Give it to sbatch.")
     if command not in ("run", "doctor"):
         raise SweepError(f"This script takes `doctor` or no argument, not {command}.")
-    closing_in = threading.Event()
-    signal.signal(signal.SIGUSR1, lambda *_: closing_in.set())
+    limit_is_near = threading.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: limit_is_near.set())
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it to the driver too, which pauses
+
     chain = Chain(arguments[0], arguments[1:])
-    stores = list(chain.stores().values())
-    before, preload = list(map(saved_work, stores)), launch.preload_for(chain)
-    with _cluster(int(os.environ["SLURM_JOB_NUM_NODES"]), preload, closing_in) as address:
-        status = _drive([command, f"--address={address}", "--", *arguments], job, closing_in)
-    if not (command == "run" and closing_in.is_set() and status == 128 + signal.SIGTERM):
+    work_before = {store: saved_work(store) for store in chain.stores().values()}
+    preload = launch.preload_for(chain)
+    with _ray_on_allocation(int(os.environ["SLURM_JOB_NUM_NODES"]), preload, limit_is_near) as address:
+        status = _run_driver([command, f"--address={address}", "--", *arguments], job_id, limit_is_near)
+
+    was_paused_for_limit = limit_is_near.is_set() and status == SIGNAL_STATUS_BASE + signal.SIGTERM
+    if command != "run" or not was_paused_for_limit:
         return status
-    # The first job may have spent its time on preparing data, which is kept.
-    gained = any(saved_work(store) > earlier for store, earlier in zip(stores, before, strict=True))
-    if not gained and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+    _requeue(job_id, made_progress=any(saved_work(store) > before for store, before in work_before.items()))
+    return 0
+
+
+def saved_work(store: SweepStore) -> set[tuple[str, int]]:
+    """Return what a next job would not do again, as pairs of a trial's id and its saved step or ENDED_STEP."""
+    work = set()
+    for trial in store.history().trials.values():
+        if trial.state in ENDED:
+            work.add((trial.id, ENDED_STEP))
+        if trial.resume_point:
+            work.add((trial.id, trial.resume_point.step))
+    return work
+
+
+def _requeue(job_id: str, made_progress: bool) -> None:
+    """Have Slurm run this job again. Raise SweepError if it refuses, or if another job would get no further."""
+    # The first job may have spent all its time on preparing data, which is kept.
+    is_first_job = os.environ.get("SLURM_RESTART_COUNT", "0") == "0"
+    if not made_progress and not is_first_job:
         raise SweepError(
             "No trial ended or saved in this job, so another would get no further, and it is not requeued. "
             "Raise --time, or have the trials save checkpoints."
         )
-    say(f"Job {job} is requeued, and will go on from the store.")
-    if subprocess.run(["scontrol", "requeue", job]).returncode:
+    _say(f"Job {job_id} is requeued, and will go on from the store.")
+    if subprocess.run(["scontrol", "requeue", job_id]).returncode != 0:
         raise SweepError("Slurm did not requeue the job. Give the same script to sbatch again.")
-    return 0
+
+
+@contextlib.contextmanager
+def _ray_on_allocation(node_count: int, preload: list[str], limit_is_near: threading.Event) -> Iterator[str]:
+    """Run Ray on all nodes of the job, and yield its address. On one node the sweep starts its own, on loopback."""
+    if node_count == 1:
+        yield launch.EMBEDDED
+        return
+    os.environ.update(USAGE_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(SWEEP_HOME=os.path.expanduser("~"))
+    with contextlib.ExitStack() as stack:
+        head = stack.enter_context(contextlib.closing(EmbeddedCluster(preload, listen=slurm_node.address())))
+        address = head.wait()["address"]
+        steps = []
+        for node, gpus in _allotted_gpus().items():
+            if node != os.environ["SLURMD_NODENAME"]:
+                steps.append(stack.enter_context(_start_node(node, gpus, address, head.scratch)))
+        # All nodes are told to end before the first is waited for.
+        for step in steps:
+            assert step.stdin is not None
+            stack.callback(step.stdin.close)
+        _wait_for_nodes(address, steps, limit_is_near)
+        yield address
+
+
+def _start_node(node: str, gpus: int, head_address: str, scratch: str) -> "subprocess.Popen[bytes]":
+    """Start a job step that runs Ray on a whole node until its standard input is closed."""
+    command = ["srun", f"--nodelist={node}", *WHOLE_NODE_OPTIONS]
+    if gpus:  # a step that does not name them gets only those of one task
+        command.append(f"--gpus={gpus}")
+    command += [sys.executable, "-m", "orchestrator.cluster.slurm_node", head_address, scratch]
+    variables = {name: value for name, value in os.environ.items() if not PER_TASK_VARIABLE.match(name)}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=variables)
+
+
+def _allotted_gpus() -> dict[str, int]:
+    """Return how many GPUs the job has on each of its nodes, by the node's name."""
+    gpus = dict.fromkeys(_scontrol_show("hostnames", os.environ["SLURM_JOB_NODELIST"]).split(), 0)
+    job_details = _scontrol_show("job", os.environ["SLURM_JOB_ID"])
+    # A line there reads like " Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:2(IDX:0-1)".
+    for node_list, resources in re.findall(r" Nodes=(\S+) .* GRES=(\S+)", job_details):
+        counts = re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)\(", resources)
+        for node in _scontrol_show("hostnames", node_list).split():
+            gpus[node] = sum(int(count) for count in counts)
+    return gpus
+
+
+def _scontrol_show(entity: str, name: str) -> str:
+    return subprocess.run(["scontrol", "--details", "show", entity, name], stdout=subprocess.PIPE, text=True).stdout
+
+
+def _wait_for_nodes(address: str, steps: "list[subprocess.Popen[bytes]]", limit_is_near: threading.Event) -> None:
+    """Wait until every step's node has joined Ray, or the time limit is near. Raise SweepError if one does not come."""
+    from orchestrator.cluster import connection, nodes
+
+    expected = 1 + len(steps)
+    deadline = time.monotonic() + JOIN_TIMEOUT
+    with connection.connected(address):
+        while True:
+            joined = len(nodes.live_nodes())
+            if joined >= expected or limit_is_near.wait(0.5):
+                break
+            a_step_has_ended = any(step.poll() is not None for step in steps)
+            if a_step_has_ended or time.monotonic() > deadline:
+                raise SweepError(
+                    f"Only {joined} of {expected} nodes have joined Ray at {address}. Each must see {sys.executable}, "
+                    "and reach the others on any port."
+                )
+        _say(f"Ray {nodes.capacity(fixed=True)}.")
+
+
+def _run_driver(arguments: list[str], job_id: str, limit_is_near: threading.Event) -> int:
+    """Run a `sweep` command, stop it in time if the limit comes near, and return its status as a shell would."""
+    with subprocess.Popen([sys.executable, "-m", "orchestrator", *arguments]) as driver:
+        while driver.poll() is None:
+            if limit_is_near.wait(0.2):
+                break
+        if driver.poll() is None:
+            _say("The job's time limit is near.")
+            driver.terminate()  # the first SIGTERM pauses the trials
+            seconds_to_save = min(max(_seconds_left(job_id) - FINAL_MARGIN, 1), SECONDS_PER_DAY)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                driver.wait(seconds_to_save)
+            driver.terminate()  # and a second ends them at once
+    if driver.returncode < 0:  # it is minus the number of the signal that killed the driver
+        return SIGNAL_STATUS_BASE - driver.returncode
+    return driver.returncode
+
+
+def _seconds_left(job_id: str) -> float:
+    """Return the seconds until the job's time limit, or infinity if Slurm names none."""
+    shown = subprocess.run(["squeue", "--noheader", f"--jobs={job_id}", "--format=%L"], capture_output=True, text=True)
+    seconds = parse_duration(shown.stdout)
+    return math.inf if seconds is None else seconds
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One node of a Slurm job. As a program it joins the head, and ends all of its Ray when its input closes."""
+"""This program joins one node of a Slurm job to the head, and ends all of that node's Ray when its input closes."""
 
 import contextlib
 import os
@@ -15,32 +15,46 @@ from orchestrator.core.platforms import adopt_orphans
 
 
 def address() -> str:
-    """The one by which Slurm knows this node."""
+    """Return the IP address by which Slurm knows this node, or else the one that Ray would choose."""
     shown = subprocess.run(["scontrol", "show", "node", os.environ["SLURMD_NODENAME"]], capture_output=True, text=True)
-    with contextlib.suppress(OSError):
-        named = re.search(r"NodeAddr=(\S+)", shown.stdout)
-        if named and not (found := socket.gethostbyname(named[1])).startswith("127."):
-            return found
+    node_address = re.search(r"NodeAddr=(\S+)", shown.stdout)
+    if node_address:
+        with contextlib.suppress(OSError):
+            resolved = socket.gethostbyname(node_address[1])
+            if not resolved.startswith("127."):  # Debian gives a machine's own name as 127.0.1.1
+                return resolved
     import ray
 
-    return str(ray.util.get_node_ip_address())  # Debian gives a machine's own name as 127.0.1.1
+    return str(ray.util.get_node_ip_address())
 
 
-def main(first: str, scratch: Path) -> None:
-    """Ray uses the head's temporary folder, by the same path, on every node."""
+def main(head_address: str, scratch: Path) -> None:
+    """Run Ray on this node until it dies or the standard input closes.
+
+    `scratch` is the head's temporary folder, which Ray uses by the same path on every node.
+    """
     adopt_orphans()
     scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
-    options = {"address": first, "node-ip-address": address(), "num-cpus": head.allotted_cpus()}
-    # Other jobs may share the node, so no port is fixed.
-    options |= dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0)
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
-    command += [f"--{name}={value}" for name, value in options.items()]
-    variables = {"RAY_worker_niceness": "0", **os.environ}
-    node = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, env=variables)
+    options = [
+        f"--address={head_address}",
+        f"--node-ip-address={address()}",
+        f"--num-cpus={head.allotted_cpus()}",
+        # Other jobs may share the node, so no port is fixed.
+        "--min-worker-port=0",
+        "--max-worker-port=0",
+        "--dashboard-agent-listen-port=0",
+    ]
+    ray_process = subprocess.Popen(
+        [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *options],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        env={"RAY_worker_niceness": "0", **os.environ},
+    )
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver decides when the cluster goes
-    either: list[Future[object]] = [ThreadPoolExecutor(1).submit(work) for work in (node.wait, sys.stdin.read)]
-    wait(either, return_when=FIRST_COMPLETED)
-    head.end(scratch)
+    threads = ThreadPoolExecutor(2)
+    endings: list[Future[object]] = [threads.submit(ray_process.wait), threads.submit(sys.stdin.read)]
+    wait(endings, return_when=FIRST_COMPLETED)
+    head.kill_children_and_exit(scratch)
 
 
 if __name__ == "__main__":

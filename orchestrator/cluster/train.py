@@ -1,20 +1,19 @@
-"""The driver's Cluster on Ray. Each worker group is a Ray Train run whose workers take trial after trial."""
+"""Implements the driver's `Cluster` on Ray. Each worker group is a Train run whose workers take trial after trial."""
 
 import contextlib
-import logging
 import os
 import queue
 import re
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 
-from orchestrator.cluster import connection, link
-from orchestrator.cluster.health import Health
+from orchestrator.cluster import nodes, train_worker
+from orchestrator.cluster.health import HealthMonitor
 from orchestrator.cluster.hooks import patches
 from orchestrator.cluster.mailbox import Mailbox
 from orchestrator.core.assignment import Assignment
@@ -26,50 +25,60 @@ from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.worker import stacks
 
-log = logging.getLogger(__name__)
+MAX_MAILBOX_CALLS = 100_000  # at once. Every worker always has calls that wait
+MAX_ERROR_CHARACTERS = 3000
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 
 
 class RayCluster:
+    """The worker groups on a Ray cluster, and the mailbox through which the driver talks to them.
+
+    Args:
+        events: The driver's queue, which gets all that the groups do.
+        embedded: Whether the cluster is one that this process has started.
+        scratch: A folder for Train's own files.
+        name: The mailbox's name, which is unique on the cluster.
+    """
+
     def __init__(self, events: queue.SimpleQueue[Any], embedded: bool, scratch: str, name: str) -> None:
-        self._events, self._embedded, self.scratch, self.name = events, embedded, scratch, name
-        here = connection.on_node(ray.get_runtime_context().get_node_id())
-        options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": here, "enable_task_events": False}
-        self.mailbox = ray.remote(Mailbox).options(name=name, **options).remote()
-        self.health = Health(embedded, self._events.put)
+        self.scratch = scratch
+        self.name = name
+        self._events = events
+        self._embedded = embedded
+        mailbox_class = ray.remote(Mailbox).options(
+            name=name,
+            num_cpus=0,
+            max_concurrency=MAX_MAILBOX_CALLS,
+            scheduling_strategy=nodes.pinned_to(nodes.this_node_id()),
+            enable_task_events=False,
+        )
+        self.mailbox = mailbox_class.remote()
+        self.health = HealthMonitor(embedded, self._events.put)
         self._closing = False
-        self._threads: list[threading.Thread] = []
-        self._receiver = threading.Thread(target=self._receive, name="mailbox", daemon=True)
+        self._group_threads: list[threading.Thread] = []
+        self._receiver = threading.Thread(target=self._forward_events, name="mailbox", daemon=True)
         self._receiver.start()
 
-    def serve(self, spec: Spec, on_poll: Callable[[], None]) -> None:
-        """From now on, groups are started for this sweep."""
-        self._config, self._on_poll = spec.cells[0].first, on_poll
-
-    def _receive(self) -> None:
-        try:
-            while True:
-                for event in ray.get(self.mailbox.receive.remote()):
-                    self._events.put(event)
-        except Exception as error:
-            if not self._closing and not self.health.check():
-                text = f"The link to the workers broke. The same command continues. Ray says: {error}"
-                self._events.put(ClusterLost(text))
+    def serve(self, spec: Spec) -> None:
+        """Start groups for this sweep from now on. Its first trial says what their workers import and launch."""
+        self._example_trial = spec.cells[0].first
 
     def poll(self) -> Capacity:
-        self._on_poll()
-        self.health.asked = time.monotonic()
-        found, self.health.asked = connection.capacity(self._embedded), None
-        return found
+        self.health.gcs_call_started = time.monotonic()
+        capacity = nodes.capacity(fixed=self._embedded)
+        self.health.gcs_call_started = None
+        return capacity
 
     def start_group(self, group: int, shape: Shape) -> None:
         thread = threading.Thread(
-            target=self._live, args=(group, shape, self._config), name=f"group-{group}", daemon=True
+            target=self._run_group, args=(group, shape, self._example_trial), name=f"group-{group}", daemon=True
         )
-        self._threads = [*(other for other in self._threads if other.is_alive()), thread]
+        still_running = [other for other in self._group_threads if other.is_alive()]
+        self._group_threads = [*still_running, thread]
         thread.start()
 
     def close_group(self, group: int, cause: str) -> None:
-        self.mailbox.close.remote(GroupClosed(group, cause))
+        self.mailbox.close.remote(GroupClosed(group=group, cause=cause))
 
     def assign(self, group: int, assignment: Assignment) -> None:
         self.mailbox.assign.remote(group, assignment)
@@ -78,87 +87,123 @@ class RayCluster:
         self.mailbox.answer.remote(group, answer)
 
     def notify(self, group: int, attempt_id: str, action: Action) -> None:
-        self.mailbox.notify.remote(group, Notice(attempt_id, action))
+        self.mailbox.notify.remote(group, Notice(attempt_id=attempt_id, action=action))
 
     def ask_for_forks(self, group: int, attempt_id: str, steps: frozenset[int]) -> None:
-        self.mailbox.notify.remote(group, Notice(attempt_id, forks=steps))
+        self.mailbox.notify.remote(group, Notice(attempt_id=attempt_id, forks=steps))
 
     def ask_for_stacks(self, group: int, attempt_id: str) -> None:
-        def ask() -> None:
-            read, text = ray.remote(num_cpus=0, max_retries=0)(stacks.read), ""
-            with contextlib.suppress(ray.exceptions.RayError):
-                asked = {
-                    rank: read.options(scheduling_strategy=connection.on_node(x.node)).remote(x.pid, x.stack_file)
-                    for rank, x in sorted(ray.get(self.mailbox.peers.remote(group)).items())
-                }
-                answered = ray.wait(list(asked.values()), num_returns=len(asked), timeout=STACKS_PATIENCE)[0]
-                for rank, own in asked.items():
-                    text += f"\nRank {rank}:\n"
-                    text += ray.get(own) if own in answered else "  Its node does not answer."
-            self._events.put(Stacks(attempt_id, text))
+        def read_and_post() -> None:
+            self._events.put(Stacks(attempt_id=attempt_id, text=self._read_stacks(group)))
 
-        threading.Thread(target=ask, name="stacks", daemon=True).start()
+        threading.Thread(target=read_and_post, name="stacks", daemon=True).start()
 
-    def close(self, patience: float) -> None:
-        self._closing, deadline = True, time.monotonic() + patience
+    def close(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for the groups, which must have been closed, to end. Then end the mailbox."""
+        self._closing = True
+        deadline = time.monotonic() + timeout
         self.health.close()
         if self.health.lost:  # a call to Ray would hang, or end this process
             patches.forbid_auto_start()
             return
-        for thread in self._threads:
+        for thread in self._group_threads:
             thread.join(max(deadline - time.monotonic(), 0))
         ray.kill(self.mailbox)
-        self._receiver.join(patience)
+        self._receiver.join(timeout)
 
-    def _live(self, group: int, shape: Shape, config: TrialSpec) -> None:
-        text = "its workers ended"
+    def _forward_events(self) -> None:
+        """Move events from the mailbox to the driver's queue, until the mailbox is gone."""
         try:
-            self._fit(group, shape, config)
+            while True:
+                for event in ray.get(self.mailbox.receive.remote()):
+                    self._events.put(event)
         except Exception as error:
-            text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
-        if ray.is_initialized():  # a call after the shutdown would start a new cluster
-            with contextlib.suppress(ray.exceptions.RayError):
-                self.mailbox.close.remote(GroupClosed(group, _cause(text), text[-3000:]))
+            if self._closing or self.health.check_lost():  # the monitor reports a dead cluster in its own words
+                return
+            text = f"The link to the workers broke. The same command continues. Ray says: {error}"
+            self._events.put(ClusterLost(text))
 
-    def _fit(self, group: int, shape: Shape, config: TrialSpec) -> None:
-        """Blocks for the group's whole life, and raises when a worker is lost."""
-        bundle, mailbox, preload, launches = (
-            dict(shape.bundle),
-            self.mailbox,
-            config.config.preload(),
-            config.recipe.launches_process,
+    def _read_stacks(self, group: int) -> str:
+        """Return the stack traces of a group's ranks, each read by a task on its node."""
+        read_stack = ray.remote(num_cpus=0, max_retries=0)(stacks.read)
+        text = ""
+        with contextlib.suppress(ray.exceptions.RayError):
+            peers = ray.get(self.mailbox.peers.remote(group))
+            requests = {}
+            for rank, peer in sorted(peers.items()):
+                task = read_stack.options(scheduling_strategy=nodes.pinned_to(peer.node))
+                requests[rank] = task.remote(peer.pid, peer.stack_file)
+            answered, _ = ray.wait(list(requests.values()), num_returns=len(requests), timeout=STACKS_PATIENCE)
+            for rank, request in requests.items():
+                text += f"\nRank {rank}:\n"
+                text += ray.get(request) if request in answered else "  Its node does not answer."
+        return text
+
+    def _run_group(self, group: int, shape: Shape, example_trial: TrialSpec) -> None:
+        """Run a group for its whole life, and then tell the mailbox why it ended."""
+        error_text = "its workers ended"
+        try:
+            self._fit(group, shape, example_trial)
+        except Exception as error:
+            error_text = _COLOUR_CODE.sub("", str(error))
+        if not ray.is_initialized():  # a call after the shutdown would start a new cluster
+            return
+        closed = GroupClosed(group=group, cause=_cause_of_loss(error_text), details=error_text[-MAX_ERROR_CHARACTERS:])
+        with contextlib.suppress(ray.exceptions.RayError):
+            self.mailbox.close.remote(closed)
+
+    def _fit(self, group: int, shape: Shape, example_trial: TrialSpec) -> None:
+        """Start a group's Train run, and block until it ends. Raises when a worker is lost."""
+        # The two functions below are pickled for other processes, so they must not refer to `self`.
+        mailbox = self.mailbox
+        device = shape.device
+        preload = example_trial.config.preload()
+        launches_process = example_trial.recipe.launches_process
+
+        def register_controller(controller: ActorHandle) -> None:
+            mailbox.register_controller.remote(group, controller)
+
+        def serve_trials() -> None:
+            train_worker.serve(mailbox, group, device, preload, launches_process)
+
+        bundle = dict(shape.bundle)
+        scaling_config = ScalingConfig(
+            num_workers=shape.workers,
+            use_gpu="GPU" in bundle,
+            resources_per_worker=bundle,
+            placement_strategy="SPREAD" if shape.spread else "PACK",
         )
-        threads = max(int(bundle["CPU"]), 1)
+        run_config = RunConfig(
+            name=f"{self.name}-{group}",
+            storage_path=self.scratch,
+            # Train restarts nothing, so that limits.retries is the only count.
+            failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
+            worker_runtime_env=self._runtime_env(shape),
+        )
+        # This is not TorchTrainer. The workers set up torch.distributed themselves, so no other process imports torch,
+        # and nothing listens on every interface.
+        trainer_class = patches.trainer_class(register_controller)
+        trainer_class(serve_trials, scaling_config=scaling_config, run_config=run_config).fit()
+
+    def _runtime_env(self, shape: Shape) -> dict[str, object]:
+        """Return Ray's runtime environment for the workers of a shape."""
+        threads = max(int(dict(shape.bundle)["CPU"]), 1)
         # Variables and thread counts are read when libraries load, which for a fork has already happened.
-        variables = {
-            "SWEEP_FORK_SERVER": "none" if shape.env or threads > 1 else "heavy",
-            "OMP_NUM_THREADS": str(threads),
-        }
-        hidden = self._embedded or "SWEEP_HOME" in os.environ  # a head of ours has another HOME
-        variables |= ({"HOME": os.path.expanduser("~")} if hidden else {}) | dict(shape.env)
-        # The workers set up torch.distributed themselves, so no other process imports torch, and nothing listens on
-        # every interface.
-        patches.trainer_class(lambda controller: mailbox.enlist.remote(group, controller))(
-            lambda: link.serve(mailbox, group, shape.device, preload, launches),
-            scaling_config=ScalingConfig(
-                num_workers=shape.workers,
-                use_gpu="GPU" in bundle,
-                resources_per_worker=bundle,
-                placement_strategy="SPREAD" if shape.spread else "PACK",
-            ),
-            run_config=RunConfig(
-                name=f"{self.name}-{group}",
-                storage_path=self.scratch,
-                # Train restarts nothing, so that limits.retries is the only count.
-                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
-                worker_runtime_env={"env_vars": variables, **({"pip": list(shape.packages)} if shape.packages else {})},
-            ),
-        ).fit()
+        may_fork = not shape.env and threads == 1
+        variables = {"SWEEP_FORK_SERVER": "heavy" if may_fork else "none", "OMP_NUM_THREADS": str(threads)}
+        if self._embedded or "SWEEP_HOME" in os.environ:  # a head of ours has another HOME, which workers would inherit
+            variables["HOME"] = os.path.expanduser("~")
+        variables.update(shape.env)
+        runtime_env: dict[str, object] = {"env_vars": variables}
+        if shape.packages:
+            runtime_env["pip"] = list(shape.packages)
+        return runtime_env
 
 
-def _cause(text: str) -> str:
-    if "running low on memory" in text or "OutOfMemoryError" in text:
+def _cause_of_loss(error_text: str) -> str:
+    """Return in a few words why a group ended, judged by the text of Train's error."""
+    if "running low on memory" in error_text or "OutOfMemoryError" in error_text:
         return "Ray ended a worker because its node ran out of memory"
-    if "node has died" in text or "node was terminated" in text:
+    if "node has died" in error_text or "node was terminated" in error_text:
         return "its node was lost"
     return "a worker process died: it crashed, or was killed, perhaps for lack of memory"

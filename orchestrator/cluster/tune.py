@@ -1,140 +1,83 @@
-"""Each trial is a Ray Tune trial too, with its params and reports. Tune follows the ledger, so nothing waits for it."""
+"""Shows each trial to Ray Tune, with its params and reports. Tune follows the ledger, so nothing waits for it."""
 
-import contextlib
 import logging
-import queue
 import threading
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import tune
-from ray.tune.experiment import Trial
-from ray.tune.result import AUTO_RESULT_KEYS, EPISODES_TOTAL, RESULT_DUPLICATE, TIMESTEPS_TOTAL
+from ray.actor import ActorHandle
+from ray.tune.experiment import Experiment, Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import SearchAlgorithm
 
 from orchestrator.cluster import hooks
-from orchestrator.cluster.callbacks import PAUSED, RESULTS, SpecCallbacks
+from orchestrator.cluster.callbacks import SpecCallbacks
 from orchestrator.cluster.hooks import patches
-from orchestrator.core.errors import TrialError
+from orchestrator.cluster.tune_feeds import Feed, FeedWriter
+from orchestrator.cluster.tune_trainable import PAUSED_KEY, RESULTS_KEY, SweepTrial
 from orchestrator.core.history import History
-from orchestrator.core.records import Record, Report, Start, StateChange
+from orchestrator.core.records import Record
+
+if TYPE_CHECKING:
+    from ray.tune.execution.tune_controller import TuneController
 
 log = logging.getLogger(__name__)
-Result = dict[str, Any] | TrialError
-# Tune would obey or overwrite a metric of such a name.
-RESERVED = {"done", "should_checkpoint", "trial_id", PAUSED, *AUTO_RESULT_KEYS} - {EPISODES_TOTAL, TIMESTEPS_TOTAL}
+
 LIVE_AFTER = 2.0  # seconds. A shorter attempt reaches Tune whole, which saves round trips and actors
-MOST_UNSENT = 4  # results of one trial, where no callback waits for them
-PATIENCE = 30.0  # at the end, for each further step of Tune's
-
-
-class SweepTrial(tune.Trainable):
-    """Its steps return what the trial's worker group has reported. It holds no CPU."""
-
-    mailbox_name: str
-
-    def setup(self, config: dict[str, Any]) -> None:
-        self._mailbox = ray.get_actor(self.mailbox_name)
-        self.reset_config(self.config)
-
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._pending = deque[Result](new_config.pop(RESULTS))
-        return True
-
-    def step(self) -> dict[str, Any]:
-        self._pending = self._pending or deque(ray.get(self._mailbox.collect.remote(self.trial_name)))
-        if isinstance(result := self._pending.popleft(), TrialError):
-            raise result
-        return result
-
-    def train_buffered(self, *_: Any, **__: Any) -> list[dict[str, Any]]:
-        """All that has arrived, in one round trip. An error is raised alone, or it would take the others with it."""
-        results = [self.train()]
-        while self._pending and not isinstance(self._pending[0], TrialError):
-            results.append(self.train())
-        return results
-
-
-@dataclass(eq=False)
-class _Feed:
-    """One attempt's results, on their way to Tune's thread. One without a name stops a paused trial."""
-
-    trial: str
-    name: str = ""
-    params: dict[str, Any] = field(default_factory=dict)
-    latest: dict[str, Any] = field(default_factory=dict)
-    unsent: deque[Result] = field(default_factory=deque)
-    since: float = field(default_factory=time.monotonic)
-    ended: bool = False
-
-    def take(self) -> list[Result]:
-        taken = []
-        with contextlib.suppress(IndexError):
-            for _ in range(len(self.unsent)):
-                taken.append(self.unsent.popleft())
-        return taken
+STALL_TIMEOUT = 30.0  # seconds for which the sweep's end waits for each further step of Tune's
+IDLE_POLL_INTERVAL = 0.05
+NODE_SHARE = 0.0001  # the least amount of a resource that Ray can reserve
 
 
 class TuneFollower(SearchAlgorithm):
-    """Tune's source of trials. `follow` and `finish` are for the driver's thread, and all else runs on Tune's."""
+    """Tune's source of trials, which gives it one for each trial that the driver starts.
 
-    def __init__(self, history: History, mailbox: Any, callbacks: list[SpecCallbacks]) -> None:
-        self._history, self._mailbox, self._callbacks = history, mailbox, callbacks
-        self._open: dict[str, _Feed] = {}  # by trial, while its attempt runs
-        self._new: queue.SimpleQueue[_Feed | None] = queue.SimpleQueue()
-        self._waiting: deque[_Feed] = deque()
-        self._running: dict[str, _Feed] = {}  # in Tune
-        self._trials: dict[str, Trial] = {}  # those, and the paused ones
-        self._actors, self._slots, self._ending, self.stepped = 1, 1, False, 0.0
+    `start`, `follow` and `finish` are for the driver's thread. All else runs on Tune's.
+    """
 
-    def follow(self, record: Record) -> None:
-        if not isinstance(record, Start | Report | StateChange) or not self._thread.is_alive():
-            return
-        trial, feed = self._history.trials[record.id], self._open.get(record.id)
-        if isinstance(record, Start):
-            params = trial.changes[-1]["params"] if trial.changes else trial.params
-            params = params | ({"seed": trial.seed} if self._history.runs[-1].seeds else {})
-            self._open[trial.id] = _Feed(trial.id, f"{trial.id}.{trial.starts}", params, {"timestamp": record.time})
-            self._slots = max(self._slots, len(self._open))
-            self._new.put(self._open[trial.id])
-        elif not feed:
-            self._new.put(_Feed(trial.id, ended=True))
-        elif isinstance(record, Report):
-            metrics = {f"metrics/{key}" if key in RESERVED else key: value for key, value in record.metrics.items()}
-            times = {"timestamp": record.time, "time_this_iter_s": record.time - feed.latest["timestamp"]}
-            feed.latest = {"step": record.step, **metrics, "training_iteration": len(trial.reports), **times}
-            feed.unsent.append(feed.latest)
-            if len(feed.unsent) > MOST_UNSENT and not self._callbacks:  # Tune is slow, and itself keeps only the last
-                with contextlib.suppress(IndexError):
-                    feed.unsent.popleft()
-        else:
-            last = {**feed.latest, PAUSED: True} if record.state == "paused" else {RESULT_DUPLICATE: True}
-            if "step" not in feed.latest and not self._callbacks and PAUSED not in last:
-                last = {"done": True}  # Tune prints a line for a trial that ends without any result
-            erred = self._callbacks and record.state in ("failed", "diverged")  # an error costs Tune an actor
-            feed.unsent.append(TrialError(record.error) if erred else last)
-            self._open.pop(trial.id).ended = True
+    def __init__(self, history: History, mailbox: ActorHandle, callbacks: list[SpecCallbacks]) -> None:
+        self._mailbox = mailbox
+        self._callbacks = callbacks
+        self._feeds = FeedWriter(history, has_callbacks=bool(callbacks))
+        self._waiting: deque[Feed] = deque()  # Tune has not begun these yet
+        self._running: dict[str, Feed] = {}  # those that Tune is running, by trial
+        self._tune_trials: dict[str, Trial] = {}  # the running ones and the paused ones
+        self._actor_count = 1  # how many actors Tune is thought to have
+        self._sweep_has_ended = False
+        self._last_progress = 0.0  # when Tune last moved, or 0 before its first trial
 
-    def start(self, name: str, scratch: str, node: str) -> None:
-        """In a thread, where Tune installs no signal handlers. `node` is a resource that only the driver's node has."""
+    # Called by the driver
+
+    def start(self, name: str, scratch: str, node_resource: str) -> None:
+        """Start Tune on a thread, where it installs no signal handlers.
+
+        Args:
+            name: The name of the mailbox actor, which Tune's experiment takes too.
+            scratch: A folder for Tune's own files.
+            node_resource: A resource that only the driver's node has. An actor elsewhere would keep a GPU node up.
+        """
         trainable = type(SweepTrial.__name__, (SweepTrial,), {"mailbox_name": name})
-        self._lean = hooks.LEAN_TRIAL.on and not self._callbacks
-        self._trial_class = patches.lean_trial_class(trainable) if self._lean else Trial
-        self._resources = tune.PlacementGroupFactory([{node: 0.0001}])  # an actor elsewhere would keep a GPU node up
-        search = tune.TuneConfig(search_alg=self, scheduler=_Scheduler(self), num_samples=-1, reuse_actors=True)
-        saving = tune.CheckpointConfig(checkpoint_at_end=False)
-        options = tune.RunConfig(name, scratch, verbose=0, callbacks=self._callbacks, checkpoint_config=saving)
+        self._uses_lean_trials = hooks.LEAN_TRIAL.on and not self._callbacks
+        self._trial_class = patches.lean_trial_class(trainable) if self._uses_lean_trials else Trial
+        self._resources = tune.PlacementGroupFactory([{node_resource: NODE_SHARE}])
+        tune_config = tune.TuneConfig(search_alg=self, scheduler=_Scheduler(self), num_samples=-1, reuse_actors=True)
+        run_config = tune.RunConfig(
+            name=name,
+            storage_path=scratch,
+            verbose=0,
+            callbacks=self._callbacks,
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        )
 
         def fit() -> None:
             try:
                 warnings.filterwarnings("ignore", module=r"ray\.")
-                tune.Tuner(trainable, tune_config=search, run_config=options).fit()
+                tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
             except Exception as error:
                 log.debug("Tune failed.", exc_info=True)
                 log.warning(f"Tune has stopped, and the sweep goes on without it: {str(error).strip()[-300:]}")
@@ -142,113 +85,171 @@ class TuneFollower(SearchAlgorithm):
         self._thread = threading.Thread(target=fit, name="tune", daemon=True)
         self._thread.start()
 
+    def follow(self, record: Record) -> None:
+        """Pass a new record of the ledger on to Tune, unless Tune has stopped."""
+        if self._thread.is_alive():
+            self._feeds.follow(record)
+
     def finish(self, hurry: Callable[[], bool]) -> None:
-        self._new.put(None)
-        self.stepped, say_at = time.monotonic(), time.monotonic() + 2 * LIVE_AFTER
+        """Wait until Tune has taken the last results, or has stalled, or `hurry` returns True."""
+        self._feeds.new_feeds.put(None)
+        self.note_progress()
+        next_message_time = time.monotonic() + 2 * LIVE_AFTER
         while self._thread.is_alive() and not hurry():
             self._thread.join(0.1)
-            if time.monotonic() > say_at:
-                say_at += PATIENCE
+            if time.monotonic() > next_message_time:
+                next_message_time += STALL_TIMEOUT
                 log.info("Waiting for Tune and its callbacks to take the last results.")
-            if time.monotonic() - self.stepped > PATIENCE:
-                return log.warning(f"Tune has not moved for {PATIENCE:g} s, so its callbacks miss the last results.")
-        return None
+            if time.monotonic() - self._last_progress > STALL_TIMEOUT:
+                log.warning(f"Tune has not moved for {STALL_TIMEOUT:g} s, so its callbacks miss the last results.")
+                return
 
-    def add_configurations(self, experiments: Any) -> None:
+    # Called by Tune
+
+    def add_configurations(self, experiments: list[Experiment]) -> None:
         self._experiment = experiments[0].spec
 
     def next_trial(self) -> Trial | None:
-        self._catch_up()
-        if not self._waiting or self._waiting[0].trial in self._trials or not (feed := self._admit()):
+        """Return a Tune trial for the next waiting attempt, if that is due and its trial is new to Tune."""
+        self._publish_results()
+        self._wait_for_work()
+        if not self._waiting or self._waiting[0].trial_id in self._tune_trials:
             return None
-        self._trials[feed.trial] = self._trial_class(
+        feed = self._admit_next()
+        if not feed:
+            return None
+        trial = self._trial_class(
             self._experiment["run"],
-            config={**feed.params, RESULTS: feed.take()},
+            config={**feed.params, RESULTS_KEY: feed.take_unsent()},
             evaluated_params=feed.params,
-            trial_id=feed.trial,
+            trial_id=feed.trial_id,
             storage=self._experiment["storage"],
             placement_group_factory=self._resources,
-            trial_name_creator=lambda _: feed.name,
-            trial_dirname_creator=lambda _: feed.trial,
+            trial_name_creator=lambda _: feed.attempt_name,
+            trial_dirname_creator=lambda _: feed.trial_id,
         )
-        return self._trials[feed.trial]
+        self._tune_trials[feed.trial_id] = trial
+        return trial
 
-    def _catch_up(self) -> None:
-        """With nothing to do this waits, since Tune would sleep for a second at a time."""
-        if results := [(feed.name, feed.take()) for feed in self._running.values() if feed.unsent]:
-            ray.get(self._mailbox.publish.remote(results))
-        while True:
-            while self._new.qsize() or not (self._running or self._waiting or self._ending):
-                self._waiting += filter(None, [feed := self._new.get()])
-                self._ending |= feed is None
-            while self._waiting and not self._waiting[0].name and self._waiting[0].trial not in self._trials:
-                self._waiting.popleft()  # it was paused in an earlier run
-            if self._ending and not (self._waiting or self._running):
-                self._waiting += (_Feed(name, ended=True) for name in self._trials)
-                if not self._waiting:
-                    return self.set_finished()
-            if self._running or (self._waiting and self._is_due(self._waiting[0])):
-                return None
-            time.sleep(0.05)
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
+        self.release_actor(trial_id, actor_died=error)
+        trial = self._tune_trials.pop(trial_id)
+        trial.config.pop(RESULTS_KEY, None)
 
-    def _is_due(self, feed: _Feed) -> bool:
-        """The first goes at once, so that its actor starts while it runs.
+    def __getstate__(self) -> dict[str, object]:
+        return {}  # Tune pickles its search algorithm, but a sweep resumes from the ledger
 
-        So does one beside others: Tune keeps one idle actor, so each that waited would cost a new process.
-        """
-        return feed.ended or not self.stepped or bool(self._running) or time.monotonic() - feed.since > LIVE_AFTER
+    # Called by the scheduler
 
-    def _admit(self) -> _Feed | None:
-        """The next attempt, if an actor is free for it or worth starting."""
-        feed, busy = self._waiting[0], len(self._running)
-        lasting = time.monotonic() - feed.since > LIVE_AFTER and busy < self._slots
-        if not self._is_due(feed) or (busy >= self._actors and not lasting):
-            return None
-        self._running[feed.trial], self._actors = self._waiting.popleft(), max(self._actors, busy + 1)
-        self.stepped = time.monotonic()
-        return feed
+    def note_progress(self) -> None:
+        """Note that Tune has just moved."""
+        self._last_progress = time.monotonic()
 
-    def resume_or_stop(self, controller: Any) -> Trial | None:
-        if self._lean:
+    def resume_or_stop(self, controller: "TuneController") -> Trial | None:
+        """Serve the waiting feeds whose trials Tune has paused. Stop those that ended, and return one to resume."""
+        if self._uses_lean_trials:
             patches.forget_finished(controller)
-        while self._waiting and (trial := self._trials.get(self._waiting[0].trial)) and trial.status == Trial.PAUSED:
-            if self._waiting[0].name:
-                if feed := self._admit():
-                    trial.config = {**feed.params, RESULTS: feed.take()}
-                    trial.evaluated_params, trial.custom_trial_name = feed.params, feed.name
-                return trial if feed else None
+        while self._waiting:
+            trial = self._tune_trials.get(self._waiting[0].trial_id)
+            if not trial or trial.status != Trial.PAUSED:
+                return None
+            if not self._waiting[0].is_stop_request:
+                return self._resume(trial)
             self._waiting.popleft()
             controller.stop_trial(trial)
         return None
 
-    def release(self, name: str, actor_lives: bool = True) -> None:
-        self.stepped = time.monotonic()
-        if self._running.pop(name, None):  # Tune keeps one idle actor
-            self._actors = max(min(self._actors - (not actor_lives), len(self._running) + 1), 1)
+    def release_actor(self, trial_id: str, actor_died: bool = False) -> None:
+        """Note that a Tune trial has left its actor."""
+        self.note_progress()
+        if not self._running.pop(trial_id, None):
+            return
+        survivors = self._actor_count - 1 if actor_died else self._actor_count
+        most_kept = len(self._running) + 1  # Tune keeps one idle actor
+        self._actor_count = max(min(survivors, most_kept), 1)
 
-    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        self.release(trial_id, actor_lives=not error)
-        self._trials.pop(trial_id).config.pop(RESULTS, None)
+    def _resume(self, trial: Trial) -> Trial | None:
+        """Give a paused Tune trial the next waiting attempt, and return it. Return None if that has to wait."""
+        feed = self._admit_next()
+        if not feed:
+            return None
+        trial.config = {**feed.params, RESULTS_KEY: feed.take_unsent()}
+        trial.evaluated_params = feed.params
+        trial.custom_trial_name = feed.attempt_name
+        return trial
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {}
+    def _publish_results(self) -> None:
+        """Put the running attempts' new results into the mailbox, from which their actors collect them."""
+        results = [(feed.attempt_name, feed.take_unsent()) for feed in self._running.values() if feed.unsent]
+        if results:
+            ray.get(self._mailbox.publish.remote(results))
+
+    def _wait_for_work(self) -> None:
+        """Return once Tune has a trial to run or the sweep is over. An idle Tune would sleep for a second at a time."""
+        while True:
+            self._receive_feeds()
+            if self._sweep_has_ended and not self._waiting and not self._running:
+                if not self._tune_trials:
+                    self.set_finished()
+                    return
+                self._waiting.extend(Feed.stop_request(trial_id) for trial_id in self._tune_trials)
+            if self._running or (self._waiting and self._is_due(self._waiting[0])):
+                return
+            time.sleep(IDLE_POLL_INTERVAL)
+
+    def _receive_feeds(self) -> None:
+        """Move the driver's new feeds into the waiting line. If there is nothing else to do, block until one comes."""
+        new_feeds = self._feeds.new_feeds
+        while new_feeds.qsize() or not (self._running or self._waiting or self._sweep_has_ended):
+            feed = new_feeds.get()
+            if feed is None:
+                self._sweep_has_ended = True
+            else:
+                self._waiting.append(feed)
+        # A trial that was paused in an earlier run is unknown to Tune, so there is nothing to stop.
+        while self._waiting and self._waiting[0].is_stop_request and self._waiting[0].trial_id not in self._tune_trials:
+            self._waiting.popleft()
+
+    def _is_due(self, feed: Feed) -> bool:
+        """Tell whether an attempt should go to Tune now, and not wait in case that it ends soon.
+
+        The first goes at once, so that its actor starts while it runs. So does one that runs beside others: Tune keeps
+        only one idle actor, so each that waited would cost a new process.
+        """
+        is_first = not self._last_progress
+        return feed.has_ended or is_first or bool(self._running) or feed.age > LIVE_AFTER
+
+    def _admit_next(self) -> Feed | None:
+        """Mark the first waiting feed as running and return it, if it is due and an actor is free or worth starting."""
+        feed = self._waiting[0]
+        busy_actors = len(self._running)
+        has_free_actor = busy_actors < self._actor_count
+        is_worth_new_actor = feed.age > LIVE_AFTER and busy_actors < self._feeds.peak_attempts
+        if not self._is_due(feed) or not (has_free_actor or is_worth_new_actor):
+            return None
+        self._running[feed.trial_id] = self._waiting.popleft()
+        self._actor_count = max(self._actor_count, busy_actors + 1)
+        self.note_progress()
+        return feed
 
 
 class _Scheduler(FIFOScheduler):
+    """Pauses, resumes and stops Tune's trials as the ledger says. It decides nothing itself."""
+
     def __init__(self, follower: TuneFollower) -> None:
         super().__init__()
         self._follower = follower
 
-    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
-        self._follower.stepped = time.monotonic()
-        if not result.get(PAUSED):
+    def on_trial_result(self, tune_controller: "TuneController", trial: Trial, result: dict[str, Any]) -> str:
+        self._follower.note_progress()
+        if not result.get(PAUSED_KEY):
             return str(self.CONTINUE)
-        self._follower.release(trial.trial_id)
+        self._follower.release_actor(trial.trial_id)
         tune_controller.pause_trial(trial, should_checkpoint=False)
         return str(self.NOOP)
 
-    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+    def choose_trial_to_run(self, tune_controller: "TuneController") -> Trial | None:
         return self._follower.resume_or_stop(tune_controller)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {}
+    def __getstate__(self) -> dict[str, object]:
+        return {}  # Tune pickles its scheduler, but a sweep resumes from the ledger

@@ -1,4 +1,4 @@
-"""`sweep delete`: works out what would go and what forbids it, and then removes that, from the trackers first."""
+"""Does the work of `sweep delete`: it works out what would go and what forbids that, and then removes it."""
 
 import contextlib
 import itertools
@@ -6,12 +6,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from orchestrator.core.errors import SpecError, StoreDamaged, SweepError
 from orchestrator.core.formatting import format_bytes, format_count, format_params
 from orchestrator.core.history import History
 from orchestrator.core.records import Definition
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
 from orchestrator.spec.settings import Tracking
 from orchestrator.store import removal
@@ -22,118 +24,180 @@ from orchestrator.tracking import erasing
 from orchestrator.tracking.targets import written_to
 from orchestrator.tracking.tracker import PATIENCE_LOCAL, Trackers
 
-MOST_LISTED = 10
-WITHOUT_TRACKERS = "With --store-only the trackers are left as they are."
+MAX_LISTED_TRIALS = 10
+STORE_ONLY_HINT = "With --store-only the trackers are left as they are."
+
+
+class WeightsReference(NamedTuple):
+    """A checkpoint of a trial. A path in a config that names no checkpoint gives an empty name."""
+
+    trial_id: str
+    checkpoint: str
+
+
+class _ScriptSaves(NamedTuple):
+    """A folder among a trial's outputs in which its script has saved by itself."""
+
+    trial_id: str
+    folder: str
 
 
 class _Deletion:
-    """Making one changes nothing, and raises SpecError where it may not be done."""
+    """The part that both kinds of deletion share. Making one changes nothing, and raises SpecError if it is refused.
+
+    A subclass has `items`, the lines that say what would go, and `carry_out`, which deletes and returns a summary.
+
+    Attributes:
+        targets: The trackers from which the deletion removes things too.
+        remarks: Sentences to show the user beside the items.
+    """
 
     def __init__(self, store: SweepStore, tracking: Tracking, store_only: bool) -> None:
+        self.store = store
         experiment = store.tracked().get("experiment_name", tracking.experiment)  # an override may have named it
-        self.store, self.tracking = store, tracking.model_copy(update={"experiment": experiment})
+        self.tracking = tracking.model_copy(update={"experiment": experiment})
         self.targets = [] if store_only else written_to(tracking, store)
         self.remarks: list[str] = []
         self._refuse_if_running()
-        self._others = [x for x in sweeps_in(store.location) if x.name != store.name]
+        self._other_sweeps = [other for other in sweeps_in(store.location) if other.name != store.name]
 
     def _refuse_if_running(self) -> None:
         if self.store.holder():
             raise SpecError(f"{self.store.name} is running. Pause it first, with `sweep stop`.")
 
     def _refuse_if_needed(
-        self, going: Collection[tuple[str, str]] | None, trials: Collection[str], own: Iterable[Definition] = ()
+        self, would_break: Callable[[WeightsReference], bool], remaining_trials: Iterable[Definition] = ()
     ) -> None:
-        """`going` holds checkpoints by their trial and name. None is all files. `own` are its trials that stay."""
-        # By the path's end, since a store may have moved after the other sweep ran.
-        place = re.compile(rf"/{re.escape(self.store.name)}/trials/(\w+)(?:/checkpoints/([\w.-]+))?")
-        for user, record in itertools.chain(((self.store.name, x) for x in own), self._other_trials()):
-            for trial, checkpoint in place.findall(_with_variables(json.dumps(record.config, ensure_ascii=False))):
-                if trial in trials and (going is None or any(x == trial and checkpoint in ("", y) for x, y in going)):
+        """Raise SpecError if the deletion would break a reference from another sweep, or from a trial that remains."""
+        trials_of_this_sweep = ((self.store.name, trial) for trial in remaining_trials)
+        for sweep_name, trial in itertools.chain(trials_of_this_sweep, self._trials_of_other_sweeps()):
+            for reference in self._references_in(trial):
+                if would_break(reference):
                     raise SpecError(
-                        f"The sweep {user} needs the weights of trial {trial} of {self.store.name}. Delete that sweep "
-                        "first, or run it on other weights. Nothing was deleted."
+                        f"The sweep {sweep_name} needs the weights of trial {reference.trial_id} of {self.store.name}. "
+                        "Delete that sweep first, or run it on other weights. Nothing was deleted."
                     )
 
-    def _other_trials(self) -> Iterator[tuple[str, Definition]]:
-        for other in self._others:
+    def _references_in(self, trial: Definition) -> list[WeightsReference]:
+        """Return the files of this sweep's trials that a trial's config names.
+
+        A path is known by its end, since the store may have moved after that trial ran.
+        """
+        pattern = rf"/{re.escape(self.store.name)}/trials/(\w+)(?:/checkpoints/([\w.-]+))?"
+        config_text = _expand_variables(json.dumps(trial.config, ensure_ascii=False))
+        return [
+            WeightsReference(trial_id=trial_id, checkpoint=checkpoint)
+            for trial_id, checkpoint in re.findall(pattern, config_text)
+        ]
+
+    def _trials_of_other_sweeps(self) -> Iterator[tuple[str, Definition]]:
+        """Yield each trial of the store's other sweeps, with its sweep's name. An unreadable sweep gets a remark."""
+        for other in self._other_sweeps:
             try:
-                yield from ((other.name, record) for record in other.history().members)
+                members = other.history().members
             except (StoreDamaged, SpecError):
                 self.remarks.append(f"{other.name} cannot be read, so it is unknown whether it needs these weights.")
+                continue
+            for trial in members:
+                yield other.name, trial
 
-    def _trackers(self, what: str) -> list[str]:
-        return [f"{what} in {target.title} at {target.shown}" for target in self.targets]
+    def _tracker_items(self, subject: str) -> list[str]:
+        return [f"{subject} in {target.title} at {target.shown}" for target in self.targets]
 
 
 class WholeSweep(_Deletion):
+    """The deletion of a sweep, with its runs in the trackers."""
+
     def __init__(self, store: SweepStore, tracking: Tracking, store_only: bool) -> None:
         super().__init__(store, tracking, store_only)
-        self.history = self._history()
-        self._refuse_if_needed(None, store.files.folders(f"{store.name}/trials"))
-        asides = [x.name for x in self._others if re.fullmatch(rf"{re.escape(store.name)}\.\d{{8}}-.*", x.name)]
-        self.remarks += [f"What it set aside stays, as sweeps of their own: {', '.join(asides)}"] * bool(asides)
+        self.history = self._read_history()
+        trials_with_files = store.files.folders(f"{store.name}/trials")
+        self._refuse_if_needed(lambda reference: reference.trial_id in trials_with_files)
+        archive_name = re.compile(rf"{re.escape(store.name)}\.\d{{8}}-.*")
+        archives = [other.name for other in self._other_sweeps if archive_name.fullmatch(other.name)]
+        if archives:
+            self.remarks.append(f"What it set aside stays, as sweeps of their own: {', '.join(archives)}")
 
-    def _history(self) -> History:
+    @property
+    def items(self) -> list[str]:
+        """The lines that say what would be deleted."""
+        winner = from_history(self.store, self.history).best if self.history.runs else None
+        trial_count = format_count(len(self.history.trials), "trial")
+        sweep_item = f"{self.store.address}: {trial_count}, {format_bytes(self.store.size())}"
+        if winner:
+            sweep_item += f", with its winner {winner}"
+        return [sweep_item, *self._tracker_items("its runs")]
+
+    def carry_out(self) -> str:
+        """Delete the sweep, from the trackers first, and return a summary."""
+        store = self.store
+        size = store.size()
+        self._refuse_if_running()
+        claim = Claim(store.files, store.claims)
+        try:
+            history = self._read_history()
+            if history.count != self.history.count:
+                raise SpecError(f"{store.name} has run meanwhile. Nothing was deleted.")
+            if history.runs:
+                self._erase_from_trackers(history)
+            removal.delete_contents(store)
+        finally:
+            claim.release()
+        foreign_files = removal.delete_folder(store)
+        summary = f"Deleted {store.name}, which took {format_bytes(size)}."
+        if foreign_files:
+            file_count = format_count(len(foreign_files), "file")
+            summary += f" {file_count} that no sweep wrote, such as {foreign_files[0]}, stay in its folder."
+        return summary
+
+    def _read_history(self) -> History:
+        """Return the history. A damaged one counts as empty, unless it is needed to find the runs in the trackers."""
         try:
             return self.store.history()
         except StoreDamaged as error:
             if self.targets:
-                raise SpecError(f"{error}\n{WITHOUT_TRACKERS}") from None
+                raise SpecError(f"{error}\n{STORE_ONLY_HINT}") from None
             return History()
 
-    @property
-    def items(self) -> list[str]:
-        best = self.history.runs and from_history(self.store, self.history).best
-        own = f"{self.store.address}: {format_count(len(self.history.trials), 'trial')}, {format_bytes(self.store.size())}"
-        return [own + f", with its winner {best}" * bool(best), *self._trackers("its runs")]
-
-    def carry_out(self) -> str:
-        store, size = self.store, self.store.size()
-        self._refuse_if_running()
-        claim = Claim(store.files, store.claims)
-        try:
-            history = self._history()
-            if history.count != self.history.count:
-                raise SpecError(f"{store.name} has run meanwhile. Nothing was deleted.")
-            for target in self.targets if history.runs else ():
-                try:
-                    erasing.erase(target, store, history, self.tracking.experiment or store.name)
-                except SweepError as error:
-                    raise SweepError(f"{error}\nThe store is untouched. {WITHOUT_TRACKERS}") from None
-            removal.delete_contents(store)
-        finally:
-            claim.release()
-        left = removal.delete_folder(store)
-        stay = (
-            f" {format_count(len(left), 'file')} that no sweep wrote, such as {left[0]}, stay in its folder."
-            if left
-            else ""
-        )
-        return f"Deleted {store.name}, which took {format_bytes(size)}.{stay}"
+    def _erase_from_trackers(self, history: History) -> None:
+        for target in self.targets:
+            try:
+                erasing.erase(target, self.store, history, self.tracking.experiment or self.store.name)
+            except SweepError as error:
+                raise SweepError(f"{error}\nThe store is untouched. {STORE_ONLY_HINT}") from None
 
 
 class OutsideWeights(_Deletion):
-    """The weights of the stored trials that a spec's space leaves out. Their scores, logs and other outputs stay."""
+    """The deletion of the weights of the stored trials that a spec's space leaves out.
+
+    Their scores, logs and other outputs stay.
+    """
 
     def __init__(self, results: SweepOutcome, tracking: Tracking, store_only: bool) -> None:
-        super().__init__(store := results.store, tracking, store_only)
-        self.targets = [x for x in self.targets if x.name == "mlflow"]  # the others hold no weights
-        history, inside = results.history, {record.id for record in results.records}
-        outside = [record for record in history.trials.values() if record.id not in inside]
-        self.going = [(record.id, name) for record in outside for name in record.checkpoints]
-        own = (
-            (x.id, store.trial_folder(x.id, "outputs", y)) for x in outside for y in (SCRIPT_CHECKPOINT, SCRIPT_SPARES)
-        )
-        self._saves = [x for x in own if history.trials[x[0]].config.get("command") and store.files.list(x[1])]
-        self._trials, self._count = [history.trials[x] for x in dict(self.going + self._saves)], history.count
-        if self._trials and not inside:
+        store = results.store
+        history = results.history
+        super().__init__(store, tracking, store_only)
+        self.targets = [target for target in self.targets if target.name == "mlflow"]  # the others hold no weights
+        self._record_count = history.count
+
+        inside_ids = {trial.id for trial in results.records}
+        outside = [trial for trial in history.trials.values() if trial.id not in inside_ids]
+        self._checkpoints = [
+            WeightsReference(trial_id=trial.id, checkpoint=name) for trial in outside for name in trial.checkpoints
+        ]
+        self._script_saves = [saves for trial in outside for saves in self._script_saves_of(trial)]
+        owner_ids = [checkpoint.trial_id for checkpoint in self._checkpoints]
+        owner_ids += [saves.trial_id for saves in self._script_saves]
+        self._trials = {trial_id: history.trials[trial_id] for trial_id in owner_ids}  # those that lose weights
+
+        if self._trials and not inside_ids:
             raise SpecError(
                 f"No stored trial lies inside this space, so all weights would go. Give the overrides that they ran "
                 f"with, or the folder: {store.address}"
             )
-        self._refuse_if_needed(self.going + self._saves, history.trials, results.records)
-        if (winner := from_history(store, history).best) in {record.id for record in self._trials}:
+        self._refuse_if_needed(self._would_break, remaining_trials=results.records)
+        winner = from_history(store, history).best
+        if winner in self._trials:
             raise SpecError(
                 f"Trial {winner} won the latest run, and lies outside this space. Give the spec that it ran with, or "
                 f"the folder: {store.address}. If this spec is the one that counts, run it first. Nothing was deleted."
@@ -141,36 +205,57 @@ class OutsideWeights(_Deletion):
 
     @property
     def items(self) -> list[str]:
+        """The lines that say what would be deleted. There are none if no such trial has weights."""
         if not self._trials:
             return []
-        folders = [*(self.store.checkpoint(*saved) for saved in self.going), *(folder for _, folder in self._saves)]
-        whose = f"{format_count(len(self._trials), 'trial')} outside the ranking of {self.store.name}"
-        listed = [f"  {record.id}  {format_params(record.params)}" for record in self._trials[:MOST_LISTED]]
-        listed += [f"  … and {len(self._trials) - MOST_LISTED:,} more"] * (len(self._trials) > MOST_LISTED)
-        return [
-            f"the weights of {whose}: {format_bytes(self.store.size(folders))}",
-            *listed,
-            *self._trackers("any copies"),
-        ]
+        trials = list(self._trials.values())
+        lines = [self._headline()]
+        lines += [f"  {trial.id}  {format_params(trial.params)}" for trial in trials[:MAX_LISTED_TRIALS]]
+        if len(trials) > MAX_LISTED_TRIALS:
+            lines.append(f"  … and {len(trials) - MAX_LISTED_TRIALS:,} more")
+        return lines + self._tracker_items("any copies")
 
     def carry_out(self) -> str:
-        done = self.items[0]
+        """Delete the weights from the store, let the trackers follow, and return a summary."""
+        summary = f"Deleted {self._headline()}."
         self._refuse_if_running()
-        if self.store.history().count != self._count:
+        if self.store.history().count != self._record_count:
             raise SpecError(f"{self.store.name} has run meanwhile. Nothing was deleted.")
         with contextlib.closing(Journal(self.store)) as journal:
-            for trial, name in self.going:
-                journal.drop(trial, name)
+            for trial_id, checkpoint in self._checkpoints:
+                journal.drop(trial_id, checkpoint)
             journal.finish()
-            for _, folder in self._saves:
-                self.store.files.delete(folder)
+            for saves in self._script_saves:
+                self.store.files.delete(saves.folder)
             trackers = Trackers(self.tracking, self.store, self.targets)
             trackers.start()
-            if behind := trackers.finish(journal.count, patience=PATIENCE_LOCAL, backlog=lambda: math.inf):
-                raise SweepError(f"Deleted {done}. {behind[0].where} keeps its copies until `sweep sync` succeeds.")
-        return f"Deleted {done}."
+            lagging = trackers.finish(journal.count, patience=PATIENCE_LOCAL, backlog=lambda: math.inf)
+            if lagging:
+                raise SweepError(f"{summary} {lagging[0].where} keeps its copies until `sweep sync` succeeds.")
+        return summary
+
+    def _headline(self) -> str:
+        """Return the phrase that says whose weights go, and how much space they take."""
+        folders = [self.store.checkpoint(trial_id, checkpoint) for trial_id, checkpoint in self._checkpoints]
+        folders += [saves.folder for saves in self._script_saves]
+        trial_count = format_count(len(self._trials), "trial")
+        size = format_bytes(self.store.size(folders))
+        return f"the weights of {trial_count} outside the ranking of {self.store.name}: {size}"
+
+    def _script_saves_of(self, trial: TrialRecord) -> list[_ScriptSaves]:
+        """Return the folders in which a script's trial has saved. Other trials' outputs may have the same names."""
+        if not trial.config.get("command"):
+            return []
+        folders = [self.store.trial_folder(trial.id, "outputs", name) for name in (SCRIPT_CHECKPOINT, SCRIPT_SPARES)]
+        return [_ScriptSaves(trial_id=trial.id, folder=folder) for folder in folders if self.store.files.list(folder)]
+
+    def _would_break(self, reference: WeightsReference) -> bool:
+        """Tell whether a reference names a checkpoint that goes, or any other path in a trial that loses weights."""
+        if reference.checkpoint:
+            return reference in self._checkpoints
+        return reference.trial_id in self._trials
 
 
-def _with_variables(text: str) -> str:
-    """A value from the environment is stored as its reference, so only this process's own can stand in for it."""
-    return re.sub(r"\$\{(?:oc\.)?env:\s*(\w+)[^}]*\}", lambda found: os.environ.get(found[1], found[0]), text)
+def _expand_variables(text: str) -> str:
+    """Replace each `${env:NAME}` by its value in this process, since the ledger stores only the reference."""
+    return re.sub(r"\$\{(?:oc\.)?env:\s*(\w+)[^}]*\}", lambda match: os.environ.get(match[1], match[0]), text)

@@ -1,18 +1,20 @@
-"""The batch script that `sweep slurm` prints."""
+"""Writes the batch script that `sweep slurm` prints."""
 
 import math
 import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from orchestrator.cluster.slurm_time import parse_duration
 from orchestrator.core.errors import SpecError
+from orchestrator.spec.settings import Resources
 from orchestrator.spec.sweep import Spec
 
-MARGIN = 300  # seconds before the time limit, for trials to save
-# Options that would defeat the script, with the reason.
-REFUSED = {
+SAVE_MARGIN = 300  # seconds before the time limit, for trials to save
+# These options would defeat the script. Each pattern maps to the reason.
+REFUSED_OPTIONS = {
     r"--no-requeue": "the job goes on by requeueing itself",
     r"--array.*|-a.*": "a sweep has one driver. Ask for more nodes instead",
     r"--signal[= ](?!B:(SIG)?USR1\b).*": "the job pauses on B:USR1. Write --signal=B:USR1@SECONDS",
@@ -31,82 +33,130 @@ exec {python} -m orchestrator.cluster.slurm_job "${{1:-run}}" {arguments}
 """
 
 
-def seconds(time: str) -> int | None:
-    """Of Slurm's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. None for anything else, such as UNLIMITED."""
-    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time.strip())):
-        return None
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    return int(found[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
-
-
-def _directives(words: Sequence[str]) -> list[list[str]]:
-    """Each option with its value, if that is a word of its own."""
-    found: list[list[str]] = []
-    for word in (word for word in words if word != "--"):
-        if not word.isprintable() or {'"', "\\"} & set(word):
-            raise SpecError(f"{word!r} cannot stand in an #SBATCH line. Give that option to sbatch itself.")
-        if word.startswith("-"):
-            found.append([word])
-        elif found and len(found[-1]) == 1 and "=" not in found[-1][0] + word:
-            found[-1].append(word)
-        else:
-            raise SpecError(
-                f"{word} is no option for sbatch. Put KEY=VALUE overrides before the first option, "
-                "and write an option's own value as --option=VALUE."
-            )
-    for option in map(" ".join, found):
-        for pattern, why in REFUSED.items():
-            if re.fullmatch(pattern, option):
-                raise SpecError(f"{option} cannot be given to sbatch here, since {why}.")
-    return found
-
-
-def _value(given: list[list[str]], long: str, short: str = "") -> str | None:
-    """Of the last option whose names match these patterns."""
-    pattern = rf"(?:--(?:{long})(?:[= ]|$){f'|-{short} ?' * bool(short)})(.*)"
-    values = [found[1] for option in given if (found := re.fullmatch(pattern, " ".join(option)))]
-    return values[-1] if values else None
-
-
-def _margin(given: list[list[str]]) -> int:
-    time = _value(given, "time", "t") or "0"
-    if (limit := seconds(time)) is None and time.upper() not in ("UNLIMITED", "INFINITE"):
-        raise SpecError(f"--time is {time}, but sbatch takes minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS.")
-    return min(MARGIN, limit // 4) if limit else MARGIN
-
-
-def _missing_room(spec: Spec, given: list[list[str]]) -> Iterator[str]:
-    """What the options leave open, sized for one trial. Slurm's own default is one CPU on each node."""
-    asked = max((planned.first.resources for planned in spec.cells), key=lambda x: x.workers * x.cpus)
-    has_cpus = _value(given, r"cpus-per-\w+|mincpus|exclusive", "c") is not None
-    has_tasks, nodes = _value(given, r"ntasks[\w-]*", "n"), re.match(r"\d+", _value(given, "nodes", "N") or "")
-    least_nodes = max(int(nodes[0]), 1) if nodes else 1
-    if asked.memory and not _value(given, r"mem(?:-per-\w+)?"):
-        yield f"--mem-per-cpu={math.ceil(asked.memory / 2**20 / math.ceil(asked.cpus))}M"
-    if _value(given, r"gpus[\w-]*", "G") or "gpu" in (_value(given, r"gres|tres-per-\w+") or ""):
-        yield from [] if has_cpus else [f"--cpus-per-gpu={math.ceil(asked.cpus / asked.devices)}"]
-        return
-    if not (has_cpus or has_tasks):
-        yield f"--ntasks-per-node={math.ceil(asked.workers / least_nodes)}" if nodes else f"--ntasks={asked.workers}"
-    if not has_cpus:
-        yield f"--cpus-per-task={math.ceil(asked.cpus)}"
-    if asked.accelerator == "gpu":
-        each = math.ceil(asked.devices)
-        total = max(each * asked.workers, least_nodes)
-        yield f"--gpus={total}" if has_cpus and not has_tasks else f"--gpus-per-task={each}"
-
-
 def script(spec: Spec, arguments: Sequence[str], options: Sequence[str]) -> str:
-    """`arguments` are those of `sweep run`. The user's options come last, where they override ours."""
-    given = _directives(options)
-    name = re.sub(r"[^\w.-]", "_", spec.settings.name)
-    lines = [f"--job-name={name}", "--requeue", "--open-mode=append", f"--signal=B:USR1@{_margin(given)}"]
-    lines += _missing_room(spec, given)
-    lines += [" ".join(f'"{x}"' if re.search(r"[\s'#]", x) else x for x in option) for option in given]
+    """Return the batch script for a sweep.
+
+    Args:
+        arguments: The arguments of `sweep run`.
+        options: The user's options for sbatch. They come last in the script, where they override ours.
+    """
+    user_options = _SbatchOptions(options)
+    job_name = re.sub(r"[^\w.-]", "_", spec.settings.name)
+    all_resources = (planned.first.resources for planned in spec.cells)
+    largest_trial = max(all_resources, key=lambda resources: resources.workers * resources.cpus)
+    directives = [
+        f"--job-name={job_name}",
+        "--requeue",
+        "--open-mode=append",
+        f"--signal=B:USR1@{_save_margin(user_options)}",
+        *_memory_options(largest_trial, user_options),
+        *_processor_options(largest_trial, user_options),
+        *user_options.directives(),
+    ]
     return SCRIPT.format(
-        directives="\n".join(f"#SBATCH {line}" for line in lines),
+        directives="\n".join(f"#SBATCH {directive}" for directive in directives),
         folder=shlex.quote(os.getcwd()),
         python=shlex.quote(sys.executable),
         arguments=shlex.join(arguments),
     )
+
+
+class _SbatchOptions:
+    """The options that the user gave for sbatch. Making this raises SpecError for any that the script cannot hold."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._options: list[list[str]] = []  # each has a second word if its value was given apart
+        for word in words:
+            if word != "--":
+                self._add_word(word)
+        self._texts = [" ".join(option) for option in self._options]
+        for text in self._texts:
+            for pattern, reason in REFUSED_OPTIONS.items():
+                if re.fullmatch(pattern, text):
+                    raise SpecError(f"{text} cannot be given to sbatch here, since {reason}.")
+
+    def _add_word(self, word: str) -> None:
+        """Take a word as a new option, or as the value of the last one."""
+        if not word.isprintable() or '"' in word or "\\" in word:
+            raise SpecError(f"{word!r} cannot stand in an #SBATCH line. Give that option to sbatch itself.")
+        if word.startswith("-"):
+            self._options.append([word])
+            return
+        last_option = self._options[-1] if self._options else []
+        last_lacks_value = len(last_option) == 1 and "=" not in last_option[0]
+        if not last_lacks_value or "=" in word:
+            raise SpecError(
+                f"{word} is no option for sbatch. Put KEY=VALUE overrides before the first option, "
+                "and write an option's own value as --option=VALUE."
+            )
+        last_option.append(word)
+
+    def value(self, long_name: str, short_name: str = "") -> str | None:
+        """Return the value of the last option with one of these names, or None. `long_name` is a regular expression.
+
+        An option without a value gives an empty string.
+        """
+        name_pattern = rf"--(?:{long_name})(?:[= ]|$)"
+        if short_name:
+            name_pattern += f"|-{short_name} ?"
+        for text in reversed(self._texts):
+            match = re.fullmatch(rf"(?:{name_pattern})(?P<value>.*)", text)
+            if match:
+                return match["value"]
+        return None
+
+    def directives(self) -> list[str]:
+        """Return each option as it stands in an #SBATCH line."""
+        return [" ".join(_quote_for_sbatch(word) for word in option) for option in self._options]
+
+
+def _quote_for_sbatch(word: str) -> str:
+    return f'"{word}"' if re.search(r"[\s'#]", word) else word
+
+
+def _save_margin(options: _SbatchOptions) -> int:
+    """Return how many seconds before the time limit the trials should pause. It is at most a quarter of the limit."""
+    time_limit = options.value("time", "t") or "0"
+    seconds = parse_duration(time_limit)
+    if seconds is None and time_limit.upper() not in ("UNLIMITED", "INFINITE"):
+        raise SpecError(f"--time is {time_limit}, but sbatch takes minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS.")
+    return min(SAVE_MARGIN, seconds // 4) if seconds else SAVE_MARGIN
+
+
+def _memory_options(trial: Resources, options: _SbatchOptions) -> list[str]:
+    """Return the option that asks for a trial's memory, if the spec names an amount and the user's options do not."""
+    if not trial.memory or options.value(r"mem(?:-per-\w+)?"):
+        return []
+    mebibytes_per_cpu = math.ceil(trial.memory / 2**20 / math.ceil(trial.cpus))
+    return [f"--mem-per-cpu={mebibytes_per_cpu}M"]
+
+
+def _processor_options(trial: Resources, options: _SbatchOptions) -> list[str]:
+    """Return options for the tasks, CPUs and GPUs of one trial, as far as the user's options leave those open.
+
+    Slurm's own default is one CPU on each node.
+    """
+    has_cpus = options.value(r"cpus-per-\w+|mincpus|exclusive", "c") is not None
+    has_tasks = bool(options.value(r"ntasks[\w-]*", "n"))
+    generic_resources = options.value(r"gres|tres-per-\w+") or ""
+    has_gpus = bool(options.value(r"gpus[\w-]*", "G")) or "gpu" in generic_resources
+    if has_gpus:
+        return [] if has_cpus else [f"--cpus-per-gpu={math.ceil(trial.cpus / trial.devices)}"]
+
+    given_nodes = re.match(r"\d+", options.value("nodes", "N") or "")  # the lower end of a range
+    min_nodes = max(int(given_nodes[0]), 1) if given_nodes else 1
+    added = []
+    if not has_cpus and not has_tasks:
+        if given_nodes:
+            added.append(f"--ntasks-per-node={math.ceil(trial.workers / min_nodes)}")
+        else:
+            added.append(f"--ntasks={trial.workers}")
+    if not has_cpus:
+        added.append(f"--cpus-per-task={math.ceil(trial.cpus)}")
+    if trial.accelerator == "gpu":
+        gpus_per_worker = math.ceil(trial.devices)
+        if has_cpus and not has_tasks:  # then no option makes a task for each worker
+            added.append(f"--gpus={max(gpus_per_worker * trial.workers, min_nodes)}")
+        else:
+            added.append(f"--gpus-per-task={gpus_per_worker}")
+    return added

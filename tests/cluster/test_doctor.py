@@ -54,10 +54,10 @@ def test_a_bucket_that_ignores_conditions_or_deletes():
         checkup.try_deletes(careless, "probe")
 
 
-def test_versions_that_differ_are_named(monkeypatch):
-    monkeypatch.setattr(versions.ray, "nodes", lambda: [{"NodeID": x, "NodeManagerAddress": x.upper()} for x in "abc"])
+def test_versions_that_differ_are_named():
+    addresses = {node: node.upper() for node in "abc"}
     own = {"torch": "2.13.0", "sweep": "1"}
-    assert list(versions.differences(own, {"a": own, "b": {"torch": "2.11.0"}, "c": None})) == [
+    assert list(versions.differences(own, {"a": own, "b": {"torch": "2.11.0"}, "c": None}, addresses)) == [
         "B has torch 2.11.0, not 2.13.0; sweep missing, not 1.",
         "C could not run a task.",
     ]

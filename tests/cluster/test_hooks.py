@@ -21,7 +21,7 @@ SPEC = {"space": {"params.x": [1, 2]}, "resources": {"workers": 2, "cpus": 0.5},
 
 
 def test_every_hook_fits_the_ray_that_is_installed():
-    assert hooks.is_tested() and [hook.misfit for hook in hooks.HOOKS if not hook.on] == []
+    assert hooks.is_tested() and [hook.missing_name for hook in hooks.HOOKS if not hook.on] == []
     assert f'"ray[default,train,tune]~={hooks.TESTED}.0"' in (ROOT / "pyproject.toml").read_text()
 
 
@@ -33,9 +33,9 @@ def test_no_other_module_names_a_private_part_of_ray():
 @pytest.mark.parametrize("name", ["ray._private.worker:gone", "ray._private.gone:name", "ray.tune:Trainable.gone"])
 def test_a_hook_that_no_longer_fits_says_what_is_lost(monkeypatch, caplog, name):
     monkeypatch.setattr(hooks, "HOOKS", [broken := dataclasses.replace(hooks.QUIET, needs=(name,))])
-    hooks.warn_of_misfits()
+    hooks.warn_of_missing_names()
     assert not broken.on and caplog.messages == [
-        f"Ray {ray.__version__} has no {name}, so this run goes without {broken.buys}."
+        f"Ray {ray.__version__} has no {name}, so this run goes without {broken.benefit}."
     ]
 
 
@@ -53,11 +53,11 @@ def test_workers_start_in_rays_own_way_with_sweep_fork_0(folder, fork):
 
 
 def test_an_untested_version_is_named_first_and_runs_the_sweep_even_if_no_hook_fits(folder):
-    source = "from orchestrator.cluster import hooks\nhooks.TESTED = '1.0'\nhooks.Hook.misfit = 'such.part'"
+    source = "from orchestrator.cluster import hooks\nhooks.TESTED = '1.0'\nhooks.Hook.missing_name = 'such.part'"
     folder.write("site/sitecustomize.py", source)  # so that it holds in every process
     folder.env["PYTHONPATH"] = str(folder.folder / "site")
     folder.function(TELLS_OF_FORKS, **SPEC)
     finished = folder.run()
     assert f"This is Ray {ray.__version__}, and only 1.0 has been tested" in finished.err.splitlines()[0]
-    assert f"has no such.part, so this run goes without {hooks.ABORT.buys}" in finished.err
+    assert f"has no such.part, so this run goes without {hooks.ABORT.benefit}" in finished.err
     assert [x["metrics"] for x in finished.trials] == [{"loss": x, "forked": 0} for x in (2, 4)]

@@ -112,7 +112,7 @@ async def test_forks_and_a_stop_do_not_undo_each_other(box):
 @on_a_loop
 async def test_closing_frees_all_who_wait_and_is_the_groups_last_event(box):
     await joined(box, member := worker())
-    await box.enlist(0, controller := mock.Mock())
+    await box.register_controller(0, controller := mock.Mock())
     calls = [await waiting(call) for call in (box.post(0, QUESTION), box.take(0, 0), box.listen(0, None))]
     await box.close(closed := GroupClosed(0, "first cause"))
     await box.close(GroupClosed(0, "second cause"))
@@ -125,7 +125,7 @@ async def test_closing_frees_all_who_wait_and_is_the_groups_last_event(box):
 @on_a_loop
 async def test_a_group_that_was_closed_before_it_started_is_aborted(box):
     await box.close(GroupClosed(0, "not needed"))
-    await box.enlist(0, controller := mock.Mock())
+    await box.register_controller(0, controller := mock.Mock())
     controller.abort.remote.assert_called_once()
     assert await box.join(0, 0, 1, worker(), "a") is None
 

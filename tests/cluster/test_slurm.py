@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from orchestrator.cluster.slurm_time import parse_duration
 from orchestrator.commands import slurm as slurm_script
 from orchestrator.core.errors import SpecError
 from orchestrator.spec.loading import load
@@ -44,7 +45,7 @@ def directives(folder, *options, **keys):
     ],
 )
 def test_slurms_times(time, seconds):
-    assert slurm_script.seconds(time) == seconds
+    assert parse_duration(time) == seconds
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Starts the embedded cluster's processes as forks of one that has done their imports.
 
-A Train group is three Ray actors and a Tune trial is one more, and each would spend seconds on the
-same imports. There are two servers: `light` holds Ray's libraries, and `heavy` adds the recipe's.
+A Train group is three Ray actors and a Tune trial is one more, and each would spend seconds on the same imports. There
+are two servers: `light` holds Ray's libraries, and `heavy` adds the recipe's. `launcher.py` sends them the requests.
 """
 
 import atexit
@@ -22,55 +22,78 @@ from typing import NoReturn
 from orchestrator.core.platforms import share_one_heap
 from orchestrator.training.devices import DEVICES
 
-LIGHT = ["ray.train.v2.api.data_parallel_trainer", "orchestrator.cluster.link", "orchestrator.cluster.tune"]
-LIGHT += ["pydantic.v1", "starlette.datastructures", "pyarrow.json", "ray._private.arrow_serialization"]  # serializers
+LIGHT_MODULES = [
+    "ray.train.v2.api.data_parallel_trainer",
+    "orchestrator.cluster.train_worker",
+    "orchestrator.cluster.tune",
+    # Every Ray process imports these to register its serializers.
+    "pydantic.v1",
+    "starlette.datastructures",
+    "pyarrow.json",
+    "ray._private.arrow_serialization",
+]
+MAX_QUEUED_REQUESTS = 1024
+STDIN = 0
+FIRST_OTHER_DESCRIPTOR = 3  # after the three standard streams
 
 
 def start(scratch: Path, preload: Sequence[str]) -> None:
-    """Call before any thread exists. Requests wait in the sockets' queues until the imports are done."""
+    """Start both servers, with their sockets in `scratch`. `preload` names the modules that the heavy one adds.
+
+    Call this before any thread exists. It returns at once, and requests wait in the sockets until the imports are done.
+    """
     try:
-        light, heavy = (_listen(scratch / name) for name in ("light", "heavy"))
-    except OSError:  # the path is too long for a socket: workers start in Ray's own way
+        light = _listen(scratch / "light")
+        heavy = _listen(scratch / "heavy")
+    except OSError:  # the path is too long for a socket, so workers start in Ray's own way
         return
     os.environ["SWEEP_FORK_SOCKETS"] = str(scratch)
     if os.fork() == 0:
-        os.closerange(3, light.fileno())
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # thread pools do not survive a fork
-        if any(os.path.exists(file) for device in DEVICES.values() for file in device.files):
-            preload = []  # nor does a device's driver, which an import may load
-        else:
-            share_one_heap()
-        _import(["ray"])
-        _import(LIGHT)
-        if os.fork() == 0:
-            light.close()
-            _import(preload)
-            _serve(heavy)
-        heavy.close()
-        _serve(light)
+        _become_servers(light, heavy, preload)
     light.close()
     heavy.close()
+
+
+def _become_servers(light: socket.socket, heavy: socket.socket, preload: Sequence[str]) -> NoReturn:
+    """Do the light imports, fork the heavy server from that state, and then be the light server."""
+    os.closerange(FIRST_OTHER_DESCRIPTOR, light.fileno())  # the head's own files, such as its pipe to the driver
+    os.dup2(os.open(os.devnull, os.O_RDONLY), STDIN)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # thread pools do not survive a fork
+    has_accelerator = any(os.path.exists(file) for device in DEVICES.values() for file in device.files)
+    if has_accelerator:
+        preload = []  # an import may load the device's driver, which does not survive a fork either
+    else:
+        share_one_heap()
+    _import_and_freeze(["ray"])
+    _import_and_freeze(LIGHT_MODULES)
+    if os.fork() == 0:
+        light.close()
+        _import_and_freeze(preload)
+        _serve(heavy)
+    heavy.close()
+    _serve(light)
 
 
 def _listen(path: Path) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
-    listener.listen(1024)
+    listener.listen(MAX_QUEUED_REQUESTS)
     return listener
 
 
-def _import(modules: Sequence[str]) -> None:
+def _import_and_freeze(modules: Sequence[str]) -> None:
+    """Import modules, and hide their objects from the garbage collector, or each fork's would copy every page."""
     gc.disable()
     for module in modules:
         with contextlib.suppress(Exception):  # the worker's own import will report it
             importlib.import_module(module)
-    gc.freeze()  # or each fork's collector would copy every shared page
+    gc.freeze()
     gc.enable()
 
 
 def _serve(listener: socket.socket) -> NoReturn:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    """Fork a worker for each connection, for ever."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps the workers that end
     while True:
         connection, _ = listener.accept()
         if os.fork() == 0:
@@ -87,13 +110,16 @@ def _serve(listener: socket.socket) -> NoReturn:
 
 
 def _become_worker(connection: socket.socket) -> None:
-    """The connection stays open, which is how the launcher learns of our end."""
-    _, streams, _, _ = socket.recv_fds(connection, 1, 2)
+    """Take on a launcher's output streams, environment and folder, and run the program that Ray asked it for.
+
+    The connection stays open, which is how the launcher learns of this process's end.
+    """
+    _, stdout_and_stderr, _, _ = socket.recv_fds(connection, bufsize=1, maxfds=2)
     request = json.loads(connection.makefile().readline())
-    for target, stream in enumerate(streams, start=1):
-        os.dup2(stream, target)
-        os.close(stream)
-    connection.sendall(b"1")
+    for standard_descriptor, received in enumerate(stdout_and_stderr, start=1):
+        os.dup2(received, standard_descriptor)
+        os.close(received)
+    connection.sendall(b"1")  # it tells the launcher that the fork has worked
     os.environ.update(request["env"])
     os.chdir(request["cwd"])
     sys.argv = request["argv"]

@@ -1,4 +1,4 @@
-"""What the embedded cluster runs to start a worker process. It hands the start to a fork server.
+"""The embedded cluster runs this program to start a worker process, and it hands that start to a fork server.
 
 It imports only the standard library, since its own start is paid for each process.
 """
@@ -8,33 +8,44 @@ import os
 import socket
 import sys
 
-CONTEXT = "--serialized-runtime-env-context="
+CONTEXT_OPTION = "--serialized-runtime-env-context="
+STDOUT_AND_STDERR = [1, 2]
 
 
-def fork(arguments: list[str]) -> bool:
-    """Have the worker forked and wait for its end. False where only Ray's own launcher will do."""
-    context = next((json.loads(item[len(CONTEXT) :]) for item in arguments if item.startswith(CONTEXT)), {})
+def run_as_fork(arguments: list[str]) -> bool:
+    """Have the worker forked, and wait for its end. Return False if only Ray's own launcher can start it."""
+    contexts = [argument.removeprefix(CONTEXT_OPTION) for argument in arguments if argument.startswith(CONTEXT_OPTION)]
+    context = json.loads(contexts[0]) if contexts else {}
     variables = context.get("env_vars") or {}
     server = variables.get("SWEEP_FORK_SERVER", "light")
-    plain = not context.get("command_prefix") and context.get("py_executable", sys.executable) == sys.executable
-    if server == "none" or not plain or "PYTHONPATH" in variables:
+    needs_other_python = context.get("command_prefix") or context.get("py_executable", sys.executable) != sys.executable
+    if server == "none" or needs_other_python or "PYTHONPATH" in variables:
         return False
-    argv = [item for item in arguments if not item.startswith((CONTEXT, "--language="))]
-    request = {"argv": argv, "env": {**os.environ, **variables}, "cwd": os.getcwd()}
+    request = {
+        "argv": [argument for argument in arguments if not argument.startswith((CONTEXT_OPTION, "--language="))],
+        "env": {**os.environ, **variables},
+        "cwd": os.getcwd(),
+    }
+    return _send_and_wait(server, json.dumps(request).encode() + b"\n")
+
+
+def _send_and_wait(server: str, request: bytes) -> bool:
+    """Send a request to a fork server, and wait until its worker has ended. Return False if none was forked."""
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             connection.connect(os.path.join(os.environ["SWEEP_FORK_SOCKETS"], server))
-            socket.send_fds(connection, [b"0"], [1, 2])
-            connection.sendall(json.dumps(request).encode() + b"\n")
-            if not connection.recv(1):
-                return False
+            socket.send_fds(connection, [b"0"], STDOUT_AND_STDERR)
+            connection.sendall(request)
+            acknowledgement = connection.recv(1)
         except OSError:
             return False
-        connection.recv(1)
+        if not acknowledgement:
+            return False
+        connection.recv(1)  # this returns when the worker's end closes the connection
     return True
 
 
 if __name__ == "__main__":
-    os.environ["HOME"] = os.environ["SWEEP_HOME"]
-    if not fork(sys.argv[1:]):
+    os.environ["HOME"] = os.environ["SWEEP_HOME"]  # the head runs with another, which `head.hide_home` explains
+    if not run_as_fork(sys.argv[1:]):
         os.execv(sys.executable, [sys.executable, os.environ["SWEEP_RAY_LAUNCHER"], *sys.argv[1:]])

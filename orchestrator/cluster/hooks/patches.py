@@ -1,81 +1,117 @@
-"""The hooks' code. Private names are imported only where their hook is on."""
+"""Holds the hooks that replace or override parts of Ray. A private name is imported only where its hook is on.
+
+The classes are defined inside functions for that reason. Ray then sends them to its other processes by value.
+"""
 
 import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ray
+from ray.actor import ActorHandle
 
 from orchestrator.cluster import hooks
 
+if TYPE_CHECKING:
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.v2._internal.execution.worker_group import WorkerGroup
+    from ray.tune.execution.tune_controller import TuneController
 
-def trainer_class(enlist: Callable[[Any], object]) -> Any:
-    """TorchTrainer's base class. `enlist` is given the run's controller, whose `abort` ends it."""
+UNUSED_TRAIN_CALLBACKS = ("PlacementGroupCleanerCallback", "DatasetsCallback")  # each would start an actor
+MAX_TUNE_TRIALS = 200  # that Tune holds before the finished ones are dropped
+
+
+def trainer_class(register_controller: Callable[[ActorHandle], object]) -> type:
+    """Return TorchTrainer's base class with the hooks that are on.
+
+    `register_controller` is called with the run's controller actor, whose `abort` method ends the run.
+    """
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     class Trainer(DataParallelTrainer):
-        def __init__(self, *arguments: Any, run_config: Any, **options: Any) -> None:
-            run_config.callbacks = [_abort(enlist)] if hooks.ABORT.on else []
-            run_config.callbacks += [_no_barrier()] if hooks.FEWER_ACTORS.on else []
+        """A Train run that can be aborted, asks nothing of the autoscaler, and has fewer helper actors."""
+
+        def __init__(self, *arguments: object, run_config: "RunConfig", **options: object) -> None:
+            run_config.callbacks = []
+            if hooks.ABORT.on:
+                run_config.callbacks.append(_abort_callback(register_controller))
+            if hooks.FEWER_ACTORS.on:
+                run_config.callbacks.append(_no_barrier_callback())
             super().__init__(*arguments, run_config=run_config, **options)
 
-        def _initialize_and_run_controller(self, **options: Any) -> Any:
+        def _initialize_and_run_controller(self, **options: object) -> object:
             if hooks.NO_STANDING_REQUEST.on:
-                options["scaling_policy"] = _no_standing_request(self.scaling_config)
+                options["scaling_policy"] = _policy_without_standing_request(self.scaling_config)
             return super()._initialize_and_run_controller(**options)
 
-        def _create_default_callbacks(self) -> list[Any]:
-            unused = ("PlacementGroupCleanerCallback", "DatasetsCallback") if hooks.FEWER_ACTORS.on else ()
-            return [x for x in super()._create_default_callbacks() if type(x).__name__ not in unused]
+        def _create_default_callbacks(self) -> list[object]:
+            unused = UNUSED_TRAIN_CALLBACKS if hooks.FEWER_ACTORS.on else ()
+            callbacks = super()._create_default_callbacks()
+            return [callback for callback in callbacks if type(callback).__name__ not in unused]
 
     return Trainer
 
 
-def _abort(enlist: Callable[[Any], object]) -> Any:
-    """fit() in a thread has no other way to be stopped."""
+def _abort_callback(register_controller: Callable[[ActorHandle], object]) -> object:
+    """Return a Train callback that hands out the controller, since fit() in a thread has no other way to be stopped."""
     from ray.train.v2._internal.execution.callback import ControllerCallback
     from ray.train.v2._internal.execution.controller.state import AbortedState
 
     class Abort(ControllerCallback):
-        def after_controller_start(self, train_run_context: Any) -> None:
-            enlist(ray.get_runtime_context().current_actor)
+        def after_controller_start(self, train_run_context: object) -> None:
+            register_controller(ray.get_runtime_context().current_actor)
 
-        def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+        def after_controller_state_update(self, previous_state: object, current_state: object) -> None:
             if isinstance(current_state, AbortedState):  # all is released, but it would sleep until its next poll
                 ray.kill(ray.get_runtime_context().current_actor)
 
     return Abort()
 
 
-def _no_standing_request(scaling_config: Any) -> Any:
-    """Train asks the autoscaler to keep room for each running group. A placement group that waits is demand enough."""
+def _policy_without_standing_request(scaling_config: "ScalingConfig") -> object:
+    """Return a scaling policy that does not ask the autoscaler to keep room for the group for as long as it runs.
+
+    A placement group that waits is demand enough.
+    """
     from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
-    silent = dict.fromkeys(("after_controller_start", "_maybe_send_resource_request"), lambda *_, **__: None)
-    return type("NoStandingRequest", (FixedScalingPolicy,), silent)(scaling_config)
+    class NoStandingRequest(FixedScalingPolicy):
+        def after_controller_start(self, *_: object, **__: object) -> None:
+            pass
+
+        def _maybe_send_resource_request(self, *_: object, **__: object) -> None:
+            pass
+
+    return NoStandingRequest(scaling_config)
 
 
-def _no_barrier() -> Any:
-    """Ends the actor behind ray.train.report."""
+def _no_barrier_callback() -> object:
+    """Return a Train callback that ends the actor behind ray.train.report, which nothing calls."""
     from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 
     class NoBarrier(WorkerGroupCallback):
-        def after_worker_group_start(self, worker_group: Any) -> None:
+        def after_worker_group_start(self, worker_group: "WorkerGroup") -> None:
             ray.kill(worker_group.get_worker_group_state().sync_actor)
 
     return NoBarrier()
 
 
-def lean_trial_class(trainable: type) -> Any:
-    """Without Tune's five round trips, folder, snapshot and windows of metrics. Only callbacks would read those."""
+def lean_trial_class(trainable: type) -> type:
+    """Return Tune's Trial class without the work that only callbacks need.
+
+    That work is five round trips, a folder, a snapshot and windows of metrics, for each trial.
+    """
     from ray.tune.experiment import Trial
 
     class LeanTrial(Trial):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
+        """A Tune trial that shares one folder with all others, and keeps no state."""
+
+        def __init__(self, *arguments: object, **options: object) -> None:
             super().__init__(*arguments, stub=True, **options)
-            self.relative_logdir = self.storage.trial_dir_name = "trials"
+            self.relative_logdir = "trials"
+            self.storage.trial_dir_name = "trials"
             self.run_metadata.update_metric = lambda *_, **__: None
 
         def get_json_state(self) -> tuple[str, str]:
@@ -84,40 +120,57 @@ def lean_trial_class(trainable: type) -> Any:
         def get_trainable_cls(self) -> type:
             return trainable
 
-        def set_ray_actor(self, ray_actor: Any) -> None:
+        def set_ray_actor(self, ray_actor: ActorHandle) -> None:
             self.temporary_state.ray_actor = ray_actor
 
     return LeanTrial
 
 
-def forget_finished(controller: Any) -> None:
-    """Tune walks over all of its trials whenever none runs, which would make a sweep's cost quadratic."""
-    if len(trials := controller.get_trials()) > 200:
-        trials[:] = [trial for trial in trials if not trial.is_finished()] or trials[-1:]
+def forget_finished(controller: "TuneController") -> None:
+    """Drop the finished trials from Tune's list, which is never left empty.
+
+    Tune walks over all of its trials whenever none runs, which would make a sweep's cost quadratic.
+    """
+    trials = controller.get_trials()
+    if len(trials) > MAX_TUNE_TRIALS:
+        unfinished = [trial for trial in trials if not trial.is_finished()]
+        trials[:] = unfinished if unfinished else trials[-1:]
 
 
 @contextlib.contextmanager
-def remarks_to(write: Callable[[str], None]) -> Iterator[None]:
-    """Ray prints its nodes' remarks, such as each worker's death, whatever `log_to_driver` says."""
-    with contextlib.ExitStack() as stack:
-        if hooks.QUIET.on:
-            stack.callback(setattr, ray._private.worker, "print_to_stdstream", ray._private.worker.print_to_stdstream)
-            ray._private.worker.print_to_stdstream = lambda data, *_, **__: write("\n".join(data["lines"]))
+def redirect_node_messages(write: Callable[[str], None]) -> Iterator[None]:
+    """Send to `write` what Ray prints of its nodes, such as each worker's death, whatever `log_to_driver` says."""
+    if not hooks.QUIET.on:
         yield
+        return
+    original = ray._private.worker.print_to_stdstream
+    ray._private.worker.print_to_stdstream = lambda data, *_, **__: write("\n".join(data["lines"]))
+    try:
+        yield
+    finally:
+        ray._private.worker.print_to_stdstream = original
 
 
 def forbid_auto_start() -> None:
-    """Threads that were stuck in a dead cluster wake at the shutdown, and their next call would start a new one."""
+    """Keep Ray from starting a new cluster when threads that were stuck in a dead one wake up and call it again."""
     if hooks.NO_AUTO_START.on:
         ray._private.auto_init_hook.enable_auto_connect = False
 
 
-def trim_head(dashboard: bool) -> None:
-    """Call before the embedded cluster starts."""
-    if "SWEEP_FORK_SOCKETS" in os.environ and hooks.FORK.on:
-        stock = Path(ray.__file__).parent / "_private" / "workers" / ray._private.ray_constants.SETUP_WORKER_FILENAME
-        os.environ["SWEEP_RAY_LAUNCHER"] = str(stock)
-        ray._private.ray_constants.SETUP_WORKER_FILENAME = str(Path(__file__).with_name("launcher.py"))
-    for service in ("monitor", *(() if dashboard else ("api_server", "log_monitor"))):
-        if hooks.FEWER_SERVICES.on:
-            setattr(ray._private.node.Node, f"start_{service}", lambda *_, **__: None)
+def start_workers_as_forks() -> None:
+    """Make the embedded cluster start its processes through `launcher.py`, if the fork servers run. Call it first."""
+    if "SWEEP_FORK_SOCKETS" not in os.environ or not hooks.FORK.on:
+        return
+    constants = ray._private.ray_constants
+    ray_launcher = Path(ray.__file__).parent / "_private" / "workers" / constants.SETUP_WORKER_FILENAME
+    os.environ["SWEEP_RAY_LAUNCHER"] = str(ray_launcher)
+    constants.SETUP_WORKER_FILENAME = str(Path(__file__).with_name("launcher.py"))
+
+
+def skip_unused_services(dashboard: bool) -> None:
+    """Keep the embedded head from starting an autoscaler, and what only a dashboard needs. Call it first."""
+    if not hooks.FEWER_SERVICES.on:
+        return
+    unused = ["monitor"] if dashboard else ["monitor", "api_server", "log_monitor"]
+    for service in unused:
+        setattr(ray._private.node.Node, f"start_{service}", lambda *_, **__: None)

@@ -1,10 +1,12 @@
-"""A check's result, and what to do when it fails."""
+"""Defines a check's result, and the advice for each kind of failure."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from orchestrator.cluster import hooks
 from orchestrator.core.redaction import without_password
 
+MAX_DETAIL_CHARACTERS = 1500
 ADVICE = {
     "store": "Check the address, and for S3 the AWS keys and endpoint. Every node needs the rights to read, list, "
     "write and delete there, and an S3 server must honour If-None-Match. `store=ADDRESS` names another place.",
@@ -23,15 +25,25 @@ ADVICE = {
 
 
 class Check(NamedTuple):
+    """The result of one check."""
+
     name: str
     status: Literal["ok", "failed", "skipped"]
     detail: str
-    advice: str = ""
+    advice: str = ""  # what to do about a failure
 
 
-def failed(name: str, cause: object, advice: str = "") -> Check:
-    return Check(name, "failed", without_password(str(cause))[:1500], ADVICE[advice or name])
+def passed(name: str, detail: str) -> Check:
+    """Return the result of a check that has passed."""
+    return Check(name=name, status="ok", detail=detail)
 
 
-def skipped(names: tuple[str, ...], lacking: str) -> list[Check]:
-    return [Check(name, "skipped", f"It needs the {lacking}.") for name in names]
+def failed(name: str, cause: str | Exception, advice_topic: str = "") -> Check:
+    """Return the result of a check that has failed, with the ADVICE for its name or for another topic."""
+    detail = without_password(str(cause))[:MAX_DETAIL_CHARACTERS]
+    return Check(name=name, status="failed", detail=detail, advice=ADVICE[advice_topic or name])
+
+
+def skipped(names: Sequence[str], lacking: str) -> list[Check]:
+    """Return the results of checks that cannot run, because the check named `lacking` has failed."""
+    return [Check(name=name, status="skipped", detail=f"It needs the {lacking}.") for name in names]

@@ -1,51 +1,42 @@
-"""What is installed on each node of a cluster."""
+"""Checks that every node of a cluster has the driver's versions."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 
-import ray
-
-from orchestrator.cluster import connection
-
-PATIENCE = 60.0  # seconds
+from orchestrator.cluster import hooks
+from orchestrator.commands.doctor.check import Check, failed, passed
+from orchestrator.core.formatting import format_count
 
 
-def on_nodes(but: Collection[str]) -> tuple[dict[str, str], dict[str, dict[str, str] | None]]:
-    """The driver's versions, and those of each node by its id. None for a node that does not answer."""
+def check_new_nodes(checked_nodes: set[str]) -> Iterator[Check]:
+    """Yield one check for all nodes whose ids are not in `checked_nodes`, if there are any, and add their ids to it."""
+    from orchestrator.cluster import installed_versions, nodes  # these import Ray
 
-    def installed() -> dict[str, str]:  # nested, so that it is sent whole to a node that lacks this package
-        import contextlib
-        import hashlib
-        import importlib.metadata
-        import importlib.util
-        import pathlib
-        import platform
-
-        found = {"python": platform.python_version()}
-        for name in ("ray", "torch", "transformers", "numpy", "pydantic"):
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                found[name] = importlib.metadata.version(name).partition("+")[0]  # a head may have a CPU's build
-        if (package := importlib.util.find_spec("orchestrator")) and package.origin:
-            sources = sorted(pathlib.Path(package.origin).parent.rglob("*.py"))
-            found["sweep"] = hashlib.sha256(b"".join(x.read_bytes() for x in sources)).hexdigest()[:8]
-        return found
-
-    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in but]
-    task = ray.remote(num_cpus=0, max_retries=0)(installed)
-    asked = {node: task.options(scheduling_strategy=connection.on_node(node)).remote() for node in nodes}
-    ray.wait(list(asked.values()), num_returns=len(asked), timeout=PATIENCE)
-    answers: dict[str, dict[str, str] | None] = {}
-    for node, answer in asked.items():
-        try:
-            answers[node] = ray.get(answer, timeout=0)
-        except ray.exceptions.RayError:
-            answers[node] = None
-    return installed(), answers
+    versions = installed_versions.ask_nodes(skip=checked_nodes)
+    if not versions.by_node:
+        return
+    checked_nodes.update(versions.by_node)
+    problems = list(differences(versions.driver, versions.by_node, nodes.addresses()))
+    if not hooks.is_tested():
+        problems.append(f"This is Ray {hooks.version()}, and only {hooks.TESTED} has been tested.")
+    if problems:
+        yield failed("versions", "\n".join(problems))
+    else:
+        listed = ", ".join(f"{name} {version}" for name, version in versions.driver.items())
+        yield passed("versions", f"{listed}, on {format_count(len(versions.by_node), 'node')}")
 
 
-def differences(own: dict[str, str], others: dict[str, dict[str, str] | None]) -> Iterator[str]:
-    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
-    for node, theirs in others.items():
-        if theirs is None:
-            yield f"{addresses[node]} could not run a task."
-        elif other := [f"{x} {theirs.get(x, 'missing')}, not {own[x]}" for x in own if theirs.get(x) != own[x]]:
-            yield f"{addresses[node]} has {'; '.join(other)}."
+def differences(
+    expected: Mapping[str, str], by_node: Mapping[str, Mapping[str, str] | None], addresses: Mapping[str, str]
+) -> Iterator[str]:
+    """Yield a sentence for each node that has other versions than the expected ones, or has not answered."""
+    for node_id, installed in by_node.items():
+        if installed is None:
+            yield f"{addresses[node_id]} could not run a task."
+            continue
+        mismatches = [
+            f"{name} {installed.get(name, 'missing')}, not {version}"
+            for name, version in expected.items()
+            if installed.get(name) != version
+        ]
+        if mismatches:
+            yield f"{addresses[node_id]} has {'; '.join(mismatches)}."

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.chains.chain import Chain
 from orchestrator.cluster import launch
-from orchestrator.commands.doctor.check import Check, failed, skipped
+from orchestrator.commands.doctor.check import Check, failed, passed, skipped
 from orchestrator.core.error_text import error_summary
 from orchestrator.core.errors import SweepError
 from orchestrator.core.formatting import format_count
@@ -16,13 +16,26 @@ from orchestrator.driver.capacity import Capacity
 from orchestrator.outcomes import logged_metrics
 from orchestrator.spec.sweep import Spec
 
-NAMES = ("workers", "collective", "step", "checkpoint")
+CHECK_NAMES = ("workers", "collective", "step", "checkpoint")  # each needs those before it
 PRELOAD = ["torch", "torch.distributed", "orchestrator.recipes.gpt.run", "torch._dynamo"]
-TRIAL_PATIENCE, GROUP_PATIENCE, NEW_NODE_PATIENCE = 90, 240, 1200  # seconds
-MOST_WORKERS = 8  # without a spec
+TRIAL_TIMEOUT = 90  # seconds
+RUN_TIMEOUT = 240
+RUN_TIMEOUT_WITH_AUTOSCALER = 1200
+MAX_WORKERS = 8  # without a spec
+FIRST_RUN_STEPS = 2
+TOTAL_STEPS = 4
+
+
+class _ProbeRun(NamedTuple):
+    """What came of one run of the small sweep."""
+
+    trial: TrialRecord | None  # None if it never started
+    passed_checks: set[str]
+    problem: str  # empty if nothing went wrong
 
 
 def small_sweep(scratch: Path) -> dict[str, Any]:
+    """Return the spec of one tiny GPT, after writing its text and its callback's file into `scratch`."""
     (scratch / "text.txt").write_text("A sweep's doctor trains on this line.\n" * 2000)
     (scratch / "probe.py").write_text(
         "from orchestrator.training.checkup import Checkup\n\n\nclass Probe(Checkup):\n    pass\n"
@@ -32,65 +45,93 @@ def small_sweep(scratch: Path) -> dict[str, Any]:
         "recipe": "gpt",
         "data": {"train": str(scratch / "text.txt"), "tokenizer": "char"},
         "model": {"depth": 2, "width": 64, "heads": 2, "context": 32},
-        "train": {"duration": 4, "eval_every": "100%", "batch_size": 1024},
+        "train": {"duration": TOTAL_STEPS, "eval_every": "100%", "batch_size": 1024},
     }
 
 
-def _like(spec: Spec, capacity: Capacity, given: bool) -> dict[str, Any]:
-    """The keys of the spec's widest trial. If none was `given`: a worker on each node, and two where they fit."""
-    trial = max((planned.first for planned in spec.cells), key=lambda x: x.resources.workers)
-    resources = dict(trial.shown()["resources"])  # with secrets as their references
-    if not given and "workers" not in trial.resources.model_fields_set:
-        workers = min(max(len(capacity.nodes), 2), capacity.room(capacity.shape(trial)), MOST_WORKERS)
+def check_workers(spec: Spec, is_users_spec: bool, scratch: Path, store: str, capacity: Capacity) -> Iterator[Check]:
+    """Yield the checks in CHECK_NAMES, from runs of the small sweep in `store` on workers like those of the spec."""
+    may_add_nodes = capacity.startable or capacity.open_ended
+    run_timeout = RUN_TIMEOUT_WITH_AUTOSCALER if may_add_nodes else RUN_TIMEOUT
+    overrides = {
+        **_overrides_like(spec, is_users_spec, capacity),
+        "store": store,
+        "tracking": False,
+        "limits": {"retries": 0, "trial_time": TRIAL_TIMEOUT, "time": run_timeout},
+        "train.callbacks.probe.class": f"{scratch}/probe.py:Probe",
+    }
+    first_half = Chain(small_sweep(scratch), overrides | {"train.hard_stop": FIRST_RUN_STEPS})
+    second_half = Chain(small_sweep(scratch), overrides | {"train.hard_stop": TOTAL_STEPS})
+    shape = capacity.shape(first_half.spec.cells[0].first)
+
+    run = _run_probe(first_half)
+    device = run.trial.device if run.trial else None
+    precision = run.trial.precision if run.trial else None
+    details = {
+        "workers": f"{shape}, on {device}",
+        "collective": f"a sum over {format_count(shape.workers, 'worker')} is right",
+        "step": f"a small GPT trains in {precision}",
+        "checkpoint": "saved to the store, and loaded by new workers with the same weights",
+    }
+    for index, name in enumerate(CHECK_NAMES):
+        if name == "checkpoint" and not run.problem:
+            run = _run_probe(second_half)
+        # A problem that came after the earlier checks had passed is put down to the last one.
+        has_passed = name in run.passed_checks and not (name == "checkpoint" and run.problem)
+        if name == "workers" and device == "cpu" and shape.device != "cpu":
+            cause = f"Their torch cannot use their {shape.device}, so they train on the CPU."
+            yield failed(name, cause, advice_topic="device")
+        elif has_passed:
+            yield passed(name, details[name])
+        else:
+            yield failed(name, run.problem or "The trial never came to this.")
+            yield from skipped(CHECK_NAMES[index + 1 :], lacking=name)
+            return
+
+
+def _overrides_like(spec: Spec, is_users_spec: bool, capacity: Capacity) -> dict[str, Any]:
+    """Return the keys that give the small sweep the workers, the precision and the strategy of a spec's widest trial.
+
+    Without a spec from the user, it gets a worker on each node, and at least two where they fit.
+    """
+    trial = max((planned.first for planned in spec.cells), key=lambda trial: trial.resources.workers)
+    resources = dict(trial.shown()["resources"])  # this has secrets as their references
+    if not is_users_spec and "workers" not in trial.resources.model_fields_set:
+        wanted = max(len(capacity.nodes), 2)
+        workers = min(wanted, capacity.room(capacity.shape(trial)), MAX_WORKERS)
         resources |= {"workers": max(workers, 1), "placement": "spread"}
-    keys = {"resources": resources, "train.batch_size": 2 * resources["workers"]}
-    if train := getattr(trial.config, "train", None):
-        keys |= {"train.precision": train.precision, "train.strategy": train.strategy if train.sharded else "ddp"}
-    return keys | {"cache.folder": spec.settings.cache.folder}
+    overrides = {"resources": resources, "train.batch_size": 2 * resources["workers"]}
+    train = getattr(trial.config, "train", None)
+    if train:
+        overrides["train.precision"] = train.precision
+        overrides["train.strategy"] = train.strategy if train.sharded else "ddp"
+    overrides["cache.folder"] = spec.settings.cache.folder
+    return overrides
 
 
-def _run(small: Chain) -> tuple[TrialRecord | None, set[str], str]:
-    """Gives the trial if it started, the checks that it passed, and what went wrong."""
+def _run_probe(sweep: Chain) -> _ProbeRun:
+    """Run the small sweep quietly. Its callback logs a metric `doctor/NAME` for each check that it passes."""
     logging.disable(logging.WARNING)
     try:
-        outcome = launch.run(small, progress=False)
+        outcome = launch.run(sweep, progress=False)
     except SweepError as error:
-        return None, set(), str(error)
+        return _ProbeRun(trial=None, passed_checks=set(), problem=str(error))
     finally:
         logging.disable(logging.NOTSET)
     if outcome.signal:
         raise KeyboardInterrupt
-    if not (trial := next((record for record in outcome.results.records if record.starts), None)):
-        return None, set(), outcome.failure or f"None started within {small.spec.settings.limits.time:g} s."
-    passed = {
-        name.removeprefix("doctor/")
-        for name in logged_metrics.frame(outcome.results.store, [x.id for x in outcome.results.records], None)["metric"]
-    }
-    fault = error_summary(trial.error) if trial.error else outcome.failure or trial.warnings.get("unshared", "")
-    return trial, passed, f"It did not end within {TRIAL_PATIENCE} s." if trial.reason == "trial_time" else fault
 
-
-def checks(spec: Spec, given: bool, scratch: Path, store: str, capacity: Capacity) -> Iterator[Check]:
-    patience = NEW_NODE_PATIENCE if capacity.startable or capacity.open_ended else GROUP_PATIENCE
-    keys = _like(spec, capacity, given) | {"store": store, "tracking": False}
-    keys |= {"limits": {"retries": 0, "trial_time": TRIAL_PATIENCE, "time": patience}}
-    keys |= {"train.callbacks.probe.class": f"{scratch}/probe.py:Probe"}
-    first, second = (Chain(small_sweep(scratch), keys | {"train.hard_stop": stop}) for stop in (2, 4))
-    shape = capacity.shape(first.spec.cells[0].first)
-    trial, passed, fault = _run(first)
-    details = {
-        "workers": f"{shape}, on {trial and trial.device}",
-        "collective": f"a sum over {format_count(shape.workers, 'worker')} is right",
-        "step": f"a small GPT trains in {trial and trial.precision}",
-        "checkpoint": "saved to the store, and loaded by new workers with the same weights",
-    }
-    for at, name in enumerate(NAMES):
-        if name == "checkpoint" and not fault:
-            _, passed, fault = _run(second)
-        if name == "workers" and trial and trial.device == "cpu" != shape.device:
-            yield failed(name, f"Their torch cannot use their {shape.device}, so they train on the CPU.", "device")
-        elif name in passed and not (name == "checkpoint" and fault):
-            yield Check(name, "ok", details[name])
-        else:
-            yield from [failed(name, fault or "The trial never came to this."), *skipped(NAMES[at + 1 :], name)]
-            return
+    results = outcome.results
+    trial = next((record for record in results.records if record.starts), None)
+    if not trial:
+        problem = outcome.failure or f"None started within {sweep.spec.settings.limits.time:g} s."
+        return _ProbeRun(trial=None, passed_checks=set(), problem=problem)
+    logged = logged_metrics.frame(results.store, [record.id for record in results.records], None)
+    if trial.reason == "trial_time":
+        problem = f"It did not end within {TRIAL_TIMEOUT} s."
+    elif trial.error:
+        problem = error_summary(trial.error)
+    else:
+        problem = outcome.failure or trial.warnings.get("unshared", "")
+    passed_checks = {metric.removeprefix("doctor/") for metric in logged["metric"]}
+    return _ProbeRun(trial=trial, passed_checks=passed_checks, problem=problem)
