@@ -27,7 +27,7 @@ from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Report, Run, Start, StateChange
 from orchestrator.search.planner import Planner
 from orchestrator.search.stored_trials import prune_verdict
-from orchestrator.search.warm_start.sources import Earlier
+from orchestrator.search.warm_start.sources import EarlierSweep
 from orchestrator.spec.loading import load
 
 __all__ = ["Over", "Replay", "Table", "measure", "read"]
@@ -64,7 +64,7 @@ def ours(replays, seed, trials=None, earlier=()):
             _run(planner, attempt, by_cell[attempt.spec.cell], rows)
         except Over:
             planner.scopes.remove(planner.cells[attempt.spec.cell].scope)
-    return Earlier("source", "function", list(history.trials.values()), spec.settings.objective[0])
+    return EarlierSweep("source", "function", list(history.trials.values()), spec.settings.objective[0])
 
 
 def _run(planner, attempt, replay, rows):

@@ -1,253 +1,272 @@
-"""What a spec would run, and what its store already has."""
+"""Works out what a spec would run, and what its store already has."""
 
+import dataclasses
 from collections import Counter
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import format_duration
 from orchestrator.core.history import History
-from orchestrator.core.values import digest, flatten, format_value, is_within, json_safe, nest
+from orchestrator.core.values import flatten, is_within, json_safe, nest
 from orchestrator.outcomes import staleness
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
-from orchestrator.planning.estimate import Estimate, Estimator
+from orchestrator.planning.estimate import Estimate, Estimator, NoEstimate
+from orchestrator.planning.memory import (
+    DryRun,
+    LargestTrial,
+    dry_run_largest,
+    largest_trial,
+    out_of_memory_warnings,
+    require_dry_run,
+)
 from orchestrator.planning.shared_steps import SharedSteps
+from orchestrator.planning.sharing_advice import SharingAdvisor
+from orchestrator.planning.spec_changes import left_out_warnings
 from orchestrator.search import stored_trials
-from orchestrator.search.budget import budget
+from orchestrator.search.budget.limits import SECONDS_PER_HOUR, limits_of, spent_so_far
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.training.devices import known_gpu
 from orchestrator.training.timing import LATE_KEYS
 
-LARGEST_GPU, NEURON_CORE = 141 * 2**30, 24 * 2**30
-MOST_DRY_RUNS = 8
+KEYS_THAT_DECIDE_STEPS = (*LATE_KEYS, "train.batch_size")
 
 
-@cache
-def _host_memory() -> int:
-    import psutil
-
-    return int(psutil.virtual_memory().total)
-
-
-def _device(trial: TrialSpec) -> tuple[str, float, str]:
-    """Its kind, its bytes and its name. What the spec leaves open is taken to be the largest GPU."""
-    asked = trial.resources
-    if asked.accelerator == "cpu":
-        what = "resources.memory" if asked.memory else "this machine"
-        return "cpu", asked.memory or _host_memory(), what
-    if asked.accelerator == "trainium":
-        return "trainium", NEURON_CORE, "a Trn2's NeuronCore"
-    if gpu := known_gpu(asked.accelerator_type or ""):
-        return "gpu", gpu[1] * 2**30 * min(asked.devices, 1), f"its {asked.accelerator_type}"
-    return "gpu", LARGEST_GPU, "an H200"
-
-
-def _shape(trial: TrialSpec) -> list[Any]:
-    workers = trial.resources.workers
-    return [
-        trial.recipe.memory_model.shape_keys(trial.config),
-        trial.recipe.memory_model.max_micro_batch_size(trial.config, workers),
-        workers,
-        _device(trial),
-    ]
-
-
-@dataclass(repr=False)
 class SweepPlan:
-    """`to_json()` is what `--json` prints, and its fields can be read by key or attribute."""
+    """What a run of a spec would do. It reads the store when it is made, so a later run does not change what it says.
 
-    spec: Spec
-    needs: list["SweepPlan"] = field(default_factory=list)  # of the sweeps that run first, in their order
-    finished: bool = False  # for one of those
+    Attributes:
+        needs: The plans of the sweeps that run first, in their order.
+        finished: For the plan of such a needed sweep, whether it has its results already.
+        stale: The reasons why each stale trial is so, by its id.
+    """
 
-    def __post_init__(self) -> None:
-        self.store = SweepStore(self.spec.settings.store_location, self.name)
-        # Read now, so that a later run does not change what this plan says.
-        self.history = History() if self.spec.provisional else self.store.history()
-        self.dry_run: dict[str, Any] | None = None
-        self._not_run = 0  # shapes that the dry run left out
-        self._found = stored_trials.stored_configurations(self.spec, self.history)
-        members = stored_trials.members(self._found, self.history)
-        self._members = {record.id: record for record, _ in members}
-        settings = self.spec.settings
+    def __init__(self, spec: Spec, needs: Sequence["SweepPlan"] = (), finished: bool = False) -> None:
+        settings = spec.settings
+        self.spec = spec
+        self.needs = list(needs)
+        self.finished = finished
+        self.store = SweepStore(settings.store_location, settings.name)
+        self.history = History() if spec.provisional else self.store.history()
+        self._stored_configurations = stored_trials.stored_configurations(spec, self.history)
+        members = stored_trials.members(self._stored_configurations, self.history)
+        self._records = {member.record.id: member.record for member in members}
         self.stale = staleness.Staleness(settings.recipe, settings.objective, self.store.output).among(members)
-        self._earlier = EarlierSweeps(self.spec)
+        self._earlier = EarlierSweeps(spec)
+        self._dry_run: DryRun | None = None
+
+    # The trials
 
     @property
     def name(self) -> str:
+        """The name of the sweep."""
         return self.spec.settings.name
 
     @property
     def total(self) -> int:
-        """A cell may already hold more trials than `search.trials` now asks for."""
-        held = Counter(trials[0].cell for trials in self._found)
-        beyond = sum(max(held[planned.cell] - planned.size, 0) for planned in self.spec.cells)
-        return max(self.spec.total + beyond, len(self._members))
+        """The number of trials. It includes those that a cell holds beyond what `search.trials` now asks for."""
+        stored_by_cell = Counter(trials[0].cell for trials in self._stored_configurations)
+        surplus = sum(max(stored_by_cell[planned.cell] - planned.size, 0) for planned in self.spec.cells)
+        return max(self.spec.total + surplus, len(self._records))
 
     @property
     def done(self) -> int:
-        return sum(stored_trials.is_done(record, self.spec.settings) for record in self._members.values())
+        """The number of trials that a run would leave as they are."""
+        return len([record for record in self._records.values() if stored_trials.is_done(record, self.spec.settings)])
 
     @cached_property
     def listed(self) -> list[TrialSpec]:
-        """Every trial of a grid, and the first draw of each searched cell."""
-        spec, trials = self.spec, []
+        """The trials that are known before the run: every trial of a grid, and the first draw of each searched cell."""
+        spec = self.spec
+        trials: list[TrialSpec] = []
         for planned in spec.cells:
             trials.append(planned.first)
-            for seed in [] if spec.settings.seeds.top or planned.cell.searched else spec.seeds[1:]:
-                trials += filter(None, [spec.trial(planned.cell, {}, seed)])
+            if not planned.cell.searched:
+                repeats = (spec.trial(planned.cell, {}, seed) for seed in spec.replicates.certain_repeat_seeds)
+                trials.extend(repeat for repeat in repeats if repeat)
             if len(trials) >= spec.total:
                 break
         return trials[: spec.total]
 
     def state(self, trial: TrialSpec) -> str:
-        return self.history.trials[trial.id].state if trial.id in self.history.trials else "pending"
+        """Return the trial's state in the store, which is "pending" if it is not there."""
+        record = self.history.trials.get(trial.id)
+        return record.state if record else "pending"
+
+    @cached_property
+    def trials(self) -> list[dict[str, Any]]:
+        """The listed trials as plain data."""
+        return [self._describe(trial) for trial in self.listed]
+
+    def _describe(self, trial: TrialSpec) -> dict[str, Any]:
+        """Return a trial's entry in the JSON. It has no id while the spec waits for a needed sweep's results."""
+        trial_id: str | None = trial.id
+        params = trial.params
+        config = trial.shown()
+        if self.spec.provisional:
+            trial_id = None
+            params = self._mask_unknown(params)
+            config = nest(self._mask_unknown(flatten(config)))
+        is_stale = trial.id in self.stale
+        return {"id": trial_id, "params": params, "config": config, "state": self.state(trial), "stale": is_stale}
+
+    # Values that wait for a needed sweep
 
     @property
     def unknown(self) -> dict[str, str]:
-        """The keys that wait for a needed sweep, each with what it will hold."""
+        """The keys that wait for a needed sweep, each with a description of what it will hold."""
         return self.spec.document.unknown
 
     @property
     def knows_steps(self) -> bool:
-        return not any(is_within(key, (*LATE_KEYS, "train.batch_size")) for key in self.unknown)
+        """Whether the trials' steps can be counted without a needed sweep's results."""
+        return not any(is_within(key, KEYS_THAT_DECIDE_STEPS) for key in self.unknown)
 
-    def masked(self, values: dict[str, Any]) -> dict[str, Any]:
-        """A stand-in is never shown as if it were the value."""
-        hints = {key: next((x for name, x in self.unknown.items() if is_within(key, name)), None) for key in values}
-        return {key: hints[key] or value for key, value in values.items()}
+    def _mask_unknown(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Replace each stand-in by a description of the value to come, so that it is not mistaken for that value."""
+        masked = {}
+        for key, value in values.items():
+            description = next((text for name, text in self.unknown.items() if is_within(key, name)), None)
+            masked[key] = description or value
+        return masked
 
-    @cached_property
-    def trials(self) -> list[dict[str, Any]]:
-        rows = [
-            {"id": x.id, "params": x.params, "config": x.shown(), "state": self.state(x), "stale": x.id in self.stale}
-            for x in self.listed
-        ]
-        for row in rows if self.spec.provisional else ():
-            params, config = row["params"], flatten(row["config"])  # type: ignore[arg-type]
-            row |= {"id": None, "params": self.masked(params), "config": nest(self.masked(config))}  # type: ignore[arg-type]
-        return rows
+    # Memory
 
     @cached_property
-    def memory(self) -> tuple[int, int, TrialSpec] | None:
-        """The parameters and each worker's bytes of the largest trial, where the recipe can tell."""
+    def memory(self) -> LargestTrial | None:
+        """The size of the largest trial, where the recipe can tell and no needed sweep decides it."""
         if any(is_within(key, self.spec.recipe.keys.sizes) for key in self.unknown):
             return None
-        sizes = [
-            (*size, x)
-            for x in self.listed
-            if (size := x.recipe.memory_model.estimate(x.config, x.resources.workers, *_device(x)[:2]))
-        ]
-        return max(sizes, key=lambda item: item[1], default=None)
+        return largest_trial(self.listed)
+
+    def run_dry(self) -> None:
+        """Measure the peak memory of the largest trial, or of each shape if the recipe cannot tell which that is.
+
+        This imports torch, and may take minutes.
+        """
+        require_dry_run(self.spec.recipe)
+        self._dry_run = dry_run_largest([self.memory.trial] if self.memory else self.listed)
+
+    @property
+    def dry_run(self) -> dict[str, Any] | None:
+        """The id of the trial that `run_dry` found to be the largest, with its bytes. None until that has run."""
+        if not self._dry_run:
+            return None
+        return {"trial": self._dry_run.trial.id, **dataclasses.asdict(self._dry_run.footprint)}
+
+    # Steps, time and cost
 
     @cached_property
     def sharing(self) -> SharedSteps:
+        """What the listed trials save by training their common steps once."""
         return SharedSteps(self.spec, self.listed, self.history, self.stale)
 
     @cached_property
-    def _estimated(self) -> tuple[Estimate | None, str]:
-        ran = self.history.trials or self._earlier.sweeps
-        shared = self.sharing.share_left if ran else 1.0
-        estimator = Estimator(self.spec, self.history, self._found, self._earlier.sweeps, shared)
-        return estimator.estimate(), estimator.why_not
+    def _estimate(self) -> Estimate | NoEstimate:
+        has_run_times = bool(self.history.trials or self._earlier.sweeps)
+        share_after_sharing = self.sharing.share_left if has_run_times else 1.0
+        estimator = Estimator(
+            self.spec, self.history, self._stored_configurations, self._earlier.sweeps, share_after_sharing
+        )
+        return estimator.estimate()
 
     @property
     def estimate(self) -> dict[str, float | None] | None:
-        """Of what is still to run, without the sweeps that it needs."""
-        found = self._estimated[0]
-        return found.to_json() if found else None
+        """The seconds, device hours and cost of what is still to run, without the sweeps that this one needs."""
+        return self._estimate.to_json()
 
     def costs(self) -> list[str]:
-        """The same for people, with the budget and the sources."""
-        (found, why_not), lines = self._estimated, []
-        if self._earlier.sweeps:
-            lines.append(self._earlier.text())
-        spent = budget.spent_so_far(self.spec, self.history) if (limits := budget.limits_of(self.spec)) else None
-        for name, limit in limits.items():
-            used, most = (
-                f"{x:,.2f}" if name == "cost" else format_duration(x * 3600) for x in (getattr(spent, name), limit)
-            )
-            lines.append(f"Spent: {used} of {most} in limits.{name}")
-        return lines + [found.text() if found else why_not] * (self.done < self.total)
+        """Return lines for people on the earlier sweeps that are used, the budget spent, and the estimate."""
+        lines = [self._earlier.text()] if self._earlier.sweeps else []
+        lines.extend(self._budget_lines())
+        if self.done < self.total:
+            lines.append(self._estimate.text())
+        return lines
 
-    def run_dry(self) -> None:
-        """For the largest trial by the estimate, or else for each shape. It imports torch, and may take minutes."""
-        if not (recipe := self.spec.recipe).has_dry_run:
-            raise SpecError(f"A dry run needs a built-in recipe, not {recipe.name}.")
+    def _budget_lines(self) -> list[str]:
+        """Return a line for each budget limit, which says how much of it has been spent."""
+        limits = limits_of(self.spec)
+        if not limits:
+            return []
+        spent = spent_so_far(self.spec, self.history)
+        return [
+            f"Spent: {_format_amount(name, getattr(spent, name))} of {_format_amount(name, limit)} in limits.{name}"
+            for name, limit in limits.items()
+        ]
 
-        shapes = {digest(_shape(x)): x for x in reversed([self.memory[2]] if self.memory else self.listed)}
-        found = []
-        for trial in list(shapes.values())[:MOST_DRY_RUNS]:
-            found.append((recipe.dry_run(trial.config, trial.resources.workers, *_device(trial)[:2]), trial))
-        largest, self._dry_trial = max(found, key=lambda item: item[0].peak)
-        self.dry_run, self._not_run = {"trial": self._dry_trial.id, **vars(largest)}, len(shapes) - len(found)
+    # Warnings and output
 
     @cached_property
     def warnings(self) -> list[str]:
-        found = [str(problem) for problem in (*self.spec.warnings, *self._earlier.warnings, *self.spec.blockers)]
-        if self._not_run:
-            found.append(f"The dry run left out {self._not_run:,} shapes, which may need more. Name one by overrides.")
-        found += self._too_large() + self.sharing.hints()
-        earlier = [(x.name, text) for x in self.needs for text in x.warnings if not x.finished]
-        found += [f"{name}: {text}" for name, text in earlier]
-        return found + self._why_new() + staleness.warning(self.stale, len(self._members))
+        """All that the user should know before the run, including the warnings of unfinished needed sweeps."""
+        problems = (*self.spec.warnings, *self._earlier.warnings, *self.spec.blockers)
+        warnings = [str(problem) for problem in problems]
+        warnings.extend(self._memory_warnings())
+        warnings.extend(SharingAdvisor(self.spec, self.sharing).hints())
+        for needed in self.needs:
+            if not needed.finished:
+                warnings.extend(f"{needed.name}: {text}" for text in needed.warnings)
+        left_out = [record for record in self.history.members if record.id not in self._records]
+        warnings.extend(left_out_warnings(left_out, self.listed))
+        warnings.extend(staleness.warning(self.stale, len(self._records)))
+        return warnings
 
-    def _too_large(self) -> list[str]:
-        if self.dry_run:
-            needed, trial = self.dry_run["peak"], self._dry_trial
-        elif self.memory:
-            _, needed, trial = self.memory
-        else:
-            return []
-        _, limit, what = _device(trial)
-        advice = "Try more workers with zero3, a smaller train.micro_batch_size, or activation checkpointing."
-        text = f"A worker needs about {needed / 2**30:,.1f} GiB, which will not fit"
-        return [f"{text}: {what} has {limit / 2**30:,.1f} GiB. {advice}"] if needed > limit else []
-
-    def _why_new(self) -> list[str]:
-        """What sets the trials of the last run apart from this spec's."""
-        outside = [record for record in self.history.members if record.id not in self._members]
-        if not outside:
-            return []
-        old = outside[-1]
-        new = next((x for x in self.listed if x.params == old.params), self.listed[0])
-        reasons = [
-            f"the content of {key} has changed"
-            for key, found in new.inputs.items()
-            if old.inputs.get(key, found.identity) != found.identity
-        ]
-        before, after = flatten(old.config), flatten(new.shown())
-        for key in sorted((before.keys() | after.keys()) - {*new.inputs, *old.inputs, *new.params, *old.params}):
-            if before.get(key) != after.get(key) and not key.startswith(new.recipe.keys.neutral):
-                reasons.append(f"{key} was {format_value(before.get(key))} and is {format_value(after.get(key))}")
-        why = "; ".join(reasons[:5]) or "the space, the seeds or a value from the environment has changed"
-        return [
-            f"{len(outside):,} trials of the last run lie outside this spec, because {why}. They stay in the store."
-        ]
+    def _memory_warnings(self) -> list[str]:
+        """Return the warnings about the largest trial, going by the dry run if there was one."""
+        if self._dry_run:
+            trial, footprint, skipped_shapes = self._dry_run
+            warnings = []
+            if skipped_shapes:
+                warnings.append(
+                    f"The dry run left out {skipped_shapes:,} shapes, which may need more. Name one by overrides."
+                )
+            return warnings + out_of_memory_warnings(trial, footprint.peak)
+        if self.memory:
+            return out_of_memory_warnings(self.memory.trial, self.memory.bytes_per_worker)
+        return []
 
     def to_json(self) -> dict[str, Any]:
-        document = {"name": self.name, "total": self.total, "done": self.done, "warnings": self.warnings}
-        document["estimate"] = self.estimate
+        """Return the document that `sweep plan --json` prints."""
+        document: dict[str, Any] = {
+            "name": self.name,
+            "total": self.total,
+            "done": self.done,
+            "warnings": self.warnings,
+            "estimate": self.estimate,
+        }
         if self.memory:
-            document |= {"parameters": self.memory[0], "memory_per_worker": self.memory[1]}
+            document["parameters"] = self.memory.parameters
+            document["memory_per_worker"] = self.memory.bytes_per_worker
         if self.knows_steps and self.sharing.counts:
             document["steps"] = self.sharing.counts
         if self.dry_run:
             document["dry_run"] = self.dry_run
         if self.needs:
-            fields = ("name", "total", "done", "finished", "unknown")
-            document["needs"] = [{name: getattr(x, name) for name in fields} for x in self.needs]
+            document["needs"] = [needed._to_json_as_need() for needed in self.needs]
             document["unknown"] = self.unknown
-        return document | {"trials": self.trials}
+        document["trials"] = self.trials
+        return document
 
-    def __getitem__(self, name: str) -> Any:
+    def _to_json_as_need(self) -> dict[str, object]:
+        return {
+            "name": self.name,
+            "total": self.total,
+            "done": self.done,
+            "finished": self.finished,
+            "unknown": self.unknown,
+        }
+
+    def __getitem__(self, name: str) -> Any:  # SHIM
         return json_safe(self.to_json()[name])
 
     def __repr__(self) -> str:
         return f"<Plan of {self.name}: {self.total} trials, {self.done} done>"
+
+
+def _format_amount(limit_name: str, amount: float) -> str:
+    """Return an amount of money or of device hours as text, depending on the limit that it belongs to."""
+    return f"{amount:,.2f}" if limit_name == "cost" else format_duration(amount * SECONDS_PER_HOUR)
 
 
 Plan = SweepPlan  # SHIM

@@ -1,167 +1,163 @@
-"""What a plan saves by training shared steps once, and which small change would save more."""
+"""Counts the steps that a plan saves by training shared steps once."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from orchestrator.core.history import History
+from orchestrator.core.records import Checkpoint
 from orchestrator.core.trajectory import Trajectory, steps_to_train
 from orchestrator.search.sharing.lineages import lies_on
 from orchestrator.search.stored_trials import is_done
-from orchestrator.spec import lineage
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
-from orchestrator.training import durations, timing
+from orchestrator.training import timing
 from orchestrator.training.config import TrainingConfig
 
-WORTH_SAYING = 0.8  # of the steps, at most, are left after a change that is suggested
-MOST_TRIED = 500  # trials on which changes are tried
+NEGLIGIBLE_SAVING = 0.995  # a greater share of the steps would be shown as 100%
 
 
-class Change(NamedTuple):
-    advice: str
-    section: str = ""
-    values: dict[str, Any] | None = None
+class StepCounts(TypedDict):
+    """The steps of all trials together."""
+
+    alone: int  # if each trial trained all its own
+    shared: int  # if each shared step is trained once
 
 
-VOUCH = Change("set checkpoints.share: true, if the callbacks do not act on the duration or the schedule")
+class _UnfinishedTrial(NamedTuple):
+    path: Trajectory
+    own_step: int  # of the checkpoint that it would resume from, or zero
 
 
 class SharedSteps:
+    """The steps that the trials of a plan need, with and without sharing."""
+
     def __init__(self, spec: Spec, trials: Sequence[TrialSpec], history: History, stale: Container[str]) -> None:
-        self.spec, self.trials, self.history = spec, trials, history
-        self._points = defaultdict(list)
-        self._scales: dict[str, Sequence[float]] = {}
+        self.trials = trials
+        self._spec = spec
+        self._history = history
+        self._fork_points: dict[str, list[Checkpoint]] = defaultdict(list)  # by root
+        self._scales: dict[str, Sequence[float]] = {}  # by root, or by id for a trial that shares nothing
         for record in history.trials.values():
             for point in record.checkpoints.values():
                 if point.fork and point.fork["open"] and record.id not in stale:
-                    self._points[point.fork["root"]].append(point)
+                    self._fork_points[point.fork["root"]].append(point)
                     self._scales[point.fork["root"]] = record.scale
         for trial in trials:
-            if (stored := history.trials.get(trial.id)) and stored.scale:
+            stored = history.trials.get(trial.id)
+            if stored and stored.scale:
                 self._scales[trial.root or trial.id] = stored.scale
 
-    def _scale(self, trial: TrialSpec) -> Sequence[float]:
+    def scale(self, trial: TrialSpec) -> Sequence[float]:
+        """Return the steps in an epoch and the tokens in a step, if the trial or a relative has measured them."""
         return self._scales.get(trial.root or trial.id, ())
 
     @cached_property
-    def _paths(self) -> list[Trajectory]:
-        return [trial.trajectory(self._scale(trial)) for trial in self.trials]
+    def paths(self) -> list[Trajectory]:
+        """The trajectory of each trial."""
+        return [trial.trajectory(self.scale(trial)) for trial in self.trials]
 
     @cached_property
-    def counts(self) -> dict[str, int] | None:
-        """For the whole spec, from an empty store and before any pruning. None where the lengths are not known."""
-        if self.spec.searched or self.spec.settings.seeds.top or not all(map(_is_known, self.trials, self._paths)):
+    def counts(self) -> StepCounts | None:
+        """The steps of the whole spec, from an empty store and before any pruning.
+
+        They are None unless all trials and their lengths are known before the run.
+        """
+        all_trials_are_listed = not self._spec.searched and not self._spec.replicates.repeats_only_the_best
+        if not all_trials_are_listed or not all(map(_has_known_steps, self.trials, self.paths)):
             return None
-        return {"alone": int(sum(x.end for x in self._paths)), "shared": steps_to_train((x, 0) for x in self._paths)}
+        return StepCounts(alone=int(sum(path.end for path in self.paths)), shared=_steps_from_nothing(self.paths))
+
+    def _unfinished_trials(self) -> Iterator[_UnfinishedTrial]:
+        for trial, path in zip(self.trials, self.paths, strict=True):
+            record = self._history.trials.get(trial.id)
+            if record and is_done(record, self._spec.settings):
+                continue
+            resume_point = record.resume_point if record else None
+            yield _UnfinishedTrial(path=path, own_step=resume_point.step if resume_point else 0)
 
     @cached_property
     def left(self) -> int:
-        """The steps that the store lacks, where `counts` are known."""
+        """The steps that are still to train, given the stored checkpoints. This needs `counts` to be known."""
         starts = []
-        for trial, path in zip(self.trials, self._paths, strict=True):
-            record = self.history.trials.get(trial.id)
-            if not (record and is_done(record, self.spec.settings)):
-                own = [record.resume_point] if record and record.resume_point else []
-                usable = [*own, *(x for x in self._points[path.root] if lies_on(x, path))]
-                starts.append((path, max((x.step for x in usable), default=0)))
+        for path, own_step in self._unfinished_trials():
+            fork_steps = [point.step for point in self._fork_points[path.root] if lies_on(point, path)]
+            starts.append((path, max([own_step, *fork_steps])))
         return steps_to_train(starts)
 
     @property
     def share_left(self) -> float:
-        """Of the steps that the unfinished trials would train alone."""
+        """The steps still to train, as a share of those that the unfinished trials would train alone."""
         if not self.counts:
-            return 1.0 if (not self.spec.recipe.forks_at_any_step) else _share(self._paths)
-        alone = 0.0
-        for trial, path in zip(self.trials, self._paths, strict=True):
-            record = self.history.trials.get(trial.id)
-            if not (record and is_done(record, self.spec.settings)):
-                alone += path.end - (record.resume_point.step if record and record.resume_point else 0)
-        return min(self.left / alone, 1) if alone else 1.0
+            return share_trained(self.paths) if self._spec.recipe.forks_at_any_step else 1.0
+        steps_alone = sum(path.end - own_step for path, own_step in self._unfinished_trials())
+        return min(self.left / steps_alone, 1) if steps_alone else 1.0
 
     def text(self) -> str | None:
-        if counts := self.counts:
-            alone, shared = counts["alone"], counts["shared"]
-            text = f"Steps: {alone:,}"
-            text += f" without sharing, and {shared:,} with it ({shared / alone:.0%})" if shared < alone else ""
-            text += f", of which {self.left:,} are still to train" * (self.left < shared)
-            return text + ", before any pruning" * self.spec.settings.scheduler.kind.judges
-        if not self.spec.recipe.forks_at_any_step:
-            last = max(self.spec.settings.branch.values(), default=0)
-            starts = [replace(path, end=last) for path in self._paths]
-            saved = last * len(starts) - steps_to_train((path, 0) for path in starts)
-            return f"Steps: sharing saves {'at least ' * self.spec.searched}{saved:,}" if saved else None
-        share = _share(self._paths)
-        return f"Steps: about {share:.0%} of those without sharing" if share < 0.995 else None
+        """Return a line for people about the steps, or None if there is nothing to say."""
+        if self.counts:
+            return self._counts_text(self.counts)
+        if not self._spec.recipe.forks_at_any_step:
+            return self._branch_text()
+        share = share_trained(self.paths)
+        return f"Steps: about {share:.0%} of those without sharing" if share < NEGLIGIBLE_SAVING else None
 
-    def hints(self) -> list[str]:
-        if (not self.spec.recipe.forks_at_any_step) or not any(trial.root for trial in self.trials):
-            return []
-        changes = self._changes()
-        if not changes or (best := self._share_after(changes)) > WORTH_SAYING * (now := self._share_after([])):
-            return []
-        for change in list(changes):  # what is left is all needed
-            if (without := self._share_after(rest := [x for x in changes if x is not change])) <= best * 1.02:
-                changes, best = rest, without
-        advice = "; ".join(change.advice for change in changes)
-        return [f"Trials could share their first steps, and train about {best / now:.0%} as many: {advice}."]
+    def _counts_text(self, counts: StepCounts) -> str:
+        alone = counts["alone"]
+        shared = counts["shared"]
+        text = f"Steps: {alone:,}"
+        if shared < alone:
+            text += f" without sharing, and {shared:,} with it ({shared / alone:.0%})"
+        if self.left < shared:
+            text += f", of which {self.left:,} are still to train"
+        if self._spec.settings.scheduler.kind.judges:
+            text += ", before any pruning"
+        return text
 
-    def _changes(self) -> list[Change]:
-        """Only of keys that are no axes. A share becomes the steps that it is in the shortest trial."""
-        trials, axes = self.trials[:MOST_TRIED], self.spec.builder.axes
-        if not any(key in timing.LATE_KEYS for trial in trials for key in trial.params):
-            return []
-        shortest = min(zip(trials, self._paths, strict=False), key=lambda item: item[1].length)
-        config, length, found = _config(shortest[0]), shortest[1].length, []
-        for section, name in (("optimizer", "warmup"), ("train", "eval_every")):
-            written = getattr(getattr(config, section), name)
-            if written.endswith("%") and f"{section}.{name}" not in axes:
-                steps = max(int(durations.parse(written)[0] * length / 100), 1)
-                advice = f"give {section}.{name} in steps, not as {written} of each run"
-                found.append(Change(advice, section, {name: f"{steps} steps"}))
-        if config.optimizer.schedule in ("cosine", "linear") and "optimizer.schedule" not in axes:
-            if "train.duration" in axes and not config.optimizer.decay:
-                found.append(Change("use optimizer.schedule: wsd", "optimizer", {"schedule": "wsd"}))
-        return found + [VOUCH] * bool(config.train.callbacks and not self.spec.settings.checkpoints.share)
-
-    def _share_after(self, changes: Sequence[Change]) -> float:
-        paths = []
-        for trial in itertools.islice(self.trials, MOST_TRIED):
-            config = _config(trial)
-            for change in (x for x in changes if x.values):
-                section = getattr(config, change.section).model_copy(update=change.values)
-                config = config.model_copy(update={change.section: section})
-            root = self._vouched_root(trial) if VOUCH in changes else trial.root
-            paths.append(replace(trial.recipe.trajectory(config, self._scale(trial), ()), root=root))
-        return _share(paths)
-
-    def _vouched_root(self, trial: TrialSpec) -> str:
-        options = self.spec.settings.checkpoints.model_copy(update={"share": True})
-        settings = self.spec.settings.model_copy(update={"checkpoints": options})
-        return lineage.root(trial, settings)
+    def _branch_text(self) -> str | None:
+        """Return a line about the steps that `branch` saves. The length of a run is not needed for that."""
+        last_branch_step = max(self._spec.settings.branch.values(), default=0)
+        beginnings = [replace(path, end=last_branch_step) for path in self.paths]
+        saved = last_branch_step * len(beginnings) - _steps_from_nothing(beginnings)
+        if not saved:
+            return None
+        qualifier = "at least " if self._spec.searched else ""
+        return f"Steps: sharing saves {qualifier}{saved:,}"
 
 
-def _config(trial: TrialSpec) -> TrainingConfig:
+def training_config(trial: TrialSpec) -> TrainingConfig:
+    """Return the config of a trial whose recipe forks at any step. Only the built-in trainer does."""
     assert isinstance(trial.config, TrainingConfig)
     return trial.config
 
 
-def _share(paths: Sequence[Trajectory]) -> float:
-    alone = sum(path.end for path in paths)
-    return steps_to_train((path, 0) for path in paths) / alone if alone else 1.0
+def share_trained(paths: Sequence[Trajectory]) -> float:
+    """Return the steps that these trials train with sharing, as a share of those that they would train alone."""
+    steps_alone = sum(path.end for path in paths)
+    return _steps_from_nothing(paths) / steps_alone if steps_alone else 1.0
 
 
-def _is_known(trial: TrialSpec, path: Trajectory) -> bool:
-    """A checkpoint in `train.load` may hold a step of its own."""
+def _steps_from_nothing(paths: Sequence[Trajectory]) -> int:
+    return steps_to_train((path, 0) for path in paths)
+
+
+def _has_known_steps(trial: TrialSpec, path: Trajectory) -> bool:
+    """Tell whether the trial's first and last step are known before it runs."""
     if not trial.recipe.forks_at_any_step:
         return False
-    config = _config(trial)
+    config = training_config(trial)
+    if _may_load_a_step(config):
+        return False
+    follows_from_config = bool(config.tokens_per_step()) and "epoch" not in timing.units(config)
+    return path.exact or follows_from_config
+
+
+def _may_load_a_step(config: TrainingConfig) -> bool:
+    """Tell whether `train.load` may give the trial a step to start from. A folder of bare weights does not."""
     load = config.train.load
-    if load.path and load.strategy != "never" and load.trainer is not False:
-        if not any(Path(load.path).glob("*.safetensors")):
-            return False
-    return path.exact or bool(config.tokens_per_step() and "epoch" not in timing.units(config))
+    if not load.path or load.strategy == "never" or load.trainer is False:
+        return False
+    return not any(Path(load.path).glob("*.safetensors"))

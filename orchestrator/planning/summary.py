@@ -4,6 +4,7 @@ import dataclasses
 
 from orchestrator.core.formatting import format_bytes, format_count, format_table, printable
 from orchestrator.core.values import format_param, format_value, to_plain
+from orchestrator.planning.memory import GIB
 from orchestrator.planning.plan import SweepPlan
 from orchestrator.spec import needs, writing
 from orchestrator.spec.axes import Axis, Choice, Grid, Setting
@@ -14,7 +15,6 @@ MAX_TRIAL_ROWS = 10
 MAX_SHOWN_OPTIONS = 9  # an axis's text leaves out the later ones, so they need no formatting
 PARAM_WIDTH = 40  # characters
 BORROWED_VALUE_WIDTH = 200
-GIB = 2**30
 
 
 def plan_summary(plan: SweepPlan) -> str:

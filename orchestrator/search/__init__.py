@@ -1,1 +1,4 @@
-"""Which trial runs next, and which go on. No Ray and no I/O, so that a replay can drive the same code."""
+"""Decides which trial runs next, and which trials go on. Start reading at `planner`.
+
+Nothing here uses Ray or does I/O, so that a replay of recorded curves can drive the same code.
+"""

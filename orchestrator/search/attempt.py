@@ -1,4 +1,4 @@
-"""A trial's time in one slot, as the driver keeps it."""
+"""Defines what the driver keeps about one trial's time in one slot."""
 
 import math
 import uuid
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.core.messages import Action, Failed
 from orchestrator.core.records import Exploit, Fork, StateChange
-from orchestrator.search.schedulers.base import Candidate
+from orchestrator.search.candidate import Candidate
 from orchestrator.search.sharing.lineages import Trunk
 from orchestrator.spec.trials import TrialSpec
 
@@ -17,46 +17,51 @@ class Attempt:
     """One run of a trial on a worker group, from a checkpoint or from nothing."""
 
     trial: Candidate
-    spec: TrialSpec  # under PBT, with the member's present values
-    source: tuple[str, str] | None  # the trial and the name of the checkpoint to continue from
-    reports: int  # how many of its own reports stand
-    change: Exploit | None = None
-    trunk: Trunk | None = None  # where it can share steps
-    # The rest is filled in while it runs.
+    spec: TrialSpec  # under PBT, this holds the member's present values
+    source: tuple[str, str] | None  # the trial id and the name of the checkpoint to continue from
+    reports: int  # how many of the trial's own reports stay valid
+    change: Exploit | None = None  # the new values that PBT gives it at this start
+    trunk: Trunk | None = None  # set if other trials can share its steps
+
+    # The driver fills in the rest while the attempt runs.
     uid: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     started: float = 0.0
     retried: bool = False  # the trial had failed in an earlier run
-    first_step: float = math.inf  # that an earlier attempt reported, where this one starts from nothing
-    saves: bool = False
-    saving: int = 0  # checkpoints that are not whole yet
-    parts: Counter[str] = field(default_factory=Counter)  # how many ranks have stored each of those
+    first_step: float = math.inf  # the first step that an earlier attempt reported, if this one starts from nothing
+    saves: bool = False  # its code has offered a way to save
+    saving: int = 0  # the number of checkpoints that are not whole yet
+    parts: Counter[str] = field(default_factory=Counter)  # how many ranks have stored each of those checkpoints
     error: Failed | None = None
     ending: StateChange | None = None  # how it is to end, once it has been asked to stop
-    notified: bool = False
-    paused_at: float = 0.0  # when a scheduler told it to save and pause
-    unsaved: bool = False  # it pauses without a checkpoint, since that would cost more than it saves
+    notified: bool = False  # its workers have been told to stop
+    paused_at: float = 0.0  # the time at which a scheduler told it to save and pause
+    unsaved: bool = False  # it pauses without a checkpoint, since writing one would cost more than it saves
     draining: bool = False  # one of its nodes is about to go
-    deadline: float = math.inf  # when to kill its group
-    step: int = 0  # the latest that it has reported, or a built-in recipe has logged
-    ran_on: str = ""  # as its fork points note it
-    past: Fork | None = None  # of its own checkpoint that it goes on from
-    told: frozenset[int] = frozenset()  # the forks that its workers know of
+    deadline: float = math.inf  # the time at which to kill its group
+    step: int = 0  # the latest step that it has reported, or that a built-in recipe has logged
+    ran_on: str = ""  # its device and precision, as its fork points note them
+    past: Fork | None = None  # the fork data of the trial's own checkpoint that it continues from
+    told: frozenset[int] = frozenset()  # the fork steps that its workers know of
     judged_until: float = -1.0  # the progress up to which the reports that it takes over have been judged before
-    ended_itself: bool = False  # its latest report is its last, which a built-in recipe makes otherwise
-
-    def tell_forks(self) -> frozenset[int]:
-        if self.trunk:
-            self.told |= self.trunk.forks
-        return self.told
+    ended_itself: bool = False  # its latest report is its last, which a built-in recipe makes in another way
 
     @property
     def id(self) -> str:
+        """The id of its trial."""
         return self.trial.record.id
 
     @property
     def action(self) -> Action:
+        """What its workers should do now: go on, save and pause, or stop without saving."""
         if not self.ending:
             return Action.CONTINUE
         if self.unsaved:
             return Action.STOP
-        return Action.PAUSE if self.ending.state == "paused" or self.ending.reason == "trial_time" else Action.STOP
+        may_continue_later = self.ending.state == "paused" or self.ending.reason == "trial_time"
+        return Action.PAUSE if may_continue_later else Action.STOP
+
+    def tell_forks(self) -> frozenset[int]:
+        """Return all the fork steps to send to its workers, and note that they have been sent."""
+        if self.trunk:
+            self.told |= self.trunk.forks
+        return self.told

@@ -1,61 +1,82 @@
-"""The planner's view of a grid cell, and of the cells whose trials compete."""
+"""Defines the planner's view of one grid cell, and of the cells whose trials compete under one scheduler."""
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from orchestrator.core.scoring.objective import Losses, Objective
-from orchestrator.core.scoring.standing import FULL_RUN, score_trial
-from orchestrator.search.samplers.base import Sampler
-from orchestrator.search.schedulers.base import Candidate, Scheduler
+from orchestrator.core.scoring.standing import score_trial
+from orchestrator.search.candidate import Candidate
+from orchestrator.search.samplers.interface import Sampler
+from orchestrator.search.schedulers.base import Scheduler
 from orchestrator.spec.sweep import PlannedCell
 
-RIVALS = 200  # earlier trials that an unfinished one is held against
+MAX_COMPLETED_RUNS = 200  # a trial that stopped early is compared with so many of its cell's latest completed trials
+
+
+class CompletedRun(NamedTuple):
+    """A trial that ran to its end, with its final loss."""
+
+    trial: Candidate
+    loss: float
 
 
 @dataclass(eq=False)
 class CellState:
+    """One cell of the grid, with its sampler and a count of the configurations that it has started."""
+
     planned: PlannedCell
     shape: int  # the same for cells whose trials need the same resources
     scope: "Scope"
-    sampler: Sampler | None
-    count: int = 0
-    follows: bool = False  # it starts with its lineage, and waits for a trunk
-    whole: deque[tuple[Candidate, float]] = field(default_factory=lambda: deque(maxlen=RIVALS))  # with their losses
+    sampler: Sampler | None  # None if the cell has no searched axis
+    count: int = 0  # of the configurations that it has started or given up on
+    follows: bool = False  # it starts together with its lineage, and then waits for a trunk
+    completed: deque[CompletedRun] = field(default_factory=lambda: deque(maxlen=MAX_COMPLETED_RUNS))
 
     @property
     def left(self) -> int:
+        """The number of configurations that the cell has yet to start."""
         return max(self.planned.size - self.count, 0)
 
-    def outcome(self, trial: Candidate, objectives: Sequence[Objective]) -> Losses | None:
-        """For its sampler. One that stopped early is no better than the whole runs that were ahead of it there."""
-        found, whole = score_trial(trial.record, objectives), self.whole
-        if not found.losses or found.tier or found.losses[1:]:
-            return found.losses
+    def record_outcome(self, trial: Candidate, objectives: Sequence[Objective]) -> Losses | None:
+        """Return the losses to tell the sampler about a trial that has ended, and remember a completed one.
+
+        A trial that stopped early counts as no better than the completed runs that were ahead of it at that point.
+        """
+        scored = score_trial(trial.record, objectives)
+        if not scored.losses or not scored.may_win or len(objectives) > 1:
+            return scored.losses
+        loss = scored.losses[0]
         if trial.record.state == "completed":
-            whole.append((trial, found.losses[0]))
-        if found.reach == FULL_RUN:
-            return found.losses
-        own = found.losses[0]
-        ahead = [loss for x, loss in whole if (then := x.at(trial.reached)) is not None and then < own]
-        return (max([own, *ahead]),)
+            self.completed.append(CompletedRun(trial=trial, loss=loss))
+        if scored.is_comparable_to_full_runs:
+            return scored.losses
+
+        worst_loss = loss
+        for run in self.completed:
+            loss_at_same_progress = run.trial.loss_at(trial.reached)
+            if loss_at_same_progress is not None and loss_at_same_progress < loss:
+                worst_loss = max(worst_loss, run.loss)
+        return (worst_loss,)
 
 
 @dataclass(eq=False)
 class Scope:
-    """The trials that compete under one scheduler."""
+    """The cells whose trials compete under one scheduler."""
 
     scheduler: Scheduler
-    shape: int
-    open: deque[CellState] = field(default_factory=deque)
-    turns: int = 0
+    shape: int  # that of its first cell
+    open: deque[CellState] = field(default_factory=deque)  # the cells that may have more to start, in turn
+    turns: int = 0  # how often it has been given a slot
 
-    @property
     def next_cell(self) -> CellState | None:
+        """Return the cell whose turn it is to start a configuration, and forget those that have none left."""
         while self.open and not self.open[0].left:
             self.open.popleft()
         return self.open[0] if self.open else None
 
     def pass_turn(self, cell: CellState) -> None:
-        if cell.left and self.next_cell is cell and self.open[-1].shape == cell.shape:
+        """Send the cell to the back if it has had its turn, unless the cells there need other resources."""
+        if cell.left and self.next_cell() is cell and self.open[-1].shape == cell.shape:
             self.open.rotate(-1)

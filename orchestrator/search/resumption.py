@@ -1,45 +1,83 @@
-"""Where a trial goes on from, and under which values."""
+"""Works out which checkpoint a trial continues from, and under which values."""
 
-from collections.abc import Callable
 from typing import Any
 
 from orchestrator.core.history import History
-from orchestrator.core.records import Exploit
+from orchestrator.core.records import Checkpoint, Exploit
 from orchestrator.search.attempt import Attempt
-from orchestrator.search.schedulers.base import Candidate, Decision
+from orchestrator.search.candidate import Candidate
+from orchestrator.search.configurations import ConfigurationFactory
+from orchestrator.search.schedulers.base import Decision
 from orchestrator.spec.space import Point
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 
 
 class Resumption:
-    def __init__(self, spec: Spec, history: History, build: Callable[..., TrialSpec | None]) -> None:
-        self.spec, self.settings, self.history, self._build = spec, spec.settings, history, build
+    """Turns the choice of a trial into an attempt. Only PBT and a replay change a trial's values in mid-run."""
+
+    def __init__(self, spec: Spec, history: History, factory: ConfigurationFactory) -> None:
+        self._replicates = spec.replicates
+        self._scheduler_options = spec.settings.scheduler
+        self._history = history
+        self._factory = factory
 
     def attempt(self, trial: Candidate, decision: Decision) -> Attempt:
-        own = trial.record.resume_point
-        attempt = Attempt(trial, trial.spec, (own.id, own.name) if own else None, own.reports if own else 0)
-        if past := [change for change in trial.record.changes if change["reports"] < attempt.reports]:
-            values = self.settings.scheduler.values_at(past[-1]["step"])
-            attempt.spec = self._changed(trial, past[-1]["point"], values) or trial.spec
-        decision = decision if decision.trial else self._interrupted_exploit(trial, attempt.reports)
-        for point in [trial.spec.point] if decision.values else decision.points:
-            if (donor := decision.donor) and (changed := self._changed(trial, point, decision.values)):
-                attempt.spec, attempt.source = changed, (donor.id, donor.name)
+        """Return the trial's next attempt: from the decision's donor, or else from its own latest checkpoint.
+
+        A decision without a trial means that the trial comes from the queue, and that no scheduler was asked.
+        """
+        checkpoint = trial.record.resume_point
+        reports = checkpoint.reports if checkpoint else 0
+        attempt = Attempt(
+            trial=trial,
+            spec=self._spec_after(trial, reports),
+            source=(checkpoint.id, checkpoint.name) if checkpoint else None,
+            reports=reports,
+        )
+        if not decision.trial:
+            decision = self._interrupted_exploit(trial, reports)
+        if decision.donor:
+            self._exploit(attempt, decision.donor, decision)
+        return attempt
+
+    def _spec_after(self, trial: Candidate, reports: int) -> TrialSpec:
+        """Return the trial's spec, with the values under which it made the last of so many reports."""
+        past_changes = [change for change in trial.record.changes if change["reports"] < reports]
+        if not past_changes:
+            return trial.spec
+        latest = past_changes[-1]
+        values = self._scheduler_options.values_at(latest["step"])
+        return self._changed_spec(trial, latest["point"], values) or trial.spec
+
+    def _exploit(self, attempt: Attempt, donor: Checkpoint, decision: Decision) -> None:
+        """Make the attempt start from the donor under the decision's first valid point. Without one, leave it be."""
+        points = [attempt.trial.spec.point] if decision.values else decision.points
+        for point in points:
+            changed = self._changed_spec(attempt.trial, point, decision.values)
+            if changed:
+                attempt.spec = changed
+                attempt.source = (donor.id, donor.name)
                 attempt.change = Exploit(
                     donor=donor.id, step=donor.step, point=point, params=changed.params, config=changed.shown()
                 )
-                break
-        return attempt
+                return
 
-    def _changed(self, trial: Candidate, point: Point, values: dict[str, Any] | None) -> TrialSpec | None:
-        return self._build(trial.spec.cell, point, trial.spec.seed if self.spec.seeds else None, values=values)
+    def _changed_spec(self, trial: Candidate, point: Point, values: dict[str, Any] | None) -> TrialSpec | None:
+        """Return the trial's spec at another point or with other values, or None if that is not valid."""
+        seed = trial.spec.seed if self._replicates else None
+        return self._factory.build(trial.spec.cell, point, seed, values=values)
 
     def _interrupted_exploit(self, trial: Candidate, reports: int) -> Decision:
-        """One that was cut short before the trial had saved under its new values is made again."""
-        for change in (x for x in trial.record.changes if x["reports"] == reports):
-            for saved in self.history.trials[change["donor"]].checkpoints.values():
-                if saved.resumable and saved.step == change["step"]:
-                    values = self.settings.scheduler.values_at(saved.step)
-                    return Decision(trial, saved, (change["point"],), values or None)
+        """Return the decision to repeat an exploit that ended before the trial had saved under its new values.
+
+        The decision is empty if there was no such exploit, or if the donor's checkpoint is gone.
+        """
+        for change in trial.record.changes:
+            if change["reports"] != reports:
+                continue
+            for checkpoint in self._history.trials[change["donor"]].checkpoints.values():
+                if checkpoint.resumable and checkpoint.step == change["step"]:
+                    values = self._scheduler_options.values_at(checkpoint.step)
+                    return Decision(trial=trial, donor=checkpoint, points=(change["point"],), values=values or None)
         return Decision()

@@ -1,130 +1,186 @@
-"""Which checkpoints are worth writing, and which can go."""
+"""Decides which checkpoints are worth writing, and which can be deleted."""
 
 from collections.abc import Iterable, Iterator
 
 from orchestrator.core.records import Report
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Losses, report_losses
-from orchestrator.core.scoring.ranking import rank
-from orchestrator.core.scoring.standing import FULL_RUN, score_trial
+from orchestrator.core.scoring.ranking import Ranking, rank
+from orchestrator.core.scoring.standing import ScoredTrial, score_trial
 from orchestrator.core.trial_record import ENDED, TrialRecord
+from orchestrator.search.candidate import Candidate
 from orchestrator.search.planner import Planner
-from orchestrator.search.schedulers.base import Candidate
-
-FIRST = 0, -FULL_RUN  # the tier and reach of a score that any other can be held against
 
 
 class Retention:
-    """Looks only at the trials in the ranking that still hold checkpoints, so its cost does not grow."""
+    """Applies `checkpoints.save` and `checkpoints.keep`.
+
+    It ranks only the trials that still hold checkpoints, so its cost does not grow with the sweep.
+
+    Attributes:
+        holders: The trials that may still hold checkpoints, by id.
+    """
 
     def __init__(self, planner: Planner) -> None:
-        self.planner = planner
-        self.objectives, self.options = planner.objectives, planner.settings.checkpoints
-        self.seeds = len(planner.spec.seeds)
+        self._planner = planner
+        self._objectives = planner.objectives
+        self._options = planner.settings.checkpoints
+        self._replicates = planner.spec.replicates
         self.holders: dict[str, Candidate] = {}
-        self._bar: Losses | None = None
-        self._paused_bar: Losses | None = None
+        # Weights with a greater loss than either cutoff could never be among those that are kept.
+        self._cutoff_of_ended: Losses | None = None
+        self._cutoff_with_paused: Losses | None = None
 
     def wants_weights(self, record: TrialRecord, report: Report, more_to_come: bool) -> bool:
-        """For a report that is about to be recorded. `more_to_come` is true only when that is certain."""
-        options = self.options
-        if options.save == "none" or options.keep == 0 or not report_losses(report, self.objectives):
+        """Tell whether the weights of a report that is about to be recorded are worth writing.
+
+        `more_to_come` is true only when it is certain that the trial will report again.
+        """
+        options = self._options
+        if options.save == "none" or options.keep == 0 or not report_losses(report, self._objectives):
             return False
         if options.save == "all":
             return True
-        if options.save == "last" or self.objectives[0].at == "last":
+        if options.save == "last" or self._objectives[0].at == "last":
             return not more_to_come
-        scorer = LearningCurve.of(record, self.objectives)
-        if not (ranked := scorer.preview(report)) or any(
-            x and ranked.losses > x for x in (self._bar, self._paused_bar)
-        ):
+
+        curve = LearningCurve.of(record, self._objectives)
+        point = curve.preview(report)
+        if point is None:
             return False
-        return not scorer.best or ranked < scorer.best
+        for cutoff in (self._cutoff_of_ended, self._cutoff_with_paused):
+            if cutoff and point.losses > cutoff:
+                return False
+        return curve.best is None or point < curve.best
+
+    def weights(self, record: TrialRecord, count: int | None) -> set[str]:
+        """Return the names of the checkpoints whose weights `checkpoints.save` asks for.
+
+        Only the trial's first `count` reports are considered, or all of them if that is None.
+        """
+        names = _checkpoints_with_reports(record, count)
+        if self._options.save == "best":
+            # The best among those that exist, so that another objective, or a typo in it, does not cost the trial all.
+            points = LearningCurve.of(record, self._objectives).by_checkpoint
+            scored_names = [name for name in names if name in points]
+            if scored_names:
+                return {min(scored_names, key=lambda name: points[name])}
+        if self._options.save in ("best", "last"):
+            return set(names[-1:])
+        return set(names)
 
     def surplus(self, changed: Iterable[Candidate]) -> Iterator[tuple[TrialRecord, str]]:
-        """The checkpoints that can go, now that these trials have saved or changed state."""
-        self.holders |= {trial.record.id: trial for trial in changed if trial.record.checkpoints}
-        if self.options.keep == "all" and not self.planner.pauses:
-            trials, keepers = list(self.holders.values()), set(self.holders)
-            self.holders = {x.record.id: x for x in trials if self.planner.sharing.held(x.record)}
+        """Yield the trial and the name of each checkpoint that can go, now that these trials have saved or changed."""
+        for trial in changed:
+            if trial.record.checkpoints:
+                self.holders[trial.record.id] = trial
+        holders = list(self.holders.values())
+        if self._options.keep == "all" and not self._planner.pauses:
+            kept_ids = set(self.holders)
+            # Only a fork point can become surplus without a change in its own trial, so the rest need no second look.
+            self.holders = {trial.record.id: trial for trial in holders if self._planner.sharing.held(trial.record)}
         else:
-            trials = list(self.holders.values())
-            keepers = self._keepers([trial for trial in trials if _over(trial)])
-            self._paused_bar = self._bar_among(trials)
-        for trial in trials:
+            kept_ids = self._ids_to_keep([trial for trial in holders if _has_ended(trial)])
+            self._cutoff_with_paused = self._cutoff_among(holders)
+
+        for trial in holders:
             record = trial.record
-            needed = self._needed(trial, record.id in keepers or not _over(trial))
-            needed |= self.planner.scheduler(trial).held(trial)
-            for point in self.planner.sharing.held(record):  # a branch's best report may lie before the fork
-                needed |= {point.name, *self.weights(record, point.reports)}
-            yield from ((record, name) for name in list(record.checkpoints) if name not in needed)
+            keeps_weights = record.id in kept_ids or not _has_ended(trial)
+            needed = self._needed_by_itself(trial, keeps_weights) | self._needed_by_others(trial)
+            for name in list(record.checkpoints):
+                if name not in needed:
+                    yield record, name
             if not needed:
                 self.holders.pop(record.id, None)
 
-    def _bar_among(self, holders: list[Candidate]) -> Losses | None:
-        """Under `auto` few trials end before the sweep does, but a paused one's best value holds too.
-
-        It is one place lower than `keep`, since such a trial may yet go on and diverge.
-        """
-        if self.seeds or not isinstance(self.options.keep, int) or not self.planner.settings.scheduler.kind.proposes:
-            return None
-        found = (score_trial(trial.record, self.objectives) for trial in holders)
-        held = [x for x in found if x.sort_key[:2] == FIRST and x.report and x.report.weights in x.trial.checkpoints]
-        return next(iter(sorted(x.losses or () for x in held)[self.options.keep :]), None)
-
-    def _keepers(self, ended: list[Candidate]) -> set[str]:
-        keep = self.options.keep
-        if keep in ("all", 0) or not any(score_trial(x.record, self.objectives).losses for x in ended):
-            return {trial.record.id for trial in ended} if keep else set()
-        assert isinstance(keep, int)
-        holding = {
-            trial.record.id for trial in ended if self.weights(trial.record, None) & set(trial.record.checkpoints)
-        }
-        rivals = {other.record.id: other.record for trial in ended for other in self.planner.groups[trial.spec.group]}
-        ranked = rank(
-            rivals.values() if self.seeds else (x.record for x in ended), self.objectives, self.planner.spec.replicates
-        )
-        order = [item for item in ranked.order if item.trial.id in holding]
-        kept = order[:keep] + ranked.pareto
-        if (
-            not self.seeds
-            and len(self.objectives) == 1
-            and len(order) >= keep
-            and order[keep - 1].sort_key[:2] == FIRST
-        ):
-            self._bar = order[keep - 1].losses
-        # A configuration whose repeats are still to come may yet lead.
-        top = self.planner.settings.seeds.top
-        for place, group in enumerate(x for x in ranked.groups if not x.is_complete):
-            unfinished = any(item.trial.state not in (*ENDED, "failed") for item in group.members)
-            if unfinished or (top and place < top and not self.planner.repeating):
-                kept += group.members[:keep]
-        return {item.trial.id for item in kept}
-
-    def weights(self, record: TrialRecord, count: int | None) -> set[str]:
-        """The checkpoints that hold the weights of its first `count` reports, as far as they are worth keeping."""
-        reports = record.reports
-        made = sorted((x.reports, name) for name, x in record.checkpoints.items() if 0 < x.reports <= len(reports))
-        held = [name for at, name in made if reports[at - 1].weights == name and (count is None or at <= count)]
-        if self.options.save == "best":
-            # Among those that exist, so that another objective, or a typo in it, does not cost the trial all of them.
-            ranked = LearningCurve.of(record, self.objectives).by_checkpoint
-            if scored := [name for name in held if name in ranked]:
-                return {min(scored, key=ranked.__getitem__)}
-        return set(held[-1:] if self.options.save in ("best", "last") else held)
-
-    def _needed(self, trial: Candidate, keeps_weights: bool) -> set[str]:
+    def _needed_by_itself(self, trial: Candidate, keeps_weights: bool) -> set[str]:
+        """Return the checkpoints that hold a trial's result, or that it may yet continue from."""
         record = trial.record
         needed = self.weights(record, None) if keeps_weights else set()
-        point = record.resume_point
-        reopens = not _over(trial) or record.reason in ("trial_time", "budget")
-        if point and reopens:  # a resume forgets later reports, and the best before them counts again
-            needed |= {point.name, *self.weights(record, point.reports)}
-        if point and keeps_weights and record.state == "completed" and trial.spec.recipe.stops_early(trial.spec.config):
-            needed.add(point.name)
+        resume_point = record.resume_point
+        if not resume_point:
+            return needed
+        may_continue = not _has_ended(trial) or record.reason in ("trial_time", "budget")
+        if may_continue:
+            # A resume forgets the later reports, and then the best one before them counts again.
+            needed |= {resume_point.name, *self.weights(record, resume_point.reports)}
+        if keeps_weights and record.state == "completed" and trial.spec.recipe.stops_early(trial.spec.config):
+            needed.add(resume_point.name)
         return needed
 
+    def _needed_by_others(self, trial: Candidate) -> set[str]:
+        """Return the trial's checkpoints that other trials may start from, under PBT or to share steps."""
+        needed = set(self._planner.scheduler(trial).held(trial))
+        for fork_point in self._planner.sharing.held(trial.record):
+            # A branch's best report may lie before the fork.
+            needed |= {fork_point.name, *self.weights(trial.record, fork_point.reports)}
+        return needed
 
-def _over(trial: Candidate) -> bool:
-    """It has ended, and has not been reopened."""
+    def _ids_to_keep(self, ended: list[Candidate]) -> set[str]:
+        """Return the ids of the ended trials that keep their weights, and update the cutoff that they set."""
+        keep = self._options.keep
+        if keep == 0:
+            return set()
+        if keep == "all" or not any(score_trial(trial.record, self._objectives).losses for trial in ended):
+            return {trial.record.id for trial in ended}
+
+        ids_with_weights = {trial.record.id for trial in ended if self.weights(trial.record, None)}
+        ranking = self._rank(ended)
+        best = [scored for scored in ranking.order if scored.trial.id in ids_with_weights][:keep]
+        ranks_by_one_loss = not self._replicates and len(self._objectives) == 1
+        if ranks_by_one_loss and len(best) == keep and best[-1].is_comparable_to_full_runs:
+            self._cutoff_of_ended = best[-1].losses
+        kept = [*best, *ranking.pareto, *self._undecided_replicates(ranking, keep)]
+        return {scored.trial.id for scored in kept}
+
+    def _rank(self, trials: list[Candidate]) -> Ranking:
+        """Rank these trials, together with the other replicates of their configurations."""
+        if self._replicates:
+            trials = [member for trial in trials for member in self._planner.groups[trial.spec.group]]
+        records = {trial.record.id: trial.record for trial in trials}
+        return rank(records.values(), self._objectives, self._replicates)
+
+    def _undecided_replicates(self, ranking: Ranking, keep: int) -> list[ScoredTrial]:
+        """Return the best trials of each configuration that may yet lead, since its repeats are still to come."""
+        awaited_finalists = self._planner.replicate_schedule.awaited_finalists
+        incomplete = [group for group in ranking.groups if not group.is_complete]
+        undecided = []
+        for position, group in enumerate(incomplete):
+            has_unfinished_trial = any(member.trial.state not in (*ENDED, "failed") for member in group.members)
+            may_become_finalist = position < awaited_finalists
+            if has_unfinished_trial or may_become_finalist:
+                undecided.extend(group.members[:keep])
+        return undecided
+
+    def _cutoff_among(self, holders: list[Candidate]) -> Losses | None:
+        """Return the loss above which weights are not worth writing under `auto`, going by paused trials too.
+
+        Few trials end there before the sweep does, but a paused trial's best value holds as well. The cutoff is one
+        place lower than `keep`, since such a trial may yet go on and diverge.
+        """
+        keep = self._options.keep
+        if self._replicates or not isinstance(keep, int) or not self._planner.settings.scheduler.kind.proposes:
+            return None
+        stored_losses = []
+        for trial in holders:
+            scored = score_trial(trial.record, self._objectives)
+            has_weights = scored.report is not None and scored.report.weights in trial.record.checkpoints
+            if scored.losses and scored.is_comparable_to_full_runs and has_weights:
+                stored_losses.append(scored.losses)
+        return sorted(stored_losses)[keep] if len(stored_losses) > keep else None
+
+
+def _has_ended(trial: Candidate) -> bool:
+    """Tell whether the trial has ended, and has not been reopened."""
     return trial.record.state in ENDED and not trial.active
+
+
+def _checkpoints_with_reports(record: TrialRecord, count: int | None) -> list[str]:
+    """Return the checkpoints that hold the weights of one of the first `count` reports, in the reports' order."""
+    last = len(record.reports) if count is None else min(count, len(record.reports))
+    names = [
+        name
+        for name, checkpoint in record.checkpoints.items()
+        if 0 < checkpoint.reports <= last and record.reports[checkpoint.reports - 1].weights == name
+    ]
+    return sorted(names, key=lambda name: record.checkpoints[name].reports)

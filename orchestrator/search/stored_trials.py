@@ -1,8 +1,8 @@
-"""Which stored trials lie inside a spec's space, and which of those are done."""
+"""Finds the stored trials that lie inside a spec's space, and tells which of them are done."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
@@ -14,92 +14,176 @@ from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 
 
-def prune_verdict(settings: Settings) -> Any:
-    """What a prune was decided under. The trial reopens when this changes."""
+class Member(NamedTuple):
+    """A stored trial that lies inside the spec, with the form that the spec gives it now."""
+
+    record: TrialRecord
+    spec: TrialSpec
+
+
+class _Location(NamedTuple):
+    """A position in the spec's space."""
+
+    cell: Cell
+    point: Point
+
+
+def prune_verdict(settings: Settings) -> dict[str, object]:
+    """Return the settings to store with a pruned trial. The trial reopens when they change."""
     objectives = [objective.model_dump(exclude={"target"}, exclude_defaults=True) for objective in settings.objective]
     return {"scheduler": settings.scheduler.model_dump(exclude_defaults=True), "objective": objectives}
 
 
-def budget_verdict(settings: Settings) -> Any:
-    """The same, where a larger budget might have let it go on."""
-    return prune_verdict(settings) | {"budget": [settings.limits.device_hours, settings.limits.cost]}
+def budget_verdict(settings: Settings) -> dict[str, object]:
+    """Return the settings to store with a trial that was pruned for want of budget, which include the budget."""
+    return prune_verdict(settings) | {"budget": _budget_limits(settings)}
+
+
+def _budget_limits(settings: Settings) -> list[float | None]:
+    return [settings.limits.device_hours, settings.limits.cost]
+
+
+def _was_pruned_under(trial: TrialRecord, settings: Settings) -> bool:
+    """Tell whether a pruned trial was judged by the present scheduler and objective, whatever the budget was."""
+    rules = {name: value for name, value in (trial.verdict or {}).items() if name != "budget"}
+    return rules == prune_verdict(settings)
 
 
 def has_more_budget(trial: TrialRecord, settings: Settings) -> bool:
-    """Whether it was pruned for want of a budget that has been raised since, and for nothing else."""
+    """Tell whether the trial was pruned for want of a budget that has been raised since, with all else unchanged."""
     if trial.state != "pruned" or "budget" not in (trial.verdict or ()):
         return False
-    now = budget_verdict(settings)
-    raised = any(
-        old and (new or math.inf) > old for old, new in zip(trial.verdict["budget"], now["budget"], strict=True)
-    )
-    return raised and trial.verdict | {"budget": now["budget"]} == now
+    limit_pairs = zip(trial.verdict["budget"], _budget_limits(settings), strict=True)
+    is_raised = any(old_limit and (new_limit or math.inf) > old_limit for old_limit, new_limit in limit_pairs)
+    return is_raised and _was_pruned_under(trial, settings)
 
 
 def is_done(trial: TrialRecord, settings: Settings) -> bool:
+    """Tell whether a run under these settings would leave the trial as it is.
+
+    A pruned trial reopens under another scheduler or objective, or a larger budget. One that ran out of time reopens
+    under a longer `limits.trial_time`. A failed trial is never done.
+    """
     if trial.state == "pruned":
-        rules = {name: value for name, value in (trial.verdict or {}).items() if name != "budget"}
-        return rules == prune_verdict(settings) and not has_more_budget(trial, settings)
+        return _was_pruned_under(trial, settings) and not has_more_budget(trial, settings)
     if trial.state == "cancelled" and trial.reason == "trial_time":
-        return settings.limits.trial_time is not None and settings.limits.trial_time <= trial.verdict
+        time_limit = settings.limits.trial_time
+        return time_limit is not None and time_limit <= trial.verdict
     return trial.state in ENDED
 
 
 def stored_configurations(spec: Spec, history: History) -> list[list[TrialSpec]]:
-    """Those with a stored trial, in the order in which they ran: each as its first seed, and its stored repeats."""
+    """Return the spec's configurations that have a stored trial, in the order in which they ran.
+
+    Each is a list of its first replicate, whether that is stored or not, followed by its stored repeats.
+    """
     spec.defer_to(history)
-    found: dict[str, list[TrialSpec]] = {}
-    grid = {x.first.group: x for x in spec.cells if not x.cell.searched}
-    finder = _CellFinder(spec)
-    for record in () if spec.provisional else history.trials.values():
-        planned = grid.get(record.group)
+    if spec.provisional:
+        return []
+    configurations: dict[str, list[TrialSpec]] = {}
+    grid_cells = {planned.first.group: planned for planned in spec.cells if not planned.cell.searched}
+    searched_cells = _SearchedCellIndex(spec)
+    for record in history.trials.values():
+        planned = grid_cells.get(record.group)
         if planned and planned.first.id == record.id:
-            found.setdefault(record.group, [planned.first])
+            configurations.setdefault(record.group, [planned.first])
             continue
-        seed = record.seed if record.seed in spec.seeds else None
-        for cell, point in [(planned.cell, {})] if planned else finder.options(record):
-            try:
-                trial = spec.trial(cell, point, seed, record.place)
-                first = trial if seed is None or seed == spec.seeds[0] else spec.trial(cell, point, None, record.place)
-            except SpecError:
-                continue
-            if trial and first and trial.id == record.id:
-                trials = found.setdefault(first.group, [first])
-                if trial is not first:
-                    trial.place = trials[0].place
-                    trials.append(trial)
+        locations = [_Location(cell=planned.cell, point={})] if planned else searched_cells.locations(record)
+        for location in locations:
+            rebuilt = _rebuild(spec, record, location)
+            if rebuilt:
+                trials = configurations.setdefault(rebuilt.first.group, [rebuilt.first])
+                if rebuilt.trial is not rebuilt.first:
+                    rebuilt.trial.place = trials[0].place
+                    trials.append(rebuilt.trial)
                 break
-    return list(found.values())
+    return list(configurations.values())
 
 
-def members(configurations: list[list[TrialSpec]], history: History) -> list[tuple[TrialRecord, TrialSpec]]:
-    return [(history.trials[x.id], x) for trials in configurations for x in trials if x.id in history.trials]
+def members(configurations: list[list[TrialSpec]], history: History) -> list[Member]:
+    """Return the trials of these configurations that are stored."""
+    return [
+        Member(record=history.trials[trial.id], spec=trial)
+        for trials in configurations
+        for trial in trials
+        if trial.id in history.trials
+    ]
 
 
-class _CellFinder:
-    """Narrows the searched cells by their grid values. The id has the last word."""
+class _Rebuilt(NamedTuple):
+    trial: TrialSpec
+    first: TrialSpec  # the first replicate of its configuration, which may be the trial itself
+
+
+def _rebuild(spec: Spec, record: TrialRecord, location: _Location) -> _Rebuilt | None:
+    """Build the spec's trial at a location, with the record's seed. Return None unless it has the record's id."""
+    seed = spec.replicates.replicate_seed(record.seed)
+    is_first = seed is None or seed == spec.replicates.first_seed
+    try:
+        trial = spec.trial(location.cell, location.point, seed, record.place)
+        first = trial if is_first else spec.trial(location.cell, location.point, None, record.place)
+    except SpecError:
+        return None
+    if trial and first and trial.id == record.id:
+        return _Rebuilt(trial=trial, first=first)
+    return None
+
+
+class _SearchedCellIndex:
+    """Finds the searched cells that a stored trial may lie in, by their grid values. Only the id can confirm one."""
 
     def __init__(self, spec: Spec) -> None:
-        self.index: dict[tuple[str, ...], dict[str, list[TrialSpec]]] = {}
-        for first in (planned.first for planned in spec.cells if planned.cell.searched):
-            cell, params = first.cell, first.params
-            # Only plain values of active keys: a path or a reference may be spelled in another way by now.
-            keys = tuple(
-                x for x in params if x in cell.fixed and x not in cell.labels and first.written[x] == params[x]
-            )
-            keys = tuple(key for key in keys if type(params[key]) in (int, float, bool))
-            keys = () if any(isinstance(axis, Branches) for axis in cell.searched.values()) else keys
-            self.index.setdefault(keys, {}).setdefault(canonical_json([params[x] for x in keys]), []).append(first)
+        # The first trial of each cell, by the keys that tell it apart and then by the JSON of its values for them.
+        self._first_trials: dict[tuple[str, ...], dict[str, list[TrialSpec]]] = {}
+        for planned in spec.cells:
+            if planned.cell.searched:
+                keys = _identifying_keys(planned.first)
+                values_json = canonical_json([planned.first.params[key] for key in keys])
+                self._first_trials.setdefault(keys, {}).setdefault(values_json, []).append(planned.first)
 
-    def options(self, record: TrialRecord) -> Iterator[tuple[Cell, Point]]:
-        values = {**flatten(record.config), **record.written} if self.index else {}
-        for keys, by_values in self.index.items():
-            firsts = by_values.get(canonical_json([values.get(key) for key in keys]), [])
-            for first in sorted(firsts, key=lambda x: sum(values.get(k) != v.value for k, v in x.cell.fixed.items())):
-                cell = first.cell
-                if (point := cell.find(values, lambda name, axis, start=first.point: start[name])) is not None:  # type: ignore[misc]
-                    yield cell, point
-                for key, axis in cell.searched.items():  # a variant may have been renamed
-                    for option in axis.choice.options if isinstance(axis, Branches) else ():
-                        if other := cell.find({**values, key: option.value}):
-                            yield cell, other
+    def locations(self, record: TrialRecord) -> Iterator[_Location]:
+        """Yield the cells and points that the record may stand for, with the cells that match it best first."""
+        if not self._first_trials:
+            return
+        values = flatten(record.config) | record.written
+
+        def differing_grid_values(first: TrialSpec) -> int:
+            return sum(values.get(key) != setting.value for key, setting in first.cell.fixed.items())
+
+        for keys, by_values in self._first_trials.items():
+            matching = by_values.get(canonical_json([values.get(key) for key in keys]), [])
+            for first in sorted(matching, key=differing_grid_values):
+                yield from _locations_in_cell(first, values)
+
+
+def _identifying_keys(first: TrialSpec) -> tuple[str, ...]:
+    """Return the grid keys whose values any stored trial of this trial's cell must have too.
+
+    Only plain numbers and booleans count, since a path or a reference may be spelled in another way by now. Where
+    variants are searched no key counts, since the keys that are active differ between the cell's trials.
+    """
+    cell = first.cell
+    if any(isinstance(axis, Branches) for axis in cell.searched.values()):
+        return ()
+    keys = []
+    for key, value in first.params.items():
+        is_grid_value = key in cell.fixed and key not in cell.labels
+        if is_grid_value and first.written[key] == value and type(value) in (int, float, bool):
+            keys.append(key)
+    return tuple(keys)
+
+
+def _locations_in_cell(first: TrialSpec, values: Mapping[str, Any]) -> Iterator[_Location]:
+    """Yield the points with these values in the cell of `first`, whose own point fills in any missing value."""
+    cell = first.cell
+    point = cell.find(values, lambda name, axis: first.point[name])
+    if point is not None:
+        yield _Location(cell=cell, point=point)
+    # A variant may have been renamed, so each is tried in place of the stored one.
+    for key, axis in cell.searched.items():
+        if not isinstance(axis, Branches):
+            continue
+        for option in axis.choice.options:
+            point = cell.find({**values, key: option.value})
+            if point:
+                yield _Location(cell=cell, point=point)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from orchestrator.search.samplers import base
+from orchestrator.search.samplers import optuna_study
 from orchestrator.search.schedulers import auto
 from orchestrator.spec.methods import SAMPLERS, SCHEDULERS
 from tests.search.test_custom_samplers import CLASSES
@@ -84,12 +84,12 @@ def test_with_exploits(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", range(1, 4))
 def test_when_auto_follows_refits_and_gives_up(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(auto, "MOST_PAUSED", 8)
+    monkeypatch.setattr(auto, "MAX_PAUSED", 8)
     notes = [x for own in compare(tmp_path, "tpe", "auto", seed, trials=36).history.notes.values() for x in own]
     assert sum("followed" in note for note in notes) > 1 and sum("model" in note for note in notes) > 1
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "cmaes", "nsga2"])
 def test_past_the_size_of_a_study(tmp_path, monkeypatch, sampler):
-    monkeypatch.setattr(base, "WINDOW", 16)
+    monkeypatch.setattr(optuna_study, "MAX_STUDY_POINTS", 16)
     compare(tmp_path, sampler, "asha", seed=2, trials=36)

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from orchestrator.search.samplers import base
+from orchestrator.search.samplers import optuna_study
 from orchestrator.spec.methods import SAMPLERS
 from tests.support.simulation import Simulation
 
@@ -81,7 +81,7 @@ def test_weights_shape_the_draws(tmp_path):
 
 
 def test_the_history_behind_a_suggestion_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "WINDOW", 24)
+    monkeypatch.setattr(optuna_study, "MAX_STUDY_POINTS", 24)
     points, simulation = sweep(tmp_path, "tpe", trials=120, slots=2)
     assert len(points) == 120
     (cell,) = simulation.coordinator.planner.cells.values()

@@ -109,7 +109,7 @@ def test_pbt_copies_state_and_applies_changed_values(tmp_path):
 
 
 def test_auto_bounds_the_checkpoints_of_paused_trials(tmp_path, monkeypatch):
-    monkeypatch.setattr(auto, "MOST_PAUSED", 8)
+    monkeypatch.setattr(auto, "MAX_PAUSED", 8)
     holders = []
 
     def check(coordinator):
@@ -131,7 +131,7 @@ def test_auto_measures_whether_early_ranks_hold(tmp_path):
         best = simulation.run({**SEARCH, "search": {"trials": 30}, "scheduler": "auto"}).trials[0]
         assert best["params"]["params.x"] < 0.1 and len(simulation.evaluated) <= 30 * 20 * 0.55
         scheduler = simulation.coordinator.planner.scopes[0].scheduler
-        found.append(scheduler._outlook(scheduler._field()).agreement)
+        found.append(scheduler._models.final_score_model(scheduler._leaderboard()).agreement)
     assert found[0] > 0.7 and found[1] < 0.3
 
 

@@ -11,7 +11,7 @@ from orchestrator.core.trial_record import ENDED
 from orchestrator.planning.plan import Plan
 from orchestrator.reporting import summary
 from orchestrator.reporting.report.page import Page
-from orchestrator.search.sharing import sharing
+from orchestrator.search.sharing import waiting
 from orchestrator.training import timing
 from orchestrator.training.durations import RunLength
 from tests.sharing.test_exactness import random_space
@@ -132,7 +132,7 @@ def test_trials_past_the_limit_hold_no_point(tmp_path):
 
 
 def test_a_trunk_saves_a_bounded_number_of_points(tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "MOST_FORKS", 3)
+    monkeypatch.setattr(waiting, "MAX_FORKS", 3)
     results = (trainer := PretendTrainer(tmp_path)).run({"space": EIGHT})
     assert trainer.most_points <= 6
     assert results.compute["steps"] < 3600 / 2

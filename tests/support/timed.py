@@ -13,7 +13,7 @@ from orchestrator.driver import coordinator, pauses, resume, run
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
 from orchestrator.outcomes.sweep_outcome import from_history
 from orchestrator.planning.plan import Plan
-from orchestrator.search.budget import budget
+from orchestrator.search.budget import forecast, policy, spending
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -43,7 +43,7 @@ class Timed:
 
     def __post_init__(self):
         clock = types.SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now)
-        for module in (coordinator, pauses, resume, run, budget):
+        for module in (coordinator, pauses, resume, run, forecast, policy, spending):
             self.monkeypatch.setattr(module, "time", clock)
 
     def spec(self, keys):

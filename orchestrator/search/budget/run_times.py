@@ -1,110 +1,181 @@
-"""How long trials take, from those that have run."""
+"""Estimates how long trials take, from those that have run."""
 
 import bisect
+import itertools
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.core.trial_record import Span, TrialRecord
 from orchestrator.core.values import flatten
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec.trials import TrialSpec
 
-MOST_SAMPLES = 200
-LONGEST_GAP = 2.0  # seconds between two attempts on one worker
+if TYPE_CHECKING:
+    from orchestrator.search.models.columns import Columns
+    from orchestrator.search.models.power_law import PowerLaw
+
+MAX_SAMPLES = 200
+SAME_WORKER_GAP = 2.0  # an attempt that follows another in its slot within so many seconds got the same worker
 
 
 def pace(record: TrialRecord) -> float | None:
-    """Seconds for a unit of progress, between reports of one attempt. So it leaves out the time to start."""
-    reports, seconds, progress = record.reports, 0.0, 0.0
-    own = bisect.bisect_right(reports, record.shared_steps, key=lambda x: x.step) if record.origin else 0
-    edges = [max(bisect.bisect_left(reports, span.number, key=lambda x: x.number), own) for span in record.spans]
-    for first, after in zip(edges, [*edges[1:], len(reports)], strict=False):
-        if after - first > 1:
-            seconds += reports[after - 1].time - reports[first].time
-            progress += reports[after - 1].progress - reports[first].progress
+    """Return the seconds that the trial takes for a unit of progress, or None if its reports do not tell.
+
+    Only the time between reports of one attempt counts, so starting up and steps taken from a trunk are left out.
+    """
+    reports = record.reports
+    inherited_reports = 0
+    if record.origin:
+        inherited_reports = bisect.bisect_right(reports, record.shared_steps, key=lambda report: report.step)
+    first_report_of_each_attempt = [
+        max(bisect.bisect_left(reports, span.number, key=lambda report: report.number), inherited_reports)
+        for span in record.spans
+    ]
+    seconds = 0.0
+    progress = 0.0
+    for start, stop in itertools.pairwise([*first_report_of_each_attempt, len(reports)]):
+        if stop - start > 1:
+            seconds += reports[stop - 1].time - reports[start].time
+            progress += reports[stop - 1].progress - reports[start].progress
     return seconds / progress if seconds > 0 and progress > 0 else None
 
 
-def hard_end(record: TrialRecord, recipe: Recipe) -> tuple[float, float]:
-    """For a built-in recipe: the progress that it has come to, also between reports, and that at which it ends."""
+class RunExtent(NamedTuple):
+    """How far a trial has come, and where it ends, both as progress."""
+
+    reached: float
+    end: float
+
+
+def run_extent(record: TrialRecord, recipe: Recipe) -> RunExtent:
+    """Return how far a trial has come, also between reports, for a recipe that knows the run's length.
+
+    Its end lies before 1 if it has a hard stop.
+    """
     steps = recipe.size_model.steps(flatten(record.config), record)
-    if not steps or not steps[1]:
-        return record.progress, 1.0
-    return max(record.progress, record.step / steps[1]), steps[0] / steps[1]
+    last_step, schedule_length = steps or (0, 0)
+    if not schedule_length:
+        return RunExtent(reached=record.progress, end=1.0)
+    return RunExtent(reached=max(record.progress, record.step / schedule_length), end=last_step / schedule_length)
 
 
-class _Sample(NamedTuple):
+class TimedRun(NamedTuple):
+    """What one stored trial says about the time of a whole run."""
+
     record: TrialRecord
-    training: float  # seconds of a whole run
-    start: float | None  # and those before it trains, where they can be told apart
+    training_seconds: float  # of a whole run
+    startup_seconds: float | None  # of one attempt, before it trains. None if they count among the training seconds
+
+
+class _WorkloadFit(NamedTuple):
+    """A model of the seconds for a unit of work, among the trials of one workload."""
+
+    sibling: TrialRecord  # the latest of those trials, whose measurements of the data serve for all
+    columns: "Columns"
+    seconds_per_work: "PowerLaw"
 
 
 class RunTimes:
-    """A built-in recipe's are scaled by FLOPs. What is left over follows the params, where those explain it."""
+    """Predicts a trial's time by its FLOPs, where the recipe can tell them, and by its params, where those explain it.
+
+    Attributes:
+        records: The given trials that have started, and have neither failed nor diverged.
+    """
 
     def __init__(self, records: Iterable[TrialRecord], recipe: Recipe) -> None:
-        self.recipe = recipe
-        started = [x for x in records if x.starts and x.state not in ("failed", "diverged")]
-        self.records = started
-        self._trends: dict[object, Any] = {}
+        self._recipe = recipe
+        self.records = [record for record in records if record.starts and record.state not in ("failed", "diverged")]
+        self._fits: dict[Hashable, _WorkloadFit | None] = {}
 
     @cached_property
-    def samples(self) -> list[_Sample]:
-        """For your own code, only a completed trial tells how long a run is."""
-        usable = [x for x in self.records if x.state == "completed" or self.recipe.knows_run_length]
-        found = [x for x in map(self._sample, usable[-MOST_SAMPLES:]) if x]
-        return found if (not self.recipe.knows_run_length) else [x for x in found if x.start is not None] or found
+    def samples(self) -> list[TimedRun]:
+        """The latest trials that tell the time of a run. Unless the recipe knows its length, only completed ones do."""
+        knows_run_length = self._recipe.knows_run_length
+        usable = [record for record in self.records if knows_run_length or record.state == "completed"]
+        samples = [sample for sample in map(self._time_run, usable[-MAX_SAMPLES:]) if sample]
+        with_startup = [sample for sample in samples if sample.startup_seconds is not None]
+        return with_startup if knows_run_length and with_startup else samples
 
-    def _sample(self, record: TrialRecord) -> _Sample | None:
-        reached, end = (record.progress,) * 2 if (not self.recipe.knows_run_length) else hard_end(record, self.recipe)
-        seconds = record.clock + record.busy_seconds - record.seconds
+    def _time_run(self, record: TrialRecord) -> TimedRun | None:
+        """Extrapolate a trial's time to a whole run. Return None if it has taken no time or made no progress."""
+        knows_run_length = self._recipe.knows_run_length
+        if knows_run_length:
+            reached, end = run_extent(record, self._recipe)
+        else:
+            reached = record.progress
+            end = record.progress
+        seconds = record.clock + record.busy_seconds - record.seconds  # since it last started from nothing
         if seconds <= 0 or not (reached or record.state == "completed"):
             return None
-        if not (speed := pace(record)) or ((not self.recipe.knows_run_length) and speed * end > seconds):
-            return _Sample(record, seconds * end / reached if reached else seconds, None)
-        return _Sample(record, speed * end, max(seconds - speed * reached, 0) / record.starts)
+
+        seconds_per_progress = pace(record)
+        if seconds_per_progress and (knows_run_length or seconds_per_progress * end <= seconds):
+            startup_seconds = max(seconds - seconds_per_progress * reached, 0) / record.starts
+            return TimedRun(record=record, training_seconds=seconds_per_progress * end, startup_seconds=startup_seconds)
+        whole_run_seconds = seconds * end / reached if reached else seconds
+        return TimedRun(record=record, training_seconds=whole_run_seconds, startup_seconds=None)
 
     @cached_property
-    def start(self) -> float:
-        """Of one attempt. The first on each worker pays for imports and for preparing data, which the next does not."""
-        ends = sorted((span.slot, span.end) for record in self.records for span in record.spans if span.end)
+    def startup_seconds(self) -> float:
+        """The usual time from the start of an attempt until it trains.
 
-        def is_warm(span: Span) -> bool:
-            at = bisect.bisect(ends, (span.slot, span.start))
-            return bool(at) and ends[at - 1] > (span.slot, span.start - LONGEST_GAP)
+        The first attempt on each worker pays for imports and for preparing data, so later ones are preferred.
+        """
+        slot_ends = sorted((span.slot, span.end) for record in self.records for span in record.spans if span.end)
 
-        timed = [x for x in self.samples if x.start is not None]
-        warm = [x for x in timed if all(map(is_warm, x.record.spans))]
-        usable = warm or (
-            timed if (not self.recipe.knows_run_length) else []
-        )  # your own code may do the same work each time
-        return statistics.median_low([x.start or 0.0 for x in usable] or [0.0])
+        def had_warm_worker(span: Span) -> bool:
+            index = bisect.bisect(slot_ends, (span.slot, span.start))
+            return index > 0 and slot_ends[index - 1] > (span.slot, span.start - SAME_WORKER_GAP)
 
-    def whole(self, trial: TrialSpec) -> float | None:
-        """The seconds from nothing to its end. None where no trial like it has run."""
+        timed = [sample for sample in self.samples if sample.startup_seconds is not None]
+        usable = [sample for sample in timed if all(map(had_warm_worker, sample.record.spans))]
+        if not usable and not self._recipe.knows_run_length:
+            usable = timed  # the user's own code may do the same work at each start
+        if not usable:
+            return 0.0
+        return statistics.median_low(sample.startup_seconds or 0.0 for sample in usable)
+
+    def whole_run_seconds(self, trial: TrialSpec) -> float | None:
+        """Return the seconds that the trial takes from nothing to its end, or None if no trial like it has run."""
         if not self.samples:
             return None
         values = flatten(trial.shown())
-        if (workload := self.recipe.size_model.workload(values)) not in self._trends:
-            self._trends[workload] = self._fit(workload)
-        if not self._trends[workload]:
+        workload = self._recipe.size_model.workload(values)
+        if workload not in self._fits:
+            self._fits[workload] = self._fit(workload)
+        fit = self._fits[workload]
+        if fit is None:
             return None
-        sibling, columns, trend = self._trends[workload]
-        return self.start + float(trend(columns.rows([values | trial.params]))[0]) * self._work(values, sibling)
+        rows = fit.columns.rows([values | trial.params])
+        seconds_per_work = float(fit.seconds_per_work.predict(rows)[0])
+        return self.startup_seconds + seconds_per_work * self._work_per_worker(values, fit.sibling)
 
-    def _work(self, values: Mapping[str, Any], sibling: TrialRecord) -> float:
-        """For each worker."""
-        work, workers = self.recipe.size_model.work(values, sibling), values.get("resources.workers")
-        return work / (workers if isinstance(workers, int) else 1) if work else 1.0
+    def _work_per_worker(self, values: Mapping[str, Any], sibling: TrialRecord) -> float:
+        """Return a number that is proportional to each worker's FLOPs in a whole run, or 1 if that is unknown."""
+        work = self._recipe.size_model.work(values, sibling)
+        if not work:
+            return 1.0
+        workers = values.get("resources.workers")
+        return work / (workers if isinstance(workers, int) else 1)
 
-    def _fit(self, workload: object) -> Any:
-        from orchestrator.search.models.columns import Columns, Trend
+    def _fit(self, workload: Hashable) -> _WorkloadFit | None:
+        """Fit the seconds for a unit of work to the params of this workload's samples. Return None if it has none."""
+        # These import numpy, which a plan of a new sweep does not need.
+        from orchestrator.search.models.columns import Columns
+        from orchestrator.search.models.power_law import PowerLaw
 
-        configs = [(x, flatten(x.record.config)) for x in self.samples]
-        if not (alike := [(x, values) for x, values in configs if self.recipe.size_model.workload(values) == workload]):
+        alike: list[tuple[TimedRun, dict[str, Any]]] = []
+        for sample in self.samples:
+            values = flatten(sample.record.config)
+            if self._recipe.size_model.workload(values) == workload:
+                alike.append((sample, values))
+        if not alike:
             return None
-        sibling, columns = alike[-1][0].record, Columns([x.record.params for x, _ in alike])
-        rows = columns.rows([values | x.record.params for x, values in alike])
-        return sibling, columns, Trend(rows, [x.training / self._work(values, sibling) for x, values in alike])
+        records = [sample.record for sample, _ in alike]
+        sibling = records[-1]
+        columns = Columns([record.params for record in records])
+        rows = columns.rows([values | sample.record.params for sample, values in alike])
+        rates = [sample.training_seconds / self._work_per_worker(values, sibling) for sample, values in alike]
+        return _WorkloadFit(sibling=sibling, columns=columns, seconds_per_work=PowerLaw(rows, rates))

@@ -1,1 +1,1 @@
-"""Holds the statistical models that samplers and schedulers share."""
+"""Statistical models of trials' results and costs."""

@@ -1,82 +1,88 @@
-"""Stored trials' params as numbers, for models of sweeps whose axes are known only from their values."""
+"""Encodes stored trials' params as numbers, for models of sweeps whose axes are known only from their values."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy
 
 from orchestrator.core.values import canonical_json, is_number
 
-Array = Any
-Values = Mapping[str, Any]
-MOST_OPTIONS = 32
-APART = 0.7  # so that two options lie about as far apart as the ends of a range
+Array: TypeAlias = numpy.ndarray
+Values = Mapping[str, Any]  # a trial's params, by dotted key
+
+MAX_OPTIONS = 32  # a key with more distinct values than this does not get a column for each
+ONE_HOT_VALUE = 0.7  # so that two options lie about as far apart as the ends of a range
+MISSING_POSITION = 0.5
+MAX_POSITION = 10  # in either direction, for a number far outside its range
+MAX_MAGNITUDE = 1e300  # arithmetic on larger numbers could overflow
 
 
-def _is_finite(value: Any) -> bool:
-    return is_number(value) and abs(value) < 1e300
+def is_usable_number(value: Any) -> bool:
+    """Tell whether the value is a finite number that is small enough to compute with."""
+    return is_number(value) and abs(value) < MAX_MAGNITUDE
+
+
+class _Range(NamedTuple):
+    low: float
+    high: float
 
 
 class Columns:
-    """Numbers span 0 to 1, by their logarithm where all are positive. Each other option has a column."""
+    """Turns params into the rows of a matrix, with columns for the keys that vary among the samples.
+
+    Numbers span 0 to 1, by their logarithm if all are positive. Any other key has a column for each of its values.
+    """
 
     def __init__(self, samples: Sequence[Values]) -> None:
-        self.ranges: dict[str, tuple[bool, float, float]] = {}
-        self.options: dict[str, list[str]] = {}
+        self._ranges: dict[str, _Range] = {}
+        self._options: dict[str, list[str]] = {}  # each as its JSON
         for key in dict.fromkeys(key for sample in samples for key in sample):
-            seen = [sample[key] for sample in samples if key in sample]
-            if len(distinct := list(dict.fromkeys(map(canonical_json, seen)))) < 2:
+            values = [sample[key] for sample in samples if key in sample]
+            distinct = list(dict.fromkeys(map(canonical_json, values)))
+            if len(distinct) < 2:
                 continue
-            if all(map(_is_finite, seen)):
-                self.ranges[key] = min(seen) > 0, min(seen), max(seen)
-            elif len(distinct) <= MOST_OPTIONS:
-                self.options[key] = distinct
+            if all(map(is_usable_number, values)):
+                self._ranges[key] = _Range(low=min(values), high=max(values))
+            elif len(distinct) <= MAX_OPTIONS:
+                self._options[key] = distinct
 
     @property
     def keys(self) -> list[str]:
-        return [*self.ranges, *self.options]
+        """The keys that have columns."""
+        return [*self._ranges, *self._options]
 
     def rows(self, samples: Sequence[Values]) -> Array:
-        """A number outside its range lies outside 0 to 1, and a missing one in the middle."""
+        """Return a row for each sample. A first column of zeros keeps the matrix from being empty."""
         columns = [numpy.zeros(len(samples))]
-        columns += [self._positions(key, [sample.get(key) for sample in samples]) for key in self.ranges]
-        for key, options in self.options.items():
+        for key, value_range in self._ranges.items():
+            columns.append(_positions([sample.get(key) for sample in samples], value_range))
+        for key, options in self._options.items():
             names = [canonical_json(sample.get(key)) for sample in samples]
-            columns += [APART * numpy.array([name == option for name in names]) for option in options]
+            for option in options:
+                columns.append(numpy.array([ONE_HOT_VALUE if name == option else 0.0 for name in names]))
         return numpy.array(columns).T
 
-    def _positions(self, key: str, values: list[Any]) -> Array:
-        log, low, high = self.ranges[key]
-        numbers = numpy.array(
-            [x if type(x) is float or _is_finite(x) else math.nan for x in (*values, low, high)], float
-        )
-        numbers = numpy.log(numpy.where(numbers <= 0, low, numbers)) if log else numbers
-        positions = (numbers[:-2] - numbers[-2]) / (numbers[-1] - numbers[-2] or 1)
-        return numpy.nan_to_num(positions, nan=0.5).clip(-10, 10)
-
-    def nearest(self, key: str, value: Any, otherwise: Any) -> Any:
-        """The value, brought within what was seen."""
-        if key in self.ranges and _is_finite(value):
-            return min(max(value, self.ranges[key][1]), self.ranges[key][2])
-        return value if canonical_json(value) in self.options.get(key, ()) else otherwise
+    def nearest(self, key: str, value: Any, default: Any) -> Any:
+        """Return a number clipped to the key's range, an option if the samples had it, and otherwise `default`."""
+        if key in self._ranges and is_usable_number(value):
+            low, high = self._ranges[key]
+            return min(max(value, low), high)
+        if canonical_json(value) in self._options.get(key, ()):
+            return value
+        return default
 
 
-class Trend:
-    """A positive amount, such as a run's cost, as a power law of its params. Where they explain little, its mean."""
-
-    def __init__(self, rows: Array, amounts: Sequence[float]) -> None:
-        logs = numpy.log(amounts)
-        self._centre, self._mean, self._bounds = rows.mean(0), logs.mean(), (logs.min() - 1, logs.max() + 1)
-        rows, logs = rows - self._centre, logs - self._mean
-        least, self._slopes = (logs**2).mean() * (len(logs) / max(len(logs) - 1, 1)) ** 2 / 2, 0 * self._centre
-        # Slopes must halve the error on runs that are left out, or the noise of a few would be extrapolated.
-        for penalty in (0.01, 0.3) if len(logs) > 2 else ():
-            solver = numpy.linalg.solve(rows.T @ rows + penalty * numpy.eye(rows.shape[1]), rows.T)
-            leverage = (rows * solver.T).sum(1) + 1 / len(logs)
-            if (error := (((logs - rows @ solver @ logs) / (1 - leverage)) ** 2).mean()) < least:
-                least, self._slopes = error, solver @ logs
-        self._lift = numpy.exp(logs - rows @ self._slopes).mean()  # from a typical amount to the mean one
-
-    def __call__(self, rows: Array) -> Array:
-        return self._lift * numpy.exp(numpy.clip(self._mean + (rows - self._centre) @ self._slopes, *self._bounds))
+def _positions(values: list[Any], value_range: _Range) -> Array:
+    """Return where each value lies in the range, from 0 to 1 if it is inside. What is no number lies in the middle."""
+    low, high = value_range
+    # The ends are appended, so that they go through the same arithmetic. The test for floats is only there for speed.
+    numbers = numpy.array(
+        [value if type(value) is float or is_usable_number(value) else math.nan for value in (*values, low, high)],
+        float,
+    )
+    if low > 0:
+        numbers = numpy.log(numpy.where(numbers <= 0, low, numbers))
+    start, stop = numbers[-2:]
+    positions = (numbers[:-2] - start) / (stop - start or 1)
+    return numpy.nan_to_num(positions, nan=MISSING_POSITION).clip(-MAX_POSITION, MAX_POSITION)

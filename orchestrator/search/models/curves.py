@@ -1,49 +1,77 @@
-"""What a partial learning curve says of its end."""
+"""Tells from a partial learning curve whether its trial can still win, and whether it is learning at all."""
 
 import bisect
 import math
 from collections.abc import Sequence
 
-from orchestrator.search.schedulers.base import SLACK, Candidate
+from orchestrator.search.candidate import SLACK, Candidate
 
-LEAST_RUN = 0.2  # of a run, before its own curve is believed
-TAKE_OFF = 0.03  # of the way to the best, before which a curve counts as flat
+MIN_POINTS = 4  # of a curve, before it is extrapolated
+MIN_RUN_SHARE = 0.2  # of a run, before its own curve is believed
+PLATEAU_GAIN = 0.03  # a curve is still on its first plateau until it has come this share of the way to the best loss
 LONGEST_PLATEAU = 0.5  # of a run
-SLOWEST = 0.4  # the least share of its recent pace that a curve is taken to keep
-STILL = 0.002, 0.05  # of its own value, and of how far apart curves start
+MIN_PACE_KEPT = 0.4  # the least share of its recent pace that a slowing curve is taken to keep
+
+# A curve has not moved if it stays within both of these shares.
+STILL_SHARE_OF_LOSS = 0.002
+STILL_SHARE_OF_SPREAD = 0.05  # of how far apart the curves start
+STILL_POINTS = 3  # the first points of a curve that are compared with its loss
+MIN_STUCK_TOGETHER = 3  # curves
 
 
-def is_hopeless(trial: Candidate, best: float, end: float) -> bool:
-    """Extrapolated at its recent pace, it would not catch the best."""
-    scores, progress = trial.scores, trial.progress
-    if len(scores) < 4 or trial.reached < LEAST_RUN * end * SLACK:
+def is_hopeless(trial: Candidate, best_loss: float, end: float) -> bool:
+    """Tell whether the trial would still be worse than `best_loss` at the progress `end`, at its recent pace."""
+    losses = trial.running_losses
+    progress = trial.progress
+    if len(losses) < MIN_POINTS or trial.reached < MIN_RUN_SHARE * end * SLACK:
         return False
-    flat = scores[0] - scores[-1] < TAKE_OFF * (scores[0] - best)
-    if flat and trial.reached < LONGEST_PLATEAU * end:  # its pace says nothing before it has started to learn
+    # Its pace says nothing before it has started to learn.
+    is_on_plateau = losses[0] - losses[-1] < PLATEAU_GAIN * (losses[0] - best_loss)
+    if is_on_plateau and trial.reached < LONGEST_PLATEAU * end:
         return False
-    back = len(scores) - 1 - max(2, len(scores) // 3)
-    span = trial.reached - progress[back]
-    pace = (scores[back] - scores[-1]) / span if span > 0 else math.inf
-    since_start = (scores[0] - scores[back]) / (progress[back] - progress[0] or math.inf)
-    if 0 < pace < since_start:  # it is slowing down, and will go on doing so
-        pace *= max(pace / since_start, SLOWEST)
-    return scores[-1] - max(pace, 0) * max(end - trial.reached, span) > best
+
+    recent_start = len(losses) - 1 - max(2, len(losses) // 3)  # "recent" is the last third of the curve
+    recent_span = trial.reached - progress[recent_start]
+    pace = (losses[recent_start] - losses[-1]) / recent_span if recent_span > 0 else math.inf
+    earlier_span = progress[recent_start] - progress[0]
+    earlier_pace = (losses[0] - losses[recent_start]) / (earlier_span or math.inf)
+    if 0 < pace < earlier_pace:  # it is slowing down, and will go on doing so
+        pace *= max(pace / earlier_pace, MIN_PACE_KEPT)
+    remaining_span = max(end - trial.reached, recent_span)
+    return losses[-1] - max(pace, 0) * remaining_span > best_loss
 
 
-def stuck(curves: Sequence[Sequence[float]], scores: Sequence[float]) -> list[bool]:
-    """Which of them have not moved from a value that they share with two more.
+def stuck(curves: Sequence[Sequence[float]], losses: Sequence[float]) -> list[bool]:
+    """Tell, for each curve with its trial's loss, whether it has not moved from a level that two more are stuck at.
 
-    Models that learn nothing all stay at the loss of a guess. Early on that often beats the ones that will learn.
+    Models that learn nothing all stay at the loss of a guess. Early on, that often beats the ones that will learn.
     """
-    starts = sorted(curve[0] for curve in curves if curve)
-    spread = STILL[1] * (starts[len(starts) * 3 // 4] - starts[0]) if starts else 0
-    bars = [min(STILL[0] * abs(score), spread) for score in scores]
+    spread_tolerance = STILL_SHARE_OF_SPREAD * _spread_of_starts(curves)
+    tolerances = [min(STILL_SHARE_OF_LOSS * abs(loss), spread_tolerance) for loss in losses]
     still = [
-        len(curve) > 2 and max(*curve[:3], score) - min(*curve[:3], score) < bar
-        for curve, score, bar in zip(curves, scores, bars, strict=True)
+        _has_not_moved(curve, loss, tolerance)
+        for curve, loss, tolerance in zip(curves, losses, tolerances, strict=True)
     ]
-    levels = sorted(score for score, flag in zip(scores, still, strict=True) if flag)
+    still_levels = sorted(loss for loss, is_still in zip(losses, still, strict=True) if is_still)
+
+    def curves_still_at(loss: float, tolerance: float) -> int:
+        return bisect.bisect(still_levels, loss + tolerance) - bisect.bisect(still_levels, loss - tolerance)
+
     return [
-        flag and bisect.bisect(levels, score + bar) - bisect.bisect(levels, score - bar) > 2
-        for flag, score, bar in zip(still, scores, bars, strict=True)
+        is_still and curves_still_at(loss, tolerance) >= MIN_STUCK_TOGETHER
+        for is_still, loss, tolerance in zip(still, losses, tolerances, strict=True)
     ]
+
+
+def _spread_of_starts(curves: Sequence[Sequence[float]]) -> float:
+    """Return the distance from the lowest of the curves' first values to their upper quartile."""
+    starts = sorted(curve[0] for curve in curves if curve)
+    return starts[len(starts) * 3 // 4] - starts[0] if starts else 0.0
+
+
+def _has_not_moved(curve: Sequence[float], loss: float, tolerance: float) -> bool:
+    """Tell whether the first points of a curve and the trial's present loss all lie within the tolerance."""
+    if len(curve) < STILL_POINTS:
+        return False
+    values = [*curve[:STILL_POINTS], loss]
+    return max(values) - min(values) < tolerance

@@ -1,179 +1,225 @@
-"""A sampler that a spec names by its class. It sees the axes by their own keys, ranges and values."""
+"""Runs a sampler that a spec names by its class. It sees the axes by their own keys, ranges and values."""
 
-import contextlib
 import inspect
 import itertools
 import logging
 import traceback
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.core.errors import SweepError
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.scoring.objective import Losses
-from orchestrator.core.values import canonical_json, exact_json, format_value, to_plain
-from orchestrator.search.samplers.base import MODEL_TRIES, Accept, NoPointYet, Sampler, new_study
+from orchestrator.core.values import canonical_json
+from orchestrator.search.samplers.axis_values import options, to_coordinate, to_value
+from orchestrator.search.samplers.interface import (
+    SUGGESTIONS_PER_POINT,
+    Accept,
+    Handle,
+    NoPointYet,
+    Sampler,
+    Suggestion,
+)
+from orchestrator.search.samplers.optuna_study import new_study, tell_study
 from orchestrator.spec.axes import Choice, Interval, Searched
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Cell, Point
 
+if TYPE_CHECKING:
+    from optuna import Trial
+
 log = logging.getLogger(__name__)
-SEEDS = ("seed", "random_state_seed", "random_state")  # what constructors call it
-RETRACED = 500  # points. Past that, asking for each again would hold up the start
+
+SEED_ARGUMENTS = ("seed", "random_state_seed", "random_state")  # the names that constructors give their seed
+SEED_RANGE = 2**31
+MAX_RETRACED_POINTS = 500  # with more stored points, asking for each again would hold up the start
+MAX_REFUSED_SUGGESTIONS = 10 * SUGGESTIONS_PER_POINT  # in a row, not counting those that repeat stored points
 
 
-def options(axis: Choice) -> list[Any]:
-    """Both libraries take only scalars, and hold 1, 1.0 and true to be one. Anything else is given as its JSON."""
-    values = [to_plain(option.value) for option in axis.options]
-    alike = Counter(x for x in values if not isinstance(x, list | dict))
-    return [exact_json(x) if isinstance(x, list | dict) or alike[x] > 1 else x for x in values]
+class CustomSampler(Sampler[Handle]):
+    """Adapts a user's class. It is built when the first point is asked for, and then led through the stored points.
 
+    A subclass for each library defines `begin`, `suggest` and `complete`.
 
-def to_value(axis: Searched, coordinate: Any) -> Any:
-    """Not every sampler has normal distributions, so such an axis is given as its quantile."""
-    if isinstance(axis, Choice):
-        return options(axis)[coordinate]
-    return coordinate if isinstance(axis, Interval) else axis.position(coordinate)
-
-
-def to_coordinate(key: str, axis: Searched, value: Any) -> Any:
-    value = value.item() if hasattr(value, "item") else value
-    with contextlib.suppress(ValueError, TypeError):
-        if isinstance(axis, Choice):
-            return list(map(canonical_json, options(axis))).index(canonical_json(value))
-        if not isinstance(axis, Interval):
-            return axis.value(value)
-        if axis.low - 1e-9 * abs(axis.low) <= value <= axis.high + 1e-9 * abs(axis.high):
-            return axis.nearest(value)
-    raise ValueError(f"it gave {key} = {format_value(value)}, which is not on that axis ({axis})")
-
-
-class CustomSampler(Sampler):
-    """Built at the first point that it is asked for, and then led through the earlier ones."""
+    Attributes:
+        kind: The user's class.
+        given: The names of the arguments that the spec gives to its constructor.
+        exhausted: Whether the instance has said that it has no more points.
+    """
 
     def __init__(self, cell: Cell, settings: Settings, kind: type, build: Callable[..., Any], redact: Redactor) -> None:
+        """`build` calls the class with the spec's arguments, and with any further ones that it is given."""
         super().__init__(cell, settings)
-        self.kind, self._build, self._redact, self.axes = kind, build, redact, cell.dimensions()
+        self.kind = kind
+        self.axes = cell.dimensions()
         self.given = set(getattr(self.search.sampler, "args", ()))
         self.exhausted = False
-        self._repeats: int | None = None  # how many known points a seeded class may go through again
-        self._error: Exception | None = None
-        self._starts = 0  # how many points were there before its first suggestion
-        self._known: dict[str, Point] = {}  # those that the present instance began with
-
-    def add(self, point: Point, given: bool = False) -> None:
-        self._starts += given and self._starts == len(self.points)
-        super().add(point)
+        self._build = build
+        self._redact = redact
+        self._start_point_count = 0  # the spec's start points that came before the first suggestion
+        self._points_at_first_ask: int | None = None  # a seeded class may suggest all of those again
+        self._points_at_build = 0  # those that the present instance began with
+        self._deferred_error: Exception | None = None
 
     def begin(self, points: dict[str, Point]) -> None:
-        """Make a new instance, and tell it of these points."""
+        """Make a new instance of the class, and tell it of these points."""
         raise NotImplementedError
 
-    def suggest(self) -> tuple[Any, Point] | None:
+    def suggest(self) -> tuple[Handle, Point] | None:
+        """Return the instance's next point with its handle, or None if it has no more."""
         raise NotImplementedError
 
-    def complete(self, handle: Any, outcome: Losses | None) -> None:
-        super()._close(handle, outcome)
+    def complete(self, handle: Handle, outcome: Losses | None) -> None:
+        """Tell the instance the outcome of one of its points. None is a failure."""
+        raise NotImplementedError
 
-    def build(self, **defaults: Any) -> Any:
-        """With those defaults that the class takes and the spec does not give."""
-        defaults |= dict.fromkeys(SEEDS, self._seed(len(self._known)) % 2**31) if self.given.isdisjoint(SEEDS) else {}
-        taken = inspect.signature(self.kind).parameters.keys() - self.given
-        return self._build(**{name: value for name, value in defaults.items() if name in taken})
+    def build(self, **defaults: object) -> Any:
+        """Return a new instance, with a seed and those of the defaults that its class takes and the spec lacks."""
+        if self.given.isdisjoint(SEED_ARGUMENTS):
+            seed = self._seed(self._points_at_build) % SEED_RANGE
+            defaults |= dict.fromkeys(SEED_ARGUMENTS, seed)
+        open_arguments = inspect.signature(self.kind).parameters.keys() - self.given
+        return self._build(**{name: value for name, value in defaults.items() if name in open_arguments})
 
-    def adopt(self, name: str, handle: Any) -> None:
-        if name in self.outcomes:
-            self._close(handle, self.outcomes[name])
-        else:
-            self._open[name] = handle
+    def add(self, point: Point, given: bool = False) -> None:
+        only_start_points_so_far = self._start_point_count == len(self.points)
+        if given and only_start_points_so_far:
+            self._start_point_count += 1
+        super().add(point)
 
-    def _restart(self, count: int) -> None:
-        self._known, self._open, self.exhausted = dict(itertools.islice(self.points.items(), count)), {}, False
-        self.begin(self._known)
-
-    def _retrace(self, accept: Accept) -> bool:
-        """Whether a new instance suggests the stored points again. It is then in the state that the old one had."""
-        self._restart(self._starts)
-        past = set(self._known)
-        for name in list(self.points)[self._starts :]:
-            for _ in range(10 * MODEL_TRIES + self._starts):
-                try:
-                    found = self.suggest()
-                except NoPointYet:
-                    return False
-                if not found or (other := canonical_json(found[1])) == name:
-                    break
-                if other not in past and (other in self.points or accept(found[1])):
-                    return False
-                self._reject(*found)
-            if not found or other != name:
-                return False
-            past.add(name)
-            self.adopt(name, found[0])
-        return True
-
-    def _suggestions(self, accept: Accept) -> Iterator[tuple[Any, Point]]:
+    def _suggestions(self, accept: Accept) -> Iterator[Suggestion[Handle]]:
+        """Yield the instance's suggestions, and turn any error of the user's class into a SweepError."""
         try:
-            if self._repeats is None:
-                self._repeats = len(self.points)
-                if len(self.points) > RETRACED or not self._retrace(accept):
-                    self._restart(len(self.points))
+            if self._points_at_first_ask is None:
+                self._points_at_first_ask = len(self.points)
+                self._catch_up(accept)
             for attempt in itertools.count():
-                if self._error:
-                    raise self._error
-                if self.exhausted or attempt >= 10 * MODEL_TRIES + self._repeats or not (found := self.suggest()):
-                    break
-                yield found
+                if self._deferred_error:
+                    raise self._deferred_error
+                if self.exhausted or attempt >= MAX_REFUSED_SUGGESTIONS + self._points_at_first_ask:
+                    return
+                suggested = self.suggest()
+                if suggested is None:
+                    return
+                handle, point = suggested
+                yield Suggestion(handle=handle, point=point)
         except NoPointYet:
             raise
         except Exception as error:
             log.debug("The sampler failed.", exc_info=True)
             raise SweepError(self._redact(f"search.sampler: {self.kind.__name__} failed: {error}")) from None
 
-    def _close(self, handle: Any, outcome: Losses | None) -> None:
+    def _catch_up(self, accept: Accept) -> None:
+        """Build an instance that knows the stored points: by having it suggest them again, or else by telling it."""
+        was_retraced = len(self.points) <= MAX_RETRACED_POINTS and self._retrace(accept)
+        if not was_retraced:
+            self._restart(len(self.points))
+
+    def _restart(self, known_count: int) -> None:
+        """Replace the instance by a new one that is told of the first `known_count` points."""
+        known_points = dict(itertools.islice(self.points.items(), known_count))
+        self._points_at_build = len(known_points)
+        self._open_handles = {}
+        self.exhausted = False
+        self.begin(known_points)
+
+    def _retrace(self, accept: Accept) -> bool:
+        """Return whether a new instance suggests the stored points again. It then has the state that the old had."""
+        self._restart(self._start_point_count)
+        names = list(self.points)
+        earlier_names = set(names[: self._start_point_count])
+        for name in names[self._start_point_count :]:
+            if not self._retrace_point(name, earlier_names, accept):
+                return False
+            earlier_names.add(name)
+        return True
+
+    def _retrace_point(self, name: str, earlier_names: set[str], accept: Accept) -> bool:
+        """Return whether the named point is the instance's next suggestion, apart from ones that were turned down."""
+        for _ in range(MAX_REFUSED_SUGGESTIONS + self._start_point_count):
+            try:
+                suggested = self.suggest()
+            except NoPointYet:
+                return False
+            if suggested is None:
+                return False
+            handle, point = suggested
+            suggested_name = canonical_json(point)
+            if suggested_name == name:
+                self.adopt(name, handle)
+                return True
+            would_have_run = suggested_name not in earlier_names and (suggested_name in self.points or accept(point))
+            if would_have_run:
+                return False
+            self._reject(handle, point)
+        return False
+
+    def _close(self, handle: Handle, outcome: Losses | None) -> None:
         try:
             self.complete(handle, outcome)
-        except Exception as error:  # raised at the next point, since the trial that ended must be settled first
-            self._error = error
+        except Exception as error:
+            # It is raised when the next point is asked for, since the trial that has ended must be settled first.
+            self._deferred_error = error
 
-    def _reject(self, handle: Any, point: Point) -> None:
+    def _reject(self, handle: Handle, point: Point) -> None:
+        """Close a suggestion that will not run, with the point's outcome if it has run before."""
         self._close(handle, self.outcomes.get(canonical_json(point)))
 
-    def _fallback(self) -> Iterator[Point]:
-        """No point is ours. The cell ends when the class has no new one."""
+    def _fallback_points(self) -> Iterator[Point]:
+        """Yield nothing, since every point must be the class's own. The cell ends when the class has no new one."""
         if not self.exhausted:
             log.warning(f"{self.kind.__name__} keeps to points that have run or are ruled out, so its search ends.")
         return iter(())
 
 
 def interrupt_sampler(frame: FrameType | None) -> None:
-    """For a signal handler. A user's class may block the driver's loop, and at these two places an error is safe."""
-    guarded = CustomSampler._suggestions.__code__, CustomSampler._close.__code__
-    if frame and any(caller.f_code in guarded for caller, _ in traceback.walk_stack(frame)):
+    """Raise SweepError from a signal handler, if the interrupted frame lies inside a call to a user's sampler.
+
+    Such a class may block the driver's loop, and at the two places that call it an error is safe.
+    """
+    if frame is None:
+        return
+    safe_places = (CustomSampler._suggestions.__code__, CustomSampler._close.__code__)
+    if any(caller.f_code in safe_places for caller, _ in traceback.walk_stack(frame)):
         raise SweepError("it was interrupted")
 
 
-class OptunaSampler(CustomSampler):
+class OptunaSampler(CustomSampler["Trial"]):
+    """Adapts any Optuna sampler, through a study of its own."""
+
     def begin(self, points: dict[str, Point]) -> None:
         with warnings.catch_warnings(action="ignore"):
             self._study = new_study(self.build(), len(self.objectives))
-        self._study.stop = lambda: setattr(self, "exhausted", True)  # a grid sampler calls this after its last point
+        # A grid sampler stops its study after its last point.
+        self._study.stop = self._mark_exhausted  # type: ignore[method-assign]
         for name, point in points.items():
-            self._study.enqueue_trial({key: to_value(self.axes[key], x) for key, x in point.items()})
-            self.adopt(name, self.suggest()[0])
+            self._study.enqueue_trial({key: to_value(self.axes[key], coordinate) for key, coordinate in point.items()})
+            trial, _ = self.suggest()
+            self.adopt(name, trial)
 
-    def suggest(self) -> tuple[Any, Point]:
-        def pick(key: str, axis: Searched) -> Any:
-            if isinstance(axis, Choice):
-                return trial.suggest_categorical(key, options(axis))
-            if not isinstance(axis, Interval):
-                return trial.suggest_float(key, 0, 1)
-            ask, step = (trial.suggest_int, 1) if "int" in axis.form else (trial.suggest_float, None)
-            return ask(key, *axis.ends(), step=step if axis.log else axis.step, log=axis.log)
+    def _mark_exhausted(self) -> None:
+        self.exhausted = True
 
+    def suggest(self) -> tuple["Trial", Point]:
         with warnings.catch_warnings(action="ignore"):
             trial = self._study.ask()
-            return trial, self.cell.draw(lambda key, axis: to_coordinate(key, axis, pick(key, axis)))
+            point = self.cell.draw(lambda key, axis: to_coordinate(key, axis, _suggest_value(trial, key, axis)))
+        return trial, point
+
+    def complete(self, handle: "Trial", outcome: Losses | None) -> None:
+        tell_study(handle, outcome)
+
+
+def _suggest_value(trial: "Trial", key: str, axis: Searched) -> object:
+    """Ask an Optuna trial for one axis, with the axis's own options or range. Optuna allows no step on a log scale."""
+    if isinstance(axis, Choice):
+        return trial.suggest_categorical(key, options(axis))
+    if not isinstance(axis, Interval):
+        return trial.suggest_float(key, 0, 1)
+    low, high = axis.ends()
+    if "int" in axis.form:
+        step = 1 if axis.log else int(axis.step or 1)
+        return trial.suggest_int(key, int(low), int(high), step=step, log=axis.log)
+    return trial.suggest_float(key, low, high, step=None if axis.log else axis.step, log=axis.log)

@@ -1,4 +1,4 @@
-"""`scheduler: auto`: two ways of spending compute, and a measure of which to trust.
+"""Implements `scheduler: auto`: two ways of spending compute, and a measure of which to trust.
 
 Screening starts many trials, and pauses each at an early rung. Following takes the trial, paused or new, that promises
 most for its cost, and runs it for as long as its own curve could still win. A model of the settled results makes that
@@ -8,270 +8,364 @@ choice, with a trial's early rank as one input. The less weight that input earns
 import math
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Note, Report
-from orchestrator.search.budget.budget import Budget
+from orchestrator.search.budget.policy import Budget
+from orchestrator.search.candidate import SLACK, Candidate
 from orchestrator.search.models import curves
 from orchestrator.search.models import gaussian_process as gp
-from orchestrator.search.schedulers.base import SLACK, Candidate, Decision, Scheduler
+from orchestrator.search.schedulers.auto_models import COST_LEADERS, AutoModels
+from orchestrator.search.schedulers.base import Decision, Scheduler, SearchProgress
 from orchestrator.search.schedulers.costs import Costs
-from orchestrator.search.schedulers.field import Field
-from orchestrator.search.schedulers.outlook import Outlook
-from orchestrator.search.warm_start.sources import Sources
-from orchestrator.search.warm_start.surrogate import OPENING, Place, Surrogate, best_first
+from orchestrator.search.schedulers.final_score_model import FinalScoreModel
+from orchestrator.search.schedulers.leaderboard import Leaderboard
+from orchestrator.search.warm_start.sources import WarmStartSources
+from orchestrator.search.warm_start.surrogate import OPENING_TRIALS, Surrogate, best_first
 from orchestrator.spec import methods
 from orchestrator.spec.space import Cell, Point
 
-RUNGS = 0.01, 0.14  # the shares of a run between which they lie, three times apart
-USUAL_REPORTS = 40  # in a run, until one has ended
-WARM_UP = 36  # trials that are screened before any is followed. A quarter of them, with a trusted source
-FOLLOW_SHARE = 0.4, 0.7  # of the compute, where early ranks hold and where they do not
-BUDGET = 0.42  # of an unscheduled sweep's compute, after which following starts no more
-RESERVE = 10  # new trials are held back for following, or a fifth if that is more. At most half
-RANDOM_SHARE = 0.1  # of screened trials are drawn at random
-PILOT = 6  # whole runs by which the first of the cells that share goes ahead
-MOST_PAUSED = 64  # each holds a checkpoint to resume from, and perhaps its best weights
+LOWEST_RUNG = 0.01  # of a run
+HIGHEST_RUNG = 0.14  # of a run
+RUNG_FACTOR = 3  # from one rung to the next
+MAX_RUNGS = 40
+# Until a trial has completed, a run is guessed to have so many reports, or to be so much longer than the furthest.
+GUESSED_REPORTS = 40
+GUESSED_LENGTH_FACTOR = 1.5
+
+WARM_UP_TRIALS = 36  # that are screened before any is followed
+WARM_UP_SAVED_BY_TRUST = 0.75  # the share of those that a fully trusted source makes needless
+MIN_FOLLOW_SHARE = 0.4  # of the compute, where early ranks hold
+MAX_FOLLOW_SHARE = 0.7  # where they do not
+COMPUTE_SHARE = 0.42  # of an unscheduled sweep's compute, after which no more trials are followed
+MIN_PLANNED_RUNS = 2
+MIN_RESERVED_TRIALS = 10  # new trials that are held back for following
+PILOT_RUNS = 6  # whole runs by which the first of the cells that share goes ahead
+MAX_PAUSED = 64  # trials. Each holds a checkpoint to resume from, and perhaps its best weights
+
+
+class _Compute(NamedTuple):
+    """What the trials have used or are about to use, in typical whole runs."""
+
+    total: float
+    on_following: float
+
+
+class _Situation(NamedTuple):
+    """What one decision rests on."""
+
+    open_cell: Cell | None  # the cell that a new trial would be in, if one may start
+    board: Leaderboard
+    costs: Costs
+    affordable_runs: float
+    generator: random.Random
+
+
+def _planned_runs(size: float) -> float:
+    """Return the compute, in whole runs, that a search of so many trials is meant to take."""
+    return max(COMPUTE_SHARE * size, MIN_PLANNED_RUNS)
 
 
 class Auto(Scheduler):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.followed: dict[Candidate, float] = {}  # to the progress at which it was taken up
-        self._places: dict[Candidate, Place] = {}
-        self._hyperparameters: Any = None
-        self._fitted = 0
-        self._given_up: list[str] = []
+    """Screens many trials and follows the promising ones. The module's docstring gives the idea."""
+
+    def __init__(self, options: methods.Scheduler, seed: int, end: float | None, size: int, cells: list[Cell]) -> None:
+        super().__init__(options, seed, end, size, cells)
+        self._followed: dict[Candidate, float] = {}  # each with the progress at which it was taken up
+        self._given_up_ids: list[str] = []  # from a stored note, in case the driver died before it pruned them
 
     @classmethod
-    def expected_runs(
-        cls, options: methods.Scheduler, size: float, first: float, end: float, started: float, spent: float
-    ) -> float:
+    def expected_runs(cls, options: methods.Scheduler, search: SearchProgress) -> float:
         # Given time, every trial is followed until its curve is believed, and each new leader to its end.
-        uncapped = size * max(curves.LEAST_RUN, 4 * first / end) + 1.2 * math.log(size + 1)
-        return max(min(uncapped, max(BUDGET * size, 2) + 0.5, size) - spent, (size - started) * first / end)
+        share_until_believed = max(curves.MIN_RUN_SHARE, curves.MIN_POINTS * search.first_report / search.end)
+        runs_of_leaders = 1.2 * math.log(search.size + 1)
+        uncapped = search.size * share_until_believed + runs_of_leaders
+        cap = _planned_runs(search.size) + 0.5  # the last trial that is followed runs on past the plan
+        first_reports_owed = (search.size - search.started) * search.first_report / search.end
+        return max(min(uncapped, cap, search.size) - search.spent, first_reports_owed)
 
-    def join(self, budget: Budget, share: float, sources: Sources) -> None:
-        self._budget, self._share, self._pilot = budget, share, sources.is_pilot(self.cells)
-        self._surrogate, self._seed = Surrogate(self.cells, sources), sources.seed(self.cells[0])
-        self._shares = sources.shares(self.cells[0])
+    def join(self, budget: Budget, share: float, warm_start: WarmStartSources) -> None:
+        self._budget = budget
+        self._budget_share = share
+        self._is_pilot = warm_start.is_pilot(self.cells)
+        self._shares_results = warm_start.shares(self.cells[0])
+        self._cell_seed = warm_start.seed(self.cells[0])
+        self._models = AutoModels(Surrogate(self.cells, warm_start), self._save_note)
 
     def add(self, trial: Candidate, notes: list[dict[str, Any]]) -> None:
         super().add(trial, notes)
-        (self._places[trial],) = self._surrogate.places(trial.spec.cell, [trial.spec.point])
+        self._models.add(trial, notes)
+        starts = trial.record.starts
         for note in notes:
             # A paused trial whose driver died before it started again is still to be chosen.
-            if "followed" in note and (note["starts"] < trial.record.starts or not trial.record.starts):
-                self.followed[trial] = note["followed"]
-            if "model" in note and len(note["model"]) == self._surrogate.encoder.width + 1:
-                self._hyperparameters, self._fitted = numpy.array(note["model"]), note["fitted"]
-            self._given_up = note.get("given_up", self._given_up)
+            if "followed" in note and (note["starts"] < starts or not starts):
+                self._followed[trial] = note["followed"]
+            if "given_up" in note:
+                self._given_up_ids = note["given_up"]
 
-    def _remember(self, **facts: Any) -> None:
-        self.unsaved.append(Note(self.trials[0].record.id, facts))
-
-    def _take_up(self, trial: Candidate | None, points: Sequence[Point] = ()) -> Decision:
-        """Follow this trial, or a new one."""
-        note = {"followed": trial.reached, "starts": trial.record.starts} if trial else {"followed": 0.0, "starts": 0}
-        if trial:
-            self.followed[trial] = trial.reached
-        return Decision(trial, points=tuple(points), note=note)
+    def _save_note(self, facts: dict[str, Any]) -> None:
+        """Queue a note about the whole scope. It is stored with the scope's first trial."""
+        self.unsaved_notes.append(Note(id=self.trials[0].record.id, facts=facts))
 
     # What is known
 
-    def _field(self) -> Field:
-        first, furthest = self.first or 0, max((trial.reached for trial in self.trials), default=0)
-        end = self.end or max(USUAL_REPORTS * first, 1.5 * furthest) or 1.0
-        last = max(RUNGS[1] * end, min(3 * first, end / 3), first)
-        rungs = [first * 3**n for n in range(40) if first and first * 3**n * SLACK <= last]
-        return Field(self.trials, end, [rung for rung in rungs if rung >= RUNGS[0] * end * SLACK])
+    def _leaderboard(self) -> Leaderboard:
+        """Return the present standings, with rungs that start from the first report and suit the length of a run."""
+        first_report = self.first_report or 0
+        end = self.end or self._guess_end(first_report)
+        if not first_report:
+            return Leaderboard(self.trials, end, rungs=[])
+        # A run with few reports still gets one rung, and a second if that lies within its first third.
+        highest = max(HIGHEST_RUNG * end, min(RUNG_FACTOR * first_report, end / 3), first_report)
+        ladder = (first_report * RUNG_FACTOR**level for level in range(MAX_RUNGS))
+        rungs = [rung for rung in ladder if rung * SLACK <= highest and rung >= LOWEST_RUNG * end * SLACK]
+        return Leaderboard(self.trials, end, rungs)
 
-    def _spent(self, field: Field, costs: Costs) -> tuple[float, float]:
-        """In all, and on following. A trial that has started will at least reach its first report."""
-        total = following = 0.0
+    def _guess_end(self, first_report: float) -> float:
+        furthest = max((trial.reached for trial in self.trials), default=0)
+        return max(GUESSED_REPORTS * first_report, GUESSED_LENGTH_FACTOR * furthest) or 1.0
+
+    def _costs(self, board: Leaderboard) -> Costs:
+        return Costs(self._models.points, board.end, self._budget)
+
+    def _followed_and_active(self) -> list[Candidate]:
+        return [trial for trial in self.trials if trial.active and trial in self._followed]
+
+    def _compute_used(self, board: Leaderboard, costs: Costs) -> _Compute:
+        """Return the compute used so far, and what is as good as committed.
+
+        Every trial will at least reach its first report, and one that is being followed is taken to go half the rest.
+        """
+        highest_rung = max(board.rungs, default=0)
+        total = 0.0
+        on_following = 0.0
         for trial in self.trials:
-            is_followed = trial in self.followed
-            heading = (trial.reached + field.end) / 2 if is_followed and trial.active else self.first or 0
-            reach, since = max(trial.reached, heading), self.followed.get(trial, max(field.rungs, default=0))
-            total += costs.between(trial, 0, reach)
-            following += costs.between(trial, since, reach)
-        return total, following
+            if trial.active and trial in self._followed:
+                heading_for = (trial.reached + board.end) / 2
+            else:
+                heading_for = self.first_report or 0
+            progress = max(trial.reached, heading_for)
+            total += costs.between(trial, 0, progress)
+            on_following += costs.between(trial, self._followed.get(trial, highest_rung), progress)
+        return _Compute(total=total, on_following=on_following)
 
-    def _affordable(self, field: Field, costs: Costs) -> float:
-        """The runs that a budget still pays for, beyond the end of the leader and of those that are followed."""
-        if not self._budget or not costs.unit:
+    def _affordable_runs(self, board: Leaderboard, costs: Costs) -> float:
+        """Return the whole runs that the budget pays for, after finishing the leader and the followed trials."""
+        if not self._budget or not costs.typical_run:
             return math.inf
-        owed = [*(x for x in field.top(1) if x.waiting), *(x for x in self.trials if x.active and x in self.followed)]
-        return float(self._budget.share_of(self.trials, self._share) / costs.unit - costs.to_finish(owed).sum())
+        paused_leader = [trial for trial in board.top(1) if trial.waiting]
+        owed_runs = costs.to_finish([*paused_leader, *self._followed_and_active()]).sum()
+        return float(self._budget.left_for_scope(self.trials, self._budget_share) / costs.typical_run - owed_runs)
 
-    def _planned(self, spent: float, affordable: float) -> float:
-        return min(max(BUDGET * self.size, 2), spent + affordable)
-
-    def goes_first(self) -> bool:
-        if not self._pilot:
-            return False
-        field = self._field()
-        spent, _ = self._spent(field, costs := Costs(self._places, field.end, self._budget))
-        half = self._planned(spent, self._affordable(field, costs)) / 2
-        return spent < min(PILOT, half) and len(self.trials) < (self._screened + self.size) / 2 - 1
-
-    def has_ended(self, trial: Candidate) -> bool:
-        """A trial that was only screened says too little."""
-        over = trial.waiting or super().has_ended(trial)
-        return over and (trial.record.state in ("completed", "diverged") or trial in self.followed)
-
-    # What to do
-
-    def judge(self, trial: Candidate, report: Report) -> Action:
-        aside, field = Action.PAUSE if report.saves else Action.STOP, self._field()
-        if self.finishing(trial):
-            return Action.CONTINUE
-        if (self.end or report.saves) and field.is_hopeless(trial):
-            return aside
-        before = trial.progress[-2] if len(trial.progress) > 1 else 0
-        crossed = [rung for rung in field.rungs if before < rung * SLACK <= trial.reached]
-        if trial in self.followed or not crossed:
-            return Action.CONTINUE
-        if report.saves and crossed[-1] == field.rungs[-1]:
-            return aside
-        return Action.CONTINUE if trial in field.leaders(crossed[-1], lenient=not report.saves) else aside
-
-    def is_worth_saving(self, trial: Candidate, seconds: float, pause: float) -> bool:
-        """By the chance that it goes on, which is lower the further back it lies."""
-        field = self._field()
-        scores = [score for other in field.known if (score := other.at(trial.reached)) is not None]
-        ahead = sum(score < trial.scores[-1] for score in scores) / max(len(scores), 1)
-        return not field.is_hopeless(trial) and (1 - ahead) ** 2 * seconds > pause
-
-    def pick(self, open_cell: Cell | None) -> Decision | None:
-        field = self._field()
-        costs = Costs(self._places, field.end, self._budget)
-        if (affordable := self._affordable(field, costs)) <= 0:
-            self._budget.refused = True
-        if self.closing or affordable <= 0:
-            return self._finish(field)
-        with gp.one_thread():
-            self._surrogate.refresh()
-            return self._choose(open_cell, field, costs, affordable) or self._finish(field)
-
-    def _choose(self, cell: Cell | None, field: Field, costs: Costs, affordable: float) -> Decision | None:
-        generator = random.Random(f"{self._seed} {len(self.trials)} {len(self.followed)}")
-        searched = cell is not None and bool(cell.searched)
-        screens = cell is not None and len(self.trials) < self._screened
-        if cell and (not field.known or (screens and len(self.trials) < OPENING)):
-            return Decision(points=tuple(self._surrogate.opening(cell, len(self.trials)) if searched else ()))
-        if not field.known:
-            return None
-        if cell and self._shares and len(self.trials) == self.size - 1 and affordable >= 1:
-            if winners := self._surrogate.winners(cell, self._model(field, field.losses()), [*self._places.values()]):
-                return self._take_up(None, winners)
-        spent, following = self._spent(field, costs)
-        owed_to_new = max(self.size - len(self.trials), 0) * min(field.rungs, default=0) / field.end
-        may_follow = not self.end or spent + owed_to_new < max(BUDGET * self.size, 2)
-        promotable = [x for x in field.promotable(costs, lenient=not screens) if self._budget.lets_start(x)]
-        idle = not (promotable or screens)
-        if may_follow and (idle or (following < FOLLOW_SHARE[1] * spent and self._is_warm(field, spent, affordable))):
-            outlook = self._outlook(field)
-            share = FOLLOW_SHARE[1] - (FOLLOW_SHARE[1] - FOLLOW_SHARE[0]) * outlook.agreement
-            if idle or following < share * spent:
-                if move := self._follow(cell, field, outlook, costs, affordable, generator):
-                    return move
-        if promotable:
-            return Decision(promotable[0])
-        return Decision(points=self._screen(cell, field, costs, generator) if searched else ()) if cell else None
+    def _runs_in_all(self, used_runs: float, affordable_runs: float) -> float:
+        """Return the compute that the search will have had at its end: as planned, or what the budget allows."""
+        return min(_planned_runs(self.size), used_runs + affordable_runs)
 
     @property
-    def _screened(self) -> float:
-        return self.size - min(max(RESERVE, self.size / 5), self.size / 2) * bool(self.cells[0].searched)
+    def _trials_to_screen(self) -> float:
+        """The number of trials that are screened. A search holds back a fifth, within bounds, to follow at once."""
+        if not self.cells[0].searched:
+            return self.size
+        return self.size - min(max(MIN_RESERVED_TRIALS, self.size / 5), self.size / 2)
 
-    def _is_warm(self, field: Field, spent: float, affordable: float) -> bool:
-        if len(self.trials) >= min(WARM_UP, self._screened) or spent > self._planned(spent, affordable) / 3:
+    def goes_first(self) -> bool:
+        """Tell whether this is the pilot cell, with less than half of its compute and of its reserved trials used."""
+        if not self._is_pilot:
+            return False
+        board = self._leaderboard()
+        costs = self._costs(board)
+        used_runs = self._compute_used(board, costs).total
+        head_start = min(PILOT_RUNS, self._runs_in_all(used_runs, self._affordable_runs(board, costs)) / 2)
+        return used_runs < head_start and len(self.trials) < (self._trials_to_screen + self.size) / 2 - 1
+
+    def has_ended(self, trial: Candidate) -> bool:
+        """Tell whether the trial counts against `limits.patience`. One that was only screened says too little."""
+        has_stopped = trial.waiting or super().has_ended(trial)
+        return has_stopped and (trial.record.state in ("completed", "diverged") or trial in self._followed)
+
+    # Judging a running trial
+
+    def judge(self, trial: Candidate, report: Report) -> Action:
+        """Set a trial aside if it is hopeless, if it trails at a rung, or if its screening is over."""
+        if self.is_at_end(trial):
+            return Action.CONTINUE
+        board = self._leaderboard()
+        set_aside = Action.PAUSE if report.saves else Action.STOP
+        # A guess at the run's length is no ground for a stop that cannot be undone.
+        if (self.end or report.saves) and board.is_hopeless(trial):
+            return set_aside
+        just_crossed = [rung for rung in board.rungs if trial.previously_reached < rung * SLACK <= trial.reached]
+        if trial in self._followed or not just_crossed:
+            return Action.CONTINUE
+        rung = just_crossed[-1]
+        if report.saves and rung == board.rungs[-1]:  # its screening is over
+            return Action.PAUSE
+        return Action.CONTINUE if trial in board.leaders_at(rung, at_least_one=not report.saves) else set_aside
+
+    def is_worth_saving(self, trial: Candidate, seconds: float, pause: float) -> bool:
+        """Weigh the time to save against the time lost, by the chance that the trial goes on. That falls with rank."""
+        board = self._leaderboard()
+        if board.is_hopeless(trial):
+            return False
+        losses_there = [other.loss_at(trial.reached) for other in board.scored]
+        rival_losses = [loss for loss in losses_there if loss is not None]
+        better_count = len([loss for loss in rival_losses if loss < trial.running_losses[-1]])
+        chance_to_go_on = (1 - better_count / max(len(rival_losses), 1)) ** 2
+        return chance_to_go_on * seconds > pause
+
+    # Filling a free slot
+
+    def pick(self, open_cell: Cell | None) -> Decision | None:
+        """Go on with the search while patience and budget last, and otherwise finish a paused leader."""
+        board = self._leaderboard()
+        costs = self._costs(board)
+        affordable_runs = self._affordable_runs(board, costs)
+        if affordable_runs <= 0:
+            self._budget.refused = True
+        if self.closing or affordable_runs <= 0:
+            return self._finish_a_leader(board)
+        generator = random.Random(f"{self._cell_seed} {len(self.trials)} {len(self._followed)}")
+        situation = _Situation(
+            open_cell=open_cell, board=board, costs=costs, affordable_runs=affordable_runs, generator=generator
+        )
+        with gp.one_thread():
+            self._models.surrogate.refresh()
+            decision = self._explore(situation)
+        return decision or self._finish_a_leader(board)
+
+    def _explore(self, situation: _Situation) -> Decision | None:
+        """Return the first that applies: open the search, try other cells' winners, follow, promote, or screen."""
+        cell = situation.open_cell
+        board = situation.board
+        is_screening = cell is not None and len(self.trials) < self._trials_to_screen
+        is_opening = not board.scored or (is_screening and len(self.trials) < OPENING_TRIALS)
+        if cell and is_opening:
+            points = self._models.surrogate.opening_points(cell, len(self.trials)) if cell.searched else []
+            return Decision(points=tuple(points))
+        if not board.scored:
+            return None
+
+        is_last_trial = len(self.trials) == self.size - 1
+        if cell and self._shares_results and is_last_trial and situation.affordable_runs >= 1:
+            winners = self._models.untried_winners(cell, board)
+            if winners:
+                return self._follow_new(winners)
+
+        promotable = board.promotable(situation.costs, at_least_one=not is_screening)
+        promotable = [trial for trial in promotable if self._budget.lets_start(trial)]
+        decision = self._follow_if_due(situation, has_other_work=bool(promotable) or is_screening)
+        if decision:
+            return decision
+        if promotable:
+            return Decision(trial=promotable[0])
+        if not cell:
+            return None
+        if not cell.searched:
+            return Decision()
+        return Decision(points=tuple(self._models.points_to_screen(cell, board, situation.costs, situation.generator)))
+
+    def _follow_if_due(self, situation: _Situation, has_other_work: bool) -> Decision | None:
+        """Follow a trial if the plan has compute left, and either following is owed its share or nothing else is."""
+        board = situation.board
+        used = self._compute_used(board, situation.costs)
+        unstarted_trials = max(self.size - len(self.trials), 0)
+        owed_to_unstarted = unstarted_trials * min(board.rungs, default=0) / board.end
+        if self.end and used.total + owed_to_unstarted >= _planned_runs(self.size):
+            return None
+        if not has_other_work:
+            return self._follow_best(situation, self._models.final_score_model(board))
+        if used.on_following >= MAX_FOLLOW_SHARE * used.total or not self._is_warmed_up(situation, used.total):
+            return None
+        model = self._models.final_score_model(board)
+        follow_share = MAX_FOLLOW_SHARE - (MAX_FOLLOW_SHARE - MIN_FOLLOW_SHARE) * model.agreement
+        if used.on_following >= follow_share * used.total:
+            return None
+        return self._follow_best(situation, model)
+
+    def _is_warmed_up(self, situation: _Situation, used_runs: float) -> bool:
+        """Tell whether enough trials have been screened, or a third of the compute used, for following to begin."""
+        if len(self.trials) >= min(WARM_UP_TRIALS, self._trials_to_screen):
             return True
-        trust = self._surrogate.trust(self._model(field, field.losses())) if self._surrogate.sources else 0
-        return len(self.trials) >= WARM_UP * (1 - 0.75 * trust)
+        if used_runs > self._runs_in_all(used_runs, situation.affordable_runs) / 3:
+            return True
+        trust = self._models.trust_in_sources(situation.board)
+        return len(self.trials) >= WARM_UP_TRIALS * (1 - WARM_UP_SAVED_BY_TRUST * trust)
 
-    def _finish(self, field: Field) -> Decision | None:
-        """The winner is always a whole run. One that leads before the cooldown gets its own."""
-        for leader in (*field.top(1), *field.flat_leaders()):
+    def _follow_best(self, situation: _Situation, model: FinalScoreModel) -> Decision | None:
+        """Follow the paused trial or the new point that promises most for its cost, if one is worth it and payable."""
+        cell = situation.open_cell
+        board = situation.board
+        costs = situation.costs
+        paused = board.contenders
+        new_points = self._models.untried_points(cell, board, situation.generator) if cell and cell.searched else []
+        if not paused and not new_points:
+            return self._follow_new() if cell else None
+
+        # Each array has an entry for each paused trial, followed by one for each new point.
+        may_start = [self._budget.lets_start(trial) for trial in paused] + [True] * len(new_points)
+        is_payable = (costs.to_finish(paused, new_points) <= situation.affordable_runs) & may_start
+        if not is_payable.any():
+            self._budget.refused = True
+            return None
+        gains = model.gains(new_points, running=self._followed_and_active())
+        gain_per_cost = costs.gain_per_cost(gains, paused, new_points, board.top(COST_LEADERS))
+        gain_per_cost = numpy.where(is_payable, gain_per_cost, -math.inf)
+        best = int(gain_per_cost.argmax())
+        if gain_per_cost[best] < 0:
+            return None
+        if best < len(paused):
+            return self._follow_paused(board.first_to_run_for(paused[best]))
+        return self._follow_new(best_first(new_points, gain_per_cost[len(paused) :]))
+
+    def _follow_paused(self, trial: Candidate) -> Decision:
+        """Return the decision to follow a paused trial, with the note that restores this after a restart."""
+        self._followed[trial] = trial.reached
+        return Decision(trial=trial, note={"followed": trial.reached, "starts": trial.record.starts})
+
+    def _follow_new(self, points: Sequence[Point] = ()) -> Decision:
+        """Return the decision to start a trial and follow it. `add` learns of that from the note."""
+        return Decision(points=tuple(points), note={"followed": 0.0, "starts": 0})
+
+    def _finish_a_leader(self, board: Leaderboard) -> Decision | None:
+        """Continue a paused leader, so that the winner is a whole run. One that leads before a cooldown counts too."""
+        for leader in (*board.top(1), *board.leaders_before_cooldown()):
             if leader.waiting:
-                leader = field.on_the_way_to(leader)
-                return Decision(leader) if leader in self.followed else self._take_up(leader)
+                trial = board.first_to_run_for(leader)
+                return Decision(trial=trial) if trial in self._followed else self._follow_paused(trial)
         return None
 
     def resumable(self) -> list[Candidate]:
-        field = self._field()
-        return field.promotable(Costs(self._places, field.end, self._budget), lenient=True)
+        board = self._leaderboard()
+        return board.promotable(self._costs(board), at_least_one=True)
 
-    # The models
-
-    def _inputs(self, trials: Sequence[Candidate]) -> gp.Inputs:
-        return self._surrogate.inputs([self._places[trial] for trial in trials])
-
-    def _model(self, field: Field, losses: Sequence[float]) -> gp.GaussianProcess:
-        """Of all the trials that have a score."""
-        kept = gp.thinned(scores := gp.normal_scores(losses))
-        data, prior = self._inputs([field.known[at] for at in kept]), self._surrogate.prior
-        if self._hyperparameters is None or len(losses) > 1.2 * self._fitted:
-            self._hyperparameters = gp.fit_hyperparameters(data, scores[kept], prior, self._hyperparameters)
-            self._fitted = len(losses)
-            self._remember(model=self._hyperparameters.tolist(), fitted=self._fitted)
-        return gp.GaussianProcess(data, scores[kept], self._hyperparameters, prior)
-
-    def _candidates(self, cell: Cell, model: gp.GaussianProcess, field: Field, generator: random.Random) -> list[Place]:
-        losses = dict(zip(field.known, field.losses(), strict=True))
-        ranked = [self._places[x] for x in sorted(self.trials, key=lambda x: losses.get(x, math.inf))]
-        return self._surrogate.candidates(cell, model, ranked, generator)
-
-    def _screen(self, cell: Cell, field: Field, costs: Costs, generator: random.Random) -> tuple[Point, ...]:
-        if generator.random() < RANDOM_SHARE:
-            return tuple(gp.candidates(cell, [], generator, 20))
-        model = self._model(field, field.losses(doubt=generator.random() < 1 / 3))
-        if not (places := self._candidates(cell, model, field, generator)):
-            return ()
-        model.expect(self._inputs([x for x in self.trials if x.active and not x.scores][-gp.MODELLED :]))
-        gains = model.expected_improvement(self._surrogate.inputs(places))
-        return tuple(best_first(places, costs.worth(gains, [], places, field.top(3))))
-
-    def _outlook(self, field: Field) -> Outlook:
-        return Outlook(field, self._places, self._surrogate, self._model(field, field.early_losses()))
-
-    def _follow(
-        self, cell: Cell | None, field: Field, outlook: Outlook, costs: Costs, affordable: float, draw: random.Random
-    ) -> Decision | None:
-        new = self._candidates(cell, self._model(field, field.losses()), field, draw) if cell and cell.searched else []
-        if not (field.open or new):
-            return self._take_up(None) if cell else None
-        prices, count = costs.to_finish(field.open, new), len(field.open)
-        payable = (prices <= affordable) & [*map(self._budget.lets_start, field.open), *[True] * len(new)]
-        if not payable.any():
-            self._budget.refused = True
-            return None
-        gains = outlook.gains(new, [trial for trial in self.trials if trial.active and trial in self.followed])
-        worths = numpy.where(payable, costs.worth(gains, field.open, new, field.top(3)), -math.inf)
-        if worths[best := int(worths.argmax())] < 0:
-            return None
-        if best < count:
-            return self._take_up(field.on_the_way_to(field.open[best]))
-        return self._take_up(None, best_first(new, worths[count:]))
+    # Bounding the paused trials
 
     def give_up(self) -> list[Candidate]:
-        waiting = [trial for trial in self.trials if trial.waiting]
-        if left := [trial for trial in waiting if trial.record.id in self._given_up]:  # the driver died meanwhile
-            self._given_up = []
-            return left
-        self._given_up = []
-        if len(waiting) <= MOST_PAUSED:
+        """Return the least promising paused trials, once more than MAX_PAUSED are paused."""
+        paused = [trial for trial in self.trials if trial.waiting]
+        given_up_before_restart = [trial for trial in paused if trial.record.id in self._given_up_ids]
+        self._given_up_ids = []
+        if given_up_before_restart:
+            return given_up_before_restart
+        if len(paused) <= MAX_PAUSED:
             return []
-        field, gains = self._field(), {}
-        if field.open:
+        kept_count = MAX_PAUSED * 7 // 8  # well below the bound, so that the models are not fitted at every pause
+        given_up = self._least_promising_first(paused)[: len(paused) - kept_count]
+        self._save_note({"given_up": [trial.record.id for trial in given_up]})
+        return given_up
+
+    def _least_promising_first(self, paused: list[Candidate]) -> list[Candidate]:
+        """Order paused trials: the hopeless first, those with the best losses last, and between by expected gain."""
+        board = self._leaderboard()
+        gains: dict[Candidate, float] = {}
+        if board.contenders:
             with gp.one_thread():
-                self._surrogate.refresh()
-                gains = dict(zip(field.open, self._outlook(field).gains(), strict=True))
-        early = set(sorted(waiting, key=field.loss)[: max(MOST_PAUSED // 4, 1)])
-        waiting.sort(key=lambda x: (x in gains, x in early, gains.get(x, 0), -field.loss(x)))
-        del waiting[len(waiting) - MOST_PAUSED * 7 // 8 :]
-        self._remember(given_up=[trial.record.id for trial in waiting])
-        return waiting
+                self._models.surrogate.refresh()
+                gains = dict(zip(board.contenders, self._models.final_score_model(board).gains(), strict=True))
+        best_by_loss = set(sorted(paused, key=board.loss)[: max(MAX_PAUSED // 4, 1)])
+        return sorted(
+            paused, key=lambda trial: (trial in gains, trial in best_by_loss, gains.get(trial, 0), -board.loss(trial))
+        )

@@ -1,4 +1,4 @@
-"""What `auto` takes a trial's progress to cost.
+"""Works out what `auto` takes a trial's progress to cost.
 
 Under a budget that is measured time. Otherwise it is FLOPs where trials report them, and else steps, so that the
 search can be repeated.
@@ -11,65 +11,98 @@ from collections.abc import Mapping, Sequence
 import numpy
 
 from orchestrator.core.metric_names import FLOPS
-from orchestrator.search.budget.budget import Budget
+from orchestrator.search.budget.policy import Budget
 from orchestrator.search.budget.run_times import pace
-from orchestrator.search.models.columns import Array, Trend
-from orchestrator.search.models.gaussian_process import MODELLED
-from orchestrator.search.schedulers.base import Candidate
-from orchestrator.search.warm_start.surrogate import Place
+from orchestrator.search.candidate import Candidate
+from orchestrator.search.models.columns import Array
+from orchestrator.search.models.gaussian_process import MAX_MODELLED_TRIALS
+from orchestrator.search.models.power_law import PowerLaw
+from orchestrator.search.warm_start.surrogate import EncodedPoint
 
-PREMIUM = 0.02  # the expected improvement that is asked for each leader's run that a trial costs, past two
+FREE_COST_RATIO = 2  # a trial may cost so many times as much as a leader before it pays a premium
+PREMIUM = 0.02  # the expected improvement that is asked for each further leader's run that it costs
+MIN_SPREAD_TO_FIT = 1.2  # amounts that differ by less than this factor count as equal
+MIN_SHARE_LEFT = 0.3  # a trial is taken to have at least this share of what it has done still ahead
 
 
-def rate_of(trial: Candidate, budget: Budget) -> float | None:
-    """For one unit of its progress."""
+def _cost_per_progress(trial: Candidate, budget: Budget) -> float | None:
+    """Return the share of the budget, or else the FLOPs, that a unit of the trial's progress takes, if it is known."""
     record = trial.record
     if not record.reports or record.progress <= 0:
         return None
     if budget:
-        rate = budget.of_seconds(trial.spec, pace(record) or record.busy_seconds / record.progress)
+        seconds = pace(record) or record.busy_seconds / record.progress
+        rate = budget.share_for_seconds(trial.spec, seconds)
     else:
         rate = record.reports[-1].metrics.get(FLOPS, math.nan) / record.progress
     return rate if 0 < rate < math.inf else None
 
 
 class Costs:
-    """In typical whole runs, as things stand at one decision."""
+    """The costs of trials as they stand at one decision. The methods give them in typical whole runs.
 
-    def __init__(self, places: Mapping[Candidate, Place], end: float, budget: Budget) -> None:
-        self._places, self._end = places, end
-        self._rates = {trial: rate for trial in places if (rate := rate_of(trial, budget))}
-        self.unit = statistics.fmean(self._rates.values()) * end if self._rates else None  # a run, in that measure
-        self._usual = (self.unit or end) / end
+    Attributes:
+        typical_run: The mean cost of a whole run, as a share of the budget or in FLOPs. None if no trial tells it.
+    """
+
+    def __init__(self, points: Mapping[Candidate, EncodedPoint], end: float, budget: Budget) -> None:
+        self._points = points
+        self._end = end
+        self._rates: dict[Candidate, float] = {}
+        for trial in points:
+            rate = _cost_per_progress(trial, budget)
+            if rate:
+                self._rates[trial] = rate
+        self.typical_run = statistics.fmean(self._rates.values()) * end if self._rates else None
+        self._typical_rate = (self.typical_run or end) / end
 
     def between(self, trial: Candidate, start: float, stop: float) -> float:
-        return self._rates.get(trial, self._usual) / self._usual * max(stop - start, 0) / self._end
+        """Return the cost of training the trial from one progress to another."""
+        relative_rate = self._rates.get(trial, self._typical_rate) / self._typical_rate
+        return relative_rate * max(stop - start, 0) / self._end
 
-    def _trend(self, amounts: Mapping[Candidate, float], usual: float, places: Sequence[Place]) -> Array:
-        recent = list(amounts)[-MODELLED:]
-        if not places or not recent or max(amounts.values()) < 1.2 * min(amounts.values()):
-            return numpy.ones(len(places))
-        trend = Trend(numpy.array([self._places[x].row for x in recent]), [amounts[x] / usual for x in recent])
-        return trend(numpy.array([place.row for place in places]))
+    def whole_run(self, trial: Candidate) -> float:
+        """Return the cost of training the trial from nothing to the end."""
+        return self.between(trial, 0, self._end)
 
-    def _lengths(self, places: Sequence[Place]) -> Array:
-        """Your own code's may depend on its params."""
-        ended = {x: x.reached for x in self._places if x.record.state == "completed" and x.reached > 0}
-        return self._trend(ended, self._end, places)
+    def to_finish(self, trials: Sequence[Candidate], new_points: Sequence[EncodedPoint] = ()) -> Array:
+        """Return the cost of finishing each trial, followed by that of a whole run at each new point."""
+        lengths = self._run_lengths([*(self._points[trial] for trial in trials), *new_points])
+        done = numpy.array([trial.reached / self._end for trial in trials] + [0] * len(new_points))
+        return self._whole_runs(trials, new_points) * numpy.maximum(lengths - done, MIN_SHARE_LEFT * done)
 
-    def to_finish(self, trials: Sequence[Candidate], new: Sequence[Place] = ()) -> Array:
-        """For each trial, and then for each place."""
-        lengths = self._lengths([*(self._places[trial] for trial in trials), *new])
-        done = numpy.array([trial.reached / self._end for trial in trials] + [0] * len(new))
-        return self._relative(trials, new) * numpy.maximum(lengths - done, 0.3 * done)
-
-    def _relative(self, trials: Sequence[Candidate], new: Sequence[Place]) -> Array:
-        own = [self.between(trial, 0, self._end) for trial in trials]
-        return numpy.append(own, self._trend(self._rates, self._usual, new))
-
-    def worth(
-        self, gains: Array, trials: Sequence[Candidate], new: Sequence[Place], leaders: Sequence[Candidate]
+    def gain_per_cost(
+        self,
+        gains: Array,
+        trials: Sequence[Candidate],
+        new_points: Sequence[EncodedPoint],
+        leaders: Sequence[Candidate],
     ) -> Array:
-        """The gain for each run of compute. One that is far costlier than a leader pays a premium besides."""
-        excess = numpy.maximum(self._relative(trials, new) / self._relative(leaders, []).min() - 2, 0)
-        return (gains - PREMIUM * excess) / self.to_finish(trials, new)
+        """Return the gain of each trial, and then of each new point, divided by what it costs to finish.
+
+        One that is far costlier than the cheapest leader pays a premium besides.
+        """
+        cost_ratios = self._whole_runs(trials, new_points) / self._whole_runs(leaders, []).min()
+        premiums = PREMIUM * numpy.maximum(cost_ratios - FREE_COST_RATIO, 0)
+        return (gains - premiums) / self.to_finish(trials, new_points)
+
+    def _whole_runs(self, trials: Sequence[Candidate], new_points: Sequence[EncodedPoint]) -> Array:
+        """Return the measured cost of a whole run of each trial, followed by the predicted one at each new point."""
+        measured = [self.whole_run(trial) for trial in trials]
+        return numpy.append(measured, self._predict_ratio(self._rates, self._typical_rate, new_points))
+
+    def _run_lengths(self, points: Sequence[EncodedPoint]) -> Array:
+        """Return the length of a run at each point, as a share of `end`. That of a user's code may depend on params."""
+        lengths = {
+            trial: trial.reached for trial in self._points if trial.record.state == "completed" and trial.reached > 0
+        }
+        return self._predict_ratio(lengths, self._end, points)
+
+    def _predict_ratio(self, amounts: Mapping[Candidate, float], usual: float, points: Sequence[EncodedPoint]) -> Array:
+        """Predict an amount at each point from the latest trials' amounts, as a multiple of the usual one."""
+        if not points or not amounts or max(amounts.values()) < MIN_SPREAD_TO_FIT * min(amounts.values()):
+            return numpy.ones(len(points))
+        latest = list(amounts)[-MAX_MODELLED_TRIALS:]
+        rows = numpy.array([self._points[trial].row for trial in latest])
+        fit = PowerLaw(rows, [amounts[trial] / usual for trial in latest])
+        return fit.predict(numpy.array([encoded.row for encoded in points]))

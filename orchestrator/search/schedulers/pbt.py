@@ -1,151 +1,233 @@
-"""Population-based training. Members pause at each boundary, so a population may outnumber the slots."""
+"""Implements population-based training, and the replay of one member's schedule.
+
+Members pause at each boundary, so a population may outnumber the slots.
+"""
 
 import bisect
 import math
 import random
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Report
 from orchestrator.core.trial_record import UNFINISHED, TrialRecord
-from orchestrator.search.schedulers.base import SLACK, Candidate, Decision, Scheduler
+from orchestrator.search.candidate import SLACK, Candidate
+from orchestrator.search.schedulers.base import Decision, Scheduler
 from orchestrator.spec.axes import Choice, Searched
 from orchestrator.spec.space import Cell, Point, at_random
 
-RESAMPLE = 0.25
-FACTORS = (0.8, 1.25)
+RESAMPLE_PROBABILITY = 0.25
+PERTURBATION_FACTORS = (0.8, 1.25)
 NUDGE = 0.1  # of the axis, where a factor would not move the value
-MUTATIONS = 20
+MUTATIONS_OFFERED = 20  # the first that is valid is taken
+
+
+class _Generation(NamedTuple):
+    """A place on the members' curves at which they are compared."""
+
+    boundary: float  # as progress
+    repeats: int  # without `every`: how many earlier reports of the member had that same progress
+
+
+class _Donor(NamedTuple):
+    trial: Candidate
+    checkpoint: Checkpoint
 
 
 class PopulationTraining(Scheduler):
-    """All goes by a member's curve, which has only the reports that hold the objective."""
+    """At each boundary, the worst members take over the weights of the best, with perturbed values.
+
+    Everything goes by a member's curve, which has only the reports that hold the objective.
+    """
 
     def _boundary(self, progress: float) -> float:
-        """The last one at or before this progress."""
+        """Return the last boundary at or before this progress. Without `every`, each report is one."""
         every = self.options.every
         return math.floor(progress / every / SLACK) * every if every else progress
 
     def judge(self, trial: Candidate, report: Report) -> Action:
-        before = trial.progress[-2] if len(trial.progress) > 1 else 0
-        crossed = self._boundary(trial.reached) > (self._boundary(before) if self.options.every else 0)
-        last = self.known_end and self.finishing(trial)
-        return Action.PAUSE if crossed and report.saves and not last else Action.CONTINUE
+        previous_boundary = self._boundary(trial.previously_reached) if self.options.every else 0
+        has_crossed_boundary = self._boundary(trial.reached) > previous_boundary
+        is_last_report = self.recipe_knows_end and self.is_at_end(trial)
+        if has_crossed_boundary and report.saves and not is_last_report:
+            return Action.PAUSE
+        return Action.CONTINUE
 
-    def _place(self, trial: Candidate) -> tuple[float, int]:
-        """Its latest boundary, and how many reports before its last one had that same step."""
-        repeats = len(trial.progress) - 1 - bisect.bisect_left(trial.progress, trial.reached)
-        return self._boundary(trial.reached), 0 if self.options.every else repeats
+    def _generation(self, trial: Candidate) -> _Generation:
+        """Return the latest generation that the member has reached."""
+        boundary = self._boundary(trial.reached)
+        if self.options.every:
+            return _Generation(boundary=boundary, repeats=0)
+        first_with_same_progress = bisect.bisect_left(trial.progress, trial.reached)
+        return _Generation(boundary=boundary, repeats=len(trial.progress) - 1 - first_with_same_progress)
 
-    def _arrivals(self, place: tuple[float, int]) -> dict[Candidate, int]:
-        """Where on its curve each member was at this place. One that was not scored there is left out."""
-        boundary, repeats = place
-        firsts = {x: bisect.bisect_left(x.progress, boundary * SLACK) + repeats for x in self.trials}
-        come = {x: at for x, at in firsts.items() if at < len(x.progress) and x.record.state != "failed"}
-        there = {x: at for x, at in come.items() if self._boundary(x.progress[at]) * SLACK <= boundary}
-        if len(there) > 1:
-            return there
+    def _arrivals(self, generation: _Generation) -> dict[Candidate, int]:
+        """Return the members that were scored at a generation, each with the index of that point on its curve."""
+        boundary = generation.boundary
+        passed: dict[Candidate, int] = {}
+        for member in self.trials:
+            index = bisect.bisect_left(member.progress, boundary * SLACK) + generation.repeats
+            if index < len(member.progress) and member.record.state != "failed":
+                passed[member] = index
+        scored_there = {
+            member: index
+            for member, index in passed.items()
+            if self._boundary(member.progress[index]) * SLACK <= boundary
+        }
+        if len(scored_there) > 1:
+            return scored_there
         # Members that report at steps of their own never meet, so each counts with its first report from there on.
-        return {x: at for x, at in come.items() if x in there or all(y.progress != boundary for y in x.record.reports)}
+        return {
+            member: index
+            for member, index in passed.items()
+            if member in scored_there or all(report.progress != boundary for report in member.record.reports)
+        }
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
+        """Start all members first. Then continue one of the oldest generation, from a donor if it trails."""
         if open_cell:
             return Decision()
-        waiting = [trial for trial in self.trials if trial.waiting]
+        waiting = self.resumable()
         if not waiting:
             return None
-        place = min(map(self._place, waiting))
-        arrivals = self._arrivals(place)
-        # The value at the boundary, not the best so far: it is those weights that would be copied.
-        losses = {trial: trial.values[at] for trial, at in arrivals.items()}
+        generation = min(self._generation(member) for member in waiting)
+        arrivals = self._arrivals(generation)
+        # The value at the boundary counts, and not the best so far, since it is those weights that would be copied.
+        losses = {member: member.smoothed_losses[index] for member, index in arrivals.items()}
         # The best go first, so that by the turn of the worst, stragglers have arrived to be compared with.
-        trial = min((x for x in waiting if self._place(x) == place), key=lambda x: losses.get(x, math.inf))
-        ranked = sorted((x for x in losses if x.phase(place[0]) == trial.phase(place[0])), key=losses.__getitem__)
-        count = max(1, math.floor(len(ranked) * self.options.quantile))
-        if trial not in ranked[-count:] or self.finishing(trial):
-            return Decision(trial)
-        usable = [
-            (donor, saved)
-            for donor in ranked[:count]
-            if losses[donor] < losses[trial] and donor.spec.cell is trial.spec.cell
-            if (saved := _checkpoint(donor, donor.counts[arrivals[donor]]))
-        ]
-        if not usable:
-            return Decision(trial)
-        every = self.options.every
-        generation = round(place[0] / every) if every else sum(progress > 0 for progress in trial.progress)
-        generator = random.Random(f"{self.seed} {trial.record.place} {generation}")
-        donor, checkpoint = generator.choice(usable)
-        point = current_point(donor, checkpoint.reports)
-        return Decision(trial, checkpoint, (*(_mutate(donor, point, generator) for _ in range(MUTATIONS)), point))
+        due = [member for member in waiting if self._generation(member) == generation]
+        trial = min(due, key=lambda member: losses.get(member, math.inf))
+        donors = self._donors(trial, generation, arrivals, losses)
+        if not donors:
+            return Decision(trial=trial)
+        return self._exploit(trial, generation, donors)
+
+    def _donors(
+        self, trial: Candidate, generation: _Generation, arrivals: dict[Candidate, int], losses: dict[Candidate, float]
+    ) -> list[_Donor]:
+        """Return the top members of its cell that the trial could copy. There are none unless it is among the worst."""
+        phase = trial.phase_at(generation.boundary)
+        rivals = [member for member in losses if member.phase_at(generation.boundary) == phase]
+        rivals.sort(key=lambda member: losses[member])
+        quantile_size = max(1, math.floor(len(rivals) * self.options.quantile))
+        if trial not in rivals[-quantile_size:] or self.is_at_end(trial):
+            return []
+        donors = []
+        for member in rivals[:quantile_size]:
+            if losses[member] < losses[trial] and member.spec.cell is trial.spec.cell:
+                checkpoint = _checkpoint_after(member, member.report_counts[arrivals[member]])
+                if checkpoint:
+                    donors.append(_Donor(trial=member, checkpoint=checkpoint))
+        return donors
+
+    def _exploit(self, trial: Candidate, generation: _Generation, donors: list[_Donor]) -> Decision:
+        """Return the decision to continue from a random donor, under a mutation of its values or else the same."""
+        if self.options.every:
+            generation_number = round(generation.boundary / self.options.every)
+        else:
+            generation_number = len([progress for progress in trial.progress if progress > 0])
+        generator = random.Random(f"{self.seed} {trial.record.place} {generation_number}")
+        donor = generator.choice(donors)
+        point = _point_after(donor.trial, donor.checkpoint.reports)
+        mutations = [_mutate(point, donor.trial.spec.cell, generator) for _ in range(MUTATIONS_OFFERED)]
+        return Decision(trial=trial, donor=donor.checkpoint, points=(*mutations, point))
 
     def resumable(self) -> list[Candidate]:
-        return [trial for trial in self.trials if trial.waiting]
+        return [member for member in self.trials if member.waiting]
 
     def held(self, trial: Candidate) -> set[str]:
-        alive = [x.record for x in self.trials if x.active or x.record.state in UNFINISHED]
-        oldest = min((self._boundary(_progress(x, x.resume_point)) for x in alive), default=math.inf) * SLACK
-        record, failed = trial.record, (x.record for x in self.trials if x.record.state == "failed")
-        retried = {change["step"] for x in failed for change in x.changes[-1:] if change["donor"] == record.id}
-        saved = (x for x in record.checkpoints.values() if x.resumable)
-        return {x.name for x in saved if _progress(record, x) >= oldest or x.step in retried}
+        """Return the checkpoints at boundaries that some member has yet to leave, and those that a retry will need."""
+        unfinished = [member.record for member in self.trials if member.active or member.record.state in UNFINISHED]
+        boundaries = [self._boundary(_progress_at(record, record.resume_point)) for record in unfinished]
+        oldest_boundary = min(boundaries, default=math.inf) * SLACK
+        steps_for_retries = self._steps_copied_by_failed_members(trial.record)
+        return {
+            checkpoint.name
+            for checkpoint in trial.record.checkpoints.values()
+            if checkpoint.resumable
+            and (_progress_at(trial.record, checkpoint) >= oldest_boundary or checkpoint.step in steps_for_retries)
+        }
+
+    def _steps_copied_by_failed_members(self, donor: TrialRecord) -> set[int]:
+        """Return the steps at which members that have failed since took their latest weights from this donor."""
+        steps = set()
+        for member in self.trials:
+            changes = member.record.changes
+            if member.record.state == "failed" and changes and changes[-1]["donor"] == donor.id:
+                steps.add(changes[-1]["step"])
+        return steps
 
 
 class Replay(PopulationTraining):
     """Gives each trial the values of `changes`. It pauses where PBT would, since a resume seeds the trial anew."""
 
     def judge(self, trial: Candidate, report: Report) -> Action:
-        due = report.saves and self._due(trial, report.step) and not self.finishing(trial)
-        return Action.PAUSE if due else super().judge(trial, report)
+        if report.saves and self._new_values(trial, report.step) and not self.is_at_end(trial):
+            return Action.PAUSE
+        return super().judge(trial, report)
 
-    def _due(self, trial: Candidate, step: int) -> dict[str, Any] | None:
-        """The values from this step on, if they differ from those so far."""
-        done = max((change["step"] for change in trial.record.changes), default=-1)
-        return self.options.values_at(step) if any(done < x.step <= step for x in self.options.changes) else None
+    def _new_values(self, trial: Candidate, step: int) -> dict[str, Any] | None:
+        """Return the values that hold from this step on, or None if no change has come due since the trial's last."""
+        last_changed_step = max((change["step"] for change in trial.record.changes), default=-1)
+        if any(last_changed_step < change.step <= step for change in self.options.changes):
+            return self.options.values_at(step)
+        return None
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
-        if not (trial := next((x for x in self.trials if x.waiting), None)):
-            return Decision() if open_cell else None
-        return self.go_on(trial)
+        waiting = self.resumable()
+        if waiting:
+            return self.go_on(waiting[0])
+        return Decision() if open_cell else None
 
     def go_on(self, trial: Candidate) -> Decision:
-        point = trial.record.resume_point
-        values = self._due(trial, point.step) if point else None
-        return Decision(trial, point, values=values) if values else Decision(trial)
+        checkpoint = trial.record.resume_point
+        values = self._new_values(trial, checkpoint.step) if checkpoint else None
+        if values:
+            return Decision(trial=trial, donor=checkpoint, values=values)
+        return Decision(trial=trial)
 
     def held(self, trial: Candidate) -> set[str]:
+        """Return nothing, since no trial of a replay starts from another's checkpoint."""
         return set()
 
 
-def _checkpoint(trial: Candidate, reports: int) -> Checkpoint | None:
-    return next((x for x in trial.record.checkpoints.values() if x.resumable and x.reports == reports), None)
+def _checkpoint_after(trial: Candidate, reports: int) -> Checkpoint | None:
+    """Return the resumable checkpoint that the trial saved after so many reports, if it still has one."""
+    for checkpoint in trial.record.checkpoints.values():
+        if checkpoint.resumable and checkpoint.reports == reports:
+            return checkpoint
+    return None
 
 
-def _progress(record: TrialRecord, checkpoint: Checkpoint | None) -> float:
-    """Of the last report before it."""
-    reports = record.reports[max(checkpoint.reports - 1, 0) : checkpoint.reports] if checkpoint else []
-    return reports[0].progress if reports else 0.0
+def _progress_at(record: TrialRecord, checkpoint: Checkpoint | None) -> float:
+    """Return the progress of the last report before a checkpoint, or zero if there is none."""
+    if checkpoint and 0 < checkpoint.reports <= len(record.reports):
+        return record.reports[checkpoint.reports - 1].progress
+    return 0.0
 
 
-def current_point(trial: Candidate, reports: float = math.inf) -> Point:
-    """The values under which the member made this many reports."""
+def _point_after(trial: Candidate, reports: int) -> Point:
+    """Return the values under which the member made the last of so many reports."""
     changes = [change for change in trial.record.changes if change["reports"] < reports]
     return dict(changes[-1]["point"]) if changes else trial.spec.point
 
 
-def _mutate(donor: Candidate, point: Point, generator: random.Random) -> Point:
-    fresh = at_random(generator)
+def _mutate(point: Point, cell: Cell, generator: random.Random) -> Point:
+    """Return a copy of a point in which some axes are drawn anew, and each other number is scaled up or down."""
+    pick_at_random = at_random(generator)
 
-    def pick(name: str, axis: Searched) -> Any:
-        if name not in point or generator.random() < RESAMPLE:
-            return fresh(name, axis)
+    def pick(name: str, axis: Searched) -> object:
+        if name not in point or generator.random() < RESAMPLE_PROBABILITY:
+            return pick_at_random(name, axis)
         if isinstance(axis, Choice):
             return point[name]
-        factor, position = generator.choice(FACTORS), axis.position(point[name]) or 0
-        scaled = axis.position(point[name] * factor)
-        if scaled is None or scaled == position:
-            nudge = max(NUDGE, 1 / (axis.count or math.inf))
-            scaled = min(max(position + math.copysign(nudge, factor - 1), 0), 1)
-        return axis.value(scaled)
+        factor = generator.choice(PERTURBATION_FACTORS)
+        old_position = axis.position(point[name]) or 0
+        new_position = axis.position(point[name] * factor)
+        if new_position is None or new_position == old_position:
+            one_value_further = 1 / (axis.count or math.inf)
+            nudge = math.copysign(max(NUDGE, one_value_further), factor - 1)
+            new_position = min(max(old_position + nudge, 0), 1)
+        return axis.value(new_position)
 
-    return donor.spec.cell.draw(pick)
+    return cell.draw(pick)

@@ -1,91 +1,145 @@
-"""The two rules that stop a trial for good."""
+"""Implements `asha` and `median`, the two schedulers that stop a trial for good."""
 
 import bisect
 import math
 import statistics
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Report
-from orchestrator.search.schedulers.base import LAST_RUNG, SLACK, Candidate, Phase, Scheduler
+from orchestrator.search.candidate import SLACK, Candidate, Phase
+from orchestrator.search.schedulers.base import Scheduler, SearchProgress
 from orchestrator.spec import methods
+from orchestrator.spec.space import Cell
 
-MEDIAN_NEEDS = 3
-MEDIAN_LOOKS_BACK = 200
+LAST_RUNG = 2 / 3  # of a run. A later stop would save too little, and lose a final score
+MEDIAN_MIN_RIVALS = 3
+MEDIAN_MAX_RIVALS = 200  # the latest trials
+MEDIAN_ONE_SURVIVOR_IN = 4  # survivors raise the median, so fewer than half of the trials go all the way
+
+
+class _RungEntry(NamedTuple):
+    """What a trial is counted with at one rung."""
+
+    loss: float
+    phase: Phase
 
 
 class SuccessiveHalving(Scheduler):
-    """ASHA: at each rung a trial goes on if it is among the best 1/reduction of those that have come so far."""
+    """ASHA: at each rung, a trial goes on if it is among the best 1/reduction of those that have come so far."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._scores: dict[tuple[float, Phase], list[float]] = {}
-        self._counted: dict[tuple[float, str], tuple[float, Phase]] = {}
+    def __init__(self, options: methods.Scheduler, seed: int, end: float | None, size: int, cells: list[Cell]) -> None:
+        super().__init__(options, seed, end, size, cells)
+        self._sorted_losses: dict[tuple[float, Phase], list[float]] = {}  # by rung and phase
+        self._entries: dict[tuple[float, str], _RungEntry] = {}  # by rung and trial id
 
     @classmethod
-    def expected_runs(
-        cls, options: methods.Scheduler, size: float, first: float, end: float, started: float, spent: float
-    ) -> float:
-        def progress(arrivals: float) -> float:
-            total, before, rung = 0.0, 0.0, options.grace or first
-            while rung * SLACK <= min(max(end * LAST_RUNG, options.grace or 0), end) and arrivals:
-                total, before, rung = total + arrivals * (rung - before), rung, rung * options.reduction
-                places = range(1, math.ceil(arrivals) + 1)  # each arrival takes any place among those so far
-                arrivals = sum(math.ceil(n / options.reduction) / n * min(arrivals - n + 1, 1) for n in places)
-            return total + arrivals * (end - before)
+    def expected_runs(cls, options: methods.Scheduler, search: SearchProgress) -> float:
+        of_all_trials = _expected_progress(options, search, search.size)
+        of_started_trials = _expected_progress(options, search, search.started)
+        return max(of_all_trials - of_started_trials, 0) / search.end
 
-        return max(progress(size) - progress(started), 0) / end
-
-    def _rungs(self, trial: Candidate) -> Iterator[float]:
-        rung = self.options.grace or self.first
+    def _rungs_reached(self, trial: Candidate) -> Iterator[float]:
+        """Yield the progress of each rung that the trial has reached, from the lowest up."""
+        rung = self.options.grace or self.first_report
         while rung and trial.reached >= rung * SLACK:
             yield rung
             rung *= self.options.reduction
 
     def observe(self, trial: Candidate) -> None:
         super().observe(trial)
-        for rung in self._rungs(trial):
-            score, before = trial.at(rung), self._counted.get((rung, trial.record.id))
-            if score is not None and (score, phase := trial.phase(rung)) != before:
-                if before is not None:
-                    self._scores[rung, before[1]].remove(before[0])
-                bisect.insort(self._scores.setdefault((rung, phase), []), score)
-                self._counted[rung, trial.record.id] = score, phase
+        for rung in self._rungs_reached(trial):
+            loss = trial.loss_at(rung)
+            if loss is not None:
+                self._enter(rung, trial.record.id, _RungEntry(loss=loss, phase=trial.phase_at(rung)))
+
+    def _enter(self, rung: float, trial_id: str, entry: _RungEntry) -> None:
+        """Count a trial's loss at a rung, in place of any that an earlier attempt had there."""
+        previous = self._entries.get((rung, trial_id))
+        if entry == previous:
+            return
+        if previous is not None:
+            self._sorted_losses[rung, previous.phase].remove(previous.loss)
+        bisect.insort(self._sorted_losses.setdefault((rung, entry.phase), []), entry.loss)
+        self._entries[rung, trial_id] = entry
 
     def reconsider(self) -> None:
-        self._scores, self._counted = {}, {}
+        self._sorted_losses = {}
+        self._entries = {}
         super().reconsider()
 
     def judge(self, trial: Candidate, report: Report) -> Action:
-        before = trial.progress[-2] if len(trial.progress) > 1 else 0
-        limit = max(self.end * LAST_RUNG, self.options.grace or 0) if self.end else math.inf
-        crossed = [rung for rung in self._rungs(trial) if before < rung * SLACK <= limit]
-        if not crossed or self.finishing(trial):
+        highest_rung = _highest_rung(self.options, self.end) if self.end else math.inf
+        just_crossed = [
+            rung for rung in self._rungs_reached(trial) if trial.previously_reached < rung * SLACK <= highest_rung
+        ]
+        if not just_crossed or self.is_at_end(trial):
             return Action.CONTINUE
-        scores = self._scores[crossed[-1], trial.phase(crossed[-1])]
-        bar = scores[math.ceil(len(scores) / self.options.reduction) - 1]
-        return Action.CONTINUE if trial.scores[-1] <= bar else Action.STOP
+        rung = just_crossed[-1]
+        losses = self._sorted_losses[rung, trial.phase_at(rung)]
+        survivors = math.ceil(len(losses) / self.options.reduction)
+        return Action.CONTINUE if trial.running_losses[-1] <= losses[survivors - 1] else Action.STOP
+
+
+def _highest_rung(options: methods.Scheduler, end: float) -> float:
+    """Return the progress beyond which ASHA stops no trial."""
+    return max(end * LAST_RUNG, options.grace or 0)
+
+
+def _expected_progress(options: methods.Scheduler, search: SearchProgress, trial_count: float) -> float:
+    """Return the progress that so many trials are expected to make together under ASHA."""
+    highest_rung = min(_highest_rung(options, search.end), search.end)
+    total = 0.0
+    arrivals = trial_count
+    previous_rung = 0.0
+    rung = options.grace or search.first_report
+    while arrivals and rung * SLACK <= highest_rung:
+        total += arrivals * (rung - previous_rung)
+        arrivals = _expected_survivors(arrivals, options.reduction)
+        previous_rung = rung
+        rung *= options.reduction
+    return total + arrivals * (search.end - previous_rung)
+
+
+def _expected_survivors(arrivals: float, reduction: float) -> float:
+    """Return how many of the trials that arrive at a rung are expected to go on. The last may be a fraction of one.
+
+    Each arrival is taken to be equally likely to have any rank among those that have come so far.
+    """
+    return sum(
+        math.ceil(count / reduction) / count * min(arrivals - count + 1, 1)
+        for count in range(1, math.ceil(arrivals) + 1)
+    )
 
 
 class MedianStopping(Scheduler):
-    """A trial stops when it is worse than the median of the others at the same progress."""
+    """Stops a trial when it is worse than the median of the others at the same progress."""
 
     @classmethod
-    def expected_runs(
-        cls, options: methods.Scheduler, size: float, first: float, end: float, started: float, spent: float
-    ) -> float:
-        """Survivors raise the median, so fewer than half go all the way."""
-        unjudged = max(min(MEDIAN_NEEDS, size) - started, 0)
-        early = min((options.grace or first) / end, 1)
-        return unjudged + max(size - started - unjudged, 0) * (early + (1 - early) / 4)
+    def expected_runs(cls, options: methods.Scheduler, search: SearchProgress) -> float:
+        unjudged_trials = max(min(MEDIAN_MIN_RIVALS, search.size) - search.started, 0)
+        judged_trials = max(search.size - search.started - unjudged_trials, 0)
+        share_before_judging = min((options.grace or search.first_report) / search.end, 1)
+        share_of_a_judged_run = share_before_judging + (1 - share_before_judging) / MEDIAN_ONE_SURVIVOR_IN
+        return unjudged_trials + judged_trials * share_of_a_judged_run
 
     def judge(self, trial: Candidate, report: Report) -> Action:
-        if trial.reached <= 0 or trial.reached < (self.options.grace or 0) * SLACK or self.finishing(trial):
+        is_in_grace_period = trial.reached <= 0 or trial.reached < (self.options.grace or 0) * SLACK
+        if is_in_grace_period or self.is_at_end(trial):
             return Action.CONTINUE
-        others, phase = [x for x in self.trials[-MEDIAN_LOOKS_BACK:] if x is not trial], trial.phase(trial.reached)
-        scores = [
-            score for x in others if (score := x.at(trial.reached)) is not None and x.phase(trial.reached) == phase
-        ]
-        behind = len(scores) >= MEDIAN_NEEDS and trial.scores[-1] > statistics.median(scores)
-        return Action.STOP if behind else Action.CONTINUE
+        rival_losses = self._rival_losses(trial)
+        if len(rival_losses) >= MEDIAN_MIN_RIVALS and trial.running_losses[-1] > statistics.median(rival_losses):
+            return Action.STOP
+        return Action.CONTINUE
+
+    def _rival_losses(self, trial: Candidate) -> list[float]:
+        """Return the losses that the latest other trials had at this trial's progress, if they were in its phase."""
+        progress = trial.reached
+        phase = trial.phase_at(progress)
+        losses = []
+        for rival in self.trials[-MEDIAN_MAX_RIVALS:]:
+            loss = rival.loss_at(progress)
+            if rival is not trial and loss is not None and rival.phase_at(progress) == phase:
+                losses.append(loss)
+        return losses

@@ -1,98 +1,156 @@
-"""What the planner knows of the trials that begin alike: who is queued, who runs, and which states are stored."""
+"""Holds what the planner knows of trials that begin alike: who is queued, who runs, and which states are stored."""
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 from orchestrator.core.messages import ForkPoint
-from orchestrator.core.records import Checkpoint
+from orchestrator.core.records import Checkpoint, Fork
 from orchestrator.core.trajectory import Trajectory
-from orchestrator.search.schedulers.base import Candidate
+from orchestrator.search.candidate import Candidate
 from orchestrator.spec.trials import TrialSpec
+
+Item = TypeVar("Item")
+PointKey = tuple[str, str]  # a checkpoint's trial id and name
+
+
+class _TimedStep(NamedTuple):
+    time: float
+    step: int
 
 
 @dataclass(eq=False)
 class Trunk:
-    """An attempt, as those that may branch from it see it."""
+    """A running attempt, as the trials that may branch from it see it."""
 
     trial: Candidate
     step: int  # the latest that it is known to have made
     exact: bool = True  # its state is the one that its trajectory names
-    borrowed: Checkpoint | None = None
+    borrowed: Checkpoint | None = None  # another trial's fork point that it started from
     asked: set[int] = field(default_factory=set)  # every step at which it has been asked to save
-    forks: set[int] = field(default_factory=set)  # those that are still to come
-    saving: dict[str, ForkPoint] = field(default_factory=dict)
-    first: tuple[float, int] | None = None  # a time and a step, to measure its pace from
-    seen_at: float = 0.0
+    forks: set[int] = field(default_factory=set)  # those of them that are still to come
+    saving: dict[str, ForkPoint] = field(default_factory=dict)  # the fork points that are being written, by name
+    start: _TimedStep | None = None  # where its pace is measured from, once it has begun
+    step_time: float = 0.0  # when it was seen to have made `step`
 
     @property
     def promised(self) -> set[int]:
-        return self.forks.union(*(point.forks for point in self.saving.values() if point.open))
+        """The fork steps that it has yet to reach, or that it is saving for now."""
+        promised = set(self.forks)
+        for point in self.saving.values():
+            if point.open:
+                promised.update(point.forks)
+        return promised
 
-    def set_out(self, step: int) -> None:
-        self.step, self.first = step, (time.monotonic(), step)
+    def ask_to_save(self, steps: set[int]) -> None:
+        """Add fork steps at which the attempt should save."""
+        self.asked |= steps
+        self.forks |= steps
+
+    def start_from(self, step: int) -> None:
+        """Note that training begins after this step, so that earlier forks will not be reached."""
+        self.step = step
+        self.start = _TimedStep(time=time.monotonic(), step=step)
         self.forks = {fork for fork in self.forks if fork > step}
 
     def seconds_until(self, step: float) -> float:
-        """Infinite while its pace is unknown."""
-        if not self.first or self.step <= self.first[1]:
+        """Return how long it will take to make this step. While its pace is unknown, all but the next take forever."""
+        if not self.start or self.step <= self.start.step:
             return 0.0 if step <= self.step + 1 else math.inf
-        pace = (self.seen_at - self.first[0]) / (self.step - self.first[1])
-        return (step - self.step) * pace - (time.monotonic() - self.seen_at)
+        seconds_per_step = (self.step_time - self.start.time) / (self.step - self.start.step)
+        return (step - self.step) * seconds_per_step - (time.monotonic() - self.step_time)
 
 
 @dataclass(eq=False)
 class Lineage:
-    scale: Sequence[float] = ()
-    ran_on: str | None = None  # of its latest attempt, and so probably of the next
+    """The trials with one root, and their stored fork points. A dict with None for values is an ordered set."""
+
+    scale: Sequence[float] = ()  # the steps in an epoch and the tokens in a step, once a trial has measured them
+    ran_on: str | None = None  # the device and precision of its latest attempt, and so probably of the next
     unfinished: dict[Candidate, None] = field(default_factory=dict)
     queued: dict[Candidate, None] = field(default_factory=dict)
     trunks: dict[Candidate, Trunk] = field(default_factory=dict)
-    coming: dict[int, TrialSpec] = field(default_factory=dict)  # the first trial of each cell that has more to start
-    points: list[Checkpoint] = field(default_factory=list)  # the open ones, deepest first
-    needed: set[tuple[str, str]] = field(default_factory=set)
-    mishaps: int = 0
-    _deepest: dict[int, Checkpoint | None] = field(default_factory=dict)  # by each TrialSpec's identity in Python
-    _known: object = None  # what those were found under
-    _by_state: dict[str, list[Checkpoint]] = field(default_factory=dict)
+    # The first trial of each cell that has more to start. A TrialSpec cannot be hashed, so its key is its `id()`.
+    coming: dict[int, TrialSpec] = field(default_factory=dict)
+    points: list[Checkpoint] = field(default_factory=list)  # the fork points that others may start from, deepest first
+    needed: set[PointKey] = field(default_factory=set)  # those that a present or a coming trial will use
+    missed_forks: int = 0  # how often a trunk has failed to save for trials that waited
+    _points_by_state: dict[str, list[Checkpoint]] = field(default_factory=dict)
+    _deepest_cache: dict[int, Checkpoint | None] = field(default_factory=dict)  # by the `id()` of a TrialSpec
+    _cache_version: object = None
 
-    def settle_points(self, points: list[Checkpoint]) -> None:
+    def set_points(self, points: list[Checkpoint]) -> None:
+        """Replace the fork points, and drop what has been cached about them if anything has changed."""
         self.points = sorted(points, key=_deepest_first)
-        self._by_state = defaultdict(list)
+        self._points_by_state = {}
         for point in self.points:
-            self._by_state[point.fork["state"] if point.fork else ""].append(point)
-        if (known := (list(map(point_key, self.points)), self.ran_on, self.scale)) != self._known:
-            self._deepest, self._known = {}, known
-
-    def deepest(self, trial: TrialSpec) -> Checkpoint | None:
-        if id(trial) not in self._deepest:
-            self._deepest[id(trial)] = next(self.on(self.path(trial), self.ran_on), None)
-        return self._deepest[id(trial)]
+            self._points_by_state.setdefault(fork_of(point)["state"], []).append(point)
+        version = ([point_key(point) for point in self.points], self.ran_on, self.scale)
+        if version != self._cache_version:
+            self._deepest_cache = {}
+            self._cache_version = version
 
     def path(self, trial: Candidate | TrialSpec) -> Trajectory:
-        return (trial.spec if isinstance(trial, Candidate) else trial).trajectory(self.scale)
+        """Return the trial's trajectory, with what the lineage has measured of its data."""
+        spec = trial.spec if isinstance(trial, Candidate) else trial
+        return spec.trajectory(self.scale)
 
-    def on(self, path: Trajectory, ran_on: str | None = None) -> Iterator[Checkpoint]:
-        states = path.states if self.points else ()
-        named = sorted((x for state in states for x in self._by_state.get(state, ())), key=_deepest_first)
-        return (x for x in named if lies_on(x, path) and x.fork and ran_on in (None, x.fork["ran_on"]))
+    def points_on(self, path: Trajectory, ran_on: str | None = None) -> Iterator[Checkpoint]:
+        """Yield the fork points that lie on a trajectory, deepest first. `ran_on` keeps to those of one device."""
+        if not self.points:
+            return
+        in_its_states = [point for state in path.states for point in self._points_by_state.get(state, ())]
+        for point in sorted(in_its_states, key=_deepest_first):
+            if lies_on(point, path) and ran_on in (None, fork_of(point)["ran_on"]):
+                yield point
+
+    def deepest_point(self, trial: TrialSpec) -> Checkpoint | None:
+        """Return the deepest fork point that the trial could start from, on the lineage's latest device."""
+        if id(trial) not in self._deepest_cache:
+            self._deepest_cache[id(trial)] = next(self.points_on(self.path(trial), self.ran_on), None)
+        return self._deepest_cache[id(trial)]
 
     def depth(self, trial: Candidate) -> int:
-        """The step up to which there is nothing to wait for."""
-        own, stored = trial.record.resume_point, self.deepest(trial.spec)
-        return max([own.step if own else 0, *([stored.step, stored.fork["serves"]] if stored and stored.fork else [])])
+        """Return the step up to which the trial has nothing to wait for, given its checkpoint and the fork points."""
+        resume_point = trial.record.resume_point
+        depth = resume_point.step if resume_point else 0
+        fork_point = self.deepest_point(trial.spec)
+        if fork_point:
+            depth = max(depth, fork_point.step, fork_of(fork_point)["serves"])
+        return depth
+
+
+def fork_of(point: Checkpoint) -> Fork:
+    """Return the fork data of a checkpoint that is known to be a fork point."""
+    assert point.fork is not None
+    return point.fork
 
 
 def lies_on(point: Checkpoint, path: Trajectory) -> bool:
+    """Tell whether the checkpoint is a fork point with a state that a trial on this trajectory passes through."""
     fork = point.fork
-    return bool(fork and path.exact and fork["needs"] <= path.end and fork["state"] == path.state(fork["needs"]))
+    if not fork or not path.exact:
+        return False
+    return fork["needs"] <= path.end and fork["state"] == path.state(fork["needs"])
+
+
+def point_key(point: Checkpoint) -> PointKey:
+    """Return what identifies a checkpoint within its sweep."""
+    return point.id, point.name
 
 
 def _deepest_first(point: Checkpoint) -> tuple[int, int, str]:
     return -point.step, -point.reports, point.id
 
 
-def point_key(point: Checkpoint) -> tuple[str, str]:
-    return point.id, point.name
+def spread_evenly(items: Sequence[Item], limit: int) -> list[Item]:
+    """Return at most `limit` of the items, evenly spaced and with both ends. If only one fits, it is the last."""
+    if limit <= 0:
+        return []
+    if len(items) <= limit:
+        return list(items)
+    if limit == 1:
+        return [items[-1]]
+    return [items[index * (len(items) - 1) // (limit - 1)] for index in range(limit)]

@@ -1,6 +1,6 @@
-"""A model of a search's own results, to which each source's prediction is one more input.
+"""Prepares the inputs for a model of a search's own results, to which each source's prediction is one more feature.
 
-The weight of that input is fitted like any other, so trust is earned: it starts high, and falls to nothing
+The weight of that feature is fitted like any other, so trust is earned: it starts high, and falls to nothing
 when the source's ranks do not show in this search's results.
 """
 
@@ -9,113 +9,136 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy
 
 from orchestrator.search.models import gaussian_process as gp
 from orchestrator.search.models.columns import Array, Values
-from orchestrator.search.samplers.base import Sampler, sobol_points
-from orchestrator.search.warm_start.source_model import Source, searched_values
+from orchestrator.search.models.encoder import Encoder
+from orchestrator.search.models.proposals import propose_points
+from orchestrator.search.samplers.sobol import sobol_points
+from orchestrator.search.warm_start.source_model import SourceModel, searched_values
 from orchestrator.spec.space import Cell, Point
 
-if TYPE_CHECKING:
-    from orchestrator.search.warm_start.sources import Sources
+INITIAL_TRUST = 0.6  # the mean of all the sources' weights together, before any result
+TRUST_DEVIATION = 0.4  # of each source's weight
+OPENING_TRIALS = 8  # that are tried before a model chooses
+SPARE_OPENING_POINTS = 20  # in case some are ruled out
+PROPOSAL_COUNT = 128
+LEADERS_TO_SEARCH_NEAR = 5  # of the search's own points, and as many again of the sources'
 
-TRUST = 0.6, 0.4  # the mean of all the sources' weights together, and the deviation of each, before any result
-CANDIDATES = 128
-OPENING = 8  # points that are tried before the model chooses
+
+class SourceProvider(Protocol):
+    """What a surrogate needs to know of the sweep's warm start."""
+
+    def models_for(self, cells: Sequence[Cell]) -> list[SourceModel]:
+        """Return up-to-date models of the sources for a search over these cells."""
+
+    def seed(self, cell: Cell) -> str:
+        """Return a seed for the cell's draws."""
 
 
 @dataclass(eq=False)
-class Place:
+class EncodedPoint:
+    """A point of a cell, with its row for the Gaussian process."""
+
     cell: Cell
     point: Point
     row: Array
 
     @cached_property
     def values(self) -> Values:
+        """The point's searched values by dotted key, as a source's model takes them."""
         return searched_values(self.cell, self.point)
 
 
 class Surrogate:
-    def __init__(self, cells: Sequence[Cell], sources: "Sources") -> None:
-        self.cells, self.encoder, self._sources = cells, gp.Encoder(cells), sources
-        self.sources: list[Source] = []
+    """Encodes a search's points together with its sources' predictions, and proposes the points to choose among.
+
+    A `model` that a method takes must have been fitted to this surrogate's `inputs` and `prior`.
+    """
+
+    def __init__(self, cells: Sequence[Cell], provider: SourceProvider) -> None:
+        self.encoder = Encoder(cells)
+        self.sources: list[SourceModel] = []
+        self._cells = cells
+        self._provider = provider
 
     def refresh(self) -> None:
-        """Call before each decision, since other cells go on."""
-        self.sources = self._sources.of(self.cells)
+        """Update the sources. Call this before each decision, since other cells go on."""
+        self.sources = self._provider.models_for(self._cells)
 
-    def places(self, cell: Cell, points: Sequence[Point]) -> list[Place]:
-        return [Place(cell, *pair) for pair in zip(points, self.encoder.rows(cell, points), strict=True)]
+    def encode(self, cell: Cell, points: Sequence[Point]) -> list[EncodedPoint]:
+        """Return the cell's points with their rows."""
+        rows = self.encoder.rows(cell, points)
+        return [EncodedPoint(cell=cell, point=point, row=row) for point, row in zip(points, rows, strict=True)]
 
-    def inputs(self, places: Sequence[Place]) -> gp.Inputs:
-        asked = [(place.cell, place.values) for place in places] if self.sources else []
-        predictions = [source.predict(asked) for source in self.sources] if asked else [[]] * len(self.sources)
-        features = numpy.column_stack([numpy.ones(len(places)), *predictions])
-        return gp.Inputs(numpy.array([place.row for place in places]).reshape(-1, self.encoder.width), features)
+    def inputs(self, points: Sequence[EncodedPoint]) -> gp.Inputs:
+        """Return the points as a model's inputs. The features are a one, followed by each source's prediction."""
+        rows = numpy.array([encoded.row for encoded in points]).reshape(-1, self.encoder.width)
+        features = numpy.ones((len(points), 1 + len(self.sources)))
+        if points and self.sources:
+            asked = [(encoded.cell, encoded.values) for encoded in points]
+            for column, source in enumerate(self.sources, start=1):
+                features[:, column] = source.predict(asked)
+        return gp.Inputs(rows=rows, features=features)
 
     @property
     def prior(self) -> gp.Prior:
-        count = len(self.sources)
-        return gp.LEVEL + [(TRUST[0] / max(count, 1), TRUST[1])] * count
+        """The prior for the weights of those features. The sources start with equal shares of the trust."""
+        source_priors = [
+            gp.Normal(mean=INITIAL_TRUST / len(self.sources), deviation=TRUST_DEVIATION) for _ in self.sources
+        ]
+        return [gp.INTERCEPT_PRIOR, *source_priors]
 
     def trust(self, model: gp.GaussianProcess) -> float:
-        """From 0 to 1, in the sources that have seen a whole run."""
-        earned = sum(weight for weight, x in zip(model.weights[1:], self.sources, strict=True) if x.whole)
-        return float(min(max(earned / TRUST[0], 0), 1))
+        """Return how much of their initial trust the sources with a completed run have kept, from 0 to 1."""
+        weighted_sources = zip(model.weights[1:], self.sources, strict=True)
+        earned = sum(weight for weight, source in weighted_sources if source.has_completed_run)
+        return float(min(max(earned / INITIAL_TRUST, 0), 1))
 
-    def opening(self, cell: Cell, number: int) -> list[Point]:
-        """The sources' winners take turns with points spread evenly, without which no source could be found out."""
-        leaders = zip(*(source.leaders(cell) for source in self.sources), strict=False) if number % 2 else ()
-        spread = sobol_points(cell, random.Random(self._sources.seed(cell)).getrandbits(32))
-        return [*(point for points in leaders for point in points), *itertools.islice(spread, number + 20)]
+    def opening_points(self, cell: Cell, trial_count: int) -> list[Point]:
+        """Return the points to try, in order, for the trial that follows so many others before any model exists.
 
-    def candidates(
-        self, cell: Cell, model: gp.GaussianProcess, ranked: Sequence[Place], generator: random.Random
-    ) -> list[Place]:
-        """Untried points. `ranked` has all that were tried, best first."""
-        own = [place.point for place in ranked if place.cell is cell]
-        trusted = (x for weight, x in zip(model.weights[1:], self.sources, strict=True) if weight > 0)
-        borrowed = [point for source in trusted for point in source.leaders(cell)]
-        drawn = gp.candidates(cell, own[:5] + borrowed[:5], generator, CANDIDATES)
-        tried = {tuple(point.items()) for point in own}
-        return self.places(cell, [point for point in borrowed + drawn if tuple(point.items()) not in tried])
+        The sources' winners take turns with evenly spread points, without which no source could be found to be wrong.
+        """
+        points: list[Point] = []
+        if trial_count % 2 == 1:
+            leaders_by_source = [source.leaders(cell) for source in self.sources]
+            for leaders_of_one_rank in zip(*leaders_by_source, strict=False):
+                points.extend(leaders_of_one_rank)
+        spread = sobol_points(cell, random.Random(self._provider.seed(cell)).getrandbits(32))
+        points.extend(itertools.islice(spread, trial_count + SPARE_OPENING_POINTS))
+        return points
 
-    def winners(self, cell: Cell, model: gp.GaussianProcess, tried: Sequence[Place]) -> list[Point]:
-        """For a cell's last trial: the best points of the others, so that it does not lose for never trying them."""
-        own = [place.point for place in tried if place.cell is cell]
-        trusted = (x for weight, x in zip(model.weights[1:], self.sources, strict=True) if weight > 0)
-        places = self.places(cell, [point for x in trusted if (point := x.leaders(cell)[0]) not in own])
-        return best_first(places, -model.mean(self.inputs(places))) if places else []
+    def untried_points(
+        self, cell: Cell, model: gp.GaussianProcess, tried_best_first: Sequence[EncodedPoint], generator: random.Random
+    ) -> list[EncodedPoint]:
+        """Return new points of the cell: the trusted sources' leaders, points near any leader, and random ones."""
+        tried = [encoded.point for encoded in tried_best_first if encoded.cell is cell]
+        borrowed = [point for source in self._trusted_sources(model) for point in source.leaders(cell)]
+        leaders = tried[:LEADERS_TO_SEARCH_NEAR] + borrowed[:LEADERS_TO_SEARCH_NEAR]
+        drawn = propose_points(cell, leaders, generator, PROPOSAL_COUNT)
+        tried_items = {tuple(point.items()) for point in tried}
+        return self.encode(cell, [point for point in borrowed + drawn if tuple(point.items()) not in tried_items])
 
+    def untried_winners(self, cell: Cell, model: gp.GaussianProcess, tried: Sequence[EncodedPoint]) -> list[Point]:
+        """Return the trusted sources' best points that the cell has not tried, with the most promising first.
 
-def best_first(places: Sequence[Place], gains: Array) -> list[Point]:
-    return [places[at].point for at in numpy.argsort(-gains, kind="stable")]
-
-
-def guide(surrogate: Surrogate, cell: Cell, sampler: Sampler, generator: random.Random, last: bool) -> list[Point]:
-    """For a sampler with a model of its own: in place of its random start, and then of every other point."""
-    surrogate.refresh()
-    number = len(sampler.points)
-    told = {name: outcome[0] for name, outcome in sampler.outcomes.items() if outcome and name in sampler.points}
-    if len(told) < OPENING // 2 or not surrogate.sources:
-        return surrogate.opening(cell, number) if number < OPENING else []
-    started = sampler.search.kind and number >= max(sampler.search.kind.startup, OPENING)
-    if started and not last and (number % 2 or len(sampler.objectives) > 1):
-        return []
-    ranked = sorted(sampler.points, key=lambda name: (name not in told, told.get(name, 0)))
-    places = surrogate.places(cell, [sampler.points[name] for name in ranked])
-    running = [place for name, place in zip(ranked, places, strict=True) if name not in sampler.outcomes]
-    kept = gp.thinned(scores := gp.normal_scores([told[name] for name in ranked[: len(told)]]))
-    data, prior = surrogate.inputs([places[at] for at in kept]), surrogate.prior
-    with gp.one_thread():
-        model = gp.GaussianProcess(data, scores[kept], gp.fit_hyperparameters(data, scores[kept], prior), prior)
-        if last and (winners := surrogate.winners(cell, model, places)):
-            return winners
-        if max(model.weights[1:]) < TRUST[0] / len(surrogate.sources) / 2:
+        They are meant for a cell's last trial, so that it does not lose to another cell for never trying them.
+        """
+        tried_points = [encoded.point for encoded in tried if encoded.cell is cell]
+        winners = [source.leaders(cell)[0] for source in self._trusted_sources(model)]
+        untried = self.encode(cell, [point for point in winners if point not in tried_points])
+        if not untried:
             return []
-        fresh = surrogate.candidates(cell, model, places, generator)
-        model.expect(surrogate.inputs(running[-gp.MODELLED :]))
-        return best_first(fresh, model.expected_improvement(surrogate.inputs(fresh))) if fresh else []
+        return best_first(untried, -model.mean(self.inputs(untried)))
+
+    def _trusted_sources(self, model: gp.GaussianProcess) -> list[SourceModel]:
+        return [source for weight, source in zip(model.weights[1:], self.sources, strict=True) if weight > 0]
+
+
+def best_first(points: Sequence[EncodedPoint], gains: Array) -> list[Point]:
+    """Return the points in the order of their gains, from the greatest down."""
+    return [points[index].point for index in numpy.argsort(-gains, kind="stable")]

@@ -1,0 +1,133 @@
+"""Lists what a spec has still to run, as example trials that each stand for a number of whole runs."""
+
+import contextlib
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from orchestrator.core.errors import SpecError
+from orchestrator.core.history import History
+from orchestrator.planning.timings import Timings
+from orchestrator.search.stored_trials import is_done, members
+from orchestrator.spec.space import at_random
+from orchestrator.spec.sweep import PlannedCell, Spec
+from orchestrator.spec.trials import TrialSpec
+
+MAX_EXAMPLES = 200  # of new configurations, in all
+MAX_EXAMPLES_PER_CELL = 32
+SHARE_NOT_PRUNED = 0.25  # of new configurations under a scheduler that prunes. Only those are repeated
+
+
+class Work(NamedTuple):
+    """A number of whole runs of trials like the example, before any pruning or sharing of steps."""
+
+    example: TrialSpec
+    runs: float
+    is_repeat: bool  # a scheduler never stops a repeat
+
+
+class _OpenCell(NamedTuple):
+    planned: PlannedCell
+    unstarted: int  # configurations
+
+
+class RemainingWork:
+    """Compares what a spec asks for with what its store has."""
+
+    def __init__(
+        self, spec: Spec, history: History, stored_configurations: list[list[TrialSpec]], timings: Timings
+    ) -> None:
+        self._spec = spec
+        self._replicates = spec.replicates
+        self._history = history
+        self._configurations = stored_configurations
+        self._timings = timings
+        self._stored_trial_count = len(members(stored_configurations, history))
+
+    def __iter__(self) -> Iterator[Work]:
+        """Yield the rest of the stored configurations, then the new ones, and then the repeats of the best.
+
+        Some items may have no runs.
+        """
+        owed_repeats = 0
+        for trials in self._configurations:
+            yield from self._unfinished_trials(trials)
+            missing = self._missing_repeats(trials)
+            if missing > 0:
+                owed_repeats += missing
+                yield Work(example=trials[0], runs=missing, is_repeat=True)
+        yield from self._new_configurations(owed_repeats)
+        if self._replicates.repeats_only_the_best:
+            yield self._final_repeats()
+
+    def _unfinished_trials(self, trials: Sequence[TrialSpec]) -> Iterator[Work]:
+        """Yield what is left of each of a configuration's known trials."""
+        for trial in trials:
+            record = self._history.trials.get(trial.id)
+            if record and is_done(record, self._spec.settings):
+                continue
+            self._timings.whole_run_seconds(trial)  # this picks the source by which `share_done` measures a run
+            share_done = 0.0
+            if record and (record.resume_point or record.state == "running"):
+                share_done = self._timings.share_done(record)
+            yield Work(example=trial, runs=1 - share_done, is_repeat=trial is not trials[0])
+
+    def _missing_repeats(self, trials: Sequence[TrialSpec]) -> int:
+        """Return how many more trials a stored configuration is certain to get."""
+        first = self._history.trials.get(trials[0].id)
+        if first and first.state in ("pruned", "cancelled"):
+            return 0
+        return self._replicates.certain_count - len(trials)
+
+    def _new_configurations(self, owed_repeats: int) -> Iterator[Work]:
+        """Yield examples from a sample of the cells, weighted to stand for all that `limits.trials` lets start."""
+        trial_limit = self._spec.settings.limits.trials or math.inf
+        room = (trial_limit - self._stored_trial_count - owed_repeats) / self._replicates.certain_count
+        cells = self._open_cells()
+        unstarted = sum(cell.unstarted for cell in cells)
+        if not self._spec.searched and room < unstarted:
+            cells = cells[: max(round(room), 0)]  # a grid runs in order
+        to_start = max(min(unstarted, room), 0)
+        repeats_each = self._replicates.certain_count - 1
+        share_repeated = SHARE_NOT_PRUNED if self._spec.settings.scheduler.kind.prunes else 1.0
+
+        sampled_cells = random.Random(0).sample(cells, min(len(cells), MAX_EXAMPLES))
+        unstarted_in_sample = sum(cell.unstarted for cell in sampled_cells)
+        for cell in sampled_cells:
+            runs = cell.unstarted * to_start / unstarted_in_sample
+            examples = self._examples(cell.planned, min(MAX_EXAMPLES_PER_CELL, MAX_EXAMPLES // len(sampled_cells)))
+            for example in examples:
+                yield Work(example=example, runs=runs / len(examples), is_repeat=False)
+                yield Work(example=example, runs=repeats_each * runs / len(examples) * share_repeated, is_repeat=True)
+
+    def _open_cells(self) -> list[_OpenCell]:
+        """Return the cells that have configurations left to start."""
+        stored_by_cell = Counter(trials[0].cell for trials in self._configurations)
+        return [
+            _OpenCell(planned=planned, unstarted=planned.size - stored_by_cell[planned.cell])
+            for planned in self._spec.cells
+            if planned.size > stored_by_cell[planned.cell]
+        ]
+
+    def _examples(self, planned: PlannedCell, draws: int) -> list[TrialSpec]:
+        """Return the valid trials among so many random draws in a searched cell, or else the cell's first trial."""
+        if not planned.cell.searched:
+            return [planned.first]
+        pick = at_random(random.Random(0))
+        examples = []
+        for _ in range(draws):
+            with contextlib.suppress(SpecError):
+                trial = self._spec.trial(planned.cell, planned.cell.draw(pick))
+                if trial:
+                    examples.append(trial)
+        return examples or [planned.first]
+
+    def _final_repeats(self) -> Work:
+        """Return the repeats of the best configurations that follow the search, less those that are stored."""
+        configuration_count = sum(planned.size for planned in self._spec.cells)
+        stored_repeats = self._stored_trial_count - len(self._configurations)
+        runs = max(self._replicates.final_repeats(configuration_count) - stored_repeats, 0)
+        example = self._configurations[0][0] if self._configurations else self._spec.cells[0].first
+        return Work(example=example, runs=runs, is_repeat=True)

@@ -1,0 +1,87 @@
+"""Draws a cell's next configuration, and builds the trial for a point."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from orchestrator.core.errors import SpecError
+from orchestrator.search.cells import CellState
+from orchestrator.search.roster import Roster
+from orchestrator.search.samplers.interface import Sampler
+from orchestrator.search.warm_start.sources import WarmStartSources
+from orchestrator.spec.space import Cell, Point
+from orchestrator.spec.sweep import Spec
+from orchestrator.spec.trials import TrialSpec
+
+log = logging.getLogger(__name__)
+
+
+class ConfigurationFactory:
+    """Makes the trial specs of new configurations, passing over points that are invalid or that the sweep has."""
+
+    def __init__(self, spec: Spec, roster: Roster, warm_start: WarmStartSources) -> None:
+        self._spec = spec
+        self._roster = roster
+        self._warm_start = warm_start
+        self._has_warned = False
+
+    def draw(self, cell: CellState, scheduler_points: Sequence[Point]) -> TrialSpec | None:
+        """Return the first trial of a configuration that is new to the sweep, or None if the cell has no more.
+
+        The spec's start points are tried first, then those that the scheduler or a warm start proposes, and then the
+        sampler's own.
+
+        Raises:
+            NoPointYet: The sampler wants another result first.
+        """
+        planned = cell.planned
+        sampler = cell.sampler
+        if sampler is None:
+            return planned.first if self._is_new(planned.first) else None
+        last_built: TrialSpec | None = None
+
+        def accept(point: Point) -> bool:
+            nonlocal last_built
+            last_built = self.build(planned.cell, point, place=cell.count)
+            return last_built is not None and self._is_new(last_built)
+
+        proposed = self._proposed_points(cell, sampler, scheduler_points)
+        for point in itertools.chain(planned.starts, proposed):
+            if sampler.offer(point, accept):
+                return last_built
+        if sampler.ask(accept):
+            return last_built
+        return None
+
+    def _is_new(self, trial: TrialSpec) -> bool:
+        return trial.group not in self._roster.groups
+
+    def _proposed_points(self, cell: CellState, sampler: Sampler, scheduler_points: Sequence[Point]) -> Sequence[Point]:
+        """Return the points to try ahead of the sampler's own."""
+        settings = self._spec.settings
+        sampler_kind = settings.search.kind
+        # A user's class, or a sampler that results do not steer, was chosen for its own points.
+        if sampler_kind is None or not sampler_kind.learns:
+            return ()
+        if settings.scheduler.kind.proposes:
+            return scheduler_points
+        return self._warm_start.suggestions(cell.planned.cell, sampler, is_last_trial=cell.left == 1)
+
+    def build(
+        self, cell: Cell, point: Point, seed: int | None = None, place: int = 0, values: dict[str, Any] | None = None
+    ) -> TrialSpec | None:
+        """Return the trial for a point, or None if it is ruled out or invalid. The first invalid one is logged.
+
+        Args:
+            seed: The seed of a replicate. By default the trial is its configuration's first.
+            place: The trial's number among those of its cell.
+            values: The values that a replay has given it in mid-run, by dotted key.
+        """
+        try:
+            return self._spec.trial(cell, point, seed, place, values)
+        except SpecError as error:
+            if not self._has_warned:
+                log.warning(f"Skipping points that are not valid, such as this one. {error.problems[0]}")
+                self._has_warned = True
+            return None

@@ -1,0 +1,44 @@
+"""Decides what a trial does after a report, and notices when a trial reaches `objective.target`."""
+
+from orchestrator.core.messages import Action
+from orchestrator.core.records import Report
+from orchestrator.core.scoring.standing import reaches_target
+from orchestrator.search.budget.policy import Budget
+from orchestrator.search.candidate import Candidate
+from orchestrator.search.layout import Layout
+from orchestrator.spec.settings import Settings
+
+
+class ReportJudge:
+    """Passes reports on to the schedulers, and spares the trials that a scheduler must not stop."""
+
+    def __init__(self, settings: Settings, layout: Layout, budget: Budget) -> None:
+        self._objectives = settings.objective
+        self._scheduler_kind = settings.scheduler.kind
+        self._layout = layout
+        self._budget = budget
+        self.on_target: Candidate | None = None  # the first trial that has reached the target
+
+    def judge(self, trial: Candidate, report: Report) -> Action:
+        """Return whether the trial continues, pauses or stops at a report that is not in its record yet."""
+        self.check_target(trial, report)
+        if trial.repeat or not self._scheduler_kind.judges:
+            return Action.CONTINUE
+        scheduler = self._layout.scheduler(trial)
+        trial.refresh(report)
+        scheduler.observe(trial)
+        if self._is_spared(trial, report):
+            return Action.CONTINUE
+        return scheduler.judge(trial, report)
+
+    def _is_spared(self, trial: Candidate, report: Report) -> bool:
+        """Tell whether the trial goes on at this report, whatever its scheduler would say."""
+        # A retry has passed these rungs before. Later rivals must not turn its failure into a prune.
+        has_passed_before = report.progress <= trial.record.failed_at and not self._scheduler_kind.mutates
+        budget_wants_it_finished = trial is self._budget.chosen and self._scheduler_kind.prunes
+        return has_passed_before or budget_wants_it_finished or trial is self.on_target
+
+    def check_target(self, trial: Candidate, arriving: Report | None = None) -> None:
+        """Remember the trial if it is the first to reach the target. `arriving` is a report that counts too."""
+        if not self.on_target and reaches_target(trial.record, self._objectives, arriving):
+            self.on_target = trial

@@ -1,0 +1,124 @@
+"""Lays a spec's cells out into scheduler scopes, and counts what each cell has yet to start."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from orchestrator.search import schedulers
+from orchestrator.search.budget.policy import Budget
+from orchestrator.search.candidate import Candidate
+from orchestrator.search.cells import CellState, Scope
+from orchestrator.search.samplers.interface import MakeSampler
+from orchestrator.search.schedulers.base import Scheduler
+from orchestrator.search.sharing.step_sharing import Sharing
+from orchestrator.search.warm_start.sources import WarmStartSources
+from orchestrator.spec.settings import Resources
+from orchestrator.spec.space import Cell
+from orchestrator.spec.sweep import PlannedCell, Spec
+from orchestrator.spec.trials import TrialSpec
+
+
+class _WorkerNeeds(NamedTuple):
+    """What two trials must agree in to run on the same worker group."""
+
+    resources: Resources
+    imported_files: tuple[str, ...]
+
+
+class Layout:
+    """The cells of a sweep, each with its sampler and the scope in which it competes.
+
+    A "shape" is a number that is the same for cells whose trials can run on the same worker group.
+
+    Attributes:
+        examples: One trial of each shape, by shape.
+        unstarted: The number of configurations of each shape that have yet to start and would need a slot at once.
+        pauses: Whether the schedulers may pause trials and continue them later.
+    """
+
+    def __init__(
+        self, spec: Spec, make_sampler: MakeSampler, sharing: Sharing, budget: Budget, warm_start: WarmStartSources
+    ) -> None:
+        self._spec = spec
+        self._sharing = sharing
+        self._shapes: list[_WorkerNeeds] = []
+        self.cells: dict[Cell, CellState] = {}
+        self.scopes: list[Scope] = []
+        self.examples: list[TrialSpec] = []
+        self.unstarted: Counter[int] = Counter()
+
+        for planned in spec.cells:
+            self._add_cell(planned, make_sampler)
+        # Cells take their turns by shape, so that worker groups rarely have to be replaced.
+        for cell in sorted(self.cells.values(), key=lambda cell: cell.shape):
+            cell.scope.open.append(cell)
+        for scope in self.scopes:
+            scope.scheduler.join(budget, 1 / len(self.scopes), warm_start)
+        self.pauses = any(scope.scheduler.pauses for scope in self.scopes)
+
+    def _add_cell(self, planned: PlannedCell, make_sampler: MakeSampler) -> None:
+        """Add a cell to the one scope of the sweep, or to a scope of its own if trials compete by cell."""
+        settings = self._spec.settings
+        shape = self._shape_of(planned.first)
+        if settings.scheduler.by_cell(self._spec.searched):
+            self.scopes.append(Scope(scheduler=self._new_scheduler([planned]), shape=shape))
+        elif not self.scopes:
+            self.scopes.append(Scope(scheduler=self._new_scheduler(self._spec.cells), shape=shape))
+        sampler = make_sampler(planned.cell, settings) if planned.cell.searched else None
+        self.cells[planned.cell] = CellState(planned=planned, shape=shape, scope=self.scopes[-1], sampler=sampler)
+        self.unstarted[shape] += planned.size
+        self._sharing.expect(planned.first, more=True)
+
+    def _shape_of(self, trial: TrialSpec) -> int:
+        """Return the trial's shape, giving it a new one if no earlier trial has the same needs."""
+        needs = _WorkerNeeds(resources=trial.resources, imported_files=trial.imported_files)
+        if needs not in self._shapes:
+            self._shapes.append(needs)
+            self.examples.append(trial)
+        return self._shapes.index(needs)
+
+    def _new_scheduler(self, competing: list[PlannedCell]) -> Scheduler:
+        settings = self._spec.settings
+        scheduler_class = schedulers.load(settings.scheduler)
+        return scheduler_class(
+            options=settings.scheduler,
+            seed=settings.search.seed,
+            end=1.0 if self._spec.recipe.knows_run_length else None,
+            size=sum(planned.size for planned in competing),
+            cells=[planned.cell for planned in competing],
+        )
+
+    def scheduler(self, trial: Candidate) -> Scheduler:
+        """Return the scheduler under which the trial competes."""
+        return self.cells[trial.spec.cell].scope.scheduler
+
+    def scopes_in_turn(self) -> list[Scope]:
+        """Return the scopes in the order in which a free slot is offered to them.
+
+        Within a shape, a scope that asks to go first does, and then come those that have had the fewest turns.
+        """
+        return sorted(self.scopes, key=lambda scope: (scope.shape, not scope.scheduler.goes_first(), scope.turns))
+
+    def count_configurations(self, cell: CellState, amount: int) -> None:
+        """Note that so many more of a cell's configurations have started, or will never start."""
+        if not cell.follows:
+            self.unstarted[cell.shape] -= min(amount, cell.left)
+        cell.count += amount
+        self._sharing.expect(cell.planned.first, more=cell.left > 0)
+
+    def mark_followers(self) -> None:
+        """Mark the cells whose trial will first wait for a trunk, and so needs no slot when it joins."""
+        for cell in self.cells.values():
+            if cell.left and self._will_follow(cell.planned):
+                cell.follows = True
+                self.unstarted[cell.shape] -= cell.left
+
+    def _will_follow(self, planned: PlannedCell) -> bool:
+        """Tell whether a grid cell's trial shares steps with the first grid trial of its lineage that is to come."""
+        trial = planned.first
+        if not trial.root or planned.cell.searched:
+            return False
+        coming = self._sharing.lineages[trial.root].coming
+        first_to_come = next(iter(coming.values()), trial)
+        if first_to_come is trial or first_to_come.cell.searched:
+            return False
+        return trial.trajectory().common(first_to_come.trajectory()) > 0

@@ -1,0 +1,73 @@
+"""Decides when a configuration's repeats join the sweep. Nothing else in the search knows when they start."""
+
+from collections.abc import Iterator, Sequence
+
+from orchestrator.core.scoring.ranking import rank
+from orchestrator.search.candidate import Candidate
+from orchestrator.search.configurations import ConfigurationFactory
+from orchestrator.search.roster import Roster
+from orchestrator.spec.sweep import Spec
+from orchestrator.spec.trials import TrialSpec
+
+
+class ReplicateSchedule:
+    """Gives the repeats that are due at each of three moments: with a lineage, after a trial, and after the search.
+
+    The methods are generators that look at the roster as they go. Add each repeat to it before taking the next, so
+    that `limits.trials` holds.
+    """
+
+    def __init__(self, spec: Spec, roster: Roster, factory: ConfigurationFactory) -> None:
+        self._replicates = spec.replicates
+        self._objectives = spec.settings.objective
+        self._scheduler_judges = spec.settings.scheduler.kind.judges
+        self._roster = roster
+        self._factory = factory
+        self._finalists_chosen = False
+
+    @property
+    def awaited_finalists(self) -> int:
+        """The number of best configurations that are yet to be chosen for repeats, once the search has ended."""
+        return 0 if self._finalists_chosen else self._replicates.top or 0
+
+    @property
+    def runs_to_pay_for(self) -> int:
+        """The number of whole runs that starting a configuration commits to. One that may be pruned commits to one."""
+        return 1 if self._scheduler_judges else self._replicates.certain_count
+
+    def due_with_lineage(self, members: Sequence[Candidate]) -> Iterator[TrialSpec]:
+        """Yield the repeats that join together with these trials of one lineage, so that they can share steps too.
+
+        Repeats are only certain this early if every configuration gets them, and nothing can prune one.
+        """
+        if self._replicates.repeats_only_the_best or self._scheduler_judges:
+            return
+        for member in members:
+            yield from self._missing_repeats(member.spec)
+
+    def due_after_trial(self, first: Candidate) -> Iterator[TrialSpec]:
+        """Yield the repeats of a configuration whose first trial has ended, unless that was pruned or cancelled."""
+        if self._replicates.repeats_only_the_best or first.record.state in ("pruned", "cancelled"):
+            return
+        yield from self._missing_repeats(first.spec)
+
+    def due_after_search(self) -> Iterator[TrialSpec]:
+        """Yield the repeats of the best completed configurations, for `seeds.top`. They are chosen only once."""
+        count = self.awaited_finalists
+        if not count:
+            return
+        self._finalists_chosen = True
+        first_records = [trials[0].record for trials in self._roster.groups.values()]
+        completed = [record for record in first_records if record.state == "completed"]
+        for finalist in rank(completed, self._objectives).order[:count]:
+            yield from self._missing_repeats(self._roster.trials[finalist.trial.id].spec)
+
+    def _missing_repeats(self, first: TrialSpec) -> Iterator[TrialSpec]:
+        """Yield a trial for each seed that the configuration lacks, as far as `limits.trials` allows."""
+        present_seeds = {trial.spec.seed for trial in self._roster.groups[first.group]}
+        for seed in self._replicates.missing_seeds(present_seeds):
+            if self._roster.is_at_limit():
+                return
+            repeat = self._factory.build(first.cell, first.point, seed)
+            if repeat:
+                yield repeat

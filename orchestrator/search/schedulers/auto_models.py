@@ -1,0 +1,101 @@
+"""Fits the models with which `auto` chooses points, and keeps their hyperparameters across restarts."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy
+
+from orchestrator.search.candidate import Candidate
+from orchestrator.search.models import gaussian_process as gp
+from orchestrator.search.models.columns import Array
+from orchestrator.search.models.proposals import propose_points
+from orchestrator.search.schedulers.costs import Costs
+from orchestrator.search.schedulers.final_score_model import FinalScoreModel
+from orchestrator.search.schedulers.leaderboard import Leaderboard
+from orchestrator.search.warm_start.surrogate import EncodedPoint, Surrogate, best_first
+from orchestrator.spec.space import Cell, Point
+
+REFIT_GROWTH = 1.2  # the hyperparameters are fitted again once the number of results has grown by this factor
+RANDOM_SHARE = 0.1  # of the screened trials are drawn at random
+RANDOM_POINTS_OFFERED = 20  # the first that is valid is taken
+TRUST_STUCK_LEADER_SHARE = 1 / 3  # of the screened trials are chosen as if a stuck leader had merely converged
+COST_LEADERS = 3  # a trial's cost is compared with the cheapest of so many of the best
+
+
+class AutoModels:
+    """The models of one scope's results. Any method that fits one may store new hyperparameters in a note.
+
+    Attributes:
+        points: The encoded point of each trial, in the order in which the trials joined.
+    """
+
+    def __init__(self, surrogate: Surrogate, save_note: Callable[[dict[str, Any]], None]) -> None:
+        self.surrogate = surrogate
+        self.points: dict[Candidate, EncodedPoint] = {}
+        self._save_note = save_note
+        self._hyperparameters: Array | None = None
+        self._results_at_fit = 0
+
+    def add(self, trial: Candidate, notes: list[dict[str, Any]]) -> None:
+        """Encode a trial's point, and restore the hyperparameters that its notes hold, if they fit the space."""
+        self.points[trial] = self.surrogate.encode(trial.spec.cell, [trial.spec.point])[0]
+        for note in notes:
+            if "model" in note and len(note["model"]) == self.surrogate.encoder.width + 1:
+                self._hyperparameters = numpy.array(note["model"])
+                self._results_at_fit = note["fitted"]
+
+    def _inputs(self, trials: Sequence[Candidate]) -> gp.Inputs:
+        return self.surrogate.inputs([self.points[trial] for trial in trials])
+
+    def _fit(self, board: Leaderboard, losses: Sequence[float]) -> gp.GaussianProcess:
+        """Return a model of the ranks of these losses, of which there is one for each of the board's scored trials."""
+        scores = gp.normal_scores(losses)
+        kept = gp.subsample(scores)
+        data = self._inputs([board.scored[index] for index in kept])
+        prior = self.surrogate.prior
+        if self._hyperparameters is None or len(losses) > REFIT_GROWTH * self._results_at_fit:
+            self._hyperparameters = gp.fit_hyperparameters(data, scores[kept], prior, self._hyperparameters)
+            self._results_at_fit = len(losses)
+            self._save_note({"model": self._hyperparameters.tolist(), "fitted": self._results_at_fit})
+        return gp.GaussianProcess(data, scores[kept], self._hyperparameters, prior)
+
+    def final_score_model(self, board: Leaderboard) -> FinalScoreModel:
+        """Return a model of how well each trial or point would end."""
+        return FinalScoreModel(board, self.points, self.surrogate, self._fit(board, board.early_losses()))
+
+    def trust_in_sources(self, board: Leaderboard) -> float:
+        """Return how far the results so far bear out the warm start, from 0 to 1. It is 0 without one."""
+        if not self.surrogate.sources:
+            return 0.0
+        return self.surrogate.trust(self._fit(board, board.losses()))
+
+    def untried_winners(self, cell: Cell, board: Leaderboard) -> list[Point]:
+        """Return the best points of the trusted sources that the cell has not tried."""
+        return self.surrogate.untried_winners(cell, self._fit(board, board.losses()), list(self.points.values()))
+
+    def untried_points(self, cell: Cell, board: Leaderboard, generator: random.Random) -> list[EncodedPoint]:
+        """Return new points of the cell to choose among."""
+        return self._untried_points(cell, self._fit(board, board.losses()), board, generator)
+
+    def _untried_points(
+        self, cell: Cell, model: gp.GaussianProcess, board: Leaderboard, generator: random.Random
+    ) -> list[EncodedPoint]:
+        losses = dict(zip(board.scored, board.losses(), strict=True))
+        ranked = sorted(self.points, key=lambda trial: losses.get(trial, math.inf))
+        return self.surrogate.untried_points(cell, model, [self.points[trial] for trial in ranked], generator)
+
+    def points_to_screen(self, cell: Cell, board: Leaderboard, costs: Costs, generator: random.Random) -> list[Point]:
+        """Return points for a new trial: by their expected improvement for their cost, or now and then at random."""
+        if generator.random() < RANDOM_SHARE:
+            return propose_points(cell, [], generator, RANDOM_POINTS_OFFERED)
+        trust_stuck_leader = generator.random() < TRUST_STUCK_LEADER_SHARE
+        model = self._fit(board, board.losses(trust_stuck_leader=trust_stuck_leader))
+        untried = self._untried_points(cell, model, board, generator)
+        if not untried:
+            return []
+        unreported = [trial for trial in self.points if trial.active and not trial.running_losses]
+        model.add_pending(self._inputs(unreported[-gp.MAX_MODELLED_TRIALS :]))
+        gains = model.expected_improvement(self.surrogate.inputs(untried))
+        return best_first(untried, costs.gain_per_cost(gains, [], untried, board.top(COST_LEADERS)))
