@@ -1,77 +1,191 @@
-"""How much of a good score each axis decides."""
+"""Estimates how much a good score depends on each axis."""
 
 import math
 import statistics
 import warnings
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from orchestrator.analysis.sweep_analysis import Analysis, params_of
-from orchestrator.core.values import exact_json, is_number
-from orchestrator.outcomes.stored_axes import distinct
+from orchestrator.analysis.sweep_analysis import Analysis, Cell, best_member, has_final_score, params_of
+from orchestrator.core.scoring.ranking import ScoredConfiguration
+from orchestrator.core.values import exact_json
+from orchestrator.outcomes.stored_axes import Dimension, distinct, fit_on_a_scale
 
-FEWEST = 8  # configurations with a score. With fewer, the shares are noise
-MOST = 2000  # past this an even sample gives the same shares
-GOOD, FEWEST_GOOD = 0.1, 4  # the share that counts as good, and its least size
-Scored = list[tuple[dict[str, Any], float]]  # params and a loss, best first
+if TYPE_CHECKING:
+    from optuna.distributions import BaseDistribution
+
+MIN_CONFIGURATIONS = 8  # with fewer scores than this, the shares are noise
+MAX_CONFIGURATIONS = 2000  # beyond this, an even sample gives the same shares
+MAX_CATEGORIES = 8  # more listed numbers than this are treated as a range
+MAX_REFERENCE_CELLS = 100  # a cell without a whole run borrows one from among so many of the best cells
+TOP_QUANTILE = 0.1  # the share of the configurations that PED-ANOVA counts as good
+MIN_TOP_COUNT = 4  # it counts at least so many as good
 
 
-def importance(analysis: Analysis, objective: int = 0) -> dict[str, float]:
-    """Shares that add up to one, largest first. Empty where the trials cannot say.
+class Observation(NamedTuple):
+    """One configuration's values, and the loss that it had or would have had at the end of a whole run."""
 
-    A grid axis weighs what its other values lose, each at its own best settings, which is the lead that the verdict
-    gives. The searched axes together weigh what a trial loses against the best of its cell. Both are medians.
+    params: dict[str, Any]
+    loss: float
+    cell_index: int
+
+
+def importance(analysis: Analysis, objective_index: int = 0) -> dict[str, float]:
+    """Return each axis's share of the importance, the largest first, or nothing if the trials cannot tell.
+
+    A grid axis's importance is how much worse its other values score, when each is tuned. The searched axes together
+    count for how much worse a configuration scores than the best of its cell. Both are medians.
     """
-    losses = [(group, loss) for group, loss in analysis.final_losses(objective) if not group.members[0].was_mutated]
-    scored = [(params_of(group), loss) for group, loss in losses]
-    keys = [key for key in analysis.keys if len(_bests(scored, key)) > 1]
-    if len(scored) < FEWEST or len(keys) < 2:
+    observations = _final_losses(analysis, objective_index)
+    best_losses = {key: _best_loss_of_each_value(observations, key) for key in analysis.varied_keys}
+    keys = [key for key, losses in best_losses.items() if len(losses) > 1]
+    if len(observations) < MIN_CONFIGURATIONS or len(keys) < 2:
         return {}
-    searched = [key for key in keys if not all(axis.compared for axis in analysis.axes(key))]
-    costs = {key: _typical_gap(_bests(scored, key)) for key in keys if key not in searched}
-    if searched:
-        cell_of = {id(group): id(cell) for cell in analysis.cells for group in cell.configurations}
-        bests = {cell_of[id(group)]: loss for group, loss in reversed(losses)}
-        gaps = sorted(((params_of(x), loss - bests[cell_of[id(x)]]) for x, loss in losses), key=lambda item: item[1])
-        untuned = statistics.median([gap for _, gap in gaps if gap > 0] or [0])
-        shares = _ped_anova(analysis, gaps, searched) if searched[1:] and untuned else dict.fromkeys(searched, 1.0)
-        costs |= {key: untuned * share for key, share in shares.items()}
-    total = sum(costs.values())
-    return {key: costs[key] / total for key in sorted(costs, key=lambda key: -costs[key])} if total > 0 else {}
+
+    weights: dict[str, float] = {}
+    searched_keys = []
+    for key in keys:
+        if all(axis.makes_cells for axis in analysis.axes(key)):
+            least_loss = min(best_losses[key])
+            weights[key] = _median_gap(loss - least_loss for loss in best_losses[key])
+        else:
+            searched_keys.append(key)
+    if searched_keys:
+        weights |= _weights_of_searched_axes(analysis, observations, searched_keys)
+
+    total = sum(weights.values())
+    if total > 0:
+        return {key: weights[key] / total for key in sorted(weights, key=lambda key: -weights[key])}
+    return {}
 
 
-def _bests(scored: Scored, key: str) -> list[float]:
-    """The best loss with each of its values."""
-    return sorted({exact_json(params[key]): loss for params, loss in reversed(scored) if key in params}.values())
+def _final_losses(analysis: Analysis, objective_index: int) -> list[Observation]:
+    """Return an observation for each configuration whose final loss is known or can be estimated, the best first.
+
+    Those whose values PBT changed are left out, since their params did not give their score.
+    """
+    observations = []
+    references = _reference_runs(analysis.cells)
+    for cell_index, cell in enumerate(analysis.cells):
+        for configuration in cell.configurations:
+            if best_member(configuration).was_mutated:
+                continue
+            loss = _final_loss(analysis, configuration, references[cell_index], objective_index)
+            if loss is not None:
+                observations.append(Observation(params=params_of(configuration), loss=loss, cell_index=cell_index))
+    return sorted(observations, key=lambda observation: observation.loss)
 
 
-def _typical_gap(losses: list[float]) -> float:
-    return statistics.median([loss - losses[0] for loss in losses if loss > losses[0]] or [0])
+def _reference_runs(cells: list[Cell]) -> list[ScoredConfiguration | None]:
+    """Return each cell's best whole run. A cell without one gets that of the cell which shares most of its values."""
+    own_runs = [next(filter(has_final_score, cell.configurations), None) for cell in cells]
+    lenders = [index for index, run in enumerate(own_runs) if run][:MAX_REFERENCE_CELLS]
+    references = []
+    for cell, own_run in zip(cells, own_runs, strict=True):
+        if own_run or not lenders:
+            references.append(own_run)
+            continue
+        similarities = [_count_shared_values(cell, cells[index]) for index in lenders]
+        most_similar = lenders[similarities.index(max(similarities))]
+        references.append(own_runs[most_similar])
+    return references
 
 
-def _ped_anova(analysis: Analysis, scored: Scored, keys: list[str]) -> dict[str, float]:
-    scored = scored[:: math.ceil(len(scored) / MOST)]
-    seen = {key: distinct([params[key] for params, _ in scored if key in params]) for key in keys}
-    seen = {key: values for key, values in seen.items() if len(values) > 1}
+def _count_shared_values(cell: Cell, other: Cell) -> int:
+    return sum(other.fixed.get(key) == value for key, value in cell.fixed.items())
+
+
+def _final_loss(
+    analysis: Analysis, configuration: ScoredConfiguration, reference: ScoredConfiguration | None, objective_index: int
+) -> float | None:
+    """Return a configuration's loss at the end of a whole run, or None if that cannot be estimated.
+
+    One that stopped early gets the reference's final loss, plus its gap to the reference where it stopped.
+    It is never put ahead of the reference.
+    """
+    mean = configuration.mean
+    if not mean:
+        return None
+    if has_final_score(configuration):
+        return mean[objective_index]
+    if not reference or not reference.mean:
+        return None
+    progress = best_member(configuration).trial.progress
+    reference_loss_then = analysis.loss_at(best_member(reference).trial, progress, objective_index)
+    if reference_loss_then is None:
+        return None
+    gap = mean[objective_index] - reference_loss_then
+    return reference.mean[objective_index] + max(gap, 0)
+
+
+def _best_loss_of_each_value(observations: list[Observation], key: str) -> list[float]:
+    """Return the least loss that each value of one axis has had. The observations must be ordered best first."""
+    loss_by_value: dict[str, float] = {}
+    for observation in observations:
+        if key in observation.params:
+            loss_by_value.setdefault(exact_json(observation.params[key]), observation.loss)
+    return list(loss_by_value.values())
+
+
+def _median_gap(gaps: Iterable[float]) -> float:
+    """Return the median of the gaps above zero, or zero if there is none."""
+    positive_gaps = [gap for gap in gaps if gap > 0]
+    return statistics.median(positive_gaps) if positive_gaps else 0
+
+
+def _weights_of_searched_axes(analysis: Analysis, observations: list[Observation], keys: list[str]) -> dict[str, float]:
+    """Divide the median gap between a configuration and the best of its cell among the searched axes."""
+    best_loss_by_cell: dict[int, float] = {}
+    gaps = []
+    for observation in observations:
+        cell_best = best_loss_by_cell.setdefault(observation.cell_index, observation.loss)
+        gaps.append(observation._replace(loss=observation.loss - cell_best))
+    gaps.sort(key=lambda gap: gap.loss)
+    median_gap = _median_gap(gap.loss for gap in gaps)
+    if len(keys) == 1 or not median_gap:
+        return dict.fromkeys(keys, median_gap)
+    return {key: median_gap * share for key, share in _ped_anova(analysis, gaps, keys).items()}
+
+
+def _ped_anova(analysis: Analysis, observations: list[Observation], keys: list[str]) -> dict[str, float]:
+    """Return each axis's share of the importance by Optuna's PED-ANOVA. The observations are ordered best first."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    kinds: dict[str, Any] = {}
-    for key, values in seen.items():
-        axes = analysis.axes(key)
-        ranged = len(values) > FEWEST or not all(axis.listed for axis in axes)
-        if ranged and all(is_number(value) and abs(value) < 1e300 for value in values):
-            log = min(values) > 0 and any(axis.log for axis in axes)
-            kinds[key] = optuna.distributions.FloatDistribution(min(values), max(values), log=log)
-        else:
-            kinds[key] = optuna.distributions.CategoricalDistribution([exact_json(value) for value in values])
+    stride = math.ceil(len(observations) / MAX_CONFIGURATIONS)
+    sample = observations[::stride]
+    distributions: dict[str, BaseDistribution] = {}
+    for key in keys:
+        values = distinct(observation.params[key] for observation in sample if key in observation.params)
+        if len(values) > 1:
+            distributions[key] = _distribution(analysis.axes(key), values)
+
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
-    for params, loss in scored:
-        own = {key: kind for key, kind in kinds.items() if key in params}
-        point = {key: exact_json(params[key]) if hasattr(kind, "choices") else params[key] for key, kind in own.items()}
-        study.add_trial(optuna.trial.create_trial(params=point, distributions=own, value=loss))
+    for observation in sample:
+        active = {key: distribution for key, distribution in distributions.items() if key in observation.params}
+        point = {}
+        for key, distribution in active.items():
+            value = observation.params[key]
+            is_categorical = isinstance(distribution, optuna.distributions.CategoricalDistribution)
+            point[key] = exact_json(value) if is_categorical else value
+        study.add_trial(optuna.trial.create_trial(params=point, distributions=active, value=observation.loss))
+
     with warnings.catch_warnings(action="ignore"):
-        good = max(GOOD, FEWEST_GOOD / len(scored))
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=good)
-        shares = evaluator.evaluate(study, params=list(kinds))
-    total = sum(shares.values())
-    return {key: float(share / total) for key, share in shares.items()} if total > 0 else {}
+        quantile = max(TOP_QUANTILE, MIN_TOP_COUNT / len(sample))
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=quantile)
+        importances = evaluator.evaluate(study, params=list(distributions))
+    total = sum(importances.values())
+    if total > 0:
+        return {key: float(value / total) for key, value in importances.items()}
+    return {}
+
+
+def _distribution(axes: list[Dimension], values: list[Any]) -> "BaseDistribution":
+    """Return the Optuna distribution that covers the values seen for one key: a range, or categories of JSON text."""
+    from optuna.distributions import CategoricalDistribution, FloatDistribution
+
+    is_range = len(values) > MAX_CATEGORIES or not all(axis.is_listed for axis in axes)
+    if is_range and fit_on_a_scale(values):
+        is_log_scale = min(values) > 0 and any(axis.is_log_scale for axis in axes)
+        return FloatDistribution(min(values), max(values), log=is_log_scale)
+    return CategoricalDistribution([exact_json(value) for value in values])

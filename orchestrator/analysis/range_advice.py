@@ -1,4 +1,4 @@
-"""Finds a winner at the edge of its range, and writes the override that widens it."""
+"""Finds the axes on which the winner lies at the edge of the range, and writes the overrides that widen them."""
 
 import copy
 import json
@@ -7,179 +7,224 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from orchestrator.analysis.sweep_analysis import Analysis, losses_of, params_of
-from orchestrator.core.values import is_number, is_within, nest
+from orchestrator.analysis.size_axes import is_size_axis
+from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of, params_of
+from orchestrator.core.values import is_number, nest
 from orchestrator.outcomes.stored_axes import Dimension
-from orchestrator.recipes import registry
 from orchestrator.spec.axes import stepped
 from orchestrator.spec.methods import Search
 
-NEAR = 0.1  # the share of a range, at either end, that counts as its edge
-FEWEST = 3  # of two listed values, the winner is always at an edge
-# In the name of a param of the user's, these say that it is a size or a length.
-SIZE_WORDS = {"epoch", "epochs", "steps", "timesteps", "iter", "iters", "iterations", "rounds", "duration", "budget"}
-SIZE_WORDS |= {"episodes", "tokens", "samples", "depth", "layer", "layers", "blocks", "width", "hidden", "units"}
-SIZE_WORDS |= {"size", "dim", "dims", "embd", "channels", "filters", "neurons", "estimators", "trees", "rank", "params"}
-SIZE_WORDS |= {"nlayers", "nhid", "emsize", "dmodel", "nepochs", "niter", "length", "len", "resolution"}
-SIZE_WORDS |= {"embed", "embedding", "ff", "ffn", "heads", "head", "experts", "leaves", "round", "time", "maxstep"}
-OTHER_WORDS = {
-    "stepsize",
-    "batch",
-    "minibatch",
-    "bs",
-    "warmup",
-    "decay",
-    "lr",
-    "dropout",
-    "kernel",
-    "accumulation",
-    "min",
-}
+Side = Literal["lower", "upper"]
+
+EDGE_SHARE = 0.1  # the share of a range, at either end, that counts as its edge
+MIN_VALUES = 3  # among two values, the winner is always at an edge
+MAX_LOG_WIDENING = 10  # a range on a log scale grows by its own ratio, but by no more than this
+MIN_EXTRA_TRIALS = 3
+NEAR_ONE = 0.9  # values between this and 1, such as momenta, are not taken for a geometric series
+PLAIN_YAML_KEY = re.compile(r"[A-Za-z][\w.]*")
+
+buys_compute = is_size_axis  # SHIM
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Edge:
+    """An axis whose best value lies at one end, with the wider axis to try next."""
+
     axis: Dimension
-    value: float
-    upper: bool
-    wider: list[float]
-    overrides: list[str]
+    value: float  # the winner's
+    side: Side
+    wider: list[float]  # the longer list of values, or the two ends of the wider range
+    overrides: list[str]  # each as KEY=VALUE
+
+    @property
+    def is_upper(self) -> bool:
+        """Whether the winner lies at the upper end."""
+        return self.side == "upper"
 
     @property
     def arguments(self) -> str:
+        """The overrides, quoted for a shell."""
         return shlex.join(self.overrides)
 
     @property
     def crosses_zero(self) -> bool:
+        """Whether the wider axis has negative values, and the present one has none."""
         return min(self.wider) < 0 <= min(self.axis.values)
 
 
 def edges(analysis: Analysis) -> Iterator[Edge]:
-    results = analysis.results
-    if results.best is None or len(results.objectives) > 1 or len(analysis.configurations) < FEWEST:
+    """Yield an Edge for each axis that could give a better score if it were widened."""
+    outcome = analysis.outcome
+    if outcome.best is None or len(outcome.objectives) > 1 or len(analysis.configurations) < MIN_VALUES:
         return
-    if (leader := analysis.configurations[0]).members[0].was_mutated:  # its params are not what won
+    if best_member(analysis.leader).was_mutated:  # its params are not the values that won
         return
-    tied = [params_of(group) for group in analysis.configurations if losses_of(group) == losses_of(leader)]
-    # Overrides replace a whole axis of variants, so a later one has to repeat what an earlier one widened.
-    space = copy.deepcopy(results.spec.get("space", {}))
+    best_losses = losses_of(analysis.leader)
+    tied_params = [params_of(entry) for entry in analysis.configurations if losses_of(entry) == best_losses]
+    # An override replaces a whole axis of variants, so a later one has to repeat what an earlier one widened.
+    space = copy.deepcopy(outcome.spec.get("space", {}))
     for axis in analysis.dimensions:
-        if not (axis.numeric and axis.applies(tied[0])) or axis.key == "seed" or "normal" in axis.form:
+        side = _winning_side(axis, tied_params)
+        if side is None:
             continue
-        sides = {_side(axis, params[axis.key]) for params in tied if axis.applies(params)}
-        if len(sides) > 1 or (upper := sides.pop()) is None:  # as good a score away from the edge says it is flat
+        if side == "upper" and is_size_axis(analysis, axis):  # more is better as a rule, so this is no finding
             continue
-        if upper and buys_compute(analysis, axis):
+        wider = _wider_list(axis, side) if axis.is_listed else _wider_range(axis, side)
+        if not wider:
             continue
-        wider = _wider_list(axis, upper) if axis.listed else _wider_range(axis, upper)
-        if not wider or not _allowed(results.spec["recipe"], axis.key, max(wider) if upper else min(wider)):
+        new_end = max(wider) if side == "upper" else min(wider)
+        if not _is_valid_value(outcome.recipe.config_class, axis.key, new_end):
             continue
-        overrides = [_override(space, axis, wider)]
-        trials = results.spec.get("search", {}).get("trials", Search().trials)
-        if not axis.compared and isinstance(trials, int):  # the trials so far count, so it would run nothing
-            overrides.append(f"search.trials={trials + max(trials // 2, 3)}")
-        yield Edge(axis, tied[0][axis.key], upper, wider, overrides)
+        overrides = [_widen(space, axis, wider)]
+        if not axis.makes_cells:
+            overrides += _more_trials(outcome.spec)
+        yield Edge(axis=axis, value=tied_params[0][axis.key], side=side, wider=wider, overrides=overrides)
 
 
-def buys_compute(analysis: Analysis, axis: Dimension) -> bool:
-    """More of such an axis is better as a rule, so a winner at its top is no finding."""
-    if not is_within(axis.key, "params"):
-        return is_within(axis.key, (*registry.load_stored(analysis.results.spec["recipe"]).keys.sizes, "resources"))
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", axis.key.rpartition(".")[2]).lower()
-    words = {*re.findall(r"[a-z]+", name), name.replace("_", "")}
-    if words & SIZE_WORDS and not words & OTHER_WORDS:
-        return True
-    # Whatever it is called, it is a length if it alone says how far a whole run goes.
-    whole = [x for x in analysis.results.records if x.state == "completed" and x.reports and axis.applies(x.params)]
-    pairs = sorted({(x.params[axis.key], x.reports[-1].step) for x in whole if is_number(x.params[axis.key])})
-    return len(pairs) >= FEWEST and all(math.isclose(a * y, b * x) and y > x for (a, x), (b, y) in pairwise(pairs))
+def _winning_side(axis: Dimension, tied_params: list[dict[str, Any]]) -> Side | None:
+    """Return the end of the axis at which the winner and all configurations with its score lie, if there is one.
+
+    As good a score away from the edge says that the score is flat along this axis.
+    """
+    has_edges = axis.is_numeric and axis.key != "seed" and "normal" not in axis.form
+    if not has_edges or not axis.applies(tied_params[0]):
+        return None
+    sides = {_side_of(axis, params[axis.key]) for params in tied_params if axis.applies(params)}
+    return sides.pop() if len(sides) == 1 else None
 
 
-def _side(axis: Dimension, value: Any) -> bool | None:
-    """True at the upper edge, False at the lower, and None between them."""
-    low, high = min(axis.values), max(axis.values)
+def _side_of(axis: Dimension, value: Any) -> Side | None:
+    """Return the end of the axis at which a value lies, or None if it lies between them or outside them."""
+    low = min(axis.values)
+    high = max(axis.values)
     if not is_number(value) or not low <= value <= high or low == high:
         return None
-    if axis.listed:
-        return value == high if len(set(axis.values)) >= FEWEST and value in (low, high) else None
-    scale = math.log if axis.log else float
+    if axis.is_listed:
+        if len(set(axis.values)) < MIN_VALUES or value not in (low, high):
+            return None
+        return "upper" if value == high else "lower"
+    scale = math.log if axis.is_log_scale else float
     position = (scale(value) - scale(low)) / (scale(high) - scale(low))
-    if position >= 1 - NEAR or (axis.step and value + axis.step > high):
-        return True
-    return False if position <= NEAR else None
+    is_last_step = bool(axis.step) and value + axis.step > high
+    if position >= 1 - EDGE_SHARE or is_last_step:
+        return "upper"
+    return "lower" if position <= EDGE_SHARE else None
 
 
-def _tidy(number: float) -> float:
+def _wider_list(axis: Dimension, side: Side) -> list[float]:
+    """Return the axis's values with one more at this end, spaced as the last ones are, or nothing if none fits."""
+    end, second, third = sorted(set(axis.values), reverse=side == "upper")[:3]
+    is_evenly_spaced = math.isclose(end - second, second - third)
+    approaches_one = NEAR_ONE <= second < end < 1
+    is_geometric = not is_evenly_spaced and min(end, second) > 0 and not approaches_one
+    new_value = end * end / second if is_geometric else 2 * end - second
+    new_value = _keep_in_natural_bounds(end, new_value)
+    if all(isinstance(value, int) for value in axis.values):
+        new_value = round(new_value)
+    else:
+        new_value = _round_to_six_digits(new_value)
+    if new_value in axis.values or new_value <= 0 <= end:
+        return []
+    return sorted([*axis.values, new_value])
+
+
+def _wider_range(axis: Dimension, side: Side) -> list[float]:
+    """Return the ends of a range that reaches further on this side, or nothing if it cannot.
+
+    It grows up to tenfold on a log scale, and otherwise by its own width. Its steps keep their places, so that the
+    stored trials still count.
+    """
+    low, high = axis.values
+    end = high if side == "upper" else low
+    direction = 1 if side == "upper" else -1
+    if axis.is_log_scale:
+        new_end = end * min(high / low, MAX_LOG_WIDENING) ** direction
+    else:
+        new_end = end + direction * (high - low)
+    new_end = _keep_in_natural_bounds(end, new_end)
+
+    step = axis.step
+    if not step and "int" in axis.form:
+        step = 1
+    if step:
+        new_end = stepped(low, step, round((new_end - low) / step))
+        if new_end <= 0 <= end:
+            return []
+    else:
+        new_end = _round_to_six_digits(new_end)
+    if (new_end - end) * direction <= 0:
+        return []
+    return [low, new_end] if side == "upper" else [new_end, high]
+
+
+def _keep_in_natural_bounds(end: float, new_end: float) -> float:
+    """Return the new end, moved so that a positive value stays positive and a fraction stays below one.
+
+    Rates and probabilities must do so. The end then goes half of the way to the bound.
+    """
+    if new_end <= 0 < end:
+        return end / 2
+    if 0 < end < 1 <= new_end:
+        return (end + 1) / 2
+    return new_end
+
+
+def _round_to_six_digits(number: float) -> float:
     return float(f"{number:.6g}")
 
 
-def _bounded(end: float, beyond: float) -> float:
-    """A positive value stays positive and a fraction stays below one, as rates and probabilities must."""
-    if end > 0 >= beyond:
-        return end / 2
-    return (end + 1) / 2 if 0 < end < 1 <= beyond else beyond
-
-
-def _wider_list(axis: Dimension, upper: bool) -> list[float]:
-    """One more value, spaced as the last ones are."""
-    end, near, far = sorted(set(axis.values), reverse=upper)[:3]
-    even = math.isclose(end - near, near - far)
-    geometric = not even and min(end, near) > 0 and not 0.9 <= near < end < 1
-    beyond = _bounded(end, end * end / near if geometric else 2 * end - near)
-    beyond = round(beyond) if all(isinstance(value, int) for value in axis.values) else _tidy(beyond)
-    if beyond in axis.values or beyond <= 0 <= end:
-        return []
-    return sorted([*axis.values, beyond])
-
-
-def _wider_range(axis: Dimension, upper: bool) -> list[float]:
-    """Tenfold on a log scale, and else by its own width. Steps keep their places, so stored trials still count."""
-    low, high = axis.values
-    end, sign = (high, 1) if upper else (low, -1)
-    beyond = _bounded(end, end * min(high / low, 10) ** sign if axis.log else end + sign * (high - low))
-    if step := axis.step or int("int" in axis.form):
-        beyond = stepped(low, step, round((beyond - low) / step))
-        if beyond <= 0 <= end:
-            return []
-    else:
-        beyond = _tidy(beyond)
-    if (beyond - end) * sign <= 0:
-        return []
-    return [low, beyond] if upper else [beyond, high]
-
-
-def _allowed(recipe: str, key: str, value: float) -> bool:
-    """Whether the key's own rules take the value."""
+def _is_valid_value(config_class: type[BaseModel], key: str, value: float) -> bool:
+    """Tell whether the recipe's own rules for one key accept a value. Faults in other keys do not matter."""
     try:
-        registry.load_stored(recipe).config_class.model_validate(nest({key: value}))
+        config_class.model_validate(nest({key: value}))
     except ValidationError as error:
-        faults = [fault for fault in error.errors() if fault["type"] != "extra_forbidden"]
-        return not any(".".join(map(str, fault["loc"])) == key for fault in faults)
+        for fault in error.errors():
+            fault_key = ".".join(str(part) for part in fault["loc"])
+            if fault_key == key and fault["type"] != "extra_forbidden":
+                return False
     return True
 
 
-def _override(space: dict[str, Any], axis: Dimension, wider: list[float]) -> str:
-    inner = space
-    for label, name in axis.path:
-        inner = (inner[label].get("grid") or inner[label]["choice"])[name]
+def _more_trials(spec: dict[str, Any]) -> list[str]:
+    """Return the override that adds half as many trials again, or nothing if `search.trials` is no number.
+
+    The trials so far still count in a wider search, so without more it would run nothing.
+    """
+    trials = spec.get("search", {}).get("trials", Search().trials)
+    if not isinstance(trials, int):
+        return []
+    return [f"search.trials={trials + max(trials // 2, MIN_EXTRA_TRIALS)}"]
+
+
+def _widen(space: dict[str, Any], axis: Dimension, wider: list[float]) -> str:
+    """Put the wider axis into the space, and return the override that sets the top-level axis which holds it."""
+    section = space
+    for parent in axis.parents:
+        parent_axis = section[parent.axis_key]
+        variants = parent_axis.get("grid") or parent_axis["choice"]
+        section = variants[parent.name]
     if axis.form == "grid":
-        inner[axis.key] = wider
+        section[axis.key] = wider
+    elif axis.step:
+        section[axis.key] = {axis.form: wider, "step": axis.step}
     else:
-        inner[axis.key] = {axis.form: wider} | ({"step": axis.step} if axis.step else {})
-    top = axis.path[0][0] if axis.path else axis.key
-    return f"space.{top}={_flow(space[top])}"
+        section[axis.key] = {axis.form: wider}
+    top_key = axis.parents[0].axis_key if axis.parents else axis.key
+    return f"space.{top_key}={_flow_yaml(space[top_key])}"
 
 
-def _flow(value: Any) -> str:
-    """One line of YAML."""
+def _flow_yaml(value: object) -> str:
+    """Return a value as one line of YAML."""
     if isinstance(value, dict):
-        names = [name if re.fullmatch(r"[A-Za-z][\w.]*", name) else json.dumps(name) for name in value]
-        return "{" + ", ".join(f"{name}: {_flow(x)}" for name, x in zip(names, value.values(), strict=True)) + "}"
+        entries = []
+        for key, item in value.items():
+            key_text = key if PLAIN_YAML_KEY.fullmatch(key) else json.dumps(key)
+            entries.append(f"{key_text}: {_flow_yaml(item)}")
+        return "{" + ", ".join(entries) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_flow, value)) + "]"
+        return "[" + ", ".join(_flow_yaml(item) for item in value) + "]"
     return json.dumps(value, ensure_ascii=False)

@@ -1,230 +1,189 @@
-"""What a ranking says: which cell leads, whether the lead is real, what failed, and what it all cost."""
+"""Groups a ranking by configuration and by grid cell, and measures how far the leader is ahead of the others."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from orchestrator.analysis import intervals
-from orchestrator.core.error_text import error_signature, error_summary
+from orchestrator.analysis.intervals import Interval
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Losses
 from orchestrator.core.scoring.ranking import ScoredConfiguration, score_configuration
-from orchestrator.core.scoring.standing import used_its_budget
+from orchestrator.core.scoring.standing import ScoredTrial, used_its_budget
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import exact_json
 from orchestrator.outcomes.stored_axes import Dimension, dimensions, distinct
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.search.schedulers.base import SLACK
 
-if TYPE_CHECKING:
-    from orchestrator.analysis.scaling.fit import Fit
-    from orchestrator.analysis.transfer import Crossing
-    from orchestrator.outcomes.sweep_outcome import SweepOutcome
 
-STAND_INS = 100  # the best cells, among which one is sought for a cell without a whole run
+def best_member(configuration: ScoredConfiguration) -> ScoredTrial:
+    """Return the best of a configuration's replicates, which stands for it in tables and figures."""
+    return configuration.members[0]
 
 
-def params_of(group: ScoredConfiguration) -> dict[str, Any]:
-    return group.members[0].trial.params
+def params_of(configuration: ScoredConfiguration) -> dict[str, Any]:
+    """Return a configuration's value for each axis."""
+    return configuration.members[0].trial.params
 
 
-def losses_of(group: ScoredConfiguration) -> Losses | None:
-    """The mean over its seeds, or else what a trial reached before it failed."""
-    return group.mean or group.members[0].losses
+def losses_of(configuration: ScoredConfiguration) -> Losses | None:
+    """Return a configuration's mean losses over its replicates, or else what its best trial had before it failed."""
+    return configuration.mean or best_member(configuration).losses
+
+
+def first_losses(configuration: ScoredConfiguration) -> list[float]:
+    """Return the loss on the first objective of each replicate that counts."""
+    return [sample[0] for sample in configuration.samples]
 
 
 def stopped_early(trial: TrialRecord) -> bool:
+    """Tell whether a trial has neither completed nor used all the time that it was given."""
     return trial.state != "completed" and not used_its_budget(trial)
+
+
+def has_final_score(configuration: ScoredConfiguration) -> bool:
+    """Tell whether a configuration has a score that counts, and its best trial ran to the end."""
+    return bool(configuration.samples) and not stopped_early(best_member(configuration).trial)
 
 
 @dataclass
 class Cell:
-    fixed: dict[str, Any]
-    configurations: list[ScoredConfiguration] = field(default_factory=list)  # best first
+    """One combination of the grid's values, with all the configurations that were tried in it."""
+
+    fixed: dict[str, Any]  # the grid's values
+    configurations: list[ScoredConfiguration] = field(default_factory=list)  # the best first
 
     @property
     def best(self) -> ScoredConfiguration:
+        """The cell's best configuration."""
         return self.configurations[0]
 
     @property
     def tuned(self) -> dict[str, Any]:
+        """The best configuration's values, without those that the grid fixes."""
         return {key: value for key, value in params_of(self.best).items() if key not in self.fixed}
 
 
-@dataclass
-class Failure:
-    state: str
-    message: str  # of the first trial
-    trials: list[TrialRecord]
-    common: dict[str, Any]  # values that all of these have, and no completed trial has
+class GapAtStop(NamedTuple):
+    """How far a trial was behind the leader when it stopped early."""
 
-
-@dataclass
-class Compute:
-    trial_seconds: float
-    worker_seconds: dict[str, float]  # by device
-    wall_seconds: float
-    busy_share: float | None
+    gap: float  # in the first objective's loss, so it is negative if the trial was ahead
+    step: int
 
 
 class Analysis:
-    def __init__(self, results: "SweepOutcome") -> None:
-        self.results = results
+    """The configurations and cells of one sweep, and their distance from its leader."""
+
+    def __init__(self, outcome: SweepOutcome) -> None:
+        self.outcome = outcome
+        self.results = outcome  # SHIM
+        self.dimensions = list(dimensions(outcome.spec.get("space", {})))
         self._curves: dict[str, LearningCurve] = {}
-        self.dimensions = list(dimensions(results.spec.get("space", {})))
 
     @cached_property
     def configurations(self) -> list[ScoredConfiguration]:
-        """Best first. Without seeds, each trial is a group of one."""
-        ranked = self.results.ranking
-        return ranked.groups or [score_configuration([item], 1) for item in ranked.order]
+        """All configurations, the best first. Without replicates, each trial is a configuration of its own."""
+        ranking = self.outcome.ranking
+        return ranking.groups or [score_configuration([scored], replicate_count=1) for scored in ranking.order]
+
+    @property
+    def leader(self) -> ScoredConfiguration:
+        """The first configuration in the ranking. The sweep must have a trial."""
+        return self.configurations[0]
 
     @cached_property
-    def keys(self) -> list[str]:
-        """The axes that the trials differ in, in the spec's order."""
-        records = self.results.records
-        known = dict.fromkeys([*(x.key for x in self.dimensions), *(key for x in records for key in x.params)])
-        return [key for key in known if len(distinct([x.params.get(key) for x in records])) > 1]
+    def varied_keys(self) -> list[str]:
+        """The keys of the axes on which the trials differ, in the spec's order."""
+        records = self.outcome.records
+        keys = [axis.key for axis in self.dimensions]
+        keys += [key for record in records for key in record.params]
+        return [key for key in dict.fromkeys(keys) if len(distinct(record.params.get(key) for record in records)) > 1]
 
     def axes(self, key: str) -> list[Dimension]:
+        """Return the axes of one key. There are several if several variants set it."""
         return [axis for axis in self.dimensions if axis.key == key]
 
     @cached_property
-    def searched(self) -> bool:
-        return any(axis.varies and not axis.compared for axis in self.dimensions)
+    def has_search(self) -> bool:
+        """Whether some axis is searched, so that a cell holds several configurations."""
+        return any(axis.varies and not axis.makes_cells for axis in self.dimensions)
 
     @cached_property
     def cells(self) -> list[Cell]:
-        """Best first, each at its own best settings."""
-        grid = [axis for axis in self.dimensions if axis.compared and axis.varies]
-        found: dict[str, Cell] = {}
-        for group in self.configurations:
-            params = params_of(group)
-            fixed = {axis.key: params[axis.key] for axis in grid if axis.applies(params)}
-            found.setdefault(exact_json(fixed), Cell(fixed)).configurations.append(group)
-        return list(found.values())
+        """The cells of the grid, ordered by their best configurations."""
+        grid_axes = [axis for axis in self.dimensions if axis.makes_cells and axis.varies]
+        cell_by_values: dict[str, Cell] = {}
+        for configuration in self.configurations:
+            params = params_of(configuration)
+            fixed = {axis.key: params[axis.key] for axis in grid_axes if axis.applies(params)}
+            cell = cell_by_values.setdefault(exact_json(fixed), Cell(fixed=fixed))
+            cell.configurations.append(configuration)
+        return list(cell_by_values.values())
 
-    @cached_property
-    def fit(self) -> "Fit | None":
-        """The scaling laws, where the grid is a ladder."""
-        from orchestrator.analysis.scaling import from_sweep
+    @property
+    def pareto_front(self) -> list[ScoredConfiguration]:
+        """The configurations on the Pareto front, in the ranking's order."""
+        front_ids = set(self.outcome.pareto)
+        return [entry for entry in self.configurations if best_member(entry).trial.id in front_ids]
 
-        return from_sweep.unasked(self)
+    def loss_at(self, trial: TrialRecord, progress: float, objective_index: int = 0) -> float | None:
+        """Return the loss that a trial would be ranked by, had it stopped at its first report from this progress on.
 
-    @cached_property
-    def crossings(self) -> list["Crossing"]:
-        """Where the grid crosses a size with a setting."""
-        from orchestrator.analysis import transfer
-
-        return transfer.crossings(self)
-
-    def loss_at(self, trial: TrialRecord, progress: float, objective: int = 0) -> float | None:
-        """What it would have been ranked by, had it stopped at its first report from there on."""
-        objectives = self.results.objectives
-        if trial.id not in self._curves:
-            self._curves[trial.id] = LearningCurve.of(trial, objectives)
-        curve = self._curves[trial.id]
-        reached = next((point for point in curve.points if point.report.progress >= progress * SLACK), None)
-        return curve.best_so_far[reached.position].losses[objective] if reached else None
-
-    def gap_at_stop(self, group: ScoredConfiguration) -> tuple[float, int] | None:
-        """For one that stopped early: how far it was behind the leader there, and the step."""
-        item, leader = group.members[0], self.configurations[0].members[0]
-        if not item.losses or not stopped_early(item.trial) or group.samples[1:]:
-            return None
-        last = item.trial.reports[-1]
-        then = self.loss_at(leader.trial, last.progress)
-        return None if then is None else (item.losses[0] - then, last.step)
-
-    def final_losses(self, objective: int) -> list[tuple[ScoredConfiguration, float]]:
-        """Losses that can be set side by side.
-
-        One that stopped early is given the final loss of the best whole run in its cell, plus its gap to that run
-        where it stopped. It is never put ahead of that run. Without one, the most alike cell's stands in.
+        The result is None if the trial never came so far.
         """
-        whole = {id(x) for x in self.configurations if x.mean and not stopped_early(x.members[0].trial)}
-        models = [next((x for x in cell.configurations if id(x) in whole), None) for cell in self.cells]
-        others = [(cell.fixed, x) for cell, x in zip(self.cells, models, strict=True) if x][:STAND_INS]
-        found = []
-        for cell, model in zip(self.cells, models, strict=True):
-            if not model and others:
-                alike = [sum(fixed.get(key) == x for key, x in cell.fixed.items()) for fixed, _ in others]
-                model = others[alike.index(max(alike))][1]
-            for group in cell.configurations:
-                if group.mean and id(group) in whole:
-                    found.append((group, group.mean[objective]))
-                elif group.mean and model and model.mean:
-                    stop = group.members[0].trial.progress
-                    if (then := self.loss_at(model.members[0].trial, stop, objective)) is not None:
-                        found.append((group, model.mean[objective] + max(group.mean[objective] - then, 0)))
-        return sorted(found, key=lambda item: item[1])
+        if trial.id not in self._curves:
+            self._curves[trial.id] = LearningCurve.of(trial, self.outcome.objectives)
+        curve = self._curves[trial.id]
+        for point in curve.points:
+            if point.report.progress >= progress * SLACK:
+                return curve.best_so_far[point.position].losses[objective_index]
+        return None
 
-    @cached_property
-    def _leads(self) -> dict[int, tuple[float, float]]:
-        """By each configuration's identity. They are tested together, since each call takes a millisecond."""
-        first, leads = [sample[0] for sample in self.configurations[0].samples], {}
-        for size in {len(x.samples) for x in self.configurations} - {0, 1} if first[1:] else ():
-            others = [x for x in self.configurations if len(x.samples) == size]
-            found = intervals.differences(first, [[sample[0] for sample in x.samples] for x in others])
-            leads |= dict(zip(map(id, others), found, strict=True))
-        return leads
+    def gap_at_stop(self, configuration: ScoredConfiguration) -> GapAtStop | None:
+        """Return how far a configuration that stopped early was behind the leader at the same progress.
 
-    def lead(self, other: ScoredConfiguration) -> tuple[float, float] | None:
-        """The 95% interval of the leader's advantage on the first objective, where both have repeats."""
+        The result is None if it ran to its end, has a mean of several replicates, or came further than the leader.
+        """
+        scored = best_member(configuration)
+        if not scored.losses or not stopped_early(scored.trial) or len(configuration.samples) > 1:
+            return None
+        last_report = scored.trial.reports[-1]
+        leader_loss = self.loss_at(best_member(self.leader).trial, last_report.progress)
+        if leader_loss is None:
+            return None
+        return GapAtStop(gap=scored.losses[0] - leader_loss, step=last_report.step)
+
+    def lead(self, other: ScoredConfiguration) -> Interval | None:
+        """Return the 95% interval of the leader's advantage on the first objective, if both have repeats."""
         return self._leads.get(id(other))
 
-    def is_tied(self, other: ScoredConfiguration) -> bool | None:
-        """Whether it cannot be told apart from the leader. None without the repeats to say."""
+    def is_tied(self, other: ScoredConfiguration) -> bool:
+        """Tell whether a configuration is within the seeds' noise of the leader. Without repeats it is not."""
         lead = self.lead(other)
-        return None if lead is None else lead[0] <= 0 <= lead[1]
+        return lead is not None and lead.low <= 0 <= lead.high
 
     @cached_property
     def tied(self) -> list[ScoredConfiguration]:
-        return [group for group in self.configurations[1:] if self.is_tied(group)]
+        """The other configurations that cannot be told apart from the leader."""
+        return [configuration for configuration in self.configurations[1:] if self.is_tied(configuration)]
 
     @cached_property
-    def failures(self) -> list[Failure]:
-        """Most frequent first."""
-        by_cause: dict[tuple[str, str], list[TrialRecord]] = {}
-        for record in self.results.records:
-            if record.state in ("failed", "diverged"):
-                by_cause.setdefault((record.state, error_signature(record.error or "")), []).append(record)
-        completed = [record for record in self.results.records if record.state == "completed"]
-        sound = {(key, exact_json(value)) for record in completed for key, value in record.params.items()}
-        found = []
-        for (state, _), trials in sorted(by_cause.items(), key=lambda item: -len(item[1])):
-            common = {
-                key: value
-                for key, value in trials[0].params.items()
-                if key in self.keys
-                and (key, exact_json(value)) not in sound
-                and all(exact_json(trial.params.get(key)) == exact_json(value) for trial in trials)
-            }
-            found.append(Failure(state, error_summary(trials[0].error), trials, common))
-        return found
+    def _leads(self) -> dict[int, Interval]:
+        """The leader's advantage over each configuration with repeats, by the configuration's `id()`.
 
-    @cached_property
-    def compute(self) -> Compute:
-        """Of the ranked trials. The wall time and the busy share are those of every run of the sweep."""
-        total, by_device = 0.0, Counter[str]()
-        for record in self.results.records:
-            seconds = record.busy_seconds
-            total += seconds
-            if record.device:
-                by_device[record.device] += seconds * record.resource("workers")  # type: ignore[assignment]
-        ends = [run.end for run in self.results.history.runs if run.end and run.end.slot_seconds]
-        slots = sum(end.slot_seconds for end in ends)
-        share = min(sum(end.trial_seconds for end in ends) / slots, 1) if slots else None
-        return Compute(total, dict(by_device), sum(end - start for start, end in self.run_spans), share)
-
-    @cached_property
-    def run_spans(self) -> list[tuple[float, float]]:
-        """When each run began and ended. One that was killed, or goes on, ends at its last sign of life."""
-        history = self.results.history
-        signs = [record.last_heard for record in history.trials.values() if record.spans]
-        signs += [span.end for record in history.trials.values() for span in record.spans if span.end]
-        found = []
-        for run, following in zip(history.runs, [*history.runs[1:], None], strict=False):
-            within = [sign for sign in signs if not following or sign < following.time]
-            found.append((run.time, run.end.time if run.end else max([run.time, *within])))
-        return found
+        All those with the same number of samples are tested in one call, since each call takes a millisecond.
+        """
+        leader_losses = first_losses(self.leader)
+        if len(leader_losses) < 2:
+            return {}
+        by_sample_count: dict[int, list[ScoredConfiguration]] = {}
+        for configuration in self.configurations:
+            if len(configuration.samples) >= 2:
+                by_sample_count.setdefault(len(configuration.samples), []).append(configuration)
+        leads: dict[int, Interval] = {}
+        for others in by_sample_count.values():
+            differences = intervals.differences(leader_losses, [first_losses(other) for other in others])
+            for other, difference in zip(others, differences, strict=True):
+                leads[id(other)] = difference
+        return leads

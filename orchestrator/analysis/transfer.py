@@ -1,130 +1,143 @@
-"""Where a grid crosses a size with a setting: each size's best value, and whether it stays put."""
+"""Finds whether the best value of a setting transfers between sizes, where a grid crosses the two."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.analysis.range_advice import buys_compute
 from orchestrator.analysis.scaling.ladder import amount
-from orchestrator.analysis.sweep_analysis import Analysis, params_of, stopped_early
-from orchestrator.core.formatting import Table, format_params
+from orchestrator.analysis.size_axes import is_size_axis
+from orchestrator.analysis.sweep_analysis import Analysis, best_member, has_final_score, params_of
 from orchestrator.core.metric_names import PARAMETERS, TOKENS
 from orchestrator.core.scoring.ranking import ScoredConfiguration
-from orchestrator.core.values import exact_json, format_value, is_within
+from orchestrator.core.values import exact_json, is_within
 from orchestrator.outcomes.stored_axes import Dimension
 
-MOST = 8  # crossings that are shown
+MAX_TRANSFERS = 8
 
 
-@dataclass
-class Crossing:
-    """One setting against the size, with the rest of the grid's choices held."""
+@dataclass(kw_only=True)
+class SizeTrials:
+    """The whole runs at one size, with the best configuration for each value of the setting."""
+
+    size: dict[str, Any]  # the values of the axes that set the size
+    by_value: dict[float, ScoredConfiguration]  # the best first
+
+    @property
+    def best_value(self) -> float:
+        """The value of the setting that did best at this size."""
+        return next(iter(self.by_value))
+
+    def loss(self, value: float) -> float:
+        """Return the mean loss that one value of the setting had at this size."""
+        mean = self.by_value[value].mean
+        assert mean
+        return mean[0]
+
+
+@dataclass(kw_only=True)
+class SettingTransfer:
+    """How one numeric setting did at several sizes, while the grid's choices that are no numbers stayed the same."""
 
     axis: Dimension
-    held: dict[str, Any]
-    sizes: list[
-        tuple[dict[str, Any], dict[float, ScoredConfiguration]]
-    ]  # smallest first, each with its values, best first
+    held: dict[str, Any]  # those choices
+    sizes: list[SizeTrials]  # the smallest first
 
     @property
-    def best(self) -> list[float]:
-        return [next(iter(tried)) for _, tried in self.sizes]
+    def best_values(self) -> list[float]:
+        """The best value at each size."""
+        return [trials.best_value for trials in self.sizes]
 
     @property
-    def steps(self) -> int:
-        """How far the best value moves on its grid."""
-        places = [sorted(set(self.axis.values)).index(value) for value in self.best]
-        return max(places) - min(places)
+    def grid_steps_moved(self) -> int:
+        """The number of grid steps between the least and the greatest of the best values."""
+        grid = sorted(set(self.axis.values))
+        positions = [grid.index(value) for value in self.best_values]
+        return max(positions) - min(positions)
 
     def is_at_edge(self, value: float) -> bool:
-        return len(set(self.axis.values)) > 2 and value in (min(self.axis.values), max(self.axis.values))
+        """Tell whether a value is the least or the greatest of a grid that has others between them."""
+        grid = self.axis.values
+        return len(set(grid)) > 2 and value in (min(grid), max(grid))
 
 
-def _order(group: ScoredConfiguration, axes: list[Dimension]) -> list[float]:
-    """By what it reported, or else by its sizes, or else as the spec lists them."""
-    metrics, params = group.members[0].trial.reports[-1].metrics, params_of(group)
-    own = [(axis, params[axis.key]) for axis in axes if axis.applies(params)]
-    listed = [axis.values.index(x) if x in axis.values else 0 for axis, x in own]
-    return [metrics.get(PARAMETERS, 0), metrics.get(TOKENS, 0), *(amount(x) or 0 for _, x in own), *listed]
-
-
-def crossings(analysis: Analysis) -> list[Crossing]:
-    if len(analysis.results.objectives) > 1:
+def setting_transfers(analysis: Analysis) -> list[SettingTransfer]:
+    """Return a transfer for each numeric grid axis and each combination of choices, up to MAX_TRANSFERS."""
+    if len(analysis.outcome.objectives) > 1:
         return []
-    axes = [x for x in analysis.dimensions if x.compared and x.key != "seed" and not is_within(x.key, "resources")]
-    large = [x for x in axes if not x.label and (x.varies or x.path) and buys_compute(analysis, x)]
-    labels = {x.path[0][0] for x in large if x.path}  # variants that each set a size
-    sizes = list(dict.fromkeys([*labels, *(x.key for x in large if not x.path)]))
-    rest = [x for x in axes if x.varies and not x.path and x.key not in sizes]
-    whole = [x for x in analysis.configurations if x.mean and not stopped_early(x.members[0].trial)] if sizes else []
-    choice_keys, found = [x.key for x in rest if not x.numeric], []
-    for axis in (x for x in rest if x.numeric):
-        held: dict[str, Crossing] = {}
-        by_size: dict[tuple[str, str], dict[float, ScoredConfiguration]] = {}
-        for group in (x for x in whole if params_of(x).get(axis.key) in axis.values and not x.members[0].was_mutated):
-            params = params_of(group)
-            choices = {key: params[key] for key in choice_keys if key in params}
-            size = {key: params[key] for key in sizes if key in params}
-            if (name := (exact_json(choices), exact_json(size))) not in by_size:
-                crossing = held.setdefault(name[0], Crossing(axis, choices, []))
-                crossing.sizes.append((size, by_size.setdefault(name, {})))
-            by_size[name].setdefault(params[axis.key], group)
-        for _, crossing in sorted(held.items()):
-            crossing.sizes = [item for item in crossing.sizes if len(item[1]) > 1]
-            crossing.sizes.sort(
-                key=lambda item: _order(next(iter(item[1].values())), [*large, *(x for x in axes if x.key in labels)])
-            )
-            found += [crossing] * (len(crossing.sizes) > 1)
-    return found[:MOST]
+    grid_axes = [
+        axis
+        for axis in analysis.dimensions
+        if axis.makes_cells and axis.key != "seed" and not is_within(axis.key, "resources")
+    ]
+    size_axes = [
+        axis
+        for axis in grid_axes
+        if not axis.has_variants and (axis.varies or axis.parents) and is_size_axis(analysis, axis)
+    ]
+    if not size_axes:
+        return []
+    # Where variants each set a size, the name of the variant stands for that size.
+    variant_keys = [axis.parents[0].axis_key for axis in size_axes if axis.parents]
+    size_keys = list(dict.fromkeys([*variant_keys, *(axis.key for axis in size_axes if not axis.parents)]))
+    ordering_axes = [*size_axes, *(axis for axis in grid_axes if axis.key in variant_keys)]
+    other_axes = [axis for axis in grid_axes if axis.varies and not axis.parents and axis.key not in size_keys]
+    choice_keys = [axis.key for axis in other_axes if not axis.is_numeric]
+    setting_axes = [axis for axis in other_axes if axis.is_numeric]
+    whole_runs = [
+        entry for entry in analysis.configurations if has_final_score(entry) and not best_member(entry).was_mutated
+    ]
+
+    transfers = []
+    for axis in setting_axes:
+        on_grid = [entry for entry in whole_runs if params_of(entry).get(axis.key) in axis.values]
+        by_choices = _group_by(on_grid, choice_keys)
+        for _, configurations in sorted(by_choices.items()):
+            sizes = _sizes_with_several_values(configurations, size_keys, axis.key)
+            sizes.sort(key=lambda trials: _size_sort_key(trials, ordering_axes))
+            if len(sizes) > 1:
+                held = _values_on(configurations[0], choice_keys)
+                transfers.append(SettingTransfer(axis=axis, held=held, sizes=sizes))
+    return transfers[:MAX_TRANSFERS]
 
 
-def loss_of(group: ScoredConfiguration) -> float:
-    assert group.mean
-    return group.mean[0]
+def _values_on(configuration: ScoredConfiguration, keys: list[str]) -> dict[str, Any]:
+    params = params_of(configuration)
+    return {key: params[key] for key in keys if key in params}
 
 
-def _cost_of_copying(crossing: Crossing, tried: dict[float, ScoredConfiguration]) -> str:
-    """Of the smallest size's value, against this size's own best."""
-    if not (copied := tried.get(crossing.best[0])):
-        return "no whole run"
-    best = loss_of(next(iter(tried.values())))
-    return f"{(loss_of(copied) - best) / abs(best):.1%}" if best else format_value(loss_of(copied))
+def _group_by(configurations: list[ScoredConfiguration], keys: list[str]) -> dict[str, list[ScoredConfiguration]]:
+    """Group configurations by the JSON text of their values on these keys, and keep their order."""
+    groups: dict[str, list[ScoredConfiguration]] = {}
+    for configuration in configurations:
+        groups.setdefault(exact_json(_values_on(configuration, keys)), []).append(configuration)
+    return groups
 
 
-def tables(analysis: Analysis, rows: int) -> Iterator[Table]:
-    objective = analysis.results.objectives[0]
-    for crossing in analysis.crossings:
-        keys, lines = list(dict.fromkeys(key for size, _ in crossing.sizes for key in size)), []
-        for (size, tried), best in list(zip(crossing.sizes, crossing.best, strict=True))[:rows]:
-            cells = [
-                format_value(best) + " (edge)" * crossing.is_at_edge(best),
-                format_value(objective.sign * loss_of(tried[best])),
-            ]
-            lines.append(
-                [*(format_value(size.get(key, "-"), 40) for key in keys), *cells, _cost_of_copying(crossing, tried)]
-            )
-        header = [*keys, f"best {crossing.axis.key}", objective.metric, "cost of the smallest's value"]
-        yield Table(
-            f"The best {crossing.axis.key} at each size{held_text(crossing)}", header, lines, len(crossing.sizes)
-        )
+def _sizes_with_several_values(
+    configurations: list[ScoredConfiguration], size_keys: list[str], setting_key: str
+) -> list[SizeTrials]:
+    """Return the sizes at which several values of the setting ran. The configurations are ordered best first."""
+    sizes = []
+    for same_size in _group_by(configurations, size_keys).values():
+        by_value: dict[float, ScoredConfiguration] = {}
+        for configuration in same_size:
+            by_value.setdefault(params_of(configuration)[setting_key], configuration)
+        if len(by_value) > 1:
+            sizes.append(SizeTrials(size=_values_on(same_size[0], size_keys), by_value=by_value))
+    return sizes
 
 
-def held_text(crossing: Crossing) -> str:
-    return f", with {format_params(crossing.held)}" * bool(crossing.held)
+def _size_sort_key(trials: SizeTrials, size_axes: list[Dimension]) -> list[float]:
+    """Return a key that sorts the smallest size first.
 
-
-def verdicts(analysis: Analysis) -> Iterator[str]:
-    for crossing in analysis.crossings:
-        best, (first, _), (last, tried) = crossing.best, crossing.sizes[0], crossing.sizes[-1]
-        start = (
-            f"From {format_params(first)} to {format_params(last)}{held_text(crossing)}, the best {crossing.axis.key}"
-        )
-        if not crossing.steps:
-            text = f"{start} stays put at {format_value(best[0])}."
-        elif crossing.steps == 1:
-            text = f"{start} stays within one step of its grid, {format_value(min(best))} to {format_value(max(best))}."
-        else:
-            text = f"{start} moves by {crossing.steps} steps of its grid, between {format_value(min(best))} and {format_value(max(best))}."
-        if best[0] != best[-1] and best[0] in tried:
-            text += f" The smallest's value costs the largest {_cost_of_copying(crossing, tried)}."
-        yield text + " Some are at the grid's edge, and may lie beyond it." * any(map(crossing.is_at_edge, best))
+    Sizes go by the parameters and tokens that they reported, then by their values, then as the spec lists them.
+    """
+    best_trial = best_member(trials.by_value[trials.best_value]).trial
+    amounts: list[float] = []
+    positions: list[int] = []
+    for axis in size_axes:
+        if axis.applies(best_trial.params):
+            value = best_trial.params[axis.key]
+            amounts.append(amount(value) or 0)
+            positions.append(axis.values.index(value) if value in axis.values else 0)
+    metrics = best_trial.reports[-1].metrics
+    return [metrics.get(PARAMETERS, 0), metrics.get(TOKENS, 0), *amounts, *positions]

@@ -1,58 +1,98 @@
-"""The axes of a stored spec. They are read from plain data, so a sweep's folder is enough."""
+"""Reads the axes of a stored spec. They come from plain data, so a sweep's folder is enough to analyze it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.core.values import exact_json, is_number
 
-WIDE = 20  # listed numbers that span this ratio are drawn on a log scale
+Value = TypeVar("Value")
+
+LOG_SCALE_RATIO = 20  # listed numbers that span this ratio are drawn on a log scale
+LARGEST_NUMBER = 1e300  # the range between larger numbers could overflow
 
 
-@dataclass(frozen=True)
+class Variant(NamedTuple):
+    """One named option of an axis, under which further keys are set or varied."""
+
+    axis_key: str
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Dimension:
+    """One axis of a stored space. The same key has a Dimension in each variant that sets it."""
+
     key: str
-    form: str  # grid, choice, or a distribution
+    form: str  # "grid", "choice", or the name of a distribution
     values: list[Any]  # the options, the names of the variants, or the distribution's two numbers
     step: float | None
-    label: bool  # whether the key only names a variant
-    path: tuple[tuple[str, str], ...]  # the label and the name of each variant above it
-    compared: bool  # whether it makes cells, as opposed to being searched
+    has_variants: bool  # the key is no key of the recipe, and only says which variant a trial has
+    parents: tuple[Variant, ...]  # the variants that it lies in, the outermost first
+    makes_cells: bool  # each of its values gets a search of its own, as opposed to being searched
 
     @property
-    def listed(self) -> bool:
+    def is_listed(self) -> bool:
+        """Whether `values` lists every option, and is not the range of a distribution."""
         return self.form in ("grid", "choice")
 
     @property
     def varies(self) -> bool:
-        return not self.listed or len(self.values) > 1
+        """Whether the axis can take more than one value."""
+        return not self.is_listed or len(self.values) > 1
 
     @property
-    def numeric(self) -> bool:
-        return not self.label and all(map(is_number, self.values))
+    def is_numeric(self) -> bool:
+        """Whether all its values are numbers."""
+        return not self.has_variants and all(is_number(value) for value in self.values)
 
     @property
-    def log(self) -> bool:
-        if not self.listed:
+    def is_log_scale(self) -> bool:
+        """Whether it is a logarithmic distribution, or a list of positive numbers that span a wide ratio."""
+        if not self.is_listed:
             return self.form.startswith("log")
-        return self.numeric and 0 < WIDE * min(self.values) <= max(self.values)
+        return self.is_numeric and 0 < LOG_SCALE_RATIO * min(self.values) <= max(self.values)
 
     def applies(self, params: Mapping[str, Any]) -> bool:
-        return self.key in params and all(params.get(label) == name for label, name in self.path)
+        """Tell whether a trial with these params took its value from this axis, and not from another variant's."""
+        return self.key in params and all(params.get(parent.axis_key) == parent.name for parent in self.parents)
+
+    compared = property(lambda self: self.makes_cells)  # SHIM
+    label = property(lambda self: self.has_variants)  # SHIM
+    numeric = is_numeric  # SHIM
 
 
 def dimensions(
-    space: Mapping[str, Any], path: tuple[tuple[str, str], ...] = (), compared: bool = True
+    space: Mapping[str, Any], parents: tuple[Variant, ...] = (), may_make_cells: bool = True
 ) -> Iterator[Dimension]:
+    """Yield every axis of a stored space, each followed by the axes inside its variants.
+
+    A grid makes cells only if all the axes above it are grids too, which `may_make_cells` says.
+    """
     for key, written in space.items():
         axis: dict[str, Any] = {"grid": written} if isinstance(written, list) else written
         form = next(name for name in axis if name not in ("step", "weights"))
-        body, makes_cells = axis[form], compared and form == "grid"
-        yield Dimension(key, form, list(body), axis.get("step"), isinstance(body, dict), path, makes_cells)
-        for name, inner in body.items() if isinstance(body, dict) else ():
-            yield from dimensions(inner, (*path, (key, name)), makes_cells)
+        options = axis[form]
+        makes_cells = may_make_cells and form == "grid"
+        yield Dimension(
+            key=key,
+            form=form,
+            values=list(options),
+            step=axis.get("step"),
+            has_variants=isinstance(options, dict),
+            parents=parents,
+            makes_cells=makes_cells,
+        )
+        if isinstance(options, dict):
+            for name, inner_space in options.items():
+                yield from dimensions(inner_space, (*parents, Variant(axis_key=key, name=name)), makes_cells)
 
 
-def distinct(values: list[Any]) -> list[Any]:
-    """Each value once, also those that cannot be hashed."""
+def distinct(values: Iterable[Value]) -> list[Value]:
+    """Return each value once. The values need not be hashable, and 1 is another value than 1.0."""
     return list({exact_json(value): value for value in values}.values())
+
+
+def fit_on_a_scale(values: Iterable[Any]) -> bool:
+    """Tell whether all values are numbers that can be placed on one continuous scale."""
+    return all(is_number(value) and abs(value) < LARGEST_NUMBER for value in values)

@@ -182,20 +182,6 @@ class SweepOutcome:
 
         return ranking_warnings(self)  # SHIM
 
-    @property  # TEMP
-    def seeds(self) -> Any:  # TEMP
-        return self.replicates.seeds  # TEMP
-
-    @property  # TEMP
-    def groups(self) -> Any:  # TEMP
-        return self.to_json()["groups"]  # TEMP
-
-    @property  # TEMP
-    def disk(self) -> Any:  # TEMP
-        from orchestrator.reporting import documents  # TEMP
-
-        return documents.disk_totals(self)  # TEMP
-
 
 def from_history(store: SweepStore, history: History) -> SweepOutcome:
     """Return a sweep's outcome under the space and the objectives of its latest run."""

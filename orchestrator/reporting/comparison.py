@@ -1,99 +1,170 @@
-"""`sweep compare`: what differs between sweeps, and their winners side by side."""
+"""Shows what differs between sweeps, and their winners side by side, for `sweep compare`."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-from orchestrator.core.formatting import format_table, format_usage, printable
+from orchestrator.core.formatting import format_table, format_usage
 from orchestrator.core.trial_record import UNFINISHED, TrialRecord
 from orchestrator.core.values import exact_json, flatten, format_param, format_value, is_number, is_within, json_safe
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
-from orchestrator.reporting import findings
+from orchestrator.outcomes.warnings import ranking_warnings
+from orchestrator.reporting import documents, findings, score_text, summary
 
-PLACES = ("name", "store", "tracking")  # they change no result
-MOST_METRICS = 8
+Value = TypeVar("Value")
 
-
-def _differing(trees: Sequence[dict[str, Any] | None]) -> dict[str, list[Any]]:
-    """A key that a tree lacks is None there. A sweep without a winner has no say."""
-    present = [tree for tree in trees if tree is not None]
-    keys = dict.fromkeys(key for tree in present for key in tree)
-    differ = (key for key in keys if len({exact_json(tree.get(key)) for tree in present}) > 1)
-    return {key: [(tree or {}).get(key) for tree in trees] for key in differ}
-
-
-def _written(results: SweepOutcome) -> dict[str, Any]:
-    keys = {key: x for key, x in flatten({**results.spec, "space": None}).items() if not is_within(key, PLACES)}
-    return keys | {f"space.{key}": axis for key, axis in results.spec.get("space", {}).items()}
+IGNORED_KEYS = ("name", "store", "tracking")  # they change no result
+MAX_METRICS = 8  # beside the score
+MAX_VALUE_LENGTH = 1000  # characters, before the middle of a value is cut out
+CELL_WIDTH = 60
 
 
 class Comparison:
-    def __init__(self, sweeps: Sequence[SweepOutcome]) -> None:
-        self.sweeps, names = sweeps, Counter(results.name for results in sweeps)
-        self.names = [x.name if names[x.name] == 1 else x.store.address for x in sweeps]
-        self._winners: list[TrialRecord | None] = [x.ranking.best.trial if x.ranking.best else None for x in sweeps]
-        self.specs = _differing([_written(results) for results in sweeps])
-        self.winners = _differing([self._config(x) if x else None for x in self._winners])
-        if len({results.spec.get("recipe") for results in sweeps}) > 1:  # each has its own keys and defaults
-            self.winners = _differing([x.params if x else None for x in self._winners])
-        self.warnings = list(self._doubts())
+    """The differences between several sweeps. Each list that it holds has one entry for each sweep.
 
-    @staticmethod
-    def _config(winner: TrialRecord) -> dict[str, Any]:
-        return {key: x for key, x in (flatten(winner.config) | winner.params).items() if x not in ({}, [])}
+    Attributes:
+        names: The sweeps' names, or their addresses where the names are the same.
+        spec_differences: The values of each key in which the specs differ.
+        winner_differences: The values of each key in which the winners differ.
+    """
 
-    def _doubts(self) -> Iterator[str]:
-        if len({exact_json([x.model_dump(exclude={"target"}) for x in own.objectives]) for own in self.sweeps}) > 1:
-            yield "The objectives differ, so the scores cannot be compared."
-        for key, contents in _differing([winner.inputs if winner else None for winner in self._winners]).items():
-            if len(set(filter(None, contents))) > 1:
-                yield f"The winners' {key} differs in content, so a gap may come from that."
-        if len({winner.ran_on for winner in self._winners if winner}) > 1:
-            yield "The winners ran on different devices or precisions."
-        for name, results, winner in zip(self.names, self.sweeps, self._winners, strict=True):
-            if any(record.state in UNFINISHED for record in results.records):
-                yield f"{name} has unfinished trials, so its winner may change."
-            if winner and winner.changes:
-                yield f"{name}: the winner's values changed in mid-run, and those shown are its first."
-            yield from (f"{name}: {text}" for text in results.warnings)
+    def __init__(self, outcomes: Sequence[SweepOutcome]) -> None:
+        self.outcomes = outcomes
+        name_counts = Counter(outcome.name for outcome in outcomes)
+        self.names = [outcome.name if name_counts[outcome.name] == 1 else outcome.store.address for outcome in outcomes]
+        self._winners = [outcome.ranking.best for outcome in outcomes]
+        self.spec_differences = _differences([_written_keys(outcome) for outcome in outcomes])
+        self.winner_differences = self._compare_winners()
+        self.warnings = [*self._comparability_warnings(), *self._warnings_of_each_sweep()]
 
     def to_json(self) -> dict[str, Any]:
-        sweeps = [
-            {
-                "name": results.name,
-                "address": results.store.address,
-                "objective": [objective.metric for objective in results.objectives],
-                "score": findings.best_score(results),
-                "best": results.row(results.ranking.best) if results.ranking.best else None,
-                "trials": findings.states(results),
-                "compute": results.compute,
-            }
-            for results in self.sweeps
-        ]
-        return dict(
-            json_safe({"sweeps": sweeps, "spec": self.specs, "winners": self.winners, "warnings": self.warnings})
-        )
+        """Return the document that `sweep compare --json` prints."""
+        document = {
+            "sweeps": [_sweep_document(outcome) for outcome in self.outcomes],
+            "spec": self.spec_differences,
+            "winners": self.winner_differences,
+            "warnings": self.warnings,
+        }
+        return dict(json_safe(document))
 
     def text(self) -> str:
-        sweeps, reports = self.sweeps, [x.ranking.best.report if x.ranking.best else None for x in self.sweeps]
-        rows = [["trials", *map(findings.tally, sweeps)]]
-        rows += [["compute", *(format_usage(x.compute["device_hours"], x.compute["cost"]) for x in sweeps)]]
-        rows += [["winner", *(x.best or "none" for x in sweeps)], ["score", *map(findings.best_score_text, sweeps)]]
-        goals = {objective.metric for results in sweeps for objective in results.objectives}
-        metrics = _differing([report.metrics if report else None for report in reports])
-        others = [name for name in metrics if name not in goals or len(goals) > 1][:MOST_METRICS]
-        rows += [[name, *(format_value(x) if is_number(x) else "-" for x in metrics[name])] for name in others]
-        parts = [self._table("The specs differ in", self.specs), self._table("The winners differ in", self.winners)]
-        parts += [format_table(["", *self.names], rows), "\n".join(f"Warning: {printable(x)}" for x in self.warnings)]
-        return "\n\n".join(filter(None, parts))
+        """Return the tables and the warnings that `sweep compare` prints."""
+        return summary.join_paragraphs(
+            [
+                self._differences_table("The specs differ in", self.spec_differences),
+                self._differences_table("The winners differ in", self.winner_differences),
+                format_table(["", *self.names], [*self._overview_rows(), *self._metric_rows()]),
+                summary.warning_lines(self.warnings),
+            ]
+        )
 
-    def _table(self, title: str, found: dict[str, list[Any]]) -> str:
-        rows = [
-            [key, *("-" if x is None else _end(format_param(key, x, 1000)) for x in own)] for key, own in found.items()
+    def _compare_winners(self) -> dict[str, list[Any]]:
+        """Return the keys in which the winners differ. Two recipes have different keys, so then only axes count."""
+        recipes = {outcome.spec.get("recipe") for outcome in self.outcomes}
+        if len(recipes) > 1:
+            return _differences([winner.trial.params if winner else None for winner in self._winners])
+        return _differences([_configured_keys(winner.trial) if winner else None for winner in self._winners])
+
+    def _comparability_warnings(self) -> Iterator[str]:
+        """Warn where a gap between the winners' scores may come from their objectives, inputs or devices."""
+        objective_texts = {
+            exact_json([objective.model_dump(exclude={"target"}) for objective in outcome.objectives])
+            for outcome in self.outcomes
+        }
+        if len(objective_texts) > 1:
+            yield "The objectives differ, so the scores cannot be compared."
+        inputs = [winner.trial.inputs if winner else None for winner in self._winners]
+        for key, identities in _differences(inputs).items():
+            if len({identity for identity in identities if identity}) > 1:
+                yield f"The winners' {key} differs in content, so a gap may come from that."
+        if len({winner.trial.ran_on for winner in self._winners if winner}) > 1:
+            yield "The winners ran on different devices or precisions."
+
+    def _warnings_of_each_sweep(self) -> Iterator[str]:
+        for name, outcome, winner in zip(self.names, self.outcomes, self._winners, strict=True):
+            if any(record.state in UNFINISHED for record in outcome.records):
+                yield f"{name} has unfinished trials, so its winner may change."
+            if winner and winner.trial.changes:
+                yield f"{name}: the winner's values changed in mid-run, and those shown are its first."
+            for warning in ranking_warnings(outcome):
+                yield f"{name}: {warning}"
+
+    def _overview_rows(self) -> list[list[str]]:
+        computes = [documents.compute_totals(outcome) for outcome in self.outcomes]
+        return [
+            ["trials", *(findings.tally(outcome) for outcome in self.outcomes)],
+            ["compute", *(format_usage(compute["device_hours"], compute["cost"]) for compute in computes)],
+            ["winner", *(outcome.best or "none" for outcome in self.outcomes)],
+            ["score", *(score_text.best_score_text(outcome) for outcome in self.outcomes)],
         ]
-        return format_table([title, *self.names], rows) if rows else f"{title} nothing."
+
+    def _metric_rows(self) -> list[list[str]]:
+        """Return a row for each metric in which the winners' scoring reports differ."""
+        reports = [winner.report if winner else None for winner in self._winners]
+        differences = _differences([report.metrics if report else None for report in reports])
+        objective_metrics = {metric for outcome in self.outcomes for metric in outcome.metrics}
+        if len(objective_metrics) == 1:  # the row "score" shows it already
+            differences.pop(objective_metrics.pop(), None)
+        rows = []
+        for metric, values in list(differences.items())[:MAX_METRICS]:
+            rows.append([metric, *(format_value(value) if is_number(value) else "-" for value in values)])
+        return rows
+
+    def _differences_table(self, title: str, differences: dict[str, list[Any]]) -> str:
+        if not differences:
+            return f"{title} nothing."
+        rows = [[key, *(_value_cell(key, value) for value in values)] for key, values in differences.items()]
+        return format_table([title, *self.names], rows)
 
 
-def _end(text: str, width: int = 60) -> str:
-    """Paths differ at their ends."""
-    return text if len(text) <= width else f"{text[: width // 3]}…{text[-2 * width // 3 :]}"
+def _differences(mappings: Sequence[Mapping[str, Value] | None]) -> dict[str, list[Value | None]]:
+    """Return each mapping's value for every key in which they differ, with None where a mapping lacks the key.
+
+    None in place of a mapping stands for a sweep without a winner, and makes no key differ.
+    """
+    present = [mapping for mapping in mappings if mapping is not None]
+    differences = {}
+    for key in dict.fromkeys(key for mapping in present for key in mapping):
+        if len({exact_json(mapping.get(key)) for mapping in present}) > 1:
+            differences[key] = [mapping.get(key) if mapping else None for mapping in mappings]
+    return differences
+
+
+def _written_keys(outcome: SweepOutcome) -> dict[str, Any]:
+    """Return a sweep's spec by dotted key. Each axis stays whole, under `space.KEY`."""
+    without_space = flatten({**outcome.spec, "space": None})
+    keys = {key: value for key, value in without_space.items() if not is_within(key, IGNORED_KEYS)}
+    axes = {f"space.{key}": axis for key, axis in outcome.spec.get("space", {}).items()}
+    return keys | axes
+
+
+def _configured_keys(trial: TrialRecord) -> dict[str, Any]:
+    """Return a trial's configuration and its axes by dotted key, without empty lists and mappings."""
+    values = flatten(trial.config) | trial.params
+    return {key: value for key, value in values.items() if value not in ({}, [])}
+
+
+def _sweep_document(outcome: SweepOutcome) -> dict[str, object]:
+    """Return one sweep's entry under `sweeps` in the JSON."""
+    winner = outcome.ranking.best
+    return {
+        "name": outcome.name,
+        "address": outcome.store.address,
+        "objective": outcome.metrics,
+        "score": score_text.best_score(outcome),
+        "best": documents.trial_row(outcome, winner) if winner else None,
+        "trials": findings.state_counts(outcome),
+        "compute": documents.compute_totals(outcome),
+    }
+
+
+def _value_cell(key: str, value: object) -> str:
+    """Return a value as text for a table. A long one keeps mostly its end, since paths differ there."""
+    if value is None:
+        return "-"
+    text = format_param(key, value, MAX_VALUE_LENGTH)
+    if len(text) <= CELL_WIDTH:
+        return text
+    start_length = CELL_WIDTH // 3
+    end_length = CELL_WIDTH - start_length
+    return f"{text[:start_length]}…{text[-end_length:]}"

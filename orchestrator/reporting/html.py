@@ -1,39 +1,59 @@
-"""The findings as HTML, for the report and for notebooks. Every piece of text is escaped here."""
+"""Writes a sweep's findings as HTML, for the report and for notebooks. Every piece of text is escaped here."""
 
 from html import escape
 
+from orchestrator.analysis.size_effects import SizeEffects, size_effects
 from orchestrator.analysis.sweep_analysis import Analysis
 from orchestrator.core.formatting import Table
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
-from orchestrator.reporting import findings
+from orchestrator.outcomes.warnings import ranking_warnings
+from orchestrator.reporting import findings, tables
 
 NOTEBOOK_ROWS = 10
 
 
-def tag(name: str, text: str, style: str = "") -> str:
-    return f"<{name}{f' class={style}' * bool(style)}>{escape(text)}</{name}>"
+def tag(name: str, text: str, css_class: str = "") -> str:
+    """Return an element that holds the escaped text."""
+    attributes = f" class={css_class}" if css_class else ""
+    return f"<{name}{attributes}>{escape(text)}</{name}>"
+
+
+def note(text: str) -> str:
+    """Return a paragraph in small print."""
+    return tag("p", text, css_class="note")
 
 
 def table(source: Table) -> str:
-    head = "".join(tag("th", name) for name in source.header)
-    body = "".join("<tr>" + "".join(tag("td", cell) for cell in row) + "</tr>" for row in source.rows)
-    more = tag("p", source.more, "note") if source.more else ""
-    return f"<div class=scroll><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>{more}"
+    """Return a table without its title, followed by a note if rows were left out."""
+    head = _table_row("th", source.header)
+    body = "".join(_table_row("td", row) for row in source.rows)
+    more = note(source.more) if source.more else ""
+    return f"<div class=scroll><table><thead>{head}</thead><tbody>{body}</tbody></table></div>{more}"
 
 
-def answer(analysis: Analysis) -> str:
-    parts = [f"<p class=headline>{tag('strong', findings.headline(analysis))}</p>"]
-    parts += [tag("p", f"Warning: {text}", "warning") for text in analysis.results.warnings]
-    parts += [tag("p", verdict) for verdict in (*findings.verdicts(analysis), *findings.scaling_verdicts(analysis))]
-    parts += [f"<p>{escape(x.text)} with {tag('code', x.arguments)}</p>" for x in findings.advice(analysis)]
-    return "".join(parts)
+def _table_row(cell_tag: str, cells: list[str]) -> str:
+    return "<tr>" + "".join(tag(cell_tag, cell) for cell in cells) + "</tr>"
 
 
-def notebook(results: SweepOutcome) -> str:
-    analysis = Analysis(results)
-    parts = [tag("h4", f"{results.name}: {findings.tally(results)}"), answer(analysis)]
-    for found in (findings.ranking(results, NOTEBOOK_ROWS), *findings.tables(analysis, NOTEBOOK_ROWS)):
-        parts += [tag("h5", found.title), table(found)]
-    parts.append(tag("p", findings.compute(analysis)))
+def answer(analysis: Analysis, effects: SizeEffects) -> str:
+    """Return the paragraphs that answer the sweep: the headline, the warnings, the verdicts and the advice."""
+    paragraphs = [f"<p class=headline>{tag('strong', findings.headline(analysis))}</p>"]
+    for warning in ranking_warnings(analysis.outcome):
+        paragraphs.append(tag("p", f"Warning: {warning}", css_class="warning"))
+    for verdict in (*findings.verdicts(analysis), *findings.size_verdicts(effects)):
+        paragraphs.append(tag("p", verdict))
+    for advice in findings.advice(analysis):
+        paragraphs.append(f"<p>{escape(advice.text)} with {tag('code', advice.arguments)}</p>")
+    return "".join(paragraphs)
+
+
+def notebook(outcome: SweepOutcome) -> str:
+    """Return the answer and the first rows of each table, as a notebook's cell shows them."""
+    analysis = Analysis(outcome)
+    effects = size_effects(analysis)
+    parts = [tag("h4", f"{outcome.name}: {findings.tally(outcome)}"), answer(analysis, effects)]
+    for source in (tables.ranking(outcome, NOTEBOOK_ROWS), *tables.further_tables(analysis, effects, NOTEBOOK_ROWS)):
+        parts += [tag("h5", source.title), table(source)]
+    parts.append(tag("p", findings.compute_summary(outcome)))
     # These classes keep a notebook from reading text between dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

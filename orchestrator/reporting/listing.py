@@ -1,66 +1,142 @@
-"""`sweep list`: every sweep of a store, from the ledgers alone."""
+"""Lists every sweep of a store for `sweep list`, from the ledgers alone."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypedDict, cast
 
 from orchestrator.core.errors import SpecError, StoreDamaged
 from orchestrator.core.formatting import format_bytes, format_table, format_usage
+from orchestrator.core.history import History
 from orchestrator.core.trial_record import UNFINISHED
 from orchestrator.core.values import format_value, json_safe
 from orchestrator.outcomes import sweep_outcome
-from orchestrator.reporting import findings
+from orchestrator.outcomes.sweep_outcome import Score, SweepOutcome
+from orchestrator.reporting import documents, findings, score_text
 from orchestrator.store.sweeps import SweepStore, sweeps_in
 
+READER_THREADS = 8
 
-def sweeps(location: str) -> list[dict[str, Any]]:
-    """The latest first."""
-    with ThreadPoolExecutor(8) as pool:
-        rows = [row for row in pool.map(_row, sweeps_in(location)) if row]
+
+class SweepRow(TypedDict):
+    """One sweep in the JSON of `sweep list`. If its ledger cannot be read, all that would come from there is None."""
+
+    name: str
+    address: str
+    disk: dict[str, int]
+    recipe: str | None
+    objective: list[str] | None  # the names of the metrics
+    best: str | None
+    score: Score | None
+    trials: dict[str, int] | None  # the number in each state
+    total: int | None  # the number of trials that it has or plans
+    compute: documents.ComputeTotals | None
+    updated: float | None  # the time of its last sign of life
+    error: str | None  # why its ledger cannot be read
+    state: str
+
+
+def sweeps(location: str) -> list[SweepRow]:
+    """Return a row for each sweep that has run in a store, the most recently active first."""
+    with ThreadPoolExecutor(READER_THREADS) as pool:
+        rows = [row for row in pool.map(_read_row, sweeps_in(location)) if row]
     return sorted(rows, key=lambda row: (-(row["updated"] or 0), row["name"]))
 
 
-def _row(store: SweepStore) -> dict[str, Any] | None:
-    row: dict[str, Any] = {"name": store.name, "address": store.address, "disk": {"bytes": store.size()}}
-    row |= dict.fromkeys(("recipe", "objective", "best", "score", "trials", "total", "compute", "updated", "error"))
+def _read_row(store: SweepStore) -> SweepRow | None:
+    """Return one sweep's row, or None if it has never run."""
+    disk = {"bytes": store.size()}
     try:
         history = store.history()
     except (StoreDamaged, SpecError) as error:  # one such sweep must not hide the others
-        return row | {"state": "damaged" if isinstance(error, StoreDamaged) else "unreadable", "error": str(error)}
+        return _unreadable_row(store, disk, error)
     if not history.runs:
         return None
-    results, run = sweep_outcome.from_history(store, history), history.runs[-1]
-    state = "running" if store.holder() else run.end.state if run.end else "interrupted"
-    state = "failed" if state == "finished" and not results.best else state
-    times = [run.time, *(x.last_heard for x in history.trials.values() if x.spans), run.end.time if run.end else 0]
-    row |= {"state": state, "recipe": run.spec.get("recipe"), "updated": max(times), "compute": results.compute}
-    row |= {"objective": [objective.metric for objective in results.objectives], "best": results.best}
-    row |= {"score": findings.best_score(results), "trials": findings.states(results)}
-    return dict(json_safe(row | {"total": max(run.total, len(results.records))}))
-
-
-def text(rows: list[dict[str, Any]]) -> str:
-    header = ["sweep", "state", "trials ended", "best", "compute", "disk", "last active"]
-    return format_table(header, list(map(_cells, rows)))
-
-
-def _cells(row: dict[str, Any]) -> list[str]:
-    if row["error"]:
-        return [row["name"], row["state"], "-", "-", "-", format_bytes(row["disk"]["bytes"]), "-"]
-    ended = sum(number for state, number in row["trials"].items() if state not in UNFINISHED)
-    failed = f" ({row['trials']['failed']:,} failed)" if "failed" in row["trials"] else ""
-    scores = row["score"] if isinstance(row["score"], list) else [row["score"]]
-    best = (
-        ", ".join(f"{x} = {format_value(y)}" for x, y in zip(row["objective"], scores, strict=True))
-        if row["best"]
-        else "-"
+    outcome = sweep_outcome.from_history(store, history)
+    latest_run = history.runs[-1]
+    row = SweepRow(
+        name=store.name,
+        address=store.address,
+        disk=disk,
+        recipe=latest_run.spec.get("recipe"),
+        objective=outcome.metrics,
+        best=outcome.best,
+        score=score_text.best_score(outcome),
+        trials=findings.state_counts(outcome),
+        total=max(latest_run.total, len(outcome.records)),
+        compute=documents.compute_totals(outcome),
+        updated=_last_active(history),
+        error=None,
+        state=_sweep_state(outcome),
     )
-    return [
-        row["name"],
-        row["state"],
-        f"{ended:,} of {row['total']:,}{failed}",
-        best,
-        format_usage(row["compute"]["device_hours"], row["compute"]["cost"]),
-        format_bytes(row["disk"]["bytes"]),
-        time.strftime("%Y-%m-%d %H:%M", time.localtime(row["updated"])),
-    ]
+    return cast(SweepRow, json_safe(row))
+
+
+def _unreadable_row(store: SweepStore, disk: dict[str, int], error: Exception) -> SweepRow:
+    """Return the row of a sweep whose ledger is damaged, or in a format that this release cannot read."""
+    return SweepRow(
+        name=store.name,
+        address=store.address,
+        disk=disk,
+        recipe=None,
+        objective=None,
+        best=None,
+        score=None,
+        trials=None,
+        total=None,
+        compute=None,
+        updated=None,
+        error=str(error),
+        state="damaged" if isinstance(error, StoreDamaged) else "unreadable",
+    )
+
+
+def _sweep_state(outcome: SweepOutcome) -> str:
+    """Return whether a sweep is running, or else how its latest run ended. One without a winner has failed."""
+    if outcome.store.holder():
+        return "running"
+    ending = outcome.history.runs[-1].end
+    if ending is None:
+        return "interrupted"
+    if ending.state == "finished" and not outcome.best:
+        return "failed"
+    return ending.state
+
+
+def _last_active(history: History) -> float:
+    """Return the latest time at which a sweep's driver or one of its trials is known to have run."""
+    latest_run = history.runs[-1]
+    times = [latest_run.time]
+    times += [trial.last_heard for trial in history.trials.values() if trial.spans]
+    if latest_run.end:
+        times.append(latest_run.end.time)
+    return max(times)
+
+
+def text(rows: list[SweepRow]) -> str:
+    """Return the rows as a table for a terminal."""
+    header = ["sweep", "state", "trials ended", "best", "compute", "disk", "last active"]
+    return format_table(header, [_cells(row) for row in rows])
+
+
+def _cells(row: SweepRow) -> list[str]:
+    """Return one sweep's cells in the table."""
+    disk = format_bytes(row["disk"]["bytes"])
+    state_counts = row["trials"]
+    compute = row["compute"]
+    if state_counts is None or compute is None:  # its ledger cannot be read
+        return [row["name"], row["state"], "-", "-", "-", disk, "-"]
+    ended = sum(count for state, count in state_counts.items() if state not in UNFINISHED)
+    progress = f"{ended:,} of {row['total']:,}"
+    if "failed" in state_counts:
+        progress += f" ({state_counts['failed']:,} failed)"
+    usage = format_usage(compute["device_hours"], compute["cost"])
+    last_active = time.strftime("%Y-%m-%d %H:%M", time.localtime(row["updated"]))
+    return [row["name"], row["state"], progress, _best_score_cell(row), usage, disk, last_active]
+
+
+def _best_score_cell(row: SweepRow) -> str:
+    if not row["best"] or not row["objective"]:
+        return "-"
+    scores = row["score"] if isinstance(row["score"], list) else [row["score"]]
+    pairs = zip(row["objective"], scores, strict=True)
+    return ", ".join(f"{metric} = {format_value(score)}" for metric, score in pairs)

@@ -1,8 +1,8 @@
-"""`sweep show` and `sweep logs`: all that the store has of one trial."""
+"""Shows all that the store has of one trial, for `sweep show` and `sweep logs`."""
 
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from orchestrator.core.formatting import (
     format_bytes,
@@ -12,87 +12,172 @@ from orchestrator.core.formatting import (
     format_table,
     printable,
 )
-from orchestrator.core.scoring.standing import score_trial
+from orchestrator.core.records import Metrics
+from orchestrator.core.scoring.standing import ScoredTrial, score_trial
 from orchestrator.core.trial_record import UNFINISHED, TrialRecord
 from orchestrator.core.values import flatten, format_param, format_value, json_safe
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.reporting import documents, score_text, summary
 from orchestrator.store.sweeps import SweepStore
 
-MOST_METRICS = 6  # columns
-POLL_EVERY = 0.5, 3.0  # seconds, in a folder and on S3
+MAX_METRIC_COLUMNS = 6
+MAX_VALUE_LENGTH = 200  # characters
+LABEL_WIDTH = 11
+POLL_EVERY = (0.5, 3.0)  # the seconds between looks for new output: in a local folder, and on S3
 
 
-def details(results: SweepOutcome, record: TrialRecord) -> dict[str, Any]:
-    """Its row of the results, and what that leaves out. `rank` is null outside the ranking."""
-    store, order = results.store, [item.trial.id for item in results.ranking.order]
-    row = results.row(score_trial(record, results.objectives))
-    saved = [
-        {"path": results.checkpoint(record, name), "step": x.step, "bytes": x.size, "resumable": x.resumable}
-        for name, x in record.checkpoints.items()
+class CheckpointRow(TypedDict):
+    """One of the checkpoints that a trial keeps."""
+
+    path: str | None
+    step: int
+    bytes: int
+    resumable: bool
+
+
+class ReportRow(TypedDict):
+    """One of a trial's reports."""
+
+    step: int
+    metrics: Metrics
+
+
+class TrialDetails(documents.TrialRow):
+    """The JSON of `sweep show`, which is the trial's row in the results and all that the row leaves out."""
+
+    rank: int | None  # None for a trial outside the space
+    reason: str | None
+    checkpoints: list[CheckpointRow]
+    config: dict[str, Any]
+    warnings: list[str]
+    folder: str
+    artifacts: list[str]
+    reports: list[ReportRow]
+
+
+def details(outcome: SweepOutcome, record: TrialRecord) -> TrialDetails:
+    """Return the document that `sweep show --json` prints."""
+    store = outcome.store
+    ranked_ids = [scored.trial.id for scored in outcome.ranking.order]
+    stale_reasons = outcome.why_stale(record)
+    stale_warnings = [f"It is among the stale trials: {reason}." for reason in stale_reasons]
+    checkpoints = [
+        CheckpointRow(
+            path=outcome.checkpoint(record, name), step=saved.step, bytes=saved.size, resumable=saved.resumable
+        )
+        for name, saved in record.checkpoints.items()
     ]
-    row |= {"rank": order.index(record.id) + 1 if record.id in order else None, "reason": record.reason}
-    row |= {"stale": bool(stale := results.why_stale(record)), "checkpoints": saved, "config": record.config}
-    row |= {"warnings": [*record.warnings.values(), *(f"It is among the stale trials: {why}." for why in stale)]}
-    row |= {"folder": store.files.address(store.trial_folder(record.id)), "artifacts": sorted(record.artifacts)}
-    return dict(json_safe(row | {"reports": [{"step": x.step, "metrics": x.metrics} for x in record.reports]}))
-
-
-def text(results: SweepOutcome, record: TrialRecord, rows: int) -> str:
-    found, scored = details(results, record), score_trial(record, results.objectives)
-    place = f"{found['rank']} of {len(results.records):,}" if found["rank"] else "outside this space"
-    scores = ", ".join(f"{name} = {format_value(score)}" for name, score in results.scores(scored).items())
-    ran = f"{format_duration(record.busy_seconds)} on {record.ran_on or 'an unknown device'}"
-    outputs = results.store.files.list(results.store.trial_folder(record.id, "outputs"))
-    facts = {
-        "State": record.state + f" ({record.reason})" * bool(record.reason),
-        "Rank": place,
-        "Score": f"{scores} at step {found['step']}" if scores else "none",
-        "Values": format_params(record.params | found.get("borrowed", {})),
-        "Seed": str(record.seed),
-        "Ran": f"{ran}, in {format_count(record.attempts, 'attempt')}" * bool(record.starts),
-        "Shared": f"{record.shared_steps:,} steps from trial {record.origin['donor']}" if record.origin else "",
-        "Changed": "; ".join(f"{format_params(x['params'])} at step {x['step']}" for x in record.changes),
-        "Weights": found["checkpoint"] or "none are kept for its score",
-        "Outputs": f"{format_count(len(outputs), 'file')} of {format_bytes(sum(outputs.values()))} under outputs/"
-        * bool(outputs),
-        "Artifacts": ", ".join(found["artifacts"]),
-        "Folder": found["folder"],
+    document = {
+        **documents.trial_row(outcome, score_trial(record, outcome.objectives)),
+        "stale": bool(stale_reasons),  # the row knows this only for a trial inside the space
+        "rank": ranked_ids.index(record.id) + 1 if record.id in ranked_ids else None,
+        "reason": record.reason,
+        "checkpoints": checkpoints,
+        "config": record.config,
+        "warnings": [*record.warnings.values(), *stale_warnings],
+        "folder": store.files.address(store.trial_folder(record.id)),
+        "artifacts": sorted(record.artifacts),
+        "reports": [ReportRow(step=report.step, metrics=report.metrics) for report in record.reports],
     }
-    lines = [f"{name:<11}{printable(fact)}" for name, fact in facts.items() if fact]
-    config = [[key, format_param(key, x, 200)] for key, x in flatten(record.config).items() if x not in (None, {}, [])]
-    saved = [[str(x["step"]), format_bytes(x["bytes"]), x["path"]] for x in found["checkpoints"]]
-    parts = [f"Trial {record.id} of {printable(results.name)}\n\n" + "\n".join(lines)]
-    parts += [_reports(results, record, rows)] if record.reports else []
-    parts += [format_table(["step", "size", "checkpoint"], saved)] if saved else []
-    parts += [format_table(["key", "value"], config)]
-    parts += ["\n".join(f"Warning: {printable(warning)}" for warning in found["warnings"])]
-    parts += ["\n".join(map(printable, (record.error or "").splitlines()))]
-    return "\n\n".join(filter(None, parts))
+    return cast(TrialDetails, json_safe(document))
 
 
-def _reports(results: SweepOutcome, record: TrialRecord, rows: int) -> str:
-    """Evenly spread, with the one that gives the score."""
-    reports, best = record.reports, score_trial(record, results.objectives).report
-    chosen = {round(at * (len(reports) - 1) / max(rows - 1, 1)) for at in range(rows)} | {len(reports) - 1}
-    shown = [report for at, report in enumerate(reports) if at in chosen or report is best]
-    names = list(dict.fromkeys([*(x.metric for x in results.objectives), *(y for x in shown for y in x.metrics)]))
-    names = names[:MOST_METRICS]
-    cells = [
-        [str(x.step), *(format_value(x.metrics.get(name, "-")) for name in names), "score" * (x is best)] for x in shown
-    ]
-    more = f"\n… of {len(reports):,} reports. --json gives all" * (len(shown) < len(reports))
-    return format_table(["step", *names, ""], cells) + more
+def text(outcome: SweepOutcome, record: TrialRecord, rows: int) -> str:
+    """Return what `sweep show` prints, with about so many rows in the table of reports."""
+    document = details(outcome, record)
+    scored = score_trial(record, outcome.objectives)
+    facts = _facts(outcome, scored, document)
+    error_lines = (record.error or "").splitlines()
+    return summary.join_paragraphs(
+        [
+            f"Trial {record.id} of {printable(outcome.name)}",
+            "\n".join(f"{label:<{LABEL_WIDTH}}{printable(fact)}" for label, fact in facts.items() if fact),
+            _reports_table(outcome, scored, rows),
+            _checkpoints_table(document["checkpoints"]),
+            _config_table(record),
+            summary.warning_lines(document["warnings"]),
+            "\n".join(printable(line) for line in error_lines),
+        ]
+    )
 
 
-def output(store: SweepStore, trial: str, rank: int, follow: bool) -> Iterator[bytes]:
-    """What one rank has printed. With `follow`, also what it prints until it ends, or its sweep does."""
-    read, ledger = dict[str, int](), store.reader()
+def _facts(outcome: SweepOutcome, scored: ScoredTrial, document: TrialDetails) -> dict[str, str]:
+    """Return the facts at the top of `sweep show`, by their labels. One that does not apply is absent or empty."""
+    record = scored.trial
+    scores = score_text.trial_scores(outcome, scored)
+    facts = {
+        "State": f"{record.state} ({record.reason})" if record.reason else record.state,
+        "Rank": f"{document['rank']} of {len(outcome.records):,}" if document["rank"] else "outside this space",
+        "Score": f"{scores} at step {document['step']}" if scores else "none",
+        "Values": format_params(record.params | document.get("borrowed", {})),
+        "Seed": str(record.seed),
+    }
+    if record.starts:
+        device = record.ran_on or "an unknown device"
+        attempts = format_count(record.attempts, "attempt")
+        facts["Ran"] = f"{format_duration(record.busy_seconds)} on {device}, in {attempts}"
+    if record.origin:
+        facts["Shared"] = f"{record.shared_steps:,} steps from trial {record.origin['donor']}"
+    changes = [f"{format_params(change['params'])} at step {change['step']}" for change in record.changes]
+    facts["Changed"] = "; ".join(changes)
+    facts["Weights"] = document["checkpoint"] or "none are kept for its score"
+    output_sizes = outcome.store.files.list(outcome.store.trial_folder(record.id, "outputs"))
+    if output_sizes:
+        total_size = format_bytes(sum(output_sizes.values()))
+        facts["Outputs"] = f"{format_count(len(output_sizes), 'file')} of {total_size} under outputs/"
+    facts["Artifacts"] = ", ".join(document["artifacts"])
+    facts["Folder"] = document["folder"]
+    return facts
+
+
+def _reports_table(outcome: SweepOutcome, scored: ScoredTrial, row_count: int) -> str:
+    """Return a table of evenly spread reports, which include the last one and the one that gives the score."""
+    reports = scored.trial.reports
+    if not reports:
+        return ""
+    last_index = len(reports) - 1
+    chosen_indices = {round(row * last_index / max(row_count - 1, 1)) for row in range(row_count)}
+    chosen_indices.add(last_index)
+    shown = [report for index, report in enumerate(reports) if index in chosen_indices or report is scored.report]
+
+    reported_metrics = [metric for report in shown for metric in report.metrics]
+    metrics = list(dict.fromkeys([*outcome.metrics, *reported_metrics]))[:MAX_METRIC_COLUMNS]
+    rows = []
+    for report in shown:
+        values = [format_value(report.metrics.get(metric, "-")) for metric in metrics]
+        marker = "score" if report is scored.report else ""
+        rows.append([str(report.step), *values, marker])
+    table = format_table(["step", *metrics, ""], rows)
+    if len(shown) < len(reports):
+        table += f"\n… of {len(reports):,} reports. --json gives all"
+    return table
+
+
+def _checkpoints_table(checkpoints: list[CheckpointRow]) -> str:
+    rows = [[str(saved["step"]), format_bytes(saved["bytes"]), str(saved["path"])] for saved in checkpoints]
+    return format_table(["step", "size", "checkpoint"], rows) if rows else ""
+
+
+def _config_table(record: TrialRecord) -> str:
+    values = {key: value for key, value in flatten(record.config).items() if value not in (None, {}, [])}
+    rows = [[key, format_param(key, value, MAX_VALUE_LENGTH)] for key, value in values.items()]
+    return format_table(["key", "value"], rows)
+
+
+def output(store: SweepStore, trial_id: str, rank: int, follow: bool) -> Iterator[bytes]:
+    """Yield what one rank of a trial has printed. With `follow`, go on until the trial or its sweep ends."""
+    local_pause, s3_pause = POLL_EVERY
+    ledger = store.reader()
+    bytes_read: dict[str, int] = {}
     while True:
-        over = not (follow and store.holder()) or ledger.read().trials[trial].state not in UNFINISHED
-        for name, size in store.log_files(trial, rank).items():
-            if size > read.get(name, 0):
-                yield (new := store.files.read(name, read.get(name, 0)) or b"")
-                read[name] = read.get(name, 0) + len(new)
-        if over:
+        # This is asked before the files are read, so that the last pass sees all the output.
+        may_print_more = follow and store.holder() and ledger.read().trials[trial_id].state in UNFINISHED
+        for name, size in store.log_files(trial_id, rank).items():
+            offset = bytes_read.get(name, 0)
+            if size > offset:
+                new_output = store.files.read(name, offset) or b""
+                yield new_output
+                bytes_read[name] = offset + len(new_output)
+        if not may_print_more:
             return
-        time.sleep(POLL_EVERY[store.files.local() is None])
+        time.sleep(s3_pause if store.files.local() is None else local_pause)

@@ -1,74 +1,125 @@
-"""One row for each trial, for pandas and for spreadsheets."""
+"""Lays out a sweep's trials as one flat table, for pandas and for spreadsheets."""
 
 import csv
 import io
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.reporting import documents
 
 if TYPE_CHECKING:
     import pandas
 
-LAST = ("seconds", "attempts", "device", "precision", "checkpoint", "mlflow_run_id", "error", "stale")
+Columns = dict[str, Sequence[object]]  # by name, each with one value for each trial
+
+LAST_COLUMNS = ("seconds", "attempts", "device", "precision", "checkpoint", "mlflow_run_id", "error", "stale")
+FORMULA_STARTS = ("=", "+", "-", "@")
+BYTE_ORDER_MARK = "\ufeff"
 
 
-def rows(results: SweepOutcome) -> tuple[list[str], list[list[Any]]]:
-    """The header, and the trials best first. An axis or a metric whose name is taken gets a prefix."""
-    trials, single = results.trials, len(results.objectives) == 1
-    columns: dict[str, list[Any]] = {"rank": list(range(1, len(trials) + 1))}
-    for name in ("id", "state", *["score"] * single, "step", "seed"):
-        columns[name] = [trial[name] for trial in trials]
-    if not single:
-        front = set(results.pareto)
-        columns["pareto"] = [trial["id"] in front for trial in trials]
-    elif results.seeds:
-        groups = {name: group for group in results.groups for name in group["trials"]}
-        columns["mean"] = [groups[trial["id"]]["mean"] for trial in trials]
-        for at, name in enumerate(("interval_low", "interval_high")):
-            columns[name] = [(groups[trial["id"]]["interval"] or [None, None])[at] for trial in trials]
-    for field, prefix in (("params", "param:"), ("borrowed", "borrowed:"), ("metrics", "metric:")):
-        for key in dict.fromkeys(key for trial in trials for key in trial.get(field, ())):
-            if field == "metrics" or key != "seed":
-                name = prefix + key if key in columns or key in (*LAST, "changes") else key
-                columns[name] = [trial.get(field, {}).get(key) for trial in trials]
-    columns |= {name: [trial[name] for trial in trials] for name in LAST}
+def columns(outcome: SweepOutcome) -> Columns:
+    """Return the table's columns, with the best trial first in each.
+
+    An axis or a metric whose name is taken by another column gets a prefix, such as `metric:`.
+    """
+    trials = documents.trial_rows(outcome)
+    has_one_objective = len(outcome.objectives) == 1
+    table: Columns = {"rank": list(range(1, len(trials) + 1))}
+    table |= _fields(trials, ["id", "state"])
+    if has_one_objective:
+        table |= _fields(trials, ["score"])
+    table |= _fields(trials, ["step", "seed"])
+    if not has_one_objective:
+        front_ids = set(outcome.pareto)
+        table["pareto"] = [trial["id"] in front_ids for trial in trials]
+    elif outcome.replicates:
+        table |= _mean_columns(outcome, trials)
+
+    # The seed has its column already, also where it is an axis.
+    _add_named_values(table, [trial["params"] for trial in trials], prefix="param:", skip="seed")
+    _add_named_values(table, [trial.get("borrowed", {}) for trial in trials], prefix="borrowed:", skip="seed")
+    _add_named_values(table, [trial["metrics"] for trial in trials], prefix="metric:")
+    table |= _fields(trials, LAST_COLUMNS)
     if any("changes" in trial for trial in trials):
-        columns["changes"] = [trial.get("changes") for trial in trials]
-    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
+        table["changes"] = [trial.get("changes") for trial in trials]
+    return table
 
 
-def frame(results: SweepOutcome) -> "pandas.DataFrame":
+def _fields(trials: Sequence[Mapping[str, object]], names: Sequence[str]) -> Columns:
+    """Return a column for each of these fields of the trials' rows."""
+    return {name: [trial[name] for trial in trials] for name in names}
+
+
+def _mean_columns(outcome: SweepOutcome, trials: list[documents.TrialRow]) -> Columns:
+    """Return the columns with the mean score of each trial's configuration, and with the bounds of its interval."""
+    group_by_trial = {trial_id: group for group in documents.group_rows(outcome) for trial_id in group["trials"]}
+    groups = [group_by_trial[trial["id"]] for trial in trials]
+    intervals = [group["interval"] for group in groups]
+    return {
+        "mean": [group["mean"] for group in groups],
+        "interval_low": [interval[0] if interval else None for interval in intervals],
+        "interval_high": [interval[1] if interval else None for interval in intervals],
+    }
+
+
+def _add_named_values(
+    table: Columns, mappings: Sequence[Mapping[str, object]], prefix: str, skip: str | None = None
+) -> None:
+    """Add a column for each key of the trials' mappings except `skip`, with the prefix where its name is taken."""
+    for key in dict.fromkeys(key for mapping in mappings for key in mapping):
+        if key == skip:
+            continue
+        is_taken = key in table or key in LAST_COLUMNS or key == "changes"
+        name = prefix + key if is_taken else key
+        table[name] = [mapping.get(key) for mapping in mappings]
+
+
+def _rows(table: Columns) -> list[list[object]]:
+    return [list(row) for row in zip(*table.values(), strict=True)]
+
+
+def frame(outcome: SweepOutcome) -> "pandas.DataFrame":
+    """Return the table as a DataFrame."""
     import pandas
 
-    header, lines = rows(results)
-    return pandas.DataFrame(lines, columns=header)
+    table = columns(outcome)
+    return pandas.DataFrame(_rows(table), columns=list(table))
 
 
-def curves(results: SweepOutcome) -> "pandas.DataFrame":
+def curves(outcome: SweepOutcome) -> "pandas.DataFrame":
+    """Return a DataFrame with one row for each metric of each report of each trial."""
     import pandas
 
-    lines = [
-        (item.trial.id, report.step, metric, value)
-        for item in results.ranking.order
-        for report in item.trial.reports
+    rows = [
+        (scored.trial.id, report.step, metric, value)
+        for scored in outcome.ranking.order
+        for report in scored.trial.reports
         for metric, value in report.metrics.items()
     ]
-    return pandas.DataFrame(lines, columns=["id", "step", "metric", "value"])
+    return pandas.DataFrame(rows, columns=["id", "step", "metric", "value"])
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+def to_csv(outcome: SweepOutcome) -> str:
+    """Return the table as CSV that is safe to open in a spreadsheet."""
+    table = columns(outcome)
+    stream = io.StringIO()
+    writer = csv.writer(stream)
+    writer.writerow([_spreadsheet_cell(name) for name in table])
+    for row in _rows(table):
+        writer.writerow([_spreadsheet_cell(value) for value in row])
+    text = stream.getvalue()
+    return text if text.isascii() else BYTE_ORDER_MARK + text  # without the mark, Excel does not read UTF-8
+
+
+def _spreadsheet_cell(value: object) -> object:
+    """Return a value as it is written to CSV. Lists, mappings and booleans become JSON.
+
+    A spreadsheet runs text that starts like a formula, so such text gets an apostrophe in front.
+    """
     if isinstance(value, list | dict | bool):
         return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
+    if isinstance(value, str) and (value.lstrip().startswith(FORMULA_STARTS) or value.startswith(("\t", "\r"))):
         return "'" + value
     return value
-
-
-def to_csv(results: SweepOutcome) -> str:
-    header, lines = rows(results)
-    stream = io.StringIO()
-    csv.writer(stream).writerows([_inert(value) for value in line] for line in (header, *lines))
-    text = stream.getvalue()
-    return text if text.isascii() else "\ufeff" + text  # without the mark, Excel does not read UTF-8

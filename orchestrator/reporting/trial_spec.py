@@ -1,17 +1,17 @@
-"""The spec of one stored trial, which runs from any folder."""
+"""Writes the spec that runs one stored trial again, from any folder."""
 
 import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.recipe_config import HubName
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.core.values import as_text, exact_json, flatten, is_within, keeps_null, nest, to_plain
+from orchestrator.core.values import as_text, exact_json, flatten, is_within, nest, to_plain
 from orchestrator.outcomes.stored_axes import dimensions
-from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.outcomes.sweep_outcome import SweepOutcome, TrainingStage
 from orchestrator.recipes import registry
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.forms import EXAMPLES
@@ -19,120 +19,193 @@ from orchestrator.spec.reading import Origin
 from orchestrator.spec.references import Resolver, escape, has_reference
 from orchestrator.spec.trials import defaults_of
 
+MAX_NAME_LENGTH = 40  # characters of the sweep's name that go into the trial's
+REFERENCE = re.compile(r"(?<!\\)\$\{\s*([^${}]+?)\s*\}")  # an unescaped ${...} without another one inside
+
+
+class HubPin(NamedTuple):
+    """The commit that a trial used of a repository on the hub."""
+
+    key: str  # the dotted key that names the repository
+    name: str  # the value of that key
+    commit: str
+
 
 class StandaloneSpec:
-    """The keys that the user set, at the values that the trial ran with. Paths in them are absolute."""
+    """The spec of one trial: the keys that the user set, at the values that it ran with, and with absolute paths.
 
-    def __init__(self, results: SweepOutcome, record: TrialRecord) -> None:
-        self.results, self.record = results, record
-        specs = [run.spec for run in results.history.runs if record.id in run.trials]
-        if planned := results.planned.get(record.id):
-            specs, config, axes = [results.spec], planned.shown(), planned.written
+    Attributes:
+        sweep_spec: The spec of the whole sweep, from the latest run that the trial was part of.
+        recipe: The recipe that this spec names.
+    """
+
+    def __init__(self, outcome: SweepOutcome, record: TrialRecord) -> None:
+        self._outcome = outcome
+        self._record = record
+        planned = outcome.planned.get(record.id)
+        if planned:
+            sweep_specs = [outcome.spec]
+            config = planned.shown()
+            axis_values = planned.written
         else:
-            config, axes = record.config, record.written
-        self.sweep = specs[-1]
-        self.recipe = registry.load_stored(self.sweep["recipe"])
-        self.config = flatten(config)
-        labels = {axis.key for spec in specs for axis in dimensions(spec.get("space", {})) if axis.label}
-        self.labels = {key: value for key, value in axes.items() if key in labels}
-        self.idle = [key for key in axes if key not in record.params]  # axes that are inactive in this trial
-        # One for each run that it was part of. The stored configuration may come from any of them.
-        own = flatten({key: value for key, value in axes.items() if key not in labels})
-        self.spellings = [flatten({**spec, "space": None}) | own for spec in specs]
+            sweep_specs = [run.spec for run in outcome.history.runs if record.id in run.trials]
+            config = record.config
+            axis_values = record.written
+        self.sweep_spec = sweep_specs[-1]
+        self.recipe = registry.load_stored(self.sweep_spec["recipe"])
+        self._defaults = defaults_of(self.recipe)
+        self._config = flatten(config)
+
+        axes = [axis for spec in sweep_specs for axis in dimensions(spec.get("space", {}))]
+        variant_keys = {axis.key for axis in axes if axis.has_variants}
+        self._variant_names = {key: value for key, value in axis_values.items() if key in variant_keys}
+        self._inactive_axes = [key for key in axis_values if key not in record.params]
+        # The trial's keys as each of its runs wrote them. The stored configuration may come from any of those runs.
+        written_axes = flatten({key: value for key, value in axis_values.items() if key not in variant_keys})
+        self._written_by_run = [flatten({**spec, "space": None}) | written_axes for spec in sweep_specs]
 
     def tree(self, last_step: int | None = None) -> dict[str, Any]:
-        """A built-in recipe stops at `last_step`, on the schedule of its whole duration."""
+        """Return the spec as nested mappings.
+
+        A recipe that has a hard stop ends at `last_step`, and keeps the schedule of its whole duration.
+        """
         values = dict(self._values())
-        for pin in self.pins():
-            if revision := self._revision_key(pin["key"]):
-                values[revision] = pin["commit"]
+        for pin in self.hub_pins():
+            revision_key = self._revision_key(pin.key)
+            if revision_key:
+                values[revision_key] = pin.commit
         if last_step is not None and self.recipe.keys.hard_stop:
             values[self.recipe.keys.hard_stop] = f"{last_step} steps"
-        # Nested, a param named like an axis form would be read as an axis.
-        dotted = {key: values.pop(key) for key in list(values) if _looks_like_an_axis(key, values[key])}
-        goals = [escape(x.model_dump(exclude={"target"}, exclude_defaults=True)) for x in self.results.objectives]
-        tree = {"name": escape(f"{self.results.name[:40]}-{self.record.id}"), "recipe": self.recipe.name}
-        tree |= nest(values) | dotted | {"objective": goals if len(goals) > 1 else goals[0]}
-        return tree | ({"tracking": False} if self.sweep.get("tracking") in (False, {"enabled": False}) else {})
+        # If it were nested, a param that is named like a form of axis would be read as an axis.
+        dotted_values = {key: value for key, value in values.items() if _would_look_like_an_axis(key, value)}
+        nested_values = nest({key: value for key, value in values.items() if key not in dotted_values})
 
-    def replay(self, stages: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """The scheduler that takes this trial through the pauses and values of the later stages, if it had any."""
-        scheduler = self.sweep.get("scheduler", {})
+        objectives = [
+            escape(objective.model_dump(exclude={"target"}, exclude_defaults=True))
+            for objective in self._outcome.objectives
+        ]
+        tree = {
+            "name": escape(f"{self._outcome.name[:MAX_NAME_LENGTH]}-{self._record.id}"),
+            "recipe": self.recipe.name,
+            **nested_values,
+            **dotted_values,
+            "objective": objectives if len(objectives) > 1 else objectives[0],
+        }
+        if self.sweep_spec.get("tracking") in (False, {"enabled": False}):
+            tree["tracking"] = False
+        return tree
+
+    def replay_scheduler(self, stages: list[TrainingStage]) -> dict[str, Any] | None:
+        """Return the `scheduler` section that repeats PBT's pauses and changes of values, or None without PBT."""
+        scheduler = self.sweep_spec.get("scheduler", {})
         if scheduler.get("name") not in ("pbt", "replay"):
             return None
-        changes, before = [], self.config
+        changes = []
+        before = self._config
         for stage in stages[1:]:
-            # An older ledger has only the axes, and not the keys that refer to them.
-            axes = {key: x for key, x in stage["params"].items() if key not in self.labels}
-            now = flatten(stage["config"]) if stage["config"] else before | flatten(axes)
-            moved = {key: x for key, x in now.items() if exact_json(x) != exact_json(before.get(key))}
-            changes.append({"step": stage["from_step"], "values": escape(moved)})
-            before = now
-        every = {"every": scheduler["every"]} if "every" in scheduler else {}
-        return {"name": "replay", **every, "changes": [change for change in changes if change["values"]]}
+            after = self._config_of_stage(stage, before)
+            changed = {key: value for key, value in after.items() if exact_json(value) != exact_json(before.get(key))}
+            if changed:
+                changes.append({"step": stage["from_step"], "values": escape(changed)})
+            before = after
+        section: dict[str, Any] = {"name": "replay"}
+        if "every" in scheduler:
+            section["every"] = scheduler["every"]
+        section["changes"] = changes
+        return section
+
+    def hub_pins(self) -> list[HubPin]:
+        """Return the commit of each repository on the hub that the trial used."""
+        commit_by_pin = self._outcome.history.pins
+        if not commit_by_pin or self.recipe.takes_params:  # what the user's own code reads from the hub is not pinned
+            return []
+        pins = []
+        for key, value in self._config.items():
+            if not isinstance(value, str):
+                continue
+            revision_key = self._revision_key(key)
+            revision = self._resolved_value(revision_key) if revision_key else "main"
+            for kind in ("model", "dataset"):
+                hub_name = HubName(key=key, kind=kind, name=self._resolved_value(key), revision=revision)
+                if hub_name.pin in commit_by_pin:
+                    pins.append(HubPin(key=key, name=value, commit=commit_by_pin[hub_name.pin]))
+        return pins
+
+    def _config_of_stage(self, stage: TrainingStage, before: dict[str, Any]) -> dict[str, Any]:
+        """Return the dotted keys of a later stage. An older ledger has its axes, but no keys that refer to them."""
+        if stage["config"]:
+            return flatten(stage["config"])
+        axis_values = {key: value for key, value in stage["params"].items() if key not in self._variant_names}
+        return before | flatten(axis_values)
 
     def _values(self) -> Iterator[tuple[str, Any]]:
-        written, defaults = self.spellings[-1], defaults_of(self.recipe)
-        given = [key for key, value in written.items() if value is not None]
-        referred = " ".join(str(value) for key, value in self.config.items() if self._is_reference(key))
-        for key, value in self.config.items():
-            if value in (None, {}) and not keeps_null(key):
+        """Yield each dotted key that the spec has to set, with its value as it is to be written."""
+        written = self._written_by_run[-1]
+        given_keys = [key for key, value in written.items() if value is not None]
+        always_written = [*given_keys, "params", "seed"]
+        references = " ".join(str(value) for key, value in self._config.items() if self._is_reference(key))
+        for key, value in self._config.items():
+            is_unset = value in (None, {}) and not self.recipe.keys.keeps_null(key)
+            is_unused_axis = is_within(key, self._inactive_axes) and key not in references
+            if is_unset or is_unused_axis:
                 continue
-            if is_within(key, self.idle) and key not in referred:
-                continue
-            changed = key in defaults and value != to_plain(defaults[key])
+            differs_from_default = key in self._defaults and value != to_plain(self._defaults[key])
             if self._is_reference(key):
-                yield key, self._detached(value)
+                yield key, self._fill_in_sweep_names(value)
             elif _holds_sections(value) and isinstance(written.get(key), list) and not has_reference(written[key]):
                 yield key, written[key]  # the stored form has every default filled in
-            elif changed or is_within(key, [*given, "params", "seed"]) or key in self.record.inputs:
+            elif differs_from_default or is_within(key, always_written) or key in self._record.inputs:
                 yield key, escape(value)
 
     def _is_reference(self, key: str) -> bool:
-        """A value from the environment is stored as it was written. Any other `${` is the value's own text."""
-        value = self.config[key]
-        return has_reference(value) and any(written.get(key) == value for written in self.spellings)
+        """Tell whether a key is stored as the `${...}` that the spec wrote, as a value from the environment is.
 
-    def _detached(self, value: Any) -> Any:
-        """Fill in what only the sweep has: its name, and the names of its variants."""
+        Any other `${` is the value's own text.
+        """
+        value = self._config[key]
+        return has_reference(value) and any(written.get(key) == value for written in self._written_by_run)
+
+    def _fill_in_sweep_names(self, value: Any) -> Any:
+        """Resolve the references to what only the whole sweep has: its name, and the names of its variants."""
         if isinstance(value, list):
-            return [self._detached(item) for item in value]
+            return [self._fill_in_sweep_names(item) for item in value]
         if not isinstance(value, str):
             return value
-        known = {"name": self.results.name, **self.labels}
-        return re.sub(
-            r"(?<!\\)\$\{\s*([^${}]+?)\s*\}", lambda x: escape(as_text(known[x[1]])) if x[1] in known else x[0], value
-        )
+        names = {"name": self._outcome.name, **self._variant_names}
+
+        def resolve(reference: re.Match[str]) -> str:
+            key = reference[1]
+            return str(escape(as_text(names[key]))) if key in names else reference[0]
+
+        return REFERENCE.sub(resolve, value)
 
     def _revision_key(self, key: str) -> str | None:
-        if f"{key}_revision" in defaults_of(self.recipe):
-            return f"{key}_revision"
-        section, _, last = key.rpartition(".")
-        return f"{section}.revision" if last in ("name", "path") and f"{section}.revision" in self.config else None
+        """Return the key that sets the revision of the repository which this key names, or None if there is none."""
+        suffixed_key = f"{key}_revision"
+        # A recipe that is not installed has no defaults here, so its keys are known only from the configuration.
+        if suffixed_key in self._defaults or suffixed_key in self._config:
+            return suffixed_key
+        section, _, last_part = key.rpartition(".")
+        if last_part in ("name", "path") and f"{section}.revision" in self._config:
+            return f"{section}.revision"
+        return None
 
-    def _resolved(self, key: str) -> Any:
-        if key not in self.config:  # it is newer than the trial
-            return defaults_of(self.recipe)[key]
+    def _resolved_value(self, key: str) -> Any:
+        """Return a key's value, with a reference to the environment resolved if that variable is set here."""
+        if key not in self._config:  # the key is newer than the trial
+            return self._defaults[key]
         if self._is_reference(key):
             with contextlib.suppress(SpecError):
-                return Resolver({key: Setting(self.config[key], Origin("", 1, Path.cwd()))}, {}).value(key)
-        return self.config[key]
-
-    def pins(self) -> list[dict[str, Any]]:
-        """The hub commits that it used."""
-        found, pins = [], self.results.history.pins
-        for key, value in self.config.items() if pins and self.recipe.saves_on_request else ():
-            revision = self._revision_key(key)
-            for kind in ("model", "dataset") if isinstance(value, str) else ():
-                name = HubName(key, kind, self._resolved(key), self._resolved(revision) if revision else "main")
-                if name.pin in pins:
-                    found.append({"key": key, "name": value, "commit": pins[name.pin]})
-        return found
+                setting = Setting(self._config[key], Origin("", 1, Path.cwd()))
+                return Resolver({key: setting}, {}).value(key)
+        return self._config[key]
 
 
-def _looks_like_an_axis(key: str, value: Any) -> bool:
-    return key.count(".") > 1 and key.rpartition(".")[2] in EXAMPLES and isinstance(value, list)
+def _would_look_like_an_axis(key: str, value: object) -> bool:
+    """Tell whether a key such as `params.noise.uniform` holds a list, which would read as an axis if it were nested."""
+    last_part = key.rpartition(".")[2]
+    return key.count(".") > 1 and last_part in EXAMPLES and isinstance(value, list)
 
 
-def _holds_sections(value: Any) -> bool:
+def _holds_sections(value: object) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)

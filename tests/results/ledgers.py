@@ -30,7 +30,7 @@ def planned_trials(spec):
         if planned.cell.size() == planned.size:
             points = list(planned.cell.points())
         for place, point in enumerate(points):
-            yield from (spec.trial(planned.cell, point, seed, place) for seed in spec.seeds or [None])
+            yield from (spec.trial(planned.cell, point, seed, place) for seed in spec.replicates.seeds or [None])
 
 
 def write(source, train, weights=None, slots=4, extra=()):
@@ -41,7 +41,8 @@ def write(source, train, weights=None, slots=4, extra=()):
     spec = chain.load(source)
     store = SweepStore(spec.settings.store_location, spec.settings.name)
     journal, free = Journal(store), [START] * slots
-    asked = writing.merged(spec.document), [x.model_dump() for x in spec.settings.objective], spec.seeds, spec.total
+    objectives = [objective.model_dump() for objective in spec.settings.objective]
+    asked = writing.merged(spec.document), objectives, list(spec.replicates.seeds), spec.total
     journal.emit(Run(*asked, "0" * 32, START, [], "here", None, "c0ffee", {"torch": "2.13"}))
     for trial in planned_trials(spec):
         outcome = train({key.removeprefix("params."): value for key, value in trial.params.items()}, trial.seed)

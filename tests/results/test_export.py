@@ -7,7 +7,7 @@ import orchestrator
 from orchestrator.core.errors import SpecError
 from orchestrator.core.recipe_config import HubName
 from orchestrator.core.records import Pin
-from orchestrator.reporting import findings, summary
+from orchestrator.reporting import score_text, summary
 from orchestrator.reporting.export import Export
 from orchestrator.spec import loading
 from orchestrator.store.sweeps import SweepStore
@@ -210,7 +210,7 @@ def test_an_exported_spec_replays_a_pbt_winner(project, recipe):
     project.run("limits.concurrency=1", "checkpoints.keep=all")
     results = orchestrator.results("runs/sweep")
     chosen = max(results.ranking.order, key=lambda item: len(results.stages(item.trial, item.report.step)))
-    assert chosen.changed and "values that changed in mid-run" in findings.settings(results, chosen)
+    assert chosen.was_mutated and "values that changed in mid-run" in score_text.settings_text(results, chosen)
     assert "values changed at step" in summary.full(results) and "changes" in results.to_dataframe()
     assert "changed in mid-run" in exported(results, project.folder / "out", trial=chosen.trial.id)[1]
     (again,) = project.sweep("run", "out/spec.yaml", "--json", "store=other").trials

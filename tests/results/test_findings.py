@@ -10,10 +10,12 @@ from scipy import stats
 
 import orchestrator
 from orchestrator.analysis import intervals
+from orchestrator.analysis.failures import failure_groups
 from orchestrator.analysis.importance import importance
 from orchestrator.analysis.range_advice import edges
 from orchestrator.analysis.sweep_analysis import Analysis
-from orchestrator.reporting import findings, summary, tabular
+from orchestrator.analysis.time_use import time_use
+from orchestrator.reporting import summary, tables, tabular
 from tests.results import ledgers
 from tests.results.ledgers import HOSTILE, function_spec
 from tests.support import samples
@@ -71,7 +73,7 @@ def test_the_pareto_front_lists_what_nothing_beats(tmp_path):
     points = {"a": (1, 9), "b": (5, 5), "c": (6, 6), "d": (9, 1)}
     keys = {"space": {"params.n": list(points)}, "objective": [{"minimize": "loss"}, {"minimize": "time"}]}
     results = made(tmp_path, lambda p, _: dict(zip(("loss", "time"), points[p["n"]], strict=True)), **keys)
-    assert [row[1:] for row in findings.pareto(Analysis(results), 20).rows] == [
+    assert [row[1:] for row in tables.pareto(Analysis(results), 20).rows] == [
         ["1", "9", "a"],
         ["5", "5", "b"],
         ["9", "1", "d"],
@@ -87,12 +89,13 @@ def test_failures_are_grouped_by_cause_and_compute_is_summed(tmp_path):
 
     space = {"params.batch": [8, 64], "params.x": [1, 2, 3]}
     analysis = Analysis(made(tmp_path, train, space=space, resources={"workers": 2}))
-    assert [(x.state, len(x.trials), x.common) for x in analysis.failures] == [
+    assert [(x.state, len(x.trials), x.common) for x in failure_groups(analysis)] == [
         ("failed", 3, {"params.batch": 64}),
         ("diverged", 1, {"params.x": 3}),
     ]
-    assert (analysis.compute.trial_seconds, analysis.compute.worker_seconds) == (8, {"cpu": 16})
-    assert analysis.compute.wall_seconds == 2
+    used = time_use(analysis.outcome)
+    assert (used.trial_seconds, used.worker_seconds) == (8, {"cpu": 16})
+    assert used.wall_seconds == 2
 
 
 @pytest.mark.parametrize(
@@ -233,7 +236,7 @@ def test_advice_does_not_buy_a_score_with_size_or_length(tmp_path, key, advised)
 
     assert bool(list(edges(Analysis(made(tmp_path, train, space={key: [2, 4, 8]}))))) == advised
     smaller = made(tmp_path, lambda params, _: sum(params.values()), name="small", space={key: [2, 4, 8]})
-    assert [edge.upper for edge in edges(Analysis(smaller))] == [False]
+    assert [edge.is_upper for edge in edges(Analysis(smaller))] == [False]
 
 
 def test_advice_leaves_a_built_in_models_size_alone(tmp_path):

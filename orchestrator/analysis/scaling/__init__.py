@@ -1,1 +1,1 @@
-"""Scaling laws: runs at several sizes, the laws that fit them, and how far those can be trusted."""
+"""Fits scaling laws to runs at several sizes, and says how far their predictions can be trusted."""

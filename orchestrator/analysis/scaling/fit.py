@@ -1,58 +1,92 @@
-"""The laws of one ladder, their predictions, and what is to be said against them."""
+"""Fits the laws of one ladder, predicts from them, and warns where they should not be trusted."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
-from orchestrator.analysis.scaling import laws
-from orchestrator.analysis.scaling.ladder import Ladder, Run, merged
-from orchestrator.analysis.scaling.laws import Line, LossLaw, Point, PowerLaw
+from orchestrator.analysis.intervals import Interval
+from orchestrator.analysis.scaling import laws, tuning
+from orchestrator.analysis.scaling.ladder import Ladder, describe_run_size
+from orchestrator.analysis.scaling.laws import LossLaw, Point, PowerLaw, TokensTrend
 from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import format_count, format_magnitude
-from orchestrator.core.values import format_value
 
-FEWEST_SIZES = 3
-NEAR_BEST = 0.0025  # runs within this share of a cell's best count as its best, as in Step Law (arXiv 2503.04715)
-FAR, TOO_FAR = 10, 1000  # times the ladder's largest
-OFF_LINE = 2  # times the tokens that a ladder with one length for each size would have
-# An interval's least half-width, and its least growth for each tenfold reach. Published ladders miss by about so much,
-# however well their laws fit.
-NOISE, DRIFT = 0.01, 0.025
-POOR, LOOSE = 0.05, 0.2  # a held-out error, and a range of the best size's exponent
-SPARSE = 10.5  # the ratio of the values on either side of the best
+FEWEST_SIZES = 3  # two to fit a law, and one to check it on
+FAR_EXTRAPOLATION = 10  # a prediction so many times beyond the ladder gets a warning
+MAX_EXTRAPOLATION = 1000  # and one beyond this is refused
+MAX_TREND_DEVIATION = 2  # the factor by which tokens may differ from the trend, where each size has one length
+# The next two bound an interval's half-width from below. Published ladders miss by about so much, however well their
+# laws fit.
+MIN_ERROR = 0.01
+MIN_ERROR_PER_DECADE = 0.025  # for each tenfold extrapolation
+MAX_ERROR = 0.99
+MIN_HELD_OUT_RATIO = 1.5  # the held-out check counts as having extrapolated at least this far
+POOR_HELD_OUT_ERROR = 0.05
+WIDE_EXPONENT_RANGE = 0.2  # for the exponent of the best size
+MIN_GAIN = 0.002  # the share by which more size or more tokens must lower the loss, to be seen to help
+
+
+class Prediction(TypedDict):
+    """The loss and the best settings that the laws predict for one run."""
+
+    size: float
+    tokens: float
+    loss: float
+    interval: list[float]
+    settings: dict[str, float]
+
+
+class ComputeOptimalRun(Prediction):
+    """The prediction for the size and the tokens that make the best use of a budget."""
+
+    flops: float
+    size_interval: list[float]
+
+
+class BestSizeLaw(TypedDict):
+    """The law best size = scale * FLOPs^exponent."""
+
+    scale: float
+    exponent: float
+    exponent_interval: list[float]
 
 
 @dataclass(repr=False)
 class Fit:
-    """`to_json()` is what `sweep fit --json` prints, and its fields can be read by key."""
+    """The scaling laws of one ladder. `to_json()` is what `sweep fit --json` prints, and its fields can be read by key.
+
+    Each law is fitted when it is first used, and raises SpecError then if the ladder cannot support it.
+    """
 
     ladder: Ladder
-    at: tuple[float, float] | None = None  # a size and its tokens, to predict
-    compute: float | None = None  # FLOPs, to find the best size for
+    at: tuple[float, float] | None = None  # a size and its tokens, to predict the loss for
+    compute: float | None = None  # a budget in FLOPs, to find the best size for
 
     def __post_init__(self) -> None:
-        if len(self.ladder.sizes) < FEWEST_SIZES:
-            sizes = ", ".join(map(format_magnitude, self.ladder.sizes))
+        sizes = self.ladder.sizes
+        if len(sizes) < FEWEST_SIZES:
+            listed = ", ".join(format_magnitude(size) for size in sizes)
             raise SpecError(
-                f"{self.ladder.name} has whole runs at {format_count(len(self.ladder.sizes), 'size')} ({sizes}), and a law "
+                f"{self.ladder.name} has whole runs at {format_count(len(sizes), 'size')} ({listed}), and a law "
                 f"needs {FEWEST_SIZES} or more: two to fit, and one to check it on."
             )
 
     @cached_property
     def points(self) -> list[Point]:
-        """Each size and length at its own best settings."""
-        return [Point(*cell[0][:3]) for cell in self.ladder.cells]
+        """The loss of each size and length at its own best settings, the smallest first."""
+        return [Point(size=run.size, tokens=run.tokens, value=run.loss) for run in self.ladder.best_runs]
 
     @cached_property
-    def line(self) -> Line | None:
-        return Line.through(self.points)
+    def tokens_trend(self) -> TokensTrend | None:
+        """The tokens as a power of the size, if the ladder has only one length for each size."""
+        return TokensTrend.through(self.points)
 
     @cached_property
-    def loss(self) -> LossLaw:
-        if not self.ladder.minimized or min(x.value for x in self.points) <= 0:
+    def loss_law(self) -> LossLaw:
+        """The law of the loss."""
+        if not self.ladder.minimized or min(point.value for point in self.points) <= 0:
             raise SpecError(
                 f"The loss law needs a score above zero that is minimized, which {self.ladder.score} is not. "
                 "Name another with --score."
@@ -61,174 +95,151 @@ class Fit:
 
     @cached_property
     def held_out_error(self) -> float:
-        """The mean miss at the largest size, of a law that has not seen it, as a share of the true loss."""
-        largest = self.ladder.sizes[-1]
-        law = laws.fit_loss([x for x in self.points if x.size < largest])
-        return _mean_miss(law, [x for x in self.points if x.size == largest])
+        """The mean relative error at the largest size, of a law that was fitted without that size."""
+        largest_size = self.ladder.sizes[-1]
+        law = laws.fit_loss([point for point in self.points if point.size < largest_size])
+        return laws.mean_relative_error(law, [point for point in self.points if point.size == largest_size])
 
     @cached_property
-    def _redrawn(self) -> list[LossLaw]:
-        return laws.redrawn(self.loss, self.points)
-
-    def _range(self, measure: Callable[[LossLaw], float]) -> list[float]:
-        """Over the laws that noise might have given, without the two most extreme."""
-        found = sorted(map(measure, self._redrawn))
-        return [min(found[1], measure(self.loss)), max(found[-2], measure(self.loss))]
-
-    @cached_property
-    def settings(self) -> dict[str, PowerLaw]:
-        return {key: self._law_of(key) for key in self.ladder.tuned}
-
-    def best_values(self, key: str) -> list[Point]:
-        """For each cell, the middle of its best runs. A single winner would bring the noise of the grid along."""
-        found = []
-        for cell in self.ladder.cells:
-            if values := [run.settings[key] for run in _near_best(cell) if key in run.settings]:
-                if min(values) <= 0:
-                    raise SpecError(
-                        f"The best {key} is {format_value(min(values))} at one size, so no power law can follow it."
-                    )
-                found.append(Point(cell[0].size, cell[0].tokens, statistics.geometric_mean(values)))
-        return found
-
-    def _law_of(self, key: str) -> PowerLaw:
-        points = self.best_values(key)
-        if len({x.size for x in points}) < FEWEST_SIZES:
-            raise SpecError(f"Fewer than {FEWEST_SIZES} sizes of {self.ladder.name} have one best number for {key}.")
-        return laws.fit_power(points)
-
-    def setting(self, key: str, size: float, tokens: float) -> float:
-        """Whole where all its values are. It may enter a trial's id, so the machine's last digits are cut off."""
-        self._check_reach(size, tokens)
-        value = self.settings[key](size, tokens)
-        tried = (run.settings[key] for run in self.ladder.runs if key in run.settings)
-        return max(round(value), 1) if all(isinstance(x, int) for x in tried) else float(f"{value:.9g}")
-
-    def _reach(self, size: float, tokens: float) -> tuple[float, float]:
-        """How many times beyond the ladder each lies, at either end."""
-        sizes, lengths, _ = zip(*self.points, strict=True)
-        beyond = [max(x / max(seen), min(seen) / x, 1.0) for x, seen in ((size, sizes), (tokens, lengths))]
-        return beyond[0], beyond[1]
-
-    def _check_reach(self, size: float, tokens: float) -> None:
-        if (reach := max(self._reach(size, tokens))) > TOO_FAR:
-            raise SpecError(
-                f"The {_place(size, tokens)} lies {reach:,.0f} times beyond {self.ladder.name}, and no law is trusted "
-                f"past {TOO_FAR:,}. Add runs nearer to it."
-            )
-
-    def _off_line(self, size: float, tokens: float) -> str:
-        if not self.line or 1 / OFF_LINE <= tokens / self.line.tokens(size) <= OFF_LINE:
-            return ""
-        return (
-            f"{self.ladder.name} has one length for each size, so it cannot say what other tokens would do. At "
-            f"{format_magnitude(size)} their trend gives {format_magnitude(self.line.tokens(size))} tokens, not {format_magnitude(tokens)}."
-        )
-
-    def interval(self, size: float, tokens: float) -> tuple[float, float]:
-        """The held-out error, grown by how much further this reaches than that check did."""
-        in_size, in_tokens = map(math.log, self._reach(size, tokens))
-        checked = math.log(self.ladder.sizes[-1] / self.ladder.sizes[-2])
-        held_out = self.held_out_error * max(in_size / max(checked, math.log(1.5)), 1)
-        drift = math.hypot(NOISE, DRIFT * math.hypot(in_size, in_tokens) / math.log(10))
-        loss, (low, high) = self.loss(size, tokens), self._range(lambda law: law(size, tokens))
-        error = min(max(held_out, drift, 1 - low / loss, 1 - loss / high, _mean_miss(self.loss, self.points)), 0.99)
-        return loss * (1 - error), loss / (1 - error)
-
-    def predict(self, size: float, tokens: float) -> dict[str, Any]:
-        self._check_reach(size, tokens)
-        if off := self._off_line(size, tokens):
-            raise SpecError(f"{off} Ask for those, or add runs of other lengths.")
-        loss = {"loss": self.loss(size, tokens), "interval": list(self.interval(size, tokens))}
-        settings = {key: self.setting(key, size, tokens) for key in self.ladder.tuned}
-        return {"size": size, "tokens": tokens, **loss, "settings": settings}
+    def setting_laws(self) -> dict[str, PowerLaw]:
+        """The law of each tuned setting's best value."""
+        law_by_key = {}
+        for key in self.ladder.tuned:
+            points = tuning.best_values(self.ladder, key)
+            if len({point.size for point in points}) < FEWEST_SIZES:
+                name = self.ladder.name
+                raise SpecError(f"Fewer than {FEWEST_SIZES} sizes of {name} have one best number for {key}.")
+            law_by_key[key] = laws.fit_power(points)
+        return law_by_key
 
     @property
-    def balances(self) -> bool:
-        """Whether the law can trade size against tokens: more of each must be seen to help."""
-        law, (sizes, lengths, losses) = self.loss, zip(*self.points, strict=True)
-        gains = (
-            law(x, y) - law(max(sizes), max(lengths))
-            for x, y in ((min(sizes), max(lengths)), (max(sizes), min(lengths)))
+    def best_size_law(self) -> BestSizeLaw | None:
+        """The law of the compute-optimal size, or None if the ladder does not show it."""
+        if not self._can_trade_size_for_tokens():
+            return None
+        return BestSizeLaw(
+            scale=self.loss_law.best_size(flops=1),
+            exponent=self.loss_law.best_size_exponent,
+            exponent_interval=list(self._bootstrap_interval(lambda law: law.best_size_exponent)),
         )
-        return not self.line and min(gains) > 0.002 * min(losses)
 
-    def best_for(self, flops: float) -> dict[str, Any]:
-        if not self.balances:
+    @cached_property
+    def prediction(self) -> Prediction | None:
+        """The prediction for `at`, if that was given."""
+        return self.predict(*self.at) if self.at else None
+
+    @cached_property
+    def compute_optimal(self) -> ComputeOptimalRun | None:
+        """The best run for the budget in `compute`, if that was given."""
+        return self.best_run_for(self.compute) if self.compute else None
+
+    def setting(self, key: str, size: float, tokens: float) -> float:
+        """Predict a setting's best value for one run. It is an integer if all the values that were tried are.
+
+        The value may enter a trial's id, so the last digits, which differ between machines, are cut off.
+        """
+        self._refuse_if_too_far(size, tokens)
+        value = self.setting_laws[key](size, tokens)
+        if all(isinstance(tried, int) for tried in tuning.tried_values(self.ladder.runs, key)):
+            return max(round(value), 1)
+        return float(f"{value:.9g}")
+
+    def interval(self, size: float, tokens: float) -> Interval:
+        """Return the bounds of the predicted loss of one run, from the largest of several estimates of its error."""
+        size_factor, tokens_factor = self._extrapolation_factors(size, tokens)
+        size_distance = math.log(size_factor)
+        tokens_distance = math.log(tokens_factor)
+
+        # The held-out error grows by how much further this extrapolates than that check did.
+        checked_distance = max(math.log(self.ladder.sizes[-1] / self.ladder.sizes[-2]), math.log(MIN_HELD_OUT_RATIO))
+        held_out_error = self.held_out_error * max(size_distance / checked_distance, 1)
+        drift = MIN_ERROR_PER_DECADE * math.hypot(size_distance, tokens_distance) / math.log(10)
+        least_error = math.hypot(MIN_ERROR, drift)
+        loss = self.loss_law(size, tokens)
+        bootstrap = self._bootstrap_interval(lambda law: law(size, tokens))
+        fitting_error = laws.mean_relative_error(self.loss_law, self.points)
+
+        error = max(held_out_error, least_error, 1 - bootstrap.low / loss, 1 - loss / bootstrap.high, fitting_error)
+        error = min(error, MAX_ERROR)
+        return Interval(low=loss * (1 - error), high=loss / (1 - error))
+
+    def predict(self, size: float, tokens: float) -> Prediction:
+        """Predict the loss and the best settings of one run. Raises SpecError where the ladder cannot tell."""
+        self._refuse_if_too_far(size, tokens)
+        off_trend = self._off_trend_warning(size, tokens)
+        if off_trend:
+            raise SpecError(f"{off_trend} Ask for those, or add runs of other lengths.")
+        return Prediction(
+            size=size,
+            tokens=tokens,
+            loss=self.loss_law(size, tokens),
+            interval=list(self.interval(size, tokens)),
+            settings={key: self.setting(key, size, tokens) for key in self.ladder.tuned},
+        )
+
+    def best_run_for(self, flops: float) -> ComputeOptimalRun:
+        """Predict the run that has the least loss for a budget. Raises SpecError where the ladder cannot tell."""
+        if not self._can_trade_size_for_tokens():
             raise SpecError(
                 f"{self.ladder.name} does not show what size and what tokens each bring, so it has no best size for a "
                 "budget. Run each size at several lengths."
             )
-        size = self.loss.best_size(flops)
-        sizes = self._range(lambda law: law.best_size(flops))
-        return {"flops": flops, **self.predict(size, flops / (6 * size)), "size_interval": sizes}
-
-    def doubts_at(self, size: float, tokens: float) -> Iterator[str]:
-        if (reach := max(self._reach(size, tokens))) > FAR:
-            yield f"The {_place(size, tokens)} lies {reach:,.0f} times beyond the ladder, where laws promise too much."
-        ratios = [x.tokens / x.size for x in self.points]
-        if not self.line and not min(ratios) / FAR < tokens / size < max(ratios) * FAR:
-            seen = f"{format_magnitude(min(ratios))} to {format_magnitude(max(ratios))}"
-            yield f"The {_place(size, tokens)} has {format_magnitude(tokens / size)} for each parameter, and the ladder {seen}."
-        if off := self._off_line(size, tokens):
-            yield off
-
-    def doubts(self) -> Iterator[str]:
-        """Those that hold for every law."""
-        ladder = self.ladder
-        yield from ladder.warnings
-        if len(ladder.sizes) == FEWEST_SIZES:
-            yield f"There are only {FEWEST_SIZES} sizes, so the laws are rough. Add another."
-        for key in ladder.tuned:
-            if edges := [cell[0] for cell in ladder.cells if _at_edge(cell, key)]:
-                yield (
-                    f"The best {key} is at the edge of what was tried in {len(edges)} of {len(ladder.cells)} cells, "
-                    f"such as {_place(*edges[-1][:2])}. Those may not be at their best settings: widen its range."
-                )
-            if sum(_is_sparse(cell, key) for cell in ladder.cells) >= len(ladder.cells) / 2:
-                yield f"Too few values of {key} were tried near the best, so its law is a guess. Try a finer grid."
+        size = self.loss_law.best_size(flops)
+        size_interval = self._bootstrap_interval(lambda law: law.best_size(flops))
+        tokens = flops / (laws.FLOPS_PER_PARAMETER_AND_TOKEN * size)
+        return {"flops": flops, **self.predict(size, tokens), "size_interval": list(size_interval)}
 
     @cached_property
     def warnings(self) -> list[str]:
-        found = list(self.doubts())
-        if self.line:
-            found.append("Each size ran at one length, so the law holds only where the tokens follow the size as here.")
-        if (best := self.best_size) and not laws.freedom(self.points)[1]:
-            found.append("So few runs give size and tokens one exponent, so that of the best size, 0.5, is assumed.")
-        elif best and (low := best["exponent_interval"][0]) + LOOSE < (high := best["exponent_interval"][1]):
-            found.append(f"The best size is poorly known: its exponent may be {low:.2f} to {high:.2f}. Add runs.")
-        if self.loss(self.ladder.sizes[0], self.points[0].tokens) < 1.002 * self.loss(
-            self.ladder.sizes[-1], self.points[0].tokens
-        ):
-            found.append(f"{self.ladder.score} does not fall with the size, so this law does not describe it.")
-        if self.held_out_error > POOR:
-            found.append(f"Without its largest size the law misses that by {self.held_out_error:.1%}. Trust it little.")
-        for asked in filter(None, (self.prediction, self.best)):
-            found += self.doubts_at(asked["size"], asked["tokens"])
-        return list(dict.fromkeys(found))
+        """All warnings about the ladder, the loss law, and the predictions that were asked for."""
+        warnings = [*self.ladder_warnings(), *self._loss_law_warnings()]
+        for prediction in (self.prediction, self.compute_optimal):
+            if prediction:
+                warnings += self.warnings_at(prediction["size"], prediction["tokens"])
+        return list(dict.fromkeys(warnings))
 
-    @cached_property
-    def prediction(self) -> dict[str, Any] | None:
-        return self.predict(*self.at) if self.at else None
+    def ladder_warnings(self) -> Iterator[str]:
+        """Yield the warnings about the ladder itself, which hold for every law."""
+        yield from self.ladder.warnings
+        if len(self.ladder.sizes) == FEWEST_SIZES:
+            yield f"There are only {FEWEST_SIZES} sizes, so the laws are rough. Add another."
+        for key in self.ladder.tuned:
+            yield from tuning.grid_warnings(self.ladder, key)
 
-    @cached_property
-    def best(self) -> dict[str, Any] | None:
-        return self.best_for(self.compute) if self.compute else None
+    def warnings_at(self, size: float, tokens: float) -> Iterator[str]:
+        """Yield the warnings about a prediction for a run that is unlike those of the ladder."""
+        run = describe_run_size(size, tokens)
+        factor = max(self._extrapolation_factors(size, tokens))
+        if factor > FAR_EXTRAPOLATION:
+            yield f"The {run} lies {factor:,.0f} times beyond the ladder, where laws promise too much."
+        ratio = tokens / size
+        ladder_ratios = [point.tokens / point.size for point in self.points]
+        is_usual_ratio = min(ladder_ratios) / FAR_EXTRAPOLATION < ratio < max(ladder_ratios) * FAR_EXTRAPOLATION
+        if not self.tokens_trend and not is_usual_ratio:
+            seen = f"{format_magnitude(min(ladder_ratios))} to {format_magnitude(max(ladder_ratios))}"
+            yield f"The {run} has {format_magnitude(ratio)} for each parameter, and the ladder {seen}."
+        off_trend = self._off_trend_warning(size, tokens)
+        if off_trend:
+            yield off_trend
 
-    @property
-    def best_size(self) -> dict[str, Any] | None:
-        """For any budget, it is scale * FLOPs^exponent."""
-        if not self.balances:
-            return None
-        law = {"scale": self.loss.best_size(1), "exponent": self.loss.exponent}
-        return law | {"exponent_interval": self._range(lambda other: other.exponent)}
+    doubts = ladder_warnings  # SHIM
+    doubts_at = warnings_at  # SHIM
 
     def to_json(self) -> dict[str, Any]:
-        document = {"loss": asdict(self.loss), "held_out_error": self.held_out_error}
-        document |= {"settings": {key: asdict(law) for key, law in self.settings.items()}, "best_size": self.best_size}
-        document |= {name: found for name, found in (("at", self.prediction), ("compute", self.best)) if found}
-        cells = [{**cell[0]._asdict(), "runs": len(cell)} for cell in self.ladder.cells]
-        return document | {"warnings": self.warnings, "cells": cells}
+        """Return the document that `sweep fit --json` prints."""
+        document: dict[str, object] = {
+            "loss": asdict(self.loss_law),
+            "held_out_error": self.held_out_error,
+            "settings": {key: asdict(law) for key, law in self.setting_laws.items()},
+            "best_size": self.best_size_law,
+        }
+        if self.prediction:
+            document["at"] = self.prediction
+        if self.compute_optimal:
+            document["compute"] = self.compute_optimal
+        document["warnings"] = self.warnings
+        document["cells"] = [{**cell[0]._asdict(), "runs": len(cell)} for cell in self.ladder.cells]
+        return document
 
     def __getitem__(self, field: str) -> Any:
         return self.to_json()[field]
@@ -236,28 +247,78 @@ class Fit:
     def __repr__(self) -> str:
         return f"<Fit of {self.ladder.name}: {format_count(len(self.ladder.sizes), 'size')}>"
 
+    @cached_property
+    def _bootstrap_laws(self) -> list[LossLaw]:
+        return laws.bootstrap_laws(self.loss_law, self.points)
 
-def _place(size: float, tokens: float) -> str:
-    return f"size {format_magnitude(size)} with {format_magnitude(tokens)} tokens"
+    def _bootstrap_interval(self, measure: Callable[[LossLaw], float]) -> Interval:
+        """Return the range of a measure over the bootstrap's laws, without the least and the greatest of them.
+
+        The range always includes the fitted law's own value.
+        """
+        values = sorted(measure(law) for law in self._bootstrap_laws)
+        fitted_value = measure(self.loss_law)
+        return Interval(low=min(values[1], fitted_value), high=max(values[-2], fitted_value))
+
+    def _extrapolation_factors(self, size: float, tokens: float) -> tuple[float, float]:
+        """Return how many times beyond the ladder the size lies, and how many times the tokens do."""
+        size_factor = _factor_outside(size, [point.size for point in self.points])
+        tokens_factor = _factor_outside(tokens, [point.tokens for point in self.points])
+        return size_factor, tokens_factor
+
+    def _refuse_if_too_far(self, size: float, tokens: float) -> None:
+        """Raise SpecError if a run lies too far beyond the ladder for any prediction."""
+        factor = max(self._extrapolation_factors(size, tokens))
+        if factor > MAX_EXTRAPOLATION:
+            raise SpecError(
+                f"The {describe_run_size(size, tokens)} lies {factor:,.0f} times beyond {self.ladder.name}, and no law "
+                f"is trusted past {MAX_EXTRAPOLATION:,}. Add runs nearer to it."
+            )
+
+    def _off_trend_warning(self, size: float, tokens: float) -> str | None:
+        """Return a warning if the ladder has one length for each size, and these tokens are far from that trend."""
+        if not self.tokens_trend:
+            return None
+        usual_tokens = self.tokens_trend.tokens(size)
+        if 1 / MAX_TREND_DEVIATION <= tokens / usual_tokens <= MAX_TREND_DEVIATION:
+            return None
+        return (
+            f"{self.ladder.name} has one length for each size, so it cannot say what other tokens would do. At "
+            f"{format_magnitude(size)} their trend gives {format_magnitude(usual_tokens)} tokens, "
+            f"not {format_magnitude(tokens)}."
+        )
+
+    def _can_trade_size_for_tokens(self) -> bool:
+        """Tell whether the ladder shows that more size and more tokens each lower the loss on their own."""
+        law = self.loss_law
+        if self.tokens_trend:
+            return False
+        sizes, lengths, losses = zip(*self.points, strict=True)
+        least_loss = law(max(sizes), max(lengths))
+        gain_from_size = law(min(sizes), max(lengths)) - least_loss
+        gain_from_tokens = law(max(sizes), min(lengths)) - least_loss
+        return bool(min(gain_from_size, gain_from_tokens) > MIN_GAIN * min(losses))
+
+    def _loss_law_warnings(self) -> Iterator[str]:
+        """Yield the warnings about the loss law, and about the law of the best size that follows from it."""
+        if self.tokens_trend:
+            yield "Each size ran at one length, so the law holds only where the tokens follow the size as here."
+        best_size_law = self.best_size_law
+        if best_size_law:
+            low, high = best_size_law["exponent_interval"]
+            if not laws.supported_terms(self.points).has_own_beta:
+                yield "So few runs give size and tokens one exponent, so that of the best size, 0.5, is assumed."
+            elif low + WIDE_EXPONENT_RANGE < high:
+                yield f"The best size is poorly known: its exponent may be {low:.2f} to {high:.2f}. Add runs."
+        tokens = self.points[0].tokens
+        loss_of_smallest = self.loss_law(self.ladder.sizes[0], tokens)
+        loss_of_largest = self.loss_law(self.ladder.sizes[-1], tokens)
+        if loss_of_smallest < (1 + MIN_GAIN) * loss_of_largest:
+            yield f"{self.ladder.score} does not fall with the size, so this law does not describe it."
+        if self.held_out_error > POOR_HELD_OUT_ERROR:
+            yield f"Without its largest size the law misses that by {self.held_out_error:.1%}. Trust it little."
 
 
-def _mean_miss(law: LossLaw, points: list[Point]) -> float:
-    return statistics.fmean(abs(law(x.size, x.tokens) / x.value - 1) for x in points)
-
-
-def _near_best(cell: list[Run]) -> list[Run]:
-    return [run for run in cell if run.loss - cell[0].loss <= NEAR_BEST * abs(cell[0].loss)]
-
-
-def _at_edge(cell: list[Run], key: str) -> bool:
-    """Whether all its best runs lie at one end of the values that were tried."""
-    same = merged((run.settings[key] for run in cell if key in run.settings), 1.02)  # a rate may be spelt two ways
-    best = {same[run.settings[key]] for run in _near_best(cell) if key in run.settings}
-    return len(tried := set(same.values())) > 1 and best in ({min(tried)}, {max(tried)})
-
-
-def _is_sparse(cell: list[Run], key: str) -> bool:
-    tried = sorted({run.settings[key] for run in cell if key in run.settings})
-    at = tried.index(cell[0].settings[key]) if key in cell[0].settings else 0
-    around = tried[max(at - 1, 0) : at + 2]
-    return len(tried) < 3 or around[-1] > around[0] * SPARSE ** ((len(around) - 1) / 2)
+def _factor_outside(value: float, seen: list[float]) -> float:
+    """Return how many times a value lies above the greatest or below the least of those seen, or 1 between them."""
+    return max(value / max(seen), min(seen) / value, 1.0)

@@ -1,154 +1,255 @@
-"""A ladder from the trials of a sweep."""
+"""Reads a ladder from the trials of a sweep."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from orchestrator.analysis.scaling import tuning
 from orchestrator.analysis.scaling.fit import FEWEST_SIZES, Fit
 from orchestrator.analysis.scaling.ladder import Ladder, Run, amount
-from orchestrator.analysis.sweep_analysis import Analysis, params_of
+from orchestrator.analysis.sweep_analysis import Analysis, Cell, best_member, params_of
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import format_count
 from orchestrator.core.metric_names import PARAMETERS, TOKENS
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.scoring.ranking import ScoredConfiguration
-from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import exact_json, flatten, format_value, is_number
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
-from orchestrator.recipes import registry
-from orchestrator.recipes.size_model import Sibling
+from orchestrator.recipes.size_model import Sibling, SizeModel
 
-# Where a sweep's sizes and tokens are looked for, among its metrics and params.
-SIZE_NAMES, TOKEN_NAMES = (PARAMETERS, "size", "parameters"), (TOKENS, "tokens")
-LEAST_SPAN = 2  # the largest size over the smallest
-
-
-def _values(record: TrialRecord) -> dict[str, Any]:
-    """All that a key can name. A param also goes by its short name."""
-    config = flatten(record.config) | record.params
-    metrics = {name: x for report in record.reports for name, x in report.metrics.items()}
-    return {key.removeprefix("params."): x for key, x in config.items()} | config | metrics
-
-
-def _fill_in_sizes(results: SweepOutcome, rows: list[dict[str, Any]]) -> None:
-    """The first release reported neither, so there they are worked out from the keys, where a recipe can."""
-    recipe = registry.load_stored(results.spec["recipe"])
-    sibling = next((Sibling(row, row) for row in rows if PARAMETERS in row), None)
-    for row in (row for row in rows if PARAMETERS not in row):
-        with contextlib.suppress(ValueError, TypeError):  # a value from the environment is not stored
-            found = {
-                PARAMETERS: recipe.size_model.parameters(row.get, sibling),
-                TOKENS: recipe.size_model.tokens(row.get),
-            }
-            row |= {name: value for name, value in found.items() if value and name not in row}
-
-
-def _key(results: SweepOutcome, known: Mapping[str, Any], given: str | None, usual: Sequence[str], flag: str) -> str:
-    given = TOKENS if given == "train.duration" and TOKENS in known else given  # whatever its unit
-    if found := next((name for name in ([given] if given else usual) if name in known), None):
-        return found
-    if given:
-        raise SpecError(f"{results.name} has no key or metric {format_value(given)}.{did_you_mean(given, known)}")
-    raise SpecError(
-        f"The trials of {results.name} have no param or metric {' or '.join(usual[1:])}. Name it with {flag}."
-    )
-
-
-def _scored_by(results: SweepOutcome, score: str | None) -> SweepOutcome:
-    first = next((x for x in results.objectives if x.metric == score), None) if score else results.objectives[0]
-    return results.with_objectives([first or Objective(minimize=score, at=results.objectives[0].at)])
-
-
-def _is_whole(group: ScoredConfiguration) -> bool:
-    return bool(group.mean) and all(x.trial.state == "completed" for x in group.members[: len(group.samples)])
+# A sweep's sizes and tokens are looked for under these names: first a built-in recipe's metric, then the user's own.
+SIZE_NAMES = (PARAMETERS, "size", "parameters")
+TOKEN_NAMES = (TOKENS, "tokens")
+MIN_SIZE_RATIO = 2  # of the largest size to the smallest, for a fit that nobody asked for
 
 
 def read(
-    results: SweepOutcome,
+    outcome: SweepOutcome,
     size: str | None = None,
     tokens: str | None = None,
     score: str | None = None,
     tuned: Sequence[str] | None = None,
     only: Mapping[str, Any] | None = None,
 ) -> Ladder:
-    """Only whole runs count, each configuration with its mean over the seeds. By default every number is `tuned`.
+    """Return the ladder of a sweep's completed configurations, each with its mean over the seeds.
 
-    `only` keeps the configurations that have those values on those axes.
+    Args:
+        size: The key or metric that gives each size. By default it is one of SIZE_NAMES.
+        tokens: The key or metric that gives the tokens. By default it is one of TOKEN_NAMES.
+        score: The metric that gives the loss. By default it is the first objective.
+        tuned: The settings to fit a law for. By default they are the numeric axes that most cells have tuned.
+        only: Keep only the configurations that have these values on these axes.
     """
-    analysis = Analysis(_scored_by(results, score))
-    objective, groups = analysis.results.objectives[0], list(filter(_is_whole, analysis.configurations))
-    groups = [x for x in groups if all(params_of(x).get(key, value) == value for key, value in (only or {}).items())]
-    if not groups:
-        metrics = {name for record in results.records for report in record.reports for name in report.metrics}
-        hint = did_you_mean(objective.metric, metrics) * (objective.metric not in metrics)
-        raise SpecError(f"No trial of {results.name} has run to its end with a value for {objective.metric}.{hint}")
-    rows = [_values(group.members[0].trial) for group in groups]
-    _fill_in_sizes(results, rows)
+    objective = _objective_for(outcome, score)
+    analysis = Analysis(outcome.with_objectives([objective]))
+    configurations = _completed_configurations(analysis, only or {})
+    rows = [_named_values(configuration) for configuration in configurations]
+    _fill_in_sizes(outcome.recipe.size_model, rows)
+
     known = {key: value for row in rows for key, value in row.items()}
-    size, tokens = (
-        _key(results, known, size, SIZE_NAMES, "--size"),
-        _key(results, known, tokens, TOKEN_NAMES, "--tokens"),
-    )
-    named = [_key(results, known, key, (), "--tuned") for key in tuned or ()]
-    axes = [axis.key for axis in analysis.dimensions if axis.numeric and axis.varies and axis.key != "seed"]
-    keys, runs, unsized = list(dict.fromkeys(axes if tuned is None else named)), [], 0
-    choices: dict[tuple[float, float], dict[str, Any]] = {}  # by tokens and loss, since a cell merges near sizes
-    for group, row in zip(groups, rows, strict=True):
-        if not ((n := amount(row.get(size))) and (d := amount(row.get(tokens))) and group.mean):
-            unsized += 1
-            continue
-        choices[d, group.mean[0]] = params_of(group)
-        idle = {axis.key for axis in analysis.dimensions} - params_of(group).keys()
-        own = [key for key in keys if is_number(row.get(key)) and {key, f"params.{key}"}.isdisjoint(idle)]
-        runs.append(Run(n, d, group.mean[0], {} if group.members[0].was_mutated else {key: row[key] for key in own}))
+    size_key = _given_key(outcome, known, size) if size else _usual_key(outcome, known, SIZE_NAMES, "--size")
+    tokens_key = _given_key(outcome, known, tokens) if tokens else _usual_key(outcome, known, TOKEN_NAMES, "--tokens")
+    setting_keys = _setting_keys(analysis, known, tuned)
+
+    runs = []
+    # A cell changes the sizes of its runs when it merges near ones, so a run is known here by its tokens and its loss.
+    params_by_run: dict[tuple[float, float], dict[str, Any]] = {}
+    for configuration, row in zip(configurations, rows, strict=True):
+        run_size = amount(row.get(size_key))
+        run_tokens = amount(row.get(tokens_key))
+        if run_size and run_tokens and configuration.mean:
+            settings = _settings_of(analysis, configuration, row, setting_keys)
+            run = Run(size=run_size, tokens=run_tokens, loss=configuration.mean[0], settings=settings)
+            runs.append(run)
+            params_by_run[run.tokens, run.loss] = params_of(configuration)
     if not runs:
-        found = f"{size} is {format_value(known[size])} and {tokens} is {format_value(known[tokens])}"
-        raise SpecError(f"In {results.name}, {found}. A law needs numbers above zero.")
-    ladder = Ladder(results.name, objective.metric, runs, keys, (size, tokens), bool(objective.minimize))
-    if tuned is None:
-        ladder.tuned = [key for key in keys if _is_tuned(ladder, key)]
-    ladder.warnings += [f"{format_count(unsized, 'configuration')} without {size} or {tokens} did not count."] * bool(
-        unsized
+        raise SpecError(
+            f"In {outcome.name}, {size_key} is {format_value(known[size_key])} and {tokens_key} is "
+            f"{format_value(known[tokens_key])}. A law needs numbers above zero."
+        )
+
+    ladder = Ladder(
+        name=outcome.name,
+        score=objective.metric,
+        runs=runs,
+        tuned=setting_keys,
+        keys=(size_key, tokens_key),
+        minimized=bool(objective.minimize),
     )
-    ladder.warnings += _mixed(analysis, ladder, choices)
-    whole = {exact_json(cell.fixed) for cell in analysis.cells if any(map(_is_whole, cell.configurations))}
-    if lacking := len(analysis.cells) - len(whole):
-        ladder.warnings.append(f"{format_count(lacking, 'cell')} of the grid had no whole run, and did not count.")
+    if tuned is None:
+        ladder.tuned = [key for key in setting_keys if _is_tuned_in_most_cells(ladder, key)]
+    if len(runs) < len(configurations):
+        left_out = format_count(len(configurations) - len(runs), "configuration")
+        ladder.warnings.append(f"{left_out} without {size_key} or {tokens_key} did not count.")
+    ladder.warnings += _mixed_choice_warnings(analysis, ladder, params_by_run)
+    ladder.warnings += _empty_cell_warnings(analysis)
     return ladder
 
 
-def _mixed(analysis: Analysis, ladder: Ladder, by_run: dict[tuple[float, float], dict[str, Any]]) -> list[str]:
-    """Where the sizes won with different choices, such as optimizers, a setting means another thing at each."""
-    found = []
-    for key in dict.fromkeys(x.key for x in analysis.dimensions if x.varies and not x.numeric):
-        cells = [[format_value(by_run[run.tokens, run.loss].get(key)) for run in cell] for cell in ladder.cells]
-        if len(won := {cell[0] for cell in cells}) > 1 and any(len(set(cell)) > 1 for cell in cells):
-            found.append(f"The sizes did best with different {key}, and the laws mix them. Choose: {key}={min(won)}.")
-    return found
-
-
-def _is_tuned(ladder: Ladder, key: str) -> bool:
-    tried = [{run.settings[key] for run in cell if key in run.settings} for cell in ladder.cells]
-    several = sum(len(values) > 1 for values in tried) > len(tried) / 2
-    return several and all(value > 0 for values in tried for value in values)
-
-
-def unasked(analysis: Analysis) -> Fit | None:
-    """The laws that the results show: where the grid sets the size, and spans enough of it."""
-    if len(analysis.cells) < FEWEST_SIZES or len(analysis.results.objectives) > 1:
+def automatic_fit(analysis: Analysis) -> Fit | None:
+    """Return the laws that are shown with a sweep's results, or None unless its grid sets a wide range of sizes."""
+    if len(analysis.cells) < FEWEST_SIZES or len(analysis.outcome.objectives) > 1:
         return None
-    leaders = (_values(cell.best.members[0].trial) for cell in analysis.cells)
-    sizes = {amount(row[name]) for row in leaders for name in SIZE_NAMES if name in row} - {None}
-    if len(sizes) < FEWEST_SIZES:
+    best_rows = (_named_values(cell.best) for cell in analysis.cells)
+    sizes = {amount(row[name]) for row in best_rows for name in SIZE_NAMES if name in row}
+    if len(sizes - {None}) < FEWEST_SIZES:
         return None
-    with contextlib.suppress(SpecError):
-        fit = Fit(read(analysis.results))
-        found, size = fit.ladder.sizes, fit.ladder.keys[0]
-        searched = any(
-            len({exact_json(_values(x.members[0].trial).get(size)) for x in cell.configurations if x.mean}) > 1
-            for cell in analysis.cells
-        )
-        if not searched and found[-1] >= LEAST_SPAN * found[0] and fit.to_json():
-            return fit
-    return None
+    try:
+        fit = Fit(read(analysis.outcome))
+        size_key, _ = fit.ladder.keys
+        if any(_has_several_values(cell, size_key) for cell in analysis.cells):  # a search chose the sizes
+            return None
+        if fit.ladder.sizes[-1] < MIN_SIZE_RATIO * fit.ladder.sizes[0]:
+            return None
+        fit.to_json()  # this fits every law, so that a refusal comes here
+    except SpecError:
+        return None
+    return fit
+
+
+def _has_several_values(cell: Cell, key: str) -> bool:
+    """Tell whether the scored configurations of one cell differ in a key or a metric."""
+    values = {exact_json(_named_values(entry).get(key)) for entry in cell.configurations if entry.mean}
+    return len(values) > 1
+
+
+def _objective_for(outcome: SweepOutcome, metric: str | None) -> Objective:
+    """Return the sweep's objective for a metric, or its first one by default. Any other metric is minimized."""
+    first = outcome.objectives[0]
+    if not metric:
+        return first
+    for objective in outcome.objectives:
+        if objective.metric == metric:
+            return objective
+    return Objective(minimize=metric, at=first.at)
+
+
+def _is_completed(configuration: ScoredConfiguration) -> bool:
+    """Tell whether a configuration has a mean, and all the trials that count in it have completed."""
+    counted = configuration.members[: len(configuration.samples)]
+    return bool(counted) and all(member.trial.state == "completed" for member in counted)
+
+
+def _completed_configurations(analysis: Analysis, only: Mapping[str, Any]) -> list[ScoredConfiguration]:
+    """Return the completed configurations that contradict no value in `only`. Raises SpecError if there is none."""
+    configurations = []
+    for configuration in analysis.configurations:
+        params = params_of(configuration)
+        if _is_completed(configuration) and all(params.get(key, value) == value for key, value in only.items()):
+            configurations.append(configuration)
+    if configurations:
+        return configurations
+    outcome = analysis.outcome
+    metric = outcome.objectives[0].metric
+    reported = {name for record in outcome.records for report in record.reports for name in report.metrics}
+    hint = "" if metric in reported else did_you_mean(metric, reported)
+    raise SpecError(f"No trial of {outcome.name} has run to its end with a value for {metric}.{hint}")
+
+
+def _named_values(configuration: ScoredConfiguration) -> dict[str, Any]:
+    """Return all values of a configuration that a user can name: its keys, and the last value of each metric.
+
+    A key under `params` also goes by its name without that prefix.
+    """
+    trial = best_member(configuration).trial
+    by_key = flatten(trial.config) | trial.params
+    by_short_key = {key.removeprefix("params."): value for key, value in by_key.items()}
+    metrics = {name: value for report in trial.reports for name, value in report.metrics.items()}
+    return by_short_key | by_key | metrics
+
+
+def _fill_in_sizes(size_model: SizeModel, rows: list[dict[str, Any]]) -> None:
+    """Add the parameters and the tokens to the rows that lack them, where the recipe can tell them from the keys.
+
+    The trials of format 1 reported neither.
+    """
+    sibling = next((Sibling(config=row, metrics=row) for row in rows if PARAMETERS in row), None)
+    for row in rows:
+        if PARAMETERS in row:
+            continue
+        with contextlib.suppress(ValueError, TypeError):  # a value from the environment is not stored
+            parameters = size_model.parameters(row.get, sibling)
+            tokens = size_model.tokens(row.get)
+            if parameters:
+                row[PARAMETERS] = parameters
+            if tokens:
+                row.setdefault(TOKENS, tokens)
+
+
+def _given_key(outcome: SweepOutcome, known: Mapping[str, Any], key: str) -> str:
+    """Return the name under which the trials hold a value that the user named. Raises SpecError if they have none."""
+    if key == "train.duration" and TOKENS in known:  # the duration may be in any unit
+        return TOKENS
+    if key not in known:
+        raise SpecError(f"{outcome.name} has no key or metric {format_value(key)}.{did_you_mean(key, known)}")
+    return key
+
+
+def _usual_key(outcome: SweepOutcome, known: Mapping[str, Any], names: Sequence[str], option: str) -> str:
+    """Return the first of these names that the trials have. Raises SpecError, naming the CLI option, if none fits."""
+    for name in names:
+        if name in known:
+            return name
+    users_names = " or ".join(names[1:])
+    raise SpecError(f"The trials of {outcome.name} have no param or metric {users_names}. Name it with {option}.")
+
+
+def _setting_keys(analysis: Analysis, known: Mapping[str, Any], tuned: Sequence[str] | None) -> list[str]:
+    """Return the keys of the settings that may get a law: those that the user named, or else all numeric axes."""
+    if tuned is None:
+        keys = [axis.key for axis in analysis.dimensions if axis.is_numeric and axis.varies and axis.key != "seed"]
+    else:
+        keys = [_given_key(analysis.outcome, known, key) for key in tuned]
+    return list(dict.fromkeys(keys))
+
+
+def _settings_of(
+    analysis: Analysis, configuration: ScoredConfiguration, row: dict[str, Any], keys: list[str]
+) -> dict[str, float]:
+    """Return a configuration's numbers for these keys, without those of axes that belong to other variants.
+
+    A configuration whose values PBT changed has none, since no single value gave its score.
+    """
+    if best_member(configuration).was_mutated:
+        return {}
+    inactive_keys = {axis.key for axis in analysis.dimensions} - params_of(configuration).keys()
+    return {
+        key: row[key] for key in keys if is_number(row.get(key)) and inactive_keys.isdisjoint((key, f"params.{key}"))
+    }
+
+
+def _is_tuned_in_most_cells(ladder: Ladder, key: str) -> bool:
+    """Tell whether most cells tried several values of a setting, and all its values are above zero."""
+    values_by_cell = [set(tuning.tried_values(cell, key)) for cell in ladder.cells]
+    tuned_cells = sum(len(values) > 1 for values in values_by_cell)
+    all_positive = all(value > 0 for values in values_by_cell for value in values)
+    return tuned_cells > len(ladder.cells) / 2 and all_positive
+
+
+def _mixed_choice_warnings(
+    analysis: Analysis, ladder: Ladder, params_by_run: dict[tuple[float, float], dict[str, Any]]
+) -> Iterator[str]:
+    """Warn where the cells won with different choices, such as optimizers, since a setting means something else then.
+
+    `params_by_run` holds each run's params by its tokens and its loss.
+    """
+    choice_keys = dict.fromkeys(axis.key for axis in analysis.dimensions if axis.varies and not axis.is_numeric)
+    for key in choice_keys:
+        winning_choices = set()
+        choices_competed = False
+        for cell in ladder.cells:
+            choices = [format_value(params_by_run[run.tokens, run.loss].get(key)) for run in cell]
+            winning_choices.add(choices[0])
+            if len(set(choices)) > 1:
+                choices_competed = True
+        if len(winning_choices) > 1 and choices_competed:
+            example = min(winning_choices)
+            yield f"The sizes did best with different {key}, and the laws mix them. Choose: {key}={example}."
+
+
+def _empty_cell_warnings(analysis: Analysis) -> Iterator[str]:
+    """Warn if some cells of the grid have no completed configuration."""
+    empty_cells = [cell for cell in analysis.cells if not any(map(_is_completed, cell.configurations))]
+    if empty_cells:
+        yield f"{format_count(len(empty_cells), 'cell')} of the grid had no whole run, and did not count."

@@ -1,48 +1,77 @@
-"""The laws, and the numerics that fit them. Every plan and ranking imports this, so NumPy is imported on use."""
+"""Defines the scaling laws, and the numerics that fit them.
 
-import itertools
+Every plan and every ranking imports this module, so NumPy and SciPy are imported on use.
+"""
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.core.errors import SpecError
 
-HUBER = 1e-3  # on the log of the loss, as in Hoffmann et al. (arXiv 2203.15556)
-APART = math.log(1.5)  # tokens must stray this far from one power of the size, or their effects cannot be told apart
-STEEPEST = 3.0
-STARTS = list(itertools.product((0.2, 0.5, 0.8), (0.15, 0.5)))  # E's share of the loss, and the exponents
-REDRAWS = 20
+if TYPE_CHECKING:
+    from numpy import float64
+    from numpy.typing import NDArray
+
+FLOPS_PER_PARAMETER_AND_TOKEN = 6
+HUBER_DELTA = 1e-3  # on the log of the loss, as in Hoffmann et al. (arXiv 2203.15556)
+TOLERANCE = 1e-12  # at which the optimizer stops
+MIN_EXPONENT = 1e-3
+MAX_EXPONENT = 3.0
+MIN_LOG_SCALE = -30  # the bounds on the log of E, A and B, relative to the ladder's typical loss
+MAX_LOG_SCALE = 5
+MAX_LOG_SIZE = 200  # a best size is clipped to this, so that it cannot overflow
+MAX_LOG_SETTING = 600
+# The log of the tokens must stray this far from one power of the size, or their effects cannot be told apart.
+MIN_TOKENS_SPREAD = math.log(1.5)
+BOOTSTRAP_SAMPLES = 20
 
 
 class Point(NamedTuple):
+    """A loss, or the best value of a setting, at one size and length."""
+
     size: float
     tokens: float
     value: float
 
 
+class InitialGuess(NamedTuple):
+    """A place from which the optimizer starts to fit the loss law."""
+
+    floor_share: float  # the share of the typical loss that is E. The other two terms halve the rest
+    exponent: float  # for both alpha and beta
+
+
+INITIAL_GUESSES = [InitialGuess(share, exponent) for share in (0.2, 0.5, 0.8) for exponent in (0.15, 0.5)]
+BOOTSTRAP_GUESS = InitialGuess(floor_share=0.5, exponent=0.3)
+
+
 @dataclass(frozen=True)
-class Line:
-    """The tokens as a power of the size, where a ladder has no others."""
+class TokensTrend:
+    """The tokens as a power of the size, in a ladder that has one length for each size."""
 
     intercept: float
     slope: float
 
     @classmethod
-    def through(cls, points: Sequence[Point]) -> "Line | None":
+    def through(cls, points: Sequence[Point]) -> "TokensTrend | None":
+        """Return the line on log axes that the points follow, or None if their tokens vary apart from their size."""
         import numpy
 
-        sizes, tokens = numpy.log([point[:2] for point in points]).T
-        slope, intercept = numpy.polyfit(sizes, tokens, 1)
-        return cls(intercept, slope) if numpy.ptp(tokens - slope * sizes) < APART else None
+        log_sizes, log_tokens = numpy.log([(point.size, point.tokens) for point in points]).T
+        slope, intercept = numpy.polyfit(log_sizes, log_tokens, 1)
+        spread = numpy.ptp(log_tokens - slope * log_sizes)
+        return cls(intercept=intercept, slope=slope) if spread < MIN_TOKENS_SPREAD else None
 
     def tokens(self, size: float) -> float:
+        """Return the tokens that the ladder would train this size on."""
         return math.exp(self.intercept + self.slope * math.log(size))
 
 
 @dataclass(frozen=True)
 class LossLaw:
-    """L = E + A / size^alpha + B / tokens^beta"""
+    """The law loss = E + A / size^alpha + B / tokens^beta. The field names are keys of the JSON of `sweep fit`."""
 
     E: float
     A: float
@@ -50,100 +79,212 @@ class LossLaw:
     alpha: float
     beta: float
 
-    def __call__(self, size: Any, tokens: Any) -> Any:
-        return self.E + self.A / size**self.alpha + self.B / tokens**self.beta
+    def __call__(self, size: float, tokens: float) -> float:
+        loss: float = self.E + self.A / size**self.alpha + self.B / tokens**self.beta
+        return loss
 
     @property
-    def exponent(self) -> float:
-        """By which the best size grows with the FLOPs."""
+    def best_size_exponent(self) -> float:
+        """The power of the FLOPs by which the compute-optimal size grows."""
         return self.beta / (self.alpha + self.beta)
 
     def best_size(self, flops: float) -> float:
-        """Where FLOPs are 6 * size * tokens."""
-        balance = math.log(self.alpha * self.A / (self.beta * self.B)) + self.beta * math.log(flops / 6)
-        return math.exp(min(max(balance / (self.alpha + self.beta), -200), 200))
+        """Return the size that has the least loss for a budget, where FLOPs = 6 * size * tokens."""
+        log_ratio = math.log(self.alpha * self.A / (self.beta * self.B))
+        log_budget = math.log(flops / FLOPS_PER_PARAMETER_AND_TOKEN)
+        log_size = (log_ratio + self.beta * log_budget) / (self.alpha + self.beta)
+        return math.exp(min(max(log_size, -MAX_LOG_SIZE), MAX_LOG_SIZE))
 
 
-def freedom(points: Sequence[Point]) -> tuple[bool, bool, bool]:
-    """Whether they can bear a term for the tokens, an exponent of its own for that, and E."""
-    both, sizes = Line.through(points) is None, len({x.size for x in points})
-    return both, both and len(points) > 5 and sizes > 2, len(points) > 3 if both else sizes > 2
+class LawTerms(NamedTuple):
+    """Says which optional parts of the loss law are fitted. A and alpha always are."""
+
+    has_tokens_term: bool  # if not, B is 0
+    has_own_beta: bool  # if not, beta is alpha
+    has_floor: bool  # if not, E is 0
+
+    @property
+    def parameter_count(self) -> int:
+        """The number of the law's parameters that are free."""
+        return 2 + sum(self)
 
 
-def fit_loss(points: Sequence[Point], starts: Sequence[tuple[float, float]] = STARTS) -> LossLaw:
-    """Too few points get a simpler law: first with one exponent for both terms, and then without E."""
-    import numpy
+def supported_terms(points: Sequence[Point]) -> LawTerms:
+    """Return the parts of the loss law that these points can determine.
+
+    Too few points get a simpler law: first with one exponent for both terms, and then without E.
+    """
+    has_three_sizes = len({point.size for point in points}) >= 3
+    if TokensTrend.through(points):
+        return LawTerms(has_tokens_term=False, has_own_beta=False, has_floor=has_three_sizes)
+    return LawTerms(has_tokens_term=True, has_own_beta=len(points) > 5 and has_three_sizes, has_floor=len(points) > 3)
+
+
+class _LogParameters(NamedTuple):
+    """The loss law in log space. A term that is left out has a log of minus infinity."""
+
+    log_e: float
+    log_a: float
+    log_b: float
+    alpha: float
+    beta: float
+
+
+class _LossProblem:
+    """The least-squares problem for the loss law, over a vector that has the order of _LogParameters.
+
+    The logs of the points are centred on their mean, so that the same initial guesses suit any units.
+    """
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        import numpy
+
+        logs = numpy.log(points)
+        self._centre = logs.mean(axis=0)
+        self._log_sizes, self._log_tokens, self._log_losses = (logs - self._centre).T
+        self._terms = supported_terms(points)
+
+    def _parameters(self, vector: Sequence[float]) -> _LogParameters:
+        """Return the parameters that a vector stands for. Its entries for the parts that are left out are ignored."""
+        log_e, log_a, log_b, alpha, beta = vector
+        return _LogParameters(
+            log_e=log_e if self._terms.has_floor else -math.inf,
+            log_a=log_a,
+            log_b=log_b if self._terms.has_tokens_term else -math.inf,
+            alpha=alpha,
+            beta=beta if self._terms.has_own_beta else alpha,
+        )
+
+    def _log_terms(self, vector: Sequence[float]) -> "NDArray[float64]":
+        """Return the log of each of the law's three terms (the rows) at each point (the columns)."""
+        import numpy
+
+        law = self._parameters(vector)
+        floor = numpy.full_like(self._log_sizes, law.log_e)
+        size_term = law.log_a - law.alpha * self._log_sizes
+        tokens_term = law.log_b - law.beta * self._log_tokens
+        return numpy.array([floor, size_term, tokens_term])
+
+    def residuals(self, vector: Sequence[float]) -> "NDArray[float64]":
+        """Return the log of the predicted loss minus the log of the true one, for each point."""
+        import numpy
+
+        floor, size_term, tokens_term = self._log_terms(vector)
+        predicted = numpy.logaddexp(floor, numpy.logaddexp(size_term, tokens_term))
+        return numpy.asarray(predicted - self._log_losses)
+
+    def jacobian(self, vector: Sequence[float]) -> "NDArray[float64]":
+        """Return the derivative of each point's residual (the rows) by each entry of the vector (the columns)."""
+        import numpy
+
+        log_terms = self._log_terms(vector)
+        floor_share, size_share, tokens_share = numpy.exp(log_terms - numpy.logaddexp.reduce(log_terms))
+        by_alpha = -size_share * self._log_sizes
+        by_beta = -tokens_share * self._log_tokens
+        # The chain rule: beta is either the vector's last entry, or the same entry as alpha.
+        beta_by_last_entry = 1.0 if self._terms.has_own_beta else 0.0
+        by_alpha_entry = by_alpha + by_beta * (1.0 - beta_by_last_entry)
+        by_last_entry = by_beta * beta_by_last_entry
+        return numpy.array([floor_share, size_share, tokens_share, by_alpha_entry, by_last_entry]).T
+
+    def to_law(self, vector: Sequence[float]) -> LossLaw:
+        """Return the law that a vector stands for, in the points' own units."""
+        law = self._parameters([float(entry) for entry in vector])
+        mean_log_size, mean_log_tokens, mean_log_loss = self._centre
+        return LossLaw(
+            E=math.exp(law.log_e + mean_log_loss),
+            A=math.exp(law.log_a + law.alpha * mean_log_size + mean_log_loss),
+            B=math.exp(law.log_b + law.beta * mean_log_tokens + mean_log_loss),
+            alpha=law.alpha,
+            beta=law.beta if self._terms.has_tokens_term else 0.0,
+        )
+
+
+def fit_loss(points: Sequence[Point], guesses: Sequence[InitialGuess] = INITIAL_GUESSES) -> LossLaw:
+    """Fit the loss law under a Huber loss from each initial guess, and return the best of those fits."""
     from scipy.optimize import least_squares
 
-    logs = numpy.log(points)
-    centre = logs.mean(0)  # around it, the same starts suit any units
-    sizes, tokens, losses = (logs - centre).T
-    both, own_beta, floor = freedom(points)
-
-    def spelled_out(x: Sequence[float]) -> tuple[float, ...]:
-        return x[0] if floor else -math.inf, x[1], x[2] if both else -math.inf, x[3], x[4 if own_beta else 3]
-
-    def misses(x: Sequence[float]) -> Any:
-        e, a, b, alpha, beta = spelled_out(x)
-        return numpy.logaddexp(e, numpy.logaddexp(a - alpha * sizes, b - beta * tokens)) - losses
-
-    def slopes(x: Sequence[float]) -> Any:
-        e, a, b, alpha, beta = spelled_out(x)
-        terms = numpy.array([numpy.full_like(sizes, e), a - alpha * sizes, b - beta * tokens])
-        shares = numpy.exp(terms - numpy.logaddexp.reduce(terms))
-        by_alpha, by_beta = -shares[1] * sizes, -shares[2] * tokens
-        return numpy.array([*shares, by_alpha + by_beta * (not own_beta), by_beta * own_beta]).T
-
-    begun = [[math.log(share), *[math.log((1 - share) / 2)] * 2, power, power] for share, power in starts]
-    bounds = [-30, -30, -30, 1e-3, 1e-3], [5, 5, 5, STEEPEST, STEEPEST]
-    tight = dict.fromkeys(("ftol", "xtol", "gtol"), 1e-12)
-    fits = (least_squares(misses, x, slopes, bounds, loss="huber", f_scale=HUBER, **tight) for x in begun)
-    e, a, b, alpha, beta = map(float, spelled_out(min(fits, key=lambda fit: fit.cost).x))
-    scales = (math.exp(x + centre[2]) for x in (e, a + alpha * centre[0], b + beta * centre[1]))
-    return LossLaw(*scales, alpha=alpha, beta=beta if both else 0.0)  # type: ignore[misc]
+    problem = _LossProblem(points)
+    lower_bounds = [MIN_LOG_SCALE] * 3 + [MIN_EXPONENT] * 2
+    upper_bounds = [MAX_LOG_SCALE] * 3 + [MAX_EXPONENT] * 2
+    solutions = []
+    for guess in guesses:
+        log_term_share = math.log((1 - guess.floor_share) / 2)
+        start = [math.log(guess.floor_share), log_term_share, log_term_share, guess.exponent, guess.exponent]
+        solution = least_squares(
+            problem.residuals,
+            start,
+            jac=problem.jacobian,
+            bounds=(lower_bounds, upper_bounds),
+            loss="huber",
+            f_scale=HUBER_DELTA,
+            ftol=TOLERANCE,
+            xtol=TOLERANCE,
+            gtol=TOLERANCE,
+        )
+        solutions.append(solution)
+    return problem.to_law(min(solutions, key=lambda solution: solution.cost).x)
 
 
-def redrawn(law: LossLaw, points: Sequence[Point]) -> list[LossLaw]:
-    """The laws that the same runs might as well have given: a bootstrap of the misses, with random signs."""
+def bootstrap_laws(law: LossLaw, points: Sequence[Point]) -> list[LossLaw]:
+    """Return laws that the same runs might as well have given, by resampling the residuals with random signs."""
     import numpy
 
-    both, own_beta, floor = freedom(points)
-    spare = max(len(points) - (2 + both + own_beta + floor), 1)
-    # The fit passes through as many points as it has numbers, so only the other misses show the noise.
-    misses = sorted((abs(math.log(law(x.size, x.tokens) / x.value)) for x in points), reverse=True)[:spare]
-    noise = numpy.random.default_rng(0).choice([*misses, *numpy.negative(misses)], (REDRAWS, len(points)))
-    ladders = (
-        [x._replace(value=law(x.size, x.tokens) * math.exp(e)) for x, e in zip(points, row, strict=True)]
-        for row in noise
-    )
-    return [fit_loss(ladder, [(0.5, 0.3)]) for ladder in ladders]
+    residuals = [abs(math.log(law(point.size, point.tokens) / point.value)) for point in points]
+    # The fit passes through as many points as it has parameters, so only the other residuals show the noise.
+    degrees_of_freedom = max(len(points) - supported_terms(points).parameter_count, 1)
+    largest_residuals = sorted(residuals, reverse=True)[:degrees_of_freedom]
+    signed_residuals = [*largest_residuals, *numpy.negative(largest_residuals)]
+    noise_rows = numpy.random.default_rng(0).choice(signed_residuals, (BOOTSTRAP_SAMPLES, len(points)))
+    laws = []
+    for noise_row in noise_rows:
+        noisy_points = [
+            point._replace(value=law(point.size, point.tokens) * math.exp(noise))
+            for point, noise in zip(points, noise_row, strict=True)
+        ]
+        laws.append(fit_loss(noisy_points, [BOOTSTRAP_GUESS]))
+    return laws
+
+
+def mean_relative_error(law: LossLaw, points: Sequence[Point]) -> float:
+    """Return the mean of the law's errors at these points, each as a share of the true loss."""
+    errors = [abs(law(point.size, point.tokens) / point.value - 1) for point in points]
+    return math.fsum(errors) / len(errors)
 
 
 @dataclass(frozen=True)
 class PowerLaw:
-    """scale * size^size_exponent * tokens^tokens_exponent"""
+    """The law value = scale * size^size_exponent * tokens^tokens_exponent. The field names are JSON keys."""
 
     scale: float
     size_exponent: float
     tokens_exponent: float
 
     def __call__(self, size: float, tokens: float) -> float:
-        return _exp(
+        return _checked_exp(
             math.log(self.scale) + self.size_exponent * math.log(size) + self.tokens_exponent * math.log(tokens)
         )
 
 
 def fit_power(points: Sequence[Point]) -> PowerLaw:
+    """Fit a power law by least squares on log axes. Where the tokens follow the size, their exponent is zero."""
     import numpy
 
     logs = numpy.log(points)
-    centre = logs.mean(0)
-    columns = 1 if Line.through(points) else 2
-    exponents = [*numpy.linalg.lstsq((logs - centre)[:, :columns], logs[:, 2] - centre[2])[0].tolist(), 0.0][:2]
-    return PowerLaw(_exp(centre[2] - centre[:2] @ exponents), *exponents)
+    centre = logs.mean(axis=0)
+    centred = logs - centre
+    log_values = centred[:, 2]
+    if TokensTrend.through(points):
+        (size_exponent,) = numpy.linalg.lstsq(centred[:, :1], log_values)[0].tolist()
+        tokens_exponent = 0.0
+    else:
+        size_exponent, tokens_exponent = numpy.linalg.lstsq(centred[:, :2], log_values)[0].tolist()
+    log_scale = centre[2] - centre[:2] @ [size_exponent, tokens_exponent]
+    return PowerLaw(scale=_checked_exp(log_scale), size_exponent=size_exponent, tokens_exponent=tokens_exponent)
 
 
-def _exp(power: float) -> float:
-    if abs(power) > 600:
+def _checked_exp(power: float) -> float:
+    """Return e to this power. Raises SpecError where that comes near to overflow or underflow."""
+    if abs(power) > MAX_LOG_SETTING:
         raise SpecError("The best values differ too wildly between the sizes for any power law.")
     return math.exp(power)

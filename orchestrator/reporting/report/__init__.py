@@ -1,1 +1,1 @@
-"""One page of plots that works offline."""
+"""Writes the report, which is one HTML page of plots that works offline."""

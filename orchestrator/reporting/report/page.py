@@ -1,195 +1,307 @@
-"""Puts the answer, the figures and the table into the page."""
+"""Puts a sweep's answer, its figures and the table of its trials into the report's page."""
 
 import importlib.resources
 import itertools
 import json
 import re
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
-from orchestrator.analysis import importance, transfer
+from orchestrator.analysis import importance
+from orchestrator.analysis.failures import BAD_STATES
+from orchestrator.analysis.size_effects import size_effects
 from orchestrator.analysis.sweep_analysis import Analysis, stopped_early
-from orchestrator.core.error_text import error_summary
 from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import Table, format_count
-from orchestrator.core.values import format_value, is_number, json_safe
+from orchestrator.core.values import json_safe
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
-from orchestrator.reporting import findings, fit_text, html, tabular
-from orchestrator.reporting.html import tag
-from orchestrator.reporting.report import comparing, progress, scaling, space, tree
-from orchestrator.reporting.report.drawing import Figure, Scale, sample, sampled
+from orchestrator.reporting import findings, fit_text, html, tables, transfer_text
+from orchestrator.reporting.report import comparisons, curves, parallel, scaling, shared_steps, space, timeline
+from orchestrator.reporting.report.drawing import Figure, sample
+from orchestrator.reporting.report.scales import ParamScale
+from orchestrator.reporting.report.trial_table import trial_table
 
-# Past these, more marks make a figure slower and no clearer. The table always has every trial.
-CURVES, POINTS, LINES, ROWS, AXES, PAIRS = 200, 1500, 300, 25, 24, 6
-UNLISTED = ("attempts", "device", "precision", "checkpoint", "mlflow_run_id")
-FIRST_VALUES = " A trial whose values changed in mid-run is drawn at its first ones."
-ESTIMATED = (
-    " A trial that stopped early counts with the final score of its cell's best whole run, plus its gap to that run"
-    " where it stopped."
-)
+# Beyond these limits, more marks make a figure slower and no clearer. The last table always has every trial.
+MAX_CURVES = 200
+MAX_POINTS = 1500
+MAX_PARALLEL_LINES = 300
+MAX_ROWS = 25
+MAX_TREE_ROWS = 60
+MAX_AXES = 24
+MAX_OBJECTIVE_PAIRS = 6
 
-
-class Page:
-    def __init__(self, results: SweepOutcome) -> None:
-        self.results, self.analysis = results, Analysis(results)
-        self.metrics = [objective.metric for objective in results.objectives]
-        self.scored = [item for item in results.ranking.order if item.report and item.tier == 0]
-        self.whole = [item for item in self.scored if not stopped_early(item.trial)]
-        self.changed = any(record.changes for record in results.records)
-        self.scales = [Scale(self.analysis, key) for key in self.analysis.keys[:AXES]]
-        self.figures: list[Figure] = []
-        self.sections: dict[str, str] = {}
-
-    def add(self, title: str, note: str, figures: list[Figure], table: Table | None = None) -> None:
-        plots = "".join(f'<div class=plot style="height:{figure.height}px"></div>' for figure in figures)
-        self.figures += figures
-        self.sections[title] = (
-            (tag("p", note, "note") if note else "")
-            + (f"<div class=plots>{plots}</div>" if plots else "")
-            + (html.table(table) if table else "")
-        )
-
-    def curves(self) -> None:
-        reported = [item for item in self.results.ranking.order if item.report]
-        if shown := sample(reported, CURVES):
-            note = "Each line is a trial, and its dot is where it ended." + sampled(len(shown), len(reported))
-            self.add("Learning curves", note, [progress.curves(self.analysis, shown, x) for x in self.metrics])
-
-    def axes(self) -> None:
-        order = self.results.ranking.order
-        shown = sample(order, POINTS)
-        figures = [space.against(self.analysis, shown, scale, x) for x in self.metrics for scale in self.scales]
-        note = "Each mark is a trial." + sampled(len(shown), len(order))
-        note += " Failed and diverged trials are the crosses along the top." * bool(self.analysis.failures)
-        note += " A hollow mark stopped early, so its score is not a final one." * (len(self.whole) < len(self.scored))
-        note += FIRST_VALUES * self.changed
-        note += f" Only the first {AXES} axes are drawn." * (len(self.analysis.keys) > AXES)
-        if any(figure.data for figure in figures):
-            self.add("Score against each axis", note, figures)
-
-    def importance(self) -> None:
-        shares = {metric: importance.importance(self.analysis, at) for at, metric in enumerate(self.metrics)}
-        figures = [space.importance(found, metric) for metric, found in shares.items() if found]
-        note = "How much a good score depends on each axis. A grid's values are each taken at their own best settings."
-        note += ESTIMATED * (len(self.whole) < len(self.scored))
-        note += " Trials whose values changed in mid-run are left out." * self.changed
-        note += " With so few trials it is rough." * (len(self.analysis.configurations) < 4 * importance.FEWEST)
-        lacking = f"This needs two axes, and {importance.FEWEST} configurations whose scores are not all the same."
-        self.add("Importance", note if figures else lacking, figures)
-
-    def parallel(self) -> None:
-        ranked = self.whole or self.scored
-        if self.scales and (shown := sample(ranked, LINES)):
-            note = "Each line is a trial. Scores are spaced by rank." + sampled(len(shown), len(ranked))
-            note += " Those that stopped early are left out." * (len(ranked) < len(self.scored))
-            figure = space.parallel(self.analysis, shown, ranked, self.scales)
-            self.add("Parallel coordinates", note + FIRST_VALUES * self.changed, [figure])
-
-    def comparisons(self) -> None:
-        analysis = self.analysis
-        cells = [cell for cell in analysis.cells if cell.best.mean]
-        if len(analysis.cells) > 1 and cells and (analysis.searched or not self.results.seeds):
-            note = "Each cell of the grid at its own best settings." if analysis.searched else "Each cell of the grid."
-            note += f" The best {ROWS} of {len(cells):,} are drawn." * (len(cells) > ROWS)
-            self.add(
-                "Cell comparisons", note, [comparing.cells(analysis, cells[:ROWS])], findings.cells(analysis, ROWS)
-            )
-        if groups := [group for group in self.results.ranking.groups if group.mean][:ROWS]:
-            title = "Means over seeds" if analysis.searched or len(groups) < 2 else "Cell comparisons"
-            note = "Means over seeds, with 95% t-intervals. A gap is within noise when Welch's test cannot show it."
-            self.add(title, note, [comparing.means(analysis, groups)], findings.means(analysis, ROWS))
-
-    def pareto(self) -> None:
-        if table := findings.pareto(self.analysis, ROWS):
-            pairs = itertools.islice(itertools.combinations(range(len(self.metrics)), 2), PAIRS)
-            figures = [comparing.pareto(self.analysis, first, second, POINTS) for first, second in pairs]
-            self.add("Pareto front", "No configuration beats one of these on every objective.", figures, table)
-
-    def scaling(self) -> None:
-        if fit := self.analysis.fit:
-            note = "Each mark is a size and a length at its own best settings, and each line is the fitted law."
-            self.add("Scaling laws", note, scaling.laws(fit), fit_text.table(fit, ROWS))
-        if figures := [scaling.crossing(self.analysis, x) for x in self.analysis.crossings]:
-            note = "Each line is a size. A setting transfers where the stars stand above each other."
-            self.add("Best settings by size", note, figures)
-            for table in transfer.tables(self.analysis, ROWS):
-                self.sections["Best settings by size"] += tag("p", table.title, "note") + html.table(table)
-
-    def shared(self) -> None:
-        if trials := tree.branches(self.analysis):
-            note = "Each bar holds the steps that a trial trained itself. Those before it came from the trial above."
-            note += f" {tree.ROWS} of {len(trials):,} trials are drawn." * (len(trials) > tree.ROWS)
-            self.add("Shared steps", note, [tree.tree(self.analysis, trials[: tree.ROWS])])
-
-    def timeline(self) -> None:
-        if figure := progress.timeline(self.analysis):
-            note = "Each bar is a trial on a worker group."
-            note += " Dotted lines part the runs of the sweep." * (len(self.analysis.run_spans) > 1)
-            self.add("Timeline", note, [figure])
-
-    def failures(self) -> None:
-        if table := findings.failures(self.analysis, ROWS):
-            self.add("Failures", "Grouped by cause.", [], table)
-
-    def table(self) -> dict[str, Any]:
-        header, rows = tabular.rows(self.results)
-        hidden = {*UNLISTED, *self.metrics} if len(self.metrics) == 1 else {*UNLISTED}
-        hidden = {*hidden, *["stale"] * (not self.results.stale)}
-        kept = [at for at, name in enumerate(header) if name not in hidden and any(x[at] is not None for x in rows)]
-        # The objectives stand beside the state, where they are seen without scrolling.
-        kept.sort(key=lambda at: header[at] not in ("rank", "id", "state", "score", *self.metrics))
-        names = [self.metrics[0] if header[at] == "score" and len(self.metrics) == 1 else header[at] for at in kept]
-        return {"header": names, "rows": [[_cell(header[at], row[at]) for at in kept] for row in rows]}
-
-    def render(self) -> str:
-        from plotly.offline import get_plotlyjs
-
-        self.scaling()
-        for build in (self.curves, self.axes, self.importance, self.parallel, self.comparisons, self.pareto):
-            build()
-        self.shared()
-        self.timeline()
-        self.failures()
-        anchors = {title: title.lower().replace(" ", "-") for title in self.sections}
-        results = self.results
-        goals = " and ".join(f"{'minimize' if x.minimize else 'maximize'} {x.metric}" for x in results.objectives)
-        best = f"Best trial: {results.best}. " * bool(results.best and len(results.pareto) < 2)
-        parts = {
-            "name": escape(results.name),
-            "summary": escape(f"{format_count(len(results.records), 'trial')} to {goals}: {findings.tally(results)}"),
-            "answer": html.answer(self.analysis) + tag("p", best + findings.compute(self.analysis), "note"),
-            "links": "".join(f'<a href="#{anchor}">{title}</a>' for title, anchor in anchors.items()),
-            "sections": "".join(
-                f"<section id={anchors[title]}><h2>{title}</h2>{body}</section>"
-                for title, body in self.sections.items()
-            ),
-            "data": _embedded({"figures": [vars(figure) for figure in self.figures], "table": self.table()}),
-            "plotly": get_plotlyjs(),
-        }
-        template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-        return re.sub(r"\{\{(\w+)\}\}", lambda found: parts[found[1]], template)  # one pass: no part is read again
+ROUGH_IMPORTANCE_BELOW = 4 * importance.MIN_CONFIGURATIONS
+FIRST_VALUES_NOTE = "A trial whose values changed in mid-run is drawn at its first ones."
+PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}")  # in page.html
 
 
-def _cell(column: str, value: Any) -> Any:
-    if value is None or is_number(value):
-        return value
-    return format_value(error_summary(value) if column == "error" and isinstance(value, str) else value, 300)
-
-
-def _embedded(data: Any) -> str:
-    """JSON with no `<`, so that nothing in it can end its script element."""
-    return json.dumps(json_safe(data), separators=(",", ":")).replace("<", "\\u003c")
-
-
-def write(results: SweepOutcome, to: Path) -> Path:
+def write(outcome: SweepOutcome, to: Path) -> Path:
+    """Write a sweep's report, and return its absolute path. Only an HTML file is ever overwritten."""
     path = to.expanduser().absolute()
-    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
+    is_other_file = path.exists() and path.suffix.lower() not in (".html", ".htm")
+    if path.is_dir() or is_other_file:
         raise SpecError(f"{to} exists and is not an HTML file. Name one such as report.html.")
-    text = Page(results).render()
+    text = Page(outcome).render()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise SpecError(f"{to} cannot be written: {error.strerror or error}.") from None
     return path
+
+
+class Page:
+    """The report of one sweep. Each `add_` method appends its section, if the sweep has anything to show there.
+
+    Attributes:
+        sections: The HTML of each section so far, by its title.
+        figures: The figures so far. The page's script draws them into the sections' empty plots, in order.
+    """
+
+    def __init__(self, outcome: SweepOutcome) -> None:
+        self.sections: dict[str, str] = {}
+        self.figures: list[Figure] = []
+        self._outcome = outcome
+        self._analysis = Analysis(outcome)
+        self._effects = size_effects(self._analysis)
+        self._scales = [ParamScale(self._analysis, key) for key in self._analysis.varied_keys[:MAX_AXES]]
+        self._contenders = [scored for scored in outcome.ranking.order if scored.may_win]
+        self._whole_runs = [scored for scored in self._contenders if not stopped_early(scored.trial)]
+        self._has_early_stops = len(self._whole_runs) < len(self._contenders)
+        self._has_changed_values = any(record.changes for record in outcome.records)
+
+    def render(self) -> str:
+        """Add all sections, and return the whole page with Plotly's script inside it."""
+        from plotly.offline import get_plotlyjs
+
+        self.add_scaling_laws()
+        self.add_best_settings_by_size()
+        self.add_learning_curves()
+        self.add_scores_against_axes()
+        self.add_importance()
+        self.add_parallel_coordinates()
+        self.add_cell_comparisons()
+        self.add_means_over_seeds()
+        self.add_pareto_front()
+        self.add_shared_steps()
+        self.add_timeline()
+        self.add_failures()
+
+        links = []
+        sections = []
+        for title, body in self.sections.items():
+            anchor = title.lower().replace(" ", "-")
+            links.append(f'<a href="#{anchor}">{title}</a>')
+            sections.append(f"<section id={anchor}><h2>{title}</h2>{body}</section>")
+        data = {"figures": [vars(figure) for figure in self.figures], "table": trial_table(self._outcome)}
+        parts = {
+            "name": escape(self._outcome.name),
+            "summary": escape(self._subtitle()),
+            "answer": html.answer(self._analysis, self._effects) + html.note(self._footnote()),
+            "links": "".join(links),
+            "sections": "".join(sections),
+            "data": _script_safe_json(data),
+            "plotly": get_plotlyjs(),
+        }
+        template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        # All parts go in at once, so that users' text in one of them is never read as a placeholder.
+        return PLACEHOLDER.sub(lambda placeholder: parts[placeholder[1]], template)
+
+    def add_scaling_laws(self) -> None:
+        """Add the fitted laws, if the grid is a ladder of sizes."""
+        fit = self._effects.fit
+        if fit:
+            note = "Each mark is a size and a length at its own best settings, and each line is the fitted law."
+            self._add_section("Scaling laws", [note], scaling.law_figures(fit), fit_text.table(fit, MAX_ROWS))
+
+    def add_best_settings_by_size(self) -> None:
+        """Add a figure and a table for each setting that the grid crosses with a size."""
+        transfers = self._effects.transfers
+        if not transfers:
+            return
+        title = "Best settings by size"
+        objective = self._outcome.objectives[0]
+        note = "Each line is a size. A setting transfers where the stars stand above each other."
+        self._add_section(title, [note], [scaling.transfer_figure(transfer, objective) for transfer in transfers])
+        for transfer in transfers:
+            table = transfer_text.table(transfer, objective, MAX_ROWS)
+            self.sections[title] += html.note(table.title) + html.table(table)
+
+    def add_learning_curves(self) -> None:
+        """Add the curves of each objective, if any trial has a score."""
+        reported = [scored for scored in self._outcome.ranking.order if scored.report]
+        if not reported:
+            return
+        shown = sample(reported, MAX_CURVES)
+        notes = ["Each line is a trial, and its dot is where it ended.", *_sampling_notes(len(shown), len(reported))]
+        figures = [curves.learning_curves(self._analysis, shown, metric) for metric in self._outcome.metrics]
+        self._add_section("Learning curves", notes, figures)
+
+    def add_scores_against_axes(self) -> None:
+        """Add a scatter plot for each objective and each axis, unless all of them would be empty."""
+        ranked = self._outcome.ranking.order
+        shown = sample(ranked, MAX_POINTS)
+        figures = [
+            space.score_against_axis(self._analysis, shown, scale, metric)
+            for metric in self._outcome.metrics
+            for scale in self._scales
+        ]
+        if not any(figure.data for figure in figures):
+            return
+        notes = ["Each mark is a trial.", *_sampling_notes(len(shown), len(ranked))]
+        if any(record.state in BAD_STATES for record in self._outcome.records):
+            notes.append("Failed and diverged trials are the crosses along the top.")
+        if self._has_early_stops:
+            notes.append("A hollow mark stopped early, so its score is not a final one.")
+        if self._has_changed_values:
+            notes.append(FIRST_VALUES_NOTE)
+        if len(self._analysis.varied_keys) > MAX_AXES:
+            notes.append(f"Only the first {MAX_AXES} axes are drawn.")
+        self._add_section("Score against each axis", notes, figures)
+
+    def add_importance(self) -> None:
+        """Add the importance of the axes for each objective, or else a note on what that would take."""
+        figures = []
+        for index, metric in enumerate(self._outcome.metrics):
+            shares = importance.importance(self._analysis, index)
+            if shares:
+                figures.append(space.importance_bars(shares, metric))
+        if not figures:
+            needed = importance.MIN_CONFIGURATIONS
+            note = f"This needs two axes, and {needed} configurations whose scores are not all the same."
+            self._add_section("Importance", [note])
+            return
+        notes = [
+            "How much a good score depends on each axis. A grid's values are each taken at their own best settings."
+        ]
+        if self._has_early_stops:
+            notes.append(
+                "A trial that stopped early counts with the final score of its cell's best whole run, plus its gap to "
+                "that run where it stopped."
+            )
+        if self._has_changed_values:
+            notes.append("Trials whose values changed in mid-run are left out.")
+        if len(self._analysis.configurations) < ROUGH_IMPORTANCE_BELOW:
+            notes.append("With so few trials it is rough.")
+        self._add_section("Importance", notes, figures)
+
+    def add_parallel_coordinates(self) -> None:
+        """Add the parallel coordinates of the whole runs. If there are none, trials that stopped early stand in."""
+        ranked = self._whole_runs or self._contenders
+        if not ranked or not self._scales:
+            return
+        shown = sample(ranked, MAX_PARALLEL_LINES)
+        notes = ["Each line is a trial. Scores are spaced by rank.", *_sampling_notes(len(shown), len(ranked))]
+        if len(ranked) < len(self._contenders):
+            notes.append("Those that stopped early are left out.")
+        if self._has_changed_values:
+            notes.append(FIRST_VALUES_NOTE)
+        figure = parallel.parallel_coordinates(self._analysis, shown, ranked, self._scales)
+        self._add_section("Parallel coordinates", notes, [figure])
+
+    def add_cell_comparisons(self) -> None:
+        """Add the grid's cells side by side. With seeds and no search, the means over seeds do that instead."""
+        analysis = self._analysis
+        scored_cells = [cell for cell in analysis.cells if cell.best.mean]
+        if len(analysis.cells) < 2 or not scored_cells:
+            return
+        if self._outcome.replicates and not analysis.has_search:
+            return
+        notes = ["Each cell of the grid at its own best settings." if analysis.has_search else "Each cell of the grid."]
+        if len(scored_cells) > MAX_ROWS:
+            notes.append(f"The best {MAX_ROWS} of {len(scored_cells):,} are drawn.")
+        figure = comparisons.cells(analysis, scored_cells[:MAX_ROWS])
+        self._add_section("Cell comparisons", notes, [figure], tables.cells(analysis, MAX_ROWS))
+
+    def add_means_over_seeds(self) -> None:
+        """Add the best configurations' means and intervals, if the sweep has replicates."""
+        analysis = self._analysis
+        shown = [configuration for configuration in self._outcome.ranking.groups if configuration.mean][:MAX_ROWS]
+        if not shown:
+            return
+        compares_cells = not analysis.has_search and len(shown) > 1
+        title = "Cell comparisons" if compares_cells else "Means over seeds"
+        note = "Means over seeds, with 95% t-intervals. A gap is within noise when Welch's test cannot show it."
+        self._add_section(title, [note], [comparisons.means(analysis, shown)], tables.means(analysis, MAX_ROWS))
+
+    def add_pareto_front(self) -> None:
+        """Add the Pareto front, with a figure for each pair of objectives."""
+        table = tables.pareto(self._analysis, MAX_ROWS)
+        if not table:
+            return
+        index_pairs = itertools.combinations(range(len(self._outcome.objectives)), 2)
+        figures = [
+            comparisons.pareto(self._analysis, x_index, y_index, MAX_POINTS)
+            for x_index, y_index in itertools.islice(index_pairs, MAX_OBJECTIVE_PAIRS)
+        ]
+        self._add_section("Pareto front", ["No configuration beats one of these on every objective."], figures, table)
+
+    def add_shared_steps(self) -> None:
+        """Add the tree of the trials that shared steps, if any did."""
+        trials = shared_steps.trials_in_tree_order(self._outcome)
+        if not trials:
+            return
+        notes = ["Each bar holds the steps that a trial trained itself. Those before it came from the trial above."]
+        if len(trials) > MAX_TREE_ROWS:
+            notes.append(f"{MAX_TREE_ROWS} of {len(trials):,} trials are drawn.")
+        self._add_section("Shared steps", notes, [shared_steps.tree(self._analysis, trials[:MAX_TREE_ROWS])])
+
+    shared = add_shared_steps  # SHIM
+
+    def add_timeline(self) -> None:
+        """Add the timeline of the slots, if any trial has started."""
+        figure = timeline.timeline(self._outcome)
+        if not figure:
+            return
+        notes = ["Each bar is a trial on a worker group."]
+        if len(self._outcome.history.runs) > 1:
+            notes.append("Dotted lines part the runs of the sweep.")
+        self._add_section("Timeline", notes, [figure])
+
+    def add_failures(self) -> None:
+        """Add the table of failures, if any trial has failed or diverged."""
+        table = tables.failures(self._analysis, MAX_ROWS)
+        if table:
+            self._add_section("Failures", ["Grouped by cause."], table=table)
+
+    def _add_section(
+        self, title: str, notes: list[str], figures: Sequence[Figure] = (), table: Table | None = None
+    ) -> None:
+        """Append a section with its notes as one paragraph, an empty plot for each figure, and its table."""
+        body = html.note(" ".join(notes))
+        if figures:
+            plots = "".join(f'<div class=plot style="height:{figure.height}px"></div>' for figure in figures)
+            body += f"<div class=plots>{plots}</div>"
+        if table:
+            body += html.table(table)
+        self.sections[title] = body
+        self.figures += figures
+
+    def _subtitle(self) -> str:
+        """Return the line under the sweep's name, such as `20 trials to minimize loss: 20 completed`."""
+        outcome = self._outcome
+        goals = []
+        for objective in outcome.objectives:
+            direction = "minimize" if objective.minimize else "maximize"
+            goals.append(f"{direction} {objective.metric}")
+        return f"{format_count(len(outcome.records), 'trial')} to {' and '.join(goals)}: {findings.tally(outcome)}"
+
+    def _footnote(self) -> str:
+        """Return the small print under the answer: the winner's id, unless a front has several, and the compute."""
+        outcome = self._outcome
+        compute = findings.compute_summary(outcome)
+        has_single_winner = outcome.best is not None and len(outcome.pareto) < 2
+        return f"Best trial: {outcome.best}. {compute}" if has_single_winner else compute
+
+
+def _sampling_notes(shown: int, total: int) -> list[str]:
+    """Return a note that only some of the trials are drawn, or no note if all are."""
+    if shown == total:
+        return []
+    return [f"Of {total:,} trials, {shown:,} are drawn: the best, and an even sample of the rest."]
+
+
+def _script_safe_json(data: object) -> str:
+    """Return JSON without any `<`, so that nothing in it can end its script element."""
+    return json.dumps(json_safe(data), separators=(",", ":")).replace("<", "\\u003c")

@@ -1,0 +1,37 @@
+"""Finds the stored weights that go with one of a trial's reports."""
+
+from dataclasses import dataclass
+
+from orchestrator.core.records import Report
+from orchestrator.core.trial_record import TrialRecord
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
+
+
+@dataclass(kw_only=True)
+class Weights:
+    """A checkpoint whose files are all in the store, with the trial and the report that it belongs to."""
+
+    outcome: SweepOutcome
+    record: TrialRecord
+    report: Report
+
+    @classmethod
+    def of(cls, outcome: SweepOutcome, record: TrialRecord, report: Report) -> "Weights | None":
+        """Return the weights of a report, or None if it had none, or if they are gone, empty or damaged."""
+        checkpoint = record.checkpoints.get(report.weights or "")
+        if checkpoint is None:
+            return None
+        weights = cls(outcome=outcome, record=record, report=report)
+        if not outcome.store.files.list(weights.folder) or outcome.store.lacks(checkpoint):
+            return None
+        return weights
+
+    @property
+    def folder(self) -> str:
+        """The checkpoint's folder, relative to the store."""
+        return self.outcome.store.checkpoint(self.record.id, self.report.weights or "")
+
+    @property
+    def step(self) -> int | None:
+        """The step at which the weights were saved, or None if that is unknown. It may not be the report's step."""
+        return self.record.weights_step(self.report, self.outcome.recipe.saves_unasked)

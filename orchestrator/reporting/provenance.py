@@ -1,0 +1,102 @@
+"""Builds an export's `provenance.json`, which says where its score and its weights came from."""
+
+import math
+import time
+from typing import Any, TypedDict
+
+from orchestrator.core.history import History
+from orchestrator.core.records import Report
+from orchestrator.core.scoring.standing import ScoredTrial
+from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.values import json_safe
+from orchestrator.outcomes.sweep_outcome import SweepOutcome, TrainingStage
+from orchestrator.outcomes.weights import Weights
+from orchestrator.reporting.trial_spec import HubPin
+
+
+class RunFacts(TypedDict):
+    """The time and the code of one `sweep run`."""
+
+    started: str
+    git_commit: str | None
+    versions: dict[str, str]
+
+
+def provenance(
+    outcome: SweepOutcome,
+    scored: ScoredTrial,
+    stages: list[TrainingStage],
+    hub_pins: list[HubPin],
+    weights: Weights | None,
+) -> dict[str, Any]:
+    """Return the provenance of a trial that has a score, and of the weights that are exported with it."""
+    record = scored.trial
+    assert scored.report
+    document: dict[str, object] = {
+        "sweep": outcome.name,
+        "trial": record.id,
+        "state": record.state,
+        "stale": bool(outcome.why_stale(record)),
+        "params": record.params,
+    }
+    if len(stages) > 1:
+        document["changes"] = stage_rows(stages)
+    objectives = [
+        {key: value for key, value in objective.stored().items() if value is not None}
+        for objective in outcome.objectives
+    ]
+    document |= {
+        "seed": record.seed,
+        "objective": objectives,
+        "score": outcome.score(scored.losses),
+        **_report_facts(outcome.history, record, scored.report),
+        "workers": record.config.get("resources", {}).get("workers"),
+        "inputs": record.inputs,
+        "modules": record.modules,
+        "hub": {pin.key: {"name": pin.name, "commit": pin.commit} for pin in hub_pins},
+        "config": record.config,
+        "weights": _weights_facts(weights, record) if weights else None,
+        "runs": _runs_that_trained(outcome.history, record),
+    }
+    return dict(json_safe(document))
+
+
+def stage_rows(stages: list[TrainingStage]) -> list[dict[str, object]]:
+    """Return the stages as an export lists them, which is without their whole configurations."""
+    return [{"from_step": stage["from_step"], "trial": stage["trial"], "params": stage["params"]} for stage in stages]
+
+
+def _weights_facts(weights: Weights, exported_record: TrialRecord) -> dict[str, object]:
+    """Return the entry `weights`. Where they are not of their report's step, it has their own step and metrics."""
+    facts: dict[str, object] = {"retrained": weights.record is not exported_record}
+    facts |= _report_facts(weights.outcome.history, weights.record, weights.report)
+    if weights.step != weights.report.step:
+        reports_at_step = (report for report in weights.record.reports if report.step == weights.step)
+        own_report = next(reports_at_step, None)
+        facts["step"] = weights.step
+        facts["metrics"] = own_report.metrics if own_report else None
+    return facts
+
+
+def _report_facts(history: History, record: TrialRecord, report: Report) -> dict[str, object]:
+    """Return a report's step and metrics, with the device and the code of the trial's latest attempt."""
+    runs = _runs_that_trained(history, record)
+    return {
+        "step": report.step,
+        "metrics": report.metrics,
+        "device": record.device,
+        "precision": record.precision,
+        "git_commit": runs[-1]["git_commit"] if runs else None,
+        "versions": runs[-1]["versions"] if runs else None,
+    }
+
+
+def _runs_that_trained(history: History, record: TrialRecord) -> list[RunFacts]:
+    """Return the runs of the sweep during which an attempt of this trial began."""
+    next_starts = [*(run.time for run in history.runs[1:]), math.inf]
+    runs = []
+    for run, next_start in zip(history.runs, next_starts, strict=True):
+        if any(run.time <= span.start < next_start for span in record.spans):
+            started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(run.time))
+            runs.append(RunFacts(started=started, git_commit=run.git, versions=run.versions))
+    return runs

@@ -1,0 +1,172 @@
+"""Builds the tables of a sweep's results, which the terminal, the notebook and the report all show.
+
+Each function takes `max_rows`, and the table that it returns says how many rows were left out.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from orchestrator.analysis.failures import failure_groups
+from orchestrator.analysis.size_effects import SizeEffects
+from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of, params_of
+from orchestrator.core.formatting import Table, format_params
+from orchestrator.core.scoring.ranking import ScoredConfiguration
+from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.values import format_param, format_value
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.reporting import fit_text, transfer_text
+from orchestrator.reporting.score_text import format_gap, score_cells, settings_text
+
+MAX_VALUE_LENGTH = 40  # characters
+MAX_CAUSE_LENGTH = 200
+MAX_CHANGES_SHOWN = 4
+
+
+def ranking(outcome: SweepOutcome, max_rows: int) -> Table:
+    """Return the table of the best trials, with their scores and their values."""
+    shown = outcome.ranking.order[:max_rows]
+    keys = list(dict.fromkeys(key for scored in shown for key in scored.trial.params))
+    has_changes = any(scored.trial.changes for scored in shown)
+    header = ["#", "trial", "state", *outcome.metrics, "step"]
+    if outcome.replicates:
+        header.append("seed")
+    header += keys
+    if has_changes:
+        header.append("values changed at step")
+
+    rows = []
+    for rank, scored in enumerate(shown, start=1):
+        trial = scored.trial
+        scores = outcome.scores(scored)
+        state = f"{trial.state} (stale)" if trial.id in outcome.stale else trial.state
+        row = [str(rank), trial.id, state]
+        row += [format_value(scores.get(metric, "-")) for metric in outcome.metrics]
+        row.append(format_value(scored.report.step) if scored.report else "-")
+        if outcome.replicates:
+            row.append(str(trial.seed))
+        row += _param_cells(trial.params, keys)
+        if has_changes:
+            row.append(_change_steps(trial))
+        rows.append(row)
+    return Table(title="Ranking", header=header, rows=rows, total=len(outcome.records))
+
+
+def further_tables(analysis: Analysis, effects: SizeEffects, max_rows: int) -> list[Table]:
+    """Return the tables that follow the ranking, as far as they apply to this sweep."""
+    tables = [cells(analysis, max_rows), means(analysis, max_rows)]
+    objective = analysis.outcome.objectives[0]
+    tables += [transfer_text.table(transfer, objective, max_rows) for transfer in effects.transfers]
+    if effects.fit:
+        tables.append(fit_text.table(effects.fit, max_rows))
+    tables += [pareto(analysis, max_rows), failures(analysis, max_rows)]
+    return [table for table in tables if table]
+
+
+def cells(analysis: Analysis, max_rows: int) -> Table | None:
+    """Return the table of the grid's cells, each at its own best settings.
+
+    There is none without a search, since each cell is then one configuration, which the ranking shows already.
+    """
+    if not analysis.has_search or len(analysis.cells) < 2:
+        return None
+    outcome = analysis.outcome
+    shown = analysis.cells[:max_rows]
+    keys = list(dict.fromkeys(key for cell in shown for key in cell.fixed))
+    rows = []
+    for cell in shown:
+        best = best_member(cell.best)
+        rows.append(
+            [
+                *_param_cells(cell.fixed, keys),
+                *score_cells(outcome, cell.best),
+                _gap_to_leader(analysis, cell.best),
+                str(len(cell.configurations)),
+                best.trial.id,
+                settings_text(outcome, best, cell.tuned) if losses_of(cell.best) else "-",
+            ]
+        )
+    header = [*keys, *outcome.metrics, "behind", "tried", "trial", "best settings"]
+    return Table(title="Each cell at its own best settings", header=header, rows=rows, total=len(analysis.cells))
+
+
+def means(analysis: Analysis, max_rows: int) -> Table | None:
+    """Return the table of each configuration's mean over its seeds, or None in a sweep without replicates."""
+    outcome = analysis.outcome
+    configurations = outcome.ranking.groups
+    if not configurations:
+        return None
+    rows = [
+        [
+            *score_cells(outcome, configuration),
+            _gap_to_leader(analysis, configuration),
+            f"{len(configuration.samples)} of {outcome.replicates.count}",
+            *_param_cells(params_of(configuration), analysis.varied_keys),
+        ]
+        for configuration in configurations[:max_rows]
+    ]
+    header = [*outcome.metrics, "behind", "seeds", *analysis.varied_keys]
+    return Table(title="Means over seeds, with 95% intervals", header=header, rows=rows, total=len(configurations))
+
+
+def pareto(analysis: Analysis, max_rows: int) -> Table | None:
+    """Return the table of the configurations on the Pareto front, or None if there is no front."""
+    front = analysis.pareto_front
+    if not front:
+        return None
+    rows = [
+        [
+            best_member(configuration).trial.id,
+            *score_cells(analysis.outcome, configuration),
+            *_param_cells(params_of(configuration), analysis.varied_keys),
+        ]
+        for configuration in front[:max_rows]
+    ]
+    header = ["trial", *analysis.outcome.metrics, *analysis.varied_keys]
+    return Table(title="Pareto front", header=header, rows=rows, total=len(front))
+
+
+def failures(analysis: Analysis, max_rows: int) -> Table | None:
+    """Return the table of the failed and the diverged trials by cause, or None if there are none."""
+    groups = failure_groups(analysis)
+    if not groups:
+        return None
+    rows = [
+        [
+            str(len(group.trials)),
+            group.state,
+            group.trials[0].id,
+            format_params(group.common) or "-",
+            format_value(group.message, MAX_CAUSE_LENGTH),
+        ]
+        for group in groups[:max_rows]
+    ]
+    header = ["trials", "state", "such as", "all have", "cause"]
+    return Table(title="Failures by cause", header=header, rows=rows, total=len(groups))
+
+
+def _param_cells(params: Mapping[str, object], keys: Sequence[str]) -> list[str]:
+    """Return the value of each key as text, with a dash for an axis that the trial does not have."""
+    return [format_param(key, params[key], MAX_VALUE_LENGTH) if key in params else "-" for key in keys]
+
+
+def _change_steps(trial: TrialRecord) -> str:
+    """Return the steps at which PBT changed a trial's values, or a dash if it never did."""
+    steps = [str(change["step"]) for change in trial.changes]
+    if len(steps) > MAX_CHANGES_SHOWN:
+        steps = [*steps[:2], "…", steps[-1]]
+    return ", ".join(steps) or "-"
+
+
+def _gap_to_leader(analysis: Analysis, configuration: ScoredConfiguration) -> str:
+    """Return the cell of the column "behind": the gap to the leader, or the state of a trial that cannot win."""
+    losses = losses_of(configuration)
+    leader_losses = losses_of(analysis.leader)
+    if configuration is analysis.leader or not losses or not leader_losses:
+        return "-"
+    best = best_member(configuration)
+    if not best.may_win:
+        return best.trial.state
+    at_stop = analysis.gap_at_stop(configuration)
+    if at_stop:
+        return f"{format_gap(at_stop.gap)} at step {at_stop.step}"
+    gap = format_gap(losses[0] - leader_losses[0])
+    return f"{gap} (within noise)" if analysis.is_tied(configuration) else gap
