@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol, cast
 
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem, SpecError, StoreError
@@ -13,6 +14,7 @@ from orchestrator.core.redaction import Redactor
 from orchestrator.core.scoring.objective import Objective, report_losses
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_value, is_within
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.search import stored_trials
 from orchestrator.search.warm_start.sources import Earlier
 from orchestrator.spec import loading, reading
@@ -24,6 +26,12 @@ from orchestrator.store.sweeps import SweepStore
 KEY = "search.learn_from"
 MAX_SWEEPS = 8
 MAX_PROBLEMS_SHOWN = 3  # of an earlier spec that is not valid
+
+
+class _NeededSweep(Protocol):
+    """What a chain puts under a spec's `upstream`. The spec's own type for that knows nothing of stores."""
+
+    outcome: SweepOutcome
 
 
 class EarlierSweeps:
@@ -118,7 +126,7 @@ def _redacted_errors(spec: Spec) -> Iterator[None]:
 def _needed_stores(spec: Spec) -> dict[str, SweepStore]:
     """Return the store of each sweep under `needs`, by its name there."""
     upstreams = spec.document.upstream
-    return {name: upstream.results.store for name, upstream in upstreams.items()}  # type: ignore[attr-defined]
+    return {name: cast(_NeededSweep, upstream).outcome.store for name, upstream in upstreams.items()}
 
 
 def _is_needed(spec: Spec, store: SweepStore) -> bool:

@@ -7,6 +7,7 @@ import orchestrator
 from orchestrator.core.errors import SpecError
 from orchestrator.core.recipe_config import HubName
 from orchestrator.core.records import Pin
+from orchestrator.recipes import registry
 from orchestrator.reporting import score_text, summary
 from orchestrator.reporting.export import Export
 from orchestrator.spec import loading
@@ -38,6 +39,32 @@ def exported(results, folder, **options):
 
 def three(folder, **options):
     return ledgers.write(function_spec(folder, space={"params.x": [1, 2, 3]}), lambda p, _: p["x"], **options)
+
+
+class OtherConfig(orchestrator.RecipeConfig):
+    rate: float = 0.1
+    rounds: int = 1
+
+
+class OtherRecipe(orchestrator.Recipe):
+    config_class = OtherConfig
+
+
+def test_a_sweep_is_reported_and_exported_where_its_recipe_is_not_installed(tmp_path, monkeypatch, request):
+    request.addfinalizer(registry.load.cache_clear)
+    spec = {"name": "made", "recipe": "other", "rounds": 5, "space": {"rate": [1, 2, 4]}, "store": str(tmp_path)}
+    with monkeypatch.context() as installed:
+        installed.setitem(registry.BUILT_IN, "other", f"{__name__}:OtherRecipe")
+        written = ledgers.write({**spec, "objective": {"maximize": "loss"}}, lambda p, _: p["rate"], weights=WEIGHTS)
+    registry.load.cache_clear()
+    results = orchestrator.results(written.outcome.store.address)
+    assert "The best rate, 4, is at the upper edge" in results.report(tmp_path / "report.html").read_text()
+    with pytest.warns(UserWarning, match="spec.yaml will not reproduce it here"):
+        folder = results.export(tmp_path / "out")
+    assert (folder / "model.safetensors").read_text() == "numbers"
+
+    monkeypatch.setitem(registry.BUILT_IN, "other", f"{__name__}:OtherRecipe")
+    assert loading.load(folder / "spec.yaml").cells[0].first.id == results.best
 
 
 def test_it_holds_the_weights_the_spec_and_the_provenance(tmp_path):
