@@ -1,4 +1,4 @@
-"""`{trial.folder}` and its like, which only the worker can fill in."""
+"""Fills in placeholders such as `{trial.folder}`, whose values only the worker knows."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,38 +15,71 @@ OUTPUT_NAME = re.compile(
     r"|(?:.*[._-])?(?:out|output|save)[._-]?path|out|output",
     re.IGNORECASE,
 )
+NO_FIXED_FOLDER = re.compile(r"\{|^-|^/dev/")  # a placeholder, the next option, or a device
+LOOKS_LIKE_A_PATH = re.compile(r"[/.]|^out")
 
 
-def of(trial: "Trial") -> dict[str, str]:
+def trial_values(trial: "Trial") -> dict[str, str]:
+    """Return the text for each placeholder that every trial has, by the name that follows `trial.`."""
     return {"id": trial.id, "seed": str(trial.seed), "folder": str(trial.folder)}
 
 
-def in_text(text: str, facts: Mapping[str, str]) -> str:
-    return PLACEHOLDER.sub(lambda found: facts.get(found[1], found[0]), text)
+def fill_text(text: str, replacements: Mapping[str, str]) -> str:
+    """Return the text with its placeholders replaced. Unknown ones stay as they are."""
+    return PLACEHOLDER.sub(lambda match: replacements.get(match[1], match[0]), text)
 
 
-def is_in(value: Any) -> bool:
-    """In a path or a name. A sentence, such as a prompt, stays as it is."""
-    if isinstance(value, dict | list):
-        return any(map(is_in, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and bool(PLACEHOLDER.search(value.split(None, 1)[0] if value.strip() else ""))
+def is_in(value: object) -> bool:
+    """Tell whether a param, or anything nested in it, is a path or a name with a placeholder.
 
-
-def in_params(value: Any, facts: Mapping[str, str]) -> Any:
+    Only the first word of a string is looked at, so that a sentence, such as a prompt, stays as it is.
+    """
     if isinstance(value, dict):
-        return {name: in_params(item, facts) for name, item in value.items()}
+        return any(is_in(item) for item in value.values())
     if isinstance(value, list):
-        return [in_params(item, facts) for item in value]
-    return int(facts["seed"]) if value == "{trial.seed}" else in_text(value, facts) if is_in(value) else value
+        return any(is_in(item) for item in value)
+    if not isinstance(value, str) or not value.strip():
+        return False
+    first_word = value.split(maxsplit=1)[0]
+    return PLACEHOLDER.search(first_word) is not None
+
+
+def fill_params(value: Any, replacements: Mapping[str, str]) -> Any:
+    """Return a copy of the params with their placeholders replaced. A bare `{trial.seed}` becomes an integer."""
+    if isinstance(value, dict):
+        return {name: fill_params(item, replacements) for name, item in value.items()}
+    if isinstance(value, list):
+        return [fill_params(item, replacements) for item in value]
+    if value == "{trial.seed}":
+        return int(replacements["seed"])
+    return fill_text(value, replacements) if is_in(value) else value
 
 
 def fixed_outputs(params: dict[str, Any], command: list[str]) -> Iterator[tuple[str, str]]:
-    """The keys that name an output folder with no placeholder, and the folders."""
-    given = [(f"params.{name}", name, value) for name, value in flatten(params).items()]
-    for word, following in zip(command, [*command[1:], ""], strict=False):
-        name, equals, value = word.partition("=")
-        given += [("command", name.lstrip("-+"), value if equals else following)] * (bool(equals) or word[:2] == "--")
-    for key, name, value in given:
-        if isinstance(value, str) and value and OUTPUT_NAME.fullmatch(name) and not re.search(r"\{|^-|^/dev/", value):
-            if name not in ("out", "output") or re.search(r"[/.]|^out", value):
-                yield key, value
+    """Yield the key and the folder of each output folder that has no placeholder, and so is shared by all trials."""
+    for name, value in flatten(params).items():
+        if _is_fixed_output(name, value):
+            yield f"params.{name}", value
+    for name, value in _options(command):
+        if _is_fixed_output(name, value):
+            yield "command", value
+
+
+def _options(command: list[str]) -> Iterator[tuple[str, str]]:
+    """Yield the name and the value of each `name=value` and each `--name value` in a command."""
+    for word, next_word in zip(command, [*command[1:], ""], strict=False):
+        option, equals_sign, value = word.partition("=")
+        name = option.lstrip("-+")
+        if equals_sign:
+            yield name, value
+        elif word.startswith("--"):
+            yield name, next_word
+
+
+def _is_fixed_output(name: str, value: object) -> bool:
+    if not isinstance(value, str) or not value:
+        return False
+    if not OUTPUT_NAME.fullmatch(name) or NO_FIXED_FOLDER.search(value):
+        return False
+    is_vague_name = name in ("out", "output")
+    return not is_vague_name or LOOKS_LIKE_A_PATH.search(value) is not None

@@ -1,92 +1,145 @@
-"""Which stored trials an earlier release misread. Their output is read again, and held against their reports."""
+"""Finds the stored trials of `script` that format 1 misread or ran in another way.
+
+To find a misreading, a trial's stored output is read again and held against its reports.
+"""
 
 import re
+from typing import NamedTuple
 
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.outcomes.migrations.correction import Correction, Evidence
-from orchestrator.recipes import placeholders
-from orchestrator.recipes.script.arguments import as_the_agent_has_them
+from orchestrator.outcomes.migrations.function import has_placeholders
+from orchestrator.recipes.script.arguments import whole_floats_as_ints
 
-OTHER_RUNS = re.compile(
+SEVERAL_WANDB_RUNS = re.compile(
     r"wandb\.config\s*=[^=](?s:.*)wandb\.init\(|reinit\s*=|wandb\.init\((?s:.*?)\.finish\((?s:.*?)wandb\.init\("
 )
 
 
-def _reread(output: str, objective: str) -> tuple[str, list[tuple[str, bool]]]:
-    """The objective's phase and values, each with whether it was indented. A log does not say what was stderr."""
-    from orchestrator.recipes.capture.readings import Trust
+class _PrintedValue(NamedTuple):
+    """One value of an objective in a trial's output."""
+
+    text: str  # its repr, by which NaN equals NaN
+    is_indented: bool  # its line may be source code that a warning quoted. A log does not say what was stderr
+
+
+class _PrintedCurve(NamedTuple):
+    """The values that an objective would be given from a trial's output today."""
+
+    phase: str
+    values: list[_PrintedValue]
+
+
+def _read_again(output: str, objective: str) -> _PrintedCurve:
+    """Return the objective's values from the most trusted stream in a trial's output."""
+    from orchestrator.recipes.capture.readings import Reading, Trust
     from orchestrator.recipes.script.output import OutputReader
 
-    reader, word = OutputReader((objective,), [], lambda *_: None), re.split(r"[ /.]", objective)[-1]
-    readings = [x for line in output.split("\n") if word in line for x in reader.read(line, False)]
-    found = [(x, reading.line) for reading in [*readings, *reader.finish()] for x in reading.values]
-    found = [(value, line) for value, line in found if value.name == objective]
-    best = min((value.stream for value, _ in found), key=Trust(None), default=None)
-    values = [(repr(value.number), line.startswith(("  ", "\t"))) for value, line in found if value.stream == best]
-    return best.phase if best else "", values
+    reader = OutputReader(objectives=(objective,), patterns=[], warn=lambda text, topic: None)
+    last_word = re.split(r"[ /.]", objective)[-1]
+    readings: list[Reading] = []
+    for line in output.split("\n"):
+        if last_word in line:
+            readings += reader.read(line, is_stderr=False)
+    readings += reader.finish()
+
+    values_and_lines = [
+        (value, reading.line) for reading in readings for value in reading.values if value.name == objective
+    ]
+    if not values_and_lines:
+        return _PrintedCurve(phase="", values=[])
+    best_stream = min((value.stream for value, _ in values_and_lines), key=Trust(chosen_sources=None).rank)
+    values = [
+        _PrintedValue(text=repr(value.number), is_indented=line.startswith(("  ", "\t")))
+        for value, line in values_and_lines
+        if value.stream == best_stream
+    ]
+    return _PrintedCurve(phase=best_stream.phase, values=values)
 
 
-def _misread(record: TrialRecord, evidence: Evidence) -> bool:
-    if record.config.get("wandb") and "wandb.init" in evidence.code():
+def _has_reports(record: TrialRecord) -> bool:
+    return bool(record.reports)
+
+
+def _uses_wandb(record: TrialRecord) -> bool:
+    return bool(record.config.get("wandb"))
+
+
+def _was_misread(record: TrialRecord, evidence: Evidence) -> bool:
+    """Tell whether the trial's output would now give other values for any objective."""
+    if _uses_wandb(record) and "wandb.init" in evidence.code():
         return False
-    for objective in evidence.objectives:
-        stored = [repr(x.metrics[objective]) for x in record.reports if objective in x.metrics]
-        if not stored or not (output := evidence.output()) or objective not in output:
-            continue
-        known, (phase, values) = set(stored), _reread(output, objective)
-        now = [number for number, indented in values if number in known or not indented]
-        if not now and (record.config.get("wandb") or objective == "seconds"):  # it was not read from the output
-            continue
-        if not known.issubset(now) or (record.state == "pruned" and phase == "train"):  # before its first evaluation
-            return True
-        if record.state == "completed" and record.starts == 1 and now[-1] != stored[-1]:
-            return True
-        # A stopped script has run ahead of its last report, and an interrupted one has printed values that were void.
-        now = now if record.state == "completed" else now[: now.index(stored[-1]) + 1]
-        if record.starts == 1 and not known.issuperset(now):
-            return True
-    return False
+    return any(_objective_was_misread(record, evidence, objective) for objective in evidence.objectives)
+
+
+def _objective_was_misread(record: TrialRecord, evidence: Evidence, objective: str) -> bool:
+    """Tell whether the trial's output would now give other values for this objective than its reports hold."""
+    stored = [repr(report.metrics[objective]) for report in record.reports if objective in report.metrics]
+    if not stored:
+        return False
+    output = evidence.output()
+    if not output or objective not in output:
+        return False
+    stored_set = set(stored)
+    curve = _read_again(output, objective)
+    printed = [value.text for value in curve.values if value.text in stored_set or not value.is_indented]
+    if not printed and (_uses_wandb(record) or objective == "seconds"):  # it was not read from the output
+        return False
+    if not stored_set.issubset(printed):
+        return True
+    if record.state == "pruned" and curve.phase == "train":  # it was pruned before its first evaluation
+        return True
+    if record.starts != 1:  # an interrupted script has printed values that were void
+        return False
+    if record.state == "completed":
+        return printed[-1] != stored[-1] or not stored_set.issuperset(printed)
+    # A stopped script has run ahead of its last report.
+    printed_until_stop = printed[: printed.index(stored[-1]) + 1]
+    return not stored_set.issuperset(printed_until_stop)
 
 
 def _step_stood_still(record: TrialRecord) -> bool:
     return len(record.reports) > 1 and record.reports[0].step == record.reports[1].step
 
 
-def _was_joined(record: TrialRecord) -> bool:
-    """After a pause its epoch went back to the first, or its first report came again."""
+def _has_joined_curves(record: TrialRecord) -> bool:
+    """Tell whether the script started again after a pause: its epoch went back, or its first report came again."""
     if record.starts < 2 or len(record.reports) < 2 or record.changes:
         return False
-    first, later = record.reports[0].metrics, [report.metrics for report in record.reports[1:]]
-    counters = [name for name in first if name.lower() in ("epoch", "iter", "iteration")]
-    counts = [x[counters[0]] for x in (first, *later) if counters and counters[0] in x]
+    first, *later = [report.metrics for report in record.reports]
+    counter = next((name for name in first if name.lower() in ("epoch", "iter", "iteration")), None)
+    counts = [metrics[counter] for metrics in (first, *later) if counter in metrics] if counter else []
     if len(set(counts)) > 1:
         return counts != sorted(counts) or first in later
+    # Without a counter, a curve that also ends with its first report may only be flat.
     return first in later and later[-1] != first
 
 
-def _used_wandb_otherwise(record: TrialRecord, evidence: Evidence) -> bool:
-    has_groups = record.config.get("arguments", {}).get("groups") and re.search(r"\bconfig\s*=", evidence.code())
-    return bool(has_groups or OTHER_RUNS.search(evidence.code()))
+def _needs_more_of_wandb(record: TrialRecord, evidence: Evidence) -> bool:
+    """Tell whether the script gives wandb a config beside grouped params, or seems to start several runs."""
+    has_groups = record.config.get("arguments", {}).get("groups")
+    if has_groups and re.search(r"\bconfig\s*=", evidence.code()):
+        return True
+    return SEVERAL_WANDB_RUNS.search(evidence.code()) is not None
 
 
 def _failed_on_a_whole_float(record: TrialRecord) -> bool:
+    """Tell whether a W&B script has failed after it was given a value such as 2.0, for which the agent passes 2."""
+    if not _uses_wandb(record) or record.state != "failed":
+        return False
     params = record.config.get("params")
-    return (
-        bool(record.config.get("wandb"))
-        and record.state == "failed"
-        and repr(as_the_agent_has_them(params)) != repr(params)
-    )
+    return repr(whole_floats_as_ints(params)) != repr(params)
 
 
 ALL = (
-    Correction("their printed lines were misread", lambda x: bool(x.reports), shown_by=_misread),
-    Correction("all their reports were put at one step", _step_stood_still),
-    Correction("their script started again after a pause, and its curves were joined", _was_joined),
-    Correction("{trial.folder} and its like were not filled in", lambda x: placeholders.is_in(x.config.get("params"))),
+    Correction("their printed lines were misread", affects=_has_reports, shown_by=_was_misread),
+    Correction("all their reports were put at one step", affects=_step_stood_still),
+    Correction("their script started again after a pause, and its curves were joined", affects=_has_joined_curves),
+    Correction("{trial.folder} and its like were not filled in", affects=has_placeholders),
     Correction(
         "the wandb stand-in took all runs for one, or gave another config than the real client",
-        lambda record: bool(record.config.get("wandb")),
-        shown_by=_used_wandb_otherwise,
+        affects=_uses_wandb,
+        shown_by=_needs_more_of_wandb,
     ),
-    Correction("whole floats were passed with a fraction, unlike by W&B's agent", _failed_on_a_whole_float),
+    Correction("whole floats were passed with a fraction, unlike by W&B's agent", affects=_failed_on_a_whole_float),
 )

@@ -1,3 +1,5 @@
+"""Defines the `metrics` section that `script` and `function` share."""
+
 from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator, WithJsonSchema
@@ -10,6 +12,8 @@ Sources = Annotated[list[Source], BeforeValidator(as_list), WithJsonSchema({"typ
 
 
 class Metrics(Section):
+    """Where the program's metrics are read from."""
+
     sources: Sources | None = key(
         None,
         f"The sources that are read, in order of trust. By default all that apply of {', '.join(SOURCES)}.",

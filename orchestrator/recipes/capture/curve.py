@@ -2,20 +2,21 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.messages import ProfileUpdate, RawMetrics
-from orchestrator.recipes.capture.choice import Choice, advice, shorten
-from orchestrator.recipes.capture.continuing import Continuation, Course, Verdict
-from orchestrator.recipes.capture.readings import COUNTERS, OWN, Reading, Stream, Trust, Value
+from orchestrator.recipes.capture.advice import pattern_advice, shorten
+from orchestrator.recipes.capture.choice import StreamChoice
+from orchestrator.recipes.capture.readings import COUNTERS, FROM_CODE, Reading, Stream, Trust, Value
+from orchestrator.recipes.capture.resume_check import CurveEnds, ResumeCheck, Verdict
 from orchestrator.trial.trial import Trial
 
 Metrics = dict[str, float]
-# Their steps are batches, so trials with different batch sizes would not meet at the same evaluations.
-COUNTED = ("wandb", "trainer", "lightning")
-RESTARTS = (
+# These sources' steps are batches, so trials with different batch sizes would not meet at the same evaluations.
+SOURCES_WITH_BATCH_STEPS = ("wandb", "trainer", "lightning")
+RESTART_WARNING = (
     "The script does not resume: after a pause it started again from nothing, so that trial's curve begins anew, and "
     "no more trials are paused. If it needs arguments to go on from its checkpoint, list them under `resume`."
 )
@@ -23,220 +24,311 @@ RESTARTS = (
 
 @dataclass
 class Evaluation:
+    """A report that is yet to be made."""
+
     step: int
     metrics: Metrics
-    first: bool = False  # of the curve
-    unsure: bool = False  # its step may yet turn out to be no count of anything
-    logs: int = 0  # that the attempt had made by then
+    is_first: bool = False  # of the curve
+    has_doubtful_step: bool = False  # its step may yet turn out to be no count of anything
+    log_count: int = 0  # how many logs the attempt had made by then
 
 
-class Curve:
-    """Logs go to the trial at once. Reports wait in `waiting`, and `retraction` must be acted on before them."""
+class _FirstEvaluation(NamedTuple):
+    metrics: Metrics
+    named_step: int | None
+
+
+class CurveBuilder:
+    """Builds a trial's curve from readings. Logs go to the trial at once, and reports are left for the caller.
+
+    Attributes:
+        waiting: The evaluations that the caller has yet to report.
+        retraction: None, unless the caller must first take back all reports. Then it says whether the program has
+            restarted.
+        has_evaluations: Whether the curve has any, reported or waiting.
+    """
 
     def __init__(
-        self, trial: Trial, trust: Trust, counted: bool = False, was_read: Callable[[], bool | None] = lambda: True
+        self,
+        trial: Trial,
+        trust: Trust,
+        counts_reports: bool = False,
+        was_checkpoint_read: Callable[[], bool | None] = lambda: True,
     ) -> None:
-        assignment, bookmark = trial.context, trial.context.resume.reader_state
-        self.trial, self.trust, self.objectives = trial, trust, assignment.judging.objectives
-        self.choice = Choice(trial, trust)
-        own = assignment.resume.source and assignment.resume.source[0] == trial.id  # PBT starts from another's
-        self.waiting = deque(Evaluation(*item) for item in bookmark.get("unreported", ()) if own)
-        self.retraction: bool | None = None  # whether it is for a restart
-        self.step = self.waiting[-1].step if self.waiting else assignment.resume.step
-        self.reported = bool(self.waiting or assignment.resume.reports)
-        self._counts: bool | None = counted or bookmark.get("counts", assignment.options.program_profile.get("counts"))
-        self._course = Course(**bookmark.get("course", {}))
-        self._continuation = Continuation(self._course, self.step, was_read) if self.reported else None
-        self._doubted: tuple[Metrics, Reading] | None = None
-        self._partial: Metrics = {}
-        self._held: list[Reading] = []
-        self._summaries: dict[Stream, Reading] = {}
-        self._owners: dict[str, Stream] = {}
-        self._logs: Counter[str] = Counter()
-        self._first: tuple[Metrics, int | None] | None = None  # until there is a second
+        """With `counts_reports`, reports get the steps 1, 2, 3 and so on, whatever steps the program names."""
+        resume = trial.context.resume
+        reader_state = resume.reader_state
+        self._trial = trial
+        self._context = trial.context
+        self._objectives = trial.context.judging.objectives
+        self.trust = trust
+        self.choice = StreamChoice(trial, trust)
+        self.waiting: deque[Evaluation] = deque()
+        if resume.source and resume.source[0] == trial.id:  # under PBT it may be another trial's checkpoint
+            for step, metrics in reader_state.get("unreported", ()):
+                self.waiting.append(Evaluation(step=step, metrics=metrics))
+        self.retraction: bool | None = None
+        self.has_evaluations = bool(self.waiting or resume.reports)
+        self._step = self.waiting[-1].step if self.waiting else resume.step
+        learned_counting = reader_state.get("counts", trial.context.options.program_profile.get("counts"))
+        self._counts_reports: bool | None = counts_reports or learned_counting  # None until that is known
+        self._ends = CurveEnds(**reader_state.get("course", {}))
+        self._resume_check = ResumeCheck(self._ends, self._step, was_checkpoint_read) if self.has_evaluations else None
+        self._undecided: tuple[Metrics, Reading] | None = None  # the evaluation that the resume check could not judge
+        self._partial: Metrics = {}  # while some of several objectives are still missing
+        self._held_back: list[Reading] = []  # from streams that count only if no better one comes
+        self._summaries: dict[Stream, Reading] = {}  # first readings that only seem to repeat the score
+        self._stream_by_name: dict[str, Stream] = {}  # for the metrics that are no objective
+        self._counts_by_name: Counter[str] = Counter()
+        self._only_evaluation: _FirstEvaluation | None = None  # until there is a second
 
     @property
-    def is_continuing(self) -> bool:
-        """It has been given a checkpoint, and nothing new has come yet."""
-        return self._continuation is not None
+    def is_resuming(self) -> bool:
+        """Whether the program has been given a checkpoint, and has made no new evaluation yet."""
+        return self._resume_check is not None
 
     @property
-    def tells_repeats(self) -> bool:
-        """Whether the evaluations that it makes again after a resume would be known by their positions."""
-        return self._course.rising and self._course.first < self._course.last
+    def can_recognize_repeats(self) -> bool:
+        """Whether the evaluations that the program makes again after a resume would be known by their positions."""
+        return self._ends.rising and self._ends.first < self._ends.last
 
-    def bookmark(self) -> dict[str, Any]:
-        """For a checkpoint. A script runs ahead of the sweep, so it carries the reports that are not yet made."""
-        streams = {name: list(stream) for name, stream in self.choice.chosen.items()}
-        unreported = [(x.step, x.metrics) for x in self.waiting]
-        unreported = unreported if self.retraction is None else []  # this checkpoint will be dropped
+    def reader_state(self) -> dict[str, object]:
+        """Return what a checkpoint stores of this curve.
+
+        A script runs ahead of the sweep, so this includes the reports that are not yet made.
+        """
+        unreported: list[tuple[int, Metrics]] = []
+        if self.retraction is None:  # otherwise this checkpoint will be dropped
+            unreported = [(evaluation.step, evaluation.metrics) for evaluation in self.waiting]
         return {
-            "streams": streams,
-            "counts": self._counts,
-            "course": vars(self._course).copy(),
+            "streams": self.choice.chosen_as_json(),
+            "counts": self._counts_reports,
+            "course": asdict(self._ends),
             "unreported": unreported,
         }
 
-    def take(self, reading: Reading) -> None:
-        reading.values = [x for x in reading.values if x.stream.source in self.trust.sources]
-        for own in dict.fromkeys(x.stream for x in reading.values) if self.trial.context.options.debug else ():
-            given = {x.name: x.number for x in reading.values if x.stream == own}
-            self.trial.context.tell(RawMetrics(own.description, given, shorten(reading.line)))
+    def add(self, reading: Reading) -> None:
+        """Take in one printed line, or one call to a library."""
+        reading.values = [value for value in reading.values if value.stream.source in self.trust.sources]
+        if self._context.options.debug:
+            self._tell_raw_metrics(reading)
         for value in reading.values:
-            self.choice.note(value, reading.line)
-        stream = next((x.stream for x in reading.values if x.name in self.objectives), None)
-        if stream and any(map(self.choice.sums_up, reading.values)):
+            self.choice.record(value, reading.line)
+        stream = next((value.stream for value in reading.values if value.name in self._objectives), None)
+        if stream and any(map(self.choice.is_summary, reading.values)):
             self._summaries[stream] = reading
             return
         if stream and stream in self._summaries:  # it was the start of a curve after all
-            self._sort(self._summaries.pop(stream))
-        self._sort(reading)
+            self._report_or_log(self._summaries.pop(stream))
+        self._report_or_log(reading)
 
-    def _sort(self, reading: Reading) -> None:
-        if waiting := [x for x in reading.values if x.name in self.objectives and self.choice.waits(x)]:
-            self._held.append(reading)
-        metrics = self._named([value for value in reading.values if value not in waiting])
-        if not self._report(metrics, reading):
-            self._log(metrics, reading.step)
-
-    def yield_to_code(self) -> None:
-        """The function has given the objective itself."""
-        for objective in self.objectives:
-            if self.choice.displaces(Value(objective, 0, Stream(OWN))):
+    def prefer_own_reports(self) -> None:
+        """Stop reading the objectives from libraries, since the function gives them itself."""
+        for objective in self._objectives:
+            if self.choice.choose_if_better(objective, Stream(source=FROM_CODE)):
                 self._retract()
 
     def finish(self, **measured: float) -> None:
-        """The program has ended well. `measured` are objectives for the case that it has not given them."""
-        best = {name: self.choice.best_given(name) for name in self.objectives if name not in self.choice.chosen}
-        best = {name: stream for name, stream in best.items() if not self.choice.falls_short(name)}
-        for reading in self._held:
-            if values := [x for x in reading.values if best.get(x.name) == x.stream]:
-                self._report(
-                    self._named(values + [x for x in reading.values if x.name not in self.objectives]), reading
-                )
-        for name in measured.keys() & set(self.objectives) - self.choice.chosen.keys():
-            self._report({name: measured[name]}, Reading([]))
+        """Report what was held back, now that the program has ended well.
+
+        `measured` holds values for objectives, such as `seconds`, that count if the program has not given them.
+        """
+        fallback_streams = {
+            name: self.choice.best_stream(name)
+            for name in self._objectives
+            if name not in self.choice.chosen and not self.choice.lacks_evaluation(name)
+        }
+        for reading in self._held_back:
+            objective_values = [value for value in reading.values if fallback_streams.get(value.name) == value.stream]
+            if objective_values:
+                other_values = [value for value in reading.values if value.name not in self._objectives]
+                self._try_report(self._to_metrics(objective_values + other_values), reading)
+        missing_objectives = set(self._objectives) - self.choice.chosen.keys()
+        for name in measured.keys() & missing_objectives:
+            self._try_report({name: measured[name]}, Reading(values=[]))
         self.choice.finish()
 
-    def _named(self, values: list[Value]) -> Metrics:
-        """A name stays with its stream. The same from another phase is renamed, and from another source left out."""
-        metrics = {}
-        for value in sorted(values, key=lambda x: self.trust(x.stream)):
-            name, stream = value.name, value.stream
-            if name in self.objectives:
-                if self.choice.displaces(value):
-                    self._retract()
-                    self._partial.pop(name, None)
-                owner = self.choice.chosen[name]
-            elif name == "step":
+    def _tell_raw_metrics(self, reading: Reading) -> None:
+        for stream in dict.fromkeys(value.stream for value in reading.values):
+            metrics = {value.name: value.number for value in reading.values if value.stream == stream}
+            self._context.tell(RawMetrics(source=stream.description, metrics=metrics, line=shorten(reading.line)))
+
+    def _report_or_log(self, reading: Reading) -> None:
+        held_back = [
+            value for value in reading.values if value.name in self._objectives and self.choice.must_wait(value)
+        ]
+        if held_back:
+            self._held_back.append(reading)
+        metrics = self._to_metrics([value for value in reading.values if value not in held_back])
+        if not self._try_report(metrics, reading):
+            self._log(metrics, reading.step)
+
+    def _to_metrics(self, values: list[Value]) -> Metrics:
+        """Return the values by name, where each name belongs to one stream.
+
+        The same name from another phase gets that phase as a prefix. From another source it is left out.
+        """
+        metrics: Metrics = {}
+        for name, number, stream in sorted(values, key=lambda value: self.trust.rank(value.stream)):
+            is_objective = name in self._objectives
+            if name == "step" and not is_objective:
                 continue
-            else:
-                owner = stream if name.lower() in COUNTERS else self._owners.setdefault(name, stream)
-            other_phase = stream.phase not in ("", owner.phase)
-            if owner == stream or (name not in self.objectives and owner.source == stream.source and not other_phase):
-                metrics[name] = value.number
-            elif owner.source == stream.source and other_phase:
-                if (name := f"{stream.phase} {name}") not in self.objectives:
-                    metrics[name] = value.number
+            owner = self._claim_name(name, stream)
+            if owner.source != stream.source:
+                continue
+            if stream.phase not in ("", owner.phase):
+                prefixed_name = f"{stream.phase} {name}"
+                if prefixed_name not in self._objectives:
+                    metrics[prefixed_name] = number
+            elif owner == stream or not is_objective:
+                metrics[name] = number
         return metrics
 
+    def _claim_name(self, name: str, stream: Stream) -> Stream:
+        """Return the stream that a name belongs to, now that this stream has given it.
+
+        An objective goes to the best stream, which takes back the reports of a worse one. A counter belongs to every
+        stream, and any other name to the first that gave it.
+        """
+        if name in self._objectives:
+            if self.choice.choose_if_better(name, stream):
+                self._retract()
+                self._partial.pop(name, None)
+            return self.choice.chosen[name]
+        if name.lower() in COUNTERS:
+            return stream
+        return self._stream_by_name.setdefault(name, stream)
+
     def _log(self, metrics: Metrics, step: int | None) -> None:
-        if OWN in (stream.source for stream in self.choice.chosen.values()):
-            metrics = {
-                name: value for name, value in metrics.items() if name not in self.trial.context.reporter.reported_names
-            }
-        if metrics:
-            self._logs.update(metrics.keys())
-            self.trial.log(metrics, max(self._logs[name] for name in metrics) if step is None else step)
+        """Log the metrics that the function does not report itself. Without a step, their count stands for one."""
+        if any(stream.source == FROM_CODE for stream in self.choice.chosen.values()):
+            reported_names = self._context.reporter.reported_names
+            metrics = {name: number for name, number in metrics.items() if name not in reported_names}
+        if not metrics:
+            return
+        self._counts_by_name.update(metrics.keys())
+        if step is None:
+            step = max(self._counts_by_name[name] for name in metrics)
+        self._trial.log(metrics, step)
 
     def _retract(self, restarted: bool = False) -> None:
-        if self.trial.context.position.reports or restarted:
+        """Begin the curve anew, and ask the caller to take back the reports that have been made."""
+        if self._context.position.reports or restarted:
             self.retraction = restarted or bool(self.retraction)
         self.waiting.clear()
-        self.step, self.reported, self._course = 0, False, Course()
-        self._continuation = self._first = self._doubted = None
+        self.has_evaluations = False
+        self._step = 0
+        self._ends = CurveEnds()
+        self._resume_check = None
+        self._only_evaluation = None
+        self._undecided = None
 
-    def _report(self, metrics: Metrics, reading: Reading) -> bool:
-        """False if these are no report yet. Several objectives may come one by one."""
-        if metrics.keys().isdisjoint(self.objectives):
+    def _try_report(self, metrics: Metrics, reading: Reading) -> bool:
+        """Make an evaluation once all objectives have come, maybe one by one. Return whether these completed one."""
+        if metrics.keys().isdisjoint(self._objectives):
             return False
-        self._logs.update(metrics.keys())
+        self._counts_by_name.update(metrics.keys())
         self._partial |= metrics
-        if any(name not in self._partial for name in self.objectives):
+        if any(name not in self._partial for name in self._objectives):
             return False
-        metrics, self._partial = self._partial, {}
-        if self._is_new(metrics, reading):
-            self._append(metrics, reading)
+        complete = self._partial
+        self._partial = {}
+        if self._check_resume(complete, reading):
+            self._append(complete, reading)
         return True
 
-    def _is_new(self, metrics: Metrics, reading: Reading) -> bool:
-        """After a resume a program may repeat what came after its last save, or start again."""
-        if not self._continuation:
-            return True
-        verdict = self._continuation.judge(reading.position, metrics[self.objectives[0]], self._own_step(reading))
-        if verdict is Verdict.DOUBTED:
-            self._doubted = metrics, reading
-        elif verdict is Verdict.RESTARTED:
-            doubted = self._doubted
-            self._retract(restarted=True)
-            self.trial.warn(RESTARTS)
-            self.trial.context.tell(ProfileUpdate({"restarts": True}))
-            if doubted:
-                self._append(*doubted)
-        elif verdict is Verdict.NEW:
-            if self.trial.context.resume.parent and self._course.skips(reading.position):
-                raise TrialError("It left out an evaluation, so the checkpoint was of a later step.")
-            self._continuation = None
-        return not self._continuation
+    def _check_resume(self, metrics: Metrics, reading: Reading) -> bool:
+        """Return whether an evaluation belongs on the curve, and begin the curve anew if the program has restarted.
 
-    def _own_step(self, reading: Reading) -> int | None:
-        source = self.choice.chosen.get(self.objectives[0], Stream("")).source
-        return None if self._counts or source in COUNTED else reading.step
+        After a resume, a program may repeat what came after its last save, or start again from nothing.
+        """
+        if not self._resume_check:
+            return True
+        verdict = self._resume_check.judge(reading.position, metrics[self._objectives[0]], self._named_step(reading))
+        if verdict is Verdict.UNDECIDED:
+            self._undecided = (metrics, reading)
+        elif verdict is Verdict.RESTARTED:
+            undecided = self._undecided
+            self._retract(restarted=True)
+            self._trial.warn(RESTART_WARNING)
+            self._context.tell(ProfileUpdate({"restarts": True}))
+            if undecided:
+                self._append(*undecided)
+        elif verdict is Verdict.NEW:
+            if self._context.resume.parent and self._ends.skips_an_evaluation(reading.position):
+                raise TrialError("It left out an evaluation, so the checkpoint was of a later step.")
+            self._resume_check = None
+        return verdict in (Verdict.NEW, Verdict.RESTARTED)
+
+    def _named_step(self, reading: Reading) -> int | None:
+        """Return the step that the program names for an evaluation, or None if reports are counted instead."""
+        stream = self.choice.chosen.get(self._objectives[0])
+        if self._counts_reports or (stream and stream.source in SOURCES_WITH_BATCH_STEPS):
+            return None
+        return reading.step
 
     def _append(self, metrics: Metrics, reading: Reading) -> None:
-        step, objective = self._own_step(reading), self.objectives[0]
-        number, course = metrics[objective], self._course
-        repeated = self.reported and list(reading.position) == course.last and number == course.last_number
-        if repeated and reading.step and not reading.line:
+        """Give an evaluation its step, and add it to those that wait."""
+        step = self._named_step(reading)
+        number = metrics[self._objectives[0]]
+        position = list(reading.position)
+        last_position = self._ends.last
+        is_from_library = not reading.line
+        is_repeat = self.has_evaluations and position == last_position and number == self._ends.last_number
+        if is_repeat and reading.step and is_from_library:
             return  # the same call twice, or a summary of it
-        if step is not None and self.reported and step <= self.step and not repeated:
-            step = self._stands_still(step, reading)
-        elif self._first and self._first[1] is not None and self._counts is None:
-            self._set_counts(False)
-        if reading.position and list(reading.position) < course.last and step is None and not reading.line:
-            self._warn_of_step("starts again from an earlier step, so several runs may be read as one", reading)
-        first = not self.reported
-        self._first = (metrics, step) if first else None
-        unsure = bool(first and self._counts is None and step and step > 1 and len(reading.position) > 1)
-        self._course.add(reading.position, number)
-        self.step, self.reported = self.step + 1 if step is None or step < self.step else step, True
-        self.waiting.append(Evaluation(self.step, metrics, first, unsure, self.trial.context.forks.logs))
+        if step is not None and self.has_evaluations and step <= self._step and not is_repeat:
+            step = self._handle_stalled_step(step, reading)
+        elif self._only_evaluation and self._only_evaluation.named_step is not None and self._counts_reports is None:
+            self._set_counts_reports(False)
+        if position and position < last_position and step is None and is_from_library:
+            self._warn_of_steps("starts again from an earlier step, so several runs may be read as one.")
 
-    def _stands_still(self, step: int, reading: Reading) -> int | None:
-        """Gives the step to use. None counts on."""
-        if not reading.line and not step:  # MLflow's, for a call without one
+        is_first = not self.has_evaluations
+        self._only_evaluation = _FirstEvaluation(metrics=metrics, named_step=step) if is_first else None
+        may_be_step_within_epoch = step is not None and step > 1 and len(position) > 1
+        self._ends.add(position, number)
+        self._step = self._step + 1 if step is None or step < self._step else step
+        self.has_evaluations = True
+        evaluation = Evaluation(
+            step=self._step,
+            metrics=metrics,
+            is_first=is_first,
+            has_doubtful_step=is_first and self._counts_reports is None and may_be_step_within_epoch,
+            log_count=self._context.forks.logs,
+        )
+        self.waiting.append(evaluation)
+
+    def _handle_stalled_step(self, step: int, reading: Reading) -> int | None:
+        """Warn of a step that does not advance. Return the step to use, or None to count on from the last report.
+
+        If the curve's first two evaluations name the same step, its reports are counted from then on.
+        """
+        line = reading.line
+        if not line and not step:  # MLflow's step for a call without one
             return None
-        if not (self._first and self._first[1] == step):
-            self._warn_of_step("comes at a step that does not advance, so several curves may be read as one", reading)
+        first = self._only_evaluation
+        if not first or first.named_step != step:
+            advice = f" {pattern_advice(line, self._objectives[0])}" if line else ""
+            self._warn_of_steps(f"comes at a step that does not advance, so several curves may be read as one.{advice}")
             return step
-        self._warn_of_step(f"always comes at step {step}, so its reports are counted instead", reading)
-        self._set_counts(True)
-        if step != 1:
-            first, course = self._first[0], self._course
+        quote = f" The line: `{shorten(line)}`" if line else ""
+        self._warn_of_steps(f"always comes at step {step}, so its reports are counted instead.{quote}")
+        self._set_counts_reports(True)
+        if step != 1:  # the first evaluation is made again, at step 1
+            ends = self._ends
             self._retract()
-            self.step, self.reported, self._course = 1, True, course
-            self.waiting.append(Evaluation(1, first, first=True))
+            self._ends = ends
+            self._step = 1
+            self.has_evaluations = True
+            self.waiting.append(Evaluation(step=1, metrics=first.metrics, is_first=True))
         return None
 
-    def _set_counts(self, counts: bool) -> None:
-        self._counts = counts
-        self.trial.context.tell(ProfileUpdate({"counts": counts}))
+    def _set_counts_reports(self, counts_reports: bool) -> None:
+        self._counts_reports = counts_reports
+        self._context.tell(ProfileUpdate({"counts": counts_reports}))
 
-    def _warn_of_step(self, what: str, reading: Reading) -> None:
-        objective = self.objectives[0]
-        text = f"{objective} {what}."
-        if reading.line:
-            text += (
-                f" {advice(reading.line, objective)}" if "curves" in what else f" The line: `{shorten(reading.line)}`"
-            )
-        self.trial.warn(text, f"steps of {objective}")
+    def _warn_of_steps(self, problem: str) -> None:
+        """Give a warning that begins with the first objective's name, and goes on with `problem`."""
+        objective = self._objectives[0]
+        self._trial.warn(f"{objective} {problem}", f"steps of {objective}")

@@ -1,3 +1,5 @@
+"""Defines the keys of the recipe `function`."""
+
 from collections.abc import Iterator
 
 from orchestrator.core import usercode
@@ -12,6 +14,8 @@ SLOW_IMPORTS = {"transformers": "transformers.modeling_utils", "datasets": "data
 
 
 class Config(RecipeConfig):
+    """The keys of a trial that calls a Python function of the user's."""
+
     function: str = key(..., "`train.py:main` or `package.module:main`. It takes `(params, trial)` or `(config)`.")
     params: FreeMap = key({}, "What the function is given. Axes are `params.NAME`.")
     code: Texts = key([], "Globs of further files whose content counts in a trial's id.")
@@ -21,13 +25,17 @@ class Config(RecipeConfig):
     )
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
-        if fault := usercode.find_problem(self.function, arguments=2):
-            yield Finding("function", f"function: {fault}")
-        if "output" in (self.metrics.sources or ()):
-            yield Finding("metrics.from", "metrics.from: what a function prints is not read. Use `recipe: script`.")
+        problem = usercode.find_problem(self.function, arguments=2)
+        if problem:
+            yield Finding(key="function", message=f"function: {problem}")
+        if self.metrics.sources and "output" in self.metrics.sources:
+            yield Finding(
+                key="metrics.from", message="metrics.from: what a function prints is not read. Use `recipe: script`."
+            )
 
     def outputs(self) -> Iterator[tuple[str, str]]:
-        return placeholders.fixed_outputs(self.params, [])
+        return placeholders.fixed_outputs(self.params, command=[])
 
     def preload(self) -> list[str]:
-        return [SLOW_IMPORTS[name] for name in sorted(usercode.imported_libraries(self.function) & set(SLOW_IMPORTS))]
+        slow_libraries = usercode.imported_libraries(self.function) & set(SLOW_IMPORTS)
+        return [SLOW_IMPORTS[name] for name in sorted(slow_libraries)]

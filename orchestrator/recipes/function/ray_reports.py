@@ -1,11 +1,11 @@
-"""What tune.report and ray.train.report do in a trial. The cluster leads Ray's calls here."""
+"""Carries out tune.report and ray.train.report in a trial. The cluster's hooks lead Ray's calls here."""
 
 import contextlib
+import enum
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.records import Attribution
@@ -14,105 +14,166 @@ from orchestrator.trial.randomness import derived_seed, seed_everything
 from orchestrator.trial.ranks import REPORT
 from orchestrator.trial.trial import Trial
 
-Write = Callable[[str], object]  # copies a checkpoint into a folder
-_running: list["RayReports"] = []
+WriteCheckpoint = Callable[[str], object]  # copies one of Ray's checkpoints into the folder that it is given
+_running: "RayReports | None" = None
 
 
 def running() -> "RayReports":
-    if not _running:
+    """Return the handler of the trial whose function is running, or raise TrialError if none is."""
+    if _running is None:
         raise TrialError("Ray's report, get_checkpoint and get_context work only while the trial's function runs.")
-    return _running[0]
+    return _running
+
+
+class _Call(enum.IntFlag):
+    """The facts about one call to Ray's report. They fit one integer, which is what ranks can exchange cheaply."""
+
+    HAS_OBJECTIVES = enum.auto()
+    IS_DONE = enum.auto()
+    HAS_CHECKPOINT = enum.auto()
+    CAN_RESUME = enum.auto()  # the function has asked for its checkpoint
 
 
 class RayReports:
-    """Ray's code saves when it likes, so its latest checkpoint is kept here until the sweep wants one.
+    """Turns a function's calls to Ray's report into the trial's reports, logs and checkpoints.
 
-    That may be some reports later. The function then makes those again when it resumes, and they are left out.
+    Code for Ray saves when it likes, so its latest checkpoint is kept here until the sweep wants one. That may be some
+    reports later. The function then makes those reports again when it resumes, and they are left out.
+
+    Attributes:
+        metric_names: The names of all metrics that Ray's report has been given.
     """
 
     def __init__(self, trial: Trial, stop: Mapping[str, float]) -> None:
-        self.trial, self._stop = trial, stop
-        self._repeats = self._behind = trial.context.resume.reader_state.get("behind", 0)
-        self._saved_step: int | None = trial.context.resume.reader_state.get("step")
-        self._has_saved = bool(trial.context.resume.source)
-        self._scratch: Path | None = None
-        self._resumes = False
-        self._replays = "behind" in trial.context.resume.reader_state  # it draws the numbers of its first start again
-        self.names: set[str] = set()
+        """`stop` holds the value of each metric at which the trial is complete."""
+        resume = trial.context.resume
+        self.trial = trial
+        self.metric_names: set[str] = set()
+        self._context = trial.context
+        self._stop = stop
+        self._reports_since_save: int = resume.reader_state.get("behind", 0)
+        self._repeats_to_skip = self._reports_since_save
+        self._saved_step: int | None = resume.reader_state.get("step")
+        self._has_checkpoint = bool(resume.source)
+        self._scratch: Path | None = None  # holds the latest checkpoint
+        self._has_asked_for_checkpoint = False
+        # A resumed function would otherwise draw the random numbers of its first start again.
+        self._must_reseed = "behind" in resume.reader_state
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        _running[:] = [self]
-        if self.trial.context.judging.mutates:
-            self._reseed()
+        """Receive Ray's calls while the block runs."""
+        global _running
+        _running = self
+        if self._context.judging.mutates:
+            self._reseed_once()
         try:
             yield
         finally:
-            _running.clear()
+            _running = None
             if self._scratch:
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
     def checkpoint(self) -> Path | None:
-        """A function that never asks would start again after a pause, so its checkpoints are only weights."""
-        self._resumes = True
+        """Return the folder to resume from, for Ray's get_checkpoint.
+
+        A function that never asks would start again after a pause, so its checkpoints count only as weights.
+        """
+        self._has_asked_for_checkpoint = True
         return self.trial.checkpoint
 
-    def report(self, metrics: Any, write: Write | None = None) -> None:
-        trial, values = self.trial, to_metrics(metrics, self.trial.context.judging.objectives)
-        scored = all(name in values for name in trial.context.judging.objectives)
-        self.names.update(values)
-        self._reseed()
-        counted = {"training_iteration": trial.context.position.reports + scored} | values
-        done = bool(values.get("done")) or any(
-            counted.get(name, limit - 1) >= limit for name, limit in self._stop.items()
-        )
-        rows = trial.context.ranks.agree(REPORT, [scored + 2 * done, write is not None, self._resumes])
-        scored, done, saves = bool(rows[0][0] & 1), bool(rows[0][0] & 2), any(row[1] for row in rows)
-        if saves:
-            self._keep(write)
-        if scored and self._repeats:
-            self._repeats -= 1
-            self._behind = self._repeats if saves else self._behind
+    def report(self, metrics: Mapping[str, object], write: WriteCheckpoint | None = None) -> None:
+        """Carry out one call to Ray's report, on every rank. Raise SystemExit if the trial is then complete."""
+        values = to_metrics(metrics, self._context.judging.objectives)
+        self.metric_names.update(values)
+        self._reseed_once()
+        call = self._agree_on_call(values, has_checkpoint=write is not None)
+        has_objectives = _Call.HAS_OBJECTIVES in call
+        has_checkpoint = _Call.HAS_CHECKPOINT in call
+        if has_checkpoint:
+            self._keep_checkpoint(write)
+        if has_objectives and self._repeats_to_skip:
+            self._repeats_to_skip -= 1
+            if has_checkpoint:
+                self._reports_since_save = self._repeats_to_skip
             return
-        self._behind = 0 if saves else self._behind + scored
-        trial.context.saver.reader_state = {"behind": self._behind, "step": self._saved_step}
-        offer = self._save if self._has_saved else None
-        save, export = (offer, None) if any(row[2] for row in rows) else (None, offer)
-        if scored:
-            trial.report(values, save=save, export=export, last=done)
-        else:
-            trial.log(values)
-            trial.heartbeat(trial.context.position.step, save)
-        if saves:
-            self._saved_step = trial.context.position.step if scored else None
-        if done:
+
+        if has_checkpoint:
+            self._reports_since_save = 0
+        elif has_objectives:
+            self._reports_since_save += 1
+        self._context.saver.reader_state = {"behind": self._reports_since_save, "step": self._saved_step}
+        self._report_or_log(values, call)
+        if has_checkpoint:
+            self._saved_step = self._context.position.step if has_objectives else None
+        if _Call.IS_DONE in call:
             raise SystemExit(0)  # as Tune ends a function
 
-    def _reseed(self) -> None:
-        """Code for Ray does not save its random state, since Ray does not seed it.
+    def _agree_on_call(self, values: dict[str, float], has_checkpoint: bool) -> _Call:
+        """Return the facts that all ranks act on. Rank 0's metrics count, and any rank's use of checkpoints does."""
+        local_call = _Call(0)
+        iteration = self._context.position.reports
+        if all(name in values for name in self._context.judging.objectives):
+            local_call |= _Call.HAS_OBJECTIVES
+            iteration += 1
+        if self._is_done({"training_iteration": iteration} | values):
+            local_call |= _Call.IS_DONE
+        if has_checkpoint:
+            local_call |= _Call.HAS_CHECKPOINT
+        if self._has_asked_for_checkpoint:
+            local_call |= _Call.CAN_RESUME
 
-        This waits for the first report, so that a random split of the data is the same as before. Under PBT that
-        may be all that runs between two pauses.
+        call, *other_calls = [_Call(row[0]) for row in self._context.ranks.agree(REPORT, [int(local_call)])]
+        for other_call in other_calls:
+            call |= other_call & (_Call.HAS_CHECKPOINT | _Call.CAN_RESUME)
+        return call
+
+    def _is_done(self, values: Mapping[str, float]) -> bool:
+        """Tell whether the function says that it is done, or a metric has reached its value under `stop`."""
+        if values.get("done"):
+            return True
+        return any(name in values and values[name] >= limit for name, limit in self._stop.items())
+
+    def _report_or_log(self, values: dict[str, float], call: _Call) -> None:
+        """Make a report of values that hold the objectives, and log any others. Both offer the kept checkpoint."""
+        copy_checkpoint = self._copy_checkpoint if self._has_checkpoint else None
+        save = copy_checkpoint if _Call.CAN_RESUME in call else None
+        export = None if _Call.CAN_RESUME in call else copy_checkpoint
+        if _Call.HAS_OBJECTIVES in call:
+            self.trial.report(values, save=save, export=export, last=_Call.IS_DONE in call)
+        else:
+            self.trial.log(values)
+            self.trial.heartbeat(self._context.position.step, save)
+
+    def _reseed_once(self) -> None:
+        """Give a resumed function new random numbers. Code for Ray saves no random state, since Ray does not seed it.
+
+        This waits for the first report, so that a random split of the data is the same as before. Under PBT it cannot
+        wait, since what comes before that report may be all that runs between two pauses.
         """
-        if self._replays:
-            self._replays = False
-            seed_everything(derived_seed(self.trial.seed, self.trial.context.resume.step))
+        if self._must_reseed:
+            self._must_reseed = False
+            seed_everything(derived_seed(self.trial.seed, self._context.resume.step))
 
-    def _keep(self, write: Write | None) -> None:
-        self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="sweep-checkpoint-"))
-        shutil.rmtree(latest := self._scratch / "latest", ignore_errors=True)
+    def _keep_checkpoint(self, write: WriteCheckpoint | None) -> None:
+        """Replace the kept checkpoint. On a rank that has no part of it, the folder stays empty."""
+        if self._scratch is None:
+            self._scratch = Path(tempfile.mkdtemp(prefix="sweep-checkpoint-"))
+        latest = self._scratch / "latest"
+        shutil.rmtree(latest, ignore_errors=True)
         latest.mkdir()
         if write:
             write(str(latest))
-        self._has_saved = True
+        self._has_checkpoint = True
 
-    def _save(self, target: Path) -> None:
-        if not self._scratch and self.trial.rank == 0 and (resumed := self.trial.checkpoint):
+    def _copy_checkpoint(self, target: Path) -> None:
+        """Copy the kept checkpoint into `target`, and tell the driver its step if later reports have been made."""
+        resumed_from = self.trial.checkpoint if not self._scratch and self.trial.rank == 0 else None
+        if resumed_from:
             # The store drops that one once it has this copy, and the next save may need it again.
-            self._keep(lambda folder: shutil.copytree(resumed, folder, dirs_exist_ok=True))
+            self._keep_checkpoint(lambda folder: shutil.copytree(resumed_from, folder, dirs_exist_ok=True))
         if self._scratch:
             shutil.copytree(self._scratch / "latest", target, dirs_exist_ok=True)
-        if self._behind:
-            self.trial.context.tell(
-                Attribution(self.trial.id, {str(self.trial.context.saver.writing): self._saved_step})
-            )
+        if self._reports_since_save:
+            checkpoint_name = str(self._context.saver.writing)
+            self._context.tell(Attribution(id=self.trial.id, steps={checkpoint_name: self._saved_step}))

@@ -1,5 +1,6 @@
+"""Loads the user's function and calls it for one trial."""
+
 import ast
-import contextlib
 import copy
 import functools
 import inspect
@@ -17,114 +18,164 @@ from typing import Any
 from orchestrator.core import usercode
 from orchestrator.core.errors import NoObjective, TrialError
 from orchestrator.recipes import placeholders
-from orchestrator.recipes.capture import taps, tracked
+from orchestrator.recipes.capture import saved_outputs, taps
+from orchestrator.recipes.capture.choice import StreamChoice
 from orchestrator.recipes.capture.readings import Trust
 from orchestrator.recipes.function.config import Config
-from orchestrator.recipes.function.listening import LibraryReports
+from orchestrator.recipes.function.library_reports import LibraryReports
 from orchestrator.recipes.function.ray_reports import RayReports
 from orchestrator.recipes.script import arguments
+from orchestrator.trial.context import TrialContext
 from orchestrator.trial.metrics import describe_result, metrics_from_result
 from orchestrator.trial.trial import Trial
 
+UserFunction = Callable[..., object]
+
 MLFLOW_FOLDER = Path(tempfile.gettempdir(), f"sweep-mlruns-{uuid.uuid4().hex}")  # MLflow makes it, if it is used
-REPORTS = re.compile(r"\breport\(|Report\w*Callback")
+CALL_TO_REPORT = re.compile(r"\breport\(|Report\w*Callback")
 
 
-def load(config: Config) -> Callable[..., Any]:
-    """The worker calls this before it seeds, so that an import costs no trial its random numbers."""
-    os.environ.update(tracked.mlflow_variables(MLFLOW_FOLDER, config.metrics.sources))
+def load(config: Config) -> UserFunction:
+    """Import the user's function with the taps in place. Raise TrialError if it is of a kind that cannot be run."""
+    os.environ.update(saved_outputs.mlflow_variables(MLFLOW_FOLDER, config.metrics.sources))
     taps.install()
-    function: Callable[..., Any] = usercode.load(config.function)
+    function: UserFunction = usercode.load(config.function)
     if inspect.isclass(function) and any(base.__name__ == "Trainable" for base in function.__mro__):
         raise TrialError(f"{config.function} is a Trainable class. Name a function that calls tune.report instead.")
-    if inspect.iscoroutinefunction(function) or (inspect.isgeneratorfunction(function) and _takes(function, 2)):
+    # Tune's kind of generator, which takes only the params, is allowed.
+    is_generator_with_trial = inspect.isgeneratorfunction(function) and _accepts(function, argument_count=2)
+    if inspect.iscoroutinefunction(function) or is_generator_with_trial:
         raise TrialError(f"{config.function} must be a plain function. Call trial.report in place of yield or await.")
     return function
 
 
 def load_for_worker(config: Config) -> None:
-    """Import the user's function as if its file had been started, so that code which parses `sys.argv` works."""
+    """Import the user's function as if its file had been started, so that code which parses `sys.argv` works.
+
+    The worker calls this before it seeds, so that the import costs no trial its random numbers.
+    """
     sys.argv = [config.function.rpartition(":")[0]]
     load(config)
 
 
-def run(config: Config, trial: Trial) -> Any:
+def run(config: Config, trial: Trial) -> object:
+    """Call the user's function. Return its result, unless a library's metrics have given the score in its place."""
     function = load(config)
-    libraries = LibraryReports(trial, Trust(config.metrics.sources), _scores_itself(config.function))
-    ray = RayReports(trial, config.stop)
+    library_reports = LibraryReports(trial, Trust(config.metrics.sources), _seems_to_score_itself(config.function))
+    ray_reports = RayReports(trial, config.stop)
     params = copy.deepcopy(config.params)
-    params = placeholders.in_params(params, placeholders.of(trial)) if placeholders.is_in(params) else params
+    if placeholders.is_in(params):
+        params = placeholders.fill_params(params, placeholders.trial_values(trial))
     try:
-        with libraries.listening(), ray.listening():
-            result = _call(function, params, trial, ray)
+        with library_reports.listening(), ray_reports.listening():
+            result = _call(function, params, trial, ray_reports)
     finally:
-        for copies in list(MLFLOW_FOLDER.glob("**/artifacts/*")):
-            shutil.rmtree(copies, ignore_errors=True) if copies.is_dir() else copies.unlink(missing_ok=True)
+        _remove_mlflow_artifacts()
     if trial.rank > 0:
         return result
-    choice = libraries.curve.choice
-    if choice.names:
-        result = libraries.finish(result)
-    if ray.names:
-        choice.names["Ray's report"].update(ray.names)
-    if choice.names and not (
-        trial.context.position.reports
-        or trial.context.reporter.stopped
-        or metrics_from_result(result, trial.context.judging.objectives)
-    ):
-        raise NoObjective(
-            f"The trial {choice.missing()}" + f" It returned {describe_result(result)}." * (result is not None)
-        )
+
+    choice = library_reports.curve.choice
+    if choice.names_by_source:
+        result = library_reports.finish(result)
+    if ray_reports.metric_names:
+        choice.names_by_source["Ray's report"].update(ray_reports.metric_names)
+    if choice.names_by_source:
+        _require_objective(trial.context, result, choice)
     return result
 
 
-def _call(function: Callable[..., Any], params: dict[str, Any], trial: Trial, ray: RayReports) -> Any:
+def _remove_mlflow_artifacts() -> None:
+    """Delete the copies of artifacts in MLflow's scratch folder. The trial has copies of its own."""
+    for path in list(MLFLOW_FOLDER.glob("**/artifacts/*")):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _require_objective(context: TrialContext, result: object, choice: StreamChoice) -> None:
+    """Raise NoObjective, with the names of the metrics that were seen, if the trial has ended without a score."""
+    if context.position.reports or context.reporter.stopped:
+        return
+    if metrics_from_result(result, context.judging.objectives):
+        return
+    message = f"The trial {choice.explain_missing_objective()}"
+    if result is not None:
+        message += f" It returned {describe_result(result)}."
+    raise NoObjective(message)
+
+
+def _call(function: UserFunction, params: dict[str, Any], trial: Trial, ray_reports: RayReports) -> object:
+    """Call the function in the way that its kind needs, and return its result. An exit with status 0 is no error."""
     try:
         if _is_hydra_app(function):
-            return _call_hydra_app(function, params, trial)
-        result = function(*(params, trial)[: next((count for count in (2, 1) if _takes(function, count)), 0)])
+            _call_hydra_app(function, params, trial)
+            return None
+        if _accepts(function, argument_count=2):
+            result = function(params, trial)
+        elif _accepts(function, argument_count=1):
+            result = function(params)
+        else:
+            result = function()
         if not inspect.isgenerator(result):
             return result
-        for metrics in result:  # as Tune takes them
-            ray.report(metrics_from_result(metrics, trial.context.judging.objectives) or {})
-    except SystemExit as leaving:
-        if leaving.code not in (0, None):
+        for yielded in result:  # Tune takes each as a report
+            ray_reports.report(metrics_from_result(yielded, trial.context.judging.objectives) or {})
+    except SystemExit as system_exit:
+        if system_exit.code not in (0, None):
             raise
     return None
 
 
-def _takes(function: Callable[..., Any], count: int) -> bool:
+def _accepts(function: UserFunction, argument_count: int) -> bool:
+    """Tell whether the function can be called with this many positional arguments."""
     try:
-        inspect.signature(function).bind(*[None] * count)
+        inspect.signature(function).bind(*[None] * argument_count)
     except TypeError:
         return False
     return True
 
 
-def _is_hydra_app(function: Callable[..., Any]) -> bool:
+def _is_hydra_app(function: UserFunction) -> bool:
+    """Tell whether the function is the wrapper that `@hydra.main` makes."""
     return getattr(function, "__globals__", {}).get("__name__") == "hydra.main"
 
 
-def _call_hydra_app(function: Callable[..., Any], params: dict[str, Any], trial: Trial) -> None:
-    """It composes its config from the command line. Its return value comes through the tap."""
-    spelling = arguments.Spelling(nulls=True, dots=True)
-    own = {"hydra.run.dir": str(trial.folder), "hydra.mode": "RUN"}
-    sys.argv[1:] = arguments.words(own | arguments.named(params, (), spelling), "hydra", spelling)
-    os.environ.update(HYDRA_MAIN_MODULE="__main__", HYDRA_FULL_ERROR="1")  # its config lies beside its file
+def _call_hydra_app(function: UserFunction, params: dict[str, Any], trial: Trial) -> None:
+    """Run a Hydra app with the params as overrides on its command line. Its return value comes through the tap."""
+    spelling = arguments.Spelling(nulls=True, restores_dots=True)
+    overrides = {"hydra.run.dir": str(trial.folder), "hydra.mode": "RUN"}
+    overrides |= arguments.named(params, groups=(), spelling=spelling)
+    sys.argv[1:] = arguments.option_words(overrides, "hydra", spelling)
+    os.environ["HYDRA_MAIN_MODULE"] = "__main__"  # so that Hydra looks for its config beside the function's file
+    os.environ["HYDRA_FULL_ERROR"] = "1"
     function()
 
 
 @functools.cache
-def _scores_itself(reference: str) -> bool:
-    """Whether it seems to report or return its score. A wrong guess costs only the first trials' early stopping."""
-    if _is_hydra_app(function := usercode.load(reference)):
+def _seems_to_score_itself(reference: str) -> bool:
+    """Guess from its source whether the named function reports or returns its score.
+
+    A wrong guess costs only the early stopping of the first trials.
+    """
+    function = usercode.load(reference)
+    if _is_hydra_app(function):
         return False
-    with contextlib.suppress(OSError, TypeError, SyntaxError):
+    try:
         source = inspect.getsource(function)
-        nodes = list(ast.iter_child_nodes(ast.parse(textwrap.dedent(source)).body[0]))
-        for node in nodes:
-            if isinstance(node, ast.Return) and node.value:
-                return True
-            nodes += [] if isinstance(node, ast.FunctionDef | ast.ClassDef) else ast.iter_child_nodes(node)
-        return bool(REPORTS.search(source))
+        definition = ast.parse(textwrap.dedent(source)).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return False
+    return _returns_a_value(definition) or bool(CALL_TO_REPORT.search(source))
+
+
+def _returns_a_value(definition: ast.AST) -> bool:
+    """Tell whether a function has a `return` with a value, outside the functions and classes nested in it."""
+    unvisited = list(ast.iter_child_nodes(definition))
+    while unvisited:
+        node = unvisited.pop()
+        if isinstance(node, ast.Return) and node.value:
+            return True
+        if not isinstance(node, ast.FunctionDef | ast.ClassDef):
+            unvisited.extend(ast.iter_child_nodes(node))
     return False

@@ -1,4 +1,4 @@
-"""Spells a trial's params in each argument style."""
+"""Turns a trial's params into a script's arguments or environment variables, in each of the argument styles."""
 
 import json
 import re
@@ -8,127 +8,187 @@ from typing import Any, Literal, NamedTuple, get_args
 
 Style = Literal["equals", "space", "hydra", "hydra_append", "hydra_override", "json", "json_file", "env", "none"]
 STYLES: tuple[str, ...] = get_args(Style)
-PREFIXES = {"equals": "--", "space": "--", "hydra": "", "hydra_append": "+", "hydra_override": "++"}
-PLACE = re.compile(r"\{params(?::(\w+))?\}")
-TAKEN = re.compile(r"PATH|HOME|PYTHONPATH|LD_\w+|SWEEP_\w+|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
+# The styles that give each param words of its own, and what they put before its name.
+OPTION_PREFIXES = {"equals": "--", "space": "--", "hydra": "", "hydra_append": "+", "hydra_override": "++"}
+PARAMS_PLACEHOLDER = re.compile(r"\{params(?::(?P<style>\w+))?\}")
+RESERVED_VARIABLE = re.compile(
+    r"PATH|HOME|PYTHONPATH|LD_\w+|SWEEP_\w+|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
+)
 PLAIN_FOR_HYDRA = re.compile(r"[\w/:+.$%*@?|-]+", re.ASCII)
+QUOTE_OR_END = re.compile(r"(?P<backslashes>\\*)(?P<quote>'|\Z)")
+JSON_EXPONENT_FROM = 1e21  # W&B's server writes whole numbers from this size on with an exponent
 
 
 class Spelling(NamedTuple):
-    flags: bool = False
-    python: bool = False  # True, False and None
-    nulls: bool = False
-    wandb: bool = False
-    dots: bool = False  # whether %2E in a name is a dot
+    """How names and values are written out, whatever the style."""
+
+    flags: bool = False  # true is a bare `--name`, and false is left out
+    python_constants: bool = False  # True, False and None, in place of JSON's words
+    nulls: bool = False  # null params are passed too
+    wandb: bool = False  # as W&B's agent writes them
+    restores_dots: bool = False  # %2E in a name is a dot, see `protect_dots`
 
 
-def styles(command: Sequence[str], default: str) -> set[str]:
-    return {found[1] or default for word in command if (found := PLACE.fullmatch(word))} or {default}
+def styles_used(command: Sequence[str], default_style: str) -> set[str]:
+    """Return the styles that the command's `{params}` placeholders ask for, or the default if it has none."""
+    matches = [PARAMS_PLACEHOLDER.fullmatch(word) for word in command]
+    styles = {match["style"] or default_style for match in matches if match}
+    return styles or {default_style}
 
 
 def protect_dots(name: str) -> str:
-    """A spec reads a dot as nesting. This is how a name of W&B's or Hydra's keeps one that means none."""
+    """Escape the dots in a name of W&B's or Hydra's, which a spec would otherwise read as nesting."""
     return re.sub(r"%(?=2E|25)", "%25", name).replace(".", "%2E")
 
 
 def _restore_dots(value: Any) -> Any:
+    """Undo `protect_dots` in the keys of a mapping, at any depth."""
     if not isinstance(value, dict):
         return value
     return {name.replace("%2E", ".").replace("%25", "%"): _restore_dots(item) for name, item in value.items()}
 
 
 def named(params: Mapping[str, Any], groups: Collection[str], spelling: Spelling) -> dict[str, Any]:
-    """Each value under the name that the script knows it by."""
-
-    def leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in tree.items():
-            if isinstance(value, dict) and value and prefix + name not in groups:
-                yield from leaves(value, f"{prefix}{name}.")
-            elif spelling.wandb or spelling.nulls or value is not None:
-                yield prefix + name, value
-
-    values = dict(leaves(params, ""))
-    values = _restore_dots(values) if spelling.dots else values
+    """Return each value under the dotted name that the script knows it by. A mapping in `groups` stays one value."""
+    keeps_nulls = spelling.wandb or spelling.nulls
+    values = {name: value for name, value in _leaves(params, groups) if keeps_nulls or value is not None}
+    if spelling.restores_dots:
+        values = _restore_dots(values)
     return dict(sorted(values.items())) if spelling.wandb else values
 
 
-def as_the_agent_has_them(value: Any) -> Any:
-    """W&B's server sends its agent JSON, in which a whole number below 1e21 has no fraction."""
+def _leaves(tree: Mapping[str, Any], groups: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted name and the value of each leaf. An empty mapping and a group count as leaves."""
+    for name, value in tree.items():
+        dotted_name = prefix + name
+        if isinstance(value, dict) and value and dotted_name not in groups:
+            yield from _leaves(value, groups, prefix=f"{dotted_name}.")
+        else:
+            yield dotted_name, value
+
+
+def whole_floats_as_ints(value: Any) -> Any:
+    """Return params as W&B's agent has them: its server sends JSON, in which a whole number has no fraction."""
     if isinstance(value, dict):
-        return {name: as_the_agent_has_them(item) for name, item in value.items()}
+        return {name: whole_floats_as_ints(item) for name, item in value.items()}
     if isinstance(value, list):
-        return list(map(as_the_agent_has_them, value))
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e21 else value
+        return [whole_floats_as_ints(item) for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < JSON_EXPONENT_FROM:
+        return int(value)
+    return value
 
 
 def without_nulls(params: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: without_nulls(x) if isinstance(x, dict) else x for name, x in params.items() if x is not None}
+    """Return the params without the keys whose value is null, at any depth of mappings."""
+    return {
+        name: without_nulls(value) if isinstance(value, dict) else value
+        for name, value in params.items()
+        if value is not None
+    }
 
 
-def text(value: Any, spelling: Spelling | None = None) -> str:
-    if spelling and spelling.python and _holds_a_constant(value):
+def value_text(value: Any, spelling: Spelling | None = None) -> str:
+    """Return a value as one argument: a string as it is, and anything else as compact JSON or in Python's spelling."""
+    if spelling and spelling.python_constants and _holds_bool_or_none(value):
         return repr(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def _holds_a_constant(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_holds_a_constant, value.values() if isinstance(value, dict) else value))
+def _holds_bool_or_none(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(_holds_bool_or_none(item) for item in value.values())
+    if isinstance(value, list):
+        return any(_holds_bool_or_none(item) for item in value)
     return value is None or isinstance(value, bool)
 
 
 def spell_for_hydra(value: Any) -> str:
-    """Quoted where Hydra would read the text as a number, a list or a sweep of its own."""
+    """Return a value in the grammar of Hydra's overrides."""
     if isinstance(value, list):
-        return f"[{','.join(map(spell_for_hydra, value))}]"
+        return "[" + ",".join(spell_for_hydra(item) for item in value) + "]"
     if isinstance(value, dict):
         return "{" + ",".join(f"{name}:{spell_for_hydra(item)}" for name, item in value.items()) + "}"
     if not isinstance(value, str):
-        return text(value)
+        return value_text(value)
+    if _needs_hydra_quotes(value):
+        return "'" + QUOTE_OR_END.sub(_escape_for_hydra, value) + "'"
+    return value
+
+
+def _needs_hydra_quotes(text: str) -> bool:
+    """Tell whether Hydra would read the bare text as a number, a constant, a list or a sweep of its own."""
     try:
-        float(value)
+        float(text)
     except ValueError:
-        if PLAIN_FOR_HYDRA.fullmatch(value) and value.lower() not in ("true", "false", "null"):
-            return value
-    return "'" + re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + (found[2] and "\\'"), value) + "'"
+        return not PLAIN_FOR_HYDRA.fullmatch(text) or text.lower() in ("true", "false", "null")
+    return True
 
 
-def words(values: Mapping[str, Any], style: str, spelling: Spelling) -> Iterator[str]:
-    """For the styles that give each param words of its own."""
+def _escape_for_hydra(match: re.Match[str]) -> str:
+    """Escape a quote, and double the backslashes before it or at the end. Hydra leaves all others as they are."""
+    escaped_quote = "\\'" if match["quote"] else ""
+    return match["backslashes"] * 2 + escaped_quote
+
+
+def option_words(values: Mapping[str, Any], style: str, spelling: Spelling) -> list[str]:
+    """Return the arguments for all values, in one of the styles that give each param words of its own."""
+    words: list[str] = []
     for name, value in values.items():
-        option = PREFIXES[style] + name
-        if spelling.flags and isinstance(value, bool) and style in ("equals", "space"):
-            yield from [option] if value else []
-        elif spelling.wandb:
-            yield from [option, str(value)] if style == "space" else [f"{option}={value}"]
-        elif style == "space":
-            yield from [option, *(text(x, spelling) for x in (value if isinstance(value, list) else [value]))]
-        else:
-            yield f"{option}={text(value, spelling) if style == 'equals' else spell_for_hydra(value)}"
+        words += _words_for_option(OPTION_PREFIXES[style] + name, value, style, spelling)
+    return words
 
 
-def fill(command: Sequence[str], values: Mapping[str, Any], file: Path, default: str, spelling: Spelling) -> list[str]:
-    """The command with the params in their place, or else at its end. `file` holds them as JSON."""
-    filled = []
-    for word in command if any(map(PLACE.fullmatch, command)) else [*command, "{params}"]:
-        if not (place := PLACE.fullmatch(word)):
-            filled.append(word)
-        elif (style := place[1] or default) in PREFIXES:
-            filled += words(values, style, spelling)
-        elif style in ("json", "json_file"):
-            filled.append(file.read_text() if style == "json" else str(file))
-    return filled
+def _words_for_option(option: str, value: Any, style: str, spelling: Spelling) -> list[str]:
+    if spelling.flags and isinstance(value, bool) and style in ("equals", "space"):
+        return [option] if value else []
+    if spelling.wandb:
+        return [option, str(value)] if style == "space" else [f"{option}={value}"]
+    if style == "space":
+        items = value if isinstance(value, list) else [value]
+        return [option, *(value_text(item, spelling) for item in items)]
+    if style == "equals":
+        return [f"{option}={value_text(value, spelling)}"]
+    return [f"{option}={spell_for_hydra(value)}"]
 
 
-def variable(name: str) -> str:
-    return re.sub(r"\W", "_", name, flags=re.ASCII).upper()
+def insert_params(
+    command: Sequence[str], values: Mapping[str, Any], params_file: Path, default_style: str, spelling: Spelling
+) -> list[str]:
+    """Return the command with the params at its `{params}` placeholders, or else at its end.
+
+    `params_file` holds the params as JSON. The styles `env` and `none` add no words.
+    """
+    if not any(PARAMS_PLACEHOLDER.fullmatch(word) for word in command):
+        command = [*command, "{params}"]
+    words: list[str] = []
+    for word in command:
+        placeholder = PARAMS_PLACEHOLDER.fullmatch(word)
+        if not placeholder:
+            words.append(word)
+            continue
+        style = placeholder["style"] or default_style
+        if style in OPTION_PREFIXES:
+            words += option_words(values, style, spelling)
+        elif style == "json":
+            words.append(params_file.read_text())
+        elif style == "json_file":
+            words.append(str(params_file))
+    return words
 
 
-def clashes(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """The params that the style `env` cannot pass, and why."""
-    first: dict[str, str] = {}
+def variable_name(param_name: str) -> str:
+    """Return the environment variable that holds a param in the style `env`."""
+    return re.sub(r"\W", "_", param_name, flags=re.ASCII).upper()
+
+
+def variable_clashes(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each param that the style `env` cannot pass, with a reason that continues "params.NAME ..."."""
+    param_by_variable: dict[str, str] = {}
     for name in values:
-        if TAKEN.fullmatch(variable(name)):
-            yield name, f"would replace the variable {variable(name)}. Rename it, or use another style."
-        elif first.setdefault(variable(name), name) != name:
-            yield name, f"and params.{first[variable(name)]} would both be the variable {variable(name)}. Rename one."
+        variable = variable_name(name)
+        if RESERVED_VARIABLE.fullmatch(variable):
+            yield name, f"would replace the variable {variable}. Rename it, or use another style."
+        elif variable in param_by_variable:
+            yield name, f"and params.{param_by_variable[variable]} would both be the variable {variable}. Rename one."
+        else:
+            param_by_variable[variable] = name

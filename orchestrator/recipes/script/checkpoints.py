@@ -1,4 +1,4 @@
-"""The folder that a script saves into, and the copies of it that become the trial's checkpoints."""
+"""Looks after the folder that a script saves into, of which copies become the trial's checkpoints."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.store.migrations import format1_checkpoints
 from orchestrator.store.sweeps import OUTPUT_SNAPSHOT, SCRIPT_CHECKPOINT, SCRIPT_SPARES
@@ -17,131 +18,188 @@ NOT_WEIGHTS = re.compile(
     r"|(log|config|args|hparams|params|overrides|hydra|metrics|results?|history)\w*\.(txt|json|ya?ml)$"
 )
 NUMBER = re.compile(r"[\d.]+")
-MOST_WATCHED = 64
-Listing = dict[str, tuple[int, int]]
+MAX_WATCHED_FILES = 64
+
+
+class FileStamp(NamedTuple):
+    """What shows that a file has changed."""
+
+    size: int
+    modified_ns: int
+
+
+Listing = dict[str, FileStamp]  # by the file's path
+
+
+def may_be_weights(path: str) -> bool:
+    """Tell whether a file may hold weights, since its name is not that of a log, a config or a picture."""
+    return not NOT_WEIGHTS.search(os.path.basename(path))
 
 
 def weights_in(listing: Listing) -> Listing:
-    return {path: stamp for path, stamp in listing.items() if not NOT_WEIGHTS.search(os.path.basename(path))}
+    """Return the files of a listing that may hold weights."""
+    return {path: stamp for path, stamp in listing.items() if may_be_weights(path)}
 
 
-def _listing(root: Path) -> Listing:
-    found = {}
+def _list_files(root: Path) -> Listing:
+    listing: Listing = {}
     for folder, _, names in os.walk(root):
         for name in names:
-            with contextlib.suppress(OSError):  # renamed meanwhile
-                status = os.stat(path := os.path.join(folder, name))
-                found[path] = status.st_size, status.st_mtime_ns
-    return found
+            path = os.path.join(folder, name)
+            with contextlib.suppress(OSError):  # it was renamed meanwhile
+                status = os.stat(path)
+                listing[path] = FileStamp(size=status.st_size, modified_ns=status.st_mtime_ns)
+    return listing
 
 
 class CheckpointFolder:
-    """The ranks on one node share it, and the first of them looks after it.
+    """The folder that a script is told to save into. The ranks on one node share it, and the first of them manages it.
 
-    While it is empty, `spares` stands in for it. That has the weights which the script gave to torch.save for other
-    places. They are good for an export, but the script would not resume from them.
+    While it is empty, a second folder of spares stands in for it. That holds copies of the weights which the script
+    gave to torch.save for other places. They are good for an export, but the script would not resume from them.
+
+    Attributes:
+        is_known_to_script: Whether the script seems to know of this folder, and so needs no spares.
+        last_copied: The files as they were at the latest copy, or when they were restored.
     """
 
-    def __init__(self, trial: Trial, is_known: bool) -> None:
-        self.is_known = is_known  # to the script, which then needs no spares
-        self.trial, self.path = trial, trial.folder / SCRIPT_CHECKPOINT
+    def __init__(self, trial: Trial, is_known_to_script: bool) -> None:
+        self.path = trial.folder / SCRIPT_CHECKPOINT
         self.spares = trial.folder / SCRIPT_SPARES
-        self._spared: Listing = {}  # at the last report
-        self.keeper = trial.context.ranks.local_rank == 0
-        self.copied: Listing = {}
-        self._restored: list[int] = []  # open, since a script may replace a file that it has read
-        self._read: bool | None = None
+        self.is_known_to_script = is_known_to_script
+        self.last_copied: Listing = {}
+        self._trial = trial
+        self._is_first_on_node = trial.context.ranks.local_rank == 0
+        self._spares_at_last_report: Listing = {}
+        self._watched: list[int] = []  # restored files are held open, since a script may replace one that it has read
+        self._was_read: bool | None = None
 
-    def restore(self, wait_for_all: Callable[[], object]) -> None:
-        """What a crash left in the folder goes. The script would resume from it, past reports that are now void."""
-        source = self.trial.checkpoint
+    def restore(self, wait_for_all_ranks: Callable[[], object]) -> None:
+        """Fill the folder from the trial's checkpoint, if it has one. Every rank calls this.
+
+        What a crash has left there goes first. The script would resume from it, past reports that are now void.
+        """
+        checkpoint = self._trial.checkpoint
         self.clear()
-        wait_for_all()
+        wait_for_all_ranks()
         self.path.mkdir(exist_ok=True)
-        if source and self.keeper:
-            ours = shutil.ignore_patterns(format1_checkpoints.UNREPORTED_FILE, OUTPUT_SNAPSHOT)
-            shutil.copytree(source, self.path, ignore=ours, dirs_exist_ok=True)
-        if source and (old_state := format1_checkpoints.reader_state(source)):
-            self.trial.context.resume.reader_state = old_state
-        if source and self.trial.rank == 0:
-            self._watch_reads()
-        wait_for_all()
-        self.copied = self.listing() if source else {}
+        if checkpoint:
+            self._restore_from(checkpoint)
+        wait_for_all_ranks()
+        self.last_copied = self.listing() if checkpoint else {}
 
-    def _watch_reads(self) -> None:
-        """A read renews a file's time of access when that is older than its content, on most disks."""
-        with tempfile.TemporaryFile(dir=self.path, buffering=0) as probe:
-            probe.write(b".")
-            _mark_unread(probe.fileno())
-            marked = not _was_read(probe.fileno())
-            os.pread(probe.fileno(), 1, 0)
-            records_reads = marked and _was_read(probe.fileno())
-        files = weights_in(listing := self.listing()) or listing
-        newest = sorted((x for x in files if files[x][0]), key=lambda path: -files[path][1])[:MOST_WATCHED]
-        if records_reads and newest:
-            self._restored, self._read = [os.open(path, os.O_RDONLY) for path in newest], False
-            for descriptor in self._restored:
-                _mark_unread(descriptor)
+    def _restore_from(self, checkpoint: Path) -> None:
+        if self._is_first_on_node:
+            not_the_scripts = shutil.ignore_patterns(format1_checkpoints.UNREPORTED_FILE, OUTPUT_SNAPSHOT)
+            shutil.copytree(checkpoint, self.path, ignore=not_the_scripts, dirs_exist_ok=True)
+        format1_state = format1_checkpoints.reader_state(checkpoint)
+        if format1_state:
+            self._trial.context.resume.reader_state = format1_state
+        if self._trial.rank == 0:
+            self._watch_for_reads()
+
+    def _watch_for_reads(self) -> None:
+        """Mark the newest restored files as unread, so that `was_read` can tell whether the script has resumed."""
+        if not _disk_records_reads(self.path):
+            return
+        listing = self.listing()
+        files = weights_in(listing) or listing
+        nonempty = [path for path, stamp in files.items() if stamp.size]
+        nonempty.sort(key=lambda path: files[path].modified_ns, reverse=True)
+        self._watched = [os.open(path, os.O_RDONLY) for path in nonempty[:MAX_WATCHED_FILES]]
+        for descriptor in self._watched:
+            _mark_unread(descriptor)
+        if self._watched:
+            self._was_read = False
 
     def was_read(self) -> bool | None:
-        """Whether the script has read what was restored. None if that cannot be told."""
-        if any(map(_was_read, self._restored)):
-            self._read = True
+        """Tell whether the script has read what was restored. Return None if that cannot be told."""
+        if any(_is_marked_read(descriptor) for descriptor in self._watched):
+            self._was_read = True
             self.stop_watching()
-        return self._read
+        return self._was_read
 
     def stop_watching(self) -> None:
-        while self._restored:
-            os.close(self._restored.pop())
+        """Close the restored files that were watched for reads."""
+        while self._watched:
+            os.close(self._watched.pop())
 
     def listing(self) -> Listing:
-        return _listing(self.path) or _listing(self.spares)
+        """Return the files in the folder, or the spares while it is empty."""
+        return _list_files(self.path) or _list_files(self.spares)
 
     def are_spares(self, listing: Listing) -> bool:
-        return next(iter(listing), "").startswith(f"{self.spares}{os.sep}")
+        """Tell whether a listing is that of the spares."""
+        any_path = next(iter(listing), "")
+        return any_path.startswith(f"{self.spares}{os.sep}")
 
-    def drop_superseded(self) -> None:
-        """At a report. `epoch-2.pt` takes the place of `epoch-1.pt`, or every copy would hold them all."""
-        before, self._spared = self._spared, _listing(self.spares)
-        fresh = {path for path, stamp in self._spared.items() if before.get(path) != stamp}
-        kinds = {NUMBER.sub("", path) for path in fresh}
-        for path in self._spared.keys() - fresh:
-            if NUMBER.sub("", path) in kinds:
+    def drop_superseded_spares(self) -> None:
+        """At a report, delete each old spare whose name differs from a new one's only in its numbers.
+
+        So `epoch-2.pt` takes the place of `epoch-1.pt`. Otherwise every copy would hold all epochs.
+        """
+        previous = self._spares_at_last_report
+        current = _list_files(self.spares)
+        self._spares_at_last_report = current
+        new_paths = {path for path, stamp in current.items() if previous.get(path) != stamp}
+        new_paths_without_numbers = {NUMBER.sub("", path) for path in new_paths}
+        for path in current.keys() - new_paths:
+            if NUMBER.sub("", path) in new_paths_without_numbers:
                 Path(path).unlink(missing_ok=True)
 
     def drop_spares(self) -> None:
-        if self.keeper:
+        """Delete all spares. Only the first rank on a node acts."""
+        if self._is_first_on_node:
             shutil.rmtree(self.spares, ignore_errors=True)
 
-    def newest(self) -> Path:
-        """The file or folder in it that was written last."""
-        files = weights_in(_listing(self.path))
-        last = max(files, key=lambda path: files[path][1], default=None)
-        return self.path / Path(last).relative_to(self.path).parts[0] if last else self.path
+    def newest_entry(self) -> Path:
+        """Return the file or folder directly in it that holds the latest weights, or the folder itself if none does."""
+        files = weights_in(_list_files(self.path))
+        if not files:
+            return self.path
+        newest_file = max(files, key=lambda path: files[path].modified_ns)
+        return self.path / Path(newest_file).relative_to(self.path).parts[0]
 
-    def holds(self, files: list[str]) -> bool:
-        roots = self.path.resolve(), self.spares.resolve()
+    def holds_any(self, files: list[str]) -> bool:
+        """Tell whether any of these files lies in the folder or among the spares."""
+        roots = (self.path.resolve(), self.spares.resolve())
         return any(Path(file).resolve().is_relative_to(root) for file in files for root in roots)
 
-    def copy(self, target: Path) -> None:
-        self.was_read()  # before we read it ourselves
-        self.copied = self.listing()
-        if self.keeper and self.copied:
-            source = self.spares if self.are_spares(self.copied) else self.path
+    def copy_to(self, target: Path) -> None:
+        """Copy the folder, or the spares while it is empty, into a checkpoint."""
+        self.was_read()  # settle this now, since the copy reads the files too
+        self.last_copied = self.listing()
+        if self._is_first_on_node and self.last_copied:
+            source = self.spares if self.are_spares(self.last_copied) else self.path
             shutil.copytree(source, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
-        for descriptor in self._restored:
+        for descriptor in self._watched:
             _mark_unread(descriptor)
 
     def clear(self) -> None:
+        """Delete the folder and the spares. Only the first rank on a node acts."""
         self.drop_spares()
-        if self.keeper:
+        if self._is_first_on_node:
             shutil.rmtree(self.path, ignore_errors=True)
 
 
+def _disk_records_reads(folder: Path) -> bool:
+    """Tell whether a read renews a file's access time when that is older than its content, as it does on most disks."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+        probe.write(b".")
+        descriptor = probe.fileno()
+        _mark_unread(descriptor)
+        if _is_marked_read(descriptor):
+            return False
+        os.pread(descriptor, 1, 0)
+        return _is_marked_read(descriptor)
+
+
 def _mark_unread(descriptor: int) -> None:
+    """Set a file's access time to zero, which the next read replaces."""
     with contextlib.suppress(OSError):
         os.utime(descriptor, ns=(0, os.fstat(descriptor).st_mtime_ns))
 
 
-def _was_read(descriptor: int) -> bool:
+def _is_marked_read(descriptor: int) -> bool:
+    """Tell whether a file has been read since `_mark_unread` set its access time to zero."""
     return os.fstat(descriptor).st_atime_ns != 0

@@ -1,4 +1,4 @@
-"""The command line, the folder and the environment that a trial's script starts with."""
+"""Builds the command line, the folder and the environment that a trial's script starts with."""
 
 import json
 import os
@@ -12,117 +12,178 @@ import yaml
 
 from orchestrator.core.usercode import import_root
 from orchestrator.recipes import placeholders
-from orchestrator.recipes.capture import tracked
+from orchestrator.recipes.capture import saved_outputs
 from orchestrator.recipes.script import arguments, commands
 from orchestrator.recipes.script.checkpoints import CheckpointFolder
 from orchestrator.recipes.script.config import Config
-from orchestrator.recipes.script.events import Events
+from orchestrator.recipes.script.events import EventReceiver
 from orchestrator.recipes.script.process import Process
 from orchestrator.trial.inputs import with_startup
 from orchestrator.trial.overlay import on_disk
 from orchestrator.trial.trial import Trial
 
-STANDIN = Path(__file__).with_name("standin")
+STANDIN_FOLDER = Path(__file__).with_name("standin")
 WANDB_VERSION = "0.22.0"
-TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
+TORCHRUN_VARIABLE = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
+PYTHONPATH_ASSIGNMENT = re.compile(r"(?<=^PYTHONPATH=).*")  # matches the value
 
 
 def free_port() -> int:
+    """Return a port that is free at the address where the ranks meet."""
     address = os.environ.get("MASTER_ADDR", "127.0.0.1")
-    with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, 0), family=family) as probe:
         return int(probe.getsockname()[1])
 
 
-def may_save(config: Config, trial: Trial) -> bool:
-    """Whether the script seems to know of the checkpoint folder."""
-    code = [*trial.context.inputs.copy.values(), *filter(None, [on_disk(config.script or "")])]
-    named = "{trial.checkpoint}" in json.dumps([config.command, config.params, config.resume])
-    return named or any(b"SWEEP_TRIAL_CHECKPOINT" in source for source in code)
+def knows_checkpoint_folder(config: Config, trial: Trial) -> bool:
+    """Tell whether the script seems to know of the checkpoint folder, from its arguments or from its code."""
+    script_source = on_disk(config.script or "") or b""
+    sources = [*trial.context.inputs.copy.values(), script_source]
+    is_in_arguments = "{trial.checkpoint}" in json.dumps([config.command, config.params, config.resume])
+    return is_in_arguments or any(b"SWEEP_TRIAL_CHECKPOINT" in source for source in sources)
 
 
-def start(config: Config, trial: Trial, folder: CheckpointFolder, scratch: Path, events: Events, port: int) -> Process:
-    """`port` is where the script's ranks meet, or 0 for a script that runs alone."""
-    style = config.arguments.style
-    facts = placeholders.of(trial) | {"checkpoint": str(folder.path)}
-    params, spelling = placeholders.in_params(config.params, facts), config.spelling
-    params = arguments.as_the_agent_has_them(params) if config.wandb else params
-    values = arguments.named(params, config.arguments.groups, spelling)
-    document = json.dumps(values if config.wandb else params if spelling.nulls else arguments.without_nulls(params))
-    (file := scratch / "params.json").write_text(document)
-    words = [placeholders.in_text(word, facts) for word in config.command]
-    words = arguments.fill(_with_interpreter(words), values, file, style, spelling)
-    if trial.checkpoint and config.resume:
-        words += [placeholders.in_text(word, facts | {"saved": str(folder.newest())}) for word in config.resume]
+def start_script(
+    config: Config, trial: Trial, *, folder: CheckpointFolder, scratch: Path, events: EventReceiver, port: int
+) -> Process:
+    """Start this rank's copy of the script.
 
-    environment = {name: value for name, value in os.environ.items() if not TORCHRUN.fullmatch(name)}
-    environment |= {f"SWEEP_TRIAL_{name.upper()}": value for name, value in facts.items()}
-    environment |= {"PATH": commands.search_path(), "PYTHONUNBUFFERED": "1", "SWEEP_PARAMS_FILE": str(file)}
-    environment |= events.variables | {"SWEEP_SPARES": "" if folder.is_known else str(folder.spares)}
-    environment |= tracked.mlflow_variables(scratch / "mlruns", config.metrics.sources)
-    if port:
-        environment |= _torchrun(trial, port)
-    if "env" in arguments.styles(config.command, style):
-        environment |= {arguments.variable(name): arguments.text(value, spelling) for name, value in values.items()}
+    Args:
+        scratch: A temporary folder that lasts as long as the script.
+        port: Where the script's ranks meet, or 0 for a script that runs alone.
+    """
+    trial_values = placeholders.trial_values(trial) | {"checkpoint": str(folder.path)}
+    params = placeholders.fill_params(config.params, trial_values)
     if config.wandb:
-        environment |= _wandb(values, trial, scratch)
+        params = arguments.whole_floats_as_ints(params)
+    values = arguments.named(params, config.arguments.groups, config.spelling)
+    params_file = scratch / "params.json"
+    params_file.write_text(_params_as_json(config, params, values))
+
+    words = [placeholders.fill_text(word, trial_values) for word in config.command]
+    words = _with_interpreter(words)
+    words = arguments.insert_params(words, values, params_file, config.arguments.style, config.spelling)
+    if trial.checkpoint and config.resume:
+        resume_values = trial_values | {"saved": str(folder.newest_entry())}
+        words += [placeholders.fill_text(word, resume_values) for word in config.resume]
+    words = _with_startup_in_pythonpath(words)
+
+    environment = _base_environment(trial_values, params_file)
+    environment |= events.variables
+    environment["SWEEP_SPARES"] = "" if folder.is_known_to_script else str(folder.spares)
+    environment |= saved_outputs.mlflow_variables(scratch / "mlruns", config.metrics.sources)
+    if port:
+        environment |= _torchrun_variables(trial, port)
+    if "env" in config.styles:
+        environment |= _param_variables(values, config.spelling)
+    if config.wandb:
+        environment |= _prepare_wandb_standin(values, trial.id, scratch)
     environment |= trial.context.inputs.share_with_children(scratch)
     environment["PYTHONPATH"] = with_startup(environment.get("PYTHONPATH"))
-    # `env PYTHONPATH=src python ...` would otherwise run without the copy of the code.
-    for at in range(commands.program_at(words)):
-        words[at] = re.sub(r"(?<=^PYTHONPATH=).*", lambda found: with_startup(found[0]), words[at])
-    if trial.context.options.debug:  # Hydra would catch an exception
-        environment |= {"SWEEP_DEBUG": "exceptions" if trial.context.options.debugger else "1", "HYDRA_FULL_ERROR": "1"}
-    return Process(words, _folder(config, trial), environment, typing=trial.context.options.debug)
+    options = trial.context.options
+    if options.debug:
+        environment["SWEEP_DEBUG"] = "exceptions" if options.debugger else "1"
+        environment["HYDRA_FULL_ERROR"] = "1"  # Hydra would otherwise catch an exception
+    return Process(words, _working_folder(config, trial), environment, interactive=options.debug)
+
+
+def _params_as_json(config: Config, params: dict[str, Any], named_values: dict[str, Any]) -> str:
+    """Return the params as a JSON object: under their dotted names for W&B, and otherwise nested."""
+    if config.wandb:
+        return json.dumps(named_values)
+    return json.dumps(params if config.arguments.nulls else arguments.without_nulls(params))
 
 
 def _with_interpreter(words: list[str]) -> list[str]:
-    at = commands.program_at(words)
-    program = os.path.expanduser(words[at])
+    """Return the command with `python` as this interpreter, and with one put before a script that is not executable."""
+    index = commands.program_index(words)
+    program = os.path.expanduser(words[index])
     if program in ("python", "python3"):
-        head = [sys.executable]
+        program_words = [sys.executable]
     elif program.endswith((".py", ".sh")) and os.path.isabs(program) and not os.access(program, os.X_OK):
-        head = [sys.executable if program.endswith(".py") else "bash", program]  # a copy loses its mode
+        interpreter = sys.executable if program.endswith(".py") else "bash"  # a copy of a script loses its mode
+        program_words = [interpreter, program]
     else:
-        head = [program]
-    return [*words[:at], *head, *words[at + 1 :]]
+        program_words = [program]
+    return [*words[:index], *program_words, *words[index + 1 :]]
 
 
-def _folder(config: Config, trial: Trial) -> Path:
-    """On a node without the project, the copy of the code stands in for it."""
+def _with_startup_in_pythonpath(words: list[str]) -> list[str]:
+    """Return the command with our start-up folder added to an `env PYTHONPATH=...` at its front.
+
+    Without that folder, the script would not run from the sweep's copy of the code.
+    """
+    index = commands.program_index(words)
+    assignments = [PYTHONPATH_ASSIGNMENT.sub(lambda match: with_startup(match[0]), word) for word in words[:index]]
+    return [*assignments, *words[index:]]
+
+
+def _working_folder(config: Config, trial: Trial) -> Path:
+    """Return the folder that the script runs in. On a node without the project, the copy of the code stands in."""
     if config.folder and os.path.isdir(config.folder):
         return Path(config.folder)
     return import_root(Path(config.script)) if config.script else trial.folder
 
 
-def _torchrun(trial: Trial, port: int) -> dict[str, str]:
-    rank, size = str(trial.rank), str(trial.world_size)
-    alone = {"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1"}
-    alone |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-    return {name: os.environ.get(name, value) for name, value in alone.items()} | {
+def _base_environment(trial_values: dict[str, str], params_file: Path) -> dict[str, str]:
+    """Return the worker's environment without its own torchrun variables, and with those that every script gets."""
+    environment = {name: value for name, value in os.environ.items() if not TORCHRUN_VARIABLE.fullmatch(name)}
+    environment |= {f"SWEEP_TRIAL_{name.upper()}": value for name, value in trial_values.items()}
+    environment |= {"PATH": commands.search_path(), "PYTHONUNBUFFERED": "1", "SWEEP_PARAMS_FILE": str(params_file)}
+    return environment
+
+
+def _param_variables(values: dict[str, Any], spelling: arguments.Spelling) -> dict[str, str]:
+    return {arguments.variable_name(name): arguments.value_text(value, spelling) for name, value in values.items()}
+
+
+def _torchrun_variables(trial: Trial, port: int) -> dict[str, str]:
+    """Return the variables that torchrun would set for this rank. What the worker knows of its node is kept."""
+    rank = str(trial.rank)
+    world_size = str(trial.world_size)
+    single_node_defaults = {
+        "LOCAL_RANK": rank,
+        "LOCAL_WORLD_SIZE": world_size,
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "OMP_NUM_THREADS": "1",
+    }
+    node_variables = {name: os.environ.get(name, default) for name, default in single_node_defaults.items()}
+    return node_variables | {
         "RANK": rank,
-        "WORLD_SIZE": size,
+        "WORLD_SIZE": world_size,
         "ROLE_RANK": rank,
-        "ROLE_WORLD_SIZE": size,
+        "ROLE_WORLD_SIZE": world_size,
         "ROLE_NAME": "default",
-        "MASTER_PORT": str(port),  # the group's own port is taken
+        "MASTER_PORT": str(port),  # the worker group's own port is taken
         "TORCHELASTIC_RUN_ID": trial.id,
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
     }
 
 
-def _wandb(values: dict[str, Any], trial: Trial, scratch: Path) -> dict[str, str]:
-    (file := scratch / "config.yaml").write_text(
-        yaml.safe_dump({"wandb_version": 1, **{name: {"value": value} for name, value in values.items()}})
-    )
+def _prepare_wandb_standin(values: dict[str, Any], trial_id: str, scratch: Path) -> dict[str, str]:
+    """Write the files that W&B's agent would, and return the variables that make `import wandb` find the stand-in."""
+    config_file = scratch / "config.yaml"
+    entries = {name: {"value": value} for name, value in values.items()}
+    config_file.write_text(yaml.safe_dump({"wandb_version": 1, **entries}))
+
     # Some libraries look for the package's metadata before they import it.
-    (metadata := scratch / "site" / f"wandb-{WANDB_VERSION}.dist-info").mkdir(parents=True)
-    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: wandb\nVersion: {WANDB_VERSION}\n")
+    site_folder = scratch / "site"
+    metadata_folder = site_folder / f"wandb-{WANDB_VERSION}.dist-info"
+    metadata_folder.mkdir(parents=True)
+    (metadata_folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: wandb\nVersion: {WANDB_VERSION}\n")
+
+    python_path = [str(STANDIN_FOLDER), str(site_folder)]
+    if os.environ.get("PYTHONPATH"):
+        python_path.append(os.environ["PYTHONPATH"])
     return {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(STANDIN), str(metadata.parent), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(python_path),
         "SWEEP_WANDB_VERSION": WANDB_VERSION,
-        "WANDB_SWEEP_PARAM_PATH": str(file),
+        "WANDB_SWEEP_PARAM_PATH": str(config_file),
         "WANDB_SWEEP_ID": "sweep",
-        "WANDB_RUN_ID": trial.id,
+        "WANDB_RUN_ID": trial_id,
         "WANDB_MODE": "offline",  # for a program that reaches the real package after all
     }

@@ -1,95 +1,127 @@
-"""Everything that a script says, from all its sources, on its way into one curve."""
+"""Gathers a script's printed lines and its taps' events into one curve."""
 
 from collections.abc import Callable
-from typing import Any
 
 from orchestrator.core.messages import WroteOutside
-from orchestrator.recipes.capture import tracked
-from orchestrator.recipes.capture.curve import Curve
+from orchestrator.recipes.capture import saved_outputs
+from orchestrator.recipes.capture.curve import CurveBuilder
 from orchestrator.recipes.capture.readings import Reading, Stream, Trust
+from orchestrator.recipes.capture.taps.events import Event, MetricsEvent, SettledEvent
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.near_misses import NearMisses
 from orchestrator.recipes.script.output import OUTPUT, OutputReader
 from orchestrator.trial.trial import Trial
 
-SUMMARIES = ("min", "max", "best", "last")  # W&B names a metric's summary `loss.min`
-SEVERAL_RUNS = (
+WANDB_SUMMARIES = ("min", "max", "best", "last")  # W&B names a metric's summary `loss.min`
+MAX_OUTSIDE_PATHS = 10
+SEVERAL_RUNS_WARNING = (
     "The script logs {} after each of several calls to wandb.init. In a sweep those are all one run, so they are read "
     "as one curve. If they are folds, log their mean under a name of its own, and make that the objective."
 )
 
 
 class MetricReader:
-    def __init__(self, config: Config, trial: Trial, was_read: Callable[[], bool | None]) -> None:
-        self.trial, self.objectives = trial, trial.context.judging.objectives
-        self.trust = Trust(config.metrics.sources, first="wandb" if config.wandb else None)
-        self.curve = Curve(trial, self.trust, counted=config.wandb, was_read=was_read)
-        self.settling = False  # a training loop has evaluated, and will say when it has saved
-        self.settled: dict[str, Any] | None = None  # it has said so, and waits
-        self._output = OutputReader(self.objectives, config.metrics.patterns, self._warn_of_output)
-        self._output_warnings: list[tuple[str, str]] = []
-        self._near = [NearMisses(name) for name in self.objectives]
-        self.elsewhere: set[str] = set()
-        self._sessions: set[str] = set()
+    """Reads the metrics of one script from all its sources. Only rank 0 gives it lines and events.
 
-    def printed(self, line: str, from_errors: bool) -> None:
+    Attributes:
+        awaits_save: A training loop has evaluated, and will say when it has saved.
+        settled: The event by which it has said so. The script waits until the monitor has dealt with it.
+        outside_paths: The first few paths outside the trial's folder that the script has saved to.
+    """
+
+    def __init__(self, config: Config, trial: Trial, was_checkpoint_read: Callable[[], bool | None]) -> None:
+        self.trust = Trust(config.metrics.sources, preferred="wandb" if config.wandb else None)
+        self.curve = CurveBuilder(
+            trial, self.trust, counts_reports=config.wandb, was_checkpoint_read=was_checkpoint_read
+        )
+        self.awaits_save = False
+        self.settled: SettledEvent | None = None
+        self.outside_paths: set[str] = set()
+        self._trial = trial
+        self._objectives = trial.context.judging.objectives
+        self._output = OutputReader(self._objectives, config.metrics.patterns, self._hold_output_warning)
+        self._output_warnings: list[tuple[str, str]] = []  # the text and the topic of each
+        self._near_misses = {objective: NearMisses(objective) for objective in self._objectives}
+        self._wandb_sessions: set[str] = set()
+
+    def read_line(self, line: str, is_stderr: bool) -> None:
+        """Take in a line that the script has printed."""
         if OUTPUT in self.trust.sources:
-            for reading in self._output.read(line, from_errors):
-                self.curve.take(reading)
-        for near in self._near if not self.curve.reported else ():
-            near.note(line)
-        self._pass_on_warnings()
+            for reading in self._output.read(line, is_stderr):
+                self.curve.add(reading)
+        if not self.curve.has_evaluations:
+            for near_misses in self._near_misses.values():
+                near_misses.consider(line)
+        self._give_output_warnings()
 
-    def _warn_of_output(self, text: str, topic: str) -> None:
-        self._output_warnings.append((text, topic))
+    def read_event(self, event: Event) -> None:
+        """Take in an event from the script's taps."""
+        if event["kind"] == "metrics":
+            if event.get("settles"):
+                self.awaits_save = True
+            if event["source"] == "wandb":
+                self._add_wandb_summaries(event["values"])
+            self._warn_of_second_session(event)
+            self.curve.add(Reading.from_event(event))
+        elif event["kind"] == "settled":
+            self.awaits_save = False
+            self.settled = event
+        elif event["kind"] == "expect":
+            if event["source"] in self.trust.sources:  # what is printed will only repeat that source
+                self.curve.choice.expect(Stream(source=event["source"]))
+        elif event["kind"] == "wrote":
+            self.record_save(event["path"])
+        else:
+            saved_outputs.keep_params_or_artifacts(self._trial, event)
 
-    def _pass_on_warnings(self) -> None:
-        """They matter only if an objective is read from the output."""
-        while self._output_warnings and any(x.source == OUTPUT for x in self.curve.choice.chosen.values()):
-            self.trial.warn(*self._output_warnings.pop(0))
-
-    def told(self, event: dict[str, Any]) -> None:
-        match event["kind"]:
-            case "metrics":
-                self.settling |= bool(event.get("settles"))
-                for objective in self.objectives if event["source"] == "wandb" else ():
-                    name, _, summary = objective.rpartition(".")
-                    if summary in SUMMARIES and name in event["values"]:
-                        event["values"].setdefault(objective, event["values"][name])
-                self._note_session(event)
-                self.curve.take(Reading.of_event(event))
-            case "settled":
-                self.settling, self.settled = False, event
-            case "expect" if event["source"] in self.trust.sources:  # what is printed will only repeat it
-                self.curve.choice.expect(Stream(event["source"]))
-            case "wrote":
-                self.wrote(event["path"])
-            case _:
-                tracked.keep(self.trial, event)
-
-    def _note_session(self, event: dict[str, Any]) -> None:
-        if "session" in event and not event["other_run"] and self.objectives[0] in event["values"]:
-            if event["session"] not in self._sessions and len(self._sessions) == 1:
-                self.trial.warn(SEVERAL_RUNS.format(self.objectives[0]))
-            self._sessions.add(event["session"])
-
-    def wrote(self, path: str) -> None:
-        if path not in self.elsewhere and len(self.elsewhere) < 10 and not tracked.is_own(self.trial, path):
-            self.elsewhere.add(path)
-            self.trial.context.tell(WroteOutside(path))
+    def record_save(self, path: str) -> None:
+        """Tell the driver if the script has saved to a new path outside the trial's folder."""
+        if path in self.outside_paths or len(self.outside_paths) >= MAX_OUTSIDE_PATHS:
+            return
+        if not saved_outputs.is_in_trial_folder(self._trial, path):
+            self.outside_paths.add(path)
+            self._trial.context.tell(WroteOutside(path))
 
     def finish(self, seconds: float) -> None:
-        """The script has ended well."""
+        """Complete the curve, now that the script has ended well after running for so many seconds."""
         for reading in self._output.finish():
-            self.curve.take(reading)
+            self.curve.add(reading)
         self.curve.finish(seconds=seconds)
-        self._pass_on_warnings()
+        self._give_output_warnings()
 
-    def missing(self) -> str:
-        """Why there is no report."""
-        near = next(
-            (x for name, x in zip(self.objectives, self._near, strict=True) if self.curve.choice.lacks(name)), ""
-        )
-        return f"The script {self.curve.choice.missing()}\n" + (
-            str(near) or f"Print a line such as `{self.objectives[0]}=0.3`, or log it to TensorBoard or MLflow. "
-        )
+    def explain_missing_objective(self) -> str:
+        """Return the error for a script that has ended without a report, with advice on how to get one."""
+        choice = self.curve.choice
+        missing = [objective for objective in self._objectives if objective not in choice.chosen]
+        advice = self._near_misses[missing[0]].describe() if missing else ""
+        if not advice:
+            advice = f"Print a line such as `{self._objectives[0]}=0.3`, or log it to TensorBoard or MLflow. "
+        return f"The script {choice.explain_missing_objective()}\n{advice}"
+
+    def _hold_output_warning(self, text: str, topic: str) -> None:
+        self._output_warnings.append((text, topic))
+
+    def _give_output_warnings(self) -> None:
+        """Give the held warnings about printed lines, but only once an objective is read from those lines."""
+        if not self._output_warnings:
+            return
+        if any(stream.source == OUTPUT for stream in self.curve.choice.chosen.values()):
+            for text, topic in self._output_warnings:
+                self._trial.warn(text, topic)
+            self._output_warnings.clear()
+
+    def _add_wandb_summaries(self, values: dict[str, float]) -> None:
+        """Give an objective such as `loss.min` the value of `loss`, in place."""
+        for objective in self._objectives:
+            name, _, summary = objective.rpartition(".")
+            if summary in WANDB_SUMMARIES and name in values:
+                values.setdefault(objective, values[name])
+
+    def _warn_of_second_session(self, event: MetricsEvent) -> None:
+        """Warn when the objective is logged to the trial's run after a second call to wandb.init."""
+        objective = self._objectives[0]
+        if "session" not in event or event["other_run"] or objective not in event["values"]:
+            return
+        if event["session"] not in self._wandb_sessions and len(self._wandb_sessions) == 1:
+            self._trial.warn(SEVERAL_RUNS_WARNING.format(objective))
+        self._wandb_sessions.add(event["session"])

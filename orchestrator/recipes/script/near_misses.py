@@ -1,50 +1,88 @@
-"""The printed lines that came nearest to giving an objective, for the error when none did."""
+"""Keeps the printed lines that came nearest to giving an objective, for the error when none did."""
 
 import re
+from typing import NamedTuple
 
-from orchestrator.recipes.capture.choice import advice, as_setting, shorten
+from orchestrator.recipes.capture.advice import as_setting, pattern_advice, shorten
 from orchestrator.recipes.script.output import split_bar
 
-SHOWN = 3
-SAME = {"valid": "val", "validation": "val", "eval": "val", "accuracy": "acc", "training": "train"}
+LINES_SHOWN = 3
+MAX_LINE_LENGTH = 1000
+SYNONYMS = {"valid": "val", "validation": "val", "eval": "val", "accuracy": "acc", "training": "train"}
+WORD = re.compile(r"[^\W_]+")
+LETTERS = re.compile(r"[^\W\d_]+")
+NUMBER = r"[-+.\deE]+"
+
+
+class _NearLine(NamedTuple):
+    text: str
+    shared_words: int  # with the objective's name
+
+
+class _Table(NamedTuple):
+    heading: str  # holds the objective's name
+    row: str  # the line after it, which ends in a number
 
 
 def _words(text: str) -> set[str]:
-    return {SAME.get(word, word) for word in re.findall(r"[^\W_]+", text.lower())}
+    """Return the words of a text in lower case, with one spelling for all synonyms."""
+    return {SYNONYMS.get(word, word) for word in WORD.findall(text.lower())}
 
 
 class NearMisses:
+    """The few lines that share most words with one objective's name."""
+
     def __init__(self, objective: str) -> None:
-        self._objective, self._wanted = objective, _words(objective)
-        self._lines: dict[str, tuple[int, str]] = {}  # the latest of each form, with how many words it shares
-        self._heading: str | None = None
-        self._table: tuple[str, str] | None = None
+        self._objective = objective
+        self._objective_words = _words(objective)
+        self._lines: dict[str, _NearLine] = {}  # the latest of each form, which is its text without the numbers
+        self._heading: str | None = None  # the previous line, if it named the objective
+        self._table: _Table | None = None
 
-    def note(self, line: str) -> None:
-        line = line[:1000]
-        if self._heading and len(cells := line.split()) > 1 and re.fullmatch(r"[-+.\deE]+", cells[-1]):
-            self._table = self._heading, line
-        shared = len(self._wanted & _words(line))
-        self._heading = line if shared == len(self._wanted) and self._objective in line else None
-        if shared and (self._heading or re.search(r"\d", line)):
-            self._lines[re.sub(r"[\d.]+", "", line)] = shared, line
-            if len(self._lines) > SHOWN:
-                del self._lines[min(self._lines, key=lambda form: self._lines[form][0])]
+    def consider(self, line: str) -> None:
+        """Keep a printed line if it is among the nearest so far."""
+        line = line[:MAX_LINE_LENGTH]
+        if self._heading and _looks_like_a_row(line):
+            self._table = _Table(heading=self._heading, row=line)
+        shared_words = len(self._objective_words & _words(line))
+        names_objective = shared_words == len(self._objective_words) and self._objective in line
+        self._heading = line if names_objective else None
+        if shared_words and (names_objective or re.search(r"\d", line)):
+            form = re.sub(r"[\d.]+", "", line)
+            self._lines[form] = _NearLine(text=line, shared_words=shared_words)
+            if len(self._lines) > LINES_SHOWN:
+                farthest = min(self._lines, key=lambda form: self._lines[form].shared_words)
+                del self._lines[farthest]
 
-    def __str__(self) -> str:
-        if not (lines := [line for _, line in sorted(self._lines.values(), key=lambda item: -item[0])]):
+    def describe(self) -> str:
+        """Return the nearest lines, with a pattern that would read the objective from them. It is "" without any."""
+        nearest = sorted(self._lines.values(), key=lambda line: -line.shared_words)
+        if not nearest:
             return ""
-        text = "\n".join(["These lines came nearest:", *(f"  {shorten(line)}" for line in lines)])
-        words = [x for x in re.finditer(r"[^\W\d_]+", lines[0]) if _words(x[0]) & self._wanted]
+        message = ["These lines came nearest:"]
+        message += [f"  {shorten(line.text)}" for line in nearest]
+        labels = [word for word in LETTERS.findall(nearest[0].text) if _words(word) & self._objective_words]
         if self._table:
-            return (
-                f"{text}\n  {shorten(self._table[1])}\nTo read that column: {as_setting(self._column(*self._table))}\n"
-            )
-        return f"{text}\n{advice(lines[0], self._objective, words[-1][0], any_gap=True)}\n" if words else f"{text}\n"
+            message.append(f"  {shorten(self._table.row)}")
+            message.append(f"To read that column: {as_setting(self._column_pattern(self._table))}")
+        elif labels:
+            message.append(pattern_advice(nearest[0].text, self._objective, labels[-1], any_gap=True))
+        return "\n".join(message) + "\n"
 
-    def _column(self, heading: str, row: str) -> str:
-        heading = re.sub(r"\s*\d+%\|.*", "", heading) if split_bar(heading)[0] else heading
-        after = len(heading.partition(self._objective)[2].partition(" ")[2].split())
-        label = row.split()[0]
-        start = rf"^\s*{label}\s.*" if label.isalpha() else ""
-        return rf"{start}\s(?P<{self._objective}>[-+.\deE]+)" + rf"(?:\s+\S+){{{after}}}" * bool(after) + r"\s*$"
+    def _column_pattern(self, table: _Table) -> str:
+        """Return a pattern for the objective's column in the table's rows, counting the columns from the right."""
+        heading = table.heading
+        bar, _ = split_bar(heading)
+        if bar:
+            heading = re.sub(r"\s*\d+%\|.*", "", heading)
+        after_name = heading.partition(self._objective)[2]
+        later_headings = after_name.partition(" ")[2].split()
+        row_label = table.row.split()[0]
+        start = rf"^\s*{row_label}\s.*" if row_label.isalpha() else ""
+        later_columns = rf"(?:\s+\S+){{{len(later_headings)}}}" if later_headings else ""
+        return rf"{start}\s(?P<{self._objective}>{NUMBER}){later_columns}\s*$"
+
+
+def _looks_like_a_row(line: str) -> bool:
+    cells = line.split()
+    return len(cells) > 1 and re.fullmatch(NUMBER, cells[-1]) is not None

@@ -1,175 +1,254 @@
-"""Finds the metrics in one printed line."""
+"""Finds the metrics in one printed line. Every line that a script prints comes through here."""
 
-import ast
-import contextlib
 import functools
-import json
 import re
-import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from orchestrator.recipes.capture.readings import ANY_PHASE, COUNTERS, LOOSE, PLAIN, names_a_phase, phase_of
+from orchestrator.recipes.script.printed_dicts import NUMBER, numbers_in, parse_dict
 
-LONGEST = 100_000
-NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
+Match = re.Match[str]
+
+MAX_LINE_LENGTH = 100_000
+LOOKBEHIND = 200  # how many characters before a name are looked at
+FULL_WIDTH_TO_ASCII = str.maketrans("：，＝（）％", ":,=()%")
+
+# A name and its value.
+NAME = r"[^\W\d](?:[\w/@-]|\.\w){0,100}+"
 WRAPPER = r"(?:(?:tensor|Array|array|np\.\w+)\(\[?)?"
 # A unit, a date, a clock or a thousands mark after the digits means that they are not the whole value.
-AFTER_A_SIGN = rf"""["']?[ \t]*[=:][ \t]*{WRAPPER}["']?((?>{NUMBER}))(?!\w|[-.,:]\d)"""
-AFTER_A_SPACE = rf"[ \t]+{WRAPPER}((?>{NUMBER}))(?!\w|[-.,:/]\d|\s*(?:-+>|→|to \d))"
-NAME = r"[^\W\d](?:[\w/@-]|\.\w){0,100}+"
-WIDE = str.maketrans("：，＝（）％", ":,=()%")
-PHASE = re.compile(rf"(?<![\w/.-])(?:{ANY_PHASE})(?![\w/-]|\.\w|\s*=|:\s*(?>{NUMBER})(?!%\|))", re.IGNORECASE)
-UNTRAINED = re.compile(r"\b(?:initial|baseline|untrained|zero-shot)\s+$", re.IGNORECASE)  # not the phase of a curve
-TRAILING = re.compile(rf"%?\s*[(\[](?:{ANY_PHASE})[)\]]", re.IGNORECASE)
-IN_BRACKETS = re.compile(rf"%?\s*\(\s*(?:(?:avg|mean|average)\W*?)?({NUMBER})%?\s*\)", re.IGNORECASE)
-ROW = re.compile(rf"\s*[|│┃]\s*([^|│┃]{{1,200}}?)\s*[|│┃]\s*({NUMBER})\s*[|│┃]\s*")
-SUFFIX = r"\.(?:ckpt|pt[hx]?|bin|safetensors|h(?:df)?5|keras|pkl|np[yz]|onnx|jsonl?|ya?ml|csv|txt|log|png|jpe?g|pdf|"
-SUFFIX += r"tar|zip|gz|py|cpp|cc|cu)\b"
-REST_OF_A_FILE = re.compile(rf"[^\s,;|]{{0,200}}?{SUFFIX}")
+VALUE_AFTER_SIGN = rf"""["']?[ \t]*[=:][ \t]*{WRAPPER}["']?(?P<number>(?>{NUMBER}))(?!\w|[-.,:]\d)"""
+VALUE_AFTER_SPACE = rf"[ \t]+{WRAPPER}(?P<number>(?>{NUMBER}))(?!\w|[-.,:/]\d|\s*(?:-+>|→|to \d))"
+NUMBER_IN_BRACKETS = re.compile(rf"%?\s*\(\s*(?:(?:avg|mean|average)\W*?)?({NUMBER})%?\s*\)", re.IGNORECASE)
+TABLE_ROW = re.compile(rf"\s*[|│┃]\s*(?P<name>[^|│┃]{{1,200}}?)\s*[|│┃]\s*(?P<number>{NUMBER})\s*[|│┃]\s*")
+
+# Words for a phase. The name of the group that matches is the phase.
+PHASE_WORD = re.compile(rf"(?<![\w/.-])(?:{ANY_PHASE})(?![\w/-]|\.\w|\s*=|:\s*(?>{NUMBER})(?!%\|))", re.IGNORECASE)
+PHASE_IN_BRACKETS = re.compile(rf"%?\s*[(\[](?:{ANY_PHASE})[)\]]", re.IGNORECASE)
+UNTRAINED = re.compile(r"\b(?:initial|baseline|untrained|zero-shot)\s+$", re.IGNORECASE)
+
+# What looks like a metric, but is none.
+FILE_SUFFIX = (
+    r"\.(?:ckpt|pt[hx]?|bin|safetensors|h(?:df)?5|keras|pkl|np[yz]|onnx|jsonl?|ya?ml|csv|txt|log|png|jpe?g|pdf|"
+    r"tar|zip|gz|py|cpp|cc|cu)\b"
+)
+REST_OF_A_FILE_NAME = re.compile(rf"[^\s,;|]{{0,200}}?{FILE_SUFFIX}")
 START_OF_A_PATH = re.compile(r"""(?:(?:^|[\s'"=(])(?:~|\.\.?)?/|://)[^\s,;|'"]*$""")
-NO_METRIC = re.compile(rf".*{SUFFIX}|cuda|xla|mps|cpu|gpu|localhost|using")
-PROSE = re.compile(r" [a-z]+(?: [a-z]+\b(?!\s*[=:])|\.?$)")  # as in "Note: 3 files were skipped"
-SMALL_WORDS = re.compile(r"to|from|in|of|by|at|on|is|was|for|and|with|than|after|took|version|python|torch", re.I)
-POSITION = r"""(?<![\w/])(?:{})\b["']?[\s=:#(\["']{{0,5}}(\d+(?:\.\d+)?)"""
-EPOCH, STEP = (re.compile(POSITION.format(x), re.IGNORECASE) for x in (COUNTERS[0], "|".join(COUNTERS[1:])))
+FILE_OR_DEVICE = re.compile(rf".*{FILE_SUFFIX}|cuda|xla|mps|cpu|gpu|localhost|using")
+PROSE = re.compile(r" [a-z]+(?: [a-z]+\b(?!\s*[=:])|\.?$)")  # as after the number in "Note: 3 files were skipped"
+SMALL_WORD = re.compile(r"to|from|in|of|by|at|on|is|was|for|and|with|than|after|took|version|python|torch", re.I)
+
+COUNTER_AND_VALUE = r"""(?<![\w/])(?:{})\b["']?[\s=:#(\["']{{0,5}}(\d+(?:\.\d+)?)"""
+EPOCH = re.compile(COUNTER_AND_VALUE.format("epoch"), re.IGNORECASE)
+STEP = re.compile(COUNTER_AND_VALUE.format("|".join(name for name in COUNTERS if name != "epoch")), re.IGNORECASE)
 
 
 class Pair(NamedTuple):
+    """A name and its number, as a line gives them."""
+
     name: str
     number: float
     shape: str = PLAIN
     phase: str = ""
-    lead: str = ""  # the text before it
-    bracket: float | None = None  # a second number, as in `0.3 (0.4)`
+    text_before: str = ""
+    in_brackets: float | None = None  # a second number, as in `0.3 (0.4)`
+
+
+def find_pairs(line: str, objectives: tuple[str, ...] = ()) -> list[Pair]:
+    """Return a line's metrics: from a table's row, a JSON object or a dict, `name=1`, `name: 1` and `name 1`."""
+    if len(line) > MAX_LINE_LENGTH or line.startswith("Namespace("):  # that is how argparse prints the arguments
+        return []
+    if not line.isascii():
+        line = line.translate(FULL_WIDTH_TO_ASCII)
+    row = TABLE_ROW.fullmatch(line)
+    if row:
+        return [Pair(name=row["name"], number=float(row["number"]), shape=LOOSE)]
+
+    split_objectives = _split_objectives(line, objectives)
+    wanted_names = (*objectives, *(name for _, name in split_objectives))
+    dict_pairs: list[Pair] = []
+    dict_start = line.find("{")
+    dict_end = line.rfind("}") + 1
+    mapping = parse_dict(line[dict_start:dict_end]) if 0 <= dict_start < dict_end else None
+    if mapping is not None:
+        dict_pairs = _pairs_in_dict(mapping, line[:dict_start], wanted_names)
+        line = f"{line[:dict_start]} ; {line[dict_end:]}"
+    pairs = _pairs_in_text(line, wanted_names) + dict_pairs
+    return [_with_final_name(pair, split_objectives) for pair in pairs]
+
+
+def find_position(line: str) -> tuple[float, ...]:
+    """Return the epoch and the step that a line names, or as much of the two as it has."""
+    matches = (EPOCH.search(line), STEP.search(line))
+    return tuple(float(match[1]) for match in matches if match)
+
+
+def _split_objectives(line: str, objectives: tuple[str, ...]) -> dict[tuple[str, str], str]:
+    """Return, by their phase and the rest of their name, the objectives like `val Acc` that the line does not spell.
+
+    Such an objective also names the `Acc` of a line that is about validation.
+    """
+    by_phase_and_name: dict[tuple[str, str], str] = {}
+    for objective in objectives:
+        if " " in objective:
+            first_word, _, name = objective.partition(" ")
+            by_phase_and_name[phase_of(first_word), name] = objective
+    return {
+        (phase, name): objective
+        for (phase, name), objective in by_phase_and_name.items()
+        if phase and objective not in line
+    }
+
+
+def _with_final_name(pair: Pair, split_objectives: dict[tuple[str, str], str]) -> Pair:
+    """Return the pair under the objective that its phase and name stand for, and with no phase if its name has one."""
+    if not pair.phase:
+        return pair
+    name = split_objectives.get((pair.phase, pair.name), pair.name)
+    return pair._replace(name=name, phase="" if names_a_phase(name) else pair.phase)
+
+
+def _pairs_in_dict(mapping: dict[Any, Any], text_before: str, objectives: tuple[str, ...]) -> list[Pair]:
+    """Return the numbers of a printed dict. Their phase is named by one of its values, or by the text before it."""
+    named_phases = (phase_of(value) for value in mapping.values() if isinstance(value, str))
+    phase = next(filter(None, named_phases), "")
+    if not phase:
+        phase_words = _phase_words(text_before)
+        phase = str(phase_words[-1].lastgroup) if phase_words else ""
+    # Its counters tell one kind of line from another, as they do when they stand before a name in plain text.
+    counters = [str(key) for key in mapping if str(key).lower() in COUNTERS]
+    text_before = " ".join([text_before, *counters])
+    return [
+        Pair(name=name, number=number, phase=phase, text_before=text_before)
+        for name, number in numbers_in(mapping, objectives)
+    ]
+
+
+def _pairs_in_text(line: str, objectives: tuple[str, ...]) -> list[Pair]:
+    """Return the pairs that are written with a sign, as `name=1` or `name: 1`, and then those written as `name 1`."""
+    sign_pattern = _pair_pattern(objectives, VALUE_AFTER_SIGN)
+    with_sign = list(sign_pattern.finditer(line))
+    matches = [(match, PLAIN) for match in with_sign if _is_metric(match, objectives)]
+    # Blanking those out keeps everything else at its place in the line.
+    rest = sign_pattern.sub(lambda match: ";" * len(match[0]), line) if with_sign else line
+    matches += [(match, LOOSE) for match in _loose_matches(rest, objectives)]
+    if not matches:
+        return []
+
+    phase_words = _phase_words(line)
+    end_of_numbers = max(match.end() for match, _ in matches)
+    pairs: list[Pair] = []
+    for match, shape in matches:
+        name = match["name"]
+        start = match.start()
+        if shape == LOOSE and name not in objectives:  # in `val loss 0.3`, the phase is part of the name
+            name = next((f"{word[0]} {name}" for word in phase_words if word.end() + 1 == start), name)
+        second_number = NUMBER_IN_BRACKETS.match(line, match.end())
+        pair = Pair(
+            name=name,
+            number=float(match["number"]),
+            shape=shape,
+            phase=_phase_of_match(match, phase_words, end_of_numbers) if phase_words else "",
+            text_before=line[max(start - LOOKBEHIND, 0) : start],
+            in_brackets=float(second_number[1]) if second_number else None,
+        )
+        pairs.append(pair)
+    return pairs
 
 
 @functools.cache
-def _pattern(objectives: tuple[str, ...], value: str) -> re.Pattern[str]:
-    """An objective is found whatever its name holds, spaces too."""
-    names = [re.escape(name) for name in sorted(objectives, key=len, reverse=True)]
-    return re.compile(rf"(?<![\w/@-])(?<!\w\.)({'|'.join([*names, NAME])}){value}")
+def _pair_pattern(objectives: tuple[str, ...], value_pattern: str) -> re.Pattern[str]:
+    """Return the pattern for a name and its value. It finds an objective whatever its name holds, spaces too."""
+    longest_first = sorted(objectives, key=len, reverse=True)
+    any_name = "|".join([*map(re.escape, longest_first), NAME])
+    return re.compile(rf"(?<![\w/@-])(?<!\w\.)(?P<name>{any_name}){value_pattern}")
 
 
-def _literal(node: ast.AST) -> Any:
-    """As much of a printed dict as can be a metric. Nothing is evaluated."""
-    match node:
-        case ast.Dict(names, items):
-            return {x.value: _literal(y) for x, y in zip(names, items, strict=True) if isinstance(x, ast.Constant)}
-        case ast.Constant(value):
-            return value
-        case ast.Call(_, [first, *_]):  # tensor(0.3), np.float64(0.3)
-            return _literal(first)
-        case ast.Name() | ast.UnaryOp():  # nan, -inf, -0.3
-            return ast.unparse(node)
-    return None
-
-
-def _mapping(text: str) -> Any:
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(text)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return _literal(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
-def _numbers(mapping: dict[Any, Any], objectives: tuple[str, ...], path: tuple[str, ...] = ()) -> Iterator[Any]:
-    for key, value in mapping.items():
-        names = (*path, str(key))
-        if isinstance(value, dict) and len(path) < 10:
-            yield from _numbers(value, objectives, names)
-        # transformers prints its numbers in quotes
-        elif type(value) in (int, float) or (isinstance(value, str) and re.fullmatch(NUMBER, value)):
-            with contextlib.suppress(OverflowError):
-                yield ".".join(names) if ".".join(names) in objectives else "/".join(names), float(value)
-
-
-def _is_no_metric(found: re.Match[str], objectives: tuple[str, ...]) -> bool:
-    name, line, end = found[1], found.string, found.end()
-    if REST_OF_A_FILE.match(line, end - found[2].endswith(".")):
-        return True
-    if START_OF_A_PATH.search(line[max(found.start() - 200, 0) : found.start()]):
-        return True
-    if name in objectives or name.lower() in COUNTERS:
+def _is_metric(match: Match, objectives: tuple[str, ...]) -> bool:
+    """Tell whether a name and a number are a metric, and not part of a path, of quoted code or of a sentence."""
+    line = match.string
+    name, number = match.groups()
+    start, end = match.span()
+    suffix_start = end - 1 if number.endswith(".") else end  # the number has taken the dot of `epoch=1.ckpt`
+    if REST_OF_A_FILE_NAME.match(line, suffix_start):
         return False
-    if line.count("`", 0, found.start()) % 2:  # quoted code, in advice
+    if START_OF_A_PATH.search(line[max(start - LOOKBEHIND, 0) : start]):
+        return False
+    if name in objectives or name.lower() in COUNTERS:
         return True
-    in_a_folder = line.startswith("/", end) and "/" in name and not line[end + 1 : end + 2].isdigit()
-    counts_things = found[2].isdigit() and "=" not in found[0] and PROSE.match(line, end)
-    return bool(in_a_folder or counts_things or NO_METRIC.fullmatch(name))
+    is_in_backticks = line.count("`", 0, start) % 2 == 1  # as a library quotes code in its advice
+    is_in_folder_name = line.startswith("/", end) and "/" in name and not line[end + 1 : end + 2].isdigit()
+    counts_things = number.isdigit() and "=" not in match[0] and PROSE.match(line, end)
+    return not (is_in_backticks or is_in_folder_name or counts_things or FILE_OR_DEVICE.fullmatch(name))
 
 
-def _loose(line: str, objectives: tuple[str, ...]) -> list[re.Match[str]]:
-    """Any word may stand before a number, so these count only on a line that is about an objective or a step."""
-    found = [x for x in _pattern(objectives, AFTER_A_SPACE).finditer(line) if not _is_no_metric(x, objectives)]
-    counters = [x for x in found if x[1].lower() in COUNTERS]
-    named = [x for x in found if x not in counters and (x[1] in objectives or not SMALL_WORDS.fullmatch(x[1]))]
-    others = counters + named
-    named = [x for x in named if not x[2].rstrip(".").isdigit() or (x[1] in objectives and _ends(x, others))]
-    return counters + named if named and (counters or any(x[1] in objectives for x in named)) else []
+def _loose_matches(line: str, objectives: tuple[str, ...]) -> list[Match]:
+    """Return the metrics that are written as `name 1`, with the counters first.
+
+    Any word may stand before a number, so these count only on a line that has an objective or a counter. A whole
+    number counts only for those two.
+    """
+    counters: list[Match] = []
+    candidates: list[Match] = []
+    for match in _pair_pattern(objectives, VALUE_AFTER_SPACE).finditer(line):
+        name = match["name"]
+        if not _is_metric(match, objectives):
+            continue
+        if name.lower() in COUNTERS:
+            counters.append(match)
+        elif name in objectives or not SMALL_WORD.fullmatch(name):
+            candidates.append(match)
+
+    metrics: list[Match] = []
+    for match in candidates:
+        is_whole_number = match["number"].rstrip(".").isdigit()
+        if not is_whole_number or (match["name"] in objectives and _ends_at_its_number(match, counters + candidates)):
+            metrics.append(match)
+    if metrics and (counters or any(match["name"] in objectives for match in metrics)):
+        return counters + metrics
+    return []
 
 
-def _ends(found: re.Match[str], on_its_line: list[re.Match[str]]) -> bool:
-    """Whether a whole number is a value, and not the start of `3 files`."""
-    line, rest = found.string, found.string[found.end() :].strip()
-    if any(x.start() >= found.end() and line[found.end() : x.start()].isspace() for x in on_its_line):
+def _ends_at_its_number(match: Match, all_matches: list[Match]) -> bool:
+    """Tell whether a whole number is a value, and not the start of something like `3 files`."""
+    line = match.string
+    end = match.end()
+    if any(other.start() >= end and line[end : other.start()].isspace() for other in all_matches):
+        return True  # the next word is another metric's name
+    next_character = line[end:].strip()[:1]
+    if next_character in ("%", "|"):
         return True
-    return rest[:1] in ("%", "|") or (len(on_its_line) > 1 and not rest[:1].isalpha()) or line.strip() == found[0]
+    if len(all_matches) > 1 and not next_character.isalpha():
+        return True
+    return line.strip() == match[0]
 
 
-def _phase_words(line: str) -> list[re.Match[str]]:
-    return [x for x in PHASE.finditer(line) if not UNTRAINED.search(line[max(x.start() - 20, 0) : x.start()])]
+def _phase_words(line: str) -> list[Match]:
+    """Return the words for a phase in a line. One such as `initial eval` is left out, since it is of no curve."""
+    words: list[Match] = []
+    for word in PHASE_WORD.finditer(line):
+        just_before = line[max(word.start() - 20, 0) : word.start()]
+        if not UNTRAINED.search(just_before):
+            words.append(word)
+    return words
 
 
-def _phase(words: list[re.Match[str]], at: int, end: int, last: int) -> str:
-    """That of the nearest such word before it, or of one after all numbers, as in `loss=0.3 (val)`."""
-    after = [x for x in words if x.start() >= last and not re.search(r"\d", x.string[x.end() :])]
-    if after and (own := TRAILING.match(after[0].string, end)):
-        return str(own.lastgroup)
-    found = [x for x in words if x.start() < at][-1:] or after[:1]
-    return str(found[0].lastgroup) if found else ""
+def _phase_of_match(match: Match, phase_words: list[Match], end_of_numbers: int) -> str:
+    """Return the phase of a metric, or "" if the line gives it none.
 
-
-def pairs(line: str, objectives: tuple[str, ...] = ()) -> list[Pair]:
-    """From a JSON object, a printed dict, a row of a table, and `name=value`, `name: value` or `name value`."""
-    if len(line) > LONGEST or line.startswith("Namespace("):
-        return []
-    line = line if line.isascii() else line.translate(WIDE)
-    if row := ROW.fullmatch(line):
-        return [Pair(row[1], float(row[2]), LOOSE)]
-    # `val Acc` also names the Acc of a line that is about validation.
-    phased = {(phase_of(x.partition(" ")[0]), x.partition(" ")[2]): x for x in objectives if " " in x}
-    phased = {key: name for key, name in phased.items() if key[0] and name not in line}
-    names, found = (*objectives, *(name for _, name in phased)), []
-    start, end = line.find("{"), line.rfind("}") + 1
-    if 0 <= start < end and isinstance(mapping := _mapping(line[start:end]), dict):
-        said = [phase for value in mapping.values() if isinstance(value, str) and (phase := phase_of(value))]
-        phase = said[0] if said else _phase(_phase_words(line[:start]), start, start, start)
-        lead = " ".join([line[:start], *(x for x in map(str, mapping) if x.lower() in COUNTERS)])
-        found = [Pair(name, number, PLAIN, phase, lead) for name, number in _numbers(mapping, names)]
-        line = f"{line[:start]} ; {line[end:]}"
-    found = _in_text(line, names) + found
-    found = [x._replace(name=phased.get((x.phase, x.name), x.name)) for x in found]
-    return [x._replace(phase="") if x.phase and names_a_phase(x.name) else x for x in found]
-
-
-def _in_text(line: str, objectives: tuple[str, ...]) -> list[Pair]:
-    signed = list(_pattern(objectives, AFTER_A_SIGN).finditer(line))
-    matches = [(x, PLAIN) for x in signed if not _is_no_metric(x, objectives)]
-    rest = _pattern(objectives, AFTER_A_SIGN).sub(lambda x: ";" * len(x[0]), line) if signed else line
-    matches += [(x, LOOSE) for x in _loose(rest, objectives)]
-    words, last, found = _phase_words(line) if matches else [], max([0, *(x.end() for x, _ in matches)]), []
-    for match, shape in matches:
-        name, at, bracket = match[1], match.start(), IN_BRACKETS.match(line, match.end())
-        if shape == LOOSE and name not in objectives:
-            name = next((f"{x[0]} {name}" for x in words if x.end() + 1 == at), name)
-        lead, phase = line[max(at - 200, 0) : at], _phase(words, at, match.end(), last)
-        found.append(Pair(name, float(match[2]), shape, phase, lead, bracket and float(bracket[1])))
-    return found
-
-
-def position(line: str) -> tuple[float, ...]:
-    """The epoch and the step, as far as the line has them."""
-    return tuple(float(found[1]) for counter in (EPOCH, STEP) if (found := counter.search(line)))
+    A phase in brackets at the line's end counts first, as in `loss=0.3 (val)`. Then comes the nearest word for a phase
+    before the metric, and then one that follows all numbers.
+    """
+    closing_words = [
+        word
+        for word in phase_words
+        if word.start() >= end_of_numbers and not re.search(r"\d", word.string[word.end() :])
+    ]
+    if closing_words:
+        in_brackets = PHASE_IN_BRACKETS.match(closing_words[0].string, match.end())
+        if in_brackets:
+            return str(in_brackets.lastgroup)
+    words_before = [word for word in phase_words if word.start() < match.start()]
+    if words_before:
+        return str(words_before[-1].lastgroup)
+    return str(closing_words[0].lastgroup) if closing_words else ""

@@ -7,7 +7,8 @@ from orchestrator.core import paths
 from orchestrator.core.findings import Finding
 from orchestrator.core.paths import Locator, PathResolver
 from orchestrator.recipes.recipe import KeyRoles, Recipe, Runner
-from orchestrator.recipes.script.config import Config, resolve_command, resolve_script
+from orchestrator.recipes.script.config import Config
+from orchestrator.recipes.script.resolving import resolve_command, resolve_script
 
 
 class ScriptRecipe(Recipe[Config]):

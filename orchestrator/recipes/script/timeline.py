@@ -1,133 +1,232 @@
-"""Ties a script's saves to its reports, from when each happened. Scripts save before they print as often as after."""
+"""Ties a script's saves to its reports, from when each happened. Scripts save before they print as often as after.
+
+All times are seconds on the script's own clock. An "epoch" is the time from one report to the next.
+"""
 
 import bisect
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 QUIET = 0.2  # a folder that stays the same for this long is taken to be whole, or for a twentieth of a long epoch
-LONGEST_QUIET, LONGEST_WAIT, FIRST_WAIT = 10.0, 300.0, 2.0
-ONE_SAVE = 0.15  # changes that follow each other this closely, with no report between
-NEARER, BESIDE = 2, 10  # how much nearer to its report a save must be: where all are, and where some are not
-NOISE = 0.02  # of a file's time, and of when a line is read
-PATIENT_REPORTS = 3  # that wait for a first save
+LONGEST_QUIET = 10.0
+SHORTEST_WAIT = 2.0  # for a save that is expected, or that is still being written
+LONGEST_WAIT = 300.0
+ONE_SAVE = 0.15  # changes that follow each other this closely, with no report between, are one save
+NOISE = 0.02  # in a file's time, and in when a line is read
+NEARER = 2  # a save belongs to a report if it is this many times nearer to that than to the one on its other side
+MUCH_NEARER = 10  # this takes the place of NEARER once some save is not near to any report
+PATIENT_REPORTS = 3  # only so many reports wait for a first save
 
 
 @dataclass
-class Moment:
-    """Something that happened between these times."""
+class Span:
+    """Something that happened between two times."""
 
     start: float
     end: float
 
 
 @dataclass
-class Printed(Moment):
+class PrintedReport(Span):
+    """A report. It was read at `end`, and may have waited in its pipe since `start`."""
+
     step: int
 
 
+class _Copy(NamedTuple):
+    """What a checkpoint was copied from."""
+
+    save_index: int  # of the latest save at that time
+    save_end: float  # how far that save had come
+
+
 class Timeline:
-    """`lag` is how long after a report its save is whole, if that is known. `may_save` says that one is likely."""
+    """The times of one script's reports and saves, and of the copies that were made of its folder.
+
+    Attributes:
+        lag: How long after a report its save is whole, if that is known.
+    """
 
     def __init__(self, started: float, may_save: bool, lag: float | None = None) -> None:
-        self.started, self.may_save, self.lag = started, may_save, lag
-        self.reports: list[Printed] = []
-        self.saves: list[Moment] = []
-        self._copies: dict[str, tuple[int, float]] = {}  # the latest save in each, and where that had come to
+        """`may_save` says that the script is likely to save, so that its first reports wait for that."""
+        self.lag = lag
+        self.reports: list[PrintedReport] = []
+        self._saves: list[Span] = []
+        self._started = started
+        self._may_save = may_save
+        self._copies: dict[str, _Copy | None] = {}  # by the checkpoint's name. None if there had been no save
 
-    def changed(self, when: float) -> None:
-        last = self.saves[-1] if self.saves else None
-        if last and when - last.end < ONE_SAVE and not (self.reports and last.end < self.reports[-1].end <= when):
-            last.end = max(last.end, when)
+    def add_change(self, when: float) -> None:
+        """Take note that a file of weights has changed, which begins a save or continues the latest."""
+        if self._saves:
+            save = self._saves[-1]
+            has_report_between = bool(self.reports) and save.end < self.reports[-1].end <= when
+            if when - save.end < ONE_SAVE and not has_report_between:
+                save.end = max(save.end, when)
+                return
+        self._saves.append(Span(start=when, end=when))
+
+    def add_report(self, step: int, earliest: float, latest: float) -> None:
+        """Take note of a report that was printed between these times."""
+        self._learn_lag(next_report_time=latest)
+        self.reports.append(PrintedReport(start=earliest, end=latest, step=step))
+
+    def _learn_lag(self, next_report_time: float) -> None:
+        """Raise `lag` if the latest save has followed the latest report, and is early enough to belong to it."""
+        if not self.reports or not self._saves:
+            return
+        report = self.reports[-1]
+        save = self._saves[-1]
+        if save.start < report.end:
+            return
+        saves_before_printing = self._saves[0].end < self.reports[0].start - NOISE
+        required_ratio = MUCH_NEARER / 2 if saves_before_printing else 1 / NEARER
+        delay = save.end - report.end
+        if delay * required_ratio <= next_report_time - save.end:
+            self.lag = max(self.lag or 0, delay)
+
+    def add_copy(self, name: str) -> None:
+        """Take note that the folder, as it is now, has been copied into the named checkpoint."""
+        if self._saves:
+            self._copies[name] = _Copy(save_index=len(self._saves) - 1, save_end=self._saves[-1].end)
         else:
-            self.saves.append(Moment(when, when))
-
-    def printed(self, step: int, earliest: float, latest: float) -> None:
-        if self.reports and self.saves and (before := self.reports[-1].end) <= (save := self.saves[-1]).start:
-            saves_first = self.saves[0].end < self.reports[0].start - NOISE
-            if (save.end - before) * (BESIDE / 2 if saves_first else 1 / NEARER) <= latest - save.end:
-                self.lag = max(self.lag or 0, save.end - before)
-        self.reports.append(Printed(earliest, latest, step))
-
-    def copied(self, name: str) -> None:
-        self._copies[name] = (len(self.saves) - 1, self.saves[-1].end) if self.saves else (-1, 0)
+            self._copies[name] = None
 
     def forget_reports(self) -> None:
-        self.reports, self._copies = [], {}
+        """Drop the reports and the copies, since the curve begins anew."""
+        self.reports = []
+        self._copies = {}
 
-    def is_ripe(self, now: float) -> bool:
-        """Whether the folder will come no nearer to the weights of the latest report."""
-        at = self.reports[-1].end
-        gap = at - (self.reports[-2].end if self.reports[1:] else self.started)
-        quiet = min(max(gap / 20, min(QUIET, gap / 4)), LONGEST_QUIET)
-        if self.saves and self.saves[-1].end > at:
-            whole = now - self.saves[-1].end >= quiet and now - at >= min(self.lag or 0, gap / 2)
-            return whole or now - at > max(gap / 2, FIRST_WAIT)
-        if self.lag:
-            return now - at >= min(2 * self.lag + quiet, max(gap / 2, self.lag + NOISE), LONGEST_WAIT)
-        if self.saves:
-            return now - at >= quiet
-        if self.may_save and self.lag is None and len(self.reports) <= PATIENT_REPORTS:
-            return now - at >= min(max(gap / 2, FIRST_WAIT), LONGEST_WAIT)
-        return now - at >= (min(QUIET, gap / 10) if self.reports[1:] else QUIET)  # many save once, at their end
+    def is_ready_to_copy(self, now: float) -> bool:
+        """Tell whether waiting will bring the folder no nearer to the weights of the latest report."""
+        reported_at = self.reports[-1].end
+        waited = now - reported_at
+        epoch = self._latest_epoch()
+        quiet = min(max(epoch / 20, min(QUIET, epoch / 4)), LONGEST_QUIET)
+        if self._saves and self._saves[-1].end > reported_at:  # it has saved since the report
+            is_whole = now - self._saves[-1].end >= quiet and waited >= min(self.lag or 0, epoch / 2)
+            return is_whole or waited > max(epoch / 2, SHORTEST_WAIT)
+        if self.lag:  # it usually saves after a report
+            return waited >= min(2 * self.lag + quiet, max(epoch / 2, self.lag + NOISE), LONGEST_WAIT)
+        if self._saves:
+            return waited >= quiet
+        if self._may_save and self.lag is None and len(self.reports) <= PATIENT_REPORTS:
+            return waited >= min(max(epoch / 2, SHORTEST_WAIT), LONGEST_WAIT)
+        # Many scripts save only once, at their end.
+        return waited >= (min(QUIET, epoch / 10) if len(self.reports) > 1 else QUIET)
 
-    def is_behind(self) -> bool:
-        """Whether the latest save is of no later step than the latest report."""
+    def has_not_saved_ahead(self) -> bool:
+        """Tell whether the latest save is known to be of no later step than the latest report."""
         if not self.reports:
             return False
-        last = self.reports[-1]
-        later = [save for save in self.saves if save.end > last.end]
-        if not later or (self.reports[1:] and later[-1].end < last.end + NOISE / 2):
+        report = self.reports[-1]
+        later_saves = [save for save in self._saves if save.end > report.end]
+        if not later_saves:
             return True
-        gap = last.end - (self.reports[-2].end if self.reports[1:] else self.started)
-        prints_first = len(self.saves) == len(self.reports) and self.saves[0].start > self.reports[0].start - NOISE
-        return prints_first and len(later) == 1 and (later[0].end - last.end) * BESIDE / 2 < gap
+        if len(self.reports) > 1 and later_saves[-1].end < report.end + NOISE / 2:
+            return True
+        has_one_save_per_report = len(self._saves) == len(self.reports)
+        prints_before_saving = has_one_save_per_report and self._saves[0].start > self.reports[0].start - NOISE
+        is_soon_after = (later_saves[0].end - report.end) * MUCH_NEARER / 2 < self._latest_epoch()
+        return prints_before_saving and len(later_saves) == 1 and is_soon_after
 
-    def steps(self, finished: bool) -> dict[str, int | None]:
-        """For each copy, the step whose weights it holds, or None where that cannot be told."""
-        owners, found = self._owners(finished), dict[str, int | None].fromkeys(self._copies)
-        for name, (at, end) in self._copies.items():
-            if at >= 0 and (owner := owners[at]) is not None and owners[at + 1 : at + 2] != [owner]:
-                found[name] = self.reports[owner].step if self.saves[at].end == end else None
-        return found
+    def steps_of_copies(self, finished: bool) -> dict[str, int | None]:
+        """Return the step whose weights each copy holds, or None where that cannot be told.
+
+        `finished` says that the script has ended well, so that no save is still to come.
+        """
+        owners = self._owners(finished)
+        return {name: self._step_of(copy, owners) if copy else None for name, copy in self._copies.items()}
+
+    def _step_of(self, copy: _Copy, owners: list[int | None]) -> int | None:
+        """Return the step of the report that owns a copy's save, unless the script saved more for it after the copy."""
+        owner = owners[copy.save_index]
+        if owner is None:
+            return None
+        next_index = copy.save_index + 1
+        saved_again = next_index < len(owners) and owners[next_index] == owner
+        was_unfinished = self._saves[copy.save_index].end != copy.save_end
+        return None if saved_again or was_unfinished else self.reports[owner].step
 
     def _owners(self, finished: bool) -> list[int | None]:
-        """The report of each save. Where the order of the two and their times disagree, there is none."""
-        count, ends = len(self.reports), [report.end for report in self.reports]
-        if not count:
-            return [None] * len(self.saves)
-        after = [bisect.bisect_right(ends, save.start) for save in self.saves]  # how many reports precede it
-        inner = [x for x in after if 0 < x < count]
-        shift = None
-        if inner == list(range(1, count)) and after and not self._has_split_save():  # they take turns
-            shift = 0 if after[0] == 0 else -1 if after[-1] == count or not finished else None
-        owners = [self._nearest(at, before, NEARER) for at, before in enumerate(after)]
-        if shift is not None:
-            turns = [min(before + shift, count - 1) for before in after]
-            if any(owner not in (None, turn) for owner, turn in zip(owners, turns, strict=True)):
-                return [None] * len(after)
-            if finished and len(after) == count:
-                return list(turns)
-        if any(owner is None for owner, before in zip(owners, after, strict=True) if 0 < before < count):
-            return [self._nearest(at, before, BESIDE) for at, before in enumerate(after)]
-        return owners
+        """Return, for each save, the index of the report that it belongs to, or None where that cannot be told.
+
+        There are two clues: saves and reports may take turns, and a save may be near to a report. Where the two
+        disagree, no save has an owner.
+        """
+        no_owners: list[int | None] = [None] * len(self._saves)
+        report_count = len(self.reports)
+        if not report_count:
+            return no_owners
+        report_ends = [report.end for report in self.reports]
+        reports_before = [bisect.bisect_right(report_ends, save.start) for save in self._saves]
+        by_time = self._owners_by_time(reports_before, NEARER)
+        by_turns = self._owners_by_turns(reports_before, finished)
+        if by_turns is not None:
+            if any(owner not in (None, turn) for owner, turn in zip(by_time, by_turns, strict=True)):
+                return no_owners
+            if finished and len(self._saves) == report_count:
+                return by_turns
+        inner_owners = [owner for owner, count in zip(by_time, reports_before, strict=True) if 0 < count < report_count]
+        if None in inner_owners:
+            return self._owners_by_time(reports_before, MUCH_NEARER)
+        return by_time
+
+    def _owners_by_turns(self, reports_before: list[int], finished: bool) -> list[int | None] | None:
+        """Return each save's report by their order alone, or None unless one save lies between each two reports.
+
+        `reports_before` says how many reports precede each save.
+        """
+        report_count = len(self.reports)
+        inner_counts = [count for count in reports_before if 0 < count < report_count]
+        if not reports_before or inner_counts != list(range(1, report_count)) or self._has_split_save():
+            return None
+        if reports_before[0] == 0:  # it saves and then prints
+            return [min(count, report_count - 1) for count in reports_before]
+        if reports_before[-1] == report_count or not finished:  # it prints and then saves
+            return [count - 1 for count in reports_before]
+        return None
 
     def _has_split_save(self) -> bool:
-        """A report that is read while its save is being written makes two saves of one."""
-        epoch = min((y.end - x.end for x, y in itertools.pairwise(self.reports)), default=0)
-        return any(y.start - x.end < min(ONE_SAVE, epoch / BESIDE) for x, y in itertools.pairwise(self.saves))
+        """Tell whether two saves are so close that they are probably one, during which a report was read."""
+        epochs = [later.end - earlier.end for earlier, later in itertools.pairwise(self.reports)]
+        shortest_pause = min(ONE_SAVE, min(epochs, default=0) / MUCH_NEARER)
+        return any(later.start - earlier.end < shortest_pause for earlier, later in itertools.pairwise(self._saves))
 
-    def _nearest(self, at: int, before: int, ratio: float) -> int | None:
-        save, reports = self.saves[at], self.reports
-        earlier = reports[before - 1] if before else None
-        later = reports[before] if before < len(reports) else None
-        last = earlier.end if earlier else self.started
-        if later and max(later.end - save.end, 0) * ratio + NOISE < save.start - last:
-            if any(report.start < later.end + NOISE for report in reports[before + 1 : before + 2]):
-                return None  # several were read at once, and it may have come anywhere among them
-            previous = self.saves[at - 1].end if at and not earlier else last
-            return before if max(later.end - save.end, 0) * ratio < save.start - previous else None
+    def _owners_by_time(self, reports_before: list[int], ratio: float) -> list[int | None]:
+        return [self._nearest_report(index, count, ratio) for index, count in enumerate(reports_before)]
+
+    def _nearest_report(self, save_index: int, reports_before: int, ratio: float) -> int | None:
+        """Return the index of the report beside a save that is `ratio` times nearer than the other, if either is."""
+        save = self._saves[save_index]
+        earlier = self.reports[reports_before - 1] if reports_before else None
+        later = self.reports[reports_before] if reports_before < len(self.reports) else None
+        if later:
+            scaled_distance = max(later.end - save.end, 0) * ratio
+            epoch_start = earlier.end if earlier else self._started
+            if scaled_distance + NOISE < save.start - epoch_start:
+                if self._was_read_with_next(reports_before):
+                    return None  # the save may have come anywhere among those reports
+                if not earlier and save_index:  # it must also stand out from the other saves before the first report
+                    epoch_start = self._saves[save_index - 1].end
+                return reports_before if scaled_distance < save.start - epoch_start else None
         if not earlier:
             return None
-        # After the last report, the one before it gives the length of an epoch.
-        following = later.start if later else 2 * earlier.end - (reports[-2].end if reports[1:] else self.started)
-        return before - 1 if (save.start - earlier.start) * ratio + NOISE < following - save.end else None
+        # After the last report, the next is expected one epoch later.
+        next_report_time = later.start if later else 2 * earlier.end - self._start_of_latest_epoch()
+        is_near_earlier = (save.start - earlier.start) * ratio + NOISE < next_report_time - save.end
+        return reports_before - 1 if is_near_earlier else None
+
+    def _was_read_with_next(self, report_index: int) -> bool:
+        """Tell whether a report and the one after it were read at once, so that their true times are unknown."""
+        if report_index + 1 >= len(self.reports):
+            return False
+        return self.reports[report_index + 1].start < self.reports[report_index].end + NOISE
+
+    def _start_of_latest_epoch(self) -> float:
+        return self.reports[-2].end if len(self.reports) > 1 else self._started
+
+    def _latest_epoch(self) -> float:
+        """Return the time that led up to the latest report, from the one before or from the script's start."""
+        return self.reports[-1].end - self._start_of_latest_epoch()

@@ -47,14 +47,14 @@ def test_weights_are_given_their_own_step_or_none(epoch, share, epochs):
         while truth and truth[0][0] <= clock:
             when, what, step = truth.pop(0)
             if what == "saved":
-                timeline.changed(when)
+                timeline.add_change(when)
                 saved = step
             else:
-                timeline.printed(waiting := step, when, when)
-        if waiting and timeline.is_ripe(clock):
-            timeline.copied(str(waiting))
+                timeline.add_report(waiting := step, when, when)
+        if waiting and timeline.is_ready_to_copy(clock):
+            timeline.add_copy(str(waiting))
             holds[str(waiting)], waiting = saved, None
-    steps = timeline.steps(finished=True)
+    steps = timeline.steps_of_copies(finished=True)
     assert all(step in (None, holds[name]) for name, step in steps.items())
     if all(saves for saves, _ in epochs) and abs(share) < 0.2:
         assert list(steps.values()) == list(range(1, len(epochs) + 1))
@@ -97,22 +97,22 @@ def test_a_script_that_starts_again_is_not_paused_again_and_no_curve_is_joined(p
 @pytest.mark.parametrize("earliest", [1.0, 1.6], ids=["while-deaf", "woken-late"])
 def test_a_save_among_reports_that_were_read_at_once_belongs_to_none(earliest):
     timeline = Timeline(0.0, may_save=False)
-    timeline.printed(1, 1.0, 1.0)
-    timeline.changed(1.5)
-    timeline.printed(2, earliest, 1.6)
-    timeline.printed(3, earliest, 1.6)
-    timeline.copied("copy")
-    assert timeline.steps(finished=True) == {"copy": None}
+    timeline.add_report(1, 1.0, 1.0)
+    timeline.add_change(1.5)
+    timeline.add_report(2, earliest, 1.6)
+    timeline.add_report(3, earliest, 1.6)
+    timeline.add_copy("copy")
+    assert timeline.steps_of_copies(finished=True) == {"copy": None}
 
 
 def test_a_report_that_is_read_in_the_middle_of_its_save():
     timeline = Timeline(0.0, may_save=True)
     for step, before, after in [(1, True, False), (2, True, True), (3, False, True)]:
-        before and timeline.changed(step - 0.005)
-        timeline.printed(step, step, step)
-        after and timeline.changed(step + 0.005)
-        timeline.copied(str(step))
-    assert timeline.steps(finished=True) == {"1": 1, "2": 2, "3": 3}
+        before and timeline.add_change(step - 0.005)
+        timeline.add_report(step, step, step)
+        after and timeline.add_change(step + 0.005)
+        timeline.add_copy(str(step))
+    assert timeline.steps_of_copies(finished=True) == {"1": 1, "2": 2, "3": 3}
 
 
 def test_a_script_does_not_resume_from_what_a_crash_left_before_any_copy(scripts):

@@ -3,11 +3,11 @@ import math
 import pytest
 
 from orchestrator.recipes.script.output import OutputReader
-from orchestrator.recipes.script.process import Lines
+from orchestrator.recipes.script.process import LineDecoder
 
 
 def metrics(line, objectives=("score",)):
-    readings = OutputReader(objectives, [], print).read(line, from_errors=False)
+    readings = OutputReader(objectives, [], print).read(line, is_stderr=False)
     return {value.name: value.number for reading in readings for value in reading.values}
 
 
@@ -47,6 +47,6 @@ def test_an_objective_is_found_by_its_whole_name():
 
 def test_lines_are_what_a_terminal_would_show():
     data = "10%\r50%\r\x1b[1mloss=1\x1b[0m\r\né\n".encode() + b"\xff\nend"
-    lines = Lines()
+    lines = LineDecoder()
     found = [line for at in range(len(data)) for line in lines.feed(data[at : at + 1])] + lines.feed(b"")
     assert found == ["loss=1", "é", "\ufffd", "end"]

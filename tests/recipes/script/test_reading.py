@@ -22,7 +22,9 @@ class Read:
         if after:
             assignment.resume.source, assignment.resume.step = ("trial", "saved"), after.curve[-1][0]
             assignment.resume.reports = len(after.curve)
-            assignment.resume.reader_state = json.loads(json.dumps(after.reader.curve.bookmark() | {"unreported": []}))
+            assignment.resume.reader_state = json.loads(
+                json.dumps(after.reader.curve.reader_state() | {"unreported": []})
+            )
         warnings, self.logs = [], {}
         context = SimpleNamespace(**vars(assignment), position=assignment.resume, tell=lambda _: None)
         context.forks = SimpleNamespace(logs=0)
@@ -31,9 +33,11 @@ class Read:
         self.reader = MetricReader(Config(command=["train"], metrics=metrics), trial, lambda: was_read)
         for item in textwrap.dedent(said).splitlines() if isinstance(said, str) else said:
             if isinstance(item, str):
-                self.reader.printed(item, False)
+                self.reader.read_line(item, False)
             else:
-                self.reader.told({"kind": "metrics", **dict(zip(("source", "step", "values"), item, strict=True))})
+                self.reader.read_event(
+                    {"kind": "metrics", **dict(zip(("source", "step", "values"), item, strict=True))}
+                )
         self.reader.finish(1.0)
         self.curve = [(x.step, x.metrics[objective]) for x in self.reader.curve.waiting]
         self.values, self.warnings = [value for _, value in self.curve], "\n".join(warnings)
@@ -133,13 +137,13 @@ def test_reports_at_one_step_are_counted(step):
     ],
 )
 def test_an_objective_that_never_comes_gets_the_nearest_lines_and_a_pattern(objective, output, value):
-    said = Read(output, objective).reader.missing()
+    said = Read(output, objective).reader.explain_missing_objective()
     assert output.splitlines()[0].strip() in said
     assert Read(output, objective, patterns=pasted(said)).values == [value]
 
 
 def test_the_error_names_what_each_source_gave():
-    said = Read([("tensorboard", 1, {"val/loss": 1.0}), "lr=0.1"], "val_loss").reader.missing()
+    said = Read([("tensorboard", 1, {"val/loss": 1.0}), "lr=0.1"], "val_loss").reader.explain_missing_objective()
     assert "From tensorboard: val/loss." in said and "From output: lr." in said
 
 

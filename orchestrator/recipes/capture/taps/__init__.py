@@ -1,7 +1,8 @@
-"""Listens to the libraries that training code gives its metrics to. Each is tapped when it is imported.
+"""Listens to the libraries that training code gives its metrics to. A tap wraps a library's calls at its import.
 
 A script's interpreter loads this package too, under another name, and may be an older one. So it needs only the
-standard library, and its imports are relative. Events are dicts that JSON can hold.
+standard library, and its imports are relative. Events are dicts that JSON can hold. The libraries' own objects are
+typed `Any`, since their classes differ between versions.
 """
 
 from __future__ import annotations
@@ -11,34 +12,39 @@ import sys
 
 TYPE_CHECKING = False  # importing `typing` would slow each script's start
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+    from collections.abc import Callable, Sequence
+    from importlib.abc import Loader
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+    from .events import Event
 
 LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
-# A library's module, with our module and function for it.
+FABRIC = ("lightning.fabric", "lightning_fabric")
+# For each module of a library: our module, and the function in it that taps the library.
 TAPS = {
-    "torch.utils.tensorboard.writer": ("scalars", "summary_writer"),
-    "tensorboardX.writer": ("scalars", "summary_writer"),
-    "tensorboard.summary._writer": ("scalars", "plain_writer"),
-    "tensorboard.plugins.scalar.summary_v2": ("scalars", "tensorflow"),
-    "tensorflow.python.ops.summary_ops_v2": ("scalars", "tensorflow_writers"),
-    "mlflow.tracking.client": ("trackers", "mlflow_client"),
-    "mlflow.environment_variables": ("trackers", "mlflow_default"),
-    **{f"{package}.loggers.mlflow": ("trackers", "lightning_mlflow_default") for package in LIGHTNING},
-    "wandb.sdk.wandb_run": ("trackers", "wandb_run"),
-    "hydra.core.utils": ("trackers", "hydra_job"),
-    "transformers.trainer_callback": ("trainers", "transformers_trainer"),
-    **{f"{package}.trainer.trainer": ("trainers", "lightning_trainer") for package in LIGHTNING},
-    **{f"{package}.fabric": ("trainers", "fabric") for package in ("lightning.fabric", "lightning_fabric")},
+    "torch.utils.tensorboard.writer": ("scalars", "tap_summary_writer"),
+    "tensorboardX.writer": ("scalars", "tap_summary_writer"),
+    "tensorboard.summary._writer": ("scalars", "tap_plain_writer"),
+    "tensorboard.plugins.scalar.summary_v2": ("scalars", "tap_tensorflow_scalars"),
+    "tensorflow.python.ops.summary_ops_v2": ("scalars", "tap_tensorflow_writers"),
+    "mlflow.tracking.client": ("trackers", "tap_mlflow_client"),
+    "mlflow.environment_variables": ("trackers", "set_mlflow_default"),
+    **{f"{package}.loggers.mlflow": ("trackers", "set_lightning_mlflow_default") for package in LIGHTNING},
+    "wandb.sdk.wandb_run": ("trackers", "tap_wandb_run"),
+    "hydra.core.utils": ("trackers", "tap_hydra_job"),
+    "transformers.trainer_callback": ("trainers", "tap_transformers_trainer"),
+    **{f"{package}.trainer.trainer": ("trainers", "tap_lightning_trainer") for package in LIGHTNING},
+    **{f"{package}.fabric": ("trainers", "tap_fabric") for package in FABRIC},
 }
-SAVES = {"torch.serialization": ("saves", "torch_save")}
+SCRIPT_ONLY_TAPS = {"torch.serialization": ("saves", "tap_torch_save")}
 
 
 class Listener:
-    """`send` is None while nothing listens."""
+    """Where the taps send their events, and what the running trial wants of them."""
 
     def __init__(self) -> None:
-        self.send: Callable[[dict[str, Any]], None] | None = None
+        self.send: Callable[[Event], None] | None = None  # None while nothing listens
         self.objectives: tuple[str, ...] = ()
         self.sources: tuple[str, ...] = ()
 
@@ -46,64 +52,77 @@ class Listener:
 listener = Listener()
 
 
-class _Finder:
-    """Finds nothing by itself. It has the tap set once the module's own loader has run."""
+class _TappingFinder:
+    """An import hook that lets the other finders find a module, and has it tapped once it is loaded."""
 
     def __init__(self, taps: dict[str, tuple[str, str]]) -> None:
-        self.taps, self._asking = taps, set()
+        self._taps = taps
+        self._being_found: set[str] = set()
 
-    def tap(self, module: Any) -> None:
-        file, function = self.taps[module.__name__]
+    def tap(self, module: ModuleType) -> None:
+        """Call our function for a library's module that has just been loaded."""
+        tap_module, tap_function = self._taps[module.__name__]
         try:
-            getattr(importlib.import_module(f".{file}", __name__), function)(module)
+            set_tap = getattr(importlib.import_module(f".{tap_module}", __name__), tap_function)
+            set_tap(module)
         except Exception as error:  # a version that we do not know must still train
             print(f"The sweep cannot listen to {module.__name__}: {error!r}", file=sys.stderr)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self.taps or name in self._asking:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """Return the spec of a module that has a tap, with its loader wrapped, and None for any other module."""
+        if name not in self._taps or name in self._being_found:
             return None
-        self._asking.add(name)  # MLflow's own import hook asks all finders too
+        self._being_found.add(name)  # MLflow's own import hook asks all finders too
         try:
-            specs = (x.find_spec(name, path, target) for x in sys.meta_path if hasattr(x, "find_spec"))
-            spec = next((found for found in specs if found), None)
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec = next(filter(None, specs), None)
         finally:
-            self._asking.discard(name)
-        if spec and spec.has_location:  # the stand-in's modules have none
-            spec.loader = _Loader(spec.loader, self.tap)  # type: ignore[assignment]
+            self._being_found.discard(name)
+        if spec and spec.has_location:  # the wandb stand-in's modules have none
+            spec.loader = _TappingLoader(spec.loader, self.tap)  # type: ignore[assignment, arg-type]
         return spec
 
 
-class _Loader:
-    def __init__(self, loader: Any, tap: Callable[[Any], None]) -> None:
-        self._loader, self._tap = loader, tap
+class _TappingLoader:
+    """Runs a module with its own loader, and then taps it."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __init__(self, loader: Loader, tap: Callable[[ModuleType], None]) -> None:
+        self._loader = loader
+        self._tap = tap
+
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
+    def exec_module(self, module: ModuleType) -> None:
+        module.__spec__.loader = self._loader  # type: ignore[union-attr]
+        module.__loader__ = self._loader
         self._loader.exec_module(module)
         self._tap(module)
 
 
 def install(taps: dict[str, tuple[str, str]] = TAPS) -> None:
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, finder := _Finder(taps))
-        for name in taps.keys() & sys.modules.keys():
-            finder.tap(sys.modules[name])
+    """Tap the libraries that are imported already, and the others when they are. A second call does nothing."""
+    if any(isinstance(finder, _TappingFinder) for finder in sys.meta_path):
+        return
+    finder = _TappingFinder(taps)
+    sys.meta_path.insert(0, finder)
+    for name in taps.keys() & sys.modules.keys():
+        finder.tap(sys.modules[name])
 
 
 def install_in_script(folder: str) -> None:
-    """`folder` is where the worker that started this process listens."""
-
-    def send(event: dict[str, Any]) -> None:
-        from .channel import write
-
-        write(folder, event)
-
+    """Install the taps in a script's interpreter. `folder` is where the worker that started it listens."""
     import marshal
+
+    def send(event: Event) -> None:
+        from .channel import write_event  # only now, since it imports json
+
+        write_event(folder, event)
 
     with open(f"{folder}/settings", "rb") as file:
         listener.objectives, listener.sources = marshal.load(file)
     listener.send = send
-    install({**TAPS, **SAVES})
+    install({**TAPS, **SCRIPT_ONLY_TAPS})

@@ -1,47 +1,63 @@
-"""A script's calls to torch.save. Their file may be shared with other trials, so weights get a spare of their own."""
+"""Taps a script's calls to torch.save. Other trials may write the same file, so weights also go to a spare copy."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from . import channel, trainers
 from .wrapping import watch
 
+if TYPE_CHECKING:
+    from .events import Event
 
-def _holds_weights(value: Any, depth: int = 2) -> bool:
-    """A module, or what its `state_dict` gave. Tensors alone may be a cache of data."""
+MAX_ITEMS_SEARCHED = 100
+
+
+def _holds_weights(value: object, depth: int = 2) -> bool:
+    """Tell whether a value is or holds a module, or a `state_dict` of one. Tensors alone may be a cache of data."""
+    # A state_dict differs from a plain container by its attribute `_metadata`.
     if isinstance(value, (Mapping, list, tuple)) and not hasattr(value, "_metadata"):
         items = list(value.values()) if isinstance(value, Mapping) else value
-        return depth > 0 and any(_holds_weights(item, depth - 1) for item in items[:100])
+        return depth > 0 and any(_holds_weights(item, depth - 1) for item in items[:MAX_ITEMS_SEARCHED])
     return isinstance(value, Mapping) or hasattr(value, "named_parameters")
 
 
-def _spare_for(path: str) -> str | None:
+def _spare_path(path: str) -> str | None:
+    """Return where the spare copy of a file goes, or None if this process is to make none."""
     spares = os.environ.get("SWEEP_SPARES")
-    if not spares or not channel.is_first_rank() or trainers.is_training():  # their loops are followed exactly
+    if not spares or not channel.is_first_rank():
         return None
-    roots = (os.path.dirname(spares), os.getcwd(), os.path.dirname(os.path.dirname(path)))
+    if trainers.is_training():  # the saves of those loops are followed exactly
+        return None
+    trial_folder = os.path.dirname(spares)
+    grandparent = os.path.dirname(os.path.dirname(path))
+    roots = (trial_folder, os.getcwd(), grandparent)
     root = next(root for root in roots if os.path.commonpath([root, path]) == root)
     return os.path.join(spares, os.path.relpath(path, root))
 
 
-def torch_save(module: Any) -> None:
-    plain = module.save
+def tap_torch_save(module: ModuleType) -> None:
+    """Have each call to torch.save tell its path, and first write a spare copy if it saves weights."""
+    original_save = module.save
 
-    def saving(obj: Any, f: Any, **_: Any) -> Iterator[dict[str, Any]]:
-        if not isinstance(name := f if isinstance(f, os.PathLike) else getattr(f, "name", f), (str, os.PathLike)):
+    def on_save(obj: object, f: object, **_: object) -> Iterator[Event]:
+        name = f if isinstance(f, os.PathLike) else getattr(f, "name", f)
+        if not isinstance(name, (str, os.PathLike)):
             return
-        if spare := _holds_weights(obj) and _spare_for(os.path.abspath(name)):
+        path = os.path.abspath(name)
+        spare = _spare_path(path) if _holds_weights(obj) else None
+        if spare:
             os.makedirs(os.path.dirname(spare), exist_ok=True)
             try:
-                plain(obj, spare)
+                original_save(obj, spare)
             except Exception:  # half a file would pass for weights
                 with contextlib.suppress(OSError):
                     os.unlink(spare)
                 raise
-        yield {"kind": "wrote", "path": os.path.abspath(name)}
+        yield {"kind": "wrote", "path": path}
 
-    watch(module, "save", saving, before=True)
+    watch(module, "save", on_save, before=True)

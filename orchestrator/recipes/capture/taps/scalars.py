@@ -1,69 +1,91 @@
-"""TensorBoard's writers. Values are taken from the call, since the file has them later, and in single precision."""
+"""Taps TensorBoard's writers. Values are taken from the call, since the file has them later and in single precision."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from .wrapping import metrics, watch
+from .wrapping import metrics_event, watch
+
+if TYPE_CHECKING:
+    from .events import Event
 
 # One tag is often written by a writer for each phase, in folders of these names.
-FOLDERS = {"train": "train", "training": "train", "test": "test"}
-FOLDERS.update(dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val"))
+PHASE_BY_FOLDER = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "eval": "val",
+    "dev": "val",
+}
 
 
-def _event(folder: Any, values: dict[str, Any], step: Any) -> dict[str, Any]:
-    phase = FOLDERS.get(os.path.basename(os.path.normpath(str(folder))).lower(), "")
-    return metrics("tensorboard", values, step, phase=phase)
+def _scalars_event(values: Mapping[str, object], step: object, folder: object = "") -> Event:
+    """Return the event for some scalars, in the phase that their writer's folder is named after."""
+    folder_name = os.path.basename(os.path.normpath(str(folder)))
+    return metrics_event("tensorboard", values, step, phase=PHASE_BY_FOLDER.get(folder_name.lower(), ""))
 
 
-def summary_writer(module: Any) -> None:
-    def one(self: Any, tag: str, scalar_value: Any, global_step: Any, **_: Any) -> Iterator[dict[str, Any]]:
+def tap_summary_writer(module: ModuleType) -> None:
+    """Tap the SummaryWriter of torch or of tensorboardX."""
+    is_in_add_hparams = False  # which calls add_scalar for each of its metrics
+
+    def on_scalar(self: object, tag: str, scalar_value: object, global_step: object, **_: object) -> Iterator[Event]:
         folder = getattr(self, "log_dir", None) or getattr(self, "logdir", "")
-        if not summing_up:
-            yield _event(folder, {tag: scalar_value}, global_step)
+        if not is_in_add_hparams:
+            yield _scalars_event({tag: scalar_value}, global_step, folder)
 
-    def several(main_tag: str, tag_scalar_dict: Any, global_step: Any, **_: Any) -> Iterator[dict[str, Any]]:
-        yield _event("", {main_tag: tag_scalar_dict}, global_step)
+    def on_scalars(main_tag: str, tag_scalar_dict: object, global_step: object, **_: object) -> Iterator[Event]:
+        yield _scalars_event({main_tag: tag_scalar_dict}, global_step)
 
-    def begin_summary(**_: Any) -> list[dict[str, Any]]:
-        summing_up.append(True)
-        return []
+    def before_hparams(**_: object) -> None:
+        nonlocal is_in_add_hparams
+        is_in_add_hparams = True
 
-    def end_summary(metric_dict: Any, **_: Any) -> Iterator[dict[str, Any]]:
-        """It counts only where no curve has these names."""
-        summing_up.clear()
-        yield metrics("tensorboard", metric_dict or {}, other_run=True)
+    def after_hparams(metric_dict: Mapping[str, object] | None, **_: object) -> Iterator[Event]:
+        nonlocal is_in_add_hparams
+        is_in_add_hparams = False
+        # As another run's, these count only where no curve has their names.
+        yield metrics_event("tensorboard", metric_dict or {}, other_run=True)
 
-    summing_up: list[bool] = []
-    watch(module.SummaryWriter, "add_scalar", one)
-    watch(module.SummaryWriter, "add_scalars", several)
-    watch(module.SummaryWriter, "add_hparams", begin_summary, before=True)
-    watch(module.SummaryWriter, "add_hparams", end_summary)
-
-
-def plain_writer(module: Any) -> None:
-    watch(module.Writer, "add_scalar", lambda tag, data, step, **_: [_event("", {tag: data}, step)])
+    watch(module.SummaryWriter, "add_scalar", on_scalar)
+    watch(module.SummaryWriter, "add_scalars", on_scalars)
+    watch(module.SummaryWriter, "add_hparams", before_hparams, before=True)
+    watch(module.SummaryWriter, "add_hparams", after_hparams)
 
 
-def tensorflow_writers(module: Any) -> None:
-    """A writer does not keep its folder's name."""
+def tap_plain_writer(module: ModuleType) -> None:
+    """Tap the Writer of the tensorboard package itself."""
 
-    def created(logdir: Any, result: Any, **_: Any) -> Iterator[dict[str, Any]]:
+    def on_scalar(tag: str, data: object, step: object, **_: object) -> Iterator[Event]:
+        yield _scalars_event({tag: data}, step)
+
+    watch(module.Writer, "add_scalar", on_scalar)
+
+
+def tap_tensorflow_writers(module: ModuleType) -> None:
+    """Have each of TensorFlow's writers remember its folder, which it otherwise does not keep."""
+
+    def on_create(logdir: object, result: Any, **_: object) -> None:
         result.sweep_folder = str(logdir)
-        yield from ()
 
-    watch(module, "create_file_writer_v2", created)
+    watch(module, "create_file_writer_v2", on_create)
 
 
-def tensorflow(module: Any) -> None:
-    def scalar(name: str, data: Any, step: Any, **_: Any) -> Iterator[dict[str, Any]]:
-        state = module.tf.summary.experimental
-        summaries = sys.modules["tensorflow.python.ops.summary_ops_v2"]._summary_state
-        if module.tf.executing_eagerly() and summaries.writer:
-            folder = getattr(summaries.writer, "sweep_folder", "")
-            yield _event(folder, {name: data}, state.get_step() if step is None else step)
+def tap_tensorflow_scalars(module: ModuleType) -> None:
+    """Tap tf.summary.scalar, for the calls that run eagerly and have a writer."""
 
-    watch(module, "scalar", scalar)
+    def on_scalar(name: str, data: object, step: object, **_: object) -> Iterator[Event]:
+        writer = sys.modules["tensorflow.python.ops.summary_ops_v2"]._summary_state.writer
+        if module.tf.executing_eagerly() and writer:
+            if step is None:
+                step = module.tf.summary.experimental.get_step()
+            yield _scalars_event({name: data}, step, folder=getattr(writer, "sweep_folder", ""))
+
+    watch(module, "scalar", on_scalar)

@@ -1,4 +1,4 @@
-"""Training loops that say when they evaluate, save and go on, so that weights can be tied to a report exactly."""
+"""Taps the training loops that say when they evaluate, save and go on, so that weights are tied to a report exactly."""
 
 from __future__ import annotations
 
@@ -6,100 +6,127 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from . import listener
-from .wrapping import metrics, watch
+from .wrapping import metrics_event, watch
 
-PHASES = {"train": "train", "validate": "val", "test": "test"}
+if TYPE_CHECKING:
+    from transformers import TrainerState, TrainingArguments
+
+    from .events import Event
+
+PHASE_BY_LIGHTNING_STAGE = {"train": "train", "validate": "val", "test": "test"}
 
 
 class _Loop:
-    """After an evaluation a loop may save. `settled` is sent just before it trains on, or ends."""
+    """The state of one training loop. After an evaluation it may save, and then it settles: it trains on, or ends."""
 
     def __init__(self) -> None:
-        self.evaluated: int | None = None
-        self.saves: list[tuple[int, str]] = []
-        self.training = False
+        self.is_training = False
+        self.saves: list[tuple[int, str]] = []  # the step and the path of each since the loop last settled
+        self._evaluated_step: int | None = None
 
-    def logged(self, source: str, values: Mapping[str, Any], step: int, phase: str = "") -> dict[str, Any]:
-        event = metrics(source, values, step, phase=phase)
-        if self.training and any(name in event["values"] for name in listener.objectives):
-            self.evaluated, event["settles"] = step, source in listener.sources
+    def log(self, source: str, values: Mapping[str, object], step: int, phase: str = "") -> Event:
+        """Return the event for logged values. If they are an evaluation during training, `settle` will follow up."""
+        event = metrics_event(source, values, step, phase=phase)
+        if self.is_training and any(name in event["values"] for name in listener.objectives):
+            self._evaluated_step = step
+            event["settles"] = source in listener.sources
         return event
 
-    def settle(self, last: bool = False) -> Iterator[dict[str, Any]]:
-        step, saves, self.evaluated, self.saves = self.evaluated, self.saves, None, []
-        if step is not None:
-            saved = next((path for at, path in saves if at == step and os.path.exists(path)), None)
-            yield {"kind": "settled", "saved": saved and os.path.abspath(saved), "last": last}
+    def settle(self) -> Iterator[Event]:
+        """Yield the event that says what was saved for the latest evaluation, if there has been a new one."""
+        step = self._evaluated_step
+        saves = self.saves
+        self._evaluated_step = None
+        self.saves = []
+        if step is None:
+            return
+        paths = (os.path.abspath(path) for saved_step, path in saves if saved_step == step and os.path.exists(path))
+        yield {"kind": "settled", "saved": next(paths, None), "last": not self.is_training}
 
 
-_loops: weakref.WeakKeyDictionary[Any, _Loop] = weakref.WeakKeyDictionary()
+_loops: weakref.WeakKeyDictionary[object, _Loop] = weakref.WeakKeyDictionary()
 
 
-def _loop(owner: Any) -> _Loop:
-    return _loops.get(owner) or _loops.setdefault(owner, _Loop())
+def _loop_of(trainer: object) -> _Loop:
+    if trainer not in _loops:
+        _loops[trainer] = _Loop()
+    return _loops[trainer]
 
 
 def is_training() -> bool:
-    return any(loop.training for loop in _loops.values())
+    """Tell whether any tapped training loop is running."""
+    return any(loop.is_training for loop in _loops.values())
 
 
-def transformers_trainer(module: Any) -> None:
-    def called(self: Any, event: str, args: Any, state: Any, kwargs: Any, **_: Any) -> Iterator[dict[str, Any]]:
-        loop, step = _loop(self), state.global_step
+def tap_transformers_trainer(module: ModuleType) -> None:
+    """Tap the events that the Trainer of transformers sends to its callbacks."""
+
+    def on_event(
+        self: object, event: str, args: TrainingArguments, state: TrainerState, kwargs: Any, **_: object
+    ) -> Iterator[Event]:
+        loop = _loop_of(self)
+        step = state.global_step
         if not state.is_world_process_zero:
             return
         if event == "on_log":
-            yield loop.logged("trainer", kwargs["logs"], step)
+            yield loop.log("trainer", kwargs["logs"], step)
         elif event == "on_save":
             loop.saves.append((step, os.path.join(args.output_dir, f"checkpoint-{step}")))
         elif event in ("on_train_begin", "on_epoch_begin", "on_step_begin", "on_train_end"):
-            loop.training = event != "on_train_end"
-            yield from loop.settle(last=not loop.training)
+            loop.is_training = event != "on_train_end"
+            yield from loop.settle()
 
-    watch(module.CallbackHandler, "call_event", called, before=True)
+    watch(module.CallbackHandler, "call_event", on_event, before=True)
 
 
-def lightning_trainer(module: Any) -> None:
-    """No callback sees which values are new, so they are taken where Lightning hands them to its loggers."""
+def tap_lightning_trainer(module: ModuleType) -> None:
+    """Tap Lightning's Trainer where it hands values to its loggers, since no callback sees which values are new."""
 
-    def logged(trainer: Any, values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        if values and trainer.is_global_zero and (phase := PHASES.get(trainer.state.stage.value)):
-            yield _loop(trainer).logged("lightning", values, trainer.global_step, phase)
+    def log(trainer: Any, values: Mapping[str, object]) -> Iterator[Event]:
+        if not values or not trainer.is_global_zero:
+            return
+        phase = PHASE_BY_LIGHTNING_STAGE.get(trainer.state.stage.value)
+        if phase:
+            yield _loop_of(trainer).log("lightning", values, trainer.global_step, phase)
 
-    def after_step(self: Any, metrics: Any, **_: Any) -> Iterator[dict[str, Any]]:
+    def after_step(self: Any, metrics: Mapping[str, object], **_: object) -> Iterator[Event]:
         if self.trainer.training and self._first_loop_iter is not None:
-            yield from logged(self.trainer, metrics)
+            yield from log(self.trainer, metrics)
 
-    def after_epoch(self: Any, **_: Any) -> Iterator[dict[str, Any]]:
-        """Those for callbacks also hold what was logged with `logger=False`."""
+    def after_epoch(self: Any, **_: object) -> Iterator[Event]:
         if not self.trainer.sanity_checking:
-            yield from logged(self.trainer, self.metrics["callback"])
+            # The metrics for callbacks also hold what was logged with `logger=False`.
+            yield from log(self.trainer, self.metrics["callback"])
 
-    def saved(self: Any, filepath: Any, **_: Any) -> Iterator[dict[str, Any]]:
-        if "Async" not in type(self.strategy.checkpoint_io).__name__:
-            _loop(self).saves.append((self.global_step, os.fspath(filepath)))
-        yield from ()
+    def after_save(self: Any, filepath: str | os.PathLike[str], **_: object) -> None:
+        saves_in_background = "Async" in type(self.strategy.checkpoint_io).__name__
+        if not saves_in_background:
+            _loop_of(self).saves.append((self.global_step, os.fspath(filepath)))
 
-    def hooked(trainer: Any, hook_name: str, **_: Any) -> Iterator[dict[str, Any]]:
+    def on_hook(trainer: object, hook_name: str, **_: object) -> Iterator[Event]:
         if hook_name in ("on_fit_start", "on_train_epoch_start", "on_train_batch_start", "on_fit_end"):
-            (loop := _loop(trainer)).training = hook_name != "on_fit_end"
-            yield from loop.settle(last=not loop.training)
+            loop = _loop_of(trainer)
+            loop.is_training = hook_name != "on_fit_end"
+            yield from loop.settle()
 
     package = module.__name__.rpartition(".")[0]
     connector = sys.modules[f"{package}.connectors.logger_connector.logger_connector"]._LoggerConnector
     watch(connector, "log_metrics", after_step, before=True)
     watch(connector, "log_eval_end_metrics", after_epoch, before=True)
     watch(connector, "update_train_epoch_metrics", after_epoch, before=True)
-    watch(module.Trainer, "save_checkpoint", saved)
-    watch(sys.modules[f"{package}.call"], "_call_callback_hooks", hooked, before=True)
+    watch(module.Trainer, "save_checkpoint", after_save)
+    watch(sys.modules[f"{package}.call"], "_call_callback_hooks", on_hook, before=True)
 
 
-def fabric(module: Any) -> None:
-    def logged(self: Any, step: Any, **given: Any) -> Iterator[dict[str, Any]]:
+def tap_fabric(module: ModuleType) -> None:
+    """Tap `log_dict` of Lightning Fabric."""
+
+    def on_log(self: Any, metrics: Mapping[str, object], step: object, **_: object) -> Iterator[Event]:
         if self.is_global_zero:
-            yield metrics("lightning", given["metrics"], step)
+            yield metrics_event("lightning", metrics, step)
 
-    watch(module.Fabric, "log_dict", logged, before=True)
+    watch(module.Fabric, "log_dict", on_log, before=True)

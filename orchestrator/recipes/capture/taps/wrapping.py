@@ -1,4 +1,4 @@
-"""What all taps share."""
+"""Holds what all taps share: the wrapping of a library's function, and the building of events."""
 
 from __future__ import annotations
 
@@ -6,41 +6,49 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import listener
 
+if TYPE_CHECKING:
+    from .events import Event, MetricsEvent
 
-def watch(owner: Any, name: str, observe: Callable[..., Iterable[dict[str, Any]]], before: bool = False) -> None:
-    """`observe` is given a call's arguments by name, and its `result` unless it comes `before`. It yields events."""
-    plain = getattr(owner, name)
-    signature = inspect.signature(plain)
 
-    def tell(arguments: Any, options: Any, **result: Any) -> None:
+def watch(owner: object, name: str, observe: Callable[..., Iterable[Event] | None], before: bool = False) -> None:
+    """Wrap the function `name` of a class or a module, so that `observe` sees each call and can yield events.
+
+    `observe` is given the call's arguments by name, and its `result` too unless it runs `before` the call.
+    """
+    original = getattr(owner, name)
+    signature = inspect.signature(original)
+
+    def send_events(args: tuple[object, ...], kwargs: dict[str, object], **result: object) -> None:
+        events: list[Event] = []
         try:
-            bound = signature.bind(*arguments, **options)
+            bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            events = list(observe(**{**bound.arguments, **result})) if listener.send else []
+            if listener.send:
+                events = list(observe(**{**bound.arguments, **result}) or ())
         except Exception as error:  # a version that we do not know must still train
-            events = []
-            print(f"The sweep cannot read a call to {plain.__qualname__}: {error!r}", file=sys.stderr)
+            print(f"The sweep cannot read a call to {original.__qualname__}: {error!r}", file=sys.stderr)
         for event in events:
             if listener.send and event.get("source") in (None, *listener.sources):
                 listener.send(event)
 
-    @functools.wraps(plain)
-    def watched(*arguments: Any, **options: Any) -> Any:
+    @functools.wraps(original)
+    def watched(*args: object, **kwargs: object) -> object:
         if before:
-            tell(arguments, options)
-        result = plain(*arguments, **options)
+            send_events(args, kwargs)
+        result = original(*args, **kwargs)
         if not before:
-            tell(arguments, options, result=result)
+            send_events(args, kwargs, result=result)
         return result
 
     setattr(owner, name, watched)
 
 
-def number(value: Any) -> float | None:
+def to_number(value: Any) -> float | None:
+    """Return a number, a NumPy scalar or a tensor of one element as a float, and None for anything else."""
     if isinstance(value, (str, bytes, bool)):
         return None
     try:
@@ -49,15 +57,29 @@ def number(value: Any) -> float | None:
         return None
 
 
-def numbers(values: Mapping[Any, Any], joint: str = "/") -> dict[str, float]:
-    found = {}
+def flat_numbers(values: Mapping[str, object], separator: str = "/") -> dict[str, float]:
+    """Return the numbers in a nested mapping, each under its keys joined by the separator."""
+    numbers: dict[str, float] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
-            found.update({f"{name}{joint}{inner}": x for inner, x in numbers(value, joint).items()})
-        elif (converted := number(value)) is not None:
-            found[str(name)] = converted
-    return found
+            for inner_name, inner_number in flat_numbers(value, separator).items():
+                numbers[f"{name}{separator}{inner_name}"] = inner_number
+            continue
+        number = to_number(value)
+        if number is not None:
+            numbers[str(name)] = number
+    return numbers
 
 
-def metrics(source: str, values: Mapping[Any, Any], step: Any = None, **more: Any) -> dict[str, Any]:
-    return {"kind": "metrics", "source": source, "values": numbers(values), "step": number(step), **more}
+def metrics_event(
+    source: str, values: Mapping[str, object], step: object = None, *, phase: str = "", other_run: bool = False
+) -> MetricsEvent:
+    """Return the event for the numbers among the values that a library was given."""
+    return {
+        "kind": "metrics",
+        "source": source,
+        "values": flat_numbers(values),
+        "step": to_number(step),
+        "phase": phase,
+        "other_run": other_run,
+    }

@@ -6,92 +6,141 @@ import json
 import os
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _inert
 from ._config import BeforeInit, Config, Error, as_mapping
-from ._run import Run, needs_server, tell
+from ._run import Run, needs_server, send_event
 
 __version__ = os.environ.get("SWEEP_WANDB_VERSION", "0")
 __all__ = ["Config", "Error", "Run", "agent", "config", "finish", "init", "log", "login", "run", "summary", "sweep"]
 
-_REAL = {"Run": Run, "Config": Config, "Error": Error, "generate_id": lambda length=8: uuid.uuid4().hex[:length]}
-_active: list[Run] = []
-_session: dict[str, Any] = {}  # as the real client, it reads the variables once
-run: Run | None = None
-config: Any = BeforeInit("config")
-summary: Any = BeforeInit("summary")
-log: Any = BeforeInit("log")
-Api, use_artifact, restore = needs_server("Api"), needs_server("use_artifact"), needs_server("restore")
-sys.meta_path.insert(0, _inert.Submodules(__name__, _REAL))
 
+class _Session:
+    """What one process has read of its environment. As the real client does, it reads that only once."""
 
-def setup(*_: Any, **__: Any) -> Any:
-    if _session.get("process") != os.getpid():
-        _active.clear()
-        _session.update(process=os.getpid(), settings=dict(os.environ), swept={})
+    def __init__(self) -> None:
+        self.process_id = os.getpid()
+        self.variables = dict(os.environ)
+        self.swept_params: dict[str, Any] = {}
         if "WANDB_SWEEP_PARAM_PATH" in os.environ and "SWEEP_PARAMS_FILE" in os.environ:
             with open(os.environ["SWEEP_PARAMS_FILE"], encoding="utf-8") as file:
-                _session["swept"] = json.load(file)
+                self.swept_params = json.load(file)
+
+
+def _generate_id(length: int = 8) -> str:
+    return uuid.uuid4().hex[:length]
+
+
+# These names work in any submodule of wandb. All others there are inert.
+_WORKING_NAMES: dict[str, object] = {"Run": Run, "Config": Config, "Error": Error, "generate_id": _generate_id}
+_active_runs: list[Run] = []
+_session: _Session | None = None
+
+run: Run | None = None
+config: object = BeforeInit("config")
+summary: object = BeforeInit("summary")
+log: object = BeforeInit("log")
+Api = needs_server("Api")
+use_artifact = needs_server("use_artifact")
+restore = needs_server("restore")
+sys.meta_path.insert(0, _inert.SubmoduleFinder(__name__, _WORKING_NAMES))
+
+
+def _current_session() -> _Session:
+    """Return this process's session. A forked child gets a new one, without its parent's runs."""
+    global _session
+    if _session is None or _session.process_id != os.getpid():
+        _active_runs.clear()
+        _session = _Session()
+    return _session
+
+
+def setup(*_: object, **__: object) -> _inert.Inert:
+    """Begin this process's session, which fixes the environment that later runs see."""
+    _current_session()
     return _inert.Inert()
 
 
-def teardown(*_: Any, **__: Any) -> None:
-    for active in list(_active):
-        active.finish()
-    _session.clear()
+def teardown(*_: object, **__: object) -> None:
+    """Finish all runs and end the session, so that the next run reads the environment again."""
+    global _session
+    _finish_active_runs()
+    _session = None
 
 
-def init(*_: Any, **options: Any) -> Run:
+def init(*_: object, **options: Any) -> Run:
+    """Start a run, or return the active one, as `reinit` says. The swept params override the script's config."""
     global run, config, summary, log
-    setup()
+    session = _current_session()
     reinit = options.get("reinit")
     if reinit in (True, "finish_previous"):
-        for active in list(_active):
-            active.finish()
-    if _active and reinit != "create_new":
-        return _active[-1]
-    given = as_mapping(options.get("config"))
-    given = {name: given[name] for name in options.get("config_include_keys") or given if name in given}
-    given = {name: value for name, value in given.items() if name not in (options.get("config_exclude_keys") or ())}
-    defaults = as_mapping("config-defaults.yaml") if os.path.isfile("config-defaults.yaml") else {}
-    made = Run(options, _session["settings"], Config({**defaults, **given}, _session["swept"]), _ended)
-    if any(active.id == made.id for active in _active):
-        raise Error(f"run ID {made.id} is in use")
-    _active.append(made)
+        _finish_active_runs()
+    if _active_runs and reinit != "create_new":
+        return _active_runs[-1]
+    run_config = Config(_script_config(options), session.swept_params)
+    new_run = Run(options, session.variables, run_config, on_finish=_forget_run)
+    if any(active.id == new_run.id for active in _active_runs):
+        raise Error(f"run ID {new_run.id} is in use")
+    _active_runs.append(new_run)
     if reinit != "create_new":
-        run, config, summary, log = made, made.config, made.summary, made.log
-    tell({"kind": "expect", "source": "tensorboard" if options.get("sync_tensorboard") else "wandb"})
-    return made
+        run = new_run
+        config = new_run.config
+        summary = new_run.summary
+        log = new_run.log
+    send_event({"kind": "expect", "source": "tensorboard" if options.get("sync_tensorboard") else "wandb"})
+    return new_run
 
 
-def _ended(finished: Run) -> None:
+def _script_config(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config that the script gives to `init`, over the values in config-defaults.yaml."""
+    given = as_mapping(options.get("config"))
+    included = options.get("config_include_keys") or given
+    excluded = options.get("config_exclude_keys") or ()
+    selected = {name: given[name] for name in included if name in given and name not in excluded}
+    defaults = as_mapping("config-defaults.yaml") if os.path.isfile("config-defaults.yaml") else {}
+    return {**defaults, **selected}
+
+
+def _finish_active_runs() -> None:
+    for active in list(_active_runs):
+        active.finish()
+
+
+def _forget_run(finished: Run) -> None:
+    """Drop a finished run. If it was `wandb.run`, then `wandb.log` and the like need a new `init`."""
     global run, config, summary, log
-    _active[:] = [active for active in _active if active is not finished]
+    _active_runs[:] = [active for active in _active_runs if active is not finished]
     if finished is run:
-        run, config, summary, log = None, BeforeInit("config"), BeforeInit("summary"), BeforeInit("log")
+        run = None
+        config = BeforeInit("config")
+        summary = BeforeInit("summary")
+        log = BeforeInit("log")
 
 
-def finish(*_: Any, **__: Any) -> None:
+def finish(*_: object, **__: object) -> None:
+    """Finish `wandb.run`, if there is one."""
     if run:
         run.finish()
 
 
-def login(*_: Any, **__: Any) -> bool:
+def login(*_: object, **__: object) -> bool:
+    """Succeed without asking any server."""
     return True
 
 
-def sweep(*_: Any, **__: Any) -> str:
+def sweep(*_: object, **__: object) -> str:
+    """Return the id of the running sweep, in place of creating one."""
     return os.environ.get("WANDB_SWEEP_ID", "sweep")
 
 
-def agent(sweep_id: str, function: Callable[[], Any] | None = None, *_: Any, **__: Any) -> None:
-    """A script that starts an agent of its own runs this one trial."""
+def agent(sweep_id: str, function: Callable[[], object] | None = None, *_: object, **__: object) -> None:
+    """Call the function once, so that a script which starts an agent of its own runs this one trial."""
     if function:
         function()
         finish()
 
 
-def __getattr__(name: str) -> Any:
-    return _inert.member(name, _REAL)
+def __getattr__(name: str) -> object:
+    return _inert.look_up(name, _WORKING_NAMES)

@@ -1,0 +1,71 @@
+"""Suggests a value for `metrics.patterns` that reads the objective from a given printed line."""
+
+import re
+
+from orchestrator.recipes.capture.readings import phase_of
+
+NUMBER = r"[-+]?[.\d]+(?:[eE][-+]?\d+)?"
+WORD = re.compile(r"\b[^\W\d]{2,}\b")
+REGEX_SYNTAX = re.compile(r"[][(){}.*+?^$|\\]")  # re.escape would also escape spaces, which is harder to read
+
+
+def pattern_advice(
+    line: str, objective: str, label: str | None = None, *, in_brackets: bool = False, any_gap: bool = False
+) -> str:
+    """Return a message that quotes the line, and gives a pattern for the number after the last label in it.
+
+    Args:
+        label: The word that the number follows. By default it is the objective's name.
+        in_brackets: The pattern is to read the second number of `0.3 (0.4)`.
+        any_gap: Other words may stand between the label and the number.
+    """
+    label = label or objective
+    if label not in line:
+        last_part = re.split(r"[ /.]", label)[-1]
+        label = last_part or label
+    landmark = _landmark_before(label, line)
+    if not landmark:
+        prefix = "" if any_gap else r"^[^a-zA-Z]*"
+    elif landmark == label:
+        prefix = r".*"
+    else:
+        prefix = rf"\b{landmark}\b.*"
+
+    boundary = r"\b" if label[0].isalnum() else ""
+    escaped_label = REGEX_SYNTAX.sub(r"\\\g<0>", label)
+    if any_gap:
+        gap = r"\D*?"
+    elif in_brackets:
+        gap = rf"\W*?{NUMBER}%?\s*\(\D*?"
+    else:
+        gap = r"\W*?"
+    pattern = f"{prefix}{boundary}{escaped_label}{gap}(?P<{objective}>{NUMBER})"
+    return f"The line: `{shorten(line)}`. To say which number counts: {as_setting(pattern)}"
+
+
+def _landmark_before(label: str, line: str) -> str:
+    """Return a word before the line's last label that tells this kind of line from others, or "" if there is none.
+
+    That is the nearest word for a phase, or else the nearest word.
+    """
+    label_starts = [match.start() for match in re.finditer(rf"(?<!\w){re.escape(label)}(?!\w)", line)]
+    label_start = max(label_starts, default=line.rfind(label))
+    words: list[str] = WORD.findall(line[: max(label_start, 0)])
+    for word in reversed(words):
+        if phase_of(word):
+            return word
+    return words[-1] if words else ""
+
+
+def as_setting(pattern: str) -> str:
+    """Return the line of YAML that sets this pattern, in backticks."""
+    quoted = pattern.replace("'", "''")
+    return f"`metrics.patterns: ['{quoted}']`"
+
+
+def shorten(line: str, width: int = 200) -> str:
+    """Return the line cut to a width. It is cut between words, since half of a secret would not be redacted."""
+    line = line.strip()
+    if len(line) <= width:
+        return line
+    return line[:width].rpartition(" ")[0] + " …"
