@@ -1,13 +1,42 @@
-"""What the follower needs of a tracker, in types that belong to none."""
+"""Defines what the follower needs of a tracker, in types that belong to no tracker."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypedDict, Unpack
 
 Status = Literal["RUNNING", "SCHEDULED", "FINISHED", "FAILED", "KILLED"]
-Say = Callable[..., None]  # news for the driver, which waits at its end for as long as there is progress
-NAME = "sweep.run_name"  # as a tag, it renames the run
+Tags = Mapping[str, str | None]  # a tag that is None is left out
+
+PARENT_KEY = ""  # the key of the sweep's own run. For a trial's, see `tracked_sweep.run_key`
+RUN_NAME_TAG = "sweep.run_name"  # writing this tag renames the run
+
+
+class News(TypedDict, total=False):
+    """A message from the writer to the driver, which waits at its end for as long as there is progress.
+
+    Any message without `error`, even an empty one, counts as progress unless `quick` is false.
+    """
+
+    imported: bool  # the writer has started
+    quick: bool  # the tracker has answered a call quickly
+    allow: float  # the next step may take this many seconds longer than usual
+    backlog: int  # a pass has ended, and about this many logged values are still to go
+    last: bool  # that pass began after the driver had asked the writer to finish
+    refused: str  # the tracker has refused something, described as "WHAT: WHY"
+    undeleted: str  # why the tracker could not delete weights
+    error: str  # a pass has failed
+    done: bool  # the writer ends. True if the tracker has everything
+
+
+class SendNews(Protocol):
+    """Sends one message to the driver."""
+
+    def __call__(self, **news: Unpack[News]) -> None: ...
+
+
+def ignore_news(**news: Unpack[News]) -> None:
+    """Drop a message. This serves an adapter that is used outside a writer's process."""
 
 
 class Refused(Exception):
@@ -18,60 +47,89 @@ class Refused(Exception):
 class Job:
     """What the writer's process is asked to do."""
 
-    store: str
-    name: str
-    uri: str
-    stamp: str  # names the settings, so that a change of them is noticed
+    store: str  # its location
+    name: str  # the sweep's
+    uri: str  # the tracker's
     experiment: str
-    tags: dict[str, str]
+    stamp: str = ""  # a digest of the settings, so that a change of them is noticed
+    tags: dict[str, str] = field(default_factory=dict)
     max_points: int | None = None
-    attach: list[str] = field(default_factory=list)  # files for the sweep's own run
+    attach: list[str] = field(default_factory=list)  # files for the parent run
     tracker: str = "mlflow"
 
 
 class Point(NamedTuple):
+    """One value of a metric."""
+
     key: str
     value: float
     time: int  # in milliseconds
     step: int
 
 
+class SyncNote(TypedDict, total=False):
+    """The follower's note of what a run holds. The tracker stores it, so its keys and their order are fixed.
+
+    A trial's records are numbered, and the counts here are such numbers.
+    """
+
+    records: int  # the run has the reports, params and state up to this record
+    files: int  # it has the artifacts and weights up to this one
+    logs: int  # it has the logged values up to this one
+    filled: int  # at this record the trial had ended, and got the rest of its `max_points`
+    most: int | None  # `max_points`, as it was when the run was made
+    copies: list[list[str]]  # the name of each checkpoint that it has, and its path there
+    scores: str  # a digest of its `best/` metrics
+    step: int  # the step of those metrics
+    status: Status
+    listing: str  # a digest of its name, and of whether it is ranked
+    shared: bool  # it has the tag `sweep.shared`
+    aside: bool  # its trial has been refreshed, and its results are in an archived sweep
+    store: str | None  # only for the parent run: the address that it was last written from
+    host: str | None  # and the machine
+
+
 @dataclass
 class TrackedRun:
+    """A run in a tracker."""
+
     id: str
-    artifacts: str  # their address
-    synced: dict[str, Any] = field(default_factory=dict)  # the follower's note, which the tracker keeps for it
+    artifacts: str = ""  # their address
+    synced: SyncNote = field(default_factory=SyncNote)
 
 
 class Adapter(Protocol):
+    """Writes one sweep's runs to one tracker. Times are in seconds."""
+
     name: str
     keeps_files: bool
 
     def open(self, uid: str, started: float) -> dict[str, TrackedRun]:
-        """The sweep's runs by trial id, with `.N` after its Nth refresh, and under "" its own, made if need be.
-
-        That one's `synced` has the `store` and the `host` that it was last written from.
-        """
+        """Return the runs of the sweep with this uid by their keys. The parent run is made if it does not exist."""
 
     def last_step(self, run: TrackedRun, metric: str) -> int:
-        """As `open` found it, or -1."""
+        """Return the last step that the run had of a metric when `open` found it, or -1."""
 
-    def create(self, trial: str, started: float, name: str) -> TrackedRun: ...
+    def create(self, key: str, started: float, name: str) -> TrackedRun:
+        """Make a new run under this key."""
 
-    def write(self, run: TrackedRun, points: list[Point], params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
-        """Also stores `run.synced`, never before the rest. A tag that is None is left out."""
+    def write(self, run: TrackedRun, points: list[Point], params: Mapping[str, object], tags: Tags) -> None:
+        """Add to a run. This also stores `run.synced`, but never before the rest."""
 
-    def set_status(self, run: TrackedRun, status: Status, when: float) -> None: ...
+    def set_status(self, run: TrackedRun, status: Status, when: float) -> None:
+        """Set a run's status. `when` is the time of its end, unless it is running."""
 
     def put(self, run: TrackedRun, source: Path, checkpoint: str | None = None) -> None:
-        """A file or folder under its own name, or a checkpoint, whose files never change, under that path."""
+        """Add a file or a folder under its own name, or a checkpoint, whose files never change, under that path."""
 
-    def put_text(self, run: TrackedRun, name: str, text: str) -> None: ...
+    def put_text(self, run: TrackedRun, name: str, text: str) -> None:
+        """Add a text file to a run's artifacts, or replace it."""
 
-    def delete(self, run: TrackedRun, path: str) -> None: ...
+    def delete(self, run: TrackedRun, path: str) -> None:
+        """Delete a folder from a run's artifacts."""
 
     def discard(self, run: TrackedRun) -> None:
-        """`open` no longer gives it."""
+        """Remove a run, so that `open` no longer returns it."""
 
     def show_table(self, axes: list[str], metrics: list[str], ascending: bool) -> None:
         """Save a view of the runs that are tagged `sweep.ranked`, with these columns, sorted by the first metric."""
@@ -80,10 +138,10 @@ class Adapter(Protocol):
         """Remove every run of the sweep that is open, the discarded ones too, and free their space."""
 
     def flush(self) -> None:
-        """At the end of each pass."""
+        """Send on what is buffered. The follower calls this at the end of each pass."""
 
     def close(self) -> None:
-        """Afterwards the tracker has it all."""
+        """Finish all writing. Afterwards the tracker has everything."""
 
-    def place(self) -> dict[str, str]:
-        """Where the runs are."""
+    def location(self) -> dict[str, str]:
+        """Return where the runs are, for the store's record of this tracker."""

@@ -1,35 +1,52 @@
-"""A run's name: the values by which its trial differs from the others, and the start of its id."""
+"""Names a run by the values in which its trial differs from the others, and by the start of its id."""
 
 from collections import Counter
-from typing import Any
 
 from orchestrator.core.formatting import printable
 from orchestrator.core.records import Run
+from orchestrator.core.replicates import Replicates
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_param
 from orchestrator.outcomes.stored_axes import dimensions
 
-LONGEST, LONGEST_VALUE, OF_THE_ID = 120, 24, 6
+MAX_NAME_LENGTH = 120
+MAX_VALUE_LENGTH = 24
+ID_PREFIX_LENGTH = 6
 
 
-def varied_keys(run: Run) -> list[str]:
-    axes = list(dimensions(run.spec.get("space", {})))
-    times = Counter(axis.key for axis in axes)  # variants may each give a key one value
-    keys = [axis.key for axis in axes if axis.varies or times[axis.key] > 1]
-    return list(dict.fromkeys(keys + ["seed"] * (len(run.seeds) > 1)))
+def varied_keys(invocation: Run) -> list[str]:
+    """Return the keys in which the trials of one `sweep run` differ, with `seed` last if they are repeated."""
+    axes = list(dimensions(invocation.spec.get("space", {})))
+    axes_per_key = Counter(axis.key for axis in axes)  # variants may each give a key one value
+    keys = [axis.key for axis in axes if axis.varies or axes_per_key[axis.key] > 1]
+    if Replicates(seeds=tuple(invocation.seeds)).count > 1:
+        keys.append("seed")
+    return list(dict.fromkeys(keys))
 
 
 def run_name(trial: TrialRecord, keys: list[str]) -> str:
-    values, lasts = {"seed": trial.seed} | trial.params, Counter(key.rpartition(".")[2] for key in keys)
-    short = {key: last if lasts[last := key.rpartition(".")[2]] == 1 else key.removeprefix("params.") for key in keys}
-    text = printable(" ".join(f"{short[key]}={_text(key, values[key])}" for key in keys if key in values))
-    text = text if len(text) <= LONGEST else text[: LONGEST - 1] + "…"
-    return f"{text} ({trial.id[:OF_THE_ID]})" if text else trial.id
+    """Return a name such as `lr=0.01 depth=4 (3eb213)` from the trial's values for these keys, or else its id."""
+    values = {"seed": trial.seed} | trial.params
+    short_names = _short_names(keys)
+    settings = [f"{short_names[key]}={_value_text(key, values[key])}" for key in keys if key in values]
+    text = printable(" ".join(settings))
+    if not text:
+        return trial.id
+    if len(text) > MAX_NAME_LENGTH:
+        text = text[: MAX_NAME_LENGTH - 1] + "…"
+    return f"{text} ({trial.id[:ID_PREFIX_LENGTH]})"
 
 
-def _text(key: str, value: Any) -> str:
+def _short_names(keys: list[str]) -> dict[str, str]:
+    """Return the last part of each dotted key, or nearly the whole key where another ends in the same part."""
+    last_parts = {key: key.rpartition(".")[2] for key in keys}
+    uses = Counter(last_parts.values())
+    return {key: part if uses[part] == 1 else key.removeprefix("params.") for key, part in last_parts.items()}
+
+
+def _value_text(key: str, value: object) -> str:
     if isinstance(value, float) and not value.is_integer():
         return f"{value:.4g}"
-    if isinstance(value, str) and len(value) > LONGEST_VALUE:  # paths and hub names differ at their ends
-        return "…" + value[1 - LONGEST_VALUE :]
-    return format_param(key, value, LONGEST_VALUE)
+    if isinstance(value, str) and len(value) > MAX_VALUE_LENGTH:  # paths and hub names differ at their ends
+        return "…" + value[-(MAX_VALUE_LENGTH - 1) :]
+    return format_param(key, value, MAX_VALUE_LENGTH)

@@ -7,30 +7,46 @@ from orchestrator.core.errors import SweepError
 from orchestrator.core.history import History
 from orchestrator.core.values import digest
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking.adapter import Adapter, TrackedRun
+from orchestrator.tracking.adapter import PARENT_KEY, Adapter, TrackedRun
 
 
 def open_runs(adapter: Adapter, store: SweepStore, history: History) -> tuple[str, dict[str, TrackedRun]]:
-    """Gives the uid that they have there too."""
-    first = history.runs[0]
-    uid = store.tracked(adapter.name).get("uid", first.uid)
+    """Return the uid that the sweep has in a tracker, and its runs there.
+
+    Runs that were written from another address are taken over only if the sweep has moved from there. Otherwise this
+    is a copy, which derives a uid of its own.
+    """
+    first_invocation = history.runs[0]
+    uid = store.tracked(adapter.name).get("uid", first_invocation.uid)
     while True:
-        runs = adapter.open(uid, first.time)
-        address, host = runs[""].synced.get("store"), runs[""].synced.get("host") or first.host
-        if not address or _same_place(address, store.address) or _has_left(address, host, first.uid):
+        runs = adapter.open(uid, first_invocation.time)
+        parent_note = runs[PARENT_KEY].synced
+        address = parent_note.get("store")
+        host = parent_note.get("host") or first_invocation.host
+        if (
+            not address
+            or _is_same_place(address, store.address)
+            or _has_moved_from(address, host, first_invocation.uid)
+        ):
             return uid, runs
         uid = digest([uid, store.address], 32)
 
 
-def _same_place(one: str, other: str) -> bool:
-    return one == other or ("://" not in one + other and os.path.realpath(one) == os.path.realpath(other))
+def _is_local(address: str) -> bool:
+    return "://" not in address
 
 
-def _has_left(address: str, host: str, uid: str) -> bool:
-    """Whether the sweep is known to be there no more, and so was moved. Another machine's folder cannot be seen."""
-    if "://" not in address and host != platform.node():
+def _is_same_place(address: str, other: str) -> bool:
+    if address == other:
+        return True
+    return _is_local(address) and _is_local(other) and os.path.realpath(address) == os.path.realpath(other)
+
+
+def _has_moved_from(address: str, host: str, uid: str) -> bool:
+    """Tell whether the sweep with this uid is known to be at that address no more."""
+    if _is_local(address) and host != platform.node():  # another machine's folder cannot be seen
         return False
     try:
-        return all(run.uid != uid for run in SweepStore.at(address).history().runs)
+        return all(invocation.uid != uid for invocation in SweepStore.at(address).history().runs)
     except SweepError:
         return False

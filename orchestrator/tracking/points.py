@@ -1,124 +1,205 @@
-"""Which of a trial's values a tracker gets. A tracker cannot forget one, so each choice is final."""
+"""Decides which of a trial's values a tracker gets. A tracker cannot forget one, so each choice is final."""
 
 import bisect
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import is_number
 from orchestrator.store.metrics import Metrics
 from orchestrator.tracking.adapter import Point
 
-BATCH = 10_000  # values
-HORIZON = 1e8  # values of one metric that a running trial's share of max_points is spread over
+if TYPE_CHECKING:
+    import pyarrow
+
+# A logged value's metric, value, time, step, attempt and record number. A plain tuple, since there are millions.
+Row = tuple[str, float, int, int, int, int]
+
+BATCH_SIZE = 10_000  # values
+HORIZON = 1e8  # a running trial's share of max_points is spread over this many values of one metric
 
 
-class Repeats:
-    """A resume repeats steps, and those keep their first value."""
+def to_milliseconds(seconds: float) -> int:
+    """Return a time as trackers take it."""
+    return int(seconds * 1000)
+
+
+def count_logged_after(trial: TrialRecord, record_number: int) -> int:
+    """Return about how many of a trial's logged values come after this record, and have not been taken back."""
+    after = max(record_number, trial.void_logs)
+    estimates: list[float] = []
+    for part in trial.parts:
+        if part.last > after:
+            share = min((part.last - after) / (part.last - part.first + 1), 1)
+            estimates.append(max(part.rows * share, 1))
+    in_ledger = sum(len(log.metrics) for log in trial.logs if log.number > after)
+    return int(sum(estimates)) + in_ledger
+
+
+class _RepeatFilter:
+    """Drops the steps that a resumed attempt makes again, so that those keep their first value.
+
+    Attributes:
+        latest: The step and the value of each metric that was last let through.
+    """
 
     def __init__(self) -> None:
         self.latest: dict[str, tuple[int, float]] = {}
-        self._floors: dict[str, int] = {}
+        self._steps_of_earlier_attempts: dict[str, int] = {}  # the last of each metric
         self._attempt = 0
 
-    def is_new(self, name: str, step: int, value: float, attempt: int) -> bool:
+    def admit(self, metric: str, step: int, value: float, attempt: int) -> bool:
+        """Return whether the next value is new, and take note of it if so."""
         if attempt != self._attempt:
-            self._attempt, self._floors = attempt, {key: x[0] for key, x in self.latest.items()}
-        if step <= self._floors.get(name, -1) or (step, value) == self.latest.get(name):
+            self._attempt = attempt
+            self._steps_of_earlier_attempts = {name: last_step for name, (last_step, _) in self.latest.items()}
+        if step <= self._steps_of_earlier_attempts.get(metric, -1) or (step, value) == self.latest.get(metric):
             return False
-        self.latest[name] = step, value
+        self.latest[metric] = (step, value)
         return True
 
 
-class Feed:
-    """One trial's values, in order. It reads them again from the start to learn what an earlier writer has sent."""
+class _Thinning:
+    """Picks the logged values of a running trial. Its length is unknown, so it gets half of `max_points`.
 
-    def __init__(self, metrics: Metrics, most: int | None) -> None:
-        self._metrics, self._most = metrics, most
-        self._reports_read = self._logs_read = 0
-        self._reports, self._logs = Repeats(), Repeats()
-        self._reported: set[tuple[str, int, float]] = set()
-        self._seen, self._picked = Counter[str](), Counter[str]()
+    Attributes:
+        seen, picked: How many values of each metric have been offered, and how many of those were picked.
+    """
 
-    def reports(self, trial: TrialRecord, done: int, held: Callable[[str], int]) -> list[Point]:
-        """Those after record `done`. `held` gives the last step that the tracker had of a metric when it was opened."""
-        starts, points = [span.number for span in trial.spans], []
-        first = bisect.bisect_right(trial.reports, self._reports_read, key=lambda report: report.number)
-        for report in trial.reports[first:]:
-            attempt, self._reports_read = bisect.bisect(starts, report.number), report.number
-            for name, value in report.metrics.items():
-                wanted = self._reports.is_new(name, report.step, value, attempt) and report.number > done
-                if wanted and (attempt == 1 or report.step > held(name)):
-                    if (report.step, value) != self._logs.latest.get(name):
-                        points.append(Point(name, value, int(report.time * 1000), report.step))
-                self._reported.add((name, report.step, value))
-        for at, change in enumerate(trial.changes):
-            if (span := trial.spans[change["attempt"] - 1]).number > done:
-                for step, params in [(0, trial.params)] * (not at) + [(change["step"], change["params"])]:
-                    values = ((key, float(x)) for key, x in params.items() if is_number(x))
-                    points += [Point(f"pbt/{key}", x, int(span.start * 1000), step) for key, x in values]
-        return points
+    def __init__(self, max_points: int | None) -> None:
+        self.seen: Counter[str] = Counter()
+        self.picked: Counter[str] = Counter()
+        self._max_points = max_points
 
-    def logs(self, trial: TrialRecord, done: int) -> Iterator[tuple[list[Point], int]]:
-        """Batches of those after record `done`, each with the number of its last record."""
-        self._logs_read = max(self._logs_read, trial.void_logs)
-        for rows in _batches(self._metrics.tables(trial, self._logs_read)):
-            points = [
-                Point(name, value, time, step)
-                for name, value, time, step, attempt, number in rows
-                if self._logs.is_new(name, step, value, attempt) and self._is_picked(name) and number > done
-                if (name, step, value) not in self._reported
-            ]
-            self._logs_read = rows[-1][-1]
-            yield points, self._logs_read
-
-    def _is_picked(self, name: str) -> bool:
-        """A running trial's length is unknown, so it gets half of max_points, ever further apart."""
-        index, picked = self._seen[name], self._picked[name] if self._most else 0
-        self._seen[name] = index + 1
-        if not self._most:
+    def pick(self, metric: str) -> bool:
+        """Return whether a metric's next value is sent. The picks lie ever further apart. With no limit, all are."""
+        if not self._max_points:
             return True
-        if picked >= (share := self._most // 2) or index < picked + int(HORIZON ** (picked / share)) - 1:
+        index = self.seen[metric]
+        self.seen[metric] = index + 1
+        picked = self.picked[metric]
+        share = self._max_points // 2
+        if picked >= share:
             return False
-        self._picked[name] += 1
+        next_index_to_pick = picked + int(HORIZON ** (picked / share)) - 1
+        if index < next_index_to_pick:
+            return False
+        self.picked[metric] = picked + 1
         return True
 
-    def rest(self, trial: TrialRecord) -> Iterator[list[Point]]:
-        """For a trial that has ended, once `logs` is through: what is left of max_points, evenly, with the last."""
-        again, passed = Feed(self._metrics, self._most), Counter[str]()
-        for rows in _batches(self._metrics.tables(trial, trial.void_logs)):
-            points = []
-            for name, value, time, step, attempt, _ in rows:
-                if again._logs.is_new(name, step, value, attempt) and not again._is_picked(name):
-                    left, among = (self._most or 0) - self._picked[name], self._seen[name] - self._picked[name]
-                    passed[name] += 1
-                    if passed[name] * left // among > (passed[name] - 1) * left // among:
-                        points += [Point(name, value, time, step)] * ((name, step, value) not in self._reported)
+
+class PointFeed:
+    """Gives one trial's values in order, each once.
+
+    A new feed reads the trial from its start, to learn what an earlier writer has sent.
+    """
+
+    def __init__(self, metrics: Metrics, max_points: int | None) -> None:
+        self._metrics = metrics
+        self._max_points = max_points
+        self._last_report_read = 0  # a record's number
+        self._last_log_read = 0
+        self._report_filter = _RepeatFilter()
+        self._log_filter = _RepeatFilter()
+        self._thinning = _Thinning(max_points)
+        self._reported: set[tuple[str, int, float]] = set()  # a value that is also logged is sent only once
+
+    def report_points(self, trial: TrialRecord, after: int, last_step_held: Callable[[str], int]) -> list[Point]:
+        """Return the points of the reports, and of PBT's changes, that come after the given record.
+
+        `last_step_held` gives the last step that the tracker had of a metric when it was opened.
+        """
+        attempt_starts = [span.number for span in trial.spans]
+        first_unread = bisect.bisect_right(trial.reports, self._last_report_read, key=lambda report: report.number)
+        points: list[Point] = []
+        for report in trial.reports[first_unread:]:
+            self._last_report_read = report.number
+            attempt = bisect.bisect(attempt_starts, report.number)
+            step = report.step
+            for metric, value in report.metrics.items():
+                self._reported.add((metric, step, value))
+                if not self._report_filter.admit(metric, step, value, attempt) or report.number <= after:
+                    continue
+                is_held_already = attempt != 1 and step <= last_step_held(metric)
+                was_sent_as_log = (step, value) == self._log_filter.latest.get(metric)
+                if not is_held_already and not was_sent_as_log:
+                    points.append(Point(key=metric, value=value, time=to_milliseconds(report.time), step=step))
+        return points + _pbt_points(trial, after)
+
+    def skip_reports(self, trial: TrialRecord) -> None:
+        """Read all reports without giving their points, so that logged values which repeat them are left out."""
+        self.report_points(trial, after=trial.count, last_step_held=lambda metric: -1)
+
+    def logged_points(self, trial: TrialRecord, after: int) -> Iterator[tuple[list[Point], int]]:
+        """Yield batches of the logged values that come after the given record, each with its last record's number."""
+        self._last_log_read = max(self._last_log_read, trial.void_logs)
+        for rows in _row_batches(self._metrics.tables(trial, self._last_log_read)):
+            points: list[Point] = []
+            for metric, value, time, step, attempt, record_number in rows:
+                is_picked = self._log_filter.admit(metric, step, value, attempt) and self._thinning.pick(metric)
+                if is_picked and record_number > after and (metric, step, value) not in self._reported:
+                    points.append(Point(metric, value, time, step))
+            self._last_log_read = rows[-1][-1]  # the last row's record number
+            yield points, self._last_log_read
+
+    def remaining_points(self, trial: TrialRecord) -> Iterator[list[Point]]:
+        """Yield batches of the values that fill up `max_points`, once the trial has ended and `logged_points` is done.
+
+        They are spread evenly over the values that were not picked before, and include the last of those.
+        """
+        log_filter = _RepeatFilter()
+        first_thinning = _Thinning(self._max_points)  # it repeats the choice that `logged_points` made
+        passed_over: Counter[str] = Counter()
+        for rows in _row_batches(self._metrics.tables(trial, trial.void_logs)):
+            points: list[Point] = []
+            for metric, value, time, step, attempt, _ in rows:
+                if not log_filter.admit(metric, step, value, attempt) or first_thinning.pick(metric):
+                    continue
+                points_left = (self._max_points or 0) - self._thinning.picked[metric]
+                candidates = self._thinning.seen[metric] - self._thinning.picked[metric]
+                index = passed_over[metric]
+                passed_over[metric] = index + 1
+                ends_a_stretch = (index + 1) * points_left // candidates > index * points_left // candidates
+                if ends_a_stretch and (metric, step, value) not in self._reported:
+                    points.append(Point(metric, value, time, step))
             yield points
 
 
-def _batches(tables: Iterator[Any]) -> Iterator[list[tuple[Any, ...]]]:
-    """None ends within a record."""
+def _pbt_points(trial: TrialRecord, after: int) -> list[Point]:
+    """Return the numeric values that PBT has given a trial after the given record, as metrics under `pbt/`.
+
+    The first change comes with the values that the trial began with, at step 0.
+    """
+    points: list[Point] = []
+    for index, change in enumerate(trial.changes):
+        span = trial.spans[change["attempt"] - 1]
+        if span.number <= after:
+            continue
+        if index == 0:
+            points += _param_points(trial.params, step=0, seconds=span.start)
+        points += _param_points(change["params"], step=change["step"], seconds=span.start)
+    return points
+
+
+def _param_points(params: Mapping[str, Any], step: int, seconds: float) -> list[Point]:
+    return [
+        Point(key=f"pbt/{key}", value=float(value), time=to_milliseconds(seconds), step=step)
+        for key, value in params.items()
+        if is_number(value)
+    ]
+
+
+def _row_batches(tables: Iterator["pyarrow.Table"]) -> Iterator[list[Row]]:
+    """Yield the tables' rows in batches of about BATCH_SIZE. No batch is empty, or ends within a record."""
     for table in tables:
-        numbers, start = table["record"].to_numpy(), 0
-        while start < len(numbers):
-            end = int(numbers.searchsorted(numbers[min(start + BATCH, len(numbers)) - 1], side="right"))
-            own = table.slice(start, end - start)
-            columns = [
-                own["metric"],
-                own["value"],
-                own["time"].cast("int64"),
-                own["step"],
-                own["attempt"],
-                own["record"],
-            ]
+        record_numbers = table["record"].to_numpy()
+        start = 0
+        while start < len(record_numbers):
+            last_record = record_numbers[min(start + BATCH_SIZE, len(record_numbers)) - 1]
+            end = int(record_numbers.searchsorted(last_record, side="right"))
+            batch = table.slice(start, end - start)
+            milliseconds = batch["time"].cast("int64")
+            columns = [batch["metric"], batch["value"], milliseconds, batch["step"], batch["attempt"], batch["record"]]
             yield list(zip(*(column.to_numpy().tolist() for column in columns), strict=True))
             start = end
-
-
-def unsent(trial: TrialRecord, done: int) -> int:
-    """About how many logged values come after this record."""
-    done = max(done, trial.void_logs)
-    shares = (x.rows * min((x.last - done) / (x.last - x.first + 1), 1) for x in trial.parts if x.last > done)
-    return int(sum(max(x, 1) for x in shares)) + sum(len(log.metrics) for log in trial.logs if log.number > done)

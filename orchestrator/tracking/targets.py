@@ -1,107 +1,103 @@
-"""Which trackers a sweep is shown in. No tracker's library is imported until its adapter is asked for."""
+"""Lists the kinds of tracker, and says which trackers a sweep is shown in.
+
+No tracker's library is imported until its adapter is asked for.
+"""
 
 import contextlib
-import os
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol, Self
 
-from orchestrator.spec.settings import Tracking, lasting_folder
-from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking.adapter import Adapter, Job, Say
-from orchestrator.tracking.mlflow import target as mlflow
+from orchestrator.spec.settings import Tracking
+from orchestrator.store.sweeps import TRACKERS, SweepStore
+from orchestrator.tracking.adapter import Adapter, Job, SendNews
+from orchestrator.tracking.mlflow.target import Target as MlflowTarget
+from orchestrator.tracking.tensorboard_target import TensorBoardTarget
+from orchestrator.tracking.wandb_target import WandbTarget
+
+AdapterClass = Callable[[Job, SendNews], Adapter]
 
 
 class Target(Protocol):
-    name: ClassVar[str]  # as under `tracking`
-    title: ClassVar[str]
+    """The place in one tracker that a sweep is written to."""
+
+    name: ClassVar[str]  # as in `store.sweeps.TRACKERS`
+    title: ClassVar[str]  # as messages name it
+
+    def __init__(self, uri: str) -> None: ...
+
+    @classmethod
+    def from_settings(cls, options: Tracking, store: SweepStore) -> Self | None:
+        """Return the place that a sweep's settings name, or None if they turn this tracker off."""
 
     @property
     def uri(self) -> str:
-        """All that the writer's process needs to find it. It may hold a password."""
-
-    @property
-    def shown(self) -> str: ...
-
-    @property
-    def path(self) -> Path | None:
-        """Its file or folder, if it is on this machine."""
-
-    def write_lock(self) -> contextlib.AbstractContextManager[object]: ...
-
-    def adapter(self, job: Job, say: Say) -> Adapter: ...
-
-
-@dataclass(frozen=True)
-class _Plain:
-    uri: str
+        """All that the writer's process needs to find the place. It may hold a password."""
 
     @property
     def shown(self) -> str:
-        return self.uri
+        """The address for messages, which holds no password."""
+
+    @property
+    def path(self) -> Path | None:
+        """The tracker's file or folder, if it is on this machine."""
 
     def write_lock(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
+        """Return a lock that a writer holds during each pass, which does nothing where writers need none."""
 
 
-class TensorBoardTarget(_Plain):
-    """`uri` is the sweep's folder of event files."""
+class TrackerKind(NamedTuple):
+    """All that there is to know of one tracker, beyond its name."""
 
-    name: ClassVar[str] = "tensorboard"
-    title: ClassVar[str] = "TensorBoard"
-
-    @property
-    def path(self) -> Path:
-        return Path(self.uri)
-
-    def adapter(self, job: Job, say: Say) -> Adapter:
-        from orchestrator.tracking.tensorboard import TensorBoardAdapter
-
-        return TensorBoardAdapter(job, say)
+    target_class: type[Target]
+    import_adapter: Callable[[], AdapterClass]  # this imports the tracker's library, which takes seconds
 
 
-class WandbTarget(_Plain):
-    """`uri` is `[ENTITY/]PROJECT`, and for offline runs their folder follows after a colon."""
+def _import_mlflow_adapter() -> AdapterClass:
+    from orchestrator.tracking.mlflow.adapter import MlflowAdapter
 
-    name: ClassVar[str] = "wandb"
-    title: ClassVar[str] = "W&B"
-
-    @property
-    def shown(self) -> str:
-        return self.uri.partition(": ")[2] or self.uri
-
-    @property
-    def path(self) -> Path | None:
-        return Path(folder) if (folder := self.uri.partition(": ")[2]) else None
-
-    def adapter(self, job: Job, say: Say) -> Adapter:
-        from orchestrator.tracking.wandb import WandbAdapter
-
-        entity, _, project = self.uri.partition(": ")[0].rpartition("/")
-        return WandbAdapter(job, say, entity or None, project, self.path)
+    return MlflowAdapter
 
 
-KINDS: dict[str, type] = {kind.name: kind for kind in (mlflow.Target, WandbTarget, TensorBoardTarget)}
+def _import_wandb_adapter() -> AdapterClass:
+    from orchestrator.tracking.wandb import WandbAdapter
+
+    return WandbAdapter
 
 
-def targets(options: Tracking, store: SweepStore) -> list[Target]:
-    found: list[Target] = [mlflow.target(options, store.location)] * options.enabled
-    own = mlflow.local_folder(store.location) / store.name
-    if (wandb := options.wandb).enabled:
-        entity, project = wandb.entity or os.getenv("WANDB_ENTITY"), wandb.project or os.getenv("WANDB_PROJECT")
-        offline = (wandb.mode or os.getenv("WANDB_MODE", "online")) != "online"
-        place = "/".join(filter(None, [entity, project or "sweeps"]))
-        found.append(WandbTarget(place + f": {own / 'wandb'}" * offline))
-    if options.tensorboard.enabled:
-        folder = options.tensorboard.folder
-        found.append(TensorBoardTarget(f"{lasting_folder(folder)}/{store.name}" if folder else f"{own}/tensorboard"))
-    return found
+def _import_tensorboard_adapter() -> AdapterClass:
+    from orchestrator.tracking.tensorboard import TensorBoardAdapter
+
+    return TensorBoardAdapter
+
+
+# This has an entry for each name in TRACKERS.
+KINDS = {
+    "mlflow": TrackerKind(target_class=MlflowTarget, import_adapter=_import_mlflow_adapter),
+    "wandb": TrackerKind(target_class=WandbTarget, import_adapter=_import_wandb_adapter),
+    "tensorboard": TrackerKind(target_class=TensorBoardTarget, import_adapter=_import_tensorboard_adapter),
+}
+
+
+def configured_targets(options: Tracking, store: SweepStore) -> list[Target]:
+    """Return the place in each tracker that a sweep's settings turn on."""
+    targets = [KINDS[name].target_class.from_settings(options, store) for name in TRACKERS]
+    return [target for target in targets if target]
 
 
 def written_to(options: Tracking, store: SweepStore) -> list[Target]:
-    """Those that may hold the sweep: where these settings say, and where it was last written."""
-    given = targets(options.model_copy(update={"enabled": True}), store)
-    tracked = {name: store.tracked(name) for name in KINDS}
-    last = [kind(uri) for name, kind in KINDS.items() if (uri := tracked[name].get("uri"))]
-    found = {target.shown: target for target in (*last, *given) if tracked[target.name]}
-    return [x for x in found.values() if (x.path.exists() if x.path else x.shown == tracked[x.name]["uri"])]
+    """Return the places that may hold a sweep's runs: where it was last written, and where these settings say.
+
+    Only trackers that the sweep has been written to count. A local place must exist, and a server must be the one
+    that was last written to.
+    """
+    states = {name: store.tracked(name) for name in TRACKERS}
+    last_written = [KINDS[name].target_class(state["uri"]) for name, state in states.items() if state.get("uri")]
+    configured = configured_targets(options.model_copy(update={"enabled": True}), store)
+    # Of two with one address the configured one stays, since only that has the password.
+    by_address = {target.shown: target for target in (*last_written, *configured) if states[target.name]}
+    return [
+        target
+        for target in by_address.values()
+        if (target.path.exists() if target.path else target.shown == states[target.name]["uri"])
+    ]

@@ -1,11 +1,11 @@
-"""The follower's Adapter for TensorBoard: a folder of event files for each trial, with its scalars and its axes."""
+"""Defines the Adapter for TensorBoard: a folder of event files for each trial, with its scalars and its axes."""
 
 import contextlib
+import math
 import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -14,77 +14,104 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from orchestrator.core.values import format_value
 from orchestrator.store.backends.files import LocalFiles
-from orchestrator.tracking.adapter import Job, Point, Say, Status, TrackedRun
+from orchestrator.tracking.adapter import PARENT_KEY, Job, Point, SendNews, Status, TrackedRun
 from orchestrator.tracking.notes import NotedRun, NotingAdapter
 
-NOTES = ".notes"
-MOST_OPEN = 128  # files, each with a thread
-LONGEST_NAME = 150  # bytes
-LARGEST = 3.4028234e38  # its scalars have 32 bits
+NOTES_FOLDER = ".notes"
+MAX_OPEN_WRITERS = 128  # each has a file and a thread
+MAX_NAME_BYTES = 150
+MAX_PARAM_LENGTH = 500
+FLOAT32_MAX = 3.4028234e38  # TensorBoard's scalars have 32 bits
 
 
 class TensorBoardAdapter(NotingAdapter):
+    """Writes event files. A run's note is saved at the end of a pass, once its events are on the disk."""
+
     name = "tensorboard"
 
-    def __init__(self, job: Job, say: Say) -> None:
-        self._home = Path(job.uri)
-        super().__init__(job, say, LocalFiles(self._home), NOTES)
-        self._writers: dict[str, EventFileWriter] = {}  # the least recently used first
+    def __init__(self, job: Job, send_news: SendNews) -> None:
+        self._sweep_folder = Path(job.uri)
+        super().__init__(job, send_news, LocalFiles(self._sweep_folder), NOTES_FOLDER)
+        self._writers: dict[str, EventFileWriter] = {}  # by the run's key, the least recently used first
         self._unsaved: dict[str, NotedRun] = {}
 
-    def _path(self, run: NotedRun) -> Path:
-        """A run is known by its folder's name. Two sweeps of one name may share the folder above."""
-        name = re.sub(r"[/\x00-\x1f]", "_", run.name).encode(errors="replace")[-LONGEST_NAME:].decode(errors="ignore")
-        return self._home / f"{name} {run.id[:4]}"
-
-    def send(self, run: NotedRun, points: list[Point], params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+    def send(self, run: NotedRun, points: list[Point], params: Mapping[str, object], tags: Mapping[str, str]) -> None:
         self._unsaved[run.key] = run
-        events = [Event(wall_time=x.time / 1000, step=x.step, summary=Summary(value=[_scalar(x)])) for x in points]
-        if params and not run.steps:  # it reads only a run's first
-            values = {
-                key: x if isinstance(x, bool | int | float) else format_value(x, 500) for key, x in params.items()
-            }
-            events.insert(0, Event(summary=hparams_pb(values, self._path(run).name)))
+        events: list[Event] = []
+        if params and not run.steps:  # TensorBoard reads only a run's first hparams
+            events.append(_hparams_event(params, self._run_folder(run).name))
+        events += [_scalar_event(point) for point in points]
         if not events:
             return
-        writer = self._writers.pop(run.key, None) or EventFileWriter(str(self._path(run)), max_queue_size=10_000)
-        self._writers[run.key] = writer
+        writer = self._writer(run)
         for event in events:
             writer.add_event(event)
-        if len(self._writers) > MOST_OPEN:
-            self._writers.pop(next(iter(self._writers))).close()
-        self.say()
+        if len(self._writers) > MAX_OPEN_WRITERS:
+            least_recent_key = next(iter(self._writers))
+            self._writers.pop(least_recent_key).close()
+        self.send_news()
+
+    def _writer(self, run: NotedRun) -> EventFileWriter:
+        """Return a run's writer, opened if need be, and make it the most recently used."""
+        writer = self._writers.pop(run.key, None)
+        if writer is None:
+            writer = EventFileWriter(str(self._run_folder(run)), max_queue_size=10_000)
+        self._writers[run.key] = writer
+        return writer
+
+    def _run_folder(self, run: NotedRun) -> Path:
+        """Return a run's folder, by whose name TensorBoard shows it.
+
+        It ends with a part of the run's id, since two sweeps of one name may share the folder above.
+        """
+        name = re.sub(r"[/\x00-\x1f]", "_", run.name)
+        shortened = name.encode(errors="replace")[-MAX_NAME_BYTES:].decode(errors="ignore")
+        return self._sweep_folder / f"{shortened} {run.id[:4]}"
 
     def set_status(self, run: TrackedRun, status: Status, when: float) -> None:
-        pass
+        """Do nothing, since TensorBoard's runs have no status."""
 
     def discard(self, run: TrackedRun) -> None:
         assert isinstance(run, NotedRun)
-        if writer := self._writers.pop(run.key, None):
-            writer.close()
+        if run.key in self._writers:
+            self._writers.pop(run.key).close()
         self._unsaved.pop(run.key, None)
-        shutil.rmtree(self._path(run), ignore_errors=True)
+        shutil.rmtree(self._run_folder(run), ignore_errors=True)
         super().discard(run)
 
     def flush(self) -> None:
         for key in self._unsaved.keys() & self._writers.keys():
             self._writers[key].flush()
         while self._unsaved:
-            self.save(self._unsaved.popitem()[1])
+            _, run = self._unsaved.popitem()
+            self.save_note(run)
 
     def close(self) -> None:
         while self._writers:
-            self._writers.popitem()[1].close()
+            _, writer = self._writers.popitem()
+            writer.close()
 
     def erase(self) -> None:
-        for run in (x for x in self.runs.values() if x.key):
-            shutil.rmtree(self._path(run), ignore_errors=True)
+        for run in self.runs.values():
+            if run.key != PARENT_KEY:
+                shutil.rmtree(self._run_folder(run), ignore_errors=True)
         super().erase()
-        with contextlib.suppress(OSError):
-            (self._home / NOTES).rmdir()
-            self._home.rmdir()
+        with contextlib.suppress(OSError):  # another sweep's runs may be left in them
+            (self._sweep_folder / NOTES_FOLDER).rmdir()
+            self._sweep_folder.rmdir()
 
 
-def _scalar(point: Point) -> Any:
-    value = point.value if not abs(point.value) > LARGEST else point.value * float("inf")
-    return Summary.Value(tag=point.key.encode(errors="replace").decode(), simple_value=value)
+def _hparams_event(params: Mapping[str, object], run_name: str) -> Event:
+    """Return the event for a run's params. Those that are neither numbers nor booleans are given as text."""
+    values = {
+        key: value if isinstance(value, bool | int | float) else format_value(value, MAX_PARAM_LENGTH)
+        for key, value in params.items()
+    }
+    return Event(summary=hparams_pb(values, run_name))
+
+
+def _scalar_event(point: Point) -> Event:
+    """Return the event for one point. A value that is too large for 32 bits becomes infinite."""
+    value = math.copysign(math.inf, point.value) if abs(point.value) > FLOAT32_MAX else point.value
+    scalar = Summary.Value(tag=point.key.encode(errors="replace").decode(), simple_value=value)
+    return Event(wall_time=point.time / 1000, step=point.step, summary=Summary(value=[scalar]))

@@ -1,4 +1,4 @@
-"""The follower's Adapter for W&B, through its client: one run for each trial, in a group that has the sweep's name."""
+"""Defines the Adapter for W&B, through its client: one run for each trial, in a group that has the sweep's name."""
 
 import contextlib
 import itertools
@@ -6,130 +6,163 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
 import wandb
 
 from orchestrator.core.values import digest, json_safe
 from orchestrator.store.backends.files import LocalFiles, open_files
-from orchestrator.tracking.adapter import NAME, Job, Point, Say, Status, TrackedRun
+from orchestrator.tracking.adapter import PARENT_KEY, RUN_NAME_TAG, Job, Point, SendNews, Status, TrackedRun
 from orchestrator.tracking.notes import NotedRun, NotingAdapter
+from orchestrator.tracking.wandb_target import WandbTarget
 
-STEP = "trial_step"  # W&B drops a value whose own step goes back, and logs are sent after reports
-MOST_OPEN = 64
-PATIENCE = 30  # seconds, for a run to start or to end
-LONGEST_TAG = 64
+STEP_METRIC = "trial_step"  # W&B drops a value whose own step goes back, and logs are sent after reports
+MAX_OPEN_RUNS = 64
+TIMEOUT = 30  # seconds, for a run to start or to end
+MAX_TAG_LENGTH = 64
 # The writer's machine, code and output say nothing of a trial.
-SETTINGS: dict[str, Any] = {"console": "off", "silent": True, "save_code": False, "disable_git": True}
-SETTINGS |= {"x_disable_stats": True, "x_disable_meta": True, "x_save_requirements": False, "init_timeout": PATIENCE}
-THE_USERS_OWN_RUN = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_CONFIG_PATHS", "WANDB_SERVICE")
+CLIENT_SETTINGS = {
+    "console": "off",
+    "silent": True,
+    "save_code": False,
+    "disable_git": True,
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+    "init_timeout": TIMEOUT,
+}
+# These would tie our runs to a run or a sweep of the user's own.
+INHERITED_VARIABLES = (
+    "WANDB_RUN_ID",
+    "WANDB_SWEEP_ID",
+    "WANDB_SWEEP_PARAM_PATH",
+    "WANDB_CONFIG_PATHS",
+    "WANDB_SERVICE",
+)
 
 
 class WandbAdapter(NotingAdapter):
-    """A run's note is saved when the run is finished, since only then is the client known to have sent it all."""
+    """Writes runs to W&B. A run's note is saved when it is finished, since only then has the client sent it all."""
 
     name = "wandb"
 
-    def __init__(self, job: Job, say: Say, entity: str | None, project: str, offline: Path | None) -> None:
-        if offline:
-            super().__init__(job, say, LocalFiles(offline), ".notes")
+    def __init__(self, job: Job, send_news: SendNews) -> None:
+        self._target = WandbTarget(job.uri)
+        self._offline_folder = self._target.path
+        if self._offline_folder:
+            super().__init__(job, send_news, LocalFiles(self._offline_folder), ".notes")
         else:
-            super().__init__(job, say, open_files(job.store), f"{job.name}/wandb/.notes/{digest(job.uri)}")
-        self._entity, self._project, self._offline = entity, project, offline
+            super().__init__(job, send_news, open_files(job.store), f"{job.name}/wandb/.notes/{digest(job.uri)}")
         self._scratch = tempfile.TemporaryDirectory(prefix="sweep-wandb-", ignore_cleanup_errors=True)
-        self._open: dict[str, Any] = {}  # the least recently used first
-        self._touched: set[str] = set()
+        self._open_runs: dict[str, wandb.Run] = {}  # by key, the least recently used first
+        self._used_in_this_pass: set[str] = set()
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        for name in THE_USERS_OWN_RUN:
+        for name in INHERITED_VARIABLES:
             os.environ.pop(name, None)
 
-    def _client(self, run: NotedRun) -> Any:
-        self._touched.add(run.key)
-        if not (client := self._open.pop(run.key, None)):
-            if len(self._open) >= MOST_OPEN:
-                self._finish(next(iter(self._open)))
-            self.say(allow=PATIENCE)
-            client = wandb.init(
-                entity=self._entity,
-                project=self._project,
-                dir=self._offline.parent if self._offline else self._scratch.name,  # it adds `wandb` itself
-                id=run.id,
-                name=run.name,
-                group=self.job.name,
-                job_type="trial",
-                tags=[f"{key}={value}"[:LONGEST_TAG] for key, value in self.job.tags.items()],
-                mode="offline" if self._offline else "online",
-                resume="allow",
-                reinit="create_new",
-                settings=wandb.Settings(**SETTINGS),
-            )
-            client.define_metric(STEP, hidden=True)
-            client.define_metric("*", step_metric=STEP)
-        self._open[run.key] = client
-        return client
-
-    def send(self, run: NotedRun, points: list[Point], params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
-        client = self._client(run)
+    def send(self, run: NotedRun, points: list[Point], params: Mapping[str, object], tags: Mapping[str, str]) -> None:
+        client_run = self._client_run(run)
         if params:
-            client.config.update(
-                json_safe({_legal(key): value for key, value in params.items()}), allow_val_change=True
-            )
-        if tags.get(NAME, run.name) != run.name:
-            client.name = run.name = tags[NAME]
-        for step, own in itertools.groupby(points, key=lambda point: point.step):
-            client.log({_legal(point.key): point.value for point in own} | {STEP: step})
-        if facts := {key.replace(".", "/"): value for key, value in tags.items() if key != NAME}:
-            client.summary.update(facts | {"sweep/trial": run.key.partition(".")[0]})
-        self.say()
+            config = json_safe({_legal_name(key): value for key, value in params.items()})
+            client_run.config.update(config, allow_val_change=True)
+        name = tags.get(RUN_NAME_TAG, run.name)
+        if name != run.name:
+            client_run.name = name
+            run.name = name
+        for step, points_of_step in itertools.groupby(points, key=lambda point: point.step):
+            values = {_legal_name(point.key): point.value for point in points_of_step}
+            client_run.log(values | {STEP_METRIC: step})
+        summary = {key.replace(".", "/"): value for key, value in tags.items() if key != RUN_NAME_TAG}
+        if summary:
+            trial_id = run.key.partition(".")[0]
+            client_run.summary.update(summary | {"sweep/trial": trial_id})
+        self.send_news()
+
+    def _client_run(self, run: NotedRun) -> "wandb.Run":
+        """Return the client's object for a run, opened if need be, and make it the most recently used."""
+        self._used_in_this_pass.add(run.key)
+        client_run = self._open_runs.pop(run.key, None)
+        if not client_run:
+            if len(self._open_runs) >= MAX_OPEN_RUNS:
+                least_recent_key = next(iter(self._open_runs))
+                self._finish(least_recent_key)
+            client_run = self._start_or_resume(run)
+        self._open_runs[run.key] = client_run
+        return client_run
+
+    def _start_or_resume(self, run: NotedRun) -> "wandb.Run":
+        self.send_news(allow=TIMEOUT)
+        client_run = wandb.init(
+            entity=self._target.entity,
+            project=self._target.project,
+            dir=self._offline_folder.parent if self._offline_folder else self._scratch.name,  # it adds `wandb` itself
+            id=run.id,
+            name=run.name,
+            group=self.job.name,
+            job_type="trial",
+            tags=[f"{key}={value}"[:MAX_TAG_LENGTH] for key, value in self.job.tags.items()],
+            mode="offline" if self._offline_folder else "online",
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(**CLIENT_SETTINGS),
+        )
+        client_run.define_metric(STEP_METRIC, hidden=True)
+        client_run.define_metric("*", step_metric=STEP_METRIC)
+        return client_run
 
     def set_status(self, run: TrackedRun, status: Status, when: float) -> None:
-        """It follows from the note, when the run is finished."""
+        """Do nothing yet. The status is taken from the run's note when the run is finished."""
 
     def _finish(self, key: str) -> None:
-        self.say(allow=PATIENCE)
-        self._open.pop(key).finish(exit_code=int(self.runs[key].synced.get("status") == "FAILED"))
-        self.save(self.runs[key])
+        """Close an open run, which waits until the client has sent it all, and save its note."""
+        run = self.runs[key]
+        self.send_news(allow=TIMEOUT)
+        exit_code = 1 if run.synced.get("status") == "FAILED" else 0
+        self._open_runs.pop(key).finish(exit_code=exit_code)
+        self.save_note(run)
 
     def discard(self, run: TrackedRun) -> None:
         assert isinstance(run, NotedRun)
-        if run.key in self._open:
+        if run.key in self._open_runs:
             self._finish(run.key)
-        self._remove(run)
+        self._delete_run(run)
         super().discard(run)
 
-    def _remove(self, run: NotedRun) -> None:
-        if self._offline:
-            for folder in self._offline.glob(f"offline-run-*-{run.id}"):
+    def _delete_run(self, run: NotedRun) -> None:
+        """Delete a run's offline folders, or the run on the server."""
+        if self._offline_folder:
+            for folder in self._offline_folder.glob(f"offline-run-*-{run.id}"):
                 shutil.rmtree(folder)
             return
-        api = wandb.Api(timeout=PATIENCE)
-        for found in api.runs(f"{self._entity or api.default_entity}/{self._project}", {"name": run.id}):
-            found.delete()
-        self.say(allow=PATIENCE)
+        api = wandb.Api(timeout=TIMEOUT)
+        entity = self._target.entity or api.default_entity
+        for server_run in api.runs(f"{entity}/{self._target.project}", {"name": run.id}):
+            server_run.delete()
+        self.send_news(allow=TIMEOUT)
 
     def flush(self) -> None:
-        """A trial that has ended may have logs left to send, so its run stays open until a pass has brought none."""
-        for key in [x for x in self._open if x not in self._touched]:
+        """Finish the runs of ended trials, but only after a pass that has brought them nothing, as logs may follow."""
+        idle_keys = [key for key in self._open_runs if key not in self._used_in_this_pass]
+        for key in idle_keys:
             if self.runs[key].synced.get("status") not in ("RUNNING", "SCHEDULED"):
                 self._finish(key)
-        self._touched.clear()
+        self._used_in_this_pass.clear()
 
     def close(self) -> None:
-        for key in list(self._open):
+        for key in list(self._open_runs):
             self._finish(key)
         wandb.teardown()
         self._scratch.cleanup()
 
     def erase(self) -> None:
-        for run in (x for x in self.runs.values() if x.key and not x.discarded):
-            self._remove(run)
+        for run in self.runs.values():
+            if run.key != PARENT_KEY and not run.discarded:
+                self._delete_run(run)
         super().erase()
         with contextlib.suppress(OSError):
-            if self._offline and not any(self._offline.glob("offline-run-*")):
-                shutil.rmtree(self._offline)  # what is left is the client's own logs and links
+            if self._offline_folder and not any(self._offline_folder.glob("offline-run-*")):
+                shutil.rmtree(self._offline_folder)  # what is left is the client's own logs and links
 
 
-def _legal(name: str) -> str:
-    """Names with a leading underscore are W&B's own."""
-    return f"metrics/{name}" if name.startswith("_") or name == STEP else name
+def _legal_name(name: str) -> str:
+    """Return a name that clashes neither with our step nor with W&B's own names, which begin with an underscore."""
+    return f"metrics/{name}" if name.startswith("_") or name == STEP_METRIC else name

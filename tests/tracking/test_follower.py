@@ -16,7 +16,8 @@ from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job
 from orchestrator.tracking.follower import Follower
-from orchestrator.tracking.mlflow.adapter import MlflowAdapter, legal
+from orchestrator.tracking.mlflow.adapter import MlflowAdapter
+from orchestrator.tracking.mlflow.limits import legal_name
 from orchestrator.tracking.mlflow.target import Target
 from tests.support import servers
 from tests.support.corrections import add_correction
@@ -37,7 +38,14 @@ def runs_of(uri, experiment, **options):
 
 
 def follow(folder, target, max_points=None, experiment=None, say=lambda **_: None):
-    job = Job(str(folder), "sim", target.uri, "", experiment or folder.name, {"team": "a"}, max_points)
+    job = Job(
+        store=str(folder),
+        name="sim",
+        uri=target.uri,
+        experiment=experiment or folder.name,
+        tags={"team": "a"},
+        max_points=max_points,
+    )
     return Follower(SweepStore(str(folder), "sim"), MlflowAdapter(job, say), job, say)
 
 
@@ -71,7 +79,9 @@ def test_one_run_for_each_trial_and_no_point_twice_across_resumes(tmp_path, targ
     mirror(tmp_path, target)
     mirror(tmp_path, target)
     assert max(Counter(simulation.evaluated).values()) > 1  # steps really were repeated
-    client, (parent,), runs = runs_of(target.uri, tmp_path.name, order_by=[f"metrics.`{legal('best/pass@1')}` ASC"])
+    client, (parent,), runs = runs_of(
+        target.uri, tmp_path.name, order_by=[f"metrics.`{legal_name('best/pass@1')}` ASC"]
+    )
     names = [f"x={trial['params']['params.x']} ({trial['id'][:6]})" for trial in results.trials[:3]]
     assert [run.info.run_name for run in runs[:3]] == names and len(runs) == 5
     assert {run.data.params["params.x"]: run.info.status for run in runs} == {
@@ -81,7 +91,7 @@ def test_one_run_for_each_trial_and_no_point_twice_across_resumes(tmp_path, targ
     }
     assert any("no good" in run.data.tags.get("sweep.error", "") for run in runs)
     for run in runs[:3]:
-        assert sorted(point.step for point in client.get_metric_history(run.info.run_id, legal("pass@1"))) == [
+        assert sorted(point.step for point in client.get_metric_history(run.info.run_id, legal_name("pass@1"))) == [
             1,
             2,
             3,
@@ -97,8 +107,8 @@ def test_names_become_legal_and_stay_apart():
 
     names = ["pass@1", "pass#1", "pass_1", "a//b", "a/b", "../a", "/a", "a/", ".", "", "x" * 300, "x" * 301, "损失"]
     for name in names:
-        _validate_metric_name(legal(name))
-    assert len(set(map(legal, names))) == len(names) and legal("eval/loss") == "eval/loss"
+        _validate_metric_name(legal_name(name))
+    assert len(set(map(legal_name, names))) == len(names) and legal_name("eval/loss") == "eval/loss"
 
 
 FUNCTION = """

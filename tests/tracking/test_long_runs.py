@@ -14,11 +14,12 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from orchestrator.core.records import Log, Start, StateChange
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.journal import Journal
-from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking import follower, points
+from orchestrator.store.sweeps import TRACKERS, SweepStore
+from orchestrator.tracking import logged_values, points
 from orchestrator.tracking.mlflow.sinks import SqliteSink
 from orchestrator.tracking.mlflow.target import Target
 from orchestrator.tracking.mlflow.target import target as target_of
+from orchestrator.tracking.targets import KINDS
 from orchestrator.tracking.tracker import Trackers
 from tests.support.simulation import Simulation
 from tests.tracking.test_follower import follow, mirror, runs_of, target  # noqa: F401
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("small_batches")
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(points, "BATCH", 150)
+    monkeypatch.setattr(points, "BATCH_SIZE", 150)
 
 
 @pytest.fixture
@@ -56,10 +57,10 @@ def test_writers_that_are_cut_short_send_each_value_once(tmp_path, mlflow, monke
     log(tmp_path, trial, range(600))
     log(tmp_path, trial, range(500, 1000))
     clock = iter(range(10**6))
-    monkeypatch.setattr(follower, "time", type("Clock", (), {"monotonic": lambda: next(clock), "time": lambda: 1}))
+    monkeypatch.setattr(logged_values, "time", type("Clock", (), {"monotonic": lambda: next(clock), "time": lambda: 1}))
     backlogs = []
     for limit in range(2, 40, 2):
-        monkeypatch.setattr(follower, "LOGS_FOR", limit)
+        monkeypatch.setattr(logged_values, "SECONDS_PER_PASS", limit)
         backlogs.append(follow(tmp_path, mlflow).push(last=False))
         if not backlogs[-1]:
             break
@@ -103,7 +104,7 @@ def test_an_old_and_strict_server_holds_up_no_other_trial(tmp_path, mlflow, monk
     with monkeypatch.context() as patch:
         patch.setattr(SqliteSink, "knows_schema", lambda _: False)
         patch.setattr(MlflowClient, "log_batch", log_batch)
-        patch.setattr("orchestrator.tracking.mlflow.adapter._folder", lambda _: None)  # as on a server
+        patch.setattr("orchestrator.tracking.mlflow.adapter._local_artifacts", lambda _: None)  # as on a server
         patch.setattr(LocalArtifactRepository, "delete_artifacts", forbidden)
         for values in ([4, 9, 3], [4, 9, 3, 2]):
             Simulation(tmp_path, curve, steps=1, logs=True).run({**spec, "space": {"params.x": values}})
@@ -134,11 +135,15 @@ def test_a_batch_that_is_refused_once_is_sent_later(tmp_path, mlflow, monkeypatc
 
 
 def test_a_backlog_that_lasts_is_mentioned_once(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("orchestrator.tracking.tracker.FAR_BEHIND", -1)
+    monkeypatch.setattr("orchestrator.tracking.tracker.BACKLOG_WARNING_AFTER", -1)
     (tracker,) = Trackers(Tracking(), SweepStore(str(tmp_path), "s")).all
     for backlog in (0, 5000, 6000):
-        tracker._tell({"backlog": backlog})
+        tracker._log_news({"backlog": backlog})
     assert caplog.text.count("behind") == 1 and "5,000 logged values" in caplog.text
+
+
+def test_each_tracker_that_the_store_names_has_its_kind():
+    assert tuple(KINDS) == tuple(kind.target_class.name for kind in KINDS.values()) == TRACKERS
 
 
 def test_databricks_gets_a_path():

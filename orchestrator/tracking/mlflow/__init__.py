@@ -1,1 +1,1 @@
-"""MLflow as a view of the store."""
+"""Shows the store in MLflow."""

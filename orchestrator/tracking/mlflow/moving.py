@@ -1,4 +1,4 @@
-"""MLflow's tables hold absolute addresses. In a database that was copied or moved, they still name the old place."""
+"""Repairs a database that was copied or moved. MLflow's tables hold absolute addresses, which name the old place."""
 
 import contextlib
 import os
@@ -9,37 +9,48 @@ from pathlib import Path
 
 from mlflow.utils.file_utils import local_file_uri_to_path
 
-from orchestrator.tracking.mlflow.target import ARTIFACTS, Target
+from orchestrator.tracking.mlflow.target import ARTIFACTS_FOLDER, SQLITE_TIMEOUT, Target
 
-REPLACE = "UPDATE {0} SET {1} = :new || substr({1}, length(:old) + 1) WHERE instr({1} || '/', :old || '/') = 1"
+# This replaces the folder :old by :new at the start of a column's addresses.
+REPLACE_PREFIX = (
+    "UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+    "WHERE instr({column} || '/', :old || '/') = 1"
+)
 
 
-def settle(target: Target) -> None:
-    """Points the artifacts, and our tags, at the folder that the database lies in now."""
-    if not (target.database and target.artifacts):
+def repair_addresses(target: Target) -> None:
+    """Point the artifacts, and our tags, at the folder that a SQLite database lies in now."""
+    if not target.database or not target.artifacts:
         return
-    here = target.database.parent
-    with contextlib.closing(sqlite3.connect(target.database, timeout=20)) as connection, connection:
+    new_folder = target.database.parent / ARTIFACTS_FOLDER
+    with contextlib.closing(sqlite3.connect(target.database, timeout=SQLITE_TIMEOUT)) as connection, connection:
         query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ?"
-        for (address,) in connection.execute(query, [f"file:%/{ARTIFACTS}"]).fetchall():
-            if (old := Path(local_file_uri_to_path(address))).resolve() == (here / ARTIFACTS).resolve():
+        for (old_address,) in connection.execute(query, [f"file:%/{ARTIFACTS_FOLDER}"]).fetchall():
+            old_folder = Path(local_file_uri_to_path(old_address))
+            if old_folder.resolve() == new_folder.resolve():
                 continue
-            if old.is_dir() and not (here / ARTIFACTS).exists():  # `cp -r runs/*` leaves hidden folders behind
-                shutil.copytree(old, here / ARTIFACTS, copy_function=_copy_artifact)
-            for place in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-                connection.execute(REPLACE.format(*place), {"old": address, "new": target.artifacts})
-            tags = REPLACE.format("tags", "value") + " AND key IN ('sweep.store', 'sweep.checkpoint')"
-            connection.execute(tags, {"old": str(old.parent), "new": str(here)})
+            if old_folder.is_dir() and not new_folder.exists():  # `cp -r runs/*` leaves hidden folders behind
+                shutil.copytree(old_folder, new_folder, copy_function=_copy_artifact)
+            addresses = {"old": old_address, "new": target.artifacts}
+            connection.execute(REPLACE_PREFIX.format(table="experiments", column="artifact_location"), addresses)
+            connection.execute(REPLACE_PREFIX.format(table="runs", column="artifact_uri"), addresses)
+            connection.execute(
+                REPLACE_PREFIX.format(table="tags", column="value") + " AND key IN ('sweep.store', 'sweep.checkpoint')",
+                {"old": str(old_folder.parent), "new": str(new_folder.parent)},
+            )
 
 
 def _copy_artifact(source: str, target: str) -> None:
-    """Only a checkpoint's files are never written to again, so only they can be shared."""
-    shared = re.search(r"/artifacts/checkpoints?/", source.rpartition(ARTIFACTS)[2])
-    (link_or_copy if shared else shutil.copy)(source, target)
+    """Copy a file, or link it if it is a checkpoint's. Only those are never written to again, and can be shared."""
+    path_among_artifacts = source.rpartition(ARTIFACTS_FOLDER)[2]
+    if re.search(r"/artifacts/checkpoints?/", path_among_artifacts):
+        link_or_copy(source, target)
+    else:
+        shutil.copy(source, target)
 
 
 def link_or_copy(source: str, target: str) -> None:
-    """On one disk, MLflow's copy of a checkpoint takes no space."""
+    """Make a hard link, which takes no space, or a copy where no link can be made."""
     try:
         os.link(source, target)
     except OSError:

@@ -1,4 +1,4 @@
-"""Which MLflow a sweep is mirrored in."""
+"""Says which MLflow a sweep is shown in. This does not import MLflow itself."""
 
 import contextlib
 import os
@@ -10,71 +10,77 @@ from urllib.parse import unquote
 from filelock import FileLock
 
 from orchestrator.core.redaction import without_password
-from orchestrator.core.values import digest
 from orchestrator.spec.settings import Tracking
-from orchestrator.tracking.adapter import Adapter, Job, Say
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.local_folder import local_folder
 
-SQLITE, ARTIFACTS = "sqlite:///", ".mlflow-artifacts"
-QUIET = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-}
-# MLflow's own retries take minutes.
-IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
-LONGEST_TAG = 5000  # of older servers
+SQLITE_SCHEME = "sqlite:///"
+SQLITE_TIMEOUT = 20  # the seconds that a connection waits for another's lock
+ARTIFACTS_FOLDER = ".mlflow-artifacts"
+URI_ESCAPES = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
 
 
 @dataclass(frozen=True)
 class Target:
+    """An MLflow server or database, given by its tracking URI."""
+
     name: ClassVar[str] = "mlflow"
     title: ClassVar[str] = "MLflow"
     uri: str
 
+    @classmethod
+    def from_settings(cls, options: Tracking, store: SweepStore) -> "Target | None":
+        return target(options, store.location) if options.enabled else None
+
     @property
     def database(self) -> Path | None:
-        return Path(unquote(self.uri.removeprefix(SQLITE).partition("?")[0])) if self.uri.startswith(SQLITE) else None
+        """The file of a SQLite database, or None for any other kind of MLflow."""
+        if not self.uri.startswith(SQLITE_SCHEME):
+            return None
+        escaped_path = self.uri.removeprefix(SQLITE_SCHEME).partition("?")[0]
+        return Path(unquote(escaped_path))
 
     @property
     def path(self) -> Path | None:
         return self.database
 
     @property
-    def has_own_ui(self) -> bool:
-        return self.uri.startswith(("http", "databricks"))
-
-    def adapter(self, job: Job, say: Say) -> Adapter:
-        from orchestrator.tracking.mlflow.adapter import MlflowAdapter
-
-        return MlflowAdapter(job, say)
-
-    def experiment(self, name: str) -> str:
-        """Databricks takes only a path in its workspace."""
-        return f"/Shared/{name}" if self.uri.startswith("databricks") and not name.startswith("/") else name
-
-    @property
     def shown(self) -> str:
         return without_password(self.uri).partition("?")[0]
 
     @property
+    def has_own_ui(self) -> bool:
+        """Whether it is a server, which needs no `sweep ui`."""
+        return self.uri.startswith(("http", "databricks"))
+
+    @property
     def artifacts(self) -> str | None:
-        """MLflow would put them in ./mlruns, wherever the database is."""
-        return (self.database.parent / ARTIFACTS).as_uri() if self.database else None
+        """The address for artifacts beside a SQLite database. MLflow would use ./mlruns, wherever the database is."""
+        return (self.database.parent / ARTIFACTS_FOLDER).as_uri() if self.database else None
+
+    def experiment(self, name: str) -> str:
+        """Return the name that an experiment has there. Databricks takes only a path in its workspace."""
+        if self.uri.startswith("databricks") and not name.startswith("/"):
+            return f"/Shared/{name}"
+        return name
 
     def write_lock(self) -> contextlib.AbstractContextManager[object]:
-        """SQLite takes one writer, and two sweeps may share it."""
+        """Return a lock on a SQLite database, which takes only one writer although two sweeps may share it."""
         return FileLock(self.database.with_name(".mlflow.lock")) if self.database else contextlib.nullcontext()
 
 
-def local_folder(store: str) -> Path:
-    """For a tracker's files, which cannot lie on S3."""
-    return Path.home() / ".sweep" / digest(store) if store.startswith("s3://") else Path(store)
-
-
 def target(options: Tracking, store: str) -> Target:
-    chosen = Target(options.uri or os.environ.get("MLFLOW_TRACKING_URI") or _uri(local_folder(store) / "mlflow.db"))
-    return Target(_uri(chosen.database) + "".join(chosen.uri.partition("?")[1:])) if chosen.database else chosen
+    """Return the MLflow that the settings or MLFLOW_TRACKING_URI name, or else a database at the store's location.
+
+    A database's path is made absolute.
+    """
+    uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(local_folder(store) / "mlflow.db")
+    database = Target(uri).database
+    if not database:
+        return Target(uri)
+    _, question_mark, query = uri.partition("?")
+    return Target(_sqlite_uri(database) + question_mark + query)
 
 
-def _uri(database: Path) -> str:
-    return SQLITE + str(database.absolute()).translate({ord(x): f"%{ord(x):X}" for x in "%?#"})
+def _sqlite_uri(database: Path) -> str:
+    return SQLITE_SCHEME + str(database.absolute()).translate(URI_ESCAPES)

@@ -1,0 +1,49 @@
+"""Writes the sweep's own run, the parent of its trials' runs: its spec, its winner, its table and its status."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from orchestrator.core.values import format_value
+from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
+from orchestrator.spec.writing import to_yaml
+from orchestrator.tracking.adapter import PARENT_KEY, Refused
+from orchestrator.tracking.tracked_sweep import TrackedSweep, status_of
+
+
+def push_parent_run(sweep: TrackedSweep, last: bool) -> None:
+    """Bring the parent run up to date. `last` says that the sweep has ended, so the job's files are attached too."""
+    adapter = sweep.adapter
+    run = sweep.runs[PARENT_KEY]
+    invocation = sweep.latest_invocation
+    outcome = from_history(sweep.store, sweep.history)
+    try:
+        adapter.put_text(run, "spec.yaml", to_yaml(invocation.spec))
+        if last:
+            for path in sweep.job.attach:
+                adapter.put(run, Path(path))
+    except Refused as error:
+        sweep.record_refusal(PARENT_KEY, "files", f"the files of the parent run: {error}")
+    adapter.write(run, points=[], params={}, tags=_parent_tags(sweep, outcome))
+
+    score_columns = [f"best/{objective.metric}" for objective in outcome.objectives]
+    with contextlib.suppress(Refused):  # this takes the right to edit the experiment, and the runs are whole without
+        adapter.show_table(sweep.varied_keys, score_columns, ascending=bool(outcome.objectives[0].minimize))
+
+    if invocation.end:
+        adapter.set_status(run, status_of(invocation.end.state), invocation.end.time)
+    else:
+        adapter.set_status(run, status_of("stopped" if last else "running"), time.time())
+
+
+def _parent_tags(sweep: TrackedSweep, outcome: SweepOutcome) -> dict[str, str | None]:
+    """Return the tags that name the winner, and the Ray job and the commit of the latest `sweep run`."""
+    # An earlier `sweep run` may have named a winner, which only an empty tag can take back.
+    no_winner = "" if len(sweep.history.runs) > 1 else None
+    winner = outcome.ranking.best
+    return {
+        "sweep.best": outcome.best or no_winner,
+        "ray.job_id": sweep.latest_invocation.job,
+        "sweep.git": sweep.latest_invocation.git,
+        "sweep.best_score": format_value(outcome.score(winner.losses)) if winner else no_winner,
+    }
