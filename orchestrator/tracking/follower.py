@@ -114,6 +114,7 @@ class Follower:
             sweep.discard_run(key)
 
     def _is_save_due(self) -> bool:
+        """Tell whether the ledger has grown since the run ids were last saved, and that was long enough ago."""
         interval = SAVE_SECONDS + SAVE_SECONDS_PER_RUN * len(self._sweep.runs)
         return self._sweep.history.count > self._records_at_save and time.monotonic() - self._saved_at > interval
 

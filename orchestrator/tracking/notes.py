@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.core.values import digest
-from orchestrator.store.backends.files import Files
+from orchestrator.store.backends.protocol import Files
 from orchestrator.tracking.adapter import PARENT_KEY, Job, Point, SendNews, Tags, TrackedRun
 
 READER_THREADS = 16

@@ -13,7 +13,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from orchestrator.core.values import format_value
-from orchestrator.store.backends.files import LocalFiles
+from orchestrator.store.backends.local import LocalFiles
 from orchestrator.tracking.adapter import PARENT_KEY, Job, Point, SendNews, Status, TrackedRun
 from orchestrator.tracking.notes import NotedRun, NotingAdapter
 

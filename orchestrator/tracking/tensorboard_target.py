@@ -20,6 +20,7 @@ class TensorBoardTarget:
 
     @classmethod
     def from_settings(cls, options: Tracking, store: SweepStore) -> Self | None:
+        """Return the sweep's folder of event files, or None if TensorBoard is turned off."""
         settings = options.tensorboard
         if not settings.enabled:
             return None

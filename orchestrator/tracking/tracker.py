@@ -205,6 +205,7 @@ class Tracker:
             self._process.stdin.close()
 
     def _warn_left_behind(self) -> None:
+        """Warn that the tracker lacks part of the sweep, and say how to bring it up to date."""
         behind = f"{self._backlog:,} logged values behind" if self._backlog else "behind"
         condition = "Once that is mended, " if self._error or self._refusals else ""
         if self._error and self.target.shown.startswith("sqlite:"):
@@ -242,6 +243,7 @@ class Tracker:
             self._track_backlog(news["backlog"])
 
     def _log_refusal(self, description: str) -> None:
+        """Log once for each thing that the tracker has refused. Only the first few are warnings."""
         what = description.partition(":")[0]
         if what in self._refusals:
             return

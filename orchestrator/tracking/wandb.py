@@ -10,7 +10,8 @@ from collections.abc import Mapping
 import wandb
 
 from orchestrator.core.values import digest, json_safe
-from orchestrator.store.backends.files import LocalFiles, open_files
+from orchestrator.store.backends.factory import open_files
+from orchestrator.store.backends.local import LocalFiles
 from orchestrator.tracking.adapter import PARENT_KEY, RUN_NAME_TAG, Job, Point, SendNews, Status, TrackedRun
 from orchestrator.tracking.notes import NotedRun, NotingAdapter
 from orchestrator.tracking.wandb_target import WandbTarget
@@ -90,6 +91,7 @@ class WandbAdapter(NotingAdapter):
         return client_run
 
     def _start_or_resume(self, run: NotedRun) -> "wandb.Run":
+        """Open a run in the client, with the trial's step as the axis of all its metrics."""
         self.send_news(allow=TIMEOUT)
         client_run = wandb.init(
             entity=self._target.entity,

@@ -23,6 +23,7 @@ class WandbTarget:
 
     @classmethod
     def from_settings(cls, options: Tracking, store: SweepStore) -> Self | None:
+        """Return the project that the settings or W&B's own variables name, or None if W&B is turned off."""
         settings = options.wandb
         if not settings.enabled:
             return None

@@ -12,7 +12,7 @@ Sources = Annotated[list[Source], BeforeValidator(as_list), WithJsonSchema({"typ
 
 
 class Metrics(Section):
-    """Where the program's metrics are read from."""
+    """The sources of a program's metrics."""
 
     sources: Sources | None = key(
         None,

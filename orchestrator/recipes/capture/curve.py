@@ -55,7 +55,7 @@ class CurveBuilder:
         counts_reports: bool = False,
         was_checkpoint_read: Callable[[], bool | None] = lambda: True,
     ) -> None:
-        """With `counts_reports`, reports get the steps 1, 2, 3 and so on, whatever steps the program names."""
+        """Continue the curve of the trial's checkpoint, if any. `counts_reports` ignores the program's own steps."""
         resume = trial.context.resume
         reader_state = resume.reader_state
         self._trial = trial
@@ -149,11 +149,13 @@ class CurveBuilder:
         self.choice.finish()
 
     def _tell_raw_metrics(self, reading: Reading) -> None:
+        """Show `sweep debug` what each stream has given in a reading."""
         for stream in dict.fromkeys(value.stream for value in reading.values):
             metrics = {value.name: value.number for value in reading.values if value.stream == stream}
             self._context.tell(RawMetrics(source=stream.description, metrics=metrics, line=shorten(reading.line)))
 
     def _report_or_log(self, reading: Reading) -> None:
+        """Make a reading into an evaluation if it completes one, and log it otherwise. Some values wait for the end."""
         held_back = [
             value for value in reading.values if value.name in self._objectives and self.choice.must_wait(value)
         ]

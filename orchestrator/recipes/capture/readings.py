@@ -49,7 +49,7 @@ def names_a_phase(name: str) -> bool:
 
 
 class Stream(NamedTuple):
-    """Where and how a value was given. Values of one name belong to one curve only if they are of one stream."""
+    """The source, shape and phase of a value. Values of one name make one curve only if they are of one stream."""
 
     source: str
     shape: str = PLAIN

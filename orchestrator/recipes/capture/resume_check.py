@@ -82,6 +82,7 @@ class ResumeCheck:
         return Verdict.REPEATED if is_behind else Verdict.NEW
 
     def _judge_by_position(self, position: list[float], number: float) -> Verdict:
+        """Return the verdict on an evaluation whose position can be compared with those of the curve's ends."""
         ends = self._ends
         if position > ends.last:
             return Verdict.NEW

@@ -103,6 +103,7 @@ class LibraryReports:
                 raise
 
     def _handle(self, event: Event) -> None:
+        """Add an event to the curve and make the reports that are due. An evaluation waits for its loop's save."""
         if event["kind"] == "metrics":
             if event.get("settles"):
                 self._awaits_save = True

@@ -30,7 +30,7 @@ class Arguments(Section):
 
 
 class Metrics(capture_config.Metrics):
-    """Where the script's metrics are read from, which includes its printed lines."""
+    """The sources of a script's metrics, which include its printed lines."""
 
     patterns: Texts = key([], "Regular expressions for printed lines. Their named groups are metrics.")
 

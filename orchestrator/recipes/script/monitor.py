@@ -67,6 +67,7 @@ class ScriptMonitor:
     """Acts on what one rank's watcher sees, in step with the other ranks."""
 
     def __init__(self, trial: Trial, watcher: ScriptWatcher, resumes_by_arguments: bool) -> None:
+        """`resumes_by_arguments` says that the spec gives the script further arguments when it has a checkpoint."""
         self._trial = trial
         self._context = trial.context
         self._watcher = watcher
@@ -87,6 +88,7 @@ class ScriptMonitor:
             self._tell_what_was_learned()
 
     def _run_rounds(self) -> None:
+        """Go round by round until all scripts have ended. In each, the ranks meet and then all do the same thing."""
         has_just_acted = False
         while True:
             if not self._is_work_due():

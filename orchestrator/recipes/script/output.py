@@ -45,7 +45,7 @@ class _OpenObject(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """Where a line with a running mean stands in its pass over the data."""
+    """The place of a line with a running mean in its pass over the data."""
 
     number: int
     total: int

@@ -167,6 +167,7 @@ class MlflowAdapter:
                 self._call_client("delete_run", info.run_id)
 
     def _delete_all_artifacts(self, run: TrackedRun) -> None:
+        """Delete a run's artifacts. On this machine, the folder that MLflow has made around them goes too."""
         folder = _local_artifacts(run)
         if folder:
             run_folder = folder.parent if folder.parent.name == run.id else folder

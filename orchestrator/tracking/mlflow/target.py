@@ -30,6 +30,7 @@ class Target:
 
     @classmethod
     def from_settings(cls, options: Tracking, store: SweepStore) -> "Target | None":
+        """Return the sweep's MLflow, or None if MLflow is turned off."""
         return target(options, store.location) if options.enabled else None
 
     @property

@@ -41,7 +41,7 @@ SCRIPT_ONLY_TAPS = {"torch.serialization": ("saves", "tap_torch_save")}
 
 
 class Listener:
-    """Where the taps send their events, and what the running trial wants of them."""
+    """The receiver of the taps' events, with what the running trial wants of them."""
 
     def __init__(self) -> None:
         self.send: Callable[[Event], None] | None = None  # None while nothing listens
