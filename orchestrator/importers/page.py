@@ -1,50 +1,62 @@
-"""The text of an imported spec, with its comments."""
+"""Builds the text of an imported spec, with its comments."""
 
 import re
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from orchestrator.core.errors import Problem
-from orchestrator.spec.writing import to_yaml
+from orchestrator.spec.writing import LINE_WIDTH, to_yaml
 
-WIDTH = 110
-NOT_IN_YAML = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff\ufffe\uffff]")
+FORBIDDEN_IN_YAML = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff\ufffe\uffff]")
+INDENT = "  "
+
+
+@dataclass
+class Imported:
+    """The spec that an importer made of another tool's file."""
+
+    text: str
+    notes: list[Problem]  # where it differs from the original. The text has these too, as comments
 
 
 def one_line(text: str) -> str:
-    return " ".join(NOT_IN_YAML.sub(" ", text).split())
+    """Return a text on one line, without the characters that YAML forbids even in a comment."""
+    return " ".join(FORBIDDEN_IN_YAML.sub(" ", text).split())
 
 
 class CommentedYaml:
+    """A YAML file that is written from top to bottom. `str` gives its text."""
+
     def __init__(self) -> None:
         self._lines: list[str] = []
 
     def __str__(self) -> str:
         return "\n".join(self._lines).strip("\n") + "\n"
 
-    def gap(self) -> None:
-        self._lines += [""] if self._lines[-1:] != [""] else []
+    def blank_line(self) -> None:
+        """Add a blank line, unless the last line is one."""
+        if not self._lines or self._lines[-1] != "":
+            self._lines.append("")
 
-    def comment(self, texts: Iterable[str], indent: str = "") -> None:
-        for text in texts:
-            self._lines += [
-                f"{indent}# {line}" for line in textwrap.wrap(one_line(text), WIDTH, break_on_hyphens=False)
-            ]
+    def comment(self, paragraphs: Iterable[str], indent: str = "") -> None:
+        """Add each paragraph as a wrapped comment."""
+        for paragraph in paragraphs:
+            for line in textwrap.wrap(one_line(paragraph), LINE_WIDTH, break_on_hyphens=False):
+                self._lines.append(f"{indent}# {line}")
 
-    def heading(self, key: str) -> None:
+    def start_section(self, key: str) -> None:
+        """Add a blank line and a key whose entries follow, indented."""
+        self.blank_line()
         self._lines.append(f"{key}:")
 
-    def put(self, key: str, value: Any, indent: str = "") -> None:
-        """On one line where it fits, as people write it."""
-        text = to_yaml({key: value}, flow=True).strip()[1:-1]
-        if "\n" in text or text.startswith("?"):
-            text = to_yaml({key: value}, flow=None if isinstance(value, list | dict) else False).rstrip("\n")
-        self._lines += [indent + line if line else line for line in text.removesuffix("\n...").split("\n")]
-
-
-@dataclass
-class Imported:
-    text: str
-    notes: list[Problem]  # the text has them too, as comments
+    def put(self, key: str, value: object, indent: str = "") -> None:
+        """Add a key with its value, on one line where that fits, as people write it."""
+        in_braces = to_yaml({key: value}, flow=True).strip()
+        text = in_braces[1:-1]
+        fits_one_line = "\n" not in text and not text.startswith("?")  # YAML writes a long key as `? KEY`
+        if not fits_one_line:
+            flow = None if isinstance(value, list | dict) else False
+            text = to_yaml({key: value}, flow=flow).rstrip("\n")
+        for line in text.removesuffix("\n...").split("\n"):
+            self._lines.append(indent + line if line else line)

@@ -1,1 +1,1 @@
-"""YAML to a validated Spec: reading, merging, the space, and trial ids."""
+"""Turns YAML into a validated Spec: it reads and merges the files, expands the space, and gives each trial its id."""

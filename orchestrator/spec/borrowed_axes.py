@@ -1,100 +1,145 @@
-"""Fills in the axes `near` and `top` from the sweeps that they name."""
+"""Fills in the axes `near` and `top` from the results of the sweeps that they name."""
 
 import dataclasses
 import math
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import exact_json, format_value, is_number, is_within
-from orchestrator.spec import needs
-from orchestrator.spec.axes import Axis, Borrowed, Grid, Interval, Space, Variants
-from orchestrator.spec.merging import Document
-from orchestrator.spec.space import walk
+from orchestrator.spec.axes import Axis, Borrowed, Grid, Interval, Space, Variants, without_float_noise
+from orchestrator.spec.document import Document
+from orchestrator.spec.needs import Upstream, Winner, not_needed_message
+from orchestrator.spec.space import variant_keys, walk
+
+# `near` takes a value between these, so that no factor leads out of a float's range.
+MIN_CENTRE = 1e-280
+MAX_CENTRE = 1e280
 
 
 def fill(document: Document) -> None:
-    """The best configurations take the place of the axes that were inherited from their sweep."""
-    space = document.space
+    """Replace each `near` and `top` in a document's space by an ordinary axis."""
+    replaced = _axes_replaced_by_top(document)
+    space = {key: axis for key, axis in document.space.items() if key not in replaced}
+    document.space = _fill_space(space, document)
+
+
+def _axes_replaced_by_top(document: Document) -> set[str]:
+    """Return the keys of the inherited axes whose place the best configurations of their sweep take."""
+    replaced: set[str] = set()
     for _, key, axis in walk(document.space):
-        if isinstance(axis, Borrowed) and axis.form == "top" and (upstream := document.upstream.get(axis.name)):
-            taken = set() if key in upstream.axes else {x for x in upstream.axes if not _is_own(document, x, axis)}
-            taken |= {"seed"} & upstream.axes if document.layer_of.get("seed", 0) < axis.layer else set()
-            space = {name: x for name, x in space.items() if name not in taken}
-    document.space = _filled(space, document)
+        if not isinstance(axis, Borrowed) or axis.form != "top":
+            continue
+        upstream = document.upstream.get(axis.name)
+        if not upstream:
+            continue
+        takes_whole_configurations = key not in upstream.axes
+        if takes_whole_configurations:
+            replaced.update(name for name in upstream.axes if not _spec_overrides(document, name, axis))
+        if "seed" in upstream.axes and document.layer_of.get("seed", 0) < axis.layer:
+            replaced.add("seed")
+    return replaced
 
 
-def _is_own(document: Document, key: str, axis: Borrowed) -> bool:
-    """Whether it is set or varied beside this axis, or in a later layer."""
+def _spec_overrides(document: Document, key: str, axis: Borrowed) -> bool:
+    """Tell whether the spec sets or varies a key beside this axis or in a later layer, so that it is not borrowed."""
     if key == "seed" and any(is_within(name, "seeds") for name in document.settings):
         return True
     return any(layer >= axis.layer and is_within(key, name) for name, layer in document.layer_of.items())
 
 
-def _filled(space: Space, document: Document) -> Space:
+def _fill_space(space: Space, document: Document) -> Space:
+    """Return a space with its borrowed axes filled in. One that cannot be is left out, and noted as a problem."""
     filled: Space = {}
     for key, axis in space.items():
-        try:
-            if isinstance(axis, Variants):
-                axis = dataclasses.replace(axis, spaces={name: _filled(x, document) for name, x in axis.spaces.items()})
-            elif isinstance(axis, Borrowed):
-                axis = _borrow(key, axis, document)
+        if isinstance(axis, Variants):
+            spaces = {name: _fill_space(variant, document) for name, variant in axis.spaces.items()}
+            filled[key] = dataclasses.replace(axis, spaces=spaces)
+        elif isinstance(axis, Borrowed):
+            try:
+                filled[key] = _fill_axis(key, axis, document)
+            except SpecError as error:
+                for problem in error.problems:
+                    document.problems.append(axis.origin.problem(f"space.{key}: {problem.message}"))
+                document.broken.add(key)
+        else:
             filled[key] = axis
-        except SpecError as error:
-            document.problems += [axis.origin.problem(f"space.{key}: {x.message}") for x in error.problems]
-            document.broken.add(key)
     return filled
 
 
-def _borrow(key: str, axis: Borrowed, document: Document) -> Axis:
-    if not (upstream := document.upstream.get(axis.name)):
-        raise SpecError(needs.lacking(axis.name, list(document.needs)))
-    found = _near(key, axis, upstream, document) if axis.form == "near" else _top(key, axis, upstream, document)
-    document.ever_varied.update(name for path, name, _ in walk({key: found}) if path)
+def _fill_axis(key: str, axis: Borrowed, document: Document) -> Axis:
+    """Return the ordinary axis for a borrowed one. If its sweep has not run, note its keys as holding stand-ins."""
+    upstream = document.upstream.get(axis.name)
+    if not upstream:
+        raise SpecError(not_needed_message(axis.name, list(document.needs)))
+    filled = _near(key, axis, upstream, document) if axis.form == "near" else _top(key, axis, upstream, document)
+    document.ever_varied |= variant_keys({key: filled})
     if not upstream.known:
-        document.unknown |= {name: str(axis) for _, name, _ in walk({key: found})}
-    return found
+        for entry in walk({key: filled}):
+            document.unknown[entry.key] = str(axis)
+    return filled
 
 
-def _near(key: str, axis: Borrowed, upstream: needs.Upstream, document: Document) -> Interval:
-    answer = upstream.best(key)
-    if answer.secret or not (is_number(value := answer.value) and 1e-280 < value < 1e280):
-        found = "from the environment" if answer.secret else format_value(answer.value)
-        raise SpecError(f"near needs a number above zero, but the best {key} of {axis.name} is {found}.")
-    low, high = (float(f"{end:.12g}") for end in (value / axis.number, value * axis.number))
-    if upstream.known and answer.tried and max(answer.tried) < 1 <= high:
-        beyond = f"space.{key} reaches {format_value(high)}, where {axis.name} stayed below 1. If it is a share, lower the factor."
-        document.warnings.append(axis.origin.problem(beyond))
-    if all(isinstance(x, int) for x in (value, *answer.tried)):  # the 1 in [0.1, 1, 10] is no count
-        return Interval("logint", math.ceil(low), math.floor(high), 1, axis.origin)
-    return Interval("loguniform", low, high, None, axis.origin)
+def _near(key: str, axis: Borrowed, upstream: Upstream, document: Document) -> Interval:
+    """Return a log interval that reaches a factor below and above the needed sweep's best value."""
+    best = upstream.best(key)
+    if best.secret or not is_number(best.value) or not MIN_CENTRE < best.value < MAX_CENTRE:
+        shown = "from the environment" if best.secret else format_value(best.value)
+        raise SpecError(f"near needs a number above zero, but the best {key} of {axis.name} is {shown}.")
+    low = without_float_noise(best.value / axis.number)
+    high = without_float_noise(best.value * axis.number)
+
+    if upstream.known and best.tried and max(best.tried) < 1 <= high:
+        message = (
+            f"space.{key} reaches {format_value(high)}, where {axis.name} stayed below 1. "
+            "If it is a share, lower the factor."
+        )
+        document.warnings.append(axis.origin.problem(message))
+    # Every earlier value must be an integer, since a best value of 1 may come from [0.1, 1, 10].
+    if all(isinstance(value, int) for value in (best.value, *best.tried)):
+        return Interval(form="logint", low=math.ceil(low), high=math.floor(high), step=1, origin=axis.origin)
+    return Interval(form="loguniform", low=low, high=high, step=None, origin=axis.origin)
 
 
-def _top(key: str, axis: Borrowed, upstream: needs.Upstream, document: Document) -> Axis:
-    """Under the name of one of that sweep's own axes, it gives that key's values alone."""
-    distinct: dict[str, needs.Winner] = {}
+def _top(key: str, axis: Borrowed, upstream: Upstream, document: Document) -> Grid | Variants:
+    """Return the needed sweep's best configurations as variants.
+
+    If the key is one of that sweep's own axes, return a grid of only that key's best values.
+    """
+    winners = _distinct_winners(key, axis, upstream, document)
+    if not winners:
+        raise SpecError(f"no configuration of {axis.name} has a value for {key}.")
+    if upstream.known and len(winners) < axis.number:
+        message = (
+            f"space.{key} asks for the best {axis.number:g} of {axis.name}, which has only {len(winners)} that differ."
+        )
+        document.warnings.append(axis.origin.problem(message))
+    if key in upstream.axes:
+        return Grid([winner.values[key] for winner in winners], axis.origin)
+
+    spaces: dict[str, Space] = {}
+    for rank, winner in enumerate(winners, start=1):
+        space: Space = {name: Grid([setting], setting.origin) for name, setting in winner.values.items()}
+        for label, variant in winner.labels.items():  # references may use the labels
+            if not _spec_overrides(document, label, axis):
+                space[label] = Variants(spaces={variant: {}}, searched=False, weights=None, origin=axis.origin)
+        spaces[f"{axis.name}-{rank}"] = space
+    return Variants(spaces=spaces, searched=False, weights=None, origin=axis.origin)
+
+
+def _distinct_winners(key: str, axis: Borrowed, upstream: Upstream, document: Document) -> list[Winner]:
+    """Return as many of the best configurations as `top` asks for, cut down to the borrowed keys and all different."""
+    distinct: dict[str, Winner] = {}
     for winner in upstream.winners():
         if key in winner.labels:
             raise SpecError(f"{key} names variants in {axis.name}. Give this axis another name.")
-        wanted = [key] if key in upstream.axes else [x for x in winner.values if not _is_own(document, x, axis)]
-        values = {name: winner.values[name] for name in wanted if name in winner.values}
-        if values or key not in upstream.axes:
-            distinct.setdefault(
-                exact_json({name: x.value for name, x in values.items()}), needs.Winner(values, winner.labels)
-            )
+        if key not in upstream.axes:
+            borrowed_keys = [name for name in winner.values if not _spec_overrides(document, name, axis)]
+        elif key in winner.values:
+            borrowed_keys = [key]
+        else:
+            continue
+        values = {name: winner.values[name] for name in borrowed_keys}
+        text = exact_json({name: setting.value for name, setting in values.items()})
+        distinct.setdefault(text, Winner(values=values, labels=winner.labels))
         if len(distinct) == axis.number:
             break
-    if not distinct:
-        raise SpecError(f"no configuration of {axis.name} has a value for {key}.")
-    if upstream.known and len(distinct) < axis.number:
-        short = (
-            f"space.{key} asks for the best {axis.number:g} of {axis.name}, which has only {len(distinct)} that differ."
-        )
-        document.warnings.append(axis.origin.problem(short))
-    if key in upstream.axes:
-        return Grid([winner.values[key] for winner in distinct.values()], axis.origin)
-    spaces: dict[str, Space] = {}
-    for rank, winner in enumerate(distinct.values(), start=1):
-        space = spaces[f"{axis.name}-{rank}"] = {name: Grid([x], x.origin) for name, x in winner.values.items()}
-        for label, variant in winner.labels.items():  # references may use them
-            if not _is_own(document, label, axis):
-                space[label] = Variants({variant: {}}, False, None, axis.origin)
-    return Variants(spaces, False, None, axis.origin)
+    return list(distinct.values())

@@ -1,266 +1,267 @@
-"""Fills a Spec with its cells, and finds the mistakes that only a built trial shows."""
+"""Completes a Spec with its seeds and cells, and checks the rules that span several of its keys or trials."""
 
-import contextlib
 import importlib.util
 import itertools
 import os
-import random
 import shutil
 from collections.abc import Iterator
-from typing import Any
 
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.findings import Level
 from orchestrator.core.redaction import Redactor
-from orchestrator.core.values import is_number, is_within, to_plain
-from orchestrator.spec.axes import Grid, Variants
+from orchestrator.core.values import is_number, is_within
+from orchestrator.spec.axes import Axis, Grid, Variants
+from orchestrator.spec.cell_planning import CellPlanner, TooManyTrials, TrialSurvey
 from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.references import Resolver
-from orchestrator.spec.space import Cell, Point, at_random, count_cells, expand, walk
-from orchestrator.spec.sweep import PlannedCell, Spec
-from orchestrator.spec.trials import TrialSpec
-from orchestrator.spec.validation import Context
+from orchestrator.spec.space import variant_keys, walk
+from orchestrator.spec.sweep import Spec
+from orchestrator.spec.validation import Context, overlaps
 
-DRAWS_FOR_WHERE = 2000
-DRAWS_FOR_PROBE = 20
-COUNTED_SEARCH = 2000  # a finite search up to this size is counted point by point
+MAX_SHARED_OUTPUT_WARNINGS = 3
+MAX_SHOWN_COUNT = 10**18
+SEED_LIMIT = 2**32
 
 
 class Checker:
-    """Builds every cell and the ends of every range."""
+    """Completes and checks one Spec. Mistakes go to its document's `problems`, and doubts to its `warnings`."""
 
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.document, self.settings = spec, spec.document, spec.settings
-        self.context = Context(self.document.settings, self.document.origin, ())
-        self.notices: dict[tuple[Level, Problem], None] = {}
-        self.active: set[str] = set()
-        self.metrics: set[frozenset[str] | None] = set()
-        self.used_starts: set[int] = set()
-        self.writers: dict[tuple[str, str], set[str]] = {}  # the trials that each output folder has
-        self.failed = 0
-
-    def refuse(self, key: str, message: str) -> None:
-        self.document.problems.append(self.context.problem(key, message))
+        self._spec = spec
+        self._document = spec.document
+        self._settings = spec.settings
+        self._recipe = spec.recipe
+        self._context = Context(settings=spec.document.settings, fallback=spec.document.origin)
+        self._has_searched_axis = any(_is_searched(entry.axis) for entry in walk(spec.document.space))
 
     def run(self) -> None:
-        spec, space = self.spec, self.document.space
-        self.choose_seeds()
-        searched = any(not isinstance(x, Grid | Variants) or getattr(x, "searched", 0) for _, _, x in walk(space))
-        if count_cells(space) > MAX_TRIALS:
-            return self.too_many(count_cells(space))
-        seen, total = set(), 0
-        for cell in expand(space):
-            planned, signature = self.plan_search(cell) if cell.searched else self.plan_single(cell)
-            if planned and signature not in seen:
-                seen.add(signature)
-                spec.cells.append(planned)
-                total += planned.size * (1 if self.settings.seeds.top else len(spec.seeds) or 1)
-                if min(total, self.settings.limits.trials or total) > MAX_TRIALS:
-                    return self.too_many(total)
-        if not spec.cells and not self.failed and self.document.where:
-            self.document.problems.append(self.document.where[0].origin.problem("where leaves no trial. Loosen it."))
-        self.check_objective()
-        self.check_search(searched)
-        self.check_branch()
-        self.check_learning(searched)
-        self.check_outlets()
-        spec.warnings = self.document.warnings + [x for level, x in self.notices if level is Level.WARNING]
-        spec.blockers = [problem for level, problem in self.notices if level is Level.BLOCKER]
-        spec.warnings += itertools.islice(self.shared_outputs(), 3)
-        spec.warnings += [x.doubt for _, _, x in walk(space) if isinstance(x, Grid) and x.doubt]
-        for key, axis in {key: axis for _, key, axis in walk(space)}.items():
-            if key not in self.active:
-                spec.warnings.append(
-                    axis.origin.problem(f"space.{key} is inactive in every cell, so it varies nothing.")
-                )
-        return None
-
-    def check_outlets(self) -> None:
-        for name in ("wandb", "tensorboard"):
-            if getattr(self.settings.tracking, name).enabled and not getattr(
-                importlib.util.find_spec(name), "origin", None
-            ):
-                text = f"tracking.{name} needs a package: pip install {name}"
-                self.notices[Level.BLOCKER, self.context.problem(f"tracking.{name}", text)] = None
-        for program in map(os.path.expanduser, self.settings.notify[:1]):
-            if "\0" in program or not shutil.which(
-                self.document.folder_of("notify") / program if "/" in program else program
-            ):
-                text = f"notify: {os.path.basename(program)} is no program that can be run here."
-                self.notices[Level.WARNING, self.context.problem("notify", Redactor(self.spec.secrets)(text))] = None
-
-    def shared_outputs(self) -> Iterator[Problem]:
-        for (key, folder), trials in self.writers.items():
-            if len(trials) > 1 or len(self.spec.seeds) > 1:
-                said = Redactor(self.spec.secrets)(f"{key} sends the output of several trials to {folder}")
-                text = f"{said}, where they overwrite each other. Use {{trial.folder}}, which is each trial's own."
-                axes = [axis.origin for _, name, axis in walk(self.document.space) if name == key]
-                yield axes[0].problem(text) if axes else self.context.problem(key, text)
-
-    def too_many(self, count: int) -> None:
-        origin = next((axis.origin for axis in self.document.space.values()), self.document.origin)
-        amount = f"{count:,}" if count < 10**18 else "far too many"
-        advice = "Search some axes with {choice: [...]}, or split the sweep."
-        self.document.problems.append(
-            origin.problem(f"the space has {amount} trials or more, past the limit of {MAX_TRIALS:,}. {advice}")
-        )
-
-    def choose_seeds(self) -> None:
-        seeds, start = self.settings.seeds, 0
-        with contextlib.suppress(SpecError):  # building the trials reports it
-            first = Resolver(self.document.settings, {"seed": 0}, self.document.upstream).lookup("seed")
-            start = int(first) if is_number(first) and 0 <= first < 2**32 else 0
-        self.spec.seeds = list(dict.fromkeys(seeds.values or range(start, start + (seeds.count or 0))))
-        if self.spec.seeds and "seed" in self.spec.builder.axes:
-            self.refuse("seeds", "seeds repeats each configuration, so `seed` cannot also be an axis. Keep one.")
-
-    def build(self, cell: Cell, point: Point) -> TrialSpec | bool:
-        """False for a point that is ruled out, and True for one that is wrong."""
+        """Fill in the spec's seeds, cells, warnings and blockers, and note every mistake."""
+        self._choose_seeds()
         try:
-            trial = self.spec.trial(cell, point)
-        except SpecError as error:
-            self.failed += 1
-            if self.failed < 10_000:
-                self.document.problems += error.problems
-            return True
-        if trial is None:
-            return False
-        self.notices.update(dict.fromkeys(trial.notices))
-        self.active.update(trial.params)
-        if self.settings.limits.cost and trial.resources.price is None:
-            self.refuse("limits.cost", "limits.cost needs resources.price: what one device costs for an hour.")
-        for output in trial.config.outputs():
-            self.writers.setdefault(output, set()).add(trial.id)
-        self.metrics.add(trial.config.reported())
-        self.spec.secrets.update(trial.secrets)
-        self.spec.with_code.setdefault(tuple(x.location + x.content for x in trial.inputs.values()), trial)
-        return trial
+            survey = CellPlanner(self._spec).plan()
+        except TooManyTrials as error:
+            self._refuse_trial_count(error.count)
+            return
+        conditions = self._document.where
+        if conditions and not self._spec.cells and not survey.invalid_trials:
+            self._document.problems.append(conditions[0].origin.problem("where leaves no trial. Loosen it."))
+        self._check_objective_is_given()
+        self._check_objective_is_reported(survey)
+        self._check_starts(survey)
+        self._check_sampler()
+        self._check_scheduler()
+        self._check_branch()
+        self._check_learn_from()
 
-    def plan_single(self, cell: Cell) -> tuple[PlannedCell | None, Any]:
-        trial = self.build(cell, {})
-        return (None, None) if isinstance(trial, bool) else (PlannedCell(cell, [{}], trial), trial.id)
+        self._spec.blockers = [
+            *(notice.problem for notice in survey.notices if notice.level is Level.BLOCKER),
+            *self._missing_tracker_packages(),
+        ]
+        self._spec.warnings = [
+            *self._document.warnings,
+            *(notice.problem for notice in survey.notices if notice.level is Level.WARNING),
+            *self._missing_notify_program(),
+            *itertools.islice(self._shared_outputs(survey), MAX_SHARED_OUTPUT_WARNINGS),
+            *self._idle_axes(survey),
+        ]
 
-    def draws(self, cell: Cell, given: Point | None, count: int) -> Iterator[Point]:
-        """The same in every cell, so that cells are compared on the same points."""
-        pick = at_random(random.Random(self.settings.search.seed), given)
-        return (cell.draw(pick) for _ in range(count))
+    def _refuse(self, key: str, message: str) -> None:
+        self._document.problems.append(self._context.problem(key, message))
 
-    def first_allowed(self, cell: Cell, points: Iterator[Point]) -> tuple[Point, TrialSpec] | None:
-        for point in points:
-            if trial := self.build(cell, point):
-                return None if trial is True else (point, trial)
-        return None
+    def _warn(self, key: str, message: str) -> None:
+        self._document.warnings.append(self._context.problem(key, message))
 
-    def plan_search(self, cell: Cell) -> tuple[PlannedCell | None, Any]:
-        search, size = self.settings.search, cell.size()
-        starts = []
-        for index, values in enumerate(search.start):
-            point = cell.find(values, at_random(random.Random(search.seed)))
-            filled = {} if point is None else cell.fill(point).fixed
-            if point is not None and all(x in filled and to_plain(filled[x].value) == y for x, y in values.items()):
-                if found := self.first_allowed(cell, iter([point])):
-                    self.used_starts.add(index)
-                    starts.append(found)
-        everywhere = cell.points() if size <= COUNTED_SEARCH else iter(())
-        drawn = self.draws(cell, None, int(min(DRAWS_FOR_WHERE, 3 * size)))
-        given = bool(starts)
-        if not starts and (found := self.first_allowed(cell, itertools.chain(drawn, everywhere))):
-            starts.append(found)
-        probed = [self.first_allowed(cell, self.draws(cell, probe, DRAWS_FOR_PROBE)) for probe in cell.probes()]
-        if not starts:
-            return None, None
-        ids = frozenset(found[1].id for found in [*starts, *probed] if found)
-        if len(ids) == 1 and not self.document.where:
-            size = 1  # what it searches is inactive
-        elif (self.document.where or starts[0][1].inactive) and self.worth_counting(size):
-            size = len({x.id for point in cell.points() if not isinstance(x := self.build(cell, point), bool)})
-        points = [point for point, _ in starts if given or search.kind]  # a sampler class chooses its own first point
-        return PlannedCell(cell, points, starts[0][1], int(min(size, search.trials))), ids
+    def _choose_seeds(self) -> None:
+        """Set the seeds of the replicates: those that are listed, or so many from the spec's `seed` up."""
+        seeds = self._settings.seeds
+        first = self._written_seed()
+        values = seeds.values or range(first, first + (seeds.count or 0))
+        self._spec.seeds = list(dict.fromkeys(values))
+        if self._spec.seeds and "seed" in self._spec.builder.axes:
+            self._refuse("seeds", "seeds repeats each configuration, so `seed` cannot also be an axis. Keep one.")
 
-    def worth_counting(self, size: float) -> bool:
-        few = size <= 4 * self.settings.search.trials or size * count_cells(self.document.space) <= COUNTED_SEARCH
-        return size <= COUNTED_SEARCH and few
+    def _written_seed(self) -> int:
+        """Return the spec's `seed`, or 0 if it has none or an invalid one, which building a trial will report."""
+        try:
+            seed = Resolver(self._document.settings, {"seed": 0}, self._document.upstream).lookup("seed")
+        except SpecError:
+            return 0
+        return int(seed) if is_number(seed) and 0 <= seed < SEED_LIMIT else 0
 
-    def check_objective(self) -> None:
-        objectives = self.settings.objective
-        if not objectives and not any(is_within(key, "objective") for key in self.document.settings):
-            if not self.spec.recipe.default_objective({}):
-                self.refuse("recipe", "objective is required for your own code, such as `objective: {minimize: loss}`.")
-        elif not objectives and not self.document.problems:
-            self.refuse("objective", "objective must name at least one metric.")
-        for objective, metrics in itertools.product(objectives, self.metrics):
+    def _refuse_trial_count(self, count: int) -> None:
+        """Note that the space has too many trials, at the line of its first axis."""
+        origin = next((axis.origin for axis in self._document.space.values()), self._document.origin)
+        amount = f"{count:,}" if count < MAX_SHOWN_COUNT else "far too many"
+        message = (
+            f"the space has {amount} trials or more, past the limit of {MAX_TRIALS:,}. "
+            "Search some axes with {choice: [...]}, or split the sweep."
+        )
+        self._document.problems.append(origin.problem(message))
+
+    def _check_objective_is_given(self) -> None:
+        """Refuse a spec that has no objective, unless that only follows from another mistake."""
+        if self._settings.objective:
+            return
+        written = {key: setting.value for key, setting in self._document.settings.items()}
+        if any(is_within(key, "objective") for key in written):
+            if not self._document.problems:
+                self._refuse("objective", "objective must name at least one metric.")
+        elif not self._recipe.default_objective(written):
+            subject = "your own code" if self._recipe.takes_params else f"the recipe {self._recipe.name}"
+            self._refuse("recipe", f"objective is required for {subject}, such as `objective: {{minimize: loss}}`.")
+
+    def _check_objective_is_reported(self, survey: TrialSurvey) -> None:
+        """Refuse an objective that some trial is known not to report."""
+        for objective, metrics in itertools.product(self._settings.objective, survey.reported_metrics):
             if metrics is not None and objective.metric not in metrics:
-                reported = f"It reports {', '.join(sorted(metrics))}.{did_you_mean(objective.metric, metrics)}"
-                self.refuse(
-                    "objective", f"objective: {self.settings.recipe} does not report {objective.metric}. {reported}"
+                self._refuse(
+                    "objective",
+                    f"objective: {self._recipe.name} does not report {objective.metric}. "
+                    f"It reports {', '.join(sorted(metrics))}.{did_you_mean(objective.metric, metrics)}",
                 )
 
-    def check_branch(self) -> None:
-        branch, builder = self.settings.branch, self.spec.builder
-        if branch and builder.recipe.forks_at_any_step:
-            return self.refuse("branch", f"branch is for your own code. {builder.recipe.name} shares steps without it.")
+    def _check_starts(self, survey: TrialSurvey) -> None:
+        """Refuse each point of `search.start` that lies in no cell."""
+        if survey.invalid_trials:  # a point may be unused only because its trial has another mistake
+            return
+        for index in range(len(self._settings.search.start)):
+            if index not in survey.used_starts:
+                message = f"search.start: point {index + 1} must set axes of the space, to values on them."
+                self._refuse("search.start", message)
+
+    def _check_sampler(self) -> None:
+        """Refuse a sampler whose package is missing, or that cannot take all the objectives."""
+        name = self._settings.search.sampler
+        kind = self._settings.search.kind
+        if not self._has_searched_axis or not kind:
+            return
+        if kind.package and not importlib.util.find_spec(kind.package):
+            self._refuse("search.sampler", f"the {name} sampler needs a package: pip install {kind.package}")
+        if len(self._settings.objective) > 1 and not kind.several_objectives:
+            self._refuse("search.sampler", f"{name} takes one objective. Use tpe, gp or nsga2 for several.")
+
+    def _check_scheduler(self) -> None:
+        """Refuse a scheduler that does not fit the objectives, the space or the recipe."""
+        scheduler = self._settings.scheduler
+        if scheduler.kind.judges and len(self._settings.objective) > 1:
+            self._refuse("scheduler", "a scheduler ranks trials by one objective. Remove it, or keep one objective.")
+        if scheduler.name == "replay":
+            self._check_replay()
+        if scheduler.name == "pbt":
+            self._check_pbt()
+        if self._recipe.knows_run_length:
+            for key, progress in (("scheduler.grace", scheduler.grace), ("scheduler.every", scheduler.every)):
+                if progress is not None and progress >= 1:
+                    self._refuse(key, f"{key} is a share of a trial's duration, such as 0.25 or 25%.")
+
+    def _check_replay(self) -> None:
+        """Refuse each of a replay's changes that a checkpoint cannot survive, or that makes the first trial invalid."""
+        if not self._spec.cells:
+            return
+        planned = self._spec.cells[0]
+        scheduler = self._settings.scheduler
+        for change in scheduler.changes:
+            structural = [key for key in change.values if is_within(key, self._recipe.keys.structural)]
+            if structural:
+                self._refuse("scheduler.changes", f"scheduler.changes: {structural[0]} cannot change in mid-run.")
+            try:
+                self._spec.trial(planned.cell, planned.first.point, changed=scheduler.values_at(change.step))
+            except SpecError as error:
+                self._document.problems += error.problems
+
+    def _check_pbt(self) -> None:
+        """Refuse PBT without a searched axis or with replicates, and any axis that it could not change in mid-run."""
+        if not self._has_searched_axis or self._spec.replicates:
+            self._refuse("scheduler", "pbt needs a searched axis to change, and cannot be repeated with `seeds`.")
+        for _, key, axis in walk(self._document.space):
+            if not _is_searched(axis):
+                continue
+            changed_keys = variant_keys({key: axis}) if isinstance(axis, Variants) else {key}
+            if any(is_within(name, self._recipe.keys.structural) for name in changed_keys):
+                message = f"space.{key} cannot change in mid-run, as pbt would have it. Make it a grid."
+                self._document.problems.append(axis.origin.problem(message))
+
+    def _check_branch(self) -> None:
+        """Refuse a `branch` that the recipe has no use for, or that names anything but the spec's params."""
+        branch = self._settings.branch
+        if not branch:
+            return
+        if self._recipe.forks_at_any_step:
+            self._refuse("branch", f"branch is for your own code. {self._recipe.name} shares steps without it.")
+            return
+        if not self._recipe.takes_params:
+            self._refuse("branch", f"branch names keys under params, which the recipe {self._recipe.name} lacks.")
+            return
+        builder = self._spec.builder
         params = [key for key in (*builder.base, *builder.axes) if key.startswith("params.")]
         for name in branch:
-            if not name.startswith("params.") or not any(is_within(x, name) or is_within(name, x) for x in params):
-                meant = did_you_mean(name, params) or did_you_mean(f"params.{name}", params)
-                self.refuse(f"branch.{name}", f"branch.{name} is not among the spec's params.{meant}")
-        if branch and self.settings.scheduler.kind.mutates:
-            idle = f"branch has no effect under {self.settings.scheduler.name}, whose trials share no steps."
-            self.document.warnings.append(self.context.problem("branch", idle))
-        return None
+            if not name.startswith("params.") or not any(overlaps(name, param) for param in params):
+                hint = did_you_mean(name, params) or did_you_mean(f"params.{name}", params)
+                self._refuse(f"branch.{name}", f"branch.{name} is not among the spec's params.{hint}")
+        scheduler = self._settings.scheduler
+        if scheduler.kind.mutates:
+            self._warn("branch", f"branch has no effect under {scheduler.name}, whose trials share no steps.")
 
-    def check_learning(self, searched: bool) -> None:
-        search = self.settings.search
-        if search.learn_from and not (searched and search.kind and search.kind.learns):
-            why = "this sampler is not guided. Use tpe or gp" if searched else "no axis is searched"
-            idle = f"search.learn_from guides no search, since {why}. It serves only the plan's estimate."
-            self.document.warnings.append(self.context.problem("search.learn_from", idle))
+    def _check_learn_from(self) -> None:
+        """Warn if `search.learn_from` is given but no search can learn from it."""
+        search = self._settings.search
+        if not search.learn_from:
+            return
+        if not self._has_searched_axis:
+            reason = "no axis is searched"
+        elif not search.kind or not search.kind.learns:
+            reason = "this sampler is not guided. Use tpe or gp"
+        else:
+            return
+        message = f"search.learn_from guides no search, since {reason}. It serves only the plan's estimate."
+        self._warn("search.learn_from", message)
 
-    def check_changes(self) -> None:
-        scheduler = self.settings.scheduler
-        for planned, change in itertools.product(self.spec.cells[:1], scheduler.changes):
-            if fixed := [key for key in change.values if is_within(key, self.spec.recipe.keys.structural)]:
-                self.refuse("scheduler.changes", f"scheduler.changes: {fixed[0]} cannot change in mid-run.")
-            try:
-                self.spec.trial(planned.cell, planned.first.point, changed=scheduler.values_at(change.step))
-            except SpecError as error:
-                self.document.problems += error.problems
+    def _missing_tracker_packages(self) -> Iterator[Problem]:
+        """Yield a problem for each tracker that is turned on but not installed."""
+        tracking = self._settings.tracking
+        for name, tracker in (("wandb", tracking.wandb), ("tensorboard", tracking.tensorboard)):
+            if tracker.enabled and not _is_installed(name):
+                yield self._context.problem(f"tracking.{name}", f"tracking.{name} needs a package: pip install {name}")
 
-    def check_search(self, searched: bool) -> None:
-        search, scheduler = self.settings.search, self.settings.scheduler
-        for index in set(range(len(search.start))) - self.used_starts if not self.failed else ():
-            self.refuse(
-                "search.start", f"search.start: point {index + 1} must set axes of the space, to values on them."
-            )
-        package = search.kind and search.kind.package
-        if searched and package and not importlib.util.find_spec(package):
-            self.refuse("search.sampler", f"the {search.sampler} sampler needs a package: pip install {package}")
-        if len(self.settings.objective) > 1:
-            if searched and search.kind and not search.kind.several_objectives:
-                self.refuse(
-                    "search.sampler", f"{search.sampler} takes one objective. Use tpe, gp or nsga2 for several."
-                )
-            if scheduler.kind.judges:
-                self.refuse("scheduler", "a scheduler ranks trials by one objective. Remove it, or keep one objective.")
-        if scheduler.name == "replay":
-            self.check_changes()
-        if scheduler.name == "pbt" and (not searched or self.spec.seeds):
-            self.refuse(
-                "scheduler", f"{scheduler.name} needs a searched axis to change, and cannot be repeated with `seeds`."
-            )
-        if scheduler.name == "pbt":
-            for _, key, axis in walk(self.document.space):
-                changing = [] if isinstance(axis, Grid | Variants) else [key]
-                if isinstance(axis, Variants) and axis.searched:
-                    changing = [name for inner in axis.spaces.values() for _, name, _ in walk(inner)]
-                if any(is_within(name, self.spec.recipe.keys.structural) for name in changing):
-                    problem = (
-                        f"space.{key} cannot change in mid-run, as {scheduler.name} would have it. Make it a grid."
-                    )
-                    self.document.problems.append(axis.origin.problem(problem))
-        for option in ("grace", "every"):
-            if (getattr(scheduler, option) or 0) >= 1 and self.spec.recipe.knows_run_length:
-                self.refuse(
-                    f"scheduler.{option}", f"scheduler.{option} is a share of train.duration, such as 0.25 or 25%."
-                )
+    def _missing_notify_program(self) -> Iterator[Problem]:
+        """Yield a warning if the program that `notify` starts cannot be run on this machine."""
+        if not self._settings.notify:
+            return
+        program = os.path.expanduser(self._settings.notify[0])
+        path = self._document.folder_of("notify") / program if "/" in program else program
+        if "\0" in program or not shutil.which(path):
+            message = f"notify: {os.path.basename(program)} is no program that can be run here."
+            yield self._context.problem("notify", Redactor(self._spec.secrets)(message))
+
+    def _shared_outputs(self, survey: TrialSurvey) -> Iterator[Problem]:
+        """Yield a warning for each output folder that several trials write to."""
+        for (key, folder), trial_ids in survey.trials_by_output.items():
+            if len(trial_ids) == 1 and self._spec.replicates.count == 1:
+                continue
+            fact = Redactor(self._spec.secrets)(f"{key} sends the output of several trials to {folder}")
+            message = f"{fact}, where they overwrite each other. Use {{trial.folder}}, which is each trial's own."
+            axes = [entry.axis for entry in walk(self._document.space) if entry.key == key]
+            yield axes[0].origin.problem(message) if axes else self._context.problem(key, message)
+
+    def _idle_axes(self, survey: TrialSurvey) -> Iterator[Problem]:
+        """Yield a warning for each axis that varies nothing: it is one text by mistake, or is always inactive."""
+        entries = list(walk(self._document.space))
+        for entry in entries:
+            if isinstance(entry.axis, Grid) and entry.axis.warning:
+                yield entry.axis.warning
+        axis_by_key = {entry.key: entry.axis for entry in entries}  # several variants may have the same key
+        for key, axis in axis_by_key.items():
+            if key not in survey.active_keys:
+                yield axis.origin.problem(f"space.{key} is inactive in every cell, so it varies nothing.")
+
+
+def _is_searched(axis: Axis) -> bool:
+    """Tell whether a sampler chooses this axis's values."""
+    return axis.searched if isinstance(axis, Variants) else not isinstance(axis, Grid)
+
+
+def _is_installed(package: str) -> bool:
+    """Tell whether a package can be imported. A mere folder of that name, such as W&B's logs, has no origin."""
+    module = importlib.util.find_spec(package)
+    return bool(module and module.origin)

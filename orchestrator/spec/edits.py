@@ -1,4 +1,4 @@
-"""What `sweep update` hands to a running sweep, and the spec that this gives there.
+"""Encodes the edit that `sweep update` hands to a running sweep, and applies it there.
 
 The driver may be on another machine, with its own files and variables. So an edit holds the spec as it was written,
 with each path's folder relative to the spec's own, and only the driver builds trials from it.
@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import (
@@ -24,119 +24,164 @@ from orchestrator.core.values import (
     parse_scalar,
     to_plain,
 )
-from orchestrator.spec import axes, writing
-from orchestrator.spec.axes import Borrowed, Recommended
-from orchestrator.spec.merging import Document
-from orchestrator.spec.reading import Node, Origin
-from orchestrator.spec.space import walk
+from orchestrator.spec import writing
+from orchestrator.spec.axes import Borrowed, Choice, Grid, Interval, Normal, Recommended, Setting, Variants
+from orchestrator.spec.document import Document
+from orchestrator.spec.nodes import Node, Origin
+from orchestrator.spec.space import axis_keys
 
-EDITABLE = ("search", "limits", "seeds", "objective.target")
-LEFT_ALONE = ("name", "store", "tracking", "notify")  # they may be spelled otherwise on the machine that asks
-SENT = ("settings", "space", "where", "warnings", "ever_varied", "pinned", "layer_of", "layers")
-_AXES = axes.Grid, Recommended, Borrowed, axes.Choice, axes.Interval, axes.Normal, axes.Variants
-CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (*_AXES, axes.Setting, Origin, Node, Problem)}
+EDITABLE_KEYS = ("search", "limits", "seeds", "objective.target")
+LOCAL_KEYS = ("name", "store", "tracking", "notify")  # never sent, since the asking machine may spell them otherwise
+SENT_FIELDS = ("settings", "space", "where", "warnings", "ever_varied", "pinned", "layer_of", "layers")  # of Document
+SENT_CLASSES: dict[str, type] = {
+    cls.__name__: cls
+    for cls in (Grid, Recommended, Borrowed, Choice, Interval, Normal, Variants, Setting, Origin, Node, Problem)
+}
+NOT_SET = "not set"
+
+
+class _Difference(NamedTuple):
+    """A key whose value an edit changes, with both values as text."""
+
+    key: str
+    old: str
+    new: str
 
 
 def of_document(document: Document) -> bytes:
-    """The whole spec, in place of the running one."""
-    parts = {name: getattr(document, name) for name in SENT}
-    parts["settings"] = {key: x for key, x in document.settings.items() if not is_within(key, LEFT_ALONE)}
-    return json.dumps(_packed(parts | {"needs": _needs(document)}, document.origin.folder)).encode()
-
-
-def _needs(document: Document) -> dict[str, str]:
-    """Digests, since a spec in there may have a `notify` too."""
-    return {
-        name: digest([need.path and need.path.value, *(layer.data() for layer in need.layers)])
-        for name, need in document.needs.items()
-    }
+    """Return an edit that puts this whole spec in place of the running one."""
+    fields = {name: getattr(document, name) for name in SENT_FIELDS}
+    fields["settings"] = {key: setting for key, setting in document.settings.items() if not is_within(key, LOCAL_KEYS)}
+    fields["needs"] = _digests_of_needs(document)
+    return json.dumps(_encode(fields, document.origin.folder)).encode()
 
 
 def of_overrides(overrides: Sequence[Node]) -> bytes:
-    """Keys to lay over the running spec. Their paths start from its folder."""
-    for layer in overrides:
-        if key := next((key for key in layer.value if is_within(key, LEFT_ALONE)), None):
-            raise SpecError(f"{key} cannot change in a running sweep. Stop it, and run it again.", layer.origin)
-    return json.dumps(_packed({"overrides": list(overrides)}, Path.cwd())).encode()
+    """Return an edit that lays these keys over the running spec. Their paths start from that spec's folder."""
+    for override in overrides:
+        for key in override.value:
+            if is_within(key, LOCAL_KEYS):
+                raise SpecError(f"{key} cannot change in a running sweep. Stop it, and run it again.", override.origin)
+    return json.dumps(_encode({"overrides": list(overrides)}, Path.cwd())).encode()
 
 
-def _packed(value: Any, folder: Path) -> Any:
+def applied(running: Document, edit: bytes) -> Document:
+    """Return a copy of the running document with an edit applied. Raises SpecError if the sweep cannot take it."""
+    try:
+        fields = _decode(json.loads(edit), running.origin.folder)
+        overrides = fields.pop("overrides", None)
+        need_digests = fields.pop("needs", None)
+        edited = dataclasses.replace(running.copy(), **fields)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise SpecError("The running sweep cannot read this edit. Use the same version of `sweep` for both.") from None
+
+    if overrides is None:
+        edited.settings |= {key: setting for key, setting in running.settings.items() if is_within(key, LOCAL_KEYS)}
+    else:
+        for override in overrides:
+            edited.add(override)
+    if need_digests is None:
+        need_digests = _digests_of_needs(edited)
+    problems = [*edited.problems, *_forbidden_changes(running, edited, need_digests)]
+    if problems:
+        raise SpecError(problems)
+    return edited
+
+
+def changes(running: Document, edited: Document) -> list[str]:
+    """Return a line `KEY: OLD -> NEW` for each change between the documents of two loaded specs."""
+    lines = [f"{key}: {old} -> {new}" for key, old, new in _changed_settings(running, edited)]
+    old_space = _space_and_conditions(running)
+    new_space = _space_and_conditions(edited)
+    for key in old_space | new_space:
+        if exact_json(old_space.get(key)) != exact_json(new_space.get(key)):
+            old = format_value(old_space.get(key, NOT_SET), 200)
+            new = format_value(new_space.get(key, NOT_SET), 200)
+            lines.append(f"{key}: {old} -> {new}")
+    return lines
+
+
+def _space_and_conditions(document: Document) -> dict[str, object]:
+    """Return each axis, and `where`, as a spec would write them by dotted key."""
+    written = {f"space.{key}": form for key, form in writing.forms(document.space).items()}
+    if document.where:
+        written["where"] = [to_plain(condition.value) for condition in document.where]
+    return written
+
+
+def _changed_settings(running: Document, edited: Document) -> Iterator[_Difference]:
+    """Yield each key outside the space that the two documents write differently, or that only one has."""
+    for key in running.settings | edited.settings:
+        old = running.settings.get(key)
+        new = edited.settings.get(key)
+        if old is None or new is None or exact_json(old.value) != exact_json(new.value):
+            yield _Difference(key=key, old=_format_setting(old), new=_format_setting(new))
+
+
+def _format_setting(setting: Setting | None) -> str:
+    return NOT_SET if setting is None else format_value(as_text(setting.value))
+
+
+def _forbidden_changes(running: Document, edited: Document, need_digests: dict[str, str]) -> Iterator[Problem]:
+    """Yield a problem for each change that a running sweep cannot take.
+
+    A new value for all trials would replace every one of them, and most often comes from an override that was left out.
+    """
+    editable = (*EDITABLE_KEYS, *axis_keys(running.space), *axis_keys(edited.space))
+    for key, old, new in _changed_settings(running, edited):
+        if not is_within(key, editable):
+            origin = edited.settings[key].origin if key in edited.settings else edited.origin
+            yield origin.problem(
+                f"{key} is {old} in the running sweep, and {new} here. An update takes only the space, search, seeds, "
+                "limits and target. Repeat the run's own overrides, or stop the sweep and run it again."
+            )
+    running_digests = _digests_of_needs(running)
+    for name in sorted(running_digests | need_digests):
+        if running_digests.get(name) != need_digests.get(name):
+            yield edited.origin.problem(f"needs.{name} cannot change in a running sweep. Stop it, and run it again.")
+
+
+def _digests_of_needs(document: Document) -> dict[str, str]:
+    """Return a digest of each entry of `needs`. The entries are not sent, since one may have a secret `notify`."""
+    digests: dict[str, str] = {}
+    for name, need in document.needs.items():
+        path = need.path.value if need.path else None
+        digests[name] = digest([path, *(layer.data() for layer in need.layers)])
+    return digests
+
+
+def _encode(value: Any, folder: Path) -> object:
+    """Return a value as JSON data. Whatever JSON lacks becomes `{TYPE: CONTENT}`, with paths relative to `folder`."""
     if isinstance(value, TypedInt | TypedFloat | TypedBool):  # 3.10 is not 3.1 where text is wanted
         return {"scalar": as_text(value)}
     if isinstance(value, Path):
         return {"path": os.path.relpath(value, folder)}
-    if type(value).__name__ in CLASSES:
-        fields = [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]
-        return {type(value).__name__: _packed(fields, folder)}
+    if type(value).__name__ in SENT_CLASSES:
+        arguments = [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]
+        return {type(value).__name__: _encode(arguments, folder)}
     if isinstance(value, dict):
-        return {"dict": {key: _packed(item, folder) for key, item in value.items()}}
+        return {"dict": {key: _encode(item, folder) for key, item in value.items()}}
     if isinstance(value, set):
         return {"set": sorted(value)}
-    return [_packed(item, folder) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [_encode(item, folder) for item in value]
+    return value
 
 
-def _unpacked(value: Any, folder: Path) -> Any:
+def _decode(value: Any, folder: Path) -> Any:
+    """Return the value that `_encode` turned into this JSON data, with its paths starting from `folder`."""
+    if isinstance(value, list):
+        return [_decode(item, folder) for item in value]
     if not isinstance(value, dict):
-        return [_unpacked(item, folder) for item in value] if isinstance(value, list) else value
-    ((kind, content),) = value.items()
-    match kind:
+        return value
+    [(type_name, content)] = value.items()
+    match type_name:
         case "scalar":
             return parse_scalar(content)
         case "path":
             return folder if content == "." else Path(os.path.normpath(folder / content))
         case "dict":
-            return {key: _unpacked(item, folder) for key, item in content.items()}
+            return {key: _decode(item, folder) for key, item in content.items()}
         case "set":
             return set(content)
-    return CLASSES[kind](*_unpacked(content, folder))
-
-
-def applied(running: Document, edit: bytes) -> Document:
-    """Raises SpecError where more has changed than a running sweep can take."""
-    try:
-        parts = _unpacked(json.loads(edit), running.origin.folder)
-        overrides, needs = parts.pop("overrides", None), parts.pop("needs", None)
-        edited = dataclasses.replace(running.copy(), **parts)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise SpecError("The running sweep cannot read this edit. Use the same version of `sweep` for both.") from None
-    if overrides is None:
-        edited.settings |= {key: x for key, x in running.settings.items() if is_within(key, LEFT_ALONE)}
-    for layer in overrides or ():
-        edited.add(layer)
-    if problems := [*edited.problems, *_refusals(running, edited, _needs(edited) if needs is None else needs)]:
-        raise SpecError(problems)
-    return edited
-
-
-def _differing(one: Document, other: Document) -> Iterator[tuple[str, str, str]]:
-    """Each key with its two values, as they are written."""
-    for key in dict.fromkeys([*one.settings, *other.settings]):
-        values = [x.settings[key].value if key in x.settings else ... for x in (one, other)]
-        if ... in values or exact_json(values[0]) != exact_json(values[1]):
-            old, new = ("not set" if x is ... else format_value(as_text(x)) for x in values)
-            yield key, old, new
-
-
-def _refusals(running: Document, edited: Document, needs: dict[str, str]) -> Iterator[Problem]:
-    """Another value for all trials would replace every one, and most often comes from an override that was left out."""
-    varied = {key for document in (running, edited) for _, key, _ in walk(document.space)}
-    for key, old, new in _differing(running, edited):
-        if not is_within(key, (*EDITABLE, *varied)):
-            yield (edited.settings[key].origin if key in edited.settings else edited.origin).problem(
-                f"{key} is {old} in the running sweep, and {new} here. An update takes only the space, search, seeds, "
-                "limits and target. Repeat the run's own overrides, or stop the sweep and run it again."
-            )
-    for name in sorted({name for name, _ in _needs(running).items() ^ needs.items()}):
-        yield edited.origin.problem(f"needs.{name} cannot change in a running sweep. Stop it, and run it again.")
-
-
-def changes(running: Document, edited: Document) -> list[str]:
-    """For people. Both are the documents of loaded specs."""
-    found = [f"{key}: {old} -> {new}" for key, old, new in _differing(running, edited)]
-    spaces = [{f"space.{key}": x for key, x in writing.forms(x.space).items()} for x in (running, edited)]
-    for space, document in zip(spaces, (running, edited), strict=True):
-        space |= {"where": [to_plain(x.value) for x in document.where]} if document.where else {}
-    for key in dict.fromkeys([*spaces[0], *spaces[1]]):
-        if exact_json(spaces[0].get(key)) != exact_json(spaces[1].get(key)):
-            found.append(f"{key}: " + " -> ".join(format_value(space.get(key, "not set"), 200) for space in spaces))
-    return found
+    return SENT_CLASSES[type_name](*_decode(content, folder))

@@ -1,96 +1,112 @@
 """Finds the files that a trial reads, and names each by its content."""
 
-import contextlib
 import fnmatch
 import glob
 import itertools
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from orchestrator.core.assignment import InputFile
 from orchestrator.core.errors import StoreError
 from orchestrator.core.paths import MissingPath
 from orchestrator.core.values import digest
-from orchestrator.spec.merging import locate
-from orchestrator.spec.reading import display
+from orchestrator.spec.reading import display, locate
 from orchestrator.store.digests import Digests, visible_files
+
+DIGEST_LENGTH = 32  # of the digest that stands for several files
 
 
 class Finder:
-    """Looks each path up once for a whole sweep."""
+    """Looks up paths and globs, each only once for a whole sweep."""
 
     def __init__(self) -> None:
         self.digests = Digests()
-        self._seen: dict[tuple[str, Path], str | None] = {}
-        self._globs: dict[tuple[str, Path], list[Path]] = {}
-        self._beneath: dict[str, list[str]] = {}
+        self._locations: dict[tuple[str, Path], str | None] = {}
+        self._glob_matches: dict[tuple[str, Path], list[Path]] = {}
+        self._listings: dict[str, list[str]] = {}
 
     def continued(self) -> "Finder":
-        """For an edited spec in the same run. Files count as they were found, and missing ones are looked for again."""
+        """Return a finder for an edited spec in the same run.
+
+        Files count as they were first found, and those that were missing are looked for again.
+        """
         finder = Finder()
-        finder.digests, finder._beneath = self.digests.continued(), self._beneath.copy()
-        finder._seen = {key: found for key, found in self._seen.copy().items() if found}
-        finder._globs = {key: found for key, found in self._globs.copy().items() if found}
+        finder.digests = self.digests.continued()
+        # Each cache is copied before it is read, since the running sweep may add to it from another thread.
+        finder._listings = self._listings.copy()
+        finder._locations = {name: location for name, location in self._locations.copy().items() if location}
+        finder._glob_matches = {pattern: paths for pattern, paths in self._glob_matches.copy().items() if paths}
         return finder
 
     def existing(self, name: str, folder: Path) -> str | None:
-        if (name, folder) not in self._seen:
+        """Return the absolute path or the s3:// address of a name in a folder, or None if nothing is there."""
+        if (name, folder) not in self._locations:
             location = name if name.startswith("s3://") else str(locate(name, folder))
             try:
-                self._seen[name, folder] = location if self.digests.exists(location) else None
+                self._locations[name, folder] = location if self.digests.exists(location) else None
             except StoreError as error:
                 raise MissingPath(f"cannot be read: {error}") from None
-        return self._seen[name, folder]
+        return self._locations[name, folder]
 
     def beneath(self, location: str) -> list[str]:
-        if location not in self._beneath:
+        """Return the relative paths of the files at any depth in a folder, without those of any store inside it."""
+        if location not in self._listings:
             names = self.digests.beneath(location)
-            stored = {x for x in set(map(os.path.dirname, names)) if _in_a_store(Path(location, x))}
-            own = _in_a_store(Path(location))  # data that an earlier sweep wrote
-            self._beneath[location] = [x for x in names if own or os.path.dirname(x) not in stored]
-        return self._beneath[location]
+            if not _is_in_a_store(Path(location)):  # a folder in a store is data that an earlier sweep wrote
+                folders = {os.path.dirname(name) for name in names}
+                store_folders = {folder for folder in folders if _is_in_a_store(Path(location, folder))}
+                names = [name for name in names if os.path.dirname(name) not in store_folders]
+            self._listings[location] = list(names)
+        return self._listings[location]
 
     def matches(self, pattern: str, folder: Path) -> list[Path]:
-        if (pattern, folder) not in self._globs:
+        """Return the local files that a glob matches or that lie in a folder it matches, without caches and stores."""
+        if (pattern, folder) not in self._glob_matches:
             paths = [locate(name, folder) for name in glob.glob(pattern, root_dir=folder, recursive=True)]
-            paths += [inner for path in paths if path.is_dir() for inner in visible_files(path).values()]
-            files = (path for path in paths if path.is_file() and "__pycache__" not in path.parts)
-            self._globs[pattern, folder] = sorted({path for path in files if not _in_a_store(path.parent)})
-        return self._globs[pattern, folder]
+            paths += [file for path in paths if path.is_dir() for file in visible_files(path).values()]
+            files = {path for path in paths if path.is_file() and "__pycache__" not in path.parts}
+            self._glob_matches[pattern, folder] = sorted(file for file in files if not _is_in_a_store(file.parent))
+        return self._glob_matches[pattern, folder]
 
 
 class TrialLocator:
-    """The recipes' `Locator` for one trial."""
+    """Implements the recipes' `Locator` for one trial, and gathers in `inputs` the files that count in its id."""
 
     def __init__(self, finder: Finder, folders: dict[str, Path]) -> None:
-        self._finder, self._folders = finder, folders
+        self._finder = finder
+        self._folders = folders  # the folder of the file in which each key is written
         self.inputs: dict[str, InputFile] = {}
 
     def folder(self, key: str) -> Path:
         return self._folders.get(key) or Path.cwd()
 
     def existing(self, key: str, name: str) -> str | None:
-        return self._finder.existing(name, self.folder(key)) if name and "\0" not in name else None
+        if not name or "\0" in name:
+            return None
+        return self._finder.existing(name, self.folder(key))
 
     def require(self, key: str, name: str) -> str:
-        if found := self.existing(key, name):
-            return found
-        where = "" if "://" in name or os.path.isabs(name) else f" in {display(self.folder(key))}{os.sep}"
-        raise MissingPath(f"does not exist{where}")
+        location = self.existing(key, name)
+        if location:
+            return location
+        if "://" in name or os.path.isabs(name):
+            raise MissingPath("does not exist")
+        raise MissingPath(f"does not exist in {display(self.folder(key))}{os.sep}")
 
     def module(self, key: str, name: str) -> str | None:
-        """Found without importing it, since that could take minutes."""
-        search = [str(self.folder(key)), os.getcwd(), *sys.path]
-        found = None
+        """Return the file of a module, or None. The module is not imported, since that could take minutes."""
+        search_path = [str(self.folder(key)), os.getcwd(), *sys.path]
+        file = None
         for part in name.split("."):
-            found = PathFinder.find_spec(part, search) if part.isidentifier() else None
-            if found is None:
-                return _installed(name)
-            search = list(found.submodule_search_locations or [])
-        return found.origin if found else None
+            module = PathFinder.find_spec(part, search_path) if part.isidentifier() else None
+            if module is None:
+                return _find_with_import_hooks(name)
+            search_path = _submodule_path(module)
+            file = module.origin
+        return file
 
     def names(self, location: str) -> list[str]:
         return self._finder.digests.names(location)
@@ -99,76 +115,98 @@ class TrialLocator:
         return self._finder.beneath(location)
 
     def matching(self, key: str, pattern: str) -> list[str]:
-        if not pattern.startswith("s3://"):
-            found = [] if "\0" in pattern else self._finder.matches(os.path.expanduser(pattern), self.folder(key))
-            return list(map(str, found))
-        fixed = itertools.takewhile(lambda part: not glob.has_magic(part), pattern.split("/"))
-        root = "/".join(fixed)
-        if root == "s3:/" or not self.existing(key, root):
+        if pattern.startswith("s3://"):
+            return self._matching_on_s3(key, pattern)
+        if "\0" in pattern:
             return []
-        parts = pattern.removeprefix(root).strip("/").split("/")
-        return [f"{root}/{name}" for name in self.beneath(root) if _leads_to(parts, name.split("/"))]
+        return [str(path) for path in self._finder.matches(os.path.expanduser(pattern), self.folder(key))]
 
-    def count_files(self, key: str, locations: Sequence[str]) -> None:
-        shards = []
-        for location in locations:
-            self.count(key, location)
-            shards.append(self.inputs[key])
-        if len(shards) > 1:
-            content = digest([shard.content for shard in shards], 32)
-            self.inputs[key] = InputFile("", content, content, shards=tuple(shards))
+    def _matching_on_s3(self, key: str, pattern: str) -> list[str]:
+        """Return the objects that a glob matches, by listing all beneath the part of it that has no wildcard."""
+        literal_parts = itertools.takewhile(lambda part: not glob.has_magic(part), pattern.split("/"))
+        root = "/".join(literal_parts)
+        has_wildcard_in_bucket = root == "s3:/"
+        if has_wildcard_in_bucket or not self.existing(key, root):
+            return []
+        pattern_parts = pattern.removeprefix(root).strip("/").split("/")
+        return [f"{root}/{name}" for name in self.beneath(root) if _glob_covers(pattern_parts, name.split("/"))]
 
     def count(self, key: str, location: str, suffix: str = "", identity: str | None = None) -> None:
         try:
             content = self._finder.digests.of(location)
         except (OSError, StoreError) as error:
-            raise MissingPath(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
-        self.inputs[key] = InputFile(location, content, (identity or content) + suffix)
+            reason = getattr(error, "strerror", None) or error
+            raise MissingPath(f"cannot be read: {reason}") from None
+        self.inputs[key] = InputFile(location=location, content=content, identity=(identity or content) + suffix)
+
+    def count_files(self, key: str, locations: Sequence[str]) -> None:
+        shards: list[InputFile] = []
+        for location in locations:
+            self.count(key, location)
+            shards.append(self.inputs[key])
+        if len(shards) > 1:
+            content = digest([shard.content for shard in shards], DIGEST_LENGTH)
+            self.inputs[key] = InputFile(location="", content=content, identity=content, shards=tuple(shards))
 
     def count_globs(self, key: str, patterns: Iterable[str]) -> None:
-        folder, files = self.folder(key), {}
+        """Let the matched files stand for the key, by their content and their paths below their common folder."""
+        folder = self.folder(key)
+        files: list[Path] = []
         for pattern in patterns:
-            if "\0" in pattern or not (paths := self._finder.matches(pattern, folder)):
+            matches = [] if "\0" in pattern else self._finder.matches(pattern, folder)
+            if not matches:
                 raise MissingPath(f"matches no file with {pattern} in {display(folder)}{os.sep}")
-            files |= dict.fromkeys(paths)
-        root = os.path.commonpath([path.parent for path in files]) if files else ""
-        content = digest({os.path.relpath(x, root): self._finder.digests.of(str(x)) for x in files}, 32)
-        self.inputs[key] = InputFile(
-            "", content, content, tuple((str(x), self._finder.digests.of(str(x))) for x in files)
-        )
+            files += matches
+        contents = {path: self._finder.digests.of(path) for path in map(str, files)}
+        root = os.path.commonpath([file.parent for file in files]) if files else ""
+        content = digest({os.path.relpath(path, root): contents[path] for path in contents}, DIGEST_LENGTH)
+        self.inputs[key] = InputFile(location="", content=content, identity=content, matched=tuple(contents.items()))
 
     def identify(self, key: str, value: str) -> None:
-        self.inputs[key] = InputFile("", "", value)
-
-
-def _leads_to(pattern: list[str], path: list[str]) -> bool:
-    """Whether a glob matches an object on S3, or a folder above it. Both are split at their slashes."""
-    if not pattern or not path:
-        return not pattern
-    if pattern[0] == "**":
-        return _leads_to(pattern[1:], path) or _leads_to(pattern, path[1:])
-    return fnmatch.fnmatchcase(path[0], pattern[0]) and _leads_to(pattern[1:], path[1:])
+        self.inputs[key] = InputFile(location="", content="", identity=value)
 
 
 def content_or_none(path: str) -> str | None:
-    with contextlib.suppress(OSError):
+    """Return the digest of what a path holds now, or None if it cannot be read."""
+    try:
         return Digests().of(path)
-    return None
+    except OSError:
+        return None
 
 
-def _in_a_store(folder: Path) -> bool:
-    """A store changes with every run, so it is never code."""
-    is_store = (folder / "format.json").is_file() and any(folder.glob("*/claims"))
-    return is_store or (folder != folder.parent and _in_a_store(folder.parent))
+def _glob_covers(pattern: list[str], path: list[str]) -> bool:
+    """Tell whether a glob matches a path or a folder above it. Both are split at their slashes."""
+    if not pattern:
+        return True
+    if not path:
+        return False
+    if pattern[0] == "**":
+        return _glob_covers(pattern[1:], path) or _glob_covers(pattern, path[1:])
+    return fnmatch.fnmatchcase(path[0], pattern[0]) and _glob_covers(pattern[1:], path[1:])
 
 
-def _installed(name: str) -> str | None:
-    """An editable install has a finder of its own."""
-    first, *rest = name.split(".")
-    for finder in sys.meta_path if first.isidentifier() else []:
-        found = finder.find_spec(first, None)
-        for part in rest:
-            found = found and PathFinder.find_spec(part, list(found.submodule_search_locations or []))
-        if found and found.has_location:
-            return found.origin
+def _is_in_a_store(folder: Path) -> bool:
+    """Tell whether a folder is a sweep store or lies in one. A store changes with every run, so it is never code."""
+    return any(
+        (ancestor / "format.json").is_file() and any(ancestor.glob("*/claims"))
+        for ancestor in (folder, *folder.parents)
+    )
+
+
+def _submodule_path(package: ModuleSpec) -> list[str]:
+    return list(package.submodule_search_locations or [])
+
+
+def _find_with_import_hooks(name: str) -> str | None:
+    """Return the file of a module that is not on the search path. An editable install has a finder of its own."""
+    top_package, *submodules = name.split(".")
+    if not top_package.isidentifier():
+        return None
+    for finder in sys.meta_path:
+        module = finder.find_spec(top_package, None)
+        for submodule in submodules:
+            if module:
+                module = PathFinder.find_spec(submodule, _submodule_path(module))
+        if module and module.has_location:
+            return module.origin
     return None

@@ -1,12 +1,13 @@
-"""Starter specs and the key reference, generated from the configuration classes. `make docs` runs this."""
+"""Generates starter specs and the key reference from the configuration classes. `make docs` runs this."""
 
 import textwrap
 import typing
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from orchestrator.core.config import OneOf, did_you_mean, keys_of
 from orchestrator.core.errors import SpecError
@@ -14,109 +15,197 @@ from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.values import flatten
 from orchestrator.recipes import registry
 from orchestrator.spec.settings import Common, Settings
-from orchestrator.spec.writing import to_yaml
+from orchestrator.spec.writing import LINE_WIDTH, to_yaml
 from orchestrator.training.config import TrainingConfig
 
-STEERING_IN_STARTERS = [
-    *("search.trials", "search.sampler", "search.learn_from", "scheduler.name", "resources.workers"),
-    *("resources.accelerator", "limits.time", "limits.device_hours", "checkpoints.keep", "store"),
-]
+# The keys beside the recipe's own that a starter shows, commented out.
+GENERAL_STARTER_KEYS = (
+    "search.trials",
+    "search.sampler",
+    "search.learn_from",
+    "scheduler.name",
+    "resources.workers",
+    "resources.accelerator",
+    "limits.time",
+    "limits.device_hours",
+    "checkpoints.keep",
+    "store",
+)
+DESCRIPTION_COLUMN = 38
+REFERENCE_INTRO = """# Keys
+
+`make docs` generates this page from the configuration classes. \
+[The spec](spec.md) explains `extends`, `space` and `where`,
+and [Chains](chains.md) explains `needs`.
+"""
 
 
-def _inline(value: Any) -> str:
-    return to_yaml([value], flow=True).strip()[1:-1].replace("\n", " ")
+class _Row(NamedTuple):
+    """One key in a table of the reference."""
 
-
-def _default(field: FieldInfo) -> str:
-    return "required" if field.is_required() else _inline(field.get_default(call_default_factory=True))
-
-
-def _describe(field: FieldInfo) -> str:
-    kinds = (field.annotation, *typing.get_args(field.annotation))
-    options = [str(x) for kind in kinds if typing.get_origin(kind) is typing.Literal for x in typing.get_args(kind)]
-    options += [name for item in field.metadata if isinstance(item, OneOf) for name in item.names]
-    listing = f" One of {', '.join(f'`{option}`' for option in options)}." if len(options) > 1 else ""
-    return (field.description or "") + listing
+    key: str
+    default: str
+    meaning: str
 
 
 def starter(name: str) -> str:
-    if name not in registry.names():
-        raise SpecError(
-            f"{name} is not a recipe. There are {', '.join(registry.names())}.{did_you_mean(name, registry.names())}"
-        )
+    """Return a commented spec for a recipe, as `sweep init` prints it."""
+    if not registry.exists(name):
+        names = registry.names()
+        raise SpecError(f"{name} is not a recipe. There are {', '.join(names)}.{did_you_mean(name, names)}")
     recipe = registry.load(name)
-    given = dict(recipe.starter)
-    space, objective = given.pop("space"), given.pop("objective", None)
-    flat, fields = flatten(given), dict(keys_of(recipe.config_class))
+    sections = {key: value for key, value in recipe.starter.items() if key not in ("space", "objective")}
+    dotted = flatten(sections)
+    given = sections | dotted  # a key that holds a mapping, such as `params`, is found only among the sections
+
     lines = ["# Check this with `sweep plan FILE`, and then `sweep run FILE`.", f"recipe: {name}", ""]
-    for key, field in fields.items():
-        if key in flat or key in given:
-            lines += [*_comment(_describe(field)), f"{key}: {_inline(flat.get(key, given.get(key)))}"]
-    lines += [
-        "",
-        "# The metric to minimize or maximize.",
-        f"objective: {_inline(objective or recipe.default_objective(flat))}",
-    ]
-    lines += ["", "# A list is a grid, whose cells are compared. Other forms are searched within each cell.", "space:"]
-    lines += [f"  {key}: {_inline(axis)}" for key, axis in space.items()]
+    general_fields = dict(keys_of(Settings)) | dict(keys_of(Common))
+    fields_at_default = {key: general_fields[key] for key in GENERAL_STARTER_KEYS}
+    for key, field in keys_of(recipe.config_class):
+        if key in given:
+            lines += [*_comment(_describe(field)), f"{key}: {_inline_yaml(given[key])}"]
+        elif field.is_required():
+            lines += [*_comment(_describe(field)), f"{key}:  # required"]
+        else:
+            fields_at_default[key] = field
+
+    lines += _objective_lines(recipe.starter.get("objective") or recipe.default_objective(dotted))
+    lines += _space_lines(recipe.starter.get("space", {}))
     lines += ["", "# Each cell's search learns from the others, so a grid costs less.", "search.share_cells: true"]
-    steering = dict(keys_of(Settings)) | dict(keys_of(Common))
-    others = [(key, steering[key]) for key in STEERING_IN_STARTERS]
-    others += [(key, field) for key, field in fields.items() if key not in flat and key not in given]
     lines += ["", "# More keys, at their defaults."]
-    lines += [f"{f'# {key}: {_default(field)}':<38}  # {_describe(field).replace('`', '')}" for key, field in others]
+    lines += [_commented_key(key, field) for key, field in fields_at_default.items()]
     return "\n".join(lines) + "\n"
 
 
+def _objective_lines(objective: object) -> list[str]:
+    """Return a starter's lines for its objective, or for an example if the recipe has none."""
+    if objective:
+        line = f"objective: {_inline_yaml(objective)}"
+    else:
+        line = "objective: {minimize: loss}  # name a metric that the recipe reports"
+    return ["", "# The metric to minimize or maximize.", line]
+
+
+def _space_lines(space: Mapping[str, Any]) -> list[str]:
+    """Return a starter's lines for its space, or for a commented example if the recipe has none."""
+    axes = [f"  {key}: {_inline_yaml(axis)}" for key, axis in space.items()]
+    explanation = "# A list is a grid, whose cells are compared. Other forms are searched within each cell."
+    return ["", explanation, "space:", *(axes or ["  # KEY: [a, b]"])]
+
+
+def _commented_key(key: str, field: FieldInfo) -> str:
+    """Return a comment line that sets a key to its default, followed by its description."""
+    assignment = f"# {key}: {_default(field)}"
+    description = _describe(field).replace("`", "")
+    return f"{assignment:<{DESCRIPTION_COLUMN}}  # {description}" if description else assignment
+
+
 def _comment(text: str) -> list[str]:
-    return textwrap.wrap(text, 110, initial_indent="# ", subsequent_indent="# ")
+    return textwrap.wrap(text, LINE_WIDTH, initial_indent="# ", subsequent_indent="# ")
 
 
-def _all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """With the keys inside named entries, such as callbacks."""
-    for key, field in keys_of(model, prefix):
-        yield key, field
-        entry = typing.get_args(field.annotation)[-1] if typing.get_origin(field.annotation) is dict else None
-        if isinstance(entry, type) and issubclass(entry, BaseModel):
-            yield from _all_keys(entry, f"{key}.NAME.")
+def _inline_yaml(value: object) -> str:
+    """Return a value as YAML on one line. A path, an enum or the like is written as JSON would have it."""
+    in_brackets = to_yaml([to_jsonable_python(value, fallback=str)], flow=True).strip()
+    return in_brackets[1:-1].replace("\n", " ")
 
 
-def _table(title: str, rows: Iterable[tuple[str, str, str]]) -> str:
-    lines = [f"| `{key}` | {default} | {meaning.replace('|', chr(92) + '|')} |" for key, default, meaning in rows]
-    return "\n".join([f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|", *lines, ""])
+def _default(field: FieldInfo) -> str:
+    return "required" if field.is_required() else _inline_yaml(field.get_default(call_default_factory=True))
 
 
-def _cell(field: FieldInfo) -> str:
-    text = _default(field).replace("|", "\\|")
-    return "" if text in ("null", "{}", "[]") else text if field.is_required() else f"`{text}`"
-
-
-def _rows(fields: Iterable[tuple[str, FieldInfo]]) -> Iterator[tuple[str, str, str]]:
-    return ((key, _cell(field), _describe(field)) for key, field in fields)
+def _describe(field: FieldInfo) -> str:
+    """Return a key's description on one line, with its allowed values if it takes one of several names."""
+    options: list[str] = []
+    for annotation in (field.annotation, *typing.get_args(field.annotation)):
+        if typing.get_origin(annotation) is typing.Literal:
+            options += map(str, typing.get_args(annotation))
+    for marker in field.metadata:
+        if isinstance(marker, OneOf):
+            options += marker.names
+    description = " ".join((field.description or "").splitlines())
+    if len(options) > 1:
+        description += f" One of {', '.join(f'`{option}`' for option in options)}."
+    return description.strip()
 
 
 def markdown() -> str:
-    general = [("name", "", _describe(Settings.model_fields["name"]))]
-    for key, field in [*keys_of(Settings), *keys_of(Common)][1:]:
-        general += _rows([(key, field), *(keys_of(Objective, "objective.") if key == "objective" else ())])
-    fields = {name: dict(_all_keys(registry.load(name).config_class)) for name in registry.BUILT_IN}
-    built_in = [name for name in registry.BUILT_IN if issubclass(registry.load(name).config_class, TrainingConfig)]
-    shared = dict(_all_keys(TrainingConfig))
-    trainer = []
-    for key, field in shared.items():
-        defaults = [_cell(fields[name][key]) for name in built_in]
-        trainer.append((key, defaults[0] if len(set(defaults)) == 1 else " / ".join(defaults), _describe(field)))
-    tables = [_table("Every spec", general), _table(f"Built-in recipes: {' / '.join(built_in)}", trainer)]
-    said = {}
-    for name in registry.BUILT_IN:
-        own = [(key, x) for key, x in fields[name].items() if name not in built_in or key not in shared]
-        said |= {key: x for key, x in own if key.startswith("pipeline.")}
-        tables.append(_table(f"Recipe `{name}`", _rows((key, x) for key, x in own if key not in said)))
-    tables.append(_table("Strategy `pipeline`", _rows(said.items())))
-    intro = "# Keys\n\n`make docs` generates this page from the configuration classes. "
-    intro += "[The spec](spec.md) explains `extends`, `space` and `where`,\n"
-    intro += "and [Chains](chains.md) explains `needs`.\n"
-    return "\n".join([intro, *tables])
+    """Return the page docs/keys.md. It covers only the built-in recipes, whatever else is installed."""
+    config_classes = {name: registry.load(name).config_class for name in registry.BUILT_IN}
+    fields = {name: dict(_all_keys(config_class)) for name, config_class in config_classes.items()}
+    trainer_recipes = [name for name in config_classes if issubclass(config_classes[name], TrainingConfig)]
+    trainer_fields = dict(_all_keys(TrainingConfig))
+
+    trainer_rows = [
+        _shared_row(key, field, [fields[name][key] for name in trainer_recipes])
+        for key, field in trainer_fields.items()
+    ]
+    tables = [
+        _table("Every spec", _general_rows()),
+        _table(f"Built-in recipes: {' / '.join(trainer_recipes)}", trainer_rows),
+    ]
+    pipeline_rows: dict[str, _Row] = {}  # several recipes have these keys, and they get one table
+    for name, recipe_fields in fields.items():
+        rows: list[_Row] = []
+        for key, field in recipe_fields.items():
+            if name in trainer_recipes and key in trainer_fields:
+                continue
+            if key.startswith("pipeline."):
+                pipeline_rows[key] = _row(key, field)
+            else:
+                rows.append(_row(key, field))
+        tables.append(_table(f"Recipe `{name}`", rows))
+    tables.append(_table("Strategy `pipeline`", pipeline_rows.values()))
+    return "\n".join([REFERENCE_INTRO, *tables])
+
+
+def _general_rows() -> Iterator[_Row]:
+    """Yield the rows for the keys that every spec has."""
+    for key, field in [*keys_of(Settings), *keys_of(Common)]:
+        row = _row(key, field)
+        yield row._replace(default="") if key == "name" else row  # loading fills the name in, so it is not required
+        if key == "objective":
+            for objective_key, objective_field in keys_of(Objective, "objective."):
+                yield _row(objective_key, objective_field)
+
+
+def _all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yield every dotted key of a class with its field, and the keys inside named entries such as callbacks."""
+    for key, field in keys_of(model, prefix):
+        yield key, field
+        if typing.get_origin(field.annotation) is dict:
+            entry_type = typing.get_args(field.annotation)[-1]
+            if isinstance(entry_type, type) and issubclass(entry_type, BaseModel):
+                yield from _all_keys(entry_type, f"{key}.NAME.")
+
+
+def _row(key: str, field: FieldInfo) -> _Row:
+    return _Row(key=key, default=_default_cell(field), meaning=_describe(field))
+
+
+def _shared_row(key: str, field: FieldInfo, recipe_fields: list[FieldInfo]) -> _Row:
+    """Return the row of a key that several recipes have. If their defaults differ, it gives each of them."""
+    defaults = [_default_cell(recipe_field) for recipe_field in recipe_fields]
+    default = defaults[0] if len(set(defaults)) == 1 else " / ".join(defaults)
+    return _Row(key=key, default=default, meaning=_describe(field))
+
+
+def _default_cell(field: FieldInfo) -> str:
+    """Return a key's default as a table shows it. An empty default is left blank."""
+    default = _default(field)
+    if field.is_required():
+        return default
+    return "" if default in ("null", "{}", "[]") else f"`{default}`"
+
+
+def _table(title: str, rows: Iterable[_Row]) -> str:
+    lines = [f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+    lines += [f"| `{row.key}` | {_escape_bars(row.default)} | {_escape_bars(row.meaning)} |" for row in rows]
+    return "\n".join(lines) + "\n"
+
+
+def _escape_bars(text: str) -> str:
+    return text.replace("|", "\\|")
 
 
 if __name__ == "__main__":

@@ -1,43 +1,73 @@
-"""Which trials begin alike, and the trajectory of each."""
+"""Says which trials begin alike and so can share their first steps, and at which step each goes its own way."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
+from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.core.trajectory import Trajectory, Turn
 from orchestrator.core.values import digest, exact_json, is_within
+from orchestrator.recipes.recipe import Recipe
+from orchestrator.spec.settings import Settings
 
-if TYPE_CHECKING:
-    from orchestrator.spec.settings import Settings
-    from orchestrator.spec.trials import TrialSpec
+DIGEST_LENGTH = 20
+# These only say where a trial runs, and the device that it gets is noted with each saved state.
+PLACEMENT_KEYS = (
+    "resources.accelerator",
+    "resources.accelerator_type",
+    "resources.memory",
+    "resources.placement",
+    "resources.reuse",
+)
 
-# They say where a trial runs, and the device that it gets is noted with each state.
-PLACING = tuple(f"resources.{name}" for name in ("accelerator", "accelerator_type", "memory", "placement", "reuse"))
+
+class LineageMember(Protocol):
+    """The parts of a TrialSpec that decide its lineage."""
+
+    recipe: Recipe
+    config: RecipeConfig
+    params: dict[str, Any]
+    identity: dict[str, Any]
+    neutral: dict[str, Any]
+
+    @property
+    def root(self) -> str: ...
 
 
-def late_keys(trial: "TrialSpec", settings: "Settings") -> tuple[str, ...]:
-    """Those that may differ between trials of one lineage. Empty where the trial shares nothing."""
-    if settings.checkpoints.share is False or settings.scheduler.kind.mutates:
+def late_keys(trial: LineageMember, settings: Settings) -> tuple[str, ...]:
+    """Return the keys in which the trials of one lineage may differ. There are none if the trial shares no steps."""
+    share = settings.checkpoints.share
+    if share is False or settings.scheduler.kind.mutates:
         return ()
-    return (*trial.recipe.late_keys(trial.config, vouched=bool(settings.checkpoints.share)), *settings.branch)
+    return (*trial.recipe.late_keys(trial.config, vouched=bool(share)), *settings.branch)
 
 
-def root(trial: "TrialSpec", settings: "Settings") -> str:
-    """It covers more than the id does: the workers, for one, change the rounding and dropout's draws."""
-    if not (late := late_keys(trial, settings)):
+def root(trial: LineageMember, settings: Settings) -> str:
+    """Return a digest that is the same for all trials of a lineage, or an empty text if the trial shares no steps.
+
+    It covers neutral keys that the id does not: the number of workers, for one, changes rounding and dropout's draws.
+    """
+    late = late_keys(trial, settings)
+    if not late:
         return ""
-    idle = (*trial.recipe.keys.exact, *PLACING)
-    values = {key: x for key, x in trial.identity.items() if not (key.startswith(late) and is_within(key, late))}
-    values |= {key: x for key, x in trial.neutral.items() if not is_within(key, idle)}
-    return digest(exact_json(values), 20)
+    without_effect = (*trial.recipe.keys.exact, *PLACEMENT_KEYS)
+    # `startswith` only spares most keys the slower test.
+    early = {key: value for key, value in trial.identity.items() if not (key.startswith(late) and is_within(key, late))}
+    early |= {key: value for key, value in trial.neutral.items() if not is_within(key, without_effect)}
+    return digest(exact_json(early), DIGEST_LENGTH)
 
 
-def trajectory(trial: "TrialSpec", settings: "Settings", measured: Sequence[float]) -> Trajectory:
+def trajectory(trial: LineageMember, settings: Settings, measured: Sequence[float]) -> Trajectory:
+    """Return the step at which each late key begins to act, as the recipe knows it or else as `branch` says it.
+
+    `measured` holds the steps in an epoch and the tokens in a step, or nothing if no trial has seen the data yet.
+    """
     if trial.recipe.forks_at_any_step:
-        return replace(trial.recipe.trajectory(trial.config, measured, list(trial.params)), root=trial.root)
-    turns = (
-        Turn(step + 1, digest(exact_json({key: x for key, x in trial.identity.items() if is_within(key, name)}), 20))
-        for name, step in settings.branch.items()
-    )
+        recipe_trajectory = trial.recipe.trajectory(trial.config, measured, list(trial.params))
+        return replace(recipe_trajectory, root=trial.root)
+    turns: list[Turn] = []
+    for branch_key, last_shared_step in settings.branch.items():
+        values = {key: value for key, value in trial.identity.items() if is_within(key, branch_key)}
+        turns.append(Turn(step=last_shared_step + 1, what=digest(exact_json(values), DIGEST_LENGTH)))
     spares = {step: f"branch {step}" for step in settings.branch.values() if step}
     return Trajectory(tuple(sorted(turns)), spares=spares, root=trial.root)

@@ -1,8 +1,9 @@
-"""The samplers and schedulers that a spec can name, and their keys. A new one is a row in one of the two tables."""
+"""Lists the samplers and schedulers that a spec can name, and defines their keys. A new one is a row in a table."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,53 +20,74 @@ from pydantic import (
 from orchestrator.core.config import FreeMap, OneOf, Section, Seed, Texts, as_list, key
 from orchestrator.core.values import flatten
 
+# Makes an Optuna sampler from the module `optuna.samplers`, a seed, the number of trials and the number of dimensions.
+# The module is passed in and the result is untyped, since reading a spec must not import Optuna.
+SamplerFactory = Callable[[ModuleType, int, int, int], Any]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class SamplerKind:
-    # Given the module optuna.samplers, a seed, the number of trials and the number of dimensions. None is Sobol's.
-    make: Callable[[Any, int, int, int], Any] | None
-    startup: int = 0  # results that it needs. Until then points are drawn at random
-    stateless: bool = False  # else each draw leaves something in the study, such as its generation
-    learns: bool = True
+    """What a named sampler is and can do."""
+
+    make: SamplerFactory | None  # None for Sobol's sequence, which needs no Optuna sampler
+    startup: int = 0  # the results that it needs. Until then points are drawn at random
+    stateless: bool = False  # otherwise each draw leaves something in the study, such as its generation
+    learns: bool = True  # results guide its later points
     categories: bool = True  # false where the index of a choice must be given as a number
     several_objectives: bool = True
-    package: str | None = None
+    package: str | None = None  # what it needs beside Optuna
 
 
-def _nsga2(samplers: Any, seed: int, trials: int, dimensions: int) -> Any:
-    """Its defaults suit thousands of trials, and swapping coordinates would mostly repeat points."""
-    size, mutation, blend = max(4, min(24, trials // 5)), 1 / max(dimensions, 5), samplers.nsgaii.BLXAlphaCrossover()
-    return samplers.NSGAIISampler(seed=seed, population_size=size, mutation_prob=mutation, crossover=blend)
+def _tpe(samplers: ModuleType, seed: int, trials: int, dimensions: int) -> object:
+    return samplers.TPESampler(seed=seed, n_startup_trials=1, multivariate=True, group=True, constant_liar=True)
 
 
-_TPE = {"n_startup_trials": 1, "multivariate": True, "group": True, "constant_liar": True}
-_QUIET = {"warn_independent_sampling": False}
+def _random(samplers: ModuleType, seed: int, trials: int, dimensions: int) -> object:
+    return samplers.RandomSampler(seed=seed)
+
+
+def _gp(samplers: ModuleType, seed: int, trials: int, dimensions: int) -> object:
+    return samplers.GPSampler(seed=seed, n_startup_trials=2, warn_independent_sampling=False)
+
+
+def _cmaes(samplers: ModuleType, seed: int, trials: int, dimensions: int) -> object:
+    return samplers.CmaEsSampler(seed=seed, warn_independent_sampling=False)
+
+
+def _nsga2(samplers: ModuleType, seed: int, trials: int, dimensions: int) -> object:
+    """Return an NSGA-II sampler that is scaled down, since its defaults suit thousands of trials."""
+    return samplers.NSGAIISampler(
+        seed=seed,
+        population_size=max(4, min(24, trials // 5)),
+        mutation_prob=1 / max(dimensions, 5),
+        crossover=samplers.nsgaii.BLXAlphaCrossover(),  # swapping coordinates would mostly repeat points
+    )
+
+
 SAMPLERS = {
-    "tpe": SamplerKind(lambda x, seed, *_: x.TPESampler(seed=seed, **_TPE), startup=10, stateless=True),
-    "random": SamplerKind(lambda x, seed, *_: x.RandomSampler(seed=seed), stateless=True, learns=False),
-    "sobol": SamplerKind(None, learns=False),
-    "gp": SamplerKind(lambda x, seed, *_: x.GPSampler(seed=seed, n_startup_trials=2, **_QUIET), 10, stateless=True),
-    "cmaes": SamplerKind(
-        lambda x, seed, *_: x.CmaEsSampler(seed=seed, **_QUIET),
-        categories=False,
-        several_objectives=False,
-        package="cmaes",
-    ),
-    "nsga2": SamplerKind(_nsga2),
+    "tpe": SamplerKind(make=_tpe, startup=10, stateless=True),
+    "random": SamplerKind(make=_random, stateless=True, learns=False),
+    "sobol": SamplerKind(make=None, learns=False),
+    "gp": SamplerKind(make=_gp, startup=10, stateless=True),
+    "cmaes": SamplerKind(make=_cmaes, categories=False, several_objectives=False, package="cmaes"),
+    "nsga2": SamplerKind(make=_nsga2),
 }
 
 
 @dataclass(frozen=True)
 class SchedulerKind:
+    """What a named scheduler is and does."""
+
     implementation: str  # MODULE:CLASS under search/schedulers
     options: tuple[str, ...] = ()  # the keys of Scheduler that it takes
-    judges: bool = True  # then every report waits for its verdict
+    judges: bool = True  # every report waits for its verdict
     pauses: bool = False  # it puts trials aside, and may take them up again
     mutates: bool = False  # it changes a trial's values in mid-run
     proposes: bool = False  # new points are its own choice
 
     @property
     def prunes(self) -> bool:
+        """Whether it ends bad trials early."""
         return self.judges and not self.mutates
 
 
@@ -87,13 +109,16 @@ class Plugin(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _form(cls, value: Any) -> Any:
-        if not isinstance(value, dict) or value.keys() - {"class", "args"} or str(value.get("class")).endswith(".py"):
+    def _require_class_and_args(cls, value: Any) -> Any:
+        has_only_our_keys = isinstance(value, dict) and value.keys() <= {"class", "args"}
+        if not has_only_our_keys or str(value.get("class")).endswith(".py"):
             raise ValueError("must be {class: package.Class or file.py:Class}, with any arguments under `args`")
         return value
 
 
 class Search(Section):
+    """How the points of searched axes are chosen."""
+
     trials: PositiveInt = key(20, "Configurations to try in each grid cell that has a searched axis.")
     sampler: Annotated[str | Plugin, OneOf(SAMPLERS, Plugin)] = key(
         "tpe", "How points are chosen: by name, or any Optuna sampler or Tune `Searcher` as `{class, args}`."
@@ -105,31 +130,39 @@ class Search(Section):
 
     @field_validator("start")
     @classmethod
-    def _dotted(cls, points: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _flatten_points(cls, points: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [flatten(point) for point in points]
 
     @property
     def kind(self) -> SamplerKind | None:
+        """What the sampler is and can do, or None if it is given as a class."""
         return SAMPLERS[self.sampler] if isinstance(self.sampler, str) else None
 
 
-def _progress(value: Any) -> Any:
-    if isinstance(value, str):
-        if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(%|steps?)\s*", value)):
-            raise ValueError("must be a share such as 25% for a built-in recipe, or a step of your own code")
-        return float(match[1]) / (100 if match[2] == "%" else 1)
-    return value
+def _parse_progress(value: object) -> object:
+    """Turn `25%` into a share and `100 steps` into a number, and leave what is no text as it is."""
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"\s*(?P<amount>\d+\.?\d*)\s*(?P<unit>%|steps?)\s*", value)
+    if not match:
+        raise ValueError("must be a share such as 25% for a built-in recipe, or a step of your own code")
+    amount = float(match["amount"])
+    return amount / 100 if match["unit"] == "%" else amount
 
 
-Progress = Annotated[PositiveFloat, BeforeValidator(_progress), WithJsonSchema({"type": ["number", "string"]})]
+Progress = Annotated[PositiveFloat, BeforeValidator(_parse_progress), WithJsonSchema({"type": ["number", "string"]})]
 
 
 class Change(Section):
+    """New values that a replay gives a trial in mid-run."""
+
     step: NonNegativeInt = key(..., "The change applies after the first report at or past this step.")
     values: Annotated[FreeMap, AfterValidator(flatten)] = key(..., "The new values, by dotted key.")
 
 
 class Scheduler(Section):
+    """How running trials are stopped, paused or changed."""
+
     name: Annotated[str, OneOf(SCHEDULERS)] = key("none", "`scheduler: NAME` is short for this.")
     scope: Literal["cell", "sweep"] | None = key(
         None, "Where trials compete. By default `cell` when an axis is searched, else `sweep`."
@@ -141,20 +174,26 @@ class Scheduler(Section):
     changes: list[Change] = key([], "`replay`: a list of `{step, values}`, as an export of a PBT trial has it.")
 
     @model_validator(mode="after")
-    def _own_options(self) -> Self:
-        if foreign := sorted(self.model_fields_set - {"name", *self.kind.options}):
+    def _refuse_options_of_other_schedulers(self) -> Self:
+        unusable = sorted(self.model_fields_set - {"name", *self.kind.options})
+        if unusable:
             options = ", ".join(self.kind.options) or "no options"
-            raise ValueError(f"cannot have {foreign[0]}, since `{self.name}` takes {options}")
+            raise ValueError(f"cannot have {unusable[0]}, since `{self.name}` takes {options}")
         return self
 
     @property
     def kind(self) -> SchedulerKind:
+        """What the scheduler is and does."""
         return SCHEDULERS[self.name]
 
     def by_cell(self, searched: bool) -> bool:
+        """Tell whether trials compete only within their cell, given whether the sweep has a searched axis."""
         return self.scope == "cell" if self.scope else searched
 
     def values_at(self, step: int) -> dict[str, Any]:
-        """Those that a replay has changed by then."""
-        past = sorted((change for change in self.changes if change.step <= step), key=lambda change: change.step)
-        return {name: value for change in past for name, value in change.values.items()}
+        """Return the latest value of each key that a replay has changed by this step."""
+        values: dict[str, Any] = {}
+        for change in sorted(self.changes, key=lambda change: change.step):
+            if change.step <= step:
+                values |= change.values
+        return values

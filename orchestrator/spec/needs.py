@@ -1,4 +1,4 @@
-"""`needs`: the sweeps that a spec builds on, and what it may ask of them."""
+"""Reads `needs`, which names the sweeps that a spec builds on, and defines what a spec may ask of those sweeps."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,16 +8,19 @@ from typing import Any, Protocol
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import flatten
 from orchestrator.spec.axes import Setting
-from orchestrator.spec.reading import Node, Origin
+from orchestrator.spec.nodes import Node, Origin
 
+# The references and the axis forms that take values from a needed sweep, each with an example for messages.
 RESOLVERS = {"best": "${best:NAME,KEY}", "weights": "${weights:NAME}", "fit": "${fit:NAME,KEY}"}
-REFERENCE = re.compile(rf"(?<!\\)\$\{{\s*({'|'.join(RESOLVERS)})\s*:")
 FORMS = {"near": "{near: NAME, factor: 3}", "top": "{top: NAME, count: 3}"}
+ARGUMENT_COUNTS = {"best": (1,), "weights": (0,), "fit": (1, 3)}  # what each resolver allows after NAME
+REFERENCE = re.compile(rf"(?<!\\)\$\{{\s*({'|'.join(RESOLVERS)})\s*:")
+SWEEP_NAME = re.compile(r"\w[\w-]{0,59}")
 
 
 @dataclass
 class Need:
-    """A spec by its path or inline, with the keys that are laid over it."""
+    """One entry of `needs`: the path of a spec and the keys that are laid over it. An inline spec has only keys."""
 
     origin: Origin
     path: Node | None = None
@@ -26,6 +29,8 @@ class Need:
 
 @dataclass
 class Answer:
+    """The value that a needed sweep found best for a key."""
+
     value: Any
     secret: bool = False  # it came from the environment
     tried: Sequence[float] = ()  # where the key is an axis of numbers: its values, or the ends of its range
@@ -47,52 +52,65 @@ class Upstream(Protocol):
     secrets: dict[str, str]
     passed_on: set[str]  # the folders of weights that it took from another sweep, and has given out as values
 
-    def best(self, key: str) -> Answer: ...
+    def best(self, key: str) -> Answer:
+        """Return the value that this key has in the sweep's best configuration."""
 
     def weights(self, key: str) -> str:
-        """For that key of the asking spec."""
+        """Return the folder of the best trial's weights. `key` is the key of the asking spec that will hold it."""
 
     def fit(self, key: str, place: Sequence[str], lookup: Callable[[str], Any]) -> float:
-        """`lookup` gives the asking trial's keys. `place` may name its size and its tokens."""
+        """Return the value that a scaling law predicts for this key in the asking trial.
+
+        `lookup` gives that trial's keys. `place` may name its size and its tokens.
+        """
 
     def winners(self) -> Iterator[Winner]:
-        """Best first."""
+        """Yield the sweep's configurations, from the best down."""
 
 
-def entries(name: str, node: Node) -> Iterator[tuple[str, Node]]:
-    """From `needs` or a dotted key under it: each sweep's name, and what is said of it."""
-    if name == "needs" and not isinstance(node.value, dict):
+def entries(key: str, node: Node) -> Iterator[tuple[str, Node]]:
+    """Yield each sweep that `needs`, or a dotted key under it, mentions: its name, and what is written for it."""
+    if key != "needs":
+        written = {key.removeprefix("needs."): node}
+    elif isinstance(node.value, dict):
+        written = node.value
+    else:
         raise SpecError("needs maps names to specs, as in `needs: {proxy: proxy.yaml}`.", node.origin)
-    for key, inner in node.value.items() if name == "needs" else [(name.removeprefix("needs."), node)]:
-        own, _, rest = key.partition(".")
-        if not re.fullmatch(r"\w[\w-]{0,59}", own):
-            raise SpecError(f"needs: {own[:80]!r} cannot be a name. Use letters, digits, - and _.", inner.origin)
-        yield own, Node({rest: inner}, inner.origin) if rest else inner
+    for dotted_key, entry in written.items():
+        name, _, inner_key = dotted_key.partition(".")
+        if not SWEEP_NAME.fullmatch(name):
+            raise SpecError(f"needs: {name[:80]!r} cannot be a name. Use letters, digits, - and _.", entry.origin)
+        yield name, Node({inner_key: entry}, entry.origin) if inner_key else entry
 
 
 def amend(needs: dict[str, Need], name: str, node: Node) -> None:
-    """A path replaces the entry, null removes it, and keys are laid over it."""
+    """Apply a layer's entry for one needed sweep: a path replaces it, null removes it, and keys are laid over it."""
     if node.value is None:
         needs.pop(name, None)
     elif isinstance(node.value, dict):
-        needs.setdefault(name, Need(node.origin)).layers.append(node)
+        need = needs.setdefault(name, Need(origin=node.origin))
+        need.layers.append(node)
     elif isinstance(node.value, str) and node.value and "\0" not in node.value:
-        needs[name] = Need(node.origin, node)
+        needs[name] = Need(origin=node.origin, path=node)
     else:
         raise SpecError(f"needs.{name} takes the path of a spec, or a spec itself.", node.origin)
 
 
-def lacking(name: str, names: Sequence[str]) -> str:
-    has = f"It has {', '.join(names)}" if names else f"Add `needs: {{{name[:60]}: FILE}}`"
-    return f"{name[:60]} is not in needs, which is not inherited. {has}."
+def not_needed_message(name: str, needed: Sequence[str]) -> str:
+    """Return the message for a reference or an axis that names a sweep which is not in `needs`."""
+    hint = f"It has {', '.join(needed)}" if needed else f"Add `needs: {{{name[:60]}: FILE}}`"
+    return f"{name[:60]} is not in needs, which is not inherited. {hint}."
 
 
 def borrowed_keys(written: Mapping[str, Any]) -> list[str]:
-    """The keys, other than axes, that a merged spec takes from needed sweeps."""
-    return [key for key, x in flatten({**written, "space": None, "search": None}).items() if REFERENCE.search(str(x))]
+    """Return the keys, other than axes and starting points, that a merged spec takes from needed sweeps."""
+    values = flatten({**written, "space": None, "search": None})
+    return [key for key, value in values.items() if REFERENCE.search(str(value))]
 
 
 def borrowed(keys: Sequence[str], config: Mapping[str, Any]) -> dict[str, Any]:
-    """A trial's values for those keys."""
-    values = flatten(config) if keys else {}
+    """Return the values that a trial's nested configuration has for the dotted keys from `borrowed_keys`."""
+    if not keys:
+        return {}
+    values = flatten(config)
     return {key: values[key] for key in keys if key in values}

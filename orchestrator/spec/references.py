@@ -1,4 +1,4 @@
-"""Resolves `${key}`, `${calc:...}`, `${env:...}`, `${oc.NAME:...}` and those to needed sweeps, for one trial.
+"""Resolves `${key}`, `${calc:...}`, `${env:...}`, `${oc.NAME:...}` and references to needed sweeps, for one trial.
 
 The syntax is OmegaConf's, and `calc` and `env` need no quotes around their arguments. Keys are looked up here, since
 an OmegaConf tree takes milliseconds for each cell and cannot say which values came from the environment.
@@ -8,8 +8,6 @@ import contextlib
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from orchestrator.core.config import did_you_mean
@@ -18,95 +16,27 @@ from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import is_number, nest, parent_keys, parse_scalar, to_plain
 from orchestrator.spec import expressions, needs
 from orchestrator.spec.axes import Setting
+from orchestrator.spec.reference_syntax import LITERAL_HINT, Parts, Reference, Unresolved, has_reference, parse
+from orchestrator.spec.reference_syntax import escape as escape  # SHIM
 
-MAX_CHAIN = 40
+MAX_CHAIN = 40  # references that may lead from one to the next
 MAX_SIZE = 1_000_000  # characters or items that one value may grow to
-TOKEN = re.compile(r"(\\*)\$\{|[{}]")
-OC = re.compile(r"\s*oc\.[\w.]+\s*:")
-LITERAL = r"Write \${ for a literal ${."
-
-
-@dataclass(frozen=True)
-class Reference:
-    parts: tuple["str | Reference", ...]
-    whole: str = ""  # the text of one of OmegaConf's resolvers, in place of parts
-
-
-class Unresolved(LookupError):
-    """A reference cannot be resolved. `key` is set when the cause is a key that does not exist."""
-
-    def __init__(self, message: str, key: str | None = None) -> None:
-        super().__init__(message)
-        self.key = key
-
-
-@lru_cache(maxsize=4096)
-def parse(text: str) -> tuple[str | Reference, ...]:
-    stack: list[list[str | Reference]] = [[]]
-    at = 0
-    while token := TOKEN.search(text, at):
-        stack[-1].append(text[at : token.start()])
-        at = token.end()
-        if token[1] is not None:
-            stack[-1].append("\\" * (len(token[1]) // 2) + ("${" if len(token[1]) % 2 else ""))
-            if len(token[1]) % 2 == 0 and OC.match(text, at):
-                from orchestrator.spec.oc_resolvers import extent
-
-                stack[-1].append(Reference((), whole := extent(text[at - 2 :])))
-                at += len(whole) - 2
-            elif len(token[1]) % 2 == 0:
-                stack.append([])
-        elif token[0] == "}" and len(stack) > 1:
-            inner = stack.pop()
-            stack[-1].append(Reference(tuple(part for part in inner if part != "")))
-        else:
-            stack[-1].append(token[0])
-        if len(stack) > 10:
-            raise Unresolved("references nest too deeply.")
-    if len(stack) > 1:
-        raise Unresolved(f"a ${{ is never closed. {LITERAL}")
-    return tuple(part for part in [*stack[0], text[at:]] if part != "")
-
-
-def has_reference(value: Any) -> bool:
-    if isinstance(value, str):
-        return "${" in value
-    if isinstance(value, list | dict):
-        return any(map(has_reference, value.values() if isinstance(value, dict) else value))
-    return False
-
-
-def escape(value: Any) -> Any:
-    """The spelling that resolves to this very value."""
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + "\\${", value)
-    if isinstance(value, dict):
-        return {key: escape(item) for key, item in value.items()}
-    return [escape(item) for item in value] if isinstance(value, list) else value
-
-
-def _unquote(text: str) -> str:
-    text = text.strip()
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]
-    return text[1:-1] if quoted else text
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, list | dict):
-        return 1 + sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return len(value) + 1 if isinstance(value, str) else 1
-
-
-def _from_environment(text: str) -> Any:
-    """A number only where it is surely one: a token such as 007 must arrive as it is."""
-    value = parse_scalar(text)
-    if is_number(value) and len(text) < 16 and not re.match(r"[-+]?0[0-9xo]|.*_", text):
-        return value
-    return value if isinstance(value, bool) else text
+MAX_EXACT_DIGITS = 15  # a float does not keep more
+TRUE_WORDS = ("yes", "y", "on", "true")
 
 
 class Resolver:
-    """`hidden` gathers the keys whose values came from the environment, and `secrets` those values."""
+    """Resolves the references in a spec's keys, and notes what each key's value rests on.
+
+    Attributes:
+        settings: The keys as they are written.
+        defaults: The values of the keys that the spec leaves out.
+        upstream: The needed sweeps by name, or None where no key may refer to one.
+        unknown: The keys whose values rest on a stand-in for the result of a sweep that has not run.
+        weights: The keys that hold a needed sweep's weights, each with the folder of those.
+        hidden: The keys whose values came from the environment.
+        secrets: The values that came from the environment, each by the reference that is shown in its place.
+    """
 
     def __init__(
         self,
@@ -115,200 +45,313 @@ class Resolver:
         upstream: Mapping[str, needs.Upstream] | None = None,
         unknown: Collection[str] = (),
     ) -> None:
-        """Without `upstream`, no key may refer to a needed sweep."""
-        self.settings, self.defaults, self.upstream = settings, defaults, upstream
-        self.unknown = set(unknown)  # the keys whose values rest on a stand-in
-        self.weights: dict[str, str] = {}  # those that hold a needed sweep's weights, with their folder
+        self.settings = settings
+        self.defaults = defaults
+        self.upstream = upstream
+        self.unknown = set(unknown)
+        self.weights: dict[str, str] = {}
         self.hidden: set[str] = set()
         self.secrets: dict[str, str] = {}
-        self._done: dict[str, Any] = {}
-        self._chain: list[str] = []
+        self._resolved: dict[str, Any] = {}
+        self._chain: list[str] = []  # the keys that are being resolved, each of which waits for the next
         self._secret_keys: set[str] = set()  # `hidden`, and the items within those keys
 
     def value(self, key: str) -> Any:
+        """Return the resolved value of a key that the spec sets. Raises SpecError if a reference in it fails."""
         return self._resolve(key, self.settings[key])
 
-    def _resolve(self, key: str, setting: Setting) -> Any:
-        """`key` may lead on into a list, or into a mapping within one."""
-        if key not in self._done:
-            if not has_reference(setting.value):
-                self.unknown.update(self._chain if key in self.unknown else ())
-                return setting.value
-            if key in self._chain:
-                cycle = " -> ".join([*self._chain[self._chain.index(key) :], key])
-                raise SpecError(f"references go round in a cycle: {cycle}.", setting.origin)
-            if len(self._chain) >= MAX_CHAIN:
-                raise SpecError(f"a chain of references may have at most {MAX_CHAIN} links.", setting.origin)
-            self._chain.append(key)
-            try:
-                self._done[key] = self._expand(key, setting)
-            except Unresolved as error:
-                raise SpecError(Redactor(self.secrets)(f"{key}: {error}"), setting.origin) from None
-            finally:
-                self._chain.pop()
-        if key in self._secret_keys:
-            self._hide()
-        if key in self.unknown:
-            self.unknown.update(self._chain)
-        if key in self.weights:
-            self._hold(self.weights[key])
-        return self._done[key]
-
-    def _hold(self, weights: str) -> None:
-        if any(self.weights.setdefault(key, weights) != weights for key in self._chain):
-            raise Unresolved("one key can hold the weights of only one sweep.")
-
-    def _hide(self) -> None:
-        self._secret_keys.update(self._chain)
-        self.hidden.update(key for key in self._chain if key in self.settings)
-
     def lookup(self, key: str) -> Any:
-        """A key, a whole section or an item within a value. What the spec leaves out has its default."""
+        """Return the value of a key, a whole section or an item within a value. What is not set has its default."""
         if key in self.settings:
             value = self.value(key)
             if isinstance(self.defaults.get(key), bool) and isinstance(value, str):
-                return value.lower() in ("yes", "y", "on", "true")
+                return value.lower() in TRUE_WORDS
             return value
         if key in self.defaults:
             return self.defaults[key]
-        names = [name for name in {**self.defaults, **self.settings} if name.startswith(key + ".")]
-        if names:
-            return nest({name[len(key) + 1 :]: self.lookup(name) for name in names})
-        owner = next((x for x in parent_keys(key) if x in self.settings or x in self.defaults), "")
-        with contextlib.suppress(KeyError, IndexError, ValueError, TypeError):
-            setting = self.settings.get(owner)
-            value = setting.value if setting else self.defaults[owner]
-            for part in key[len(owner) + 1 :].split("."):
-                if setting and isinstance(value, str):  # a reference may give the list or the mapping
-                    value, setting = self._resolve(owner, Setting(value, setting.origin)), None
-                value, owner = value[int(part)] if isinstance(value, list | tuple) else value[part], f"{owner}.{part}"
-            return self._resolve(owner, Setting(value, setting.origin)) if setting else value
-        hint = did_you_mean(key, {**self.defaults, **self.settings})
-        raise Unresolved(f"there is no key {key[:80]}.{hint}", key)
 
-    def calculate(self, parts: tuple[str | Reference, ...]) -> Any:
-        """Inner references enter as values, never as text, so that a value cannot change the expression."""
-        inner = {f"_ref{at}": self._reference(part) for at, part in enumerate(parts) if isinstance(part, Reference)}
-        text = _unquote("".join(part if isinstance(part, str) else f"_ref{at}" for at, part in enumerate(parts)))
+        all_keys = {**self.defaults, **self.settings}
+        prefix = f"{key}."
+        section = {name.removeprefix(prefix): self.lookup(name) for name in all_keys if name.startswith(prefix)}
+        if section:
+            return nest(section)
+        with contextlib.suppress(KeyError, IndexError, ValueError, TypeError):
+            return self._item_within_value(key)
+        raise Unresolved(f"there is no key {key[:80]}.{did_you_mean(key, all_keys)}", key)
+
+    def follow(self, path: str) -> Any:
+        """Return the value of `${path}`. The path may have indices in brackets, and leading dots make it relative."""
+        path = re.sub(r"^(\.*)\[([\w-]+)\]", r"\1\2", path)
+        path = re.sub(r"\[([\w-]+)\]", r".\1", path)
+        for key in self._absolute_keys(path):
+            try:
+                return _check_size(self.lookup(key.lstrip(".")))
+            except Unresolved as error:
+                failure = Unresolved(f"{error} {LITERAL_HINT}", error.key)
+        raise failure
+
+    def call(self, resolver: str, arguments: Parts) -> Any:
+        """Return the value of `${resolver:arguments}` for one of our own resolvers."""
+        if resolver == "calc":
+            return self.calculate(arguments)
+        if resolver == "env":
+            return self._environment_value(self._join(arguments))
+        if resolver in needs.RESOLVERS:
+            sweep_name, *rest = (_unquote(argument) for argument in self._join(arguments).split(","))
+            return self._ask_needed_sweep(resolver, sweep_name, rest)
+        if "env" in resolver:
+            hint = "Write ${env:NAME}."
+        else:
+            hint = f"There are calc, env, {', '.join(needs.RESOLVERS)} and OmegaConf's oc.*. {LITERAL_HINT}"
+        raise Unresolved(f"${{{resolver[:40]}:…}} is not a resolver. {hint}")
+
+    def calculate(self, parts: Parts) -> Any:
+        """Return the value of an expression from `calc` or `where`.
+
+        References in it enter as variables and never as text, so that a value cannot change the expression.
+        """
+        variables: dict[str, Any] = {}
+        text = ""
+        for index, part in enumerate(parts):
+            if isinstance(part, Reference):
+                variables[f"_ref{index}"] = self._evaluate(part)
+                text += f"_ref{index}"
+            else:
+                text += part
+        text = _unquote(text)
+
+        def look_up(name: str) -> Any:
+            return to_plain(variables[name] if name in variables else self.lookup(name))
+
         try:
-            return expressions.evaluate(
-                text, lambda name: to_plain(inner[name] if name in inner else self.lookup(name))
-            )
+            return expressions.evaluate(text, look_up)
         except expressions.ExpressionError as error:
             shown = re.sub(r"_ref\d+", "${…}", text[:200])
             raise Unresolved(f"in `{shown}`, {error}.") from None
 
-    def _expand(self, key: str, setting: Setting) -> Any:
-        if isinstance(value := setting.value, str):
-            parts = parse(value)
-            alone = len(parts) == 1 and isinstance(parts[0], Reference)
-            return self._reference(parts[0]) if alone else self._join(parts)  # type: ignore[arg-type]
-        items, size = {}, 0
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            items[name] = self._resolve(f"{key}.{str(name).replace('.', '·')}", Setting(item, setting.origin))
-            if (size := size + _size(items[name])) > MAX_SIZE:
-                raise Unresolved(f"its references expand past the limit of {MAX_SIZE:,} items.")
-        return items if isinstance(value, dict) else list(items.values())
+    def read_variable(self, name: str, resolver: str, *default: str | None) -> str | None:
+        """Return an environment variable and note it as a secret. If it is not set, return the default, if given."""
+        if name in os.environ:
+            self._hide_chain()
+            self.secrets[f"${{{resolver}:{name}}}"] = os.environ[name]
+            return os.environ[name]
+        if default:
+            return default[0]
+        raise Unresolved(
+            f"the environment variable {name} is not set. Set it, or write ${{{resolver}:{name},default}}."
+        )
 
-    def _join(self, parts: tuple[str | Reference, ...]) -> str:
+    def note_derived_secrets(self, source: str, value: object) -> None:
+        """Note each item of a value that was parsed from `source` as a secret, if that text holds a secret."""
+        references = [reference for reference, secret in self.secrets.items() if secret and secret in source]
+        for reference in references:
+            for index, text in enumerate(_leaf_texts(value)):
+                if text != source:
+                    self.secrets[f"{reference}[{index}]"] = text
+
+    def _resolve(self, key: str, setting: Setting) -> Any:
+        """Return the resolved value of a key, or of an item such as `key.0`, and remember it.
+
+        Whatever that value rests on (a secret, a stand-in, weights), the keys that wait for it rest on too.
+        """
+        if key not in self._resolved:
+            if not has_reference(setting.value):
+                if key in self.unknown:
+                    self.unknown.update(self._chain)
+                return setting.value
+            self._resolved[key] = self._expand_in_chain(key, setting)
+        if key in self._secret_keys:
+            self._hide_chain()
+        if key in self.unknown:
+            self.unknown.update(self._chain)
+        if key in self.weights:
+            self._note_weights_in_chain(self.weights[key])
+        return self._resolved[key]
+
+    def _expand_in_chain(self, key: str, setting: Setting) -> Any:
+        """Expand a value while its key is on the chain. Raises SpecError for a cycle or a reference that fails."""
+        if key in self._chain:
+            cycle = " -> ".join([*self._chain[self._chain.index(key) :], key])
+            raise SpecError(f"references go round in a cycle: {cycle}.", setting.origin)
+        if len(self._chain) >= MAX_CHAIN:
+            raise SpecError(f"a chain of references may have at most {MAX_CHAIN} links.", setting.origin)
+        self._chain.append(key)
+        try:
+            if isinstance(setting.value, str):
+                return self._expand_text(setting.value)
+            return self._expand_container(key, setting)
+        except Unresolved as error:
+            raise SpecError(Redactor(self.secrets)(f"{key}: {error}"), setting.origin) from None
+        finally:
+            self._chain.pop()
+
+    def _expand_text(self, text: str) -> Any:
+        """Return a text with its references filled in. A text that is one reference takes the type of its value."""
+        parts = parse(text)
+        if len(parts) == 1 and isinstance(parts[0], Reference):
+            return self._evaluate(parts[0])
+        return self._join(parts)
+
+    def _expand_container(self, key: str, setting: Setting) -> list[Any] | dict[str, Any]:
+        """Return a list or a mapping with each of its items resolved."""
+        is_mapping = isinstance(setting.value, dict)
+        written_items = setting.value.items() if is_mapping else enumerate(setting.value)
+        items: dict[Any, Any] = {}
+        size = 0
+        for name, item in written_items:
+            undotted_name = str(name).replace(".", "·")  # a dot would count as a level in relative references
+            items[name] = self._resolve(f"{key}.{undotted_name}", Setting(item, setting.origin))
+            size += _size(items[name])
+            if size > MAX_SIZE:
+                raise _too_large("items")
+        return items if is_mapping else list(items.values())
+
+    def _join(self, parts: Parts) -> str:
+        """Return the parts as one text, with the value of each reference in its place."""
         text = ""
         for part in parts:
-            value = part if isinstance(part, str) else self._reference(part)
-            text += getattr(value, "text", None) or str(to_plain(value))  # 3.10 stays 3.10
-            if len(text) > MAX_SIZE and not isinstance(part, str):
-                raise Unresolved(f"its references expand past the limit of {MAX_SIZE:,} characters.")
+            if isinstance(part, str):
+                text += part
+                continue
+            value = self._evaluate(part)
+            text += getattr(value, "text", None) or str(to_plain(value))  # a number as it was typed: 3.10 stays 3.10
+            if len(text) > MAX_SIZE:
+                raise _too_large("characters")
         return text
 
-    def _reference(self, reference: Reference) -> Any:
-        if reference.whole:
-            from orchestrator.spec.oc_resolvers import evaluate
+    def _evaluate(self, reference: Reference) -> Any:
+        """Return the value of one reference, which calls a resolver if it has a colon and names a key otherwise."""
+        if reference.omegaconf_text:
+            from orchestrator.spec import oc_resolvers
 
-            return _bounded(evaluate(reference.whole, self))
-        first, *rest = reference.parts or ("",)
-        name, colon, argument = first.partition(":") if isinstance(first, str) else ("", "", "")
-        return self.call(name.strip(), (argument, *rest)) if colon else self.follow(self._join(reference.parts).strip())
+            return _check_size(oc_resolvers.evaluate(reference.omegaconf_text, self))
+        parts = reference.parts
+        if parts and isinstance(parts[0], str) and ":" in parts[0]:
+            resolver, _, first_argument = parts[0].partition(":")
+            return self.call(resolver.strip(), (first_argument, *parts[1:]))
+        return self.follow(self._join(parts).strip())
 
-    def call(self, resolver: str, parts: tuple[str | Reference, ...]) -> Any:
-        if resolver == "calc":
-            return self.calculate(parts)
-        if resolver in needs.RESOLVERS:
-            return self._borrow(resolver, *(_unquote(part) for part in self._join(parts).split(",")))
-        if resolver != "env":
-            known = f"There are calc, env, {', '.join(needs.RESOLVERS)} and OmegaConf's oc.*. {LITERAL}"
-            hint = "Write ${env:NAME}." if "env" in resolver else known
-            raise Unresolved(f"${{{resolver[:40]}:…}} is not a resolver. {hint}")
-        name, comma, default = (part.strip() for part in self._join(parts).partition(","))
+    def _item_within_value(self, key: str) -> Any:
+        """Return an item of a list or a mapping, such as `optimizer.betas.0`. Raises what indexing raises."""
+        path = next((parent for parent in parent_keys(key) if parent in self.settings or parent in self.defaults), "")
+        indices = key[len(path) + 1 :].split(".")
+        setting = self.settings.get(path)  # it stays set for as long as the value may hold references
+        value = setting.value if setting else self.defaults[path]
+        for index in indices:
+            if setting and isinstance(value, str):  # a reference may give the list or the mapping
+                value = self._resolve(path, Setting(value, setting.origin))
+                setting = None
+            value = value[int(index)] if isinstance(value, list | tuple) else value[index]
+            path = f"{path}.{index}"
+        return self._resolve(path, Setting(value, setting.origin)) if setting else value
+
+    def _absolute_keys(self, path: str) -> list[str]:
+        """Return the keys that a path may mean, in the order in which to try them.
+
+        Each leading dot goes up one level. Within a list the dots count from the item, as in OmegaConf, and where that
+        finds nothing they count from the list's own key.
+        """
+        name = path.lstrip(".")
+        levels_up = len(path) - len(name)
+        if not levels_up or not self._chain:
+            return [path]
+        item = self._chain[-1]
+        written_key = next(key for key in (item, *parent_keys(item)) if key in self.settings)
+        return [".".join([*start.split(".")[:-levels_up], name]) for start in (item, written_key)]
+
+    def _environment_value(self, arguments: str) -> Any:
+        """Return the value of `${env:NAME}` or `${env:NAME,default}`, given the text after the colon."""
+        name, comma, default = (part.strip() for part in arguments.partition(","))
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise Unresolved("${env:NAME} takes the name of a variable, and then an optional default.")
         if comma and name not in os.environ:
-            return parse_scalar(default) if _unquote(default) == default else _unquote(default)
-        return _from_environment(self.variable(name, "env"))
+            unquoted = _unquote(default)
+            return parse_scalar(default) if unquoted == default else unquoted
+        return _parse_variable(self.read_variable(name, "env") or "")
 
-    def _borrow(self, resolver: str, name: str, *arguments: str) -> Any:
-        if len(arguments) not in {"best": (1,), "weights": (0,), "fit": (1, 3)}[resolver] or not all(arguments):
+    def _ask_needed_sweep(self, resolver: str, sweep_name: str, arguments: list[str]) -> Any:
+        """Return the value of `${best:...}`, `${weights:...}` or `${fit:...}`."""
+        if len(arguments) not in needs.ARGUMENT_COUNTS[resolver] or not all(arguments):
             raise Unresolved(f"write {needs.RESOLVERS[resolver]}, with a name from needs.")
         if self.upstream is None:
             raise Unresolved("a key that steers the sweep cannot come from a needed one, except search.start.")
-        if not (upstream := self.upstream.get(name)):
-            raise Unresolved(needs.lacking(name, list(self.upstream)))
-        self.unknown.update(() if upstream.known else self._chain)
+        upstream = self.upstream.get(sweep_name)
+        if not upstream:
+            raise Unresolved(needs.not_needed_message(sweep_name, list(self.upstream)))
+        if not upstream.known:
+            self.unknown.update(self._chain)
         try:
             if resolver == "fit":
                 return upstream.fit(arguments[0], arguments[1:], self.lookup)
             if resolver == "weights":
-                self._hold(folder := upstream.weights(self._chain[0] if self._chain else ""))
+                folder = upstream.weights(self._chain[0] if self._chain else "")
+                self._note_weights_in_chain(folder)
                 return folder
             answer = upstream.best(arguments[0])
         except SpecError as error:
-            if error.problems[0].place:  # another key's mistake
+            if error.problems[0].place:  # the mistake is another key's, and has its own place
                 raise
             raise Unresolved(str(error)) from None
         if answer.secret:
-            self._hide()
+            self._hide_chain()
             self.secrets |= upstream.secrets
         return answer.value
 
-    def follow(self, key: str) -> Any:
-        key = re.sub(r"\[([\w-]+)\]", r".\1", re.sub(r"^(\.*)\[([\w-]+)\]", r"\1\2", key))
-        meanings = [key]
-        if (up := len(key) - len(key.lstrip("."))) and self._chain:
-            # Within a list, dots count from the item, as in OmegaConf. Where that finds nothing, from the list's key.
-            starts = (
-                self._chain[-1],
-                next(x for x in (self._chain[-1], *parent_keys(self._chain[-1])) if x in self.settings),
-            )
-            meanings = [".".join([*start.split(".")[:-up], key[up:]]) for start in starts]
-        for meaning in meanings:
-            try:
-                return _bounded(self.lookup(meaning.lstrip(".")))
-            except Unresolved as error:
-                failure = Unresolved(f"{error} {LITERAL}", error.key)
-        raise failure
+    def _hide_chain(self) -> None:
+        """Note that all the keys that are being resolved hold a secret."""
+        self._secret_keys.update(self._chain)
+        self.hidden.update(key for key in self._chain if key in self.settings)
 
-    def variable(self, name: str, resolver: str, *default: Any) -> Any:
-        if name in os.environ:
-            self._hide()
-            self.secrets[f"${{{resolver}:{name}}}"] = os.environ[name]
-        elif not default:
-            raise Unresolved(
-                f"the environment variable {name} is not set. Set it, or write ${{{resolver}:{name},default}}."
-            )
-        return os.environ.get(name, *default)
+    def _note_weights_in_chain(self, folder: str) -> None:
+        """Note that all the keys that are being resolved hold the weights in this folder."""
+        for key in self._chain:
+            if self.weights.setdefault(key, folder) != folder:
+                raise Unresolved("one key can hold the weights of only one sweep.")
 
-    def derived(self, source: str, value: Any) -> Any:
-        """What was read out of a secret is secret too."""
-        for reference in [reference for reference, secret in self.secrets.items() if secret and secret in source]:
-            self.secrets |= {f"{reference}[{at}]": text for at, text in enumerate(_texts(value)) if text != source}
+
+def _unquote(text: str) -> str:
+    """Return a text without its outer spaces, and without the quotes if one pair encloses all of it."""
+    text = text.strip()
+    is_quoted = len(text) > 1 and text[0] in "'\"" and text[-1] == text[0] and text[0] not in text[1:-1]
+    return text[1:-1] if is_quoted else text
+
+
+def _parse_variable(text: str) -> object:
+    """Return a variable's text as a boolean or a number if it surely is one. A token such as 007 must stay as it is."""
+    value = parse_scalar(text)
+    if isinstance(value, bool):
         return value
+    if is_number(value) and len(text) <= MAX_EXACT_DIGITS:
+        has_leading_zero_or_underscore = re.match(r"[-+]?0[0-9xo]|.*_", text)
+        if not has_leading_zero_or_underscore:
+            return value
+    return text
 
 
-def _texts(value: Any) -> list[str]:
-    if isinstance(value, list | dict):
-        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
+def _leaf_texts(value: object) -> list[str]:
+    """Return the text of every scalar within a value."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for item in value for text in _leaf_texts(item)]
     return [str(value)]
 
 
-def _bounded(value: Any) -> Any:
+def _size(value: object) -> int:
+    """Return the number of items and characters in a value."""
+    if isinstance(value, dict):
+        return 1 + sum(map(_size, value.values()))
+    if isinstance(value, list):
+        return 1 + sum(map(_size, value))
+    return 1 + len(value) if isinstance(value, str) else 1
+
+
+def _check_size(value: object) -> object:
+    """Return the value as it is. Raises Unresolved if it has grown past the limit."""
     if _size(value) > MAX_SIZE:
-        raise Unresolved(f"its references expand past the limit of {MAX_SIZE:,} items.")
+        raise _too_large("items")
     return value
+
+
+def _too_large(unit: str) -> Unresolved:
+    return Unresolved(f"its references expand past the limit of {MAX_SIZE:,} {unit}.")

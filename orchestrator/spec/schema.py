@@ -1,4 +1,4 @@
-"""The JSON Schema of a spec, generated from the configuration classes."""
+"""Generates the JSON Schema of a spec from the configuration classes, for editors."""
 
 from typing import Any
 
@@ -10,113 +10,60 @@ from orchestrator.spec.forms import EXAMPLES
 from orchestrator.spec.settings import Common, Settings
 
 Schema = dict[str, Any]
-TEXTS: Schema = {"type": ["string", "array"], "items": {"type": "string"}}
-ANY_KEY: list[Schema] = [{"type": "null"}, {"type": "string", "pattern": r"\$\{"}]
-NUMBER_TEXT: Schema = {"type": "string", "pattern": r"^[-+]?[0-9.][0-9._]*([eE][-+]?[0-9]+)?$"}  # 1e-5, to YAML 1.1
+
+ANNOTATIONS = ("description", "default")
+# While schemas are merged, a section lists under this keyword what other recipes allow for the same key.
+NON_SECTION_FORMS = "x-non-section-forms"
+
+TEXT_OR_TEXTS: Schema = {"type": ["string", "array"], "items": {"type": "string"}}
+NULL_OR_REFERENCE: list[Schema] = [{"type": "null"}, {"type": "string", "pattern": r"\$\{"}]
+# An editor may read YAML 1.1, in which 1e-5 is text, or YAML 1.2, in which `yes` is.
+NUMBER_TEXT: Schema = {"type": "string", "pattern": r"^[-+]?[0-9.][0-9._]*([eE][-+]?[0-9]+)?$"}
 BOOLEAN_TEXT: Schema = {"enum": ["yes", "no", "on", "off"]}
 
 
-def _inline(node: Any, definitions: Schema) -> Any:
-    """Without references, since recipes have classes of the same name."""
-    if isinstance(node, list):
-        return [_inline(item, definitions) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "$ref" in node:
-        node = {**definitions[node["$ref"].rpartition("/")[2]], **{key: x for key, x in node.items() if key != "$ref"}}
-    node = {key: _inline(x, definitions) for key, x in node.items() if not (key == "title" and isinstance(x, str))}
-    if isinstance(node.get("required"), list):
-        del node["required"]  # it may come from `extends` or from an axis
-    if node.get("type") in ("number", "integer", "boolean"):
-        notes = {key: node.pop(key) for key in ("description", "default") if key in node}
-        return {**notes, "anyOf": [node, BOOLEAN_TEXT if node["type"] == "boolean" else NUMBER_TEXT]}
-    return node
+def _ref(key: str) -> Schema:
+    return {"$ref": f"#/$defs/{key}"}
 
 
-def _of(model: type[BaseModel]) -> Schema:
-    generated = model.model_json_schema(by_alias=True)
-    return dict(_inline(generated, generated.pop("$defs", {})))
-
-
-def _merge(left: Schema, right: Schema) -> Schema:
-    """A key's schema in any recipe, as `recipe` may be inherited. Defaults differ, so they go."""
-    if "properties" in left and "properties" in right:
-        merged = dict(left["properties"])
-        for name, schema in right["properties"].items():
-            merged[name] = _merge(merged[name], schema) if name in merged else schema
-        return {**left, "properties": merged}
-    bare = [{key: x for key, x in side.items() if key not in ("description", "default")} for side in (left, right)]
-    notes = {
-        key: left[key] for key in ("description", "default") if key in left and (key != "default" or left == right)
-    }
-    return notes | (bare[0] if bare[0] == bare[1] else {"anyOf": bare})
-
-
-def _loosen(schema: Schema, definitions: Schema, path: str = "") -> Schema:
-    """Let every key be dotted, be null, or hold a reference."""
-    properties, patterns = {}, {}
-    for name, inner in schema["properties"].items():
-        key = path + name
-        if "properties" in inner:
-            inner = _loosen(inner, definitions, f"{key}.")
-            properties |= {f"{name}.{rest}": target for rest, target in inner["properties"].items()}
-            patterns |= {f"^{name}\\.{rest[1:]}": {} for rest in inner["patternProperties"]}
-        elif inner.get("type") == "object" or key == "objective":
-            patterns[f"^{name}\\."] = {}
-        if isinstance(entry := inner.get("additionalProperties"), dict) and "properties" in entry:
-            inner = {
-                **inner,
-                "additionalProperties": _loosen(entry, definitions, f"{key}.NAME."),
-                "patternProperties": {r"\.": {}},
-            }
-        notes = {word: inner[word] for word in ("description", "default") if word in inner}
-        definitions[key] = {**notes, "anyOf": [inner, *_short_forms(key, inner), *ANY_KEY]}
-        properties[name] = {"$ref": f"#/$defs/{key}"}
-    return {"type": "object", "properties": properties, "patternProperties": patterns, "additionalProperties": False}
-
-
-def _short_forms(key: str, schema: Schema) -> list[Schema]:
-    if key == "objective":
-        return [schema["items"]]
-    forms: dict[str, list[Schema]] = {
-        "scheduler": [{"$ref": "#/$defs/scheduler.name"}],
-        "seeds": [{"$ref": "#/$defs/seeds.count"}, {"$ref": "#/$defs/seeds.values"}],
-        "tracking": [{"$ref": "#/$defs/tracking.enabled"}],
-        "tracking.wandb": [{"$ref": "#/$defs/tracking.wandb.enabled"}],
-        "tracking.tensorboard": [{"$ref": "#/$defs/tracking.tensorboard.enabled"}],
-        "arguments": [{"$ref": "#/$defs/arguments.style"}],
-        "search.start": [{"type": "object"}],
-        "train.evaluators.NAME.tasks": [{"type": "string"}],
-    }
-    return forms.get(key, [])
-
-
-def _axis() -> Schema:
-    number = {"anyOf": [{"type": "number"}, NUMBER_TEXT]}
-    pair = {"type": "array", "minItems": 2, "maxItems": 2, "items": number}
-    variants = {"type": ["array", "object"], "additionalProperties": {"$ref": "#/$defs/space"}}
-    forms: Schema = {form: {**pair, "description": example} for form, example in EXAMPLES.items()}
-    forms |= {"value": {}, "choice": variants, "grid": {"anyOf": [variants, {"const": "recommended"}]}}
-    forms |= {form: {"description": example} for form, example in needs.FORMS.items()}
-    forms |= {"step": number, "count": number, "weights": {"type": "array", "items": number}}
-    return {"properties": forms, "additionalProperties": {"$ref": "#/$defs/axis"}}
+# What some keys accept beside their full form.
+SHORT_FORMS: dict[str, list[Schema]] = {
+    "scheduler": [_ref("scheduler.name")],
+    "seeds": [_ref("seeds.count"), _ref("seeds.values")],
+    "tracking": [_ref("tracking.enabled")],
+    "tracking.wandb": [_ref("tracking.wandb.enabled")],
+    "tracking.tensorboard": [_ref("tracking.tensorboard.enabled")],
+    "arguments": [_ref("arguments.style")],
+    "search.start": [{"type": "object"}],
+    "train.evaluators.NAME.tasks": [{"type": "string"}],
+}
 
 
 def schema() -> Schema:
-    whole = _merge(_of(Settings), _of(Common))
-    for name in registry.names():
-        whole = _merge(whole, _of(registry.load(name).config_class))
-    definitions: Schema = {"axis": _axis()}
-    definitions["space"] = {"type": ["object", "null"], "additionalProperties": {"$ref": "#/$defs/axis"}}
-    root = _loosen(whole, definitions)
-    needed = {"anyOf": [{"type": ["string", "null"]}, {"$ref": "#"}]}
-    root["properties"] |= {
-        "extends": {**TEXTS, "description": "A spec, or a list of them, merged underneath this one."},
-        "needs": {"type": ["object", "null"], "additionalProperties": needed, "description": "Sweeps that run first."},
-        "space": {"$ref": "#/$defs/space", "description": "The axes."},
-        "where": {**TEXTS, "description": "Conditions that a trial must meet."},
+    """Return one schema for the specs of all installed recipes. A file may inherit `recipe`, so any key is allowed."""
+    recipe_names = registry.names()
+    all_keys = _merge(_model_schema(Settings), _model_schema(Common))
+    all_keys["properties"]["recipe"]["enum"] = recipe_names
+    for name in recipe_names:
+        all_keys = _merge(all_keys, _model_schema(registry.load(name).config_class))
+
+    definitions: Schema = {
+        "axis": _axis_schema(),
+        "space": {"type": ["object", "null"], "additionalProperties": _ref("axis")},
     }
-    root["patternProperties"][r"^space\."] = {"$ref": "#/$defs/axis"}
+    root = _loosen(all_keys, definitions)
+    needed_spec = {"anyOf": [{"type": ["string", "null"]}, {"$ref": "#"}]}
+    root["properties"] |= {
+        "extends": {**TEXT_OR_TEXTS, "description": "A spec, or a list of them, merged underneath this one."},
+        "needs": {
+            "type": ["object", "null"],
+            "additionalProperties": needed_spec,
+            "description": "Sweeps that run first.",
+        },
+        "space": {**_ref("space"), "description": "The axes."},
+        "where": {**TEXT_OR_TEXTS, "description": "Conditions that a trial must meet."},
+    }
+    root["patternProperties"][r"^space\."] = _ref("axis")
     root["patternProperties"][r"^needs\."] = {}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -124,3 +71,104 @@ def schema() -> Schema:
         **root,
         "$defs": definitions,
     }
+
+
+def _model_schema(model: type[BaseModel]) -> Schema:
+    """Return the schema of a configuration class. It has no `$ref`, since recipes have classes of the same name."""
+    generated = model.model_json_schema(by_alias=True)
+    definitions = generated.pop("$defs", {})
+    return dict(_simplify(generated, definitions))
+
+
+def _simplify(node: Any, definitions: Schema) -> Any:
+    """Return a part of pydantic's schema with `$ref` inlined, no titles, nothing required, and texts for scalars."""
+    if isinstance(node, list):
+        return [_simplify(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        name = node["$ref"].rpartition("/")[2]
+        node = {**definitions[name], **_without(node, "$ref")}
+        definitions = {**definitions, name: {}}  # where a class holds itself, anything is allowed
+    if isinstance(node.get("title"), str):  # otherwise it is a key named "title"
+        node = _without(node, "title")
+    if isinstance(node.get("required"), list):  # a required key may come from `extends` or from an axis
+        node = _without(node, "required")
+    node = {keyword: _simplify(value, definitions) for keyword, value in node.items()}
+    if node.get("type") in ("number", "integer", "boolean"):
+        text_form = BOOLEAN_TEXT if node["type"] == "boolean" else NUMBER_TEXT
+        return {**_annotations(node), "anyOf": [_without(node, *ANNOTATIONS), text_form]}
+    return node
+
+
+def _without(node: Schema, *keywords: str) -> Schema:
+    return {keyword: value for keyword, value in node.items() if keyword not in keywords}
+
+
+def _annotations(node: Schema) -> Schema:
+    return {keyword: node[keyword] for keyword in ANNOTATIONS if keyword in node}
+
+
+def _merge(left: Schema, right: Schema) -> Schema:
+    """Return a schema for a key that allows what either of two recipes does. It has a default only if they agree."""
+    if "properties" in left and "properties" in right:
+        properties = dict(left["properties"])
+        for name, inner in right["properties"].items():
+            properties[name] = _merge(properties[name], inner) if name in properties else inner
+        return {**left, "properties": properties}
+    if "properties" in left or "properties" in right:  # it must stay a section, so that its keys can be dotted
+        section, other = (left, right) if "properties" in left else (right, left)
+        return {**section, NON_SECTION_FORMS: [*section.get(NON_SECTION_FORMS, []), other]}
+
+    annotations = _annotations(left)
+    if left != right:
+        annotations.pop("default", None)
+    left_rules = _without(left, *ANNOTATIONS)
+    right_rules = _without(right, *ANNOTATIONS)
+    return annotations | (left_rules if left_rules == right_rules else {"anyOf": [left_rules, right_rules]})
+
+
+def _loosen(section: Schema, definitions: Schema, prefix: str = "") -> Schema:
+    """Return a section's schema in which every key may be dotted, be null, or hold a reference.
+
+    Each key's own schema is added to `definitions` under its dotted key, so that all ways to write the key share it.
+    """
+    properties: Schema = {}
+    patterns: Schema = {}
+    for name, inner in section["properties"].items():
+        key = prefix + name
+        other_forms = inner.get(NON_SECTION_FORMS, [])
+        if "properties" in inner:
+            inner = _loosen(inner, definitions, f"{key}.")
+            properties |= {f"{name}.{inner_key}": target for inner_key, target in inner["properties"].items()}
+            patterns |= {f"^{name}\\.{pattern.removeprefix('^')}": {} for pattern in inner["patternProperties"]}
+        if key == "objective" or any(_is_free_mapping(form) for form in (inner, *other_forms)):
+            patterns[f"^{name}\\."] = {}
+
+        named_entry = inner.get("additionalProperties")  # such as one of several callbacks
+        if isinstance(named_entry, dict) and "properties" in named_entry:
+            loose_entry = _loosen(named_entry, definitions, f"{key}.NAME.")
+            inner = {**inner, "additionalProperties": loose_entry, "patternProperties": {r"\.": {}}}
+        short_forms = [inner["items"]] if key == "objective" else SHORT_FORMS.get(key, [])
+        definitions[key] = {**_annotations(inner), "anyOf": [inner, *other_forms, *short_forms, *NULL_OR_REFERENCE]}
+        properties[name] = _ref(key)
+    return {"type": "object", "properties": properties, "patternProperties": patterns, "additionalProperties": False}
+
+
+def _is_free_mapping(node: Schema) -> bool:
+    """Tell whether a schema is that of a mapping whose keys the user chooses."""
+    return node.get("type") == "object" and "properties" not in node
+
+
+def _axis_schema() -> Schema:
+    """Return the schema of an entry under `space`, which is an axis or a section of axes."""
+    number = {"anyOf": [{"type": "number"}, NUMBER_TEXT]}
+    pair = {"type": "array", "minItems": 2, "maxItems": 2, "items": number}
+    values_or_variants = {"type": ["array", "object"], "additionalProperties": _ref("space")}
+    keys: Schema = {form: {**pair, "description": example} for form, example in EXAMPLES.items()}
+    keys["value"] = {}
+    keys["choice"] = values_or_variants
+    keys["grid"] = {"anyOf": [values_or_variants, {"const": "recommended"}]}
+    keys |= {form: {"description": example} for form, example in needs.FORMS.items()}
+    keys |= {"step": number, "count": number, "weights": {"type": "array", "items": number}}
+    return {"properties": keys, "additionalProperties": _ref("axis")}

@@ -1,12 +1,13 @@
-"""The keys that every spec has, whatever its recipe."""
+"""Defines the keys that every spec has, whatever its recipe."""
 
 import os
 import re
 import shlex
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -16,6 +17,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticKnownError
 
 from orchestrator.core.config import (
     NOT_BOOLEAN,
@@ -40,28 +42,41 @@ from orchestrator.recipes import registry
 from orchestrator.spec.methods import Plugin, Scheduler, Search
 from orchestrator.training.devices import DEVICES
 
-SPARE_FORKS = 8
+SPARE_FORKS = 8  # fork points that are kept for later runs
+MIN_DEVICE_SHARE = 0.001
+MAX_NAME_BYTES = 200
+RESERVED_NAMES = ("mlflow.db", "format.json")  # the store keeps these files beside the sweeps' folders
 SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>"}
 
 
 class Seeds(Section):
+    """How often each configuration is repeated, and with which seeds."""
+
     count: int | None = key(None, "Repeats of each configuration, from `seed` up. `seeds: 3` is short.", ge=1, le=10**5)
     values: list[Seed] | None = key(None, "The seeds themselves. `seeds: [1, 2]` is short for this.", min_length=1)
     top: PositiveInt | None = key(None, "Repeat only this many of the best configurations.")
 
     @model_validator(mode="before")
     @classmethod
-    def _short(cls, value: Any) -> Any:
-        return {"values": value} if isinstance(value, list) else {"count": value} if is_number(value) else value
+    def _expand_short_form(cls, value: object) -> object:
+        if isinstance(value, list):
+            return {"values": value}
+        if is_number(value):
+            return {"count": value}
+        return value
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if (self.count and self.values) or (self.top and not (self.count or self.values)):
+    def _require_count_or_values(self) -> Self:
+        has_both = self.count and self.values
+        has_only_top = self.top and not (self.count or self.values)
+        if has_both or has_only_top:
             raise ValueError("must be a count, a list, or {count: 5, top: 3}")
         return self
 
 
 class Resources(Section):
+    """What one trial needs to run."""
+
     workers: PositiveInt = key(1, "Worker processes for each trial.")
     accelerator: Annotated[str, OneOf(["auto", *DEVICES])] = key(
         "auto", "`auto` takes GPUs where the cluster has or could start any, then Trainium, then CPUs."
@@ -80,25 +95,33 @@ class Resources(Section):
 
     @field_validator("cpus", "devices")
     @classmethod
-    def _schedulable(cls, amount: float) -> float:
-        if amount < 0.001 or (amount > 1 and not amount.is_integer()):
-            raise ValueError("must be a whole number, or a fraction from 0.001 to 1")
+    def _require_schedulable_amount(cls, amount: float) -> float:
+        if amount < MIN_DEVICE_SHARE or (amount > 1 and not amount.is_integer()):
+            raise ValueError(f"must be a whole number, or a fraction from {MIN_DEVICE_SHARE} to 1")
         return amount
 
-    def check(self, launches: bool) -> Iterator[Finding]:
-        """`launches` is the recipe's."""
-        key, neuron = "resources.devices", self.accelerator == "trainium"
-        if neuron and self.devices < 1:
-            yield Finding(key, f"{key} is {self.devices:g}, but two processes cannot share a NeuronCore. Use 1.")
-        elif neuron and self.devices > 1 and not (launches and self.workers == 1):
-            text = f"{key} is {self.devices:g}, but a worker uses one NeuronCore. Raise resources.workers instead."
-            yield Finding(key, text, Level.WARNING)
-        elif launches and self.workers > 1 and self.devices < 1 and self.accelerator != "cpu":
-            text = "The script's ranks may share a GPU. NCCL refuses that, so use Gloo. Each then has LOCAL_RANK 0."
-            yield Finding(key, text, Level.WARNING)
+    def check(self, launches_process: bool) -> Iterator[Finding]:
+        """Yield what is wrong with `devices`, given whether the recipe trains in a process that it launches."""
+        devices_key = "resources.devices"
+        on_trainium = self.accelerator == "trainium"
+        one_program_gets_all = launches_process and self.workers == 1
+        has_launched_ranks = launches_process and self.workers > 1
+        if on_trainium and self.devices < 1:
+            message = f"{devices_key} is {self.devices:g}, but two processes cannot share a NeuronCore. Use 1."
+            yield Finding(key=devices_key, message=message)
+        elif on_trainium and self.devices > 1 and not one_program_gets_all:
+            message = (
+                f"{devices_key} is {self.devices:g}, but a worker uses one NeuronCore. Raise resources.workers instead."
+            )
+            yield Finding(key=devices_key, message=message, level=Level.WARNING)
+        elif has_launched_ranks and self.devices < 1 and self.accelerator != "cpu":
+            message = "The script's ranks may share a GPU. NCCL refuses that, so use Gloo. Each then has LOCAL_RANK 0."
+            yield Finding(key=devices_key, message=message, level=Level.WARNING)
 
 
 class Limits(Section):
+    """The bounds on what a sweep and its trials may spend."""
+
     concurrency: PositiveInt | None = key(None, "Trials at once. By default, as many as fit.")
     trials: PositiveInt | None = key(None, "Trials in all.")
     time: Seconds | None = key(None, "How long this command may run, such as `8h`. Running trials then pause.")
@@ -114,8 +137,14 @@ class Limits(Section):
     retries: NonNegativeInt = key(2, "How often a trial continues after losing a worker.")
     failures: PositiveInt = key(5, "Failed trials in a row before the sweep gives up.")
 
+    def cap_trials(self, count: int) -> int:
+        """Return a number of trials, or `trials` if that is set and lower."""
+        return count if self.trials is None else min(count, self.trials)
+
 
 class Checkpoints(Section):
+    """Which weights are saved, kept and shared."""
+
     keep: NonNegativeInt | Literal["all"] = key(3, "How many of the best trials keep their weights, or `all`.")
     save: Literal["best", "last", "all", "none"] = key("best", "Which of a trial's reports keep weights.")
     share: bool | None = key(
@@ -130,26 +159,29 @@ class Checkpoints(Section):
 
     @property
     def most_spares(self) -> int:
-        usual = 0 if self.keep == 0 or self.save == "none" else SPARE_FORKS
-        return usual if self.forks is None else self.forks
+        """The number of fork points that are kept for later runs."""
+        if self.forks is not None:
+            return self.forks
+        keeps_weights = self.keep != 0 and self.save != "none"
+        return SPARE_FORKS if keeps_weights else 0
 
 
-def _local_folder(folder: str | None) -> str | None:
+def _require_local_folder(folder: str | None) -> str | None:
     if folder and ("://" in folder or "\0" in folder):
         raise ValueError("must be a local folder")
     return folder
 
 
+LocalFolder = Annotated[Text | None, AfterValidator(_require_local_folder)]
+
+
 class Cache(Section):
-    folder: Text | None = key(None, "Each node's working copy of the shared cache. By default `~/.cache/sweep`.")
+    """The cache of prepared data and compiled graphs."""
+
+    folder: LocalFolder = key(None, "Each node's working copy of the shared cache. By default `~/.cache/sweep`.")
     prepare_remotely: bool = key(False, "Prepare data in a Ray task of its own, not in the first trial's worker.")
     packages: list[Text] = key([], "pip requirements for that task.")
     compiler: bool = key(True, "Keep compiled graphs in the store.")
-
-    @field_validator("folder")
-    @classmethod
-    def _local(cls, folder: str | None) -> str | None:
-        return _local_folder(folder)
 
 
 class View(Section):
@@ -159,11 +191,13 @@ class View(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _short(cls, value: Any) -> Any:
+    def _expand_short_form(cls, value: object) -> object:
         return {"enabled": bool(value), **value} if isinstance(value, dict) else {"enabled": value}
 
 
 class Wandb(View):
+    """Tracking in Weights & Biases."""
+
     project: Annotated[Text, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = key(
         None, "By default `$WANDB_PROJECT`, else `sweeps`. The sweep's runs are one group in it."
     )
@@ -172,15 +206,14 @@ class Wandb(View):
 
 
 class TensorBoard(View):
-    folder: Text | None = key(None, "A local folder, in which each sweep gets its own. By default in the store.")
+    """Tracking in TensorBoard."""
 
-    @field_validator("folder")
-    @classmethod
-    def _local(cls, folder: str | None) -> str | None:
-        return _local_folder(folder)
+    folder: LocalFolder = key(None, "A local folder, in which each sweep gets its own. By default in the store.")
 
 
 class Tracking(Section):
+    """The trackers that show the sweep. The keys directly in this section are for MLflow."""
+
     enabled: bool = key(True, "Whether MLflow is on. `tracking: false` turns every tracker off.")
     uri: Text | None = key(None, "By default `$MLFLOW_TRACKING_URI`, else SQLite `mlflow.db` in the store.")
     experiment: Text | None = key(None, "The MLflow experiment. By default the sweep's name.")
@@ -193,18 +226,20 @@ class Tracking(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _short(cls, value: Any) -> Any:
+    def _expand_short_form(cls, value: object) -> object:
         return value if isinstance(value, dict) else {"enabled": value}
 
     @field_validator("uri")
     @classmethod
-    def _not_a_folder(cls, uri: str | None) -> str | None:
+    def _require_server_or_database(cls, uri: str | None) -> str | None:
         if uri and not re.match(r"(?!file:)[a-z][\w+]*://|databricks", uri):
             raise ValueError("must be a server or a database, such as http://host:5000 or sqlite:///mlflow.db")
         return uri
 
 
 class Tune(Section):
+    """What is handed to Ray Tune as it is."""
+
     callbacks: Annotated[list[Plugin], BeforeValidator(as_list)] = key(
         [], "Ray Tune callbacks, each as `{class, args}`. They see every trial's params and reports."
     )
@@ -228,33 +263,51 @@ class Settings(Section):
     tune: Tune = section(Tune)
     notify: Texts = key([], "A command that gets a JSON event on its input when the sweep ends or a trial stalls.")
 
+    @field_validator("recipe", mode="before")
+    @classmethod
+    def _require_known_recipe(cls, name: object) -> object:
+        """Refuse an unknown recipe with a list that has the installed ones too, which `OneOf` would leave out."""
+        if not registry.exists(name):
+            *others, last = map(repr, registry.names())
+            raise PydanticKnownError("literal_error", {"expected": f"{', '.join(others)} or {last}"})
+        return name
+
     @field_validator("notify", mode="before")
     @classmethod
-    def _words(cls, command: Any) -> Any:
+    def _split_command(cls, command: object) -> object:
+        """Split a command that is one text into its words. `false` stands for no command."""
+        if command is False:
+            return []
         if not isinstance(command, str):
-            return [] if command is False else command
-        if SHELL_OPERATORS.intersection(words := shlex.split(command)):
+            return command
+        words = shlex.split(command)
+        if SHELL_OPERATORS.intersection(words):
             raise ValueError("runs without a shell. For a pipe or a redirection, write [sh, -c, '...'] or use a script")
         return words
 
     @field_validator("name")
     @classmethod
-    def _one_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*", name) or len(name.encode(errors="replace")) > 200:
-            raise ValueError("must be a folder's name: no slash, no leading dot, at most 200 bytes")
-        if name in ("mlflow.db", "format.json"):
+    def _require_folder_name(cls, name: str) -> str:
+        is_one_visible_folder = re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*", name)
+        if not is_one_visible_folder or len(name.encode(errors="replace")) > MAX_NAME_BYTES:
+            raise ValueError(f"must be a folder's name: no slash, no leading dot, at most {MAX_NAME_BYTES} bytes")
+        if name in RESERVED_NAMES:
             raise ValueError("is used by the store itself")
         return name
 
     @field_validator("store")
     @classmethod
-    def _known_scheme(cls, store: str | None) -> str | None:
-        if store and ("\0" in store or ("://" in store and not re.match(r"s3://[^/]", store))):
+    def _require_folder_or_s3(cls, store: str | None) -> str | None:
+        if not store:
+            return store
+        is_other_address = "://" in store and not re.match(r"s3://[^/]", store)
+        if is_other_address or "\0" in store:
             raise ValueError("must be a folder or s3://bucket/prefix")
         return store
 
     @property
     def store_location(self) -> str:
+        """The absolute path or the s3:// address of the store."""
         store = self.store or os.environ.get("SWEEP_STORE") or "runs"
         return store.rstrip("/") if "://" in store else lasting_folder(store)
 
@@ -266,11 +319,20 @@ class Common(Section):
     resources: Resources = section(Resources)
 
 
+STEERING_SECTIONS = frozenset(Settings.model_fields)
+
+
+def is_steering(dotted_key: str) -> bool:
+    """Tell whether a key steers the whole sweep, as opposed to being a key of each trial."""
+    return dotted_key.partition(".")[0] in STEERING_SECTIONS
+
+
 def inside_job() -> bool:
+    """Tell whether this process was started as a Ray job."""
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
 def lasting_folder(path: str) -> str:
-    """A job's working folder is thrown away, so there a relative path lies under the home folder."""
+    """Return a folder's absolute path. A Ray job's working folder is thrown away, so a job starts from the home one."""
     base = os.path.expanduser("~") if inside_job() else os.getcwd()
     return os.path.abspath(os.path.join(base, os.path.expanduser(path)))

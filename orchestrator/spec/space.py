@@ -1,23 +1,35 @@
-"""Expands a space into cells: one for each combination of the grid, each with a search of its own."""
+"""Expands a space into cells: one for each combination of the grid's values, each with a search of its own."""
 
 import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.core.values import as_text, canonical_json, exact_json, to_plain
-from orchestrator.spec.axes import Borrowed, Choice, Grid, Recommended, Searched, Setting, Space, Variants
+from orchestrator.spec.axes import (
+    Axis,
+    Borrowed,
+    Choice,
+    Grid,
+    Interval,
+    Recommended,
+    Searched,
+    Setting,
+    Space,
+    Variants,
+)
 
-# A dimension's name to its value. A choice's value is the index of its option.
+# A point maps the name of each dimension to its value, and a choice's value is the index of its option.
+# A dimension is named by its key, after the searched variants that lead to it: `optimizer=1/optimizer.momentum`.
 Point = dict[str, Any]
-Pick = Callable[[str, Searched], Any]
+Pick = Callable[[str, Searched], Any]  # chooses the value of a dimension, given its name and its axis
 
 
 @dataclass(frozen=True)
 class Branches:
-    """A searched choice between variants."""
+    """A searched choice between variants, with the cell that each option leads to."""
 
     choice: Choice
     cells: list["Cell"]
@@ -25,60 +37,78 @@ class Branches:
 
 @dataclass(frozen=True, eq=False)
 class Cell:
+    """One combination of the grid's values, with the axes that are searched within it.
+
+    In the methods, `prefix` is the start of the dimensions' names when this cell is a variant of another.
+    """
+
     fixed: dict[str, Setting] = field(default_factory=dict)
     labels: frozenset[str] = frozenset()  # the keys that only name a variant
     searched: dict[str, Searched | Branches] = field(default_factory=dict)
 
     def __or__(self, other: "Cell") -> "Cell":
-        fixed = {key: value for key, value in self.fixed.items() if key not in other.searched} | other.fixed
-        searched = {key: axis for key, axis in self.searched.items() if key not in other.fixed} | other.searched
-        return Cell(fixed, self.labels | other.labels, searched)
+        """Return a cell with the keys of both. For a key that both have, the other cell decides."""
+        fixed = {key: setting for key, setting in self.fixed.items() if key not in other.searched}
+        searched = {key: axis for key, axis in self.searched.items() if key not in other.fixed}
+        return Cell(fixed=fixed | other.fixed, labels=self.labels | other.labels, searched=searched | other.searched)
 
     def draw(self, pick: Pick, prefix: str = "") -> Point:
-        """Ask `pick` for each dimension that is active, given the variants picked so far."""
+        """Return the point that `pick` chooses. It is asked only for the dimensions of the variants that it picks."""
         point: Point = {}
         for key, axis in self.searched.items():
             name = prefix + key
-            point[name] = pick(name, axis.choice if isinstance(axis, Branches) else axis)
             if isinstance(axis, Branches):
-                point |= axis.cells[point[name]].draw(pick, f"{name}={point[name]}/")
+                index = pick(name, axis.choice)
+                point[name] = index
+                point |= axis.cells[index].draw(pick, _variant_prefix(name, index))
+            else:
+                point[name] = pick(name, axis)
         return point
 
     def dimensions(self, prefix: str = "") -> dict[str, Searched]:
-        found: dict[str, Searched] = {}
+        """Return the axis of every dimension by its name, for all variants."""
+        axes: dict[str, Searched] = {}
         for key, axis in self.searched.items():
-            found[prefix + key] = axis.choice if isinstance(axis, Branches) else axis
-            for index, cell in enumerate(axis.cells if isinstance(axis, Branches) else []):
-                found |= cell.dimensions(f"{prefix}{key}={index}/")
-        return found
+            name = prefix + key
+            if isinstance(axis, Branches):
+                axes[name] = axis.choice
+                for index, variant in enumerate(axis.cells):
+                    axes |= variant.dimensions(_variant_prefix(name, index))
+            else:
+                axes[name] = axis
+        return axes
 
     def fill(self, point: Point, prefix: str = "") -> "Cell":
-        """The cell with its searched axes set."""
+        """Return the cell with each searched axis fixed at its value in the point."""
         if not self.searched:
             return self
-        cell = Cell(self.fixed, self.labels)
+        fixed = dict(self.fixed)
+        labels = self.labels
         for key, axis in self.searched.items():
-            value = point[prefix + key]
+            name = prefix + key
+            value = point[name]
             if isinstance(axis, Branches):
-                cell |= Cell({key: axis.choice.options[value]}, frozenset([key]))
-                cell |= axis.cells[value].fill(point, f"{prefix}{key}={value}/")
+                variant = axis.cells[value].fill(point, _variant_prefix(name, value))
+                fixed[key] = axis.choice.options[value]
+                fixed |= variant.fixed
+                labels = labels | {key} | variant.labels
+            elif isinstance(axis, Choice):
+                fixed[key] = axis.options[value]
             else:
-                cell |= Cell({key: axis.options[value] if isinstance(axis, Choice) else Setting(value, axis.origin)})
-        return cell
+                fixed[key] = Setting(value, axis.origin)
+        return Cell(fixed=fixed, labels=labels)
 
     def find(self, values: Mapping[str, Any], otherwise: Pick | None = None) -> Point | None:
-        """The point with these values by key, or None when one lies outside its axis or is missing."""
+        """Return the point that has these values by key, or None if one of them lies outside its axis.
+
+        `otherwise` picks for a key that has no value. Without it, a missing value gives None too.
+        """
 
         def pick(name: str, axis: Searched) -> Any:
-            if (key := key_of(name)) not in values and otherwise:
+            key = key_of(name)
+            if key not in values and otherwise:
                 return otherwise(name, axis)
-            value = values[key]
-            if isinstance(axis, Choice):
-                known = (name for name in (exact_json(value), canonical_json(value)) if name in axis.positions)
-                return axis.positions[next(known, canonical_json(as_text(value)))]
-            if axis.position(value) is None:
-                raise KeyError(key)
-            return int(value) if "int" in axis.form else to_plain(value)
+            return _coordinate(axis, values[key])
 
         try:
             return self.draw(pick)
@@ -86,50 +116,80 @@ class Cell:
             return None
 
     def size(self) -> float:
-        """How many points the search has: infinity when an axis is continuous."""
+        """Return how many points the search has, which is infinity if an axis is continuous."""
         total = 1.0
         for axis in self.searched.values():
             if isinstance(axis, Branches):
-                total *= sum(cell.size() for cell in axis.cells)
+                total *= sum(variant.size() for variant in axis.cells)
+            elif isinstance(axis, Choice):
+                total *= len(axis.options)
             else:
-                total *= len(axis.options) if isinstance(axis, Choice) else axis.count or math.inf
+                total *= axis.count or math.inf
         return total
 
     def points(self, prefix: str = "") -> Iterator[Point]:
-        """Every point of a finite search."""
-        columns = []
-        for key, axis in self.searched.items():
-            name = prefix + key
-            if isinstance(axis, Branches):
-                inner = [cell.points(f"{name}={index}/") for index, cell in enumerate(axis.cells)]
-                columns.append([{name: index, **rest} for index, points in enumerate(inner) for rest in points])
-            elif isinstance(axis, Choice):
-                columns.append([{name: index} for index in range(len(axis.options))])
-            else:
-                columns.append([{name: axis.nth(index)} for index in range(axis.count or 0)])  # type: ignore[union-attr]
+        """Yield every point of a finite search."""
+        columns = [list(_axis_points(prefix + key, axis)) for key, axis in self.searched.items()]
         for parts in itertools.product(*columns):
             yield {name: value for part in parts for name, value in part.items()}
 
     def probes(self, prefix: str = "") -> Iterator[Point]:
-        """Each end of each range and each option of each choice, with the variants that lead to it."""
+        """Yield a partial point for each end of each range and each option of each choice.
+
+        It sets only that one dimension, and the choices of variant that lead to it.
+        """
         for key, axis in self.searched.items():
             name = prefix + key
             if isinstance(axis, Branches):
-                for index, cell in enumerate(axis.cells):
+                for index, variant in enumerate(axis.cells):
                     yield {name: index}
-                    yield from ({name: index, **rest} for rest in cell.probes(f"{name}={index}/"))
+                    for inner in variant.probes(_variant_prefix(name, index)):
+                        yield {name: index, **inner}
+            elif isinstance(axis, Choice):
+                yield from _axis_points(name, axis)
             else:
-                yield from (
-                    {name: end} for end in (range(len(axis.options)) if isinstance(axis, Choice) else axis.ends())
-                )
+                for end in axis.ends():
+                    yield {name: end}
+
+
+def _variant_prefix(dimension: str, index: int) -> str:
+    return f"{dimension}={index}/"
 
 
 def key_of(dimension: str) -> str:
-    """Without the variants above it."""
+    """Return the key that a dimension sets, which is its name without the variants that lead to it."""
     return dimension.rpartition("/")[2] if "=" in dimension else dimension
 
 
+def _coordinate(axis: Searched, value: Any) -> Any:
+    """Return what stands for a value in a point. Raises KeyError if the axis cannot give that value."""
+    if isinstance(axis, Choice):
+        for text in (exact_json(value), canonical_json(value)):
+            if text in axis.positions:
+                return axis.positions[text]
+        return axis.positions[canonical_json(as_text(value))]
+    if axis.position(value) is None:
+        raise KeyError(value)
+    return int(value) if "int" in axis.form else to_plain(value)
+
+
+def _axis_points(name: str, axis: Searched | Branches) -> Iterator[Point]:
+    """Yield a partial point for each value of one axis, with every point of the variant that the value leads to."""
+    if isinstance(axis, Branches):
+        for index, variant in enumerate(axis.cells):
+            for inner in variant.points(_variant_prefix(name, index)):
+                yield {name: index, **inner}
+    elif isinstance(axis, Choice):
+        for index in range(len(axis.options)):
+            yield {name: index}
+    elif isinstance(axis, Interval):
+        for index in range(axis.count or 0):
+            yield {name: axis.nth(index)}
+
+
 def at_random(generator: random.Random, given: Point | None = None) -> Pick:
+    """Return a Pick that draws each dimension from its axis's distribution, except those that are `given`."""
+
     def pick(name: str, axis: Searched) -> Any:
         if given and name in given:
             return given[name]
@@ -141,43 +201,72 @@ def at_random(generator: random.Random, given: Point | None = None) -> Pick:
 
 
 def count_cells(space: Space) -> int:
+    """Return how many cells `expand` yields, without making them."""
     total = 1
     for axis in space.values():
         if isinstance(axis, Grid):
             total *= len(axis.options)
         elif isinstance(axis, Variants):
-            counts = [count_cells(inner) for inner in axis.spaces.values()]
+            counts = [count_cells(variant) for variant in axis.spaces.values()]
             total *= math.prod(counts) if axis.searched else sum(counts)
     return total
 
 
 def expand(space: Space) -> Iterator[Cell]:
-    """The cells, with the last axis varying fastest."""
-    columns = []
-    for key, axis in space.items():
-        assert not isinstance(axis, Recommended | Borrowed)
-        if isinstance(axis, Grid):
-            columns.append([Cell({key: option}) for option in axis.options])
-        elif not isinstance(axis, Variants):
-            columns.append([Cell(searched={key: axis})])
-        elif axis.searched:  # a grid inside a searched variant still makes cells
-            choice = Choice([Setting(name, axis.origin) for name in axis.spaces], axis.weights, axis.origin)
-            combinations = itertools.product(*(expand(inner) for inner in axis.spaces.values()))
-            columns.append([Cell(searched={key: Branches(choice, list(cells))}) for cells in combinations])
-        else:
-            labels = {name: Cell({key: Setting(name, axis.origin)}, frozenset([key])) for name in axis.spaces}
-            columns.append([labels[name] | cell for name, inner in axis.spaces.items() for cell in expand(inner)])
+    """Yield the cells of a space, with the last axis varying fastest."""
+    columns = [_partial_cells(key, axis) for key, axis in space.items()]
     for parts in itertools.product(*columns):
-        cell = Cell({}, frozenset().union(*(part.labels for part in parts)), {})
+        fixed: dict[str, Setting] = {}
+        searched: dict[str, Searched | Branches] = {}
+        labels: frozenset[str] = frozenset()
         for part in parts:
-            cell.fixed.update(part.fixed)
-            cell.searched.update(part.searched)
-        yield cell
+            fixed.update(part.fixed)
+            searched.update(part.searched)
+            labels |= part.labels
+        yield Cell(fixed=fixed, labels=labels, searched=searched)
 
 
-def walk(space: Space, path: str = "") -> Iterator[tuple[str, str, Any]]:
-    """Every axis, those in variants too, as (the variants above it, its key, the axis)."""
+def _partial_cells(key: str, axis: Axis) -> list[Cell]:
+    """Return the cells that a space of only this axis would have."""
+    assert not isinstance(axis, Recommended | Borrowed), "loading fills these in"
+    if isinstance(axis, Grid):
+        return [Cell(fixed={key: option}) for option in axis.options]
+    if not isinstance(axis, Variants):
+        return [Cell(searched={key: axis})]
+    if axis.searched:  # a grid inside a searched variant still makes cells
+        names = [Setting(name, axis.origin) for name in axis.spaces]
+        choice = Choice(options=names, weights=axis.weights, origin=axis.origin)
+        combinations = itertools.product(*(expand(variant) for variant in axis.spaces.values()))
+        return [Cell(searched={key: Branches(choice=choice, cells=list(cells))}) for cells in combinations]
+    cells: list[Cell] = []
+    for name, variant in axis.spaces.items():
+        label = Cell(fixed={key: Setting(name, axis.origin)}, labels=frozenset([key]))
+        cells += [label | cell for cell in expand(variant)]
+    return cells
+
+
+class SpaceEntry(NamedTuple):
+    """An axis, and where in a space it lies."""
+
+    path: str  # the variants above it, such as "optimizer=sgd ", or nothing at the top
+    key: str
+    axis: Axis
+
+
+def walk(space: Space, path: str = "") -> Iterator[SpaceEntry]:
+    """Yield every axis of a space, with those inside variants."""
     for key, axis in space.items():
-        yield path, key, axis
-        for name, inner in axis.spaces.items() if isinstance(axis, Variants) else ():
-            yield from walk(inner, f"{path}{key}={name} ")
+        yield SpaceEntry(path=path, key=key, axis=axis)
+        if isinstance(axis, Variants):
+            for name, variant in axis.spaces.items():
+                yield from walk(variant, f"{path}{key}={name} ")
+
+
+def axis_keys(space: Space) -> set[str]:
+    """Return the key of every axis of a space, with those inside variants."""
+    return {entry.key for entry in walk(space)}
+
+
+def variant_keys(space: Space) -> set[str]:
+    """Return the keys that the variants of a space set."""
+    return {entry.key for entry in walk(space) if entry.path}

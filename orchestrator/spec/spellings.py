@@ -1,50 +1,80 @@
-"""Tells 1 from 1.0 under `params`. An id covers neither spelling, so it belongs to the one that had it first."""
+"""Gives different ids to trials whose `params` differ only in how a whole number is spelled, as 1 or as 1.0.
+
+A digest treats both spellings alike, but the user's code can tell them apart. So the plain id belongs to the spelling
+that had it first, and any other spelling gets an id that also covers where its whole floats are.
+"""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.core.records import Definition
 from orchestrator.core.values import digest
 
+FloatPaths = tuple[str, ...]  # the paths within `params` that hold a whole float
+
 
 class Spelling(NamedTuple):
-    """A trial's id and group before spellings count, and where its params hold a whole float."""
+    """A trial's plain id and group, in which spellings do not count, and where its params hold a whole float."""
 
     id: str
     group: str
-    floats: tuple[str, ...]
+    floats: FloatPaths
 
 
-def whole_floats(params: Any) -> tuple[str, ...]:
-    return tuple(sorted(_places(params, "")))
+def whole_floats(params: object) -> FloatPaths:
+    """Return the sorted paths at which the params hold a float such as 1.0."""
+    return tuple(sorted(_whole_float_paths(params, "")))
 
 
-def _places(value: Any, path: str) -> Iterator[str]:
-    if isinstance(value, float) and value.is_integer():
-        yield path
-    elif isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _places(item, f"{path}.{name}")
+def _whole_float_paths(value: object, path: str) -> Iterator[str]:
+    if isinstance(value, float):
+        if value.is_integer():
+            yield path
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _whole_float_paths(item, f"{path}.{name}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _whole_float_paths(item, f"{path}.{index}")
+
+
+def _spelled_id(plain_id: str, floats: FloatPaths) -> str:
+    """Return the id, or the group, of a spelling that does not own the plain one."""
+    return digest([plain_id, floats])
 
 
 class Spellings:
+    """Remembers which spelling owns each id and group. The trials in `stored` came first."""
+
     def __init__(self, stored: Iterable[Definition] = ()) -> None:
-        self._stored: dict[str, tuple[str, ...]] = {}
-        self._owners: dict[str, tuple[str, ...]] = {}
+        self._stored_floats: dict[str, FloatPaths] = {}  # by trial id
+        self._group_owners: dict[str, FloatPaths] = {}
         for record in stored:
-            self._stored[record.id] = floats = whole_floats(record.config.get("params"))
-            self._owners.setdefault(record.group, floats)
+            floats = whole_floats(record.config.get("params"))
+            self._stored_floats[record.id] = floats
+            self._group_owners.setdefault(record.group, floats)
 
     def names(self, spelling: Spelling) -> tuple[str, str]:
-        """Its id and its group."""
-        name, group, floats = spelling
-        owns_group = not self._was_second(group, floats) and self._owners.setdefault(group, floats) == floats
-        if name in self._stored:
-            owns = self._stored[name] == floats
+        """Return a trial's final id and group. The first spelling that asks for a free group comes to own it."""
+        floats = spelling.floats
+        if self._is_stored_by_spelled_id(spelling.group, floats):
+            owns_group = False
         else:
-            owns = owns_group and not self._was_second(name, floats)
-        return name if owns else digest([name, floats]), group if owns_group else digest([group, floats])
+            owner = self._group_owners.setdefault(spelling.group, floats)
+            owns_group = owner == floats
 
-    def _was_second(self, name: str, floats: tuple[str, ...]) -> bool:
-        """Whether the store knows it by its other name, though the first spelling never ran."""
-        return bool(self._stored) and ((other := digest([name, floats])) in self._stored or other in self._owners)
+        if spelling.id in self._stored_floats:
+            owns_id = self._stored_floats[spelling.id] == floats
+        else:
+            owns_id = owns_group and not self._is_stored_by_spelled_id(spelling.id, floats)
+
+        trial_id = spelling.id if owns_id else _spelled_id(spelling.id, floats)
+        group = spelling.group if owns_group else _spelled_id(spelling.group, floats)
+        return trial_id, group
+
+    def _is_stored_by_spelled_id(self, plain_id: str, floats: FloatPaths) -> bool:
+        """Tell whether the store knows this spelling by its own id, which it keeps even if the first one never ran."""
+        if not self._stored_floats:
+            return False
+        spelled_id = _spelled_id(plain_id, floats)
+        return spelled_id in self._stored_floats or spelled_id in self._group_owners

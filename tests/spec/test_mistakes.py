@@ -160,3 +160,9 @@ def test_a_replays_changes_are_checked(specs):
         )
     )
     assert "model.depth cannot change in mid-run" in errors and "optimizer.rl is not a key" in errors
+
+
+def test_recommended_values_for_a_param_that_only_the_script_knows(specs):
+    head = "recipe: script\ncommand: python train.py\nobjective: {minimize: loss}\n"
+    [error] = specs.errors("params: {depth: 2}\nspace: {params.lr: {grid: recommended}}", head=head)
+    assert "space.params.lr has no recommended values" in error

@@ -1,1 +1,1 @@
-"""`sweep import hydra`: a multirun or an Optuna sweeper's config as a spec."""
+"""Turns a Hydra multirun, or the config of its Optuna sweeper, into a spec. This is `sweep import hydra`."""

@@ -8,52 +8,72 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-DEEPEST, MOST_FILES = 3, 2000
+MAX_SEARCH_DEPTH = 3
+MAX_SEARCHED_SCRIPTS = 2000
 
 
 @dataclass
 class App:
-    script: Path | None
+    """A script with `@hydra.main`, and its configs."""
+
+    script: Path | None  # None if no such script was found
     root: Path  # its folder of configs
     name: str | None = None  # of the config that it loads by default
 
-    def option(self, group: str, name: object) -> Path | None:
-        file = self.root / group.lstrip("/") / f"{str(name).removesuffix('.yaml')}.yaml"
+    def option_file(self, group: str, option: object) -> Path | None:
+        """Return the file of one option of a config group, or None if there is no such file."""
+        stem = str(option).removesuffix(".yaml")
+        file = self.root / group.lstrip("/") / f"{stem}.yaml"
         return file if os.path.isfile(file) else None
 
-    def options(self, group: str) -> list[str]:
+    def option_names(self, group: str) -> list[str]:
+        """Return the names of all options of a config group."""
         return sorted(file.stem for file in (self.root / group).glob("*.yaml"))
 
 
-def find(config: Path, script: Path | None) -> App:
-    """Among the scripts below the working folder, the one whose configs hold this file."""
-    found = [
-        app for file in ([script] if script else _scripts()) for app in _apps(file) if config.is_relative_to(app.root)
-    ]
-    found.sort(key=lambda app: (app.name != config.stem, "train" not in str(app.name), -len(app.root.parts)))
-    return found[0] if found else App(script, config.parent)
+def find_app(config: Path, script: Path | None) -> App:
+    """Return the app whose configs hold this file. Without `script`, it is looked for below the working folder."""
+    scripts = [script] if script else itertools.islice(_python_files(Path.cwd()), MAX_SEARCHED_SCRIPTS)
+    candidates = [app for file in scripts for app in _apps_in(file) if config.is_relative_to(app.root)]
+
+    def likelihood(app: App) -> tuple[bool, bool, int]:
+        """Rank an app by whether it loads this very config, then whether it trains, then how near its root is."""
+        return app.name == config.stem, "train" in str(app.name), len(app.root.parts)
+
+    return max(candidates, key=likelihood, default=App(script=script, root=config.parent))
 
 
-def _scripts() -> Iterator[Path]:
-    def walk() -> Iterator[Path]:
-        for folder, inner, names in os.walk(here := Path.cwd()):
-            stops = len(Path(folder).parts) - len(here.parts) >= DEEPEST or "pyvenv.cfg" in names
-            inner[:] = [] if stops else sorted(name for name in inner if name[0] not in "._")
-            yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
+def _python_files(top: Path) -> Iterator[Path]:
+    """Yield the Python files a few levels down a folder, without entering hidden folders or virtual environments."""
+    for folder, subfolders, names in os.walk(top):
+        depth = len(Path(folder).parts) - len(top.parts)
+        if depth >= MAX_SEARCH_DEPTH or "pyvenv.cfg" in names:
+            subfolders.clear()
+        else:
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "_")))
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
 
-    return itertools.islice(walk(), MOST_FILES)
 
-
-def _apps(script: Path) -> Iterator[App]:
+def _apps_in(script: Path) -> Iterator[App]:
+    """Yield an app for each call of `hydra.main` in a script. A script that cannot be read has none."""
     with contextlib.suppress(OSError, SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(source)) if b"hydra.main" in (source := script.read_bytes()) else ():
+        source = script.read_bytes()
+        if b"hydra.main" not in source:
+            return
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "hydra.main":
-                given = dict(zip(("config_path", "config_name"), node.args, strict=False))
-                given |= {str(x.arg): x.value for x in node.keywords}
-                texts = {
-                    name: x.value
-                    for name, x in given.items()
-                    if isinstance(x, ast.Constant) and isinstance(x.value, str)
-                }
-                root = Path(os.path.normpath(script.parent / texts.get("config_path", ".")))
-                yield App(script, root, texts.get("config_name", "").removesuffix(".yaml") or None)
+                arguments = _literal_arguments(node)
+                root = Path(os.path.normpath(script.parent / arguments.get("config_path", ".")))
+                name = arguments.get("config_name", "").removesuffix(".yaml")
+                yield App(script=script, root=root, name=name or None)
+
+
+def _literal_arguments(call: ast.Call) -> dict[str, str]:
+    """Return those arguments of a call of `hydra.main` that are literal texts, by name."""
+    arguments = dict(zip(("config_path", "config_name"), call.args, strict=False))
+    arguments |= {str(keyword.arg): keyword.value for keyword in call.keywords}
+    return {
+        name: node.value
+        for name, node in arguments.items()
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    }

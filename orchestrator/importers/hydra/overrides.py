@@ -1,76 +1,85 @@
-"""One Hydra override, read by Hydra's own parser, as a value or an axis."""
+"""Reads one Hydra override with Hydra's own parser, and gives it as a value or as one of our axes."""
 
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.core.errors import SpecError
 from orchestrator.importers.hydra.app import App
 from orchestrator.spec.forms import MAX_TRIALS
-from orchestrator.spec.reading import Origin
+from orchestrator.spec.nodes import Origin
+
+if TYPE_CHECKING:
+    from hydra.core.override_parser.types import Override as HydraOverride
 
 
 @dataclass
 class Override:
+    """One argument of a Hydra command line, such as `lr=0.1,0.01`."""
+
     text: str
     key: str  # with its + or ~, and its package
     origin: Origin
-    parsed: Any
+    parsed: "HydraOverride"
 
     @property
     def name(self) -> str:
+        """The key without its + or ~."""
         return self.key.lstrip("+~")
 
     @property
     def is_sweep(self) -> bool:
+        """Whether it gives several values."""
         return bool(self.parsed.is_sweep_override())
 
     @property
-    def value(self) -> Any:
-        return _plain(self.parsed.value())
+    def is_deletion(self) -> bool:
+        """Whether it removes its key from the config."""
+        return self.key.startswith("~")
 
-    def options(self, app: App) -> list[Any]:
-        """All its values, as Hydra's basic sweeper runs them."""
+    @property
+    def value(self) -> Any:
+        """The one value of an override that is no sweep."""
+        return _to_plain(self.parsed.value())
+
+    def as_grid(self, app: App) -> list[Any]:
+        """Return all values of a sweep, as Hydra's basic sweeper runs them."""
         sweep = self.parsed.value()
         if self.parsed.is_interval_sweep():
             raise SpecError(f"{self.key} is an interval, which needs a search. Add hydra/sweeper=optuna.", self.origin)
-        if hasattr(sweep, "include"):  # a glob
-            if not (names := sweep.filter(app.options(self.parsed.key_or_group))):
-                raise SpecError(f"{self.text} matches no config in {app.root / self.parsed.key_or_group}.", self.origin)
+        is_glob = hasattr(sweep, "include")
+        if is_glob:
+            group = self.parsed.key_or_group
+            names = sweep.filter(app.option_names(group))
+            if not names:
+                raise SpecError(f"{self.text} matches no config in {app.root / group}.", self.origin)
             return list(names)
-        values = list(itertools.islice(sweep.range(), MAX_TRIALS + 1)) if self.parsed.is_range_sweep() else sweep.list
+
+        if self.parsed.is_range_sweep():
+            # Hydra adds up a float's steps in binary, so they are rounded.
+            numbers = itertools.islice(sweep.range(), MAX_TRIALS + 1)
+            values = [float(f"{number:.15g}") if type(number) is float else number for number in numbers]
+        else:
+            values = [_to_plain(value) for value in sweep.list]
         if not 0 < len(values) <= MAX_TRIALS:
             raise SpecError(f"{self.key} must have from 1 to {MAX_TRIALS:,} values.", self.origin)
-        # Hydra adds up a float's steps in binary.
-        return [float(f"{x:.15g}") if self.parsed.is_range_sweep() and type(x) is float else _plain(x) for x in values]
+        return values
 
-    def distribution(self, app: App) -> dict[str, Any]:
-        """As the Optuna sweeper reads it. There a range includes its end."""
+    def as_searched_axis(self, app: App) -> dict[str, Any]:
+        """Return a sweep as the axis that the Optuna sweeper makes of it. There a range includes its end."""
         sweep = self.parsed.value()
         if self.parsed.is_interval_sweep():
             whole = type(sweep.start) is int and type(sweep.end) is int
-            return numeric(sweep.start, sweep.end, whole, "log" in sweep.tags, None)
+            return numeric_axis(sweep.start, sweep.end, whole=whole, log="log" in sweep.tags, step=None)
         if self.parsed.is_range_sweep() and not sweep.shuffle and sweep.step > 0:
-            whole = all(type(x) is int for x in (sweep.start, sweep.stop, sweep.step))
-            return numeric(sweep.start, sweep.stop, whole, False, sweep.step)
-        return {"choice": self.options(app)}
+            whole = all(type(number) is int for number in (sweep.start, sweep.stop, sweep.step))
+            return numeric_axis(sweep.start, sweep.stop, whole=whole, log=False, step=sweep.step)
+        return {"choice": self.as_grid(app)}
 
 
-def numeric(low: float, high: float, whole: bool, log: bool, step: float | None) -> dict[str, Any]:
-    form = "log" * log + ("int" if whole else "uniform")
-    if log or not step or step < 0 or (whole and step == 1):
-        return {form: [low, high]}
-    return {form: [low, round(low + math.floor((high - low) / step + 1e-9) * step, 12)], "step": step}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(_plain(name)): _plain(item) for name, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else getattr(value, "text", value)
-
-
-def parse(text: str, origin: Origin) -> Override:
+def parse_override(text: str, origin: Origin) -> Override:
+    """Return the override that a text writes. Raises SpecError if Hydra is not installed or cannot read it."""
     try:
         from hydra.core.override_parser.overrides_parser import OverridesParser
         from hydra.errors import HydraException
@@ -79,5 +88,26 @@ def parse(text: str, origin: Origin) -> Override:
     try:
         parsed = OverridesParser.create().parse_overrides([text])[0]
     except (HydraException, RecursionError) as error:
-        raise SpecError(f"Hydra cannot read {text[:200]}: {str(error).splitlines()[0][:300]}", origin) from None
-    return Override(text, parsed.get_key_element(), origin, parsed)
+        first_line = str(error).splitlines()[0]
+        raise SpecError(f"Hydra cannot read {text[:200]}: {first_line[:300]}", origin) from None
+    return Override(text=text, key=parsed.get_key_element(), origin=origin, parsed=parsed)
+
+
+def numeric_axis(low: float, high: float, *, whole: bool, log: bool, step: float | None) -> dict[str, Any]:
+    """Return our axis for one of Optuna's numeric distributions. With a step, it ends at the last whole step."""
+    form = "int" if whole else "uniform"
+    if log:
+        return {f"log{form}": [low, high]}
+    if not step or step < 0 or (whole and step == 1):
+        return {form: [low, high]}
+    step_count = math.floor((high - low) / step + 1e-9)  # rounding in the division must not lose the last step
+    return {form: [low, round(low + step_count * step, 12)], "step": step}
+
+
+def _to_plain(value: object) -> Any:
+    """Return a parsed value with plain texts in place of Hydra's quoted strings."""
+    if isinstance(value, dict):
+        return {str(_to_plain(name)): _to_plain(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_to_plain(item) for item in value]
+    return getattr(value, "text", value)

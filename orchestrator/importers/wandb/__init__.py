@@ -1,1 +1,1 @@
-"""Turns a W&B sweep file into a spec."""
+"""Turns a W&B sweep file into a spec. This is `sweep import wandb`."""

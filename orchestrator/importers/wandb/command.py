@@ -1,15 +1,17 @@
-"""W&B's `program` and `command` to our `command` and `arguments`."""
+"""Turns W&B's `program` and `command` into our `command` and `arguments`."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.spec.reading import Node, Origin
-from orchestrator.spec.references import escape
+from orchestrator.spec.nodes import Node, Origin
+from orchestrator.spec.reference_syntax import escape
 
-DEFAULT = ("${env}", "${interpreter}", "${program}", "${args}")
+DEFAULT_COMMAND = ("${env}", "${interpreter}", "${program}", "${args}")
 STAND_IN_PROGRAM = "train.py"
+PROGRAM_MACROS = {"${env}": "env", "${interpreter}": "python"}
+# Our style of arguments for each macro by which W&B passes the params.
 STYLES = {
     "${args}": "equals",
     "${args_no_boolean_flags}": "equals",
@@ -26,71 +28,112 @@ MACRO = re.compile(r"\$\{[^{}]*\}")
 
 @dataclass
 class Command:
-    words: list[str] = field(default_factory=list)
-    arguments: dict[str, Any] = field(default_factory=dict)
-    notes: list[Problem] = field(default_factory=list)
+    """The values of our keys `command` and `arguments`, with notes on what may surprise."""
+
+    words: list[str]
+    arguments: dict[str, object]
+    notes: list[Problem]
 
 
-def _word(node: Node, what: str) -> str:
+class _Word(NamedTuple):
+    """One item of W&B's command."""
+
+    text: str
+    origin: Origin
+
+
+def convert_command(command: Node | None, program: Node | None, file_origin: Origin) -> Command:
+    """Return our command for W&B's `command` and `program`, either of which may be left out."""
+    written = _read_words(command, file_origin)
+    first_origin = written[0].origin
+    if _starts_with_idle_env(written):
+        del written[0]
+    styles = [STYLES[word.text] for word in written if word.text in STYLES]
+
+    words: list[str] = []
+    notes: list[Problem] = []
+    for text, origin in written:
+        if text in STYLES:
+            words.append("{params}" if STYLES[text] == styles[0] else f"{{params:{STYLES[text]}}}")
+        elif text == "${program}":
+            words.append(_convert_program(program, file_origin, notes))
+        elif text in PROGRAM_MACROS:
+            words.append(PROGRAM_MACROS[text])
+        elif MACRO.fullmatch(text) and not VARIABLE.fullmatch(text):
+            notes.append(origin.problem(f"{text} is not a macro. As in W&B, it is left out."))
+        else:
+            words.append(_convert_variables(text, origin, notes))
+    if not words or words[0] == "{params}":
+        raise SpecError("command must start with a program, such as ${interpreter} and ${program}.", first_origin)
+    if len(styles) == 1 and words[-1] == "{params}":  # the params come last by default
+        words.pop()
+
+    arguments: dict[str, object] = {"style": styles[0] if styles else "none"}
+    if any(word.text == "${args_no_boolean_flags}" for word in written):
+        arguments["flags"] = True
+    if not styles:
+        notes.append(first_origin.problem("command has no ${args}, so the script must read wandb.config."))
+    return Command(words=words, arguments=arguments, notes=notes)
+
+
+def _read_words(command: Node | None, file_origin: Origin) -> list[_Word]:
+    """Return the items of W&B's `command`, or of its default command if that is left out or empty."""
+    if command and not isinstance(command.value, list):
+        message = "command must be a list with one argument on each line, such as `- ${program}`."
+        raise SpecError(message, command.origin)
+    if not command or not command.value:
+        return [_Word(text=text, origin=file_origin) for text in DEFAULT_COMMAND]
+    return [_Word(text=_as_argument(item, "each item of command"), origin=item.origin) for item in command.value]
+
+
+def _as_argument(node: Node, subject: str) -> str:
+    """Return a scalar as it was typed. Raises SpecError about `subject` for a list or a mapping."""
     if isinstance(node.value, list | dict):
-        raise SpecError(f"{what} must be one argument. Quote it if it holds a colon or a bracket.", node.origin)
+        raise SpecError(f"{subject} must be one argument. Quote it if it holds a colon or a bracket.", node.origin)
     return getattr(node.value, "text", None) or str(node.value)
 
 
-def _program(node: Node | None, origin: Origin, notes: list[Problem]) -> str:
-    if node is None:
-        notes.append(origin.problem(f"The file names no program. Put your script in place of {STAND_IN_PROGRAM}."))
+def _starts_with_idle_env(words: list[_Word]) -> bool:
+    """Tell whether a command starts with an `env` that is given no options or variables, and so does nothing."""
+    if len(words) < 2 or words[0].text not in ("${env}", "/usr/bin/env"):
+        return False
+    return not re.match(r"-|\w+=", words[1].text)
+
+
+def _convert_program(program: Node | None, file_origin: Origin, notes: list[Problem]) -> str:
+    """Return the argument that `${program}` stands for."""
+    if program is None:
+        message = f"The file names no program. Put your script in place of {STAND_IN_PROGRAM}."
+        notes.append(file_origin.problem(message))
         return STAND_IN_PROGRAM
-    program = _word(node, "program")
-    if "\\" in program:
-        notes.append(node.origin.problem("The backslashes in program became slashes."))
-    if re.search(r"\.py\s|^python3?\s|^-m\s", program):
-        notes.append(node.origin.problem("As in W&B, program is one argument. Split it if it holds several."))
-    return escape(program.replace("\\", "/"))
+    path = _as_argument(program, "program")
+    if "\\" in path:
+        notes.append(program.origin.problem("The backslashes in program became slashes."))
+    looks_like_several_arguments = re.search(r"\.py\s|^python3?\s|^-m\s", path)
+    if looks_like_several_arguments:
+        notes.append(program.origin.problem("As in W&B, program is one argument. Split it if it holds several."))
+    return escape(path.replace("\\", "/"))
 
 
-def _with_variables(word: str, origin: Origin, notes: list[Problem]) -> str:
-    """W&B gives the variable's name where it is not set."""
-    parts = VARIABLE.split(word)
-    if left := [macro for text in parts[::2] for macro in MACRO.findall(text)]:
-        fix = "For a param write ${params.NAME}, and for a variable ${env:NAME}."
-        notes.append(origin.problem(f"As in W&B, {left[0]} inside an argument is passed as it is. {fix}"))
-    spelled = ""
-    for text, name in zip(parts[::2], [*parts[1::2], ""], strict=True):
-        if name and not name[0].isdigit():
-            spelled += re.sub(r"\\+\Z", lambda found: found[0] * 2, escape(text)) + f"${{env:{name},'{name}'}}"
+def _convert_variables(argument: str, origin: Origin, notes: list[Problem]) -> str:
+    """Return an argument with our reference for each `${envvar:NAME}`, and with any other `${` escaped."""
+    pieces = VARIABLE.split(argument)
+    texts = pieces[::2]  # these lie before, between and after the variables
+    names = pieces[1::2]
+    other_macros = [macro for text in texts for macro in MACRO.findall(text)]
+    if other_macros:
+        message = (
+            f"As in W&B, {other_macros[0]} inside an argument is passed as it is. "
+            "For a param write ${params.NAME}, and for a variable ${env:NAME}."
+        )
+        notes.append(origin.problem(message))
+
+    converted = ""
+    for text, name in zip(texts, names, strict=False):
+        if name[0].isdigit():  # no variable has such a name
+            converted += escape(text + name)
         else:
-            spelled += escape(text + name)
-    return spelled
-
-
-def read(node: Node | None, program: Node | None, origin: Origin) -> Command:
-    if node and not isinstance(node.value, list):
-        raise SpecError("command must be a list with one argument on each line, such as `- ${program}`.", node.origin)
-    items = node.value if node and node.value else [Node(word, origin) for word in DEFAULT]
-    written = [(_word(item, "each item of command"), item.origin) for item in items]
-    # `env` only matters where it is given options or variables.
-    if written[0][0] in ("${env}", "/usr/bin/env") and written[1:] and not re.match(r"-|\w+=", written[1][0]):
-        del written[0]
-    command, styles = Command(), [STYLES[word] for word, _ in written if word in STYLES]
-    for word, place in written:
-        if word in STYLES:
-            command.words.append("{params}" if STYLES[word] == styles[0] else f"{{params:{STYLES[word]}}}")
-        elif word == "${program}":
-            command.words.append(_program(program, origin, command.notes))
-        elif word in ("${env}", "${interpreter}"):
-            command.words.append("env" if word == "${env}" else "python")
-        elif MACRO.fullmatch(word) and not VARIABLE.fullmatch(word):
-            command.notes.append(place.problem(f"{word} is not a macro. As in W&B, it is left out."))
-        else:
-            command.words.append(_with_variables(word, place, command.notes))
-    if command.words[:1] in ([], ["{params}"]):
-        raise SpecError("command must start with a program, such as ${interpreter} and ${program}.", items[0].origin)
-    if len(styles) == 1 and command.words[-1] == "{params}":
-        command.words.pop()
-    command.arguments = {"style": styles[0] if styles else "none"}
-    if any(word == "${args_no_boolean_flags}" for word, _ in written):
-        command.arguments["flags"] = True
-    if not styles:
-        command.notes.append(items[0].origin.problem("command has no ${args}, so the script must read wandb.config."))
-    return command
+            # Backslashes just before the reference would escape it, so they are doubled.
+            converted += re.sub(r"\\+\Z", lambda backslashes: backslashes[0] * 2, escape(text))
+            converted += f"${{env:{name},'{name}'}}"  # W&B gives the variable's name where it is not set
+    return converted + escape(texts[-1])

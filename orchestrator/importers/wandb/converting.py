@@ -1,174 +1,243 @@
-"""The whole of a W&B sweep file to the text of a spec."""
+"""Writes the spec for a whole W&B sweep file."""
 
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import as_text, format_value
-from orchestrator.importers.page import CommentedYaml, Imported, one_line
-from orchestrator.importers.wandb import command, objective, reading
-from orchestrator.importers.wandb.parameters import Entry, Parameters
+from orchestrator.importers.page import INDENT, CommentedYaml, Imported, one_line
+from orchestrator.importers.wandb.command import convert_command
+from orchestrator.importers.wandb.objective import convert_early_terminate, convert_metric
+from orchestrator.importers.wandb.parameters import Entry, ParametersReader
+from orchestrator.importers.wandb.reading import read_number, read_sweep_file
 from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.methods import Search
-from orchestrator.spec.reading import Node
-from orchestrator.spec.references import escape
+from orchestrator.spec.nodes import Node, Origin
+from orchestrator.spec.reference_syntax import escape
+from orchestrator.spec.settings import MAX_NAME_BYTES
 
-SAMPLERS = {"grid": None, "random": "random", "bayes": "tpe", "custom": "tpe"}
-CONVERTED = ("method", "parameters", "program", "command", "metric", "metrics", "early_terminate", "run_cap", "name")
-LABELS = ("description", "project", "entity", "apiVersion", "kind")
-HOSTING = ("controller", "job", "image_uri", "scheduler")
+SAMPLER_BY_METHOD = {"grid": None, "random": "random", "bayes": "tpe", "custom": "tpe"}
+CONVERTED_KEYS = (
+    "method",
+    "parameters",
+    "program",
+    "command",
+    "metric",
+    "metrics",
+    "early_terminate",
+    "run_cap",
+    "name",
+)
+DESCRIPTIVE_KEYS = ("description", "project", "entity", "apiVersion", "kind")  # these become comments
+HOSTING_KEYS = ("controller", "job", "image_uri", "scheduler")
 NO_METRIC = "The file names no metric, so trials are ranked by how long they run. Name one that the script logs."
 
 
 def convert(file: str) -> Imported:
-    """Every mistake in the file is in the one SpecError."""
+    """Return the spec for a W&B sweep file, or for standard input if `-`. Raises one SpecError with every mistake."""
     notes: list[Problem] = []
-    root = reading.read(file, notes)
+    root = read_sweep_file(file, notes)
     if not isinstance(root.value, dict):
         raise SpecError("this is not a W&B sweep file, which has the keys method and parameters.", root.origin)
-    return _Converter(root, notes).run("sweep" if file == "-" else Path(file).stem)
+    given = {key: node for key, node in root.value.items() if node.value is not None}
+    _require_parameters(given, root.origin)
+    default_name = "sweep" if file == "-" else Path(file).stem
+    return _SpecWriter(given, root.origin, notes).write(default_name)
 
 
-def _in_order(problems: list[Problem]) -> list[Problem]:
+def _require_parameters(given: dict[str, Node], file_origin: Origin) -> None:
+    """Raise SpecError if the file has no `parameters`, with the likeliest reason."""
+    if "parameters" in given:
+        return
+    if "recipe" in given:
+        raise SpecError("this is a spec already, not a W&B sweep file. Give it to `sweep run`.", file_origin)
+    if "scheduler" in given:
+        message = "scheduler leaves the space to a job on W&B's servers. List the space under parameters."
+        raise SpecError(message, given["scheduler"].origin)
+    misspelt_at = (node.origin for key, node in given.items() if did_you_mean(key, ["parameters"]))
+    message = "parameters is required, such as `parameters: {lr: {values: [1, 2]}}`."
+    raise SpecError(message, next(misspelt_at, file_origin))
+
+
+def _sorted_by_line(problems: list[Problem]) -> list[Problem]:
+    """Return the distinct problems in the order of their lines."""
     return sorted(dict.fromkeys(problems), key=lambda problem: int(problem.place.rpartition(":")[2]))
 
 
-class _Converter:
-    def __init__(self, root: Node, notes: list[Problem]) -> None:
-        self.given, self.origin = objective.entries(root, "", ""), root.origin
-        self.notes, self.page = notes, CommentedYaml()
-        self.problems: list[Problem] = []
-        self.objectives: list[dict[str, Any]] = []
+class _SpecWriter:
+    """Writes the spec for one file from top to bottom, and goes on after a mistake so that all mistakes are found."""
 
-    def run(self, stem: str) -> Imported:
-        self.require_parameters()
-        method = self.method()
-        self.parameters = Parameters(method == "grid", self.problems)
-        self.parameters.read(self.given["parameters"])
-        self.head(stem)
-        parts: list[Callable[[], None]] = [self.command, self.space, self.objective, lambda: self.search(method)]
-        for part in [*parts, self.scheduler]:
-            try:
-                part()
-            except SpecError as error:
-                self.problems += error.problems
-        if self.problems:
-            raise SpecError(_in_order(self.problems))
-        return Imported(str(self.page), _in_order(self.notes))
+    def __init__(self, given: dict[str, Node], file_origin: Origin, notes: list[Problem]) -> None:
+        self._given = given  # the file's keys that are not null
+        self._origin = file_origin
+        self._notes = notes
+        self._page = CommentedYaml()
+        self._problems: list[Problem] = []
+        self._objectives: list[dict[str, object]] = []
+        self._method = self._read_method()
+        self._parameters = ParametersReader(is_grid=self._method == "grid", problems=self._problems)
 
-    def say(self, notes: list[Problem]) -> None:
-        self.notes += notes
-        self.page.comment(note.message for note in notes)
-
-    def require_parameters(self) -> None:
-        if "parameters" in self.given:
-            return
-        if "recipe" in self.given:
-            raise SpecError("this is a spec already, not a W&B sweep file. Give it to `sweep run`.", self.origin)
-        if "scheduler" in self.given:
-            message = "scheduler leaves the space to a job on W&B's servers. List the space under parameters."
-            raise SpecError(message, self.given["scheduler"].origin)
-        near = [node.origin for key, node in self.given.items() if did_you_mean(key, ["parameters"])]
-        raise SpecError(
-            "parameters is required, such as `parameters: {lr: {values: [1, 2]}}`.", [*near, self.origin][0]
+    def write(self, default_name: str) -> Imported:
+        """Return the whole spec with its notes. Raises one SpecError with every mistake."""
+        self._parameters.read(self._given["parameters"])
+        self._write_header()
+        self._page.put("name", escape(self._sweep_name(default_name)))
+        self._page.put("recipe", "script")
+        parts = (
+            self._write_command,
+            self._write_space,
+            self._write_objective,
+            self._write_search,
+            self._write_scheduler,
         )
+        for write_part in parts:
+            try:
+                write_part()
+            except SpecError as error:
+                self._problems += error.problems
+        if self._problems:
+            raise SpecError(_sorted_by_line(self._problems))
+        return Imported(text=str(self._page), notes=_sorted_by_line(self._notes))
 
-    def method(self) -> str:
-        node = self.given.get("method")
-        if node and isinstance(node.value, str) and node.value.lower() in SAMPLERS:
+    def _note(self, *notes: Problem) -> None:
+        """Keep these notes, and write each as a comment."""
+        self._notes += notes
+        self._page.comment(note.message for note in notes)
+
+    def _read_method(self) -> str:
+        """Return W&B's `method`. If it is missing or wrong, note that and go on as for a random search."""
+        node = self._given.get("method")
+        if node is None:
+            self._problems.append(self._origin.problem("method is required: grid, random or bayes."))
+            return "random"
+        if isinstance(node.value, str) and node.value.lower() in SAMPLER_BY_METHOD:
             return node.value.lower()
-        wrong = f"is {format_value(node.data())}, but must be" if node else "is required:"
-        hint = did_you_mean(str(node.value), SAMPLERS) if node else ""
-        self.problems.append((node or self).origin.problem(f"method {wrong} grid, random or bayes.{hint}"))
+        hint = did_you_mean(str(node.value), SAMPLER_BY_METHOD)
+        message = f"method is {format_value(node.data())}, but must be grid, random or bayes.{hint}"
+        self._problems.append(node.origin.problem(message))
         return "random"
 
-    def head(self, stem: str) -> None:
-        self.page.comment([f"Imported from the W&B sweep file {self.origin.source}."])
-        self.page.comment(["Keep this spec in the folder where you would start `wandb agent`."])
-        self.page.comment(f"{key}: {format_value(self.given[key].data(), 500)}" for key in LABELS if key in self.given)
-        self.page.comment(note.message for note in self.notes)
-        for key, node in self.given.items():
-            if key in HOSTING:
-                self.say([node.origin.problem(f"{key} is left out: it sets up W&B's hosting.")])
-            elif key not in CONVERTED + LABELS:
-                hint = " To limit the trials, use run_cap." if key == "count" else did_you_mean(key, CONVERTED)
-                self.say([node.origin.problem(f"{key} is left out: W&B does not know it either.{hint}")])
-        name = as_text(self.given["name"].value) if "name" in self.given else stem
-        name = re.sub(r"[/\\]", "-", one_line(name if isinstance(name, str) else stem)).lstrip(". ")
-        self.page.put("name", escape(name.encode()[:200].decode(errors="ignore") or "sweep"))
-        self.page.put("recipe", "script")
+    def _write_header(self) -> None:
+        """Write the opening comments: the source, its descriptive keys, the notes so far, and what is left out."""
+        page = self._page
+        page.comment([f"Imported from the W&B sweep file {self._origin.source}."])
+        page.comment(["Keep this spec in the folder where you would start `wandb agent`."])
+        for key in DESCRIPTIVE_KEYS:
+            if key in self._given:
+                page.comment([f"{key}: {format_value(self._given[key].data(), 500)}"])
+        page.comment(note.message for note in self._notes)
+        for key, node in self._given.items():
+            if key in HOSTING_KEYS:
+                self._note(node.origin.problem(f"{key} is left out: it sets up W&B's hosting."))
+            elif key not in CONVERTED_KEYS + DESCRIPTIVE_KEYS:
+                hint = " To limit the trials, use run_cap." if key == "count" else did_you_mean(key, CONVERTED_KEYS)
+                self._note(node.origin.problem(f"{key} is left out: W&B does not know it either.{hint}"))
 
-    def command(self) -> None:
-        found = command.read(self.given.get("command"), self.given.get("program"), self.origin)
-        arguments = found.arguments | ({"groups": escape(self.parameters.groups)} if self.parameters.groups else {})
-        self.page.gap()
-        self.say(found.notes)
-        self.page.put("command", found.words)
-        self.page.put("arguments", arguments if len(arguments) > 1 else arguments["style"])
-        self.page.comment(["Values are spelled as the W&B agent spells them, and `import wandb` works offline."])
-        self.page.put("wandb", True)
+    def _sweep_name(self, default_name: str) -> str:
+        """Return the file's `name`, or else the default, changed as far as needed to be the name of a folder."""
+        name = as_text(self._given["name"].value) if "name" in self._given else None
+        if not isinstance(name, str):
+            name = default_name
+        name = re.sub(r"[/\\]", "-", one_line(name)).lstrip(". ")
+        return name.encode()[:MAX_NAME_BYTES].decode(errors="ignore") or "sweep"
 
-    def entry(self, entry: Entry, key: str, value: Any) -> None:
-        self.notes += [entry.origin.problem(f"{entry.key}: {note}") for note in entry.notes]
-        self.page.comment(entry.notes, "  ")
-        self.page.put(key, value, "  ")
+    def _write_command(self) -> None:
+        """Write `command`, `arguments` and `wandb`."""
+        command = convert_command(self._given.get("command"), self._given.get("program"), self._origin)
+        arguments = dict(command.arguments)
+        if self._parameters.groups:
+            arguments["groups"] = escape(self._parameters.groups)
+        page = self._page
+        page.blank_line()
+        self._note(*command.notes)
+        page.put("command", command.words)
+        page.put("arguments", arguments if len(arguments) > 1 else arguments["style"])
+        page.comment(["Values are spelled as the W&B agent spells them, and `import wandb` works offline."])
+        page.put("wandb", True)
 
-    def space(self) -> None:
-        constants = [entry for entry in self.parameters.entries if entry.constant]
-        axes = [entry for entry in self.parameters.entries if not entry.constant]
+    def _write_space(self) -> None:
+        """Write the constants under `params`, and all other parameters under `space`."""
+        page = self._page
+        constants = [entry for entry in self._parameters.entries if entry.is_constant]
+        axes = [entry for entry in self._parameters.entries if not entry.is_constant]
         if constants:
-            self.page.gap()
-            self.page.heading("params")
+            page.start_section("params")
             for entry in constants:
-                self.entry(entry, entry.key, entry.form["value"])
-            self.page.comment(["The space sets these."] if axes else [], "  ")
-            for entry in axes:
-                self.page.put(entry.key, None, "  ")
+                self._write_entry(entry, entry.key, entry.form["value"])
+            if axes:  # a spec that has params should list its axes there too
+                page.comment(["The space sets these."], INDENT)
+                for entry in axes:
+                    page.put(entry.key, None, INDENT)
         if axes:
-            self.page.gap()
-            self.page.heading("space")
+            page.start_section("space")
             for entry in axes:
-                self.entry(entry, f"params.{entry.key}", entry.form.get("grid", entry.form))
+                self._write_entry(entry, f"params.{entry.key}", entry.form.get("grid", entry.form))
 
-    def objective(self) -> None:
-        several, notes = self.given.get("metrics"), list[Problem]()
-        nodes = [self.given["metric"]] if "metric" in self.given else [several] if several else []
-        if several and "metric" in self.given:
-            notes.append(several.origin.problem("metrics is left out, since metric is given."))
-        nodes = nodes[0].value if nodes and isinstance(nodes[0].value, list) else nodes
-        self.objectives = [found for node in nodes if (found := objective.objective(node, notes))]
-        self.page.gap()
-        self.say(notes if self.objectives else [*notes, self.origin.problem(NO_METRIC)])
-        objectives = self.objectives or [{"minimize": "seconds"}]
-        self.page.put("objective", objectives if len(objectives) > 1 else objectives[0])
+    def _write_entry(self, entry: Entry, key: str, value: object) -> None:
+        self._notes += [entry.origin.problem(f"{entry.key}: {note}") for note in entry.notes]
+        self._page.comment(entry.notes, INDENT)
+        self._page.put(key, value, INDENT)
 
-    def search(self, method: str) -> None:
-        node = self.given.get("run_cap")
-        cap = node and math.ceil(objective.number(node, "run_cap", 0))
-        if node and cap and cap > MAX_TRIALS:
-            self.say([node.origin.problem(f"run_cap is lowered to the limit of {MAX_TRIALS:,} trials.")])
-            cap = MAX_TRIALS
-        if not SAMPLERS[method]:
-            return self.page.put("limits", {"trials": cap}) if cap else None
-        place = self.given.get("method", self).origin
-        if method != "random":
-            self.say([place.problem(f"method {method} becomes the tpe sampler. For a Gaussian process, use gp.")])
-        if not cap:
-            cap = Search().trials
-            self.say([place.problem(f"With no run_cap, W&B never ends. This runs {cap} trials: raise it to go on.")])
-        return self.page.put("search", {"sampler": SAMPLERS[method], "trials": cap})
+    def _write_objective(self) -> None:
+        """Write `objective` from `metric`, or else from `metrics`. Either may be one metric or a list of them."""
+        notes: list[Problem] = []
+        if "metric" in self._given and "metrics" in self._given:
+            notes.append(self._given["metrics"].origin.problem("metrics is left out, since metric is given."))
+        written = self._given.get("metric") or self._given.get("metrics")
+        metrics = written.as_list() if written else []
+        converted = [convert_metric(metric, notes) for metric in metrics]
+        self._objectives = [objective for objective in converted if objective]
 
-    def scheduler(self) -> None:
-        if not (node := self.given.get("early_terminate")):
+        self._page.blank_line()
+        self._note(*notes)
+        if not self._objectives:
+            self._note(self._origin.problem(NO_METRIC))
+            self._page.put("objective", {"minimize": "seconds"})
+        elif len(self._objectives) == 1:
+            self._page.put("objective", self._objectives[0])
+        else:
+            self._page.put("objective", self._objectives)
+
+    def _write_search(self) -> None:
+        """Write the sampler with its number of trials, or for a grid only the limit on trials."""
+        trials = self._run_cap()
+        sampler = SAMPLER_BY_METHOD[self._method]
+        if sampler is None:
+            if trials:
+                self._page.put("limits", {"trials": trials})
+            return
+        origin = self._given["method"].origin if "method" in self._given else self._origin
+        if sampler == "tpe":
+            message = f"method {self._method} becomes the tpe sampler. For a Gaussian process, use gp."
+            self._note(origin.problem(message))
+        if not trials:
+            trials = Search().trials
+            message = f"With no run_cap, W&B never ends. This runs {trials} trials: raise it to go on."
+            self._note(origin.problem(message))
+        self._page.put("search", {"sampler": sampler, "trials": trials})
+
+    def _run_cap(self) -> int | None:
+        """Return W&B's `run_cap` within our limit on trials, or None if it is not given."""
+        node = self._given.get("run_cap")
+        if node is None:
+            return None
+        cap = math.ceil(read_number(node, "run_cap", above=0))
+        if cap > MAX_TRIALS:
+            self._note(node.origin.problem(f"run_cap is lowered to the limit of {MAX_TRIALS:,} trials."))
+        return min(cap, MAX_TRIALS)
+
+    def _write_scheduler(self) -> None:
+        """Write `scheduler` from `early_terminate`, if that is given and there is one objective to judge by."""
+        node = self._given.get("early_terminate")
+        if node is None:
             return
         notes: list[Problem] = []
-        found = objective.scheduler(node, notes)
-        if found and len(self.objectives) != 1:
-            found, notes = None, [node.origin.problem("early_terminate is left out: it needs exactly one metric.")]
-        self.say(notes)
-        if found:
-            self.page.put("scheduler", found)
+        scheduler = convert_early_terminate(node, notes)
+        if scheduler and len(self._objectives) != 1:
+            self._note(node.origin.problem("early_terminate is left out: it needs exactly one metric."))
+            return
+        self._note(*notes)
+        if scheduler:
+            self._page.put("scheduler", scheduler)

@@ -1,4 +1,4 @@
-"""One W&B parameter to one of our axes."""
+"""Turns one W&B parameter into one of our axes."""
 
 import math
 from collections.abc import Callable
@@ -8,216 +8,300 @@ from typing import Any
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import canonical_json, format_value, is_number, parse_scalar, to_plain
-from orchestrator.spec.axes import stepped
-from orchestrator.spec.forms import LARGEST, MAX_TRIALS
-from orchestrator.spec.reading import Node
+from orchestrator.spec.axes import stepped, without_float_noise
+from orchestrator.spec.forms import MAX_LOGARITHM, MAX_NUMBER, MAX_TRIALS, NORMAL_REACH
+from orchestrator.spec.nodes import Node
 
 BOUNDS = ("min", "max")
-CONTINUOUS = {"uniform": BOUNDS, "log_uniform": BOUNDS, "log_uniform_values": BOUNDS}
-CONTINUOUS |= {"normal": ("mu", "sigma"), "log_normal": ("mu", "sigma"), "beta": ("a", "b")}
-KEYS: dict[str, tuple[str, ...]] = {
+# The keys of each distribution that also has a quantized form, `q_NAME`, which rounds its draws to multiples of q.
+QUANTIZABLE = {
+    "uniform": BOUNDS,
+    "log_uniform": BOUNDS,
+    "log_uniform_values": BOUNDS,
+    "normal": ("mu", "sigma"),
+    "log_normal": ("mu", "sigma"),
+    "beta": ("a", "b"),
+}
+KEYS_BY_DISTRIBUTION: dict[str, tuple[str, ...]] = {
     "constant": ("value",),
     "categorical": ("values", "probabilities"),
     "categorical_w_probabilities": ("values", "probabilities"),
     "int_uniform": BOUNDS,
     "inv_log_uniform": BOUNDS,
     "inv_log_uniform_values": BOUNDS,
-    **CONTINUOUS,
-    **{f"q_{name}": (*keys, "q") for name, keys in CONTINUOUS.items()},
+    **QUANTIZABLE,
+    **{f"q_{name}": (*keys, "q") for name, keys in QUANTIZABLE.items()},
 }
 DEFAULTS = {"mu": 0, "sigma": 1, "a": 1, "b": 1, "q": 1.0}
-MOST_OPTIONS = 200  # in a weighted choice that stands for a distribution
-QUANTILES = 50
-LARGEST_EXPONENT = 690
+MAX_WEIGHTED_OPTIONS = 200  # in a weighted choice that stands for a distribution
+BETA_QUANTILES = 50
+MAX_EXPONENT = 690  # e to this power is just below MAX_NUMBER
 
-Form = dict[str, Any]
-
-
-def _ratio(value: float, step: float) -> Decimal:
-    return Decimal(repr(value)) / Decimal(repr(step))
+Form = dict[str, Any]  # an axis as a spec writes it, such as {"uniform": [0, 1]}
 
 
-class Parameter:
-    """`form` gives `{value: x}` for a constant. `notes` then says where ours differs, or what may surprise."""
+class ParameterConverter:
+    """Converts one parameter. Afterwards `notes` says where our axis differs from W&B's, or what may surprise."""
 
     def __init__(self, name: str, node: Node) -> None:
-        self.name, self.node = name, node
+        self._name = name
+        self._origin = node.origin
         self.notes: list[str] = []
         if not isinstance(node.value, dict) or not node.value:
             key = "values" if isinstance(node.value, list) else "value"
-            example = f"{{{key}: {format_value(node.data()) if node.value not in (None, {}) else 'x'}}}"
-            raise self.wrong(f"needs value, values, or min with max. Write {example}")
-        self.given: dict[str, Node] = node.value
+            value = "x" if node.value in (None, {}) else format_value(node.data())
+            raise self._error(f"needs value, values, or min with max. Write {{{key}: {value}}}")
+        self._given: dict[str, Node] = node.value
 
-    def wrong(self, rule: str, key: str = "") -> SpecError:
-        return SpecError(f"{self.name} {rule}.", (self.node.value[key] if key else self.node).origin)
-
-    def form(self, grid: bool) -> Form:
-        kind = self.kind()
-        if kind == "constant":
-            return {"value": to_plain(self.required("value").data())}
-        if kind.startswith("categorical"):
-            return self.categorical(grid)
-        if grid and kind not in ("int_uniform", "q_uniform"):
-            raise self.wrong(f"is {kind}, but a grid needs a list. Give it values, or use method: random or bayes")
-        if kind == "int_uniform":
-            low, high = self.bounds()
-            if low != int(low) or high != int(high):
-                raise self.wrong("is int_uniform, so min and max must be whole. For fractions use uniform")
-            return self.range(int(low), int(high - low) + 1, 1) if grid else {"int": [int(low), int(high)]}
-        step = self.positive("q") if kind.startswith("q_") else None
-        base = kind.removeprefix("q_")
-        if "normal" in base:
-            normal = {base.replace("_", ""): [self.number("mu"), self.positive("sigma")]}
-            if base == "log_normal" and abs(self.number("mu")) + 5 * self.positive("sigma") > 600:
-                raise self.wrong("overflows, since mu and sigma are those of the value's logarithm")
-            return normal | ({"step": step} if step else {})
-        if base == "beta":
-            return self.beta(self.positive("a"), self.positive("b"), step)
-        low, high = self.bounds() if base == "uniform" else self.log_bounds(base)
-        if step and grid:
-            if _ratio(high, step) - _ratio(low, step) == (count := math.ceil(_ratio(high, step) - _ratio(low, step))):
-                self.notes.append(f"As in W&B, a grid over q_uniform leaves out max, {format_value(high)}.")
-            return self.range(low, count, step)
-        if step:
-            return self.rounded(low, high, step, log=base != "uniform")
-        return {"uniform" if base == "uniform" else "loguniform": [low, high]}
-
-    def kind(self) -> str:
-        kind = self.given["distribution"].data() if "distribution" in self.given else self.infer()
-        if not isinstance(kind, str) or kind not in KEYS:
-            hint = did_you_mean(str(kind), KEYS) or f" There are {', '.join(KEYS)}."
-            raise SpecError(
-                f"{self.name} has the distribution {format_value(kind)}, which W&B does not know.{hint}",
-                self.given["distribution"].origin,
+    def convert(self, is_grid: bool) -> Form:
+        """Return our axis, which is `{value: ...}` for a constant. `is_grid` tells whether the method is grid."""
+        distribution = self._distribution()
+        if distribution == "constant":
+            return {"value": to_plain(self._required("value").data())}
+        if distribution.startswith("categorical"):
+            return self._categorical(is_grid)
+        if distribution == "int_uniform":
+            return self._int_uniform(is_grid)
+        if is_grid and distribution != "q_uniform":
+            raise self._error(
+                f"is {distribution}, but a grid needs a list. Give it values, or use method: random or bayes"
             )
-        for key in self.given:
-            if key not in ("distribution", *KEYS[kind]):
-                fix = f"Use q_{kind}" if key == "q" and kind in CONTINUOUS else f"It takes {', '.join(KEYS[kind])}"
-                raise self.wrong(f"is {kind}, which does not take {key}. {fix}", key)
-        return kind
 
-    def infer(self) -> str:
-        if "values" in self.given or "value" in self.given:
-            return "categorical" if "values" in self.given else "constant"
-        if "min" not in self.given and "max" not in self.given:
-            hint = did_you_mean(next(iter(self.given)), ["value", "values", "parameters", "distribution"]).rstrip("?")
-            raise self.wrong(f"needs value, values, min with max, a distribution, or parameters{hint and '.' + hint}")
-        if "q" in self.given:
-            raise self.wrong("has q but no distribution. Add distribution: q_uniform", "q")
-        low, high = self.bounds()
-        whole = isinstance(low, int) and isinstance(high, int)
-        if whole and high - low == 1:
+        step = self._positive("q") if distribution.startswith("q_") else None
+        family = distribution.removeprefix("q_")
+        if family in ("normal", "log_normal"):
+            return self._normal(log=family == "log_normal", step=step)
+        if family == "beta":
+            return self._beta(self._positive("a"), self._positive("b"), step)
+        log = family != "uniform"
+        low, high = self._log_bounds(family) if log else self._bounds()
+        if step is None:
+            return {"loguniform" if log else "uniform": [low, high]}
+        return self._quantized_grid(low, high, step) if is_grid else self._quantized(low, high, step, log)
+
+    def _error(self, fault: str, key: str = "") -> SpecError:
+        """Return the error "NAME FAULT.", at the line of one of the parameter's keys or else at its own."""
+        return SpecError(f"{self._name} {fault}.", self._given[key].origin if key else self._origin)
+
+    def _distribution(self) -> str:
+        """Return the name of the distribution. Raises SpecError if it is unknown or does not take the given keys."""
+        written = self._given.get("distribution")
+        name = written.data() if written else self._infer_distribution()
+        if not isinstance(name, str) or name not in KEYS_BY_DISTRIBUTION:
+            hint = did_you_mean(str(name), KEYS_BY_DISTRIBUTION) or f" There are {', '.join(KEYS_BY_DISTRIBUTION)}."
+            message = f"{self._name} has the distribution {format_value(name)}, which W&B does not know.{hint}"
+            raise SpecError(message, self._given["distribution"].origin)
+        allowed = KEYS_BY_DISTRIBUTION[name]
+        for key in self._given:
+            if key not in ("distribution", *allowed):
+                hint = f"Use q_{name}" if key == "q" and name in QUANTIZABLE else f"It takes {', '.join(allowed)}"
+                raise self._error(f"is {name}, which does not take {key}. {hint}", key)
+        return name
+
+    def _infer_distribution(self) -> str:
+        """Return the distribution that W&B infers from the keys of a parameter that names none."""
+        if "values" in self._given:
+            return "categorical"
+        if "value" in self._given:
+            return "constant"
+        if "min" not in self._given and "max" not in self._given:
+            fault = "needs value, values, min with max, a distribution, or parameters"
+            first_key = next(iter(self._given))
+            hint = did_you_mean(first_key, ["value", "values", "parameters", "distribution"])
+            raise self._error(f"{fault}.{hint.rstrip('?')}" if hint else fault)
+        if "q" in self._given:
+            raise self._error("has q but no distribution. Add distribution: q_uniform", "q")
+        low, high = self._bounds()
+        if not isinstance(low, int) or not isinstance(high, int):
+            return "uniform"
+        if high - low == 1:
             self.notes.append(
                 f"As in W&B, whole bounds give only {low} and {high}. For what lies between, use uniform."
             )
-        return "int_uniform" if whole else "uniform"
+        return "int_uniform"
 
-    def required(self, key: str) -> Node:
-        if key not in self.given:
-            raise self.wrong(f"needs {key}")
-        return self.given[key]
+    def _required(self, key: str) -> Node:
+        if key not in self._given:
+            raise self._error(f"needs {key}")
+        return self._given[key]
 
-    def number(self, key: str) -> Any:
-        if key in DEFAULTS and key not in self.given:
+    def _number(self, key: str) -> float:
+        """Return the finite number that a key holds, even in quotes, or else its default."""
+        if key in DEFAULTS and key not in self._given:
             return DEFAULTS[key]
-        written = self.required(key).data()
+        written = self._required(key).data()
         value = to_plain(parse_scalar(written.strip()) if isinstance(written, str) else written)
-        if not is_number(value) or not abs(value) < LARGEST:
-            raise self.wrong(f"has {key}: {format_value(written)}, but that must be a finite number", key)
+        if not is_number(value) or not abs(value) < MAX_NUMBER:
+            raise self._error(f"has {key}: {format_value(written)}, but that must be a finite number", key)
         return value
 
-    def positive(self, key: str) -> Any:
-        if (value := self.number(key)) <= 0:
-            raise self.wrong(f"has {key}: {format_value(value)}, but that must be above zero", key)
+    def _positive(self, key: str) -> float:
+        value = self._number(key)
+        if value <= 0:
+            raise self._error(f"has {key}: {format_value(value)}, but that must be above zero", key)
         return value
 
-    def bounds(self) -> tuple[Any, Any]:
-        low, high = self.number("min"), self.number("max")
+    def _bounds(self) -> tuple[float, float]:
+        """Return `min` and `max`. Raises SpecError unless the first is below the second."""
+        low = self._number("min")
+        high = self._number("max")
         if low >= high:
-            fix = f"Write {{value: {format_value(low)}}}" if low == high else "Swap them"
-            raise self.wrong(
-                f"has min {format_value(low)} and max {format_value(high)}, but min must be below max. {fix}", "min"
-            )
+            hint = f"Write {{value: {format_value(low)}}}" if low == high else "Swap them"
+            fault = f"has min {format_value(low)} and max {format_value(high)}, but min must be below max. {hint}"
+            raise self._error(fault, "min")
         return low, high
 
-    def log_bounds(self, base: str) -> tuple[float, float]:
-        low, high = self.bounds()
-        if base.endswith("_values"):
-            return self.positive("min"), high
-        if max(abs(low), abs(high)) > LARGEST_EXPONENT:
-            raise self.wrong(f"is {base}, whose bounds are exponents, and these overflow. Use {base}_values")
-        powers = (-high, -low) if base.startswith("inv") else (low, high)
-        first, last = (float(f"{math.exp(power):.12g}") for power in powers)
-        self.notes.append(
-            f"The bounds of {base} are exponents of e, so it runs from {format_value(first)} to {format_value(last)}."
-        )
-        if low > 0 and not base.startswith("inv"):
-            self.notes[-1] += f" If you meant {format_value(low)} to {format_value(high)}, write those."
-        return first, last
+    def _log_bounds(self, family: str) -> tuple[float, float]:
+        """Return the least and the greatest value of a log-uniform distribution, whose bounds may be exponents of e."""
+        low, high = self._bounds()
+        if family.endswith("_values"):
+            return self._positive("min"), high
+        if max(abs(low), abs(high)) > MAX_EXPONENT:
+            raise self._error(f"is {family}, whose bounds are exponents, and these overflow. Use {family}_values")
+        is_inverse = family.startswith("inv")
+        least = without_float_noise(math.exp(-high if is_inverse else low))
+        greatest = without_float_noise(math.exp(-low if is_inverse else high))
+        note = f"The bounds of {family} are exponents of e, so it runs from {_format_span(least, greatest)}."
+        if low > 0 and not is_inverse:
+            note += f" If you meant {_format_span(low, high)}, write those."
+        self.notes.append(note)
+        return least, greatest
 
-    def categorical(self, grid: bool) -> Form:
-        values = to_plain(self.required("values").data())
+    def _categorical(self, is_grid: bool) -> Form:
+        """Return a grid of the distinct `values`, or a choice of them with any `probabilities` as its weights."""
+        values = to_plain(self._required("values").data())
         if not isinstance(values, list) or not values:
-            raise self.wrong(f"has values: {format_value(values)}, but that must be a list such as [1, 2]", "values")
-        if "probabilities" not in self.given:
-            distinct: dict[str, Any] = {}
-            for value in values:
-                distinct.setdefault(canonical_json(value), value)
-            return {"grid": list(distinct.values())} if grid else {"choice": values}
-        if grid:
-            raise self.wrong("has probabilities, but a grid runs every value once. Remove them", "probabilities")
-        weights = to_plain(self.given["probabilities"].data())
-        if not (isinstance(weights, list) and len(weights) == len(values)):
-            raise self.wrong(f"has {len(values)} values, so it needs {len(values)} probabilities", "probabilities")
-        if not all(is_number(weight) and 0 <= weight < LARGEST for weight in weights) or not any(weights):
-            raise self.wrong("has probabilities that are not numbers from 0 to 1 with a sum of 1", "probabilities")
+            raise self._error(f"has values: {format_value(values)}, but that must be a list such as [1, 2]", "values")
+        if "probabilities" in self._given:
+            if is_grid:
+                raise self._error("has probabilities, but a grid runs every value once. Remove them", "probabilities")
+            return {"choice": values, "weights": self._probabilities(len(values))}
+        if not is_grid:
+            return {"choice": values}
+        distinct: dict[str, object] = {}
+        for value in values:
+            distinct.setdefault(canonical_json(value), value)
+        return {"grid": list(distinct.values())}
+
+    def _probabilities(self, count: int) -> list[float]:
+        """Return `probabilities`. Raises SpecError unless they are so many numbers that can serve as weights."""
+        weights = to_plain(self._given["probabilities"].data())
+        if not isinstance(weights, list) or len(weights) != count:
+            raise self._error(f"has {count} values, so it needs {count} probabilities", "probabilities")
+        if not all(is_number(weight) and 0 <= weight < MAX_NUMBER for weight in weights) or not any(weights):
+            raise self._error("has probabilities that are not numbers from 0 to 1 with a sum of 1", "probabilities")
         if not math.isclose(sum(weights), 1, abs_tol=1e-6):
             self.notes.append(f"The probabilities add up to {format_value(sum(weights))}, so they count as weights.")
-        return {"choice": values, "weights": weights}
+        return weights
 
-    def range(self, low: float, count: int, step: float) -> Form:
+    def _int_uniform(self, is_grid: bool) -> Form:
+        low, high = self._bounds()
+        if low != int(low) or high != int(high):
+            raise self._error("is int_uniform, so min and max must be whole. For fractions use uniform")
+        if is_grid:
+            return self._range(int(low), count=int(high - low) + 1, step=1)
+        return {"int": [int(low), int(high)]}
+
+    def _normal(self, log: bool, step: float | None) -> Form:
+        mean = self._number("mu")
+        deviation = self._positive("sigma")
+        if log and abs(mean) + NORMAL_REACH * deviation > MAX_LOGARITHM:
+            raise self._error("overflows, since mu and sigma are those of the value's logarithm")
+        form: Form = {"lognormal" if log else "normal": [mean, deviation]}
+        if step:
+            form["step"] = step
+        return form
+
+    def _quantized_grid(self, low: float, high: float, step: float) -> Form:
+        """Return W&B's grid over q_uniform, which steps from `low` and stops short of `high`."""
+        steps_to_high = _in_steps(high, step) - _in_steps(low, step)
+        count = math.ceil(steps_to_high)
+        if count == steps_to_high:
+            self.notes.append(f"As in W&B, a grid over q_uniform leaves out max, {format_value(high)}.")
+        return self._range(low, count, step)
+
+    def _range(self, low: float, count: int, step: float) -> Form:
+        """Return a grid of so many values, from `low` up."""
         if count > MAX_TRIALS:
-            raise self.wrong(f"has more values than the limit of {MAX_TRIALS:,} trials. Use method: random or bayes")
-        ends = [stepped(low, step, 0), stepped(low, step, count - 1)]
-        return {"range": ends} | ({} if step == 1 and isinstance(ends[0], int) else {"step": step})
+            raise self._error(f"has more values than the limit of {MAX_TRIALS:,} trials. Use method: random or bayes")
+        first = stepped(low, step, 0)
+        form: Form = {"range": [first, stepped(low, step, count - 1)]}
+        if step != 1 or not isinstance(first, int):
+            form["step"] = step
+        return form
 
-    def rounded(self, low: float, high: float, step: float, log: bool) -> Form:
-        """W&B rounds a draw to a multiple of q, which may lie outside the bounds."""
+    def _quantized(self, low: float, high: float, step: float, log: bool) -> Form:
+        """Return the axis for a uniform or log-uniform draw that is rounded to a multiple of `step`.
+
+        As in W&B, such a multiple may lie outside the bounds.
+        """
         half = Decimal("0.5")
-        first, last = math.floor(_ratio(low, step) + half), math.ceil(_ratio(high, step) - half)
-        start, end = stepped(0, step, first), stepped(0, step, last)
-        if first == last:
+        first_multiple = math.floor(_in_steps(low, step) + half)
+        last_multiple = math.ceil(_in_steps(high, step) - half)
+        start = stepped(0, step, first_multiple)
+        end = stepped(0, step, last_multiple)
+        if first_multiple == last_multiple:
             self.notes.append(
                 f"With q {format_value(step)}, every draw rounds to {format_value(start)}, in W&B too. Use a smaller q."
             )
             return {"value": start}
         if start < low or end > high:
-            self.notes.append(
-                f"W&B rounds to multiples of q, so it runs from {format_value(start)} to {format_value(end)}."
-            )
-        if log and first == 0:
-            if last < MOST_OPTIONS:
-                return _weighted(lambda x: math.log(min(max(x, low), high) / low) / math.log(high / low), last, step)
+            self.notes.append(f"W&B rounds to multiples of q, so it runs from {_format_span(start, end)}.")
+
+        if log and first_multiple == 0:
+            if last_multiple < MAX_WEIGHTED_OPTIONS:
+                return _weighted_multiples(lambda value: _log_uniform_cdf(value, low, high), last_multiple, step)
             start = step
             self.notes[-1] += f" A log range cannot hold 0, so this one starts at {format_value(step)}."
-        name = ("logint" if log else "int") if isinstance(step, int) else "loguniform" if log else "uniform"
-        return {name: [start, end]} | ({} if step == 1 and isinstance(step, int) else {"step": step})
+        name = "int" if isinstance(step, int) else "uniform"
+        form: Form = {f"log{name}" if log else name: [start, end]}
+        if step != 1 or not isinstance(step, int):
+            form["step"] = step
+        return form
 
-    def beta(self, a: float, b: float, step: float | None) -> Form:
+    def _beta(self, a: float, b: float, step: float | None) -> Form:
+        """Return an axis that comes close to Beta(a, b), for which we have no form."""
         if a == b == 1:
-            return self.rounded(0, 1, step, log=False) if step else {"uniform": [0, 1]}
+            return self._quantized(0, 1, step, log=False) if step else {"uniform": [0, 1]}
         from scipy.special import betainc, betaincinv
 
-        if step and (last := round(1 / step)) < MOST_OPTIONS:
-            return _weighted(lambda x: float(betainc(a, b, min(max(x, 0), 1))), last, step)
-        self.notes.append(f"There is no beta axis. These are {QUANTILES} equally likely quantiles of Beta({a}, {b}).")
-        values = [float(f"{betaincinv(a, b, (at + 0.5) / QUANTILES):.4g}") for at in range(QUANTILES)]
-        return {"choice": [stepped(0, step, round(value / step)) for value in values] if step else values}
+        def cdf(value: float) -> float:
+            return float(betainc(a, b, min(max(value, 0), 1)))
+
+        if step and round(1 / step) < MAX_WEIGHTED_OPTIONS:
+            return _weighted_multiples(cdf, round(1 / step), step)
+        self.notes.append(
+            f"There is no beta axis. These are {BETA_QUANTILES} equally likely quantiles of Beta({a}, {b})."
+        )
+        quantiles = [(index + 0.5) / BETA_QUANTILES for index in range(BETA_QUANTILES)]
+        values = [float(f"{betaincinv(a, b, quantile):.4g}") for quantile in quantiles]
+        if step:
+            values = [stepped(0, step, round(value / step)) for value in values]
+        return {"choice": values}
 
 
-def _weighted(share_below: Callable[[float], float], last: int, step: float) -> Form:
-    """The multiples of the step from zero, each with the chance that a draw rounds to it."""
-    shares = {at: share_below((at + 0.5) * step) - share_below((at - 0.5) * step) for at in range(last + 1)}
-    shares = {at: float(f"{share:.4g}") for at, share in shares.items() if share > 0}
-    return {"choice": [stepped(0, step, at) for at in shares], "weights": list(shares.values())}
+def _in_steps(value: float, step: float) -> Decimal:
+    """Return `value / step`, computed in decimal so that 0.3 is exactly three steps of 0.1."""
+    return Decimal(repr(value)) / Decimal(repr(step))
+
+
+def _format_span(low: float, high: float) -> str:
+    return f"{format_value(low)} to {format_value(high)}"
+
+
+def _log_uniform_cdf(value: float, low: float, high: float) -> float:
+    """Return the chance that a log-uniform draw between two bounds is below a value."""
+    within_bounds = min(max(value, low), high)
+    return math.log(within_bounds / low) / math.log(high / low)
+
+
+def _weighted_multiples(cdf: Callable[[float], float], last_multiple: int, step: float) -> Form:
+    """Return a choice of the multiples of a step from zero, each weighted by the chance that a draw rounds to it."""
+    values: list[float] = []
+    weights: list[float] = []
+    for multiple in range(last_multiple + 1):
+        chance = cdf((multiple + 0.5) * step) - cdf((multiple - 0.5) * step)
+        if chance > 0:
+            values.append(stepped(0, step, multiple))
+            weights.append(float(f"{chance:.4g}"))
+    return {"choice": values, "weights": weights}

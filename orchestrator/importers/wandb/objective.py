@@ -1,78 +1,97 @@
-"""W&B's `metric` and `early_terminate` to our `objective` and `scheduler`."""
+"""Turns W&B's `metric` and `early_terminate` into our `objective` and `scheduler`."""
 
 import math
-from typing import Any
 
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import as_text, format_value, is_number, parse_scalar, to_plain
-from orchestrator.spec.reading import Node
-from orchestrator.spec.references import escape
+from orchestrator.core.values import as_text, format_value
+from orchestrator.importers.wandb.reading import given_keys, read_number
+from orchestrator.spec.nodes import Node, Origin
+from orchestrator.spec.reference_syntax import escape
 
 GOALS = ("minimize", "maximize")
+DEFAULT_ETA = 3
+ROUNDING_SLACK = 1e-9  # keeps `floor` from losing a whole number that a division or a logarithm just misses
+MAX_LISTED_BANDS = 10
+LISTED_RUNGS = 3
 
 
-def entries(node: Node, name: str, example: str) -> dict[str, Node]:
-    """A section's keys. A null one counts as left out."""
-    if not isinstance(node.value, dict):
-        raise SpecError(f"{name} must be a mapping, such as {example}.", node.origin)
-    return {key: child for key, child in node.value.items() if child.value is not None}
-
-
-def number(node: Node, name: str, above: float = -math.inf) -> Any:
-    value = to_plain(parse_scalar(node.value) if isinstance(node.value, str) else node.value)
-    if not is_number(value) or not above < value < 1e18:
-        rule = "a number" if above == -math.inf else f"a number above {above}"
-        raise SpecError(f"{name} is {format_value(node.data())}, but must be {rule}.", node.origin)
-    return value
-
-
-def objective(node: Node, notes: list[Problem]) -> dict[str, Any] | None:
-    """None when it names no metric."""
-    given = {"name": node} if isinstance(node.value, str) else entries(node, "metric", "{name: loss, goal: minimize}")
+def convert_metric(metric: Node, notes: list[Problem]) -> dict[str, object] | None:
+    """Return our objective for one of W&B's metrics, or None if it has no name. Differences are added to `notes`."""
+    if isinstance(metric.value, str):
+        given = {"name": metric}
+    else:
+        given = given_keys(metric, "metric", example="{name: loss, goal: minimize}")
     if "name" not in given or given["name"].value == "":
         return None
-    if not isinstance(name := as_text(given["name"].value), str):
+    name = as_text(given["name"].value)
+    if not isinstance(name, str):
         raise SpecError("metric.name must be the name of one metric.", given["name"].origin)
-    goal = given["goal"].data() if "goal" in given else "minimize"
-    if goal not in GOALS:
-        fix = " You probably want maximize." * str(goal).lower().startswith("max")
-        notes.append(
-            given["goal"].origin.problem(f"The goal {format_value(goal)!r} is not valid, so W&B minimizes.{fix}")
-        )
-    found = {goal if goal in GOALS else "minimize": escape(name)}
+
+    goal = _read_goal(given["goal"], notes) if "goal" in given else "minimize"
+    objective: dict[str, object] = {goal: escape(name)}
     if "target" in given:
-        found["target"] = number(given["target"], "metric.target")
+        objective["target"] = read_number(given["target"], "metric.target")
         notes.append(given["target"].origin.problem("At the target, other running trials pause. W&B lets them finish."))
-    for key in [key for key in given if key not in ("name", "goal", "target")]:
-        why = "a failed trial gets no score" if key.startswith("impute") else "W&B does not know it either"
-        notes.append(given[key].origin.problem(f"metric.{key} is left out: {why}."))
-    return found
+    for key, node in given.items():
+        if key not in ("name", "goal", "target"):
+            reason = "a failed trial gets no score" if key.startswith("impute") else "W&B does not know it either"
+            notes.append(node.origin.problem(f"metric.{key} is left out: {reason}."))
+    return objective
 
 
-def scheduler(node: Node, notes: list[Problem]) -> dict[str, Any] | None:
-    """W&B's hyperband is successive halving at fixed bands, which is our asha."""
-    given = entries(node, "early_terminate", "{type: hyperband, min_iter: 3}")
+def _read_goal(node: Node, notes: list[Problem]) -> str:
+    """Return a metric's goal. As in W&B an invalid one minimizes, and that is added to `notes`."""
+    goal = node.data()
+    if goal in GOALS:
+        return goal
+    hint = " You probably want maximize." if str(goal).lower().startswith("max") else ""
+    notes.append(node.origin.problem(f"The goal {format_value(goal)!r} is not valid, so W&B minimizes.{hint}"))
+    return "minimize"
+
+
+def convert_early_terminate(section: Node, notes: list[Problem]) -> dict[str, object] | None:
+    """Return our scheduler for `early_terminate`, or None if it stops nothing. Differences are added to `notes`.
+
+    W&B's hyperband is successive halving at fixed bands, which is our asha.
+    """
+    given = given_keys(section, "early_terminate", example="{type: hyperband, min_iter: 3}")
     if not given:
         return None
     if "type" in given and given["type"].value != "hyperband":
         kind = format_value(given["type"].data())
         notes.append(given["type"].origin.problem(f"early_terminate is left out: W&B has hyperband, but no {kind}."))
         return None
-    eta = number(given["eta"], "early_terminate.eta", 1) if "eta" in given else 3
+
+    def number(key: str, above: float = 0) -> float:
+        return read_number(given[key], f"early_terminate.{key}", above)
+
+    eta = number("eta", above=1) if "eta" in given else DEFAULT_ETA
     if "max_iter" in given and "s" in given:
-        most, count = (number(given[key], f"early_terminate.{key}", 0) for key in ("max_iter", "s"))
-        count = min(int(count), math.floor(math.log(most, eta) + 1e-9))  # bands below 1 are dropped
-        if count < 1:
-            notes.append(node.origin.problem("early_terminate is left out: max_iter and s give no band."))
+        grace = _first_band(number("max_iter"), int(number("s")), eta, section.origin, notes)
+        if grace is None:
             return None
-        grace = math.floor(most / eta**count + 1e-9)
-        bands = ", ".join(str(math.floor(most / eta**k + 1e-9)) for k in range(count, max(count - 10, 0), -1))
-        rungs = ", ".join(str(math.ceil(grace * eta**k)) for k in range(3))
-        notes.append(node.origin.problem(f"W&B judges at report {bands}. asha judges at {rungs} and so on."))
     elif "min_iter" in given:
-        grace = max(math.floor(number(given["min_iter"], "early_terminate.min_iter", 0)), 1)
+        grace = max(math.floor(number("min_iter")), 1)
     else:
-        raise SpecError("early_terminate needs min_iter, or max_iter with s.", node.origin)
+        raise SpecError("early_terminate needs min_iter, or max_iter with s.", section.origin)
     if "strict" in given and given["strict"].value is True:
         notes.append(given["strict"].origin.problem("asha judges the best value so far. For strict, add `at: last`."))
     return {"name": "asha", "grace": grace, "reduction": eta}
+
+
+def _first_band(max_iter: float, band_count: int, eta: float, origin: Origin, notes: list[Problem]) -> int | None:
+    """Return the first report at which W&B judges, or None if it never does, and note how asha's rungs differ.
+
+    W&B's bands lie at `max_iter / eta**k` for k from `band_count` down to 1, and those below 1 are dropped.
+    """
+    band_count = min(band_count, math.floor(math.log(max_iter, eta) + ROUNDING_SLACK))
+    if band_count < 1:
+        notes.append(origin.problem("early_terminate is left out: max_iter and s give no band."))
+        return None
+    powers = range(band_count, 0, -1)[:MAX_LISTED_BANDS]
+    bands = [math.floor(max_iter / eta**power + ROUNDING_SLACK) for power in powers]
+    rungs = [math.ceil(bands[0] * eta**power) for power in range(LISTED_RUNGS)]
+    band_list = ", ".join(map(str, bands))
+    rung_list = ", ".join(map(str, rungs))
+    notes.append(origin.problem(f"W&B judges at report {band_list}. asha judges at {rung_list} and so on."))
+    return bands[0]

@@ -1,81 +1,107 @@
-"""W&B's `parameters` to our `params` and `space`."""
+"""Turns W&B's `parameters`, with their nested groups, into the entries of our `params` and `space`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import parent_keys
-from orchestrator.importers.wandb.distributions import Parameter
+from orchestrator.importers.wandb.distributions import Form, ParameterConverter
 from orchestrator.recipes.script.arguments import protect_dots
-from orchestrator.spec.reading import Node, Origin
-from orchestrator.spec.references import escape
+from orchestrator.spec.nodes import Node, Origin
+from orchestrator.spec.reference_syntax import escape
 
 
 @dataclass
 class Entry:
+    """One converted parameter."""
+
     key: str  # under params
-    form: dict[str, Any]
+    form: Form
     origin: Origin
     notes: list[str]
 
     @property
-    def constant(self) -> bool:
-        """A mapping stays under `space`, where none of its keys can be taken for an axis form."""
+    def is_constant(self) -> bool:
+        """Whether it goes under `params`. A mapping stays under `space`, where no key of it is taken for a form."""
         return "value" in self.form and not isinstance(self.form["value"], dict)
 
+    @property
+    def has_mapping_value(self) -> bool:
+        """Whether any of the values that it lists is a mapping."""
+        if "value" in self.form:
+            return isinstance(self.form["value"], dict)
+        values = self.form.get("grid") or self.form.get("choice") or []
+        return any(isinstance(value, dict) for value in values)
 
-@dataclass
-class Parameters:
-    grid: bool
-    problems: list[Problem]
-    entries: list[Entry] = field(default_factory=list)
-    groups: list[str] = field(default_factory=list)  # the keys that reach the script as one mapping
 
-    def read(self, node: Node) -> None:
-        for name, child in self._members("parameters", node):
+class ParametersReader:
+    """Converts all parameters, and adds each mistake to `problems`.
+
+    Attributes:
+        entries: The converted parameters, in the order in which W&B varies them.
+        groups: The keys that reach the script as one mapping.
+    """
+
+    def __init__(self, is_grid: bool, problems: list[Problem]) -> None:
+        self._is_grid = is_grid
+        self._problems = problems
+        self.entries: list[Entry] = []
+        self.groups: list[str] = []
+
+    def read(self, parameters: Node) -> None:
+        """Fill `entries` and `groups` from the file's `parameters`."""
+        for name, node in self._members("parameters", parameters):
             # A dotted name is ours too, unless it would nest under another name or has an empty part.
-            nests = "" not in name.split(".") and not any(parent in node.value for parent in parent_keys(name))
-            key = ".".join(map(protect_dots, name.split("."))) if nests else protect_dots(name)
-            count = len(self.entries)
-            self._add(name, key, child)
-            added = self.entries[count:]
-            if any(entry.key != key or any(isinstance(x, dict) for x in _options(entry.form)) for entry in added):
+            parts = name.split(".")
+            can_nest = "" not in parts and not any(parent in parameters.value for parent in parent_keys(name))
+            key = ".".join(map(protect_dots, parts)) if can_nest else protect_dots(name)
+            entries = list(self._convert(name, key, node))
+            if any(entry.key != key or entry.has_mapping_value for entry in entries):
                 self.groups.append(key)
-            if added and not nests:
-                added[0].notes.append(f"%2E is a dot that does not nest. The script gets the name {name}.")
+            if entries and not can_nest:
+                entries[0].notes.append(f"%2E is a dot that does not nest. The script gets the name {name}.")
+            self.entries += entries
 
-    def _members(self, name: str, node: Node) -> Iterator[tuple[str, Node]]:
-        if not isinstance(node.value, dict) or not node.value:
-            self.problems.append(node.origin.problem(f"{name} must map at least one name to its values."))
+    def _members(self, section_name: str, section: Node) -> Iterator[tuple[str, Node]]:
+        """Yield the parameters in a section with their names. W&B runs a grid in the order of the names."""
+        if not isinstance(section.value, dict) or not section.value:
+            self._problems.append(section.origin.problem(f"{section_name} must map at least one name to its values."))
             return
-        for member, child in sorted(node.value.items()) if self.grid else node.value.items():  # W&B's grid order
-            if member.strip():
-                yield member, child
+        names = sorted(section.value) if self._is_grid else list(section.value)
+        for name in names:
+            node = section.value[name]
+            if name.strip():
+                yield name, node
             else:
-                self.problems.append(child.origin.problem("a parameter needs a name."))
+                self._problems.append(node.origin.problem("a parameter needs a name."))
 
-    def _add(self, name: str, key: str, node: Node) -> None:
-        if isinstance(node.value, dict) and "parameters" in node.value:
-            if others := [other for other in node.value if other != "parameters"]:
-                self.problems.append(node.origin.problem(f"{name} is a group, so it cannot also have {others[0]}."))
+    def _convert(self, name: str, key: str, node: Node) -> Iterator[Entry]:
+        """Yield the entry of a parameter, or all entries of a group. `name` is W&B's for it, and `key` is ours."""
+        is_group = isinstance(node.value, dict) and "parameters" in node.value
+        if is_group:
+            other_keys = [other for other in node.value if other != "parameters"]
+            if other_keys:
+                message = f"{name} is a group, so it cannot also have {other_keys[0]}."
+                self._problems.append(node.origin.problem(message))
             for member, child in self._members(f"{name}.parameters", node.value["parameters"]):
-                self._add(f"{name}.{member}", f"{key}.{protect_dots(member)}", child)
+                yield from self._convert(f"{name}.{member}", f"{key}.{protect_dots(member)}", child)
             return
         try:
-            parameter = Parameter(name, node)
-            form = parameter.form(self.grid)
+            converter = ParameterConverter(name, node)
+            form = converter.convert(self._is_grid)
         except SpecError as error:
-            self.problems += error.problems
+            self._problems += error.problems
             return
-        for word in form.keys() & {"grid", "choice", "value"}:
-            form[word] = _protect(form[word]) if word == "value" else [_protect(item) for item in form[word]]
-        self.entries.append(Entry(key, escape(form), node.origin, parameter.notes))
+        if "value" in form:
+            form["value"] = _protect_dots_in_keys(form["value"])
+        for listing in form.keys() & {"grid", "choice"}:
+            form[listing] = [_protect_dots_in_keys(value) for value in form[listing]]
+        yield Entry(key=key, form=escape(form), origin=node.origin, notes=converter.notes)
 
 
-def _options(form: dict[str, Any]) -> list[Any]:
-    return [form["value"]] if "value" in form else form.get("grid") or form.get("choice") or []
-
-
-def _protect(value: Any) -> Any:
-    return {protect_dots(name): _protect(item) for name, item in value.items()} if isinstance(value, dict) else value
+def _protect_dots_in_keys(value: Any) -> Any:
+    """Return a value in whose nested mappings no dot in a key is taken for nesting."""
+    if isinstance(value, dict):
+        return {protect_dots(name): _protect_dots_in_keys(item) for name, item in value.items()}
+    return value

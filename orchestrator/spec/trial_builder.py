@@ -1,0 +1,146 @@
+"""Turns one point of the space into a validated trial. This runs for every trial of a plan, so it must stay fast."""
+
+from orchestrator.core.config import keys_of
+from orchestrator.core.errors import SpecError
+from orchestrator.core.recipe_config import RecipeConfig
+from orchestrator.core.values import flatten, is_within, parent_keys, to_plain
+from orchestrator.recipes.recipe import Recipe
+from orchestrator.spec.axes import Setting
+from orchestrator.spec.document import Document
+from orchestrator.spec.identity import identify
+from orchestrator.spec.inputs import Finder
+from orchestrator.spec.reference_syntax import Unresolved, parse
+from orchestrator.spec.references import Resolver
+from orchestrator.spec.settings import Common, Settings, is_steering
+from orchestrator.spec.space import Cell, axis_keys
+from orchestrator.spec.spellings import Spelling, Spellings, whole_floats
+from orchestrator.spec.trial_draft import TrialDraft
+from orchestrator.spec.trials import TrialSpec, defaults_of
+
+# Valid keys that are not among the dotted keys of any configuration class.
+STRUCTURE_KEYS = ("extends", "needs", "space", "where", "scheduler", "seeds", "tracking")
+
+
+class TrialBuilder:
+    """Builds the trials of one spec.
+
+    Attributes:
+        base: The keys that every trial starts from, before its cell's values are laid over them.
+        axes: The keys of all axes.
+        finder: The cache of the files that the trials read.
+        spellings: The record of which spelling of a whole number owns each id.
+    """
+
+    def __init__(self, document: Document, recipe: Recipe, name: str, finder: Finder | None = None) -> None:
+        self.document = document
+        self.recipe = recipe
+        self.base = {key: setting for key, setting in document.settings.items() if not is_steering(key)}
+        self.axes = axis_keys(document.space)
+        self.finder = finder or Finder()
+        self.spellings = Spellings()
+
+        self._steering = {key: setting for key, setting in document.settings.items() if key not in self.base}
+        self._steering.setdefault("name", Setting(name, document.origin))
+        self._base_sections = {parent for key in self.base for parent in parent_keys(key)}
+        self._defaults = defaults_of(recipe)
+        self._known_keys = [key for model in (recipe.config_class, Common, Settings) for key, _ in keys_of(model)]
+        self._known_keys += STRUCTURE_KEYS
+        self._unknown_axes = frozenset(document.unknown)
+
+    def build(self, cell: Cell, seed: int | None = None, salt: str | None = None) -> TrialSpec | None:
+        """Return the trial of a filled cell, or None if `where` rules it out. Raises SpecError with all its mistakes.
+
+        Args:
+            seed: The seed of a replicate, in place of the spec's own.
+            salt: What else counts in the id, from `identity.population_salt`.
+        """
+        settings = self._trial_settings(cell, seed)
+        labels = {key: cell.fixed[key] for key in cell.labels}
+        resolver = Resolver(
+            {**self._steering, **labels, **settings}, self._defaults, self.document.upstream, self._unknown_axes
+        )
+        for condition in self.document.where:
+            if not self._meets(condition, resolver):
+                return None
+
+        draft = TrialDraft(self.document, self.recipe, cell, settings, resolver, self.finder, self._known_keys)
+        draft.resolve_references()
+        draft.resolve_paths()
+        draft.count_borrowed_weights()
+        config, common = draft.validate()
+        trial = self._assemble(draft, config, common, salt)
+        if self.recipe.takes_params:
+            params = trial.shown().get("params") if trial.hidden else getattr(config, "params", None)
+            trial.spelling = Spelling(id=trial.id, group=trial.group, floats=whole_floats(params))
+            trial.id, trial.group = self.spellings.names(trial.spelling)
+        return trial
+
+    def _trial_settings(self, cell: Cell, seed: int | None) -> dict[str, Setting]:
+        """Return the base keys with a cell's values laid over them. A mapping is merged, and anything else replaces."""
+        settings = dict(self.base)
+        for key, setting in cell.fixed.items():
+            if key in cell.labels:
+                continue
+            settings.pop(key, None)
+            if isinstance(setting.value, dict):
+                for leaf_key, value in flatten({key: setting.value}).items():
+                    if value is not None or self.recipe.keys.keeps_null(leaf_key):
+                        settings[leaf_key] = Setting(value, setting.origin)
+                continue
+            if key in self._base_sections:
+                settings = {name: kept for name, kept in settings.items() if not is_within(name, key)}
+            if setting.value is not None or self.recipe.keys.keeps_null(key):
+                settings[key] = setting
+        if seed is not None:
+            settings["seed"] = Setting(seed, self.document.origin)
+        return settings
+
+    def _meets(self, condition: Setting, resolver: Resolver) -> bool:
+        """Tell whether a trial meets one condition of `where`. A condition on a key of another variant is met."""
+        if not isinstance(condition.value, str):
+            raise SpecError("where takes conditions such as `model.width % model.heads == 0`.", condition.origin)
+        try:
+            result = resolver.calculate(parse(condition.value))
+        except Unresolved as error:
+            if error.key in self.document.ever_varied or error.key in self.document.broken:
+                return True
+            raise SpecError(f"where: {error}", condition.origin) from None
+        if not isinstance(result, bool):
+            message = f"where: `{condition.value[:200]}` must be true or false. Add a comparison."
+            raise SpecError(message, condition.origin)
+        return result
+
+    def _assemble(self, draft: TrialDraft, config: RecipeConfig, common: Common, salt: str | None) -> TrialSpec:
+        """Return the TrialSpec of a validated draft, with its id."""
+        cell = draft.cell
+        validated = flatten(config.model_dump(by_alias=True, exclude_unset=True))
+        validated |= flatten(common.model_dump(exclude_unset=True))
+        inactive = frozenset(config.inactive())
+        identity = identify(
+            validated,
+            recipe=self.recipe,
+            defaults=self._defaults,
+            inputs=draft.inputs,
+            varied=cell.fixed.keys() - cell.labels,
+            inactive=inactive,
+            hidden=draft.resolver.hidden,
+            salt=salt,
+        )
+        hidden = draft.hidden_references()
+        return TrialSpec(
+            id=identity.id,
+            group=identity.group,
+            identity=identity.counted,
+            neutral=identity.neutral,
+            seed=common.seed,
+            params=draft.axis_values(validated, hidden, inactive),
+            written={key: to_plain(setting.value) for key, setting in cell.fixed.items()},
+            recipe=self.recipe,
+            config=config,
+            resources=common.resources,
+            inputs=draft.inputs,
+            hidden=hidden,
+            secrets=draft.resolver.secrets,
+            inactive=inactive,
+            notices=draft.notices,
+        )
