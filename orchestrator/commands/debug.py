@@ -1,4 +1,4 @@
-"""`sweep debug`: stands in for the driver of one trial, and shows what that trial tells it."""
+"""Carries out `sweep debug`: it stands in for the driver of one trial, and shows what that trial tells it."""
 
 import dataclasses
 import shutil
@@ -7,17 +7,20 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.core import messages, records
+from orchestrator.core.assignment import AttemptOptions
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.formatting import format_bytes, format_count, format_params, format_table, printable
 from orchestrator.core.messages import Action, Answer, Message, Reported, SyncRequest
+from orchestrator.core.records import Metrics
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import flatten, format_value, is_within
-from orchestrator.driver import outcomes
-from orchestrator.driver.assignments import assignment_for
+from orchestrator.driver.assignments import build_assignment
+from orchestrator.driver.policies import reports
 from orchestrator.outcomes import sweep_outcome
 from orchestrator.recipes.capture.readings import Stream
 from orchestrator.spec.axes import Setting, Variants
@@ -27,132 +30,158 @@ from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 
-MOST_SHOWN = 12  # values in one line
+MAX_VALUES_PER_LINE = 12
 
 
 def choose(spec: Spec, name: str | None) -> TrialSpec:
-    """A stored trial gives its values of the axes. All else is today's, so that a fix can be tried on it."""
+    """Return the trial to debug: the one whose id begins with `name`, the `best` one, or by default the first.
+
+    A stored trial gives only its values of the axes. All else is today's spec, so that a fix can be tried on it.
+    """
     if name is None:
         return spec.cells[0].first
     results = sweep_outcome.from_spec(spec)
-    planned = [x.first for x in spec.cells if name and x.first.id.startswith(name)]
-    if len(planned) == 1 and not any(stored.startswith(name) for stored in results.history.trials):
-        return planned[0]
+    planned_matches = [planned.first for planned in spec.cells if name and planned.first.id.startswith(name)]
+    is_stored = any(trial_id.startswith(name) for trial_id in results.history.trials)
+    if len(planned_matches) == 1 and not is_stored:
+        return planned_matches[0]
     if name == "best" and not results.best and results.history.runs:  # its code may have been edited since
         results = sweep_outcome.from_history(results.store, results.history)
-    record, document = results.find(name), spec.document
-    given = [key for layer in document.overrides for key in flatten(layer.data())]
-    axes = {key: axis for _, key, axis in walk(document.space)}
-    kept = {key: x for key, x in record.written.items() if not is_within(key, given)}
-    labels = {key for key, axis in axes.items() if isinstance(axis, Variants)}
-    fixed = {key: Setting(x, axes[key].origin if key in axes else document.origin) for key, x in kept.items()}
-    # An axis that is newer than the trial has its first value.
-    first = spec.cells[0].first.cell.fill(spec.cells[0].first.point).fixed
-    fixed |= {key: x for key, x in first.items() if key in document.space and key not in fixed}
-    trial = spec.trial(Cell(fixed, frozenset(labels & fixed.keys())), {}, record.seed if spec.seeds else None)
+    record = results.find(name)
+    trial = spec.trial(_cell_of(record, spec), {}, record.seed if spec.replicates else None)
     if not trial:
         raise SpecError(f"`where` rules out the values of trial {record.id}. Add where=null to the command.")
     return trial
 
 
+def _cell_of(record: TrialRecord, spec: Spec) -> Cell:
+    """Return a cell that fixes every axis at a stored trial's value, except where the command line gives another."""
+    document = spec.document
+    overridden_keys = list(_overrides(spec))
+    axes = {key: axis for _, key, axis in walk(document.space)}
+    fixed: dict[str, Setting] = {}
+    for key, value in record.written.items():
+        if not is_within(key, overridden_keys):
+            fixed[key] = Setting(value, axes[key].origin if key in axes else document.origin)
+    # An axis that is newer than the trial takes its first value.
+    first_trial = spec.cells[0].first
+    for key, setting in first_trial.cell.fill(first_trial.point).fixed.items():
+        if key in document.space and key not in fixed:
+            fixed[key] = setting
+    variant_keys = frozenset(key for key in fixed if isinstance(axes.get(key), Variants))
+    return Cell(fixed, variant_keys)
+
+
+def _overrides(spec: Spec) -> dict[str, object]:
+    """Return the values that the command line gives, by dotted key."""
+    return {key: value for layer in spec.document.overrides for key, value in flatten(layer.data()).items()}
+
+
 def run(spec: Spec, trial: TrialSpec, debugger: bool = True) -> None:
-    """Raises SweepError where a sweep would give the trial no score."""
+    """Run a trial in this process and print its score. Raises SweepError where a sweep would give it no score.
+
+    Whatever the trial saves goes to a temporary store. With `debugger`, an exception opens pdb.
+    """
     from orchestrator.worker import debugging
 
     if spec.provisional:
         raise SpecError(f"{spec.settings.name} takes values from a sweep that has no winner yet. Run that one first.")
-    real = SweepStore(spec.settings.store_location, spec.settings.name)
-    assignment = assignment_for(trial, spec, real.history().pins)
-    with tempfile.TemporaryDirectory(prefix="sweep-debug-", ignore_cleanup_errors=True) as scratch:
-        store = SweepStore(scratch, real.name)
-        console = Console(spec, trial, store, SharedCache(real.files), Redactor(assignment.environment.secrets))
-        given = {key: x for layer in spec.document.overrides for key, x in flatten(layer.data()).items()}
-        given = {key: x for key, x in given.items() if key in spec.builder.base}
-        console.say(f"Trial {trial.id} of {real.name}: {format_params(trial.params | given)}".rstrip(": "))
-        for remark in (*map(str, spec.warnings), *_differences(trial)):
-            console.warn(remark)
-        (
-            assignment.storage.store,
-            assignment.judging.every_report,
-            assignment.options.debug,
-            assignment.options.debugger,
-        ) = scratch, True, True, debugger
-        try:
-            console.conclude(debugging.run(assignment, trial.resources, console))
-        except SweepError as error:
-            raise SweepError(console.redact(str(error))) from None
-
-
-def _differences(trial: TrialSpec) -> list[str]:
-    asked = trial.resources
-    found = [f"It runs on one worker here, and on {asked.workers} in a sweep."] * (asked.workers > 1)
-    return found + ["resources.packages are not installed here."] * bool(asked.packages)
-
-
-class Console:
-    """The trial's Link. Its lines go to standard error, among the trial's own, and its summary to standard output."""
-
-    def __init__(self, spec: Spec, trial: TrialSpec, store: SweepStore, cache: SharedCache, redact: Redactor) -> None:
-        self.objectives, self.store, self.cache, self.redact = spec.settings.objective, store, cache, redact
-        self.record, self._own_code = (
-            TrialRecord(**dataclasses.asdict(trial.definition())),
-            not trial.recipe.reports_objective_later,
+    real_store = SweepStore(spec.settings.store_location, spec.settings.name)
+    with tempfile.TemporaryDirectory(prefix="sweep-debug-", ignore_cleanup_errors=True) as scratch_folder:
+        scratch_store = SweepStore(scratch_folder, real_store.name)
+        assignment = build_assignment(
+            trial,
+            spec,
+            trial_id=trial.id,
+            store=scratch_store,
+            pins=real_store.history().pins,
+            judge_every_report=True,
+            options=AttemptOptions(debug=True, debugger=debugger),
         )
-        self._metrics = [objective.metric for objective in self.objectives]
-        self._counts, self._latest = Counter[tuple[str, str]](), dict[tuple[str, str], float]()
-        self._read: set[str] = set()  # the values that have been shown with their source, as text
-        self._chosen: dict[str, str] = {}
-        self._warned: set[str] = set()
-        self._fault, self._has_saved = "", False
+        redact = Redactor(assignment.environment.secrets)
+        link = ConsoleLink(spec, trial, scratch_store, SharedCache(real_store.files), redact)
+        _introduce(link, spec, trial)
+        try:
+            returned = debugging.run(assignment, trial.resources, link)
+            link.print_summary(returned)
+        except SweepError as error:
+            raise SweepError(redact(str(error))) from None
+
+
+def _introduce(link: "ConsoleLink", spec: Spec, trial: TrialSpec) -> None:
+    """Say which trial runs, and warn of the spec's problems and of how this run differs from one in a sweep."""
+    overridden = {key: value for key, value in _overrides(spec).items() if key in spec.builder.base}
+    link.say(f"Trial {trial.id} of {spec.settings.name}: {format_params(trial.params | overridden)}".rstrip(": "))
+    for problem in spec.warnings:
+        link.warn(str(problem))
+    if trial.resources.workers > 1:
+        link.warn(f"It runs on one worker here, and on {trial.resources.workers} in a sweep.")
+    if trial.resources.packages:
+        link.warn("resources.packages are not installed here.")
+
+
+class _Series(NamedTuple):
+    """One metric from one source."""
+
+    metric: str
+    source: str
+
+
+class ConsoleLink:
+    """The trial's Link under `sweep debug`, which prints what it is told and judges reports as a sweep would.
+
+    Its lines go to standard error, among the trial's own, and its summary goes to standard output.
+    """
+
+    def __init__(
+        self, spec: Spec, trial: TrialSpec, scratch_store: SweepStore, real_cache: SharedCache, redact: Redactor
+    ) -> None:
+        self._objectives = spec.settings.objective
+        self._objective_names = [objective.metric for objective in self._objectives]
+        self._recipe = trial.recipe
+        self._record = TrialRecord(**dataclasses.asdict(trial.definition()))
+        self._scratch_store = scratch_store
+        self._real_cache = real_cache
+        self._redact = redact
+        self._value_counts: Counter[_Series] = Counter()
+        self._last_values: dict[_Series, float] = {}
+        self._values_read: set[str] = set()  # the repr of each value that has been shown with its source
+        self._objective_sources: dict[str, str] = {}  # a description of the stream that each is read from
+        self._warned_topics: set[str] = set()
+        self._failure = ""  # why a sweep would have ended the trial
+        self._has_asked_for_weights = False
 
     def say(self, text: str) -> None:
+        """Print a line of our own, after whatever the trial has printed so far."""
         sys.stdout.flush()
-        print(f"[sweep] {printable(self.redact(text))}", file=sys.stderr, flush=True)
+        print(f"[sweep] {printable(self._redact(text))}", file=sys.stderr, flush=True)
 
     def warn(self, text: str, topic: str = "") -> None:
-        if (topic or text) not in self._warned:
-            self._warned.add(topic or text)
+        """Print a warning, unless one with this topic, or without a topic this text, has been printed."""
+        topic = topic or text
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             self.say(f"Warning: {text}")
 
-    def _note(self, source: str, metrics: records.Metrics) -> None:
-        self._counts.update((name, source) for name in metrics)
-        self._latest |= {(name, source): value for name, value in metrics.items()}
-
-    def _text(self, metrics: records.Metrics) -> str:
-        names = sorted(metrics, key=lambda name: name not in self._metrics)
-        more = f" and {len(names) - MOST_SHOWN} more" * (len(names) > MOST_SHOWN)
-        return " ".join(f"{name}={format_value(metrics[name])}" for name in names[:MOST_SHOWN]) + more
-
-    def _unseen(self, metrics: records.Metrics) -> records.Metrics:
-        return {name: value for name, value in metrics.items() if repr(value) not in self._read}
+    # The Link protocol
 
     def tell(self, message: Message) -> None:
+        """Show what a message says."""
         match message:
             case messages.RawMetrics():
-                self._note(message.source, message.metrics)
-                self._read.update(map(repr, message.metrics.values()))
-                line = f": {message.line}" * bool(message.line)
-                self.say(f"read {self._text(message.metrics)} from {message.source}{line}")
+                self._on_raw_metrics(message)
             case Reported():
-                self._report(message)
-            case records.Log() if new := self._unseen(message.metrics):
-                source = "trial.log" if self._own_code else "the recipe's log"
-                shown = {x: y for x, y in new.items() if self._own_code or (x, source) not in self._counts}
-                self._note(source, new)
-                if shown:  # a built-in recipe prints its own progress
-                    self.say(f"logged {self._text(shown)} at step {message.step} from {source}")
-            case messages.ProfileUpdate() if streams := message.profile.get("streams"):
-                self._chosen = {name: Stream(*stream).description for name, stream in streams.items()}
+                self._on_report(message)
+            case records.Log():
+                self._on_log(message)
+            case messages.ProfileUpdate() if message.profile.get("streams"):
+                streams = message.profile["streams"]
+                self._objective_sources = {name: Stream(*stream).description for name, stream in streams.items()}
             case records.Retraction():
-                self.record.reports.clear()
+                self._record.reports.clear()
                 self.say("The reports so far are taken back, since the objective is now read in another way.")
             case records.Checkpoint():
-                self.say(
-                    f"saved {format_count(max(message.files, 0), 'file')} of {format_bytes(message.size)} at step {message.step}"
-                )
-                shutil.rmtree(
-                    self.store.files.address(self.store.checkpoint(message.id, message.name)), ignore_errors=True
-                )
+                self._on_checkpoint(message)
             case records.Warned():
                 self.warn(message.text, message.topic)
             case messages.RunWarning() | messages.Cancelled():
@@ -160,23 +189,14 @@ class Console:
             case messages.WroteOutside():
                 self.warn(f"It saves to {message.path}, where trials would overwrite each other. Use {{trial.folder}}.")
 
-    def _report(self, message: Reported) -> None:
-        report, reports = dataclasses.replace(message.report, weights=None), self.record.reports
-        if outcomes.repeats_the_last(message, reports):
-            return
-        source = "the return value" if message.returned else "trial.report" if self._own_code else "the recipe"
-        self._note(source, own := self._unseen(report.metrics))
-        self.say(f"REPORT at step {report.step}: {self._text(report.metrics)}" + f" from {source}" * bool(own))
-        if ending := outcomes.ending_at(report, reports, self._metrics, self._own_code):
-            self._fault = "The trial diverged: " * (ending.state == "diverged") + str(ending.error)
-        reports.append(report)
-
     def ask(self, message: Reported | SyncRequest) -> Answer:
-        """Weights are asked for once, so that the code which saves them is tried too."""
+        """Show a message and answer it. Weights are asked for once, so that the code which saves them is tried too."""
         self.tell(message)
-        wanted = isinstance(message, Reported) and bool(message.report.weights) and not self._has_saved
-        self._has_saved |= wanted
-        return Answer(Action.STOP if self._fault else Action.CONTINUE, wanted)
+        offers_weights = isinstance(message, Reported) and bool(message.report.weights)
+        save_weights = offers_weights and not self._has_asked_for_weights
+        if save_weights:
+            self._has_asked_for_weights = True
+        return Answer(action=Action.STOP if self._failure else Action.CONTINUE, save_weights=save_weights)
 
     def notice(self) -> Action:
         return Action.CONTINUE
@@ -185,21 +205,111 @@ class Console:
         return frozenset()
 
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
-        """Data that the store has prepared is used, and none is added to it."""
-        return self.cache.find(key) or cache.entry(key, build)
+        """Return data that the real store has prepared, or else build it in `cache`, so that the store gains none."""
+        return self._real_cache.find(key) or cache.entry(key, build)
 
-    def conclude(self, returned: str | None) -> None:
-        rows = [[*key, f"{times:,}", format_value(self._latest[key])] for key, times in sorted(self._counts.items())]
-        print(
-            self.redact(f"\n{format_table(['metric', 'from', 'values', 'last'], rows)}\n") if rows else "", flush=True
+    # Messages
+
+    def _on_raw_metrics(self, message: messages.RawMetrics) -> None:
+        self._count(message.source, message.metrics)
+        self._values_read.update(repr(value) for value in message.metrics.values())
+        text = f"read {self._format_metrics(message.metrics)} from {message.source}"
+        self.say(f"{text}: {message.line}" if message.line else text)
+
+    def _on_log(self, logged: records.Log) -> None:
+        """Show the logged values that have not been shown as they were read."""
+        metrics = self._without_values_read(logged.metrics)
+        source = "trial.log" if self._recipe.takes_params else "the recipe's log"
+        to_show = metrics
+        if self._recipe.step_metric:  # its training loop prints its own progress, so each metric is shown only once
+            to_show = {
+                name: value for name, value in metrics.items() if _Series(name, source) not in self._value_counts
+            }
+        self._count(source, metrics)
+        if to_show:
+            self.say(f"logged {self._format_metrics(to_show)} at step {logged.step} from {source}")
+
+    def _on_report(self, message: Reported) -> None:
+        """Show and keep a report, and note if it would end the trial in a sweep."""
+        earlier = self._record.reports
+        if reports.repeats_last_report(message, earlier):
+            return
+        report = dataclasses.replace(message.report, weights=None)
+        line = f"REPORT at step {report.step}: {self._format_metrics(report.metrics)}"
+        given_directly = self._without_values_read(report.metrics)
+        if given_directly:
+            source = self._source_of(message)
+            self._count(source, given_directly)
+            line += f" from {source}"
+        self.say(line)
+        ending = reports.fatal_ending(
+            report, earlier, self._objective_names, must_have_objective=not self._recipe.reports_objective_later
         )
-        self.record.state = "completed"
-        found = score_trial(self.record, self.objectives)
-        if self._fault or not found.report:
-            raise SweepError(self._fault or outcomes.never_reported(self._metrics, self.record.reports, returned))
-        scores = [
-            f"{name} = {format_value(score)}" + (f" (from {self._chosen[name]})" if name in self._chosen else "")
-            for name, score in found.scores(self.objectives).items()
+        if ending:
+            self._failure = f"The trial diverged: {ending.error}" if ending.state == "diverged" else str(ending.error)
+        earlier.append(report)
+
+    def _source_of(self, message: Reported) -> str:
+        """Return who made a report. Under a recipe that takes params, that is the user's own code."""
+        if message.returned:
+            return "the return value"
+        return "trial.report" if self._recipe.takes_params else "the recipe"
+
+    def _on_checkpoint(self, checkpoint: records.Checkpoint) -> None:
+        """Show a checkpoint's size, and delete it, since nothing will read it."""
+        files = format_count(max(checkpoint.files, 0), "file")
+        self.say(f"saved {files} of {format_bytes(checkpoint.size)} at step {checkpoint.step}")
+        store = self._scratch_store
+        shutil.rmtree(store.files.address(store.checkpoint(checkpoint.id, checkpoint.name)), ignore_errors=True)
+
+    def _count(self, source: str, metrics: Metrics) -> None:
+        """Add values to the summary's table."""
+        for name, value in metrics.items():
+            series = _Series(metric=name, source=source)
+            self._value_counts[series] += 1
+            self._last_values[series] = value
+
+    def _without_values_read(self, metrics: Metrics) -> Metrics:
+        """Leave out the values that were captured from the program, and have been shown with their real source."""
+        return {name: value for name, value in metrics.items() if repr(value) not in self._values_read}
+
+    def _format_metrics(self, metrics: Metrics) -> str:
+        """Return the first few metrics as NAME=VALUE, beginning with the objectives."""
+        names = sorted(metrics, key=lambda name: name not in self._objective_names)
+        text = " ".join(f"{name}={format_value(metrics[name])}" for name in names[:MAX_VALUES_PER_LINE])
+        if len(names) > MAX_VALUES_PER_LINE:
+            text += f" and {len(names) - MAX_VALUES_PER_LINE} more"
+        return text
+
+    # The summary
+
+    def print_summary(self, returned: str | None) -> None:
+        """Print the table of all metrics and then the score. Raises SweepError if the trial has no score.
+
+        `returned` describes what the trial's function returned, if that could not be read as a result.
+        """
+        print(self._metric_table(), flush=True)
+        if self._failure:
+            raise SweepError(self._failure)
+        self._record.state = "completed"
+        scored = score_trial(self._record, self._objectives)
+        if not scored.report:
+            raise SweepError(reports.missing_objective_error(self._objective_names, self._record.reports, returned))
+        scores = []
+        for name, score in scored.scores(self._objectives).items():
+            source = f" (from {self._objective_sources[name]})" if name in self._objective_sources else ""
+            scores.append(f"{name} = {format_value(score)}{source}")
+        report_count = format_count(len(self._record.reports), "report")
+        line = f"Score: {', '.join(scores)} at step {scored.report.step}, of {report_count}. Nothing was stored."
+        print(printable(line))
+
+    def _metric_table(self) -> str:
+        """Return a table with a row for each metric and source, or an empty text if there were no metrics."""
+        rows = [
+            [series.metric, series.source, f"{count:,}", format_value(self._last_values[series])]
+            for series, count in sorted(self._value_counts.items())
         ]
-        made = format_count(len(self.record.reports), "report")
-        print(printable(f"Score: {', '.join(scores)} at step {found.report.step}, of {made}. Nothing was stored."))
+        if not rows:
+            return ""
+        table: str = self._redact(format_table(["metric", "from", "values", "last"], rows))
+        return f"\n{table}\n"

@@ -1,1 +1,1 @@
-"""The run loop: it turns what workers say into records and answers, and fills free slots. No Ray."""
+"""Runs a sweep's loop, which turns workers' messages into records and answers, and fills free slots. It uses no Ray."""

@@ -1,19 +1,57 @@
-"""What a worker is told of a trial that starts from nothing."""
+"""Builds the Assignment that tells a worker what to run, in a sweep and under `sweep debug` alike."""
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from orchestrator.core.assignment import Assignment, Environment, Judging, Storage, Task
+from orchestrator.core.assignment import (
+    Assignment,
+    AttemptOptions,
+    Environment,
+    ForkPlan,
+    Judging,
+    Resume,
+    Storage,
+    Task,
+)
 from orchestrator.core.scoring.objective import scored_by
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
+from orchestrator.store.sweeps import SweepStore
 
 
-def assignment_for(trial: TrialSpec, spec: Spec, pins: Mapping[str, str]) -> Assignment:
+@dataclass(repr=False)  # code may hold secrets
+class FileTransfer:
+    """The user's files that travel with an assignment."""
+
+    code: dict[str, bytes] = field(default_factory=dict)  # the files of the run's copy that the group lacks, by path
+    uploads: dict[str, tuple[str, str]] = field(default_factory=dict)  # by key: a copy's cache entry and file name
+
+
+def build_assignment(
+    trial: TrialSpec,
+    spec: Spec,
+    *,
+    trial_id: str,
+    store: SweepStore,
+    pins: Mapping[str, str],
+    judge_every_report: bool,
+    options: AttemptOptions,
+    attempt_id: str = "",
+    start_count: int = 1,
+    resume: Resume | None = None,
+    fork_plan: ForkPlan | None = None,
+    files: FileTransfer | None = None,
+) -> Assignment:
+    """Return the assignment for one attempt. By default it is a first start from nothing, which shares no steps.
+
+    `trial_id` is the id in the ledger. It differs from `trial.id` once PBT has given the trial new values.
+    """
     settings = spec.settings
-    passed = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
     return Assignment(
-        id=trial.id,
+        id=trial_id,
+        attempt_id=attempt_id,
+        start_count=start_count,
         task=Task(
             recipe=settings.recipe,
             seed=trial.seed,
@@ -24,22 +62,36 @@ def assignment_for(trial: TrialSpec, spec: Spec, pins: Mapping[str, str]) -> Ass
             pins=dict(pins),
             data_revision=trial.recipe.data_revision,
         ),
+        resume=resume or Resume(),
+        fork_plan=fork_plan or ForkPlan(),
         judging=Judging(
             objectives=tuple(objective.metric for objective in settings.objective),
             scored_by=scored_by(settings.objective),
+            every_report=judge_every_report,
             mutates=settings.scheduler.kind.mutates,
         ),
-        environment=Environment(
-            variables=passed | trial.resources.env,
-            secrets=spec.secrets | trial.secrets | {f"${{env:{name}}}": value for name, value in passed.items()},
-            folder=os.getcwd(),
-        ),
+        environment=_environment(trial, spec, files or FileTransfer()),
         storage=Storage(
-            sweep=settings.name,
+            store=store.location,
+            sweep=store.name,
             upload_threads=settings.checkpoints.threads,
             upload_in_background=settings.checkpoints.background,
             cache_folder=settings.cache.folder,
             prepare_with=settings.cache.packages if settings.cache.prepare_remotely else None,
             compiler_cache=settings.cache.compiler,
         ),
+        options=options,
+    )
+
+
+def _environment(trial: TrialSpec, spec: Spec, files: FileTransfer) -> Environment:
+    """Return the worker's environment, with the secret variables that the recipe needs from the driver's own."""
+    passed_on = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
+    passed_on_by_reference = {f"${{env:{name}}}": value for name, value in passed_on.items()}
+    return Environment(
+        variables=passed_on | trial.resources.env,
+        secrets=spec.secrets | trial.secrets | passed_on_by_reference,
+        folder=os.getcwd(),
+        code=files.code,
+        uploads=files.uploads,
     )

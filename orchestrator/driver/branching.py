@@ -1,85 +1,133 @@
-"""Hands a branch what it takes over, and names the states that attempts save."""
+"""Lets trials share steps: starts a branch from another trial's checkpoint, and marks checkpoints as fork points."""
 
+import dataclasses
 import time
-from dataclasses import replace
+from typing import NamedTuple
 
 from orchestrator.core.assignment import ParentHistory
 from orchestrator.core.messages import ForkPoint
 from orchestrator.core.records import Checkpoint, Fork, Origin
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import exact_json, flatten, is_within
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
 from orchestrator.search.retention import Retention
 
 
+class Branch(NamedTuple):
+    """The start of a trial from another trial's checkpoint."""
+
+    origin: Origin  # what the ledger records of it
+    parent: ParentHistory  # what the worker takes over
+
+
 class Branching:
+    """The driver's side of step sharing. The planner's `Sharing` decides who shares with whom."""
+
     def __init__(self, planner: Planner, retention: Retention) -> None:
-        self.sharing, self.history, self.retention = planner.sharing, planner.history, retention
-        self.branch = planner.settings.branch
+        self._sharing = planner.sharing
+        self._history = planner.history
+        self._retention = retention
+        self._branch_keys = planner.settings.branch
 
-    def begin(self, attempt: Attempt, ran_on: str) -> tuple[Origin | None, ParentHistory | None]:
-        """Points the attempt at another trial's state, where one is deeper than its own."""
-        if not (trunk := attempt.trunk):
-            return None, None
-        record, point = attempt.trial.record, self.sharing.begin(trunk, ran_on)
+    def begin(self, attempt: Attempt, ran_on: str) -> Branch | None:
+        """Point the attempt at another trial's checkpoint, if one is further along than its own. Return that branch.
+
+        `ran_on` describes the device, since only checkpoints from the same kind can be shared.
+        """
+        if not attempt.trunk:
+            return None
+        record = attempt.trial.record
+        checkpoint = self._sharing.begin(attempt.trunk, ran_on)
         attempt.ran_on = ran_on
-        if not (point and point.fork):
+        if not checkpoint or not checkpoint.fork:
             attempt.past = record.resume_point.fork if record.resume_point else None
-            return None, None
-        stand = record.reports if record.reason == "scheduler" else record.reports[: attempt.reports]
-        attempt.judged_until = stand[-1].progress if stand else -1.0
-        attempt.source, attempt.reports = (point.id, point.name), 0
+            return None
+
+        judged_reports = record.reports if record.reason == "scheduler" else record.reports[: attempt.reports]
+        attempt.judged_until = judged_reports[-1].progress if judged_reports else -1.0
+        attempt.source = (checkpoint.id, checkpoint.name)
+        attempt.reports = 0
         origin = Origin(
-            donor=point.id, step=point.step, seconds=point.fork["seconds"], branch=self._crossed(attempt, point)
+            donor=checkpoint.id,
+            step=checkpoint.step,
+            seconds=checkpoint.fork["seconds"],
+            branch=self._steps_under_other_values(record, checkpoint),
         )
-        length = self.sharing.lineages[attempt.spec.root].path(attempt.trial).length
-        return origin, self._inheritance(point, point.fork, length)
+        run_length = self._sharing.lineages[attempt.spec.root].path(attempt.trial).length
+        parent = ParentHistory(donor=self._donor_at(checkpoint, checkpoint.fork), length=run_length)
+        return Branch(origin=origin, parent=parent)
 
-    def _crossed(self, attempt: Attempt, point: Checkpoint) -> dict[str, int]:
-        """If `branch` is later corrected to an earlier step for one of these, the trial is stale."""
-        donor = self.history.trials[point.id]
-        crossed = {key: min(step, point.step) for key, step in donor.origin["branch"].items()} if donor.origin else {}
-        ours, theirs = flatten(attempt.trial.record.config), flatten(donor.config)
-        differing = [key for key in ours | theirs if exact_json([ours.get(key)]) != exact_json([theirs.get(key)])]
-        return crossed | {name: point.step for name in self.branch if any(is_within(key, name) for key in differing)}
+    def _steps_under_other_values(self, record: TrialRecord, checkpoint: Checkpoint) -> dict[str, int]:
+        """Return the `branch` keys that had other values in the steps taken over, each with the last such step.
 
-    def _inheritance(self, point: Checkpoint, fork: Fork, length: int) -> ParentHistory:
-        donor, last = self.history.trials[point.id], fork["record"]
-        then = replace(
+        If the user later corrects `branch` to an earlier step for one of these keys, the trial is stale.
+        """
+        donor = self._history.trials[checkpoint.id]
+        last_steps: dict[str, int] = {}
+        if donor.origin:  # the donor is a branch itself
+            last_steps = {key: min(step, checkpoint.step) for key, step in donor.origin["branch"].items()}
+        trial_config = flatten(record.config)
+        donor_config = flatten(donor.config)
+        differing_keys = [
+            key
+            for key in trial_config | donor_config
+            if exact_json([trial_config.get(key)]) != exact_json([donor_config.get(key)])
+        ]
+        for branch_key in self._branch_keys:
+            if any(is_within(key, branch_key) for key in differing_keys):
+                last_steps[branch_key] = checkpoint.step
+        return last_steps
+
+    def _donor_at(self, checkpoint: Checkpoint, fork: Fork) -> TrialRecord:
+        """Return a copy of the donor's record as it was at a fork point, with only the weights that a branch copies."""
+        donor = self._history.trials[checkpoint.id]
+        kept_weights = self._retention.weights(donor, checkpoint.reports)
+        return dataclasses.replace(
             donor,
-            reports=donor.reports[: point.reports],
-            checkpoints={name: donor.checkpoints[name] for name in self.retention.weights(donor, point.reports)},
+            reports=donor.reports[: checkpoint.reports],
+            checkpoints={name: donor.checkpoints[name] for name in kept_weights},
             parts=list(donor.parts),
-            logs=[log for log in donor.logs if log.number <= last],
+            logs=[log for log in donor.logs if log.number <= fork["record"]],
             attributions=dict(donor.attributions),
             cache={},
         )
-        return ParentHistory(then, length)
 
-    def saving(self, attempt: Attempt, point: ForkPoint) -> int | None:
-        """Gives a step for which trials now wait in vain."""
-        if not (trunk := attempt.trunk):
+    def expect_fork_point(self, attempt: Attempt, point: ForkPoint) -> int | None:
+        """Note a fork point that is being written. If it is unusable, return a step for which trials wait in vain."""
+        trunk = attempt.trunk
+        if not trunk:
             return None
-        point.open &= (not attempt.spec.recipe.forks_at_any_step) or not attempt.ended_itself
+        # Such a recipe makes its last report differently from the others, so no trial may take that report over.
+        if attempt.spec.recipe.forks_at_any_step and attempt.ended_itself:
+            point.open = False
         trunk.saving[point.name] = point
         trunk.forks -= set(point.forks)
-        return None if point.open or not point.forks else self.sharing.missed(trunk, point.forks)
+        if point.open or not point.forks:
+            return None
+        return self._sharing.missed(trunk, point.forks)
 
-    def name(self, attempt: Attempt, checkpoint: Checkpoint) -> None:
-        """Before its record is made."""
-        trunk, record, past = attempt.trunk, attempt.trial.record, attempt.past
-        if not trunk or not (point := trunk.saving.pop(checkpoint.name, None)) or not trunk.exact:
+    def mark_as_fork_point(self, attempt: Attempt, checkpoint: Checkpoint) -> None:
+        """Fill in which state a checkpoint holds, if it was announced as a fork point. Call this before emitting it."""
+        trunk = attempt.trunk
+        if not trunk:
             return
-        path = attempt.spec.trajectory(record.scale)
+        point = trunk.saving.pop(checkpoint.name, None)
+        if not point or not trunk.exact:
+            return
+        record = attempt.trial.record
+        trajectory = attempt.spec.trajectory(record.scale)
+        spare_kinds = [trajectory.spares[step] for step in point.forks if step in trajectory.spares]
+        earlier_logs = attempt.past["logs"] if attempt.past else {}
         checkpoint.fork = Fork(
-            root=path.root,
-            state=path.state(point.needs),
+            root=trajectory.root,
+            state=trajectory.state(point.needs),
             needs=point.needs,
             ran_on=attempt.ran_on,
-            open=point.open and point.needs <= path.horizon,
+            open=point.open and point.needs <= trajectory.horizon,
             serves=max(point.forks, default=0),
-            spare=next((path.spares[step] for step in reversed(point.forks) if step in path.spares), ""),
-            logs=(past["logs"] if past else {}) | {str(record.starts): point.logs},
+            spare=spare_kinds[-1] if spare_kinds else "",
+            logs=earlier_logs | {str(record.starts): point.logs},
             record=record.count,
             seconds=round(record.clock + time.monotonic() - attempt.started, 3),
         )

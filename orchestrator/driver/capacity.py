@@ -1,4 +1,4 @@
-"""What a worker group asks of the cluster, and whether that fits."""
+"""Works out what a worker group asks of the cluster, and whether that fits."""
 
 import functools
 from collections import Counter
@@ -8,37 +8,43 @@ from dataclasses import dataclass, field
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.training.devices import DEVICES
 
-Node = dict[str, float]
-COUNTED = ("CPU", *(device.resource for device in DEVICES.values() if device.resource))
-UNKNOWN_MEMORY = 2.0**50  # of a node that has not started
+Node = dict[str, float]  # the amount of each resource, under Ray's names
+COUNTED = ("CPU", *(device.resource for device in DEVICES.values() if device.resource))  # the resources of workers
+UNKNOWN_MEMORY = 2.0**50  # stands for the memory of a node that has not started
+UNLIMITED_ROOM = 10**6
+TYPE_MARKER_AMOUNT = 0.001  # of an `accelerator_type:` resource, which only selects nodes
+ROUNDING_SLACK = 1e-9
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Trials of one shape can follow each other on one group."""
+    """What a worker group is started with. Trials of one shape can follow each other on one group."""
 
     workers: int
     device: str
-    bundle: tuple[tuple[str, float], ...]  # for each worker
+    bundle: tuple[tuple[str, float], ...]  # the resources of each worker
     spread: bool = False
     env: tuple[tuple[str, str], ...] = ()
     packages: tuple[str, ...] = ()
     reuse: bool = True
     code: tuple[str, ...] = ()  # the user's files that its workers import
-    recipe: str = ""  # for the user's own code. The built-in recipes can follow each other
+    recipe: str = ""  # is empty for the recipes that share workers with each other
 
     def __str__(self) -> str:
-        bundle = describe(dict(self.bundle))
-        return f"{self.workers} workers with {bundle} each" if self.workers > 1 else f"1 worker with {bundle}"
+        resources = describe(dict(self.bundle))
+        if self.workers > 1:
+            return f"{self.workers} workers with {resources} each"
+        return f"1 worker with {resources}"
 
 
 def describe(resources: Node) -> str:
+    """Return a text such as "8 CPU, 1 GPU", without Ray's internal resources."""
     parts = []
     for name, amount in sorted(resources.items()):
         if name == "memory" and amount != UNKNOWN_MEMORY:
             parts.append(f"{amount / 1e9:.3g} GB of memory")
         elif name.startswith("accelerator_type:"):
-            parts.append(f"type {name.partition(':')[2]}")
+            parts.append(f"type {name.removeprefix('accelerator_type:')}")
         elif name in COUNTED and amount:
             parts.append(f"{amount:g} {name}")
     return ", ".join(parts) or "nothing"
@@ -46,6 +52,8 @@ def describe(resources: Node) -> str:
 
 @dataclass(frozen=True)
 class Capacity:
+    """The cluster's nodes at one moment. Its text completes the words "the cluster"."""
+
     nodes: Sequence[Node]
     startable: Sequence[Node] = ()  # those that an autoscaler could add
     open_ended: bool = False  # an autoscaler may add nodes of kinds that are not known
@@ -54,58 +62,87 @@ class Capacity:
 
     @functools.cached_property
     def accelerator(self) -> str:
-        """What `auto` means here."""
+        """The device that `accelerator: auto` means on this cluster."""
         present = {name for node in (*self.nodes, *self.startable) for name, amount in node.items() if amount}
         return next((device.name for device in DEVICES.values() if device.resource in present), "cpu")
 
     @property
     def one_node(self) -> bool:
+        """Whether the cluster has a single node, and cannot get another."""
         return len(self.nodes) + len(self.startable) == 1 and not self.open_ended
 
     def shape(self, trial: TrialSpec) -> Shape:
-        asked = trial.resources
-        device = DEVICES[self.accelerator if asked.accelerator == "auto" else asked.accelerator]
-        bundle = {"CPU": asked.cpus}
+        """Return the shape of the group that a trial needs on this cluster."""
+        resources = trial.resources
+        device = DEVICES[self.accelerator if resources.accelerator == "auto" else resources.accelerator]
+        bundle = {"CPU": resources.cpus}
         if device.resource:
-            bundle[device.resource] = asked.devices
-        if asked.memory:
-            bundle["memory"] = asked.memory
-        if asked.accelerator_type:
-            bundle[f"accelerator_type:{asked.accelerator_type}"] = 0.001
+            bundle[device.resource] = resources.devices
+        if resources.memory:
+            bundle["memory"] = resources.memory
+        if resources.accelerator_type:
+            bundle[f"accelerator_type:{resources.accelerator_type}"] = TYPE_MARKER_AMOUNT
         # Ray writes a runtime environment to its logs, so secrets travel with the trial instead.
-        env = {name: value for name, value in asked.env.items() if f"resources.env.{name}" not in trial.hidden}
-        setup = tuple(sorted(env.items())), tuple(asked.packages), asked.reuse, trial.imported_files
-        recipe = "" if trial.recipe.shares_workers else trial.recipe.name
-        return Shape(asked.workers, device.name, tuple(bundle.items()), asked.placement == "spread", *setup, recipe)
+        public_env = {
+            name: value for name, value in resources.env.items() if f"resources.env.{name}" not in trial.hidden
+        }
+        return Shape(
+            workers=resources.workers,
+            device=device.name,
+            bundle=tuple(bundle.items()),
+            spread=resources.placement == "spread",
+            env=tuple(sorted(public_env.items())),
+            packages=tuple(resources.packages),
+            reuse=resources.reuse,
+            code=trial.imported_files,
+            recipe="" if trial.recipe.shares_workers else trial.recipe.name,
+        )
 
     def room(self, shape: Shape, beside: Iterable[Shape] = ()) -> int:
-        """How many more groups of this shape would fit, on the nodes that there are and could be."""
+        """Return how many groups of a shape fit beside the given groups, on the nodes that there are and could be."""
         if self.open_ended:
-            return 10**6
-        free = [dict(node) for node in (*self.nodes, *self.startable)]
-        for other, groups in Counter(beside).items():
-            workers = groups * other.workers
-            for node in free:
-                placed = min(workers, _workers_on(node, other))
-                workers -= placed
-                for name, amount in other.bundle if placed else ():
-                    node[name] -= placed * amount
-        return sum(_workers_on(node, shape) for node in free) // shape.workers
+            return UNLIMITED_ROOM
+        free_nodes = [dict(node) for node in (*self.nodes, *self.startable)]
+        for other_shape, group_count in Counter(beside).items():
+            _place_workers(free_nodes, other_shape, group_count * other_shape.workers)
+        return sum(_workers_that_fit(node, shape) for node in free_nodes) // shape.workers
 
     def __str__(self) -> str:
-        def listing(nodes: Sequence[Node]) -> str:
-            return "; ".join(
-                f"{count} node{'s' * (count > 1)} with {x}" for x, count in Counter(map(describe, nodes)).items()
-            )
-
-        return f"has {listing(self.nodes)}" + (f", and could start {listing(self.startable)}" if self.startable else "")
+        if self.startable:
+            return f"has {_describe_nodes(self.nodes)}, and could start {_describe_nodes(self.startable)}"
+        return f"has {_describe_nodes(self.nodes)}"
 
 
-def _workers_on(node: Node, shape: Shape) -> int:
-    def fit(name: str, amount: float) -> int:
-        free = node.get(name, 0) + 1e-9
-        if amount >= 1 or name != "GPU":
-            return int(free / amount)
-        return int(free) * int((1 + 1e-9) / amount) + int(free % 1 / amount)  # a fraction cannot straddle two GPUs
+def _describe_nodes(nodes: Sequence[Node]) -> str:
+    parts = []
+    for resources, count in Counter(describe(node) for node in nodes).items():
+        noun = "nodes" if count > 1 else "node"
+        parts.append(f"{count} {noun} with {resources}")
+    return "; ".join(parts)
 
-    return max(min(fit(name, amount) for name, amount in shape.bundle), 0)
+
+def _place_workers(free_nodes: list[Node], shape: Shape, workers: int) -> None:
+    """Subtract the resources of so many workers from the nodes, filling each node before the next."""
+    for node in free_nodes:
+        placed = min(workers, _workers_that_fit(node, shape))
+        if placed:
+            workers -= placed
+            for name, amount in shape.bundle:
+                node[name] -= placed * amount
+
+
+def _workers_that_fit(node: Node, shape: Shape) -> int:
+    """Return how many workers of a shape a node can hold, which its scarcest resource decides."""
+    counts = (_shares_that_fit(name, amount, node.get(name, 0)) for name, amount in shape.bundle)
+    return max(min(counts), 0)
+
+
+def _shares_that_fit(resource: str, share: float, free: float) -> int:
+    """Return how many times a share can be taken from the free amount of a resource."""
+    free += ROUNDING_SLACK
+    if share >= 1 or resource != "GPU":
+        return int(free / share)
+    # A fraction of a GPU cannot straddle two of them.
+    shares_per_gpu = int((1 + ROUNDING_SLACK) / share)
+    shares_on_partly_used_gpu = int(free % 1 / share)
+    return int(free) * shares_per_gpu + shares_on_partly_used_gpu

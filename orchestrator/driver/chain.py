@@ -7,11 +7,12 @@ from orchestrator.chains.chain import Chain, Stage
 from orchestrator.chains.upstream import is_complete
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.formatting import format_params
-from orchestrator.driver import notifying
-from orchestrator.driver import run as one
 from orchestrator.driver.handover import Handover
 from orchestrator.driver.logs import DebugLog
+from orchestrator.driver.notifying import notify_of_end
 from orchestrator.driver.progress import Progress
+from orchestrator.driver.run import Connect, Outcome
+from orchestrator.driver.run import run as run_sweep
 from orchestrator.outcomes import earlier_sweeps, sweep_outcome
 from orchestrator.reporting import findings, summary
 from orchestrator.search.samplers.base import MakeSampler
@@ -23,88 +24,138 @@ log = logging.getLogger(__name__)
 
 def run(
     chain: Chain,
-    connector: Callable[[Spec], one.Connect],
+    connector: Callable[[Spec], Connect],
     sampler_maker: Callable[[Spec], MakeSampler],
     debug: DebugLog,
     progress: Progress,
     refresh: bool = False,
-) -> one.Outcome:
-    if blockers := [problem for stage in chain.stages for problem in stage.spec.blockers]:
-        raise SpecError(blockers)
-    for stage in chain.stages[1:]:  # a wrong name must not wait until the earlier sweeps have run
-        earlier_sweeps.stores(stage.spec)
-    handover, secrets, last = Handover(), secrets_of(chain), chain.stages[-1]
+) -> Outcome:
+    """Run the chain's stages in order, and return the last one's outcome.
 
-    def run_stage(stage: Stage) -> one.Outcome:
-        handover.later = [x.spec for x in chain.stages[chain.stages.index(stage) + 1 :]]
-        if taken := borrowed_values(stage.spec):
-            log.info(f"{stage.name} takes {taken}")
+    The chain stops at a stage that ends without a final winner, since the later ones take their values from it.
+    """
+    _check_stages(chain)
+    handover = Handover()
+    secrets = secrets_of(chain)
+
+    def run_stage(stage: Stage) -> Outcome:
+        """Run one sweep, and tell the `notify` command how it ended."""
+        position = chain.stages.index(stage)
+        handover.later = [later.spec for later in chain.stages[position + 1 :]]
+        borrowed = _describe_borrowed_values(stage.spec)
+        if borrowed:
+            log.info(f"{stage.name} takes {borrowed}")
         stage.spec.secrets.update(secrets)  # a warm worker may still hold an earlier sweep's
         try:
-            outcome = one.run(stage, connector(stage.spec), sampler_maker, debug, progress, refresh, handover)
+            outcome = run_sweep(stage, connector(stage.spec), sampler_maker, debug, progress, refresh, handover)
         except Exception as error:
-            if not isinstance(error, SpecError) or stage is not chain.stages[0]:  # else the user is still watching
-                notifying.ended(last.spec if last.spec.settings.notify else stage.spec, "failed", None, str(error))
+            _notify_of_error(chain, stage, error)
             raise
-        notifying.ended(stage.spec, outcome.event, outcome.results, outcome.failure)
+        notify_of_end(stage.spec, outcome.event, outcome.results, outcome.failure)
         return outcome
 
-    for at, stage in enumerate(chain.stages[:-1]):
-        if refresh or not _needs_nothing(stage):
+    for stage in chain.stages[:-1]:
+        if refresh or not _has_finished(stage):
             outcome = run_stage(stage)
-            if why := _obstacle(stage, outcome):
-                return _not_started(chain, outcome, why)
-            stage.has_run, waiting = True, last.spec
-            for later in chain.stages[at:]:
-                later.forget(spec=later is not stage)
-            try:
-                _ = chain.spec
-            except SpecError as error:  # no SpecError, which says that nothing ran
-                text = f"{stage.name} has finished, but what follows cannot start:\n{error}"
-                notifying.ended(waiting, "failed", None, text)
-                raise SweepError(text) from None
+            obstacle = _obstacle_to_later_stages(stage, outcome)
+            if obstacle:
+                return _end_before_last_stage(chain, outcome, obstacle)
+            _reload_later_stages(chain, stage)
         else:
             log.info(f"Sweep {stage.name} has finished already.")
         log.info(f"{summary.winner(stage.results)}\n")
-    return run_stage(last)
+    return run_stage(chain.stages[-1])
 
 
-def borrowed_values(spec: Spec) -> str:
-    """Those of its first trial."""
+def secrets_of(chain: Chain) -> dict[str, str]:
+    """Return the secrets of all stages, by the reference that takes the place of each in output."""
+    return {name: value for stage in chain.stages for name, value in stage.spec.secrets.items()}
+
+
+def _check_stages(chain: Chain) -> None:
+    """Raise SpecError for a mistake in any stage now, so that it does not wait until the earlier sweeps have run."""
+    blockers = [problem for stage in chain.stages for problem in stage.spec.blockers]
+    if blockers:
+        raise SpecError(blockers)
+    for stage in chain.stages[1:]:
+        earlier_sweeps.stores(stage.spec)  # this raises for a wrong name
+
+
+def _describe_borrowed_values(spec: Spec) -> str:
+    """Return the values that the spec's first trial takes from needed sweeps, or an empty text if it takes none."""
     keys = needs.borrowed_keys(writing.merged(spec.document)) if spec.document.needs else []
     return format_params(needs.borrowed(keys, spec.cells[0].first.shown()))
 
 
-def secrets_of(chain: Chain) -> dict[str, str]:
-    return {name: value for stage in chain.stages for name, value in stage.spec.secrets.items()}
+def _has_finished(stage: Stage) -> bool:
+    """Tell whether a stage has finished under its present spec, with a winner and no failed trial.
+
+    Its store is then only read, so that several chains can share it at one time.
+    """
+    results = stage.results
+    if not results.history.runs:
+        return False
+    last_run = results.history.runs[-1]
+    if last_run.spec != results.spec or not last_run.end or last_run.end.state != "finished":
+        return False
+    has_failures = any(record.state == "failed" for record in results.records)
+    return is_complete(stage.spec, results.records) and not has_failures and bool(results.best)
 
 
-def _needs_nothing(stage: Stage) -> bool:
-    """Then its store is only read, so that several chains can share it at one time."""
-    runs, results = stage.results.history.runs, stage.results
-    same = bool(runs) and runs[-1].spec == results.spec and runs[-1].end and runs[-1].end.state == "finished"
-    whole = is_complete(stage.spec, results.records) and all(x.state != "failed" for x in results.records)
-    return bool(same and whole and results.best)
+def _notify_of_error(chain: Chain, stage: Stage, error: Exception) -> None:
+    """Tell the last stage's `notify` command, or else the failing stage's, of an error that ends the chain."""
+    user_is_still_watching = isinstance(error, SpecError) and stage is chain.stages[0]
+    if user_is_still_watching:
+        return
+    last_spec = chain.stages[-1].spec
+    notify_of_end(last_spec if last_spec.settings.notify else stage.spec, "failed", None, str(error))
 
 
-def _obstacle(stage: Stage, outcome: one.Outcome) -> str:
+def _obstacle_to_later_stages(stage: Stage, outcome: Outcome) -> str | None:
+    """Return why later stages cannot build on a stage that has just run, or None if they can."""
     if outcome.failure:
         return f"{stage.name} gave up. {outcome.failure}"
     if outcome.signal:
         return f"{stage.name} was interrupted."
-    if outcome.left:
+    if outcome.cut_short:
         return (
             f"{stage.name} is unfinished, so its winner may change. The same command continues it. "
             "To go on with what it has, lower its search.trials or set its limits.trials."
         )
-    return "" if outcome.results.best else f"{stage.name} has no winner. {findings.no_winner(outcome.results)}"
+    if not outcome.results.best:
+        return f"{stage.name} has no winner. {findings.no_winner(outcome.results)}"
+    return None
 
 
-def _not_started(chain: Chain, outcome: one.Outcome, why: str) -> one.Outcome:
-    """The results are the last sweep's, so that no program takes another sweep's winner for its own."""
-    text, results = f"{chain.stages[-1].name} did not start: {why}", sweep_outcome.from_spec(chain.stages[-1].spec)
+def _reload_later_stages(chain: Chain, finished: Stage) -> None:
+    """Load the later specs again, with a finished stage's results. Raises SweepError if they are not valid then."""
+    finished.has_run = True
+    last_spec = chain.stages[-1].spec
+    for stage in chain.stages[chain.stages.index(finished) :]:
+        stage.forget(spec=stage is not finished)
+    try:
+        _ = chain.spec
+    except SpecError as error:  # a SpecError would tell the caller that nothing ran
+        text = f"{finished.name} has finished, but what follows cannot start:\n{error}"
+        notify_of_end(last_spec, "failed", None, text)
+        raise SweepError(text) from None
+
+
+def _end_before_last_stage(chain: Chain, outcome: Outcome, obstacle: str) -> Outcome:
+    """Notify that the last stage did not start, and return the chain's outcome after an earlier stage's `outcome`.
+
+    The results are the last sweep's, so that no program takes another sweep's winner for its own.
+    """
+    last = chain.stages[-1]
+    text = f"{last.name} did not start: {obstacle}"
+    results = sweep_outcome.from_spec(last.spec)
     results.spec_warnings.append(text)
     errors = [record.error for record in outcome.results.records if record.state == "failed" and record.error]
-    failure = None if outcome.signal else "\n".join([text, *errors[-1:]])
-    notifying.ended(chain.stages[-1].spec, "stopped" if outcome.event == "stopped" else "failed", None, text)
-    return one.Outcome(results, failure, outcome.signal, outcome.busy_share)
+    failure = f"{text}\n{errors[-1]}" if errors else text
+    notify_of_end(last.spec, "stopped" if outcome.event == "stopped" else "failed", None, text)
+    return Outcome(
+        results=results,
+        failure=None if outcome.signal else failure,
+        signal=outcome.signal,
+        busy_share=outcome.busy_share,
+    )

@@ -1,4 +1,4 @@
-"""The user's code as it was when the run began. Workers run this copy, so that the files can be edited meanwhile."""
+"""Copies the user's code as it was when the run began. Workers run this copy, so the files can be edited meanwhile."""
 
 import contextlib
 import itertools
@@ -10,53 +10,92 @@ from pathlib import Path
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.trial.overlay import content_of, is_installed
 
-MOST_BYTES = 50 * 2**20
-LARGEST_FILE = 4 * 2**20
-MOST_ENTRIES, FULLEST_FOLDER = 20_000, 2_000  # a project may hold a data set, or be a home folder
-NOT_CODE = ("node_modules", "__pycache__")
+MOST_BYTES = 50 * 2**20  # of all files together
+MAX_FILE_BYTES = 4 * 2**20
+# A project may hold a data set, or be a home folder, so the search for code is bounded.
+MAX_ENTRIES = 20_000
+MAX_ENTRIES_PER_FOLDER = 2_000
+SKIPPED_FOLDERS = ("node_modules", "__pycache__")
+ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
 def python_files(root: str, store: str = "") -> Iterator[str]:
-    """The nearest first."""
-    folders, seen = deque([root]), 0
-    while folders and seen < MOST_ENTRIES:
+    """Yield the Python files under `root`, the nearest first, outside the store and any installed environment."""
+    folders = deque([root])
+    entries_seen = 0
+    while folders and entries_seen < MAX_ENTRIES:
         with contextlib.suppress(OSError), os.scandir(folders.popleft()) as listing:
-            entries = list(itertools.islice(listing, FULLEST_FOLDER))
-            seen += len(entries)
-            if all(entry.name not in ("pyvenv.cfg", "conda-meta") for entry in entries):
-                yield from sorted(x.path for x in entries if x.name.endswith(".py") and x.is_file())
-                inner = (x for x in entries if x.is_dir(follow_symlinks=False) and x.path != store)
-                visible = (x.path for x in inner if x.name[0] != "." and x.name not in NOT_CODE)
-                folders += sorted(path for path in visible if not is_installed(os.path.realpath(path)))
+            entries = list(itertools.islice(listing, MAX_ENTRIES_PER_FOLDER))
+            entries_seen += len(entries)
+            if any(entry.name in ENVIRONMENT_MARKERS for entry in entries):
+                continue
+            yield from sorted(entry.path for entry in entries if entry.name.endswith(".py") and entry.is_file())
+            folders += sorted(entry.path for entry in entries if _may_hold_user_code(entry, store))
+
+
+def _may_hold_user_code(entry: os.DirEntry[str], store: str) -> bool:
+    """Tell whether an entry is a folder in which to look for the user's modules."""
+    if not entry.is_dir(follow_symlinks=False) or entry.path == store:
+        return False
+    if entry.name.startswith(".") or entry.name in SKIPPED_FOLDERS:
+        return False
+    return not is_installed(os.path.realpath(entry.path))
 
 
 class CodeCopy:
-    """It lives in memory, since code may hold secrets. A file that is not in it is read from the disk."""
+    """The run's copy of the code. It lives in memory, since code may hold secrets.
+
+    Attributes:
+        files: The content of each file, by path. Files are only ever added. One that is not here is read from the disk.
+    """
 
     def __init__(self, store: str) -> None:
-        self.files: dict[str, bytes] = {}  # it only grows
-        self._store, self._size = store, 0
-        self._seen: set[str] = set()
+        self.files: dict[str, bytes] = {}
+        self._store = store
+        self._total_bytes = 0
+        self._programs_seen: set[tuple[str, str]] = set()  # each one's location and digest
+        self._folders_seen: set[str] = set()
 
     def add(self, trial: TrialSpec) -> None:
-        for key, found in trial.inputs.items():
-            if found.is_program(key) and (name := found.location + found.content) not in self._seen:
-                self._seen.add(name)
-                for path, content in found.parts:
-                    self._take(path, content)
+        """Copy the programs that a trial names, and for Python code also the modules around it."""
+        for key, input_file in trial.inputs.items():
+            version = (input_file.location, input_file.content)
+            if input_file.is_program(key) and version not in self._programs_seen:
+                self._programs_seen.add(version)
+                for path, expected_digest in input_file.parts:
+                    self._copy_file(path, expected_digest)
         # A shell script may write modules before it runs them, so those beside it stay as they are on the disk.
-        if any(found.is_code for found in trial.inputs.values()):
-            for root in filter(None, (trial.code_root, getattr(trial.config, "folder", None))):
-                if root not in self._seen and not is_installed(root):
-                    self._seen.add(root)
-                    for path in python_files(root, self._store):
-                        self._take(path)
+        runs_python = any(input_file.is_code for input_file in trial.inputs.values())
+        if runs_python:
+            for folder in (trial.code_root, getattr(trial.config, "folder", None)):
+                if folder:
+                    self._copy_modules(folder)
 
-    def _take(self, path: str, content: str | None = None) -> None:
-        """One that is no longer what the id names is left out, and the worker then refuses it."""
+    def files_after(self, count: int) -> dict[str, bytes]:
+        """Return the files that were added after the first `count`."""
+        if count >= len(self.files):
+            return {}
+        return dict(itertools.islice(self.files.items(), count, None))
+
+    def conflicts_with(self, other: "CodeCopy") -> bool:
+        """Tell whether the two copies hold different versions of some file."""
+        return any(other.files.get(path, content) != content for path, content in self.files.items())
+
+    def _copy_modules(self, folder: str) -> None:
+        if folder in self._folders_seen or is_installed(folder):
+            return
+        self._folders_seen.add(folder)
+        for path in python_files(folder, self._store):
+            self._copy_file(path)
+
+    def _copy_file(self, path: str, expected_digest: str | None = None) -> None:
+        """Copy a file if it fits. One that is no longer what the id names is left out, and workers refuse it."""
+        if path in self.files:
+            return
         with contextlib.suppress(OSError):
-            status = os.stat(path)
-            if path not in self.files and status.st_size <= min(LARGEST_FILE, MOST_BYTES - self._size):
-                data = Path(path).read_bytes()
-                if content is None or content == content_of(data):
-                    self.files[path], self._size = data, self._size + len(data)
+            if os.stat(path).st_size > min(MAX_FILE_BYTES, MOST_BYTES - self._total_bytes):
+                return
+            content = Path(path).read_bytes()
+            if expected_digest is None or expected_digest == content_of(content):
+                self.files[path] = content
+                self._total_bytes += len(content)

@@ -1,46 +1,57 @@
-"""What one sweep of a chain leaves to the next: its warm worker groups."""
+"""Passes the warm worker groups from one sweep of a chain to the next."""
 
 import queue
-from dataclasses import dataclass, field
-from typing import Any
 
 from orchestrator.core.errors import ClusterLost
 from orchestrator.core.messages import GroupClosed, GroupReady
 from orchestrator.driver.code_copy import CodeCopy
+from orchestrator.driver.events import Event
 from orchestrator.driver.pool import Cluster, Pool
 from orchestrator.spec.sweep import Spec
 
 
-@dataclass
 class Handover:
-    later: list[Spec] = field(default_factory=list)  # the sweeps after the one that runs
-    events: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
-    _pool: Pool | None = None
-    _code: list[CodeCopy] = field(default_factory=list)  # of each sweep so far
+    """What all sweeps of a chain share.
+
+    Attributes:
+        later: The specs of the sweeps after the one that is running.
+        events: The queue to which the cluster posts. Each sweep's driver reads it in turn.
+    """
+
+    def __init__(self) -> None:
+        self.later: list[Spec] = []
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._pool: Pool | None = None
+        self._earlier_code: list[CodeCopy] = []  # of each sweep that the present workers have served
 
     def take_over(self, cluster: Cluster, code: CodeCopy) -> Pool:
-        """Workers that may have imported another version of the user's files are not kept."""
-        pool = self._pool = self._pool or Pool(cluster)
-        if any(old.files.get(path, data) != data for old in self._code for path, data in code.files.items()):
+        """Return the pool for the next sweep, without workers that may have imported another version of its code."""
+        if self._pool is None:
+            self._pool = Pool(cluster)
+        if any(code.conflicts_with(earlier) for earlier in self._earlier_code):
             self.close("its code has been edited")
-            self._code.clear()
-        self._code.append(code)
-        pool.begin_anew()
-        return pool
+            self._earlier_code.clear()
+        self._earlier_code.append(code)
+        self._pool.reset_for_next_sweep()
+        return self._pool
 
     def leave(self) -> None:
-        """At a sweep's end, once its own threads post nothing more."""
+        """End a sweep's use of the pool and the queue. Call this once the sweep's own threads post nothing more."""
         assert self._pool
         for group in list(self._pool.groups.values()):
             if group.state == "busy" or not self.later:
                 self._pool.close(group, "the sweep ended")
+        # Of the events that wait, the next sweep must only learn what became of the groups and the cluster.
         for _ in range(self.events.qsize()):
             event = self.events.get()
             if isinstance(event, GroupReady):
-                self._pool.ready(event)
+                self._pool.on_ready(event)
             elif isinstance(event, GroupClosed | ClusterLost):
                 self.events.put(event)
 
     def close(self, reason: str = "the sweep ended") -> None:
-        for group in list(self._pool.groups.values()) if self._pool else ():
-            self._pool.close(group, reason)  # type: ignore[union-attr]
+        """Close every group."""
+        if self._pool is None:
+            return
+        for group in list(self._pool.groups.values()):
+            self._pool.close(group, reason)

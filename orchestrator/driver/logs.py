@@ -1,4 +1,4 @@
-"""Where the package's log goes during a run: to the console, and at every level to a file in the store."""
+"""Directs the package's log during a run: to the console, and at every level to a file in the store."""
 
 import contextlib
 import logging
@@ -16,38 +16,40 @@ from orchestrator.core.redaction import Redactor
 from orchestrator.store.journal import Journal
 
 log = logging.getLogger(__name__)
-LINES = 10_000
+MAX_RECORDS = 10_000
 SAVE_EVERY = 5.0  # seconds
-STALL = 45.0  # a loop that turns logs its state more often than this
+HANG_AFTER = 45.0  # seconds without a record. A healthy loop logs its state more often than this
+FRAMES_PER_THREAD = 8
 
 
 class DebugLog(logging.Handler):
-    """Keeps the latest lines. A thread of its own saves them, so it can explain a hang of any other."""
+    """Keeps the latest records of every level. Its own thread saves them, so it can explain a hang of any other."""
 
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(threadName)s %(name)s: %(message)s"))
-        self.redact, self._lines = Redactor({}), deque[str](maxlen=LINES)
-        self._latest, self._saved = time.monotonic(), 0.0
+        self.redact = Redactor({})
+        self._lines: deque[str] = deque(maxlen=MAX_RECORDS)
+        self._last_record_at = time.monotonic()
+        self._saved_up_to = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
         self._lines.append(self.redact(self.format(record)) + "\n")
-        self._latest = time.monotonic()
+        self._last_record_at = time.monotonic()
 
     @contextlib.contextmanager
     def saved_in(self, journal: Journal) -> Iterator[None]:
-        over, name = threading.Event(), f"{journal.store.name}/logs/{journal.claim.epoch:06d}.log"
+        """Save the log to a sweep's store while the block runs, and once more at its end, with any error it raised."""
+        path = f"{journal.store.name}/logs/{journal.claim.epoch:06d}.log"
+        block_ended = threading.Event()
 
         def keep_saving() -> None:
-            ending = False
-            while not ending:
-                ending = over.wait(SAVE_EVERY)
-                if time.monotonic() - self._latest > STALL:
-                    log.debug("Nothing has been logged for %g s. The threads are at:\n%s", STALL, _stacks())
-                if (latest := self._latest) > self._saved:
-                    with contextlib.suppress(StoreError):  # the ledger's own writes report a store that is down
-                        journal.store.files.write(name, "".join(self._lines.copy()).encode(errors="backslashreplace"))
-                        self._saved = latest
+            is_last_round = False
+            while not is_last_round:
+                is_last_round = block_ended.wait(SAVE_EVERY)
+                if time.monotonic() - self._last_record_at > HANG_AFTER:
+                    log.debug("Nothing has been logged for %g s. The threads are at:\n%s", HANG_AFTER, _thread_stacks())
+                self._save_if_changed(journal, path)
 
         thread = threading.Thread(target=keep_saving, name="debug-log", daemon=True)
         thread.start()
@@ -57,46 +59,70 @@ class DebugLog(logging.Handler):
             log.debug("The run ends with an error.", exc_info=True)
             raise
         finally:
-            over.set()
+            block_ended.set()
             thread.join(SAVE_EVERY)
 
+    def _save_if_changed(self, journal: Journal, path: str) -> None:
+        last_record_at = self._last_record_at
+        if last_record_at <= self._saved_up_to:
+            return
+        text = "".join(self._lines.copy())  # other threads append meanwhile
+        with contextlib.suppress(StoreError):  # the ledger's own writes report a store that is down
+            journal.store.files.write(path, text.encode(errors="backslashreplace"))
+            self._saved_up_to = last_record_at
 
-def _stacks() -> str:
+
+def _thread_stacks() -> str:
+    """Return the innermost frames of every thread of this process."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames = sys._current_frames().items()
-    return "".join(f"Thread {names.get(key)}:\n{''.join(traceback.format_stack(frame, 8))}" for key, frame in frames)
+    blocks = []
+    for ident, frame in sys._current_frames().items():
+        stack = "".join(traceback.format_stack(frame, FRAMES_PER_THREAD))
+        blocks.append(f"Thread {names.get(ident)}:\n{stack}")
+    return "".join(blocks)
 
 
 @contextlib.contextmanager
 def capturing(console: logging.Handler, debug: DebugLog, redact: Redactor) -> Iterator[None]:
-    """The caller's own handlers get no more than they were set up for."""
-    package = logging.getLogger("orchestrator")
-    level, threshold, theirs = package.level, package.getEffectiveLevel(), [*package.handlers, *logging.root.handlers]
+    """Send the package's records to `console` from level INFO up, and to `debug` at every level, during the block.
 
-    def cleaned(record: logging.LogRecord) -> bool:
-        """Warnings and tracebacks may quote a user's error. Plain lines hold paths that the user needs whole."""
+    The caller's own handlers get no more records than they were set up for, and no secrets.
+    """
+    package_logger = logging.getLogger("orchestrator")
+    original_level = package_logger.level
+    callers_threshold = package_logger.getEffectiveLevel()
+    callers_handlers = [*package_logger.handlers, *logging.root.handlers]
+
+    def remove_secrets(record: logging.LogRecord) -> bool:
+        # Warnings and tracebacks may quote a user's error. Plain lines hold paths that the user needs whole.
         if record.levelno != logging.INFO:
-            record.msg, record.args = redact(logging.Formatter().format(record)), None
-            record.exc_info = record.exc_text = None
+            record.msg = redact(logging.Formatter().format(record))
+            record.args = None
+            record.exc_info = None
+            record.exc_text = None
         return True
 
-    def wanted(record: logging.LogRecord) -> bool:
-        return not record.name.startswith("orchestrator.") or (record.levelno >= threshold and cleaned(record))
+    def filter_for_caller(record: logging.LogRecord) -> bool:
+        if not record.name.startswith("orchestrator."):
+            return True
+        if record.levelno < callers_threshold:
+            return False
+        return remove_secrets(record)
 
-    shown = logging.handlers.QueueHandler(queue.SimpleQueue())  # a full pipe must not hold up the loop
-    shown.setLevel(logging.INFO)
-    shown.addFilter(cleaned)
+    console_queue = logging.handlers.QueueHandler(queue.SimpleQueue())  # a full pipe must not hold up the loop
+    console_queue.setLevel(logging.INFO)
+    console_queue.addFilter(remove_secrets)
+    console_thread = logging.handlers.QueueListener(console_queue.queue, console)
     debug.redact = redact
-    listener = logging.handlers.QueueListener(shown.queue, console)
-    with contextlib.ExitStack() as stack:
-        for handler in theirs:
-            handler.addFilter(wanted)
-            stack.callback(handler.removeFilter, wanted)
-        for handler in (shown, debug):
-            package.addHandler(handler)
-            stack.callback(package.removeHandler, handler)
-        package.setLevel(logging.DEBUG)
-        stack.callback(package.setLevel, level)
-        listener.start()
-        stack.callback(listener.stop)
+    with contextlib.ExitStack() as undo:
+        for handler in callers_handlers:
+            handler.addFilter(filter_for_caller)
+            undo.callback(handler.removeFilter, filter_for_caller)
+        for handler in (console_queue, debug):
+            package_logger.addHandler(handler)
+            undo.callback(package_logger.removeHandler, handler)
+        package_logger.setLevel(logging.DEBUG)
+        undo.callback(package_logger.setLevel, original_level)
+        console_thread.start()
+        undo.callback(console_thread.stop)
         yield

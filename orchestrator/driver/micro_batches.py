@@ -1,4 +1,4 @@
-"""The micro batch that each shape of trial has been lowered to, after running out of device memory."""
+"""Remembers the micro batch that each shape of trial has been lowered to, after running out of device memory."""
 
 from collections.abc import Iterable
 
@@ -8,31 +8,43 @@ from orchestrator.core.values import digest
 from orchestrator.search.attempt import Attempt
 
 
-class MicroBatches:
+class MicroBatchLimits:
+    """The largest micro batch that may fit, for each memory shape: a device with the keys that decide memory."""
+
     def __init__(self, stored: Iterable[TrialRecord]) -> None:
-        self._sizes: dict[str, int] = {}
+        self._size_by_shape: dict[str, int] = {}
         for record in stored:
-            # Where it failed all the same, the micro batch was probably not the cause.
-            for shape, size in record.micro_batches.items() if record.state != "failed" else ():
-                self._lower(shape, size)
+            if record.state == "failed":  # it failed all the same, so the micro batch was probably not the cause
+                continue
+            for shape, size in record.micro_batches.items():
+                self._lower_to(shape, size)
 
-    def _lower(self, shape: str, size: int) -> int:
-        self._sizes[shape] = min(self._sizes.get(shape, size), size)
-        return self._sizes[shape]
-
-    def limit(self, attempt: Attempt, ran_on: str) -> MicroBatch | None:
-        """None if it can run as its spec says."""
-        if not self._sizes or (size := self._sizes.get(shape := _shape(attempt, ran_on))) is None:
+    def limit_for(self, attempt: Attempt, ran_on: str) -> MicroBatch | None:
+        """Return the record of the limit under which an attempt must run, or None if it can run as its spec says."""
+        if not self._size_by_shape:
             return None
-        own = attempt.spec.recipe.memory_model.max_micro_batch_size(attempt.spec.config, attempt.spec.resources.workers)
-        return MicroBatch(attempt.id, size, shape) if size < own or size == 1 else None
+        shape = _memory_shape(attempt, ran_on)
+        size = self._size_by_shape.get(shape)
+        if size is None:
+            return None
+        trial = attempt.spec
+        size_in_spec = trial.recipe.memory_model.max_micro_batch_size(trial.config, trial.resources.workers)
+        if size < size_in_spec or size == 1:
+            return MicroBatch(id=attempt.id, size=size, shape=shape)
+        return None
 
     def lower(self, attempt: Attempt, size: int) -> MicroBatch:
-        return MicroBatch(attempt.id, self._lower(shape := _shape(attempt, attempt.trial.record.ran_on), size), shape)
+        """Limit the attempt's shape to `size`, unless its limit is lower already. Return the record of the limit."""
+        shape = _memory_shape(attempt, attempt.trial.record.ran_on)
+        self._lower_to(shape, size)
+        return MicroBatch(id=attempt.id, size=self._size_by_shape[shape], shape=shape)
+
+    def _lower_to(self, shape: str, size: int) -> None:
+        self._size_by_shape[shape] = min(self._size_by_shape.get(shape, size), size)
 
 
-def _shape(attempt: Attempt, ran_on: str) -> str:
-    asked = attempt.spec.resources
-    return digest(
-        [ran_on, asked.workers, asked.devices, attempt.spec.recipe.memory_model.shape_keys(attempt.spec.config)]
-    )
+def _memory_shape(attempt: Attempt, ran_on: str) -> str:
+    """Return a digest of all that decides how much device memory the attempt needs. The ledger stores it."""
+    trial = attempt.spec
+    shape_keys = trial.recipe.memory_model.shape_keys(trial.config)
+    return digest([ran_on, trial.resources.workers, trial.resources.devices, shape_keys])

@@ -1,4 +1,4 @@
-"""`notify`: runs the user's command with a JSON event on its input. Whatever it does, the sweep goes on."""
+"""Runs the user's `notify` command with a JSON event on its input. Whatever that command does, the sweep goes on."""
 
 import contextlib
 import json
@@ -9,8 +9,9 @@ import subprocess
 import tempfile
 import threading
 import time
-from typing import Any
+from typing import Literal
 
+from orchestrator.core.log_tail import log_tail
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import json_safe
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
@@ -19,52 +20,90 @@ from orchestrator.spec.sweep import Spec
 from orchestrator.store.backends.files import open_files
 
 log = logging.getLogger(__name__)
-PATIENCE = 30.0  # seconds
+TIMEOUT = 30.0  # seconds
+OUTPUT_TAIL_BYTES = 4096
+
+EndEvent = Literal["finished", "stopped", "failed"]
 
 
-def ended(spec: Spec, event: str, results: SweepOutcome | None, why: str | None = None) -> None:
-    """`event` is finished, stopped or failed."""
+def notify_of_end(spec: Spec, event: EndEvent, results: SweepOutcome | None, error: str | None = None) -> None:
+    """Tell the `notify` command, if there is one, how a sweep has ended, and wait for it."""
     if not spec.settings.notify:
         return
-    best = results.row(results.ranking.best) if results and results.ranking.best else None
-    standing = [findings.tally(results) + ".", summary.winner(results).partition("\n")[0]] if results else []
-    text = " ".join(filter(None, [f"Sweep {spec.settings.name} has {event}:", *standing, why]))
-    facts = {"compute": results.compute, "warnings": results.warnings} if results else {}
-    _send(spec, {"event": event, "text": text, "error": why, "best": best, "compute": None, "warnings": [], **facts})
+    sentences = [f"Sweep {spec.settings.name} has {event}:"]
+    best_row = None
+    if results:
+        winner_headline = summary.winner(results).partition("\n")[0]
+        sentences += [f"{findings.tally(results)}.", winner_headline]
+        if results.ranking.best:
+            best_row = results.row(results.ranking.best)
+    if error:
+        sentences.append(error)
+    fields: dict[str, object] = {
+        "event": event,
+        "text": " ".join(sentence for sentence in sentences if sentence),
+        "error": error,
+        "best": best_row,
+        "compute": results.compute if results else None,
+        "warnings": results.warnings if results else [],
+    }
+    _send(spec, fields)
 
 
-def stalled(spec: Spec, trial: str, seconds: float, text: str) -> None:
-    if spec.settings.notify:
-        event = {"event": "stalled", "text": f"Sweep {spec.settings.name}: {text}", "trial": trial, "seconds": seconds}
-        threading.Thread(target=_send, args=(spec, event), name="notify").start()
+def notify_of_stall(spec: Spec, trial_id: str, seconds: float, text: str) -> None:
+    """Tell the `notify` command, if there is one, that a trial has been silent. This does not wait for it."""
+    if not spec.settings.notify:
+        return
+    fields = {"event": "stalled", "text": f"Sweep {spec.settings.name}: {text}", "trial": trial_id, "seconds": seconds}
+    threading.Thread(target=_send, args=(spec, fields), name="notify").start()
 
 
-def _send(spec: Spec, event: dict[str, Any]) -> None:
+def _send(spec: Spec, fields: dict[str, object]) -> None:
+    """Run the command with an event of these fields, without secrets, and warn if it fails."""
     settings = spec.settings
-    place = open_files(settings.store_location).address(settings.name)
-    event = Redactor(spec.secrets)(json_safe(event | {"sweep": settings.name, "store": place, "time": time.time()}))
-    if fault := _run(settings.notify, json.dumps(event).encode() + b"\n", str(spec.document.folder_of("notify"))):
-        log.warning(f"notify: {os.path.basename(settings.notify[0])} {fault}")  # its arguments may hold a token
+    store_address = open_files(settings.store_location).address(settings.name)
+    event = fields | {"sweep": settings.name, "store": store_address, "time": time.time()}
+    redact = Redactor(spec.secrets)
+    line = json.dumps(redact(json_safe(event))) + "\n"
+    problem = _run_command(settings.notify, line.encode(), folder=str(spec.document.folder_of("notify")))
+    if problem:
+        program = os.path.basename(settings.notify[0])  # its arguments may hold a token
+        log.warning(f"notify: {program} {problem}")
 
 
-def _run(command: list[str], event: bytes, folder: str) -> str:
-    """Gives what went wrong. Files stand in for pipes, which a child that it leaves behind would hold open."""
-    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as said:
-        given.write(event)
-        given.seek(0)
+def _run_command(command: list[str], event: bytes, folder: str) -> str | None:
+    """Run the command with the event on its input. Return what went wrong, in words that follow the program's name."""
+    # Files stand in for pipes, which a child that the command leaves behind would hold open.
+    with tempfile.TemporaryFile() as input_file, tempfile.TemporaryFile() as output_file:
+        input_file.write(event)
+        input_file.seek(0)
         try:
-            words = [os.path.expanduser(command[0]), *command[1:]]
-            process = subprocess.Popen(words, cwd=folder, stdin=given, stdout=said, stderr=said, start_new_session=True)
+            process = subprocess.Popen(
+                [os.path.expanduser(command[0]), *command[1:]],
+                cwd=folder,
+                stdin=input_file,
+                stdout=output_file,
+                stderr=output_file,
+                start_new_session=True,
+            )
         except (OSError, ValueError) as error:
             return f"cannot be started: {getattr(error, 'strerror', None) or error}."
         try:
-            status = process.wait(PATIENCE)
+            status = process.wait(TIMEOUT)
         except subprocess.TimeoutExpired:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            return f"was ended after {PATIENCE:g} s."
-        said.seek(max(said.seek(0, os.SEEK_END) - 4096, 0))
-        last = said.read().decode(errors="replace").strip().rpartition("\n")[2]
-    last = Redactor({"(an argument)" + " " * at: word for at, word in enumerate(command) if "://" in word})(last)
-    return f"exited with status {status}. {last}".rstrip() if status else ""
+            return f"was ended after {TIMEOUT:g} s."
+        if status == 0:
+            return None
+        last_line = log_tail(output_file, OUTPUT_TAIL_BYTES).strip().rpartition("\n")[2]
+    return f"exited with status {status}. {_without_url_arguments(last_line, command)}".rstrip()
+
+
+def _without_url_arguments(text: str, command: list[str]) -> str:
+    """Hide the command's URLs in a text, since a webhook's address is a secret."""
+    # A Redactor needs another name for each secret, so the names differ in their trailing spaces.
+    urls = {"(an argument)" + " " * position: word for position, word in enumerate(command) if "://" in word}
+    hidden: str = Redactor(urls)(text)
+    return hidden

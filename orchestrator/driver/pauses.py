@@ -7,22 +7,31 @@ from collections import deque
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
 
-CHEAP = 0.25  # seconds. Below this, timing decides nothing, so that a search stays repeatable
+CHEAP_SECONDS = 0.25  # a pause that is quicker always saves, so that timing noise cannot change a search
+RECENT_PAUSES = 5
 
 
-class Pauses:
+class PauseTimer:
+    """Measures how long it takes from a scheduler's pause until the trial's checkpoint is stored."""
+
     def __init__(self, planner: Planner) -> None:
-        self._planner, self._seconds = planner, deque[float](maxlen=5)
+        self._planner = planner
+        self._recent_seconds: deque[float] = deque(maxlen=RECENT_PAUSES)
 
-    def begin(self, attempt: Attempt) -> None:
-        """Call when a scheduler has given the attempt its ending."""
-        if not attempt.ending or attempt.ending.state != "paused" or attempt.spec.recipe.saves_unasked:
+    def note_verdict(self, attempt: Attempt) -> None:
+        """If a scheduler has just paused the attempt, decide whether it saves, and start timing that save."""
+        is_pause = attempt.ending is not None and attempt.ending.state == "paused"
+        if not is_pause or attempt.spec.recipe.saves_unasked:
             return
-        now, trial = time.monotonic(), attempt.trial
-        if len(self._seconds) > 1 and (pause := statistics.median_low(self._seconds)) > CHEAP:
-            attempt.unsaved = not self._planner.scheduler(trial).is_worth_saving(trial, now - attempt.started, pause)
+        now = time.monotonic()
+        if len(self._recent_seconds) > 1:
+            usual_seconds = statistics.median_low(self._recent_seconds)
+            if usual_seconds > CHEAP_SECONDS:
+                scheduler = self._planner.scheduler(attempt.trial)
+                attempt.unsaved = not scheduler.is_worth_saving(attempt.trial, now - attempt.started, usual_seconds)
         attempt.paused_at = 0.0 if attempt.unsaved else now
 
-    def saved(self, attempt: Attempt) -> None:
+    def note_saved(self, attempt: Attempt) -> None:
+        """Take the time of the attempt's pause, if it has one, now that its checkpoint is whole."""
         if attempt.paused_at:
-            self._seconds.append(time.monotonic() - attempt.paused_at)
+            self._recent_seconds.append(time.monotonic() - attempt.paused_at)

@@ -1,10 +1,10 @@
-"""The warm groups: starts those that the coming trials need, and releases those that none does."""
+"""Keeps the warm worker groups: it starts those that the coming trials need, and releases those that none does."""
 
 import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -13,147 +13,217 @@ from orchestrator.core.messages import Action, Answer, GroupClosed, GroupReady
 from orchestrator.driver.capacity import Capacity, Shape
 
 log = logging.getLogger(__name__)
-MOST_STARTING = 16  # each brings actors to the head, also while it waits for a node
-START_FAILURES = 3
+MAX_STARTING = 16  # groups at once. Each brings actors to the head, also while it waits for a node
+MAX_START_FAILURES = 3  # in a row
+
+GroupState = Literal["starting", "idle", "busy", "closed"]
 
 
 class Cluster(Protocol):
-    """Only `poll` may block. What the groups do arrives as events on the driver's queue."""
+    """The driver's way to its workers. Only `poll` may block. What groups do arrives on the driver's queue."""
 
-    def poll(self) -> Capacity: ...
+    def poll(self) -> Capacity:
+        """Return the nodes that the cluster has, and those that it could start."""
 
-    def start_group(self, group: int, shape: Shape) -> None: ...
+    def start_group(self, group: int, shape: Shape) -> None:
+        """Begin to start a group under this number. GroupReady or GroupClosed follows."""
 
-    def close_group(self, group: int, cause: str) -> None: ...
+    def close_group(self, group: int, cause: str) -> None:
+        """End a group at once, whatever it is doing. GroupClosed follows, with this cause."""
 
-    def assign(self, group: int, assignment: Assignment) -> None: ...
+    def assign(self, group: int, assignment: Assignment) -> None:
+        """Give an idle group an attempt to run."""
 
-    def answer(self, group: int, answer: Answer) -> None: ...
+    def answer(self, group: int, answer: Answer) -> None:
+        """Send the answer that a group waits for."""
 
-    def notify(self, group: int, attempt_id: str, action: Action) -> None: ...
+    def notify(self, group: int, attempt_id: str, action: Action) -> None:
+        """Ask an attempt, between its reports, to stop or to pause."""
 
-    def ask_for_forks(self, group: int, attempt_id: str, steps: frozenset[int]) -> None: ...
+    def ask_for_forks(self, group: int, attempt_id: str, steps: frozenset[int]) -> None:
+        """Ask an attempt to save at these steps, for other trials to start from."""
 
-    def ask_for_stacks(self, group: int, attempt_id: str) -> None: ...
+    def ask_for_stacks(self, group: int, attempt_id: str) -> None:
+        """Ask where the ranks of a silent attempt are. Stacks follows."""
 
 
 @dataclass(eq=False)
 class WorkerGroup:
-    number: int
+    """What the driver knows of one group of workers. Its times are monotonic."""
+
+    number: int  # is never used again
     shape: Shape
-    slot: int
-    state: Literal["starting", "idle", "busy", "closed"] = "starting"
-    since: float = field(default_factory=time.monotonic)
+    slot: int  # the lowest that was free when it started
+    state: GroupState = "starting"
+    since: float = field(default_factory=time.monotonic)  # when it began to start, or last became idle
     ready_at: float | None = None
-    device: GroupReady | None = None
-    trial: str = ""
-    pulse_every: float = 0.0  # as that trial was told
-    draining: bool = False
-    code_files: int = 0  # how many of the run's copy it has been sent
-    heard: tuple[float, str] = (0.0, "")  # the time and the kind of its latest message
+    hardware: GroupReady | None = None  # its device and nodes, once it is ready
+    trial_id: str = ""  # of its latest attempt
+    pulse_every: float = 0.0  # the seconds between signs of life in its latest attempt
+    draining: bool = False  # one of its nodes is about to go
+    code_files_sent: int = 0  # how many files of the run's copy of the code it has
+    last_active: float = 0.0
+    last_activity: str = ""  # the kind of its latest message, for the debug log
+
+    def note_activity(self, activity: str) -> None:
+        """Note that the group has shown life just now."""
+        self.last_active = time.monotonic()
+        self.last_activity = activity
+
+    def seconds_ready(self) -> float:
+        """Return for how long the group has been able to run trials."""
+        return time.monotonic() - self.ready_at if self.ready_at else 0
 
     def __str__(self) -> str:
-        if self.state != "busy":
-            return f"{self.number} has been {self.state} for {time.monotonic() - self.since:.0f} s"
-        return f"{self.number} runs {self.trial} ({self.heard[1]} {time.monotonic() - self.heard[0]:.0f} s ago)"
+        now = time.monotonic()
+        if self.state == "busy":
+            return f"{self.number} runs {self.trial_id} ({self.last_activity} {now - self.last_active:.0f} s ago)"
+        return f"{self.number} has been {self.state} for {now - self.since:.0f} s"
 
 
 class Pool:
+    """The worker groups that are starting, idle or busy.
+
+    Attributes:
+        groups: Those groups, by number.
+        failure: Why groups cannot be started at all, once that is clear.
+        start_seconds: The longest that a group has taken to be ready.
+    """
+
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.groups: dict[int, WorkerGroup] = {}
-        self.failure: str | None = None  # set when groups cannot be started at all
-        self.slot_seconds = 0.0
-        self.start_seconds = 0.0  # the longest that a group has taken to be ready
+        self.failure: str | None = None
+        self.start_seconds = 0.0
+        self._closed_groups_seconds = 0.0
         self._numbers = itertools.count()
-        self._failures = 0
+        self._start_failures = 0
 
     def __str__(self) -> str:
-        return "; ".join(map(str, self.groups.values())) or "none"
+        return "; ".join(str(group) for group in self.groups.values()) or "none"
 
-    def having(self, *states: str) -> list[WorkerGroup]:
+    def having(self, *states: GroupState) -> list[WorkerGroup]:
+        """Return the groups that are in any of these states."""
         return [group for group in self.groups.values() if group.state in states]
 
-    def begin_anew(self) -> None:
-        """For the next sweep, which has slot time and a copy of the code of its own."""
-        self.slot_seconds, now = 0.0, time.monotonic()
+    def reset_for_next_sweep(self) -> None:
+        """Begin to count anew, since each sweep has its own slot time and its own copy of the code."""
+        self._closed_groups_seconds = 0.0
+        now = time.monotonic()
         for group in self.having("idle"):
-            group.since, group.ready_at, group.code_files = now, now, 0
+            group.since = now
+            group.ready_at = now
+            group.code_files_sent = 0
 
     def seconds_ready(self) -> float:
-        """Of the groups that have closed, and of those that go on."""
-        return self.slot_seconds + sum(time.monotonic() - x.ready_at for x in self.groups.values() if x.ready_at)
+        """Return the time for which groups have stood ready in this sweep, including those that have closed."""
+        return self._closed_groups_seconds + sum(group.seconds_ready() for group in self.groups.values())
 
     def room(self, shape: Shape, capacity: Capacity) -> int:
-        """How many more trials of this shape could run."""
+        """Return how many more trials of this shape could run beside those that are running."""
         return capacity.room(shape, (group.shape for group in self.having("busy")))
 
     def take(self, shape: Shape) -> WorkerGroup | None:
-        """The group that was used last, so that spare ones stay idle and can go."""
-        group = max((x for x in self.having("idle") if x.shape == shape), key=lambda x: x.since, default=None)
-        if group:
-            group.state = "busy"
-        return group
+        """Mark as busy and return the idle group of this shape that was used last, so that spare ones can go."""
+        candidates = [group for group in self.having("idle") if group.shape == shape]
+        if not candidates:
+            return None
+        latest = max(candidates, key=lambda group: group.since)
+        latest.state = "busy"
+        return latest
 
     def give_back(self, group: WorkerGroup, broken: bool) -> None:
+        """Make a group idle after its attempt, or close it if it must not take another."""
         if broken or group.draining or not group.shape.reuse:
             self.close(group, "it was replaced")
         elif group.state == "busy":
-            group.state, group.since = "idle", time.monotonic()
+            group.state = "idle"
+            group.since = time.monotonic()
 
     def close(self, group: WorkerGroup, reason: str) -> None:
-        if self.groups.pop(group.number, None):
-            group.state = "closed"
-            self.slot_seconds += time.monotonic() - group.ready_at if group.ready_at else 0
-            self.cluster.close_group(group.number, reason)
+        """End a group, unless it has been closed before."""
+        if group.number not in self.groups:
+            return
+        del self.groups[group.number]
+        group.state = "closed"
+        self._closed_groups_seconds += group.seconds_ready()
+        self.cluster.close_group(group.number, reason)
 
-    def resize(self, demand: Iterable[tuple[Shape, int]], most: int, capacity: Capacity, linger: float) -> None:
-        """Serve shapes strictly in order, so that a wide trial is never starved by narrow ones.
+    def resize(self, demand: Iterable[tuple[Shape, int]], max_trials: int, capacity: Capacity, linger: float) -> None:
+        """Start groups for the coming trials, and close the spare ones that have waited for over `linger` seconds.
 
-        At most `most` more trials may start. An idle group that nothing waits for goes after `linger` seconds.
+        `demand` gives shapes with numbers of trials, of which at most `max_trials` may start. Shapes are served
+        strictly in order, so that a wide trial is never starved by narrow ones.
         """
         wanted: Counter[Shape] = Counter()
         for shape, count in demand:
-            if most <= 0:
+            if max_trials <= 0:
                 break
-            wanted[shape] += min(count, most)
-            most -= count
-            spare = [group for group in self.having("idle", "starting") if group.shape == shape]
-            if missing := max(wanted[shape] - len(spare), 0):
-                if capacity.room(shape, (group.shape for group in self.groups.values())) < missing:
-                    for group in self.having("idle", "starting"):
-                        if group.shape not in wanted:
-                            self.close(group, "another shape needed its resources")
-                room = capacity.room(shape, (group.shape for group in self.groups.values()))
-                for _ in range(min(missing, room, MOST_STARTING - len(self.having("starting")))):
-                    self._start(shape)
-                if room < missing:
+            wanted[shape] += min(count, max_trials)
+            max_trials -= count
+            available = [group for group in self.having("idle", "starting") if group.shape == shape]
+            missing = wanted[shape] - len(available)
+            if missing > 0:
+                all_fit = self._grow(shape, missing, capacity, shapes_to_keep=wanted)
+                if not all_fit:
                     break
-        for group in [*self.having("idle"), *self.having("starting")]:
-            wanted[group.shape] -= 1
-            if wanted[group.shape] < 0 and time.monotonic() - group.since > linger:
+        self._close_spare_groups(wanted, linger)
+
+    def _grow(self, shape: Shape, count: int, capacity: Capacity, shapes_to_keep: Container[Shape]) -> bool:
+        """Start up to `count` groups, and close unused ones of other shapes to make room. Return whether all fit."""
+        if self._room_for_groups(shape, capacity) < count:
+            for group in self.having("idle", "starting"):
+                if group.shape not in shapes_to_keep:
+                    self.close(group, "another shape needed its resources")
+        room = self._room_for_groups(shape, capacity)
+        may_start_now = MAX_STARTING - len(self.having("starting"))
+        for _ in range(min(count, room, may_start_now)):
+            self._start_group(shape)
+        return room >= count
+
+    def _room_for_groups(self, shape: Shape, capacity: Capacity) -> int:
+        return capacity.room(shape, (group.shape for group in self.groups.values()))
+
+    def _close_spare_groups(self, wanted: Counter[Shape], linger: float) -> None:
+        """Close the unused groups beyond the wanted number of each shape. Ready ones are kept before starting ones."""
+        seen: Counter[Shape] = Counter()
+        for group in self.having("idle") + self.having("starting"):
+            seen[group.shape] += 1
+            is_spare = seen[group.shape] > wanted[group.shape]
+            if is_spare and time.monotonic() - group.since > linger:
                 self.close(group, "no trial needed it")
 
-    def _start(self, shape: Shape) -> None:
-        taken = {group.slot for group in self.groups.values()}
-        group = WorkerGroup(next(self._numbers), shape, next(slot for slot in itertools.count() if slot not in taken))
+    def _start_group(self, shape: Shape) -> None:
+        taken_slots = {group.slot for group in self.groups.values()}
+        free_slot = next(slot for slot in itertools.count() if slot not in taken_slots)
+        group = WorkerGroup(number=next(self._numbers), shape=shape, slot=free_slot)
         self.groups[group.number] = group
         log.debug("Starting group %d of %s.", group.number, shape)
         self.cluster.start_group(group.number, shape)
 
-    def ready(self, event: GroupReady) -> None:
+    def on_ready(self, event: GroupReady) -> None:
+        """Make a group idle that has finished starting, unless it was closed meanwhile."""
         log.debug("Group %d is ready on %s.", event.group, event.description)
-        if group := self.groups.get(event.group):
-            group.state, group.device, self._failures = "idle", event, 0
-            self.start_seconds = max(self.start_seconds, time.monotonic() - group.since)
-            group.since = group.ready_at = time.monotonic()
+        group = self.groups.get(event.group)
+        if not group:
+            return
+        now = time.monotonic()
+        self._start_failures = 0
+        self.start_seconds = max(self.start_seconds, now - group.since)
+        group.state = "idle"
+        group.hardware = event
+        group.since = now
+        group.ready_at = now
 
-    def closed(self, event: GroupClosed) -> None:
+    def on_closed(self, event: GroupClosed) -> None:
+        """Remove a group that has ended by itself, and set `failure` if it shows that none can start."""
         log.debug("Group %d has closed: %s. %s", event.group, event.cause, event.details)
-        if not (group := self.groups.get(event.group)):
+        group = self.groups.get(event.group)
+        if not group:
             return
         if group.state == "starting":
-            self._failures += 1
-            if self._failures >= START_FAILURES or "runtime environment" in event.details.lower().replace("_", " "):
+            self._start_failures += 1
+            environment_is_broken = "runtime environment" in event.details.lower().replace("_", " ")
+            if environment_is_broken or self._start_failures >= MAX_START_FAILURES:
                 self.failure = f"A group of {group.shape} could not be started:\n{event.details}"
         self.close(group, event.cause)

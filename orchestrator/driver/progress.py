@@ -1,4 +1,4 @@
-"""Shows a running sweep on standard error: a live table on a terminal, and plain lines elsewhere."""
+"""Shows a running sweep on standard error: as a live table on a terminal, and as plain lines elsewhere."""
 
 import contextlib
 import logging
@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -21,37 +21,50 @@ from orchestrator.core.values import format_value
 from orchestrator.search.planner import Planner
 
 log = logging.getLogger(__name__)
-LEADERS = 5
-QUIET_FOR = 30.0  # seconds without a line before the log says how things stand
+LEADERS_SHOWN = 5
+STATUS_AFTER = 30.0  # seconds without a line, after which the log says how things stand
+REDRAW_EVERY = 0.5  # seconds, plus one more for every TRIALS_PER_EXTRA_SECOND
+TRIALS_PER_EXTRA_SECOND = 5000
+LONG_TRIAL_REPORTS = 200  # a running trial with so many is scored again only at every RESCORE_EVERY reports
+RESCORE_EVERY = 50
 
 
-def _values(trial: TrialRecord) -> str:
-    if not trial.changes:
-        return format_params(trial.params)
-    return f"{format_params(trial.changes[-1]['params'])} (changed at step {trial.changes[-1]['step']})"
+class _PaceOrigin(NamedTuple):
+    """The moment from which the sweep's pace is measured, which is when its first slot was ready."""
+
+    time: float
+    trials_done: float
 
 
 class Progress(logging.Handler):
-    """The loop only builds the view. It is drawn, and the log is printed, by other threads."""
+    """The console of a run. The driver's loop only builds the view. Other threads draw it and print the log."""
 
-    planner: Planner
+    planner: Planner  # is set by `watch`
 
     def __init__(self, visible: bool = True) -> None:
         super().__init__()
-        self.console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-        self.visible, self.leaders = visible, list[ScoredTrial]()
+        self.visible = visible
+        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self._leaders: list[ScoredTrial] = []
         self._live: Live | None = None
-        self._view, self._causes = Group(), set[str]()
-        self._said = self._drawn = time.monotonic()
-        self._began: tuple[float, float] | None = None
+        self._view = Group()
+        self._errors_shown: set[str] = set()  # their signatures
+        self._last_line_at = time.monotonic()
+        self._last_drawn_at = time.monotonic()
+        self._pace_origin: _PaceOrigin | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._said, message = time.monotonic(), "Warning: " * (record.levelno > logging.INFO) + record.getMessage()
+        """Print a line of the log: above the live table if there is one, and with the time if it goes to a file."""
+        self._last_line_at = time.monotonic()
+        message = record.getMessage()
+        if record.levelno > logging.INFO:
+            message = f"Warning: {message}"
         with contextlib.suppress(OSError):  # the loop notices a stream that has closed
             if self._live:
-                self.console.print(message, soft_wrap=True)
+                self._console.print(message, soft_wrap=True)
             elif self.visible:
-                print(time.strftime("%H:%M:%S ") * (not sys.stderr.isatty()) + message, file=sys.stderr, flush=True)
+                timestamp = "" if sys.stderr.isatty() else time.strftime("%H:%M:%S ")
+                print(timestamp + message, file=sys.stderr, flush=True)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -60,82 +73,118 @@ class Progress(logging.Handler):
         super().close()
 
     def watch(self, planner: Planner) -> Callable[[Record], None]:
-        """Gives the listener for the records to come."""
-        self.planner, self.leaders, self._began = planner, [], None
+        """Show this planner's sweep from now on. Return the listener for the journal's records to come."""
+        self.planner = planner
+        self._leaders = []
+        self._pace_origin = None
         for trial in planner.trials.values():
-            self._rank(trial.record)
-        return self._follow
+            self._update_leaders(trial.record)
+        return self._on_record
 
-    def _follow(self, record: Record) -> None:
-        if isinstance(record, Report | StateChange):
-            trial = self.planner.history.trials[record.id]
-            self._rank(trial)
-            if (
-                isinstance(record, StateChange)
-                and trial.reason not in ("scheduler", "drain")
-                and (trial.error or not self._live)
-            ):
-                log.info(self._ended(trial))
+    def _on_record(self, record: Record) -> None:
+        """Keep the leaders up to date, and log the end of an attempt unless that is routine or the table shows it."""
+        if not isinstance(record, Report | StateChange):
+            return
+        trial = self.planner.history.trials[record.id]
+        self._update_leaders(trial)
+        if not isinstance(record, StateChange) or trial.reason in ("scheduler", "drain"):
+            return
+        if trial.error or not self._live:
+            log.info(self._describe_end(trial))
 
-    def _rank(self, trial: TrialRecord) -> None:
-        if len(trial.reports) < 200 or trial.state != "running" or len(trial.reports) % 50 == 0:
-            found = [
-                *(x for x in self.leaders if x.trial is not trial),
-                score_trial(trial, self.planner.objectives),
-            ]
-            self.leaders = sorted((x for x in found if x.tier == 0), key=lambda x: x.sort_key)[:LEADERS]
+    def _update_leaders(self, trial: TrialRecord) -> None:
+        """Score a trial again, and put it in its place among the leaders if it may win."""
+        is_long_and_running = trial.state == "running" and len(trial.reports) >= LONG_TRIAL_REPORTS
+        if is_long_and_running and len(trial.reports) % RESCORE_EVERY != 0:
+            return
+        candidates = [leader for leader in self._leaders if leader.trial is not trial]
+        candidates.append(score_trial(trial, self.planner.objectives))
+        contenders = [candidate for candidate in candidates if candidate.may_win]
+        self._leaders = sorted(contenders, key=lambda contender: contender.sort_key)[:LEADERS_SHOWN]
 
-    def _ended(self, trial: TrialRecord) -> str:
+    def _describe_end(self, trial: TrialRecord) -> str:
+        """Return the line for a trial that has left its slot. Each kind of error is given in full only once."""
+        objectives = self.planner.objectives
         line = f"{trial.id} {trial.state}"
-        scores = score_trial(trial, self.planner.objectives).scores(self.planner.objectives)
-        line += "".join(f" {metric}={format_value(score)}" for metric, score in scores.items())
-        line += f" in {format_duration(trial.seconds)}  {_values(trial)}"
-        if trial.error and error_signature(trial.error) not in self._causes:
-            line += "\n    " + trial.error.replace("\n", "\n    ")
-            self._causes.add(error_signature(trial.error))
-        elif trial.error:
-            line += "  (for a cause shown above)"
+        for metric, score in score_trial(trial, objectives).scores(objectives).items():
+            line += f" {metric}={format_value(score)}"
+        line += f" in {format_duration(trial.seconds)}  {_describe_params(trial)}"
+        if trial.error:
+            signature = error_signature(trial.error)
+            if signature in self._errors_shown:
+                line += "  (for a cause shown above)"
+            else:
+                line += "\n    " + trial.error.replace("\n", "\n    ")
+                self._errors_shown.add(signature)
         return line.rstrip()
 
     def tick(self, slots: int) -> None:
+        """Refresh the live table, or without a terminal log the status after a quiet spell. `slots` are ready."""
         now = time.monotonic()
-        if not (self.visible and self.console.is_terminal) or self.console.is_jupyter:
-            if now - self._said > QUIET_FOR:
-                self._said = now
-                log.info(self._status(slots))
-        elif now - self._drawn > 0.5 + len(self.planner.trials) / 5000:
-            self._drawn, self._view = now, Group(Text(self._status(slots), style="bold"), *self._leaders())
-            if not self._live:
-                options: dict[str, Any] = {"transient": True, "redirect_stdout": False, "refresh_per_second": 2}
-                self._live = Live(console=self.console, get_renderable=lambda: self._view, **options)
-                self._live.start()
+        can_draw = self.visible and self._console.is_terminal and not self._console.is_jupyter
+        if can_draw:
+            redraw_interval = REDRAW_EVERY + len(self.planner.trials) / TRIALS_PER_EXTRA_SECOND
+            if now - self._last_drawn_at > redraw_interval:
+                self._last_drawn_at = now
+                self._draw(slots)
+        elif now - self._last_line_at > STATUS_AFTER:
+            self._last_line_at = now
+            log.info(self._status(slots))
+
+    def _draw(self, slots: int) -> None:
+        """Build the view anew, and start the thread that draws it if that is not running yet."""
+        self._view = Group(Text(self._status(slots), style="bold"), *self._leader_table())
+        if not self._live:
+            self._live = Live(
+                console=self._console,
+                get_renderable=lambda: self._view,
+                transient=True,
+                redirect_stdout=False,
+                refresh_per_second=2,
+            )
+            self._live.start()
 
     def _status(self, slots: int) -> str:
+        """Return one line with the number of trials in each state, the busy slots and the time left."""
         records = [trial.record for trial in self.planner.trials.values()]
         counts = Counter(record.state for record in records)
-        total = max(self.planner.spec.total, counts.total())
-        counts["pending"] += total - counts.total()
-        text = ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state])
+        total = max(self.planner.spec.total, len(records))
+        counts["pending"] += total - len(records)
+        tally = ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state])
         if not slots:
-            return f"{text}. Starting workers."
-        done = float(counts["failed"] + sum(counts[state] for state in ENDED))
-        if self.planner.spec.recipe.knows_run_length:
-            done += sum(x.progress for x in records if x.state in ("running", "paused"))
-        began, before = self._began = self._began or (time.monotonic(), done)
-        seconds = (time.monotonic() - began) * (total - done) / (done - before) if done > before else None
-        left = "" if seconds is None else f", about {format_duration(seconds)} left"
-        return f"{text}. {counts['running']} of {slots} slots busy{left}."
+            return f"{tally}. Starting workers."
+        trials_done = float(counts["failed"] + sum(counts[state] for state in ENDED))
+        if self.planner.spec.recipe.knows_run_length:  # so a trial's progress is the share of it that is done
+            trials_done += sum(record.progress for record in records if record.state in ("running", "paused"))
+        seconds_left = self._estimate_seconds_left(trials_done, total)
+        time_left = "" if seconds_left is None else f", about {format_duration(seconds_left)} left"
+        return f"{tally}. {counts['running']} of {slots} slots busy{time_left}."
 
-    def _leaders(self) -> list[Any]:
-        metrics = [objective.metric for objective in self.planner.objectives]
-        rows = [
-            [
-                x.trial.id,
-                x.trial.state,
-                *map(format_value, x.scores(self.planner.objectives).values()),
-                _values(x.trial),
-            ]
-            for x in self.leaders
-        ]
-        lines = format_table(["leader", "state", *metrics, "params"], rows).splitlines() if rows else []
-        return [Text(line, no_wrap=True, overflow="ellipsis") for line in lines]
+    def _estimate_seconds_left(self, trials_done: float, total: int) -> float | None:
+        """Return the time that the remaining trials take at the pace since the first call, if there is any pace yet."""
+        if self._pace_origin is None:
+            self._pace_origin = _PaceOrigin(time=time.monotonic(), trials_done=trials_done)
+        origin = self._pace_origin
+        if trials_done <= origin.trials_done:
+            return None
+        return (time.monotonic() - origin.time) * (total - trials_done) / (trials_done - origin.trials_done)
+
+    def _leader_table(self) -> list[Text]:
+        """Return the lines of the table of the best trials, or none before any has a score."""
+        if not self._leaders:
+            return []
+        objectives = self.planner.objectives
+        header = ["leader", "state", *(objective.metric for objective in objectives), "params"]
+        rows = []
+        for leader in self._leaders:
+            scores = [format_value(score) for score in leader.scores(objectives).values()]
+            rows.append([leader.trial.id, leader.trial.state, *scores, _describe_params(leader.trial)])
+        return [Text(line, no_wrap=True, overflow="ellipsis") for line in format_table(header, rows).splitlines()]
+
+
+def _describe_params(trial: TrialRecord) -> str:
+    """Return the trial's values of the axes, which are the latest that PBT gave it if it did."""
+    if not trial.changes:
+        return format_params(trial.params)
+    latest = trial.changes[-1]
+    return f"{format_params(latest['params'])} (changed at step {latest['step']})"

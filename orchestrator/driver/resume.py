@@ -1,4 +1,4 @@
-"""The start of a run: takes up the stored trials, and says what will be reused."""
+"""Begins a run: it takes up the stored trials, records the run, and says what will be reused."""
 
 import contextlib
 import importlib.metadata
@@ -10,7 +10,7 @@ import subprocess
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from orchestrator.core.records import Record, Run
@@ -30,50 +30,92 @@ from orchestrator.store.journal import Journal
 
 log = logging.getLogger(__name__)
 PACKAGES = ("sweep-orchestrator", "ray", "torch", "transformers", "datasets", "peft", "optuna", "mlflow", "numpy")
+GIT_TIMEOUT = 5  # seconds
 
 
 class RunRecorder:
-    """Records the run ahead of its first record, so that a rerun which changes nothing adds nothing to the ledger."""
+    """Emits the Run record only ahead of another record, so that a rerun which changes nothing stores nothing."""
 
-    def __init__(self, spec: Spec, journal: Journal, members: list[str]) -> None:
-        self.spec, self.journal, self.members, self.begun = spec, journal, members, False
-        objectives = [objective.stored() for objective in spec.settings.objective]
-        self.asked = writing.merged(spec.document), objectives, spec.seeds, spec.total
-        self.warnings = [str(problem) for problem in spec.warnings]
+    def __init__(self, spec: Spec, journal: Journal, member_ids: list[str]) -> None:
+        """`member_ids` are the stored trials that lie inside the spec's space."""
+        self._spec = spec
+        self._journal = journal
+        self._member_ids = member_ids
+        self._merged_spec = writing.merged(spec.document)
+        self._objectives = [objective.stored() for objective in spec.settings.objective]
+        self._seeds = list(spec.replicates.seeds)
+        self._warnings = [str(problem) for problem in spec.warnings]
+        self._has_begun = False
 
     def begin_if_edited(self) -> None:
-        last = self.journal.history.runs[-1] if self.journal.history.runs else None
-        if (
-            not last
-            or (last.spec, last.objective, last.seeds, last.total) != self.asked
-            or {*last.trials} != {*self.members}
-            or bool(last.warnings) != bool(self.warnings)
-        ):
+        """Record the run now, unless the ledger's last run asked for the same."""
+        runs = self._journal.history.runs
+        if not runs or not self._is_same_as(runs[-1]):
             self.begin()
 
+    def _is_same_as(self, run: Run) -> bool:
+        return (
+            run.spec == self._merged_spec
+            and run.objective == self._objectives
+            and run.seeds == self._seeds
+            and run.total == self._spec.total
+            and set(run.trials) == set(self._member_ids)
+            and bool(run.warnings) == bool(self._warnings)
+        )
+
     def begin(self) -> None:
-        if not self.begun:
-            self.begun, runs = True, self.journal.history.runs
-            uid, folder = runs[0].uid if runs else uuid.uuid4().hex, self.spec.document.origin.folder
-            self.journal.emit(Run(*self.asked, uid, time.time(), self.members, *_provenance(folder), self.warnings))
+        """Record the run, unless that has been done."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        earlier_runs = self._journal.history.runs
+        run = Run(
+            spec=self._merged_spec,
+            objective=self._objectives,
+            seeds=self._seeds,
+            total=self._spec.total,
+            uid=earlier_runs[0].uid if earlier_runs else uuid.uuid4().hex,
+            time=time.time(),
+            members=self._member_ids,
+            host=platform.node(),
+            job=_ray_job_id(),
+            git=_git_commit(self._spec.document.origin.folder),
+            versions=_package_versions(),
+            warnings=self._warnings,
+        )
+        log.debug("Running on %s with %s.", run.host, run.versions)
+        self._journal.emit(run)
 
     def emit(self, record: Record) -> None:
+        """Add a record to the ledger, after the Run record if that is still missing."""
         self.begin()
-        self.journal.emit(record)
+        self._journal.emit(record)
 
 
-def _provenance(folder: Path) -> tuple[str, str | None, str | None, dict[str, str]]:
-    """The host, the Ray job, the git commit and the versions."""
-    versions, commit = {"python": platform.python_version()}, None
+def _package_versions() -> dict[str, str]:
+    """Return the versions of Python and of those of PACKAGES that are installed."""
+    versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        command = ["git", "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
-        commit = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=5).stdout.strip()
-    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("metadata", {}).get("job_submission_id")
-    log.debug("Running on %s with %s.", platform.node(), versions)
-    return platform.node(), job, commit or None, versions
+    return versions
+
+
+def _git_commit(folder: Path) -> str | None:
+    """Return the commit that a folder has checked out, marked if it has changes, or None if git cannot tell."""
+    command = ["git", "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
+    try:
+        described = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=GIT_TIMEOUT)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return described.stdout.strip() or None
+
+
+def _ray_job_id() -> str | None:
+    """Return the id of the Ray job that this process runs in, if it does."""
+    job_config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    job_id: str | None = job_config.get("metadata", {}).get("job_submission_id")
+    return job_id
 
 
 def resume(
@@ -83,45 +125,81 @@ def resume(
     refresh: bool = False,
     earlier: Sequence[Earlier] = (),
 ) -> tuple[Coordinator, Attempt | None]:
-    """Gives the coordinator, and the first attempt if anything is left to run."""
-    stored = stored_trials.stored_configurations(spec, journal.history)
+    """Take up a sweep where its ledger ends. Return the coordinator, and the first attempt if anything is left to run.
+
+    With `refresh`, stale trials are archived and run again. `earlier` are the sweeps that the search learns from.
+    """
+    configurations = stored_trials.stored_configurations(spec, journal.history)
     staleness = Staleness(spec.settings.recipe, spec.settings.objective, journal.store.output)
-    members = stored_trials.members(stored, journal.history)
+    members = stored_trials.members(configurations, journal.history)
+    records = [record for record, _ in members]
     stale = staleness.among(members)
-    candidates = members if refresh and stale else []
-    again = dict.fromkeys(x.id for x, _ in candidates if x.id in stale or _rested_on_rivals(x, spec))
-    counts = Counter("refreshed" if record.id in again else _fate(record, spec) for record, _ in members)
+    to_refresh = _trials_to_refresh(spec, records, stale) if refresh else {}
+    counts = Counter("refreshed" if record.id in to_refresh else _treatment(record, spec) for record in records)
     refreshing.finish_moving(journal)
-    if again:
-        budget.check_refresh(spec, journal.history, again)
-        aside = refreshing.refresh(journal, again)
-        others = f", and {len(again) - len(stale):,} that were judged against them" * (len(again) > len(stale))
-        log.info(f"Running {len(stale):,} stale trials again{others}. The old results are in {aside.address}")
-    recorder = RunRecorder(spec, journal, [record.id for record, _ in members])
+    if to_refresh:
+        _refresh(spec, journal, to_refresh, stale_count=len(stale))
+
+    recorder = RunRecorder(spec, journal, [record.id for record in records])
     recorder.begin_if_edited()
     planner = Planner(spec, journal.history, recorder.emit, make_sampler, earlier)
-    planner.restore(stored, staleness.reasons)
-    if first := planner.next():
+    planner.restore(configurations, staleness.reasons)
+    first = planner.next()
+    if first:
         recorder.begin()
-    for text in [] if refresh else warning(stale, len(members)):
-        log.warning(text)
-    counts["new"] = max(spec.total - len(members), 0) if first else 0
-    words = ("reused", *["refreshed"] * refresh, "continued", "retried", "new")
-    tally = ", ".join(f"{counts[word]:,} {word}" for word in words)
-    idle = " Only --refresh would run anything." if stale else " Nothing to run."
-    idle = f" Nothing more runs until {planner.ended_by} is raised." if planner.ended_by else idle
-    log.info(f"Sweep {spec.settings.name}: {tally}." + idle * (first is None))
+        counts["new"] = max(spec.total - len(records), 0)
+
+    if not refresh:
+        for text in warning(stale, len(records)):
+            log.warning(text)
+    opening = f"Sweep {spec.settings.name}: {_tally(counts, refresh)}."
+    log.info(opening if first else f"{opening} {_why_nothing_runs(planner, has_stale=bool(stale))}")
+
     coordinator = Coordinator(journal, planner)
     coordinator.drop_checkpoints(*planner.trials.values())  # after a lower `keep`, or a kill before a deletion
     journal.flush()
     return coordinator, first
 
 
+def _trials_to_refresh(spec: Spec, records: Sequence[TrialRecord], stale_ids: Collection[str]) -> dict[str, None]:
+    """Return the ids of the stale trials, and if there are any, of those whose fate rested on rivals, in order."""
+    if not stale_ids:
+        return {}
+    return dict.fromkeys(record.id for record in records if record.id in stale_ids or _rested_on_rivals(record, spec))
+
+
 def _rested_on_rivals(record: TrialRecord, spec: Spec) -> bool:
-    return bool(record.starts) and (record.state == "pruned" or spec.settings.scheduler.name == "pbt")
+    """Tell whether other trials' scores decided how this one ran: it was pruned, or it took part in PBT."""
+    if not record.starts:
+        return False
+    return record.state == "pruned" or spec.settings.scheduler.name == "pbt"
 
 
-def _fate(record: TrialRecord, spec: Spec) -> str:
+def _refresh(spec: Spec, journal: Journal, trial_ids: dict[str, None], stale_count: int) -> None:
+    """Archive these trials' results, so that they run again. This raises if the budget cannot pay for that."""
+    budget.check_refresh(spec, journal.history, trial_ids)
+    archive = refreshing.refresh(journal, trial_ids)
+    text = f"Running {stale_count:,} stale trials again"
+    if len(trial_ids) > stale_count:
+        text += f", and {len(trial_ids) - stale_count:,} that were judged against them"
+    log.info(f"{text}. The old results are in {archive.address}")
+
+
+def _treatment(record: TrialRecord, spec: Spec) -> str:
+    """Return the word for what this run does with a stored trial that is not refreshed."""
     if stored_trials.is_done(record, spec.settings):
         return "reused"
     return "retried" if record.state == "failed" else "continued"
+
+
+def _tally(counts: Counter[str], refresh: bool) -> str:
+    words = ["reused", "refreshed", "continued", "retried", "new"]
+    if not refresh:
+        words.remove("refreshed")
+    return ", ".join(f"{counts[word]:,} {word}" for word in words)
+
+
+def _why_nothing_runs(planner: Planner, has_stale: bool) -> str:
+    if planner.ended_by:
+        return f"Nothing more runs until {planner.ended_by} is raised."
+    return "Only --refresh would run anything." if has_stale else "Nothing to run."

@@ -1,4 +1,4 @@
-"""`sweep run`: does what the spec asks for and the store lacks. It asks for a cluster only if that is anything."""
+"""Runs the trials of one sweep that its store lacks. A cluster is asked for only if there are any."""
 
 import contextlib
 import logging
@@ -15,10 +15,11 @@ from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.handover import Handover
 from orchestrator.driver.logs import DebugLog
 from orchestrator.driver.loop import Driver
+from orchestrator.driver.notifying import EndEvent
 from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
-from orchestrator.driver.signals import mute_closed_streams, noting_signals
+from orchestrator.driver.signals import STDERR, mute_closed_streams, recording_signals
 from orchestrator.driver.updates import Updates
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
@@ -31,27 +32,35 @@ from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.tracker import BACKLOG, Trackers
 
 log = logging.getLogger(__name__)
+SIGNAL_STATUS_BASE = 128  # a shell gives this plus the signal's number as the status of a process that it ended
 Connect = Callable[[Driver], contextlib.AbstractContextManager[Cluster]]
 
 
 @dataclass
 class Outcome:
+    """How a run has ended, with the sweep's results."""
+
     results: SweepOutcome
     failure: str | None = None  # why the sweep gave up
-    signal: int | None = None
+    signal: int | None = None  # the one that interrupted it
     busy_share: float | None = None  # of the time for which slots stood ready
-    left: bool = False  # whether it was stopped with trials still to run
+    cut_short: bool = False  # it was halted with trials still to run
 
     @property
-    def event(self) -> str:
-        """As `notify` is told."""
-        if self.failure or not (self.results.best or self.signal or self.left):
+    def event(self) -> EndEvent:
+        """The word that the `notify` command is given."""
+        if self.failure:
             return "failed"
-        return "stopped" if self.signal or self.left else "finished"
+        if self.signal or self.cut_short:
+            return "stopped"
+        return "finished" if self.results.best else "failed"
 
     @property
     def status(self) -> int:
-        return 128 + self.signal if self.signal else int(bool(self.failure) or self.results.best is None)
+        """The exit status of the command."""
+        if self.signal:
+            return SIGNAL_STATUS_BASE + self.signal
+        return 1 if self.failure or self.results.best is None else 0
 
 
 def run(
@@ -63,71 +72,138 @@ def run(
     refresh: bool,
     handover: Handover,
 ) -> Outcome:
-    spec, signals, began = stage.spec, list[int](), time.monotonic()
-    settings, make_sampler = spec.settings, sampler_maker(spec)
+    """Claim a sweep's store, run the trials that it lacks, and record the run's end.
+
+    `connect` gives the cluster, and is called only if there is work. An update may replace `stage.spec` meanwhile.
+    """
+    spec = stage.spec
+    began = time.monotonic()
+    make_sampler = sampler_maker(spec)
+    earlier = _check_and_warn(spec)
+    spec.builder.finder.digests.remember()
+    store = SweepStore(spec.settings.store_location, spec.settings.name)
+    signals: list[int] = []
+
+    with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), recording_signals(signals):
+        coordinator, first = resume(spec, journal, make_sampler, refresh, earlier.sweeps)
+        trackers = Trackers(spec.settings.tracking, store)
+        driver = None
+        slot_seconds = 0.0
+        was_refused = False
+        try:
+            if first:
+                _log_destinations(store, earlier, trackers)
+                journal.listeners.append(progress.watch(coordinator.planner))
+                updates = Updates(stage, journal, sampler_maker)
+                updates.listeners.append(progress.watch)
+                driver = Driver(coordinator, first, lambda: len(signals), began, handover, updates)
+                trackers.start()  # now, so that a short sweep does not wait for their imports at its end
+                with connect(driver) as cluster:
+                    slot_seconds = driver.run(cluster, lambda slots: _show_progress(progress, slots, signals))
+        except StoreError as error:
+            coordinator.failure = _describe_store_error(error)
+        except SpecError:
+            was_refused = True
+            raise
+        finally:
+            cut_short = driver is not None and _was_cut_short(driver, stage)
+            end_run(coordinator, slot_seconds, signals, cut_short)
+            _wait_for_trackers(trackers, journal, signals, was_refused)
+        results = from_history(store, journal.history)
+        results.planned = {trial_id: trial.spec for trial_id, trial in coordinator.planner.trials.items()}
+        results.spec_warnings = [str(problem) for problem in stage.spec.warnings]
+    return Outcome(
+        results=results,
+        failure=coordinator.failure,
+        signal=signals[0] if signals else None,
+        busy_share=min(coordinator.trial_seconds / slot_seconds, 1) if slot_seconds else None,
+        cut_short=cut_short,
+    )
+
+
+def _check_and_warn(spec: Spec) -> EarlierSweeps:
+    """Raise SpecError if the spec cannot run, and log its warnings. Return the earlier sweeps that it learns from."""
     if spec.provisional:
-        raise SpecError(f"{settings.name} cannot start, since a sweep that it needs has changed. Run it again.")
+        raise SpecError(f"{spec.settings.name} cannot start, since a sweep that it needs has changed. Run it again.")
     if spec.blockers:
         raise SpecError(spec.blockers)
     earlier = EarlierSweeps(spec)
     spec.warnings += earlier.warnings
     for warning in spec.warnings:
         log.warning(warning)
-    spec.builder.finder.digests.remember()
-    store = SweepStore(settings.store_location, settings.name)
-
-    def tick(slots: int) -> None:
-        if 2 in mute_closed_streams() and progress.visible and not signals:
-            signals.append(signal.SIGPIPE)
-        progress.tick(slots)
-
-    with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), noting_signals(signals):
-        coordinator, first = resume(spec, journal, make_sampler, refresh, earlier.sweeps)
-        trackers, slot_seconds, refused = Trackers(settings.tracking, store), 0.0, False
-        driver = None
-        try:
-            if first:
-                outside = " (outside the job, whose folder is thrown away)" * inside_job()
-                log.info(f"Store: {store.address}{outside}")
-                if earlier.sweeps:
-                    log.info(earlier.text())
-                for tracker in trackers.all:
-                    log.info(f"{tracker.target.title}: {tracker.target.shown}")
-                journal.listeners.append(progress.watch(coordinator.planner))
-                (updates := Updates(stage, journal, sampler_maker)).listeners.append(progress.watch)
-                driver = Driver(coordinator, first, signals.__len__, began, handover, updates)
-                trackers.start()  # now, so that a short sweep does not wait for its imports at the end
-                with connect(driver) as cluster:
-                    slot_seconds = driver.run(cluster, tick)
-        except StoreError as error:
-            advice = " The ledger is intact: the same command continues." * (not isinstance(error, StoreDamaged))
-            coordinator.failure = f"{error}{advice}"
-        except SpecError:
-            refused = True  # nothing ran, so there is nothing to wait for
-            raise
-        finally:
-            halted = driver and driver.was_halted and not coordinator.planner.on_target
-            left = bool(halted and not is_complete(stage.spec, journal.history.members))
-            _close(coordinator, slot_seconds, signals, left)
-            gone = refused or journal.claim.lost or journal.outage > OUTAGE
-            trackers.finish(journal.count, lambda: gone or len(signals) > 1, backlog=lambda: 0 if signals else BACKLOG)
-        results = from_history(store, journal.history)
-        results.planned = {name: trial.spec for name, trial in coordinator.planner.trials.items()}
-        results.spec_warnings = [str(problem) for problem in stage.spec.warnings]
-    share = min(coordinator.trial_seconds / slot_seconds, 1) if slot_seconds else None
-    return Outcome(results, coordinator.failure, signals[0] if signals else None, share, left)
+    return earlier
 
 
-def _close(coordinator: Coordinator, slot_seconds: float, signals: list[int], cut_short: bool) -> None:
-    journal, history = coordinator.journal, coordinator.journal.history
+def _log_destinations(store: SweepStore, earlier: EarlierSweeps, trackers: Trackers) -> None:
+    """Say where the results go, and which earlier sweeps are used."""
+    remark = " (outside the job, whose folder is thrown away)" if inside_job() else ""
+    log.info(f"Store: {store.address}{remark}")
+    if earlier.sweeps:
+        log.info(earlier.text())
+    for tracker in trackers.all:
+        log.info(f"{tracker.target.title}: {tracker.target.shown}")
+
+
+def _show_progress(progress: Progress, slots: int, signals: list[int]) -> None:
+    """Refresh the console. If the pipe that it writes to has closed, interrupt the sweep as SIGPIPE would."""
+    closed_pipes = mute_closed_streams()
+    if STDERR in closed_pipes and progress.visible and not signals:
+        signals.append(signal.SIGPIPE)
+    progress.tick(slots)
+
+
+def _describe_store_error(error: StoreError) -> str:
+    if isinstance(error, StoreDamaged):
+        return str(error)
+    return f"{error} The ledger is intact: the same command continues."
+
+
+def _was_cut_short(driver: Driver, stage: Stage) -> bool:
+    """Tell whether the sweep was halted with trials still to run, for another reason than reaching its target."""
+    if not driver.was_halted or driver.planner.on_target:
+        return False
+    return not is_complete(stage.spec, driver.journal.history.members)
+
+
+def _wait_for_trackers(trackers: Trackers, journal: Journal, signals: list[int], was_refused: bool) -> None:
+    """Let the trackers catch up, unless nothing ran, the store is out of reach, or the user interrupts twice."""
+    is_pointless = was_refused or journal.claim.lost or journal.outage > OUTAGE
+    trackers.finish(journal.count, lambda: is_pointless or len(signals) > 1, backlog=lambda: 0 if signals else BACKLOG)
+
+
+def end_run(coordinator: Coordinator, slot_seconds: float, signals: list[int], cut_short: bool) -> None:
+    """Record the run's end, if its start was recorded, and write out the ledger. A store error fails the run."""
+    journal = coordinator.journal
+    runs = journal.history.runs
     coordinator.drop_checkpoints()
-    if history.runs and not history.runs[-1].end:
-        left, limit = any(x.state in ("paused", "pending") for x in history.members), coordinator.planner.ended_by
-        stopped = signals or cut_short or (left and not (coordinator.planner.on_target or limit))
-        times = time.time(), slot_seconds, coordinator.trial_seconds, limit
-        journal.emit(RunEnd("failed" if coordinator.failure else "stopped" if stopped else "finished", *times))
+    if runs and not runs[-1].end:
+        run_end = RunEnd(
+            state=_end_state(coordinator, was_interrupted=bool(signals) or cut_short),
+            time=time.time(),
+            slot_seconds=slot_seconds,
+            trial_seconds=coordinator.trial_seconds,
+            limit=coordinator.planner.ended_by,
+        )
+        journal.emit(run_end)
     try:
         journal.finish(give_up=lambda: len(signals) > 1)
     except StoreError as error:
-        coordinator.failure = coordinator.failure or str(error)
+        if not coordinator.failure:
+            coordinator.failure = str(error)
     log.debug("The run ends. Failure: %s. Signals: %s.", coordinator.failure, signals)
+
+
+_close = end_run  # SHIM
+
+
+def _end_state(coordinator: Coordinator, was_interrupted: bool) -> EndEvent:
+    """Return the state that the ledger gives the run. One that a target or a limit has ended counts as finished."""
+    if coordinator.failure:
+        return "failed"
+    if was_interrupted:
+        return "stopped"
+    planner = coordinator.planner
+    if planner.on_target or planner.ended_by:
+        return "finished"
+    has_trials_left = any(record.state in ("paused", "pending") for record in coordinator.journal.history.members)
+    return "stopped" if has_trials_left else "finished"

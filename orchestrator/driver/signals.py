@@ -1,4 +1,4 @@
-"""The driver's hold on SIGINT, SIGTERM and SIGHUP."""
+"""Handles SIGINT, SIGTERM and SIGHUP for the driver, and output streams that have closed."""
 
 import contextlib
 import os
@@ -11,49 +11,60 @@ from types import FrameType
 
 from orchestrator.search.samplers.custom import interrupt_sampler
 
+STDOUT = 1
+STDERR = 2
+
 
 @contextlib.contextmanager
 def restoring_handlers() -> Iterator[tuple[signal.Signals, ...]]:
-    """Gives the signals whose handlers it puts back: none off the main thread, where Python lets no one set them."""
-    on_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if on_main else ()
-    before = {number: signal.getsignal(number) for number in numbers}
+    """Put the handlers of the driver's signals back after the block, and yield those signals.
+
+    Off the main thread there are none, since Python lets no other thread set a handler.
+    """
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if on_main_thread else ()
+    original_handlers = {number: signal.getsignal(number) for number in signals}
     try:
-        yield numbers
+        yield signals
     finally:
-        for number, handler in before.items():
+        for number, handler in original_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
 
 @contextlib.contextmanager
-def noting_signals(received: list[int]) -> Iterator[None]:
-    """The first signal pauses the sweep, and a second SIGINT or SIGTERM ends it at once."""
+def recording_signals(received: list[int]) -> Iterator[None]:
+    """Append each signal that arrives during the block to `received`, in place of its usual effect.
 
-    def note(number: int, frame: FrameType | None) -> None:
+    The driver pauses the sweep at the first, and ends it at once at a second SIGINT or SIGTERM.
+    """
+
+    def record(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGHUP and received:  # a terminal that closes sends several
             return
         received.append(number)
         if len(received) > 1:
             interrupt_sampler(frame)
 
-    with restoring_handlers() as numbers:
-        for number in numbers:
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-                signal.signal(number, note)
+    with restoring_handlers() as signals:
+        for number in signals:
+            is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+            if not is_under_nohup:
+                signal.signal(number, record)
         yield
 
 
 def mute_closed_streams() -> list[int]:
-    """Makes it harmless to write to a standard output or error that nobody reads any more. Gives those that were pipes.
+    """Make it harmless to write to a standard output or error that nobody reads any more.
 
-    A terminal that closes says so with SIGHUP, unless the user has disowned the sweep to keep it running.
+    Return the descriptors of those that were pipes. A terminal is left out, since one that closes says so with SIGHUP,
+    unless the user has disowned the sweep to keep it running.
     """
     poll = select.poll()
-    for descriptor in (1, 2):
+    for descriptor in (STDOUT, STDERR):
         poll.register(descriptor, 0)
     closed = [descriptor for descriptor, events in poll.poll(0) if events & (select.POLLERR | select.POLLHUP)]
-    pipes = [descriptor for descriptor in closed if not stat.S_ISCHR(os.fstat(descriptor).st_mode)]
+    closed_pipes = [descriptor for descriptor in closed if not stat.S_ISCHR(os.fstat(descriptor).st_mode)]
     for descriptor in closed:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), descriptor)
-    return pipes
+        with open(os.devnull, "w") as null_device:
+            os.dup2(null_device.fileno(), descriptor)
+    return closed_pipes

@@ -1,19 +1,18 @@
-"""The driver's side of `sweep update`. All that can refuse an edit happens before anything changes."""
+"""Applies `sweep update` to a running sweep. All that can refuse an edit happens before anything changes."""
 
 import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 from orchestrator.chains.chain import Stage
 from orchestrator.core.errors import SpecError, StoreError, SweepError
 from orchestrator.core.formatting import format_count
-from orchestrator.core.records import Pin, RunEnd
+from orchestrator.core.records import RunEnd
 from orchestrator.core.redaction import Redactor
 from orchestrator.driver.coordinator import Coordinator
+from orchestrator.driver.events import EditedSpec, Update
 from orchestrator.driver.preparation import Preparation
 from orchestrator.driver.resume import RunRecorder
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
@@ -21,115 +20,149 @@ from orchestrator.outcomes.staleness import Staleness
 from orchestrator.search import stored_trials
 from orchestrator.search.planner import Planner
 from orchestrator.search.samplers.base import MakeSampler
-from orchestrator.search.warm_start.sources import Earlier
 from orchestrator.spec import edits
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.journal import Journal
 from orchestrator.store.requests import UPDATE, Requests
 
 log = logging.getLogger(__name__)
-REPLY_PATIENCE = 10.0  # seconds
-
-
-@dataclass
-class Update:
-    """A request that has been read. Without a stage, it is refused."""
-
-    name: str
-    refusal: str = ""
-    stage: Stage | None = None
-    make_sampler: Any = None
-    earlier: list[Earlier] = field(default_factory=list)
-    pins: list[Pin] = field(default_factory=list)
+REPLY_TIMEOUT = 10.0  # seconds
 
 
 class Updates:
-    def __init__(self, stage: Stage, journal: Journal, sampler_maker: Callable[[Spec], MakeSampler]) -> None:
-        self._stage, self._journal, self._sampler_maker = stage, journal, sampler_maker
-        self._requests = Requests(journal.store, journal.claim.epoch)
-        self._seen: set[str] = set()
-        self._replies: list[threading.Thread] = []
-        self.pending = False  # one is being read, and the next builds on it
-        self.listeners: list[Callable[[Planner], object]] = []
+    """Takes the update requests of one run, one at a time: each is claimed, read off the loop, and then applied.
 
-    def is_next(self, name: str) -> bool:
-        """If so, it must be read and then taken."""
-        if self.pending or not name.startswith(UPDATE) or name in self._seen:
+    Attributes:
+        pending: A request is being read. The next must wait, since it builds on that one.
+        listeners: These are called with each new planner.
+    """
+
+    def __init__(self, stage: Stage, journal: Journal, sampler_maker: Callable[[Spec], MakeSampler]) -> None:
+        self.pending = False
+        self.listeners: list[Callable[[Planner], object]] = []
+        self._stage = stage
+        self._journal = journal
+        self._sampler_maker = sampler_maker
+        self._requests = Requests(journal.store, journal.claim.epoch)
+        self._claimed: set[str] = set()
+        self._reply_threads: list[threading.Thread] = []
+
+    def claim(self, name: str) -> bool:
+        """Take on a request if it is a new update and none is pending. If so, the caller must read and apply it."""
+        if self.pending or not name.startswith(UPDATE) or name in self._claimed:
             return False
-        self._seen.add(name)
+        self._claimed.add(name)
         self.pending = True
         return True
 
     def read(self, name: str) -> Update:
-        """Off the loop, since it builds every cell and may wait for the store or the hub."""
-        running = self._stage.spec
+        """Read and check a request. Call this off the loop, as it builds every cell and waits for the store and hub."""
         try:
-            if (edit := self._requests.content(name)) is None:
-                return Update(name)  # it has been withdrawn
-            stage = self._stage.edited(edits.applied(self._stage.document, edit))
-            if (spec := stage.spec).blockers:
-                raise SpecError(spec.blockers)
-            spec.secrets.update(running.secrets)
-            spec.warnings += (earlier := EarlierSweeps(spec)).warnings
-            make_sampler = self._sampler_maker(spec)
-            pins = Preparation(self._journal).pin([x.first for x in spec.cells], strict=True).pins
+            return Update(name=name, edit=self._read_edit(name))
         except Exception as error:
-            log.debug("An update could not be read.", exc_info=not isinstance(error, SweepError))
-            return Update(name, str(error) if isinstance(error, SweepError) else repr(error))
-        return Update(name, "", stage, make_sampler, earlier.sweeps, pins)
+            is_expected = isinstance(error, SweepError)
+            log.debug("An update could not be read.", exc_info=not is_expected)
+            return Update(name=name, refusal=str(error) if is_expected else repr(error))
 
-    def take(self, update: Update, coordinator: Coordinator, check_fit: Callable[[Spec], None]) -> bool:
-        """On the loop. True if the coordinator has a new planner."""
+    def _read_edit(self, name: str) -> EditedSpec | None:
+        """Return the spec that a request asks for, or None if it has been withdrawn. Raises if the spec cannot run."""
+        running_spec = self._stage.spec
+        content = self._requests.content(name)
+        if content is None:
+            return None
+        stage = self._stage.edited(edits.applied(self._stage.document, content))
+        spec = stage.spec
+        if spec.blockers:
+            raise SpecError(spec.blockers)
+        spec.secrets.update(running_spec.secrets)
+        earlier = EarlierSweeps(spec)
+        spec.warnings += earlier.warnings
+        make_sampler = self._sampler_maker(spec)
+        prepared = Preparation(self._journal).pin([planned.first for planned in spec.cells], strict=True)
+        return EditedSpec(stage=stage, make_sampler=make_sampler, earlier=earlier.sweeps, pins=prepared.pins)
+
+    def apply(self, update: Update, coordinator: Coordinator, check_fit: Callable[[Spec], None]) -> bool:
+        """Apply or refuse a request that has been read, and reply to it. Return whether the planner was replaced."""
         self.pending = False
-        if not update.stage:
-            return self._refuse(update, update.refusal) if update.refusal else False
-        spec, journal = update.stage.spec, self._journal
+        edit = update.edit
+        if not edit:
+            if update.refusal:
+                self._refuse(update, update.refusal)
+            return False
+        spec = edit.stage.spec
+        history = self._journal.history
         if coordinator.halted:
-            return self._refuse(update, f"{spec.settings.name} is ending. `sweep run` takes the edit too.")
-        if not (changes := edits.changes(coordinator.spec.document, spec.document)):
+            self._refuse(update, f"{spec.settings.name} is ending. `sweep run` takes the edit too.")
+            return False
+        changes = edits.changes(coordinator.spec.document, spec.document)
+        if not changes:
             self._reply(update, {"changes": [], "warnings": [], "text": "The running sweep has this spec already."})
             return False
         try:
             check_fit(spec)
-            stored = stored_trials.stored_configurations(spec, journal.history)
-            recorder = RunRecorder(spec, journal, [x.id for x, _ in stored_trials.members(stored, journal.history)])
-            planner = Planner(spec, journal.history, recorder.emit, update.make_sampler, update.earlier)
+            configurations = stored_trials.stored_configurations(spec, history)
+            member_ids = [record.id for record, _ in stored_trials.members(configurations, history)]
+            recorder = RunRecorder(spec, self._journal, member_ids)
+            planner = Planner(spec, history, recorder.emit, edit.make_sampler, edit.earlier)
         except SweepError as error:
-            return self._refuse(update, str(error))
-        journal.emit(RunEnd("stopped", time.time(), 0.0, 0.0))  # the command's last one counts the slots' time
-        recorder.begin()
-        for pin in (x for x in update.pins if x.name not in journal.history.pins):
-            journal.emit(pin)
-        self._stage.become(update.stage)
-        for listener in self.listeners:
-            listener(planner)
-        planner.restore(stored, Staleness(spec.settings.recipe, spec.settings.objective, journal.store.output).reasons)
-        paused = coordinator.replan(planner)
-        kept, outside = len(coordinator.attempts) - paused, len(journal.history.trials) - len(planner.trials)
-        text = f"{spec.settings.name} now has {format_count(spec.total, 'trial')}, with {kept:,} running on and "
-        text += f"{paused:,} pausing." + f" The ranking leaves out {format_count(outside, 'stored trial')}." * bool(
-            outside
-        )
-        retried = sum(trial.record.state == "failed" for trial in planner.ready)
-        text += f" {format_count(retried, 'failed trial')} will be tried again, as in any run." * bool(retried)
+            self._refuse(update, str(error))
+            return False
+
+        self._begin_new_run(edit, recorder, planner)
+        staleness = Staleness(spec.settings.recipe, spec.settings.objective, self._journal.store.output)
+        planner.restore(configurations, staleness.reasons)
+        pausing = coordinator.replan(planner)
+        text = _describe_effect(planner, running_on=len(coordinator.attempts) - pausing, pausing=pausing)
         log.info("\n  ".join([f"Updated: {text}", *changes]))
-        self._reply(update, {"changes": changes, "warnings": list(map(str, spec.warnings)), "text": text})
+        self._reply(update, {"changes": changes, "warnings": [str(problem) for problem in spec.warnings], "text": text})
         return True
 
-    def _refuse(self, update: Update, why: str) -> bool:
-        log.warning(f"An update was refused, and the sweep goes on as it was:\n{why}")
-        self._reply(update, {"refusal": why})
-        return False
+    def _begin_new_run(self, edit: EditedSpec, recorder: RunRecorder, planner: Planner) -> None:
+        """End the ledger's present run and begin one under the edited spec, and tell all who follow the spec."""
+        journal = self._journal
+        # The command's last RunEnd counts all the slots' time.
+        journal.emit(RunEnd(state="stopped", time=time.time(), slot_seconds=0.0, trial_seconds=0.0))
+        recorder.begin()
+        for pin in edit.pins:
+            if pin.name not in journal.history.pins:
+                journal.emit(pin)
+        self._stage.become(edit.stage)
+        for listener in self.listeners:
+            listener(planner)
 
-    def _reply(self, update: Update, answer: dict[str, Any]) -> None:
+    def _refuse(self, update: Update, reason: str) -> None:
+        log.warning(f"An update was refused, and the sweep goes on as it was:\n{reason}")
+        self._reply(update, {"refusal": reason})
+
+    def _reply(self, update: Update, answer: dict[str, object]) -> None:
+        """Write the answer to the store, without secrets, on another thread."""
+
         def write() -> None:
+            redact = Redactor(self._stage.spec.secrets)
             with contextlib.suppress(StoreError):
-                self._requests.reply(update.name, Redactor(self._stage.spec.secrets)(answer))
+                self._requests.reply(update.name, redact(answer))
 
-        self._replies.append(thread := threading.Thread(target=write, name="reply", daemon=True))
+        thread = threading.Thread(target=write, name="reply", daemon=True)
+        self._reply_threads.append(thread)
         thread.start()
 
     def close(self) -> None:
-        """Before the claim is released, after which nobody waits for an answer."""
-        for thread in self._replies:
-            thread.join(REPLY_PATIENCE)
+        """Wait until the replies are written. Call this before the claim is released, after which nobody reads them."""
+        for thread in self._reply_threads:
+            thread.join(REPLY_TIMEOUT)
+
+
+def _describe_effect(planner: Planner, running_on: int, pausing: int) -> str:
+    """Return what an applied update means for the sweep's trials."""
+    spec = planner.spec
+    text = (
+        f"{spec.settings.name} now has {format_count(spec.total, 'trial')}, with {running_on:,} running on and "
+        f"{pausing:,} pausing."
+    )
+    left_out = len(planner.history.trials) - len(planner.trials)
+    if left_out:
+        text += f" The ranking leaves out {format_count(left_out, 'stored trial')}."
+    retried = sum(trial.record.state == "failed" for trial in planner.ready)
+    if retried:
+        text += f" {format_count(retried, 'failed trial')} will be tried again, as in any run."
+    return text

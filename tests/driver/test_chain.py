@@ -4,7 +4,8 @@ import pytest
 
 import orchestrator
 from orchestrator.driver.coordinator import Coordinator
-from orchestrator.driver.loop import Driver, Requested
+from orchestrator.driver.events import Requested
+from orchestrator.driver.loop import Driver
 from tests.support import samples
 from tests.support.piped import run_chain
 
@@ -56,14 +57,14 @@ def test_the_costly_stage_does_not_start_without_a_final_winner(folder, run, ove
 
 def test_a_stage_that_was_halted_between_two_trials_is_not_finished(folder, run, monkeypatch):
     halt = Coordinator.halt
-    monkeypatch.setattr(Driver, "_requests", lambda driver: Requested(["stop"] * bool(folder.lines("calls"))))
+    monkeypatch.setattr(Driver, "_read_requests", lambda driver: Requested(["stop"] * bool(folder.lines("calls"))))
     monkeypatch.setattr(
         Coordinator, "halt", lambda *arguments: (halt(*arguments), arguments[1:] and folder.write("go", ""))
     )
     outcome, _ = run("needs.first.params.stage=slow")
     assert outcome.status == 1 and "is unfinished" in outcome.failure
     assert not orchestrator.plan(SECOND, ["needs.first.params.stage=slow"])["needs"][0]["finished"]
-    monkeypatch.setattr(Driver, "_requests", lambda driver: Requested([]))
+    monkeypatch.setattr(Driver, "_read_requests", lambda driver: Requested([]))
     assert run("needs.first.params.stage=slow")[0].results.trials[0]["borrowed"] == {"params.x": 2}
 
 

@@ -55,7 +55,7 @@ def test_no_secret_reaches_the_console_or_the_callers_log(tmp_path, capsys, capl
 
 def test_a_hang_is_explained_while_it_lasts(tmp_path, monkeypatch):
     monkeypatch.setattr(logs, "SAVE_EVERY", 0.01)
-    monkeypatch.setattr(logs, "STALL", 0.05)
+    monkeypatch.setattr(logs, "HANG_AFTER", 0.05)
     over, path = threading.Event(), tmp_path / "s/logs/000001.log"
 
     def stuck_in_a_library():

@@ -7,8 +7,9 @@ import pytest
 from orchestrator.core.errors import SpecError, StoreError
 from orchestrator.core.messages import Action, AttemptEnded, CanSave, GroupClosed, Saving
 from orchestrator.core.records import Checkpoint
-from orchestrator.driver import coordinator, preparation
-from orchestrator.driver.loop import Requested
+from orchestrator.driver import preparation
+from orchestrator.driver.events import Requested
+from orchestrator.driver.policies import stops
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.journal import Journal
 from orchestrator.store.ledger_writer import LedgerWriter
@@ -82,14 +83,14 @@ def test_an_interrupt_pauses_what_runs_and_starts_nothing(tmp_path):
 
 
 def test_a_trial_that_ignores_a_stop_loses_its_group(tmp_path, monkeypatch):
-    monkeypatch.setattr(coordinator, "GRACE", 0)
+    monkeypatch.setattr(stops, "GRACE", 0)
     with driving(tmp_path) as cluster:
         cluster.driver.events.put(Requested([cluster.take().id]))
         assert cluster.states() == ["cancelled"] and cluster.closed.get() == "it did not stop in time"
 
 
 def test_a_spent_budget_stops_a_trial_that_never_reports_and_the_sweep_is_finished(tmp_path, monkeypatch):
-    monkeypatch.setattr(coordinator, "GRACE", 0)
+    monkeypatch.setattr(stops, "GRACE", 0)
     with driving(tmp_path, space=THREE, limits={"concurrency": 1, "device_hours": "0.3s"}) as cluster:
         cluster.take()
         assert cluster.states() == ["pruned"] and cluster.assigned.empty()
@@ -119,7 +120,7 @@ def test_an_error_off_the_loop_ends_it_and_pauses_the_trials(tmp_path, monkeypat
 
 
 def test_a_hub_that_hangs_does_not_hold_up_an_interrupt(tmp_path, stall):
-    asked = stall(preparation, "_commit")
+    asked = stall(preparation, "_fetch_commit")
     (tmp_path / "train.csv").write_text("text,label\ngood,1\nbad,0\n")
     keys = {"recipe": "classify", "function": None, "objective": None, "model": {"name": "some/model"}}
     with driving(tmp_path, data={"train": str(tmp_path / "train.csv")}, **keys) as cluster:
@@ -200,7 +201,7 @@ def test_a_silent_trial_is_shown_and_then_loses_its_workers(tmp_path, caplog):
 
 
 def test_a_trial_that_waits_for_the_store_outlives_its_time_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(coordinator, "GRACE", 0)
+    monkeypatch.setattr(stops, "GRACE", 0)
     monkeypatch.setattr(Journal, "outage", 100)
     with driving(tmp_path, limits={"trial_time": 0.1}) as cluster:
         running = cluster.take()

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator import api
 from orchestrator.core.errors import SpecError
-from orchestrator.driver import notifying, silence
+from orchestrator.driver import notifying, stalls
 from tests.support.piped import run_chain
 from tests.support.scripted import driving
 from tests.support.servers import wait_for
@@ -50,13 +50,13 @@ def test_a_chain_tells_when_a_needed_sweep_gives_up(folder):
     ],
 )
 def test_its_failure_harms_nothing(folder, monkeypatch, caplog, command, said):
-    monkeypatch.setattr(notifying, "PATIENCE", 2)
+    monkeypatch.setattr(notifying, "TIMEOUT", 2)
     folder.function(TRAIN, params={"x": 1}, notify=command)
     assert run_chain(folder.folder, "sweep.yaml")[0].status == 0 and said in caplog.text
 
 
 def test_a_stall_is_told(folder, monkeypatch):
-    monkeypatch.setattr(silence, "WARN_AFTER", 0.1)
+    monkeypatch.setattr(stalls, "WARN_AFTER", 0.1)
     with driving(folder.folder / "runs", notify=[sys.executable, "-c", KEEP]) as cluster:
         job = cluster.take()
         wait_for(lambda: folder.lines("words"), "the event")

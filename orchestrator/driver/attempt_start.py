@@ -1,0 +1,160 @@
+"""Starts an attempt: settles where it begins, and builds its Start record and its Assignment."""
+
+import math
+from dataclasses import dataclass
+
+from orchestrator.core.assignment import Assignment, AttemptOptions, ForkPlan, Resume
+from orchestrator.core.messages import GroupReady
+from orchestrator.core.records import Checkpoint, MicroBatch, Start
+from orchestrator.core.trial_record import describe_device
+from orchestrator.driver.assignments import FileTransfer, build_assignment
+from orchestrator.driver.branching import Branch, Branching
+from orchestrator.driver.micro_batches import MicroBatchLimits
+from orchestrator.driver.program_profiles import ProgramProfiles
+from orchestrator.search.attempt import Attempt
+from orchestrator.search.planner import Planner
+from orchestrator.store.journal import Journal
+
+MAX_PULSE_INTERVAL = 30.0  # seconds between a worker's signs of life
+PULSES_PER_STALL_LIMIT = 10
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """Where and how an attempt begins. This is known only once its group is, since it depends on the device."""
+
+    device: str
+    precision: str | None
+    micro_batch: MicroBatch | None  # the limit that an earlier trial of this shape has led to
+    branch: Branch | None  # set if it takes over another trial's steps
+    checkpoint: Checkpoint | None  # the one that it continues from, which may be another trial's
+
+
+class AttemptStarter:
+    """Prepares the attempts of one planner. Call `prepare`, emit `start_record`, and then ask for the `assignment`."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        planner: Planner,
+        branching: Branching,
+        micro_batches: MicroBatchLimits,
+        profiles: ProgramProfiles,
+    ) -> None:
+        self._journal = journal
+        self._planner = planner
+        self._branching = branching
+        self._micro_batches = micro_batches
+        self._profiles = profiles
+
+    def prepare(self, attempt: Attempt, group: GroupReady) -> StartingPoint:
+        """Settle where the attempt begins on this group, and delete the trial's checkpoints that this makes void."""
+        record = attempt.trial.record
+        attempt.saves = record.saves
+        attempt.retried = record.state == "failed"
+        if attempt.source and not self._source_checkpoint(attempt):
+            self._planner.without_donor(attempt)  # the donor's checkpoint was dropped while this waited for a group
+
+        trial = attempt.spec
+        precision = trial.recipe.memory_model.precision(trial.config, group.device, group.has_bf16)
+        ran_on = describe_device(group.description, precision)
+        micro_batch = self._micro_batches.limit_for(attempt, ran_on)
+        if micro_batch:
+            ran_on = f"{ran_on} by {micro_batch.size}"
+        branch = self._branching.begin(attempt, ran_on)
+
+        self._drop_void_checkpoints(attempt, drop_all=branch is not None or not attempt.source)
+        if record.reports and not attempt.source:
+            attempt.first_step = record.reports[0].step
+        if record.starts:
+            self._journal.discard_unfinished(record.id)
+        checkpoint = self._source_checkpoint(attempt)
+        assert checkpoint or not attempt.source
+        return StartingPoint(
+            device=group.description,
+            precision=precision,
+            micro_batch=micro_batch,
+            branch=branch,
+            checkpoint=checkpoint,
+        )
+
+    def _source_checkpoint(self, attempt: Attempt) -> Checkpoint | None:
+        """Return the checkpoint that the attempt is to continue from, or None if it has none or that is gone."""
+        if not attempt.source:
+            return None
+        owner_id, name = attempt.source
+        return self._journal.history.trials[owner_id].checkpoints.get(name)
+
+    def _drop_void_checkpoints(self, attempt: Attempt, drop_all: bool) -> None:
+        """Drop the trial's checkpoints from after the reports that still stand, or all of them."""
+        for checkpoint in list(attempt.trial.record.checkpoints.values()):
+            if drop_all or checkpoint.reports > attempt.reports:
+                self._journal.drop(attempt.id, checkpoint.name)
+
+    def start_record(self, attempt: Attempt, start: StartingPoint, slot: int, now: float) -> Start:
+        """Return the ledger's record of the attempt's start."""
+        return Start(
+            id=attempt.id,
+            time=now,
+            reports=attempt.reports,
+            resumed=start.checkpoint is not None,
+            change=attempt.change,
+            slot=slot,
+            device=start.device,
+            precision=start.precision,
+            revision=attempt.spec.recipe.revision,
+            origin=start.branch.origin if start.branch else None,
+        )
+
+    def assignment(self, attempt: Attempt, start: StartingPoint, files: FileTransfer) -> Assignment:
+        """Return what the workers are told. The Start record must have been emitted, since it takes reports back."""
+        settings = self._planner.spec.settings
+        stall_limit = settings.limits.stall or math.inf
+        return build_assignment(
+            attempt.spec,
+            self._planner.spec,
+            trial_id=attempt.id,
+            attempt_id=attempt.uid,
+            start_count=attempt.trial.record.starts,
+            store=self._journal.store,
+            pins=self._journal.history.pins,
+            judge_every_report=settings.scheduler.kind.judges and not attempt.trial.repeat,
+            resume=_resume(attempt, start),
+            fork_plan=_fork_plan(attempt),
+            options=AttemptOptions(
+                program_profile=dict(self._profiles.profile_of(attempt)),
+                max_micro_batch_size=start.micro_batch.size if start.micro_batch else 0,
+                pulse_every=min(stall_limit / PULSES_PER_STALL_LIMIT, MAX_PULSE_INTERVAL),
+            ),
+            files=files,
+        )
+
+
+def _resume(attempt: Attempt, start: StartingPoint) -> Resume:
+    """Return the checkpoint, the step and the reports from which the worker goes on."""
+    parent = start.branch.parent if start.branch else None
+    reports = parent.donor.reports if parent else attempt.trial.record.reports
+    if attempt.change:
+        step = attempt.change["step"]
+    elif reports:
+        step = reports[-1].step
+    else:
+        step = 0
+    checkpoint = start.checkpoint
+    return Resume(
+        source=attempt.source,
+        checkpoint=checkpoint,
+        parent=parent,
+        step=step,
+        reports=len(reports),
+        logged_steps=checkpoint.logged if checkpoint else {},
+        reader_state=checkpoint.reader_state if checkpoint else {},
+    )
+
+
+def _fork_plan(attempt: Attempt) -> ForkPlan:
+    """Return where the attempt must save for other trials, and note that its workers now know of those steps."""
+    steps = attempt.tell_forks()
+    if not attempt.trunk:
+        return ForkPlan(at="", steps=steps)
+    return ForkPlan(at="steps" if attempt.spec.recipe.forks_at_any_step else "reports", steps=steps)

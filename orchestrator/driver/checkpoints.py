@@ -1,0 +1,77 @@
+"""Records the checkpoints that workers store, and drops those that are no longer needed."""
+
+from collections.abc import Iterable
+
+from orchestrator.core.records import Checkpoint, Warned
+from orchestrator.driver.branching import Branching
+from orchestrator.search.attempt import Attempt
+from orchestrator.search.planner import Planner
+from orchestrator.search.retention import Retention
+from orchestrator.search.schedulers.base import Candidate
+from orchestrator.store.journal import Journal
+
+
+class CheckpointHandler:
+    """Keeps the ledger's checkpoints in step with what workers have stored, and with what retention wants kept."""
+
+    def __init__(self, journal: Journal, planner: Planner, retention: Retention, branching: Branching) -> None:
+        self._journal = journal
+        self._planner = planner
+        self._retention = retention
+        self._branching = branching
+
+    def add_part(self, attempt: Attempt, checkpoint: Checkpoint) -> bool:
+        """Count one rank's part of a checkpoint. Return whether all ranks have now stored theirs."""
+        attempt.parts[checkpoint.name] += 1
+        if attempt.parts[checkpoint.name] < attempt.spec.resources.workers:
+            return False
+        del attempt.parts[checkpoint.name]
+        attempt.saving -= 1
+        return True
+
+    def record(self, attempt: Attempt, checkpoint: Checkpoint) -> None:
+        """Add a whole checkpoint to the ledger, and offer it to the trials that could start from it."""
+        if attempt.change and checkpoint.reports == attempt.reports:
+            # PBT's new values count only after the next report. A checkpoint before that would resume with the old.
+            self._journal.discard(checkpoint.id, checkpoint.name)
+            return
+        self._branching.mark_as_fork_point(attempt, checkpoint)
+        self._journal.emit(checkpoint)
+        self._planner.sharing.add_point(checkpoint)
+
+    def drop_surplus(self, changed: Iterable[Candidate], running: Iterable[Attempt]) -> None:
+        """Drop the checkpoints that are no longer needed, now that the `changed` trials have saved or changed state.
+
+        One from which another trial's running attempt has started is kept, and looked at again later.
+        """
+        borrowed = {attempt.source for attempt in running if attempt.source and attempt.source[0] != attempt.id}
+        still_planned = filter(self._planner.has, changed)
+        for record, name in list(self._retention.surplus(still_planned)):
+            if (record.id, name) in borrowed:
+                self._retention.holders[record.id] = self._planner.trials[record.id]
+            else:
+                self._journal.drop(record.id, name)
+
+    def drop_all(self, attempt: Attempt) -> None:
+        """Drop every checkpoint of the attempt's trial."""
+        for name in list(attempt.trial.record.checkpoints):
+            self._journal.drop(attempt.id, name)
+
+    def drop_damaged(self, trial_id: str, source: tuple[str, str], damage: str) -> Warned:
+        """Drop a checkpoint that a trial could not continue from. Return a warning that says what the trial does now.
+
+        `source` is the checkpoint's trial and name. `damage` completes the words "The checkpoint".
+        """
+        owner_id, name = source
+        trials = self._journal.history.trials
+        if name in trials[owner_id].checkpoints:
+            self._journal.drop(owner_id, name)
+        record = trials[trial_id]
+        if record.origin and owner_id != trial_id:
+            consequence = "goes without it"
+        elif record.resume_point:
+            consequence = f"goes back to step {record.resume_point.step}"
+        else:
+            consequence = "starts again from nothing"
+        text = f"The checkpoint {damage}, so trial {trial_id} {consequence}."
+        return Warned(id=trial_id, text=text, topic=f"lost {name}")

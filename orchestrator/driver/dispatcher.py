@@ -1,0 +1,214 @@
+"""Gives the planner's attempts to worker groups, and keeps the pool at the size that the coming trials need."""
+
+import functools
+import logging
+import time
+from collections.abc import Iterable, Sequence
+
+from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.driver.assignments import FileTransfer
+from orchestrator.driver.background import BackgroundTasks
+from orchestrator.driver.capacity import Capacity, Shape
+from orchestrator.driver.code_copy import CodeCopy
+from orchestrator.driver.coordinator import Coordinator
+from orchestrator.driver.pool import MAX_STARTING, Pool, WorkerGroup
+from orchestrator.driver.preparation import Preparation
+from orchestrator.search.attempt import Attempt
+from orchestrator.spec.sweep import Spec
+from orchestrator.spec.trials import TrialSpec
+from orchestrator.spec.validation import Context
+
+log = logging.getLogger(__name__)
+UNLIMITED_CONCURRENCY = 10**9
+# The following are in seconds.
+LINGER = 5.0  # for which an idle group is kept
+LINGER_BETWEEN_ROUNDS = 60.0  # for which it is kept if paused trials, repeats or another sweep may want it again
+WARN_OF_UNPLACED_AFTER = 60.0
+
+
+def has_resource_key(keys: Iterable[str]) -> bool:
+    """Tell whether any of these dotted keys lies under `resources`."""
+    return any(key.startswith("resources.") for key in keys)
+
+
+class Dispatcher:
+    """Fills the free slots of one sweep.
+
+    Attributes:
+        capacity: What the cluster had at the latest poll.
+        next_attempt: The attempt that has been chosen, and waits for its files or for a group.
+        busy: The group of each running attempt, by the attempt's uid.
+        is_preparing: A thread is asking the hub or copying files, and nothing starts until it has posted `Prepared`.
+    """
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        pool: Pool,
+        *,
+        capacity: Capacity,
+        first: Attempt,
+        preparation: Preparation,
+        code: CodeCopy,
+        background: BackgroundTasks,
+    ) -> None:
+        self.capacity = capacity
+        self.next_attempt: Attempt | None = first
+        self.busy: dict[str, WorkerGroup] = {}
+        self.is_preparing = True  # the driver has begun to pin the spec's hub names
+        self._coordinator = coordinator
+        self._pool = pool
+        self._preparation = preparation
+        self._code = code
+        self._background = background
+        self._warn_once = coordinator.warnings.warn_once
+        records = [trial.record for trial in coordinator.planner.trials.values()]
+        self._devices_used = {record.ran_on for record in records if record.device}
+
+    @property
+    def _allowed_starts(self) -> int:
+        """The number of further trials that limits.concurrency lets run."""
+        return (self._coordinator.limits.concurrency or UNLIMITED_CONCURRENCY) - len(self.busy)
+
+    @property
+    def _is_suspended(self) -> bool:
+        """Whether the sweep has been halted, or waits for its store."""
+        return self._coordinator.halted or self._coordinator.holding
+
+    def free_slots(self, trial: TrialSpec) -> int:
+        """Return how many more trials like this one could run now."""
+        return min(self._allowed_starts, self._pool.room(self.capacity.shape(trial), self.capacity))
+
+    def check_fit(self, spec: Spec, trials: Sequence[TrialSpec] = ()) -> None:
+        """Raise SpecError if the cluster could never run one of these trials, or by default some cell's first."""
+        trials = trials or [planned.first for planned in spec.cells]
+        shapes = dict.fromkeys(self.capacity.shape(trial) for trial in trials)
+        too_large = [shape for shape in shapes if not self.capacity.room(shape)]
+        if too_large:
+            context = Context(spec.document.settings, spec.document.origin, ())
+            reason = f"which can never fit: the cluster {self.capacity}."
+            raise SpecError(context.problem("resources", f"A trial needs {shape}, {reason}") for shape in too_large)
+
+    def fill_slots(self) -> None:
+        """Start attempts until there is none to start, or the next must wait for its files or for a group."""
+        while not self._is_suspended and not self.is_preparing and self._allowed_starts > 0:
+            # The choice is made as late as can be, so that it knows of every result so far.
+            if not self.next_attempt and (not self.busy or self._pool.having("idle")):
+                self.next_attempt = self._choose()
+            attempt = self.next_attempt
+            if not attempt:
+                return
+            needs_copies = not self.capacity.one_node
+            if not self._preparation.is_ready(attempt.spec, needs_copies):
+                self.is_preparing = True
+                self._background.run(functools.partial(self._preparation.prepare, attempt.spec, needs_copies))
+                return
+            group = self._pool.take(self.capacity.shape(attempt.spec))
+            if not group:
+                return
+            self._start(attempt, group)
+
+    def _choose(self) -> Attempt | None:
+        """Return the planner's next attempt. Give up if the planner fails, or if the attempt could never fit."""
+        try:
+            attempt = self._coordinator.planner.next()
+            if attempt and has_resource_key(attempt.spec.params):
+                self.check_fit(self._coordinator.spec, [attempt.spec])
+        except SweepError as error:
+            self._coordinator.give_up(str(error))
+            return None
+        return attempt
+
+    def _start(self, attempt: Attempt, group: WorkerGroup) -> None:
+        """Record the attempt's start, and send its assignment to the group."""
+        assert group.hardware
+        files_for = functools.partial(self._files_to_send, group)
+        assignment = self._coordinator.begin(attempt, group.slot, group.hardware, files_for)
+        self.next_attempt = None
+        self.busy[attempt.uid] = group
+        group.trial_id = attempt.id
+        group.pulse_every = assignment.options.pulse_every
+        group.note_activity("assigned")
+        self._pool.cluster.assign(group.number, assignment)
+        log.debug("Trial %s starts on group %d, from %s.", attempt.id, group.number, attempt.source or "nothing")
+        if group.hardware.device != group.shape.device:
+            self._warn_once(
+                f"The workers hold a {group.shape.device} that their torch cannot use, so they train on the CPU."
+            )
+        self._warn_of_mixed_devices(attempt)
+
+    def _files_to_send(self, group: WorkerGroup, trial: TrialSpec) -> FileTransfer:
+        """Return the trial's uploads and the code that the group still lacks, and count that code as sent."""
+        self._code.add(trial)
+        unsent_code = self._code.files_after(group.code_files_sent)
+        group.code_files_sent += len(unsent_code)
+        return FileTransfer(code=unsent_code, uploads=self._preparation.uploads(trial))
+
+    def _warn_of_mixed_devices(self, attempt: Attempt) -> None:
+        """Warn if an attempt has started on another device than all earlier trials, unless an axis asks for that."""
+        record = attempt.trial.record
+        is_new_device = bool(self._devices_used) and record.ran_on not in self._devices_used
+        device_is_swept = any(key in record.params for key in self._coordinator.spec.recipe.keys.device)
+        if is_new_device and not device_is_swept:
+            earlier = " and ".join(sorted(self._devices_used))
+            self._warn_once(
+                f"Earlier trials ran on {earlier}, and new ones run on {record.ran_on}. They are ranked together."
+            )
+        self._devices_used.add(record.ran_on)
+
+    def resize_pool(self, more_sweeps_follow: bool) -> None:
+        """Start the groups that the coming trials need, and release those that have been idle for long."""
+        if self.is_preparing:
+            return
+        demand = self._demand()
+        if demand:
+            first_shape, _ = demand[0]
+            if not self.capacity.room(first_shape):
+                self._warn_once(f"A trial needs {first_shape}, but the cluster {self.capacity}. Waiting for nodes.")
+        planner = self._coordinator.planner
+        more_rounds_follow = planner.pauses or planner.spec.replicates.repeats_only_the_best or more_sweeps_follow
+        linger = LINGER_BETWEEN_ROUNDS if more_rounds_follow else LINGER
+        self._pool.resize(demand, self._allowed_starts, self.capacity, linger)
+        for group in self._pool.having("starting"):
+            if time.monotonic() - group.since > WARN_OF_UNPLACED_AFTER:
+                self._warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
+
+    def _demand(self) -> list[tuple[Shape, int]]:
+        """Return the shape and the number of the trials that are due by the time a new group would be ready."""
+        planner = self._coordinator.planner
+        # Groups that start together take longer, by about a second each.
+        starting_together = min(len(planner.sharing.waiting()), MAX_STARTING)
+        lead_seconds = 1.5 * self._pool.start_seconds + 1 + starting_together
+        coming = list(planner.demand(lead_seconds))
+        if self._is_suspended:
+            return []
+        if self.next_attempt:
+            coming.insert(0, (self.next_attempt.spec, 1))
+        return [(self.capacity.shape(trial), count) for trial, count in coming]
+
+    def leave_draining_nodes(self) -> None:
+        """Close the idle groups on nodes that are about to go, and have the trials there save and move."""
+        if self.capacity.driver_draining:
+            self._coordinator.halt("The driver's own node is being drained. Pausing the running trials.")
+        if not self.capacity.draining:
+            return
+        for group in self._pool.having("idle", "busy"):
+            if group.hardware and not group.draining:
+                draining_nodes = group.hardware.nodes & self.capacity.draining.keys()
+                if draining_nodes:
+                    self._evacuate(group, draining_nodes)
+
+    def _evacuate(self, group: WorkerGroup, draining_nodes: Iterable[str]) -> None:
+        """Close a group on draining nodes if it is idle, and otherwise ask its trial to pause before the first goes."""
+        group.draining = True
+        if group.state == "idle":
+            self._pool.close(group, "its node is being drained")
+        seconds_left = [self.capacity.draining[node] for node in draining_nodes]
+        soonest = min((seconds for seconds in seconds_left if seconds), default=None)
+        for uid in self.attempts_on(group.number):
+            log.info(f"A node of trial {group.trial_id} is being drained. The trial saves, and goes on elsewhere.")
+            self._coordinator.pause_for_drain(self._coordinator.attempts[uid], soonest)
+
+    def attempts_on(self, group_number: int) -> list[str]:
+        """Return the uid of the attempt that a group runs, in a list that is empty if the group runs none."""
+        return [uid for uid, group in self.busy.items() if group.number == group_number]

@@ -1,0 +1,46 @@
+"""Defines what arrives on the driver's queue, beside the worker groups' own events."""
+
+from dataclasses import dataclass, field
+
+from orchestrator.chains.chain import Stage
+from orchestrator.core.messages import GroupEvent
+from orchestrator.core.records import Pin
+from orchestrator.driver.capacity import Capacity
+from orchestrator.search.samplers.base import MakeSampler
+from orchestrator.search.warm_start.sources import Earlier
+
+
+@dataclass
+class Requested:
+    """Other commands have left these requests in the store: a stop, updates, or the ids of trials to cancel."""
+
+    names: list[str]
+
+
+@dataclass
+class Prepared:
+    """The hub has been asked and the files have been copied, so a trial can start."""
+
+    pins: list[Pin]  # these are still to be recorded
+
+
+@dataclass
+class EditedSpec:
+    """An edited spec that has passed its checks, with all that a new planner needs."""
+
+    stage: Stage
+    make_sampler: MakeSampler
+    earlier: list[Earlier] = field(default_factory=list)
+    pins: list[Pin] = field(default_factory=list)
+
+
+@dataclass
+class Update:
+    """A request of `sweep update` has been read. With neither an edit nor a refusal, it had been withdrawn."""
+
+    name: str
+    edit: EditedSpec | None = None
+    refusal: str = ""
+
+
+Event = GroupEvent | Capacity | Prepared | Requested | Update | Exception

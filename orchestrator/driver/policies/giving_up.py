@@ -1,0 +1,56 @@
+"""Decides when so many trials have failed that the whole sweep ends."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from orchestrator.core.messages import AttemptEnded, Failed
+from orchestrator.core.records import Report, State
+from orchestrator.driver.policies.reports import any_has_objectives
+from orchestrator.spec.settings import Limits
+
+MAX_UNSCORED = 2  # trials that never give the objective, while no other has. One alone may be an odd point
+
+
+def counts_as_new_failure(is_retry: bool, completed_trials: int) -> bool:
+    """Tell whether a failure adds to the streak of failures that ends a sweep.
+
+    A rerun retries all old failures first, which puts them in a row. They say nothing new once a trial has completed.
+    """
+    return not is_retry or completed_trials == 0
+
+
+def failed_for_lack_of_objective(error: Failed | None, message: AttemptEnded) -> bool:
+    """Tell whether a failed attempt ran well, and only never gave its objective."""
+    if error:
+        return error.unscored
+    return not message.lost
+
+
+@dataclass
+class FailureCounter:
+    """The failures of one run, as far as they bear on giving up."""
+
+    streak: int = 0  # failed trials since the last one that ended in another way
+    unscored: int = 0  # trials that failed for lack of the objective
+
+    def count(self, state: State, *, is_retry: bool, completed_trials: int, lacked_objective: bool) -> None:
+        """Take in the state with which an attempt has ended. A pause neither adds to the streak nor breaks it."""
+        if state == "failed":
+            if counts_as_new_failure(is_retry, completed_trials):
+                self.streak += 1
+            if lacked_objective and not is_retry:
+                self.unscored += 1
+        elif state != "paused":
+            self.streak = 0
+
+    def reason_to_give_up(self, limits: Limits, objectives: Sequence[str], reports: Iterable[Report]) -> str | None:
+        """Return why the sweep must end after its latest failure, or None if it goes on.
+
+        `reports` are those of all trials. They are read only if several trials have lacked the objective.
+        """
+        if self.streak >= limits.failures:
+            return f"Giving up after {self.streak} failed trials in a row."
+        user_set_the_limit = "failures" in limits.model_fields_set
+        if self.unscored < MAX_UNSCORED or user_set_the_limit or any_has_objectives(reports, objectives):
+            return None
+        return f"Giving up, since no trial has given {objectives[0]}. To try more, set limits.failures."

@@ -1,0 +1,132 @@
+"""Decides what a report means for its trial, and how it is answered. `sweep debug` judges reports by the same rules.
+
+`objectives` is always the names of the objectives' metrics.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from orchestrator.core.config import did_you_mean
+from orchestrator.core.messages import Action, Reported
+from orchestrator.core.records import Report, StateChange, Warned
+from orchestrator.core.scoring.objective import diverged_metric
+from orchestrator.driver.policies.stops import is_external_pause
+
+MAX_NAMES_SHOWN = 50
+
+
+class Reply(NamedTuple):
+    """What a worker is told after a report, apart from what only step sharing knows."""
+
+    action: Action
+    save_weights: bool
+    delivers_ending: bool = False  # the worker learns of its ending from this reply, and needs no separate notice
+    has_reusable_state: bool = False  # the trial stops here in a state from which other trials could go on
+    tells_forks: bool = False  # the answer lists the steps at which to save for other trials
+
+
+def any_has_objectives(reports: Iterable[Report], objectives: Sequence[str]) -> bool:
+    """Tell whether some report holds every objective, whether finite or not."""
+    return any(all(metric in report.metrics for metric in objectives) for report in reports)
+
+
+def missing_objective_error(objectives: Sequence[str], reports: Sequence[Report], returned: str | None = None) -> str:
+    """Return the error text for a trial that did not report its objective.
+
+    `returned` describes what the trial's function returned, if that could not be read as a result.
+    """
+    reported_names = sorted({name for report in reports for name in report.metrics})
+    never_reported = [metric for metric in objectives if metric not in reported_names]
+    missing = never_reported[0] if never_reported else ", ".join(objectives)
+    if returned:
+        example = ", ".join(f"{name!r}: ..." for name in objectives)
+        accepted = "a number, or a dict" if len(objectives) == 1 else "a dict"
+        detail = f"It returned {returned}. Return {accepted} such as {{{example}}}."
+    elif reported_names:
+        detail = f"It reported: {', '.join(reported_names[:MAX_NAMES_SHOWN])}."
+    else:
+        detail = "It reported nothing."
+    return f"The trial did not report its objective, {missing}. {detail}{did_you_mean(missing, reported_names)}"
+
+
+def repeats_last_report(message: Reported, earlier: Sequence[Report]) -> bool:
+    """Tell whether a function has only returned what it last reported. That report stands, with its weights."""
+    if not message.returned or not earlier:
+        return False
+    return message.report.metrics.items() <= earlier[-1].metrics.items()
+
+
+def self_resume_warning(message: Reported, earlier: Sequence[Report], first_step: float) -> Warned | None:
+    """Return a warning if a trial that was started from nothing seems to have resumed from files of its own.
+
+    `first_step` is the step of an earlier attempt's first report, or infinity if there was none.
+    """
+    report = message.report
+    if earlier or message.returned or report.step <= first_step:
+        return None
+    text = (
+        f"Trial {report.id} had no checkpoint, yet went on at step {report.step}, perhaps from its "
+        "own files. Its score leaves out the earlier steps. Have it save where the sweep takes checkpoints."
+    )
+    return Warned(id=report.id, text=text, topic="resumed by itself")
+
+
+def fatal_ending(
+    report: Report, earlier: Sequence[Report], objectives: Sequence[str], must_have_objective: bool
+) -> StateChange | None:
+    """Return how the trial ends if it cannot go on from this report: it has diverged, or it lacks its objective.
+
+    `must_have_objective` is false for a recipe that may give its objective only in a later report.
+    """
+    diverged = diverged_metric(report.metrics, objectives)
+    if diverged is not None:
+        cause = f"{diverged} was {report.metrics[diverged]} at step {report.step}."
+        return StateChange(id=report.id, state="diverged", error=cause)
+    missing = [metric for metric in objectives if metric not in report.metrics]
+    if not missing or not must_have_objective:
+        return None
+    if any(missing[0] in other.metrics for other in earlier):
+        return None
+    return StateChange(id=report.id, state="failed", error=missing_objective_error(objectives, [*earlier, report]))
+
+
+def was_judged_before(message: Reported, judged_until: float) -> bool:
+    """Tell whether a branch repeats a report of its parent at a progress where it has itself been judged before."""
+    return message.inherited and message.report.progress <= judged_until
+
+
+def verdict_applies(verdict: Action, message: Reported, ending: StateChange | None) -> bool:
+    """Tell whether the scheduler's verdict on a report stops or pauses the trial.
+
+    An external pause gives way to the verdict, or the trial would pass this rung unjudged. Any other ending holds.
+    """
+    if verdict == Action.CONTINUE or not message.waits or message.last:
+        return False
+    return ending is None or is_external_pause(ending)
+
+
+def reply_to(
+    message: Reported, recorded: Report, *, ending: StateChange | None, action: Action, is_scored: bool
+) -> Reply:
+    """Return what the worker is told once its report has been recorded.
+
+    Args:
+        recorded: The report as it was stored. It names weights only if they are wanted, and its `saves` says whether
+            the trial can pause at all.
+        ending: How the attempt is to end, if it has been asked to.
+        action: What that ending asks of the worker.
+        is_scored: Whether the report has a finite value for every objective.
+    """
+    save_weights = bool(recorded.weights)
+    if ending is None:
+        return Reply(action=action, save_weights=save_weights, tells_forks=message.waits)
+    can_save_only_later = recorded.saves and not message.report.saves
+    if is_external_pause(ending) and can_save_only_later:
+        return Reply(action=Action.CONTINUE, save_weights=save_weights)  # it pauses at its next call that can save
+    return Reply(
+        action=action,
+        save_weights=save_weights,
+        delivers_ending=message.waits,
+        has_reusable_state=is_scored and not message.last and not message.inherited,
+        tells_forks=message.waits,
+    )
