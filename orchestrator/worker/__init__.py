@@ -1,1 +1,1 @@
-"""What runs in the process of a trial, around its recipe. No Ray."""
+"""Runs one trial after another in a warm process, and undoes what each has done to that process."""

@@ -16,9 +16,7 @@ from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
 from orchestrator.training.devices import DEVICES, Device
-from orchestrator.trial.context import TrialContext
 from orchestrator.trial.link import Link
-from orchestrator.trial.randomness import seed_everything
 from orchestrator.trial.reads import Reads
 from orchestrator.trial.reporter import TrialStopped
 from orchestrator.trial.trial import Trial
@@ -26,44 +24,44 @@ from orchestrator.trial.worker_cache import WorkerCache
 from orchestrator.worker import failures
 from orchestrator.worker.inputs import localize
 from orchestrator.worker.process_group import Member, Peer
+from orchestrator.worker.trial_setup import LoadedRecipe, build_trial, is_clean_exit
 
 
 def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
-    """Describes what the function returned, if that was no result."""
-    os.environ.update(
-        {"OMP_NUM_THREADS": str(max(int(resources.cpus), 1))} | assignment.environment.variables
-    )  # before torch is loaded
-    recipe, store = (
-        registry.load(assignment.task.recipe),
-        SweepStore(assignment.storage.store, assignment.storage.sweep),
+    """Run the trial, and raise SweepError if it fails. Return a description of what it returned, if that is no result."""
+    # These must be set before torch is loaded.
+    os.environ["OMP_NUM_THREADS"] = str(max(int(resources.cpus), 1))
+    os.environ.update(assignment.environment.variables)
+    store = SweepStore(assignment.storage.store, assignment.storage.sweep)
+    cache = SharedCache(store.files)
+    launches_process = registry.load(assignment.task.recipe).launches_process
+    trial = build_trial(
+        assignment,
+        _sole_member(resources.accelerator, launches_process),
+        link=link,
+        workspace=Workspace(store, assignment.id, ""),
+        shared_cache=cache,
+        worker_cache=WorkerCache(),
     )
-    cache, device = SharedCache(store.files), _device(resources.accelerator)
-    own = os.environ.get(device.visible or "", "0").split(",")[:1] if device.resource else []
-    member = Member(0, 1, Peer("here", "127.0.0.1", own), device, lambda me: [me], recipe.launches_process)
-    trial = Trial(
-        TrialContext(
-            assignment,
-            link=link,
-            ranks=member.ranks,
-            workspace=Workspace(store, assignment.id, ""),
-            shared_cache=cache,
-            worker_cache=WorkerCache(),
-        ),
-        member.device,
-    )
-    config = recipe.config_class.model_validate(localize(assignment, cache, {}, Reads())[0])
-    run_trial = recipe.runner()
+    config_values, _ = localize(assignment, cache, {}, Reads())
+    recipe = LoadedRecipe(assignment.task.recipe, config_values)
     try:
-        if load_user_code := recipe.user_code_loader():
-            seed_everything(0)
-            load_user_code(config)
-        seed_everything(trial.seed)
-        return trial.context.reporter.report_result(run_trial(config, trial))
+        return _run_to_end(recipe, trial, open_debugger=assignment.options.debugger)
+    finally:
+        with contextlib.suppress(Exception):
+            importlib.import_module("torch.distributed").destroy_process_group()
+
+
+def _run_to_end(recipe: LoadedRecipe, trial: Trial, open_debugger: bool) -> str | None:
+    """Import the user's code and run the trial. Any failure becomes a SweepError, after pdb if that is wanted."""
+    try:
+        recipe.import_user_code()
+        return trial.context.reporter.report_result(recipe.run(trial))
     except TrialStopped:
         return None
-    except SystemExit as leaving:
-        if leaving.code not in (0, None):
-            raise SweepError(f"The trial exited with {leaving.code!r}.") from None
+    except SystemExit as request:
+        if not is_clean_exit(request):
+            raise SweepError(f"The trial exited with {request.code!r}.") from None
         return None
     except bdb.BdbQuit:
         raise SweepError("The debugger has ended the trial.") from None
@@ -71,14 +69,27 @@ def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
         raise
     except Exception as error:
         print(failures.traceback_text(error), file=sys.stderr, flush=True)
-        if assignment.options.debugger:
+        if open_debugger:
             pdb.post_mortem(error.__traceback__)
-        raise SweepError(f"The trial failed: {traceback.format_exception_only(error)[-1].strip()}") from None
-    finally:
-        with contextlib.suppress(Exception):
-            importlib.import_module("torch.distributed").destroy_process_group()
+        last_line = traceback.format_exception_only(error)[-1].strip()
+        raise SweepError(f"The trial failed: {last_line}") from None
 
 
-def _device(accelerator: str) -> Device:
-    kinds = [x for x in DEVICES.values() if x.resource and accelerator in ("auto", x.name)]
-    return next((kind for kind in kinds if any(map(os.path.exists, kind.files))), DEVICES["cpu"])
+def _sole_member(accelerator: str, launches_process: bool) -> Member:
+    """Make this process a group of one, on the first visible device."""
+    device = _find_device(accelerator)
+    device_ids = []
+    if device.resource:
+        visible_ids = os.environ.get(device.visible or "", "0").split(",")
+        device_ids.append(visible_ids[0])
+    peer = Peer(node="here", address="127.0.0.1", devices=device_ids)
+    return Member(rank=0, size=1, me=peer, asked=device, join=lambda me: [me], launches=launches_process)
+
+
+def _find_device(accelerator: str) -> Device:
+    """Return the kind of device that `resources.accelerator` asks for if this machine has one, and else the CPU."""
+    for device in DEVICES.values():
+        is_wanted = device.resource and accelerator in ("auto", device.name)
+        if is_wanted and any(os.path.exists(file) for file in device.files):
+            return device
+    return DEVICES["cpu"]

@@ -1,6 +1,5 @@
 """Says what a trial's exception means, for the user and for the sweep."""
 
-import contextlib
 import errno
 import os
 import re
@@ -22,65 +21,114 @@ from orchestrator.core.errors import (
 from orchestrator.core.messages import Failed
 from orchestrator.training.devices import is_out_of_memory
 
-STICKY_ERRORS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "NRT")  # the process cannot be used again
-PACKAGE = str(Path(__file__).parents[1])
-OWN_FRAMES = (f"{PACKAGE}/worker", f"{PACKAGE}/recipes/function")  # left off the top of a traceback
-OUT_OF_MEMORY = "Out of memory. Lower the micro batch or the model's size, or ask for more in `resources`."
-SHARED_MEMORY = (
-    "Shared memory, /dev/shm, is full. Give the container more (--shm-size, or an emptyDir with medium: Memory), "
-    "or use fewer DataLoader workers or trials at once."
-)
+MAX_ERROR_LENGTH = 20_000  # characters. The end of a longer text is kept
+MIN_FREE_BYTES = 2**16  # a disk with less counts as full
+PACKAGE_FOLDER = str(Path(__file__).parents[1])
+HIDDEN_FRAMES = (f"{PACKAGE_FOLDER}/worker", f"{PACKAGE_FOLDER}/recipes/function")  # left off a traceback's top
+
+STICKY_ERROR_SIGNS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "NRT")  # the process is unusable then
+NO_SPACE_SIGNS = ("No space left", "enough free space", "Bus error", "SIGBUS")
 SHARED_MEMORY_SIGNS = re.compile(
     r"/dev/shm|</torch_|shared memory ?\(shm\)|out of shared memory|[/_]synchronize\.py|shared_memory\.py"
 )
-ONLY_ONCE = re.compile(r"already|twice|duplicate|only be \w+ once|more than once|_reset_state", re.IGNORECASE)
-FULL = 2**16  # bytes
+ONLY_ONCE_SIGNS = re.compile(r"already|twice|duplicate|only be \w+ once|more than once|_reset_state", re.IGNORECASE)
+
+OUT_OF_MEMORY_ADVICE = "Out of memory. Lower the micro batch or the model's size, or ask for more in `resources`."
+SHARED_MEMORY_ADVICE = (
+    "Shared memory, /dev/shm, is full. Give the container more (--shm-size, or an emptyDir with medium: Memory), "
+    "or use fewer DataLoader workers or trials at once."
+)
 
 
 def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
-    """`store` is where the trial's files are written. `saving` says that it was writing a checkpoint there."""
+    """Return the message for the driver about a trial's exception: a text with advice, and what to do about it.
+
+    `store` is the folder that the trial's files are written to, and `saving` says that it was writing a checkpoint.
+    """
     if isinstance(error, InputChanged):
         return Failed(str(error), halts=not error.undone, void=error.undone)
     if isinstance(error, LostCheckpoint):
         return Failed(str(error), lost_checkpoint=True)
     if isinstance(error, MicroBatchTooLarge):
         return Failed(str(error), group_broken=True, smaller_micro_batch=error.examples)
-    text = str(error) if isinstance(error, TrialError | StoreError) else traceback_text(error)
-    no_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-    file = os.path.abspath(name) if isinstance(name := getattr(error, "filename", None), str) else None
-    in_store = Path(file).is_relative_to(store) if file else saving
-    if (no_space and in_store) or (
-        _is_full(store) and not (no_space and file)
-    ):  # torch.save does not say why it failed
+    if _store_ran_out_of_space(error, store, saving):
         return Failed(f"The disk is full at {store}. Free some space, and run the same command again.", halts=True)
-    if no_space or any(sign in text for sign in ("No space left", "enough free space", "Bus error", "SIGBUS")):
-        if SHARED_MEMORY_SIGNS.search(text) or (not file and _is_full("/dev/shm")):
-            text += f"\n{SHARED_MEMORY}"
-        elif place := file or next(filter(_is_full, (tempfile.gettempdir(), os.getcwd())), None):
-            text += f"\nThe disk is full at {place}, which is not in the store."
-    memory = is_out_of_memory(error)
-    text = f"{text}\n{OUT_OF_MEMORY}" if memory else text
-    unusable = memory or any(sign in str(error) for sign in STICKY_ERRORS)
-    halts, diverged = isinstance(error, StoreError), isinstance(error, Diverged)
-    unscored = isinstance(error, NoObjective)
-    return Failed(text[-20_000:], halts=halts, diverged=diverged, group_broken=unusable, unscored=unscored)
+
+    text = str(error) if isinstance(error, TrialError | StoreError) else traceback_text(error)
+    space_advice = _space_advice(error, text)
+    if space_advice:
+        text += f"\n{space_advice}"
+    out_of_memory = is_out_of_memory(error)
+    if out_of_memory:
+        text += f"\n{OUT_OF_MEMORY_ADVICE}"
+    return Failed(
+        text[-MAX_ERROR_LENGTH:],
+        halts=isinstance(error, StoreError),
+        diverged=isinstance(error, Diverged),
+        group_broken=out_of_memory or any(sign in str(error) for sign in STICKY_ERROR_SIGNS),
+        unscored=isinstance(error, NoObjective),
+    )
 
 
-def may_be_leftover(error: BaseException, unloaded: Collection[str]) -> bool:
-    """Whether it did something that works once in a process: it says so, or it imported a module anew."""
-    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    again = any(code.co_name == "<module>" and code.co_filename in unloaded for code in frames)
-    return isinstance(error, Exception) and (again or bool(ONLY_ONCE.search(str(error))))
+def _store_ran_out_of_space(error: BaseException, store: Path, saving: bool) -> bool:
+    """Tell whether the error comes from a full disk under the store, which every other trial would meet too."""
+    if _is_no_space_error(error):
+        file = _file_named_by(error)
+        if file:
+            return Path(file).is_relative_to(store)
+        if saving:
+            return True
+    return _is_full(store)  # torch.save, for one, does not say why it failed
 
 
-def traceback_text(error: BaseException) -> str:
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(OWN_FRAMES):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+def _space_advice(error: BaseException, text: str) -> str | None:
+    """Return which place outside the store is full, if the error, whose text is given, suggests that one is."""
+    if not _is_no_space_error(error) and not any(sign in text for sign in NO_SPACE_SIGNS):
+        return None
+    file = _file_named_by(error)
+    if SHARED_MEMORY_SIGNS.search(text) or (not file and _is_full("/dev/shm")):
+        return SHARED_MEMORY_ADVICE
+    place = file or _full_working_folder()
+    return f"The disk is full at {place}, which is not in the store." if place else None
+
+
+def _is_no_space_error(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _file_named_by(error: BaseException) -> str | None:
+    name = getattr(error, "filename", None)
+    return os.path.abspath(name) if isinstance(name, str) else None
+
+
+def _full_working_folder() -> str | None:
+    """Return the temporary folder or else the current one, if its disk is full."""
+    return next((folder for folder in (tempfile.gettempdir(), os.getcwd()) if _is_full(folder)), None)
 
 
 def _is_full(folder: str | Path) -> bool:
-    with contextlib.suppress(OSError):
-        return shutil.disk_usage(folder).free < FULL
-    return False
+    try:
+        return shutil.disk_usage(folder).free < MIN_FREE_BYTES
+    except OSError:
+        return False
+
+
+def may_be_leftover(error: BaseException, unloaded_files: Collection[str]) -> bool:
+    """Tell whether an error may come from doing again what works only once in a process.
+
+    Either its text says so, or it was raised while one of the `unloaded_files` was imported anew.
+    """
+    if not isinstance(error, Exception):
+        return False
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "<module>" and frame.f_code.co_filename in unloaded_files:
+            return True
+    return ONLY_ONCE_SIGNS.search(str(error)) is not None
+
+
+def traceback_text(error: BaseException) -> str:
+    """Return the error's traceback, without the worker's own frames at its top."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(HIDDEN_FRAMES):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -1,8 +1,9 @@
-"""Leads each path in a trial's configuration to the content that its id names, on whatever node it runs."""
+"""Points each path in a trial's configuration at the content that its id names, on whatever node the trial runs."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.core.assignment import Assignment, InputFile, single_files
 from orchestrator.core.errors import InputChanged
@@ -14,83 +15,134 @@ from orchestrator.store.digests import machine_cache
 from orchestrator.trial.inputs import InputGuard, has_content, path_stamp
 from orchestrator.trial.reads import Reads
 
+KEY_DIGEST_LENGTH = 32
+Relocations = Mapping[str, str]  # where an input lies on this node, by the location that the spec gives it
 
-def _from_s3(found: InputFile) -> Path:
+
+class LocalInputs(NamedTuple):
+    """A trial's inputs as this node has them."""
+
+    config: dict[str, Any]  # with the paths of this node
+    guard: InputGuard  # notices if one of the files changes
+
+
+def localize(assignment: Assignment, cache: SharedCache, code_copy: dict[str, bytes], reads: Reads) -> LocalInputs:
+    """Fetch the inputs that this node lacks, and return the configuration and the guard for where they now lie.
+
+    `code_copy` is the run's copy of the code. Raises InputChanged if an input's content is nowhere to be had.
+    """
+    relocations = _fetch_missing(assignment, cache, code_copy)
+    guard = _build_guard(assignment, relocations, code_copy, reads)
+    config = assignment.task.config
+    if relocations:
+        config = _relocate_paths(config, relocations)
+    for key, input_file in assignment.task.files.items():
+        if key.startswith("params.") and input_file.location in relocations:  # these are a needed sweep's weights
+            config = _replace_under(config, key.split("."), input_file.location, relocations[input_file.location])
+    return LocalInputs(config=config, guard=guard)
+
+
+def _fetch_missing(assignment: Assignment, cache: SharedCache, code_copy: Mapping[str, bytes]) -> Relocations:
+    """Fetch each input that this node does not have at its own path, from S3 or from the driver's upload."""
+    relocations = {}
+    for key, input_file in single_files(assignment.task.files).items():
+        location = input_file.location
+        if location.startswith("s3://"):
+            relocations[location] = str(_download_from_s3(input_file))
+            continue
+        entry, name = assignment.environment.uploads.get(key, ("", ""))
+        is_in_code_copy = input_file.is_code and location in code_copy
+        if is_in_code_copy and (not entry or os.path.exists(location)):  # the overlay serves it at its own path
+            continue
+        if not location or has_content(location, input_file.content, path_stamp(location)):
+            continue
+        uploaded_folder = cache.find(entry) if entry else None
+        if not uploaded_folder:
+            raise InputChanged(location)
+        relocations[location] = str(uploaded_folder / name)
+    return relocations
+
+
+def _download_from_s3(input_file: InputFile) -> Path:
+    """Return a local copy of a file or a folder on S3, which all workers of this machine share."""
     from orchestrator.store.backends.s3 import S3Files
 
-    source, name = S3Files(found.location, patience=LONGEST_OUTAGE), found.location.rstrip("/").rpartition("/")[2]
+    source = S3Files(input_file.location, patience=LONGEST_OUTAGE)
+    name = input_file.location.rstrip("/").rpartition("/")[2]
 
     def download(folder: Path) -> None:
-        source.fetch("", folder / name) if "" in source.etags() else source.download("", folder / name)
+        is_single_object = "" in source.etags()
+        if is_single_object:
+            source.fetch("", folder / name)
+        else:
+            source.download("", folder / name)
 
-    return (
-        SharedCache(open_files(str(machine_cache()))).entry(f"s3-{digest([found.content, name], 32)}", download) / name
-    )
-
-
-def _moves(assignment: Assignment, cache: SharedCache, copy: dict[str, bytes]) -> dict[str, str]:
-    """Where each input is found that this node does not have at its own path."""
-    moves = {}
-    for key, found in single_files(assignment.task.files).items():
-        entry, name = assignment.environment.uploads.get(key, ("", ""))
-        if found.location.startswith("s3://"):
-            moves[found.location] = str(_from_s3(found))
-        elif found.is_code and found.location in copy and (not entry or os.path.exists(found.location)):
-            continue
-        elif found.location and not has_content(found.location, found.content, path_stamp(found.location)):
-            if not entry or not (folder := cache.find(entry)):
-                raise InputChanged(found.location)
-            moves[found.location] = str(folder / name)
-    return moves
+    node_cache = SharedCache(open_files(str(machine_cache())))
+    return node_cache.entry(f"s3-{digest([input_file.content, name], KEY_DIGEST_LENGTH)}", download) / name
 
 
-def localize(
-    assignment: Assignment, cache: SharedCache, copy: dict[str, bytes], reads: Reads
-) -> tuple[dict[str, Any], InputGuard]:
-    """The configuration for this node, and what the trial must be held to."""
-    moves = _moves(assignment, cache, copy)
-    places = {key: moves.get(found.location, found.location) for key, found in assignment.task.files.items()}
-    root = code_root(places, assignment.task.config.get("folder"))
-    code, data = dict[str, str](), dict[str, str]()
-    for key, found in single_files(assignment.task.files).items():
-        (code if found.is_program(key) else data).update(found.parts)
-    for old, new in moves.items():
-        data.pop(old, None)
-        if old in code and old.endswith(".py"):  # what lay around it has come along
-            within = os.path.relpath(new, code_root({"": new}, None))
-            shift = {x: f"{new[: -len(within)]}{x[len(old) - len(within) :]}" for x in (*copy, *code)}
-            shift = {x: y for x, y in shift.items() if x.startswith(old[: -len(within)])}
-            copy = copy | {shift[x]: source for x, source in copy.items() if x in shift}
-            code = {shift.get(x, x): content for x, content in code.items()}
+def _build_guard(
+    assignment: Assignment, relocations: Relocations, code_copy: dict[str, bytes], reads: Reads
+) -> InputGuard:
+    """Return the guard on the trial's files, at the paths that they have on this node."""
+    files = assignment.task.files
+    local_paths = {key: relocations.get(file.location, file.location) for key, file in files.items()}
+    root = code_root(local_paths, assignment.task.config.get("folder"))
+    code_digests: dict[str, str] = {}
+    data_digests: dict[str, str] = {}
+    for key, input_file in single_files(files).items():
+        if input_file.is_program(key):
+            code_digests.update(input_file.parts)
+        else:
+            data_digests.update(input_file.parts)
+
+    for old_path, new_path in relocations.items():
+        data_digests.pop(old_path, None)
+        if old_path in code_digests and old_path.endswith(".py"):  # the modules around it have come along
+            moved = _paths_moved_along(old_path, new_path, [*code_copy, *code_digests])
+            code_copy = code_copy | {moved[path]: source for path, source in code_copy.items() if path in moved}
+            code_digests = {moved.get(path, path): content for path, content in code_digests.items()}
     if assignment.environment.uploads:  # on another node, a file that is not there cannot be misread
-        code = {path: content for path, content in code.items() if path not in moves and os.path.exists(path)}
-    is_python = any(found.is_code for found in assignment.task.files.values())
-    config = _moved(assignment.task.config, moves)
-    for key, found in assignment.task.files.items():
-        if key.startswith("params.") and found.location in moves:  # a needed sweep's weights
-            config = _replaced(config, key.split("."), found.location, moves[found.location])
-    return config, InputGuard(code, data, copy, root, assignment.storage.store, reads, is_python)
+        code_digests = {
+            path: content for path, content in code_digests.items() if path not in relocations and os.path.exists(path)
+        }
+    is_python = any(input_file.is_code for input_file in files.values())
+    return InputGuard(code_digests, data_digests, code_copy, root, assignment.storage.store, reads, is_python)
 
 
-def _moved(config: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:
-    def move(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: item if key == "params" else move(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [move(item) for item in value]
-        if isinstance(value, str):
-            file, _, name = value.rpartition(":")
-            return moves.get(value) or (f"{moves[file]}:{name}" if file in moves else value)
-        return value
-
-    return move(config) if moves else config
+def _paths_moved_along(old_module: str, new_module: str, paths: Sequence[str]) -> dict[str, str]:
+    """Return the new path of each of `paths` that lies under the import root of a module which has been relocated."""
+    within_root = os.path.relpath(new_module, code_root({"": new_module}, None))
+    old_root = old_module[: -len(within_root)]
+    new_root = new_module[: -len(within_root)]
+    return {path: new_root + path.removeprefix(old_root) for path in paths if path.startswith(old_root)}
 
 
-def _replaced(value: Any, path: list[str], old: str, new: str) -> Any:
-    if path:
-        return value | {path[0]: _replaced(value[path[0]], path[1:], old, new)}
+def _relocate_paths(value: Any, relocations: Relocations) -> Any:
+    """Return a part of a configuration with each relocated `PATH` or `PATH:NAME` replaced, except under `params`."""
     if isinstance(value, dict):
-        return {key: _replaced(item, [], old, new) for key, item in value.items()}
+        return {key: item if key == "params" else _relocate_paths(item, relocations) for key, item in value.items()}
     if isinstance(value, list):
-        return [_replaced(item, [], old, new) for item in value]
+        return [_relocate_paths(item, relocations) for item in value]
+    if not isinstance(value, str):
+        return value
+    if value in relocations:
+        return relocations[value]
+    file, _, name = value.rpartition(":")
+    return f"{relocations[file]}:{name}" if file in relocations else value
+
+
+def _replace_under(config: dict[str, Any], keys: Sequence[str], old: str, new: str) -> dict[str, Any]:
+    """Return a copy of a configuration with `old` replaced by `new` in all texts that lie under these nested keys."""
+    key, *deeper_keys = keys
+    if deeper_keys:
+        return config | {key: _replace_under(config[key], deeper_keys, old, new)}
+    return config | {key: _replace_in_texts(config[key], old, new)}
+
+
+def _replace_in_texts(value: object, old: str, new: str) -> object:
+    if isinstance(value, dict):
+        return {key: _replace_in_texts(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replace_in_texts(item, old, new) for item in value]
     return value.replace(old, new) if isinstance(value, str) else value

@@ -10,16 +10,27 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 
 from orchestrator.core.platforms import adopt_orphans
 
-PATIENCE = 0.2  # seconds for a thread or a child that is about to end
-# Processes that libraries start once, and use again. They hold nothing of a trial.
-HELPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager", "compile_worker", "loky", "wandb")
-PLAIN_TARGETS = (
+WAIT_FOR_EXIT = 0.2  # seconds for a thread or a child that is about to end
+POLL_EVERY = 0.01
+MAX_NESTED_RUNS = 100
+# Libraries start these processes once, and use them again. They hold nothing of a trial.
+HELPER_PROCESSES = (
+    "resource_tracker",
+    "multiprocessing.forkserver",
+    "torch_shm_manager",
+    "compile_worker",
+    "loky",
+    "wandb",
+)
+HELPER_NAME_WORDS = 4  # such a name is looked for in so many words at the start of a command line
+# A thread whose target comes from one of these modules, as time.sleep does, was started by the user and no library.
+GENERIC_TARGET_MODULES = (
     None,
     "builtins",
     "functools",
@@ -32,126 +43,170 @@ PLAIN_TARGETS = (
 )
 
 
+class _ExitHook(NamedTuple):
+    """A call that the trial's code has registered with `atexit`."""
+
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+
 class Leftovers:
+    """Watches the threads, child processes and exit hooks of trials. Making one takes over `atexit` for good."""
+
     def __init__(self, is_local: Callable[[str], bool]) -> None:
+        """`is_local` tells whether a file is the user's own code."""
         self._is_local = is_local
-        self._threads, self._children = set(threading.enumerate()), set(_children())
-        self._exit_hooks: list[tuple[Callable[..., Any], Any, Any]] | None = None
-        self._register, self._unregister = atexit.register, atexit.unregister
-        atexit.register, atexit.unregister = self._register_hook, self._unregister_hook  # type: ignore[assignment]
+        self._allowed_threads = set(threading.enumerate())
+        self._allowed_children = _child_processes()
+        self._exit_hooks: list[_ExitHook] | None = None  # is None while hooks go to the real atexit
+        self._real_register = atexit.register
+        self._real_unregister = atexit.unregister
+        atexit.register = self._register_hook  # type: ignore[assignment]
+        atexit.unregister = self._unregister_hook  # type: ignore[assignment]
         adopt_orphans()
 
-    def _register_hook(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    def _register_hook(
+        self, function: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> Callable[..., object]:
+        """Stand in for `atexit.register`. What the user's code registers during a trial runs at that trial's end."""
         if self._exit_hooks is None or not self._is_local(sys._getframe(1).f_code.co_filename):
-            return self._register(function, *arguments, **options)
-        self._exit_hooks.append((function, arguments, options))
+            return self._real_register(function, *args, **kwargs)
+        self._exit_hooks.append(_ExitHook(function=function, args=args, kwargs=kwargs))
         return function
 
-    def _unregister_hook(self, function: Callable[..., Any]) -> None:
+    def _unregister_hook(self, function: Callable[..., object]) -> None:
         if self._exit_hooks:
-            self._exit_hooks[:] = [hook for hook in self._exit_hooks if hook[0] != function]
-        self._unregister(function)
+            self._exit_hooks[:] = [hook for hook in self._exit_hooks if hook.function != function]
+        self._real_unregister(function)
 
-    def begin(self) -> None:
+    def begin_trial(self) -> None:
+        """Begin to collect the exit hooks that the user's code registers."""
         self._exit_hooks = []
 
     @contextlib.contextmanager
-    def keeping(self) -> Iterator[None]:
-        """What is started in here is meant to outlive the trial."""
-        threads, children, hooks = set(threading.enumerate()), set(_children()), self._exit_hooks
+    def outliving_trial(self) -> Iterator[None]:
+        """Let the threads, children and exit hooks that the block starts or registers outlive the trial."""
+        threads_before = set(threading.enumerate())
+        children_before = _child_processes()
+        trial_hooks = self._exit_hooks
         self._exit_hooks = None
         try:
             yield
         finally:
-            self._exit_hooks = hooks
-        self._threads |= set(threading.enumerate()) - threads
-        self._children |= set(_children()) - children
+            self._exit_hooks = trial_hooks
+        self._allowed_threads |= set(threading.enumerate()) - threads_before
+        self._allowed_children |= _child_processes() - children_before
 
-    def close(self, failed: bool) -> bool:
-        """Runs the trial's exit hooks and ends its runs in other trackers. False if one of those would not end."""
-        hooks, self._exit_hooks = self._exit_hooks or [], None
-        for function, arguments, options in reversed(hooks):
+    def end_trial(self, failed: bool) -> bool:
+        """Run the trial's exit hooks, and end its runs in other trackers. Return False if such a run would not end."""
+        hooks = self._exit_hooks or []
+        self._exit_hooks = None
+        for hook in reversed(hooks):
             try:
-                function(*arguments, **options)
+                hook.function(*hook.args, **hook.kwargs)
             except (Exception, SystemExit):
                 traceback.print_exc()
         try:
-            _end_runs(failed)
+            _close_runs_and_figures(failed)
         except Exception:
             traceback.print_exc()
             return False
         return True
 
-    def remaining(self, folder: Path | None) -> str | None:
-        """What only a new process is rid of. Children are killed. `folder` is the trial's, if it has used it."""
-        if not self._found(folder):
+    def find_remaining(self, outputs: Path | None) -> str | None:
+        """Describe a thread, a child or an open file that is still there after a short wait, and kill the children.
+
+        `outputs` is the trial's folder, if it has used it.
+        """
+        if not self._describe_remaining(outputs):
             return None
         gc.collect()  # a DataLoader's workers, for one, end when it is freed
-        deadline = time.monotonic() + PATIENCE
-        while (found := self._found(folder)) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        for child in self._own_children():
+        deadline = time.monotonic() + WAIT_FOR_EXIT
+        remaining = self._describe_remaining(outputs)
+        while remaining and time.monotonic() < deadline:
+            time.sleep(POLL_EVERY)
+            remaining = self._describe_remaining(outputs)
+        for child in self._trial_children():
             with contextlib.suppress(psutil.Error):
                 for process in (*child.children(recursive=True), child):
                     process.kill()
-        return found
+        return remaining
 
-    def _found(self, folder: Path | None) -> str | None:
-        if any(map(self._is_users, set(threading.enumerate()) - self._threads)):
+    def _describe_remaining(self, outputs: Path | None) -> str | None:
+        """Return what the trial has left right now, in words that follow "A trial left"."""
+        new_threads = set(threading.enumerate()) - self._allowed_threads
+        if any(self._is_users_thread(thread) for thread in new_threads):
             return "a thread running"
-        if self._own_children():
+        if self._trial_children():
             return "a child process running"
-        for path in _open_files() if folder else ():
-            if path.startswith(f"{os.path.realpath(str(folder))}/"):
-                return "a file in its folder open"
+        if outputs and _has_file_open_for_writing(outputs):
+            return "a file in its folder open"
         return None
 
-    def _is_users(self, thread: threading.Thread) -> bool:
-        """A library's idle threads are used again, and do no harm."""
-        frame = sys._current_frames().get(thread.ident or 0)
-        if frame and any(self._is_local(x.f_code.co_filename) for x, _ in traceback.walk_stack(frame)):
+    def _is_users_thread(self, thread: threading.Thread) -> bool:
+        """Tell whether a thread runs the user's code, or was started by it. A library's idle threads do no harm."""
+        innermost = sys._current_frames().get(thread.ident or 0)
+        if innermost and any(self._is_local(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(innermost)):
             return True
         target = getattr(thread, "_target", None) or getattr(thread, "function", None)  # a Timer has the second
-        if code := getattr(target, "__code__", None):
-            return self._is_local(code.co_filename) or target.__module__ in PLAIN_TARGETS
-        return target is not None and getattr(target, "__module__", None) in PLAIN_TARGETS
+        if target is None:
+            return False
+        code = getattr(target, "__code__", None)
+        if code and self._is_local(code.co_filename):
+            return True
+        return getattr(target, "__module__", None) in GENERIC_TARGET_MODULES
 
-    def _own_children(self) -> list[psutil.Process]:
-        found = []
-        for child in set(_children()) - self._children:
+    def _trial_children(self) -> list[psutil.Process]:
+        """Return the running children that trials have started. This reaps dead ones, and allows libraries' helpers."""
+        running = []
+        for child in _child_processes() - self._allowed_children:
             with contextlib.suppress(psutil.Error):
                 if child.status() == psutil.STATUS_ZOMBIE:
                     child.wait(0)
-                elif any(name in word for word in child.cmdline()[:4] for name in HELPERS):
-                    self._children.add(child)
+                elif _is_library_helper(child):
+                    self._allowed_children.add(child)
                 else:
-                    found.append(child)
-        return found
+                    running.append(child)
+        return running
 
 
-def _children() -> list[psutil.Process]:
-    """Listing them reads every process of the machine, so first it is asked whether there are any."""
-    try:
-        if sys.platform == "linux":
+def _is_library_helper(process: psutil.Process) -> bool:
+    first_words = process.cmdline()[:HELPER_NAME_WORDS]
+    return any(name in word for word in first_words for name in HELPER_PROCESSES)
+
+
+def _child_processes() -> set[psutil.Process]:
+    """Return this process's direct children."""
+    if sys.platform == "linux":  # listing them reads every process of the machine, so first ask whether there are any
+        try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return []
-    return list(psutil.Process().children())
+        except ChildProcessError:
+            return set()
+    return set(psutil.Process().children())
 
 
-def _open_files() -> list[str]:
-    with contextlib.suppress(psutil.Error):
-        return [file.path for file in psutil.Process().open_files() if getattr(file, "mode", "w") != "r"]
-    return []
+def _has_file_open_for_writing(folder: Path) -> bool:
+    """Tell whether this process has a file inside the folder open for more than reading."""
+    try:
+        open_files = psutil.Process().open_files()
+    except psutil.Error:
+        return False
+    prefix = f"{os.path.realpath(folder)}/"
+    return any(file.path.startswith(prefix) and getattr(file, "mode", "w") != "r" for file in open_files)
 
 
-def _end_runs(failed: bool) -> None:
-    if fluent := sys.modules.get("mlflow.tracking.fluent"):
-        for _ in range(100):  # runs may be nested
-            if not fluent.active_run():
+def _close_runs_and_figures(failed: bool) -> None:
+    """End the runs that the trial left open in MLflow and W&B, and close its figures. This imports none of them."""
+    mlflow = sys.modules.get("mlflow.tracking.fluent")
+    if mlflow:
+        for _ in range(MAX_NESTED_RUNS):
+            if not mlflow.active_run():
                 break
-            fluent.end_run("FAILED" if failed else "FINISHED")
-    if run := getattr(sys.modules.get("wandb"), "run", None):
-        run.finish(exit_code=int(failed))
-    if pyplot := sys.modules.get("matplotlib.pyplot"):
+            mlflow.end_run("FAILED" if failed else "FINISHED")
+    wandb_run = getattr(sys.modules.get("wandb"), "run", None)
+    if wandb_run:
+        wandb_run.finish(exit_code=int(failed))
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if pyplot:
         pyplot.close("all")

@@ -1,82 +1,106 @@
-"""What a trial prints goes to the worker's Ray log and to the trial's own log, without secrets."""
+"""Sends what a trial prints to the worker's Ray log and to the trial's own log, without secrets."""
 
 import contextlib
 import logging
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TextIO
 
 from orchestrator.core.errors import StoreError
 from orchestrator.core.redaction import Redactor
 
 
 class TrialOutput:
-    """Making one takes over sys.stdout and sys.stderr."""
+    """The worker's standard output and error. Making one replaces sys.stdout and sys.stderr for good.
+
+    Attributes:
+        redact: Removes the present trial's secrets from a text.
+        writes: How often anything has been printed, which shows that a trial is alive.
+    """
 
     def __init__(self) -> None:
         self.redact = Redactor({})
-        self._lock = threading.RLock()
-        self._path: Callable[[], Path] | None = None
-        self._file: IO[str] | None = None
-        self._tees = sys.stdout, sys.stderr = Tee(sys.stdout, self), Tee(sys.stderr, self)
         self.writes = 0
-        self._take_over_handlers()
+        self._lock = threading.RLock()
+        self._log_path: Callable[[], Path] | None = None  # is None between trials
+        self._log_file: IO[str] | None = None
+        self._tee_by_descriptor = {1: Tee(sys.stdout, self), 2: Tee(sys.stderr, self)}
+        sys.stdout = self._tee_by_descriptor[1]
+        sys.stderr = self._tee_by_descriptor[2]
+        self._redirect_log_handlers()
 
-    def _take_over_handlers(self) -> None:
-        """Those that libraries made before now would write around the redaction."""
+    def _redirect_log_handlers(self) -> None:
+        """Point the handlers that libraries have made so far at the tees, or they would write around the redaction."""
         for logger in logging.root.manager.loggerDict.values():
             for handler in getattr(logger, "handlers", ()):
-                with contextlib.suppress(AttributeError, OSError, ValueError):
-                    if type(handler) is logging.StreamHandler and (descriptor := handler.stream.fileno()) in (1, 2):
-                        handler.setStream(self._tees[descriptor - 1])
+                if type(handler) is not logging.StreamHandler:
+                    continue
+                with contextlib.suppress(AttributeError, OSError, ValueError):  # its stream may have no descriptor
+                    tee = self._tee_by_descriptor.get(handler.stream.fileno())
+                    if tee is not None:
+                        handler.setStream(tee)
 
-    def begin(self, redact: Redactor, path: Callable[[], Path]) -> None:
-        """The file is made at the first write."""
-        self.redact, self._path = redact, path
+    def begin(self, redact: Redactor, log_path: Callable[[], Path]) -> None:
+        """Begin a trial's log. `log_path` is called only at the first write, so a silent trial gets no file."""
+        self.redact = redact
+        self._log_path = log_path
 
     def end(self) -> None:
-        for tee in self._tees:
-            tee.finish()
+        """Write out any unfinished lines, and close the trial's log."""
+        for tee in self._tee_by_descriptor.values():
+            tee.finish_line()
         with self._lock, contextlib.suppress(OSError):
-            file, self._file, self._path = self._file, None, None
-            if file:
-                file.close()
+            log_file = self._log_file
+            self._log_file = None
+            self._log_path = None
+            if log_file:
+                log_file.close()
 
-    def copy(self, text: str) -> None:
-        with self._lock, contextlib.suppress(OSError, StoreError):  # a log is not worth a trial
-            if self._path and text:
-                self._file = self._file or self._path().open("a", encoding="utf-8", errors="replace", buffering=1)
-                self._file.write(text)
+    def write_to_log(self, text: str) -> None:
+        """Append a text that holds no secrets to the trial's own log. Between trials this does nothing."""
+        with self._lock, contextlib.suppress(OSError, StoreError):  # a log is not worth failing a trial
+            if not self._log_path or not text:
+                return
+            if self._log_file is None:
+                self._log_file = self._log_path().open("a", encoding="utf-8", errors="replace", buffering=1)
+            self._log_file.write(text)
 
 
 class Tee:
-    """Stands in for sys.stdout or sys.stderr."""
+    """Stands in for sys.stdout or sys.stderr, and copies what is written to the trial's log."""
 
-    def __init__(self, stream: Any, output: TrialOutput) -> None:
-        self._stream, self._output, self._held = stream, output, ""
+    def __init__(self, stream: TextIO, output: TrialOutput) -> None:
+        self._stream = stream
+        self._output = output
+        self._unfinished_line = ""
 
     def write(self, text: str) -> int:
-        whole, self._held = self._held + text, ""
-        self._output.writes += bool(text)
-        if self._output.redact:  # a secret may arrive in pieces, so only whole lines pass
-            cut = max(whole.rfind("\n"), whole.rfind("\r")) + 1
-            whole, self._held = whole[:cut], whole[cut:]
-        self._send(whole)
+        """Pass a text on. If there are secrets, only whole lines pass, since a secret may arrive in pieces."""
+        pending = self._unfinished_line + text
+        if text:
+            self._output.writes += 1
+        end = len(pending)
+        if self._output.redact:
+            end = max(pending.rfind("\n"), pending.rfind("\r")) + 1
+        self._unfinished_line = pending[end:]
+        self._pass_on(pending[:end])
         return len(text)
 
-    def writelines(self, lines: list[str]) -> None:
+    def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
 
-    def finish(self) -> None:
-        held, self._held = self._held, ""
-        self._send(held and held + "\n")
+    def finish_line(self) -> None:
+        """Pass on a line that has been held back for lack of its end."""
+        line = self._unfinished_line
+        self._unfinished_line = ""
+        self._pass_on(f"{line}\n" if line else "")
 
-    def _send(self, text: str) -> None:
-        text = self._output.redact(text)
-        self._stream.write(text)
-        self._output.copy(text)
+    def _pass_on(self, text: str) -> None:
+        redacted = self._output.redact(text)
+        self._stream.write(redacted)
+        self._output.write_to_log(redacted)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)

@@ -1,4 +1,4 @@
-"""Makes a worker a member of its group: its device, its environment and torch.distributed."""
+"""Makes a worker a member of its group: it sets up its device, its environment and torch.distributed."""
 
 import os
 import socket
@@ -6,99 +6,147 @@ import tempfile
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import psutil
 
 from orchestrator.training.devices import DEVICES, Device
 from orchestrator.trial.ranks import Ranks
 
-# Lightning and others would take the task that started Ray for the trial's own rank.
-SLURM_TASK = [f"SLURM_{x}" for x in ("NTASKS", "NTASKS_PER_NODE", "NPROCS", "PROCID", "LOCALID", "NODEID")]
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+# By these, Lightning and others would take the Slurm task that started Ray for the trial's own rank.
+SLURM_TASK_VARIABLES = (
+    "SLURM_NTASKS",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_NPROCS",
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+    "SLURM_NODEID",
+)
+
+
+def _new_rendezvous_file() -> str:
+    return os.path.join(tempfile.gettempdir(), f"sweep-group-{uuid.uuid4().hex}")
 
 
 @dataclass
 class Peer:
-    """What the workers of a group tell each other. They meet at rank 0's port, or on one node in its file."""
+    """What one worker tells the others of its group. They meet at rank 0's port, or on a single node in its file."""
 
     node: str
     address: str
-    devices: list[str]
+    devices: list[str]  # the ids of those that it was given
     port: int = 0
     pid: int = field(default_factory=os.getpid)
     stack_file: str = ""
-    file: str = field(default_factory=lambda: os.path.join(tempfile.gettempdir(), f"sweep-group-{uuid.uuid4().hex}"))
+    file: str = field(default_factory=_new_rendezvous_file)
 
 
 class Member:
+    """This process as one rank of its worker group. Making one waits for all the others.
+
+    Attributes:
+        nodes: The nodes of the whole group.
+        local_rank: Its place among the workers on its own node.
+        kind: The kind of device that its trials train on. It is the CPU if torch cannot use the one asked for.
+        held: The kind of device that this process itself uses. It is the CPU if a launched program does the training.
+        device: The torch device that its trials are given.
+        ranks: Its channel to the other ranks.
+    """
+
     def __init__(
         self, rank: int, size: int, me: Peer, asked: Device, join: Callable[[Peer], list[Peer]], launches: bool = False
     ) -> None:
-        """A worker that `launches` a program leaves the device to it, since a NeuronCore serves one process."""
-        self.rank, self.size, self.node, self.address, own = rank, size, me.node, me.address, me.devices
-        listener = socket.create_server(
-            (me.address, 0), family=socket.AF_INET6 if ":" in me.address else socket.AF_INET
-        )
+        """`join` announces this worker, and returns all workers by rank.
+
+        A worker that `launches` a program leaves the device to that program, since a NeuronCore serves one process.
+        """
+        self.rank = rank
+        self.size = size
+        self.node = me.node
+        self.address = me.address
+        family = socket.AF_INET6 if ":" in me.address else socket.AF_INET
+        listener = socket.create_server((me.address, 0), family=family)
         me.port = listener.getsockname()[1]
-        members = join(me)
-        beside = [rank for rank, member in enumerate(members) if member.node == self.node]
-        self.nodes = frozenset(member.node for member in members)
-        self.local_rank = beside.index(self.rank)
-        on_node = [item for rank in beside for item in members[rank].devices]
-        os.environ.update(asked.environment(own, on_node, launches and size == 1))
-        self._describe(members, beside)
+        peers = join(me)
+
+        ranks_on_node = [peer_rank for peer_rank, peer in enumerate(peers) if peer.node == self.node]
+        devices_on_node = [device_id for peer_rank in ranks_on_node for device_id in peers[peer_rank].devices]
+        self.nodes = frozenset(peer.node for peer in peers)
+        self.local_rank = ranks_on_node.index(rank)
+        os.environ.update(asked.environment(me.devices, devices_on_node, launches and size == 1))
+        self._set_torchrun_variables(peers, workers_on_node=len(ranks_on_node))
+
         self.kind = asked if asked.available() else DEVICES["cpu"]  # the driver warns of the difference
         self.held = DEVICES["cpu"] if launches else self.kind
-        claimed = [(member.node, item) for member in members for item in member.devices]
-        shared = len(set(claimed)) < len(claimed)
-        if launches and shared and asked.visible:
-            self._pose_as_node(asked.visible, own)
-        self.backend = "gloo" if shared else self.held.backend  # NCCL cannot share a GPU
-        self._store = self._meet(members[0], listener, one_node=len(beside) == self.size)
-        self._generation = 0
-        self.ensure_process_group()
-        self.device = self.held.select(own)  # last, or Neuron would refuse to make the group
-        self.ranks = Ranks(self.rank, self.size, self._store, self.local_rank)
+        share_a_device = _share_a_device(peers)
+        if launches and share_a_device and asked.visible:
+            self._pose_as_own_node(asked.visible, me.devices)
+        self.backend = "gloo" if share_a_device else self.held.backend  # NCCL cannot share a GPU
 
-    def _describe(self, members: list[Peer], beside: list[int]) -> None:
-        """The variables that torchrun would set."""
-        nodes = list(dict.fromkeys(member.node for member in members))
-        values: dict[str, object] = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
-        values |= {
-            "LOCAL_WORLD_SIZE": len(beside),
-            "GROUP_RANK": nodes.index(self.node),
-            "GROUP_WORLD_SIZE": len(nodes),
-        }
-        values |= {"MASTER_ADDR": members[0].address, "MASTER_PORT": members[0].port}
-        os.environ.update({name: str(value) for name, value in values.items()})
-        for name in SLURM_TASK:
+        self._store = self._open_rendezvous(peers[0], listener, one_node=len(ranks_on_node) == size)
+        self._process_groups_made = 0
+        self.ensure_process_group()
+        self.device = self.held.select(me.devices)  # last, or Neuron would refuse to make the group
+        self.ranks = Ranks(rank, size, self._store, self.local_rank)
+
+    def _set_torchrun_variables(self, peers: list[Peer], workers_on_node: int) -> None:
+        """Set the environment variables that torchrun would set, and remove Slurm's that contradict them."""
+        nodes = list(dict.fromkeys(peer.node for peer in peers))
+        os.environ.update(
+            RANK=str(self.rank),
+            WORLD_SIZE=str(self.size),
+            LOCAL_RANK=str(self.local_rank),
+            LOCAL_WORLD_SIZE=str(workers_on_node),
+            GROUP_RANK=str(nodes.index(self.node)),
+            GROUP_WORLD_SIZE=str(len(nodes)),
+            MASTER_ADDR=peers[0].address,
+            MASTER_PORT=str(peers[0].port),
+        )
+        for name in SLURM_TASK_VARIABLES:
             os.environ.pop(name, None)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         for interface, addresses in psutil.net_if_addrs().items():
-            if any(item.address == self.address for item in addresses):  # Gloo would go by the host's name
+            if any(entry.address == self.address for entry in addresses):  # Gloo would go by the host's name
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
-    def _pose_as_node(self, visible: str, own: list[str]) -> None:
-        """Programs take LOCAL_RANK for their GPU's index, and CUDA cannot list one GPU twice."""
-        os.environ.update({visible: ",".join(own), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"})
-        os.environ.update(GROUP_RANK=str(self.rank), GROUP_WORLD_SIZE=str(self.size))
+    def _pose_as_own_node(self, visible_variable: str, device_ids: list[str]) -> None:
+        """Make a launched program see this worker as alone on a node, where several workers share one GPU.
 
-    def _meet(self, first: Peer, listener: socket.socket, one_node: bool) -> Any:
+        Programs take LOCAL_RANK for their GPU's index, and CUDA cannot list one GPU twice.
+        """
+        os.environ[visible_variable] = ",".join(device_ids)
+        os.environ.update(
+            LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=str(self.rank), GROUP_WORLD_SIZE=str(self.size)
+        )
+
+    def _open_rendezvous(self, rank_zero: Peer, listener: socket.socket, one_node: bool) -> "Store":
+        """Return the key-value store that all ranks share. Only across nodes does rank 0 serve it on `listener`."""
         import torch.distributed as dist
 
         with listener:
             if self.size == 1:
                 return dist.HashStore()
             if one_node:
-                return dist.FileStore(first.file, self.size)
-            descriptor = listener.detach() if self.rank == 0 else None
-            return dist.TCPStore(first.address, first.port, self.size, self.rank == 0, master_listen_fd=descriptor)
+                return dist.FileStore(rank_zero.file, self.size)
+            is_server = self.rank == 0
+            descriptor = listener.detach() if is_server else None
+            return dist.TCPStore(rank_zero.address, rank_zero.port, self.size, is_server, master_listen_fd=descriptor)
 
     def ensure_process_group(self) -> None:
-        """Also after a trial that ended with destroy_process_group, as scripts do."""
+        """Make the default process group if there is none, as after a trial that called destroy_process_group."""
         import torch.distributed as dist
 
-        if not dist.is_initialized():
-            self._generation += 1
-            store = dist.PrefixStore(f"default-{self._generation}", self._store)
-            dist.init_process_group(self.backend, store=store, rank=self.rank, world_size=self.size)
+        if dist.is_initialized():
+            return
+        self._process_groups_made += 1
+        store = dist.PrefixStore(f"default-{self._process_groups_made}", self._store)
+        dist.init_process_group(self.backend, store=store, rank=self.rank, world_size=self.size)
+
+
+def _share_a_device(peers: list[Peer]) -> bool:
+    """Tell whether two workers have been given fractions of the same device."""
+    claims = [(peer.node, device_id) for peer in peers for device_id in peer.devices]
+    return len(set(claims)) < len(claims)

@@ -3,6 +3,7 @@
 import pytest
 
 import orchestrator
+from orchestrator.api.results_object import Results
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.events import Requested
 from orchestrator.driver.loop import Driver
@@ -95,7 +96,7 @@ def test_a_ladder_gives_its_rate_and_a_winner_its_weights(folder):
         trained.trial.config["optimizer"]["lr"] == orchestrator.fit(ladder, at=place)["at"]["settings"]["optimizer.lr"]
     )
     assert groups == 1 and outcome.results.trials[0]["score"] == pytest.approx(trained.losses[0], rel=1e-6)
-    assert {"model/parameters", "train/tokens", "train/flops"} < set(outcome.results.to_dataframe())
+    assert {"model/parameters", "train/tokens", "train/flops"} < set(Results.of(outcome.results).to_dataframe())
 
 
 WEIGHTS = """

@@ -18,7 +18,7 @@ SWITCHES = [
 # Each pair in a fork: the first when the user's module is imported, and the second in a trial.
 PROGRAM = """
 import json, os, sys, torch
-from orchestrator.worker.process_state import Snapshot
+from orchestrator.worker.process_state import ProcessSnapshot
 b = torch.backends
 
 def state():
@@ -28,7 +28,7 @@ def state():
 for imported, trial in json.load(sys.stdin):
     if not os.fork():
         exec(imported)
-        before, snapshot = state(), Snapshot()
+        before, snapshot = state(), ProcessSnapshot()
         exec(trial)
         print(json.dumps([imported, trial, snapshot.restore(lambda path: False) and state() == before]), flush=True)
         os._exit(0)

@@ -1,0 +1,71 @@
+"""Builds, loads and seeds a trial. A worker and `sweep debug` both do it this way, so they give the same results."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+
+from orchestrator.core.assignment import Assignment
+from orchestrator.recipes import registry
+from orchestrator.store.cache import SharedCache
+from orchestrator.store.workspace import Workspace
+from orchestrator.trial.context import TrialContext
+from orchestrator.trial.link import Link
+from orchestrator.trial.randomness import seed_everything
+from orchestrator.trial.trial import Trial
+from orchestrator.trial.worker_cache import WorkerCache
+from orchestrator.worker.process_group import Member
+
+IMPORT_SEED = 0  # what a module draws when it is imported must not depend on which trial comes first
+OutlivingBlock = Callable[[], AbstractContextManager[object]]  # gives a block whose changes outlive the trial
+
+
+def build_trial(
+    assignment: Assignment,
+    member: Member,
+    *,
+    link: Link,
+    workspace: Workspace,
+    shared_cache: SharedCache,
+    worker_cache: WorkerCache,
+    outliving_trial: OutlivingBlock = contextlib.nullcontext,
+) -> Trial:
+    """Return the `Trial` that the recipe is given, on this member's device and among its group's ranks."""
+    context = TrialContext(
+        assignment,
+        link=link,
+        ranks=member.ranks,
+        workspace=workspace,
+        shared_cache=shared_cache,
+        worker_cache=worker_cache,
+        outliving_trial=outliving_trial,
+    )
+    return Trial(context, member.device)
+
+
+class LoadedRecipe:
+    """A recipe whose libraries have been imported, with the checked configuration of one trial."""
+
+    def __init__(self, name: str, config_values: Mapping[str, object]) -> None:
+        self._recipe = registry.load(name)
+        self._config = self._recipe.config_class.model_validate(config_values)
+        self._runner = self._recipe.runner()
+
+    def import_user_code(self, outliving_trial: OutlivingBlock = contextlib.nullcontext) -> bool:
+        """Import the user's own module under a fixed seed. Return whether the recipe has such a module."""
+        load = self._recipe.user_code_loader()
+        if load is None:
+            return False
+        seed_everything(IMPORT_SEED)
+        with outliving_trial():
+            load(self._config)
+        return True
+
+    def run(self, trial: Trial) -> object:
+        """Seed the process for the trial and run it. Return what the recipe returns."""
+        seed_everything(trial.seed)
+        return self._runner(self._config, trial)
+
+
+def is_clean_exit(request: SystemExit) -> bool:
+    """Tell whether a trial's call of `sys.exit` means success, so that it counts as a plain return."""
+    return request.code in (0, None)
