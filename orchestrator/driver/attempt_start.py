@@ -21,7 +21,7 @@ PULSES_PER_STALL_LIMIT = 10
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """Where and how an attempt begins. This is known only once its group is, since it depends on the device."""
+    """The checkpoint and the device settings with which an attempt begins. They depend on its group."""
 
     device: str
     precision: str | None

@@ -19,7 +19,7 @@ class PauseTimer:
         self._recent_seconds: deque[float] = deque(maxlen=RECENT_PAUSES)
 
     def note_verdict(self, attempt: Attempt) -> None:
-        """If a scheduler has just paused the attempt, decide whether it saves, and start timing that save."""
+        """Decide whether an attempt that a scheduler has just paused saves, and if so start timing that save."""
         is_pause = attempt.ending is not None and attempt.ending.state == "paused"
         if not is_pause or attempt.spec.recipe.saves_unasked:
             return

@@ -29,7 +29,7 @@ KEY_DIGEST_LENGTH = 32
 
 
 class Upload(NamedTuple):
-    """Where the copy of an input lies in the store's cache."""
+    """The place of an input's copy in the store's cache."""
 
     entry: str  # the key of the cache entry
     name: str  # the input's path inside that entry

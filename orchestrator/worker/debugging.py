@@ -28,7 +28,7 @@ from orchestrator.worker.trial_setup import LoadedRecipe, build_trial, is_clean_
 
 
 def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
-    """Run the trial, and raise SweepError if it fails. Return a description of what it returned, if that is no result."""
+    """Run the trial. Describe what it returned, if that is no result. Raises SweepError if it fails."""
     # These must be set before torch is loaded.
     os.environ["OMP_NUM_THREADS"] = str(max(int(resources.cpus), 1))
     os.environ.update(assignment.environment.variables)

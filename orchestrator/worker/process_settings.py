@@ -201,7 +201,7 @@ def library_globals() -> Iterator[Setting]:
 
 
 def _library_global(module_name: str, dotted_name: str, after_import: object) -> Setting:
-    """Return the setting for a global of a library that may be imported later. Until then it reads as `after_import`."""
+    """Return the setting for a global of a library that may be imported later, and until then is `after_import`."""
     *owner_path, name = dotted_name.split(".")
 
     def find_owner() -> object:

@@ -54,7 +54,7 @@ class _RankEnding(NamedTuple):
 
 
 class Worker:
-    """One process of a worker group. All its trials import the same user files, as those are part of a group's shape."""
+    """One process of a worker group. Its trials all import the same user files, which a group's shape fixes."""
 
     def __init__(self, member: Member, link: Link, output: TrialOutput, stack_file: StackFile) -> None:
         self._member = member

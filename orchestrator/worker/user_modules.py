@@ -48,7 +48,7 @@ class UserModules:
         self._globals.watch(loaded)
         self._patches = MonkeyPatches(loaded, overlay.is_local)
         self._real_exec_module = SourceFileLoader.exec_module
-        SourceFileLoader.exec_module = lambda loader, module: self._exec_module(loader, module)  # type: ignore[method-assign,assignment]
+        SourceFileLoader.exec_module = lambda loader, module: self._exec_module(loader, module)  # type: ignore[method-assign,assignment,arg-type]
         self.begin_trial({})
 
     def _is_users_source(self, module: object) -> bool:
@@ -70,7 +70,7 @@ class UserModules:
         )
 
     def _exec_module(self, loader: SourceFileLoader, module: ModuleType) -> None:
-        """Run a module that is being imported. If it is the user's, note whether it must be unloaded after the trial."""
+        """Run a module that is being imported. If it is the user's, note whether it must be unloaded later."""
         is_users = self._overlay.is_local(module_file(module))
         if is_users:
             self._imported_by_trial.append(module)

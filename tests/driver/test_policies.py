@@ -207,9 +207,7 @@ def test_reports_that_end_a_trial(metrics, earlier, must_have_objective, state):
     assert (ending and ending.state) == state
 
 
-@pytest.mark.parametrize(
-    ("returned", "loss", "repeats"), [(True, 1.0, True), (True, 2.0, False), (False, 1.0, False)]
-)
+@pytest.mark.parametrize(("returned", "loss", "repeats"), [(True, 1.0, True), (True, 2.0, False), (False, 1.0, False)])
 def test_a_return_value_may_repeat_the_last_report(returned, loss, repeats):
     message = Reported(report(2, {"loss": loss}), returned=returned)
     assert reports.repeats_last_report(message, [report(1, {"loss": 1.0, "accuracy": 0.5})]) == repeats
