@@ -26,7 +26,7 @@ def grid(*values):
 
 
 def running(cluster, count=2):
-    return {job.task.task.params["params.x"]: job for job in [cluster.take() for _ in range(count)]}
+    return {job.task.params["params.x"]: job for job in [cluster.take() for _ in range(count)]}
 
 
 def pause(cluster, job):
@@ -46,7 +46,7 @@ def test_wanted_trials_go_on_others_pause_and_the_workers_stay(tmp_path):
         assert cluster.ask(jobs[1], 1, 0.5) is Action.CONTINUE
         pause(cluster, jobs[2])
         new = cluster.take()
-        assert new.params == {"params.x": 4} and cluster.groups[new.attempt_id] == cluster.groups[jobs[2].attempt_id]
+        assert new.task.params == {"params.x": 4} and cluster.groups[new.attempt_id] == cluster.groups[jobs[2].attempt_id]
         assert cluster.closed.empty() and cluster.notices.empty()
         cluster.complete(new, 0.1)
         cluster.complete(jobs[1], 0.2)
@@ -156,7 +156,7 @@ def test_after_any_edits_the_sweep_ends_with_what_the_last_asks_for(tmp_path, sc
             if jobs:
                 job = draw.choice(list(jobs.values()))
                 job.resume.step += 1
-                action = cluster.ask(job, job.resume.step, job.task.task.params["params.x"] + 1 / job.resume.step)
+                action = cluster.ask(job, job.resume.step, job.task.params["params.x"] + 1 / job.resume.step)
                 if action or job.resume.step == 3:
                     cluster.post(jobs.pop(job.attempt_id), AttemptEnded(stopped=bool(action)))
         cluster.states()
