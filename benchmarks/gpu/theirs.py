@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks.gpu.timing import Timing
 from orchestrator.recipes.gpt.config import Model
-from orchestrator.recipes.gpt.model import transformers_config
+from orchestrator.recipes.gpt.conversion import transformers_config
 
 
 class Clock(transformers.TrainerCallback):

@@ -1,1 +1,1 @@
-"""What the built-in recipes share: the loop, optimizers, strategies and devices."""
+"""Holds what the built-in recipes share: the training loop, optimizers, strategies and devices."""

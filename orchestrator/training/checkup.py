@@ -1,4 +1,4 @@
-"""The workers' part of `sweep doctor`: a callback for a small GPT, which logs each check that has passed."""
+"""Holds the workers' part of `sweep doctor`: a callback for a small GPT, which logs each check that has passed."""
 
 from pathlib import Path
 from typing import Any
@@ -8,40 +8,53 @@ import torch.distributed as dist
 
 from orchestrator.core.errors import TrialError
 from orchestrator.training.callbacks import Callback
-from orchestrator.training.strategies import whole
-from orchestrator.training.trainer import Trainer
+from orchestrator.training.protocols import TrainerView
+from orchestrator.training.state import TrainingState
+from orchestrator.training.strategies import unsharded
+from orchestrator.trial.trial import Trial
 
-VALUES = 2**20  # enough that NCCL takes the way that gradients will
-
-
-def _fingerprint(trainer: Trainer) -> list[float]:
-    return [whole(tensor).cpu().double().abs().sum().item() for tensor in trainer.strategy.tensors().values()]
+ALL_REDUCE_SIZE = 2**20  # enough values that NCCL sends them the way that it will send gradients
 
 
 class Checkup(Callback):
-    def before_train(self, trainer: Trainer) -> None:
-        trial = trainer.trial
-        trial.log({"doctor/workers": 1}, step=0)
-        values = torch.full((VALUES,), trial.rank + 1.0, device=trial.device)
-        dist.all_reduce(values)
-        if values.cpu().unique().tolist() != [trial.world_size * (trial.world_size + 1) / 2]:
-            raise TrialError("A sum over the workers came out wrong.")
-        trial.log({"doctor/collective": 1}, step=0)
-        self.trainer, self.first = trainer, _fingerprint(trainer)
+    """Checks that the workers can talk, that training changes the weights, and that a checkpoint restores them."""
 
-    def after_step(self, trainer: Trainer) -> None:
-        if trainer.step == trainer.total_steps // 2:
-            if _fingerprint(trainer) == self.first:
-                raise TrialError("Training left the weights as they were.")
-            trainer.trial.log({"doctor/step": 1}, step=trainer.step)
+    def before_train(self, trainer: TrainerView) -> None:
+        trainer.trial.log({"doctor/workers": 1}, step=0)
+        _check_all_reduce(trainer.trial)
+        trainer.trial.log({"doctor/collective": 1}, step=0)
+        self.trainer = trainer
+        self.initial_checksums = _weight_checksums(trainer)
+
+    def after_step(self, trainer: TrainerView) -> None:
+        if trainer.step != trainer.total_steps // 2:
+            return
+        if _weight_checksums(trainer) == self.initial_checksums:
+            raise TrialError("Training left the weights as they were.")
+        trainer.trial.log({"doctor/step": 1}, step=trainer.step)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": _fingerprint(self.trainer)}
+        return {"weights": _weight_checksums(self.trainer)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.saved = state["weights"]
+        self.saved_checksums = state["weights"]
 
-    def after_load(self, trainer: Trainer, folder: Path) -> None:
-        if _fingerprint(trainer) != self.saved:
+    def after_load(self, trainer: TrainerView, folder: Path) -> None:
+        if _weight_checksums(trainer) != self.saved_checksums:
             raise TrialError("The weights that came back are not those that were saved.")
         trainer.trial.log({"doctor/checkpoint": 1}, step=trainer.step)
+
+
+def _check_all_reduce(trial: Trial) -> None:
+    """Raise TrialError unless the numbers 1 to n, one from each of the n workers, add up as they should."""
+    values = torch.full((ALL_REDUCE_SIZE,), trial.rank + 1.0, device=trial.device)
+    dist.all_reduce(values)
+    expected = trial.world_size * (trial.world_size + 1) / 2
+    if values.cpu().unique().tolist() != [expected]:
+        raise TrialError("A sum over the workers came out wrong.")
+
+
+def _weight_checksums(trainer: TrainerView) -> list[float]:
+    """Return the sum of the absolute values in each of the model's tensors."""
+    assert isinstance(trainer, TrainingState)  # the strategy is no part of the view that users' callbacks have
+    return [unsharded(tensor).cpu().double().abs().sum().item() for tensor in trainer.strategy.tensors().values()]

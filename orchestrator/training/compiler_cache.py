@@ -1,47 +1,61 @@
-"""Keeps compiled graphs in the store, so that a new worker need not compile what another has."""
+"""Keeps compiled graphs in the store, so that a new worker need not compile what another already has."""
 
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from orchestrator.store.backends.files import files_under
-from orchestrator.store.cache import ROOT
+from orchestrator.store.cache import ROOT, SharedCache
 from orchestrator.training.devices import Device
 from orchestrator.trial.trial import Trial
 
 
 @contextlib.contextmanager
-def kept(trial: Trial, device: Device) -> Iterator[None]:
-    """Restore it once for each worker, and afterwards add what is new. An empty cache is normal."""
-    key = f"compiler-{device.compiler_version()}-{device.torch_type}"
-    files, stored, local = (
-        trial.context.shared_cache.files,
-        f"{ROOT}/{key}",
-        device.compiler_cache(trial.context.shared_cache.copies / key),
-    )
+def synced_with_store(trial: Trial, device_kind: Device) -> Iterator[None]:
+    """Fill the compiler's local cache from the store, once for each worker, and afterwards publish what is new.
 
-    def restore() -> set[str]:
-        local.mkdir(parents=True, exist_ok=True)
-        names: set[str] = set()
-        for part in files.folders(stored):
-            for name, path in files_under(trial.context.shared_cache.find(f"{key}/{part}") or local / "none").items():
-                names.add(name)
-                if not (local / name).exists():
-                    (local / name).parent.mkdir(parents=True, exist_ok=True)
-                    draft = (local / name).with_name(f"{path.name}.{os.getpid()}.tmp")
-                    draft.write_bytes(path.read_bytes())
-                    draft.replace(local / name)
-        return names
-
-    known = trial.cached((files.address(), key), restore)
+    The store has one entry for each attempt that compiled something. It is normal for it to have none.
+    """
+    shared_cache = trial.context.shared_cache
+    key = f"compiler-{device_kind.compiler_version()}-{device_kind.torch_type}"
+    local_folder = device_kind.use_compiler_cache(shared_cache.copies / key)
+    known_names = trial.cached((shared_cache.files.address(), key), lambda: _restore(shared_cache, key, local_folder))
     try:
         yield
     finally:
-        new = {x: path for x, path in files_under(local).items() if x not in known and not _transient(x)}
-        if new and trial.context.ranks.local_rank == 0:
-            trial.context.shared_cache.publish(f"{key}/{trial.id}.{trial.context.start_count}.{trial.rank}", new)
-        known.update(new)
+        new_files = {
+            name: path
+            for name, path in files_under(local_folder).items()
+            if name not in known_names and not _is_transient(name)
+        }
+        if new_files and trial.context.ranks.local_rank == 0:  # the workers of a node share the folder
+            shared_cache.publish(f"{key}/{trial.id}.{trial.context.start_count}.{trial.rank}", new_files)
+        known_names.update(new_files)
 
 
-def _transient(name: str) -> bool:
+def _restore(shared_cache: SharedCache, key: str, local_folder: Path) -> set[str]:
+    """Copy each stored file that the local folder lacks into it. Return the names of all stored files."""
+    local_folder.mkdir(parents=True, exist_ok=True)
+    names: set[str] = set()
+    for entry in shared_cache.files.folders(f"{ROOT}/{key}"):
+        entry_folder = shared_cache.find(f"{key}/{entry}")
+        if entry_folder is None:
+            continue
+        for name, path in files_under(entry_folder).items():
+            names.add(name)
+            if not (local_folder / name).exists():
+                _copy_atomically(path, local_folder / name)
+    return names
+
+
+def _copy_atomically(source: Path, target: Path) -> None:
+    """Copy a file so that another worker never sees a part of it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f"{source.name}.{os.getpid()}.tmp")
+    draft.write_bytes(source.read_bytes())
+    draft.replace(target)
+
+
+def _is_transient(name: str) -> bool:
     return name.endswith((".lock", ".tmp")) or "locks" in name.split("/")

@@ -12,110 +12,175 @@ from orchestrator.core.values import as_text
 from orchestrator.data import shards
 from orchestrator.data.streams import suffix
 
-KEYS = ("data.train", "data.validation")
-MOST_FILES = 10_000
+SPLIT_KEYS = ("data.train", "data.validation")
+MAX_FILES = 10_000  # in one split
 
 
 def path_keys(values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
-    """A folder in `data.path` gives way to the files in it, so that both spellings name one trial."""
+    """Yield `data.path` and then the splits' keys, each with its resolver.
+
+    Once all splits are resolved to files, `data.path` is removed from `values`. Naming a folder and naming the files
+    in it then give the same trial.
+    """
     finder = _SplitFinder(values)
-    yield "data.path", finder.root
-    for key in KEYS:
-        yield key, finder.split
-    if all(os.path.isabs(name := str(x)) or "://" in name for key in KEYS for x in as_list(values.get(key))):
+    yield "data.path", finder.resolve_data_path
+    for key in SPLIT_KEYS:
+        yield key, finder.resolve_split
+    names = [str(name) for key in SPLIT_KEYS for name in as_list(values.get(key))]
+    if all(os.path.isabs(name) or "://" in name for name in names):
         values.pop("data.path", None)
 
 
 class _SplitFinder:
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values, self.folder = values, ""
-        self.trained: list[str] = []
+    """Resolves `data.path`, `data.train` and `data.validation` in that order, since each depends on those before."""
 
-    def root(self, key: str, value: Any, locator: Locator) -> Any:
-        if not isinstance(text := as_text(value), str):
-            return value
-        if paths.HUB_NAME.fullmatch(text) and not locator.existing(key, text):
-            return text
-        folder = locator.require(key, text).rstrip("/")
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+        self._folder = ""  # the folder that `data.path` names, if it names one
+        self._train_files: list[str] = []
+
+    def resolve_data_path(self, key: str, value: object, locator: Locator) -> object:
+        """Return a hub data set's name as it is. For a folder, fill in the splits' default names and return None."""
+        name = as_text(value)
+        if not isinstance(name, str):
+            return value  # validation will refuse it
+        if paths.HUB_NAME.fullmatch(name) and not locator.existing(key, name):
+            return name
+        folder = locator.require(key, name).rstrip("/")
         if not (locator.names(folder) or locator.beneath(folder)):
             raise MissingPath("holds no files. Name a single file as data.train")
-        self.folder, train = folder, as_text(self.values.setdefault("data.train", "train"))
-        if "data.validation" not in self.values:
-            if self._single("validation", locator):
-                self.values["data.validation"] = "validation"
-            # Beside a single file to train on, other names have never been taken, and trials keep their ids.
-            elif not (isinstance(train, str) and (self._single(train, locator) or locator.existing(KEYS[0], train))):
-                found = (name for name in shards.VALIDATION if shards.named(locator.beneath(folder), name))
-                if name := next(found, None):
-                    self.values["data.validation"] = name
+        self._folder = folder
+        self._values.setdefault("data.train", "train")
+        if "data.validation" not in self._values:
+            validation = self._default_validation_split(locator)
+            if validation:
+                self._values["data.validation"] = validation
         return None
 
-    def split(self, key: str, value: Any, locator: Locator) -> Any:
+    def _default_validation_split(self, locator: Locator) -> str | None:
+        """Return the name of the split in the folder that holds validation data, or None if there is none."""
+        if self._single_file("validation", locator):
+            return "validation"
+        train = as_text(self._values["data.train"])
+        if isinstance(train, str) and (self._single_file(train, locator) or locator.existing("data.train", train)):
+            # Beside a single training file no other name counts, because that would change existing trials' ids.
+            return None
+        return next((name for name in shards.VALIDATION if shards.named(locator.beneath(self._folder), name)), None)
+
+    def resolve_split(self, key: str, value: object, locator: Locator) -> object:
+        """Return a split's only file, or the list of its files. Names within a hub data set stay as they are."""
         names = [as_text(item) for item in as_list(value)]
         if not all(isinstance(name, str) for name in names):
-            return value
+            return value  # validation will refuse it
         if not names:
             raise MissingPath("names no file")
-        if self.values.get("data.path") and not self.folder and all(_is_on_hub(key, x, locator) for x in names):
-            return names if len(names) > 1 else names[0]
-        files = []
+        has_hub_data_set = self._values.get("data.path") and not self._folder
+        if has_hub_data_set and not any(_is_own_file(key, name, locator) for name in names):
+            return _one_or_list(names)
+
+        files: list[str] = []
         for name in names:
             try:
-                files += self._files(key, name, locator)
+                files += self._files_for(key, name, locator)
             except MissingPath as error:
-                raise (MissingPath(f"has {name}, which {error}") if len(names) > 1 else error) from None
-        if len(files) > MOST_FILES:
-            raise MissingPath(f"has {len(files):,} files, but a split takes {MOST_FILES:,}. Join some")
-        if len(set(files)) < len(files):
-            raise MissingPath(f"names {next(x for x in files if files.count(x) > 1)} twice")
-        if len(files) + len(self.trained) > 2 and (both := sorted(set(files) & set(self.trained))):
-            raise MissingPath(f"is also part of data.train: {shards.some(both)}")
-        self.trained = files
+                if len(names) == 1:
+                    raise
+                raise MissingPath(f"has {name}, which {error}") from None
+        self._check_files(files)
+        self._train_files = files  # only the validation split follows
         locator.count_files(key, files)
-        return files if len(files) > 1 else files[0]
+        return _one_or_list(files)
 
-    def _files(self, key: str, name: str, locator: Locator) -> list[str]:
-        folder = self.folder
-        if folder and (found := self._single(name, locator)):
-            return _expanded(key, found, locator)
-        if not folder or ("." in name and locator.existing(key, name)):
-            return _expanded(key, name, locator)
+    def _check_files(self, files: list[str]) -> None:
+        """Raise MissingPath if a split has too many files, has one twice, or shares some with the training split."""
+        if len(files) > MAX_FILES:
+            raise MissingPath(f"has {len(files):,} files, but a split takes {MAX_FILES:,}. Join some")
+        if len(set(files)) < len(files):
+            repeated = next(file for file in files if files.count(file) > 1)
+            raise MissingPath(f"names {repeated} twice")
+        in_both = sorted(set(files) & set(self._train_files))
+        is_one_file_each = len(files) + len(self._train_files) <= 2  # naming the same file twice is taken as meant
+        if in_both and not is_one_file_each:
+            raise MissingPath(f"is also part of data.train: {shards.some(in_both)}")
+
+    def _files_for(self, key: str, name: str, locator: Locator) -> list[str]:
+        """Return the files that one name stands for. It may be a path, a glob, or a split in the folder."""
+        folder = self._folder
+        if not folder:
+            return _expand(key, name, locator)
+        single_file = self._single_file(name, locator)
+        if single_file:
+            return _expand(key, single_file, locator)
+        if "." in name and locator.existing(key, name):
+            return _expand(key, name, locator)
         if glob.has_magic(name):
-            return _expanded(key, name if "://" in name else os.path.join(glob.escape(folder), name), locator)
-        if inside := shards.named(locator.beneath(folder), name):
-            return [f"{folder}/{x}" for x in inside]
-        held = shards.some(locator.names(folder))
-        raise MissingPath(f"is not in {folder}. That holds: {held}. To read them all, give the folder as {key}")
+            pattern = name if "://" in name else os.path.join(glob.escape(folder), name)
+            return _expand(key, pattern, locator)
+        shard_names = shards.named(locator.beneath(folder), name)
+        if shard_names:
+            return [f"{folder}/{shard_name}" for shard_name in shard_names]
+        contents = shards.some(locator.names(folder))
+        raise MissingPath(f"is not in {folder}. That holds: {contents}. To read them all, give the folder as {key}")
 
-    def _single(self, name: str, locator: Locator) -> str | None:
-        """The file in the folder that has the split's very name, or the path there that `name` is."""
-        found = [x for x in locator.names(self.folder) if x.partition(".")[0] == name and suffix(x) in shards.SUFFIXES]
-        if len(found) > 1:  # an archive lies beside what came out of it, and train.0.csv beside train.1.csv
-            found = [x for x in found if suffix(x) not in shards.ARCHIVES] or found
-            if all(x.split(".")[1][:1].isdecimal() for x in found):
+    def _single_file(self, name: str, locator: Locator) -> str | None:
+        """Return the one data file in the folder whose stem is `name`, or else the path `name` within the folder.
+
+        Return None if there is neither, or if the files of that stem are numbered shards.
+        """
+        matches = [
+            file
+            for file in locator.names(self._folder)
+            if file.partition(".")[0] == name and suffix(file) in shards.SUFFIXES
+        ]
+        if len(matches) > 1:
+            unpacked = [file for file in matches if suffix(file) not in shards.ARCHIVES]
+            if unpacked:  # an archive may lie beside what came out of it
+                matches = unpacked
+            if all(_is_numbered_shard(file) for file in matches):
                 return None
-        if len(found) > 1:
-            raise MissingPath(f"leaves open which file is meant: {', '.join(found)}. Name one in full")
-        if found:
-            return f"{self.folder}/{found[0]}"
-        return locator.existing("data.path", f"{self.folder}/{name}") if "." in name or "/" in name else None
+        if len(matches) > 1:
+            raise MissingPath(f"leaves open which file is meant: {', '.join(matches)}. Name one in full")
+        if matches:
+            return f"{self._folder}/{matches[0]}"
+        looks_like_path = "." in name or "/" in name
+        return locator.existing("data.path", f"{self._folder}/{name}") if looks_like_path else None
 
 
-def _is_on_hub(key: str, name: str, locator: Locator) -> bool:
-    return not (name.startswith(("/", ".", "~", "s3://")) or ("." in name and locator.existing(key, name)))
+def _one_or_list(names: list[str]) -> str | list[str]:
+    return names if len(names) > 1 else names[0]
 
 
-def _expanded(key: str, name: str, locator: Locator) -> list[str]:
-    """A file, a folder or a glob."""
+def _is_numbered_shard(file: str) -> bool:
+    """Tell whether a file's name has a number after its stem, as `train.0.csv` has."""
+    after_stem = file.split(".")[1]
+    return after_stem[:1].isdecimal()
+
+
+def _is_own_file(key: str, name: str, locator: Locator) -> bool:
+    """Tell whether a split's name means a file of the user's own, and not a split or a file in a hub data set."""
+    if name.startswith(("/", ".", "~", "s3://")):
+        return True
+    return "." in name and bool(locator.existing(key, name))
+
+
+def _expand(key: str, name: str, locator: Locator) -> list[str]:
+    """Return the data files that a file's name, a folder's name or a glob stands for."""
     if glob.has_magic(name) and not locator.existing(key, name):
-        if not (found := locator.matching(key, name)):
-            raise MissingPath("matches no file")
-        root = os.path.commonprefix(found).rpartition("/")[0] + "/"  # noqa: RUF071
-        inside = [x.removeprefix(root) for x in found]
-        inside = shards.data_among(inside) or inside
-        shards.refuse_mixed_splits(inside)
-        return [root + x for x in inside]
+        return _expand_glob(key, name, locator)
     location = locator.require(key, name)
-    if (inside := locator.beneath(location)) or os.path.isdir(location):
-        return [f"{location.rstrip('/')}/{x}" for x in shards.one_split(inside)]
+    contents = locator.beneath(location)
+    if contents or os.path.isdir(location):
+        return [f"{location.rstrip('/')}/{file}" for file in shards.one_split(contents)]
     return [location]
+
+
+def _expand_glob(key: str, pattern: str, locator: Locator) -> list[str]:
+    """Return the data files that a glob matches, or all its matches if none looks like data."""
+    matches = locator.matching(key, pattern)
+    if not matches:
+        raise MissingPath("matches no file")
+    common_folder = os.path.commonprefix(matches).rpartition("/")[0] + "/"  # noqa: RUF071 (commonpath breaks s3://)
+    relative_names = [match.removeprefix(common_folder) for match in matches]
+    data_names = shards.data_among(relative_names) or relative_names
+    shards.refuse_mixed_splits(data_names)
+    return [common_folder + name for name in data_names]

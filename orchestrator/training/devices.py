@@ -1,4 +1,4 @@
-"""The kinds of device, behind one small interface. Importing this module does not import torch."""
+"""Puts the kinds of device behind one small interface. Importing this module does not import torch."""
 
 import importlib
 import importlib.metadata
@@ -6,126 +6,183 @@ import os
 import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.store.digests import machine_cache
 
-# Dense 16-bit FLOPs a second, and GiB of memory, by a part of the device's name. The first match counts.
-GPUS = {
-    "H200": (989e12, 141),
-    "H100 PCIe": (756e12, 80),
-    "H100": (989e12, 80),
-    "A100-40": (312e12, 40),
-    "A100": (312e12, 80),
-    "A10G": (70e12, 22),
-    "L40S": (362e12, 44),
-    "L4": (121e12, 22),
-    "V100": (125e12, 16),
-    "T4": (65e12, 15),
+if TYPE_CHECKING:
+    import torch
+
+
+class GpuModel(NamedTuple):
+    """What the data sheet says of one model of GPU."""
+
+    peak_flops: float  # dense, in 16 bits, in a second
+    memory_gib: int
+
+
+# Each is found by a part of the device's name. The first match counts.
+GPU_MODELS = {
+    "H200": GpuModel(peak_flops=989e12, memory_gib=141),
+    "H100 PCIe": GpuModel(peak_flops=756e12, memory_gib=80),
+    "H100": GpuModel(peak_flops=989e12, memory_gib=80),
+    "A100-40": GpuModel(peak_flops=312e12, memory_gib=40),
+    "A100": GpuModel(peak_flops=312e12, memory_gib=80),
+    "A10G": GpuModel(peak_flops=70e12, memory_gib=22),
+    "L40S": GpuModel(peak_flops=362e12, memory_gib=44),
+    "L4": GpuModel(peak_flops=121e12, memory_gib=22),
+    "V100": GpuModel(peak_flops=125e12, memory_gib=16),
+    "T4": GpuModel(peak_flops=65e12, memory_gib=15),
 }
-
-
 # What torch's allocators say, and cuBLAS, cuDNN and the Neuron runtime, which allocate for themselves.
-OUT_OF_MEMORY_SIGNS: tuple[str, ...] = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
-OUT_OF_MEMORY_SIGNS += ("NRT tensor allocation failed", "OOM recovery failed")
+OUT_OF_MEMORY_MESSAGES = (
+    "out of memory",
+    "can't allocate memory",
+    "_STATUS_ALLOC_FAILED",
+    "NRT tensor allocation failed",
+    "OOM recovery failed",
+)
+RECOMPILE_LIMIT = 128  # a warm worker sees more shapes than torch's own limit allows for
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return named or any(sign in str(error) for sign in OUT_OF_MEMORY_SIGNS)
+    """Tell whether an error says that a device or its host has run out of memory."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return any(message in str(error) for message in OUT_OF_MEMORY_MESSAGES)
 
 
-def known_gpu(name: str) -> tuple[float, int] | None:
-    return next((facts for part, facts in GPUS.items() if part in name), None)
+def known_gpu(name: str) -> GpuModel | None:
+    """Return the speed and memory of the GPU with this name, or None if it is not a model that we know."""
+    return next((model for name_part, model in GPU_MODELS.items() if name_part in name), None)
 
 
 class Device:
-    """The CPU, and the interface of the others."""
+    """The CPU, and the interface of the other kinds of device.
 
-    name = "cpu"  # as `resources.accelerator` has it
+    Attributes:
+        name: Its name in `resources.accelerator`.
+        torch_type: The type of its torch.device.
+        backend: Its backend for torch.distributed.
+        resource: Ray's name for it.
+        visible: The environment variable that lists the devices which a process may use.
+        files: Device files, of which at least one exists on a machine that has it.
+        fixed_shapes: Whether each new tensor shape is compiled again.
+        typical_flops: A rough speed, in FLOPs a second, by which padding is weighed against further passes.
+        weight_read_tokens: Roughly how many tokens' computation takes as long as reading the weights once.
+        compiler: Its backend for torch.compile.
+        compiler_cache_variable: The environment variable that names the compiler's cache folder.
+    """
+
+    name = "cpu"
     torch_type = "cpu"
     backend = "gloo"
-    resource: str | None = None  # Ray's name for it
-    visible: str | None = None  # the variable that lists the devices which a process may use
-    files: tuple[str, ...] = ()  # one of these exists on a machine that has it
-    fixed_shapes = False  # whether each new tensor shape compiles again
-    # Rough, to weigh padding against further passes: FLOPs a second, and the tokens that reading the weights costs.
-    usual_flops, weight_tokens = 5e10, 48
-    compiler, compiler_variable = "inductor", "TORCHINDUCTOR_CACHE_DIR"
+    resource: str | None = None
+    visible: str | None = None
+    files: tuple[str, ...] = ()
+    fixed_shapes = False
+    typical_flops = 5e10
+    weight_read_tokens = 48
+    compiler = "inductor"
+    compiler_cache_variable = "TORCHINDUCTOR_CACHE_DIR"
 
-    def environment(self, own: Sequence[str], on_node: Sequence[str], launcher: bool) -> dict[str, str]:
-        """The workers of a trial on one node see each other's devices, so that they can talk directly.
+    def environment(self, worker_ids: Sequence[str], node_ids: Sequence[str], launcher: bool) -> dict[str, str]:
+        """Return the environment variables that a worker needs before it uses its device.
 
-        A `launcher` is a trial's only worker, and starts a program that may start ranks of its own.
+        A trial's workers on one node see each other's devices, so that they can talk directly.
+
+        Args:
+            worker_ids: The ids of this worker's devices.
+            node_ids: The ids of the devices of all the trial's workers on this node.
+            launcher: Whether this is a trial's only worker, and starts a program that may start ranks of its own.
         """
-        return {self.visible: ",".join(sorted(set(on_node), key=lambda x: (len(x), x)))} if self.visible else {}
+        if not self.visible:
+            return {}
+        in_numeric_order = sorted(set(node_ids), key=lambda device_id: (len(device_id), device_id))
+        return {self.visible: ",".join(in_numeric_order)}
 
     def available(self) -> bool:
+        """Tell whether torch can use this kind of device here."""
         return True
 
-    def select(self, own: Sequence[str]) -> Any:
-        """Once the process group stands: make this worker's device the current one, and give its torch.device."""
+    def select(self, worker_ids: Sequence[str]) -> "torch.device":
+        """Make this worker's device the current one, and return it. The process group must already exist."""
         import torch
 
         return torch.device("cpu")
 
     def has_bf16(self) -> bool:
+        """Tell whether the current device computes in bfloat16 natively."""
         return False
 
     def description(self) -> str:
+        """Return a name for the current device that includes its model, where that is known."""
         return self.name
 
     def peak_flops(self) -> float | None:
+        """Return the current device's peak speed in FLOPs a second, or None if that is unknown."""
         return None
 
     def memory(self) -> int:
-        """In bytes. A CPU worker is taken to have one core's share of the machine's."""
+        """Return the current device's memory in bytes. A CPU worker is taken to have one core's share."""
         import psutil
 
         return int(psutil.virtual_memory().total // (os.cpu_count() or 1))
 
     def has_run_out(self, error: BaseException) -> bool:
-        """Of its own memory, and not of its host's."""
-        on_host = isinstance(error, MemoryError) or "CPUAllocator" in str(error)
-        return is_out_of_memory(error) and (self.name == "cpu" or not on_host)
+        """Tell whether an error says that this device itself has run out of memory, and not only its host."""
+        is_host_memory = isinstance(error, MemoryError) or "CPUAllocator" in str(error)
+        return is_out_of_memory(error) and (self.name == "cpu" or not is_host_memory)
 
     def reseed(self, seed: int | None = None) -> int | None:
-        """For a device whose random state cannot be saved: seed it, by default from Python's, and give the seed."""
+        """Seed a device whose random state cannot be saved, and return the seed. Other devices return None.
+
+        By default the seed is drawn from Python's generator, whose state is saved.
+        """
         return None
 
     def release(self) -> None:
-        """Hand back the memory that a finished trial left."""
+        """Hand back the memory that a finished trial has left behind."""
 
-    def prepare_compiler(self) -> dict[str, Any]:
-        """Gives torch.compile's options. A warm worker sees more shapes than torch's limit allows for."""
+    def prepare_compiler(self) -> dict[str, object]:
+        """Raise torch's limit on recompilations, and return the options for torch.compile."""
         import torch
 
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
         return {"backend": self.compiler, "dynamic": False if self.fixed_shapes else None}
 
-    def compiler_cache(self, suggested: Path) -> Path:
-        os.environ[self.compiler_variable] = str(suggested)
+    def use_compiler_cache(self, suggested: Path) -> Path:
+        """Have the compiler cache its graphs in the suggested folder if it can. Return the folder that it will use."""
+        os.environ[self.compiler_cache_variable] = str(suggested)
         return suggested
 
     def compiler_version(self) -> str:
+        """Return the compiler's name and version, under which its cache is stored."""
         return f"inductor-{importlib.metadata.version('torch')}"
 
 
 class Gpu(Device):
-    name, torch_type, backend = "gpu", "cuda", "cpu:gloo,cuda:nccl"
-    usual_flops, weight_tokens = 1e14, 300
-    resource, visible = "GPU", "CUDA_VISIBLE_DEVICES"
+    """A GPU that torch reaches as `cuda`."""
+
+    name = "gpu"
+    torch_type = "cuda"
+    backend = "cpu:gloo,cuda:nccl"
+    resource = "GPU"
+    visible = "CUDA_VISIBLE_DEVICES"
     files = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+    typical_flops = 1e14
+    weight_read_tokens = 300
 
     def available(self) -> bool:
         import torch
 
         return bool(torch.cuda.is_available())
 
-    def select(self, own: Sequence[str]) -> Any:
+    def select(self, worker_ids: Sequence[str]) -> "torch.device":
         import torch
 
-        device = torch.device("cuda", os.environ[self.visible].split(",").index(own[0]) if own else 0)
+        index = os.environ[self.visible].split(",").index(worker_ids[0]) if worker_ids else 0
+        device = torch.device("cuda", index)
         torch.cuda.set_device(device)
         return device
 
@@ -140,7 +197,8 @@ class Gpu(Device):
         return f"gpu ({torch.cuda.get_device_name()})"
 
     def peak_flops(self) -> float | None:
-        return facts[0] if (facts := known_gpu(self.description())) else None
+        model = known_gpu(self.description())
+        return model.peak_flops if model else None
 
     def memory(self) -> int:
         import torch
@@ -155,17 +213,26 @@ class Gpu(Device):
 
 
 class Trainium(Device):
-    """Native TorchNeuron. Ray's TorchXLAConfig is never used: it kills processes by name on the whole node."""
+    """A NeuronCore, through native TorchNeuron.
 
-    name, torch_type, backend = "trainium", "neuron", "neuron"
-    resource, visible = "neuron_cores", "NEURON_RT_VISIBLE_CORES"
-    files, fixed_shapes = ("/dev/neuron0",), True
-    compiler, compiler_variable = "neuron", "TORCH_NEURONX_NEFF_CACHE_DIR"
+    Ray's TorchXLAConfig is never used, because it kills processes by name on the whole node.
+    """
 
-    def environment(self, own: Sequence[str], on_node: Sequence[str], launcher: bool) -> dict[str, str]:
-        """A member of a process group must see exactly one core. The runtime takes its cache's place at its start."""
-        graphs = os.environ.get(self.compiler_variable) or str(machine_cache() / "neuron-graphs")
-        return {self.visible: ",".join(own if launcher else own[:1]), self.compiler_variable: graphs}
+    name = "trainium"
+    torch_type = "neuron"
+    backend = "neuron"
+    resource = "neuron_cores"
+    visible = "NEURON_RT_VISIBLE_CORES"
+    files = ("/dev/neuron0",)
+    fixed_shapes = True
+    compiler = "neuron"
+    compiler_cache_variable = "TORCH_NEURONX_NEFF_CACHE_DIR"
+
+    def environment(self, worker_ids: Sequence[str], node_ids: Sequence[str], launcher: bool) -> dict[str, str]:
+        cores = worker_ids if launcher else worker_ids[:1]  # a member of a process group must see exactly one core
+        # The runtime reads the place of its cache only when it starts, so that is settled here.
+        cache_folder = os.environ.get(self.compiler_cache_variable) or str(machine_cache() / "neuron-graphs")
+        return {self.visible: ",".join(cores), self.compiler_cache_variable: cache_folder}
 
     def available(self) -> bool:
         try:
@@ -174,7 +241,7 @@ class Trainium(Device):
             return False
         return True
 
-    def select(self, own: Sequence[str]) -> Any:
+    def select(self, worker_ids: Sequence[str]) -> "torch.device":
         import torch
 
         return torch.device("neuron", torch.neuron.current_device())  # the process group has chosen it
@@ -188,10 +255,12 @@ class Trainium(Device):
         return int(torch.neuron.get_device_properties().total_memory)
 
     def reseed(self, seed: int | None = None) -> int | None:
-        """Dropout draws from the core's own generator, which is no part of `get_rng_state`."""
+        """Seed the core's own generator. Dropout draws from it, but it is no part of `get_rng_state`."""
         import torch
 
-        torch.neuron.manual_seed(seed := random.getrandbits(32) if seed is None else seed)
+        if seed is None:
+            seed = random.getrandbits(32)
+        torch.neuron.manual_seed(seed)
         return seed
 
     def release(self) -> None:
@@ -199,8 +268,8 @@ class Trainium(Device):
 
         torch.neuron.empty_cache()
 
-    def compiler_cache(self, suggested: Path) -> Path:
-        return Path(os.environ[self.compiler_variable])
+    def use_compiler_cache(self, suggested: Path) -> Path:
+        return Path(os.environ[self.compiler_cache_variable])
 
     def compiler_version(self) -> str:
         return f"neuron-{importlib.metadata.version('torch-neuronx')}"
@@ -209,5 +278,6 @@ class Trainium(Device):
 DEVICES = {device.name: device for device in (Device(), Gpu(), Trainium())}
 
 
-def of(torch_device: Any) -> Device:
+def of(torch_device: "torch.device") -> Device:
+    """Return the kind of device that a torch.device is."""
     return next(device for device in DEVICES.values() if device.torch_type == torch_device.type)

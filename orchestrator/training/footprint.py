@@ -1,11 +1,13 @@
-"""Holds the result of a dry run. It is apart from `dry_run`, which imports torch."""
+"""Holds what is known of a worker's memory without torch, so that `sweep plan` can import it."""
 
 from dataclasses import dataclass
+
+LOSS_CHUNK = 2**26  # the most logits that the loss holds in 32 bits at one time
 
 
 @dataclass
 class Footprint:
-    """The bytes that the first worker holds. Its shards are never smaller than another worker's."""
+    """The result of a dry run: the bytes that the first worker holds, whose shards are never smaller than another's."""
 
     peak: int
     weights: int

@@ -1,69 +1,96 @@
-"""Cross entropy over a vocabulary, without its logits in 32 bits.
+"""Computes cross entropy over a vocabulary, without holding all the logits in 32 bits.
 
 torch's own holds up to 14 bytes for each 16-bit logit, which for a small model is more than all its activations.
 """
 
-from typing import Any
+from collections.abc import Iterator
 
 import torch
+from torch.autograd.function import FunctionCtx
 
-from orchestrator.training.config import LOSS_CHUNK
+from orchestrator.training.examples import Batch
+from orchestrator.training.footprint import LOSS_CHUNK
 
-IGNORED = -100  # a label that counts for nothing
+IGNORED = -100  # a label that adds nothing to the loss
+MAX_EXPONENT = 700  # e to this power still fits into 64 bits
 
 
 def cross_entropy(logits: torch.Tensor, labels: torch.Tensor, compiled: bool = False) -> torch.Tensor:
-    """The loss of each row, in 32 bits."""
+    """Return the loss of each row of logits, in 32 bits."""
     if logits.numel() <= LOSS_CHUNK and not compiled:
         return torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")
-    if not (logits.requires_grad and torch.is_grad_enabled()):
-        return torch.cat([_losses(*chunk)[0] for chunk in _chunks(logits, labels)])
-    return _Chunked.apply(logits, labels, compiled)
+    if logits.requires_grad and torch.is_grad_enabled():
+        return _ChunkedCrossEntropy.apply(logits, labels, compiled)
+    return torch.cat([_losses_and_log_probabilities(*chunk)[0] for chunk in _row_chunks(logits, labels)])
 
 
-def _chunks(*tensors: torch.Tensor) -> Any:
-    rows = max(LOSS_CHUNK // tensors[0].shape[1], 1)
-    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+def token_losses(outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """Return a row for each example, with its summed loss and its number of labels. This is a Measure."""
+    labels = batch["labels"]
+    losses = cross_entropy(outputs.flatten(0, 1), labels.flatten())
+    summed_losses = losses.view_as(labels).sum(1)
+    label_counts = (labels != IGNORED).sum(1).float()
+    return torch.stack([summed_losses, label_counts], dim=1)
 
 
-def _losses(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """And the log probabilities."""
-    logs = logits.log_softmax(1, dtype=torch.float32)
-    return torch.where(labels == IGNORED, 0, -logs.gather(1, labels.clamp(min=0)[:, None])[:, 0]), logs
+def perplexity(loss: float) -> float:
+    """Return e to the power of a mean loss, capped so that it stays finite."""
+    return float(torch.tensor(min(loss, MAX_EXPONENT), dtype=torch.float64).exp())
 
 
-def _with_slopes(logits: torch.Tensor, labels: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
-    """Fills `slopes` with the probabilities, less 1 at the label. In 16 bits that difference would cancel."""
-    losses, logs = _losses(logits, labels)
-    torch.exp(logs, out=slopes)
-    slopes.scatter_(1, labels.clamp(min=0)[:, None], (-losses).expm1()[:, None].to(slopes.dtype))
+def _row_chunks(matrix: torch.Tensor, *others: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Yield a matrix in chunks of rows with at most LOSS_CHUNK values, each with the same rows of the others."""
+    rows = max(LOSS_CHUNK // matrix.shape[1], 1)
+    return zip(*(tensor.split(rows) for tensor in (matrix, *others)), strict=True)
+
+
+def _losses_and_log_probabilities(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each row's loss, and the log probabilities that it came from."""
+    log_probabilities = logits.log_softmax(1, dtype=torch.float32)
+    at_label = log_probabilities.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    return torch.where(labels == IGNORED, 0, -at_label), log_probabilities
+
+
+def _losses_filling_gradients(logits: torch.Tensor, labels: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
+    """Return each row's loss, and write its gradient with respect to the logits into `gradients`.
+
+    That gradient is the probabilities, less 1 at the label. In 16 bits that difference would cancel, so it is
+    computed from the 32-bit loss.
+    """
+    losses, log_probabilities = _losses_and_log_probabilities(logits, labels)
+    torch.exp(log_probabilities, out=gradients)
+    at_label = (-losses).expm1()[:, None].to(gradients.dtype)
+    gradients.scatter_(1, labels.clamp(min=0)[:, None], at_label)
     return losses
 
 
-def _fusable(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same as one expression, of which a compiler keeps nothing in 32 bits."""
-    logs = logits.float().log_softmax(1)
-    at_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    return -torch.where(at_label, logs, 0).sum(1), (logs.exp() - at_label.float()).to(logits.dtype)
+def _fusable_losses_and_gradients(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each row's loss and its gradient, in a form that a compiler fuses so as to keep nothing in 32 bits."""
+    log_probabilities = logits.float().log_softmax(1)
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+    losses = -torch.where(is_label, log_probabilities, 0).sum(1)
+    gradients = (log_probabilities.exp() - is_label.float()).to(logits.dtype)
+    return losses, gradients
 
 
-class _Chunked(torch.autograd.Function):
-    """Keeps the loss's slopes in the logits' type, and so lets the logits go."""
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Computes the gradients in the forward pass and keeps them in the logits' type, so the logits can be freed."""
 
     @staticmethod
-    def forward(context: Any, logits: torch.Tensor, labels: torch.Tensor, compiled: bool) -> torch.Tensor:
+    def forward(context: FunctionCtx, logits: torch.Tensor, labels: torch.Tensor, compiled: bool) -> torch.Tensor:
         if compiled:
-            losses, slopes = torch.compile(_fusable)(logits.detach(), labels)
+            losses, gradients = torch.compile(_fusable_losses_and_gradients)(logits.detach(), labels)
         else:
-            slopes = torch.empty_like(logits)
-            losses = torch.cat([_with_slopes(*chunk) for chunk in _chunks(logits, labels, slopes)])
-        context.save_for_backward(slopes, labels)
+            gradients = torch.empty_like(logits)
+            losses = torch.cat([_losses_filling_gradients(*chunk) for chunk in _row_chunks(logits, labels, gradients)])
+        context.save_for_backward(gradients, labels)
         return losses
 
     @staticmethod
-    def backward(context: Any, weights: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        slopes, labels = context.saved_tensors
-        gradient, weights = torch.empty_like(slopes), torch.where(labels == IGNORED, 0, weights)[:, None]
-        for own_slopes, own_weights, out in _chunks(slopes, weights, gradient):
-            torch.mul(own_slopes, own_weights, out=out)
-        return gradient, None, None
+    def backward(context: FunctionCtx, loss_gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        gradients, labels = context.saved_tensors
+        result = torch.empty_like(gradients)
+        row_weights = torch.where(labels == IGNORED, 0, loss_gradients)[:, None]
+        for chunk_gradients, chunk_weights, chunk_result in _row_chunks(gradients, row_weights, result):
+            torch.mul(chunk_gradients, chunk_weights, out=chunk_result)
+        return result, None, None

@@ -1,127 +1,170 @@
-"""Lays a step's examples out so that little of the work is padding. The step's batch itself never changes."""
+"""Lays a step's examples out so that little of the work is padding. Which examples a step has never changes."""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy
 
-from orchestrator.training.config import Train
 from orchestrator.training.devices import Device
+from orchestrator.training.packing import batch_cost, cheapest_packing
+from orchestrator.training.sections.train import Train
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 Arrays = dict[str, numpy.ndarray]
-FIXED_WIDTHS = 4
-NARROWEST = 32
-LAUNCH_SECONDS = 0.0015  # that Python takes to start the work of one block, forward and backward
+
+MAX_HALVINGS = 3  # of the length limit, to give the fixed widths
+MIN_FIXED_WIDTH = 32
+WIDTH_ALIGNMENT = 8
+BLOCK_LAUNCH_SECONDS = 0.0015  # that Python takes to start the work of one block, forward and backward
+GATHER_COST_TOKENS = 1024  # what gathering a sharded model's weights for a pass is taken to cost
+NO_OWNER = -1  # marks padding in a packed batch's `owners`
 
 
 def fixed_widths(limit: int) -> tuple[int, ...]:
-    """For a compiler, to which each shape is new: the limit and its halves."""
-    halves = {8 * math.ceil(limit / 2**step / 8) for step in range(1, FIXED_WIDTHS)}
-    return (*sorted(width for width in halves if NARROWEST <= width < limit), limit)
+    """Return a few widths to pad to, for a compiler that compiles each shape anew: the limit and its halves."""
+    halves = {
+        WIDTH_ALIGNMENT * math.ceil(limit / 2**halvings / WIDTH_ALIGNMENT) for halvings in range(1, MAX_HALVINGS + 1)
+    }
+    return (*sorted(width for width in halves if MIN_FIXED_WIDTH <= width < limit), limit)
 
 
 def width_for(longest: int, widths: Sequence[int]) -> int:
+    """Return the smallest of these widths that holds the longest example, or else that example's own length."""
     return min((width for width in widths if width >= longest), default=longest)
 
 
 @dataclass(frozen=True)
 class Layout:
-    packs: bool = False  # whether examples share rows
-    widths: tuple[int, ...] = ()  # the only ones that a pass may have. Empty for any
-    pass_tokens: float = math.inf  # what one more pass costs, in tokens. Infinite for as few passes as can be
-    hidden: int = 1024  # the model's width, by which attention weighs against the rest
-    widest: int = 0  # the most tokens that a packed row may hold
+    """The rules by which examples of different lengths are grouped into passes, and padded or packed.
+
+    Attributes:
+        packs: Whether several examples may share a row.
+        widths: The only widths that a pass may have. If there are none, it may have any.
+        pass_cost: What one more pass costs, in tokens. If that is infinite, a step has as few passes as possible.
+        hidden_size: The model's width, by which attention is weighed against the rest of the work.
+        max_width: The most tokens that a packed row may hold.
+    """
+
+    packs: bool = False
+    widths: tuple[int, ...] = ()
+    pass_cost: float = math.inf
+    hidden_size: int = 1024
+    max_width: int = 0
 
     @classmethod
     def choose(
-        cls, shape: Any, separable: bool, limit: int, fixed: Sequence[int], train: Train, device: Device
+        cls, shape: "PretrainedConfig", separable: bool, limit: int, fixed: Sequence[int], train: Train, device: Device
     ) -> "Layout":
-        """`shape` is the model's config. `separable` says that it can keep the examples in one row apart."""
-        hidden = getattr(shape, "hidden_size", None) or cls.hidden
-        if fixed or train.compile or device.fixed_shapes:
-            return cls(widths=tuple(fixed) or fixed_widths(limit))
+        """Return the layout that suits a model and its device.
+
+        Args:
+            shape: The model's config.
+            separable: Whether the model can keep the examples in one row apart.
+            limit: The most tokens in an example.
+            fixed: The widths that the spec asks to pad to, if any.
+        """
+        if fixed:
+            return cls(widths=tuple(fixed))
+        if train.compile or device.fixed_shapes:
+            return cls(widths=fixed_widths(limit))
         if train.strategy == "pipeline":  # its stages were balanced for passes of one size
             return cls()
-        # Each pass reads all weights, starts each block, and gathers sharded weights. A block has 12 hidden² of them.
-        starting = LAUNCH_SECONDS * device.usual_flops / (6 * 12 * hidden**2)
-        widest = getattr(shape, "max_position_embeddings", None) or limit
-        return cls(separable, (), device.weight_tokens + starting + 1024 * train.sharded, hidden, widest)
 
-    def passes(self, lengths: Sequence[int], workers: int, most: int) -> list[list[int]]:
-        """Groups of like length, as places in `lengths`. The workers share each, and none takes over `most`.
+        # Each pass reads all weights, starts each block, and gathers the weights if they are sharded.
+        hidden_size = getattr(shape, "hidden_size", None) or cls.hidden_size
+        block_flops_per_token = 6 * 12 * hidden_size**2  # 6 for each weight, of which a block has 12 hidden²
+        launch_cost = BLOCK_LAUNCH_SECONDS * device.typical_flops / block_flops_per_token
+        gather_cost = GATHER_COST_TOKENS if train.sharded else 0
+        return cls(
+            packs=separable,
+            pass_cost=device.weight_read_tokens + launch_cost + gather_cost,
+            hidden_size=hidden_size,
+            max_width=getattr(shape, "max_position_embeddings", None) or limit,
+        )
 
-        Short examples are cheapest packed into as few passes as can be. Long ones often are in passes of their own,
-        where attention has less to mask.
+    def passes(self, lengths: Sequence[int], workers: int, max_examples: int) -> list[list[int]]:
+        """Group a global batch's examples into passes of similar length, and return each as indices into `lengths`.
+
+        The workers take a pass's examples in turn, and none gets more than `max_examples`. Short examples are cheapest
+        packed into as few passes as possible. Long ones are often cheaper in passes of their own, where attention has
+        less to mask.
         """
-        order = numpy.argsort(lengths, kind="stable")[::-1]
-        rounds = numpy.asarray(lengths)[order[::workers]]  # the longest of each example that the workers take together
-        cuts = numpy.cumsum([0, *map(len, numpy.array_split(rounds, math.ceil(len(rounds) / most)))]).tolist()
-        if math.isfinite(self.pass_tokens):
-            cuts = min(cuts, _cheapest_cuts(rounds, most, self.pass_tokens), key=lambda own: self._cost(rounds, own))
-        return [order[start * workers : stop * workers].tolist() for start, stop in itertools.pairwise(cuts)]
+        longest_first = numpy.argsort(lengths, kind="stable")[::-1]
+        # The first worker gets the longest example of every turn, so its share decides the cost.
+        first_share = numpy.asarray(lengths)[longest_first[::workers]]
+        cuts = _fewest_cuts(first_share, max_examples)
+        if math.isfinite(self.pass_cost):
+            cuts_by_length = _cheapest_cuts(first_share, max_examples, self.pass_cost)
+            if self._cost(first_share, cuts_by_length) < self._cost(first_share, cuts):
+                cuts = cuts_by_length
+        return [longest_first[start * workers : stop * workers].tolist() for start, stop in itertools.pairwise(cuts)]
 
     def _cost(self, lengths: numpy.ndarray, cuts: list[int]) -> float:
-        groups = numpy.split(lengths, cuts[1:-1])
-        shapes = (_packed(x, self.widest, self.hidden)[1:] if self.packs else (len(x), x.max()) for x in groups)
-        return sum(_work(rows, width, self.hidden) + self.pass_tokens for rows, width in shapes)
+        """Return the work, in tokens, for examples of these lengths when they are divided into passes at the cuts."""
+        return sum(self._work(lengths[start:stop]) + self.pass_cost for start, stop in itertools.pairwise(cuts))
+
+    def _work(self, lengths: numpy.ndarray) -> float:
+        """Return the work, in tokens, for examples of these lengths in one padded or packed batch."""
+        if not self.packs:
+            return batch_cost(len(lengths), lengths.max(), self.hidden_size)
+        packing = cheapest_packing(lengths, self.max_width, self.hidden_size)
+        return batch_cost(packing.rows, packing.width, self.hidden_size)
 
     def arrange(self, padded: Arrays, real: numpy.ndarray, fills: Mapping[str, int]) -> Arrays | None:
-        """The padded rows' real tokens in fewer rows, where that pays.
+        """Pack the real tokens of a padded batch into fewer rows, or return None if that does not pay.
 
-        `slots` then has the padded shape, and holds each token's flat place, or the size for padding. `owners` holds
-        each place's example.
+        The result has two further arrays. `slots` has the padded shape, and holds each token's index in the flattened
+        packed rows, or their size for padding. `owners` has the packed shape, and holds each token's example.
+
+        Args:
+            padded: The batch's arrays by name, with one row for each example.
+            real: A mask of the same shape, which is false for padding.
+            fills: The value that pads each packed array, by name. It is 0 by default.
         """
-        lengths = real.sum(1)
-        starts, rows, width = _packed(lengths, self.widest, self.hidden) if self.packs else ((), len(lengths), 0)
-        if rows == len(lengths):
+        if not self.packs:
             return None
-        slots = numpy.where(real, numpy.asarray(starts)[:, None] + real.cumsum(1) - 1, rows * width)
-        padded = padded | {"owners": numpy.broadcast_to(numpy.arange(len(real))[:, None], real.shape)}
+        lengths = real.sum(1)
+        packing = cheapest_packing(lengths, self.max_width, self.hidden_size)
+        if packing.rows == len(lengths):
+            return None
+        size = packing.rows * packing.width
+        offsets_in_example = real.cumsum(1) - 1
+        slots = numpy.where(real, numpy.asarray(packing.starts)[:, None] + offsets_in_example, size)
+        owners = numpy.broadcast_to(numpy.arange(len(real))[:, None], real.shape)
+        fills = {**fills, "owners": NO_OWNER}
+
         packed = {"slots": slots}
-        for name, values in padded.items():
-            flat = numpy.full(rows * width, -1 if name == "owners" else fills.get(name, 0))
+        for name, values in (padded | {"owners": owners}).items():
+            flat = numpy.full(size, fills.get(name, 0))
             flat[slots[real]] = values[real]
-            packed[name] = flat.reshape(rows, width)
+            packed[name] = flat.reshape(packing.rows, packing.width)
         return packed
 
 
-def _work(rows: int, width: int, hidden: int) -> float:
-    """In tokens. Attention costs by a row's whole width, whatever it masks."""
-    return rows * width * (1 + width / (3 * hidden))
+def _fewest_cuts(lengths: numpy.ndarray, max_examples: int) -> list[int]:
+    """Return the boundaries, from 0 to the end, that divide examples evenly into as few passes as possible."""
+    groups = numpy.array_split(lengths, math.ceil(len(lengths) / max_examples))
+    return [0, *itertools.accumulate(len(group) for group in groups)]
 
 
-def _cheapest_cuts(lengths: numpy.ndarray, most: int, pass_tokens: float) -> list[int]:
-    """Of falling lengths, so that a group is as wide as its first."""
-    costs, firsts = numpy.zeros(len(lengths) + 1), [0]
+def _cheapest_cuts(lengths: numpy.ndarray, max_examples: int, pass_cost: float) -> list[int]:
+    """Return the boundaries, from 0 to the end, that divide examples into passes with the least padding and overhead.
+
+    The lengths must be in falling order, so that a pass is as wide as its first example. This is dynamic programming.
+    """
+    best_cost = numpy.zeros(len(lengths) + 1)  # for the first n examples
+    last_pass_start = [0]  # in the best division of the first n examples
     for stop in range(1, len(lengths) + 1):
-        starts = numpy.arange(max(stop - most, 0), stop)
-        options = costs[starts] + lengths[starts] * (stop - starts) + pass_tokens
-        costs[stop] = options.min()
-        firsts.append(int(starts[options.argmin()]))
+        starts = numpy.arange(max(stop - max_examples, 0), stop)
+        costs = best_cost[starts] + lengths[starts] * (stop - starts) + pass_cost
+        best_cost[stop] = costs.min()
+        last_pass_start.append(int(starts[costs.argmin()]))
     cuts = [len(lengths)]
-    while cuts[0]:
-        cuts.insert(0, firsts[cuts[0]])
+    while cuts[0] > 0:
+        cuts.insert(0, last_pass_start[cuts[0]])
     return cuts
-
-
-def _packed(lengths: numpy.ndarray, widest: int, hidden: int) -> tuple[list[int], int, int]:
-    """Each example's flat start, the rows and their width."""
-    longest, total = int(lengths.max()), int(lengths.sum())
-    order = numpy.argsort(-lengths, kind="stable").tolist()
-
-    best = [at * longest for at in range(len(lengths))], len(lengths), longest
-    # The first try keeps the width, and the others spread the tokens evenly over fewer rows.
-    counts = {max(round(total / longest / stretch), 1) for stretch in (1, 1.15, 1.3, 1.6, 2)}
-    for room in sorted({longest, *(max(math.ceil(total / count * 1.02), longest) for count in counts)}):
-        filled, places = numpy.zeros(len(lengths), int), {}
-        for at in order if room <= max(widest, longest) else ():
-            row = int((filled + lengths[at] <= room).argmax())
-            places[at] = row, int(filled[row])
-            filled[row] += lengths[at]
-        rows, width = int((filled > 0).sum()), int(filled.max())
-        if places and _work(rows, width, hidden) < _work(*best[1:], hidden):
-            best = [places[at][0] * width + places[at][1] for at in range(len(lengths))], rows, width
-    return best

@@ -1,4 +1,4 @@
-"""Tokenizers and base models from the hub or a folder, fetched once and kept between trials."""
+"""Loads tokenizers and base models from the hub or a folder. Each is fetched once, and kept between trials."""
 
 import contextlib
 import copy
@@ -6,25 +6,38 @@ import functools
 import json
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 
 from orchestrator.core.errors import SpecError, TrialError
 from orchestrator.core.values import digest
-from orchestrator.training import mapped_weights, splits
-from orchestrator.training.config import PretrainedModel
+from orchestrator.training import mapped_weights
+from orchestrator.training.sections.model import PretrainedModel
+from orchestrator.training.splits import pinned_revision
 from orchestrator.trial.randomness import separate_randomness
 from orchestrator.trial.trial import Trial
 
-KEPT_BYTES = 4 * 2**30  # of base models beside the one in use
-Loaded = TypeVar("Loaded", bound=nn.Module)
+if TYPE_CHECKING:
+    from transformers import (
+        AutoConfig,
+        AutoModel,
+        AutoTokenizer,
+        PretrainedConfig,
+        PreTrainedModel,
+        PreTrainedTokenizerBase,
+    )
+
+KEPT_BYTES = 4 * 2**30  # the most that a worker keeps of base models, beside the one in use
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
-def quiet() -> None:
+def silence_transformers() -> None:
+    """Turn off transformers' warnings and progress bars."""
     from transformers.utils import logging
 
     logging.set_verbosity_error()
@@ -32,60 +45,82 @@ def quiet() -> None:
 
 
 class ModelSource:
-    """Where a model or a tokenizer comes from. `identity` names its content."""
+    """The place that a model or a tokenizer comes from: a folder, or a hub repository at the sweep's pinned commit.
+
+    Attributes:
+        options: The arguments that every `from_pretrained` from here needs.
+        identity: A value that names the content, for use in cache keys.
+    """
 
     def __init__(
         self, trial: Trial, key: str, name: str, revision: str = "main", trust_remote_code: bool = False
     ) -> None:
+        """Locate `name`, which is the value of the spec's dotted `key`."""
         self.name = name
-        self.options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        self.options: dict[str, object] = {"trust_remote_code": trust_remote_code}
+        self.identity: Hashable
         if os.path.isabs(name):
-            self.identity: Any = trial.context.task.file_identities.get(key, name)
+            self.identity = trial.context.task.file_identities.get(key, name)
         else:
-            self.options["revision"] = splits.revision(trial, "model", name, revision)
-            self.identity = f"{name}@{self.options['revision']}"
+            commit = pinned_revision(trial, "model", name, revision)
+            self.options["revision"] = commit
+            self.identity = f"{name}@{commit}"
 
-    def load(self, kind: Any, **options: Any) -> Any:
-        quiet()
+    def load(
+        self, auto_class: "type[AutoConfig | AutoModel | AutoTokenizer]", **options: object
+    ) -> "PretrainedConfig | PreTrainedModel | PreTrainedTokenizerBase":
+        """Return what `auto_class.from_pretrained` loads from here, or raise TrialError."""
+        silence_transformers()
         try:
-            return kind.from_pretrained(self.name, **self.options, **options)
+            return auto_class.from_pretrained(self.name, **self.options, **options)
         except OSError as error:
             raise TrialError(f"{self.name} cannot be loaded: {error}") from None
 
-    def model(self, kind: Any, config: Any, mapped: bool = False, **options: Any) -> tuple[Any, dict[str, Any]]:
-        """And what transformers says of the load. `mapped` leaves the blocks' weights in their files, if it can."""
+    def model(
+        self, auto_class: "type[AutoModel]", config: "PretrainedConfig", mapped: bool = False, **options: object
+    ) -> tuple["PreTrainedModel", dict[str, Any]]:
+        """Load a model, and return it with transformers' report of missing and mismatched weights.
+
+        With `mapped`, the blocks' weights stay in their files for now, where the model's format allows that.
+        """
         # Left to itself, transformers runs unpinned kernels from the hub on a GPU, and fails where it is offline.
         options |= {"use_kernels": False, "output_loading_info": True}
-        own_loader = self.options["trust_remote_code"] or getattr(config, "quantization_config", None)
-        if not (mapped and not own_loader and (files := self._safetensors())):
-            return tuple(self.load(kind, config=config, **options))
-        quiet()
-        with torch.device("meta"):
-            outline = kind.from_config(copy.deepcopy(config))
-        weights = mapped_weights.open_files(files, options["dtype"])
-        model, loading = type(outline).from_pretrained(None, config=outline.config, state_dict=weights, **options)
-        model.name_or_path = model.config.name_or_path = self.name
-        mapped_weights.read(model, but=layers_of(model))
-        return model, loading
+        has_own_loader = self.options["trust_remote_code"] or getattr(config, "quantization_config", None)
+        files = self._safetensors_files() if mapped and not has_own_loader else []
+        if not files:
+            model, loading_info = self.load(auto_class, config=config, **options)
+            return model, loading_info
 
-    def _safetensors(self) -> list[str]:
-        """Empty for a model in another format."""
+        silence_transformers()
+        with torch.device("meta"):  # this is built only to find the model's concrete class
+            empty_model = auto_class.from_config(copy.deepcopy(config))
+        weights = mapped_weights.open_files(files, options["dtype"])
+        model, loading_info = type(empty_model).from_pretrained(
+            None, config=empty_model.config, state_dict=weights, **options
+        )
+        model.name_or_path = self.name
+        model.config.name_or_path = self.name
+        mapped_weights.read_into_memory(model, except_for=layers_of(model))
+        return model, loading_info
+
+    def _safetensors_files(self) -> list[str]:
+        """Return the local paths of the model's safetensors files, or none if it is stored in another format."""
         from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-        find = functools.partial(cached_file, self.name, revision=self.options.get("revision"))
+        fetch = functools.partial(cached_file, self.name, revision=self.options.get("revision"))
         with contextlib.suppress(OSError):
-            return [find(SAFE_WEIGHTS_NAME)]
+            return [fetch(SAFE_WEIGHTS_NAME)]
         with contextlib.suppress(OSError):
-            index = json.loads(Path(find(SAFE_WEIGHTS_INDEX_NAME)).read_bytes())
-            return list(map(find, sorted(set(index["weight_map"].values()))))
+            index = json.loads(Path(fetch(SAFE_WEIGHTS_INDEX_NAME)).read_bytes())
+            return [fetch(file) for file in sorted(set(index["weight_map"].values()))]
         return []
 
 
-def architecture(model: PretrainedModel) -> Any:
-    """A model's config outside a trial, where no commit is pinned."""
+def architecture(model: PretrainedModel) -> "PretrainedConfig":
+    """Return a model's transformers config outside a trial, where no commit is pinned, or raise SpecError."""
     from transformers import AutoConfig
 
-    quiet()
+    silence_transformers()
     try:
         return AutoConfig.from_pretrained(
             model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
@@ -96,45 +131,60 @@ def architecture(model: PretrainedModel) -> Any:
         ) from None
 
 
-def tokenizer_folder(trial: Trial, origin: ModelSource, options: dict[str, Any]) -> tuple[Path, str]:
-    """The one copy that preparation and training both use, and its key."""
+def tokenizer_folder(trial: Trial, source: ModelSource, options: dict[str, Any]) -> tuple[Path, str]:
+    """Return the store's copy of a tokenizer, and its cache key. Data preparation and training both use that copy."""
 
     def fetch(folder: Path) -> None:
         from transformers import AutoTokenizer
 
-        origin.load(AutoTokenizer, **options).save_pretrained(folder)
+        source.load(AutoTokenizer, **options).save_pretrained(folder)
 
-    key = f"tokenizer-{digest([origin.identity, options], 32)}"
+    key = f"tokenizer-{digest([source.identity, options], 32)}"
     return trial.shared(key, fetch), key
 
 
-def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
+    """Return the tokenizer that is saved in a folder."""
     from transformers import AutoTokenizer
 
-    quiet()
+    silence_transformers()
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def base_model(trial: Trial, key: Hashable, load: Callable[[], Loaded]) -> Loaded:
-    """Like `trial.cached`, but a sweep over many models does not keep them all."""
-    kept: OrderedDict[Hashable, Any] = trial.cached("base models", OrderedDict)
-    if key not in kept:
-        while sum(x.nbytes for model in kept.values() for x in model.parameters()) > KEPT_BYTES:
-            kept.popitem(last=False)
+def base_model(trial: Trial, key: Hashable, load: Callable[[], Model]) -> Model:
+    """Return the model that this worker keeps under `key`, which `load` loads if need be.
+
+    Unlike `trial.cached`, this first drops the least recently used models, so a sweep over many does not keep them all.
+    """
+    models: OrderedDict[Hashable, Model] = trial.cached("base models", OrderedDict)
+    if key not in models:
+        while _parameter_bytes(models.values()) > KEPT_BYTES:
+            models.popitem(last=False)
             trial.context.worker_cache.free_dropped()
         with separate_randomness(0):
-            kept[key] = load()
-    kept.move_to_end(key)
-    model: Loaded = kept[key]
-    return model
+            models[key] = load()
+    models.move_to_end(key)
+    return models[key]
+
+
+def _parameter_bytes(models: Iterable[nn.Module]) -> int:
+    return sum(parameter.nbytes for model in models for parameter in model.parameters())
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
-    """A transformers model's blocks: its largest list of modules."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda layers: sum(x.numel() for x in layers.parameters()), default=[]))
+    """Return a transformers model's blocks, which are taken to be its ModuleList with the most parameters."""
+
+    def parameter_count(module: nn.Module) -> int:
+        return sum(parameter.numel() for parameter in module.parameters())
+
+    module_lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(module_lists, key=parameter_count, default=[]))
 
 
-def is_stock(shape: Any, options: PretrainedModel, types: Collection[str]) -> bool:
-    """Whether it is transformers' own code for one of these types. A repository's own may only share the name."""
-    return shape.model_type in types and not (options.trust_remote_code and getattr(shape, "auto_map", None))
+def is_stock(model_config: "PretrainedConfig", options: PretrainedModel, model_types: Collection[str]) -> bool:
+    """Tell whether a model is of one of these types, and runs transformers' own code for that type.
+
+    A repository that brings its own code may have nothing in common with the type but its name.
+    """
+    runs_remote_code = options.trust_remote_code and getattr(model_config, "auto_map", None)
+    return model_config.model_type in model_types and not runs_remote_code

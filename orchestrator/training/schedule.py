@@ -1,10 +1,11 @@
-"""The learning-rate schedule, in steps. It needs no torch, so the driver can tell where two trials part."""
+"""Defines the learning-rate schedule. It needs no torch, so the driver can tell where two trials' rates part."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-SHAPES: dict[str, Callable[[float], float]] = {
+# Each maps the share of the decay that is done to the share of the rate above the floor that is left.
+DECAY_SHAPES: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "linear": lambda done: 1 - done,
     "sqrt": lambda done: 1 - math.sqrt(done),
@@ -13,20 +14,25 @@ SHAPES: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True)
 class Schedule:
-    shape: str
-    warmup: int
-    decay: int
-    floor: float
-    hold: int = 0  # steps at the peak, between the warmup and the decay
+    """A learning rate that rises linearly, stays at its peak, and then decays to a floor. Steps count from 1."""
+
+    shape: str  # one of DECAY_SHAPES, or "constant" for no decay
+    warmup: int  # in steps
+    decay: int  # in steps
+    floor: float  # as a share of the peak rate
+    hold: int = 0  # the steps at the peak, between the warmup and the decay
 
     @property
     def decays_after(self) -> int:
+        """The last step before the decay."""
         return self.warmup + self.hold
 
     def factor(self, step: int) -> float:
+        """Return the learning rate at this step, as a share of the peak rate."""
         if step <= self.warmup:
             return step / self.warmup
         if step <= self.decays_after or self.shape == "constant":
             return 1.0
-        left = SHAPES[self.shape](min(1, (step - self.decays_after - 1) / self.decay))
+        done = min(1, (step - self.decays_after - 1) / self.decay)
+        left = DECAY_SHAPES[self.shape](done)
         return self.floor + (1 - self.floor) * left

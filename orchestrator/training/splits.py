@@ -1,9 +1,9 @@
-"""The rows of `data.train` and `data.validation`: from files, or from the hub through `datasets`."""
+"""Opens `data.train` and `data.validation` as tables, from files or from the hub through `datasets`."""
 
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from orchestrator.core.config import as_list
 from orchestrator.core.errors import TrialError
@@ -11,61 +11,92 @@ from orchestrator.core.recipe_config import HubName
 from orchestrator.data import columnar, tables
 from orchestrator.data.faults import Faults, Place
 from orchestrator.data.streams import suffix
-from orchestrator.training.config import Data
+from orchestrator.training.sections.data import Data
 from orchestrator.trial.trial import Trial
 
+if TYPE_CHECKING:
+    import datasets
 
-def revision(trial: Trial, kind: str, name: str, asked: str = "main") -> str:
-    """The commit that the sweep pinned."""
-    return trial.context.task.pins.get(HubName("", kind, name, asked).pin, asked)
+
+def pinned_revision(trial: Trial, kind: str, name: str, revision: str) -> str:
+    """Return the commit to which the sweep has pinned a hub `model` or `dataset`, or else the revision as given."""
+    repository = HubName(key="", kind=kind, name=name, revision=revision)
+    return trial.context.task.pins.get(repository.pin, revision)
 
 
 class Source:
-    """One split. It holds no Trial, so a Ray task can be given it. `identity` names its content."""
+    """The place that one split's rows come from. It holds no Trial, so it can be sent to a Ray task.
+
+    Attributes:
+        given: The value of the split's key, such as `data.train`.
+        split: That value, or the split's own name if the spec gives none.
+        files: The split's local files. There are none if it comes from the hub.
+        hub: The name and the commit of its data set on the hub, if it comes from there.
+        is_planned: Whether `sweep plan` could read it, which it can if all its files were local.
+        identity: A value that names the content, for use in cache keys.
+    """
 
     def __init__(self, data: Data, split: str, trial: Trial) -> None:
+        key = f"data.{split}"
+        task = trial.context.task
         self.given: str | list[str] | None = getattr(data, split)
         self.split = self.given or split
         self.files: list[str] = [name for name in as_list(self.given or []) if os.path.isabs(name)]
-        found = trial.context.task.files.get(f"data.{split}")
-        # Whether `sweep plan` could read it.
-        self.is_planned = bool(found and all(x.location.startswith("/") for x in found.shards or [found]))
-        self.hub = None
+
+        input_file = task.files.get(key)
+        self.is_planned = False
+        if input_file:
+            self.is_planned = all(shard.location.startswith("/") for shard in input_file.shards or [input_file])
+
+        self.hub: tuple[str, str] | None = None
         if data.path and not self.files:
-            self.hub = data.path, revision(trial, "dataset", data.path, data.revision)
-        self.identity: Any = [self.hub, self.split]
+            self.hub = (data.path, pinned_revision(trial, "dataset", data.path, data.revision))
+
+        self.identity: list[object]
         if self.files:
-            self.identity = [
-                trial.context.task.file_identities.get(f"data.{split}", self.given),
-                *map(suffix, self.files),
-            ]
+            self.identity = [task.file_identities.get(key, self.given), *(suffix(file) for file in self.files)]
+        else:
+            self.identity = [self.hub, self.split]
 
     def exists(self) -> bool:
-        if self.given or not self.hub or self.split == "train":
-            return bool(self.files or self.hub)
+        """Tell whether there is such a split. The hub is asked only about a validation split that the spec omits."""
+        if not self.hub:
+            return bool(self.files)
+        if self.given or self.split == "train":
+            return True
         import datasets
 
-        return self.split in datasets.get_dataset_split_names(self.hub[0], revision=self.hub[1])
+        path, commit = self.hub
+        return self.split in datasets.get_dataset_split_names(path, revision=commit)
 
     def table(self) -> tables.Table:
-        return _HubSplit(*self.hub, as_list(self.split)) if self.hub else tables.Files(self.files)
+        """Return the split's rows as a table."""
+        if not self.hub:
+            return tables.Files(self.files)
+        path, commit = self.hub
+        return _HubTable(path, commit, as_list(self.split))
 
 
-class _HubSplit:
+class _HubTable:
+    """A `tables.Table` with some parts of a data set on the hub. The parts are either splits, or files and globs."""
+
     def __init__(self, path: str, commit: str, parts: list[str]) -> None:
-        """`parts` are splits, or else files and globs."""
-        self.path, self.commit, self.parts, self.name = path, commit, parts, f"{path}:{'+'.join(parts)}"
+        self.name = f"{path}:{'+'.join(parts)}"
+        self._path = path
+        self._commit = commit
+        self._parts = parts
 
     @functools.cached_property
-    def _dataset(self) -> Any:
+    def _dataset(self) -> "datasets.Dataset":
+        """The parts as one data set, which is downloaded at its first use."""
         import datasets
 
         datasets.disable_progress_bars()
-        options: dict[str, Any] = {"split": "+".join(self.parts)}
-        if any(mark in part for part in self.parts for mark in ".*/"):
-            options = {"data_files": self.parts, "split": "train"}
+        parts_are_files = any(character in part for part in self._parts for character in ".*/")
         try:
-            return datasets.load_dataset(self.path, revision=self.commit, **options)
+            if parts_are_files:
+                return datasets.load_dataset(self._path, revision=self._commit, data_files=self._parts, split="train")
+            return datasets.load_dataset(self._path, revision=self._commit, split="+".join(self._parts))
         except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
             raise TrialError(f"{self.name} cannot be loaded: {error}") from None
 
@@ -75,14 +106,19 @@ class _HubSplit:
     def rows(
         self, required: Sequence[str], optional: Sequence[str] = (), faults: Faults | None = None
     ) -> Iterator[tables.Row]:
-        header = self.columns()
-        places = tables.match_columns(self.name, header, required, optional)
-        chosen = self._dataset.select_columns(list({header[at] for at in places.values()})).with_format("arrow")
-        items = (item for batch in chosen.iter(columnar.BATCH) for item in columnar.rows_of(batch))
-        for number, item in enumerate(items, start=1):
-            yield Place(self.name, number), {name: item[header[at]] for name, at in places.items()}
+        stored_names = self._stored_names(required, optional)
+        selection = self._dataset.select_columns(list(set(stored_names.values()))).with_format("arrow")
+        stored_rows = (row for batch in selection.iter(columnar.BATCH) for row in columnar.rows_of(batch))
+        for number, row in enumerate(stored_rows, start=1):
+            yield Place(self.name, number), {name: row[stored_name] for name, stored_name in stored_names.items()}
 
     def classes(self, column: str) -> dict[str, list[str]]:
+        stored_name = self._stored_names([column], [])[column]
+        class_names = columnar.declared(self._dataset.features.arrow_schema, stored_name)
+        return {self.name: class_names} if class_names else {}
+
+    def _stored_names(self, required: Sequence[str], optional: Sequence[str]) -> dict[str, str]:
+        """Return the data set's own name for each of these columns that it has, which may be spelled otherwise."""
         header = self.columns()
-        column = header[tables.match_columns(self.name, header, [column], [])[column]]
-        return {self.name: names} if (names := columnar.declared(self._dataset.features.arrow_schema, column)) else {}
+        indices = tables.match_columns(self.name, header, required, optional)
+        return {name: header[index] for name, index in indices.items()}

@@ -1,205 +1,195 @@
-"""How a trial's workers share one model."""
+"""Defines how a trial's workers share one model, and the plainest way to do so: a whole copy on each."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from orchestrator.training import devices, mapped_weights
-from orchestrator.training.batches import StepData, to_device
+from orchestrator.training import devices, durations
+from orchestrator.training.batches import StepData
 from orchestrator.training.config import TrainingConfig
+from orchestrator.training.examples import Batch, Measure, to_device
 from orchestrator.training.peers import Peers
-from orchestrator.training.task import Batch, Measure, Task
+from orchestrator.training.task import Task
 from orchestrator.trial.trial import Trial
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+ScaleLoss = Callable[[torch.Tensor], torch.Tensor]  # multiplies a loss by the loss scale of fp16 training
+RecordMetric = Callable[[str, float, str], None]  # logs a name, a value and a reduction for the current step
 
 
 class Strategy:
-    """Data parallelism with a whole copy on each worker: `ddp`. Nothing here changes a tensor's name."""
+    """Data parallelism with a whole copy of the model on each worker, `ddp`, and the base of the other strategies.
+
+    Building a strategy moves the model to its device. No strategy changes a tensor's name.
+
+    Attributes:
+        options: The keys under `train`, with whatever the strategy has chosen where the spec leaves it open.
+        data_rank: This worker's index among those that split a batch between them.
+        data_workers: How many workers split a batch between them.
+        wrapped_model: What a training pass calls: the model itself, or its DDP wrapper.
+        can_free_gradients: Whether it keeps whole gradients by its own choice, so that memory could be saved there.
+    """
 
     def __init__(
         self, config: TrainingConfig, task: Task, model: nn.Module, trial: Trial, peers: Peers, precision: str
     ) -> None:
-        self.config, self.task, self.model, self.trial, self.peers = config, task, model, trial, peers
-        self.device, self.kind, self.precision = trial.device, devices.of(trial.device), precision
-        self.options = config.train  # a strategy may choose what the spec leaves open
-        # This worker's place among those that split a batch.
-        self.data_rank, self.data_size = trial.rank, trial.world_size
-        self.forward: Callable[..., Any] = model
-        self.holds_gradients = False  # whole ones, by its own choice, so that memory could be saved there
-        self.prepare_blocks()
-        self.distribute()
+        self.config = config
+        self.options = config.train
+        self.task = task
+        self.model = model
+        self.trial = trial
+        self.peers = peers
+        self.precision = precision
+        self.device = trial.device
+        self.device_kind = devices.of(trial.device)
+        self.data_rank = trial.rank
+        self.data_workers = trial.world_size
+        self.wrapped_model = model
+        self.can_free_gradients = False
+        self._prepare_blocks()
+        self._distribute()
 
-    def prepare_blocks(self) -> None:
+    def _prepare_blocks(self) -> None:
+        """Turn on activation checkpointing and compilation in each block, if the spec asks for them."""
         for block in self.task.blocks(self.model):
-            if self.config.train.activation_checkpointing:
-                block.forward = functools.partial(_recomputed, self.kind, block, block.forward)
-            if self.config.train.compile:
-                # By block: all share one graph, which later trials on this worker find already compiled.
-                block.compile(**self.kind.prepare_compiler())
+            if self.options.activation_checkpointing:
+                block.forward = functools.partial(_checkpointed_forward, self.device_kind, block, block.forward)
+            if self.options.compile:
+                # All blocks then share one graph, which later trials on this worker find already compiled.
+                block.compile(**self.device_kind.prepare_compiler())
 
-    def place(self) -> None:
-        if not any(parameter.is_meta for parameter in self.model.parameters()):
+    def _distribute(self) -> None:
+        """Put this worker's part of the model on its device, and connect it to the other workers' parts."""
+        if is_on_meta_device(self.model):
+            self._materialize()
+        else:
             self.model.to(self.device)
-            return
-        self.model.to_empty(device=self.device)
-        self.task.initialize(self.model)
-
-    def distribute(self) -> None:
-        self.place()
-        options = self.config.train
-        if self.data_size > 1 and options.duration != "0 steps":
-            unused = options.find_unused_parameters and not options.activation_checkpointing
-            self.forward = nn.parallel.DistributedDataParallel(
+        options = self.options
+        if self.data_workers > 1 and options.duration != durations.ZERO:
+            self.wrapped_model = nn.parallel.DistributedDataParallel(
                 self.model,
-                find_unused_parameters=unused,
+                find_unused_parameters=options.find_unused_parameters and not options.activation_checkpointing,
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
                 init_sync=False,
             )
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        wanted = self.precision in DTYPES and self.task.autocast
-        return torch.autocast(self.device.type, DTYPES[self.precision]) if wanted else contextlib.nullcontext()
+    def _materialize(self) -> None:
+        """Give a model on the meta device its memory on the real device, and have the task initialize it."""
+        self.model.to_empty(device=self.device)
+        self.task.initialize(self.model)
 
-    @contextlib.contextmanager
-    def synchronised(self, last: bool) -> Iterator[None]:
-        with contextlib.nullcontext() if last or self.forward is self.model else self.forward.no_sync():  # type: ignore[attr-defined]
-            yield
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        """Return a context in which the model runs in the trial's precision."""
+        if self.precision in AUTOCAST_DTYPES and self.task.autocast:
+            return torch.autocast(self.device.type, AUTOCAST_DTYPES[self.precision])
+        return contextlib.nullcontext()
 
-    def accumulate(self, data: StepData, count: int, scale: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        """Add the gradients of the global batch's mean loss, and give this worker's part of that loss."""
-        total = torch.zeros((), device=self.device)
-        for number, on_host in enumerate(data.batches):
-            batch = to_device(on_host, self.device)
-            self.kind.reseed()
-            with self.synchronised(last=number == len(data.batches) - 1):
+    def _gradient_sync(self, is_last_pass: bool) -> contextlib.AbstractContextManager[object]:
+        """Return the context for one pass, which says whether its gradients are reduced over the workers."""
+        if is_last_pass or self.wrapped_model is self.model:
+            return contextlib.nullcontext()
+        return self.wrapped_model.no_sync()
+
+    def accumulate_gradients(self, data: StepData, loss_terms: int, scale_loss: ScaleLoss) -> torch.Tensor:
+        """Run a step's passes, and add up the gradients of the global batch's mean loss.
+
+        `loss_terms` is the number of terms in that mean, over all workers. Return this worker's part of the mean.
+        """
+        total_loss = torch.zeros((), device=self.device)
+        for index, host_batch in enumerate(data.batches):
+            batch = to_device(host_batch, self.device)
+            weight = 1 / loss_terms if index < data.real_batches else 0.0
+            self.device_kind.reseed()
+            with self._gradient_sync(is_last_pass=index == len(data.batches) - 1):
                 with self.autocast():
-                    loss = self.task.loss(self.task.outputs(self.forward, batch), batch) * (
-                        (number < data.real) / count
-                    )
-                scale(loss * self.data_size).backward()  # undoes the mean that DDP and FSDP take over workers
-            total += loss.detach()
-        return total
+                    # The logits get no name, so that they are freed before the backward pass.
+                    loss = self.task.loss(self.task.outputs(self.wrapped_model, batch), batch) * weight
+                scale_loss(loss * self.data_workers).backward()  # undoes the mean that DDP and FSDP take over workers
+            total_loss += loss.detach()
+        return total_loss
 
-    def trainable(self) -> dict[str, nn.Parameter]:
-        """This worker's, by the unsplit model's names."""
+    def trainable_parameters(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that this worker updates, by their names in the unsplit model."""
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
-    def gradient_norm(self, parameters: list[nn.Parameter]) -> torch.Tensor:
-        return torch.nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
-
-    def clip(self, parameters: list[nn.Parameter], limit: float) -> torch.Tensor:
-        """Gives the global norm from before the clipping."""
-        norm = self.gradient_norm(parameters)
-        if limit:
-            torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
-        return whole(norm)
+    def clip_gradients(self, parameters: list[nn.Parameter], max_norm: float) -> torch.Tensor:
+        """Clip the gradients to a global L2 norm, unless `max_norm` is 0. Return their norm from before."""
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if max_norm:
+            torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return unsharded(norm)
 
     @contextlib.contextmanager
-    def updating(self, record: Callable[[str, float, str], None]) -> Iterator[None]:
-        """Around the optimizer's update. `record` logs a value for this step."""
+    def around_update(self, record: RecordMetric) -> Iterator[None]:
+        """Enclose the optimizer's update, so that a strategy can time it and record metrics of its own."""
         yield
 
     def measure(self, batch: Batch, measure: Measure) -> torch.Tensor:
-        """Every worker that splits the data calls this equally often."""
+        """Run the model on a batch, and return the measure of its outputs. Every worker calls this equally often."""
         batch = to_device(batch, self.device)
         with self.autocast():
             outputs = self.task.outputs(self.model, batch)
         return measure(outputs, batch)
 
-    def measured(self, rows: torch.Tensor) -> list[torch.Tensor]:
-        """From all that `measure` gave this worker, the rows of each worker that splits the data."""
-        return self.peers.gather(rows) if self.data_size > 1 else [rows]
+    def gather_measured(self, rows: torch.Tensor) -> list[torch.Tensor]:
+        """Return the measured rows of each worker that splits the data, given all that `measure` gave this one."""
+        return self.peers.gather(rows) if self.data_workers > 1 else [rows]
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """This worker's part of what a checkpoint holds, with a tied weight once. They share the model's memory."""
-        saved, persistent = self.task.saved_names(self.model), self.model.state_dict(keep_vars=True)
-        named = (*self.model.named_parameters(), *self.model.named_buffers())
-        return {name: tensor.detach() for name, tensor in named if name in persistent and saved(name)}
+        """Return this worker's part of the model's tensors that a checkpoint holds, with a tied weight only once.
 
-    def loaded(self) -> None:
-        """Called after a checkpoint has been written into `tensors`."""
+        They share the model's memory, so writing into them loads the model.
+        """
+        is_saved = self.task.saved_names(self.model)
+        persistent = self.model.state_dict(keep_vars=True)
+        named_tensors = (*self.model.named_parameters(), *self.model.named_buffers())
+        return {name: tensor.detach() for name, tensor in named_tensors if name in persistent and is_saved(name)}
 
-    def whole_weights(self) -> dict[str, torch.Tensor]:
-        """Every rank calls this, and rank 0 gets them, on the CPU."""
-        gathered = ((name, whole(tensor)) for name, tensor in self.tensors().items())
-        return {name: tensor.cpu() for name, tensor in gathered if self.trial.rank == 0}
+    def gather_weights(self) -> dict[str, torch.Tensor]:
+        """Return the whole weights on the CPU to rank 0, and nothing to the others. Every rank must call this."""
+        weights: dict[str, torch.Tensor] = {}
+        for name, tensor in self.tensors().items():
+            whole_tensor = unsharded(tensor)
+            if self.trial.rank == 0:
+                weights[name] = whole_tensor.cpu()
+        return weights
 
-    def notes(self) -> dict[str, Any]:
-        """What a checkpoint records about the strategy."""
-        return {"name": self.config.train.strategy, "workers": self.trial.world_size}
-
-
-class Sharded(Strategy):
-    """FSDP2. `zero3` frees a block's whole weights after its forward pass, and `zero2` at the step's end."""
-
-    def distribute(self) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        mesh = self.trial.cached("mesh", lambda: init_device_mesh(self.device.type, (self.data_size,)))
-        # Autocast alone would keep a 16-bit copy of every gathered block until the forward pass ends.
-        gathered = DTYPES.get(self.precision) if self.task.autocast else None
-        policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        self._units = [*self.task.blocks(self.model), self.model]
-        for unit in self._units:
-            mapped_weights.read(unit)  # so that the host holds one whole block at a time
-            fully_shard(unit, mesh=mesh, reshard_after_forward=self.options.strategy == "zero3", mp_policy=policy)
-        if any(parameter.is_meta for parameter in self.model.parameters()):
-            self.place()  # only now, so that no worker ever holds the whole model
-        trainable = sum(parameter.numel() for parameter in self.trainable().values())
-        smallest_device = min(self.peers.gather(self.kind.memory()))
-        self._once_a_step = self.options.holds_gradients(trainable, smallest_device)
-        self.holds_gradients = self._once_a_step and not self.options.reduce_gradients
-
-    @contextlib.contextmanager
-    def synchronised(self, last: bool) -> Iterator[None]:
-        self.model.set_requires_gradient_sync(last or not self._once_a_step)
-        self.model.set_reshard_after_backward(last or self.options.strategy == "zero3")
-        yield
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        self._reshard()
-        return super().tensors()
-
-    def accumulate(self, data: StepData, count: int, scale: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        self._reshard()
-        return super().accumulate(data, count, scale)
-
-    def _reshard(self) -> None:
-        """A forward pass with no backward, as in an evaluation, leaves whole weights behind."""
-        for unit in self._units:
-            unit.reshard()
+    def describe(self) -> dict[str, object]:
+        """Return what a checkpoint records about the strategy."""
+        return {"name": self.options.strategy, "workers": self.trial.world_size}
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
+def is_on_meta_device(module: nn.Module) -> bool:
+    """Tell whether any of a module's parameters is on the meta device, and so has no values yet."""
+    return any(parameter.is_meta for parameter in module.parameters())
+
+
+def unsharded(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the whole of a tensor. For a sharded one that is a collective call, which every rank must make."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def _recomputed(
-    kind: devices.Device, block: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any
-) -> Any:
+def _checkpointed_forward(
+    device_kind: devices.Device, block: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    """Call a block's `forward` so that, in training, its activations are recomputed in the backward pass."""
     if not (block.training and torch.is_grad_enabled()):
-        return forward(*arguments, **options)
-    if (seed := kind.reseed()) is not None:  # torch could not give the second pass the first one's dropout
-        forward = functools.partial(_seeded, kind, seed, forward)
-    return checkpoint(forward, *arguments, use_reentrant=False, **options)
+        return forward(*args, **kwargs)
+    seed = device_kind.reseed()
+    if seed is not None:  # on this device torch could not give the second pass the first one's dropout
+        forward = functools.partial(_seeded_forward, device_kind, seed, forward)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
-def _seeded(kind: devices.Device, seed: int, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    kind.reseed(seed)
-    return forward(*arguments, **options)
-
-
-def strategy_class(name: str) -> type[Strategy]:
-    if name == "pipeline":
-        from orchestrator.training.pipeline.strategy import Pipelined  # torch's pipelining is slow to import
-
-        return Pipelined
-    return {"ddp": Strategy, "zero2": Sharded, "zero3": Sharded}[name]
+def _seeded_forward(
+    device_kind: devices.Device, seed: int, forward: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    device_kind.reseed(seed)
+    return forward(*args, **kwargs)

@@ -1,85 +1,135 @@
-"""When each of a built-in recipe's keys begins to act."""
+"""Works out at which step each of a built-in recipe's keys begins to act, so that trials can share earlier steps."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from orchestrator.core.trajectory import Trajectory, Turn
 from orchestrator.training import durations
+from orchestrator.training.config import TrainingConfig
 from orchestrator.training.durations import RunLength
 from orchestrator.training.schedule import Schedule
+from orchestrator.training.sections.optimizer import DEFAULT_COOLDOWN, Optimizer
+from orchestrator.training.sections.train import Train
 
-if TYPE_CHECKING:
-    from orchestrator.training.config import TrainingConfig
-    from orchestrator.training.optimizer_config import Optimizer
-
-COOLDOWN = "20%"
-# Every key that `trajectory` reads. What it does not read counts from the first step.
+# Every key that `trajectory` accounts for. All other keys are taken to act from the first step.
 LATE_KEYS = (
-    *(f"train.{name}" for name in ("duration", "hard_stop", "skip_steps", "eval_every")),
-    *(f"optimizer.{name}" for name in ("schedule", "warmup", "decay", "decay_shape", "min_lr_ratio")),
+    "train.duration",
+    "train.hard_stop",
+    "train.skip_steps",
+    "train.eval_every",
+    "optimizer.schedule",
+    "optimizer.warmup",
+    "optimizer.decay",
+    "optimizer.decay_shape",
+    "optimizer.min_lr_ratio",
 )
-GUESSED_EPOCH, GUESSED_TOKENS = 1000, 1000.0  # only to order trials, until one has seen the data
+# These serve only to order trials, until one of them has seen the data.
+GUESSED_STEPS_PER_EPOCH = 1000
+GUESSED_TOKENS_PER_STEP = 1000.0
 
 
-def schedule_of(options: "Optimizer", scale: RunLength) -> Schedule:
-    warmup = scale.steps(options.warmup)
-    rest = scale.total - warmup
+def schedule_of(options: Optimizer, run_length: RunLength) -> Schedule:
+    """Return the learning-rate schedule that the optimizer's keys describe, in steps."""
+    warmup = run_length.steps(options.warmup)
+    after_warmup = run_length.total - warmup
     if options.schedule != "wsd":
-        decay = scale.steps(options.decay) if options.decay else rest
-        return Schedule(options.schedule, warmup, max(decay, 1), options.min_lr_ratio)
-    decay = max(min(scale.steps(options.decay or COOLDOWN), rest), 0)
-    return Schedule(options.decay_shape, warmup, max(decay, 1), options.min_lr_ratio, max(rest - decay, 0))
+        decay = run_length.steps(options.decay) if options.decay else after_warmup
+        return Schedule(shape=options.schedule, warmup=warmup, decay=max(decay, 1), floor=options.min_lr_ratio)
+    wanted_cooldown = run_length.steps(options.decay or DEFAULT_COOLDOWN)
+    cooldown = max(min(wanted_cooldown, after_warmup), 0)
+    return Schedule(
+        shape=options.decay_shape,
+        warmup=warmup,
+        decay=max(cooldown, 1),
+        floor=options.min_lr_ratio,
+        hold=max(after_warmup - cooldown, 0),
+    )
 
 
-def last_step(config: "TrainingConfig", scale: RunLength) -> int:
-    stop = config.train.hard_stop
-    return min(scale.total, scale.steps(stop)) if stop else scale.total
+def last_step(config: TrainingConfig, run_length: RunLength) -> int:
+    """Return the step at which training ends: the end of the schedule, or `train.hard_stop` if that comes first."""
+    if not config.train.hard_stop:
+        return run_length.total
+    return min(run_length.total, run_length.steps(config.train.hard_stop))
 
 
-def units(config: "TrainingConfig") -> set[str]:
-    train, optimizer = config.train, config.optimizer
-    used = [train.duration, train.hard_stop, train.eval_every, optimizer.warmup, optimizer.decay]
-    used += [evaluator.every for evaluator in train.evaluators.values()]
-    return {durations.parse(text)[1] for text in used if text and text != "never"}
+def units(config: TrainingConfig) -> set[str]:
+    """Return the units of all durations that a trial's trajectory depends on."""
+    train = config.train
+    written = [train.duration, train.hard_stop, train.eval_every, config.optimizer.warmup, config.optimizer.decay]
+    written += [evaluator.every for evaluator in train.evaluators.values()]
+    return {durations.parse(duration).unit for duration in written if duration and duration != "never"}
 
 
-def trajectory(config: "TrainingConfig", measured: Sequence[float], varied: Sequence[str]) -> Trajectory:
-    """`measured` holds the steps of an epoch and the tokens of a step, or nothing before the data has been seen."""
-    per_epoch, tokens = measured or (GUESSED_EPOCH, config.tokens_per_step() or GUESSED_TOKENS)
-    scale = RunLength(int(per_epoch), tokens, config.train.duration)
-    schedule, end = schedule_of(config.optimizer, scale), last_step(config, scale)
-    turns = [*_rate_turns(schedule), *_skip_turns(config.train.skip_steps), *_report_turns(config, scale)]
+def trajectory(config: TrainingConfig, measured: Sequence[float], varied: Sequence[str]) -> Trajectory:
+    """Return the steps at which the late keys begin to act, and those at which later runs may want to branch off.
+
+    Args:
+        measured: The steps in an epoch and the tokens in a step, or nothing if no trial has seen the data yet.
+        varied: The keys of the sweep's axes.
+    """
+    run_length = _run_length(config, measured)
+    schedule = schedule_of(config.optimizer, run_length)
+    end = last_step(config, run_length)
+    turns = [*_rate_turns(schedule), *_skip_turns(config.train), *_evaluation_turns(config.train, run_length)]
+
     cools_after = schedule.decays_after if config.optimizer.schedule == "wsd" else None
-    longer_may_follow = config.train.hard_stop or (schedule.shape == "constant" and "train.duration" in varied)
-    spares = {end: "end"} if longer_may_follow else {}
+    spares: dict[int, str] = {}
+    longer_run_may_follow = config.train.hard_stop or (schedule.shape == "constant" and "train.duration" in varied)
+    if longer_run_may_follow:
+        spares[end] = "end"
     if cools_after and cools_after <= end:
         spares[cools_after] = "cooldown"
-    exact = bool(measured) or units(config) <= {"step", "%"}
-    return Trajectory(tuple(sorted(x for x in turns if x.step <= end)), end, scale.total, spares, cools_after, exact)
+    return Trajectory(
+        turns=tuple(sorted(turn for turn in turns if turn.step <= end)),
+        end=end,
+        length=run_length.total,
+        spares=spares,
+        cools_after=cools_after,
+        exact=bool(measured) or units(config) <= {"step", "%"},
+    )
+
+
+def _run_length(config: TrainingConfig, measured: Sequence[float]) -> RunLength:
+    """Return the run's length by the measured size of the data, or by a guess if there is none yet."""
+    if measured:
+        steps_per_epoch, tokens_per_step = measured
+    else:
+        steps_per_epoch = GUESSED_STEPS_PER_EPOCH
+        tokens_per_step = config.tokens_per_step() or GUESSED_TOKENS_PER_STEP
+    return RunLength(
+        steps_per_epoch=int(steps_per_epoch), tokens_per_step=tokens_per_step, length=config.train.duration
+    )
 
 
 def _rate_turns(schedule: Schedule) -> Iterator[Turn]:
+    """Yield the start of the warmup and the start of the decay, for those that change the learning rate."""
     if schedule.warmup > 1:
-        yield Turn(1, f"warmup {schedule.warmup}")
+        yield Turn(step=1, what=f"warmup {schedule.warmup}")
     if schedule.shape != "constant" and schedule.floor < 1:
-        yield Turn(schedule.decays_after + 1, f"{schedule.shape} {schedule.decay} {schedule.floor!r}")
+        yield Turn(step=schedule.decays_after + 1, what=f"{schedule.shape} {schedule.decay} {schedule.floor!r}")
 
 
-def _skip_turns(ranges: Sequence[tuple[int, int]]) -> Iterator[Turn]:
-    skipping = False
-    for edge in sorted({step for pair in ranges for step in pair}):
-        if skipping != any(start <= edge < stop for start, stop in ranges):
-            skipping = not skipping
-            yield Turn(edge, "skip" if skipping else "update")
+def _skip_turns(train: Train) -> Iterator[Turn]:
+    """Yield each step at which updates stop or start again under `train.skip_steps`, whose ranges may overlap."""
+    edges = {step for skipped_range in train.skip_steps for step in skipped_range}
+    is_skipping = False
+    for step in sorted(edges):
+        if train.skips(step) != is_skipping:
+            is_skipping = not is_skipping
+            yield Turn(step=step, what="skip" if is_skipping else "update")
 
 
-def _report_turns(config: "TrainingConfig", scale: RunLength) -> Iterator[Turn]:
-    """A trial takes over the reports too, so those on other steps part two trials."""
-    train = config.train
-    if not (every := scale.every(train.eval_every)):
-        yield Turn(1, "no evaluations")
+def _evaluation_turns(train: Train, run_length: RunLength) -> Iterator[Turn]:
+    """Yield the step that follows the first evaluation of each kind.
+
+    A branch takes over its parent's reports, so two trials that evaluate at different steps must part there.
+    """
+    eval_every = run_length.every(train.eval_every)
+    if not eval_every:
+        yield Turn(step=1, what="no evaluations")
         return
-    yield Turn(every + 1, "evaluations")
+    yield Turn(step=eval_every + 1, what="evaluations")
     for name, evaluator in train.evaluators.items():
-        if own := evaluator.every and scale.every(evaluator.every):
-            yield Turn(own + 1, f"evaluator {name}")
+        evaluator_every = run_length.every(evaluator.every) if evaluator.every else None
+        if evaluator_every:
+            yield Turn(step=evaluator_every + 1, what=f"evaluator {name}")

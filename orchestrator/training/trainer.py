@@ -1,291 +1,318 @@
-"""The training loop that the built-in recipes share."""
+"""Runs the training loop that the built-in recipes share."""
 
 import contextlib
 import math
-import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from orchestrator.core.config import parse_seconds
 from orchestrator.core.errors import Diverged, MicroBatchTooLarge
-from orchestrator.core.metric_names import FLOPS, PARAMETERS, TOKENS
-from orchestrator.training import checkpoints, compiler_cache, devices, optimizers, timing
-from orchestrator.training.batches import StepData, Steps
-from orchestrator.training.callbacks import build_callbacks, unsaved_state
+from orchestrator.core.metric_names import FLOPS, PARAMETERS, PROGRESS, TOKENS
+from orchestrator.training import compiler_cache, devices, optimizers, prediction, timing
+from orchestrator.training.batches import StepData
+from orchestrator.training.callbacks import unsaved_state
+from orchestrator.training.checkpoints.loading import load_starting_checkpoint
+from orchestrator.training.checkpoints.saving import save_checkpoint
+from orchestrator.training.checkpoints.timer import CheckpointTimer
 from orchestrator.training.config import TrainingConfig
-from orchestrator.training.durations import RunLength, is_wall_time
+from orchestrator.training.durations import RunLength, is_due
 from orchestrator.training.evaluators.run import Evaluators
-from orchestrator.training.metrics import MetricReducer, ThroughputMeter
-from orchestrator.training.peers import Peers
-from orchestrator.training.schedule import Schedule
-from orchestrator.training.strategies import strategy_class
-from orchestrator.training.task import Examples, Measure, Task
-from orchestrator.trial.randomness import derived_seed, seed_everything, separate_randomness
+from orchestrator.training.examples import Examples, Measure
+from orchestrator.training.metric_reducer import MetricReducer, MetricsByStep
+from orchestrator.training.state import TrainingState
+from orchestrator.training.task import Task
+from orchestrator.training.throughput import EXAMPLES, ThroughputMeter
+from orchestrator.trial.randomness import separate_randomness
 from orchestrator.trial.trial import Trial
 
 
 def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
-    device = devices.of(trial.device)
-    if trial.context.options.max_micro_batch_size:
-        config = config.within(trial.context.options.max_micro_batch_size, trial.world_size)
-    compiles = trial.context.storage.compiler_cache and (config.train.compile or device.fixed_shapes)
-    with compiler_cache.kept(trial, device) if compiles else contextlib.nullcontext():
+    """Train a task's model. Raise MicroBatchTooLarge if the device runs out of memory and a retry could need less."""
+    device_kind = devices.of(trial.device)
+    micro_batch_limit = trial.context.options.max_micro_batch_size
+    if micro_batch_limit:
+        config = config.with_micro_batch_limit(micro_batch_limit, trial.world_size)
+    compiles = config.train.compile or device_kind.fixed_shapes
+    shares_graphs = compiles and trial.context.storage.compiler_cache
+    with compiler_cache.synced_with_store(trial, device_kind) if shares_graphs else contextlib.nullcontext():
         trainer = None
         try:
-            (trainer := Trainer(config, task, trial)).fit()
+            trainer = Trainer(config, task, trial)
+            trainer.fit()
         except (RuntimeError, MemoryError) as error:
-            size = config.max_micro_batch_size(trial.world_size)
-            # No micro batch helps a model that does not fit, but a pipeline begins by timing one.
-            began = trainer or config.train.strategy == "pipeline"
-            if began and device.has_run_out(error) and (size > 1 or (trainer and trainer.strategy.holds_gradients)):
-                raise MicroBatchTooLarge(str(error), math.ceil(size / 2)) from error
+            micro_batch_size = config.max_micro_batch_size(trial.world_size)
+            if device_kind.has_run_out(error) and _could_need_less_memory(config, trainer, micro_batch_size):
+                raise MicroBatchTooLarge(str(error), math.ceil(micro_batch_size / 2)) from error
             raise
 
 
-class Trainer:
+def _could_need_less_memory(config: TrainingConfig, trainer: "Trainer | None", micro_batch_size: int) -> bool:
+    """Tell whether a retry with a limit on the micro batch could help. `trainer` is None if it could not be built."""
+    if trainer is None:
+        # No micro batch helps a model that does not fit, but a pipeline begins by timing one.
+        return config.train.strategy == "pipeline" and micro_batch_size > 1
+    return micro_batch_size > 1 or trainer.strategy.can_free_gradients
+
+
+class Trainer(TrainingState):
+    """Trains, evaluates and reports on one worker, in step with the trial's other workers.
+
+    Callbacks see it as a `TrainerView`, and evaluations as an `EvaluationContext`. Those document its public methods.
+    """
+
     def __init__(self, config: TrainingConfig, task: Task, trial: Trial) -> None:
-        self.config, self.options, self.task, self.trial = config, config.train, task, trial
-        device = devices.of(trial.device)
-        precision = config.precision(device.name, device.has_bf16())
-        self.peers = Peers(trial, "training")
-        self.callbacks = build_callbacks(self.options)
-        seed_everything(trial.seed)  # whether data and code were already loaded must not shape the model
-        self.model = task.build_model()
-        self.size = sum(parameter.numel() for parameter in self.model.parameters())
-        self.flops_per_token = task.flops_per_token(self.size)
-        matrices = optimizers.block_matrices(self.model, task.blocks(self.model))
-        if self.options.duration != "0 steps":
-            optimizers.check_groups(
-                (name for name, x in self.model.named_parameters() if x.requires_grad), config.optimizer
-            )
-        self.strategy = strategy_class(self.options.strategy)(config, task, self.model, trial, self.peers, precision)
-        seed_everything(derived_seed(trial.seed, trial.rank))  # each rank has its own dropout
-        self.parameters = self.strategy.trainable()
-        self.optimizer = optimizers.build_optimizer(self.parameters, config.optimizer, matrices, task.factors)
-        self.groups_as_built = [dict(group) for group in self.optimizer.param_groups]
-        self.scaler = torch.amp.GradScaler(trial.device.type, enabled=precision == "fp16" and task.autocast)
-        self.data = Steps(task, self.strategy.options, trial.seed, self.strategy.data_rank, self.strategy.data_size)
-        batch = min(self.options.batch_size, len(task.examples))
-        self.scale = RunLength(self.data.per_epoch, batch * task.mean_tokens, self.options.duration)
-        self.total_steps = self.scale.total
-        self.schedule = self._schedule()
-        self.position = checkpoints.Position()
-        self.evaluators = Evaluators(self)
-        peak = device.peak_flops()
-        share = self.flops_per_token / (peak * trial.world_size) if peak else None
-        self.meter = ThroughputMeter(trial, self.total_steps, trial.rank == 0 or self.options.log_all_ranks, share)
-        self.books = MetricReducer(trial, self.options.bookkeeping, self._deliver)
-        self._fresh: list[str] = []
-        self._reason: str | None = None
-        self._diverged: str | None = None
-        self._saved_at, self._saved_step = time.monotonic(), -1
+        super().__init__(config, task, trial)
+        examples_per_step = min(self.options.batch_size, len(task.examples))
+        self.run_length = RunLength(
+            steps_per_epoch=self.data.per_epoch,
+            tokens_per_step=examples_per_step * task.mean_tokens,
+            length=self.options.duration,
+        )
+        self.total_steps = self.run_length.total
+        self.schedule = timing.schedule_of(config.optimizer, self.run_length)
+        self._warn_of_short_run()
+        self._last_step = timing.last_step(config, self.run_length)
+        self._eval_every = self.run_length.every(self.options.eval_every)
+        self._evaluators = Evaluators(self.options, task, self.run_length)
+        self._meter = ThroughputMeter(trial, self.options, self.total_steps, self.flops_per_token)
+        self._metric_reducer = MetricReducer(trial, self.options.bookkeeping, self._receive_metrics)
+        self._checkpoint_timer = CheckpointTimer(self.options.checkpoint_every, self.run_length)
+        self._saved_step: int | None = None  # the step of which this attempt has an up-to-date checkpoint
+        self._initial_callback_state: list[str] = []
+        self._cancel_reason: str | None = None
+        self._divergence: str | None = None  # describes the first loss that was not finite
 
-    @property
-    def step(self) -> int:
-        return self.position.step
-
-    @property
-    def epoch(self) -> int:
-        """From 1."""
-        return max(self.step - 1, 0) // self.data.per_epoch + 1
+    def _warn_of_short_run(self) -> None:
+        """Warn if the run ends during its warmup, or if the data does not fill one batch."""
+        if not self.total_steps:
+            return
+        warmup = self.schedule.warmup
+        if warmup > self.total_steps:
+            self.trial.warn(f"optimizer.warmup, {warmup} steps, is longer than the run of {self.total_steps}.")
+        if len(self.task.examples) < self.options.batch_size:
+            self.trial.warn(f"There are {len(self.task.examples)} examples, so each epoch is one short batch.")
 
     def record(self, name: str, value: torch.Tensor | float, reduce: str = "mean") -> None:
-        """Log a value for this step. The workers' values are reduced by `mean`, `sum`, `max` or `l2`."""
-        self.books.record(self.step, name, value, reduce)
+        self._metric_reducer.record(self.step, name, value, reduce)
 
     def cancel(self, reason: str) -> None:
-        """From any rank. At the next check all ranks evaluate, save and end the trial as cancelled."""
-        self._reason = self._reason or reason or "no reason was given"
+        if not self._cancel_reason:
+            self._cancel_reason = reason or "no reason was given"
+
+    def predict(self, examples: Examples, measure: Measure, order: Sequence[int] | None = None) -> torch.Tensor:
+        if order is None:
+            order = range(len(examples))
+        batch_size = self.options.eval_size(self.trial.world_size)
+        return prediction.predict(self.strategy, examples, measure, order, batch_size)
 
     def fit(self) -> None:
+        """Load the checkpoint to start from, if there is one, and train to the last step."""
         try:
-            folder = checkpoints.start(self)
-            self.trial.context.tell_data_size(self.scale.steps_per_epoch, self.scale.tokens_per_step, self.step)
-            if folder:
-                self._call("after_load", folder)
-            self._call("before_train")
-            self._fresh = unsaved_state(self.callbacks)
-            reason = self._loop()
-            self._call("after_train")
-            self._settle()
-            if reason:
-                self.trial.cancel(f"Cancelled at step {self.step}: {reason}")
+            loaded_folder = load_starting_checkpoint(self)
+            self.trial.context.tell_data_size(self.data.per_epoch, self.run_length.tokens_per_step, self.step)
+            if loaded_folder:
+                self._run_hook("after_load", loaded_folder)
+            self._run_hook("before_train")
+            self._initial_callback_state = unsaved_state(self.callbacks)
+            self._report_starting_step()
+            cancel_reason = self._run_steps()
+            self._run_hook("after_train")
+            self._drain_metrics()
+            if cancel_reason:
+                self.trial.cancel(f"Cancelled at step {self.step}: {cancel_reason}")
         except Exception as error:
-            self._call("on_error", error)
+            self._run_hook("on_error", error)
             raise
         finally:
-            self.books.close()
-            self._call("close")
+            self._metric_reducer.close()
+            self._run_hook("close")
 
-    def _loop(self) -> str | None:
-        """Gives the reason, if the run was cancelled."""
-        options, scale, trial = self.options, self.scale, self.trial
-        end = timing.last_step(self.config, scale)
-        log_every, eval_every = scale.every(options.log_every), scale.every(options.eval_every)
-        check_every = 1 if trial.world_size == 1 else scale.every(options.cancel_check_every)
-        reported = trial.context.resume.reports > 0 and trial.context.resume.step == self.step
-        is_branch = trial.context.resume.parent is not None  # its callbacks hear what they would have alone
-        if not reported and trial.context.resume.source and self.step == end and end % self.data.per_epoch:
-            self._call("after_epoch")
-        if not reported and (self.step >= end or (self.step == 0 and options.eval_at_start and eval_every)):
-            self._report(last=self.step >= end)
-        elif (
-            not reported and trial.context.resume.source and self._is_evaluated(eval_every)
-        ):  # a fork point comes first
-            self._report(last=False, validate=_due(self.step, eval_every))
-        first = self.step + 1
+    def _report_starting_step(self) -> None:
+        """Make the report that is due at the step from which this attempt starts, unless the trial already has it.
+
+        A checkpoint for branches is saved before its step's evaluation, so a trial that starts from one may owe that.
+        """
+        resume = self.trial.context.resume
+        if resume.reports > 0 and resume.step == self.step:
+            return
+        if resume.source and self.step == self._last_step and not self._is_end_of_epoch():
+            self._run_hook("after_epoch")
+        if self.step >= self._last_step:
+            self._report(last=True)
+        elif self.step == 0 and self.options.eval_at_start and self._eval_every:
+            self._report(last=False)
+        elif resume.source and self._is_evaluation_due():
+            self._report(last=False, validate=is_due(self.step, self._eval_every))
+
+    def _run_steps(self) -> str | None:
+        """Make all remaining steps. Return the reason if the run was cancelled before its last step."""
+        log_every = self.run_length.every(self.options.log_every)
+        cancel_check_every = self.run_length.every(self.options.cancel_check_every) if self.trial.world_size > 1 else 1
+        is_branch = self.trial.context.resume.parent is not None
+        first_step = self.step + 1
         self.model.train()
         optimizers.set_mode(self.optimizer, training=True)
-        self.meter.restart(self.position.examples, self.position.tokens)
-        for step, data in enumerate(self.data.stream(range(first, end + 1)), start=first):
-            self.position.step = step
-            if (step == first and not is_branch) or (step - 1) % self.data.per_epoch == 0:
-                self._call("before_epoch")
-            self._call("before_step")
+        self._meter.restart(self.position.examples, self.position.tokens)
+
+        for data in self.data.stream(range(first_step, self._last_step + 1)):
+            starts_epoch = self._is_end_of_epoch()
+            self.position.step = data.step
+            # A branch's callbacks get only the calls that they would have had in a run from the start.
+            if starts_epoch or (self.step == first_step and not is_branch):
+                self._run_hook("before_epoch")
+            self._run_hook("before_step")
             self._train_step(data)
-            self._call("after_step")
-            if step % self.data.per_epoch == 0:
-                self._call("after_epoch")
-            if _due(step, log_every):
-                self.books.flush()
-            reason = self._agreed_reason() if _due(step, check_every) else None
-            if not reason and (step == end or self._is_evaluated(eval_every)):
-                trial.context.reporter.offer_fork(step, self._save)
-            if step == end and step % self.data.per_epoch:
-                self._call("after_epoch")
-                self._saved_step = -1 if self.callbacks else self._saved_step
-            if step == end or reason:
+            self._run_hook("after_step")
+            if self._is_end_of_epoch():
+                self._run_hook("after_epoch")
+            if is_due(self.step, log_every):
+                self._metric_reducer.flush()
+
+            cancel_reason = self._agree_on_cancelling() if is_due(self.step, cancel_check_every) else None
+            if self.step == self._last_step:
+                self._finish_last_step(offers_fork=not cancel_reason)
+            elif cancel_reason:
                 self._report(last=True)
-                return reason if step < end else None
-            if self._is_evaluated(eval_every):
-                self._report(last=False, validate=_due(step, eval_every))
+                return cancel_reason
+            elif self._is_evaluation_due():
+                self.trial.context.reporter.offer_fork(self.step, self._save)
+                self._report(last=False, validate=is_due(self.step, self._eval_every))
             else:
-                trial.heartbeat(step, self._save, due=self._checkpoint_due())
+                self.trial.heartbeat(self.step, self._save, due=self._checkpoint_timer.is_due(self.step))
         return None
 
-    def _is_evaluated(self, every: int | None) -> bool:
-        return bool(every and self.step and (_due(self.step, every) or self.evaluators.due(self.step)))
+    def _finish_last_step(self, offers_fork: bool) -> None:
+        """Save for the trials that branch off at the run's end, close an unfinished epoch, and make the last report."""
+        if offers_fork:
+            self.trial.context.reporter.offer_fork(self.step, self._save)
+        if not self._is_end_of_epoch():
+            self._run_hook("after_epoch")
+            if self.callbacks:  # they may have changed something since the save for branches
+                self._saved_step = None
+        self._report(last=True)
+
+    def _is_end_of_epoch(self) -> bool:
+        """Tell whether the steps so far make a whole number of epochs."""
+        return self.step % self.data.per_epoch == 0
+
+    def _is_evaluation_due(self) -> bool:
+        """Tell whether the task's validation, or an evaluator with an interval of its own, is due after this step."""
+        if not self._eval_every or self.step == 0:
+            return False
+        return is_due(self.step, self._eval_every) or self._evaluators.is_any_due(self.step)
 
     def _train_step(self, data: StepData) -> None:
-        position, factor = self.position, self.schedule.factor(self.step)
-        count, tokens = (
-            self.peers.total(data.count, data.tokens) if self.strategy.data_size > 1 else (data.count, data.tokens)
-        )
-        position.examples += data.examples
-        position.tokens += tokens
+        """Count a step's data and set its learning rate. Then update the model, unless the step is skipped."""
+        loss_terms = data.loss_terms
+        tokens = data.tokens
+        if self.strategy.data_workers > 1:
+            loss_terms, tokens = self.peers.total(loss_terms, tokens)
+        self.position.examples += data.global_examples
+        self.position.tokens += tokens
+        lr_factor = self.schedule.factor(self.step)
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * factor
-        self.record("train/lr", self.config.optimizer.lr * factor, "max")
-        self.record("train/examples", position.examples, "max")
-        self.record(TOKENS, position.tokens, "max")
-        self.record("train/progress", self.step / self.total_steps, "max")
-        if count == 0 or any(start <= self.step < stop for start, stop in self.options.skip_steps):
+            group["lr"] = group["peak_lr"] * lr_factor
+        self.record("train/lr", self.config.optimizer.lr * lr_factor, "max")
+        self.record(EXAMPLES, self.position.examples, "max")
+        self.record(TOKENS, self.position.tokens, "max")
+        self.record(PROGRESS, self.step / self.total_steps, "max")
+        if loss_terms == 0 or self.options.skips(self.step):
             return
-        self.record("train/loss", self.strategy.accumulate(data, count, self.scaler.scale), "sum")
+
+        loss = self.strategy.accumulate_gradients(data, loss_terms, self.scaler.scale)
+        self.record("train/loss", loss, "sum")
         self.scaler.unscale_(self.optimizer)
-        self.record(
-            "train/grad_norm", self.strategy.clip(list(self.parameters.values()), self.options.grad_clip), "max"
-        )
-        self._call("before_update")
-        with self.strategy.updating(self.record):
+        gradient_norm = self.strategy.clip_gradients(list(self.parameters.values()), self.options.grad_clip)
+        self.record("train/grad_norm", gradient_norm, "max")
+        self._run_hook("before_update")
+        with self.strategy.around_update(self.record):
             self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad(set_to_none=True)
 
     def _report(self, last: bool, validate: bool = True) -> None:
-        self._settle()
+        """Evaluate the model and report to the driver. With `validate` false, only evaluators that are due run."""
+        self._drain_metrics()
         optimizers.set_mode(self.optimizer, training=False)  # until the weights have been exported
         metrics = {} if self.position.loss is None else {"train/loss": self.position.loss}
         if self.options.eval_every != "never":
-            self.model.eval()
-            with torch.no_grad(), separate_randomness(self.trial.seed):
-                metrics |= self.task.evaluate(self) if validate else {}
-                metrics |= self.evaluators.run(self.step, validate, last)
-            self.model.train()
-        if metrics.get("eval/loss", math.inf) < (self.position.best or {}).get("eval/loss", math.inf):
+            metrics |= self._evaluate(last, validate)
+        best_metrics = self.position.best or {}
+        if metrics.get("eval/loss", math.inf) < best_metrics.get("eval/loss", math.inf):
             self.position.best = {"step": self.step, **metrics}
-        self._call("on_metrics", self.step, dict(metrics))
-        self.meter.print(self.step, metrics)
-        # A run with a hard stop leaves a checkpoint, for `train.load`.
-        due = self.options.hard_stop is not None and self._saved_step != self.step if last else self._checkpoint_due()
+        self._run_hook("on_metrics", self.step, dict(metrics))
+        self._meter.print(self.step, metrics)
+
+        if last:  # a run with a hard stop leaves a checkpoint, for `train.load`
+            wants_checkpoint = self.options.hard_stop is not None and self._saved_step != self.step
+        else:
+            wants_checkpoint = self._checkpoint_timer.is_due(self.step)
         progress = self.step / self.total_steps if self.total_steps else 1.0
-        tokens = self.position.tokens
-        metrics |= {PARAMETERS: self.size, TOKENS: tokens, FLOPS: float(self.flops_per_token * tokens)}
-        self.trial.report(metrics, self.step, self._save, export=self._export, progress=progress, due=due, last=last)
+        metrics[PARAMETERS] = self.parameter_count
+        metrics[TOKENS] = self.position.tokens
+        metrics[FLOPS] = float(self.flops_per_token * self.position.tokens)
+        self.trial.report(
+            metrics, self.step, self._save, export=self._export, progress=progress, due=wants_checkpoint, last=last
+        )
         optimizers.set_mode(self.optimizer, training=not last)
-        self.meter.restart(self.position.examples, self.position.tokens)
+        self._meter.restart(self.position.examples, self.position.tokens)
 
-    def predict(self, examples: Examples, measure: Measure, order: Sequence[int] | None = None) -> torch.Tensor:
-        """One row for each example, each exactly once, on every rank. `order` lets similar lengths share a batch."""
-        rank, workers = self.strategy.data_rank, self.strategy.data_size
-        size = self.options.eval_size(self.trial.world_size)
-        order = range(len(examples)) if order is None else order
-        own, parts = order[rank::workers], []
-        for start in range(0, math.ceil(len(order) / workers), size):
-            indices = own[start : start + size]  # a worker that has run out still joins the others' collective calls
-            parts.append(self.strategy.measure(examples.batch(indices or order[:1]), measure)[: len(indices)])
-        measured = self.strategy.measured(torch.cat(parts).cpu().double())
-        rows = torch.empty(len(examples), measured[0].shape[1], dtype=torch.float64)
-        for other, theirs in enumerate(measured):
-            rows[list(order[other::workers])] = theirs
-        return rows
+    def _evaluate(self, last: bool, validate: bool) -> dict[str, float]:
+        """Return the metrics of the task's validation and of the evaluators. Training's random state stays as it is."""
+        metrics: dict[str, float] = {}
+        self.model.eval()
+        with torch.no_grad(), separate_randomness(self.trial.seed):
+            if validate:
+                metrics |= self.task.evaluate(self)
+            metrics |= self._evaluators.run(self, validating=validate, last=last)
+        self.model.train()
+        return metrics
 
-    def _schedule(self) -> Schedule:
-        options = self.config.optimizer
-        warmup = self.scale.steps(options.warmup)
-        if warmup > self.total_steps > 0:
-            self.trial.warn(f"optimizer.warmup, {warmup} steps, is longer than the run of {self.total_steps}.")
-        if len(self.task.examples) < self.options.batch_size and self.total_steps:
-            self.trial.warn(f"There are {len(self.task.examples)} examples, so each epoch is one short batch.")
-        return timing.schedule_of(options, self.scale)
-
-    def _call(self, hook: str, *arguments: Any) -> None:
+    def _run_hook(self, hook: str, *arguments: object) -> None:
         for callback in self.callbacks.values():
             getattr(callback, hook)(self, *arguments)
 
-    def _deliver(self, steps: dict[int, dict[str, float]]) -> None:
-        self.meter.add_throughput(steps[max(steps)])
-        for step, metrics in steps.items():
-            self.position.loss = loss = metrics.get("train/loss", self.position.loss)
-            if loss is not None and not math.isfinite(loss):
-                self._diverged = self._diverged or f"train/loss was {loss} at step {step}."
-            self._call("on_metrics", step, dict(metrics))
-        self.meter.log(steps)
+    def _receive_metrics(self, metrics_by_step: MetricsByStep) -> None:
+        """Pass reduced training metrics on to the callbacks and the trial, and note a loss that is not finite.
 
-    def _settle(self) -> None:
-        """Deliver every metric so far. All ranks then know alike whether the loss has diverged."""
-        self.books.drain()
-        if self._diverged:
-            raise Diverged(self._diverged)
+        This usually runs on the bookkeeping thread, so it leaves it to `_drain_metrics` to raise Diverged.
+        """
+        self._meter.add_throughput(metrics_by_step[max(metrics_by_step)])
+        for step, metrics in metrics_by_step.items():
+            loss = metrics.get("train/loss", self.position.loss)
+            self.position.loss = loss
+            if loss is not None and not math.isfinite(loss) and not self._divergence:
+                self._divergence = f"train/loss was {loss} at step {step}."
+            self._run_hook("on_metrics", step, dict(metrics))
+        self._meter.log(metrics_by_step)
 
-    def _agreed_reason(self) -> str | None:
-        flags = self.peers.gather((self._reason, self._diverged))
-        if any(diverged for _, diverged in flags):
-            self._settle()
-        return next((reason for reason, _ in flags if reason), None)
+    def _drain_metrics(self) -> None:
+        """Deliver every metric so far, and raise Diverged if a loss was not finite. All ranks then raise alike."""
+        self._metric_reducer.drain()
+        if self._divergence:
+            raise Diverged(self._divergence)
 
-    def _checkpoint_due(self) -> bool:
-        every = self.options.checkpoint_every
-        if is_wall_time(every):
-            return time.monotonic() - self._saved_at >= parse_seconds(every)
-        return _due(self.step, self.scale.every(every))
+    def _agree_on_cancelling(self) -> str | None:
+        """Return the reason of the first rank that wants to cancel, or raise Diverged if any rank has seen that."""
+        by_rank = self.peers.gather((self._cancel_reason, self._divergence))
+        if any(divergence for _, divergence in by_rank):
+            self._drain_metrics()
+        return next((reason for reason, _ in by_rank if reason), None)
 
     def _save(self, folder: Path) -> None:
-        self._settle()
-        checkpoints.save(self, folder)
-        self._call("after_save", folder)
-        if self.trial.context.fork_plan.at and unsaved_state(self.callbacks) != self._fresh:
-            self.trial.context.forks.saves_all_state = False
-        self._saved_at, self._saved_step = time.monotonic(), self.step
+        """Write this rank's part of a checkpoint to resume from."""
+        self._drain_metrics()
+        save_checkpoint(self, folder)
+        self._run_hook("after_save", folder)
+        context = self.trial.context
+        if context.fork_plan.at and unsaved_state(self.callbacks) != self._initial_callback_state:
+            context.forks.saves_all_state = False
+        self._checkpoint_timer.restart()
+        self._saved_step = self.step
 
     def _export(self, folder: Path) -> None:
-        weights = self.strategy.whole_weights()
+        """Gather the whole weights, and write them from rank 0 in the task's format."""
+        weights = self.strategy.gather_weights()
         if self.trial.rank == 0:
             self.task.export(weights, folder)
-
-
-def _due(step: int, every: int | None) -> bool:
-    return bool(every and step % every == 0)

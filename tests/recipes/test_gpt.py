@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import orchestrator
 from orchestrator.core.errors import TrialError
-from orchestrator.recipes.gpt import data, model
+from orchestrator.recipes.gpt import conversion, data, model, tokenizing
 from orchestrator.recipes.gpt.config import Model
 from tests.support import samples
 from tests.support.local import run_trial
@@ -50,14 +50,14 @@ def test_plain_transformers_gives_the_same_logits(tmp_path, shape):
         AutoTokenizer.from_pretrained(outcome.weights),
     )
     ours = model.GPT(Model(**spec["model"]), len(tokenizer))
-    ours.load_state_dict(model.from_transformers(outcome.tensors(), list(ours.state_dict())))
+    ours.load_state_dict(conversion.from_transformers(outcome.tensors(), list(ours.state_dict())))
     tokens = tokenizer("the object\nis", return_tensors="pt").input_ids
     assert tokenizer.decode(tokens[0]) == "the object\nis"
     torch.testing.assert_close(theirs(tokens).logits, ours(tokens), atol=1e-5, rtol=0)
 
 
 def test_examples_overlap_by_one_token():
-    tokens = data.Tokens(numpy.arange(12, dtype="uint16"), 4)
+    tokens = data.TokenWindows(numpy.arange(12, dtype="uint16"), 4)
     assert len(tokens) == 2 and {key: x.tolist() for key, x in tokens.batch([1]).items()} == {
         "input_ids": [[4, 5, 6, 7]],
         "labels": [[5, 6, 7, 8]],
@@ -65,7 +65,7 @@ def test_examples_overlap_by_one_token():
 
 
 def test_text_in_pieces_equals_a_file_of_its_tokens(tmp_path, hub_model, monkeypatch):
-    monkeypatch.setattr(data, "PIECE", 700)
+    monkeypatch.setattr(tokenizing, "CHARACTERS_PER_READ", 700)
     spec, name = samples.gpt(tmp_path), hub_model("EleutherAI/pythia-14m")
     options = {"data.tokenizer": name, "train.duration": 2}
     tokenizer = AutoTokenizer.from_pretrained(name)

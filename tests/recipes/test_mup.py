@@ -12,7 +12,7 @@ from orchestrator.recipes.gpt import model
 from orchestrator.recipes.gpt.config import Model
 from orchestrator.recipes.gpt.parametrization import Parametrization
 from orchestrator.training import optimizers
-from orchestrator.training.optimizer_config import Optimizer
+from orchestrator.training.sections.optimizer import Optimizer
 from tests.support import samples
 from tests.support.local import run_trial
 from tests.training.test_layouts import assert_same
@@ -26,7 +26,9 @@ def built(shape, options):
     gpt, form = model.GPT(shape, 32), Parametrization(shape)
     model.initialize(gpt, seed=0)
     parameters, matrices = dict(gpt.named_parameters()), optimizers.block_matrices(gpt, gpt.blocks)
-    return gpt, optimizers.build_optimizer(parameters, options, matrices, lambda x: form.factors(x, options.name))
+    return gpt, optimizers.build_optimizer(
+        parameters, options, matrices, lambda x: form.optimizer_multipliers(x, options.name)
+    )
 
 
 def coordinates(shape, optimizer="adamw", steps=10):

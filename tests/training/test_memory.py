@@ -9,7 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import orchestrator
 from orchestrator.recipes.gpt import model
-from orchestrator.training import dry_run, losses
+from orchestrator.training import losses
+from orchestrator.training.allocations import AllocationCounter
 from tests.support import samples
 from tests.support.servers import ROOT
 
@@ -62,8 +63,8 @@ def test_allocations_are_those_that_torchs_profiler_sees(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     totals = [event["args"]["Total Allocated"] for event in events if event.get("name") == "[memory]"]
     net.zero_grad()
-    (counted := dry_run.Allocations()).add(list(net.parameters()), inputs)
-    before = counted.now
+    (counted := AllocationCounter()).add(list(net.parameters()), inputs)
+    before = counted.current
     with counted.counting():
         net(inputs).sum().backward()
     assert counted.peak - before == pytest.approx(max(totals), rel=0.2)

@@ -10,7 +10,7 @@ from orchestrator.core.errors import TrialError
 from orchestrator.recipes.gpt import model
 from orchestrator.recipes.gpt.config import Model
 from orchestrator.training import optimizers
-from orchestrator.training.optimizer_config import Optimizer
+from orchestrator.training.sections.optimizer import Optimizer
 from tests.support.local import run_trial
 from tests.training.test_layouts import assert_same
 

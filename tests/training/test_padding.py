@@ -14,13 +14,13 @@ from orchestrator.recipes.chat.examples import Conversations
 from orchestrator.recipes.chat.templates import Encoded
 from orchestrator.recipes.classify import data, packing
 from orchestrator.training import padding, pretrained
+from orchestrator.training.examples import real_tokens
 from orchestrator.training.padding import Layout
-from orchestrator.training.task import real_tokens
 from tests.support import samples
 from tests.support.local import run_trial
 
 LENGTHS = [23, 4, 9, 1, 12, 7, 6]
-PACKED = Layout(packs=True, widest=32)
+PACKED = Layout(packs=True, max_width=32)
 SIZES = {"vocab_size": 40, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 1}
 SIZES |= {"intermediate_size": 32, "max_position_embeddings": 34, "bos_token_id": 2, "eos_token_id": 3}
 lengths = st.lists(st.integers(1, 60), min_size=1, max_size=40)
@@ -92,7 +92,7 @@ def test_packed_texts_give_the_padded_losses_and_gradients(model_type, attention
 def test_packing_keeps_each_example_whole_and_never_grows_a_pass(own, widest):
     real = numpy.arange(max(own)) < numpy.array(own)[:, None]
     tokens = numpy.arange(1, real.size + 1).reshape(real.shape)
-    if packed := Layout(True, widest=widest).arrange({"tokens": tokens}, real, {}):
+    if packed := Layout(True, max_width=widest).arrange({"tokens": tokens}, real, {}):
         (rows, width), flat = packed["tokens"].shape, numpy.append(packed["tokens"], 0)
         assert (flat[packed["slots"]] == tokens * real).all() and (flat > 0).sum() == sum(own)
         assert all(len(set(slots[:n] // width)) == 1 for slots, n in zip(packed["slots"], own, strict=True))
@@ -101,7 +101,7 @@ def test_packing_keeps_each_example_whole_and_never_grows_a_pass(own, widest):
 
 @given(lengths, st.integers(1, 4), st.integers(1, 40), st.sampled_from([0, 30, math.inf]))
 def test_groups_hold_each_example_once_and_within_the_micro_batch(own, workers, most, overhead):
-    groups = Layout(pass_tokens=overhead).passes(own, workers, most)
+    groups = Layout(pass_cost=overhead).passes(own, workers, most)
     assert sorted(itertools.chain(*groups)) == list(range(len(own)))
     assert all(0 < len(group[::workers]) <= most for group in groups)
     if math.isinf(overhead):
@@ -142,7 +142,7 @@ def test_classify_trains_as_with_padding(tmp_path, batches, monkeypatch, packs):
     assert {shape[1:] for shape in batches} == {(32, False)}
     batches.clear()
     if not packs:
-        monkeypatch.setattr(Layout, "choose", lambda *_: Layout(pass_tokens=5))
+        monkeypatch.setattr(Layout, "choose", lambda *_: Layout(pass_cost=5))
     assert curve(run_trial(tmp_path, spec)) == pytest.approx(curve(padded), abs=1e-5)
     assert any(shape[2] for shape in batches) == packs and (packs or len(batches) > 12)
 
@@ -186,5 +186,5 @@ def test_a_repository_that_brings_its_own_code_is_not_packed():
 
 
 def test_short_examples_share_a_pass_and_long_ones_part():
-    layout = Layout(True, pass_tokens=50, hidden=576, widest=2048)
+    layout = Layout(True, pass_cost=50, hidden_size=576, max_width=2048)
     assert [len(layout.passes(own, 1, 32)) for own in ([40, *range(8, 30)], [512, 500, 330, 320, 310])] == [1, 2]

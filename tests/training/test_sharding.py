@@ -13,7 +13,7 @@ from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat import base
 from orchestrator.spec.loading import load
 from orchestrator.training import dry_run, pretrained
-from orchestrator.training.strategies import Sharded
+from orchestrator.training.sharding import ShardedStrategy
 from orchestrator.trial.worker_cache import WorkerCache, memory_in_use
 from tests.support import samples
 from tests.support.local import run_trial
@@ -96,7 +96,7 @@ def test_a_worker_never_holds_the_whole_model_on_the_host(tmp_path, monkeypatch)
         origin, before = pretrained.ModelSource(trial, "model.name", config.model.name), memory_in_use(trim=True)
         model = base.build(config, origin, pretrained.architecture(config.model), trial)
         task = SimpleNamespace(blocks=pretrained.layers_of, autocast=True)
-        Sharded(config, task, model, trial, SimpleNamespace(gather=lambda x: [x]), "fp32")
+        ShardedStrategy(config, task, model, trial, SimpleNamespace(gather=lambda x: [x]), "fp32")
     whole = 4 * sum(x.numel() for x in model.parameters())
     assert whole > 2e8 and len(held) == 17 and max(held) - before < 0.4 * whole
 
@@ -121,6 +121,6 @@ def test_an_evicted_base_is_freed_before_the_next_is_loaded(tmp_path, monkeypatc
     gc.freeze()  # as a worker does after its first trial
     try:
         run_trial(tmp_path, spec, {"train.duration": 1}, kept=kept)
-        assert layers and not any(layer() for layer in layers) and kept.thawed
+        assert layers and not any(layer() for layer in layers) and kept.gc_unfrozen
     finally:
         gc.unfreeze()

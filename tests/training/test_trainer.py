@@ -9,9 +9,9 @@ from orchestrator.core.errors import Diverged, TrialError
 from orchestrator.core.messages import Cancelled
 from orchestrator.core.records import Report
 from orchestrator.training.durations import RunLength
-from orchestrator.training.optimizer_config import Optimizer
 from orchestrator.training.optimizers import build_optimizer
 from orchestrator.training.schedule import Schedule
+from orchestrator.training.sections.optimizer import Optimizer
 from orchestrator.trial.worker_cache import WorkerCache
 from tests.support.local import run_trial
 

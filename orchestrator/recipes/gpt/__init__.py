@@ -1,1 +1,1 @@
-"""Recipe `gpt`: pretrains a GPT-2 from random weights."""
+"""Implements the recipe `gpt`, which pretrains a GPT-2 from random weights."""

@@ -1,6 +1,8 @@
+"""Defines the keys of the recipe `gpt`."""
+
 import os
 from collections.abc import Iterator
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -9,15 +11,34 @@ from orchestrator.core.findings import Finding, Level
 from orchestrator.core.recipe_config import HubName
 from orchestrator.data import tables
 from orchestrator.data.streams import ARCHIVES
-from orchestrator.training import config as shared
+from orchestrator.training.config import TrainingConfig
 from orchestrator.training.pipeline.config import Pipeline
+from orchestrator.training.sections.data import Data as SharedData
+from orchestrator.training.sections.defaults import with_defaults
+from orchestrator.training.sections.model import is_hub_name
+from orchestrator.training.sections.optimizer import Optimizer as SharedOptimizer
+from orchestrator.training.sections.train import Train as SharedTrain
 
 GPT2_VOCABULARY = 50_257
+GUESSED_CHAR_VOCABULARY = 100
 MUP_KEYS = ("base_width", "base_depth", "input_multiplier", "output_multiplier")
-TOKEN_FILES = (".bin", ".npy")
+TOKEN_FILE_SUFFIXES = (".bin", ".npy")
+
+if TYPE_CHECKING:  # a type checker cannot follow classes that are made at run time, and defaults change no type
+    _DataWithDefaults = SharedData
+    Train = SharedTrain
+    Optimizer = SharedOptimizer
+else:
+    _DataWithDefaults = with_defaults(SharedData, validation_fraction=0.05)
+    Train = with_defaults(SharedTrain, duration="10000 steps", batch_size=120, log_every="5 steps", eval_every="10%")
+    Optimizer = with_defaults(
+        SharedOptimizer, lr=6e-4, weight_decay=0.1, betas=(0.9, 0.95), schedule="cosine", min_lr_ratio=0.1, warmup="15%"
+    )
 
 
 class Model(Section):
+    """The keys that give a GPT's shape and parametrization."""
+
     depth: PositiveInt = key(12, "Blocks.")
     width: PositiveInt = key(768, "The size of the residual stream.")
     heads: PositiveInt = key(12, "Attention heads. They must divide the width.")
@@ -35,41 +56,61 @@ class Model(Section):
     input_multiplier: PositiveFloat = key(1.0, "On the sum of the embeddings, under `mup`.")
     output_multiplier: PositiveFloat = key(1.0, "On the logits, under `mup`.")
 
+    @property
+    def block_weights(self) -> int:
+        """The number of parameters in one block's matrices: 4 width² for attention, and 8 width² for the MLP."""
+        return 12 * self.width**2
+
     def parameters(self, vocabulary: int) -> int:
-        block = 12 * self.width**2 + (13 if self.bias else 4) * self.width
-        tables_ = (vocabulary * (1 if self.tie_embeddings else 2) + self.context) * self.width
-        return tables_ + self.depth * block + 2 * self.width
+        """Return the number of parameters in the model, for a vocabulary of this size."""
+        layer_norm = 2 * self.width
+        biases = 9 * self.width if self.bias else 0  # 3 widths for qkv, 4 for the MLP's first layer, 1 for each output
+        block = self.block_weights + 2 * layer_norm + biases
+        token_tables = 1 if self.tie_embeddings else 2
+        embeddings = (token_tables * vocabulary + self.context) * self.width
+        return embeddings + self.depth * block + layer_norm
 
     def flops_per_token(self, parameters: int, length: int) -> float:
-        return 6 * parameters + 12 * self.depth * self.width * length
+        """Return the FLOPs of the forward and backward pass for one token, in sequences of this length."""
+        attention = 12 * self.depth * self.width * length
+        return 6 * parameters + attention
 
 
-class Data(shared.defaults(shared.Data, validation_fraction=0.05)):  # type: ignore[misc]
+class Data(_DataWithDefaults):
+    """The keys that give a GPT's text, and say how it is cut into examples."""
+
     tokenizer: Text = key("gpt2", "A hub name, a folder, or `char`.")
     tokenizer_revision: Text = key("main", "Its branch, tag or commit on the hub.")
     text: Text = key("text", "The column that holds a table's documents.")
     sequence_length: PositiveInt | None = key(None, "Tokens in an example. By default `model.context`.")
 
+    @property
+    def has_hub_tokenizer(self) -> bool:
+        """Whether the tokenizer comes from the hub, and not from a folder or from the text's own characters."""
+        return self.tokenizer != "char" and is_hub_name(self.tokenizer)
 
-Train = shared.defaults(shared.Train, duration="10000 steps", batch_size=120, log_every="5 steps", eval_every="10%")
-Optimizer = shared.defaults(
-    shared.Optimizer, lr=6e-4, weight_decay=0.1, betas=(0.9, 0.95), schedule="cosine", min_lr_ratio=0.1, warmup="15%"
-)
 
+class Config(TrainingConfig):
+    """The keys of one trial of the recipe `gpt`."""
 
-class Config(shared.TrainingConfig):
     causal = True
     reports = ("eval/loss", "eval/perplexity")
 
     model: Model = section(Model)
     data: Data = section(Data)
-    train: Train = section(Train)  # type: ignore[valid-type]
-    optimizer: Optimizer = section(Optimizer)  # type: ignore[valid-type]
+    train: Train = section(Train)
+    optimizer: Optimizer = section(Optimizer)
     pipeline: Pipeline = section(Pipeline)
 
     @property
-    def length(self) -> int:
+    def sequence_length(self) -> int:
+        """The number of tokens in an example."""
         return self.data.sequence_length or self.model.context
+
+    @property
+    def likely_vocabulary(self) -> int:
+        """The size of the vocabulary, or a guess at it where only the tokenizer could tell."""
+        return likely_vocabulary(self.model, self.data.tokenizer)
 
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()
@@ -78,71 +119,94 @@ class Config(shared.TrainingConfig):
             yield from (f"model.{name}" for name in MUP_KEYS)
         if self.data.sequence_length == self.model.context:
             yield "data.sequence_length"
-        if self.data.tokenizer == "char" or not shared.is_hub_name(self.data.tokenizer):
+        if not self.data.has_hub_tokenizer:
             yield "data.tokenizer_revision"
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
+        """Yield a finding for each rule across keys that the configuration breaks, and for each unusable data file."""
         yield from super().check(workers, accelerator)
         yield from self.pipeline.check(self.train, workers)
         model = self.model
         if model.width % model.heads:
             yield Finding(
-                "model.heads" if "heads" in model.model_fields_set else "model.width",
-                f"model.heads is {model.heads}, which does not divide model.width, {model.width}. "
+                key="model.heads" if "heads" in model.model_fields_set else "model.width",
+                message=f"model.heads is {model.heads}, which does not divide model.width, {model.width}. "
                 "Change one, or add `where: model.width % model.heads == 0`.",
             )
-        yield from self._check_mup()
-        if self.length > model.context:
+        if model.parametrization == "mup":
+            yield from self._check_mup()
+        else:
+            yield from self._check_unused_mup_keys()
+        if self.sequence_length > model.context:
             yield Finding(
-                "data.sequence_length", f"data.sequence_length is {self.length}, above model.context, {model.context}."
+                key="data.sequence_length",
+                message=f"data.sequence_length is {self.sequence_length}, above model.context, {model.context}.",
             )
-        for split, path in (
-            (x, path) for x in ("train", "validation") for path in as_list(getattr(self.data, x) or [])
-        ):
-            if tables.suffix(path) in ARCHIVES:  # it may hold plain text
-                continue
-            if tables.suffix(path) in tables.SUFFIXES:
-                for error in tables.missing_columns(path, [self.data.text]):
-                    yield Finding("data.text" if error.column else f"data.{split}", f"data.{split}: {error}")
-            elif tables.suffix(path) in TOKEN_FILES and self.data.tokenizer == "char":
-                yield Finding(
-                    f"data.{split}", f"data.{split} holds tokens, so data.tokenizer must name their tokenizer."
-                )
-            elif os.path.isfile(path) and not os.path.getsize(path):
-                yield Finding(f"data.{split}", f"data.{split}: {path} is empty.")
+        for split in ("train", "validation"):
+            for path in as_list(getattr(self.data, split) or []):
+                yield from self._check_data_file(f"data.{split}", path)
 
     def _check_mup(self) -> Iterator[Finding]:
-        model, given = self.model, self.model.model_fields_set
-        optimizer: shared.Optimizer = self.optimizer
-        if model.parametrization != "mup":
-            for name in (x for x in MUP_KEYS if x in given and "parametrization" not in given):
-                text = f"model.{name} has no effect without `model.parametrization: mup`."
-                yield Finding(f"model.{name}", text, Level.WARNING)
-        elif not model.base_width:
-            yield Finding("model.parametrization", "mup needs model.base_width: the width of the model that is tuned.")
+        """Yield a finding if muP lacks its base width, or has no rules for the optimizer."""
+        optimizer = self.optimizer
+        couples_weight_decay = optimizer.name in ("adam", "rmsprop") and optimizer.weight_decay
+        if not self.model.base_width:
+            yield Finding(
+                key="model.parametrization", message="mup needs model.base_width: the width of the model that is tuned."
+            )
         elif optimizer.algorithm in ("sgd", "adadelta"):
-            yield Finding("optimizer.name", f"mup has no rules for {optimizer.name}. Use adamw or muon.")
-        elif optimizer.target or (optimizer.name in ("adam", "rmsprop") and optimizer.weight_decay):
-            text = f"mup scales {optimizer.algorithm.lstrip(':')} as it does AdamW, so its settings may not transfer."
-            yield Finding("model.parametrization", text, Level.WARNING)
+            yield Finding(key="optimizer.name", message=f"mup has no rules for {optimizer.name}. Use adamw or muon.")
+        elif optimizer.target or couples_weight_decay:
+            name = optimizer.algorithm.lstrip(":")
+            yield Finding(
+                key="model.parametrization",
+                message=f"mup scales {name} as it does AdamW, so its settings may not transfer.",
+                level=Level.WARNING,
+            )
+
+    def _check_unused_mup_keys(self) -> Iterator[Finding]:
+        """Warn of muP's keys in a spec that never mentions the parametrization, which is likely an oversight."""
+        written_keys = self.model.model_fields_set
+        if "parametrization" in written_keys:
+            return
+        for name in MUP_KEYS:
+            if name in written_keys:
+                yield Finding(
+                    key=f"model.{name}",
+                    message=f"model.{name} has no effect without `model.parametrization: mup`.",
+                    level=Level.WARNING,
+                )
+
+    def _check_data_file(self, split_key: str, path: str) -> Iterator[Finding]:
+        """Yield a finding for a table without the text column, tokens without their tokenizer, or an empty file."""
+        suffix = tables.suffix(path)
+        if suffix in ARCHIVES:  # it may hold plain text
+            return
+        if suffix in tables.SUFFIXES:
+            for error in tables.missing_columns(path, [self.data.text]):
+                yield Finding(key="data.text" if error.column else split_key, message=f"{split_key}: {error}")
+        elif suffix in TOKEN_FILE_SUFFIXES and self.data.tokenizer == "char":
+            yield Finding(
+                key=split_key, message=f"{split_key} holds tokens, so data.tokenizer must name their tokenizer."
+            )
+        elif os.path.isfile(path) and not os.path.getsize(path):
+            yield Finding(key=split_key, message=f"{split_key}: {path} is empty.")
 
     def tokens_per_step(self) -> int:
-        options: shared.Train = self.train
-        return options.batch_size * self.length
+        return self.train.batch_size * self.sequence_length
 
     def preload(self) -> list[str]:
         return ["orchestrator.recipes.gpt.run", "torch._dynamo", *self.pipeline.preload(self.train)]
 
     def hub_names(self) -> Iterator[HubName]:
         yield from super().hub_names()
-        if self.data.tokenizer != "char" and shared.is_hub_name(self.data.tokenizer):
-            yield HubName("data.tokenizer", "model", self.data.tokenizer, self.data.tokenizer_revision)
-
-    @property
-    def likely_vocabulary(self) -> int:
-        return likely_vocabulary(self.model, self.data.tokenizer)
+        data = self.data
+        if data.has_hub_tokenizer:
+            yield HubName(key="data.tokenizer", kind="model", name=data.tokenizer, revision=data.tokenizer_revision)
 
 
 def likely_vocabulary(model: Model, tokenizer: str) -> int:
-    """Before the tokenizer is at hand, it is taken as GPT-2's, and that of `char` as 100."""
-    return model.vocab_size or (100 if tokenizer == "char" else GPT2_VOCABULARY)
+    """Return `model.vocab_size`, or else a guess that needs no tokenizer: any but `char` is taken to be GPT-2's."""
+    if model.vocab_size:
+        return model.vocab_size
+    return GUESSED_CHAR_VOCABULARY if tokenizer == "char" else GPT2_VOCABULARY

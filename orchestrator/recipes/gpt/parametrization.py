@@ -1,4 +1,4 @@
-"""How the model's scales and rates depend on its shape: GPT-2's standard form, or muP.
+"""Says how the model's scales and learning rates depend on its shape: in GPT-2's standard form, or under muP.
 
 The rules over width are muTransfer's (arXiv 2203.03466), and those over depth CompleteP's (arXiv 2505.01618).
 All follow from the configuration, since an attribute on a parameter survives neither sharding nor saving.
@@ -9,51 +9,94 @@ import math
 import torch
 
 from orchestrator.recipes.gpt.config import Model
-from orchestrator.training.optimizers import Factors
+from orchestrator.training.optimizers import Multipliers
 
-ATTENTION = 8  # over the head size. At GPT-2's head size of 64, the two forms then agree
+# muP multiplies attention scores by this over the head size. At GPT-2's head size of 64 that is the standard scale.
+MUP_ATTENTION_NUMERATOR = 8
 
 
 class Parametrization:
-    def __init__(self, shape: Model) -> None:
-        mup, head = shape.parametrization == "mup", shape.width // shape.heads
-        self.shape, self.over_depth = shape, bool(mup and shape.base_depth)
-        self.wider = shape.width / shape.base_width if mup and shape.base_width else 1.0
-        self.deeper = shape.depth / shape.base_depth if mup and shape.base_depth else 1.0
-        self.embeddings = shape.input_multiplier if mup else 1.0
-        self.logits = shape.output_multiplier / self.wider if mup else 1.0
-        self.attention = ATTENTION / head if mup else None  # None is torch's own, one over the root of the head size
-        self.queries = ATTENTION / math.sqrt(head) if mup else 1.0  # what stands for it under torch's own
-        self.branch = 1 / self.deeper
+    """The multipliers of one model. In the standard form all of them are 1.
 
-    def deviation(self, name: str) -> float:
-        """Of a matrix's initial values."""
+    Attributes:
+        width_ratio: The model's width over muP's base width.
+        depth_ratio: The model's depth over muP's base depth.
+        embedding_multiplier: The multiplier on the sum of the embeddings.
+        logit_multiplier: The multiplier on the logits.
+        residual_multiplier: The multiplier on what attention and the MLP add to the residual stream.
+        attention_scale: The multiplier on attention scores. None is torch's own, one over the root of the head size.
+        query_multiplier: The multiplier on queries that has the effect of `attention_scale` under torch's own scale.
+    """
+
+    def __init__(self, shape: Model) -> None:
+        self.shape = shape
+        is_mup = shape.parametrization == "mup"
+        head_size = shape.width // shape.heads
+        self.scales_with_depth = is_mup and bool(shape.base_depth)
+        self.width_ratio = shape.width / shape.base_width if is_mup and shape.base_width else 1.0
+        self.depth_ratio = shape.depth / shape.base_depth if is_mup and shape.base_depth else 1.0
+        self.embedding_multiplier = shape.input_multiplier if is_mup else 1.0
+        self.logit_multiplier = shape.output_multiplier / self.width_ratio if is_mup else 1.0
+        self.residual_multiplier = 1 / self.depth_ratio
+        self.attention_scale = MUP_ATTENTION_NUMERATOR / head_size if is_mup else None
+        self.query_multiplier = MUP_ATTENTION_NUMERATOR / math.sqrt(head_size) if is_mup else 1.0
+
+    def init_std(self, name: str) -> float:
+        """Return the standard deviation of the initial values of the matrix with this name."""
         if not name.startswith("blocks."):
             return self.shape.init_std
-        adds_to_stream = name.endswith("_out.weight") and not self.over_depth
-        return self.shape.init_std / math.sqrt(self.wider * (2 * self.shape.depth if adds_to_stream else 1))
+        variance_divisor = self.width_ratio
+        adds_to_stream = name.endswith("_out.weight")
+        if adds_to_stream and not self.scales_with_depth:  # GPT-2's rule, for the two additions in each block
+            variance_divisor *= 2 * self.shape.depth
+        return self.shape.init_std / math.sqrt(variance_divisor)
 
-    def factors(self, name: str, algorithm: str) -> Factors:
+    def optimizer_multipliers(self, name: str, algorithm: str) -> Multipliers:
+        """Return the multipliers on the optimizer's settings for the parameter with this name."""
         if not name.startswith("blocks."):
-            return Factors()
-        # An update's effect goes by its largest singular value. That grows with the width under Adam,
-        # and with its root under Muon, whose updates are orthogonal with entries of a fixed size.
-        growth = math.sqrt(self.wider) if algorithm == "muon" else self.wider
-        growth = growth if name.endswith(".weight") and "norm" not in name else 1.0
-        return Factors(lr=1 / growth, weight_decay=growth, eps=1 / (self.wider * self.deeper))
+            return Multipliers()
+        # An update's effect goes by its largest singular value. For a matrix that grows with the width under Adam,
+        # and with the root of the width under Muon, whose updates are orthogonal with entries of a fixed size.
+        is_matrix = name.endswith(".weight") and "norm" not in name
+        if not is_matrix:
+            growth = 1.0
+        elif algorithm == "muon":
+            growth = math.sqrt(self.width_ratio)
+        else:
+            growth = self.width_ratio
+        return Multipliers(lr=1 / growth, weight_decay=growth, eps=1 / (self.width_ratio * self.depth_ratio))
 
-    def folded(self, weights: dict[str, torch.Tensor], power: int = 1) -> dict[str, torch.Tensor]:
-        """The weights with which the standard form gives the same logits. A `power` of -1 undoes it."""
-        last_norm = self.logits / (self.embeddings if self.shape.tie_embeddings else 1)
-        whole = {"tokens": self.embeddings, "positions": self.embeddings, "norm": last_norm}
-        whole |= {"attention_out": self.branch, "mlp_out": self.branch}
-        folded = {}
+    def to_standard_form(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Return the weights with which a model in the standard form gives the same logits as this one."""
+        return self._fold_multipliers(weights, exponent=1)
+
+    def from_standard_form(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Return the weights with which this model gives the same logits as one in the standard form."""
+        return self._fold_multipliers(weights, exponent=-1)
+
+    def _fold_multipliers(self, weights: dict[str, torch.Tensor], exponent: int) -> dict[str, torch.Tensor]:
+        """Multiply each tensor by the multiplier on its module's output, raised to this exponent."""
+        # The final norm carries the logits' multiplier. A tied head already gets that of the embeddings.
+        head_multiplier = self.embedding_multiplier if self.shape.tie_embeddings else 1
+        multipliers_by_module = {
+            "tokens": self.embedding_multiplier,
+            "positions": self.embedding_multiplier,
+            "attention_out": self.residual_multiplier,
+            "mlp_out": self.residual_multiplier,
+            "norm": self.logit_multiplier / head_multiplier,
+        }
+        folded: dict[str, torch.Tensor] = {}
         for name, tensor in weights.items():
-            if (part := name.split(".")[-2]) == "qkv" and self.queries != 1:
-                tensor = torch.cat([tensor[: self.shape.width] * self.queries**power, tensor[self.shape.width :]])
-            folded[name] = scaled(tensor, whole.get(part, 1.0) ** power)
+            module_name = name.split(".")[-2]
+            if module_name == "qkv" and self.query_multiplier != 1:
+                queries = tensor[: self.shape.width]
+                keys_and_values = tensor[self.shape.width :]
+                folded[name] = torch.cat([queries * self.query_multiplier**exponent, keys_and_values])
+            else:
+                folded[name] = scaled(tensor, multipliers_by_module.get(module_name, 1.0) ** exponent)
         return folded
 
 
 def scaled(tensor: torch.Tensor, factor: float) -> torch.Tensor:
+    """Return a tensor times a factor, without any work if that is 1."""
     return tensor if factor == 1 else tensor * factor

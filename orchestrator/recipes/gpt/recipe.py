@@ -13,7 +13,7 @@ from orchestrator.recipes.recipe import Runner
 from orchestrator.recipes.size_model import Lookup, Sibling
 from orchestrator.recipes.training_recipe import TrainingMemoryModel, TrainingRecipe, TrainingSizeModel
 from orchestrator.training import durations
-from orchestrator.training.config import Train
+from orchestrator.training.sections.train import Train
 
 if TYPE_CHECKING:
     from orchestrator.training.dry_run import Outline

@@ -1,72 +1,88 @@
+"""Runs one trial of the recipe `gpt` on the shared trainer."""
+
 import functools
 import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
+from torch import nn
 
 from orchestrator.core.values import digest
-from orchestrator.recipes.gpt import data, model
+from orchestrator.recipes.gpt import conversion, data, layers
 from orchestrator.recipes.gpt.config import MUP_KEYS, Config
+from orchestrator.recipes.gpt.model import GPT, initialize
 from orchestrator.recipes.gpt.parametrization import Parametrization
-from orchestrator.training.config import Train
-from orchestrator.training.optimizer_config import Optimizer
-from orchestrator.training.optimizers import Factors
-from orchestrator.training.pipeline.layers import Layered
-from orchestrator.training.task import Batch, LanguageTask, perplexity, token_losses
-from orchestrator.training.trainer import Trainer, train
+from orchestrator.training.examples import Batch
+from orchestrator.training.layers import Layered
+from orchestrator.training.losses import perplexity, token_losses
+from orchestrator.training.optimizers import Multipliers
+from orchestrator.training.protocols import EvaluationContext
+from orchestrator.training.task import LanguageTask
+from orchestrator.training.trainer import train
 from orchestrator.trial.trial import Trial
 
 
 class Pretraining(LanguageTask):
+    """The task of predicting each next token of a corpus, with a GPT that starts from random weights."""
+
     def __init__(self, config: Config, trial: Trial) -> None:
-        self.config, self.seed, self.form = config, trial.seed, Parametrization(config.model)
+        self.config = config
+        self.seed = trial.seed
+        self.parametrization = Parametrization(config.model)
         self.corpus = data.load(config, trial)
-        self.examples, self.mean_tokens = self.corpus.train, config.length
-        self.fingerprint = digest([self.corpus.key, len(self.corpus.train), config.length])
-        self.context, self.end_of_text = config.length, self.corpus.end_of_text
-        options: Train = config.train
-        self.compiles_loss = options.compile and trial.device.type == "cuda"
+        self.examples = self.corpus.train
+        self.fingerprint = digest([self.corpus.key, len(self.corpus.train), config.sequence_length])
+        self.mean_tokens = config.sequence_length
+        self.context = config.sequence_length
+        self.end_of_text = self.corpus.end_of_text
+        self.compiles_loss = config.train.compile and trial.device.type == "cuda"
 
-    def build_model(self) -> model.GPT:
+    def build_model(self) -> GPT:
         with torch.device("meta"):
-            return model.GPT(self.config.model, self.corpus.vocabulary)
+            return GPT(self.config.model, self.corpus.vocabulary)
 
-    def initialize(self, gpt: model.GPT) -> None:
-        model.initialize(gpt, self.seed)
+    def initialize(self, model: GPT) -> None:
+        initialize(model, self.seed)
 
-    def blocks(self, gpt: model.GPT) -> Sequence[torch.nn.Module]:
-        return list(gpt.blocks)
+    def blocks(self, model: GPT) -> Sequence[nn.Module]:
+        return list(model.blocks)
 
-    def factors(self, name: str) -> Factors:
-        options: Optimizer = self.config.optimizer
-        return self.form.factors(name, options.algorithm)
+    def optimizer_multipliers(self, name: str) -> Multipliers:
+        return self.parametrization.optimizer_multipliers(name, self.config.optimizer.algorithm)
 
-    def layers(self, gpt: model.GPT) -> Layered:
-        costs_nothing = {"depth", "init_std", "parametrization", *MUP_KEYS}
-        signature = digest([gpt.shape.model_dump(exclude=costs_nothing), self.corpus.vocabulary])
-        return Layered(model.split(gpt), signature, lambda size: self.examples.batch(range(size)))
+    def layers(self, model: GPT) -> Layered:
+        keys_that_change_no_layers_cost = {"depth", "init_std", "parametrization", *MUP_KEYS}
+        shape = model.shape.model_dump(exclude=keys_that_change_no_layers_cost)
+        return Layered(
+            layers=layers.split(model),
+            signature=digest([shape, self.corpus.vocabulary]),
+            sample=lambda size: self.examples.batch(range(size)),
+        )
 
-    def outputs(self, gpt: Any, batch: Batch) -> torch.Tensor:
-        return gpt(batch["input_ids"], for_loss=True)
+    def outputs(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        return model(batch["input_ids"], for_loss=True)
 
-    def evaluate(self, trainer: Trainer) -> dict[str, float]:
-        total, count = trainer.predict(self.corpus.validation, token_losses).sum(0).tolist()
-        return {"eval/loss": total / count, "eval/perplexity": perplexity(total / count)}
+    def evaluate(self, trainer: EvaluationContext) -> dict[str, float]:
+        total_loss, tokens = trainer.predict(self.corpus.validation, token_losses).sum(0).tolist()
+        loss = total_loss / tokens
+        return {"eval/loss": loss, "eval/perplexity": perplexity(loss)}
 
     def export(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
+        """Write the tokenizer and the model so that transformers loads them as a plain GPT-2."""
         shutil.copytree(self.corpus.tokenizer, folder, dirs_exist_ok=True)
-        save_file(model.to_transformers(self.form.folded(weights)), folder / "model.safetensors", {"format": "pt"})
-        config = model.transformers_config(self.config.model, self.corpus.vocabulary, self.end_of_text)
-        (folder / "config.json").write_text(json.dumps(config, indent=1))
+        standard_weights = self.parametrization.to_standard_form(weights)
+        save_file(conversion.to_transformers(standard_weights), folder / "model.safetensors", {"format": "pt"})
+        model_config = conversion.transformers_config(self.config.model, self.corpus.vocabulary, self.end_of_text)
+        (folder / "config.json").write_text(json.dumps(model_config, indent=1))
 
     def read_export(self, folder: Path) -> dict[str, torch.Tensor]:
-        weights = model.from_transformers(super().read_export(folder), list(self.build_model().state_dict()))
-        return self.form.folded(weights, power=-1)
+        names = self.build_model().state_dict().keys()
+        standard_weights = conversion.from_transformers(super().read_export(folder), names)
+        return self.parametrization.from_standard_form(standard_weights)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -80,4 +96,5 @@ class Pretraining(LanguageTask):
 
 
 def run(config: Config, trial: Trial) -> None:
+    """Pretrain a GPT as the trial's configuration says."""
     train(config, Pretraining(config, trial), trial)

@@ -1,1 +1,1 @@
-"""Further evaluations of a language model, beside its validation loss."""
+"""Evaluates a language model on further data, beside its validation loss."""

@@ -1,1 +1,1 @@
-"""The `pipeline` strategy: one model in stages, sized to devices of unequal speed and memory."""
+"""Implements the `pipeline` strategy: one model in stages, which are sized to devices of unequal speed and memory."""

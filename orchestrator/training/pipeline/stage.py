@@ -1,12 +1,9 @@
-"""One worker's slice of the model, and the clock for its passes."""
+"""Runs one worker's slice of the model."""
 
 import contextlib
 import dataclasses
 import itertools
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -14,64 +11,54 @@ from torch.utils.checkpoint import checkpoint
 
 from orchestrator.core.values import digest
 from orchestrator.training import devices
-from orchestrator.training.config import Train
-from orchestrator.training.pipeline.layers import Activations, Layer
-from orchestrator.training.task import Batch
+from orchestrator.training.examples import Batch
+from orchestrator.training.layers import Activations, Layer
+from orchestrator.training.sections.train import Train
 
-
-class Clock:
-    def __init__(self, device: torch.device, slowdown: float = 1.0) -> None:
-        self._device, self._slowdown = device, slowdown
-        self._seconds: dict[str, float] = defaultdict(float)
-
-    def now(self) -> float:
-        """Once the device has done what it was given. Transfers on other streams are not waited for."""
-        if self._device.type != "cpu":
-            torch.accelerator.current_stream(self._device).synchronize()
-        return time.perf_counter()
-
-    @contextlib.contextmanager
-    def timing(self, name: str, slowed: bool = True) -> Iterator[None]:
-        started = self.now()
-        yield
-        if slowed and self._slowdown > 1:
-            time.sleep((self.now() - started) * (self._slowdown - 1))
-        self._seconds[name] += self.now() - started
-
-    def take(self) -> dict[str, float]:
-        """The seconds under each name since the last call."""
-        seconds, self._seconds = self._seconds, defaultdict(float)
-        return seconds
-
-
-Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
+Autocast = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class Stage(nn.Module):
+    """Consecutive layers on one device. Those in the model's blocks are compiled and recomputed, if the spec asks."""
+
     def __init__(self, layers: Sequence[Layer], options: Train, device: torch.device, autocast: Autocast) -> None:
         super().__init__()
-        self.device, self.autocast, self.recompute = device, autocast, options.activation_checkpointing
+        self.device = device
+        self._autocast = autocast
+        self._recomputes = options.activation_checkpointing
         if options.compile:
-            compiling = devices.of(device).prepare_compiler()
-            layers = [
-                x if x.block is None else dataclasses.replace(x, run=torch.compile(x.run, **compiling)) for x in layers
-            ]
-        self.units = [list(unit) for _, unit in itertools.groupby(layers, lambda layer: layer.block)]
+            compile_options = devices.of(device).prepare_compiler()
+            layers = [_compiled(layer, compile_options) for layer in layers]
+        self._layers_by_block = [list(group) for _, group in itertools.groupby(layers, lambda layer: layer.block)]
 
-    def forward(self, batch: Batch, flowing: Activations, draw: Sequence[int] = ()) -> Activations:
-        """`draw` names a training pass, and fixes its dropout."""
-        with self.autocast():
-            for unit in self.units:
-                if self.recompute and unit[0].block is not None and torch.is_grad_enabled():
-                    flowing = checkpoint(self._run, unit, batch, draw, *flowing, use_reentrant=False)
+    def forward(self, batch: Batch, activations: Activations, dropout_key: Sequence[int] = ()) -> Activations:
+        """Return the last layer's outputs. In training, `dropout_key` identifies the pass, and so fixes its dropout."""
+        with self._autocast():
+            for layers in self._layers_by_block:
+                is_block = layers[0].block is not None
+                if self._recomputes and is_block and torch.is_grad_enabled():
+                    activations = checkpoint(self._run, layers, batch, dropout_key, *activations, use_reentrant=False)
                 else:
-                    flowing = self._run(unit, batch, draw, *flowing)
-        return flowing
+                    activations = self._run(layers, batch, dropout_key, *activations)
+        return activations
 
-    def _run(self, unit: list[Layer], batch: Batch, draw: Sequence[int], *flowing: torch.Tensor) -> Activations:
-        for layer in unit:
-            if draw:  # by layer, or the result would depend on the split, and so on measured times
-                source = torch.default_generator if self.device.type == "cpu" else torch.get_device_module(self.device)
-                source.manual_seed(int(digest([*draw, layer.name], 15), 16))
-            flowing = layer.run(batch, *flowing)
-        return flowing
+    def _run(
+        self, layers: list[Layer], batch: Batch, dropout_key: Sequence[int], *activations: torch.Tensor
+    ) -> Activations:
+        for layer in layers:
+            if dropout_key:
+                self._seed_dropout(dropout_key, layer)
+            activations = layer.run(batch, *activations)
+        return activations
+
+    def _seed_dropout(self, dropout_key: Sequence[int], layer: Layer) -> None:
+        """Give a layer a seed of its own. Otherwise the result would depend on the split, and so on measured times."""
+        generator = torch.default_generator if self.device.type == "cpu" else torch.get_device_module(self.device)
+        generator.manual_seed(int(digest([*dropout_key, layer.name], 15), 16))
+
+
+def _compiled(layer: Layer, compile_options: dict[str, object]) -> Layer:
+    """Return a layer of a block with its function compiled, and any other layer as it is."""
+    if layer.block is None:
+        return layer
+    return dataclasses.replace(layer, run=torch.compile(layer.run, **compile_options))

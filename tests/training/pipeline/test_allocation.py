@@ -64,7 +64,7 @@ def test_optimal_equals_brute_force():
 
 
 def test_a_narrow_search_claims_no_false_proof(monkeypatch):
-    monkeypatch.setattr(solver, "WIDTHS", (1,))
+    monkeypatch.setattr(solver, "BEAM_WIDTHS", (1,))
     unproven = 0
     for seed in range(300):
         case = random_case(seed)

@@ -5,8 +5,8 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from orchestrator.core.errors import TrialError
 from orchestrator.recipes.classify import layers
 from orchestrator.recipes.classify.config import PIPELINE_TYPES
-from orchestrator.training.pipeline import stage
-from orchestrator.training.pipeline.layers import modules_of
+from orchestrator.training.layers import modules_of
+from orchestrator.training.pipeline import clock
 
 
 def classifier(model_type, **options):
@@ -46,8 +46,8 @@ def test_a_slowdown_stretches_passes_but_not_updates(monkeypatch):
         def sleep(self, seconds):
             self.now += seconds
 
-    monkeypatch.setattr(stage, "time", time := Time())
-    slow = stage.Clock(torch.device("cpu"), 4)
+    monkeypatch.setattr(clock, "time", time := Time())
+    slow = clock.Clock(torch.device("cpu"), 4)
     for name in ("forward", "forward", "update"):
         with slow.timing(name, slowed=name != "update"):
             time.sleep(2)

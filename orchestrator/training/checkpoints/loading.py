@@ -1,0 +1,152 @@
+"""Loads the checkpoint or the exported weights that a trial starts from."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from orchestrator.core.errors import TrialError
+from orchestrator.training.checkpoints import custom_optimizer, files
+from orchestrator.training.checkpoints.random_state import restore_random_state
+from orchestrator.training.sections.train import Load
+from orchestrator.training.state import Position, TrainingState
+
+MAX_MISMATCHES_SHOWN = 20
+
+
+def load_starting_checkpoint(state: TrainingState) -> Path | None:
+    """Load the trial's own checkpoint, or else `train.load.path`. Return the folder that was loaded, if any."""
+    resume_folder = state.trial.checkpoint
+    if resume_folder:
+        _load_checkpoint(state, resume_folder, Load(optimizer=True, trainer=True))
+        return resume_folder
+
+    options = state.config.train.load
+    if options.strategy == "never" or not options.path:
+        return None
+    folder = files.find_latest(Path(options.path))
+    if folder is None:
+        if options.strategy == "always":
+            raise TrialError(f"train.load.strategy is always, but {options.path} holds no complete checkpoint.")
+        state.trial.warn(f"{options.path} holds no complete checkpoint, so training starts fresh.")
+    elif (folder / files.MANIFEST).exists():
+        _load_checkpoint(state, folder, options)
+    else:
+        _load_exported_weights(state, folder, options)
+    return folder
+
+
+def _load_exported_weights(state: TrainingState, folder: Path, options: Load) -> None:
+    """Copy weights that a task has exported into this worker's part of the model."""
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    if options.optimizer or options.trainer:
+        raise TrialError(
+            f"{folder} holds only weights, but train.load asks for the optimizer's or the trainer's state."
+        )
+    weights = state.task.read_export(folder)
+    model_tensors = state.strategy.tensors()
+    _require_matching_shapes(model_tensors, {name: weight.shape for name, weight in weights.items()}, folder)
+    for name, tensor in model_tensors.items():
+        weight = weights[name]
+        if isinstance(tensor, DTensor):
+            weight = distribute_tensor(weight, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        tensor.copy_(weight)
+
+
+def _load_checkpoint(state: TrainingState, folder: Path, options: Load) -> None:
+    """Load a checkpoint's weights, and the optimizer's and the trainer's state unless `options` turn those off."""
+    loads_optimizer = options.optimizer is not False
+    loads_trainer = options.trainer is not False
+    manifest = files.read_manifest(folder)
+    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    model_tensors = state.strategy.tensors()
+
+    stored_shapes = {key.removeprefix(files.MODEL_PREFIX): metadata.size for key, metadata in stored.items()}
+    _require_matching_shapes(model_tensors, stored_shapes, folder)
+    if loads_trainer and manifest["data"] != state.task.fingerprint:
+        raise TrialError(
+            f"{folder} was trained on other data. Set train.load.trainer to false to start from its weights."
+        )
+    if loads_optimizer and manifest["optimizer"] != state.config.optimizer.algorithm:
+        raise TrialError(
+            f"{folder} holds the state of {manifest['optimizer'].lstrip(':')}. "
+            "Set train.load.optimizer to false to ignore it."
+        )
+
+    tensors = {files.MODEL_PREFIX + name: tensor for name, tensor in model_tensors.items()}
+    optimizer_tensors = _empty_optimizer_tensors(state, stored) if loads_optimizer else {}
+    files.read_into_tensors(tensors | optimizer_tensors, folder, state.peers)
+    _set_optimizer_state(state, optimizer_tensors)
+    if loads_optimizer and state.config.optimizer.target:
+        custom_optimizer.load_extra_state(state, folder)
+    if loads_trainer:
+        _load_trainer_state(state, folder, manifest)
+
+
+def _require_matching_shapes(
+    model_tensors: dict[str, torch.Tensor], stored_shapes: dict[str, torch.Size], folder: Path
+) -> None:
+    """Raise TrialError unless each of the model's tensors is stored, and with the same shape."""
+    mismatches: list[str] = []
+    for name, tensor in model_tensors.items():
+        if name not in stored_shapes:
+            mismatches.append(f"{name} is missing")
+        elif stored_shapes[name] != tensor.shape:
+            mismatches.append(f"{name} is {list(stored_shapes[name])}, not {list(tensor.shape)}")
+    if not mismatches:
+        return
+    shown = mismatches[:MAX_MISMATCHES_SHOWN]
+    if len(mismatches) > len(shown):
+        shown.append(f"and {len(mismatches) - len(shown)} more")
+    raise TrialError(f"{folder} does not fit this model: {'; '.join(shown)}.")
+
+
+def _empty_optimizer_tensors(state: TrainingState, stored: dict[str, TensorStorageMetadata]) -> dict[str, torch.Tensor]:
+    """Return a tensor to read into for each stored tensor of the optimizer's state for this worker's parameters."""
+    tensors: dict[str, torch.Tensor] = {}
+    for key, metadata in stored.items():
+        if not key.startswith(files.OPTIMIZER_PREFIX):
+            continue
+        parameter_name, state_name = files.split_optimizer_key(key)
+        parameter = state.parameters.get(parameter_name)
+        if parameter is None:
+            continue
+        is_sharded_like_parameter = metadata.size == parameter.shape and state_name != "step"
+        if is_sharded_like_parameter:
+            empty = torch.empty_like(parameter.detach())
+        else:
+            empty = torch.empty(metadata.size, device=parameter.device)
+        tensors[key] = empty.to(metadata.properties.dtype)
+    return tensors
+
+
+def _set_optimizer_state(state: TrainingState, tensors: dict[str, torch.Tensor]) -> None:
+    """Hand loaded tensors to the optimizer. Its rates and decays stay this trial's own, since PBT changes those."""
+    is_fused = state.optimizer.defaults.get("fused")
+    for key, value in tensors.items():
+        parameter_name, state_name = files.split_optimizer_key(key)
+        if state_name == "step" and not is_fused:  # only a fused optimizer counts its steps on the device
+            was_tensor = value.is_floating_point() or state.config.optimizer.target
+            value = value.cpu() if was_tensor else int(value)
+        state.optimizer.state[state.parameters[parameter_name]][state_name] = value
+
+
+def _load_trainer_state(state: TrainingState, folder: Path, manifest: dict[str, Any]) -> None:
+    """Restore the position, the callbacks, the loss scaler and, on the same number of workers, the random state."""
+    trial = state.trial
+    state.position = Position(**manifest["position"])
+    has_same_workers = manifest["strategy"]["workers"] == trial.world_size
+    saved_rank = trial.rank if has_same_workers else 0
+    rank_state = torch.load(files.rank_file(folder, saved_rank), map_location="cpu")
+    for name, callback in state.callbacks.items():
+        if name in rank_state["callbacks"]:
+            callback.load_state_dict(rank_state["callbacks"][name])
+    if rank_state["scaler"] and state.scaler.is_enabled():
+        state.scaler.load_state_dict(rank_state["scaler"])
+    if has_same_workers:
+        restore_random_state(rank_state["random"], trial.device)
+    else:
+        trial.warn("A checkpoint is continued on another number of workers, so its random state was not restored.")

@@ -1,0 +1,48 @@
+"""Defines a batch of examples, and how to read one whose examples are padded or packed."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+# A batch has `input_ids` and `labels`. A padded one also has `attention_mask`. A packed one, in which examples share
+# rows, has `slots` and `owners` in its place: see `padding.Layout.arrange`.
+Batch = dict[str, torch.Tensor]
+# A measure takes a model's outputs and their batch, and returns one row of numbers for each example.
+Measure = Callable[[torch.Tensor, Batch], torch.Tensor]
+
+
+class Examples(Protocol):
+    """A data set from which batches can be taken by index."""
+
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        """Return these examples as one batch on the CPU."""
+
+
+def by_example(values: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """Rearrange one value for each of a batch's tokens into one row for each example.
+
+    Only a packed batch needs that. Its rows are unpacked, and padded with zeros.
+    """
+    if "slots" not in batch:
+        return values
+    padding_value = values.new_zeros(1)  # the slots of padding point just past the end
+    return torch.cat([values.flatten(), padding_value])[batch["slots"]]
+
+
+def real_tokens(batch: Batch) -> int:
+    """Return the number of tokens in a batch that are not padding."""
+    if "owners" in batch:
+        return int((batch["owners"] >= 0).sum())
+    if "attention_mask" in batch:
+        return int(batch["attention_mask"].sum())
+    return batch["input_ids"].numel()
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """Return a batch on the device. A GPU copies it from pinned memory, so that the host need not wait."""
+    if device.type == "cuda":
+        return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
+    return {name: tensor.to(device) for name, tensor in batch.items()}

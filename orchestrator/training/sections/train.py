@@ -1,0 +1,138 @@
+"""Defines the keys under `train`."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from orchestrator.core.config import FreeMap, Seconds, Section, Text, key, section
+from orchestrator.core.findings import Finding, Level
+from orchestrator.training.durations import Duration, Interval, IntervalOrTime, Length
+from orchestrator.training.sections.evaluator import Evaluator
+
+PASSES_PER_STAGE = 4  # equal stages of a pipeline are then busy for four fifths of a step, or more
+FP32_BYTES = 4
+MAX_GRADIENT_SHARE = 0.25  # of a device's memory, that a sharded model's whole gradients may take by default
+
+
+class Load(Section):
+    """The keys that start a trial from a checkpoint of another run."""
+
+    path: Text | None = key(None, "A checkpoint, or a folder of them, to start from.")
+    strategy: Literal["if_available", "always", "never"] = key(
+        "if_available", "`always` fails when there is nothing to load, and `never` ignores `path`."
+    )
+    optimizer: bool | None = key(
+        None, "True requires its optimizer state, and false ignores it. By default, if present."
+    )
+    trainer: bool | None = key(None, "The same for the step, the data position and the random state.")
+
+    def check(self) -> Iterator[Finding]:
+        """Yield a finding if there is nothing to load. A remote path is taken to exist."""
+        if self.strategy == "never":
+            return
+        if self.path and ("://" in self.path or os.path.exists(self.path)):
+            return
+        if self.strategy == "always":
+            yield Finding(
+                key="train.load",
+                message=f"train.load.strategy is always, but there is nothing at {self.path or 'train.load.path'}.",
+            )
+        elif self.path:
+            yield Finding(
+                key="train.load.path",
+                message=f"{self.path} does not exist, so training starts fresh.",
+                level=Level.WARNING,
+            )
+
+
+class CallbackConfig(Section):
+    """The keys of one entry under `train.callbacks`."""
+
+    target: str = key(..., "`file.py:Class` or `package.module:Class`, a subclass of `Callback`.", alias="class")
+    args: FreeMap = key({}, "Keyword arguments for it.")
+    priority: int | None = key(None, "Higher ones run first. By default the class's own.")
+
+
+class Bookkeeping(Section):
+    """The keys that say how training metrics are reduced and delivered."""
+
+    background: bool | None = key(
+        None, "Reduce and deliver metrics on a thread. By default, where possible.", alias="async"
+    )
+    soft_timeout: Seconds = key(30.0, "Warn when one such operation takes longer.")
+
+
+class Train(Section):
+    """The keys of the training loop."""
+
+    duration: Length = key("1 epoch", "The length of the run and of the schedule. Zero only evaluates.")
+    hard_stop: Duration | None = key(None, "End here, successfully, without changing the schedule.")
+    batch_size: PositiveInt = key(32, "Examples for each optimizer step, over all workers.")
+    micro_batch_size: PositiveInt | None = key(
+        None,
+        "Examples for each worker and pass. "
+        "By default its whole share, or under `pipeline` up to four passes for each worker.",
+    )
+    shuffle: bool = key(True, "Reshuffle in every epoch.")
+    drop_last: bool = key(True, "Drop an epoch's short last batch.")
+    loader_workers: NonNegativeInt = key(0, "Processes that load data for each worker.")
+    precision: Literal["fp32", "bf16", "fp16"] | None = key(
+        None, "By default `bf16` where the device has it, else `fp32`."
+    )
+    grad_clip: NonNegativeFloat = key(1.0, "The limit on the gradient's global L2 norm. Zero is off.")
+    skip_steps: list[tuple[PositiveInt, PositiveInt]] = key([], "Ranges `[start, stop)` of steps that make no update.")
+    strategy: Literal["ddp", "zero2", "zero3", "pipeline"] = key("ddp", "How the workers share the model.")
+    reduce_gradients: Literal["step", "micro_batch"] | None = key(
+        None,
+        "How often `zero2` and `zero3` reduce. Once a `step` keeps whole gradients on each worker, "
+        "and is the default where those take at most a quarter of its device.",
+    )
+    compile: bool = key(False, "Use `torch.compile`.")
+    activation_checkpointing: bool = key(False, "Recompute each block's activations in the backward pass.")
+    find_unused_parameters: bool = key(False, "Passed to DDP.")
+    log_every: Interval = key("10 steps", "How often buffered metrics are sent. Every step's values are kept.")
+    log_all_ranks: bool = key(False, "Every rank prints progress, not only the first.")
+    eval_every: Interval = key("20%", "An evaluation also runs at the last step. `never` turns all of them off.")
+    eval_at_start: bool = key(False, "Also evaluate before the first step.")
+    eval_batch_size: PositiveInt | None = key(None, "For each worker. By default the micro batch.")
+    checkpoint_every: IntervalOrTime = key("10m", "How often to write a checkpoint to resume from, or `never`.")
+    cancel_check_every: Interval = key("25 steps", "How often several workers agree on whether to stop.")
+    load: Load = section(Load)
+    bookkeeping: Bookkeeping = section(Bookkeeping)
+    callbacks: dict[str, CallbackConfig] = key({}, "Names mapped to `class`, `args` and `priority`.")
+    evaluators: dict[str, Evaluator] = key({}, "Names mapped to evaluators of `type: lm` or `type: choice`.")
+
+    @property
+    def sharded(self) -> bool:
+        """Whether the strategy shards the model's weights over the workers."""
+        return self.strategy in ("zero2", "zero3")
+
+    def reduces_once_per_step(self, trainable_parameters: int, device_bytes: float) -> bool:
+        """Tell whether a sharded model's gradients stay whole, in 32 bits, until a step's last pass."""
+        if self.reduce_gradients:
+            return self.reduce_gradients == "step"
+        return FP32_BYTES * trainable_parameters <= device_bytes * MAX_GRADIENT_SHARE
+
+    def skips(self, step: int) -> bool:
+        """Tell whether this step lies in one of the ranges of `skip_steps`."""
+        return any(start <= step < stop for start, stop in self.skip_steps)
+
+    def pass_size(self, workers: int) -> int:
+        """Return the most examples in one of a worker's forward passes during training."""
+        if self.strategy != "pipeline":
+            worker_share = math.ceil(self.batch_size / workers)
+            return min(self.micro_batch_size or self.batch_size, worker_share)
+        # A pipeline's stages overlap only if a step has several passes for each of them.
+        passes = PASSES_PER_STAGE * workers if workers > 1 else 1
+        return min(self.micro_batch_size or math.ceil(self.batch_size / passes), self.batch_size)
+
+    def eval_size(self, workers: int) -> int:
+        """Return the most examples in one of a worker's forward passes during an evaluation."""
+        if self.eval_batch_size:
+            return self.eval_batch_size
+        if self.micro_batch_size and self.strategy != "pipeline":
+            return self.micro_batch_size  # an evaluation is not limited to the worker's share of a batch
+        return self.pass_size(workers)
