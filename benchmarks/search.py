@@ -21,7 +21,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import curves
-from benchmarks.replay import CAP, MARKS, Over, Replay, Table, read
+from benchmarks.replay import MAX_RUNS, REGRET_MARKS, Replay, ReplayOver, Table, read
 from orchestrator.core.history import History
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Report, Run, Start, StateChange
@@ -30,133 +30,208 @@ from orchestrator.search.stored_trials import prune_verdict
 from orchestrator.search.warm_start.sources import EarlierSweep
 from orchestrator.spec.loading import load
 
-__all__ = ["Over", "Replay", "Table", "measure", "read"]
+__all__ = ["Replay", "ReplayOver", "Table", "measure", "read"]
 PEERS = ("random", "random+asha", "tpe", "tpe+median", "tpe+asha", "tpe+hyperband")
-SOURCE_RUNS = 20
+SOURCE_RUNS = 20  # the compute of a sweep that is learned from, in whole runs
+SOURCE_SEED_OFFSET = 10_000  # so that such a sweep has a seed that no measured search has
 
 
 def main(params, trial):
-    """The spec needs a function. The replay stands in for it."""
+    """Do nothing. The spec needs a function, and the replay stands in for it."""
 
 
-def _key(name):
-    return "params." + "".join(letter if letter.isalnum() else "_" for letter in name)
+def _key(column):
+    """Return the spec's key for one of a table's params."""
+    return "params." + "".join(letter if letter.isalnum() else "_" for letter in column)
 
 
-def ours(replays, seed, trials=None, earlier=()):
-    """As a user's function with a `save`: the scheduler learns neither a curve's length nor the table's rows.
+def _spec(replays, seed, trials):
+    """Return a spec that searches each replay's table under `auto`. Several tables are the cells of one grid."""
+    spaces = [{_key(column): axis for column, axis in replay.table.space.items()} for replay in replays]
+    if len(spaces) == 1:
+        space = spaces[0]
+    else:
+        variants = {f"t{index}": {"params.table_name": f"t{index}", **axes} for index, axes in enumerate(spaces)}
+        space = {"table": {"grid": variants}}
+    fewest_rows = min(len(replay.table.curves) for replay in replays)
+    return load(
+        {
+            "name": "replay",
+            "recipe": "function",
+            "function": f"{__file__}:main",
+            "objective": {"minimize": "loss"},
+            "space": space,
+            "scheduler": "auto",
+            "search": {"trials": trials or fewest_rows, "seed": seed, "share_cells": True},
+        }
+    )
 
-    Several replays are the cells of one grid. A cell whose replay is over gets no more compute.
+
+def run_auto(replays, seed, trials=None, earlier=()):
+    """Search the replays with `scheduler: auto`, and return the results in the form that `learn_from` takes.
+
+    Each trial acts as a user's function with a `save`, so the scheduler learns neither a curve's length nor the
+    table's rows. A cell whose replay is over gets no more compute.
     """
-    spaces = [{_key(name): axis for name, axis in replay.table.space.items()} for replay in replays]
-    space = {"table": {"grid": {f"t{at}": own for at, own in enumerate(spaces)}}} if replays[1:] else spaces[0]
-    if replays[1:]:
-        space["table"]["grid"] = {name: {"params.table_name": name, **x} for name, x in space["table"]["grid"].items()}
-    search = {"trials": trials or min(len(x.tried) for x in replays), "seed": seed, "share_cells": True}
-    spec = {"name": "replay", "recipe": "function", "function": f"{__file__}:main", "objective": {"minimize": "loss"}}
-    spec = load({**spec, "space": space, "scheduler": "auto", "search": search})
-    history, rows = History(), {}
-    history.apply(Run({}, [], [], 0, "", 0, [], "", None, None, {}))
+    spec = _spec(replays, seed, trials)
+    history = History()
+    history.apply(
+        Run(
+            spec={},
+            objective=[],
+            seeds=[],
+            total=0,
+            uid="",
+            time=0,
+            members=[],
+            host="",
+            job=None,
+            git=None,
+            versions={},
+        )
+    )
     planner = Planner(spec, history, history.apply, earlier=earlier)
-    by_cell = dict(zip((planned.cell for planned in spec.cells), replays, strict=True))
-    while planner.scopes and (attempt := planner.next()):
+    replay_by_cell = {planned.cell: replay for planned, replay in zip(spec.cells, replays, strict=True)}
+    row_by_trial = {}
+    while planner.scopes:
+        attempt = planner.next()
+        if not attempt:
+            break
+        replay = replay_by_cell[attempt.spec.cell]
         try:
-            _run(planner, attempt, by_cell[attempt.spec.cell], rows)
-        except Over:
+            if attempt.id not in row_by_trial:
+                point = {column: attempt.spec.params[_key(column)] for column in replay.table.space}
+                row_by_trial[attempt.id] = replay.take_nearest_row(point)
+            history.apply(_run_attempt(planner, attempt, replay, row_by_trial[attempt.id]))
+            planner.settle(attempt.trial)
+        except ReplayOver:
             planner.scopes.remove(planner.cells[attempt.spec.cell].scope)
-    return EarlierSweep("source", "function", list(history.trials.values()), spec.settings.objective[0])
+    records = list(history.trials.values())
+    return EarlierSweep(name="source", recipe="function", records=records, objective=spec.settings.objective[0])
 
 
-def _run(planner, attempt, replay, rows):
-    name, history = attempt.id, planner.history
-    if name not in rows:
-        rows[name] = replay.row({column: attempt.spec.params[_key(column)] for column in replay.table.space})
-    history.apply(Start(name, 0, attempt.reports, bool(attempt.source), None, 0, None, None))
-    ending = StateChange(name, "completed")
-    for step in range(attempt.reports + 1, len(replay.table.curves[rows[name]]) + 1):
-        value = replay.evaluate(rows[name], step)
-        report = Report(name, step, step, {"loss": value}, 0, saves=True)
-        verdict = planner.judge(attempt.trial, report) if math.isfinite(value) else None
+def _run_attempt(planner, attempt, replay, row):
+    """Report a row's curve until it ends or the planner stops it, and return the state change that ends the attempt."""
+    history = planner.history
+    history.apply(
+        Start(
+            id=attempt.id,
+            time=0,
+            reports=attempt.reports,
+            resumed=bool(attempt.source),
+            change=None,
+            slot=0,
+            device=None,
+            precision=None,
+        )
+    )
+    for step in range(attempt.reports + 1, len(replay.table.curves[row]) + 1):
+        loss = replay.evaluate(row, step)
+        report = Report(id=attempt.id, step=step, progress=step, metrics={"loss": loss}, time=0, saves=True)
+        if not math.isfinite(loss):
+            history.apply(report)
+            return StateChange(id=attempt.id, state="diverged")
+        action = planner.judge(attempt.trial, report)
         history.apply(report)
-        if verdict is None:
-            ending = StateChange(name, "diverged")
-        elif verdict is Action.PAUSE:
-            history.apply(Checkpoint(str(step), step, step, True, name))
-            ending = StateChange(name, "paused", "scheduler")
-        elif verdict is Action.STOP:
-            ending = StateChange(name, "pruned", verdict=prune_verdict(planner.settings))
-        else:
-            continue
-        break
-    history.apply(ending)
-    planner.settle(attempt.trial)
+        if action is Action.PAUSE:
+            history.apply(Checkpoint(name=str(step), step=step, reports=step, resumable=True, id=attempt.id))
+            return StateChange(id=attempt.id, state="paused", reason="scheduler")
+        if action is Action.STOP:
+            return StateChange(id=attempt.id, state="pruned", verdict=prune_verdict(planner.settings))
+    return StateChange(id=attempt.id, state="completed")
 
 
-def peer(name, replay, seed, trials=None):
+def run_peer(strategy, replay, seed, trials=None):
+    """Search the replay with one of PEERS, which names an Optuna sampler and perhaps a pruner."""
     import optuna
     from optuna import pruners, samplers
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    sampler, _, pruner = name.partition("+")
+    sampler_name, _, pruner_name = strategy.partition("+")
+    sampler_classes = {"random": samplers.RandomSampler, "tpe": samplers.TPESampler}
+    pruner_by_name = {
+        "": pruners.NopPruner(),
+        "median": pruners.MedianPruner(),
+        "asha": pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3),
+        "hyperband": pruners.HyperbandPruner(1, max(map(len, replay.table.curves)), 3),
+    }
     study = optuna.create_study(
         study_name=f"replay-{seed}",  # Hyperband's brackets depend on it
-        sampler={"random": samplers.RandomSampler, "tpe": samplers.TPESampler}[sampler](seed=seed),
-        pruner={
-            "": pruners.NopPruner(),
-            "median": pruners.MedianPruner(),
-            "asha": pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3),
-            "hyperband": pruners.HyperbandPruner(1, max(map(len, replay.table.curves)), 3),
-        }[pruner],
+        sampler=sampler_classes[sampler_name](seed=seed),
+        pruner=pruner_by_name[pruner_name],
     )
     while len(study.get_trials(deepcopy=False)) < (trials or math.inf):
-        trial, point = study.ask(), {}
-        for key, axis in replay.table.space.items():
-            ((form, values),) = axis.items()
-            categorical = form == "choice"
-            point[key] = (
-                trial.suggest_categorical(key, values)
-                if categorical
-                else trial.suggest_float(key, *values, log="log" in form)
-            )
-        row, best, pruned = replay.row(point), math.inf, False
-        for step in range(1, len(replay.table.curves[row]) + 1):
-            if not math.isfinite(value := replay.evaluate(row, step)):
-                best = math.inf
-                break
-            best = min(best, value)
-            trial.report(value, step)
-            if pruned := trial.should_prune():
-                break
-        study.tell(trial, state=optuna.trial.TrialState.PRUNED) if pruned else study.tell(trial, best)
+        trial = study.ask()
+        row = replay.take_nearest_row(_suggest_point(trial, replay.table.space))
+        best_loss = _run_peer_trial(trial, replay, row)
+        if best_loss is None:
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+        else:
+            study.tell(trial, best_loss)
+
+
+def _suggest_point(trial, space):
+    """Ask an Optuna trial for a value on each axis of a table's space."""
+    point = {}
+    for key, axis in space.items():
+        ((form, values),) = axis.items()
+        if form == "choice":
+            point[key] = trial.suggest_categorical(key, values)
+        else:
+            point[key] = trial.suggest_float(key, *values, log="log" in form)
+    return point
+
+
+def _run_peer_trial(trial, replay, row):
+    """Report a row's curve to an Optuna trial. Return its best loss, infinity if it diverges, or None if pruned."""
+    best_loss = math.inf
+    for step in range(1, len(replay.table.curves[row]) + 1):
+        loss = replay.evaluate(row, step)
+        if not math.isfinite(loss):
+            return math.inf
+        best_loss = min(best_loss, loss)
+        trial.report(loss, step)
+        if trial.should_prune():
+            return None
+    return best_loss
 
 
 def source_sweep(table, seed, shuffled=False):
-    """A sweep of `auto` with the compute of 20 whole runs. Its seed is none that a measured search has."""
-    replay = Replay(table.shuffled(seed) if shuffled else table, SOURCE_RUNS, SOURCE_RUNS)
-    return ours([replay], seed + 10_000)
+    """Return the results of an `auto` sweep with SOURCE_RUNS of compute, for another search to learn from."""
+    replay = Replay(table.shuffled(seed) if shuffled else table, min_runs=SOURCE_RUNS, max_runs=SOURCE_RUNS)
+    return run_auto([replay], seed + SOURCE_SEED_OFFSET)
 
 
-def replayed(table, strategy, seed, least=0, trials=None, earlier=()):
-    replay = Replay(table, least, MARKS[-1] if trials else CAP)
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Over):
-        ours([replay], seed, trials, earlier) if strategy == "auto" else peer(strategy, replay, seed, trials)
+def replayed(table, strategy, seed, min_runs=0, trials=None, earlier=()):
+    """Search the table with `auto` or one of PEERS, and return the finished replay."""
+    replay = Replay(table, min_runs, max_runs=REGRET_MARKS[-1] if trials else MAX_RUNS)
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ReplayOver):
+        if strategy == "auto":
+            run_auto([replay], seed, trials, earlier)
+        else:
+            run_peer(strategy, replay, seed, trials)
     return replay
 
 
 def measure(table, strategy, seeds):
+    """Return the cost of the strategy under each seed, and the trace of each of those searches."""
     replays = [replayed(table, strategy, seed) for seed in seeds]
-    return [replay.cost or table.cap for replay in replays], [replay.trace for replay in replays]
+    return [replay.capped_cost for replay in replays], [replay.trace for replay in replays]
 
 
 def as_cells(tables, seeds):
-    """The costs of all the tables together: as the cells of one grid, each first in turn, and searched alone."""
-    together, alone = [], []
+    """Return the total cost of the tables under each seed: as the cells of one grid, and each searched alone.
+
+    The tables take turns at being the first cell.
+    """
+    shared = []
+    alone = []
     for seed in seeds:
-        replays = [Replay(tables[(at + seed) % len(tables)]) for at in range(len(tables))]
-        ours(replays, seed)
-        together.append(sum(replay.cost or replay.table.cap for replay in replays))
-        alone.append(sum(replayed(table, "auto", seed).cost or table.cap for table in tables))
-    return {"shared": together, "alone": alone}
+        replays = [Replay(tables[(index + seed) % len(tables)]) for index in range(len(tables))]
+        run_auto(replays, seed)
+        shared.append(sum(replay.capped_cost for replay in replays))
+        alone.append(sum(replayed(table, "auto", seed).capped_cost for table in tables))
+    return {"shared": shared, "alone": alone}
 
 
 def _options():
@@ -172,34 +247,54 @@ def _options():
     return parser.parse_args()
 
 
-def _compare(table, options):
-    result, seeds = {"cap": table.cap, "costs": {}, "regret": {}}, range(options.seeds)
-    source, least = options.learn_from and read(options.learn_from), 0 if options.no_regret else MARKS[-1]
+def _replays_of(strategy, table, options):
+    """Return a finished replay for each seed. With --learn-from, `auto` first sweeps that table."""
+    source = read(options.learn_from) if options.learn_from and strategy == "auto" else None
+    min_runs = 0 if options.no_regret else REGRET_MARKS[-1]
+    replays = []
+    for seed in range(options.seeds):
+        earlier = [source_sweep(source, seed, options.learn_from.startswith("shuffled:"))] if source else []
+        replays.append(replayed(table, strategy, seed, min_runs, options.trials, earlier))
+    return replays
+
+
+def _compare_strategies(options):
+    """Print the median cost and the mean regrets of `auto` and of each peer, as lines or as one JSON document."""
+    table = read(options.table)
+    result = {"cap": table.cap, "costs": {}, "regret": {}}
     for strategy in ("auto", *options.peers):
-        replays = []
-        for seed in seeds:
-            learns = source and strategy == "auto"
-            earlier = [source_sweep(source, seed, options.learn_from.startswith("shuffled:"))] if learns else []
-            replays.append(replayed(table, strategy, seed, least, options.trials, earlier))
-        result["costs"][strategy] = [replay.cost or table.cap for replay in replays]
-        result[strategy] = statistics.median(result["costs"][strategy])
-        result.setdefault("traces", [replay.trace[: replay.cost] for replay in replays])
-        line = f"{strategy:14} {'never' if result[strategy] >= table.cap else result[strategy]:>6}"
-        if least:
-            means = map(statistics.fmean, zip(*(replay.regrets() for replay in replays), strict=True))
-            result["regret"][strategy] = regret = dict(zip(MARKS, means, strict=True))
-            line += "  regret " + ", ".join(f"{x:.4f} after {runs}" for runs, x in regret.items())
+        replays = _replays_of(strategy, table, options)
+        costs = [replay.capped_cost for replay in replays]
+        median_cost = statistics.median(costs)
+        result["costs"][strategy] = costs
+        result[strategy] = median_cost
+        if strategy == "auto":
+            result["traces"] = [replay.trace[: replay.cost] for replay in replays]
+        line = f"{strategy:14} {'never' if median_cost >= table.cap else median_cost:>6}"
+        if not options.no_regret:
+            regrets_by_mark = zip(*(replay.regrets() for replay in replays), strict=True)
+            mean_regrets = dict(zip(REGRET_MARKS, map(statistics.fmean, regrets_by_mark), strict=True))
+            result["regret"][strategy] = mean_regrets
+            line += "  regret " + ", ".join(f"{regret:.4f} after {runs}" for runs, regret in mean_regrets.items())
         if not options.json:
             print(line, flush=True)
-    return result
+    if options.json:
+        print(json.dumps(result))
+
+
+def _compare_cells(options):
+    """Print the median cost of searching the tables as cells that share, and each alone."""
+    costs = as_cells([read(name) for name in (options.table, *options.cells)], range(options.seeds))
+    medians = {name: statistics.median(values) for name, values in costs.items()}
+    if options.json:
+        print(json.dumps({"costs": costs, **medians}))
+    else:
+        print(f"shared {medians['shared']}, alone {medians['alone']}")
 
 
 if __name__ == "__main__":
     options = _options()
     if options.cells:
-        costs = as_cells([read(name) for name in (options.table, *options.cells)], range(options.seeds))
-        result = {"costs": costs} | {name: statistics.median(own) for name, own in costs.items()}
-        print(json.dumps(result) if options.json else f"shared {result['shared']}, alone {result['alone']}")
+        _compare_cells(options)
     else:
-        result = _compare(read(options.table), options)
-        print(json.dumps(result) + "\n" if options.json else "", end="")
+        _compare_strategies(options)

@@ -10,7 +10,7 @@ import yaml
 from benchmarks import search as replay
 from orchestrator import SpecError, api
 from orchestrator.core.scoring.ranking import rank
-from orchestrator.reporting import summary
+from orchestrator.planning.summary import plan_summary
 from tests.support import simulation
 from tests.support.timed import Timed
 
@@ -104,7 +104,7 @@ def test_a_source_is_a_spec_a_folder_or_a_needed_sweep(timed):
     assert not plan("first", needs={"first": "source.yaml"}).warnings
     source(timed, timed.curve, {"search.trials": 5})
     for planned in (plan(["source.yaml", "../source"]), plan("first", needs={"first": "source.yaml"})):
-        assert "Earlier results: source (5 trials)\n" in summary.plan(planned) and "learn_from" not in str(
+        assert "Earlier results: source (5 trials)\n" in plan_summary(planned.details) and "learn_from" not in str(
             planned.warnings
         )
     assert "varied none of this sweep's axes" in plan("../source", space={"params.z": {"int": [1, 9]}}).warnings[0]
@@ -121,7 +121,7 @@ def test_the_replay_gives_a_source_twenty_runs_and_starts_from_its_winner():
     table = replay.read("generated:steady")
     earlier = replay.source_sweep(table, 0)
     assert sum(len(record.reports) for record in earlier.records) == 20 * 30
-    second = replay.ours([replay.Replay(table, 1, 1)], 0, earlier=[earlier]).records[1]
+    second = replay.run_auto([replay.Replay(table, 1, 1)], 0, earlier=[earlier]).records[1]
     assert second.params == rank(earlier.records, [earlier.objective]).best.trial.params
 
 

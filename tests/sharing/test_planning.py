@@ -8,7 +8,8 @@ import pytest
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.trial_record import ENDED
-from orchestrator.planning.plan import Plan
+from orchestrator.planning.plan import SweepPlan
+from orchestrator.planning.summary import plan_summary
 from orchestrator.reporting import summary
 from orchestrator.reporting.report.page import Page
 from orchestrator.search.sharing import waiting
@@ -25,7 +26,7 @@ ALONE = {"checkpoints.share": False}
 
 def plan(folder, space, **keys):
     base = {key: x for key, x in (base_keys(folder) | keys).items() if key not in space and x is not None}
-    return Plan(spec_in(folder, base | {"space": space}))
+    return SweepPlan(spec_in(folder, base | {"space": space}))
 
 
 def curves(results):
@@ -77,7 +78,9 @@ def test_each_stretch_is_trained_once_and_with_free_slots_the_end_comes_no_later
     shared = trainer.run(keys, slots)
     assert curves(shared) == curves(alone)
     assert (
-        len(trainer.trained) == shared.compute["steps"] == plan(tmp_path, keys.pop("space"), **keys)["steps"]["shared"]
+        len(trainer.trained)
+        == shared.compute["steps"]
+        == plan(tmp_path, keys.pop("space"), **keys).to_json()["steps"]["shared"]
     )
     assert slots < 99 or trainer.rounds <= rounds
 
@@ -209,8 +212,8 @@ def test_under_a_scheduler_every_curve_is_a_start_of_the_whole_one(tmp_path, sch
 )
 def test_the_plan_counts_steps(tmp_path, space, keys, steps):
     planned = plan(tmp_path, space, **keys)
-    assert planned["steps"] == dict(zip(("alone", "shared"), steps, strict=True))
-    assert f"{steps[1]:,}" in summary.plan(planned)
+    assert planned.to_json()["steps"] == dict(zip(("alone", "shared"), steps, strict=True))
+    assert f"{steps[1]:,}" in plan_summary(planned)
     assert planned.warnings == []
 
 
@@ -227,15 +230,15 @@ def test_the_plan_counts_steps(tmp_path, space, keys, steps):
 def test_the_plan_names_the_changes_that_would_let_trials_share(tmp_path, keys, advice):
     planned = plan(tmp_path, EIGHT, **keys)
     (hint,) = planned.warnings
-    assert planned["steps"]["shared"] > 3000
+    assert planned.to_json()["steps"]["shared"] > 3000
     assert all(text in own for text, own in zip(advice, hint.split("; "), strict=True))
 
 
 def test_callbacks_share_only_up_to_a_hard_stop_unless_they_are_vouched_for(tmp_path):
     keys = {"train.callbacks.a.class": "orchestrator:Callback"}
-    assert plan(tmp_path, EIGHT, **keys)["steps"]["shared"] == 3600
-    assert plan(tmp_path, EIGHT, **keys, **{"checkpoints.share": True})["steps"]["shared"] == 1080
-    assert plan(tmp_path, {"train.hard_stop": [10, 50]}, **keys)["steps"]["shared"] == 50
+    assert plan(tmp_path, EIGHT, **keys).to_json()["steps"]["shared"] == 3600
+    assert plan(tmp_path, EIGHT, **keys, **{"checkpoints.share": True}).to_json()["steps"]["shared"] == 1080
+    assert plan(tmp_path, {"train.hard_stop": [10, 50]}, **keys).to_json()["steps"]["shared"] == 50
 
 
 def test_branch_is_not_for_built_in_recipes(tmp_path):

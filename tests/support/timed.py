@@ -12,7 +12,7 @@ from orchestrator.core.records import NO_FILES, Checkpoint, Report
 from orchestrator.driver import coordinator, pauses, resume, run
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
 from orchestrator.outcomes.sweep_outcome import from_history
-from orchestrator.planning.plan import Plan
+from orchestrator.planning.plan import SweepPlan
 from orchestrator.search.budget import forecast, policy, spending
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
@@ -51,7 +51,7 @@ class Timed:
         return load({**base, "objective": {"minimize": "loss"}, "store": str(self.folder), **keys})
 
     def plan(self, keys):
-        return Plan(self.spec(keys))
+        return SweepPlan(self.spec(keys))
 
     def run(self, keys, slots=1, hours=1e6, refresh=False):
         """It is interrupted after `hours` of wall time."""
