@@ -75,7 +75,7 @@ class Timed:
                     free.append(slot)
                 else:
                     heapq.heappush(queue, (self.now + wait, next(order), slot, worker))
-            run._close(driver, 0, [], driver.halted)
+            run.end_run(driver, 0, [], driver.halted)
             self.now += 1
             return Results.of(from_history(store, journal.history))
 
