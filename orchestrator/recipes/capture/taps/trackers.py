@@ -6,14 +6,13 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import listener
 from .wrapping import flat_numbers, metrics_event, to_number, watch
 
 if TYPE_CHECKING:
     from hydra.core.utils import JobReturn
-    from mlflow.entities import LoggedModel, Metric, Param, Run
 
     from .events import Event
 
@@ -35,16 +34,16 @@ def set_lightning_mlflow_default(module: ModuleType) -> None:
 class _MlflowObserver:
     """Turns the calls to MlflowClient into events. Each method takes the call's arguments by MLflow's names."""
 
-    def __init__(self, param_class: type[Param]) -> None:
+    def __init__(self, param_class: type) -> None:
         self._param_class = param_class
         self._nested_runs: set[str] = set()
         self._model_names: dict[str, str] = {}  # by the model's id
 
-    def on_run(self, /, tags: Mapping[str, str] | None, result: Run, **_: object) -> None:
+    def on_run(self, /, tags: Mapping[str, str] | None, result: Any, **_: object) -> None:
         if tags and tags.get("mlflow.parentRunId"):
             self._nested_runs.add(result.info.run_id)
 
-    def on_model(self, /, result: LoggedModel, **_: object) -> None:
+    def on_model(self, /, result: Any, **_: object) -> None:
         self._model_names[result.model_id] = result.name
 
     def on_metric(self, /, run_id: str, key: str, value: object, step: object, **_: object) -> Iterator[Event]:
@@ -54,7 +53,7 @@ class _MlflowObserver:
         yield from self.on_batch(run_id, params=[self._param_class(key, str(value))])
 
     def on_batch(
-        self, /, run_id: str, params: Sequence[Param], metrics: Sequence[Metric] = (), **_: object
+        self, /, run_id: str, params: Sequence[Any], metrics: Sequence[Any] = (), **_: object
     ) -> Iterator[Event]:
         is_nested = run_id in self._nested_runs
         for step, metrics_of_step in itertools.groupby(metrics, lambda metric: metric.step):
