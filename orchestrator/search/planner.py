@@ -22,7 +22,7 @@ from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.cells import Scope
 from orchestrator.search.configurations import ConfigurationFactory
-from orchestrator.search.demand import Demand, DemandForecast
+from orchestrator.search.demand import DemandForecast
 from orchestrator.search.judging import ReportJudge
 from orchestrator.search.layout import Layout
 from orchestrator.search.lifecycle import TrialLifecycle
@@ -132,7 +132,7 @@ class Planner:
         """Return the scheduler under which the trial competes."""
         return self._layout.scheduler(trial)
 
-    def demand(self, early: float = 0.0) -> Iterator[Demand]:
+    def demand(self, early: float = 0.0) -> Iterator[tuple[TrialSpec, int]]:
         """Yield examples of the trials to come, in order, each with how many of its kind could start now.
 
         A trial that waits for a trunk counts from `early` seconds before it can start.
