@@ -1,34 +1,42 @@
-"""Turns the bytes of users' files into text: UTF-8, UTF-16 or Windows-1252."""
+"""Turns the bytes of users' files into text: UTF-8, UTF-16 or Windows-1252. chardet tells which it is."""
 
-import json
 import re
 from typing import IO
 
 NOT_TEXT = "is not text in UTF-8, UTF-16 or Windows-1252"
-BLOCK = 1 << 20
-
-
-def _encoding(start: bytes, sample: bytes) -> str:
-    """The first of the three that fits. Detectors that go by statistics misread short files, so none is asked."""
-    unicode = json.detect_encoding(start)
-    if "32" in unicode:
-        raise UnicodeError(unicode)
-    if "16" in unicode or sample.isascii():
-        return unicode
-    from bs4 import UnicodeDammit
-
-    return "cp1252" if UnicodeDammit(sample, ["utf-8", "cp1252"]).original_encoding == "cp1252" else unicode
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+BLOCK = 1 << 20  # bytes
+FIRST_ACCENT_TO_LINE_END = re.compile(rb"[\x80-\xff][^\n]{0,1000}\n?")
 
 
 def decode(data: bytes) -> str:
-    """Raises UnicodeError."""
-    return data.decode(_encoding(data, data))
+    """Return the bytes as text. Raises UnicodeError if they are in none of the supported encodings."""
+    return data.decode(_detect(data, max_bytes=len(data) + 1))
 
 
 def encoding_of(file: IO[bytes], whole: bool = True) -> str:
-    """Of a file of any size. Without `whole`, only its start is looked at."""
-    start = block = file.read(BLOCK) + file.readline(BLOCK)
-    while whole and block and block.isascii() and b"\0" not in start[:2]:  # ASCII fits either of the other two
-        block = file.read(BLOCK) + file.readline(BLOCK)
-    first = re.search(rb"[\x80-\xff]+", block)
-    return _encoding(start, first[0] if first else b"")
+    """Return the encoding of a file of any size. Without `whole`, only its start is read.
+
+    chardet holds all that it examines in memory, so it is shown only the start and the first line with an accent.
+    A broken line further on in a UTF-8 file then fails to decode, and does not turn the whole file into Windows-1252.
+    """
+    sample = file.read(BLOCK)
+    if whole and sample.isascii():
+        later_blocks = iter(lambda: file.read(BLOCK), b"")
+        sample += next((block for block in later_blocks if not block.isascii()), b"")
+    if sample.isascii():
+        return _detect(sample, max_bytes=BLOCK)
+    sample += file.read(BLOCK)  # the line may go on in the next block
+    accented_line = next(FIRST_ACCENT_TO_LINE_END.finditer(sample))
+    return _detect(sample, max_bytes=accented_line.end())
+
+
+def _detect(data: bytes, max_bytes: int) -> str:
+    """Return the encoding of the first `max_bytes` bytes. Raises UnicodeError if they are not text."""
+    import chardet
+
+    encoding = chardet.detect(data, max_bytes=max_bytes, include_encodings=ENCODINGS)["encoding"]
+    if encoding is None:
+        raise UnicodeError(NOT_TEXT)
+    # UTF-8 reads ASCII alike, and also reads accents in a part of the file that was not examined.
+    return "utf-8" if encoding == "ascii" else encoding
