@@ -1,4 +1,4 @@
-"""What one cell holds."""
+"""Interprets single cells of a table: nulls, text, and lists or mappings that were saved as text."""
 
 import ast
 import contextlib
@@ -11,67 +11,105 @@ from typing import Any
 from orchestrator.data.faults import Invalid
 
 Warn = Callable[[str], None]  # takes a sentence about "this row"
-UNPARSED = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+
+PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+MAX_KEYS_SHOWN = 6
+PRINTED_TUPLE_OR_SET = re.compile(r"\(.*,.*\)|\(\)|set\(\)|\{.+\}", re.DOTALL)
+QUOTED_STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 # NumPy prints `array([1, 2], dtype=int8)` inside other values, and no commas between its own items.
-NUMPY = re.compile(rf"""({QUOTED}|[-+.\w]+(?![\w(])|[\]}})])(\s+(?=['"\[{{\w-]))?|array(?=\()|,\s*dtype=[^)]+""")
+NUMPY_SYNTAX = re.compile(
+    rf"""(?P<item>{QUOTED_STRING}|[-+.\w]+(?![\w(])|[\]}})])"""
+    r"""(?P<gap_before_next_item>\s+(?=['"\[{\w-]))?"""
+    r"|array(?=\()"
+    r"|,\s*dtype=[^)]+"
+)
 
 
 def fold(name: str) -> str:
-    """A column's name, whatever its letter case and word gaps."""
-    return " ".join(name.replace("_", " ").replace("-", " ").strip("\ufeff").casefold().split())
+    """Return a column's name in lower case with single spaces between its words, so that spellings compare equal."""
+    spaced = name.replace("_", " ").replace("-", " ").strip("\ufeff")
+    return " ".join(spaced.casefold().split())
 
 
-def is_null(value: Any) -> bool:
+def is_null(value: object) -> bool:
+    """Tell whether a cell is None or NaN."""
     return value is None or value != value
 
 
-def is_blank(value: Any) -> bool:
-    return is_null(value) or (value.strip() in ("", "[]", "{}") if isinstance(value, str) else value in ([], {}))
+def is_blank(value: object) -> bool:
+    """Tell whether a cell is null, white space, or an empty list or mapping, even one that was saved as text."""
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    return is_null(value) or value in ([], {})
 
 
 def structure(value: Any) -> Any:
-    """A list or a mapping that was saved as text, in JSON or as Python prints it. Anything else stays as it is."""
-    if not isinstance(value, str) or (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
+    """Parse a list or a mapping that was saved as text, in JSON or as Python prints it. Return other cells as is."""
+    if not isinstance(value, str):
         return value
-    for parse in (lambda: json.loads(text, strict=False), lambda: _literal(text)):
+    text = value.strip()
+    first_and_last = text[:1] + text[-1:]
+    if first_and_last not in ("[]", "{}"):
+        return value
+    try:
+        parsed = json.loads(text, strict=False)
+    except PARSE_ERRORS:
         try:
-            return found if isinstance(found := parse(), list | dict) else value
-        except UNPARSED:
-            continue
-    return value
+            parsed = _parse_python_literal(text)
+        except PARSE_ERRORS:
+            return value
+    return parsed if isinstance(parsed, list | dict) else value
 
 
 def collection(value: Any) -> Any:
-    """The same, and a tuple or a set that Python printed is a list too."""
-    if isinstance(value, str) and re.fullmatch(r"\(.*,.*\)|\(\)|set\(\)|\{.+\}", text := value.strip(), re.DOTALL):
-        with contextlib.suppress(*UNPARSED), warnings.catch_warnings(action="ignore"):
-            if isinstance(found := ast.literal_eval(text), tuple | set):
-                return list(found) if isinstance(found, tuple) else sorted(found)
+    """Parse a cell as `structure` does, and also turn a tuple or a set that Python printed into a list."""
+    if isinstance(value, str) and PRINTED_TUPLE_OR_SET.fullmatch(value.strip()):
+        with contextlib.suppress(*PARSE_ERRORS), warnings.catch_warnings(action="ignore"):
+            parsed = ast.literal_eval(value.strip())
+            if isinstance(parsed, tuple):
+                return list(parsed)
+            if isinstance(parsed, set):
+                return sorted(parsed)
     return structure(value)
 
 
-def _literal(text: str) -> Any:
+def _parse_python_literal(text: str) -> object:
+    """Parse what Python or NumPy printed. Raises one of PARSE_ERRORS unless JSON could hold the value."""
     with warnings.catch_warnings(action="ignore"):
-        found = ast.literal_eval(NUMPY.sub(lambda x: (x[1] or "") + "," * bool(x[2]), text))
-    return json.loads(json.dumps(found))  # which refuses sets, and the dots of an array that NumPy has shortened
+        parsed = ast.literal_eval(NUMPY_SYNTAX.sub(_as_python_syntax, text))
+    # The round trip refuses sets, and the dots of an array that NumPy has shortened.
+    return json.loads(json.dumps(parsed))
 
 
-def kind_of(value: Any) -> str:
-    """For an error: what a list or a mapping seems to be."""
+def _as_python_syntax(match: re.Match[str]) -> str:
+    """Return the replacement for a match of NUMPY_SYNTAX: an item gets its missing comma, and the rest is dropped."""
+    item = match["item"] or ""
+    return f"{item}," if match["gap_before_next_item"] else item
+
+
+def kind_of(value: object) -> str:
+    """Describe a cell for an error message, such as "a list of texts"."""
     if isinstance(value, dict):
-        return f"a mapping with the keys {', '.join(map(str, list(value)[:6]))}" if value else "an empty mapping"
+        keys = ", ".join(map(str, list(value)[:MAX_KEYS_SHOWN]))
+        return f"a mapping with the keys {keys}" if value else "an empty mapping"
     if not isinstance(value, list):
         return "text" if isinstance(value, str) else "a single value"
     if not value:
         return "an empty list"
-    if isinstance(value[0], dict):
-        return "a list of messages" if {"role", "from"} & value[0].keys() else "a list of mappings"
-    return f"a list of {'texts' if isinstance(value[0], str) else 'lists' if isinstance(value[0], list) else 'numbers'}"
+    first = value[0]
+    if isinstance(first, dict):
+        return "a list of messages" if "role" in first or "from" in first else "a list of mappings"
+    if isinstance(first, str):
+        return "a list of texts"
+    return "a list of lists" if isinstance(first, list) else "a list of numbers"
 
 
-def text_of(value: Any, name: str, warn: Warn, advice: Callable[[Any], str] = lambda _: "") -> str:
-    """Where text is wanted. A null is empty, and a number or a date is its usual spelling. Raises Invalid."""
+def text_of(value: object, name: str, warn: Warn, advice: Callable[[Any], str] = lambda _: "") -> str:
+    """Return a cell of the column `name` as text. A null is empty, and a number or a date is spelled with a warning.
+
+    Raises:
+        Invalid: The cell is broken Unicode, or a list or a mapping. For those two, `advice(value)` ends the message.
+    """
     if isinstance(value, list | dict):
         raise Invalid(f"this row's {name} is {kind_of(value)}, where text is wanted{advice(value)}")
     if is_null(value):
@@ -80,16 +118,23 @@ def text_of(value: Any, name: str, warn: Warn, advice: Callable[[Any], str] = la
         if isinstance(value, bytes):  # Parquet from older writers does not mark its strings
             return value.decode()
         if isinstance(value, str):
-            return value if value.isascii() else value.encode().decode()
+            if not value.isascii():
+                value.encode()  # fails on a lone surrogate, which JSON can hold
+            return value
     except UnicodeError:
         raise Invalid(f"this row's {name} is not valid Unicode text") from None
-    kind = "true or false" if isinstance(value, bool) else "a number" if hasattr(value, "real") else "a date or a time"
-    warn(f"this row's {name} is {kind}, not text. It is read as it is spelled")
+    warn(f"this row's {name} is {_kind_of_scalar(value)}, not text. It is read as it is spelled")
     return str(value)
 
 
-def shown(value: Any) -> str:
-    """For a table that people read, never for training."""
+def _kind_of_scalar(value: object) -> str:
+    if isinstance(value, bool):
+        return "true or false"
+    return "a number" if hasattr(value, "real") else "a date or a time"
+
+
+def display_text(value: object) -> str:
+    """Return any cell as text for a table that people read. It is never used for training."""
     if is_null(value):
         return ""
     text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)

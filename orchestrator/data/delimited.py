@@ -1,11 +1,10 @@
-"""CSV and its kin, with the title lines, delimiters and quotes that people's programs leave."""
+"""Reads CSV and TSV files, with the title lines, delimiters and quotes that people's programs leave."""
 
-import contextlib
 import csv
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 from orchestrator.data.cells import fold
 from orchestrator.data.faults import BadRow, TableError, refusing
@@ -13,75 +12,114 @@ from orchestrator.data.streams import open_text, suffix
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 DELIMITERS = ",\t;|"
-HEADER_WITHIN = 30  # lines
+HEADER_WITHIN_LINES = 30
+MAX_HEADER_CHARACTERS = 100_000
+MAX_CELL_CHARACTERS = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class Header:
+    """The line that names the columns. An empty file has one at line 0, without cells."""
+
     line: int
     delimiter: str
     cells: list[str]
 
 
+def records(path: str, wanted: Sequence[str], on_bad_row: BadRow) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line and the cells of each row below the header, which the `wanted` column names help to find."""
+    header = find_header(path, wanted, whole=True)
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if _quotes_are_text(path, header) else csv.QUOTE_MINIMAL
+    return _read_records(path, header, quoting, on_bad_row)
+
+
 def find_header(path: str, wanted: Sequence[str], whole: bool) -> Header:
-    """The line and the delimiter that give most of the wanted names, and then most columns."""
-    with open_text(path, whole) as file:
-        lines = [file.readline(100_000) for _ in range(HEADER_WITHIN)]
-    folded = set(map(fold, wanted))
-    delimiters = "\t" + DELIMITERS if suffix(path) != ".csv" else DELIMITERS
-    candidates = [
-        Header(number, mark, [cell.strip() for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True))])
-        for number, line in enumerate(lines, start=1)
-        if line.strip() and not line.lower().startswith("sep=")
-        for mark in delimiters
-    ]
+    """Return the earliest line that has the most of the wanted names, split by the delimiter that suits it best.
+
+    If no line has any of them, it is the first line with several cells. `whole` is as for `open_text`.
+    """
+    candidates = _header_candidates(path, whole)
     if not candidates:
-        return Header(0, ",", [])
-    best = max(candidates, key=lambda x: (len(folded & set(map(fold, x.cells))), -x.line, len(x.cells)))
-    if folded.isdisjoint(map(fold, best.cells)):
-        return next((item for item in candidates if sum(map(bool, item.cells)) > 1), best)
+        return Header(line=0, delimiter=",", cells=[])
+    wanted_names = set(map(fold, wanted))
+
+    def count_wanted(header: Header) -> int:
+        return len(wanted_names.intersection(map(fold, header.cells)))
+
+    best = max(candidates, key=lambda header: (count_wanted(header), -header.line, len(header.cells)))
+    if count_wanted(best):
+        return best
+    for candidate in candidates:
+        filled_cells = [cell for cell in candidate.cells if cell]
+        if len(filled_cells) > 1:
+            return candidate
     return best
 
 
-def _records(path: str, header: Header, quoting: int, bad: BadRow) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(2**31 - 1)
+def _header_candidates(path: str, whole: bool) -> list[Header]:
+    """Return each of the file's first lines, split by each possible delimiter. The likelier delimiter comes first."""
+    with open_text(path, whole) as file:
+        lines = [file.readline(MAX_HEADER_CHARACTERS) for _ in range(HEADER_WITHIN_LINES)]
+    delimiters = DELIMITERS if suffix(path) == ".csv" else "\t" + DELIMITERS
+    candidates: list[Header] = []
+    for number, line in enumerate(lines, start=1):
+        is_excel_delimiter_hint = line.lower().startswith("sep=")
+        if not line.strip() or is_excel_delimiter_hint:
+            continue
+        for delimiter in delimiters:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            candidates.append(Header(line=number, delimiter=delimiter, cells=[cell.strip() for cell in cells]))
+    return candidates
+
+
+def _read_records(
+    path: str, header: Header, quoting: Literal[0, 3], on_bad_row: BadRow
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's first line and its cells. Empty rows and repeats of the header are passed over."""
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    width = len(header.cells)
     with open_text(path) as file:
-        spaced = f"{header.delimiter} " in next(itertools.islice(file, header.line - 1, None))
-        options: dict[str, Any] = {"delimiter": header.delimiter, "quoting": quoting, "skipinitialspace": spaced}
-        reader = csv.reader(file, strict=True, **options)
-        width = max(at for at, cell in enumerate(header.cells, start=1) if cell)
+        header_text = next(itertools.islice(file, header.line - 1, None))
+        space_follows_delimiter = f"{header.delimiter} " in header_text
+        reader = csv.reader(
+            file, strict=True, delimiter=header.delimiter, quoting=quoting, skipinitialspace=space_follows_delimiter
+        )
         line = header.line + 1
         try:
             for cells in reader:
-                if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header.cells:
-                    if any(cell.strip() for cell in cells[max(width, len(header.cells)) :]):
-                        advice = f"Put quotes around text that holds {header.delimiter!r}"
-                        bad(line, f"this row has {len(cells)} cells, but the header has {len(header.cells)}. {advice}")
-                    else:
-                        yield line, cells
+                stripped = [cell.strip() for cell in cells]
+                if any(stripped[width:]):
+                    advice = f"Put quotes around text that holds {header.delimiter!r}"
+                    on_bad_row(line, f"this row has {len(cells)} cells, but the header has {width}. {advice}")
+                elif any(stripped) and stripped != header.cells:
+                    yield line, cells
                 line = header.line + reader.line_num + 1
         except csv.Error as error:
             advice = 'Quotes within text are written "", not \\". In Spark, set the option escape to a quote'
             raise TableError(f"{path}:{line}: a quote in this row is not closed ({error}). {advice}.") from None
 
 
-def _quoting(path: str, header: Header) -> int:
-    """Tab-separated files such as GLUE's treat quotes as text. They show it by a quote that no writer would leave."""
+def _quotes_are_text(path: str, header: Header) -> bool:
+    """Tell whether a tab-separated file treats quotes as plain text, as GLUE's files do.
+
+    Such a file has the header's number of cells on every line, and a quote that no CSV writer would leave.
+    """
     if header.delimiter != "\t":
-        return csv.QUOTE_MINIMAL
-    stray = False
-    with contextlib.suppress(TableError):
-        for _, cells in _records(path, header, csv.QUOTE_NONE, refusing(path)):
+        return False
+    has_stray_quote = False
+    try:
+        for _, cells in _read_records(path, header, csv.QUOTE_NONE, refusing(path)):
             if len(cells) != len(header.cells):
-                break
-            for cell in cells:
-                enclosed = len(cell) > 1 and cell[0] == cell[-1] == '"'
-                stray |= '"' in (cell[1:-1].replace('""', "") if enclosed else cell)
-        else:
-            return csv.QUOTE_NONE if stray else csv.QUOTE_MINIMAL
-    return csv.QUOTE_MINIMAL
+                return False
+            has_stray_quote = has_stray_quote or any(map(_has_stray_quote, cells))
+    except TableError:
+        return False
+    return has_stray_quote
 
 
-def records(path: str, wanted: Sequence[str], bad: BadRow) -> Iterator[tuple[int, list[str]]]:
-    header = find_header(path, wanted, whole=True)
-    return _records(path, header, _quoting(path, header), bad)
+def _has_stray_quote(cell: str) -> bool:
+    """Tell whether a raw cell has a quote that neither encloses it nor is doubled inside enclosing quotes."""
+    is_enclosed = len(cell) > 1 and cell[0] == cell[-1] == '"'
+    if is_enclosed:
+        return '"' in cell[1:-1].replace('""', "")
+    return '"' in cell

@@ -1,4 +1,4 @@
-"""The rows of a JSON file: one a line, an array of them, or a table as pandas and others wrap it."""
+"""Reads the rows of a JSON file: one on each line, an array of them, or a table as pandas and others wrap it."""
 
 import contextlib
 import functools
@@ -6,133 +6,219 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from contextvars import ContextVar
+from typing import IO, Any, Literal
 
+from orchestrator.core.stamps import FileStamp
 from orchestrator.data.faults import BadRow, TableError
 from orchestrator.data.streams import open_text, stamp, suffix
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 BLOCK = 1 << 16  # characters
-BETWEEN = re.compile(r"[\s,\ufeff]*")
+# A syntax error this near the end of a block may only be a token, such as `-Infinity`, that the block cuts in two.
+LONGEST_TOKEN = 16
+SEPARATORS = re.compile(r"[\s,\ufeff]*")
 MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})
-Numbered = Iterator[tuple[int, Any]]
+
+# "lines" has one value on each line, and "values" has values that may span lines.
+Layout = Literal["array", "lines", "values"]
+NumberedValues = Iterator[tuple[int, Any]]
+
+_skips_falsy_rows = ContextVar("skips_falsy_rows", default=False)
 
 
-def rows(path: str, bad: BadRow, whole: bool = True) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with its line or, in a file that is one value, its number. `whole` is as for `open_text`."""
+@contextlib.contextmanager
+def skipping_falsy_rows() -> Iterator[None]:
+    """Pass over rows such as `0`, `null` or `[]` without a fault, as format 1 did, to judge the trials that it ran."""
+    token = _skips_falsy_rows.set(True)
+    try:
+        yield
+    finally:
+        _skips_falsy_rows.reset(token)
+
+
+def rows(path: str, on_bad_row: BadRow, whole: bool = True) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each row with its line or, in a file that is one value, its number. `whole` is as for `open_text`.
+
+    An empty object is passed over, as an empty row of a CSV file is. Any value that is no object is a bad row.
+    """
+    layout = _detect_layout(path)
+    with open_text(path, whole) as file:
+        values = _parse_lines(file, on_bad_row) if layout == "lines" else _parse_stream(path, file)
+        may_wrap_a_table = layout == "values" or (layout == "lines" and suffix(path) == ".json")
+        if may_wrap_a_table:
+            values = _unwrap_if_single_object(path, values)
+        for number, value in values:
+            if isinstance(value, dict):
+                if value:
+                    yield number, value
+            elif value or not _skips_falsy_rows.get():
+                on_bad_row(number, "each row must be a JSON object")
+
+
+def _detect_layout(path: str) -> Layout:
+    """Tell how the file's values are laid out, from its first two lines that are not blank."""
     with open_text(path, whole=False) as file:
         start = file.read(BLOCK).lstrip()
-    first, second = [*itertools.islice(filter(str.strip, start.split("\n")), 2), "", ""][:2]
-    # A value that spans lines has indented ones, or none that is whole.
-    by_line = first.rstrip() != "{" and (_is_object(first) or not second or _is_object(second))
-    with open_text(path, whole) as file:
-        items = _values(path, file) if start.startswith("[") or not by_line else _lines(file, bad)
-        if suffix(path) == ".json" or not by_line:
-            head = list(itertools.islice(items, 2))
-            alone = len(head) == 1 and not start.startswith("[") and isinstance(head[0][1], dict)
-            items = enumerate(_unwrapped(path, head[0][1]), start=1) if alone else itertools.chain(head, items)
-        for number, item in items:
-            if item and isinstance(item, dict):
-                yield number, item
-            elif item:
-                bad(number, "each row must be a JSON object")
+    lines = (line for line in start.split("\n") if line.strip())
+    first = next(lines, "").rstrip()
+    second = next(lines, "").rstrip()
+    if first == "[]" and _looks_like_object(second):  # a bad first row, and not an array of the rows
+        return "lines"
+    if first.startswith("["):
+        return "array"
+    # A value that spans lines has indented ones, or none that is a whole object.
+    if first != "{" and (_looks_like_object(first) or not second or _looks_like_object(second)):
+        return "lines"
+    return "values"
 
 
-def _is_object(line: str) -> bool:
-    return line.startswith("{") and line.rstrip().endswith("}")
+def _looks_like_object(line: str) -> bool:
+    return line.startswith("{") and line.endswith("}")
 
 
-def _why(error: Exception) -> str:
-    return re.sub("( starting)? at$", "", getattr(error, "msg", "it is too large or too deep"))
+def _reason(error: Exception) -> str:
+    """Return the JSON parser's complaint, without the words that lead to a position."""
+    message = getattr(error, "msg", "it is too large or too deep")
+    return re.sub("( starting)? at$", "", message)
 
 
-def _lines(file: IO[str], bad: BadRow) -> Numbered:
+def _parse_lines(file: IO[str], on_bad_row: BadRow) -> NumberedValues:
+    """Yield the number and the value of each line that is not blank."""
     for line, text in enumerate(file, start=1):
-        try:
-            value = json.loads(text.lstrip("\ufeff")) if text.strip() else None
-        except (ValueError, RecursionError) as error:
-            bad(line, f"not valid JSON ({_why(error)})")
+        if not text.strip():
             continue
-        if value is not None:
-            yield line, value
+        try:
+            value = json.loads(text.lstrip("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            on_bad_row(line, f"not valid JSON ({_reason(error)})")
+            continue
+        yield line, value
 
 
-def _values(path: str, file: IO[str]) -> Numbered:
-    """The items of an array by their numbers, or values that follow each other by their lines, a few at a time."""
-    decoder, text, line, count = json.JSONDecoder(), file.read(BLOCK), 1, 0
-    in_array = is_array = text.lstrip().startswith("[")
-    at = text.index("[") + 1 if is_array else 0
-    line += text.count("\n", 0, at)
+def _parse_stream(path: str, file: IO[str]) -> NumberedValues:
+    """Yield the items of an array with their numbers, or values that follow each other with their lines.
+
+    Only a block of the file is held at a time. Arrays that follow each other are read as one.
+    """
+    decoder = json.JSONDecoder()
+    buffer = file.read(BLOCK)
+    is_array = buffer.lstrip().startswith("[")
+    inside_array = False
+    position = 0
+    line = 1  # of `position`
+    count = 0
     while True:
-        start = BETWEEN.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
-        if text[at : at + 1] == ("]" if in_array else "[") and is_array:
-            in_array, at = not in_array, at + 1
+        start = _skip_separators(buffer, position)
+        line += buffer.count("\n", position, start)
+        position = start
+        if is_array and buffer.startswith("]" if inside_array else "[", position):
+            inside_array = not inside_array
+            position += 1
             continue
         try:
-            value, end = decoder.raw_decode(text, at)
+            value, end = decoder.raw_decode(buffer, position)
         except (ValueError, RecursionError) as error:
-            where, why = getattr(error, "pos", at), _why(error)
-            cut_short = where > len(text) - 16 or why.startswith("Unterminated string")
-            if cut_short and (more := file.read(max(BLOCK, len(text) - at))):
-                text, at = text[at:] + more, 0
+            error_position = getattr(error, "pos", position)
+            reason = _reason(error)
+            may_be_cut_short = error_position > len(buffer) - LONGEST_TOKEN or reason.startswith("Unterminated string")
+            # Reading as much again as is pending keeps a very long value from being parsed over and over.
+            more = file.read(max(BLOCK, len(buffer) - position)) if may_be_cut_short else ""
+            if more:
+                buffer = buffer[position:] + more
+                position = 0
                 continue
-            if at == len(text) and not in_array:
+            if position == len(buffer) and not inside_array:
                 return
-            line += text.count("\n", at, where)
-            raise TableError(f"{path}:{line}: not valid JSON ({why}).") from None
+            line += buffer.count("\n", position, error_position)
+            raise TableError(f"{path}:{line}: not valid JSON ({reason}).") from None
         count += 1
-        yield count if is_array else line, value
-        line, at = line + text.count("\n", at, end), end
+        yield (count if is_array else line), value
+        line += buffer.count("\n", position, end)
+        position = end
 
 
-def _unwrapped(path: str, whole: dict[str, Any]) -> Iterable[Any]:
-    """The rows of a file that holds one object."""
-    values = list(whole.values())
-    lists = {name: x for name, x in whole.items() if x and isinstance(x, list) and isinstance(x[0], dict)}
-    if any(x[0].keys() >= keys for x in lists.values() for keys in MESSAGE_KEYS):  # one conversation
-        return [whole]
-    if len(lists) > 1:
-        raise TableError(f"{path} holds several lists of rows: {', '.join(lists)}. Save each as a file of its own.")
-    with contextlib.suppress(ValueError, TypeError, KeyError):
-        if lists:
-            return next(iter(lists.values()))
-        if whole.keys() - {"index"} == {"columns", "data"}:
-            return [dict(zip(whole["columns"], row, strict=True)) for row in whole["data"]]
-        if all(isinstance(x, list) for x in values):
-            return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
-        if values and all(isinstance(x, dict) for x in values):
-            if not all(index.isdecimal() for index in values[0]):
-                return values
-            indices = dict.fromkeys(index for column in values for index in column)
-            return [{name: column.get(index) for name, column in whole.items()} for index in indices]
-    return [whole]
+def _skip_separators(text: str, position: int) -> int:
+    """Return the first position from `position` on that holds neither white space nor a comma."""
+    separators = SEPARATORS.match(text, position)
+    return separators.end() if separators else position
+
+
+def _unwrap_if_single_object(path: str, values: NumberedValues) -> NumberedValues:
+    """Return the numbered rows inside the file's only object. If the file holds anything else, return its values."""
+    first_two = list(itertools.islice(values, 2))
+    if len(first_two) == 1:
+        _, only_value = first_two[0]
+        if isinstance(only_value, dict):
+            return enumerate(_rows_inside(path, only_value), start=1)
+    return itertools.chain(first_two, values)
+
+
+def _rows_inside(path: str, document: dict[str, Any]) -> Iterable[Any]:
+    """Return the rows of a file that holds one object. If that wraps no table, it is itself the only row."""
+    row_lists = {
+        name: value
+        for name, value in document.items()
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+    }
+    is_one_conversation = any(items[0].keys() >= keys for items in row_lists.values() for keys in MESSAGE_KEYS)
+    if is_one_conversation:
+        return [document]
+    if len(row_lists) > 1:
+        raise TableError(f"{path} holds several lists of rows: {', '.join(row_lists)}. Save each as a file of its own.")
+    if row_lists:
+        return list(next(iter(row_lists.values())))
+    try:
+        return _rows_of_data_frame(document)
+    except (ValueError, TypeError, KeyError):
+        return [document]
+
+
+def _rows_of_data_frame(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the rows of a table in one of pandas's orientations. Raises ValueError or TypeError if it is in none."""
+    values = list(document.values())
+    if document.keys() - {"index"} == {"columns", "data"}:  # "split"
+        return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
+    if all(isinstance(value, list) for value in values):  # "list": {column: [cell, ...]}
+        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    if not all(isinstance(value, dict) for value in values):
+        raise ValueError("not a data frame")
+    if not all(key.isdecimal() for key in values[0]):  # "index": {index: {column: cell}}
+        return values
+    indices = dict.fromkeys(index for column in values for index in column)  # "columns": {column: {index: cell}}
+    return [{name: column.get(index) for name, column in document.items()} for index in indices]
 
 
 def columns(path: str, enough: Sequence[str] | None = None) -> list[str]:
-    """The keys of all rows, or of the first ones that have `enough` among them."""
-    return list(_columns(path, None if enough is None else frozenset(enough), *stamp(path)))
+    """Return the keys of all rows. With `enough`, stop reading as soon as those keys have all appeared."""
+    enough_keys = None if enough is None else frozenset(enough)
+    return list(_cached_columns(path, enough_keys, stamp(path)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _columns(path: str, enough: frozenset[str] | None, *_stamp: int) -> tuple[str, ...]:
+def _cached_columns(path: str, enough: frozenset[str] | None, _stamp: FileStamp) -> tuple[str, ...]:
+    """Return the keys as `columns` does. The stamp only keeps the cache from answering for a changed file."""
     if enough is not None:
-        with contextlib.suppress(TableError):  # settling the encoding takes a whole reading, which few rows seldom need
-            return _keys(path, enough, whole=False)
-    return _keys(path, enough, whole=True)
+        # To be sure of the encoding takes a reading of the whole file, which the first few rows seldom need.
+        with contextlib.suppress(TableError):
+            return _collect_keys(path, enough, whole=False)
+    return _collect_keys(path, enough, whole=True)
 
 
-def _keys(path: str, enough: frozenset[str] | None, whole: bool) -> tuple[str, ...]:
-    names: dict[str, Any] = {}
-    faults: list[str] = []
+def _collect_keys(path: str, enough: frozenset[str] | None, whole: bool) -> tuple[str, ...]:
+    """Return the rows' keys in the order in which they appear. Raises TableError if there are only bad rows."""
+    keys: dict[str, None] = {}
+    first_fault = None
 
-    def note(line: int, text: str) -> None:
-        faults[:] = faults or [f"{path}:{line}: {text}."]
+    def remember_first_fault(line: int, text: str) -> None:
+        nonlocal first_fault
+        if first_fault is None:
+            first_fault = f"{path}:{line}: {text}."
 
-    for _, item in rows(path, note, whole):
-        names |= dict.fromkeys(item)
-        if enough is not None and enough <= names.keys():
+    for _, row in rows(path, remember_first_fault, whole):
+        keys |= dict.fromkeys(row)
+        if enough is not None and enough <= keys.keys():
             break
-    if faults and not names:
-        raise TableError(faults[0])
-    return tuple(names)
+    if first_fault and not keys:
+        raise TableError(first_fault)
+    return tuple(keys)

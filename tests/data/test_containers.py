@@ -129,6 +129,20 @@ def test_lines_that_cannot_be_parsed_are_collected(tmp_path):
     assert [text.partition(": ")[0][-9:] for text in faults.settle()] == ["a.jsonl:1", "a.jsonl:4", "0/b.csv:2"]
 
 
+@pytest.mark.parametrize("value", ["0", "0.0", "false", '""', "[]", "null", "7"])
+@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize(("name", "frame", "separator"), [("a.jsonl", "{}", "\n"), ("a.json", "[{}]", ",")])
+def test_a_row_that_is_no_object_is_refused_or_counted(tmp_path, value, number, name, frame, separator):
+    items = [json.dumps(row) for row in ROWS]
+    items.insert(number - 1, value)
+    (tmp_path / name).write_text(frame.format(separator.join(items)))
+    with pytest.raises(TableError, match=f"{name}:{number}: each row must be a JSON object"):
+        read(tmp_path / name)
+    faults = Faults(skip=True)
+    assert read(tmp_path / name, faults=faults) == ROWS
+    assert faults.skipped == 1
+
+
 def test_a_kind_of_fault_is_told_once_and_names_the_key():
     faults = Faults()
     for line in range(1, 1001):

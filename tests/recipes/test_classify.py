@@ -39,7 +39,9 @@ def test_scores_agree_with_scikit_learn():
         accuracy_score(labels, predictions),
         *(f1_score(labels, predictions, average=x) for x in ("weighted", "macro", "micro")),
     ]
-    assert list(scores.metrics(scores.confusion(labels, predictions, 4)).values()) == pytest.approx(expected)
+    assert list(scores.single_label_metrics(scores.confusion_matrix(labels, predictions, 4)).values()) == pytest.approx(
+        expected
+    )
 
 
 def test_pairs_are_learned_and_plain_transformers_gives_the_same_accuracy(tmp_path, spec):

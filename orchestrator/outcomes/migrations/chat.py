@@ -1,7 +1,8 @@
-"""Which tables the first release read in another way than this one."""
+"""Finds the stored trials of `chat` whose tables format 1 read in another way."""
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.data import json_rows, tables
@@ -12,48 +13,78 @@ from orchestrator.recipes.chat import conversations, messages
 from orchestrator.recipes.chat.sections import Data
 from orchestrator.recipes.chat.turns import Record
 
-NOT_LEARNED = ("system", "user", "human")
-HEADER_ROWS = 100  # of a JSON file, from which that release took the columns
+UNLEARNED_ROLES = ("system", "user", "human")
+HEADER_ROWS = 100  # format 1 took a JSON file's columns from this many rows
 
 
-def _was_misread(path: str, keys: dict[str, Any]) -> bool:
-    data, differs = Data.model_validate(keys), False
-    named = [] if data.messages else [*data.prompt, data.answer]
+def _was_misread(path: str, data_keys: dict[str, Any]) -> bool:
+    """Tell whether the table holds anything but plain prompts and answers, which were all that format 1 knew."""
+    data = Data.model_validate(data_keys)
+    all_turns_are_plain = True
 
-    def look(record: Record) -> None:
-        nonlocal differs
-        differs |= not record.turns or not all(turn.is_plain and turn.learned for turn in record.turns)
+    def inspect_row(record: Record) -> None:
+        nonlocal all_turns_are_plain
+        if not record.turns or not all(turn.is_plain and turn.learned for turn in record.turns):
+            all_turns_are_plain = False
 
-    reading = conversations.read(tables.Files(path), data, "validation", look)
-    if differs or reading.has_failed:
+    reading = conversations.read(tables.Files(path), data, "validation", inspect_row)
+    if reading.has_failed or not all_turns_are_plain:
         return True
-    beside = [data.system] if data.messages and data.system else []
-    for _, cells in tables.rows(path, [], [*named, *beside, *filter(None, [data.messages])]):
-        if any(cells.get(x) for x in beside) or any(_is_not_text(cells.get(name)) for name in named):
+    return _has_misread_cell(path, data) or _has_missed_json_key(path, data, reading.columns)
+
+
+def _has_misread_cell(path: str, data: Data) -> bool:
+    """Tell whether a row has something that format 1 misread, though its turns do not show it.
+
+    That is a prompt or an answer that is no plain text, a system column beside a list of messages, or a weight of 0.
+    """
+    if not data.messages:
+        rows = tables.rows(path, required=[], optional=[*data.prompt, data.answer])
+        return any(_is_not_text(cell) for _, cells in rows for cell in cells.values())
+    columns = [data.system, data.messages] if data.system else [data.messages]
+    for _, cells in tables.rows(path, required=[], optional=columns):
+        if data.system and cells.get(data.system):
             return True
-        if data.messages and any(_has_weight(message) for message in structure(cells[data.messages])):
+        if any(_is_answer_of_weight_zero(message) for message in structure(cells[data.messages])):
             return True
+    return False
+
+
+def _has_missed_json_key(path: str, data: Data, columns: Sequence[str]) -> bool:
+    """Tell whether a JSON file has a key that the trial uses and that format 1 did not find in every row.
+
+    It missed keys that first appear after HEADER_ROWS rows, and all but one spelling of a key that has several.
+    """
     if tables.suffix(path) not in json_rows.SUFFIXES:
         return False
-    early = {name for _, row in itertools.islice(json_rows.rows(path, refusing(path)), HEADER_ROWS) for name in row}
-    spellings = Counter(map(fold, reading.columns))  # of a key that is spelled in several ways, it read one
-    late = {name for name, count in spellings.items() if count > 1} | spellings.keys() - set(map(fold, early))
-    return not late.isdisjoint(fold(name) for name in (*named, data.system, data.parent_id) if name)
+    first_rows = itertools.islice(json_rows.rows(path, refusing(path)), HEADER_ROWS)
+    early_keys = {fold(key) for _, row in first_rows for key in row}
+    spelling_counts = Counter(map(fold, columns))
+    missed_keys = {key for key, count in spelling_counts.items() if count > 1 or key not in early_keys}
+    used_columns = [data.system, data.parent_id]
+    if not data.messages:
+        used_columns += [*data.prompt, data.answer]
+    return any(fold(name) in missed_keys for name in used_columns if name)
 
 
-def _is_not_text(cell: Any) -> bool:
-    return isinstance(cell, list | dict | bytes) or (
-        isinstance(structure(cell), list) and messages.is_messages(structure(cell))
-    )
+def _is_not_text(cell: object) -> bool:
+    """Tell whether a cell is a list, a mapping, bytes, or a list of messages that was saved as text."""
+    if isinstance(cell, list | dict | bytes):
+        return True
+    parsed = structure(cell)
+    return isinstance(parsed, list) and messages.is_messages(parsed)
 
 
-def _has_weight(message: Any) -> bool:
-    """A last answer of weight 0 has left no turn to show it."""
-    return (
-        isinstance(message, dict)
-        and message.get("role", message.get("from")) not in NOT_LEARNED
-        and any(message.get(key) == 0 for key in messages.WEIGHTS)
-    )
+def _is_answer_of_weight_zero(message: object) -> bool:
+    """Tell whether a raw message is an answer that must not be learned. A last such answer leaves no turn behind."""
+    if not isinstance(message, dict) or message.get("role", message.get("from")) in UNLEARNED_ROLES:
+        return False
+    return any(message.get(key) == 0 for key in messages.WEIGHT_KEYS)
 
 
-ALL = misread_tables.correction("parts of their conversations were dropped, or learned as JSON text", _was_misread)
+ALL = (
+    misread_tables.for_misread_tables(
+        "parts of their conversations were dropped, or learned as JSON text", _was_misread
+    ),
+    misread_tables.for_unavailable_tables(),
+)

@@ -1,4 +1,4 @@
-"""Finds the stored trials whose tables an earlier release misread, by reading those again."""
+"""Finds the stored trials whose tables format 1 misread, by reading those tables again."""
 
 import functools
 import json
@@ -7,36 +7,58 @@ from typing import Any
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.trial_record import TrialRecord
+from orchestrator.data import json_rows
 from orchestrator.outcomes.migrations.correction import Correction, Evidence
 
-Test = Callable[[str, dict[str, Any]], bool]  # of one file, with the trial's `data` keys
+MisreadTest = Callable[[str, dict[str, Any]], bool]  # is given one file's path, and the trial's other `data` keys
 
 
-def correction(summary: str, was_misread: Test) -> tuple[Correction, Correction]:
-    """One for trials whose data shows the fault, and one for those whose data is not at hand to clear them."""
+def for_misread_tables(summary: str, was_misread: MisreadTest) -> Correction:
+    """Return a correction that affects the trials with a table on this machine for which `was_misread` holds."""
 
     @functools.cache
-    def shows(path: str, _content: str, keys: str) -> bool:
+    def file_was_misread(path: str, _content_hash: str, data_keys_json: str) -> bool:
         try:
-            return was_misread(path, json.loads(keys))
-        except (TrialError, ValueError):  # it is refused now
+            with json_rows.skipping_falsy_rows():  # they held nothing to learn, so to have dropped them did no harm
+                return was_misread(path, json.loads(data_keys_json))
+        except (TrialError, ValueError):  # the file is refused now
             return True
 
-    def misread(record: TrialRecord, evidence: Evidence) -> bool:
-        keys = json.dumps({name: x for name, x in record.config["data"].items() if name not in ("train", "validation")})
-        return any(shows(path, record.inputs[key], keys) for key in _tables(record) if (path := evidence.file(key)))
+    def has_misread_table(record: TrialRecord, evidence: Evidence) -> bool:
+        data_keys = {
+            name: value for name, value in record.config["data"].items() if name not in ("train", "validation")
+        }
+        for key in _table_keys(record):
+            path = evidence.file(key)
+            if path and file_was_misread(path, record.inputs[key], json.dumps(data_keys)):
+                return True
+        return False
 
-    def unknown(record: TrialRecord, evidence: Evidence) -> bool:
-        return not all(map(evidence.file, _tables(record)))
+    return Correction(summary=summary, affects=_has_trained, shown_by=has_misread_table)
 
-    perhaps = "some kinds of table were misread, and theirs is not on this machine to be checked"
-    return Correction(summary, _has_trained, misread), Correction(perhaps, _has_trained, shown_by=unknown)
+
+def for_unavailable_tables() -> Correction:
+    """Return a correction that affects the trials whose tables are not at hand, so that nothing can clear them."""
+    return Correction(
+        summary="some kinds of table were misread, and theirs is not on this machine to be checked",
+        affects=_has_trained,
+        shown_by=_has_unavailable_table,
+    )
+
+
+def correction(summary: str, was_misread: MisreadTest) -> tuple[Correction, Correction]:  # SHIM
+    return for_misread_tables(summary, was_misread), for_unavailable_tables()  # SHIM
+
+
+def _has_unavailable_table(record: TrialRecord, evidence: Evidence) -> bool:
+    return not all(evidence.file(key) for key in _table_keys(record))
 
 
 def _has_trained(record: TrialRecord) -> bool:
     return bool(record.reports or record.step)
 
 
-def _tables(record: TrialRecord) -> list[str]:
-    data = record.config.get("data", {})
-    return ["data.train", *["data.validation"] * bool(data.get("validation"))]
+def _table_keys(record: TrialRecord) -> list[str]:
+    """Return the dotted keys that name the trial's tables."""
+    has_validation_table = record.config.get("data", {}).get("validation")
+    return ["data.train", "data.validation"] if has_validation_table else ["data.train"]

@@ -1,62 +1,85 @@
-"""The tables that a trial sends to MLflow."""
+"""Writes the tables that a trial sends to its tracker: its predictions, and its first batch."""
 
 import csv
 import itertools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import pyarrow
 import pyarrow.parquet
+from transformers import PreTrainedTokenizerBase
 
 from orchestrator.recipes.chat.scores import Scores
 from orchestrator.recipes.chat.turns import Record
 from orchestrator.training.task import IGNORED, Batch
 from orchestrator.trial.trial import Trial
 
-EXTREMES = 10
-Row = dict[str, Any]
+BEST_AND_WORST_ROWS = 10
+Row = Mapping[str, str | float | None]
 
 
 def prediction_rows(
     records: Sequence[Record], references: Sequence[str], predictions: Sequence[str], scores: Scores
 ) -> list[Row]:
-    rows = []
-    for record, *values in itertools.zip_longest(records, references, predictions, scores.each, scores.explanations):
-        own = dict(zip(("reference", "prediction", "score", "explanation"), values, strict=True))
-        rows.append({f"source_{name}" if name in own else name: cell for name, cell in record.cells.items()} | own)
+    """Return a row for each validation example, with its cells and its results. What a metric lacks is None.
+
+    A column of the data that has the name of a result gets the prefix `source_`.
+    """
+    rows: list[Row] = []
+    columns = itertools.zip_longest(records, references, predictions, scores.per_example, scores.explanations)
+    for record, reference, prediction, score, explanation in columns:
+        results = {"reference": reference, "prediction": prediction, "score": score, "explanation": explanation}
+        cells = {f"source_{name}" if name in results else name: cell for name, cell in record.cells.items()}
+        rows.append({**cells, **results})
     return rows
 
 
 def log_predictions(trial: Trial, step: int, rows: list[Row], higher_is_better: bool) -> None:
+    """Log all the rows as Parquet and as CSV, and the best and the worst few as CSV files of their own."""
     schema = pyarrow.schema((name, pyarrow.float64() if name == "score" else pyarrow.string()) for name in rows[0])
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, f"predictions-step-{step}.parquet")
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, schema), path)
         trial.log_artifact(path)
     _log_csv(trial, f"predictions-step-{step}.csv", rows)
-    ranked = sorted((x for x in rows if x["score"] is not None), key=lambda x: x["score"], reverse=higher_is_better)
-    if ranked:
-        _log_csv(trial, f"best-step-{step}.csv", ranked[:EXTREMES])
-        _log_csv(trial, f"worst-step-{step}.csv", ranked[::-1][:EXTREMES])
+    scored_rows = [row for row in rows if row["score"] is not None]
+    if not scored_rows:
+        return
+    best_first = sorted(scored_rows, key=lambda row: cast(float, row["score"]), reverse=higher_is_better)
+    worst_first = best_first[::-1]
+    _log_csv(trial, f"best-step-{step}.csv", best_first[:BEST_AND_WORST_ROWS])
+    _log_csv(trial, f"worst-step-{step}.csv", worst_first[:BEST_AND_WORST_ROWS])
 
 
-def log_first_batch(trial: Trial, batches: Sequence[Batch], tokenizer: Any) -> None:
-    """What the model reads and what it learns, so that a wrong template shows at a glance."""
-    rows = []
+def log_first_batch(trial: Trial, batches: Sequence[Batch], tokenizer: PreTrainedTokenizerBase) -> None:
+    """Log what the model reads and what it learns of each example, so that a wrong template shows at a glance.
+
+    The batches must not be packed.
+    """
+    rows: list[Row] = []
     for batch in batches:
-        for tokens, positions, labels in zip(batch["input_ids"], batch["position_ids"], batch["labels"], strict=True):
-            real, learned = tokens[-int(positions[-1]) - 1 :].tolist(), labels[labels != IGNORED].tolist()
-            texts = {"text": tokenizer.decode(real), "learned": tokenizer.decode(learned)}
-            rows.append({**texts, "tokens": len(real), "labels": len(learned)})
+        for padded, positions, labels in zip(batch["input_ids"], batch["position_ids"], batch["labels"], strict=True):
+            length = int(positions[-1]) + 1
+            tokens = padded[-length:].tolist()
+            learned = labels[labels != IGNORED].tolist()
+            rows.append(
+                {
+                    "text": tokenizer.decode(tokens),
+                    "learned": tokenizer.decode(learned),
+                    "tokens": len(tokens),
+                    "labels": len(learned),
+                }
+            )
     _log_csv(trial, "first-batch.csv", rows)
 
 
 def _log_csv(trial: Trial, name: str, rows: list[Row]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        with open(path := Path(scratch, name), "w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, list(rows[0]))
+        path = Path(scratch, name)
+        with open(path, "w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, fieldnames=list(rows[0]))
             writer.writeheader()
             writer.writerows(rows)
         trial.log_artifact(path)

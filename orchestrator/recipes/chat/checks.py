@@ -1,140 +1,155 @@
-"""The rules across keys, and the faults of local data, which `sweep plan` reports together."""
+"""Holds the rules that span several keys of a `chat` trial, which `sweep plan` reports together."""
 
 import functools
 import importlib.util
 import os
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Iterator
 
-from orchestrator.core.errors import TrialError
 from orchestrator.core.findings import Finding, Level
-from orchestrator.data import tables
-from orchestrator.recipes.chat import conversations, rubrics, splits
-from orchestrator.recipes.chat.sections import Data, Judge
-
-if TYPE_CHECKING:
-    from orchestrator.recipes.chat.config import Config
+from orchestrator.recipes.chat import rubrics
+from orchestrator.recipes.chat.local_data import DataSummary
+from orchestrator.recipes.chat.sections import Data, Evaluation, Generation, Judge, Lora, Model, Train
 
 # What the common architectures call their input embeddings. The model itself is not at hand here.
-EMBEDDINGS = (
+EMBEDDING_NAMES = (
     "model.embed_tokens.weight",
     "gpt_neox.embed_in.weight",
     "transformer.wte.weight",
     "transformer.word_embeddings.weight",
 )
+URL_WITHOUT_PASSWORD = re.compile(r"https?://[^\s/@]+(/\S*)?")
 
 
-class DataSummary(NamedTuple):
-    findings: tuple[Finding, ...] = ()
-    examples: int | None = None  # for validation, where the data could be read
-    columns: tuple[str, ...] = ()
+def _error(key: str, message: str) -> Finding:
+    return Finding(key=key, message=message, level=Level.ERROR)
 
 
-def findings(config: "Config", accelerator: str) -> Iterator[Finding]:
-    summary = _summarize(config.data)
-    yield from summary.findings
-    yield from _errors(config, accelerator)
-    yield from (Finding(key, message, Level.WARNING) for key, message in _warnings(config))
-    if accelerator == "trainium" and config.evaluation.metric != "perplexity":
-        text = "Generating on Trainium compiles again for each new length, which is slow. Prefer perplexity there."
-        yield Finding("evaluation.metric", text, Level.WARNING)
-    if config.judged:
-        yield from _judge(config.evaluation.judge, summary)
+def _warning(key: str, message: str) -> Finding:
+    return Finding(key=key, message=message, level=Level.WARNING)
 
 
-def _errors(config: "Config", accelerator: str) -> Iterator[Finding]:
-    model, train, generation = config.model, config.train, config.generation
+def check_strategy(train: Train) -> Iterator[Finding]:
+    """Yield an error for the one strategy that `chat` does not support."""
     if train.strategy == "pipeline":
-        yield Finding("train.strategy", "train.strategy is pipeline, which chat does not support. Use zero3 or ddp.")
-    if config.data.messages and config.data.parent_id:
-        yield Finding("data.parent_id", "data.messages holds whole conversations, so leave out data.parent_id.")
-    if config.data.text:
-        for name in (x for x in ("messages", "history", "system", "parent_id") if getattr(config.data, x)):
-            yield Finding(f"data.{name}", f"data.text holds whole texts, so leave out data.{name}.")
-        if config.evaluation.metric != "perplexity":
-            yield Finding("evaluation.metric", "data.text has no prompts to answer. Use the metric perplexity.")
-    if model.quantized:
-        conflicts = {
-            "needs pretrained weights. Leave out model.pretrained": not model.pretrained,
-            "can only be trained through LoRA. Set lora.enabled": not config.lora.enabled
-            and train.duration != "0 steps",
-            "cannot take the weights of train.load.path. Name them as model.name": not config.lora.enabled
-            and train.load.path,
-            f"cannot be sharded by {train.strategy}. Use ddp": train.sharded,
-            "does not run on Trainium. Use a GPU or the CPU": accelerator == "trainium",
-        }
-        for conflict in (text for text, holds in conflicts.items() if holds):
-            yield Finding("model.dtype", f"model.dtype is {model.dtype}, which {conflict}, or use a float type.")
+        yield _error("train.strategy", "train.strategy is pipeline, which chat does not support. Use zero3 or ddp.")
+
+
+def check_data_layout(data: Data, evaluation: Evaluation) -> Iterator[Finding]:
+    """Yield an error for each key that does not go with `data.messages` or `data.text`."""
+    if data.messages and data.parent_id:
+        yield _error("data.parent_id", "data.messages holds whole conversations, so leave out data.parent_id.")
+    if not data.text:
+        return
+    for name in ("messages", "history", "system", "parent_id"):
+        if getattr(data, name):
+            yield _error(f"data.{name}", f"data.text holds whole texts, so leave out data.{name}.")
+    if evaluation.metric != "perplexity":
+        yield _error("evaluation.metric", "data.text has no prompts to answer. Use the metric perplexity.")
+
+
+def check_quantization(model: Model, lora: Lora, train: Train, accelerator: str) -> Iterator[Finding]:
+    """Yield an error for each setting that a quantized model cannot run with."""
+    if not model.quantized:
+        return
+    conflicts: list[str] = []
+    if not model.pretrained:
+        conflicts.append("needs pretrained weights. Leave out model.pretrained")
+    if not lora.enabled and train.has_steps:
+        conflicts.append("can only be trained through LoRA. Set lora.enabled")
+    if not lora.enabled and train.load.path:
+        conflicts.append("cannot take the weights of train.load.path. Name them as model.name")
+    if train.sharded:
+        conflicts.append(f"cannot be sharded by {train.strategy}. Use ddp")
+    if accelerator == "trainium":
+        conflicts.append("does not run on Trainium. Use a GPU or the CPU")
+    for conflict in conflicts:
+        yield _error("model.dtype", f"model.dtype is {model.dtype}, which {conflict}, or use a float type.")
+
+
+def check_attention(model: Model, accelerator: str) -> Iterator[Finding]:
+    """Yield an error if the attention kernel does not run on the accelerator."""
     if model.attention == "flash_attention_2" and accelerator in ("cpu", "trainium"):
-        yield Finding("model.attention", "model.attention is flash_attention_2, which needs a GPU. Use sdpa.")
+        yield _error("model.attention", "model.attention is flash_attention_2, which needs a GPU. Use sdpa.")
+
+
+def check_generation(generation: Generation) -> Iterator[Finding]:
+    """Yield a finding for each pair of generation settings that contradict each other."""
     if generation.do_sample and not generation.temperature:
-        yield Finding("generation.do_sample", "generation.do_sample needs a generation.temperature above zero.")
+        yield _error("generation.do_sample", "generation.do_sample needs a generation.temperature above zero.")
     if generation.min_new_tokens > generation.max_new_tokens:
-        yield Finding(
+        yield _error(
             "generation.max_new_tokens",
             f"generation.max_new_tokens is {generation.max_new_tokens}, "
             f"below generation.min_new_tokens, {generation.min_new_tokens}.",
         )
+    if generation.temperature and not generation.do_sample:
+        yield _warning("generation.temperature", "generation.temperature has no effect without generation.do_sample.")
 
 
-def _warnings(config: "Config") -> Iterator[tuple[str, str]]:
-    model, lora, data = config.model, config.lora, config.data
-    trains = config.train.duration != "0 steps"
-    if config.generation.temperature and not config.generation.do_sample:
-        yield "generation.temperature", "generation.temperature has no effect without generation.do_sample."
-    if model.dtype == "float16" and not lora.enabled and trains:
-        yield "model.dtype", "Full training of float16 weights often diverges. Use bfloat16 or float32."
+def warn_of_doubtful_training(model: Model, lora: Lora, data: Data, train: Train) -> Iterator[Finding]:
+    """Yield a warning for each setting that runs, but is likely to give a poor or a misleading result."""
+    if model.dtype == "float16" and not lora.enabled and train.has_steps:
+        yield _warning("model.dtype", "Full training of float16 weights often diverges. Use bfloat16 or float32.")
     if data.train_on_validation:
-        yield "data.train_on_validation", "data.train_on_validation makes the scores look better than they are."
-    named = any(part in name for part in (lora.unfreeze if lora.enabled else model.freeze) for name in EMBEDDINGS)
-    if data.add_marker_tokens and data.template != "model" and trains and named != lora.enabled:
+        yield _warning(
+            "data.train_on_validation", "data.train_on_validation makes the scores look better than they are."
+        )
+    adds_tokens = data.add_marker_tokens and data.template != "model"
+    if adds_tokens and train.has_steps and _embeddings_are_frozen(model, lora):
         advice = "Add them to lora.unfreeze" if lora.enabled else "Take them out of model.freeze"
-        yield "data.add_marker_tokens", f"The marker tokens are not learned while the embeddings are frozen. {advice}."
-    for package in config.packages():
-        if not _installed(package):
-            yield "recipe", f"The workers need {package}, which is not installed here. Install the extra `chat`."
+        yield _warning(
+            "data.add_marker_tokens", f"The marker tokens are not learned while the embeddings are frozen. {advice}."
+        )
+
+
+def _embeddings_are_frozen(model: Model, lora: Lora) -> bool:
+    if lora.enabled:
+        return not _matches_embeddings(lora.unfreeze)
+    return _matches_embeddings(model.freeze)
+
+
+def _matches_embeddings(substrings: Iterable[str]) -> bool:
+    return any(substring in name for substring in substrings for name in EMBEDDING_NAMES)
+
+
+def warn_of_missing_packages(packages: Iterable[str]) -> Iterator[Finding]:
+    """Yield a warning for each package that this machine lacks. The workers' machines may still have it."""
+    for package in packages:
+        if not _is_installed(package):
+            yield _warning(
+                "recipe", f"The workers need {package}, which is not installed here. Install the extra `chat`."
+            )
 
 
 @functools.cache
-def _installed(package: str) -> bool:
+def _is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _judge(judge: Judge, summary: DataSummary) -> Iterator[Finding]:
+def warn_of_slow_generation(evaluation: Evaluation, accelerator: str) -> Iterator[Finding]:
+    """Yield a warning if the metric would have Trainium generate text."""
+    if accelerator == "trainium" and evaluation.metric != "perplexity":
+        yield _warning(
+            "evaluation.metric",
+            "Generating on Trainium compiles again for each new length, which is slow. Prefer perplexity there.",
+        )
+
+
+def check_judge(judge: Judge, data_summary: DataSummary) -> Iterator[Finding]:
+    """Yield an error for each thing that would keep the judge from grading, as far as that shows without a call."""
     section = "evaluation.judge"
     for name in ("url", "model"):
         if not getattr(judge, name):
-            yield Finding("evaluation.metric", f"evaluation.metric is judge, so {section}.{name} is required.")
-    if judge.url and not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", judge.url):
-        yield Finding(f"{section}.url", f"{section}.url must be an http:// or https:// address without a password.")
-    for name in (name for name in ("model", "messages", "stream") if name in judge.request):
-        yield Finding(f"{section}.request", f"{section}.request cannot set {name}.")
+            yield _error("evaluation.metric", f"evaluation.metric is judge, so {section}.{name} is required.")
+    if judge.url and not URL_WITHOUT_PASSWORD.fullmatch(judge.url):
+        yield _error(f"{section}.url", f"{section}.url must be an http:// or https:// address without a password.")
+    for name in ("model", "messages", "stream"):
+        if name in judge.request:
+            yield _error(f"{section}.request", f"{section}.request cannot set {name}.")
     if judge.api_key_env and not os.environ.get(judge.api_key_env, "").strip():
-        # Without the name, in case the key itself was written there.
-        yield Finding(f"{section}.api_key_env", f"The variable that {section}.api_key_env names is not set.")
-    if summary.examples is not None and (not rubrics.is_file(judge.template) or os.path.isfile(judge.template)):
-        yield from rubrics.faults(judge, summary.examples, summary.columns)
-
-
-def _summarize(data: Data) -> DataSummary:
-    """Data on the hub or on S3 is checked in the same way by the first trial that reads it."""
-    local = {split: files for split in splits.NAMES if (files := tables.local(getattr(data, split)))}
-    if not local or (data.messages and data.parent_id):
-        return DataSummary()
-    complete = "train" in local and ("validation" in local or not (data.validation or data.path))
-    return _read(tuple(local.items()), complete, data.model_dump_json(include=splits.KEYS))
-
-
-@functools.cache
-def _read(files: tuple[tuple[str, tuple[tuple[str, int], ...]], ...], complete: bool, options: str) -> DataSummary:
-    data = Data.model_validate_json(options)
-    readings = {split: conversations.read(tables.Files([x for x, _ in own]), data, split) for split, own in files}
-    found = tuple(finding for reading in readings.values() for finding in reading.findings)
-    if not complete or any(reading.has_failed for reading in readings.values()):
-        return DataSummary(found)
-    try:
-        [held] = splits.split(readings, data)["validation"]
-    except TrialError as error:
-        return DataSummary((*found, Finding("data.validation_fraction", str(error))))
-    return DataSummary(found, int(held.is_example.sum()), tuple(readings[held.source].columns))
+        # The message leaves out the variable's name, in case the key itself was written there.
+        yield _error(f"{section}.api_key_env", f"The variable that {section}.api_key_env names is not set.")
+    template_is_at_hand = not rubrics.is_file(judge.template) or os.path.isfile(judge.template)
+    if template_is_at_hand and data_summary.validation_examples is not None:
+        yield from rubrics.check_against_data(judge, data_summary.validation_examples, data_summary.validation_columns)

@@ -1,3 +1,5 @@
+"""Defines the keys of one `chat` trial."""
+
 import functools
 import importlib.util
 from collections.abc import Iterator
@@ -6,9 +8,9 @@ from typing import Self
 from orchestrator.core.config import section
 from orchestrator.core.findings import Finding
 from orchestrator.core.recipe_config import HubName
-from orchestrator.recipes.chat import checks
+from orchestrator.recipes.chat import checks, local_data
 from orchestrator.recipes.chat.sections import (
-    MARKERS,
+    MARKER_KEYS,
     Augment,
     Data,
     Evaluation,
@@ -20,12 +22,20 @@ from orchestrator.recipes.chat.sections import (
 )
 from orchestrator.training import config as shared
 
-ACT_ON_TURNS = {"data.only_last_answer", "data.system_start", "data.eos_after.system"}
-ACT_ON_TURNS |= {"augment.skip_parent", "augment.random_parent"}
-FURTHER_METRICS = {"perplexity": (), "bleu": ("eval/bleu",), "judge": ("eval/judge", "eval/judge_failed")}
+# The keys that act only on examples with earlier turns or a system text.
+MULTI_TURN_KEYS = {
+    "data.only_last_answer",
+    "data.system_start",
+    "data.eos_after.system",
+    "augment.skip_parent",
+    "augment.random_parent",
+}
+EXTRA_METRICS = {"perplexity": (), "bleu": ("eval/bleu",), "judge": ("eval/judge", "eval/judge_failed")}
 
 
 class Config(shared.TrainingConfig):
+    """The keys of one `chat` trial."""
+
     causal = True
     reports = ("eval/loss", "eval/perplexity", "eval/perplexity_per_example")
 
@@ -39,75 +49,108 @@ class Config(shared.TrainingConfig):
     evaluation: Evaluation = section(Evaluation)
 
     @property
-    def judged(self) -> bool:
+    def uses_judge(self) -> bool:
+        """Whether the trial will call the judge."""
         return self.evaluation.metric == "judge" and self.train.eval_every != "never"
-
-    def without_idle_keys(self) -> tuple[Self, list[str]]:
-        """Lists in the prompt's column bring turns that no key tells of. What is not in the id must not act on them.
-
-        Also gives those of the keys that were set.
-        """
-        config, idle = self.model_copy(deep=True), set(self.inactive())
-        changed = []
-        for name in idle & ACT_ON_TURNS:
-            *path, last = name.split(".")
-            part = functools.reduce(getattr, path, config)
-            changed += [name] * (getattr(part, last) != (default := type(part).model_fields[last].default))
-            part.__dict__[last] = default
-        return config, sorted(changed)
 
     @property
     def autocasts(self) -> bool:
-        """Loss scaling cannot unscale 16-bit gradients."""
-        return "16" not in self.model.dtype or (self.lora.enabled and not self.lora.unfreeze)
+        """Whether autocast may be used. It may not where 16-bit weights train, whose gradients cannot be unscaled."""
+        has_16_bit_base = self.model.dtype in ("float16", "bfloat16")
+        trains_only_adapters = self.lora.enabled and not self.lora.unfreeze
+        return trains_only_adapters or not has_16_bit_base
+
+    def reset_inactive_multi_turn_keys(self) -> tuple[Self, list[str]]:
+        """Return a copy in which the inactive multi-turn keys have their defaults, and the keys that this changed.
+
+        Lists of messages in the prompt's column bring turns that no key tells of. An inactive key does not count in
+        the trial's id, so it must not act on those turns.
+        """
+        config = self.model_copy(deep=True)
+        changed_keys: list[str] = []
+        for dotted_key in sorted(MULTI_TURN_KEYS.intersection(self.inactive())):
+            *section_names, field_name = dotted_key.split(".")
+            owner = functools.reduce(getattr, section_names, config)
+            default = type(owner).model_fields[field_name].default
+            if getattr(owner, field_name) != default:
+                changed_keys.append(dotted_key)
+            owner.__dict__[field_name] = default  # sections are frozen
+        return config, changed_keys
 
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()
+        yield from self._inactive_data_keys()
+        if self.lora.enabled:
+            yield "model.freeze"
+        else:
+            yield from (f"lora.{name}" for name in Lora.model_fields if name != "enabled")
+        if not self.generation.do_sample:
+            yield from ("generation.temperature", "generation.top_k", "generation.top_p")
+        if self.evaluation.metric != "judge":
+            yield "evaluation.judge"
+
+    def _inactive_data_keys(self) -> Iterator[str]:
+        """Yield the keys of `data` and `augment` that have no effect on this trial's kind of data."""
         data = self.data
-        idle = [
-            (data.sample == 1, ["data.sample_splits"]),
-            (data.sample == 1 and data.validation, ["data.split_seed"]),
-            (not data.parent_id, ["data.id", "data.leaves_only"]),
-            (not data.has_turns, ["augment.skip_parent"]),
-            (not (data.has_turns and data.mask_prompt), ["data.only_last_answer"]),
-            (not (data.system or data.messages), ["data.system_start", "data.eos_after.system"]),
-            (data.messages or data.text, ["data.prompt", "data.prompt_separator", "data.answer"]),
-            (data.text, ["augment.random_parent"]),
-            (data.template == "model", [f"data.{x}" for x in (*MARKERS, "eos_after", "add_marker_tokens")]),
-            (self.train.compile, ["data.padding_quantile"]),
-            (self.lora.enabled, ["model.freeze"]),
-            (not self.lora.enabled, [f"lora.{x}" for x in Lora.model_fields if x != "enabled"]),
-            (not self.generation.do_sample, [f"generation.{x}" for x in ("temperature", "top_k", "top_p")]),
-            (self.evaluation.metric != "judge", ["evaluation.judge"]),
-        ]
-        yield from (name for unused, names in idle if unused for name in names)
+        if data.sample == 1:
+            yield "data.sample_splits"
+            if data.validation:
+                yield "data.split_seed"
+        if not data.parent_id:
+            yield from ("data.id", "data.leaves_only")
+        if not data.has_turns:
+            yield "augment.skip_parent"
+        if not (data.has_turns and data.mask_prompt):
+            yield "data.only_last_answer"
+        if not (data.system or data.messages):
+            yield from ("data.system_start", "data.eos_after.system")
+        if data.messages or data.text:
+            yield from ("data.prompt", "data.prompt_separator", "data.answer")
+        if data.text:
+            yield "augment.random_parent"
+        if data.template == "model":
+            yield from (f"data.{name}" for name in (*MARKER_KEYS, "eos_after", "add_marker_tokens"))
+        if self.train.compile:
+            yield "data.padding_quantile"
 
     def reported(self) -> frozenset[str]:
-        further = FURTHER_METRICS[self.evaluation.metric] if self.train.eval_every != "never" else ()
-        return super().reported() | frozenset(further)
+        if self.train.eval_every == "never":
+            return super().reported()
+        return super().reported() | frozenset(EXTRA_METRICS[self.evaluation.metric])
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         yield from super().check(workers, accelerator)
-        yield from checks.findings(self, accelerator)
+        data_summary = local_data.summarize(self.data)
+        yield from data_summary.findings
+        yield from checks.check_strategy(self.train)
+        yield from checks.check_data_layout(self.data, self.evaluation)
+        yield from checks.check_quantization(self.model, self.lora, self.train, accelerator)
+        yield from checks.check_attention(self.model, accelerator)
+        yield from checks.check_generation(self.generation)
+        yield from checks.warn_of_doubtful_training(self.model, self.lora, self.data, self.train)
+        yield from checks.warn_of_missing_packages(self.optional_packages())
+        yield from checks.warn_of_slow_generation(self.evaluation, accelerator)
+        if self.uses_judge:
+            yield from checks.check_judge(self.evaluation.judge, data_summary)
 
-    def packages(self) -> list[str]:
-        """The optional ones that this trial imports."""
-        needed = {
+    def optional_packages(self) -> list[str]:
+        """Return the packages of the extra `chat` that this trial imports."""
+        is_needed = {
             "peft": self.lora.enabled,
             "bitsandbytes": self.model.quantized,
             "sacrebleu": self.evaluation.metric == "bleu",
         }
-        return [name for name, used in needed.items() if used]
+        return [package for package, needed in is_needed.items() if needed]
 
     def preload(self) -> list[str]:
-        installed = [name for name in self.packages() if importlib.util.find_spec(name)]
+        installed = [package for package in self.optional_packages() if importlib.util.find_spec(package)]
         return ["orchestrator.recipes.chat.run", "transformers.modeling_layers", *installed]
 
     def secret_variables(self) -> list[str]:
         variable = self.evaluation.judge.api_key_env
-        return [variable] if variable and self.judged else []
+        return [variable] if variable and self.uses_judge else []
 
     def hub_names(self) -> Iterator[HubName]:
         yield from super().hub_names()
         if shared.is_hub_name(self.model.name):
-            yield HubName("model.name", "model", self.model.name, self.model.revision)
+            yield HubName(key="model.name", kind="model", name=self.model.name, revision=self.model.revision)

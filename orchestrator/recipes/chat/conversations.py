@@ -9,19 +9,28 @@ from dataclasses import dataclass, field
 import numpy
 
 from orchestrator.core.findings import Finding, Level
-from orchestrator.data import tables
-from orchestrator.data.cells import fold, is_blank, shown
-from orchestrator.data.faults import Faults, Invalid, TableError
-from orchestrator.recipes.chat import layouts, trees
-from orchestrator.recipes.chat.sections import PROMPT_COLUMNS, Data
-from orchestrator.recipes.chat.turns import Record
+from orchestrator.data.cells import display_text, fold, is_blank
+from orchestrator.data.faults import Faults, Invalid, Place, TableError
+from orchestrator.data.tables import Cells, Table
+from orchestrator.recipes.chat import advice, layouts, trees
+from orchestrator.recipes.chat.columns import ColumnSelection, wanted_columns
+from orchestrator.recipes.chat.sections import Data
+from orchestrator.recipes.chat.turns import Record, Turn
 
-Keep = Callable[[Record], object]
+RecordHandler = Callable[[Record], object]
 
 
 @dataclass
 class Reading:
-    """It holds a few numbers for each row, and no text."""
+    """What reading one split's table found. It holds a few numbers for each row, and no text.
+
+    Attributes:
+        name: The table's name, for messages.
+        parents: For each row, the number of its parent's row, or `trees.NO_PARENT`.
+        usable: For each row, whether it and all its ancestors can be used.
+        columns: The table's columns that have a name of their own.
+        skipped: The number of rows that were left out.
+    """
 
     name: str
     split: str
@@ -33,103 +42,93 @@ class Reading:
 
     @property
     def has_failed(self) -> bool:
+        """Whether any finding is an error."""
         return any(finding.level is Level.ERROR for finding in self.findings)
 
-    def refuse(self, text: str, key: str | None = None) -> None:
-        self.findings.append(Finding(key or f"data.{self.split}", text))
+    def add_finding(self, message: str, level: Level = Level.ERROR) -> None:
+        """Add a finding about the key that names this split's table."""
+        self.findings.append(Finding(key=f"data.{self.split}", message=message, level=level))
 
 
-def read(table: tables.Table, data: Data, split: str, keep: Keep | None = None) -> Reading:
-    """`keep` is given every row in order, an unusable one without turns."""
-    reading, faults = Reading(table.name, split), Faults(data.skip_invalid)
+def read(table: Table, data: Data, split: str, on_record: RecordHandler | None = None) -> Reading:
+    """Check every row of a split's table, and link the rows into trees. Faults become findings, and are not raised.
+
+    `on_record` is given every row in order. An unusable row has no turns.
+    """
+    reading = Reading(name=table.name, split=split)
+    faults = Faults(data.skip_invalid)
     try:
-        required, optional = _find_columns(table, data, reading)
+        header = table.columns([column.name for column in wanted_columns(data, split)])
+        reading.columns = [name for name, count in Counter(header).items() if name and count == 1]
+        selection = ColumnSelection(table.name, header, data, split)
+        reading.findings += selection.findings
         if not reading.has_failed:
-            _read_rows(table, data, required, optional, reading, faults, keep)
+            _read_rows(table, data, selection, reading, faults, on_record)
     except TableError as error:
-        reading.refuse(str(error))
-    reading.findings[:0] = faults.findings(f"data.{split}")
+        reading.add_finding(str(error))
+    reading.findings = [*faults.findings(f"data.{split}"), *reading.findings]
     reading.skipped = faults.skipped
     if not reading.usable.any() and not reading.has_failed:
-        reasons = "".join(f"\n{finding.message}" for finding in reading.findings)
-        reading.refuse(f"{table.name} has no {'usable ' * bool(reasons)}rows.{reasons}")
+        reasons = [finding.message for finding in reading.findings]
+        headline = f"{table.name} has no usable rows." if reasons else f"{table.name} has no rows."
+        reading.add_finding("\n".join([headline, *reasons]))
     return reading
 
 
-def _find_columns(table: tables.Table, data: Data, reading: Reading) -> tuple[list[str], list[str]]:
-    """Those that every file must have, and those that count in the files which have them."""
-    strict = reading.split != "validation"
-    wanted: list[tuple[str, str | None, bool]] = [("text", data.text, True)]
-    if not data.text:
-        turn = [("prompt", name, data.prompt != PROMPT_COLUMNS) for name in data.prompt]
-        wanted = [("messages", data.messages, True)] if data.messages else [*turn, ("answer", data.answer, True)]
-        # A list of messages may bring its own system text.
-        wanted += [("system", data.system, strict and not data.messages), ("history", data.history, strict)]
-        wanted += [("parent_id", data.parent_id, strict)]
-    header = table.columns([name for _, name, _ in wanted if name])
-    reading.columns = [name for name, count in Counter(header).items() if name and count == 1]
-    found: dict[str, bool] = {}
-
-    def find(key: str, name: str, required: bool) -> None:
-        try:
-            for _ in tables.match_columns(table.name, header, [name] * required, [name]):
-                found[name] = required and key not in ("system", "history", "parent_id")
-        except TableError as error:
-            reading.refuse(f"data.{key}: {error}{'' if reading.findings else layouts.guess(header)}", f"data.{key}")
-
-    for key, name, required in wanted:
-        if name:
-            find(key, name, required)
-    if not (data.messages or data.text) and data.prompt == PROMPT_COLUMNS and found.keys().isdisjoint(PROMPT_COLUMNS):
-        find("prompt", PROMPT_COLUMNS[0], True)
-    if data.parent_id == data.id:
-        reading.refuse(f"data.id and data.parent_id are both {data.id}. Name two columns.", "data.parent_id")
-    elif data.parent_id in found:
-        find("id", data.id, True)
-    if data.system and data.messages and strict and data.system not in found and not reading.findings:
-        text = f"data.system has no effect, since {table.name} has no column {data.system}."
-        reading.findings.append(Finding("data.system", text, Level.WARNING))
-    named = {fold(name) for name in found}
-    for name in () if data.text else (x for x in layouts.FOR_THE_TEMPLATE if fold(x) not in named):
-        find(name, name, False)
-    return [x for x in found if found[x]], [x for x in found if not found[x]]
-
-
 def _read_rows(
-    table: tables.Table,
+    table: Table,
     data: Data,
-    required: list[str],
-    optional: list[str],
+    selection: ColumnSelection,
     reading: Reading,
     faults: Faults,
-    keep: Keep | None,
+    on_record: RecordHandler | None,
 ) -> None:
-    named = [*required, *optional]
-    used = set(map(fold, named))
-    suspects = [name for name in reading.columns if fold(name) not in used and layouts.bears_on_training(name)]
-    others, unused, usable = [name for name in reading.columns if name not in named], [], bytearray()
-    with contextlib.closing(trees.Links(data, faults)) as links:
-        for place, cells in table.rows(required, [*optional, *others], faults):
-            own = {name: cells.get(name) for name in named}
-            unused += [name for name in suspects if name not in unused and not is_blank(cells.get(name))]
-            turns = []
-            try:
-                turns = layouts.turns_of(own, data, functools.partial(faults.warn, place))
-                if data.mask_prompt and not (turns := layouts.learned_part(turns)):
-                    faults.leave_out(place, "this row gives every answer the weight 0")
-            except Invalid as error:
-                faults.invalid(place, error)
-            usable.append(bool(turns))
-            if keep:
-                keep(Record(place, turns, {name: shown(cells.get(name)) for name in reading.columns}))
-            if data.parent_id in named:
-                links.add(place, own[data.id], own[data.parent_id])
-        reading.parents, lost = numpy.full(len(usable), trees.NONE), ~numpy.frombuffer(usable, bool)
-        if usable and data.parent_id in named:
-            reading.parents, lost, fault = links.resolve(lost)
-            if fault:
-                reading.refuse(fault)
-    reading.usable = ~lost
-    if unused:
-        text = f"{table.name} has columns that training does not use: {', '.join(map(layouts.unused, unused))}."
-        reading.findings.append(Finding(f"data.{reading.split}", text, Level.WARNING))
+    """Go through the rows, fill in the reading's `parents` and `usable`, and warn of columns that go unused."""
+    used_columns = [*selection.required, *selection.optional]
+    other_columns = [name for name in reading.columns if name not in used_columns]
+    folded_used = set(map(fold, used_columns))
+    suspect_columns = [
+        name for name in other_columns if fold(name) not in folded_used and advice.may_affect_training(name)
+    ]
+    filled_suspects: list[str] = []
+    parent_column = data.parent_id if data.parent_id in used_columns else None
+    has_turns = bytearray()  # a flag for each row
+    with contextlib.closing(trees.ParentLinks(data, faults)) as links:
+        for place, cells in table.rows(selection.required, [*selection.optional, *other_columns], faults):
+            for name in suspect_columns:
+                if name not in filled_suspects and not is_blank(cells.get(name)):
+                    filled_suspects.append(name)
+            used_cells = {name: cells.get(name) for name in used_columns}
+            turns = _usable_turns(used_cells, place, data, faults)
+            has_turns.append(bool(turns))
+            if on_record:
+                shown_cells = {name: display_text(cells.get(name)) for name in reading.columns}
+                on_record(Record(place=place, turns=turns, cells=shown_cells))
+            if parent_column:
+                links.add(place, used_cells[data.id], used_cells[parent_column])
+        unusable = ~numpy.frombuffer(has_turns, bool)
+        if has_turns and parent_column:
+            forest = links.resolve(unusable)
+        else:
+            forest = trees.Forest(parents=numpy.full(len(has_turns), trees.NO_PARENT), unusable=unusable)
+    reading.parents = forest.parents
+    reading.usable = ~forest.unusable
+    if forest.error:
+        reading.add_finding(forest.error)
+    if filled_suspects:
+        listed = ", ".join(map(advice.describe_unused, filled_suspects))
+        reading.add_finding(f"{table.name} has columns that training does not use: {listed}.", Level.WARNING)
+
+
+def _usable_turns(cells: Cells, place: Place, data: Data, faults: Faults) -> list[Turn]:
+    """Return the row's turns. If it has nothing to learn or cannot be used, record why and return none."""
+    try:
+        turns = layouts.turns_of(cells, data, functools.partial(faults.warn, place))
+    except Invalid as error:
+        faults.invalid(place, error)
+        return []
+    if data.mask_prompt:
+        turns = layouts.up_to_last_learned(turns)
+        if not turns:
+            faults.leave_out(place, "this row gives every answer the weight 0")
+    return turns

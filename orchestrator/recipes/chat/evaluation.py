@@ -1,4 +1,4 @@
-"""One evaluation: the loss always, then the chosen metric, and the predictions table."""
+"""Runs one evaluation: the loss always, then the chosen metric, and the predictions table."""
 
 import functools
 from typing import TYPE_CHECKING
@@ -15,62 +15,93 @@ from orchestrator.trial.trial import Trial
 if TYPE_CHECKING:
     from orchestrator.recipes.chat.judge import Client
 
+MAX_EXPLANATION_CHARACTERS = 500
+
 
 class Validation:
-    def __init__(self, config: Config, examples: Conversations, positions: int | None) -> None:
-        """`positions` is the most tokens that the model takes. What would fail after training fails here."""
-        self.config, self.examples = config, examples
+    """Evaluates a model on the validation split."""
+
+    def __init__(self, config: Config, examples: Conversations, max_positions: int | None) -> None:
+        """Raise TrialError now for what would fail after training. The model takes at most `max_positions` tokens."""
+        self.config = config
+        self.examples = examples
         self.records = [examples.prepared.text.example(index) for index in range(len(examples))]
-        self.references = [examples.template.reference(x.turns[0].system, x.turns) for x in self.records]
-        self.prompt_limit, new = config.data.max_length, config.generation.max_new_tokens
-        if positions and config.evaluation.metric != "perplexity":
-            if new >= positions:
-                raise TrialError(f"generation.max_new_tokens is {new}, but the model takes {positions} tokens in all.")
-            self.prompt_limit = min(self.prompt_limit, positions - new)
-        columns = examples.prepared.columns
-        if config.judged and (faults := list(rubrics.faults(config.evaluation.judge, len(examples), columns))):
-            raise TrialError("\n".join(fault.message for fault in faults))
+        self.references = [examples.template.reference(record.turns[0].system, record.turns) for record in self.records]
+        self.generates = config.evaluation.metric != "perplexity"
+        self.max_prompt_tokens = config.data.max_length
+        if self.generates and max_positions:
+            new_tokens = config.generation.max_new_tokens
+            if new_tokens >= max_positions:
+                raise TrialError(
+                    f"generation.max_new_tokens is {new_tokens}, but the model takes {max_positions} tokens in all."
+                )
+            self.max_prompt_tokens = min(self.max_prompt_tokens, max_positions - new_tokens)
+        if config.uses_judge:
+            errors = list(rubrics.check_against_data(config.evaluation.judge, len(examples), examples.prepared.columns))
+            if errors:
+                raise TrialError("\n".join(error.message for error in errors))
 
     @functools.cached_property
     def prompts(self) -> list[list[int]]:
+        """The tokens from which each final answer is generated. An empty prompt becomes the EOS token."""
         template = self.examples.template
-        prompts = (template.prompt(x.turns[0].system, x.turns)[-self.prompt_limit :] for x in self.records)
-        return [tokens or [template.tokenizer.eos_token_id] for tokens in prompts]
+        prompts: list[list[int]] = []
+        for record in self.records:
+            tokens = template.prompt(record.turns[0].system, record.turns)
+            prompts.append(tokens[-self.max_prompt_tokens :] or [template.tokenizer.eos_token_id])
+        return prompts
 
     def run(self, trainer: Trainer) -> dict[str, float]:
-        metric, trial = self.config.evaluation.metric, trainer.trial
-        by_length = numpy.argsort(self.examples.prepared.lengths, kind="stable").tolist()
-        chosen = losses = scores.perplexities(
-            trainer.predict(self.examples, forward.example_losses, by_length).tolist()
-        )
-        predictions: list[str] = []
-        if metric != "perplexity":
+        """Return the metrics of the model as it is now, and log its predictions. Every rank must call this."""
+        trial = trainer.trial
+        shortest_first = numpy.argsort(self.examples.prepared.lengths, kind="stable").tolist()
+        losses = trainer.predict(self.examples, forward.example_losses, shortest_first)
+        loss_scores = scores.perplexities(losses.tolist())
+        if self.generates:
             predictions = generation.predict(trainer, self.examples.template, self.prompts, self.config.generation.stop)
-            chosen = trainer.peers.gather(self._score(predictions) if trial.rank == 0 else None)[0]
+            # Only rank 0 scores, since calls to a judge cost money. The others get its result.
+            scores_by_rank = trainer.peers.gather(self._score(predictions) if trial.rank == 0 else None)
+            metric_scores = scores_by_rank[0]
+        else:
+            predictions = []
+            metric_scores = loss_scores
         if trial.rank == 0:
-            rows = artifacts.prediction_rows(self.records, self.references, predictions, chosen)
-            artifacts.log_predictions(trial, trainer.step, rows, higher_is_better=metric != "perplexity")
-        if failed := chosen.metrics.get("eval/judge_failed"):
-            if failed == len(predictions):
-                raise TrialError(f"All {failed} calls to the judge failed. The first: {chosen.explanations[0][:500]}")
-            trial.warn("Some calls to the judge failed, and are left out of its mean. See eval/judge_failed.")
-        return losses.metrics | chosen.metrics
+            rows = artifacts.prediction_rows(self.records, self.references, predictions, metric_scores)
+            artifacts.log_predictions(trial, trainer.step, rows, higher_is_better=self.generates)
+        _report_failed_judge_calls(metric_scores, trial)
+        return loss_scores.metrics | metric_scores.metrics
 
     def _score(self, predictions: list[str]) -> scores.Scores:
+        """Score the generated answers by BLEU or by the judge."""
         if self.config.evaluation.metric == "bleu":
             return scores.bleu(predictions, self.references)
-        return scores.judged(self._judge, list(map(scores.case, self.records, self.references, predictions)))
+        examples = list(map(scores.rubric_fields, self.records, self.references, predictions))
+        return scores.judge_grades(self._judge, examples)
 
     @functools.cached_property
     def _judge(self) -> "Client":
         from orchestrator.recipes.chat.judge import Client  # a stock GPU image lacks its libraries
 
-        return Client(options := self.config.evaluation.judge, rubrics.load(options.template))
+        options = self.config.evaluation.judge
+        return Client(options, rubrics.load(options.template))
 
     def try_judge(self, trial: Trial) -> None:
-        """With one example, and its reference as the prediction. A judge that cannot grade then costs no training."""
-        if not self.config.judged or trial.rank:
+        """Have the judge, if any, grade one reference answer, so that a judge that cannot grade costs no training."""
+        if not self.config.uses_judge or trial.rank != 0:
             return
-        question = self._judge.rubric.fill(scores.case(self.records[0], self.references[0], self.references[0]))
-        key = "judge", self.config.evaluation.judge.model_dump_json(), question
-        self._judge.request = dict(trial.cached(key, lambda: self._judge.tried(question, trial.warn)))
+        judge = self._judge
+        reference = self.references[0]
+        question = judge.rubric.fill(scores.rubric_fields(self.records[0], reference, prediction=reference))
+        cache_key = ("judge", self.config.evaluation.judge.model_dump_json(), question)
+        judge.request = dict(trial.cached(cache_key, lambda: judge.negotiate_request(question, trial.warn)))
+
+
+def _report_failed_judge_calls(metric_scores: scores.Scores, trial: Trial) -> None:
+    """Raise TrialError if every call to the judge failed, and warn if some did."""
+    failed = metric_scores.metrics.get("eval/judge_failed")
+    if not failed:
+        return
+    if failed == len(metric_scores.per_example):
+        first_reason = metric_scores.explanations[0][:MAX_EXPLANATION_CHARACTERS]
+        raise TrialError(f"All {failed} calls to the judge failed. The first: {first_reason}")
+    trial.warn("Some calls to the judge failed, and are left out of its mean. See eval/judge_failed.")

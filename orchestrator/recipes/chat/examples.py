@@ -1,4 +1,4 @@
-"""Encoded examples to batches, with the augmentations of training."""
+"""Collates encoded examples into batches, and applies the augmentations of training."""
 
 import contextlib
 import itertools
@@ -12,102 +12,156 @@ from orchestrator.data.faults import Invalid
 from orchestrator.recipes.chat.prepared import Prepared
 from orchestrator.recipes.chat.sections import Augment
 from orchestrator.recipes.chat.templates import Encoded, Template
-from orchestrator.recipes.chat.turns import exchanges, options_of
+from orchestrator.recipes.chat.turns import group_exchanges, options_of
 from orchestrator.training.padding import Layout, width_for
 from orchestrator.training.task import IGNORED, Batch
 
-TURNS, TOKENS, NOISE = range(3)  # each augmentation has its own stream, so that one does not shift another
+# Each augmentation has its own random stream, so that turning one on does not change another.
+TURNS_STREAM = 0
+TOKEN_MASK_STREAM = 1
+NOISE_STREAM = 2
+NOISE_SEED_LIMIT = 2**62
 
 
 class Conversations:
-    """Batches are packed, or padded on the left. `labels[t]` is the token after `input_ids[t]`."""
+    """The examples of one split, as batches that are packed or else padded on the left.
+
+    Besides the model's inputs, a batch has:
+        labels: At each position the next token, or IGNORED.
+        scored: The flat positions that need logits.
+        noise: With NEFTune, each example's seed, flat start and length.
+    """
 
     def __init__(self, prepared: Prepared, template: Template, layout: Layout, fixed_shapes: bool = False) -> None:
-        self.prepared, self.template, self.layout, self.fixed_shapes = prepared, template, layout, fixed_shapes
+        self.prepared = prepared
+        self.template = template
+        self.layout = layout
+        self.fixed_shapes = fixed_shapes
         tokenizer = template.tokenizer
-        self.pad = tokenizer.pad_token_id
-        self.blank = next(x for x in (tokenizer.unk_token_id, tokenizer.mask_token_id, self.pad) if x is not None)
+        self._pad_token = tokenizer.pad_token_id
+        stand_ins = (tokenizer.unk_token_id, tokenizer.mask_token_id, tokenizer.pad_token_id)
+        self._mask_token = next(token for token in stand_ins if token is not None)
 
     def __len__(self) -> int:
         return len(self.prepared)
 
     def batch(self, indices: Sequence[int]) -> Batch:
+        """Return these examples as a batch, without augmentation."""
         return self.collate([self.prepared[index] for index in indices])
 
     def collate(
-        self, examples: Sequence[Encoded], hidden: Sequence[numpy.ndarray] = (), seeds: Sequence[int] = ()
+        self, examples: Sequence[Encoded], token_masks: Sequence[numpy.ndarray] = (), seeds: Sequence[int] = ()
     ) -> Batch:
-        """`hidden` marks each example's masked tokens, and `seeds` are those of its noise."""
+        """Return the examples as one batch.
+
+        Args:
+            token_masks: For each example, the tokens to hide from the model and to leave without a label.
+            seeds: For each example, the seed of its NEFTune noise.
+        """
         lengths = numpy.array([len(example.tokens) for example in examples])
         width = width_for(int(lengths.max()), self.layout.widths)
-        tokens = numpy.full((len(examples), width), self.pad)
-        real, labelled, masked = numpy.zeros((3, *tokens.shape), bool)
+        tokens = numpy.full((len(examples), width), self._pad_token)
+        is_real = numpy.zeros(tokens.shape, bool)
+        is_labelled = numpy.zeros(tokens.shape, bool)
+        is_masked = numpy.zeros(tokens.shape, bool)
         for row, example in enumerate(examples):
-            own = row, slice(width - len(example.tokens), width)
-            tokens[own], labelled[own], real[own] = example.tokens, example.labelled, True
-            masked[own] = hidden[row] if hidden else False
+            start = width - len(example.tokens)
+            tokens[row, start:] = example.tokens
+            is_real[row, start:] = True
+            is_labelled[row, start:] = example.labelled
+            if token_masks:
+                is_masked[row, start:] = token_masks[row]
+        is_target = is_labelled & ~is_masked
         labels = numpy.full_like(tokens, IGNORED)
-        labels[:, :-1] = numpy.where(real[:, :-1] & (labelled & ~masked)[:, 1:], tokens[:, 1:], IGNORED)
-        arrays = {"input_ids": numpy.where(masked, self.blank, tokens), "labels": labels}
-        arrays["position_ids"] = (real.cumsum(1) - 1).clip(0)
-        # Without a mask, transformers lets no token attend across a place where the positions start again.
-        packed = None if hidden else self.layout.arrange(arrays, real, {"input_ids": self.pad, "labels": IGNORED})
-        arrays = packed or arrays | {"attention_mask": real & ~masked}
-        # The flat positions that need logits. Their number varies, which would compile again and again.
-        arrays["scored"] = numpy.flatnonzero((arrays["labels"] != IGNORED) | self.fixed_shapes)
+        labels[:, :-1] = numpy.where(is_real[:, :-1] & is_target[:, 1:], tokens[:, 1:], IGNORED)
+        padded = {
+            "input_ids": numpy.where(is_masked, self._mask_token, tokens),
+            "labels": labels,
+            "position_ids": (is_real.cumsum(1) - 1).clip(0),
+        }
+
+        # Packed rows have no attention mask: transformers then lets no token attend across a place where the
+        # positions start again. Masked tokens need an attention mask, so they rule packing out.
+        fills = {"input_ids": self._pad_token, "labels": IGNORED}
+        packed = None if token_masks else self.layout.arrange(padded, is_real, fills)
+        arrays = packed or {**padded, "attention_mask": is_real & ~is_masked}
+        if self.fixed_shapes:  # a varying number of scored positions would compile again and again
+            arrays["scored"] = numpy.arange(arrays["labels"].size)
+        else:
+            arrays["scored"] = numpy.flatnonzero(arrays["labels"] != IGNORED)
         if seeds:
-            ends = packed["slots"][:, -1] + 1 if packed else width * numpy.arange(1, len(examples) + 1)
-            arrays["noise"] = numpy.stack([seeds, ends - lengths, lengths], axis=1)
+            flat_ends = packed["slots"][:, -1] + 1 if packed else width * numpy.arange(1, len(examples) + 1)
+            arrays["noise"] = numpy.stack([seeds, flat_ends - lengths, lengths], axis=1)
         return {name: torch.from_numpy(array.astype("int64")) for name, array in arrays.items()}
 
 
 class Augmenter:
-    """Every choice depends only on the seed, the epoch and the example, never on how a batch is divided."""
+    """Makes the training batches, with the `augment` keys and `data.padding_quantile` applied.
 
-    def __init__(self, examples: Conversations, options: Augment, quantile: float, seed: int) -> None:
-        self.examples, self.options, self.quantile, self.seed = examples, options, quantile, seed
-        self._last: tuple[object, dict[int, Encoded]] = None, {}
+    Every random choice depends only on the seed, the epoch and the example, and never on how a batch is divided.
+    """
+
+    def __init__(self, examples: Conversations, options: Augment, padding_quantile: float, seed: int) -> None:
+        self.examples = examples
+        self.options = options
+        self.padding_quantile = padding_quantile
+        self.seed = seed
+        # Each step asks for its global batch twice: for the lengths, and then for the batches.
+        self._cached_key: tuple[tuple[int, ...], int] | None = None
+        self._cached_examples: dict[int, Encoded] = {}
 
     def _generator(self, stream: int, epoch: int, index: int) -> numpy.random.Generator:
         return numpy.random.default_rng([self.seed, epoch, index, stream])
 
     def example(self, epoch: int, index: int) -> Encoded:
-        options, prepared, template = self.options, self.examples.prepared, self.examples.template
-        if not (options.skip_parent or options.random_parent):
+        """Return an example in which earlier exchanges may be dropped, and the first replaced by a random row's."""
+        options = self.options
+        prepared = self.examples.prepared
+        if not options.skip_parent and not options.random_parent:
             return prepared[index]
-        generator, chain = self._generator(TURNS, epoch, index), prepared.text.example(index).turns
-        replace, stranger = generator.random() < options.random_parent, generator.integers(len(prepared.text.rows))
-        *before, last = exchanges(chain)
-        earlier = [exchange for exchange in before if generator.random() >= options.skip_parent]
-        if replace:
-            earlier[:1] = exchanges(prepared.text.rows[stranger].turns)[-1:]
-        if earlier != before:
-            turns = [*itertools.chain(*earlier), *last]
-            turns[-1].options = options_of([*turns, *chain])
-            with contextlib.suppress(Invalid):  # the template may refuse the stranger, or the new order
-                return template.encode(chain[0].system, turns)
+        generator = self._generator(TURNS_STREAM, epoch, index)
+        uses_random_parent = generator.random() < options.random_parent
+        random_row = generator.integers(len(prepared.text.rows))
+
+        original_turns = prepared.text.example(index).turns
+        *original_history, last_exchange = group_exchanges(original_turns)
+        history = [exchange for exchange in original_history if generator.random() >= options.skip_parent]
+        if uses_random_parent:
+            history[:1] = group_exchanges(prepared.text.rows[random_row].turns)[-1:]
+        if history != original_history:
+            turns = [*itertools.chain.from_iterable(history), *last_exchange]
+            turns[-1].options = options_of([*turns, *original_turns])
+            with contextlib.suppress(Invalid):  # the template may refuse the random row, or the new order
+                return self.examples.template.encode(original_turns[0].system, turns)
         return prepared[index]
 
-    def whole_batch(self, whole: Sequence[int], epoch: int) -> dict[int, Encoded]:
-        """Each example of a global batch, cut as training takes it."""
-        if self._last[0] != (key := (tuple(whole), epoch)):
-            examples = {index: self.example(epoch, index) for index in whole}
-            if 0 < self.quantile < 1:
-                limit = math.ceil(numpy.quantile([len(x.tokens) for x in examples.values()], self.quantile))
-                examples = {index: example.last(limit) for index, example in examples.items()}
-            self._last = key, examples
-        return self._last[1]
+    def global_batch(self, indices: Sequence[int], epoch: int) -> dict[int, Encoded]:
+        """Return the augmented examples of a global batch by index, cut to the padding quantile of their lengths."""
+        key = (tuple(indices), epoch)
+        if key != self._cached_key:
+            examples = {index: self.example(epoch, index) for index in indices}
+            if 0 < self.padding_quantile < 1:
+                lengths = [len(example.tokens) for example in examples.values()]
+                limit = math.ceil(numpy.quantile(lengths, self.padding_quantile))
+                examples = {index: example.keep_last(limit) for index, example in examples.items()}
+            self._cached_key = key
+            self._cached_examples = examples
+        return self._cached_examples
 
-    def batches(self, parts: Sequence[Sequence[int]], whole: Sequence[int], epoch: int) -> list[Batch]:
-        examples = self.whole_batch(whole, epoch)
-        return [self._batch(part, [examples[index] for index in part], epoch) for part in parts]
+    def batches(self, micro_batches: Sequence[Sequence[int]], global_batch: Sequence[int], epoch: int) -> list[Batch]:
+        """Return a batch for each list of indices in `micro_batches`, all of which are part of `global_batch`."""
+        examples = self.global_batch(global_batch, epoch)
+        return [self._collate(indices, [examples[index] for index in indices], epoch) for indices in micro_batches]
 
-    def _batch(self, indices: Sequence[int], examples: list[Encoded], epoch: int) -> Batch:
-        chance, alpha = self.options.token_mask, self.options.neftune_alpha
-        hidden = [
-            self._generator(TOKENS, epoch, index).random(len(example.tokens))[::-1] < chance
-            for index, example in zip(indices, examples, strict=True)
-            if chance
-        ]
-        seeds = [int(self._generator(NOISE, epoch, index).integers(2**62)) for index in indices if alpha]
-        return self.examples.collate(examples, hidden, seeds)
+    def _collate(self, indices: Sequence[int], examples: list[Encoded], epoch: int) -> Batch:
+        """Collate the examples, with random token masks and noise seeds where the options ask for them."""
+        token_masks: list[numpy.ndarray] = []
+        seeds: list[int] = []
+        for index, example in zip(indices, examples, strict=True):
+            if self.options.token_mask:
+                draws = self._generator(TOKEN_MASK_STREAM, epoch, index).random(len(example.tokens))
+                # The draws count from the end, so that cutting an example's start leaves the rest masked alike.
+                token_masks.append(draws[::-1] < self.options.token_mask)
+            if self.options.neftune_alpha:
+                seeds.append(int(self._generator(NOISE_STREAM, epoch, index).integers(NOISE_SEED_LIMIT)))
+        return self.examples.collate(examples, token_masks, seeds)

@@ -1,59 +1,87 @@
-"""The forward pass and its losses. The output head runs only where there is a label."""
+"""Runs the forward pass and computes its losses. The output head runs only where there is a label."""
 
 import contextlib
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from orchestrator.training.losses import cross_entropy
 from orchestrator.training.task import IGNORED, Batch, by_example
 
-# The models that part a row's examples by their positions. A test holds each to its padded losses and gradients.
-# Convolutions, recurrences and ALiBi, as in LFM2, Mamba and BLOOM, let one example reach the next.
-SEPARABLE = {"cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo"}
-SEPARABLE |= {"olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen3", "smollm3", "stablelm", "starcoder2"}
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.modeling_outputs import CausalLMOutput
+
+# The model types that keep the examples in a packed row apart by their positions. A test holds each to its padded
+# losses and gradients. Convolutions, recurrences and ALiBi, as in LFM2, Mamba and BLOOM, let one reach the next.
+SEPARABLE = {
+    *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo"),
+    *("olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen3", "smollm3", "stablelm", "starcoder2"),
+}
 
 
 class Forward:
-    """Through hooks, so that the model's own last steps, such as capping the logits, still apply."""
+    """Runs a causal language model on a batch of `Conversations`, with NEFTune noise if the batch asks for it.
 
-    def __init__(self, model: Any, neftune_alpha: float) -> None:
-        self.embeddings, self.head = model.get_input_embeddings(), model.get_output_embeddings()
-        self.alpha = neftune_alpha
-        positions = "position_ids" in inspect.signature(model.forward).parameters
-        self.inputs = ["input_ids", "attention_mask", *["position_ids"] * positions]
+    It works through hooks, so that the model's own last steps, such as capping the logits, still apply.
+    """
 
-    def __call__(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
-        """One row of logits for each of the batch's `scored` positions or, without those, all of them."""
+    def __init__(self, model: "PreTrainedModel", neftune_alpha: float) -> None:
+        self._embeddings = model.get_input_embeddings()
+        self._head = model.get_output_embeddings()
+        self._neftune_alpha = neftune_alpha
+        self._input_names = ["input_ids", "attention_mask"]
+        if "position_ids" in inspect.signature(model.forward).parameters:
+            self._input_names.append("position_ids")
+
+    def __call__(self, model: Callable[..., "CausalLMOutput"], batch: Batch) -> torch.Tensor:
+        """Return a row of logits for each of the batch's `scored` positions or, if it has no such key, all logits.
+
+        `model` is the one that this object was made for, perhaps in a wrapper such as DDP.
+        """
+
+        def keep_scored_positions(_head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            hidden_states = inputs[0].flatten(0, 1)
+            return hidden_states[None, batch["scored"]]
+
+        def add_noise(_embeddings: nn.Module, _inputs: object, embedded: torch.Tensor) -> torch.Tensor:
+            return embedded + neftune_noise(embedded, batch["noise"], self._neftune_alpha)
+
+        inputs = {name: batch[name] for name in self._input_names if name in batch}
         with contextlib.ExitStack() as hooks:
             if "scored" in batch:
-                hooks.enter_context(
-                    self.head.register_forward_pre_hook(lambda _, x: x[0].flatten(0, 1)[None, batch["scored"]])
-                )
+                hooks.enter_context(self._head.register_forward_pre_hook(keep_scored_positions))
             if "noise" in batch:
-                hooks.enter_context(
-                    self.embeddings.register_forward_hook(lambda _, __, x: x + noise(x, batch["noise"], self.alpha))
-                )
-            logits = model(**{name: batch[name] for name in self.inputs if name in batch}, use_cache=False).logits
+                hooks.enter_context(self._embeddings.register_forward_hook(add_noise))
+            logits = model(**inputs, use_cache=False).logits
         return logits.squeeze(0) if "scored" in batch else logits
 
 
-def noise(embedded: torch.Tensor, examples: torch.Tensor, alpha: float) -> torch.Tensor:
-    """NEFTune. Each example has a seed, a flat start and a length, by which its noise is scaled."""
+def neftune_noise(embedded: torch.Tensor, examples: torch.Tensor, alpha: float) -> torch.Tensor:
+    """Return uniform noise in the shape of the embedded tokens, scaled for each example by its length as in NEFTune.
+
+    `examples` has a row for each example, with its seed, its flat start and its length. Padding gets no noise.
+    """
     device = embedded.device if embedded.is_cuda else torch.device("cpu")
-    result = torch.zeros(embedded.shape, device=device).flatten(0, 1)
+    noise = torch.zeros(embedded.shape, device=device).flatten(0, 1)
+    hidden_size = noise.shape[1]
     for seed, start, length in examples.tolist():
-        bound = alpha / math.sqrt(length * result.shape[1])
-        result[start : start + length].uniform_(-bound, bound, generator=torch.Generator(device).manual_seed(seed))
-    return result.view_as(embedded).to(embedded)
+        bound = alpha / math.sqrt(length * hidden_size)
+        generator = torch.Generator(device).manual_seed(seed)
+        noise[start : start + length].uniform_(-bound, bound, generator=generator)
+    return noise.view_as(embedded).to(embedded)
 
 
 def example_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """A Measure: each example's summed loss, and its number of labels."""
-    labels, scored = batch["labels"], batch["scored"]
-    losses = cross_entropy(logits, labels.flatten()[scored])
-    placed = losses.new_zeros(labels.numel()).scatter(0, scored, losses).view_as(labels)
-    return torch.stack([by_example(placed, batch).sum(1), by_example(labels != IGNORED, batch).sum(1).float()], dim=1)
+    """Return a row for each example, with its summed loss and its number of labels, given the scored logits."""
+    labels = batch["labels"]
+    scored = batch["scored"]
+    scored_losses = cross_entropy(logits, labels.flatten()[scored])
+    token_losses = scored_losses.new_zeros(labels.numel()).scatter(0, scored, scored_losses).view_as(labels)
+    summed_losses = by_example(token_losses, batch).sum(1)
+    label_counts = by_example(labels != IGNORED, batch).sum(1).float()
+    return torch.stack([summed_losses, label_counts], dim=1)

@@ -1,102 +1,46 @@
-"""One row of a table as turns, by the columns that the `data` keys name."""
+"""Turns one row of a table into turns, by the columns that the `data` keys name."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from orchestrator.data.cells import Warn, fold, is_blank, is_null, kind_of, structure, text_of
+from orchestrator.data.cells import Warn, is_blank, is_null, kind_of, structure, text_of
 from orchestrator.data.faults import Invalid
 from orchestrator.data.tables import Cells
-from orchestrator.recipes.chat import messages
+from orchestrator.recipes.chat import advice, messages, tool_calls
 from orchestrator.recipes.chat.sections import Data
-from orchestrator.recipes.chat.turns import Turn
+from orchestrator.recipes.chat.turns import Message, TemplateOptions, Turn
 
-TOOLS, KWARGS = ("tools", "functions"), "chat_template_kwargs"
-FOR_THE_TEMPLATE = (*TOOLS, KWARGS)  # columns that are used wherever they exist
+TOOL_COLUMNS = ("tools", "functions")
+KWARGS_COLUMN = "chat_template_kwargs"
+TEMPLATE_COLUMNS = (*TOOL_COLUMNS, KWARGS_COLUMN)  # they are used wherever they exist
 # The arguments of `apply_chat_template`, and the variables that it sets. A row may not replace those.
-RESERVED = {"conversation", "conversations", "messages", "chat_template", "tokenize", "tokenizer_kwargs", "self"}
-RESERVED |= {"add_generation_prompt", "continue_final_message", "padding", "truncation", "max_length"}
-RESERVED |= {"return_tensors", "return_dict", "return_assistant_tokens_mask"}
-LAYOUTS = {
-    ("messages",): "OpenAI's or TRL's conversations: set data.messages to messages",
-    ("conversations",): "ShareGPT: set data.messages to conversations",
-    ("prompt", "completion"): "TRL's prompts and completions: set data.prompt to prompt and data.answer to completion",
-    (
-        "prompt",
-        "chosen",
-    ): "preferences: to learn the better answers, set data.prompt to prompt and data.answer to chosen",
-    ("chosen", "rejected"): "preferences: to learn the better conversations, set data.messages to chosen",
-    ("input", "preferred_output"): "OpenAI's preferences, which chat does not train on",
-    ("prompt", "completions"): "TRL's stepwise supervision, which chat does not train on",
-    ("input_ids",): "tokens. Give the text that they were made from",
-    ("text",): "whole texts: set data.text to text",
+RESERVED_OPTIONS = {
+    *("conversation", "conversations", "messages", "chat_template", "tokenize", "tokenizer_kwargs", "self"),
+    *("add_generation_prompt", "continue_final_message", "padding", "truncation", "max_length"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 }
-ADVICE = {word: f"to use it, set data.{word}" for word in ("system", "history")}
-ADVICE |= {"parent": "to use it, set data.parent_id", "context": "to use it, list it in data.prompt"}
-ADVICE |= dict.fromkeys(("label", "kto"), "answers that it marks as bad are learned too")
-ADVICE |= {"split": "rows that it marks for testing are learned too"}
-# A column with one of these words in its name could change what is learned, unless it only describes another.
-BEARING = {*ADVICE, "instruction", "input", "prompt", "question", "query", "document", "persona"}
-BEARING |= {"output", "answer", "response", "completion", "message", "conversation", "chosen", "rejected"}
-BEARING |= {"tool", "function", "reasoning", "thinking", "thought", "think", "cot", "rationale"}
-BEARING |= {"weight", "mask", "loss", "train", "image", "video", "audio", "prefix", "suffix"}
-DESCRIBING = {"id", "idx", "source", "type", "category", "count", "length", "len", "token", "model", "lang", "language"}
-
-
-def guess(header: Collection[str]) -> str:
-    """A sentence for the error about a missing column."""
-    names = {fold(name) for name in header}
-    found = next((text for columns, text in LAYOUTS.items() if names >= set(map(fold, columns))), None)
-    return f" The file seems to hold {found}." if found else ""
-
-
-def bears_on_training(column: str) -> bool:
-    words = [word.removesuffix("s") if word != "loss" else word for word in fold(column).split()]
-    return words == ["parent", "id"] or (not BEARING.isdisjoint(words) and words[-1] not in DESCRIBING)
-
-
-def unused(column: str) -> str:
-    advice = next((text for word, text in ADVICE.items() if word in fold(column)), None)
-    return f"{column} ({advice})" if advice else column
-
-
-def _advice(value: Any) -> str:
-    inner = value.get("messages") if isinstance(value, dict) else value
-    if messages.is_messages(inner):
-        nested = ", once they are a column of their own" * isinstance(value, dict)
-        return f". These seem to be conversations, which data.messages reads{nested}"
-    if isinstance(value, dict) and "answer_start" in value:
-        return ". These seem to be SQuAD's answers. Save one text for each row"
-    if isinstance(value, list) and value and isinstance(value[0], list):
-        return ". These seem to be Alpaca's earlier turns, which data.history reads"
-    if isinstance(value, list) and value and isinstance(value[0], int):
-        return ". These seem to be tokens. Give the text that they were made from"
-    return ". These seem to be several texts or fields. Save the one to train on as a column of its own"
-
-
-def _text(cells: Cells, name: str, warn: Warn) -> str:
-    return text_of(cells.get(name), name, warn, _advice)
 
 
 def turns_of(cells: Cells, data: Data, warn: Warn) -> list[Turn]:
-    """Raises Invalid."""
+    """Return the turns of one row. Raises Invalid if the row cannot be used."""
     if data.text:
-        if not (text := _text(cells, data.text, warn)).strip():
+        text = _text(cells, data.text, warn)
+        if not text.strip():
             raise Invalid(f"this row has no {data.text}")
-        return [Turn("", text, raw=True)]
+        return [Turn(prompt="", answer=text, raw=True)]
     if data.messages:
-        turns = messages.to_turns(messages.read(cells[data.messages], data.messages, warn), data.messages)
+        conversation = messages.read(cells[data.messages], data.messages, warn)
+        turns = messages.to_turns(conversation, data.messages)
     else:
-        turns = _prompt_and_answer(cells, data, warn)
+        turns = _prompt_and_answer_turns(cells, data, warn)
     if data.history and not is_blank(cells.get(data.history)):
-        turns = [*_history(cells[data.history], data.history, warn), *turns]
+        turns = [*_history_turns(cells[data.history], data.history, warn), *turns]
         turns[0].system = next((turn.system for turn in turns if turn.system), "")
-    if data.system and (system := _text(cells, data.system, warn)).strip():
-        if turns[0].system not in ("", system):
-            warn(f"this row's {data.system} is left out, since its messages begin with another system text")
-        turns[0].system = turns[0].system or system
-    turns[-1].options = _options(cells, warn)
+    if data.system:
+        _apply_system_column(turns[0], cells, data.system, warn)
+    options = _template_options(cells, warn)
+    turns[-1].options = options
     for turn in turns:
-        messages.drop_filled_arguments(turn, turns[-1].options.get("tools", ()), warn)
+        tool_calls.drop_undeclared_null_arguments(turn, options.get("tools", ()), warn)
     if any(turn.learned and not turn.answer.strip() and not turn.extras for turn in turns):
         warn("this row has an empty answer, which is learned as such")
     if any(turn.context is None and not turn.prompt for turn in turns):
@@ -104,54 +48,106 @@ def turns_of(cells: Cells, data: Data, warn: Warn) -> list[Turn]:
     return turns
 
 
-def _prompt_and_answer(cells: Cells, data: Data, warn: Warn) -> list[Turn]:
-    if is_null(answer := cells[data.answer]):
+def _text(cells: Cells, column: str, warn: Warn) -> str:
+    return text_of(cells.get(column), column, warn, advice.for_non_text)
+
+
+def _apply_system_column(first_turn: Turn, cells: Cells, column: str, warn: Warn) -> None:
+    """Give the first turn the system text in the row's column, unless its messages brought their own."""
+    system = _text(cells, column, warn)
+    if not system.strip():
+        return
+    if not first_turn.system:
+        first_turn.system = system
+    elif first_turn.system != system:
+        warn(f"this row's {column} is left out, since its messages begin with another system text")
+
+
+def _prompt_and_answer_turns(cells: Cells, data: Data, warn: Warn) -> list[Turn]:
+    """Return the turns of a row with prompt and answer columns, each of which may hold text or messages."""
+    answer_cell = cells[data.answer]
+    if is_null(answer_cell):
         raise Invalid(f"this row has no {data.answer}")
-    given = [name for name in data.prompt if not is_blank(cells.get(name))]
-    asked, answered = structure(cells[given[0]]) if len(given) == 1 else None, structure(answer)
-    if messages.is_messages(asked):
-        before = messages.read(asked, given[0], warn)
-        before = [x | {messages.LEARNED: False} if x["role"] == "assistant" else x for x in before]  # as in TRL
-    else:
-        texts = (_text(cells, name, warn) for name in data.prompt if cells.get(name) != [])
-        prompt = data.prompt_separator.join(filter(str.strip, texts))
-        is_json_text = isinstance(answer, str) and isinstance(answered, dict)
-        if is_json_text or not messages.is_messages(answered):
-            return [Turn(prompt, _text(cells, data.answer, warn))]
+    parsed_answer = structure(answer_cell)
+    answer_is_messages = messages.is_messages(parsed_answer)
+
+    before = _prompt_messages(cells, data, warn)
+    if before is None:
+        prompt = _prompt_text(cells, data, warn)
+        # After a plain prompt, a JSON object is the text to learn, even if it looks like a message.
+        answer_is_json_text = isinstance(answer_cell, str) and isinstance(parsed_answer, dict)
+        if answer_is_json_text or not answer_is_messages:
+            return [Turn(prompt=prompt, answer=_text(cells, data.answer, warn))]
         before = [{"role": "user", "content": prompt}]
-    if not messages.is_messages(answered):
+
+    if answer_is_messages:
+        after = messages.read(parsed_answer, data.answer, warn)
+    else:
         after = [{"role": "assistant", "content": _text(cells, data.answer, warn)}]
+    if after[0]["role"] == "assistant":
         return messages.to_turns([*before, *after], data.answer)
-    after = messages.read(answered, data.answer, warn)
-    if after[0]["role"] != "assistant":  # many sets of preferences repeat the prompt there
-        if not {x["content"] for x in before} <= {x["content"] for x in after}:
-            raise Invalid(f"this row's {data.answer} does not begin with an answer{_advice(after)}")
-        before = []
-    return messages.to_turns([*before, *after], data.answer)
+    # Many sets of preferences repeat the prompt in the answer's column.
+    repeats_prompt = {message["content"] for message in before} <= {message["content"] for message in after}
+    if not repeats_prompt:
+        raise Invalid(f"this row's {data.answer} does not begin with an answer{advice.for_non_text(after)}")
+    return messages.to_turns(after, data.answer)
 
 
-def _history(cell: Any, name: str, warn: Warn) -> list[Turn]:
-    """Alpaca's earlier answers are learned too."""
-    if messages.is_messages(pairs := structure(cell)):
-        return messages.to_turns(messages.read(pairs, name, warn), name)
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise Invalid(f"this row's {name} must be a list of [prompt, answer] pairs, but is {kind_of(pairs)}")
-    return [Turn(text_of(prompt, name, warn), text_of(answer, name, warn)) for prompt, answer in pairs]
+def _prompt_messages(cells: Cells, data: Data, warn: Warn) -> list[Message] | None:
+    """Return the prompt as messages if its only filled column holds some, and otherwise None."""
+    filled_columns = [column for column in data.prompt if not is_blank(cells.get(column))]
+    if len(filled_columns) != 1:
+        return None
+    [column] = filled_columns
+    parsed = structure(cells[column])
+    if not messages.is_messages(parsed):
+        return None
+    prompt = messages.read(parsed, column, warn)
+    for message in prompt:
+        if message["role"] == "assistant":  # as in TRL, answers inside a prompt are not learned
+            message[messages.LEARNED_KEY] = False
+    return prompt
 
 
-def _options(cells: Cells, warn: Warn) -> dict[str, Any]:
-    options = {} if is_blank(cell := cells.get(KWARGS)) else structure(cell)
+def _prompt_text(cells: Cells, data: Data, warn: Warn) -> str:
+    """Return the prompt's cells that are not empty, joined into one text."""
+    texts = [_text(cells, column, warn) for column in data.prompt if cells.get(column) != []]
+    return data.prompt_separator.join(text for text in texts if text.strip())
+
+
+def _history_turns(cell: object, column: str, warn: Warn) -> list[Turn]:
+    """Return the earlier turns in a cell of messages or of [prompt, answer] pairs. As in Alpaca, they are learned."""
+    history = structure(cell)
+    if messages.is_messages(history):
+        return messages.to_turns(messages.read(history, column, warn), column)
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise Invalid(f"this row's {column} must be a list of [prompt, answer] pairs, but is {kind_of(history)}")
+    return [
+        Turn(prompt=text_of(prompt, column, warn), answer=text_of(answer, column, warn)) for prompt, answer in history
+    ]
+
+
+def _template_options(cells: Cells, warn: Warn) -> TemplateOptions:
+    """Return the variables that the row sets for the chat template, with its tools among them. Raises Invalid."""
+    cell = cells.get(KWARGS_COLUMN)
+    options = {} if is_blank(cell) else structure(cell)
     if not isinstance(options, dict):
-        raise Invalid(f"this row's {KWARGS} must be a mapping, but is {kind_of(options)}")
-    if reserved := sorted(RESERVED & options.keys()):
-        raise Invalid(f"this row's {KWARGS} sets {reserved[0]}, which is not a template's own variable")
-    tools = [tool for name in TOOLS for tool in messages.tools(cells.get(name), name, warn)]
-    return options | ({"tools": tools} if tools else {})
+        raise Invalid(f"this row's {KWARGS_COLUMN} must be a mapping, but is {kind_of(options)}")
+    reserved = RESERVED_OPTIONS.intersection(options)
+    if reserved:
+        raise Invalid(f"this row's {KWARGS_COLUMN} sets {min(reserved)}, which is not a template's own variable")
+    tools = [tool for column in TOOL_COLUMNS for tool in tool_calls.read_definitions(cells.get(column), column, warn)]
+    return {**options, "tools": tools} if tools else dict(options)
 
 
-def learned_part(turns: Sequence[Turn]) -> list[Turn]:
-    """Without what follows the last answer that is learned. It would only push that out of `data.max_length`."""
-    kept = list(turns[: max((at + 1 for at, turn in enumerate(turns) if turn.learned), default=0)])
+def up_to_last_learned(turns: Sequence[Turn]) -> list[Turn]:
+    """Return the turns up to the last answer that is learned, which takes over the conversation's template options.
+
+    Later turns would only push that answer out of `data.max_length`.
+    """
+    kept = list(turns)
+    while kept and not kept[-1].learned:
+        kept.pop()
     if kept:
         kept[-1].options = turns[-1].options
     return kept

@@ -1,9 +1,7 @@
-"""What a dry run takes of this recipe: examples of `data.max_length` tokens, every one of them learned."""
-
-from typing import Any
+"""Describes this recipe to a dry run, with examples of `data.max_length` tokens that are all learned."""
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from orchestrator.core.errors import SpecError
 from orchestrator.recipes.chat import forward, tuning
@@ -14,27 +12,37 @@ from orchestrator.training.task import Batch
 
 
 def outline(config: Config) -> Outline:
-    options, length = config.model, config.data.max_length
+    """Return the trial's model and its largest batch, without weights or data. Raises SpecError if it is quantized."""
+    options = config.model
     if options.quantized:
         raise SpecError(f"A dry run cannot follow model.dtype: {options.dtype}, whose kernels need real tensors.")
-    shape = pretrained.architecture(options)
+    architecture = pretrained.architecture(options)
 
-    def model() -> Any:
+    def build_model() -> PreTrainedModel:
         attention = {"attn_implementation": "eager"} if options.attention == "eager" else {}
-        built = AutoModelForCausalLM.from_config(
-            shape, trust_remote_code=options.trust_remote_code, dtype=getattr(torch, options.dtype), **attention
-        ).requires_grad_(False)
+        model = AutoModelForCausalLM.from_config(
+            architecture, trust_remote_code=options.trust_remote_code, dtype=getattr(torch, options.dtype), **attention
+        )
+        model.requires_grad_(False)
         if config.lora.enabled:
-            tuning.attach_adapter(built, config.lora)
+            tuning.attach_adapter(model, config.lora)
         else:
-            tuning.train_in_full(built, options.freeze)
-        return built
+            tuning.train_in_full(model, options.freeze)
+        return model
 
-    def batch(size: int) -> Batch:
-        tokens = torch.ones(size, length, dtype=torch.int64)
-        return {"input_ids": tokens, "attention_mask": tokens, "labels": tokens, "scored": torch.arange(size * length)}
+    def build_batch(size: int) -> Batch:
+        ones = torch.ones(size, config.data.max_length, dtype=torch.int64)
+        return {"input_ids": ones, "attention_mask": ones, "labels": ones, "scored": torch.arange(ones.numel())}
 
-    def outputs(built: Any, batch: Batch) -> torch.Tensor:
-        return forward.Forward(built, 0)(built, batch)
+    def compute_logits(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
+        run_forward = forward.Forward(model, neftune_alpha=0)
+        return run_forward(model, batch)
 
-    return Outline(model, pretrained.layers_of, batch, outputs, forward.example_losses, config.autocasts)
+    return Outline(
+        model=build_model,
+        blocks=pretrained.layers_of,
+        batch=build_batch,
+        outputs=compute_logits,
+        measure=forward.example_losses,
+        autocast=config.autocasts,
+    )

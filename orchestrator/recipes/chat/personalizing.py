@@ -4,37 +4,53 @@ import re
 from collections.abc import Callable
 
 from orchestrator.recipes.chat.sections import Personalize
-from orchestrator.recipes.chat.turns import REASONING, Turn
+from orchestrator.recipes.chat.turns import REASONING_KEYS, Turn
 
-MISSPELLINGS = "assistant assistand assitant assistent assisstant assitent assitiant assistiant assitan assistan"
-MISSPELLINGS += " asistant assiant"
-NAMES = [
-    *(
-        spell(f"open{gap}{word}")
-        for word in MISSPELLINGS.split()
-        for gap in " -"
-        for spell in (str.lower, str.title, str.capitalize)
-    ),
-    *(f"Open{word.title()}" for word in MISSPELLINGS.split()),
-    *("Assistant", "ChatGPT"),
-]
-AUTHORS = [
+ASSISTANT_SPELLINGS = (
+    *("assistant", "assistand", "assitant", "assistent", "assisstant", "assitent"),
+    *("assitiant", "assistiant", "assitan", "assistan", "asistant", "assiant"),
+)
+AUTHOR_NAMES = [
     *(name + ending for name in ("LAION", "Laion") for ending in ("", " AI", "-AI", ".ai", ".AI")),
     *("OpenAI", "OpenAi", "Open AI", "Open-AI"),
 ]
 
 
+def _assistant_names() -> list[str]:
+    """Return the assistants' names that are replaced, with the many ways in which people write Open Assistant."""
+    names = ["Assistant", "ChatGPT"]
+    for word in ASSISTANT_SPELLINGS:
+        names.append(f"Open{word.title()}")
+        for name in (f"open {word}", f"open-{word}"):
+            names += [name, name.title(), name.capitalize()]
+    return names
+
+
 def personalizer(options: Personalize) -> Callable[[str], str]:
-    """One pass, so that a new name which holds an old one is not replaced again."""
-    new = {old: name for olds, name in ((NAMES, options.name), (AUTHORS, options.author)) if name for old in olds}
-    if not new:
+    """Return a function that puts the user's names in place of the well-known ones in a text.
+
+    It makes one pass, so that a new name which holds an old one is not replaced again.
+    """
+    replacements: dict[str, str] = {}
+    if options.name:
+        replacements |= dict.fromkeys(_assistant_names(), options.name)
+    if options.author:
+        replacements |= dict.fromkeys(AUTHOR_NAMES, options.author)
+    if not replacements:
         return lambda text: text
-    pattern = re.compile(rf"\b(?:{'|'.join(map(re.escape, sorted(new, key=len, reverse=True)))})\b")
-    return lambda text: pattern.sub(lambda found: new[found[0]], text)
+    longest_first = sorted(replacements, key=len, reverse=True)
+    alternatives = "|".join(map(re.escape, longest_first))
+    pattern = re.compile(rf"\b(?:{alternatives})\b")
+    return lambda text: pattern.sub(lambda match: replacements[match[0]], text)
 
 
-def personalize(turn: Turn, replace: Callable[[str], str]) -> None:
-    turn.prompt, turn.answer = replace(turn.prompt), replace(turn.answer)
+def personalize(turn: Turn, replace_names: Callable[[str], str]) -> None:
+    """Replace the names in what the user and the assistant say in a turn, in place."""
+    turn.prompt = replace_names(turn.prompt)
+    turn.answer = replace_names(turn.answer)
     for message in turn.context or ():
-        message["content"] = replace(message["content"]) if message["role"] == "user" else message["content"]
-    turn.extras |= {key: replace(turn.extras[key]) for key in REASONING if key in turn.extras}
+        if message["role"] == "user":
+            message["content"] = replace_names(message["content"])
+    for key in REASONING_KEYS:
+        if key in turn.extras:
+            turn.extras[key] = replace_names(turn.extras[key])

@@ -1,4 +1,8 @@
-"""The entry of the shared cache that holds both splits, as text and as tokens."""
+"""Writes and reads the entry of the shared cache that holds both splits, as text and as tokens.
+
+For each split it has the conversations (see `records`), `SPLIT.tokens` and `SPLIT.labelled` with all examples end to
+end, their index in `SPLIT.npz`, and some counts in `SPLIT.json`. `warnings.json` is for both splits.
+"""
 
 import contextlib
 import json
@@ -7,136 +11,194 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy
 
 from orchestrator.core.errors import TrialError
 from orchestrator.data.faults import Faults, Invalid, settle
 from orchestrator.data.tables import Table
-from orchestrator.recipes.chat import conversations, records, splits, templates
+from orchestrator.recipes.chat import conversations, splits, templates
 from orchestrator.recipes.chat.personalizing import personalize, personalizer
+from orchestrator.recipes.chat.records import RecordFile, RecordWriter
 from orchestrator.recipes.chat.sections import Data
-from orchestrator.recipes.chat.trees import NONE
+from orchestrator.recipes.chat.trees import NO_PARENT
 from orchestrator.recipes.chat.turns import Record
 from orchestrator.training import pretrained
 from orchestrator.training.splits import Source
 
 FORMAT = 2
-UNSHAPING = {"path", "train", "validation", "padding_quantile", "tokenizer_kwargs"}  # or counted in another way
-
-
-def prepare(sources: Mapping[str, Source], data: Data, tokenizer_folder: Path, trust: bool, folder: Path) -> None:
-    template = templates.build(templates.complete(pretrained.open_tokenizer(tokenizer_folder, trust), data), data)
-    tables = {name: source.table() for name, source in sources.items() if source.exists()}
-    # `sweep plan` has already told what is in local files.
-    write(tables, template, folder, told=[name for name, source in sources.items() if source.is_planned])
-
-
-def write(tables: Mapping[str, Table], template: templates.Template, folder: Path, told: Sequence[str] = ()) -> None:
-    """The text passes through files, so memory holds only a few numbers for each row."""
-    data, readings, faults = template.data, {}, Faults(template.data.skip_invalid)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        for name, table in tables.items():
-            with contextlib.closing(records.Writer(Path(scratch, name))) as writer:
-                readings[name] = conversations.read(table, data, name, writer.add)
-        settle([finding for reading in readings.values() for finding in reading.findings])
-        for name, parts in splits.split(readings, data).items():
-            before = faults.skipped
-            examples, facts = _write_split(parts, readings, Path(scratch), template, faults, folder / name)
-            if not examples:
-                reasons = "\n".join(faults.settle())
-                raise TrialError(f"No {name} example is left:\n{reasons}")
-            skipped = faults.skipped - before + (readings[name].skipped if name in readings else 0)
-            facts |= {"columns": readings[parts[0].source].columns, "skipped": skipped}
-            (folder / f"{name}.json").write_text(json.dumps(facts))
-    unseen = [x.message for name, reading in readings.items() if name not in told for x in reading.findings]
-    (folder / "warnings.json").write_text(json.dumps([*unseen, *faults.settle()]))
-
-
-def _write_split(
-    parts: Sequence[splits.Part],
-    readings: Mapping[str, conversations.Reading],
-    scratch: Path,
-    template: templates.Template,
-    faults: Faults,
-    stem: Path,
-) -> tuple[int, dict[str, Any]]:
-    """Gives the number of examples, and what `Prepared` tells of them."""
-    replace, parents, wanted = personalizer(template.data.personalize), [], []
-    with contextlib.closing(records.Writer(stem)) as writer:
-        for part in parts:
-            read, above = records.Records(scratch / part.source), readings[part.source].parents[part.rows]
-            parents.append(numpy.where(above == NONE, NONE, len(writer) + part.rows.searchsorted(above)))
-            wanted.append(len(writer) + numpy.flatnonzero(part.is_example))
-            for record in map(read.__getitem__, part.rows):
-                for turn in record.turns:
-                    personalize(turn, replace)
-                if stem.name != "validation":  # only the predictions table needs them
-                    record.cells = {}
-                writer.add(record)
-    text = Text(records.Records(stem), numpy.concatenate(parents), numpy.concatenate(wanted))
-    examples, ends, cut, has_turns = array("q"), array("q", [0]), 0, False
-    with open(f"{stem}.tokens", "wb") as tokens, open(f"{stem}.labelled", "wb") as labelled:
-        for row in text.examples:
-            chain, place = (record := text.joined(row)).turns, record.place
-            try:
-                template.check(chain[0].system, chain, (notes := list[str]()).append)
-                encoded = template.encode(chain[0].system, chain)
-            except Invalid as error:
-                faults.invalid(place, error)
-                continue
-            for note in notes:
-                faults.warn(place, note)
-            tokens.write(array("i", encoded.tokens))
-            labelled.write(bytes(encoded.labelled))
-            examples.append(row)
-            ends.append(ends[-1] + len(encoded.tokens))
-            cut, has_turns = cut + encoded.cut, has_turns or len(chain) > 1 or bool(chain[0].system)
-    numpy.savez(f"{stem}.npz", ends=ends, examples=examples, parents=text.parents)
-    return len(examples), {"cut": cut, "has_turns": has_turns}
-
-
-def warnings(folder: Path) -> list[str]:
-    return list(json.loads((folder / "warnings.json").read_text()))
+# These `data` keys do not change the entry, or count in its cache key in another way.
+KEYS_OUTSIDE_FINGERPRINT = {"path", "train", "validation", "padding_quantile", "tokenizer_kwargs"}
 
 
 @dataclass
-class Text:
-    """The conversations of one split."""
+class SplitText:
+    """The conversations of one split, as text."""
 
-    rows: records.Records
-    parents: numpy.ndarray
-    examples: numpy.ndarray  # the row with which each one ends
+    rows: RecordFile
+    parents: numpy.ndarray  # for each row, its parent's row or NO_PARENT
+    last_rows: numpy.ndarray  # for each example, the row with which it ends
 
-    def joined(self, row: int) -> Record:
-        """The row, with the turns of its ancestors before its own."""
+    def with_ancestors(self, row: int) -> Record:
+        """Return a row, with the turns of its ancestors before its own."""
         record = self.rows[row]
-        while (row := self.parents[row]) != NONE:
-            record.turns[:0] = self.rows[row].turns
+        ancestor = self.parents[row]
+        while ancestor != NO_PARENT:
+            record.turns = self.rows[ancestor].turns + record.turns
+            ancestor = self.parents[ancestor]
         return record
 
     def example(self, index: int) -> Record:
-        return self.joined(self.examples[index])
+        """Return the whole conversation of an example."""
+        return self.with_ancestors(self.last_rows[index])
+
+
+class _TokenizedCounts(NamedTuple):
+    """What tokenizing one split found."""
+
+    examples: int
+    cut: int  # of those examples, the ones that lost tokens to `data.max_length`
+    has_turns: bool  # whether any has earlier turns or a system text
+
+
+def prepare(
+    sources: Mapping[str, Source], data: Data, tokenizer_folder: Path, trust_remote_code: bool, folder: Path
+) -> None:
+    """Open the tokenizer and the splits' tables, and write the cache entry into `folder`."""
+    tokenizer = pretrained.open_tokenizer(tokenizer_folder, trust_remote_code)
+    template = templates.build(templates.configure_tokenizer(tokenizer, data), data)
+    tables = {name: source.table() for name, source in sources.items() if source.exists()}
+    checked_by_plan = [name for name, source in sources.items() if source.is_planned]
+    write(tables, template, folder, checked_by_plan)
+
+
+def write(
+    tables: Mapping[str, Table], template: templates.Template, folder: Path, checked_by_plan: Sequence[str] = ()
+) -> None:
+    """Check, split and tokenize the tables into `folder`. Raises TrialError if they cannot be used.
+
+    The text passes through files, so memory holds only a few numbers for each row. `checked_by_plan` names the splits
+    whose tables' warnings `sweep plan` has already shown, so that they are not stored to be shown again.
+    """
+    data = template.data
+    template_faults = Faults(data.skip_invalid)
+    readings: dict[str, conversations.Reading] = {}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        for name, table in tables.items():
+            with contextlib.closing(RecordWriter(Path(scratch, name))) as writer:
+                readings[name] = conversations.read(table, data, name, writer.add)
+        settle([finding for reading in readings.values() for finding in reading.findings])
+
+        for name, parts in splits.split(readings, data).items():
+            skipped_before = template_faults.skipped
+            text = _copy_rows(parts, readings, Path(scratch), data, folder / name)
+            counts = _tokenize(text, template, template_faults, folder / name)
+            if not counts.examples:
+                reasons = "\n".join(template_faults.settle())
+                raise TrialError(f"No {name} example is left:\n{reasons}")
+            skipped = template_faults.skipped - skipped_before
+            if name in readings:
+                skipped += readings[name].skipped
+            columns = readings[parts[0].source].columns
+            facts = {"cut": counts.cut, "has_turns": counts.has_turns, "columns": columns, "skipped": skipped}
+            (folder / f"{name}.json").write_text(json.dumps(facts))
+
+    unchecked = [reading for name, reading in readings.items() if name not in checked_by_plan]
+    table_warnings = [finding.message for reading in unchecked for finding in reading.findings]
+    (folder / "warnings.json").write_text(json.dumps([*table_warnings, *template_faults.settle()]))
+
+
+def _copy_rows(
+    parts: Sequence[splits.Part], readings: Mapping[str, conversations.Reading], scratch: Path, data: Data, stem: Path
+) -> SplitText:
+    """Copy one split's rows from their tables' files in `scratch` to its own file, personalized and renumbered."""
+    replace_names = personalizer(data.personalize)
+    keeps_cells = stem.name == "validation"  # only the predictions table needs them
+    parents: list[numpy.ndarray] = []
+    last_rows: list[numpy.ndarray] = []
+    with contextlib.closing(RecordWriter(stem)) as writer:
+        for part in parts:
+            first_new_row = len(writer)
+            old_parents = readings[part.source].parents[part.rows]
+            new_parents = first_new_row + part.rows.searchsorted(old_parents)
+            parents.append(numpy.where(old_parents == NO_PARENT, NO_PARENT, new_parents))
+            last_rows.append(first_new_row + numpy.flatnonzero(part.is_example))
+            table_rows = RecordFile(scratch / part.source)
+            for row in part.rows:
+                record = table_rows[row]
+                for turn in record.turns:
+                    personalize(turn, replace_names)
+                if not keeps_cells:
+                    record.cells = {}
+                writer.add(record)
+    return SplitText(rows=RecordFile(stem), parents=numpy.concatenate(parents), last_rows=numpy.concatenate(last_rows))
+
+
+def _tokenize(text: SplitText, template: templates.Template, faults: Faults, stem: Path) -> _TokenizedCounts:
+    """Write the tokens, labels and index of one split's examples. Those that the template refuses go to `faults`."""
+    last_rows = array("q")
+    offsets = array("q", [0])
+    cut = 0
+    has_turns = False
+    with open(f"{stem}.tokens", "wb") as tokens_file, open(f"{stem}.labelled", "wb") as labelled_file:
+        for row in text.last_rows:
+            record = text.with_ancestors(row)
+            system = record.turns[0].system
+            row_warnings: list[str] = []  # they count only if the row is used
+            try:
+                template.check(system, record.turns, row_warnings.append)
+                encoded = template.encode(system, record.turns)
+            except Invalid as error:
+                faults.invalid(record.place, error)
+                continue
+            for warning in row_warnings:
+                faults.warn(record.place, warning)
+            tokens_file.write(array("i", encoded.tokens))
+            labelled_file.write(bytes(encoded.labelled))
+            last_rows.append(row)
+            offsets.append(offsets[-1] + len(encoded.tokens))
+            if encoded.cut:
+                cut += 1
+            if system or len(record.turns) > 1:
+                has_turns = True
+    numpy.savez(f"{stem}.npz", ends=offsets, examples=last_rows, parents=text.parents)
+    return _TokenizedCounts(examples=len(last_rows), cut=cut, has_turns=has_turns)
+
+
+def warnings(folder: Path) -> list[str]:
+    """Return the warnings that preparing the entry gave."""
+    return list(json.loads((folder / "warnings.json").read_text()))
 
 
 class Prepared:
-    """One split of the entry."""
+    """One split of the entry, as a sequence of encoded examples.
+
+    Attributes:
+        lengths: Each example's number of tokens.
+        columns: The columns of the table that it came from.
+        cut: The number of examples that lost tokens to `data.max_length`.
+        skipped: The number of rows that were left out.
+        has_turns: Whether any example has earlier turns or a system text.
+    """
 
     def __init__(self, folder: Path, name: str) -> None:
         stem = folder / name
         self._tokens = numpy.memmap(f"{stem}.tokens", "int32", "r").view(numpy.ndarray)
         self._labelled = numpy.memmap(f"{stem}.labelled", "bool", "r").view(numpy.ndarray)
         with numpy.load(f"{stem}.npz") as index:
-            self._ends, self.text = index["ends"], Text(records.Records(stem), index["parents"], index["examples"])
+            self._offsets = index["ends"]
+            self.text = SplitText(rows=RecordFile(stem), parents=index["parents"], last_rows=index["examples"])
+        self.lengths = numpy.diff(self._offsets)
         facts = json.loads(Path(f"{stem}.json").read_text())
-        self.columns, self.cut, self.skipped = facts["columns"], facts["cut"], facts["skipped"]
-        self.has_turns = facts["has_turns"]  # or system texts
-        self.lengths = numpy.diff(self._ends)
+        self.columns: list[str] = facts["columns"]
+        self.cut: int = facts["cut"]
+        self.skipped: int = facts["skipped"]
+        self.has_turns: bool = facts["has_turns"]
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, example: int) -> templates.Encoded:
-        span = slice(self._ends[example], self._ends[example + 1])
-        return templates.Encoded(self._tokens[span].tolist(), self._labelled[span].tolist())
+        span = slice(self._offsets[example], self._offsets[example + 1])
+        return templates.Encoded(tokens=self._tokens[span].tolist(), labelled=self._labelled[span].tolist())

@@ -1,4 +1,7 @@
-"""Rows of conversations in a file, each of which can be read by its number."""
+"""Stores rows of conversations in a file, from which each can be read by its number.
+
+`STEM.rows` has one line of JSON for each row, and `STEM.rows.npy` has the byte offsets between those lines.
+"""
 
 import dataclasses
 import json
@@ -10,36 +13,48 @@ import numpy
 from orchestrator.data.faults import Place
 from orchestrator.recipes.chat.turns import Record, Turn
 
-FIELDS = [field.name for field in dataclasses.fields(Turn)]
+TURN_FIELDS = [field.name for field in dataclasses.fields(Turn)]
 
 
-class Writer:
+class RecordWriter:
+    """Appends records to a new file, which can be read once the writer is closed."""
+
     def __init__(self, stem: Path) -> None:
-        self._stem, self._ends = stem, array("q", [0])
+        self._stem = stem
+        self._offsets = array("q", [0])
         self._file = open(f"{stem}.rows", "wb")  # noqa: SIM115
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._offsets) - 1
 
     def add(self, record: Record) -> None:
-        turns = [[getattr(turn, name) for name in FIELDS] for turn in record.turns]
+        """Write a record as the next row."""
+        turns = [[getattr(turn, name) for name in TURN_FIELDS] for turn in record.turns]
         line = json.dumps([record.place, turns, record.cells], default=str)
-        self._ends.append(self._ends[-1] + self._file.write(f"{line}\n".encode()))
+        written_bytes = self._file.write(f"{line}\n".encode())
+        self._offsets.append(self._offsets[-1] + written_bytes)
 
     def close(self) -> None:
+        """Close the file, and save the offsets of its rows beside it."""
         self._file.close()
-        numpy.save(f"{self._stem}.rows.npy", self._ends)
+        numpy.save(f"{self._stem}.rows.npy", self._offsets)
 
 
-class Records:
+class RecordFile:
+    """Reads what a RecordWriter wrote. Each access gives a new record, which the caller may change."""
+
     def __init__(self, stem: Path) -> None:
-        self._path, self._ends = f"{stem}.rows", numpy.load(f"{stem}.rows.npy")
+        self._path = f"{stem}.rows"
+        self._offsets = numpy.load(f"{stem}.rows.npy")
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._offsets) - 1
 
     def __getitem__(self, row: int) -> Record:
-        with open(self._path, "rb", buffering=0) as file:  # for each read, since loaders fork
-            file.seek(self._ends[row])
-            place, turns, cells = json.loads(file.read(self._ends[row + 1] - self._ends[row]))
-        return Record(Place(*place), [Turn(*turn) for turn in turns], cells)
+        start = self._offsets[row]
+        end = self._offsets[row + 1]
+        # The file is opened for each read, since forked data loaders would share an open file's position.
+        with open(self._path, "rb", buffering=0) as file:
+            file.seek(start)
+            place, turns, cells = json.loads(file.read(end - start))
+        return Record(place=Place(*place), turns=[Turn(*values) for values in turns], cells=cells)

@@ -1,10 +1,12 @@
+"""Runs one `chat` trial: prepares its data, builds its model, and hands both to the trainer."""
+
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.values import digest
@@ -12,7 +14,7 @@ from orchestrator.recipes.chat import artifacts, base, export, forward, generati
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.chat.evaluation import Validation
 from orchestrator.recipes.chat.examples import Augmenter, Conversations
-from orchestrator.recipes.chat.sections import TOKENIZER_OPTIONS, EosAfter
+from orchestrator.recipes.chat.sections import TOKENIZER_OPTIONS, Data, EosAfter
 from orchestrator.training import devices, pretrained
 from orchestrator.training.batches import Steps
 from orchestrator.training.config import FINGERPRINT
@@ -22,156 +24,228 @@ from orchestrator.training.task import IGNORED, Batch, LanguageTask, by_example
 from orchestrator.training.trainer import Trainer, train
 from orchestrator.trial.trial import Trial
 
-BIDIRECTIONAL = "use_bidirectional_attention"  # a switch of Gemma's
+FINGERPRINT_LENGTH = 32
 
 
 class Chat(LanguageTask):
+    """The task of fine-tuning a causal language model on conversations."""
+
     examples: Conversations
 
     def __init__(self, config: Config, trial: Trial) -> None:
-        self._written, (config, self._idle) = config, config.without_idle_keys()
-        self.config, self.trial = config, trial
-        model, data = config.model, config.data
-        self.origin = pretrained.ModelSource(trial, "model.name", model.name, model.revision, model.trust_remote_code)
-        self.architecture = base.architecture(config, self.origin, trial)
-        positions = getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
-        if positions and data.max_length > positions:
-            raise TrialError(f"data.max_length is {data.max_length}, but the model takes at most {positions} tokens.")
-        folder = self._prepare()
-        device = devices.of(trial.device)
-        quantile = 0.0 if config.train.compile else data.padding_quantile
-        separable = pretrained.is_stock(self.architecture, model, forward.SEPARABLE) and not config.augment.token_mask
-        separable &= model.attention != "flash_attention_2" and not getattr(self.architecture, BIDIRECTIONAL, False)
-        fixed = [data.max_length] * (data.padding_quantile == 0 and not config.train.compile)
-        shape = self.architecture.get_text_config()
-        self.layout = layout = Layout.choose(shape, separable, data.max_length, fixed, config.train, device)
-        self.examples, validation = (
-            Conversations(prepared.Prepared(folder, name), self.template, layout, device.fixed_shapes)
-            for name in splits.NAMES
-        )
-        self.augmenter = Augmenter(self.examples, config.augment, quantile, trial.seed)
-        self.validation = Validation(config, validation, positions)
-        self.mean_tokens = float(self.examples.prepared.lengths.mean())
-        self.context, self.end_of_text = data.max_length, self.template.tokenizer.eos_token_id
-        self.autocast = config.autocasts
-        self._describe_data(folder)
+        self.trial = trial
+        self.config, ignored_keys = config.reset_inactive_multi_turn_keys()
+        model = self.config.model
+        data = self.config.data
+        self.source = pretrained.ModelSource(trial, "model.name", model.name, model.revision, model.trust_remote_code)
+        self.architecture = base.load_architecture(self.config, self.source, trial)
+        max_positions = getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+        if max_positions and data.max_length > max_positions:
+            raise TrialError(
+                f"data.max_length is {data.max_length}, but the model takes at most {max_positions} tokens."
+            )
 
-    def _prepare(self) -> Path:
-        trial, data, trust = self.trial, self.config.data, self.config.model.trust_remote_code
-        folder, key = pretrained.tokenizer_folder(trial, self.origin, TOKENIZER_OPTIONS | data.tokenizer_kwargs)
-        added = (data.template, *data.markers) if data.add_marker_tokens else ()
-        tokenizer = trial.cached(
-            ("chat", key, added), lambda: templates.complete(pretrained.open_tokenizer(folder, trust), data)
-        )
-        self.template = templates.build(tokenizer, data)
+        tokenizer_options = TOKENIZER_OPTIONS | data.tokenizer_kwargs
+        tokenizer_folder, tokenizer_key = pretrained.tokenizer_folder(trial, self.source, tokenizer_options)
+        self.template = templates.build(self._open_tokenizer(tokenizer_folder, tokenizer_key), data)
         sources = {name: Source(data, name, trial) for name in splits.NAMES}
-        shaping = self._written.data.shaping(type(data).model_fields.keys() - prepared.UNSHAPING, ("history", "text"))
-        self.fingerprint = digest([FINGERPRINT, [source.identity for source in sources.values()], key, shaping], 32)
-        build = functools.partial(prepared.prepare, sources, data, folder, trust)
-        return trial.shared(f"chat-{prepared.FORMAT}-{self.fingerprint}", build)
+        self.fingerprint = _data_fingerprint(config.data, list(sources.values()), tokenizer_key)
+        prepare = functools.partial(prepared.prepare, sources, data, tokenizer_folder, model.trust_remote_code)
+        data_folder = trial.shared(f"chat-{prepared.FORMAT}-{self.fingerprint}", prepare)
 
-    def _describe_data(self, folder: Path) -> None:
-        data, counts = self.config.data, {}
-        for message in prepared.warnings(folder):
-            self.trial.warn(message)
-        if self._idle and self.examples.prepared.has_turns and not (data.has_turns or data.system):
-            self.trial.warn(f"Lists of messages outside data.messages are not affected by {', '.join(self._idle)}.")
-        if isinstance(self.template, templates.ModelTemplate) and data.template == "auto":
-            if data.add_marker_tokens or data.eos_after.model_dump() != EosAfter().model_dump():
-                self.trial.warn(
-                    "data.add_marker_tokens and data.eos_after have no effect under the model's chat template. "
-                    + templates.USE_MARKERS
-                )
-        for name, split in zip(splits.NAMES, (self.examples.prepared, self.validation.examples.prepared), strict=True):
-            counts |= {f"data/{name}_examples": len(split), f"data/{name}_cut": split.cut}
-            counts |= {f"data/{name}_skipped": split.skipped} if data.skip_invalid else {}
+        device = devices.of(trial.device)
+        layout = self._choose_layout(device)
+        train_split = prepared.Prepared(data_folder, "train")
+        validation_split = prepared.Prepared(data_folder, "validation")
+        self.layout = layout
+        self.examples = Conversations(train_split, self.template, layout, device.fixed_shapes)
+        validation_examples = Conversations(validation_split, self.template, layout, device.fixed_shapes)
+        padding_quantile = 0.0 if self.config.train.compile else data.padding_quantile
+        self.augmenter = Augmenter(self.examples, self.config.augment, padding_quantile, trial.seed)
+        self.validation = Validation(self.config, validation_examples, max_positions)
+        self.mean_tokens = float(train_split.lengths.mean())
+        self.context = data.max_length
+        self.end_of_text = self.template.tokenizer.eos_token_id
+        self.autocast = self.config.autocasts
+
+        for message in prepared.warnings(data_folder):
+            trial.warn(message)
+        self._warn_of_keys_without_effect(ignored_keys)
+        self._report_example_counts({"train": train_split, "validation": validation_split})
+
+    def _open_tokenizer(self, folder: Path, tokenizer_key: str) -> PreTrainedTokenizerBase:
+        """Return the tokenizer with its pad and marker tokens, from the worker's cache if an earlier trial used it."""
+        data = self.config.data
+
+        def open_tokenizer() -> PreTrainedTokenizerBase:
+            tokenizer = pretrained.open_tokenizer(folder, self.config.model.trust_remote_code)
+            return templates.configure_tokenizer(tokenizer, data)
+
+        added_tokens = (data.template, *data.markers) if data.add_marker_tokens else ()
+        return self.trial.cached(("chat", tokenizer_key, added_tokens), open_tokenizer)
+
+    def _choose_layout(self, device: devices.Device) -> Layout:
+        """Decide whether examples may be packed into shared rows, and which widths a batch may have."""
+        config = self.config
+        can_pack = (
+            pretrained.is_stock(self.architecture, config.model, forward.SEPARABLE)
+            and not config.augment.token_mask
+            and config.model.attention != "flash_attention_2"
+            and not getattr(self.architecture, "use_bidirectional_attention", False)  # a switch of Gemma's
+        )
+        max_length = config.data.max_length
+        pads_to_max_length = config.data.padding_quantile == 0 and not config.train.compile
+        fixed_widths = [max_length] if pads_to_max_length else []
+        text_config = self.architecture.get_text_config()
+        return Layout.choose(text_config, can_pack, max_length, fixed_widths, config.train, device)
+
+    def _warn_of_keys_without_effect(self, ignored_keys: list[str]) -> None:
+        """Warn of keys that turn out to have no effect, now that the data and the template are known."""
+        data = self.config.data
+        has_undeclared_turns = self.examples.prepared.has_turns and not data.has_turns and not data.system
+        if ignored_keys and has_undeclared_turns:
+            self.trial.warn(f"Lists of messages outside data.messages are not affected by {', '.join(ignored_keys)}.")
+        fell_to_model_template = data.template == "auto" and isinstance(self.template, templates.ModelTemplate)
+        sets_marker_options = data.add_marker_tokens or data.eos_after.model_dump() != EosAfter().model_dump()
+        if fell_to_model_template and sets_marker_options:
+            self.trial.warn(
+                "data.add_marker_tokens and data.eos_after have no effect under the model's chat template. "
+                + templates.USE_MARKERS
+            )
+
+    def _report_example_counts(self, split_by_name: dict[str, prepared.Prepared]) -> None:
+        """Log how many examples each split has, and how many were cut or skipped. Warn if any were cut."""
+        data = self.config.data
+        counts: dict[str, int] = {}
+        for name, split in split_by_name.items():
+            counts[f"data/{name}_examples"] = len(split)
+            counts[f"data/{name}_cut"] = split.cut
+            if data.skip_invalid:
+                counts[f"data/{name}_skipped"] = split.skipped
             if split.cut:
                 self.trial.warn(
                     f"{split.cut:,} of {len(split):,} {name} examples were cut to data.max_length, {data.max_length}."
                 )
-        if not self.trial.context.resume.parent:
+        if not self.trial.context.resume.parent:  # a trial that continues another inherits its logs
             self.trial.log(counts, step=0)
 
     def build_model(self) -> nn.Module:
-        config, tokenizer = self.config, self.template.tokenizer
-        model = base.build(config, self.origin, self.architecture, self.trial)
-        grown = tuning.grow(model, len(tokenizer)) if config.data.add_marker_tokens else []
+        config = self.config
+        tokenizer = self.template.tokenizer
+        model = base.build(config, self.source, self.architecture, self.trial)
+        grown = tuning.grow_embeddings(model, len(tokenizer)) if config.data.add_marker_tokens else []
         model.requires_grad_(False)
         self.adapter = tuning.attach_adapter(model, config.lora) if config.lora.enabled else None
-        if not (self.adapter or config.model.quantized):
+        if not self.adapter and not config.model.quantized:
             tuning.train_in_full(model, config.model.freeze)
-        self._choose_saved(model, grown)
+        self._choose_saved_tensors(model, grown)
         self.architecture = model.config
         model.config.architectures = [type(model).__name__]
-        model.config.get_text_config().update({x: getattr(tokenizer, x) for x in ("eos_token_id", "pad_token_id")})
-        model.generation_config = generation.settings(config.generation, self.template)
+        special_tokens = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+        model.config.get_text_config().update(special_tokens)
+        model.generation_config = generation.generation_config(config.generation, self.template)
         self.forward = forward.Forward(model, config.augment.neftune_alpha)
         return model
 
-    def _choose_saved(self, model: nn.Module, grown: list[nn.Parameter]) -> None:
-        """Training and loading write only to what is saved, so that is all the trial must not share with the base."""
-        options, changed = self.config.model, set(grown)
-        whole = not options.quantized and not (self.adapter and options.pretrained)
-        saved = {name: x for name, x in model.named_parameters() if whole or x.requires_grad or x in changed}
-        for parameter in () if self.config.train.sharded else saved.values():
-            base.own(parameter, self.trial.device)
-        self.saved = {*saved, *(name for name, _ in model.named_buffers() if whole)}
-        moments = self.config.optimizer.moments * (self.config.train.duration != "0 steps")
-        export.check_disk(sum(x.nbytes * (1 + moments * x.requires_grad) for x in saved.values()), self.trial.folder)
+    def _choose_saved_tensors(self, model: nn.Module, grown: list[nn.Parameter]) -> None:
+        """Decide which tensors a checkpoint holds, stop sharing those with the base, and check that the disk has room.
+
+        Training and loading write only to what is saved, so all else can stay shared with the worker's cached base.
+        """
+        config = self.config
+        base_can_be_reloaded = config.model.quantized or (self.adapter is not None and config.model.pretrained)
+        saved = dict(model.named_parameters())
+        if base_can_be_reloaded:
+            resized = set(grown)
+            saved = {name: tensor for name, tensor in saved.items() if tensor.requires_grad or tensor in resized}
+            self._saved_names = set(saved)
+        else:
+            self._saved_names = {*saved, *dict(model.named_buffers())}
+        if not config.train.sharded:
+            for parameter in saved.values():
+                base.unshare(parameter, self.trial.device)
+        weight_bytes = sum(parameter.nbytes for parameter in saved.values())
+        trained_bytes = sum(parameter.nbytes for parameter in saved.values() if parameter.requires_grad)
+        optimizer_bytes = config.optimizer.moments * trained_bytes if config.train.has_steps else 0
+        export.check_disk(weight_bytes + optimizer_bytes, self.trial.folder)
 
     def saved_names(self, model: nn.Module) -> Callable[[str], bool]:
-        return self.saved.__contains__
+        return lambda name: name in self._saved_names
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return pretrained.layers_of(model)
 
-    def lengths(self, whole: Sequence[int], epoch: int) -> Sequence[int]:
-        examples = self.augmenter.whole_batch(whole, epoch)
-        return [len(examples[index].tokens) for index in whole]
+    def lengths(self, global_batch: Sequence[int], epoch: int) -> Sequence[int]:
+        examples = self.augmenter.global_batch(global_batch, epoch)
+        return [len(examples[index].tokens) for index in global_batch]
 
-    def training_batches(self, parts: Sequence[Sequence[int]], whole: Sequence[int], epoch: int) -> list[Batch]:
-        return self.augmenter.batches(parts, whole, epoch)
+    def training_batches(self, parts: Sequence[Sequence[int]], global_batch: Sequence[int], epoch: int) -> list[Batch]:
+        return self.augmenter.batches(parts, global_batch, epoch)
 
-    def outputs(self, model: Any, batch: Batch) -> torch.Tensor:
+    def outputs(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         return self.forward(model, batch)
 
     def loss(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
-        totals, counts = forward.example_losses(outputs, batch).unbind(1)
-        return (totals / counts.detach().clamp(min=1) if self.config.train.loss == "sample" else totals).sum()
+        """Return the sum of the tokens' losses or, with `train.loss: sample`, the sum of each example's mean loss."""
+        summed_losses, label_counts = forward.example_losses(outputs, batch).unbind(1)
+        if self.config.train.loss == "sample":
+            return (summed_losses / label_counts.detach().clamp(min=1)).sum()
+        return summed_losses.sum()
 
     def count(self, batch: Batch) -> int:
-        labelled = batch["labels"] != IGNORED
-        return int((by_example(labelled, batch).any(1) if self.config.train.loss == "sample" else labelled).sum())
+        """Return the number of labels or, with `train.loss: sample`, the number of examples that have any."""
+        has_label = batch["labels"] != IGNORED
+        if self.config.train.loss == "sample":
+            return int(by_example(has_label, batch).any(1).sum())
+        return int(has_label.sum())
 
     def evaluate(self, trainer: Trainer) -> dict[str, float]:
         return self.validation.run(trainer)
 
     def encode(self, text: str) -> list[int]:
-        return self.template.tokens(text)
+        return self.template.tokenize(text)
 
     def export(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
+        """Write the tokenizer, the generation settings, and the adapter or else the whole model unless quantized."""
         export.write_tokenizer(self.template, folder)
-        settings = generation.settings(self.config.generation, self.template)
-        settings.stop_strings = [text for text in self.config.generation.stop if text] or None
+        settings = generation.generation_config(self.config.generation, self.template)
+        settings.stop_strings = [string for string in self.config.generation.stop if string] or None
         settings.save_pretrained(folder)
         if self.adapter:
-            export.write_adapter(weights, self.adapter, self.origin, folder)
+            export.write_adapter(weights, self.adapter, self.source, folder)
         elif not self.config.model.quantized:
             export.write_model(weights, self.architecture, folder)
 
     def read_export(self, folder: Path) -> dict[str, torch.Tensor]:
-        names = {export.adapter_key(name): name for name in self.saved}
-        return {names.get(key, key): tensor for key, tensor in super().read_export(folder).items()}
+        """Return the exported tensors, with peft's names turned back into the model's."""
+        name_by_adapter_key = {export.adapter_key(name): name for name in self._saved_names}
+        return {name_by_adapter_key.get(key, key): tensor for key, tensor in super().read_export(folder).items()}
 
     def flops_per_token(self, parameters: int) -> float:
-        """A frozen weight needs no gradient of its own."""
+        """Return the usual 6 operations for each parameter, or 4 under LoRA, where frozen weights need no gradient."""
         return (4 if self.adapter else 6) * parameters
 
 
+def _data_fingerprint(data: Data, sources: Sequence[Source], tokenizer_key: str) -> str:
+    """Return a hash of all that the prepared data depends on: the tables, the tokenizer and the `data` keys."""
+    deciding_keys = type(data).model_fields.keys() - prepared.KEYS_OUTSIDE_FINGERPRINT
+    key_values = data.shaping(deciding_keys, ("history", "text"))
+    identities = [source.identity for source in sources]
+    return digest([FINGERPRINT, identities, tokenizer_key, key_values], FINGERPRINT_LENGTH)
+
+
+def _log_first_batch(task: Chat, config: Config, trial: Trial) -> None:
+    """Log the examples of the first step, each as a batch of its own so that none is packed."""
+    indices, _ = Steps(task, config.train, trial.seed, 0, 1).whole(1)
+    batches = task.training_batches([[index] for index in indices], indices, epoch=0)
+    artifacts.log_first_batch(trial, batches, task.template.tokenizer)
+
+
 def run(config: Config, trial: Trial) -> None:
+    """Run one trial on this rank."""
     task = Chat(config, trial)
     task.validation.try_judge(trial)
-    if trial.rank == 0 and not trial.context.resume.source and config.train.duration != "0 steps":
-        whole, _ = Steps(task, config.train, trial.seed, 0, 1).whole(1)
-        artifacts.log_first_batch(trial, task.training_batches([[x] for x in whole], whole, 0), task.template.tokenizer)
+    starts_afresh = not trial.context.resume.source
+    if trial.rank == 0 and starts_afresh and config.train.has_steps:
+        _log_first_batch(task, config, trial)
     train(config, task, trial)

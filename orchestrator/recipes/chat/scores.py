@@ -1,4 +1,4 @@
-"""The metrics of one evaluation, and the score of each example."""
+"""Computes the metrics of one evaluation, and the score of each example."""
 
 import statistics
 from collections.abc import Sequence
@@ -6,66 +6,91 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from orchestrator.core.errors import TrialError
-from orchestrator.data.cells import shown
-from orchestrator.recipes.chat.turns import Record, Turn, messages_of
+from orchestrator.data.cells import display_text
+from orchestrator.recipes.chat.turns import Message, Record, Turn, messages_of
 from orchestrator.training.task import perplexity
 
 if TYPE_CHECKING:
     from orchestrator.recipes.chat.judge import Client
 
+MAX_BLEU = 100.0  # rounding can take sacrebleu's score just above it
+
 
 @dataclass
 class Scores:
+    """The result of one way to score the validation examples."""
+
     metrics: dict[str, float]
-    each: Sequence[float | None]
+    per_example: Sequence[float | None]
     explanations: Sequence[str] = ()
 
 
 def perplexities(losses: Sequence[Sequence[float]]) -> Scores:
-    """From each example's summed loss and its number of labels."""
-    if not (labels := sum(count for _, count in losses)):
+    """Return the loss and the perplexities, given each example's summed loss and its number of labels."""
+    label_count = sum(count for _, count in losses)
+    if not label_count:
         raise TrialError("The validation data has no token to predict: its answers are empty.")
-    loss = sum(total for total, _ in losses) / labels
-    each = [perplexity(total / count) if count else None for total, count in losses]
-    mean = statistics.fmean(value for value in each if value is not None)
-    return Scores({"eval/loss": loss, "eval/perplexity": perplexity(loss), "eval/perplexity_per_example": mean}, each)
+    loss = sum(total for total, _ in losses) / label_count
+    per_example = [perplexity(total / count) if count else None for total, count in losses]
+    metrics = {
+        "eval/loss": loss,
+        "eval/perplexity": perplexity(loss),
+        "eval/perplexity_per_example": statistics.fmean(value for value in per_example if value is not None),
+    }
+    return Scores(metrics=metrics, per_example=per_example)
 
 
 def bleu(predictions: Sequence[str], references: Sequence[str]) -> Scores:
+    """Return each prediction's sentence BLEU, and their mean. A blank reference gives 0."""
     from sacrebleu import BLEU
 
     metric = BLEU(effective_order=True)
-    each = [
-        min(metric.sentence_score(prediction, [reference]).score, 100.0) if reference.strip() else 0.0
+    per_example = [
+        min(metric.sentence_score(prediction, [reference]).score, MAX_BLEU) if reference.strip() else 0.0
         for prediction, reference in zip(predictions, references, strict=True)
     ]
-    return Scores({"eval/bleu": statistics.fmean(each)}, each)
+    return Scores(metrics={"eval/bleu": statistics.fmean(per_example)}, per_example=per_example)
 
 
-def transcript(chain: Sequence[Turn]) -> str:
-    """All that the model was told, as plain text. A lone prompt stands as it is."""
-    *told, _ = messages_of(chain[0].system, chain)
-    if [message["role"] for message in told] == ["user"]:
-        return str(told[0]["content"])
-    calls = (shown([call["function"] for call in x["tool_calls"]]) if "tool_calls" in x else "" for x in told)
-    return "\n\n".join(f"{x['role'].title()}: {x['content']}{own}" for x, own in zip(told, calls, strict=True))
+def transcript(turns: Sequence[Turn]) -> str:
+    """Return all that comes before the final answer, as plain text. A lone prompt gets no speaker's name."""
+    *before_final_answer, _ = messages_of(turns[0].system, turns)
+    if [message["role"] for message in before_final_answer] == ["user"]:
+        return str(before_final_answer[0]["content"])
+    return "\n\n".join(map(_transcript_entry, before_final_answer))
 
 
-def case(record: Record, reference: str, prediction: str) -> dict[str, str]:
-    """What a judge's template may show."""
+def _transcript_entry(message: Message) -> str:
+    entry = f"{message['role'].title()}: {message['content']}"
+    if "tool_calls" in message:
+        entry += display_text([call["function"] for call in message["tool_calls"]])
+    return entry
+
+
+def rubric_fields(record: Record, reference: str, prediction: str) -> dict[str, str]:
+    """Return the values that a judge's rubric may show of one example: its cells, and the three standard fields."""
     return {**record.cells, "prompt": transcript(record.turns), "reference": reference, "prediction": prediction}
 
 
-def judged(client: "Client", rows: Sequence[dict[str, str]]) -> Scores:
-    """A failed call is left out of every mean. If all fail there is no `eval/judge`."""
+def judge_grades(client: "Client", examples: Sequence[dict[str, str]]) -> Scores:
+    """Have the judge grade each example, given as its `rubric_fields`, and return the grades and their means.
+
+    A failed call is left out of every mean. If all fail, there is no `eval/judge`.
+    """
     rubric = client.rubric
-    verdicts = client.grade([rubric.fill(row) for row in rows])
-    groups: dict[str, list[float]] = {}
-    for row, (score, _) in zip(rows, verdicts, strict=True):
-        if score is not None:
-            groups.setdefault("eval/judge", []).append(score)
-            if group := row.get(rubric.group_by or "", "").strip():
-                groups.setdefault(f"eval/judge/{group}", []).append(score)
-    metrics = {name: statistics.fmean(values) for name, values in groups.items()}
-    metrics["eval/judge_failed"] = sum(verdict.score is None for verdict in verdicts)
-    return Scores(metrics, [x.score for x in verdicts], [x.explanation for x in verdicts])
+    grades = client.grade([rubric.fill(fields) for fields in examples])
+    scores_by_metric: dict[str, list[float]] = {}
+    for fields, grade in zip(examples, grades, strict=True):
+        if grade.score is None:
+            continue
+        scores_by_metric.setdefault("eval/judge", []).append(grade.score)
+        group = fields.get(rubric.group_by, "").strip() if rubric.group_by else ""
+        if group:
+            scores_by_metric.setdefault(f"eval/judge/{group}", []).append(grade.score)
+    metrics = {name: statistics.fmean(scores) for name, scores in scores_by_metric.items()}
+    metrics["eval/judge_failed"] = sum(grade.score is None for grade in grades)
+    return Scores(
+        metrics=metrics,
+        per_example=[grade.score for grade in grades],
+        explanations=[grade.explanation for grade in grades],
+    )

@@ -1,4 +1,4 @@
-"""The keys that only `chat` has."""
+"""Defines the sections of the spec that only `chat` has, or that it extends."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,23 +8,29 @@ from orchestrator.core.config import FreeMap, Seconds, Section, Seed, Text, Text
 from orchestrator.training import config as shared
 
 PROMPT_COLUMNS = ["instruction", "input"]
-MARKERS = ("system_start", "prompt_start", "answer_start")
+MARKER_KEYS = ("system_start", "prompt_start", "answer_start")
 TOKENIZER_OPTIONS = {"use_fast": True, "add_prefix_space": False}
 Splits = Annotated[list[Literal["train", "validation"]], BeforeValidator(as_list)]
 
 
 class EosAfter(Section):
+    """The parts of a conversation that end with the EOS token, under markers."""
+
     system: bool = key(True, "End the system text with the EOS token.")
     prompt: bool = key(True, "End each prompt with it.")
     answer: bool = key(True, "End each answer with it.")
 
 
 class Personalize(Section):
+    """The names that replace those of well-known assistants and their makers in the data."""
+
     name: Text | None = key(None, "Replaces Open Assistant, Assistant and ChatGPT in prompts and answers.")
     author: Text | None = key(None, "Replaces LAION and OpenAI.")
 
 
 class Data(shared.Data):
+    """How conversations are read from the tables, split, and written as tokens."""
+
     validation_fraction: float = key(
         0.01, "The share of the conversation trees held out when there is no validation data.", gt=0, lt=1
     )
@@ -64,24 +70,33 @@ class Data(shared.Data):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_marker_chooses_markers(cls, given: Any) -> Any:
-        """Settled here so that it counts in the trial's id, which a marker at its default value does not."""
-        if isinstance(given, dict) and given.get("template", "auto") == "auto" and any(x in given for x in MARKERS):
-            return {**given, "template": "markers"}
-        return given
+    def _choose_markers_if_one_is_set(cls, given: Any) -> Any:
+        """Turn `template: auto` into `markers` if the spec sets any marker.
+
+        This is settled here so that it counts in the trial's id, which a marker at its default value does not.
+        """
+        if not isinstance(given, dict) or given.get("template", "auto") != "auto":
+            return given
+        sets_a_marker = any(name in given for name in MARKER_KEYS)
+        return {**given, "template": "markers"} if sets_a_marker else given
 
     @property
     def has_turns(self) -> bool:
+        """Whether the keys name a column that can give an example earlier turns."""
         return bool(self.parent_id or self.messages or self.history)
 
     @property
     def markers(self) -> list[str]:
-        """Those that can occur in an example."""
-        names = MARKERS if self.system or self.messages else MARKERS[1:]
-        return [marker for name in names if (marker := getattr(self, name)).strip()]
+        """The markers that can occur in an example, without blank ones."""
+        markers = [self.prompt_start, self.answer_start]
+        if self.system or self.messages:
+            markers.insert(0, self.system_start)
+        return [marker for marker in markers if marker.strip()]
 
 
 class Augment(Section):
+    """The random changes to training examples."""
+
     token_mask: float = key(0.0, "The chance that a token is hidden and loses its label.", ge=0, le=1)
     skip_parent: float = key(0.0, "The chance that an earlier turn is dropped.", ge=0, le=1)
     random_parent: float = key(0.0, "The chance that a random row becomes the first turn.", ge=0, le=1)
@@ -89,6 +104,8 @@ class Augment(Section):
 
 
 class Model(shared.PretrainedModel):
+    """The base model, and how it is held in memory."""
+
     dtype: Literal["float32", "bfloat16", "float16", "int8", "int4"] = key(
         "float32", "How the weights are held. `int4` is NF4."
     )
@@ -98,10 +115,13 @@ class Model(shared.PretrainedModel):
 
     @property
     def quantized(self) -> bool:
+        """Whether bitsandbytes holds the weights as integers."""
         return self.dtype in ("int8", "int4")
 
 
 class Lora(Section):
+    """The low-rank adapters that are trained in place of the base model."""
+
     enabled: bool = key(True, "Freeze the base and train adapters. False trains the model itself.")
     r: PositiveInt = key(4, "The adapters' rank.")
     alpha: PositiveFloat = key(16.0, "Adapters are scaled by alpha / r.")
@@ -113,6 +133,8 @@ class Lora(Section):
 
 
 class Generation(Section):
+    """How answers are generated for the metrics `bleu` and `judge`."""
+
     min_new_tokens: NonNegativeInt = key(2, "EOS cannot come sooner.")
     max_new_tokens: PositiveInt = key(256, "The longest prediction.")
     max_time: NonNegativeFloat = key(0.0, "Seconds for each batch. Zero is no limit.")
@@ -126,6 +148,8 @@ class Generation(Section):
 
 
 class Judge(Section):
+    """The model that grades generated answers, and how it is called."""
+
     url: Text | None = key(None, "An OpenAI-compatible endpoint, such as `http://localhost:8000/v1`.")
     model: Text | None = key(None, "The model to ask there.")
     api_key_env: Text | None = key(None, "The environment variable that holds the key. By default none is sent.")
@@ -140,6 +164,8 @@ class Judge(Section):
 
 
 class Evaluation(Section):
+    """What is measured on the validation data, besides the loss."""
+
     metric: Literal["perplexity", "bleu", "judge"] = key("perplexity", "`bleu` and `judge` generate answers.")
     judge: Judge = section(Judge)
 
@@ -149,4 +175,11 @@ Optimizer = shared.defaults(shared.Optimizer, lr=1e-4, schedule="cosine")
 
 
 class Train(_Train):  # type: ignore[misc, valid-type]
+    """The training loop, with defaults that suit fine-tuning and a choice of how the loss is averaged."""
+
     loss: Literal["token", "sample"] = key("token", "`sample` averages within each example first.")
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether the trial trains at all, and does not only evaluate."""
+        return bool(self.duration != "0 steps")

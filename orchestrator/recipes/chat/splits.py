@@ -13,49 +13,69 @@ from orchestrator.recipes.chat.conversations import Reading
 from orchestrator.recipes.chat.sections import Data
 
 NAMES = ("train", "validation")
-KEYS = {"system", "prompt", "prompt_separator", "answer", "messages", "history", "text", "id", "parent_id"}
-KEYS |= {"skip_invalid", "mask_prompt", "leaves_only"}
-KEYS |= {"validation_fraction", "sample", "sample_splits", "split_seed", "train_on_validation"}  # all that shape them
-FEWEST_UNCHAINED = 10
+# All the `data` keys that decide which rows are in which split.
+DECIDING_KEYS = {
+    *("system", "prompt", "prompt_separator", "answer", "messages", "history", "text", "id", "parent_id"),
+    *("skip_invalid", "mask_prompt", "leaves_only"),
+    *("validation_fraction", "sample", "sample_splits", "split_seed", "train_on_validation"),
+}
+MIN_SAMPLED_ROWS = 10  # where each row is a conversation of its own
 
 
 class Part(NamedTuple):
-    """Whole trees of one reading. Their rows keep its order."""
+    """Some whole trees of one table."""
 
-    source: str  # the reading's split
-    rows: numpy.ndarray
-    is_example: numpy.ndarray  # for each of those rows
-
-
-def _shuffled_roots(roots: numpy.ndarray, seed: int) -> numpy.ndarray:
-    """The trees draw in the order of their first rows."""
-    distinct, first = numpy.unique(roots, return_index=True)
-    generator = random.Random(seed)  # of its methods, only `random` is fixed across versions
-    draws = numpy.fromiter((generator.random() for _ in distinct), float, len(distinct))
-    return distinct[first.argsort()][draws.argsort(kind="stable")]
+    source: str  # the split whose table holds them
+    rows: numpy.ndarray  # their rows' numbers, in rising order
+    is_example: numpy.ndarray  # for each of those rows, whether an example ends with it
 
 
 def split(readings: Mapping[str, Reading], data: Data) -> dict[str, list[Part]]:
-    roots = {name: trees.ancestors(reading.parents)[0] for name, reading in readings.items()}
-    chosen = {name: _shuffled_roots(roots[name][x.usable], data.split_seed) for name, x in readings.items()}
-    if "validation" not in chosen:
-        whole = chosen["train"]
-        held = max(math.ceil(round(len(whole) * data.validation_fraction, 6)), 1)
-        chosen = {"train": whole[held:], "validation": whole[:held]}
-        if held >= len(whole) and not data.train_on_validation:
-            raise TrialError(
-                f"data.validation_fraction leaves none of the {len(whole)} conversations of {readings['train'].name} "
-                "to train on. Lower it, or name data.validation."
-            )
-    for name in set[str](data.sample_splits):
-        fewest = 1 if data.parent_id else FEWEST_UNCHAINED
-        chosen[name] = chosen[name][: max(round(len(chosen[name]) * data.sample), fewest)]
-    parts = {}
+    """Return the rows of each split. Without a validation table, some trees of the training table are held out.
+
+    Raises TrialError if that leaves nothing to train on.
+    """
+    roots_by_table = {name: trees.roots_of(reading.parents) for name, reading in readings.items()}
+    chosen_roots = {
+        name: _shuffled_distinct(roots_by_table[name][reading.usable], data.split_seed)
+        for name, reading in readings.items()
+    }
+    if "validation" not in chosen_roots:
+        chosen_roots = _hold_out(chosen_roots["train"], data, readings["train"].name)
+    min_trees = 1 if data.parent_id else MIN_SAMPLED_ROWS
+    for sampled_split in set(data.sample_splits):
+        roots = chosen_roots[sampled_split]
+        kept_trees = max(round(len(roots) * data.sample), min_trees)
+        chosen_roots[sampled_split] = roots[:kept_trees]
+
+    parts: dict[str, list[Part]] = {}
     for name in NAMES:
         reading = readings.get(name, readings["train"])
-        rows = numpy.flatnonzero(numpy.isin(roots[reading.split], chosen[name]) & reading.usable)
-        inner = numpy.isin(rows, reading.parents[rows]) & data.leaves_only
-        parts[name] = [Part(reading.split, rows, ~inner)]
+        is_in_chosen_tree = numpy.isin(roots_by_table[reading.split], chosen_roots[name])
+        rows = numpy.flatnonzero(is_in_chosen_tree & reading.usable)
+        is_example = ~numpy.isin(rows, reading.parents[rows]) if data.leaves_only else numpy.ones(len(rows), bool)
+        parts[name] = [Part(source=reading.split, rows=rows, is_example=is_example)]
     if data.train_on_validation:
         parts["train"] += parts["validation"]
     return parts
+
+
+def _shuffled_distinct(roots: numpy.ndarray, seed: int) -> numpy.ndarray:
+    """Return each root once, in random order. The trees draw their random numbers in the order of their first rows."""
+    distinct, first_rows = numpy.unique(roots, return_index=True)
+    in_file_order = distinct[first_rows.argsort()]
+    generator = random.Random(seed)  # of its methods, only `random` is fixed across versions of Python
+    draws = numpy.fromiter((generator.random() for _ in in_file_order), float, len(in_file_order))
+    return in_file_order[draws.argsort(kind="stable")]
+
+
+def _hold_out(roots: numpy.ndarray, data: Data, table_name: str) -> dict[str, numpy.ndarray]:
+    """Divide the shuffled trees of the training table between the two splits, by `data.validation_fraction`."""
+    share = round(len(roots) * data.validation_fraction, 6)  # so that float error does not round 7.0 up to 8
+    held_out = max(math.ceil(share), 1)
+    if held_out >= len(roots) and not data.train_on_validation:
+        raise TrialError(
+            f"data.validation_fraction leaves none of the {len(roots)} conversations of {table_name} "
+            "to train on. Lower it, or name data.validation."
+        )
+    return {"train": roots[held_out:], "validation": roots[:held_out]}

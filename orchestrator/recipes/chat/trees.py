@@ -1,79 +1,143 @@
-"""Links rows to their parents by `data.id` and `data.parent_id`. The ids wait on disk."""
+"""Links rows to their parents by `data.id` and `data.parent_id`."""
 
 import re
 import sqlite3
 from decimal import Decimal
-from typing import Any
+from typing import NamedTuple
 
 import numpy
 
-from orchestrator.data.cells import shown
+from orchestrator.data.cells import display_text
 from orchestrator.data.faults import Faults, Place
 from orchestrator.recipes.chat.sections import Data
 
-NONE = -1  # the parent of a first turn
+NO_PARENT = -1  # the parent of a first turn
+NUMBER = re.compile(r"[+-]?\d+(\.\d*)?", re.ASCII)
+MAX_NUMBER_CHARACTERS = 1000  # Python refuses to print much longer integers
+LINKS_QUERY = """
+    select
+        number,
+        parent is not null,
+        (select min(number) from rows where id = child.parent),
+        exists (select 1 from rows where id = child.id and number != child.number)
+    from rows child
+"""
 
 
-def _id_of(value: Any) -> str | None:
-    """7, 7.0 and 007 are one id."""
-    text = shown(value).strip()
-    is_number = len(text) < 1000 and re.fullmatch(r"[+-]?\d+(\.\d*)?", text, re.ASCII)
-    return "\0{}/{}".format(*Decimal(text).as_integer_ratio()) if is_number else text or None
+class Forest(NamedTuple):
+    """The rows of a table as trees."""
+
+    parents: numpy.ndarray  # for each row, its parent's row or NO_PARENT
+    unusable: numpy.ndarray  # for each row, whether it or an ancestor cannot be used
+    error: str | None = None  # a fault of the whole table
 
 
-def ancestors(parents: numpy.ndarray, marked: numpy.ndarray | None = None) -> tuple[numpy.ndarray, numpy.ndarray]:
-    """Each row's root, or else a row of the cycle above it. And whether it or a row above it is marked."""
-    above = numpy.where(parents == NONE, numpy.arange(len(parents)), parents)
-    marked = numpy.zeros(len(parents), bool) if marked is None else marked
-    for _ in range(len(parents).bit_length() + 1):  # each round doubles the reach
-        marked, above = marked | marked[above], above[above]
-    return above, marked
+def _normalize_id(cell: object) -> str | None:
+    """Return an id in a form in which 7, 7.0 and 007 are equal, or None for an empty cell."""
+    text = display_text(cell).strip()
+    if len(text) < MAX_NUMBER_CHARACTERS and NUMBER.fullmatch(text):
+        numerator, denominator = Decimal(text).as_integer_ratio()
+        return f"\0{numerator}/{denominator}"  # the NUL keeps it apart from an id that is the text 7/1
+    return text or None
 
 
-class Links:
+def _parent_or_self(parents: numpy.ndarray) -> numpy.ndarray:
+    return numpy.where(parents == NO_PARENT, numpy.arange(len(parents)), parents)
+
+
+def roots_of(parents: numpy.ndarray) -> numpy.ndarray:
+    """Return each row's root. A row in or below a cycle has none, and gets a row of that cycle."""
+    ancestors = _parent_or_self(parents)
+    for _ in range(len(parents).bit_length() + 1):  # each round doubles the distance to the ancestor
+        ancestors = ancestors[ancestors]
+    return ancestors
+
+
+def _spread_to_descendants(parents: numpy.ndarray, marked: numpy.ndarray) -> numpy.ndarray:
+    """Return for each row whether it or any of its ancestors is marked."""
+    ancestors = _parent_or_self(parents)
+    for _ in range(len(parents).bit_length() + 1):  # each round doubles the distance to the ancestor
+        marked = marked | marked[ancestors]
+        ancestors = ancestors[ancestors]
+    return marked
+
+
+class ParentLinks:
+    """Collects each row's id and its parent's id, and then joins them. The ids are kept on disk, in SQLite."""
+
     def __init__(self, data: Data, faults: Faults) -> None:
-        self.data, self.faults, self._count = data, faults, 0
-        self._rows = sqlite3.connect("")  # a temporary file
-        self._rows.execute("create table rows (number integer primary key, id, parent, file, line)")
+        self._data = data
+        self._faults = faults
+        self._row_count = 0
+        self._database = sqlite3.connect("")  # a temporary file
+        self._database.execute("create table rows (number integer primary key, id, parent, file, line)")
 
-    def add(self, place: Place, own: Any, parent: Any) -> None:
-        row = self._count, _id_of(own), _id_of(parent), place.file.encode(errors="replace").decode(), place.line
-        self._rows.execute("insert into rows values (?, ?, ?, ?, ?)", row)
-        self._count += 1
+    def add(self, place: Place, row_id: object, parent_id: object) -> None:
+        """Record the table's next row."""
+        file = place.file.encode(errors="replace").decode()  # SQLite refuses a name that is not valid Unicode
+        values = (self._row_count, _normalize_id(row_id), _normalize_id(parent_id), file, place.line)
+        self._database.execute("insert into rows values (?, ?, ?, ?, ?)", values)
+        self._row_count += 1
 
     def close(self) -> None:
-        self._rows.close()
+        """Delete the temporary file."""
+        self._database.close()
+
+    def resolve(self, unusable: numpy.ndarray) -> Forest:
+        """Find each row's parent, and record the faults of the links. `unusable` marks the rows with other faults."""
+        parents = numpy.full(self._row_count, NO_PARENT)
+        names_a_parent = numpy.zeros(self._row_count, bool)
+        has_duplicate_id = numpy.zeros(self._row_count, bool)
+        self._database.execute("create index by_id on rows (id)")
+        for row, has_parent_id, parent, is_duplicate in self._database.execute(LINKS_QUERY):
+            names_a_parent[row] = has_parent_id
+            has_duplicate_id[row] = is_duplicate
+            if parent is not None:
+                parents[row] = parent
+        unusable = self._reject_broken_links(parents, has_duplicate_id, unusable)
+
+        is_root = parents == NO_PARENT
+        orphans = numpy.flatnonzero(names_a_parent & is_root)
+        parent_column = self._data.parent_id
+        error = None
+        if len(orphans) and is_root.all():
+            error = (
+                f"{self._place(orphans[0])}: no {parent_column} in the file, such as this row's, "
+                f"is found in the column {self._data.id}."
+            )
+        elif not is_root.any():
+            error = f"{self._place(0).file} has no first turn. Leave {parent_column} empty where a conversation starts."
+        else:
+            for row in orphans:
+                self._faults.warn(self._place(row), "this row's parent is absent, so it starts a conversation")
+        return Forest(parents=parents, unusable=unusable, error=error)
+
+    def _reject_broken_links(
+        self, parents: numpy.ndarray, has_duplicate_id: numpy.ndarray, unusable: numpy.ndarray
+    ) -> numpy.ndarray:
+        """Record duplicate ids and cycles as faults. Return the rows that are now unusable, with their descendants."""
+        rows = numpy.arange(self._row_count)
+        roots = roots_of(parents)
+        is_in_cycle = numpy.isin(rows, roots[parents[roots] != NO_PARENT])
+        is_own_parent = parents == rows
+        rows_by_fault = {
+            f"this row shares its {self._data.id} with another": has_duplicate_id,
+            "this row is its own parent": is_own_parent,
+            "this row's parents form a cycle": is_in_cycle & ~is_own_parent,
+        }
+        for text, is_faulty in rows_by_fault.items():
+            # A row that is left out must be counted only once.
+            self._record_invalid(is_faulty & ~unusable if self._faults.skip else is_faulty, text)
+            unusable = unusable | is_faulty
+        with_descendants = _spread_to_descendants(parents, unusable)
+        if self._faults.skip:
+            self._record_invalid(with_descendants & ~unusable, "this row follows one that is unusable")
+        return with_descendants
+
+    def _record_invalid(self, is_invalid: numpy.ndarray, text: str) -> None:
+        for row in numpy.flatnonzero(is_invalid):
+            self._faults.invalid(self._place(row), text)
 
     def _place(self, row: int) -> Place:
-        return Place(*self._rows.execute("select file, line from rows where number = ?", (int(row),)).fetchone())
-
-    def resolve(self, unusable: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray, str | None]:
-        """Each row's parent, the rows that are unusable now, and a fault of the whole table."""
-        data, rows = self.data, numpy.arange(self._count)
-        parents, (shared, named) = numpy.full(self._count, NONE), numpy.zeros((2, self._count), bool)
-        self._rows.execute("create index by_id on rows (id)")
-        query = """select number, parent is not null, (select min(number) from rows where id = own.parent),
-            exists (select 1 from rows where id = own.id and number != own.number) from rows own"""
-        for row, has_parent, parent, twice in self._rows.execute(query):
-            named[row], parents[row], shared[row] = has_parent, NONE if parent is None else parent, twice
-        roots, _ = ancestors(parents)
-        cyclic = numpy.isin(rows, roots[parents[roots] != NONE])
-        for found, text in (
-            (shared, f"this row shares its {data.id} with another"),
-            (parents == rows, "this row is its own parent"),
-            (cyclic & (parents != rows), "this row's parents form a cycle"),
-        ):
-            for row in numpy.flatnonzero(found & ~unusable if self.faults.skip else found):
-                self.faults.invalid(self._place(row), text)
-            unusable = unusable | found
-        _, lost = ancestors(parents, unusable)
-        for row in numpy.flatnonzero(lost & ~unusable) if self.faults.skip else ():
-            self.faults.invalid(self._place(row), "this row follows one that is unusable")
-        orphans = numpy.flatnonzero(named & (parents == NONE))
-        if len(orphans) and (parents == NONE).all():
-            fault = f"no {data.parent_id} in the file, such as this row's, is found in the column {data.id}."
-            return parents, lost, f"{self._place(orphans[0])}: {fault}"
-        for row in orphans:
-            self.faults.warn(self._place(row), "this row's parent is absent, so it starts a conversation")
-        fault = f"{self._place(0).file} has no first turn. Leave {data.parent_id} empty where a conversation starts."
-        return parents, lost, None if (parents == NONE).any() else fault
+        file, line = self._database.execute("select file, line from rows where number = ?", (int(row),)).fetchone()
+        return Place(file=file, line=line)

@@ -1,65 +1,44 @@
 """Decides what a trial trains: adapters, the whole model, or parts of either."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.sections import Lora
 
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
-def grow(model: Any, vocabulary: int) -> list[nn.Parameter]:
-    """Makes room for added tokens, and gives the parameters that grew. Many models have rows to spare."""
-    if vocabulary <= model.get_input_embeddings().weight.shape[0]:
+
+def grow_embeddings(model: PreTrainedModel, vocabulary_size: int) -> list[nn.Parameter]:
+    """Make room for added tokens, and return the parameters that grew. Many models already have rows to spare."""
+    if vocabulary_size <= model.get_input_embeddings().weight.shape[0]:
         return []
-    model.resize_token_embeddings(vocabulary)
+    model.resize_token_embeddings(vocabulary_size)
     return [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]
 
 
-def _matching(model: nn.Module, key: str, patterns: Sequence[str]) -> list[nn.Parameter]:
-    named = dict(model.named_parameters(remove_duplicate=False))
-    found = []
-    for pattern in patterns:
-        matches = [parameter for name, parameter in named.items() if pattern in name]
-        if not matches:
-            words = sorted({word for name in named for word in name.split(".") if not word.isdecimal()})
-            raise TrialError(f"{key}: no parameter's name contains {pattern!r}. They are made of: {', '.join(words)}.")
-        if not any(parameter.is_floating_point() for parameter in matches):
-            raise TrialError(f"{key}: {pattern!r} matches only quantised weights, which cannot be trained.")
-        found += [parameter for parameter in matches if parameter.is_floating_point()]
-    return found
-
-
 def train_in_full(model: nn.Module, freeze: Sequence[str]) -> None:
+    """Make every parameter trainable, except those whose name contains one of the texts in `freeze`."""
     model.requires_grad_(True)
-    for parameter in _matching(model, "model.freeze", freeze):
+    for parameter in _matching_parameters(model, "model.freeze", freeze):
         parameter.requires_grad_(False)
 
 
-def _targets(model: Any, wanted: Sequence[str]) -> dict[str, nn.Module]:
-    layers = {name: x for name, x in model.named_modules() if isinstance(x, nn.Linear | Conv1D | nn.Embedding)}
-    if not wanted:
-        head = model.get_output_embeddings()
-        return {name: x for name, x in layers.items() if x is not head and not isinstance(x, nn.Embedding)}
-    found = {}
-    for target in wanted:
-        if not (matches := {name: x for name, x in layers.items() if f".{name}".endswith(f".{target}")}):
-            names = sorted({name.rpartition(".")[2] for name in layers})
-            raise TrialError(
-                f"lora.targets: no layer is named {target!r}. Known: {', '.join(names)}.{did_you_mean(target, names)}"
-            )
-        found |= matches
-    return found
+def attach_adapter(model: PreTrainedModel, options: Lora) -> "LoraConfig":
+    """Add LoRA adapters to the model, make `lora.unfreeze` trainable too, and return peft's config.
 
-
-def attach_adapter(model: Any, options: Lora) -> Any:
-    """In place, so that the model keeps its class and its parameters' names. Gives peft's config."""
+    The model is changed in place and not wrapped, so that it keeps its class and its parameters' names.
+    """
     import peft
 
-    unfrozen, targets = _matching(model, "lora.unfreeze", options.unfreeze), _targets(model, options.targets)
+    unfrozen = _matching_parameters(model, "lora.unfreeze", options.unfreeze)
+    targets = _target_layers(model, options.targets)
     adapter = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=options.r,
@@ -77,3 +56,48 @@ def attach_adapter(model: Any, options: Lora) -> Any:
     for parameter in unfrozen:
         parameter.requires_grad_(True)
     return adapter
+
+
+def _matching_parameters(model: nn.Module, key: str, substrings: Sequence[str]) -> list[nn.Parameter]:
+    """Return the float parameters whose name contains one of the substrings, which the spec gives under `key`.
+
+    Raises TrialError for a substring that matches none.
+    """
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    chosen: list[nn.Parameter] = []
+    for substring in substrings:
+        matches = [parameter for name, parameter in parameters.items() if substring in name]
+        if not matches:
+            words = sorted({word for name in parameters for word in name.split(".") if not word.isdecimal()})
+            raise TrialError(
+                f"{key}: no parameter's name contains {substring!r}. They are made of: {', '.join(words)}."
+            )
+        trainable = [parameter for parameter in matches if parameter.is_floating_point()]
+        if not trainable:
+            raise TrialError(f"{key}: {substring!r} matches only quantised weights, which cannot be trained.")
+        chosen += trainable
+    return chosen
+
+
+def _target_layers(model: PreTrainedModel, targets: Sequence[str]) -> dict[str, nn.Module]:
+    """Return the layers to adapt, by name: those whose name ends in a target, or else all linear ones but the head."""
+    adaptable = {
+        name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)
+    }
+    if not targets:
+        head = model.get_output_embeddings()
+        return {
+            name: layer
+            for name, layer in adaptable.items()
+            if layer is not head and not isinstance(layer, nn.Embedding)
+        }
+    chosen: dict[str, nn.Module] = {}
+    for target in targets:
+        matches = {name: layer for name, layer in adaptable.items() if name == target or name.endswith(f".{target}")}
+        if not matches:
+            known = sorted({name.split(".")[-1] for name in adaptable})
+            raise TrialError(
+                f"lora.targets: no layer is named {target!r}. Known: {', '.join(known)}.{did_you_mean(target, known)}"
+            )
+        chosen |= matches
+    return chosen

@@ -1,3 +1,5 @@
+"""Defines the keys of one `classify` trial."""
+
 import functools
 import json
 from collections.abc import Iterator
@@ -15,9 +17,13 @@ from orchestrator.training.pipeline.config import Pipeline
 PIPELINE_TYPES = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 CLASS_METRICS = ("accuracy", "f1", "f1_macro", "f1_micro")
 REGRESSION_METRICS = ("rmse", "mae", "pearson", "spearman", "r2")
+FALLBACK_MAX_LENGTH = 512  # for a model whose config names no limit
+
+TaskKind = Literal["single_label", "multi_label", "regression"]
 
 
 def pipeline_refusal(model_type: str | None) -> str | None:
+    """Return why the pipeline strategy cannot run this type of model, or None if it can or the type is unknown."""
     if model_type is None or model_type in PIPELINE_TYPES:
         return None
     return (
@@ -28,7 +34,7 @@ def pipeline_refusal(model_type: str | None) -> str | None:
 
 @functools.cache
 def _local_model_type(name: str) -> str | None:
-    """Unknown for a hub name. What is wrong with a folder is told when the model is loaded."""
+    """Return the type of a model in a folder, or None for a hub name. A broken folder is reported when it is loaded."""
     try:
         return str(json.loads(Path(name, "config.json").read_bytes())["model_type"])
     except (OSError, ValueError, LookupError, TypeError):
@@ -36,17 +42,19 @@ def _local_model_type(name: str) -> str | None:
 
 
 class Model(shared.PretrainedModel):
+    """The pretrained encoder."""
+
     name: Text = key("bert-base-uncased", "A hub name or a folder. The encoder gets a new classification head.")
     overrides: FreeMap = key({}, "Changes to the model's config, such as `num_hidden_layers`.")
 
 
 class Data(shared.Data):
+    """How texts and labels are read from the tables, split, and tokenized."""
+
     text: Text = key("text", "The column of texts.")
     text_pair: Text | None = key(None, "The column of second texts, for pairs.")
     label: Text = key("label", "The column of labels.")
-    task: Literal["single_label", "multi_label", "regression"] | None = key(
-        None, "By default `multi_label` where the labels are lists, else `single_label`."
-    )
+    task: TaskKind | None = key(None, "By default `multi_label` where the labels are lists, else `single_label`.")
     labels: list[Text] | None = key(
         None, "The class order. By default the declared one, else the sorted training labels."
     )
@@ -60,45 +68,61 @@ class Data(shared.Data):
     sample: float = key(1.0, "The share of rows that is kept.", gt=0, le=1)
     split_seed: Seed = key(1337, "Chooses the held-out and the sampled rows. `seed` never does.")
 
+    @property
+    def text_columns(self) -> list[str]:
+        """The column of texts, and that of second texts if there is one."""
+        return [self.text, self.text_pair] if self.text_pair else [self.text]
+
 
 class Config(shared.TrainingConfig):
+    """The keys of one `classify` trial."""
+
     model: Model = section(Model)
     data: Data = section(Data)
     pipeline: Pipeline = section(Pipeline)
 
     def reported(self) -> frozenset[str]:
-        own = REGRESSION_METRICS if self.data.task == "regression" else CLASS_METRICS
-        return super().reported() | {f"eval/{name}" for name in own if self.train.eval_every != "never"}
+        if self.train.eval_every == "never":
+            return super().reported()
+        names = REGRESSION_METRICS if self.data.task == "regression" else CLASS_METRICS
+        return super().reported() | {f"eval/{name}" for name in names}
 
     def inactive(self) -> Iterator[str]:
         yield from super().inactive()
         yield from self.pipeline.inactive()
-        if self.data.task == "regression":
+        data = self.data
+        if data.task == "regression":
             yield "data.labels"
-        if self.data.validation and self.data.sample == 1:
+        if data.validation and data.sample == 1:
             yield "data.split_seed"
-        if not (self.data.tokenizer and shared.is_hub_name(self.data.tokenizer)):
+        if not data.tokenizer or not shared.is_hub_name(data.tokenizer):
             yield "data.tokenizer_revision"
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         yield from super().check(workers, accelerator)
         yield from self.pipeline.check(self.train, workers)
-        if self.train.strategy == "pipeline" and (refusal := pipeline_refusal(_local_model_type(self.model.name))):
-            yield Finding("train.strategy", refusal)
+        if self.train.strategy == "pipeline":
+            refusal = pipeline_refusal(_local_model_type(self.model.name))
+            if refusal:
+                yield Finding(key="train.strategy", message=refusal)
         data = self.data
         yield from self.check_columns(
             {"data.text": data.text, "data.text_pair": data.text_pair, "data.label": data.label}
         )
-        if data.labels is not None and (len(set(data.labels)) < max(len(data.labels), 2)):
-            yield Finding("data.labels", "data.labels must list at least two classes, each once.")
+        if data.labels is not None:
+            has_repeats = len(set(data.labels)) < len(data.labels)
+            if has_repeats or len(data.labels) < 2:
+                yield Finding(key="data.labels", message="data.labels must list at least two classes, each once.")
 
     def preload(self) -> list[str]:
-        own = ["orchestrator.recipes.classify.run", "transformers.modeling_utils", "transformers.modeling_layers"]
-        return own + self.pipeline.preload(self.train)
+        modules = ["orchestrator.recipes.classify.run", "transformers.modeling_utils", "transformers.modeling_layers"]
+        return modules + self.pipeline.preload(self.train)
 
     def hub_names(self) -> Iterator[HubName]:
         yield from super().hub_names()
-        if shared.is_hub_name(self.model.name):
-            yield HubName("model.name", "model", self.model.name, self.model.revision)
-        if self.data.tokenizer and shared.is_hub_name(self.data.tokenizer):
-            yield HubName("data.tokenizer", "model", self.data.tokenizer, self.data.tokenizer_revision)
+        model = self.model
+        data = self.data
+        if shared.is_hub_name(model.name):
+            yield HubName(key="model.name", kind="model", name=model.name, revision=model.revision)
+        if data.tokenizer and shared.is_hub_name(data.tokenizer):
+            yield HubName(key="data.tokenizer", kind="model", name=data.tokenizer, revision=data.tokenizer_revision)

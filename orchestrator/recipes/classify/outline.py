@@ -1,11 +1,9 @@
-"""What a dry run takes of this recipe: texts of the greatest length."""
-
-from typing import Any
+"""Describes this recipe to a dry run, with texts of the greatest length."""
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from orchestrator.recipes.classify.config import Config
+from orchestrator.recipes.classify.config import FALLBACK_MAX_LENGTH, Config
 from orchestrator.training import pretrained
 from orchestrator.training.dry_run import Outline
 from orchestrator.training.losses import cross_entropy
@@ -13,22 +11,30 @@ from orchestrator.training.task import Batch
 
 
 def outline(config: Config) -> Outline:
-    shape = pretrained.architecture(config.model)
-    shape.update({"pad_token_id": 0, **config.model.overrides})
-    length = config.data.max_length or getattr(shape, "max_position_embeddings", None) or 512
+    """Return the trial's model and its largest batch, without weights or data."""
+    architecture = pretrained.architecture(config.model)
+    architecture.update({"pad_token_id": 0, **config.model.overrides})
+    length = config.data.max_length or getattr(architecture, "max_position_embeddings", None) or FALLBACK_MAX_LENGTH
 
-    def model() -> Any:
-        options = {"trust_remote_code": config.model.trust_remote_code, "dtype": torch.float32}
-        return AutoModelForSequenceClassification.from_config(shape, **options)
+    def build_model() -> PreTrainedModel:
+        return AutoModelForSequenceClassification.from_config(
+            architecture, trust_remote_code=config.model.trust_remote_code, dtype=torch.float32
+        )
 
-    def batch(size: int) -> Batch:
-        tokens = torch.ones(size, length, dtype=torch.int64)
-        return {"input_ids": tokens, "attention_mask": tokens, "labels": tokens[:, 0]}
+    def build_batch(size: int) -> Batch:
+        ones = torch.ones(size, length, dtype=torch.int64)
+        return {"input_ids": ones, "attention_mask": ones, "labels": ones[:, 0]}
+
+    def compute_logits(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
+        return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+
+    def example_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return cross_entropy(logits, batch["labels"])[:, None]
 
     return Outline(
-        model=model,
+        model=build_model,
         blocks=pretrained.layers_of,
-        batch=batch,
-        outputs=lambda built, batch: built(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits,
-        measure=lambda logits, batch: cross_entropy(logits, batch["labels"])[:, None],
+        batch=build_batch,
+        outputs=compute_logits,
+        measure=example_losses,
     )

@@ -1,4 +1,4 @@
-"""The losses and the metrics of each task, and the confusion matrix."""
+"""Computes the losses and the metrics of each task, and draws the confusion matrix."""
 
 import html
 from collections.abc import Sequence
@@ -8,9 +8,13 @@ import numpy
 import torch
 from torch.nn import functional
 
+from orchestrator.recipes.classify.config import TaskKind
 
-def losses(task: str, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """Each example's. Their mean is the loss that transformers computes."""
+MAX_CELL_OPACITY = 0.7
+
+
+def losses(task: TaskKind, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Return each example's loss. Their mean is the loss that transformers computes."""
     if task == "regression":
         return (logits.float()[:, 0] - labels).square()
     if task == "multi_label":
@@ -18,68 +22,88 @@ def losses(task: str, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tenso
     return functional.cross_entropy(logits.float(), labels, reduction="none")
 
 
-def predictions(task: str, logits: torch.Tensor) -> torch.Tensor:
-    """A row for each example. Among several classes, one applies when its probability is above a half."""
+def predictions(task: TaskKind, logits: torch.Tensor) -> torch.Tensor:
+    """Return a row of floats for each example: its class index, a 0 or a 1 for each class, or its predicted number."""
     if task == "single_label":
         return logits.argmax(1, keepdim=True).float()
-    return (logits > 0 if task == "multi_label" else logits).float()
+    if task == "multi_label":  # a class applies when its probability is above a half
+        return (logits > 0).float()
+    return logits.float()
 
 
-def confusion(labels: numpy.ndarray, predictions: numpy.ndarray, classes: int) -> numpy.ndarray:
-    """Rows are the true classes."""
-    return numpy.bincount(labels * classes + predictions, minlength=classes**2).reshape(classes, classes)
+def confusion_matrix(labels: numpy.ndarray, predicted: numpy.ndarray, class_count: int) -> numpy.ndarray:
+    """Return the number of examples for each true class, as rows, and each predicted class, as columns."""
+    flat_cells = labels * class_count + predicted
+    return numpy.bincount(flat_cells, minlength=class_count**2).reshape(class_count, class_count)
 
 
-def metrics(matrix: numpy.ndarray) -> dict[str, float]:
-    return {
-        "eval/accuracy": float(matrix.trace() / matrix.sum()),
-        **_f1(matrix.diagonal(), matrix.sum(1), matrix.sum(0)),
-    }
+def single_label_metrics(confusion: numpy.ndarray) -> dict[str, float]:
+    """Return the accuracy and the F1 scores of a confusion matrix."""
+    accuracy = float(confusion.trace() / confusion.sum())
+    f1_scores = _f1_scores(true_positives=confusion.diagonal(), support=confusion.sum(1), predicted=confusion.sum(0))
+    return {"eval/accuracy": accuracy, **f1_scores}
 
 
 def multi_label_metrics(labels: numpy.ndarray, predicted: numpy.ndarray) -> dict[str, float]:
-    """Both hold a flag for each example and class."""
-    counts = (labels & predicted).sum(0), labels.sum(0), predicted.sum(0)
-    return {"eval/accuracy": float((labels == predicted).all(1).mean()), **_f1(*counts)}
+    """Return the share of examples with every class right, and the F1 scores, from flags by example and class."""
+    accuracy = float((labels == predicted).all(1).mean())
+    f1_scores = _f1_scores(
+        true_positives=(labels & predicted).sum(0), support=labels.sum(0), predicted=predicted.sum(0)
+    )
+    return {"eval/accuracy": accuracy, **f1_scores}
 
 
-def _f1(right: numpy.ndarray, support: numpy.ndarray, predicted: numpy.ndarray) -> dict[str, float]:
-    """The macro mean is over the classes that occur or are predicted."""
-    present = support + predicted > 0
-    f1 = 2 * right[present] / (support + predicted)[present]
+def _f1_scores(true_positives: numpy.ndarray, support: numpy.ndarray, predicted: numpy.ndarray) -> dict[str, float]:
+    """Return the F1 score weighted by support, the macro and the micro one, from three counts for each class.
+
+    The macro mean is over the classes that occur or are predicted.
+    """
+    denominators = support + predicted
+    is_present = denominators > 0
+    class_f1 = 2 * true_positives[is_present] / denominators[is_present]
     return {
-        "eval/f1": float(f1 @ support[present] / max(support.sum(), 1)),
-        "eval/f1_macro": float(f1.sum() / max(len(f1), 1)),
-        "eval/f1_micro": float(2 * right.sum() / max((support + predicted).sum(), 1)),
+        "eval/f1": float(class_f1 @ support[is_present] / max(support.sum(), 1)),
+        "eval/f1_macro": float(class_f1.sum() / max(len(class_f1), 1)),
+        "eval/f1_micro": float(2 * true_positives.sum() / max(denominators.sum(), 1)),
     }
 
 
 def regression_metrics(labels: numpy.ndarray, predicted: numpy.ndarray) -> dict[str, float]:
-    """Where either side is constant, a correlation is 0."""
+    """Return the errors, the correlations and R². Where one is undefined because a side is constant, it is 0."""
     from scipy.stats import rankdata
 
-    squared, varies = numpy.square(predicted - labels).mean(), numpy.ptp(labels) != 0 and numpy.ptp(predicted) != 0
+    errors = predicted - labels
+    mean_squared_error = numpy.square(errors).mean()
+    labels_vary = numpy.ptp(labels) != 0
+    both_vary = labels_vary and numpy.ptp(predicted) != 0
     return {
-        "eval/rmse": float(numpy.sqrt(squared)),
-        "eval/mae": float(numpy.abs(predicted - labels).mean()),
-        "eval/pearson": float(numpy.corrcoef(labels, predicted)[0, 1]) if varies else 0.0,
-        "eval/spearman": float(numpy.corrcoef(rankdata(labels), rankdata(predicted))[0, 1]) if varies else 0.0,
-        "eval/r2": float(1 - squared / labels.var()) if numpy.ptp(labels) else 0.0,
+        "eval/rmse": float(numpy.sqrt(mean_squared_error)),
+        "eval/mae": float(numpy.abs(errors).mean()),
+        "eval/pearson": float(numpy.corrcoef(labels, predicted)[0, 1]) if both_vary else 0.0,
+        "eval/spearman": float(numpy.corrcoef(rankdata(labels), rankdata(predicted))[0, 1]) if both_vary else 0.0,
+        "eval/r2": float(1 - mean_squared_error / labels.var()) if labels_vary else 0.0,
     }
 
 
-def write_matrix(matrix: numpy.ndarray, classes: Sequence[str], step: int, path: Path) -> None:
-    """A page that MLflow shows in place. Each row is shaded by its own shares."""
+def write_confusion_page(confusion: numpy.ndarray, classes: Sequence[str], step: int, path: Path) -> None:
+    """Write a confusion matrix as an HTML page, which MLflow shows in place."""
     names = [html.escape(name) for name in classes]
-    rows = [
-        f"<tr><th>{name}</th>"
-        + "".join(f'<td style="background:rgba(30,110,220,{0.7 * n / max(row.sum(), 1):.2f})">{n}</td>' for n in row)
-        for name, row in zip(names, matrix, strict=True)
-    ]
+    header_cells = "".join(f"<th>{name}</th>" for name in names)
+    rows = "".join(_confusion_row(name, counts) for name, counts in zip(names, confusion, strict=True))
     path.write_text(
         '<!doctype html><meta charset="utf-8">'
         "<style>body{font:14px sans-serif}td,th{padding:6px 12px;text-align:right}</style>"
         f"<table><caption>Step {step}. Rows are the true classes, and columns the predicted ones.</caption>"
-        f"<tr><th></th>{''.join(f'<th>{name}</th>' for name in names)}{''.join(rows)}</table>",
+        f"<tr><th></th>{header_cells}{rows}</table>",
         encoding="utf-8",
     )
+
+
+def _confusion_row(name: str, counts: numpy.ndarray) -> str:
+    """Return one true class's row as HTML, with each cell shaded by its share of the row."""
+    total = max(counts.sum(), 1)
+    cells = "".join(
+        f'<td style="background:rgba(30,110,220,{MAX_CELL_OPACITY * count / total:.2f})">{count}</td>'
+        for count in counts
+    )
+    return f"<tr><th>{name}</th>{cells}"

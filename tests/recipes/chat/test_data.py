@@ -101,4 +101,4 @@ def test_inactive_keys_share_a_trial_but_a_default_marker_does_not(spec):
 
 
 def test_bleu():
-    assert scores.bleu(["it is", "it is"], ["it is", ""]).each == pytest.approx([100, 0])
+    assert scores.bleu(["it is", "it is"], ["it is", ""]).per_example == pytest.approx([100, 0])

@@ -15,7 +15,7 @@ TURNS = [Turn("hi", "yo", "be"), Turn("why", "so")]
 
 
 def template(tokenizer, **keys):
-    return templates.build(templates.complete(tokenizer, data := Data(**keys)), data)
+    return templates.build(templates.configure_tokenizer(tokenizer, data := Data(**keys)), data)
 
 
 def spelled(tokenizer, encoded):
@@ -99,13 +99,13 @@ def test_the_quantile_is_that_of_the_global_batch(examples):
 
 
 def test_noise_is_scaled_by_the_unpadded_length():
-    noise = forward.noise(torch.zeros(2, 100, 400), torch.tensor([[1, 96, 4], [2, 100, 100]]), 5)
+    noise = forward.neftune_noise(torch.zeros(2, 100, 400), torch.tensor([[1, 96, 4], [2, 100, 100]]), 5)
     numpy.testing.assert_allclose(noise.abs().amax((1, 2)), [5 / 40, 5 / 200], rtol=0.01)
     assert not noise[0, :96].any()
 
 
 def test_each_row_stops_on_its_own(tokenizer):
-    stops = generation.Stops(template(tokenizer, **SHORT), ["##"], prompt_width=3)
+    stops = generation.StopStrings(template(tokenizer, **SHORT), ["##"], prompt_width=3)
     rows = [tokenizer.encode(text) for text in ("##A a##", "##A abc", "##A b P", "##Ac</s>dd")]
     assert stops(torch.tensor(rows), None).tolist() == [True, False, True, False]
-    assert [stops.text(row) for row in rows] == ["a", "abc", "b", "c"]
+    assert [stops.answer_text(row) for row in rows] == ["a", "abc", "b", "c"]
