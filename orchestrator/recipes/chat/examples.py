@@ -38,9 +38,9 @@ class Conversations:
         self.layout = layout
         self.fixed_shapes = fixed_shapes
         tokenizer = template.tokenizer
-        self._pad_token = tokenizer.pad_token_id
+        self.pad_token = tokenizer.pad_token_id
         stand_ins = (tokenizer.unk_token_id, tokenizer.mask_token_id, tokenizer.pad_token_id)
-        self._mask_token = next(token for token in stand_ins if token is not None)
+        self.mask_token = next(token for token in stand_ins if token is not None)
 
     def __len__(self) -> int:
         return len(self.prepared)
@@ -60,7 +60,7 @@ class Conversations:
         """
         lengths = numpy.array([len(example.tokens) for example in examples])
         width = width_for(int(lengths.max()), self.layout.widths)
-        tokens = numpy.full((len(examples), width), self._pad_token)
+        tokens = numpy.full((len(examples), width), self.pad_token)
         is_real = numpy.zeros(tokens.shape, bool)
         is_labelled = numpy.zeros(tokens.shape, bool)
         is_masked = numpy.zeros(tokens.shape, bool)
@@ -75,14 +75,14 @@ class Conversations:
         labels = numpy.full_like(tokens, IGNORED)
         labels[:, :-1] = numpy.where(is_real[:, :-1] & is_target[:, 1:], tokens[:, 1:], IGNORED)
         padded = {
-            "input_ids": numpy.where(is_masked, self._mask_token, tokens),
+            "input_ids": numpy.where(is_masked, self.mask_token, tokens),
             "labels": labels,
             "position_ids": (is_real.cumsum(1) - 1).clip(0),
         }
 
         # Packed rows have no attention mask: transformers then lets no token attend across a place where the
         # positions start again. Masked tokens need an attention mask, so they rule packing out.
-        fills = {"input_ids": self._pad_token, "labels": IGNORED}
+        fills = {"input_ids": self.pad_token, "labels": IGNORED}
         packed = None if token_masks else self.layout.arrange(padded, is_real, fills)
         arrays = packed or {**padded, "attention_mask": is_real & ~is_masked}
         if self.fixed_shapes:  # a varying number of scored positions would compile again and again

@@ -89,7 +89,7 @@ def test_masked_tokens_are_hidden_and_lose_their_labels(examples):
     plain, [masked] = examples.batch([1]), Augmenter(examples, Augment(token_mask=0.5), 1, 0).batches([[1]], [1], 0)
     hidden = masked["attention_mask"] == 0
     assert 0 < hidden.sum() < hidden.numel()
-    assert torch.equal(masked["input_ids"], plain["input_ids"].masked_fill(hidden, examples.blank))
+    assert torch.equal(masked["input_ids"], plain["input_ids"].masked_fill(hidden, examples.mask_token))
     assert torch.equal(masked["labels"], plain["labels"].masked_fill(hidden.roll(-1), -100))
 
 
