@@ -28,7 +28,7 @@ from tests.support.simulation import Killed, Simulation
 
 
 def outcome(store):
-    results = Results.of(from_history(store, store.history()))
+    results = Results(from_history(store, store.history()))
     logs = results.logs().drop(columns="time").sort_values(["id", "step", "metric"])
     return ending(results), logs.values.tolist()
 
