@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.core import usercode
 from orchestrator.core.errors import SpecError
 from orchestrator.core.redaction import Redactor
-from orchestrator.search.samplers.base import MakeSampler, named_sampler
 from orchestrator.search.samplers.custom import CustomSampler, OptunaSampler
-from orchestrator.spec.merging import locate
+from orchestrator.search.samplers.interface import MakeSampler
+from orchestrator.search.samplers.named import named_sampler
 from orchestrator.spec.methods import Plugin
+from orchestrator.spec.reading import locate
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Cell
 from orchestrator.spec.sweep import Spec

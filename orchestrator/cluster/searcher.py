@@ -12,22 +12,23 @@ from ray.tune.search.sample import Domain
 
 from orchestrator.core.scoring.objective import Losses
 from orchestrator.core.values import flatten
-from orchestrator.search.samplers.base import NoPointYet
-from orchestrator.search.samplers.custom import CustomSampler, options, to_coordinate, to_value
+from orchestrator.search.samplers.axis_values import options, to_coordinate, to_value
+from orchestrator.search.samplers.custom import CustomSampler
+from orchestrator.search.samplers.interface import NoPointYet
 from orchestrator.spec.axes import Choice, Interval, Searched
 from orchestrator.spec.space import Point
 
 log = logging.getLogger(__name__)
 
 
-class Suggestion(NamedTuple):
+class SearcherTrial(NamedTuple):
     """A point as the searcher knows it, which is needed to tell it the result."""
 
     trial_id: str
     config: dict[str, Any]
 
 
-class TuneSearcher(CustomSampler):
+class TuneSearcher(CustomSampler[SearcherTrial]):
     """The sampler for a spec that names a subclass of `ray.tune.search.Searcher`."""
 
     _has_warned = False
@@ -49,11 +50,11 @@ class TuneSearcher(CustomSampler):
             if asks_for_known_points:
                 trial_id = _new_trial_id()
                 self._searcher.suggest(trial_id)
-                self.adopt(name, Suggestion(trial_id=trial_id, config=config))
+                self.adopt(name, SearcherTrial(trial_id=trial_id, config=config))
             elif outcome and math.isfinite(outcome[0]):
                 self._add_evaluated_point(config, self.objectives[0].to_score(outcome[0]))
 
-    def suggest(self) -> tuple[Suggestion, Point] | None:
+    def suggest(self) -> tuple[SearcherTrial, Point] | None:
         """Return the searcher's next point, or None if it has finished. Raise NoPointYet if it waits for results."""
         trial_id = _new_trial_id()
         config = self._searcher.suggest(trial_id)
@@ -67,10 +68,10 @@ class TuneSearcher(CustomSampler):
         if missing:
             raise ValueError(f"it gave {', '.join(values) or 'nothing'}, and no {missing[0]}")
         point = self.cell.draw(lambda key, axis: to_coordinate(key, axis, values[_tune_key(key)]))
-        return Suggestion(trial_id=trial_id, config=config), point
+        return SearcherTrial(trial_id=trial_id, config=config), point
 
-    def complete(self, handle: Any, outcome: Losses | None) -> None:
-        """Tell the searcher the result of a Suggestion. One without an outcome counts as an error."""
+    def complete(self, handle: SearcherTrial, outcome: Losses | None) -> None:
+        """Tell the searcher the result of a SearcherTrial. One without an outcome counts as an error."""
         trial_id, config = handle
         if outcome and not math.isfinite(outcome[0]):  # few searchers take infinity
             outcome = self._worst_outcome
@@ -78,7 +79,7 @@ class TuneSearcher(CustomSampler):
             self._searcher.on_trial_complete(trial_id, error=True)
             return
         self._worst_outcome = max(self._worst_outcome or outcome, outcome)
-        result = {"config": config, "training_iteration": 1, "done": True}
+        result: dict[str, object] = {"config": config, "training_iteration": 1, "done": True}
         for objective, loss in zip(self.objectives, outcome, strict=True):
             result[objective.metric] = objective.to_score(loss)
         self._searcher.on_trial_result(trial_id, result)

@@ -20,7 +20,7 @@ from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import ClusterLost
 from orchestrator.core.messages import Action, Answer, GroupClosed, Notice, Stacks
 from orchestrator.driver.capacity import Capacity, Shape
-from orchestrator.driver.silence import STACKS_PATIENCE
+from orchestrator.driver.stalls import STACKS_PATIENCE
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.worker import stacks
