@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.store.backends.files import files_under
+from orchestrator.store.backends.disk import files_under
 from orchestrator.store.cache import ROOT, SharedCache
 from orchestrator.training.devices import Device
 from orchestrator.trial.trial import Trial
