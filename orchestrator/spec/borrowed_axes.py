@@ -79,15 +79,22 @@ def _fill_axis(key: str, axis: Borrowed, document: Document) -> Axis:
 
 
 def _near(key: str, axis: Borrowed, upstream: Upstream, document: Document) -> Interval:
-    """Return a log interval that reaches a factor below and above the needed sweep's best value."""
+    """Return the log interval from best / factor to best * factor, around the needed sweep's best value for a key.
+
+    It is an interval of integers if that sweep had only integers for the key. Raises SpecError unless the best value
+    is a positive number that is no secret. Adds a warning to the document if a fraction seems to reach 1.
+    """
+    factor = axis.number
     best = upstream.best(key)
     if best.secret or not is_number(best.value) or not MIN_CENTRE < best.value < MAX_CENTRE:
         shown = "from the environment" if best.secret else format_value(best.value)
         raise SpecError(f"near needs a number above zero, but the best {key} of {axis.name} is {shown}.")
-    low = without_float_noise(best.value / axis.number)
-    high = without_float_noise(best.value * axis.number)
+    low = without_float_noise(best.value / factor)
+    high = without_float_noise(best.value * factor)
 
-    if upstream.known and best.tried and max(best.tried) < 1 <= high:
+    # A key that was only tried below 1 may be a fraction, such as dropout, for which 1 or more makes no sense.
+    may_be_fraction = upstream.known and best.tried and max(best.tried) < 1
+    if may_be_fraction and high >= 1:
         message = (
             f"space.{key} reaches {format_value(high)}, where {axis.name} stayed below 1. "
             "If it is a share, lower the factor."
@@ -131,7 +138,8 @@ def _distinct_winners(key: str, axis: Borrowed, upstream: Upstream, document: Do
     for winner in upstream.winners():
         if key in winner.labels:
             raise SpecError(f"{key} names variants in {axis.name}. Give this axis another name.")
-        if key not in upstream.axes:
+        takes_whole_configurations = key not in upstream.axes
+        if takes_whole_configurations:
             borrowed_keys = [name for name in winner.values if not _spec_overrides(document, name, axis)]
         elif key in winner.values:
             borrowed_keys = [key]

@@ -183,7 +183,12 @@ class Checker:
                 self._document.problems.append(axis.origin.problem(message))
 
     def _check_branch(self) -> None:
-        """Refuse a `branch` that the recipe has no use for, or that names anything but the spec's params."""
+        """Refuse a `branch` that the recipe has no use for, or that names anything but the spec's params.
+
+        `branch` maps a param to the last step at which it has no effect yet, so that trials which differ only in that
+        param can share the training up to there. A scheduler that changes values in mid-run rules such sharing out,
+        which gives only a warning.
+        """
         branch = self._settings.branch
         if not branch:
             return
@@ -245,7 +250,11 @@ class Checker:
             yield axes[0].origin.problem(message) if axes else self._context.problem(key, message)
 
     def _idle_axes(self, survey: TrialSurvey) -> Iterator[Problem]:
-        """Yield a warning for each axis that varies nothing: it is one text by mistake, or is always inactive."""
+        """Yield a warning for each axis that varies nothing.
+
+        Either its values were written as one string, such as "1,2,3" for [1, 2, 3], or other settings leave it without
+        effect in every surveyed trial, as a constant schedule does to `optimizer.min_lr_ratio`.
+        """
         entries = list(walk(self._document.space))
         for entry in entries:
             if isinstance(entry.axis, Grid) and entry.axis.warning:

@@ -14,6 +14,7 @@ from orchestrator.spec.space import variant_keys
 from orchestrator.spec.validation import overlaps
 
 MIN_TYPO_SIMILARITY = 0.8
+MAX_COMPARED_LETTERS = 200  # difflib takes quadratic time or worse, so a huge key would stall the check
 
 
 class _UnusableAxis(Exception):
@@ -86,10 +87,14 @@ def _warn_of_typo(key: str, axis: Axis, fixed_params: list[str], document: Docum
             return
 
 
-def _looks_like_typo(key: str, param: str) -> bool:
-    """Tell whether two keys are nearly the same. Names that differ only in digits, such as beta1 and beta2, are not."""
-    key_letters = re.sub(r"^params\.|\d", "", key)
+def _looks_like_typo(axis_key: str, param: str) -> bool:
+    """Tell whether an axis's key is so like the key of a listed param that it is probably a misspelling of it.
+
+    Names that differ only in digits, such as beta1 and beta2, are taken to be different on purpose.
+    """
+    axis_letters = re.sub(r"^params\.|\d", "", axis_key)
     param_letters = re.sub(r"^params\.|\d", "", param)
-    if key_letters == param_letters:
+    if axis_letters == param_letters:
         return False
-    return difflib.SequenceMatcher(None, key_letters[:200], param_letters[:200]).ratio() >= MIN_TYPO_SIMILARITY
+    matcher = difflib.SequenceMatcher(None, axis_letters[:MAX_COMPARED_LETTERS], param_letters[:MAX_COMPARED_LETTERS])
+    return matcher.ratio() >= MIN_TYPO_SIMILARITY
