@@ -124,6 +124,7 @@ class OneOf:
     Attributes:
         other: The section that the key may hold in place of a name.
         accepts: A test for further names that are too slow to list beforehand, such as those of plugins.
+            If it is given, `other` is ignored.
     """
 
     names: Collection[str]
@@ -131,16 +132,19 @@ class OneOf:
     accepts: Callable[[str], bool] | None = None
 
     def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
+        """Tell pydantic to allow a listed name, and also a name that passes `accepts` or a section of type `other`."""
         name_schema = core_schema.literal_schema(list(self.names))
         if self.accepts:
             return core_schema.no_info_wrap_validator_function(self._accept_further_name, name_schema)
         if not self.other:
             return name_schema
-        # Tags in brackets are left out of the key that an error message names.
+        # A tagged union reports only the errors of the form that was written. Pydantic puts the tag into an error's
+        # location, and the brackets make spec/validation.py leave it out of the key that the message names.
         forms = {"[name]": name_schema, "[section]": handler(self.other)}
         return core_schema.tagged_union_schema(forms, _tag_of)
 
     def _accept_further_name(self, value: object, check_listed_names: Callable[[object], object]) -> object:
+        """Let a name through if it passes `accepts`. Any other value must be one of the listed names."""
         if self.accepts and isinstance(value, str) and self.accepts(value):
             return value
         return check_listed_names(value)

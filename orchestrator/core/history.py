@@ -36,10 +36,10 @@ class History:
         return matches[0]
 
     def apply(self, record: Record) -> None:
-        """Take in the ledger's next record."""
+        """Count the ledger's next record, and change the run, the pin, the notes or the trial that it is about."""
         self.count += 1
         if isinstance(record, Run):
-            record.trials = dict.fromkeys(record.members)
+            record.trials = dict.fromkeys(record.members)  # an ordered set of ids
             self.runs.append(record)
         elif isinstance(record, records.RunEnd):
             self.runs[-1].end = record
@@ -52,12 +52,15 @@ class History:
         elif isinstance(record, records.Refresh):
             self._refresh(record)
         else:
-            trial = self.trials[record.id]
-            self.counts[trial.state] -= 1
-            apply_record(trial, record)
-            self.counts[trial.state] += 1
-            if isinstance(record, records.Start):
-                self._inherit_from_donor(trial, record)
+            self._advance_trial(self.trials[record.id], record)
+
+    def _advance_trial(self, trial: TrialRecord, record: Record) -> None:
+        """Apply a record of what a trial did, and keep the number of trials in each state up to date."""
+        self.counts[trial.state] -= 1
+        apply_record(trial, record)
+        self.counts[trial.state] += 1
+        if isinstance(record, records.Start):
+            self._inherit_from_donor(trial, record)
 
     def _define(self, definition: Definition) -> None:
         """Add a trial to the latest run. A known trial takes the new definition, which may have other resources."""
@@ -69,12 +72,13 @@ class History:
         bill_before = trial.open_bill(trial.seconds)
         for name, value in fields.items():
             setattr(trial, name, value)
-        # Time that is already spent keeps the devices and the price that it had.
-        if bill_before.seconds > 0 and bill_before != trial.open_bill(trial.seconds):
+        devices_or_price_changed = bill_before != trial.open_bill(trial.seconds)
+        if devices_or_price_changed and bill_before.seconds > 0:
+            # Close the bill, so that time which is already spent keeps the devices and the price that it had.
             trial.bills.append(bill_before)
-        trial.count += 1
+        trial.count += 1  # a definition is numbered among the trial's records, like any other
         if self.runs:
-            self.runs[-1].trials[definition.id] = None
+            self.runs[-1].trials[definition.id] = None  # adds the id to an ordered set
 
     def _refresh(self, refresh: records.Refresh) -> None:
         """Replace a trial by a pending one, which keeps only its definition and what it has cost."""
@@ -111,4 +115,5 @@ class History:
 
 
 def _definition_fields(trial: Definition) -> dict[str, Any]:
+    """Return the fields that a Definition is made from, without the state that a TrialRecord adds to them."""
     return {name: getattr(trial, name) for name in Definition.__match_args__}

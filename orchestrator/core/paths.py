@@ -122,22 +122,29 @@ def python_name(key: str, value: Any, locator: Locator) -> str:
 def class_name(key: str, value: Any, locator: Locator) -> str:
     """Resolve `file.py:Class` or `package.module.Class`, and check that the file defines that class.
 
-    A class from an installed package counts by its name and not by its code, so an upgrade renames no trial.
+    A class from an installed package is returned as `package.module:Class`. It counts in the trial's id by its name
+    and not by its code, so an upgrade changes no id. Any other class is returned as `/path/to/file.py:Class`, and the
+    content of that file counts. Raises MissingPath if the value is malformed or names no such class.
     """
     if not isinstance(value, str) or value.endswith(".py") or not re.search("[.:]", value):
         raise MissingPath("must be PACKAGE.MODULE.CLASS or FILE.py:CLASS")
     source, _, name = value.rpartition(":" if ":" in value else ".")
     module_file = None if source.endswith(".py") else locator.module(key, source)
-    is_installed = module_file and not {"site-packages", "dist-packages"}.isdisjoint(module_file.split(os.sep))
-    if is_installed:
+    if module_file and _is_installed(module_file):
         resolved = f"{source}:{name}"
         problem = find_problem(f"{module_file}:{name}")
     else:
         resolved = python_name(key, f"{source}:{name}", locator)
         problem = find_problem(resolved)
     if problem:
+        # The text of a MissingPath becomes part of a longer sentence, which brings its own final punctuation.
         raise MissingPath(f"cannot be used: {problem.rstrip('.?')}")
     return resolved
+
+
+def _is_installed(module_file: str) -> bool:
+    """Tell whether a module's file belongs to an installed package, and not to the user's own code."""
+    return any(folder in ("site-packages", "dist-packages") for folder in module_file.split(os.sep))
 
 
 def globs(key: str, value: Any, locator: Locator) -> Any:

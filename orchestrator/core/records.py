@@ -48,7 +48,8 @@ class Run:
     git: str | None
     versions: dict[str, str]
     warnings: list[str] = field(default_factory=list)  # about its spec
-    trials: dict[str, None] = field(init=False, default_factory=dict)  # the members, and the trials that it added
+    # An ordered set of ids: the members, and then the trials that the run added.
+    trials: dict[str, None] = field(init=False, default_factory=dict)
     end: RunEnd | None = field(init=False, default=None)
 
 
