@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 MAX_SEGMENTS = 256
 MAX_TAIL_BYTES = 8 * 2**20
 MAX_TAIL_SECONDS = 300.0
-MAX_GARBAGE_NAMES = 1000  # that a snapshot hands on to the next driver, in a store where deleting keeps failing
+
+# A snapshot tells the next driver of at most this many names to delete. They pile up where deleting keeps failing.
+MAX_GARBAGE_NAMES = 1000
 
 
 class Journal:
@@ -52,14 +54,15 @@ class Journal:
         self._writer = LedgerWriter(store.ledger, self.claim)
         self._background = BackgroundWriter(self._writer, store.address)
         self._warn_once = functools.cache(log.warning)
-        # These names within the sweep's folder are to be deleted, and are not known to be gone. It is an ordered set.
+        # The keys are names within the sweep's folder that are to be deleted, and may still exist. A dict keeps them in
+        # order, so that a snapshot can hand the newest ones on to the next driver.
         self._garbage: dict[str, None] = {}
         self._trial_lines: dict[str, bytes] = {}  # the last snapshot's line for each trial that has not changed since
-        self._snapshot_count = 0  # that this journal has queued
-        self._snapshot_bytes = 0
-        self._snapshot_time = time.monotonic()
-        self._tail_bytes = 0
-        self._is_compact = True  # the ledger is one snapshot and nothing else
+        self._snapshots_queued = 0
+        self._last_snapshot_bytes = 0
+        self._last_snapshot_time = time.monotonic()
+        self._tail_bytes = 0  # the size of the records that were emitted since the last snapshot
+        self._is_compact = True  # whether the ledger is one snapshot and nothing else
         try:
             self._load(replace)
         except BaseException:
@@ -85,7 +88,7 @@ class Journal:
 
     def emit(self, record: Record) -> None:
         """Apply a record to the history, and queue it for the next commit."""
-        if not self._snapshot_count:  # not sooner, so that a run which changes nothing writes nothing
+        if not self._snapshots_queued:  # not sooner, so that a run which changes nothing writes nothing
             self._queue_snapshot()
         self.history.apply(record)
         line = encode(record)
@@ -164,30 +167,30 @@ class Journal:
 
     def _clean_up_after_last_driver(self) -> None:
         """End the attempts that a killed driver left running, and discard the checkpoints that it never recorded."""
-        trials_in_hand = []
-        history_was_rewritten = self._snapshot_count > 0
+        may_have_been_saving = []
+        history_was_rewritten = self._snapshots_queued > 0
         if not history_was_rewritten:
             for trial in self.history.trials.values():
                 has_changed_since_snapshot = trial.id not in self._trial_lines
                 if trial.state == "running" or (trial.saves and has_changed_since_snapshot):
-                    trials_in_hand.append(trial.id)
+                    may_have_been_saving.append(trial.id)
         for record in self.history.abandoned():
             self.emit(record)
-        for trial_id in trials_in_hand:
+        for trial_id in may_have_been_saving:
             self.discard_unfinished(trial_id)
 
     # Snapshots
 
     def _is_snapshot_due(self) -> bool:
         """Tell whether the tail has too many segments, or is large or old and also outweighs the last snapshot."""
-        last_is_unwritten = self._writer.generation.number < self._snapshot_count
+        last_is_unwritten = self._writer.generation.number < self._snapshots_queued
         if last_is_unwritten or not self._tail_bytes:
             return False
         if self._writer.segments > MAX_SEGMENTS:
             return True
         is_large = self._tail_bytes > MAX_TAIL_BYTES
-        is_old = time.monotonic() - self._snapshot_time > MAX_TAIL_SECONDS
-        return (is_large or is_old) and self._tail_bytes > self._snapshot_bytes
+        is_old = time.monotonic() - self._last_snapshot_time > MAX_TAIL_SECONDS
+        return (is_large or is_old) and self._tail_bytes > self._last_snapshot_bytes
 
     def _queue_snapshot(self) -> None:
         """Queue a snapshot of the history, which begins a new generation. Logged metrics move into Parquet files."""
@@ -198,7 +201,7 @@ class Journal:
 
         # A killed driver may have left its garbage, and may have written the same logs into a part of its own.
         parts_to_keep: dict[str, list[MetricsFile]] = {}
-        if not self._snapshot_count:
+        if not self._snapshots_queued:
             for name in self._garbage:
                 self._background.delete_after_commit(functools.partial(self._delete_garbage, name))
             parts_to_keep = {new.trial: [*new.replaces, *trials[new.trial].parts] for new in new_parts}
@@ -217,9 +220,9 @@ class Journal:
         lines = self._history_lines()
         header = self._snapshot_header(line_count=len(lines) + 1)
         self._writer.append(Snapshot(lines=[header, *lines], before=write_parts, after=delete_superseded))
-        self._snapshot_count += 1
-        self._snapshot_time = time.monotonic()
-        self._snapshot_bytes = sum(map(len, lines))
+        self._snapshots_queued += 1
+        self._last_snapshot_time = time.monotonic()
+        self._last_snapshot_bytes = sum(map(len, lines))
         self._tail_bytes = 0
         self._is_compact = True
 

@@ -17,7 +17,7 @@ from orchestrator.store import mirror
 from orchestrator.store.backends.disk import disk_errors, files_under
 from orchestrator.store.sweeps import SweepStore
 
-SPARE_DISK_BYTES = 2**30  # that queued uploads leave free, beside room for the next checkpoint
+SPARE_DISK_BYTES = 2**30  # queued uploads leave this much free, beside room for the next checkpoint
 POLL_INTERVAL = 0.1
 
 
@@ -111,19 +111,23 @@ class Workspace:
         self._schedule_upload(upload, _total_size(staged_files.values()), waits_for_earlier=True)
 
     def add_artifact(self, path: Path, name: str, done: Callable[[], object]) -> None:
-        """Store a file or a folder as an artifact, and then call `done`. `name` may have folders in it."""
+        """Store a file or a folder as an artifact, and call `done` once it is stored. `name` may have folders in it.
+
+        With an upload thread this returns before the upload, and `done` is called on that thread.
+        """
         self._has_artifacts = True
+        source = path
         scratch = None
-        if self._upload_thread:  # the trial may change or delete the original before it is sent
+        if self._upload_thread:  # send a copy, since the trial may change or delete the original in the meantime
             with disk_errors(self.root):
                 scratch = Path(tempfile.mkdtemp(dir=self._make_folder("artifacts")))
-                _copy_file_or_folder(path, scratch / "copy")
-            path = scratch / "copy"
+                source = scratch / "copy"
+                _copy_file_or_folder(path, source)
         stored_name = self.store.trial_folder(self.trial, "artifacts", name)
-        if path.is_file():
-            sources = {stored_name: path}
+        if source.is_file():
+            sources = {stored_name: source}
         else:
-            sources = {f"{stored_name}/{inner}": file for inner, file in files_under(path).items()}
+            sources = {f"{stored_name}/{inner}": file for inner, file in files_under(source).items()}
 
         def upload() -> None:
             self.files.upload(sources)

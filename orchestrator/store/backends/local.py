@@ -86,12 +86,18 @@ class LocalFiles:
             self.delete(name)
 
     def upload(self, sources: Mapping[str, Path], move: bool = False) -> None:
+        """Store each local file under the name that maps to it. With `move`, it is moved rather than copied.
+
+        If a folder already has that name, the file goes into that folder, as with `cp`. That happens when an artifact
+        is given the name of an earlier one that was a folder.
+        """
         for name, source in sources.items():
             target = self.root / name
             with disk_errors(target):
-                if target.is_dir():  # an artifact can be given the name of an earlier one that was a folder
+                if target.is_dir():
                     target = target / source.name
                 with _replacing(target) as draft:
+                    # Moving a symbolic link would store the link, and the store needs the content.
                     if move and not source.is_symlink():
                         shutil.move(source, draft)
                     else:

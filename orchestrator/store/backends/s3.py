@@ -138,9 +138,11 @@ class S3Files:
     def etags(self) -> dict[str, str]:
         """Return the ETag of every object beneath this location, by its name.
 
-        If the location is itself an object, the result holds only that, under the name "".
+        If the location is itself an object, the result holds only that, under the name "". An empty object
+        does not count, since it cannot be told from the marker that some tools leave for a folder.
         """
-        if self.prefix:
+        is_whole_bucket = not self.prefix
+        if not is_whole_bucket:
             head = self._head("")
             if head and head.get("ContentLength"):
                 return {"": head["ETag"]}
@@ -157,6 +159,8 @@ class S3Files:
             self._call(os.path.dirname(min(names)), functools.partial(self._delete_objects, batch))
 
     def upload(self, sources: Mapping[str, Path], move: bool = False) -> None:
+        """Upload each local file under the name that maps to it. The local files stay, even with `move`."""
+
         def upload_one(name: str) -> None:
             with disk_errors(sources[name]):
                 self._call(name, lambda: self.client.upload_file(str(sources[name]), self.bucket, self._key(name)))
@@ -170,6 +174,8 @@ class S3Files:
             self._call(name, lambda: self.client.download_file(self.bucket, self._key(name), str(target)))
 
     def download(self, folder: str, target: Path) -> None:
+        """Download the objects beneath a folder, except those whose names would lead out of `target`."""
+
         def download_one(name: str) -> None:
             self.fetch(f"{folder}/{name}".lstrip("/"), target / name)
 
