@@ -4,7 +4,6 @@ python benchmarks/chat.py DATA [learning | kinds | reuse]...
 """
 
 import argparse
-import itertools
 import os
 import statistics
 import sys
@@ -15,8 +14,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.support.project import Project
 
-PYTHIA, SMOLLM = "EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHORT = {"train.duration": 2, "train.batch_size": 2, "data.sample": 0.1, "data.max_length": 64}
+PYTHIA = "EleutherAI/pythia-14m"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORT_RUN = {"train.duration": 2, "train.batch_size": 2, "data.sample": 0.1, "data.max_length": 64}
+# A callback that appends the time to a file when a training loop starts, and again when it ends.
 CLOCK = """
 import time
 from orchestrator import Callback
@@ -33,54 +34,77 @@ class Clock(Callback):
 """
 
 
-def sweep(project, data, name, **keys):
-    spec = {"recipe": "chat", "name": name, "model.name": PYTHIA, "tracking": False, "limits.concurrency": 1}
-    spec |= {"data.train": data, "data.parent_id": "parent_id", "data.validation_fraction": 0.05}
-    spec |= {"data.max_length": 128, "train.eval_every": "100%", "train.activation_checkpointing": False}
-    project.write("sweep.yaml", spec | keys)
+def run_sweep(project, data, name, **keys):
+    """Run a sweep with these dotted keys over the common ones, and return its trials. Exit if any did not complete."""
+    common_keys = {
+        "recipe": "chat",
+        "name": name,
+        "model.name": PYTHIA,
+        "tracking": False,
+        "limits.concurrency": 1,
+        "data.train": data,
+        "data.parent_id": "parent_id",
+        "data.validation_fraction": 0.05,
+        "data.max_length": 128,
+        "train.eval_every": "100%",
+        "train.activation_checkpointing": False,
+    }
+    project.write("sweep.yaml", common_keys | keys)
     trials = project.run().trials
-    if failed := [trial for trial in trials if trial["state"] != "completed"]:
-        sys.exit(f"{failed[0]['params']} ended as {failed[0]['state']}: {failed[0]['error']}")
+    for trial in trials:
+        if trial["state"] != "completed":
+            sys.exit(f"{trial['params']} ended as {trial['state']}: {trial['error']}")
     return trials
 
 
-def show(trials):
+def print_perplexities(trials):
     for trial in trials:
         print(f"perplexity {trial['score']:8.2f}  {trial['params']}", flush=True)
 
 
 def learning(project, data):
+    """Compare the untrained model's perplexity with that after 30 steps of LoRA."""
     variants = {"untrained": {"train.duration": 0}, "lora": {"train.duration": 30, "optimizer.lr": [1e-4, 3e-4]}}
-    show(sweep(project, data, "learning", space={"run": {"grid": variants}}))
+    print_perplexities(run_sweep(project, data, "learning", space={"run": {"grid": variants}}))
 
 
 def kinds(project, data):
+    """Train briefly with float and quantized weights, and with a model that has its own chat template."""
     variants = {dtype: {"model.dtype": dtype} for dtype in ("float32", "int8", "int4")}
     variants["smollm"] = {"model.name": SMOLLM, "data.template": "model"}
-    show(sweep(project, data, "kinds", **SHORT, space={"kind": {"grid": variants}}))
+    print_perplexities(run_sweep(project, data, "kinds", **SHORT_RUN, space={"kind": {"grid": variants}}))
 
 
 def reuse(project, data):
-    """From the end of one trial's training loop to the start of the next one's."""
+    """Time the gap from one trial's training loop to the next one's, with warm workers and without."""
     project.write("clock.py", CLOCK)
-    for reused in (True, False):
-        name = f"reuse-{reused}".lower()
-        clock = {"clock": {"class": "clock.py:Clock", "args": {"path": str(project.folder / name)}}}
-        keys = {**SHORT, "train.duration": 1, "train.batch_size": 1, "train.eval_every": "never"}
-        keys |= {"model.name": SMOLLM, "resources.reuse": reused, "train.callbacks": clock}
-        sweep(project, data, name, **keys, space={"lora.r": [2, 4, 8]})
-        times = list(map(float, project.lines(name)))
-        gaps = [start - end for end, start in itertools.pairwise(times)][1::2]
-        print(f"resources.reuse={reused}: {statistics.median(gaps):.2f} s between trials", flush=True)
+    for reuses_workers in (True, False):
+        name = f"reuse-{reuses_workers}".lower()
+        keys = {
+            **SHORT_RUN,
+            "train.duration": 1,
+            "train.batch_size": 1,
+            "train.eval_every": "never",
+            "model.name": SMOLLM,
+            "resources.reuse": reuses_workers,
+            "train.callbacks": {"clock": {"class": "clock.py:Clock", "args": {"path": str(project.folder / name)}}},
+        }
+        run_sweep(project, data, name, **keys, space={"lora.r": [2, 4, 8]})
+        times = [float(line) for line in project.lines(name)]
+        starts = times[0::2]
+        ends = times[1::2]
+        gaps = [next_start - end for end, next_start in zip(ends, starts[1:], strict=False)]
+        print(f"resources.reuse={reuses_workers}: {statistics.median(gaps):.2f} s between trials", flush=True)
 
 
 def main():
-    parts = {part.__name__: part for part in (learning, kinds, reuse)}
+    parts = {"learning": learning, "kinds": kinds, "reuse": reuse}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=os.path.abspath)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}. By default all")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
+    unknown = set(arguments.parts) - set(parts)
+    if unknown:
         parser.error(f"{', '.join(unknown)}: choose among {', '.join(parts)}")
     with tempfile.TemporaryDirectory() as scratch:
         project = Project(Path(scratch))

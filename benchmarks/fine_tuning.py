@@ -1,4 +1,4 @@
-"""How fast `chat` and `classify` train beside other trainers, and how preparing their data grows with its size.
+"""Measures how fast `chat` and `classify` train beside other trainers, and how preparing their data scales.
 
 python benchmarks/fine_tuning.py DATA [chat | emotion | mnli | preparing]... [--earlier CHECKOUT] [--rounds N]
 
@@ -21,11 +21,15 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-SMOLLM, DISTILBERT = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilbert-base-uncased"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 COLUMNS = {"emotion": {"text": "text"}, "mnli": {"text": "premise", "text_pair": "hypothesis"}}
 EXAMPLES = {"chat": 48, "emotion": 640, "mnli": 384}
+MAX_LENGTH = 512
+IGNORED_LABEL = -100
 CLOCK = """
 import time
 from orchestrator import Callback
@@ -53,72 +57,102 @@ PEERS = {
 }
 
 
-def rows_of(data, workload):
-    """A chat row is a turn with all its ancestors."""
-    with open(data / ("chat/chat.csv" if workload == "chat" else f"{workload}/train.csv"), encoding="utf-8") as file:
+class PeerSetup(NamedTuple):
+    """What another trainer needs to do the same work as ours."""
+
+    model: object
+    tokenizer: object
+    examples: list[dict]
+    training_arguments: dict
+
+
+def load_rows(data, workload):
+    """Return a workload's rows. A chat row is one turn with all its ancestors, as a list of messages."""
+    path = data / ("chat/chat.csv" if workload == "chat" else f"{workload}/train.csv")
+    with open(path, encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     if workload != "chat":
         return rows
-    by_id = {row["id"]: row for row in rows}
+    rows_by_id = {row["id"]: row for row in rows}
 
-    def messages(row):
-        own = [{"role": "user", "content": row["instruction"]}, {"role": "assistant", "content": row["output"]}]
-        return messages(by_id[row["parent_id"]]) + own if row["parent_id"] in by_id else own
+    def messages_up_to(row):
+        parent = rows_by_id.get(row["parent_id"])
+        earlier = messages_up_to(parent) if parent else []
+        prompt = {"role": "user", "content": row["instruction"]}
+        answer = {"role": "assistant", "content": row["output"]}
+        return [*earlier, prompt, answer]
 
-    return [{"messages": messages(row)} for row in rows]
+    return [{"messages": messages_up_to(row)} for row in rows]
 
 
-def write(path, rows):
+def write_json_lines(path, rows):
     with open(path, "w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def spec_of(workload, path):
-    data = {"train": str(path), **({"messages": "messages"} if workload == "chat" else COLUMNS[workload])}
-    if workload == "chat":
-        return {"recipe": "chat", "model.name": SMOLLM, "data": data}
-    return {"recipe": "classify", "model.name": DISTILBERT, "data": data}
-
-
-def ours(workload, scratch):
+def train_with_ours(workload, scratch):
+    """Train one epoch with this project's recipe. The Clock callback prints the seconds."""
     from tests.support.local import run_trial
 
-    keys = {"train.eval_every": "never", "train.callbacks.clock.class": f"{scratch}/clock.py:Clock"}
-    keys["data.validation"] = str(scratch / "rows.jsonl")
+    path = str(scratch / "rows.jsonl")
+    if workload == "chat":
+        spec = {"recipe": "chat", "model.name": SMOLLM, "data": {"train": path, "messages": "messages"}}
+    else:
+        spec = {"recipe": "classify", "model.name": DISTILBERT, "data": {"train": path, **COLUMNS[workload]}}
+    overrides = {
+        "train.eval_every": "never",
+        "train.callbacks.clock.class": f"{scratch}/clock.py:Clock",
+        "data.validation": path,
+    }
     with tempfile.TemporaryDirectory() as folder:
-        run_trial(folder, spec_of(workload, scratch / "rows.jsonl"), keys)
+        run_trial(folder, spec, overrides)
 
 
-def chat_parts(transformers, rows):
-    """Our defaults, and our tokens and labels."""
+def chat_setup(rows):
+    """Return a LoRA model with the chat recipe's defaults, and examples with that recipe's tokens and labels."""
     import peft
+    import transformers
 
     from orchestrator.recipes.chat import layouts, sections, templates
 
-    data, tokenizer = sections.Data(messages="messages"), transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    template, examples = templates.build(tokenizer, data), []
+    data = sections.Data(messages="messages")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    template = templates.build(tokenizer, data)
+    examples = []
     for row in rows:
         tokens, labelled, _ = template.encode("", layouts.turns_of(row, data, print))
-        examples.append(
-            {"input_ids": tokens, "labels": [x if y else -100 for x, y in zip(tokens, labelled, strict=True)]}
-        )
+        labels = [token if is_labelled else IGNORED_LABEL for token, is_labelled in zip(tokens, labelled, strict=True)]
+        examples.append({"input_ids": tokens, "labels": labels})
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
     adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=16, lora_dropout=0.05, target_modules="all-linear")
-    options = {"per_device_train_batch_size": 8, "gradient_checkpointing": True, "max_grad_norm": 0}
-    return peft.get_peft_model(model, adapter), tokenizer, examples, options
+    return PeerSetup(
+        model=peft.get_peft_model(model, adapter),
+        tokenizer=tokenizer,
+        examples=examples,
+        training_arguments={"per_device_train_batch_size": 8, "gradient_checkpointing": True, "max_grad_norm": 0},
+    )
 
 
-def classify_parts(transformers, rows, workload):
-    tokenizer, classes = transformers.AutoTokenizer.from_pretrained(DISTILBERT), sorted({x["label"] for x in rows})
-    examples = [
-        {**tokenizer(*(row[x] for x in COLUMNS[workload].values())), "labels": classes.index(row["label"])}
-        for row in rows
-    ]
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT, num_labels=len(classes))
-    return model, tokenizer, examples, {"per_device_train_batch_size": 32}
+def classify_setup(rows, workload):
+    """Return a classifier and its tokenized examples, with the classify recipe's batch size."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILBERT)
+    classes = sorted({row["label"] for row in rows})
+    examples = []
+    for row in rows:
+        texts = [row[column] for column in COLUMNS[workload].values()]
+        examples.append({**tokenizer(*texts), "labels": classes.index(row["label"])})
+    return PeerSetup(
+        model=transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT, num_labels=len(classes)),
+        tokenizer=tokenizer,
+        examples=examples,
+        training_arguments={"per_device_train_batch_size": 32},
+    )
 
 
-def theirs(name, workload, scratch):
+def train_with_peer(name, workload, scratch):
+    """Train one epoch with one of the PEERS, and print the seconds."""
     import datasets
     import transformers
 
@@ -130,24 +164,36 @@ def theirs(name, workload, scratch):
             print("\nSECONDS", time.perf_counter() - self.began)
 
     rows = [json.loads(line) for line in (scratch / "rows.jsonl").read_text().splitlines()]
-    parts = chat_parts(transformers, rows) if workload == "chat" else classify_parts(transformers, rows, workload)
-    model, tokenizer, examples, options = parts
-    options |= {"num_train_epochs": 1, "save_strategy": "no", "report_to": [], "use_cpu": True, "bf16": False}
-    given = {"train_dataset": datasets.Dataset.from_list(examples), "processing_class": tokenizer, "callbacks": [Clock]}
+    setup = chat_setup(rows) if workload == "chat" else classify_setup(rows, workload)
+    arguments = {
+        "output_dir": str(scratch / "out"),
+        "num_train_epochs": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "use_cpu": True,
+        "bf16": False,
+        **setup.training_arguments,
+        **PEERS[name],
+    }
+    inputs = {
+        "train_dataset": datasets.Dataset.from_list(setup.examples),
+        "processing_class": setup.tokenizer,
+        "callbacks": [Clock],
+    }
     if name.startswith("SFT"):
         import trl
 
-        settings = trl.SFTConfig(str(scratch / "out"), **{"max_length": 512, **options, **PEERS[name]})
-        trl.SFTTrainer(model, settings, **given).train()
-        return
-    given |= {"data_collator": transformers.DataCollatorForSeq2Seq(tokenizer)} if workload == "chat" else {}
-    transformers.Trainer(
-        model, transformers.TrainingArguments(str(scratch / "out"), **options, **PEERS[name]), **given
-    ).train()
+        arguments.setdefault("max_length", MAX_LENGTH)
+        trainer = trl.SFTTrainer(setup.model, trl.SFTConfig(**arguments), **inputs)
+    else:
+        if workload == "chat":
+            inputs["data_collator"] = transformers.DataCollatorForSeq2Seq(setup.tokenizer)
+        trainer = transformers.Trainer(setup.model, transformers.TrainingArguments(**arguments), **inputs)
+    trainer.train()
 
 
-def prepare(workload, scratch):
-    """What the first trial does, without a model. Prints the seconds, and the peak MB."""
+def prepare_data(workload, scratch):
+    """Prepare the data as a sweep's first trial does, and print the seconds and the peak memory in MB."""
     import transformers
 
     from orchestrator.data.tables import Files
@@ -155,71 +201,100 @@ def prepare(workload, scratch):
     from orchestrator.recipes.classify import config, data
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM if workload == "chat" else DISTILBERT)
-    tables, began = {"train": Files(str(scratch / "rows.jsonl"))}, time.perf_counter()
+    tables = {"train": Files(str(scratch / "rows.jsonl"))}
+    began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         if workload == "chat":
             prepared.write(tables, templates.build(tokenizer, sections.Data(messages="messages")), Path(folder))
         else:
-            data.write(tables, config.Data(**COLUMNS[workload]), tokenizer, 512, Path(folder))
-        print("SECONDS", time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)
+            data.write(tables, config.Data(**COLUMNS[workload]), tokenizer, MAX_LENGTH, Path(folder))
+        peak_megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+        print("SECONDS", time.perf_counter() - began, peak_megabytes)
 
 
-def child(name, workload, scratch, root=ROOT):
-    paths = os.pathsep.join([str(root), *filter(None, [os.environ.get("PYTHONPATH")])])
-    quiet = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+def run_as_child(name, workload, scratch):
+    """Do the work of a process that `measure_in_child` started."""
+    if name == "prepare":
+        prepare_data(workload, scratch)
+    elif name in ("ours", "earlier"):
+        train_with_ours(workload, scratch)
+    else:
+        train_with_peer(name, workload, scratch)
+
+
+def measure_in_child(name, workload, scratch, checkout=ROOT):
+    """Run one measurement in a new process on one thread, and return the numbers that it printed after SECONDS."""
+    import_paths = [str(checkout), os.environ.get("PYTHONPATH")]
+    environment = {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "PYTHONPATH": os.pathsep.join(path for path in import_paths if path),
+    }
     command = [sys.executable, __file__, "--child", name, workload, str(scratch)]
-    done = subprocess.run(command, env={**os.environ, **quiet, "PYTHONPATH": paths}, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
-    return list(map(float, done.stdout.rpartition("SECONDS")[2].partition("\n")[0].split()))
+    child = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if child.returncode:
+        sys.exit(f"{name} failed:\n{child.stderr[-3000:]}")
+    _, _, after_marker = child.stdout.rpartition("SECONDS")
+    return [float(number) for number in after_marker.splitlines()[0].split()]
 
 
-def race(data, workload, scratch, earlier, rounds):
-    write(scratch / "rows.jsonl", random.Random(0).sample(rows_of(data, workload), EXAMPLES[workload]))
+def compare_trainers(data, workload, scratch, earlier_checkout, rounds):
+    """Print how many examples a second each trainer does on the same sample of a workload."""
+    sample = random.Random(0).sample(load_rows(data, workload), EXAMPLES[workload])
+    write_json_lines(scratch / "rows.jsonl", sample)
     (scratch / "clock.py").write_text(CLOCK)
-    has_trl = workload == "chat" and importlib.util.find_spec("trl")
-    names = ["ours", *["earlier"] * bool(earlier), *(x for x in PEERS if has_trl or not x.startswith("SFT"))]
-    rates = {name: [] for name in names}
+    includes_trl = workload == "chat" and importlib.util.find_spec("trl")
+    names = ["ours", "earlier"] if earlier_checkout else ["ours"]
+    names += [name for name in PEERS if includes_trl or not name.startswith("SFT")]
+    rates_by_name = {name: [] for name in names}
 
-    def run(name):
-        [seconds] = child(name, workload, scratch, earlier if name == "earlier" else ROOT)
-        rates[name].append(EXAMPLES[workload] / seconds)
+    def measure(name):
+        checkout = earlier_checkout if name == "earlier" else ROOT
+        [seconds] = measure_in_child(name, workload, scratch, checkout)
+        rates_by_name[name].append(len(sample) / seconds)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(run, names * rounds))
-    for name, own in rates.items():
-        rate, ratio = statistics.median(own), statistics.median(rates["ours"]) / statistics.median(own)
-        spread = f"{min(own):.3g} to {max(own):.3g}"
-        print(f"{workload}, {name}: {rate:.3g} examples a second ({spread}). Ours: {ratio:.2f} times", flush=True)
+        list(pool.map(measure, names * rounds))
+    our_rate = statistics.median(rates_by_name["ours"])
+    for name, rates in rates_by_name.items():
+        rate = statistics.median(rates)
+        spread = f"{min(rates):.3g} to {max(rates):.3g}"
+        print(
+            f"{workload}, {name}: {rate:.3g} examples a second ({spread}). Ours: {our_rate / rate:.2f} times",
+            flush=True,
+        )
 
 
-def preparing(data, scratch):
-    for workload, fewer in (("chat", 10_000), ("mnli", 100_000)):
-        for count in (fewer, 10 * fewer):
-            write(scratch / "rows.jsonl", itertools.islice(itertools.cycle(rows_of(data, workload)), count))
-            seconds, peak = child("prepare", workload, scratch)
-            size = (scratch / "rows.jsonl").stat().st_size / 1e6
+def measure_preparing(data, scratch):
+    """Print the time and the memory that preparing takes, at two sizes for each recipe."""
+    path = scratch / "rows.jsonl"
+    for workload, row_counts in {"chat": (10_000, 100_000), "mnli": (100_000, 1_000_000)}.items():
+        for count in row_counts:
+            write_json_lines(path, itertools.islice(itertools.cycle(load_rows(data, workload)), count))
+            seconds, peak = measure_in_child("prepare", workload, scratch)
+            size = path.stat().st_size / 1e6
             print(f"{workload}, {count:,} rows, {size:.0f} MB: {seconds:.1f} s, a peak of {peak:.0f} MB", flush=True)
 
 
 def main():
     if sys.argv[1:2] == ["--child"]:
-        name, workload, scratch = sys.argv[2], sys.argv[3], Path(sys.argv[4])
-        own = {"ours": ours, "earlier": ours, "prepare": prepare}
-        return own[name](workload, scratch) if name in own else theirs(name, workload, scratch)
+        name, workload, scratch = sys.argv[2:]
+        run_as_child(name, workload, Path(scratch))
+        return
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=[*EXAMPLES, "preparing"])
     parser.add_argument("--earlier", type=os.path.abspath)
     parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for part in given.parts:
+        for part in arguments.parts:
             if part == "preparing":
-                preparing(given.data, Path(scratch))
+                measure_preparing(arguments.data, Path(scratch))
             else:
-                race(given.data, part, Path(scratch), given.earlier, given.rounds)
-    return None
+                compare_trainers(arguments.data, part, Path(scratch), arguments.earlier, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerBase
 
 from orchestrator.recipes.chat.scores import Scores
 from orchestrator.recipes.chat.turns import Record
-from orchestrator.training.task import IGNORED, Batch
+from orchestrator.training.examples import Batch
+from orchestrator.training.losses import IGNORED
 from orchestrator.trial.trial import Trial
 
 BEST_AND_WORST_ROWS = 10

@@ -20,7 +20,8 @@ from orchestrator.recipes.chat.sections import (
     Optimizer,
     Train,
 )
-from orchestrator.training import config as shared
+from orchestrator.training.config import TrainingConfig
+from orchestrator.training.sections.model import is_hub_name
 
 # The keys that act only on examples with earlier turns or a system text.
 MULTI_TURN_KEYS = {
@@ -33,7 +34,7 @@ MULTI_TURN_KEYS = {
 EXTRA_METRICS = {"perplexity": (), "bleu": ("eval/bleu",), "judge": ("eval/judge", "eval/judge_failed")}
 
 
-class Config(shared.TrainingConfig):
+class Config(TrainingConfig):
     """The keys of one `chat` trial."""
 
     causal = True
@@ -152,5 +153,5 @@ class Config(shared.TrainingConfig):
 
     def hub_names(self) -> Iterator[HubName]:
         yield from super().hub_names()
-        if shared.is_hub_name(self.model.name):
+        if is_hub_name(self.model.name):
             yield HubName(key="model.name", kind="model", name=self.model.name, revision=self.model.revision)

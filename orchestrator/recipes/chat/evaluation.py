@@ -9,7 +9,7 @@ from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat import artifacts, forward, generation, rubrics, scores
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.chat.examples import Conversations
-from orchestrator.training.trainer import Trainer
+from orchestrator.training.protocols import EvaluationContext
 from orchestrator.trial.trial import Trial
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Validation:
             prompts.append(tokens[-self.max_prompt_tokens :] or [template.tokenizer.eos_token_id])
         return prompts
 
-    def run(self, trainer: Trainer) -> dict[str, float]:
+    def run(self, trainer: EvaluationContext) -> dict[str, float]:
         """Return the metrics of the model as it is now, and log its predictions. Every rank must call this."""
         trial = trainer.trial
         shortest_first = numpy.argsort(self.examples.prepared.lengths, kind="stable").tolist()

@@ -13,8 +13,9 @@ from orchestrator.recipes.chat.prepared import Prepared
 from orchestrator.recipes.chat.sections import Augment
 from orchestrator.recipes.chat.templates import Encoded, Template
 from orchestrator.recipes.chat.turns import group_exchanges, options_of
+from orchestrator.training.examples import Batch
+from orchestrator.training.losses import IGNORED
 from orchestrator.training.padding import Layout, width_for
-from orchestrator.training.task import IGNORED, Batch
 
 # Each augmentation has its own random stream, so that turning one on does not change another.
 TURNS_STREAM = 0

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from orchestrator.training.losses import cross_entropy
-from orchestrator.training.task import IGNORED, Batch, by_example
+from orchestrator.training.examples import Batch, by_example
+from orchestrator.training.losses import IGNORED, cross_entropy
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

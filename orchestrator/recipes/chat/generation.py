@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel, StoppingCriteria, St
 
 from orchestrator.recipes.chat.sections import Generation
 from orchestrator.recipes.chat.templates import Template
-from orchestrator.training.trainer import Trainer
+from orchestrator.training.protocols import EvaluationContext
 
 
 def generation_config(options: Generation, template: Template) -> GenerationConfig:
@@ -78,7 +78,9 @@ def generate(
     return [stops.answer_text(row) for row in rows.tolist()]
 
 
-def predict(trainer: Trainer, template: Template, prompts: Sequence[list[int]], stop: Sequence[str]) -> list[str]:
+def predict(
+    trainer: EvaluationContext, template: Template, prompts: Sequence[list[int]], stop: Sequence[str]
+) -> list[str]:
     """Return an answer to every prompt. The workers share the work, and each of them gets all the answers."""
     options = trainer.options
     workers = trainer.trial.world_size

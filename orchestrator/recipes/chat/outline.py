@@ -8,7 +8,7 @@ from orchestrator.recipes.chat import forward, tuning
 from orchestrator.recipes.chat.config import Config
 from orchestrator.training import pretrained
 from orchestrator.training.dry_run import Outline
-from orchestrator.training.task import Batch
+from orchestrator.training.examples import Batch
 
 
 def outline(config: Config) -> Outline:

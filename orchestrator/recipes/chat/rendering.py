@@ -35,6 +35,7 @@ class Renderer:
     def _apply_template(
         self, messages: Sequence[Message], options: TemplateOptions, add_generation_prompt: bool
     ) -> str:
+        """Call `apply_chat_template` on the messages as they are. Raises Invalid if that fails."""
         copies = [dict(message) for message in messages]  # some templates change them
         try:
             text: str = self.tokenizer.apply_chat_template(

@@ -17,11 +17,14 @@ from orchestrator.recipes.chat.examples import Augmenter, Conversations
 from orchestrator.recipes.chat.sections import TOKENIZER_OPTIONS, Data, EosAfter
 from orchestrator.training import devices, pretrained
 from orchestrator.training.batches import Steps
-from orchestrator.training.config import FINGERPRINT
+from orchestrator.training.examples import Batch, by_example
+from orchestrator.training.losses import IGNORED
 from orchestrator.training.padding import Layout
+from orchestrator.training.protocols import EvaluationContext
+from orchestrator.training.sections.data import FINGERPRINT
 from orchestrator.training.splits import Source
-from orchestrator.training.task import IGNORED, Batch, LanguageTask, by_example
-from orchestrator.training.trainer import Trainer, train
+from orchestrator.training.task import LanguageTask
+from orchestrator.training.trainer import train
 from orchestrator.trial.trial import Trial
 
 FINGERPRINT_LENGTH = 32
@@ -33,6 +36,7 @@ class Chat(LanguageTask):
     examples: Conversations
 
     def __init__(self, config: Config, trial: Trial) -> None:
+        """Open the model's config and tokenizer, and prepare the data unless the shared cache already has it."""
         self.trial = trial
         self.config, ignored_keys = config.reset_inactive_multi_turn_keys()
         model = self.config.model
@@ -130,6 +134,7 @@ class Chat(LanguageTask):
             self.trial.log(counts, step=0)
 
     def build_model(self) -> nn.Module:
+        """Return the base model with its adapters or trainable parts, set up to generate and to be saved."""
         config = self.config
         tokenizer = self.template.tokenizer
         model = base.build(config, self.source, self.architecture, self.trial)
@@ -179,8 +184,10 @@ class Chat(LanguageTask):
         examples = self.augmenter.global_batch(global_batch, epoch)
         return [len(examples[index].tokens) for index in global_batch]
 
-    def training_batches(self, parts: Sequence[Sequence[int]], global_batch: Sequence[int], epoch: int) -> list[Batch]:
-        return self.augmenter.batches(parts, global_batch, epoch)
+    def training_batches(
+        self, micro_batches: Sequence[Sequence[int]], global_batch: Sequence[int], epoch: int
+    ) -> list[Batch]:
+        return self.augmenter.batches(micro_batches, global_batch, epoch)
 
     def outputs(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         return self.forward(model, batch)
@@ -199,7 +206,7 @@ class Chat(LanguageTask):
             return int(by_example(has_label, batch).any(1).sum())
         return int(has_label.sum())
 
-    def evaluate(self, trainer: Trainer) -> dict[str, float]:
+    def evaluate(self, trainer: EvaluationContext) -> dict[str, float]:
         return self.validation.run(trainer)
 
     def encode(self, text: str) -> list[int]:
@@ -236,7 +243,7 @@ def _data_fingerprint(data: Data, sources: Sequence[Source], tokenizer_key: str)
 
 def _log_first_batch(task: Chat, config: Config, trial: Trial) -> None:
     """Log the examples of the first step, each as a batch of its own so that none is packed."""
-    indices, _ = Steps(task, config.train, trial.seed, 0, 1).whole(1)
+    indices, _ = Steps(task, config.train, trial.seed, rank=0, workers=1).global_batch(step=1)
     batches = task.training_batches([[index] for index in indices], indices, epoch=0)
     artifacts.log_first_batch(trial, batches, task.template.tokenizer)
 

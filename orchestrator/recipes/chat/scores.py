@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from orchestrator.core.errors import TrialError
 from orchestrator.data.cells import display_text
 from orchestrator.recipes.chat.turns import Message, Record, Turn, messages_of
-from orchestrator.training.task import perplexity
+from orchestrator.training.losses import perplexity
 
 if TYPE_CHECKING:
     from orchestrator.recipes.chat.judge import Client

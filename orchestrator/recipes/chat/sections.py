@@ -5,7 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from orchestrator.core.config import FreeMap, Seconds, Section, Seed, Text, Texts, as_list, key, section
-from orchestrator.training import config as shared
+from orchestrator.training.sections.data import Data as BaseData
+from orchestrator.training.sections.defaults import with_defaults
+from orchestrator.training.sections.model import PretrainedModel
+from orchestrator.training.sections.optimizer import Optimizer as BaseOptimizer
+from orchestrator.training.sections.train import Train as BaseTrain
 
 PROMPT_COLUMNS = ["instruction", "input"]
 MARKER_KEYS = ("system_start", "prompt_start", "answer_start")
@@ -28,7 +32,7 @@ class Personalize(Section):
     author: Text | None = key(None, "Replaces LAION and OpenAI.")
 
 
-class Data(shared.Data):
+class Data(BaseData):
     """How conversations are read from the tables, split, and written as tokens."""
 
     validation_fraction: float = key(
@@ -103,7 +107,7 @@ class Augment(Section):
     neftune_alpha: NonNegativeFloat = key(0.0, "The scale of the uniform noise on the input embeddings.")
 
 
-class Model(shared.PretrainedModel):
+class Model(PretrainedModel):
     """The base model, and how it is held in memory."""
 
     dtype: Literal["float32", "bfloat16", "float16", "int8", "int4"] = key(
@@ -170,8 +174,8 @@ class Evaluation(Section):
     judge: Judge = section(Judge)
 
 
-_Train = shared.defaults(shared.Train, batch_size=8, grad_clip=0.0, activation_checkpointing=True, log_every="5 steps")
-Optimizer = shared.defaults(shared.Optimizer, lr=1e-4, schedule="cosine")
+_Train = with_defaults(BaseTrain, batch_size=8, grad_clip=0.0, activation_checkpointing=True, log_every="5 steps")
+Optimizer = with_defaults(BaseOptimizer, lr=1e-4, schedule="cosine")
 
 
 class Train(_Train):  # type: ignore[misc, valid-type]

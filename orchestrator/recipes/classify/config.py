@@ -11,8 +11,10 @@ from pydantic import PositiveInt
 from orchestrator.core.config import FreeMap, Seed, Text, key, section
 from orchestrator.core.findings import Finding
 from orchestrator.core.recipe_config import HubName
-from orchestrator.training import config as shared
+from orchestrator.training.config import TrainingConfig
 from orchestrator.training.pipeline.config import Pipeline
+from orchestrator.training.sections.data import Data as BaseData
+from orchestrator.training.sections.model import PretrainedModel, is_hub_name
 
 PIPELINE_TYPES = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 CLASS_METRICS = ("accuracy", "f1", "f1_macro", "f1_micro")
@@ -41,14 +43,14 @@ def _local_model_type(name: str) -> str | None:
         return None
 
 
-class Model(shared.PretrainedModel):
+class Model(PretrainedModel):
     """The pretrained encoder."""
 
     name: Text = key("bert-base-uncased", "A hub name or a folder. The encoder gets a new classification head.")
     overrides: FreeMap = key({}, "Changes to the model's config, such as `num_hidden_layers`.")
 
 
-class Data(shared.Data):
+class Data(BaseData):
     """How texts and labels are read from the tables, split, and tokenized."""
 
     text: Text = key("text", "The column of texts.")
@@ -74,7 +76,7 @@ class Data(shared.Data):
         return [self.text, self.text_pair] if self.text_pair else [self.text]
 
 
-class Config(shared.TrainingConfig):
+class Config(TrainingConfig):
     """The keys of one `classify` trial."""
 
     model: Model = section(Model)
@@ -95,7 +97,7 @@ class Config(shared.TrainingConfig):
             yield "data.labels"
         if data.validation and data.sample == 1:
             yield "data.split_seed"
-        if not data.tokenizer or not shared.is_hub_name(data.tokenizer):
+        if not data.tokenizer or not is_hub_name(data.tokenizer):
             yield "data.tokenizer_revision"
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
@@ -122,7 +124,7 @@ class Config(shared.TrainingConfig):
         yield from super().hub_names()
         model = self.model
         data = self.data
-        if shared.is_hub_name(model.name):
+        if is_hub_name(model.name):
             yield HubName(key="model.name", kind="model", name=model.name, revision=model.revision)
-        if data.tokenizer and shared.is_hub_name(data.tokenizer):
+        if data.tokenizer and is_hub_name(data.tokenizer):
             yield HubName(key="data.tokenizer", kind="model", name=data.tokenizer, revision=data.tokenizer_revision)

@@ -21,9 +21,9 @@ from orchestrator.data.tables import Table
 from orchestrator.recipes.classify import reading
 from orchestrator.recipes.classify.config import Data, TaskKind
 from orchestrator.training import pretrained
+from orchestrator.training.examples import Batch
 from orchestrator.training.padding import Layout, width_for
 from orchestrator.training.splits import Source
-from orchestrator.training.task import Batch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -9,8 +9,8 @@ from transformers.masking_utils import create_bidirectional_mask
 
 from orchestrator.core.errors import TrialError
 from orchestrator.recipes.classify.config import pipeline_refusal
-from orchestrator.training.pipeline.layers import Activations, Layer
-from orchestrator.training.task import Batch
+from orchestrator.training.examples import Batch
+from orchestrator.training.layers import Activations, Layer
 
 
 def split(model: PreTrainedModel) -> list[Layer]:

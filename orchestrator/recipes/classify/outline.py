@@ -6,8 +6,8 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from orchestrator.recipes.classify.config import FALLBACK_MAX_LENGTH, Config
 from orchestrator.training import pretrained
 from orchestrator.training.dry_run import Outline
+from orchestrator.training.examples import Batch
 from orchestrator.training.losses import cross_entropy
-from orchestrator.training.task import Batch
 
 
 def outline(config: Config) -> Outline:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from orchestrator.training.task import Batch
+from orchestrator.training.examples import Batch
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig

@@ -26,12 +26,14 @@ from orchestrator.core.values import canonical_json, digest
 from orchestrator.recipes.classify import data, layers, packing, scores
 from orchestrator.recipes.classify.config import FALLBACK_MAX_LENGTH, Config
 from orchestrator.training import devices, pretrained
-from orchestrator.training.config import FINGERPRINT
+from orchestrator.training.examples import Batch
+from orchestrator.training.layers import Layered
 from orchestrator.training.padding import Layout
-from orchestrator.training.pipeline.layers import Layered
+from orchestrator.training.protocols import EvaluationContext
+from orchestrator.training.sections.data import FINGERPRINT
 from orchestrator.training.splits import Source
-from orchestrator.training.task import Batch, Task
-from orchestrator.training.trainer import Trainer, train
+from orchestrator.training.task import Task
+from orchestrator.training.trainer import train
 from orchestrator.trial.randomness import separate_randomness
 from orchestrator.trial.trial import Trial
 
@@ -58,6 +60,7 @@ class Classification(Task):
     examples: data.Labelled
 
     def __init__(self, config: Config, trial: Trial) -> None:
+        """Open the model's config and tokenizer, and prepare the data unless the shared cache already has it."""
         self.config = config
         self.trial = trial
         model = config.model
@@ -193,6 +196,7 @@ class Classification(Task):
         return copy.deepcopy(pretrained.base_model(self.trial, key, self._load_pretrained))
 
     def build_model(self) -> nn.Module:
+        """Return the pretrained encoder under a freshly drawn head, or else a model with random weights."""
         if self.config.model.pretrained:
             model = self._copy_of_pretrained()
             _initialize_new_parameters(model)
@@ -232,7 +236,7 @@ class Classification(Task):
     def count(self, batch: Batch) -> int:
         return len(batch["labels"])
 
-    def evaluate(self, trainer: Trainer) -> dict[str, float]:
+    def evaluate(self, trainer: EvaluationContext) -> dict[str, float]:
         """Return the validation loss and the task's metrics. For single labels, also log the confusion matrix."""
         shortest_first = numpy.argsort(self.validation.lengths, kind="stable").tolist()
         results = trainer.predict(self.validation, self._loss_and_predictions, shortest_first).numpy()
