@@ -33,10 +33,10 @@ class Benchmark:
             self.specs[name] = apart(f"workloads:{name}", self.folder, self.tiny, *more)
         return self.specs[name]
 
-    def compare(self, title, spec):
+    def compare(self, title, spec, cudnn_attention=True):
         ours = apart("ours:train", spec, self.folder, self.device)
         self.show(f"{title}, ours", ours, ours["flops"])
-        theirs = apart("theirs:train", spec, self.folder, self.device, ours.get("examples"))
+        theirs = apart("theirs:train", spec, self.folder, self.device, ours.get("examples"), cudnn_attention)
         self.show(f"{title}, Trainer", theirs, ours["flops"])
         print(f"{title}: {rate(ours) / rate(theirs):.2f} times the Trainer (the goal is {TIMES_TRAINER})")
 
@@ -54,7 +54,11 @@ class Benchmark:
         self.compare("GPT compiled", {**spec, "train": {**spec["train"], "compile": True}})
 
     def lora(self):
-        self.compare("LoRA", self.workload("lora", self.device))
+        spec = self.workload("lora", self.device)
+        self.compare("LoRA", spec)
+        # Each side at its best: ours keeps its activations as the Trainer does, and the Trainer avoids cuDNN as we do.
+        tuned = {**spec, "train": {**spec["train"], "activation_checkpointing": False}}
+        self.compare("LoRA tuned", tuned, cudnn_attention=False)
 
     def warm(self):
         for title, spec in (("small GPT", self.workload("small_gpt")), ("LoRA", self.workload("lora", self.device))):

@@ -38,8 +38,9 @@ def _lora(spec, examples):
     return model, [{"input_ids": tokens, "labels": torch.where(labelled, tokens, -100)} for tokens, labelled in pairs]
 
 
-def train(spec, folder, device, examples=None):
+def train(spec, folder, device, examples=None, cudnn_attention=True):
     """`examples` are the conversations' tokens as our recipe has encoded them."""
+    torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
     model, rows = _lora(spec, examples) if examples else _gpt(spec)
     options, counts = spec["train"], []
     size = options.get("micro_batch_size", options["batch_size"])

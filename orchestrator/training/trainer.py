@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -35,7 +35,11 @@ def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
         config = config.with_micro_batch_limit(micro_batch_limit, trial.world_size)
     compiles = config.train.compile or device_kind.fixed_shapes
     shares_graphs = compiles and trial.context.storage.compiler_cache
-    with compiler_cache.synced_with_store(trial, device_kind) if shares_graphs else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if shares_graphs:
+            stack.enter_context(compiler_cache.synced_with_store(trial, device_kind))
+        if task.layout is not None:  # its examples differ in length
+            stack.enter_context(_without_cudnn_attention())
         trainer = None
         try:
             trainer = Trainer(config, task, trial)
@@ -45,6 +49,20 @@ def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
             if device_kind.has_run_out(error) and _could_need_less_memory(config, trainer, micro_batch_size):
                 raise MicroBatchTooLarge(str(error), math.ceil(micro_batch_size / 2)) from error
             raise
+
+
+@contextlib.contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """Keep torch from choosing cuDNN's attention kernel, which it prefers on an H100.
+
+    cuDNN builds a plan for each new shape. Where nearly every batch has a new width, that takes longer than training.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _could_need_less_memory(config: TrainingConfig, trainer: "Trainer | None", micro_batch_size: int) -> bool:

@@ -244,3 +244,15 @@ def test_compiling_keeps_the_result_and_its_graphs_reach_the_store(tmp_path, gpt
     assert any(name.endswith(".so") for name in stored) and not any(name.endswith(".lock") for name in stored)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert run_trial(tmp_path, gpt, {**options, "optimizer.lr": 0.02}, kept=kept).metrics != compiled.metrics
+
+
+@pytest.mark.parametrize(("recipe", "allowed"), [("gpt", True), ("classify", False)])
+def test_cudnn_attention_is_off_only_while_widths_vary(tmp_path, request, recipe, allowed):
+    (tmp_path / "attention_probe.py").write_text(
+        "import torch, orchestrator\n"
+        "class Kernels(orchestrator.Callback):\n"
+        "    def before_step(self, trainer): trainer.record('cudnn', torch.backends.cuda.cudnn_sdp_enabled())\n"
+    )
+    options = {"train.callbacks.kernels.class": f"{tmp_path}/attention_probe.py:Kernels"}
+    assert set(run_trial(tmp_path, request.getfixturevalue(recipe), options).logged("cudnn").values()) == {allowed}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
