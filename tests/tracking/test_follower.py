@@ -197,7 +197,7 @@ def test_a_refreshed_trial_gets_a_new_run_and_its_old_one_leaves_the_sort(tmp_pa
             ("completed", 7),
             ("stale", 1),
         ]
-        assert results.store.tracked()["runs"][results.trials[1]["id"]] == runs[1].info.run_id
+        assert SweepStore(str(tmp_path), "sim").tracked()["runs"][results.trials[1]["id"]] == runs[1].info.run_id
         assert len(client.get_metric_history(runs[1].info.run_id, "loss")) == 2
 
 
