@@ -14,7 +14,7 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import exact_json
 from orchestrator.outcomes.stored_axes import Dimension, dimensions, distinct
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
-from orchestrator.search.schedulers.base import SLACK
+from orchestrator.search.candidate import SLACK
 
 
 def best_member(configuration: ScoredConfiguration) -> ScoredTrial:

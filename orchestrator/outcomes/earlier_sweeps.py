@@ -16,7 +16,7 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_value, is_within
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.search import stored_trials
-from orchestrator.search.warm_start.sources import Earlier
+from orchestrator.search.warm_start.sources import EarlierSweep
 from orchestrator.spec import loading, reading
 from orchestrator.spec.merging import locate, merge
 from orchestrator.spec.space import walk
@@ -44,7 +44,7 @@ class EarlierSweeps:
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
-        self.sweeps: list[Earlier] = []
+        self.sweeps: list[EarlierSweep] = []
         self.warnings: list[Problem] = []
         self._redact = Redactor(spec.secrets)
         for store in stores(spec):
@@ -74,7 +74,7 @@ class EarlierSweeps:
         if not has_objective:
             objective = Objective(**latest_run.objective[0])
         self.sweeps.append(
-            Earlier(
+            EarlierSweep(
                 name=self._redact(store.name),
                 recipe=latest_run.spec.get("recipe"),
                 records=records,

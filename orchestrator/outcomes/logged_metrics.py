@@ -45,7 +45,7 @@ def _read_history(store: SweepStore, trial_ids: Collection[str]) -> History:
     """Read the ledger. Format 1 has the logged values among its records, and only these trials' are kept in memory."""
     reader = store.reader()
     history = reader.read()
-    if not reader.is_old:
+    if not reader.is_format1:
         return history
     wanted_ids = set(trial_ids)
     history_with_logs = History()

@@ -136,7 +136,7 @@ def _damaged_weights(outcome: SweepOutcome, winner: ScoredTrial) -> Iterator[str
     if checkpoint is None:
         return
     try:
-        damage = outcome.store.lacks(checkpoint)
+        damage = outcome.store.checkpoint_damage(checkpoint)
     except StoreDown:
         return
     if damage:

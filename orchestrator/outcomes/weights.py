@@ -22,7 +22,7 @@ class Weights:
         if checkpoint is None:
             return None
         weights = cls(outcome=outcome, record=record, report=report)
-        if not outcome.store.files.list(weights.folder) or outcome.store.lacks(checkpoint):
+        if not outcome.store.files.list(weights.folder) or outcome.store.checkpoint_damage(checkpoint):
             return None
         return weights
 

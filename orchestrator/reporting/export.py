@@ -210,7 +210,7 @@ class Export:
     def _weights_gone_error(self) -> SpecError:
         """Return the error for weights that are gone, which names the damage if the ledger still lists them."""
         checkpoint = self.record.checkpoints.get(self.report.weights or "")
-        damage = self.outcome.store.lacks(checkpoint) if checkpoint else None
+        damage = self.outcome.store.checkpoint_damage(checkpoint) if checkpoint else None
         detail = f": {damage}" if damage else ""
         return SpecError(
             f"The weights of trial {self.record.id} are gone{detail}. Add --retrain to make them again, "

@@ -122,7 +122,9 @@ def test_a_script_runs_in_its_own_folder_and_its_outputs_are_copied(tmp_path, mo
     keys |= {"space": {"params.x": [1, 2]}, "objective": {"minimize": "loss"}, "store": str(tmp_path / "runs")}
     Project(tmp_path).write("code/train.py", "print('loss=1')")
     results = ledgers.write(Project(tmp_path).write("sweep.yaml", keys), lambda p, _: p["x"])
-    results.store.files.write(results.store.trial_folder(results.best, "outputs", "model.bin"), b"numbers")
+    results.outcome.store.files.write(
+        results.outcome.store.trial_folder(results.best, "outputs", "model.bin"), b"numbers"
+    )
     monkeypatch.chdir(tmp_path / "runs")
     trial, notes = exported(results, tmp_path / "out")
     assert (trial.config.folder, trial.config.arguments.style) == (str(tmp_path / "code"), "space")
@@ -147,7 +149,7 @@ def test_hub_names_keep_their_commits(tmp_path):
 
 def test_a_pbt_winner_comes_with_the_changes_of_its_donors(tmp_path):
     results = ledgers.write(function_spec(tmp_path, space={"params.x": [1, 2, 3]}), lambda p, _: [9, 8, p["x"]])
-    first, second, third = (item.trial for item in results.ranking.order)
+    first, second, third = (item.trial for item in results.outcome.ranking.order)
     first.changes = [{"step": 2, "donor": second.id, "params": {"params.x": 20}}]
     second.changes = [
         {"step": 1, "donor": third.id, "params": {"params.x": 10}},
@@ -161,13 +163,13 @@ def test_a_pbt_winner_comes_with_the_changes_of_its_donors(tmp_path):
 
 def test_weights_that_are_gone_and_code_that_has_changed(tmp_path):
     results = three(tmp_path, weights=WEIGHTS)
-    results.store.files.delete(results.store.trial_folder(results.best))
+    results.outcome.store.files.delete(results.outcome.store.trial_folder(results.best))
     with pytest.raises(SpecError, match="--retrain"):
         results.export(tmp_path / "out")
     assert not (tmp_path / "out").exists()
     (tmp_path / "train.py").write_text("def main(params, trial): return 'something else'\n")
     with pytest.raises(SpecError, match="content of function has changed"):
-        Export(results, tmp_path / "out").retraining_spec(SweepStore(str(tmp_path), "again"))
+        Export(results.outcome, tmp_path / "out").retraining_spec(SweepStore(str(tmp_path), "again"))
     assert "content of function has changed" in exported(results, tmp_path / "out", weights=False)[1]
 
 
@@ -236,9 +238,11 @@ def test_an_exported_spec_replays_a_pbt_winner(project, recipe):
         project.write("sweep.yaml", {**spec, "space": {"optimizer.lr": {"loguniform": [1e-4, 1e-2]}}})
     project.run("limits.concurrency=1", "checkpoints.keep=all")
     results = orchestrator.results("runs/sweep")
-    chosen = max(results.ranking.order, key=lambda item: len(results.stages(item.trial, item.report.step)))
-    assert chosen.was_mutated and "values that changed in mid-run" in score_text.settings_text(results, chosen)
-    assert "values changed at step" in summary.full(results) and "changes" in results.to_dataframe()
+    chosen = max(
+        results.outcome.ranking.order, key=lambda item: len(results.outcome.stages(item.trial, item.report.step))
+    )
+    assert chosen.was_mutated and "values that changed in mid-run" in score_text.settings_text(results.outcome, chosen)
+    assert "values changed at step" in summary.full(results.outcome) and "changes" in results.to_dataframe()
     assert "changed in mid-run" in exported(results, project.folder / "out", trial=chosen.trial.id)[1]
     (again,) = project.sweep("run", "out/spec.yaml", "--json", "store=other").trials
     assert (again["state"], again["score"], again["step"]) == ("completed", chosen.losses[0], chosen.report.step)

@@ -33,19 +33,19 @@ def test_cells_are_compared_at_their_own_best_settings(tmp_path):
         return 1.0 + params["x"] / 100 if params["kind"] == "flat" else 50 * (params["x"] - 0.5) ** 2
 
     results = made(tmp_path, train, space=space)
-    cells = Analysis(results).cells
+    cells = Analysis(results.outcome).cells
     assert [cell.fixed for cell in cells] == [{"params.kind": "sharp"}, {"params.kind": "flat"}]
     assert [len(cell.configurations) for cell in cells] == [20, 20]
     tried = [trial["params"]["params.x"] for trial in results.trials if trial["params"]["params.kind"] == "flat"]
     assert cells[1].tuned == {"params.x": min(tried)}
-    assert "params.kind=sharp leads params.kind=flat by" in summary.full(results)
+    assert "params.kind=sharp leads params.kind=flat by" in summary.full(results.outcome)
 
 
 def test_a_grid_inside_a_variant_makes_cells(tmp_path):
     search = {"params.lr": {"loguniform": [0.1, 1]}}
     variants = {"full": {**search, "params.rank": 0}, "lora": {**search, "params.rank": [8, 32]}}
     results = made(tmp_path, lambda p, _: p["lr"] + p["rank"], space={"method": {"grid": variants}})
-    assert [cell.fixed for cell in Analysis(results).cells] == [
+    assert [cell.fixed for cell in Analysis(results.outcome).cells] == [
         {"method": "full"},
         {"method": "lora", "params.rank": 8},
         {"method": "lora", "params.rank": 32},
@@ -63,7 +63,7 @@ def test_welchs_interval():
 @pytest.mark.parametrize(("gap", "apart"), [(0.01, False), (5, True)])
 def test_it_says_whether_the_leaders_can_be_told_apart(tmp_path, goal, gap, apart):
     keys = {"space": {"params.x": [0, 1]}, "seeds": 3, "objective": {goal: "loss"}}
-    text = summary.full(made(tmp_path, lambda p, seed: gap * p["x"] + seed / 10, **keys))
+    text = summary.full(made(tmp_path, lambda p, seed: gap * p["x"] + seed / 10, **keys).outcome)
     assert ("cannot be told apart" in text) != apart
     assert ("is ahead of the runner-up" in text) == apart
     assert f"± {stats.t.ppf(0.975, 2) * 0.1 / math.sqrt(3):.3g}" in text
@@ -73,7 +73,7 @@ def test_the_pareto_front_lists_what_nothing_beats(tmp_path):
     points = {"a": (1, 9), "b": (5, 5), "c": (6, 6), "d": (9, 1)}
     keys = {"space": {"params.n": list(points)}, "objective": [{"minimize": "loss"}, {"minimize": "time"}]}
     results = made(tmp_path, lambda p, _: dict(zip(("loss", "time"), points[p["n"]], strict=True)), **keys)
-    assert [row[1:] for row in tables.pareto(Analysis(results), 20).rows] == [
+    assert [row[1:] for row in tables.pareto(Analysis(results.outcome), 20).rows] == [
         ["1", "9", "a"],
         ["5", "5", "b"],
         ["9", "1", "d"],
@@ -88,7 +88,7 @@ def test_failures_are_grouped_by_cause_and_compute_is_summed(tmp_path):
         return ([math.nan], "diverged", "loss was nan at step 1.") if params["x"] == 3 else [2.0, 1.0]
 
     space = {"params.batch": [8, 64], "params.x": [1, 2, 3]}
-    analysis = Analysis(made(tmp_path, train, space=space, resources={"workers": 2}))
+    analysis = Analysis(made(tmp_path, train, space=space, resources={"workers": 2}).outcome)
     assert [(x.state, len(x.trials), x.common) for x in failure_groups(analysis)] == [
         ("failed", 3, {"params.batch": 64}),
         ("diverged", 1, {"params.x": 3}),
@@ -115,7 +115,7 @@ def test_failures_are_grouped_by_cause_and_compute_is_summed(tmp_path):
 def test_the_override_widens_the_range_and_keeps_every_trial(tmp_path, axis, sign, wider):
     spec = function_spec(tmp_path, space={"params.x": axis}, search={"trials": 40})
     results = ledgers.write(spec, lambda p, _: sign * p["x"])
-    (edge,) = edges(Analysis(results))
+    (edge,) = edges(Analysis(results.outcome))
     assert edge.wider == pytest.approx(wider)
     plan = orchestrator.plan(spec, shlex.split(edge.arguments))
     assert plan.done == len(results.trials) < plan.total
@@ -124,7 +124,7 @@ def test_the_override_widens_the_range_and_keeps_every_trial(tmp_path, axis, sig
 def test_an_axis_in_a_variant_is_widened_without_touching_the_others(tmp_path):
     variants = {"it's $(here)": {"params.x": [1, 2, 4]}, "other": {"params.x": 0, "params.text": "1e-5\n`x`"}}
     spec = function_spec(tmp_path, space={"method": {"grid": variants}})
-    (edge,) = edges(Analysis(ledgers.write(spec, lambda p, _: -p["x"])))
+    (edge,) = edges(Analysis(ledgers.write(spec, lambda p, _: -p["x"]).outcome))
     through_shell = subprocess.run(["sh", "-c", f"printf %s {edge.arguments}"], capture_output=True, text=True).stdout
     plan = orchestrator.plan(spec, [through_shell])
     assert (plan.done, plan.total) == (4, 5)
@@ -142,7 +142,7 @@ def test_an_axis_in_a_variant_is_widened_without_touching_the_others(tmp_path):
     ids=["inside", "flat", "one is the least count", "zero is off", "text"],
 )
 def test_no_widening_is_offered_where_it_would_not_help(tmp_path, axis, train):
-    assert list(edges(Analysis(made(tmp_path, train, space={"params.x": axis})))) == []
+    assert list(edges(Analysis(made(tmp_path, train, space={"params.x": axis}).outcome))) == []
 
 
 def test_a_recipes_own_bounds_are_respected(tmp_path):
@@ -150,13 +150,13 @@ def test_a_recipes_own_bounds_are_respected(tmp_path):
     spec = {**samples.gpt(tmp_path), "name": "gpt", "store": str(tmp_path), "space": space}
     spec["search"] = {"start": [{"model.dropout": 0, "optimizer.lr": 1e-2}]}
     results = ledgers.write(spec, lambda p, _: {"eval/loss": p["model.dropout"] - p["optimizer.lr"]})
-    assert [edge.axis.key for edge in edges(Analysis(results))] == ["optimizer.lr"]
+    assert [edge.axis.key for edge in edges(Analysis(results.outcome))] == ["optimizer.lr"]
 
 
 def test_importance_finds_the_axis_that_matters(tmp_path):
     space = {"params.idle": {"uniform": [0, 1]}, "params.lr": {"loguniform": [1e-5, 1]}, "params.c": {"choice": [1, 2]}}
     results = made(tmp_path, lambda p, _: abs(math.log10(p["lr"]) + 3), space=space, search={"trials": 100})
-    shares = importance(Analysis(results))
+    shares = importance(Analysis(results.outcome))
     assert shares["params.lr"] > 0.7
     assert sum(shares.values()) == pytest.approx(1)
 
@@ -165,27 +165,27 @@ def test_csv_keeps_formulas_as_text_and_numbers_as_numbers(folder):
     texts = ["=1+1", "+x", "-x", "@x", " =x", 'a,"b"\nc', "naïve", [1, 2]]
     keys = {"space": {"params.text": texts}, "objective": {"minimize": "=loss"}}
     results = made(folder.folder, lambda p, _: {"=loss": texts.index(p["text"]) - 1.5, "state": 7}, **keys)
-    printed = folder.sweep("results", results.store.address, "--csv").out
+    printed = folder.sweep("results", results.outcome.store.address, "--csv").out
     assert printed.startswith("\ufeff")
     rows = list(csv.DictReader(io.StringIO(printed[1:])))
     assert [row["params.text"] for row in rows] == [*("'" + text for text in texts[:5]), *texts[5:7], "[1, 2]"]
     assert (rows[0]["score"], rows[0]["'=loss"]) == ("-1.5", "-1.5")
     assert (rows[0]["id"], rows[0]["state"], rows[0]["metric:state"]) == (results.best, "completed", "7.0")
-    assert "not both" in folder.sweep("results", results.store.address, "--csv", "--json", status=2).err
+    assert "not both" in folder.sweep("results", results.outcome.store.address, "--csv", "--json", status=2).err
 
 
 def test_a_spec_and_its_folder_give_the_same_text(tmp_path):
     spec = function_spec(tmp_path, space={"params.a": [1, 2], "params.x": {"uniform": [1, 2]}}, seeds=2)
     from_folder = ledgers.write(spec, lambda p, seed: p["a"] * p["x"] + seed)
-    assert summary.full(orchestrator.results(spec)) == summary.full(from_folder)
+    assert summary.full(orchestrator.results(spec).outcome) == summary.full(from_folder.outcome)
 
 
 def test_a_sweep_without_trials_still_shows(tmp_path):
     results = orchestrator.results(function_spec(tmp_path))
-    assert "No trial has a score" in summary.full(results)
+    assert "No trial has a score" in summary.full(results.outcome)
     assert "No trial has a score" in results._repr_html_()
     assert results.to_dataframe().empty
-    assert tabular.to_csv(results).startswith("rank,id,state,score")
+    assert tabular.to_csv(results.outcome).startswith("rank,id,state,score")
 
 
 def test_results_are_a_mapping_of_the_json_fields(tmp_path):
@@ -209,9 +209,9 @@ def test_notebook_views(tmp_path):
 
 
 def test_the_ranking_needs_no_heavy_library(tmp_path):
-    address = ledgers.mixed(tmp_path, 10).store.address
+    address = ledgers.mixed(tmp_path, 10).outcome.store.address
     code = "import sys, orchestrator.cli; from orchestrator import api; from orchestrator.reporting import summary\n"
-    code += "summary.full(api.results(sys.argv[1])); print(*sys.modules)"
+    code += "summary.full(api.results(sys.argv[1]).outcome); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code, address], capture_output=True, text=True, check=True).stdout
     assert not {"pandas", "plotly", "optuna", "scipy", "torch", "ray", "mlflow"} & set(loaded.split())
 
@@ -234,9 +234,9 @@ def test_advice_does_not_buy_a_score_with_size_or_length(tmp_path, key, advised)
         (value,) = params.values()
         return [1 / value] * (value if key == "params.passes" else 1)
 
-    assert bool(list(edges(Analysis(made(tmp_path, train, space={key: [2, 4, 8]}))))) == advised
+    assert bool(list(edges(Analysis(made(tmp_path, train, space={key: [2, 4, 8]}).outcome)))) == advised
     smaller = made(tmp_path, lambda params, _: sum(params.values()), name="small", space={key: [2, 4, 8]})
-    assert [edge.is_upper for edge in edges(Analysis(smaller))] == [False]
+    assert [edge.is_upper for edge in edges(Analysis(smaller.outcome))] == [False]
 
 
 def test_advice_leaves_a_built_in_models_size_alone(tmp_path):
@@ -244,7 +244,7 @@ def test_advice_leaves_a_built_in_models_size_alone(tmp_path):
     spec = {"name": "gpt", "recipe": "gpt", "data": {"train": str(tmp_path / "text.txt")}, "store": str(tmp_path)}
     space = {"model.depth": [1, 2, 3], "train.duration": [10, 20, 30], "optimizer.lr": [0.1, 0.2, 0.3]}
     results = ledgers.write({**spec, "space": space}, lambda params, _: {"eval/loss": -sum(params.values())})
-    assert [edge.axis.key for edge in edges(Analysis(results))] == ["optimizer.lr"]
+    assert [edge.axis.key for edge in edges(Analysis(results.outcome))] == ["optimizer.lr"]
 
 
 def test_importance_does_not_take_an_early_stop_for_a_bad_setting(tmp_path):
@@ -256,4 +256,4 @@ def test_importance_does_not_take_an_early_stop_for_a_bad_setting(tmp_path):
 
     for name, axis in (("grid", list(range(8))), ("search", {"int": [0, 7]})):
         results = made(tmp_path, train, name=name, space={"params.depth": [1, 2], "params.x": axis})
-        assert importance(Analysis(results))["params.depth"] == pytest.approx(0.5 / (0.5 + 0.04))
+        assert importance(Analysis(results.outcome))["params.depth"] == pytest.approx(0.5 / (0.5 + 0.04))

@@ -109,16 +109,18 @@ def test_it_replaces_only_html(tmp_path):
 
 def test_it_is_attached_to_the_parent_run(folder):
     results = ledgers.mixed(folder.folder, 3, tracking=True)
-    assert "is attached" in folder.sweep("report", results.store.address, "--to", "out/report.html").err
+    assert "is attached" in folder.sweep("report", results.outcome.store.address, "--to", "out/report.html").err
     (attached,) = (folder.folder / "runs").rglob("report.html")
     assert attached.read_bytes() == (folder.folder / "out/report.html").read_bytes()
-    assert attached.parent.parent.name not in results.store.tracked()["runs"].values()
+    assert attached.parent.parent.name not in results.outcome.store.tracked()["runs"].values()
 
 
 def test_it_is_written_while_a_driver_holds_the_sweep(folder):
     results = ledgers.mixed(folder.folder, 3, tracking=True)
-    with contextlib.closing(Journal(results.store)):
-        assert "the sweep is running" in folder.sweep("report", results.store.address, "--to", "report.html").err
+    with contextlib.closing(Journal(results.outcome.store)):
+        assert (
+            "the sweep is running" in folder.sweep("report", results.outcome.store.address, "--to", "report.html").err
+        )
     assert results.best in (folder.folder / "report.html").read_text()
 
 
@@ -128,7 +130,7 @@ def test_it_says_when_mlflow_cannot_take_it(tmp_path, enabled):
     with socket.socket() as closed:  # bound, so that nothing else can be listening there
         closed.bind(("127.0.0.1", 0))
         tracking = Tracking(enabled=enabled, uri=f"http://127.0.0.1:{closed.getsockname()[1]}")
-        said = api.attach(results.report(tmp_path / "report.html"), results.store, tracking)
+        said = api.attach(results.report(tmp_path / "report.html"), results.outcome.store, tracking)
     assert said.startswith("It is not attached")
 
 

@@ -119,11 +119,11 @@ def test_a_sweep_counts_each_size_at_its_own_best_settings(tmp_path):
         return ([0.1], "pruned", None) if params["lr"] == RATES[0] else train(params, seed)
 
     results = ledgers.write(ladder_spec(tmp_path), with_early_luck)
-    found = orchestrator.fit(results.store.address, at=(1e9, 2e10))
+    found = orchestrator.fit(results.outcome.store.address, at=(1e9, 2e10))
     assert found["at"]["loss"] == pytest.approx(loss(1e9, 2e10), rel=0.005)
     assert found["at"]["settings"]["params.lr"] == pytest.approx(best_rate(1e9, 2e10), rel=0.5)
     assert [cell["runs"] for cell in found["cells"]] == [len(RATES) - 1] * 12
-    text = summary.full(results)
+    text = summary.full(results.outcome)
     assert "the law misses it by" in text and "The best params.lr = " in text and "moves by" in text
 
 
@@ -134,7 +134,7 @@ def test_other_keys_can_be_named(tmp_path):
     space = {"params.width": [100, 200, 400, 800], "params.steps": LENGTHS}
     address = ledgers.write(
         ledgers.function_spec(tmp_path, space=space, objective={"maximize": "accuracy"}), reported
-    ).store.address
+    ).outcome.store.address
     assert orchestrator.fit(address, size="weights", tokens="steps", score="nll")["loss"]["alpha"] == pytest.approx(
         0.35, rel=1e-3
     )
@@ -150,7 +150,7 @@ def test_whether_the_best_value_stays_put(tmp_path):
         return 2 + 1 / params["width"] + math.log2(params["lr"] / best) ** 2 / 50
 
     space = {"params.form": ["mup", "standard"], "params.width": [256, 32, 64], "params.lr": RATES}
-    text = summary.full(ledgers.write(ledgers.function_spec(tmp_path, space=space), crossed))
+    text = summary.full(ledgers.write(ledgers.function_spec(tmp_path, space=space), crossed).outcome)
     assert "width=32 to params.width=256, with params.form=mup, the best params.lr stays put at 0.008." in text
     assert "moves by 3 steps of its grid, between 0.001 and 0.008. The smallest's value costs the largest 9.0%." in text
 
@@ -211,7 +211,7 @@ def test_sizes_in_words_are_ordered_too(tmp_path, sizes):
         return 2 - large + (params["lr"] != (0.001 if large else 0.004)) / 10
 
     results = ledgers.write(ledgers.function_spec(tmp_path, space={"params.size": sizes, "params.lr": RATES}), crossed)
-    assert "costs the largest 10.0%" in summary.full(results)
+    assert "costs the largest 10.0%" in summary.full(results.outcome)
 
 
 def test_what_a_thin_table_cannot_tell(tmp_path):
@@ -235,5 +235,5 @@ def test_gpt_trials_that_reported_no_size_are_measured_by_their_keys(tmp_path):
         "space": {"model.width": [8, 16, 32]},
     }
     results = ledgers.write(spec, lambda params, seed: [{"eval/loss": 2 + 8 / params["model.width"]}])
-    largest = orchestrator.fit(results.store.address)["cells"][-1]
+    largest = orchestrator.fit(results.outcome.store.address)["cells"][-1]
     assert (largest["size"], largest["tokens"]) == (orchestrator.plan(spec)["parameters"], 6 * 7 * 16)

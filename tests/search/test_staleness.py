@@ -89,8 +89,8 @@ def test_a_refresh_that_is_killed_before_the_files_move_loses_none(tmp_path, mon
         request.getfixturevalue("s3") if store == "s3" else tmp_path, lambda params, *_: params["x"], steps=1
     )
     before = simulation.run(SPEC)
-    files, name = before.store.files, before.trials[-1]["id"]
-    files.write(before.store.trial_folder(name, "outputs/old"), b"old")
+    files, name = before.outcome.store.files, before.trials[-1]["id"]
+    files.write(before.outcome.store.trial_folder(name, "outputs/old"), b"old")
     add_correction(monkeypatch, FIX)
     moving = refresh.finish_moving
 
@@ -102,8 +102,8 @@ def test_a_refresh_that_is_killed_before_the_files_move_loses_none(tmp_path, mon
     assert simulation.run(SPEC, refresh=True) is None
     monkeypatch.setattr(refresh, "finish_moving", moving)
     after = simulation.run(SPEC)
-    (aside,) = after.find(name).archived_sweeps
-    assert not after.stale and not files.list(before.store.trial_folder(name, "outputs"))
+    (aside,) = after.outcome.find(name).archived_sweeps
+    assert not after.outcome.stale and not files.list(before.outcome.store.trial_folder(name, "outputs"))
     assert files.read(f"{aside}/trials/{name}/outputs/old") == b"old"
     old = orchestrator.results(files.address(aside)).trials
     assert [(x["score"], bool(x["checkpoint"])) for x in old] == [(1, False), (2, True), (3, True)]
