@@ -18,8 +18,9 @@ from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.search import stored_trials
 from orchestrator.search.warm_start.sources import EarlierSweep
 from orchestrator.spec import loading, reading
-from orchestrator.spec.merging import locate, merge
-from orchestrator.spec.space import walk
+from orchestrator.spec.merging import merge
+from orchestrator.spec.nodes import Origin
+from orchestrator.spec.space import axis_keys
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.sweeps import SweepStore
 
@@ -81,8 +82,7 @@ class EarlierSweeps:
                 objective=objective,
             )
         )
-        axis_keys = {key for _, key, _ in walk(spec.document.space)}
-        if spec.searched and axis_keys.isdisjoint(_varied_keys(records)):
+        if spec.searched and _varied_keys(records).isdisjoint(axis_keys(spec.document.space)):
             self._warn(f"{store.name} varied none of this sweep's axes, so it cannot guide the search.")
 
     def _warn(self, text: str) -> None:
@@ -105,7 +105,7 @@ def stores(spec: Spec) -> list[SweepStore]:
     return list(store_by_address.values())
 
 
-def _key_origin(spec: Spec) -> reading.Origin:
+def _key_origin(spec: Spec) -> Origin:
     """Return the place at which the spec sets `search.learn_from`."""
     return spec.document.settings[KEY].origin
 
@@ -142,7 +142,7 @@ def _find_store(spec: Spec, name: str) -> SweepStore:
 
     origin = _key_origin(spec)
     is_local_path = bool(name.strip()) and "\0" not in name and "://" not in name
-    path = locate(name, origin.folder) if is_local_path else None
+    path = reading.locate(name, origin.folder) if is_local_path else None
     if path and os.path.isfile(path):
         return _store_of_spec_file(spec, path)
     if path or name.startswith("s3://"):

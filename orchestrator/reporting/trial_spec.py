@@ -15,8 +15,9 @@ from orchestrator.outcomes.sweep_outcome import SweepOutcome, TrainingStage
 from orchestrator.recipes import registry
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.forms import EXAMPLES
-from orchestrator.spec.reading import Origin
-from orchestrator.spec.references import Resolver, escape, has_reference
+from orchestrator.spec.nodes import Origin
+from orchestrator.spec.reference_syntax import escape, has_reference
+from orchestrator.spec.references import Resolver
 from orchestrator.spec.trials import defaults_of
 
 MAX_NAME_LENGTH = 40  # characters of the sweep's name that go into the trial's

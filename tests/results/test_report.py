@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from orchestrator import api
+from orchestrator.commands import mlflow_sync
 from orchestrator.core.errors import SpecError
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.journal import Journal
@@ -130,7 +130,7 @@ def test_it_says_when_mlflow_cannot_take_it(tmp_path, enabled):
     with socket.socket() as closed:  # bound, so that nothing else can be listening there
         closed.bind(("127.0.0.1", 0))
         tracking = Tracking(enabled=enabled, uri=f"http://127.0.0.1:{closed.getsockname()[1]}")
-        said = api.attach(results.report(tmp_path / "report.html"), results.outcome.store, tracking)
+        said = mlflow_sync.attach(results.report(tmp_path / "report.html"), results.outcome.store, tracking)
     assert said.startswith("It is not attached")
 
 
