@@ -65,8 +65,6 @@ class Steps(Dataset):
         indices = self._cached_order(epoch)[start : start + self.options.batch_size]
         return [int(index) for index in indices], epoch
 
-    whole = global_batch  # SHIM
-
     def __getitem__(self, step: int) -> StepData:
         """Return this worker's data for a step. A pass that has no example for this worker gets a filler."""
         global_batch, epoch = self.global_batch(step)

@@ -12,12 +12,7 @@ from orchestrator.core.recipe_config import HubName, RecipeConfig
 from orchestrator.core.values import flatten, is_within
 from orchestrator.data import tables
 from orchestrator.training import durations
-from orchestrator.training.sections.data import (
-    FINGERPRINT,  # noqa: F401  # SHIM
-    Data,
-)
-from orchestrator.training.sections.defaults import with_defaults as defaults  # noqa: F401  # SHIM
-from orchestrator.training.sections.model import PretrainedModel, is_hub_name  # noqa: F401  # SHIM
+from orchestrator.training.sections.data import Data
 from orchestrator.training.sections.optimizer import DEFAULT_COOLDOWN, Optimizer
 from orchestrator.training.sections.train import Train
 

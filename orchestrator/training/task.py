@@ -3,27 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any  # SHIM
 
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
 from orchestrator.core.errors import TrialError
-from orchestrator.training.examples import (
-    Batch,
-    Examples,
-    Measure,  # noqa: F401  # SHIM
-    by_example,  # noqa: F401  # SHIM
-)
+from orchestrator.training.examples import Batch, Examples
 from orchestrator.training.layers import Layered
-from orchestrator.training.losses import (
-    IGNORED,
-    cross_entropy,
-    perplexity,  # noqa: F401  # SHIM
-)
+from orchestrator.training.losses import IGNORED, cross_entropy
 from orchestrator.training.optimizers import Multipliers
 from orchestrator.training.padding import Layout
+from orchestrator.training.protocols import EvaluationContext
 
 
 class Task(ABC):
@@ -94,7 +85,7 @@ class Task(ABC):
         return lambda name: True
 
     @abstractmethod
-    def evaluate(self, trainer: Any) -> dict[str, float]:  # SHIM
+    def evaluate(self, trainer: EvaluationContext) -> dict[str, float]:
         """Return the validation metrics. Every rank calls this, with the model in evaluation mode."""
 
     @abstractmethod

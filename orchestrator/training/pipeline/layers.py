@@ -1,1 +1,0 @@
-from orchestrator.training.layers import Activations, Layer, Layered  # noqa: F401  # SHIM
