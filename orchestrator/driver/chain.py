@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Callable
 
-from orchestrator.chains.chain import Chain, Stage
-from orchestrator.chains.upstream import is_complete
+from orchestrator.chains.chain import Chain
+from orchestrator.chains.progress import is_complete
+from orchestrator.chains.stage import Stage
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.formatting import format_params
 from orchestrator.driver.handover import Handover
@@ -15,7 +16,7 @@ from orchestrator.driver.run import Connect, Outcome
 from orchestrator.driver.run import run as run_sweep
 from orchestrator.outcomes import earlier_sweeps, sweep_outcome
 from orchestrator.reporting import findings, summary
-from orchestrator.search.samplers.base import MakeSampler
+from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.spec import needs, writing
 from orchestrator.spec.sweep import Spec
 

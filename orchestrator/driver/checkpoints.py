@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from orchestrator.core.records import Checkpoint, Warned
 from orchestrator.driver.branching import Branching
 from orchestrator.search.attempt import Attempt
+from orchestrator.search.candidate import Candidate
 from orchestrator.search.planner import Planner
 from orchestrator.search.retention import Retention
-from orchestrator.search.schedulers.base import Candidate
 from orchestrator.store.journal import Journal
 
 

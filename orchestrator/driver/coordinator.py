@@ -21,9 +21,9 @@ from orchestrator.driver.policies import attempt_end, giving_up, reports, stops
 from orchestrator.driver.program_profiles import ProgramProfiles
 from orchestrator.driver.trial_warnings import TrialWarnings
 from orchestrator.search.attempt import Attempt
+from orchestrator.search.candidate import Candidate
 from orchestrator.search.planner import Planner
 from orchestrator.search.retention import Retention
-from orchestrator.search.schedulers.base import Candidate
 from orchestrator.search.stored_trials import prune_verdict
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.journal import Journal

@@ -179,7 +179,7 @@ class Dispatcher:
         # Groups that start together take longer, by about a second each.
         starting_together = min(len(planner.sharing.waiting()), MAX_STARTING)
         lead_seconds = 1.5 * self._pool.start_seconds + 1 + starting_together
-        coming = list(planner.demand(lead_seconds))
+        coming: list[tuple[TrialSpec, int]] = list(planner.demand(lead_seconds))
         if self._is_suspended:
             return []
         if self.next_attempt:

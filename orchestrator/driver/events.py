@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from orchestrator.chains.chain import Stage
+from orchestrator.chains.stage import Stage
 from orchestrator.core.messages import GroupEvent
 from orchestrator.core.records import Pin
 from orchestrator.driver.capacity import Capacity
-from orchestrator.search.samplers.base import MakeSampler
-from orchestrator.search.warm_start.sources import Earlier
+from orchestrator.search.samplers.interface import MakeSampler
+from orchestrator.search.warm_start.sources import EarlierSweep
 
 
 @dataclass
@@ -30,7 +30,7 @@ class EditedSpec:
 
     stage: Stage
     make_sampler: MakeSampler
-    earlier: list[Earlier] = field(default_factory=list)
+    earlier: list[EarlierSweep] = field(default_factory=list)
     pins: list[Pin] = field(default_factory=list)
 
 

@@ -15,9 +15,10 @@ from orchestrator.core.log_tail import log_tail
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import json_safe
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
-from orchestrator.reporting import findings, summary
+from orchestrator.outcomes.warnings import ranking_warnings
+from orchestrator.reporting import documents, findings, summary
 from orchestrator.spec.sweep import Spec
-from orchestrator.store.backends.files import open_files
+from orchestrator.store.backends.factory import open_files
 
 log = logging.getLogger(__name__)
 TIMEOUT = 30.0  # seconds
@@ -36,7 +37,7 @@ def notify_of_end(spec: Spec, event: EndEvent, results: SweepOutcome | None, err
         winner_headline = summary.winner(results).partition("\n")[0]
         sentences += [f"{findings.tally(results)}.", winner_headline]
         if results.ranking.best:
-            best_row = results.row(results.ranking.best)
+            best_row = documents.trial_row(results, results.ranking.best)
     if error:
         sentences.append(error)
     fields: dict[str, object] = {
@@ -44,8 +45,8 @@ def notify_of_end(spec: Spec, event: EndEvent, results: SweepOutcome | None, err
         "text": " ".join(sentence for sentence in sentences if sentence),
         "error": error,
         "best": best_row,
-        "compute": results.compute if results else None,
-        "warnings": results.warnings if results else [],
+        "compute": documents.compute_totals(results) if results else None,
+        "warnings": ranking_warnings(results) if results else [],
     }
     _send(spec, fields)
 

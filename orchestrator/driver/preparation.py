@@ -17,7 +17,8 @@ from orchestrator.driver.code_copy import MOST_BYTES, python_files
 from orchestrator.driver.events import Prepared
 from orchestrator.spec.inputs import content_or_none
 from orchestrator.spec.trials import TrialSpec
-from orchestrator.store.backends.files import LONGEST_OUTAGE, open_files
+from orchestrator.store.backends.factory import open_files
+from orchestrator.store.backends.protocol import LONGEST_OUTAGE
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import Digests, visible_files
 from orchestrator.store.journal import Journal

@@ -19,10 +19,11 @@ from orchestrator.driver.coordinator import Coordinator
 from orchestrator.outcomes.staleness import Staleness, warning
 from orchestrator.search import stored_trials
 from orchestrator.search.attempt import Attempt
-from orchestrator.search.budget import budget
+from orchestrator.search.budget.limits import check_refresh
 from orchestrator.search.planner import Planner
-from orchestrator.search.samplers.base import MakeSampler, named_sampler
-from orchestrator.search.warm_start.sources import Earlier
+from orchestrator.search.samplers.interface import MakeSampler
+from orchestrator.search.samplers.named import named_sampler
+from orchestrator.search.warm_start.sources import EarlierSweep
 from orchestrator.spec import writing
 from orchestrator.spec.sweep import Spec
 from orchestrator.store import refresh as refreshing
@@ -123,7 +124,7 @@ def resume(
     journal: Journal,
     make_sampler: MakeSampler = named_sampler,
     refresh: bool = False,
-    earlier: Sequence[Earlier] = (),
+    earlier: Sequence[EarlierSweep] = (),
 ) -> tuple[Coordinator, Attempt | None]:
     """Take up a sweep where its ledger ends. Return the coordinator, and the first attempt if anything is left to run.
 
@@ -177,7 +178,7 @@ def _rested_on_rivals(record: TrialRecord, spec: Spec) -> bool:
 
 def _refresh(spec: Spec, journal: Journal, trial_ids: dict[str, None], stale_count: int) -> None:
     """Archive these trials' results, so that they run again. This raises if the budget cannot pay for that."""
-    budget.check_refresh(spec, journal.history, trial_ids)
+    check_refresh(spec, journal.history, trial_ids)
     archive = refreshing.refresh(journal, trial_ids)
     text = f"Running {stale_count:,} stale trials again"
     if len(trial_ids) > stale_count:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from orchestrator.chains.chain import Stage
-from orchestrator.chains.upstream import is_complete
+from orchestrator.chains.progress import is_complete
+from orchestrator.chains.stage import Stage
 from orchestrator.core.errors import SpecError, StoreDamaged, StoreError
 from orchestrator.core.records import RunEnd
 from orchestrator.driver.coordinator import Coordinator
@@ -23,10 +23,10 @@ from orchestrator.driver.signals import STDERR, mute_closed_streams, recording_s
 from orchestrator.driver.updates import Updates
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
-from orchestrator.search.samplers.base import MakeSampler
+from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.spec.settings import inside_job
 from orchestrator.spec.sweep import Spec
-from orchestrator.store.backends.files import OUTAGE
+from orchestrator.store.backends.protocol import OUTAGE
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.tracker import BACKLOG, Trackers

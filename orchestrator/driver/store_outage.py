@@ -5,7 +5,7 @@ import logging
 from orchestrator.core.errors import StoreDown
 from orchestrator.core.formatting import format_duration
 from orchestrator.driver.coordinator import Coordinator
-from orchestrator.store.backends import files
+from orchestrator.store.backends.protocol import LONGEST_OUTAGE, OUTAGE
 
 log = logging.getLogger(__name__)
 WARN_AFTER = 30.0  # seconds
@@ -23,13 +23,13 @@ class OutageMonitor:
         coordinator = self._coordinator
         seconds_down = coordinator.journal.outage
         address = coordinator.journal.store.address
-        if seconds_down > files.LONGEST_OUTAGE:
+        if seconds_down > LONGEST_OUTAGE:
             raise StoreDown(f"{address} has been down for {format_duration(seconds_down)}.")
         if seconds_down > WARN_AFTER and not self._has_warned:
             self._has_warned = True
-            pause_after = format_duration(files.OUTAGE)
+            pause_after = format_duration(OUTAGE)
             log.warning(f"{address} takes no writes. Trials go on, and pause after {pause_after} of this.")
-        if seconds_down > files.OUTAGE:
+        if seconds_down > OUTAGE:
             if not coordinator.holding:
                 log.warning(f"{address} is still down. Trials pause, and go on when it is back.")
             coordinator.hold()

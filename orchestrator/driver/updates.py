@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from orchestrator.chains.chain import Stage
+from orchestrator.chains.stage import Stage
 from orchestrator.core.errors import SpecError, StoreError, SweepError
 from orchestrator.core.formatting import format_count
 from orchestrator.core.records import RunEnd
@@ -19,7 +19,7 @@ from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
 from orchestrator.outcomes.staleness import Staleness
 from orchestrator.search import stored_trials
 from orchestrator.search.planner import Planner
-from orchestrator.search.samplers.base import MakeSampler
+from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.spec import edits
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.journal import Journal

@@ -9,7 +9,8 @@ from orchestrator.core.assignment import Assignment, InputFile, single_files
 from orchestrator.core.errors import InputChanged
 from orchestrator.core.usercode import code_root
 from orchestrator.core.values import digest
-from orchestrator.store.backends.files import LONGEST_OUTAGE, open_files
+from orchestrator.store.backends.factory import open_files
+from orchestrator.store.backends.protocol import LONGEST_OUTAGE
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import machine_cache
 from orchestrator.trial.inputs import InputGuard, has_content, path_stamp

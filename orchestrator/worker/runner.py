@@ -14,7 +14,7 @@ from orchestrator.core.platforms import keep_freed_memory
 from orchestrator.core.records import Checkpoint
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import format_param
-from orchestrator.store.backends.files import LONGEST_OUTAGE
+from orchestrator.store.backends.protocol import LONGEST_OUTAGE
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore, unshared_store
 from orchestrator.store.workspace import Workspace
@@ -201,9 +201,9 @@ class Worker:
     def _require_whole_checkpoint(self, checkpoint: Checkpoint, store: SweepStore) -> None:
         """Raise LostCheckpoint on every rank if rank 0 finds that the checkpoint lacks files."""
         damage = None
-        if self._member.rank == 0 and store.lacks(checkpoint):
+        if self._member.rank == 0 and store.checkpoint_damage(checkpoint):
             time.sleep(WAIT_FOR_NETWORK_DISK)
-            damage = store.lacks(checkpoint)
+            damage = store.checkpoint_damage(checkpoint)
         damage = self._member.ranks.share(damage)[0]
         if damage:
             raise LostCheckpoint(damage)

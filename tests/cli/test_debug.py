@@ -1,5 +1,6 @@
 import pytest
 
+from orchestrator.reporting.documents import trial_rows
 from tests.support.piped import run_chain
 
 FUNCTION = """
@@ -38,7 +39,7 @@ def test_a_breakpoint_works_every_metric_is_shown_and_nothing_is_stored(folder):
 def test_a_stored_trial_gives_its_score_again_and_its_values_to_edited_code(folder):
     code = "import random\ndef main(params):\n    return random.random() + params['x']"
     folder.function(code, space={"params.x": {"uniform": [1, 2]}}, search={"trials": 2}, seeds=[3])
-    trial = run_chain(folder.folder, "sweep.yaml")[0].results.trials[1]
+    trial = trial_rows(run_chain(folder.folder, "sweep.yaml")[0].results)[1]
     done = folder.sweep("debug", "sweep.yaml", "--trial", trial["id"][:5])
     assert f"loss = {trial['score']:.6g}" in done.out and trial["id"] in done.err
     folder.write("train.py", "def main(params):\n    hidden = params['x']\n    raise ValueError('no good')")

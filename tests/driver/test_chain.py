@@ -7,6 +7,7 @@ from orchestrator.api.results_object import Results
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.events import Requested
 from orchestrator.driver.loop import Driver
+from orchestrator.reporting.documents import trial_rows
 from tests.support import samples
 from tests.support.piped import run_chain
 
@@ -66,7 +67,7 @@ def test_a_stage_that_was_halted_between_two_trials_is_not_finished(folder, run,
     assert outcome.status == 1 and "is unfinished" in outcome.failure
     assert not orchestrator.plan(SECOND, ["needs.first.params.stage=slow"])["needs"][0]["finished"]
     monkeypatch.setattr(Driver, "_read_requests", lambda driver: Requested([]))
-    assert run("needs.first.params.stage=slow")[0].results.trials[0]["borrowed"] == {"params.x": 2}
+    assert trial_rows(run("needs.first.params.stage=slow")[0].results)[0]["borrowed"] == {"params.x": 2}
 
 
 def test_a_target_ends_a_stage_with_a_winner(folder, run):
@@ -90,13 +91,13 @@ def test_a_ladder_gives_its_rate_and_a_winner_its_weights(folder):
     check["train"] = {"duration": 0, "load": {"path": "${weights:large}", "strategy": "always"}}
     assert set(orchestrator.plan(check)["unknown"]) == {"train.load.path"}
     outcome, groups = run_chain(folder.folder, check)
-    trained = orchestrator.results(large).ranking.best
+    trained = orchestrator.results(large).outcome.ranking.best
     place = [trained.report.metrics[name] for name in ("model/parameters", "train/tokens")]
     assert (
         trained.trial.config["optimizer"]["lr"] == orchestrator.fit(ladder, at=place)["at"]["settings"]["optimizer.lr"]
     )
-    assert groups == 1 and outcome.results.trials[0]["score"] == pytest.approx(trained.losses[0], rel=1e-6)
-    assert {"model/parameters", "train/tokens", "train/flops"} < set(Results.of(outcome.results).to_dataframe())
+    assert groups == 1 and trial_rows(outcome.results)[0]["score"] == pytest.approx(trained.losses[0], rel=1e-6)
+    assert {"model/parameters", "train/tokens", "train/flops"} < set(Results(outcome.results).to_dataframe())
 
 
 WEIGHTS = """
@@ -112,4 +113,4 @@ def test_weights_on_s3_reach_a_param_as_a_local_path(folder, s3):
     folder.write("train.py", WEIGHTS)
     first = FIRST | {"params": {"start": None, "x": 0}}
     second = SECOND | {"needs": {"first": first}, "params": {"start": "${weights:first}/w", "x": 10}, "store": s3}
-    assert run_chain(folder.folder, second)[0].results.trials[0]["score"] == 11
+    assert trial_rows(run_chain(folder.folder, second)[0].results)[0]["score"] == 11

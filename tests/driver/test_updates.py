@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import api
+from orchestrator.commands import steering
 from orchestrator.core.errors import SpecError
 from orchestrator.core.messages import Action, AttemptEnded
 from orchestrator.core.records import Checkpoint
@@ -46,7 +47,9 @@ def test_wanted_trials_go_on_others_pause_and_the_workers_stay(tmp_path):
         assert cluster.ask(jobs[1], 1, 0.5) is Action.CONTINUE
         pause(cluster, jobs[2])
         new = cluster.take()
-        assert new.task.params == {"params.x": 4} and cluster.groups[new.attempt_id] == cluster.groups[jobs[2].attempt_id]
+        assert (
+            new.task.params == {"params.x": 4} and cluster.groups[new.attempt_id] == cluster.groups[jobs[2].attempt_id]
+        )
         assert cluster.closed.empty() and cluster.notices.empty()
         cluster.complete(new, 0.1)
         cluster.complete(jobs[1], 0.2)
@@ -54,7 +57,7 @@ def test_wanted_trials_go_on_others_pause_and_the_workers_stay(tmp_path):
         cluster.driver.journal.flush()
     results = api.results(str(tmp_path / "s"))
     assert [(x["params"]["params.x"], x["attempts"]) for x in results.trials] == [(4, 1), (1, 1)]
-    assert results.find(jobs[2].id).resume_point
+    assert results.outcome.find(jobs[2].id).resume_point
 
 
 @pytest.mark.parametrize("paused_by_then", [True, False])
@@ -101,17 +104,17 @@ def test_limits_and_the_search_change_through_the_sweeps_address(tmp_path):
     keys = {"space": {"params.x": {"uniform": [0, 1]}}, "search.trials": 2, "limits.concurrency": 1}
     with driving(tmp_path, **keys) as cluster:
         first = cluster.take()
-        answer = api.update(str(tmp_path / "s"), ["limits.concurrency=2", "search.trials=3"])
+        answer = steering.update(str(tmp_path / "s"), ["limits.concurrency=2", "search.trials=3"])
         assert answer["changes"] == ["search.trials: 2 -> 3", "limits.concurrency: 1 -> 2"]
         second = cluster.take()
-        assert "already" in api.update(str(tmp_path / "s"), ["search.trials=3"])["text"]
+        assert "already" in steering.update(str(tmp_path / "s"), ["search.trials=3"])["text"]
         cluster.complete(first, 1.0)
         third = cluster.take()
-        api.update(str(tmp_path / "s"), ["limits.time=1ms"])
+        steering.update(str(tmp_path / "s"), ["limits.time=1ms"])
         told = {cluster.notices.get(timeout=PATIENCE) for _ in range(2)}
         assert told == {(job.attempt_id, Action.PAUSE) for job in (second, third)}
         with pytest.raises(SpecError, match="is ending"):
-            api.update(str(tmp_path / "s"), ["search.trials=4"])
+            steering.update(str(tmp_path / "s"), ["search.trials=4"])
 
 
 def test_code_that_was_edited_meanwhile_renames_no_trial(tmp_path):
@@ -164,9 +167,9 @@ def test_after_any_edits_the_sweep_ends_with_what_the_last_asks_for(tmp_path, sc
         assert not cluster.driver.coordinator.failure
     plan = api.plan({key: x for key, x in (cluster.keys | keys).items() if x is not None})
     by_spec, by_folder = api.results(cluster.keys | keys), api.results(str(tmp_path / "s"))
-    assert {x.id for x in by_spec.records} == {x.id for x in by_folder.records}
-    assert {x.state for x in by_spec.records} <= {"completed", "pruned"}
-    assert len({x.group for x in by_spec.records}) >= sum(cell.size for cell in plan.spec.cells)
+    assert {x.id for x in by_spec.outcome.records} == {x.id for x in by_folder.outcome.records}
+    assert {x.state for x in by_spec.outcome.records} <= {"completed", "pruned"}
+    assert len({x.group for x in by_spec.outcome.records}) >= sum(cell.size for cell in plan.details.spec.cells)
 
 
 def test_an_edit_from_another_machine_gives_the_ids_that_a_run_there_would(tmp_path, monkeypatch):

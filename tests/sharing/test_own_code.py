@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import api
+from orchestrator.commands import steering
 from orchestrator.core.errors import SpecError
 from orchestrator.core.records import Checkpoint
-from orchestrator.planning.plan import Plan
-from orchestrator.reporting import summary
+from orchestrator.planning.plan import SweepPlan
+from orchestrator.planning.summary import plan_summary
 from orchestrator.store.repair import repair
 from tests.support.piped import run_chain, run_sweep, spec_in
 from tests.support.servers import wait_for
@@ -84,20 +84,22 @@ def curve(params, every=1):
 
 
 def assert_whole(results, every=1):
-    for record in results.records:
+    for record in results.outcome.records:
         assert [(x.step, x.metrics["loss"]) for x in record.reports] == curve(record.params, every)
 
 
 @pytest.mark.parametrize("cpus", [1, 3])
 def test_a_tree_is_trained_once_and_each_trial_has_all_that_it_would_have_alone(sweep, cpus):
-    assert "sharing saves 15" in summary.plan(Plan(sweep.spec(TREE)))
+    assert "sharing saves 15" in plan_summary(SweepPlan(sweep.spec(TREE)))
     results, trained = sweep(TREE, cpus=cpus)
     assert trained == [1, 2, 3, 4, 4, 5, 5, 6, 6, *[7] * 4, *[8] * 4]
     assert results.compute["steps"] == len(trained)
-    assert {x.id for x in results.records} == {x.id for x in Plan(sweep.spec({"space": TREE["space"]})).listed}
+    assert {x.id for x in results.outcome.records} == {
+        x.id for x in SweepPlan(sweep.spec({"space": TREE["space"]})).listed
+    }
     assert_whole(results)
     for row in results.trials:
-        values, own = curve(row["params"]), Path(results.store.address, "trials", row["id"])
+        values, own = curve(row["params"]), Path(results.outcome.store.address, "trials", row["id"])
         assert (row["step"], Path(row["checkpoint"], "state.json").read_text()) == (3, "[4, 8.0]")
         assert results.logs(row["id"])[["step", "value"]].values.tolist() == [[100 * x, y] for x, y in values]
         assert list(map(float, (own / "outputs/history.txt").read_text().split())) == [y for _, y in values]
@@ -107,10 +109,10 @@ def test_a_tree_is_trained_once_and_each_trial_has_all_that_it_would_have_alone(
     later, trained = sweep(TREE | {"space": {"params.a": [1, 3], "params.b": [7]}})
     assert trained == [4, 5, 6, 7, 7, 8, 8]
     assert_whole(later)
-    corrected = Plan(sweep.spec(TREE | {"branch": {"params.a": 3, "params.b": 4}}))
-    assert set(corrected.stale) == {x.id for x in results.records if x.shared_steps == 6} != set()
-    corrected = Plan(sweep.spec(TREE | {"branch": {"params.a": 1, "params.b": 6}}))
-    assert set(corrected.stale) == {x.id for x in results.records if x.params["params.a"] == 2}
+    corrected = SweepPlan(sweep.spec(TREE | {"branch": {"params.a": 3, "params.b": 4}}))
+    assert set(corrected.stale) == {x.id for x in results.outcome.records if x.shared_steps == 6} != set()
+    corrected = SweepPlan(sweep.spec(TREE | {"branch": {"params.a": 1, "params.b": 6}}))
+    assert set(corrected.stale) == {x.id for x in results.outcome.records if x.params["params.a"] == 2}
 
 
 def test_a_search_over_a_late_key_forks_at_the_last_report_before_it(sweep):
@@ -118,15 +120,17 @@ def test_a_search_over_a_late_key_forks_at_the_last_report_before_it(sweep):
     results, trained = sweep(search | {"params.every": 2, "checkpoints.forks": 0}, cpus=3)
     assert trained == [1, 2, *sorted([3, 4, 5, 6, 7, 8] * 6)]
     assert_whole(results, every=2)
-    assert {name for x in results.records for name in x.checkpoints if x.checkpoints[name].step == 2} == set()
+    assert {name for x in results.outcome.records for name in x.checkpoints if x.checkpoints[name].step == 2} == set()
 
 
 @pytest.mark.parametrize(("fails", "first_steps"), [([2, 1], 2), ([5, 1], 1)])
 def test_a_failed_trunk_strands_nothing(sweep, fails, first_steps):
     results, trained = sweep(TREE | {"space": {"params.a": [1, 2, 3]}, "params.fails": fails}, cpus=2)
-    assert [x.state for x in results.records] == ["failed", "completed", "completed"]
+    assert [x.state for x in results.outcome.records] == ["failed", "completed", "completed"]
     assert trained.count(1) == first_steps
-    assert all([x.metrics["loss"] for x in y.reports] == [z for _, z in curve(y.params)] for y in results.records[1:])
+    assert all(
+        [x.metrics["loss"] for x in y.reports] == [z for _, z in curve(y.params)] for y in results.outcome.records[1:]
+    )
 
 
 def test_a_lost_fork_point_is_trained_again(sweep, tmp_path):
@@ -145,16 +149,16 @@ def test_a_trunk_that_has_lost_its_logs_keeps_its_weights_and_the_branch_its_who
     first, _ = sweep({"branch": {"params.a": 3}})
     shutil.rmtree(tmp_path / "runs/s/metrics")
     if repaired:
-        assert repair(first.store)
+        assert repair(first.outcome.store)
     results, trained = sweep({"space": {"params.a": [1, 2]}, "branch": {"params.a": 3}})
-    assert trained == list(range(1, 9)) == [x // 100 for x in results.logs(results.records[1].id)["step"]]
+    assert trained == list(range(1, 9)) == [x // 100 for x in results.logs(results.outcome.records[1].id)["step"]]
     assert all(row["checkpoint"] for row in results.trials)
 
 
 def test_a_pruned_trunk_takes_its_branches_with_it_for_no_further_step(sweep):
     space = {"params.start": [1, 64], "params.a": [1, 2, 3]}
     results, trained = sweep({"space": space, "branch": {"params.a": 3}, "scheduler": "asha"})
-    poor = [x for x in results.records if x.params["params.start"] == 64]
+    poor = [x for x in results.outcome.records if x.params["params.start"] == 64]
     assert [(x.state, len(x.reports)) for x in poor] == [("pruned", 1)] * 3
     assert trained.count(1) == 2
 
@@ -166,8 +170,8 @@ def test_a_function_that_cannot_resume_is_trained_alone(sweep, caplog, habit, wa
     results, _ = sweep({"space": {"params.a": [1, 2]}, "branch": {"params.a": 3}, f"params.{habit}": False})
     assert_whole(results)
     assert warning in caplog.text
-    assert not any(record.origin for record in results.records)
-    for record in results.records:
+    assert not any(record.origin for record in results.outcome.records)
+    for record in results.outcome.records:
         assert results.logs(record.id)["value"].tolist() == [value for _, value in curve(record.params)]
 
 
@@ -175,7 +179,7 @@ def test_a_script(sweep, tmp_path, caplog):
     (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
     keys = {"recipe": "script", "function": None, "params": None, "command": ["python", f"{tmp_path}/script.py"]}
     results, trained = sweep(keys | {"space": {"params.late": [0.25, 0.5]}, "branch": {"params.late": 2}})
-    for record in results.records:
+    for record in results.outcome.records:
         late = record.params["params.late"]
         assert [(x.step, x.metrics["loss"]) for x in record.reports] == list(
             enumerate([4, 2, 2 - late, 2 - 2 * late], 1)
@@ -193,7 +197,7 @@ def test_a_script_that_saves_the_next_epoch_just_after_its_report_is_trained_alo
     (tmp_path / "script.py").write_text(source.replace('    print(f"epoch', '    time.sleep(0.3)\n    print(f"epoch'))
     keys = {"recipe": "script", "function": None, "params": None, "command": ["python", f"{tmp_path}/script.py"]}
     results, _ = sweep(keys | {"space": {"params.late": [0.25, 0.5]}, "branch": {"params.late": 1}})
-    assert [[x.metrics["loss"] for x in y.reports] for y in results.records] == [[4, 3.75, 3.5], [4, 3.5, 3]]
+    assert [[x.metrics["loss"] for x in y.reports] for y in results.outcome.records] == [[4, 3.75, 3.5], [4, 3.5, 3]]
 
 
 def test_on_ray_with_two_workers_each_branch_has_its_whole_curve_and_weights_in_mlflow(project):
@@ -244,9 +248,9 @@ def test_a_trunk_goes_on_through_an_update_and_serves_the_new_branches(folder):
         running = thread.submit(run_chain, folder.folder, "sweep.yaml", cpus=2)
         try:
             wait_for(lambda: folder.lines("trained"), "the trunk's first step")
-            api.update("sweep.yaml", ["space.params.a=[1,3,4]"])
+            steering.update("sweep.yaml", ["space.params.a=[1,3,4]"])
         finally:
             folder.write("go", "")
         results = running.result()[0].results
-    assert [record.reports[-1].metrics["loss"] for record in results.records] == [1 + 5 * a for a in (1, 3, 4)]
+    assert [record.reports[-1].metrics["loss"] for record in results.outcome.records] == [1 + 5 * a for a in (1, 3, 4)]
     assert len(folder.lines("trained")) == 3 + 3 * 5

@@ -18,7 +18,7 @@ from orchestrator.driver.loop import Driver
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
 from orchestrator.outcomes.sweep_outcome import from_spec
-from orchestrator.search.samplers.base import named_sampler
+from orchestrator.search.samplers.named import named_sampler
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
@@ -171,7 +171,7 @@ def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, recor
         finally:
             for group in list(cluster.groups) if cluster else ():
                 cluster.close_group(group, "the test ended")
-    return Results.of(from_spec(spec))
+    return Results(from_spec(spec))
 
 
 def run_chain(folder, source, overrides=(), cpus=1):

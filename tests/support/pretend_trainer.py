@@ -58,7 +58,7 @@ class PretendTrainer:
                 self.check(self.coordinator)
             self.coordinator.drop_checkpoints()
             journal.finish()
-        return Results.of(from_spec(spec))
+        return Results(from_spec(spec))
 
     def _train(self, attempt, job):
         config, names = attempt.spec.config, itertools.count()

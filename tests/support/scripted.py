@@ -5,15 +5,15 @@ import contextlib
 import queue
 import time
 
-from orchestrator import api
 from orchestrator.chains.chain import Chain
+from orchestrator.commands import steering
 from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupReady, Posted, Reported, Stacks
 from orchestrator.core.records import Report
 from orchestrator.driver.capacity import Capacity
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.resume import resume
 from orchestrator.driver.updates import Updates
-from orchestrator.search.samplers.base import named_sampler
+from orchestrator.search.samplers.named import named_sampler
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from tests.support.simulation import __file__ as FUNCTION
@@ -74,7 +74,7 @@ class ScriptedCluster:
 
     def update(self, **keys):
         """As `sweep update` does. A key that is None is taken out."""
-        return api.update({key: x for key, x in (self.keys | keys).items() if x is not None})
+        return steering.update({key: x for key, x in (self.keys | keys).items() if x is not None})
 
     def states(self):
         """Of all trials, once the driver's loop has ended."""

@@ -75,7 +75,7 @@ class Simulation:
                 if self.check:
                     self.check(coordinator)
             journal.flush()
-            return Results.of(from_history(store, journal.history))
+            return Results(from_history(store, journal.history))
 
     def _worker(self, attempt, job):
         params = attempt.spec.config.params

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from orchestrator.recipes import registry
+from orchestrator.reporting.documents import trial_rows
 from tests.support.piped import run_chain
 
 PACKAGE = """
@@ -46,8 +47,8 @@ def installed(folder, monkeypatch):
 def test_it_gives_the_same_score_on_a_warm_worker_and_under_debug(folder):
     outcome, groups = run_chain(folder.folder, "sweep.yaml")
     assert groups == 1
-    assert [trial["state"] for trial in outcome.results.trials] == ["completed", "completed"]
-    second = outcome.results.trials[1]
+    assert [trial["state"] for trial in trial_rows(outcome.results)] == ["completed", "completed"]
+    second = trial_rows(outcome.results)[1]
     done = folder.sweep("debug", "sweep.yaml", "--trial", second["id"])
     assert f"Score: loss = {second['score']:.6g}" in done.out
     assert done.err.count("logged rate=") == 2  # it prints no progress of its own
