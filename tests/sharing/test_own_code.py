@@ -252,5 +252,5 @@ def test_a_trunk_goes_on_through_an_update_and_serves_the_new_branches(folder):
         finally:
             folder.write("go", "")
         results = running.result()[0].results
-    assert [record.reports[-1].metrics["loss"] for record in results.outcome.records] == [1 + 5 * a for a in (1, 3, 4)]
+    assert [record.reports[-1].metrics["loss"] for record in results.records] == [1 + 5 * a for a in (1, 3, 4)]
     assert len(folder.lines("trained")) == 3 + 3 * 5
