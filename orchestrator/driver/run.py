@@ -193,9 +193,6 @@ def end_run(coordinator: Coordinator, slot_seconds: float, signals: list[int], c
     log.debug("The run ends. Failure: %s. Signals: %s.", coordinator.failure, signals)
 
 
-_close = end_run  # SHIM
-
-
 def _end_state(coordinator: Coordinator, was_interrupted: bool) -> EndEvent:
     """Return the state that the ledger gives the run. One that a target or a limit has ended counts as finished."""
     if coordinator.failure:
