@@ -60,11 +60,12 @@ class Retention:
         """
         names = _checkpoints_with_reports(record, count)
         if self._options.save == "best":
-            # The best among those that exist, so that another objective, or a typo in it, does not cost the trial all.
-            points = LearningCurve.of(record, self._objectives).by_checkpoint
-            scored_names = [name for name in names if name in points]
+            # The objective may have been changed or mistyped since these were saved. So that the trial does not lose
+            # all its weights then, take the best checkpoint that exists, or the last one if none has a score.
+            curve_points = LearningCurve.of(record, self._objectives).by_checkpoint
+            scored_names = [name for name in names if name in curve_points]
             if scored_names:
-                return {min(scored_names, key=lambda name: points[name])}
+                return {min(scored_names, key=lambda name: curve_points[name])}
         if self._options.save in ("best", "last"):
             return set(names[-1:])
         return set(names)
@@ -81,7 +82,7 @@ class Retention:
             self.holders = {trial.record.id: trial for trial in holders if self._planner.sharing.held(trial.record)}
         else:
             kept_ids = self._ids_to_keep([trial for trial in holders if _has_ended(trial)])
-            self._cutoff_with_paused = self._cutoff_among(holders)
+            self._cutoff_with_paused = self._find_cutoff_with_paused(holders)
 
         for trial in holders:
             record = trial.record
@@ -102,7 +103,7 @@ class Retention:
             return needed
         may_continue = not _has_ended(trial) or record.reason in ("trial_time", "budget")
         if may_continue:
-            # A resume forgets the later reports, and then the best one before them counts again.
+            # Resuming discards the reports after the resume point, so the best one up to that point is needed too.
             needed |= {resume_point.name, *self.weights(record, resume_point.reports)}
         if keeps_weights and record.state == "completed" and trial.spec.recipe.stops_early(trial.spec.config):
             needed.add(resume_point.name)
@@ -152,14 +153,20 @@ class Retention:
                 undecided.extend(group.members[:keep])
         return undecided
 
-    def _cutoff_among(self, holders: list[Candidate]) -> Losses | None:
-        """Return the loss above which weights are not worth writing under `auto`, going by paused trials too.
+    def _find_cutoff_with_paused(self, holders: list[Candidate]) -> Losses | None:
+        """Return the loss above which new weights are not worth writing, or None if no such loss is known.
 
-        Few trials end there before the sweep does, but a paused trial's best value holds as well. The cutoff is one
-        place lower than `keep`, since such a trial may yet go on and diverge.
+        This is only for the `auto` scheduler. It pauses most trials instead of ending them, so the cutoff that ended
+        trials set would come too late. Here a trial that has not ended counts too, if its best weights are stored and
+        more training cannot make its score worse. Such a trial could still diverge and drop out of the ranking, so
+        the cutoff leaves one place to spare: with `checkpoints.keep: 3`, it is the fourth best loss.
+
+        Args:
+            holders: The trials that may still hold checkpoints, whether or not they have ended.
         """
         keep = self._options.keep
-        if self._replicates or not isinstance(keep, int) or not self._planner.settings.scheduler.kind.proposes:
+        is_auto_scheduler = self._planner.settings.scheduler.kind.proposes  # no other kind proposes points
+        if self._replicates or not isinstance(keep, int) or not is_auto_scheduler:
             return None
         stored_losses = []
         for trial in holders:

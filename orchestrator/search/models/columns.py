@@ -35,6 +35,10 @@ class Columns:
     """
 
     def __init__(self, samples: Sequence[Values]) -> None:
+        """Choose the columns: one for each key whose values are all numbers, and one for each value of any other key.
+
+        A key gets no column if it has only one value, or if it is not numeric and has more than `MAX_OPTIONS` values.
+        """
         self._ranges: dict[str, _Range] = {}
         self._options: dict[str, list[str]] = {}  # each as its JSON
         for key in dict.fromkeys(key for sample in samples for key in sample):

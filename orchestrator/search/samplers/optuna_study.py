@@ -40,7 +40,7 @@ def tell_study(trial: "Trial", outcome: Losses | None) -> None:
 
 
 class StudySampler(Sampler["Trial"]):
-    """One of Optuna's samplers. Each number is a position from 0 to 1 to it, so steps and bounds act alike under all.
+    """One of Optuna's samplers. It sees each numeric axis as a position from 0 to 1, whatever its steps and bounds.
 
     The study holds only what the points and their outcomes give, and each draw has a seed of its own. So a sweep
     that was interrupted is offered the same points as one that was not.
@@ -63,15 +63,22 @@ class StudySampler(Sampler["Trial"]):
             self._enter_point(self._study, name, position=len(self.points) - 1)
 
     def tell(self, point: Point, outcome: Losses | None) -> None:
-        """Record how a point has ended, and drop the study if it cannot take that in as a rebuilt one would."""
+        """Record how a point has ended, in place of any earlier outcome.
+
+        The study is dropped, and built again for the next suggestion, if updating it would leave it different from
+        the study that a restarted sweep builds from the same points and outcomes.
+        """
         name = canonical_json(point)
         if self.outcomes.get(name) is not None:
             self._scored_points -= 1
         if outcome is not None:
             self._scored_points += 1
-        # A study that is built after a restart hears of each outcome before the next point. This one must match it.
+        # A rebuilt study is told each point's outcome before the next point is entered. Under a scheduler that pauses
+        # trials, an outcome for any point but the newest breaks that order.
         is_out_of_order = self._scheduler_pauses and name != next(reversed(self.points))
-        if self._kind.learns and (is_out_of_order or name not in self._open_handles):
+        # Optuna finishes a trial only once, so a second outcome for a point cannot be told to the same study.
+        has_open_optuna_trial = name in self._open_handles
+        if self._kind.learns and (is_out_of_order or not has_open_optuna_trial):
             self._study = None
             self._open_handles = {}
         super().tell(point, outcome)
@@ -147,7 +154,10 @@ class StudySampler(Sampler["Trial"]):
         return study
 
     def _points_left_out(self, thinned_count: int) -> set[str]:
-        """Return the names of the oldest points that have ended, less the best, the latest and a random sample."""
+        """Return the names of the points that a new study leaves out.
+
+        These are the ended ones among the oldest `thinned_count`, except the best, the latest and a random sample.
+        """
         ended = [name for name in itertools.islice(self.points, thinned_count) if name in self.outcomes]
         sample_size = MAX_STUDY_POINTS // 8
         best = sorted(ended, key=lambda name: self.outcomes[name] or (math.inf,))[:sample_size]
