@@ -114,7 +114,7 @@ class Adapter(Protocol):
         """Make a new run under this key."""
 
     def write(self, run: TrackedRun, points: list[Point], params: Mapping[str, object], tags: Tags) -> None:
-        """Add to a run. This also stores `run.synced`, but never before the rest."""
+        """Add to a run, leaving out tags that are None. This also stores `run.synced`, but never before the rest."""
 
     def set_status(self, run: TrackedRun, status: Status, when: float) -> None:
         """Set a run's status. `when` is the time of its end, unless it is running."""

@@ -100,13 +100,17 @@ class Follower:
                 self._log_backlog.add(trial)
 
     def _push_archived_trial(self, trial_id: str, key: str, archived_sweep: str) -> None:
-        """Write the run that a trial had before a refresh. It stays in the tracker, but out of the sort by score."""
+        """Mark the run that a trial had before a refresh as stale, or discard it if its archived sweep is gone.
+
+        A stale run keeps its curves, but loses its weights, and its scores become NaN so that it sorts last.
+        """
         sweep = self._sweep
         if archived_sweep not in self._archived_histories:
             self._archived_histories[archived_sweep] = SweepStore(self._store.location, archived_sweep).history()
         archived = self._archived_histories[archived_sweep].trials.get(trial_id)
         if archived and archived.starts:
-            # Its files have moved, so none is sent. One more record makes it count as changed.
+            # The trial's files have moved to the archived sweep. With none listed, none is sent, and the run's copies
+            # of the weights are deleted. The count is raised so that even a run that has every record is written again.
             without_files = dataclasses.replace(archived, checkpoints={}, artifacts={}, count=archived.count + 1)
             push_trial_run(sweep, without_files, key, archived_sweep)
             sweep.drop_feed(key)

@@ -87,6 +87,7 @@ class Tracker:
         self.where = f"{target.title} at {target.shown}"
         self._options = options
         self._store = store
+        # When any of these changes, a sweep that the tracker already has is no longer up to date.
         self._stamp = digest(
             [target.shown, options.experiment, options.tags, options.max_points, store.address, LAYOUT_VERSION]
         )
@@ -128,7 +129,11 @@ class Tracker:
         threading.Thread(target=self._listen, name="tracker", daemon=True).start()
 
     def is_up_to_date(self, records: int) -> bool:
-        """Tell whether the store says that the tracker has this many records, written under the present settings."""
+        """Tell whether the tracker has the whole sweep, whose ledger has this many records.
+
+        The tracker is not asked. This goes by what its last writer noted in the store, which no longer holds once the
+        tracking settings have changed, or a local tracker's file or folder is gone.
+        """
         state = self._store.tracked(self.target.name)
         if state.get("stamp") != self._stamp or state.get("records") != records:
             return False
@@ -144,7 +149,7 @@ class Tracker:
         """Let the writer catch up for as long as it makes quick progress, and end it. It is started if need be.
 
         Args:
-            records: How many the ledger has.
+            records: How many records the sweep's ledger has.
             hurry: Says that there is no time to wait any longer.
             patience: How many seconds may pass without progress. The default depends on whether the tracker is local.
             backlog: Gives how many seconds to wait once only logged values are missing.
@@ -207,10 +212,11 @@ class Tracker:
     def _warn_left_behind(self) -> None:
         """Warn that the tracker lacks part of the sweep, and say how to bring it up to date."""
         behind = f"{self._backlog:,} logged values behind" if self._backlog else "behind"
-        condition = "Once that is mended, " if self._error or self._refusals else ""
+        # "That" is the error or refusal, of which `_log_news` has already warned.
+        opening_clause = "Once that is mended, " if self._error or self._refusals else ""
         if self._error and self.target.shown.startswith("sqlite:"):
-            condition += "or its database is moved away, "
-        log.warning(f"{self.where} is {behind} the store. {condition}`sweep sync` brings it up to date.")
+            opening_clause += "or its database is moved away, "  # a new one is then made, and filled from the store
+        log.warning(f"{self.where} is {behind} the store. {opening_clause}`sweep sync` brings it up to date.")
 
     def _send_line(self, line: str) -> None:
         """Send a line to the writer, unless it has died."""

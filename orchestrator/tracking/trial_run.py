@@ -33,15 +33,18 @@ def push_trial_run(sweep: TrackedSweep, trial: TrialRecord, key: str, archived_s
 def _is_outdated(run: TrackedRun, trial: TrialRecord, max_points: int | None) -> bool:
     """Tell whether a run must be written anew, since adding to it cannot make it right."""
     note = run.synced
-    if trial.void_reports > note.get("records", 0):  # it has reports that were taken back
+    last_retraction = trial.void_reports  # a record's number
+    if last_retraction > note.get("records", 0):  # the trial has taken reports back since the run was last written
         return True
-    if "filled" in note and count_logged_after(trial, note["filled"]):  # it is full, but its trial has gone on
+    # When a trial ends, its run is filled up to `max_points`. That leaves no room if the trial later goes on.
+    if "filled" in note and count_logged_after(trial, note["filled"]):
         return True
-    old_limit = note.get("most")
-    if not old_limit:
+    # Logged values that were left out under a lower `max_points` cannot be put in between those that the run has.
+    old_max_points = note.get("most")
+    if not old_max_points:
         return False
-    was_thinned = count_logged_after(trial, 0) > old_limit
-    return was_thinned and old_limit < (max_points or math.inf)
+    was_thinned = count_logged_after(trial, 0) > old_max_points
+    return was_thinned and old_max_points < (max_points or math.inf)
 
 
 def _scores_for_sorting(scored: ScoredTrial, objectives: list[Objective], is_archived: bool) -> dict[str, float]:
@@ -157,7 +160,10 @@ class _RunUpdate:
         return report.weights if report and report.weights in self._trial.checkpoints else None
 
     def _tags(self, new_note: SyncNote) -> dict[str, str | None]:
-        """Return the tags to write. One that no longer applies is made empty, since a tag is never deleted."""
+        """Return the tags to write.
+
+        None leaves a tag as it is. A tag that no longer applies is made empty, since a tag is never deleted.
+        """
         trial = self._trial
         old_note = self._old_note
         tags: dict[str, str | None] = {
@@ -165,9 +171,10 @@ class _RunUpdate:
             "sweep.device": trial.device,
             "sweep.aside": self._archived_sweep,
         }
-        if self._listing_digest != old_note.get("listing"):
+        name_or_ranking_has_changed = self._listing_digest != old_note.get("listing")
+        if name_or_ranking_has_changed:
             tags["sweep.ranked"] = str(self._is_ranked)
-            # A trial that has left the space keeps the name that it had there.
+            # A run that is archived, or whose trial is not in the latest search space, keeps the name that it has.
             tags[RUN_NAME_TAG] = self._name if self._is_ranked else None
         if trial.origin:
             tags["sweep.shared"] = f"{trial.shared_steps} steps from {trial.origin['donor']}"
@@ -177,9 +184,11 @@ class _RunUpdate:
             tags["sweep.values_changed_at"] = ", ".join(str(change["step"]) for change in trial.changes)
         if trial.error or old_note.get("status") == "FAILED":
             tags["sweep.error"] = trial.error or ""
+        # `sweep.checkpoint` says where the store has the best weights. It follows the run's own copies as they come and
+        # go, and takes their place if the tracker has refused the files or keeps none.
         has_or_had_weights = bool(new_note.get("copies") or old_note.get("copies"))
-        lacks_files = new_note["files"] < trial.count or not self._sweep.adapter.keeps_files
-        if has_or_had_weights or lacks_files:
+        files_were_refused = new_note["files"] < trial.count
+        if has_or_had_weights or files_were_refused or not self._sweep.adapter.keeps_files:
             store = self._sweep.store
             best = self._best_checkpoint()
             tags["sweep.checkpoint"] = store.files.address(store.checkpoint(trial.id, best)) if best else ""

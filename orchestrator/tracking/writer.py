@@ -11,16 +11,13 @@ import os
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, TextIO, Unpack
+from typing import TextIO, Unpack
 
 from orchestrator.core.errors import StoreDown
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job, News, SendNews
 from orchestrator.tracking.mlflow.environment import FAIL_FAST, set_defaults
 from orchestrator.tracking.targets import KINDS
-
-if TYPE_CHECKING:
-    pass
 
 USUAL_PAUSE = 1.0  # seconds between passes
 LONGEST_PAUSE = 30.0  # the pause doubles with each pass that fails
@@ -102,10 +99,11 @@ def _write_news(pipe: TextIO, **news: Unpack[News]) -> None:
 
 def _listen_to_driver(finishing: threading.Event) -> None:
     """Set `finishing` when the driver asks for that, and end this process when the driver is gone."""
-    for _ in sys.stdin:
+    for _request_to_finish in sys.stdin:  # the job has been read, and any further line is such a request
         finishing.set()
-        _set_session_niceness(0)  # the driver now waits for this process
-    os._exit(0)  # the next driver's writer will catch up
+        _set_session_niceness(0)  # back to normal priority, since the driver now waits for this process
+    # The input has ended, so the driver is gone. The next driver's writer will write whatever is left.
+    os._exit(0)
 
 
 def _set_session_niceness(niceness: int) -> None:
