@@ -104,7 +104,7 @@ class Gauges:
         self._history = history
         self._tags = {"sweep": sweep_name}
         self._winner_score = WinnerScore(history)
-        self._has_had_winner = False
+        self._has_had_winner = False  # until it has, the gauge of the best score stays unset
         self._closed = threading.Event()
         self._trials = Gauge("sweep_trials", "Trials by state.", ("sweep", "state"))
         self._busy_slots = Gauge("sweep_busy_slots", "Worker groups that are running a trial.", ("sweep",))

@@ -28,9 +28,13 @@ STDERR = 2
 
 
 def hide_home(scratch: Path) -> None:
-    """Make `scratch` the HOME, with an empty cluster config in it. The real home is kept in SWEEP_HOME.
+    """Make `scratch` the HOME, so that Ray does not query cloud metadata addresses to learn which cloud it runs in.
 
-    Ray asks cloud metadata addresses where it is, unless HOME holds such a config.
+    Ray skips those queries if HOME holds a cluster config, so an empty one is written there. The real home is kept in
+    SWEEP_HOME, from which workers restore their HOME.
+
+    The head and the driver must still find the same auth token. Unless the environment gives one, the head is pointed
+    at the token file in the real home, which is created if it is missing.
     """
     home = Path.home()
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")

@@ -93,19 +93,23 @@ class Mailbox:
             return None
         return [channel.peers[index] for index in range(size)]
 
-    async def take(self, group: int, count: int, news: GroupReady | Posted | None = None) -> Assignment | None:
-        """Wait for the assignment that follows the first `count`, and return it.
+    async def take(self, group: int, taken: int, news: GroupReady | Posted | None = None) -> Assignment | None:
+        """Wait for a rank's next assignment and return it, or return None once the group is closed.
 
-        With `news`, a rank says in the same call that it is ready, or how its last attempt ended.
+        Args:
+            group: The number of the rank's group.
+            taken: How many assignments the rank has had so far.
+            news: What the rank tells the driver in the same call: that it is ready, or how its last attempt ended.
+                The driver gets one GroupReady, when all ranks have sent theirs.
         """
         channel = self._channels[group]
         if isinstance(news, Posted):
             await self.post(group, news)
-        elif news:
+        elif news:  # a GroupReady
             channel.ready_ranks += 1
             if channel.ready_ranks == len(channel.peers) and not channel.closed:
                 self._events.put_nowait(news)
-        if not await channel.wait_until(lambda: channel.assignment_count > count):
+        if not await channel.wait_until(lambda: channel.assignment_count > taken):
             return None
         return channel.assignment
 
@@ -125,7 +129,7 @@ class Mailbox:
         return channel.answer
 
     async def listen(self, group: int, known: Notice | None) -> Notice | None:
-        """Wait until the group's notice differs from the known one, and return it."""
+        """Wait until the group's notice differs from `known`, the last that the caller has seen, and return it."""
         channel = self._channels[group]
         if not await channel.wait_until(lambda: channel.notice != known):
             return None

@@ -131,14 +131,18 @@ class TuneSearcher(CustomSampler[SearcherTrial]):
 
 
 def _domain(axis: Searched) -> Domain:
-    """Return an axis as a Tune domain without steps, which Tune counts from zero. Values are rounded afterwards."""
+    """Return the Tune domain from which the searcher draws an axis's values.
+
+    An interval's step is left out, because Tune would round to multiples of the step, whereas an axis counts its steps
+    from its lower bound. `to_coordinate` rounds the drawn value instead.
+    """
     if isinstance(axis, Choice):
         return tune.choice(options(axis))
-    if not isinstance(axis, Interval):  # the searcher chooses a quantile
+    if not isinstance(axis, Interval):  # a Normal, for which the searcher chooses a quantile
         return tune.uniform(0, 1)
     if "int" in axis.form:
         integers = tune.lograndint if axis.log else tune.randint
-        return integers(axis.low, axis.high + 1)
+        return integers(axis.low, axis.high + 1)  # Tune excludes the upper bound
     floats = tune.loguniform if axis.log else tune.uniform
     return floats(axis.low, axis.high)
 

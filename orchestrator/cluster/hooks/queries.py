@@ -28,15 +28,17 @@ def published_node_types() -> list[PublishedNodeType]:
 
 
 def draining_nodes() -> dict[str, float | None]:
-    """Return the ids of the nodes that are being drained, each with the seconds until it goes if Ray knows those.
+    """Return the seconds that each draining node has left, by the node's id. None means that it has no deadline.
 
-    Train's preemption watcher would ask the same, but once for each slot.
+    The driver asks this once for the whole cluster. That replaces Train's preemption watcher, which is turned off
+    because it costs an actor for each worker group.
     """
     if not hooks.DRAINS.on:
         return {}
     get_draining_nodes = pkgutil.resolve_name(hooks.DRAINS.needs[0])
     seconds_left: dict[str, float | None] = {}
     for node_id, deadline_ms in get_draining_nodes().items():
+        # An overdue node gets 1 second, since the driver would take 0 to mean that there is no deadline.
         seconds_left[node_id] = max(deadline_ms / 1000 - time.time(), 1) if deadline_ms else None
     return seconds_left
 

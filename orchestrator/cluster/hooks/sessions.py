@@ -57,7 +57,11 @@ def install() -> None:
 def _report(
     metrics: dict[str, Any], checkpoint: "ray.train.Checkpoint | None" = None, validation: object = False, **_: object
 ) -> None:
-    """Stand in for Ray's `report`. Its other options say how Ray should upload a checkpoint, which the store does."""
+    """Stand in for Ray's `report`: pass the metrics and any checkpoint to the running trial.
+
+    `validation` is refused. Ray's other options are ignored, because they say how to upload the checkpoint, and the
+    sweep's store does that itself.
+    """
     if validation:
         raise TrialError("A sweep does not run ray.train.report's `validation`. Evaluate before you report.")
     save = checkpoint.to_directory if checkpoint else None
