@@ -85,12 +85,16 @@ class _SpecWriter:
         self._page.put("arguments", {"style": "hydra", "nulls": True} if passes_null else "hydra")
 
     def _write_code(self) -> None:
-        """Write `code`, so that a change to the app's configs gives new trials."""
+        """Write `code`, so that a change to the app's configs gives new trials.
+
+        It is a glob over the app's folder of configs where that works, and otherwise lists the configs that were read.
+        """
         root = self._multirun.app.root
+        # The spec is to be kept in the working folder. If it counted as code, every edit of it would give new trials.
         glob_would_match_spec = root == Path.cwd()
         if not glob_would_match_spec and any(root.glob("**/*.yaml")):
             patterns = [f"{os.path.relpath(root)}/**/*.yaml"]
-        else:
+        else:  # the glob would match the spec, or nothing at all, as when the configs end in .yml
             patterns = [os.path.relpath(file) for file in sorted(self._config.files)]
         self._page.put("code", escape(patterns))
 

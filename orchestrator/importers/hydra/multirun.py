@@ -81,14 +81,15 @@ class MultirunReader:
             except SpecError as error:
                 self._problems += error.problems
         if not multirun.space and not self._problems:
-            self._refuse(
+            self._add_problem(
                 "nothing is swept. Give overrides such as `lr=0.1,0.01`, or a config with hydra.sweeper.params."
             )
         if self._problems:
             raise SpecError(self._problems)
         return multirun
 
-    def _refuse(self, message: str) -> None:
+    def _add_problem(self, message: str) -> None:
+        """Record a mistake at the start of the named file. `read` raises it later, together with the others."""
         self._problems.append(self._origin.problem(message))
 
     def _parse(self, text: str, origin: Origin) -> list[Override]:
@@ -103,7 +104,8 @@ class MultirunReader:
         """Return the config that the app starts from, and the command line.
 
         If the named file is an option of a config group, the app starts from its default config, and the command line
-        gains an override that selects the named file.
+        gains an override that selects the named file. Otherwise the app starts from the named file, and unless that is
+        its default config, `--config-name` is added to every trial's arguments.
         """
         app = self._app
         chosen_options = {
@@ -112,8 +114,9 @@ class MultirunReader:
             if not override.is_sweep and not override.is_deletion
         }
         primary = self._file
-        default_config = app.option_file(".", app.name)
-        if default_config and self._file.parent != app.root:
+        default_config = app.option_file(".", app.name)  # "." is the top of the folder of configs
+        is_in_group_folder = self._file.parent != app.root
+        if default_config and is_in_group_folder:
             primary = default_config
             group = self._file.parent.relative_to(app.root).as_posix()
             chosen_options[group] = self._file.stem
@@ -132,8 +135,11 @@ class MultirunReader:
     ) -> tuple[list[Override], list[Override]]:
         """Add to the config what the command line selects, and what it sets for the multirun itself.
 
+        An override that selects a sweeper's config, such as `hparams_search=optuna`, is not passed on, because every
+        trial would then need the sweeper's plug-in. A `++key=value` for each of the app's keys in it takes its place.
+
         Returns:
-            The overrides that take the place of selecting a sweeper's config, and the rest of the command line.
+            Those `++key=value` overrides, and the command line without the overrides that they replace.
         """
         replacements: list[Override] = []
         remaining: list[Override] = []
@@ -145,6 +151,7 @@ class MultirunReader:
                 replacements += self._overrides_in_place_of(file)
             else:
                 remaining.append(override)
+        # These come after all configs are read, so that `hydra.sweeper.n_trials=5` beats them wherever it is written.
         for override in remaining:
             if MULTIRUN_KEY.match(override.name) and not override.is_sweep:
                 config.values[override.name] = reading.from_python(override.value, override.origin)
@@ -172,20 +179,24 @@ class MultirunReader:
         return overrides
 
     def _sampler(self, config: ComposedConfig) -> str | None:
-        """Return our name for the Optuna sweeper's sampler, or None for Hydra's basic sweeper."""
+        """Return our name for the Optuna sweeper's sampler, or None for Hydra's basic sweeper.
+
+        An unsupported sweeper or sampler is recorded as a mistake, and also gives None.
+        """
+        # A key with slashes holds the option chosen from a group, such as `optuna`. A `_target_` holds a class's path.
         sweeper = str(config.get("hydra/sweeper") or config.get("hydra.sweeper._target_") or "basic").lower()
         if "optuna" not in sweeper:
             if "basic" not in sweeper:
-                self._refuse(f"the sweeper is {sweeper}. Only basic and optuna are read.")
+                self._add_problem(f"the sweeper is {sweeper}. Only basic and optuna are read.")
             return None
         if config.get("hydra.sweeper.custom_search_space"):
             origin = config.values["hydra.sweeper.custom_search_space"].origin
             message = "custom_search_space is code. Remove it, and add its axes to the spec."
             self._problems.append(origin.problem(message))
         written = str(config.get("hydra.sweeper.sampler._target_") or config.get("hydra/sweeper/sampler") or "tpe")
-        name = written.rpartition(".")[2].lower().removesuffix("sampler")
+        name = written.rpartition(".")[2].lower().removesuffix("sampler")  # optuna.samplers.TPESampler gives tpe
         if name not in SAMPLERS:
-            self._refuse(f"the sampler {written} is not one of {', '.join(SAMPLERS)}.")
+            self._add_problem(f"the sampler {written} is not one of {', '.join(SAMPLERS)}.")
         return SAMPLERS.get(name)
 
     def _legacy_search_space(self, config: ComposedConfig) -> dict[str, Any]:

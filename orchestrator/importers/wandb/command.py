@@ -10,9 +10,9 @@ from orchestrator.spec.reference_syntax import escape
 
 DEFAULT_COMMAND = ("${env}", "${interpreter}", "${program}", "${args}")
 STAND_IN_PROGRAM = "train.py"
-PROGRAM_MACROS = {"${env}": "env", "${interpreter}": "python"}
+FIXED_WORD_BY_MACRO = {"${env}": "env", "${interpreter}": "python"}
 # Our style of arguments for each macro by which W&B passes the params.
-STYLES = {
+STYLE_BY_MACRO = {
     "${args}": "equals",
     "${args_no_boolean_flags}": "equals",
     "${args_no_equals}": "space",
@@ -43,22 +43,28 @@ class _Word(NamedTuple):
 
 
 def convert_command(command: Node | None, program: Node | None, file_origin: Origin) -> Command:
-    """Return our command for W&B's `command` and `program`, either of which may be left out."""
+    """Return our command for W&B's `command` and `program`, either of which may be left out.
+
+    The first macro that passes the params, such as `${args}`, sets the default style and becomes `{params}`. A later
+    one of another style becomes `{params:STYLE}`. Raises SpecError if the command does not start with a program.
+    """
     written = _read_words(command, file_origin)
     first_origin = written[0].origin
-    if _starts_with_idle_env(written):
+    if _starts_with_needless_env(written):
         del written[0]
-    styles = [STYLES[word.text] for word in written if word.text in STYLES]
+    styles = [STYLE_BY_MACRO[word.text] for word in written if word.text in STYLE_BY_MACRO]
+    default_style = styles[0] if styles else "none"
 
     words: list[str] = []
     notes: list[Problem] = []
     for text, origin in written:
-        if text in STYLES:
-            words.append("{params}" if STYLES[text] == styles[0] else f"{{params:{STYLES[text]}}}")
+        if text in STYLE_BY_MACRO:
+            style = STYLE_BY_MACRO[text]
+            words.append("{params}" if style == default_style else f"{{params:{style}}}")
         elif text == "${program}":
             words.append(_convert_program(program, file_origin, notes))
-        elif text in PROGRAM_MACROS:
-            words.append(PROGRAM_MACROS[text])
+        elif text in FIXED_WORD_BY_MACRO:
+            words.append(FIXED_WORD_BY_MACRO[text])
         elif MACRO.fullmatch(text) and not VARIABLE.fullmatch(text):
             notes.append(origin.problem(f"{text} is not a macro. As in W&B, it is left out."))
         else:
@@ -68,8 +74,9 @@ def convert_command(command: Node | None, program: Node | None, file_origin: Ori
     if len(styles) == 1 and words[-1] == "{params}":  # the params come last by default
         words.pop()
 
-    arguments: dict[str, object] = {"style": styles[0] if styles else "none"}
+    arguments: dict[str, object] = {"style": default_style}
     if any(word.text == "${args_no_boolean_flags}" for word in written):
+        # Despite its name, this macro passes booleans as flags: true is a bare `--name`, and false is left out.
         arguments["flags"] = True
     if not styles:
         notes.append(first_origin.problem("command has no ${args}, so the script must read wandb.config."))
@@ -93,7 +100,7 @@ def _as_argument(node: Node, subject: str) -> str:
     return getattr(node.value, "text", None) or str(node.value)
 
 
-def _starts_with_idle_env(words: list[_Word]) -> bool:
+def _starts_with_needless_env(words: list[_Word]) -> bool:
     """Tell whether a command starts with an `env` that is given no options or variables, and so does nothing."""
     if len(words) < 2 or words[0].text not in ("${env}", "/usr/bin/env"):
         return False
