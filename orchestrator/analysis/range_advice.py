@@ -27,8 +27,6 @@ MIN_EXTRA_TRIALS = 3
 NEAR_ONE = 0.9  # values between this and 1, such as momenta, are not taken for a geometric series
 PLAIN_YAML_KEY = re.compile(r"[A-Za-z][\w.]*")
 
-buys_compute = is_size_axis  # SHIM
-
 
 @dataclass(kw_only=True)
 class Edge:

@@ -77,7 +77,6 @@ class Analysis:
 
     def __init__(self, outcome: SweepOutcome) -> None:
         self.outcome = outcome
-        self.results = outcome  # SHIM
         self.dimensions = list(dimensions(outcome.spec.get("space", {})))
         self._curves: dict[str, LearningCurve] = {}
 

@@ -1,6 +1,5 @@
 """Holds the public functions, and the Plan and Results objects that they return."""
 
 from orchestrator.api.functions import fit, plan, results, run
-from orchestrator.commands.steering import update  # noqa: F401  # SHIM
 
 __all__ = ["fit", "plan", "results", "run"]

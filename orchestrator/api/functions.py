@@ -9,7 +9,7 @@ from orchestrator.api.results_object import Results
 from orchestrator.chains.chain import Chain
 from orchestrator.commands import lookup
 from orchestrator.core.errors import SweepError
-from orchestrator.planning.plan import Plan as SweepPlan
+from orchestrator.planning.plan import SweepPlan
 from orchestrator.spec.merging import Overrides, Source
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import Any
 
 from orchestrator.core.json_document import JsonDocument
 from orchestrator.core.values import json_safe
-from orchestrator.planning.plan import Plan as SweepPlan
+from orchestrator.planning.plan import SweepPlan
 
 
 class Plan(JsonDocument):
@@ -67,9 +67,6 @@ class Plan(JsonDocument):
 
     def __getitem__(self, name: str) -> Any:
         return json_safe(self.to_json()[name])
-
-    def __getattr__(self, name: str) -> Any:  # SHIM
-        return getattr(self.details, name)
 
     def __repr__(self) -> str:
         return f"<Plan of {self.name}: {self.total} trials, {self.done} done>"

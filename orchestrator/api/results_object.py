@@ -1,11 +1,12 @@
 """Defines what `orchestrator.run` and `orchestrator.results` return."""
 
 import warnings as python_warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.core.json_document import JsonDocument
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
 from orchestrator.reporting import documents
@@ -14,18 +15,15 @@ if TYPE_CHECKING:
     import pandas
 
 
-class Results(Mapping[str, Any]):
-    """The results of a sweep. The fields that `--json` prints can be read by attribute or by key."""
+class Results(JsonDocument):
+    """The results of a sweep. The fields that `--json` prints can be read by attribute or by key.
+
+    Attributes:
+        outcome: The stored sweep as the commands work with it. It is internal, and may change in any release.
+    """
 
     def __init__(self, outcome: SweepOutcome) -> None:
         self.outcome = outcome
-
-    @classmethod  # SHIM
-    def of(cls, outcome: SweepOutcome) -> "Results":  # SHIM
-        return cls(outcome)  # SHIM
-
-    def __getattr__(self, name: str) -> Any:  # SHIM
-        return getattr(object.__getattribute__(self, "outcome"), name)  # SHIM
 
     @property
     def name(self) -> str:
@@ -74,15 +72,6 @@ class Results(Mapping[str, Any]):
     def to_json(self) -> dict[str, Any]:
         """Return the document that `--json` prints. It has `groups` and `pareto` only where those apply."""
         return dict(self._document)
-
-    def __getitem__(self, key: str) -> Any:
-        return self._document[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._document)
-
-    def __len__(self) -> int:
-        return len(self._document)
 
     def __repr__(self) -> str:
         return f"<Results of {self.name}: {len(self.outcome.records)} trials, best {self.best}>"

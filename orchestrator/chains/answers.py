@@ -15,12 +15,12 @@ from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.values import exact_json, flatten, format_value, is_within, nest, to_plain
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
+from orchestrator.outcomes.weights import Weights
 from orchestrator.recipes.size_model import Lookup
 from orchestrator.reporting import findings
-from orchestrator.reporting.export import Weights
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.needs import REFERENCE, Answer, Winner
-from orchestrator.spec.references import escape, has_reference
+from orchestrator.spec.reference_syntax import escape, has_reference
 from orchestrator.spec.space import at_random, walk
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -161,7 +161,7 @@ class Answers:
         """Return the listed values, or the ends of the range, of the key's numeric axes. A normal has no ends."""
         values = []
         for axis in self._analysis.axes(key):
-            if axis.numeric and "normal" not in axis.form:
+            if axis.is_numeric and "normal" not in axis.form:
                 values += [float(value) if "uniform" in axis.form else value for value in axis.values]
         return values
 

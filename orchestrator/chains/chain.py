@@ -7,9 +7,11 @@ from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import canonical_json, is_within
 from orchestrator.spec import loading, reading
 from orchestrator.spec.axes import Setting
-from orchestrator.spec.merging import Document, Overrides, Source, locate, merge, read_document
+from orchestrator.spec.document import Document
+from orchestrator.spec.merging import Overrides, Source, merge, read_document
 from orchestrator.spec.needs import Need
-from orchestrator.spec.references import escape
+from orchestrator.spec.reading import locate
+from orchestrator.spec.reference_syntax import escape
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.sweeps import SweepStore

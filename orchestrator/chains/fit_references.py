@@ -8,10 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.analysis.range_advice import buys_compute
 from orchestrator.analysis.scaling import from_sweep
 from orchestrator.analysis.scaling.fit import FEWEST_SIZES, Fit
 from orchestrator.analysis.scaling.ladder import amount
+from orchestrator.analysis.size_axes import is_size_axis
 from orchestrator.analysis.sweep_analysis import Analysis
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import SpecError
@@ -20,7 +20,7 @@ from orchestrator.core.metric_names import PARAMETERS, TOKENS
 from orchestrator.core.values import exact_json, flatten, format_value, is_number, to_plain
 from orchestrator.recipes import registry
 from orchestrator.recipes.size_model import Lookup, Sibling
-from orchestrator.spec.references import Unresolved
+from orchestrator.spec.reference_syntax import Unresolved
 from orchestrator.spec.space import walk
 from orchestrator.spec.sweep import Spec
 
@@ -42,16 +42,16 @@ class FitReferences:
         """Return the best value of a tuned key, or the expected loss, for the trial whose keys `lookup` gives."""
         axis = self._tuned_axis(key)
         fit = self._fit(axis, place, self._matching_choices(lookup))
-        leader = self._analysis.results.ranking.order[0]
+        leader = self._analysis.outcome.ranking.order[0]
         sibling = Sibling(config=flatten(leader.trial.config), metrics=leader.report.metrics if leader.report else {})
         size, tokens = (_planned_amount(name, lookup, sibling) for name in place or fit.ladder.keys)
         if axis:
             value = fit.setting(axis, size, tokens)
-            warnings = list(fit.doubts())
+            warnings = list(fit.ladder_warnings())
         else:
             value = float(f"{fit.predict(size, tokens)['loss']:.6g}")
             warnings = fit.warnings
-        all_warnings = [*self.warnings, *warnings, *fit.doubts_at(size, tokens)]
+        all_warnings = [*self.warnings, *warnings, *fit.warnings_at(size, tokens)]
         self.warnings = list(dict.fromkeys(all_warnings))[:MAX_WARNINGS]
         return value
 
@@ -92,7 +92,7 @@ class FitReferences:
         if cache_key not in self._fits:
             tuned = [axis] if axis else []
             try:
-                ladder = from_sweep.read(self._analysis.results, size_key, tokens_key, None, tuned, choices)
+                ladder = from_sweep.read(self._analysis.outcome, size_key, tokens_key, None, tuned, choices)
             except SpecError as error:  # its advice is for the options of `sweep fit`
                 raise SpecError(re.sub(r"Name it with --\w+\.", LONG_FORM_ADVICE, str(error))) from None
             self._fits[cache_key] = Fit(ladder)
@@ -105,9 +105,9 @@ class FitReferences:
         """
         choices = {}
         for axis in self._analysis.dimensions:
-            if not (axis.compared and axis.varies):
+            if not (axis.makes_cells and axis.varies):
                 continue
-            if axis.numeric or axis.label or buys_compute(self._analysis, axis):
+            if axis.is_numeric or axis.has_variants or is_size_axis(self._analysis, axis):
                 continue
             with contextlib.suppress(Unresolved):
                 value = to_plain(lookup(axis.key))

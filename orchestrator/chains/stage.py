@@ -2,16 +2,19 @@
 
 import dataclasses
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from orchestrator.chains.answers import Answers, StandIns
 from orchestrator.chains.progress import why_unfinished
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.outcomes import sweep_outcome
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.spec import loading
+from orchestrator.spec.document import Document
 from orchestrator.spec.inputs import Finder
-from orchestrator.spec.merging import Document
 from orchestrator.spec.sweep import Spec
+
+if TYPE_CHECKING:
+    from orchestrator.chains.answers import Answers
 
 STAND_IN_VARIANTS = 4  # a spec is checked against this many possible winners of an unfinished sweep
 MAX_CELLS_TO_CHECK_AGAIN = 200  # a larger spec is checked against only one
@@ -73,8 +76,10 @@ class Stage:
         """What the sweep still lacks, or an empty text if it has finished."""
         return "" if self.has_run else why_unfinished(self.spec, self.results)
 
-    def answers(self, variant: int) -> Answers:
+    def answers(self, variant: int) -> "Answers":
         """Return what this sweep tells those that need it: its winner if it has one to give, and else stand-ins."""
+        from orchestrator.chains.answers import Answers, StandIns  # slow to import, and most specs need no sweep
+
         if self.results.best and (self._leaders or not self.unfinished):
             return Answers(self.spec, self.results, self.unfinished, self._override_prefix)
         return StandIns(self.spec, self.results, self.unfinished, variant)
@@ -100,7 +105,7 @@ class Stage:
         if spec and self.needs:
             vars(self).pop("spec", None)
 
-    def _load(self, upstream: dict[str, Answers]) -> Spec:
+    def _load(self, upstream: dict[str, "Answers"]) -> Spec:
         """Validate the document under these answers, and add their warnings at the lines that name each sweep."""
         document = dataclasses.replace(self.document.copy(), upstream=dict(upstream))
         spec = loading.from_document(document, self._finder)
@@ -115,6 +120,6 @@ class Stage:
         return spec
 
 
-def _used_stand_ins(upstream: dict[str, Answers]) -> bool:
+def _used_stand_ins(upstream: dict[str, "Answers"]) -> bool:
     """Tell whether loading a spec has asked anything of a sweep that could only answer with stand-ins."""
     return any(answers.asked and not answers.known for answers in upstream.values())

@@ -25,14 +25,14 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Try this machine or cluster, the store and the tracker, in about a minute."""
-    from orchestrator.commands.doctor import checks
+    from orchestrator.commands.doctor.run import run_checks
 
     if spec and is_override(spec):
         overrides = [spec, *(overrides or ())]
         spec = None
     real_stdout = sys.stdout  # while Ray is connected, `sys.stdout` leads to standard error
     finished_checks = []
-    for check in checks(spec, overrides or (), address):
+    for check in run_checks(spec, overrides or (), address):
         finished_checks.append(check)
         if not json:
             text = f"{check.detail}\n{check.advice}".strip()

@@ -46,7 +46,7 @@ def reset(spec: Sweep, overrides: Overrides = None) -> None:
     store = lookup.find_tracked(spec, overrides or ()).store
     with contextlib.closing(Journal(store)) as journal:
         journal.finish()
-        archive = store.set_aside()
+        archive = store.archive()
     print(f"The trials of {store.name} are now in {archive.address}")
     note(f"The next run starts afresh. To see them: sweep results {path_argument(archive.address)}")
 

@@ -1,42 +1,50 @@
-"""Turns the bytes of users' files into text: UTF-8, UTF-16 or Windows-1252. chardet tells which it is."""
+"""Turns the bytes of users' files into text: UTF-8, UTF-16 or Windows-1252.
 
+Two library calls decide, by rule. A detector that goes by statistics would need only one, but chardet and
+charset-normalizer misread some valid files without an error, such as Japanese in UTF-16 without a byte order mark.
+"""
+
+import json
 import re
 from typing import IO
 
 NOT_TEXT = "is not text in UTF-8, UTF-16 or Windows-1252"
-ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 BLOCK = 1 << 20  # bytes
-FIRST_ACCENT_TO_LINE_END = re.compile(rb"[\x80-\xff][^\n]{0,1000}\n?")
+NON_ASCII_RUN = re.compile(rb"[\x80-\xff]+")
 
 
 def decode(data: bytes) -> str:
     """Return the bytes as text. Raises UnicodeError if they are in none of the supported encodings."""
-    return data.decode(_detect(data, max_bytes=len(data) + 1))
+    return data.decode(_encoding(start=data, sample=data))
 
 
 def encoding_of(file: IO[bytes], whole: bool = True) -> str:
-    """Return the encoding of a file of any size. Without `whole`, only its start is read.
+    """Return the encoding of a file of any size, going by its start and by its first character outside ASCII.
 
-    chardet holds all that it examines in memory, so it is shown only the start and the first line with an accent.
-    A broken line further on in a UTF-8 file then fails to decode, and does not turn the whole file into Windows-1252.
+    Without `whole`, that character is looked for only in the first block.
     """
-    sample = file.read(BLOCK)
-    if whole and sample.isascii():
-        later_blocks = iter(lambda: file.read(BLOCK), b"")
-        sample += next((block for block in later_blocks if not block.isascii()), b"")
-    if sample.isascii():
-        return _detect(sample, max_bytes=BLOCK)
-    sample += file.read(BLOCK)  # the line may go on in the next block
-    accented_line = next(FIRST_ACCENT_TO_LINE_END.finditer(sample))
-    return _detect(sample, max_bytes=accented_line.end())
+    start = _read_block(file)
+    block = start
+    may_be_8_bit = json.detect_encoding(start) == "utf-8"
+    while whole and may_be_8_bit and block and block.isascii():
+        block = _read_block(file)
+    first_non_ascii = NON_ASCII_RUN.search(block)
+    return _encoding(start=start, sample=first_non_ascii[0] if first_non_ascii else b"")
 
 
-def _detect(data: bytes, max_bytes: int) -> str:
-    """Return the encoding of the first `max_bytes` bytes. Raises UnicodeError if they are not text."""
-    import chardet
+def _read_block(file: IO[bytes]) -> bytes:
+    """Read a block and the rest of its last line, so that no character is cut in two."""
+    return file.read(BLOCK) + file.readline(BLOCK)
 
-    encoding = chardet.detect(data, max_bytes=max_bytes, include_encodings=ENCODINGS)["encoding"]
-    if encoding is None:
-        raise UnicodeError(NOT_TEXT)
-    # UTF-8 reads ASCII alike, and also reads accents in a part of the file that was not examined.
-    return "utf-8" if encoding == "ascii" else encoding
+
+def _encoding(start: bytes, sample: bytes) -> str:
+    """Return the encoding of a file that begins with `start`. `sample` tells UTF-8 from Windows-1252."""
+    unicode_encoding = json.detect_encoding(start)  # by a byte order mark, or by the zero bytes of the first character
+    if unicode_encoding.startswith("utf-32"):
+        raise UnicodeError(unicode_encoding)
+    if unicode_encoding.startswith("utf-16") or sample.isascii():
+        return unicode_encoding
+    from bs4 import UnicodeDammit
+
+    is_windows_1252 = UnicodeDammit(sample, ["utf-8", "cp1252"]).original_encoding == "cp1252"
+    return "cp1252" if is_windows_1252 else unicode_encoding

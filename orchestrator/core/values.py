@@ -190,8 +190,3 @@ def format_param(key: str, value: object, limit: int = 80) -> str:
     text = format_value(value, limit)
     looks_like_an_integer = isinstance(value, float) and value.is_integer() and INTEGER.fullmatch(text)
     return f"{text}.0" if looks_like_an_integer and is_within(key, "params") else text
-
-
-def keeps_null(key: str) -> bool:  # SHIM: ask KeyRoles.keeps_null
-    """Tell whether null is a value of this key. Elsewhere it brings the default back."""
-    return key.startswith(("params.", "evaluation.judge.request."))

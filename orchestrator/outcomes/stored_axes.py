@@ -57,10 +57,6 @@ class Dimension:
         """Tell whether a trial with these params took its value from this axis, and not from another variant's."""
         return self.key in params and all(params.get(parent.axis_key) == parent.name for parent in self.parents)
 
-    compared = property(lambda self: self.makes_cells)  # SHIM
-    label = property(lambda self: self.has_variants)  # SHIM
-    numeric = is_numeric  # SHIM
-
 
 def dimensions(
     space: Mapping[str, Any], parents: tuple[Variant, ...] = (), may_make_cells: bool = True

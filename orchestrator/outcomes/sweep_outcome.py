@@ -154,34 +154,6 @@ class SweepOutcome:
             return None
         return self.store.files.address(self.store.checkpoint(trial.id, name))
 
-    def row(self, scored: ScoredTrial) -> Any:  # SHIM
-        from orchestrator.reporting import documents  # SHIM
-
-        return documents.trial_row(self, scored)  # SHIM
-
-    @cached_property  # SHIM
-    def trials(self) -> Any:  # SHIM
-        from orchestrator.reporting import documents  # SHIM
-
-        return documents.trial_rows(self)  # SHIM
-
-    @property  # SHIM
-    def compute(self) -> Any:  # SHIM
-        from orchestrator.reporting import documents  # SHIM
-
-        return documents.compute_totals(self)  # SHIM
-
-    def to_json(self) -> Any:  # SHIM
-        from orchestrator.reporting import documents  # SHIM
-
-        return documents.results_document(self)  # SHIM
-
-    @cached_property  # SHIM
-    def warnings(self) -> list[str]:  # SHIM
-        from orchestrator.outcomes.warnings import ranking_warnings  # SHIM
-
-        return ranking_warnings(self)  # SHIM
-
 
 def from_history(store: SweepStore, history: History) -> SweepOutcome:
     """Return a sweep's outcome under the space and the objectives of its latest run."""

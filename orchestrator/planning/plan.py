@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.core.formatting import format_duration
 from orchestrator.core.history import History
-from orchestrator.core.values import flatten, is_within, json_safe, nest
+from orchestrator.core.values import flatten, is_within, nest
 from orchestrator.outcomes import staleness
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
 from orchestrator.planning.estimate import Estimate, Estimator, NoEstimate
@@ -257,9 +257,6 @@ class SweepPlan:
             "unknown": self.unknown,
         }
 
-    def __getitem__(self, name: str) -> Any:  # SHIM
-        return json_safe(self.to_json()[name])
-
     def __repr__(self) -> str:
         return f"<Plan of {self.name}: {self.total} trials, {self.done} done>"
 
@@ -267,6 +264,3 @@ class SweepPlan:
 def _format_amount(limit_name: str, amount: float) -> str:
     """Return an amount of money or of device hours as text, depending on the limit that it belongs to."""
     return f"{amount:,.2f}" if limit_name == "cost" else format_duration(amount * SECONDS_PER_HOUR)
-
-
-Plan = SweepPlan  # SHIM

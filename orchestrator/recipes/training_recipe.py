@@ -13,9 +13,10 @@ from orchestrator.recipes.memory_model import MemoryModel
 from orchestrator.recipes.recipe import KeyRoles, Recipe
 from orchestrator.recipes.size_model import Lookup, SizeModel
 from orchestrator.training import data_paths, durations, timing
-from orchestrator.training.config import Train, TrainingConfig
-from orchestrator.training.evaluators.config import evaluator_path_keys
+from orchestrator.training.config import TrainingConfig
 from orchestrator.training.footprint import Footprint
+from orchestrator.training.sections.evaluator import evaluator_path_keys
+from orchestrator.training.sections.train import Train
 
 if TYPE_CHECKING:
     from orchestrator.training.dry_run import Outline

@@ -16,7 +16,7 @@ from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
-from orchestrator.outcomes.weights import Weights as Weights  # SHIM: import it without `as`
+from orchestrator.outcomes.weights import Weights
 from orchestrator.reporting.provenance import provenance, stage_rows
 from orchestrator.reporting.trial_spec import StandaloneSpec
 from orchestrator.spec import loading
@@ -46,7 +46,6 @@ class Export:
 
     def __init__(self, outcome: SweepOutcome, folder: Path, trial: str | None = None) -> None:
         self.outcome = outcome
-        self.results = outcome  # SHIM
         self.folder = Path(os.path.abspath(folder.expanduser()))
         self.notes: list[str] = []
         self.record = _find_winner(outcome) if trial is None else outcome.find(trial)

@@ -111,9 +111,3 @@ def _lines(texts: Iterable[str]) -> str:
 
 def _table_text(table: Table) -> str:
     return f"{format_table(table.header, table.rows)}\n{table.more}".rstrip()
-
-
-def plan(planned: object) -> str:  # SHIM
-    from orchestrator.planning.summary import plan_summary  # SHIM
-
-    return plan_summary(planned)  # type: ignore[arg-type]  # SHIM

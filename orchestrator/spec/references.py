@@ -17,7 +17,6 @@ from orchestrator.core.values import is_number, nest, parent_keys, parse_scalar,
 from orchestrator.spec import expressions, needs
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.reference_syntax import LITERAL_HINT, Parts, Reference, Unresolved, has_reference, parse
-from orchestrator.spec.reference_syntax import escape as escape  # SHIM
 
 MAX_CHAIN = 40  # references that may lead from one to the next
 MAX_SIZE = 1_000_000  # characters or items that one value may grow to

@@ -65,10 +65,10 @@ class Journal:
         self._is_compact = True  # whether the ledger is one snapshot and nothing else
         try:
             self._load(replace)
+            self._clean_up_after_last_driver()
         except BaseException:
             self.close()
             raise
-        self._clean_up_after_last_driver()
 
     @property
     def count(self) -> int:

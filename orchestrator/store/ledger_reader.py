@@ -43,8 +43,6 @@ class LedgerReader:
         """Whether the ledger that was read is in format 1."""
         return bool(self.names) and not self.generation
 
-    is_old = is_format1  # SHIM
-
     @property
     def is_compact(self) -> bool:
         """Whether the ledger is one snapshot, without later records or files of older generations."""

@@ -137,8 +137,6 @@ class SweepStore:
             return None
         return f"{address} is missing"
 
-    lacks = checkpoint_damage  # SHIM
-
     def log_files(self, trial: str, rank: int = 0) -> dict[str, int]:
         """Return the size of each log file of one rank, by its name in the store, oldest first."""
         folder = self.trial_folder(trial, "logs")
@@ -182,8 +180,6 @@ class SweepStore:
                 self.files.write(f"{archive.name}/{name}", content)
                 self.files.delete(f"{self.name}/{name}")
         return archive
-
-    set_aside = archive  # SHIM
 
 
 def _require_known_format(content: bytes, address: str) -> None:

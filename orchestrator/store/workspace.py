@@ -149,8 +149,6 @@ class Workspace:
         copies = {f"{folder}/{inner}": source for inner, source in sources.items()}
         self._transfer(lambda: self.files.copy(copies))
 
-    take_over = copy_checkpoint  # SHIM
-
     def drain(self, until: Callable[[], bool] = lambda: False) -> None:
         """Wait for the pending uploads, or until `until` returns True. If one failed, cancel the rest and raise."""
         while self._pending_uploads:

@@ -78,7 +78,7 @@ class ParentReplay:
         wanted.
         """
         weights = self._parent.checkpoints.get(original.weights or "")
-        if weights and self._store.lacks(weights):
+        if weights and self._store.checkpoint_damage(weights):
             weights = None
         weights_name = f"{checkpoint_name(original.step, self._assignment.start_count, 0)}-{number}-weights"
         report = Report(
@@ -106,7 +106,7 @@ class ParentReplay:
         folder = self._store.checkpoint(original.id, original.name)
         all_sizes = self._store.files.list(folder)
         sizes = {inner: size for inner, size in all_sizes.items() if not inner.startswith(f"{OUTPUT_SNAPSHOT}/")}
-        self._workspace.take_over(name, {inner: f"{folder}/{inner}" for inner in sizes})
+        self._workspace.copy_checkpoint(name, {inner: f"{folder}/{inner}" for inner in sizes})
         if original.name in self._parent.attributions:
             step = self._parent.attributions[original.name]
             self._channel.tell(Attribution(id=self._assignment.id, steps={name: step}))

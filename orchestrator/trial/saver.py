@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import Saving
 from orchestrator.core.records import NO_FILES, Checkpoint
-from orchestrator.store.backends.files import files_under
+from orchestrator.store.backends.disk import files_under
 from orchestrator.store.sweeps import checkpoint_name
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial import output_snapshot

@@ -9,31 +9,12 @@ from orchestrator.core import text
 from orchestrator.data import streams
 
 WESTERN = bytes(set(range(32, 256)) - set(b"\x81\x8d\x8f\x90\x9d")).decode("cp1252")
-# chardet takes bytes with many control characters for binary data, unless they begin with a byte order mark.
 ANY = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\ufeff"))
-PRINTABLE = st.text(
-    st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff", include_characters="\t\n")
-)
 
 
-@given(ANY, st.sampled_from(["utf-8-sig", "utf-16"]))
+@given(ANY, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]))
 def test_unicode_comes_back_whole(body, encoding):
     assert text.decode(f"k: {body}".encode(encoding)) == f"k: {body}"
-
-
-@given(PRINTABLE)
-def test_utf_8_needs_no_mark(body):
-    assert text.decode(f"k: {body}".encode()) == f"k: {body}"
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize(
-    "body", ["k: 1\n", "name: café\n", "text,label\nGröße 5 €,a\n", "text,label\n这是中文句子,好\n"]
-)
-def test_utf_16_of_a_line_or_more_needs_no_mark(tmp_path, body, encoding):
-    (tmp_path / "a.csv").write_bytes(body.encode(encoding))
-    with streams.open_text(str(tmp_path / "a.csv")) as file:
-        assert file.read() == text.decode(body.encode(encoding)) == body
 
 
 @given(ANY)
@@ -52,10 +33,19 @@ def test_other_bytes_are_refused(data):
         text.decode(data)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
 @pytest.mark.parametrize(("name", "pack"), [("big.csv", bytes), ("big.csv.gz", gzip.compress)])
 def test_a_large_file_is_judged_by_its_first_accent_wherever_that_is(tmp_path, encoding, name, pack):
     body = "plain\n" * text.BLOCK + "café €\n"
     (tmp_path / name).write_bytes(pack(body.encode(encoding)))
     with streams.open_text(str(tmp_path / name)) as file:
+        assert file.read() == body
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("sentence", ["これは日本語の長い文章です", "นี่คือประโยคภาษาไทยที่ยาวมาก"])
+def test_utf_16_without_a_mark_is_read_also_where_little_of_it_is_latin(tmp_path, sentence, encoding):
+    body = "text,label\n" + f"{sentence * 50},1\n" * 20
+    (tmp_path / "a.csv").write_bytes(body.encode(encoding))
+    with streams.open_text(str(tmp_path / "a.csv")) as file:
         assert file.read() == body

@@ -79,7 +79,7 @@ def test_text_in_pieces_equals_a_file_of_its_tokens(tmp_path, hub_model, monkeyp
 
 
 def test_a_sweep_prepares_its_data_once_and_continues_past_a_hard_stop(project, s3):
-    from orchestrator.store.backends.files import open_files
+    from orchestrator.store.backends.factory import open_files
 
     spec = samples.gpt(project.folder)
     open_files(s3).upload({"data/train.txt": project.folder / "text.txt"})

@@ -8,7 +8,7 @@ import pytest
 
 import orchestrator
 from orchestrator.core.records import Start
-from orchestrator.reporting import summary
+from orchestrator.planning.summary import plan_summary
 from orchestrator.store.journal import Journal
 from orchestrator.store.requests import Requests
 from tests.results import ledgers, test_scaling
@@ -47,7 +47,7 @@ def test_before_it_has_run_the_plan_shows_what_is_unknown(specs):
     assert planned["unknown"] == unknown and planned.total == 2
     assert planned["needs"] == [{"name": "first", "total": 6, "done": 0, "finished": False, "unknown": {}}]
     assert planned.trials[0]["id"] is None and params(planned)[0]["lr"] == unknown["params.lr"]
-    assert "not known yet" in summary.plan(planned) and not (specs.folder / "runs").exists()
+    assert "not known yet" in plan_summary(planned) and not (specs.folder / "runs").exists()
     assert orchestrator.results("second.yaml").trials == []
 
 
@@ -269,7 +269,7 @@ def test_a_law_is_that_of_the_asking_trials_own_optimizer(specs):
         "space": {"params.kind": ["adam", "sgd"]},
     }
     planned = orchestrator.plan(ladder | keys | {"name": "large", "needs": {"ladder": ladder}})
-    assert [x["lr"] for x in params(planned)] == pytest.approx([0.001, 0.016]) and "0.001, 0.016" in summary.plan(
+    assert [x["lr"] for x in params(planned)] == pytest.approx([0.001, 0.016]) and "0.001, 0.016" in plan_summary(
         planned
     )
 

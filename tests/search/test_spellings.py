@@ -3,6 +3,7 @@
 import pytest
 
 import orchestrator
+from orchestrator.planning.summary import plan_summary
 from orchestrator.reporting import summary
 from tests.support.simulation import Simulation
 
@@ -48,4 +49,4 @@ def test_a_plan_has_both_under_params_and_one_elsewhere(folder):
         "def main(params, trial): pass", space={"params.x": [[1], [1.0]], "params.y": [2, 2.0], "seed": [1, 1.0]}
     )
     plan = orchestrator.plan("sweep.yaml")
-    assert plan.total == 4 and "2, 2.0" in summary.plan(plan)
+    assert plan.total == 4 and "2, 2.0" in plan_summary(plan)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.core.records import Log
-from orchestrator.planning.plan import Plan
+from orchestrator.planning.plan import SweepPlan
 from tests.support import samples
 from tests.support.piped import run_sweep, spec_in
 
@@ -90,7 +90,7 @@ def test_random_spaces_across_kills(tmp_path, seed, workers):
     else:
         shared = run_sweep(tmp_path, keys, cpus=cpus)
     alone = assert_as_alone(tmp_path, keys, shared)
-    planned = Plan(spec_in(tmp_path, keys))["steps"]
+    planned = SweepPlan(spec_in(tmp_path, keys))["steps"]
     assert alone.compute["steps"] == planned["alone"]
     assert killed or shared.compute["steps"] == planned["shared"]
 
@@ -106,7 +106,7 @@ def test_eight_durations_train_three_tenths_of_their_steps_and_a_longer_one_goes
         length: {"trial": longest, "steps": length * 9 // 10} if length < 80 else None for length in durations
     }
     keys |= {"space": {"train.duration": [30, 100]}}
-    assert Plan(spec_in(tmp_path, keys)).sharing.left == 28
+    assert SweepPlan(spec_in(tmp_path, keys)).sharing.left == 28
     longer = run_sweep(tmp_path, keys, kills=lambda x: isinstance(x, Log) and steps.append(x.step))
     assert steps == list(range(1, 101))
     assert [x.trained for x in longer.records] == [3, 28]
@@ -118,10 +118,10 @@ def test_eight_durations_train_three_tenths_of_their_steps_and_a_longer_one_goes
 def test_fine_tuning_over_epochs(tmp_path, recipe):
     keys = recipe(tmp_path) | {"train": {"batch_size": 20, "eval_every": "1 epoch"}, "checkpoints.keep": "all"}
     keys |= WSD | {"space": {"train.duration": ["2 epochs", "3 epochs"]}}
-    assert "steps" not in Plan(spec_in(tmp_path, keys)).to_json()
+    assert "steps" not in SweepPlan(spec_in(tmp_path, keys)).to_json()
     shared = run_sweep(tmp_path, keys)
     alone = assert_as_alone(tmp_path, keys, shared, cpus=1)
-    assert shared.compute["steps"] == Plan(spec_in(tmp_path, keys))["steps"]["shared"] < alone.compute["steps"]
+    assert shared.compute["steps"] == SweepPlan(spec_in(tmp_path, keys))["steps"]["shared"] < alone.compute["steps"]
     for one, other in zip(*(sorted(x.records, key=lambda record: record.id) for x in (shared, alone)), strict=True):
         files = [x.store.files.list(x.store.trial_folder(one.id, "artifacts")) for x in (shared, alone)]
         assert files[0] == files[1]

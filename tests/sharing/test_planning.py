@@ -250,7 +250,7 @@ def test_the_results_count_shared_steps_once_and_the_report_draws_the_tree(tmp_p
     results = PretendTrainer(tmp_path).run({"space": {"train.duration": [100, 200, 300]}})
     assert results["compute"] == {"steps": 330, "device_hours": pytest.approx(3 / 3600), "cost": None}
     assert "Trials trained 330 steps, and took 270 more from each other." in summary.full(results)
-    (page := Page(results)).shared()
+    (page := Page(results)).add_shared_steps()
     joints, bars = page.figures[0].data
     assert bars["x"] == [0, 300, None, 180, 200, None, 90, 100, None]
     assert (joints["x"], joints["y"]) == ([180, 180, None, 90, 90, None], [0, 1, None, 0, 2, None])

@@ -77,7 +77,7 @@ class Timed:
                     heapq.heappush(queue, (self.now + wait, next(order), slot, worker))
             run.end_run(driver, 0, [], driver.halted)
             self.now += 1
-            return Results.of(from_history(store, journal.history))
+            return Results(from_history(store, journal.history))
 
     def _worker(self, attempt, job):
         params, began, action = attempt.spec.config.params, self.now, Action.CONTINUE

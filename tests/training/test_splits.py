@@ -107,7 +107,7 @@ def test_shards_of_tokens_are_joined(here):
 
 
 def test_shards_on_s3(project, s3):
-    from orchestrator.store.backends.files import open_files
+    from orchestrator.store.backends.factory import open_files
 
     put(project.folder, "set/train-0.jsonl", "set/train-1.jsonl")
     open_files(s3).upload({f"set/data/{path.name}": path for path in project.folder.glob("set/*")})

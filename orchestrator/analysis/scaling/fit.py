@@ -12,6 +12,7 @@ from orchestrator.analysis.scaling.ladder import Ladder, describe_run_size
 from orchestrator.analysis.scaling.laws import LossLaw, Point, PowerLaw, TokensTrend
 from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import format_count, format_magnitude
+from orchestrator.core.json_document import JsonDocument
 
 FEWEST_SIZES = 3  # two to fit a law, and one to check it on
 FAR_EXTRAPOLATION = 10  # a prediction so many times beyond the ladder gets a warning
@@ -54,7 +55,7 @@ class BestSizeLaw(TypedDict):
 
 
 @dataclass(repr=False)
-class Fit:
+class Fit(JsonDocument):
     """The scaling laws of one ladder. `to_json()` is what `sweep fit --json` prints, and its fields can be read by key.
 
     Each law is fitted when it is first used, and raises SpecError then if the ladder cannot support it.
@@ -222,9 +223,6 @@ class Fit:
         if off_trend:
             yield off_trend
 
-    doubts = ladder_warnings  # SHIM
-    doubts_at = warnings_at  # SHIM
-
     def to_json(self) -> dict[str, Any]:
         """Return the document that `sweep fit --json` prints."""
         document: dict[str, object] = {
@@ -240,9 +238,6 @@ class Fit:
         document["warnings"] = self.warnings
         document["cells"] = [{**cell[0]._asdict(), "runs": len(cell)} for cell in self.ladder.cells]
         return document
-
-    def __getitem__(self, field: str) -> Any:
-        return self.to_json()[field]
 
     def __repr__(self) -> str:
         return f"<Fit of {self.ladder.name}: {format_count(len(self.ladder.sizes), 'size')}>"

@@ -19,4 +19,4 @@ def _has_lists(path: str, data_keys: dict[str, Any]) -> bool:
 
 
 # A corpus that is not at hand is taken to be plain text, so its trials are not marked.
-ALL = misread_tables.correction("lists in their data were learned as text", _has_lists)[:1]
+ALL = (misread_tables.for_misread_tables("lists in their data were learned as text", _has_lists),)

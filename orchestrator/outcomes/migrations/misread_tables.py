@@ -46,10 +46,6 @@ def for_unavailable_tables() -> Correction:
     )
 
 
-def correction(summary: str, was_misread: MisreadTest) -> tuple[Correction, Correction]:  # SHIM
-    return for_misread_tables(summary, was_misread), for_unavailable_tables()  # SHIM
-
-
 def _has_unavailable_table(record: TrialRecord, evidence: Evidence) -> bool:
     return not all(evidence.file(key) for key in _table_keys(record))
 

@@ -247,8 +247,6 @@ class Page:
             notes.append(f"{MAX_TREE_ROWS} of {len(trials):,} trials are drawn.")
         self._add_section("Shared steps", notes, [shared_steps.tree(self._analysis, trials[:MAX_TREE_ROWS])])
 
-    shared = add_shared_steps  # SHIM
-
     def add_timeline(self) -> None:
         """Add the timeline of the slots, if any trial has started."""
         figure = timeline.timeline(self._outcome)

@@ -125,6 +125,3 @@ class WarmStartSources:
         generator = random.Random(f"{self.seed(cell)} {len(sampler.points)}")
         tries_winners = is_last_trial and self.shares(cell)
         return guide_sampler(self._surrogates[cell], sampler, generator, tries_winners)
-
-
-Earlier = EarlierSweep  # SHIM

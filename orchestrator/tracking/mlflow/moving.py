@@ -51,6 +51,7 @@ def _copy_artifact(source: str, target: str) -> None:
 
 def link_or_copy(source: str, target: str) -> None:
     """Make a hard link, which takes no space, or a copy where no link can be made."""
+    Path(target).unlink(missing_ok=True)  # it may be a hard link, and copying onto that would change the other file
     try:
         os.link(source, target)
     except OSError:

@@ -1,1 +1,0 @@
-from orchestrator.search.sharing.step_sharing import Sharing  # noqa: F401  # SHIM
