@@ -1,7 +1,7 @@
 """Turns the bytes of users' files into text: UTF-8, UTF-16 or Windows-1252.
 
-Two library calls decide, by rule. A detector that goes by statistics would need only one, but chardet and
-charset-normalizer misread some valid files without an error, such as Japanese in UTF-16 without a byte order mark.
+Two library calls decide, by rule. A detector that goes by statistics would need only one, but it misreads some valid
+files without an error. chardet does that to Japanese in UTF-16 without a byte order mark.
 """
 
 import json
