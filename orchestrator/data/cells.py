@@ -18,8 +18,11 @@ PRINTED_TUPLE_OR_SET = re.compile(r"\(.*,.*\)|\(\)|set\(\)|\{.+\}", re.DOTALL)
 QUOTED_STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 # NumPy prints `array([1, 2], dtype=int8)` inside other values, and no commas between its own items.
 NUMPY_SYNTAX = re.compile(
+    # An item is a whole string (so that its text is left alone), a number or a bare word, or a closing bracket.
     rf"""(?P<item>{QUOTED_STRING}|[-+.\w]+(?![\w(])|[\]}})])"""
+    # If only white space parts the item from the next one, a comma is missing.
     r"""(?P<gap_before_next_item>\s+(?=['"\[{\w-]))?"""
+    # The word `array` and the dtype are dropped, which leaves a list in harmless parentheses.
     r"|array(?=\()"
     r"|,\s*dtype=[^)]+"
 )
@@ -75,9 +78,11 @@ def collection(value: Any) -> Any:
 
 def _parse_python_literal(text: str) -> object:
     """Parse what Python or NumPy printed. Raises one of PARSE_ERRORS unless JSON could hold the value."""
+    # Python's parser would warn about the cell as if it were source code, such as for an unknown backslash escape.
     with warnings.catch_warnings(action="ignore"):
         parsed = ast.literal_eval(NUMPY_SYNTAX.sub(_as_python_syntax, text))
-    # The round trip refuses sets, and the dots of an array that NumPy has shortened.
+    # The round trip through JSON turns tuples into lists and keys into text. It raises TypeError for a set, for bytes,
+    # and for the `...` that NumPy prints in place of the middle of a long array.
     return json.loads(json.dumps(parsed))
 
 

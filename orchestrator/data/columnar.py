@@ -102,6 +102,7 @@ def rows(path: str, names: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]
 
 def rows_of(batch: "pyarrow.Table | pyarrow.RecordBatch") -> Iterator[dict[str, Any]]:
     """Yield the rows of an Arrow table or record batch as plain Python values."""
+    # Only a nested type, such as a struct, a list or a map, has fields of its own.
     nested_fields = [field for field in batch.schema if field.type.num_fields or _is_json(field.type)]
     for start in range(0, batch.num_rows, BATCH):
         for row in batch.slice(start, BATCH).to_pylist():

@@ -89,6 +89,7 @@ def _parse_lines(file: IO[str], on_bad_row: BadRow) -> NumberedValues:
         if not text.strip():
             continue
         try:
+            # Files that were joined end to end may have a byte order mark at the start of any line.
             value = json.loads(text.lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
             on_bad_row(line, f"not valid JSON ({_reason(error)})")

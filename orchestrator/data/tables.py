@@ -105,22 +105,30 @@ def rows(
 
 
 def _delimited_rows(
-    path: str, wanted: Sequence[str], indices: dict[str, int], on_bad_row: BadRow
+    path: str, wanted: Sequence[str], index_by_name: dict[str, int], on_bad_row: BadRow
 ) -> Iterator[tuple[int, Cells]]:
-    """Yield the rows of a CSV file by column name. A cell that is empty, or that a short row lacks, is None."""
+    """Yield the rows of a CSV file by column name. A cell that is empty, or that a short row lacks, is None.
+
+    Args:
+        wanted: All the names that the caller asked for. They serve only to find the header line.
+        index_by_name: The position in a row of each wanted column that the file has. Only these are yielded.
+    """
     for line, cells in delimited.records(path, wanted, on_bad_row):
         width = len(cells)
-        yield line, {name: cells[index] if index < width and cells[index] else None for name, index in indices.items()}
+        yield line, {name: (cells[index] or None) if index < width else None for name, index in index_by_name.items()}
 
 
 def _json_records(
-    path: str, header: Sequence[str], keys: Sequence[str], on_bad_row: BadRow
+    path: str, keys_in_file: Sequence[str], wanted_keys: Sequence[str], on_bad_row: BadRow
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield the objects of a JSON file. One that lacks one of `keys` gets the value of another spelling of that key.
+    """Yield the objects of a JSON file, with each missing wanted key filled in from another spelling of that key.
 
-    Rows that came from several writers may spell one key in several ways, such as `Text` and `text`.
+    Rows that came from several writers may spell one key in several ways, such as `Text` and `text`. If an object has
+    the wanted spelling, that value is kept, even if it is null.
     """
-    key_by_variant = {name: key for key in keys for name in header if name != key and fold(name) == fold(key)}
+    key_by_variant = {
+        variant: key for key in wanted_keys for variant in keys_in_file if variant != key and fold(variant) == fold(key)
+    }
     for line, record in json_rows.rows(path, on_bad_row):
         if key_by_variant:
             from_variants = {key: record[variant] for variant, key in key_by_variant.items() if variant in record}
