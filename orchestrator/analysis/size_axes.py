@@ -35,10 +35,14 @@ def is_size_axis(analysis: Analysis, axis: Dimension) -> bool:
 
 
 def _is_named_like_a_size(key: str) -> bool:
-    """Tell whether the last part of a key, such as `n_layer` or `hiddenSize`, names a size or a length."""
+    """Tell whether the last part of a key, such as `n_layer` or `hiddenSize`, names a size or a length.
+
+    A word that marks a setting overrules the others, so `batch_size` and `warmup_steps` do not count.
+    """
     last_part = key.rpartition(".")[2]
     snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", last_part).lower()
-    words = {*re.findall(r"[a-z]+", snake_case), snake_case.replace("_", "")}
+    joined_name = snake_case.replace("_", "")  # some names, such as `d_model` and `step_size`, are known only whole
+    words = {*re.findall(r"[a-z]+", snake_case), joined_name}
     return bool(words & (SIZE_WORDS | LENGTH_WORDS)) and words.isdisjoint(SETTING_WORDS)
 
 

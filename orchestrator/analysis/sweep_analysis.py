@@ -110,7 +110,10 @@ class Analysis:
 
     @cached_property
     def cells(self) -> list[Cell]:
-        """The cells of the grid, ordered by their best configurations."""
+        """The configurations, grouped by their values on the grid axes. Without a grid, all are in one cell.
+
+        The cells keep the ranking's order, so the leader's cell is first, and each cell has its best first.
+        """
         grid_axes = [axis for axis in self.dimensions if axis.makes_cells and axis.varies]
         cell_by_values: dict[str, Cell] = {}
         for configuration in self.configurations:

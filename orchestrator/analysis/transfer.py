@@ -16,7 +16,7 @@ MAX_TRANSFERS = 8
 
 @dataclass(kw_only=True)
 class SizeTrials:
-    """The whole runs at one size, with the best configuration for each value of the setting."""
+    """The runs that finished at one size, with the best configuration for each value of the setting."""
 
     size: dict[str, Any]  # the values of the axes that set the size
     by_value: dict[float, ScoredConfiguration]  # the best first
@@ -35,10 +35,10 @@ class SizeTrials:
 
 @dataclass(kw_only=True)
 class SettingTransfer:
-    """How one numeric setting did at several sizes, while the grid's choices that are no numbers stayed the same."""
+    """How one numeric setting did at several sizes, while the grid's non-numeric choices stayed the same."""
 
     axis: Dimension
-    held: dict[str, Any]  # those choices
+    held: dict[str, Any]  # the value of each of those choices, by its key
     sizes: list[SizeTrials]  # the smallest first
 
     @property
@@ -60,7 +60,13 @@ class SettingTransfer:
 
 
 def setting_transfers(analysis: Analysis) -> list[SettingTransfer]:
-    """Return a transfer for each numeric grid axis and each combination of choices, up to MAX_TRANSFERS."""
+    """Return how the best value of each numeric setting, such as the learning rate, moves from size to size.
+
+    A setting is a numeric grid axis that sets no size and lies in no variant. It gets one transfer for each combination
+    of the grid's non-numeric choices, such as the optimizer, and each of its values counts with the best run that had
+    it. A transfer needs two sizes that each tried two values. At most MAX_TRANSFERS are returned, and none for a sweep
+    with several objectives.
+    """
     if len(analysis.outcome.objectives) > 1:
         return []
     grid_axes = [
@@ -68,6 +74,7 @@ def setting_transfers(analysis: Analysis) -> list[SettingTransfer]:
         for axis in analysis.dimensions
         if axis.makes_cells and axis.key != "seed" and not is_within(axis.key, "resources")
     ]
+    # A size that is fixed inside a variant counts too, since it can differ from one variant to the next.
     size_axes = [
         axis
         for axis in grid_axes
@@ -78,21 +85,23 @@ def setting_transfers(analysis: Analysis) -> list[SettingTransfer]:
     # Where variants each set a size, the name of the variant stands for that size.
     variant_keys = [axis.parents[0].axis_key for axis in size_axes if axis.parents]
     size_keys = list(dict.fromkeys([*variant_keys, *(axis.key for axis in size_axes if not axis.parents)]))
-    ordering_axes = [*size_axes, *(axis for axis in grid_axes if axis.key in variant_keys)]
-    other_axes = [axis for axis in grid_axes if axis.varies and not axis.parents and axis.key not in size_keys]
-    choice_keys = [axis.key for axis in other_axes if not axis.is_numeric]
-    setting_axes = [axis for axis in other_axes if axis.is_numeric]
-    whole_runs = [
+    axes_to_sort_sizes_by = [*size_axes, *(axis for axis in grid_axes if axis.key in variant_keys)]
+
+    non_size_axes = [axis for axis in grid_axes if axis.varies and not axis.parents and axis.key not in size_keys]
+    choice_keys = [axis.key for axis in non_size_axes if not axis.is_numeric]
+    setting_axes = [axis for axis in non_size_axes if axis.is_numeric]
+    # A run whose values PBT changed is left out, since its params did not give its score.
+    finished_runs = [
         entry for entry in analysis.configurations if has_final_score(entry) and not best_member(entry).was_mutated
     ]
 
     transfers = []
     for axis in setting_axes:
-        on_grid = [entry for entry in whole_runs if params_of(entry).get(axis.key) in axis.values]
+        on_grid = [entry for entry in finished_runs if params_of(entry).get(axis.key) in axis.values]
         by_choices = _group_by(on_grid, choice_keys)
         for _, configurations in sorted(by_choices.items()):
             sizes = _sizes_with_several_values(configurations, size_keys, axis.key)
-            sizes.sort(key=lambda trials: _size_sort_key(trials, ordering_axes))
+            sizes.sort(key=lambda trials: _size_sort_key(trials, axes_to_sort_sizes_by))
             if len(sizes) > 1:
                 held = _values_on(configurations[0], choice_keys)
                 transfers.append(SettingTransfer(axis=axis, held=held, sizes=sizes))

@@ -200,7 +200,7 @@ class Fit(JsonDocument):
         return list(dict.fromkeys(warnings))
 
     def ladder_warnings(self) -> Iterator[str]:
-        """Yield the warnings about the ladder itself, which hold for every law."""
+        """Yield the warnings about the ladder's runs, which apply to the loss law and the settings' laws alike."""
         yield from self.ladder.warnings
         if len(self.ladder.sizes) == FEWEST_SIZES:
             yield f"There are only {FEWEST_SIZES} sizes, so the laws are rough. Add another."
