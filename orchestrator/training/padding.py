@@ -90,18 +90,21 @@ class Layout:
     def passes(self, lengths: Sequence[int], workers: int, max_examples: int) -> list[list[int]]:
         """Group a global batch's examples into passes of similar length, and return each as indices into `lengths`.
 
-        The workers take a pass's examples in turn, and none gets more than `max_examples`. Short examples are cheapest
-        packed into as few passes as possible. Long ones are often cheaper in passes of their own, where attention has
-        less to mask.
+        Each list holds one pass of all workers together. A worker takes `indices[rank::workers]` from it, which is at
+        most `max_examples`. Short examples are cheapest packed into as few passes as possible. Long ones are often
+        cheaper in passes of their own, where attention has less to mask. Both divisions are tried.
         """
         longest_first = numpy.argsort(lengths, kind="stable")[::-1]
-        # The first worker gets the longest example of every turn, so its share decides the cost.
+        # Examples are dealt out like cards. Rank 0 gets the longest of every round, so its share decides the cost.
         first_share = numpy.asarray(lengths)[longest_first[::workers]]
-        cuts = _fewest_cuts(first_share, max_examples)
-        if math.isfinite(self.pass_cost):
-            cuts_by_length = _cheapest_cuts(first_share, max_examples, self.pass_cost)
+        cuts = _cuts_for_fewest_passes(first_share, max_examples)
+        extra_passes_may_pay = math.isfinite(self.pass_cost)
+        if extra_passes_may_pay:
+            cuts_by_length = _cuts_for_least_padding(first_share, max_examples, self.pass_cost)
+            # That search counts only padded tokens. `_cost` also knows of packing and attention, so it decides.
             if self._cost(first_share, cuts_by_length) < self._cost(first_share, cuts):
                 cuts = cuts_by_length
+        # The cuts count rank 0's examples, each of which stands for one round of `workers` examples.
         return [longest_first[start * workers : stop * workers].tolist() for start, stop in itertools.pairwise(cuts)]
 
     def _cost(self, lengths: numpy.ndarray, cuts: list[int]) -> float:
@@ -146,13 +149,13 @@ class Layout:
         return packed
 
 
-def _fewest_cuts(lengths: numpy.ndarray, max_examples: int) -> list[int]:
+def _cuts_for_fewest_passes(lengths: numpy.ndarray, max_examples: int) -> list[int]:
     """Return the boundaries, from 0 to the end, that divide examples evenly into as few passes as possible."""
     groups = numpy.array_split(lengths, math.ceil(len(lengths) / max_examples))
     return [0, *itertools.accumulate(len(group) for group in groups)]
 
 
-def _cheapest_cuts(lengths: numpy.ndarray, max_examples: int, pass_cost: float) -> list[int]:
+def _cuts_for_least_padding(lengths: numpy.ndarray, max_examples: int, pass_cost: float) -> list[int]:
     """Return the boundaries, from 0 to the end, that divide examples into passes with the least padding and overhead.
 
     The lengths must be in falling order, so that a pass is as wide as its first example. This is dynamic programming.

@@ -117,7 +117,11 @@ class ModelSource:
 
 
 def architecture(model: PretrainedModel) -> "PretrainedConfig":
-    """Return a model's transformers config outside a trial, where no commit is pinned, or raise SpecError."""
+    """Return a model's transformers config, or raise SpecError if it cannot be loaded.
+
+    This is for use outside a trial, so it reads the revision that the spec names. A trial uses `ModelSource` instead,
+    which reads the commit that the sweep has pinned.
+    """
     from transformers import AutoConfig
 
     silence_transformers()

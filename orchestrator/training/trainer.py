@@ -154,7 +154,7 @@ class Trainer(TrainingState):
         resume = self.trial.context.resume
         if resume.reports > 0 and resume.step == self.step:
             return
-        if resume.source and self.step == self._last_step and not self._is_end_of_epoch():
+        if resume.source and self.step == self._last_step and not self._is_at_epoch_boundary():
             self._run_hook("after_epoch")
         if self.step >= self._last_step:
             self._report(last=True)
@@ -164,8 +164,13 @@ class Trainer(TrainingState):
             self._report(last=False, validate=is_due(self.step, self._eval_every))
 
     def _run_steps(self) -> str | None:
-        """Make all remaining steps. Return the reason if the run was cancelled before its last step."""
+        """Make all remaining steps. Return the reason if the run was cancelled before its last step.
+
+        A branch is a trial that starts from a checkpoint of another trial, its parent, whose first steps it shares.
+        The parent saves that checkpoint in `offer_fork` or `heartbeat`.
+        """
         log_every = self.run_length.every(self.options.log_every)
+        # Several workers must communicate to agree on cancelling. A lone worker can check at every step for free.
         cancel_check_every = self.run_length.every(self.options.cancel_check_every) if self.trial.world_size > 1 else 1
         is_branch = self.trial.context.resume.parent is not None
         first_step = self.step + 1
@@ -174,15 +179,16 @@ class Trainer(TrainingState):
         self._meter.restart(self.position.examples, self.position.tokens)
 
         for data in self.data.stream(range(first_step, self._last_step + 1)):
-            starts_epoch = self._is_end_of_epoch()
+            starts_epoch = self._is_at_epoch_boundary()  # `self.step` is still the previous step here
             self.position.step = data.step
-            # A branch's callbacks get only the calls that they would have had in a run from the start.
+            # A resumed run calls `before_epoch` at once, even in the middle of an epoch. A branch does not, because its
+            # callbacks must get only the calls that they would have had in a run from the start.
             if starts_epoch or (self.step == first_step and not is_branch):
                 self._run_hook("before_epoch")
             self._run_hook("before_step")
             self._train_step(data)
             self._run_hook("after_step")
-            if self._is_end_of_epoch():
+            if self._is_at_epoch_boundary():
                 self._run_hook("after_epoch")
             if is_due(self.step, log_every):
                 self._metric_reducer.flush()
@@ -204,13 +210,13 @@ class Trainer(TrainingState):
         """Save for the trials that branch off at the run's end, close an unfinished epoch, and make the last report."""
         if offers_fork:
             self.trial.context.reporter.offer_fork(self.step, self._save)
-        if not self._is_end_of_epoch():
+        if not self._is_at_epoch_boundary():
             self._run_hook("after_epoch")
             if self.callbacks:  # they may have changed something since the save for branches
                 self._saved_step = None
         self._report(last=True)
 
-    def _is_end_of_epoch(self) -> bool:
+    def _is_at_epoch_boundary(self) -> bool:
         """Tell whether the steps so far make a whole number of epochs."""
         return self.step % self.data.per_epoch == 0
 

@@ -78,7 +78,8 @@ def _check_columns(dotted_key: str, path: str, columns: Sequence[str]) -> Iterat
 def evaluator_path_keys(values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
     """Yield each of the evaluators' dotted keys that holds a path, with its resolver.
 
-    Named lists of tasks come first. Resolving one adds a key to `values` for each of its files, and those follow.
+    The caller must run each resolver before it takes the next key. An evaluator's `tasks` may name one of TASK_LISTS,
+    such as `fast`, and its resolver then adds a key to `values` for each task's file. The second loop finds those too.
     """
     for dotted_key in list(values):
         if _TASKS_KEY.fullmatch(dotted_key):
