@@ -32,16 +32,19 @@ class TrialIsolation:
     """
 
     def __init__(self, stack_variables: Mapping[str, str]) -> None:
-        """`stack_variables` are the environment variables by which child processes find the worker's stack file."""
+        """Take a first snapshot of the process. The user's code is not imported until `begin`.
+
+        `stack_variables` are environment variables that tell child processes where to dump their stack traces.
+        """
         self.code_copy: dict[str, bytes] = {}
         self._stack_variables = dict(stack_variables)
-        self._overlay_variables: dict[str, str] = {}  # by these, child interpreters find the overlay
+        self._overlay_variables: dict[str, str] = {}  # environment variables that lead child Pythons to the overlay
         self._reads = Reads()
         self._overlay = Overlay(self._reads.note_here)
         self._snapshot = ProcessSnapshot()
-        self._is_loaded = False
-        self._leftovers: Leftovers | None = None
-        self._modules: UserModules | None = None
+        self._is_recipe_loaded = False
+        self._leftovers: Leftovers | None = None  # made by the first trial that imports the user's files
+        self._modules: UserModules | None = None  # made once the recipe has imported a user's module, if it has one
 
     @property
     def runs_user_code(self) -> bool:
@@ -55,14 +58,18 @@ class TrialIsolation:
         return localize(assignment, cache, self.code_copy, reads)
 
     def begin(self, assignment: Assignment, trial: Trial, recipe: LoadedRecipe) -> None:
-        """Make the process ready for a trial, and begin to watch what it changes. The first imports the user's code."""
+        """Make the process ready for a trial, and begin to watch what it changes.
+
+        The worker's first trial also imports the user's code.
+        """
         if _imports_user_files(assignment):
             if self.runs_user_code:
                 self._overlay.add(assignment.environment.code)
             else:
                 self._install_overlay(trial.context.inputs)
-        if not self._is_loaded:
-            self._load(assignment, recipe)
+                self._leftovers = Leftovers(self._overlay.is_local)
+        if not self._is_recipe_loaded:
+            self._load_recipe(assignment, recipe)
         variables = self._set_variables(assignment)
         self._warn_of_changed_globals(trial)
         if self._leftovers:
@@ -77,9 +84,8 @@ class TrialIsolation:
         self._overlay.add(inputs.copy)
         self._overlay.install()
         self._overlay_variables = inputs.share_with_children()
-        self._leftovers = Leftovers(self._overlay.is_local)
 
-    def _load(self, assignment: Assignment, recipe: LoadedRecipe) -> None:
+    def _load_recipe(self, assignment: Assignment, recipe: LoadedRecipe) -> None:
         """Import the user's module, and take the snapshot to which the process is reset after each trial.
 
         The snapshot comes last, so what the module sets when it is imported holds for all trials, not only the first.
@@ -92,7 +98,7 @@ class TrialIsolation:
         if has_user_module:
             self._modules = UserModules(self._overlay)
         self._snapshot = ProcessSnapshot()
-        self._is_loaded = True
+        self._is_recipe_loaded = True
         # This trial's own variables must not be restored for the next.
         for name, value in assignment.environment.variables.items():
             if self._snapshot.environment.get(name) == value and name not in names_set_before:
@@ -119,11 +125,14 @@ class TrialIsolation:
 
     @contextlib.contextmanager
     def outliving_trial(self) -> Iterator[None]:
-        """Keep what the block starts, imports or sets up in libraries, since it builds something for later trials."""
+        """Exempt a `with` block from the cleanup after the trial, so that it can build something for later trials.
+
+        The threads, child processes, exit hooks, imports and library state that the block creates are all kept.
+        """
         with contextlib.ExitStack() as stack:
-            for part in (self._leftovers, self._modules, self._snapshot):
-                if part:
-                    stack.enter_context(part.outliving_trial())
+            for watcher in (self._leftovers, self._modules, self._snapshot):
+                if watcher is not None:  # the first two exist only once the user's code runs here
+                    stack.enter_context(watcher.outliving_trial())
             yield
 
     def may_blame_earlier_trial(self, error: BaseException) -> bool:

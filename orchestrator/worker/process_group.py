@@ -16,7 +16,7 @@ from orchestrator.trial.ranks import Ranks
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-# By these, Lightning and others would take the Slurm task that started Ray for the trial's own rank.
+# These describe the Slurm task that started Ray. Lightning and others would mistake them for the trial's own rank.
 SLURM_TASK_VARIABLES = (
     "SLURM_NTASKS",
     "SLURM_NTASKS_PER_NODE",
@@ -93,7 +93,11 @@ class Member:
         self.ranks = Ranks(rank, size, self._store, self.local_rank)
 
     def _set_torchrun_variables(self, peers: list[Peer], workers_on_node: int) -> None:
-        """Set the environment variables that torchrun would set, and remove Slurm's that contradict them."""
+        """Set the environment variables that torchrun would set, and remove Slurm's that contradict them.
+
+        `peers` are all workers in the order of their ranks. Gloo is also told which network interface to use, unless
+        the environment already names one.
+        """
         nodes = list(dict.fromkeys(peer.node for peer in peers))
         os.environ.update(
             RANK=str(self.rank),
@@ -108,8 +112,9 @@ class Member:
         for name in SLURM_TASK_VARIABLES:
             os.environ.pop(name, None)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        # Left to itself, Gloo uses the address that the host's name resolves to, which other nodes may not reach.
         for interface, addresses in psutil.net_if_addrs().items():
-            if any(entry.address == self.address for entry in addresses):  # Gloo would go by the host's name
+            if any(entry.address == self.address for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
     def _pose_as_own_node(self, visible_variable: str, device_ids: list[str]) -> None:

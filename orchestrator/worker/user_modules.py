@@ -37,19 +37,24 @@ class UserModules:
     """
 
     def __init__(self, overlay: Overlay) -> None:
+        """Begin to watch the user's modules that are already loaded, and hook all later imports of source files.
+
+        The hook replaces `SourceFileLoader.exec_module` for the rest of the process's life.
+        """
         self.unloaded_files: set[str] = set()
         self._overlay = overlay
         self._imported_by_trial: list[ModuleType] = []
-        self._is_importing = False
-        self._must_unload = False
+        self._is_importing = False  # whether one of the user's modules is being imported right now
+        self._must_unload = False  # whether `reset` has to unload all of `_imported_by_trial`
         self._unloaded_definitions: list[weakref.ref[type | FunctionType]] = []
         loaded = [module for module in list(sys.modules.values()) if self._is_users_source(module)]
         self._globals = GlobalsWatcher()
         self._globals.watch(loaded)
         self._patches = MonkeyPatches(loaded, overlay.is_local)
         self._real_exec_module = SourceFileLoader.exec_module
+        # Unlike a bound method, a lambda on the class is passed the loader that it is called on.
         SourceFileLoader.exec_module = lambda loader, module: self._exec_module(loader, module)  # type: ignore[method-assign,assignment,arg-type]
-        self.begin_trial({})
+        self.begin_trial({})  # gives the hook conditions to compare with until the first trial begins
 
     def _is_users_source(self, module: object) -> bool:
         file = module_file(module)
@@ -122,7 +127,8 @@ class UserModules:
     def find_survivor(self) -> str | None:
         """Describe a class or a function of an unloaded module that is still in use, or return None.
 
-        An object of such a class would not be of the class that the next import makes.
+        The next import defines it a second time, so old objects would fail `isinstance` checks and pickling. Only a
+        new process avoids that. Each unloaded definition is checked once: a second call returns None.
         """
         if not self._unloaded_definitions:
             return None
