@@ -60,14 +60,17 @@ class CheckpointHandler:
     def drop_damaged(self, trial_id: str, source: tuple[str, str], damage: str) -> Warned:
         """Drop a checkpoint that a trial could not continue from. Return a warning that says what the trial does now.
 
-        `source` is the checkpoint's trial and name. `damage` completes the words "The checkpoint".
+        `source` is the id of the trial that owns the checkpoint, and the checkpoint's name. The owner is another trial
+        if this one was to share its first steps, or to copy it under PBT. `damage` says what is wrong, in words that
+        follow "The checkpoint".
         """
         owner_id, name = source
         trials = self._journal.history.trials
         if name in trials[owner_id].checkpoints:
             self._journal.drop(owner_id, name)
         record = trials[trial_id]
-        if record.origin and owner_id != trial_id:
+        was_to_share_steps = bool(record.origin) and owner_id != trial_id  # a copy under PBT sets no origin
+        if was_to_share_steps:
             consequence = "goes without it"
         elif record.resume_point:
             consequence = f"goes back to step {record.resume_point.step}"

@@ -51,10 +51,10 @@ class CodeCopy:
 
     def __init__(self, store: str) -> None:
         self.files: dict[str, bytes] = {}
-        self._store = store
+        self._store_location = store  # is left out of the search for modules, as it may lie in the project
         self._total_bytes = 0
-        self._programs_seen: set[tuple[str, str]] = set()  # each one's location and digest
-        self._folders_seen: set[str] = set()
+        self._programs_seen: set[tuple[str, str]] = set()  # the location and digest of each that `add` has handled
+        self._folders_searched: set[str] = set()
 
     def add(self, trial: TrialSpec) -> None:
         """Copy the programs that a trial names, and for Python code also the modules around it."""
@@ -82,14 +82,14 @@ class CodeCopy:
         return any(other.files.get(path, content) != content for path, content in self.files.items())
 
     def _copy_modules(self, folder: str) -> None:
-        if folder in self._folders_seen or is_installed(folder):
+        if folder in self._folders_searched or is_installed(folder):
             return
-        self._folders_seen.add(folder)
-        for path in python_files(folder, self._store):
+        self._folders_searched.add(folder)
+        for path in python_files(folder, self._store_location):
             self._copy_file(path)
 
     def _copy_file(self, path: str, expected_digest: str | None = None) -> None:
-        """Copy a file if it fits. One that is no longer what the id names is left out, and workers refuse it."""
+        """Copy a file if it fits. One edited since its trial's id was computed is left out, and workers refuse it."""
         if path in self.files:
             return
         with contextlib.suppress(OSError):

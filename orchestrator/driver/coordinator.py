@@ -360,7 +360,12 @@ class Coordinator:
     # Stops
 
     def stop(self, attempt: Attempt, ending: StateChange, wait_for_save: bool = True) -> None:
-        """Ask an attempt to end in this way, unless an earlier request holds, and set the time for killing it."""
+        """Ask an attempt to end with the state change `ending`, and set the deadline at which its workers are killed.
+
+        An earlier request may take priority over `ending`, and an earlier deadline is never put off. An attempt that
+        will save a checkpoint gets a longer grace period. With `wait_for_save=False` it may still save, but it gets
+        only the short one.
+        """
         if stops.overrides(ending, attempt.ending):
             _request_ending(attempt, ending)
         will_save = wait_for_save and self._profiles.can_pause(attempt) and attempt.action is Action.PAUSE

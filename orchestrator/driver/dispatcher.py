@@ -66,7 +66,7 @@ class Dispatcher:
         self._devices_used = {record.ran_on for record in records if record.device}
 
     @property
-    def _allowed_starts(self) -> int:
+    def _concurrency_left(self) -> int:
         """The number of further trials that limits.concurrency lets run."""
         return (self._coordinator.limits.concurrency or UNLIMITED_CONCURRENCY) - len(self.busy)
 
@@ -77,7 +77,7 @@ class Dispatcher:
 
     def free_slots(self, trial: TrialSpec) -> int:
         """Return how many more trials like this one could run now."""
-        return min(self._allowed_starts, self._pool.room(self.capacity.shape(trial), self.capacity))
+        return min(self._concurrency_left, self._pool.room(self.capacity.shape(trial), self.capacity))
 
     def check_fit(self, spec: Spec, trials: Sequence[TrialSpec] = ()) -> None:
         """Raise SpecError if the cluster could never run one of these trials, or by default some cell's first."""
@@ -91,17 +91,18 @@ class Dispatcher:
 
     def fill_slots(self) -> None:
         """Start attempts until there is none to start, or the next must wait for its files or for a group."""
-        while not self._is_suspended and not self.is_preparing and self._allowed_starts > 0:
-            # The choice is made as late as can be, so that it knows of every result so far.
-            if not self.next_attempt and (not self.busy or self._pool.having("idle")):
+        while not self._is_suspended and not self.is_preparing and self._concurrency_left > 0:
+            # The choice is put off while running trials occupy every group, so that it can use their results.
+            must_wait_for_running = bool(self.busy) and not self._pool.having("idle")
+            if not self.next_attempt and not must_wait_for_running:
                 self.next_attempt = self._choose()
             attempt = self.next_attempt
             if not attempt:
                 return
-            needs_copies = not self.capacity.one_node
-            if not self._preparation.is_ready(attempt.spec, needs_copies):
+            needs_uploads = not self.capacity.one_node  # other nodes get the trial's input files through the store
+            if not self._preparation.is_ready(attempt.spec, needs_uploads):
                 self.is_preparing = True
-                self._background.run(functools.partial(self._preparation.prepare, attempt.spec, needs_copies))
+                self._background.run(functools.partial(self._preparation.prepare, attempt.spec, needs_uploads))
                 return
             group = self._pool.take(self.capacity.shape(attempt.spec))
             if not group:
@@ -168,7 +169,7 @@ class Dispatcher:
         planner = self._coordinator.planner
         more_rounds_follow = planner.pauses or planner.spec.replicates.repeats_only_the_best or more_sweeps_follow
         linger = LINGER_BETWEEN_ROUNDS if more_rounds_follow else LINGER
-        self._pool.resize(demand, self._allowed_starts, self.capacity, linger)
+        self._pool.resize(demand, self._concurrency_left, self.capacity, linger)
         for group in self._pool.having("starting"):
             if time.monotonic() - group.since > WARN_OF_UNPLACED_AFTER:
                 self._warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")

@@ -39,13 +39,14 @@ class Upload(NamedTuple):
 class Preparation:
     """Pins hub names and uploads inputs, each only once in a run.
 
+    To pin a name is to look up the commit that it stands for now, so that every trial loads the same version.
     `pin` and `prepare` wait for the hub and the store, so the driver runs them off its loop, one at a time.
     """
 
     def __init__(self, journal: Journal) -> None:
         self._store_location = journal.store.location
-        self._recorded_pins = journal.history.pins
-        self._tried_pins: set[str] = set()
+        self._recorded_pins = journal.history.pins  # the commit of each hub name, which grows with the ledger
+        self._tried_pins: set[str] = set()  # the names that the hub was asked for in this run, even without success
         self._cache = SharedCache(open_files(self._store_location, patience=LONGEST_OUTAGE))
         self._uploads: dict[InputFile, Upload] = {}
 

@@ -177,12 +177,16 @@ def _rested_on_rivals(record: TrialRecord, spec: Spec) -> bool:
 
 
 def _refresh(spec: Spec, journal: Journal, trial_ids: dict[str, None], stale_count: int) -> None:
-    """Archive these trials' results, so that they run again. This raises if the budget cannot pay for that."""
+    """Archive these trials' results, so that they run again. Raise SpecError if the budget cannot pay for that.
+
+    `trial_ids` is an ordered set. Of its trials, `stale_count` are stale, and the rest were judged against those.
+    """
     check_refresh(spec, journal.history, trial_ids)
     archive = refreshing.refresh(journal, trial_ids)
     text = f"Running {stale_count:,} stale trials again"
-    if len(trial_ids) > stale_count:
-        text += f", and {len(trial_ids) - stale_count:,} that were judged against them"
+    judged_count = len(trial_ids) - stale_count
+    if judged_count > 0:
+        text += f", and {judged_count:,} that were judged against them"
     log.info(f"{text}. The old results are in {archive.address}")
 
 
