@@ -121,13 +121,13 @@ def _read_rows(
 
 
 def _usable_turns(cells: Cells, place: Place, data: Data, faults: Faults) -> list[Turn]:
-    """Return the row's turns. If it has nothing to learn or cannot be used, record why and return none."""
+    """Return the row's turns. If it has nothing to learn or cannot be used, record why and return an empty list."""
     try:
         turns = layouts.turns_of(cells, data, functools.partial(faults.warn, place))
     except Invalid as error:
         faults.invalid(place, error)
         return []
-    if data.mask_prompt:
+    if data.mask_prompt:  # otherwise the prompts are learned too, so even a turn whose answer has weight 0 is of use
         turns = layouts.up_to_last_learned(turns)
         if not turns:
             faults.leave_out(place, "this row gives every answer the weight 0")

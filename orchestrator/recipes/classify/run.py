@@ -161,9 +161,8 @@ class Classification(Task):
         for message in facts.warnings:
             self.trial.warn(message)
         may_have_skipped = self.config.data.skip_invalid or any(facts.skipped.values())
-        if (
-            may_have_skipped and not self.trial.context.resume.parent
-        ):  # a trial that continues another inherits its logs
+        inherits_logs = bool(self.trial.context.resume.parent)  # from the trial that this one continues
+        if may_have_skipped and not inherits_logs:
             self.trial.log({f"data/{split}_skipped": count for split, count in facts.skipped.items()}, step=0)
 
     def _load_pretrained(self) -> PreTrainedModel:

@@ -13,7 +13,9 @@ BLOCK_ACTIVATION_BYTES_MIXED = 36
 def estimate(config: Config, workers: int, accelerator: str, device_bytes: float) -> int:
     """Return the most bytes that one worker holds during a training step.
 
-    That is the highest of three moments: the loss, the first block's backward pass, and the end of the backward pass.
+    That is the highest of three moments: computing the loss, the start of the backward pass while all activations are
+    still held, and the end of the backward pass. `device_bytes`, the size of the device's memory, is no cap on the
+    result. It matters because a sharded model by default keeps whole gradients between passes if they fit easily.
     """
     step = _StepMemory(config, workers, accelerator)
     peak = step.sharded_peak(device_bytes) if config.train.sharded else step.unsharded_peak()

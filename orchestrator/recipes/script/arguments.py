@@ -16,7 +16,7 @@ RESERVED_VARIABLE = re.compile(
 )
 PLAIN_FOR_HYDRA = re.compile(r"[\w/:+.$%*@?|-]+", re.ASCII)
 QUOTE_OR_END = re.compile(r"(?P<backslashes>\\*)(?P<quote>'|\Z)")
-JSON_EXPONENT_FROM = 1e21  # W&B's server writes whole numbers from this size on with an exponent
+WANDB_EXPONENT_THRESHOLD = 1e21  # W&B's server writes whole numbers from this size on with an exponent
 
 
 class Spelling(NamedTuple):
@@ -68,12 +68,16 @@ def _leaves(tree: Mapping[str, Any], groups: Collection[str], prefix: str = "") 
 
 
 def whole_floats_as_ints(value: Any) -> Any:
-    """Return params as W&B's agent has them: its server sends JSON, in which a whole number has no fraction."""
+    """Return the value with each whole float, such as 3.0, turned into an int, at any depth of mappings and lists.
+
+    W&B's server writes 3.0 as `3`, so a script that was written for W&B's agent expects an int. A number that is large
+    enough for the server to write it with an exponent stays a float.
+    """
     if isinstance(value, dict):
         return {name: whole_floats_as_ints(item) for name, item in value.items()}
     if isinstance(value, list):
         return [whole_floats_as_ints(item) for item in value]
-    if isinstance(value, float) and value.is_integer() and abs(value) < JSON_EXPONENT_FROM:
+    if isinstance(value, float) and value.is_integer() and abs(value) < WANDB_EXPONENT_THRESHOLD:
         return int(value)
     return value
 

@@ -26,7 +26,8 @@ class MetricReader:
     Attributes:
         awaits_save: A training loop has evaluated, and will say when it has saved.
         settled: The event by which it has said so. The script waits until the monitor has dealt with it.
-        outside_paths: The first few paths outside the trial's folder that the script has saved to.
+        outside_paths: The first few paths outside the trial's folder that the script has saved to. If there
+            are any, the checkpoint folder's spares are kept when the script ends.
     """
 
     def __init__(self, config: Config, trial: Trial, was_checkpoint_read: Callable[[], bool | None]) -> None:

@@ -15,7 +15,11 @@ SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 
 
 def resolve_command(values: dict[str, Any], locator: Locator) -> Iterator[Finding]:
-    """Split the command into words, and resolve its folder and its script, in place. Yield what is wrong with them."""
+    """Split the command into words, and make its folder and its script absolute. Yield what is wrong with them.
+
+    `values` holds the trial's settings by dotted key, and is changed in place. `locator` is told what counts in the
+    trial's id. A command that is missing, empty or of the wrong type is left alone, since validation reports it later.
+    """
     try:
         words = _command_words(values.get("command"))
         if words:

@@ -35,27 +35,36 @@ class PrintedReport(Span):
 
 
 class _Copy(NamedTuple):
-    """What a checkpoint was copied from."""
+    """The save that was the latest when the script's folder was copied into a checkpoint."""
 
-    save_index: int  # of the latest save at that time
-    save_end: float  # how far that save had come
+    save_index: int
+    save_end: float  # the save's end as known then. If the end moves later, the copy caught it half written
 
 
 class Timeline:
     """The times of one script's reports and saves, and of the copies that were made of its folder.
 
     Attributes:
-        lag: How long after a report its save is whole, if that is known.
+        lag: The longest delay seen between a report and the end of its save. It is 0 if the script is known not to
+            save after its reports, and None while that is unknown.
     """
 
     def __init__(self, started: float, may_save: bool, lag: float | None = None) -> None:
-        """`may_save` says that the script is likely to save, so that its first reports wait for that."""
+        """Begin an empty timeline.
+
+        Args:
+            started: When the script started, on the same clock as the reports and saves.
+            may_save: Whether the script is likely to save. If so, and `lag` is unknown, the copies for its first few
+                reports are put off to give a first save time to appear.
+            lag: The lag that earlier trials of this script have shown, if any has.
+        """
         self.lag = lag
         self.reports: list[PrintedReport] = []
         self._saves: list[Span] = []
         self._started = started
         self._may_save = may_save
-        self._copies: dict[str, _Copy | None] = {}  # by the checkpoint's name. None if there had been no save
+        # The keys are checkpoints' names. A value is None if the folder was copied before any save was seen.
+        self._copies: dict[str, _Copy | None] = {}
 
     def add_change(self, when: float) -> None:
         """Take note that a file of weights has changed, which begins a save or continues the latest."""
