@@ -45,11 +45,14 @@ def with_startup(search_path: str | None) -> str:
 class InputGuard:
     """Notices when a file that counts in the trial's id changes while the trial runs.
 
+    A file counts in the id if its digest is part of what the trial's id was computed from. After a change to such a
+    file, the trial's result would be recorded under an id that stands for other content.
+
     A Python program reads the run's copy of the code, so an edit to a file in that copy does no harm. Any other
     program reads the disk. A file is therefore watched until the trial is seen to read files of its kind from the copy.
 
     Attributes:
-        copy: The run's copy of the code, by path.
+        copy: The content that each of the user's code files had when the run started, by path.
         root: The folder that the paths of local modules are relative to.
         generated: The folders whose modules a program has written, and which are not the user's.
     """
@@ -64,15 +67,23 @@ class InputGuard:
         reads: Reads | None = None,
         is_python: bool = False,
     ) -> None:
-        """`code` and `data` give the digest of each path that counts in the id."""
+        """Start to watch the files. Without arguments, the guard watches nothing.
+
+        Args:
+            code: The digest of each code file that counts in the trial's id, by path.
+            data: The digest of each data file or folder that counts in the trial's id, by path.
+            store: The sweep's store. Modules in it, like those in the temporary folder, count as generated.
+            reads: The record of what the trial runs and reads, which the overlay fills.
+            is_python: Whether the trial runs Python code of the user's. No other program can read from `copy`.
+        """
         self.copy = copy or {}
         self.root = os.path.realpath(root) if root else ""
         self.reads = reads or Reads()
         self.generated = tuple(os.path.realpath(folder) for folder in (tempfile.gettempdir(), store) if folder)
         self._digests = (data or {}) | (code or {})
         self._data_paths = set(data or ())
-        self._servable = self.copy if is_python else {}
-        self._watched = {path: path_stamp(path) for path in self._digests if not self._is_served(path)}
+        self._readable_from_copy = self.copy if is_python else {}
+        self._watched = {path: path_stamp(path) for path in self._digests if not self._is_read_from_copy(path)}
         self._known_modules: dict[str, str] = {}
 
     def share_with_children(self, folder: Path | None = None) -> dict[str, str]:
@@ -86,10 +97,10 @@ class InputGuard:
         """
         self.reads.catch_up()
         for path, first_stamp in list(self._watched.items()):
-            if self._is_served(path):
+            if self._is_read_from_copy(path):
                 del self._watched[path]
                 continue
-            if starting and path in self._servable:
+            if starting and path in self._readable_from_copy:
                 continue
             stamp = path_stamp(path)
             if not has_content(path, self._digests[path], stamp):
@@ -113,7 +124,8 @@ class InputGuard:
     def new_modules(self) -> dict[str, str]:
         """Return the digest of each local module that has run since the last call, by its path from the root.
 
-        Modules that already count in the id are left out.
+        A module is returned again only if it has run with other content. Those that were given as `code` or `data`
+        are left out, since the trial's id covers them already.
         """
         self.reads.catch_up()
         modules = self.reads.modules.copy()  # another thread may be importing
@@ -127,8 +139,9 @@ class InputGuard:
     def _real_paths_in_id(self) -> set[str]:
         return {os.path.realpath(path) for path in self._digests}
 
-    def _is_served(self, path: str) -> bool:
-        """Tell whether the trial reads this file from the run's copy, going by the kinds that it has read from
-        there.
+    def _is_read_from_copy(self, path: str) -> bool:
+        """Tell whether the trial reads this file from the run's copy, so that an edit on the disk does no harm.
+
+        That is assumed once the trial has read any file with the same suffix from the copy.
         """
-        return path in self._servable and os.path.splitext(path)[1] in self.reads.suffixes
+        return path in self._readable_from_copy and os.path.splitext(path)[1] in self.reads.suffixes

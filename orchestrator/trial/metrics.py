@@ -80,9 +80,7 @@ def describe_result(result: object) -> str | None:
 
 
 def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
-    """Return the named fields of a mapping, a pandas Series, a named tuple or a dataclass, and None for anything
-    else.
-    """
+    """Return the named fields of a mapping, a pandas Series, a named tuple or a dataclass, or else None."""
     if isinstance(value, Mapping):
         return value
     if getattr(value, "ndim", None) == 1 and hasattr(value, "to_dict"):

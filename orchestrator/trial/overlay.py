@@ -124,9 +124,7 @@ class Overlay:
         sys.meta_path.append(self)
 
     def is_local(self, path: str) -> bool:
-        """Tell whether a file is the user's own: not installed, not generated, and not in a hidden folder like a
-        cache.
-        """
+        """Tell whether a file is the user's own: not installed, not generated, and not in a hidden folder."""
         if not os.path.isabs(path) or is_installed(path):
             return False
         path = os.path.realpath(path)
@@ -226,7 +224,7 @@ class _PatchedOpen:
 
 def _anonymous_file(data: bytes) -> int:
     """Return the descriptor of a temporary file without a name, which holds the data and is ready to be read."""
-    import tempfile
+    import tempfile  # at the top of the file it would slow each script's start
 
     with tempfile.TemporaryFile() as file:
         file.write(data)

@@ -166,7 +166,8 @@ class Reporter:
 
         Every rank of the trainer calls this before an evaluation. Between evaluations, `heartbeat` does the same.
         """
-        if not self._assignment.fork_plan.at:
+        can_be_forked = bool(self._assignment.fork_plan.at)
+        if not can_be_forked:
             return
         fork_steps = self._forks.due(step, at_report=False) if self._channel.is_rank_zero else []
         is_fork = self._channel.ranks.agree(HEARTBEAT, [bool(fork_steps)])[0][0]

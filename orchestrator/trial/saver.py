@@ -87,15 +87,19 @@ class CheckpointSaver:
     def save_state(self, name: str, save: Save, step: int, forks: list[int] | None, at_report: bool = False) -> None:
         """Write a checkpoint to resume from. Every rank calls this.
 
+        If other trials can branch off from this one, the driver is also told whether they may start from here.
+
         Args:
-            forks: None if the checkpoint is only for this trial. Otherwise other trials will start from it, and these
-                are the fork steps that it serves.
+            forks: None if the checkpoint is only for this trial. A list means that other trials will start from it, and
+                holds the steps at which they branch off. It is empty on all ranks but rank 0, and also where the driver
+                has asked for the checkpoint without naming a step.
             at_report: Whether it follows a report of the same step.
         """
         started = time.monotonic()
         self._forks.serving = forks
         staged = self._write(name, save)
-        if self._assignment.fork_plan.at and not self.recipe_describes_forks:
+        can_be_forked = bool(self._assignment.fork_plan.at)
+        if can_be_forked and not self.recipe_describes_forks:
             self.snapshot_outputs(staged)
             if self._channel.is_rank_zero:
                 has_files = any(self._workspace.outputs.iterdir()) or self._workspace.has_artifacts()
@@ -105,9 +109,7 @@ class CheckpointSaver:
         self._last_save_seconds = self._last_saved_at - started
 
     def snapshot_outputs(self, checkpoint: Path, without: Collection[Path] = ()) -> None:
-        """Copy the trial's folder and artifacts into the checkpoint being written, if other trials will start from
-        it.
-        """
+        """Copy the trial's folder and artifacts into the checkpoint being written, if it is for other trials."""
         if self._forks.serving is not None and self._channel.ranks.local_rank == 0:
             output_snapshot.save(self._workspace, checkpoint, self._channel.is_rank_zero, without)
 

@@ -79,7 +79,8 @@ class Trial:
         """Record rank 0's metrics without waiting for a decision. They do not count towards the score.
 
         Args:
-            step: By default the last report's, or one more than these metrics had, whichever is higher.
+            step: The step to record the metrics at. By default it is the last report's step, raised if need be so that
+                it is past every default step that one of these metrics has had. Steps that you gave do not affect it.
         """
         self.context.reporter.log(metrics, step)
 
@@ -96,9 +97,10 @@ class Trial:
         return self.context.cached(key, build)
 
     def shared(self, key: str, build: Callable[[Path], None]) -> Path:
-        """Return a folder that all sweeps of the store share.
+        """Return the folder that the store keeps under `key` for all its sweeps, built if need be. Only read from it.
 
-        The first trial that needs it fills it, and others wait.
+        The first trial that asks for a key calls `build` with an empty folder to fill, and the others wait for that.
+        A change to `build` does not build the folder again, so put whatever its content depends on into the key.
         """
         return self.context.shared(key, build)
 

@@ -55,20 +55,28 @@ class EditedScript:
 
 
 def _serve_main_script(overlay: Overlay, on_disk: Callable[[str], bytes | None]) -> None:
-    """Install a path hook by which the interpreter's main script, too, comes from the run's copy."""
+    """Install a path hook by which the interpreter's main script, too, comes from the run's copy.
+
+    Before it runs a script, the interpreter offers its path to `sys.path_hooks`, in case it is a zip file. A hook
+    declines by raising ImportError, and the interpreter then reads the script from the disk. Ours claims the path only
+    if the disk differs from the copy.
+    """
     if not (sys.argv and sys.argv[0].endswith(".py")):
         return
-    pending = {os.path.abspath(sys.argv[0])}
+    main_script = os.path.abspath(sys.argv[0])
+    has_answered = False
 
     def path_hook(path: str) -> EditedScript:
-        if os.path.abspath(path) not in pending:
+        nonlocal has_answered
+        if os.path.abspath(path) != main_script or has_answered:
             raise ImportError
-        pending.clear()  # answer only once, since runpy.run_path asks too
+        has_answered = True  # a later question comes from runpy.run_path, and not from the interpreter
         source = overlay.source(path)
-        if source is None:
+        if source is None:  # the script is not one of the user's own files
             raise ImportError
         if source != on_disk(path):
             return EditedScript(path, source)
+        # A profile function is called as the script begins: after the interpreter has read it, and before it has run.
         sys.setprofile(lambda frame, *_: restart_if_edited(frame, path, source))
         raise ImportError  # the disk agrees with the copy, so the interpreter may read it
 
