@@ -106,13 +106,16 @@ class Export:
         return last_weights
 
     def retraining_spec(self, store: SweepStore) -> dict[str, Any]:
-        """Return the spec that trains the trial again in another store. Raises SpecError if that would differ."""
-        obstacles = self._obstacles()
+        """Return the spec that trains the trial again in another store.
+
+        Raises SpecError if the spec no longer loads, or if an input's content has changed since the trial ran.
+        """
+        obstacles = self._rerun_obstacles()
         if obstacles:
             raise SpecError(" ".join([f"Trial {self.record.id} cannot be retrained.", *obstacles]))
         return self.spec | {
             "name": store.name,
-            "store": store.location.replace("${", "\\${"),
+            "store": store.location.replace("${", "\\${"),  # so that the path is not read as an interpolation
             "tracking": False,
             # In a longer run a later report may be the best, so the weights of every report are needed.
             "checkpoints": {"save": "all" if self._rerun_goes_further else "best"},
@@ -147,7 +150,7 @@ class Export:
         if weights and weights.step != weights.report.step:
             self._caveats.append(_other_step_caveat(weights))
         self.notes += self._caveats
-        self.notes += [f"{SPEC} will not reproduce it here. {obstacle}" for obstacle in self._obstacles()]
+        self.notes += [f"{SPEC} will not reproduce it here. {obstacle}" for obstacle in self._rerun_obstacles()]
         text_files = self._text_files(weights)
 
         is_new_folder = not self.folder.exists()
@@ -225,7 +228,7 @@ class Export:
         store = self.outcome.store
         return bool(store.files.list(store.trial_folder(self.record.id, OUTPUTS)))
 
-    def _obstacles(self) -> list[str]:
+    def _rerun_obstacles(self) -> list[str]:
         """Return the reasons why the spec would not compute the same thing here and now."""
         try:
             inputs = loading.load(self.spec).cells[0].first.inputs
@@ -253,11 +256,16 @@ class Export:
         return files
 
     def _fill_draft(self, draft: Path, weights: Weights | None, text_files: dict[str, str]) -> None:
-        """Put the weights, the text files and, where the model may lie there, the trial's outputs into a folder."""
+        """Put the export's files into `draft`, the hidden folder in which `write` gathers them.
+
+        These are the weights and the text files. The trial's outputs are added if its model may be among them.
+        """
         if weights:
             _copy_weights(weights, draft, reserved_names=text_files.keys())
+        # Code that never offered to save leaves only what its training loop wrote, which may not be the whole model.
         has_whole_checkpoint = weights is not None and self.record.saves
-        if self._model_is_in_outputs() and not has_whole_checkpoint and not (draft / OUTPUTS).exists():
+        needs_outputs = self._model_is_in_outputs() and not has_whole_checkpoint
+        if needs_outputs and not (draft / OUTPUTS).exists():  # the weights may have brought a folder of that name
             store = self.outcome.store
             store.files.download(store.trial_folder(self.record.id, OUTPUTS), draft / OUTPUTS)
             if weights:

@@ -45,7 +45,7 @@ class ReportRow(TypedDict):
 class TrialDetails(documents.TrialRow):
     """The JSON of `sweep show`, which is the trial's row in the results and all that the row leaves out."""
 
-    rank: int | None  # None for a trial outside the space
+    rank: int | None  # None for a stored trial that is not in the sweep's present space
     reason: str | None
     checkpoints: list[CheckpointRow]
     config: dict[str, Any]
@@ -83,7 +83,7 @@ def details(outcome: SweepOutcome, record: TrialRecord) -> TrialDetails:
 
 
 def text(outcome: SweepOutcome, record: TrialRecord, rows: int) -> str:
-    """Return what `sweep show` prints, with about so many rows in the table of reports."""
+    """Return what `sweep show` prints, with about `rows` rows in the table of reports."""
     document = details(outcome, record)
     scored = score_trial(record, outcome.objectives)
     facts = _facts(outcome, scored, document)
@@ -105,18 +105,20 @@ def _facts(outcome: SweepOutcome, scored: ScoredTrial, document: TrialDetails) -
     """Return the facts at the top of `sweep show`, by their labels. One that does not apply is absent or empty."""
     record = scored.trial
     scores = score_text.trial_scores(outcome, scored)
+    rank = document["rank"]  # None if the store has the trial, but the sweep's present space does not
+    values_from_needed_sweeps = document.get("borrowed", {})
     facts = {
         "State": f"{record.state} ({record.reason})" if record.reason else record.state,
-        "Rank": f"{document['rank']} of {len(outcome.records):,}" if document["rank"] else "outside this space",
+        "Rank": f"{rank} of {len(outcome.records):,}" if rank else "outside this space",
         "Score": f"{scores} at step {document['step']}" if scores else "none",
-        "Values": format_params(record.params | document.get("borrowed", {})),
+        "Values": format_params(record.params | values_from_needed_sweeps),
         "Seed": str(record.seed),
     }
     if record.starts:
         device = record.ran_on or "an unknown device"
         attempts = format_count(record.attempts, "attempt")
         facts["Ran"] = f"{format_duration(record.busy_seconds)} on {device}, in {attempts}"
-    if record.origin:
+    if record.origin:  # another trial, the donor, trained its first steps
         facts["Shared"] = f"{record.shared_steps:,} steps from trial {record.origin['donor']}"
     changes = [f"{format_params(change['params'])} at step {change['step']}" for change in record.changes]
     facts["Changed"] = "; ".join(changes)

@@ -71,9 +71,13 @@ def _explained_scores(outcome: SweepOutcome, best: ScoredTrial) -> str:
 
 
 def _weights_text(best: ScoredTrial, address: str | None) -> str:
-    """Return where the winner's weights are, with their step if that is not the score's, or say that none are kept."""
+    """Return where the winner's weights are, with their step if that is not the score's, or say that none are kept.
+
+    `address` is that of the checkpoint which goes with the score, or None if the store has none.
+    """
     if not address or not best.report:
-        if best.trial.saves:
+        code_can_save = best.trial.saves  # otherwise retraining would give no weights either
+        if code_can_save:
             return "none are kept. `sweep export --retrain` makes them again"
         return "none are kept"
     weights_step = best.trial.weights_step(best.report)

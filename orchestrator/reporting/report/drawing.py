@@ -66,7 +66,11 @@ def hover_text(trial: TrialRecord, keys: Sequence[str]) -> str:
 
 
 def sample(items: Sequence[Item], limit: int) -> list[Item]:
-    """Return at most `limit` items: the first ones for a quarter of that, then evenly spaced ones up to the last."""
+    """Thin the items out to at most `limit`, in the same order. The limit must be 2 or more.
+
+    A quarter of the limit goes to the first items, so that a ranking keeps all of its best. The rest goes to evenly
+    spaced items, which include the last one.
+    """
     if len(items) <= limit:
         return list(items)
     head_count = limit // 4

@@ -161,10 +161,14 @@ class Page:
         self._add_section("Score against each axis", notes, figures)
 
     def add_importance(self) -> None:
-        """Add the importance of the axes for each objective, or else a note on what that would take."""
+        """Add the importance of the axes for each objective, or else a note on what that would take.
+
+        The notes say how the shares were estimated. Each value of a grid axis counts with the best score that it
+        reached. A cell is one combination of the grid's values, and a whole run is one that did not stop early.
+        """
         figures = []
-        for index, metric in enumerate(self._outcome.metrics):
-            shares = importance.importance(self._analysis, index)
+        for objective_index, metric in enumerate(self._outcome.metrics):
+            shares = importance.importance(self._analysis, objective_index)
             if shares:
                 figures.append(space.importance_bars(shares, metric))
         if not figures:

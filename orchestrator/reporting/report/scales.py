@@ -69,7 +69,7 @@ def _without_outliers(positions: list[float]) -> list[float]:
         return positions
     lower_quartile, _, upper_quartile = statistics.quantiles(positions)
     fence = OUTLIER_FENCE * (upper_quartile - lower_quartile)
-    if not fence:
+    if not fence:  # the middle half are all equal, so any other score would count as an outlier
         return positions
     return [position for position in positions if lower_quartile - fence <= position <= upper_quartile + fence]
 
