@@ -29,13 +29,16 @@ def main() -> None:
 
 
 def _run_command() -> int | str:
-    """Run the command, print any error that is meant for users, and return the exit status."""
+    """Run the command, print any error that is meant for users, and return the exit status.
+
+    If the command ended with `sys.exit("message")`, the status is that message, which `main` passes to `sys.exit`.
+    """
     try:
         refuse_windows()
         app(prog_name="sweep")
     except SweepError as error:
         print(error, file=sys.stderr)
         return STATUS_WRONG_INPUT if isinstance(error, SpecError) else STATUS_FAILED
-    except SystemExit as exit_request:
+    except SystemExit as exit_request:  # Typer raises this even on success. It is caught so that `main` can exit fast
         return exit_request.code or 0
     return 0

@@ -33,7 +33,9 @@ def stop(
     """Ask a running sweep to pause, or cancel one trial."""
     from orchestrator.commands import lookup, steering
 
-    store = lookup.find_running_stage(spec, overrides or ()) or lookup.find_tracked(spec, overrides or ()).store
+    # The sweeps that a spec `needs` run before it, so the one to stop may be one of those and not the spec's own.
+    running_store = lookup.find_running_stage(spec, overrides or ())
+    store = running_store or lookup.find_tracked(spec, overrides or ()).store
     note(steering.pause_sweep(store) if trial is None else steering.cancel_trial(store, trial))
 
 
@@ -76,14 +78,14 @@ def delete(
     from orchestrator.core.formatting import printable
 
     deletion: WholeSweep | OutsideWeights
-    if weights:
+    if weights:  # "outside the ranking" means outside the spec's space. A trial that merely ranks low keeps its weights
         outcome = lookup.read_outcome(spec, overrides or ())
         deletion = OutsideWeights(outcome, lookup.tracking_of(outcome, spec, overrides or ()), store_only)
     else:
         store, tracking = lookup.find_remains(spec, overrides or ())
         deletion = WholeSweep(store, tracking, store_only)
     items = deletion.items
-    if not items:
+    if not items:  # only with --weights, since a whole sweep always lists its own folder
         print(f"No trial outside the ranking of {deletion.store.name} has weights.")
         return
     lines = ["This deletes, for good:", *(f"  {item}" for item in items), *deletion.remarks]

@@ -157,11 +157,12 @@ def export(
 
 def _remark_on_other_trials(outcome: "SweepOutcome") -> str:
     """Say how many stored trials lie outside the spec's space, or return "" if none does."""
-    outside = len(outcome.history.trials) - len(outcome.records)
-    if not outside:
+    inside_count = len(outcome.records)
+    outside_count = len(outcome.history.trials) - inside_count
+    if not outside_count:
         return ""
-    remark = f"{outside:,} more trials in the store lie outside this space."
-    if outcome.records:
+    remark = f"{outside_count:,} more trials in the store lie outside this space."
+    if inside_count:
         return remark
     return f"{remark} Give the overrides that they ran with, or the folder: {path_argument(outcome.store.address)}"
 

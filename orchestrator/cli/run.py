@@ -35,6 +35,7 @@ def run(
     ending = launch.run(chain, address, dashboard=dashboard, refresh=refresh)
     outcome = ending.results
     mute_closed_streams()
+    # A chain is this sweep and the sweeps that it `needs`, which run first. If it ends in those, nothing is ranked yet.
     is_chain_that_ended_early = len(chain.stages) > 1 and not outcome.records
     if json:
         print_json(documents.results_document(outcome))
@@ -65,10 +66,12 @@ def _next_steps(store: "SweepStore", tracking: "Tracking") -> str:
     ]
     if tracking.enabled:
         mlflow = target(tracking, store.location)
-        if not mlflow.has_own_ui:
+        table_links = ui.tables(mlflow, [store])  # at most one line, "NAME, best first: URL"
+        if mlflow.has_own_ui:
+            lines += [f"In MLflow, {link}" for link in table_links]
+        else:  # there is no server, so the link works only while `sweep ui` runs
             lines.append(f"  sweep ui {folder}")
-        opening = "In MLflow, " if mlflow.has_own_ui else "While that serves MLflow, "
-        lines += [opening + table for table in ui.tables(mlflow, [store])]
+            lines += [f"While that serves MLflow, {link}" for link in table_links]
     return "\n".join(lines)
 
 
