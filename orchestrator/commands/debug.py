@@ -145,11 +145,13 @@ class ConsoleLink:
         self._redact = redact
         self._value_counts: Counter[_Series] = Counter()
         self._last_values: dict[_Series, float] = {}
-        self._values_read: set[str] = set()  # the repr of each value that has been shown with its source
-        self._objective_sources: dict[str, str] = {}  # a description of the stream that each is read from
+        # Numbers captured from the program's output come again in logs and reports, and are not shown or counted
+        # twice. They are kept as reprs, so that NaN matches NaN.
+        self._captured_values: set[str] = set()
+        self._objective_sources: dict[str, str] = {}  # for each objective's name, where its values are captured from
         self._warned_topics: set[str] = set()
         self._failure = ""  # why a sweep would have ended the trial
-        self._has_asked_for_weights = False
+        self._has_asked_for_weights = False  # whether an answer has told the trial to save its weights
 
     def say(self, text: str) -> None:
         """Print a line of our own, after whatever the trial has printed so far."""
@@ -211,17 +213,20 @@ class ConsoleLink:
     # Messages
 
     def _on_raw_metrics(self, message: messages.RawMetrics) -> None:
+        """Show and count values that were captured from the program's output, and remember them as shown."""
         self._count(message.source, message.metrics)
-        self._values_read.update(repr(value) for value in message.metrics.values())
+        self._captured_values.update(repr(value) for value in message.metrics.values())
         text = f"read {self._format_metrics(message.metrics)} from {message.source}"
         self.say(f"{text}: {message.line}" if message.line else text)
 
     def _on_log(self, logged: records.Log) -> None:
-        """Show the logged values that have not been shown as they were read."""
-        metrics = self._without_values_read(logged.metrics)
-        source = "trial.log" if self._recipe.takes_params else "the recipe's log"
+        """Show and count logged values, except for those that were already shown when they were captured."""
+        metrics = self._without_captured(logged.metrics)
+        runs_users_code = self._recipe.takes_params
+        source = "trial.log" if runs_users_code else "the recipe's log"
+        prints_own_progress = bool(self._recipe.step_metric)  # only recipes with our training loop have a step metric
         to_show = metrics
-        if self._recipe.step_metric:  # its training loop prints its own progress, so each metric is shown only once
+        if prints_own_progress:  # then a metric is shown only the first time, before it has been counted
             to_show = {
                 name: value for name, value in metrics.items() if _Series(name, source) not in self._value_counts
             }
@@ -236,7 +241,7 @@ class ConsoleLink:
             return
         report = dataclasses.replace(message.report, weights=None)
         line = f"REPORT at step {report.step}: {self._format_metrics(report.metrics)}"
-        given_directly = self._without_values_read(report.metrics)
+        given_directly = self._without_captured(report.metrics)
         if given_directly:
             source = self._source_of(message)
             self._count(source, given_directly)
@@ -269,9 +274,9 @@ class ConsoleLink:
             self._value_counts[series] += 1
             self._last_values[series] = value
 
-    def _without_values_read(self, metrics: Metrics) -> Metrics:
+    def _without_captured(self, metrics: Metrics) -> Metrics:
         """Leave out the values that were captured from the program, and have been shown with their real source."""
-        return {name: value for name, value in metrics.items() if repr(value) not in self._values_read}
+        return {name: value for name, value in metrics.items() if repr(value) not in self._captured_values}
 
     def _format_metrics(self, metrics: Metrics) -> str:
         """Return the first few metrics as NAME=VALUE, beginning with the objectives."""

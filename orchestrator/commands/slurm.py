@@ -123,40 +123,43 @@ def _save_margin(options: _SbatchOptions) -> int:
     return min(SAVE_MARGIN, seconds // 4) if seconds else SAVE_MARGIN
 
 
-def _memory_options(trial: Resources, options: _SbatchOptions) -> list[str]:
+def _memory_options(resources: Resources, options: _SbatchOptions) -> list[str]:
     """Return the option that asks for a trial's memory, if the spec names an amount and the user's options do not."""
-    if not trial.memory or options.value(r"mem(?:-per-\w+)?"):
+    if not resources.memory or options.value(r"mem(?:-per-\w+)?"):
         return []
-    mebibytes_per_cpu = math.ceil(trial.memory / 2**20 / math.ceil(trial.cpus))
+    mebibytes_per_cpu = math.ceil(resources.memory / 2**20 / math.ceil(resources.cpus))
     return [f"--mem-per-cpu={mebibytes_per_cpu}M"]
 
 
-def _processor_options(trial: Resources, options: _SbatchOptions) -> list[str]:
+def _processor_options(resources: Resources, options: _SbatchOptions) -> list[str]:
     """Return options for the tasks, CPUs and GPUs of one trial, as far as the user's options leave those open.
 
-    Slurm's own default is one CPU on each node.
+    Without them, Slurm would give the job one CPU on each node. The options ask for a Slurm task for each worker, since
+    `resources.cpus` and `resources.devices` are amounts for one worker. If the user has asked for GPUs, only CPUs to go
+    with those are added. If the user has asked for CPUs, no tasks are added, since they could multiply that request.
     """
-    has_cpus = options.value(r"cpus-per-\w+|mincpus|exclusive", "c") is not None
-    has_tasks = bool(options.value(r"ntasks[\w-]*", "n"))
+    user_set_cpus = options.value(r"cpus-per-\w+|mincpus|exclusive", "c") is not None
+    user_set_tasks = bool(options.value(r"ntasks[\w-]*", "n"))
     generic_resources = options.value(r"gres|tres-per-\w+") or ""
-    has_gpus = bool(options.value(r"gpus[\w-]*", "G")) or "gpu" in generic_resources
-    if has_gpus:
-        return [] if has_cpus else [f"--cpus-per-gpu={math.ceil(trial.cpus / trial.devices)}"]
+    user_set_gpus = bool(options.value(r"gpus[\w-]*", "G")) or "gpu" in generic_resources
+    if user_set_gpus:
+        return [] if user_set_cpus else [f"--cpus-per-gpu={math.ceil(resources.cpus / resources.devices)}"]
 
     given_nodes = re.match(r"\d+", options.value("nodes", "N") or "")  # the lower end of a range
     min_nodes = max(int(given_nodes[0]), 1) if given_nodes else 1
     added = []
-    if not has_cpus and not has_tasks:
+    if not user_set_cpus and not user_set_tasks:
         if given_nodes:
-            added.append(f"--ntasks-per-node={math.ceil(trial.workers / min_nodes)}")
+            added.append(f"--ntasks-per-node={math.ceil(resources.workers / min_nodes)}")
         else:
-            added.append(f"--ntasks={trial.workers}")
-    if not has_cpus:
-        added.append(f"--cpus-per-task={math.ceil(trial.cpus)}")
-    if trial.accelerator == "gpu":
-        gpus_per_worker = math.ceil(trial.devices)
-        if has_cpus and not has_tasks:  # then no option makes a task for each worker
-            added.append(f"--gpus={max(gpus_per_worker * trial.workers, min_nodes)}")
+            added.append(f"--ntasks={resources.workers}")
+    if not user_set_cpus:
+        added.append(f"--cpus-per-task={math.ceil(resources.cpus)}")
+    if resources.accelerator == "gpu":
+        gpus_per_worker = math.ceil(resources.devices)
+        if user_set_cpus and not user_set_tasks:
+            # There is no task for each worker, so ask for the total. Slurm wants at least one GPU for each node.
+            added.append(f"--gpus={max(gpus_per_worker * resources.workers, min_nodes)}")
         else:
             added.append(f"--gpus-per-task={gpus_per_worker}")
     return added

@@ -50,7 +50,11 @@ def small_sweep(scratch: Path) -> dict[str, Any]:
 
 
 def check_workers(spec: Spec, is_users_spec: bool, scratch: Path, store: str, capacity: Capacity) -> Iterator[Check]:
-    """Yield the checks in CHECK_NAMES, from runs of the small sweep in `store` on workers like those of the spec."""
+    """Yield the checks in CHECK_NAMES, from runs of the small sweep in `store` on workers like those of the spec.
+
+    The first run trains a trial halfway, which settles every check but "checkpoint". For that one, a second run adds
+    a longer trial to the same sweep, which goes on from the first trial's checkpoint on new workers.
+    """
     may_add_nodes = capacity.startable or capacity.open_ended
     run_timeout = RUN_TIMEOUT_WITH_AUTOSCALER if may_add_nodes else RUN_TIMEOUT
     overrides = {
@@ -76,11 +80,12 @@ def check_workers(spec: Spec, is_users_spec: bool, scratch: Path, store: str, ca
     for index, name in enumerate(CHECK_NAMES):
         if name == "checkpoint" and not run.problem:
             run = _run_probe(second_half)
-        # A problem that came after the earlier checks had passed is put down to the last one.
-        has_passed = name in run.passed_checks and not (name == "checkpoint" and run.problem)
+        has_passed = name in run.passed_checks
+        if name == "checkpoint" and run.problem:
+            has_passed = False  # the final check takes the blame for any problem that no earlier check has shown
         if name == "workers" and device == "cpu" and shape.device != "cpu":
             cause = f"Their torch cannot use their {shape.device}, so they train on the CPU."
-            yield failed(name, cause, advice_topic="device")
+            yield failed(name, cause, advice_topic="device")  # the later checks can still run, on the CPU
         elif has_passed:
             yield passed(name, details[name])
         else:
@@ -110,7 +115,10 @@ def _overrides_like(spec: Spec, is_users_spec: bool, capacity: Capacity) -> dict
 
 
 def _run_probe(sweep: Chain) -> _ProbeRun:
-    """Run the small sweep quietly. Its callback logs a metric `doctor/NAME` for each check that it passes."""
+    """Run the small sweep quietly, and return which checks have passed and what went wrong, if anything.
+
+    Its callback logs a metric `doctor/NAME` for each check that passes. Those of an earlier run's trial count too.
+    """
     logging.disable(logging.WARNING)
     try:
         outcome = launch.run(sweep, progress=False)
@@ -126,12 +134,14 @@ def _run_probe(sweep: Chain) -> _ProbeRun:
     if not trial:
         problem = outcome.failure or f"None started within {sweep.spec.settings.limits.time:g} s."
         return _ProbeRun(trial=None, passed_checks=set(), problem=problem)
-    logged = logged_metrics.frame(results.store, [record.id for record in results.records], None)
+    logged = logged_metrics.frame(results.store, [record.id for record in results.records], metric_names=None)
     if trial.reason == "trial_time":
         problem = f"It did not end within {TRIAL_TIMEOUT} s."
     elif trial.error:
         problem = error_summary(trial.error)
     else:
-        problem = outcome.failure or trial.warnings.get("unshared", "")
+        # A trial that cannot go on from another's checkpoint does not fail. It starts over, with this warning.
+        started_over_warning = trial.warnings.get("unshared", "")
+        problem = outcome.failure or started_over_warning
     passed_checks = {metric.removeprefix("doctor/") for metric in logged["metric"]}
     return _ProbeRun(trial=trial, passed_checks=passed_checks, problem=problem)
