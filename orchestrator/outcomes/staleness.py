@@ -81,12 +81,16 @@ class Staleness:
         return "\n".join(self._read_source(path) for path in paths if path.endswith(".py"))
 
     def _unchanged_input(self, record: TrialRecord, planned: TrialSpec | None, key: str) -> str | None:
-        """Return the local path of the input under a key, or None unless it still holds what the trial read."""
+        """Return the local path of the input under a key, or None unless it still holds what the trial read.
+
+        The path in today's spec comes before the stored one, since the project may have moved since the trial ran.
+        """
         if planned and key in planned.inputs:
             path = planned.inputs[key].location
         else:
             path = _stored_input_paths(record).get(key, "")
-        is_unchanged = path.startswith("/") and self._content_digest(path) == record.inputs.get(key)
+        is_local = path.startswith("/")
+        is_unchanged = is_local and self._content_digest(path) == record.inputs.get(key)
         return path if is_unchanged else None
 
     def _changed_modules(self, modules: dict[str, str], root: str) -> Iterator[str]:
@@ -103,12 +107,20 @@ class Staleness:
 
 
 def _steps_shared_too_long(record: TrialRecord, planned: TrialSpec) -> Iterator[str]:
-    """Yield a reason for each key that `branch` now has act within the steps that the trial took from another."""
+    """Yield a reason for each key for which the trial took more steps from another than `branch` now allows.
+
+    `branch` gives the last step up to which a key has no effect, so that trials with other values of it can share those
+    steps. If the user has since lowered that step, the trial holds steps that were trained with the wrong value. A key
+    that `branch` no longer covers allows no steps, but a spec without any `branch` is not checked.
+    """
     if not record.origin or not planned.settings.branch:
         return
     for key, last_shared_step in record.origin["branch"].items():
-        steps = [step for name, step in planned.settings.branch.items() if is_within(key, name) or is_within(name, key)]
-        if min(steps, default=0) < last_shared_step:
+        # Today's `branch` may name the key itself, a section that holds it, or keys beneath it.
+        allowed_steps = [
+            step for name, step in planned.settings.branch.items() if is_within(key, name) or is_within(name, key)
+        ]
+        if min(allowed_steps, default=0) < last_shared_step:
             yield f"they took steps from another trial in which `branch` now has {key} act"
 
 

@@ -79,11 +79,18 @@ def _ended_by_limit(outcome: SweepOutcome) -> Iterator[str]:
 
 
 def _winner_stopped_early(winner: ScoredTrial) -> Iterator[str]:
-    """Warn if the budget or anything else stopped the best trial before its end."""
+    """Warn if the sweep's budget stopped the best trial, and if its score is only that of a part of a run.
+
+    Both warnings can apply. The budget is `limits.device_hours` or `limits.cost`. The second warning is not given for a
+    score that more training could not take away, or for a trial that used up its own time limit or cancelled itself.
+    """
     trial = winner.trial
-    if trial.state == "pruned" and "budget" in (trial.verdict or ()):
+    # A pruned trial's verdict holds the settings that it was judged by. The budget is among them only if it ran short.
+    was_pruned_for_budget = trial.state == "pruned" and "budget" in (trial.verdict or ())
+    if was_pruned_for_budget:
         yield f"The budget was too small for the best trial to finish. It was {_describe_stop(winner)}."
-    if winner.reach < FULL_BUDGET and trial.state in ENDED:
+    is_score_of_partial_run = winner.reach < FULL_BUDGET  # this is the trial's own time, not the sweep's budget
+    if is_score_of_partial_run and trial.state in ENDED:
         yield f"No trial ran to its end. The best one was {_describe_stop(winner)}."
 
 

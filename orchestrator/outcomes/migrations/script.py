@@ -30,12 +30,18 @@ class _PrintedCurve(NamedTuple):
     values: list[_PrintedValue]
 
 
-def _read_again(output: str, objective: str) -> _PrintedCurve:
-    """Return the objective's values from the most trusted stream in a trial's output."""
+def _parse_stored_output(output: str, objective: str) -> _PrintedCurve:
+    """Return the values that today's reader finds for an objective in a trial's stored output.
+
+    Where the output gives the objective in several ways, only the most trusted stream counts. The curve is empty if the
+    objective is not found. All lines are read as stdout, since a log does not say which were stderr.
+    """
     from orchestrator.recipes.capture.readings import Reading, Trust
     from orchestrator.recipes.script.output import OutputReader
 
     reader = OutputReader(objectives=(objective,), patterns=[], warn=lambda text, topic: None)
+    # Only lines that mention the objective are read. A name such as `val/loss` need not be printed in one piece, so
+    # its last word is looked for.
     last_word = re.split(r"[ /.]", objective)[-1]
     readings: list[Reading] = []
     for line in output.split("\n"):
@@ -81,7 +87,7 @@ def _objective_was_misread(record: TrialRecord, evidence: Evidence, objective: s
     if not output or objective not in output:
         return False
     stored_set = set(stored)
-    curve = _read_again(output, objective)
+    curve = _parse_stored_output(output, objective)
     printed = [value.text for value in curve.values if value.text in stored_set or not value.is_indented]
     if not printed and (_uses_wandb(record) or objective == "seconds"):  # it was not read from the output
         return False
@@ -103,16 +109,23 @@ def _step_stood_still(record: TrialRecord) -> bool:
 
 
 def _has_joined_curves(record: TrialRecord) -> bool:
-    """Tell whether the script started again after a pause: its epoch went back, or its first report came again."""
+    """Tell whether the script began from nothing after a pause, so that its reports hold two curves end to end.
+
+    The signs are that its count of epochs or iterations went back, or that its first report came again. A trial whose
+    values PBT has changed is never counted.
+    """
     if record.starts < 2 or len(record.reports) < 2 or record.changes:
         return False
     first, *later = [report.metrics for report in record.reports]
     counter = next((name for name in first if name.lower() in ("epoch", "iter", "iteration")), None)
     counts = [metrics[counter] for metrics in (first, *later) if counter in metrics] if counter else []
-    if len(set(counts)) > 1:
-        return counts != sorted(counts) or first in later
-    # Without a counter, a curve that also ends with its first report may only be flat.
-    return first in later and later[-1] != first
+    first_report_recurs = first in later
+    counter_moves = len(set(counts)) > 1
+    if counter_moves:
+        counter_went_back = counts != sorted(counts)
+        return counter_went_back or first_report_recurs
+    # Without a counter that moves, a curve that also ends with its first report may only be flat.
+    return first_report_recurs and later[-1] != first
 
 
 def _needs_more_of_wandb(record: TrialRecord, evidence: Evidence) -> bool:
