@@ -17,22 +17,29 @@ if TYPE_CHECKING:
 
 
 def plan(spec: Source, overrides: Overrides = ()) -> Plan:
-    """Validate a spec, and say what would run and what is done. This writes nothing.
+    """Validate a spec, and return which trials would run and which are done. This writes nothing.
 
-    `spec` is a path or a dict. `overrides` is a list of "KEY=VALUE", or a dict of dotted keys.
-    Raises SpecError with every mistake.
+    The sweeps that the spec lists under `needs`, which run before it, are validated and planned too.
+
+    Args:
+        spec: The path of a spec, or the spec as a dict.
+        overrides: Changes to the spec, as a list of "KEY=VALUE" or a dict of dotted keys.
+
+    Raises:
+        SpecError: The spec is invalid. The one error lists every mistake.
     """
     chain = Chain(spec, overrides)
-    last_spec = chain.spec
+    last_spec = chain.spec  # read first, since it validates all stages and reports their mistakes together
     for stage in chain.stages:
         settings = stage.spec.settings
-        names_own_classes = settings.tune.callbacks or not settings.search.kind
-        if names_own_classes:
+        has_custom_sampler = settings.search.kind is None
+        if settings.tune.callbacks or has_custom_sampler:
             from orchestrator.cluster import launch
 
             launch.check_plugins(stage.spec)
     needed_plans = []
     for stage in chain.stages[:-1]:
+        # Later sweeps take values from the winner, so a sweep that ended without one does not count as finished.
         is_finished = bool(stage.results.best) and not stage.unfinished
         needed_plans.append(SweepPlan(stage.spec, finished=is_finished))
     return Plan(SweepPlan(last_spec, needed_plans))
@@ -41,12 +48,25 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
 def run(
     spec: Source, overrides: Overrides = (), *, address: str | None = None, progress: bool = True, refresh: bool = False
 ) -> Results:
-    """Run the trials that the store lacks, first those of needed sweeps, and return the ranking.
+    """Run the spec's trials that are not done yet, and return the sweep's results.
 
-    In a dict, `function` may be the function itself, also one from a notebook's cell or from `__main__`.
-    It uses this process's Ray connection, or `address`, or else starts a cluster of its own.
-    With `refresh`, stale trials run again. After Ctrl-C it pauses the trials and raises KeyboardInterrupt.
-    Raises SweepError if the sweep gives up.
+    The sweeps that the spec lists under `needs` run first.
+
+    Args:
+        spec: The path of a spec, or the spec as a dict. In a dict, `function` may be the function itself, even one
+            from a notebook's cell or from `__main__`.
+        overrides: Changes to the spec, as a list of "KEY=VALUE" or a dict of dotted keys.
+        address: The address of a Ray cluster. It is ignored if this process is connected to Ray already. By default
+            it is $RAY_ADDRESS, and without that a local cluster is started.
+        progress: Whether to show the progress on the console.
+        refresh: Whether to run stale trials again: those whose imported modules or recipe changed since they ran.
+
+    Raises:
+        SpecError: The spec is invalid.
+        SweepError: The sweep could not go on, for example because its workers did not start, or because a sweep that
+            it needs ended without a winner.
+        KeyboardInterrupt: Ctrl-C was pressed. The trials are paused first, and the same call resumes them.
+        SystemExit: Another signal, such as SIGTERM, paused the sweep.
     """
     from orchestrator.cluster import launch
 
@@ -55,15 +75,19 @@ def run(
         raise KeyboardInterrupt
     if ending.signal:
         raise SystemExit(ending.status)
-    ranking = Results(ending.results)
+    sweep_results = Results(ending.results)
     if ending.failure:
-        errors = [trial["error"] or "" for trial in ranking.trials if trial["state"] == "failed"]
-        raise SweepError("\n".join([ending.failure, *errors[-1:]]))
-    return ranking
+        errors = [trial["error"] or "" for trial in sweep_results.trials if trial["state"] == "failed"]
+        example_error = errors[-1:]  # empty if no trial failed
+        raise SweepError("\n".join([ending.failure, *example_error]))
+    return sweep_results
 
 
 def results(spec: Source, overrides: Overrides = ()) -> Results:
-    """Return the ranking, also during a run. `spec` may be the sweep's folder or s3:// address."""
+    """Return the results that a sweep has stored so far. The sweep may still be running.
+
+    `spec` and `overrides` are as for `plan`, but `spec` may also be the sweep's folder or s3:// address.
+    """
     return Results(lookup.read_outcome(spec, overrides))
 
 
@@ -78,9 +102,23 @@ def fit(
     at: tuple[float, float] | None = None,
     compute: float | None = None,
 ) -> "Fit":
-    """Fit scaling laws to a sweep or to a table. `at` is a size with its tokens, and `compute` a budget in FLOPs.
+    """Fit scaling laws to the trials of a sweep, or to a table with one training run in each row.
 
-    For a table, `overrides` choose its rows, as in "corpus=c4". Raises SpecError where no law can be trusted.
+    `size`, `tokens`, `score` and `tuned` are names: of a sweep's keys or metrics, or of a table's columns.
+
+    Args:
+        source: A sweep, given as for `results`, or the path of a table such as a CSV file.
+        overrides: For a sweep, changes to its spec. For a table, conditions that choose its rows, as in ["corpus=c4"].
+        size: What holds the model's size. By default it is `size`, or a sweep's count of parameters.
+        tokens: What holds the number of training tokens. By default it is `tokens`, or a built-in recipe's count.
+        score: What holds the loss. By default it is a sweep's first objective, or a table's `loss`.
+        tuned: The hyperparameters whose best value gets a law of its own. By default a table has none, and a sweep
+            has the numeric axes for which it tried several values at most combinations of size and tokens.
+        at: A model size and a number of tokens, for which to predict the loss and the tuned hyperparameters.
+        compute: A budget in FLOPs, for which to predict the best size and number of tokens.
+
+    Raises:
+        SpecError: The runs cannot support a law or the prediction, for example because they have too few sizes.
     """
     from orchestrator.analysis.scaling import from_sweep, from_table
     from orchestrator.analysis.scaling.fit import Fit

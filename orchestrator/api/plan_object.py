@@ -29,7 +29,7 @@ class Plan(JsonDocument):
 
     @property
     def done(self) -> int:
-        """The number of those that the store already has."""
+        """The number of trials that are done already, and that a run would leave as they are."""
         return self.details.done
 
     @property

@@ -15,16 +15,20 @@ from orchestrator.store.sweeps import SweepStore
 def retrained_weights(export: Export, address: str | None = None) -> Iterator[Weights]:
     """Train the exported trial again, and give its new weights to the block.
 
-    It runs in a store of its own inside the sweep's folder, which every worker can reach. That store is deleted after
-    the block. After an interrupt it stays, and the next call goes on from it.
+    The trial runs in a scratch store inside the sweep's folder, since every worker can reach that folder. The scratch
+    store is deleted when the block ends normally. After an interrupt or an error it stays, and the next call resumes
+    from it. `address` is that of the Ray cluster, as for `run`.
     """
     sweep_store = export.outcome.store
     folder = f"{sweep_store.name}/retraining/{export.record.id}"
     scratch_store = SweepStore(sweep_store.files.address(folder), "retraining")
     spec = export.retraining_spec(scratch_store)
-    with contextlib.closing(Journal(scratch_store)) as journal:  # the same commits on the hub must be used again
-        for name, commit in export.outcome.history.pins.items() - journal.history.pins.items():
-            journal.emit(Pin(name=name, of="", commit=commit))
+    # A pin fixes a model or dataset of the Hugging Face Hub at one commit. With the sweep's pins, the retraining loads
+    # what the trial loaded, even if the repository has changed since. An earlier call may have copied them already.
+    with contextlib.closing(Journal(scratch_store)) as journal:
+        missing_pins = export.outcome.history.pins.items() - journal.history.pins.items()
+        for name, commit in missing_pins:
+            journal.emit(Pin(name=name, of="", commit=commit))  # the history keeps no repository name for `of`
         journal.flush()
     yield export.retrained_weights(run(spec, address=address).outcome)
     sweep_store.files.delete(folder)
