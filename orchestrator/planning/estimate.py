@@ -76,7 +76,7 @@ class _TimedWork(NamedTuple):
 
 
 class _BudgetCap(NamedTuple):
-    share: float  # of the remaining work that the budget pays for
+    affordable_share: float  # of the remaining work
     key: str  # of the limit that sets it, or empty if all is paid for
 
 
@@ -127,29 +127,32 @@ class Estimator:
         return ""
 
     def _add_up(self, timed_work: list[_TimedWork]) -> Estimate:
-        """Return the estimate for this work, which must not be empty."""
+        """Return the wall time and usage of as much of this work as the budget pays for. There must be some work."""
         all_work = [item.work for item in timed_work]
-        main_source = next(iter(self._timings.used.values()))
-        devices = sorted({sample.record.device or "" for sample in main_source.samples})
-        slot_seconds = self._slot_seconds(timed_work, main_source.startup_seconds)
+        # Several sources may have given times. The devices and the startup time of the first one used stand for all.
+        first_source = next(iter(self._timings.used.values()))
+        devices = sorted({sample.record.device or "" for sample in first_source.samples})
+        slot_seconds = self._slot_seconds(timed_work, first_source.startup_seconds)
         usage = Usage.total(
             usage_of(work.example, seconds, on_cpu=devices == ["cpu"])
             for work, seconds in zip(all_work, slot_seconds, strict=True)
         )
 
         cap = self._budget_cap(usage)
-        total_seconds = cap.share * sum(slot_seconds)
-        total_runs = cap.share * sum(work.runs for work in all_work)
+        total_seconds = cap.affordable_share * sum(slot_seconds)
+        total_runs = cap.affordable_share * sum(work.runs for work in all_work)
         slots = min(self._usual_slots(), max(round(total_runs), 1))
-        # Slots stand idle while the last trials end.
-        idle_tail = total_seconds / max(total_runs, 1) * (slots - 1) / (2 * slots)
+        # The last trials are taken to end evenly spread over one run's time. The slots then stand idle for 0, 1/slots,
+        # 2/slots, ... of a run, and the mean of that adds to the wall time.
+        mean_run_seconds = total_seconds / max(total_runs, 1)
+        idle_tail = mean_run_seconds * (slots - 1) / (2 * slots)
         launch_seconds = self._launch_seconds() if total_seconds else 0.0
         return Estimate(
             seconds=total_seconds / slots + idle_tail + launch_seconds,
-            usage=Usage(device_hours=cap.share * usage.device_hours, cost=cap.share * usage.cost),
+            usage=Usage(device_hours=cap.affordable_share * usage.device_hours, cost=cap.affordable_share * usage.cost),
             priced=self._is_priced,
             slots=slots,
-            basis=self._basis(devices, all_work[0].example, main_source),
+            basis=self._basis(devices, all_work[0].example, first_source),
             capped_by=cap.key,
         )
 
@@ -164,17 +167,23 @@ class Estimator:
             slot_seconds.append(work.runs * (startup_seconds + training_seconds))
         return slot_seconds
 
-    def _share_after_pruning(self, runs: float) -> float:
-        """Return the share of so many whole runs that the scheduler is expected to let through."""
+    def _share_after_pruning(self, unpruned_runs: float) -> float:
+        """Return the share of the remaining training that is expected to take place, given that trials are pruned.
+
+        `unpruned_runs` is that training without pruning, in whole runs and without repeats, which are never pruned.
+        The share is 1 if the scheduler does not prune, or if no timed trial has a report to go by.
+        """
         spec = self._spec
         options = spec.settings.scheduler
         reported = [record for record in self._timings.sampled_records() if record.reports]
-        if not options.kind.prunes or not reported or not runs:
+        if not options.kind.prunes or not reported or not unpruned_runs:
             return 1.0
+        # A scope is a group of trials that compete with each other: one cell, or the whole sweep.
         scope_count = len(spec.cells) if options.by_cell(spec.searched) else 1
         search = self._progress_of_one_scope(reported, scope_count)
+        # Schedulers divide by the length of a run, which is zero if the timed trials reported no progress.
         runs_per_scope = schedulers.load(options).expected_runs(options, search) if search.end else search.size
-        return min(scope_count * runs_per_scope / runs, 1)
+        return min(scope_count * runs_per_scope / unpruned_runs, 1)
 
     def _progress_of_one_scope(self, reported: list[TrialRecord], scope_count: int) -> SearchProgress:
         """Describe the search of an average scope, with the length and the first report that these trials had."""
@@ -196,12 +205,12 @@ class Estimator:
     def _budget_cap(self, needed: Usage) -> _BudgetCap:
         """Return how much of the needed usage the rest of the budget pays for."""
         spent = spent_so_far(self._spec, self._history)
-        caps = [_BudgetCap(share=1.0, key="")]
+        caps = [_BudgetCap(affordable_share=1.0, key="")]
         for name, limit in limits_of(self._spec).items():
             needed_amount = getattr(needed, name)
             if needed_amount:
                 amount_left = max(limit - getattr(spent, name), 0)
-                caps.append(_BudgetCap(share=amount_left / needed_amount, key=f"limits.{name}"))
+                caps.append(_BudgetCap(affordable_share=amount_left / needed_amount, key=f"limits.{name}"))
         return min(caps)
 
     def _usual_slots(self) -> int:
@@ -225,7 +234,7 @@ class Estimator:
                 return min(later_starts) - run.time
         return 0.0
 
-    def _basis(self, devices: list[str], example: TrialSpec, main_source: RunTimes) -> str:
+    def _basis(self, devices: list[str], example: TrialSpec, first_source: RunTimes) -> str:
         """Return a phrase that says which trials on which devices the estimate rests on, and what it assumes."""
         sources = [
             f"{format_count(len(times.samples), 'trial')} of {name}" for name, times in self._timings.used.items()
@@ -233,7 +242,7 @@ class Estimator:
         text = f"going by {' and '.join(sources)}"
         if all(devices):
             text += f" on {' and '.join(devices)}"
-        untimed_params = _params_with_untimed_values(example, main_source)
+        untimed_params = _params_with_untimed_values(example, first_source)
         if untimed_params:
             text += f", as if {' and '.join(untimed_params[:MAX_PARAMS_IN_CAVEAT])} had no effect on the time"
         return printable(text)

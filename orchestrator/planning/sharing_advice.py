@@ -106,8 +106,11 @@ class SharingAdvisor:
             if change.values:
                 section = getattr(config, change.section).model_copy(update=change.values)
                 config = config.model_copy(update={change.section: section})
+        # The varied keys only decide where spare checkpoints are kept, which has no effect on the count of steps.
+        path = trial.recipe.trajectory(config, measured=self._steps.scale(trial), varied=())
+        # A recipe's trajectory comes without a root, and only trajectories with the same root share steps.
         root = self._root_if_sharing_is_forced(trial) if SHARE_DESPITE_CALLBACKS in changes else trial.root
-        return replace(trial.recipe.trajectory(config, self._steps.scale(trial), ()), root=root)
+        return replace(path, root=root)
 
     def _root_if_sharing_is_forced(self, trial: TrialSpec) -> str:
         """Return the root that the trial would have under `checkpoints.share: true`."""

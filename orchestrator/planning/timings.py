@@ -25,10 +25,13 @@ class _Source(NamedTuple):
 
 
 class Timings:
-    """Times each trial by the first of these that has one like it: this sweep, its earlier specs, and earlier sweeps.
+    """Predicts how long a trial takes from stored trials like it.
+
+    A source is a set of stored trials: those of this spec, those of this sweep's earlier specs, or those of an earlier
+    sweep. The sources are asked in that order, and the first that has a similar trial gives the time.
 
     Attributes:
-        used: The sources that have given a time so far, by name and in that order.
+        used: The sources that have answered a call of `whole_run_seconds`, by name and in the order of first use.
     """
 
     def __init__(
@@ -69,13 +72,14 @@ class Timings:
         raise CannotEstimate("no trial has trained" if self._recipe.knows_run_length else "no trial has completed")
 
     def sampled_records(self) -> list[TrialRecord]:
-        """Return the trials that the times given so far rest on."""
+        """Return the timed trials of every source that has answered a call of `whole_run_seconds` so far."""
         return [sample.record for times in self.used.values() for sample in times.samples]
 
     def share_done(self, record: TrialRecord) -> float:
-        """Return the share of its run that a stored trial has behind it.
+        """Return how much of its run a stored trial has done, from 0 to 1.
 
-        If the recipe does not know a run's length, that is taken from the sources that have been used so far.
+        If the recipe does not know a run's length, the longest run in `sampled_records` stands in for it. Call
+        `whole_run_seconds` first in that case: until then there are no such runs, and an unfinished trial gets 0.
         """
         if record.state == "completed":
             return 1.0
