@@ -103,8 +103,9 @@ class Answers:
             yield f"{self.name}: {text}"
 
     def top_warnings(self, asking: Spec) -> Iterator[str]:
-        """Warn if the axis `top` gives other configurations than this sweep's, in keys that the asking spec never
-        sets.
+        """Warn if a spec that uses the axis `top` differs from this sweep's winner in keys that it does not set itself.
+
+        `top` copies only the tuned keys, so such a spec would run other configurations than those that won.
         """
         if "top" not in self.asked:
             return
@@ -158,11 +159,16 @@ class Answers:
         raise SpecError(f"the winner of {self.name} has no key {format_value(key)}.{did_you_mean(key, values)}")
 
     def _tried_values(self, key: str) -> list[float]:
-        """Return the listed values, or the ends of the range, of the key's numeric axes. A normal has no ends."""
+        """Return the numbers that the sweep's space gives for a key: its listed values, or the ends of its range.
+
+        An axis that is built around the winner's value uses them to tell whether the key is an integer or a fraction.
+        Normal and lognormal axes add nothing, since they have no ends.
+        """
         values = []
         for axis in self._analysis.axes(key):
             if axis.is_numeric and "normal" not in axis.form:
-                values += [float(value) if "uniform" in axis.form else value for value in axis.values]
+                is_continuous = "uniform" in axis.form  # then ends such as 1 and 10 must not pass for integers
+                values += [float(value) if is_continuous else value for value in axis.values]
         return values
 
     def _note_passed_weights(self, trial: TrialSpec) -> None:

@@ -17,10 +17,8 @@ from orchestrator.spec.sweep import Spec
 from orchestrator.store.sweeps import SweepStore
 
 MAX_SWEEPS = 50
-INHERITED_SECTIONS = (
-    "store",
-    "tracking",
-)  # where a command or a spec says to store and track, it means the whole chain
+# Overrides of these sections apply to every sweep of the chain, and an inline spec takes them from its parent.
+INHERITED_SECTIONS = ("store", "tracking")
 
 
 class Chain:

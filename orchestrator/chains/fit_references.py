@@ -1,6 +1,6 @@
 """Answers `${fit:...}` from a needed sweep's scaling laws, at the size and the tokens of the trial that asks.
 
-A reference's `place` holds its optional last two arguments, SIZE and TOKENS. Each is a number or the name of a key.
+A reference may end in two more arguments, SIZE and TOKENS. Each is a number or the name of a key.
 """
 
 import contextlib
@@ -38,16 +38,21 @@ class FitReferences:
         self._analysis = analysis
         self._fits: dict[tuple[str | None, ...], Fit] = {}
 
-    def predict(self, key: str, place: Sequence[str], lookup: Lookup) -> float:
-        """Return the best value of a tuned key, or the expected loss, for the trial whose keys `lookup` gives."""
+    def predict(self, key: str, size_and_tokens: Sequence[str], lookup: Lookup) -> float:
+        """Return the best value of a tuned key, or the expected loss, for the trial whose keys `lookup` gives.
+
+        `size_and_tokens` holds the reference's SIZE and TOKENS arguments. If it is empty, the trial's size and tokens
+        are read under the same names as the sweep's.
+        """
         axis = self._tuned_axis(key)
-        fit = self._fit(axis, place, self._matching_choices(lookup))
+        fit = self._fit(axis, size_and_tokens, self._matching_choices(lookup))
+        # A trial that has run tells what the keys alone cannot, such as the size of the tokenizer's vocabulary.
         leader = self._analysis.outcome.ranking.order[0]
         sibling = Sibling(config=flatten(leader.trial.config), metrics=leader.report.metrics if leader.report else {})
-        size, tokens = (_planned_amount(name, lookup, sibling) for name in place or fit.ladder.keys)
+        size, tokens = (_planned_amount(name, lookup, sibling) for name in size_and_tokens or fit.ladder.keys)
         if axis:
             value = fit.setting(axis, size, tokens)
-            warnings = list(fit.ladder_warnings())
+            warnings = list(fit.ladder_warnings())  # those about the loss law do not concern a setting
         else:
             value = float(f"{fit.predict(size, tokens)['loss']:.6g}")
             warnings = fit.warnings
@@ -55,7 +60,7 @@ class FitReferences:
         self.warnings = list(dict.fromkeys(all_warnings))[:MAX_WARNINGS]
         return value
 
-    def stand_in(self, key: str, place: Sequence[str], lookup: Lookup, example: dict[str, Any]) -> float:
+    def stand_in(self, key: str, size_and_tokens: Sequence[str], lookup: Lookup, example: dict[str, Any]) -> float:
         """Check what can be known of a reference before the sweep has run, and return a value to plan with.
 
         `example` holds the dotted keys of one of the sweep's trials.
@@ -63,10 +68,10 @@ class FitReferences:
         axis = self._tuned_axis(key)
         if axis and not is_number(example.get(axis, 1)):
             raise SpecError(f"{axis} is {format_value(example[axis])} in {self._name}, and a law needs numbers.")
-        size_key, tokens_key = _ladder_keys(place)
-        size_key = size_key or self._usual_key(PARAMETERS, from_sweep.SIZE_NAMES, example)
-        tokens_key = tokens_key or self._usual_key(TOKENS, from_sweep.TOKEN_NAMES, example)
-        for name in place or (size_key, tokens_key):
+        size_key, tokens_key = _ladder_keys(size_and_tokens)
+        size_key = size_key or self._guess_key(PARAMETERS, from_sweep.SIZE_NAMES, example)
+        tokens_key = tokens_key or self._guess_key(TOKENS, from_sweep.TOKEN_NAMES, example)
+        for name in size_and_tokens or (size_key, tokens_key):
             _planned_amount(name, lookup, sibling=None)  # raises if the asking trial's amount cannot be told
         sizes = self._count_planned_sizes(size_key)
         if sizes < FEWEST_SIZES:
@@ -85,15 +90,19 @@ class FitReferences:
             f"{self._name} does not tune {format_value(key)}, so it has no law for it.{did_you_mean(key, axes)}"
         )
 
-    def _fit(self, axis: str | None, place: Sequence[str], choices: dict[str, Any]) -> Fit:
-        """Return the laws for the trials with these choices. Each fit is made once, since every trial asks."""
-        size_key, tokens_key = _ladder_keys(place)
+    def _fit(self, axis: str | None, size_and_tokens: Sequence[str], choices: dict[str, Any]) -> Fit:
+        """Return the scaling laws that are fitted to the sweep's trials with these choices, such as one optimizer.
+
+        The fit has a law for the loss and, unless `axis` is None, one for the best value of that axis. It is cached,
+        since every trial of the asking sweep needs it.
+        """
+        size_key, tokens_key = _ladder_keys(size_and_tokens)
         cache_key = (axis, size_key, tokens_key, exact_json(choices))
         if cache_key not in self._fits:
             tuned = [axis] if axis else []
             try:
-                ladder = from_sweep.read(self._analysis.outcome, size_key, tokens_key, None, tuned, choices)
-            except SpecError as error:  # its advice is for the options of `sweep fit`
+                ladder = from_sweep.read(self._analysis.outcome, size_key, tokens_key, tuned=tuned, only=choices)
+            except SpecError as error:  # it may advise an option of `sweep fit`, which a spec cannot give
                 raise SpecError(re.sub(r"Name it with --\w+\.", LONG_FORM_ADVICE, str(error))) from None
             self._fits[cache_key] = Fit(ladder)
         return self._fits[cache_key]
@@ -115,13 +124,17 @@ class FitReferences:
                     choices[axis.key] = value
         return choices
 
-    def _usual_key(self, metric: str, usual_names: Sequence[str], example: dict[str, Any]) -> str:
-        """Return where the size or the tokens are read from by default: the trainer's metric, or a param's usual
-        name.
+    def _guess_key(self, metric: str, usual_names: Sequence[str], example: dict[str, Any]) -> str:
+        """Guess, before the sweep has run, under which name its trials will give their size or their tokens.
+
+        A built-in training recipe reports `metric`. For other recipes, the guess is the first of `usual_names` that is
+        a param in `example`, which holds the dotted keys of one of the sweep's trials.
         """
-        if self._spec.recipe.knows_run_length:
+        is_training_recipe = self._spec.recipe.knows_run_length
+        if is_training_recipe:
             return metric
-        return next((name for name in usual_names if f"params.{name}" in example), usual_names[1])
+        plain_name = usual_names[1]  # "size" or "tokens", which the user's code may yet report; [0] is `metric`
+        return next((name for name in usual_names if f"params.{name}" in example), plain_name)
 
     def _count_planned_sizes(self, size_key: str) -> int:
         """Count the sizes that the sweep will run, up to as many as a law needs.
@@ -149,15 +162,17 @@ def _may_set_size(searched_name: str, size_key: str) -> bool:
     )
 
 
-def _ladder_keys(place: Sequence[str]) -> tuple[str | None, str | None]:
+def _ladder_keys(size_and_tokens: Sequence[str]) -> tuple[str | None, str | None]:
     """Return the keys that hold the sweep's sizes and tokens, or None for the default. A number names no key."""
-    if not place:
+    if not size_and_tokens:
         return None, None
-    size, tokens = place
+    size, tokens = size_and_tokens
     return None if amount(size) else size, None if amount(tokens) else tokens
 
 
 def _lookup_in(config: dict[str, Any]) -> Lookup:
+    """Return a function that looks up a dotted key in this config, and raises Unresolved for a missing one."""
+
     def lookup(key: str) -> Any:
         if key not in config:
             raise Unresolved(key, key)

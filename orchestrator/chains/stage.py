@@ -29,7 +29,13 @@ class Stage:
     """
 
     def __init__(self, document: Document, needs: dict[str, "Stage"], leaders: bool, override_prefix: str) -> None:
-        """With `leaders`, an unfinished sweep answers with its leader so far. The prefix leads an override here."""
+        """Set up the stage. Its spec is not validated until it is first used.
+
+        Args:
+            leaders: Whether the sweep, while it is unfinished, answers with its best trial so far as the winner.
+            override_prefix: What the user writes before a key to override it in this sweep, such as `needs.proxy.`.
+                It is empty for the chain's last sweep.
+        """
         self.document = document
         self.needs = needs
         self.has_run = False
@@ -77,7 +83,12 @@ class Stage:
         return "" if self.has_run else why_unfinished(self.spec, self.results)
 
     def answers(self, variant: int) -> "Answers":
-        """Return what this sweep tells those that need it: its winner if it has one to give, and else stand-ins."""
+        """Return the object that answers other specs' references to this sweep, such as `${best:...}`.
+
+        The answers come from the results if the sweep has a best trial, and has finished or may answer with its leader
+        so far. Otherwise they come from stand-ins: trials that the sweep could run, of which one is treated as the
+        winner. `variant`, from 0 up, picks the stand-ins, and has no effect on real answers.
+        """
         from orchestrator.chains.answers import Answers, StandIns  # slow to import, and most specs need no sweep
 
         if self.results.best and (self._leaders or not self.unfinished):
@@ -91,7 +102,7 @@ class Stage:
         return stage
 
     def become(self, edited: "Stage") -> None:
-        """Take over the spec of a stage that `edited` gave, once the running sweep has accepted it."""
+        """Take over the spec of a stage that `Stage.edited` returned, once the running sweep has accepted the edit."""
         self.document = edited.document
         self.spec = edited.spec
         self.forget(spec=False)
