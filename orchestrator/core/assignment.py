@@ -93,7 +93,7 @@ class Resume:
 class ForkPlan:
     """Where other trials can branch off from this one."""
 
-    at: Literal["", "steps", "reports"] = ""  # at any step, only at a report, or nowhere
+    mode: Literal["", "steps", "reports"] = ""  # they can branch off at any step, only at a report, or nowhere
     steps: frozenset[int] = frozenset()  # those at which it must save for them
 
 

@@ -156,5 +156,5 @@ def _fork_plan(attempt: Attempt) -> ForkPlan:
     """Return where the attempt must save for other trials, and note that its workers now know of those steps."""
     steps = attempt.tell_forks()
     if not attempt.trunk:
-        return ForkPlan(at="", steps=steps)
-    return ForkPlan(at="steps" if attempt.spec.recipe.forks_at_any_step else "reports", steps=steps)
+        return ForkPlan(mode="", steps=steps)
+    return ForkPlan(mode="steps" if attempt.spec.recipe.forks_at_any_step else "reports", steps=steps)

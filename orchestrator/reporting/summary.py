@@ -10,6 +10,7 @@ from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.reporting import documents, findings, fit_text, score_text, tables
 
 DEFAULT_ROWS = 20
@@ -52,7 +53,7 @@ def winner(outcome: SweepOutcome) -> str:
     lines = [printable(f"Best: {name} with {_explained_scores(outcome, best)}  {settings}".rstrip())]
     if "borrowed" in row:
         lines.append(f"From needed sweeps: {format_params(row['borrowed'])}")
-    lines.append(f"Weights: {printable(_weights_text(best, row['checkpoint']))}")
+    lines.append(f"Weights: {printable(_weights_text(best, row['checkpoint'], outcome.recipe))}")
     return "\n".join(lines)
 
 
@@ -70,7 +71,7 @@ def _explained_scores(outcome: SweepOutcome, best: ScoredTrial) -> str:
     return text
 
 
-def _weights_text(best: ScoredTrial, address: str | None) -> str:
+def _weights_text(best: ScoredTrial, address: str | None, recipe: Recipe) -> str:
     """Return where the winner's weights are, with their step if that is not the score's, or say that none are kept.
 
     `address` is that of the checkpoint which goes with the score, or None if the store has none.
@@ -80,7 +81,7 @@ def _weights_text(best: ScoredTrial, address: str | None) -> str:
         if code_can_save:
             return "none are kept. `sweep export --retrain` makes them again"
         return "none are kept"
-    weights_step = best.trial.weights_step(best.report)
+    weights_step = best.trial.weights_step(best.report, recipe.saves_unasked)
     if weights_step == best.report.step:
         return address
     step_text = "an unknown step" if weights_step is None else f"step {weights_step}"

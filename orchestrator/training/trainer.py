@@ -330,7 +330,7 @@ class Trainer(TrainingState):
         save_checkpoint(self, folder)
         self._run_hook("after_save", folder)
         context = self.trial.context
-        if context.fork_plan.at and unsaved_state(self.callbacks) != self._initial_callback_state:
+        if context.fork_plan.mode and unsaved_state(self.callbacks) != self._initial_callback_state:
             context.forks.saves_all_state = False
         self._checkpoint_timer.restart()
         self._saved_step = self.step

@@ -143,7 +143,7 @@ class TrialContext:
     def tell_data_size(self, steps_per_epoch: int, tokens_per_step: float, step: int) -> None:
         """Tell the driver what the trainer has measured, from which it works out where other trials branch off."""
         self.tell(Measured(id=self.id, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step, step=step))
-        if self.fork_plan.at and self.channel.is_rank_zero:
+        if self.fork_plan.mode and self.channel.is_rank_zero:
             self.forks.asked |= self.channel.ask(SyncRequest()).forks
 
     def retract(self, restarted: bool = False) -> None:

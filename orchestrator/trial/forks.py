@@ -21,7 +21,7 @@ class Forks:
         self.saves_all_state = True
         self.serving: list[int] | None = None
         self._link = link
-        self._forks_at = assignment.fork_plan.at
+        self._forks_at = assignment.fork_plan.mode
         self._served: set[int] = set()
         self._last_offer_step = assignment.resume.step
 

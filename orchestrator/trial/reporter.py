@@ -65,7 +65,7 @@ class Reporter:
         self._forks = forks
         self._saver = saver
         self._has_offered_to_save = False
-        self._must_prove_resume = bool(assignment.resume.parent) and assignment.fork_plan.at == "reports"
+        self._must_prove_resume = bool(assignment.resume.parent) and assignment.fork_plan.mode == "reports"
 
     def report(
         self,
@@ -166,7 +166,7 @@ class Reporter:
 
         Every rank of the trainer calls this before an evaluation. Between evaluations, `heartbeat` does the same.
         """
-        can_be_forked = bool(self._assignment.fork_plan.at)
+        can_be_forked = bool(self._assignment.fork_plan.mode)
         if not can_be_forked:
             return
         fork_steps = self._forks.due(step, at_report=False) if self._channel.is_rank_zero else []

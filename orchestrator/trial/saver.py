@@ -98,7 +98,7 @@ class CheckpointSaver:
         started = time.monotonic()
         self._forks.serving = forks
         staged = self._write(name, save)
-        can_be_forked = bool(self._assignment.fork_plan.at)
+        can_be_forked = bool(self._assignment.fork_plan.mode)
         if can_be_forked and not self.recipe_describes_forks:
             self.snapshot_outputs(staged)
             if self._channel.is_rank_zero:

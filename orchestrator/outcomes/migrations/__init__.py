@@ -1,1 +1,1 @@
-"""Judges the results that older releases stored, so that those which a later fix would change count as stale."""
+"""Judges results from an older revision of a recipe, so that those which a later fix would change count as stale."""

@@ -243,7 +243,7 @@ class ScriptMonitor:
             self._exact_steps[name] = self._step
         reader_state = self._curve.reader_state() if self._trial.rank == 0 else {}
         context.saver.reader_state = context.ranks.share(reader_state)[0]
-        if context.fork_plan.at:
+        if context.fork_plan.mode:
             self._describe_fork_point(name, target)
 
     def _describe_fork_point(self, name: str, target: Path) -> None:
