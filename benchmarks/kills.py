@@ -102,11 +102,13 @@ def summary(location):
     for x in results.trials:
         files = open_files(x["checkpoint"] or "none")
         weights = [files.read(name) for name in sorted(files.list("")) if name.endswith(("state", ".safetensors"))]
-        if results.spec["recipe"] == "script":  # its files are copied at some step, and the store must know which
-            trial = results.find(x["id"])
+        if (
+            results.outcome.spec["recipe"] == "script"
+        ):  # its files are copied at some step, and the store must know which
+            trial = results.outcome.find(x["id"])
             said = trial.attributions.get((x["checkpoint"] or "").rpartition("/")[2])
             weights = [said in (None, json.loads(data)[0]) for data in weights]
-        own = curves[(curves.id == x["id"]) & (curves.metric == results.objectives[0].metric)]
+        own = curves[(curves.id == x["id"]) & (curves.metric == results.outcome.objectives[0].metric)]
         values = [
             table[["step", "value"]].values.tolist() for table in (own, logs[logs.id == x["id"]].sort_values("step"))
         ]

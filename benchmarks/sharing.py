@@ -44,10 +44,10 @@ def run(keys, share):
         if done.returncode:
             raise SystemExit(done.stderr[-3000:])
         seconds, results = time.monotonic() - began, orchestrator.results(f"{folder}/runs/bench")
-        end = results.history.runs[-1].end
+        end = results.outcome.history.runs[-1].end
         figures = {"steps": results.compute["steps"], "seconds in trials": end.trial_seconds}
         figures |= {"seconds of slots": end.slot_seconds, "seconds in all": seconds}
-        return figures, {record.id: [x.metrics for x in record.reports] for record in results.records}
+        return figures, {record.id: [x.metrics for x in record.reports] for record in results.outcome.records}
 
 
 def compare(title, keys):

@@ -11,7 +11,8 @@ from tests.support.servers import ROOT
 
 # Loaded by a library for one of our features: a quantised model, and the CMA-ES sampler.
 INDIRECT = {"accelerate", "bitsandbytes", "cmaes", "torch-neuronx"}
-OWN = {"orchestrator", "sweep_taps"}  # the second is the taps' name inside a script
+# The second is the taps' name inside a script, and the third exists only for type checkers.
+OWN = {"orchestrator", "sweep_taps", "_typeshed"}
 
 
 def normal(name):

@@ -58,7 +58,7 @@ def by_us(question, seed, folder, pruner):
         {
             "params": row["params"] | row.get("borrowed", {}),
             "loss": row["score"],
-            "time": results.find(row["id"]).last_heard - began,
+            "time": results.outcome.find(row["id"]).last_heard - began,
         }
         for row in results.trials
         if row["state"] == "completed"

@@ -9,7 +9,7 @@ from orchestrator.analysis.intervals import Interval
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Losses
 from orchestrator.core.scoring.ranking import ScoredConfiguration, score_configuration
-from orchestrator.core.scoring.standing import ScoredTrial, used_its_budget
+from orchestrator.core.scoring.standing import ScoredTrial, used_its_time
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import exact_json
 from orchestrator.outcomes.stored_axes import Dimension, dimensions, distinct
@@ -39,7 +39,7 @@ def first_losses(configuration: ScoredConfiguration) -> list[float]:
 
 def stopped_early(trial: TrialRecord) -> bool:
     """Tell whether a trial has neither completed nor used all the time that it was given."""
-    return trial.state != "completed" and not used_its_budget(trial)
+    return trial.state != "completed" and not used_its_time(trial)
 
 
 def has_final_score(configuration: ScoredConfiguration) -> bool:

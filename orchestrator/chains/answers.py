@@ -73,10 +73,10 @@ class Answers:
         self._refuse_adapter_as_model(key)
         return self._weights_address
 
-    def fit(self, key: str, place: Sequence[str], lookup: Lookup) -> float:
+    def fit(self, key: str, size_and_tokens: Sequence[str], lookup: Lookup) -> float:
         """Answer `${fit:NAME,KEY}` with the value that a fitted law gives for the asking trial."""
         self.asked.add("fit")
-        return self._fit_references.predict(key, place, lookup)
+        return self._fit_references.predict(key, size_and_tokens, lookup)
 
     def winners(self) -> Iterator[Winner]:
         """Answer the axis `top` with the sweep's configurations, best first."""
@@ -247,10 +247,10 @@ class StandIns(Answers):
             raise SpecError(f"{self.name} keeps no weights, since its checkpoints.save is none.")
         return f"<weights of {self.name}>"
 
-    def fit(self, key: str, place: Sequence[str], lookup: Lookup) -> float:
+    def fit(self, key: str, size_and_tokens: Sequence[str], lookup: Lookup) -> float:
         self.asked.add("fit")
         example = next(self._contenders()).trial
-        return self._fit_references.stand_in(key, place, lookup, _all_values(example))
+        return self._fit_references.stand_in(key, size_and_tokens, lookup, _all_values(example))
 
     def warnings(self) -> Iterator[str]:
         if not self._why_unfinished:

@@ -68,7 +68,9 @@ def repair(spec: Sweep, overrides: Overrides = None) -> None:
 def delete(
     spec: Sweep,
     overrides: Overrides = None,
-    weights: Annotated[bool, typer.Option("--weights", help="Only the weights of trials outside the ranking.")] = False,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="Only the weights of trials outside the spec's space.")
+    ] = False,
     store_only: Annotated[bool, typer.Option("--store-only", help="Leave the trackers as they are.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:

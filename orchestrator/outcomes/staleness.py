@@ -121,7 +121,7 @@ def _steps_shared_too_long(record: TrialRecord, planned: TrialSpec) -> Iterator[
             step for name, step in planned.settings.branch.items() if is_within(key, name) or is_within(name, key)
         ]
         if min(allowed_steps, default=0) < last_shared_step:
-            yield f"they took steps from another trial in which `branch` now has {key} act"
+            yield f"they took steps from another trial, and `branch` now says that {key} affects those steps"
 
 
 def _code_root(record: TrialRecord, planned: TrialSpec | None) -> str:

@@ -7,7 +7,7 @@ from orchestrator.core.errors import StoreDown
 from orchestrator.core.formatting import format_count
 from orchestrator.core.records import State
 from orchestrator.core.scoring.curve import LearningCurve
-from orchestrator.core.scoring.standing import FULL_BUDGET, ScoredTrial
+from orchestrator.core.scoring.standing import FULL_TIME, ScoredTrial
 from orchestrator.core.trial_record import ENDED
 from orchestrator.core.values import format_value
 from orchestrator.outcomes import staleness
@@ -89,7 +89,7 @@ def _winner_stopped_early(winner: ScoredTrial) -> Iterator[str]:
     was_pruned_for_budget = trial.state == "pruned" and "budget" in (trial.verdict or ())
     if was_pruned_for_budget:
         yield f"The budget was too small for the best trial to finish. It was {_describe_stop(winner)}."
-    is_score_of_partial_run = winner.reach < FULL_BUDGET  # this is the trial's own time, not the sweep's budget
+    is_score_of_partial_run = winner.reach < FULL_TIME  # this is the trial's own time, not the sweep's budget
     if is_score_of_partial_run and trial.state in ENDED:
         yield f"No trial ran to its end. The best one was {_describe_stop(winner)}."
 

@@ -97,7 +97,7 @@ def _near(key: str, axis: Borrowed, upstream: Upstream, document: Document) -> I
     if may_be_fraction and high >= 1:
         message = (
             f"space.{key} reaches {format_value(high)}, where {axis.name} stayed below 1. "
-            "If it is a share, lower the factor."
+            "If the key is a fraction, lower the factor."
         )
         document.warnings.append(axis.origin.problem(message))
     # Every earlier value must be an integer, since a best value of 1 may come from [0.1, 1, 10].

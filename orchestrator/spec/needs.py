@@ -58,10 +58,10 @@ class Upstream(Protocol):
     def weights(self, key: str) -> str:
         """Return the folder of the best trial's weights. `key` is the key of the asking spec that will hold it."""
 
-    def fit(self, key: str, place: Sequence[str], lookup: Callable[[str], Any]) -> float:
+    def fit(self, key: str, size_and_tokens: Sequence[str], lookup: Callable[[str], Any]) -> float:
         """Return the value that a scaling law predicts for this key in the asking trial.
 
-        `lookup` gives that trial's keys. `place` may name its size and its tokens.
+        `lookup` gives that trial's keys. `size_and_tokens` may name its size and its tokens.
         """
 
     def winners(self) -> Iterator[Winner]:

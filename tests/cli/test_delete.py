@@ -3,6 +3,7 @@ import shutil
 import sqlite3
 
 from orchestrator import api
+from orchestrator.api.results_object import Results
 from orchestrator.store.journal import Journal
 from orchestrator.store.sweeps import SweepStore
 from tests.support import servers
@@ -23,7 +24,7 @@ def weights(folder):
 
 
 def run(folder, name="sweep.yaml", *overrides):
-    return run_chain(folder.folder, name, overrides)[0].results
+    return Results(run_chain(folder.folder, name, overrides)[0].results)
 
 
 def test_the_space_is_freed_in_every_tracker_and_other_sweeps_stay(folder):

@@ -18,7 +18,7 @@ SIZES = {"111m": 111_050_496, "13b": 12_853_386_240, "70b": 64_861_528_064, "175
 def test_parameter_counts(folder, size):
     planned = orchestrator.plan(ROOT / f"experiments/gpt_{size}.yaml")
     with torch.device("meta"):
-        built = model.GPT(planned.listed[0].config.model, 50_257)
+        built = model.GPT(planned.details.listed[0].config.model, 50_257)
     assert sum(parameter.numel() for parameter in built.parameters()) == planned["parameters"] == SIZES[size]
     assert planned.warnings == []
 
@@ -99,7 +99,7 @@ def test_a_sweep_prepares_its_data_once_and_continues_past_a_hard_stop(project, 
     assert continued["score"] == pytest.approx(
         run_trial(project.folder, samples.gpt(project.folder)).metrics["eval/loss"], abs=1e-6
     )
-    history = orchestrator.results(f"{s3}/sweep").history
+    history = orchestrator.results(f"{s3}/sweep").outcome.history
     assert [report.step for report in history.trials[continued["id"]].reports] == [3, 6]
     assert (history.trials[continued["id"]].trained, continued["shared"]["steps"]) == (2, 4)
     assert orchestrator.results(f"{s3}/sweep").logs(continued["id"], "train/loss")["step"].tolist() == [*range(1, 7)]

@@ -47,7 +47,7 @@ def test_before_it_has_run_the_plan_shows_what_is_unknown(specs):
     assert planned["unknown"] == unknown and planned.total == 2
     assert planned["needs"] == [{"name": "first", "total": 6, "done": 0, "finished": False, "unknown": {}}]
     assert planned.trials[0]["id"] is None and params(planned)[0]["lr"] == unknown["params.lr"]
-    assert "not known yet" in plan_summary(planned) and not (specs.folder / "runs").exists()
+    assert "not known yet" in plan_summary(planned.details) and not (specs.folder / "runs").exists()
     assert orchestrator.results("second.yaml").trials == []
 
 
@@ -63,7 +63,9 @@ def test_an_id_covers_the_resolved_values_and_nothing_else(specs):
 
 def test_near_searches_around_the_winner_in_its_own_type(specs):
     ledgers.write("first.yaml", score)
-    space = plan(specs, "space: {params.lr: {near: first, factor: 4}, params.units: {near: first}}").spec.document.space
+    space = plan(
+        specs, "space: {params.lr: {near: first, factor: 4}, params.units: {near: first}}"
+    ).details.spec.document.space
     assert [str(axis) for axis in space.values()] == ["loguniform 0.0025 to 0.04", "logint 7 to 60"]
 
 
@@ -106,8 +108,11 @@ def test_near_and_top_are_ordinary_keys_where_they_name_no_need(specs):
 def test_inline_needs_and_overrides(specs):
     inline = "needs: {quick: {extends: first.yaml}}\nparams.lr: ${best:quick,params.lr}\nstore: kept\n"
     planned = plan(specs, inline, "needs.quick.params.units=3", head=HEAD)
-    assert (planned.needs[0].store.address, planned.needs[0].total) == (str(specs.folder / "kept/second-quick"), 3)
-    assert plan(specs, "", "store=other").needs[0].store.address == str(specs.folder / "other/first")
+    assert (planned.needs[0].details.store.address, planned.needs[0].total) == (
+        str(specs.folder / "kept/second-quick"),
+        3,
+    )
+    assert plan(specs, "", "store=other").needs[0].details.store.address == str(specs.folder / "other/first")
     assert "needs" not in plan(specs, "", "needs=null").to_json()
 
 
@@ -169,7 +174,7 @@ def test_a_winner_at_an_edge_and_a_sweep_without_one_are_named(specs):
 
 
 def test_a_value_that_changed_in_mid_run_is_no_single_value(specs):
-    winner = ledgers.write("first.yaml", lambda params, seed: [9, score(params, seed)]).ranking.best.trial
+    winner = ledgers.write("first.yaml", lambda params, seed: [9, score(params, seed)]).outcome.ranking.best.trial
     config = winner.config | {"params": winner.config["params"] | {"lr": 0.5}}
     change = {"step": 1, "donor": winner.id, "params": winner.params | {"params.lr": 0.5}, "config": config}
     again = [Start(winner.id, ledgers.START, 1, True, change, 0, "cpu", None), winner.reports[1]]
@@ -186,7 +191,7 @@ def test_a_secret_stays_one_in_the_next_sweep(specs, monkeypatch):
     specs.write("first.yaml", FIRST.replace("plain", "'${env:TOKEN}'"))
     ledgers.write("first.yaml", score)
     planned = plan(specs, "params.token: ${best:first,note}", head=HEAD + "needs: {first: first.yaml}\n")
-    assert planned.listed[0].config.params == {"token": "hunter2-hunter2"} and "hunter2" not in json.dumps(
+    assert planned.details.listed[0].config.params == {"token": "hunter2-hunter2"} and "hunter2" not in json.dumps(
         planned.to_json()
     )
 
@@ -214,7 +219,7 @@ def test_a_law_gives_each_trial_its_own_value(specs):
 
 
 def test_stop_reaches_the_stage_that_is_running(specs):
-    store = ledgers.write("first.yaml", score).store
+    store = ledgers.write("first.yaml", score).outcome.store
     plan(specs, "")
     with contextlib.closing(Journal(store)) as journal:
         specs.sweep("stop", "second.yaml")
@@ -224,7 +229,7 @@ def test_stop_reaches_the_stage_that_is_running(specs):
 def test_top_keeps_what_its_sweep_took_from_another_and_names_what_it_drops(specs):
     ledgers.write("first.yaml", score, weights={"w": "1"})
     plan(specs, "params: {units: '${best:first,units}', note: '${weights:first}', size: 7}")
-    best = ledgers.write("second.yaml", lambda params, seed: params["lr"]).ranking.best.trial
+    best = ledgers.write("second.yaml", lambda params, seed: params["lr"]).outcome.ranking.best.trial
     specs.write("base.yaml", "params: {lr: 1, units: 1, note: plain, size: 7}")
     specs.write(
         "third.yaml", HEAD + "extends: base.yaml\nneeds: {second: second.yaml}\nspace.pick: {top: second, count: 1}"
@@ -249,7 +254,7 @@ def test_near_reads_a_whole_number_among_fractions_as_a_float(specs):
     specs.write("first.yaml", FIRST.replace("[0.001, 0.01, 0.1]", "[0.1, 1, 10]"))
     ledgers.write("first.yaml", lambda params, seed: abs(params["lr"] - 1))
     assert (
-        str(plan(specs, "space.params.lr: {near: first, factor: 2}").spec.document.space["params.lr"])
+        str(plan(specs, "space.params.lr: {near: first, factor: 2}").details.spec.document.space["params.lr"])
         == "loguniform 0.5 to 2"
     )
     assert "read as ordinary keys" in plan(specs, "space.params.lr: {near: frist}", head=HEAD).warnings[0]
@@ -270,7 +275,7 @@ def test_a_law_is_that_of_the_asking_trials_own_optimizer(specs):
     }
     planned = orchestrator.plan(ladder | keys | {"name": "large", "needs": {"ladder": ladder}})
     assert [x["lr"] for x in params(planned)] == pytest.approx([0.001, 0.016]) and "0.001, 0.016" in plan_summary(
-        planned
+        planned.details
     )
 
 

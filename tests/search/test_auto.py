@@ -36,7 +36,7 @@ def test_ten_times_the_flops_must_promise_more(timed, promise):
 def test_time_steers_it_only_under_a_budget(timed):
     def ids(name, keys):
         timed.evaluated.clear()
-        return [record.id for record in timed.run(SIZES | {"name": name} | keys).records]
+        return [record.id for record in timed.run(SIZES | {"name": name} | keys).outcome.records]
 
     even = ids("even", {})
     timed.seconds = lambda params: 10.0 * params["size"]

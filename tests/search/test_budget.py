@@ -37,7 +37,7 @@ def test_a_budget_is_kept_and_ends_with_a_whole_winner(timed, scheduler, seed):
     results = timed.run(keys, slots)
     assert hours - 1.6 < results.compute["device_hours"] <= max(1.05 * hours, hours + slots / 20)
     assert results.trials[0]["state"] == "completed" and "paused" not in states(results)
-    assert results.history.runs[-1].end.state == "finished"
+    assert results.outcome.history.runs[-1].end.state == "finished"
     steps = len(timed.evaluated)
     assert timed.run(keys, slots).best == results.best and len(timed.evaluated) == steps
 
@@ -51,7 +51,7 @@ def test_it_counts_across_runs_and_a_larger_one_goes_on(timed, scheduler):
         2.5 * first.compute["device_hours"]
     )
     assert any(text.startswith("limits.cost ended the sweep") for text in first.warnings)
-    assert "a cost of" in summary.full(first)
+    assert "a cost of" in summary.full(first.outcome)
     second = timed.run(keys | {"limits.cost": 20})
     assert 17 < second.compute["cost"] <= 21 and {x["id"] for x in first.trials} <= {x["id"] for x in second.trials}
 
@@ -141,7 +141,7 @@ def test_a_leader_finishes_although_its_last_value_falls_behind(timed, scheduler
     keys = SEARCH | {"scheduler": scheduler, "search.trials": 16, "limits.device_hours": 4.5, "objective.at": "last"}
     results = timed.run(keys, slots)
     assert results.trials[0]["state"] == "completed" and results.compute["device_hours"] < 4.5 * 1.05
-    assert saves or max(record.starts for record in results.records) <= 3
+    assert saves or max(record.starts for record in results.outcome.records) <= 3
 
 
 def test_a_replay_keeps_its_changes_under_a_budget(timed):

@@ -97,7 +97,7 @@ def counting(folder, values, name="Counts"):
 
 
 def test_a_users_own_searcher_may_wait_for_results_and_finish_early(folder):
-    assert [x.params["params.x"] for x in counting(folder, [3, 4, 1]).records] == [3, 4, 1]
+    assert [x.params["params.x"] for x in counting(folder, [3, 4, 1]).outcome.records] == [3, 4, 1]
     assert folder.lines("heard") == ["max 4.0", "max 9.0", "max 0.0"]
 
 

@@ -85,7 +85,7 @@ def test_with_exploits(tmp_path, seed):
 @pytest.mark.parametrize("seed", range(1, 4))
 def test_when_auto_follows_refits_and_gives_up(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(auto, "MAX_PAUSED", 8)
-    notes = [x for own in compare(tmp_path, "tpe", "auto", seed, trials=36).history.notes.values() for x in own]
+    notes = [x for own in compare(tmp_path, "tpe", "auto", seed, trials=36).outcome.history.notes.values() for x in own]
     assert sum("followed" in note for note in notes) > 1 and sum("model" in note for note in notes) > 1
 
 

@@ -53,7 +53,7 @@ def test_a_source_that_points_the_wrong_way_loses_its_trust(timed):
     learned = source(timed, lambda params, step: 1 / step - distance(params), {})
     for method in ({"scheduler": "auto"}, {"search.sampler": "tpe"}):
         keys = {"name": next(iter(method.values())), "space": SPACE, "search.trials": 40} | method | learned
-        drawn = [{key[-1]: x for key, x in record.params.items()} for record in timed.run(keys).records]
+        drawn = [{key[-1]: x for key, x in record.params.items()} for record in timed.run(keys).outcome.records]
         assert distance(drawn[1]) > 25 and statistics.median(map(distance, drawn[20:])) < 8
 
 
@@ -133,4 +133,4 @@ def test_a_secret_in_a_sources_name_is_not_shown(timed, monkeypatch):
 
 def test_patience_does_not_end_a_sweep_in_its_first_cell(timed):
     keys = {"space": SPACE | {"params.cell": [0, 1, 2]}, "scheduler": "auto", "search.share_cells": True}
-    assert {x.params["params.cell"] for x in timed.run(keys | {"limits.patience": 2}).records} == {0, 1, 2}
+    assert {x.params["params.cell"] for x in timed.run(keys | {"limits.patience": 2}).outcome.records} == {0, 1, 2}

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from orchestrator.api.results_object import Results
 from orchestrator.outcomes.sweep_outcome import from_history
 from tests.support.simulation import Simulation
 
@@ -33,7 +34,7 @@ def test_an_edit_runs_only_the_new_work(tmp_path):
     inside = sum(trial["params"]["params.x"] <= 0.6 and trial["params"]["params.cell"] == 2 for trial in wide.trials)
     narrow, started = ran(simulation, spec([2], 0, 0.6, 8))
     assert (len(narrow.trials), started) == (8, 8 - inside) and 0 < inside < 8
-    assert len(narrow.history.trials) == 16 + started
+    assert len(narrow.outcome.history.trials) == 16 + started
 
 
 def test_a_fixed_value_counts_once_it_is_searched(tmp_path):
@@ -107,8 +108,8 @@ def test_keep_holds_throughout_and_the_best_always_has_its_weights(tmp_path, see
         return state["loss"]
 
     def check(coordinator):
-        results = from_history(coordinator.journal.store, coordinator.journal.history)
-        assert sum(bool(x.checkpoints) and x.state in ("completed", "pruned") for x in results.records) <= 2
+        results = Results(from_history(coordinator.journal.store, coordinator.journal.history))
+        assert sum(bool(x.checkpoints) and x.state in ("completed", "pruned") for x in results.outcome.records) <= 2
         if results.best:
             assert simulation.state_at(results.trials[0])["loss"] == results.trials[0]["score"]
 
@@ -121,7 +122,9 @@ def test_keep_holds_throughout_and_the_best_always_has_its_weights(tmp_path, see
 def test_weights_outside_the_ranking_are_never_deleted(tmp_path):
     simulation = Simulation(tmp_path, level, steps=1)
     first = simulation.run({"space": {"params.x": [5]}, "checkpoints.keep": 1}).best
-    assert simulation.run({"space": {"params.x": [1, 2]}, "checkpoints.keep": 1}).history.trials[first].checkpoints
+    assert (
+        simulation.run({"space": {"params.x": [1, 2]}, "checkpoints.keep": 1}).outcome.history.trials[first].checkpoints
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,7 @@ def test_weights_outside_the_ranking_are_never_deleted(tmp_path):
 def test_which_weights_are_saved(tmp_path, options, step, kept):
     results = Simulation(tmp_path, lambda params, at, state: abs(at - 2), steps=3).run(options)
     assert results.trials[0]["step"] == step and bool(results.trials[0]["checkpoint"]) == bool(kept)
-    assert [checkpoint.step for checkpoint in results.records[0].checkpoints.values()] == kept
+    assert [checkpoint.step for checkpoint in results.outcome.records[0].checkpoints.values()] == kept
 
 
 def test_a_seed_axis_is_an_axis_like_any_other(tmp_path):

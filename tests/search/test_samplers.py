@@ -20,7 +20,7 @@ def sweep(folder, sampler, space=SPACE, trials=14, seed=0, spec=(), **options):
     simulation = Simulation(folder, bowl, steps=1, saves=False)
     search = {"sampler": sampler, "trials": trials, "seed": seed}
     results = simulation.run({"space": space, "search": search, **dict(spec)}, **options)
-    return [record.params for record in results.records], simulation
+    return [record.params for record in results.outcome.records], simulation
 
 
 @every_sampler

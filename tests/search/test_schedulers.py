@@ -30,7 +30,7 @@ def test_every_trial_ends_and_the_winner_is_whole(tmp_path, scheduler, slots):
     assert len(results.trials) == 12 and all(trial["state"] in ENDED for trial in results.trials)
     assert (results.trials[0]["state"], simulation.state_at(results.trials[0])["step"]) == ("completed", 9)
     assert max(Counter(simulation.evaluated).values()) == 1
-    assert sum(len(record.checkpoints) for record in results.records) == 3
+    assert sum(len(record.checkpoints) for record in results.outcome.records) == 3
     count = len(simulation.evaluated)
     assert (
         simulation.run({**SEARCH, "scheduler": scheduler}).trials == results.trials

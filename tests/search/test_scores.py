@@ -38,19 +38,19 @@ def test_under_last_a_pruned_trial_does_not_beat_one_that_was_ahead_of_it(tmp_pa
     assert [(name, x["score"]) for name, x in trials.items()] == [("whole", 6), ("later", 3.5), ("early", 1.5)]
     assert results.best == trials["whole"]["id"] and trials["whole"]["checkpoint"]
     assert "2 trials stopped early with a better score" in results.warnings[0]
-    assert "is behind by 0.5 at step 3, where that was pruned" in summary.full(results)
+    assert "is behind by 0.5 at step 3, where that was pruned" in summary.full(results.outcome)
 
 
 def test_a_sampler_is_not_drawn_to_trials_that_only_stopped_early(tmp_path):
     simulation = Simulation(tmp_path, lambda params, step, state: params["x"] + step, steps=4)
     spec = {"space": {"params.x": {"uniform": [0, 1]}}, "search.trials": 30, "objective": LAST, "scheduler": "asha"}
-    assert statistics.median(x.params["params.x"] for x in simulation.run(spec).records[-12:]) < 0.2
+    assert statistics.median(x.params["params.x"] for x in simulation.run(spec).outcome.records[-12:]) < 0.2
 
 
 @pytest.mark.parametrize("ending", [ValueError(), math.nan])
 def test_a_trial_that_crashed_or_diverged_never_wins(tmp_path, ending):
     results, trials = run(tmp_path / "all", {"a": [1, ending], "b": [2, ending]})
-    assert results.best is None and trials["a"]["score"] == 1 and "There is no winner" in summary.full(results)
+    assert results.best is None and trials["a"]["score"] == 1 and "There is no winner" in summary.full(results.outcome)
     results, trials = run(tmp_path / "one", {"a": [1, ending], "b": [2, 2]})
     assert results.best == trials["b"]["id"]
     (warning,) = results.to_json()["warnings"]
@@ -62,7 +62,7 @@ def test_smoothing_prefers_a_steady_curve_to_a_lucky_report(tmp_path):
     assert next(iter(run(tmp_path, curves)[1])) == "lucky"
     results, trials = run(tmp_path / "smooth", curves, objective={"minimize": "loss", "smooth": 3})
     assert [(name, x["score"], x["step"]) for name, x in trials.items()] == [("steady", 1.5, 5), ("lucky", 10 / 3, 4)]
-    assert "step-5" in trials["steady"]["checkpoint"] and "the mean of 3 reports" in summary.full(results)
+    assert "step-5" in trials["steady"]["checkpoint"] and "the mean of 3 reports" in summary.full(results.outcome)
 
 
 def test_smoothing_holds_for_schedulers_and_targets(tmp_path):
@@ -114,14 +114,14 @@ def test_pbt_compares_the_same_step_when_reports_lack_the_objective(tmp_path, op
 
     spec = {"space": {"params.x": {"uniform": [0, 1]}}, "search": {"trials": 8, "sampler": "random", "seed": seed}}
     results = Simulation(tmp_path, curve, steps=8).run({**spec, "scheduler": {"name": "pbt", **options}})
-    changes = [(record, change) for record in results.records for change in record.changes]
+    changes = [(record, change) for record in results.outcome.records for change in record.changes]
     assert len(changes) >= 2
     for record, change in changes:
-        own, donor = record.reports[change["reports"] - 1], results.history.trials[change["donor"]]
+        own, donor = record.reports[change["reports"] - 1], results.outcome.history.trials[change["donor"]]
         theirs = next(report for report in donor.reports if report.step == change["step"])
         assert theirs.metrics["loss"] < own.metrics["loss"]
         assert theirs.step // options.get("every", 1) == own.step // options.get("every", 1)
-        peers = [x.metrics for other in results.records for x in other.reports if x.step == own.step]
+        peers = [x.metrics for other in results.outcome.records for x in other.reports if x.step == own.step]
         losses = sorted(metrics["loss"] for metrics in peers if "loss" in metrics)
         assert options or (own.metrics["loss"] in losses[-2:] and theirs.metrics["loss"] in losses[:2])
 
@@ -151,7 +151,7 @@ def test_under_last_a_cancelled_trial_ranks_behind_whole_runs_and_its_seeds_all_
 
 def test_a_winner_with_no_whole_window_gets_a_warning(tmp_path):
     results, _ = run(tmp_path, {"a": [0.1, 2], "b": [1, 1]}, objective={"minimize": "loss", "smooth": 5})
-    assert "has 2 reports" in results.warnings[0] and "(the mean of 1 report)" in summary.full(results)
+    assert "has 2 reports" in results.warnings[0] and "(the mean of 1 report)" in summary.full(results.outcome)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -41,7 +41,7 @@ def test_seeds_and_searches_keep_them_apart(tmp_path):
         results = simulation.run(spec)
         assert repr(results.groups[0]["params"]["params.x"]) == "1" and len(simulation.evaluated) == 6
     assert sorted(len(x["trials"]) for x in results.groups) == [2, 2, 2]
-    assert {line.split()[-1] for line in summary.ranking(results).splitlines()[3:]} == {"1", "1.0", "0.5"}
+    assert {line.split()[-1] for line in summary.ranking(results.outcome).splitlines()[3:]} == {"1", "1.0", "0.5"}
 
 
 def test_a_plan_has_both_under_params_and_one_elsewhere(folder):
@@ -49,4 +49,4 @@ def test_a_plan_has_both_under_params_and_one_elsewhere(folder):
         "def main(params, trial): pass", space={"params.x": [[1], [1.0]], "params.y": [2, 2.0], "seed": [1, 1.0]}
     )
     plan = orchestrator.plan("sweep.yaml")
-    assert plan.total == 4 and "2, 2.0" in plan_summary(plan)
+    assert plan.total == 4 and "2, 2.0" in plan_summary(plan.details)

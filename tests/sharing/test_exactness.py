@@ -53,11 +53,11 @@ def short_gpt(folder):
 def facts(results):
     """All that a trial gives, but for its times."""
     logs, found = results.logs(metrics=["train/loss", "train/lr", "train/grad_norm"]), {}
-    saves = results.spec["checkpoints"].get("save", "best")
-    for item in results.ranking.order:
+    saves = results.outcome.spec["checkpoints"].get("save", "best")
+    for item in results.outcome.ranking.order:
         record = item.trial
         kept = {"best": [item.report], "last": record.reports[-1:], "all": record.reports}[saves]
-        folders = [Path(results.checkpoint(record, report.weights)) for report in kept]
+        folders = [Path(results.outcome.checkpoint(record, report.weights)) for report in kept]
         weights = [sha256(next(folder.glob("*.safetensors")).read_bytes()).hexdigest() for folder in folders]
         reports = [(x.step, x.progress, x.metrics) for x in record.reports]
         logged = sorted(logs[logs["id"] == record.id][["metric", "step", "value"]].itertuples(index=False))
@@ -67,7 +67,7 @@ def facts(results):
 
 def assert_as_alone(folder, keys, shared, cpus=2):
     alone = run_sweep(folder, keys | {"checkpoints.share": False}, "alone", cpus)
-    assert not any(record.origin for record in alone.records)
+    assert not any(record.origin for record in alone.outcome.records)
     expected = facts(alone)
     assert {x["state"] for x in expected.values()} == {"completed"}
     assert (found := facts(shared)).keys() == expected.keys()
@@ -90,7 +90,7 @@ def test_random_spaces_across_kills(tmp_path, seed, workers):
     else:
         shared = run_sweep(tmp_path, keys, cpus=cpus)
     alone = assert_as_alone(tmp_path, keys, shared)
-    planned = SweepPlan(spec_in(tmp_path, keys))["steps"]
+    planned = SweepPlan(spec_in(tmp_path, keys)).to_json()["steps"]
     assert alone.compute["steps"] == planned["alone"]
     assert killed or shared.compute["steps"] == planned["shared"]
 
@@ -109,8 +109,8 @@ def test_eight_durations_train_three_tenths_of_their_steps_and_a_longer_one_goes
     assert SweepPlan(spec_in(tmp_path, keys)).sharing.left == 28
     longer = run_sweep(tmp_path, keys, kills=lambda x: isinstance(x, Log) and steps.append(x.step))
     assert steps == list(range(1, 101))
-    assert [x.trained for x in longer.records] == [3, 28]
-    assert longer.logs(longer.records[1].id, "train/progress")["value"].tolist() == [x / 100 for x in steps]
+    assert [x.trained for x in longer.outcome.records] == [3, 28]
+    assert longer.logs(longer.outcome.records[1].id, "train/progress")["value"].tolist() == [x / 100 for x in steps]
     assert_as_alone(tmp_path, keys, longer)
 
 
@@ -121,7 +121,11 @@ def test_fine_tuning_over_epochs(tmp_path, recipe):
     assert "steps" not in SweepPlan(spec_in(tmp_path, keys)).to_json()
     shared = run_sweep(tmp_path, keys)
     alone = assert_as_alone(tmp_path, keys, shared, cpus=1)
-    assert shared.compute["steps"] == SweepPlan(spec_in(tmp_path, keys))["steps"]["shared"] < alone.compute["steps"]
+    assert (
+        shared.compute["steps"]
+        == SweepPlan(spec_in(tmp_path, keys)).to_json()["steps"]["shared"]
+        < alone.compute["steps"]
+    )
     for one, other in zip(*(sorted(x.records, key=lambda record: record.id) for x in (shared, alone)), strict=True):
         files = [x.store.files.list(x.store.trial_folder(one.id, "artifacts")) for x in (shared, alone)]
         assert files[0] == files[1]

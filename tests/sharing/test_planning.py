@@ -30,7 +30,7 @@ def plan(folder, space, **keys):
 
 
 def curves(results):
-    return {x.id: [(y.step, y.progress, y.metrics) for y in x.reports] for x in results.records}
+    return {x.id: [(y.step, y.progress, y.metrics) for y in x.reports] for x in results.outcome.records}
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_trial_that_went_on_under_other_conditions_leaves_no_state_to_others(t
     trainer.fails = lambda config, step: False
     results = trainer.run({"resources.workers": 2})
     assert trainer.trained[0] == 91
-    assert all(x.step <= 90 for x in results.records[0].checkpoints.values() if x.fork)
+    assert all(x.step <= 90 for x in results.outcome.records[0].checkpoints.values() if x.fork)
     trainer.run({"resources.workers": 2, "train.duration": 200})
     assert trainer.trained[0] == 1
 
@@ -121,7 +121,7 @@ def test_a_trial_that_went_on_under_other_conditions_leaves_no_state_to_others(t
 def test_fork_points_go_when_they_have_served_and_the_best_lineages_keep_one(tmp_path):
     space = {"optimizer.lr": [x / 100 for x in range(12, 0, -1)], "train.duration": [20, 40, 60]}
     results = (trainer := PretendTrainer(tmp_path)).run({"space": space, "checkpoints.forks": 4})
-    kept = [(x.params["optimizer.lr"], y.step) for x in results.records for y in x.checkpoints.values()]
+    kept = [(x.params["optimizer.lr"], y.step) for x in results.outcome.records for y in x.checkpoints.values()]
     assert sorted(kept) == [(x / 100, 54) for x in (1, 2, 3, 4)]
     assert trainer.most_points == 4 + 3
     assert results.disk["forks"] == 4
@@ -144,7 +144,7 @@ def test_a_trunk_saves_a_bounded_number_of_points(tmp_path, monkeypatch):
 def test_trials_stop_waiting_for_trunks_that_keep_failing(tmp_path):
     trainer = PretendTrainer(tmp_path, fails=lambda config, step: step == 50)
     results = trainer.run({"space": EIGHT, "limits.failures": 99}, slots=8)
-    assert [x.state for x in results.records] == ["failed"] * 8
+    assert [x.state for x in results.outcome.records] == ["failed"] * 8
     assert trainer.rounds == 3 * 50
 
 
@@ -176,13 +176,13 @@ def test_a_flat_run_is_not_judged_against_a_cooled_one(tmp_path, scheduler):
     keys = {"space": space, "scheduler": scheduler, "optimizer.lr": 1, "objective.at": "last"}
     results = PretendTrainer(tmp_path).run(keys)
     assert (results.trials[0]["params"]["kind"], results.trials[0]["state"]) == ("late", "completed")
-    assert any(x.state == "pruned" for x in results.records)
+    assert any(x.state == "pruned" for x in results.outcome.records)
 
 
 @pytest.mark.parametrize("scheduler", ["asha", "median", "auto"])
 def test_a_short_run_is_not_pruned_for_being_behind_a_longer_one(tmp_path, scheduler):
     results = PretendTrainer(tmp_path).run({"space": EIGHT, "scheduler": scheduler})
-    assert ({x.state for x in results.records}, results.compute["steps"]) == ({"completed"}, 1080)
+    assert ({x.state for x in results.outcome.records}, results.compute["steps"]) == ({"completed"}, 1080)
 
 
 @pytest.mark.parametrize("scheduler", ["asha", "median", "auto"])
@@ -191,7 +191,7 @@ def test_under_a_scheduler_every_curve_is_a_start_of_the_whole_one(tmp_path, sch
     space = {"optimizer.lr": [0.02, 0.01, 0.04, 0.03], "optimizer.decay_shape": ["linear", "sqrt", "cosine"]}
     whole = curves((trainer := PretendTrainer(tmp_path)).run({"space": space} | ALONE, name="alone"))
     results = trainer.run({"space": space, "scheduler": scheduler}, slots)
-    assert all(x.state in ENDED for x in results.records)
+    assert all(x.state in ENDED for x in results.outcome.records)
     assert all(own and own == whole[name][: len(own)] for name, own in curves(results).items())
     assert trainer.trained.count(1) == 4
     assert results.trials[0]["params"]["optimizer.lr"] == 0.01
@@ -249,8 +249,8 @@ def test_branch_is_not_for_built_in_recipes(tmp_path):
 def test_the_results_count_shared_steps_once_and_the_report_draws_the_tree(tmp_path):
     results = PretendTrainer(tmp_path).run({"space": {"train.duration": [100, 200, 300]}})
     assert results["compute"] == {"steps": 330, "device_hours": pytest.approx(3 / 3600), "cost": None}
-    assert "Trials trained 330 steps, and took 270 more from each other." in summary.full(results)
-    (page := Page(results)).add_shared_steps()
+    assert "Trials trained 330 steps, and took 270 more from each other." in summary.full(results.outcome)
+    (page := Page(results.outcome)).add_shared_steps()
     joints, bars = page.figures[0].data
     assert bars["x"] == [0, 300, None, 180, 200, None, 90, 100, None]
     assert (joints["x"], joints["y"]) == ([180, 180, None, 90, 90, None], [0, 1, None, 0, 2, None])

@@ -72,10 +72,10 @@ def test_merge_rules(specs, folder):
     assert [trial["config"]["params"] for trial in planned.trials] == [
         {"a": 1, "b": {"c": 20, "d": 3}, "items": [9], "x": 4, "y": 1, "z": 7}
     ]
-    assert planned.spec.settings.objective[0].metric == "score"
+    assert planned.details.spec.settings.objective[0].metric == "score"
     amended = specs.plan(text, "space.params.y=null", "scheduler.grace=2", "objective.at=last", head="")
     assert amended.trials[0]["params"] == {"params.x": 4}
-    settings = amended.spec.settings
+    settings = amended.details.spec.settings
     assert (settings.scheduler.name, settings.scheduler.grace, settings.objective[0].at) == ("median", 2, "last")
 
 
@@ -166,7 +166,7 @@ def test_plan_writes_nothing_and_imports_nothing_heavy(specs, folder):
 
 def test_numbers_inside_text_stay_as_typed(specs, monkeypatch):
     monkeypatch.setenv("COMMIT", "1234e56")
-    (trial,) = specs.plan("params: {v: 3.10, text: 'py${params.v}-${env:COMMIT}'}").listed
+    (trial,) = specs.plan("params: {v: 3.10, text: 'py${params.v}-${env:COMMIT}'}").details.listed
     assert trial.config.params["text"] == "py3.10-1234e56"
 
 

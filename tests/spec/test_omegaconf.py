@@ -63,7 +63,7 @@ def theirs(value):
 
 def ours(specs, value):
     """What the function would be given."""
-    return specs.plan(f"params: {json.dumps(AROUND | {'value': value})}").spec.cells[0].first.config.params
+    return specs.plan(f"params: {json.dumps(AROUND | {'value': value})}").details.spec.cells[0].first.config.params
 
 
 @pytest.mark.parametrize("value", ACCEPTED, ids=str)

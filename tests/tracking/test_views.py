@@ -86,4 +86,4 @@ def test_sync_fills_both_with_each_value_once_across_a_resume_and_again_when_the
 def test_a_missing_package_is_named_before_the_run(folder, monkeypatch):
     folder.function("def main(params): pass", tracking={"wandb": True})
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    assert "pip install wandb" in str(api.plan("sweep.yaml").spec.blockers[0])
+    assert "pip install wandb" in str(api.plan("sweep.yaml").details.spec.blockers[0])

@@ -21,7 +21,7 @@ H100 = {"resources.accelerator": "gpu", "resources.accelerator_type": "H100"}
 
 def dry(size="111m", **overrides):
     planned = orchestrator.plan(ROOT / f"experiments/gpt_{size}.yaml", H100 | overrides)
-    planned.run_dry()
+    planned.details.run_dry()
     return planned.to_json()
 
 
@@ -75,7 +75,7 @@ def test_the_command_runs_pretrained_models_dry_and_warns_of_what_will_not_fit(f
     finished = folder.sweep("plan", "chat.yaml", "--dry-run", "train.strategy=zero3", "resources.workers=2")
     assert "In a dry run of" in finished.out and "will not fit" in finished.err
     planned = orchestrator.plan({"name": "c", **samples.classify(folder.folder)})
-    planned.run_dry()
+    planned.details.run_dry()
     assert planned["dry_run"]["optimizer"] == pytest.approx(2 * planned["dry_run"]["weights"], rel=0.05)
 
 
@@ -107,7 +107,7 @@ def test_the_loss_in_chunks_saves_most_of_the_gpts_logits(folder, monkeypatch):
 
 def test_every_shape_is_run_dry_and_a_model_that_cannot_be_is_named(folder):
     spec = {"name": "c", **samples.classify(folder.folder), "space": {"model.overrides.hidden_size": [16, 64, 32]}}
-    (planned := orchestrator.plan(spec)).run_dry()
+    (planned := orchestrator.plan(spec)).details.run_dry()
     assert planned["dry_run"]["trial"] == planned.trials[1]["id"]
     with pytest.raises(orchestrator.SpecError, match="cannot follow this model.*attention heads"):
-        orchestrator.plan(spec, {"space.model.overrides.hidden_size": [15]}).run_dry()
+        orchestrator.plan(spec, {"space.model.overrides.hidden_size": [15]}).details.run_dry()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from orchestrator.core.replicates import NO_REPLICATES, Replicates
 from orchestrator.core.scoring.objective import Losses, Objective
-from orchestrator.core.scoring.standing import FULL_BUDGET, FULL_RUN, ScoredTrial, score_trial
+from orchestrator.core.scoring.standing import FULL_RUN, FULL_TIME, ScoredTrial, score_trial
 from orchestrator.core.trial_record import TrialRecord
 
 
@@ -82,11 +82,9 @@ def score_configuration(members: Iterable[ScoredTrial], replicate_count: int) ->
     A trial that stopped earlier than the configuration's best one is left out of the mean.
     """
     ordered = sorted(members, key=lambda item: item.sort_key)
-    least_reach = min(ordered[0].reach, FULL_BUDGET)
+    least_reach = min(ordered[0].reach, FULL_TIME)
     counted = [item for item in ordered if item.may_win and item.reach >= least_reach]
-    finished = [
-        item for item in counted if item.trial.state in ("completed", "cancelled") and item.reach >= FULL_BUDGET
-    ]
+    finished = [item for item in counted if item.trial.state in ("completed", "cancelled") and item.reach >= FULL_TIME]
     return ScoredConfiguration(
         members=ordered,
         samples=[item.losses for item in counted if item.losses],

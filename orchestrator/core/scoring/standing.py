@@ -13,7 +13,7 @@ from orchestrator.core.trial_record import TrialRecord
 
 # A score's "reach" is how far its trial came. A greater reach ranks first, and these two exceed any progress.
 FULL_RUN = math.inf  # the score counts as that of a whole run
-FULL_BUDGET = sys.float_info.max  # the trial used all the time that it was given, however many steps that made
+FULL_TIME = sys.float_info.max  # the trial used all the time that it was given, however many steps that made
 
 
 class Tier(enum.IntEnum):
@@ -84,14 +84,14 @@ def score_trial(trial: TrialRecord, objectives: Sequence[Objective]) -> ScoredTr
     score_holds = objectives[0].at == "best" and not curve.best.is_partial
     if score_holds or trial.state in ("completed", "failed", "diverged"):
         reach = FULL_RUN
-    elif used_its_budget(trial):
-        reach = FULL_BUDGET
+    elif used_its_time(trial):
+        reach = FULL_TIME
     else:
         reach = curve.points[-1].report.progress
     return ScoredTrial(trial=trial, report=scoring_point.report, losses=scoring_point.losses, reach=reach)
 
 
-def used_its_budget(trial: TrialRecord) -> bool:
+def used_its_time(trial: TrialRecord) -> bool:
     """Tell whether the trial ran out of time or cancelled itself. A cancellation by `sweep stop` has no error text."""
     return trial.state == "cancelled" and trial.error is not None
 

@@ -176,9 +176,7 @@ class Page:
             note = f"This needs two axes, and {needed} configurations whose scores are not all the same."
             self._add_section("Importance", [note])
             return
-        notes = [
-            "How much a good score depends on each axis. A grid's values are each taken at their own best settings."
-        ]
+        notes = ["How much a good score depends on each axis. A grid axis compares its values when each is tuned."]
         if self._has_early_stops:
             notes.append(
                 "A trial that stopped early counts with the final score of its cell's best whole run, plus its gap to "

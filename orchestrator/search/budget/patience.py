@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.ranking import is_no_worse
-from orchestrator.core.scoring.standing import FULL_BUDGET, score_trial
+from orchestrator.core.scoring.standing import FULL_TIME, score_trial
 from orchestrator.core.trial_record import TrialRecord
 
 
@@ -51,7 +51,7 @@ class Patience:
         """Return the trial's losses if it is a new best, and None otherwise. A score that was cut short is none."""
         scored = score_trial(record, self._objectives)
         losses = scored.losses
-        if not losses or not scored.may_win or scored.reach < FULL_BUDGET:
+        if not losses or not scored.may_win or scored.reach < FULL_TIME:
             return None
         if any(is_no_worse(other, losses) for other in self._pareto_front):
             return None
