@@ -25,8 +25,9 @@ settings.load_profile("seeded")
 # `make test-fast` leaves out the tests with these fixtures, those under these paths, and those marked `slow`.
 SLOW_FIXTURES = {"cluster", "hub_model", "browser", "s3_server"}
 SLOW_PATHS = (
+    "tests/cli/test_delete.py",
     "tests/cluster/",
-    "tests/training/",
+    "tests/driver/test_chain.py",
     "tests/recipes/chat/test_judge.py",
     "tests/recipes/chat/test_tokens.py",
     "tests/recipes/chat/test_training.py",
@@ -34,12 +35,17 @@ SLOW_PATHS = (
     "tests/recipes/test_classify.py",
     "tests/recipes/test_field_data.py",
     "tests/recipes/test_gpt.py",
+    "tests/recipes/test_labels.py::test_each_task_learns",
     "tests/recipes/test_mup.py",
     "tests/recipes/test_sources.py",
     "tests/results/test_export.py",
+    "tests/search/test_kills.py",
     "tests/sharing/test_exactness.py",
+    "tests/sharing/test_own_code.py",
     "tests/test_gpu_benchmark.py",
+    "tests/tracking/test_database.py",
     "tests/tracking/test_ui.py",
+    "tests/training/",
 )
 
 
