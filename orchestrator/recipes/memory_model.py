@@ -29,7 +29,10 @@ class MemoryModel(Generic[Config]):
         return None
 
     def max_micro_batch_size(self, config: Config, workers: int) -> int:
-        """Return the most examples that a worker takes at once, or 0 if lowering that would change the result."""
+        """Return the most examples that a worker takes in one forward pass.
+
+        0 means that the sweep may not use a smaller micro batch to save memory, since that would change the result.
+        """
         return 0
 
     def shape_keys(self, config: Config) -> dict[str, object]:

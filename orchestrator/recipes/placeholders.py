@@ -30,9 +30,10 @@ def fill_text(text: str, replacements: Mapping[str, str]) -> str:
 
 
 def is_in(value: object) -> bool:
-    """Tell whether a param, or anything nested in it, is a path or a name with a placeholder.
+    """Tell whether a param, or anything nested in it, has a placeholder to fill in.
 
-    Only the first word of a string is looked at, so that a sentence, such as a prompt, stays as it is.
+    Only the first word of a string is looked at. So a path or a name counts, while a sentence that mentions a
+    placeholder later on, such as a prompt, does not.
     """
     if isinstance(value, dict):
         return any(is_in(item) for item in value.values())
@@ -56,7 +57,10 @@ def fill_params(value: Any, replacements: Mapping[str, str]) -> Any:
 
 
 def fixed_outputs(params: dict[str, Any], command: list[str]) -> Iterator[tuple[str, str]]:
-    """Yield the key and the folder of each output folder that has no placeholder, and so is shared by all trials."""
+    """Yield the spec key and the path of each output folder that has no placeholder, so that all trials write to it.
+
+    Output folders are recognized by the name of their param or option, such as `output_dir`.
+    """
     for name, value in flatten(params).items():
         if _is_fixed_output(name, value):
             yield f"params.{name}", value
@@ -77,6 +81,7 @@ def _options(command: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _is_fixed_output(name: str, value: object) -> bool:
+    """Tell whether a param or an option seems, by its name, to be an output folder, and is the same for all trials."""
     if not isinstance(value, str) or not value:
         return False
     if not OUTPUT_NAME.fullmatch(name) or NO_FIXED_FOLDER.search(value):

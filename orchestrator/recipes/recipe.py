@@ -1,6 +1,11 @@
 """Defines the one object that says what a recipe is and what it can do.
 
 `sweep plan` imports every recipe that a spec names, so a recipe's module must not import torch or the like.
+
+A trial's id is a hash of its settings, and a key "counts in the id" if changing its value gives another trial. An axis
+is a key that the sweep varies. Trials "share steps" when they would train alike up to some step: one of them trains
+that far, and the others branch off, which means that they start from its checkpoint. A late key is one that has no
+effect before some step, so trials that differ in it can still share the steps before that.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -62,7 +67,8 @@ class Recipe(Generic[Config]):
         name: The name by which a spec asks for it.
         config_class: The keys of one trial.
         starter: The keys that `sweep init` fills in.
-        revision: Raise this when a change to the code changes results. Trials of an older revision are then stale.
+        revision: Raise this when a change to the code changes results. Trials of an older revision are then stale,
+            which means that their stored results no longer match the code.
         data_revision: Raise this when a change alters what `trial.shared` builds, so that it is built again.
     """
 
@@ -74,30 +80,32 @@ class Recipe(Generic[Config]):
     size_model: ClassVar[SizeModel] = SizeModel()
     memory_model: ClassVar[MemoryModel[Any]] = MemoryModel()
 
-    # It hands `params` to the user's code, for which 1 and 1.0 are different values.
+    # The recipe hands `params` to the user's code, for which 1 and 1.0 are different values.
     takes_params: ClassVar[bool] = False
-    # That code has defaults of its own, so an axis need not be listed under `params`.
+    # The user's code has defaults of its own, so an axis need not be listed under `params`.
     has_own_defaults: ClassVar[bool] = False
     # Another process does the training, so the worker leaves the device to that process.
     launches_process: ClassVar[bool] = False
-    # The program saves when it likes, so the step of its weights is unknown until an Attribution gives it.
+    # The program saves when it likes, so the step of its weights is unknown until an Attribution record gives it.
     saves_unasked: ClassVar[bool] = False
-    # It saves whenever it is asked to, and its weights are those of the report that they go with.
+    # A trial saves whenever it is asked to, and its weights are those of the report that they go with.
     saves_on_request: ClassVar[bool] = False
-    # A report's progress is the share of the run that is done, and the last report says that it is the last.
+    # A report's progress is the fraction of the run that is done, and the last report says that it is the last.
     knows_run_length: ClassVar[bool] = False
     # Early reports may lack the objective. Otherwise a first report without it fails the trial at once.
     reports_objective_later: ClassVar[bool] = False
-    # `trajectory` says when each key begins to act, and it can save at any step. Otherwise only `branch` shares steps.
+    # `trajectory` says when each late key begins to act, and a trial can save at any step. Otherwise trials share steps
+    # only where the spec's key `branch` says so.
     forks_at_any_step: ClassVar[bool] = False
-    # Its workers can go on to run any other recipe that says so too.
+    # A worker that has run this recipe can go on to run any other recipe that also sets this flag.
     shares_workers: ClassVar[bool] = False
-    # It defines `dry_run`.
+    # The recipe defines `dry_run`.
     has_dry_run: ClassVar[bool] = False
 
     # A log that holds this metric shows that training has reached the log's step.
     step_metric: ClassVar[str | None] = None
-    # The warning for a trial that passed a fork without a checkpoint that others can use. `{step}` is filled in.
+    # The warning for a trial that passed a step at which others wanted to branch off, but left no checkpoint that they
+    # can use. `{step}` is filled in.
     missed_fork_warning: ClassVar[str] = (
         "branch: a trial had no checkpoint that is known to be from step {step}, so the others train those steps too. "
         "Give `save` to trial.report."
@@ -118,9 +126,10 @@ class Recipe(Generic[Config]):
         return None
 
     def default_objective(self, written: Mapping[str, Any]) -> dict[str, str]:
-        """Return the objective for a spec that names none, such as `{"minimize": "loss"}`, given its dotted keys.
+        """Return the objective for a spec that names none, such as `{"minimize": "loss"}`.
 
-        An empty result means that the spec must name one.
+        `written` holds the values that the spec sets, by dotted key. An empty result means that the spec must name an
+        objective.
         """
         return {}
 
@@ -133,9 +142,10 @@ class Recipe(Generic[Config]):
         return iter(())
 
     def resolve_paths(self, values: dict[str, Any], locator: Locator) -> Iterator[Finding]:
-        """Make the paths among a trial's dotted keys absolute, in place.
+        """Make the paths in `values`, a trial's settings by dotted key, absolute in place.
 
-        Yield a finding for each that leads nowhere.
+        Yield a finding for each path that cannot be resolved. This is a generator, so it changes nothing until it is
+        iterated.
         """
         for key, resolve in self.path_keys(values):
             if values.get(key) is None:
@@ -146,13 +156,14 @@ class Recipe(Generic[Config]):
                 yield Finding(key=key, message=str(error), level=error.level)
 
     def stops_early(self, config: Config) -> bool:
-        """Tell whether the trial's hard stop is set, so that a later run may want to continue it."""
+        """Tell whether the trial is set to stop after some step (`KeyRoles.hard_stop`), and may be continued later."""
         return False
 
     def late_keys(self, config: Config, vouched: bool) -> tuple[str, ...]:
-        """Return the keys that `trajectory` accounts for, in which trials that share steps may differ.
+        """Return the keys that may act only from some step on, so that trials which differ in them can share steps.
 
-        `vouched` says that the user has promised that none of their own code acts on these keys early.
+        `trajectory` gives the step for each. `vouched` says that the user has promised, by setting `checkpoints.share`,
+        that none of their own code acts on these keys early.
         """
         return ()
 
@@ -166,5 +177,5 @@ class Recipe(Generic[Config]):
         return Trajectory()
 
     def dry_run(self, config: Config, workers: int, accelerator: str, device_bytes: float) -> Footprint:
-        """Measure a worker's peak memory on fake tensors, without a device or data. It is called if `has_dry_run`."""
+        """Measure a worker's peak memory on fake tensors, without a device or data. This needs `has_dry_run` set."""
         raise NotImplementedError

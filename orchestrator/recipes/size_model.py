@@ -34,8 +34,10 @@ class SizeModel:
         return None
 
     def steps(self, values: Mapping[str, Any], sibling: TrialRecord) -> tuple[int, int] | None:
-        """Return the trial's last step and the length of its schedule, using what a sibling has measured of the
-        data.
+        """Return the step at which the trial stops, and the number of steps that its schedule is laid out for.
+
+        The first is smaller if the trial has a hard stop. `sibling` is a trial that has run, and so has measured the
+        steps in an epoch and the tokens in a step.
         """
         return None
 

@@ -82,12 +82,13 @@ class TrainingSizeModel(SizeModel):
         return float(amount) if unit == "token" else None
 
     def workload(self, values: Mapping[str, Any]) -> str:
-        """Group trials by their model, and also by their data if the run's length is given in epochs."""
+        """Return a key made of the model's name, and also of the data if the run's length is given in epochs."""
         is_in_epochs = "epoch" in str(values.get("train.duration"))
         data = [values.get("data.train"), values.get("data.path"), values.get("data.sample")]
         return canonical_json([values.get("model.name"), data if is_in_epochs else None])
 
     def steps(self, values: Mapping[str, Any], sibling: TrialRecord) -> tuple[int, int] | None:
+        """Return the trial's last step and its schedule's length, scaling the sibling's measurements by step size."""
         try:
             steps_per_epoch, tokens_per_step = sibling.scale
             batch_ratio = self.step_size(values) / self.step_size(flatten(sibling.config))

@@ -29,6 +29,7 @@ UNUSED_COLUMN_ADVICE = {
     "kto": "answers that it marks as bad are learned too",
     "split": "rows that it marks for testing are learned too",
 }
+# A column with one of these words in its name may hold something that training should use.
 TRAINING_WORDS = {
     *UNUSED_COLUMN_ADVICE,
     *("instruction", "input", "prompt", "question", "query", "document", "persona"),

@@ -130,6 +130,7 @@ class _MarkLocator:
             anchor = max(in_both, key=lambda earlier: self._content_ends[earlier])
             anchor_in_text = self._content_ends[anchor]
             anchor_in_prompt = prompt.content_ends[anchor]
+        # The lead-in is what the prompt has between the anchor and the answer, such as the assistant's header.
         lead_in, _, _ = prompt.text[anchor_in_prompt:].partition(PLACEHOLDER)
         actual = self._text[anchor_in_text : anchor_in_text + len(lead_in)]
         return anchor_in_text + self._common_prefix_length(lead_in, actual)
@@ -146,7 +147,11 @@ class _MarkLocator:
         return max((end for _, end in encoding["offset_mapping"] if end <= common), default=0)
 
     def _tool_calls_end(self, index: int, start: int) -> int | None:
-        """Return where the answer with tool calls at this index ends, or None. Such an answer carries no mark."""
+        """Return where the answer with tool calls at this index ends, or None. Such an answer carries no mark.
+
+        The conversation is rendered up to that answer, and the ending of that rendering is looked for in the whole
+        text, between `start`, where the answer begins, and the end of the next marked message.
+        """
         later_ends = [end for later, end in self._content_ends.items() if later > index and end > start]
         search_within = Span(start, min(later_ends, default=len(self._text)))
         up_to_calls = self._render(self._messages[: index + 1]).text.rstrip()

@@ -62,7 +62,7 @@ def log_first_batch(trial: Trial, batches: Sequence[Batch], tokenizer: PreTraine
     rows: list[Row] = []
     for batch in batches:
         for padded, positions, labels in zip(batch["input_ids"], batch["position_ids"], batch["labels"], strict=True):
-            length = int(positions[-1]) + 1
+            length = int(positions[-1]) + 1  # the padding is on the left
             tokens = padded[-length:].tolist()
             learned = labels[labels != IGNORED].tolist()
             rows.append(

@@ -1,4 +1,4 @@
-"""Provides the base model, which a warm worker loads once and shares among its trials."""
+"""Provides the base model, which a worker loads once and keeps for the trials that it runs later."""
 
 import copy
 import logging
@@ -50,6 +50,7 @@ def build(
     options = _loading_options(model)
     if not model.pretrained:
         return AutoModelForCausalLM.from_config(architecture, trust_remote_code=model.trust_remote_code, **options)
+    # Only int4 weights depend on this. For other types it is fixed, so that it does not change the cache key.
     compute_precision = config.precision(device.name, device.has_bf16()) if model.dtype == "int4" else "fp32"
     if model.quantized:
         if device.name == "trainium":
@@ -113,7 +114,8 @@ def _load_weights(
 def _keep_int8_scales(layer: nn.Module, _inputs: object) -> None:
     """Keep bitsandbytes from setting up an int8 layer a second time, which would lose its scales.
 
-    It does that whenever the weight has a `CB`, and the weight gets one again each time DoRA moves it.
+    It does that whenever the weight has a `CB`, its attribute for the quantized values, and the weight gets one again
+    each time DoRA moves it. This is a forward pre-hook.
     """
     if layer.state.CB is not None:
         layer.weight.CB = None

@@ -70,6 +70,7 @@ class ColumnSelection:
         return [name for name, needed in self._needed_in_every_file.items() if not needed]
 
     def _has(self, name: str | None) -> bool:
+        """Tell whether a column of this name has been looked for and found."""
         return name in self._needed_in_every_file
 
     def _look_for(self, column: WantedColumn) -> None:
@@ -85,13 +86,13 @@ class ColumnSelection:
             self._needed_in_every_file[column.name] = column.required and column.key not in KEYS_OPTIONAL_PER_FILE
 
     def _require_a_default_prompt(self, data: Data) -> None:
-        """Report the first of the default prompt columns as missing, if they are in use and the table has none."""
+        """Add a finding if `data.prompt` is at its default and the table has none of those columns. One is enough."""
         uses_default_prompt = not data.messages and not data.text and data.prompt == PROMPT_COLUMNS
         if uses_default_prompt and not any(map(self._has, PROMPT_COLUMNS)):
             self._look_for(WantedColumn(key="prompt", name=PROMPT_COLUMNS[0], required=True))
 
     def _look_for_id(self, data: Data) -> None:
-        """Require the column of ids if the table has a column of parents."""
+        """Require the column of ids if the table has a column of parents. Add a finding if the two are one column."""
         if data.parent_id == data.id:
             message = f"data.id and data.parent_id are both {data.id}. Name two columns."
             self.findings.append(Finding(key="data.parent_id", message=message))

@@ -56,7 +56,10 @@ class Config(TrainingConfig):
 
     @property
     def autocasts(self) -> bool:
-        """Whether autocast may be used. It may not where 16-bit weights train, whose gradients cannot be unscaled."""
+        """Whether autocast may be used, which is so unless 16-bit weights are trained.
+
+        The gradients of such weights cannot be unscaled.
+        """
         has_16_bit_base = self.model.dtype in ("float16", "bfloat16")
         trains_only_adapters = self.lora.enabled and not self.lora.unfreeze
         return trains_only_adapters or not has_16_bit_base
@@ -64,8 +67,9 @@ class Config(TrainingConfig):
     def reset_inactive_multi_turn_keys(self) -> tuple[Self, list[str]]:
         """Return a copy in which the inactive multi-turn keys have their defaults, and the keys that this changed.
 
-        Lists of messages in the prompt's column bring turns that no key tells of. An inactive key does not count in
-        the trial's id, so it must not act on those turns.
+        A key is inactive if the other keys show that it has no effect, and it is then left out of the trial's id. But
+        the prompt's column may hold lists of messages, which bring earlier turns that no key tells of. If an inactive
+        key acted on those turns, trials with one id could differ in their results.
         """
         config = self.model_copy(deep=True)
         changed_keys: list[str] = []

@@ -28,7 +28,7 @@ class Reading:
         name: The table's name, for messages.
         parents: For each row, the number of its parent's row, or `trees.NO_PARENT`.
         usable: For each row, whether it and all its ancestors can be used.
-        columns: The table's columns that have a name of their own.
+        columns: The table's columns, without those whose name is empty or occurs twice.
         skipped: The number of rows that were left out.
     """
 
@@ -87,6 +87,7 @@ def _read_rows(
     used_columns = [*selection.required, *selection.optional]
     other_columns = [name for name in reading.columns if name not in used_columns]
     folded_used = set(map(fold, used_columns))
+    # These unused columns look as if training should use them. They get a warning if any row fills them.
     suspect_columns = [
         name for name in other_columns if fold(name) not in folded_used and advice.may_affect_training(name)
     ]

@@ -22,7 +22,10 @@ class Validation:
     """Evaluates a model on the validation split."""
 
     def __init__(self, config: Config, examples: Conversations, max_positions: int | None) -> None:
-        """Raise TrialError now for what would fail after training. The model takes at most `max_positions` tokens."""
+        """Read the validation examples, and raise TrialError now for settings that would fail only after training.
+
+        `max_positions` is the most tokens that the model takes, or None if its config names no limit.
+        """
         self.config = config
         self.examples = examples
         self.records = [examples.prepared.text.example(index) for index in range(len(examples))]
@@ -86,7 +89,11 @@ class Validation:
         return Client(options, rubrics.load(options.template))
 
     def try_judge(self, trial: Trial) -> None:
-        """Have the judge, if any, grade one reference answer, so that a judge that cannot grade costs no training."""
+        """Have the judge, if any, grade one reference answer before training, and raise TrialError if the call fails.
+
+        This also sets the request fields that the judge accepts, for all later calls. Only rank 0 acts, and a worker
+        asks the same question only once.
+        """
         if not self.config.uses_judge or trial.rank != 0:
             return
         judge = self._judge

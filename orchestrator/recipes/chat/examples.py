@@ -29,8 +29,8 @@ class Conversations:
 
     Besides the model's inputs, a batch has:
         labels: At each position the next token, or IGNORED.
-        scored: The flat positions that need logits.
-        noise: With NEFTune, each example's seed, flat start and length.
+        scored: The positions that need logits, as indices into the flattened batch.
+        noise: With NEFTune, each example's seed, its start in the flattened batch, and its length.
     """
 
     def __init__(self, prepared: Prepared, template: Template, layout: Layout, fixed_shapes: bool = False) -> None:
@@ -40,8 +40,8 @@ class Conversations:
         self.fixed_shapes = fixed_shapes
         tokenizer = template.tokenizer
         self.pad_token = tokenizer.pad_token_id
-        stand_ins = (tokenizer.unk_token_id, tokenizer.mask_token_id, tokenizer.pad_token_id)
-        self.mask_token = next(token for token in stand_ins if token is not None)
+        mask_candidates = (tokenizer.unk_token_id, tokenizer.mask_token_id, tokenizer.pad_token_id)
+        self.mask_token = next(token for token in mask_candidates if token is not None)
 
     def __len__(self) -> int:
         return len(self.prepared)
@@ -74,6 +74,7 @@ class Conversations:
                 is_masked[row, start:] = token_masks[row]
         is_target = is_labelled & ~is_masked
         labels = numpy.full_like(tokens, IGNORED)
+        # A position's label is the next token. Padding gets none, so an example's first token is never predicted.
         labels[:, :-1] = numpy.where(is_real[:, :-1] & is_target[:, 1:], tokens[:, 1:], IGNORED)
         padded = {
             "input_ids": numpy.where(is_masked, self.mask_token, tokens),
@@ -91,6 +92,7 @@ class Conversations:
         else:
             arrays["scored"] = numpy.flatnonzero(arrays["labels"] != IGNORED)
         if seeds:
+            # `slots` holds each token's index in the flattened packed rows. Examples end in its last column.
             flat_ends = packed["slots"][:, -1] + 1 if packed else width * numpy.arange(1, len(examples) + 1)
             arrays["noise"] = numpy.stack([seeds, flat_ends - lengths, lengths], axis=1)
         return {name: torch.from_numpy(array.astype("int64")) for name, array in arrays.items()}
@@ -115,7 +117,12 @@ class Augmenter:
         return numpy.random.default_rng([self.seed, epoch, index, stream])
 
     def example(self, epoch: int, index: int) -> Encoded:
-        """Return an example in which earlier exchanges may be dropped, and the first replaced by a random row's."""
+        """Return an example with `augment.skip_parent` and `augment.random_parent` applied.
+
+        An exchange is a prompt with all that answers it. Each exchange before the last may be dropped. The last
+        exchange of a random row may then replace the first that is left, or be put in front if none is. If the template
+        refuses the result, the example is returned unchanged.
+        """
         options = self.options
         prepared = self.examples.prepared
         if not options.skip_parent and not options.random_parent:

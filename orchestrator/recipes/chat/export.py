@@ -22,7 +22,10 @@ MEBIBYTE = 2**20
 
 
 def adapter_key(parameter_name: str) -> str:
-    """Return a parameter's name in peft's file. Base weights may be there too, and peft loads them over the base's."""
+    """Return the name that a parameter has in peft's adapter file.
+
+    It also works for a weight of the base model, which peft then loads over the base's own.
+    """
     name = re.sub(r"(\.lora_\w+)\.default", r"\1", parameter_name)
     name = name.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
     return f"base_model.model.{name}"

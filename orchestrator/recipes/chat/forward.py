@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
     from transformers.modeling_outputs import CausalLMOutput
 
-# The model types that keep the examples in a packed row apart by their positions. A test holds each to its padded
-# losses and gradients. Convolutions, recurrences and ALiBi, as in LFM2, Mamba and BLOOM, let one reach the next.
+# The model types that keep the examples in a packed row apart by their positions. A test checks that each gives
+# the same losses and gradients packed as padded. Convolutions, recurrences and ALiBi, as in LFM2, Mamba and BLOOM, let
+# one example affect the next.
 SEPARABLE = {
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo"),
     *("olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen3", "smollm3", "stablelm", "starcoder2"),

@@ -14,7 +14,7 @@ from orchestrator.training.protocols import EvaluationContext
 
 
 def generation_config(options: Generation, template: Template) -> GenerationConfig:
-    """Return transformers' settings for generating. None comes from the model's own, which often turn sampling on."""
+    """Return transformers' settings for generating, without the model's own defaults, which often turn sampling on."""
     copied_keys = {"min_new_tokens", "max_new_tokens", "do_sample", "num_beams", "repetition_penalty"}
     if options.do_sample:
         copied_keys |= {"temperature", "top_k", "top_p"}
@@ -95,7 +95,8 @@ def predict(
     with trainer.strategy.autocast(), without_compiling:
         for start in range(0, largest_share, batch_size):
             indices = this_workers_share[start : start + batch_size]
-            # A worker that has run out of prompts answers a spare one, so that all generate equally often.
+            # A worker that has run out of prompts answers the shortest one and discards the result, so that all
+            # workers call `generate` equally often.
             batch = [prompts[index] for index in indices or shortest_first[:1]]
             texts = generate(trainer.model, template, batch, stop, synced)
             answers.update(zip(indices, texts, strict=False))

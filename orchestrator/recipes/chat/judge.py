@@ -145,7 +145,7 @@ class Client:
     def negotiate_request(self, question: str, warn: Callable[[str], None]) -> dict[str, Any]:
         """Ask one question, dropping default fields that the judge refuses, and return the fields that it takes.
 
-        Raises TrialError if the judge cannot be asked at all.
+        The fields are dropped from `self.request` itself. Raises TrialError if the judge cannot be asked at all.
         """
         reply = None
         while reply is None:

@@ -64,33 +64,39 @@ def _apply_system_column(first_turn: Turn, cells: Cells, column: str, warn: Warn
 
 
 def _prompt_and_answer_turns(cells: Cells, data: Data, warn: Warn) -> list[Turn]:
-    """Return the turns of a row with prompt and answer columns, each of which may hold text or messages."""
+    """Return the turns of a row with prompt and answer columns, each of which may hold text or messages.
+
+    Raises Invalid if the answer is missing, or is a list of messages that neither begins with an answer nor repeats the
+    prompt.
+    """
     answer_cell = cells[data.answer]
     if is_null(answer_cell):
         raise Invalid(f"this row has no {data.answer}")
     parsed_answer = structure(answer_cell)
     answer_is_messages = messages.is_messages(parsed_answer)
 
-    before = _prompt_messages(cells, data, warn)
-    if before is None:
+    prompt_messages = _prompt_messages(cells, data, warn)
+    if prompt_messages is None:
         prompt = _prompt_text(cells, data, warn)
         # After a plain prompt, a JSON object is the text to learn, even if it looks like a message.
         answer_is_json_text = isinstance(answer_cell, str) and isinstance(parsed_answer, dict)
         if answer_is_json_text or not answer_is_messages:
             return [Turn(prompt=prompt, answer=_text(cells, data.answer, warn))]
-        before = [{"role": "user", "content": prompt}]
+        prompt_messages = [{"role": "user", "content": prompt}]
 
     if answer_is_messages:
-        after = messages.read(parsed_answer, data.answer, warn)
+        answer_messages = messages.read(parsed_answer, data.answer, warn)
     else:
-        after = [{"role": "assistant", "content": _text(cells, data.answer, warn)}]
-    if after[0]["role"] == "assistant":
-        return messages.to_turns([*before, *after], data.answer)
+        answer_messages = [{"role": "assistant", "content": _text(cells, data.answer, warn)}]
+    if answer_messages[0]["role"] == "assistant":
+        return messages.to_turns([*prompt_messages, *answer_messages], data.answer)
     # Many sets of preferences repeat the prompt in the answer's column.
-    repeats_prompt = {message["content"] for message in before} <= {message["content"] for message in after}
+    repeats_prompt = {message["content"] for message in prompt_messages} <= {
+        message["content"] for message in answer_messages
+    }
     if not repeats_prompt:
-        raise Invalid(f"this row's {data.answer} does not begin with an answer{advice.for_non_text(after)}")
-    return messages.to_turns(after, data.answer)
+        raise Invalid(f"this row's {data.answer} does not begin with an answer{advice.for_non_text(answer_messages)}")
+    return messages.to_turns(answer_messages, data.answer)
 
 
 def _prompt_messages(cells: Cells, data: Data, warn: Warn) -> list[Message] | None:

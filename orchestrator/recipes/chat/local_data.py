@@ -27,7 +27,10 @@ class _LocalSplit(NamedTuple):
 
 
 def summarize(data: Data) -> DataSummary:
-    """Read the splits that are on this machine. The trials of a sweep that read them alike share one reading."""
+    """Check the splits whose files are on this machine, and return what was found.
+
+    The result is cached, so trials that agree in the files and in `splits.DECIDING_KEYS` have them read only once.
+    """
     files_by_split = {name: tables.local_files(getattr(data, name)) for name in splits.NAMES}
     local_splits = tuple(_LocalSplit(name=name, files=files) for name, files in files_by_split.items() if files)
     has_conflicting_keys = data.messages and data.parent_id  # which another check reports

@@ -28,7 +28,7 @@ MAX_NAME_CHARACTERS_SHOWN = 40
 
 
 def is_messages(value: Any) -> bool:
-    """Tell whether a cell that has been through `structure` is a message or a list of them.
+    """Tell whether a parsed cell (see `data.cells.structure`) is a message or a list that begins with one.
 
     A known role and some content are both needed, since an answer may well be other JSON with a role in it.
     """
@@ -68,6 +68,7 @@ def _mapping_to_list(mapping: dict[str, Any]) -> object:
 
     It is either a single message, or the mapping of lists into which `datasets` turns a list of mappings.
     """
+    # None stands for a value that is no list.
     lengths = {len(value) if isinstance(value, list) else None for value in mapping.values()}
     is_single_message = lengths == {None} or isinstance(mapping.get("role"), str)
     if is_single_message:
@@ -86,7 +87,11 @@ def _speakers_alternate(messages: Sequence[Message]) -> bool:
 
 
 def _normalize(item: dict[str, Any], column: str, warn: Warn) -> Message:
-    """Return one message with a standard role, its content as text, and any calls and reasoning. Raises Invalid."""
+    """Return one message with a standard role, its content as text, and any calls and reasoning. Raises Invalid.
+
+    Reasoning is stored under every one of REASONING_KEYS, since templates differ in which they read. Unknown keys are
+    passed on, and an answer gets LEARNED_KEY, which is false if it has the weight 0.
+    """
     written_role = _written_role(item)
     if written_role not in ROLE_BY_NAME:
         raise Invalid(
@@ -157,7 +162,10 @@ def _is_list_of_text_parts(content: object) -> bool:
 
 
 def _content_text(content: object, name: str, thoughts: list[str], warn: Warn) -> str:
-    """Return a message's content as one text. Parts of it that hold reasoning are appended to `thoughts` instead."""
+    """Return a message's content as one text. Parts of it that hold reasoning are appended to `thoughts` instead.
+
+    `name` is what errors and warnings call the message. Raises Invalid for a part that is no text, such as an image.
+    """
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         return text_of(content, name, warn)
     texts: list[str] = []

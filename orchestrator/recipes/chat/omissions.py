@@ -34,7 +34,7 @@ TEXT_BESIDE_CALL = ConversationPart("text beside a tool call")
 
 
 class OmissionChecker:
-    """Checks conversations against one template. Conversations of the same shape are probed only once."""
+    """Checks conversations against one template, and probes only once for those of one structure (see `_shape_of`)."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
@@ -63,7 +63,7 @@ class OmissionChecker:
         ]
         text = self._renderer.render(probed, options)
         omissions = probes.missing_from(text)
-        if LAST_REASONING in omissions and EARLIER_REASONING in omissions:  # one warning says it all
+        if LAST_REASONING in omissions and EARLIER_REASONING in omissions:  # the first one's warning covers both
             omissions.remove(EARLIER_REASONING)
         for name in options:
             # A variable that the template mentions may just have its default value here.

@@ -28,7 +28,8 @@ from orchestrator.training import pretrained
 from orchestrator.training.splits import Source
 
 FORMAT = 2
-# These `data` keys do not change the entry, or count in its cache key in another way.
+# These `data` keys are left out of the entry's cache key. Either they do not change the entry, or the cache key covers
+# them through the identity of the tables or of the tokenizer.
 KEYS_OUTSIDE_FINGERPRINT = {"path", "train", "validation", "padding_quantile", "tokenizer_kwargs"}
 
 
@@ -88,6 +89,7 @@ def write(
         for name, table in tables.items():
             with contextlib.closing(RecordWriter(Path(scratch, name))) as writer:
                 readings[name] = conversations.read(table, data, name, writer.add)
+        # This raises if any finding is an error. The warnings are stored at the end.
         settle([finding for reading in readings.values() for finding in reading.findings])
 
         for name, parts in splits.split(readings, data).items():
@@ -112,7 +114,10 @@ def write(
 def _copy_rows(
     parts: Sequence[splits.Part], readings: Mapping[str, conversations.Reading], scratch: Path, data: Data, stem: Path
 ) -> SplitText:
-    """Copy one split's rows from their tables' files in `scratch` to its own file, personalized and renumbered."""
+    """Copy one split's rows from their tables' files in `scratch` to its own file, personalized and renumbered.
+
+    `stem` is the path of the new files without their suffix, and its last part is the split's name.
+    """
     replace_names = personalizer(data.personalize)
     keeps_cells = stem.name == "validation"  # only the predictions table needs them
     parents: list[numpy.ndarray] = []

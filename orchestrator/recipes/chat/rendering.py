@@ -51,7 +51,7 @@ class Renderer:
 
     @functools.cached_property
     def _needs_arguments_as_text(self) -> bool:
-        """Whether the template wants a tool call's arguments as JSON text, as a trial call shows.
+        """Whether the template wants a tool call's arguments as JSON text, as rendering a sample call shows.
 
         A few templates join the arguments to other text. Given a mapping, they fail or print it as Python does.
         """

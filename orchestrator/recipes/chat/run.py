@@ -104,14 +104,17 @@ class Chat(LanguageTask):
         return Layout.choose(text_config, can_pack, max_length, fixed_widths, config.train, device)
 
     def _warn_of_keys_without_effect(self, ignored_keys: list[str]) -> None:
-        """Warn of keys that turn out to have no effect, now that the data and the template are known."""
+        """Warn of keys that turn out to have no effect, now that the data and the template are known.
+
+        `ignored_keys` are those that the user has set, and that `Config.reset_inactive_multi_turn_keys` has reset.
+        """
         data = self.config.data
         has_undeclared_turns = self.examples.prepared.has_turns and not data.has_turns and not data.system
         if ignored_keys and has_undeclared_turns:
             self.trial.warn(f"Lists of messages outside data.messages are not affected by {', '.join(ignored_keys)}.")
-        fell_to_model_template = data.template == "auto" and isinstance(self.template, templates.ModelTemplate)
+        auto_chose_model_template = data.template == "auto" and isinstance(self.template, templates.ModelTemplate)
         sets_marker_options = data.add_marker_tokens or data.eos_after.model_dump() != EosAfter().model_dump()
-        if fell_to_model_template and sets_marker_options:
+        if auto_chose_model_template and sets_marker_options:
             self.trial.warn(
                 "data.add_marker_tokens and data.eos_after have no effect under the model's chat template. "
                 + templates.USE_MARKERS
@@ -156,6 +159,8 @@ class Chat(LanguageTask):
         """Decide which tensors a checkpoint holds, stop sharing those with the base, and check that the disk has room.
 
         Training and loading write only to what is saved, so all else can stay shared with the worker's cached base.
+
+        `grown` holds the embeddings that were resized for the marker tokens. They are saved even if they are frozen.
         """
         config = self.config
         base_can_be_reloaded = config.model.quantized or (self.adapter is not None and config.model.pretrained)

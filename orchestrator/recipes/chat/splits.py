@@ -19,7 +19,7 @@ DECIDING_KEYS = {
     *("skip_invalid", "mask_prompt", "leaves_only"),
     *("validation_fraction", "sample", "sample_splits", "split_seed", "train_on_validation"),
 }
-MIN_SAMPLED_ROWS = 10  # where each row is a conversation of its own
+MIN_SAMPLED_ROWS = 10  # `data.sample` keeps at least so many rows, if the rows have no parents
 
 
 class Part(NamedTuple):
@@ -61,7 +61,10 @@ def split(readings: Mapping[str, Reading], data: Data) -> dict[str, list[Part]]:
 
 
 def _shuffled_distinct(roots: numpy.ndarray, seed: int) -> numpy.ndarray:
-    """Return each root once, in random order. The trees draw their random numbers in the order of their first rows."""
+    """Return each root once, in random order. The trees draw their random numbers in the order of their first rows.
+
+    `roots` holds, for each row, the number of the row that its tree begins with.
+    """
     distinct, first_rows = numpy.unique(roots, return_index=True)
     in_file_order = distinct[first_rows.argsort()]
     generator = random.Random(seed)  # of its methods, only `random` is fixed across versions of Python
@@ -71,8 +74,8 @@ def _shuffled_distinct(roots: numpy.ndarray, seed: int) -> numpy.ndarray:
 
 def _hold_out(roots: numpy.ndarray, data: Data, table_name: str) -> dict[str, numpy.ndarray]:
     """Divide the shuffled trees of the training table between the two splits, by `data.validation_fraction`."""
-    share = round(len(roots) * data.validation_fraction, 6)  # so that float error does not round 7.0 up to 8
-    held_out = max(math.ceil(share), 1)
+    fractional_count = round(len(roots) * data.validation_fraction, 6)  # so that float error does not round 7.0 up to 8
+    held_out = max(math.ceil(fractional_count), 1)
     if held_out >= len(roots) and not data.train_on_validation:
         raise TrialError(
             f"data.validation_fraction leaves none of the {len(roots)} conversations of {table_name} "

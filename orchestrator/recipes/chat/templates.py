@@ -30,7 +30,7 @@ class Encoded(NamedTuple):
     """One example as tokens."""
 
     tokens: list[int]
-    labelled: list[bool]  # whether each token is to be predicted. By position, since padding may be the EOS token
+    labelled: list[bool]  # whether each token is to be predicted. Its id cannot tell, since padding may be EOS
     cut: bool = False  # whether tokens were lost to a limit on the length
 
     def keep_last(self, length: int) -> "Encoded":
@@ -90,7 +90,10 @@ class Template(ABC):
         return Encoded(tokens=tokens, labelled=labelled, cut=cut).keep_last(data.max_length)
 
     def _encode_whole_text(self, text: str) -> Encoded:
-        """Return a text without a template as an example: it ends with EOS, and all its first tokens are learned."""
+        """Return a text without a template as an example, with EOS added and every token learned.
+
+        A text that is too long keeps its first `data.max_length` tokens, and so loses the EOS.
+        """
         tokens = list(self.tokenizer.encode(text, verbose=False))
         if tokens[-1:] != [self.tokenizer.eos_token_id]:
             tokens.append(self.tokenizer.eos_token_id)
@@ -179,6 +182,7 @@ class ModelTemplate(Template):
     """Uses the model's own chat template. The whole text is tokenized at once, as `apply_chat_template` does it."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", data: Data) -> None:
+        """Find the token that ends a turn, by rendering a short greeting. Raises TrialError for an unfit template."""
         super().__init__(tokenizer, data)
         if not tokenizer.chat_template:
             raise TrialError(f"data.template is model, but the tokenizer has no chat template. {USE_MARKERS}")
@@ -188,7 +192,7 @@ class ModelTemplate(Template):
         self._special_tokens.add(tokenizer.eos_token_id)
         self._renderer = Renderer(tokenizer)
         self._omission_checker = omissions.OmissionChecker(self._renderer)
-        self._has_end_of_turn_token = False  # until a trial conversation shows one
+        self._has_end_of_turn_token = False  # `segments` reads this, so it is set before the greeting is rendered
         try:
             *_, greeting = self.segments("", [Turn(prompt="Hello", answer="Hello")])
         except Invalid as error:
@@ -237,6 +241,9 @@ class ModelTemplate(Template):
         """Return an answer's end, moved past the special token that follows it with only white space between.
 
         That token ends the turn, and is learned so that the model learns to stop.
+
+        `answer_end` and the result are indices into `tokens`, and are exclusive. Without such a token the end is
+        unchanged.
         """
         for index in range(answer_end, len(tokens)):
             if tokens[index] in self._special_tokens:

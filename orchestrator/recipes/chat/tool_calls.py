@@ -16,7 +16,7 @@ MAX_KEY_CHARACTERS_SHOWN = 40
 def parse_functions(cell: object, name: str) -> list[dict[str, Any]]:
     """Return the calls or the definitions in a cell: one mapping or several, perhaps saved as text.
 
-    Raises Invalid unless each names a function. `name` is what the message calls the cell.
+    Raises Invalid unless each names a function. `name` is what the error calls the cell.
     """
     if is_blank(cell):
         return []
@@ -79,7 +79,8 @@ def read_definitions(cell: object, column: str, warn: Warn) -> list[dict[str, An
 def _without_null_keys(schema: Any) -> Any:
     """Return a copy of a JSON schema without the keys whose value is null.
 
-    `datasets` and pandas give each mapping the keys of all others in its column, as nulls. No schema means those.
+    `datasets` and pandas give each mapping the keys of all others in its column, as nulls. Those are no part of the
+    schema.
     """
     if isinstance(schema, list):
         return [_without_null_keys(item) for item in schema]

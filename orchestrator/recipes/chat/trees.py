@@ -14,6 +14,7 @@ from orchestrator.recipes.chat.sections import Data
 NO_PARENT = -1  # the parent of a first turn
 NUMBER = re.compile(r"[+-]?\d+(\.\d*)?", re.ASCII)
 MAX_NUMBER_CHARACTERS = 1000  # Python refuses to print much longer integers
+# For each row: its number, whether it names a parent, that parent's number or null, and whether its id is a duplicate.
 LINKS_QUERY = """
     select
         number,
@@ -118,6 +119,7 @@ class ParentLinks:
         """Record duplicate ids and cycles as faults. Return the rows that are now unusable, with their descendants."""
         rows = numpy.arange(self._row_count)
         roots = roots_of(parents)
+        # A real root has no parent. The "roots" that have one are the rows of the cycles.
         is_in_cycle = numpy.isin(rows, roots[parents[roots] != NO_PARENT])
         is_own_parent = parents == rows
         rows_by_fault = {

@@ -20,6 +20,7 @@ class Turn:
         context: The messages before the answer, in place of `prompt`, unless they are one plain message of the user's.
         extras: The answer's further keys: tool calls, reasoning and the like.
         learned: Whether the answer's tokens count in the loss.
+        options: The variables for the chat template, such as `tools`. A row keeps them on its last turn.
         raw: Whether the answer is a whole text, which no template frames.
     """
 

@@ -15,8 +15,9 @@ UNLABELLED_MARKERS = {
 }
 TRUE_FLAGS = {"1", "true"}
 FLAGS = {"0", "false", *TRUE_FLAGS}
-# The labels are multi-hot vectors if more than this share of the rows are lists of flags of one length. Most rows
-# decide, so that an odd one is a bad row. `[0, 1]` could also be class indices, but `[0, 0, 1]` could not.
+# The labels are multi-hot vectors if more than this fraction of the rows are lists of flags of one length. The other
+# rows are then invalid. A smaller fraction is enough if some list repeats a flag: `[0, 1]` could also be class indices,
+# but `[0, 0, 1]` could not.
 MULTI_HOT_SHARE = 0.9
 MULTI_HOT_SHARE_WITH_REPEATS = 0.5
 MAX_CLASSES_SHOWN = 30
@@ -110,8 +111,8 @@ def _multi_hot_length(labels: DistinctLabels) -> int | None:
         rows_by_length[len(label)] += labels.row_counts[label]
     [(length, rows)] = rows_by_length.most_common(1)
     has_repeated_flag = any(len(set(label)) < len(label) for label in flag_lists)
-    needed_share = MULTI_HOT_SHARE_WITH_REPEATS if has_repeated_flag else MULTI_HOT_SHARE
-    return length if rows > labels.row_counts.total() * needed_share else None
+    needed_fraction = MULTI_HOT_SHARE_WITH_REPEATS if has_repeated_flag else MULTI_HOT_SHARE
+    return length if rows > labels.row_counts.total() * needed_fraction else None
 
 
 def _sorted_names(labels: DistinctLabels) -> list[str]:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 FORMAT = 2
-ROWS_PER_CHUNK = 1024  # that are tokenized at a time
+ROWS_PER_CHUNK = 1024  # so many rows are tokenized at a time
 SPLITS = ("train", "validation")
 
 

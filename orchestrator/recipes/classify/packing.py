@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # These give a pad token the position `pad_token_id`, and count the other tokens on from there.
 ROBERTA_TYPES = {"camembert", "roberta", "xlm-roberta"}
 # The model types that can be packed. Their blocks mix tokens only by attention under the given mask, and their heads
-# read only the first token. A test holds each to its padded losses and gradients.
+# read only the first token. A test checks that each gives the same losses and gradients packed as padded.
 SEPARABLE = {"bert", "distilbert", "electra", *ROBERTA_TYPES}
 
 
@@ -25,7 +25,11 @@ def logits(
     last_block: nn.Module,
     batch: Batch,
 ) -> torch.Tensor:
-    """Return one row of logits for each example of a packed batch."""
+    """Return one row of logits for each example of a packed batch.
+
+    A hook on `last_block`, the encoder's last block, picks out each example's first token for the head.
+    `Layout.arrange` describes the batch's `slots` and `owners`.
+    """
     tokens = batch["input_ids"]
     positions = batch["positions"]
     if architecture.model_type in ROBERTA_TYPES:

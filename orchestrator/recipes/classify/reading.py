@@ -1,4 +1,4 @@
-"""Checks the rows of both splits, and settles their task and classes. Nothing here imports torch."""
+"""Checks the rows of both splits, and determines their task and classes. Nothing here imports torch."""
 
 import functools
 from array import array
@@ -19,7 +19,7 @@ from orchestrator.recipes.classify.label_warnings import label_warnings
 UNUSABLE = -1  # the code of a row that cannot be used
 # A user who has one of these columns may expect training to heed it.
 NOTEWORTHY_COLUMNS = ("weight", "weights", "sample weight", "sample weights", "text pair", "split")
-MAX_ORDINAL_TARGETS = 3  # among so few distinct targets, as in -1, 0 and 1, a -1 is meant
+MAX_ORDINAL_TARGETS = 3  # among so few distinct targets, as in -1, 0 and 1, a -1 is taken for a real value
 
 
 def _advice_for_non_text(value: object) -> str:
@@ -158,7 +158,7 @@ class CheckedData(NamedTuple):
 
 
 def read(tables: Mapping[str, Table], data: Data) -> CheckedData:
-    """Check each split's table, and settle the task and its classes. Raises TrialError if the data cannot be used."""
+    """Check each split's table, and determine the task and its classes. Raises TrialError if the data is unusable."""
     faults = Faults(data.skip_invalid)
     readings = {split: Reading(table, data, faults) for split, table in tables.items()}
     train = readings["train"]
@@ -174,7 +174,7 @@ def read(tables: Mapping[str, Table], data: Data) -> CheckedData:
     classes = infer_classes(train.labels, declared, data, is_multi_label)
     min_classes = 1 if is_multi_label else 2
     if len(classes.names) < min_classes:
-        faults.settle()  # refused rows are the likelier cause, so they are reported first
+        faults.settle()  # this raises if any rows were refused, which is the likelier cause
         what_it_has = f"only the class {classes.names[0]!r}" if classes.names else "no class"
         raise TrialError(f"{train.table.name} has {what_it_has}. Is data.label the right column?")
     for reading in readings.values():

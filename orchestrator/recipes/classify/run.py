@@ -166,7 +166,7 @@ class Classification(Task):
             self.trial.log({f"data/{split}_skipped": count for split, count in facts.skipped.items()}, step=0)
 
     def _load_pretrained(self) -> PreTrainedModel:
-        """Load the encoder under a new head. The model's `new_parameter_names` lists what has no pretrained weights."""
+        """Load the encoder under a new head, and list the head and any missing weights in its `new_parameter_names`."""
         model, loading_info = self.source.model(
             AutoModelForSequenceClassification,
             self.architecture,

@@ -45,7 +45,7 @@ def single_label_metrics(confusion: numpy.ndarray) -> dict[str, float]:
 
 
 def multi_label_metrics(labels: numpy.ndarray, predicted: numpy.ndarray) -> dict[str, float]:
-    """Return the share of examples with every class right, and the F1 scores, from flags by example and class."""
+    """Return the fraction of examples with every class right, and the F1 scores, from flags by example and class."""
     accuracy = float((labels == predicted).all(1).mean())
     f1_scores = _f1_scores(
         true_positives=(labels & predicted).sum(0), support=labels.sum(0), predicted=predicted.sum(0)

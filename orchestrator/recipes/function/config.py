@@ -9,7 +9,7 @@ from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.recipes import placeholders
 from orchestrator.recipes.capture.config import Metrics
 
-# Libraries that are known to survive a fork, and the module that holds most of each one's import time.
+# Libraries that are known to survive `os.fork`, and the module that holds most of each one's import time.
 SLOW_IMPORTS = {"transformers": "transformers.modeling_utils", "datasets": "datasets", "sklearn": "sklearn"}
 
 

@@ -1,4 +1,9 @@
-"""Takes the metrics that a function gives to libraries. They are its reports only if it makes none itself."""
+"""Turns the metrics that a function gives to libraries, such as MLflow or Lightning, into the trial's reports.
+
+They count as reports only if the function neither reports nor returns the objective itself. If it does so later, the
+reports made so far are retracted (taken back). A tap is our wrapper around a library's logging call, and sends an event
+for each call. See `capture` for that and for the terms stream and curve.
+"""
 
 import contextlib
 import functools
@@ -23,6 +28,11 @@ class LibraryReports:
     """Turns the taps' events into reports. Rank 0 makes these alone, since most code logs only there."""
 
     def __init__(self, trial: Trial, trust: Trust, seems_to_score_itself: bool) -> None:
+        """Prepare to follow one attempt of a trial, which may be a resumed one.
+
+        `seems_to_score_itself` is a guess that the function will report or return the objective. Unless the user has
+        set `metrics.from`, the libraries' values of the objective are then held back until the function has ended.
+        """
         self.curve = CurveBuilder(trial, trust)
         self._trial = trial
         self._context = trial.context
@@ -30,8 +40,9 @@ class LibraryReports:
         self._function_thread = threading.current_thread()
         self._process_id = os.getpid()
         self._is_reporting = False  # a report that is under way is ours, and not the function's
-        self._has_raised_stop = False
+        self._has_raised_stop = False  # TrialStopped has been raised in the function's own thread
         self._awaits_save = False  # a training loop has evaluated, and will say when it has saved
+        # A resumed trial with reports, whose checkpoint names no stream for them, must have made them itself.
         earlier_reports_were_own = trial.context.position.reports > 0 and not self.curve.choice.chosen
         if earlier_reports_were_own:
             self.curve.prefer_own_reports()
@@ -55,7 +66,11 @@ class LibraryReports:
                 reporter.before_report = lambda: None
 
     def finish(self, result: object) -> object:
-        """Make the last reports. Return the function's result, or None if a library's curve stands in its place."""
+        """Make the last reports. Return the function's result, or None if a library's curve stands in its place.
+
+        `result` is what the function has returned. An objective in it wins over the libraries' values, unless the user
+        has set `metrics.from` and an objective has already been reported.
+        """
         if self._context.reporter.stopped:
             return result
         choice = self.curve.choice
@@ -71,7 +86,11 @@ class LibraryReports:
         return None if is_scored_by_library else result
 
     def _objectives_in(self, result: object) -> dict[str, float]:
-        """Return the objectives among what the function has returned."""
+        """Return the objectives among what the function has returned.
+
+        If there is one objective and it already has a curve, a returned list is taken for a history of values, and
+        gives no objective.
+        """
         objectives = self._context.judging.objectives
         is_history = isinstance(result, list) and len(objectives) == 1 and bool(self.curve.choice.chosen)
         if is_history:
@@ -80,7 +99,10 @@ class LibraryReports:
         return {name: metrics[name] for name in objectives if name in metrics}
 
     def _prefer_own_reports(self) -> None:
-        """Take back the libraries' reports, since the function gives the objective itself."""
+        """Take back the libraries' reports, since the function gives the objective itself.
+
+        This is also called before every `trial.report`, so it does nothing during a report that this class makes.
+        """
         with self._lock:
             if not self._is_reporting:
                 self.curve.prefer_own_reports()
@@ -103,7 +125,11 @@ class LibraryReports:
                 raise
 
     def _handle(self, event: Event) -> None:
-        """Add an event to the curve and make the reports that are due. An evaluation waits for its loop's save."""
+        """Act on one event: add metrics to the curve, make the reports that are due, or keep params and artifacts.
+
+        A tapped training loop marks an evaluation with `settles`, and sends a "settled" event once it has saved the
+        weights. The latest evaluation is not reported until then, so that the report can export those weights.
+        """
         if event["kind"] == "metrics":
             if event.get("settles"):
                 self._awaits_save = True
@@ -119,7 +145,7 @@ class LibraryReports:
             saved_outputs.keep_params_or_artifacts(self._trial, event)
 
     def _report_waiting(self, *, weights_path: str | None = None, last: bool = False, hold_back: int = 0) -> None:
-        """Carry out the curve's retraction, if it has one, and report the evaluations that wait.
+        """Take back the earlier reports if the curve asks for that, and then report the evaluations that wait.
 
         Args:
             weights_path: What the training loop has saved for the latest evaluation.

@@ -37,15 +37,16 @@ class _Call(enum.IntFlag):
 class RayReports:
     """Turns a function's calls to Ray's report into the trial's reports, logs and checkpoints.
 
-    Code for Ray saves when it likes, so its latest checkpoint is kept here until the sweep wants one. That may be some
-    reports later. The function then makes those reports again when it resumes, and they are left out.
+    A function that was written for Ray saves when it likes, so its latest checkpoint is kept in a scratch folder until
+    the sweep wants one. That may be some reports later, and the checkpoint stores that number as `behind`. When the
+    function resumes from the checkpoint, it makes those reports a second time, and the repeats are skipped.
 
     Attributes:
         metric_names: The names of all metrics that Ray's report has been given.
     """
 
     def __init__(self, trial: Trial, stop: Mapping[str, float]) -> None:
-        """`stop` holds the value of each metric at which the trial is complete."""
+        """`stop` maps a metric's name to the value at or above which the trial is complete."""
         resume = trial.context.resume
         self.trial = trial
         self.metric_names: set[str] = set()
@@ -53,7 +54,7 @@ class RayReports:
         self._stop = stop
         self._reports_since_save: int = resume.reader_state.get("behind", 0)
         self._repeats_to_skip = self._reports_since_save
-        self._saved_step: int | None = resume.reader_state.get("step")
+        self._saved_step: int | None = resume.reader_state.get("step")  # of the kept checkpoint, if known
         self._has_checkpoint = bool(resume.source)
         self._scratch: Path | None = None  # holds the latest checkpoint
         self._has_asked_for_checkpoint = False
@@ -65,7 +66,7 @@ class RayReports:
         """Receive Ray's calls while the block runs."""
         global _running
         _running = self
-        if self._context.judging.mutates:
+        if self._context.judging.mutates:  # as under PBT, see `_reseed_once`
             self._reseed_once()
         try:
             yield
@@ -75,15 +76,19 @@ class RayReports:
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
     def checkpoint(self) -> Path | None:
-        """Return the folder to resume from, for Ray's get_checkpoint.
+        """Return the folder to resume from, or None, for Ray's get_checkpoint, and note that the function has asked.
 
-        A function that never asks would start again after a pause, so its checkpoints count only as weights.
+        A function that never asks would start from nothing after a pause. So its checkpoints are only exported as
+        weights, and are not offered for resuming.
         """
         self._has_asked_for_checkpoint = True
         return self.trial.checkpoint
 
     def report(self, metrics: Mapping[str, object], write: WriteCheckpoint | None = None) -> None:
-        """Carry out one call to Ray's report, on every rank. Raise SystemExit if the trial is then complete."""
+        """Carry out one call to Ray's report, on every rank. Raise SystemExit if the trial is then complete.
+
+        `write` copies the checkpoint that came with the call, and is None if this rank gave none.
+        """
         values = to_metrics(metrics, self._context.judging.objectives)
         self.metric_names.update(values)
         self._reseed_once()
@@ -94,7 +99,7 @@ class RayReports:
             self._keep_checkpoint(write)
         if has_objectives and self._repeats_to_skip:
             self._repeats_to_skip -= 1
-            if has_checkpoint:
+            if has_checkpoint:  # the new checkpoint lags the trial's last report by the repeats still to come
                 self._reports_since_save = self._repeats_to_skip
             return
 
@@ -110,7 +115,11 @@ class RayReports:
             raise SystemExit(0)  # as Tune ends a function
 
     def _agree_on_call(self, values: dict[str, float], has_checkpoint: bool) -> _Call:
-        """Return the facts that all ranks act on. Rank 0's metrics count, and any rank's use of checkpoints does."""
+        """Exchange the facts about this call among the ranks, and return those that all of them act on.
+
+        Rank 0's metrics decide HAS_OBJECTIVES and IS_DONE. The two flags about checkpoints are set if any rank sets
+        them.
+        """
         local_call = _Call(0)
         iteration = self._context.position.reports
         if all(name in values for name in self._context.judging.objectives):
@@ -146,10 +155,12 @@ class RayReports:
             self.trial.heartbeat(self._context.position.step, save)
 
     def _reseed_once(self) -> None:
-        """Give a resumed function new random numbers. Code for Ray saves no random state, since Ray does not seed it.
+        """Seed a resumed function anew, once, so that it does not draw the random numbers of its first start again.
 
-        This waits for the first report, so that a random split of the data is the same as before. Under PBT it cannot
-        wait, since what comes before that report may be all that runs between two pauses.
+        A function that was written for Ray saves no random state, since Ray does not seed it. As a rule this is called
+        at the first report, so that a random split of the data before that is the same as at the first start. Under PBT
+        it is called before the function starts, since what comes before that report may be all that runs between two
+        pauses.
         """
         if self._must_reseed:
             self._must_reseed = False
@@ -170,7 +181,8 @@ class RayReports:
         """Copy the kept checkpoint into `target`, and tell the driver its step if later reports have been made."""
         resumed_from = self.trial.checkpoint if not self._scratch and self.trial.rank == 0 else None
         if resumed_from:
-            # The store drops that one once it has this copy, and the next save may need it again.
+            # The function has not saved since it resumed, so the checkpoint that it resumed from is the latest. Keep it
+            # in the scratch folder: the store drops it once it has this copy, and the next save may need it again.
             self._keep_checkpoint(lambda folder: shutil.copytree(resumed_from, folder, dirs_exist_ok=True))
         if self._scratch:
             shutil.copytree(self._scratch / "latest", target, dirs_exist_ok=True)

@@ -36,7 +36,11 @@ CALL_TO_REPORT = re.compile(r"\breport\(|Report\w*Callback")
 
 
 def load(config: Config) -> UserFunction:
-    """Import the user's function with the taps in place. Raise TrialError if it is of a kind that cannot be run."""
+    """Import the user's function, with the taps in place that listen to its libraries' logging calls.
+
+    This also sets the environment variables that give MLflow a scratch folder. Raise TrialError for a Trainable class,
+    a coroutine, or a generator that takes the trial.
+    """
     os.environ.update(saved_outputs.mlflow_variables(MLFLOW_FOLDER, config.metrics.sources))
     taps.install()
     function: UserFunction = usercode.load(config.function)
@@ -52,7 +56,7 @@ def load(config: Config) -> UserFunction:
 def load_for_worker(config: Config) -> None:
     """Import the user's function as if its file had been started, so that code which parses `sys.argv` works.
 
-    The worker calls this before it seeds, so that the import costs no trial its random numbers.
+    The worker calls this before it seeds, so random numbers that the import draws do not shift a trial's own.
     """
     sys.argv = [config.function.rpartition(":")[0]]
     load(config)
@@ -75,7 +79,7 @@ def run(config: Config, trial: Trial) -> object:
         return result
 
     choice = library_reports.curve.choice
-    if choice.names_by_source:
+    if choice.names_by_source:  # some library has been given metrics
         result = library_reports.finish(result)
     if ray_reports.metric_names:
         choice.names_by_source["Ray's report"].update(ray_reports.metric_names)
@@ -142,7 +146,7 @@ def _is_hydra_app(function: UserFunction) -> bool:
 
 
 def _call_hydra_app(function: UserFunction, params: dict[str, Any], trial: Trial) -> None:
-    """Run a Hydra app with the params as overrides on its command line. Its return value comes through the tap."""
+    """Run a Hydra app with the params as overrides on its command line. A tap on Hydra reads its return value."""
     spelling = arguments.Spelling(nulls=True, restores_dots=True)
     overrides = {"hydra.run.dir": str(trial.folder), "hydra.mode": "RUN"}
     overrides |= arguments.named(params, groups=(), spelling=spelling)
@@ -156,7 +160,8 @@ def _call_hydra_app(function: UserFunction, params: dict[str, Any], trial: Trial
 def _seems_to_score_itself(reference: str) -> bool:
     """Guess from its source whether the named function reports or returns its score.
 
-    A wrong guess costs only the early stopping of the first trials.
+    If it seems to, the libraries' values of the objective are held back until it ends. So a wrong guess only keeps a
+    scheduler from stopping the first trials early. Later ones expect the source that those have used.
     """
     function = usercode.load(reference)
     if _is_hydra_app(function):
