@@ -37,7 +37,10 @@ def styles_used(command: Sequence[str], default_style: str) -> set[str]:
 
 
 def protect_dots(name: str) -> str:
-    """Escape the dots in a name of W&B's or Hydra's, which a spec would otherwise read as nesting."""
+    """Escape the dots in a name of W&B's or Hydra's, which a spec would otherwise read as nesting.
+
+    A dot becomes `%2E`. A `%` that would itself be read as such an escape becomes `%25`.
+    """
     return re.sub(r"%(?=2E|25)", "%25", name).replace(".", "%2E")
 
 
@@ -49,7 +52,11 @@ def _restore_dots(value: Any) -> Any:
 
 
 def named(params: Mapping[str, Any], groups: Collection[str], spelling: Spelling) -> dict[str, Any]:
-    """Return each value under the dotted name that the script knows it by. A mapping in `groups` stays one value."""
+    """Return the params flattened, with each value under the dotted name that the script knows it by.
+
+    A mapping whose dotted name is in `groups` stays one value. Null params are left out unless the spelling passes
+    them.
+    """
     keeps_nulls = spelling.wandb or spelling.nulls
     values = {name: value for name, value in _leaves(params, groups) if keeps_nulls or value is not None}
     if spelling.restores_dots:
@@ -143,6 +150,7 @@ def option_words(values: Mapping[str, Any], style: str, spelling: Spelling) -> l
 
 
 def _words_for_option(option: str, value: Any, style: str, spelling: Spelling) -> list[str]:
+    """Return the arguments for one param. `option` is its name with the style's prefix, such as `--lr`."""
     if spelling.flags and isinstance(value, bool) and style in ("equals", "space"):
         return [option] if value else []
     if spelling.wandb:

@@ -55,8 +55,9 @@ def _list_files(root: Path) -> Listing:
 class CheckpointFolder:
     """The folder that a script is told to save into. The ranks on one node share it, and the first of them manages it.
 
-    While it is empty, a second folder of spares stands in for it. That holds copies of the weights which the script
-    gave to torch.save for other places. They are good for an export, but the script would not resume from them.
+    A script that does not know of this folder saves elsewhere. Our wrapper of torch.save then writes a second copy of
+    the weights, called a spare, into the folder `spares`, which is listed and copied while the main folder is empty.
+    Spares are good for exporting weights, but the script would not resume from them.
 
     Attributes:
         is_known_to_script: Whether the script seems to know of this folder, and so needs no spares.
@@ -77,7 +78,8 @@ class CheckpointFolder:
     def restore(self, wait_for_all_ranks: Callable[[], object]) -> None:
         """Fill the folder from the trial's checkpoint, if it has one. Every rank calls this.
 
-        What a crash has left there goes first. The script would resume from it, past reports that are now void.
+        The folder is emptied first. Otherwise the script would resume from what a crashed attempt has left in it, which
+        may be of a later step than the reports that still count.
         """
         checkpoint = self._trial.checkpoint
         self.clear()
@@ -89,6 +91,11 @@ class CheckpointFolder:
         self.last_copied = self.listing() if checkpoint else {}
 
     def _restore_from(self, checkpoint: Path) -> None:
+        """Copy a checkpoint's files into the folder, and on rank 0 begin to watch whether the script reads them.
+
+        A checkpoint of format 1 holds the state of the metrics reader as a file, which is put into the trial's
+        `resume`.
+        """
         if self._is_first_on_node:
             not_the_scripts = shutil.ignore_patterns(format1_checkpoints.UNREPORTED_FILE, OUTPUT_SNAPSHOT)
             shutil.copytree(checkpoint, self.path, ignore=not_the_scripts, dirs_exist_ok=True)
@@ -153,7 +160,7 @@ class CheckpointFolder:
             shutil.rmtree(self.spares, ignore_errors=True)
 
     def newest_entry(self) -> Path:
-        """Return the file or folder directly in it that holds the latest weights, or the folder itself if none does."""
+        """Return the folder's top-level entry that holds the latest weights, or the folder itself if it has none."""
         files = weights_in(_list_files(self.path))
         if not files:
             return self.path
@@ -167,12 +174,12 @@ class CheckpointFolder:
 
     def copy_to(self, target: Path) -> None:
         """Copy the folder, or the spares while it is empty, into a checkpoint."""
-        self.was_read()  # settle this now, since the copy reads the files too
+        self.was_read()  # note any read by the script now, since the copy reads the files too
         self.last_copied = self.listing()
         if self._is_first_on_node and self.last_copied:
             source = self.spares if self.are_spares(self.last_copied) else self.path
             shutil.copytree(source, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
-        for descriptor in self._watched:
+        for descriptor in self._watched:  # so that the copy's reads are not taken for the script's
             _mark_unread(descriptor)
 
     def clear(self) -> None:

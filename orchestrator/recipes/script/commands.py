@@ -1,4 +1,8 @@
-"""Tells the program and the script in a command from its other words."""
+"""Finds out which words of a command are its program and its script.
+
+In `python train.py`, the program is `python` and the script is `train.py`. A launcher is a program such as torchrun,
+which starts the script in turn.
+"""
 
 import os
 import re
@@ -68,7 +72,10 @@ class _ScriptSearch:
         self._missing_tool_level = Level.WARNING if installs_packages else Level.BLOCKER
 
     def from_program(self, index: int) -> ScriptLocation:
-        """Return the script, given the index of the program. That may be the program itself."""
+        """Return the script, given the index of the command's program, which may be the script itself.
+
+        Return NO_SCRIPT if the command runs none. Raise MissingPath if the program or the script does not exist.
+        """
         word = self._words[index]
         name = os.path.basename(word)
         is_interpreter = bool(PYTHON.fullmatch(name)) or name in SHELLS
@@ -120,7 +127,12 @@ class _ScriptSearch:
         return NO_SCRIPT
 
     def _from_module(self, index: int) -> ScriptLocation:
-        """Return the script, given the index of a module's name. An installed module is none, but may launch one."""
+        """Return the script of a command with `-m`, given the index of the module's name.
+
+        A module of the user's is itself the script. An installed one is not, but if it is a launcher such as
+        `torch.distributed.run`, the script is looked for in its arguments. Raise MissingPath if the module cannot be
+        found, unless the program is given by its path.
+        """
         module = self._words[index]
         path = self._module_file(module)
         if path:

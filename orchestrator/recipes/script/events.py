@@ -1,4 +1,7 @@
-"""Receives the events by which the taps in a script tell of metrics and saves. `taps.channel` is the sending end."""
+"""Receives the events by which a script's taps, our wrappers of its libraries' calls, tell of metrics and saves.
+
+`taps.channel` is the sending end.
+"""
 
 import contextlib
 import json
@@ -24,6 +27,7 @@ class EventReceiver:
     """
 
     def __init__(self, folder: Path, objectives: tuple[str, ...], sources: Sequence[str]) -> None:
+        """Create the shared files in `folder`, with one that tells the taps the objectives and the sources to read."""
         self.variables = {"SWEEP_TAPS": taps.__file__, "SWEEP_EVENTS": str(folder)}
         (folder / "settings").write_bytes(marshal.dumps((objectives, tuple(sources)), MARSHAL_VERSION))
         os.mkfifo(folder / WAKEUP_PIPE)
@@ -41,7 +45,11 @@ class EventReceiver:
         return [json.loads(line) for line in lines]
 
     def acknowledge(self) -> None:
-        """Let a script that waits at any of the events read so far go on."""
+        """Let a script that waits at any of the events read so far go on.
+
+        The script compares the size of the handled file with the offset of its event, so this sets that size to the
+        number of bytes of whole events that have been read.
+        """
         self._handled_file.truncate(self._events_file.tell() - len(self._partial_line))
 
     def close(self) -> None:

@@ -96,7 +96,10 @@ def _params_as_json(config: Config, params: dict[str, Any], named_values: dict[s
 
 
 def _with_interpreter(words: list[str]) -> list[str]:
-    """Return the command with `python` as this interpreter, and with one put before a script that is not executable."""
+    """Return the command with `python` replaced by this interpreter's path.
+
+    If the program is a `.py` or `.sh` file that is not executable, Python or bash is put before it.
+    """
     index = commands.program_index(words)
     program = os.path.expanduser(words[index])
     if program in ("python", "python3"):
@@ -120,7 +123,10 @@ def _with_startup_in_pythonpath(words: list[str]) -> list[str]:
 
 
 def _working_folder(config: Config, trial: Trial) -> Path:
-    """Return the folder that the script runs in. On a node without the project, the copy of the code stands in."""
+    """Return the folder that the script runs in, which as a rule is `config.folder`.
+
+    On a node that lacks that folder, it is the root of the script's code, or the trial's folder if there is no script.
+    """
     if config.folder and os.path.isdir(config.folder):
         return Path(config.folder)
     return import_root(Path(config.script)) if config.script else trial.folder
@@ -139,7 +145,7 @@ def _param_variables(values: dict[str, Any], spelling: arguments.Spelling) -> di
 
 
 def _torchrun_variables(trial: Trial, port: int) -> dict[str, str]:
-    """Return the variables that torchrun would set for this rank. What the worker knows of its node is kept."""
+    """Return the variables that torchrun would set for this rank. Those about the node keep the worker's values."""
     rank = str(trial.rank)
     world_size = str(trial.world_size)
     single_node_defaults = {
@@ -165,7 +171,10 @@ def _torchrun_variables(trial: Trial, port: int) -> dict[str, str]:
 
 
 def _prepare_wandb_standin(values: dict[str, Any], trial_id: str, scratch: Path) -> dict[str, str]:
-    """Write the files that W&B's agent would, and return the variables that make `import wandb` find the stand-in."""
+    """Write the files that W&B's agent would, and return the variables that make `import wandb` find the stand-in.
+
+    The stand-in is our offline imitation of the wandb package, in the folder `standin`.
+    """
     config_file = scratch / "config.yaml"
     entries = {name: {"value": value} for name, value in values.items()}
     config_file.write_text(yaml.safe_dump({"wandb_version": 1, **entries}))

@@ -1,4 +1,8 @@
-"""Notices when the objective is printed in two kinds of line, which may be two phases although no word says so."""
+"""Notices when the objective is printed in two kinds of line, which may be two phases although no word says so.
+
+A phase is training, validation or test. A line's form is what is left when its values are ignored (see `_Form`). Lines
+of two forms that keep alternating are probably two curves under one name.
+"""
 
 import itertools
 import re
@@ -35,7 +39,7 @@ class _Lines:
 
     first_line: str
     numbers: list[float] = field(default_factory=list)
-    turns: int = 0  # how often a line of this form has followed one of another, or none
+    turns: int = 0  # how many unbroken runs of lines of this form there have been
 
 
 class LineForms:
@@ -46,7 +50,7 @@ class LineForms:
         self._latest_form: _Form | None = None
 
     def add(self, pair: Pair, line: str, heading_phase: str, batch_count: str) -> MixedLines | None:
-        """Take note of a line. If two forms of its shape and phase take turns, return an example of each.
+        """Take note of a line, and return an example of each of two forms of its shape and phase if they alternate.
 
         Args:
             pair: The objective, as the line gives it.
@@ -73,7 +77,11 @@ class LineForms:
         return self._alternating_forms(pair.shape, pair.phase)
 
     def _alternating_forms(self, shape: str, phase: str) -> MixedLines | None:
-        """Return examples of the first two forms of this shape and phase that have each had several turns."""
+        """Return examples of the first two forms of this shape and phase that have each had several turns.
+
+        Return None if there are no two such forms. Unless the shape is LOOSE, also return None if the rarer form only
+        repeats numbers of the other.
+        """
         recurring = (
             lines
             for form, lines in self._lines_by_form.items()

@@ -24,10 +24,11 @@ class MetricReader:
     """Reads the metrics of one script from all its sources. Only rank 0 gives it lines and events.
 
     Attributes:
-        awaits_save: A training loop has evaluated, and will say when it has saved.
-        settled: The event by which it has said so. The script waits until the monitor has dealt with it.
+        awaits_save: A tapped training loop, such as Lightning's, has evaluated, and will say when it has saved.
+        settled: The event by which the loop has said so, or None. The script is blocked until the monitor has dealt
+            with that event.
         outside_paths: The first few paths outside the trial's folder that the script has saved to. If there
-            are any, the checkpoint folder's spares are kept when the script ends.
+            are any, the spares (our own copies of those weights) are kept when the script ends.
     """
 
     def __init__(self, config: Config, trial: Trial, was_checkpoint_read: Callable[[], bool | None]) -> None:

@@ -1,4 +1,13 @@
-"""Makes a script's reports and checkpoints. The ranks go round by round, and rank 0's output drives them all."""
+"""Makes a script's reports and checkpoints, on all ranks together.
+
+The ranks work in rounds. In each, they poll their scripts, exchange what they have seen, and then all do the same
+thing. Only rank 0 reads metrics, so it decides when there is a report or a retraction, which takes back all reports so
+far.
+
+A tapped training loop is one, such as Lightning's, that tells us when it has saved for an evaluation, and then waits
+until its weights are copied. Spares are our own copies of weights that the script has saved outside the checkpoint
+folder.
+"""
 
 import dataclasses
 import enum
@@ -22,10 +31,10 @@ from orchestrator.trial.trial import Trial
 # The seconds in a round: as a rule, and while a report waits for its weights.
 ROUND = 0.1
 SHORT_ROUND = 0.02
-# The seconds that a copy waits for a folder that keeps changing, for a file that stays open, and for one being written.
-WAIT_FOR_QUIET = 1.0
-WAIT_FOR_OPEN_FILE = 5.0
-WAIT_FOR_WRITING = 300.0
+# The most seconds that a copy of the checkpoint folder is put off.
+WAIT_FOR_QUIET = 1.0  # if the folder keeps changing, but no file in it is open for writing
+WAIT_FOR_OPEN_FILE = 5.0  # if a file is open for writing, but nothing changes
+WAIT_FOR_WRITING = 300.0  # if a file is open for writing, and the script may still be saving
 
 
 class _Folder(enum.IntEnum):
@@ -60,7 +69,7 @@ class _Order(NamedTuple):
     is_last: bool = False
     loop_weights: str | None = None  # the path to which a tapped training loop has saved at this step
     loop_saved_in_folder: bool = False  # that path lies in the checkpoint folder
-    has_only_spares: bool = False
+    has_only_spares: bool = False  # the checkpoint folder is empty, but there are spares to export
 
 
 class ScriptMonitor:
@@ -78,7 +87,7 @@ class ScriptMonitor:
         self._resumes_by_arguments = resumes_by_arguments
         self._step = trial.context.resume.step  # of the latest report
         self._logs_before_report = 0
-        self._exact_steps: dict[str, int | None] = {}  # by name, of the checkpoints that a tapped training loop saved
+        self._exact_steps: dict[str, int | None] = {}  # the step of each checkpoint from a tapped loop, by its name
 
     def follow(self) -> None:
         """Follow the script until it has ended on all ranks. Raise TrialError if it fails, or gives no objective."""
@@ -104,7 +113,9 @@ class ScriptMonitor:
                 raise self._failure(failed_rank=states.index(ScriptState.FAILED))
             elif ScriptState.RUNNING in states:
                 save = self._save if folder == _Folder.CHANGED else None
-                due = False if work == _Work.SOON else None  # the script may be saving for that report
+                # While a report waits for its weights, the script may be saving them, so no checkpoint is due.
+                # None leaves it to the usual interval.
+                due = False if work == _Work.SOON else None
                 self._trial.heartbeat(self._step, save, due=due)
             else:
                 self._require_report()
@@ -126,13 +137,19 @@ class ScriptMonitor:
     def _folder_state(self) -> _Folder:
         """Tell whether this rank's folder holds something to resume from, and whether that is new."""
         listing = self._watcher.listing
-        files = weights_in(listing) if self._resumes_by_arguments else listing  # those would fail on a folder of logs
+        # A script that is given arguments to resume would fail on a folder that holds only logs.
+        files = weights_in(listing) if self._resumes_by_arguments else listing
         if not files or self._folder.are_spares(files):
             return _Folder.EMPTY
         return _Folder.UNCHANGED if listing == self._folder.last_copied else _Folder.CHANGED
 
     def _is_work_due(self) -> bool:
-        """Tell whether a retraction or a report must be made now. The latest report first waits for its weights."""
+        """Tell whether a retraction or a report must be made now.
+
+        The latest evaluation is not reported until the script has had time to save the weights that go with it. It
+        waits no longer once another evaluation has come, the script has ended, or a tapped training loop has said that
+        it has saved.
+        """
         waiting = self._curve.waiting
         if self._curve.retraction is not None or len(waiting) > 1:
             return True
@@ -157,7 +174,7 @@ class ScriptMonitor:
             self._logs_before_report = evaluation.log_count
             order = self._report_order(evaluation, folder, have_all_ended)
             self._folder.drop_superseded_spares()
-        order = _Order(*self._context.ranks.share(order)[0])
+        order = _Order(*self._context.ranks.share(order)[0])  # every rank takes rank 0's
 
         if order.retraction is not None:
             self._step = 0
@@ -168,7 +185,7 @@ class ScriptMonitor:
         save = None
         if folder != _Folder.EMPTY:
             save = functools.partial(self._save, at_report=True, is_exact=order.loop_saved_in_folder)
-        due = None if folder == _Folder.CHANGED else False
+        due = None if folder == _Folder.CHANGED else False  # None leaves it to the usual interval
         self._trial.report(metrics, self._step, save, export=self._exporter(order), due=due, last=order.is_last)
         self._watcher.release_script()
 
@@ -180,7 +197,8 @@ class ScriptMonitor:
         loop_has_ended = settled is not None and settled["last"]
         return _Order(
             step=evaluation.step,
-            # A scheduler stops no trial at its last report, so that also protects one whose step may be wrong.
+            # A scheduler stops no trial at its last report. So a report whose step may be wrong is marked as the last
+            # too, to keep the trial from being stopped for it.
             is_last=evaluation.has_doubtful_step or (is_latest and have_all_ended) or loop_has_ended,
             loop_weights=loop_weights,
             loop_saved_in_folder=bool(loop_weights and self._folder.holds_any([loop_weights])),
@@ -204,7 +222,10 @@ class ScriptMonitor:
             self._reader.record_save(path)
 
     def _save(self, target: Path, at_report: bool = False, is_exact: bool = False) -> None:
-        """Copy the script's folder at a moment when no rank is writing there. A script cannot be asked to save.
+        """Copy the script's folder into `target`, at a moment when no rank's script is writing to that folder.
+
+        A script cannot be asked to save. So each try suspends it and looks whether the folder is at rest, and the copy
+        is made once all ranks find that, or have waited as long as the WAIT_FOR constants allow. Every rank calls this.
 
         Args:
             at_report: The report has waited for the folder already, so the first try is made at once.
@@ -230,6 +251,7 @@ class ScriptMonitor:
             if all_are_ready:
                 break
             has_waited_already = False
+        # The polls under `frozen` acknowledge no events, so let the script go on, unless it waits for a report.
         if not self._reader.settled:
             watcher.events.acknowledge()
 
@@ -247,20 +269,27 @@ class ScriptMonitor:
             self._describe_fork_point(name, target)
 
     def _describe_fork_point(self, name: str, target: Path) -> None:
-        """Add the trial's other files to a checkpoint, and tell the driver whether other trials may branch from it."""
+        """Add the trial's other files to a checkpoint, and tell the driver whether other trials may start from it.
+
+        A checkpoint that other trials start from is a fork point. They may only if it is being written for them, and
+        its weights are not of a later step than the report. `name` is the checkpoint's name, and `target` is its
+        folder.
+        """
         context = self._context
         is_for_others = context.forks.serving is not None
         context.saver.snapshot_outputs(target, without=(self._folder.path, self._folder.spares))
-        is_open = is_for_others and self._trial.rank == 0 and self._is_not_past_report(name)
+        others_may_start = is_for_others and self._trial.rank == 0 and self._is_not_past_report(name)
         point = context.forks.point(name, self._step, at_report=True, has_files=True)
+        # The script may have logged more since the report, which trials that start from here must not inherit.
         logs = self._logs_before_report if is_for_others else point.logs
-        context.tell(dataclasses.replace(point, open=is_open, logs=logs))
+        context.tell(dataclasses.replace(point, open=others_may_start, logs=logs))
 
     def _is_not_past_report(self, name: str) -> bool:
-        """Tell whether a copy is known to be safe to branch from, although the script may have run past the report.
+        """Tell whether other trials can safely start from the named checkpoint as that of the latest report.
 
-        It is safe if it is of the report's step. It may also be of an earlier one, if the evaluations that a branch
-        then repeats can be recognized.
+        The script does not wait for us, so it may have run past the report before its folder was copied. The copy is
+        safe if its weights are of the report's step. Weights of an earlier step are safe too, if the evaluations that a
+        trial then makes a second time can be recognized as repeats.
         """
         if self._curve.waiting or self._curve.retraction is not None:
             return False
@@ -270,7 +299,10 @@ class ScriptMonitor:
         return self._timeline.has_not_saved_ahead() and (steps[name] == self._step or self._curve.can_recognize_repeats)
 
     def _failure(self, failed_rank: int) -> TrialError:
-        """Return the error for a failed script. It is the same on every rank, so that the group stays warm."""
+        """Return the error for a failed script, with the cause that the failed rank gives. Every rank calls this.
+
+        The error is the same on every rank, so that the worker group can be kept for the next trial.
+        """
         own_cause = self._watcher.process.describe_failure() if self._trial.rank == failed_rank else ""
         cause = self._context.ranks.share(own_cause)[failed_rank]
         subject = f"The script of rank {failed_rank}" if self._trial.world_size > 1 else "The script"
@@ -294,5 +326,6 @@ class ScriptMonitor:
             context.tell(Attribution(id=context.id, steps=steps))
         lag = self._timeline.lag or 0.0
         is_lag_known = lag > 0 or has_succeeded  # only a whole run shows that no save follows a report
+        # Later trials start from the longest lag seen. The default of -1 lets a first lag of 0 be told too.
         if is_lag_known and lag > context.options.program_profile.get("lag", -1):
             context.tell(ProfileUpdate({"lag": lag}))

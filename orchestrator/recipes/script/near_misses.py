@@ -40,7 +40,10 @@ class NearMisses:
         self._table: _Table | None = None
 
     def consider(self, line: str) -> None:
-        """Keep a printed line if it is among the nearest so far."""
+        """Keep a printed line if it is among the nearest so far.
+
+        A line that names the objective and is followed by a row of numbers is also kept, as the heading of a table.
+        """
         line = line[:MAX_LINE_LENGTH]
         if self._heading and _looks_like_a_row(line):
             self._table = _Table(heading=self._heading, row=line)
@@ -55,7 +58,7 @@ class NearMisses:
                 del self._lines[farthest]
 
     def describe(self) -> str:
-        """Return the nearest lines, with a pattern that would read the objective from them. It is "" without any."""
+        """Return the nearest lines with a pattern that would read the objective from them, or "" if none was near."""
         nearest = sorted(self._lines.values(), key=lambda line: -line.shared_words)
         if not nearest:
             return ""

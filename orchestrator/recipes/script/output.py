@@ -1,4 +1,9 @@
-"""Turns a script's output into readings, and warns where a line could be read in two ways."""
+"""Turns a script's output into readings, and warns where a line could be read in two ways.
+
+A reading holds the values of one line, and a pair is one name with its number. A phase is training, validation or test,
+and a shape is the way in which a value is written (see `capture.readings`). A pass is one run over the data, during
+which a script may print a running mean at each batch.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -32,6 +37,7 @@ JSON_MEMBER = re.compile(r'\s+"(?P<key>[^"]+)": (?:(?P<opens_object>\{)|[-\w.+]+
 SECTION_ROW = re.compile(r"\|\s*(?P<section>\S+)/\s*\|\s*\|")  # as Stable-Baselines3 prints them
 # This matches `3/9`, but no date.
 FRACTION = re.compile(r"(?P<epoch>epoch\W*)?(?<![\d./])(?P<done>\d+) */ *(?P<total>\d++)(?!/|\s\d\d:\d\d)", re.I)
+# This matches the text before a metric that is called the best so far, as in `best loss: 0.3`.
 ENDS_IN_BEST = re.compile(r"(?<![a-z])best(?:\W+|[ -]+(?!true|false)[a-z]\w*\W+)$", re.IGNORECASE)
 AVERAGE = re.compile(r"(?:avg|mean|average|running|ema)", re.IGNORECASE)
 MAX_HEADING_LENGTH = 60
@@ -93,6 +99,7 @@ class OutputReader:
             text = ""
         else:
             bar, text = split_bar(line)
+        # A bar that shows no sign of tqdm is taken for Rich's.
         self._is_in_rich_bar = bool(bar) and "|" not in bar and not TQDM.search(bar)
         # How often a bar is drawn depends on the clock, so only its last state counts.
         if "100%" in bar or self._is_in_rich_bar:
@@ -111,7 +118,7 @@ class OutputReader:
                 self._heading_phase = str(phase_word.lastgroup)
 
     def finish(self) -> Iterator[Reading]:
-        """Yield the mean of a pass that the end of the output has ended, and give the last warning."""
+        """At the end of the output, yield the means of an unfinished pass, and warn if the first line is a stray."""
         yield from self._end_pass()
         self._warn_of_mixed_lines(self._forms.stray_first_line())
 
@@ -143,9 +150,11 @@ class OutputReader:
         return pairs
 
     def _nested_pair(self, pair: Pair, outer_keys: list[str], is_in_table: bool) -> Pair:
-        """Return a pair that stands under outer keys, with its final name, and with the phase that they name.
+        """Return a pair from inside a JSON object or a table section, with its final name and phase.
 
-        It gets its full name if that is an objective. In a table it also does unless its short name is an objective.
+        The name is joined to the outer keys, by slashes or by dots, if that gives an objective. Otherwise a pair in
+        JSON keeps its short name, and one in a table is joined by slashes unless its short name is an objective. The
+        phase is that of the innermost outer key, or "" if the final name holds a phase itself.
         """
         slashed_name = "/".join([*outer_keys, pair.name])
         dotted_name = ".".join([*outer_keys, pair.name])
@@ -155,7 +164,7 @@ class OutputReader:
         return pair._replace(name=name, phase="" if names_a_phase(name) else phase_of(outer_keys[-1]))
 
     def _read_metrics(self, line: str, pairs: list[Pair], pattern_metrics: dict[str, float]) -> Iterator[Reading]:
-        """Yield the reading of a line with metrics, after that of a pass which it ends.
+        """Yield the reading of a line with metrics, preceded by the last running means of any pass that the line ends.
 
         A line with one batch's value and a running mean gives no reading of its own. Only its pass's last mean counts.
         """
@@ -181,9 +190,10 @@ class OutputReader:
         yield Reading(values=values, step=step, position=position, line=line)
 
     def _distinct_objectives(self, pairs: list[Pair], line: str) -> list[Pair]:
-        """Return the last of a line's pairs for each objective, shape and phase.
+        """Return the last of a line's pairs for each objective, shape and phase, and warn if two of them disagree.
 
-        A pair that only recalls the best value so far is left out, since it is no evaluation.
+        A pair that follows the word "best" is left out if the line also gives the current value, or if its number has
+        been seen before. It then only recalls the best value so far, and is no evaluation.
         """
         current_names = {pair.name for pair in pairs if not ENDS_IN_BEST.search(pair.text_before)}
         latest: dict[tuple[str, str, str], Pair] = {}
@@ -208,7 +218,7 @@ class OutputReader:
             return None
         # A standard deviation, which is printed in the same way, is seldom so near to its value.
         is_near = abs(pair.in_brackets - pair.number) <= max(abs(pair.in_brackets), abs(pair.number)) / 2
-        if not is_near and not self._running_mean:
+        if not is_near and not self._running_mean:  # within a pass that has begun, any distance is accepted
             return None
         return _Batch(number=int(fraction["done"]), total=int(fraction["total"]), phase=pair.phase)
 
@@ -229,7 +239,7 @@ class OutputReader:
         )
         # Adding zero turns -0.0 into 0.0.
         means = [_value(pair, pair.in_brackets + 0.0, MEAN) for pair in pairs if pair.in_brackets is not None]
-        reading = Reading(values=means, position=position[:1], line=line)
+        reading = Reading(values=means, position=position[:1], line=line)  # the epoch, if the line names one
         self._running_mean = _RunningMean(reading=reading, batch=batch)
         if batch.number >= batch.total:
             yield from self._end_pass()
@@ -286,10 +296,11 @@ def _batch_fraction(text: str) -> re.Match[str] | None:
 
 
 def _named_step(pairs: list[Pair], main_pairs: list[Pair], pattern_metrics: dict[str, float]) -> int | None:
-    """Return the step that a line gives as one of its metrics, if it does.
+    """Return the step that a line gives as one of its metrics, or None.
 
-    Where any of the `main_pairs` is written with a sign, the step must be too. So `step 3: loss=0.2` gives no step,
-    and has its reports counted, while `step 3: loss 0.2` gives step 3.
+    `main_pairs` are the line's objectives or, if it has none, all its pairs. If any of them is written with `=` or `:`,
+    the step must be too. So `step 3: loss=0.2` gives no step, and has its reports counted, while `step 3: loss 0.2`
+    gives step 3.
     """
     needs_sign = any(pair.shape == PLAIN for pair in main_pairs)
     numbers = {pair.name: pair.number for pair in pairs if pair.shape == PLAIN or not needs_sign}

@@ -1,4 +1,9 @@
-"""Finds the metrics in one printed line. Every line that a script prints comes through here."""
+"""Finds the metrics in one printed line. Every line that a script prints comes through here.
+
+A metric is written either with a sign, which here means `=` or `:`, or loosely, as in `loss 0.3`. Those are the shapes
+PLAIN and LOOSE. A phase is "train", "val" or "test", or "" if the line names none. A counter is a name such as `epoch`
+or `step`.
+"""
 
 import functools
 import re
@@ -84,9 +89,10 @@ def find_position(line: str) -> tuple[float, ...]:
 
 
 def _split_objectives(line: str, objectives: tuple[str, ...]) -> dict[tuple[str, str], str]:
-    """Return, by their phase and the rest of their name, the objectives like `val Acc` that the line does not spell.
+    """Return the objectives such as `val Acc` that begin with a phase and do not occur in the line as they are.
 
-    Such an objective also names the `Acc` of a line that is about validation.
+    The keys are the phase and the rest of the name, such as ("val", "Acc"). With them, the `Acc` of a line that is
+    about validation can be read as that objective.
     """
     by_phase_and_name: dict[tuple[str, str], str] = {}
     for objective in objectives:
@@ -115,7 +121,7 @@ def _pairs_in_dict(mapping: dict[Any, Any], text_before: str, objectives: tuple[
     if not phase:
         phase_words = _phase_words(text_before)
         phase = str(phase_words[-1].lastgroup) if phase_words else ""
-    # Its counters tell one kind of line from another, as they do when they stand before a name in plain text.
+    # `LineForms` tells kinds of line apart by the words before a metric, so the dict's counters are added to those.
     counters = [str(key) for key in mapping if str(key).lower() in COUNTERS]
     text_before = " ".join([text_before, *counters])
     return [
@@ -129,7 +135,7 @@ def _pairs_in_text(line: str, objectives: tuple[str, ...]) -> list[Pair]:
     sign_pattern = _pair_pattern(objectives, VALUE_AFTER_SIGN)
     with_sign = list(sign_pattern.finditer(line))
     matches = [(match, PLAIN) for match in with_sign if _is_metric(match, objectives)]
-    # Blanking those out keeps everything else at its place in the line.
+    # The pairs with a sign are overwritten by filler of the same length, so that positions in the line stay valid.
     rest = sign_pattern.sub(lambda match: ";" * len(match[0]), line) if with_sign else line
     matches += [(match, LOOSE) for match in _loose_matches(rest, objectives)]
     if not matches:
@@ -224,7 +230,7 @@ def _ends_at_its_number(match: Match, all_matches: list[Match]) -> bool:
 
 
 def _phase_words(line: str) -> list[Match]:
-    """Return the words for a phase in a line. One such as `initial eval` is left out, since it is of no curve."""
+    """Return the words for a phase in a line, except in a phrase such as `initial eval`, which is of no curve."""
     words: list[Match] = []
     for word in PHASE_WORD.finditer(line):
         just_before = line[max(word.start() - 20, 0) : word.start()]
@@ -238,6 +244,8 @@ def _phase_of_match(match: Match, phase_words: list[Match], end_of_numbers: int)
 
     A phase in brackets at the line's end counts first, as in `loss=0.3 (val)`. Then comes the nearest word for a phase
     before the metric, and then one that follows all numbers.
+
+    `end_of_numbers` is the position at which the line's last metric ends.
     """
     closing_words = [
         word

@@ -30,7 +30,11 @@ def _parse_python(text: str) -> object:
 
 
 def _literal(node: ast.AST) -> object:
-    """Return as much of an expression as can hold a metric, and None for the rest."""
+    """Return the value of an expression without evaluating it, or None for a kind that cannot hold a metric.
+
+    A call gives its first argument. A name or a signed number is returned as text, which `_is_number` accepts if it
+    spells a number.
+    """
     match node:
         case ast.Dict(keys, values):
             items = zip(keys, values, strict=True)

@@ -1,4 +1,4 @@
-"""Runs a script under its supervisor, reads its lines of output, and can hold its process tree still."""
+"""Runs a script under its supervisor, reads its lines of output, and can suspend its process tree."""
 
 import codecs
 import contextlib
@@ -106,7 +106,8 @@ class Process:
     def read(self, timeout: float, *wakeup_descriptors: int) -> list[OutputLine]:
         """Return the new lines, and copy them to the trial's log.
 
-        This waits up to `timeout` seconds for output, or until one of the `wakeup_descriptors` can be read.
+        This waits up to `timeout` seconds for output, or until one of the `wakeup_descriptors` can be read. It also
+        sets `status`, once the script has ended and all its output is read.
         """
         has_exited = self._supervisor.poll() is not None
         watched: list[IO[bytes] | int] = [*self._open_streams, *wakeup_descriptors]
@@ -141,7 +142,7 @@ class Process:
         return [OutputLine(text=text, is_stderr=is_stderr) for text in texts]
 
     def close(self) -> None:
-        """End the whole tree, politely at first."""
+        """End the script and all its processes, by SIGTERM and if need be by SIGKILL, and wait until they are gone."""
         assert self._supervisor.stdin
         with self._supervisor:
             with contextlib.suppress(OSError):

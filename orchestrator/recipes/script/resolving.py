@@ -1,4 +1,8 @@
-"""Resolves a trial's command, folder and script while its spec is loaded, and says what of them counts in its id."""
+"""Resolves a trial's command, folder and script while its spec is loaded, and says what of them counts in its id.
+
+A trial's id is a hash of its settings. The `Locator` is told what stands for a path in that hash, such as a file's
+content, so that the id does not depend on where the project lies.
+"""
 
 import os
 import shlex

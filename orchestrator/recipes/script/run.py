@@ -19,8 +19,8 @@ from orchestrator.trial.trial import Trial
 def run(config: Config, trial: Trial) -> None:
     """Run the script on this rank until it ends or the trial is stopped. Every rank calls this."""
     context = trial.context
-    context.reporter.heartbeats_show_life = False
-    context.saver.recipe_describes_forks = True
+    context.reporter.heartbeats_show_life = False  # the monitor's heartbeats go on even if the script hangs
+    context.saver.recipe_describes_forks = True  # the monitor says which checkpoints other trials may start from
     folder = CheckpointFolder(trial, is_known_to_script=launching.knows_checkpoint_folder(config, trial))
     folder.restore(wait_for_all_ranks=lambda: context.ranks.agree(HEARTBEAT))
     reader = MetricReader(config, trial, was_checkpoint_read=folder.was_read)
@@ -29,7 +29,8 @@ def run(config: Config, trial: Trial) -> None:
     except TrialStopped:
         folder.clear()  # what is worth keeping has been copied
         raise
-    if trial.rank == 0 and not reader.outside_paths:  # the originals of the spares are in the trial's own folder
+    # Spares are second copies of the script's weights. They can go if all the originals are in the trial's own folder.
+    if trial.rank == 0 and not reader.outside_paths:
         folder.drop_spares()
 
 

@@ -60,7 +60,10 @@ def _redirect_signals_to_pipe() -> int:
 
 
 def _wait_for_exit_or_stop(script: "subprocess.Popen[bytes]", signal_pipe: int) -> float:
-    """Wait until the script exits, a stop is asked for, or the worker dies. Return the grace that the rest gets."""
+    """Wait until the script exits, a stop is asked for, or the worker dies.
+
+    Return the seconds that the remaining processes get between SIGTERM and SIGKILL, which is 0 if the worker has died.
+    """
     while _reap_children(script) and script.returncode is None:
         readable, _, _ = select.select([WORKER_PIPE, signal_pipe], [], [])
         if WORKER_PIPE in readable:
@@ -73,7 +76,7 @@ def _wait_for_exit_or_stop(script: "subprocess.Popen[bytes]", signal_pipe: int) 
 
 
 def _end_tree(script: "subprocess.Popen[bytes]", grace_seconds: float) -> None:
-    """End all descendants: by SIGTERM, and by SIGKILL once the grace is over or the worker's pipe stirs again."""
+    """End all descendants by SIGTERM, and by SIGKILL once the grace is over or the worker's pipe becomes readable."""
     deadline = time.monotonic() + grace_seconds
     if grace_seconds and _reap_children(script):
         _signal_descendants(signal.SIGTERM)

@@ -1,6 +1,9 @@
-"""Ties a script's saves to its reports, from when each happened. Scripts save before they print as often as after.
+"""Works out which of a script's saves belongs to which report, from when each happened.
 
-All times are seconds on the script's own clock. An "epoch" is the time from one report to the next.
+A script may save before or after it prints an evaluation, and does not say which. A save is a burst of changes to its
+files of weights, and the report that it belongs to is its "owner". A copy is a checkpoint that we make of the script's
+folder. All times are seconds on the script's own clock, which stands still while the script is suspended. An "epoch" is
+the time from one report to the next.
 """
 
 import bisect
@@ -8,12 +11,14 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-QUIET = 0.2  # a folder that stays the same for this long is taken to be whole, or for a twentieth of a long epoch
+# A save is taken to be complete once the folder has stayed the same for this long. `is_ready_to_copy` adapts the time
+# to the length of an epoch, up to LONGEST_QUIET.
+QUIET = 0.2
 LONGEST_QUIET = 10.0
 SHORTEST_WAIT = 2.0  # for a save that is expected, or that is still being written
 LONGEST_WAIT = 300.0
 ONE_SAVE = 0.15  # changes that follow each other this closely, with no report between, are one save
-NOISE = 0.02  # in a file's time, and in when a line is read
+NOISE = 0.02  # the error that is allowed for in a file's time, and in when a line is read
 NEARER = 2  # a save belongs to a report if it is this many times nearer to that than to the one on its other side
 MUCH_NEARER = 10  # this takes the place of NEARER once some save is not near to any report
 PATIENT_REPORTS = 3  # only so many reports wait for a first save
@@ -89,6 +94,8 @@ class Timeline:
         save = self._saves[-1]
         if save.start < report.end:
             return
+        # The save must be `required_ratio` times nearer to this report than to the next. The test is strict for a
+        # script whose first save came before its first report, since the save then probably belongs to the next.
         saves_before_printing = self._saves[0].end < self.reports[0].start - NOISE
         required_ratio = MUCH_NEARER / 2 if saves_before_printing else 1 / NEARER
         delay = save.end - report.end
@@ -108,17 +115,22 @@ class Timeline:
         self._copies = {}
 
     def is_ready_to_copy(self, now: float) -> bool:
-        """Tell whether waiting will bring the folder no nearer to the weights of the latest report."""
+        """Tell whether the folder should be copied now for the latest report, since waiting is unlikely to help.
+
+        A save that has begun since the report is given time to finish. If none has begun, the wait depends on whether
+        the script is known to save after its reports. Every wait has a limit. There must be at least one report.
+        """
         reported_at = self.reports[-1].end
         waited = now - reported_at
         epoch = self._latest_epoch()
+        # This is QUIET, but at least a twentieth and at most a quarter of the epoch.
         quiet = min(max(epoch / 20, min(QUIET, epoch / 4)), LONGEST_QUIET)
         if self._saves and self._saves[-1].end > reported_at:  # it has saved since the report
             is_whole = now - self._saves[-1].end >= quiet and waited >= min(self.lag or 0, epoch / 2)
             return is_whole or waited > max(epoch / 2, SHORTEST_WAIT)
         if self.lag:  # it usually saves after a report
             return waited >= min(2 * self.lag + quiet, max(epoch / 2, self.lag + NOISE), LONGEST_WAIT)
-        if self._saves:
+        if self._saves:  # it has saved before, and is not known to do so after a report
             return waited >= quiet
         if self._may_save and self.lag is None and len(self.reports) <= PATIENT_REPORTS:
             return waited >= min(max(epoch / 2, SHORTEST_WAIT), LONGEST_WAIT)
@@ -133,8 +145,10 @@ class Timeline:
         later_saves = [save for save in self._saves if save.end > report.end]
         if not later_saves:
             return True
+        # A save that ends so soon after the report may really have come before it.
         if len(self.reports) > 1 and later_saves[-1].end < report.end + NOISE / 2:
             return True
+        # Otherwise the script must be one that prints and then saves, and this must be its save for the report.
         has_one_save_per_report = len(self._saves) == len(self.reports)
         prints_before_saving = has_one_save_per_report and self._saves[0].start > self.reports[0].start - NOISE
         is_soon_after = (later_saves[0].end - report.end) * MUCH_NEARER / 2 < self._latest_epoch()
@@ -149,7 +163,10 @@ class Timeline:
         return {name: self._step_of(copy, owners) if copy else None for name, copy in self._copies.items()}
 
     def _step_of(self, copy: _Copy, owners: list[int | None]) -> int | None:
-        """Return the step of the report that owns a copy's save, unless the script saved more for it after the copy."""
+        """Return the step of the report that the copied save belongs to, or None.
+
+        It is None if that report is unknown, or if the script went on saving for it after the copy was made.
+        """
         owner = owners[copy.save_index]
         if owner is None:
             return None
@@ -177,15 +194,17 @@ class Timeline:
                 return no_owners
             if finished and len(self._saves) == report_count:
                 return by_turns
+        # If any save between two reports is near to neither, nearness is a weak clue, so a stricter ratio is used.
         inner_owners = [owner for owner, count in zip(by_time, reports_before, strict=True) if 0 < count < report_count]
         if None in inner_owners:
             return self._owners_by_time(reports_before, MUCH_NEARER)
         return by_time
 
     def _owners_by_turns(self, reports_before: list[int], finished: bool) -> list[int | None] | None:
-        """Return each save's report by their order alone, or None unless one save lies between each two reports.
+        """Return the index of each save's report by their order alone, if saves and reports alternate.
 
-        `reports_before` says how many reports precede each save.
+        Return None unless exactly one save lies between each two reports, and it is clear which of the two comes first.
+        `reports_before` says how many reports precede each save, and `finished` says that no save is still to come.
         """
         report_count = len(self.reports)
         inner_counts = [count for count in reports_before if 0 < count < report_count]
@@ -207,7 +226,11 @@ class Timeline:
         return [self._nearest_report(index, count, ratio) for index, count in enumerate(reports_before)]
 
     def _nearest_report(self, save_index: int, reports_before: int, ratio: float) -> int | None:
-        """Return the index of the report beside a save that is `ratio` times nearer than the other, if either is."""
+        """Return the index of the report just before or just after a save, whichever is `ratio` times nearer to it.
+
+        Return None if neither is. `reports_before` is the number of reports before the save, and so also the index of
+        the report after it. Before the first report, the script's start takes the place of the earlier one.
+        """
         save = self._saves[save_index]
         earlier = self.reports[reports_before - 1] if reports_before else None
         later = self.reports[reports_before] if reports_before < len(self.reports) else None

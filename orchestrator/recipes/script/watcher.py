@@ -57,7 +57,8 @@ class ScriptWatcher:
     def poll(self, timeout: float, acknowledge: bool = True) -> None:
         """Take in what the script has done, waiting up to `timeout` seconds for it to do something.
 
-        With `acknowledge`, a script that waits at an event goes on, unless a report of it has yet to be made.
+        This updates `state`, `listing` and the timeline, and on rank 0 also the curve. A script is blocked at an event
+        that names files for us to copy. With `acknowledge` it is let go on, as far as `release_script` allows.
         """
         if self.state != ScriptState.RUNNING:
             time.sleep(timeout if self._trial.world_size > 1 else 0)  # other ranks' scripts may still run
@@ -65,7 +66,8 @@ class ScriptWatcher:
         seconds_unread = self.now() - self._last_read_at  # a line may have waited for so long
         lines = self.process.read(timeout, self.events.wakeup_descriptor)
         events = self.events.read()
-        if any(event["kind"] == "settled" for event in events):  # it waits, so all that it printed before is here
+        # After a "settled" event the script is blocked, so one more read gets all that it printed before the event.
+        if any(event["kind"] == "settled" for event in events):
             lines += self.process.read(0)
         self._last_read_at = self.now()
         self.list_folder()
@@ -79,6 +81,7 @@ class ScriptWatcher:
             if self.state == ScriptState.SUCCEEDED:
                 self.reader.finish(seconds=time.monotonic() - self._started)
             self._time_new_evaluations(earliest=self._last_read_at - seconds_unread)
+            # Whether the script has read its checkpoint matters only until it makes a new evaluation.
             if self._curve.has_evaluations and not self._curve.is_resuming:
                 self.folder.stop_watching()
         if events and acknowledge:
@@ -114,7 +117,7 @@ class ScriptWatcher:
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[list[str]]:
-        """Hold the script and its clock still, catch up with what it has done, and give the files it is writing."""
+        """Suspend the script and its clock for the block, poll it once, and give the files that it is writing."""
         with self.process.frozen() as files_being_written:
             frozen_at = time.monotonic()
             if self.state == ScriptState.RUNNING:
@@ -134,7 +137,7 @@ class ScriptWatcher:
                 new_evaluations = new_evaluations[index + 1 :]
                 break
         for evaluation in new_evaluations:
-            if evaluation.is_first and self.timeline.reports:
+            if evaluation.is_first and self.timeline.reports:  # the curve has begun anew
                 self.timeline.forget_reports()
             self.timeline.add_report(evaluation.step, earliest, self._last_read_at)
             self._last_timed_evaluation = evaluation

@@ -1,4 +1,8 @@
-"""An offline stand-in for the wandb package. The config comes from the trial, and metrics go to it."""
+"""An offline stand-in for the wandb package. The config comes from the trial, and metrics go to it.
+
+With `wandb: true`, the script imports this in place of the real package. What it does not implement is inert, which
+means that it accepts any use and does nothing.
+"""
 
 from __future__ import annotations
 

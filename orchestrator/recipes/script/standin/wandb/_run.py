@@ -30,7 +30,7 @@ def send_event(event: Mapping[str, object]) -> None:
 
 
 class Summary(AttributeDict):
-    """A run's summary. A number that the script puts here counts as logged, unless it sums up a logged metric."""
+    """A run's summary. A number that the script puts here counts as logged, unless `log` has had that name."""
 
     def __setitem__(self, name: str, value: object) -> None:
         self.update({name: value})
