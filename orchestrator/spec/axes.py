@@ -1,4 +1,9 @@
-"""Defines the kinds of axis. A searched number maps to and from a position in 0..1, which is what samplers see."""
+"""Defines the kinds of axis. A searched number maps to and from a position in 0..1, which is what samplers see.
+
+An axis is a key under `space` with the values that it may take. Every value of a grid axis is run, while a sampler
+chooses the values of a searched one. A variant is a named set of values or axes that go together, such as an optimizer
+with its own options. The key whose value is the variant's name is called a label.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +22,7 @@ MAX_LISTED_VALUES = 8
 
 Number = TypeVar("Number", int, float)
 
-# The text of an axis counts in the ids of PBT's trials, so no `__str__` here may change.
+# The text of an axis is hashed into the ids of PBT's trials, so no `__str__` here may change.
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +54,7 @@ class Recommended:
 
 @dataclass(frozen=True)
 class Borrowed:
-    """An axis whose values a needed sweep fills in."""
+    """An axis whose values come from the results of a needed sweep, which is one that the spec lists in `needs`."""
 
     form: str  # "near" or "top"
     name: str  # of the needed sweep
@@ -104,7 +109,11 @@ def steps_between(low: float, high: float, step: float) -> int:
 
 @dataclass(frozen=True)
 class Interval:
-    """A searched axis between two bounds. With a step, each value owns the half step on either side of it."""
+    """A searched axis between two bounds.
+
+    With a step, the range is widened by half a step at each end and a draw is rounded to the nearest step. So on a
+    linear axis the two end values are as likely as the others.
+    """
 
     form: str  # "uniform", "loguniform", "int" or "logint"
     low: float
@@ -134,7 +143,7 @@ class Interval:
         return None if self.step is None else steps_between(self.low, self.high, self.step) + 1
 
     def nth(self, index: int) -> float:
-        """Return the value that lies so many steps above the lower bound."""
+        """Return the value that lies `index` steps above the lower bound, but at most the upper bound."""
         assert self.step is not None
         return min(stepped(self.low, self.step, index), self.high)
 
@@ -223,9 +232,9 @@ class Normal:
         return NormalDist(self.mean, self.deviation).cdf(math.log(value) if self.log else value)
 
     def ends(self) -> list[float]:
-        """Return the values about two deviations from the mean, which stand in for the ends that the axis lacks.
+        """Return the 2.5% and 97.5% quantiles, which serve as the ends of this unbounded axis.
 
-        A spec is checked at these. A rare draw beyond them that is invalid is skipped.
+        Loading validates a sample trial at each of these values. A rare draw beyond them that is invalid is skipped.
         """
         return [self.value(0.025), self.value(0.975)]
 

@@ -1,4 +1,11 @@
-"""Fills in the axes `near` and `top` from the results of the sweeps that they name."""
+"""Fills in the axes `near` and `top` from the results of the sweeps that they name.
+
+`{near: NAME}` searches around the best value that the sweep NAME found for a key, and `{top: NAME}` runs that sweep's
+best configurations again. NAME is an entry of `needs`, and `Upstream` gives its results. Until it has finished, it
+gives stand-ins: placeholder values by which the spec can be checked.
+
+A layer is one spec file or one override. Layers are numbered in the order in which they are merged.
+"""
 
 import dataclasses
 import math
@@ -23,7 +30,11 @@ def fill(document: Document) -> None:
 
 
 def _axes_replaced_by_top(document: Document) -> set[str]:
-    """Return the keys of the inherited axes whose place the best configurations of their sweep take."""
+    """Return the keys whose axes must be dropped, because a `top` axis gives them the values of the best trials.
+
+    This concerns a spec that extends the sweep which `top` names, and so inherits its axes. An axis that the spec
+    writes in the same layer as `top`, or in a later one, is kept.
+    """
     replaced: set[str] = set()
     for _, key, axis in walk(document.space):
         if not isinstance(axis, Borrowed) or axis.form != "top":
@@ -31,16 +42,22 @@ def _axes_replaced_by_top(document: Document) -> set[str]:
         upstream = document.upstream.get(axis.name)
         if not upstream:
             continue
+        # Under the key of one of that sweep's own axes, `top` takes the best values of that key alone.
         takes_whole_configurations = key not in upstream.axes
         if takes_whole_configurations:
             replaced.update(name for name in upstream.axes if not _spec_overrides(document, name, axis))
+        # An inherited `seed` axis is dropped under either kind of `top`.
         if "seed" in upstream.axes and document.layer_of.get("seed", 0) < axis.layer:
             replaced.add("seed")
     return replaced
 
 
 def _spec_overrides(document: Document, key: str, axis: Borrowed) -> bool:
-    """Tell whether the spec sets or varies a key beside this axis or in a later layer, so that it is not borrowed."""
+    """Tell whether the spec gives a key values of its own, so that the `top` axis `axis` must not set that key.
+
+    It does if it sets or varies the key in the layer that wrote `axis`, or in a later one. A spec that has `seeds`
+    always chooses `seed` itself.
+    """
     if key == "seed" and any(is_within(name, "seeds") for name in document.settings):
         return True
     return any(layer >= axis.layer and is_within(key, name) for name, layer in document.layer_of.items())
@@ -66,7 +83,11 @@ def _fill_space(space: Space, document: Document) -> Space:
 
 
 def _fill_axis(key: str, axis: Borrowed, document: Document) -> Axis:
-    """Return the ordinary axis for a borrowed one. If its sweep has not run, note its keys as holding stand-ins."""
+    """Return the ordinary axis that takes the place of a `near` or a `top`. Raises SpecError if there is none.
+
+    The keys that its variants set are added to `document.ever_varied`. If the needed sweep could give only placeholder
+    values, all keys of the axis are added to `document.unknown`.
+    """
     upstream = document.upstream.get(axis.name)
     if not upstream:
         raise SpecError(not_needed_message(axis.name, list(document.needs)))
@@ -133,7 +154,10 @@ def _top(key: str, axis: Borrowed, upstream: Upstream, document: Document) -> Gr
 
 
 def _distinct_winners(key: str, axis: Borrowed, upstream: Upstream, document: Document) -> list[Winner]:
-    """Return as many of the best configurations as `top` asks for, cut down to the borrowed keys and all different."""
+    """Return the needed sweep's best configurations, up to the count that `top` asks for.
+
+    Each holds only the keys that this axis takes from it. Configurations that are equal in those keys count as one.
+    """
     distinct: dict[str, Winner] = {}
     for winner in upstream.winners():
         if key in winner.labels:
@@ -146,8 +170,8 @@ def _distinct_winners(key: str, axis: Borrowed, upstream: Upstream, document: Do
         else:
             continue
         values = {name: winner.values[name] for name in borrowed_keys}
-        text = exact_json({name: setting.value for name, setting in values.items()})
-        distinct.setdefault(text, Winner(values=values, labels=winner.labels))
+        values_json = exact_json({name: setting.value for name, setting in values.items()})
+        distinct.setdefault(values_json, Winner(values=values, labels=winner.labels))
         if len(distinct) == axis.number:
             break
     return list(distinct.values())

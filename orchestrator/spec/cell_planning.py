@@ -1,4 +1,8 @@
-"""Plans a spec's cells by building sample trials in each, which also finds the mistakes that only a trial shows."""
+"""Plans a spec's cells by building sample trials in each, which also finds the mistakes that only a trial shows.
+
+A cell is one combination of the grid axes' values. A plain cell has no searched axis, and so only one configuration. In
+a searched cell, a point is one choice of values for the searched axes.
+"""
 
 import itertools
 import random
@@ -15,7 +19,7 @@ from orchestrator.spec.trials import Notice, TrialSpec
 from orchestrator.spec.validation import Context
 
 MAX_DRAWS_FOR_START = 2000  # random points that are tried for one that `where` allows
-MAX_DRAWS_FOR_PROBE = 20
+MAX_DRAWS_FOR_PROBE = 20  # the same for each probe, which fixes one axis at an end of its range or at one option
 MAX_COUNTED_POINTS = 2000  # a finite search up to this size can be counted point by point
 MAX_REPORTED_TRIALS = 10_000  # the mistakes of any further invalid trials are not kept
 
@@ -48,7 +52,7 @@ class _CellPlan(NamedTuple):
 
 
 class CellPlanner:
-    """Fills `spec.cells`. It builds the one trial of each plain cell, and the ends of every range of a search."""
+    """Fills `spec.cells`, by building the one trial of each plain cell and sample trials of each searched cell."""
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
@@ -84,7 +88,11 @@ class CellPlanner:
         return _CellPlan(planned=PlannedCell(cell=cell, starts=[{}], first=trial), signature=trial.id)
 
     def _plan_searched_cell(self, cell: Cell) -> _CellPlan | None:
-        """Return the plan of a cell with a search, or None if no valid trial is found in it."""
+        """Return the plan of a cell with a search, or None if no valid trial is found in it.
+
+        It builds the search's first trial, and a probe for each end of each range and each option of each choice. The
+        probes bring out invalid values before the sweep runs, and their ids show whether two cells are duplicates.
+        """
         size = cell.size()
         given_starts = self._given_starts(cell)
         first = given_starts[0] if given_starts else self._random_start(cell, size)
@@ -95,8 +103,9 @@ class CellPlanner:
         ids = frozenset(trial.id for trial in [first, *given_starts, *probed] if trial)
         has_conditions = bool(self._document.where)
         if len(ids) == 1 and not has_conditions:
-            size = 1  # every axis that it searches is inactive
+            size = 1  # all probes gave the same trial, so no searched axis has any effect
         elif (has_conditions or first.inactive) and self._is_worth_counting(size):
+            # `where` rules some points out, and points that differ only in a key without effect are one trial.
             size = self._count_distinct_trials(cell)
 
         starts = [trial.point for trial in given_starts]
@@ -106,10 +115,14 @@ class CellPlanner:
         return _CellPlan(planned=planned, signature=ids)
 
     def _given_starts(self, cell: Cell) -> list[TrialSpec]:
-        """Return the trials for those points of `search.start` that lie in this cell."""
+        """Return the trials for those points of `search.start` that lie in this cell, and note those points as used.
+
+        A searched axis that a point leaves out gets a random value.
+        """
         trials: list[TrialSpec] = []
         for index, values in enumerate(self._search.start):
             point = cell.find(values, otherwise=at_random(random.Random(self._search.seed)))
+            # `find` looks only at the searched axes, so the values of the grid axes are compared here.
             if point is None or not _has_values(cell.fill(point), values):
                 continue
             trial = self._first_allowed(cell, [point])
@@ -119,19 +132,29 @@ class CellPlanner:
         return trials
 
     def _random_start(self, cell: Cell, size: float) -> TrialSpec | None:
-        """Return the first random trial that `where` allows. If no draw finds one, a small search is tried in full."""
+        """Return the first random trial that `where` allows, or None if none is found or that trial is invalid.
+
+        `size` is the number of points in the cell. If no draw is allowed, all points of a small search are tried.
+        """
         points = self._draws(cell, given=None, count=int(min(MAX_DRAWS_FOR_START, 3 * size)))
         if size <= MAX_COUNTED_POINTS:
             points = itertools.chain(points, cell.points())
         return self._first_allowed(cell, points)
 
     def _draws(self, cell: Cell, given: Point | None, count: int) -> Iterator[Point]:
-        """Return random points. They are the same in every cell, so that cells are compared on the same points."""
+        """Return `count` random points, in which the dimensions in `given` keep their given values.
+
+        Every call starts from the search's seed, so that cells are compared on the same points.
+        """
         pick = at_random(random.Random(self._search.seed), given)
         return (cell.draw(pick) for _ in range(count))
 
     def _is_worth_counting(self, size: float) -> bool:
-        """Tell whether to build all points of a search: it is small, and either may run out or is cheap to count."""
+        """Tell whether to build all `size` points of a search in order to count its distinct trials.
+
+        The search must be small. It is then counted if it may have fewer distinct trials than `search.trials` asks for,
+        or if counting is cheap even when it is done for every cell.
+        """
         if size > MAX_COUNTED_POINTS:
             return False
         may_run_out = size <= 4 * self._search.trials
@@ -142,7 +165,10 @@ class CellPlanner:
         return len({trial.id for trial in trials if trial})
 
     def _first_allowed(self, cell: Cell, points: Iterable[Point]) -> TrialSpec | None:
-        """Return the trial of the first point that `where` allows, or None if there is none or that one is invalid."""
+        """Return the trial of the first point that `where` allows, or None if there is none or that one is invalid.
+
+        A valid trial is recorded in the survey. An invalid one's mistakes are added to the document's problems.
+        """
         for point in points:
             try:
                 trial = self._spec.trial(cell, point)
@@ -157,7 +183,10 @@ class CellPlanner:
         return None
 
     def _record(self, trial: TrialSpec) -> None:
-        """Note what a valid trial shows about the sweep."""
+        """Add what a valid trial shows to the survey, and its secrets and input files to the spec.
+
+        It also notes a mistake if the sweep has `limits.cost` and the trial has no price.
+        """
         spec = self._spec
         survey = self._survey
         survey.notices.update(dict.fromkeys(trial.notices))

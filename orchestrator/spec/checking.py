@@ -67,13 +67,17 @@ class Checker:
         ]
 
     def _refuse(self, key: str, message: str) -> None:
+        """Note a mistake at the line of this key. Nothing is raised, so the other checks go on."""
         self._document.problems.append(self._context.problem(key, message))
 
     def _warn(self, key: str, message: str) -> None:
         self._document.warnings.append(self._context.problem(key, message))
 
     def _choose_seeds(self) -> None:
-        """Set the seeds of the replicates: those that are listed, or so many from the spec's `seed` up."""
+        """Set `spec.seeds` to the listed seeds, or else to `seeds.count` numbers from the spec's `seed` up.
+
+        The list is empty if the spec has no `seeds`. A spec that has both `seeds` and a `seed` axis is refused.
+        """
         seeds = self._settings.seeds
         first = self._written_seed()
         values = seeds.values or range(first, first + (seeds.count or 0))
@@ -100,7 +104,11 @@ class Checker:
         self._document.problems.append(origin.problem(message))
 
     def _check_objective_is_given(self) -> None:
-        """Refuse a spec that has no objective, unless that only follows from another mistake."""
+        """Refuse a spec that has no objective, unless that only follows from another mistake.
+
+        An objective that is written, or that the recipe has by default, is also missing from the settings if validation
+        has dropped it. That mistake has been reported already.
+        """
         if self._settings.objective:
             return
         written = {key: setting.value for key, setting in self._document.settings.items()}
@@ -150,13 +158,17 @@ class Checker:
             self._check_replay()
         if scheduler.name == "pbt":
             self._check_pbt()
+        # Such a recipe reports progress as a fraction of its run, while the user's own code reports steps.
         if self._recipe.knows_run_length:
             for key, progress in (("scheduler.grace", scheduler.grace), ("scheduler.every", scheduler.every)):
                 if progress is not None and progress >= 1:
                     self._refuse(key, f"{key} is a share of a trial's duration, such as 0.25 or 25%.")
 
     def _check_replay(self) -> None:
-        """Refuse each of a replay's changes that a checkpoint cannot survive, or that makes the first trial invalid."""
+        """Refuse each of a replay's changes that a checkpoint cannot survive, or that makes the first trial invalid.
+
+        The scheduler `replay` gives a trial the values in `scheduler.changes` at set steps, as PBT once did.
+        """
         if not self._spec.cells:
             return
         planned = self._spec.cells[0]
@@ -271,6 +283,9 @@ def _is_searched(axis: Axis) -> bool:
 
 
 def _is_installed(package: str) -> bool:
-    """Tell whether a package can be imported. A mere folder of that name, such as W&B's logs, has no origin."""
+    """Tell whether a package is installed.
+
+    A mere folder of that name, such as W&B's `wandb` logs, is found as a namespace package, which has no origin.
+    """
     module = importlib.util.find_spec(package)
     return bool(module and module.origin)

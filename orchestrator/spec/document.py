@@ -1,4 +1,8 @@
-"""Defines the Document, which gathers all that a spec's files and overrides say, one layer over the other."""
+"""Defines the Document, which gathers all that a spec's files and overrides say, one layer over the other.
+
+A layer is one spec file or one override. A file comes after the files that it extends, the overrides come last, and a
+later layer wins. `needs` names the sweeps that must run first, because this spec takes values from their results.
+"""
 
 import contextlib
 import copy
@@ -49,7 +53,7 @@ class Document:
     needs: dict[str, Need] = field(default_factory=dict)
     needed: set[str] = field(default_factory=set)  # the names in any layer's `needs`, inherited or not
     upstream: dict[str, Upstream] = field(default_factory=dict)  # for each of `needs`, once a chain has read it
-    unknown: dict[str, str] = field(default_factory=dict)  # keys that hold a stand-in, with what they stand for
+    unknown: dict[str, str] = field(default_factory=dict)  # keys that await a needed sweep, each with a description
 
     files: set[Path] = field(default_factory=set)  # those that it extends
     layers: int = 0  # how many have been added
@@ -63,7 +67,10 @@ class Document:
         return Document(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def folder_of(self, key: str) -> Path:
-        """Return the folder that a path under this key starts from."""
+        """Return the folder that a path under this key starts from.
+
+        It is the folder of the file that sets the key or a key beneath it, or else the spec's own folder.
+        """
         for name, setting in self.settings.items():
             if is_within(name, key):
                 return setting.origin.folder
@@ -104,7 +111,10 @@ class Document:
         self._add_axes(space_entries)
 
     def note_needed_names(self, root: Node) -> None:
-        """Note the names in a layer's `needs`. Do so before any space is read, since they give `near` its meaning."""
+        """Add the names in a layer's `needs` to `needed`.
+
+        This must come before any space is read, since `near` and `top` are axes only where they name one of these.
+        """
         if not isinstance(root.value, dict):
             return
         for key, node in root.value.items():
@@ -123,7 +133,7 @@ class Document:
             if path in chain:
                 cycle = " -> ".join(reading.display(file) for file in (*chain[chain.index(path) :], path))
                 raise SpecError(f"extends goes round in a cycle: {cycle}.", extends.origin)
-            if path in self.files:  # a shared base counts once, so it cannot undo what came between
+            if path in self.files:  # a second merge of a shared base would undo the files merged since the first
                 continue
             self.files.add(path)
             if len(self.files) > MAX_EXTENDED_FILES:
@@ -150,14 +160,20 @@ class Document:
             self.where = self.where + [Setting(item.data(), item.origin) for item in where.as_list()]
 
     def _add_settings(self, layer: dict[str, Setting]) -> None:
-        """Lay a layer's dotted keys over the settings, and drop the axes that they set."""
+        """Lay a layer's dotted keys over the settings, and drop the inherited axes that it sets to one value.
+
+        A value replaces all that was set at or beneath its key. Null does too, and then leaves the key unset, unless
+        the recipe takes null as a value for that key.
+        """
         assigned = {key: setting for key, setting in layer.items() if setting.value != {}}  # `{}` changes nothing
         self.layer_of |= dict.fromkeys(assigned, self.layers)
         self.pinned |= (assigned.keys() & axis_keys(self.space)) - self.settings.keys()
         pinner = AxisPinner(assigned, self.problems)
         self.space = pinner.pin(self.space)
-        layer = {key: setting for key, setting in layer.items() if key not in pinner.labels}  # a trial has no such keys
+        # A label has only picked one of the variants, and is no key of a trial.
+        layer = {key: setting for key, setting in layer.items() if key not in pinner.labels}
 
+        # Drop the old keys that this layer replaces, and any old value whose key becomes a section.
         replaced = set(assigned)
         for section, defining_keys in DEFINING_KEYS.items():
             if any(key in layer for key in defining_keys):
@@ -169,6 +185,7 @@ class Document:
             if key not in new_sections and key not in replaced and replaced.isdisjoint(parent_keys(key))
         }
 
+        # Add the new keys. One that has keys beneath it is a section, and holds no value of its own.
         sections = new_sections | {parent for key in self.settings for parent in parent_keys(key)}
         for key, setting in layer.items():
             if key in sections:
@@ -197,6 +214,7 @@ class Document:
         layer = reader.read(written)
         new_axes = {key: axis for key, axis in layer.items() if axis is not None}
         self.layer_of |= dict.fromkeys(axis_keys(new_axes), self.layers)
+        # An entry for a section replaces the inherited axes beneath it. An entry that is None removes its axis.
         inherited = {key: axis for key, axis in self.space.items() if layer.keys().isdisjoint(parent_keys(key))}
         self.space = {key: axis for key, axis in {**inherited, **layer}.items() if axis is not None}
         self.ever_varied |= variant_keys(self.space)

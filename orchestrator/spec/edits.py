@@ -66,7 +66,11 @@ def of_overrides(overrides: Sequence[Node]) -> bytes:
 
 
 def applied(running: Document, edit: bytes) -> Document:
-    """Return a copy of the running document with an edit applied. Raises SpecError if the sweep cannot take it."""
+    """Return a copy of the running document with an edit applied. Raises SpecError if the sweep cannot take it.
+
+    An edit from `of_document` replaces the document's fields, except for the keys in LOCAL_KEYS. An edit from
+    `of_overrides` is laid over the document.
+    """
     try:
         fields = _decode(json.loads(edit), running.origin.folder)
         overrides = fields.pop("overrides", None)
@@ -75,12 +79,13 @@ def applied(running: Document, edit: bytes) -> Document:
     except (ValueError, LookupError, TypeError, AttributeError):
         raise SpecError("The running sweep cannot read this edit. Use the same version of `sweep` for both.") from None
 
+    # A whole spec comes without the local keys, so the running sweep keeps its own.
     if overrides is None:
         edited.settings |= {key: setting for key, setting in running.settings.items() if is_within(key, LOCAL_KEYS)}
     else:
         for override in overrides:
             edited.add(override)
-    if need_digests is None:
+    if need_digests is None:  # overrides come without digests
         need_digests = _digests_of_needs(edited)
     problems = [*edited.problems, *_forbidden_changes(running, edited, need_digests)]
     if problems:
@@ -125,7 +130,9 @@ def _format_setting(setting: Setting | None) -> str:
 def _forbidden_changes(running: Document, edited: Document, need_digests: dict[str, str]) -> Iterator[Problem]:
     """Yield a problem for each change that a running sweep cannot take.
 
-    A new value for all trials would replace every one of them, and most often comes from an override that was left out.
+    Only EDITABLE_KEYS and the keys of axes may change. Any other new value would replace every trial, and most often
+    means that the user forgot to repeat one of the run's overrides. `need_digests` are the digests of the edited spec's
+    `needs`, which must equal those of the running one.
     """
     editable = (*EDITABLE_KEYS, *axis_keys(running.space), *axis_keys(edited.space))
     for key, old, new in _changed_settings(running, edited):
@@ -152,7 +159,7 @@ def _digests_of_needs(document: Document) -> dict[str, str]:
 
 def _encode(value: Any, folder: Path) -> object:
     """Return a value as JSON data. Whatever JSON lacks becomes `{TYPE: CONTENT}`, with paths relative to `folder`."""
-    if isinstance(value, TypedInt | TypedFloat | TypedBool):  # 3.10 is not 3.1 where text is wanted
+    if isinstance(value, TypedInt | TypedFloat | TypedBool):  # sent as typed, since a text key tells 3.10 from 3.1
         return {"scalar": as_text(value)}
     if isinstance(value, Path):
         return {"path": os.path.relpath(value, folder)}

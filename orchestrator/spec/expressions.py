@@ -148,6 +148,8 @@ def _and_or(operands: list[Compiled], deciding_truth: bool) -> Compiled:
     """Return a function for `or`, which a true operand decides, or for `and`, which a false one decides.
 
     An operand may name a key that only another variant has. That is an error only if no other operand decides.
+
+    `deciding_truth` is True for `or` and False for `and`.
     """
 
     def evaluate_operands(lookup: Lookup) -> object:

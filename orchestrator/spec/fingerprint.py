@@ -13,7 +13,7 @@ IGNORED_MEMBERS = ("__dict__", "__weakref__", "__firstlineno__", "__slotnames__"
 
 
 class Fingerprinter:
-    """Visits all that a pickle would hold, but leaves out line numbers, cell names, addresses and the order of sets."""
+    """Hashes all that a pickle would hold, except line numbers, notebook cell names, addresses and set order."""
 
     def __init__(self) -> None:
         self._ancestors: list[int] = []  # the addresses of the objects that are being visited

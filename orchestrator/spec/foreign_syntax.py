@@ -77,7 +77,10 @@ def _form_for_bounds(mapping: Mapping[str, Node], low: str, high: str) -> str:
 
 
 def _misspelt_form(name: str) -> str | None:
-    """Return the form that a name is close to or an anagram of. Short names are too often keys in their own right."""
+    """Return the axis form that a name is close to or an anagram of, or None if there is none.
+
+    A short name must be an anagram, since short names that merely resemble a form are often keys in their own right.
+    """
     matches: list[str] = []
     if 5 < len(name) < 20:
         matches += difflib.get_close_matches(name, EXAMPLES, n=1, cutoff=0.82)
@@ -88,7 +91,8 @@ def _misspelt_form(name: str) -> str | None:
 def suggest_for_text(text: str, calls_only: bool) -> str | None:
     """Return our axis for a text such as `tune.uniform(0, 1)`, `1..5` or `a,b`, or None if it looks like no axis.
 
-    Where the values cannot be carried over, an example of the right form is returned.
+    Where the values cannot be carried over, an example of the right form is returned. With `calls_only`, only calls and
+    comprehensions are recognised, and not `1..5` or `a,b`.
     """
     text = text.strip()
     if "${" in text or len(text) > MAX_TEXT_LENGTH:
@@ -119,6 +123,7 @@ def _suggest_for_call(text: str) -> str | None:
         for match in CALL.finditer(text)
     ]
     outermost = calls[0]
+    # Look through wrappers such as Hydra's `tag(log, interval(1, 9))` for the call that gives the values.
     call = next((call for call in calls if call.name not in WRAPPERS), outermost)
 
     is_from_known_library = not call.qualifier or call.qualifier.partition(".")[0] in LIBRARIES
@@ -139,15 +144,16 @@ def _values_of_call(text: str, call: _Call, form: str) -> list[str] | None:
     """Return the values that our form needs to do what the call does, or None if its arguments do not tell."""
     argument_text = text[call.arguments_start :].partition(")")[0]
     arguments = [argument.strip(" []") for argument in argument_text.split(",")]
-    if "stats" in call.qualifier or text.count("[") > 1:  # SciPy takes a start and a width
+    # SciPy's arguments need not be bounds, and nested lists cannot be split at their commas.
+    if "stats" in call.qualifier or text.count("[") > 1:
         return None
-    takes_label_first = call.qualifier.startswith(("hp", "trial"))
+    takes_label_first = call.qualifier.startswith(("hp", "trial"))  # Hyperopt and Optuna take the param's name first
     if form in ("grid", "choice") and text.endswith(")") and not takes_label_first:
         return arguments
     are_two_numbers = len(arguments) == 2 and all(is_number(parse_scalar(argument)) for argument in arguments)
     if not are_two_numbers or form == "logrange":
         return None
     low, high = arguments
-    if call.name in EXCLUDE_UPPER_BOUND and call.qualifier != "random.":
+    if call.name in EXCLUDE_UPPER_BOUND and call.qualifier != "random.":  # `random.randint` includes its upper bound
         return [low, str(int(high) - 1)] if high.isdecimal() else None
     return None if form in ("range", "value") else [low, high]

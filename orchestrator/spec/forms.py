@@ -1,4 +1,7 @@
-"""Lists the forms in which an axis is written, and builds the axis of each form that takes two numbers."""
+"""Lists the forms in which an axis is written, and builds the axis of each form that takes two numbers.
+
+A form is the key that says which kind of axis a mapping is, such as `uniform` in `{uniform: [0, 1]}`.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -46,7 +49,7 @@ def looks_like_axis(mapping: Mapping[str, Node]) -> bool:
 
 
 def borrowed_form(mapping: Mapping[str, Node], needed: Collection[str]) -> str | None:
-    """Return `near` or `top` if the mapping has that key and it names a needed sweep. Else those are ordinary keys."""
+    """Return "near" or "top" if the mapping has that key and its value is among the `needed` sweeps, or else None."""
     for form in BORROWED_OPTIONS:
         if form in mapping:
             name = as_text(mapping[form].value)
@@ -58,7 +61,10 @@ def borrowed_form(mapping: Mapping[str, Node], needed: Collection[str]) -> str |
 def numeric_axis(
     form: str, first: float, second: float, option: float | None, origin: Origin
 ) -> Grid | Interval | Normal:
-    """Return the axis `{form: [first, second]}` with its step or count. Raises ValueError with the rule it breaks."""
+    """Return the axis `{form: [first, second]}`. Raises ValueError with the rule that it breaks.
+
+    `option` is the `count` of a `logrange`, or the `step` of any other form. It is None if the spec gives none.
+    """
     if form in ("normal", "lognormal"):
         return _normal(form, mean=first, deviation=second, step=option, origin=origin)
     if first > second:
@@ -86,7 +92,7 @@ def _normal(form: str, mean: float, deviation: float, step: float | None, origin
 
 
 def _log_range(low: float, high: float, count: float | None, origin: Origin) -> Grid:
-    """Return a grid of so many values from `low` to `high`, evenly spaced in their logarithm."""
+    """Return a grid of `count` values from `low` to `high`, evenly spaced in their logarithm."""
     if count is None or count != int(count) or not 2 <= count <= MAX_TRIALS:
         raise ValueError(f"count must be a whole number from 2 to {MAX_TRIALS:,}")
     log_low = math.log(low)

@@ -49,7 +49,8 @@ def importable_name(function: Callable[..., object], origin: Origin) -> str:
 
     path = _project_folder() / PICKLE_FOLDER / f"{PICKLE_PREFIX}{fingerprint[:32]}.py"
     try:
-        if not path.exists():  # a pickle's bytes vary, and a running sweep holds this file to its content
+        # Never rewrite the file: a pickle's bytes vary, and a running sweep expects the content that it first saw.
+        if not path.exists():
             _write_loader(path, name, pickled)
     except OSError as error:
         raise SpecError(f"function: {name} cannot be written to {path.parent}: {error.strerror}.", origin) from None
@@ -66,7 +67,7 @@ def _project_folder() -> Path:
 
 
 def _write_loader(path: Path, name: str, pickled: bytes) -> None:
-    """Write a module that unpickles the function. It appears whole, and only its owner can read it."""
+    """Write a module that unpickles the function. The write is atomic, and only the file's owner can read it."""
     path.parent.mkdir(exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
     draft.touch(0o600)

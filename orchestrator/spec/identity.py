@@ -1,6 +1,9 @@
 """Decides what a trial's id is a digest of: everything that changes its result, and nothing else.
 
 Any change to what enters the identity renames stored trials. tests/spec/pinned_ids.yaml guards against that.
+
+A key "counts" if it is among the values that are hashed into the id. A neutral key is one that the recipe declares not
+to change the result, such as `resources.cpus`. Replicates are the trials of one configuration under different seeds.
 """
 
 from collections.abc import Collection, Mapping
@@ -43,7 +46,7 @@ def identify(
         values: The validated values of the dotted keys that the spec sets.
         defaults: The recipe's defaults. A key at its default counts as if it were left out.
         inputs: The files that keys name. They count by their content, and not by their path.
-        varied: The keys that an axis sets. Even a neutral key counts then, or its trials would all be one.
+        varied: The keys that an axis sets. Even a neutral key counts then, or all its values would give one id.
         inactive: The keys and sections that have no effect in this trial.
         hidden: The keys whose values came from the environment.
         salt: What else decides the result, from `population_salt`.
@@ -88,20 +91,24 @@ def population_salt(settings: Settings, space: Space, place: int) -> str | None:
     if not scheduler.kind.mutates:
         return None
 
+    # Hash these three sections, but without `objective.target`, `search.learn_from` and `search.share_cells`.
     steering = settings.model_dump(include={"scheduler", "objective", "search"}, exclude_defaults=True)
     for objective in steering.get("objective", ()):
         objective.pop("target", None)
     search = steering.get("search", {})
     for name in ("learn_from", "share_cells"):
         was_set = search.pop(name, None)
-        if was_set and not search:
+        if was_set and not search:  # an emptied section must hash as if it had never been written
             del steering["search"]
     axes = sorted((path, key, _axis_text(axis)) for path, key, axis in walk(space))
     return digest([steering, axes, place])
 
 
 def _axis_text(axis: Axis) -> str:
-    """Return an axis as it counts in a population's salt. Stored populations' ids take 1 and 1.0 as one option."""
+    """Return the text of an axis that `population_salt` hashes.
+
+    The options 1 and 1.0 of a choice are merged into one, since the ids of stored PBT trials were computed that way.
+    """
     if isinstance(axis, Choice):
         distinct: dict[str, Setting] = {}
         for option in axis.options:

@@ -1,4 +1,7 @@
-"""Finds the files that a trial reads, and names each by its content."""
+"""Finds the files that a trial reads, and names each by its content.
+
+A file "counts" in a trial's id when the digest of its content is hashed into that id, in place of its path.
+"""
 
 import fnmatch
 import glob
@@ -31,7 +34,8 @@ class Finder:
     def continued(self) -> "Finder":
         """Return a finder for an edited spec in the same run.
 
-        Files count as they were first found, and those that were missing are looked for again.
+        It keeps the paths and digests found so far, so a file that has changed meanwhile does not change any trial's
+        id. Files that were missing are looked for again.
         """
         finder = Finder()
         finder.digests = self.digests.continued()
@@ -42,7 +46,10 @@ class Finder:
         return finder
 
     def existing(self, name: str, folder: Path) -> str | None:
-        """Return the absolute path or the s3:// address of a name in a folder, or None if nothing is there."""
+        """Return the absolute path or the s3:// address of a name in a folder, or None if nothing is there.
+
+        Raises MissingPath if the storage cannot be read.
+        """
         if (name, folder) not in self._locations:
             location = name if name.startswith("s3://") else str(locate(name, folder))
             try:
@@ -55,7 +62,7 @@ class Finder:
         """Return the relative paths of the files at any depth in a folder, without those of any store inside it."""
         if location not in self._listings:
             names = self.digests.beneath(location)
-            if not _is_in_a_store(Path(location)):  # a folder in a store is data that an earlier sweep wrote
+            if not _is_in_a_store(Path(location)):  # if it is, the user wants an earlier sweep's files, so keep all
                 folders = {os.path.dirname(name) for name in names}
                 store_folders = {folder for folder in folders if _is_in_a_store(Path(location, folder))}
                 names = [name for name in names if os.path.dirname(name) not in store_folders]
@@ -132,6 +139,11 @@ class TrialLocator:
         return [f"{root}/{name}" for name in self.beneath(root) if _glob_covers(pattern_parts, name.split("/"))]
 
     def count(self, key: str, location: str, suffix: str = "", identity: str | None = None) -> None:
+        """Record a file or a folder as the key's input. Raises MissingPath if it cannot be read.
+
+        In the trial's id, the key's value is replaced by `identity`, or else the content's digest, followed by
+        `suffix`.
+        """
         try:
             content = self._finder.digests.of(location)
         except (OSError, StoreError) as error:
@@ -140,8 +152,10 @@ class TrialLocator:
         self.inputs[key] = InputFile(location=location, content=content, identity=(identity or content) + suffix)
 
     def count_files(self, key: str, locations: Sequence[str]) -> None:
+        """Record several files as the key's one input, which enters the id by their contents in order, not by name."""
         shards: list[InputFile] = []
         for location in locations:
+            # Each call overwrites `inputs[key]`, which is already the right result if there is only one file.
             self.count(key, location)
             shards.append(self.inputs[key])
         if len(shards) > 1:
@@ -149,7 +163,10 @@ class TrialLocator:
             self.inputs[key] = InputFile(location="", content=content, identity=content, shards=tuple(shards))
 
     def count_globs(self, key: str, patterns: Iterable[str]) -> None:
-        """Let the matched files stand for the key, by their content and their paths below their common folder."""
+        """Record the files that the globs match as the key's input. Raises MissingPath if a glob matches none.
+
+        They enter the trial's id by their contents and by their paths below their common folder.
+        """
         folder = self.folder(key)
         files: list[Path] = []
         for pattern in patterns:
@@ -163,6 +180,7 @@ class TrialLocator:
         self.inputs[key] = InputFile(location="", content=content, identity=content, matched=tuple(contents.items()))
 
     def identify(self, key: str, value: str) -> None:
+        """Put this text into the trial's id in place of the key's value, without recording any file."""
         self.inputs[key] = InputFile(location="", content="", identity=value)
 
 

@@ -184,7 +184,10 @@ def _row(key: str, field: FieldInfo) -> _Row:
 
 
 def _shared_row(key: str, field: FieldInfo, recipe_fields: list[FieldInfo]) -> _Row:
-    """Return the row of a key that several recipes have. If their defaults differ, it gives each of them."""
+    """Return the row of a key that several recipes have, given its field in each of them.
+
+    If the recipes' defaults differ, the row lists all of them, in the order of `recipe_fields`.
+    """
     defaults = [_default_cell(recipe_field) for recipe_field in recipe_fields]
     default = defaults[0] if len(set(defaults)) == 1 else " / ".join(defaults)
     return _Row(key=key, default=default, meaning=_describe(field))

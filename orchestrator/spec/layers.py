@@ -27,7 +27,7 @@ class LayerFlattener:
         self._needed = needed
 
     def flatten(self, entries: Mapping[str, Node]) -> dict[str, Setting]:
-        """Return the values by dotted key, and note each key that is given twice."""
+        """Return the values by dotted key, and note each key that is given twice, or as both a value and a section."""
         layer: dict[str, Setting] = {}
         for name, node in entries.items():
             for key, setting in self._leaves(name, node):
@@ -71,10 +71,12 @@ class LayerFlattener:
 
 
 class AxisPinner:
-    """Drops the inherited axes that a layer sets to one value. Setting the label of variants picks one of them.
+    """Drops the inherited axes that a layer pins, which means that it sets their key to one value.
+
+    A label is the key of an axis of variants. Pinning it to a variant's name keeps only that variant.
 
     Attributes:
-        labels: The keys among `pins` that have turned out to be labels of variants.
+        labels: The keys among `pins`, the layer's values by dotted key, that have turned out to be labels.
     """
 
     def __init__(self, pins: Mapping[str, Setting], problems: list[Problem]) -> None:
@@ -83,7 +85,10 @@ class AxisPinner:
         self.labels: set[str] = set()
 
     def pin(self, space: Space) -> Space:
-        """Return what is left of a space."""
+        """Return the space without the axes that the layer sets, whether by their own key or by a section above it.
+
+        The axes inside variants are treated the same way. Mistakes are added to `problems`.
+        """
         remaining: Space = {}
         for key, axis in space.items():
             if isinstance(axis, Variants):
@@ -97,7 +102,10 @@ class AxisPinner:
         return remaining
 
     def _pick_variant(self, label: str, axis: Variants) -> Variants | None:
-        """Return the axis with only the variant that its label is set to, or None if the label is set to null."""
+        """Return the axis with only the variant that its label is set to, or None if the label is set to null.
+
+        If the value names no variant, a mistake is noted and the axis is returned whole.
+        """
         self.labels.add(label)
         pin = self._pins[label]
         if pin.value is None:
@@ -109,6 +117,7 @@ class AxisPinner:
         return Variants(spaces={name: axis.spaces[name]}, searched=False, weights=None, origin=axis.origin)
 
     def _refuse_pins_inside(self, axis_key: str) -> None:
+        """Note a mistake for each key that the layer sets beneath an axis's key, such as `a.b` beneath the axis `a`."""
         for key, pin in self._pins.items():
             if is_within(key, axis_key):
                 message = f"{key} lies inside the axis space.{axis_key}. Set {axis_key} whole."

@@ -1,4 +1,9 @@
-"""Says which trials begin alike and so can share their first steps, and at which step each goes its own way."""
+"""Says which trials begin alike and so can share their first steps, and at which step each goes its own way.
+
+A late key is one that has no effect until some step, such as the length of a cooldown. A lineage is a set of trials
+that differ only in late keys, and its root is a digest of all their other keys. A turn is a step at which a late key
+begins to act, and a trial's trajectory is its root with its turns.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,16 +41,18 @@ class LineageMember(Protocol):
 
 def late_keys(trial: LineageMember, settings: Settings) -> tuple[str, ...]:
     """Return the keys in which the trials of one lineage may differ. There are none if the trial shares no steps."""
-    share = settings.checkpoints.share
-    if share is False or settings.scheduler.kind.mutates:
+    # None is the default. An explicit True also vouches that the user's own code does not act on a late key early.
+    share_steps = settings.checkpoints.share
+    if share_steps is False or settings.scheduler.kind.mutates:
         return ()
-    return (*trial.recipe.late_keys(trial.config, vouched=bool(share)), *settings.branch)
+    return (*trial.recipe.late_keys(trial.config, vouched=bool(share_steps)), *settings.branch)
 
 
 def root(trial: LineageMember, settings: Settings) -> str:
     """Return a digest that is the same for all trials of a lineage, or an empty text if the trial shares no steps.
 
-    It covers neutral keys that the id does not: the number of workers, for one, changes rounding and dropout's draws.
+    It also covers most neutral keys, which the id leaves out. Such a key may still change rounding or dropout's draws,
+    and shared steps must be exactly the same.
     """
     late = late_keys(trial, settings)
     if not late:
@@ -69,5 +76,6 @@ def trajectory(trial: LineageMember, settings: Settings, measured: Sequence[floa
     for branch_key, last_shared_step in settings.branch.items():
         values = {key: value for key, value in trial.identity.items() if is_within(key, branch_key)}
         turns.append(Turn(step=last_shared_step + 1, what=digest(exact_json(values), DIGEST_LENGTH)))
+    # Spares are the steps at which a checkpoint is worth keeping, so that trials of a later run can start from it.
     spares = {step: f"branch {step}" for step in settings.branch.values() if step}
     return Trajectory(tuple(sorted(turns)), spares=spares, root=trial.root)

@@ -30,7 +30,11 @@ def load(source: Source, overrides: Overrides = ()) -> Spec:
 
 
 def from_document(document: Document, finder: Finder | None = None) -> Spec:
-    """Return the Spec of a document, after every check that needs no worker. Raises one SpecError with all mistakes."""
+    """Return the Spec of a document, after every check that needs no worker. Raises one SpecError with all mistakes.
+
+    The document is changed, since its axes are filled in and its problems are added. `finder` holds the input files
+    that have been looked up already, and by default a new one is made.
+    """
     settings, resolver = read_settings(document)
     if settings is None:
         written_recipe = document.settings.get("recipe")
@@ -49,10 +53,11 @@ def from_document(document: Document, finder: Finder | None = None) -> Spec:
 
 
 def read_settings(document: Document, only: tuple[str, ...] = ()) -> tuple[Settings | None, Resolver]:
-    """Return the keys that steer the sweep, or None if they are too wrong, and the resolver that holds their secrets.
+    """Return the sweep-wide settings, or None if they cannot be validated, and the resolver that read them.
 
-    This builds no trial, and is enough to find a sweep in its store. `only` limits it to some keys or sections.
-    Mistakes are added to the document's `problems`.
+    The resolver holds the secrets, which are the values that came from the environment. This builds no trial, and is
+    enough to find a sweep in its store. `only` limits it to some keys or sections. Mistakes are added to the document's
+    `problems`, and the wrong keys are left at their defaults where that is possible.
     """
     written = dict(document.settings)
     if document.stem and "name" not in written:
@@ -80,8 +85,10 @@ def read_settings(document: Document, only: tuple[str, ...] = ()) -> tuple[Setti
         if key.startswith("tracking.tags."):  # tags are published, so they keep the reference
             values[key] = written[key].value
 
-    known = [key for key, _ in keys_of(Settings)] + [f"objective.{name}" for name in Objective.model_fields]
-    context = Context(settings=written, fallback=document.origin, known=known, hidden=resolver.hidden, broken=broken)
+    valid_keys = [key for key, _ in keys_of(Settings)] + [f"objective.{name}" for name in Objective.model_fields]
+    context = Context(
+        settings=written, fallback=document.origin, known=valid_keys, hidden=resolver.hidden, broken=broken
+    )
     return validate(Settings, values, context, document.problems), resolver
 
 

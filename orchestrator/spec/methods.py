@@ -30,7 +30,7 @@ class SamplerKind:
     """What a named sampler is and can do."""
 
     make: SamplerFactory | None  # None for Sobol's sequence, which needs no Optuna sampler
-    startup: int = 0  # the results that it needs. Until then points are drawn at random
+    startup: int = 0  # how many results it needs. Until it has them, points are drawn at random
     stateless: bool = False  # otherwise each draw leaves something in the study, such as its generation
     learns: bool = True  # results guide its later points
     categories: bool = True  # false where the index of a choice must be given as a number
@@ -140,7 +140,7 @@ class Search(Section):
 
 
 def _parse_progress(value: object) -> object:
-    """Turn `25%` into a share and `100 steps` into a number, and leave what is no text as it is."""
+    """Turn `25%` into the fraction 0.25 and `100 steps` into 100. A value that is no text is returned as it is."""
     if not isinstance(value, str):
         return value
     match = re.fullmatch(r"\s*(?P<amount>\d+\.?\d*)\s*(?P<unit>%|steps?)\s*", value)
@@ -187,7 +187,10 @@ class Scheduler(Section):
         return SCHEDULERS[self.name]
 
     def by_cell(self, searched: bool) -> bool:
-        """Tell whether trials compete only within their cell, given whether the sweep has a searched axis."""
+        """Tell whether a trial is compared only with those of its own grid cell, and not with the whole sweep.
+
+        `scope` decides if it is set. Otherwise `searched` does, which says whether the sweep has a searched axis.
+        """
         return self.scope == "cell" if self.scope else searched
 
     def values_at(self, step: int) -> dict[str, Any]:

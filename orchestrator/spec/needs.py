@@ -41,13 +41,13 @@ class Winner:
     """One of a sweep's best configurations."""
 
     values: dict[str, Setting]  # of its axes, and of the keys that it took from other sweeps
-    labels: dict[str, str]  # the variants that it is in
+    labels: dict[str, str]  # the name of the variant that it is in, by the key of each axis of variants
 
 
 class Upstream(Protocol):
     """A needed sweep. A question that it cannot answer raises a SpecError."""
 
-    known: bool  # false while it answers with stand-ins, by which a chain is checked before it runs
+    known: bool  # false while it has no result and gives stand-ins: placeholders by which a spec can be checked
     axes: frozenset[str]
     secrets: dict[str, str]
     passed_on: set[str]  # the folders of weights that it took from another sweep, and has given out as values
@@ -69,7 +69,11 @@ class Upstream(Protocol):
 
 
 def entries(key: str, node: Node) -> Iterator[tuple[str, Node]]:
-    """Yield each sweep that `needs`, or a dotted key under it, mentions: its name, and what is written for it."""
+    """Yield each sweep that `needs`, or a dotted key under it, mentions: its name, and what is written for it.
+
+    `key` is `needs` or a key such as `needs.proxy.seed`, and `node` is its value. For the latter, the name is `proxy`
+    and what is written is `{seed: VALUE}`. Raises SpecError for an invalid name or a `needs` that is no mapping.
+    """
     if key != "needs":
         written = {key.removeprefix("needs."): node}
     elif isinstance(node.value, dict):

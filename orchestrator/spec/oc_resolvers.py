@@ -16,7 +16,7 @@ RESOLVER_NAMES = "calc, env, oc.env, oc.select, oc.decode, oc.create, oc.depreca
 
 
 class Scope(Protocol):
-    """The keys and the environment of one trial."""
+    """Gives the keys and the environment variables of one trial. `references.Resolver` implements it."""
 
     def follow(self, path: str) -> Any:
         """Return the value of `${path}`."""

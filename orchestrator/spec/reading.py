@@ -71,7 +71,11 @@ def read_text(text: str, source: str, folder: Path) -> Node:
 
 
 def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
-    """Return the tree of a spec or an override that was given as Python objects."""
+    """Return the tree of a spec or an override that was given as Python objects.
+
+    `depth` is how deep `value` lies in the spec. A callable under the top-level key `function` is replaced by an
+    importable name, for which it may be pickled into a file.
+    """
     if depth > MAX_DEPTH:
         raise SpecError(f"{TOO_DEEP}.", origin)
     if type(value).__module__.startswith("omegaconf"):

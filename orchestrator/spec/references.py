@@ -2,6 +2,10 @@
 
 The syntax is OmegaConf's, and `calc` and `env` need no quotes around their arguments. Keys are looked up here, since
 an OmegaConf tree takes milliseconds for each cell and cannot say which values came from the environment.
+
+A needed sweep is one that the spec lists in `needs`. Until it has finished it answers with stand-ins, which are
+placeholder values. A secret is a value that came from an environment variable, and must not be stored or shown. "The
+chain" here is the stack of keys that are being resolved, each of which refers to the next.
 """
 
 import contextlib
@@ -25,13 +29,13 @@ TRUE_WORDS = ("yes", "y", "on", "true")
 
 
 class Resolver:
-    """Resolves the references in a spec's keys, and notes what each key's value rests on.
+    """Resolves the references in a spec's keys, and notes which keys depend on a secret, a stand-in or weights.
 
     Attributes:
         settings: The keys as they are written.
         defaults: The values of the keys that the spec leaves out.
         upstream: The needed sweeps by name, or None where no key may refer to one.
-        unknown: The keys whose values rest on a stand-in for the result of a sweep that has not run.
+        unknown: The keys whose values depend on a placeholder for the result of a sweep that has not run.
         weights: The keys that hold a needed sweep's weights, each with the folder of those.
         hidden: The keys whose values came from the environment.
         secrets: The values that came from the environment, each by the reference that is shown in its place.
@@ -60,9 +64,13 @@ class Resolver:
         return self._resolve(key, self.settings[key])
 
     def lookup(self, key: str) -> Any:
-        """Return the value of a key, a whole section or an item within a value. What is not set has its default."""
+        """Return the value of a key, of a whole section, or of an item within a value, such as `optimizer.betas.0`.
+
+        A key that the spec does not set gives its default. Raises Unresolved if there is no such key.
+        """
         if key in self.settings:
             value = self.value(key)
+            # Validation has not run yet, so a boolean key may still hold a text such as `no`.
             if isinstance(self.defaults.get(key), bool) and isinstance(value, str):
                 return value.lower() in TRUE_WORDS
             return value
@@ -80,6 +88,7 @@ class Resolver:
 
     def follow(self, path: str) -> Any:
         """Return the value of `${path}`. The path may have indices in brackets, and leading dots make it relative."""
+        # Turn brackets into dotted keys: `.[0]` becomes `.0`, and then `a[0]` becomes `a.0`.
         path = re.sub(r"^(\.*)\[([\w-]+)\]", r"\1\2", path)
         path = re.sub(r"\[([\w-]+)\]", r".\1", path)
         for key in self._absolute_keys(path):
@@ -129,7 +138,11 @@ class Resolver:
             raise Unresolved(f"in `{shown}`, {error}.") from None
 
     def read_variable(self, name: str, resolver: str, *default: str | None) -> str | None:
-        """Return an environment variable and note it as a secret. If it is not set, return the default, if given."""
+        """Return an environment variable and note it as a secret. If it is not set, return the default, if given.
+
+        `resolver` is `env` or `oc.env`, as the spec wrote it. `default` holds at most one value, which may be None.
+        Raises Unresolved if the variable is not set and there is no default.
+        """
         if name in os.environ:
             self._hide_chain()
             self.secrets[f"${{{resolver}:{name}}}"] = os.environ[name]
@@ -151,7 +164,8 @@ class Resolver:
     def _resolve(self, key: str, setting: Setting) -> Any:
         """Return the resolved value of a key, or of an item such as `key.0`, and remember it.
 
-        Whatever that value rests on (a secret, a stand-in, weights), the keys that wait for it rest on too.
+        If the value depends on a secret, a stand-in or a needed sweep's weights, every key on the chain is marked as
+        depending on that too. This also happens when the value comes from the cache.
         """
         if key not in self._resolved:
             if not has_reference(setting.value):
@@ -168,7 +182,10 @@ class Resolver:
         return self._resolved[key]
 
     def _expand_in_chain(self, key: str, setting: Setting) -> Any:
-        """Expand a value while its key is on the chain. Raises SpecError for a cycle or a reference that fails."""
+        """Return a value with its references filled in, and keep its key on the chain of open keys meanwhile.
+
+        Raises SpecError for a cycle or a reference that fails.
+        """
         if key in self._chain:
             cycle = " -> ".join([*self._chain[self._chain.index(key) :], key])
             raise SpecError(f"references go round in a cycle: {cycle}.", setting.origin)
@@ -231,10 +248,14 @@ class Resolver:
         return self.follow(self._join(parts).strip())
 
     def _item_within_value(self, key: str) -> Any:
-        """Return an item of a list or a mapping, such as `optimizer.betas.0`. Raises what indexing raises."""
+        """Return an item of a list or a mapping, such as `optimizer.betas.0`.
+
+        Raises KeyError, IndexError, ValueError or TypeError if there is no such item.
+        """
         path = next((parent for parent in parent_keys(key) if parent in self.settings or parent in self.defaults), "")
         indices = key[len(path) + 1 :].split(".")
-        setting = self.settings.get(path)  # it stays set for as long as the value may hold references
+        # `setting` is None once the value needs no more resolving: it is a default, or has been resolved below.
+        setting = self.settings.get(path)
         value = setting.value if setting else self.defaults[path]
         for index in indices:
             if setting and isinstance(value, str):  # a reference may give the list or the mapping
@@ -269,7 +290,10 @@ class Resolver:
         return _parse_variable(self.read_variable(name, "env") or "")
 
     def _ask_needed_sweep(self, resolver: str, sweep_name: str, arguments: list[str]) -> Any:
-        """Return the value of `${best:...}`, `${weights:...}` or `${fit:...}`."""
+        """Return the value of `${best:...}`, `${weights:...}` or `${fit:...}`.
+
+        The keys that are being resolved are marked if the answer is a placeholder, a secret or a folder of weights.
+        """
         if len(arguments) not in needs.ARGUMENT_COUNTS[resolver] or not all(arguments):
             raise Unresolved(f"write {needs.RESOLVERS[resolver]}, with a name from needs.")
         if self.upstream is None:
@@ -283,6 +307,7 @@ class Resolver:
             if resolver == "fit":
                 return upstream.fit(arguments[0], arguments[1:], self.lookup)
             if resolver == "weights":
+                # The first key on the chain is the one that will hold the weights in the end.
                 folder = upstream.weights(self._chain[0] if self._chain else "")
                 self._note_weights_in_chain(folder)
                 return folder
@@ -302,7 +327,10 @@ class Resolver:
         self.hidden.update(key for key in self._chain if key in self.settings)
 
     def _note_weights_in_chain(self, folder: str) -> None:
-        """Note that all the keys that are being resolved hold the weights in this folder."""
+        """Note that all the keys that are being resolved hold the weights in this folder.
+
+        Raises Unresolved if one of them holds other weights already.
+        """
         for key in self._chain:
             if self.weights.setdefault(key, folder) != folder:
                 raise Unresolved("one key can hold the weights of only one sweep.")

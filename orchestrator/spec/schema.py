@@ -81,7 +81,10 @@ def _model_schema(model: type[BaseModel]) -> Schema:
 
 
 def _simplify(node: Any, definitions: Schema) -> Any:
-    """Return a part of pydantic's schema with `$ref` inlined, no titles, nothing required, and texts for scalars."""
+    """Return a part of pydantic's schema with each `$ref` inlined, and without titles or required keys.
+
+    A number or a boolean may also be given as the text that an editor's YAML parser may take it for.
+    """
     if isinstance(node, list):
         return [_simplify(item, definitions) for item in node]
     if not isinstance(node, dict):
@@ -110,7 +113,10 @@ def _annotations(node: Schema) -> Schema:
 
 
 def _merge(left: Schema, right: Schema) -> Schema:
-    """Return a schema for a key that allows what either of two recipes does. It has a default only if they agree."""
+    """Return a schema that allows what either of two schemas for the same key allows.
+
+    Two sections are merged key by key. A plain key keeps its default only if both schemas are equal.
+    """
     if "properties" in left and "properties" in right:
         properties = dict(left["properties"])
         for name, inner in right["properties"].items():
@@ -138,10 +144,12 @@ def _loosen(section: Schema, definitions: Schema, prefix: str = "") -> Schema:
     for name, inner in section["properties"].items():
         key = prefix + name
         other_forms = inner.get(NON_SECTION_FORMS, [])
+        # A subsection's keys may also be written at this level, as `name.key`.
         if "properties" in inner:
             inner = _loosen(inner, definitions, f"{key}.")
             properties |= {f"{name}.{inner_key}": target for inner_key, target in inner["properties"].items()}
             patterns |= {f"^{name}\\.{pattern.removeprefix('^')}": {} for pattern in inner["patternProperties"]}
+        # Any dotted key is allowed beneath these.
         if key == "objective" or any(_is_free_mapping(form) for form in (inner, *other_forms)):
             patterns[f"^{name}\\."] = {}
 
@@ -149,6 +157,7 @@ def _loosen(section: Schema, definitions: Schema, prefix: str = "") -> Schema:
         if isinstance(named_entry, dict) and "properties" in named_entry:
             loose_entry = _loosen(named_entry, definitions, f"{key}.NAME.")
             inner = {**inner, "additionalProperties": loose_entry, "patternProperties": {r"\.": {}}}
+        # `objective` is a list, but a single objective may be written without one.
         short_forms = [inner["items"]] if key == "objective" else SHORT_FORMS.get(key, [])
         definitions[key] = {**_annotations(inner), "anyOf": [inner, *other_forms, *short_forms, *NULL_OR_REFERENCE]}
         properties[name] = _ref(key)

@@ -42,7 +42,7 @@ from orchestrator.recipes import registry
 from orchestrator.spec.methods import Plugin, Scheduler, Search
 from orchestrator.training.devices import DEVICES
 
-SPARE_FORKS = 8  # fork points that are kept for later runs
+SPARE_FORKS = 8  # how many fork points are kept by default. See `Checkpoints.most_spares`
 MIN_DEVICE_SHARE = 0.001
 MAX_NAME_BYTES = 200
 RESERVED_NAMES = ("mlflow.db", "format.json")  # the store keeps these files beside the sweeps' folders
@@ -159,7 +159,11 @@ class Checkpoints(Section):
 
     @property
     def most_spares(self) -> int:
-        """The number of fork points that are kept for later runs."""
+        """The most fork points that are kept although no trial of this run needs them.
+
+        A fork point is a checkpoint from which another trial with the same first steps can start. A later run may add
+        such trials.
+        """
         if self.forks is not None:
             return self.forks
         keeps_weights = self.keep != 0 and self.save != "none"
@@ -333,6 +337,10 @@ def inside_job() -> bool:
 
 
 def lasting_folder(path: str) -> str:
-    """Return a folder's absolute path. A Ray job's working folder is thrown away, so a job starts from the home one."""
+    """Return a folder's absolute path, such that the folder outlives this process.
+
+    A relative path starts from the working folder. In a Ray job, whose working folder is thrown away, it starts from
+    the home folder instead.
+    """
     base = os.path.expanduser("~") if inside_job() else os.getcwd()
     return os.path.abspath(os.path.join(base, os.path.expanduser(path)))

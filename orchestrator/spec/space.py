@@ -1,4 +1,8 @@
-"""Expands a space into cells: one for each combination of the grid's values, each with a search of its own."""
+"""Expands a space into cells: one for each combination of the grid's values, each with a search of its own.
+
+A variant is a named set of values or axes, such as an optimizer with its own options. A label is the key whose value is
+the variant's name. A dimension is one searched axis of a cell, and a point gives the dimensions their values.
+"""
 
 import itertools
 import math
@@ -39,7 +43,8 @@ class Branches:
 class Cell:
     """One combination of the grid's values, with the axes that are searched within it.
 
-    In the methods, `prefix` is the start of the dimensions' names when this cell is a variant of another.
+    A searched variant is a nested cell. The methods call themselves on it with a `prefix` such as `optimizer=1/`, which
+    goes before the names of its dimensions.
     """
 
     fixed: dict[str, Setting] = field(default_factory=dict)
@@ -134,9 +139,9 @@ class Cell:
             yield {name: value for part in parts for name, value in part.items()}
 
     def probes(self, prefix: str = "") -> Iterator[Point]:
-        """Yield a partial point for each end of each range and each option of each choice.
+        """Yield a partial point for each end of each range and each option of each choice, at which to check a spec.
 
-        It sets only that one dimension, and the choices of variant that lead to it.
+        Each sets only that one dimension, and the choices of variant that lead to it.
         """
         for key, axis in self.searched.items():
             name = prefix + key
@@ -162,8 +167,12 @@ def key_of(dimension: str) -> str:
 
 
 def _coordinate(axis: Searched, value: Any) -> Any:
-    """Return what stands for a value in a point. Raises KeyError if the axis cannot give that value."""
+    """Return a value as a point holds it: its index for a choice, and the number itself otherwise.
+
+    Raises KeyError if the axis cannot give that value.
+    """
     if isinstance(axis, Choice):
+        # Prefer the option that is spelled the same, then an equal one (1 for 1.0), and last the value as a text.
         for text in (exact_json(value), canonical_json(value)):
             if text in axis.positions:
                 return axis.positions[text]
@@ -208,6 +217,7 @@ def count_cells(space: Space) -> int:
             total *= len(axis.options)
         elif isinstance(axis, Variants):
             counts = [count_cells(variant) for variant in axis.spaces.values()]
+            # A cell holds all searched variants at once, so the grids inside them multiply. See `_partial_cells`.
             total *= math.prod(counts) if axis.searched else sum(counts)
     return total
 

@@ -22,7 +22,10 @@ class _UnusableAxis(Exception):
 
 
 def usable_space(space: Space, document: Document, recipe: Recipe) -> Space:
-    """Return a space with `recommended` filled in, and without the axes that are wrong, which are noted as problems."""
+    """Return a space with `recommended` filled in, and without the axes that are wrong, which are noted as problems.
+
+    `space` is the document's own, or that of one variant in it.
+    """
     params = _listed_params(document)
     usable: Space = {}
     for key, axis in space.items():
@@ -49,7 +52,11 @@ def usable_space(space: Space, document: Document, recipe: Recipe) -> Space:
 
 
 def _listed_params(document: Document) -> list[str]:
-    """Return the keys that the spec lists under `params`. A spec that only pins some axes has listed none."""
+    """Return the keys that the spec lists under `params`, against which the keys of its axes are checked.
+
+    The list is empty if each of them is only a former axis that a later file or an override has set to one value. Such
+    a spec never meant to list its params, so its other axes must not be refused for missing from the list.
+    """
     params = [key for key in document.settings if key.startswith("params.")]
     return [] if set(params) <= document.pinned else params
 

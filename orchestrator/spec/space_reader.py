@@ -1,4 +1,8 @@
-"""Reads what one file or override writes under `space` into axes."""
+"""Reads what one file or override writes under `space` into axes.
+
+A form is the key that says which kind of axis a mapping is, such as `uniform`. A mapping without one is a section,
+whose keys are read as further axes. A variant is a named set of values or axes under `grid` or `choice`.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -74,6 +78,8 @@ class SpaceReader:
         form = forms.borrowed_form(node.value, self._needed)
         if form:
             return self._read_borrowed(key, form, node)
+        # This looks like `near` or `top`, but names no needed sweep. In a spec without `needs` it may be a section of
+        # ordinary keys, so there `_check_section` only warns.
         unknown_sweep = _borrowed_sweep_name(node.value, require_option=True)
         if unknown_sweep and self._needed:
             message = needs.not_needed_message(unknown_sweep, sorted(self._needed))
@@ -166,7 +172,10 @@ class SpaceReader:
         return Variants(spaces=spaces, searched=form == "choice", weights=weights, origin=origin)
 
     def _read_variant(self, key: str, name: str, node: Node) -> Space:
-        """Return the space of one named variant. In there null is a fixed value, since there is nothing to remove."""
+        """Return the space of the variant `name` of the axis `key`.
+
+        Inside a variant, null is a fixed value, since there is no inherited axis for it to remove.
+        """
         if node.value is not None and not isinstance(node.value, dict):
             raise SpecError(f"space.{key}: the variant {name} must map keys to values or axes.", node.origin)
         self._variant_depth += 1
@@ -197,7 +206,10 @@ class SpaceReader:
 
 
 def _borrowed_sweep_name(mapping: Mapping[str, Node], require_option: bool) -> str | None:
-    """Return the sweep that a mapping names if it has just the keys of `near` or `top`, and None otherwise."""
+    """Return NAME if a mapping is exactly `{near: NAME, factor: ...}` or `{top: NAME, count: ...}`, or else None.
+
+    Unless `require_option` is set, `factor` or `count` may be missing.
+    """
     for form, option in BORROWED_OPTIONS.items():
         has_both_keys = mapping.keys() == {form, option}
         if has_both_keys or (not require_option and mapping.keys() == {form}):
@@ -228,7 +240,7 @@ def _listed_values(key: str, node: Node) -> list[Setting]:
 
 
 def _are_valid_weights(weights: object, count: int) -> bool:
-    """Tell whether this is a list of so many numbers, none negative and not all zero."""
+    """Tell whether this is a list of `count` numbers, none negative and not all zero."""
     if not isinstance(weights, list) or len(weights) != count:
         return False
     return all(is_number(weight) and 0 <= weight < MAX_NUMBER for weight in weights) and any(weights)

@@ -2,6 +2,9 @@
 
 A digest treats both spellings alike, but the user's code can tell them apart. So the plain id belongs to the spelling
 that had it first, and any other spelling gets an id that also covers where its whole floats are.
+
+The plain id is the digest in which 1 and 1.0 are alike, and a spelled id is the other kind. A group, which is the id
+that the trials of one configuration share across seeds, is plain or spelled in the same way.
 """
 
 from collections.abc import Iterable, Iterator
@@ -55,7 +58,11 @@ class Spellings:
             self._group_owners.setdefault(record.group, floats)
 
     def names(self, spelling: Spelling) -> tuple[str, str]:
-        """Return a trial's final id and group. The first spelling that asks for a free group comes to own it."""
+        """Return a trial's final id and group, each plain if its spelling owns the plain one, and spelled otherwise.
+
+        Stored trials keep what they have. A group that nobody owns yet is recorded as owned by this spelling, and an id
+        that is not stored goes to the owner of its group.
+        """
         floats = spelling.floats
         if self._is_stored_by_spelled_id(spelling.group, floats):
             owns_group = False
@@ -73,7 +80,10 @@ class Spellings:
         return trial_id, group
 
     def _is_stored_by_spelled_id(self, plain_id: str, floats: FloatPaths) -> bool:
-        """Tell whether the store knows this spelling by its own id, which it keeps even if the first one never ran."""
+        """Tell whether a stored trial has the spelled form of this plain id or group.
+
+        Such a trial keeps that form, even if the spelling that owned the plain one never ran and so is not stored.
+        """
         if not self._stored_floats:
             return False
         spelled_id = _spelled_id(plain_id, floats)

@@ -42,7 +42,7 @@ class Spec:
     with_code: dict[tuple[str, ...], TrialSpec] = field(default_factory=dict)  # one trial for each set of input files
     warnings: list[Problem] = field(default_factory=list)
     blockers: list[Problem] = field(default_factory=list)  # a plan warns of these, and a run refuses them
-    provisional: bool = False  # it holds stand-ins for a needed sweep's results, so its trials are not the real ones
+    provisional: bool = False  # placeholders stand for a needed sweep's results, so its trials are not the real ones
 
     @property
     def recipe(self) -> Recipe:
@@ -66,7 +66,11 @@ class Spec:
         return self.settings.limits.cap_trials(self.replicates.total_trials(configurations))
 
     def defer_to(self, history: History) -> None:
-        """Let stored trials keep their ids. If 1 is stored under an id, then 1.0 in this spec takes a new one."""
+        """Give the stored trials first claim to their ids, and update the id of each cell's first trial to match.
+
+        This matters only where a param is spelled both as 1 and as 1.0, which hash alike. If a trial with 1 is stored
+        under an id, the trial with 1.0 in this spec gets another. See `spellings.py`.
+        """
         if not self.recipe.takes_params:
             return
         self.builder.spellings = Spellings(history.trials.values())
@@ -81,9 +85,9 @@ class Spec:
         """Return the trial at a point of a cell, or None if `where` rules it out. Raises SpecError if it is invalid.
 
         Args:
-            seed: The seed of a replicate. By default it is the first replicate.
-            place: Its number among the cell's trials, which counts in the id of a PBT trial.
-            changed: The values that a replay has given it in mid-run.
+            seed: The seed of one repeat of the configuration. By default it is that of the first.
+            place: The trial's number within its cell. Under PBT it is hashed into the id.
+            changed: The values that the scheduler `replay` has given the trial in mid-run, by dotted key.
         """
         filled = cell.fill(point)
         if changed:

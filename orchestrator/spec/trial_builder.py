@@ -51,10 +51,12 @@ class TrialBuilder:
         """Return the trial of a filled cell, or None if `where` rules it out. Raises SpecError with all its mistakes.
 
         Args:
-            seed: The seed of a replicate, in place of the spec's own.
-            salt: What else counts in the id, from `identity.population_salt`.
+            cell: A cell from `Cell.fill`, in which every axis has one value.
+            seed: The seed of one repeat of the configuration, in place of the spec's own.
+            salt: A further text to hash into the id, from `identity.population_salt`.
         """
         settings = self._trial_settings(cell, seed)
+        # References may also name the sweep-wide keys, and the labels, whose values are the names of variants.
         labels = {key: cell.fixed[key] for key in cell.labels}
         resolver = Resolver(
             {**self._steering, **labels, **settings}, self._defaults, self.document.upstream, self._unknown_axes
@@ -70,13 +72,18 @@ class TrialBuilder:
         config, common = draft.validate()
         trial = self._assemble(draft, config, common, salt)
         if self.recipe.takes_params:
+            # The id does not tell 1 from 1.0, but the user's code can, so such trials may need different ids.
             params = trial.shown().get("params") if trial.hidden else getattr(config, "params", None)
             trial.spelling = Spelling(id=trial.id, group=trial.group, floats=whole_floats(params))
             trial.id, trial.group = self.spellings.names(trial.spelling)
         return trial
 
     def _trial_settings(self, cell: Cell, seed: int | None) -> dict[str, Setting]:
-        """Return the base keys with a cell's values laid over them. A mapping is merged, and anything else replaces."""
+        """Return the base keys with a cell's values, and then `seed`, laid over them.
+
+        A value that is a mapping is merged into the keys beneath its key, and any other value replaces them. Null is
+        left out, unless the recipe takes it as a value for that key.
+        """
         settings = dict(self.base)
         for key, setting in cell.fixed.items():
             if key in cell.labels:
@@ -96,7 +103,11 @@ class TrialBuilder:
         return settings
 
     def _meets(self, condition: Setting, resolver: Resolver) -> bool:
-        """Tell whether a trial meets one condition of `where`. A condition on a key of another variant is met."""
+        """Tell whether a trial meets one condition of `where`. Raises SpecError if the condition is invalid.
+
+        A condition counts as met if it names a key that only another variant sets, or a key whose own mistake has been
+        reported already.
+        """
         if not isinstance(condition.value, str):
             raise SpecError("where takes conditions such as `model.width % model.heads == 0`.", condition.origin)
         try:

@@ -1,4 +1,8 @@
-"""Takes one trial's keys from their written form to validated values: references, then paths, then pydantic."""
+"""Takes one trial's keys from their written form to validated values: references, then paths, then pydantic.
+
+A needed sweep is one that the spec lists in `needs`. A key is "hidden" if its value came from an environment variable,
+and is then shown as its `${env:...}` reference.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -26,7 +30,8 @@ COMMON_SECTIONS = frozenset(Common.model_fields)
 class TrialDraft:
     """One trial while it is being built. Its public methods are the steps, and are called in the order given here.
 
-    No step stops at a mistake, so that `validate` can raise all of them in one error.
+    The steps collect mistakes, so that `validate` can raise all of them in one error. Only weights that cannot be read
+    raise at once.
 
     Attributes:
         inputs: The files that the trial reads, by the key that names each.
@@ -67,7 +72,7 @@ class TrialDraft:
         )
 
     def resolve_references(self) -> None:
-        """Resolve each key's references, and note in the document which keys rest on a stand-in."""
+        """Resolve each key's references, and add to `document.unknown` the keys that await a needed sweep's result."""
         resolver = self.resolver
         resolved = self._resolved
         for key, setting in self._settings.items():
@@ -82,7 +87,10 @@ class TrialDraft:
             self._awaited = resolver.weights.keys() & resolver.unknown
 
     def resolve_paths(self) -> None:
-        """Let the recipe make its paths absolute, which makes those files count in the id."""
+        """Let the recipe make its paths absolute and record those files in `inputs`, whose digests enter the id.
+
+        A path that the recipe objects to gives a notice, unless it will hold the weights of a sweep that has not run.
+        """
         self._values = dict(self._resolved)
         for key, reason, level in self._recipe.resolve_paths(self._values, self._locator):
             if self._is_awaited(key):
@@ -92,8 +100,13 @@ class TrialDraft:
             self._add_notice(level, key, f"{subject} {self._redact(reason)}.")
 
     def count_borrowed_weights(self) -> None:
-        """Let a needed sweep's weights count by their content and not by their place, even in a key that is no path."""
+        """Record a needed sweep's weights as inputs, so that the trial's id has their content and not their path.
+
+        `resolve_paths` has done so for the keys that the recipe knows to be paths. This covers the others, such as a
+        param. Raises SpecError if the weights cannot be read.
+        """
         weights = self.resolver.weights
+        # A value from `${best:...}` or `top` may hold the path of weights that its sweep took from an earlier one.
         for upstream in self._document.upstream.values():
             for folder in upstream.passed_on:
                 for key, value in self._values.items():
@@ -143,7 +156,11 @@ class TrialDraft:
     def axis_values(
         self, validated: Mapping[str, Any], hidden: Mapping[str, Any], inactive: Collection[str]
     ) -> dict[str, Any]:
-        """Return the trial's value for each axis that has an effect in it, as tables show that value."""
+        """Return the trial's value for each axis that has an effect in it, as tables show that value.
+
+        `validated` holds the trial's values after pydantic, `hidden` the keys whose values came from the environment,
+        and `inactive` the keys and sections without effect. An axis that holds a secret is shown as it is written.
+        """
         values: dict[str, Any] = {}
         for key, setting in self.cell.fixed.items():
             holds_secret = hidden and any(overlaps(key, hidden_key) for hidden_key in hidden)
@@ -172,7 +189,10 @@ class TrialDraft:
             self._add_notice(level, key, self._redact(message))
 
     def _count_weights(self, key: str, folder: str) -> None:
-        """Let the content of a folder stand for a key, with a digest of whatever else the key's value holds."""
+        """Record a folder of weights as a key's input, so that its content replaces the key's value in the id.
+
+        If the value holds more than the folder's path, as in `FOLDER/model.pt`, a digest of the rest is added.
+        """
         value = self._values[key]
         suffix = ""
         if value != folder:
@@ -184,7 +204,11 @@ class TrialDraft:
             raise SpecError(f"{key} takes the weights at {folder}, which {error}.") from None
 
     def _paths_in_hidden_folder(self, key: str, folder_key: str, folder_reference: str) -> str | list[str]:
-        """Return the path of a key's file, or the paths of its shards, with the reference in place of the folder."""
+        """Return the path of a key's file, or the paths of its shards, without giving away the folder they lie in.
+
+        `folder_key` names that folder, whose path came from the environment. Each returned path begins with
+        `folder_reference` instead, as in `${env:DATA}/train.bin`.
+        """
         folder_name = str(self._resolved[folder_key]).rstrip("/").rpartition("/")[2]
         paths: list[str] = []
         for file in self.inputs[key].shards or [self.inputs[key]]:

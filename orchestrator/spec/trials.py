@@ -35,7 +35,7 @@ class TrialSpec:
     id: str
     group: str  # the same for all replicates of a configuration
     identity: dict[str, Any] = field(repr=False)  # what its id is a digest of
-    neutral: dict[str, Any] = field(repr=False)  # the other keys that it sets
+    neutral: dict[str, Any] = field(repr=False)  # the keys that it sets but that do not change its result
     seed: int
     params: dict[str, Any]  # its value for each axis
     written: dict[str, Any]  # the axes as the spec spells them, by which an edited space finds the trial again
@@ -58,13 +58,19 @@ class TrialSpec:
 
     @property
     def root(self) -> str:
-        """A digest that is the same for all trials of a lineage. It is empty if the trial shares no steps."""
+        """A digest that is equal for trials that begin alike and so can share their first steps of training.
+
+        It is empty if the trial shares no steps.
+        """
         if self._root is None:
             self._root = lineage.root(self, self.settings)
         return self._root
 
     def trajectory(self, measured: Sequence[float] = ()) -> Trajectory:
-        """Return the step at which each late key begins to act, given what is measured of the data so far."""
+        """Return the steps at which this trial's late keys, such as a cooldown's, begin to affect its training.
+
+        `measured` holds the steps in an epoch and the tokens in a step, or nothing if no trial has seen the data yet.
+        """
         if self._trajectory is None or self._trajectory_measured != tuple(measured):
             self._trajectory = lineage.trajectory(self, self.settings, measured)
             self._trajectory_measured = tuple(measured)
@@ -79,7 +85,7 @@ class TrialSpec:
 
     @property
     def imported_files(self) -> tuple[str, ...]:
-        """The user's files that its worker imports. Two of them may each have a module `model` beside them."""
+        """The paths of the user's Python files that the trial's worker imports into its own process."""
         return tuple(file.location for key, file in self.inputs.items() if file.is_imported(key))
 
     def shown(self) -> dict[str, Any]:

@@ -72,6 +72,7 @@ def validate(model: type[Model], values: dict[str, Any], context: Context, probl
     except ValidationError as error:
         mistakes = list(_explain(error, context))
     for key, problem in mistakes:
+        # A key whose mistake was reported earlier has been left out, so pydantic's complaint would only repeat that.
         if not any(is_within(broken_key, key) for broken_key in context.broken):
             problems.append(problem)
 

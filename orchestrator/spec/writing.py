@@ -64,7 +64,10 @@ _Representer.add_representer(str, _Representer.represent_text)
 
 
 def to_yaml(data: object, flow: bool | None = None) -> str:
-    """Return data as YAML. `flow` puts all collections in brackets, or none, and by default only the innermost."""
+    """Return data as YAML.
+
+    With `flow` True all lists and mappings are written in brackets, with False none, and with None only the innermost.
+    """
     data = to_plain(data)
     # libyaml is several times faster, but escapes an emoji.
     use_libyaml = yaml.__with_libyaml__ and json.dumps(data, ensure_ascii=False, default=str).isascii()

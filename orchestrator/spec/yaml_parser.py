@@ -130,7 +130,7 @@ class _TreeBuilder:
         return self._last_origin
 
     def _count_against_limits(self, values: int, depth: int, origin: Origin) -> None:
-        """Count so many more values at this depth. Raises SpecError if the spec has become too large or too deep."""
+        """Add `values` to the count of values read. Raises SpecError if that count or `depth` passes its limit."""
         self._value_count += values
         if self._value_count > MAX_VALUES:
             raise SpecError(f"a spec may hold at most {MAX_VALUES:,} values, with its aliases expanded.", origin)
