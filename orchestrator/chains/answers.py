@@ -1,4 +1,9 @@
-"""Answers what a spec asks of a sweep that it needs: from that sweep's results, or with stand-ins while it has none."""
+"""Answers what a spec asks of a sweep that it needs: from that sweep's results, or with stand-ins while it has none.
+
+The asking spec is the one that has a reference such as `${best:NAME,KEY}`, or an axis `near` or `top`. The winner is
+the needed sweep's best configuration. A stand-in is a trial that the needed sweep could run, which is treated as the
+winner so that the asking spec can be checked. A secret is a value that came from an environment variable.
+"""
 
 import itertools
 import random
@@ -45,7 +50,11 @@ class Answers:
     known = True
 
     def __init__(self, spec: Spec, outcome: SweepOutcome, why_unfinished: str, override_prefix: str) -> None:
-        """`override_prefix`, such as `needs.proxy.`, comes before a key in an override that is meant for this sweep."""
+        """Set up the answers of the needed sweep that has this spec and these results.
+
+        `why_unfinished` says what the sweep still lacks, and is empty if it has finished. `override_prefix`, such as
+        `needs.proxy.`, comes before a key in an override that is meant for this sweep.
+        """
         self.spec = spec
         self.outcome = outcome
         self.name = spec.settings.name
@@ -59,7 +68,10 @@ class Answers:
         self._fit_references = FitReferences(spec, self._analysis)
 
     def best(self, key: str) -> Answer:
-        """Answer `${best:NAME,KEY}` with the winner's value. A param may be named without `params.`."""
+        """Answer `${best:NAME,KEY}` with the winner's value. A param may be named without `params.`.
+
+        Raises SpecError if the winner has no such key, or if PBT changed its value in mid-run.
+        """
         trial, scored = self._winner
         key = self._full_key(key)
         is_secret = _touches_secret(trial, key)
@@ -79,7 +91,10 @@ class Answers:
         return self._fit_references.predict(key, size_and_tokens, lookup)
 
     def winners(self) -> Iterator[Winner]:
-        """Answer the axis `top` with the sweep's configurations, best first."""
+        """Answer the axis `top` with the sweep's configurations, best first.
+
+        Raises SpecError if the sweep has several objectives, or on reaching a trial whose values PBT has changed.
+        """
         self._require_single_objective()
         self.asked.add("top")
         for trial, scored in self._contenders():
@@ -96,6 +111,7 @@ class Answers:
             yield f"{self.name} is unfinished: {self._why_unfinished}. Its leader so far stands for its winner."
         texts = [*ranking_warnings(self.outcome), *self._fit_references.warnings]
         if "winner" in self.asked:
+            # The winner lies at the edge of a range. Advise overrides in the form that reaches this sweep.
             for advice in findings.edge_advice(self._analysis):
                 overrides = [self._override_prefix + override for override in shlex.split(advice.arguments)]
                 texts.append(f"{advice.text} with {shlex.join(overrides)}")
@@ -111,11 +127,11 @@ class Answers:
             return
         winner_values = flatten(self._winner.trial.shown())
         asking_values = flatten(asking.cells[0].first.shown())
-        intended = (*_deliberate_keys(asking), *self.axes)
+        may_differ = (*_deliberate_keys(asking), *self.axes)
         differences = [
             f"{key} is {format_value(asking_values[key])}, not {format_value(value)}"
             for key, value in winner_values.items()
-            if not is_within(key, intended) and key in asking_values and asking_values[key] != value
+            if not is_within(key, may_differ) and key in asking_values and asking_values[key] != value
         ]
         if differences:
             listed = "; ".join(differences[:MAX_LISTED_DIFFERENCES])
@@ -144,9 +160,9 @@ class Answers:
             raise SpecError(f"{self.name} has several objectives, and a Pareto front has no winner. Give it one.")
 
     def _full_key(self, key: str) -> str:
-        """Return the winner's key that is meant: this one, or the same under `params`.
+        """Return the winner's key that is meant: this one, or else the same under `params`.
 
-        Only a param may be a section.
+        Raises SpecError if the winner has neither, or if the key is a whole section outside `params`.
         """
         values = self._winning_values
         for candidate in (key, f"params.{key}"):
@@ -172,18 +188,25 @@ class Answers:
         return values
 
     def _note_passed_weights(self, trial: TrialSpec) -> None:
-        """Note the weights that a trial's params took from a still earlier sweep, since its values hand those on."""
+        """Add to `passed_on` the weights that a trial's params took from a still earlier sweep.
+
+        An answer may hold their path. The asking spec then knows to hash their content into its ids, and not that path.
+        """
         for key, input_file in trial.inputs.items():
             if is_within(key, "params") and input_file.content:
                 self.passed_on.add(input_file.location)
 
     def _constant_value(self, key: str, scored: ScoredTrial) -> Any:
-        """Return a PBT winner's value for a key. Raises SpecError unless its weights were always trained under it."""
+        """Return the one value that a key had throughout the training of a PBT winner's weights.
+
+        The weights are followed back through the trials that they were copied from. Raises SpecError if the value
+        changed.
+        """
         assert scored.report
         values = []
-        for stage in self.outcome.stages(scored.trial, scored.report.step):
-            stage_values = flatten(stage["params"]) | flatten(stage["config"] or {})
-            values.append(_value_at(stage_values, key))
+        for period in self.outcome.stages(scored.trial, scored.report.step):
+            period_values = flatten(period["params"]) | flatten(period["config"] or {})
+            values.append(_value_at(period_values, key))
         if len({exact_json(value) for value in values}) > 1:
             raise SpecError(f"{key} changed in mid-run in the winner of {self.name}, so it has no single value.")
         return values[0]
@@ -214,7 +237,11 @@ class Answers:
         raise SpecError(f"the winner of {self.name}, {scored.trial.id}, has no weights that go with its score. {why}.")
 
     def _as_winner(self, trial: TrialSpec) -> Winner:
-        """Return a trial's values for its axes, and for the keys that it took from other sweeps, with its variants."""
+        """Return a trial as the axis `top` takes it over.
+
+        That is its values for the sweep's axes and for the keys that it took from other sweeps, and the names of the
+        variants that it is in.
+        """
         cell = trial.cell.fill(trial.point)
         base = self.spec.builder.base
         borrowed = {key: setting for key, setting in base.items() if REFERENCE.search(str(setting.value))}
@@ -224,6 +251,7 @@ class Answers:
             if key in cell.labels:
                 continue
             written = cell.fixed.get(key) or borrowed[key]
+            # The value is final, so it is escaped to keep the asking spec from resolving any `${` in it.
             if not _touches_secret(trial, key):
                 settings[key] = Setting(escape(value), written.origin)
             elif key in cell.fixed:  # hand on its reference to the environment, and not the secret itself
@@ -237,12 +265,13 @@ class StandIns(Answers):
     known = False
 
     def __init__(self, spec: Spec, outcome: SweepOutcome, why_unfinished: str, variant: int) -> None:
-        """Each `variant`, from 0 up, pretends that other trials have won."""
+        """Set up the stand-ins. Each `variant`, a number from 0 up, pretends that other trials have won."""
         super().__init__(spec, outcome, why_unfinished, override_prefix="")
         self._variant = variant
 
     def weights(self, key: str) -> str:
-        self._refuse_adapter_as_model(key)
+        """Return a placeholder for the address of the weights. Raises SpecError if they will be of no use."""
+        self._refuse_adapter_as_model(key)  # this reads the winner, which also notes the question in `asked`
         if self.spec.settings.checkpoints.save == "none":
             raise SpecError(f"{self.name} keeps no weights, since its checkpoints.save is none.")
         return f"<weights of {self.name}>"
@@ -253,6 +282,7 @@ class StandIns(Answers):
         return self._fit_references.stand_in(key, size_and_tokens, lookup, _all_values(example))
 
     def warnings(self) -> Iterator[str]:
+        """Yield why there are no real answers, unless the sweep simply has not begun."""
         if not self._why_unfinished:
             yield f"{self.name} has no winner. {findings.no_winner(self.outcome)}"
         elif self.outcome.records:
@@ -273,12 +303,17 @@ class StandIns(Answers):
                 trial = self.spec.trial(planned.cell, planned.cell.draw(at_random(generator)))
             except SpecError:  # the sweep itself would skip this point
                 continue
+            # `trial` is None if `where` rules the draw out.
             yield _Contender(trial=trial or planned.first, scored=None)
-        yield _Contender(trial=cells[0].first, scored=None)
+        yield _Contender(trial=cells[0].first, scored=None)  # so that there is one even if every draw was invalid
 
 
 def _deliberate_keys(spec: Spec) -> list[str]:
-    """Return the keys that a spec sets in its own file or derives, and those in which a difference has no effect."""
+    """Return the keys in which a spec may differ from a needed sweep's winner without a warning.
+
+    These are the keys that it sets on purpose (in its own file, by an override, by a reference or as an axis), its
+    seed, and the keys that do not affect its results.
+    """
     document = spec.document
     first = spec.cells[0].first
     own_sources = (document.origin.source, "<override>")

@@ -29,7 +29,11 @@ class Chain:
     """
 
     def __init__(self, source: Source, overrides: Overrides = (), leaders: bool = False) -> None:
-        """With `leaders`, an unfinished sweep answers with its leader so far, and not with stand-ins."""
+        """Read a spec and all that it needs, without building any trial.
+
+        With `leaders`, an unfinished sweep answers other specs' references from its best trial so far. Otherwise it
+        answers with placeholder values until it has finished.
+        """
         self.stages: list[Stage] = []
         self._leaders = leaders
         self._stage_by_source: dict[str, Stage] = {}
@@ -40,7 +44,11 @@ class Chain:
 
     @property
     def spec(self) -> Spec:
-        """The last stage's spec. This raises one SpecError with the mistakes of every stage whose needs are valid."""
+        """The spec of the last stage, after every stage has been validated.
+
+        Raises one SpecError with the mistakes of all stages. A stage that needs an invalid one cannot be loaded, and is
+        skipped.
+        """
         problems: list[Problem] = []
         invalid: set[Stage] = set()
         for stage in self.stages:
@@ -76,11 +84,16 @@ class Chain:
         return None
 
     def _add(self, document: Document, ancestors: tuple[Path, ...], override_prefix: str) -> Stage:
-        """Add a document's stage after the stages that it needs. `ancestors` are the spec files that led to it."""
+        """Add a document's stage after the stages that it needs, and return it.
+
+        `ancestors` are the spec files that led to it, by which a cycle is found. `override_prefix` is what the user
+        writes before a key to override it in this sweep, such as `needs.proxy.`, and is empty for the chain's last
+        sweep.
+        """
         needs = {}
         for name, need in document.needs.items():
             needs[name] = self._add_needed(name, need, document, ancestors, f"{override_prefix}needs.{name}.")
-        if needs or override_prefix:
+        if needs or override_prefix:  # otherwise this is the chain's only sweep
             self._require_unique_name(document)
         stage = Stage(document, needs, self._leaders, override_prefix)
         self.stages.append(stage)
@@ -102,10 +115,11 @@ class Chain:
     def _add_needed(
         self, name: str, need: Need, parent: Document, ancestors: tuple[Path, ...], override_prefix: str
     ) -> Stage:
-        """Return the stage for one entry of `needs`.
+        """Return the stage for the entry `name` in the `needs` of `parent`, and add it to the chain if it is new.
 
         A file that several specs need with the same keys is added once.
         """
+        # The sweeps that lead to this one are not in `stages` yet, so they are counted by the prefix.
         depth = override_prefix.count("needs.")
         if len(self.stages) + depth > MAX_SWEEPS:
             raise SpecError(f"a chain may have at most {MAX_SWEEPS} sweeps.", need.origin)
@@ -126,7 +140,10 @@ class Chain:
         return self._stage_by_source[source]
 
     def _inline_document(self, name: str, need: Need, parent: Document) -> Document:
-        """Merge a spec that is written inside `needs`. By default it is named, stored and tracked after its parent."""
+        """Return the document of a spec that is written inside `needs`, and not in a file of its own.
+
+        By default it is named PARENT-NAME, and has its parent's `store` and `tracking`.
+        """
         written, *later_layers = need.layers
         document = merge(written, None, [*self._inherited_overrides, *later_layers])
         if "recipe" not in document.settings:
@@ -147,7 +164,10 @@ class Chain:
 
 
 def _read_settings(document: Document, only: tuple[str, ...] = ()) -> Settings | None:
-    """Return a document's steering keys, or None if they are invalid. Loading the stage reports those mistakes."""
+    """Return a document's sweep-wide settings, or None if they are invalid. `only` limits it to some keys.
+
+    Mistakes are dropped here, since loading the stage reports them.
+    """
     settings, _ = loading.read_settings(document.copy(), only)
     return settings
 
@@ -157,5 +177,5 @@ def _is_inherited(override: reading.Node) -> bool:
 
 
 def load(source: Source, overrides: Overrides = ()) -> Spec:
-    """Return the validated spec, with values from the sweeps that it needs or with stand-ins for them."""
+    """Return the validated spec, with values from the sweeps that it needs, or placeholders for unfinished ones."""
     return Chain(source, overrides).spec

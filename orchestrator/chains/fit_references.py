@@ -1,6 +1,8 @@
 """Answers `${fit:...}` from a needed sweep's scaling laws, at the size and the tokens of the trial that asks.
 
-A reference may end in two more arguments, SIZE and TOKENS. Each is a number or the name of a key.
+The needed sweep is a ladder: runs at several model sizes, to which the laws are fitted. The asking trial is the one
+whose spec holds the reference. `${fit:NAME,KEY}` may end in two more arguments, SIZE and TOKENS, which the functions
+here take as `size_and_tokens`. Each is a number or the name of a key.
 """
 
 import contextlib
@@ -47,8 +49,8 @@ class FitReferences:
         axis = self._tuned_axis(key)
         fit = self._fit(axis, size_and_tokens, self._matching_choices(lookup))
         # A trial that has run tells what the keys alone cannot, such as the size of the tokenizer's vocabulary.
-        leader = self._analysis.outcome.ranking.order[0]
-        sibling = Sibling(config=flatten(leader.trial.config), metrics=leader.report.metrics if leader.report else {})
+        best = self._analysis.outcome.ranking.order[0]
+        sibling = Sibling(config=flatten(best.trial.config), metrics=best.report.metrics if best.report else {})
         size, tokens = (_planned_amount(name, lookup, sibling) for name in size_and_tokens or fit.ladder.keys)
         if axis:
             value = fit.setting(axis, size, tokens)
@@ -61,9 +63,10 @@ class FitReferences:
         return value
 
     def stand_in(self, key: str, size_and_tokens: Sequence[str], lookup: Lookup, example: dict[str, Any]) -> float:
-        """Check what can be known of a reference before the sweep has run, and return a value to plan with.
+        """Check what can be known of a reference before the sweep has run, and return a placeholder to plan with.
 
-        `example` holds the dotted keys of one of the sweep's trials.
+        `example` holds the dotted keys of one of the sweep's trials. The placeholder is its value for the key, or else
+        1. Raises SpecError if it is already clear that the reference cannot be answered.
         """
         axis = self._tuned_axis(key)
         if axis and not is_number(example.get(axis, 1)):
@@ -79,7 +82,10 @@ class FitReferences:
         return example.get(axis, 1) if axis else 1.0
 
     def _tuned_axis(self, key: str) -> str | None:
-        """Return the axis that a reference's key means, or None if it asks for the loss."""
+        """Return the sweep's axis that a reference's KEY means, or None if it asks for the loss.
+
+        Raises SpecError if it is neither.
+        """
         axes = [name for _, name, _ in walk(self._spec.document.space)]
         for candidate in (key, f"params.{key}"):
             if candidate in axes:
@@ -110,7 +116,8 @@ class FitReferences:
     def _matching_choices(self, lookup: Lookup) -> dict[str, Any]:
         """Return the asking trial's value for each choice that the sweep compares, such as the optimizer.
 
-        Each choice has a law of its own.
+        A choice here is a grid axis whose values are neither numbers nor variants, and that does not set the model's
+        size. Each of its values has a law of its own. It is left out if the asking trial has none of those values.
         """
         choices = {}
         for axis in self._analysis.dimensions:
@@ -139,7 +146,7 @@ class FitReferences:
     def _count_planned_sizes(self, size_key: str) -> int:
         """Count the sizes that the sweep will run, up to as many as a law needs.
 
-        Where only its reports will tell, assume that it has enough.
+        If a size is searched, or cannot be told before its trial has run, the sweep is assumed to have enough.
         """
         sizes = set()
         for planned in self._spec.cells:
@@ -156,14 +163,20 @@ class FitReferences:
 
 
 def _may_set_size(searched_name: str, size_key: str) -> bool:
-    """Tell whether a searched dimension can change the model's size. A name with "=" lies inside a variant."""
+    """Tell whether a searched dimension may change the model's size.
+
+    A name with "=" lies inside a searched variant, and is assumed to.
+    """
     return (
         searched_name.startswith("model.") or searched_name in (size_key, f"params.{size_key}") or "=" in searched_name
     )
 
 
 def _ladder_keys(size_and_tokens: Sequence[str]) -> tuple[str | None, str | None]:
-    """Return the keys that hold the sweep's sizes and tokens, or None for the default. A number names no key."""
+    """Return the keys under which the needed sweep's trials give their size and their tokens.
+
+    Each is None, which asks for the default key, if the reference leaves that argument out or gives a number.
+    """
     if not size_and_tokens:
         return None, None
     size, tokens = size_and_tokens
@@ -185,6 +198,9 @@ def _planned_amount(name: str, lookup: Lookup, sibling: Sibling | None) -> float
     """Return a trial's size or tokens before it has run.
 
     `name` is a number, one of the trial's keys or params, or a metric that its recipe can work out.
+
+    `lookup` gives the trial's keys. `sibling` is a trial that has run, if there is one, from which the recipe learns
+    what the keys do not tell. Raises SpecError if the amount cannot be told.
     """
     number = amount(name)
     if number:

@@ -1,4 +1,8 @@
-"""Loads one sweep of a chain, with the answers of the sweeps that it needs."""
+"""Loads one sweep of a chain, with the answers of the sweeps that it needs.
+
+A needed sweep that has not finished answers with stand-ins: it treats a trial that it could run as its winner. A spec
+that is loaded with such answers is provisional. It can be checked and planned, but its trials are not the real ones.
+"""
 
 import dataclasses
 from functools import cached_property
@@ -49,7 +53,12 @@ class Stage:
 
     @cached_property
     def spec(self) -> Spec:
-        """The validated spec. A mistake that only some possible winners would bring is a warning, until one has won."""
+        """The validated spec.
+
+        While a needed sweep is unfinished, the spec is loaded several times, each with another possible winner, and the
+        first valid result is kept. A mistake under only some of the winners is a warning. If all give mistakes, the
+        first SpecError is raised.
+        """
         if not self.needs:
             return loading.from_document(self.document.copy(), self._finder)
         valid_specs: list[Spec] = []
@@ -96,7 +105,10 @@ class Stage:
         return StandIns(self.spec, self.results, self.unfinished, variant)
 
     def edited(self, document: Document) -> "Stage":
-        """Return this sweep under an edited spec. Code that has been edited meanwhile still counts as it was."""
+        """Return a new stage for this sweep under an edited spec.
+
+        Its trials' ids use the input files as they were first read, even if the user's code has changed since.
+        """
         stage = Stage(document, self.needs, self._leaders, self._override_prefix)
         stage._finder = self.spec.builder.finder.continued()
         return stage
@@ -108,16 +120,20 @@ class Stage:
         self.forget(spec=False)
 
     def forget(self, spec: bool) -> None:
-        """Have the results read again on next use.
+        """Drop the cached results, so that they are read again on next use.
 
-        With `spec`, also load the spec again if it takes others' answers.
+        If `spec` is true and this stage needs other sweeps, its cached spec is dropped too, to pick up their new
+        results.
         """
         vars(self).pop("results", None)
         if spec and self.needs:
             vars(self).pop("spec", None)
 
     def _load(self, upstream: dict[str, "Answers"]) -> Spec:
-        """Validate the document under these answers, and add their warnings at the lines that name each sweep."""
+        """Return the spec as loaded with the answers in `upstream`, which has each needed sweep by its name.
+
+        Each sweep's secrets are added to the spec, and so are its warnings, at the line that names that sweep.
+        """
         document = dataclasses.replace(self.document.copy(), upstream=dict(upstream))
         spec = loading.from_document(document, self._finder)
         spec.provisional = _used_stand_ins(upstream)
