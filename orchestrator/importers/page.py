@@ -52,10 +52,12 @@ class CommentedYaml:
 
     def put(self, key: str, value: object, indent: str = "") -> None:
         """Add a key with its value, on one line where that fits, as people write it."""
+        # Write `{key: value}` with everything in brackets, and then strip the outer braces.
         in_braces = to_yaml({key: value}, flow=True).strip()
         text = in_braces[1:-1]
         fits_one_line = "\n" not in text and not text.startswith("?")  # YAML writes a long key as `? KEY`
         if not fits_one_line:
+            # None brackets only the innermost collections. For a scalar, that would be this mapping itself.
             flow = None if isinstance(value, list | dict) else False
             text = to_yaml({key: value}, flow=flow).rstrip("\n")
         for line in text.removesuffix("\n...").split("\n"):

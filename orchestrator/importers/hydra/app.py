@@ -32,12 +32,15 @@ class App:
 
 
 def find_app(config: Path, script: Path | None) -> App:
-    """Return the app whose configs hold this file. Without `script`, it is looked for below the working folder."""
+    """Return the app whose configs hold this file. Without `script`, it is looked for below the working folder.
+
+    If no script's `@hydra.main` fits, the config's own folder is taken as the app's folder of configs.
+    """
     scripts = [script] if script else itertools.islice(_python_files(Path.cwd()), MAX_SEARCHED_SCRIPTS)
     candidates = [app for file in scripts for app in _apps_in(file) if config.is_relative_to(app.root)]
 
     def likelihood(app: App) -> tuple[bool, bool, int]:
-        """Rank an app by whether it loads this very config, then whether it trains, then how near its root is."""
+        """Rank an app: first if it loads this config, then if its config has "train" in its name, then by depth."""
         return app.name == config.stem, "train" in str(app.name), len(app.root.parts)
 
     return max(candidates, key=likelihood, default=App(script=script, root=config.parent))

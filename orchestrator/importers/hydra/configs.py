@@ -49,8 +49,10 @@ class ComposedConfig:
         entries = dict(root.value)
         defaults = entries.pop("defaults", None)
         items = list(defaults.value) if defaults and isinstance(defaults.value, list) else []
+        # `_self_` is the place of the file's own keys among its defaults. As in Hydra, they come last by default.
         if all(item.value != "_self_" for item in items):
             items.append(Node("_self_", root.origin))
+        # The keys of a file in the folder `hydra` belong under `hydra.`, unless the file nests them there itself.
         is_in_hydra_package = file.parent == self._app.root / "hydra" and "hydra" not in entries
         for item in items:
             if item.value == "_self_":
@@ -59,11 +61,16 @@ class ComposedConfig:
                 self._read_selected(item, file)
 
     def _read_selected(self, item: Node, listed_in: Path) -> None:
-        """Add the config that an item of a defaults list selects, such as `override /model@net: large` or `base`."""
+        """Add the config that an item of a defaults list selects, such as `override /model@net: large` or `base`.
+
+        `listed_in` is the file that has the list. A group is relative to that file's folder, unless it begins with a
+        slash. An option whose file is not found, such as one that Hydra itself provides, is not read.
+        """
         root = self._app.root
         parent_group = listed_in.parent.relative_to(root).as_posix() if listed_in.is_relative_to(root) else "."
         selections = item.value if isinstance(item.value, dict) else {"": item}
         for written_group, option in selections.items():
+            # Drop a leading `override` or `optional`, and a trailing `@package`.
             words = written_group.split()
             group = words[-1].partition("@")[0] if words else ""
             group = group[1:] if group.startswith("/") else Path(parent_group, group).as_posix()

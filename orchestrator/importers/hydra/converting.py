@@ -64,7 +64,10 @@ class _SpecWriter:
         return Imported(text=str(page), notes=self._notes)
 
     def _note(self, message: str, about_key: str | None = None) -> None:
-        """Write a comment and keep it as a note, at the line of a key of the config or else at the file's start."""
+        """Write a comment into the spec, and keep it as a note.
+
+        The note points at the line of the Hydra config that sets `about_key`, or at the file's start if that is None.
+        """
         origin = self._config.values[about_key].origin if about_key else self._multirun.origin
         self._notes.append(origin.problem(message))
         self._page.comment([message])
@@ -77,6 +80,7 @@ class _SpecWriter:
             self._note("No script here loads this config with @hydra.main, so the spec says train.py. See --script.")
         script_path = os.path.relpath(script) if script else "train.py"
         command = ["python", script_path, *multirun.arguments, "hydra.run.dir='{trial.folder}'"]
+        # The config may set MULTIRUN, but a trial must run the app only once.
         if self._config.get("hydra.mode"):
             command.append("hydra.mode=RUN")
         self._page.put("command", escape(command))
@@ -173,7 +177,7 @@ def _param_name(key: str, all_keys: Collection[str]) -> str:
     """Return a Hydra key as the name of a param.
 
     A group and a key inside it, such as `model` and `model.depth`, cannot both be nested, so the inner key's dots are
-    then protected.
+    then written as `%2E`, which does not nest.
     """
     lies_in_other_key = any(key.startswith(f"{other}.") for other in all_keys)
     return protect_dots(key) if lies_in_other_key else key

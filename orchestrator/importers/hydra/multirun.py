@@ -158,9 +158,9 @@ class MultirunReader:
         return replacements, remaining
 
     def _overrides_in_place_of(self, sweeper_config: Path) -> list[Override]:
-        """Return overrides for the app's own keys in a sweeper's config.
+        """Return a `++key=value` override for each of the app's own keys that a sweeper's config sets.
 
-        A trial that selected that config would need the sweeper's plug-in, and these keys are all it needs from there.
+        Trials get these instead of selecting that config, for which they would need the sweeper's plug-in.
         """
         config = ComposedConfig(self._app, chosen_options={})
         config.read(sweeper_config)
@@ -216,7 +216,7 @@ class MultirunReader:
 
 def _apply(override: Override, multirun: Multirun) -> None:
     """Add an override to a multirun: as an axis, as a fixed value, or as a plain argument if it can be neither."""
-    multirun.space.pop(override.name, None)
+    multirun.space.pop(override.name, None)  # it replaces any axis from the legacy `search_space`
     if override.is_sweep:
         if multirun.sampler in (None, "grid"):
             multirun.space[override.key] = override.as_grid(multirun.app)

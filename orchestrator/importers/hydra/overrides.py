@@ -67,7 +67,7 @@ class Override:
         return values
 
     def as_searched_axis(self, app: App) -> dict[str, Any]:
-        """Return a sweep as the axis that the Optuna sweeper makes of it. There a range includes its end."""
+        """Return a sweep as the axis that the Optuna sweeper makes of it. For that sweeper a range includes its end."""
         sweep = self.parsed.value()
         if self.parsed.is_interval_sweep():
             whole = type(sweep.start) is int and type(sweep.end) is int
@@ -94,7 +94,10 @@ def parse_override(text: str, origin: Origin) -> Override:
 
 
 def numeric_axis(low: float, high: float, *, whole: bool, log: bool, step: float | None) -> dict[str, Any]:
-    """Return our axis for one of Optuna's numeric distributions. With a step, it ends at the last whole step."""
+    """Return our axis for one of Optuna's numeric distributions. With a step, it ends at the last whole step.
+
+    `whole` asks for integers. A log axis ignores `step`.
+    """
     form = "int" if whole else "uniform"
     if log:
         return {f"log{form}": [low, high]}

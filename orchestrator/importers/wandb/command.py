@@ -108,7 +108,7 @@ def _starts_with_needless_env(words: list[_Word]) -> bool:
 
 
 def _convert_program(program: Node | None, file_origin: Origin, notes: list[Problem]) -> str:
-    """Return the argument that `${program}` stands for."""
+    """Return the argument that `${program}` stands for, and add to `notes` what the user should check."""
     if program is None:
         message = f"The file names no program. Put your script in place of {STAND_IN_PROGRAM}."
         notes.append(file_origin.problem(message))

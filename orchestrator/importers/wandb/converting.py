@@ -176,6 +176,7 @@ class _SpecWriter:
                 self._write_entry(entry, f"params.{entry.key}", entry.form.get("grid", entry.form))
 
     def _write_entry(self, entry: Entry, key: str, value: object) -> None:
+        """Write a converted parameter as `key: value`, with its notes as comments above it, and keep those notes."""
         self._notes += [entry.origin.problem(f"{entry.key}: {note}") for note in entry.notes]
         self._page.comment(entry.notes, INDENT)
         self._page.put(key, value, INDENT)

@@ -152,7 +152,11 @@ class ParameterConverter:
         return low, high
 
     def _log_bounds(self, family: str) -> tuple[float, float]:
-        """Return the least and the greatest value of a log-uniform distribution, whose bounds may be exponents of e."""
+        """Return the least and the greatest value of a log-uniform distribution.
+
+        For a family that ends in `_values`, `min` and `max` are those values. For the others they are exponents of e,
+        which `inv_log_uniform` also negates, and a note says what they come to.
+        """
         low, high = self._bounds()
         if family.endswith("_values"):
             return self._positive("min"), high
@@ -184,7 +188,7 @@ class ParameterConverter:
         return {"grid": list(distinct.values())}
 
     def _probabilities(self, count: int) -> list[float]:
-        """Return `probabilities`. Raises SpecError unless they are so many numbers that can serve as weights."""
+        """Return `probabilities`. Raises SpecError unless they are `count` numbers that can serve as weights."""
         weights = to_plain(self._given["probabilities"].data())
         if not isinstance(weights, list) or len(weights) != count:
             raise self._error(f"has {count} values, so it needs {count} probabilities", "probabilities")
@@ -221,10 +225,10 @@ class ParameterConverter:
         return self._range(low, count, step)
 
     def _range(self, low: float, count: int, step: float) -> Form:
-        """Return a grid of so many values, from `low` up."""
+        """Return a grid of `count` values, from `low` up in steps of `step`."""
         if count > MAX_TRIALS:
             raise self._error(f"has more values than the limit of {MAX_TRIALS:,} trials. Use method: random or bayes")
-        first = stepped(low, step, 0)
+        first = stepped(low, step, 0)  # `low`, but as a float if the step is one
         form: Form = {"range": [first, stepped(low, step, count - 1)]}
         if step != 1 or not isinstance(first, int):
             form["step"] = step
@@ -248,10 +252,12 @@ class ParameterConverter:
         if start < low or end > high:
             self.notes.append(f"W&B rounds to multiples of q, so it runs from {_format_span(start, end)}.")
 
+        # A log axis cannot hold 0. So list the multiples with their chances, or if they are too many, leave 0 out.
         if log and first_multiple == 0:
             if last_multiple < MAX_WEIGHTED_OPTIONS:
                 return _weighted_multiples(lambda value: _log_uniform_cdf(value, low, high), last_multiple, step)
             start = step
+            # The last note is the one just above, since 0 lies below `low`.
             self.notes[-1] += f" A log range cannot hold 0, so this one starts at {format_value(step)}."
         name = "int" if isinstance(step, int) else "uniform"
         form: Form = {f"log{name}" if log else name: [start, end]}
@@ -260,7 +266,11 @@ class ParameterConverter:
         return form
 
     def _beta(self, a: float, b: float, step: float | None) -> Form:
-        """Return an axis that comes close to Beta(a, b), for which we have no form."""
+        """Return an axis that comes close to Beta(a, b), for which we have no form.
+
+        With a step that gives few values, it is a choice of those with their exact chances. Otherwise it is a choice of
+        equally likely quantiles. Beta(1, 1) is simply uniform.
+        """
         if a == b == 1:
             return self._quantized(0, 1, step, log=False) if step else {"uniform": [0, 1]}
         from scipy.special import betainc, betaincinv

@@ -23,7 +23,10 @@ class Entry:
 
     @property
     def is_constant(self) -> bool:
-        """Whether it goes under `params`. A mapping stays under `space`, where no key of it is taken for a form."""
+        """Whether it is one fixed value that is written under `params`.
+
+        A fixed mapping goes under `space` as `{value: ...}`, so that a key in it such as `grid` is not read as an axis.
+        """
         return "value" in self.form and not isinstance(self.form["value"], dict)
 
     @property
@@ -52,11 +55,13 @@ class ParametersReader:
     def read(self, parameters: Node) -> None:
         """Fill `entries` and `groups` from the file's `parameters`."""
         for name, node in self._members("parameters", parameters):
-            # A dotted name is ours too, unless it would nest under another name or has an empty part.
+            # A dotted name becomes a dotted key, unless it would nest under another name or has an empty part.
+            # Then `protect_dots` writes its dots as %2E, which does not nest.
             parts = name.split(".")
             can_nest = "" not in parts and not any(parent in parameters.value for parent in parent_keys(name))
             key = ".".join(map(protect_dots, parts)) if can_nest else protect_dots(name)
             entries = list(self._convert(name, key, node))
+            # A nested group has entries beneath its key. Like a mapping value, it reaches the script as one mapping.
             if any(entry.key != key or entry.has_mapping_value for entry in entries):
                 self.groups.append(key)
             if entries and not can_nest:
@@ -77,7 +82,11 @@ class ParametersReader:
                 self._problems.append(node.origin.problem("a parameter needs a name."))
 
     def _convert(self, name: str, key: str, node: Node) -> Iterator[Entry]:
-        """Yield the entry of a parameter, or all entries of a group. `name` is W&B's for it, and `key` is ours."""
+        """Yield the entry of a parameter, or all entries of a nested group of parameters.
+
+        `name` is W&B's dotted name, which messages use, and `key` is the key under our `params`. A parameter with a
+        mistake yields nothing, and the mistake is added to `problems`.
+        """
         is_group = isinstance(node.value, dict) and "parameters" in node.value
         if is_group:
             other_keys = [other for other in node.value if other != "parameters"]

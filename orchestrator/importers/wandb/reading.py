@@ -119,7 +119,10 @@ def _typed_scalar(item: yaml.ScalarNode, tag: str, origin: Origin) -> object:
 
 
 def _text_or_float(item: yaml.ScalarNode) -> str | float:
-    """Return what YAML 1.1 reads as text. That includes 1e-5, which without quotes or a tag was meant as a number."""
+    """Return the value of a scalar that YAML 1.1 reads as text.
+
+    YAML 1.1 takes 1e-5 for text. Unless such a number is quoted or tagged, it is returned as a float.
+    """
     as_written = (item.start_mark.buffer or "")[item.start_mark.index : item.end_mark.index]
     is_quoted_or_tagged = item.style or "!" in as_written
     if not is_quoted_or_tagged:
