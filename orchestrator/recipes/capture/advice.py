@@ -24,6 +24,7 @@ def pattern_advice(
         last_part = re.split(r"[ /.]", label)[-1]
         label = last_part or label
     landmark = _landmark_before(label, line)
+    # The prefix keeps the pattern from matching other kinds of line, or an earlier label in this one.
     if not landmark:
         prefix = "" if any_gap else r"^[^a-zA-Z]*"
     elif landmark == label:

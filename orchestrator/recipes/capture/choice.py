@@ -1,4 +1,8 @@
-"""Chooses the stream that each objective is read from, and warns when another stream might be meant."""
+"""Chooses the stream that each objective is read from, and warns when another stream might be meant.
+
+A stream is a source of metrics, such as the printed output or MLflow, with a shape and a phase (see `readings`). The
+program's profile is what earlier trials have learned of the user's program, which includes the streams that they chose.
+"""
 
 import math
 import re
@@ -13,7 +17,7 @@ from orchestrator.recipes.capture.advice import pattern_advice, shorten
 from orchestrator.recipes.capture.readings import BAR, FROM_CODE, HELD_OUT, LOOSE, MEAN, OTHER_RUN, Stream, Trust, Value
 from orchestrator.trial.trial import Trial
 
-LAST_RESORT = (BAR, OTHER_RUN)  # these shapes wait for the end, unless an earlier trial had nothing better
+LAST_RESORT = (BAR, OTHER_RUN)  # these are held back until the end, unless an earlier trial had nothing better
 MAX_LISTED_NAMES = 50
 SCORE_OF_CURVE: dict[str, Callable[[list[float]], float]] = {
     "min": min,
@@ -30,7 +34,7 @@ class _Series:
     numbers: list[float] = field(default_factory=list)
 
     def holds(self, number: float) -> bool:
-        """Tell whether the number is among these, as far as rounding for print lets one tell."""
+        """Tell whether the series has this number, allowing for the rounding of a printed value."""
         return any(math.isclose(number, given, rel_tol=0.01, abs_tol=0.0051) for given in self.numbers)
 
 
@@ -61,7 +65,11 @@ class StreamChoice:
         self.expected = dict.fromkeys(self._objectives, stream) | self.expected
 
     def record(self, value: Value, line: str) -> None:
-        """Remember that a stream has given this value, whether or not that stream is chosen."""
+        """Remember that a stream has given this value, whether or not that stream is chosen.
+
+        This also warns if an objective comes in several phases, or if a metric that comes for the second time is named
+        almost like a missing objective. `line` is the printed line, or "" for a call to a library.
+        """
         name_counts = self.names_by_source[value.stream.source]
         name_counts[value.name] += 1
         if value.name in self._objectives:
@@ -83,7 +91,12 @@ class StreamChoice:
         return value.stream.shape in LAST_RESORT
 
     def is_summary(self, value: Value) -> bool:
-        """Tell whether this is a better source's first value, and only repeats the score, as a closing line does."""
+        """Tell whether a value only repeats the score of the curve so far, as a closing line such as `best=0.3` does.
+
+        That is assumed if it is the first value of a more trusted stream from another source, and equals the score of
+        the chosen stream's curve. Choosing that stream would replace a whole curve by one point. The value must have
+        been recorded already.
+        """
         chosen = self.chosen.get(value.name)
         series_by_stream = self._series.get(value.name, {})
         score_of = SCORE_OF_CURVE.get(self._context.judging.scored_by)
@@ -106,7 +119,11 @@ class StreamChoice:
         return bool(best and expected and best.phase == "train" and expected.phase in HELD_OUT)
 
     def choose_if_better(self, objective: str, stream: Stream) -> bool:
-        """Choose the stream if it is the best so far. Return whether it has replaced an earlier choice."""
+        """Choose the stream for the objective if none is chosen yet, or if it is more trusted than the chosen one.
+
+        Return True only if it replaces an earlier choice, whose reports the caller must then take back. The driver is
+        told of such a change, so that later trials expect the new stream.
+        """
         previous = self.chosen.get(objective)
         if previous and self._trust.rank(previous) <= self._trust.rank(stream):
             return False
@@ -120,7 +137,7 @@ class StreamChoice:
         return {objective: list(stream) for objective, stream in self.chosen.items()}
 
     def finish(self) -> None:
-        """Tell the driver the final choice, and warn of what is doubtful in it. The program has ended well."""
+        """Once the program has ended without an error, tell the driver the final choice, and warn if it is doubtful."""
         self._update_program_profile(has_ended=True)
         for objective, stream in self.chosen.items():
             for topic, text in self._final_warnings(objective, stream):

@@ -1,4 +1,9 @@
-"""Sorts readings into reports, which hold the objective, and logs. It runs on rank 0."""
+"""Sorts a program's readings into evaluations, which hold the objectives, and logs. It runs on rank 0.
+
+A reading holds the values of one printed line or of one call to a library. An evaluation becomes a report, at the step
+that the program names for it. Where those steps are of no use, "reports are counted", which means that they get the
+steps 1, 2, 3 and so on. A position is how far the program says that it has come, such as its epoch and its step.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -29,7 +34,7 @@ class Evaluation:
     step: int
     metrics: Metrics
     is_first: bool = False  # of the curve
-    has_doubtful_step: bool = False  # its step may yet turn out to be no count of anything
+    has_doubtful_step: bool = False  # its step may only count within an epoch, which the second evaluation will show
     log_count: int = 0  # how many logs the attempt had made by then
 
 
@@ -55,7 +60,12 @@ class CurveBuilder:
         counts_reports: bool = False,
         was_checkpoint_read: Callable[[], bool | None] = lambda: True,
     ) -> None:
-        """Continue the curve of the trial's checkpoint, if any. `counts_reports` ignores the program's own steps."""
+        """Begin a curve, or continue that of the trial's checkpoint.
+
+        Args:
+            counts_reports: Number the reports from 1, and ignore the steps that the program names.
+            was_checkpoint_read: Tells whether the program has read its checkpoint, or returns None if that is unknown.
+        """
         resume = trial.context.resume
         reader_state = resume.reader_state
         self._trial = trial
@@ -75,12 +85,12 @@ class CurveBuilder:
         self._ends = CurveEnds(**reader_state.get("course", {}))
         self._resume_check = ResumeCheck(self._ends, self._step, was_checkpoint_read) if self.has_evaluations else None
         self._undecided: tuple[Metrics, Reading] | None = None  # the evaluation that the resume check could not judge
-        self._partial: Metrics = {}  # while some of several objectives are still missing
+        self._partial: Metrics = {}  # the metrics of the next evaluation, while some objectives are still missing
         self._held_back: list[Reading] = []  # from streams that count only if no better one comes
         self._summaries: dict[Stream, Reading] = {}  # first readings that only seem to repeat the score
         self._stream_by_name: dict[str, Stream] = {}  # for the metrics that are no objective
         self._counts_by_name: Counter[str] = Counter()
-        self._only_evaluation: _FirstEvaluation | None = None  # until there is a second
+        self._only_evaluation: _FirstEvaluation | None = None  # the first evaluation, until there is a second
 
     @property
     def is_resuming(self) -> bool:
@@ -108,7 +118,11 @@ class CurveBuilder:
         }
 
     def add(self, reading: Reading) -> None:
-        """Take in one printed line, or one call to a library."""
+        """Take in one printed line or one call to a library, and make an evaluation or a log of it.
+
+        Values from sources that are not read are removed from `reading` itself. A reading that only repeats the score
+        so far is put aside, and is used only if its stream gives an objective again.
+        """
         reading.values = [value for value in reading.values if value.stream.source in self.trust.sources]
         if self._context.options.debug:
             self._tell_raw_metrics(reading)
@@ -129,9 +143,10 @@ class CurveBuilder:
                 self._retract()
 
     def finish(self, **measured: float) -> None:
-        """Report what was held back, now that the program has ended well.
+        """Make evaluations of the readings that were held back, now that the program has ended without an error.
 
-        `measured` holds values for objectives, such as `seconds`, that count if the program has not given them.
+        That is done only for objectives that no better stream has given. `measured` holds our own values for
+        objectives, such as `seconds`, which count if the program has not given them.
         """
         fallback_streams = {
             name: self.choice.best_stream(name)
@@ -155,7 +170,10 @@ class CurveBuilder:
             self._context.tell(RawMetrics(source=stream.description, metrics=metrics, line=shorten(reading.line)))
 
     def _report_or_log(self, reading: Reading) -> None:
-        """Make a reading into an evaluation if it completes one, and log it otherwise. Some values wait for the end."""
+        """Make a reading into an evaluation if it completes one, and log it otherwise.
+
+        An objective's value is instead held back for `finish` if a more trusted stream may still come.
+        """
         held_back = [
             value for value in reading.values if value.name in self._objectives and self.choice.must_wait(value)
         ]
@@ -166,9 +184,12 @@ class CurveBuilder:
             self._log(metrics, reading.step)
 
     def _to_metrics(self, values: list[Value]) -> Metrics:
-        """Return the values by name, where each name belongs to one stream.
+        """Return the values by name, so that no name mixes the values of different sources or phases.
 
-        The same name from another phase gets that phase as a prefix. From another source it is left out.
+        Each name belongs to one stream (see `_claim_name`, which may take back the reports so far). A value of that
+        name from another source is left out, and one from another phase gets that phase as a prefix, as in `train
+        loss`. An objective is also left out if it comes in another shape. `step` is no metric, unless it is an
+        objective.
         """
         metrics: Metrics = {}
         for name, number, stream in sorted(values, key=lambda value: self.trust.rank(value.stream)):
@@ -202,7 +223,10 @@ class CurveBuilder:
         return self._stream_by_name.setdefault(name, stream)
 
     def _log(self, metrics: Metrics, step: int | None) -> None:
-        """Log the metrics that the function does not report itself. Without a step, their count stands for one."""
+        """Log the metrics, without those that the user's function reports itself.
+
+        Without a step, the step is the number of times that the most frequent of these metrics has come.
+        """
         if any(stream.source == FROM_CODE for stream in self.choice.chosen.values()):
             reported_names = self._context.reporter.reported_names
             metrics = {name: number for name, number in metrics.items() if name not in reported_names}
@@ -214,7 +238,11 @@ class CurveBuilder:
         self._trial.log(metrics, step)
 
     def _retract(self, restarted: bool = False) -> None:
-        """Begin the curve anew, and ask the caller to take back the reports that have been made."""
+        """Begin the curve anew, and ask the caller to take back the reports that have been made.
+
+        `restarted` says that the program has ignored its checkpoint and started from nothing. The caller is told of
+        that even if there are no reports.
+        """
         if self._context.position.reports or restarted:
             self.retraction = restarted or bool(self.retraction)
         self.waiting.clear()
@@ -226,7 +254,11 @@ class CurveBuilder:
         self._undecided = None
 
     def _try_report(self, metrics: Metrics, reading: Reading) -> bool:
-        """Make an evaluation once all objectives have come, maybe one by one. Return whether these completed one."""
+        """Collect metrics that hold an objective, and make an evaluation once all objectives have come.
+
+        The objectives may come in separate readings. Return whether these metrics completed a set, even if that is then
+        dropped as a repeat after a resume.
+        """
         if metrics.keys().isdisjoint(self._objectives):
             return False
         self._counts_by_name.update(metrics.keys())
@@ -257,6 +289,7 @@ class CurveBuilder:
             if undecided:
                 self._append(*undecided)
         elif verdict is Verdict.NEW:
+            # A trial that starts from another trial's checkpoint must go on exactly where that one's reports end.
             if self._context.resume.parent and self._ends.skips_an_evaluation(reading.position):
                 raise TrialError("It left out an evaluation, so the checkpoint was of a later step.")
             self._resume_check = None
@@ -270,7 +303,11 @@ class CurveBuilder:
         return reading.step
 
     def _append(self, metrics: Metrics, reading: Reading) -> None:
-        """Give an evaluation its step, and add it to those that wait."""
+        """Give an evaluation its step, and add it to those that wait to be reported.
+
+        The step is the one that the program names, unless there is none or it lies before the last step. It is then one
+        more than the last. A library's call that only repeats the last evaluation is dropped.
+        """
         step = self._named_step(reading)
         number = metrics[self._objectives[0]]
         position = list(reading.position)
@@ -282,7 +319,7 @@ class CurveBuilder:
         if step is not None and self.has_evaluations and step <= self._step and not is_repeat:
             step = self._handle_stalled_step(step, reading)
         elif self._only_evaluation and self._only_evaluation.named_step is not None and self._counts_reports is None:
-            self._set_counts_reports(False)
+            self._set_counts_reports(False)  # the second evaluation has not stalled, so the program's steps are used
         if position and position < last_position and step is None and is_from_library:
             self._warn_of_steps("starts again from an earlier step, so several runs may be read as one.")
 
@@ -302,9 +339,11 @@ class CurveBuilder:
         self.waiting.append(evaluation)
 
     def _handle_stalled_step(self, step: int, reading: Reading) -> int | None:
-        """Warn of a step that does not advance. Return the step to use, or None to count on from the last report.
+        """Deal with a named step that is not past the last one, and return the step to use, or None to count on.
 
-        If the curve's first two evaluations name the same step, its reports are counted from then on.
+        If the curve's first two evaluations name the same step, its reports are counted from then on, and the first is
+        made again at step 1 if it had another. Any other stalled step is returned as it is. Both cases give a warning,
+        but a library's step of 0 only means that it was given none.
         """
         line = reading.line
         if not line and not step:  # MLflow's step for a call without one
@@ -327,6 +366,7 @@ class CurveBuilder:
         return None
 
     def _set_counts_reports(self, counts_reports: bool) -> None:
+        """Decide whether reports are counted, and tell the driver, so that later trials know from their start."""
         self._counts_reports = counts_reports
         self._context.tell(ProfileUpdate({"counts": counts_reports}))
 

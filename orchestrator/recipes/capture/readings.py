@@ -18,8 +18,8 @@ MEAN = "mean"  # a running mean, printed in brackets
 BAR = "bar"  # shown by a progress bar
 OTHER_RUN = "run"  # logged to another tracker run than the trial's own
 SHAPE_RANKS = {PATTERN: -1, PLAIN: 0, LOOSE: 1, MEAN: 2, BAR: 4, OTHER_RUN: 5}  # the lowest is trusted most
-HYDRA_RANK = 3  # a Hydra app gives only one value, at its end
-CODE_RANK = -2
+HYDRA_RANK = 3  # in place of a shape's rank. It is low in trust, since a Hydra app gives only one value, at its end
+CODE_RANK = -2  # a function's own reports are trusted above all else
 
 PHASES = ("val", "test", "", "train")  # the likeliest to be meant comes first
 HELD_OUT = ("val", "test")

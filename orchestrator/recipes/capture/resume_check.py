@@ -36,7 +36,11 @@ class CurveEnds:
         self.last = list(position)
 
     def skips_an_evaluation(self, position: Sequence[float]) -> bool:
-        """Tell whether an evaluation is missing between the last one and this position, by their usual distance."""
+        """Tell whether this position is so far past the last that an evaluation between them must be missing.
+
+        Each part of the position is compared with its mean advance so far. Return False if positions cannot be
+        compared.
+        """
         if not self.rising or len(position) != len(self.last):
             return False
         for first, last, current in zip(self.first, self.last, position, strict=True):
@@ -76,13 +80,19 @@ class ResumeCheck:
         if not self._has_resumed and self._has_restarted(number):
             return Verdict.RESTARTED
         self._has_resumed = True
-        if positions_are_reliable:  # this one lacks its position, so it comes before the training goes on
+        if positions_are_reliable:  # unlike the others it lacks a position, so it is taken to precede the training
             return Verdict.REPEATED
+        # If the checkpoint recorded nothing of the curve's ends, only the named step can show a repeat.
         is_behind = step is not None and step <= self._resumed_step and not ends.count
         return Verdict.REPEATED if is_behind else Verdict.NEW
 
     def _judge_by_position(self, position: list[float], number: float) -> Verdict:
-        """Return the verdict on an evaluation whose position can be compared with those of the curve's ends."""
+        """Return the verdict on an evaluation whose position can be compared with those of the curve's ends.
+
+        Past the last position it is new, and after the first it is a repeat. At or before the first, the program has
+        either restarted or only evaluated what it has loaded. If `_has_restarted` does not show a restart, the next
+        evaluation decides: unless that one is new, the program has restarted.
+        """
         ends = self._ends
         if position > ends.last:
             return Verdict.NEW
@@ -97,7 +107,11 @@ class ResumeCheck:
         return Verdict.UNDECIDED if self._is_undecided else Verdict.REPEATED
 
     def _has_restarted(self, number: float) -> bool:
-        """Tell whether the checkpoint is unread or, if that is unknown, whether the curve's first value is back."""
+        """Tell whether the program has started from nothing, which is so if it has not read its checkpoint.
+
+        Where that is unknown, a restart is assumed if `number`, the first objective's value, equals the curve's first
+        value. A longer curve that also ended on that value gives no such evidence.
+        """
         was_read = self._was_checkpoint_read()
         if was_read is not None:
             return not was_read

@@ -17,8 +17,9 @@ PER_RUN_FOLDER = re.compile(r"/version_\d+/|/tmp\w{8}/")  # the folders that Lig
 def mlflow_variables(scratch: Path, sources: Sequence[str] | None) -> dict[str, str]:
     """Return the environment variables that give the program's MLflow a scratch folder, unless it names a server.
 
-    It can read its runs back from there, and makes no database of its own. The taps make that folder MLflow's
-    default, since MLflow's own variable would hide what the program falls back on.
+    The program can then read its runs back from that folder, and MLflow makes no database of its own. The taps make
+    the folder MLflow's default. Setting MLFLOW_TRACKING_URI instead would override a program that reads that variable
+    with a fallback of its own. `sources` is `metrics.from`, and no variable is set if that leaves MLflow out.
     """
     if sources is not None and "mlflow" not in sources:
         return {}

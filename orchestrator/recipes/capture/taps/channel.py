@@ -40,6 +40,7 @@ def write_event(folder: str, event: Event) -> None:
 
 
 def _wait_until_handled(folder: str, offset: int) -> None:
+    """Wait until the worker has dealt with the events up to this byte offset. Raises OSError once it has closed."""
     started = time.monotonic()
     while os.stat(f"{folder}/{HANDLED_FILE}").st_size < offset:
         waited = time.monotonic() - started

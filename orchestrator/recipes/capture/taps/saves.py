@@ -1,4 +1,8 @@
-"""Taps a script's calls to torch.save. Other trials may write the same file, so weights also go to a spare copy."""
+"""Taps a script's calls to torch.save, to tell the worker of each path and to keep a copy of the weights.
+
+Other trials may write to the same path, so weights are also saved to a "spare" in the trial's own folder. The variable
+SWEEP_SPARES names the folder for those, and is empty if none are wanted.
+"""
 
 from __future__ import annotations
 
@@ -31,8 +35,9 @@ def _spare_path(path: str) -> str | None:
     spares = os.environ.get("SWEEP_SPARES")
     if not spares or not channel.is_first_rank():
         return None
-    if trainers.is_training():  # the saves of those loops are followed exactly
+    if trainers.is_training():  # a tapped training loop tells of its own saves, which are copied from their place
         return None
+    # The spare keeps the file's path relative to the first of these roots that holds it. The last always does.
     trial_folder = os.path.dirname(spares)
     grandparent = os.path.dirname(os.path.dirname(path))
     roots = (trial_folder, os.getcwd(), grandparent)

@@ -51,7 +51,7 @@ def tap_summary_writer(module: ModuleType) -> None:
     def after_hparams(metric_dict: Mapping[str, object] | None, **_: object) -> Iterator[Event]:
         nonlocal is_in_add_hparams
         is_in_add_hparams = False
-        # As another run's, these count only where no curve has their names.
+        # These are marked as another run's, which is trusted least, so that they do not replace a curve of that name.
         yield metrics_event("tensorboard", metric_dict or {}, other_run=True)
 
     watch(module.SummaryWriter, "add_scalar", on_scalar)

@@ -21,7 +21,11 @@ PHASE_BY_LIGHTNING_STAGE = {"train": "train", "validate": "val", "test": "test"}
 
 
 class _Loop:
-    """The state of one training loop. After an evaluation it may save, and then it settles: it trains on, or ends."""
+    """The state of one training loop.
+
+    After an evaluation the loop may save. It "settles" when it trains on or ends, since no more saves can then follow
+    for that evaluation.
+    """
 
     def __init__(self) -> None:
         self.is_training = False
@@ -37,7 +41,10 @@ class _Loop:
         return event
 
     def settle(self) -> Iterator[Event]:
-        """Yield the event that says what was saved for the latest evaluation, if there has been a new one."""
+        """Yield the event that says what was saved for the latest evaluation, if there has been a new one.
+
+        The saves so far are forgotten in any case.
+        """
         step = self._evaluated_step
         saves = self.saves
         self._evaluated_step = None

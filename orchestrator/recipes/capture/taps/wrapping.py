@@ -18,6 +18,9 @@ def watch(owner: object, name: str, observe: Callable[..., Iterable[Event] | Non
     """Wrap the function `name` of a class or a module, so that `observe` sees each call and can yield events.
 
     `observe` is given the call's arguments by name, and its `result` too unless it runs `before` the call.
+
+    It is not called while nothing listens, and events from a source that is not read are dropped. An error in `observe`
+    is only printed, but one from the listener reaches the library's caller.
     """
     original = getattr(owner, name)
     signature = inspect.signature(original)
