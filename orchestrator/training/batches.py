@@ -1,4 +1,9 @@
-"""Decides which examples each step, worker and pass gets. The order depends on the seed and the epoch alone."""
+"""Decides which examples each step, worker and pass gets.
+
+The order of the examples depends on the seed and the epoch alone. A pass is one forward and backward run over one
+micro-batch. All workers must make equally many passes, so a worker that has run out of examples gets a filler: a
+micro-batch of one example whose loss is weighted with zero.
+"""
 
 import functools
 import math
@@ -20,10 +25,10 @@ class StepData:
 
     step: int
     batches: list[Batch]  # its micro-batches
-    # How many of those count. The rest are fillers, which keep this worker's collective calls in line with the others'.
+    # The first so many batches are real. The rest are fillers, which keep the workers' collective calls matched.
     real_batches: int
     global_examples: int  # over all workers
-    loss_terms: int  # the task's `count` of this worker's real batches
+    loss_terms: int  # the number of terms in the summed loss of this worker's real batches: see `Task.count`
     tokens: int  # in this worker's real batches, without padding
 
 
@@ -94,7 +99,7 @@ class Steps(Dataset):
         return split_evenly(worker_shares[self.rank], math.ceil(largest_share / max_examples))
 
     def stream(self, steps: range) -> Iterator[StepData]:
-        """Yield the data of these steps, which further processes load ahead if `train.loader_workers` is set."""
+        """Yield the data of these steps, loaded ahead in subprocesses if `train.loader_workers` is set."""
         if not self.options.loader_workers:
             return (self[step] for step in steps)
         loader = DataLoader(
@@ -104,7 +109,7 @@ class Steps(Dataset):
             collate_fn=_unchanged,
             num_workers=self.options.loader_workers,
             multiprocessing_context="fork",
-            # Without its own generator, it would draw from the random state that a resume has just restored.
+            # Without its own generator, the loader would draw from the random state that a resume has just restored.
             generator=torch.Generator(),
         )
         return iter(loader)

@@ -88,7 +88,8 @@ def build_callbacks(options: "Train") -> dict[str, Callback]:
 def unsaved_state(callbacks: dict[str, Callback]) -> list[str]:
     """Return a snapshot of the attributes of each callback that restores nothing from a checkpoint.
 
-    Once this has changed during training, a branch from a checkpoint would no longer train as its parent does.
+    The trainer compares two snapshots. If they differ, a callback has gathered state that checkpoints lack, so another
+    trial that started from this trial's checkpoint would not train as this trial does.
     """
     return [repr(vars(callback)) for callback in callbacks.values() if not _restores_state(callback)]
 

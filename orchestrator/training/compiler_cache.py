@@ -13,9 +13,10 @@ from orchestrator.trial.trial import Trial
 
 @contextlib.contextmanager
 def synced_with_store(trial: Trial, device_kind: Device) -> Iterator[None]:
-    """Fill the compiler's local cache from the store, once for each worker, and afterwards publish what is new.
+    """Fill the compiler's local cache from the store on entry, and upload the newly compiled files on exit.
 
-    The store has one entry for each attempt that compiled something. It is normal for it to have none.
+    A worker fills its cache only for its first such trial. The store keeps one folder of files for each run of a trial
+    that compiled something, and it is normal for it to have none.
     """
     shared_cache = trial.context.shared_cache
     key = f"compiler-{device_kind.compiler_version()}-{device_kind.torch_type}"

@@ -108,17 +108,17 @@ class TrainingConfig(RecipeConfig):
 
     def _check_schedule(self) -> Iterator[Finding]:
         """Warn of a warmup or a cooldown that does not fit into the run, where the units allow a comparison."""
-        warmup_share = self._share_of_run(self.optimizer.warmup)
-        if warmup_share is None:
+        warmup_fraction = self._share_of_run(self.optimizer.warmup)
+        if warmup_fraction is None:
             return
-        if warmup_share > 1:
+        if warmup_fraction > 1:
             yield Finding(
                 key="optimizer.warmup", message="optimizer.warmup is longer than train.duration.", level=Level.WARNING
             )
         if self.optimizer.schedule != "wsd":
             return
-        cooldown_share = self._share_of_run(self.optimizer.decay or DEFAULT_COOLDOWN)
-        if cooldown_share is not None and warmup_share + cooldown_share > 1:
+        cooldown_fraction = self._share_of_run(self.optimizer.decay or DEFAULT_COOLDOWN)
+        if cooldown_fraction is not None and warmup_fraction + cooldown_fraction > 1:
             yield Finding(
                 key="optimizer.decay",
                 message="The cooldown, optimizer.decay, reaches into the warmup, so it is shortened.",
@@ -126,7 +126,10 @@ class TrainingConfig(RecipeConfig):
             )
 
     def _share_of_run(self, duration: str) -> Fraction | None:
-        """Return a duration as a share of `train.duration`, or None if the run is empty or has another unit."""
+        """Return a duration as a fraction of `train.duration`.
+
+        Return None if the run has no steps, or if the two have different units, such as steps and epochs.
+        """
         part = durations.parse(duration)
         run = durations.parse(self.train.duration)
         if not run.amount:
@@ -149,7 +152,10 @@ class TrainingConfig(RecipeConfig):
             yield from evaluator.check(prefix)
 
     def check_columns(self, columns_by_key: Mapping[str, str | None]) -> Iterator[Finding]:
-        """Yield a finding for each column that one of these dotted keys names, and that a local table lacks."""
+        """Yield a finding for each named column that a local training or validation table lacks.
+
+        `columns_by_key` maps a dotted key, such as `data.text`, to the column that it names, or to None if it is unset.
+        """
         keys_by_column = {column: dotted_key for dotted_key, column in columns_by_key.items() if column}
         for split in ("train", "validation"):
             for error in tables.missing_columns(getattr(self.data, split), keys_by_column):
@@ -171,9 +177,10 @@ class TrainingConfig(RecipeConfig):
         return max(self.train.pass_size(workers), self.train.eval_size(workers))
 
     def with_micro_batch_limit(self, max_examples: int, workers: int) -> Self:
-        """Return a copy for a trial that has run out of memory, in which no pass takes more than so many examples.
+        """Return a copy in which no pass takes more than `max_examples`, to retry a trial that ran out of memory.
 
-        Unless the spec asks for it, a sharded model also no longer keeps whole gradients between passes.
+        Unless the spec sets `train.reduce_gradients`, the copy also reduces a sharded model's gradients after every
+        pass, so that no worker keeps unsharded gradients.
         """
         changes = {
             "micro_batch_size": min(self.train.pass_size(workers), max_examples),

@@ -1,4 +1,8 @@
-"""Finds the files of `data.train` and `data.validation`. One file stays a path, and several become a list."""
+"""Finds the files of `data.train` and `data.validation`. One file stays a path, and several become a list.
+
+A resolver takes a key, the value written in the spec and a `Locator`, and returns the value that the worker will see.
+It raises MissingPath if the value leads to no usable files. `values` holds one trial's values by dotted key.
+"""
 
 import glob
 import os
@@ -19,8 +23,9 @@ MAX_FILES = 10_000  # in one split
 def path_keys(values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
     """Yield `data.path` and then the splits' keys, each with its resolver.
 
-    Once all splits are resolved to files, `data.path` is removed from `values`. Naming a folder and naming the files
-    in it then give the same trial.
+    The caller must store each resolver's result in `values` before it takes the next key. If all splits have become
+    files in the end, `data.path` is removed from `values`. Naming a folder and naming the files in it then give the
+    same trial id.
     """
     finder = _SplitFinder(values)
     yield "data.path", finder.resolve_data_path
@@ -40,7 +45,10 @@ class _SplitFinder:
         self._train_files: list[str] = []
 
     def resolve_data_path(self, key: str, value: object, locator: Locator) -> object:
-        """Return a hub data set's name as it is. For a folder, fill in the splits' default names and return None."""
+        """Return the name of a hub data set unchanged, or None if `data.path` names a folder.
+
+        A folder is remembered for `resolve_split`, and the splits that the spec omits get their default names.
+        """
         name = as_text(value)
         if not isinstance(name, str):
             return value  # validation will refuse it
@@ -63,7 +71,7 @@ class _SplitFinder:
             return "validation"
         train = as_text(self._values["data.train"])
         if isinstance(train, str) and (self._single_file(train, locator) or locator.existing("data.train", train)):
-            # Beside a single training file no other name counts, because that would change existing trials' ids.
+            # Names such as `val` or `dev` are not tried here, because finding one would change existing trials' ids.
             return None
         return next((name for name in shards.VALIDATION if shards.named(locator.beneath(self._folder), name)), None)
 
@@ -87,8 +95,8 @@ class _SplitFinder:
                     raise
                 raise MissingPath(f"has {name}, which {error}") from None
         self._check_files(files)
-        self._train_files = files  # only the validation split follows
-        locator.count_files(key, files)
+        self._train_files = files  # the training split comes first, so the validation split is checked against it
+        locator.count_files(key, files)  # makes their contents part of the trial's id
         return _one_or_list(files)
 
     def _check_files(self, files: list[str]) -> None:
@@ -99,12 +107,15 @@ class _SplitFinder:
             repeated = next(file for file in files if files.count(file) > 1)
             raise MissingPath(f"names {repeated} twice")
         in_both = sorted(set(files) & set(self._train_files))
-        is_one_file_each = len(files) + len(self._train_files) <= 2  # naming the same file twice is taken as meant
+        is_one_file_each = len(files) + len(self._train_files) <= 2  # one file for both splits is taken as intended
         if in_both and not is_one_file_each:
             raise MissingPath(f"is also part of data.train: {shards.some(in_both)}")
 
     def _files_for(self, key: str, name: str, locator: Locator) -> list[str]:
-        """Return the files that one name stands for. It may be a path, a glob, or a split in the folder."""
+        """Return the files that one name stands for, or raise MissingPath.
+
+        The name may be a path or a glob. If `data.path` is a folder, it may also be the name of a split in that folder.
+        """
         folder = self._folder
         if not folder:
             return _expand(key, name, locator)
@@ -123,9 +134,11 @@ class _SplitFinder:
         raise MissingPath(f"is not in {folder}. That holds: {contents}. To read them all, give the folder as {key}")
 
     def _single_file(self, name: str, locator: Locator) -> str | None:
-        """Return the one data file in the folder whose stem is `name`, or else the path `name` within the folder.
+        """Return the path of the one data file in the `data.path` folder whose stem is `name`, such as `train.csv`.
 
-        Return None if there is neither, or if the files of that stem are numbered shards.
+        If no file has that stem and `name` looks like a path, it is looked up within the folder. Return None if nothing
+        is found, or if the files of that stem are numbered shards. Raise MissingPath if several other files have the
+        stem.
         """
         matches = [
             file

@@ -42,7 +42,7 @@ OUT_OF_MEMORY_MESSAGES = (
     "NRT tensor allocation failed",
     "OOM recovery failed",
 )
-RECOMPILE_LIMIT = 128  # a warm worker sees more shapes than torch's own limit allows for
+RECOMPILE_LIMIT = 128  # a worker that runs many trials sees more shapes than torch's own limit allows for
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -124,7 +124,7 @@ class Device:
         return None
 
     def memory(self) -> int:
-        """Return the current device's memory in bytes. A CPU worker is taken to have one core's share."""
+        """Return the current device's memory in bytes. For a CPU worker, that is the host's memory per core."""
         import psutil
 
         return int(psutil.virtual_memory().total // (os.cpu_count() or 1))
@@ -135,9 +135,9 @@ class Device:
         return is_out_of_memory(error) and (self.name == "cpu" or not is_host_memory)
 
     def reseed(self, seed: int | None = None) -> int | None:
-        """Seed a device whose random state cannot be saved, and return the seed. Other devices return None.
+        """Seed the device's generator if its state cannot be saved, and return the seed. Otherwise return None.
 
-        By default the seed is drawn from Python's generator, whose state is saved.
+        By default the seed is drawn from Python's generator, whose state checkpoints do hold.
         """
         return None
 
@@ -230,7 +230,7 @@ class Trainium(Device):
 
     def environment(self, worker_ids: Sequence[str], node_ids: Sequence[str], launcher: bool) -> dict[str, str]:
         cores = worker_ids if launcher else worker_ids[:1]  # a member of a process group must see exactly one core
-        # The runtime reads the place of its cache only when it starts, so that is settled here.
+        # The runtime reads the place of its cache only when it starts, so that is chosen here.
         cache_folder = os.environ.get(self.compiler_cache_variable) or str(machine_cache() / "neuron-graphs")
         return {self.visible: ",".join(cores), self.compiler_cache_variable: cache_folder}
 

@@ -1,7 +1,7 @@
 """Measures one worker's memory in a real training step, on fake tensors and a fake process group, without a device.
 
-The strategy, the loss and the optimizer are the trainer's own. What a driver, NCCL and a kernel's workspace take,
-and what the allocator loses to fragments, is not seen.
+The strategy, the loss and the optimizer are the trainer's own. The measurement leaves out the memory of the GPU's
+driver, of NCCL and of kernels' workspaces, and what the allocator loses to fragmentation.
 """
 
 import contextlib
@@ -82,7 +82,12 @@ class _OutlineTask(Task):
 
 
 def measure(config: TrainingConfig, outline: Outline, workers: int, accelerator: str, device_bytes: float) -> Footprint:
-    """Return the first worker's memory. Its peak is that of a step after the first, or of an evaluation if higher."""
+    """Return the memory that rank 0 needs, or raise SpecError if this configuration cannot run on fake tensors.
+
+    The peak is that of a training step in which the optimizer's state already exists, or of an evaluation if that is
+    higher. `device_bytes` is the size of the device to assume, on which the default of `train.reduce_gradients`
+    depends.
+    """
     for name in (config.train.strategy, config.optimizer.algorithm):
         if name in ("pipeline", "adamw8bit"):
             raise SpecError(f"A dry run cannot follow {name}, which looks at its tensors' values.")
@@ -128,8 +133,8 @@ def _measure_on_fake_tensors(
 def _build_strategy(
     config: TrainingConfig, task: Task, model: nn.Module, mesh: "DeviceMesh", workers: int, accelerator: str
 ) -> Strategy:
-    """Return the spec's strategy as rank 0 would have it, with stand-ins for the trial and its peers."""
-    # DDP's buckets are the gradients themselves, so one worker alone stands for it.
+    """Return the spec's strategy as rank 0 would have it, with minimal fakes for the trial and its peers."""
+    # DDP's buckets are the gradients themselves, so a single worker needs as much memory as one under DDP.
     world_size = workers if config.train.sharded else 1
     trial = SimpleNamespace(device=torch.device("cpu"), rank=0, world_size=world_size, cached=lambda *_: mesh)
     peers = SimpleNamespace(gather=lambda value: [value])

@@ -1,4 +1,4 @@
-"""Parses lengths of training, which are given in steps, epochs or tokens, or as a share of the run."""
+"""Parses lengths of training, which are given in steps, epochs or tokens, or as a percentage of the run."""
 
 import functools
 import math

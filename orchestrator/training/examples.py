@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 
 # A batch has `input_ids` and `labels`. A padded one also has `attention_mask`. A packed one, in which examples share
-# rows, has `slots` and `owners` in its place: see `padding.Layout.arrange`.
+# rows, instead has `slots`, which says where each example's tokens lie, and `owners`, which says to which example each
+# token belongs, with -1 for padding. See `padding.Layout.arrange`.
 Batch = dict[str, torch.Tensor]
 # A measure takes a model's outputs and their batch, and returns one row of numbers for each example.
 Measure = Callable[[torch.Tensor, Batch], torch.Tensor]

@@ -7,7 +7,7 @@ LOSS_CHUNK = 2**26  # the most logits that the loss holds in 32 bits at one time
 
 @dataclass
 class Footprint:
-    """The result of a dry run: the bytes that the first worker holds, whose shards are never smaller than another's."""
+    """The bytes that rank 0 holds in a dry run. No other rank has larger shards."""
 
     peak: int
     weights: int

@@ -16,7 +16,10 @@ MAX_EXPONENT = 700  # e to this power still fits into 64 bits
 
 
 def cross_entropy(logits: torch.Tensor, labels: torch.Tensor, compiled: bool = False) -> torch.Tensor:
-    """Return the loss of each row of logits, in 32 bits."""
+    """Return the loss of each row of logits, in 32 bits. A row whose label is IGNORED has a loss of 0.
+
+    With `compiled`, a training pass computes the loss and its gradient in a function made by torch.compile.
+    """
     if logits.numel() <= LOSS_CHUNK and not compiled:
         return torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")
     if logits.requires_grad and torch.is_grad_enabled():
@@ -54,8 +57,8 @@ def _losses_and_log_probabilities(logits: torch.Tensor, labels: torch.Tensor) ->
 def _losses_filling_gradients(logits: torch.Tensor, labels: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
     """Return each row's loss, and write its gradient with respect to the logits into `gradients`.
 
-    That gradient is the probabilities, less 1 at the label. In 16 bits that difference would cancel, so it is
-    computed from the 32-bit loss.
+    That gradient is the probabilities, minus 1 at the label. In 16 bits a probability near 1 would leave nothing of the
+    difference, so the label's entry is computed from the 32-bit loss, as exp(-loss) - 1.
     """
     losses, log_probabilities = _losses_and_log_probabilities(logits, labels)
     torch.exp(log_probabilities, out=gradients)

@@ -88,7 +88,10 @@ class MetricReducer:
             self._pending.popleft().result()
 
     def close(self) -> None:
-        """End the thread. Only a single worker waits for it, since a peer that has failed never joins a reduction."""
+        """Shut the thread down, and drop the flushes that it has not begun.
+
+        With several workers this does not wait for the thread, which may be stuck in a reduction with a failed worker.
+        """
         if self._executor:
             self._executor.shutdown(wait=self._peers.size == 1, cancel_futures=True)
 

@@ -91,6 +91,7 @@ def build_optimizer(
     else:
         can_fuse = all(parameter.device.type in ("cpu", "cuda") for parameter in parameters.values())
         optimizer = _build_by_name(groups, options, fused=can_fuse)
+    # Only the built optimizer has filled in each group's `eps`, so its multiplier is applied last.
     for group in optimizer.param_groups:
         if is_number(group.get("eps")):
             group["eps"] *= group["eps_factor"]
@@ -100,7 +101,11 @@ def build_optimizer(
 def _settings_for(
     name: str, parameter: nn.Parameter, options: Optimizer, multipliers: Multipliers, uses_muon: bool
 ) -> _GroupSettings:
-    """Return a parameter's settings: its entry's in `optimizer.groups`, or the defaults, times its multipliers."""
+    """Return a parameter's settings, multiplied by its `multipliers`.
+
+    They come from the first matching entry of `optimizer.groups`, or else from the optimizer's own keys. A parameter
+    with fewer than two dimensions, such as a bias, never has weight decay.
+    """
     group_index = _matching_group_index(name, options)
     overrides = {} if group_index is None else options.groups[group_index].model_dump(exclude_none=True)
     weight_decay = overrides.get("weight_decay", options.weight_decay) * multipliers.weight_decay

@@ -19,12 +19,18 @@ class Packing(NamedTuple):
 
 
 def batch_cost(rows: int, width: int, hidden_size: int) -> float:
-    """Return the work for a batch of this shape, in tokens. Attention costs by a row's whole width, masked or not."""
+    """Return the work for a batch of this shape, in units of one token's work without attention.
+
+    Attention adds to each token's work in proportion to the row's whole width, even where that is masked.
+    """
     return rows * width * (1 + width / (3 * hidden_size))
 
 
 def cheapest_packing(lengths: numpy.ndarray, max_width: int, hidden_size: int) -> Packing:
-    """Return the packing with the least work among several widths. That may be one row for each example."""
+    """Try several widths for examples of these lengths, and return the packing with the least work.
+
+    The result may have one row for each example. No row is wider than `max_width`, unless an example is.
+    """
     longest = int(lengths.max())
     total = int(lengths.sum())
     # The first try keeps the width of the longest example. The others spread the tokens evenly over fewer rows.

@@ -1,4 +1,8 @@
-"""Lays a step's examples out so that little of the work is padding. Which examples a step has never changes."""
+"""Arranges a step's examples so that little of the work is padding. Which examples a step has never changes.
+
+A pass is one forward and backward run over one micro-batch, and its width is the number of tokens in each row. To pack
+is to put several examples into one row. Costs are given in tokens: as the number that take as long to compute.
+"""
 
 import itertools
 import math
@@ -26,7 +30,10 @@ NO_OWNER = -1  # marks padding in a packed batch's `owners`
 
 
 def fixed_widths(limit: int) -> tuple[int, ...]:
-    """Return a few widths to pad to, for a compiler that compiles each shape anew: the limit and its halves."""
+    """Return a few widths to pad to, in rising order, for a compiler that compiles each shape anew.
+
+    They are about an eighth, a quarter and a half of `limit`, unless those are very small, and `limit` itself.
+    """
     halves = {
         WIDTH_ALIGNMENT * math.ceil(limit / 2**halvings / WIDTH_ALIGNMENT) for halvings in range(1, MAX_HALVINGS + 1)
     }
@@ -95,20 +102,20 @@ class Layout:
         cheaper in passes of their own, where attention has less to mask. Both divisions are tried.
         """
         longest_first = numpy.argsort(lengths, kind="stable")[::-1]
-        # Examples are dealt out like cards. Rank 0 gets the longest of every round, so its share decides the cost.
-        first_share = numpy.asarray(lengths)[longest_first[::workers]]
-        cuts = _cuts_for_fewest_passes(first_share, max_examples)
+        # Examples are dealt out like cards. Rank 0 gets the longest of every round, so its examples decide the cost.
+        rank_0_lengths = numpy.asarray(lengths)[longest_first[::workers]]
+        cuts = _cuts_for_fewest_passes(rank_0_lengths, max_examples)
         extra_passes_may_pay = math.isfinite(self.pass_cost)
         if extra_passes_may_pay:
-            cuts_by_length = _cuts_for_least_padding(first_share, max_examples, self.pass_cost)
+            cuts_by_length = _cuts_for_least_padding(rank_0_lengths, max_examples, self.pass_cost)
             # That search counts only padded tokens. `_cost` also knows of packing and attention, so it decides.
-            if self._cost(first_share, cuts_by_length) < self._cost(first_share, cuts):
+            if self._cost(rank_0_lengths, cuts_by_length) < self._cost(rank_0_lengths, cuts):
                 cuts = cuts_by_length
         # The cuts count rank 0's examples, each of which stands for one round of `workers` examples.
         return [longest_first[start * workers : stop * workers].tolist() for start, stop in itertools.pairwise(cuts)]
 
     def _cost(self, lengths: numpy.ndarray, cuts: list[int]) -> float:
-        """Return the work, in tokens, for examples of these lengths when they are divided into passes at the cuts."""
+        """Return the work, in tokens, of these examples when `cuts`, from 0 to the end, bound the passes."""
         return sum(self._work(lengths[start:stop]) + self.pass_cost for start, stop in itertools.pairwise(cuts))
 
     def _work(self, lengths: numpy.ndarray) -> float:

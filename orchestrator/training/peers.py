@@ -9,7 +9,7 @@ from orchestrator.trial.trial import Trial
 
 
 class Peers:
-    """All workers of a trial, joined in a Gloo group. Each `purpose` has its own group, which a warm worker keeps.
+    """All workers of a trial, joined in a Gloo group. Each `purpose` has its own group, which later trials reuse.
 
     Every rank must make the same calls in the same order. A trial with one worker has no group.
     """

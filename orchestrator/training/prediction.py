@@ -14,7 +14,8 @@ def predict(
 ) -> torch.Tensor:
     """Return the row that `measure` gives for each example, in the examples' own order, in 64 bits on the CPU.
 
-    The workers take the examples of `order` in turn. Every rank must call this, and each gets all rows.
+    `order` lists the indices of all examples, which are dealt out to the workers in turn. Every rank must call this,
+    and each gets all rows.
     """
     workers = strategy.data_workers
     worker_share = order[strategy.data_rank :: workers]
@@ -22,7 +23,7 @@ def predict(
     batch_rows: list[torch.Tensor] = []
     for start in range(0, largest_share, batch_size):
         indices = worker_share[start : start + batch_size]
-        # A worker that has run out of examples measures a filler, so that it joins the others' collective calls.
+        # A worker that has run out of examples runs a dummy one, so that it joins the others' collective calls.
         batch = examples.batch(indices or order[:1])
         batch_rows.append(strategy.measure(batch, measure)[: len(indices)])
 

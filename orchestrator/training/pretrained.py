@@ -45,7 +45,9 @@ def silence_transformers() -> None:
 
 
 class ModelSource:
-    """The place that a model or a tokenizer comes from: a folder, or a hub repository at the sweep's pinned commit.
+    """The place that a model or a tokenizer comes from: a folder, or a repository on the hub.
+
+    A repository is read at its pinned commit, which is the one that its revision stood for when the sweep first ran.
 
     Attributes:
         options: The arguments that every `from_pretrained` from here needs.
@@ -156,9 +158,10 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> "PreTrained
 
 
 def base_model(trial: Trial, key: Hashable, load: Callable[[], Model]) -> Model:
-    """Return the model that this worker keeps under `key`, which `load` loads if need be.
+    """Return the model that this worker keeps under `key` from an earlier trial, or else call `load` and keep that.
 
-    Unlike `trial.cached`, this first drops the least recently used models, so a sweep over many does not keep them all.
+    Before loading, the least recently used models are dropped until the rest take at most KEPT_BYTES. With plain
+    `trial.cached`, a sweep over many models would keep too many.
     """
     models: OrderedDict[Hashable, Model] = trial.cached("base models", OrderedDict)
     if key not in models:

@@ -1,10 +1,10 @@
-"""Defines the learning-rate schedule. It needs no torch, so the driver can tell where two trials' rates part."""
+"""Defines the learning-rate schedule. It needs no torch, so the driver can tell when two trials' rates differ."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-# Each maps the share of the decay that is done to the share of the rate above the floor that is left.
+# Each maps the fraction of the decay that is done to the rate's height, from 1 at the peak to 0 at the floor.
 DECAY_SHAPES: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "linear": lambda done: 1 - done,
@@ -19,7 +19,7 @@ class Schedule:
     shape: str  # one of DECAY_SHAPES, or "constant" for no decay
     warmup: int  # in steps
     decay: int  # in steps
-    floor: float  # as a share of the peak rate
+    floor: float  # as a fraction of the peak rate
     hold: int = 0  # the steps at the peak, between the warmup and the decay
 
     @property
@@ -28,7 +28,7 @@ class Schedule:
         return self.warmup + self.hold
 
     def factor(self, step: int) -> float:
-        """Return the learning rate at this step, as a share of the peak rate."""
+        """Return the learning rate at this step, as a fraction of the peak rate."""
         if step <= self.warmup:
             return step / self.warmup
         if step <= self.decays_after or self.shape == "constant":

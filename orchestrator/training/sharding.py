@@ -34,9 +34,11 @@ class ShardedStrategy(Strategy):
         trainable_count = sum(parameter.numel() for parameter in self.trainable_parameters().values())
         smallest_device_bytes = min(self.peers.gather(self.device_kind.memory()))
         self._reduces_once_per_step = self.options.reduces_once_per_step(trainable_count, smallest_device_bytes)
+        # A retry after running out of memory may reduce more often, unless the spec has made that choice.
         self.can_free_gradients = self._reduces_once_per_step and not self.options.reduce_gradients
 
     def _gradient_sync(self, is_last_pass: bool) -> contextlib.AbstractContextManager[object]:
+        """Tell FSDP whether the next pass reduces gradients and frees weights. The context itself does nothing."""
         self.model.set_requires_gradient_sync(is_last_pass or not self._reduces_once_per_step)
         self.model.set_reshard_after_backward(is_last_pass or self.options.strategy == "zero3")
         return contextlib.nullcontext()

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 def pinned_revision(trial: Trial, kind: str, name: str, revision: str) -> str:
-    """Return the commit to which the sweep has pinned a hub `model` or `dataset`, or else the revision as given."""
+    """Return the commit that a hub repository's revision stood for when the sweep first ran.
+
+    `kind` is `model` or `dataset`. If the sweep has recorded no such commit, return `revision` unchanged.
+    """
     repository = HubName(key="", kind=kind, name=name, revision=revision)
     return trial.context.task.pins.get(repository.pin, revision)
 
@@ -32,7 +35,7 @@ class Source:
         split: That value, or the split's own name if the spec gives none.
         files: The split's local files. There are none if it comes from the hub.
         hub: The name and the commit of its data set on the hub, if it comes from there.
-        is_planned: Whether `sweep plan` could read it, which it can if all its files were local.
+        is_planned: Whether all its files were local at planning, so that `sweep plan` could already check them.
         identity: A value that names the content, for use in cache keys.
     """
 

@@ -48,7 +48,7 @@ class TrainingState:
         self.peers = Peers(trial, "training")
         self.callbacks = build_callbacks(self.options)
 
-        seed_everything(trial.seed)  # whether data and code were already loaded must not shape the model
+        seed_everything(trial.seed)  # loading data and code may have drawn numbers, which must not change the model
         self.model = task.build_model()
         # All this needs the whole model, which the strategy is about to divide.
         self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())

@@ -32,7 +32,8 @@ class Strategy:
         data_rank: This worker's index among those that split a batch between them.
         data_workers: How many workers split a batch between them.
         wrapped_model: What a training pass calls: the model itself, or its DDP wrapper.
-        can_free_gradients: Whether it keeps whole gradients by its own choice, so that memory could be saved there.
+        can_free_gradients: Whether it keeps unsharded gradients between passes although the spec does not ask for that.
+            A retry after running out of memory could then do without them.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class Strategy:
                 find_unused_parameters=options.find_unused_parameters and not options.activation_checkpointing,
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
-                init_sync=False,
+                init_sync=False,  # every rank has built the same model
             )
 
     def _materialize(self) -> None:
@@ -104,7 +105,7 @@ class Strategy:
         total_loss = torch.zeros((), device=self.device)
         for index, host_batch in enumerate(data.batches):
             batch = to_device(host_batch, self.device)
-            weight = 1 / loss_terms if index < data.real_batches else 0.0
+            weight = 1 / loss_terms if index < data.real_batches else 0.0  # a filler batch adds no gradient
             self.device_kind.reseed()
             with self._gradient_sync(is_last_pass=index == len(data.batches) - 1):
                 with self.autocast():
@@ -139,7 +140,7 @@ class Strategy:
         return measure(outputs, batch)
 
     def gather_measured(self, rows: torch.Tensor) -> list[torch.Tensor]:
-        """Return the measured rows of each worker that splits the data, given all that `measure` gave this one."""
+        """Return the rows of each worker that splits the data, given all rows that this worker has measured."""
         return self.peers.gather(rows) if self.data_workers > 1 else [rows]
 
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -183,7 +184,7 @@ def _checkpointed_forward(
     if not (block.training and torch.is_grad_enabled()):
         return forward(*args, **kwargs)
     seed = device_kind.reseed()
-    if seed is not None:  # on this device torch could not give the second pass the first one's dropout
+    if seed is not None:  # torch cannot restore this device's generator, so a seed makes dropout repeat
         forward = functools.partial(_seeded_forward, device_kind, seed, forward)
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 

@@ -67,11 +67,14 @@ class Task(ABC):
     def training_batches(
         self, micro_batches: Sequence[Sequence[int]], global_batch: Sequence[int], epoch: int
     ) -> list[Batch]:
-        """Return this worker's micro-batches, given the indices in each, and those in the step's global batch."""
+        """Return one batch for each list of example indices in `micro_batches`, which are this worker's for a step.
+
+        `global_batch` holds the indices of the step's examples over all workers. The epoch counts from 0.
+        """
         return [self.examples.batch(indices) for indices in micro_batches]
 
     def loss(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """Return a batch's summed loss. It is never a mean: the trainer divides by the global batch's `count`."""
+        """Return a batch's summed loss, not its mean. The trainer divides by `count`, summed over the global batch."""
         labels = batch["labels"].reshape(-1)
         logits = outputs.reshape(len(labels), -1)
         return cross_entropy(logits, labels, self.compiles_loss).sum()

@@ -39,7 +39,10 @@ class ThroughputMeter:
         self._last_print_time = 0.0
 
     def restart(self, examples: int, tokens: int) -> None:
-        """Measure from now on, so that time spent on something else, such as an evaluation, does not count."""
+        """Measure from now on, so that time spent on something else, such as an evaluation, does not count.
+
+        `examples` and `tokens` are the totals that have been trained on so far.
+        """
         self._last_reading = _Reading(time=time.monotonic(), examples=examples, tokens=tokens)
 
     def add_throughput(self, metrics: dict[str, float]) -> None:
@@ -60,7 +63,7 @@ class ThroughputMeter:
         """Log each step's metrics to the trial, and every few seconds print the latest step's."""
         latest_step = max(metrics_by_step)
         for step, metrics in metrics_by_step.items():
-            # The counters rise evenly, so one value for each delivery says it all.
+            # The counters rise evenly, so they are logged only for the latest step.
             self._trial.log(metrics if step == latest_step else _without_counters(metrics), step)
         if time.monotonic() - self._last_print_time > SECONDS_BETWEEN_PRINTS:
             self._last_print_time = time.monotonic()

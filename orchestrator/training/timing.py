@@ -1,4 +1,10 @@
-"""Works out at which step each of a built-in recipe's keys begins to act, so that trials can share earlier steps."""
+"""Works out at which step each of a built-in recipe's keys begins to act, so that trials can share earlier steps.
+
+Two trials that differ only in late keys, such as the length of the cooldown, train alike up to some step. One of them,
+the branch, can then start from a checkpoint of the other, its parent. A turn is a step at which something begins to
+act, with a text that describes it. A trial's trajectory lists its turns, and two trials train alike until their turns
+first differ.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -22,7 +28,7 @@ LATE_KEYS = (
     "optimizer.decay_shape",
     "optimizer.min_lr_ratio",
 )
-# These serve only to order trials, until one of them has seen the data.
+# Until a trial has measured the data, these guesses are used. They serve only to put trials in order.
 GUESSED_STEPS_PER_EPOCH = 1000
 GUESSED_TOKENS_PER_STEP = 1000.0
 
@@ -73,6 +79,8 @@ def trajectory(config: TrainingConfig, measured: Sequence[float], varied: Sequen
     turns = [*_rate_turns(schedule), *_skip_turns(config.train), *_evaluation_turns(config.train, run_length)]
 
     cools_after = schedule.decays_after if config.optimizer.schedule == "wsd" else None
+    # A spare is a step at which a trial that is added later may want to branch off: where the run ends, if a longer run
+    # could continue from there, or just before the cooldown.
     spares: dict[int, str] = {}
     longer_run_may_follow = config.train.hard_stop or (schedule.shape == "constant" and "train.duration" in varied)
     if longer_run_may_follow:
@@ -85,7 +93,7 @@ def trajectory(config: TrainingConfig, measured: Sequence[float], varied: Sequen
         length=run_length.total,
         spares=spares,
         cools_after=cools_after,
-        exact=bool(measured) or units(config) <= {"step", "%"},
+        exact=bool(measured) or units(config) <= {"step", "%"},  # other units rest on the guessed size of the data
     )
 
 
@@ -102,7 +110,7 @@ def _run_length(config: TrainingConfig, measured: Sequence[float]) -> RunLength:
 
 
 def _rate_turns(schedule: Schedule) -> Iterator[Turn]:
-    """Yield the start of the warmup and the start of the decay, for those that change the learning rate."""
+    """Yield a turn for the start of the warmup and one for the decay, each only if it changes the learning rate."""
     if schedule.warmup > 1:
         yield Turn(step=1, what=f"warmup {schedule.warmup}")
     if schedule.shape != "constant" and schedule.floor < 1:
@@ -120,9 +128,10 @@ def _skip_turns(train: Train) -> Iterator[Turn]:
 
 
 def _evaluation_turns(train: Train, run_length: RunLength) -> Iterator[Turn]:
-    """Yield the step that follows the first evaluation of each kind.
+    """Yield a turn for the step after the first validation, and after the first run of each evaluator with an interval.
 
-    A branch takes over its parent's reports, so two trials that evaluate at different steps must part there.
+    A branch inherits its parent's reports. Two trials that evaluate at different steps can therefore share no steps
+    beyond the first evaluation that only one of them makes.
     """
     eval_every = run_length.every(train.eval_every)
     if not eval_every:

@@ -1,4 +1,9 @@
-"""Runs the training loop that the built-in recipes share."""
+"""Runs the training loop that the built-in recipes share.
+
+Trials whose first steps are the same train them only once. One trial, the parent, saves a checkpoint at the last common
+step, which is called a fork point. The other, a branch, starts from that checkpoint. An attempt is one uninterrupted
+run of a trial on its workers, and a report sends an evaluation's metrics to the sweep's driver.
+"""
 
 import contextlib
 import math
@@ -68,7 +73,7 @@ def _without_cudnn_attention() -> Iterator[None]:
 def _could_need_less_memory(config: TrainingConfig, trainer: "Trainer | None", micro_batch_size: int) -> bool:
     """Tell whether a retry with a limit on the micro batch could help. `trainer` is None if it could not be built."""
     if trainer is None:
-        # No micro batch helps a model that does not fit, but a pipeline begins by timing one.
+        # Memory ran out before training, where only a pipeline runs a micro-batch: it times its layers on one.
         return config.train.strategy == "pipeline" and micro_batch_size > 1
     return micro_batch_size > 1 or trainer.strategy.can_free_gradients
 
@@ -97,7 +102,7 @@ class Trainer(TrainingState):
         self._metric_reducer = MetricReducer(trial, self.options.bookkeeping, self._receive_metrics)
         self._checkpoint_timer = CheckpointTimer(self.options.checkpoint_every, self.run_length)
         self._saved_step: int | None = None  # the step of which this attempt has an up-to-date checkpoint
-        self._initial_callback_state: list[str] = []
+        self._initial_callback_state: list[str] = []  # what `unsaved_state` returned before the first step
         self._cancel_reason: str | None = None
         self._divergence: str | None = None  # describes the first loss that was not finite
 
@@ -125,7 +130,10 @@ class Trainer(TrainingState):
         return prediction.predict(self.strategy, examples, measure, order, batch_size)
 
     def fit(self) -> None:
-        """Load the checkpoint to start from, if there is one, and train to the last step."""
+        """Load the checkpoint to start from, if there is one, and train to the last step.
+
+        This raises Diverged if a loss is not finite. It does not return if the trial is cancelled, stopped or paused.
+        """
         try:
             loaded_folder = load_starting_checkpoint(self)
             self.trial.context.tell_data_size(self.data.per_epoch, self.run_length.tokens_per_step, self.step)
@@ -149,11 +157,13 @@ class Trainer(TrainingState):
     def _report_starting_step(self) -> None:
         """Make the report that is due at the step from which this attempt starts, unless the trial already has it.
 
-        A checkpoint for branches is saved before its step's evaluation, so a trial that starts from one may owe that.
+        A fork point is saved before its step's evaluation, so a trial that starts from one may still have to evaluate.
         """
         resume = self.trial.context.resume
         if resume.reports > 0 and resume.step == self.step:
             return
+        # `resume.source` is set if the attempt continues from a checkpoint of this sweep. At the last step, a fork
+        # point is also saved before an unfinished epoch gets its `after_epoch`: see `_finish_last_step`.
         if resume.source and self.step == self._last_step and not self._is_at_epoch_boundary():
             self._run_hook("after_epoch")
         if self.step >= self._last_step:
@@ -207,12 +217,15 @@ class Trainer(TrainingState):
         return None
 
     def _finish_last_step(self, offers_fork: bool) -> None:
-        """Save for the trials that branch off at the run's end, close an unfinished epoch, and make the last report."""
+        """Save a fork point if a branch needs one, run `after_epoch` for an unfinished epoch, and make the last report.
+
+        With `offers_fork` false, no fork point is saved.
+        """
         if offers_fork:
             self.trial.context.reporter.offer_fork(self.step, self._save)
         if not self._is_at_epoch_boundary():
             self._run_hook("after_epoch")
-            if self.callbacks:  # they may have changed something since the save for branches
+            if self.callbacks:  # they may have changed something, which makes that checkpoint out of date
                 self._saved_step = None
         self._report(last=True)
 
@@ -227,7 +240,10 @@ class Trainer(TrainingState):
         return is_due(self.step, self._eval_every) or self._evaluators.is_any_due(self.step)
 
     def _train_step(self, data: StepData) -> None:
-        """Count a step's data and set its learning rate. Then update the model, unless the step is skipped."""
+        """Count a step's data, set its learning rate, and update the model.
+
+        There is no update if `train.skip_steps` covers the step, or if its batch has no label that counts in the loss.
+        """
         loss_terms = data.loss_terms
         tokens = data.tokens
         if self.strategy.data_workers > 1:
@@ -256,7 +272,11 @@ class Trainer(TrainingState):
         self.optimizer.zero_grad(set_to_none=True)
 
     def _report(self, last: bool, validate: bool = True) -> None:
-        """Evaluate the model and report to the driver. With `validate` false, only evaluators that are due run."""
+        """Evaluate the model and report to the driver, which may have the trial save, export or stop.
+
+        `last` marks the trial's final report. With `validate` false, the task's own validation is left out, and only
+        the evaluators that are due run. If the driver stops or pauses the trial, this raises and does not return.
+        """
         self._drain_metrics()
         optimizers.set_mode(self.optimizer, training=False)  # until the weights have been exported
         metrics = {} if self.position.loss is None else {"train/loss": self.position.loss}
@@ -318,10 +338,13 @@ class Trainer(TrainingState):
             raise Diverged(self._divergence)
 
     def _agree_on_cancelling(self) -> str | None:
-        """Return the reason of the first rank that wants to cancel, or raise Diverged if any rank has seen that."""
+        """Return the reason of the first rank that wants to cancel, or None if none does. Every rank must call this.
+
+        If any rank has seen a loss that is not finite, all ranks raise Diverged instead.
+        """
         by_rank = self.peers.gather((self._cancel_reason, self._divergence))
         if any(divergence for _, divergence in by_rank):
-            self._drain_metrics()
+            self._drain_metrics()  # delivers that loss to the ranks that have not seen it yet, and raises
         return next((reason for reason, _ in by_rank if reason), None)
 
     def _save(self, folder: Path) -> None:
@@ -330,6 +353,7 @@ class Trainer(TrainingState):
         save_checkpoint(self, folder)
         self._run_hook("after_save", folder)
         context = self.trial.context
+        # If a callback has gathered state that the checkpoint lacks, no other trial may branch off from here on.
         if context.fork_plan.mode and unsaved_state(self.callbacks) != self._initial_callback_state:
             context.forks.saves_all_state = False
         self._checkpoint_timer.restart()

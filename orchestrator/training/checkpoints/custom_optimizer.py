@@ -35,8 +35,9 @@ def save_extra_state(state: TrainingState, folder: Path) -> None:
 def _group_changes(group: ParamGroupDict, initial_group: ParamGroupDict) -> ParamGroupDict:
     """Return the entries of a parameter group that the optimizer may have changed since it was built.
 
-    A value that can be changed in place may have been, though it is the same object. The other entries are settings.
-    They are not saved, so that PBT can change them.
+    Those are the entries that now hold another object than in `initial_group`, and all mutable values, which may have
+    been changed in place. The other entries are settings from the spec. They are not saved, so that population-based
+    training (PBT) can resume the trial with other settings.
     """
     changes: ParamGroupDict = {}
     for key, value in group.items():
@@ -50,7 +51,10 @@ def _group_changes(group: ParamGroupDict, initial_group: ParamGroupDict) -> Para
 
 
 def load_extra_state(state: TrainingState, folder: Path) -> None:
-    """Restore what `save_extra_state` wrote. All ranks' files are read, since the model may be divided otherwise."""
+    """Restore what `save_extra_state` wrote.
+
+    All ranks' files are read, because another rank may have held this rank's parameters when the checkpoint was saved.
+    """
     optimizer = state.optimizer
     file_of_this_rank = _file_of_rank(folder, state.trial.rank)
     by_parameter: dict[str, tuple[dict[str, object], ParamGroupDict]] = {}

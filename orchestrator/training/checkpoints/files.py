@@ -54,6 +54,7 @@ def read_into_tensors(tensors: dict[str, torch.Tensor], folder: Path, peers: Pee
 def _call_quietly(
     save_or_load: Callable[..., object], tensors: dict[str, torch.Tensor], folder: Path, peers: Peers
 ) -> None:
+    """Call `dcp.save` or `dcp.load` together with the other workers, with Python's warnings turned off."""
     with warnings.catch_warnings(action="ignore"):
         save_or_load(tensors, checkpoint_id=folder, process_group=peers.group, no_dist=peers.size == 1)
 

@@ -17,7 +17,11 @@ MAX_MISMATCHES_SHOWN = 20
 
 
 def load_starting_checkpoint(state: TrainingState) -> Path | None:
-    """Load the trial's own checkpoint, or else `train.load.path`. Return the folder that was loaded, if any."""
+    """Load the checkpoint that the driver has told this trial to resume from, or else what `train.load.path` holds.
+
+    Return the folder that was loaded, or None if training starts fresh. Raise TrialError if the folder does not fit
+    this trial, or if there is nothing to load although `train.load.strategy` is `always`.
+    """
     resume_folder = state.trial.checkpoint
     if resume_folder:
         _load_checkpoint(state, resume_folder, Load(optimizer=True, trainer=True))
@@ -57,7 +61,10 @@ def _load_exported_weights(state: TrainingState, folder: Path, options: Load) ->
 
 
 def _load_checkpoint(state: TrainingState, folder: Path, options: Load) -> None:
-    """Load a checkpoint's weights, and the optimizer's and the trainer's state unless `options` turn those off."""
+    """Load a checkpoint's weights, and the optimizer's and the trainer's state unless `options` turn those off.
+
+    Raise TrialError if a part that is to be loaded comes from another model, other data or another kind of optimizer.
+    """
     loads_optimizer = options.optimizer is not False
     loads_trainer = options.trainer is not False
     manifest = files.read_manifest(folder)
@@ -105,14 +112,17 @@ def _require_matching_shapes(
 
 
 def _empty_optimizer_tensors(state: TrainingState, stored: dict[str, TensorStorageMetadata]) -> dict[str, torch.Tensor]:
-    """Return a tensor to read into for each stored tensor of the optimizer's state for this worker's parameters."""
+    """Allocate a tensor to load into for each piece of stored optimizer state that belongs to this worker.
+
+    `stored` describes all tensors in the checkpoint. Both it and the result go by the checkpoint's keys.
+    """
     tensors: dict[str, torch.Tensor] = {}
     for key, metadata in stored.items():
         if not key.startswith(files.OPTIMIZER_PREFIX):
             continue
         parameter_name, state_name = files.split_optimizer_key(key)
         parameter = state.parameters.get(parameter_name)
-        if parameter is None:
+        if parameter is None:  # this worker does not train it
             continue
         is_sharded_like_parameter = metadata.size == parameter.shape and state_name != "step"
         if is_sharded_like_parameter:
@@ -124,11 +134,15 @@ def _empty_optimizer_tensors(state: TrainingState, stored: dict[str, TensorStora
 
 
 def _set_optimizer_state(state: TrainingState, tensors: dict[str, torch.Tensor]) -> None:
-    """Hand loaded tensors to the optimizer. Its rates and decays stay this trial's own, since PBT changes those."""
+    """Put loaded tensors, given by their keys in the checkpoint, into the optimizer's state.
+
+    The learning rates and weight decays are not restored, because population-based training resumes with new ones.
+    """
     is_fused = state.optimizer.defaults.get("fused")
     for key, value in tensors.items():
         parameter_name, state_name = files.split_optimizer_key(key)
         if state_name == "step" and not is_fused:  # only a fused optimizer counts its steps on the device
+            # Saving turns a built-in optimizer's integer count into a tensor, and that is undone here.
             was_tensor = value.is_floating_point() or state.config.optimizer.target
             value = value.cpu() if was_tensor else int(value)
         state.optimizer.state[state.parameters[parameter_name]][state_name] = value

@@ -26,5 +26,5 @@ class CheckpointTimer:
         return durations.is_due(step, self._every_steps)
 
     def restart(self) -> None:
-        """Note that a checkpoint has just been saved."""
+        """Start a wall-clock interval anew, because a checkpoint has just been saved."""
         self._last_save_time = time.monotonic()

@@ -50,7 +50,7 @@ def _documents(path: str) -> Iterator[str]:
     if tables.suffix(path) in tables.SUFFIXES:
         faults = Faults(advice="")
         yield from tables.texts(tables.Files(path), "text", faults)
-        faults.settle()
+        faults.settle()  # raises TableError if any row was unusable
     else:
         with streams.open_text(path) as file:
             yield file.read()

@@ -77,7 +77,7 @@ def _cell_text(cell: object) -> str:
 
 
 def _few_shot_prompt(question: Question, all_questions: list[Question], shots: int) -> str:
-    """Return a question's text, preceded by the task's first so many other questions with their answers."""
+    """Return a question's text, preceded by the first `shots` other questions, each with its right answer."""
     solved = [other for other in all_questions[: shots + 1] if other is not question][:shots]
     return "".join(f"{other.text} {other.right_choice}\n\n" for other in solved) + question.text
 

@@ -29,7 +29,8 @@ class Evaluators:
     def run(self, trainer: EvaluationContext, validating: bool, last: bool) -> dict[str, float]:
         """Run the evaluators that are due, and return their metrics as `eval/NAME/...`.
 
-        One without an interval of its own is due when the task is `validating`. All are due at the `last` report.
+        `validating` says that the recipe's own validation runs at this step, which makes each evaluator without an
+        interval of its own due. `last` says that this is the trial's last report, at which all are due.
         """
         metrics: dict[str, float] = {}
         for name in self._options:

@@ -32,7 +32,7 @@ class ScoredSequences:
         self._widths: tuple[int, ...] = ()
 
     def add(self, tokens: list[int], scored: int) -> None:
-        """Add a sequence. One that is too long for the model's context loses its first tokens."""
+        """Add a sequence whose last `scored` tokens count. If it exceeds the context, its first tokens are cut."""
         tokens = tokens[-(self._context + 1) :]  # the last token is only a label, and never an input
         self._sequences.append(_Sequence(tokens=tokens, scored=min(scored, len(tokens) - 1)))
 

@@ -57,7 +57,10 @@ def _even_cuts(problem: PartitionProblem) -> list[int]:
 
 
 def _fitting_cuts(problem: PartitionProblem) -> list[int] | None:
-    """Return the even cuts, each shifted no further than memory demands, or None if no cuts fit in this order."""
+    """Return cuts that are as near to the even ones as the devices' memory allows, with the devices in rank order.
+
+    Return None if the model does not fit with the devices in that order.
+    """
     earliest_cuts = [problem.layers]  # for each cut, the first place from which the later devices can hold the rest
     for device in reversed(range(problem.devices)):
         earliest_cuts.insert(0, problem.earliest_start(device, earliest_cuts[0]))
@@ -87,7 +90,11 @@ def _balance_neighbours(problem: PartitionProblem) -> list[Slice]:
 
 
 def _improved_cut(problem: PartitionProblem, cuts: list[int], index: int) -> int:
-    """Return a cut moved by one layer if that speeds up the slower of the two stages beside it, or else as it is."""
+    """Return the new place of `cuts[index]`.
+
+    The cut moves by one layer if that speeds up the slower of the two stages beside it, and both still fit and have a
+    layer. Otherwise it stays where it is.
+    """
     previous_cut, current_cut, next_cut = cuts[index - 1 : index + 2]
 
     def stages_beside(cut: int) -> list[Slice]:

@@ -24,7 +24,10 @@ class Clock:
 
     @contextlib.contextmanager
     def timing(self, name: str, slowed: bool = True) -> Iterator[None]:
-        """Add the time of the enclosed work to `name`. If `slowed`, first sleep for as long as the slowdown asks."""
+        """Add the time of the enclosed work to the total under `name`.
+
+        If `slowed`, sleep after the work until it has taken `slowdown` times as long. That sleep counts too.
+        """
         started = self.now()
         yield
         if slowed and self._slowdown > 1:

@@ -89,7 +89,7 @@ class Partition:
 
     @property
     def gap(self) -> float:
-        """How far the slowest stage lies above the lower bound, as a share of that bound."""
+        """How far the slowest stage lies above the lower bound, as a fraction of that bound."""
         return self.slowest / self.lower_bound - 1 if self.lower_bound else 0.0
 
     def step_time(self, micro_batches: int) -> float:

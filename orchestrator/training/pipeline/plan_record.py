@@ -22,7 +22,7 @@ class DeviceRecord(TypedDict):
 
 
 class LayerRecord(TypedDict):
-    """One kind of layer, with its work as a share of a block's, and its memory."""
+    """One kind of layer, with its time relative to that of a whole block, and its memory."""
 
     work: float
     memory_mib: float

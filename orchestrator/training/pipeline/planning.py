@@ -40,13 +40,14 @@ class Partitioner:
         )
 
     def _layer_bytes(self, layer: LayerProfile) -> int:
-        """Estimate a layer's memory as on the first stage, which holds the most micro-batches at once.
+        """Estimate a layer's memory: its inputs, its outputs, and its weights with their gradients and optimizer state.
 
-        A layer's size then does not depend on the plan.
+        The layer is assumed to be on the first stage, which holds the most micro-batches at once. Its size then does
+        not depend on the stage that it ends up in.
         """
         in_flight = min(self._micro_batches, len(self._profiles.devices))
-        with_kept_outputs = 1 if self._config.train.activation_checkpointing else in_flight
-        output_bytes = 2 * layer.output_bytes * with_kept_outputs
+        batches_with_outputs = 1 if self._config.train.activation_checkpointing else in_flight
+        output_bytes = 2 * layer.output_bytes * batches_with_outputs
         weight_bytes = self._options.profile.bytes_per_parameter_byte(self._config.optimizer) * layer.parameter_bytes
         return int(in_flight * layer.input_bytes + output_bytes + weight_bytes)
 

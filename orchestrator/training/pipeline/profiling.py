@@ -59,7 +59,7 @@ class Profiles:
 
 @dataclass
 class _Timings:
-    """What a warm worker has timed for its earlier trials."""
+    """The timings that a worker keeps from its earlier trials, so that later ones need not repeat them."""
 
     layers: dict[Hashable, dict[str, LayerProfile]] = field(default_factory=dict)
     block_seconds: dict[Hashable, float] = field(default_factory=dict)
@@ -122,7 +122,7 @@ class Profiler:
         return Profiles(layers=layer_profiles, devices=device_profiles, reused=all_know_layers and all_know_block)
 
     def _profile_layers_on_largest_device(self, memory: int) -> dict[str, LayerProfile]:
-        """Have the rank with the most memory profile the layers, and return its result on every rank."""
+        """Profile the layers on the rank with the largest `memory`, and return the result on every rank."""
         memory_by_rank = self._peers.gather(memory)
         largest_rank = memory_by_rank.index(max(memory_by_rank))
         profiles = self._profile_layers() if self._trial.rank == largest_rank else {}

@@ -113,7 +113,10 @@ class StageRunner:
         self._scheduled_shape: _StepShape | None = None
 
     def train(self, batches: Sequence[Batch], loss: Loss, dropout_key: Sequence[int]) -> None:
-        """Add up the gradients of a step's micro-batches. Only the last stage calls `loss`."""
+        """Add up the gradients of a step's micro-batches.
+
+        Only the last stage calls `loss`. `dropout_key` identifies the step, and seeds its dropout.
+        """
         shape = _StepShape(
             micro_batches=len(batches),
             examples=max(batch["input_ids"].shape[0] for batch in batches),
@@ -144,6 +147,7 @@ class StageRunner:
         stage.stage_index_to_group_rank = {index: group_members.index(rank) for index, rank in enumerate(route.ranks)}
         # 1F1B needs at least one micro-batch for each stage.
         schedule_class = Schedule1F1B if shape.micro_batches >= stage_count else ScheduleGPipe
+        # The last stage's output is already the loss, divided by the number of terms in the whole step.
         return schedule_class(stage, shape.micro_batches, loss_fn=lambda output, target: output[0], scale_grads=False)
 
     def infer(self, batch: Batch) -> torch.Tensor | None:

@@ -1,9 +1,9 @@
 """Finds the split with the fastest slowest stage, over all cuts and all orders of the devices.
 
-A bisection asks whether there is a split in which no stage costs more than some bound. A beam search answers that.
-Having placed more layers never hurts, so it needs to know only the furthest layer that each set of devices reaches.
-It builds those sets up one device at a time. Where there are too many, only the most promising go on, and finding
-nothing is then no proof.
+A bisection asks whether there is a split in which no stage costs more than some bound, and a beam search answers. The
+search extends partial splits by one stage at a time, which is called a move. Having placed more layers never hurts, so
+of the partial splits that use the same set of devices it keeps only the one that has placed the most. If more sets
+remain than the beam's width, only the most promising are kept. Finding no split then does not prove that there is none.
 """
 
 import math
@@ -15,7 +15,7 @@ import numpy
 from orchestrator.training.pipeline.partition import PartitionProblem, Slice
 
 BEAM_WIDTHS = (16, 256, 4096, 65536)  # how many sets of each size are kept, in ever more thorough searches
-MAX_MOVES = 2**19  # that are looked at in one go, which bounds the memory and the time between looks at the clock
+MAX_MOVES = 2**19  # in one round of the search. This bounds its memory, and the time between checks of the deadline
 SHARE_OF_TIME_LIMIT = 0.9  # after which the search stops, so that the moves under way can finish in time
 TOLERANCE = 1e-9
 
@@ -51,7 +51,7 @@ def _bisect(
     problem: PartitionProblem, search: "_BeamSearch", beam_width: int, best: list[Slice], proven_low: float
 ) -> tuple[list[Slice], float]:
     """Improve on the best split at one beam width. Return the new best split, and the new proven lower bound."""
-    low = proven_low
+    low = proven_low  # `low` rises after every failed search, but `proven_low` only after an exhaustive one
     high = problem.slowest(best)
     while low < high * (1 - TOLERANCE) and not search.is_out_of_time():
         bound = (low + high) / 2
@@ -132,12 +132,13 @@ class _BeamSearch:
         furthest_stops = numpy.minimum(self._stops_by_cost(bound), self._stops_by_memory)
         # The most work that a device of each kind can take, at the place in the model that suits it best.
         capacities = (self._work_before[furthest_stops] - self._work_before).max(axis=1)
-        is_first_look = bound == math.inf and beam_width <= BEAM_WIDTHS[0]  # that is quick, and runs even when late
+        # The narrowest search for any split that fits is quick, so it runs even after the deadline.
+        ignores_deadline = bound == math.inf and beam_width <= BEAM_WIDTHS[0]
         beam = self._initial_beam(capacities)
         history: list[_Moves] = []
         is_exhaustive = True
         while len(beam.stops):
-            if self.is_out_of_time() and not is_first_look:
+            if self.is_out_of_time() and not ignores_deadline:
                 return Solution(stages=[], proven=False)
             parents, kinds = numpy.nonzero(beam.free_devices)
             starts = beam.stops[parents]
@@ -146,6 +147,7 @@ class _BeamSearch:
             margins = (
                 self._work_before[moves.stops] + beam.free_capacity[parents] - capacities[kinds] - self._total_work
             )
+            # Keep the moves that place at least one layer, and after which the end may still be reached.
             chosen = numpy.flatnonzero((moves.stops > starts) & (margins >= -TOLERANCE * self._total_work))
             chosen = chosen[numpy.argsort(-moves.stops[chosen], kind="stable")]  # the furthest come first
             if len(chosen) and moves.stops[chosen[0]] == self._layers:

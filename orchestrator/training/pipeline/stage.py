@@ -52,7 +52,10 @@ class Stage(nn.Module):
         return activations
 
     def _seed_dropout(self, dropout_key: Sequence[int], layer: Layer) -> None:
-        """Give a layer a seed of its own. Otherwise the result would depend on the split, and so on measured times."""
+        """Seed the device's generator from the pass and the layer's name, just before the layer runs.
+
+        Otherwise dropout would depend on how the layers are divided among the workers, and so on measured times.
+        """
         generator = torch.default_generator if self.device.type == "cpu" else torch.get_device_module(self.device)
         generator.manual_seed(int(digest([*dropout_key, layer.name], 15), 16))
 

@@ -35,6 +35,7 @@ class PipelineStrategy(Strategy):
         rank = self.trial.rank
         layered = self.task.layers(self.model)
         pipeline_options: Pipeline = self.config.pipeline  # type: ignore[attr-defined]
+        # The workers do not divide a batch between them: every stage sees all of it.
         self.data_rank = 0
         self.data_workers = 1
         micro_batch_size = self.options.pass_size(self.trial.world_size)
@@ -58,7 +59,7 @@ class PipelineStrategy(Strategy):
             self._parameters = {"idle": nn.Parameter(torch.zeros(1, device=self.device))}
 
     def _plan(self, layered: Layered, pipeline_options: Pipeline, micro_batch_size: int) -> Profiles:
-        """Profile the layers and the devices, then settle the partition and publish it. Return the profiles."""
+        """Profile the layers and the devices, then choose, store and publish the partition. Return the profiles."""
         examples = min(self.options.batch_size, len(self.task.examples))
         micro_batches = math.ceil(examples / micro_batch_size)
         sample = layered.sample(math.ceil(examples / micro_batches))
@@ -72,7 +73,10 @@ class PipelineStrategy(Strategy):
         return profiles
 
     def _find_holders(self, layers_by_rank: LayersByRank) -> dict[str, list[int]]:
-        """Return the ranks that hold each of the model's tensors. Of a tied one's holders, the first speaks for all."""
+        """Return the ranks that hold each of the model's tensors, by its name and in the order of the stages.
+
+        Only a tied weight can have several holders. Raise TrialError if a tensor belongs to no layer.
+        """
         tensor_ids_by_rank = {
             rank: {id(tensor) for tensor in modules_of(layers).state_dict(keep_vars=True).values()}
             for rank, layers in layers_by_rank.items()

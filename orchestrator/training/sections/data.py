@@ -26,10 +26,10 @@ class Data(Section):
     validation_fraction: float = key(0.1, "The share held out when there is no validation data.", gt=0, lt=1)
 
     def shaping(self, names: Collection[str], only_if_set: Collection[str]) -> dict[str, object]:
-        """Return the values of the keys that shape the prepared data, for its fingerprint.
+        """Return the values of the keys in `names`, to go into the fingerprint by which a checkpoint knows its data.
 
-        The keys in `only_if_set`, and `skip_invalid`, are left out while they are unset. Checkpoints whose fingerprint
-        lacks those keys can then still be resumed.
+        The keys in `only_if_set`, and `skip_invalid`, are left out while they are empty or false. Checkpoints whose
+        fingerprint was made without those keys can then still be resumed.
         """
         unset = {name for name in (*only_if_set, "skip_invalid") if not getattr(self, name)}
         return self.model_dump(include=set(names) - unset)

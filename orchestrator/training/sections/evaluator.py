@@ -90,9 +90,11 @@ def evaluator_path_keys(values: dict[str, Any]) -> Iterator[tuple[str, PathResol
 
 
 def _expand_task_list(values: dict[str, Any], tasks_key: str, tasks: object, locator: Locator) -> object:
-    """Replace the name of a list of tasks, and its `root`, by one key in `values` for each task's file.
+    """Resolve an evaluator's `tasks` if it names one of TASK_LISTS, and return the new value of `tasks_key`.
 
-    Return the new value of `tasks_key` itself. A value that is no name stays as it is.
+    This adds a key with each task's file to `values`, removes the evaluator's `root` from it, and returns an empty
+    mapping. A value of `tasks` that is not a string is returned unchanged. Raise MissingPath if the list is unknown, or
+    if its `root` is missing.
     """
     if not isinstance(tasks, str):
         return tasks

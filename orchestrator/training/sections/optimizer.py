@@ -53,7 +53,10 @@ class Optimizer(Section):
 
     @property
     def algorithm(self) -> str:
-        """The optimizer's name, or a colon and the name of the user's class, whose path differs between machines."""
+        """The optimizer's name, such as `adamw`, or `:ClassName` for a class that the user gives.
+
+        The path of such a class is left out, because it differs between machines.
+        """
         if not self.target:
             return self.name
         class_name = self.target.rpartition(":")[2]

@@ -111,7 +111,10 @@ class Train(Section):
         return self.strategy in ("zero2", "zero3")
 
     def reduces_once_per_step(self, trainable_parameters: int, device_bytes: float) -> bool:
-        """Tell whether a sharded model's gradients stay whole, in 32 bits, until a step's last pass."""
+        """Tell whether a sharded model reduces its gradients only after a step's last pass, and not after every pass.
+
+        Each worker then holds unsharded 32-bit gradients, so by default this is done only if those fit easily.
+        """
         if self.reduce_gradients:
             return self.reduce_gradients == "step"
         return FP32_BYTES * trainable_parameters <= device_bytes * MAX_GRADIENT_SHARE
