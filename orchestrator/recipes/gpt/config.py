@@ -149,6 +149,7 @@ class Config(TrainingConfig):
     def _check_mup(self) -> Iterator[Finding]:
         """Yield a finding if muP lacks its base width, or has no rules for the optimizer."""
         optimizer = self.optimizer
+        # Unlike AdamW, these two add the weight decay to the gradient.
         couples_weight_decay = optimizer.name in ("adam", "rmsprop") and optimizer.weight_decay
         if not self.model.base_width:
             yield Finding(

@@ -44,7 +44,10 @@ def _counterpart(name: str) -> _Counterpart:
 
 
 def to_transformers(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Return our weights as transformers names and lays them out. Its blocks always have biases, so those are added."""
+    """Return our weights as transformers names and lays them out.
+
+    Its blocks always have biases, so a model without any gets biases of zero.
+    """
     converted: dict[str, torch.Tensor] = {}
     for name, tensor in weights.items():
         counterpart = _counterpart(name)
@@ -59,7 +62,7 @@ def to_transformers(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]
 
 
 def from_transformers(weights: dict[str, torch.Tensor], names: Iterable[str]) -> dict[str, torch.Tensor]:
-    """Return the tensors of these names of ours, as far as transformers' weights have them."""
+    """Convert transformers' weights back to our tensors with these `names`, leaving out any that it lacks."""
     converted: dict[str, torch.Tensor] = {}
     for name in names:
         counterpart = _counterpart(name)

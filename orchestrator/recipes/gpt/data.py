@@ -40,8 +40,8 @@ class TokenWindows:
 class Corpus:
     """A trial's tokenized data."""
 
-    key: str  # of its prepared folder in the store's cache
-    tokenizer: Path  # the folder that holds it
+    key: str  # the key in the store's cache of the folder with the tokenized text
+    tokenizer: Path  # the folder that holds the tokenizer's files
     vocabulary: int  # the model's, which may be larger than the tokenizer's
     end_of_text: int | None
     train: TokenWindows
@@ -103,7 +103,10 @@ def _prepared_folder(data: Data, sources: dict[str, Source], trial: Trial) -> tu
 
 
 def _open_given_tokens(source: Source, vocabulary: int, trial: Trial) -> tuple[numpy.ndarray, int]:
-    """Return the tokens of a split that the user gave as token files, and their highest id. They are checked once."""
+    """Return the tokens of a split that the user gave as token files, and their highest id.
+
+    Only the first trial checks the files and joins several into one. The store keeps the result for later trials.
+    """
     key = f"tokens-{digest([source.identity, token_files.token_dtype(vocabulary)], 32)}"
     folder = trial.shared(key, functools.partial(token_files.check_and_join, source.files, vocabulary))
     highest_id = int((folder / token_files.HIGHEST_ID_FILE).read_text())

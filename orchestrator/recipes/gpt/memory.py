@@ -1,4 +1,8 @@
-"""Estimates a worker's peak memory by arithmetic, for `sweep plan`. The tests hold it to within 20% of a dry run."""
+"""Estimates a worker's peak memory by arithmetic, for `sweep plan`.
+
+The tests check that the estimate is within 20% of a dry run's measurement. A pass is one forward and backward run over
+a micro-batch. The outer parameters are those outside the blocks' matrices, and whole means not sharded.
+"""
 
 from orchestrator.recipes.gpt.config import Config
 from orchestrator.training.footprint import LOSS_CHUNK
@@ -44,12 +48,12 @@ class _StepMemory:
 
         pass_size = train.pass_size(workers)
         self.has_several_passes = pass_size * workers < train.batch_size or train.strategy == "pipeline"
-        # A pipeline's stage has only its share of the blocks, but a micro-batch for each worker, which is as much.
+        # A pipeline's stage has 1/workers of the blocks but holds `workers` micro-batches, so the same formula applies.
         tokens = pass_size * config.sequence_length
         stream_values = tokens * model.width
         per_value = BLOCK_ACTIVATION_BYTES_MIXED if self.is_mixed_precision else BLOCK_ACTIVATION_BYTES_FP32
         block_activations = stream_values * per_value
-        stream = stream_values * (self.value_bytes if train.sharded else FP32_BYTES)
+        stream = stream_values * (self.value_bytes if train.sharded else FP32_BYTES)  # one copy of the residual stream
         kept_per_block = stream if train.activation_checkpointing else block_activations
         self.activations = model.depth * kept_per_block + 2 * stream
         # A block's backward pass needs half as much again for gradients, and all its activations if it recomputes.
@@ -66,6 +70,7 @@ class _StepMemory:
     def unsharded_peak(self) -> float:
         """Return the peak under `ddp` or `pipeline`, beyond the weights and the optimizer's state."""
         keeps_ddp_buckets = self.workers > 1 and self.train.strategy == "ddp"
+        # Gradients exist during a forward pass if an earlier pass has made them, or if DDP's buckets hold their memory.
         earlier_gradients = self.gradients if self.has_several_passes or keeps_ddp_buckets else 0
         autocast_weights = HALF_BYTES * self.worker_parameters if self.is_mixed_precision else 0
         after_forward = earlier_gradients + autocast_weights + self.activations + max(self.loss, self.block_backward)

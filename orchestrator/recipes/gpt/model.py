@@ -10,7 +10,7 @@ from orchestrator.core.values import digest
 from orchestrator.recipes.gpt.config import Model
 from orchestrator.recipes.gpt.parametrization import Parametrization, scaled
 
-ROWS_PER_DRAW = 1024  # of a matrix's initial values, that share one seed
+ROWS_PER_DRAW = 1024  # a matrix's initial values are drawn in runs of so many rows, each with its own seed
 LOGIT_ALIGNMENT = 64
 
 
@@ -94,7 +94,10 @@ class GPT(nn.Module):
         return functional.dropout(stream, self.shape.dropout, self.training)
 
     def logits(self, stream: torch.Tensor, for_loss: bool = False) -> torch.Tensor:
-        """Return the logits of the last block's output. Those `for_loss` may be padded beyond the vocabulary."""
+        """Return the logits, given the last block's output.
+
+        With `for_loss`, a GPU pads them beyond the vocabulary with minus infinity, which is faster and changes no loss.
+        """
         weight = self.output_layer.weight
         linear = aligned_linear if for_loss and weight.is_cuda else functional.linear
         return linear(scaled(self.norm(stream), self.parametrization.logit_multiplier), weight)

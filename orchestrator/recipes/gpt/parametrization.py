@@ -1,7 +1,8 @@
 """Says how the model's scales and learning rates depend on its shape: in GPT-2's standard form, or under muP.
 
 The rules over width are muTransfer's (arXiv 2203.03466), and those over depth CompleteP's (arXiv 2505.01618).
-All follow from the configuration, since an attribute on a parameter survives neither sharding nor saving.
+All multipliers are computed from the configuration and a parameter's name. They are not kept as attributes of the
+parameters, which would survive neither sharding nor saving.
 """
 
 import math
@@ -55,8 +56,8 @@ class Parametrization:
         """Return the multipliers on the optimizer's settings for the parameter with this name."""
         if not name.startswith("blocks."):
             return Multipliers()
-        # An update's effect goes by its largest singular value. For a matrix that grows with the width under Adam,
-        # and with the root of the width under Muon, whose updates are orthogonal with entries of a fixed size.
+        # The effect of an update to a matrix goes by the update's largest singular value. Under Adam, that value grows
+        # with the width. Under Muon, whose updates are orthogonal with entries of a fixed size, it grows with the root.
         is_matrix = name.endswith(".weight") and "norm" not in name
         if not is_matrix:
             growth = 1.0
@@ -75,8 +76,12 @@ class Parametrization:
         return self._fold_multipliers(weights, exponent=-1)
 
     def _fold_multipliers(self, weights: dict[str, torch.Tensor], exponent: int) -> dict[str, torch.Tensor]:
-        """Multiply each tensor by the multiplier on its module's output, raised to this exponent."""
-        # The final norm carries the logits' multiplier. A tied head already gets that of the embeddings.
+        """Return the weights with each module's output multiplier moved into its tensors.
+
+        An `exponent` of 1 multiplies by the multipliers, and -1 undoes that.
+        """
+        # The logits' multiplier goes into the final norm. A tied head is scaled along with the token embeddings, so
+        # the final norm also divides that out again.
         head_multiplier = self.embedding_multiplier if self.shape.tie_embeddings else 1
         multipliers_by_module = {
             "tokens": self.embedding_multiplier,

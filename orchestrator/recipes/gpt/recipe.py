@@ -23,9 +23,10 @@ class GptSizeModel(TrainingSizeModel):
     """Works out a GPT's parameters, tokens and FLOPs from its keys."""
 
     def parameters(self, lookup: Lookup, sibling: Sibling | None) -> float:
-        """Count the parameters.
+        """Return the number of parameters in the model.
 
-        The vocabulary is unknown until the tokenizer is loaded, so a sibling's is preferred.
+        Unless the spec gives it, the vocabulary's size is unknown until the tokenizer is loaded. It is then worked out
+        from `sibling`, a trial that has already run, or else guessed.
         """
         model = _model_shape(lookup)
         tokenizer = lookup("data.tokenizer")
@@ -33,6 +34,7 @@ class GptSizeModel(TrainingSizeModel):
         return model.parameters(likely_vocabulary(model, tokenizer) if measured is None else measured)
 
     def tokens(self, lookup: Lookup) -> float | None:
+        # The value is not validated yet. `Train` gives it its canonical spelling, in which a bare number has a unit.
         amount, unit = durations.parse(Train(duration=lookup("train.duration")).duration)
         if unit != "step":
             return super().tokens(lookup)
@@ -68,7 +70,11 @@ def _sequence_length(lookup: Lookup) -> int:
 
 
 def _measured_vocabulary(sibling: Sibling, tokenizer: str) -> int | None:
-    """Return the vocabulary that explains a sibling's parameter count, if that came from the same kind of tokenizer."""
+    """Work out the size of the vocabulary from the number of parameters that an earlier trial has reported.
+
+    Return None if that trial reported no such number or set `model.vocab_size` itself, or if only one of the two trials
+    uses the tokenizer `char`.
+    """
     if PARAMETERS not in sibling.metrics or "model.width" not in sibling.config:
         return None
     model = _model_shape(sibling.config.get)

@@ -15,7 +15,7 @@ from orchestrator.recipes.gpt.token_files import has_token_files, token_dtype
 from orchestrator.training import pretrained
 from orchestrator.training.splits import Source
 
-FORMAT = 1  # of the prepared folder
+FORMAT = 1  # the version of the prepared folder's layout, which is part of its cache key
 SUMMARY_FILE = "facts.json"
 CHARACTERS_PER_READ = 2**16
 # This matches up to the last single line break between two lines of text. No token spans a cut there.
@@ -102,7 +102,10 @@ def _copy_tokenizer(source_folder: Path, target_folder: Path) -> _Encoder:
 
 
 def _write_character_tokenizer(sources: Iterable[Source], column: str, folder: Path) -> _Encoder:
-    """Save a tokenizer of the text's characters that transformers can load. Return a quicker way to the same ids."""
+    """Save a tokenizer with one token for each character in the text, in a form that transformers can load.
+
+    The encoder that is returned gives the same ids, but faster, through NumPy.
+    """
     from tokenizers import Tokenizer, decoders, models
 
     characters: set[str] = set()
