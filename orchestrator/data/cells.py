@@ -77,7 +77,10 @@ def collection(value: Any) -> Any:
 
 
 def _parse_python_literal(text: str) -> object:
-    """Parse what Python or NumPy printed. Raises one of PARSE_ERRORS unless JSON could hold the value."""
+    """Parse a value that Python or NumPy printed.
+
+    Raise one of PARSE_ERRORS if the text is no such value, or if JSON could not hold the value.
+    """
     # Python's parser would warn about the cell as if it were source code, such as for an unknown backslash escape.
     with warnings.catch_warnings(action="ignore"):
         parsed = ast.literal_eval(NUMPY_SYNTAX.sub(_as_python_syntax, text))
@@ -110,10 +113,13 @@ def kind_of(value: object) -> str:
 
 
 def text_of(value: object, name: str, warn: Warn, advice: Callable[[Any], str] = lambda _: "") -> str:
-    """Return a cell of the column `name` as text. A null is empty, and a number or a date is spelled with a warning.
+    """Return a cell of the column `name` as text.
+
+    A null becomes the empty string. A number, a boolean or a date is converted with `str`, and `warn` is told of that.
 
     Raises:
-        Invalid: The cell is broken Unicode, or a list or a mapping. For those two, `advice(value)` ends the message.
+        Invalid: The cell is broken Unicode, a list or a mapping. For a list or a mapping, `advice(value)` is appended
+            to the message.
     """
     if isinstance(value, list | dict):
         raise Invalid(f"this row's {name} is {kind_of(value)}, where text is wanted{advice(value)}")

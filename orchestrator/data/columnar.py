@@ -141,7 +141,10 @@ def classes(path: str, column: str) -> list[str]:
 
 
 def declared(schema: "pyarrow.Schema", column: str) -> list[str]:
-    """Return the class names that `datasets` keeps in a schema for a column of indices, or of lists of indices."""
+    """Return the class names that the `datasets` library has stored in a schema for a column, or an empty list.
+
+    Such a column holds indices into those names, or lists of indices.
+    """
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     feature = metadata.get("info", {}).get("features", {}).get(column, {})
     # A column of lists is described as `[feature]` or as `{"feature": feature}`.

@@ -34,9 +34,11 @@ def records(path: str, wanted: Sequence[str], on_bad_row: BadRow) -> Iterator[tu
 
 
 def find_header(path: str, wanted: Sequence[str], whole: bool) -> Header:
-    """Return the earliest line that has the most of the wanted names, split by the delimiter that suits it best.
+    """Return the header: of the file's first lines, the earliest that has the most of the `wanted` column names.
 
-    If no line has any of them, it is the first line with several cells. `whole` is as for `open_text`.
+    Each line is tried with each delimiter, and a tie goes to the delimiter that gives the most cells. If no line has a
+    wanted name, the header is the first line with several filled cells, or else the first that is not blank. With
+    `whole` false, the encoding is judged by the file's start alone.
     """
     candidates = _header_candidates(path, whole)
     if not candidates:
@@ -75,7 +77,11 @@ def _header_candidates(path: str, whole: bool) -> list[Header]:
 def _read_records(
     path: str, header: Header, quoting: Literal[0, 3], on_bad_row: BadRow
 ) -> Iterator[tuple[int, list[str]]]:
-    """Yield each row's first line and its cells. Empty rows and repeats of the header are passed over."""
+    """Yield the number of each row's first line, and the row's cells.
+
+    Empty rows and repeats of the header are skipped. A row with text beyond the header's last column goes to
+    `on_bad_row`. Broken quoting raises TableError.
+    """
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     width = len(header.cells)
     with open_text(path) as file:

@@ -9,7 +9,7 @@ from orchestrator.core.errors import TrialError
 from orchestrator.core.findings import Finding, Level
 
 MAX_ROWS_NAMED = 10
-MAX_DISTINCT_FAULTS = 20  # for each outcome, so that a file of nothing but faults takes no memory
+MAX_DISTINCT_FAULTS = 20  # for each RowOutcome. Any more are lumped together, which bounds the memory
 SKIP_ADVICE = " Set data.skip_invalid to true to leave such rows out."
 
 RowOutcome = Literal["used", "left out", "refused"]
@@ -107,6 +107,7 @@ class Faults:
         self._add("used", place, text)
 
     def _add(self, outcome: RowOutcome, place: Place, text: str) -> None:
+        """Record a row's fault. Beyond MAX_DISTINCT_FAULTS for one outcome, new texts give way to a generic one."""
         if (outcome, text) not in self._occurrences:
             self._distinct_faults[outcome] += 1
             if self._distinct_faults[outcome] > MAX_DISTINCT_FAULTS:
@@ -128,7 +129,7 @@ class Faults:
         return findings
 
     def settle(self) -> list[str]:
-        """Raise TableError if any row was refused. Otherwise return the warnings."""
+        """Raise TableError if any row was unusable and `skip` is false. Otherwise return the warnings' texts."""
         return settle(self.findings(""))
 
 

@@ -29,7 +29,10 @@ _skips_falsy_rows = ContextVar("skips_falsy_rows", default=False)
 
 @contextlib.contextmanager
 def skipping_falsy_rows() -> Iterator[None]:
-    """Pass over rows such as `0`, `null` or `[]` without a fault, as format 1 did, to judge the trials that it ran."""
+    """Within this context, skip rows such as `0`, `null` or `[]` silently, instead of treating them as bad rows.
+
+    The versions that wrote store format 1 did that. This serves to check whether their trials misread a table.
+    """
     token = _skips_falsy_rows.set(True)
     try:
         yield
@@ -38,9 +41,10 @@ def skipping_falsy_rows() -> Iterator[None]:
 
 
 def rows(path: str, on_bad_row: BadRow, whole: bool = True) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield each row with its line or, in a file that is one value, its number. `whole` is as for `open_text`.
+    """Yield each row with its line number, or with its position from 1 if the file is one array or one wrapped table.
 
-    An empty object is passed over, as an empty row of a CSV file is. Any value that is no object is a bad row.
+    An empty object is skipped, as an empty row of a CSV file is. Any value that is not an object goes to `on_bad_row`.
+    With `whole` false, the encoding is judged by the file's start alone.
     """
     layout = _detect_layout(path)
     with open_text(path, whole) as file:
@@ -67,7 +71,7 @@ def _detect_layout(path: str) -> Layout:
         return "lines"
     if first.startswith("["):
         return "array"
-    # A value that spans lines has indented ones, or none that is a whole object.
+    # If either line is a whole object without indentation, or if there is only one line, each line is one value.
     if first != "{" and (_looks_like_object(first) or not second or _looks_like_object(second)):
         return "lines"
     return "values"
@@ -129,7 +133,7 @@ def _parse_stream(path: str, file: IO[str]) -> NumberedValues:
                 buffer = buffer[position:] + more
                 position = 0
                 continue
-            if position == len(buffer) and not inside_array:
+            if position == len(buffer) and not inside_array:  # the file has ended after a complete value
                 return
             line += buffer.count("\n", position, error_position)
             raise TableError(f"{path}:{line}: not valid JSON ({reason}).") from None
@@ -156,7 +160,11 @@ def _unwrap_if_single_object(path: str, values: NumberedValues) -> NumberedValue
 
 
 def _rows_inside(path: str, document: dict[str, Any]) -> Iterable[Any]:
-    """Return the rows of a file that holds one object. If that wraps no table, it is itself the only row."""
+    """Return the rows of a file whose only value is the object `document`.
+
+    They are the items of its one list of objects, or the rows of a table that pandas wrote. Otherwise, or if the list
+    holds chat messages, the object itself is the only row. Raise TableError if it has several lists of objects.
+    """
     row_lists = {
         name: value
         for name, value in document.items()

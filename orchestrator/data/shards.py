@@ -103,7 +103,10 @@ def named(names: Sequence[str], split: str) -> list[str]:
 
 
 def unpacked(path: str) -> list[str]:
-    """Return the data files of an archive, each as `ARCHIVE::NAME`. For any other file, return its own path."""
+    """Return the data files of an archive, each as `ARCHIVE::NAME`. For any other file, return its own path.
+
+    Raise TableError unless the archive's files clearly make up one split.
+    """
     if suffix(path) not in ARCHIVES:
         return [path]
     stored_names = {posixpath.normpath(name): name for name in members(path)}

@@ -176,10 +176,11 @@ def open_bytes(path: str, decompress: bool = True) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def on_disk(path: str, magic_numbers: tuple[bytes, ...]) -> Iterator[str]:
-    """Give the path of a plain file with this one's content, for formats that seek. It may be a temporary copy.
+    """Yield the path of an uncompressed file on disk with the content of `path`, for formats that need to seek.
 
-    A file that starts with one of the `magic_numbers` is not decompressed, whatever its ending: in `a.parquet.gzip`
-    the ending may only say how Parquet packs its pages.
+    That is `path` itself, or a temporary copy if the file is compressed or inside an archive. A file that starts with
+    one of the `magic_numbers` is not decompressed, whatever its ending: in `a.parquet.gzip` the ending may only say how
+    Parquet compresses its pages.
     """
     with open_bytes(path, decompress=False) as file:
         is_compressed = codec(path) is not None and not file.read(LONGEST_MAGIC_NUMBER).startswith(magic_numbers)

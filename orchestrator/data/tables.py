@@ -22,7 +22,9 @@ Row = tuple[Place, Cells]
 
 
 def match_columns(path: str, header: Sequence[str], required: Iterable[str], optional: Iterable[str]) -> dict[str, int]:
-    """Return the index in the header of each name that it has. An exact match wins over one in another letter case.
+    """Return the index in the header of each required name, and of each optional name that the header has.
+
+    An exact match wins over one that differs in letter case or word separators. `path` serves only for error messages.
 
     Raises:
         TableError: A required column is missing, or several columns match one name.
@@ -45,7 +47,7 @@ def match_columns(path: str, header: Sequence[str], required: Iterable[str], opt
 def _missing_column_error(path: str, header: Sequence[str], name: str) -> TableError:
     if not header:
         return TableError(f"{path} is empty.")
-    # Partition folders are not read as columns: a trial's id counts the files' contents, and not their names.
+    # Partition folders are not read as columns: a trial's id depends on the files' contents, not on their paths.
     if f"/{name}=" in path:
         return TableError(f"{path} has {name} only in its folder's name. Save it without partitions.", name)
     listed = ", ".join(cell[:MAX_NAME_CHARACTERS_SHOWN] for cell in header[:MAX_COLUMNS_SHOWN]) or "none"
@@ -228,7 +230,7 @@ class LocalFile(NamedTuple):
 
 
 def local_files(paths: str | Sequence[str] | None) -> tuple[LocalFile, ...]:
-    """Return the files with their change stamps, or nothing unless all of them are on this machine."""
+    """Return the files with their change stamps, or an empty tuple unless all of them are on this machine."""
     files = as_list(paths or [])
     if not all(os.path.isabs(path) and os.path.isfile(path) for path in files):
         return ()
