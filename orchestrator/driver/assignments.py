@@ -45,7 +45,8 @@ def build_assignment(
 ) -> Assignment:
     """Return the assignment for one attempt. By default it is a first start from nothing, which shares no steps.
 
-    `trial_id` is the id in the ledger. It differs from `trial.id` once PBT has given the trial new values.
+    `trial_id` is the id in the ledger. It differs from `trial.id` once PBT has given the trial new values. `pins`
+    gives the commit for each Hugging Face hub name. With `judge_every_report`, each report waits for the scheduler.
     """
     settings = spec.settings
     return Assignment(
@@ -87,6 +88,7 @@ def build_assignment(
 def _environment(trial: TrialSpec, spec: Spec, files: FileTransfer) -> Environment:
     """Return the worker's environment, with the secret variables that the recipe needs from the driver's own."""
     passed_on = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
+    # In the trial's output, each secret value is replaced by its reference, such as ${env:HF_TOKEN}.
     passed_on_by_reference = {f"${{env:{name}}}": value for name, value in passed_on.items()}
     return Environment(
         variables=passed_on | trial.resources.env,

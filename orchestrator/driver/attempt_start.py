@@ -1,4 +1,8 @@
-"""Starts an attempt: settles where it begins, and builds its Start record and its Assignment."""
+"""Starts an attempt: decides where it begins, and builds its Start record and its Assignment.
+
+An attempt is one stay of a trial on a worker group. It begins from nothing, from the trial's own checkpoint, or from
+the checkpoint of another trial, the donor. A donor has either trained the same first steps, or is copied under PBT.
+"""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +29,7 @@ class StartingPoint:
 
     device: str
     precision: str | None
-    micro_batch: MicroBatch | None  # the limit that an earlier trial of this shape has led to
+    micro_batch: MicroBatch | None  # the limit that was set when a trial with the same memory needs ran out
     branch: Branch | None  # set if it takes over another trial's steps
     checkpoint: Checkpoint | None  # the one that it continues from, which may be another trial's
 
@@ -48,7 +52,10 @@ class AttemptStarter:
         self._profiles = profiles
 
     def prepare(self, attempt: Attempt, group: GroupReady) -> StartingPoint:
-        """Settle where the attempt begins on this group, and delete the trial's checkpoints that this makes void."""
+        """Decide where the attempt begins on this group, and delete the trial's checkpoints that then no longer apply.
+
+        This updates `attempt`. Its `source`, the checkpoint to continue from, may change.
+        """
         record = attempt.trial.record
         attempt.saves = record.saves
         attempt.retried = record.state == "failed"
@@ -57,6 +64,7 @@ class AttemptStarter:
 
         trial = attempt.spec
         precision = trial.recipe.memory_model.precision(trial.config, group.device, group.has_bf16)
+        # Trials share steps only if this text is the same for both, so it also names a lowered micro batch.
         ran_on = describe_device(group.description, precision)
         micro_batch = self._micro_batches.limit_for(attempt, ran_on)
         if micro_batch:
@@ -64,6 +72,7 @@ class AttemptStarter:
         branch = self._branching.begin(attempt, ran_on)
 
         self._drop_void_checkpoints(attempt, drop_all=branch is not None or not attempt.source)
+        # A trial that starts over should report this step first again. If not, `self_resume_warning` says so.
         if record.reports and not attempt.source:
             attempt.first_step = record.reports[0].step
         if record.starts:
@@ -86,7 +95,7 @@ class AttemptStarter:
         return self._journal.history.trials[owner_id].checkpoints.get(name)
 
     def _drop_void_checkpoints(self, attempt: Attempt, drop_all: bool) -> None:
-        """Drop the trial's checkpoints from after the reports that still stand, or all of them."""
+        """Drop the trial's checkpoints that are past the reports which the attempt keeps, or all with `drop_all`."""
         for checkpoint in list(attempt.trial.record.checkpoints.values()):
             if drop_all or checkpoint.reports > attempt.reports:
                 self._journal.drop(attempt.id, checkpoint.name)
@@ -107,7 +116,11 @@ class AttemptStarter:
         )
 
     def assignment(self, attempt: Attempt, start: StartingPoint, files: FileTransfer) -> Assignment:
-        """Return what the workers are told. The Start record must have been emitted, since it takes reports back."""
+        """Return what the workers are told.
+
+        Emit the Start record first. It removes the reports that will be made again from the trial's record, and the
+        assignment counts those that remain.
+        """
         settings = self._planner.spec.settings
         stall_limit = settings.limits.stall or math.inf
         return build_assignment(
@@ -134,7 +147,7 @@ def _resume(attempt: Attempt, start: StartingPoint) -> Resume:
     """Return the checkpoint, the step and the reports from which the worker goes on."""
     parent = start.branch.parent if start.branch else None
     reports = parent.donor.reports if parent else attempt.trial.record.reports
-    if attempt.change:
+    if attempt.change:  # PBT gives the trial new values at this start
         step = attempt.change["step"]
     elif reports:
         step = reports[-1].step
@@ -153,8 +166,8 @@ def _resume(attempt: Attempt, start: StartingPoint) -> Resume:
 
 
 def _fork_plan(attempt: Attempt) -> ForkPlan:
-    """Return where the attempt must save for other trials, and note that its workers now know of those steps."""
+    """Return the steps at which the attempt must save for other trials, and mark those steps as sent."""
     steps = attempt.tell_forks()
-    if not attempt.trunk:
+    if not attempt.trunk:  # no other trial can share its steps
         return ForkPlan(mode="", steps=steps)
     return ForkPlan(mode="steps" if attempt.spec.recipe.forks_at_any_step else "reports", steps=steps)

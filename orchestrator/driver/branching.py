@@ -1,4 +1,10 @@
-"""Lets trials share steps: starts a branch from another trial's checkpoint, and marks checkpoints as fork points."""
+"""Lets trials share steps: starts a branch from another trial's checkpoint, and marks checkpoints as fork points.
+
+Trials that would train alike up to some step need to train that far only once. A trunk is a running attempt that saves
+checkpoints for such trials, and a fork point is a checkpoint that records which training state it holds. A branch is a
+trial that starts from another trial's fork point, and that other trial is its donor or parent. A fork step is a step at
+which a trunk has been asked to save.
+"""
 
 import dataclasses
 import time
@@ -31,9 +37,10 @@ class Branching:
         self._branch_keys = planner.settings.branch
 
     def begin(self, attempt: Attempt, ran_on: str) -> Branch | None:
-        """Point the attempt at another trial's checkpoint, if one is further along than its own. Return that branch.
+        """Make the attempt start from another trial's fork point, if one is further along than its own checkpoint.
 
-        `ran_on` describes the device, since only checkpoints from the same kind can be shared.
+        Return the branch, or None if the attempt starts as it was planned. `ran_on` describes the device, since only
+        checkpoints from the same kind can be shared.
         """
         if not attempt.trunk:
             return None
@@ -44,6 +51,8 @@ class Branching:
             attempt.past = record.resume_point.fork if record.resume_point else None
             return None
 
+        # The donor's reports will be replayed in place of the trial's own. The scheduler must not judge them up to the
+        # progress at which it has judged this trial already.
         judged_reports = record.reports if record.reason == "scheduler" else record.reports[: attempt.reports]
         attempt.judged_until = judged_reports[-1].progress if judged_reports else -1.0
         attempt.source = (checkpoint.id, checkpoint.name)
@@ -59,9 +68,10 @@ class Branching:
         return Branch(origin=origin, parent=parent)
 
     def _steps_under_other_values(self, record: TrialRecord, checkpoint: Checkpoint) -> dict[str, int]:
-        """Return the `branch` keys that had other values in the steps taken over, each with the last such step.
+        """Return the keys under the spec's `branch` that had other values in the steps taken over from the donor.
 
-        If the user later corrects `branch` to an earlier step for one of these keys, the trial is stale.
+        Each key maps to the last such step. `branch` is where the user says from which step a key begins to act. If the
+        user later corrects that to an earlier step for one of these keys, the trial's stored result is out of date.
         """
         donor = self._history.trials[checkpoint.id]
         last_steps: dict[str, int] = {}
@@ -94,11 +104,15 @@ class Branching:
         )
 
     def expect_fork_point(self, attempt: Attempt, point: ForkPoint) -> int | None:
-        """Note a fork point that is being written. If it is unusable, return a step for which trials wait in vain."""
+        """Note that the attempt is writing a fork point, for `mark_as_fork_point` to complete once it is stored.
+
+        If other trials may not start from it (it is not `open`), return the first of its fork steps that a trial was
+        waiting for. In all other cases return None.
+        """
         trunk = attempt.trunk
         if not trunk:
             return None
-        # Such a recipe makes its last report differently from the others, so no trial may take that report over.
+        # A recipe that can fork at any step makes its last report differently, so no trial may take that report over.
         if attempt.spec.recipe.forks_at_any_step and attempt.ended_itself:
             point.open = False
         trunk.saving[point.name] = point
@@ -113,10 +127,11 @@ class Branching:
         if not trunk:
             return
         point = trunk.saving.pop(checkpoint.name, None)
-        if not point or not trunk.exact:
+        if not point or not trunk.exact:  # the state of an inexact trunk is not the one that its trajectory names
             return
         record = attempt.trial.record
         trajectory = attempt.spec.trajectory(record.scale)
+        # A spare is a fork point that is worth keeping for the trials of later runs.
         spare_kinds = [trajectory.spares[step] for step in point.forks if step in trajectory.spares]
         earlier_logs = attempt.past["logs"] if attempt.past else {}
         checkpoint.fork = Fork(

@@ -23,10 +23,10 @@ class Shape:
     workers: int
     device: str
     bundle: tuple[tuple[str, float], ...]  # the resources of each worker
-    spread: bool = False
+    spread: bool = False  # `resources.placement` is "spread"
     env: tuple[tuple[str, str], ...] = ()
     packages: tuple[str, ...] = ()
-    reuse: bool = True
+    reuse: bool = True  # whether the group takes another trial after its first
     code: tuple[str, ...] = ()  # the user's files that its workers import
     recipe: str = ""  # is empty for the recipes that share workers with each other
 
@@ -138,11 +138,11 @@ def _workers_that_fit(node: Node, shape: Shape) -> int:
 
 
 def _shares_that_fit(resource: str, share: float, free: float) -> int:
-    """Return how many times a share can be taken from the free amount of a resource."""
+    """Return how many workers that each need the amount `share` of a resource fit into its `free` amount."""
     free += ROUNDING_SLACK
     if share >= 1 or resource != "GPU":
         return int(free / share)
     # A fraction of a GPU cannot straddle two of them.
-    shares_per_gpu = int((1 + ROUNDING_SLACK) / share)
-    shares_on_partly_used_gpu = int(free % 1 / share)
-    return int(free) * shares_per_gpu + shares_on_partly_used_gpu
+    workers_per_gpu = int((1 + ROUNDING_SLACK) / share)
+    workers_on_partly_used_gpu = int(free % 1 / share)
+    return int(free) * workers_per_gpu + workers_on_partly_used_gpu

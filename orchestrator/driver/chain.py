@@ -1,4 +1,8 @@
-"""Runs a chain: first what the needed sweeps lack, and then the spec itself, all on the same workers."""
+"""Runs a chain: first what the needed sweeps lack, and then the spec itself, all on the same workers.
+
+A spec can take values from the results of other sweeps, which it lists under `needs`. Together they form a chain, and
+each sweep is one stage of it. The spec that the user asked to run is the last stage.
+"""
 
 import logging
 from collections.abc import Callable
@@ -34,6 +38,9 @@ def run(
     """Run the chain's stages in order, and return the last one's outcome.
 
     The chain stops at a stage that ends without a final winner, since the later ones take their values from it.
+
+    `connector` gives the function that connects a stage to the cluster, and `sampler_maker` the one that makes its
+    samplers. With `refresh`, trials whose code has changed since they were stored run again, also in finished stages.
     """
     _check_stages(chain)
     handover = Handover()
@@ -91,7 +98,7 @@ def _describe_borrowed_values(spec: Spec) -> str:
 def _has_finished(stage: Stage) -> bool:
     """Tell whether a stage has finished under its present spec, with a winner and no failed trial.
 
-    Its store is then only read, so that several chains can share it at one time.
+    Such a stage is not run, and its store is only read, so several chains can use it at one time.
     """
     results = stage.results
     if not results.history.runs:
@@ -104,7 +111,10 @@ def _has_finished(stage: Stage) -> bool:
 
 
 def _notify_of_error(chain: Chain, stage: Stage, error: Exception) -> None:
-    """Tell the last stage's `notify` command, or else the failing stage's, of an error that ends the chain."""
+    """Tell the last stage's `notify` command, or else the failing stage's, of an error that ends the chain.
+
+    A SpecError in the first stage is not sent, since it comes at once, while the user is still at the terminal.
+    """
     user_is_still_watching = isinstance(error, SpecError) and stage is chain.stages[0]
     if user_is_still_watching:
         return
@@ -135,7 +145,7 @@ def _reload_later_stages(chain: Chain, finished: Stage) -> None:
     for stage in chain.stages[chain.stages.index(finished) :]:
         stage.forget(spec=stage is not finished)
     try:
-        _ = chain.spec
+        _ = chain.spec  # reading the property loads and validates the specs
     except SpecError as error:  # a SpecError would tell the caller that nothing ran
         text = f"{finished.name} has finished, but what follows cannot start:\n{error}"
         notify_of_end(last_spec, "failed", None, text)

@@ -30,7 +30,10 @@ class CheckpointHandler:
         return True
 
     def record(self, attempt: Attempt, checkpoint: Checkpoint) -> None:
-        """Add a whole checkpoint to the ledger, and offer it to the trials that could start from it."""
+        """Add a checkpoint that all ranks have stored to the ledger, and offer it to trials that could start from it.
+
+        A checkpoint is deleted instead if PBT has just changed the trial's values and no report has followed yet.
+        """
         if attempt.change and checkpoint.reports == attempt.reports:
             # PBT's new values count only after the next report. A checkpoint before that would resume with the old.
             self._journal.discard(checkpoint.id, checkpoint.name)
@@ -42,7 +45,8 @@ class CheckpointHandler:
     def drop_surplus(self, changed: Iterable[Candidate], running: Iterable[Attempt]) -> None:
         """Drop the checkpoints that are no longer needed, now that the `changed` trials have saved or changed state.
 
-        One from which another trial's running attempt has started is kept, and looked at again later.
+        A checkpoint from which another trial's running attempt has started is kept. Its trial is put back among
+        retention's `holders`, so that a later call considers the checkpoint again.
         """
         borrowed = {attempt.source for attempt in running if attempt.source and attempt.source[0] != attempt.id}
         still_planned = filter(self._planner.has, changed)

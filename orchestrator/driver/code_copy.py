@@ -89,7 +89,11 @@ class CodeCopy:
             self._copy_file(path)
 
     def _copy_file(self, path: str, expected_digest: str | None = None) -> None:
-        """Copy a file if it fits. One edited since its trial's id was computed is left out, and workers refuse it."""
+        """Add a file to the copy, unless it is unreadable or exceeds the size limits.
+
+        `expected_digest` is the content from which a trial's id was computed. A file that has been edited since is left
+        out, so workers find the edited version on the disk and refuse it.
+        """
         if path in self.files:
             return
         with contextlib.suppress(OSError):

@@ -1,4 +1,8 @@
-"""Routes workers' messages to the ledger and the planner, and applies what the policies decide about them."""
+"""Routes workers' messages to the ledger and the planner, and applies what the policies decide about them.
+
+An attempt is one stay of a trial on a worker group, and its `ending` is the state change that it has been asked to end
+with. Its `trunk` is set if other trials can start from its checkpoints. `branching` explains the terms for that.
+"""
 
 import dataclasses
 import logging
@@ -72,6 +76,7 @@ class Coordinator:
 
     def replan(self, planner: Planner) -> int:
         """Go on under an edited spec. Pause the running trials that it has no use for, and return their number."""
+        # The trials that must train all their steps themselves still must under the new planner.
         planner.sharing.alone = self._sharing.alone
         self._use_planner(planner)
         unwanted = [attempt for attempt in self.attempts.values() if not planner.adopt(attempt)]
@@ -136,7 +141,7 @@ class Coordinator:
         return None
 
     def _take_note(self, attempt: Attempt, message: Message) -> None:
-        """Take in a message that only warns, or tells something about the attempt for later."""
+        """Take in a message that needs no answer and is not a result: a warning, or a fact about the attempt."""
         match message:
             case Warned():
                 self._warn(attempt, message)
@@ -148,7 +153,7 @@ class Coordinator:
                 self._warn(attempt, self._profiles.note_write(attempt, message.path))
             case messages.Cancelled():
                 attempt.ending = StateChange(id=attempt.id, state="cancelled", reason="request", error=message.text)
-                attempt.notified = True
+                attempt.notified = True  # the trial has ended itself, so it needs no notice to stop
             case messages.CanSave():
                 attempt.saves = True
             case messages.Saving():
@@ -161,6 +166,7 @@ class Coordinator:
             self.warnings.add(attempt.trial.record, warning)
 
     def _warn_of_missed_fork(self, attempt: Attempt, step: int | None) -> None:
+        """Warn that the attempt did not save at `step`, where another trial was to start. None means no miss."""
         if step is not None:
             self.warnings.warn_once(attempt.spec.recipe.missed_fork_warning.format(step=step))
 
@@ -192,7 +198,10 @@ class Coordinator:
         self.drop_checkpoints(attempt.trial)
 
     def _on_retraction(self, attempt: Attempt, retraction: Retraction) -> None:
-        """Take back the trial's reports, with the checkpoints and the scheduler's conclusions that rest on them."""
+        """Take back the trial's reports, with the checkpoints and the scheduler's conclusions that rest on them.
+
+        A worker asks for this if its reports were misread, or if its program has started again from nothing.
+        """
         if attempt.trial.record.changes:
             error = "The trial started again from nothing, so it cannot go on under the values that pbt gave it."
             self.stop(attempt, StateChange(id=attempt.id, state="failed", error=error))
@@ -202,7 +211,7 @@ class Coordinator:
             self.planner.scheduler(attempt.trial).reconsider()
         attempt.step = 0
         if attempt.trunk:
-            attempt.trunk.exact = False
+            attempt.trunk.exact = False  # its later checkpoints are not offered to other trials
             self._sharing.changed(attempt.trial)
 
     # Reports
@@ -215,6 +224,7 @@ class Coordinator:
             return Answer(action=Action.CONTINUE)
         self._warn(attempt, reports.self_resume_warning(message, record.reports, attempt.first_step))
         attempt.saves |= message.report.saves
+        # The message says whether this one call can save. The stored report says whether the trial can pause at all.
         report = dataclasses.replace(message.report, saves=self._profiles.can_pause(attempt))
 
         fatal_ending = reports.fatal_ending(
@@ -227,7 +237,7 @@ class Coordinator:
 
         more_to_come = recipe.knows_run_length and not attempt.ending and not message.last
         if report.weights and not self._retention.wants_weights(record, report, more_to_come):
-            report.weights = None
+            report.weights = None  # this declines the worker's offer to save them
         self.journal.emit(report)
         if verdict:
             self.journal.emit(verdict)
@@ -241,7 +251,11 @@ class Coordinator:
         return self._answer(attempt, reply)
 
     def _apply_scheduler(self, attempt: Attempt, message: Reported, report: Report) -> Verdict | None:
-        """Let the scheduler judge a scored report. If that ends the attempt, return the record that says so."""
+        """Let the scheduler judge a report that has finite objectives.
+
+        If the scheduler prunes or pauses the trial, set `attempt.ending` and return the Verdict for the caller to
+        record. Otherwise return None.
+        """
         if reports.was_judged_before(message, attempt.judged_until) or not self.planner.has(attempt.trial):
             return None
         action = self.planner.judge(attempt.trial, report)
@@ -256,7 +270,10 @@ class Coordinator:
         return Verdict(id=attempt.id, state=ending.state, settings=ending.verdict)
 
     def _answer(self, attempt: Attempt, reply: reports.Reply) -> Answer:
-        """Complete a reply with what other trials need of this one, and note what the worker has then been told."""
+        """Return the worker's answer: the reply, with where to save checkpoints for other trials to start from.
+
+        This also notes on the attempt which ending and fork steps its workers have now been told.
+        """
         if reply.delivers_ending:
             attempt.notified = True
         trunk = attempt.trunk
@@ -277,6 +294,7 @@ class Coordinator:
         change = decision.change
         seconds = message.seconds or time.monotonic() - attempt.started
         self.trial_seconds += seconds
+        # The step is stored only if training went beyond the step in the trial's record. 0 says that it did not.
         unrecorded_step = attempt.step if attempt.step > attempt.trial.record.step else 0
         self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time(), step=unrecorded_step))
         self._discard_broken_checkpoints(attempt, message)
@@ -379,14 +397,18 @@ class Coordinator:
             attempt.deadline = time.monotonic() + stops.drain_grace_period(node_seconds_left)
 
     def hold(self) -> None:
-        """Pause the sweep while the store is down. A trial that cannot save runs on, as stopping it would lose more."""
+        """Start no trials while the store is down, and ask the running ones to pause, without a deadline.
+
+        A trial that cannot save runs on, since stopping it would lose its work. The caller ends the hold by clearing
+        `holding`.
+        """
         self.holding = True
         for attempt in self.attempts.values():
             if not attempt.ending and self._profiles.can_pause(attempt):
                 attempt.ending = StateChange(id=attempt.id, state="paused", reason="outage")
 
     def halt(self, why: str = "", spare: Candidate | None = None) -> None:
-        """Start no more trials, and pause those that run, except for `spare`. The first halt logs `why`."""
+        """Start no more trials, and pause all running ones but the trial `spare`. The first halt logs `why`."""
         if why and not self.halted:
             log.info(why)
         self.halted = True
@@ -436,6 +458,7 @@ class Coordinator:
             self.stop(attempt, StateChange(id=attempt.id, state="paused", reason="budget"))
 
     def _halt_if_on_target(self) -> None:
+        """Halt the sweep if a trial has reached the spec's target score. That trial itself is not paused."""
         winner = self.planner.on_target
         if winner and not self.halted:
             self.halt(f"Trial {winner.record.id} has reached the target.", spare=winner)

@@ -1,4 +1,7 @@
-"""Gives the planner's attempts to worker groups, and keeps the pool at the size that the coming trials need."""
+"""Gives the planner's attempts to worker groups, and keeps the pool at the size that the coming trials need.
+
+A shape is what a worker group asks of the cluster. A trial can run on any idle group of the shape that it needs.
+"""
 
 import functools
 import logging
@@ -55,7 +58,7 @@ class Dispatcher:
         self.capacity = capacity
         self.next_attempt: Attempt | None = first
         self.busy: dict[str, WorkerGroup] = {}
-        self.is_preparing = True  # the driver has begun to pin the spec's hub names
+        self.is_preparing = True  # the driver is already looking up the commits of the spec's hub names
         self._coordinator = coordinator
         self._pool = pool
         self._preparation = preparation
@@ -80,7 +83,10 @@ class Dispatcher:
         return min(self._concurrency_left, self._pool.room(self.capacity.shape(trial), self.capacity))
 
     def check_fit(self, spec: Spec, trials: Sequence[TrialSpec] = ()) -> None:
-        """Raise SpecError if the cluster could never run one of these trials, or by default some cell's first."""
+        """Raise SpecError if the cluster could never run one of these trials.
+
+        Without `trials`, the first trial of each cell (each combination of the grid axes) is checked.
+        """
         trials = trials or [planned.first for planned in spec.cells]
         shapes = dict.fromkeys(self.capacity.shape(trial) for trial in trials)
         too_large = [shape for shape in shapes if not self.capacity.room(shape)]
@@ -113,6 +119,7 @@ class Dispatcher:
         """Return the planner's next attempt. Give up if the planner fails, or if the attempt could never fit."""
         try:
             attempt = self._coordinator.planner.next()
+            # Only a trial with swept resources can need more than those that were checked at the start.
             if attempt and has_resource_key(attempt.spec.params):
                 self.check_fit(self._coordinator.spec, [attempt.spec])
         except SweepError as error:
@@ -175,7 +182,10 @@ class Dispatcher:
                 self._warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
 
     def _demand(self) -> list[tuple[Shape, int]]:
-        """Return the shape and the number of the trials that are due by the time a new group would be ready."""
+        """Return the shape and the number of the trials that are due by the time a new group would be ready.
+
+        The list is in the order in which the trials would start, and is empty while the sweep is suspended.
+        """
         planner = self._coordinator.planner
         # Groups that start together take longer, by about a second each.
         starting_together = min(len(planner.sharing.waiting()), MAX_STARTING)
@@ -200,7 +210,7 @@ class Dispatcher:
                     self._evacuate(group, draining_nodes)
 
     def _evacuate(self, group: WorkerGroup, draining_nodes: Iterable[str]) -> None:
-        """Close a group on draining nodes if it is idle, and otherwise ask its trial to pause before the first goes."""
+        """Mark a group as draining, and close it if it is idle, or else ask its trial to save before any node goes."""
         group.draining = True
         if group.state == "idle":
             self._pool.close(group, "its node is being drained")

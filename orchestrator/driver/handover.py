@@ -25,7 +25,10 @@ class Handover:
         self._earlier_code: list[CodeCopy] = []  # of each sweep that the present workers have served
 
     def take_over(self, cluster: Cluster, code: CodeCopy) -> Pool:
-        """Return the pool for the next sweep, without workers that may have imported another version of its code."""
+        """Return the pool for the next sweep, without workers that may have imported another version of its code.
+
+        `code` is that sweep's copy of the user's files. If it differs from an earlier sweep's, all groups are closed.
+        """
         if self._pool is None:
             self._pool = Pool(cluster)
         if any(code.conflicts_with(earlier) for earlier in self._earlier_code):
@@ -36,7 +39,10 @@ class Handover:
         return self._pool
 
     def leave(self) -> None:
-        """End a sweep's use of the pool and the queue. Call this once the sweep's own threads post nothing more."""
+        """End a sweep's use of the pool and the queue. Call this once the sweep's own threads post nothing more.
+
+        Busy groups are closed. Idle and starting ones are kept if another sweep follows.
+        """
         assert self._pool
         for group in list(self._pool.groups.values()):
             if group.state == "busy" or not self.later:

@@ -60,7 +60,10 @@ class Driver:
         handover: Handover | None = None,
         updates: Updates | None = None,
     ) -> None:
-        """`first` is the attempt to start with, and `began` the monotonic time from which limits.time counts."""
+        """`first` is the attempt to start with, and `began` the monotonic time from which limits.time counts.
+
+        This already starts a thread that looks up the commits of the spec's Hugging Face hub names.
+        """
         self.coordinator = coordinator
         self.journal = coordinator.journal
         self.interrupts = interrupts
@@ -139,12 +142,13 @@ class Driver:
         self._background.run(self._read_requests, repeat_every=POLL_EVERY)
 
     def _must_exit(self) -> bool:
+        """Tell whether the work is done, a second signal has come, or the grace after losing the cluster is over."""
         return self._is_done or self.interrupts() >= 2 or time.monotonic() >= self._exit_deadline
 
     def _shut_down(self) -> None:
         """Pause the attempts that still run, and leave the pool to the next sweep."""
         self._background.close()
-        self.was_halted = self.coordinator.halted
+        self.was_halted = self.coordinator.halted  # read first, since the next line always halts
         self.coordinator.halt()
         for attempt in list(self.coordinator.attempts.values()):
             self.coordinator.handle(attempt, AttemptEnded(lost="the sweep ended"))
@@ -196,6 +200,8 @@ class Driver:
     def _on_messages(self, posted: Posted) -> None:
         """Hand an attempt's messages to the coordinator, send its answers, and start writing the new records."""
         busy = self._dispatcher.busy
+        # Most records may be written a moment later. An attempt's end or a checkpoint must survive a crash of the
+        # driver.
         safety = Safety.SOON
         for message in posted.messages:
             attempt = self.coordinator.attempts.get(posted.attempt_id)
@@ -227,13 +233,14 @@ class Driver:
                 self.coordinator.halt("Asked to stop. Pausing the running trials.")
             elif self._updates and self._updates.claim(name):
                 self._background.run(functools.partial(self._updates.read, name))
-            else:
+            else:  # the id of a trial. An update that was not claimed matches no trial, so it has no effect here
                 self.coordinator.cancel(name)
         chosen = self._dispatcher.next_attempt
         if chosen and not chosen.trial.active:  # it has just been cancelled
             self._dispatcher.next_attempt = None
 
     def _on_update(self, update: Update) -> None:
+        """Apply or refuse an edited spec. If it is applied, forget the attempt that the old planner had chosen."""
         if not self._updates:
             return
         has_new_planner = self._updates.apply(update, self.coordinator, self._dispatcher.check_fit)
@@ -261,7 +268,7 @@ class Driver:
         if self._pool.failure and not coordinator.failure:
             coordinator.give_up(self._pool.failure)
         if self.journal.claim.lost:
-            self.journal.claim.check()
+            self.journal.claim.check()  # raises ClaimLost, since another driver has taken the sweep over
         self._outage.check()
         for attempt in coordinator.overdue():
             self._pool.close(busy[attempt.uid], "it did not stop in time")
@@ -272,7 +279,7 @@ class Driver:
         self.journal.commit()
 
     def _send_notices(self) -> None:
-        """Tell running attempts of new forks to save at, and of endings that no answer has told them yet."""
+        """Tell running attempts of new steps at which to save for other trials, and of new requests to stop."""
         busy = self._dispatcher.busy
         self.planner.sharing.refresh()
         for attempt in self.coordinator.attempts.values():

@@ -20,7 +20,10 @@ class MicroBatchLimits:
                 self._lower_to(shape, size)
 
     def limit_for(self, attempt: Attempt, ran_on: str) -> MicroBatch | None:
-        """Return the record of the limit under which an attempt must run, or None if it can run as its spec says."""
+        """Return the record of the limit under which an attempt must run, or None if it can run as its spec says.
+
+        `ran_on` describes the device and the precision that the attempt is about to run with.
+        """
         if not self._size_by_shape:
             return None
         shape = _memory_shape(attempt, ran_on)
@@ -29,6 +32,7 @@ class MicroBatchLimits:
             return None
         trial = attempt.spec
         size_in_spec = trial.recipe.memory_model.max_micro_batch_size(trial.config, trial.resources.workers)
+        # A limit of 1 applies even if the spec says 1 too, since any limit also makes a sharded model save memory.
         if size < size_in_spec or size == 1:
             return MicroBatch(id=attempt.id, size=size, shape=shape)
         return None

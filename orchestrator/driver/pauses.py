@@ -19,7 +19,11 @@ class PauseTimer:
         self._recent_seconds: deque[float] = deque(maxlen=RECENT_PAUSES)
 
     def note_verdict(self, attempt: Attempt) -> None:
-        """Decide whether an attempt that a scheduler has just paused saves, and if so start timing that save."""
+        """Decide whether an attempt that a scheduler has just paused saves, and if so start timing that save.
+
+        The decision goes into `attempt.unsaved`. An attempt always saves until two pauses have been timed. Nothing is
+        decided for a pruned attempt, or for a program that saves when it likes.
+        """
         is_pause = attempt.ending is not None and attempt.ending.state == "paused"
         if not is_pause or attempt.spec.recipe.saves_unasked:
             return
@@ -32,6 +36,6 @@ class PauseTimer:
         attempt.paused_at = 0.0 if attempt.unsaved else now
 
     def note_saved(self, attempt: Attempt) -> None:
-        """Take the time of the attempt's pause, if it has one, now that its checkpoint is whole."""
+        """Record how long the attempt took from its pause to a stored checkpoint, if that pause is being timed."""
         if attempt.paused_at:
             self._recent_seconds.append(time.monotonic() - attempt.paused_at)

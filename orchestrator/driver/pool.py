@@ -1,4 +1,7 @@
-"""Keeps the warm worker groups: it starts those that the coming trials need, and releases those that none does."""
+"""Keeps the warm worker groups: it starts those that the coming trials need, and releases those that none does.
+
+A shape is what a group asks of the cluster. A trial can run on any idle group of the shape that it needs.
+"""
 
 import itertools
 import logging
@@ -124,7 +127,10 @@ class Pool:
         return capacity.room(shape, (group.shape for group in self.having("busy")))
 
     def take(self, shape: Shape) -> WorkerGroup | None:
-        """Mark as busy and return the idle group of this shape that was used last, so that spare ones can go."""
+        """Mark an idle group of this shape as busy and return it, or return None if there is none.
+
+        The group that was used last is chosen, so that any surplus groups stay idle long enough to be closed.
+        """
         candidates = [group for group in self.having("idle") if group.shape == shape]
         if not candidates:
             return None
@@ -150,10 +156,10 @@ class Pool:
         self.cluster.close_group(group.number, reason)
 
     def resize(self, demand: Iterable[tuple[Shape, int]], max_trials: int, capacity: Capacity, linger: float) -> None:
-        """Start groups for the coming trials, and close the spare ones that have waited for over `linger` seconds.
+        """Start groups for the coming trials, and close unneeded ones that have waited for over `linger` seconds.
 
         `demand` gives shapes with numbers of trials, of which at most `max_trials` may start. Shapes are served
-        strictly in order, so that a wide trial is never starved by narrow ones.
+        strictly in order, so that a trial which needs many resources is never starved by smaller ones.
         """
         wanted: Counter[Shape] = Counter()
         for shape, count in demand:
@@ -170,7 +176,11 @@ class Pool:
         self._close_spare_groups(wanted, linger)
 
     def _grow(self, shape: Shape, count: int, capacity: Capacity, shapes_to_keep: Container[Shape]) -> bool:
-        """Start up to `count` groups, and close unused ones of other shapes to make room. Return whether all fit."""
+        """Start up to `count` groups, and close unused ones of other shapes to make room. Return whether all fit.
+
+        Groups of `shapes_to_keep` are never closed. No more than MAX_STARTING groups start at once, so some that fit
+        may be left to a later call.
+        """
         if self._room_for_groups(shape, capacity) < count:
             for group in self.having("idle", "starting"):
                 if group.shape not in shapes_to_keep:
@@ -182,6 +192,7 @@ class Pool:
         return room >= count
 
     def _room_for_groups(self, shape: Shape, capacity: Capacity) -> int:
+        """Return how many more groups of this shape fit beside all present ones, including idle and starting ones."""
         return capacity.room(shape, (group.shape for group in self.groups.values()))
 
     def _close_spare_groups(self, wanted: Counter[Shape], linger: float) -> None:

@@ -73,6 +73,8 @@ class Preparation:
         """Ask the hub for the commit of each name that the trials use and that has not been looked up yet.
 
         With `strict`, a name that the hub refuses raises SpecError. Any other failure gives only a warning.
+
+        The pins that are returned are not in the ledger yet. The caller records them.
         """
         trial_by_name = {name: trial for trial in trials for name in trial.config.hub_names()}
         pins = []
@@ -80,6 +82,7 @@ class Preparation:
             if self._was_looked_up(name):
                 continue
             self._tried_pins.add(name.pin)
+            # A name that came from the environment may be a secret, so its reference is shown in its place.
             shown_name = trial.hidden[name.key] if is_within(name.key, trial.hidden) else name.name
             pin = _look_up(name, shown_name, strict)
             if pin:
@@ -90,6 +93,7 @@ class Preparation:
         return name.pin in self._recorded_pins or name.pin in self._tried_pins
 
     def _files_to_upload(self, trial: TrialSpec) -> list[InputFile]:
+        """Return the trial's inputs that lie on this machine's disk and have not been uploaded in this run."""
         inputs = single_files(trial.inputs).values()
         return [file for file in inputs if file.location.startswith("/") and file not in self._uploads]
 
@@ -140,7 +144,7 @@ def _data_files(path: Path) -> dict[str, Path]:
 def _require_unchanged_data(input_file: InputFile) -> None:
     """Raise InputChanged if data was edited, so that the edit does not stay in the cache under the old content's name.
 
-    Code needs no such check, since workers lay the run's copy of it on top.
+    Code needs no such check, since workers read it from the copy that was made when the run began.
     """
     if not input_file.is_code and content_or_none(input_file.location) != input_file.content:
         raise InputChanged(input_file.location)

@@ -29,7 +29,8 @@ class ProgramProfiles:
         """Add what an attempt has learned to its program's profile.
 
         Return a warning if it read a metric from another phase than earlier trials did, since their scores cannot be
-        compared. The earlier profile then stays, unless its phase was training: later trials are held to evaluation.
+        compared. What the attempt has learned is then ignored, unless the earlier phase was "train". In that case it is
+        taken over, so that later trials read the metric from an evaluation.
         """
         profile = self.profile_of(attempt)
         for metric, phase in learned.get("phases", {}).items():
@@ -42,7 +43,7 @@ class ProgramProfiles:
         return None
 
     def can_pause(self, attempt: Attempt) -> bool:
-        """Tell whether the attempt can save, and its program is not known to start from nothing all the same."""
+        """Tell whether pausing would keep the attempt's work: it can save, and is not known to ignore checkpoints."""
         return attempt.saves and not self.profile_of(attempt).get("restarts")
 
     def note_write(self, attempt: Attempt, path: str) -> Warned | None:

@@ -119,7 +119,10 @@ class Progress(logging.Handler):
         return line.rstrip()
 
     def tick(self, slots: int) -> None:
-        """Refresh the live table, or without a terminal log the status after a quiet spell. `slots` are ready."""
+        """Refresh the live table, or without a terminal log the status after a quiet spell.
+
+        `slots` is the number of worker groups that are idle or busy.
+        """
         now = time.monotonic()
         can_draw = self.visible and self._console.is_terminal and not self._console.is_jupyter
         if can_draw:
@@ -154,7 +157,7 @@ class Progress(logging.Handler):
         if not slots:
             return f"{tally}. Starting workers."
         trials_done = float(counts["failed"] + sum(counts[state] for state in ENDED))
-        if self.planner.spec.recipe.knows_run_length:  # so a trial's progress is the share of it that is done
+        if self.planner.spec.recipe.knows_run_length:  # so a trial's progress is the fraction of it that is done
             trials_done += sum(record.progress for record in records if record.state in ("running", "paused"))
         seconds_left = self._estimate_seconds_left(trials_done, total)
         time_left = "" if seconds_left is None else f", about {format_duration(seconds_left)} left"

@@ -1,4 +1,7 @@
-"""Begins a run: it takes up the stored trials, records the run, and says what will be reused."""
+"""Begins a run: it takes up the stored trials, records the run, and says what will be reused.
+
+A stored trial is stale if a module or the recipe that produced it has changed since, although its id is the same.
+"""
 
 import contextlib
 import importlib.metadata
@@ -55,6 +58,7 @@ class RunRecorder:
             self.begin()
 
     def _is_same_as(self, run: Run) -> bool:
+        """Tell whether a recorded run had the same spec and the same trials as this one."""
         return (
             run.spec == self._merged_spec
             and run.objective == self._objectives
@@ -163,7 +167,11 @@ def resume(
 
 
 def _trials_to_refresh(spec: Spec, records: Sequence[TrialRecord], stale_ids: Collection[str]) -> dict[str, None]:
-    """Return the ids of the stale trials, and if there are any, of those whose fate rested on rivals, in order."""
+    """Return the ids of the trials that must run again, as an ordered set.
+
+    Those are the stale trials and, if there are any, all trials that were pruned or took part in PBT, since these may
+    have been judged against a stale score.
+    """
     if not stale_ids:
         return {}
     return dict.fromkeys(record.id for record in records if record.id in stale_ids or _rested_on_rivals(record, spec))

@@ -43,7 +43,7 @@ class Outcome:
     results: SweepOutcome
     failure: str | None = None  # why the sweep gave up
     signal: int | None = None  # the one that interrupted it
-    busy_share: float | None = None  # of the time for which slots stood ready
+    busy_share: float | None = None  # the fraction of the slots' ready time in which they ran trials
     cut_short: bool = False  # it was halted with trials still to run
 
     @property
@@ -123,7 +123,7 @@ def run(
 
 def _check_and_warn(spec: Spec) -> EarlierSweeps:
     """Raise SpecError if the spec cannot run, and log its warnings. Return the earlier sweeps that it learns from."""
-    if spec.provisional:
+    if spec.provisional:  # it still holds placeholders for the results of a sweep that it needs
         raise SpecError(f"{spec.settings.name} cannot start, since a sweep that it needs has changed. Run it again.")
     if spec.blockers:
         raise SpecError(spec.blockers)
@@ -166,16 +166,23 @@ def _was_cut_short(driver: Driver, stage: Stage) -> bool:
 
 
 def _wait_for_trackers(trackers: Trackers, journal: Journal, signals: list[int], was_refused: bool) -> None:
-    """Let the trackers catch up, unless nothing ran, the store is out of reach, or the user interrupts twice."""
+    """Let the trackers catch up, unless nothing ran, the store is out of reach, or the user interrupts twice.
+
+    `was_refused` says that a SpecError ended the run. After one signal, there is no extra wait for logged values.
+    """
     is_pointless = was_refused or journal.claim.lost or journal.outage > OUTAGE
     trackers.finish(journal.count, lambda: is_pointless or len(signals) > 1, backlog=lambda: 0 if signals else BACKLOG)
 
 
 def end_run(coordinator: Coordinator, slot_seconds: float, signals: list[int], cut_short: bool) -> None:
-    """Record the run's end, if its start was recorded, and write out the ledger. A store error fails the run."""
+    """Record the run's end, if its start was recorded, and write out the ledger. A store error fails the run.
+
+    A store error is not raised, but put into `coordinator.failure`. `slot_seconds` is the total time for which worker
+    groups stood ready, and `cut_short` says that the sweep was halted with trials still to run.
+    """
     journal = coordinator.journal
     runs = journal.history.runs
-    coordinator.drop_checkpoints()
+    coordinator.drop_checkpoints()  # even with no changed trial, this looks again at checkpoints that were kept
     if runs and not runs[-1].end:
         run_end = RunEnd(
             state=_end_state(coordinator, was_interrupted=bool(signals) or cut_short),

@@ -43,7 +43,7 @@ def recording_signals(received: list[int]) -> Iterator[None]:
             return
         received.append(number)
         if len(received) > 1:
-            interrupt_sampler(frame)
+            interrupt_sampler(frame)  # raises inside a user's sampler, which may be blocking the loop
 
     with restoring_handlers() as signals:
         for number in signals:
@@ -61,7 +61,7 @@ def mute_closed_streams() -> list[int]:
     """
     poll = select.poll()
     for descriptor in (STDOUT, STDERR):
-        poll.register(descriptor, 0)
+        poll.register(descriptor, 0)  # errors and hang-ups are reported without being asked for
     closed = [descriptor for descriptor, events in poll.poll(0) if events & (select.POLLERR | select.POLLHUP)]
     closed_pipes = [descriptor for descriptor in closed if not stat.S_ISCHR(os.fstat(descriptor).st_mode)]
     for descriptor in closed:

@@ -15,7 +15,7 @@ from orchestrator.driver.pool import Pool, WorkerGroup
 log = logging.getLogger(__name__)
 WARN_AFTER = 600.0  # seconds, or half of limits.stall if that is less
 STACKS_PATIENCE = 20.0  # seconds for the cluster to fetch a group's stack traces
-MIN_MISSED_PULSES = 4
+MIN_MISSED_PULSES = 4  # a pulse is the sign of life that a worker sends at intervals while its trial is active
 MAX_STACKS_SHOWN = 3  # later ones go only to the debug log, since some programs are always quiet
 
 
@@ -49,7 +49,11 @@ class StallMonitor:
                 self._check_group(uid, group, pool)
 
     def _check_group(self, uid: str, group: WorkerGroup, pool: Pool) -> None:
-        """Ask for an attempt's stacks at its first long silence, and again before closing its group at a later one."""
+        """Ask for the stack traces of an attempt that has been silent for long, and close its group at the limit.
+
+        The group is closed only once the stacks have arrived, or have been awaited for too long. If the stacks are from
+        an earlier silence that the attempt recovered from, they are asked for again first.
+        """
         # The attempt may have begun, with slower pulses, before an update lowered the limit.
         limit = max(self._stall_limit, MIN_MISSED_PULSES * group.pulse_every)
         silent_seconds = time.monotonic() - group.last_active

@@ -12,7 +12,7 @@ WARN_AFTER = 30.0  # seconds
 
 
 class OutageMonitor:
-    """Holds the sweep during a long outage of its store, and lets it go on afterwards."""
+    """Pauses the sweep during a long outage of its store, and lets it go on afterwards."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator

@@ -82,7 +82,10 @@ class Updates:
         return EditedSpec(stage=stage, make_sampler=make_sampler, earlier=earlier.sweeps, pins=prepared.pins)
 
     def apply(self, update: Update, coordinator: Coordinator, check_fit: Callable[[Spec], None]) -> bool:
-        """Apply or refuse a request that has been read, and reply to it. Return whether the planner was replaced."""
+        """Apply or refuse a request that has been read, and reply to it. Return whether the planner was replaced.
+
+        `check_fit` raises SpecError if the cluster could never run the edited spec's trials.
+        """
         self.pending = False
         edit = update.edit
         if not edit:
@@ -120,7 +123,7 @@ class Updates:
     def _begin_new_run(self, edit: EditedSpec, recorder: RunRecorder, planner: Planner) -> None:
         """End the ledger's present run and begin one under the edited spec, and tell all who follow the spec."""
         journal = self._journal
-        # The command's last RunEnd counts all the slots' time.
+        # The times are 0 here, since the RunEnd at the end of the command counts them for all its runs.
         journal.emit(RunEnd(state="stopped", time=time.time(), slot_seconds=0.0, trial_seconds=0.0))
         recorder.begin()
         for pin in edit.pins:

@@ -1,4 +1,8 @@
-"""Decides the state in which an ended attempt leaves its trial, and what else the driver must do about it."""
+"""Decides the state in which an ended attempt leaves its trial, and what else the driver must do about it.
+
+The reason "lost" pauses a trial only to queue it again at once. It is used for any attempt that must be repeated, also
+where no worker was lost.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,9 +48,9 @@ class Decision:
 
 def decide(attempt: EndedAttempt) -> Decision:
     """Return what an attempt's end means. The first rule that applies wins."""
-    standing = _standing_ending(attempt)
-    if standing:
-        return Decision(standing)
+    earlier_ending = _standing_ending(attempt)
+    if earlier_ending:
+        return Decision(earlier_ending)
     error = attempt.error
     if error and error.lost_checkpoint:
         return Decision(_paused(attempt, "lost"))
@@ -62,12 +66,17 @@ def decide(attempt: EndedAttempt) -> Decision:
 def is_requeued(change: StateChange, sweep_halted: bool) -> bool:
     """Tell whether a trial that has left its slot with this change goes back to the front of the queue."""
     if change.reason == "interrupt":
-        return not sweep_halted  # then one update has paused it, and the next has taken it back
+        return not sweep_halted  # without a halt, an update removed the trial, and a later one may have restored it
     return change.reason in REQUEUE_REASONS
 
 
 def _standing_ending(attempt: EndedAttempt) -> StateChange | None:
-    """Return an ending that was decided earlier and holds whatever else went wrong, or None if there is none."""
+    """Return an ending that was decided earlier and holds whatever else went wrong, or None if there is none.
+
+    A divergence or a failure that the driver has found always holds. If the workers were lost, the user's cancellation
+    holds first, then the scheduler's verdict if its checkpoints were stored, and then any request that is not the
+    scheduler's.
+    """
     requested = attempt.requested
     if requested is None:
         return None
@@ -108,13 +117,13 @@ def _after_lost_workers(attempt: EndedAttempt) -> Decision:
 def _after_error(attempt: EndedAttempt, error: Failed) -> Decision:
     """Fail the trial, unless something other than the trial may be to blame for the error."""
     trial_id = attempt.record.id
-    if error.void:
+    if error.void:  # an input file was written to while the trial ran, so the attempt does not count
         warning = f"{error.text} Trial {trial_id} repeats its unsaved work."
         return _retry(attempt, warning=warning, final_error=error.text)
     if error.leftover:
         note = f"Trial {trial_id} failed on a used worker, and is tried on a new one."
         return Decision(_paused(attempt, "lost"), debug_note=note)
-    if error.halts:
+    if error.halts:  # every other trial would meet this error too
         return Decision(_paused(attempt, "interrupt"), give_up=error.text)
     if error.diverged:
         return Decision(StateChange(id=trial_id, state="diverged", error=error.text))

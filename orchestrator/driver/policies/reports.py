@@ -85,20 +85,27 @@ def fatal_ending(
     missing = [metric for metric in objectives if metric not in report.metrics]
     if not missing or not must_have_objective:
         return None
+    # A trial that has given the objective before may leave it out of some reports.
     if any(missing[0] in other.metrics for other in earlier):
         return None
     return StateChange(id=report.id, state="failed", error=missing_objective_error(objectives, [*earlier, report]))
 
 
 def was_judged_before(message: Reported, judged_until: float) -> bool:
-    """Tell whether a branch repeats a report of its parent at a progress where it has itself been judged before."""
+    """Tell whether a report is replayed from another trial, at a progress where this trial was judged already.
+
+    A trial that starts from another's checkpoint first replays that trial's reports. `judged_until` is the progress up
+    to which the scheduler had judged the trial's own reports before.
+    """
     return message.inherited and message.report.progress <= judged_until
 
 
 def verdict_applies(verdict: Action, message: Reported, ending: StateChange | None) -> bool:
     """Tell whether the scheduler's verdict on a report stops or pauses the trial.
 
-    An external pause gives way to the verdict, or the trial would pass this rung unjudged. Any other ending holds.
+    It does not if the worker is not waiting for an answer, or if this is its last report anyway. `ending` is how the
+    attempt has already been asked to end. A pause for an outside cause, such as an interrupt, gives way to the verdict,
+    or the trial would pass this rung unjudged. Any other ending holds.
     """
     if verdict == Action.CONTINUE or not message.waits or message.last:
         return False

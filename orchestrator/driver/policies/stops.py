@@ -39,7 +39,7 @@ def grace_period(will_save: bool) -> float:
 
 
 def drain_grace_period(node_seconds_left: float | None) -> float:
-    """Return how long a trial has to leave a draining node. That is all the node's time, as a kill gains nothing."""
+    """Return how long a trial has to leave a draining node: all the time that the node has left, if it is known."""
     if node_seconds_left is None:
         return max(GRACE_ON_DRAIN, GRACE)
     return max(node_seconds_left, GRACE)
