@@ -81,7 +81,7 @@ class TrialContext:
 
     @property
     def inputs(self) -> InputGuard:
-        """The guard on the files that the trial's id names."""
+        """The guard that notices a change to the files from whose content the trial's id was computed."""
         return self.channel.inputs
 
     def tell(self, message: Message) -> None:
@@ -107,7 +107,7 @@ class TrialContext:
             self.channel.require_open()
             with self.worker_cache.measuring(key), separate_randomness(seed=0), self._outliving_trial():
                 built = build()
-            self.inputs.check(starting=True)
+            self.inputs.check(starting=True)  # an object built from a changed input must not be kept
             self.worker_cache[key] = built
         value: Built = self.worker_cache[key]
         return value
@@ -123,31 +123,41 @@ class TrialContext:
     def take_over_from_parent(self) -> None:
         """For a branch, repeat its parent's reports and logs to the driver, and restore the parent's files.
 
-        The worker calls this before the recipe. It raises TrialStopped if a scheduler stops the trial on the way.
+        A branch is a trial that starts from the checkpoint of another trial, its parent. For others this does nothing.
+        The worker calls this on every rank before the recipe. It raises TrialStopped if a scheduler stops or pauses the
+        trial at one of the repeated reports.
         """
         if not self.resume.parent:
             return
         replay = ParentReplay(self._assignment, self.workspace, self.channel, self.forks)
         own_action = [replay.replay_parent_reports(self.ranks.size)] if self.channel.is_rank_zero else []
-        action = self.ranks.agree(ANSWER, own_action)[0][0]
+        action = self.ranks.agree(ANSWER, own_action)[0][0]  # every rank gets rank 0's action
         self.reporter.obey(action)
-        has_own_disk = self.workspace.remote and self.ranks.local_rank == 0
-        if self.channel.is_rank_zero or has_own_disk:
+        # With a store on S3, each node has a separate outputs folder, which its first rank fills.
+        restores_for_its_node = self.workspace.remote and self.ranks.local_rank == 0
+        if self.channel.is_rank_zero or restores_for_its_node:
             checkpoint = self.workspace.checkpoint(replay.fork_point.id, replay.fork_point.name)
             output_snapshot.restore_outputs(checkpoint, self.workspace.outputs)
             if self.channel.is_rank_zero:
                 for path in output_snapshot.artifacts(checkpoint):
                     self.log_artifact(path)
-        self.ranks.agree(ANSWER)
+        self.ranks.agree(ANSWER)  # no rank goes on until the files are restored
 
     def tell_data_size(self, steps_per_epoch: int, tokens_per_step: float, step: int) -> None:
-        """Tell the driver what the trainer has measured, from which it works out where other trials branch off."""
+        """Tell the driver what the trainer has measured, from which it works out where other trials branch off.
+
+        If other trials can start from this one's checkpoints, rank 0 then waits to learn at which steps to save for
+        them.
+        """
         self.tell(Measured(id=self.id, steps_per_epoch=steps_per_epoch, tokens_per_step=tokens_per_step, step=step))
         if self.fork_plan.mode and self.channel.is_rank_zero:
             self.forks.asked |= self.channel.ask(SyncRequest()).forks
 
     def retract(self, restarted: bool = False) -> None:
-        """Take back all reports, with their checkpoints. Every rank calls this."""
+        """Take back all reports, with their checkpoints. Every rank calls this.
+
+        `restarted` says that the program has begun again from nothing. Otherwise the reports were misread.
+        """
         self.workspace.drain()
         self.ranks.agree(REPORT)
         self.position.step = 0
@@ -156,7 +166,11 @@ class TrialContext:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Let rank 0 report and save for all ranks. The others cannot hear of a stop, so one ends the whole group."""
+        """Let rank 0 report and save for all ranks during the block, without waiting for the others.
+
+        The others cannot hear of a stop in that time. If one comes, `stopped_alone` is set, and the worker then has the
+        whole group replaced.
+        """
         group = self.channel.ranks
         self.channel.ranks = Ranks()
         self.saver.ranks_represented = group.size

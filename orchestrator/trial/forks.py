@@ -1,4 +1,9 @@
-"""Tracks the steps at which other trials branch off from this one. Only rank 0's view counts."""
+"""Tracks the steps at which other trials branch off from this one. Only rank 0's view counts.
+
+A trial that would train the same first steps as this one can start from this one's checkpoint instead, which is called
+branching off. A fork step is a step at which the driver wants such a checkpoint. To serve it is to save a checkpoint at
+that step, or at the last chance before it.
+"""
 
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import ForkPoint
@@ -28,7 +33,9 @@ class Forks:
     def due(self, step: int, at_report: bool) -> list[int]:
         """Return the fork steps for which this is the last chance to save, and note them as served.
 
-        Code that can save only at its reports is assumed to make its next one after the same number of steps.
+        `at_report` says whether the caller is a report or a call between reports. A recipe serves fork steps at only
+        one of the two, and the other gets an empty list. Code that can save only at its reports is assumed to make its
+        next report after as many steps as lay between its last two.
         """
         if self._forks_at != ("reports" if at_report else "steps"):
             return []
@@ -48,7 +55,7 @@ class Forks:
         is_step_certain = at_report or self._forks_at == "steps"
         # Only a checkpoint that is written for other trials holds the trial's own files.
         holds_all_files = self.serving is not None or not has_files
-        # After the trainer's evaluation, the state is only good for trials that go on alike for another step.
+        # A checkpoint from after the trainer's evaluation suits only trials that also match this one in the next step.
         follows_evaluation = at_report and self._forks_at == "steps"
         return ForkPoint(
             name=name,

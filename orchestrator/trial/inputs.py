@@ -1,4 +1,4 @@
-"""Holds a trial to the files that its id names, and collects the other local modules that it runs."""
+"""Checks that the files from which a trial's id was computed stay unchanged, and collects the modules that it runs."""
 
 import functools
 import os
@@ -17,7 +17,10 @@ PathStamp = tuple[FileStamp, ...] | None
 
 
 def path_stamp(path: str) -> PathStamp:
-    """Return the stamps of a file, or of all visible files in a folder. Return None if the path cannot be read."""
+    """Return the stamps of a file, or of all visible files in a folder. Return None if the path cannot be read.
+
+    A stamp is metadata that changes when a file is written, and is much cheaper to get than a digest.
+    """
     try:
         files = visible_files(Path(path)).values() if os.path.isdir(path) else [Path(path)]
         return tuple(file_stamp(file) for file in files)
@@ -105,7 +108,7 @@ class InputGuard:
             stamp = path_stamp(path)
             if not has_content(path, self._digests[path], stamp):
                 raise InputChanged(path)
-            if stamp != first_stamp:
+            if stamp != first_stamp:  # the content is right now, but the trial may have read it while it was not
                 raise InputChanged(path, undone=True)
 
     def watched(self) -> "InputGuard":

@@ -1,4 +1,7 @@
-"""Copies a trial's folder and artifacts into a fork point, since the parent goes on changing its own."""
+"""Copies a trial's folder and artifacts into a fork point, since the parent goes on changing its own.
+
+A fork point is a checkpoint from which other trials start, and the parent is the trial that wrote it.
+"""
 
 import json
 import os

@@ -124,7 +124,11 @@ class Overlay:
         sys.meta_path.append(self)
 
     def is_local(self, path: str) -> bool:
-        """Tell whether a file is the user's own: not installed, not generated, and not in a hidden folder."""
+        """Tell whether a file is the user's own: not installed, not generated, and not in a hidden folder.
+
+        A file of the run's copy always counts. "Hidden" applies only below the folder that the file has in common with
+        `root`, so the project itself may lie in a hidden folder.
+        """
         if not os.path.isabs(path) or is_installed(path):
             return False
         path = os.path.realpath(path)
@@ -168,10 +172,11 @@ class Overlay:
         A file that the program opens for writing leaves the copy, since the program must read back what it wrote.
         """
         path = os.fsdecode(file) if isinstance(file, (str, bytes, os.PathLike)) else ""
+        # For Path.open and its like, the caller that matters is the code that called pathlib.
         while caller.f_back and caller.f_globals.get("__name__", "").startswith("pathlib"):
             caller = caller.f_back
         is_copied = self._is_copied(path)
-        if set(mode) & set("wax+"):
+        if set(mode) & set("wax+"):  # any mode that can write
             if self.is_local(caller.f_code.co_filename):
                 self.writes += 1
             if is_copied or path.endswith(".py"):
@@ -235,7 +240,8 @@ def _anonymous_file(data: bytes) -> int:
 def _compile_cached(loader: SourceFileLoader, source: bytes, path: str) -> CodeType:
     """Compile a module's source, with a bytecode cache that goes by content.
 
-    Python's own cache goes by a file's size and second, so it may hold the code of an edit.
+    Python's own cache goes by the size and the modification time of the file on the disk. It may therefore hold the
+    code of an edited version, and not that of `source`.
     """
     if type(loader) is not SourceFileLoader:  # a subclass may rewrite the code
         return loader.source_to_code(source, path)

@@ -1,4 +1,7 @@
-"""Starts a branch by repeating to the driver all that its parent had said, as if it had trained those steps itself."""
+"""Starts a branch by repeating to the driver all that its parent had said, as if it had trained those steps itself.
+
+A branch is a trial that starts from a checkpoint of another trial, its parent. That checkpoint is the fork point.
+"""
 
 import heapq
 import itertools
@@ -55,7 +58,8 @@ class ParentReplay:
     def replay_parent_reports(self, workers: int) -> Action:
         """Send the parent's reports and logs in their order, and return what the scheduler has decided on the way.
 
-        A stop takes effect at once. A pause takes effect only at the fork, since the way there costs nothing.
+        A stop ends the replay at once. A pause is returned only at the end, since replaying the rest needs no training.
+        `workers` is the number of the trial's ranks.
         """
         action = Action.CONTINUE
         reports_made = 0
@@ -74,8 +78,10 @@ class ParentReplay:
         return action
 
     def _replay_report(self, original: Report, number: int, workers: int) -> Action:
-        """Send one of the parent's reports as the branch's report of this number, with its weights if they are
-        wanted.
+        """Send one of the parent's reports as the branch's own, and return the driver's action.
+
+        `number` is the report's place among the branch's reports, counted from 1. The parent's weights for this report
+        are copied if they are intact and the driver wants them.
         """
         weights = self._parent.checkpoints.get(original.weights or "")
         if weights and self._store.checkpoint_damage(weights):
@@ -126,9 +132,9 @@ class ParentReplay:
     def _metrics_tables(self) -> list["pyarrow.Table"]:
         """Return the parent's logged metrics.
 
-        If some are gone this raises, and the branch is trained from the start.
+        If some are gone this raises TrialError, and the driver has the branch trained from the start.
         """
-        expected_logs = Counter(self._fork["logs"])
+        expected_logs = Counter(self._fork["logs"])  # how many of each of the parent's attempts lead to the fork point
         if not any(expected_logs.values()):
             return []
         tables = self._read_tables()
@@ -159,7 +165,11 @@ class ParentReplay:
                 parent = latest
 
     def _logs(self, tables: list["pyarrow.Table"]) -> Iterator[Log]:
-        """Yield the logs that lead to the fork point: of each attempt, those before the checkpoint that was resumed."""
+        """Yield the parent's logs that lead to the fork point, as the branch's own.
+
+        The fork point says how many logs of each of the parent's attempts count. An attempt's further logs come after
+        the fork point, or after the checkpoint from which the next attempt resumed.
+        """
         seen_by_attempt: Counter[int] = Counter()
         for key, rows in itertools.groupby(_rows(tables), key=lambda row: row[0]):
             seen_by_attempt[key.attempt] += 1

@@ -51,7 +51,11 @@ class Ranks:
             self._group = dist.ProcessGroupGloo(dist.PrefixStore("control", store), rank, size, timedelta(days=30))
 
     def agree(self, kind: int, values: Sequence[int] = ()) -> list[list[int]]:
-        """Wait for all ranks, and return each one's values. Raises OutOfStep unless all are in this kind of call."""
+        """Wait for all ranks, and return each one's values. Raises OutOfStep unless all are in this kind of call.
+
+        The result has one list for each rank, padded with zeros to VALUES_PER_ROW. Once a rank has left the trial, no
+        new round is held, and the round in which it left is used instead.
+        """
         rows = self.ending or self.gather(kind, values)
         if any(row[0] != kind for row in rows):
             raise OutOfStep(disagreement(rows))
@@ -71,7 +75,9 @@ class Ranks:
     def gather(self, kind: int, values: Sequence[int] = (), patience: float | None = None) -> list[list[int]]:
         """Wait for all ranks, and return each one's row.
 
-        Raises OutOfStep after `patience` seconds, if that is given.
+        A row is the kind of call followed by the values. Unlike `agree`, this accepts rows of different kinds. If one
+        says that its rank has left the trial, the rows are kept in `ending`. Raises OutOfStep after `patience` seconds,
+        if that is given.
         """
         padding = [0] * (VALUES_PER_ROW - len(values))
         own_row = [kind, *values, *padding]

@@ -1,4 +1,8 @@
-"""Collects what the overlay has seen of the user's files, in this process and in the interpreters that it starts."""
+"""Collects what the overlay has seen of the user's files, in this process and in the interpreters that it starts.
+
+The overlay is the patch to `import` and `open` by which Python reads the user's files as they were when the run began.
+Those contents are called the run's copy.
+"""
 
 import marshal
 import os
@@ -40,7 +44,7 @@ class Reads:
         elif event == overlay.RAN:
             if path not in self._written:
                 self.modules[path] = content
-        else:
+        else:  # READ or EDITED
             self.suffixes.add(os.path.splitext(path)[1])
             if event == overlay.EDITED:
                 self.edited.add(path)

@@ -1,4 +1,8 @@
-"""Sends a trial's reports to the driver, and carries out the answers on all ranks alike."""
+"""Sends a trial's reports to the driver, and carries out the answers on all ranks alike.
+
+Other trials may start from this trial's checkpoints. Such a trial is a branch, this one is then its parent, and a fork
+step is a step at which the driver wants a checkpoint for a branch.
+"""
 
 import contextlib
 import enum
@@ -65,6 +69,7 @@ class Reporter:
         self._forks = forks
         self._saver = saver
         self._has_offered_to_save = False
+        # A branch that forks at reports runs the user's code, which might ignore the parent's checkpoint.
         self._must_prove_resume = bool(assignment.resume.parent) and assignment.fork_plan.mode == "reports"
 
     def report(
@@ -104,6 +109,7 @@ class Reporter:
                 weights=weights_name if save or export else None,
             )
             instruction, fork_steps = self._send(report, due=due, last=last)
+        # Only rank 0 has heard the driver, so every rank takes rank 0's instruction.
         instruction = _Instruction(*self._channel.ranks.agree(ANSWER, instruction)[0])
 
         if export and instruction.save_weights:
@@ -147,14 +153,14 @@ class Reporter:
         if self.heartbeats_show_life:
             self.heartbeats += 1
         fork_steps: list[int] = []
-        decision: list[int] = []
+        rank_zero_decision: list[int] = []
         if self._channel.is_rank_zero:
             if save and not self._has_offered_to_save:
                 self._has_offered_to_save = True
                 self._channel.tell(CanSave())
             fork_steps = self._forks.due(step, at_report=False)
-            decision = [self._channel.link.notice(), self._saver.is_due(due), bool(fork_steps)]
-        action, is_due, is_fork = self._channel.ranks.agree(HEARTBEAT, decision)[0]
+            rank_zero_decision = [self._channel.link.notice(), self._saver.is_due(due), bool(fork_steps)]
+        action, is_due, is_fork = self._channel.ranks.agree(HEARTBEAT, rank_zero_decision)[0]
         wants_state = is_fork or action == Action.PAUSE or (is_due and action == Action.CONTINUE)
         if save and wants_state:
             step = _whole_step(step)
@@ -198,6 +204,9 @@ class Reporter:
         """Close the attempt, and send what the recipe returned as its last report.
 
         If the value cannot be read as metrics, return a description of it, for the error of a trial without a score.
+
+        Otherwise return None. Nothing is sent by other ranks than rank 0, or after a stop. Raises InputChanged if an
+        input file has changed.
         """
         self._channel.close()
         self._channel.inputs.check()
@@ -214,7 +223,7 @@ class Reporter:
         return None
 
     def obey(self, action: int) -> None:
-        """Raise TrialStopped unless the action is to continue."""
+        """Set `stopped` and raise TrialStopped, unless the action is to continue."""
         self.stopped = action != Action.CONTINUE
         self._raise_if_stopped()
 

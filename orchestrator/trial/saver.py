@@ -19,7 +19,7 @@ from orchestrator.trial.randomness import separate_randomness
 
 Save = Callable[[Path], object]  # fills the folder that it is given
 
-SAVE_SHARE = 0.02  # of a trial's time goes to checkpoints to resume from
+SAVE_SHARE = 0.02  # the fraction of a trial's time that goes to writing checkpoints to resume from
 SHORTEST_SAVE_INTERVAL = 2.0  # seconds
 LONGEST_SAVE_INTERVAL = 600.0
 
@@ -33,7 +33,7 @@ class CheckpointSaver:
         recipe_describes_forks: Set by a recipe that copies a running program's files, and so must itself tell the
             driver what each copy holds.
         was_resume_folder_read: Whether the trial's code has asked for the checkpoint to continue from.
-        ranks_represented: How many ranks' parts each save of this rank stands for.
+        ranks_represented: For how many ranks this one saves. It is 1, except while rank 0 acts for the whole group.
     """
 
     def __init__(
@@ -70,7 +70,8 @@ class CheckpointSaver:
     def is_due(self, due: bool | None) -> bool:
         """Tell whether to write a checkpoint to resume from.
 
-        The caller's `due` decides, and the clock if it is None.
+        The caller's `due` decides. If that is None, a checkpoint is due so often that saving takes about SAVE_SHARE of
+        the time, but never while the store is failing.
         """
         if due is not None:
             return due
@@ -80,7 +81,7 @@ class CheckpointSaver:
 
     def save_weights(self, name: str, export: Save, step: int) -> None:
         """Write a checkpoint that holds only weights. Every rank calls this."""
-        self._forks.serving = None
+        self._forks.serving = None  # no other trial starts from this checkpoint
         staged = self._write(name, export)
         self._publish(name, staged, step, resumable=False)
 

@@ -58,7 +58,7 @@ class WorkerCache:
 
     @contextlib.contextmanager
     def measuring(self, key: Hashable) -> Iterator[None]:
-        """Take the memory that this block adds to the process as the key's size, less any entries built within it."""
+        """Record the memory that the block adds to the process as the key's size, less any entries built within it."""
         before = self._memory_outside_cache()
         yield
         self._sizes[key] = max(self._memory_outside_cache() - before, 0)
@@ -100,4 +100,5 @@ class WorkerCache:
         self.gc_unfrozen = False
 
     def _idle_keys(self) -> list[Hashable]:
+        """Return the keys that none of the last RECENT_TRIALS trials has used."""
         return [key for key, number in self._last_used_by.items() if number <= self._trial_number - RECENT_TRIALS]
