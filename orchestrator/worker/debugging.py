@@ -28,7 +28,10 @@ from orchestrator.worker.trial_setup import LoadedRecipe, build_trial, is_clean_
 
 
 def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
-    """Run the trial. Describe what it returned, if that is no result. Raises SweepError if it fails."""
+    """Run the trial, and raise SweepError if it fails.
+
+    If it returns a value that cannot be read as metrics, return a description of that value, and otherwise None.
+    """
     # These must be set before torch is loaded.
     os.environ["OMP_NUM_THREADS"] = str(max(int(resources.cpus), 1))
     os.environ.update(assignment.environment.variables)

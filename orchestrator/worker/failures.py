@@ -82,7 +82,10 @@ def _store_ran_out_of_space(error: BaseException, store: Path, saving: bool) -> 
 
 
 def _space_advice(error: BaseException, text: str) -> str | None:
-    """Return which place outside the store is full, if the error, whose text is given, suggests that one is."""
+    """Return advice that names the full place outside the store, or None if the error suggests no such place.
+
+    `text` is the error's message or traceback.
+    """
     if not _is_no_space_error(error) and not any(sign in text for sign in NO_SPACE_SIGNS):
         return None
     file = _file_named_by(error)
@@ -116,7 +119,8 @@ def _is_full(folder: str | Path) -> bool:
 def may_be_leftover(error: BaseException, unloaded_files: Collection[str]) -> bool:
     """Tell whether an error may come from doing again what works only once in a process.
 
-    Either its text says so, or it was raised while one of the `unloaded_files` was imported anew.
+    Either its text says so, or it was raised while one of the `unloaded_files` was imported anew. Those are the user's
+    modules that an earlier trial imported and the worker then removed from `sys.modules`.
     """
     if not isinstance(error, Exception):
         return False

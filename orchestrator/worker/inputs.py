@@ -1,4 +1,9 @@
-"""Points each path in a trial's configuration at the content that its id names, on whatever node the trial runs."""
+"""Points each path in a trial's configuration at the right content, on whatever node the trial runs.
+
+The right content is that from which the trial's id was computed. An input that this node lacks, or has with other
+content, is fetched and so relocated to another path. The run's copy of the code holds the user's files as they were
+when the run began, and the overlay makes Python read that copy in place of the disk.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -44,20 +49,23 @@ def localize(assignment: Assignment, cache: SharedCache, code_copy: dict[str, by
 
 
 def _fetch_missing(assignment: Assignment, cache: SharedCache, code_copy: Mapping[str, bytes]) -> Relocations:
-    """Fetch each input that this node does not have at its own path, from S3 or from the driver's upload."""
+    """Fetch each input that this node does not have at its own path, from S3 or from the driver's upload.
+
+    Return the new path of each fetched input. Raises InputChanged if one is missing or changed and was not uploaded.
+    """
     relocations = {}
     for key, input_file in single_files(assignment.task.files).items():
         location = input_file.location
         if location.startswith("s3://"):
             relocations[location] = str(_download_from_s3(input_file))
             continue
-        entry, name = assignment.environment.uploads.get(key, ("", ""))
+        upload_entry, name = assignment.environment.uploads.get(key, ("", ""))
         is_in_code_copy = input_file.is_code and location in code_copy
-        if is_in_code_copy and (not entry or os.path.exists(location)):  # the overlay serves it at its own path
+        if is_in_code_copy and (not upload_entry or os.path.exists(location)):  # the overlay serves it at its own path
             continue
         if not location or has_content(location, input_file.content, path_stamp(location)):
             continue
-        uploaded_folder = cache.find(entry) if entry else None
+        uploaded_folder = cache.find(upload_entry) if upload_entry else None
         if not uploaded_folder:
             raise InputChanged(location)
         relocations[location] = str(uploaded_folder / name)
@@ -112,7 +120,10 @@ def _build_guard(
 
 
 def _paths_moved_along(old_module: str, new_module: str, paths: Sequence[str]) -> dict[str, str]:
-    """Return the new path of each of `paths` that lies under the import root of a module which has been relocated."""
+    """Return the new path of each of `paths` that has moved together with a relocated module, by its old path.
+
+    Those are the paths under the module's import root, since the driver uploads the modules there together.
+    """
     within_root = os.path.relpath(new_module, code_root({"": new_module}, None))
     old_root = old_module[: -len(within_root)]
     new_root = new_module[: -len(within_root)]

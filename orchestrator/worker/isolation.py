@@ -1,4 +1,8 @@
-"""Lets each trial on a warm worker begin as if the process were new."""
+"""Lets each trial on a warm worker begin as if the process were new.
+
+The run's copy of the code holds the user's files as they were when the run began. The overlay is the patch to `import`
+and `open` that makes Python read that copy in place of the disk.
+"""
 
 import contextlib
 import os
@@ -140,18 +144,24 @@ class TrialIsolation:
         return self._modules is not None and failures.may_be_leftover(error, self._modules.unloaded_files)
 
     def reset(self, failed: bool) -> bool:
-        """Undo the trial's changes to the process. Return False if an open run or a setting would not be undone."""
+        """Undo the trial's changes to the process.
+
+        Return False if a setting would not go back, or a run that the trial left open in MLflow or W&B would not end.
+        `failed` says whether such a run is ended as failed.
+        """
         runs_ended = self._leftovers.end_trial(failed) if self._leftovers else True
         if self._modules:
+            # An unloaded module must count for a later trial only if that trial imports it again.
             for file in self._modules.reset():
                 self._reads.modules.pop(os.path.realpath(file), None)
         settings_restored = self._snapshot.restore(self._overlay.is_local)
         return runs_ended and settings_restored
 
     def find_leftover(self, outputs: Path | None) -> str | None:
-        """Describe something that the trial left and that only a new process is rid of, or return None.
+        """Describe something that the trial left behind and that calls for a new worker process, or return None.
 
-        Call this after `reset`. `outputs` is the trial's folder, if it has used it.
+        Call this after `reset`. It also kills the trial's child processes. `outputs` is the trial's folder, or None
+        if the trial has not used it.
         """
         leftover = self._leftovers.find_remaining(outputs) if self._leftovers else None
         if leftover or not self._modules:

@@ -52,7 +52,7 @@ class _ExitHook(NamedTuple):
 
 
 class Leftovers:
-    """Watches the threads, child processes and exit hooks of trials. Making one takes over `atexit` for good."""
+    """Watches the threads, child processes and exit hooks of trials. Making one patches `atexit` permanently."""
 
     def __init__(self, is_local: Callable[[str], bool]) -> None:
         """`is_local` tells whether a file is the user's own code."""
@@ -117,7 +117,7 @@ class Leftovers:
     def find_remaining(self, outputs: Path | None) -> str | None:
         """Describe a thread, a child or an open file that is still there after a short wait, and kill the children.
 
-        `outputs` is the trial's folder, if it has used it.
+        Return None if nothing is left. `outputs` is the trial's folder, or None if the trial has not used it.
         """
         if not self._describe_remaining(outputs):
             return None
@@ -158,7 +158,10 @@ class Leftovers:
         return getattr(target, "__module__", None) in GENERIC_TARGET_MODULES
 
     def _trial_children(self) -> list[psutil.Process]:
-        """Return the running children that trials have started. This reaps dead ones, and allows libraries' helpers."""
+        """Return the running child processes that trials have started.
+
+        This also reaps dead children, and adds libraries' helper processes to those that may stay.
+        """
         running = []
         for child in _child_processes() - self._allowed_children:
             with contextlib.suppress(psutil.Error):

@@ -75,7 +75,8 @@ def _all_loggers() -> list[logging.Logger]:
 def _baseline_of_new_logger(logger: logging.Logger, is_local: Callable[[str], bool]) -> LoggerState:
     """Return the configuration to which a logger that a trial has made is set back.
 
-    A library sets its loggers up only once, when it is imported, so those stay as they are but for their files.
+    A library sets its loggers up only once, when it is imported, so those stay as they are, less any handlers that
+    write to files. Any other logger goes back to being unconfigured.
     """
     package_name = logger.name.partition(".")[0]
     package_file = module_file(sys.modules.get(package_name))

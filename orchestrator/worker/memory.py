@@ -11,7 +11,7 @@ from orchestrator.trial.worker_cache import memory_in_use
 MAX_GROWTH_BYTES = 2**29
 MIN_RISES = 3  # libraries that warm up grow too, but only once or twice
 NOISE_BYTES = 2**20  # a smaller increase is not a rise
-URGENT_SHARE = 0.1  # of the machine's memory. Growth beyond this is a leak, however few the rises
+URGENT_SHARE = 0.1  # growth beyond this fraction of the machine's memory is a leak, however few the rises
 
 
 class GarbageCollector:
@@ -21,7 +21,11 @@ class GarbageCollector:
         self._modules_at_last_freeze = 0
 
     def collect(self, thorough: bool = False) -> None:
-        """Collect garbage, and freeze what is alive if modules were imported. `thorough` also walks what is frozen."""
+        """Collect garbage, and freeze the surviving objects if modules were imported since the last freeze.
+
+        Later collections skip frozen objects (see `gc.freeze`). `thorough` unfreezes them first, so that they are
+        collected too, and always freezes again.
+        """
         if thorough:
             gc.unfreeze()
         gc.collect()
@@ -41,7 +45,11 @@ class LeakDetector:
         self._untrimmed_peak = -math.inf
 
     def measure(self, cached_bytes: int) -> None:
-        """Take a measurement. Call this between trials, once the last one's objects are freed."""
+        """Take a measurement. Call this between trials, once the last one's objects are freed.
+
+        `cached_bytes` is the size of the worker's cache, which does not count. To trim is to hand freed memory back to
+        the system, so that it does not count either.
+        """
         untrimmed = memory_in_use() - cached_bytes
         # Memory that is handed back must later be faulted in again, so only a new peak is worth trimming for.
         if untrimmed > self._untrimmed_peak + NOISE_BYTES:

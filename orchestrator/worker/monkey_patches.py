@@ -41,8 +41,9 @@ class MonkeyPatches:
     def _undo_in(self, owner: ModuleType | type, attributes: dict[str, object]) -> None:
         """Undo the patches to one module or class, and accept its other changes into `attributes`.
 
-        A patch is a function of the user's, or a known function put in another's place. Libraries patch each other
-        when they are imported, and that stays. So does a function in a global that was None.
+        A patch is a function of the user's, or a function that existed before any trial, put in another's place. A
+        method that the user's code has added to a class is one too. Libraries patch each other when they are imported,
+        and that stays. So does a function in a global that was None.
         """
         for name, value in list(vars(owner).items()):
             original = attributes.get(name)

@@ -82,7 +82,7 @@ class Tee:
         if text:
             self._output.writes += 1
         end = len(pending)
-        if self._output.redact:
+        if self._output.redact:  # a Redactor is true only if it has secrets
             end = max(pending.rfind("\n"), pending.rfind("\r")) + 1
         self._unfinished_line = pending[end:]
         self._pass_on(pending[:end])

@@ -59,7 +59,10 @@ class Member:
     def __init__(
         self, rank: int, size: int, me: Peer, asked: Device, join: Callable[[Peer], list[Peer]], launches: bool = False
     ) -> None:
-        """`join` announces this worker, and returns all workers by rank.
+        """Join the group, set the environment variables of a rank, and initialise torch.distributed.
+
+        `me` describes this worker, and `join` announces it and returns all workers by rank. `asked` is the kind of
+        device that the trials' resources ask for.
 
         A worker that `launches` a program leaves the device to that program, since a NeuronCore serves one process.
         """

@@ -39,7 +39,7 @@ def _keyed(read: Callable[..., object], write: Callable[..., object], key: objec
 
 
 def _irreversible(read: Callable[[], object]) -> Setting:
-    """Return a setting that cannot be set back, so that a change to it costs the worker."""
+    """Return a setting that cannot be set back, so that the worker is replaced if a trial changes it."""
     return Setting(read, lambda value: None)
 
 
@@ -201,7 +201,11 @@ def library_globals() -> Iterator[Setting]:
 
 
 def _library_global(module_name: str, dotted_name: str, after_import: object) -> Setting:
-    """Return the setting for a global of a library that may be imported later, and until then is `after_import`."""
+    """Return the setting for a global of a library, without importing that library.
+
+    `after_import` is the value that the global has in a freshly imported library. It is what the setting reads as long
+    as the library has not been imported.
+    """
     *owner_path, name = dotted_name.split(".")
 
     def find_owner() -> object:

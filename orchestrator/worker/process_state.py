@@ -99,6 +99,7 @@ class ProcessSnapshot:
         if sys.path == self.search_path:
             return
         added = [folder for folder in sys.path if folder not in self.search_path]
+        # `is_local` judges files, so it is asked about a made-up file in each folder.
         self.search_path += [folder for folder in added if not is_local(f"{os.path.abspath(folder)}/any.py")]
         sys.path[:] = self.search_path
 

@@ -54,7 +54,10 @@ class _RankEnding(NamedTuple):
 
 
 class Worker:
-    """One process of a worker group. Its trials all import the same user files, which a group's shape fixes."""
+    """One process of a worker group.
+
+    Its trials all import the same files of the user's, since the driver gives a group only trials that agree in those.
+    """
 
     def __init__(self, member: Member, link: Link, output: TrialOutput, stack_file: StackFile) -> None:
         self._member = member
@@ -106,6 +109,7 @@ class Worker:
             group_broken = True
         else:
             group_broken = self._end_together(result.error, context.workspace, must_be_replaced)
+        # Rank 0 announces a normal end. Any rank announces a broken group.
         if group_broken or self._member.rank == 0:
             ended = AttemptEnded(
                 stopped=context.reporter.stopped,
@@ -129,7 +133,7 @@ class Worker:
         log_path = functools.partial(workspace.log_file, f"rank-{member.rank}", assignment.start_count)
         self._output.begin(Redactor(assignment.environment.secrets), log_path)
 
-        member.ranks.ending = None
+        member.ranks.ending = None  # forget the exchange with which the previous trial ended
         self._isolation.code_copy |= assignment.environment.code
         # The user's keys for `trial.cached` need only tell apart what differs within one sweep.
         sweep = (storage.store, storage.sweep)
@@ -180,11 +184,15 @@ class Worker:
             context.channel.close()
 
     def _prepare(self, assignment: Assignment, trial: Trial) -> LoadedRecipe:
-        """Check the store and the inputs, take over a parent's history, and make the process ready for the recipe."""
+        """Check the store and the inputs, make the process ready for the recipe, and return that recipe.
+
+        A trial that starts from another trial's checkpoint first replays that trial's reports, and may be stopped
+        there.
+        """
         context = trial.context
         storage = assignment.storage
         local_folder = context.workspace.files.local(storage.sweep)
-        if local_folder and not local_folder.is_dir():
+        if local_folder and not local_folder.is_dir():  # the store is on a disk that this node does not see
             raise StoreError(unshared_store(storage.store, self._member.address))
         self._member.ensure_process_group()
         self._stack_file.listen()
@@ -223,7 +231,7 @@ class Worker:
         return error
 
     def _clean_up(self, workspace: Workspace, failed: bool) -> bool:
-        """Undo what the trial did to this process. Return whether the process can no longer pass for a new one."""
+        """Undo what the trial did to this process, and close its log. Return whether the worker must be replaced."""
         was_reset = self._isolation.reset(failed)
         self._output.end()
         used_outputs = vars(workspace).get("outputs")  # the property itself would create the folder
@@ -240,7 +248,9 @@ class Worker:
     def _end_together(self, error: Failed | None, workspace: Workspace, must_be_replaced: bool) -> bool:
         """Wait for the other ranks to end, and close the workspace. Return whether this rank reports a broken group.
 
-        The group must go if a rank must be replaced, if they did not end alike, or if a collective call is half done.
+        The group must go if a rank must be replaced, if the ranks did not all end in the same way, if they have made
+        different numbers of collective calls, or if the error has left this process unusable. This also sets
+        `_must_evict`, and tells the driver of any error on the way.
         """
         ranks = self._member.ranks
         try:
@@ -267,7 +277,11 @@ class Worker:
         return self._member.rank == 0 and any(ending.must_be_replaced for ending in endings)
 
     def _gather_endings(self, failed: bool, must_be_replaced: bool) -> list[list[int]]:
-        """Return the fields of each rank's _RankEnding, from an earlier exchange if that has seen a rank end."""
+        """Exchange each rank's _RankEnding with the others, and return them as rows of integers.
+
+        If this rank has already seen another one end, as it can during a report, the rows of that exchange are
+        returned. A rank that has failed waits only briefly for the others, and then raises OutOfStep.
+        """
         ranks = self._member.ranks
         if ranks.ending:
             return ranks.ending

@@ -29,8 +29,10 @@ class _ImportConditions(NamedTuple):
 class UserModules:
     """The user's modules in this process. Make this once the user's file has been imported. It hooks all later imports.
 
-    A module that a trial imports stays loaded, unless that import could have gone otherwise for the next trial, or
-    has set something that is about to be reset. Then all that the trial imported is unloaded.
+    A module that a trial imports normally stays loaded. But all of the user's modules that the trial imported are
+    unloaded in two cases. One is that the trial had changed something before an import, such as an environment
+    variable, so that the module might come out differently for the next trial. The other is that an import changed a
+    setting of the process, which is reset after the trial and would not be set again.
 
     Attributes:
         unloaded_files: The files of all modules that have ever been unloaded.
@@ -84,7 +86,7 @@ class UserModules:
             return
         if self._conditions(dict(os.environ)) != self._initial_conditions or self.changed_globals():
             self._must_unload = True
-        position = len(self._imported_by_trial) - 1
+        index_of_module = len(self._imported_by_trial) - 1
         settings_before = current_settings()
         self._is_importing = True
         try:
@@ -93,7 +95,7 @@ class UserModules:
             self._is_importing = False
             if current_settings() != settings_before:
                 self._must_unload = True
-        self._globals.watch(self._imported_by_trial[position:])
+        self._globals.watch(self._imported_by_trial[index_of_module:])
 
     @contextlib.contextmanager
     def outliving_trial(self) -> Iterator[None]:
