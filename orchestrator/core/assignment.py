@@ -1,4 +1,8 @@
-"""Defines what the driver tells a worker group about the attempt that it is to run."""
+"""Defines what the driver tells a worker group about the attempt that it is to run.
+
+An "attempt" is one stay of a trial on a worker group, from a start until it ends or pauses. A "branch" is a trial that
+starts from another trial's checkpoint, because the two train alike up to that step, the "fork".
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,9 +17,9 @@ from orchestrator.core.usercode import CODE_KEY, SCRIPT_KEY
 class InputFile:
     """A file or a folder that a key of the spec names."""
 
-    location: str  # an absolute path, or an s3:// address
+    location: str  # an absolute path or an s3:// address. It is empty for globs, shards and an absent folder
     content: str  # a digest of what it holds
-    identity: str  # this stands in the trial's id in place of the key's value
+    identity: str  # this is hashed into the trial's id in place of the key's value
     matched: tuple[tuple[str, str], ...] = ()  # for globs: the path and the digest of each file
     shards: tuple["InputFile", ...] = ()  # for a split of several files, each of which is fetched and watched by itself
 
@@ -25,16 +29,16 @@ class InputFile:
         return self.location.startswith("/") and self.location.endswith(".py")
 
     def is_program(self, key: str) -> bool:
-        """Tell whether the file under this key is code in any language, as opposed to data."""
+        """Tell whether this file, which the spec names under `key`, is code in any language, as opposed to data."""
         return self.is_code or key in (SCRIPT_KEY, CODE_KEY)
 
     def is_imported(self, key: str) -> bool:
-        """Tell whether the file under this key runs in the worker's own process."""
+        """Tell whether this file, which the spec names under `key`, is Python that the worker itself imports."""
         return self.is_code and key != SCRIPT_KEY
 
     @property
     def parts(self) -> tuple[tuple[str, str], ...]:
-        """The path and the digest of each local file or folder that it stands for."""
+        """The path and the digest of each local file or folder of this input: its location, or its globs' matches."""
         if self.location.startswith("/"):
             return ((self.location, self.content),)
         return self.matched
@@ -83,9 +87,10 @@ class Resume:
     source: tuple[str, str] | None = None  # the trial and the name of the checkpoint to continue from
     checkpoint: Checkpoint | None = None  # the record of that checkpoint, by which its files are checked
     parent: ParentHistory | None = None  # only a branch has one
-    step: int = 0  # of the last report that stands
-    reports: int = 0  # how many stand
-    logged_steps: dict[str, int] = field(default_factory=dict)  # the latest of each metric that is logged without one
+    step: int = 0  # of the last report that is kept
+    reports: int = 0  # how many of the trial's earlier reports are kept. Later ones will be made again
+    # Metrics that are logged without a step are numbered automatically. This has the latest such step of each.
+    logged_steps: dict[str, int] = field(default_factory=dict)
     reader_state: dict[str, Any] = field(default_factory=dict)  # how far the program's metrics had been read
 
 
@@ -93,8 +98,8 @@ class Resume:
 class ForkPlan:
     """Where other trials can branch off from this one."""
 
-    mode: Literal["", "steps", "reports"] = ""  # they can branch off at any step, only at a report, or nowhere
-    steps: frozenset[int] = frozenset()  # those at which it must save for them
+    mode: Literal["", "steps", "reports"] = ""  # "" is nowhere, "steps" at any step, and "reports" only at a report
+    steps: frozenset[int] = frozenset()  # the steps at which this trial must save a checkpoint for them
 
 
 @dataclass
@@ -114,7 +119,8 @@ class Environment:
     variables: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)  # by the reference that takes the place of each in output
     folder: str = ""  # the driver's working folder
-    code: dict[str, bytes] = field(default_factory=dict)  # by path, as at the run's start, less what the group has
+    # The user's source files by path, as they were when the run began. Those that the group already has are left out.
+    code: dict[str, bytes] = field(default_factory=dict)
     uploads: dict[str, tuple[str, str]] = field(default_factory=dict)  # by key: a copy's cache entry and file name
 
 

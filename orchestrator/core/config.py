@@ -54,7 +54,10 @@ class Section(BaseModel):
 
 
 def parse_seconds(value: Any) -> float:
-    """Return the seconds in a time such as `90s`, `20m` or `1h30m`. A plain number is taken as seconds."""
+    """Return the seconds in a time such as `90s`, `20m` or `1h30m`. A plain number is taken as seconds.
+
+    Raises ValueError for any other value, and for a time that is not above zero.
+    """
     if is_number(value) and value > 0:
         return float(value)
     is_short_text = isinstance(value, str) and len(value) <= LONGEST_TIME_TEXT
@@ -78,7 +81,10 @@ def _parse_hours(value: object) -> object:
 
 
 def parse_size(value: Any) -> int:
-    """Return the bytes in a size such as `512MB` or `24GiB`. A plain number is taken as bytes, from 1 MiB up."""
+    """Return the bytes in a size such as `512MB` or `24GiB`. A plain number is taken as bytes, from 1 MiB up.
+
+    Raises ValueError for any other value.
+    """
     if is_number(value) and 2**20 <= value < 2**60:
         return int(value)
     if isinstance(value, str):
@@ -151,7 +157,10 @@ class OneOf:
 
 
 def _tag_of(value: object) -> str:
-    """Tell a name from a section. A text with a dot is the path of a class, which is the short form of a section."""
+    """Return the tag of the form in which a OneOf key was written: "[name]" or "[section]".
+
+    A text with a dot is the path of a class, which is the short form of a section.
+    """
     is_name = isinstance(value, str) and "." not in value
     return "[name]" if is_name else "[section]"
 

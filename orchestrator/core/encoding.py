@@ -36,6 +36,7 @@ STORED_NAMES = {"reader_state": "bookmark", "archived_sweep": "aside", "archived
 _FIELD_NAMES = {stored: name for name, stored in STORED_NAMES.items()}
 
 _KIND_OF = {record_class: kind for kind, record_class in KINDS.items()} | {records.Abandoned: "state"}
+# An Abandoned record is stored as a "state" line with only these fields.
 _ABANDONED_FIELDS = ("id", "state", "reason", "time", "seconds")
 _LEFT_OUT_IF_EMPTY: dict[type, tuple[str, ...]] = {
     records.Run: ("warnings",),
@@ -74,7 +75,10 @@ def decode(line: bytes) -> Record | Seal:
 
 
 def stored_fields(record: Record | Seal) -> dict[str, Any]:
-    """Return the fields of a record that are stored, in order and under their stored names."""
+    """Return the fields of a record that are stored, in order and under their stored names.
+
+    A dataclass's `__match_args__` lists the fields that its constructor takes, so derived fields are left out.
+    """
     names = _ABANDONED_FIELDS if type(record) is records.Abandoned else record.__match_args__
     return {STORED_NAMES.get(name, name): getattr(record, name) for name in names}
 

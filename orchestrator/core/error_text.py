@@ -9,7 +9,10 @@ NUMBER = re.compile(r"\d+(\.\d+)?(e-?\d+)?")
 
 
 def error_summary(error: str | None) -> str:
-    """Return an error in one line. For a script that failed, the line also says how it exited."""
+    """Return the line of an error that names its cause, or "" for no error.
+
+    For a script that failed, the line also says how the script exited.
+    """
     first_line, _, rest = _without_quoted_output(error or "").partition("\n")
     cause = _cause_line(rest)
     script_exit = SCRIPT_EXIT.match(first_line)
@@ -31,6 +34,9 @@ def _without_quoted_output(error: str) -> str:
 
 
 def _cause_line(error: str) -> str:
-    """Return the last line that names an exception, or else the last line. Hydra prints advice after an exception."""
+    """Return the last line that names an exception, or else the last line.
+
+    The exception is not always last, since Hydra prints advice after it.
+    """
     exception_lines: list[str] = EXCEPTION_LINE.findall(error)
     return exception_lines[-1] if exception_lines else error.rpartition("\n")[2]

@@ -24,6 +24,7 @@ class SpecError(SweepError):
     """The spec or the command is wrong, and nothing ran. `problems` lists every mistake found."""
 
     def __init__(self, problems: str | Iterable[Problem], place: object = "") -> None:
+        """Take several problems, less any duplicates, or one message with the `place` in the spec that it is about."""
         if isinstance(problems, str):
             problems = [Problem(place=str(place), message=problems)]
         self.problems = list(dict.fromkeys(problems))
@@ -56,7 +57,10 @@ class ClusterLost(SweepError):
 
 
 class InputChanged(SweepError):
-    """A file no longer holds what the trials' ids name. With `undone`, it was changed and then changed back."""
+    """An input file changed during the run, so its content is no longer the one that the trials' ids were made from.
+
+    With `undone`, the file was changed and then changed back.
+    """
 
     def __init__(self, path: str, undone: bool = False) -> None:
         super().__init__(path, undone)

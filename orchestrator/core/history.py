@@ -1,4 +1,8 @@
-"""Holds what a sweep's ledger says. Applying its records in order is the only way in which this state changes."""
+"""Holds what a sweep's ledger says. Applying its records in order is the only way in which this state changes.
+
+The "ledger" is the sweep's append-only log of records. A "run" is one `sweep run` command, and the "driver" is its
+process. A "pin" fixes a repository on the Hugging Face hub at one commit.
+"""
 
 from collections import Counter
 from typing import Any
@@ -23,7 +27,7 @@ class History:
 
     @property
     def members(self) -> list[TrialRecord]:
-        """The trials that lay inside the space of the latest run."""
+        """The trials of the latest run: the stored ones inside its search space, and those that it added."""
         if not self.runs:
             return []
         return [self.trials[trial_id] for trial_id in self.runs[-1].trials]
@@ -63,7 +67,11 @@ class History:
             self._inherit_from_donor(trial, record)
 
     def _define(self, definition: Definition) -> None:
-        """Add a trial to the latest run. A known trial takes the new definition, which may have other resources."""
+        """Create a trial or update its definition, and add it to the latest run.
+
+        A known trial may be defined again with other resources. A "bill" is a stretch of its time at one count of
+        devices and one price, so such a change closes the present bill.
+        """
         fields = _definition_fields(definition)
         if definition.id not in self.trials:
             self.trials[definition.id] = TrialRecord(**fields)
@@ -81,7 +89,7 @@ class History:
             self.runs[-1].trials[definition.id] = None  # adds the id to an ordered set
 
     def _refresh(self, refresh: records.Refresh) -> None:
-        """Replace a trial by a pending one, which keeps only its definition and what it has cost."""
+        """Replace a trial that is to run anew by a pending one, with only its definition and what it has cost."""
         old = self.trials[refresh.id]
         self.trials[old.id] = TrialRecord(
             **_definition_fields(old),
@@ -93,8 +101,12 @@ class History:
         self.counts["pending"] += 1
 
     def _inherit_from_donor(self, trial: TrialRecord, start: records.Start) -> None:
-        """If the trial starts from another's weights, make it depend on the code that gave those weights."""
-        source = start.change or start.origin
+        """If the trial starts from the weights of another, the donor, record that it depends on the donor's code.
+
+        The trial takes on the donor's module digests, the older of the two recipe revisions, and the donor's measured
+        size of the data. So a later change to the donor's code marks this trial's result as stale too.
+        """
+        source = start.change or start.origin  # a PBT exploit, or first steps that another trial trained
         donor = self.trials.get(source["donor"]) if source else None
         if donor:
             trial.add_modules(donor.modules)
@@ -102,7 +114,11 @@ class History:
             trial.scale = donor.scale
 
     def abandoned(self) -> list[Record]:
-        """Return the records that end all running attempts, for use when their driver has died."""
+        """Return the records that end all running attempts, for use when their driver has died.
+
+        A trial ends as its scheduler had decided, if that decision is fully stored, and is otherwise paused. Each
+        attempt is taken to have lasted until its last sign of life. The caller must apply the records.
+        """
         endings: list[Record] = []
         for trial in self.trials.values():
             if trial.state != "running":

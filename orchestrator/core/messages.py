@@ -1,6 +1,7 @@
 """Defines what the driver and the workers say to each other while an attempt runs.
 
-What needs no decision by the driver is sent as its ledger record.
+What needs no decision by the driver is sent as its ledger record. A "fork" is a step at which a trial saves a
+checkpoint, the "fork point", for other trials that train alike up to there. A trial that starts from one is a "branch".
 """
 
 import enum
@@ -70,7 +71,7 @@ class WroteOutside:
 
 
 class CanSave:
-    """The trial's code has offered a way to save."""
+    """The trial's code has offered a way to save a checkpoint."""
 
 
 class Saving:
@@ -79,13 +80,16 @@ class Saving:
 
 @dataclass
 class ForkPoint:
-    """Tells what only the worker knows of the checkpoint that is being written. The driver makes a Fork of it."""
+    """Describes a checkpoint that is being written, and that other trials may be able to start from.
+
+    It holds what only the worker knows. The driver adds the rest, and stores the whole as a `records.Fork`.
+    """
 
     name: str  # the checkpoint's
-    needs: int  # the last step up to which another trial must be the same
+    needs: int  # another trial can start from it only if the two train alike up to and including this step
     open: bool  # whether other trials may start from it
-    forks: list[int]  # the fork steps that it serves
-    logs: int  # how many this attempt has made
+    forks: list[int]  # the requested fork steps for which it was saved
+    logs: int  # how many Log records this attempt has sent
 
 
 class Alive:

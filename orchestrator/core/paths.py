@@ -1,7 +1,11 @@
 """Resolves the kinds of path that recipes' keys hold.
 
-Each resolver takes a key, its written value and a Locator. It makes what lies there count in the trial's id, and
-returns the value that the worker sees. A value of the wrong type is returned as it is, for validation to refuse.
+Each resolver takes a key, its written value and a Locator, and returns the value that the worker sees. A value of the
+wrong type is returned as it is, for validation to refuse. A path that cannot be used raises MissingPath.
+
+A trial's id is a hash of its configuration. A file "counts" in the id when a digest of its content is hashed in place
+of its path, so that editing the file gives new trials and moving it does not. Resolvers arrange that through the
+Locator's `count` methods.
 """
 
 import os
@@ -29,7 +33,7 @@ class MissingPath(Exception):
 
 
 class Locator(Protocol):
-    """Finds the files that one trial's keys name, and notes which of them count in its id."""
+    """Finds the files that one trial's keys name, and notes which contents are hashed into the trial's id."""
 
     def folder(self, key: str) -> Path:
         """Return the folder of the spec file in which the key was written."""
@@ -53,23 +57,27 @@ class Locator(Protocol):
         """Return the files that a glob matches, and those in the folders that it matches."""
 
     def count(self, key: str, location: str, suffix: str = "", identity: str | None = None) -> None:
-        """Let a file's content, or else `identity`, stand for the key in the trial's id. Other nodes get a copy."""
+        """Have the content at `location` hashed into the trial's id in place of the key's value.
+
+        `identity` is hashed instead of the content's digest if it is given, and `suffix` is appended to either. Other
+        nodes get a copy of the file. Raises MissingPath if it cannot be read.
+        """
 
     def count_files(self, key: str, locations: Sequence[str]) -> None:
-        """Let the content of files that are read one after another stand for the key. Their names do not count."""
+        """Have the contents of these files, in this order and without their names, hashed into the trial's id."""
 
     def count_globs(self, key: str, patterns: Iterable[str]) -> None:
-        """Let all the files that match these globs stand for the key in the trial's id."""
+        """Have all the files that match these globs hashed into the trial's id in place of the key's value."""
 
     def identify(self, key: str, value: str) -> None:
-        """Let this text stand for the key in the trial's id."""
+        """Have this text hashed into the trial's id in place of the key's value."""
 
 
 PathResolver = Callable[[str, Any, Locator], Any]
 
 
 def data_file(key: str, value: Any, locator: Locator) -> Any:
-    """Resolve the path of a single file that must exist."""
+    """Return the location of a single file that must exist, and have its content hashed into the trial's id."""
     name = as_text(value)
     if not isinstance(name, str):
         return value
@@ -81,7 +89,10 @@ def data_file(key: str, value: Any, locator: Locator) -> Any:
 
 
 def folder_or_hub_name(key: str, value: Any, locator: Locator) -> Any:
-    """Resolve the path of a folder. A name that could be on the hub is left as it is, unless such a folder exists."""
+    """Return the location of a folder, and have its content hashed into the trial's id.
+
+    A name that could be a repository on the Hugging Face hub is returned as it is, unless such a folder exists.
+    """
     name = as_text(value)
     if not isinstance(name, str):
         return value
@@ -93,7 +104,10 @@ def folder_or_hub_name(key: str, value: Any, locator: Locator) -> Any:
 
 
 def optional_folder(key: str, value: Any, locator: Locator) -> Any:
-    """Resolve the path of a folder that need not exist. All absent folders count alike in the id."""
+    """Return the location of a folder that need not exist.
+
+    If it exists, its content is hashed into the trial's id. An absent folder gives the same id whatever its path.
+    """
     if not isinstance(value, str):
         return value
     location = locator.existing(key, value)
@@ -105,7 +119,11 @@ def optional_folder(key: str, value: Any, locator: Locator) -> Any:
 
 
 def python_name(key: str, value: Any, locator: Locator) -> str:
-    """Resolve `file.py:name` or `package.module:name` to the absolute path of its file, with the name."""
+    """Resolve `file.py:name` or `package.module:name` to `/path/to/file.py:name`.
+
+    The file's content and the name are hashed into the trial's id. Raises MissingPath if the value is malformed or the
+    file cannot be found.
+    """
     reference = PYTHON_REFERENCE.fullmatch(value) if isinstance(value, str) else None
     if not reference:
         raise MissingPath("must be FILE.py:NAME or PACKAGE.MODULE:NAME")
@@ -148,7 +166,7 @@ def _is_installed(module_file: str) -> bool:
 
 
 def globs(key: str, value: Any, locator: Locator) -> Any:
-    """Resolve one glob or a list of them to absolute patterns."""
+    """Resolve one glob or a list of them to absolute patterns, and have the matches hashed into the trial's id."""
     patterns = as_list(value)
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         return value

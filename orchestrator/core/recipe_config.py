@@ -18,7 +18,10 @@ class HubName(NamedTuple):
 
     @property
     def pin(self) -> str:
-        """Its name in the ledger. That is a digest, because the repository's name may come from the environment."""
+        """The key under which the ledger stores this repository's pinned commit.
+
+        It is a digest, because the repository's name may come from the environment, whose values are never stored.
+        """
         return digest([self.kind, self.name, self.revision])
 
 
@@ -26,7 +29,10 @@ class RecipeConfig(Section):
     """The validated keys of one trial. A recipe adds its keys as fields, and overrides the methods that it needs."""
 
     def check(self, workers: int, accelerator: str) -> Iterable[Finding]:
-        """Return what breaks a rule across keys. This runs for every cell, so cache anything that reads a file."""
+        """Return the mistakes and doubts that involve several keys, for a trial on so many workers of this accelerator.
+
+        This runs for every combination of the grid axes, so cache anything that reads a file.
+        """
         return ()
 
     def inactive(self) -> Iterable[str]:

@@ -1,6 +1,11 @@
 """Defines the ledger's records. `encoding` stores each as a line of JSON, with its fields in the order given here.
 
 Fields with `init=False` are not stored, since the history derives them.
+
+The "ledger" is a sweep's append-only log, and a record's `id` is that of its trial. An "attempt" is one stay of a trial
+on a worker group. Trials that train alike up to some step, the "fork", share those steps: a "trunk" trains them and
+saves a checkpoint, the "fork point", from which each "branch" starts. A "donor" is the trial whose checkpoint another
+starts from, as a branch or under PBT. Format 1 is the store's older format.
 """
 
 from dataclasses import dataclass, field
@@ -72,7 +77,7 @@ class Definition:
     seed: int
     params: dict[str, Any]  # its value for each axis
     written: dict[str, Any]  # the same values, as the spec spells them
-    place: int  # its number among the trials of its cell
+    place: int  # its number among the trials of its cell, which is one combination of the grid axes
     config: dict[str, Any]
     inputs: dict[str, str]  # the identity of each input file, by the key that names it
 
@@ -95,7 +100,9 @@ class Origin(TypedDict):
     donor: str
     step: int
     seconds: float  # the time that those steps took
-    branch: dict[str, int]  # its params that had other values in a trunk, each with the last step taken from that trunk
+    # The keys under the spec's `branch` that had other values while those steps were trained, each with the last
+    # such step.
+    branch: dict[str, int]
 
 
 @dataclass(slots=True)
@@ -130,7 +137,7 @@ class Report:
 
     id: str
     step: int
-    progress: float  # the share of the run that is done if the recipe knows the run's length, and else the step
+    progress: float  # the fraction of the run that is done if the recipe knows the run's length, and else the step
     metrics: Metrics
     time: float
     saves: bool = False  # whether the trial's code has offered a way to save
@@ -163,13 +170,13 @@ class Artifact:
 class Fork(TypedDict):
     """Says which state a checkpoint holds, and what else a trial that starts from it takes over."""
 
-    root: str  # the digest that all trials of its lineage share
+    root: str  # a digest of all that acts on training from the first step, as in Trajectory
     state: str  # the name that a Trajectory gives to its state at the step `needs`
-    needs: int  # the last step up to which another trial must be the same
+    needs: int  # another trial can start from it only if the two train alike up to and including this step
     ran_on: str  # the device, the precision and any lowered micro batch
     open: bool  # whether other trials may start from it
     serves: int  # the furthest fork step for which it was the last chance to save
-    spare: str  # its kind, if it is worth keeping for trials of later runs
+    spare: str  # why later runs may want to start from it, such as "end" or "cooldown", or "" if there is no reason
     logs: dict[str, int]  # how many logs of each attempt lead to it
     record: int  # its place among the trial's records
     seconds: float  # the training time that led to it
@@ -186,7 +193,7 @@ class Checkpoint:
     id: str
     logged: dict[str, int] = field(default_factory=dict)  # the latest step of each metric that is logged without one
     reader_state: dict[str, Any] = field(default_factory=dict)  # how far the program's metrics had been read
-    files: int = 0  # how many it has. Format 1 does not say
+    files: int = 0  # how many it has, or NO_FILES. It is 0 in format 1, which does not say
     size: int = 0  # in bytes. Format 1 does not say
     fork: Fork | None = None
 

@@ -18,6 +18,7 @@ class Redactor:
             for spelling in _spellings(value):
                 if len(spelling) >= SHORTEST_SECRET:
                     self._references[spelling] = reference
+        # A pattern takes the first alternative that matches, and one secret may begin with another.
         longest_first = sorted(self._references, key=len, reverse=True)
         self._pattern = re.compile("|".join(re.escape(spelling) for spelling in longest_first))
 

@@ -44,8 +44,9 @@ class Replicates:
         return () if self.repeats_only_the_best else self.seeds[1:]
 
     def final_repeats(self, configurations: int | None = None) -> int:
-        """Return how many trials follow the search to repeat its best, among so many configurations if that is
-        known.
+        """Return how many trials run after the search to repeat its `top` best configurations, or 0 without `top`.
+
+        `configurations` is how many the search has, if that is known. There may be fewer than `top`.
         """
         finalists = self.top or 0
         if configurations is not None:

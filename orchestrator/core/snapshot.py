@@ -27,7 +27,10 @@ _TRIAL_DEFAULTS = {
 
 
 def sweep_lines(history: History) -> Iterator[bytes]:
-    """Yield the lines for everything but the trials. A run lists only those of its trials that no later run has."""
+    """Yield the lines for everything but the trials: the runs, the pinned hub commits and the schedulers' notes.
+
+    Each trial's id is listed only under the latest run that had it, so a restored earlier run may lack some.
+    """
     listed_later: set[str] = set()
     run_lines = []
     for run in reversed(history.runs):
@@ -43,7 +46,10 @@ def sweep_lines(history: History) -> Iterator[bytes]:
 
 
 def trial_line(trial: TrialRecord) -> bytes:
-    """Return the line for one trial. It leaves out `logs`, so write those to a metrics file first."""
+    """Return the line for one trial, without the fields that are at their defaults.
+
+    The line never holds `trial.logs`, so move those to a metrics file first.
+    """
     data = {}
     for name, default in _TRIAL_DEFAULTS.items():
         value = getattr(trial, name)

@@ -21,10 +21,12 @@ def decode(data: bytes) -> str:
 def encoding_of(file: IO[bytes], whole: bool = True) -> str:
     """Return the encoding of a file of any size, going by its start and by its first character outside ASCII.
 
-    Without `whole`, that character is looked for only in the first block.
+    The file is read from its present position, and is not rewound. Without `whole`, that character is looked for only
+    in the first block. Raises UnicodeError for UTF-32.
     """
     start = _read_block(file)
     block = start
+    # json says "utf-8" when it sees no sign of another Unicode encoding, so the file may still be Windows-1252.
     may_be_8_bit = json.detect_encoding(start) == "utf-8"
     while whole and may_be_8_bit and block and block.isascii():
         block = _read_block(file)

@@ -1,4 +1,9 @@
-"""Describes what acts on a trial at each step, which tells for how many steps two trials train alike."""
+"""Describes what acts on a trial at each step, which tells for how many steps two trials train alike.
+
+Two trials that differ only in something that begins late, such as a learning rate cooldown, can share their earlier
+steps. A trial's "root" is a digest of all that acts from its first step, and a "turn" is something that begins to act
+later. Two trials with one root train alike until their turns differ.
+"""
 
 import functools
 import itertools
@@ -44,15 +49,19 @@ class Trajectory:
 
     turns: tuple[Turn, ...] = ()  # in order
     end: float = math.inf  # its last step, where that is known
-    length: int = 0  # the steps in its schedule, of which its progress is a share
-    spares: dict[int, str] = field(default_factory=dict)  # steps at which later runs may branch off, each with its kind
-    cools_after: int | None = None  # the last step before the cooldown of a wsd schedule
+    length: int = 0  # the steps in its schedule, of which its progress is a fraction
+    # The steps whose checkpoints trials of later runs may want to start from, each with a reason such as "cooldown".
+    spares: dict[int, str] = field(default_factory=dict)
+    cools_after: int | None = None  # the last step before the cooldown of a warmup-stable-decay schedule
     exact: bool = True  # false while the steps in an epoch or the tokens in a step are only guessed at
     root: str = ""  # a digest of all that acts from the start. It is empty for a trial that shares nothing
 
     @property
     def horizon(self) -> float:
-        """The last step that the trial could have in common with another."""
+        """The last step that the trial could have in common with another.
+
+        That is its end. If the end is unknown, it is the step before its last turn, and infinite without turns.
+        """
         if self.turns and self.end == math.inf:
             return self.turns[-1].step - 1
         return self.end
@@ -62,12 +71,12 @@ class Trajectory:
         return Prefix(root=self.root, turns=tuple(turn for turn in self.turns if turn.step <= step))
 
     def state(self, step: int) -> str:
-        """Return a name for the state at this step. Trials with the same name at a step are the same up to it."""
+        """Return a digest of all that has acted up to this step. Trials with equal digests are alike up to it."""
         return _state_name(self.through(step))
 
     @functools.cached_property
     def states(self) -> frozenset[str]:
-        """The names of all the states that the trial passes through."""
+        """Every value that `state` takes along the trial: one at the start, and a new one at each step with a turn."""
         steps = [0, *(turn.step for turn in self.turns)]
         return frozenset(self.state(step) for step in steps)
 
@@ -84,7 +93,7 @@ class Trajectory:
         return int(last) if last < math.inf else 0
 
     def stretches(self, start: int = 0) -> Iterator[Stretch]:
-        """Yield the stretches that follow the step `start`, up to the trial's end."""
+        """Split the steps after `start`, up to the trial's end, at each turn, and yield the pieces in order."""
         last_steps = {min(turn.step - 1, self.end) for turn in self.turns} | {self.end}
         for last in sorted(last_steps):
             if last > start:

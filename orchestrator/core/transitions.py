@@ -1,4 +1,9 @@
-"""Says how each kind of ledger record changes a trial."""
+"""Says how each kind of ledger record changes a trial.
+
+An "attempt" is one stay of a trial on a worker group. A report is "settled", and can give the score, once the weights
+that go with it are stored or are no longer waited for. The records are described in `records`, and the fields that they
+change in `trial_record`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,15 +21,15 @@ def apply_record(trial: TrialRecord, record: records.Record) -> None:
 def _start(trial: TrialRecord, start: records.Start) -> None:
     """Begin an attempt. Reports and PBT changes past the checkpoint that it continues from are forgotten."""
     del trial.reports[start.reports :]
-    _settle_all_reports(trial)
+    _settle_all_reports(trial)  # weights that the last attempt had not stored are no longer waited for
     trial.starts += 1
     trial.changes = [change for change in trial.changes if change["reports"] < start.reports]
     if start.change:
         trial.changes.append({**start.change, "reports": start.reports, "attempt": trial.starts})
     paused_by_scheduler = trial.state == "paused" and trial.reason == "scheduler"
-    if not paused_by_scheduler:
+    if not paused_by_scheduler:  # in the results, going on after a scheduler's pause is not a new attempt
         trial.attempts += 1
-    if trial.state == "failed":  # its smaller micro batches did not help
+    if trial.state == "failed":  # forget the micro batch sizes that were lowered to fit, since they did not help
         trial.micro_batches = {}
     _set_starting_point(trial, start)
     trial.state = "running"
@@ -37,7 +42,11 @@ def _start(trial: TrialRecord, start: records.Start) -> None:
 
 
 def _set_starting_point(trial: TrialRecord, start: records.Start) -> None:
-    """Set the step at which an attempt begins. Unless it continues the trial's own work, forget what that work ran."""
+    """Set the step at which an attempt begins, and reset what no longer applies if it starts afresh.
+
+    A trial starts afresh on its first start, when it has no checkpoint, and when it takes its first steps from another
+    trial, the `origin`. Its clock, module digests, warnings and recipe revision are then reset.
+    """
     if trial.starts == 1 or not start.resumed or start.origin:
         trial.clock = 0.0
         trial.modules = {}
@@ -47,7 +56,7 @@ def _set_starting_point(trial: TrialRecord, start: records.Start) -> None:
     if start.origin:
         trial.step = start.origin["step"]
         trial.clock = start.origin["seconds"]
-    elif start.change:
+    elif start.change:  # a PBT exploit
         trial.step = start.change["step"]
     elif start.resumed and trial.resume_point:
         trial.step = trial.resume_point.step
@@ -56,6 +65,7 @@ def _set_starting_point(trial: TrialRecord, start: records.Start) -> None:
 
 
 def _report(trial: TrialRecord, report: records.Report) -> None:
+    """Add a report. One that names a checkpoint cannot give the score until that checkpoint's record arrives."""
     report.settled = not report.weights
     report.number = trial.count
     trial.reports.append(report)
@@ -76,7 +86,7 @@ def _measured(trial: TrialRecord, measured: records.Measured) -> None:
 
 
 def _checkpoint(trial: TrialRecord, checkpoint: records.Checkpoint) -> None:
-    """Add a checkpoint. If it holds the weights of the report before it, that report now counts."""
+    """Add a checkpoint. If it holds the weights of the report before it, that report can now give the score."""
     trial.checkpoints[checkpoint.name] = checkpoint
     trial.saves |= checkpoint.resumable
     _advance(trial, checkpoint.step)
@@ -122,7 +132,12 @@ def _attribution(trial: TrialRecord, attribution: records.Attribution) -> None:
 
 
 def _retraction(trial: TrialRecord, retraction: records.Retraction) -> None:
-    """Take back all reports. After a restart their steps were really trained, and after a misreading they were not."""
+    """Take back all of the trial's reports, because its program restarted from nothing or its metrics were misread.
+
+    After a restart the steps were really trained, so they stay in `trained`, and `failed_at` keeps the progress up to
+    which a scheduler need not judge the trial again. The logs so far become void too. After a misreading the reported
+    steps and progress were wrong, so both are taken back.
+    """
     if retraction.restarted:
         trial.failed_at = max(trial.failed_at, trial.progress)
         trial.void_logs = trial.count

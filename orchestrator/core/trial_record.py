@@ -1,4 +1,9 @@
-"""Holds all that the ledger says about one trial."""
+"""Holds all that the ledger says about one trial.
+
+The "ledger" is the sweep's append-only log of records. An "attempt" is one stay of a trial in a "slot", the place of
+one worker group. A "bill" is a stretch of a trial's time at one count of devices and one price. A "refresh" makes a
+trial begin anew, and archives what it did before.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
@@ -15,7 +20,11 @@ MIXED = "mixed"  # stands in place of a module's digest, when a trial has run tw
 
 
 def describe_device(device: str | None, precision: str | None) -> str:
-    """Return a text such as "H100 in bf16". Stored micro batches and fork points are found by it, so keep its form."""
+    """Return a text such as "H100 in bf16".
+
+    The text is stored, as part of the key that finds a lowered micro batch size or a checkpoint that trials can share.
+    So keep its form.
+    """
     return " in ".join(part for part in (device, precision) if part)
 
 
@@ -107,7 +116,10 @@ class TrialRecord(Definition):
 
     @property
     def shared_steps(self) -> int:
-        """The number of its steps that another trial trained. A scheduler may have stopped it before the fork."""
+        """The number of this trial's first steps that it took over from another trial's checkpoint.
+
+        If a scheduler pruned it at one of the reports that it took over, only the steps up to that report count.
+        """
         if not self.origin:
             return 0
         if self.state == "pruned" and self.reports:
@@ -135,7 +147,10 @@ class TrialRecord(Definition):
         return describe_device(self.device, self.precision)
 
     def resource(self, name: str) -> float:
-        """Return a count under `resources`. One that came from the environment is not stored, and is taken as one."""
+        """Return the number under `resources.NAME` in the trial's configuration, or 1 if none is stored.
+
+        A value that came from an environment variable is not stored, so it gives 1 too.
+        """
         value = self.config.get("resources", {}).get(name)
         return value if is_number(value) else 1
 
@@ -152,7 +167,7 @@ class TrialRecord(Definition):
         return price if is_number(price) else None
 
     def open_bill(self, total_seconds: float) -> Bill:
-        """Return the bill for the part of `total_seconds` that no earlier bill covers."""
+        """Return a bill at the present devices and price, for the part of `total_seconds` that `bills` do not cover."""
         billed_seconds = sum(bill.seconds for bill in self.bills)
         return Bill(seconds=total_seconds - billed_seconds, devices=self.devices, price=self.price)
 
@@ -174,7 +189,11 @@ class TrialRecord(Definition):
 
     @property
     def ending(self) -> StateChange | None:
-        """The state change that the scheduler has decided on, once the checkpoints that go with it are stored."""
+        """The state change that the scheduler's verdict calls for, or None if there is no verdict or it must wait.
+
+        A prune waits until the last report's weights are stored. A pause also waits for a checkpoint at that report
+        from which the trial can resume.
+        """
         if not self.judged or not self.reports[-1].settled:
             return None
         if self.judged.state == "pruned":
@@ -187,7 +206,8 @@ class TrialRecord(Definition):
     def weights_step(self, report: Report, saves_unasked: bool = False) -> int | None:
         """Return the step at which a report's weights were saved, or None if that is unknown.
 
-        `saves_unasked` says that the program saves when it likes, so that only an Attribution can give the step.
+        `saves_unasked` says that the program saves on its own schedule. Its weights may then be older than the report,
+        and their step is known only if an Attribution record gave it.
         """
         if report.weights in self.attributions:
             return self.attributions[report.weights]

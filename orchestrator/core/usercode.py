@@ -36,7 +36,8 @@ def import_root(path: Path) -> Path:
 def code_root(files: Mapping[str, str], folder: str | None) -> str:
     """Return the folder that the paths of a trial's local modules are relative to, or "" if it has no code.
 
-    `files` gives the location of each input by its key. `folder` is where its command runs, if it has one.
+    `files` gives the location of each input file by the key that names it. The result is the import root of the script,
+    or else of the first Python file. If that is no local file, it is `folder`, where the trial's command runs.
     """
     python_files = [location for location in files.values() if location.endswith(".py")]
     entry_file = files.get(SCRIPT_KEY) or min(python_files, default="")
@@ -47,7 +48,10 @@ def code_root(files: Mapping[str, str], folder: str | None) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _cached_import_root(file: str, _second: int) -> str:
-    """Cache the import root for a second. Every trial asks, but a long-lived process must see a new `__init__.py`."""
+    """Return a file's import root, cached for as long as the caller passes the same `_second`.
+
+    Every trial asks, but a long-lived process must see a new `__init__.py`.
+    """
     return str(import_root(Path(file)))
 
 
@@ -63,7 +67,10 @@ def load(reference: str) -> Any:
 
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
-    """Import a Python file under its natural name, with its neighbours on the import path."""
+    """Import a Python file under the name that `import` would give it, and return the module.
+
+    This puts the file's folder and its import root at the front of `sys.path`, and leaves them there.
+    """
     root = import_root(path)
     sys.path[:] = dict.fromkeys([str(root), str(path.parent), *sys.path])
     importlib.invalidate_caches()
@@ -79,7 +86,11 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _run_as_module(path: Path, name: str) -> ModuleType:
-    """Run a file from its source. Cached bytecode goes by size and second, and would miss a quick edit."""
+    """Execute a file's source as a new module of this name, and register that in `sys.modules`.
+
+    Cached bytecode is bypassed. Python checks it only by the file's size and time in seconds, and would miss a quick
+    edit.
+    """
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = importlib.util.module_from_spec(spec)
@@ -109,6 +120,7 @@ def find_problem(reference: str, arguments: int | None = None) -> str | None:
 
 @functools.cache
 def _problem_in(file: str, name: str, modified_ns: int, arguments: int | None) -> str | None:
+    """Do the checks of `find_problem`. `modified_ns` is part of the cache's key, so an edit is seen."""
     try:
         tree = _parse(file, modified_ns)
     except (SyntaxError, ValueError) as error:

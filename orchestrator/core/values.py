@@ -102,7 +102,10 @@ _sorted_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def canonical_json(value: object) -> str:
-    """Return one text for all equal values: 1e3 is 1000, and keys are sorted. Trial ids rest on this."""
+    """Return JSON that is the same for all equal values: 1e3 is written as 1000, and keys are sorted.
+
+    Trial ids are hashed from this text, so changing it would change them.
+    """
     return _sorted_json(_whole_floats_as_integers(value))
 
 
@@ -186,7 +189,10 @@ def format_value(value: object, limit: int = 80) -> str:
 
 
 def format_param(key: str, value: object, limit: int = 80) -> str:
-    """Return an axis's value as short text. Under `params` a whole float keeps its point, since the code sees that."""
+    """Return the value of a searched key as short text.
+
+    Under `params` a whole float keeps its `.0`, since the user's code gets those values and can tell 1.0 from 1.
+    """
     text = format_value(value, limit)
     looks_like_an_integer = isinstance(value, float) and value.is_integer() and INTEGER.fullmatch(text)
     return f"{text}.0" if looks_like_an_integer and is_within(key, "params") else text

@@ -24,7 +24,10 @@ class CurvePoint(NamedTuple):
 
 
 class LearningCurve:
-    """The points of one trial. Adding a report costs the same, however many came before it."""
+    """The points of one trial. Adding a report costs the same, however many came before it.
+
+    A point is "settled" once the weights that go with its report are stored, or at once if it has none.
+    """
 
     def __init__(self, objectives: Sequence[Objective], reports: Iterable[Report] = ()) -> None:
         self.objectives = objectives
@@ -32,6 +35,7 @@ class LearningCurve:
         self.best_so_far: list[CurvePoint] = []  # the scoring point, had the trial ended at each of `points`
         self.by_checkpoint: dict[str, CurvePoint] = {}  # the points that came with weights
         self.report_count = 0  # this includes the reports that lack an objective
+        # So many points at the start have fewer reports behind them than the widest smoothing window takes.
         self._partial_windows = max(objective.smooth for objective in objectives) - 1
         self._recent_losses: deque[Losses] = deque(maxlen=self._partial_windows)
         self._best_settled: CurvePoint | None = None
@@ -61,7 +65,7 @@ class LearningCurve:
         return self.best_so_far[-1] if self.best_so_far else None
 
     def preview(self, report: Report) -> CurvePoint | None:
-        """Return the point that a report would become if it came next, without adding it."""
+        """Return the point that a report would become if it were added next, or None if it lacks a finite objective."""
         losses = report_losses(report, self.objectives)
         return self._next_point(losses, report) if losses else None
 
@@ -95,6 +99,7 @@ class LearningCurve:
         return self._best_settled
 
     def _next_point(self, losses: Losses, report: Report) -> CurvePoint:
+        """Build the point that would come next from a report's unsmoothed losses, without changing the curve."""
         position = len(self.points)
         if self._partial_windows:
             losses = self._smoothed(losses)

@@ -1,4 +1,9 @@
-"""Orders trials, and the configurations that they repeat, from the best to the worst."""
+"""Orders trials, and the configurations that they repeat, from the best to the worst.
+
+A "configuration" is one choice of hyperparameters, and its "replicates" are its trials with different seeds. A trial's
+"reach" says how far it came, and a greater reach ranks first whatever the loss. It is the trial's progress, or one of
+the two greater values FULL_TIME and FULL_RUN that `standing` defines.
+"""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -17,7 +22,7 @@ class ScoredConfiguration:
     members: list[ScoredTrial]  # best first
     samples: list[Losses]  # from the members whose scores count towards the mean
     is_complete: bool  # every replicate has run to its end
-    reach: float  # the least among the samples
+    reach: float  # how far the shortest of the trials behind `samples` came
 
     @property
     def mean(self) -> Losses | None:
@@ -27,7 +32,7 @@ class ScoredConfiguration:
 
     @property
     def sort_key(self) -> tuple[int, float, Losses]:
-        """A key that sorts the best configuration first. Complete ones come before all others."""
+        """A key that sorts the best configuration first: by completeness and tier, then by reach, then by mean loss."""
         tier, _, best_losses = self.members[0].sort_key
         group_tier = 0 if self.is_complete else 1 + tier
         return group_tier, -self.reach, self.mean or best_losses
@@ -55,7 +60,11 @@ def rank(
 
 
 def rank_scored(scored: Iterable[ScoredTrial], objectives: Sequence[Objective], replicates: Replicates) -> Ranking:
-    """Order trials that have been scored already, for a caller that keeps the scores of ended trials."""
+    """Order trials that have been scored already, for a caller that keeps the scores of ended trials.
+
+    Without replicates each trial is a configuration of its own. With several objectives, the configurations on the
+    Pareto front come first. Ties are broken by trial id.
+    """
     members_by_group: dict[str, list[ScoredTrial]] = {}
     for item in scored:
         group_id = item.trial.group if replicates else item.trial.id
@@ -72,7 +81,8 @@ def rank_scored(scored: Iterable[ScoredTrial], objectives: Sequence[Objective], 
         groups = front + [group for group in groups if id(group) not in on_front]
 
     order = [member for group in groups for member in group.members]
-    order.sort(key=lambda item: item.tier)  # a good configuration's failed replicate goes behind all scored trials
+    # This sort is stable, so it only moves trials that may not win, such as a good configuration's failed replicate.
+    order.sort(key=lambda item: item.tier)
     return Ranking(order=order, groups=groups if replicates else [], pareto=[group.members[0] for group in front])
 
 
@@ -82,6 +92,7 @@ def score_configuration(members: Iterable[ScoredTrial], replicate_count: int) ->
     A trial that stopped earlier than the configuration's best one is left out of the mean.
     """
     ordered = sorted(members, key=lambda item: item.sort_key)
+    # The cap lets a replicate that used all its allowed time count beside one that ran to the end.
     least_reach = min(ordered[0].reach, FULL_TIME)
     counted = [item for item in ordered if item.may_win and item.reach >= least_reach]
     finished = [item for item in counted if item.trial.state in ("completed", "cancelled") and item.reach >= FULL_TIME]

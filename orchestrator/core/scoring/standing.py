@@ -72,10 +72,13 @@ class ScoredTrial:
 
 
 def score_trial(trial: TrialRecord, objectives: Sequence[Objective]) -> ScoredTrial:
-    """Score a trial from its reports.
+    """Return a trial's score, with its reach, which says whether that score compares with a whole run's.
 
-    A best value holds however the run would have gone on, so it counts as a whole run's. A last value, or the mean of
-    a partial window, does not. A trial that stopped early with such a score ranks behind those that came further.
+    Under `at: best` more training could not make the score worse, so its reach is FULL_RUN even if the trial stopped
+    early. That is not so under `at: last`, or while the smoothing window is not full. A trial that stopped early with
+    such a score ranks behind those that came further.
+
+    A report whose weights are still being stored does not give the score yet.
     """
     curve = LearningCurve.of(trial, objectives)
     scoring_point = curve.best_settled()
@@ -97,9 +100,10 @@ def used_its_time(trial: TrialRecord) -> bool:
 
 
 def reaches_target(trial: TrialRecord, objectives: Sequence[Objective], arriving: Report | None = None) -> bool:
-    """Tell whether the trial's score meets every `objective.target`, and can no longer be taken away.
+    """Tell whether the trial's score meets every `objective.target`, and more training could not undo that.
 
-    `arriving` is a report that is about to be recorded, and counts too.
+    So under `at: last`, or while the smoothing window is not full, the trial must have completed. The answer is False
+    if no target is set. `arriving` is a report that is about to be recorded, and counts too.
     """
     target_losses = {
         index: objective.sign * objective.target
