@@ -65,6 +65,7 @@ class BackgroundWriter:
 
     def wait_until_idle(self, give_up: Callable[[], bool]) -> bool:
         """Wait for all commits and deletions that were asked for. Return False if `give_up` ended the wait."""
+        # Writes come first, since they queue deletions. Each thread works in order, so an empty task marks the end.
         for thread in (self._write_thread, self._delete_thread):
             end_of_queue = thread.submit(lambda: None)
             started = time.monotonic()
@@ -81,7 +82,11 @@ class BackgroundWriter:
         self._delete_thread.shutdown(wait=False, cancel_futures=True)
 
     def _write(self) -> None:
-        """Serve all waiting commits with one write, or a store that fails slowly would hold the exit for each."""
+        """Do all waiting commits as one, at the highest safety asked for, and then start their deletions.
+
+        They are merged because a store that is slow to fail would otherwise delay the exit once for each. A failure is
+        kept in `error` and not raised, and the commit waits to be tried again with the next one.
+        """
         self._write_is_queued = False
         commits = [self._waiting_commits.popleft() for _ in range(len(self._waiting_commits))]
         if not commits:
@@ -104,7 +109,10 @@ class BackgroundWriter:
             self.delete_soon(deletion)
 
     def _try_deletion(self, deletion: Deletion) -> None:
-        """Run a deletion. It is retried after an outage, and only warns otherwise: a file too many does no harm."""
+        """Run a deletion, and if the store is down, queue it to be tried again after the next commit.
+
+        Any other StoreError only gives a warning, since a leftover file does no harm.
+        """
         try:
             deletion()
         except StoreDown:

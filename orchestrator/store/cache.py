@@ -40,7 +40,10 @@ class SharedCache:
         self.copies = working_folder / digest(files.address())
 
     def find(self, key: str) -> Path | None:
-        """Return a local folder with a complete entry's files, or None if there is no such entry."""
+        """Return a local folder with a complete entry's files, or None if there is no such entry.
+
+        Unless the store is read in place, the entry is first downloaded if this machine has no copy.
+        """
         manifest = self.files.read(_manifest_name(key))
         if manifest is None:
             return None
@@ -73,9 +76,11 @@ class SharedCache:
     def publish(
         self, key: str, sources: dict[str, Path], move: bool = False, check: Callable[[], object] | None = None
     ) -> str:
-        """Store local files as a new version of an entry, and return its name. It is discarded if another came first.
+        """Store local files as a new version of an entry, and return the version's name.
 
-        `check` is called once the files are stored, and may raise to keep the entry from appearing.
+        If the entry already exists, the new version is deleted again, though its name is still returned. `sources` maps
+        each name in the entry to its local file, which `move` allows to be moved. `check` is called once the files are
+        stored, and may raise to keep the entry from appearing.
         """
         version = uuid.uuid4().hex
         folder = f"{ROOT}/{key}/{version}"
@@ -114,7 +119,10 @@ class SharedCache:
 
     @contextlib.contextmanager
     def _claimed(self, key: str) -> Iterator[None]:
-        """Wait for the right to build an entry. It is a claim, so that a builder that dies holds nobody up for long."""
+        """Wait for the sole right to build an entry, and keep that right during the block.
+
+        The lock is a Claim, which lapses without heartbeats, so a builder that dies holds nobody up for long.
+        """
         while True:
             try:
                 claim = Claim(self.files, f"{ROOT}/{key}/claims", quiet=True)

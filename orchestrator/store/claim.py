@@ -44,7 +44,10 @@ class Holder(TypedDict, total=False):
 
 
 def current_holder(files: Files, folder: str) -> Holder | None:
-    """Return the latest claim, with its `epoch`, if its driver seems alive. This goes by the clock and never waits."""
+    """Return the latest claim, with its `epoch`, or None if its driver has ended or has long been silent.
+
+    This compares the last heartbeat with this machine's clock, and does not wait for the next one.
+    """
     epoch, holder = _latest_claim(files, folder)
     if _is_known_to_be_gone(holder):
         return None
@@ -64,6 +67,8 @@ class Claim:
 
     def __init__(self, files: Files, folder: str, quiet: bool = False, after: int = 0) -> None:
         """Take the claim, or raise a SpecError that names its live holder.
+
+        If the last holder may still be alive, this first waits up to HEARTBEAT_TIMEOUT for its next heartbeat.
 
         Args:
             quiet: Whether to wait for a silent holder without a warning.
@@ -109,6 +114,7 @@ class Claim:
             epoch = max(latest_epoch, after) + 1
             if self.files.create(_file_name(self.folder, epoch), json.dumps(self._content).encode()):
                 return epoch
+            # Another process has created that file first, so look at the new holder.
 
     def _wait_until_silent(self, epoch: int, holder: Holder, quiet: bool) -> None:
         """Return once another's claim has ended or timed out, and raise SpecError at its next heartbeat.
@@ -135,6 +141,7 @@ class Claim:
                 self.renewed = time.monotonic()
 
     def _rewrite(self, changes: Holder) -> None:
+        """Write this claim's file again with some keys changed. Raise ClaimLost if another driver has taken over."""
         self.check()
         self.files.write(_file_name(self.folder, self.epoch), json.dumps({**self._content, **changes}).encode())
 
@@ -148,7 +155,10 @@ def _this_process() -> Holder:
 
 
 def _is_known_to_be_gone(holder: Holder) -> bool:
-    """Tell whether a claim was released, or belongs to a process on this machine that has ended."""
+    """Tell whether a claim was released, or belongs to a process on this machine that has ended.
+
+    False does not mean that the holder is alive, since a process on another machine cannot be looked up.
+    """
     if holder.get("released"):
         return True
     here = _this_process()

@@ -36,7 +36,7 @@ class Digests:
         self._unsaved: dict[Path, str] = {}  # the digests of large files, by the cache file that each belongs in
 
     def continued(self) -> "Digests":
-        """Return a copy that knows the same contents, but will look again at the addresses that held nothing."""
+        """Return a copy that keeps the known digests and S3 listings, but looks again at addresses that were empty."""
         copy = Digests()
         copy._digests = self._digests.copy()
         copy._etags = {address: etags for address, etags in self._etags.copy().items() if etags}
@@ -72,7 +72,10 @@ class Digests:
         return self._digests[location]
 
     def remember(self) -> None:
-        """Write the digests of large files to this machine's cache. It is a separate step, as a plan writes nothing."""
+        """Write the digests of large files to this machine's cache, and ignore any failure.
+
+        It is a separate step because `sweep plan` computes digests too, and must write nothing.
+        """
         with contextlib.suppress(OSError):
             for cache_file, file_digest in self._unsaved.items():
                 cache_file.parent.mkdir(parents=True, exist_ok=True)

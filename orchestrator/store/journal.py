@@ -1,4 +1,9 @@
-"""Holds a sweep for its driver: the claim, the ledger and the history that the ledger gives."""
+"""Holds a sweep for its driver: the claim, the ledger and the history that the ledger gives.
+
+The "claim" is the lock that lets one driver at a time write, and its number is the "epoch". The "ledger" is the log of
+records. From time to time it is compacted into a "snapshot" of the history, which begins a new "generation" of files. A
+"part" is one Parquet file of logged metrics, and "garbage" is what is yet to be deleted.
+"""
 
 import functools
 import logging
@@ -44,7 +49,8 @@ class Journal:
     def __init__(self, store: SweepStore, replace: Callable[["Journal"], History] | None = None) -> None:
         """Claim the sweep, read its history, and end the attempts that a dead driver left running.
 
-        `replace` is called once the sweep is held, and returns a history to take the place of the stored one.
+        Raises SpecError if a live driver holds the sweep. `replace` is called once the sweep is claimed, and returns a
+        history that is stored in place of the old one.
         """
         store.check_format(create=True)
         self.store = store
@@ -77,7 +83,10 @@ class Journal:
 
     @property
     def outage(self) -> float:
-        """The seconds for which a bucket has taken no heartbeat or no commit. It is always 0 in a folder."""
+        """The seconds since the last stored heartbeat, or since commits began to fail if that is longer.
+
+        This is a few seconds at most while a bucket is healthy. For a store in a folder it is always 0.
+        """
         if self.store.files.local():
             return 0.0
         began = self.claim.renewed
@@ -88,15 +97,18 @@ class Journal:
 
     def emit(self, record: Record) -> None:
         """Apply a record to the history, and queue it for the next commit."""
-        if not self._snapshots_queued:  # not sooner, so that a run which changes nothing writes nothing
+        # Each driver's records must follow a snapshot of its own. That is put off until its first record, so that a
+        # run which changes nothing writes nothing.
+        if not self._snapshots_queued:
             self._queue_snapshot()
         self.history.apply(record)
         line = encode(record)
         self._writer.append(line)
         self._tail_bytes += len(line)
         self._is_compact = False
-        self._trial_lines.pop(getattr(record, "id", ""), None)
-        if isinstance(record, Refresh):  # its files move, and their names will be used again
+        self._trial_lines.pop(getattr(record, "id", ""), None)  # the trial has changed, so its cached line is outdated
+        # A refreshed trial begins anew and will use the same file names again, so cancel its pending deletions.
+        if isinstance(record, Refresh):
             garbage = self._garbage.copy()  # since the deleting thread changes it
             self._forget_garbage(name for name in garbage if name.startswith(f"trials/{record.id}/"))
         if not isinstance(record, Log):
@@ -166,7 +178,11 @@ class Journal:
         self.flush()
 
     def _clean_up_after_last_driver(self) -> None:
-        """End the attempts that a killed driver left running, and discard the checkpoints that it never recorded."""
+        """End the attempts that a killed driver left running, and discard the checkpoints that it never recorded.
+
+        A trial may have left such a checkpoint if it was running, or if it can save and has records after the last
+        snapshot. No checkpoints are looked for in a history that was just replaced or migrated.
+        """
         may_have_been_saving = []
         history_was_rewritten = self._snapshots_queued > 0
         if not history_was_rewritten:
@@ -182,7 +198,11 @@ class Journal:
     # Snapshots
 
     def _is_snapshot_due(self) -> bool:
-        """Tell whether the tail has too many segments, or is large or old and also outweighs the last snapshot."""
+        """Tell whether the records since the last snapshot, the tail, should be compacted into a new one.
+
+        That is so if the tail has too many files, or if it is large or old and also has more bytes than the last
+        snapshot. It is never so while the last snapshot is still waiting to be written.
+        """
         last_is_unwritten = self._writer.generation.number < self._snapshots_queued
         if last_is_unwritten or not self._tail_bytes:
             return False
@@ -193,13 +213,18 @@ class Journal:
         return (is_large or is_old) and self._tail_bytes > self._last_snapshot_bytes
 
     def _queue_snapshot(self) -> None:
-        """Queue a snapshot of the history, which begins a new generation. Logged metrics move into Parquet files."""
+        """Queue a snapshot of the history, which begins a new generation. Logged metrics move into Parquet files.
+
+        The trials' logs leave the history at once. The writing thread later stores the new Parquet files, and then the
+        snapshot that names them. Only after that are the older ledger files and the merged Parquet files deleted.
+        """
         trials = self.history.trials
         metrics = self.store.metrics
         epoch = self.claim.epoch
         new_parts = [next_part(trial, epoch) for trial in trials.values() if trial.logs]
 
-        # A killed driver may have left its garbage, and may have written the same logs into a part of its own.
+        # This driver's first snapshot also cleans up after a killed one. That one may have left files undeleted, and
+        # may have written these same logs into a Parquet file that no snapshot names.
         parts_to_keep: dict[str, list[MetricsFile]] = {}
         if not self._snapshots_queued:
             for name in self._garbage:
@@ -267,7 +292,10 @@ class Journal:
         self._background.delete_after_commit(functools.partial(self._delete_garbage, name))
 
     def discard_unfinished(self, trial: str) -> None:
-        """Delete what killed workers left of a trial's checkpoints that never became whole, after the next commit."""
+        """Delete the trial's checkpoint folders that the ledger has no record of, after the next commit.
+
+        Workers leave such folders when they are killed while they save.
+        """
         recorded = set(self.history.trials[trial].checkpoints)
         attempts_so_far = self.history.trials[trial].starts
 

@@ -1,6 +1,9 @@
 """Names and checks the ledger's files: numbered lines with checksums, in generations that begin with a snapshot.
 
 The newest generation is the truth. Each driver begins one of its own, so a driver that has lost its claim adds nothing.
+
+An "epoch" is the number of a driver's claim, its lock on the sweep. A generation's files are its "segments", and the
+"head" is a small file that says how many lines there must be. Format 1 is the older layout, without generations.
 """
 
 import json
@@ -137,7 +140,11 @@ class Ledger:
         }
 
     def is_mixed(self, names: Collection[str]) -> bool:
-        """Tell whether files of format 1 came after the migration to format 2, and are not just left over from it."""
+        """Tell whether an old release wrote ledger files in format 1 after the sweep was migrated to format 2.
+
+        `names` are the ledger's files. Format 1 files that the migration merely has not deleted yet do not count: those
+        have an epoch below the newest generation's, and the sweep's format file no longer says 1.
+        """
         format1_epochs = [epoch_of(name) for name in names if FORMAT1_FILE_NAME.fullmatch(name)]
         if not format1_epochs:
             return False

@@ -1,4 +1,8 @@
-"""Reads a ledger, and follows it while it grows."""
+"""Reads a ledger, and follows it while it grows.
+
+A "generation" is a snapshot with the records that follow it, in files called "segments". Only the newest one counts.
+The "head" is a small file that names that generation, and says how many lines it has at least.
+"""
 
 import io
 import json
@@ -70,12 +74,13 @@ class LedgerReader:
 
     def _catch_up(self) -> None:
         """Apply what has been added since the last read, or start over if there is a new generation."""
-        # The head is read before the listing, since it is written after the files that it speaks of.
+        # The head is read before the listing, since it is written after the files that it speaks of. It is checked
+        # only when reading from scratch.
         head = None if self.generation else self.ledger.read_head()
         self.names = self.ledger.listing()
         newest = newest_generation(self.names)
         self._check_listing(head, newest)
-        if newest != self.generation or not newest:
+        if newest != self.generation or not newest:  # format 1 has no generation, and is read whole each time
             self._reset()
             self.generation = newest
         if newest:
@@ -124,7 +129,11 @@ class LedgerReader:
         return list(names_by_index.values())
 
     def _read_segment(self, name: str, data: bytes, may_be_torn: bool) -> None:
-        """Verify and apply the lines in `data`, which is the unread part of a segment."""
+        """Verify and apply the lines in `data`, which is the unread part of a segment.
+
+        `may_be_torn` allows an unfinished last line, which is left for the next read. Any other bad line raises
+        StoreDamaged.
+        """
         for line in io.BytesIO(data):
             if may_be_torn and not line.endswith(b"\n"):
                 return  # it was cut off by a kill or a power loss, or is still being written

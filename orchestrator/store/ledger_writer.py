@@ -1,4 +1,8 @@
-"""Adds records and snapshots to a ledger, in the order in which they were given."""
+"""Adds records and snapshots to a ledger, in the order in which they were given.
+
+A "generation" is a snapshot with the records that follow it, in files called "segments". The "head" is a small file
+that says how many lines the newest generation has at least, so that a reader notices a loss.
+"""
 
 import contextlib
 import enum
@@ -62,7 +66,11 @@ class LedgerWriter:
         self._queue.append(item)
 
     def commit(self, safety: Safety = Safety.SOON) -> None:
-        """Write what has been queued so far, as safely as is asked. On S3, `Safety.SOON` may put the write off."""
+        """Write what has been queued so far, as safely as is asked. On S3, `Safety.SOON` may put the write off.
+
+        This also syncs the file and updates the head when those are due. Raises StoreError if a write fails, and
+        ClaimLost if another driver has taken over.
+        """
         may_wait = safety is Safety.SOON and not self.files.local()
         if not may_wait or time.monotonic() - self._written_at > S3_DELAY:
             self._write_queued()
@@ -81,7 +89,10 @@ class LedgerWriter:
             self._descriptor = None
 
     def _write_queued(self) -> None:
-        """Write the batch of a failed commit, and then the items that are queued now. Later ones wait."""
+        """Write any batch that a failed commit left, and then the items that are in the queue at this moment.
+
+        Items that another thread appends meanwhile wait for the next commit.
+        """
         items_left = len(self._queue)
         while items_left or self._batch:
             self.claim.check()
@@ -97,7 +108,10 @@ class LedgerWriter:
                 self._write_batch()
 
     def _fill_batch(self, max_lines: int) -> None:
-        """Move lines from the queue into the empty batch, up to the next snapshot."""
+        """Move up to `max_lines` lines from the queue into the empty batch, with numbers and checksums.
+
+        This stops early at a queued snapshot.
+        """
         for number in range(self._lines_written, self._lines_written + max_lines):
             item = self._queue[0]
             if isinstance(item, Snapshot):
@@ -106,7 +120,7 @@ class LedgerWriter:
             self._queue.popleft()
 
     def _begin_generation(self, snapshot: Snapshot) -> None:
-        """Write a snapshot and its spare copy, and make their generation the one that records are added to."""
+        """Write a snapshot and a second copy for repairs, and make its generation the one that records are added to."""
         self._sync()
         snapshot.before()
         generation = Generation(epoch=self.claim.epoch, number=self.generation.number + 1)

@@ -37,7 +37,9 @@ class NewPart:
 def next_part(trial: TrialRecord, epoch: int) -> NewPart:
     """Move a trial's logs out of its record into a new part, which the caller must write.
 
-    The new part takes in the latest ones while they are at most twice its size, so that a trial has few parts.
+    This changes the record: `trial.logs`, which must not be empty, is cleared, and `trial.parts` gets the new part. So
+    that a trial has few parts, the new one absorbs the latest ones while each is at most twice its size so far, and the
+    total stays within MAX_MERGED_ROWS. `epoch` is the number of this driver's claim, and goes into the file's name.
     """
     logs = trial.logs
     trial.logs = []
@@ -116,7 +118,11 @@ class Metrics:
         self.files.write(self.path(new.trial, new.part), buffer.getvalue().to_pybytes())
 
     def remove_others(self, trial: str, parts: Sequence[MetricsFile], epoch: int) -> None:
-        """Delete the trial's parts that drivers before this epoch wrote, except for the given ones."""
+        """Delete the trial's Parquet files that earlier drivers wrote, except for those in `parts`.
+
+        `epoch` is the number of this driver's claim. Raises StoreDown in an outage, and ignores other failures to
+        delete.
+        """
         folder = self.folder(trial)
         kept_names = {part.name for part in parts}
         strays = []
@@ -129,7 +135,7 @@ class Metrics:
         except StoreDown:
             raise
         except StoreError:
-            pass  # a store that refuses deletions is reported at the next one
+            pass  # BackgroundWriter warns of a store that refuses deletions, when one of its own fails
 
     def read(self, trial: str, part: MetricsFile) -> "pyarrow.Table":
         """Return a part's rows. Raise StoreDamaged if it is missing, or is not what the ledger says."""
@@ -151,7 +157,10 @@ class Metrics:
         return table
 
     def tables(self, trial: TrialRecord, after: int = 0) -> Iterator["pyarrow.Table"]:
-        """Yield what a trial has logged since its record number `after`, as a table for each part and the rest."""
+        """Yield what a trial has logged since its record number `after`.
+
+        There is one table for each Parquet file, and a last one for the logs that are only in the ledger so far.
+        """
         for part in trial.parts:
             if part.last > after:
                 table = self.read(trial.id, part)

@@ -1,4 +1,4 @@
-"""Keeps a trial's logs and outputs on S3 as they are in its scratch folder, while it runs."""
+"""Keeps the copy on S3 of a running trial's logs and outputs up to date with its local scratch folder."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from orchestrator.store.backends.disk import files_under
 from orchestrator.store.backends.protocol import Files
 
 SYNC_INTERVAL = 10.0  # seconds between two updates, unless they are slow
-MAX_TIME_SHARE = 0.05  # slow updates are spaced out, so that they take only this share of the time
+MAX_TIME_SHARE = 0.05  # slow updates are spaced out, so that they take only this fraction of the time
 MAX_SLOWDOWN = 60  # but the interval grows by no more than this factor
 # This file lists the stamps of the outputs that came from the store. It is written once they all have.
 FETCHED_FILE = ".fetched.json"
@@ -94,7 +94,10 @@ class Mirror:
             pause = min(max(pause_for_time_share, SYNC_INTERVAL), MAX_SLOWDOWN * SYNC_INTERVAL)
 
     def _notice_fetched_outputs(self) -> None:
-        """Begin to mirror the outputs once the earlier ones have been downloaded, and count those as stored."""
+        """Begin to mirror the outputs once those of earlier attempts have been downloaded.
+
+        FETCHED_FILE lists the downloaded files. They are noted as stored, so that they are not uploaded again.
+        """
         fetched_file = self.root / FETCHED_FILE
         if self._outputs_are_fetched or not fetched_file.exists():
             return
@@ -119,7 +122,10 @@ class Mirror:
             self._stored |= {name: changed[name] for name in copies}
 
     def _remove_deleted(self, present: dict[str, FileStamp]) -> None:
-        """Delete the stored files that the trial no longer has."""
+        """Delete the stored files that the trial no longer has.
+
+        `present` has the files that this update looked at. It may leave out the logs, so the disk is checked too.
+        """
         deleted = [name for name in self._stored.keys() - present.keys() if not (self.root / name).exists()]
         with contextlib.suppress(StoreError):  # a file too many is no reason to stop
             if self.root.exists():  # otherwise the whole scratch folder was cleaned up, and not by the trial

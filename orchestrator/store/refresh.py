@@ -11,10 +11,14 @@ from orchestrator.store.sweeps import SweepStore
 
 
 def refresh(journal: Journal, trials: Collection[str]) -> SweepStore:
-    """Reset these trials, and return the archive, which has every trial's old score and these trials' files."""
+    """Make these trials pending again, and return a new sweep that archives the results as they were.
+
+    The archive has every trial's old score, but only these trials' files, which are moved there.
+    """
     journal.finish()
     archive = journal.store.create_empty_archive()
     archived_history = _history_for_archive(journal.history, trials)
+    # Opening a journal with `replace` stores that history as the archive's ledger.
     Journal(archive, replace=lambda _: archived_history).close()
     for trial_id in trials:
         journal.emit(records.Refresh(id=trial_id, archived_sweep=archive.name))
@@ -47,7 +51,7 @@ def finish_moving(journal: Journal) -> None:
     for trial in journal.history.trials.values():
         if not trial.archived_sweeps or trial.starts:
             continue
-        for part in PER_TRIAL_FOLDERS:
-            folder = f"{store.name}/{part}/{trial.id}"
+        for subfolder in PER_TRIAL_FOLDERS:
+            folder = f"{store.name}/{subfolder}/{trial.id}"
             if store.files.list(folder):
-                store.files.rename(folder, f"{trial.archived_sweeps[-1]}/{part}/{trial.id}")
+                store.files.rename(folder, f"{trial.archived_sweeps[-1]}/{subfolder}/{trial.id}")

@@ -1,4 +1,8 @@
-"""Makes a damaged sweep usable again, with all that is intact. A trial that may have lost a record is run again."""
+"""Makes a damaged sweep usable again, with all that is intact. A trial that may have lost a record is run again.
+
+A "gap" is a place in the ledger where records are lost, and a "suspect" is a trial that may have lost one there. A
+"part" is one Parquet file of logged metrics.
+"""
 
 import contextlib
 import re
@@ -84,7 +88,7 @@ class _HistoryRebuilder:
             self._move_damaged_parts(trial, backup_folder)
         for run in self.history.runs:
             run.trials = {trial_id: None for trial_id in run.trials if trial_id in self.history.trials}
-        self.history.count += 1  # so that trackers look again
+        self.history.count += 1  # trackers such as MLflow go by this count, so raising it makes them sync again
 
         if not self.notes:
             self.notes.append("Nothing was lost.")
@@ -102,7 +106,7 @@ class _HistoryRebuilder:
             for item in generation.later_records():
                 self._apply(item)
         elif names:
-            store.files.delete(store.metrics.root)  # a migration that met the damage may have left some
+            store.files.delete(store.metrics.root)  # a migration that met the damage may have left Parquet files
             applied = self._apply_each(format1.Reader(store.ledger, names))
             to_format2.write_parts(store.metrics, epoch, self.history, applied)
         else:
@@ -116,13 +120,16 @@ class _HistoryRebuilder:
                 yield record
 
     def _apply(self, item: Record | Gap) -> Record | None:
-        """Apply a record, or find the suspects for a gap. Return the record if the history has taken it."""
+        """Apply a record to the history and return it, or return None for a gap or a record that cannot be applied.
+
+        A gap marks the trials that may have lost a record there as suspects.
+        """
         if isinstance(item, Gap):
             self._find_suspects(item)
             return None
         if isinstance(item, RECORDS_OF_RUNNING_TRIALS):
             trial = self.history.trials.get(item.id)
-            if trial and trial.state != "running":
+            if trial and trial.state != "running":  # only a running trial makes such a record, so its Start is lost
                 self._replace_lost_start(trial)
         try:
             self.history.apply(item)
@@ -146,7 +153,11 @@ class _HistoryRebuilder:
         self.history.apply(start)
 
     def _find_suspects(self, gap: Gap) -> None:
-        """Suspect every trial that was running at a gap, unless the damaged text shows whose one record it was."""
+        """Note a gap for the user, and mark the trials that may have lost a record there as suspects.
+
+        If the damaged text is one record of a known trial, only that trial is a suspect, and not even that one if the
+        record was a Log or a Drop. Otherwise every running trial is.
+        """
         self.notes.append(f"{self.store.files.address(gap.file)} {gap.problem}.")
         owner = self._owner_of(gap.text)
         if owner and gap.text.startswith(DISPENSABLE_LINE_STARTS):
@@ -180,11 +191,12 @@ class _HistoryRebuilder:
         """Move away the folders of trials that the history never started, or they would mix with the next run's."""
         store = self.store
         started = {trial.id for trial in self.history.trials.values() if trial.starts}
-        for part in PER_TRIAL_FOLDERS:
-            for name in sorted(store.files.folders(f"{store.name}/{part}") - started):
-                store.files.rename(f"{store.name}/{part}/{name}", f"{backup_folder}/{part}/{name}")
+        for subfolder in PER_TRIAL_FOLDERS:
+            for name in sorted(store.files.folders(f"{store.name}/{subfolder}") - started):
+                store.files.rename(f"{store.name}/{subfolder}/{name}", f"{backup_folder}/{subfolder}/{name}")
 
     def _forget_lost_checkpoints(self, trial: TrialRecord) -> None:
+        """Take the checkpoints that lack files out of a trial's record. Those without a file count are not checked."""
         for checkpoint in list(trial.checkpoints.values()):
             if checkpoint.files > 0 and self.store.checkpoint_damage(checkpoint):
                 self.notes.append(

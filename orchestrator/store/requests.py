@@ -16,7 +16,7 @@ POLL_INTERVAL = 0.2
 
 
 class Requests:
-    """The requests to the driver that holds the claim of one epoch, and that driver's replies."""
+    """The requests to one driver, and its replies. `epoch` is the number of that driver's claim on the sweep."""
 
     def __init__(self, store: SweepStore, epoch: int) -> None:
         self.store = store
@@ -42,7 +42,10 @@ class Requests:
         self.files.write(f"{self._reply_folder}/{name}", json.dumps(answer).encode())
 
     def update(self, edit: bytes) -> dict[str, Any]:
-        """Send an edited spec, and return the driver's answer. Raise SweepError if none comes."""
+        """Send an edited spec, wait for the driver's answer, and return that. Raise SweepError if none comes.
+
+        The request and the reply are removed from the store either way.
+        """
         name = f"{UPDATE}{time.time_ns()}-{uuid.uuid4().hex[:8]}"
         deadline = time.monotonic() + REPLY_TIMEOUT
         self.send(name, edit)

@@ -1,4 +1,8 @@
-"""Reads all that is intact in a damaged generation of a ledger, and says where records are lost."""
+"""Reads all that is intact in a damaged generation of a ledger, and says where records are lost.
+
+A "generation" is a snapshot with the records that follow it. Its lines are numbered from 0, and line 0 is a header that
+says how many of them belong to the snapshot.
+"""
 
 import contextlib
 import json
@@ -26,6 +30,10 @@ class DamagedGeneration:
     """
 
     def __init__(self, ledger: Ledger, generation: Generation, names: Iterable[str]) -> None:
+        """Read the generation's intact lines, and work out how long it and its snapshot were.
+
+        `names` are all the ledger's files.
+        """
         self.notes: list[str] = []
         self._ledger = ledger
         self._generation = generation
@@ -40,7 +48,7 @@ class DamagedGeneration:
             header = json.loads(self._lines[0])
             self._snapshot_length = header["lines"]
             self._records_in_snapshot = header["records"]
-        else:
+        else:  # the header is lost, so the snapshot is taken to end with its last intact line
             self._snapshot_length = max(self._intact_snapshot, default=0) + 1
             self._records_in_snapshot = 0
 
@@ -65,11 +73,14 @@ class DamagedGeneration:
                 record = decode(self._lines[number])
                 assert not isinstance(record, records.Seal)
                 yield record
-            elif number - 1 in self._lines or number == self._snapshot_length:
+            elif number - 1 in self._lines or number == self._snapshot_length:  # the first of a run of lost lines
                 yield self._gap_from(number)
 
     def _original_length(self) -> int:
-        """Return how many lines the generation is known to have had, by its lines and by the ledger's head."""
+        """Return how many lines the generation is known to have had, by its lines and by the ledger's head.
+
+        If the head names a newer generation, this also adds a note that the newest files are gone.
+        """
         length = max(self._lines, default=0) + 1
         with contextlib.suppress(StoreDamaged):
             head = self._ledger.read_head()

@@ -30,7 +30,8 @@ RESULT_FOLDERS = ("ledger", *PER_TRIAL_FOLDERS, "logs")
 WORKING_FOLDERS = ("set-aside", "retraining", "requests")  # an archive does not take these along
 IDENTITY_PARTS = ("claims", FORMAT_FILE)  # by these a folder is known for a sweep, even one that is half deleted
 
-OUTPUT_SNAPSHOT = ".trial"  # the folder in a fork point that holds the trial's outputs and artifacts as they were then
+# In a checkpoint that other trials start from, this folder holds the trial's outputs and artifacts as they were then.
+OUTPUT_SNAPSHOT = ".trial"
 SCRIPT_CHECKPOINT = "checkpoint"  # the folder among a trial's outputs where its script is told to save
 SCRIPT_SPARES = "torch-saves"  # the folder among a trial's outputs for its script's other saves
 
@@ -97,7 +98,10 @@ class SweepStore:
         return claim.current_holder(self.files, self.claims)
 
     def is_sweep(self) -> bool:
-        """Tell whether the folder has a real ledger or claim. Any folder may have parts with those names."""
+        """Tell whether the folder holds ledger files or a claim that a driver wrote.
+
+        Subfolders named `ledger` or `claims` are not enough, since any folder may have those.
+        """
         return bool(self.ledger.listing()) or claim.was_ever_held(self.files, self.claims)
 
     def size(self, folders: Sequence[str] = ()) -> int:
@@ -153,7 +157,7 @@ class SweepStore:
         return b"".join(self.files.read(name) or b"" for name in sizes).decode(errors="replace")
 
     def tracked(self, tracker: str = "mlflow") -> dict[str, Any]:
-        """Return the place and the run ids that were last written to a tracker, or nothing if they cannot be read."""
+        """Return the sweep's saved notes on a tracker, such as its address and run ids, or {} if none can be read."""
         try:
             return dict(json.loads(self.files.read(f"{self.name}/{tracker}.json") or "{}"))
         except (ValueError, TypeError, StoreDown):
@@ -171,7 +175,7 @@ class SweepStore:
     def archive(self) -> "SweepStore":
         """Move all results to a new sweep with a dated name, and return that. The caller must hold the claim."""
         archive = self.create_empty_archive()
-        self.files.delete(self.ledger.head)  # or it would report the ledger as lost
+        self.files.delete(self.ledger.head)  # left behind, the head would make the moved ledger look lost
         for folder in (*RESULT_FOLDERS, *TRACKERS):
             self.files.rename(f"{self.name}/{folder}", f"{archive.name}/{folder}")
         for name in TRACKER_FILES:

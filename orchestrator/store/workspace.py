@@ -50,7 +50,11 @@ class Workspace:
         self._has_artifacts = False
 
     def begin(self, start: int, mirrors: bool) -> None:
-        """Begin the trial's attempt number `start`. One rank on each node `mirrors` the logs and outputs to S3."""
+        """Begin the trial's attempt number `start`, counted from 1.
+
+        `mirrors` is true for one rank on each node. With a store on S3, that rank removes the scratch folders of
+        earlier attempts, and starts a thread that uploads the logs and outputs at intervals.
+        """
         self._is_first_attempt = start == 1
         self._is_mirroring = mirrors and self.remote
         if not self._is_mirroring:
@@ -71,12 +75,15 @@ class Workspace:
         return self._make_folder("outputs")
 
     def log_file(self, name: str, start: int) -> Path:
-        """Return the path of a log. S3 cannot append, so there each attempt has a file of its own."""
+        """Return the local path of a log. S3 cannot append, so there the attempt's number `start` is in the name."""
         file_name = f"{name}.{start}.log" if self.remote else f"{name}.log"
         return self._make_folder("logs") / file_name
 
     def checkpoint(self, trial: str, name: str) -> Path:
-        """Return a local folder with the checkpoint that this attempt starts from. One rank of a node downloads it."""
+        """Return a local folder with the checkpoint that this attempt starts from, which may be another trial's.
+
+        On S3, the first rank of a node to ask downloads it. An attempt has room for only one such download.
+        """
         stored_folder = self.store.checkpoint(trial, name)
         local_folder = self.files.local(stored_folder)
         if local_folder:
@@ -94,7 +101,11 @@ class Workspace:
         return self._make_folder(f"checkpoints/.{name}.rank-{rank}")
 
     def publish(self, name: str, staged: Path, skip: set[str], done: Callable[[], object]) -> None:
-        """Move the staged files, less those named in `skip`, into a checkpoint. Call `done` once they are stored."""
+        """Move the staged files, less those named in `skip`, into a checkpoint. Call `done` once they are stored.
+
+        `staged` comes from `staging`, and is removed afterwards. With an upload thread this returns before the upload,
+        and `done` is called on that thread.
+        """
         folder = self.store.checkpoint(self.trial, name)
         staged_files = files_under(staged)
 
@@ -194,8 +205,9 @@ class Workspace:
     def _schedule_upload(self, upload: Callable[[], None], size: int, waits_for_earlier: bool) -> None:
         """Hand an upload of `size` bytes to the thread, or run it at once if there is no thread.
 
-        With `waits_for_earlier` the caller first waits for the pending uploads, unless the store is down. Uploads queue
-        up only while the disk has room for them.
+        With `waits_for_earlier` this first waits for the pending uploads, unless the store is down. It also waits for
+        them while the disk is short of room, since a queued upload keeps its files there. An earlier upload's error may
+        be raised here.
         """
         if not self._upload_thread:
             self._transfer(upload)

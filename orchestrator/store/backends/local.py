@@ -51,6 +51,7 @@ class LocalFiles:
             _sync(target.parent)  # the caller may go on to delete the files that this one supersedes
 
     def create(self, name: str, data: bytes) -> bool:
+        """Write a file only if the name is free, and tell whether it was."""
         target = self.root / name
         with disk_errors(target), _draft_beside(target) as draft:
             draft.write_bytes(data)

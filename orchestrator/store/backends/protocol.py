@@ -46,13 +46,16 @@ class Files(Protocol):
         """Remove many files in few requests. Files that are not there are skipped."""
 
     def upload(self, sources: Mapping[str, Path], move: bool = False) -> None:
-        """Store each local file under the name that maps to it. With `move`, the local files may be used up."""
+        """Store local files. `sources` maps each name in the store to its local file.
+
+        With `move`, the local files may be gone afterwards.
+        """
 
     def download(self, folder: str, target: Path) -> None:
         """Copy all files beneath a folder into a local folder."""
 
     def copy(self, sources: Mapping[str, str]) -> None:
-        """Store each of the store's own files again, under the name that maps to it.
+        """Copy files within the store. `sources` maps each new name to the name of the file to copy.
 
         The two may be hard links to one file, so neither may be changed in place afterwards.
         """

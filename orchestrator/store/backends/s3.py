@@ -41,12 +41,12 @@ NOT_IMPLEMENTED = 501  # the one server error that a retry cannot mend
 TRANSIENT_STATUSES = (408, 409, 429)  # beside 5xx. S3 answers 409 to conditional writes that overlap
 TRANSIENT_CODES = ("RequestTimeout", "ExpiredToken", "BadDigest", "IncompleteBody", "InternalError", "SlowDown")
 
-_retrying_threads: set[int] = set()
+_retrying_threads: set[int] = set()  # the threads whose request, to any bucket, is being retried right now
 
 
 @functools.cache
 def _client(aws_variables: tuple[tuple[str, str], ...]) -> BaseClient:
-    """Return the one client for these values of the AWS_ environment variables."""
+    """Return an S3 client, cached by the values of the AWS_ environment variables, which boto3 itself reads."""
     retries = {} if "AWS_RETRY_MODE" in dict(aws_variables) else {"mode": "standard"}
     config = Config(retries=retries, connect_timeout=5, read_timeout=30, max_pool_connections=64)
     return boto3.session.Session().client("s3", config=config)
@@ -108,8 +108,8 @@ class S3Files:
     def create(self, name: str, data: bytes) -> bool:
         """Write an object only if the name is free, and tell whether it was.
 
-        A write whose reply was lost is retried, and is then refused because of its own object. So the object bears a
-        token by which its writer knows it.
+        A write whose reply was lost is retried, and the retry is refused because the first try has created the object.
+        So each writer puts a random token into the metadata, and after a refusal looks whether the object is its own.
         """
         token = uuid.uuid4().hex
 
@@ -202,8 +202,9 @@ class S3Files:
     def _call(self, name: str, request: Callable[[], Result], expected_codes: Collection[str] = ()) -> Result | None:
         """Make a request, and retry it after transient errors. Return None if it fails with an expected code.
 
-        botocore's own retries are spent within a second, and do not cover a body that is cut off. `name` is the file
-        that messages speak of.
+        Any other failure raises StoreError, or StoreDown if a transient one outlasts `self.patience` seconds. `name` is
+        the file that messages speak of. botocore's own retries are not enough: they are spent within a second, and do
+        not cover a body that is cut off.
         """
 
         def note_retry(state: tenacity.RetryCallState) -> None:
@@ -262,7 +263,10 @@ class S3Files:
         return entries
 
     def _delete_objects(self, keys: Iterable[str]) -> None:
-        """Delete objects in one request. S3 reports an error for each key, in a reply whose status is 200."""
+        """Delete objects in one request, and raise ClientError if any that exists could not be deleted.
+
+        boto3 would not raise, since S3 reports such errors key by key in a reply whose status is 200.
+        """
         objects = [{"Key": key} for key in keys]
         reply = self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": objects, "Quiet": True})
         for error in reply.get("Errors", ()):

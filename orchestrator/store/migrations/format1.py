@@ -1,4 +1,8 @@
-"""Reads a ledger in format 1: plain JSON lines, in segments of each driver's own, with every logged step among them."""
+"""Reads a ledger in format 1: plain JSON lines, in segments of each driver's own, with every logged step among them.
+
+An "epoch" numbers one driver's hold on the sweep, and a "segment" is one of its files. A driver that lost the sweep
+could go on writing, so each driver's first line is a Seal, which says how many records of each earlier one count.
+"""
 
 import io
 import math
@@ -58,17 +62,23 @@ class Reader:
             yield item
 
     def _sealed_counts(self) -> dict[int, int]:
-        """Return how many records count of each driver that had a successor, whose first line says so."""
+        """Return, by epoch, how many of a driver's records count according to the Seals of later drivers.
+
+        The last driver has no entry, since all its records count.
+        """
         counts: dict[int, int] = {}
         for names in self._segments_by_epoch.values():
             first_item = next(self._read_segments(names[:1]), None)
             if isinstance(first_item, records.Seal):
-                counts |= dict.fromkeys(range(first_item.epoch), 0)
+                counts |= dict.fromkeys(range(first_item.epoch), 0)  # an earlier epoch that the Seal omits has none
                 counts |= {int(epoch): count for epoch, count in first_item.counts.items()}
         return counts
 
     def _read_epoch(self, epoch: int, sealed_count: int | None) -> Iterator[Record | Gap]:
-        """Yield one driver's records, up to the number that its successor saw, and a Gap if there are fewer."""
+        """Yield one driver's records, up to the `sealed_count` that its successor saw, and a Gap if there are fewer.
+
+        A `sealed_count` of None means no limit. Records past the limit are only counted, in `self.ignored`.
+        """
         names = self._segments_by_epoch.get(epoch, [])
         limit = math.inf if sealed_count is None else sealed_count
         count = 0

@@ -18,13 +18,16 @@ MAX_VALUES_IN_MEMORY = 500_000
 
 
 def migrate(ledger: Ledger, metrics: Metrics, epoch: int) -> History:
-    """Return the history that a ledger in format 1 gives, for the driver of this epoch to write as its snapshot."""
+    """Return the history that a ledger in format 1 gives, for the driver of this epoch to write as its snapshot.
+
+    Most logged metrics are written to Parquet files on the way. `epoch` is the number of the driver's claim.
+    """
     address = ledger.files.address(ledger.sweep)
     log.info(f"Moving {address} to store format 2. Releases that know only format 1 can no longer open this sweep.")
     history = History()
     names = ledger.listing()
     reader = format1.Reader(ledger, names)
-    metrics.files.delete(metrics.root)  # a migration that was cut short may have left some
+    metrics.files.delete(metrics.root)  # a migration that was cut short may have left Parquet files
     write_parts(metrics, epoch, history, reader.apply_to(history))
     if reader.ignored:
         backup = back_up_ledger(ledger, epoch, names)
