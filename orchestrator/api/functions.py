@@ -30,10 +30,10 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
     """
     chain = Chain(spec, overrides)
     last_spec = chain.spec  # read first, since it validates all stages and reports their mistakes together
-    for stage in chain.stages:
+    for stage in chain.stages:  # each stage is one sweep, and the last is the spec's own
         settings = stage.spec.settings
         has_custom_sampler = settings.search.kind is None
-        if settings.tune.callbacks or has_custom_sampler:
+        if settings.tune.callbacks or has_custom_sampler:  # check that the classes which these name can be used
             from orchestrator.cluster import launch
 
             launch.check_plugins(stage.spec)
@@ -128,9 +128,9 @@ def fit(
         tuned = [tuned]
     is_table = not isinstance(source, Mapping) and tables.suffix(str(source)) in from_table.SUFFIXES
     if is_table:
-        ladder = from_table.read(str(source), size, tokens, score, tuned or (), from_table.conditions(overrides))
+        runs = from_table.read(str(source), size, tokens, score, tuned or (), from_table.conditions(overrides))
     else:
-        ladder = from_sweep.read(lookup.read_outcome(source, overrides), size, tokens, score, tuned)
-    laws = Fit(ladder, at, compute)
+        runs = from_sweep.read(lookup.read_outcome(source, overrides), size, tokens, score, tuned)
+    laws = Fit(runs, at, compute)
     laws.to_json()  # the laws are fitted on first use, and a refusal should be raised by this call
     return laws

@@ -44,7 +44,7 @@ class Plan(JsonDocument):
 
     @property
     def trials(self) -> list[dict[str, Any]]:
-        """Every trial of a grid, and the first draw of each searched cell."""
+        """Every trial of a grid. With a search, only the first draw for each combination of the grid axes is known."""
         return self.details.trials
 
     @property

@@ -47,7 +47,7 @@ class Results(JsonDocument):
 
     @cached_property
     def disk(self) -> documents.DiskTotals:
-        """The size of the sweep's checkpoints, and of the fork points among them."""
+        """The size of the sweep's checkpoints, and of those among them that are kept for other trials to start from."""
         return documents.disk_totals(self.outcome)
 
     @cached_property
@@ -118,7 +118,8 @@ class Results(JsonDocument):
     def export(self, to: str | Path, trial: str | None = None, *, weights: bool = True) -> Path:
         """Write a trial's weights, spec and provenance into a new folder, as `sweep export` does, and return that.
 
-        By default the trial is the winner. The export's notes become Python warnings.
+        By default the trial is the winner, and otherwise `trial` is the start of its id. With `weights=False` only the
+        spec and the provenance are written. The export's notes become Python warnings.
         """
         from orchestrator.reporting.export import Export
 

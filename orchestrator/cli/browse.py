@@ -77,7 +77,7 @@ def logs(
     if not has_output:
         where = f" on rank {rank}" if workers > 1 else ""
         note(f"Trial {record.id} has printed nothing{where}.")
-    if record.origin:
+    if record.origin:  # it started from the checkpoint of another trial, the donor
         command = f"sweep logs {path_argument(outcome.store.address)} {record.origin['donor']}"
         note(f"Its first {record.shared_steps:,} steps were trained by another trial: {command}")
 

@@ -38,6 +38,7 @@ def _complete_trial(ctx: typer.Context, incomplete: str) -> list[str]:
     """Return the trial names that complete a word in the shell, for the sweep that stands earlier on the line."""
     from orchestrator.commands import lookup
 
+    # While the line is incomplete, the spec may still be among the unparsed words. "-" also stands for no spec.
     spec = ctx.params.get("spec") or next(iter(ctx.args), "-")
     if spec == "-":  # reading standard input would hang the shell
         return []

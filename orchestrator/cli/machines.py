@@ -27,7 +27,7 @@ def doctor(
     """Try this machine or cluster, the store and the tracker, in about a minute."""
     from orchestrator.commands.doctor.run import run_checks
 
-    if spec and is_override(spec):
+    if spec and is_override(spec):  # the spec is optional, so the first word may already be an override
         overrides = [spec, *(overrides or ())]
         spec = None
     real_stdout = sys.stdout  # while Ray is connected, `sys.stdout` leads to standard error

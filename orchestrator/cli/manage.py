@@ -47,7 +47,7 @@ def reset(spec: Sweep, overrides: Overrides = None) -> None:
 
     store = lookup.find_tracked(spec, overrides or ()).store
     with contextlib.closing(Journal(store)) as journal:
-        journal.finish()
+        journal.finish()  # the open journal keeps any driver away, and this compacts the ledger before it moves
         archive = store.archive()
     print(f"The trials of {store.name} are now in {archive.address}")
     note(f"The next run starts afresh. To see them: sweep results {path_argument(archive.address)}")

@@ -85,6 +85,7 @@ def _parse_size_and_tokens(text: str) -> tuple[float, float]:
 
     size_text, _, tokens_text = text.partition(",")
     size = amount(size_text)
+    # `amount` accepts thousands separators, so a second comma has to be refused here.
     tokens = None if "," in tokens_text else amount(tokens_text)
     if not size or not tokens:
         raise SpecError(f"--at takes a size and its tokens, such as 13B,260B or 1.3e10,2.6e11, not {text}.")
@@ -143,7 +144,7 @@ def export(
         _require_trials(outcome)
     exported = Export(outcome, Path(to), trial)
     weights = None if no_weights else exported.stored_weights(required=not retrain)
-    if retrain and exported.saves and not weights:
+    if retrain and exported.saves and not weights:  # retraining helps only if the trial's code can save weights
         note(f"The weights of trial {exported.record.id} are gone. Training it again.")
         with retrained_weights(exported, address) as new_weights:
             exported.write(new_weights)

@@ -91,6 +91,7 @@ def debug(
 
     if lookup.is_address(spec):
         raise SpecError(f"debug runs today's code and spec, so give the spec, and not the folder {spec}.")
+    # With `leaders`, an unfinished sweep that this spec `needs` supplies the values of its best trial so far.
     loaded = Chain(spec, overrides or (), leaders=True).spec
     debugging.run(loaded, debugging.choose(loaded, trial), debugger)
 
@@ -115,7 +116,7 @@ def plan(
     planned = api.plan(spec, overrides or ())
     if probe is not None:
         _probe(planned, spec, overrides or [], probe, address)
-        planned = api.plan(spec, overrides or ())
+        planned = api.plan(spec, overrides or ())  # again, with the times of the probe's trials
         if planned.estimate is None:
             note("The probe was too short. Its time includes starting Ray and the workers.")
     if dry_run:
@@ -129,7 +130,11 @@ def plan(
 
 
 def _probe(planned: "Plan", spec: str, overrides: list[str], time: str, address: str | None) -> None:
-    """Run the sweep for a short time, so that the plan has trials to base its estimate on."""
+    """Run the sweep for a short time, so that the plan has trials to base its estimate on.
+
+    `time` is the text of `--probe`, such as `2m`. This is a real run, whose trials are stored. If it fails or is
+    interrupted, the command exits.
+    """
     from orchestrator.chains.chain import Chain
     from orchestrator.cluster import launch
     from orchestrator.core.config import parse_seconds

@@ -28,6 +28,7 @@ def sync(spec: Sweep, overrides: Overrides = None) -> None:
     with contextlib.closing(Journal(store)) as journal:
         journal.finish()
         trackers.start()
+        # An endless `backlog` waits for every logged value, for as long as the tracker makes progress.
         still_behind = trackers.finish(journal.count, patience=PATIENCE_LOCAL, backlog=lambda: math.inf)
     for tracker in trackers.all:
         if tracker not in still_behind:
@@ -60,7 +61,7 @@ def ui(
 
     selection = _select_sweeps(spec, overrides or [])
     mlflow = target(selection.tracking, selection.location)
-    if not mlflow.has_own_ui:
+    if not mlflow.has_own_ui:  # it is no server, so this command will start one
         server.check(mlflow, port)
     if selection.is_one_sweep and selection.tracking.enabled:
         mlflow_sync.catch_up(selection.sweeps[0], selection.tracking)
@@ -74,7 +75,11 @@ def ui(
 
 
 def _select_sweeps(argument: str | None, overrides: list[str]) -> _Selection:
-    """Read the first argument of `sweep ui`, which is a sweep's folder, a store, a spec, an override or nothing."""
+    """Return the sweeps that the first argument of `sweep ui` stands for.
+
+    A sweep's folder or a spec selects that one sweep. A store's location selects all its sweeps, and so does an
+    override or no argument, for the store that the defaults and the overrides give.
+    """
     from orchestrator.commands import lookup
     from orchestrator.store.sweeps import SweepStore, sweeps_in
 
@@ -91,6 +96,7 @@ def _select_sweeps(argument: str | None, overrides: list[str]) -> _Selection:
         return _Selection(
             location=settings.store_location, tracking=settings.tracking, sweeps=[store], is_one_sweep=True
         )
+    # A whole store is meant. There is no spec, so a placeholder supplies the default store and tracking.
     settings = lookup.settings_of(lookup.MINIMAL_SPEC, overrides)
     location = settings.store_location
     return _Selection(location=location, tracking=settings.tracking, sweeps=sweeps_in(location), is_one_sweep=False)
