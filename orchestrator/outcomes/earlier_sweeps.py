@@ -30,7 +30,10 @@ MAX_PROBLEMS_SHOWN = 3  # of an earlier spec that is not valid
 
 
 class _NeededSweep(Protocol):
-    """What a chain puts under a spec's `upstream`. The spec's own type for that knows nothing of stores."""
+    """A sweep that the spec lists under `needs`, as it is found in `spec.document.upstream`.
+
+    The type that the spec package declares for those entries lacks `outcome`, so they are cast to this one.
+    """
 
     outcome: SweepOutcome
 
@@ -39,8 +42,8 @@ class EarlierSweeps:
     """The results of the sweeps that a spec learns from, which are read on construction.
 
     Attributes:
-        sweeps: Those that have results.
-        warnings: A problem for each one that cannot guide the search.
+        sweeps: The earlier sweeps that have results.
+        warnings: A problem for each earlier sweep that cannot guide the search.
     """
 
     def __init__(self, spec: Spec) -> None:
@@ -58,11 +61,16 @@ class EarlierSweeps:
         return "Earlier results: " + ", ".join(sweeps)
 
     def _read(self, store: SweepStore) -> None:
-        """Add one sweep's trials if any has reported, and warn if they cannot guide the search."""
+        """Add one sweep to `sweeps` if any of its trials has reported, and warn if it cannot guide the search.
+
+        Its trials are scored by this spec's first objective if they reported that metric, and otherwise by their own
+        sweep's. Having no results is no cause for a warning in this sweep itself, or in one under `needs`, which will
+        run first.
+        """
         spec = self.spec
         history = store.history()
         is_this_sweep = (store.location, store.name) == (spec.settings.store_location, spec.settings.name)
-        # A sweep that names itself means its trials of earlier spaces.
+        # A sweep that names itself learns from its own trials that lie outside the present space.
         records = _trials_outside_space(spec, history) if is_this_sweep else history.members
         if not any(record.reports for record in records):
             if not is_this_sweep and not _is_needed(spec, store):
@@ -92,7 +100,7 @@ class EarlierSweeps:
 def stores(spec: Spec) -> list[SweepStore]:
     """Return the store of each sweep that the spec learns from, without reading a ledger.
 
-    Raises SpecError for a name that leads nowhere.
+    Raises SpecError for an entry that names no sweep, and for more than MAX_SWEEPS entries.
     """
     names = list(dict.fromkeys(spec.settings.search.learn_from))
     if len(names) > MAX_SWEEPS:
@@ -135,7 +143,11 @@ def _is_needed(spec: Spec, store: SweepStore) -> bool:
 
 
 def _find_store(spec: Spec, name: str) -> SweepStore:
-    """Return the store that one entry stands for: a name under `needs`, a spec file, or a sweep's folder or address."""
+    """Return the store of the sweep that one entry of `search.learn_from` names.
+
+    The entry is a name under `needs`, a spec file, or a sweep's folder or s3:// address. Anything else raises
+    SpecError.
+    """
     needed_stores = _needed_stores(spec)
     if name in needed_stores:
         return needed_stores[name]
@@ -161,8 +173,9 @@ def _find_store(spec: Spec, name: str) -> SweepStore:
 def _store_of_spec_file(spec: Spec, path: Path) -> SweepStore:
     """Return the store of the sweep whose spec is at this path, from the first likely place that holds a ledger.
 
-    A command that overrides `store` most likely did so for the earlier sweep too, so that place is tried first.
-    Then come the place that the earlier spec names, and the store of this sweep.
+    A command that overrides `store` most likely did so for the earlier sweep too, so that place is tried first. Then
+    come the place that the earlier spec names, and the store of this sweep. If none holds a ledger, the first is
+    returned. Raises SpecError if the file is no valid spec.
     """
     origin = _key_origin(spec)
     root = reading.read_file(path, origin)

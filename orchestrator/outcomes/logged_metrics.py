@@ -19,9 +19,10 @@ READ_ATTEMPTS = 3
 
 
 def frame(store: SweepStore, trial_ids: Sequence[str], metric_names: Collection[str] | None) -> "pandas.DataFrame":
-    """Return the logged values of these trials, for the named metrics or else for all.
+    """Return the logged values of these trials, for the named metrics, or for all if `metric_names` is None.
 
-    A running sweep merges its metrics files, so one may vanish while it is read. The ledger is then read again.
+    A running sweep merges its metrics files, so one may vanish while it is read. The ledger is then read again, to
+    learn of the merged file. StoreDamaged is raised only after READ_ATTEMPTS tries.
     """
     import pandas
 
@@ -42,7 +43,11 @@ def frame(store: SweepStore, trial_ids: Sequence[str], metric_names: Collection[
 
 
 def _read_history(store: SweepStore, trial_ids: Collection[str]) -> History:
-    """Read the ledger. Format 1 has the logged values among its records, and only these trials' are kept in memory."""
+    """Read the ledger, with all that is needed to find the logged values of these trials.
+
+    A ledger in the older format 1 holds the logged values among its records, and not in metrics files. It is read a
+    second time to collect them, and those of other trials are dropped at once to save memory.
+    """
     reader = store.reader()
     history = reader.read()
     if not reader.is_format1:
@@ -62,6 +67,7 @@ def _trial_frame(store: SweepStore, trial: TrialRecord, metric_names: Collection
 
     wanted_names = pyarrow.array(list(metric_names or ()), pyarrow.string())
     tables = [metrics.as_table(trial.id, [])]  # this gives the columns, also to a trial that logged nothing
+    # `void_logs` is the number of the last record that discarded the trial's logs, so only later ones are read.
     for table in store.metrics.tables(trial, trial.void_logs):
         if metric_names is None:
             tables.append(table)

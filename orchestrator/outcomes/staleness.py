@@ -1,4 +1,7 @@
-"""Finds the stored results that today's code would not give, since an imported module or the recipe has changed."""
+"""Finds the stored results that today's code would not give, since an imported module or the recipe has changed.
+
+Such a trial is called stale. Each reason is worded to follow "N trials are stale:", so it calls the trials "they".
+"""
 
 import functools
 import os
@@ -26,8 +29,8 @@ class Staleness:
     """Says why stored trials of one sweep are stale. It reads each file only once.
 
     Args:
-        recipe: The name of the sweep's recipe.
-        objectives: The sweep's objectives, which some corrections look at.
+        recipe: The name of the sweep's recipe. With None, no trial counts as stale.
+        objectives: The sweep's objectives, which are needed to tell whether some fixes to a recipe affect a trial.
         output: A function that returns what a trial printed, given its id.
     """
 
@@ -42,14 +45,18 @@ class Staleness:
         self._is_folder = functools.cache(os.path.isdir)
 
     def among(self, trials: Iterable[tuple[TrialRecord, TrialSpec | None]]) -> dict[str, list[str]]:
-        """Return the reasons of each stale trial among these, by its id."""
+        """Return the reasons of each stale trial among these, by its id.
+
+        Each trial is given as a pair of the arguments of `reasons`.
+        """
         reasons_by_id = {record.id: self.reasons(record, planned) for record, planned in trials}
         return {trial_id: reasons for trial_id, reasons in reasons_by_id.items() if reasons}
 
     def reasons(self, record: TrialRecord, planned: TrialSpec | None = None) -> list[str]:
         """Return the reasons why a trial is stale, or an empty list if it is not.
 
-        `planned` is the trial as today's spec gives it. Without that, its code is looked for where it lay when it ran.
+        `planned` is the trial as today's spec gives it. If it is None, the trial's code is looked for at the paths that
+        it had when it ran. A trial that has never started is not stale.
         """
         if not record.starts or not self._recipe:
             return []
@@ -94,9 +101,13 @@ class Staleness:
         return path if is_unchanged else None
 
     def _changed_modules(self, modules: dict[str, str], root: str) -> Iterator[str]:
-        """Yield a reason for each local module whose content is no longer that which the trial imported."""
+        """Yield a reason for each local module whose content has changed since the trial imported it.
+
+        `modules` holds the digest that each module had then, by its path relative to the folder `root`. If that folder
+        is not on this machine, the files cannot be compared, and are taken to be unchanged.
+        """
         for name, imported_digest in modules.items():
-            if imported_digest == MIXED:
+            if imported_digest == MIXED:  # the trial ran two versions of this module
                 yield f"{name} changed while they were unfinished"
             elif self._is_folder(root):
                 present_digest = self._content_digest(f"{root}/{name}")
@@ -107,11 +118,12 @@ class Staleness:
 
 
 def _steps_shared_too_long(record: TrialRecord, planned: TrialSpec) -> Iterator[str]:
-    """Yield a reason for each key for which the trial took more steps from another than `branch` now allows.
+    """Yield a reason for each key for which the trial took over more steps from another trial than is now allowed.
 
-    `branch` gives the last step up to which a key has no effect, so that trials with other values of it can share those
-    steps. If the user has since lowered that step, the trial holds steps that were trained with the wrong value. A key
-    that `branch` no longer covers allows no steps, but a spec without any `branch` is not checked.
+    A trial may start from another trial's checkpoint, which `record.origin` notes. The spec's `branch` section gives
+    the last step up to which a key has no effect, so that trials with other values of the key can share those steps. If
+    the user has since lowered that step, the trial holds steps that were trained with the wrong value. A key that
+    `branch` no longer covers allows no steps, but a spec without any `branch` is not checked.
     """
     if not record.origin or not planned.settings.branch:
         return
@@ -138,6 +150,7 @@ def _stored_input_paths(record: TrialRecord) -> dict[str, str]:
 
 
 def _read_source(path: str) -> str:
+    """Return the text of a file on disk, or an empty text if it cannot be read."""
     return (on_disk(path) or b"").decode(errors="replace")
 
 

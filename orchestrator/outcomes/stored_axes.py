@@ -1,4 +1,8 @@
-"""Reads the axes of a stored spec. They come from plain data, so a sweep's folder is enough to analyze it."""
+"""Reads the axes of a stored spec. They come from plain data, so a sweep's folder is enough to analyze it.
+
+An axis is a key that the sweep varies. Its options may be variants, which are named groups of further keys and axes. A
+cell is one combination of the values of the grid axes, and each cell has a search of its own.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -26,8 +30,8 @@ class Dimension:
     key: str
     form: str  # "grid", "choice", or the name of a distribution
     values: list[Any]  # the options, the names of the variants, or the distribution's two numbers
-    step: float | None
-    has_variants: bool  # the key is no key of the recipe, and only says which variant a trial has
+    step: float | None  # the spacing of a distribution's values, if the spec gives one
+    has_variants: bool  # its options are variants, so its key only labels the choice and is not passed to the recipe
     parents: tuple[Variant, ...]  # the variants that it lies in, the outermost first
     makes_cells: bool  # each of its values gets a search of its own, as opposed to being searched
 
@@ -63,7 +67,8 @@ def dimensions(
 ) -> Iterator[Dimension]:
     """Yield every axis of a stored space, each followed by the axes inside its variants.
 
-    A grid makes cells only if all the axes above it are grids too, which `may_make_cells` says.
+    The last two arguments serve the recursion. `parents` are the variants that enclose `space`. `may_make_cells` is
+    false under a searched axis, since a grid makes cells only if all the axes above it are grids too.
     """
     for key, written in space.items():
         axis: dict[str, Any] = {"grid": written} if isinstance(written, list) else written

@@ -1,4 +1,9 @@
-"""Reads a sweep's store as plain data: its trials, their ranking, which of them are stale, and their checkpoints."""
+"""Reads a sweep's store as plain data: its trials, their ranking, which of them are stale, and their checkpoints.
+
+A store keeps every trial that a sweep has ever run, also under earlier versions of its spec. Only the trials inside the
+space, which are those that the present spec can produce, are ranked. A trial is stale if a module that it imported, or
+its recipe, has changed so that today's code may give another result.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -30,7 +35,7 @@ class TrainingStage(TypedDict):
     from_step: int
     trial: str  # the id of the trial that trained these steps
     params: dict[str, Any]
-    config: dict[str, Any] | None  # an older ledger has none for a stage after the first
+    config: dict[str, Any] | None  # in an older ledger, this is None for every stage after the first
 
 
 @dataclass(repr=False, kw_only=True)
@@ -42,10 +47,10 @@ class SweepOutcome:
     records: list[TrialRecord]  # the trials that lie inside the space. The history may hold more
     objectives: list[Objective]
     replicates: Replicates
-    spec: dict[str, Any]  # merged, as it was written
+    spec: dict[str, Any]  # the spec as the user wrote it, merged into one mapping
     spec_warnings: list[str] = field(default_factory=list)
     # The last two are known only when a spec was given, and not just the sweep's folder.
-    planned: dict[str, TrialSpec] = field(default_factory=dict)  # by id, with the paths that they have today
+    planned: dict[str, TrialSpec] = field(default_factory=dict)  # each trial as today's spec gives it, by id
     tracking: Tracking | None = None
 
     @property
@@ -55,7 +60,7 @@ class SweepOutcome:
 
     @cached_property
     def recipe(self) -> Recipe[Any]:
-        """The sweep's recipe, or one with all defaults if its package is not installed here."""
+        """The sweep's recipe, or a placeholder with default behaviour if the recipe's package is not installed."""
         return registry.load_stored(self.spec["recipe"])
 
     @property
@@ -85,7 +90,7 @@ class SweepOutcome:
         return self._staleness.among((record, self.planned.get(record.id)) for record in self.records)
 
     def why_stale(self, record: TrialRecord) -> list[str]:
-        """Return the reasons why one trial is stale, if it is. It may lie outside the space."""
+        """Return the reasons why a stored trial is stale, or an empty list. It need not be one of `records`."""
         return self._staleness.reasons(record, self.planned.get(record.id))
 
     @cached_property
@@ -99,7 +104,7 @@ class SweepOutcome:
 
     @cached_property
     def borrowed_keys(self) -> list[str]:
-        """The keys whose values the spec takes from the sweeps that it needs."""
+        """The keys whose values the spec takes from the results of earlier sweeps, which it lists under `needs`."""
         return needs.borrowed_keys(self.spec)
 
     def with_objectives(self, objectives: list[Objective]) -> "SweepOutcome":
@@ -109,7 +114,8 @@ class SweepOutcome:
     def find(self, prefix: str) -> TrialRecord:
         """Return the stored trial whose id begins with the prefix, or the winner if the prefix is `best`.
 
-        A trial inside the space has the params that this spec gives it. Raises SpecError unless exactly one fits.
+        A trial inside the space is returned with the params that this spec gives it, which may differ from the stored
+        ones. Raises SpecError unless exactly one trial matches.
         """
         if prefix == "best":
             if not self.best:
@@ -119,7 +125,10 @@ class SweepOutcome:
         return next((record for record in self.records if record.id == stored.id), stored)
 
     def score(self, losses: Losses | None) -> Score | None:
-        """Turn losses into the score that users see: one number, or a list where there are several objectives."""
+        """Turn losses into the score that users see: one number, or a list where there are several objectives.
+
+        A loss is a score with its sign set so that lower is better. Without losses, the result is None.
+        """
         if losses is None:
             return None
         scores = [objective.to_score(loss) for objective, loss in zip(self.objectives, losses, strict=True)]
@@ -132,7 +141,8 @@ class SweepOutcome:
     def stages(self, record: TrialRecord, step: int) -> list[TrainingStage]:
         """Return the values under which a trial's weights of this step were trained, the earliest stage first.
 
-        Under PBT the weights are followed back through each donor. Any other trial has one stage.
+        PBT gives a trial new values together with the weights of another trial, the donor. The weights are therefore
+        followed back through each donor, and each change begins a stage. A trial without PBT has one stage.
         """
         later_stages: list[TrainingStage] = []
         while True:
@@ -156,7 +166,10 @@ class SweepOutcome:
 
 
 def from_history(store: SweepStore, history: History) -> SweepOutcome:
-    """Return a sweep's outcome under the space and the objectives of its latest run."""
+    """Return a sweep's outcome under the space and the objectives of its latest `sweep run`.
+
+    Raises SpecError if the sweep has never run.
+    """
     if not history.runs:
         raise SpecError(f"No sweep has run at {store.address}.")
     run = history.runs[-1]
@@ -180,7 +193,8 @@ def from_spec(spec: Spec) -> SweepOutcome:
     records: list[TrialRecord] = []
     planned: dict[str, TrialSpec] = {}
     for record, trial in stored_trials.members(configurations, history):
-        # An axis may have been added or pinned since the trial ran. Unlike `==`, `repr` tells 1 from 1.0.
+        # An axis may have been added, or fixed to one value, since the trial ran. The record then gets today's params.
+        # Unlike `==`, `repr` tells 1 from 1.0.
         has_same_params = repr(record.params) == repr(trial.params)
         records.append(record if has_same_params else replace(record, params=trial.params))
         planned[record.id] = trial

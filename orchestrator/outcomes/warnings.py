@@ -47,7 +47,7 @@ def _raised_by_trials(outcome: SweepOutcome) -> list[str]:
 
 
 def _mixed_devices(outcome: SweepOutcome) -> Iterator[str]:
-    """Warn if trials ran on different devices or precisions, unless an axis asked for that."""
+    """Warn if trials ran on different devices or precisions, unless the sweep varies those on purpose."""
     device_keys = set(outcome.recipe.keys.device)
     devices = {record.ran_on for record in outcome.records if record.device and device_keys.isdisjoint(record.params)}
     if len(devices) > 1:
@@ -106,8 +106,12 @@ def _partial_smoothing_window(outcome: SweepOutcome, winner: ScoredTrial) -> Ite
 
 
 def _better_scores_of_stopped_trials(outcome: SweepOutcome, winner: ScoredTrial) -> Iterator[str]:
-    """Warn if trials of other configurations have a better score, and rank lower only because they stopped early."""
-    overtaken = [
+    """Warn if trials of other configurations have a better score, and rank lower only because they stopped early.
+
+    The ranking goes by `reach`, which is how far a trial came, before it goes by score. Trials of one `group` are the
+    same configuration with different seeds.
+    """
+    outranked = [
         scored
         for scored in outcome.ranking.order
         if scored.reach < winner.reach
@@ -116,10 +120,10 @@ def _better_scores_of_stopped_trials(outcome: SweepOutcome, winner: ScoredTrial)
         and scored.trial.state in ENDED
         and _has_better_score(scored, winner)
     ]
-    if overtaken:
-        example = min(overtaken, key=lambda scored: scored.losses or ())
+    if outranked:
+        example = min(outranked, key=lambda scored: scored.losses or ())
         yield (
-            f"{format_count(len(overtaken), 'trial')} stopped early with a better score than the winner's, such as "
+            f"{format_count(len(outranked), 'trial')} stopped early with a better score than the winner's, such as "
             f"{example.trial.id}, {_describe_stop(example)}. "
             "A score from earlier in a run cannot be held against a final one."
         )

@@ -1,4 +1,4 @@
-"""Finds the stored trials of `chat` whose tables format 1 read in another way."""
+"""Finds the stored trials of `chat` whose tables the earlier release (format 1) read differently from this one."""
 
 import itertools
 from collections import Counter
@@ -18,7 +18,10 @@ HEADER_ROWS = 100  # format 1 took a JSON file's columns from this many rows
 
 
 def _was_misread(path: str, data_keys: dict[str, Any]) -> bool:
-    """Tell whether the table holds anything but plain prompts and answers, which were all that format 1 knew."""
+    """Tell whether format 1, which knew only plain prompts and answers, would have misread this table.
+
+    A table that today's reader refuses counts as misread. `data_keys` is the trial's `data` section.
+    """
     data = Data.model_validate(data_keys)
     all_turns_are_plain = True
 
@@ -34,7 +37,7 @@ def _was_misread(path: str, data_keys: dict[str, Any]) -> bool:
 
 
 def _has_misread_cell(path: str, data: Data) -> bool:
-    """Tell whether a row has something that format 1 misread, though its turns do not show it.
+    """Tell whether a row's raw cells hold something that format 1 misread, and that its parsed turns do not show.
 
     That is a prompt or an answer that is no plain text, a system column beside a list of messages, or a weight of 0.
     """
@@ -53,7 +56,8 @@ def _has_misread_cell(path: str, data: Data) -> bool:
 def _has_missed_json_key(path: str, data: Data, columns: Sequence[str]) -> bool:
     """Tell whether a JSON file has a key that the trial uses and that format 1 did not find in every row.
 
-    It missed keys that first appear after HEADER_ROWS rows, and all but one spelling of a key that has several.
+    Format 1 missed keys that first appear after HEADER_ROWS rows, and all but one spelling of a key that has several.
+    `columns` are the keys that today's reader finds. `fold` makes the spellings of one key compare equal.
     """
     if tables.suffix(path) not in json_rows.SUFFIXES:
         return False
@@ -76,7 +80,10 @@ def _is_not_text(cell: object) -> bool:
 
 
 def _is_answer_of_weight_zero(message: object) -> bool:
-    """Tell whether a raw message is an answer that must not be learned. A last such answer leaves no turn behind."""
+    """Tell whether a raw message is an answer with a weight of 0, which must not be learned.
+
+    Such an answer at the end of a conversation gives no parsed turn, so only the raw message shows it.
+    """
     if not isinstance(message, dict) or message.get("role", message.get("from")) in UNLEARNED_ROLES:
         return False
     return any(message.get(key) == 0 for key in messages.WEIGHT_KEYS)

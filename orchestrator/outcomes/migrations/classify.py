@@ -1,4 +1,4 @@
-"""Finds the stored trials of `classify` whose tables format 1 read in another way."""
+"""Finds the stored trials of `classify` whose tables the earlier release (format 1) read differently from this one."""
 
 from typing import Any
 
@@ -8,7 +8,11 @@ from orchestrator.outcomes.migrations import misread_tables
 
 
 def _was_misread(path: str, data_keys: dict[str, Any]) -> bool:
-    """Tell whether the table has a text or a label that is a list, a mapping, bytes or NaN."""
+    """Tell whether the table has a text or a label that is a list, a mapping, bytes or NaN.
+
+    A label that is a list saved as text counts too, unless `data.labels` names that text as a class. `data_keys` is the
+    trial's `data` section.
+    """
     label_column = data_keys["label"]
     columns = [label_column, data_keys["text"]]
     if data_keys["text_pair"]:

@@ -7,9 +7,9 @@ from orchestrator.core.trial_record import TrialRecord
 
 
 class Evidence(NamedTuple):
-    """What else there is of one stored trial. Each part is read only when it is asked for."""
+    """The sources beside a trial's record that can show whether a fix affects it. Each is read only on demand."""
 
-    objectives: tuple[str, ...]
+    objectives: tuple[str, ...]  # the names of their metrics
     output: Callable[[], str]  # what rank 0 printed
     code: Callable[[], str]  # its script or function, and the local modules that it imported, as they are now
     file: Callable[[str], str | None]  # the path of the input under a key, if that still holds what the trial read
@@ -23,7 +23,7 @@ class Correction(NamedTuple):
     """The fix that raised a recipe's revision by one. Earlier trials that it affects are stale."""
 
     summary: str  # continues the sentence "they ran before a fix: ..."
-    affects: Callable[[TrialRecord], bool] = _always
+    affects: Callable[[TrialRecord], bool] = _always  # the first test, which needs only the trial's record
     shown_by: Callable[[TrialRecord, Evidence], bool] | None = None  # a further test, where the record cannot tell
 
     def applies_to(self, record: TrialRecord, evidence: Evidence) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the stored trials of `function` that format 1 ran in another way."""
+"""Finds the stored trials of `function` that the earlier release (format 1) ran differently from this one."""
 
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.outcomes.migrations.correction import Correction, Evidence

@@ -1,4 +1,4 @@
-"""Finds the stored trials of `gpt` whose corpus format 1 read in another way."""
+"""Finds the stored trials of `gpt` whose corpus the earlier release (format 1) read differently from this one."""
 
 import itertools
 from typing import Any
@@ -18,5 +18,5 @@ def _has_lists(path: str, data_keys: dict[str, Any]) -> bool:
     return any(isinstance(row[column], list | dict | bytes) for _, row in first_rows)
 
 
-# A corpus that is not at hand is taken to be plain text, so its trials are not marked.
+# A corpus that cannot be checked on this machine is taken to be plain text, so its trials do not count as stale.
 ALL = (misread_tables.for_misread_tables("lists in their data were learned as text", _has_lists),)

@@ -1,4 +1,4 @@
-"""Finds the stored trials whose tables format 1 misread, by reading those tables again."""
+"""Finds the stored trials whose tables the earlier release (format 1) misread, by reading those tables again."""
 
 import functools
 import json
@@ -14,12 +14,17 @@ MisreadTest = Callable[[str, dict[str, Any]], bool]  # is given one file's path,
 
 
 def for_misread_tables(summary: str, was_misread: MisreadTest) -> Correction:
-    """Return a correction that affects the trials with a table on this machine for which `was_misread` holds."""
+    """Return a correction that affects the trials with a table on this machine for which `was_misread` holds.
+
+    `summary` says in the warning what went wrong. A table that today's reader refuses counts as misread.
+    """
 
     @functools.cache
     def file_was_misread(path: str, _content_hash: str, data_keys_json: str) -> bool:
+        """Test one file. The hash only keys the cache, and the keys come as JSON so that they can be hashed."""
         try:
-            with json_rows.skipping_falsy_rows():  # they held nothing to learn, so to have dropped them did no harm
+            # Format 1 dropped rows such as `null` or `[]`. That did no harm, since they held nothing to learn.
+            with json_rows.skipping_falsy_rows():
                 return was_misread(path, json.loads(data_keys_json))
         except (TrialError, ValueError):  # the file is refused now
             return True
@@ -38,7 +43,10 @@ def for_misread_tables(summary: str, was_misread: MisreadTest) -> Correction:
 
 
 def for_unavailable_tables() -> Correction:
-    """Return a correction that affects the trials whose tables are not at hand, so that nothing can clear them."""
+    """Return a correction that affects the trials with a table that is not on this machine, or has changed since.
+
+    Such a table cannot be checked, so it is assumed to have been misread.
+    """
     return Correction(
         summary="some kinds of table were misread, and theirs is not on this machine to be checked",
         affects=_has_trained,

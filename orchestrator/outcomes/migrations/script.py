@@ -1,6 +1,8 @@
-"""Finds the stored trials of `script` that format 1 misread or ran in another way.
+"""Finds the stored trials of `script` that the earlier release (format 1) misread, or ran differently from this one.
 
-To find a misreading, a trial's stored output is read again and held against its reports.
+This recipe reads metrics from what a script prints. To find a misreading, a trial's stored output is parsed again and
+compared with its reports. With `wandb: true`, the script imports a stand-in: an offline imitation of the wandb package,
+which passes the logged metrics to the trial.
 """
 
 import re
@@ -11,6 +13,7 @@ from orchestrator.outcomes.migrations.correction import Correction, Evidence
 from orchestrator.outcomes.migrations.function import has_placeholders
 from orchestrator.recipes.script.arguments import whole_floats_as_ints
 
+# This matches code that assigns `wandb.config` before an `init`, passes `reinit`, or calls `init` again after `finish`.
 SEVERAL_WANDB_RUNS = re.compile(
     r"wandb\.config\s*=[^=](?s:.*)wandb\.init\(|reinit\s*=|wandb\.init\((?s:.*?)\.finish\((?s:.*?)wandb\.init\("
 )
@@ -26,15 +29,16 @@ class _PrintedValue(NamedTuple):
 class _PrintedCurve(NamedTuple):
     """The values that an objective would be given from a trial's output today."""
 
-    phase: str
+    phase: str  # such as "train", or empty if the output does not say
     values: list[_PrintedValue]
 
 
 def _parse_stored_output(output: str, objective: str) -> _PrintedCurve:
     """Return the values that today's reader finds for an objective in a trial's stored output.
 
-    Where the output gives the objective in several ways, only the most trusted stream counts. The curve is empty if the
-    objective is not found. All lines are read as stdout, since a log does not say which were stderr.
+    The output may give the objective in several streams, such as a progress bar and plain lines. Only the most trusted
+    stream counts. The curve is empty if the objective is not found. All lines are read as stdout, since a log does not
+    say which were stderr.
     """
     from orchestrator.recipes.capture.readings import Reading, Trust
     from orchestrator.recipes.script.output import OutputReader
@@ -73,13 +77,16 @@ def _uses_wandb(record: TrialRecord) -> bool:
 
 def _was_misread(record: TrialRecord, evidence: Evidence) -> bool:
     """Tell whether the trial's output would now give other values for any objective."""
-    if _uses_wandb(record) and "wandb.init" in evidence.code():
+    if _uses_wandb(record) and "wandb.init" in evidence.code():  # it reports through the stand-in
         return False
     return any(_objective_was_misread(record, evidence, objective) for objective in evidence.objectives)
 
 
 def _objective_was_misread(record: TrialRecord, evidence: Evidence, objective: str) -> bool:
-    """Tell whether the trial's output would now give other values for this objective than its reports hold."""
+    """Tell whether parsing the trial's output today gives other values for this objective than its reports hold.
+
+    Values are compared by their repr. Without stored values, or output that names the objective, the answer is no.
+    """
     stored = [repr(report.metrics[objective]) for report in record.reports if objective in report.metrics]
     if not stored:
         return False
@@ -88,18 +95,21 @@ def _objective_was_misread(record: TrialRecord, evidence: Evidence, objective: s
         return False
     stored_set = set(stored)
     curve = _parse_stored_output(output, objective)
+    # An indented line may be source code that a warning quoted, so its value counts only if it was also reported.
     printed = [value.text for value in curve.values if value.text in stored_set or not value.is_indented]
-    if not printed and (_uses_wandb(record) or objective == "seconds"):  # it was not read from the output
+    # The stored values may not come from the output at all, but from wandb or from timing the script.
+    if not printed and (_uses_wandb(record) or objective == "seconds"):
         return False
     if not stored_set.issubset(printed):
         return True
     if record.state == "pruned" and curve.phase == "train":  # it was pruned before its first evaluation
         return True
-    if record.starts != 1:  # an interrupted script has printed values that were void
+    # Every stored value was printed. It remains to check whether printed values are missing from the reports.
+    if record.starts != 1:  # a restarted script may have printed values whose reports were rightly discarded
         return False
     if record.state == "completed":
         return printed[-1] != stored[-1] or not stored_set.issuperset(printed)
-    # A stopped script has run ahead of its last report.
+    # A script that was stopped may have printed more after its last report, and those values do not count.
     printed_until_stop = printed[: printed.index(stored[-1]) + 1]
     return not stored_set.issuperset(printed_until_stop)
 
@@ -129,7 +139,10 @@ def _has_joined_curves(record: TrialRecord) -> bool:
 
 
 def _needs_more_of_wandb(record: TrialRecord, evidence: Evidence) -> bool:
-    """Tell whether the script gives wandb a config beside grouped params, or seems to start several runs."""
+    """Tell whether the script seems to use wandb in a way that format 1's stand-in got wrong.
+
+    That is to pass a `config=` while the spec sets `arguments.groups`, or to start several runs.
+    """
     has_groups = record.config.get("arguments", {}).get("groups")
     if has_groups and re.search(r"\bconfig\s*=", evidence.code()):
         return True
@@ -137,7 +150,7 @@ def _needs_more_of_wandb(record: TrialRecord, evidence: Evidence) -> bool:
 
 
 def _failed_on_a_whole_float(record: TrialRecord) -> bool:
-    """Tell whether a W&B script has failed after it was given a value such as 2.0, for which the agent passes 2."""
+    """Tell whether a W&B script failed after it was given a value such as 2.0, which W&B's own agent passes as 2."""
     if not _uses_wandb(record) or record.state != "failed":
         return False
     params = record.config.get("params")
