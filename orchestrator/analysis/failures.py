@@ -23,7 +23,11 @@ class FailureGroup:
 
 
 def failure_groups(analysis: Analysis) -> list[FailureGroup]:
-    """Return the failed and the diverged trials grouped by cause, the most frequent cause first."""
+    """Return the failed and the diverged trials grouped by cause, the most frequent cause first.
+
+    Each group names its suspects in `common`: the values of varied keys that all its trials have, and that no completed
+    trial has.
+    """
     records = analysis.outcome.records
     trials_by_cause: dict[tuple[State, str], list[TrialRecord]] = {}
     for record in records:

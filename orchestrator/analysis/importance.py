@@ -1,4 +1,9 @@
-"""Estimates how much a good score depends on each axis."""
+"""Estimates how much a good score depends on each axis.
+
+A cell is one combination of the values of the grid axes, and the other axes are searched within each cell. A whole run
+is a configuration that did not stop early. One that did is compared with a whole run, its reference, to estimate the
+loss that it would have ended with.
+"""
 
 import math
 import statistics
@@ -14,12 +19,12 @@ from orchestrator.outcomes.stored_axes import Dimension, distinct, fit_on_a_scal
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
 
-MIN_CONFIGURATIONS = 8  # with fewer scores than this, the shares are noise
-MAX_CONFIGURATIONS = 2000  # beyond this, an even sample gives the same shares
+MIN_CONFIGURATIONS = 8  # with fewer scores than this, the importances are noise
+MAX_CONFIGURATIONS = 2000  # beyond this, an even sample gives the same importances
 MAX_CATEGORIES = 8  # more listed numbers than this are treated as a range
-MAX_REFERENCE_CELLS = 100  # a cell without a whole run borrows one from among so many of the best cells
-TOP_QUANTILE = 0.1  # the share of the configurations that PED-ANOVA counts as good
-MIN_TOP_COUNT = 4  # it counts at least so many as good
+MAX_REFERENCE_CELLS = 100  # a cell without a whole run takes its reference from one of this many best cells
+TOP_QUANTILE = 0.1  # the fraction of the configurations that PED-ANOVA counts as good
+MIN_TOP_COUNT = 4  # it counts at least this many as good
 
 
 class Observation(NamedTuple):
@@ -31,10 +36,12 @@ class Observation(NamedTuple):
 
 
 def importance(analysis: Analysis, objective_index: int = 0) -> dict[str, float]:
-    """Return each axis's share of the importance, the largest first, or nothing if the trials cannot tell.
+    """Return each axis's fraction of the total importance, the largest first, or {} if the trials cannot tell.
 
-    A grid axis's importance is how much worse its other values score, when each is tuned. The searched axes together
-    count for how much worse a configuration scores than the best of its cell. Both are medians.
+    Each axis gets a weight in units of loss, and the weights are then scaled to add up to one. For a grid axis, each
+    value counts with the best loss that it reached, and the weight is the median gap to the best value. The searched
+    axes together get the median gap between a configuration and the best of its cell, which PED-ANOVA divides among
+    them.
     """
     observations = _final_losses(analysis, objective_index)
     best_losses = {key: _best_loss_of_each_value(observations, key) for key in analysis.varied_keys}
@@ -77,16 +84,20 @@ def _final_losses(analysis: Analysis, objective_index: int) -> list[Observation]
 
 
 def _reference_runs(cells: list[Cell]) -> list[ScoredConfiguration | None]:
-    """Return each cell's best whole run. A cell without one gets that of the cell which shares most of its values."""
+    """Return the reference of each cell, which is its best configuration that did not stop early.
+
+    A cell without one takes the reference of the cell that has the most grid values in common with it. If no cell has
+    one, all entries are None.
+    """
     own_runs = [next(filter(has_final_score, cell.configurations), None) for cell in cells]
-    lenders = [index for index, run in enumerate(own_runs) if run][:MAX_REFERENCE_CELLS]
+    indices_with_run = [index for index, run in enumerate(own_runs) if run][:MAX_REFERENCE_CELLS]
     references = []
     for cell, own_run in zip(cells, own_runs, strict=True):
-        if own_run or not lenders:
+        if own_run or not indices_with_run:
             references.append(own_run)
             continue
-        similarities = [_count_shared_values(cell, cells[index]) for index in lenders]
-        most_similar = lenders[similarities.index(max(similarities))]
+        similarities = [_count_shared_values(cell, cells[index]) for index in indices_with_run]
+        most_similar = indices_with_run[similarities.index(max(similarities))]
         references.append(own_runs[most_similar])
     return references
 
@@ -100,8 +111,8 @@ def _final_loss(
 ) -> float | None:
     """Return a configuration's loss at the end of a whole run, or None if that cannot be estimated.
 
-    One that stopped early gets the reference's final loss, plus its gap to the reference where it stopped.
-    It is never put ahead of the reference.
+    A configuration that stopped early gets the final loss of `reference`, plus the gap between the two at the point
+    where it stopped. It is never put ahead of the reference.
     """
     mean = configuration.mean
     if not mean:
@@ -134,17 +145,21 @@ def _median_gap(gaps: Iterable[float]) -> float:
 
 
 def _weights_of_searched_axes(analysis: Analysis, observations: list[Observation], keys: list[str]) -> dict[str, float]:
-    """Divide the median gap between a configuration and the best of its cell among the searched axes."""
+    """Divide the median gap between a configuration and the best of its cell among the searched axes.
+
+    The observations must be ordered best first, so that the first one of each cell is that cell's best. PED-ANOVA is
+    given the gaps in place of the losses, which takes out the differences between cells.
+    """
     best_loss_by_cell: dict[int, float] = {}
-    gaps = []
+    relative_observations = []
     for observation in observations:
         cell_best = best_loss_by_cell.setdefault(observation.cell_index, observation.loss)
-        gaps.append(observation._replace(loss=observation.loss - cell_best))
-    gaps.sort(key=lambda gap: gap.loss)
-    median_gap = _median_gap(gap.loss for gap in gaps)
+        relative_observations.append(observation._replace(loss=observation.loss - cell_best))
+    relative_observations.sort(key=lambda gap: gap.loss)
+    median_gap = _median_gap(gap.loss for gap in relative_observations)
     if len(keys) == 1 or not median_gap:
         return dict.fromkeys(keys, median_gap)
-    return {key: median_gap * share for key, share in _ped_anova(analysis, gaps, keys).items()}
+    return {key: median_gap * share for key, share in _ped_anova(analysis, relative_observations, keys).items()}
 
 
 def _ped_anova(analysis: Analysis, observations: list[Observation], keys: list[str]) -> dict[str, float]:

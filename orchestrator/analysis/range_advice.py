@@ -20,7 +20,7 @@ from orchestrator.spec.methods import Search
 
 Side = Literal["lower", "upper"]
 
-EDGE_SHARE = 0.1  # the share of a range, at either end, that counts as its edge
+EDGE_SHARE = 0.1  # the fraction of a range, at either end, that counts as its edge
 MIN_VALUES = 3  # among two values, the winner is always at an edge
 MAX_LOG_WIDENING = 10  # a range on a log scale grows by its own ratio, but by no more than this
 MIN_EXTRA_TRIALS = 3
@@ -55,21 +55,25 @@ class Edge:
 
 
 def edges(analysis: Analysis) -> Iterator[Edge]:
-    """Yield an Edge for each axis that could give a better score if it were widened."""
+    """Yield an Edge for each axis that could give a better score if it were widened.
+
+    Nothing is yielded for a sweep with several objectives, without a winner, or with too few configurations.
+    """
     outcome = analysis.outcome
     if outcome.best is None or len(outcome.objectives) > 1 or len(analysis.configurations) < MIN_VALUES:
         return
-    if best_member(analysis.leader).was_mutated:  # its params are not the values that won
+    if best_member(analysis.leader).was_mutated:  # PBT changed its values, so its params are not those that won
         return
     best_losses = losses_of(analysis.leader)
     tied_params = [params_of(entry) for entry in analysis.configurations if losses_of(entry) == best_losses]
-    # An override replaces a whole axis of variants, so a later one has to repeat what an earlier one widened.
+    # An override replaces a whole top-level axis, with all the axes inside its variants. `_widen` therefore collects
+    # its changes in this copy, so that a later override keeps what an earlier one widened.
     space = copy.deepcopy(outcome.spec.get("space", {}))
     for axis in analysis.dimensions:
         side = _winning_side(axis, tied_params)
         if side is None:
             continue
-        if side == "upper" and is_size_axis(analysis, axis):  # more is better as a rule, so this is no finding
+        if side == "upper" and is_size_axis(analysis, axis):  # that the largest model or run wins is no news
             continue
         wider = _wider_list(axis, side) if axis.is_listed else _wider_range(axis, side)
         if not wider:
@@ -78,15 +82,16 @@ def edges(analysis: Analysis) -> Iterator[Edge]:
         if not _is_valid_value(outcome.recipe.config_class, axis.key, new_end):
             continue
         overrides = [_widen(space, axis, wider)]
-        if not axis.makes_cells:
+        if not axis.makes_cells:  # it is searched, whereas a new value on a grid brings its own trials
             overrides += _more_trials(outcome.spec)
         yield Edge(axis=axis, value=tied_params[0][axis.key], side=side, wider=wider, overrides=overrides)
 
 
 def _winning_side(axis: Dimension, tied_params: list[dict[str, Any]]) -> Side | None:
-    """Return the end of the axis at which the winner and all configurations with its score lie, if there is one.
+    """Return the end of the axis at which the winner and all configurations with its score lie, or else None.
 
-    As good a score away from the edge says that the score is flat along this axis.
+    `tied_params` holds the params of those configurations, the winner's first. An equal score away from the edge shows
+    that the score is flat along this axis. A normal distribution has no ends, and the order of seeds means nothing.
     """
     has_edges = axis.is_numeric and axis.key != "seed" and "normal" not in axis.form
     if not has_edges or not axis.applies(tied_params[0]):
@@ -96,7 +101,10 @@ def _winning_side(axis: Dimension, tied_params: list[dict[str, Any]]) -> Side | 
 
 
 def _side_of(axis: Dimension, value: Any) -> Side | None:
-    """Return the end of the axis at which a value lies, or None if it lies between them or outside them."""
+    """Return the end of the axis at which a value lies, or None if it lies between them or outside them.
+
+    The end of a list is its least or greatest value. The end of a range is its outer EDGE_SHARE, or its last step.
+    """
     low = min(axis.values)
     high = max(axis.values)
     if not is_number(value) or not low <= value <= high or low == high:
@@ -114,7 +122,11 @@ def _side_of(axis: Dimension, value: Any) -> Side | None:
 
 
 def _wider_list(axis: Dimension, side: Side) -> list[float]:
-    """Return the axis's values with one more at this end, spaced as the last ones are, or nothing if none fits."""
+    """Return the axis's values with one more at this end, or an empty list if no new value fits.
+
+    The new value continues the outermost ones by the same ratio if they look like a geometric series, and otherwise by
+    the same difference. A list that ends at zero or above is not extended to zero or below.
+    """
     end, second, third = sorted(set(axis.values), reverse=side == "upper")[:3]
     is_evenly_spaced = math.isclose(end - second, second - third)
     approaches_one = NEAR_ONE <= second < end < 1
@@ -131,10 +143,10 @@ def _wider_list(axis: Dimension, side: Side) -> list[float]:
 
 
 def _wider_range(axis: Dimension, side: Side) -> list[float]:
-    """Return the ends of a range that reaches further on this side, or nothing if it cannot.
+    """Return the ends of a range that reaches further on this side, or an empty list if it cannot be widened.
 
-    It grows up to tenfold on a log scale, and otherwise by its own width. Its steps keep their places, so that the
-    stored trials still count.
+    It grows up to tenfold on a log scale, and otherwise by its own width. A range with a step grows by whole steps, so
+    that the values of the stored trials still lie on it.
     """
     low, high = axis.values
     end = high if side == "upper" else low
@@ -162,7 +174,8 @@ def _wider_range(axis: Dimension, side: Side) -> list[float]:
 def _keep_in_natural_bounds(end: float, new_end: float) -> float:
     """Return the new end, moved so that a positive value stays positive and a fraction stays below one.
 
-    Rates and probabilities must do so. The end then goes half of the way to the bound.
+    Rates and probabilities must stay within those bounds. Where `new_end` would cross one, the result lies halfway
+    between the present `end` and that bound.
     """
     if new_end <= 0 < end:
         return end / 2
@@ -188,9 +201,9 @@ def _is_valid_value(config_class: type[BaseModel], key: str, value: float) -> bo
 
 
 def _more_trials(spec: dict[str, Any]) -> list[str]:
-    """Return the override that adds half as many trials again, or nothing if `search.trials` is no number.
+    """Return the override that raises `search.trials` by half, or an empty list if that is no number.
 
-    The trials so far still count in a wider search, so without more it would run nothing.
+    The stored trials count towards `search.trials` in the wider search too, which would otherwise run nothing new.
     """
     trials = spec.get("search", {}).get("trials", Search().trials)
     if not isinstance(trials, int):

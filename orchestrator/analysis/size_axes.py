@@ -24,9 +24,10 @@ SETTING_WORDS |= {"kernel", "min"}
 
 
 def is_size_axis(analysis: Analysis, axis: Dimension) -> bool:
-    """Tell whether a larger value on this axis buys a better score with more compute.
+    """Tell whether an axis sets a model's size or a run's length, so that more of it buys a better score.
 
-    The recipe says so for its own keys. One of the user's params is judged by its name, and by the trials' lengths.
+    A recipe lists which of its own keys do, and all keys under `resources` count. A key under `params` belongs to the
+    user's code, so it is judged by its name, and by whether the trials' lengths follow it.
     """
     outcome = analysis.outcome
     if not is_within(axis.key, "params"):

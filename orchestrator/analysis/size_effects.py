@@ -12,7 +12,7 @@ from orchestrator.analysis.transfer import SettingTransfer, setting_transfers
 class SizeEffects:
     """How a sweep's score and its best settings change with the size."""
 
-    fit: Fit | None  # the scaling laws, if the grid is a ladder of sizes
+    fit: Fit | None  # the scaling laws, if the grid spans a wide range of model sizes
     transfers: list[SettingTransfer]  # empty unless the grid crosses a size with a setting
 
 

@@ -1,4 +1,9 @@
-"""Groups a ranking by configuration and by grid cell, and measures how far the leader is ahead of the others."""
+"""Groups a ranking by configuration and by grid cell, and measures how far the leader is ahead of the others.
+
+A configuration is one value for each axis, and its replicates are its trials with different seeds. A cell is one
+combination of the values of the grid axes, and holds the configurations that a search tried there. The leader is the
+best configuration. A loss is a score with its sign set so that lower is better.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,22 +33,28 @@ def params_of(configuration: ScoredConfiguration) -> dict[str, Any]:
 
 
 def losses_of(configuration: ScoredConfiguration) -> Losses | None:
-    """Return a configuration's mean losses over its replicates, or else what its best trial had before it failed."""
+    """Return a configuration's mean loss for each objective, over its replicates.
+
+    If all of them failed or diverged, the result is the losses that the best one had until then, or None.
+    """
     return configuration.mean or best_member(configuration).losses
 
 
 def first_losses(configuration: ScoredConfiguration) -> list[float]:
-    """Return the loss on the first objective of each replicate that counts."""
+    """Return the loss on the first objective of each replicate that counts towards the configuration's mean."""
     return [sample[0] for sample in configuration.samples]
 
 
 def stopped_early(trial: TrialRecord) -> bool:
-    """Tell whether a trial has neither completed nor used all the time that it was given."""
+    """Tell whether a trial has neither completed nor used all the time that it was given.
+
+    This also holds for a trial that has failed, or is still running.
+    """
     return trial.state != "completed" and not used_its_time(trial)
 
 
 def has_final_score(configuration: ScoredConfiguration) -> bool:
-    """Tell whether a configuration has a score that counts, and its best trial ran to the end."""
+    """Tell whether a configuration has a mean score, and its best trial did not stop early."""
     return bool(configuration.samples) and not stopped_early(best_member(configuration).trial)
 
 
@@ -130,15 +141,16 @@ class Analysis:
         return [entry for entry in self.configurations if best_member(entry).trial.id in front_ids]
 
     def loss_at(self, trial: TrialRecord, progress: float, objective_index: int = 0) -> float | None:
-        """Return the loss that a trial would be ranked by, had it stopped at its first report from this progress on.
+        """Return the loss that a trial would be ranked by, had it stopped on reaching `progress`.
 
-        The result is None if the trial never came so far.
+        The stop is taken to be at its first report at or after that point. Progress is a fraction of the run if the
+        recipe knows the run's length, and otherwise a step. The result is None if the trial never came so far.
         """
         if trial.id not in self._curves:
             self._curves[trial.id] = LearningCurve.of(trial, self.outcome.objectives)
         curve = self._curves[trial.id]
         for point in curve.points:
-            if point.report.progress >= progress * SLACK:
+            if point.report.progress >= progress * SLACK:  # SLACK allows for rounding
                 return curve.best_so_far[point.position].losses[objective_index]
         return None
 
@@ -157,7 +169,10 @@ class Analysis:
         return GapAtStop(gap=scored.losses[0] - leader_loss, step=last_report.step)
 
     def lead(self, other: ScoredConfiguration) -> Interval | None:
-        """Return the 95% interval of the leader's advantage on the first objective, if both have repeats."""
+        """Return the 95% interval of the leader's advantage over another configuration, on the first objective.
+
+        It is positive where the leader is better. The result is None unless both have scores from two or more seeds.
+        """
         return self._leads.get(id(other))
 
     def is_tied(self, other: ScoredConfiguration) -> bool:

@@ -27,7 +27,7 @@ class TimeUse:
     trial_seconds: float
     worker_seconds: dict[str, float]  # by device
     wall_seconds: float
-    busy_share: float | None  # of the slots' time, which is known only for runs that have ended
+    busy_share: float | None  # the fraction of the worker groups' time spent on trials, in the runs that have ended
 
 
 def time_use(outcome: SweepOutcome) -> TimeUse:
@@ -49,7 +49,10 @@ def time_use(outcome: SweepOutcome) -> TimeUse:
 
 
 def _busy_share(history: History) -> float | None:
-    """Return the share of their time in which the slots ran trials, or None if no run has ended with a slot."""
+    """Return the fraction of their time in which the slots ran trials, or None if no ended run had a slot.
+
+    A slot is the place of one worker group, which runs one trial at a time.
+    """
     endings = [run.end for run in history.runs if run.end and run.end.slot_seconds]
     slot_seconds = sum(ending.slot_seconds for ending in endings)
     if not slot_seconds:

@@ -103,8 +103,8 @@ def setting_transfers(analysis: Analysis) -> list[SettingTransfer]:
             sizes = _sizes_with_several_values(configurations, size_keys, axis.key)
             sizes.sort(key=lambda trials: _size_sort_key(trials, axes_to_sort_sizes_by))
             if len(sizes) > 1:
-                held = _values_on(configurations[0], choice_keys)
-                transfers.append(SettingTransfer(axis=axis, held=held, sizes=sizes))
+                held_choices = _values_on(configurations[0], choice_keys)
+                transfers.append(SettingTransfer(axis=axis, held=held_choices, sizes=sizes))
     return transfers[:MAX_TRANSFERS]
 
 
@@ -138,7 +138,8 @@ def _sizes_with_several_values(
 def _size_sort_key(trials: SizeTrials, size_axes: list[Dimension]) -> list[float]:
     """Return a key that sorts the smallest size first.
 
-    Sizes go by the parameters and tokens that they reported, then by their values, then as the spec lists them.
+    Sizes are compared by the counts of parameters and tokens that their best trial reported. Ties go by the numbers on
+    the size axes, and then by the order in which the spec lists the values.
     """
     best_trial = best_member(trials.by_value[trials.best_value]).trial
     amounts: list[float] = []

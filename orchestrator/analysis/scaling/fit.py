@@ -1,4 +1,7 @@
-"""Fits the laws of one ladder, predicts from them, and warns where they should not be trusted."""
+"""Fits the laws of one ladder, predicts from them, and warns where they should not be trusted.
+
+A ladder is a set of training runs at several model sizes and lengths, where a length is a number of tokens.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,15 +21,15 @@ FEWEST_SIZES = 3  # two to fit a law, and one to check it on
 FAR_EXTRAPOLATION = 10  # a prediction so many times beyond the ladder gets a warning
 MAX_EXTRAPOLATION = 1000  # and one beyond this is refused
 MAX_TREND_DEVIATION = 2  # the factor by which tokens may differ from the trend, where each size has one length
-# The next two bound an interval's half-width from below. Published ladders miss by about so much, however well their
-# laws fit.
+# The next two set the least relative error of a predicted loss. Predictions from published ladders miss by about this
+# much, however well their laws fit.
 MIN_ERROR = 0.01
 MIN_ERROR_PER_DECADE = 0.025  # for each tenfold extrapolation
 MAX_ERROR = 0.99
 MIN_HELD_OUT_RATIO = 1.5  # the held-out check counts as having extrapolated at least this far
 POOR_HELD_OUT_ERROR = 0.05
 WIDE_EXPONENT_RANGE = 0.2  # for the exponent of the best size
-MIN_GAIN = 0.002  # the share by which more size or more tokens must lower the loss, to be seen to help
+MIN_GAIN = 0.002  # the fraction by which more size or more tokens must lower the loss, to be seen to help
 
 
 class Prediction(TypedDict):
@@ -81,12 +84,12 @@ class Fit(JsonDocument):
 
     @cached_property
     def tokens_trend(self) -> TokensTrend | None:
-        """The tokens as a power of the size, if the ladder has only one length for each size."""
+        """The tokens as a power of the size if each size ran at one length, or None if the two vary independently."""
         return TokensTrend.through(self.points)
 
     @cached_property
     def loss_law(self) -> LossLaw:
-        """The law of the loss."""
+        """The law that gives the loss from the size and the tokens."""
         if not self.ladder.minimized or min(point.value for point in self.points) <= 0:
             raise SpecError(
                 f"The loss law needs a score above zero that is minimized, which {self.ladder.score} is not. "
@@ -137,7 +140,8 @@ class Fit(JsonDocument):
     def setting(self, key: str, size: float, tokens: float) -> float:
         """Predict a setting's best value for one run. It is an integer if all the values that were tried are.
 
-        The value may enter a trial's id, so the last digits, which differ between machines, are cut off.
+        The value may be used in a later sweep, whose trial ids are digests of their values. It is therefore rounded to
+        nine digits, since the last ones differ between machines. Raises SpecError for a run too far beyond the ladder.
         """
         self._refuse_if_too_far(size, tokens)
         value = self.setting_laws[key](size, tokens)
@@ -146,16 +150,21 @@ class Fit(JsonDocument):
         return float(f"{value:.9g}")
 
     def interval(self, size: float, tokens: float) -> Interval:
-        """Return the bounds of the predicted loss of one run, from the largest of several estimates of its error."""
+        """Return the bounds of the predicted loss of one run, from the largest of several estimates of its error.
+
+        All estimates are relative errors. They are the error on the held-out largest size, a floor that grows with the
+        distance from the ladder, the spread of the bootstrap, and the law's mean error on its own points.
+        """
         size_factor, tokens_factor = self._extrapolation_factors(size, tokens)
         size_distance = math.log(size_factor)
         tokens_distance = math.log(tokens_factor)
 
-        # The held-out error grows by how much further this extrapolates than that check did.
+        # The held-out check extrapolated from the second largest size to the largest. Its error is scaled up in
+        # proportion where this prediction reaches further, on a log scale.
         checked_distance = max(math.log(self.ladder.sizes[-1] / self.ladder.sizes[-2]), math.log(MIN_HELD_OUT_RATIO))
         held_out_error = self.held_out_error * max(size_distance / checked_distance, 1)
-        drift = MIN_ERROR_PER_DECADE * math.hypot(size_distance, tokens_distance) / math.log(10)
-        least_error = math.hypot(MIN_ERROR, drift)
+        extrapolation_error = MIN_ERROR_PER_DECADE * math.hypot(size_distance, tokens_distance) / math.log(10)
+        least_error = math.hypot(MIN_ERROR, extrapolation_error)
         loss = self.loss_law(size, tokens)
         bootstrap = self._bootstrap_interval(lambda law: law(size, tokens))
         fitting_error = laws.mean_relative_error(self.loss_law, self.points)
@@ -213,12 +222,14 @@ class Fit(JsonDocument):
         factor = max(self._extrapolation_factors(size, tokens))
         if factor > FAR_EXTRAPOLATION:
             yield f"The {run} lies {factor:,.0f} times beyond the ladder, where laws promise too much."
-        ratio = tokens / size
+        tokens_per_parameter = tokens / size
         ladder_ratios = [point.tokens / point.size for point in self.points]
-        is_usual_ratio = min(ladder_ratios) / FAR_EXTRAPOLATION < ratio < max(ladder_ratios) * FAR_EXTRAPOLATION
+        is_usual_ratio = (
+            min(ladder_ratios) / FAR_EXTRAPOLATION < tokens_per_parameter < max(ladder_ratios) * FAR_EXTRAPOLATION
+        )
         if not self.tokens_trend and not is_usual_ratio:
             seen = f"{format_magnitude(min(ladder_ratios))} to {format_magnitude(max(ladder_ratios))}"
-            yield f"The {run} has {format_magnitude(ratio)} for each parameter, and the ladder {seen}."
+            yield f"The {run} has {format_magnitude(tokens_per_parameter)} for each parameter, and the ladder {seen}."
         off_trend = self._off_trend_warning(size, tokens)
         if off_trend:
             yield off_trend
@@ -249,7 +260,8 @@ class Fit(JsonDocument):
     def _bootstrap_interval(self, measure: Callable[[LossLaw], float]) -> Interval:
         """Return the range of a measure over the bootstrap's laws, without the least and the greatest of them.
 
-        The range always includes the fitted law's own value.
+        Those laws are refitted to resampled noise, and `measure` computes one number from a law. The range always
+        includes the fitted law's own value.
         """
         values = sorted(measure(law) for law in self._bootstrap_laws)
         fitted_value = measure(self.loss_law)

@@ -1,4 +1,8 @@
-"""Reads a ladder from the trials of a sweep."""
+"""Reads a ladder, which is a set of runs at several model sizes and lengths, from the trials of a sweep.
+
+A cell of the ladder holds the runs of one size and length. A cell of the analysis holds the configurations with one
+combination of the grid's values.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,6 +38,8 @@ def read(
 ) -> Ladder:
     """Return the ladder of a sweep's completed configurations, each with its mean over the seeds.
 
+    Raises SpecError if a named key is unknown, or if no completed configuration has a size and tokens.
+
     Args:
         size: The key or metric that gives each size. By default it is one of SIZE_NAMES.
         tokens: The key or metric that gives the tokens. By default it is one of TOKEN_NAMES.
@@ -47,13 +53,19 @@ def read(
     rows = [_named_values(configuration) for configuration in configurations]
     _fill_in_sizes(outcome.recipe.size_model, rows)
 
-    known = {key: value for row in rows for key, value in row.items()}
-    size_key = _given_key(outcome, known, size) if size else _usual_key(outcome, known, SIZE_NAMES, "--size")
-    tokens_key = _given_key(outcome, known, tokens) if tokens else _usual_key(outcome, known, TOKEN_NAMES, "--tokens")
-    setting_keys = _setting_keys(analysis, known, tuned)
+    known_values = {key: value for row in rows for key, value in row.items()}
+    size_key = (
+        _given_key(outcome, known_values, size) if size else _usual_key(outcome, known_values, SIZE_NAMES, "--size")
+    )
+    tokens_key = (
+        _given_key(outcome, known_values, tokens)
+        if tokens
+        else _usual_key(outcome, known_values, TOKEN_NAMES, "--tokens")
+    )
+    setting_keys = _setting_keys(analysis, known_values, tuned)
 
     runs = []
-    # A cell changes the sizes of its runs when it merges near ones, so a run is known here by its tokens and its loss.
+    # `Ladder.cells` replaces nearly equal sizes by one, so a run is looked up by its tokens and loss, and not its size.
     params_by_run: dict[tuple[float, float], dict[str, Any]] = {}
     for configuration, row in zip(configurations, rows, strict=True):
         run_size = amount(row.get(size_key))
@@ -65,8 +77,8 @@ def read(
             params_by_run[run.tokens, run.loss] = params_of(configuration)
     if not runs:
         raise SpecError(
-            f"In {outcome.name}, {size_key} is {format_value(known[size_key])} and {tokens_key} is "
-            f"{format_value(known[tokens_key])}. A law needs numbers above zero."
+            f"In {outcome.name}, {size_key} is {format_value(known_values[size_key])} and {tokens_key} is "
+            f"{format_value(known_values[tokens_key])}. A law needs numbers above zero."
         )
 
     ladder = Ladder(
@@ -88,7 +100,10 @@ def read(
 
 
 def automatic_fit(analysis: Analysis) -> Fit | None:
-    """Return the laws that are shown with a sweep's results, or None unless its grid sets a wide range of sizes."""
+    """Return the laws that are shown with a sweep's results, or None unless its grid sets a wide range of sizes.
+
+    Nobody has asked for this fit, so a sweep that cannot support one gives None and no error.
+    """
     if len(analysis.cells) < FEWEST_SIZES or len(analysis.outcome.objectives) > 1:
         return None
     best_rows = (_named_values(cell.best) for cell in analysis.cells)
@@ -102,7 +117,7 @@ def automatic_fit(analysis: Analysis) -> Fit | None:
             return None
         if fit.ladder.sizes[-1] < MIN_SIZE_RATIO * fit.ladder.sizes[0]:
             return None
-        fit.to_json()  # this fits every law, so that a refusal comes here
+        fit.to_json()  # the laws are fitted on first use, and this makes any SpecError arise here
     except SpecError:
         return None
     return fit
@@ -126,8 +141,8 @@ def _objective_for(outcome: SweepOutcome, metric: str | None) -> Objective:
 
 
 def _is_completed(configuration: ScoredConfiguration) -> bool:
-    """Tell whether a configuration has a mean, and all the trials that count in it have completed."""
-    counted = configuration.members[: len(configuration.samples)]
+    """Tell whether a configuration has a mean, and all the trials that count towards that mean have completed."""
+    counted = configuration.members[: len(configuration.samples)]  # the members that count are sorted first
     return bool(counted) and all(member.trial.state == "completed" for member in counted)
 
 
@@ -160,9 +175,11 @@ def _named_values(configuration: ScoredConfiguration) -> dict[str, Any]:
 
 
 def _fill_in_sizes(size_model: SizeModel, rows: list[dict[str, Any]]) -> None:
-    """Add the parameters and the tokens to the rows that lack them, where the recipe can tell them from the keys.
+    """Add the counts of parameters and tokens to the rows that lack them, where the recipe can compute them.
 
-    The trials of format 1 reported neither.
+    The rows come from `_named_values`, and are changed in place. Trials in the store's older format 1 reported neither
+    count. A row that did report its parameters is passed as the sibling, from which the recipe can work out other
+    sizes.
     """
     sibling = next((Sibling(config=row, metrics=row) for row in rows if PARAMETERS in row), None)
     for row in rows:
@@ -178,7 +195,10 @@ def _fill_in_sizes(size_model: SizeModel, rows: list[dict[str, Any]]) -> None:
 
 
 def _given_key(outcome: SweepOutcome, known: Mapping[str, Any], key: str) -> str:
-    """Return the name under which the trials hold a value that the user named. Raises SpecError if they have none."""
+    """Return the name under which the trials hold a value that the user named. Raises SpecError if they have none.
+
+    `known` holds every key and metric that some trial has.
+    """
     if key == "train.duration" and TOKENS in known:  # the duration may be in any unit
         return TOKENS
     if key not in known:
@@ -209,7 +229,8 @@ def _settings_of(
 ) -> dict[str, float]:
     """Return a configuration's numbers for these keys, without those of axes that belong to other variants.
 
-    A configuration whose values PBT changed has none, since no single value gave its score.
+    `row` holds the configuration's `_named_values`. A configuration whose values PBT changed gives an empty mapping,
+    since no single value gave its score.
     """
     if best_member(configuration).was_mutated:
         return {}

@@ -1,4 +1,4 @@
-"""Reads a ladder from a CSV file, or from another kind of table."""
+"""Reads a ladder, which is a set of runs at several model sizes and lengths, from a CSV file or another table."""
 
 import math
 import os
@@ -47,7 +47,7 @@ class _ParsedTable(NamedTuple):
 
 
 def conditions(given: Sequence[str] | Mapping[str, Any]) -> dict[str, str]:
-    """Return the text that each column must hold, from a mapping or from a list of COLUMN=VALUE."""
+    """Return the text that each column must hold for a row to be kept, from a mapping or a list of COLUMN=VALUE."""
     if isinstance(given, Mapping):
         return {column: str(value) for column, value in given.items()}
     wanted = {}
@@ -62,7 +62,7 @@ def conditions(given: Sequence[str] | Mapping[str, Any]) -> dict[str, str]:
 def read(
     path: str, size: str | None, tokens: str | None, score: str | None, tuned: Sequence[str], only: Mapping[str, str]
 ) -> Ladder:
-    """Return the ladder of the runs in a table, which has one in each row.
+    """Return the ladder of a table that has one run in each row. Raises SpecError for a bad cell or no usable row.
 
     Args:
         size: The column with the sizes, by default `size`.
@@ -145,7 +145,10 @@ def _is_label(cell: object) -> bool:
 
 
 def _parse_run(cells: Mapping[str, Any], columns: _Columns, place: str) -> Run | None:
-    """Return the run in one row, or None if it has no finite score. A bad cell raises SpecError at `place`."""
+    """Return the run in one row, or None if it has no finite score.
+
+    A bad cell raises SpecError, which names `place`: the row's file and line.
+    """
     score_cell = cells[columns.score]
     loss = _parse_decimal(score_cell)
     if loss is None or loss <= 0:
@@ -208,7 +211,10 @@ def _means_over_seeds(rows: list[_RunRow]) -> list[Run]:
 
 
 def _mixed_label_warnings(rows: list[_RunRow]) -> Iterator[str]:
-    """Warn of each text column whose values differ, if one of those values has enough sizes to be fitted alone."""
+    """Warn of each text column, such as a corpus's name, whose different values are mixed in one fit.
+
+    The warning suggests fitting one value alone, so it is given only if some value has enough sizes for that.
+    """
     sizes_by_column: dict[str, dict[str, set[float]]] = {}
     for row in rows:
         for column, label in row.labels.items():

@@ -11,7 +11,7 @@ from orchestrator.core.values import is_number
 from orchestrator.training.durations import SUFFIXES
 
 SAME_SIZE_RATIO = 1.01  # sizes within this ratio count as one
-SAME_TOKENS_RATIO = 1.05  # this is wider, since a run ends on a whole batch, whose size may be tuned
+SAME_TOKENS_RATIO = 1.05  # the same for tokens. It is wider, since a run ends on a whole batch, whose size may be tuned
 LARGEST_AMOUNT = 1e30
 AMOUNT = re.compile(r"(\d[\d_.]*(?:e[-+]?\d+)?|\.\d+)\s*([kmbt]?)(?:\s*tokens?)?", re.IGNORECASE)
 GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}(([,\s']\d{3})+|(\.\d{3}){2,})(?![\d,])")  # 4,096 or 1.300.000

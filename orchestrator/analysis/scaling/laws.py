@@ -21,8 +21,8 @@ MIN_EXPONENT = 1e-3
 MAX_EXPONENT = 3.0
 MIN_LOG_SCALE = -30  # the bounds on the log of E, A and B, relative to the ladder's typical loss
 MAX_LOG_SCALE = 5
-MAX_LOG_SIZE = 200  # a best size is clipped to this, so that it cannot overflow
-MAX_LOG_SETTING = 600
+MAX_LOG_SIZE = 200  # the log of a best size is clipped to this, so that it cannot overflow
+MAX_LOG_SETTING = 600  # a power law whose log goes beyond this is refused, before it can overflow
 # The log of the tokens must stray this far from one power of the size, or their effects cannot be told apart.
 MIN_TOKENS_SPREAD = math.log(1.5)
 BOOTSTRAP_SAMPLES = 20
@@ -39,7 +39,7 @@ class Point(NamedTuple):
 class InitialGuess(NamedTuple):
     """A place from which the optimizer starts to fit the loss law."""
 
-    floor_share: float  # the share of the typical loss that is E. The other two terms halve the rest
+    floor_share: float  # the fraction of the typical loss that is E. The other two terms each get half of the rest
     exponent: float  # for both alpha and beta
 
 
@@ -56,7 +56,7 @@ class TokensTrend:
 
     @classmethod
     def through(cls, points: Sequence[Point]) -> "TokensTrend | None":
-        """Return the line on log axes that the points follow, or None if their tokens vary apart from their size."""
+        """Fit a line to log tokens against log size, and return it, or None if the points do not lie close to it."""
         import numpy
 
         log_sizes, log_tokens = numpy.log([(point.size, point.tokens) for point in points]).T
@@ -112,7 +112,8 @@ class LawTerms(NamedTuple):
 def supported_terms(points: Sequence[Point]) -> LawTerms:
     """Return the parts of the loss law that these points can determine.
 
-    Too few points get a simpler law: first with one exponent for both terms, and then without E.
+    Where the tokens follow the size, their effects cannot be told apart, so the tokens get no term. Otherwise, too few
+    points get a simpler law: first with one exponent for both terms, and then without E.
     """
     has_three_sizes = len({point.size for point in points}) >= 3
     if TokensTrend.through(points):
@@ -174,7 +175,11 @@ class _LossProblem:
         return numpy.asarray(predicted - self._log_losses)
 
     def jacobian(self, vector: Sequence[float]) -> "NDArray[float64]":
-        """Return the derivative of each point's residual (the rows) by each entry of the vector (the columns)."""
+        """Return the derivative of each point's residual (the rows) by each entry of the vector (the columns).
+
+        The derivative by the log of a term is that term's fraction of the predicted loss, which is called its share
+        here.
+        """
         import numpy
 
         log_terms = self._log_terms(vector)
@@ -227,7 +232,11 @@ def fit_loss(points: Sequence[Point], guesses: Sequence[InitialGuess] = INITIAL_
 
 
 def bootstrap_laws(law: LossLaw, points: Sequence[Point]) -> list[LossLaw]:
-    """Return laws that the same runs might as well have given, by resampling the residuals with random signs."""
+    """Return laws that the same runs might have given under other noise, to show how uncertain `law` is.
+
+    Each is fitted to the predictions of `law`, with its residuals resampled and added with random signs. The random
+    seed is fixed, so the result is repeatable.
+    """
     import numpy
 
     residuals = [abs(math.log(law(point.size, point.tokens) / point.value)) for point in points]
@@ -247,7 +256,7 @@ def bootstrap_laws(law: LossLaw, points: Sequence[Point]) -> list[LossLaw]:
 
 
 def mean_relative_error(law: LossLaw, points: Sequence[Point]) -> float:
-    """Return the mean of the law's errors at these points, each as a share of the true loss."""
+    """Return the mean of the law's errors at these points, each as a fraction of the true loss."""
     errors = [abs(law(point.size, point.tokens) / point.value - 1) for point in points]
     return math.fsum(errors) / len(errors)
 

@@ -1,4 +1,7 @@
-"""Reads the best value of a tuned setting from each cell of a ladder, and checks how well the grid pinned it down."""
+"""Reads the best value of a tuned setting from each cell of a ladder, and checks how well the grid pinned it down.
+
+A ladder is a set of runs at several model sizes and lengths. A cell lists the runs of one size and length, best first.
+"""
 
 import statistics
 from collections.abc import Iterable, Iterator
@@ -8,10 +11,10 @@ from orchestrator.analysis.scaling.laws import Point
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import format_value
 
-NEAR_BEST = 0.0025  # runs within this share of a cell's best loss count as best, as in Step Law (arXiv 2503.04715)
+NEAR_BEST = 0.0025  # runs within this fraction of a cell's best loss count as best, as in Step Law (arXiv 2503.04715)
 SAME_VALUE_RATIO = 1.02  # a table may hold one rate in two roundings
 MIN_VALUES = 3  # it takes so many to bracket the best one
-MAX_NEIGHBOUR_RATIO = 10.5  # of the two values on either side of the best, in a grid that is fine enough
+MAX_NEIGHBOUR_RATIO = 10.5  # in a fine enough grid, the two values beside the best differ by at most this factor
 
 
 def tried_values(runs: Iterable[Run], key: str) -> list[float]:
@@ -22,7 +25,7 @@ def tried_values(runs: Iterable[Run], key: str) -> list[float]:
 def best_values(ladder: Ladder, key: str) -> list[Point]:
     """Return a setting's best value in each cell, which is the geometric mean over the cell's near-best runs.
 
-    A single winner would bring the noise of the grid along. Raises SpecError if a best value is not above zero.
+    The single best run's value would be noisier. Raises SpecError if a best value is not above zero.
     """
     points = []
     for cell in ladder.cells:
