@@ -59,7 +59,11 @@ class Comparison:
         )
 
     def _compare_winners(self) -> dict[str, list[Any]]:
-        """Return the keys in which the winners differ. Two recipes have different keys, so then only axes count."""
+        """Return each winner's value for every key in which the winners differ.
+
+        Whole configurations are compared within one recipe. Different recipes have different keys, so then only the
+        values of the axes are compared.
+        """
         recipes = {outcome.spec.get("recipe") for outcome in self.outcomes}
         if len(recipes) > 1:
             return _differences([winner.trial.params if winner else None for winner in self._winners])
@@ -74,8 +78,8 @@ class Comparison:
         if len(objective_texts) > 1:
             yield "The objectives differ, so the scores cannot be compared."
         inputs = [winner.trial.inputs if winner else None for winner in self._winners]
-        for key, identities in _differences(inputs).items():
-            if len({identity for identity in identities if identity}) > 1:
+        for key, content_identities in _differences(inputs).items():
+            if len({identity for identity in content_identities if identity}) > 1:
                 yield f"The winners' {key} differs in content, so a gap may come from that."
         if len({winner.trial.ran_on for winner in self._winners if winner}) > 1:
             yield "The winners ran on different devices or precisions."

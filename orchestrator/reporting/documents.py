@@ -52,7 +52,7 @@ class TrialRow(TypedDict):
     device: str | None
     precision: str | None
     stale: bool
-    borrowed: NotRequired[dict[str, Any]]  # the values that came from needed sweeps
+    borrowed: NotRequired[dict[str, Any]]  # the values that came from the sweeps under `needs`
     micro_batch_size: NotRequired[int]  # only if it was lowered to fit the device
     shared: NotRequired[SharedSteps]
     changes: NotRequired[list[ValueChange]]
@@ -68,7 +68,10 @@ class GroupRow(TypedDict):
 
 
 class ComputeTotals(TypedDict):
-    """What the ranked trials really ran. A shared step counts once, and a CPU worker counts as a device."""
+    """The compute that the ranked trials have used.
+
+    A step that one trial took over from another counts once, and a CPU worker counts as a device.
+    """
 
     steps: int
     device_hours: float
@@ -76,7 +79,10 @@ class ComputeTotals(TypedDict):
 
 
 class DiskTotals(TypedDict):
-    """The size of all the sweep's checkpoints, and the number and size of the fork points among them."""
+    """The size of all the sweep's checkpoints, and the number and size of the fork points among them.
+
+    A fork point is a checkpoint that was saved so that other trials can start from it.
+    """
 
     bytes: int
     forks: int
@@ -164,7 +170,10 @@ def group_rows(outcome: SweepOutcome) -> list[GroupRow]:
 
 
 def _score_intervals(outcome: SweepOutcome, samples: list[Losses]) -> list[float] | list[list[float]] | None:
-    """Return the 95% interval of the mean score, or a list of them with several objectives. It takes two samples."""
+    """Return the 95% interval of the mean score as [low, high], or one such pair for each of several objectives.
+
+    `samples` holds the losses of each replicate. With fewer than two, the result is None.
+    """
     if len(samples) < 2:
         return None
     bounds = []
@@ -194,8 +203,12 @@ def _price(outcome: SweepOutcome, record: TrialRecord) -> float | None:
 
 
 def disk_totals(outcome: SweepOutcome) -> DiskTotals:
-    """Add up the checkpoints of all stored trials, also of those outside the space. Format 1 noted no sizes."""
+    """Add up the checkpoints of all stored trials, including those that the present spec no longer produces.
+
+    Checkpoints from the store's older format 1 have no recorded size, and add nothing.
+    """
     checkpoints = [saved for record in outcome.history.trials.values() for saved in record.checkpoints.values()]
+    # `open` says that other trials may start from a checkpoint, and `serves` that it was saved for a step they need.
     fork_points = [saved for saved in checkpoints if saved.fork and saved.fork["open"] and saved.fork["serves"]]
     return DiskTotals(
         bytes=sum(saved.size for saved in checkpoints),

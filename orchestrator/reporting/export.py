@@ -34,8 +34,9 @@ SAME_SCORE_TOLERANCE = 1e-6  # relative, between a trial's score and that of its
 class Export:
     """The export of one trial, by default the winner.
 
-    Whatever can be refused is refused on construction, before any training or copying. Then get the weights from
-    `stored_weights`, or by running `retraining_spec` and calling `retrained_weights`, and hand them to `write`.
+    The constructor checks that the trial has a score and that the folder is new or empty, so that those errors come
+    before any training or copying. Then get the weights from `stored_weights`, or by running `retraining_spec` and
+    calling `retrained_weights`, and hand them to `write`.
 
     Attributes:
         record: The trial.
@@ -59,7 +60,8 @@ class Export:
         self._stages = outcome.stages(self.record, self.report.step)
         self._standalone = StandaloneSpec(outcome, outcome.find(self._stages[0]["trial"]))
         self._recipe = self._standalone.recipe
-        # After its score, a PBT member may have gone on from another member's weights.
+        # PBT may have replaced the trial's weights with another trial's after its score. For the export, such a trial
+        # counts as having stopped at the step of its score.
         was_replaced = any(change["step"] >= self.report.step for change in self.record.changes)
         self._stopped_early = was_replaced or self.record.state != "completed"
         self._last_step = self.report.step if was_replaced else self.record.reports[-1].step
@@ -78,9 +80,11 @@ class Export:
         return any(report.weights for report in self.record.reports)
 
     def stored_weights(self, required: bool = True) -> Weights | None:
-        """Return the stored weights that go with the score, or None for code that never offered to save.
+        """Return the stored weights that go with the score, or None if the trial's code saved none for it.
 
-        Weights that are gone raise SpecError if they are `required`, and give None otherwise.
+        If the weights are gone and not `required`, the result is None too. If they are `required`, a sweep with
+        `checkpoints.save: last` gives the trial's latest weights instead, and failing that SpecError is raised. A note
+        is added where the code saved none, or other weights are given.
         """
         weights = Weights.of(self.outcome, self.record, self.report)
         if weights:
@@ -117,14 +121,15 @@ class Export:
             "name": store.name,
             "store": store.location.replace("${", "\\${"),  # so that the path is not read as an interpolation
             "tracking": False,
-            # In a longer run a later report may be the best, so the weights of every report are needed.
+            # A rerun that goes further may be best at a later step, so "best" could drop the weights that are wanted.
             "checkpoints": {"save": "all" if self._rerun_goes_further else "best"},
         }
 
     def retrained_weights(self, retraining: SweepOutcome) -> Weights:
         """Return a retraining's weights of the step that gave the score, or else the best that it has.
 
-        A note is added for each score that came out differently.
+        `retraining` is the outcome of running `retraining_spec`. A note is added for each score that came out
+        differently. Raises SweepError if the retraining left no weights.
         """
         retrained = retraining.ranking.order[0]
         record = retrained.trial
@@ -145,7 +150,11 @@ class Export:
         return weights
 
     def write(self, weights: Weights | None) -> None:
-        """Write the export. Its files are gathered in a hidden folder first, so a failure leaves none of them."""
+        """Write the export. Its files are gathered in a hidden folder first, so a failure leaves none of them.
+
+        With None for `weights`, no checkpoint is copied. The caveats about the export are added to `notes`. Raises
+        SpecError if the folder is no longer empty, and SweepError if it cannot be written.
+        """
         self._require_empty_folder()
         if weights and weights.step != weights.report.step:
             self._caveats.append(_other_step_caveat(weights))
@@ -176,7 +185,10 @@ class Export:
 
     @property
     def _rerun_goes_further(self) -> bool:
-        """Whether the trial stopped early, and its recipe has no key to stop the exported spec at the same step."""
+        """Whether the exported spec would train past the step at which the trial stopped early.
+
+        That happens if the recipe has no key for stopping at a given step.
+        """
         return self._stopped_early and not self._recipe.keys.hard_stop
 
     def _spec_caveats(self) -> Iterator[str]:
@@ -220,7 +232,11 @@ class Export:
         )
 
     def _model_is_in_outputs(self) -> bool:
-        """Tell whether the scoring report came with no way to save, so that any model is in the trial's outputs."""
+        """Tell whether any model that the trial saved must be looked for among its output files.
+
+        That is so if it wrote such files, and the sweep had no way to take a checkpoint at the report that gave the
+        score.
+        """
         if self._recipe.saves_on_request or self.report.saves:
             return False
         if self.record.saves and not self._recipe.saves_unasked:  # its code saves through `trial.report`
@@ -229,14 +245,15 @@ class Export:
         return bool(store.files.list(store.trial_folder(self.record.id, OUTPUTS)))
 
     def _rerun_obstacles(self) -> list[str]:
-        """Return the reasons why the spec would not compute the same thing here and now."""
+        """Return why the exported spec would not repeat the trial here: it does not load, or an input has changed."""
         try:
             inputs = loading.load(self.spec).cells[0].first.inputs
         except SpecError as error:
             return [problem.message for problem in error.problems]
         obstacles = []
         for key, present in inputs.items():
-            # The identity of any other input only says how its path is spelled.
+            # An input's identity is what stands for it in the trial's id. Unless the input has a digest of its content
+            # or is absent, that is only the spelling of its path, which says nothing about a change.
             identity_shows_content = bool(present.content) or present.identity == "absent"
             stored_identity = self.record.inputs.get(key, present.identity)
             if identity_shows_content and stored_identity != present.identity:
@@ -249,8 +266,8 @@ class Export:
         comments = [f"Trial {self.record.id} of {self.outcome.name}: {scores} at step {self.report.step}."]
         comments += self._caveats
         header = "".join(f"# {' '.join(printable(comment).splitlines())}\n" for comment in comments)
-        origin = provenance(self.outcome, self._scored, self._stages, self._standalone.hub_pins(), weights)
-        files = {SPEC: header + to_yaml(self.spec), PROVENANCE: _json_text(origin)}
+        provenance_document = provenance(self.outcome, self._scored, self._stages, self._standalone.hub_pins(), weights)
+        files = {SPEC: header + to_yaml(self.spec), PROVENANCE: _json_text(provenance_document)}
         if len(self._stages) > 1:
             files[CHANGES] = _json_text(stage_rows(self._stages))
         return files
@@ -300,7 +317,8 @@ def _other_step_caveat(weights: Weights) -> str:
 def _copy_weights(weights: Weights, draft: Path, reserved_names: Collection[str]) -> None:
     """Copy a checkpoint's files into the draft, without those that only the sweep needs.
 
-    They go at the top, where `from_pretrained(folder)` looks. If one has a reserved name, all go under `weights/`.
+    They go at the top, where `from_pretrained(folder)` looks. If one has a reserved name, which is the name of one
+    of the export's own files, all go under `weights/`. Raises SweepError if files vanish during the copy.
     """
     files = weights.outcome.store.files
     stored_names = files.list(weights.folder).keys()

@@ -1,4 +1,8 @@
-"""Puts the analysis of a sweep into sentences, which the terminal, the notebook and the report all show."""
+"""Puts the analysis of a sweep into sentences, which the terminal, the notebook and the report all show.
+
+The leader is the best configuration. A cell is one combination of the values of the grid axes, with a search of its
+own.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -93,7 +97,7 @@ def _best_cell_verdict(analysis: Analysis) -> str:
 
 
 def _confidence_verdict(analysis: Analysis) -> str | None:
-    """Return a sentence on whether the seeds can tell the leader from the others, or None if they do not say."""
+    """Return a sentence on whether the leader's advantage exceeds the noise between seeds, or None if unknown."""
     tied = analysis.tied
     if tied:
         names = [format_params(params_of(configuration)) for configuration in tied[:MAX_TIES_NAMED]]
@@ -123,7 +127,7 @@ def _equal_scores_verdict(analysis: Analysis) -> str | None:
 
 
 def _runner_up_verdict(analysis: Analysis) -> str | None:
-    """Return a sentence on how far the second configuration is behind, or None if it is not."""
+    """Return a sentence on how far the second configuration is behind, or None if it is not behind."""
     runner_up = analysis.configurations[1]
     margin = _margin_over(analysis, runner_up)
     if not margin:
@@ -134,7 +138,10 @@ def _runner_up_verdict(analysis: Analysis) -> str | None:
 
 
 def _margin_over(analysis: Analysis, other: ScoredConfiguration) -> str | None:
-    """Return how far the leader is ahead of another configuration at equal progress, or None if it is not ahead."""
+    """Return as text how far the leader is ahead of another configuration, or None if it is not ahead.
+
+    If the other one stopped early, the two are compared at the point where it stopped, and the text names that step.
+    """
     scored = best_member(other)
     at_stop = analysis.gap_at_stop(other)
     if at_stop:
@@ -182,7 +189,11 @@ def edge_advice(analysis: Analysis) -> Iterator[Advice]:
 
 
 def compute_summary(outcome: SweepOutcome) -> str:
-    """Return a paragraph on the time and the money that a sweep has used, and on what shared steps saved and cost."""
+    """Return a paragraph on the time and the money that a sweep has used.
+
+    Where trials started from each other's checkpoints, which are called fork points, it also gives the steps that this
+    saved and the disk space that it takes.
+    """
     sentences = list(_time_sentences(outcome))
     compute = documents.compute_totals(outcome)
     if compute["cost"] is not None:
@@ -199,7 +210,7 @@ def compute_summary(outcome: SweepOutcome) -> str:
 
 
 def _time_sentences(outcome: SweepOutcome) -> Iterator[str]:
-    """Yield the sentences on a sweep's time in trials and on the clock, and on how busy its slots were."""
+    """Yield the sentences on a sweep's time in trials and on the clock, and on how busy its worker groups were."""
     used = time_use(outcome)
     in_trials = f"{format_duration(used.trial_seconds)} in trials"
     if used.worker_seconds:

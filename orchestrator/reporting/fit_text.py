@@ -8,7 +8,7 @@ from orchestrator.analysis.scaling.laws import LossLaw, PowerLaw
 from orchestrator.core.formatting import Table, format_magnitude, format_params
 from orchestrator.core.values import format_value
 
-# A formula leaves E out if it is less than this share of the size's term at the reference size.
+# A formula leaves E out if it is less than this fraction of the size's term at the reference size.
 NEGLIGIBLE_FLOOR_SHARE = 1e-4
 REFERENCE_SIZE = 1e9
 

@@ -18,7 +18,7 @@ READER_THREADS = 8
 
 
 class SweepRow(TypedDict):
-    """One sweep in the JSON of `sweep list`. If its ledger cannot be read, all that would come from there is None."""
+    """One sweep in the JSON of `sweep list`. If its ledger cannot be read, the fields that need it are None."""
 
     name: str
     address: str
@@ -91,8 +91,11 @@ def _unreadable_row(store: SweepStore, disk: dict[str, int], error: Exception) -
 
 
 def _sweep_state(outcome: SweepOutcome) -> str:
-    """Return whether a sweep is running, or else how its latest run ended. One without a winner has failed."""
-    if outcome.store.holder():
+    """Return "running", or else the state in which the sweep's latest run ended.
+
+    A run that recorded no end is "interrupted", and one that finished without a winner is "failed".
+    """
+    if outcome.store.holder():  # a driver seems to be running it
         return "running"
     ending = outcome.history.runs[-1].end
     if ending is None:

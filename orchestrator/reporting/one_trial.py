@@ -69,7 +69,7 @@ def details(outcome: SweepOutcome, record: TrialRecord) -> TrialDetails:
     ]
     document = {
         **documents.trial_row(outcome, score_trial(record, outcome.objectives)),
-        "stale": bool(stale_reasons),  # the row knows this only for a trial inside the space
+        "stale": bool(stale_reasons),  # `trial_row` knows this only for a trial that is in the ranking
         "rank": ranked_ids.index(record.id) + 1 if record.id in ranked_ids else None,
         "reason": record.reason,
         "checkpoints": checkpoints,
@@ -167,13 +167,16 @@ def _config_table(record: TrialRecord) -> str:
 
 
 def output(store: SweepStore, trial_id: str, rank: int, follow: bool) -> Iterator[bytes]:
-    """Yield what one rank of a trial has printed. With `follow`, go on until the trial or its sweep ends."""
+    """Yield what one worker of a trial has printed, where `rank` is its rank in distributed training.
+
+    With `follow`, keep polling for more until the trial ends or no driver is running the sweep.
+    """
     local_pause, s3_pause = POLL_EVERY
-    ledger = store.reader()
+    ledger_reader = store.reader()
     bytes_read: dict[str, int] = {}
     while True:
         # This is asked before the files are read, so that the last pass sees all the output.
-        may_print_more = follow and store.holder() and ledger.read().trials[trial_id].state in UNFINISHED
+        may_print_more = follow and store.holder() and ledger_reader.read().trials[trial_id].state in UNFINISHED
         for name, size in store.log_files(trial_id, rank).items():
             offset = bytes_read.get(name, 0)
             if size > offset:

@@ -67,7 +67,11 @@ def stage_rows(stages: list[TrainingStage]) -> list[dict[str, object]]:
 
 
 def _weights_facts(weights: Weights, exported_record: TrialRecord) -> dict[str, object]:
-    """Return the entry `weights`. Where they are not of their report's step, it has their own step and metrics."""
+    """Return the entry `weights` of the provenance, which says where the exported weights came from.
+
+    They belong to another record than `exported_record` if they were retrained. If they were saved at another step than
+    their report's, the entry gives that step and its metrics, each None where unknown.
+    """
     facts: dict[str, object] = {"retrained": weights.record is not exported_record}
     facts |= _report_facts(weights.outcome.history, weights.record, weights.report)
     if weights.step != weights.report.step:

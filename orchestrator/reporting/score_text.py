@@ -19,7 +19,10 @@ def format_gap(gap: float) -> str:
 
 
 def score_cells(outcome: SweepOutcome, configuration: ScoredConfiguration) -> list[str]:
-    """Return a configuration's score for each objective. With repeats it is the mean ± half of its 95% interval."""
+    """Return a configuration's score for each objective as text for a table, with a dash where it has none.
+
+    With several seeds, the text is the mean ± half the width of its 95% interval.
+    """
     losses = losses_of(configuration)
     cells = []
     for index, objective in enumerate(outcome.objectives):
@@ -66,7 +69,10 @@ def _winning_configuration(outcome: SweepOutcome) -> ScoredConfiguration | None:
 
 
 def settings_text(outcome: SweepOutcome, scored: ScoredTrial, keys: Collection[str] | None = None) -> str:
-    """Return the values that gave a trial's score, for these keys or else for all. Under PBT that is a history."""
+    """Return the values that gave a trial's score, for these keys, or for all if `keys` is None.
+
+    If PBT changed the values, the text lists each set of them with the step from which it applied.
+    """
     scoring_step = scored.report.step if scored.report else 0
     stages = outcome.stages(scored.trial, scoring_step)
     texts = []

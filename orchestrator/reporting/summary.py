@@ -17,7 +17,7 @@ DEFAULT_ROWS = 20
 
 
 def full(outcome: SweepOutcome, rows: int = DEFAULT_ROWS) -> str:
-    """Return all that `sweep results` prints, with at most so many rows in each table.
+    """Return all that `sweep results` prints, with at most `rows` rows in each table.
 
     The answer comes last, where a terminal leaves it in view.
     """
@@ -43,7 +43,7 @@ def ranking(outcome: SweepOutcome, rows: int = DEFAULT_ROWS) -> str:
 
 
 def winner(outcome: SweepOutcome) -> str:
-    """Return the lines on the best trial: its score and values, what it took from needed sweeps, and its weights."""
+    """Return the lines on the best trial: its score and values, those from sweeps under `needs`, and its weights."""
     best = outcome.ranking.best
     if best is None:
         return findings.no_winner(outcome)
@@ -89,7 +89,7 @@ def _weights_text(best: ScoredTrial, address: str | None, recipe: Recipe) -> str
 
 
 def fit(laws: Fit, rows: int) -> str:
-    """Return all that `sweep fit` prints: the ladder in at most so many rows, the warnings, and the laws."""
+    """Return all that `sweep fit` prints: a table of at most `rows` sizes and lengths, the warnings, and the laws."""
     table = fit_text.table(laws, rows)
     return join_paragraphs(
         [

@@ -64,7 +64,8 @@ def further_tables(analysis: Analysis, effects: SizeEffects, max_rows: int) -> l
 def cells(analysis: Analysis, max_rows: int) -> Table | None:
     """Return the table of the grid's cells, each at its own best settings.
 
-    There is none without a search, since each cell is then one configuration, which the ranking shows already.
+    A cell is one combination of the grid's values. The result is None with a single cell, and also without a search,
+    since each cell is then one configuration, which the ranking shows already.
     """
     if not analysis.has_search or len(analysis.cells) < 2:
         return None
@@ -157,7 +158,10 @@ def _change_steps(trial: TrialRecord) -> str:
 
 
 def _gap_to_leader(analysis: Analysis, configuration: ScoredConfiguration) -> str:
-    """Return the cell of the column "behind": the gap to the leader, or the state of a trial that cannot win."""
+    """Return the text for the column "behind": the gap to the best configuration on the first objective.
+
+    A configuration that failed or diverged shows that state instead. The best one, and one without a score, get a dash.
+    """
     losses = losses_of(configuration)
     leader_losses = losses_of(analysis.leader)
     if configuration is analysis.leader or not losses or not leader_losses:

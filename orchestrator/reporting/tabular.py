@@ -67,7 +67,10 @@ def _mean_columns(outcome: SweepOutcome, trials: list[documents.TrialRow]) -> Co
 def _add_named_values(
     table: Columns, mappings: Sequence[Mapping[str, object]], prefix: str, skip: str | None = None
 ) -> None:
-    """Add a column for each key of the trials' mappings except `skip`, with the prefix where its name is taken."""
+    """Add a column to `table` for each key in `mappings` except `skip`, where each trial has one mapping.
+
+    A key gets the prefix if its name is taken, by a column so far or by one of those that `columns` adds last.
+    """
     for key in dict.fromkeys(key for mapping in mappings for key in mapping):
         if key == skip:
             continue

@@ -14,7 +14,10 @@ def held_choices(transfer: SettingTransfer) -> str:
 
 
 def verdict(transfer: SettingTransfer) -> str:
-    """Return how far the best value moves from the smallest size to the largest, and what ignoring that costs."""
+    """Return sentences on how far a setting's best value moves from the smallest size to the largest.
+
+    They also say how much worse the largest size does with the value that was best for the smallest.
+    """
     smallest = transfer.sizes[0]
     largest = transfer.sizes[-1]
     span = f"From {format_params(smallest.size)} to {format_params(largest.size)}{held_choices(transfer)}"
@@ -63,7 +66,8 @@ def table(transfer: SettingTransfer, objective: Objective, max_rows: int) -> Tab
 def _cost_of_value(trials: SizeTrials, value: float) -> str:
     """Return how much worse a value does at one size than the best value there, as a percentage.
 
-    Where the best loss is zero, the result is the value's own loss.
+    Where the best loss is zero, no percentage exists, and the result is the value's own loss. A value that did not
+    run to its end at this size gives "no whole run".
     """
     if value not in trials.by_value:
         return "no whole run"

@@ -1,4 +1,8 @@
-"""Writes the spec that runs one stored trial again, from any folder."""
+"""Writes the spec that runs one stored trial again, from any folder.
+
+A reference is a `${...}` in a spec. Values from the environment are stored as their references, so that the store holds
+no secrets. A pin is the commit that a name on the Hugging Face Hub stood for in this sweep.
+"""
 
 import contextlib
 import re
@@ -44,7 +48,7 @@ class StandaloneSpec:
         self._outcome = outcome
         self._record = record
         planned = outcome.planned.get(record.id)
-        if planned:
+        if planned:  # the user gave a spec that still produces this trial, so today's paths are known
             sweep_specs = [outcome.spec]
             config = planned.shown()
             axis_values = planned.written
@@ -60,6 +64,7 @@ class StandaloneSpec:
         axes = [axis for spec in sweep_specs for axis in dimensions(spec.get("space", {}))]
         variant_keys = {axis.key for axis in axes if axis.has_variants}
         self._variant_names = {key: value for key, value in axis_values.items() if key in variant_keys}
+        # An axis is inactive if it was given a value that has no effect in this trial.
         self._inactive_axes = [key for key in axis_values if key not in record.params]
         # The trial's keys as each of its runs wrote them. The stored configuration may come from any of those runs.
         written_axes = flatten({key: value for key, value in axis_values.items() if key not in variant_keys})
@@ -68,7 +73,9 @@ class StandaloneSpec:
     def tree(self, last_step: int | None = None) -> dict[str, Any]:
         """Return the spec as nested mappings.
 
-        A recipe that has a hard stop ends at `last_step`, and keeps the schedule of its whole duration.
+        If `last_step` is given and the recipe has a hard stop, the spec ends training at that step. A hard stop is a
+        key that stops a run without changing its schedule. Each repository on the hub that has a revision key is fixed
+        to the commit that the trial used.
         """
         values = dict(self._values())
         for pin in self.hub_pins():
@@ -97,7 +104,10 @@ class StandaloneSpec:
         return tree
 
     def replay_scheduler(self, stages: list[TrainingStage]) -> dict[str, Any] | None:
-        """Return the `scheduler` section that repeats PBT's pauses and changes of values, or None without PBT."""
+        """Return the `scheduler` section that repeats PBT's pauses and changes of values, or None without PBT.
+
+        `stages` come from `SweepOutcome.stages`. Each change lists only the keys that differ from the stage before.
+        """
         scheduler = self.sweep_spec.get("scheduler", {})
         if scheduler.get("name") not in ("pbt", "replay"):
             return None
@@ -126,6 +136,7 @@ class StandaloneSpec:
                 continue
             revision_key = self._revision_key(key)
             revision = self._resolved_value(revision_key) if revision_key else "main"
+            # The ledger knows a pin only by a digest of its kind, name and revision, so every text is tried as a name.
             for kind in ("model", "dataset"):
                 hub_name = HubName(key=key, kind=kind, name=self._resolved_value(key), revision=revision)
                 if hub_name.pin in commit_by_pin:
@@ -133,21 +144,29 @@ class StandaloneSpec:
         return pins
 
     def _config_of_stage(self, stage: TrainingStage, before: dict[str, Any]) -> dict[str, Any]:
-        """Return the dotted keys of a later stage. An older ledger has its axes, but no keys that refer to them."""
+        """Return the configuration of a PBT stage by dotted key, given that of the stage `before` it.
+
+        An older ledger stores only a stage's axis values, which are then laid over `before`. Keys that refer to those
+        axes keep their earlier values in that case.
+        """
         if stage["config"]:
             return flatten(stage["config"])
         axis_values = {key: value for key, value in stage["params"].items() if key not in self._variant_names}
         return before | flatten(axis_values)
 
     def _values(self) -> Iterator[tuple[str, Any]]:
-        """Yield each dotted key that the spec has to set, with its value as it is to be written."""
+        """Yield each dotted key that the spec has to set, with its value as it is to be written.
+
+        A key is written if the user set it, if it differs from its default, or if it names an input file. `params` and
+        `seed` always are. Unset keys are left out, and so are inactive axes unless a reference mentions them.
+        """
         written = self._written_by_run[-1]
         given_keys = [key for key, value in written.items() if value is not None]
         always_written = [*given_keys, "params", "seed"]
-        references = " ".join(str(value) for key, value in self._config.items() if self._is_reference(key))
+        reference_texts = " ".join(str(value) for key, value in self._config.items() if self._is_reference(key))
         for key, value in self._config.items():
             is_unset = value in (None, {}) and not self.recipe.keys.keeps_null(key)
-            is_unused_axis = is_within(key, self._inactive_axes) and key not in references
+            is_unused_axis = is_within(key, self._inactive_axes) and key not in reference_texts
             if is_unset or is_unused_axis:
                 continue
             differs_from_default = key in self._defaults and value != to_plain(self._defaults[key])
@@ -159,15 +178,18 @@ class StandaloneSpec:
                 yield key, escape(value)
 
     def _is_reference(self, key: str) -> bool:
-        """Tell whether a key is stored as the `${...}` that the spec wrote, as a value from the environment is.
+        """Tell whether a key's stored value is an unresolved `${...}` from the spec, such as one to the environment.
 
-        Any other `${` is the value's own text.
+        A stored `${` that the spec did not write under this key is literal text.
         """
         value = self._config[key]
         return has_reference(value) and any(written.get(key) == value for written in self._written_by_run)
 
     def _fill_in_sweep_names(self, value: Any) -> Any:
-        """Resolve the references to what only the whole sweep has: its name, and the names of its variants."""
+        """Return a value with its references to the sweep's name and to the chosen variants filled in.
+
+        The exported spec has another name and no axes, so it could not resolve those. Other references are kept.
+        """
         if isinstance(value, list):
             return [self._fill_in_sweep_names(item) for item in value]
         if not isinstance(value, str):
@@ -203,10 +225,14 @@ class StandaloneSpec:
 
 
 def _would_look_like_an_axis(key: str, value: object) -> bool:
-    """Tell whether a key such as `params.noise.uniform` holds a list, which would read as an axis if it were nested."""
+    """Tell whether a key such as `params.noise.uniform` holds a list, which would read as an axis if it were nested.
+
+    `params: {noise: {uniform: [0, 1]}}` is how a spec writes a distribution. EXAMPLES has a key for each form of axis.
+    """
     last_part = key.rpartition(".")[2]
     return key.count(".") > 1 and last_part in EXAMPLES and isinstance(value, list)
 
 
 def _holds_sections(value: object) -> bool:
+    """Tell whether a value is a list with a mapping among its items."""
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)

@@ -1,4 +1,7 @@
-"""Draws the figures that set choices side by side: the grid's cells, the means over seeds, and the Pareto front."""
+"""Draws the figures that set choices side by side: the grid's cells, the means over seeds, and the Pareto front.
+
+A cell is one combination of the values of the grid axes, and holds the configurations that a search tried there.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -28,7 +31,7 @@ CROWDED_FRONT = 50  # a front with so many configurations gets smaller marks
 
 
 class _Row(NamedTuple):
-    """One row of a dot plot: a configuration's mean, among the dots of other losses."""
+    """One row of a dot plot, which marks a configuration's mean and draws further losses as grey dots."""
 
     name: str
     configuration: ScoredConfiguration  # it must have a mean
@@ -36,7 +39,10 @@ class _Row(NamedTuple):
 
 
 def cells(analysis: Analysis, shown: Sequence[Cell]) -> Figure:
-    """Return a figure with a row for each cell: its best configuration, among its other whole runs."""
+    """Return a figure with a row for each cell, which marks its best configuration among the cell's others.
+
+    Of the others, only those that did not stop early are drawn. Each shown cell's best must have a mean.
+    """
     rows = []
     for cell in shown:
         name = _row_name(cell.fixed)
@@ -123,7 +129,10 @@ def _half_width(configuration: ScoredConfiguration) -> float:
 
 
 def pareto(analysis: Analysis, x_index: int, y_index: int, max_others: int) -> Figure:
-    """Return the Pareto front among the other configurations, in the plane of the objectives with these indices."""
+    """Return the Pareto front among the other configurations, in the plane of the objectives with these indices.
+
+    At most `max_others` configurations that are not on the front are drawn.
+    """
     objectives = analysis.outcome.objectives
     front = sorted(analysis.pareto_front, key=lambda configuration: (configuration.mean or ())[x_index])
     front_identities = {id(configuration) for configuration in front}

@@ -36,7 +36,10 @@ class _Curve(NamedTuple):
 
 
 def learning_curves(analysis: Analysis, trials: Sequence[ScoredTrial], metric: str) -> Figure:
-    """Return the curves of one metric for these trials, which are ordered best first. The leaders stand out."""
+    """Return the curves of one metric for these trials, which are ordered best first. The leaders stand out.
+
+    The leaders are the first few trials, which each get a colour. All others share one trace for each state.
+    """
     leaders = [scored for scored in trials[: len(LEADER_COLOURS)] if scored.may_win]
     all_curves: list[_Curve] = []
     traces = []

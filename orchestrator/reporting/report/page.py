@@ -37,7 +37,10 @@ PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}")  # in page.html
 
 
 def write(outcome: SweepOutcome, to: Path) -> Path:
-    """Write a sweep's report, and return its absolute path. Only an HTML file is ever overwritten."""
+    """Write a sweep's report, and return its absolute path. Only an HTML file is ever overwritten.
+
+    Raises SpecError if `to` is a folder or another kind of file, or cannot be written.
+    """
     path = to.expanduser().absolute()
     is_other_file = path.exists() and path.suffix.lower() not in (".html", ".htm")
     if path.is_dir() or is_other_file:
@@ -66,6 +69,7 @@ class Page:
         self._analysis = Analysis(outcome)
         self._effects = size_effects(self._analysis)
         self._scales = [ParamScale(self._analysis, key) for key in self._analysis.varied_keys[:MAX_AXES]]
+        # A contender has a score, and has neither failed nor diverged. A whole run is one that did not stop early.
         self._contenders = [scored for scored in outcome.ranking.order if scored.may_win]
         self._whole_runs = [scored for scored in self._contenders if not stopped_early(scored.trial)]
         self._has_early_stops = len(self._whole_runs) < len(self._contenders)
@@ -109,7 +113,7 @@ class Page:
         return PLACEHOLDER.sub(lambda placeholder: parts[placeholder[1]], template)
 
     def add_scaling_laws(self) -> None:
-        """Add the fitted laws, if the grid is a ladder of sizes."""
+        """Add the fitted laws, if the grid spans a wide range of model sizes."""
         fit = self._effects.fit
         if fit:
             note = "Each mark is a size and a length at its own best settings, and each line is the fitted law."
@@ -163,7 +167,7 @@ class Page:
     def add_importance(self) -> None:
         """Add the importance of the axes for each objective, or else a note on what that would take.
 
-        The notes say how the shares were estimated. Each value of a grid axis counts with the best score that it
+        The notes say how the importances were estimated. Each value of a grid axis counts with the best score that it
         reached. A cell is one combination of the grid's values, and a whole run is one that did not stop early.
         """
         figures = []
@@ -189,7 +193,10 @@ class Page:
         self._add_section("Importance", notes, figures)
 
     def add_parallel_coordinates(self) -> None:
-        """Add the parallel coordinates of the whole runs. If there are none, trials that stopped early stand in."""
+        """Add the parallel coordinates of the trials that ran to their end, or if none did, of all with a score.
+
+        Failed and diverged trials are never drawn.
+        """
         ranked = self._whole_runs or self._contenders
         if not ranked or not self._scales:
             return
@@ -203,7 +210,10 @@ class Page:
         self._add_section("Parallel coordinates", notes, [figure])
 
     def add_cell_comparisons(self) -> None:
-        """Add the grid's cells side by side. With seeds and no search, the means over seeds do that instead."""
+        """Add a comparison of the grid's cells, each of which is one combination of the grid's values.
+
+        With seeds and no search, each cell is one configuration, and `add_means_over_seeds` adds this section instead.
+        """
         analysis = self._analysis
         scored_cells = [cell for cell in analysis.cells if cell.best.mean]
         if len(analysis.cells) < 2 or not scored_cells:
@@ -240,7 +250,7 @@ class Page:
         self._add_section("Pareto front", ["No configuration beats one of these on every objective."], figures, table)
 
     def add_shared_steps(self) -> None:
-        """Add the tree of the trials that shared steps, if any did."""
+        """Add the tree of the trials that started from each other's checkpoints, if any did."""
         trials = shared_steps.trials_in_tree_order(self._outcome)
         if not trials:
             return
@@ -250,7 +260,7 @@ class Page:
         self._add_section("Shared steps", notes, [shared_steps.tree(self._analysis, trials[:MAX_TREE_ROWS])])
 
     def add_timeline(self) -> None:
-        """Add the timeline of the slots, if any trial has started."""
+        """Add the timeline of what each worker group ran, if any trial has started."""
         figure = timeline.timeline(self._outcome)
         if not figure:
             return

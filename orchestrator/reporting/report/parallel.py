@@ -20,7 +20,7 @@ MANY_LINES = 100  # from so many on, the lines are thinner
 
 
 class _Band(NamedTuple):
-    """A stretch of the ranking whose trials share a colour. Its ends are shares of the ranking, with 0 at the best."""
+    """A stretch of the ranking whose trials share a colour. Its ends are fractions of the ranking, 0 being the best."""
 
     start: float
     end: float
@@ -61,13 +61,15 @@ def parallel_coordinates(
     columns = [_param_column(scale, shown) for scale in scales]
     columns += [_score_column(outcome, metric, shown) for metric in outcome.metrics]
     hover_texts = [drawing.hover_text(scored.trial, analysis.varied_keys) for scored in shown]
-    rank_share_by_id = {scored.trial.id: index / len(ranked) for index, scored in enumerate(ranked)}
+    rank_fraction_by_id = {scored.trial.id: index / len(ranked) for index, scored in enumerate(ranked)}
     width = 1.5 if len(shown) < MANY_LINES else 1
 
     traces = []
-    for band in BANDS:
+    for band in BANDS:  # index 0 is the best trial, which is left out here and gets its own trace below
         indices = [
-            index for index in range(1, len(shown)) if band.start <= rank_share_by_id[shown[index].trial.id] < band.end
+            index
+            for index in range(1, len(shown))
+            if band.start <= rank_fraction_by_id[shown[index].trial.id] < band.end
         ]
         if indices:
             line: PlotlyJson = {"color": band.colour, "width": width}
@@ -108,7 +110,10 @@ def _score_column(outcome: SweepOutcome, metric: str, trials: Sequence[ScoredTri
 def _lines(
     columns: list[_Column], hover_texts: list[str], indices: list[int], name: str, line: PlotlyJson
 ) -> PlotlyJson:
-    """Return the lines of the drawn trials with these indices as one trace. A point of None ends each line."""
+    """Return the lines of the drawn trials with these indices as one trace, in the style that `line` gives.
+
+    A point of None ends each line.
+    """
     column_numbers: list[int | None] = []
     heights: list[float | None] = []
     point_texts: list[str] = []

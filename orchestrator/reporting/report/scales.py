@@ -40,7 +40,11 @@ def log_axis(low: float, high: float) -> PlotlyJson:
 
 
 def score_axis(title: str, scores: Sequence[float], keep_in_view: Sequence[float] = ()) -> PlotlyJson:
-    """Return an axis for scores, on which a few exploding trials do not flatten the rest."""
+    """Return an axis for scores, on which a few exploding trials do not flatten the rest.
+
+    Outliers are left outside the initial range, except for the scores in `keep_in_view`. Positive scores that span a
+    wide ratio get a log scale.
+    """
     axis: PlotlyJson = {"title": {"text": label(title)}}
     if not scores:
         return axis
@@ -79,7 +83,7 @@ class ParamScale:
 
     Attributes:
         values: The distinct values that trials have. Numbers are in order, and others are as the spec lists them.
-        is_listed: Whether a value is drawn at its index in `values`. Otherwise it is a number, and drawn there.
+        is_listed: Whether a value is drawn at its index in `values`. Otherwise a number is its own coordinate.
     """
 
     def __init__(self, analysis: Analysis, key: str) -> None:

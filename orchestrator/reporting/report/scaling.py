@@ -1,4 +1,7 @@
-"""Draws scaling laws on log axes, and the score against a setting at each size."""
+"""Draws scaling laws on log axes, and the score against a setting at each size.
+
+A law is fitted to a ladder, which is a set of runs at several model sizes and lengths. A length is a number of tokens.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence

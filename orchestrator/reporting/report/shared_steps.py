@@ -1,4 +1,8 @@
-"""Draws the tree of trials that shared their first steps, which shows who trained which steps."""
+"""Draws the tree of trials that shared their first steps, which shows who trained which steps.
+
+A branch is a trial that started from another trial's checkpoint, and that other trial is its trunk. A branch's record
+names its trunk in `origin["donor"]`. A branch can be the trunk of further trials.
+"""
 
 from collections.abc import Iterator
 
@@ -15,7 +19,7 @@ SHORT_ID_LENGTH = 6
 def trials_in_tree_order(outcome: SweepOutcome) -> list[TrialRecord]:
     """Return every trial that has given or taken steps, with each trunk before its branches.
 
-    A trunk that lies outside the present space counts too.
+    A stored trunk is included even if the present spec no longer produces it, so that it is not in the ranking.
     """
     trial_by_id = {scored.trial.id: scored.trial for scored in outcome.ranking.order}
     branches_by_trunk: dict[str, list[TrialRecord]] = {}
@@ -31,7 +35,8 @@ def trials_in_tree_order(outcome: SweepOutcome) -> list[TrialRecord]:
 
     branch_ids = {branch.id for branches in branches_by_trunk.values() for branch in branches}
     roots = [trial for trial in trial_by_id.values() if trial.id in branches_by_trunk and trial.id not in branch_ids]
-    # Two trials that have each started from the other have no root, so all trunks follow the roots.
+    # Two trials that have each started from the other form a cycle that no root leads to. To reach those as well, the
+    # walk starts from every trunk once it is done with the roots.
     trunks = [trial_by_id[trunk_id] for trunk_id in branches_by_trunk]
     return _depth_first([*roots, *trunks], branches_by_trunk)
 

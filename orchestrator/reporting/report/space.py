@@ -18,7 +18,7 @@ from orchestrator.reporting.report.drawing import (
 )
 from orchestrator.reporting.report.scales import ParamScale, score_axis
 
-FAILURE_STRIP_HEIGHT = 0.04  # as a share of the figure's height
+FAILURE_STRIP_HEIGHT = 0.04  # as a fraction of the figure's height
 JITTER = 0.2  # how far a mark may stray from its listed value, where the values lie 1 apart
 MAX_MARKS_PER_VALUE = 3  # with more on average, the marks of a listed value are jittered
 MAX_LARGE_MARKS = 200
@@ -56,6 +56,7 @@ def score_against_axis(analysis: Analysis, trials: Sequence[ScoredTrial], scale:
         traces.append(marks(group, state, marker))
     for state, group in by_state(failures).items():
         crosses = marks(group, state, {"color": STATE_COLOURS[state], "size": mark_size, "symbol": "x"})
+        # The strip is a second, hidden y axis, on which all crosses have the same height.
         traces.append(crosses | {"y": [0] * len(group), "yaxis": "y2", "hoverinfo": "text"})
     winners = [scored for scored in contenders if scored.trial.id == outcome.best]
     if winners:

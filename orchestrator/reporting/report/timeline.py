@@ -1,4 +1,8 @@
-"""Draws which trial ran in which slot, and when."""
+"""Draws which trial ran in which slot, and when.
+
+A slot is the place of one worker group, which runs one trial at a time. An attempt is one stay of a trial in a slot. A
+run is one `sweep run` command.
+"""
 
 import bisect
 import itertools
@@ -11,9 +15,9 @@ from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.reporting.report.drawing import STATE_COLOURS, Figure, PlotlyJson, by_state
 
 MAX_BARS = 200  # more attempts than this are drawn as strokes
-BAR_THICKNESS = 0.7  # as a share of a slot's row
+BAR_THICKNESS = 0.7  # as a fraction of a slot's row
 SECONDS_BY_UNIT = {"hours": 3600, "minutes": 60, "seconds": 1}
-MIN_UNITS = 3  # the axis takes the largest unit of which it spans so many
+MIN_UNITS = 3  # the axis takes the largest unit of which it spans at least this many
 MAX_HEIGHT = 560  # pixels
 MARGIN_HEIGHT = 100  # the pixels above and below the rows
 
