@@ -1,4 +1,8 @@
-"""Says which queued trials may start now, and whether a new configuration may be added."""
+"""Says which queued trials may start now, and whether a new configuration may be added.
+
+A "trunk" is a running trial that trains the first steps which several trials have in common. The others wait in the
+queue until they can start from its checkpoint.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,8 +19,8 @@ from orchestrator.search.warm_start.sources import WarmStartSources
 from orchestrator.spec.space import Cell
 from orchestrator.spec.trials import TrialSpec
 
-MAX_CELLS_TRIED = 100  # in looking for one that the budget can pay for
-MAX_WAITING_FOR_TRUNKS = 512  # trials. Each event in a lineage looks at all of them
+MAX_CELLS_TRIED = 100  # at most so many cells are tried, in looking for one that the budget can pay for
+MAX_WAITING_FOR_TRUNKS = 512  # trials. It bounds the cost of working out anew who waits, after each event
 
 
 @dataclass(kw_only=True, eq=False)
@@ -56,18 +60,20 @@ class Admission:
     def too_many_wait(self) -> bool:
         """Tell whether so many trials wait for trunks that no more should be added.
 
-        A search draws no further ahead of its results than it would if the waiting trials ran.
+        Waiting trials that a sampler drew count as if they filled the free slots. Otherwise the sampler would go on
+        drawing points while the slots stay free, without any new result to learn from.
         """
         waiting = self.sharing.waiting()
         if len(waiting) >= MAX_WAITING_FOR_TRUNKS:
             return True
-        drawn = [trial for trial in waiting if trial.spec.cell.searched]
-        return bool(drawn) and len(drawn) >= self.free_slots(drawn[0].spec)
+        drawn_by_sampler = [trial for trial in waiting if trial.spec.cell.searched]
+        return bool(drawn_by_sampler) and len(drawn_by_sampler) >= self.free_slots(drawn_by_sampler[0].spec)
 
     def open_cell(self, scope: Scope) -> Cell | None:
         """Return the cell in which the scope may start a new configuration, or None if it may start none.
 
-        Under a budget, a cell that cannot start gives its turn to the next, which may be cheaper.
+        Under a budget, a cell that cannot start moves to the back of `scope.open`, since the next may be cheaper. The
+        cell that is returned is left at the front.
         """
         tries = min(len(scope.open), MAX_CELLS_TRIED) if self.budget else 1
         for _ in range(tries):
@@ -79,7 +85,10 @@ class Admission:
         return None
 
     def _awaits_other_cells(self, cell: CellState) -> bool:
-        """Tell whether a cell under `share_cells` holds its last trial back, to try what the other cells find."""
+        """Tell whether a cell under `share_cells` holds its last trial back, to try what the other cells find.
+
+        It does so if that trial is the last of its whole scope, while a cell of another scope has more than one left.
+        """
         is_last_of_scope = cell.left <= 1 and len(cell.scope.open) <= 1
         if not is_last_of_scope or not self.warm_start.shares(cell.planned.cell):
             return False

@@ -21,7 +21,7 @@ class Attempt:
     source: tuple[str, str] | None  # the trial id and the name of the checkpoint to continue from
     reports: int  # how many of the trial's own reports stay valid
     change: Exploit | None = None  # the new values that PBT gives it at this start
-    trunk: Trunk | None = None  # set if other trials can share its steps
+    trunk: Trunk | None = None  # set if other trials may start from its checkpoints, to share its first steps
 
     # The driver fills in the rest while the attempt runs.
     uid: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
@@ -40,8 +40,8 @@ class Attempt:
     deadline: float = math.inf  # the time at which to kill its group
     step: int = 0  # the latest step that it has reported, or that a built-in recipe has logged
     ran_on: str = ""  # its device and precision, as its fork points note them
-    past: Fork | None = None  # the fork data of the trial's own checkpoint that it continues from
-    told: frozenset[int] = frozenset()  # the fork steps that its workers know of
+    past: Fork | None = None  # if it resumes from its own checkpoint: that checkpoint's data for step sharing
+    told: frozenset[int] = frozenset()  # the fork steps that have been sent to its workers
     judged_until: float = -1.0  # the progress up to which the reports that it takes over have been judged before
     ended_itself: bool = False  # its latest report is its last, which a built-in recipe makes in another way
 
@@ -61,7 +61,10 @@ class Attempt:
         return Action.PAUSE if may_continue_later else Action.STOP
 
     def tell_forks(self) -> frozenset[int]:
-        """Return all the fork steps to send to its workers, and note that they have been sent."""
+        """Return all the fork steps to send to its workers, and note that they have been sent.
+
+        A fork step is one at which the attempt must save, so that another trial can start from there.
+        """
         if self.trunk:
             self.told |= self.trunk.forks
         return self.told

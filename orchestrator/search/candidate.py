@@ -1,4 +1,7 @@
-"""Defines a trial as the planner and the schedulers see it: its record, its spec and its learning curve."""
+"""Defines a trial as the planner and the schedulers see it: its record, its spec and its learning curve.
+
+A "wsd" learning rate schedule has a warmup, a stable phase at a constant rate, and then a decay (the "cooldown").
+"""
 
 import bisect
 from typing import NamedTuple
@@ -43,10 +46,10 @@ class Candidate:
     Attributes:
         repeat: Whether it repeats a configuration under a further seed. Samplers and schedulers do not see those.
         active: Whether it is queued or running.
-        progress: How far the trial had come. It never decreases.
-        running_losses: The loss that the trial would be ranked by, had it ended there.
-        smoothed_losses: The loss that it reported there, smoothed.
-        report_counts: How many reports it had made, including those that lack the objective.
+        progress: How far the trial had come at each report. It never decreases.
+        running_losses: The loss that the trial would be ranked by, had it ended at that report.
+        smoothed_losses: The loss of that report itself, smoothed.
+        report_counts: How many reports the trial had made by then, including those that lack the objective.
     """
 
     def __init__(self, record: TrialRecord, spec: TrialSpec, objective: Objective, repeat: bool = False) -> None:
@@ -66,7 +69,10 @@ class Candidate:
         self.report_counts: list[int] = []
 
     def refresh(self, arriving: Report | None = None) -> None:
-        """Bring the curve up to date with the record, and with a report that is judged before it is recorded."""
+        """Bring the curve up to date with the record, and with a report that is judged before it is recorded.
+
+        The caller must then add `arriving` to the record as its next report, since the curve counts it as read.
+        """
         # Reports are only ever taken back by a new start or by a retraction.
         version = self.record.starts + self.record.retractions
         if version != self._curve_version:

@@ -31,7 +31,7 @@ class CellState:
     scope: "Scope"
     sampler: Sampler | None  # None if the cell has no searched axis
     count: int = 0  # of the configurations that it has started or given up on
-    follows: bool = False  # it starts together with its lineage, and then waits for a trunk
+    follows: bool = False  # its trial will first wait for another to train their common steps, and needs no slot
     completed: deque[CompletedRun] = field(default_factory=lambda: deque(maxlen=MAX_COMPLETED_RUNS))
 
     @property
@@ -42,7 +42,8 @@ class CellState:
     def record_outcome(self, trial: Candidate, objectives: Sequence[Objective]) -> Losses | None:
         """Return the losses to tell the sampler about a trial that has ended, and remember a completed one.
 
-        A trial that stopped early counts as no better than the completed runs that were ahead of it at that point.
+        A trial that stopped early has no final loss. It is given the worst of its own loss and the final losses of the
+        completed runs that were ahead of it when it stopped. The result is None if the trial has no score.
         """
         scored = score_trial(trial.record, objectives)
         if not scored.losses or not scored.may_win or len(objectives) > 1:
@@ -68,7 +69,7 @@ class Scope:
     scheduler: Scheduler
     shape: int  # that of its first cell
     open: deque[CellState] = field(default_factory=deque)  # the cells that may have more to start, in turn
-    turns: int = 0  # how often it has been given a slot
+    turns: int = 0  # how often it has started a configuration or continued a paused trial
 
     def next_cell(self) -> CellState | None:
         """Return the cell whose turn it is to start a configuration, and forget those that have none left."""
@@ -77,6 +78,9 @@ class Scope:
         return self.open[0] if self.open else None
 
     def pass_turn(self, cell: CellState) -> None:
-        """Send the cell to the back if it has had its turn, unless the cells there need other resources."""
+        """Move a cell that has just had its turn from the front of `open` to the back, if it has more to start.
+
+        It stays in front if the cell at the back needs other resources, so that worker groups are rarely replaced.
+        """
         if cell.left and self.next_cell() is cell and self.open[-1].shape == cell.shape:
             self.open.rotate(-1)

@@ -39,6 +39,7 @@ class ConfigurationFactory:
         sampler = cell.sampler
         if sampler is None:
             return planned.first if self._is_new(planned.first) else None
+        # The sampler only says whether a point was accepted, so `accept` keeps the trial that it built for it.
         last_built: TrialSpec | None = None
 
         def accept(point: Point) -> bool:
@@ -58,7 +59,7 @@ class ConfigurationFactory:
         return trial.group not in self._roster.groups
 
     def _proposed_points(self, cell: CellState, sampler: Sampler, scheduler_points: Sequence[Point]) -> Sequence[Point]:
-        """Return the points to try ahead of the sampler's own."""
+        """Return the scheduler's or the warm start's points, to try ahead of the sampler's own."""
         settings = self._spec.settings
         sampler_kind = settings.search.kind
         # A user's class, or a sampler that results do not steer, was chosen for its own points.
@@ -76,7 +77,7 @@ class ConfigurationFactory:
         Args:
             seed: The seed of a replicate. By default the trial is its configuration's first.
             place: The trial's number among those of its cell.
-            values: The values that a replay has given it in mid-run, by dotted key.
+            values: The values that `scheduler: replay` has given it in mid-run, by dotted key.
         """
         try:
             return self._spec.trial(cell, point, seed, place, values)

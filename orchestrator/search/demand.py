@@ -35,7 +35,8 @@ class DemandForecast:
     def upcoming(self, lead_seconds: float) -> Iterator[Demand]:
         """Yield the demand of queued trials, then of new configurations, and then of paused trials.
 
-        A trial that waits for a trunk counts from `lead_seconds` before it can start.
+        A queued trial that waits for another to train their common steps counts from `lead_seconds` before it can
+        start, so that its worker group is ready by then.
         """
         for trial in itertools.islice(self.admission.startable_trials(), MAX_QUEUED_COUNTED):
             yield Demand(example=trial.spec, trials=1)
@@ -48,7 +49,7 @@ class DemandForecast:
             yield from self._paused_trials()
 
     def _new_configurations(self) -> Iterator[Demand]:
-        """Yield, for each shape, how many new configurations the limits and the budget would let start."""
+        """Yield how many new configurations the limits and the budget would let start, for each kind of group."""
         for shape, unstarted in sorted(self.layout.unstarted.items()):
             example = self.layout.examples[shape]
             if unstarted > 0 and self.admission.may_add_configuration(example):

@@ -20,7 +20,10 @@ class ReportJudge:
         self.on_target: Candidate | None = None  # the first trial that has reached the target
 
     def judge(self, trial: Candidate, report: Report) -> Action:
-        """Return whether the trial continues, pauses or stops at a report that is not in its record yet."""
+        """Return whether the trial continues, pauses or stops at a report that is not in its record yet.
+
+        This also adds the report to the trial's curve for its scheduler, and checks it against the target.
+        """
         self.check_target(trial, report)
         if trial.repeat or not self._scheduler_kind.judges:
             return Action.CONTINUE
@@ -33,7 +36,7 @@ class ReportJudge:
 
     def _is_spared(self, trial: Candidate, report: Report) -> bool:
         """Tell whether the trial goes on at this report, whatever its scheduler would say."""
-        # A retry has passed these rungs before. Later rivals must not turn its failure into a prune.
+        # A retried trial was allowed this far before it failed, so rivals that came since must not get it pruned here.
         has_passed_before = report.progress <= trial.record.failed_at and not self._scheduler_kind.mutates
         budget_wants_it_finished = trial is self._budget.chosen and self._scheduler_kind.prunes
         return has_passed_before or budget_wants_it_finished or trial is self.on_target

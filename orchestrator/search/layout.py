@@ -27,6 +27,7 @@ class _WorkerNeeds(NamedTuple):
 class Layout:
     """The cells of a sweep, each with its sampler and the scope in which it competes.
 
+    A "scope" is the set of cells whose trials compete under one scheduler: a single cell, or all of them.
     A "shape" is a number that is the same for cells whose trials can run on the same worker group.
 
     Attributes:
@@ -106,14 +107,20 @@ class Layout:
         self._sharing.expect(cell.planned.first, more=cell.left > 0)
 
     def mark_followers(self) -> None:
-        """Mark the cells whose trial will first wait for a trunk, and so needs no slot when it joins."""
+        """Mark the cells whose trial will first wait for another's steps, and take them out of `unstarted`.
+
+        Such a trial needs no slot when it joins the sweep, so no worker group should be started for it yet.
+        """
         for cell in self.cells.values():
             if cell.left and self._will_follow(cell.planned):
                 cell.follows = True
                 self.unstarted[cell.shape] -= cell.left
 
     def _will_follow(self, planned: PlannedCell) -> bool:
-        """Tell whether a grid cell's trial shares steps with the first grid trial of its lineage that is to come."""
+        """Tell whether a grid cell's trial has first steps in common with an earlier grid trial that has yet to start.
+
+        Only the first such trial of its lineage (the trials that begin alike) is compared. That one follows nobody.
+        """
         trial = planned.first
         if not trial.root or planned.cell.searched:
             return False

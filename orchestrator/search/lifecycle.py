@@ -25,7 +25,7 @@ from orchestrator.spec.space import Cell
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 
-MAX_RELATIVES_AT_ONCE = 256  # trials of a lineage that join together. Each event in it looks at all of them
+MAX_RELATIVES_AT_ONCE = 256  # trials that join together to share steps. Each later event goes through them all
 
 
 @dataclass(kw_only=True, eq=False)
@@ -51,6 +51,7 @@ class TrialLifecycle:
         for first, *repeats in configurations:
             record = self.add_configuration(first, repeats).record
             cell = self.layout.cells[first.cell]
+            # Count the turns that the scope took in earlier runs, so that scopes and cells go on in the same order.
             resumes_after_pauses = record.starts - record.attempts
             cell.scope.turns += 1 + resumes_after_pauses
             cell.scope.pass_turn(cell)
@@ -61,7 +62,10 @@ class TrialLifecycle:
             self._prune_given_up(scope.scheduler)
 
     def add_configuration(self, first: TrialSpec, stored_repeats: Sequence[TrialSpec] = ()) -> Candidate:
-        """Add a configuration to the sweep, and return its first trial."""
+        """Add a new or stored configuration to the sweep, and return its first trial.
+
+        Trials with work left are queued. If the first trial has already ended, the sampler is told its outcome.
+        """
         cell = self.layout.cells[first.cell]
         self.layout.count_configurations(cell, 1)
         if cell.sampler:
@@ -81,7 +85,11 @@ class TrialLifecycle:
             self._add_trial(repeat, repeat=True)
 
     def add_relatives(self, trial: Candidate) -> None:
-        """Add the other grid trials of this trial's lineage, so that the longest can lead and save for the rest."""
+        """Add the grid trials that begin like this one (its lineage), so that they can share their first steps.
+
+        With all of them in the queue, the longest can run first and save a checkpoint wherever another differs from it.
+        Nothing is added for a repeat, for a trial that a sampler drew, or for one that shares no steps.
+        """
         if not trial.spec.root or trial.spec.cell.searched or trial.repeat:
             return
         lineage = self.sharing.lineages[trial.spec.root]
@@ -104,7 +112,11 @@ class TrialLifecycle:
         return {planned.cell for planned in cells if not planned.cell.searched}
 
     def _add_trial(self, spec: TrialSpec, repeat: bool) -> Candidate:
-        """Add one trial, new or stored, and queue it if it has work left."""
+        """Add one trial, new or stored, and queue it if it has work left.
+
+        A trial that was pruned for want of budget becomes paused again if the budget has been raised. A trial that its
+        scheduler has paused is not queued, since the scheduler decides when it goes on.
+        """
         settings = self.spec.settings
         self._record_definition(spec)
         record = self.history.trials[spec.id]
@@ -144,7 +156,10 @@ class TrialLifecycle:
         self.roster.ready.appendleft(trial)
 
     def settle(self, trial: Candidate) -> None:
-        """Take in the new state of a trial that has ended, failed or paused."""
+        """Tell all parts of the search that a trial has ended, failed or paused, once its record says so.
+
+        This may queue the configuration's repeats, and prune other paused trials that the scheduler now gives up.
+        """
         self.budget.note(trial)
         self.roster.deactivate(trial)
         self.sharing.note(trial)
@@ -202,6 +217,7 @@ class TrialLifecycle:
             self.prune(trial)
 
     def _count_against_patience(self, trial: Candidate) -> None:
+        """Count a configuration's first trial for `limits.patience`, if its scheduler regards it as ended."""
         if not trial.repeat and self.layout.scheduler(trial).has_ended(trial):
             self.patience.note(trial.record)
 

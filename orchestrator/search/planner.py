@@ -6,6 +6,8 @@ The planner is the driver's one way into the search. It hands most of the work t
 - `admission` says what may start, `configurations` draws new trials, and `replicate_schedule` times their repeats.
 - `resumption` says which checkpoint an attempt continues from, and `judging` answers its reports.
 - `lifecycle` passes each change of a trial on to all who need it, and `demand` forecasts the work to come.
+
+The package's docstring explains the terms, such as "scope" and "repeat".
 """
 
 import logging
@@ -135,7 +137,7 @@ class Planner:
     def demand(self, early: float = 0.0) -> Iterator[tuple[TrialSpec, int]]:
         """Yield examples of the trials to come, in order, each with how many of its kind could start now.
 
-        A trial that waits for a trunk counts from `early` seconds before it can start.
+        A trial that waits for another to train their common steps counts from `early` seconds before it can start.
         """
         if not self.on_target:
             yield from self._forecast.upcoming(early)
@@ -145,13 +147,18 @@ class Planner:
     def restore(self, configurations: list[list[TrialSpec]], stale: Callable[[TrialRecord], object]) -> None:
         """Take up the stored trials, so that the sweep goes on as if it had never stopped.
 
-        `stale` gives a true value for a trial whose checkpoints others must not start from.
+        `configurations` is the result of `stored_configurations`. `stale` gives a true value for a trial whose code has
+        changed since it ran, so that others must not start from its checkpoints.
         """
         self.sharing.restore(stale)
         self._lifecycle.restore(configurations)
 
     def adopt(self, attempt: Attempt) -> bool:
-        """Take over an attempt that another planner began, after `restore`. Return whether this spec has its trial."""
+        """Take over a running attempt after the spec was edited, and return whether this spec still has its trial.
+
+        Call this after `restore`, which has queued the trial. It is taken out of the queue, and the attempt is changed
+        to refer to this planner's objects.
+        """
         trial = self.trials.get(attempt.id)
         if not trial:
             attempt.trunk = None
@@ -163,7 +170,10 @@ class Planner:
         return True
 
     def without_donor(self, attempt: Attempt) -> None:
-        """Change an attempt so that it continues from its trial's own checkpoint, and not from another trial's."""
+        """Change an attempt so that it continues from its trial's own checkpoint, and not from another trial's.
+
+        This undoes a PBT exploit whose donor checkpoint was deleted while the attempt waited for a worker group.
+        """
         replacement = self._resumption.attempt(attempt.trial, Decision(trial=attempt.trial))
         attempt.spec = replacement.spec
         attempt.source = replacement.source
@@ -177,14 +187,17 @@ class Planner:
         return self._judge.judge(trial, report)
 
     def settle(self, trial: Candidate, again: bool = False) -> None:
-        """Take in that a trial has left its slot, once its state has been emitted. `again` queues it at the front."""
+        """Tell the search that a trial has left its slot, once its new state has been emitted.
+
+        With `again`, the trial goes to the front of the queue to be run again.
+        """
         if again:
             self._lifecycle.requeue(trial)
         else:
             self._lifecycle.settle(trial)
 
     def withdraw(self, trial: Candidate) -> None:
-        """Take in that a trial that is not running has been cancelled."""
+        """Tell the search that a queued or paused trial has been cancelled."""
         if trial in self.ready:
             self.ready.remove(trial)
         self._lifecycle.settle(trial)
@@ -200,9 +213,10 @@ class Planner:
         return attempt
 
     def _choose(self) -> Attempt | None:
-        """Return an attempt of a queued trial, of one that a scheduler continues, or else of the budget's leader.
+        """Return an attempt of a queued trial, of one that a scheduler continues, or else of the best paused trial.
 
-        When there is none and nothing runs, the search is wound up, which may queue more work.
+        The last applies only once the budget has refused other work. When there is no attempt and nothing runs, the
+        search is wound up. That may queue more work, such as the repeats of the best, and the loop then starts over.
         """
         while not self.on_target:
             queued = self._admission.first_startable()
@@ -246,7 +260,8 @@ class Planner:
     def _ask_scheduler(self, scope: Scope) -> Attempt | None:
         """Follow one scheduler's decisions until the slot has work. Return the attempt if it continues a paused trial.
 
-        It may take several decisions, since a new trial may have to wait for a trunk.
+        New trials are only queued, and the result is then None. It may take several decisions, since a new trial may
+        have to wait for another to train their common steps.
         """
         scheduler = scope.scheduler
         scheduler.closing = self._patience.is_out
@@ -299,7 +314,10 @@ class Planner:
     # Winding up, once nothing runs
 
     def _shelve_unaffordable(self) -> bool:
-        """Set aside the queued trials that the budget cannot pay for. Return whether there were any."""
+        """Set aside the queued trials that the budget cannot pay for. Return whether there were any.
+
+        `_choose` has found that none can start, so each that does not wait for shared steps was refused by the budget.
+        """
         unaffordable = [trial for trial in self.ready if not self.sharing.waits(trial)]
         for trial in unaffordable:
             self.ended_by = self.budget.key
@@ -307,7 +325,10 @@ class Planner:
         return bool(unaffordable)
 
     def _conclude_search(self) -> bool:
-        """Prune the trials that are left paused, and queue the repeats of the best. Return whether that made work."""
+        """Prune the trials that are left paused, and queue the repeats of the best. Return whether that made work.
+
+        If configurations are left unstarted, this also notes in `ended_by` which limit kept them out.
+        """
         has_unstarted_configurations = self._roster.room() > 0 and any(scope.next_cell() for scope in self.scopes)
         if has_unstarted_configurations:
             self.ended_by = self._limit_that_ended_the_search()

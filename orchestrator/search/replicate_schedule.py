@@ -11,10 +11,11 @@ from orchestrator.spec.trials import TrialSpec
 
 
 class ReplicateSchedule:
-    """Gives the repeats that are due at each of three moments: with a lineage, after a trial, and after the search.
+    """Says which repeats (a configuration's trials under further seeds) are due at each of three moments.
 
-    The methods are generators that look at the roster as they go. Add each repeat to it before taking the next, so
-    that `limits.trials` holds.
+    The moments are when trials that share steps join together, when a configuration's first trial ends, and when the
+    search ends. The methods are generators that look at the roster as they go. Add each repeat to the roster before
+    taking the next, so that `limits.trials` holds.
     """
 
     def __init__(self, spec: Spec, roster: Roster, factory: ConfigurationFactory) -> None:
@@ -36,7 +37,7 @@ class ReplicateSchedule:
         return 1 if self._scheduler_judges else self._replicates.certain_count
 
     def due_with_lineage(self, members: Sequence[Candidate]) -> Iterator[TrialSpec]:
-        """Yield the repeats that join together with these trials of one lineage, so that they can share steps too.
+        """Yield the repeats that join together with these trials that begin alike, so that they share steps too.
 
         Repeats are only certain this early if every configuration gets them, and nothing can prune one.
         """

@@ -25,7 +25,8 @@ class Resumption:
     def attempt(self, trial: Candidate, decision: Decision) -> Attempt:
         """Return the trial's next attempt: from the decision's donor, or else from its own latest checkpoint.
 
-        A decision without a trial means that the trial comes from the queue, and that no scheduler was asked.
+        A donor is the checkpoint whose weights a PBT exploit copies. A decision without a trial means that the trial
+        comes from the queue, and that no scheduler was asked. An exploit that was interrupted is then repeated.
         """
         checkpoint = trial.record.resume_point
         reports = checkpoint.reports if checkpoint else 0
@@ -42,7 +43,10 @@ class Resumption:
         return attempt
 
     def _spec_after(self, trial: Candidate, reports: int) -> TrialSpec:
-        """Return the trial's spec, with the values under which it made the last of so many reports."""
+        """Return the trial's spec, with the values under which it made the last of so many reports.
+
+        They differ from its first values only if PBT or a replay has changed them.
+        """
         past_changes = [change for change in trial.record.changes if change["reports"] < reports]
         if not past_changes:
             return trial.spec
@@ -51,7 +55,11 @@ class Resumption:
         return self._changed_spec(trial, latest["point"], values) or trial.spec
 
     def _exploit(self, attempt: Attempt, donor: Checkpoint, decision: Decision) -> None:
-        """Make the attempt start from the donor under the decision's first valid point. Without one, leave it be."""
+        """Change the attempt to start from the donor's checkpoint, under the decision's first valid point.
+
+        A replay's decision gives `values` instead, and the trial keeps its point. If no point is valid, the attempt is
+        left unchanged.
+        """
         points = [attempt.trial.spec.point] if decision.values else decision.points
         for point in points:
             changed = self._changed_spec(attempt.trial, point, decision.values)

@@ -1,4 +1,7 @@
-"""Decides which checkpoints are worth writing, and which can be deleted."""
+"""Decides which checkpoints are worth writing, and which can be deleted.
+
+A "fork point" is a checkpoint that other trials may start from, since their first steps are the same.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -27,7 +30,7 @@ class Retention:
         self._options = planner.settings.checkpoints
         self._replicates = planner.spec.replicates
         self.holders: dict[str, Candidate] = {}
-        # Weights with a greater loss than either cutoff could never be among those that are kept.
+        # Weights with a greater loss than either cutoff could never be among those that are kept. None is no cutoff.
         self._cutoff_of_ended: Losses | None = None
         self._cutoff_with_paused: Losses | None = None
 
@@ -71,7 +74,10 @@ class Retention:
         return set(names)
 
     def surplus(self, changed: Iterable[Candidate]) -> Iterator[tuple[TrialRecord, str]]:
-        """Yield the trial and the name of each checkpoint that can go, now that these trials have saved or changed."""
+        """Yield the trial and the name of each checkpoint that can go, now that these trials have saved or changed.
+
+        The caller deletes them. Going through the result also updates `holders`, and the cutoffs for `wants_weights`.
+        """
         for trial in changed:
             if trial.record.checkpoints:
                 self.holders[trial.record.id] = trial
@@ -95,30 +101,38 @@ class Retention:
                 self.holders.pop(record.id, None)
 
     def _needed_by_itself(self, trial: Candidate, keeps_weights: bool) -> set[str]:
-        """Return the checkpoints that hold a trial's result, or that it may yet continue from."""
+        """Return the checkpoints that hold a trial's result, or that it may yet continue from.
+
+        `keeps_weights` is false for an ended trial that `checkpoints.keep` leaves out, whose result need not stay.
+        """
         record = trial.record
         needed = self.weights(record, None) if keeps_weights else set()
         resume_point = record.resume_point
         if not resume_point:
             return needed
+        # A trial that a limit has ended goes on if that limit is raised.
         may_continue = not _has_ended(trial) or record.reason in ("trial_time", "budget")
         if may_continue:
             # Resuming discards the reports after the resume point, so the best one up to that point is needed too.
             needed |= {resume_point.name, *self.weights(record, resume_point.reports)}
         if keeps_weights and record.state == "completed" and trial.spec.recipe.stops_early(trial.spec.config):
-            needed.add(resume_point.name)
+            needed.add(resume_point.name)  # a later run may continue past its `train.hard_stop`
         return needed
 
     def _needed_by_others(self, trial: Candidate) -> set[str]:
         """Return the trial's checkpoints that other trials may start from, under PBT or to share steps."""
         needed = set(self._planner.scheduler(trial).held(trial))
         for fork_point in self._planner.sharing.held(trial.record):
-            # A branch's best report may lie before the fork.
+            # A trial that starts from the fork point takes over the reports before it, and one may be its best.
             needed |= {fork_point.name, *self.weights(trial.record, fork_point.reports)}
         return needed
 
     def _ids_to_keep(self, ended: list[Candidate]) -> set[str]:
-        """Return the ids of the ended trials that keep their weights, and update the cutoff that they set."""
+        """Return the ids of the ended trials that keep their weights, and update the cutoff that they set.
+
+        These are the best `checkpoints.keep`, the Pareto front, and those whose rank waits for repeats. While no ended
+        trial has a score, all keep their weights.
+        """
         keep = self._options.keep
         if keep == 0:
             return set()

@@ -68,6 +68,7 @@ def is_done(trial: TrialRecord, settings: Settings) -> bool:
         return _was_pruned_under(trial, settings) and not has_more_budget(trial, settings)
     if trial.state == "cancelled" and trial.reason == "trial_time":
         time_limit = settings.limits.trial_time
+        # Its verdict is the time limit under which it was cancelled.
         return time_limit is not None and time_limit <= trial.verdict
     return trial.state in ENDED
 
@@ -76,6 +77,9 @@ def stored_configurations(spec: Spec, history: History) -> list[list[TrialSpec]]
     """Return the spec's configurations that have a stored trial, in the order in which they ran.
 
     Each is a list of its first replicate, whether that is stored or not, followed by its stored repeats.
+
+    As a side effect, the spec's trials take over the ids of stored trials (`Spec.defer_to`). The list is empty while
+    the spec waits for the results of a sweep that it needs, since its trials are not the real ones yet.
     """
     spec.defer_to(history)
     if spec.provisional:
@@ -84,6 +88,7 @@ def stored_configurations(spec: Spec, history: History) -> list[list[TrialSpec]]
     grid_cells = {planned.first.group: planned for planned in spec.cells if not planned.cell.searched}
     searched_cells = _SearchedCellIndex(spec)
     for record in history.trials.values():
+        # A grid trial is found by its group. A searched one is rebuilt at each likely location until the id matches.
         planned = grid_cells.get(record.group)
         if planned and planned.first.id == record.id:
             configurations.setdefault(record.group, [planned.first])

@@ -1,4 +1,4 @@
-"""Forecasts which share of the budget a trial will take, from the trials that have run."""
+"""Forecasts which fraction of the budget a trial will take, from the trials that have run."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ REFIT_GROWTH = 1.1  # the run times are fitted again once the number of observat
 
 
 class CostForecast:
-    """The cost of a whole run, of the rest of one, and of one more report, each as a share of the budget."""
+    """The cost of a whole run, of the rest of one, and of one more report, each as a fraction of the budget."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class CostForecast:
         self._whole_run_seconds: dict[str, float | None] = {}  # by trial id, from the present fit
         # The furthest progress of a completed trial in each cell, and under None in the whole sweep.
         self._run_ends: dict[Cell | None, float] = {}
-        self._scale: Sequence[float] = ()  # as the latest trial has measured it in its data
+        self._scale: Sequence[float] = ()  # the steps in an epoch and the tokens in a step, as last measured
 
     def observe(self, trial: Candidate) -> None:
         """Learn from a trial that has run, and has now joined, left its slot or changed state."""
@@ -71,7 +71,7 @@ class CostForecast:
         record = trial.record
         is_running = record.state == "running"
         whole_run = self.whole_run(trial.spec)
-        end: float | None
+        end: float | None  # the progress at which the run ends
         if self._recipe.knows_run_length:
             trajectory = trial.spec.trajectory(record.scale or self._scale)
             steps_per_progress = trajectory.length or 1
@@ -84,6 +84,7 @@ class CostForecast:
 
         shared_steps = record.shared_steps if is_running else self._shared_depth(trial)
         progress = max(_progress_kept(record), shared_steps / steps_per_progress)
+        # The progress is that of the last report, so the time since then has already paid for a part of the rest.
         spent_since_report = 0.0
         if is_running:
             spent_since_report = self._spending.share_for_seconds(trial.spec, time.time() - record.last_heard)

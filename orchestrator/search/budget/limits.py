@@ -31,7 +31,7 @@ def spent_so_far(spec: Spec, history: History) -> Usage:
 def check_refresh(spec: Spec, history: History, names: Iterable[str]) -> None:
     """Raise SpecError if the budget cannot pay for running the trials with these ids again.
 
-    Results must not be set aside for trials that cannot be repeated.
+    `--refresh` sets the old results aside before it runs the trials again, so this must be checked first.
     """
     reruns = [history.trials[trial_id].usage(default_price(spec)) for trial_id in names]
     needed = Usage.total([spent_so_far(spec, history), *reruns])

@@ -48,7 +48,10 @@ class Patience:
         self._uncounted = []
 
     def _losses_if_new_best(self, record: TrialRecord) -> Losses | None:
-        """Return the trial's losses if it is a new best, and None otherwise. A score that was cut short is none."""
+        """Return the trial's losses if it is a new best, and None otherwise.
+
+        A trial that was stopped early is never a new best, unless it used all the time that it was given.
+        """
         scored = score_trial(record, self._objectives)
         losses = scored.losses
         if not losses or not scored.may_win or scored.reach < FULL_TIME:

@@ -1,6 +1,9 @@
 """Decides which trials the rest of `limits.device_hours` and `limits.cost` can pay for.
 
 Enough is held back for the leading trial to finish, and a trial that could not finish does not go on.
+
+The "leader" is the best unfinished trial that can still finish. Wherever a "share" is named, it is a fraction of the
+whole budget.
 """
 
 import math
@@ -16,7 +19,7 @@ from orchestrator.search.candidate import Candidate
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 
-# These three are shares of the budget.
+# These three are fractions of the budget.
 ALLOWED_OVERRUN = 0.04  # lets a trial finish whose cost was estimated a little short
 BLIND_RESERVE = 0.4  # held back for the leader, while no trial has shown how long a run is
 MAX_RESERVE_FOR_REPEATS = 0.5
@@ -40,7 +43,7 @@ class _Snapshot(NamedTuple):
 class Budget:
     """Lets trials start and go on while the budget lasts. Without a limit it is false, and allows everything.
 
-    All amounts are shares of whichever limit is closer to being reached.
+    All amounts are fractions of whichever limit is closer to being reached.
 
     Attributes:
         refused: Whether it has kept anything from running.
@@ -108,7 +111,12 @@ class Budget:
     # What may run
 
     def lets_go_on(self, trial: Candidate, reported: bool = False) -> bool:
-        """Tell whether a running trial may continue. `reported` says that it has just made a report."""
+        """Tell whether a running trial may continue. `reported` says that it has just made a report.
+
+        The leader goes on while anything is left. Another trial goes on if all running trials can finish. Failing that,
+        it must be able to finish itself, and what is left beyond the reserves must pay for one more report of each
+        running trial other than the leader. A refusal is remembered in `refused`.
+        """
         if not self.limits:
             return True
         trial.refresh()
@@ -117,22 +125,26 @@ class Budget:
             self._note_report(trial)
         snapshot = self._current_snapshot()
         cost_to_finish = self._forecast.rest_of_run(trial)
-        if reported and cost_to_finish == 0:
+        if reported and cost_to_finish == 0:  # it is at its end, so stopping it would save nothing
             return True
 
         can_finish = cost_to_finish is not None and cost_to_finish <= snapshot.left + ALLOWED_OVERRUN
         if trial is snapshot.leader:
             overrun = ALLOWED_OVERRUN if can_finish else 0.0
             return self._record_verdict(snapshot.left + overrun > 0)
-        spare = self._spare(snapshot, for_repeat=trial.repeat)
-        if snapshot.costs_are_known and snapshot.cost_to_finish_others <= spare + ALLOWED_OVERRUN / 2:
+        beyond_reserves = self._spare(snapshot, for_repeat=trial.repeat)
+        if snapshot.costs_are_known and snapshot.cost_to_finish_others <= beyond_reserves + ALLOWED_OVERRUN / 2:
             return True
         if cost_to_finish is not None and not can_finish:
             return self._record_verdict(False)
-        return self._record_verdict(spare > snapshot.cost_to_stop_others, in_favour_of=snapshot.leader)
+        return self._record_verdict(beyond_reserves > snapshot.cost_to_stop_others, in_favour_of=snapshot.leader)
 
     def lets_start(self, trial: Candidate | TrialSpec, runs: int = 1) -> bool:
-        """Tell whether the budget can pay for a trial that is not running, or for `runs` runs of a new one."""
+        """Tell whether the budget can pay for a trial that is not running, or for `runs` runs of a new one.
+
+        A new trial is given as its TrialSpec. This is not a pure question: a refusal is remembered in `refused`, and
+        may make the leader `chosen`.
+        """
         if not self.limits:
             return True
         snapshot = self._current_snapshot()
@@ -151,16 +163,21 @@ class Budget:
         record = trial.record
         cost_to_finish = self._forecast.rest_of_run(trial)
         cost_of_one_report = self._forecast.one_report(trial)
+        # A trial that the budget stopped without a checkpoint would start from nothing, and lose its reports.
         would_lose_its_curve = record.reason == "budget" and bool(trial.running_losses) and not record.resume_point
         if cost_to_finish is None and would_lose_its_curve:  # and it might not come as far again
             return self._record_verdict(False)
-        spare = self._spare_to_start(snapshot, for_repeat=trial.repeat)
+        available = self._spare_to_start(snapshot, for_repeat=trial.repeat)
         needed = cost_of_one_report if cost_to_finish is None else cost_to_finish
-        gives_way = trial.waiting and spare <= cost_of_one_report
-        return self._record_verdict(spare > needed, in_favour_of=snapshot.leader if gives_way else None)
+        # If not even one more report can be paid for, a paused trial is refused for the leader's sake.
+        gives_way = trial.waiting and available <= cost_of_one_report
+        return self._record_verdict(available > needed, in_favour_of=snapshot.leader if gives_way else None)
 
     def affordable_runs(self, trial: TrialSpec) -> float:
-        """Return how many trials like this one could start, so that no more workers than that are asked for."""
+        """Return how many trials like this one could start, so that no more workers than that are asked for.
+
+        The result is at least 1. It is infinite without a limit, or while the cost of a run is unknown.
+        """
         cost = self._forecast.whole_run(trial) if self.limits else None
         if not cost:
             return math.inf
@@ -191,7 +208,10 @@ class Budget:
         return self._spending.share_for_seconds(trial, seconds)
 
     def left_for_scope(self, trials: Iterable[Candidate], scope_share: float) -> float:
-        """Return what is left for the search that these trials belong to, which is due `scope_share` of the budget."""
+        """Return what is left for one scheduler's trials, which together are due `scope_share` of the budget.
+
+        That fraction applies to what remains after the trials outside the spec and the reserve for repeats.
+        """
         left_in_all = self._left() - self._reserve_for_repeats()
         if scope_share == 1:
             return left_in_all
@@ -217,7 +237,10 @@ class Budget:
         return spare if for_repeat else spare - reserve_for_repeats
 
     def _spare_to_start(self, snapshot: _Snapshot, for_repeat: bool) -> float:
-        """Return what is left for one more trial, beyond the reserves and what the running trials will take."""
+        """Return what is left for one more trial, beyond the reserves and what the running trials will take.
+
+        Where a scheduler may end trials early, the running ones count only with their next report, not their whole run.
+        """
         spare = self._spare(snapshot, for_repeat)
         may_end_early = self._spec.settings.scheduler.kind.judges and not for_repeat
         return spare - (snapshot.cost_to_stop_others if may_end_early else snapshot.cost_to_finish_others)

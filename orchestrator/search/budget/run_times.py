@@ -23,7 +23,7 @@ SAME_WORKER_GAP = 2.0  # an attempt that follows another in its slot within so m
 def pace(record: TrialRecord) -> float | None:
     """Return the seconds that the trial takes for a unit of progress, or None if its reports do not tell.
 
-    Only the time between reports of one attempt counts, so starting up and steps taken from a trunk are left out.
+    Only the time between reports of one attempt counts, so starting up and shared steps are left out.
     """
     reports = record.reports
     inherited_reports = 0
@@ -52,7 +52,7 @@ class RunExtent(NamedTuple):
 def run_extent(record: TrialRecord, recipe: Recipe) -> RunExtent:
     """Return how far a trial has come, also between reports, for a recipe that knows the run's length.
 
-    Its end lies before 1 if it has a hard stop.
+    Progress is then a fraction of the schedule's length, so the end lies before 1 if `train.hard_stop` is set.
     """
     steps = recipe.size_model.steps(flatten(record.config), record)
     last_step, schedule_length = steps or (0, 0)
@@ -110,6 +110,7 @@ class RunTimes:
         if seconds <= 0 or not (reached or record.state == "completed"):
             return None
 
+        # With a pace, the time that training does not explain is startup. Without one, the total time is scaled up.
         seconds_per_progress = pace(record)
         if seconds_per_progress and (knows_run_length or seconds_per_progress * end <= seconds):
             startup_seconds = max(seconds - seconds_per_progress * reached, 0) / record.starts
@@ -126,6 +127,7 @@ class RunTimes:
         slot_ends = sorted((span.slot, span.end) for record in self.records for span in record.spans if span.end)
 
         def had_warm_worker(span: Span) -> bool:
+            """Tell whether another attempt ended in the same slot just before this one started."""
             index = bisect.bisect(slot_ends, (span.slot, span.start))
             return index > 0 and slot_ends[index - 1] > (span.slot, span.start - SAME_WORKER_GAP)
 
@@ -153,7 +155,10 @@ class RunTimes:
         return self.startup_seconds + seconds_per_work * self._work_per_worker(values, fit.sibling)
 
     def _work_per_worker(self, values: Mapping[str, Any], sibling: TrialRecord) -> float:
-        """Return a number that is proportional to each worker's FLOPs in a whole run, or 1 if that is unknown."""
+        """Return a number that is proportional to each worker's FLOPs in a whole run, or 1 if that is unknown.
+
+        `values` is the trial's flattened config. `sibling` is a stored trial whose measurements of the data are used.
+        """
         work = self._recipe.size_model.work(values, sibling)
         if not work:
             return 1.0

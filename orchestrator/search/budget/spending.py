@@ -1,4 +1,4 @@
-"""Keeps a running total of what a sweep has spent, as a share of its budget."""
+"""Keeps a running total of what a sweep has spent. A "share" is a fraction of its budget."""
 
 import time
 from collections.abc import Container, Iterable
@@ -31,6 +31,7 @@ class Spending:
 
     def charge(self, record: TrialRecord) -> None:
         """Add what the trial has used since it was last charged."""
+        # The earlier charge is taken back, and the trial's whole usage is charged in its place.
         refund = self._refund(record)
         self._charged[record.id] = record.usage(self._price, ever=True)
         self._total = Usage.total([self._total, self._charged[record.id], refund])

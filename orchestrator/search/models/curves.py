@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from orchestrator.search.candidate import SLACK, Candidate
 
 MIN_POINTS = 4  # of a curve, before it is extrapolated
-MIN_RUN_SHARE = 0.2  # of a run, before its own curve is believed
-PLATEAU_GAIN = 0.03  # a curve is still on its first plateau until it has come this share of the way to the best loss
-LONGEST_PLATEAU = 0.5  # of a run
-MIN_PACE_KEPT = 0.4  # the least share of its recent pace that a slowing curve is taken to keep
+MIN_RUN_SHARE = 0.2  # the fraction of a run that a trial must have done before its curve is extrapolated
+PLATEAU_GAIN = 0.03  # a curve is still on its first plateau until it has come this fraction of the way to the best
+LONGEST_PLATEAU = 0.5  # the fraction of a run after which a plateau no longer excuses a trial
+MIN_PACE_KEPT = 0.4  # the least fraction of its recent pace that a slowing curve is taken to keep
 
-# A curve has not moved if it stays within both of these shares.
+# A curve has not moved if it stays within both of these fractions.
 STILL_SHARE_OF_LOSS = 0.002
 STILL_SHARE_OF_SPREAD = 0.05  # of how far apart the curves start
 STILL_POINTS = 3  # the first points of a curve that are compared with its loss
@@ -42,9 +42,10 @@ def is_hopeless(trial: Candidate, best_loss: float, end: float) -> bool:
 
 
 def stuck(curves: Sequence[Sequence[float]], losses: Sequence[float]) -> list[bool]:
-    """Tell, for each curve with its trial's loss, whether it has not moved from a level that two more are stuck at.
+    """Tell for each curve whether it is stuck: it has not moved, and two more have stayed at the same level.
 
-    Models that learn nothing all stay at the loss of a guess. Early on, that often beats the ones that will learn.
+    `losses` has the present loss of each curve's trial. Models that learn nothing all stay at the loss of a blind
+    guess. Early on, that often beats the ones that will learn, so they must be recognized.
     """
     spread_tolerance = STILL_SHARE_OF_SPREAD * _spread_of_starts(curves)
     tolerances = [min(STILL_SHARE_OF_LOSS * abs(loss), spread_tolerance) for loss in losses]

@@ -76,7 +76,11 @@ class CustomSampler(Sampler[Handle]):
         raise NotImplementedError
 
     def build(self, **defaults: object) -> Any:
-        """Return a new instance, with a seed and those of the defaults that its class takes and the spec lacks."""
+        """Return a new instance of the user's class.
+
+        Besides the spec's arguments, it gets a seed and the `defaults`, as far as its constructor names them and the
+        spec does not set them.
+        """
         if self.given.isdisjoint(SEED_ARGUMENTS):
             seed = self._seed(self._points_at_build) % SEED_RANGE
             defaults |= dict.fromkeys(SEED_ARGUMENTS, seed)
@@ -112,7 +116,11 @@ class CustomSampler(Sampler[Handle]):
             raise SweepError(self._redact(f"search.sampler: {self.kind.__name__} failed: {error}")) from None
 
     def _catch_up(self, accept: Accept) -> None:
-        """Build an instance that knows the stored points: by having it suggest them again, or else by telling it."""
+        """Build an instance that knows the stored points: by having it suggest them again, or else by telling it.
+
+        Having them suggested again is preferred, since that also restores the instance's random state. The spec's start
+        points were never its suggestions, so it is always told of those.
+        """
         was_retraced = len(self.points) <= MAX_RETRACED_POINTS and self._retrace(accept)
         if not was_retraced:
             self._restart(len(self.points))
@@ -126,7 +134,10 @@ class CustomSampler(Sampler[Handle]):
         self.begin(known_points)
 
     def _retrace(self, accept: Accept) -> bool:
-        """Return whether a new instance suggests the stored points again. It then has the state that the old had."""
+        """Build a new instance, and return whether it suggests the stored points again in their order.
+
+        If so, it has the state that the instance of the earlier run had. If not, the caller must replace it.
+        """
         self._restart(self._start_point_count)
         names = list(self.points)
         earlier_names = set(names[: self._start_point_count])
@@ -137,7 +148,11 @@ class CustomSampler(Sampler[Handle]):
         return True
 
     def _retrace_point(self, name: str, earlier_names: set[str], accept: Accept) -> bool:
-        """Return whether the named point is the instance's next suggestion, apart from ones that were turned down."""
+        """Return whether the named point is the instance's next suggestion, apart from ones that were turned down.
+
+        `earlier_names` are the points that came before it. A suggestion that repeats one of those, or that `accept`
+        refuses, was turned down in the earlier run too and is skipped. Any other means that the instance has diverged.
+        """
         for _ in range(MAX_REFUSED_SUGGESTIONS + self._start_point_count):
             try:
                 suggested = self.suggest()
@@ -160,7 +175,7 @@ class CustomSampler(Sampler[Handle]):
         try:
             self.complete(handle, outcome)
         except Exception as error:
-            # It is raised when the next point is asked for, since the trial that has ended must be settled first.
+            # It is raised when the next point is asked for, since the end of this trial must be dealt with first.
             self._deferred_error = error
 
     def _reject(self, handle: Handle, point: Point) -> None:
@@ -177,7 +192,8 @@ class CustomSampler(Sampler[Handle]):
 def interrupt_sampler(frame: FrameType | None) -> None:
     """Raise SweepError from a signal handler, if the interrupted frame lies inside a call to a user's sampler.
 
-    Such a class may block the driver's loop, and at the two places that call it an error is safe.
+    A user's class may block the driver's loop, which then cannot react to the signal. Raising is safe inside
+    `_suggestions` and `_close`, since both catch any error of that class. Anywhere else this does nothing.
     """
     if frame is None:
         return

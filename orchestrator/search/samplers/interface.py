@@ -59,7 +59,10 @@ class Sampler(Generic[Handle]):
             self._close(self._open_handles.pop(name), outcome)
 
     def ask(self, accept: Accept) -> bool:
-        """Offer new points until `accept` agrees to one. Return False if the space is used up first."""
+        """Offer new points until `accept` agrees to one. Return False if the space is used up first.
+
+        The point is not returned, so the caller must keep it from its `accept`. A user's sampler may raise NoPointYet.
+        """
         if len(self.points) + len(self._refused) >= self.cell.size():
             return False
         for handle, point in self._suggestions(accept):

@@ -103,7 +103,7 @@ class StudySampler(Sampler["Trial"]):
 
         with warnings.catch_warnings(action="ignore"):
             study = self._current_study()
-            if not self._kind.stateless:
+            if not self._kind.stateless:  # its draw would leave state in the study, so it draws from a copy
                 study = _copy_without_sampler(study)
             study.sampler = self._new_optuna_sampler(seed, random_only=is_starting_up)
             trial = study.ask()
@@ -136,7 +136,10 @@ class StudySampler(Sampler["Trial"]):
         return self._study
 
     def _points_to_thin(self) -> int:
-        """Return how many of the oldest points a study has only a sample of. This grows in jumps, to save rebuilds."""
+        """Return how many of the oldest points are thinned out, so that the study holds only a sample of them.
+
+        The number grows in jumps, since the study must be built again each time that it changes.
+        """
         if len(self.points) < MAX_STUDY_POINTS:
             return 0
         jump = MAX_STUDY_POINTS // 2

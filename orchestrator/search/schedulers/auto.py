@@ -1,8 +1,11 @@
 """Implements `scheduler: auto`: two ways of spending compute, and a measure of which to trust.
 
 Screening starts many trials, and pauses each at an early rung. Following takes the trial, paused or new, that promises
-most for its cost, and runs it for as long as its own curve could still win. A model of the settled results makes that
-choice, with a trial's early rank as one input. The less weight that input earns, the more compute goes to following.
+most for its cost, and runs it for as long as its own curve could still win. A model of the known final results makes
+that choice, with a trial's early rank as one input. The less weight that input earns, the more goes to following.
+
+Compute is counted in typical whole runs. A "source" is an earlier sweep or another cell that the search learns from.
+Under `search.share_cells`, the "pilot" is the first cell, which runs ahead so that the others can learn from it.
 """
 
 import math
@@ -36,14 +39,14 @@ MAX_RUNGS = 40
 GUESSED_REPORTS = 40
 GUESSED_LENGTH_FACTOR = 1.5
 
-WARM_UP_TRIALS = 36  # that are screened before any is followed
-WARM_UP_SAVED_BY_TRUST = 0.75  # the share of those that a fully trusted source makes needless
-MIN_FOLLOW_SHARE = 0.4  # of the compute, where early ranks hold
-MAX_FOLLOW_SHARE = 0.7  # where they do not
-COMPUTE_SHARE = 0.42  # of an unscheduled sweep's compute, after which no more trials are followed
+WARM_UP_TRIALS = 36  # so many trials are screened before any is followed
+WARM_UP_SAVED_BY_TRUST = 0.75  # the fraction of those trials that a fully trusted source makes needless
+MIN_FOLLOW_SHARE = 0.4  # the fraction of the compute for following, if early ranks predict final ones
+MAX_FOLLOW_SHARE = 0.7  # the same fraction, if they do not
+COMPUTE_SHARE = 0.42  # following ends at this fraction of the compute that running all trials in full would take
 MIN_PLANNED_RUNS = 2
 MIN_RESERVED_TRIALS = 10  # new trials that are held back for following
-PILOT_RUNS = 6  # whole runs by which the first of the cells that share goes ahead
+PILOT_RUNS = 6  # whole runs by which the pilot cell goes ahead
 MAX_PAUSED = 64  # trials. Each holds a checkpoint to resume from, and perhaps its best weights
 
 
@@ -79,10 +82,11 @@ class Auto(Scheduler):
 
     @classmethod
     def expected_runs(cls, options: methods.Scheduler, search: SearchProgress) -> float:
-        # Given time, every trial is followed until its curve is believed, and each new leader to its end.
-        share_until_believed = max(curves.MIN_RUN_SHARE, curves.MIN_POINTS * search.first_report / search.end)
+        # Without the cap, every trial runs until its curve can be extrapolated, and each new leader runs to its end.
+        # The number of new leaders grows with the logarithm of the number of trials.
+        fraction_until_judged = max(curves.MIN_RUN_SHARE, curves.MIN_POINTS * search.first_report / search.end)
         runs_of_leaders = 1.2 * math.log(search.size + 1)
-        uncapped = search.size * share_until_believed + runs_of_leaders
+        uncapped = search.size * fraction_until_judged + runs_of_leaders
         cap = _planned_runs(search.size) + 0.5  # the last trial that is followed runs on past the plan
         first_reports_owed = (search.size - search.started) * search.first_report / search.end
         return max(min(uncapped, cap, search.size) - search.spent, first_reports_owed)
@@ -100,7 +104,8 @@ class Auto(Scheduler):
         self._models.add(trial, notes)
         starts = trial.record.starts
         for note in notes:
-            # A paused trial whose driver died before it started again is still to be chosen.
+            # The note is stored before the start that it announces. If the driver died in between, a paused trial
+            # does not count as followed and must be chosen again. A new trial does count, since it is queued anyway.
             if "followed" in note and (note["starts"] < starts or not starts):
                 self._followed[trial] = note["followed"]
             if "given_up" in note:
@@ -120,11 +125,12 @@ class Auto(Scheduler):
             return Leaderboard(self.trials, end, rungs=[])
         # A run with few reports still gets one rung, and a second if that lies within its first third.
         highest = max(HIGHEST_RUNG * end, min(RUNG_FACTOR * first_report, end / 3), first_report)
-        ladder = (first_report * RUNG_FACTOR**level for level in range(MAX_RUNGS))
-        rungs = [rung for rung in ladder if rung * SLACK <= highest and rung >= LOWEST_RUNG * end * SLACK]
+        all_levels = (first_report * RUNG_FACTOR**level for level in range(MAX_RUNGS))
+        rungs = [rung for rung in all_levels if rung * SLACK <= highest and rung >= LOWEST_RUNG * end * SLACK]
         return Leaderboard(self.trials, end, rungs)
 
     def _guess_end(self, first_report: float) -> float:
+        """Return a guess at the progress of a whole run, for use until a trial has completed."""
         furthest = max((trial.reached for trial in self.trials), default=0)
         return max(GUESSED_REPORTS * first_report, GUESSED_LENGTH_FACTOR * furthest) or 1.0
 
@@ -138,6 +144,7 @@ class Auto(Scheduler):
         """Return the compute used so far, and what is as good as committed.
 
         Every trial will at least reach its first report, and one that is being followed is taken to go half the rest.
+        Training counts as following from where the trial was taken up, or else from the highest rung.
         """
         highest_rung = max(board.rungs, default=0)
         total = 0.0
@@ -153,7 +160,10 @@ class Auto(Scheduler):
         return _Compute(total=total, on_following=on_following)
 
     def _affordable_runs(self, board: Leaderboard, costs: Costs) -> float:
-        """Return the whole runs that the budget pays for, after finishing the leader and the followed trials."""
+        """Return the whole runs that the budget pays for, after finishing the leader and the followed trials.
+
+        The result is infinite without a budget, or while no trial has shown what a run costs.
+        """
         if not self._budget or not costs.typical_run:
             return math.inf
         paused_leader = [trial for trial in board.top(1) if trial.waiting]
@@ -166,7 +176,11 @@ class Auto(Scheduler):
 
     @property
     def _trials_to_screen(self) -> float:
-        """The number of trials that are screened. A search holds back a fifth, within bounds, to follow at once."""
+        """The number of trials that are screened.
+
+        A grid screens all. A search holds back a fifth of its trials, to follow them from their start. It holds back at
+        least MIN_RESERVED_TRIALS, but never more than half.
+        """
         if not self.cells[0].searched:
             return self.size
         return self.size - min(max(MIN_RESERVED_TRIALS, self.size / 5), self.size / 2)
@@ -189,7 +203,10 @@ class Auto(Scheduler):
     # Judging a running trial
 
     def judge(self, trial: Candidate, report: Report) -> Action:
-        """Set a trial aside if it is hopeless, if it trails at a rung, or if its screening is over."""
+        """Set a trial aside if it is hopeless, if it trails at a rung, or if its screening is over.
+
+        A trial that can save is paused. One that cannot is stopped for good, and never just for ending its screening.
+        """
         if self.is_at_end(trial):
             return Action.CONTINUE
         board = self._leaderboard()
@@ -206,12 +223,15 @@ class Auto(Scheduler):
         return Action.CONTINUE if trial in board.leaders_at(rung, at_least_one=not report.saves) else set_aside
 
     def is_worth_saving(self, trial: Candidate, seconds: float, pause: float) -> bool:
-        """Weigh the time to save against the time lost, by the chance that the trial goes on. That falls with rank."""
+        """Tell whether the training `seconds` that a checkpoint is expected to save exceed the `pause` to write it.
+
+        They are only saved if the trial goes on. The chance of that is taken to fall with its rank at this progress.
+        """
         board = self._leaderboard()
         if board.is_hopeless(trial):
             return False
-        losses_there = [other.loss_at(trial.reached) for other in board.scored]
-        rival_losses = [loss for loss in losses_there if loss is not None]
+        losses_at_same_progress = [other.loss_at(trial.reached) for other in board.scored]
+        rival_losses = [loss for loss in losses_at_same_progress if loss is not None]
         better_count = len([loss for loss in rival_losses if loss < trial.running_losses[-1]])
         chance_to_go_on = (1 - better_count / max(len(rival_losses), 1)) ** 2
         return chance_to_go_on * seconds > pause
@@ -219,7 +239,10 @@ class Auto(Scheduler):
     # Filling a free slot
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
-        """Go on with the search while patience and budget last, and otherwise finish a paused leader."""
+        """Go on with the search while patience and budget last, and otherwise finish a paused leader.
+
+        The random seed depends only on counts that a restart restores, so a restart does not change the draws.
+        """
         board = self._leaderboard()
         costs = self._costs(board)
         affordable_runs = self._affordable_runs(board, costs)
@@ -237,7 +260,11 @@ class Auto(Scheduler):
         return decision or self._finish_a_leader(board)
 
     def _explore(self, situation: _Situation) -> Decision | None:
-        """Return the first that applies: open the search, try other cells' winners, follow, promote, or screen."""
+        """Return the search's next step, or None if it has none for now.
+
+        The first of these that applies is taken: start one of the opening trials, which need no model; spend the last
+        trial on a source's best point; follow a trial; promote a paused trial to its next rung; screen a new trial.
+        """
         cell = situation.open_cell
         board = situation.board
         is_screening = cell is not None and len(self.trials) < self._trials_to_screen
@@ -268,7 +295,11 @@ class Auto(Scheduler):
         return Decision(points=tuple(self._models.points_to_screen(cell, board, situation.costs, situation.generator)))
 
     def _follow_if_due(self, situation: _Situation, has_other_work: bool) -> Decision | None:
-        """Follow a trial if the plan has compute left, and either following is owed its share or nothing else is."""
+        """Return a decision to follow a trial, or None if the slot should not go to following.
+
+        Nothing is followed once the planned compute is used up. Before that, following gets the slot if there is no
+        other work (no trial to screen or promote), or if it has had less than its fraction of the compute so far.
+        """
         board = situation.board
         used = self._compute_used(board, situation.costs)
         unstarted_trials = max(self.size - len(self.trials), 0)
@@ -277,6 +308,7 @@ class Auto(Scheduler):
             return None
         if not has_other_work:
             return self._follow_best(situation, self._models.final_score_model(board))
+        # The upper bound is checked first, since the exact fraction needs a model to be fitted.
         if used.on_following >= MAX_FOLLOW_SHARE * used.total or not self._is_warmed_up(situation, used.total):
             return None
         model = self._models.final_score_model(board)
@@ -286,7 +318,10 @@ class Auto(Scheduler):
         return self._follow_best(situation, model)
 
     def _is_warmed_up(self, situation: _Situation, used_runs: float) -> bool:
-        """Tell whether enough trials have been screened, or a third of the compute used, for following to begin."""
+        """Tell whether enough trials have been screened, or a third of the compute used, for following to begin.
+
+        The more the sources are trusted, the fewer screened trials are enough.
+        """
         if len(self.trials) >= min(WARM_UP_TRIALS, self._trials_to_screen):
             return True
         if used_runs > self._runs_in_all(used_runs, situation.affordable_runs) / 3:
@@ -295,7 +330,10 @@ class Auto(Scheduler):
         return len(self.trials) >= WARM_UP_TRIALS * (1 - WARM_UP_SAVED_BY_TRUST * trust)
 
     def _follow_best(self, situation: _Situation, model: FinalScoreModel) -> Decision | None:
-        """Follow the paused trial or the new point that promises most for its cost, if one is worth it and payable."""
+        """Follow the paused trial or the new point that promises most for its cost, if one is worth it and payable.
+
+        Otherwise return None. If none is payable, this also marks the budget as having refused work.
+        """
         cell = situation.open_cell
         board = situation.board
         costs = situation.costs
@@ -330,7 +368,10 @@ class Auto(Scheduler):
         return Decision(points=tuple(points), note={"followed": 0.0, "starts": 0})
 
     def _finish_a_leader(self, board: Leaderboard) -> Decision | None:
-        """Continue a paused leader, so that the winner is a whole run. One that leads before a cooldown counts too."""
+        """Return a decision to continue a paused leader, so that the winner is a whole run, or None if none is paused.
+
+        Under wsd schedules, the best trial before the cooldown counts as a leader too.
+        """
         for leader in (*board.top(1), *board.leaders_before_cooldown()):
             if leader.waiting:
                 trial = board.first_to_run_for(leader)
@@ -344,7 +385,10 @@ class Auto(Scheduler):
     # Bounding the paused trials
 
     def give_up(self) -> list[Candidate]:
-        """Return the least promising paused trials, once more than MAX_PAUSED are paused."""
+        """Return the least promising paused trials, once more than MAX_PAUSED are paused.
+
+        Their ids are noted for the ledger, so that the same trials are pruned if the driver dies before it is done.
+        """
         paused = [trial for trial in self.trials if trial.waiting]
         given_up_before_restart = [trial for trial in paused if trial.record.id in self._given_up_ids]
         self._given_up_ids = []

@@ -1,4 +1,8 @@
-"""Fits the models with which `auto` chooses points, and keeps their hyperparameters across restarts."""
+"""Fits the models with which `auto` chooses points, and keeps their hyperparameters across restarts.
+
+A "source" is an earlier sweep or another cell that the search learns from. A "stuck" trial is one whose loss has not
+moved from a level at which others stay too.
+"""
 
 import math
 import random
@@ -50,7 +54,10 @@ class AutoModels:
         return self.surrogate.inputs([self.points[trial] for trial in trials])
 
     def _fit(self, board: Leaderboard, losses: Sequence[float]) -> gp.GaussianProcess:
-        """Return a model of the ranks of these losses, of which there is one for each of the board's scored trials."""
+        """Return a model of the ranks of these losses, of which there is one for each of the board's scored trials.
+
+        The hyperparameters are only fitted again when the results have grown by REFIT_GROWTH, and then saved in a note.
+        """
         scores = gp.normal_scores(losses)
         kept = gp.subsample(scores)
         data = self._inputs([board.scored[index] for index in kept])
@@ -95,6 +102,7 @@ class AutoModels:
         untried = self._untried_points(cell, model, board, generator)
         if not untried:
             return []
+        # Trials that have no result yet are entered with their predictions, so that parallel slots do not pick alike.
         unreported = [trial for trial in self.points if trial.active and not trial.running_losses]
         model.add_pending(self._inputs(unreported[-gp.MAX_MODELLED_TRIALS :]))
         gains = model.expected_improvement(self.surrogate.inputs(untried))

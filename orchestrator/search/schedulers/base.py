@@ -38,6 +38,8 @@ class SearchProgress(NamedTuple):
 class Scheduler:
     """Judges the trials of one scope, and says what a free slot should do.
 
+    A scope is the set of cells whose trials compete with each other: a single cell, or all cells of the sweep.
+
     Attributes:
         size: How many trials will compete.
         end: The progress of a whole run. If the recipe does not know it, the furthest that a trial has completed at.
@@ -65,7 +67,7 @@ class Scheduler:
         return search.size - search.spent
 
     def join(self, budget: Budget, share: float, warm_start: WarmStartSources) -> None:
-        """Take the sweep's budget, this scheduler's share of it, and the warm start. This precedes any trial."""
+        """Take the sweep's budget, this scheduler's fraction of it, and the warm start, before any trial is added."""
 
     def add(self, trial: Candidate, notes: list[dict[str, Any]]) -> None:
         """Add a trial. After a restart, its curve and its stored notes must lead to the same decisions as before."""
@@ -85,6 +87,7 @@ class Scheduler:
         self.first_report = None
         for trial in self.trials:
             trial.refresh()
+        # The first trial that is observed sets `first_report`, so the one that reported earliest in its run goes first.
         for trial in sorted(self.trials, key=lambda trial: _first_progress(trial) or math.inf):
             self.observe(trial)
 
@@ -121,7 +124,7 @@ class Scheduler:
         return Decision() if open_cell else None
 
     def go_on(self, trial: Candidate) -> Decision:
-        """Return how a paused trial continues, when the choice has already fallen on it."""
+        """Return how a paused trial continues, when it has already been chosen, as by the budget."""
         return Decision(trial=trial)
 
     def resumable(self) -> list[Candidate]:

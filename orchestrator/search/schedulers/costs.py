@@ -20,13 +20,13 @@ from orchestrator.search.models.power_law import PowerLaw
 from orchestrator.search.warm_start.surrogate import EncodedPoint
 
 FREE_COST_RATIO = 2  # a trial may cost so many times as much as a leader before it pays a premium
-PREMIUM = 0.02  # the expected improvement that is asked for each further leader's run that it costs
+PREMIUM = 0.02  # is taken off a trial's expected improvement, for each further multiple of the leader's cost
 MIN_SPREAD_TO_FIT = 1.2  # amounts that differ by less than this factor count as equal
-MIN_SHARE_LEFT = 0.3  # a trial is taken to have at least this share of what it has done still ahead
+MIN_SHARE_LEFT = 0.3  # a trial is taken to have at least this fraction of what it has done still ahead
 
 
 def _cost_per_progress(trial: Candidate, budget: Budget) -> float | None:
-    """Return the share of the budget, or else the FLOPs, that a unit of the trial's progress takes, if it is known."""
+    """Return the fraction of the budget, or else the FLOPs, that a unit of the trial's progress takes, if known."""
     record = trial.record
     if not record.reports or record.progress <= 0:
         return None
@@ -42,7 +42,7 @@ class Costs:
     """The costs of trials as they stand at one decision. The methods give them in typical whole runs.
 
     Attributes:
-        typical_run: The mean cost of a whole run, as a share of the budget or in FLOPs. None if no trial tells it.
+        typical_run: The mean cost of a whole run, as a fraction of the budget or in FLOPs. None if no trial tells it.
     """
 
     def __init__(self, points: Mapping[Candidate, EncodedPoint], end: float, budget: Budget) -> None:
@@ -80,7 +80,8 @@ class Costs:
     ) -> Array:
         """Return the gain of each trial, and then of each new point, divided by what it costs to finish.
 
-        One that is far costlier than the cheapest leader pays a premium besides.
+        `gains` has the expected improvements in that same order. If a whole run costs more than FREE_COST_RATIO times
+        that of the cheapest of the `leaders`, its gain is reduced first, and may become negative.
         """
         cost_ratios = self._whole_runs(trials, new_points) / self._whole_runs(leaders, []).min()
         premiums = PREMIUM * numpy.maximum(cost_ratios - FREE_COST_RATIO, 0)
@@ -92,14 +93,20 @@ class Costs:
         return numpy.append(measured, self._predict_ratio(self._rates, self._typical_rate, new_points))
 
     def _run_lengths(self, points: Sequence[EncodedPoint]) -> Array:
-        """Return the length of a run at each point, as a share of `end`. That of a user's code may depend on params."""
+        """Predict the length of a run at each point, as a multiple of `end`.
+
+        The prediction comes from the completed trials, since the length of a user's run may depend on its params.
+        """
         lengths = {
             trial: trial.reached for trial in self._points if trial.record.state == "completed" and trial.reached > 0
         }
         return self._predict_ratio(lengths, self._end, points)
 
     def _predict_ratio(self, amounts: Mapping[Candidate, float], usual: float, points: Sequence[EncodedPoint]) -> Array:
-        """Predict an amount at each point from the latest trials' amounts, as a multiple of the usual one."""
+        """Predict an amount at each point from the latest trials' amounts, as a multiple of the usual one.
+
+        The result is all ones if no amounts are known, or if they hardly differ.
+        """
         if not points or not amounts or max(amounts.values()) < MIN_SPREAD_TO_FIT * min(amounts.values()):
             return numpy.ones(len(points))
         latest = list(amounts)[-MAX_MODELLED_TRIALS:]

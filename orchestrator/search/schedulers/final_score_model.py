@@ -1,4 +1,8 @@
-"""Predicts how well a trial under `auto` would end, going by the trials that have settled."""
+"""Predicts how well a trial under `auto` would end, going by the trials that have settled.
+
+A trial has "settled" if it has completed or diverged, or if its curve shows that it cannot win. Its "early rank" is its
+rank at the highest rung. A "source" is an earlier sweep or another cell that the search learns from.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -72,13 +76,17 @@ class FinalScoreModel:
         return float(min(max(weight, 0), 1))
 
     def gains(self, new_points: Sequence[EncodedPoint] = (), running: Sequence[Candidate] = ()) -> Array:
-        """Return the expected improvement from each of the leaderboard's contenders, and then from each new point."""
+        """Return the expected improvement from each of the leaderboard's contenders, and then from each new point.
+
+        The contenders are the paused trials that could still win. The `running` trials are added to the model as if
+        they had ended as predicted, and they stay in it for later calls.
+        """
         contenders = self._board.contenders
         asked = self._inputs(contenders, new_points)
         if self._model:
             self._model.add_pending(self._inputs(running[-gp.MAX_MODELLED_TRIALS :]))
             return self._model.expected_improvement(asked)
-        # Until a trial has settled, the prior alone orders them, and any start that has been seen beats a new point.
+        # Until a trial has settled, the prior alone orders them, and any paused contender beats a new point.
         gains = numpy.exp(-asked.features @ [weight.mean for weight in self._prior])
         if contenders:
             gains[len(contenders) :] = 0

@@ -1,4 +1,8 @@
-"""Describes how the trials under `auto` stand at one moment."""
+"""Describes how the trials under `auto` stand at one moment.
+
+Losses are only compared within a "phase". Under a wsd learning rate schedule (warmup, stable, decay), the stable part
+and the cooldown are two phases for each length of run. All other schedules have one phase in common.
+"""
 
 import heapq
 import itertools
@@ -82,6 +86,7 @@ class Leaderboard:
 
     @cached_property
     def _stable_leaders(self) -> dict[Phase, _StableLeader]:
+        """The trial with the best loss before its cooldown, for each length of wsd schedule."""
         leaders: dict[Phase, _StableLeader] = {}
         for trial in self.scored:
             stable = trial.loss_before_cooldown()
@@ -94,9 +99,11 @@ class Leaderboard:
         return [leader.trial for leader in self._stable_leaders.values()]
 
     def first_to_run_for(self, trial: Candidate) -> Candidate:
-        """Return the shortest paused wsd leader of the trial's lineage if that is shorter, and else the trial itself.
+        """Return the trial to continue when this one has been chosen: itself, or a shorter one that trains its steps.
 
-        Such a leader will run anyway, and it leaves a fork point for the longer trials.
+        The shorter one must be paused, begin like this trial (have the same root), and lead its length of wsd schedule.
+        Such a leader will run anyway, and it leaves a checkpoint from which the longer trials can go on. Among several,
+        the shortest is returned.
         """
         if not trial.spec.root:
             return trial
@@ -110,7 +117,7 @@ class Leaderboard:
 
     @cached_property
     def _loss_to_beat(self) -> dict[Phase, float]:
-        """The best loss in each phase. A cooldown has none, since its first pace says nothing of its end."""
+        """The best loss in each phase. A cooldown has none, since how it begins says nothing of how it ends."""
         best_losses = {Phase(): min(map(self.loss, self.scored), default=math.inf)}
         for phase, leader in self._stable_leaders.items():
             best_losses[phase] = leader.loss
@@ -148,14 +155,20 @@ class Leaderboard:
         return list(by_phase.values())
 
     def leaders_at(self, rung: float, at_least_one: bool) -> list[Candidate]:
-        """Return the trials that rank well enough at a rung to be promoted."""
+        """Return the trials that rank well enough at a rung to be promoted.
+
+        These are the best quarter in each phase. `at_least_one` promotes the best even among fewer than four trials.
+        """
         leaders = []
         for ranking in self._rankings_at(rung):
             leaders.extend(ranking[: _promotion_count(ranking, at_least_one)])
         return leaders
 
     def promotable(self, costs: Costs, at_least_one: bool) -> list[Candidate]:
-        """Return the paused trials that have earned the next rung, with those of the highest rung first."""
+        """Return the paused trials that have earned the next rung, with those of the highest rung first.
+
+        `at_least_one` is as in `leaders_at`.
+        """
         contenders = set(self.contenders)
         promotable = []
         for rung, next_rung in reversed(list(itertools.pairwise(self.rungs))):

@@ -1,6 +1,8 @@
 """Implements population-based training, and the replay of one member's schedule.
 
-Members pause at each boundary, so a population may outnumber the slots.
+A "member" is a trial of the population. A "boundary" is a progress at which members are compared: each multiple of
+`scheduler.every`, or else each report. Members pause at each boundary, so a population may outnumber the slots.
+A "donor" is a good member whose checkpoint a bad one continues from.
 """
 
 import bisect
@@ -69,18 +71,19 @@ class PopulationTraining(Scheduler):
             index = bisect.bisect_left(member.progress, boundary * SLACK) + generation.repeats
             if index < len(member.progress) and member.record.state != "failed":
                 passed[member] = index
-        scored_there = {
+        scored_at_boundary = {
             member: index
             for member, index in passed.items()
             if self._boundary(member.progress[index]) * SLACK <= boundary
         }
-        if len(scored_there) > 1:
-            return scored_there
-        # Members that report at steps of their own never meet, so each counts with its first report from there on.
+        if len(scored_at_boundary) > 1:
+            return scored_at_boundary
+        # Members that report at different steps never meet at a boundary, so each counts with its first later report.
+        # One that did report at the boundary, but without the objective, is left out.
         return {
             member: index
             for member, index in passed.items()
-            if member in scored_there or all(report.progress != boundary for report in member.record.reports)
+            if member in scored_at_boundary or all(report.progress != boundary for report in member.record.reports)
         }
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
@@ -121,7 +124,10 @@ class PopulationTraining(Scheduler):
         return donors
 
     def _exploit(self, trial: Candidate, generation: _Generation, donors: list[_Donor]) -> Decision:
-        """Return the decision to continue from a random donor, under a mutation of its values or else the same."""
+        """Return the decision to continue from a random donor, under a mutation of the donor's values.
+
+        Several mutations are offered, of which the first valid one is used. The donor's own values come last.
+        """
         if self.options.every:
             generation_number = round(generation.boundary / self.options.every)
         else:
@@ -136,7 +142,11 @@ class PopulationTraining(Scheduler):
         return [member for member in self.trials if member.waiting]
 
     def held(self, trial: Candidate) -> set[str]:
-        """Return the checkpoints at boundaries that some member has yet to leave, and those that a retry will need."""
+        """Return the names of the trial's checkpoints that another member may still copy.
+
+        These are the ones at or after the boundary of the unfinished member that is furthest behind, and those that a
+        failed member copied last, which its retry will need again.
+        """
         unfinished = [member.record for member in self.trials if member.active or member.record.state in UNFINISHED]
         boundaries = [self._boundary(_progress_at(record, record.resume_point)) for record in unfinished]
         oldest_boundary = min(boundaries, default=math.inf) * SLACK
@@ -159,7 +169,10 @@ class PopulationTraining(Scheduler):
 
 
 class Replay(PopulationTraining):
-    """Gives each trial the values of `changes`. It pauses where PBT would, since a resume seeds the trial anew."""
+    """Gives each trial the values in `scheduler.changes`, at the steps that are listed there.
+
+    It also pauses at each boundary as PBT would, since resuming seeds the trial anew and so affects its results.
+    """
 
     def judge(self, trial: Candidate, report: Report) -> Action:
         if report.saves and self._new_values(trial, report.step) and not self.is_at_end(trial):
@@ -183,6 +196,7 @@ class Replay(PopulationTraining):
         checkpoint = trial.record.resume_point
         values = self._new_values(trial, checkpoint.step) if checkpoint else None
         if values:
+            # New values are applied like a PBT exploit, with the trial's own checkpoint as the donor.
             return Decision(trial=trial, donor=checkpoint, values=values)
         return Decision(trial=trial)
 
@@ -224,6 +238,7 @@ def _mutate(point: Point, cell: Cell, generator: random.Random) -> Point:
         factor = generator.choice(PERTURBATION_FACTORS)
         old_position = axis.position(point[name]) or 0
         new_position = axis.position(point[name] * factor)
+        # The scaled value may be out of range or between the axis's steps, and zero does not move at all.
         if new_position is None or new_position == old_position:
             one_value_further = 1 / (axis.count or math.inf)
             nudge = math.copysign(max(NUDGE, one_value_further), factor - 1)

@@ -15,7 +15,7 @@ from orchestrator.spec.space import Cell
 
 LAST_RUNG = 2 / 3  # of a run. A later stop would save too little, and lose a final score
 MEDIAN_MIN_RIVALS = 3
-MEDIAN_MAX_RIVALS = 200  # the latest trials
+MEDIAN_MAX_RIVALS = 200  # only so many of the latest trials are compared with
 MEDIAN_ONE_SURVIVOR_IN = 4  # survivors raise the median, so fewer than half of the trials go all the way
 
 
@@ -103,9 +103,10 @@ def _expected_progress(options: methods.Scheduler, search: SearchProgress, trial
 
 
 def _expected_survivors(arrivals: float, reduction: float) -> float:
-    """Return how many of the trials that arrive at a rung are expected to go on. The last may be a fraction of one.
+    """Return how many of the trials that arrive at a rung are expected to go on.
 
-    Each arrival is taken to be equally likely to have any rank among those that have come so far.
+    Each arrival is taken to be equally likely to have any rank among those that have come so far, so the n-th goes on
+    with the chance ceil(n / reduction) / n. If `arrivals` is not whole, the last one counts by its fraction.
     """
     return sum(
         math.ceil(count / reduction) / count * min(arrivals - count + 1, 1)
@@ -120,9 +121,9 @@ class MedianStopping(Scheduler):
     def expected_runs(cls, options: methods.Scheduler, search: SearchProgress) -> float:
         unjudged_trials = max(min(MEDIAN_MIN_RIVALS, search.size) - search.started, 0)
         judged_trials = max(search.size - search.started - unjudged_trials, 0)
-        share_before_judging = min((options.grace or search.first_report) / search.end, 1)
-        share_of_a_judged_run = share_before_judging + (1 - share_before_judging) / MEDIAN_ONE_SURVIVOR_IN
-        return unjudged_trials + judged_trials * share_of_a_judged_run
+        fraction_before_judging = min((options.grace or search.first_report) / search.end, 1)
+        fraction_of_judged_run = fraction_before_judging + (1 - fraction_before_judging) / MEDIAN_ONE_SURVIVOR_IN
+        return unjudged_trials + judged_trials * fraction_of_judged_run
 
     def judge(self, trial: Candidate, report: Report) -> Action:
         is_in_grace_period = trial.reached <= 0 or trial.reached < (self.options.grace or 0) * SLACK

@@ -1,4 +1,7 @@
-"""Decides which stored fork points are worth keeping: those that trials need, and a few spares for later runs."""
+"""Decides which stored fork points are worth keeping: those that trials need, and a few spares for later runs.
+
+A fork point is a checkpoint that other trials can start from. The package's docstring explains the other terms.
+"""
 
 import itertools
 from collections import defaultdict
@@ -16,7 +19,12 @@ MAX_POINTS_PER_SEARCH = 8  # that are kept for a searched cell's draws to come
 
 
 def needed_points(lineage: Lineage) -> Iterator[Checkpoint]:
-    """Yield the fork point that each unfinished or coming trial would start from, and a few for each open search."""
+    """Yield the lineage's fork points that must be kept for its trials, perhaps some more than once.
+
+    Each unfinished trial needs the deepest one that it could start from, and a running trial needs the one that it did
+    start from until it has a checkpoint of its own. A grid cell that has yet to start needs its deepest one. A searched
+    cell's next draws are unknown, so a few evenly spaced spares are kept for it.
+    """
     if not lineage.points:
         return
     for trial in lineage.unfinished:
@@ -58,11 +66,14 @@ class SparePoints:
             self._contenders[lineage] = spares
 
     def _deepest_spares(self, lineage: Lineage) -> list[Checkpoint]:
-        """Return the lineage's spares, less those that the trial of a deeper spare of the same kind passed through."""
+        """Return the lineage's spares, leaving out each that lies on the way to a deeper spare of the same kind.
+
+        A spare's kind is "end" or "cooldown", by where in its run it was saved. Trials outside the spec have no spares.
+        """
         spares = []
         # The trajectories of the spares so far, by the spare's kind and by each state that they pass through.
         deeper_paths: dict[tuple[str, str], list[Trajectory]] = defaultdict(list)
-        for point in lineage.points:
+        for point in lineage.points:  # deepest first
             fork = fork_of(point)
             kind = fork["spare"]
             if not kind or point.id not in self._trials:
@@ -76,7 +87,10 @@ class SparePoints:
         return spares
 
     def choose(self) -> None:
-        """Keep the spares of the best ended trials, and those of all unfinished trials, which have no final rank."""
+        """Keep the spares of the best ended trials, and those of all unfinished trials, which have no final rank.
+
+        At most `checkpoints.forks` spares of ended trials are kept. Those that are dropped stop competing.
+        """
         contenders = [point for points in self._contenders.values() for point in points] if self._limit else []
         of_ended_trials = [point for point in contenders if self._has_final_rank(self._trials[point.id])]
         if len(of_ended_trials) > self._limit:

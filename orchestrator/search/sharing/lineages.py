@@ -1,4 +1,7 @@
-"""Holds what the planner knows of trials that begin alike: who is queued, who runs, and which states are stored."""
+"""Holds what the planner knows of trials that begin alike: who is queued, who runs, and which states are stored.
+
+The package's docstring explains the terms, such as "trunk", "fork point" and "trajectory".
+"""
 
 import math
 import time
@@ -27,7 +30,7 @@ class Trunk:
 
     trial: Candidate
     step: int  # the latest that it is known to have made
-    exact: bool = True  # its state is the one that its trajectory names
+    exact: bool = True  # false if its state may differ from what its trajectory says, so that nobody may wait for it
     borrowed: Checkpoint | None = None  # another trial's fork point that it started from
     asked: set[int] = field(default_factory=set)  # every step at which it has been asked to save
     forks: set[int] = field(default_factory=set)  # those of them that are still to come
@@ -56,7 +59,10 @@ class Trunk:
         self.forks = {fork for fork in self.forks if fork > step}
 
     def seconds_until(self, step: float) -> float:
-        """Return how long it will take to make this step. While its pace is unknown, all but the next take forever."""
+        """Return the seconds until the trunk will have made this step, at its pace so far.
+
+        While its pace is unknown, the result is zero up to its next step, and infinite for any later one.
+        """
         if not self.start or self.step <= self.start.step:
             return 0.0 if step <= self.step + 1 else math.inf
         seconds_per_step = (self.step_time - self.start.time) / (self.step - self.start.step)
@@ -93,7 +99,7 @@ class Lineage:
             self._cache_version = version
 
     def path(self, trial: Candidate | TrialSpec) -> Trajectory:
-        """Return the trial's trajectory, with what the lineage has measured of its data."""
+        """Return the trial's trajectory, with epochs and tokens turned into steps by the lineage's `scale`."""
         spec = trial.spec if isinstance(trial, Candidate) else trial
         return spec.trajectory(self.scale)
 
@@ -113,7 +119,11 @@ class Lineage:
         return self._deepest_cache[id(trial)]
 
     def depth(self, trial: Candidate) -> int:
-        """Return the step up to which the trial has nothing to wait for, given its checkpoint and the fork points."""
+        """Return the step up to which the trial has nothing to wait for, given its checkpoint and the fork points.
+
+        This may lie beyond the deepest fork point's own step. If that was the trunk's last chance to save before a
+        later fork step (which it then "serves"), waiting would bring no better one.
+        """
         resume_point = trial.record.resume_point
         depth = resume_point.step if resume_point else 0
         fork_point = self.deepest_point(trial.spec)

@@ -2,6 +2,8 @@
 
 Sharing is only a cache. Whenever something happens in a lineage, all of it is worked out again from what is stored and
 what runs, so no trial depends on any other's fate.
+
+The package's docstring explains the terms, such as "lineage", "trunk" and "fork point".
 """
 
 import time
@@ -47,7 +49,10 @@ class Sharing:
     # What is stored, and what is to come
 
     def restore(self, stale: Callable[[TrialRecord], object]) -> None:
-        """Take in the fork points of all stored trials that are not stale, including trials outside the spec."""
+        """Take in the fork points of all stored trials that are not stale, including trials outside the spec.
+
+        A trial is stale if its code has changed since it ran. `stale` gives a true value for such a trial.
+        """
         for record in self._history.trials.values():
             points = [checkpoint for checkpoint in record.checkpoints.values() if checkpoint.fork]
             if points and stale(record):
@@ -87,7 +92,11 @@ class Sharing:
     # What trials do
 
     def note(self, trial: Candidate, queued: bool = False) -> None:
-        """Note that a trial has joined, or has left its slot or the queue. `queued` says that it is in the queue."""
+        """Note that a trial has joined, or has left its slot or the queue. `queued` says that it is in the queue.
+
+        If the trial was a trunk, it is one no longer. A trunk that ends without saving for the trials that waited for
+        it counts as a missed fork, and after MAX_MISSED_FORKS of those the lineage's trials stop waiting.
+        """
         root = trial.spec.root
         if not root:
             return
@@ -142,7 +151,11 @@ class Sharing:
         return trunk
 
     def begin(self, trunk: Trunk, ran_on: str) -> Checkpoint | None:
-        """Start a trunk on this device. Return another trial's fork point for it to start from, if one is of use."""
+        """Start a trunk on this device. Return another trial's fork point for it to start from, if one is of use.
+
+        `ran_on` names the device and the precision, which must match those of the fork point. The result is None if the
+        trial should start from its own checkpoint, or from nothing.
+        """
         trial = trunk.trial
         self._mark_changed(trial.spec.root)
         self.refresh()  # a fork point may have been dropped while the trial waited for a worker group
@@ -171,14 +184,18 @@ class Sharing:
         return deepest
 
     def measured(self, trunk: Trunk) -> None:
-        """Note that a trunk has measured its data, which fixes the steps of its whole lineage."""
+        """Note that a trunk has measured the steps in an epoch and the tokens in a step, for its whole lineage."""
         record = trunk.trial.record
         lineage = self._mark_changed(trunk.trial.spec.root)
         lineage.scale = record.scale
         trunk.start_from(record.step)
 
     def advance(self, trunk: Trunk, step: int) -> int | None:
-        """Note that a trunk has made this step. Return an awaited fork step that it has passed without saving."""
+        """Note that a trunk has made this step.
+
+        If it has passed a fork step without saving while a trial waited for it, return that step for a warning.
+        Otherwise return None.
+        """
         if step <= trunk.step:
             return None
         trunk.step = step
@@ -195,7 +212,8 @@ class Sharing:
     def missed(self, trunk: Trunk, forks: Iterable[int]) -> int | None:
         """Note that a trunk could not save at these steps, and return the first of them that a trial waited for.
 
-        The next trunk would miss it too, so the lineage's trials then stop waiting.
+        The next trunk would miss it too, so the lineage's trials then stop waiting. If no trial waited for any of the
+        steps, the result is None.
         """
         lineage = self._mark_changed(trunk.trial.spec.root)
         awaited = self._wait_list.awaited_steps(trunk, lineage).intersection(forks)
@@ -263,7 +281,11 @@ class Sharing:
         return point.name in self._history.trials[point.id].checkpoints
 
     def _ask_for_spares(self, trunk: Trunk, lineage: Lineage) -> None:
-        """Ask a trunk that has begun to save at its steps where later trials may branch off, unless that is stored."""
+        """Ask a running trunk to save at the steps where later trials may branch off, although none waits yet.
+
+        Steps that it has passed, or that a stored fork point already covers, are left out. Nothing is asked before the
+        trunk has begun, or while its state or its step numbers are uncertain.
+        """
         spares_are_wanted = self._settings.checkpoints.most_spares or lineage.coming
         if not spares_are_wanted or not trunk.exact or not trunk.start:
             return

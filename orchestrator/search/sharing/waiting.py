@@ -1,4 +1,7 @@
-"""Works out which queued trials wait for steps that another is training, and where the trunks must save for them."""
+"""Works out which queued trials wait for steps that another is training, and where the trunks must save for them.
+
+The package's docstring explains the terms, such as "trunk", "fork point" and "trajectory".
+"""
 
 import math
 from collections.abc import Container, Iterator
@@ -45,7 +48,8 @@ class WaitList:
     def arrange(self, lineage: Lineage, trains_alone: Container[str]) -> None:
         """Decide anew which of a lineage's queued trials wait. Those whose ids are in `trains_alone` never do.
 
-        A trial waits for the trunk that goes furthest its way, or else behind a queued trial that goes its way.
+        A trial waits for the trunk with which it has the most steps in common, and that trunk is asked to save for it.
+        Among trials that have no such trunk and whose next steps are the same, the first may start and the rest wait.
         """
         for trial in lineage.queued:
             self.remove(trial)
@@ -63,6 +67,7 @@ class WaitList:
                 follower = _Follower(trial=trial, depth=depth, last_shared_step=shared_steps[trunk])
                 followers.setdefault(trunk, []).append(follower)
                 continue
+            # Trials with the same key would start at the same step, and train the step after it alike.
             next_stretch = (depth, path.through(depth + 1))
             if next_stretch in stretches_with_a_leader:
                 self.waits[trial] = Wait(trunk=None)
@@ -91,8 +96,8 @@ class WaitList:
     def due(self, lineages: dict[str, Lineage], startup_seconds: float) -> Iterator[Candidate]:
         """Yield the waiting trials whose worker groups should be started now, if that takes so many seconds.
 
-        A trial that is shorter than its trunk is due later by the difference, since the sweep ends no later for that.
-        Of the trials that go on alike after a fork, only the first is due.
+        A trial that is n steps shorter than its trunk is due n steps after its fork, since it then still ends with the
+        trunk. Of the trials that go on alike after a fork, only the first is due, since the others will wait for it.
         """
         branches_seen: set[Prefix] = set()
         for trial, (trunk, fork_step) in self.waits.items():
@@ -128,7 +133,11 @@ def _leading_order(path: Trajectory) -> tuple[float, list[float]]:
 
 
 def _usable_trunks(trunks: list[Trunk], lineage: Lineage, path: Trajectory, depth: int) -> dict[Trunk, int]:
-    """Return the trunks that can still save this trajectory a step beyond `depth`, each with the last common step."""
+    """Return the trunks that a trial on `path` could wait for, each with the last step that the two have in common.
+
+    That step must lie beyond `depth`, which the trial can reach without waiting. The trunk must also still be able to
+    save there: it has not reached the step, or has promised a fork point for it.
+    """
     usable = {}
     for trunk in trunks:
         last_shared_step = path.common(lineage.path(trunk.trial))

@@ -1,4 +1,7 @@
-"""Lets the sources guide a sampler that has a model of its own, such as TPE."""
+"""Lets the sources guide a sampler that has a model of its own, such as TPE.
+
+A "source" is an earlier sweep, or another cell of this sweep, whose results the search learns from.
+"""
 
 import random
 
@@ -57,6 +60,7 @@ def _points_from_model(
         winners = surrogate.untried_winners(cell, model, tried) if tries_winners else []
         if winners:
             return winners
+        # The model's first weight is the intercept's, and each further one is a source's.
         initial_weight = INITIAL_TRUST / len(surrogate.sources)
         if max(model.weights[1:]) < initial_weight / 2:
             return []

@@ -34,7 +34,10 @@ class SourceModel:
     def __init__(
         self, values: Sequence[Values], scores: Array, has_completed_run: bool, first_trials: Mapping[Cell, TrialSpec]
     ) -> None:
-        """`values` and `scores` describe the source's trials. `first_trials` has one for each of this sweep's cells."""
+        """Fit the model to the params (`values`) and the normal scores of the source's trials.
+
+        `first_trials` has the first trial of each searched cell of this sweep, for the values that the cell fixes.
+        """
         self.has_completed_run = has_completed_run
         self._first_trials = first_trials
         self._columns = Columns(values)
@@ -119,7 +122,10 @@ def searched_values(cell: Cell, point: Point) -> Values:
 def fit_source_model(
     records: Sequence[TrialRecord], objective: Objective, first_trials: Mapping[Cell, TrialSpec]
 ) -> SourceModel | None:
-    """Fit a model to a source's trials. Return None unless their results differ, on an axis that is searched here."""
+    """Fit a model to a source's trials.
+
+    Return None if there is nothing to learn: the source varied no key that this sweep searches, or all its trials tie.
+    """
     trials = [scored for scored in (score_trial(record, [objective]) for record in records) if _is_informative(scored)]
     values = [scored.trial.written for scored in trials]
     searched_keys = {key_of(name) for cell in first_trials for name in cell.dimensions()}

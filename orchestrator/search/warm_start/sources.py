@@ -1,5 +1,6 @@
 """Lists what a cell's search can learn from: the sweeps in `search.learn_from`, and with `share_cells` the other cells.
 
+Each of those is a "source", and a cell that serves as one is a "sibling". The "pilot" is the first cell that shares.
 The models are imported on use, since a plan needs none of them.
 """
 
@@ -61,17 +62,17 @@ class WarmStartSources:
         return len(self._sharing_cells) > 1 and cell in self._cell_index
 
     def is_pilot(self, cells: Sequence[Cell]) -> bool:
-        """Tell whether these cells are just the first of those that share, which goes ahead of the others.
+        """Tell whether a scheduler's cells consist of the pilot alone, which runs ahead of the other cells.
 
-        That way not every cell pays for a blind start. There is no pilot under `limits.patience`, which might run
-        out before the other cells have started.
+        The others can then learn from its results from their start. There is no pilot under `limits.patience`, which
+        might run out before the other cells have started.
         """
         if self._settings.limits.patience or len(self._sharing_cells) < 2:
             return False
         return list(cells) == self._sharing_cells[:1]
 
     def seed(self, cell: Cell) -> str:
-        """Return the cell's seed. Cells that share draw different points, or they would have nothing to tell."""
+        """Return the cell's seed. Cells that share results get different ones, so that they try different points."""
         return f"{self._settings.search.seed} {self._cell_index.get(cell, 0)}"
 
     def models_for(self, cells: Sequence[Cell]) -> "list[SourceModel]":

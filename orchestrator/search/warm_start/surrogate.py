@@ -1,7 +1,7 @@
 """Prepares the inputs for a model of a search's own results, to which each source's prediction is one more feature.
 
-The weight of that feature is fitted like any other, so trust is earned: it starts high, and falls to nothing
-when the source's ranks do not show in this search's results.
+A "source" is an earlier sweep or another cell. The weight of its feature is the "trust" in it, and is fitted like any
+other weight. It starts high, and falls to nothing when the source's ranks do not show in this search's results.
 """
 
 import itertools
@@ -99,9 +99,11 @@ class Surrogate:
         return float(min(max(earned / INITIAL_TRUST, 0), 1))
 
     def opening_points(self, cell: Cell, trial_count: int) -> list[Point]:
-        """Return the points to try, in order, for the trial that follows so many others before any model exists.
+        """Return the points to try, in order, for a trial that starts before there is a model.
 
-        The sources' winners take turns with evenly spread points, without which no source could be found to be wrong.
+        `trial_count` trials have started before it. Every other trial tries the sources' best points first. The rest
+        get evenly spread points, without which no source could be found to be wrong. The list includes points that
+        earlier trials have taken, which the caller skips.
         """
         points: list[Point] = []
         if trial_count % 2 == 1:
