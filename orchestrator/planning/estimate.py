@@ -57,7 +57,7 @@ class Estimate:
 
 @dataclass
 class NoEstimate:
-    """Stands in for an Estimate where none is possible."""
+    """Takes the place of an Estimate where none is possible."""
 
     reason: str
 
@@ -76,7 +76,7 @@ class _TimedWork(NamedTuple):
 
 
 class _BudgetCap(NamedTuple):
-    affordable_share: float  # of the remaining work
+    affordable_share: float  # the fraction of the remaining work that the budget pays for
     key: str  # of the limit that sets it, or empty if all is paid for
 
 
@@ -91,7 +91,11 @@ class Estimator:
         earlier: Sequence[EarlierSweep],
         share_after_sharing: float,
     ) -> None:
-        """`share_after_sharing` is the share of the remaining steps that is trained, when shared steps count once."""
+        """Prepare an estimate, without working it out yet.
+
+        `share_after_sharing` is the fraction of the remaining steps that is trained, when steps that several trials
+        have in common count once. `earlier` are other sweeps whose trials may give run times.
+        """
         self._spec = spec
         self._history = history
         self._configurations = stored_configurations
@@ -120,7 +124,7 @@ class Estimator:
         return self._add_up(timed_work)
 
     def _limit_already_reached(self) -> str:
-        """Return the key of the limit that ended the last run, if the spec is unchanged since. Else it is empty."""
+        """Return the key of the limit that ended the last run, or "" if none did or the spec has changed since."""
         last_run = self._history.runs[-1] if self._history.runs else None
         if last_run and last_run.end and last_run.end.limit and last_run.spec == writing.merged(self._spec.document):
             return last_run.end.limit
@@ -129,7 +133,8 @@ class Estimator:
     def _add_up(self, timed_work: list[_TimedWork]) -> Estimate:
         """Return the wall time and usage of as much of this work as the budget pays for. There must be some work."""
         all_work = [item.work for item in timed_work]
-        # Several sources may have given times. The devices and the startup time of the first one used stand for all.
+        # The times may come from several sources (sets of stored trials). The first one used gives the devices and the
+        # startup time for all.
         first_source = next(iter(self._timings.used.values()))
         devices = sorted({sample.record.device or "" for sample in first_source.samples})
         slot_seconds = self._slot_seconds(timed_work, first_source.startup_seconds)
@@ -158,20 +163,22 @@ class Estimator:
 
     def _slot_seconds(self, timed_work: list[_TimedWork], startup_seconds: float) -> list[float]:
         """Return the time that each item takes in slots. Sharing and pruning shorten training, but not starting up."""
-        share_after_pruning = self._share_after_pruning(sum(work.runs for work, _ in timed_work if not work.is_repeat))
+        fraction_after_pruning = self._share_after_pruning(
+            sum(work.runs for work, _ in timed_work if not work.is_repeat)
+        )
         slot_seconds = []
         for work, whole_run_seconds in timed_work:
             training_seconds = (whole_run_seconds - startup_seconds) * self._share_after_sharing
             if not work.is_repeat:
-                training_seconds *= share_after_pruning
+                training_seconds *= fraction_after_pruning
             slot_seconds.append(work.runs * (startup_seconds + training_seconds))
         return slot_seconds
 
     def _share_after_pruning(self, unpruned_runs: float) -> float:
-        """Return the share of the remaining training that is expected to take place, given that trials are pruned.
+        """Return the fraction of the remaining training that is expected to take place, given that trials are pruned.
 
         `unpruned_runs` is that training without pruning, in whole runs and without repeats, which are never pruned.
-        The share is 1 if the scheduler does not prune, or if no timed trial has a report to go by.
+        The fraction is 1 if the scheduler does not prune, or if no timed trial has a report to go by.
         """
         spec = self._spec
         options = spec.settings.scheduler
@@ -186,7 +193,11 @@ class Estimator:
         return min(scope_count * runs_per_scope / unpruned_runs, 1)
 
     def _progress_of_one_scope(self, reported: list[TrialRecord], scope_count: int) -> SearchProgress:
-        """Describe the search of an average scope, with the length and the first report that these trials had."""
+        """Return the size and the progress of one scheduler's search, averaged over the `scope_count` schedulers.
+
+        `reported` are the timed trials that have reports. They give the length of a run and the progress at its first
+        report.
+        """
         spec = self._spec
         end = 1.0 if spec.recipe.knows_run_length else statistics.median(record.progress for record in reported)
         first_reports = [
@@ -220,6 +231,7 @@ class Estimator:
         concurrency = self._spec.settings.limits.concurrency
         if not concurrency:
             return slots_seen
+        # The slots seen only show the cluster's size if this spec's trials used them, and no limit capped them.
         last_spec = self._history.runs[-1].spec if self._history.runs else {}
         last_run_was_capped = last_spec.get("limits", {}).get("concurrency") == slots_seen
         cluster_may_have_more = THIS_SWEEP not in self._timings.used or last_run_was_capped
@@ -235,7 +247,10 @@ class Estimator:
         return 0.0
 
     def _basis(self, devices: list[str], example: TrialSpec, first_source: RunTimes) -> str:
-        """Return a phrase that says which trials on which devices the estimate rests on, and what it assumes."""
+        """Return a phrase that says which trials on which devices the estimate rests on, and what it assumes.
+
+        `example` is a trial that is still to run. The phrase names those of its params whose values were never timed.
+        """
         sources = [
             f"{format_count(len(times.samples), 'trial')} of {name}" for name, times in self._timings.used.items()
         ]
@@ -249,9 +264,9 @@ class Estimator:
 
 
 def _params_with_untimed_values(trial: TrialSpec, times: RunTimes) -> list[str]:
-    """Return the trial's unsearched params that had one and the same other value in all the timed trials.
+    """Return the keys under `params` for which all timed trials had one value, while this trial has another.
 
-    Nothing tells how the time of a user's code depends on a param that has never varied.
+    Nothing tells how the time of a user's code depends on a param that has never varied. Searched keys are left out.
     """
     timed_configs = [flatten(sample.record.config) for sample in times.samples]
     keys = []

@@ -1,4 +1,7 @@
-"""Works out whether a plan's largest trial fits its device: from the spec alone, or by a dry run."""
+"""Works out whether a plan's largest trial fits its device: from the spec alone, or by a dry run.
+
+Here, trials have the same "shape" if they need the same memory on the same device.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -86,7 +89,10 @@ def require_dry_run(recipe: Recipe) -> None:
 
 
 def dry_run_largest(trials: Sequence[TrialSpec]) -> DryRun:
-    """Do a dry run for the first trial of each shape, starting from the last shape, and return the largest result."""
+    """Do a dry run for one trial of each shape, and return the result with the highest peak.
+
+    The first trial of a shape stands for it. With more than MAX_DRY_RUNS shapes, those that occur last are run.
+    """
     trial_by_shape = {_memory_shape(trial): trial for trial in reversed(trials)}
     chosen = list(trial_by_shape.values())[:MAX_DRY_RUNS]
     results = []

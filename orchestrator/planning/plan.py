@@ -1,4 +1,8 @@
-"""Works out what a spec would run, and what its store already has."""
+"""Works out what a spec would run, and what its store already has.
+
+A spec may need the results of other sweeps. Until those have finished it is "provisional": it holds placeholder values,
+so its trials are not the real ones. A stored trial is "stale" if its code or recipe has changed since it ran.
+"""
 
 import dataclasses
 from collections import Counter
@@ -124,7 +128,7 @@ class SweepPlan:
         return not any(is_within(key, KEYS_THAT_DECIDE_STEPS) for key in self.unknown)
 
     def _mask_unknown(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Replace each stand-in by a description of the value to come, so that it is not mistaken for that value."""
+        """Replace each placeholder for a needed sweep's result by a description, so that it is not taken as real."""
         masked = {}
         for key, value in values.items():
             description = next((text for name, text in self.unknown.items() if is_within(key, name)), None)
@@ -141,9 +145,10 @@ class SweepPlan:
         return largest_trial(self.listed)
 
     def run_dry(self) -> None:
-        """Measure the peak memory of the largest trial, or of each shape if the recipe cannot tell which that is.
+        """Measure the peak memory of the largest trial, and keep the result for `dry_run` and the warnings.
 
-        This imports torch, and may take minutes.
+        If the recipe cannot tell which trial is the largest, several that differ in their memory needs are measured.
+        This imports torch, and may take minutes. It raises SpecError if the recipe has no dry run.
         """
         require_dry_run(self.spec.recipe)
         self._dry_run = dry_run_largest([self.memory.trial] if self.memory else self.listed)
@@ -164,10 +169,11 @@ class SweepPlan:
 
     @cached_property
     def _estimate(self) -> Estimate | NoEstimate:
+        # Without stored trials there is no estimate, so the shared steps need not be counted.
         has_run_times = bool(self.history.trials or self._earlier.sweeps)
-        share_after_sharing = self.sharing.share_left if has_run_times else 1.0
+        fraction_after_sharing = self.sharing.share_left if has_run_times else 1.0
         estimator = Estimator(
-            self.spec, self.history, self._stored_configurations, self._earlier.sweeps, share_after_sharing
+            self.spec, self.history, self._stored_configurations, self._earlier.sweeps, fraction_after_sharing
         )
         return estimator.estimate()
 

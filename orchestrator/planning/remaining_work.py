@@ -1,4 +1,7 @@
-"""Lists what a spec has still to run, as example trials that each stand for a number of whole runs."""
+"""Lists what a spec has still to run, as example trials that each stand for a number of whole runs.
+
+A "configuration" is one set of params. Its "repeats" are its trials under further seeds.
+"""
 
 import contextlib
 import math
@@ -17,7 +20,7 @@ from orchestrator.spec.trials import TrialSpec
 
 MAX_EXAMPLES = 200  # of new configurations, in all
 MAX_EXAMPLES_PER_CELL = 32
-SHARE_NOT_PRUNED = 0.25  # of new configurations under a scheduler that prunes. Only those are repeated
+SHARE_NOT_PRUNED = 0.25  # the fraction of new configurations that is taken to escape pruning, and so be repeated
 
 
 class Work(NamedTuple):
@@ -68,11 +71,11 @@ class RemainingWork:
             record = self._history.trials.get(trial.id)
             if record and is_done(record, self._spec.settings):
                 continue
-            self._timings.whole_run_seconds(trial)  # this picks the source by which `share_done` measures a run
-            share_done = 0.0
+            self._timings.whole_run_seconds(trial)  # called so that `share_done` has timed runs to compare with
+            fraction_done = 0.0
             if record and (record.resume_point or record.state == "running"):
-                share_done = self._timings.share_done(record)
-            yield Work(example=trial, runs=1 - share_done, is_repeat=trial is not trials[0])
+                fraction_done = self._timings.share_done(record)
+            yield Work(example=trial, runs=1 - fraction_done, is_repeat=trial is not trials[0])
 
     def _missing_repeats(self, trials: Sequence[TrialSpec]) -> int:
         """Return how many more trials a stored configuration is certain to get."""
@@ -82,7 +85,11 @@ class RemainingWork:
         return self._replicates.certain_count - len(trials)
 
     def _new_configurations(self, owed_repeats: int) -> Iterator[Work]:
-        """Yield examples from a sample of the cells, weighted to stand for all that `limits.trials` lets start."""
+        """Yield examples from a sample of the cells, weighted to stand for all that `limits.trials` lets start.
+
+        `owed_repeats` is the number of trials that stored configurations are still to get, which use up the limit
+        first.
+        """
         trial_limit = self._spec.settings.limits.trials or math.inf
         room = (trial_limit - self._stored_trial_count - owed_repeats) / self._replicates.certain_count
         cells = self._open_cells()
@@ -91,7 +98,7 @@ class RemainingWork:
             cells = cells[: max(round(room), 0)]  # a grid runs in order
         to_start = max(min(unstarted, room), 0)
         repeats_each = self._replicates.certain_count - 1
-        share_repeated = SHARE_NOT_PRUNED if self._spec.settings.scheduler.kind.prunes else 1.0
+        fraction_repeated = SHARE_NOT_PRUNED if self._spec.settings.scheduler.kind.prunes else 1.0
 
         sampled_cells = random.Random(0).sample(cells, min(len(cells), MAX_EXAMPLES))
         unstarted_in_sample = sum(cell.unstarted for cell in sampled_cells)
@@ -100,7 +107,9 @@ class RemainingWork:
             examples = self._examples(cell.planned, min(MAX_EXAMPLES_PER_CELL, MAX_EXAMPLES // len(sampled_cells)))
             for example in examples:
                 yield Work(example=example, runs=runs / len(examples), is_repeat=False)
-                yield Work(example=example, runs=repeats_each * runs / len(examples) * share_repeated, is_repeat=True)
+                yield Work(
+                    example=example, runs=repeats_each * runs / len(examples) * fraction_repeated, is_repeat=True
+                )
 
     def _open_cells(self) -> list[_OpenCell]:
         """Return the cells that have configurations left to start."""

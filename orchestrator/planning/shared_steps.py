@@ -1,4 +1,8 @@
-"""Counts the steps that a plan saves by training shared steps once."""
+"""Counts the steps that a plan saves by training shared steps once.
+
+Trials with the same "root" begin alike. A trial's trajectory, or "path", tells up to which step it stays like another.
+A "fork point" is a stored checkpoint that other trials may start from. As a noun, "share" means a fraction.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
@@ -17,7 +21,7 @@ from orchestrator.spec.trials import TrialSpec
 from orchestrator.training import timing
 from orchestrator.training.config import TrainingConfig
 
-NEGLIGIBLE_SAVING = 0.995  # a greater share of the steps would be shown as 100%
+NEGLIGIBLE_SAVING = 0.995  # a greater fraction of the steps would be shown as 100%
 
 
 class StepCounts(TypedDict):
@@ -52,7 +56,10 @@ class SharedSteps:
                 self._scales[trial.root or trial.id] = stored.scale
 
     def scale(self, trial: TrialSpec) -> Sequence[float]:
-        """Return the steps in an epoch and the tokens in a step, if the trial or a relative has measured them."""
+        """Return the steps in an epoch and the tokens in a step, or () if they have not been measured.
+
+        The measurement of any trial with the same root serves.
+        """
         return self._scales.get(trial.root or trial.id, ())
 
     @cached_property
@@ -90,7 +97,10 @@ class SharedSteps:
 
     @property
     def share_left(self) -> float:
-        """The steps still to train, as a share of those that the unfinished trials would train alone."""
+        """The steps still to train, as a fraction of those that the unfinished trials would train alone.
+
+        Where the steps cannot be counted exactly, the fraction for all listed trials from their start is used instead.
+        """
         if not self.counts:
             return share_trained(self.paths) if self._spec.recipe.forks_at_any_step else 1.0
         steps_alone = sum(path.end - own_step for path, own_step in self._unfinished_trials())
@@ -118,7 +128,10 @@ class SharedSteps:
         return text
 
     def _branch_text(self) -> str | None:
-        """Return a line about the steps that `branch` saves. The length of a run is not needed for that."""
+        """Return a line about the steps that the spec's `branch` key saves, or None if it saves none.
+
+        No step after the last one in `branch` is shared, so the trials are cut off there, whatever their length.
+        """
         last_branch_step = max(self._spec.settings.branch.values(), default=0)
         beginnings = [replace(path, end=last_branch_step) for path in self.paths]
         saved = last_branch_step * len(beginnings) - _steps_from_nothing(beginnings)
@@ -135,7 +148,7 @@ def training_config(trial: TrialSpec) -> TrainingConfig:
 
 
 def share_trained(paths: Sequence[Trajectory]) -> float:
-    """Return the steps that these trials train with sharing, as a share of those that they would train alone."""
+    """Return the steps that these trials train with sharing, as a fraction of those that they would train alone."""
     steps_alone = sum(path.end for path in paths)
     return _steps_from_nothing(paths) / steps_alone if steps_alone else 1.0
 

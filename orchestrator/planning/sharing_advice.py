@@ -1,4 +1,8 @@
-"""Finds small changes to a built-in recipe's spec that would let its trials share more steps."""
+"""Finds small changes to a built-in recipe's spec that would let its trials share more steps.
+
+As a noun, "share" means a fraction here. A "late" key acts only from some step on, such as the duration of a run, so
+trials that differ only in such keys can train their first steps once.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +16,7 @@ from orchestrator.spec.trials import TrialSpec
 from orchestrator.training import durations, timing
 from orchestrator.training.config import TrainingConfig
 
-MAX_SHARE_TO_ADVISE = 0.8  # changes are only suggested if they leave at most this share of the steps
+MAX_SHARE_TO_ADVISE = 0.8  # changes are only suggested if they leave at most this fraction of the steps
 NEEDLESS_CHANGE_FACTOR = 1.02  # a change is dropped if the steps grow by at most this factor without it
 MAX_TRIALS_TRIED = 500
 KEYS_THAT_MAY_BE_SHARES = (("optimizer", "warmup"), ("train", "eval_every"))  # each as its section and its name
@@ -46,23 +50,27 @@ class SharingAdvisor:
         changes = self._possible_changes()
         if not changes:
             return []
-        share_with_changes = self._share_after(changes)
-        share_now = self._share_after([])
-        if share_with_changes > MAX_SHARE_TO_ADVISE * share_now:
+        fraction_with_changes = self._share_after(changes)
+        fraction_now = self._share_after([])
+        if fraction_with_changes > MAX_SHARE_TO_ADVISE * fraction_now:
             return []
 
+        # Drop each change that adds next to nothing, so that the advice is as short as it can be.
         for change in list(changes):
             other_changes = [other for other in changes if other is not change]
-            share_without_it = self._share_after(other_changes)
-            if share_without_it <= share_with_changes * NEEDLESS_CHANGE_FACTOR:
+            fraction_without_it = self._share_after(other_changes)
+            if fraction_without_it <= fraction_with_changes * NEEDLESS_CHANGE_FACTOR:
                 changes = other_changes
-                share_with_changes = share_without_it
+                fraction_with_changes = fraction_without_it
         advice = "; ".join(change.advice for change in changes)
-        ratio = share_with_changes / share_now
+        ratio = fraction_with_changes / fraction_now
         return [f"Trials could share their first steps, and train about {ratio:.0%} as many: {advice}."]
 
     def _possible_changes(self) -> list[Change]:
-        """Return the changes that might help trials that differ in keys which act late. None is of an axis."""
+        """Return the changes that might let the trials share more steps, or none unless they differ in a late key.
+
+        No change touches a key that is an axis of the sweep.
+        """
         if not any(key in timing.LATE_KEYS for trial in self._trials for key in trial.params):
             return []
         paths = self._steps.paths
@@ -78,7 +86,11 @@ class SharingAdvisor:
         return changes
 
     def _shares_as_steps(self, config: TrainingConfig, run_steps: int) -> list[Change]:
-        """Return a change for each key that is a percentage of the run, to its steps in a run of this length."""
+        """Return changes that give the warmup and the evaluation interval in steps, where they are percentages.
+
+        A percentage means other steps in runs of other lengths, so those runs stop being alike early. The steps are
+        worked out for a run of `run_steps`.
+        """
         changes = []
         for section, name in KEYS_THAT_MAY_BE_SHARES:
             written = getattr(getattr(config, section), name)
@@ -96,7 +108,7 @@ class SharingAdvisor:
         return decays_throughout and "train.duration" in axes and "optimizer.schedule" not in axes
 
     def _share_after(self, changes: Sequence[Change]) -> float:
-        """Return the share of their steps that the trials would train after these changes."""
+        """Return the fraction of their steps that the trials would train after these changes."""
         return share_trained([self._path_after(trial, changes) for trial in self._trials])
 
     def _path_after(self, trial: TrialSpec, changes: Sequence[Change]) -> Trajectory:
@@ -106,9 +118,10 @@ class SharingAdvisor:
             if change.values:
                 section = getattr(config, change.section).model_copy(update=change.values)
                 config = config.model_copy(update={change.section: section})
-        # The varied keys only decide where spare checkpoints are kept, which has no effect on the count of steps.
+        # `varied` only decides which checkpoints are kept for later runs, which has no effect on the count of steps.
         path = trial.recipe.trajectory(config, measured=self._steps.scale(trial), varied=())
-        # A recipe's trajectory comes without a root, and only trajectories with the same root share steps.
+        # Only trajectories with the same root (a digest of all that acts from the first step) share steps, and the
+        # recipe leaves it unset.
         root = self._root_if_sharing_is_forced(trial) if SHARE_DESPITE_CALLBACKS in changes else trial.root
         return replace(path, root=root)
 

@@ -37,7 +37,10 @@ def _changed_files(stored: TrialRecord, planned: TrialSpec) -> list[str]:
 
 
 def _changed_keys(stored: TrialRecord, planned: TrialSpec) -> list[str]:
-    """Return a phrase for each key that differs and counts in a trial's id, apart from axes and input files."""
+    """Return a phrase for each config key that differs between the two trials.
+
+    Axes and input files are left out. So are the recipe's neutral keys, which do not change a trial's result.
+    """
     before = flatten(stored.config)
     after = flatten(planned.shown())
     axes_and_files = {*planned.inputs, *stored.inputs, *planned.params, *stored.params}

@@ -78,7 +78,7 @@ class Timings:
     def share_done(self, record: TrialRecord) -> float:
         """Return how much of its run a stored trial has done, from 0 to 1.
 
-        If the recipe does not know a run's length, the longest run in `sampled_records` stands in for it. Call
+        If the recipe does not know a run's length, the longest run in `sampled_records` is taken as that. Call
         `whole_run_seconds` first in that case: until then there are no such runs, and an unfinished trial gets 0.
         """
         if record.state == "completed":
