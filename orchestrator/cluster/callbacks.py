@@ -36,7 +36,12 @@ class SpecCallbacks(tune.Callback):
                 setattr(self, method, functools.partial(self._relay, method))
 
     def _relay(self, method: str, **arguments: Any) -> None:
-        """Pass one of Tune's calls on. Download the trial's files before its first call, and upload them when due."""
+        """Pass one of Tune's calls on to the spec's callbacks, and keep the trial's Tune folder in the store.
+
+        The folder is downloaded before the first call for a trial. It is uploaded when an attempt ends, and otherwise
+        at most every UPLOAD_EVERY seconds. The result that pauses a trial only repeats the one before, so the
+        callbacks do not get it.
+        """
         trial = arguments.get("trial")
         is_pause = arguments.get("result", {}).get(PAUSED_KEY)
         if method == "on_trial_start":
@@ -52,7 +57,7 @@ class SpecCallbacks(tune.Callback):
             self._upload(trial)
 
     def _call_each(self, method: str, arguments: dict[str, object]) -> None:
-        """Call a method of every callback, and warn once of each that raises."""
+        """Call a method of every callback. An error becomes a warning, once for each callback and method."""
         for index, callback in enumerate(self._callbacks):
             try:
                 getattr(callback, method)(**arguments)

@@ -20,7 +20,7 @@ CONNECT_TIMEOUT = 5.0
 
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """Stay connected to a cluster, with Ray's logs silenced and all prints on standard error.
+    """Stay connected to a cluster during the block, with Ray's logs silenced and all prints on standard error.
 
     With None for the address, the connection that this process already has is used, and is left open.
     """

@@ -1,4 +1,4 @@
-"""Starts the cluster that `sweep run` uses when it is given none."""
+"""Starts the embedded cluster: a Ray head of our own, which `sweep run` uses when it is given no address."""
 
 import json
 import os
@@ -96,7 +96,10 @@ def _make_private_folder() -> str:
 
 
 def _python_path() -> str:
-    """Return the head's PYTHONPATH, which adds this package's folder if it is a checkout that may not be installed."""
+    """Return the head's PYTHONPATH: this process's, and the folder above this package unless that is site-packages.
+
+    A package outside site-packages is a checkout, which may not be installed.
+    """
     entries = [os.environ.get("PYTHONPATH", "")]
     package_parent = str(Path(__file__).parents[2])
     if not package_parent.endswith("-packages"):

@@ -18,14 +18,15 @@ from orchestrator.core.scoring.standing import ScoredTrial, score_trial
 from orchestrator.core.trial_record import STATES, TrialRecord
 
 PUBLISH_EVERY = 1.0  # seconds
-MAX_RANKING_SHARE = 0.02  # of the time, since a ranking takes the interpreter from the driver's loop
+MAX_RANKING_SHARE = 0.02  # the fraction of time spent on ranking, which takes the GIL from the driver's loop
 
 
 class WinnerScore:
     """Keeps up with the score of a sweep's present winner, as the ranking gives it.
 
-    It ranks the trials of the ledger's latest run, by that run's objective and seeds. `sweep update` begins a new run,
-    and so is followed. The driver's thread calls `follow`, which costs next to nothing, and another calls `current`.
+    It ranks the trials of the ledger's latest run (one call of `sweep run`), by that run's objective and seeds.
+    `sweep update` also begins a new run, so its edits take effect here. The driver's thread calls `follow`, which
+    costs next to nothing, and another thread calls `current`.
     """
 
     def __init__(self, history: History, clock: Callable[[], float] = time.monotonic) -> None:
@@ -46,7 +47,8 @@ class WinnerScore:
     def current(self) -> float | None:
         """Return the winner's score for the first objective, or None if no trial may win.
 
-        The trials are ranked again only after a change, and only once the last ranking's cost has been made up for.
+        The score may lag behind. The trials are ranked again only after a change, and seldom enough that ranking takes
+        at most MAX_RANKING_SHARE of the time.
         """
         if not self._history.runs:
             return None
@@ -87,7 +89,10 @@ def _score_off_thread(trial: TrialRecord, objectives: list[Objective]) -> Scored
 
 
 def _winning_loss(ranking: Ranking) -> float | None:
-    """Return the first loss by which the winner has won, which with replicates is its configuration's mean."""
+    """Return the winner's loss for the first objective, or None if there is no winner.
+
+    If each configuration is run with several seeds, this is the mean over the seeds of the winner's configuration.
+    """
     winner = ranking.best
     if not winner or not winner.losses:
         return None
@@ -104,7 +109,7 @@ class Gauges:
         self._history = history
         self._tags = {"sweep": sweep_name}
         self._winner_score = WinnerScore(history)
-        self._has_had_winner = False  # until it has, the gauge of the best score stays unset
+        self._has_had_winner = False  # the gauge of the best score stays unset until the first winner
         self._closed = threading.Event()
         self._trials = Gauge("sweep_trials", "Trials by state.", ("sweep", "state"))
         self._busy_slots = Gauge("sweep_busy_slots", "Worker groups that are running a trial.", ("sweep",))

@@ -47,7 +47,11 @@ def hide_home(scratch: Path) -> None:
 
 
 def _create_token(token_file: Path) -> None:
-    """Write a random token that only this user can read. If two heads do so at once, the first one's stays."""
+    """Write a random token that only this user can read.
+
+    The finished file is put in place by a hard link, which fails if the name exists. So when two heads do this at
+    once, the first token stays.
+    """
     token_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=token_file.parent) as draft, contextlib.suppress(FileExistsError):
         draft.write(secrets.token_hex(32))
@@ -69,14 +73,18 @@ def _set_default_variables(options: HeadOptions) -> None:
     if not options["listen"]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    if not options["dashboard"]:  # then nothing reads these
+    if not options["dashboard"]:  # then nothing reads task events, metrics or the reporter's figures
         os.environ.setdefault("RAY_task_events_report_interval_ms", "0")
         os.environ.setdefault("RAY_enable_metrics_collection", "0")
         os.environ.setdefault("REPORTER_UPDATE_INTERVAL_MS", "3600000")  # each update inspects every worker process
 
 
 def start_cluster(options: HeadOptions, scratch: Path) -> HeadInfo:
-    """Start the fork servers and Ray's head, and return where that can be reached."""
+    """Start Ray's head, and return where it can be reached.
+
+    On Linux with the tested Ray, the fork servers start first, unless SWEEP_FORK is 0. They do the slow imports once,
+    and Ray's workers then start as their forks.
+    """
     _set_default_variables(options)
     if sys.platform == "linux" and os.environ.get("SWEEP_FORK") != "0" and hooks.is_tested():
         forkserver.start(scratch, options["preload"])
@@ -100,7 +108,7 @@ def start_cluster(options: HeadOptions, scratch: Path) -> HeadInfo:
         include_dashboard=options["dashboard"],
         log_to_driver=False,
         logging_level=logging.ERROR,
-        # This lies inside a private folder, since Ray opens it to all, and its logs hold all that trials print.
+        # Ray lets all users read its folder, and the logs hold all that trials print. So it goes inside a private one.
         _temp_dir=str(scratch / "r"),
         **listen_option,
     )
@@ -131,7 +139,7 @@ def _reap_children() -> None:
 
 def main() -> None:
     """Start the cluster, tell the driver how that went, and end the cluster once the driver has gone."""
-    adopt_orphans()  # so that they are among the children that are killed at the end
+    adopt_orphans()  # a process whose parent dies becomes our child, and so is also killed at the end
     options: HeadOptions = json.loads(sys.argv[1])
     scratch = Path(options["scratch"])
     pipe_to_driver = os.fdopen(os.dup(STDOUT), "w")
@@ -146,7 +154,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver decides when the cluster goes
     with contextlib.suppress(OSError):
         print(json.dumps(reply), file=pipe_to_driver, flush=True)
-        sys.stdin.read()
+        sys.stdin.read()  # this blocks until the driver closes the pipe or dies
     kill_children_and_exit(scratch)
 
 

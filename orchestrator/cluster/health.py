@@ -20,7 +20,8 @@ class HealthMonitor:
     """Watches Ray's head process (the GCS) and this node's raylet from a thread, and reports the first death.
 
     Attributes:
-        gcs_call_started: When the owner began a call to the GCS that has not returned yet, by `time.monotonic`.
+        gcs_call_started: When a call to the GCS began that has not returned yet, by `time.monotonic`, or else None.
+            The code that makes the call sets this, so that a GCS which hangs is noticed.
         lost: Whether Ray is known to be dead.
     """
 
@@ -38,7 +39,10 @@ class HealthMonitor:
         threading.Thread(target=self._watch, name="health", daemon=True).start()
 
     def check_lost(self) -> bool:
-        """Probe Ray's processes now, and tell whether Ray is known to be dead."""
+        """Probe Ray's processes now, and tell whether Ray is known to be dead. The first death found is reported.
+
+        A refused connection to the GCS counts only on an embedded cluster, since another cluster's GCS may come back.
+        """
         call_started = self.gcs_call_started
         gcs_is_silent = call_started is not None and time.monotonic() - call_started > GCS_TIMEOUT
         if gcs_is_silent or (self._embedded and _refuses_connections(self._gcs_address)):

@@ -1,4 +1,8 @@
-"""Runs a spec's driver on Ray. Ray is imported only once there is work, or for a class that the spec names."""
+"""Runs a spec's driver on Ray. Ray is imported only once there is work, or for a class that the spec names.
+
+A chain is a sweep together with the earlier sweeps whose results it needs, and each of these sweeps is a stage. An
+embedded cluster is a Ray head that this process starts and ends.
+"""
 
 import contextlib
 import functools
@@ -57,7 +61,7 @@ def run(
         address: The cluster's address. By default it is this process's connection, $RAY_ADDRESS or an embedded one.
         progress: Whether to show the progress on the console.
         dashboard: Whether an embedded cluster starts Ray's dashboard.
-        refresh: Whether stale trials run again.
+        refresh: Whether to rerun stale trials, whose code or recipe has changed since they were stored.
     """
     address = _choose_address(address)
     debug_log = logs.DebugLog()
@@ -80,7 +84,11 @@ def run(
 
 @contextlib.contextmanager
 def attached(address: str | None, preload: list[str]) -> Iterator[None]:
-    """Keep this process connected as `run` would connect it, for several runs and for questions between them."""
+    """Connect this process to a cluster for the duration of the block, choosing the cluster as `run` would.
+
+    Calls of `run` inside the block share this connection, and the cluster can be queried between them. `preload` names
+    the modules that an embedded head imports for its workers.
+    """
     address = _choose_address(address)
     with _ray_environment(address), contextlib.ExitStack() as stack:
         embedded = None
@@ -103,13 +111,19 @@ def preload_for(chain: Chain) -> list[str]:
 
 
 def check_plugins(spec: Spec) -> None:
-    """Check the classes that a spec names. If that imports Ray, it does so as a later run would."""
+    """Raise SpecError if a Tune callback or a sampler class that the spec names cannot be used.
+
+    The check may import Ray, which reads some environment variables only then. So they are set as for a later run.
+    """
     with _ray_environment(_choose_address(None)):
         plugins.check(spec)
 
 
 def _choose_address(given: str | None) -> str | None:
-    """Return the address to connect to, or EMBEDDED, or None for the connection that this process already has."""
+    """Return the address to connect to, or EMBEDDED, or None if this process is connected already.
+
+    An existing connection wins even over a given address.
+    """
     is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     if is_connected:
         return None
@@ -151,7 +165,10 @@ class _Session:
 
     @contextlib.contextmanager
     def connect(self, driver: Driver, callbacks: list["Callback"]) -> Iterator[Cluster]:
-        """Yield the cluster for one sweep, while Tune and the gauges follow its ledger. The first call opens it."""
+        """Yield the cluster for one sweep, while Tune and the gauges follow that sweep's ledger.
+
+        The first call opens the cluster, and the block of the chain's last sweep closes it.
+        """
         with contextlib.ExitStack() as stack:
             is_last_sweep = not driver.handover.later
             if is_last_sweep:  # so that the cluster ends now, and not after the wait for the tracker
@@ -168,7 +185,7 @@ class _Session:
             nodes.check_store_is_shared(journal.store)
             cluster.serve(driver.spec)
 
-            # The list stays empty if it can, since Tune imports MLflow as soon as it has any callback.
+            # Tune gets no relay unless the spec has callbacks, since it imports MLflow as soon as it has any callback.
             tune_callbacks = [SpecCallbacks(callbacks, journal.store)] if callbacks else []
             follower = tune.TuneFollower(journal.history, cluster.mailbox, tune_callbacks)
             follower.start(cluster.name, tempfile.mkdtemp(dir=cluster.scratch), nodes.this_node_resource())
@@ -205,7 +222,8 @@ class _Session:
         scratch_parent = embedded.scratch if embedded else None
         scratch_folder = tempfile.TemporaryDirectory(prefix="sweep-", dir=scratch_parent, ignore_cleanup_errors=True)
         scratch = cleanup.enter_context(scratch_folder)
-        gc.freeze()  # every slot would wait while the collector walks Ray's modules and the spec's cells
+        # Otherwise every worker group would wait for the driver while its collector walks Ray's modules and the spec.
+        gc.freeze()
         cleanup.callback(gc.unfreeze)
         cluster = train.RayCluster(
             events=handover.events,
@@ -222,5 +240,5 @@ class _Session:
                 handover.close()
 
         cleanup.callback(close_cluster)
-        cleanup.callback(close_groups)  # this runs first
+        cleanup.callback(close_groups)  # callbacks run in reverse order, so the groups are closed before the cluster
         return cluster

@@ -1,4 +1,8 @@
-"""Connects a Train worker to the driver, through the mailbox."""
+"""Connects a Train worker to the driver, through the mailbox actor.
+
+An assignment tells a worker group which attempt of a trial to run. A notice is what the driver asks of that attempt
+between its reports: to stop, to pause, or to save at certain steps (its `forks`) for other trials to start from.
+"""
 
 import contextlib
 import dataclasses
@@ -47,7 +51,7 @@ class MailboxLink:
     Logs, and reports that need no answer, are sent in batches by a side thread, which also listens for notices.
 
     Attributes:
-        pulse: A function whose value changes whenever the trial does something. The owner sets it.
+        pulse: A function whose value changes whenever the trial does something. `train_worker.serve` sets it.
     """
 
     def __init__(self, mailbox: ActorHandle, group: int, ranks: Ranks) -> None:
@@ -84,10 +88,14 @@ class MailboxLink:
         return assignment
 
     def tell(self, message: Message) -> None:
-        """Send a message, or add it to the next batch if it is of a frequent kind."""
+        """Send a message, or add it to the next batch if it is of a frequent kind.
+
+        After MAX_UNANSWERED batched messages without an answer, rank 0 blocks until the driver answers, so that a trial
+        cannot log faster than the driver reads.
+        """
         is_first_rank = self._ranks.rank == 0
-        may_wait = isinstance(message, Reported | Log) or (isinstance(message, Imported) and is_first_rank)
-        if not may_wait:
+        may_be_batched = isinstance(message, Reported | Log) or (isinstance(message, Imported) and is_first_rank)
+        if not may_be_batched:
             self._post(message)
             return
         with self._lock:
@@ -98,6 +106,7 @@ class MailboxLink:
             self._post(SyncRequest())
 
     def ask(self, message: Reported | SyncRequest) -> Answer:
+        """Send a message and wait for the driver's answer. Raise TrialStopped if the group is closed instead."""
         answer = self._post(message)
         if not answer:  # the group was closed
             raise TrialStopped
@@ -110,7 +119,11 @@ class MailboxLink:
         return self._current_notice().forks
 
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
-        """Return an entry of the cache. If the trial names packages to prepare its data with, a Ray task builds it."""
+        """Return the folder of a cache entry, which `build` fills if the entry is missing.
+
+        If the spec has data prepared remotely, `prepare_with` is a list of pip packages, which may be empty. Then
+        `build` runs in a Ray task with those packages, and otherwise in this process.
+        """
         packages = self._assignment.storage.prepare_with
         if packages is not None and not cache.has(key):
             self._build_in_task(key, build, runtime_env={"pip": packages} if packages else {})
@@ -142,7 +155,11 @@ class MailboxLink:
                 self._notice = notice
 
     def _wait_for_notice(self) -> Notice | None:
-        """Return the next notice. Meanwhile send the batches, and tell the other ranks how far this one has come."""
+        """Wait for the next notice and return it, or return None once the group is closed.
+
+        While it waits, this sends the batches. It also publishes this rank's position, which is its count of collective
+        calls, so that the other ranks can see if it is stuck.
+        """
         request = self._mailbox.listen.remote(self._group, self._notice)
         position_published = 0.0
         while True:
@@ -155,7 +172,7 @@ class MailboxLink:
                 self._ranks.publish_position()
 
     def _sign_of_life(self) -> list[Alive]:
-        """Return an Alive message if the trial has posted nothing for a while but has been active, and else none."""
+        """Return `[Alive()]` if the trial has posted nothing for a while but its pulse has changed, and else `[]`."""
         has_posted_lately = time.monotonic() - self._last_post_time < self._assignment.options.pulse_every
         if has_posted_lately or not self._assignments_taken:
             return []
@@ -184,7 +201,7 @@ class MailboxLink:
     def _without_secrets(self, message: Message) -> Message:
         """Return a message with the spec's secrets hidden. It may be the same object, changed in place.
 
-        The names of the objectives and of files stay as they are, since both are looked up by name.
+        The names of objectives and of stored files are not redacted, since both are looked up by name.
         """
         redact = self._redact
         if isinstance(message, Warned | RunWarning | Cancelled | Failed):
@@ -195,11 +212,12 @@ class MailboxLink:
             message.path = redact(message.path)
         elif isinstance(message, Params):
             message.values = {redact(name): redact(value) for name, value in message.values.items()}
-        elif redact:  # it is false without secrets, which spares the frequent messages
+        elif redact:  # a Redactor without secrets is false, and then the frequent messages need no work
             self._redact_metric_names(message)
         return message
 
     def _redact_metric_names(self, message: Message) -> None:
+        """Hide secrets in the metric names of a report, a log or a checkpoint's unreported metrics, in place."""
         if isinstance(message, Reported):
             message.report.metrics = self._with_redacted_names(message.report.metrics)
         elif isinstance(message, Log):

@@ -1,4 +1,8 @@
-"""Defines the actor between the driver and the worker groups. It also holds the results for Tune's trials."""
+"""Defines the actor between the driver and the worker groups. It also holds the results for Tune's trials.
+
+A worker group is the set of ranks that run one trial at a time, and is known by its number. A Peer describes one rank
+to the others: its node, its address and its devices. A notice is what the driver asks of an attempt between reports.
+"""
 
 import asyncio
 import contextlib
@@ -74,7 +78,7 @@ class Mailbox:
         self._events: _Queue[GroupEvent] = _Queue()  # for the driver
         self._tune_results: dict[str, _Queue[TuneResult]] = defaultdict(_Queue)  # by the attempt's name
 
-    # Called by a group's processes. Each returns None once the group is closed.
+    # Called by a group's processes. Each of these methods returns None once the group is closed.
 
     async def register_controller(self, group: int, controller: ActorHandle) -> None:
         """Note the controller of a group's Train run, and abort that run if the group has been closed already."""
@@ -114,7 +118,11 @@ class Mailbox:
         return channel.assignment
 
     async def post(self, group: int, posted: Posted) -> Answer | None:
-        """Pass messages on to the driver. If the last one waits for an answer, wait for that and return it."""
+        """Pass messages on to the driver, and return its answer if the last message waits for one.
+
+        If an attempt ends with its group broken, the workers are pinged first, so that the driver learns whether one
+        of them has died.
+        """
         channel = self._channels[group]
         last = posted.messages[-1]
         if isinstance(last, AttemptEnded) and last.group_broken and not await channel.are_all_workers_alive():
@@ -155,7 +163,11 @@ class Mailbox:
         channel.wake_waiters()
 
     async def notify(self, group: int, notice: Notice) -> None:
-        """Give a group a notice. It is merged with any for the same attempt, since calls may overtake each other."""
+        """Give a group a notice.
+
+        It is merged with an earlier notice for the same attempt, since calls may overtake each other. `forks` are the
+        steps at which the attempt is to save for other trials, and those add up.
+        """
         channel = self._channels[group]
         known = channel.notice
         if known and known.attempt_id == notice.attempt_id:
@@ -172,7 +184,7 @@ class Mailbox:
         return self._channels[group].peers
 
     async def close(self, event: GroupClosed) -> None:
-        """End a group's processes, and pass the event on as the group's last. A second call does nothing."""
+        """End a group's processes, and send `event` to the driver as its last event. A second call does nothing."""
         channel = self._channels[event.group]
         if channel.closed:
             return
@@ -197,7 +209,7 @@ class Mailbox:
                 self._tune_results[attempt_name].put_nowait(result)
 
     async def collect(self, attempt_name: str) -> "list[TuneResult]":
-        """Wait for a result of an attempt, and return all that it has."""
+        """Wait until an attempt has a result, and then remove and return all its results."""
         results = await self._tune_results[attempt_name].get_all()
         del self._tune_results[attempt_name]
         return results

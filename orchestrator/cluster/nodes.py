@@ -15,7 +15,7 @@ from orchestrator.core.errors import SpecError
 from orchestrator.driver.capacity import COUNTED, UNKNOWN_MEMORY, Capacity, Node
 from orchestrator.store.sweeps import SweepStore, unshared_store
 
-MAX_NODES = 2000  # stands in for the maximum of a node type that has none
+MAX_NODES = 2000  # the limit that is assumed for a node type without one
 MAX_NODES_IN_MESSAGE = 5
 HEAD_RESOURCE = "node:__internal_head__"
 
@@ -55,7 +55,10 @@ def this_node_resource() -> str:
 
 
 def capacity(fixed: bool = False) -> Capacity:
-    """Return what the cluster has and could have. `fixed` says that it never grows, as an embedded cluster."""
+    """Return the nodes that the cluster has, without those being drained, and the nodes that an autoscaler could add.
+
+    `fixed` says that the cluster never grows, as is true of an embedded one.
+    """
     draining = queries.draining_nodes()
     usable_nodes = [node["Resources"] for node in live_nodes() if node["NodeID"] not in draining]
     node_types = [] if fixed else _node_types()
@@ -91,7 +94,10 @@ def _is_of_type(node: Node, node_type: NodeType) -> bool:
 
 
 def _node_types() -> list[NodeType]:
-    """Return what an autoscaler may start. Ray's own does not publish this, so its config is read instead."""
+    """Return the node types that an autoscaler may start.
+
+    The autoscaler of `ray up` does not publish its types to Ray, so if none are published, its config file is read.
+    """
     node_types = []
     for published in queries.published_node_types():
         max_count = MAX_NODES if published.max_count < 0 else published.max_count
@@ -121,7 +127,10 @@ def _read_yaml(path: Path) -> Any:
 
 
 def check_store_is_shared(store: SweepStore) -> None:
-    """Raise SpecError if the store is a folder that another node cannot see. Workers check on later nodes."""
+    """Raise SpecError if the store is a local folder that another node with CPUs cannot see.
+
+    This writes a probe file, and has each such node look for it. Nodes that join later are checked by their workers.
+    """
     node_id = this_node_id()
     other_nodes = [node for node in live_nodes() if node["NodeID"] != node_id and node["Resources"].get("CPU")]
     probe_name = f"{store.name}/.probe-{uuid.uuid4().hex}"

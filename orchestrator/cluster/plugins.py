@@ -1,4 +1,7 @@
-"""Builds the classes that a spec names for the driver: Tune callbacks, and Optuna samplers or Tune searchers."""
+"""Builds the classes that a spec names for the driver: Tune callbacks, and Optuna samplers or Tune searchers.
+
+A cell is one combination of the grid axes. Each cell has a search, and so a sampler, of its own.
+"""
 
 import contextlib
 import inspect
@@ -27,7 +30,8 @@ if TYPE_CHECKING:
 def callbacks(spec: Spec, build: bool = True) -> list["Callback"]:
     """Check the spec's Tune callbacks, and return instances of them.
 
-    Without `build` the list is empty. A plan does not build them, since one may open files or connections.
+    With `build` false they are only checked, and the list is empty. That is for planning, since building a callback
+    may open files or connections. A callback that cannot be used raises SpecError.
     """
     if not spec.settings.tune.callbacks:
         return []
@@ -68,7 +72,8 @@ def sampler_maker(spec: Spec) -> MakeSampler:
         if searched_cell:
             sampler = make_sampler(searched_cell, spec.settings)
             sampler.begin({})
-            # An Optuna sampler sees the space only at its first point. A searcher's point may cost a service's quota.
+            # An Optuna sampler first sees the space when it is asked for a point, so it is asked for one.
+            # A Tune searcher is not asked, since a point may use up some of a service's quota.
             if adapter is OptunaSampler:
                 sampler.suggest()
     return make_sampler
@@ -81,7 +86,7 @@ def check(spec: Spec) -> None:
 
 
 def _adapter_for(sampler_class: type) -> type[CustomSampler]:
-    """Return the adapter for an Optuna sampler, which is known by a method, or else for a Tune searcher."""
+    """Return OptunaSampler for a class with Optuna's method `sample_independent`, and TuneSearcher for any other."""
     if hasattr(sampler_class, "sample_independent"):
         return OptunaSampler
     from orchestrator.cluster.searcher import TuneSearcher  # it imports Ray
@@ -91,7 +96,10 @@ def _adapter_for(sampler_class: type) -> type[CustomSampler]:
 
 @contextlib.contextmanager
 def _as_spec_error(spec: Spec, key: str, plugin: Plugin) -> Iterator[Path]:
-    """Turn any error into a SpecError at the line that names the plugin. Yield the folder of that line's file."""
+    """Turn any error in the block into a SpecError that points at the line where the spec sets `key`.
+
+    This yields the folder of that line's file, against which the plugin's relative path is resolved.
+    """
     settings = spec.document.settings
     written_key = next(name for name in settings if name in (key, f"{key}.class"))
     origin = settings[written_key].origin
@@ -105,7 +113,8 @@ def _as_spec_error(spec: Spec, key: str, plugin: Plugin) -> Iterator[Path]:
 def _import_class(path: str, folder: Path) -> type:
     """Return the class that `file.py:Name` or a dotted name stands for.
 
-    The user's folders go last on `sys.path`, so that nothing in them hides an installed package.
+    `folder` and the working directory are added to `sys.path`, and stay there. They go last, so that nothing in them
+    hides an installed package.
     """
     file, _, name = path.rpartition(":")
     path_before = list(sys.path)
@@ -114,7 +123,7 @@ def _import_class(path: str, folder: Path) -> type:
         is_file = file.endswith(".py")
         imported = usercode.load(f"{locate(file, folder)}:{name}") if is_file else pkgutil.resolve_name(path)
     finally:
-        sys.path[:] = dict.fromkeys([*path_before, *sys.path])  # also what the import has added goes last
+        sys.path[:] = dict.fromkeys([*path_before, *sys.path])  # entries that the import has added go last too
     if not isinstance(imported, type):
         raise TypeError("it is not a class")
     return imported

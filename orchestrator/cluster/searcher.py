@@ -1,4 +1,8 @@
-"""Lets a Ray Tune Searcher be a cell's sampler. The planner asks it, so its points get ids, seeds and schedulers."""
+"""Lets a Ray Tune Searcher be the sampler of a cell, which is one combination of the grid axes.
+
+Our planner asks the searcher for points, and Tune does not. So its trials get ids, seeds and scheduling like any other.
+A point holds our coordinate for each searched axis, and a config holds the same values as Tune spells them.
+"""
 
 import inspect
 import logging
@@ -36,8 +40,9 @@ class TuneSearcher(CustomSampler[SearcherTrial]):
     def begin(self, points: dict[str, Point]) -> None:
         """Make a new searcher, and tell it of these points.
 
-        Few searchers can be told of a result that they did not ask for. Most can be made to ask for it first, through
-        `points_to_evaluate`.
+        Few searchers accept the result of a point that they have not suggested. So if the class takes
+        `points_to_evaluate`, as most do, it gets the known points that way, and is made to suggest each of them here.
+        Any other class is told of the finite results through `add_evaluated_point`.
         """
         if not issubclass(self.kind, Searcher):
             raise TypeError("it is neither an Optuna sampler nor a subclass of ray.tune.search.Searcher")
@@ -71,7 +76,10 @@ class TuneSearcher(CustomSampler[SearcherTrial]):
         return SearcherTrial(trial_id=trial_id, config=config), point
 
     def complete(self, handle: SearcherTrial, outcome: Losses | None) -> None:
-        """Tell the searcher the result of a SearcherTrial. One without an outcome counts as an error."""
+        """Tell the searcher the losses of one of its trials, or that the trial has failed if `outcome` is None.
+
+        If the first loss is not finite, the worst outcome so far is told instead, or a failure if there is none yet.
+        """
         trial_id, config = handle
         if outcome and not math.isfinite(outcome[0]):  # few searchers take infinity
             outcome = self._worst_outcome
@@ -100,7 +108,8 @@ class TuneSearcher(CustomSampler[SearcherTrial]):
 
         points_from_spec = getattr(self.search.sampler, "args", {}).get("points_to_evaluate", [])
         first_points = [*known_configs, *points_from_spec]
-        self.given -= {"points_to_evaluate"}  # so that the joined list takes the place of the spec's
+        # `build` skips a default whose name is in `given`, the spec's args. The joined list must replace the spec's.
+        self.given -= {"points_to_evaluate"}
         if first_points:
             defaults["points_to_evaluate"] = first_points
 
@@ -124,7 +133,11 @@ class TuneSearcher(CustomSampler[SearcherTrial]):
                 log.warning(f"{name} cannot be told of earlier trials, so it starts without their results.")
 
     def _to_config(self, point: Point) -> dict[str, Any]:
-        """Return a point as Tune spells it. The axes of variants that it does not choose need some value too."""
+        """Return a point as a Tune config.
+
+        A point lacks the axes of the variants that it has not chosen, but Tune needs a value for every axis. Those
+        axes get their first option, or their middle value.
+        """
         placeholders = {key: 0 if isinstance(axis, Choice) else axis.value(0.5) for key, axis in self.axes.items()}
         coordinates = placeholders | point
         return {_tune_key(key): to_value(self.axes[key], coordinate) for key, coordinate in coordinates.items()}

@@ -26,7 +26,7 @@ from orchestrator.store.sweeps import SweepStore
 JOIN_TIMEOUT = 600.0  # seconds. Python starts slowly from a busy network disk
 FINAL_MARGIN = 15.0  # seconds before the time limit. A job that reaches the limit is not requeued
 SIGNAL_STATUS_BASE = 128  # as in a shell, the status after a signal is this plus the signal's number
-ENDED_STEP = -1  # stands for a trial's end among the steps of its saved work
+ENDED_STEP = -1  # `saved_work` gives this in place of a step, for a trial that has ended
 WHOLE_NODE_OPTIONS = ["--nodes=1", "--ntasks=1", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
 # With these variables, srun would give a node's Ray only one task's share of the node.
 PER_TASK_VARIABLE = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|GPUS|GPU_BIND|CPU_BIND|CPUS_PER|TRES_)")
@@ -35,7 +35,8 @@ PER_TASK_VARIABLE = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|GPUS|GPU_BIND|CPU_B
 def main(command: str, arguments: list[str]) -> int:
     """Run `sweep run` or `sweep doctor` on the allocation, and return the exit status.
 
-    Slurm sends SIGUSR1 shortly before the time limit. The sweep is then paused, and the job is requeued.
+    `command` is "run" or "doctor", and `arguments` are the spec and its overrides. Slurm sends SIGUSR1 shortly before
+    the time limit. The sweep is then paused, and the job is requeued.
     """
     job_id = os.environ.get("SLURM_JOB_ID")
     if not job_id:
@@ -86,7 +87,10 @@ def _requeue(job_id: str, made_progress: bool) -> None:
 
 @contextlib.contextmanager
 def _ray_on_allocation(node_count: int, preload: list[str], limit_is_near: threading.Event) -> Iterator[str]:
-    """Run Ray on all nodes of the job, and yield its address. On one node the sweep starts its own, on loopback."""
+    """Run Ray on all nodes of the job, and yield the head's address.
+
+    For a job with one node, this starts nothing and yields `launch.EMBEDDED`, so the sweep starts its own cluster.
+    """
     if node_count == 1:
         yield launch.EMBEDDED
         return
@@ -99,7 +103,7 @@ def _ray_on_allocation(node_count: int, preload: list[str], limit_is_near: threa
         for node, gpus in _allotted_gpus().items():
             if node != os.environ["SLURMD_NODENAME"]:
                 steps.append(stack.enter_context(_start_node(node, gpus, address, head.scratch)))
-        # All nodes are told to end before the first is waited for.
+        # The stack unwinds in reverse, so every step's input is closed, which ends it, before any step is waited for.
         for step in steps:
             assert step.stdin is not None
             stack.callback(step.stdin.close)
@@ -108,7 +112,7 @@ def _ray_on_allocation(node_count: int, preload: list[str], limit_is_near: threa
 
 
 def _start_node(node: str, gpus: int, head_address: str, scratch: str) -> "subprocess.Popen[bytes]":
-    """Start a job step that runs Ray on a whole node until its standard input is closed."""
+    """Start a Slurm job step (an `srun`) that runs Ray on a whole node until its standard input is closed."""
     command = ["srun", f"--nodelist={node}", *WHOLE_NODE_OPTIONS]
     if gpus:  # a step that does not name them gets only those of one task
         command.append(f"--gpus={gpus}")

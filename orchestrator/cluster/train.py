@@ -1,4 +1,8 @@
-"""Implements the driver's `Cluster` on Ray. Each worker group is a Train run whose workers take trial after trial."""
+"""Implements the driver's `Cluster` on Ray. Each worker group is a Train run whose workers take trial after trial.
+
+A group's shape is what it asks of the cluster: its workers, their resources and their environment. The protocol
+`driver.pool.Cluster` describes the public methods that have no docstring here.
+"""
 
 import contextlib
 import os
@@ -60,7 +64,10 @@ class RayCluster:
         self._receiver.start()
 
     def serve(self, spec: Spec) -> None:
-        """Start groups for this sweep from now on. Its first trial says what their workers import and launch."""
+        """Make this the sweep for which new groups are started.
+
+        Its first trial determines which modules their workers preload, and whether trials launch another program.
+        """
         self._example_trial = spec.cells[0].first
 
     def poll(self) -> Capacity:
@@ -99,7 +106,10 @@ class RayCluster:
         threading.Thread(target=read_and_post, name="stacks", daemon=True).start()
 
     def close(self, timeout: float) -> None:
-        """Wait up to `timeout` seconds for the groups, which must have been closed, to end. Then end the mailbox."""
+        """Wait up to `timeout` seconds for the groups to end, and then kill the mailbox.
+
+        The caller must have closed the groups. If Ray has died, this returns at once.
+        """
         self._closing = True
         deadline = time.monotonic() + timeout
         self.health.close()
@@ -140,7 +150,10 @@ class RayCluster:
         return text
 
     def _run_group(self, group: int, shape: Shape, example_trial: TrialSpec) -> None:
-        """Run a group for its whole life, and then tell the mailbox why it ended."""
+        """Run a group for its whole life, and then tell the mailbox why it ended.
+
+        If the driver has closed the group itself, the mailbox ignores this second cause.
+        """
         error_text = "its workers ended"
         try:
             self._fit(group, shape, example_trial)
@@ -188,7 +201,8 @@ class RayCluster:
     def _runtime_env(self, shape: Shape) -> dict[str, object]:
         """Return Ray's runtime environment for the workers of a shape."""
         threads = max(int(dict(shape.bundle)["CPU"]), 1)
-        # Variables and thread counts are read when libraries load, which for a fork has already happened.
+        # A worker may start as a fork of the "heavy" server, which has imported the recipe's libraries already. Those
+        # read variables and thread counts when they load, so a worker that needs other settings starts afresh.
         may_fork = not shape.env and threads == 1
         variables = {"SWEEP_FORK_SERVER": "heavy" if may_fork else "none", "OMP_NUM_THREADS": str(threads)}
         if self._embedded or "SWEEP_HOME" in os.environ:  # a head of ours has another HOME, which workers would inherit

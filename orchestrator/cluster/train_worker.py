@@ -25,7 +25,7 @@ def serve(mailbox: ActorHandle, group: int, device: str, preload: list[str], lau
     Args:
         device: The name of the kind of device that was asked for.
         preload: Modules to import before the group says that it is ready.
-        launches_process: Whether the trials start another program, to which the device is then left.
+        launches_process: Whether the trials start another program. The worker then leaves the device to that program.
     """
     _remove_own_folder_from_path()
     output = TrialOutput()
@@ -73,6 +73,7 @@ def serve(mailbox: ActorHandle, group: int, device: str, preload: list[str], lau
 def _remove_own_folder_from_path() -> None:
     """Take this package's folder off `sys.path`.
 
-    Ray adds the folder of the driver's script, and from there our `data` package would hide the user's.
+    Ray adds the folder of the driver's script, and from there our `data` package would hide the user's. The folder is
+    recognized by the file `core/usercode.py` in it.
     """
     sys.path[:] = [entry for entry in sys.path if not os.path.isfile(os.path.join(entry, "core", "usercode.py"))]

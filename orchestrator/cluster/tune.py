@@ -1,4 +1,8 @@
-"""Shows each trial to Ray Tune, with its params and reports. Tune follows the ledger, so nothing waits for it."""
+"""Shows each trial to Ray Tune, with its params and reports. Tune follows the ledger, so nothing waits for it.
+
+Tune trains nothing here. An attempt is one stretch of a trial's running, up to its end or a pause, and a feed holds one
+attempt's results. A Tune trial replays its feeds through an actor, which counts as running until the feed is used up.
+"""
 
 import logging
 import threading
@@ -28,7 +32,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LIVE_AFTER = 2.0  # seconds. A shorter attempt reaches Tune whole, which saves round trips and actors
+# An attempt goes to Tune while it still runs once it is this many seconds old. A shorter one may go with all its
+# results at once, which saves round trips and actors.
+LIVE_AFTER = 2.0
 STALL_TIMEOUT = 30.0  # seconds for which the sweep's end waits for each further step of Tune's
 IDLE_POLL_INTERVAL = 0.05
 NODE_SHARE = 0.0001  # the least amount of a resource that Ray can reserve
@@ -59,7 +65,8 @@ class TuneFollower(SearchAlgorithm):
         Args:
             name: The name of the mailbox actor, which Tune's experiment takes too.
             scratch: A folder for Tune's own files.
-            node_resource: A resource that only the driver's node has. An actor elsewhere would keep a GPU node up.
+            node_resource: A resource that only the driver's node has, so that Tune's actors run on that node. An actor
+                elsewhere would keep an autoscaler from removing a GPU node.
         """
         trainable = type(SweepTrial.__name__, (SweepTrial,), {"mailbox_name": name})
         self._uses_lean_trials = hooks.LEAN_TRIAL.on and not self._callbacks
@@ -91,7 +98,10 @@ class TuneFollower(SearchAlgorithm):
             self._feeds.follow(record)
 
     def finish(self, hurry: Callable[[], bool]) -> None:
-        """Wait until Tune has taken the last results, or has stalled, or `hurry` returns True."""
+        """Tell Tune that the sweep has ended, and wait until it has taken the last results.
+
+        The wait also ends when Tune makes no progress for STALL_TIMEOUT seconds, or when `hurry` returns True.
+        """
         self._feeds.new_feeds.put(None)
         self.note_progress()
         next_message_time = time.monotonic() + 2 * LIVE_AFTER
@@ -110,7 +120,11 @@ class TuneFollower(SearchAlgorithm):
         self._experiment = experiments[0].spec
 
     def next_trial(self) -> Trial | None:
-        """Return a Tune trial for the next waiting attempt, if that is due and its trial is new to Tune."""
+        """Return a new Tune trial for the first waiting feed, or None if there is none to make now.
+
+        Tune calls this in its loop, so it also sends out the running attempts' results, and blocks while Tune has
+        nothing to do. A feed of a trial that Tune already has is left to `resume_or_stop`.
+        """
         self._publish_results()
         self._wait_for_work()
         if not self._waiting or self._waiting[0].trial_id in self._tune_trials:
@@ -146,7 +160,10 @@ class TuneFollower(SearchAlgorithm):
         self._last_progress = time.monotonic()
 
     def resume_or_stop(self, controller: "TuneController") -> Trial | None:
-        """Serve the waiting feeds whose trials Tune has paused. Stop those that ended, and return one to resume."""
+        """Return the paused Tune trial that the first waiting feed resumes, or None if there is none to resume now.
+
+        Stop requests for paused trials at the front of the line are carried out first.
+        """
         if self._uses_lean_trials:
             patches.forget_finished(controller)
         while self._waiting:
@@ -160,7 +177,7 @@ class TuneFollower(SearchAlgorithm):
         return None
 
     def release_actor(self, trial_id: str, actor_died: bool = False) -> None:
-        """Note that a Tune trial has left its actor."""
+        """Note that a Tune trial has paused or ended, and update the estimate of how many actors Tune still has."""
         self.note_progress()
         if not self._running.pop(trial_id, None):
             return
@@ -185,7 +202,11 @@ class TuneFollower(SearchAlgorithm):
             ray.get(self._mailbox.publish.remote(results))
 
     def _wait_for_work(self) -> None:
-        """Return once Tune has a trial to run or the sweep is over. An idle Tune would sleep for a second at a time."""
+        """Block until Tune has a trial to run, or until the sweep is over and Tune has been told to finish.
+
+        The waiting is done here, because an idle Tune would sleep for a second at a time. After the sweep's end, the
+        trials that Tune still holds are paused ones, and each gets a stop request.
+        """
         while True:
             self._receive_feeds()
             if self._sweep_has_ended and not self._waiting and not self._running:
@@ -211,16 +232,20 @@ class TuneFollower(SearchAlgorithm):
             self._waiting.popleft()
 
     def _is_due(self, feed: Feed) -> bool:
-        """Tell whether an attempt should go to Tune now, and not wait in case that it ends soon.
+        """Tell whether an attempt should go to Tune now, rather than be held back in case it ends within LIVE_AFTER.
 
-        The first goes at once, so that its actor starts while it runs. So does one that runs beside others: Tune keeps
-        only one idle actor, so each that waited would cost a new process.
+        The sweep's first attempt goes at once, so that Tune's actor starts while it runs. An attempt also goes at once
+        while Tune is running others: Tune keeps only one idle actor, so holding attempts back would cost new processes.
         """
         is_first = not self._last_progress
         return feed.has_ended or is_first or bool(self._running) or feed.age > LIVE_AFTER
 
     def _admit_next(self) -> Feed | None:
-        """Mark the first waiting feed as running and return it, if it is due and an actor is free or worth starting."""
+        """Mark the first waiting feed as running and return it, or return None if it must wait.
+
+        The feed must be due, and needs an actor. If none is free, a new one is worth starting only for a feed older
+        than LIVE_AFTER, and only up to the most attempts that the sweep has run at once.
+        """
         feed = self._waiting[0]
         busy_actors = len(self._running)
         has_free_actor = busy_actors < self._actor_count

@@ -22,7 +22,10 @@ MAX_UNSENT = 4  # results of one attempt, when no callback waits for them
 
 @dataclass(eq=False)
 class Feed:
-    """One attempt's results, on their way to Tune. A feed without an attempt asks Tune to stop a paused trial."""
+    """One attempt's results, on their way to Tune. An attempt is a trial's run from a start to a pause or its end.
+
+    A feed with an empty `attempt_name` carries no results, and asks Tune to stop a paused trial.
+    """
 
     trial_id: str
     attempt_name: str = ""
@@ -71,7 +74,7 @@ class FeedWriter:
         self._open_feeds: dict[str, Feed] = {}  # by trial
 
     def follow(self, record: Record) -> None:
-        """Pass on what a record means for Tune. The history must have taken it already."""
+        """Open, extend or end a feed, as a new ledger record requires. The history must already include the record."""
         if not isinstance(record, Start | Report | StateChange):
             return
         feed = self._open_feeds.get(record.id)
@@ -87,6 +90,7 @@ class FeedWriter:
             del self._open_feeds[record.id]
 
     def _open_feed(self, start: Start) -> None:
+        """Queue a feed for a new attempt, with the trial's present params, which PBT may have changed."""
         trial = self._history.trials[start.id]
         params = dict(trial.changes[-1]["params"] if trial.changes else trial.params)
         if self._history.runs[-1].seeds:
@@ -128,4 +132,4 @@ class FeedWriter:
         has_reported = "step" in feed.latest
         if not has_reported and not self._has_callbacks:
             return {"done": True}  # Tune prints a line for a trial that ends without any result
-        return {RESULT_DUPLICATE: True}
+        return {RESULT_DUPLICATE: True}  # Tune's marker for ending a trial with the result that it already has

@@ -14,7 +14,10 @@ RESULTS_KEY = "sweep_results"  # under this key of its config, an attempt's resu
 
 
 class SweepTrial(tune.Trainable):
-    """A Tune trial whose steps return the results from its config, and then those from the mailbox. It holds no CPU."""
+    """A Trainable that replays one attempt's results, one for each step, and reserves no CPU.
+
+    The results that existed when Tune began the attempt come in the config. Later ones come from the mailbox actor.
+    """
 
     mailbox_name: str  # a subclass for each sweep sets this
 
@@ -37,7 +40,7 @@ class SweepTrial(tune.Trainable):
     def train_buffered(self, *_: object, **__: object) -> list[dict[str, Any]]:
         """Return all results that have arrived, in one round trip.
 
-        An error is left for a call of its own, since raising it here would lose the results before it.
+        An error that follows them is left for the next call, since raising it now would lose those results.
         """
         results = [self.train()]
         while self._pending and not isinstance(self._pending[0], TrialError):

@@ -1,6 +1,7 @@
 """Lists every use of Ray's private parts, each with its benefit. A sweep can run without any of them.
 
-Each process asks a hook whether it is `on`, and the driver tells the user about those that are not.
+Each such use is called a hook. Each process asks a hook whether it is `on` before using it, and the driver tells the
+user about the hooks that are off.
 """
 
 import functools
@@ -33,7 +34,7 @@ class Hook:
 
     benefit: str  # it ends the sentence "this run goes without ..."
     needs: tuple[str, ...]  # MODULE:NAME of all that it calls, replaces or overrides
-    # A hook that gives only speed or quiet is not risked on an untested version. One that gives a feature is.
+    # This is True for a hook that gives a feature. One that only saves time or output is off on an untested version.
     tried_on_any_version: bool = False
 
     @functools.cached_property

@@ -82,7 +82,10 @@ def _listen(path: Path) -> socket.socket:
 
 
 def _import_and_freeze(modules: Sequence[str]) -> None:
-    """Import modules, and hide their objects from the garbage collector, or each fork's would copy every page."""
+    """Import modules, and hide their objects from the garbage collector.
+
+    A collection in a fork would write to those objects, and so make the fork copy the memory pages that it shares.
+    """
     gc.disable()
     for module in modules:
         with contextlib.suppress(Exception):  # the worker's own import will report it

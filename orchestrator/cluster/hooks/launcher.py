@@ -13,7 +13,11 @@ STDOUT_AND_STDERR = [1, 2]
 
 
 def run_as_fork(arguments: list[str]) -> bool:
-    """Have the worker forked, and wait for its end. Return False if only Ray's own launcher can start it."""
+    """Have a fork server start the worker, and return True once that worker has ended.
+
+    `arguments` are those that Ray gives its own launcher. Return False if the worker must be started by that launcher:
+    it has asked for no fork, it needs another Python or import path, or the server did not fork it.
+    """
     contexts = [argument.removeprefix(CONTEXT_OPTION) for argument in arguments if argument.startswith(CONTEXT_OPTION)]
     context = json.loads(contexts[0]) if contexts else {}
     variables = context.get("env_vars") or {}

@@ -1,6 +1,6 @@
 """Holds the hooks that replace or override parts of Ray. A private name is imported only where its hook is on.
 
-The classes are defined inside functions for that reason. Ray then sends them to its other processes by value.
+That is why the classes are defined inside functions. Ray pickles such classes by value for its other processes.
 """
 
 import contextlib
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from ray.tune.execution.tune_controller import TuneController
 
 UNUSED_TRAIN_CALLBACKS = ("PlacementGroupCleanerCallback", "DatasetsCallback")  # each would start an actor
-MAX_TUNE_TRIALS = 200  # that Tune holds before the finished ones are dropped
+MAX_TUNE_TRIALS = 200  # when Tune holds more trials than this, the finished ones are dropped
 
 
 def trainer_class(register_controller: Callable[[ActorHandle], object]) -> type:
-    """Return TorchTrainer's base class with the hooks that are on.
+    """Return a subclass of DataParallelTrainer, TorchTrainer's base class, that applies the hooks that are on.
 
     `register_controller` is called with the run's controller actor, whose `abort` method ends the run.
     """
@@ -64,7 +64,8 @@ def _abort_callback(register_controller: Callable[[ActorHandle], object]) -> obj
             register_controller(ray.get_runtime_context().current_actor)
 
         def after_controller_state_update(self, previous_state: object, current_state: object) -> None:
-            if isinstance(current_state, AbortedState):  # all is released, but it would sleep until its next poll
+            # An aborted controller has released everything, but would sleep until its next poll before it exits.
+            if isinstance(current_state, AbortedState):
                 ray.kill(ray.get_runtime_context().current_actor)
 
     return Abort()
@@ -73,7 +74,7 @@ def _abort_callback(register_controller: Callable[[ActorHandle], object]) -> obj
 def _policy_without_standing_request(scaling_config: "ScalingConfig") -> object:
     """Return a scaling policy that does not ask the autoscaler to keep room for the group for as long as it runs.
 
-    A placement group that waits is demand enough.
+    The autoscaler still adds nodes for a new group, since it sees that group's pending placement group.
     """
     from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
@@ -139,7 +140,10 @@ def forget_finished(controller: "TuneController") -> None:
 
 @contextlib.contextmanager
 def redirect_node_messages(write: Callable[[str], None]) -> Iterator[None]:
-    """Send to `write` what Ray prints of its nodes, such as each worker's death, whatever `log_to_driver` says."""
+    """Send Ray's messages about its nodes, such as each worker's death, to `write` during the block.
+
+    Ray would print these even with `log_to_driver` off.
+    """
     if not hooks.QUIET.on:
         yield
         return
@@ -158,7 +162,7 @@ def forbid_auto_start() -> None:
 
 
 def start_workers_as_forks() -> None:
-    """Make the embedded cluster start its processes through `launcher.py`, if the fork servers run. Call it first."""
+    """Make Ray start its processes through `launcher.py`, if the fork servers run. Call this before `ray.init`."""
     if "SWEEP_FORK_SOCKETS" not in os.environ or not hooks.FORK.on:
         return
     constants = ray._private.ray_constants
@@ -168,7 +172,10 @@ def start_workers_as_forks() -> None:
 
 
 def skip_unused_services(dashboard: bool) -> None:
-    """Keep the embedded head from starting an autoscaler, and what only a dashboard needs. Call it first."""
+    """Keep the embedded head from starting services that nothing uses. Call this before `ray.init`.
+
+    Those are the autoscaler, which Ray calls `monitor`, and without a dashboard also the API server and log monitor.
+    """
     if not hooks.FEWER_SERVICES.on:
         return
     unused = ["monitor"] if dashboard else ["monitor", "api_server", "log_monitor"]

@@ -1,4 +1,4 @@
-"""Leads the calls of functions that were written for Ray Tune or Ray Train to the trial that runs in this worker."""
+"""Routes calls such as `tune.report` and `ray.train.report` from the user's code to this worker's running trial."""
 
 import base64
 import importlib
@@ -32,7 +32,7 @@ def install() -> None:
             return _resumed_checkpoint(ray.train.Checkpoint)
 
         def barrier(self) -> None:
-            ray_reports.running().trial.context.ranks.share(None)
+            ray_reports.running().trial.context.ranks.share(None)  # an exchange of values waits for every rank
 
         def broadcast_from_rank_zero(self, data: object) -> object:
             ranks = ray_reports.running().trial.context.ranks
