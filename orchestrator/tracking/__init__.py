@@ -1,1 +1,1 @@
-"""Shows the store in trackers. The store is the truth, so all of this can be rebuilt."""
+"""Copies sweeps from the store to MLflow, W&B and TensorBoard. All that a tracker holds can be rebuilt from there."""

@@ -1,4 +1,9 @@
-"""Defines what the follower needs of a tracker, in types that belong to no tracker."""
+"""Defines what the follower needs of a tracker, in types that belong to no tracker.
+
+The writer is the process that serves one tracker. In it, the follower works out what is new in the store, one pass at a
+time, and an Adapter writes that. The sweep has a parent run in the tracker, and each trial has a run of its own. To
+refresh a trial is to run it again after its code has changed, and its old results then move to an archived sweep.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,9 +18,10 @@ RUN_NAME_TAG = "sweep.run_name"  # writing this tag renames the run
 
 
 class News(TypedDict, total=False):
-    """A message from the writer to the driver, which waits at its end for as long as there is progress.
+    """A message from the writer to the driver.
 
-    Any message without `error`, even an empty one, counts as progress unless `quick` is false.
+    After the sweep has ended, the driver waits for the writer for as long as there is progress. Any message without
+    `error`, even an empty one, counts as progress unless `quick` is false.
     """
 
     imported: bool  # the writer has started
@@ -47,9 +53,9 @@ class Refused(Exception):
 class Job:
     """What the writer's process is asked to do."""
 
-    store: str  # its location
-    name: str  # the sweep's
-    uri: str  # the tracker's
+    store: str  # the store's location
+    name: str  # the sweep's name
+    uri: str  # the tracker's address
     experiment: str
     stamp: str = ""  # a digest of the settings, so that a change of them is noticed
     tags: dict[str, str] = field(default_factory=dict)
@@ -70,20 +76,20 @@ class Point(NamedTuple):
 class SyncNote(TypedDict, total=False):
     """The follower's note of what a run holds. The tracker stores it, so its keys and their order are fixed.
 
-    A trial's records are numbered, and the counts here are such numbers.
+    A trial's ledger records are numbered in order. `records`, `files`, `logs` and `filled` hold such numbers.
     """
 
     records: int  # the run has the reports, params and state up to this record
-    files: int  # it has the artifacts and weights up to this one
-    logs: int  # it has the logged values up to this one
-    filled: int  # at this record the trial had ended, and got the rest of its `max_points`
+    files: int  # the run has the artifacts and weights up to this record
+    logs: int  # the run has the logged values up to this record
+    filled: int  # at this record the trial had ended, and the run was filled up to `max_points`
     most: int | None  # `max_points`, as it was when the run was made
     copies: list[list[str]]  # the name of each checkpoint that it has, and its path there
     scores: str  # a digest of its `best/` metrics
     step: int  # the step of those metrics
     status: Status
-    listing: str  # a digest of its name, and of whether it is ranked
-    shared: bool  # it has the tag `sweep.shared`
+    listing: str  # a digest of its name, and of whether it is ranked: its trial lies in the latest search space
+    shared: bool  # it has the tag `sweep.shared`, which says that another trial trained its first steps
     aside: bool  # its trial has been refreshed, and its results are in an archived sweep
     store: str | None  # only for the parent run: the address that it was last written from
     host: str | None  # and the machine
@@ -114,13 +120,20 @@ class Adapter(Protocol):
         """Make a new run under this key."""
 
     def write(self, run: TrackedRun, points: list[Point], params: Mapping[str, object], tags: Tags) -> None:
-        """Add to a run, leaving out tags that are None. This also stores `run.synced`, but never before the rest."""
+        """Add points, params and tags to a run, leaving out tags that are None.
+
+        This also stores `run.synced`. That note says what has arrived, so it must never be stored before the rest.
+        """
 
     def set_status(self, run: TrackedRun, status: Status, when: float) -> None:
         """Set a run's status. `when` is the time of its end, unless it is running."""
 
     def put(self, run: TrackedRun, source: Path, checkpoint: str | None = None) -> None:
-        """Add a file or a folder under its own name, or a checkpoint, whose files never change, under that path."""
+        """Add a file or a folder to a run's artifacts, under its own name.
+
+        If `checkpoint` is given, `source` is a checkpoint's folder, and `checkpoint` is its path among the artifacts.
+        A checkpoint's files never change, so they may be linked instead of copied.
+        """
 
     def put_text(self, run: TrackedRun, name: str, text: str) -> None:
         """Add a text file to a run's artifacts, or replace it."""
@@ -135,7 +148,7 @@ class Adapter(Protocol):
         """Save a view of the runs that are tagged `sweep.ranked`, with these columns, sorted by the first metric."""
 
     def erase(self) -> None:
-        """Remove every run of the sweep that is open, the discarded ones too, and free their space."""
+        """Remove all runs of the sweep that `open` was last called for, discarded ones too, and free their space."""
 
     def flush(self) -> None:
         """Send on what is buffered. The follower calls this at the end of each pass."""

@@ -2,6 +2,9 @@
 
 Each run keeps a note of how many of its trial's records it holds, so a pass that was cut short, or an empty tracker,
 needs no other state. Scores, states and reports go first, and logged values take what time is left.
+
+An invocation is one call of `sweep run`. The ledger lists those as `history.runs`, which are not the tracker's runs.
+A refresh runs a trial again, as after a change to its code, and moves its old results to an archived sweep.
 """
 
 import dataclasses
@@ -33,11 +36,11 @@ class Follower:
         self._reader = store.reader()
         self._sweep = TrackedSweep(store, adapter, job, send_news)
         self._log_backlog = LogBacklog(self._sweep)
-        self._uid = ""  # the sweep's, in the tracker
+        self._uid = ""  # the sweep's uid in the tracker
         self._pushed_counts: dict[str, int] = {}  # by run key, how many records the trial had in the last pass
         self._archived_histories: dict[str, History] = {}
         self._invocations_in_parent = 0  # how many calls of `sweep run` the parent run has been written for
-        self._parent_has_end = False
+        self._parent_has_end = False  # whether the parent run was last written for a sweep that had ended
         self._records_at_save = 0
         self._saved_at = 0.0
 
@@ -56,7 +59,7 @@ class Follower:
         if not sweep.runs:
             self._open_runs()
         has_new_invocation = len(history.runs) != self._invocations_in_parent
-        if has_new_invocation:  # its space and its objective may be others, so every trial is looked at again
+        if has_new_invocation:  # the space or the objective may have changed, so every trial is looked at again
             self._pushed_counts = {}
             sweep.varied_keys = naming.varied_keys(sweep.latest_invocation)
         for trial in history.trials.values():
@@ -123,7 +126,11 @@ class Follower:
         return self._sweep.history.count > self._records_at_save and time.monotonic() - self._saved_at > interval
 
     def _save_run_ids(self, is_up_to_date: bool) -> None:
-        """Write to the store where the runs are and what their ids are, which `SweepStore.tracked` reads."""
+        """Write to the store where the runs are and what their ids are, which `SweepStore.tracked` reads.
+
+        Only with `is_up_to_date` is the ledger's record count saved too, by which a later command knows that the
+        tracker needs no writer.
+        """
         sweep = self._sweep
         history = sweep.history
         self._records_at_save = history.count

@@ -1,4 +1,7 @@
-"""Sends the trials' logged values. There may be millions, so the trials take turns in what time a pass has left."""
+"""Sends the trials' logged values: the frequent metrics, such as each step's loss, that are not reports.
+
+There may be millions, so the trials take turns, for about SECONDS_PER_PASS in each of the follower's passes.
+"""
 
 import time
 
@@ -55,7 +58,8 @@ class LogBacklog:
         key = run_key(trial)
         run = sweep.runs[key]
         has_ended = trial.state in (*ENDED, "failed")
-        # Under `max_points`, a running trial gets only a part of its points, and the rest at its end.
+        # Under `max_points`, which the note keeps as "most", a run gets at most half of that many points while its
+        # trial runs. It is filled up with the rest once, when the trial has ended.
         must_fill = has_ended and bool(run.synced.get("most")) and "filled" not in run.synced and _has_logs(trial)
         try:
             if must_fill or count_logged_after(trial, logs_synced(run)):
@@ -67,9 +71,10 @@ class LogBacklog:
                         self._send(run, points, note_changes={})
                     self._send(run, [], note_changes={"filled": trial.count})
         except StoreDamaged:
+            # A metrics file could not be read. That is real damage only if the ledger still lists the same files.
             if sweep.store.reader().read().trials[trial.id].parts == trial.parts:
                 raise
-            return False  # the driver has merged that file meanwhile
+            return False  # the driver has merged that file meanwhile, so the trial gets another turn
         if has_ended:
             sweep.drop_feed(key)
         return True
@@ -91,7 +96,7 @@ class LogBacklog:
         try:
             self._sweep.adapter.write(run, points, params={}, tags={})
         except Refused:
-            run.synced = old_note  # or the trial's next write would say that these have arrived
+            run.synced = old_note  # otherwise the run's next write would claim that these points have arrived
             raise
 
 

@@ -1,4 +1,4 @@
-"""Keeps the follower's notes in files, for a tracker that cannot be asked what it holds."""
+"""Keeps a note of what each run holds in a file, for a tracker that cannot be asked what it holds."""
 
 import json
 from collections.abc import Mapping
@@ -15,11 +15,11 @@ READER_THREADS = 16
 
 @dataclass
 class NotedRun(TrackedRun):
-    """A run with all that a tracker would otherwise be asked. Its file stores these fields by name."""
+    """A run with the facts that would otherwise be read back from the tracker. Its file stores these fields by name."""
 
     key: str = ""
     name: str = ""
-    steps: dict[str, int] = field(default_factory=dict)  # the last of each metric
+    steps: dict[str, int] = field(default_factory=dict)  # the last step that was sent of each metric
     generation: int = 0  # how many runs under this key were discarded before it
     discarded: bool = False
 

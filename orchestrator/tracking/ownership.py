@@ -13,8 +13,9 @@ from orchestrator.tracking.adapter import PARENT_KEY, Adapter, TrackedRun
 def open_runs(adapter: Adapter, store: SweepStore, history: History) -> tuple[str, dict[str, TrackedRun]]:
     """Return the uid that the sweep has in a tracker, and its runs there.
 
-    Runs that were written from another address are taken over only if the sweep has moved from there. Otherwise this
-    is a copy, which derives a uid of its own.
+    The parent run notes the store address from which it was written. If that is another address, the runs are taken
+    over only if the sweep has moved away from it. Otherwise this sweep is a copy: it derives a new uid from its own
+    address, and looks again under that uid. A missing parent run is created.
     """
     first_invocation = history.runs[0]
     uid = store.tracked(adapter.name).get("uid", first_invocation.uid)
@@ -43,7 +44,7 @@ def _is_same_place(address: str, other: str) -> bool:
 
 
 def _has_moved_from(address: str, host: str, uid: str) -> bool:
-    """Tell whether the sweep with this uid is known to be at that address no more."""
+    """Tell whether the sweep with this uid is certainly gone from `address`, which was written from machine `host`."""
     if _is_local(address) and host != platform.node():  # another machine's folder cannot be seen
         return False
     try:

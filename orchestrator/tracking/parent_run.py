@@ -27,7 +27,7 @@ def push_parent_run(sweep: TrackedSweep, last: bool) -> None:
     adapter.write(run, points=[], params={}, tags=_parent_tags(sweep, outcome))
 
     score_columns = [f"best/{objective.metric}" for objective in outcome.objectives]
-    with contextlib.suppress(Refused):  # this takes the right to edit the experiment, and the runs are whole without
+    with contextlib.suppress(Refused):  # saving the table takes the right to edit the experiment, and is optional
         adapter.show_table(sweep.varied_keys, score_columns, ascending=bool(outcome.objectives[0].minimize))
 
     if invocation.end:
@@ -38,7 +38,7 @@ def push_parent_run(sweep: TrackedSweep, last: bool) -> None:
 
 def _parent_tags(sweep: TrackedSweep, outcome: SweepOutcome) -> dict[str, str | None]:
     """Return the tags that name the winner, and the Ray job and the commit of the latest `sweep run`."""
-    # An earlier `sweep run` may have named a winner, which only an empty tag can take back.
+    # None leaves a tag unwritten. But an earlier `sweep run` may have named a winner, which only "" can overwrite.
     no_winner = "" if len(sweep.history.runs) > 1 else None
     winner = outcome.ranking.best
     return {

@@ -1,4 +1,8 @@
-"""Decides which of a trial's values a tracker gets. A tracker cannot forget one, so each choice is final."""
+"""Decides which of a trial's values a tracker gets. A tracker cannot forget a value, so each choice is final.
+
+A trial has reports, by which it is scored, and logged values, which may be many more. `max_points` limits only the
+logged values, for each metric. Both come in ledger records, which are numbered in order within each trial.
+"""
 
 import bisect
 from collections import Counter
@@ -17,7 +21,7 @@ if TYPE_CHECKING:
 Row = tuple[str, float, int, int, int, int]
 
 BATCH_SIZE = 10_000  # values
-HORIZON = 1e8  # a running trial's share of max_points is spread over this many values of one metric
+HORIZON = 1e8  # the picks for a running trial are spaced so as to last for this many values of one metric
 
 
 def to_milliseconds(seconds: float) -> int:
@@ -27,12 +31,12 @@ def to_milliseconds(seconds: float) -> int:
 
 def count_logged_after(trial: TrialRecord, record_number: int) -> int:
     """Return about how many of a trial's logged values come after this record, and have not been taken back."""
-    after = max(record_number, trial.void_logs)
+    after = max(record_number, trial.void_logs)  # the logs up to record `void_logs` have been taken back
     estimates: list[float] = []
-    for part in trial.parts:
+    for part in trial.parts:  # each is a metrics file, whose rows are assumed to be spread evenly over its records
         if part.last > after:
-            share = min((part.last - after) / (part.last - part.first + 1), 1)
-            estimates.append(max(part.rows * share, 1))
+            fraction_after = min((part.last - after) / (part.last - part.first + 1), 1)
+            estimates.append(max(part.rows * fraction_after, 1))
     in_ledger = sum(len(log.metrics) for log in trial.logs if log.number > after)
     return int(sum(estimates)) + in_ledger
 
@@ -50,7 +54,10 @@ class _RepeatFilter:
         self._attempt = 0
 
     def admit(self, metric: str, step: int, value: float, attempt: int) -> bool:
-        """Return whether the next value is new, and take note of it if so."""
+        """Return whether the next value is new, and take note of it if so.
+
+        It is not new if an earlier attempt had reached its step, or if it equals the metric's last step and value.
+        """
         if attempt != self._attempt:
             self._attempt = attempt
             self._steps_of_earlier_attempts = {name: last_step for name, (last_step, _) in self.latest.items()}
@@ -61,7 +68,10 @@ class _RepeatFilter:
 
 
 class _Thinning:
-    """Picks the logged values of a running trial. Its length is unknown, so it gets half of `max_points`.
+    """Picks which logged values of a running trial are sent, at most half of `max_points` for each metric.
+
+    The trial's length is not known yet, so the gaps between picks grow exponentially. The other half of `max_points`
+    is kept for `PointFeed.remaining_points`, which spreads it evenly once the trial has ended.
 
     Attributes:
         seen, picked: How many values of each metric have been offered, and how many of those were picked.
@@ -79,10 +89,11 @@ class _Thinning:
         index = self.seen[metric]
         self.seen[metric] = index + 1
         picked = self.picked[metric]
-        share = self._max_points // 2
-        if picked >= share:
+        max_picks = self._max_points // 2
+        if picked >= max_picks:
             return False
-        next_index_to_pick = picked + int(HORIZON ** (picked / share)) - 1
+        # This index is 0 for the first pick, rises by at least 1 with each, and would reach HORIZON after the last.
+        next_index_to_pick = picked + int(HORIZON ** (picked / max_picks)) - 1
         if index < next_index_to_pick:
             return False
         self.picked[metric] = picked + 1
@@ -106,9 +117,11 @@ class PointFeed:
         self._reported: set[tuple[str, int, float]] = set()  # a value that is also logged is sent only once
 
     def report_points(self, trial: TrialRecord, after: int, last_step_held: Callable[[str], int]) -> list[Point]:
-        """Return the points of the reports, and of PBT's changes, that come after the given record.
+        """Return the points of the reports, and of PBT's changes, that come after the record numbered `after`.
 
-        `last_step_held` gives the last step that the tracker had of a metric when it was opened.
+        Each report is read only once, so a second call does not return its points again. `last_step_held` gives the
+        last step that the tracker had of a metric when it was opened. Attempts after the first may repeat steps, so
+        their points up to that step are left out.
         """
         attempt_starts = [span.number for span in trial.spans]
         first_unread = bisect.bisect_right(trial.reports, self._last_report_read, key=lambda report: report.number)
@@ -160,6 +173,7 @@ class PointFeed:
                 candidates = self._thinning.seen[metric] - self._thinning.picked[metric]
                 index = passed_over[metric]
                 passed_over[metric] = index + 1
+                # The candidates are cut into `points_left` equal stretches, and the last value of each is sent.
                 ends_a_stretch = (index + 1) * points_left // candidates > index * points_left // candidates
                 if ends_a_stretch and (metric, step, value) not in self._reported:
                     points.append(Point(metric, value, time, step))

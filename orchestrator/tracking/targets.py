@@ -94,7 +94,7 @@ def written_to(options: Tracking, store: SweepStore) -> list[Target]:
     states = {name: store.tracked(name) for name in TRACKERS}
     last_written = [KINDS[name].target_class(state["uri"]) for name, state in states.items() if state.get("uri")]
     configured = configured_targets(options.model_copy(update={"enabled": True}), store)
-    # Of two with one address the configured one stays, since only that has the password.
+    # If two targets have the same address, the configured one wins, since only the settings hold the password.
     by_address = {target.shown: target for target in (*last_written, *configured) if states[target.name]}
     return [
         target

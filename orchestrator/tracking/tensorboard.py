@@ -62,7 +62,7 @@ class TensorBoardAdapter(NotingAdapter):
     def _run_folder(self, run: NotedRun) -> Path:
         """Return a run's folder, by whose name TensorBoard shows it.
 
-        It ends with a part of the run's id, since two sweeps of one name may share the folder above.
+        The name ends with the start of the run's id, since two sweeps of the same name may share the parent folder.
         """
         name = re.sub(r"[/\x00-\x1f]", "_", run.name)
         shortened = name.encode(errors="replace")[-MAX_NAME_BYTES:].decode(errors="ignore")

@@ -12,7 +12,7 @@ from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Adapter, Job, Refused, SendNews, Status, TrackedRun
 from orchestrator.tracking.points import PointFeed
 
-RunPart = Literal["run", "files", "logs"]
+RunPart = Literal["run", "files", "logs"]  # what a tracker may refuse: the whole run, its artifacts, its logged values
 
 STATUS_BY_STATE: dict[str, Status] = {
     "running": "RUNNING",
@@ -25,9 +25,10 @@ MAX_REFUSAL_LENGTH = 400
 
 
 def run_key(trial: TrialRecord, refreshes: int | None = None) -> str:
-    """Return the key of a trial's present run, or of the run that it had after so many refreshes.
+    """Return the key of a trial's present run, or of the run that it had after the given number of refreshes.
 
-    That is its id, with `.N` after its Nth refresh. Each refresh gets a new run, since a tracker cannot forget a curve.
+    A refresh runs a trial again after its code has changed, and gets a new run, since a tracker cannot forget a curve.
+    The key is the trial's id, with `.N` appended after the Nth refresh.
     """
     if refreshes is None:
         refreshes = len(trial.archived_sweeps)
@@ -35,7 +36,7 @@ def run_key(trial: TrialRecord, refreshes: int | None = None) -> str:
 
 
 def status_of(state: str) -> Status:
-    """Return a tracker's status for the state of a trial or of a sweep."""
+    """Return a tracker's status for the state of a trial or of a sweep. All others, such as pruned, are KILLED."""
     return STATUS_BY_STATE.get(state, "KILLED")
 
 

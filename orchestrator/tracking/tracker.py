@@ -29,14 +29,14 @@ log = logging.getLogger(__name__)
 
 # How many seconds the driver waits, once the sweep has ended.
 PATIENCE = 4.0  # without a quick answer from a server
-PATIENCE_LOCAL = 120.0  # SQLite is never dead, but may be locked by another program
+PATIENCE_LOCAL = 120.0  # the same for a local tracker. SQLite is never down, but may be locked by another program
 PATIENCE_START = 20.0  # for the writer's imports
 BACKLOG = 300.0  # for logged values, once all else is there
 
 BACKLOG_WARNING_AFTER = 60.0  # seconds
 BACKLOG_WARNING_EVERY = 3600.0
 MAX_REFUSALS_SHOWN = 3
-LAYOUT_VERSION = 2  # of the runs. When it rises, a finished sweep is written again
+LAYOUT_VERSION = 2  # the version of what runs hold. When it rises, even a finished sweep is written again
 
 
 class _TimedNews(NamedTuple):
@@ -95,10 +95,10 @@ class Tracker:
         self._is_finishing = False
         self._news_while_finishing: queue.SimpleQueue[_TimedNews | None] = queue.SimpleQueue()  # None: it has exited
         self._has_heard_from_writer = False
-        self._error: str | None = None  # the first
+        self._error: str | None = None  # the first error that the writer has reported
         self._refusals: set[str] = set()
         self._has_warned_of_undeleted = False
-        self._backlog = 0  # of logged values
+        self._backlog = 0  # about how many logged values the writer has yet to send
         self._backlog_is_old_at = math.inf
         self._next_backlog_warning_at = 0.0
 
@@ -146,16 +146,19 @@ class Tracker:
         patience: float | None = None,
         backlog: Callable[[], float] = lambda: BACKLOG,
     ) -> bool:
-        """Let the writer catch up for as long as it makes quick progress, and end it. It is started if need be.
+        """Let the writer catch up for as long as it makes quick progress, and then end it.
+
+        If the writer has not been started, it is started now, unless the tracker is up to date or `hurry` says to stop.
 
         Args:
             records: How many records the sweep's ledger has.
-            hurry: Says that there is no time to wait any longer.
+            hurry: Returns True when there is no time to wait any longer.
             patience: How many seconds may pass without progress. The default depends on whether the tracker is local.
-            backlog: Gives how many seconds to wait once only logged values are missing.
+            backlog: Returns how many seconds to wait once only logged values are missing.
 
         Returns:
-            False if the tracker is left behind, in more than the logged values that were not to be waited for.
+            True if the tracker has everything, or if no writer was started. Also True if only logged values are
+            missing, nothing was refused, and `backlog` returns 0, which says that the caller does not need them.
         """
         if not self._process and (hurry() or self.is_up_to_date(records)):
             return True
@@ -197,8 +200,9 @@ class Tracker:
                 if backlog():
                     values = f"{self._backlog:,} more logged values"
                     log.info(f"Waiting for {self.target.title} to take {values}. Ctrl-C leaves them.")
-            slow_answers_count = patience > PATIENCE
-            if "error" not in news and (news.get("quick", True) or slow_answers_count):
+            # With more patience than the default for a server, a slow answer counts as progress too.
+            accepts_slow_answers = patience > PATIENCE
+            if "error" not in news and (news.get("quick", True) or accepts_slow_answers):
                 progress_at = max(progress_at, received + news.get("allow", 0))
         return _WaitResult(is_done=False, lacks_only_logs=only_logs_since is not None)
 

@@ -13,7 +13,7 @@ from orchestrator.spec.writing import to_yaml
 from orchestrator.tracking.adapter import Refused, TrackedRun
 from orchestrator.tracking.tracked_sweep import TrackedSweep
 
-MAX_COPIES = 50  # checkpoints of one trial, so that their list fits a tag
+MAX_COPIES = 50  # the most checkpoints that one run holds, so that their list fits in a tag
 SLOWEST_UPLOAD = 5e6  # in bytes a second. The driver does not wait for a slower one
 
 
@@ -27,7 +27,11 @@ class _Copy(NamedTuple):
 def push_trial_files(
     sweep: TrackedSweep, trial: TrialRecord, run: TrackedRun, after: int, best_checkpoint: str | None
 ) -> list[list[str]]:
-    """Copy the files that have come after the given record. Return the checkpoints that the run holds, for its note."""
+    """Bring a run's files up to date, and return the checkpoints that it now holds, as [name, path] for its note.
+
+    `after` is the number of the last record whose artifacts the run has, or 0 for a run without files. Checkpoints that
+    the run should no longer hold are deleted from it. `best_checkpoint` names the one that goes with the trial's score.
+    """
     if not sweep.adapter.keeps_files:
         return []
     if not after:  # a param cannot change, and may be cut, so the whole configuration is an artifact too
@@ -44,7 +48,7 @@ def push_trial_files(
                 sweep.send_news(undeleted=str(error)[:300])
     for copy in wanted:
         if copy not in present:
-            # If the store has dropped it meanwhile, the next pass learns of that.
+            # The checkpoint may have been deleted from the store meanwhile. The next pass reads that in the ledger.
             with (
                 contextlib.suppress(FileNotFoundError, shutil.Error),
                 _local_folder(sweep, sweep.store.checkpoint(trial.id, copy.checkpoint)) as folder,
@@ -73,7 +77,7 @@ def _wanted_copies(sweep: TrackedSweep, trial: TrialRecord, best_checkpoint: str
     names = [report.weights for report in trial.reports if report.weights and report.weights in trial.checkpoints]
     has_fork_points = any(checkpoint.fork for checkpoint in trial.checkpoints.values())
     if has_fork_points and flatten(sweep.latest_invocation.spec).get("checkpoints.save") != "all":
-        # The others are only held for branches.
+        # Only the best and the last are wanted. The store keeps the rest just for other trials to start from.
         names = [name for name in names if name in (best_checkpoint, trial.reports[-1].weights)]
     others = [_Copy(checkpoint=name, path=f"checkpoints/{name}") for name in names if name != best_checkpoint]
     best = [_Copy(checkpoint=name, path="checkpoint") for name in names if name == best_checkpoint]
@@ -82,7 +86,10 @@ def _wanted_copies(sweep: TrackedSweep, trial: TrialRecord, best_checkpoint: str
 
 @contextlib.contextmanager
 def _local_folder(sweep: TrackedSweep, folder: str) -> Iterator[Path]:
-    """Give a folder of the store as a local path, downloaded if need be. The driver is told to allow for its size."""
+    """Yield a folder of the store as a local path, downloading it into a temporary folder if need be.
+
+    The driver is first told how much longer to wait for the transfer, judged by the folder's size.
+    """
     files = sweep.store.files
     size = sum(files.list(folder).values())
     sweep.send_news(allow=2 * size / SLOWEST_UPLOAD)  # for a download and an upload

@@ -18,7 +18,8 @@ from orchestrator.tracking.trial_files import push_trial_files
 def push_trial_run(sweep: TrackedSweep, trial: TrialRecord, key: str, archived_sweep: str | None = None) -> None:
     """Bring the run under this key up to date with a trial that has started, and make that run if need be.
 
-    `archived_sweep` is given for what a trial did before a refresh, and names the sweep that now holds that.
+    A run that cannot be corrected by adding to it is discarded and made anew. `archived_sweep` is given when `trial`
+    holds the results from before a refresh (a rerun after its code changed), and names the sweep they were moved to.
     """
     if key in sweep.runs and not archived_sweep and _is_outdated(sweep.runs[key], trial, sweep.job.max_points):
         sweep.discard_run(key)  # a tracker cannot forget a curve
@@ -40,7 +41,7 @@ def _is_outdated(run: TrackedRun, trial: TrialRecord, max_points: int | None) ->
     if "filled" in note and count_logged_after(trial, note["filled"]):
         return True
     # Logged values that were left out under a lower `max_points` cannot be put in between those that the run has.
-    old_max_points = note.get("most")
+    old_max_points = note.get("most")  # as it was when the run was made
     if not old_max_points:
         return False
     was_thinned = count_logged_after(trial, 0) > old_max_points
@@ -48,7 +49,11 @@ def _is_outdated(run: TrackedRun, trial: TrialRecord, max_points: int | None) ->
 
 
 def _scores_for_sorting(scored: ScoredTrial, objectives: list[Objective], is_archived: bool) -> dict[str, float]:
-    """Return a trial's scores by metric. They are NaN, which trackers sort last, if they must not lead the table."""
+    """Return a trial's scores by metric, or NaN for each if the trial must not lead the tracker's table.
+
+    Trackers sort NaN last. That is the place for an archived trial, one that cannot win, and one that was pruned with
+    a score that cannot be compared to those of full runs.
+    """
     scores = scored.scores(objectives)
     was_cut_short = scored.trial.state == "pruned" and not scored.is_comparable_to_full_runs
     if is_archived or was_cut_short or not scored.may_win:
@@ -57,7 +62,7 @@ def _scores_for_sorting(scored: ScoredTrial, objectives: list[Objective], is_arc
 
 
 class _RunUpdate:
-    """The difference between one trial and its run."""
+    """Compares one trial with the note of what its run holds, and writes what the run lacks."""
 
     def __init__(
         self, sweep: TrackedSweep, trial: TrialRecord, *, key: str, name: str, archived_sweep: str | None
@@ -89,7 +94,7 @@ class _RunUpdate:
         )
 
     def write(self) -> None:
-        """Write all that is new, with a note that says so."""
+        """Write the new files, status, points, params and tags, and last the note that says what the run now holds."""
         sweep = self._sweep
         trial = self._trial
         run = self._run
@@ -106,6 +111,7 @@ class _RunUpdate:
             with sweep.tolerating_refusal(trial, "files"):
                 note["copies"] = push_trial_files(sweep, trial, run, self._files_synced, self._best_checkpoint())
                 note["files"] = trial.count
+        # A trial that the scheduler has paused may go on, so it is shown as waiting and not as killed.
         status = "SCHEDULED" if trial.reason == "scheduler" else status_of(trial.state)
         if status != self._old_note.get("status", "RUNNING"):
             sweep.adapter.set_status(run, status, trial.spans[-1].end or time.time())
@@ -140,9 +146,9 @@ class _RunUpdate:
         ]
 
     def _new_params(self) -> dict[str, Any]:
-        """Return the params that the trial's code has newly logged and, for a new run, the trial's own keys.
+        """Return the params that the trial's code has newly logged and, for a new run, the trial's config and params.
 
-        A logged param with the name of such a key goes under `logged/`, since a tracker's param cannot change.
+        A logged param that has the name of one of those goes under `logged/`, since a tracker's param cannot change.
         """
         trial = self._trial
         is_new_run = not self._old_note
@@ -176,7 +182,7 @@ class _RunUpdate:
             tags["sweep.ranked"] = str(self._is_ranked)
             # A run that is archived, or whose trial is not in the latest search space, keeps the name that it has.
             tags[RUN_NAME_TAG] = self._name if self._is_ranked else None
-        if trial.origin:
+        if trial.origin:  # it started from the checkpoint of another trial, the donor
             tags["sweep.shared"] = f"{trial.shared_steps} steps from {trial.origin['donor']}"
         elif old_note.get("shared"):
             tags["sweep.shared"] = ""

@@ -16,7 +16,9 @@ from orchestrator.tracking.adapter import PARENT_KEY, RUN_NAME_TAG, Job, Point, 
 from orchestrator.tracking.notes import NotedRun, NotingAdapter
 from orchestrator.tracking.wandb_target import WandbTarget
 
-STEP_METRIC = "trial_step"  # W&B drops a value whose own step goes back, and logs are sent after reports
+# The trial's step is sent as this metric, and not as W&B's own step. W&B drops a value whose step goes back, and that
+# would happen, since logged values are sent after reports of later steps.
+STEP_METRIC = "trial_step"
 MAX_OPEN_RUNS = 64
 TIMEOUT = 30  # seconds, for a run to start or to end
 MAX_TAG_LENGTH = 64
@@ -142,7 +144,10 @@ class WandbAdapter(NotingAdapter):
         self.send_news(allow=TIMEOUT)
 
     def flush(self) -> None:
-        """Finish the runs of ended trials, but only after a pass that has brought them nothing, as logs may follow."""
+        """Finish the open runs whose trials have ended, if this pass has written nothing to them.
+
+        A run that was written to in this pass stays open, since more of its logged values may follow.
+        """
         idle_keys = [key for key in self._open_runs if key not in self._used_in_this_pass]
         for key in idle_keys:
             if self.runs[key].synced.get("status") not in ("RUNNING", "SCHEDULED"):

@@ -66,7 +66,11 @@ class Writer:
                 finishing.wait(pause)
 
     def _retry_refusals(self, is_first_last_pass: bool) -> None:
-        """Drop a follower that has had to leave things out, now and then and at the end. A new one tries them again."""
+        """Drop the follower if the tracker has refused anything, so that a new follower tries those things again.
+
+        This happens every RETRY_REFUSED_AFTER seconds, and before the first pass after the driver has asked to finish,
+        which is what `is_first_last_pass` marks.
+        """
         if not self._follower or not self._follower.refused:
             return
         if is_first_last_pass or time.monotonic() - self._follower_made_at > RETRY_REFUSED_AFTER:
@@ -85,7 +89,7 @@ class Writer:
 
     def _drop_failed_follower(self, error: Exception, last: bool) -> None:
         """Tell the driver of an error, and drop the follower. The runs' notes tell the next one where to go on."""
-        if last or not isinstance(error, StoreDown):  # while it runs, the driver itself reports an outage of the store
+        if last or not isinstance(error, StoreDown):  # during the sweep, the driver itself reports a store's outage
             self._send_news(error=f"{type(error).__name__}: {error}"[:300])
         if self._follower:
             with contextlib.suppress(Exception):

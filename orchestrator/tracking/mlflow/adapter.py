@@ -38,7 +38,11 @@ MLFLOW_NAMES_OF_TAGS = {"sweep.git": "mlflow.source.git.commit", RUN_NAME_TAG: "
 
 
 class MlflowAdapter:
-    """Writes a sweep to MLflow as a parent run with a child run for each trial. A run's note is one of its tags."""
+    """Writes a sweep to MLflow as a parent run with a child run for each trial.
+
+    The note of what a child run holds is kept in its tag `sweep.synced`. The protocol `tracking.adapter.Adapter`
+    describes the public methods.
+    """
 
     name = "mlflow"
     keeps_files = True
@@ -55,7 +59,7 @@ class MlflowAdapter:
         self._target = Target(job.uri)
         self.client = open_client(self._target)
         self._user_tags = {legal_name(name): value[:MAX_TAG_LENGTH] for name, value in job.tags.items()}
-        self._steps_at_open: dict[str, dict[str, int]] = {}  # by the run's id, the last of each metric
+        self._steps_at_open: dict[str, dict[str, int]] = {}  # by the run's id, the last step of each metric
         self._table_page: str | None = None
         moving.repair_addresses(self._target)
 
@@ -87,7 +91,7 @@ class MlflowAdapter:
         return experiment
 
     def _fastest_sink(self, experiment: Experiment) -> ClientSink | SqliteSink:
-        """Return a sink that writes straight into SQLite if it knows the tables, and otherwise one with the client."""
+        """Return a sink that writes straight into a SQLite database with known tables, or else one using the client."""
         if self._target.database:
             sink = SqliteSink(self._target.database, experiment, on_progress=self._send_news)
             if sink.knows_schema():
@@ -229,7 +233,7 @@ class MlflowAdapter:
     def _call_artifact_repository(self, run: TrackedRun, method: str, *args: str) -> None:
         """Call the named method of a run's artifact repository.
 
-        That goes by the artifacts' address and not by the run's id, since the sink may not have written the run yet.
+        The repository is found by its address and not by the run's id, since the sink may not have written the run yet.
         """
         with self._errors_as_refusals():
             repository = get_artifact_repository(run.artifacts, self._target.uri)
@@ -245,7 +249,10 @@ class MlflowAdapter:
 
     @contextlib.contextmanager
     def _errors_as_refusals(self) -> Iterator[None]:
-        """Turn an error that concerns only one run into Refused, and let all others through."""
+        """Turn an error that concerns only one run into Refused, and let all others through.
+
+        To tell the two apart, MLflow is asked for the experiment. If it answers, it is up and has refused this write.
+        """
         try:
             yield
         except (sqlite3.Error, FileNotFoundError, shutil.Error):

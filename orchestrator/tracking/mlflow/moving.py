@@ -19,7 +19,10 @@ REPLACE_PREFIX = (
 
 
 def repair_addresses(target: Target) -> None:
-    """Point the artifacts, and our tags, at the folder that a SQLite database lies in now."""
+    """Rewrite the artifact addresses and our path tags in a SQLite database that has moved, to name its new folder.
+
+    If the artifacts have not come along and still lie at the old place, they are copied over.
+    """
     if not target.database or not target.artifacts:
         return
     new_folder = target.database.parent / ARTIFACTS_FOLDER

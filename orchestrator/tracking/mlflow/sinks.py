@@ -76,10 +76,10 @@ ON_CONFLICT = {
 
 
 def open_client(target: Target) -> MlflowClient:
-    """Return a client. For SQLite, the tables are made or upgraded in one transaction that a kill cannot split.
+    """Return an MLflow client. For SQLite, the tables are made or upgraded in one transaction that a kill cannot split.
 
-    The first client does that in hundreds of statements, which SQLite's driver would commit one by one. MLflow cannot
-    go on from most of the states in between.
+    MLflow sets up the tables when the first client is made, in hundreds of statements that SQLite's driver would commit
+    one by one. It cannot recover a database that was left in most of the states in between.
     """
     if not target.database:
         return MlflowClient(target.uri)
@@ -87,7 +87,7 @@ def open_client(target: Target) -> MlflowClient:
     def begin(connection: sqlalchemy.Connection) -> None:
         connection.exec_driver_sql("BEGIN")  # the driver would begin only before a change to rows
 
-    SQLiteImpl.transactional_ddl = True  # or Alembic commits after each revision
+    SQLiteImpl.transactional_ddl = True  # otherwise Alembic commits after each revision
     sqlalchemy.event.listen(sqlalchemy.Engine, "begin", begin)
     try:
         return MlflowClient(target.uri)
@@ -232,7 +232,7 @@ class SqliteSink:
                 for table in reversed(COLUMNS):
                     connection.executemany(f"DELETE FROM {table} WHERE run_uuid = ?", parameters)
                 connection.execute("DELETE FROM experiment_tags WHERE key = ?", [view_tag])
-            with contextlib.suppress(sqlite3.OperationalError):  # a busy or a full disk: later runs reuse the pages
+            with contextlib.suppress(sqlite3.OperationalError):  # if it is busy or the disk full, the pages get reused
                 connection.execute("VACUUM")
 
 

@@ -56,11 +56,14 @@ class Target:
 
     @property
     def artifacts(self) -> str | None:
-        """The address for artifacts beside a SQLite database. MLflow would use ./mlruns, wherever the database is."""
+        """The address of the artifacts' folder beside a SQLite database, or None for any other kind of MLflow.
+
+        Without it MLflow would use ./mlruns, wherever the database is.
+        """
         return (self.database.parent / ARTIFACTS_FOLDER).as_uri() if self.database else None
 
     def experiment(self, name: str) -> str:
-        """Return the name that an experiment has there. Databricks takes only a path in its workspace."""
+        """Return the name that an experiment has in this MLflow. Databricks takes only a path in its workspace."""
         if self.uri.startswith("databricks") and not name.startswith("/"):
             return f"/Shared/{name}"
         return name

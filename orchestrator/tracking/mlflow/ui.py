@@ -77,7 +77,7 @@ def _prepare_database(target: Target) -> None:
 
 
 def _wait_and_forward_signals(server: subprocess.Popen[bytes]) -> bool:
-    """Wait for the server to exit, and end it when this process is told to stop. Return whether that has happened."""
+    """Wait for the server to exit, ending it if this process gets a stop signal. Return whether such a signal came."""
     was_stopped = False
 
     def stop(signal_number: int, frame: object) -> None:
