@@ -36,7 +36,8 @@ MAX_VALUES_PER_LINE = 12
 def choose(spec: Spec, name: str | None) -> TrialSpec:
     """Return the trial to debug: the one whose id begins with `name`, the `best` one, or by default the first.
 
-    A stored trial gives only its values of the axes. All else is today's spec, so that a fix can be tried on it.
+    From a stored trial only the values of the axes and the seed are taken. All else comes from the spec as it is now,
+    so that a fix can be tried on that trial. Raises SpecError if the spec's `where` rules those values out.
     """
     if name is None:
         return spec.cells[0].first
@@ -45,7 +46,8 @@ def choose(spec: Spec, name: str | None) -> TrialSpec:
     is_stored = any(trial_id.startswith(name) for trial_id in results.history.trials)
     if len(planned_matches) == 1 and not is_stored:
         return planned_matches[0]
-    if name == "best" and not results.best and results.history.runs:  # its code may have been edited since
+    # After an edit to the code, no stored trial may match the spec any more. The latest run's winner is then meant.
+    if name == "best" and not results.best and results.history.runs:
         results = sweep_outcome.from_history(results.store, results.history)
     record = results.find(name)
     trial = spec.trial(_cell_of(record, spec), {}, record.seed if spec.replicates else None)
@@ -55,7 +57,10 @@ def choose(spec: Spec, name: str | None) -> TrialSpec:
 
 
 def _cell_of(record: TrialRecord, spec: Spec) -> Cell:
-    """Return a cell that fixes every axis at a stored trial's value, except where the command line gives another."""
+    """Return a cell, which is a choice of values for axes, that fixes every axis at a stored trial's value.
+
+    A key that the command line overrides does not take the stored value.
+    """
     document = spec.document
     overridden_keys = list(_overrides(spec))
     axes = {key: axis for _, key, axis in walk(document.space)}
@@ -150,7 +155,7 @@ class ConsoleLink:
         self._captured_values: set[str] = set()
         self._objective_sources: dict[str, str] = {}  # for each objective's name, where its values are captured from
         self._warned_topics: set[str] = set()
-        self._failure = ""  # why a sweep would have ended the trial
+        self._failure = ""  # why a sweep would have ended the trial, or empty if it would not
         self._has_asked_for_weights = False  # whether an answer has told the trial to save its weights
 
     def say(self, text: str) -> None:
@@ -159,7 +164,7 @@ class ConsoleLink:
         print(f"[sweep] {printable(self._redact(text))}", file=sys.stderr, flush=True)
 
     def warn(self, text: str, topic: str = "") -> None:
-        """Print a warning, unless one with this topic, or without a topic this text, has been printed."""
+        """Print a warning, but only the first for each topic. Without a topic, the text itself is the topic."""
         topic = topic or text
         if topic not in self._warned_topics:
             self._warned_topics.add(topic)
@@ -207,7 +212,7 @@ class ConsoleLink:
         return frozenset()
 
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
-        """Return data that the real store has prepared, or else build it in `cache`, so that the store gains none."""
+        """Return a cache entry from the real store, or else build it in `cache`, leaving the real store unchanged."""
         return self._real_cache.find(key) or cache.entry(key, build)
 
     # Messages

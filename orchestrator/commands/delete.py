@@ -43,7 +43,9 @@ class _ScriptSaves(NamedTuple):
 
 
 class _Deletion:
-    """The part that both kinds of deletion share. Making one changes nothing, and raises SpecError if it is refused.
+    """The base of both kinds of deletion, WholeSweep and OutsideWeights.
+
+    Making an instance deletes nothing. It only plans the deletion, and raises SpecError if that is not allowed.
 
     A subclass has `items`, the lines that say what would go, and `carry_out`, which deletes and returns a summary.
 
@@ -68,7 +70,11 @@ class _Deletion:
     def _refuse_if_needed(
         self, would_break: Callable[[WeightsReference], bool], remaining_trials: Iterable[Definition] = ()
     ) -> None:
-        """Raise SpecError if the deletion would break a reference from another sweep, or from a trial that remains."""
+        """Raise SpecError if another trial needs weights that would be deleted.
+
+        A trial needs the weights whose path is in its config. The trials of the store's other sweeps are checked, and
+        so are `remaining_trials`, those of this sweep that stay. `would_break` tells whether given weights would go.
+        """
         trials_of_this_sweep = ((self.store.name, trial) for trial in remaining_trials)
         for sweep_name, trial in itertools.chain(trials_of_this_sweep, self._trials_of_other_sweeps()):
             for reference in self._references_in(trial):
@@ -81,7 +87,7 @@ class _Deletion:
     def _references_in(self, trial: Definition) -> list[WeightsReference]:
         """Return the files of this sweep's trials that a trial's config names.
 
-        A path is known by its end, since the store may have moved after that trial ran.
+        Only the part of a path from the sweep's name on is matched, since the store may have moved after the trial ran.
         """
         pattern = rf"/{re.escape(self.store.name)}/trials/(\w+)(?:/checkpoints/([\w.-]+))?"
         config_text = _expand_variables(json.dumps(trial.config, ensure_ascii=False))
@@ -91,7 +97,10 @@ class _Deletion:
         ]
 
     def _trials_of_other_sweeps(self) -> Iterator[tuple[str, Definition]]:
-        """Yield each trial of the store's other sweeps, with its sweep's name. An unreadable sweep gets a remark."""
+        """Yield the trials in the latest search space of each other sweep of the store, with that sweep's name.
+
+        A sweep that cannot be read is skipped, and a sentence about it is added to `remarks`.
+        """
         for other in self._other_sweeps:
             try:
                 members = other.history().members
@@ -113,6 +122,7 @@ class WholeSweep(_Deletion):
         self.history = self._read_history()
         trials_with_files = store.files.folders(f"{store.name}/trials")
         self._refuse_if_needed(lambda reference: reference.trial_id in trials_with_files)
+        # Results that were set aside, as by a refresh, lie in sweeps named after this one with a date and time.
         archive_name = re.compile(rf"{re.escape(store.name)}\.\d{{8}}-.*")
         archives = [other.name for other in self._other_sweeps if archive_name.fullmatch(other.name)]
         if archives:
@@ -170,7 +180,9 @@ class WholeSweep(_Deletion):
 class OutsideWeights(_Deletion):
     """The deletion of the weights of the stored trials that a spec's space leaves out.
 
-    Their scores, logs and other outputs stay.
+    Their scores, logs and other outputs stay. `results` is read with the spec, so its `records` are the trials inside
+    the space. The deletion is refused if no stored trial is inside, if another trial needs the weights, or if the
+    latest run's winner would lose its weights.
     """
 
     def __init__(self, results: SweepOutcome, tracking: Tracking, store_only: bool) -> None:
@@ -243,7 +255,10 @@ class OutsideWeights(_Deletion):
         return f"the weights of {trial_count} outside the ranking of {self.store.name}: {size}"
 
     def _script_saves_of(self, trial: TrialRecord) -> list[_ScriptSaves]:
-        """Return the folders in which a script's trial has saved. Other trials' outputs may have the same names."""
+        """Return the output folders in which a trial's script has saved weights.
+
+        A trial that runs no script gives none, even if its outputs have folders of the same names.
+        """
         if not trial.config.get("command"):
             return []
         folders = [self.store.trial_folder(trial.id, "outputs", name) for name in (SCRIPT_CHECKPOINT, SCRIPT_SPARES)]

@@ -1,4 +1,7 @@
-"""Finds the sweep that a command's argument means: a spec, or the folder or s3:// address of a stored sweep."""
+"""Finds the sweep that a command's argument means: a spec, or the folder or s3:// address of a stored sweep.
+
+"Folder" below stands for both kinds of address. A sweep's latest run is the last call of `sweep run` on it.
+"""
 
 import os
 from collections.abc import Mapping
@@ -33,7 +36,10 @@ def is_address(source: Source) -> bool:
 
 
 def settings_of(source: Source, overrides: Overrides = ()) -> Settings:
-    """Return a spec's steering keys. No trial is built, so this works after the sweep's data or code has gone."""
+    """Return a spec's settings for the sweep as a whole, such as its name, store and tracking, or raise SpecError.
+
+    No trial is built, so this works after the sweep's data or code has gone.
+    """
     document = read_document(source, overrides or ())
     settings, _ = loading.read_settings(document)
     if settings is None or document.problems:
@@ -49,7 +55,10 @@ def find_store(source: Source, overrides: Overrides = ()) -> SweepStore:
 
 
 def find_tracked(source: Source, overrides: Overrides = ()) -> TrackedSweep:
-    """Return the store and the tracking of a sweep that has run. A folder is tracked as its latest run was."""
+    """Return the store and the tracking settings of a sweep, or raise SpecError if it has never run.
+
+    For a folder, the settings are those of the sweep's latest run, and only `tracking` may be overridden.
+    """
     if not is_address(source):
         settings = settings_of(source, overrides)
         return TrackedSweep(store=_require_ledger(_store_of(settings)), tracking=settings.tracking)
@@ -83,7 +92,10 @@ def find_remains(source: Source, overrides: Overrides = ()) -> TrackedSweep:
 
 
 def find_running_stage(source: Source, overrides: Overrides = ()) -> SweepStore | None:
-    """Return the store of the sweep in a spec's chain that is running now. A folder names no chain, and gives None."""
+    """Return the store of the sweep that is running now, among a spec's own and those that it needs (its chain).
+
+    Return None if none of them is running, or if `source` is a folder, which names no chain.
+    """
     if is_address(source):
         return None
     running = Chain(source, overrides).running()
@@ -109,6 +121,7 @@ def store_location(argument: str | None) -> str:
 def read_outcome(source: Source, overrides: Overrides = ()) -> SweepOutcome:
     """Return the stored trials inside a spec's space, or for a folder those of the sweep's latest run."""
     if not is_address(source):
+        # With `leaders`, a value that the spec takes from an unfinished sweep comes from its best trial so far.
         return sweep_outcome.from_spec(Chain(source, overrides, leaders=True).spec)
     store = find_tracked(source, overrides).store
     return sweep_outcome.from_history(store, store.history())

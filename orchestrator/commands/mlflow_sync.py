@@ -38,9 +38,10 @@ def catch_up(store: SweepStore, tracking: Tracking) -> None:
 
 
 def _write(store: SweepStore, tracking: Tracking, *attachments: str) -> bool:
-    """Write the sweep and any files to MLflow, and tell whether all of that arrived.
+    """Write the sweep and any attachments to MLflow, and tell whether they arrived. Logged values are not waited for.
 
-    This claims the sweep, so that MLflow has only one writer, but leaves the ledger as it is.
+    This takes the sweep's claim, the lock that a driver holds, so that MLflow has only one writer. It leaves the ledger
+    as it is.
     """
     claim = Claim(store.files, store.claims, after=store.ledger.last_epoch())
     try:

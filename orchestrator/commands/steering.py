@@ -19,7 +19,9 @@ from orchestrator.store.sweeps import SweepStore
 def update(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
     """Hand an edit to the running sweep, and return the driver's `text`, `changes` and `warnings`.
 
-    Raises SpecError if the sweep is not running or refuses the edit. In a chain, only the running sweep is edited.
+    With a sweep's folder, the edit is just the overrides. With a spec, it is the whole spec as it reads now. If that
+    spec needs other sweeps to run first, only the sweep that is running is edited. Raises SpecError if the sweep is
+    not running or refuses the edit.
     """
     if lookup.is_address(source):
         store = lookup.find_store(source)

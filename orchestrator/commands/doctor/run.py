@@ -26,7 +26,11 @@ MAX_TRACKER_ERROR_CHARACTERS = 400
 
 
 def run_checks(source: str | None, overrides: Sequence[str], address: str | None) -> Iterator[Check]:
-    """Yield each check's result as soon as it is known, for a spec or for the defaults. Nothing stays in the store."""
+    """Yield each check's result as soon as it is known. The checks leave nothing in the store.
+
+    `source` is the spec whose store, tracker and resources are checked, or None for the defaults. `address` is the Ray
+    cluster's, or None for the cluster that `sweep run` would use.
+    """
     with tempfile.TemporaryDirectory(prefix="sweep-doctor-") as scratch:
         spec = chain.load(source or workers.small_sweep(Path(scratch)), overrides)
         redact = Redactor(spec.secrets)
@@ -92,7 +96,11 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _check_tracker(settings: Settings, scratch: Path, has_store: bool) -> Check:
-    """Try MLflow. A local database that a sweep would create is not created, and one in `scratch` is tried instead."""
+    """Try writing a run to MLflow.
+
+    If the settings name a local database that does not exist yet, it is not created, and one in `scratch` is tried
+    instead. In that case the check is skipped unless the store has passed its own, as `has_store` says.
+    """
     if not settings.tracking.enabled:
         return Check(name="tracker", status="skipped", detail="tracking is off.")
     configured = target(settings.tracking, settings.store_location)

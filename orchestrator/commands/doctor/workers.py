@@ -52,7 +52,7 @@ def small_sweep(scratch: Path) -> dict[str, Any]:
 def check_workers(spec: Spec, is_users_spec: bool, scratch: Path, store: str, capacity: Capacity) -> Iterator[Check]:
     """Yield the checks in CHECK_NAMES, from runs of the small sweep in `store` on workers like those of the spec.
 
-    The first run trains a trial halfway, which settles every check but "checkpoint". For that one, a second run adds
+    The first run trains a trial halfway, which decides every check but "checkpoint". For that one, a second run adds
     a longer trial to the same sweep, which goes on from the first trial's checkpoint on new workers.
     """
     may_add_nodes = capacity.startable or capacity.open_ended
@@ -95,12 +95,13 @@ def check_workers(spec: Spec, is_users_spec: bool, scratch: Path, store: str, ca
 
 
 def _overrides_like(spec: Spec, is_users_spec: bool, capacity: Capacity) -> dict[str, Any]:
-    """Return the keys that give the small sweep the workers, the precision and the strategy of a spec's widest trial.
+    """Return overrides that give the small sweep the resources, precision and strategy of one of a spec's trials.
 
-    Without a spec from the user, it gets a worker on each node, and at least two where they fit.
+    That is the trial with the most workers. Without a spec from the user, the small sweep gets a worker on each node:
+    at least two if they fit, and at most MAX_WORKERS.
     """
     trial = max((planned.first for planned in spec.cells), key=lambda trial: trial.resources.workers)
-    resources = dict(trial.shown()["resources"])  # this has secrets as their references
+    resources = dict(trial.shown()["resources"])  # here a secret is still its reference, and not its value
     if not is_users_spec and "workers" not in trial.resources.model_fields_set:
         wanted = max(len(capacity.nodes), 2)
         workers = min(wanted, capacity.room(capacity.shape(trial)), MAX_WORKERS)
