@@ -115,6 +115,6 @@ def _error_for(problems: list[Problem]) -> SpecError:
 
     def file_and_line(problem: Problem) -> tuple[int, int]:
         source, _, line = problem.place.rpartition(":")
-        return sources.index(source), int(line)
+        return sources.index(source), int(line) if line.isdigit() else 0  # some problems belong to no line
 
     return SpecError(sorted(kept, key=file_and_line))

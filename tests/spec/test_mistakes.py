@@ -1,5 +1,7 @@
 import pytest
 
+from orchestrator.core.errors import Problem
+from orchestrator.spec import loading
 from tests.spec.conftest import GPT
 
 BOMB = "a: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
@@ -166,3 +168,12 @@ def test_recommended_values_for_a_param_that_only_the_script_knows(specs):
     head = "recipe: script\ncommand: python train.py\nobjective: {minimize: loss}\n"
     [error] = specs.errors("params: {depth: 2}\nspace: {params.lr: {grid: recommended}}", head=head)
     assert "space.params.lr has no recommended values" in error
+
+
+def test_a_problem_without_a_line_is_listed_with_the_others():
+    problems = [Problem("a.yaml:10", "later"), Problem("", "the weights are gone"), Problem("a.yaml:9", "earlier")]
+    assert str(loading._error_for(problems)).splitlines() == [
+        "a.yaml:9: earlier",
+        "a.yaml:10: later",
+        "the weights are gone",
+    ]
