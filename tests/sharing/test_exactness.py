@@ -126,8 +126,12 @@ def test_fine_tuning_over_epochs(tmp_path, recipe):
         == SweepPlan(spec_in(tmp_path, keys)).to_json()["steps"]["shared"]
         < alone.compute["steps"]
     )
-    for one, other in zip(*(sorted(x.records, key=lambda record: record.id) for x in (shared, alone)), strict=True):
-        files = [x.store.files.list(x.store.trial_folder(one.id, "artifacts")) for x in (shared, alone)]
+    alone_by_id = {record.id: record for record in alone.outcome.records}
+    assert {record.id for record in shared.outcome.records} == set(alone_by_id)
+    for one in shared.outcome.records:
+        other = alone_by_id[one.id]
+        stores = [shared.outcome.store, alone.outcome.store]
+        files = [store.files.list(store.trial_folder(one.id, "artifacts")) for store in stores]
         assert files[0] == files[1]
         assert set(one.artifacts) == set(other.artifacts) != set()
 
