@@ -30,6 +30,9 @@ KINDS: dict[str, Any] = {
     "params": records.Params,
     "micro batch": records.MicroBatch,
     "measured": records.Measured,
+    "set aside": records.SetAside,
+    "used": records.Used,
+    "accepted": records.Accepted,
 }
 # The format knows these fields by other names than the code does.
 STORED_NAMES = {"reader_state": "bookmark", "archived_sweep": "aside", "archived_sweeps": "asides"}
@@ -39,7 +42,7 @@ _KIND_OF = {record_class: kind for kind, record_class in KINDS.items()} | {recor
 # An Abandoned record is stored as a "state" line with only these fields.
 _ABANDONED_FIELDS = ("id", "state", "reason", "time", "seconds")
 _LEFT_OUT_IF_EMPTY: dict[type, tuple[str, ...]] = {
-    records.Run: ("warnings",),
+    records.Run: ("warnings", "owner"),
     records.RunEnd: ("limit",),
     records.Start: ("revision", "origin"),
     records.Warned: ("topic",),

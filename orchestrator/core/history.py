@@ -9,19 +9,21 @@ from typing import Any
 
 from orchestrator.core import records
 from orchestrator.core.errors import SpecError
+from orchestrator.core.reads import ReadTable
 from orchestrator.core.records import Definition, Record, Run, State
 from orchestrator.core.transitions import apply_record
 from orchestrator.core.trial_record import TrialRecord
 
 
 class History:
-    """The state of one sweep: its runs, its trials, its pins and the schedulers' notes."""
+    """The state of one sweep: its runs, its trials, its pins, the schedulers' notes and what trials have read."""
 
     def __init__(self) -> None:
         self.trials: dict[str, TrialRecord] = {}
         self.runs: list[Run] = []
         self.pins: dict[str, str] = {}  # the commit of each hub repository, by its HubName.pin
         self.notes: dict[str, list[dict[str, Any]]] = {}  # the schedulers' notes, by trial
+        self.reads = ReadTable()
         self.counts: Counter[State] = Counter()  # the number of trials in each state
         self.count = 0  # the number of records that have been applied
 
@@ -65,6 +67,8 @@ class History:
         self.counts[trial.state] += 1
         if isinstance(record, records.Start):
             self._inherit_from_donor(trial, record)
+        elif isinstance(record, records.Used):
+            self.reads.add(record.first_new, record.new)
 
     def _define(self, definition: Definition) -> None:
         """Create a trial or update its definition, and add it to the latest run.
@@ -103,13 +107,14 @@ class History:
     def _inherit_from_donor(self, trial: TrialRecord, start: records.Start) -> None:
         """If the trial starts from the weights of another, the donor, record that it depends on the donor's code.
 
-        The trial takes on the donor's module digests, the older of the two recipe revisions, and the donor's measured
+        The trial takes on the donor's reads, the older of the two recipe revisions, and the donor's measured
         size of the data. So a later change to the donor's code marks this trial's result as stale too.
         """
         source = start.change or start.origin  # a PBT exploit, or first steps that another trial trained
         donor = self.trials.get(source["donor"]) if source else None
         if donor:
             trial.add_modules(donor.modules)
+            trial.add_reads(donor.reads)
             trial.revision = min(trial.revision, donor.revision)
             trial.scale = donor.scale
 

@@ -11,6 +11,8 @@ starts from, as a branch or under PBT. Format 1 is the store's older format.
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
+from orchestrator.core.reads import Ranges, Read
+
 State = Literal["pending", "running", "paused", "completed", "pruned", "diverged", "cancelled", "failed"]
 # Why a trial was paused or cancelled. After "lost", "drain" and "outage" it goes on in the same run.
 Reason = Literal["scheduler", "interrupt", "trial_time", "request", "budget", "lost", "drain", "outage"]
@@ -53,6 +55,7 @@ class Run:
     git: str | None
     versions: dict[str, str]
     warnings: list[str] = field(default_factory=list)  # about its spec
+    owner: dict[str, str] = field(default_factory=dict)  # says which spec file the sweep belongs to
     # An ordered set of ids: the members, and then the trials that the run added.
     trials: dict[str, None] = field(init=False, default_factory=dict)
     end: RunEnd | None = field(init=False, default=None)
@@ -241,10 +244,27 @@ class Note:
 
 @dataclass(slots=True)
 class Imported:
-    """The trial has run these local modules. Each path is relative to its code's folder, and maps to a digest."""
+    """In formats 1 and 2, the trial has run these local modules. Each path from its code's root maps to a digest."""
 
     id: str
     modules: dict[str, str]
+
+
+@dataclass(slots=True)
+class Used:
+    """The trial has read or written what these rows of the sweep's ReadTable say."""
+
+    id: str
+    rows: Ranges
+    first_new: int  # the number of the first row that this record adds to the table
+    new: list[Read]
+
+
+@dataclass(slots=True)
+class Accepted(Used):
+    """The user has vouched for a stale trial. These rows replace all that it read, and it takes today's revision."""
+
+    revision: int
 
 
 @dataclass(slots=True)
@@ -282,6 +302,14 @@ class Drop:
 
 
 @dataclass(slots=True)
+class SetAside:
+    """The checkpoint no longer goes with any of the trial's reports, but its files stay until a Drop."""
+
+    id: str
+    name: str
+
+
+@dataclass(slots=True)
 class StateChange:
     """The trial has a new state, which ends any running attempt. Empty fields are not stored."""
 
@@ -302,5 +330,5 @@ class Abandoned(StateChange):
 
 # A worker sends these as they are, and the driver only passes them on to the ledger.
 WorkerRecord = Log | Artifact | Checkpoint | Imported | Warned | Attribution | Retraction | Params | Measured
-DriverRecord = Note | Start | Drop | StateChange | Verdict | Refresh | MicroBatch
+DriverRecord = Note | Start | Drop | SetAside | StateChange | Verdict | Refresh | MicroBatch | Used
 Record = Run | RunEnd | Pin | Definition | Report | DriverRecord | WorkerRecord

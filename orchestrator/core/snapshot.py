@@ -18,6 +18,7 @@ from orchestrator.core.records import Checkpoint, Report, Run, RunEnd, Verdict
 from orchestrator.core.trial_record import LoggedParam, MetricsFile, Span, TrialRecord
 from orchestrator.core.usage import Bill
 
+READS_PER_LINE = 1000
 # A trial's line leaves out the fields that have these values.
 _TRIAL_DEFAULTS = {
     field.name: field.default_factory() if callable(field.default_factory) else field.default
@@ -27,7 +28,7 @@ _TRIAL_DEFAULTS = {
 
 
 def sweep_lines(history: History) -> Iterator[bytes]:
-    """Yield the lines for everything but the trials: the runs, the pinned hub commits and the schedulers' notes.
+    """Yield the lines for everything but the trials: the runs, pinned hub commits, schedulers' notes and reads.
 
     Each trial's id is listed only under the latest run that had it, so a restored earlier run may lack some.
     """
@@ -43,6 +44,9 @@ def sweep_lines(history: History) -> Iterator[bytes]:
     yield _line("past pins", {"pins": history.pins})
     for trial_id, notes in history.notes.items():
         yield _line("past notes", {"id": trial_id, "notes": notes})
+    rows = history.reads.rows
+    for first in range(0, len(rows), READS_PER_LINE):
+        yield _line("past reads", {"first": first, "rows": rows[first : first + READS_PER_LINE]})
 
 
 def trial_line(trial: TrialRecord) -> bytes:
@@ -71,6 +75,8 @@ def restore(history: History, line: bytes) -> str | None:
             trial = _restore_trial(with_field_names(data))
             history.trials[trial.id] = trial
             history.counts[trial.state] += 1
+            if trial.reads:
+                history.reads.reserve(trial.reads[-1][1])
             return trial.id
         case "past run":
             end = data.pop("end")
@@ -80,6 +86,8 @@ def restore(history: History, line: bytes) -> str | None:
             history.runs.append(run)
         case "past pins":
             history.pins = data["pins"]
+        case "past reads":
+            history.reads.add(data["first"], data["rows"])
         case "past notes":
             history.notes[data["id"]] = data["notes"]
     return None

@@ -45,11 +45,12 @@ def _set_starting_point(trial: TrialRecord, start: records.Start) -> None:
     """Set the step at which an attempt begins, and reset what no longer applies if it starts afresh.
 
     A trial starts afresh on its first start, when it has no checkpoint, and when it takes its first steps from another
-    trial, the `origin`. Its clock, module digests, warnings and recipe revision are then reset.
+    trial, the `origin`. Its clock, reads, warnings and recipe revision are then reset.
     """
     if trial.starts == 1 or not start.resumed or start.origin:
         trial.clock = 0.0
         trial.modules = {}
+        trial.reads = []
         trial.warnings = {}
         trial.revision = start.revision
         trial.origin = start.origin
@@ -98,6 +99,12 @@ def _checkpoint(trial: TrialRecord, checkpoint: records.Checkpoint) -> None:
 
 def _drop(trial: TrialRecord, drop: records.Drop) -> None:
     trial.checkpoints.pop(drop.name, None)
+    trial.set_aside = [name for name in trial.set_aside if name != drop.name]
+
+
+def _set_aside(trial: TrialRecord, record: records.SetAside) -> None:
+    trial.checkpoints.pop(record.name, None)
+    trial.set_aside = [*trial.set_aside, record.name]
 
 
 def _artifact(trial: TrialRecord, artifact: records.Artifact) -> None:
@@ -116,6 +123,19 @@ def _verdict(trial: TrialRecord, verdict: records.Verdict) -> None:
 
 def _imported(trial: TrialRecord, imported: records.Imported) -> None:
     trial.add_modules(imported.modules)
+
+
+def _used(trial: TrialRecord, used: records.Used) -> None:
+    trial.add_reads(used.rows)
+
+
+def _accepted(trial: TrialRecord, accepted: records.Accepted) -> None:
+    """Clear every ground on which the trial was stale."""
+    trial.modules = {}
+    trial.reads = accepted.rows
+    trial.revision = accepted.revision
+    if trial.origin:
+        trial.origin = {**trial.origin, "branch": {}}
 
 
 def _warned(trial: TrialRecord, warning: records.Warned) -> None:
@@ -194,6 +214,9 @@ _TRANSITIONS: dict[type, Callable[[TrialRecord, Any], None]] = {
     records.Params: _params,
     records.Verdict: _verdict,
     records.Imported: _imported,
+    records.Used: _used,
+    records.Accepted: _accepted,
+    records.SetAside: _set_aside,
     records.Warned: _warned,
     records.MicroBatch: _micro_batch,
     records.Attribution: _attribution,

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
 from orchestrator.core import records
+from orchestrator.core.reads import Ranges, merge_ranges
 from orchestrator.core.records import Checkpoint, Definition, Exploit, Reason, Report, State, StateChange
 from orchestrator.core.usage import Bill, Usage
 from orchestrator.core.values import is_number
@@ -72,7 +73,8 @@ class TrialRecord(Definition):
     saves: bool = False  # whether its code has offered a way to save
     device: str | None = None
     precision: str | None = None
-    modules: dict[str, str] = field(default_factory=dict)  # the digest of each local module that it ran
+    modules: dict[str, str] = field(default_factory=dict)  # what formats 1 and 2 have in place of `reads`
+    reads: Ranges = field(default_factory=list)  # its rows of the sweep's ReadTable
     revision: int = 0  # of its recipe, when it last started from nothing
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
     failed_at: float = -1.0  # the furthest progress at which it has failed, or had to start again
@@ -89,6 +91,7 @@ class TrialRecord(Definition):
     old_bills: list[Bill] = field(default_factory=list)  # its time before a refresh
     reports: list[Report] = field(default_factory=list)
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)  # by name, oldest first
+    set_aside: list[str] = field(default_factory=list)  # checkpoints that are kept although their reports are void
     changes: list[Exploit] = field(default_factory=list)  # the new values that PBT gave it
     spans: list[Span] = field(default_factory=list)
     parts: list[MetricsFile] = field(default_factory=list)
@@ -212,6 +215,10 @@ class TrialRecord(Definition):
         if report.weights in self.attributions:
             return self.attributions[report.weights]
         return None if saves_unasked else report.step
+
+    def add_reads(self, rows: Ranges) -> None:
+        """Note that the trial's result also rests on these rows of the sweep's ReadTable."""
+        self.reads = merge_ranges([*self.reads, *rows])
 
     def add_modules(self, modules: dict[str, str]) -> None:
         """Note the digests of local modules that the trial ran. A module that it ran in two versions becomes MIXED."""

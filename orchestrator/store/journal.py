@@ -169,7 +169,7 @@ class Journal:
             self._is_compact = reader.is_compact
             self._garbage = dict.fromkeys(reader.garbage)
             return
-        store.upgrade_format_file()  # first, so that a release which knows only format 1 keeps away from now on
+        store.upgrade_format_file()  # first, so that older releases keep away from now on
         if replace:
             self.history = replace(self)
         else:
@@ -233,7 +233,11 @@ class Journal:
         merged_parts = [f"metrics/{new.trial}/{part.name}" for new in new_parts for part in new.replaces]
         self._garbage |= dict.fromkeys(merged_parts)
 
+        is_first_snapshot = not self._snapshots_queued
+
         def write_parts() -> None:
+            if is_first_snapshot:  # format 2 opens as it is, but a release that wrote it cannot read what follows
+                self.store.upgrade_format_file()
             for trial_id, parts in parts_to_keep.items():
                 metrics.remove_others(trial_id, parts, epoch)
             for new_part in new_parts:
@@ -296,8 +300,9 @@ class Journal:
 
         Workers leave such folders when they are killed while they save.
         """
-        recorded = set(self.history.trials[trial].checkpoints)
-        attempts_so_far = self.history.trials[trial].starts
+        record = self.history.trials[trial]
+        recorded = {*record.checkpoints, *record.set_aside}
+        attempts_so_far = record.starts
 
         def delete_unrecorded() -> None:
             for name in self.store.files.folders(self.store.trial_folder(trial, "checkpoints")) - recorded:

@@ -36,6 +36,7 @@ def _history_for_archive(history: History, refreshed: Collection[str]) -> Histor
     for trial_id in archived.trials.keys() - set(refreshed):
         trial = archived.trials[trial_id]
         trial.checkpoints = {}
+        trial.set_aside = []
         trial.artifacts = {}
         trial.parts = []
     return archived

@@ -17,7 +17,7 @@ from orchestrator.store.ledger import FORMAT_FILE, PER_TRIAL_FOLDERS, Ledger
 from orchestrator.store.ledger_reader import LedgerReader
 from orchestrator.store.metrics import Metrics
 
-FORMAT = 2
+FORMAT = 3
 FORMAT_CONTENT = json.dumps({"version": FORMAT}).encode()
 MAX_OUTPUT_BYTES = 20 * 2**20  # of a trial's printed output that is read into memory
 MAX_ARCHIVES_PER_SECOND = 100  # an archive is named by the time, with a number if that name is taken
@@ -76,7 +76,7 @@ class SweepStore:
     def upgrade_format_file(self) -> None:
         """Mark the sweep as being in the present format.
 
-        The store's own version stays, so that a release which knows only format 1 can still run its other sweeps.
+        The store's own version stays, so that a release which knows only an older format can still run its other sweeps.
         """
         self.files.write(f"{self.name}/{FORMAT_FILE}", FORMAT_CONTENT)
 

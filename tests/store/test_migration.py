@@ -43,7 +43,7 @@ def test_a_kill_at_any_write_loses_nothing(tmp_path, monkeypatch):
         assert shown(copy / "sweep") == expected and len(list(copy.glob("sweep/ledger/*"))) == 2
         assert len(list(copy.glob("sweep/metrics/*/*"))) == sum(len(x.parts) for x in journal.history.trials.values())
     assert point > 20 and shown(copy / "sweep") == expected
-    assert [json.loads((copy / x / "format.json").read_text())["version"] for x in ("", "sweep")] == [1, 2]
+    assert [json.loads((copy / x / "format.json").read_text())["version"] for x in ("", "sweep")] == [1, 3]
 
 
 def test_a_released_sweep_goes_on_under_its_ids(project):

@@ -23,7 +23,7 @@ def migrate(ledger: Ledger, metrics: Metrics, epoch: int) -> History:
     Most logged metrics are written to Parquet files on the way. `epoch` is the number of the driver's claim.
     """
     address = ledger.files.address(ledger.sweep)
-    log.info(f"Moving {address} to store format 2. Releases that know only format 1 can no longer open this sweep.")
+    log.info(f"Moving {address} to the present store format. Older releases can no longer open this sweep.")
     history = History()
     names = ledger.listing()
     reader = format1.Reader(ledger, names)
