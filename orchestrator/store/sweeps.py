@@ -76,7 +76,7 @@ class SweepStore:
     def upgrade_format_file(self) -> None:
         """Mark the sweep as being in the present format.
 
-        The store's own version stays, so that a release which knows only an older format can still run its other sweeps.
+        The store's own version stays, so that an older release can still run its other sweeps.
         """
         self.files.write(f"{self.name}/{FORMAT_FILE}", FORMAT_CONTENT)
 
