@@ -13,6 +13,7 @@ from orchestrator.core.records import Checkpoint, MicroBatch, Start
 from orchestrator.core.trial_record import describe_device
 from orchestrator.driver.assignments import FileTransfer, build_assignment
 from orchestrator.driver.branching import Branch, Branching
+from orchestrator.driver.checkpoint_removal import CheckpointRemover
 from orchestrator.driver.micro_batches import MicroBatchLimits
 from orchestrator.driver.program_profiles import ProgramProfiles
 from orchestrator.search.attempt import Attempt
@@ -40,12 +41,14 @@ class AttemptStarter:
     def __init__(
         self,
         journal: Journal,
+        remover: CheckpointRemover,
         planner: Planner,
         branching: Branching,
         micro_batches: MicroBatchLimits,
         profiles: ProgramProfiles,
     ) -> None:
         self._journal = journal
+        self._remover = remover
         self._planner = planner
         self._branching = branching
         self._micro_batches = micro_batches
@@ -71,7 +74,8 @@ class AttemptStarter:
             ran_on = f"{ran_on} by {micro_batch.size}"
         branch = self._branching.begin(attempt, ran_on)
 
-        self._drop_void_checkpoints(attempt, drop_all=branch is not None or not attempt.source)
+        starts_over = branch is not None or not attempt.source
+        self._remover.drop_void(record, kept_reports=None if starts_over else attempt.reports)
         # A trial that starts over should report this step first again. If not, `self_resume_warning` says so.
         if record.reports and not attempt.source:
             attempt.first_step = record.reports[0].step
@@ -93,12 +97,6 @@ class AttemptStarter:
             return None
         owner_id, name = attempt.source
         return self._journal.history.trials[owner_id].checkpoints.get(name)
-
-    def _drop_void_checkpoints(self, attempt: Attempt, drop_all: bool) -> None:
-        """Drop the trial's checkpoints that are past the reports which the attempt keeps, or all with `drop_all`."""
-        for checkpoint in list(attempt.trial.record.checkpoints.values()):
-            if drop_all or checkpoint.reports > attempt.reports:
-                self._journal.drop(attempt.id, checkpoint.name)
 
     def start_record(self, attempt: Attempt, start: StartingPoint, slot: int, now: float) -> Start:
         """Return the ledger's record of the attempt's start."""

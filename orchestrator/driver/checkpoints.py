@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from orchestrator.core.records import Checkpoint, Warned
 from orchestrator.driver.branching import Branching
+from orchestrator.driver.checkpoint_removal import CheckpointRemover
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.planner import Planner
@@ -14,8 +15,11 @@ from orchestrator.store.journal import Journal
 class CheckpointHandler:
     """Keeps the ledger's checkpoints in step with what workers have stored, and with what retention wants kept."""
 
-    def __init__(self, journal: Journal, planner: Planner, retention: Retention, branching: Branching) -> None:
+    def __init__(
+        self, journal: Journal, remover: CheckpointRemover, planner: Planner, retention: Retention, branching: Branching
+    ) -> None:
         self._journal = journal
+        self._remover = remover
         self._planner = planner
         self._retention = retention
         self._branching = branching
@@ -45,21 +49,15 @@ class CheckpointHandler:
     def drop_surplus(self, changed: Iterable[Candidate], running: Iterable[Attempt]) -> None:
         """Drop the checkpoints that are no longer needed, now that the `changed` trials have saved or changed state.
 
-        A checkpoint from which another trial's running attempt has started is kept. Its trial is put back among
-        retention's `holders`, so that a later call considers the checkpoint again.
+        Trials whose state has changed without the driver, as when a scheduler gives up a paused one, count too. A
+        checkpoint from which another trial's running attempt has started is kept.
         """
-        borrowed = {attempt.source for attempt in running if attempt.source and attempt.source[0] != attempt.id}
-        still_planned = filter(self._planner.has, changed)
-        for record, name in list(self._retention.surplus(still_planned)):
-            if (record.id, name) in borrowed:
-                self._retention.holders[record.id] = self._planner.trials[record.id]
-            else:
-                self._journal.drop(record.id, name)
-
-    def drop_all(self, attempt: Attempt) -> None:
-        """Drop every checkpoint of the attempt's trial."""
-        for name in list(attempt.trial.record.checkpoints):
-            self._journal.drop(attempt.id, name)
+        in_use = {attempt.source for attempt in running if attempt.source and attempt.source[0] != attempt.id}
+        planned = self._planner.trials
+        changed_ids = [*(trial.record.id for trial in changed), *self._remover.take_ids_with_new_state()]
+        still_planned = [planned[trial_id] for trial_id in changed_ids if trial_id in planned]
+        for trial_id, name in self._retention.surplus(still_planned, in_use):
+            self._remover.drop_surplus(trial_id, name)
 
     def drop_damaged(self, trial_id: str, source: tuple[str, str], damage: str) -> Warned:
         """Drop a checkpoint that a trial could not continue from. Return a warning that says what the trial does now.
@@ -71,7 +69,7 @@ class CheckpointHandler:
         owner_id, name = source
         trials = self._journal.history.trials
         if name in trials[owner_id].checkpoints:
-            self._journal.drop(owner_id, name)
+            self._remover.drop_damaged(owner_id, name)
         record = trials[trial_id]
         was_to_share_steps = bool(record.origin) and owner_id != trial_id  # a copy under PBT sets no origin
         if was_to_share_steps:

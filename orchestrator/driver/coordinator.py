@@ -18,6 +18,7 @@ from orchestrator.core.scoring.objective import has_finite_values
 from orchestrator.driver.assignments import FileTransfer
 from orchestrator.driver.attempt_start import AttemptStarter
 from orchestrator.driver.branching import Branching
+from orchestrator.driver.checkpoint_removal import CheckpointRemover
 from orchestrator.driver.checkpoints import CheckpointHandler
 from orchestrator.driver.micro_batches import MicroBatchLimits
 from orchestrator.driver.pauses import PauseTimer
@@ -60,6 +61,7 @@ class Coordinator:
         self._failures = giving_up.FailureCounter()
         self._profiles = ProgramProfiles()
         self._micro_batches = MicroBatchLimits(journal.history.trials.values())
+        self._remover = CheckpointRemover(journal)
         self._use_planner(planner)
 
     def _use_planner(self, planner: Planner) -> None:
@@ -71,8 +73,10 @@ class Coordinator:
         self._retention = Retention(planner)
         self._pause_timer = PauseTimer(planner)
         self._branching = Branching(planner, self._retention)
-        self._checkpoints = CheckpointHandler(self.journal, planner, self._retention, self._branching)
-        self._starter = AttemptStarter(self.journal, planner, self._branching, self._micro_batches, self._profiles)
+        self._checkpoints = CheckpointHandler(self.journal, self._remover, planner, self._retention, self._branching)
+        self._starter = AttemptStarter(
+            self.journal, self._remover, planner, self._branching, self._micro_batches, self._profiles
+        )
 
     def replan(self, planner: Planner) -> int:
         """Go on under an edited spec. Pause the running trials that it has no use for, and return their number."""
@@ -205,8 +209,8 @@ class Coordinator:
         if attempt.trial.record.changes:
             error = "The trial started again from nothing, so it cannot go on under the values that pbt gave it."
             self.stop(attempt, StateChange(id=attempt.id, state="failed", error=error))
+        self._remover.drop_void(attempt.trial.record, kept_reports=None)
         self.journal.emit(retraction)
-        self._checkpoints.drop_all(attempt)
         if self.planner.has(attempt.trial):
             self.planner.scheduler(attempt.trial).reconsider()
         attempt.step = 0
@@ -372,8 +376,11 @@ class Coordinator:
             self.give_up(reason)
 
     def drop_checkpoints(self, *changed: Candidate) -> None:
-        """Drop the checkpoints that are no longer needed, now that these trials have saved or changed state."""
-        self._checkpoints.drop_surplus(changed, running=self.attempts.values())
+        """Drop the checkpoints that are no longer needed, now that these trials have saved or changed state.
+
+        Without any, every trial is looked at. The end of a run needs that, since a large sweep drops some with a delay.
+        """
+        self._checkpoints.drop_surplus(changed or self.planner.trials.values(), running=self.attempts.values())
 
     # Stops
 

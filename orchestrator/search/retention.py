@@ -3,25 +3,47 @@
 A "fork point" is a checkpoint that other trials may start from, since their first steps are the same.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 from orchestrator.core.records import Report
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Losses, report_losses
-from orchestrator.core.scoring.ranking import Ranking, rank
-from orchestrator.core.scoring.standing import ScoredTrial, score_trial
+from orchestrator.core.scoring.ranking import Ranking, ScoredConfiguration, rank
+from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.search.candidate import Candidate
+from orchestrator.search.kept_weights import best_with_weights, chosen_weights, may_continue_past_limit, stored_weights
 from orchestrator.search.planner import Planner
+
+TRIALS_PER_EVENT = 16  # on average, one event pays for looking at so many trials that it has not changed
+CheckpointKey = tuple[str, str]  # the id of a trial, and the name of one of its checkpoints
+
+
+class _Pace:
+    """Spaces out passes over a set of trials, so that their cost for each event does not grow with the set.
+
+    A set of up to TRIALS_PER_EVENT trials gets a pass at every event. A larger one gets them less often, so surplus
+    checkpoints stay a little longer: about one for every TRIALS_PER_EVENT trials in the set.
+    """
+
+    def __init__(self) -> None:
+        self._allowance = 0
+
+    def allows(self, trial_count: int) -> bool:
+        """Count an event, and tell whether a pass over so many trials is due."""
+        self._allowance += TRIALS_PER_EVENT
+        if self._allowance < trial_count:
+            return False
+        self._allowance = 0
+        return True
 
 
 class Retention:
-    """Applies `checkpoints.save` and `checkpoints.keep`.
+    """Applies `checkpoints.save` and `checkpoints.keep`, at a cost for each event that does not grow with the sweep.
 
-    It ranks only the trials that still hold checkpoints, so its cost does not grow with the sweep.
-
-    Attributes:
-        holders: The trials that may still hold checkpoints, by id.
+    A checkpoint becomes surplus when its own trial changes, when better trials end, or when other trials no longer need
+    it. So beside the trials that have changed, only the "contenders" and the "lenders" are looked at again. Contenders
+    are the ended trials that have not lost their place among the best, and lenders keep a checkpoint only for others.
     """
 
     def __init__(self, planner: Planner) -> None:
@@ -29,7 +51,11 @@ class Retention:
         self._objectives = planner.objectives
         self._options = planner.settings.checkpoints
         self._replicates = planner.spec.replicates
-        self.holders: dict[str, Candidate] = {}
+        self._contenders: dict[str, Candidate] = {}
+        self._lenders: dict[str, Candidate] = {}
+        self._ranking_pace = _Pace()
+        self._lending_pace = _Pace()
+        self._leading_losses: dict[str, Losses] = {}  # of the best trials whose weights are stored, ended or not
         # Weights with a greater loss than either cutoff could never be among those that are kept. None is no cutoff.
         self._cutoff_of_ended: Losses | None = None
         self._cutoff_with_paused: Losses | None = None
@@ -61,44 +87,56 @@ class Retention:
 
         Only the trial's first `count` reports are considered, or all of them if that is None.
         """
-        names = _checkpoints_with_reports(record, count)
-        if self._options.save == "best":
-            # The objective may have been changed or mistyped since these were saved. So that the trial does not lose
-            # all its weights then, take the best checkpoint that exists, or the last one if none has a score.
-            curve_points = LearningCurve.of(record, self._objectives).by_checkpoint
-            scored_names = [name for name in names if name in curve_points]
-            if scored_names:
-                return {min(scored_names, key=lambda name: curve_points[name])}
-        if self._options.save in ("best", "last"):
-            return set(names[-1:])
-        return set(names)
+        return chosen_weights(record, stored_weights(record, count), self._options.save, self._objectives)
 
-    def surplus(self, changed: Iterable[Candidate]) -> Iterator[tuple[TrialRecord, str]]:
-        """Yield the trial and the name of each checkpoint that can go, now that these trials have saved or changed.
+    def surplus(self, changed: Iterable[Candidate], in_use: Collection[CheckpointKey]) -> list[CheckpointKey]:
+        """Return the checkpoints that can go, now that these trials have saved or changed. The caller deletes them.
 
-        The caller deletes them. Going through the result also updates `holders`, and the cutoffs for `wants_weights`.
+        `in_use` are the checkpoints from which other trials' running attempts have started. Once every trial has been
+        given as changed, the result is complete. Otherwise some may come with a later call.
         """
-        for trial in changed:
-            if trial.record.checkpoints:
-                self.holders[trial.record.id] = trial
-        holders = list(self.holders.values())
-        if self._options.keep == "all" and not self._planner.pauses:
-            kept_ids = set(self.holders)
-            # Only a fork point can become surplus without a change in its own trial, so the rest need no second look.
-            self.holders = {trial.record.id: trial for trial in holders if self._planner.sharing.held(trial.record)}
-        else:
-            kept_ids = self._ids_to_keep([trial for trial in holders if _has_ended(trial)])
-            self._cutoff_with_paused = self._find_cutoff_with_paused(holders)
+        to_review = {trial.record.id: trial for trial in changed}
+        has_rank_changed = False
+        for trial in to_review.values():
+            self._contenders.pop(trial.record.id, None)
+            if _has_ended(trial) and trial.record.checkpoints:
+                self._contenders[trial.record.id] = trial
+            has_rank_changed |= not trial.active
+            self._update_cutoff_with_paused(trial)
 
-        for trial in holders:
-            record = trial.record
-            keeps_weights = record.id in kept_ids or not _has_ended(trial)
-            needed = self._needed_by_itself(trial, keeps_weights) | self._needed_by_others(trial)
-            for name in list(record.checkpoints):
-                if name not in needed:
-                    yield record, name
-            if not needed:
-                self.holders.pop(record.id, None)
+        # A pass is also due if it costs no more than the changed trials do anyway.
+        changed_count = len(to_review)
+        if has_rank_changed and self._ranking_pace.allows(len(self._contenders) - changed_count):
+            to_review |= self._remove_outranked()
+        if self._lending_pace.allows(len(self._lenders) - changed_count):
+            to_review |= self._lenders
+        return [key for trial in to_review.values() for key in self._surplus_of(trial, in_use)]
+
+    def _remove_outranked(self) -> dict[str, Candidate]:
+        """Take out the contenders that `checkpoints.keep` leaves out, and return them by id."""
+        keep = self._options.keep
+        if keep == "all":
+            return {}
+        kept_ids = self._ids_to_keep(list(self._contenders.values()), keep)
+        outranked_ids = [trial_id for trial_id in self._contenders if trial_id not in kept_ids]
+        return {trial_id: self._contenders.pop(trial_id) for trial_id in outranked_ids}
+
+    def _surplus_of(self, trial: Candidate, in_use: Collection[CheckpointKey]) -> list[CheckpointKey]:
+        """Return the checkpoints of one trial that nothing needs, and note whether it is a lender."""
+        record = trial.record
+        self._lenders.pop(record.id, None)
+        if not record.checkpoints:
+            return []
+        keeps_weights = record.id in self._contenders or not _has_ended(trial)
+        needed = self._needed_by_itself(trial, keeps_weights)
+        others = [name for name in record.checkpoints if name not in needed]
+        if not others:
+            return []
+        lent = self._needed_by_others(trial)
+        surplus = [(record.id, name) for name in others if name not in lent and (record.id, name) not in in_use]
+        if len(surplus) < len(others):
+            self._lenders[record.id] = trial
+        return surplus
 
     def _needed_by_itself(self, trial: Candidate, keeps_weights: bool) -> set[str]:
         """Return the checkpoints that hold a trial's result, or that it may yet continue from.
@@ -110,9 +148,7 @@ class Retention:
         resume_point = record.resume_point
         if not resume_point:
             return needed
-        # A trial that a limit has ended goes on if that limit is raised.
-        may_continue = not _has_ended(trial) or record.reason in ("trial_time", "budget")
-        if may_continue:
+        if not _has_ended(trial) or may_continue_past_limit(record):
             # Resuming discards the reports after the resume point, so the best one up to that point is needed too.
             needed |= {resume_point.name, *self.weights(record, resume_point.reports)}
         if keeps_weights and record.state == "completed" and trial.spec.recipe.stops_early(trial.spec.config):
@@ -127,25 +163,27 @@ class Retention:
             needed |= {fork_point.name, *self.weights(trial.record, fork_point.reports)}
         return needed
 
-    def _ids_to_keep(self, ended: list[Candidate]) -> set[str]:
+    def _ids_to_keep(self, ended: list[Candidate], keep: int) -> set[str]:
         """Return the ids of the ended trials that keep their weights, and update the cutoff that they set.
 
         These are the best `checkpoints.keep`, the Pareto front, and those whose rank waits for repeats. While no ended
         trial has a score, all keep their weights.
         """
-        keep = self._options.keep
         if keep == 0:
             return set()
-        if keep == "all" or not any(score_trial(trial.record, self._objectives).losses for trial in ended):
-            return {trial.record.id for trial in ended}
+        ended_ids = {trial.record.id for trial in ended}
+        if not any(score_trial(trial.record, self._objectives).losses for trial in ended):
+            return ended_ids
 
-        ids_with_weights = {trial.record.id for trial in ended if self.weights(trial.record, None)}
         ranking = self._rank(ended)
-        best = [scored for scored in ranking.order if scored.trial.id in ids_with_weights][:keep]
+        # A lucky first seed must not take the place of a configuration that may win once all repeats are in.
+        undecided = self._undecided_configurations(ranking)
+        undecided_ids = {member.trial.id for group in undecided for member in group.members}
+        best = best_with_weights(ranking, ended_ids - undecided_ids, keep)
         ranks_by_one_loss = not self._replicates and len(self._objectives) == 1
         if ranks_by_one_loss and len(best) == keep and best[-1].is_comparable_to_full_runs:
             self._cutoff_of_ended = best[-1].losses
-        kept = [*best, *ranking.pareto, *self._undecided_replicates(ranking, keep)]
+        kept = [*best, *ranking.pareto, *(member for group in undecided for member in group.members[:keep])]
         return {scored.trial.id for scored in kept}
 
     def _rank(self, trials: list[Candidate]) -> Ranking:
@@ -155,8 +193,8 @@ class Retention:
         records = {trial.record.id: trial.record for trial in trials}
         return rank(records.values(), self._objectives, self._replicates)
 
-    def _undecided_replicates(self, ranking: Ranking, keep: int) -> list[ScoredTrial]:
-        """Return the best trials of each configuration that may yet lead, since its repeats are still to come."""
+    def _undecided_configurations(self, ranking: Ranking) -> list[ScoredConfiguration]:
+        """Return the configurations whose rank is not final, since their repeats are still to come."""
         awaited_finalists = self._planner.replicate_schedule.awaited_finalists
         incomplete = [group for group in ranking.groups if not group.is_complete]
         undecided = []
@@ -164,44 +202,32 @@ class Retention:
             has_unfinished_trial = any(member.trial.state not in (*ENDED, "failed") for member in group.members)
             may_become_finalist = position < awaited_finalists
             if has_unfinished_trial or may_become_finalist:
-                undecided.extend(group.members[:keep])
+                undecided.append(group)
         return undecided
 
-    def _find_cutoff_with_paused(self, holders: list[Candidate]) -> Losses | None:
-        """Return the loss above which new weights are not worth writing, or None if no such loss is known.
+    def _update_cutoff_with_paused(self, trial: Candidate) -> None:
+        """Take a changed trial into the loss above which new weights are not worth writing.
 
         This is only for the `auto` scheduler. It pauses most trials instead of ending them, so the cutoff that ended
         trials set would come too late. Here a trial that has not ended counts too, if its best weights are stored and
         more training cannot make its score worse. Such a trial could still diverge and drop out of the ranking, so
         the cutoff leaves one place to spare: with `checkpoints.keep: 3`, it is the fourth best loss.
-
-        Args:
-            holders: The trials that may still hold checkpoints, whether or not they have ended.
         """
         keep = self._options.keep
         is_auto_scheduler = self._planner.settings.scheduler.kind.proposes  # no other kind proposes points
         if self._replicates or not isinstance(keep, int) or not is_auto_scheduler:
-            return None
-        stored_losses = []
-        for trial in holders:
-            scored = score_trial(trial.record, self._objectives)
-            has_weights = scored.report is not None and scored.report.weights in trial.record.checkpoints
-            if scored.losses and scored.is_comparable_to_full_runs and has_weights:
-                stored_losses.append(scored.losses)
-        return sorted(stored_losses)[keep] if len(stored_losses) > keep else None
+            return
+        leaders = self._leading_losses
+        leaders.pop(trial.record.id, None)
+        scored = score_trial(trial.record, self._objectives)
+        has_weights = scored.report is not None and scored.report.weights in trial.record.checkpoints
+        if scored.losses and scored.is_comparable_to_full_runs and has_weights:
+            leaders[trial.record.id] = scored.losses
+        if len(leaders) > keep + 1:
+            del leaders[max(leaders, key=leaders.__getitem__)]
+        self._cutoff_with_paused = max(leaders.values()) if len(leaders) > keep else None
 
 
 def _has_ended(trial: Candidate) -> bool:
     """Tell whether the trial has ended, and has not been reopened."""
     return trial.record.state in ENDED and not trial.active
-
-
-def _checkpoints_with_reports(record: TrialRecord, count: int | None) -> list[str]:
-    """Return the checkpoints that hold the weights of one of the first `count` reports, in the reports' order."""
-    last = len(record.reports) if count is None else min(count, len(record.reports))
-    names = [
-        name
-        for name, checkpoint in record.checkpoints.items()
-        if 0 < checkpoint.reports <= last and record.reports[checkpoint.reports - 1].weights == name
-    ]
-    return sorted(names, key=lambda name: record.checkpoints[name].reports)

@@ -17,6 +17,7 @@ from orchestrator.driver.logs import DebugLog
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
+from orchestrator.driver.run import end_run
 from orchestrator.outcomes.sweep_outcome import from_spec
 from orchestrator.search.samplers.named import named_sampler
 from orchestrator.spec.loading import load
@@ -163,8 +164,7 @@ def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, recor
             if first:
                 driver = Driver(coordinator, first, int, time.monotonic())
                 driver.run(cluster := PipedCluster(driver, folder, cpus, kills))
-            coordinator.drop_checkpoints()
-            journal.finish()
+            end_run(coordinator, slot_seconds=0.0, signals=[], cut_short=False)
             assert not coordinator.failure
         except Killed:
             return None

@@ -10,6 +10,7 @@ from orchestrator.cluster.plugins import sampler_maker
 from orchestrator.core.messages import Action, AttemptEnded, Failed, GroupReady, Reported
 from orchestrator.core.records import NO_FILES, Checkpoint, Log, Report
 from orchestrator.driver.resume import resume
+from orchestrator.driver.run import end_run
 from orchestrator.outcomes.sweep_outcome import from_history
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
@@ -40,6 +41,7 @@ class Simulation:
     check: object = None  # called with the coordinator after every event
     logs: bool = False  # whether each step is logged too, and each checkpoint has a file
     store: object = None  # in place of the folder's
+    resumable: bool = True  # if not, its checkpoints hold only weights
 
     def run(self, spec, slots=1, die_after=math.inf, kill_after=math.inf, refresh=False):
         """`die_after` ends it without any clean-up, after that many reports.
@@ -66,8 +68,7 @@ class Simulation:
                     running.append(self._worker(attempt, coordinator.begin(attempt, len(running), CPU)))
                     attempt = None
                 if not running:
-                    coordinator.drop_checkpoints()
-                    journal.finish()
+                    end_run(coordinator, slot_seconds=0.0, signals=[], cut_short=False)
                     break
                 running.append(running.pop(0))
                 if next(running[-1], "ended") == "ended":
@@ -109,7 +110,7 @@ class Simulation:
                 if self.logs:
                     store = self.coordinator.journal.store
                     store.files.upload({f"{store.checkpoint(job.id, name)}/state": Path(__file__)})
-                tell(Checkpoint(name, step, reports, True, job.id, files=int(self.logs) or NO_FILES))
+                tell(Checkpoint(name, step, reports, self.resumable, job.id, files=int(self.logs) or NO_FILES))
             yield
             if action:
                 break
