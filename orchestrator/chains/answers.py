@@ -229,7 +229,10 @@ class Answers:
         if weights:
             return self.outcome.store.files.address(weights.folder)
         if scored.trial.saves:
-            why = "They are gone, or checkpoints.save left them out"
+            why = (
+                "They are gone, or checkpoints.save left them out. To train them again, give that sweep a new name, "
+                f"as with {self._override_prefix}name={self.name}-2"
+            )
         else:
             why = (
                 "It saved none: a script writes them to {trial.checkpoint}, and a function gives `save` to trial.report"

@@ -5,6 +5,7 @@ from pathlib import Path
 from orchestrator.chains.stage import Stage
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import canonical_json, is_within
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.spec import loading, reading
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.document import Document
@@ -64,17 +65,27 @@ class Chain:
             raise SpecError(problems)
         return self.stages[-1].spec
 
+    @property
+    def results(self) -> SweepOutcome:
+        """The stored trials that lie inside the last stage's spec, after every stage has been validated."""
+        _ = self.spec
+        return self.stages[-1].results
+
     def stores(self) -> dict[Stage, SweepStore]:
         """Return where each stage is stored, without building any trial.
 
-        One with an invalid name or store is left out.
+        One with an invalid name or store is left out. Raises SpecError if another spec's sweep is stored in its place.
         """
         stores = {}
         for stage in self.stages:
             settings = _read_settings(stage.document, only=("name", "recipe", "store"))
             if settings:
-                stores[stage] = SweepStore(settings.store_location, settings.name)
+                stores[stage] = stage.own_store(settings)
         return stores
+
+    def require_own_sweeps(self) -> None:
+        """Raise SpecError if another spec's sweep is stored in the place of any stage's."""
+        self.stores()
 
     def running(self) -> tuple[Stage, SweepStore] | None:
         """Return the last stage that a driver is running now, with its store, or None if none is running."""

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING
 
 from orchestrator.chains.progress import why_unfinished
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.outcomes import sweep_outcome
+from orchestrator.outcomes import spec_owner, sweep_outcome
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.spec import loading
 from orchestrator.spec.document import Document
 from orchestrator.spec.inputs import Finder
+from orchestrator.spec.settings import Settings
 from orchestrator.spec.sweep import Spec
+from orchestrator.store.sweeps import SweepStore
 
 if TYPE_CHECKING:
     from orchestrator.chains.answers import Answers
@@ -83,8 +85,17 @@ class Stage:
 
     @cached_property
     def results(self) -> SweepOutcome:
-        """The stored trials that lie inside the spec, as they were when this was first read."""
-        return sweep_outcome.from_spec(self.spec)
+        """The stored trials that lie inside the spec, as they were when this was first read.
+
+        Raises SpecError if the stored sweep is another spec's.
+        """
+        outcome = sweep_outcome.from_spec(self.spec)
+        spec_owner.require_owner(self.spec, outcome.store, outcome.history)
+        return outcome
+
+    def own_store(self, settings: Settings) -> SweepStore:
+        """Return the store that the stage's settings name. Raises SpecError if the sweep there is another spec's."""
+        return spec_owner.own_store(self.document, settings, lambda: self.spec)
 
     @property
     def unfinished(self) -> str:

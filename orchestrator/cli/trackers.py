@@ -91,11 +91,8 @@ def _select_sweeps(argument: str | None, overrides: list[str]) -> _Selection:
     elif argument and is_override(argument):
         overrides = [argument, *overrides]
     elif argument:
-        settings = lookup.settings_of(argument, overrides)
-        store = SweepStore(settings.store_location, settings.name)
-        return _Selection(
-            location=settings.store_location, tracking=settings.tracking, sweeps=[store], is_one_sweep=True
-        )
+        store, tracking = lookup.sweep_of(argument, overrides)
+        return _Selection(location=store.location, tracking=tracking, sweeps=[store], is_one_sweep=True)
     # A whole store is meant. There is no spec, so a placeholder supplies the default store and tracking.
     settings = lookup.settings_of(lookup.MINIMAL_SPEC, overrides)
     location = settings.store_location

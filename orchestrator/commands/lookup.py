@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from orchestrator.chains.chain import Chain
 from orchestrator.core.errors import SpecError, StoreDamaged
-from orchestrator.outcomes import sweep_outcome
+from orchestrator.outcomes import spec_owner, sweep_outcome
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.spec import loading
+from orchestrator.spec.document import Document
 from orchestrator.spec.merging import Overrides, Source, read_document
 from orchestrator.spec.settings import Settings, Tracking
 from orchestrator.store.sweeps import SweepStore
@@ -40,7 +41,21 @@ def settings_of(source: Source, overrides: Overrides = ()) -> Settings:
 
     No trial is built, so this works after the sweep's data or code has gone.
     """
+    return _valid_settings(read_document(source, overrides or ()))
+
+
+def sweep_of(source: Source, overrides: Overrides = (), to_delete: bool = False) -> TrackedSweep:
+    """Return where a spec's sweep is stored and how it is tracked, whether or not it has run.
+
+    Raises SpecError if the sweep in that place is another spec's. With `to_delete`, a doubt is enough for that.
+    """
     document = read_document(source, overrides or ())
+    settings = _valid_settings(document)
+    store = spec_owner.own_store(document, settings, lambda: Chain(source, overrides).spec, to_delete)
+    return TrackedSweep(store=store, tracking=settings.tracking)
+
+
+def _valid_settings(document: Document) -> Settings:
     settings, _ = loading.read_settings(document)
     if settings is None or document.problems:
         raise SpecError(document.problems)
@@ -51,7 +66,7 @@ def find_store(source: Source, overrides: Overrides = ()) -> SweepStore:
     """Return the store of a sweep, without reading its ledger. Raises SpecError if the sweep has never run."""
     if is_address(source):
         return _require_ledger(SweepStore.at(str(source)))
-    return _require_ledger(_store_of(settings_of(source, overrides)))
+    return _require_ledger(sweep_of(source, overrides).store)
 
 
 def find_tracked(source: Source, overrides: Overrides = ()) -> TrackedSweep:
@@ -60,8 +75,9 @@ def find_tracked(source: Source, overrides: Overrides = ()) -> TrackedSweep:
     For a folder, the settings are those of the sweep's latest run, and only `tracking` may be overridden.
     """
     if not is_address(source):
-        settings = settings_of(source, overrides)
-        return TrackedSweep(store=_require_ledger(_store_of(settings)), tracking=settings.tracking)
+        sweep = sweep_of(source, overrides)
+        _require_ledger(sweep.store)
+        return sweep
     store = find_store(source)
     if any(not str(override).startswith("tracking") for override in overrides or ()):
         raise SpecError("With a sweep's folder only `tracking` can be overridden. Give the spec for other keys.")
@@ -73,13 +89,16 @@ def find_tracked(source: Source, overrides: Overrides = ()) -> TrackedSweep:
 
 
 def find_remains(source: Source, overrides: Overrides = ()) -> TrackedSweep:
-    """Return the store and the tracking of a sweep that may be damaged or half deleted.
+    """Return the store and the tracking of a sweep that is to be deleted, and may be damaged or half deleted.
 
     If a folder's ledger cannot be read, the default tracking applies.
     """
     is_folder = is_address(source)
-    settings = settings_of(MINIMAL_SPEC if is_folder else source, overrides)
-    store = SweepStore.at(str(source)) if is_folder else _store_of(settings)
+    if is_folder:
+        sweep = TrackedSweep(store=SweepStore.at(str(source)), tracking=settings_of(MINIMAL_SPEC, overrides).tracking)
+    else:
+        sweep = sweep_of(source, overrides, to_delete=True)
+    store = sweep.store
     store.check_format()
     if not store.is_sweep():
         raise SpecError(f"No sweep has run at {store.address}. `sweep list` shows those of a store.")
@@ -88,7 +107,7 @@ def find_remains(source: Source, overrides: Overrides = ()) -> TrackedSweep:
             return find_tracked(source, overrides)
     except StoreDamaged:
         pass
-    return TrackedSweep(store=store, tracking=settings.tracking)
+    return sweep
 
 
 def find_running_stage(source: Source, overrides: Overrides = ()) -> SweepStore | None:
@@ -122,7 +141,7 @@ def read_outcome(source: Source, overrides: Overrides = ()) -> SweepOutcome:
     """Return the stored trials inside a spec's space, or for a folder those of the sweep's latest run."""
     if not is_address(source):
         # With `leaders`, a value that the spec takes from an unfinished sweep comes from its best trial so far.
-        return sweep_outcome.from_spec(Chain(source, overrides, leaders=True).spec)
+        return Chain(source, overrides, leaders=True).results
     store = find_tracked(source, overrides).store
     return sweep_outcome.from_history(store, store.history())
 
@@ -140,10 +159,6 @@ def read_outcome_or_latest_run(source: Source, overrides: Overrides = ()) -> Swe
 def tracking_of(outcome: SweepOutcome, source: Source, overrides: Overrides = ()) -> Tracking:
     """Return how the sweep behind an outcome is tracked, given the arguments that the outcome was read with."""
     return outcome.tracking or find_tracked(source, overrides).tracking
-
-
-def _store_of(settings: Settings) -> SweepStore:
-    return SweepStore(settings.store_location, settings.name)
 
 
 def _require_ledger(store: SweepStore) -> SweepStore:

@@ -14,6 +14,7 @@ from orchestrator.core.redaction import Redactor
 from orchestrator.core.scoring.objective import Objective, report_losses
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_value, is_within
+from orchestrator.outcomes import spec_owner
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.search import stored_trials
 from orchestrator.search.warm_start.sources import EarlierSweep
@@ -175,7 +176,7 @@ def _store_of_spec_file(spec: Spec, path: Path) -> SweepStore:
 
     A command that overrides `store` most likely did so for the earlier sweep too, so that place is tried first. Then
     come the place that the earlier spec names, and the store of this sweep. If none holds a ledger, the first is
-    returned. Raises SpecError if the file is no valid spec.
+    returned. Raises SpecError if the file is no valid spec, or if the sweep that is found is another spec's.
     """
     origin = _key_origin(spec)
     root = reading.read_file(path, origin)
@@ -187,9 +188,10 @@ def _store_of_spec_file(spec: Spec, path: Path) -> SweepStore:
         if not settings:
             problem = origin.problem(f"{KEY} names a file that is no valid spec.")
             raise SpecError([problem, *document.problems[:MAX_PROBLEMS_SHOWN]])
-        candidates.append(SweepStore(settings.store_location, settings.name))
-    candidates.append(SweepStore(spec.settings.store_location, candidates[0].name))
-    return next((store for store in candidates if store.ledger.exists()), candidates[0])
+        candidates.append(settings)
+    candidates.append(candidates[0].model_copy(update={"store": spec.settings.store_location}))
+    has_run = (place for place in candidates if SweepStore(place.store_location, place.name).ledger.exists())
+    return spec_owner.own_store(document, next(has_run, candidates[0]), lambda: loading.load(path))
 
 
 def _trials_outside_space(spec: Spec, history: History) -> list[TrialRecord]:
