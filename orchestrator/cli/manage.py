@@ -69,26 +69,25 @@ def delete(
     spec: Sweep,
     overrides: Overrides = None,
     weights: Annotated[
-        bool, typer.Option("--weights", help="Only the weights of trials outside the spec's space.")
+        bool, typer.Option("--weights", help="Only the weights that lie beyond checkpoints.keep.")
     ] = False,
     store_only: Annotated[bool, typer.Option("--store-only", help="Leave the trackers as they are.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
-    """Remove a sweep, or the weights outside its ranking, in the trackers too."""
+    """Remove a sweep, or its weights beyond checkpoints.keep, in the trackers too."""
     from orchestrator.commands import lookup
-    from orchestrator.commands.delete import OutsideWeights, WholeSweep
+    from orchestrator.commands.delete import WeightsBeyondKeep, WholeSweep
     from orchestrator.core.formatting import printable
 
-    deletion: WholeSweep | OutsideWeights
-    if weights:  # "outside the ranking" means outside the spec's space. A trial that merely ranks low keeps its weights
-        outcome = lookup.read_outcome(spec, overrides or ())
-        deletion = OutsideWeights(outcome, lookup.tracking_of(outcome, spec, overrides or ()), store_only)
+    deletion: WholeSweep | WeightsBeyondKeep
+    store, tracking = lookup.find_remains(spec, overrides or ())
+    if weights:
+        deletion = WeightsBeyondKeep(lookup.read_outcome(spec, overrides or ()), tracking, store_only)
     else:
-        store, tracking = lookup.find_remains(spec, overrides or ())
         deletion = WholeSweep(store, tracking, store_only)
     items = deletion.items
     if not items:  # only with --weights, since a whole sweep always lists its own folder
-        print(f"No trial outside the ranking of {deletion.store.name} has weights.")
+        print(printable(" ".join([f"{store.name} has no weights to free beyond checkpoints.keep.", *deletion.remarks])))
         return
     lines = ["This deletes, for good:", *(f"  {item}" for item in items), *deletion.remarks]
     print("\n".join(printable(line) for line in lines), flush=True)

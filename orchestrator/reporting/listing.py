@@ -10,6 +10,7 @@ from orchestrator.core.history import History
 from orchestrator.core.trial_record import UNFINISHED
 from orchestrator.core.values import format_value, json_safe
 from orchestrator.outcomes import sweep_outcome
+from orchestrator.outcomes.archives import archive_names
 from orchestrator.outcomes.sweep_outcome import Score, SweepOutcome
 from orchestrator.reporting import documents, findings, score_text
 from orchestrator.store.sweeps import SweepStore, sweeps_in
@@ -33,13 +34,20 @@ class SweepRow(TypedDict):
     updated: float | None  # the time of its last sign of life
     error: str | None  # why its ledger cannot be read
     state: str
+    archives: list[str]  # the names of the sweeps that hold its replaced stale trials
 
 
 def sweeps(location: str) -> list[SweepRow]:
-    """Return a row for each sweep that has run in a store, the most recently active first."""
+    """Return a row for each sweep that has run in a store, the most recently active first.
+
+    The archives of a sweep's replaced stale trials have no rows. They are named in that sweep's, and count in its disk.
+    """
     with ThreadPoolExecutor(READER_THREADS) as pool:
-        rows = [row for row in pool.map(_read_row, sweeps_in(location)) if row]
-    return sorted(rows, key=lambda row: (-(row["updated"] or 0), row["name"]))
+        rows = {row["name"]: row for row in pool.map(_read_row, sweeps_in(location)) if row}
+    for row in list(rows.values()):
+        row["archives"] = [name for name in row["archives"] if name in rows]
+        row["disk"]["bytes"] += sum(rows.pop(name)["disk"]["bytes"] for name in row["archives"])
+    return sorted(rows.values(), key=lambda row: (-(row["updated"] or 0), row["name"]))
 
 
 def _read_row(store: SweepStore) -> SweepRow | None:
@@ -67,6 +75,7 @@ def _read_row(store: SweepStore) -> SweepRow | None:
         updated=_last_active(history),
         error=None,
         state=_sweep_state(outcome),
+        archives=archive_names(store.name, history),
     )
     return cast(SweepRow, json_safe(row))
 
@@ -87,6 +96,7 @@ def _unreadable_row(store: SweepStore, disk: dict[str, int], error: Exception) -
         updated=None,
         error=str(error),
         state="damaged" if isinstance(error, StoreDamaged) else "unreadable",
+        archives=[],
     )
 
 

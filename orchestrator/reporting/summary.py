@@ -11,7 +11,7 @@ from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
 from orchestrator.recipes.recipe import Recipe
-from orchestrator.reporting import documents, findings, fit_text, score_text, tables
+from orchestrator.reporting import documents, findings, fit_text, score_text, surplus_text, tables
 
 DEFAULT_ROWS = 20
 
@@ -29,6 +29,7 @@ def full(outcome: SweepOutcome, rows: int = DEFAULT_ROWS) -> str:
     paragraphs.append(_lines(findings.size_verdicts(effects)))
     if outcome.records:
         paragraphs.append(printable(findings.compute_summary(outcome)))
+    paragraphs.append(printable(surplus_text.sentence(outcome)))
     paragraphs.append(warning_lines(ranking_warnings(outcome)))
     verdicts = [printable(verdict) for verdict in findings.verdicts(analysis)]
     paragraphs.append("\n".join([winner(outcome), *verdicts]))

@@ -14,6 +14,7 @@ from orchestrator.core.errors import SpecError
 from orchestrator.core.recipe_config import HubName
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import as_text, exact_json, flatten, is_within, nest, to_plain
+from orchestrator.outcomes.needed_weights import moved_paths
 from orchestrator.outcomes.stored_axes import dimensions
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, TrainingStage
 from orchestrator.recipes import registry
@@ -60,6 +61,9 @@ class StandaloneSpec:
         self.recipe = registry.load_stored(self.sweep_spec["recipe"])
         self._defaults = defaults_of(self.recipe)
         self._config = flatten(config)
+        if not planned:  # weights that it took from another sweep may have moved into an archive since
+            for old_part, new_part in moved_paths(outcome.store.location, record).items():
+                self._config = {key: _replace_text(value, old_part, new_part) for key, value in self._config.items()}
 
         axes = [axis for spec in sweep_specs for axis in dimensions(spec.get("space", {}))]
         variant_keys = {axis.key for axis in axes if axis.has_variants}
@@ -231,6 +235,13 @@ def _would_look_like_an_axis(key: str, value: object) -> bool:
     """
     last_part = key.rpartition(".")[2]
     return key.count(".") > 1 and last_part in EXAMPLES and isinstance(value, list)
+
+
+def _replace_text(value: object, old: str, new: str) -> object:
+    """Return a value with a text replaced in it, also in the items of a list."""
+    if isinstance(value, list):
+        return [_replace_text(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
 
 
 def _holds_sections(value: object) -> bool:

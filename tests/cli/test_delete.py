@@ -1,6 +1,7 @@
 import contextlib
 import shutil
 import sqlite3
+from pathlib import Path
 
 from orchestrator import api
 from orchestrator.api.results_object import Results
@@ -62,8 +63,7 @@ def test_weights_that_another_sweep_needs_and_a_running_sweep_are_refused(folder
         "next.yaml", {"extends": "sweep.yaml", "needs.a": "sweep.yaml", "params": {"x": 5, "start": "${weights:a}"}}
     )
     run(folder, "next.yaml")
-    for arguments in ([], ["params.x=2", "--weights"]):
-        assert "next needs the weights" in folder.sweep("delete", "sweep.yaml", *arguments, "--yes", status=2).err
+    assert "next needs the weights" in folder.sweep("delete", "sweep.yaml", "--yes", status=2).err
     assert "all weights would go" in folder.sweep("delete", "sweep.yaml", "params.x=9", "--weights", "-y", status=2).err
     with contextlib.closing(Journal(SweepStore("runs", "next"))):
         assert "is running" in folder.sweep("delete", "next.yaml", "--yes", status=2).err
@@ -80,7 +80,8 @@ def test_an_experiment_from_an_override_is_cleaned_and_weights_that_the_sweep_it
     assert len(weights(folder)) == 2
     monkeypatch.setenv("START", first)
     run(folder, "sweep.yaml", "params.x=1", "params.start=${env:START}", "tracking=false")
-    assert "needs the weights" in folder.sweep("delete", "runs/sweep", "--weights", "-y", status=2).err
+    assert "that the sweep sweep needs stay" in folder.sweep("delete", "runs/sweep", "--weights", "-y").out
+    assert len(weights(folder)) == 2 and Path(first, "weights").exists()
 
 
 def test_a_scripts_own_saves_are_weights_too(folder):
