@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from orchestrator.core.permissions import follow_umask
 from orchestrator.core.values import digest
 from orchestrator.store import mirror
 from orchestrator.store.backends.disk import disk_errors, files_under
@@ -179,8 +180,13 @@ class Workspace:
         self._mirror.stop()
 
     def close(self) -> None:
-        """Upload the last changes, and remove the scratch folder. One rank of a node calls this once all have ended."""
+        """Upload the last changes, and remove the scratch folder. One rank of a node calls this once all have ended.
+
+        In a store in a folder, the trial's own files get the permissions of the user's umask instead.
+        """
         self._mirror.stop()
+        if not self.remote:
+            follow_umask(self.root / "outputs")
         if self.remote and self.root.exists():
             self._transfer(lambda: self._mirror.update(at_rest=True))
             _remove_scratch_folder(self.root)

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from orchestrator.core import platforms
+from orchestrator.core.permissions import follow_umask
 from orchestrator.store.backends.disk import disk_errors, files_under
 
 DRAFT_PREFIX = ".draft-"
@@ -103,6 +104,7 @@ class LocalFiles:
                         shutil.move(source, draft)
                     else:
                         shutil.copy(source, draft)
+                    follow_umask(draft)
                 _sync(target)  # the ledger is about to say that the file is there
 
     def download(self, folder: str, target: Path) -> None:
@@ -112,6 +114,7 @@ class LocalFiles:
             if source.is_dir():
                 drafts = shutil.ignore_patterns(DRAFT_PATTERN)
                 shutil.copytree(source, target, ignore=drafts, copy_function=_copy_over, dirs_exist_ok=True)
+                follow_umask(target)
 
     def copy(self, sources: Mapping[str, str]) -> None:
         for name, source in sources.items():

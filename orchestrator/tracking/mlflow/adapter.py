@@ -14,6 +14,7 @@ from mlflow.entities import Experiment, Metric, Run, ViewType
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.file_utils import local_file_uri_to_path
 
+from orchestrator.core.permissions import follow_umask
 from orchestrator.tracking.adapter import (
     PARENT_KEY,
     RUN_NAME_TAG,
@@ -200,6 +201,7 @@ class MlflowAdapter:
         if checkpoint and folder:
             shutil.rmtree(folder / checkpoint, ignore_errors=True)
             shutil.copytree(source, folder / checkpoint, copy_function=moving.link_or_copy)
+            follow_umask(folder / checkpoint)  # the source may be a temporary folder, which only its owner can open
         elif checkpoint or source.is_dir():
             self._call_artifact_repository(run, "log_artifacts", str(source), checkpoint or source.name)
         else:

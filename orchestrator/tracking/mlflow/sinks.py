@@ -83,6 +83,9 @@ def open_client(target: Target) -> MlflowClient:
     """
     if not target.database:
         return MlflowClient(target.uri)
+    if not target.database.exists():  # SQLite would never let the group write, whatever the umask
+        target.database.parent.mkdir(parents=True, exist_ok=True)
+        target.database.touch()
 
     def begin(connection: sqlalchemy.Connection) -> None:
         connection.exec_driver_sql("BEGIN")  # the driver would begin only before a change to rows
