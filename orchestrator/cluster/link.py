@@ -6,6 +6,7 @@ between its reports: to stop, to pause, or to save at certain steps (its `forks`
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -61,7 +62,7 @@ class MailboxLink:
         self._ranks = ranks
         self._lock = threading.Lock()  # held while posting, because calls to an async actor may overtake each other
         self._assignment = Assignment("")
-        self._redact = Redactor({})
+        self._use_secrets({})
         self._assignments_taken = 0
         self._requested_assignment: ray.ObjectRef | None = None  # the end of an attempt asks for the next at once
         self._notice: Notice | None = None
@@ -84,8 +85,13 @@ class MailboxLink:
             self._batch = []
             if assignment:
                 self._assignment = assignment
-                self._redact = Redactor(assignment.environment.secrets)
+                self._use_secrets(assignment.environment.secrets)
         return assignment
+
+    def _use_secrets(self, secrets: Mapping[str, str]) -> None:
+        """Hide these secrets from now on, beside those in this worker's own environment."""
+        self._redact = Redactor(secrets)
+        self._redact_name = functools.cache(self._redact.data)  # the same few names come with every step
 
     def tell(self, message: Message) -> None:
         """Send a message, or add it to the next batch if it is of a frequent kind.
@@ -199,7 +205,7 @@ class MailboxLink:
             return ray.get(self._mailbox.post.remote(self._group, posted))
 
     def _without_secrets(self, message: Message) -> Message:
-        """Return a message with the spec's secrets hidden. It may be the same object, changed in place.
+        """Return a message with its secrets hidden. It may be the same object, changed in place.
 
         The names of objectives and of stored files are not redacted, since both are looked up by name.
         """
@@ -212,7 +218,7 @@ class MailboxLink:
             message.path = redact(message.path)
         elif isinstance(message, Params):
             message.values = {redact(name): redact(value) for name, value in message.values.items()}
-        elif redact:  # a Redactor without secrets is false, and then the frequent messages need no work
+        else:
             self._redact_metric_names(message)
         return message
 
@@ -230,7 +236,7 @@ class MailboxLink:
 
     def _with_redacted_names(self, metrics: dict[str, float]) -> dict[str, float]:
         objectives = self._assignment.judging.objectives
-        return {name if name in objectives else self._redact(name): value for name, value in metrics.items()}
+        return {name if name in objectives else self._redact_name(name): value for name, value in metrics.items()}
 
 
 def _build_entry(store: str, cache_folder: str | None, key: str, build: Callable[[Path], None]) -> None:

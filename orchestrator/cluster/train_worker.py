@@ -13,6 +13,7 @@ from orchestrator.cluster.hooks import sessions
 from orchestrator.cluster.link import MailboxLink
 from orchestrator.core.messages import GroupReady
 from orchestrator.training.devices import DEVICES
+from orchestrator.worker.descriptor_filter import DescriptorFilter
 from orchestrator.worker.output import TrialOutput
 from orchestrator.worker.process_group import Member, Peer
 from orchestrator.worker.runner import Worker
@@ -28,7 +29,7 @@ def serve(mailbox: ActorHandle, group: int, device: str, preload: list[str], lau
         launches_process: Whether the trials start another program. The worker then leaves the device to that program.
     """
     _remove_own_folder_from_path()
-    output = TrialOutput()
+    output = TrialOutput(DescriptorFilter())
     train_context = ray.train.get_context()
     runtime = ray.get_runtime_context()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

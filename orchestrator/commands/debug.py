@@ -1,6 +1,8 @@
 """Carries out `sweep debug`: it stands in for the driver of one trial, and shows what that trial tells it."""
 
+import contextlib
 import dataclasses
+import os
 import shutil
 import sys
 import tempfile
@@ -15,7 +17,7 @@ from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.formatting import format_bytes, format_count, format_params, format_table, printable
 from orchestrator.core.messages import Action, Answer, Message, Reported, SyncRequest
 from orchestrator.core.records import Metrics
-from orchestrator.core.redaction import Redactor
+from orchestrator.core.redaction import Redactor, secrets_among
 from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import flatten, format_value, is_within
@@ -23,12 +25,15 @@ from orchestrator.driver.assignments import build_assignment
 from orchestrator.driver.policies import reports
 from orchestrator.outcomes import sweep_outcome
 from orchestrator.recipes.capture.readings import Stream
-from orchestrator.spec.axes import Setting, Variants
+from orchestrator.spec import written_secrets
+from orchestrator.spec.axes import Axis, Choice, Grid, Setting, Variants
+from orchestrator.spec.document import Document
 from orchestrator.spec.space import Cell, walk
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
+from orchestrator.worker.descriptor_filter import filtered_descriptors
 
 MAX_VALUES_PER_LINE = 12
 
@@ -67,7 +72,7 @@ def _cell_of(record: TrialRecord, spec: Spec) -> Cell:
     fixed: dict[str, Setting] = {}
     for key, value in record.written.items():
         if not is_within(key, overridden_keys):
-            fixed[key] = Setting(value, axes[key].origin if key in axes else document.origin)
+            fixed[key] = _setting_for(key, value, axes.get(key), document)
     # An axis that is newer than the trial takes its first value.
     first_trial = spec.cells[0].first
     for key, setting in first_trial.cell.fill(first_trial.point).fixed.items():
@@ -75,6 +80,16 @@ def _cell_of(record: TrialRecord, spec: Spec) -> Cell:
             fixed[key] = setting
     variant_keys = frozenset(key for key in fixed if isinstance(axes.get(key), Variants))
     return Cell(fixed, variant_keys)
+
+
+def _setting_for(key: str, stored_value: object, axis: Axis | None, document: Document) -> Setting:
+    """Return the setting for a stored value of an axis. A secret is not stored, and comes from the axis."""
+    if isinstance(axis, Grid | Choice):
+        for option in axis.options:
+            as_stored = written_secrets.hide(key, option.value, document.redact)
+            if as_stored != option.value and as_stored == stored_value:
+                return option
+    return Setting(stored_value, axis.origin if axis else document.origin)
 
 
 def _overrides(spec: Spec) -> dict[str, object]:
@@ -107,15 +122,25 @@ def run(spec: Spec, trial: TrialSpec, debugger: bool = True) -> None:
         link = ConsoleLink(spec, trial, scratch_store, SharedCache(real_store.files), redact)
         _introduce(link, spec, trial)
         try:
-            returned = debugging.run(assignment, trial.resources, link)
+            with _filtered_output(assignment.environment.secrets):
+                returned = debugging.run(assignment, trial.resources, link)
             link.print_summary(returned)
         except SweepError as error:
             raise SweepError(redact(str(error))) from None
 
 
+def _filtered_output(secrets: dict[str, str]) -> contextlib.AbstractContextManager[None]:
+    """Hide secrets in all that the trial prints. If there are none, pdb keeps the terminal and its line editing."""
+    if secrets or secrets_among(os.environ):
+        return filtered_descriptors(secrets)
+    return contextlib.nullcontext()
+
+
 def _introduce(link: "ConsoleLink", spec: Spec, trial: TrialSpec) -> None:
     """Say which trial runs, and warn of the spec's problems and of how this run differs from one in a sweep."""
-    overridden = {key: value for key, value in _overrides(spec).items() if key in spec.builder.base}
+    overrides = _overrides(spec).items()
+    redact = spec.document.redact
+    overridden = {key: written_secrets.hide(key, value, redact) for key, value in overrides if key in spec.builder.base}
     link.say(f"Trial {trial.id} of {spec.settings.name}: {format_params(trial.params | overridden)}".rstrip(": "))
     for problem in spec.warnings:
         link.warn(str(problem))

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 from orchestrator.cluster.slurm_time import parse_duration
 from orchestrator.core.errors import SpecError
+from orchestrator.core.values import is_within
+from orchestrator.spec import written_secrets
 from orchestrator.spec.settings import Resources
 from orchestrator.spec.sweep import Spec
 
@@ -40,6 +42,7 @@ def script(spec: Spec, arguments: Sequence[str], options: Sequence[str]) -> str:
         arguments: The arguments of `sweep run`.
         options: The user's options for sbatch. They come last in the script, where they override ours.
     """
+    _refuse_secrets(spec, arguments, options)
     user_options = _SbatchOptions(options)
     job_name = re.sub(r"[^\w.-]", "_", spec.settings.name)
     all_resources = (planned.first.resources for planned in spec.cells)
@@ -59,6 +62,19 @@ def script(spec: Spec, arguments: Sequence[str], options: Sequence[str]) -> str:
         python=shlex.quote(sys.executable),
         arguments=shlex.join(arguments),
     )
+
+
+def _refuse_secrets(spec: Spec, arguments: Sequence[str], options: Sequence[str]) -> None:
+    """Raise SpecError if a word holds a secret, which would stand in the script and on the job's command line."""
+    for word in (*arguments, *options):
+        key, _, value = word.partition("=")
+        redact = spec.document.redact
+        is_webhook = is_within(key, "notify") and "://" in value
+        if is_webhook or redact.data(word) != word or written_secrets.hide(key, value, redact) != value:
+            raise SpecError(
+                f"{redact(key)} holds a secret, which would stand in the script and on the job's command line. Write "
+                "${env:NAME} in its place, in single quotes, and export NAME before sbatch, which hands it on."
+            )
 
 
 class _SbatchOptions:

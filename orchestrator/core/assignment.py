@@ -119,6 +119,7 @@ class Environment:
     variables: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)  # by the reference that takes the place of each in output
     folder: str = ""  # the driver's working folder
+    umask: int | None = None  # the driver's, since a cluster may have been started with another
     # The user's source files by path, as they were when the run began. Those that the group already has are left out.
     code: dict[str, bytes] = field(default_factory=dict)
     uploads: dict[str, tuple[str, str]] = field(default_factory=dict)  # by key: a copy's cache entry and file name

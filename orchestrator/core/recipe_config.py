@@ -55,6 +55,10 @@ class RecipeConfig(Section):
         """Return the environment variables that the workers get from the driver, and that all output must hide."""
         return ()
 
+    def command_line_keys(self) -> Iterable[str]:
+        """Return the keys and sections whose values become a program's arguments. A secret there is refused."""
+        return ()
+
     def hub_names(self) -> Iterable[HubName]:
         """Return the repositories on the hub that the trial reads."""
         return ()

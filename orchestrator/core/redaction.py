@@ -1,13 +1,19 @@
-"""Keeps values from the environment out of what is stored or printed."""
+"""Says what a secret is, and keeps secrets out of what is stored or printed.
+
+A secret is the value of an environment variable with a credential's name, or the password in an address. The first is
+shown as its reference, such as `${env:HF_TOKEN}`, and the second as MASK.
+"""
 
 import functools
 import itertools
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
-SHORTEST_SECRET = 6  # characters. Hiding a shorter value, such as 1 or true, would blot out ordinary text
+MASK = "***"
 
 
 def _words(text: str) -> frozenset[str]:
@@ -70,41 +76,192 @@ def is_credential_name(name: str) -> bool:
     return words[-1] in AMBIGUOUS_WORDS and not is_qualified_as_ordinary
 
 
+# The user may be a reference. The password may hold an @ or a slash, but a port or an image's tag is no password.
+USER_AND_PASSWORD = re.compile(
+    r"""://(?:\$\{[^{}\s]*\}|[^\s"/:\[{])*:(?!\d+[/,;?#'\\]|\$\{[^{}\s]*\}/|/)"""
+    r"""(?P<password>[^\s"/]+|[^\s"@]+)@(?!sha256:)"""
+)
+TOKEN_AS_USER = re.compile(r"https?://(?P<password>[\w.%~-]{20,})@")  # as GitHub takes one
+QUERY = re.compile(r"""://[^\s"'?]*\?[^\s"'\\]+""")
+QUERY_FIELD = re.compile(r"(?<=[?&;])(?P<name>[\w.-]+)=(?P<password>[^&;#]+)")
+SIGNATURE_FIELDS = _words("sig signature x-amz-signature x-goog-signature")  # of addresses that are signed
+REFERENCE = re.compile(r"\$\{[^{}]*\}")
+UNFINISHED_ADDRESS = re.compile(r":(/?|//\S*)$")
+LONGEST_ADDRESS = 4096  # characters
+
+# Replacing one of these, or anything shorter than SHORTEST_SECRET, wherever it occurs would blot out ordinary text.
+SHORTEST_SECRET = 6  # characters
+COMMON_VALUES = _words("password secret postgres default disabled enabled example ignored offline unused required")
+# A value that reads as a word or a number may also be a metric's name or value.
+WORD_OR_NUMBER = re.compile(r"(?=.{,15}$)[A-Za-z][a-z]*([_/ -][a-z]+)*|[-+]?[\d.]{,11}")
+
+
+def is_credential(name: str, value: str) -> bool:
+    """Tell whether a variable holds a credential. The path of a file, as in SSH_KEY=/etc/key.pem, is none."""
+    if not value or not is_credential_name(name):
+        return False
+    return not (os.path.isabs(value) and os.path.exists(value))
+
+
+def secrets_among(variables: Mapping[str, str], resolver: str = "env") -> dict[str, str]:
+    """Return the secrets in some environment variables, each by the reference that is shown in its place."""
+    secrets: dict[str, str] = {}
+    for name, value in variables.items():
+        if "://" in value:
+            secrets |= masked(passwords_in(value))
+        if is_credential(name, value):
+            secrets[f"${{{resolver}:{name}}}"] = value
+    return secrets
+
+
+def masked(values: Iterable[str]) -> dict[str, str]:
+    """Return secrets that have no reference in the form that a Redactor takes. All are shown as MASK."""
+    return {MASK + value: value for value in values}
+
+
+def passwords_in(text: str) -> list[str]:
+    """Return the password of each address in a text."""
+    passwords = (text[start:end] for start, end in _password_spans(text))
+    return [password for password in passwords if password != MASK]
+
+
+def hide_passwords(text: str) -> str:
+    """Return a text with MASK for the password of each address. A reference that stands for a password stays."""
+    for start, end in reversed(_password_spans(text)):
+        text = text[:start] + MASK + text[end:]
+    return text
+
+
+def lacks_password(text: str) -> bool:
+    """Tell whether a text has an address whose password has been hidden, and which so cannot be used."""
+    return any(text[start:end] == MASK for start, end in _password_spans(text))
+
+
+def without_password(text: str) -> str:
+    """Return a text without the user names and the passwords of its addresses."""
+    return re.sub(r"//[^/\s]*@", "//", hide_passwords(text))
+
+
+def _password_spans(text: str) -> list[tuple[int, int]]:
+    """Return where each password in a text begins and ends, in order and without overlaps."""
+    if "://" not in text:
+        return []
+    spans: list[tuple[int, int]] = []
+    for start, end in sorted(match.span("password") for match in _password_matches(text)):
+        overlaps_last = bool(spans) and start < spans[-1][1]
+        if not overlaps_last and not REFERENCE.fullmatch(text, start, end):
+            spans.append((start, end))
+    return spans
+
+
+def _password_matches(text: str) -> Iterator[re.Match[str]]:
+    if "@" in text:
+        yield from USER_AND_PASSWORD.finditer(text)
+        yield from TOKEN_AS_USER.finditer(text)
+    for query in QUERY.finditer(text):
+        for field in QUERY_FIELD.finditer(text, query.start(), query.end()):
+            name = field["name"].lower()
+            # A field that is called just `key` mostly names an object.
+            if name in SIGNATURE_FIELDS or (name != "key" and is_credential_name(name)):
+                yield field
+
+
 class Redactor:
-    """Replaces each secret by its reference, such as `${env:TOKEN}`. It is false if there is nothing to hide."""
+    """Hides the secrets that it is given, those in this process's environment, and the password of any address.
 
-    def __init__(self, secrets: Mapping[str, str]) -> None:
+    A secret that reads as a word or a number is replaced only where it stands alone, and only in prose such as logs and
+    errors. One that is very short or common is hidden only as the password of an address.
+    """
+
+    def __init__(self, secrets: Mapping[str, str] | None = None) -> None:
         """`secrets` maps each reference to the value that it stands for."""
-        self._references: dict[str, str] = {}
-        for reference, value in secrets.items():
-            for spelling in _spellings(value):
-                if len(spelling) >= SHORTEST_SECRET:
-                    self._references[spelling] = reference
-        # A pattern takes the first alternative that matches, and one secret may begin with another.
-        longest_first = sorted(self._references, key=len, reverse=True)
-        self._pattern = re.compile("|".join(re.escape(spelling) for spelling in longest_first))
-
-    def __bool__(self) -> bool:
-        return bool(self._references)
+        self._references: dict[str, str] = {}  # by each spelling of a secret
+        for reference, value in {**secrets_among(os.environ), **(secrets or {})}.items():
+            shown = MASK if reference.startswith(MASK) else reference
+            self._references |= dict.fromkeys(_spellings(value), shown)
+        self._unmistakable = [spelling for spelling in self._references if not WORD_OR_NUMBER.fullmatch(spelling)]
 
     def __call__(self, value: Any) -> Any:
-        """Return a text, or nested dicts and lists of texts, without the secrets."""
-        if not self:
-            return value
+        """Return prose, or nested dicts and lists of it, without secrets."""
+        return self._redact(value, self._references)
+
+    def data(self, value: Any) -> Any:
+        """Return names or values that programs read, at any depth, without the secrets that cannot be mistaken."""
+        return self._redact(value, self._unmistakable)
+
+    def found_in(self, text: str) -> dict[str, str]:
+        """Return the secrets that `data` would hide in a text, in the form that a Redactor takes."""
+        found = masked(passwords_in(text))
+        for spelling in self._unmistakable:
+            if spelling in text:
+                reference = self._references[spelling]
+                found |= masked([spelling]) if reference == MASK else {reference: spelling}
+        return found
+
+    def settled_length(self, text: str) -> int:
+        """Return how much of a text can be redacted now, since no continuation would make it part of a secret."""
+        line_start = max(text.rfind("\n"), text.rfind("\r")) + 1
+        line = text[line_start:]
+        if not line:
+            return len(text)
+        unfinished_address = UNFINISHED_ADDRESS.search(line, max(len(line) - LONGEST_ADDRESS, 0))
+        cut = unfinished_address.start() if unfinished_address else len(line)
+        for spelling in self._references:
+            cut = min(cut, _start_of_unfinished(spelling, line))
+        # What may begin one secret can also be the end of another, which must not be cut in two.
+        present = [spelling for spelling in self._references if spelling in line]
+        for match in _pattern(tuple(present)).finditer(line) if present else ():
+            if match.start() < cut < match.end():
+                cut = match.start()
+        return line_start + cut
+
+    def _redact(self, value: Any, spellings: Iterable[str]) -> Any:
         if isinstance(value, str):
-            return self._pattern.sub(lambda match: self._references[match[0]], value)
+            text = hide_passwords(value)
+            present = tuple(spelling for spelling in spellings if spelling in text)
+            return _pattern(present).sub(lambda match: self._references[match[0]], text) if present else text
         if isinstance(value, dict):
-            return {self(key): self(item) for key, item in value.items()}
+            return {self._redact(key, spellings): self._redact(item, spellings) for key, item in value.items()}
         if isinstance(value, list):
-            return [self(item) for item in value]
+            return [self._redact(item, spellings) for item in value]
         return value
 
 
+@functools.lru_cache(maxsize=256)
 def _spellings(secret: str) -> list[str]:
-    """Return the forms in which a secret may be printed: as it is, escaped by repr or JSON, and line by line."""
-    return [secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], *secret.splitlines()]
+    """Return the forms in which a secret may be printed, but for those that are too short or too common to replace.
+
+    It may be escaped by repr, JSON or percent signs, come line by line, or be an address whose password is hidden.
+    """
+    forms = []
+    for text in (secret, unquote(secret), hide_passwords(secret)):
+        forms += [text, repr(text)[1:-1], json.dumps(text)[1:-1]]
+        forms += [encode(text, safe="", errors="replace") for encode in (quote, quote_plus)]
+    forms += [line.strip() for line in secret.splitlines()]
+    return [form for form in dict.fromkeys(forms) if len(form) >= SHORTEST_SECRET and form.lower() not in COMMON_VALUES]
 
 
-def without_password(address: str) -> str:
-    """Return a URL without the user name and the password in it."""
-    return re.sub(r"//[^/]*@", "//", address)
+@functools.lru_cache(maxsize=256)
+def _pattern(spellings: tuple[str, ...]) -> re.Pattern[str]:
+    """Return the pattern that finds these spellings. A word or a number is not found inside a longer one."""
+    alternatives = []
+    # A pattern takes the first alternative that matches, and one secret may begin with another.
+    for spelling in sorted(spellings, key=len, reverse=True):
+        escaped = re.escape(spelling)
+        if not WORD_OR_NUMBER.fullmatch(spelling):
+            alternatives.append(escaped)
+        elif spelling[0].isalpha():
+            alternatives.append(rf"(?:(?<![A-Za-z])|(?<=\\[nrt])){escaped}(?![A-Za-z])")
+        else:
+            alternatives.append(rf"(?<![\d.]){escaped}(?!\.?\d)")
+    return re.compile("|".join(alternatives))
+
+
+def _start_of_unfinished(spelling: str, text: str) -> int:
+    """Return where the longest end of a text starts that the spelling begins with, or else the text's length."""
+    start = text.find(spelling[0], max(len(text) - len(spelling), 0))
+    while start >= 0:
+        if spelling.startswith(text[start:]):
+            return start
+        start = text.find(spelling[0], start + 1)
+    return len(text)

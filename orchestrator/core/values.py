@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from orchestrator.core.redaction import hide_passwords
+
 INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
 OCTAL_OR_HEX = re.compile(r"0o[0-7]+|0x[0-9a-fA-F]+")
 FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(_[0-9]+)*(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
@@ -185,6 +187,8 @@ def format_value(value: object, limit: int = 80) -> str:
         text = value
     else:
         text = json.dumps(value, ensure_ascii=False, default=str)
+    if len(text) > limit:
+        text = hide_passwords(text)  # which could not be recognized in half of an address
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 

@@ -14,6 +14,8 @@ from orchestrator.core.assignment import (
     Storage,
     Task,
 )
+from orchestrator.core.permissions import current_umask
+from orchestrator.core.redaction import secrets_among
 from orchestrator.core.scoring.objective import scored_by
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -92,7 +94,8 @@ def _environment(trial: TrialSpec, spec: Spec, files: FileTransfer) -> Environme
     passed_on_by_reference = {f"${{env:{name}}}": value for name, value in passed_on.items()}
     return Environment(
         variables=passed_on | trial.resources.env,
-        secrets=spec.secrets | trial.secrets | passed_on_by_reference,
+        secrets=spec.secrets | trial.secrets | secrets_among(trial.resources.env) | passed_on_by_reference,
+        umask=current_umask(),
         folder=os.getcwd(),
         code=files.code,
         uploads=files.uploads,

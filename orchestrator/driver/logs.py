@@ -94,12 +94,12 @@ def capturing(console: logging.Handler, debug: DebugLog, redact: Redactor) -> It
     callers_handlers = [*package_logger.handlers, *logging.root.handlers]
 
     def remove_secrets(record: logging.LogRecord) -> bool:
-        # Warnings and tracebacks may quote a user's error. Plain lines hold paths that the user needs whole.
-        if record.levelno != logging.INFO:
-            record.msg = redact(logging.Formatter().format(record))
-            record.args = None
-            record.exc_info = None
-            record.exc_text = None
+        # Warnings and tracebacks may quote a user's error. Plain lines hold scores and paths, which must stay whole.
+        hide = redact.data if record.levelno == logging.INFO else redact
+        record.msg = hide(logging.Formatter().format(record))
+        record.args = None
+        record.exc_info = None
+        record.exc_text = None
         return True
 
     def filter_for_caller(record: logging.LogRecord) -> bool:

@@ -12,7 +12,7 @@ import time
 from typing import Literal
 
 from orchestrator.core.log_tail import log_tail
-from orchestrator.core.redaction import Redactor
+from orchestrator.core.redaction import Redactor, masked
 from orchestrator.core.values import json_safe
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
@@ -69,7 +69,7 @@ def _send(spec: Spec, fields: dict[str, object]) -> None:
     problem = _run_command(settings.notify, line.encode(), folder=str(spec.document.folder_of("notify")))
     if problem:
         program = os.path.basename(settings.notify[0])  # its arguments may hold a token
-        log.warning(f"notify: {program} {problem}")
+        log.warning(f"notify: {program} {_without_secrets(problem, settings.notify, spec.secrets)}")
 
 
 def _run_command(command: list[str], event: bytes, folder: str) -> str | None:
@@ -99,12 +99,11 @@ def _run_command(command: list[str], event: bytes, folder: str) -> str | None:
         if status == 0:
             return None
         last_line = log_tail(output_file, OUTPUT_TAIL_BYTES).strip().rpartition("\n")[2]
-    return f"exited with status {status}. {_without_url_arguments(last_line, command)}".rstrip()
+    return f"exited with status {status}. {last_line}".rstrip()
 
 
-def _without_url_arguments(text: str, command: list[str]) -> str:
-    """Hide the command's URLs in a text, since a webhook's address is a secret."""
-    # A Redactor needs another name for each secret, so the names differ in their trailing spaces.
-    urls = {"(an argument)" + " " * position: word for position, word in enumerate(command) if "://" in word}
-    hidden: str = Redactor(urls)(text)
+def _without_secrets(text: str, command: list[str], secrets: dict[str, str]) -> str:
+    """Hide the spec's secrets and the command's URLs in a text, since a webhook's address is a secret."""
+    urls = masked(word for word in command if "://" in word)
+    hidden: str = Redactor(secrets | urls)(text)
     return hidden

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from orchestrator.core.config import as_list
 from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import is_within, parent_keys
 from orchestrator.recipes import registry
 from orchestrator.recipes.recipe import Recipe
@@ -61,6 +62,8 @@ class Document:
     ever_varied: set[str] = field(default_factory=set)  # the keys of all variants, even those that a layer dropped
     pinned: set[str] = field(default_factory=set)  # keys that were only an axis until a layer gave them one value
     null_keys: set[str] = field(default_factory=set)  # keys that any layer has set to null
+
+    redact: Redactor = field(default_factory=Redactor, repr=False, compare=False)  # loading adds the spec's own secrets
 
     def copy(self) -> "Document":
         """Return a copy with containers of its own. Loading adds to a document, so it is given a copy."""

@@ -1,17 +1,19 @@
 """Encodes the edit that `sweep update` hands to a running sweep, and applies it there.
 
 The driver may be on another machine, with its own files and variables. So an edit holds the spec as it was written,
-with each path's folder relative to the spec's own, and only the driver builds trials from it.
+with each path's folder relative to the spec's own, and only the driver builds trials from it. An edit passes through
+the store, so the secrets that it writes out are hidden, and the driver puts back those that its own spec has.
 """
 
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.redaction import Redactor, hide_passwords
 from orchestrator.core.values import (
     TypedBool,
     TypedFloat,
@@ -24,8 +26,8 @@ from orchestrator.core.values import (
     parse_scalar,
     to_plain,
 )
-from orchestrator.spec import writing
-from orchestrator.spec.axes import Borrowed, Choice, Grid, Interval, Normal, Recommended, Setting, Variants
+from orchestrator.spec import writing, written_secrets
+from orchestrator.spec.axes import Borrowed, Choice, Grid, Interval, Normal, Recommended, Setting, Space, Variants
 from orchestrator.spec.document import Document
 from orchestrator.spec.nodes import Node, Origin
 from orchestrator.spec.space import axis_keys
@@ -51,7 +53,10 @@ class _Difference(NamedTuple):
 def of_document(document: Document) -> bytes:
     """Return an edit that puts this whole spec in place of the running one."""
     fields = {name: getattr(document, name) for name in SENT_FIELDS}
-    fields["settings"] = {key: setting for key, setting in document.settings.items() if not is_within(key, LOCAL_KEYS)}
+    hide = _secret_hider(document)
+    sent_keys = [key for key in document.settings if not is_within(key, LOCAL_KEYS)]
+    fields["settings"] = {key: hide(key, document.settings[key]) for key in sent_keys}
+    fields["space"] = _with_options_changed(document.space, hide)
     fields["needs"] = _digests_of_needs(document)
     return json.dumps(_encode(fields, document.origin.folder)).encode()
 
@@ -62,6 +67,10 @@ def of_overrides(overrides: Sequence[Node]) -> bytes:
         for key in override.value:
             if is_within(key, LOCAL_KEYS):
                 raise SpecError(f"{key} cannot change in a running sweep. Stop it, and run it again.", override.origin)
+        for key, value in override.data().items():
+            if written_secrets.hide(key, value, Redactor()) != value:
+                message = f"{key} holds a secret, and an update passes through the store. Write ${{env:NAME}} for it."
+                raise SpecError(message, override.origin)
     return json.dumps(_encode({"overrides": list(overrides)}, Path.cwd())).encode()
 
 
@@ -81,6 +90,7 @@ def applied(running: Document, edit: bytes) -> Document:
 
     # A whole spec comes without the local keys, so the running sweep keeps its own.
     if overrides is None:
+        _restore_secrets(edited, running)
         edited.settings |= {key: setting for key, setting in running.settings.items() if is_within(key, LOCAL_KEYS)}
     else:
         for override in overrides:
@@ -104,6 +114,45 @@ def changes(running: Document, edited: Document) -> list[str]:
             new = format_value(new_space.get(key, NOT_SET), 200)
             lines.append(f"{key}: {old} -> {new}")
     return lines
+
+
+def _secret_hider(document: Document) -> Callable[[str, Setting], Setting]:
+    """Return a function that gives a key's setting without the secrets that this document writes out."""
+    redact = Redactor(written_secrets.secrets_in(document))
+    return lambda key, setting: Setting(written_secrets.hide(key, setting.value, redact), setting.origin)
+
+
+def _restore_secrets(edited: Document, running: Document) -> None:
+    """Give an edited document the running one's value for each key and option that is the same but for secrets."""
+    hide = _secret_hider(running)
+    originals: dict[tuple[str, str], object] = {}  # by the key, and the JSON of what is sent for the value
+
+    def remember(key: str, setting: Setting) -> Setting:
+        hidden_value = hide(key, setting).value
+        if hidden_value != setting.value:
+            originals[key, exact_json(hidden_value)] = setting.value
+        return setting
+
+    def restore(key: str, setting: Setting) -> Setting:
+        return Setting(originals.get((key, exact_json(setting.value)), setting.value), setting.origin)
+
+    for key, setting in running.settings.items():
+        remember(key, setting)
+    _with_options_changed(running.space, remember)
+    edited.settings = {key: restore(key, setting) for key, setting in edited.settings.items()}
+    edited.space = _with_options_changed(edited.space, restore)
+
+
+def _with_options_changed(space: Space, change: Callable[[str, Setting], Setting]) -> Space:
+    """Return a space in which each listed value, also within variants, is what `change` gives for it and its key."""
+    changed = dict(space)
+    for key, axis in space.items():
+        if isinstance(axis, Variants):
+            spaces = {name: _with_options_changed(inner, change) for name, inner in axis.spaces.items()}
+            changed[key] = dataclasses.replace(axis, spaces=spaces)
+        elif isinstance(axis, Grid | Choice):
+            changed[key] = dataclasses.replace(axis, options=[change(key, option) for option in axis.options])
+    return changed
 
 
 def _space_and_conditions(document: Document) -> dict[str, object]:
@@ -172,7 +221,7 @@ def _encode(value: Any, folder: Path) -> object:
         return {"set": sorted(value)}
     if isinstance(value, list | tuple):
         return [_encode(item, folder) for item in value]
-    return value
+    return hide_passwords(value) if isinstance(value, str) else value  # a warning may quote an address
 
 
 def _decode(value: Any, folder: Path) -> Any:

@@ -5,10 +5,11 @@ from typing import Any
 
 from orchestrator.core.config import keys_of
 from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.redaction import Redactor, lacks_password
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.values import is_within
 from orchestrator.recipes import registry
-from orchestrator.spec import borrowed_axes
+from orchestrator.spec import borrowed_axes, written_secrets
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.checking import Checker
 from orchestrator.spec.document import DEFINING_KEYS, Document
@@ -35,27 +36,40 @@ def from_document(document: Document, finder: Finder | None = None) -> Spec:
     The document is changed, since its axes are filled in and its problems are added. `finder` holds the input files
     that have been looked up already, and by default a new one is made.
     """
+    secrets = _note_written_secrets(document)
     settings, resolver = read_settings(document)
+    secrets |= resolver.secrets
     if settings is None:
         written_recipe = document.settings.get("recipe")
         if not written_recipe or not registry.exists(written_recipe.value):
-            raise _error_for(document.problems)
+            raise _error_for(document.problems, secrets)
         settings = Settings(name="unnamed", recipe=written_recipe.value)  # to go on and find the other mistakes
     recipe = registry.load(settings.recipe)
     borrowed_axes.fill(document)
     document.space = usable_space(document.space, document, recipe)
     builder = TrialBuilder(document, recipe, settings.name, finder)
-    spec = Spec(settings=settings, document=document, builder=builder, secrets=resolver.secrets)
+    spec = Spec(settings=settings, document=document, builder=builder, secrets=secrets)
     Checker(spec).run()
     if document.problems:
-        raise _error_for(document.problems)
+        raise _error_for(document.problems, spec.secrets)
     return spec
+
+
+def _note_written_secrets(document: Document) -> dict[str, str]:
+    """Return the secrets that a spec writes out, and tell its redactor of them. A hidden password is a mistake."""
+    secrets = written_secrets.secrets_in(document)
+    document.redact = Redactor(secrets)
+    context = Context(settings=document.settings, fallback=document.origin)
+    for key, value in written_secrets.written_values(document):
+        if isinstance(value, str) and lacks_password(value):
+            document.problems.append(context.problem(key, written_secrets.missing_password_message(key)))
+    return secrets
 
 
 def read_settings(document: Document, only: tuple[str, ...] = ()) -> tuple[Settings | None, Resolver]:
     """Return the sweep-wide settings, or None if they cannot be validated, and the resolver that read them.
 
-    The resolver holds the secrets, which are the values that came from the environment. This builds no trial, and is
+    The resolver holds the secrets that it has read from the environment. This builds no trial, and is
     enough to find a sweep in its store. `only` limits it to some keys or sections. Mistakes are added to the document's
     `problems`, and the wrong keys are left at their defaults where that is possible.
     """
@@ -81,9 +95,10 @@ def read_settings(document: Document, only: tuple[str, ...] = ()) -> tuple[Setti
     names_metric = "objective" in values or any(is_within(key, DEFINING_KEYS["objective"]) for key in values)
     if not names_metric:
         values |= _default_objective(values.get("recipe"), written)
-    for key in resolver.hidden:
-        if key.startswith("tracking.tags."):  # tags are published, so they keep the reference
-            values[key] = written[key].value
+    for key, value in values.items():
+        if key.startswith("tracking.tags."):  # tags are published, so they keep any reference
+            shown = written[key].value if key in resolver.hidden else value
+            values[key] = written_secrets.hide(key, shown, document.redact)
 
     valid_keys = [key for key, _ in keys_of(Settings)] + [f"objective.{name}" for name in Objective.model_fields]
     context = Context(
@@ -101,15 +116,16 @@ def _default_objective(recipe_name: Any, written: dict[str, Setting]) -> dict[st
     return {f"objective.{direction}": metric for direction, metric in objective.items()}
 
 
-def _error_for(problems: list[Problem]) -> SpecError:
-    """Return an error that lists problems by file and line, without repeats and with only a few of each kind."""
+def _error_for(problems: list[Problem], secrets: dict[str, str] | None = None) -> SpecError:
+    """Return an error that lists problems by file and line, without repeats or secrets, and few of each kind."""
+    redact = Redactor(secrets)
     similar: Counter[tuple[str, str]] = Counter()
     kept: list[Problem] = []
     for problem in dict.fromkeys(problems):
         first_word = problem.message.partition(" ")[0]  # which is mostly the key
         similar[problem.place, first_word] += 1
         if similar[problem.place, first_word] <= MAX_SIMILAR_PROBLEMS:
-            kept.append(problem)
+            kept.append(Problem(place=problem.place, message=redact(problem.message)))
 
     sources = list(dict.fromkeys(problem.place.rpartition(":")[0] for problem in kept))
 

@@ -4,8 +4,9 @@ The syntax is OmegaConf's, and `calc` and `env` need no quotes around their argu
 an OmegaConf tree takes milliseconds for each cell and cannot say which values came from the environment.
 
 A needed sweep is one that the spec lists in `needs`. Until it has finished it answers with stand-ins, which are
-placeholder values. A secret is a value that came from an environment variable, and must not be stored or shown. "The
-chain" here is the stack of keys that are being resolved, each of which refers to the next.
+placeholder values. A key is "hidden" if its value came from an environment variable, and is stored and shown as it is
+written. Only some of those values are secrets, which `core/redaction.py` defines. "The chain" here is the stack of keys
+that are being resolved, each of which refers to the next.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from typing import Any
 
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import SpecError
-from orchestrator.core.redaction import Redactor
+from orchestrator.core.redaction import Redactor, is_credential, secrets_among
 from orchestrator.core.values import is_number, nest, parent_keys, parse_scalar, to_plain
 from orchestrator.spec import expressions, needs
 from orchestrator.spec.axes import Setting
@@ -29,7 +30,7 @@ TRUE_WORDS = ("yes", "y", "on", "true")
 
 
 class Resolver:
-    """Resolves the references in a spec's keys, and notes which keys depend on a secret, a stand-in or weights.
+    """Resolves the references in a spec's keys, and notes which keys depend on a variable, a stand-in or weights.
 
     Attributes:
         settings: The keys as they are written.
@@ -38,7 +39,7 @@ class Resolver:
         unknown: The keys whose values depend on a placeholder for the result of a sweep that has not run.
         weights: The keys that hold a needed sweep's weights, each with the folder of those.
         hidden: The keys whose values came from the environment.
-        secrets: The values that came from the environment, each by the reference that is shown in its place.
+        secrets: The secrets that came from the environment, each by the reference that is shown in its place.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class Resolver:
         self.secrets: dict[str, str] = {}
         self._resolved: dict[str, Any] = {}
         self._chain: list[str] = []  # the keys that are being resolved, each of which waits for the next
-        self._secret_keys: set[str] = set()  # `hidden`, and the items within those keys
+        self._hidden_items: set[str] = set()  # `hidden`, and the items within those keys
 
     def value(self, key: str) -> Any:
         """Return the resolved value of a key that the spec sets. Raises SpecError if a reference in it fails."""
@@ -138,15 +139,18 @@ class Resolver:
             raise Unresolved(f"in `{shown}`, {error}.") from None
 
     def read_variable(self, name: str, resolver: str, *default: str | None) -> str | None:
-        """Return an environment variable and note it as a secret. If it is not set, return the default, if given.
+        """Return an environment variable and note any secret in it. If it is not set, return the default, if given.
 
         `resolver` is `env` or `oc.env`, as the spec wrote it. `default` holds at most one value, which may be None.
         Raises Unresolved if the variable is not set and there is no default.
         """
         if name in os.environ:
+            value = os.environ[name]
             self._hide_chain()
-            self.secrets[f"${{{resolver}:{name}}}"] = os.environ[name]
-            return os.environ[name]
+            self.secrets |= secrets_among({name: value}, resolver)
+            if "notify" in self._chain and not os.path.exists(value):  # a webhook's variable may have any name
+                self.secrets[f"${{{resolver}:{name}}}"] = value
+            return value
         if default:
             return default[0]
         raise Unresolved(
@@ -164,7 +168,7 @@ class Resolver:
     def _resolve(self, key: str, setting: Setting) -> Any:
         """Return the resolved value of a key, or of an item such as `key.0`, and remember it.
 
-        If the value depends on a secret, a stand-in or a needed sweep's weights, every key on the chain is marked as
+        If the value depends on a variable, a stand-in or a needed sweep's weights, every key on the chain is marked as
         depending on that too. This also happens when the value comes from the cache.
         """
         if key not in self._resolved:
@@ -173,7 +177,7 @@ class Resolver:
                     self.unknown.update(self._chain)
                 return setting.value
             self._resolved[key] = self._expand_in_chain(key, setting)
-        if key in self._secret_keys:
+        if key in self._hidden_items:
             self._hide_chain()
         if key in self.unknown:
             self.unknown.update(self._chain)
@@ -322,8 +326,8 @@ class Resolver:
         return answer.value
 
     def _hide_chain(self) -> None:
-        """Note that all the keys that are being resolved hold a secret."""
-        self._secret_keys.update(self._chain)
+        """Note that all the keys that are being resolved hold a value from the environment."""
+        self._hidden_items.update(self._chain)
         self.hidden.update(key for key in self._chain if key in self.settings)
 
     def _note_weights_in_chain(self, folder: str) -> None:
@@ -334,6 +338,15 @@ class Resolver:
         for key in self._chain:
             if self.weights.setdefault(key, folder) != folder:
                 raise Unresolved("one key can hold the weights of only one sweep.")
+
+
+class SecretlessResolver(Resolver):
+    """A Resolver to which a credential's variable gives its own name, so that no value changes when that is renewed."""
+
+    def read_variable(self, name: str, resolver: str, *default: str | None) -> str | None:
+        if is_credential(name, os.environ.get(name, "")):
+            return f"secret-{name}"
+        return super().read_variable(name, resolver, *default)
 
 
 def _unquote(text: str) -> str:

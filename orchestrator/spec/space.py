@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from orchestrator.core.redaction import hide_passwords, lacks_password
 from orchestrator.core.values import as_text, canonical_json, exact_json, to_plain
 from orchestrator.spec.axes import (
     Axis,
@@ -176,6 +177,9 @@ def _coordinate(axis: Searched, value: Any) -> Any:
         for text in (exact_json(value), canonical_json(value)):
             if text in axis.positions:
                 return axis.positions[text]
+        if lacks_password(exact_json(value)):  # the value is a stored one
+            positions = {hide_passwords(text): position for text, position in axis.positions.items()}
+            return positions[exact_json(value)]
         return axis.positions[canonical_json(as_text(value))]
     if axis.position(value) is None:
         raise KeyError(value)

@@ -36,7 +36,7 @@ class Spec:
     settings: Settings
     document: Document
     builder: TrialBuilder
-    secrets: dict[str, str]  # the values that came from the environment, by their reference
+    secrets: dict[str, str] = field(repr=False)  # those that it reads or writes out, by their reference
     seeds: list[int] = field(default_factory=list)
     cells: list[PlannedCell] = field(default_factory=list)
     with_code: dict[tuple[str, ...], TrialSpec] = field(default_factory=dict)  # one trial for each set of input files
@@ -68,11 +68,10 @@ class Spec:
     def defer_to(self, history: History) -> None:
         """Give the stored trials first claim to their ids, and update the id of each cell's first trial to match.
 
-        This matters only where a param is spelled both as 1 and as 1.0, which hash alike. If a trial with 1 is stored
-        under an id, the trial with 1.0 in this spec gets another. See `spellings.py`.
+        This matters where a param is spelled both as 1 and as 1.0, which hash alike. If a trial with 1 is stored
+        under an id, the trial with 1.0 in this spec gets another. It also matters where a trial is stored under an id
+        that counts the value of a secret. See `spellings.py`.
         """
-        if not self.recipe.takes_params:
-            return
         self.builder.spellings = Spellings(history.trials.values())
         for planned in self.cells:
             trial = planned.first

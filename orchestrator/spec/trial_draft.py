@@ -1,7 +1,7 @@
 """Takes one trial's keys from their written form to validated values: references, then paths, then pydantic.
 
-A needed sweep is one that the spec lists in `needs`. A key is "hidden" if its value came from an environment variable,
-and is then shown as its `${env:...}` reference.
+A needed sweep is one that the spec lists in `needs`. A key is "hidden" if its value came from an environment variable
+or holds a secret, and is then shown as it is written, with its `${env:...}` references and without passwords.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -14,6 +14,7 @@ from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import as_text, digest, exact_json, format_value, is_number, is_within, to_plain
 from orchestrator.recipes.recipe import Recipe
+from orchestrator.spec import trial_secrets, written_secrets
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.document import Document
 from orchestrator.spec.inputs import Finder, TrialLocator
@@ -36,6 +37,7 @@ class TrialDraft:
     Attributes:
         inputs: The files that the trial reads, by the key that names each.
         notices: What the recipe's checks found.
+        stand_ins: For each key that holds a secret, a value that is the same whatever the secret is.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class TrialDraft:
         self._locator = TrialLocator(finder, {key: setting.origin.folder for key, setting in settings.items()})
         self.inputs = self._locator.inputs
         self.notices: list[Notice] = []
+        self.stand_ins: dict[str, Any] = {}
 
         self._problems: list[Problem] = []
         self._broken = set(document.broken)
@@ -81,6 +84,7 @@ class TrialDraft:
             except SpecError as error:
                 self._problems += error.problems
                 self._broken.add(key)
+        self.stand_ins = trial_secrets.stand_ins(resolved, resolver, self._document.redact)
         if resolver.unknown:
             for key in resolver.unknown & self._settings.keys():
                 self._document.unknown.setdefault(key, format_value(self._settings[key].value, 200))
@@ -134,17 +138,18 @@ class TrialDraft:
             findings = config.check(resources.workers, resources.accelerator)
             self._add_findings([finding for finding in findings if not self._is_awaited(finding.key)])
             self._add_findings(resources.check(self._recipe.launches_process))
+            self._refuse_secret_arguments(config)
         self._problems += [notice.problem for notice in self.notices if notice.level is Level.ERROR]
         if self._problems or not config or not common:
             raise SpecError(self._problems)
         return config, common
 
     def hidden_references(self) -> dict[str, Any]:
-        """Return what to show in place of each value that came from the environment, by its key."""
-        resolver = self.resolver
-        if not resolver.hidden:
+        """Return what to show in place of each value that came from the environment or holds a secret, by its key."""
+        if not self.resolver.hidden and not self.stand_ins:
             return {}
-        hidden = {key: to_plain(resolver.settings[key].value) for key in resolver.hidden if key in self._resolved}
+        keys = [key for key in self._resolved if key in self.resolver.hidden or key in self.stand_ins]
+        hidden = {key: self._as_written(key, self._settings[key]) for key in keys}
         # The paths of the files in a hidden folder would give that folder away.
         for folder_key, file_keys in self._recipe.keys.folders.items():
             if folder_key in hidden:
@@ -165,13 +170,30 @@ class TrialDraft:
         for key, setting in self.cell.fixed.items():
             holds_secret = hidden and any(overlaps(key, hidden_key) for hidden_key in hidden)
             if key in self.cell.labels or holds_secret:
-                values[key] = to_plain(setting.value)
+                values[key] = self._as_written(key, setting)
             elif not (inactive and is_within(key, inactive)):
                 value = self._resolved.get(key, setting.value)
                 if key in validated and key not in self.inputs:  # a path is shown as it is written
                     value = _typed_but_not_respelled(value, validated[key])
                 values[key] = to_plain(value)
         return values
+
+    def written_axes(self) -> dict[str, Any]:
+        """Return the trial's value for each axis as the spec spells it, without secrets."""
+        return {key: self._as_written(key, setting) for key, setting in self.cell.fixed.items()}
+
+    def _as_written(self, key: str, setting: Setting) -> Any:
+        return written_secrets.hide(key, to_plain(setting.value), self._document.redact)
+
+    def _refuse_secret_arguments(self, config: RecipeConfig) -> None:
+        """Add an error for each key that would put a secret on a command line."""
+        for key in self.stand_ins:
+            if is_within(key, config.command_line_keys()):
+                self._add_notice(Level.ERROR, key, trial_secrets.command_line_message(key, self.resolver.secrets))
+
+    def counted_values(self, validated: dict[str, Any]) -> dict[str, Any]:
+        """Return the validated values as they count in the trial's id, which is without the values of secrets."""
+        return trial_secrets.counted_values(validated, self.stand_ins) if self.stand_ins else validated
 
     def _is_awaited(self, key: str) -> bool:
         """Tell whether a key or section waits for a needed sweep's weights, so that no file is there to be checked."""

@@ -11,6 +11,7 @@ from orchestrator.core.errors import Problem
 from orchestrator.core.findings import Level
 from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.core.records import Definition
+from orchestrator.core.redaction import hide_passwords
 from orchestrator.core.trajectory import Trajectory
 from orchestrator.core.usercode import code_root
 from orchestrator.core.values import flatten, is_within, nest, to_plain
@@ -43,14 +44,16 @@ class TrialSpec:
     config: RecipeConfig
     resources: Resources
     inputs: dict[str, InputFile]  # by the key that names each
-    hidden: dict[str, Any]  # for each key whose value came from the environment, the reference to show in its place
-    secrets: dict[str, str]  # those values, by their reference
+    hidden: dict[str, Any]  # what to show for each key whose value came from the environment or holds a secret
+    secrets: dict[str, str] = field(repr=False)  # by their reference
     inactive: frozenset[str]  # the keys and sections that have no effect in it
     notices: list[Notice] = field(default_factory=list)  # its warnings and blockers
     cell: Cell = field(init=False)
     point: Point = field(init=False)
     place: int = 0  # its number among the cell's trials
-    spelling: Spelling | None = None  # for a recipe with `params`
+    spelling: Spelling | None = None  # for a recipe with `params`, and for a trial with `names_by_value`
+    # The id and the group that a store has if an earlier release counted the values of the trial's secrets.
+    names_by_value: tuple[str, str] | None = field(default=None, repr=False)
     settings: Settings = field(init=False, repr=False)  # its sweep's
     _root: str | None = field(default=None, compare=False)
     _trajectory: Trajectory | None = field(default=None, compare=False)
@@ -108,7 +111,7 @@ class TrialSpec:
             written=self.written,
             place=self.place,
             config=self.shown(),
-            inputs={key: file.identity for key, file in self.inputs.items()},
+            inputs={key: hide_passwords(file.identity) for key, file in self.inputs.items()},
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from orchestrator.core.values import nest, parse_scalar, to_plain
+from orchestrator.spec import written_secrets
 from orchestrator.spec.axes import Axis, Choice, Grid, Interval, Normal, Space, Variants
 from orchestrator.spec.document import Document
 
@@ -45,7 +46,7 @@ def merged(document: Document) -> dict[str, Any]:
         tree["space"] = forms(document.space)
     if document.where:
         tree["where"] = [condition.value for condition in document.where]
-    return tree
+    return {key: written_secrets.hide(key, value, document.redact) for key, value in tree.items()}
 
 
 class _Representer(yaml.representer.SafeRepresenter):

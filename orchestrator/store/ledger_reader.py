@@ -12,6 +12,7 @@ from orchestrator.core.encoding import decode
 from orchestrator.core.errors import StoreDamaged
 from orchestrator.core.history import History
 from orchestrator.store.ledger import Generation, Head, Ledger, generation_of, newest_generation, segments, verify_line
+from orchestrator.store.ledger_secrets import StoredSecrets
 from orchestrator.store.migrations import format1
 
 MAX_RETRIES = 20  # against a driver that replaces the files while they are read
@@ -30,6 +31,7 @@ class LedgerReader:
         self.ledger = ledger
         self.names: dict[str, int] = {}
         self._keep_lines = keep_lines
+        self._secrets = StoredSecrets()
         self._reset()
 
     def _reset(self) -> None:
@@ -134,6 +136,7 @@ class LedgerReader:
         `may_be_torn` allows an unfinished last line, which is left for the next read. Any other bad line raises
         StoreDamaged.
         """
+        may_hold_secrets = self._secrets.may_be_in(data)
         for line in io.BytesIO(data):
             if may_be_torn and not line.endswith(b"\n"):
                 return  # it was cut off by a kill or a power loss, or is still being written
@@ -144,6 +147,8 @@ class LedgerReader:
             number, content = verified
             if number != self._lines_read:
                 raise self.ledger.damage(self.ledger.path(name), f"has lost or repeated lines at byte {offset:,}")
+            if may_hold_secrets:
+                content = self._secrets.hide(content)
             if number == 0:
                 self._apply_header(content)
             elif number < self._snapshot_lines:

@@ -23,6 +23,7 @@ from orchestrator.spec.settings import Tracking
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job, News
 from orchestrator.tracking.mlflow.environment import QUIET
+from orchestrator.tracking.mlflow.target import require_password
 from orchestrator.tracking.targets import Target, configured_targets
 
 log = logging.getLogger(__name__)
@@ -104,6 +105,7 @@ class Tracker:
 
     def start(self, *attach: str) -> None:
         """Start the writer. The files in `attach` go to the parent run at the end."""
+        require_password(self.target.uri)
         python_path = os.pathsep.join(folder for folder in sys.path if folder)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "orchestrator.tracking.writer"],

@@ -10,6 +10,7 @@ from typing import IO, TextIO
 
 from orchestrator.core.errors import StoreError
 from orchestrator.core.redaction import Redactor
+from orchestrator.worker.descriptor_filter import DescriptorFilter
 
 
 class TrialOutput:
@@ -20,8 +21,10 @@ class TrialOutput:
         writes: How often anything has been printed, which shows that a trial is alive.
     """
 
-    def __init__(self) -> None:
-        self.redact = Redactor({})
+    def __init__(self, descriptor_filter: DescriptorFilter | None = None) -> None:
+        """`descriptor_filter` is told of each trial's secrets, for what child processes and native code print."""
+        self._descriptor_filter = descriptor_filter
+        self.redact = Redactor()
         self.writes = 0
         self._lock = threading.RLock()
         self._log_path: Callable[[], Path] | None = None  # is None between trials
@@ -42,9 +45,11 @@ class TrialOutput:
                     if tee is not None:
                         handler.setStream(tee)
 
-    def begin(self, redact: Redactor, log_path: Callable[[], Path]) -> None:
+    def begin(self, secrets: dict[str, str], log_path: Callable[[], Path]) -> None:
         """Begin a trial's log. `log_path` is called only at the first write, so a silent trial gets no file."""
-        self.redact = redact
+        self.redact = Redactor(secrets)
+        if self._descriptor_filter:
+            self._descriptor_filter.hide(secrets)
         self._log_path = log_path
 
     def end(self) -> None:
@@ -74,16 +79,14 @@ class Tee:
     def __init__(self, stream: TextIO, output: TrialOutput) -> None:
         self._stream = stream
         self._output = output
-        self._unfinished_line = ""
+        self._unfinished_line = ""  # the end of it that may become a secret
 
     def write(self, text: str) -> int:
-        """Pass a text on. If there are secrets, only whole lines pass, since a secret may arrive in pieces."""
+        """Pass a text on. An end that may be the start of a secret is held back, since one may arrive in pieces."""
         pending = self._unfinished_line + text
         if text:
             self._output.writes += 1
-        end = len(pending)
-        if self._output.redact:  # a Redactor is true only if it has secrets
-            end = max(pending.rfind("\n"), pending.rfind("\r")) + 1
+        end = self._output.redact.settled_length(pending)
         self._unfinished_line = pending[end:]
         self._pass_on(pending[:end])
         return len(text)
@@ -92,7 +95,7 @@ class Tee:
         self.write("".join(lines))
 
     def finish_line(self) -> None:
-        """Pass on a line that has been held back for lack of its end."""
+        """Pass on what has been held back, and end its line."""
         line = self._unfinished_line
         self._unfinished_line = ""
         self._pass_on(f"{line}\n" if line else "")

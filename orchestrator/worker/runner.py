@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import os
 import time
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +13,6 @@ from orchestrator.core.errors import InputChanged, LostCheckpoint, StoreError, T
 from orchestrator.core.messages import AttemptEnded, Failed, RunWarning
 from orchestrator.core.platforms import keep_freed_memory
 from orchestrator.core.records import Checkpoint
-from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import format_param
 from orchestrator.store.backends.protocol import LONGEST_OUTAGE
 from orchestrator.store.cache import SharedCache
@@ -123,6 +123,8 @@ class Worker:
         """Open the attempt's workspace and log, and return its Trial."""
         member = self._member
         storage = assignment.storage
+        if assignment.environment.umask is not None:
+            os.umask(assignment.environment.umask)
         store = SweepStore(storage.store, storage.sweep, storage.upload_threads, LONGEST_OUTAGE)
         shared_cache = SharedCache(store.files, storage.cache_folder)
         workspace = Workspace(store, assignment.id, assignment.attempt_id, storage.upload_in_background)
@@ -131,7 +133,7 @@ class Worker:
         params = ", ".join(f"{key}={format_param(key, value)}" for key, value in assignment.task.params.items())
         print(f"Trial {assignment.id} of {storage.sweep}, rank {member.rank} of {member.size}: {params}", flush=True)
         log_path = functools.partial(workspace.log_file, f"rank-{member.rank}", assignment.start_count)
-        self._output.begin(Redactor(assignment.environment.secrets), log_path)
+        self._output.begin(assignment.environment.secrets, log_path)
 
         member.ranks.ending = None  # forget the exchange with which the previous trial ended
         self._isolation.code_copy |= assignment.environment.code

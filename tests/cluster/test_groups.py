@@ -204,15 +204,19 @@ def test_trials_pause_and_continue_through_s3(project, s3, scheduler):
     assert project.sweep("results", f"{s3}/sweep", "--json").trials == trials
 
 
-def test_a_secret_that_goes_through_logging_stays_out_of_rays_logs(project):
+def test_a_secret_that_goes_through_logging_or_a_child_stays_out_of_rays_logs(project):
     source = """
-        import logging, pathlib, ray
+        import logging, os, pathlib, ray, time
 
         def main(params, trial):
             for name in ("", "mine", "torch", "ray", "ray.train"):
                 logging.getLogger(name).error("the key is %s", params["key"])
             logs = pathlib.Path(ray._private.worker._global_node.get_logs_dir_path())
-            text = b"".join(x.read_bytes() for x in logs.rglob("*worker*") if x.is_file())
+            os.system(f"echo a child has {params['key']} too >&2")
+            text = b""
+            while b"a child has" not in text:
+                time.sleep(0.05)
+                text = b"".join(x.read_bytes() for x in logs.rglob("*worker*") if x.is_file())
             return {"loss": text.count(params["key"].encode()), "hidden": text.count(b"the key is ${env:TOKEN}")}
         """
     project.env["TOKEN"] = "s3cr3t-through-logging"

@@ -69,6 +69,10 @@ class Config(RecipeConfig):
     def outputs(self) -> Iterator[tuple[str, str]]:
         return placeholders.fixed_outputs(self.params, self.command)
 
+    def command_line_keys(self) -> list[str]:
+        params_are_arguments = not self.styles <= {"json_file", "env", "none"}
+        return ["command", "resume", "params"] if params_are_arguments else ["command", "resume"]
+
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         yield from self._check_command()
         yield from self._check_patterns()

@@ -16,6 +16,7 @@ from orchestrator.core.history import History
 from orchestrator.core.records import Record
 from orchestrator.store.backends.disk import disk_errors
 from orchestrator.store.ledger import FORMAT1_FILE_NAME, Ledger, epoch_of
+from orchestrator.store.ledger_secrets import StoredSecrets
 
 FILES_PER_FETCH = 256
 _LOG_LINE = re.compile(rb'\{"kind":"log","step":\d+,"metrics":\{[^\0]*\},"time":[\d.]+,"id":"(?P<id>\w+)"\}\n')
@@ -40,6 +41,7 @@ class Reader:
         self.ledger = ledger
         self.ignored = 0  # the number of records that a driver wrote after its successor had read the ledger
         self._skip_logs = skip_logs
+        self._secrets = StoredSecrets()
         self._segments_by_epoch: dict[int, list[str]] = {}
         for name in sorted(names):
             if FORMAT1_FILE_NAME.fullmatch(name):
@@ -124,7 +126,7 @@ class Reader:
         skipped_log = _LOG_LINE.fullmatch(line) if self._skip_logs else None
         if skipped_log:
             return records.Log(step=0, metrics={}, time=0, id=skipped_log["id"].decode())
-        return decode(line)
+        return decode(self._secrets.hide(line))
 
     def _missing_segment(self, epoch: int, index: int) -> Gap:
         return Gap(file=self.ledger.path(f"{epoch:06d}-{index:08d}.jsonl"), problem="is missing")

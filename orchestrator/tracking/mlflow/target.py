@@ -9,7 +9,8 @@ from urllib.parse import unquote
 
 from filelock import FileLock
 
-from orchestrator.core.redaction import without_password
+from orchestrator.core.errors import SpecError
+from orchestrator.core.redaction import lacks_password, without_password
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.local_folder import local_folder
@@ -76,14 +77,26 @@ class Target:
 def target(options: Tracking, store: str) -> Target:
     """Return the MLflow that the settings or MLFLOW_TRACKING_URI name, or else a database at the store's location.
 
-    A database's path is made absolute.
+    A database's path is made absolute. Stored settings have no password, so MLFLOW_TRACKING_URI may supply that.
     """
     uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(local_folder(store) / "mlflow.db")
+    environments_uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+    if lacks_password(uri) and Target(uri).shown == Target(environments_uri).shown:
+        uri = environments_uri
     database = Target(uri).database
     if not database:
         return Target(uri)
     _, question_mark, query = uri.partition("?")
     return Target(_sqlite_uri(database) + question_mark + query)
+
+
+def require_password(uri: str) -> None:
+    """Raise SpecError if a tracker's address comes from a sweep's stored settings, which lack its password."""
+    if lacks_password(uri):
+        raise SpecError(
+            f"The password of {Target(uri).shown} is not stored with the sweep. Name the spec in place of the sweep's "
+            "folder, or set MLFLOW_TRACKING_URI to the whole address."
+        )
 
 
 def _sqlite_uri(database: Path) -> str:

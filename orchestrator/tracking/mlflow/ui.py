@@ -13,7 +13,7 @@ from orchestrator.core.log_tail import log_tail
 from orchestrator.core.redaction import without_password
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.mlflow.environment import QUIET
-from orchestrator.tracking.mlflow.target import Target
+from orchestrator.tracking.mlflow.target import Target, require_password
 
 USUAL_PORT = 5000
 LOG_TAIL_BYTES = 2000
@@ -21,6 +21,7 @@ LOG_TAIL_BYTES = 2000
 
 def check(target: Target, port: int) -> None:
     """Raise SpecError if the UI cannot be served, since the database does not exist or the port cannot be used."""
+    require_password(target.uri)
     if target.database and not target.database.exists():
         raise SpecError(
             f"There is no {target.database} yet. Run a sweep first, or name its spec or store: sweep ui SPEC."
