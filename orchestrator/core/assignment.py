@@ -7,7 +7,7 @@ starts from another trial's checkpoint, because the two train alike up to that s
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from orchestrator.core.records import Checkpoint
+from orchestrator.core.records import Checkpoint, Report
 from orchestrator.core.scoring.objective import ScoredBy
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.usercode import CODE_KEY, SCRIPT_KEY
@@ -89,6 +89,7 @@ class Resume:
     parent: ParentHistory | None = None  # only a branch has one
     step: int = 0  # of the last report that is kept
     reports: int = 0  # how many of the trial's earlier reports are kept. Later ones will be made again
+    void_reports: list[Report] = field(default_factory=list)  # those later ones, in case it goes on from its own files
     # Metrics that are logged without a step are numbered automatically. This has the latest such step of each.
     logged_steps: dict[str, int] = field(default_factory=dict)
     reader_state: dict[str, Any] = field(default_factory=dict)  # how far the program's metrics had been read

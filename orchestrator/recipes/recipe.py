@@ -108,7 +108,7 @@ class Recipe(Generic[Config]):
     # can use. `{step}` is filled in.
     missed_fork_warning: ClassVar[str] = (
         "branch: a trial had no checkpoint that is known to be from step {step}, so the others train those steps too. "
-        "Give `save` to trial.report."
+        "Give `save` to trial.report, and go on from trial.checkpoint."
     )
 
     def __init__(self, name: str) -> None:
