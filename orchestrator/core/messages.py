@@ -44,7 +44,8 @@ class Reported:
     waits: bool = False  # the worker waits for an Answer
     last: bool = False  # no report will follow
     returned: bool = False  # it is the function's return value
-    inherited: bool = False  # a branch repeats what its parent had reported
+    inherited: bool = False  # it was made before, by a branch's parent or by an earlier attempt
+    resumes: bool = True  # false while the trial's code has not asked for its checkpoint, so it cannot be paused
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from orchestrator.core.messages import Action, Failed
-from orchestrator.core.records import Exploit, Fork, StateChange
+from orchestrator.core.records import Exploit, Fork, Report, StateChange
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.sharing.lineages import Trunk
 from orchestrator.spec.trials import TrialSpec
@@ -21,6 +21,7 @@ class Attempt:
     source: tuple[str, str] | None  # the trial id and the name of the checkpoint to continue from
     reports: int  # how many of the trial's own reports stay valid
     change: Exploit | None = None  # the new values that PBT gives it at this start
+    void_reports: list[Report] = field(default_factory=list)  # those after the valid ones
     trunk: Trunk | None = None  # set if other trials may start from its checkpoints, to share its first steps
 
     # The driver fills in the rest while the attempt runs.
@@ -29,6 +30,7 @@ class Attempt:
     retried: bool = False  # the trial had failed in an earlier run
     first_step: float = math.inf  # the first step that an earlier attempt reported, if this one starts from nothing
     saves: bool = False  # its code has offered a way to save
+    resumes: bool = True  # false while its code has reported without asking for its checkpoint
     saving: int = 0  # the number of checkpoints that are not whole yet
     parts: Counter[str] = field(default_factory=Counter)  # how many ranks have stored each of those checkpoints
     error: Failed | None = None

@@ -35,6 +35,7 @@ class Resumption:
             spec=self._spec_after(trial, reports),
             source=(checkpoint.id, checkpoint.name) if checkpoint else None,
             reports=reports,
+            void_reports=[] if trial.record.changes else trial.record.reports[reports:],
         )
         if not decision.trial:
             decision = self._interrupted_exploit(trial, reports)

@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import TrialError
 from orchestrator.core.messages import Action, Cancelled, CanSave, Reported
-from orchestrator.core.records import Log, Report
+from orchestrator.core.records import Log, Metrics, Report
 from orchestrator.core.scoring.objective import has_finite_values
 from orchestrator.trial.channel import Channel
 from orchestrator.trial.forks import Forks
 from orchestrator.trial.metrics import describe_result, metrics_from_result, to_metrics
 from orchestrator.trial.position import Position
 from orchestrator.trial.ranks import ANSWER, HEARTBEAT, REPORT
+from orchestrator.trial.resume_check import Verdict
+from orchestrator.trial.resume_guard import Ability, ResumeGuard
 from orchestrator.trial.saver import CheckpointSaver, Save
 
 
@@ -43,6 +45,14 @@ class _Instruction(NamedTuple):
     save_state: int = _StateWanted.NO
 
 
+class _Evaluation(NamedTuple):
+    """What the code has given to one call of `report`, apart from the ways to save."""
+
+    metrics: Metrics  # empty on all ranks but rank 0
+    step: int | None
+    progress: float | None
+
+
 class Reporter:
     """Carries out `report`, `heartbeat`, `log` and `cancel` for one attempt.
 
@@ -50,6 +60,7 @@ class Reporter:
         stopped: Whether the trial has been told to stop or pause. From then on each report raises TrialStopped.
         reported_names: The names of all metrics that this attempt has reported.
         before_report: A hook that is called at the start of each report.
+        resume_guard: Checks the reports of code that may be unable to resume. It is None for code that is known to.
         heartbeats: How many heartbeats have shown that the trial is alive.
         heartbeats_show_life: A recipe turns this off if it makes heartbeats for a program that may hang.
     """
@@ -60,6 +71,7 @@ class Reporter:
         self.stopped = False
         self.reported_names: set[str] = set()
         self.before_report: Callable[[], None] = lambda: None
+        self.resume_guard: ResumeGuard | None = None
         self.heartbeats = 0
         self.heartbeats_show_life = True
         self._assignment = assignment
@@ -69,6 +81,7 @@ class Reporter:
         self._forks = forks
         self._saver = saver
         self._has_offered_to_save = False
+        self._undecided: _Evaluation | None = None  # the next report will show whether this one counts
         # A branch that forks at reports runs the user's code, which might ignore the parent's checkpoint.
         self._must_prove_resume = bool(assignment.resume.parent) and assignment.fork_plan.mode == "reports"
 
@@ -88,24 +101,58 @@ class Reporter:
         self.before_report()
         self._channel.verify_inputs()
         self._channel.inputs.release_data()
-        step = self._position.step + 1 if step is None else _whole_step(step)
+        evaluation = _Evaluation(
+            metrics=to_metrics(metrics, self._objectives) if self._channel.is_rank_zero else {},
+            step=None if step is None else _whole_step(step),
+            progress=progress,
+        )
+        if self._belongs_on_curve(evaluation):
+            self._report(evaluation, save=save, export=export, due=due, last=last)
+
+    def _belongs_on_curve(self, evaluation: _Evaluation) -> bool:
+        """Wait for all ranks, and tell whether to make a report. One that is repeated after a resume is left out."""
+        if not self.resume_guard:
+            self._channel.ranks.agree(REPORT)
+            return True
+        verdict = self.resume_guard.judge(evaluation.metrics, evaluation.step)
+        undecided = self._undecided
+        self._undecided = evaluation if verdict is Verdict.UNDECIDED else None
+        if verdict is Verdict.RESTARTED and undecided:
+            self._report(undecided, save=None, export=None, due=None, last=False)
+        return verdict in (Verdict.NEW, Verdict.RESTARTED)
+
+    @property
+    def _ability(self) -> Ability:
+        """How the code could go on after an interruption, as of its latest report."""
+        return self.resume_guard.ability if self.resume_guard else Ability.CHECKPOINT
+
+    def _report(
+        self, evaluation: _Evaluation, *, save: Save | None, export: Save | None, due: bool | None, last: bool
+    ) -> None:
+        """Make a report that belongs on the curve."""
+        step = self._position.step + 1 if evaluation.step is None else evaluation.step
         self._position.step = step
         self._position.reports += 1
         self._check_that_branch_resumed()
-        self._channel.ranks.agree(REPORT)
+        offers_to_save = save is not None
+        if self._ability is Ability.NONE:  # what it saves is good only as weights
+            export = export or save
+            save = None
 
         state_name = self._saver.new_name(step)
         weights_name = f"{state_name}-weights" if export else state_name
         instruction = _Instruction()
         fork_steps: list[int] = []
         if self._channel.is_rank_zero:
+            if self.resume_guard:
+                self.resume_guard.add(evaluation.metrics, evaluation.step)
             report = Report(
                 id=self._assignment.id,
                 step=step,
-                progress=step if progress is None else float(progress),
-                metrics=to_metrics(metrics, self._objectives),
+                progress=step if evaluation.progress is None else float(evaluation.progress),
+                metrics=evaluation.metrics,
                 time=time.time(),
-                saves=save is not None,
+                saves=offers_to_save,
                 weights=weights_name if save or export else None,
             )
             instruction, fork_steps = self._send(report, due=due, last=last)
@@ -126,6 +173,7 @@ class Reporter:
         Return what all ranks are to do, and the fork steps that a save here would serve.
         """
         self.reported_names.update(report.metrics)
+        resumes = self._ability is Ability.CHECKPOINT
         needs_answer = (
             self._assignment.judging.every_report
             or report.weights is not None
@@ -133,13 +181,13 @@ class Reporter:
             or self._channel.link.notice() != Action.CONTINUE
         )
         if not needs_answer:
-            self._channel.tell(Reported(report=report, last=last))
+            self._channel.tell(Reported(report=report, last=last, resumes=resumes))
             return _Instruction(), []
 
-        answer = self._channel.ask(Reported(report=report, waits=True, last=last))
+        answer = self._channel.ask(Reported(report=report, waits=True, last=last, resumes=resumes))
         self._forks.asked |= answer.forks
-        fork_steps = self._forks.due(report.step, at_report=True) if report.saves else []
-        if fork_steps or answer.save_state:
+        fork_steps = self._forks.due(report.step, at_report=True) if report.saves and resumes else []
+        if fork_steps or (answer.save_state and resumes):
             save_state = _StateWanted.FOR_OTHER_TRIALS
         elif answer.action == Action.PAUSE or (answer.action == Action.CONTINUE and self._saver.is_due(due)):
             save_state = _StateWanted.FOR_ITSELF
@@ -159,13 +207,15 @@ class Reporter:
                 self._has_offered_to_save = True
                 self._channel.tell(CanSave())
             fork_steps = self._forks.due(step, at_report=False)
-            rank_zero_decision = [self._channel.link.notice(), self._saver.is_due(due), bool(fork_steps)]
-        action, is_due, is_fork = self._channel.ranks.agree(HEARTBEAT, rank_zero_decision)[0]
-        wants_state = is_fork or action == Action.PAUSE or (is_due and action == Action.CONTINUE)
+            action = self._channel.link.notice()
+            is_wanted = action == Action.PAUSE or (action == Action.CONTINUE and self._saver.is_due(due))
+            is_useful = not self.resume_guard or self.resume_guard.is_state_useful()
+            rank_zero_decision = [action, bool(fork_steps) or (is_wanted and is_useful), bool(fork_steps)]
+        agreed_action, wants_state, is_fork = self._channel.ranks.agree(HEARTBEAT, rank_zero_decision)[0]
         if save and wants_state:
             step = _whole_step(step)
             self._saver.save_state(self._saver.new_name(step), save, step, forks=fork_steps if is_fork else None)
-        self.obey(action)
+        self.obey(agreed_action)
 
     def offer_fork(self, step: int, save: Save) -> None:
         """Save for the trials that branch off at this step, if there are any.
@@ -219,7 +269,8 @@ class Reporter:
             return describe_result(result)
         step = self._position.step + 1
         report = Report(id=self._assignment.id, step=step, progress=step, metrics=metrics, time=time.time())
-        self._channel.link.tell(Reported(report=report, returned=True))
+        resumes = self._ability is Ability.CHECKPOINT
+        self._channel.link.tell(Reported(report=report, returned=True, resumes=resumes))
         return None
 
     def obey(self, action: int) -> None:

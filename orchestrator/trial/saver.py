@@ -30,6 +30,7 @@ class CheckpointSaver:
     Attributes:
         writing: The name of the checkpoint whose `save` is running, if there is one.
         reader_state: How far the program's metrics have been read. It is stored with each checkpoint.
+        guard_state: What the `ResumeGuard` adds to that.
         recipe_describes_forks: Set by a recipe that copies a running program's files, and so must itself tell the
             driver what each copy holds.
         was_resume_folder_read: Whether the trial's code has asked for the checkpoint to continue from.
@@ -41,6 +42,7 @@ class CheckpointSaver:
     ) -> None:
         self.writing: str | None = None
         self.reader_state: dict[str, Any] = {}
+        self.guard_state: dict[str, Any] = {}
         self.recipe_describes_forks = False
         self.was_resume_folder_read = False
         self.ranks_represented = 1
@@ -49,6 +51,7 @@ class CheckpointSaver:
         self._workspace = workspace
         self._position = position
         self._forks = forks
+        self._source = assignment.resume.source
         self._resume_folder: Path | None = None
         self._names_given = 0
         self._last_saved_at = time.monotonic()
@@ -56,11 +59,15 @@ class CheckpointSaver:
 
     def resume_folder(self) -> Path | None:
         """Return a local copy of the checkpoint to continue from, or None for a start from nothing."""
-        source = self._assignment.resume.source
-        if source and self._resume_folder is None:
-            self._resume_folder = self._workspace.checkpoint(*source)
+        if self._source and self._resume_folder is None:
+            self._resume_folder = self._workspace.checkpoint(*self._source)
         self.was_resume_folder_read = True
         return self._resume_folder
+
+    def withdraw_resume_folder(self) -> None:
+        """Offer no checkpoint from now on, since the trial has started again from nothing."""
+        self._source = None
+        self._resume_folder = None
 
     def new_name(self, step: int) -> str:
         """Return a name for a checkpoint of this step that no other checkpoint of the trial has."""
@@ -146,7 +153,7 @@ class CheckpointSaver:
             reports=self._position.reports,
             resumable=resumable,
             logged=dict(self._position.logged_steps),
-            reader_state=self.reader_state,
+            reader_state=self.reader_state | self.guard_state if resumable else self.reader_state,
             files=len(merged_sizes) or NO_FILES,
             size=sum(merged_sizes.values()),
         )

@@ -113,21 +113,28 @@ def verdict_applies(verdict: Action, message: Reported, ending: StateChange | No
 
 
 def reply_to(
-    message: Reported, recorded: Report, *, ending: StateChange | None, action: Action, is_scored: bool
+    message: Reported,
+    recorded: Report,
+    *,
+    ending: StateChange | None,
+    action: Action,
+    is_scored: bool,
+    can_pause: bool = True,
 ) -> Reply:
     """Return what the worker is told once its report has been recorded.
 
     Args:
         recorded: The report as it was stored. It names weights only if they are wanted, and its `saves` says whether
-            the trial can pause at all.
+            the trial has ever offered a way to save.
         ending: How the attempt is to end, if it has been asked to.
         action: What that ending asks of the worker.
         is_scored: Whether the report has a finite value for every objective.
+        can_pause: Whether the trial would go on from a checkpoint.
     """
     save_weights = bool(recorded.weights)
     if ending is None:
         return Reply(action=action, save_weights=save_weights, tells_forks=message.waits)
-    can_save_only_later = recorded.saves and not message.report.saves
+    can_save_only_later = can_pause and recorded.saves and not message.report.saves
     if is_external_pause(ending) and can_save_only_later:
         return Reply(action=Action.CONTINUE, save_weights=save_weights)  # it pauses at its next call that can save
     return Reply(

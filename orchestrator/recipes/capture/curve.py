@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.messages import ProfileUpdate, RawMetrics
+from orchestrator.core.metric_names import COUNTERS
 from orchestrator.recipes.capture.advice import pattern_advice, shorten
 from orchestrator.recipes.capture.choice import StreamChoice
-from orchestrator.recipes.capture.readings import COUNTERS, FROM_CODE, Reading, Stream, Trust, Value
-from orchestrator.recipes.capture.resume_check import CurveEnds, ResumeCheck, Verdict
+from orchestrator.recipes.capture.readings import FROM_CODE, Reading, Stream, Trust, Value
+from orchestrator.trial.resume_check import CurveEnds, ResumeCheck, Verdict
 from orchestrator.trial.trial import Trial
 
 Metrics = dict[str, float]

@@ -32,8 +32,6 @@ ANY_PHASE = "|".join(f"(?P<{phase}>{words})" for phase, words in PHASE_WORDS.ite
 _PHASE_IN_A_NAME = re.compile(rf"(?<![a-z])(?:{ANY_PHASE})(?![a-z])", re.IGNORECASE)
 _PHASE_WORD = re.compile(ANY_PHASE, re.IGNORECASE)
 
-STEP_NAMES = ("step", "global_step")
-COUNTERS = ("epoch", *STEP_NAMES, "iter", "iteration")
 EXACT_INTEGER_LIMIT = 2**53  # from here on, a float cannot hold every whole number
 
 

@@ -33,7 +33,7 @@ class LibraryReports:
         `seems_to_score_itself` is a guess that the function will report or return the objective. Unless the user has
         set `metrics.from`, the libraries' values of the objective are then held back until the function has ended.
         """
-        self.curve = CurveBuilder(trial, trust)
+        self.curve = CurveBuilder(trial, trust, was_checkpoint_read=self._was_checkpoint_read)
         self._trial = trial
         self._context = trial.context
         self._lock = threading.RLock()  # libraries may log from threads of their own
@@ -48,6 +48,10 @@ class LibraryReports:
             self.curve.prefer_own_reports()
         if seems_to_score_itself and not trust.is_set_by_user:
             self.curve.choice.expect(Stream(source=FROM_CODE))
+
+    def _was_checkpoint_read(self) -> bool | None:
+        """Return True if the function has asked for its checkpoint, and otherwise None: it may have its own files."""
+        return True if self._context.saver.was_resume_folder_read else None
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

@@ -4,13 +4,13 @@ import contextlib
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.store.migrations import format1_checkpoints
 from orchestrator.store.sweeps import OUTPUT_SNAPSHOT, SCRIPT_CHECKPOINT, SCRIPT_SPARES
+from orchestrator.trial.read_watch import ReadWatch
 from orchestrator.trial.trial import Trial
 
 NOT_WEIGHTS = re.compile(
@@ -18,7 +18,6 @@ NOT_WEIGHTS = re.compile(
     r"|(log|config|args|hparams|params|overrides|hydra|metrics|results?|history)\w*\.(txt|json|ya?ml)$"
 )
 NUMBER = re.compile(r"[\d.]+")
-MAX_WATCHED_FILES = 64
 
 
 class FileStamp(NamedTuple):
@@ -72,8 +71,7 @@ class CheckpointFolder:
         self._trial = trial
         self._is_first_on_node = trial.context.ranks.local_rank == 0
         self._spares_at_last_report: Listing = {}
-        self._watched: list[int] = []  # restored files are held open, since a script may replace one that it has read
-        self._was_read: bool | None = None
+        self._restored_files = ReadWatch()
 
     def restore(self, wait_for_all_ranks: Callable[[], object]) -> None:
         """Fill the folder from the trial's checkpoint, if it has one. Every rank calls this.
@@ -103,33 +101,16 @@ class CheckpointFolder:
         if format1_state:
             self._trial.context.resume.reader_state = format1_state
         if self._trial.rank == 0:
-            self._watch_for_reads()
-
-    def _watch_for_reads(self) -> None:
-        """Mark the newest restored files as unread, so that `was_read` can tell whether the script has resumed."""
-        if not _disk_records_reads(self.path):
-            return
-        listing = self.listing()
-        files = weights_in(listing) or listing
-        nonempty = [path for path, stamp in files.items() if stamp.size]
-        nonempty.sort(key=lambda path: files[path].modified_ns, reverse=True)
-        self._watched = [os.open(path, os.O_RDONLY) for path in nonempty[:MAX_WATCHED_FILES]]
-        for descriptor in self._watched:
-            _mark_unread(descriptor)
-        if self._watched:
-            self._was_read = False
+            listing = self.listing()
+            self._restored_files.watch(self.path, weights_in(listing) or listing)
 
     def was_read(self) -> bool | None:
         """Tell whether the script has read what was restored. Return None if that cannot be told."""
-        if any(_is_marked_read(descriptor) for descriptor in self._watched):
-            self._was_read = True
-            self.stop_watching()
-        return self._was_read
+        return self._restored_files.was_read()
 
     def stop_watching(self) -> None:
         """Close the restored files that were watched for reads."""
-        while self._watched:
-            os.close(self._watched.pop())
+        self._restored_files.close()
 
     def listing(self) -> Listing:
         """Return the files in the folder, or the spares while it is empty."""
@@ -179,34 +160,10 @@ class CheckpointFolder:
         if self._is_first_on_node and self.last_copied:
             source = self.spares if self.are_spares(self.last_copied) else self.path
             shutil.copytree(source, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
-        for descriptor in self._watched:  # so that the copy's reads are not taken for the script's
-            _mark_unread(descriptor)
+        self._restored_files.forget_reads()
 
     def clear(self) -> None:
         """Delete the folder and the spares. Only the first rank on a node acts."""
         self.drop_spares()
         if self._is_first_on_node:
             shutil.rmtree(self.path, ignore_errors=True)
-
-
-def _disk_records_reads(folder: Path) -> bool:
-    """Tell whether a read renews a file's access time when that is older than its content, as it does on most disks."""
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-        probe.write(b".")
-        descriptor = probe.fileno()
-        _mark_unread(descriptor)
-        if _is_marked_read(descriptor):
-            return False
-        os.pread(descriptor, 1, 0)
-        return _is_marked_read(descriptor)
-
-
-def _mark_unread(descriptor: int) -> None:
-    """Set a file's access time to zero, which the next read replaces."""
-    with contextlib.suppress(OSError):
-        os.utime(descriptor, ns=(0, os.fstat(descriptor).st_mtime_ns))
-
-
-def _is_marked_read(descriptor: int) -> bool:
-    """Tell whether a file has been read since `_mark_unread` set its access time to zero."""
-    return os.fstat(descriptor).st_atime_ns != 0

@@ -9,13 +9,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from orchestrator.core.metric_names import STEP_NAMES
 from orchestrator.recipes.capture.advice import pattern_advice, shorten
 from orchestrator.recipes.capture.readings import (
     BAR,
     MEAN,
     PATTERN,
     PLAIN,
-    STEP_NAMES,
     Reading,
     Stream,
     Value,

@@ -9,7 +9,8 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from orchestrator.recipes.capture.readings import ANY_PHASE, COUNTERS, LOOSE, PLAIN, names_a_phase, phase_of
+from orchestrator.core.metric_names import COUNTERS
+from orchestrator.recipes.capture.readings import ANY_PHASE, LOOSE, PLAIN, names_a_phase, phase_of
 from orchestrator.recipes.script.printed_dicts import NUMBER, numbers_in, parse_dict
 
 Match = re.Match[str]
