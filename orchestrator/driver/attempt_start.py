@@ -158,6 +158,7 @@ def _resume(attempt: Attempt, start: StartingPoint) -> Resume:
         parent=parent,
         step=step,
         reports=len(reports),
+        void_reports=[] if parent else attempt.void_reports,
         logged_steps=checkpoint.logged if checkpoint else {},
         reader_state=checkpoint.reader_state if checkpoint else {},
     )
