@@ -9,6 +9,7 @@ from orchestrator.recipes import registry
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial.context import TrialContext
+from orchestrator.trial.guarding import guarding
 from orchestrator.trial.link import Link
 from orchestrator.trial.randomness import seed_everything
 from orchestrator.trial.trial import Trial
@@ -63,7 +64,9 @@ class LoadedRecipe:
     def run(self, trial: Trial) -> object:
         """Seed the process for the trial and run it. Return what the recipe returns."""
         seed_everything(trial.seed)
-        return self._runner(self._config, trial)
+        is_known_to_resume = self._recipe.saves_on_request or self._recipe.saves_unasked  # a script has its own check
+        with contextlib.nullcontext() if is_known_to_resume else guarding(trial.context):
+            return self._runner(self._config, trial)
 
 
 def is_clean_exit(request: SystemExit) -> bool:
