@@ -171,7 +171,8 @@ class Analysis:
     def lead(self, other: ScoredConfiguration) -> Interval | None:
         """Return the 95% interval of the leader's advantage over another configuration, on the first objective.
 
-        It is positive where the leader is better. The result is None unless both have scores from two or more seeds.
+        It is positive where the leader is better. The result is None unless both have scores from two or more
+        distinct runs, and if only one of them is stale.
         """
         return self._leads.get(id(other))
 
@@ -196,7 +197,7 @@ class Analysis:
             return {}
         by_sample_count: dict[int, list[ScoredConfiguration]] = {}
         for configuration in self.configurations:
-            if len(configuration.samples) >= 2:
+            if len(configuration.samples) >= 2 and configuration.is_stale == self.leader.is_stale:
                 by_sample_count.setdefault(len(configuration.samples), []).append(configuration)
         leads: dict[int, Interval] = {}
         for others in by_sample_count.values():

@@ -3,13 +3,13 @@
 from orchestrator.core.formatting import format_count
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
-from orchestrator.search.stored_trials import is_done
+from orchestrator.search.stored_trials import expected_total, is_done
 from orchestrator.spec.sweep import Spec
 
 
 def is_complete(spec: Spec, records: list[TrialRecord]) -> bool:
     """Tell whether the store has all the trials that the spec asks for, and each has ended or failed."""
-    return len(records) >= spec.total and _count_ended(spec, records) == len(records)
+    return len(records) >= expected_total(spec, records) and _count_ended(spec, records) == len(records)
 
 
 def why_unfinished(spec: Spec, outcome: SweepOutcome) -> str:
@@ -19,7 +19,7 @@ def why_unfinished(spec: Spec, outcome: SweepOutcome) -> str:
     records = outcome.records
     if is_complete(spec, records) or _has_finished_early(spec, outcome):
         return ""
-    total = max(spec.total, len(records))
+    total = max(expected_total(spec, records), len(records))
     return f"{_count_ended(spec, records):,} of its {format_count(total, 'trial')} have ended"
 
 

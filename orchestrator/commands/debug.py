@@ -19,6 +19,7 @@ from orchestrator.core.messages import Action, Answer, Message, Reported, SyncRe
 from orchestrator.core.records import Metrics
 from orchestrator.core.redaction import Redactor, secrets_among
 from orchestrator.core.scoring.standing import score_trial
+from orchestrator.core.scoring.state import missing_objective_error
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import flatten, format_value, is_within
 from orchestrator.driver.assignments import build_assignment
@@ -329,7 +330,7 @@ class ConsoleLink:
         self._record.state = "completed"
         scored = score_trial(self._record, self._objectives)
         if not scored.report:
-            raise SweepError(reports.missing_objective_error(self._objective_names, self._record.reports, returned))
+            raise SweepError(missing_objective_error(self._objective_names, self._record.reports, returned))
         scores = []
         for name, score in scored.scores(self._objectives).items():
             source = f" (from {self._objective_sources[name]})" if name in self._objective_sources else ""

@@ -5,12 +5,15 @@ process. A "pin" fixes a repository on the Hugging Face hub at one commit.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.core import records
 from orchestrator.core.errors import SpecError
 from orchestrator.core.reads import ReadTable
 from orchestrator.core.records import Definition, Record, Run, State
+from orchestrator.core.scoring.objective import Objective, scoring_rules
+from orchestrator.core.scoring.state import present_status
 from orchestrator.core.transitions import apply_record
 from orchestrator.core.trial_record import TrialRecord
 
@@ -26,6 +29,7 @@ class History:
         self.reads = ReadTable()
         self.counts: Counter[State] = Counter()  # the number of trials in each state
         self.count = 0  # the number of records that have been applied
+        self._objectives: Sequence[Objective] = ()  # those under which the trials have their states
 
     @property
     def members(self) -> list[TrialRecord]:
@@ -45,8 +49,7 @@ class History:
         """Count the ledger's next record, and change the run, the pin, the notes or the trial that it is about."""
         self.count += 1
         if isinstance(record, Run):
-            record.trials = dict.fromkeys(record.members)  # an ordered set of ids
-            self.runs.append(record)
+            self.add_run(record)
         elif isinstance(record, records.RunEnd):
             self.runs[-1].end = record
         elif isinstance(record, records.Pin):
@@ -60,11 +63,39 @@ class History:
         else:
             self._advance_trial(self.trials[record.id], record)
 
+    def add_run(self, run: Run) -> None:
+        """Add a run as the latest, whose objectives then decide the trials' states."""
+        run.trials = dict.fromkeys(run.members)  # an ordered set of ids
+        self.runs.append(run)
+        self.judge_by([Objective(**objective) for objective in run.objective])
+
+    def add_trial(self, trial: TrialRecord) -> None:
+        """Add a trial as a snapshot holds it."""
+        self.trials[trial.id] = trial
+        self.counts[trial.state] += 1
+        self._judge(trial)
+
+    def judge_by(self, objectives: Sequence[Objective]) -> None:
+        """Give every trial the state that it has under these objectives, until the next run. Nothing stores that."""
+        if scoring_rules(objectives) != scoring_rules(self._objectives):
+            self._objectives = objectives
+            for trial in self.trials.values():
+                self._judge(trial)
+
+    def _judge(self, trial: TrialRecord) -> None:
+        self.counts[trial.state] -= 1
+        trial.show_status(present_status(trial.ledger_status, trial, self._objectives))
+        self.counts[trial.state] += 1
+
     def _advance_trial(self, trial: TrialRecord, record: Record) -> None:
         """Apply a record of what a trial did, and keep the number of trials in each state up to date."""
         self.counts[trial.state] -= 1
+        if isinstance(record, records.Start | records.StateChange):  # these act on the state that the ledger holds
+            trial.show_status(trial.ledger_status)
         apply_record(trial, record)
         self.counts[trial.state] += 1
+        if isinstance(record, records.StateChange):
+            self._judge(trial)
         if isinstance(record, records.Start):
             self._inherit_from_donor(trial, record)
         elif isinstance(record, records.Used):

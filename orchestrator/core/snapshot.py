@@ -23,7 +23,7 @@ READS_PER_LINE = 1000
 _TRIAL_DEFAULTS = {
     field.name: field.default_factory() if callable(field.default_factory) else field.default
     for field in dataclasses.fields(TrialRecord)
-    if field.name not in ("cache", "logs")
+    if field.name not in ("cache", "logs", "stored_status")
 }
 
 
@@ -55,8 +55,9 @@ def trial_line(trial: TrialRecord) -> bytes:
     The line never holds `trial.logs`, so move those to a metrics file first.
     """
     data = {}
+    ledger_status = trial.ledger_status._asdict()
     for name, default in _TRIAL_DEFAULTS.items():
-        value = getattr(trial, name)
+        value = ledger_status[name] if name in ledger_status else getattr(trial, name)
         if value != default:
             data[STORED_NAMES.get(name, name)] = value
     data["reports"] = [_report_row(report) for report in trial.reports]
@@ -73,17 +74,15 @@ def restore(history: History, line: bytes) -> str | None:
     match data.pop("kind"):
         case "past trial":
             trial = _restore_trial(with_field_names(data))
-            history.trials[trial.id] = trial
-            history.counts[trial.state] += 1
+            history.add_trial(trial)
             if trial.reads:
                 history.reads.reserve(trial.reads[-1][1])
             return trial.id
         case "past run":
             end = data.pop("end")
             run = Run(**data)
-            run.trials = dict.fromkeys(run.members)
             run.end = RunEnd(**end) if end else None
-            history.runs.append(run)
+            history.add_run(run)
         case "past pins":
             history.pins = data["pins"]
         case "past reads":

@@ -55,11 +55,20 @@ class LoggedParam(NamedTuple):
     value: str
 
 
+class Status(NamedTuple):
+    """A trial's state, with what explains it."""
+
+    state: State
+    reason: Reason | None
+    error: str | None
+
+
 @dataclass(slots=True, eq=False)
 class TrialRecord(Definition):
     """One trial's definition, with the state that its records have given it.
 
-    Snapshots store these fields by name and in this order, so they are part of the store's format.
+    Snapshots store these fields by name and in this order, so they are part of the store's format. In a History,
+    `state`, `reason` and `error` are those under the present objectives, and `ledger_status` gives the stored ones.
     """
 
     state: State = "pending"
@@ -102,10 +111,24 @@ class TrialRecord(Definition):
     void_reports: int = 0  # the number of the last record that took reports back
     void_logs: int = 0  # the number of the last record that took logs back too
     cache: dict[str, Any] = field(default_factory=dict)  # for what is costly to derive. It is not stored
+    stored_status: Status | None = None  # the ledger's, only while the present objectives give another. Not stored
 
     # Records are compared and hashed by identity, unlike the Definition that they extend.
     __eq__ = object.__eq__
     __hash__ = object.__hash__  # type: ignore[assignment]
+
+    @property
+    def ledger_status(self) -> Status:
+        """The status that the trial's records gave it, under the objectives of their time."""
+        return self.stored_status or Status(state=self.state, reason=self.reason, error=self.error)
+
+    def show_status(self, status: Status) -> None:
+        """Take on the status that the present objectives give, and remember the ledger's if that is another."""
+        stored = self.ledger_status
+        self.stored_status = None if status == stored else stored
+        self.state = status.state
+        self.reason = status.reason
+        self.error = status.error
 
     @property
     def progress(self) -> float:

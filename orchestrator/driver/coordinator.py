@@ -15,6 +15,7 @@ from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import Action, Answer, AttemptEnded, GroupReady, Message, Reported
 from orchestrator.core.records import Checkpoint, Report, Retraction, StateChange, Verdict, Warned
 from orchestrator.core.scoring.objective import has_finite_values
+from orchestrator.driver import unused_seed
 from orchestrator.driver.assignments import FileTransfer
 from orchestrator.driver.attempt_start import AttemptStarter
 from orchestrator.driver.branching import Branching
@@ -62,7 +63,10 @@ class Coordinator:
         self._profiles = ProgramProfiles()
         self._micro_batches = MicroBatchLimits(journal.history.trials.values())
         self._remover = CheckpointRemover(journal)
+        self._announced_on_target: Candidate | None = None
         self._use_planner(planner)
+        for replicates in planner.groups.values():
+            self._give_up_if_seed_is_unused(replicates)
 
     def _use_planner(self, planner: Planner) -> None:
         """Set up all that depends on the spec, which an update can replace."""
@@ -90,7 +94,7 @@ class Coordinator:
                 # Even a trial that cannot save gets this long, since a kill would cost its warm workers.
                 attempt.deadline = time.monotonic() + stops.GRACE_TO_SAVE
         self.drop_checkpoints(*planner.trials.values())
-        self._halt_if_on_target()
+        self._pause_for_target()
         return len(unwanted)
 
     def begin(
@@ -246,7 +250,7 @@ class Coordinator:
         if verdict:
             self.journal.emit(verdict)
 
-        self._halt_if_on_target()
+        self._pause_for_target()
         if not message.last and not message.inherited:
             self._pause_if_over_budget(attempt, just_reported=True)
         self._advance(attempt, report.step)
@@ -309,7 +313,8 @@ class Coordinator:
         self.planner.settle(attempt.trial, again=attempt_end.is_requeued(change, self.halted))
         self.drop_checkpoints(attempt.trial)
         self._give_up_if_failing(attempt, message, change)
-        self._halt_if_on_target()
+        self._give_up_if_seed_is_unused(self.planner.groups[attempt.trial.spec.group])
+        self._pause_for_target()
 
     def _describe_end(self, attempt: Attempt, message: AttemptEnded) -> attempt_end.EndedAttempt:
         """Collect the facts from which the policy decides how an attempt ended."""
@@ -375,6 +380,11 @@ class Coordinator:
         if reason:
             self.give_up(reason)
 
+    def _give_up_if_seed_is_unused(self, replicates: list[Candidate]) -> None:
+        reason = unused_seed.reason_to_give_up(replicates, self.planner.objectives, self.journal.history.reads)
+        if reason:
+            self.give_up(reason)
+
     def drop_checkpoints(self, *changed: Candidate) -> None:
         """Drop the checkpoints that are no longer needed, now that these trials have saved or changed state.
 
@@ -414,14 +424,13 @@ class Coordinator:
             if not attempt.ending and self._profiles.can_pause(attempt):
                 attempt.ending = StateChange(id=attempt.id, state="paused", reason="outage")
 
-    def halt(self, why: str = "", spare: Candidate | None = None) -> None:
-        """Start no more trials, and pause all running ones but the trial `spare`. The first halt logs `why`."""
+    def halt(self, why: str = "") -> None:
+        """Start no more trials, and pause all running ones. The first halt logs `why`."""
         if why and not self.halted:
             log.info(why)
         self.halted = True
         for attempt in self.attempts.values():
-            if attempt.trial is not spare:
-                self.stop(attempt, StateChange(id=attempt.id, state="paused", reason="interrupt"))
+            self.stop(attempt, StateChange(id=attempt.id, state="paused", reason="interrupt"))
 
     def give_up(self, why: str) -> None:
         """Halt the sweep as failed. Of several reasons, the first is the one that the user is given."""
@@ -464,11 +473,17 @@ class Coordinator:
         if not attempt.ending and not self.planner.budget.lets_go_on(attempt.trial, just_reported):
             self.stop(attempt, StateChange(id=attempt.id, state="paused", reason="budget"))
 
-    def _halt_if_on_target(self) -> None:
-        """Halt the sweep if a trial has reached the spec's target score. That trial itself is not paused."""
-        winner = self.planner.on_target
-        if winner and not self.halted:
-            self.halt(f"Trial {winner.record.id} has reached the target.", spare=winner)
+    def _pause_for_target(self) -> None:
+        """Pause the trials of all other configurations while one stands at the target. They go on if it drops out."""
+        on_target = self.planner.on_target
+        if not on_target:
+            return
+        if on_target is not self._announced_on_target:
+            self._announced_on_target = on_target
+            log.info(f"Trial {on_target.record.id} has reached the target.")
+        for attempt in self.attempts.values():
+            if self.planner.is_held_back(attempt.trial):
+                self.stop(attempt, StateChange(id=attempt.id, state="paused", reason="interrupt"))
 
 
 def _request_ending(attempt: Attempt, ending: StateChange) -> None:

@@ -97,6 +97,10 @@ class Dispatcher:
 
     def fill_slots(self) -> None:
         """Start attempts until there is none to start, or the next must wait for its files or for a group."""
+        planner = self._coordinator.planner
+        if self.next_attempt and planner.is_held_back(self.next_attempt.trial):
+            planner.settle(self.next_attempt.trial, again=True)
+            self.next_attempt = None
         while not self._is_suspended and not self.is_preparing and self._concurrency_left > 0:
             # The choice is put off while running trials occupy every group, so that it can use their results.
             must_wait_for_running = bool(self.busy) and not self._pool.having("idle")

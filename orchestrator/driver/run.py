@@ -91,7 +91,7 @@ def run(
         slot_seconds = 0.0
         was_refused = False
         try:
-            if first:
+            if first and not coordinator.failure:
                 _log_destinations(store, earlier, trackers)
                 journal.listeners.append(progress.watch(coordinator.planner))
                 updates = Updates(stage, journal, sampler_maker)
@@ -160,9 +160,9 @@ def _describe_store_error(error: StoreError) -> str:
 
 def _was_cut_short(driver: Driver, stage: Stage) -> bool:
     """Tell whether the sweep was halted with trials still to run, for another reason than reaching its target."""
-    if not driver.was_halted or driver.planner.on_target:
+    if not driver.was_halted or driver.planner.has_ended_on_target:
         return False
-    return not is_complete(stage.spec, driver.journal.history.members)
+    return not is_complete(stage.spec, [trial.record for trial in driver.planner.trials.values()])
 
 
 def _wait_for_trackers(trackers: Trackers, journal: Journal, signals: list[int], was_refused: bool) -> None:
@@ -209,5 +209,5 @@ def _end_state(coordinator: Coordinator, was_interrupted: bool) -> EndEvent:
     planner = coordinator.planner
     if planner.on_target or planner.ended_by:
         return "finished"
-    has_trials_left = any(record.state in ("paused", "pending") for record in coordinator.journal.history.members)
+    has_trials_left = any(trial.record.state in ("paused", "pending") for trial in planner.trials.values())
     return "stopped" if has_trials_left else "finished"

@@ -11,7 +11,9 @@ from typing import Any, TypedDict
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
+from orchestrator.core.records import Run
 from orchestrator.core.replicates import Replicates
+from orchestrator.core.scoring.finalists import abandoned_repeat_ids
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.ranking import Ranking, rank
 from orchestrator.core.scoring.standing import ScoredTrial
@@ -70,8 +72,8 @@ class SweepOutcome:
 
     @cached_property
     def ranking(self) -> Ranking:
-        """The trials in order, from the best to the worst."""
-        return rank(self.records, self.objectives, self.replicates)
+        """The trials in order, from the best to the worst. Stale ones come after all fresh ones that may win."""
+        return rank(self.records, self.objectives, self.replicates, stale_ids=self.stale)
 
     @property
     def best(self) -> str | None:
@@ -108,8 +110,10 @@ class SweepOutcome:
         return needs.borrowed_keys(self.spec)
 
     def with_objectives(self, objectives: list[Objective]) -> "SweepOutcome":
-        """Return the same trials, ranked by other objectives."""
-        return replace(self, objectives=objectives)
+        """Return the same trials, with the same states and staleness, ranked by other objectives."""
+        outcome = replace(self, objectives=objectives)
+        outcome.stale = self.stale
+        return outcome
 
     def find(self, prefix: str) -> TrialRecord:
         """Return the stored trial whose id begins with the prefix, or the winner if the prefix is `best`.
@@ -173,15 +177,27 @@ def from_history(store: SweepStore, history: History) -> SweepOutcome:
     if not history.runs:
         raise SpecError(f"No sweep has run at {store.address}.")
     run = history.runs[-1]
+    objectives = [Objective(**objective) for objective in run.objective]
+    history.judge_by(objectives)
+    replicates = _replicates_of(run)
+    members = history.members
+    abandoned_ids = abandoned_repeat_ids(members, objectives, replicates)
     return SweepOutcome(
         store=store,
         history=history,
-        records=history.members,
-        objectives=[Objective(**objective) for objective in run.objective],
-        replicates=Replicates(seeds=tuple(run.seeds)),
+        records=[record for record in members if record.id not in abandoned_ids],
+        objectives=objectives,
+        replicates=replicates,
         spec=run.spec,
         spec_warnings=run.warnings,
     )
+
+
+def _replicates_of(run: Run) -> Replicates:
+    """Return the repeats that a recorded run asked for."""
+    written = run.spec.get("seeds")
+    top = written.get("top") if isinstance(written, dict) else None
+    return Replicates(seeds=tuple(run.seeds), top=top if isinstance(top, int) else None)
 
 
 def from_spec(spec: Spec) -> SweepOutcome:
@@ -190,22 +206,15 @@ def from_spec(spec: Spec) -> SweepOutcome:
     store = SweepStore(settings.store_location, settings.name)
     history = store.history()
     configurations = stored_trials.stored_configurations(spec, history)
-    records: list[TrialRecord] = []
-    planned: dict[str, TrialSpec] = {}
-    for record, trial in stored_trials.members(configurations, history):
-        # An axis may have been added, or fixed to one value, since the trial ran. The record then gets today's params.
-        # Unlike `==`, `repr` tells 1 from 1.0.
-        has_same_params = repr(record.params) == repr(trial.params)
-        records.append(record if has_same_params else replace(record, params=trial.params))
-        planned[record.id] = trial
+    members = stored_trials.members(configurations, history)
     return SweepOutcome(
         store=store,
         history=history,
-        records=records,
+        records=[member.as_planned() for member in members],
         objectives=settings.objective,
         replicates=spec.replicates,
         spec=writing.merged(spec.document),
         spec_warnings=[str(problem) for problem in spec.warnings],
-        planned=planned,
+        planned={record.id: trial for record, trial in members},
         tracking=settings.tracking,
     )

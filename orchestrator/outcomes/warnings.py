@@ -115,7 +115,7 @@ def _better_scores_of_stopped_trials(outcome: SweepOutcome, winner: ScoredTrial)
         scored
         for scored in outcome.ranking.order
         if scored.reach < winner.reach
-        and scored.may_win
+        and scored.tier is winner.tier
         and scored.trial.group != winner.trial.group
         and scored.trial.state in ENDED
         and _has_better_score(scored, winner)
@@ -130,13 +130,18 @@ def _better_scores_of_stopped_trials(outcome: SweepOutcome, winner: ScoredTrial)
 
 
 def _missing_replicates(outcome: SweepOutcome) -> Iterator[str]:
-    """Warn if the best configuration lacks the scores of some seeds, and none of its trials is still to end."""
+    """Warn if the best configuration's mean is of fewer runs than there are seeds."""
     if not outcome.ranking.groups:
         return
     leader = outcome.ranking.groups[0]
-    all_ended = all(member.trial.state in (*ENDED, "failed") for member in leader.members)
-    if all_ended and not leader.is_complete:
-        yield f"The best configuration has a score from {len(leader.samples)} of {outcome.replicates.count} seeds."
+    if not leader.is_complete:
+        scored_seeds = len(leader.counted) + leader.identical
+        yield f"The best configuration has a score from {scored_seeds} of {outcome.replicates.count} seeds."
+    if leader.identical:
+        yield (
+            "Repeats of the best configuration have identical curves, "
+            f"so its mean is of {format_count(len(leader.counted), 'run')}."
+        )
 
 
 def _damaged_weights(outcome: SweepOutcome, winner: ScoredTrial) -> Iterator[str]:

@@ -8,7 +8,7 @@ that far, and the others branch off, which means that they start from its checkp
 effect before some step, so trials that differ in it can still share the steps before that.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -154,6 +154,13 @@ class Recipe(Generic[Config]):
                 values[key] = resolve(key, values[key], locator)
             except MissingPath as error:
                 yield Finding(key=key, message=str(error), level=error.level)
+
+    def how_to_pass_seed(self, config: Config, code: Iterable[bytes]) -> str | None:
+        """Return a sentence on what the spec lacks for the trial's seed to take effect, or None if it lacks nothing.
+
+        `code` yields the content of each of the trial's own files. A recipe that trains in the worker is always seeded.
+        """
+        return None
 
     def stops_early(self, config: Config) -> bool:
         """Tell whether the trial is set to stop after some step (`KeyRoles.hard_stop`), and may be continued later."""

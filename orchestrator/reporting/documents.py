@@ -65,6 +65,9 @@ class GroupRow(TypedDict):
     trials: list[str]
     mean: Score | None
     interval: list[float] | list[list[float]] | None  # one pair of bounds, or one for each of several objectives
+    runs: int  # how many trials the mean is of. Those with identical curves count as one
+    complete: bool  # every seed has run to its end
+    stale: bool
 
 
 class ComputeTotals(TypedDict):
@@ -164,6 +167,9 @@ def group_rows(outcome: SweepOutcome) -> list[GroupRow]:
             trials=[member.trial.id for member in group.members],
             mean=outcome.score(group.mean),
             interval=_score_intervals(outcome, group.samples),
+            runs=len(group.counted),
+            complete=group.is_complete,
+            stale=group.is_stale,
         )
         for group in outcome.ranking.groups
     ]

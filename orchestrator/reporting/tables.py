@@ -99,7 +99,7 @@ def means(analysis: Analysis, max_rows: int) -> Table | None:
         [
             *score_cells(outcome, configuration),
             _gap_to_leader(analysis, configuration),
-            f"{len(configuration.samples)} of {outcome.replicates.count}",
+            _seed_count(configuration, outcome.replicates.count),
             *_param_cells(params_of(configuration), analysis.varied_keys),
         ]
         for configuration in configurations[:max_rows]
@@ -144,6 +144,14 @@ def failures(analysis: Analysis, max_rows: int) -> Table | None:
     return Table(title="Failures by cause", header=header, rows=rows, total=len(groups))
 
 
+def _seed_count(configuration: ScoredConfiguration, wanted: int) -> str:
+    """Return the text for the column "seeds": how many runs a configuration's mean is of, such as `2 of 3`."""
+    text = f"{len(configuration.counted)} of {wanted}"
+    if configuration.identical:
+        text += f" ({configuration.identical} more identical)"
+    return f"{text} (stale)" if configuration.is_stale else text
+
+
 def _param_cells(params: Mapping[str, object], keys: Sequence[str]) -> list[str]:
     """Return the value of each key as text, with a dash for an axis that the trial does not have."""
     return [format_param(key, params[key], MAX_VALUE_LENGTH) if key in params else "-" for key in keys]
@@ -169,6 +177,10 @@ def _gap_to_leader(analysis: Analysis, configuration: ScoredConfiguration) -> st
     best = best_member(configuration)
     if not best.may_win:
         return best.trial.state
+    if configuration.is_stale and not analysis.leader.is_stale:
+        return "stale"
+    if configuration.has_diverged and not analysis.leader.has_diverged:
+        return "a seed diverged"
     at_stop = analysis.gap_at_stop(configuration)
     if at_stop:
         return f"{format_gap(at_stop.gap)} at step {at_stop.step}"

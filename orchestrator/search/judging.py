@@ -1,30 +1,29 @@
-"""Decides what a trial does after a report, and notices when a trial reaches `objective.target`."""
+"""Decides what a trial does after a report."""
 
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Report
-from orchestrator.core.scoring.standing import reaches_target
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.layout import Layout
+from orchestrator.search.target import TargetWatch
 from orchestrator.spec.settings import Settings
 
 
 class ReportJudge:
     """Passes reports on to the schedulers, and spares the trials that a scheduler must not stop."""
 
-    def __init__(self, settings: Settings, layout: Layout, budget: Budget) -> None:
-        self._objectives = settings.objective
+    def __init__(self, settings: Settings, layout: Layout, budget: Budget, target: TargetWatch) -> None:
         self._scheduler_kind = settings.scheduler.kind
         self._layout = layout
         self._budget = budget
-        self.on_target: Candidate | None = None  # the first trial that has reached the target
+        self._target = target
 
     def judge(self, trial: Candidate, report: Report) -> Action:
         """Return whether the trial continues, pauses or stops at a report that is not in its record yet.
 
         This also adds the report to the trial's curve for its scheduler, and checks it against the target.
         """
-        self.check_target(trial, report)
+        self._target.note_report(trial, report)
         if trial.repeat or not self._scheduler_kind.judges:
             return Action.CONTINUE
         scheduler = self._layout.scheduler(trial)
@@ -39,9 +38,4 @@ class ReportJudge:
         # A retried trial was allowed this far before it failed, so rivals that came since must not get it pruned here.
         has_passed_before = report.progress <= trial.record.failed_at and not self._scheduler_kind.mutates
         budget_wants_it_finished = trial is self._budget.chosen and self._scheduler_kind.prunes
-        return has_passed_before or budget_wants_it_finished or trial is self.on_target
-
-    def check_target(self, trial: Candidate, arriving: Report | None = None) -> None:
-        """Remember the trial if it is the first to reach the target. `arriving` is a report that counts too."""
-        if not self.on_target and reaches_target(trial.record, self._objectives, arriving):
-            self.on_target = trial
+        return has_passed_before or budget_wants_it_finished or trial is self._target.on_target

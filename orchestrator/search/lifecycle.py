@@ -13,13 +13,13 @@ from orchestrator.core.trial_record import ENDED
 from orchestrator.search.budget.patience import Patience
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import Candidate
-from orchestrator.search.judging import ReportJudge
 from orchestrator.search.layout import Layout
 from orchestrator.search.replicate_schedule import ReplicateSchedule
 from orchestrator.search.roster import Roster
 from orchestrator.search.schedulers.base import Scheduler
 from orchestrator.search.sharing.step_sharing import Sharing
 from orchestrator.search.stored_trials import budget_verdict, has_more_budget, is_done, prune_verdict
+from orchestrator.search.target import TargetWatch
 from orchestrator.search.warm_start.sources import WarmStartSources
 from orchestrator.spec.space import Cell
 from orchestrator.spec.sweep import Spec
@@ -42,14 +42,15 @@ class TrialLifecycle:
     patience: Patience
     replicates: ReplicateSchedule
     warm_start: WarmStartSources
-    judge: ReportJudge
+    target: TargetWatch
 
     # Joining
 
     def restore(self, configurations: Iterable[Sequence[TrialSpec]]) -> None:
         """Add the stored configurations, each given as its first trial followed by its stored repeats."""
         for first, *repeats in configurations:
-            record = self.add_configuration(first, repeats).record
+            due = [repeat for repeat in repeats if self.replicates.is_due_at_start(self.history.trials[repeat.id])]
+            record = self.add_configuration(first, due).record
             cell = self.layout.cells[first.cell]
             # Count the turns that the scope took in earlier runs, so that scopes and cells go on in the same order.
             resumes_after_pauses = record.starts - record.attempts
@@ -136,14 +137,19 @@ class TrialLifecycle:
 
         self.sharing.note(trial, queued=trial.active)
         self._count_against_patience(trial)
-        self.judge.check_target(trial)
+        self.target.note_state(trial)
         return trial
 
     def _record_definition(self, spec: TrialSpec) -> None:
         """Write the trial's definition to the ledger, unless the present run has it already and it is unchanged."""
         stored = self.history.trials.get(spec.id)
         definition = spec.definition()
-        is_unchanged = stored is not None and stored.config == definition.config and stored.params == definition.params
+        is_unchanged = (
+            stored is not None
+            and stored.config == definition.config
+            and stored.params == definition.params
+            and stored.group == definition.group
+        )
         if not is_unchanged or spec.id not in self.history.runs[-1].trials:
             self.emit(definition)
 
@@ -163,7 +169,7 @@ class TrialLifecycle:
         self.budget.note(trial)
         self.roster.deactivate(trial)
         self.sharing.note(trial)
-        self.judge.check_target(trial)
+        self.target.note_state(trial)
         if trial.repeat:
             return
         scheduler = self.layout.scheduler(trial)

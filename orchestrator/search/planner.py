@@ -5,6 +5,7 @@ The planner is the driver's one way into the search. It hands most of the work t
 - `roster` lists the trials and holds the queue, and `layout` groups the cells under schedulers.
 - `admission` says what may start, `configurations` draws new trials, and `replicate_schedule` times their repeats.
 - `resumption` says which checkpoint an attempt continues from, and `judging` answers its reports.
+- `target` says which trial stands at `objective.target`, and so holds all other configurations back.
 - `lifecycle` passes each change of a trial on to all who need it, and `demand` forecasts the work to come.
 
 The package's docstring explains the terms, such as "scope" and "repeat".
@@ -35,6 +36,7 @@ from orchestrator.search.samplers.interface import MakeSampler, NoPointYet
 from orchestrator.search.samplers.named import named_sampler
 from orchestrator.search.schedulers.base import Decision, Scheduler
 from orchestrator.search.sharing.step_sharing import Sharing
+from orchestrator.search.target import TargetWatch
 from orchestrator.search.warm_start.sources import EarlierSweep, WarmStartSources
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -82,7 +84,8 @@ class Planner:
         self._factory = ConfigurationFactory(spec, self._roster, warm_start)
         self.replicate_schedule = ReplicateSchedule(spec, self._roster, self._factory)
         self._resumption = Resumption(spec, history, self._factory)
-        self._judge = ReportJudge(self.settings, self._layout, self.budget)
+        self._target = TargetWatch(self.objectives, self._roster)
+        self._judge = ReportJudge(self.settings, self._layout, self.budget, self._target)
         self._admission = Admission(
             roster=self._roster,
             layout=self._layout,
@@ -104,7 +107,7 @@ class Planner:
             patience=self._patience,
             replicates=self.replicate_schedule,
             warm_start=warm_start,
-            judge=self._judge,
+            target=self._target,
         )
         self._forecast = DemandForecast(
             roster=self._roster,
@@ -123,8 +126,19 @@ class Planner:
 
     @property
     def on_target(self) -> Candidate | None:
-        """The trial that has reached `objective.target`, after which nothing more starts."""
-        return self._judge.on_target
+        """The trial that stands at `objective.target`. While there is one, only its configuration runs."""
+        return self._target.on_target
+
+    @property
+    def has_ended_on_target(self) -> bool:
+        """Whether a trial stands at the target, and it and its repeats have ended."""
+        trial = self.on_target
+        return trial is not None and not self._target.has_work_left(trial)
+
+    def is_held_back(self, trial: Candidate) -> bool:
+        """Tell whether a trial must not run, since one of another configuration stands at the target."""
+        on_target = self.on_target
+        return on_target is not None and on_target.spec.group != trial.spec.group
 
     def has(self, trial: Candidate) -> bool:
         """Tell whether the trial is this planner's. One that an update has left out may still be pausing."""
@@ -139,7 +153,9 @@ class Planner:
 
         A trial that waits for another to train their common steps counts from `early` seconds before it can start.
         """
-        if not self.on_target:
+        if self.on_target:
+            yield from ((trial.spec, 1) for trial in self._startable_replicates(self.on_target))
+        else:
             yield from self._forecast.upcoming(early)
 
     # What the driver tells
@@ -148,10 +164,11 @@ class Planner:
         """Take up the stored trials, so that the sweep goes on as if it had never stopped.
 
         `configurations` is the result of `stored_configurations`. `stale` gives a true value for a trial whose code has
-        changed since it ran, so that others must not start from its checkpoints.
+        changed since it ran, so that others must not start from its checkpoints, and it reaches no target.
         """
         self.sharing.restore(stale)
         self._lifecycle.restore(configurations)
+        self._target.disregard(stale)
 
     def adopt(self, attempt: Attempt) -> bool:
         """Take over a running attempt after the spec was edited, and return whether this spec still has its trial.
@@ -206,11 +223,29 @@ class Planner:
 
     def next(self) -> Attempt | None:
         """Return the attempt that a free slot should run, or None if it should stay free for now."""
-        attempt = self._choose()
+        attempt = self._choose_on_target(self.on_target) if self.on_target else self._choose()
         if attempt:
             attempt.trunk = self.sharing.lead(attempt.trial)
             self.budget.begin(attempt.trial)
         return attempt
+
+    def _choose_on_target(self, on_target: Candidate) -> Attempt | None:
+        """Return an attempt that finishes the trial at the target or one of its repeats, if any has yet to start."""
+        self._lifecycle.add_repeats(self.replicate_schedule.due_on_target(on_target))
+        for trial in self._startable_replicates(on_target):
+            if not self.budget.lets_start(trial):
+                self.ended_by = self.budget.key
+            elif trial.waiting:
+                return self._continue_paused(trial, self.scheduler(trial).go_on(trial))
+            else:
+                self.ready.remove(trial)
+                return self._resumption.attempt(trial, Decision())
+        return None
+
+    def _startable_replicates(self, trial: Candidate) -> list[Candidate]:
+        """Return the trials of this one's configuration that are queued, or that their scheduler has paused."""
+        idle = [member for member in self.groups[trial.spec.group] if member.record.state != "running"]
+        return [member for member in idle if member.waiting or (member.active and member in self.ready)]
 
     def _choose(self) -> Attempt | None:
         """Return an attempt of a queued trial, of one that a scheduler continues, or else of the best paused trial.
@@ -218,7 +253,7 @@ class Planner:
         The last applies only once the budget has refused other work. When there is no attempt and nothing runs, the
         search is wound up. That may queue more work, such as the repeats of the best, and the loop then starts over.
         """
-        while not self.on_target:
+        while True:
             queued = self._admission.first_startable()
             if queued:
                 self.ready.remove(queued)
@@ -235,7 +270,6 @@ class Planner:
                 return None
             if not self._shelve_unaffordable() and not self._conclude_search():
                 return None
-        return None
 
     def _is_anything_under_way(self) -> bool:
         """Tell whether any trial runs or may yet start. Once the budget has refused one, the queue does not count."""

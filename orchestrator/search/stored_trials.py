@@ -1,16 +1,20 @@
 """Finds the stored trials that lie inside a spec's space, and tells which of them are done."""
 
+import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
+from orchestrator.core.scoring.finalists import abandoned_repeat_ids, repeats_outside_top
+from orchestrator.core.scoring.objective import scoring_rules
 from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.core.values import canonical_json, flatten
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Branches, Cell, Point
-from orchestrator.spec.sweep import Spec
+from orchestrator.spec.sweep import PlannedCell, Spec
 from orchestrator.spec.trials import TrialSpec
 
 
@@ -19,6 +23,16 @@ class Member(NamedTuple):
 
     record: TrialRecord
     spec: TrialSpec
+
+    def as_planned(self) -> TrialRecord:
+        """Return the record with today's params and group. It is a copy if those differ from the stored ones.
+
+        An axis may have been added, or fixed to one value, since the trial ran, and another seed may now be the first.
+        """
+        has_same_params = repr(self.record.params) == repr(self.spec.params)  # unlike `==`, this tells 1 from 1.0
+        if has_same_params and self.record.group == self.spec.group:
+            return self.record
+        return replace(self.record, params=self.spec.params, group=self.spec.group)
 
 
 class _Location(NamedTuple):
@@ -30,7 +44,7 @@ class _Location(NamedTuple):
 
 def prune_verdict(settings: Settings) -> dict[str, object]:
     """Return the settings to store with a pruned trial. The trial reopens when they change."""
-    objectives = [objective.model_dump(exclude={"target"}, exclude_defaults=True) for objective in settings.objective]
+    objectives = scoring_rules(settings.objective)
     return {"scheduler": settings.scheduler.model_dump(exclude_defaults=True), "objective": objectives}
 
 
@@ -62,8 +76,11 @@ def is_done(trial: TrialRecord, settings: Settings) -> bool:
     """Tell whether a run under these settings would leave the trial as it is.
 
     A pruned trial reopens under another scheduler or objective, or a larger budget. One that ran out of time reopens
-    under a longer `limits.trial_time`. A failed trial is never done.
+    under a longer `limits.trial_time`. A failed trial is tried again, unless it once ran to its end and only lacks the
+    present objective: it would report the same again, and lose the results that it has.
     """
+    if trial.ledger_status.state == "completed":
+        return True
     if trial.state == "pruned":
         return _was_pruned_under(trial, settings) and not has_more_budget(trial, settings)
     if trial.state == "cancelled" and trial.reason == "trial_time":
@@ -78,20 +95,33 @@ def stored_configurations(spec: Spec, history: History) -> list[list[TrialSpec]]
 
     Each is a list of its first replicate, whether that is stored or not, followed by its stored repeats.
 
-    As a side effect, the spec's trials take over the ids of stored trials (`Spec.defer_to`). The list is empty while
-    the spec waits for the results of a sweep that it needs, since its trials are not the real ones yet.
+    Under `seeds.top`, the unfinished repeats of configurations outside the top are left out.
+
+    As side effects, the spec's trials take over the ids of stored trials (`Spec.defer_to`), and the stored trials take
+    their states under the spec's objectives (`History.judge_by`). The list is empty while the spec waits for the
+    results of a sweep that it needs, since its trials are not the real ones yet.
     """
     spec.defer_to(history)
+    history.judge_by(spec.settings.objective)
     if spec.provisional:
         return []
+    configurations = _find_configurations(spec, history)
+    if not spec.replicates.repeats_only_the_best:
+        return configurations
+    records = [member.as_planned() for member in members(configurations, history)]
+    abandoned_ids = abandoned_repeat_ids(records, spec.settings.objective, spec.replicates)
+    return [[trial for trial in trials if trial.id not in abandoned_ids] for trials in configurations]
+
+
+def _find_configurations(spec: Spec, history: History) -> list[list[TrialSpec]]:
+    """Return each configuration's first replicate and stored repeats. A trial is rebuilt until its id matches."""
     configurations: dict[str, list[TrialSpec]] = {}
-    grid_cells = {planned.first.group: planned for planned in spec.cells if not planned.cell.searched}
+    grid_cells = _GridCellIndex(spec)
     searched_cells = _SearchedCellIndex(spec)
     for record in history.trials.values():
-        # A grid trial is found by its group. A searched one is rebuilt at each likely location until the id matches.
-        planned = grid_cells.get(record.group)
+        planned = grid_cells.find(record)
         if planned and planned.first.id == record.id:
-            configurations.setdefault(record.group, [planned.first])
+            configurations.setdefault(planned.first.group, [planned.first])
             continue
         locations = [_Location(cell=planned.cell, point={})] if planned else searched_cells.locations(record)
         for location in locations:
@@ -103,6 +133,15 @@ def stored_configurations(spec: Spec, history: History) -> list[list[TrialSpec]]
                     trials.append(rebuilt.trial)
                 break
     return list(configurations.values())
+
+
+def expected_total(spec: Spec, records: Sequence[TrialRecord]) -> int:
+    """Return how many trials the sweep will have in the end, given the stored ones that lie inside the spec.
+
+    That is `spec.total`, and under `seeds.top` also the stored repeats of configurations outside the top.
+    """
+    extra_repeats = repeats_outside_top(records, spec.settings.objective, spec.replicates)
+    return spec.settings.limits.cap_trials(spec.total + len(extra_repeats))
 
 
 def members(configurations: list[list[TrialSpec]], history: History) -> list[Member]:
@@ -130,8 +169,43 @@ def _rebuild(spec: Spec, record: TrialRecord, location: _Location) -> _Rebuilt |
     except SpecError:
         return None
     if trial and first and trial.id == record.id:
+        trial.group = first.group  # also where a key refers to the seed, so that the two differ in more than that
         return _Rebuilt(trial=trial, first=first)
     return None
+
+
+class _GridCellIndex:
+    """Finds the cell without a searched axis that a stored trial may lie in."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self._cells = [planned for planned in spec.cells if not planned.cell.searched]
+        self._by_first_id = {planned.first.id: planned for planned in self._cells}
+        self._by_group = {planned.first.group: planned for planned in self._cells}
+        self._by_repeat_id: dict[int, dict[str, PlannedCell]] = {}  # for each seed that has been looked up
+
+    def find(self, record: TrialRecord) -> PlannedCell | None:
+        """Return the record's cell, or None if it lies in none.
+
+        A repeat is normally found by its group. If a key refers to the seed, its stored group may be another than
+        today's, and only its id finds it.
+        """
+        planned = self._by_first_id.get(record.id) or self._by_group.get(record.group)
+        if planned or record.seed not in self._spec.replicates.seeds[1:]:
+            return planned
+        if record.seed not in self._by_repeat_id:
+            self._by_repeat_id[record.seed] = self._index_repeats(record.seed)
+        return self._by_repeat_id[record.seed].get(record.id)
+
+    def _index_repeats(self, seed: int) -> dict[str, PlannedCell]:
+        """Return the cells by the id of their trial with this seed."""
+        cells = {}
+        for planned in self._cells:
+            with contextlib.suppress(SpecError):
+                repeat = self._spec.trial(planned.cell, {}, seed)
+                if repeat:
+                    cells[repeat.id] = planned
+        return cells
 
 
 class _SearchedCellIndex:

@@ -79,7 +79,9 @@ class _RunUpdate:
         self._records_synced = self._old_note.get("records", 0)
         self._files_synced = self._old_note.get("files", self._records_synced)
         self._is_ranked = not archived_sweep and trial.id in sweep.latest_invocation.trials
-        self._listing_digest = digest([self._is_ranked, name])
+        # Another objective can change a trial's state without any new record of the trial.
+        derived_state = [trial.state] if trial.stored_status else []
+        self._listing_digest = digest([self._is_ranked, name, *derived_state])
         self._scoring_report = scored.report
         self._scores = _scores_for_sorting(scored, objectives, is_archived=bool(archived_sweep))
         self._scores_digest = digest(self._scores)

@@ -64,15 +64,15 @@ def test_the_target_ends_the_sweep(tmp_path):
 
 
 def test_seeds_rank_by_the_mean(tmp_path):
-    scores = {1: [0.0, 9.0, 9.0], 2: [3.0, 2.0, 4.0], 3: [5.0, 5.0, 5.0], 4: [6.0, 0.0, 0.0]}
+    scores = {1: [0.0, 9.0, 9.0], 2: [3.0, 2.0, 4.0], 3: [5.0, 5.0, 5.0], 4: [7.0, 0.0, 0.0]}
     simulation = Simulation(tmp_path, lambda params, *_: scores[params["x"]][params["seed"]], steps=1)
     spec = {"space": {"params.x": list(scores)}, "checkpoints.keep": 1}
     top = simulation.run({**spec, "seeds": {"count": 3, "top": 2}}, slots=2)
     assert [(x["params"]["params.x"], len(x["trials"]), x["mean"]) for x in top.groups] == [
         (2, 3, 3),
-        (1, 3, 6),
         (3, 1, 5),
-        (4, 1, 6),
+        (1, 3, 6),
+        (4, 1, 7),
     ]
     assert top.groups[0]["interval"] == pytest.approx([3 - 2.4841, 3 + 2.4841], abs=1e-4)
     assert (top.trials[0]["seed"], top.trials[0]["score"], top.best) == (1, 2, top.trials[0]["id"])
@@ -85,9 +85,9 @@ def test_repeats_are_never_pruned(tmp_path):
     simulation = Simulation(tmp_path, level, steps=3)
     results = simulation.run({"space": {"params.x": [1, 2]}, "seeds": [0, 50], "scheduler": "asha"})
     assert [(trial["seed"], trial["state"]) for trial in results.trials] == [
+        (0, "pruned"),  # its one score is better than the other's mean
         (0, "completed"),
         (50, "completed"),
-        (0, "pruned"),
     ]
 
 

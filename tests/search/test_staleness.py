@@ -31,7 +31,7 @@ def test_a_correction_marks_only_earlier_trials_that_it_affects(tmp_path, monkey
     simulation.run(SPEC)
     add_correction(monkeypatch, FIX)
     results = simulation.run({"space": {"params.x": [1, 2, 3, 4]}})
-    assert [x["stale"] for x in results.trials] == [False, True, True, False]
+    assert [x["stale"] for x in results.trials] == [False, False, True, True]
     assert "2 of 4 trials are stale: they ran before a fix: large values were misread" in results.warnings[0]
     simulation.curve = lambda params, *_: -params["x"]
     assert [(x["score"], x["stale"]) for x in simulation.run(SPEC, refresh=True).trials] == [

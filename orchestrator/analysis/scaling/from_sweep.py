@@ -142,7 +142,7 @@ def _objective_for(outcome: SweepOutcome, metric: str | None) -> Objective:
 
 def _is_completed(configuration: ScoredConfiguration) -> bool:
     """Tell whether a configuration has a mean, and all the trials that count towards that mean have completed."""
-    counted = configuration.members[: len(configuration.samples)]  # the members that count are sorted first
+    counted = configuration.counted
     return bool(counted) and all(member.trial.state == "completed" for member in counted)
 
 

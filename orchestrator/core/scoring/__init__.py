@@ -1,6 +1,6 @@
 """Works out scores and order from the trials' reports and the present objective. Nothing else computes a score.
 
-`objective` says what is optimized, `curve` follows one trial's reports, `standing` gives that trial's score and
-whether it may win, and `ranking` orders trials and configurations. Throughout, a "loss" is a score whose sign is set
-so that lower is better.
+`objective` says what is optimized, and `curve` follows one trial's reports. `state` gives the trial's state under that
+objective, and `standing` its score and whether it may win. `ranking` orders trials and configurations, and `finalists`
+chooses those that `seeds.top` repeats. Throughout, a "loss" is a score whose sign is set so that lower is better.
 """

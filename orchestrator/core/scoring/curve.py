@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from orchestrator.core.records import Report
-from orchestrator.core.scoring.objective import Losses, Objective, report_losses
+from orchestrator.core.scoring.objective import Losses, Objective, diverged_metric, report_losses
 from orchestrator.core.trial_record import TrialRecord
 
 LONG_CURVE = 200  # reports. Only a curve of this length is cached, since most sweeps have many short ones
@@ -26,7 +26,8 @@ class CurvePoint(NamedTuple):
 class LearningCurve:
     """The points of one trial. Adding a report costs the same, however many came before it.
 
-    A point is "settled" once the weights that go with its report are stored, or at once if it has none.
+    A point is "settled" once the weights that go with its report are stored, or at once if it has none. The curve
+    ends at the first report with a NaN or infinite objective, where a run under these objectives would have ended.
     """
 
     def __init__(self, objectives: Sequence[Objective], reports: Iterable[Report] = ()) -> None:
@@ -35,6 +36,7 @@ class LearningCurve:
         self.best_so_far: list[CurvePoint] = []  # the scoring point, had the trial ended at each of `points`
         self.by_checkpoint: dict[str, CurvePoint] = {}  # the points that came with weights
         self.report_count = 0  # this includes the reports that lack an objective
+        self.has_diverged = False
         # So many points at the start have fewer reports behind them than the widest smoothing window takes.
         self._partial_windows = max(objective.smooth for objective in objectives) - 1
         self._recent_losses: deque[Losses] = deque(maxlen=self._partial_windows)
@@ -67,13 +69,15 @@ class LearningCurve:
     def preview(self, report: Report) -> CurvePoint | None:
         """Return the point that a report would become if it were added next, or None if it lacks a finite objective."""
         losses = report_losses(report, self.objectives)
-        return self._next_point(losses, report) if losses else None
+        return self._next_point(losses, report) if losses and not self.has_diverged else None
 
     def add(self, report: Report) -> CurvePoint | None:
         """Add the trial's next report. Return its point, or None if it lacks a finite objective."""
         self.report_count += 1
         losses = report_losses(report, self.objectives)
-        if not losses:
+        if not losses and diverged_metric(report.metrics, (objective.metric for objective in self.objectives)):
+            self.has_diverged = True
+        if not losses or self.has_diverged:
             return None
         point = self._next_point(losses, report)
         self._recent_losses.append(losses)
@@ -119,6 +123,22 @@ class LearningCurve:
             window = [row[column] for row in rows[-objective.smooth :]]
             means.append(window_mean(window))
         return tuple(means)
+
+
+def have_identical_curves(one: TrialRecord, other: TrialRecord, objectives: Sequence[Objective]) -> bool:
+    """Tell whether two trials reported the same values at the same steps, and so are in effect one run.
+
+    The objectives are compared, and every loss too, since different runs can tie on a coarse metric such as an
+    accuracy. Other metrics are not, since times and rates differ even between identical runs.
+    """
+    if not one.reports or len(one.reports) != len(other.reports):
+        return False
+    metrics = {objective.metric for objective in objectives}
+    for own, theirs in zip(one.reports, other.reports, strict=False):
+        compared = [name for name in own.metrics if name in metrics or "loss" in name.lower()]
+        if own.step != theirs.step or any(own.metrics[name] != theirs.metrics.get(name) for name in compared):
+            return False
+    return True
 
 
 def _better(best: CurvePoint | None, point: CurvePoint) -> CurvePoint:

@@ -47,6 +47,11 @@ class Objective(Section):
         return self.model_dump(exclude=set() if self.smooth > 1 else {"smooth"})
 
 
+def scoring_rules(objectives: Sequence[Objective]) -> list[dict[str, object]]:
+    """Return all that decides how the objectives score a trial, which leaves out their targets."""
+    return [objective.model_dump(exclude={"target"}, exclude_defaults=True) for objective in objectives]
+
+
 def scored_by(objectives: Sequence[Objective]) -> ScoredBy:
     """Tell whether a trial's score is the least, the greatest or the last value that it reports.
 
@@ -69,6 +74,11 @@ def report_losses(report: Report, objectives: Sequence[Objective]) -> Losses | N
             return None
         losses.append(objective.sign * value)
     return tuple(losses)
+
+
+def any_has_objectives(reports: Iterable[Report], names: Sequence[str]) -> bool:
+    """Tell whether some report holds every named metric, whether finite or not."""
+    return any(all(name in report.metrics for name in names) for report in reports)
 
 
 def has_finite_values(metrics: Mapping[str, float], names: Iterable[str]) -> bool:

@@ -17,12 +17,13 @@ FULL_TIME = sys.float_info.max  # the trial used all the time that it was given,
 
 
 class Tier(enum.IntEnum):
-    """Trials are ordered by tier before their scores are looked at. Only the first tier may win."""
+    """Trials are ordered by tier before their scores are looked at. Only the first two tiers may win."""
 
     SCORED = 0
-    FAILED = 1  # it had a score before it failed
-    UNSCORED = 2
-    DIVERGED = 3
+    STALE = 1  # it has a score, but not from today's code and data
+    FAILED = 2  # it had a score before it failed
+    UNSCORED = 3
+    DIVERGED = 4
 
 
 @dataclass(slots=True)
@@ -33,20 +34,24 @@ class ScoredTrial:
     report: Report | None
     losses: Losses | None
     reach: float = FULL_RUN  # or the progress that it made, if its score cannot be compared with a whole run's
+    has_diverged: bool = False
+    is_stale: bool = False
 
     @property
     def tier(self) -> Tier:
         """The class of outcome by which the trial is ordered first."""
-        if self.trial.state == "diverged":
+        if self.has_diverged:
             return Tier.DIVERGED
         if not self.losses:
             return Tier.UNSCORED
-        return Tier.FAILED if self.trial.state == "failed" else Tier.SCORED
+        if self.trial.state == "failed":
+            return Tier.FAILED
+        return Tier.STALE if self.is_stale else Tier.SCORED
 
     @property
     def may_win(self) -> bool:
         """Whether the trial has a score, and has neither failed nor diverged."""
-        return self.tier is Tier.SCORED
+        return self.tier <= Tier.STALE
 
     @property
     def is_comparable_to_full_runs(self) -> bool:
@@ -82,16 +87,19 @@ def score_trial(trial: TrialRecord, objectives: Sequence[Objective]) -> ScoredTr
     """
     curve = LearningCurve.of(trial, objectives)
     scoring_point = curve.best_settled()
+    has_diverged = curve.has_diverged or trial.state == "diverged"
     if scoring_point is None or curve.best is None:
-        return ScoredTrial(trial=trial, report=None, losses=None)
+        return ScoredTrial(trial=trial, report=None, losses=None, has_diverged=has_diverged)
     score_holds = objectives[0].at == "best" and not curve.best.is_partial
-    if score_holds or trial.state in ("completed", "failed", "diverged"):
+    if score_holds or has_diverged or trial.state in ("completed", "failed"):
         reach = FULL_RUN
     elif used_its_time(trial):
         reach = FULL_TIME
     else:
         reach = curve.points[-1].report.progress
-    return ScoredTrial(trial=trial, report=scoring_point.report, losses=scoring_point.losses, reach=reach)
+    return ScoredTrial(
+        trial=trial, report=scoring_point.report, losses=scoring_point.losses, reach=reach, has_diverged=has_diverged
+    )
 
 
 def used_its_time(trial: TrialRecord) -> bool:
@@ -99,11 +107,13 @@ def used_its_time(trial: TrialRecord) -> bool:
     return trial.state == "cancelled" and trial.error is not None
 
 
-def reaches_target(trial: TrialRecord, objectives: Sequence[Objective], arriving: Report | None = None) -> bool:
-    """Tell whether the trial's score meets every `objective.target`, and more training could not undo that.
+def losses_on_target(
+    trial: TrialRecord, objectives: Sequence[Objective], arriving: Report | None = None
+) -> Losses | None:
+    """Return the trial's losses if it may win, and its score meets every `objective.target` and cannot get worse.
 
-    So under `at: last`, or while the smoothing window is not full, the trial must have completed. The answer is False
-    if no target is set. `arriving` is a report that is about to be recorded, and counts too.
+    So under `at: last`, or while the smoothing window is not full, the trial must have completed. The result is None
+    otherwise, and if no target is set. `arriving` is a report that is about to be recorded, and counts too.
     """
     target_losses = {
         index: objective.sign * objective.target
@@ -111,13 +121,14 @@ def reaches_target(trial: TrialRecord, objectives: Sequence[Objective], arriving
         if objective.target is not None
     }
     if not target_losses or trial.state in ("failed", "diverged"):
-        return False
+        return None
     is_completed = trial.state == "completed"
     if objectives[0].at == "last" and not is_completed:
-        return False
+        return None
     curve = LearningCurve.of(trial, objectives)
     candidates = [curve.best, curve.preview(arriving) if arriving else None]
     best = min((point for point in candidates if point), default=None)
-    if best is None or (best.is_partial and not is_completed):
-        return False
-    return all(best.losses[index] <= target for index, target in target_losses.items())
+    if best is None or curve.has_diverged or (best.is_partial and not is_completed):
+        return None
+    meets_targets = all(best.losses[index] <= target for index, target in target_losses.items())
+    return best.losses if meets_targets else None

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from orchestrator.core.error_text import error_summary
 from orchestrator.core.messages import AttemptEnded, Failed
 from orchestrator.core.records import Checkpoint, Reason, StateChange, Warned
+from orchestrator.core.scoring.objective import any_has_objectives
+from orchestrator.core.scoring.state import missing_objective_error
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.driver.policies.reports import any_has_objectives, missing_objective_error
 
 REQUEUE_REASONS = ("lost", "drain", "outage", "budget")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from orchestrator.core.messages import AttemptEnded, Failed
 from orchestrator.core.records import Report, State
-from orchestrator.driver.policies.reports import any_has_objectives
+from orchestrator.core.scoring.objective import any_has_objectives
 from orchestrator.spec.settings import Limits
 
 MAX_UNSCORED = 2  # trials that never give the objective, while no other has. One alone may be an odd point

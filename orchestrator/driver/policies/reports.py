@@ -3,16 +3,14 @@
 `objectives` is always the names of the objectives' metrics.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.core.config import did_you_mean
 from orchestrator.core.messages import Action, Reported
 from orchestrator.core.records import Report, StateChange, Warned
 from orchestrator.core.scoring.objective import diverged_metric
+from orchestrator.core.scoring.state import divergence_error, missing_objective_error
 from orchestrator.driver.policies.stops import is_external_pause
-
-MAX_NAMES_SHOWN = 50
 
 
 class Reply(NamedTuple):
@@ -23,30 +21,6 @@ class Reply(NamedTuple):
     delivers_ending: bool = False  # the worker learns of its ending from this reply, and needs no separate notice
     has_reusable_state: bool = False  # the trial stops here in a state from which other trials could go on
     tells_forks: bool = False  # the answer lists the steps at which to save for other trials
-
-
-def any_has_objectives(reports: Iterable[Report], objectives: Sequence[str]) -> bool:
-    """Tell whether some report holds every objective, whether finite or not."""
-    return any(all(metric in report.metrics for metric in objectives) for report in reports)
-
-
-def missing_objective_error(objectives: Sequence[str], reports: Sequence[Report], returned: str | None = None) -> str:
-    """Return the error text for a trial that did not report its objective.
-
-    `returned` describes what the trial's function returned, if that could not be read as a result.
-    """
-    reported_names = sorted({name for report in reports for name in report.metrics})
-    never_reported = [metric for metric in objectives if metric not in reported_names]
-    missing = never_reported[0] if never_reported else ", ".join(objectives)
-    if returned:
-        example = ", ".join(f"{name!r}: ..." for name in objectives)
-        accepted = "a number, or a dict" if len(objectives) == 1 else "a dict"
-        detail = f"It returned {returned}. Return {accepted} such as {{{example}}}."
-    elif reported_names:
-        detail = f"It reported: {', '.join(reported_names[:MAX_NAMES_SHOWN])}."
-    else:
-        detail = "It reported nothing."
-    return f"The trial did not report its objective, {missing}. {detail}{did_you_mean(missing, reported_names)}"
 
 
 def repeats_last_report(message: Reported, earlier: Sequence[Report]) -> bool:
@@ -80,8 +54,7 @@ def fatal_ending(
     """
     diverged = diverged_metric(report.metrics, objectives)
     if diverged is not None:
-        cause = f"{diverged} was {report.metrics[diverged]} at step {report.step}."
-        return StateChange(id=report.id, state="diverged", error=cause)
+        return StateChange(id=report.id, state="diverged", error=divergence_error(report, diverged))
     missing = [metric for metric in objectives if metric not in report.metrics]
     if not missing or not must_have_objective:
         return None

@@ -1,12 +1,13 @@
 """Describes the recipe `script`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from orchestrator.core import paths
 from orchestrator.core.findings import Finding
 from orchestrator.core.paths import Locator, PathResolver
 from orchestrator.recipes.recipe import KeyRoles, Recipe, Runner
+from orchestrator.recipes.script import seeding
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.resolving import resolve_command, resolve_script
 
@@ -36,6 +37,9 @@ class ScriptRecipe(Recipe[Config]):
         from orchestrator.recipes.script.run import run
 
         return run
+
+    def how_to_pass_seed(self, config: Config, code: Iterable[bytes]) -> str | None:
+        return seeding.how_to_pass_seed(config, code)
 
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield "script", resolve_script
