@@ -24,7 +24,7 @@ from orchestrator.driver.checkpoints import CheckpointHandler
 from orchestrator.driver.micro_batches import MicroBatchLimits
 from orchestrator.driver.pauses import PauseTimer
 from orchestrator.driver.policies import attempt_end, giving_up, reports, stops
-from orchestrator.driver.program_profiles import ProgramProfiles
+from orchestrator.driver.program_profiles import ProgramProfiles, restart_note
 from orchestrator.driver.trial_warnings import TrialWarnings
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.candidate import Candidate
@@ -74,6 +74,7 @@ class Coordinator:
         self.spec = planner.spec
         self.limits = planner.settings.limits
         self._sharing = planner.sharing
+        self._profiles.recall(planner.trials.values(), planner.history)
         self._retention = Retention(planner)
         self._pause_timer = PauseTimer(planner)
         self._branching = Branching(planner, self._retention)
@@ -210,10 +211,12 @@ class Coordinator:
 
         A worker asks for this if its reports were misread, or if its program has started again from nothing.
         """
-        if attempt.trial.record.changes:
-            error = "The trial started again from nothing, so it cannot go on under the values that pbt gave it."
+        if attempt.trial.record.changes and not retraction.restarted:  # after a restart, it starts over
+            error = "The trial's reports were misread, so it cannot go on under the values that pbt gave it."
             self.stop(attempt, StateChange(id=attempt.id, state="failed", error=error))
         self._remover.drop_void(attempt.trial.record, kept_reports=None)
+        if retraction.restarted:
+            self.journal.emit(restart_note(attempt.trial.record))
         self.journal.emit(retraction)
         if self.planner.has(attempt.trial):
             self.planner.scheduler(attempt.trial).reconsider()
@@ -228,11 +231,16 @@ class Coordinator:
         """Judge and record a report, and return the worker's answer."""
         record = attempt.trial.record
         recipe = attempt.spec.recipe
+        if self._profiles.must_start_over(attempt):
+            attempt.unsaved = True
+            self.stop(attempt, StateChange(id=attempt.id, state="paused", reason="lost"))
+            return Answer(action=Action.STOP)
         if reports.repeats_last_report(message, record.reports):
             return Answer(action=Action.CONTINUE)
         self._warn(attempt, reports.self_resume_warning(message, record.reports, attempt.first_step))
         attempt.saves |= message.report.saves
-        # The message says whether this one call can save. The stored report says whether the trial can pause at all.
+        attempt.resumes = message.resumes
+        # The message says whether this one call can save. A scheduler is told whether the trial can pause at all.
         report = dataclasses.replace(message.report, saves=self._profiles.can_pause(attempt))
 
         fatal_ending = reports.fatal_ending(
@@ -246,6 +254,8 @@ class Coordinator:
         more_to_come = recipe.knows_run_length and not attempt.ending and not message.last
         if report.weights and not self._retention.wants_weights(record, report, more_to_come):
             report.weights = None  # this declines the worker's offer to save them
+        can_pause = report.saves
+        report.saves = attempt.saves  # the ledger says whether its code has offered a way to save
         self.journal.emit(report)
         if verdict:
             self.journal.emit(verdict)
@@ -255,7 +265,9 @@ class Coordinator:
             self._pause_if_over_budget(attempt, just_reported=True)
         self._advance(attempt, report.step)
         attempt.ended_itself = message.last
-        reply = reports.reply_to(message, report, ending=attempt.ending, action=attempt.action, is_scored=is_scored)
+        reply = reports.reply_to(
+            message, report, ending=attempt.ending, action=attempt.action, is_scored=is_scored, can_pause=can_pause
+        )
         return self._answer(attempt, reply)
 
     def _apply_scheduler(self, attempt: Attempt, message: Reported, report: Report) -> Verdict | None:
@@ -300,12 +312,17 @@ class Coordinator:
         decision = attempt_end.decide(self._describe_end(attempt, message))
         self._apply_decision(attempt, decision)
         change = decision.change
+        scheduler = self.spec.settings.scheduler
+        if change.state == "completed" and scheduler.kind.mutates:
+            self._warn(attempt, self._profiles.unchanged_values_warning(attempt, scheduler.name))
         seconds = message.seconds or time.monotonic() - attempt.started
         self.trial_seconds += seconds
         # The step is stored only if training went beyond the step in the trial's record. 0 says that it did not.
         unrecorded_step = attempt.step if attempt.step > attempt.trial.record.step else 0
         self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time(), step=unrecorded_step))
         self._discard_broken_checkpoints(attempt, message)
+        if change.state == "paused" and self._profiles.must_start_over(attempt):
+            self._remover.drop_void(attempt.trial.record, kept_reports=None)
 
         if not self.planner.has(attempt.trial):  # an update has left it out
             self.planner.budget.charge(attempt.trial.record)
