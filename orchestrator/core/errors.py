@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from orchestrator.core.redaction import hide_passwords
+
 
 class SweepError(Exception):
     """The sweep cannot go on."""
@@ -27,7 +29,9 @@ class SpecError(SweepError):
         """Take several problems, less any duplicates, or one message with the `place` in the spec that it is about."""
         if isinstance(problems, str):
             problems = [Problem(place=str(place), message=problems)]
-        self.problems = list(dict.fromkeys(problems))
+        # A message may quote any line of a spec, and the Python API hands it on without a filter.
+        hidden = (Problem(place=problem.place, message=hide_passwords(problem.message)) for problem in problems)
+        self.problems = list(dict.fromkeys(hidden))
         super().__init__("\n".join(str(problem) for problem in self.problems))
 
 

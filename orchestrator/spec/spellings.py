@@ -22,6 +22,7 @@ class Spelling(NamedTuple):
     id: str
     group: str
     floats: FloatPaths
+    by_value: tuple[str, str] | None = None  # the plain id and group if the values of its secrets count, as they did
 
 
 def whole_floats(params: object) -> FloatPaths:
@@ -64,6 +65,11 @@ class Spellings:
         that is not stored goes to the owner of its group.
         """
         floats = spelling.floats
+        if spelling.by_value:  # a configuration that an earlier release has stored keeps the names that it gave
+            trial_id, group = spelling.by_value
+            is_stored = trial_id in self._stored_floats or group in self._group_owners
+            if is_stored or self._is_stored_by_spelled_id(group, floats):
+                spelling = Spelling(id=trial_id, group=group, floats=floats)
         if self._is_stored_by_spelled_id(spelling.group, floats):
             owns_group = False
         else:

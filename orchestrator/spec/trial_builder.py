@@ -1,9 +1,11 @@
 """Turns one point of the space into a validated trial. This runs for every trial of a plan, so it must stay fast."""
 
+import functools
+
 from orchestrator.core.config import keys_of
 from orchestrator.core.errors import SpecError
 from orchestrator.core.recipe_config import RecipeConfig
-from orchestrator.core.values import flatten, is_within, parent_keys, to_plain
+from orchestrator.core.values import flatten, is_within, parent_keys
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.document import Document
@@ -71,10 +73,11 @@ class TrialBuilder:
         draft.count_borrowed_weights()
         config, common = draft.validate()
         trial = self._assemble(draft, config, common, salt)
-        if self.recipe.takes_params:
+        if self.recipe.takes_params or trial.names_by_value:
             # The id does not tell 1 from 1.0, but the user's code can, so such trials may need different ids.
             params = trial.shown().get("params") if trial.hidden else getattr(config, "params", None)
-            trial.spelling = Spelling(id=trial.id, group=trial.group, floats=whole_floats(params))
+            floats = whole_floats(params)
+            trial.spelling = Spelling(id=trial.id, group=trial.group, floats=floats, by_value=trial.names_by_value)
             trial.id, trial.group = self.spellings.names(trial.spelling)
         return trial
 
@@ -127,8 +130,8 @@ class TrialBuilder:
         validated = flatten(config.model_dump(by_alias=True, exclude_unset=True))
         validated |= flatten(common.model_dump(exclude_unset=True))
         inactive = frozenset(config.inactive())
-        identity = identify(
-            validated,
+        identity_of = functools.partial(
+            identify,
             recipe=self.recipe,
             defaults=self._defaults,
             inputs=draft.inputs,
@@ -137,6 +140,8 @@ class TrialBuilder:
             hidden=draft.resolver.hidden,
             salt=salt,
         )
+        identity = identity_of(draft.counted_values(validated))
+        by_value = identity_of(validated) if draft.stand_ins else None
         hidden = draft.hidden_references()
         return TrialSpec(
             id=identity.id,
@@ -145,7 +150,7 @@ class TrialBuilder:
             neutral=identity.neutral,
             seed=common.seed,
             params=draft.axis_values(validated, hidden, inactive),
-            written={key: to_plain(setting.value) for key, setting in cell.fixed.items()},
+            written=draft.written_axes(),
             recipe=self.recipe,
             config=config,
             resources=common.resources,
@@ -154,4 +159,5 @@ class TrialBuilder:
             secrets=draft.resolver.secrets,
             inactive=inactive,
             notices=draft.notices,
+            names_by_value=(by_value.id, by_value.group) if by_value else None,
         )

@@ -26,6 +26,7 @@ def test_a_spec_on_s3_with_a_dead_tracker_and_a_wrong_collective(project, s3):
 
     project.write("site/sitecustomize.py", "import torch.distributed as dist\ndist.all_reduce = lambda *_, **__: None")
     resources = {"workers": 2, "env": {"PYTHONPATH": str(project.folder / "site"), "KEY": "${env:KEY}"}}
+    resources["env"] |= {"WRITTEN_TOKEN": "made-up-1", "MIRROR": "https://me:made-up-2@mirror.invalid"}
     tracking = {"uri": f"http://me:hunter2@127.0.0.1:{servers.free_port()}"}
     project.function("def main(params, trial): return 1", store=s3, tracking=tracking, resources=resources)
     project.env["KEY"] = "a-secret-key"

@@ -89,9 +89,10 @@ def test_references_see_defaults_and_axes(specs):
     ]
 
 
-def test_the_environment_counts_in_ids_but_is_never_shown(specs, monkeypatch):
+def test_the_environment_is_never_shown_and_counts_in_ids_unless_it_is_secret(specs, monkeypatch):
     def trial(text, secret):
         monkeypatch.setenv("TOKEN", secret)
+        monkeypatch.setenv("DATA", secret.upper())
         planned = specs.plan(text)
         assert secret not in json.dumps(planned.to_json())
         return planned.trials[0]
@@ -102,6 +103,8 @@ def test_the_environment_counts_in_ids_but_is_never_shown(specs, monkeypatch):
         "copy": "${params.key}",
         "other": 0.5,
     }
+    assert trial(text, "hunter2")["id"] == trial(text, "hunter3")["id"]
+    text = text.replace("TOKEN", "DATA")
     assert trial(text, "hunter2")["id"] != trial(text, "hunter3")["id"]
     text = "resources.env.TOKEN: ${env:TOKEN}"
     assert trial(text, "hunter2")["id"] == trial(text, "hunter3")["id"]

@@ -108,15 +108,19 @@ def test_nested_resolvers_agree(specs, inner):
     ],
     ids=str,
 )
-def test_a_secret_counts_in_the_id_and_is_never_stored(tmp_path, monkeypatch, value):
+@pytest.mark.parametrize(("name", "trials"), [("TOKEN", 1), ("SETTINGS", 2)])
+def test_a_variable_is_never_stored_and_counts_in_the_id_unless_it_is_secret(
+    tmp_path, monkeypatch, value, name, trials
+):
+    value = json.loads(json.dumps(value).replace("TOKEN", name))
     ids = set()
     for secret in ("hunter2-hunter2", "hunter3-hunter3"):
-        monkeypatch.setenv("TOKEN", f"{{key: {secret}}}")
+        monkeypatch.setenv(name, f"{{key: {secret}}}")
         simulation = Simulation(tmp_path, lambda params, *_: float(secret in str(params["copy"])), steps=1)  # noqa: B023
         (trial,) = simulation.run({"params": {"value": value, "copy": "${oc.select:params.value}"}}).trials
         ids.add(trial["id"])
         assert trial["score"] == 1
-    assert len(ids) == 2 and not any(b"hunter" in x.read_bytes() for x in tmp_path.rglob("*") if x.is_file())
+    assert len(ids) == trials and not any(b"hunter" in x.read_bytes() for x in tmp_path.rglob("*") if x.is_file())
 
 
 def test_an_error_about_a_secret_does_not_quote_it(specs, monkeypatch):

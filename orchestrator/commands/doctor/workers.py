@@ -12,6 +12,7 @@ from orchestrator.core.error_text import error_summary
 from orchestrator.core.errors import SweepError
 from orchestrator.core.formatting import format_count
 from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.values import flatten, nest, to_plain
 from orchestrator.driver.capacity import Capacity
 from orchestrator.outcomes import logged_metrics
 from orchestrator.spec.sweep import Spec
@@ -101,7 +102,12 @@ def _overrides_like(spec: Spec, is_users_spec: bool, capacity: Capacity) -> dict
     at least two if they fit, and at most MAX_WORKERS.
     """
     trial = max((planned.first for planned in spec.cells), key=lambda trial: trial.resources.workers)
-    resources = dict(trial.shown()["resources"])  # here a secret is still its reference, and not its value
+    values = flatten(trial.shown())
+    # What is shown lacks any secret that the spec writes out, so hidden keys are taken as they are written.
+    for key, setting in (spec.document.settings | trial.cell.fill(trial.point).fixed).items():
+        if key in trial.hidden:
+            values[key] = to_plain(setting.value)
+    resources = nest(values)["resources"]
     if not is_users_spec and "workers" not in trial.resources.model_fields_set:
         wanted = max(len(capacity.nodes), 2)
         workers = min(wanted, capacity.room(capacity.shape(trial)), MAX_WORKERS)
