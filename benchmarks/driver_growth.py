@@ -45,7 +45,7 @@ def curve(params, step, state):
 
 
 def ask_for_demand(coordinator):
-    """Ask what could start, as the driver does after each event in order to size its pool."""
+    """Ask what could start, as the driver does from time to time in order to size its pool."""
     list(itertools.islice(coordinator.planner.demand(), SLOTS))
 
 

@@ -59,6 +59,6 @@ class DemandForecast:
     def _paused_trials(self) -> Iterator[Demand]:
         """Yield the paused trials that their schedulers would continue, and that the budget can pay for."""
         for scope in self.layout.scopes:
-            for trial in scope.scheduler.resumable():
+            for trial in itertools.islice(scope.scheduler.resumable(), MAX_QUEUED_COUNTED):
                 if self.budget.lets_start(trial):
                     yield Demand(example=trial.spec, trials=1)

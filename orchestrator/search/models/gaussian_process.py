@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy
-from scipy import linalg, optimize, special, stats
+from scipy import linalg, optimize, special
 from threadpoolctl import ThreadpoolController
 
 from orchestrator.search.models.columns import Array
@@ -49,17 +49,31 @@ def one_thread() -> AbstractContextManager[object]:
     return _threads.limit(limits=1)
 
 
-def normal_scores(losses: Sequence[float] | Array) -> Array:
-    """Return the losses' ranks on the scale of a standard normal, so that a diverged trial is merely the worst."""
-    return special.ndtri((stats.rankdata(losses) - 0.5) / len(losses))
+def normal_scores(losses: Sequence[float] | Array, weights: Sequence[int] | None = None) -> Array:
+    """Return the losses' ranks on the scale of a standard normal, so that a diverged trial is merely the worst.
+
+    `weights` says for how many trials each loss stands, which is one by default. Equal losses share their mean rank.
+    """
+    _, levels = numpy.unique(losses, return_inverse=True)
+    trials_at_level = numpy.bincount(levels, weights)
+    trials_up_to_level = trials_at_level.cumsum()
+    middle_ranks = trials_up_to_level - trials_at_level / 2
+    return special.ndtri(middle_ranks[levels] / trials_at_level.sum())
 
 
-def subsample(scores: Array) -> Array:
-    """Return the indices of at most MAX_MODELLED_TRIALS scores: half are the lowest, and half span the rest evenly."""
+def subsample(scores: Array, weights: Sequence[int] | None = None) -> Array:
+    """Return the indices of at most MAX_MODELLED_TRIALS scores: half are the lowest, and half span the rest evenly.
+
+    `weights` says for how many trials each score stands, which is one by default.
+    """
     order = numpy.argsort(scores, kind="stable")
     half = MAX_MODELLED_TRIALS // 2
-    stride = max(math.ceil((len(order) - half) / half), 1)
-    return numpy.append(order[:half], order[half::stride])
+    rest = order[half:]
+    rest_weights = numpy.ones(len(rest), int) if weights is None else numpy.asarray(weights)[rest]
+    trials_in_rest = int(rest_weights.sum())
+    stride = max(math.ceil(trials_in_rest / half), 1)
+    picked = numpy.searchsorted(rest_weights.cumsum(), numpy.arange(0, trials_in_rest, stride), side="right")
+    return numpy.append(order[:half], rest[numpy.unique(picked)])
 
 
 def _matern(squared_distances: Array) -> tuple[Array, Array]:

@@ -160,13 +160,16 @@ class StudySampler(Sampler["Trial"]):
         """Return the names of the points that a new study leaves out.
 
         These are the ended ones among the oldest `thinned_count`, except the best, the latest and a random sample.
+        Of the others among them only the latest stay, since under PBT no point ends before all have been drawn.
         """
-        ended = [name for name in itertools.islice(self.points, thinned_count) if name in self.outcomes]
+        oldest = list(itertools.islice(self.points, thinned_count))
+        ended = [name for name in oldest if name in self.outcomes]
+        latest_unended = [name for name in oldest if name not in self.outcomes][-MAX_STUDY_POINTS:]
         sample_size = MAX_STUDY_POINTS // 8
         best = sorted(ended, key=lambda name: self.outcomes[name] or (math.inf,))[:sample_size]
         sampled = random.Random(self._seed("sample", len(ended))).sample(ended, min(sample_size, len(ended)))
         latest = ended[-MAX_STUDY_POINTS // 4 :]
-        return set(ended) - {*best, *sampled, *latest}
+        return set(oldest) - {*best, *sampled, *latest, *latest_unended}
 
     def _enter_point(self, study: "Study", name: str, position: int) -> None:
         """Add a known point to the study, as if the study had drawn it at this position in the order of points."""

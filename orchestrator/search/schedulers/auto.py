@@ -10,7 +10,7 @@ Under `search.share_cells`, the "pilot" is the first cell, which runs ahead so t
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -26,6 +26,7 @@ from orchestrator.search.schedulers.base import Decision, Scheduler, SearchProgr
 from orchestrator.search.schedulers.costs import Costs
 from orchestrator.search.schedulers.final_score_model import FinalScoreModel
 from orchestrator.search.schedulers.leaderboard import Leaderboard
+from orchestrator.search.schedulers.trial_sample import Sample, Training, TrialSampler
 from orchestrator.search.warm_start.sources import WarmStartSources
 from orchestrator.search.warm_start.surrogate import OPENING_TRIALS, Surrogate, best_first
 from orchestrator.spec import methods
@@ -50,13 +51,6 @@ PILOT_RUNS = 6  # whole runs by which the pilot cell goes ahead
 MAX_PAUSED = 64  # trials. Each holds a checkpoint to resume from, and perhaps its best weights
 
 
-class _Compute(NamedTuple):
-    """What the trials have used or are about to use, in typical whole runs."""
-
-    total: float
-    on_following: float
-
-
 class _Situation(NamedTuple):
     """What one decision rests on."""
 
@@ -72,12 +66,19 @@ def _planned_runs(size: float) -> float:
     return max(COMPUTE_SHARE * size, MIN_PLANNED_RUNS)
 
 
+def _guess_end(sample: Sample, first_report: float) -> float:
+    """Return a guess at the progress of a whole run, for use until a trial has completed."""
+    furthest = max((trial.reached for trial in sample.trials), default=0)
+    return max(GUESSED_REPORTS * first_report, GUESSED_LENGTH_FACTOR * furthest) or 1.0
+
+
 class Auto(Scheduler):
     """Screens many trials and follows the promising ones. The module's docstring gives the idea."""
 
     def __init__(self, options: methods.Scheduler, seed: int, end: float | None, size: int, cells: list[Cell]) -> None:
         super().__init__(options, seed, end, size, cells)
         self._followed: dict[Candidate, float] = {}  # each with the progress at which it was taken up
+        self._sampler = TrialSampler()
         self._given_up_ids: list[str] = []  # from a stored note, in case the driver died before it pruned them
 
     @classmethod
@@ -111,6 +112,10 @@ class Auto(Scheduler):
             if "given_up" in note:
                 self._given_up_ids = note["given_up"]
 
+    def observe(self, trial: Candidate) -> None:
+        super().observe(trial)
+        self._sampler.note_change(trial)
+
     def _save_note(self, facts: dict[str, Any]) -> None:
         """Queue a note about the whole scope. It is stored with the scope's first trial."""
         self.unsaved_notes.append(Note(id=self.trials[0].record.id, facts=facts))
@@ -120,28 +125,24 @@ class Auto(Scheduler):
     def _leaderboard(self) -> Leaderboard:
         """Return the present standings, with rungs that start from the first report and suit the length of a run."""
         first_report = self.first_report or 0
-        end = self.end or self._guess_end(first_report)
+        sample = self._sampler.sample()
+        end = self.end or _guess_end(sample, first_report)
         if not first_report:
-            return Leaderboard(self.trials, end, rungs=[])
+            return Leaderboard(sample, end, rungs=[])
         # A run with few reports still gets one rung, and a second if that lies within its first third.
         highest = max(HIGHEST_RUNG * end, min(RUNG_FACTOR * first_report, end / 3), first_report)
         all_levels = (first_report * RUNG_FACTOR**level for level in range(MAX_RUNGS))
         rungs = [rung for rung in all_levels if rung * SLACK <= highest and rung >= LOWEST_RUNG * end * SLACK]
-        return Leaderboard(self.trials, end, rungs)
-
-    def _guess_end(self, first_report: float) -> float:
-        """Return a guess at the progress of a whole run, for use until a trial has completed."""
-        furthest = max((trial.reached for trial in self.trials), default=0)
-        return max(GUESSED_REPORTS * first_report, GUESSED_LENGTH_FACTOR * furthest) or 1.0
+        return Leaderboard(sample, end, rungs)
 
     def _costs(self, board: Leaderboard) -> Costs:
-        return Costs(self._models.points, board.end, self._budget)
+        return Costs(board.sample, self._models.points, board.end, self._budget)
 
     def _followed_and_active(self) -> list[Candidate]:
-        return [trial for trial in self.trials if trial.active and trial in self._followed]
+        return [trial for trial in self._sampler.open_trials() if trial.active and trial in self._followed]
 
-    def _compute_used(self, board: Leaderboard, costs: Costs) -> _Compute:
-        """Return the compute used so far, and what is as good as committed.
+    def _compute_used(self, board: Leaderboard, costs: Costs) -> Training:
+        """Return the compute used so far and what is as good as committed, in typical whole runs.
 
         Every trial will at least reach its first report, and one that is being followed is taken to go half the rest.
         Training counts as following from where the trial was taken up, or else from the highest rung.
@@ -149,7 +150,7 @@ class Auto(Scheduler):
         highest_rung = max(board.rungs, default=0)
         total = 0.0
         on_following = 0.0
-        for trial in self.trials:
+        for trial in board.sample.trials:
             if trial.active and trial in self._followed:
                 heading_for = (trial.reached + board.end) / 2
             else:
@@ -157,7 +158,21 @@ class Auto(Scheduler):
             progress = max(trial.reached, heading_for)
             total += costs.between(trial, 0, progress)
             on_following += costs.between(trial, self._followed.get(trial, highest_rung), progress)
-        return _Compute(total=total, on_following=on_following)
+        if board.sample.weights:
+            left_out = self._progress_left_out(board.sample, highest_rung)
+            total += costs.of_left_out(left_out.total)
+            on_following += costs.of_left_out(left_out.on_following)
+        return Training(total=total, on_following=on_following)
+
+    def _progress_left_out(self, sample: Sample, highest_rung: float) -> Training:
+        """Return the progress of all trials that are not in the sample, counted as in `_compute_used`."""
+        first_report = self.first_report or 0
+
+        def progress_of(trial: Candidate) -> Training:
+            progress = max(trial.reached, first_report)
+            return Training(total=progress, on_following=max(progress - self._followed.get(trial, highest_rung), 0))
+
+        return self._sampler.training_left_out(sample, progress_of, rule=(first_report, highest_rung))
 
     def _affordable_runs(self, board: Leaderboard, costs: Costs) -> float:
         """Return the whole runs that the budget pays for, after finishing the leader and the followed trials.
@@ -378,7 +393,7 @@ class Auto(Scheduler):
                 return Decision(trial=trial) if trial in self._followed else self._follow_paused(trial)
         return None
 
-    def resumable(self) -> list[Candidate]:
+    def resumable(self) -> Iterable[Candidate]:
         board = self._leaderboard()
         return board.promotable(self._costs(board), at_least_one=True)
 
@@ -389,7 +404,7 @@ class Auto(Scheduler):
 
         Their ids are noted for the ledger, so that the same trials are pruned if the driver dies before it is done.
         """
-        paused = [trial for trial in self.trials if trial.waiting]
+        paused = [trial for trial in self._sampler.open_trials() if trial.waiting]
         given_up_before_restart = [trial for trial in paused if trial.record.id in self._given_up_ids]
         self._given_up_ids = []
         if given_up_before_restart:

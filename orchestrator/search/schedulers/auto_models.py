@@ -58,13 +58,14 @@ class AutoModels:
 
         The hyperparameters are only fitted again when the results have grown by REFIT_GROWTH, and then saved in a note.
         """
-        scores = gp.normal_scores(losses)
-        kept = gp.subsample(scores)
+        scores = gp.normal_scores(losses, board.weights)
+        kept = gp.subsample(scores, board.weights)
+        result_count = sum(board.weights)
         data = self._inputs([board.scored[index] for index in kept])
         prior = self.surrogate.prior
-        if self._hyperparameters is None or len(losses) > REFIT_GROWTH * self._results_at_fit:
+        if self._hyperparameters is None or result_count > REFIT_GROWTH * self._results_at_fit:
             self._hyperparameters = gp.fit_hyperparameters(data, scores[kept], prior, self._hyperparameters)
-            self._results_at_fit = len(losses)
+            self._results_at_fit = result_count
             self._save_note({"model": self._hyperparameters.tolist(), "fitted": self._results_at_fit})
         return gp.GaussianProcess(data, scores[kept], self._hyperparameters, prior)
 
@@ -90,7 +91,7 @@ class AutoModels:
         self, cell: Cell, model: gp.GaussianProcess, board: Leaderboard, generator: random.Random
     ) -> list[EncodedPoint]:
         losses = dict(zip(board.scored, board.losses(), strict=True))
-        ranked = sorted(self.points, key=lambda trial: losses.get(trial, math.inf))
+        ranked = sorted(board.sample.trials, key=lambda trial: losses.get(trial, math.inf))
         return self.surrogate.untried_points(cell, model, [self.points[trial] for trial in ranked], generator)
 
     def points_to_screen(self, cell: Cell, board: Leaderboard, costs: Costs, generator: random.Random) -> list[Point]:
@@ -103,7 +104,7 @@ class AutoModels:
         if not untried:
             return []
         # Trials that have no result yet are entered with their predictions, so that parallel slots do not pick alike.
-        unreported = [trial for trial in self.points if trial.active and not trial.running_losses]
+        unreported = [trial for trial in board.sample.trials if trial.active and not trial.running_losses]
         model.add_pending(self._inputs(unreported[-gp.MAX_MODELLED_TRIALS :]))
         gains = model.expected_improvement(self.surrogate.inputs(untried))
         return best_first(untried, costs.gain_per_cost(gains, [], untried, board.top(COST_LEADERS)))

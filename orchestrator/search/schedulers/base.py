@@ -1,6 +1,7 @@
 """Defines what the planner asks of a scheduler. The base class is `scheduler: none`, which lets every trial finish."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -127,7 +128,7 @@ class Scheduler:
         """Return how a paused trial continues, when it has already been chosen, as by the budget."""
         return Decision(trial=trial)
 
-    def resumable(self) -> list[Candidate]:
+    def resumable(self) -> Iterable[Candidate]:
         """Return the paused trials that `pick` would continue if slots were free, so that groups can be started."""
         return []
 

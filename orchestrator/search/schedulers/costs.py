@@ -17,6 +17,7 @@ from orchestrator.search.candidate import Candidate
 from orchestrator.search.models.columns import Array
 from orchestrator.search.models.gaussian_process import MAX_MODELLED_TRIALS
 from orchestrator.search.models.power_law import PowerLaw
+from orchestrator.search.schedulers.trial_sample import Sample
 from orchestrator.search.warm_start.surrogate import EncodedPoint
 
 FREE_COST_RATIO = 2  # a trial may cost so many times as much as a leader before it pays a premium
@@ -45,21 +46,32 @@ class Costs:
         typical_run: The mean cost of a whole run, as a fraction of the budget or in FLOPs. None if no trial tells it.
     """
 
-    def __init__(self, points: Mapping[Candidate, EncodedPoint], end: float, budget: Budget) -> None:
+    def __init__(self, sample: Sample, points: Mapping[Candidate, EncodedPoint], end: float, budget: Budget) -> None:
+        self._sample = sample
         self._points = points
         self._end = end
         self._rates: dict[Candidate, float] = {}
-        for trial in points:
+        for trial in sample.trials:
             rate = _cost_per_progress(trial, budget)
             if rate:
                 self._rates[trial] = rate
-        self.typical_run = statistics.fmean(self._rates.values()) * end if self._rates else None
+        weights = [sample.weights.get(trial, 1) for trial in self._rates]
+        self.typical_run = statistics.fmean(self._rates.values(), weights) * end if self._rates else None
         self._typical_rate = (self.typical_run or end) / end
 
     def between(self, trial: Candidate, start: float, stop: float) -> float:
         """Return the cost of training the trial from one progress to another."""
         relative_rate = self._rates.get(trial, self._typical_rate) / self._typical_rate
         return relative_rate * max(stop - start, 0) / self._end
+
+    def of_left_out(self, progress: float) -> float:
+        """Return the cost of so much training by the trials that the sample leaves out, going by those like them."""
+        representatives = self._sample.weights
+        their_progress = sum(trial.reached for trial in representatives)
+        if not their_progress:
+            return progress / self._end
+        their_cost = sum(self.between(trial, 0, trial.reached) for trial in representatives)
+        return progress * their_cost / their_progress
 
     def whole_run(self, trial: Candidate) -> float:
         """Return the cost of training the trial from nothing to the end."""
@@ -97,9 +109,8 @@ class Costs:
 
         The prediction comes from the completed trials, since the length of a user's run may depend on its params.
         """
-        lengths = {
-            trial: trial.reached for trial in self._points if trial.record.state == "completed" and trial.reached > 0
-        }
+        completed = [trial for trial in self._sample.trials if trial.record.state == "completed"]
+        lengths = {trial: trial.reached for trial in completed if trial.reached > 0}
         return self._predict_ratio(lengths, self._end, points)
 
     def _predict_ratio(self, amounts: Mapping[Candidate, float], usual: float, points: Sequence[EncodedPoint]) -> Array:

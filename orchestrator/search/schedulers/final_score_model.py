@@ -33,7 +33,8 @@ class FinalScoreModel:
         self._points = points
         self._surrogate = surrogate
         self._early_model = early_model
-        self._early_ranks = dict(zip(board.scored, gp.normal_scores(board.early_losses()), strict=True))
+        early_ranks = gp.normal_scores(board.early_losses(), board.weights)
+        self._early_ranks = dict(zip(board.scored, early_ranks, strict=True))
         self._prior = [gp.INTERCEPT_PRIOR, *self._source_priors(), EARLY_RANK_PRIOR]
         self._feature_centre = numpy.zeros(len(self._prior))
         self._model: gp.GaussianProcess | None = None  # None until a trial has settled with a finite loss

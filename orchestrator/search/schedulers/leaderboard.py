@@ -8,13 +8,14 @@ import heapq
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections import Counter, defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
 from orchestrator.search.candidate import SLACK, Candidate, Phase
 from orchestrator.search.models import curves
 from orchestrator.search.schedulers.costs import Costs
+from orchestrator.search.schedulers.trial_sample import Sample
 
 ONE_PROMOTED_IN = 4  # trials, at each rung
 
@@ -26,24 +27,39 @@ class _StableLeader(NamedTuple):
     loss: float
 
 
+class _Ranking(NamedTuple):
+    """The trials of one phase that have reached a rung, best first, and stuck ones last."""
+
+    ranks: dict[Candidate, int]  # counted from 0, among all the trials that these stand for
+    size: int  # the number of those trials
+
+    def promotion_count(self, at_least_one: bool) -> int:
+        """Return how many of the best are promoted."""
+        count = self.size // ONE_PROMOTED_IN
+        return max(count, 1) if at_least_one else count
+
+
 class Leaderboard:
     """A snapshot of one scope's trials. It caches what it works out, so make a new one for each decision.
 
     Attributes:
+        sample: The trials that it knows, which in a large search stand for all.
         end: The progress of a whole run, or a guess at it.
         rungs: The progress at each rung, from the lowest up.
         scored: The trials with a result: those that have diverged, and those with a loss that have not failed.
+        weights: For how many trials each of those stands.
     """
 
-    def __init__(self, trials: Sequence[Candidate], end: float, rungs: list[float]) -> None:
+    def __init__(self, sample: Sample, end: float, rungs: list[float]) -> None:
         self.end = end
         self.rungs = rungs
-        self._trials = trials
+        self.sample = sample
         self.scored = [
             trial
-            for trial in trials
+            for trial in sample.trials
             if trial.record.state == "diverged" or (trial.running_losses and trial.record.state != "failed")
         ]
+        self.weights = [sample.weights.get(trial, 1) for trial in self.scored]
 
     def loss(self, trial: Candidate) -> float:
         """Return the trial's present loss, which is infinite if it has none or has diverged."""
@@ -142,26 +158,30 @@ class Leaderboard:
         """The paused trials that are still worth continuing."""
         return [trial for trial in self.scored if trial.waiting and not self.is_hopeless(trial)]
 
-    def _rankings_at(self, rung: float) -> list[list[Candidate]]:
-        """Return the trials that have reached a rung, as one list for each phase: best first, and stuck ones last."""
+    def _rankings_at(self, rung: float) -> list[_Ranking]:
+        """Return the trials that have reached a rung, as one ranking for each phase."""
         losses: dict[Candidate, float] = {}
-        for trial in self._trials:
+        for trial in self.sample.trials:
             loss = trial.loss_at(rung)
             if loss is not None and trial.record.state != "diverged":
                 losses[trial] = loss
-        by_phase: dict[Phase, list[Candidate]] = {}
+        ranks_by_phase: dict[Phase, dict[Candidate, int]] = defaultdict(dict)
+        sizes: Counter[Phase] = Counter()
         for trial in sorted(losses, key=lambda trial: (trial in self._stuck, losses[trial])):
-            by_phase.setdefault(trial.phase_at(rung), []).append(trial)
-        return list(by_phase.values())
+            phase = trial.phase_at(rung)
+            ranks_by_phase[phase][trial] = sizes[phase]
+            sizes[phase] += self.sample.weights.get(trial, 1)
+        return [_Ranking(ranks=ranks, size=sizes[phase]) for phase, ranks in ranks_by_phase.items()]
 
     def leaders_at(self, rung: float, at_least_one: bool) -> list[Candidate]:
         """Return the trials that rank well enough at a rung to be promoted.
 
         These are the best quarter in each phase. `at_least_one` promotes the best even among fewer than four trials.
         """
-        leaders = []
+        leaders: list[Candidate] = []
         for ranking in self._rankings_at(rung):
-            leaders.extend(ranking[: _promotion_count(ranking, at_least_one)])
+            count = ranking.promotion_count(at_least_one)
+            leaders.extend(trial for trial, rank in ranking.ranks.items() if rank < count)
         return leaders
 
     def promotable(self, costs: Costs, at_least_one: bool) -> list[Candidate]:
@@ -173,16 +193,16 @@ class Leaderboard:
         promotable = []
         for rung, next_rung in reversed(list(itertools.pairwise(self.rungs))):
             for ranking in self._rankings_at(rung):
-                count = _promotion_count(ranking, at_least_one)
+                count = ranking.promotion_count(at_least_one)
                 due = {
                     rank: trial
-                    for rank, trial in enumerate(ranking[:count])
-                    if trial in contenders and trial.reached < next_rung * SLACK
+                    for trial, rank in ranking.ranks.items()
+                    if rank < count and trial in contenders and trial.reached < next_rung * SLACK
                 }
                 if not due:
                     continue
                 # A costly trial must rank higher: one at four times the usual cost, in the better half of the leaders.
-                usual_cost = statistics.median(costs.whole_run(trial) for trial in ranking)
+                usual_cost = statistics.median(costs.whole_run(trial) for trial in ranking.ranks)
                 for rank, trial in due.items():
                     if rank * math.sqrt(costs.whole_run(trial) / usual_cost) < count:
                         promotable.append(trial)
@@ -190,8 +210,3 @@ class Leaderboard:
             # The rungs move up once a run has turned out long, which leaves some paused trials below the lowest.
             promotable.extend(trial for trial in self.contenders if trial.reached < self.rungs[0] * SLACK)
         return promotable
-
-
-def _promotion_count(ranking: list[Candidate], at_least_one: bool) -> int:
-    count = len(ranking) // ONE_PROMOTED_IN
-    return max(count, 1) if at_least_one else count

@@ -5,16 +5,17 @@ A "member" is a trial of the population. A "boundary" is a progress at which mem
 A "donor" is a good member whose checkpoint a bad one continues from.
 """
 
-import bisect
 import math
 import random
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Report
-from orchestrator.core.trial_record import UNFINISHED, TrialRecord
-from orchestrator.search.candidate import SLACK, Candidate
+from orchestrator.search.candidate import Candidate
 from orchestrator.search.schedulers.base import Decision, Scheduler
+from orchestrator.search.schedulers.population import Arrival, Generation, Population
+from orchestrator.spec import methods
 from orchestrator.spec.axes import Choice, Searched
 from orchestrator.spec.space import Cell, Point, at_random
 
@@ -22,13 +23,7 @@ RESAMPLE_PROBABILITY = 0.25
 PERTURBATION_FACTORS = (0.8, 1.25)
 NUDGE = 0.1  # of the axis, where a factor would not move the value
 MUTATIONS_OFFERED = 20  # the first that is valid is taken
-
-
-class _Generation(NamedTuple):
-    """A place on the members' curves at which they are compared."""
-
-    boundary: float  # as progress
-    repeats: int  # without `every`: how many earlier reports of the member had that same progress
+MAX_DONORS_CONSIDERED = 64  # of more top members than this, an even sample is considered
 
 
 class _Donor(NamedTuple):
@@ -42,88 +37,55 @@ class PopulationTraining(Scheduler):
     Everything goes by a member's curve, which has only the reports that hold the objective.
     """
 
-    def _boundary(self, progress: float) -> float:
-        """Return the last boundary at or before this progress. Without `every`, each report is one."""
-        every = self.options.every
-        return math.floor(progress / every / SLACK) * every if every else progress
+    def __init__(self, options: methods.Scheduler, seed: int, end: float | None, size: int, cells: list[Cell]) -> None:
+        super().__init__(options, seed, end, size, cells)
+        self._population = Population(options.every)
+
+    def observe(self, trial: Candidate) -> None:
+        super().observe(trial)
+        self._population.watch(trial)
 
     def judge(self, trial: Candidate, report: Report) -> Action:
-        previous_boundary = self._boundary(trial.previously_reached) if self.options.every else 0
-        has_crossed_boundary = self._boundary(trial.reached) > previous_boundary
+        previous_boundary = self._population.boundary(trial.previously_reached) if self.options.every else 0
+        has_crossed_boundary = self._population.boundary(trial.reached) > previous_boundary
         is_last_report = self.recipe_knows_end and self.is_at_end(trial)
         if has_crossed_boundary and report.saves and not is_last_report:
             return Action.PAUSE
         return Action.CONTINUE
 
-    def _generation(self, trial: Candidate) -> _Generation:
-        """Return the latest generation that the member has reached."""
-        boundary = self._boundary(trial.reached)
-        if self.options.every:
-            return _Generation(boundary=boundary, repeats=0)
-        first_with_same_progress = bisect.bisect_left(trial.progress, trial.reached)
-        return _Generation(boundary=boundary, repeats=len(trial.progress) - 1 - first_with_same_progress)
-
-    def _arrivals(self, generation: _Generation) -> dict[Candidate, int]:
-        """Return the members that were scored at a generation, each with the index of that point on its curve."""
-        boundary = generation.boundary
-        passed: dict[Candidate, int] = {}
-        for member in self.trials:
-            index = bisect.bisect_left(member.progress, boundary * SLACK) + generation.repeats
-            if index < len(member.progress) and member.record.state != "failed":
-                passed[member] = index
-        scored_at_boundary = {
-            member: index
-            for member, index in passed.items()
-            if self._boundary(member.progress[index]) * SLACK <= boundary
-        }
-        if len(scored_at_boundary) > 1:
-            return scored_at_boundary
-        # Members that report at different steps never meet at a boundary, so each counts with its first later report.
-        # One that did report at the boundary, but without the objective, is left out.
-        return {
-            member: index
-            for member, index in passed.items()
-            if member in scored_at_boundary or all(report.progress != boundary for report in member.record.reports)
-        }
-
     def pick(self, open_cell: Cell | None) -> Decision | None:
         """Start all members first. Then continue one of the oldest generation, from a donor if it trails."""
         if open_cell:
             return Decision()
-        waiting = self.resumable()
-        if not waiting:
-            return None
-        generation = min(self._generation(member) for member in waiting)
-        arrivals = self._arrivals(generation)
-        # The value at the boundary counts, and not the best so far, since it is those weights that would be copied.
-        losses = {member: member.smoothed_losses[index] for member, index in arrivals.items()}
         # The best go first, so that by the turn of the worst, stragglers have arrived to be compared with.
-        due = [member for member in waiting if self._generation(member) == generation]
-        trial = min(due, key=lambda member: losses.get(member, math.inf))
-        donors = self._donors(trial, generation, arrivals, losses)
+        trial = next(self._population.waiting(), None)
+        if not trial:
+            return None
+        generation = self._population.generation(trial)
+        donors = self._donors(trial, generation)
+        self._population.watch(trial)
         if not donors:
             return Decision(trial=trial)
         return self._exploit(trial, generation, donors)
 
-    def _donors(
-        self, trial: Candidate, generation: _Generation, arrivals: dict[Candidate, int], losses: dict[Candidate, float]
-    ) -> list[_Donor]:
-        """Return the top members of its cell that the trial could copy. There are none unless it is among the worst."""
-        phase = trial.phase_at(generation.boundary)
-        rivals = [member for member in losses if member.phase_at(generation.boundary) == phase]
-        rivals.sort(key=lambda member: losses[member])
-        quantile_size = max(1, math.floor(len(rivals) * self.options.quantile))
-        if trial not in rivals[-quantile_size:] or self.is_at_end(trial):
-            return []
-        donors = []
-        for member in rivals[:quantile_size]:
-            if losses[member] < losses[trial] and member.spec.cell is trial.spec.cell:
-                checkpoint = _checkpoint_after(member, member.report_counts[arrivals[member]])
-                if checkpoint:
-                    donors.append(_Donor(trial=member, checkpoint=checkpoint))
-        return donors
+    def go_on(self, trial: Candidate) -> Decision:
+        self._population.watch(trial)
+        return super().go_on(trial)
 
-    def _exploit(self, trial: Candidate, generation: _Generation, donors: list[_Donor]) -> Decision:
+    def _donors(self, trial: Candidate, generation: Generation) -> list[_Donor]:
+        """Return the top members of its cell that the trial could copy. There are none unless it is among the worst."""
+        standing = self._population.standing(trial, generation)
+        if not standing or self.is_at_end(trial):
+            return []
+        rank, rivals = standing
+        quantile_size = max(1, math.floor(len(rivals) * self.options.quantile))
+        if rank < len(rivals) - quantile_size:
+            return []
+        stride = math.ceil(quantile_size / MAX_DONORS_CONSIDERED)
+        donors = _donors_among(rivals[trial.record.place % stride : quantile_size : stride], rivals[rank])
+        return donors or _donors_among(rivals[:quantile_size], rivals[rank])
+
+    def _exploit(self, trial: Candidate, generation: Generation, donors: list[_Donor]) -> Decision:
         """Return the decision to continue from a random donor, under a mutation of the donor's values.
 
         Several mutations are offered, of which the first valid one is used. The donor's own values come last.
@@ -138,34 +100,16 @@ class PopulationTraining(Scheduler):
         mutations = [_mutate(point, donor.trial.spec.cell, generator) for _ in range(MUTATIONS_OFFERED)]
         return Decision(trial=trial, donor=donor.checkpoint, points=(*mutations, point))
 
-    def resumable(self) -> list[Candidate]:
-        return [member for member in self.trials if member.waiting]
+    def resumable(self) -> Iterable[Candidate]:
+        return self._population.waiting()
 
     def held(self, trial: Candidate) -> set[str]:
-        """Return the names of the trial's checkpoints that another member may still copy.
-
-        These are the ones at or after the boundary of the unfinished member that is furthest behind, and those that a
-        failed member copied last, which its retry will need again.
-        """
-        unfinished = [member.record for member in self.trials if member.active or member.record.state in UNFINISHED]
-        boundaries = [self._boundary(_progress_at(record, record.resume_point)) for record in unfinished]
-        oldest_boundary = min(boundaries, default=math.inf) * SLACK
-        steps_for_retries = self._steps_copied_by_failed_members(trial.record)
+        """Return the names of the trial's checkpoints that another member may still copy."""
         return {
             checkpoint.name
             for checkpoint in trial.record.checkpoints.values()
-            if checkpoint.resumable
-            and (_progress_at(trial.record, checkpoint) >= oldest_boundary or checkpoint.step in steps_for_retries)
+            if checkpoint.resumable and self._population.may_be_copied(trial.record, checkpoint)
         }
-
-    def _steps_copied_by_failed_members(self, donor: TrialRecord) -> set[int]:
-        """Return the steps at which members that have failed since took their latest weights from this donor."""
-        steps = set()
-        for member in self.trials:
-            changes = member.record.changes
-            if member.record.state == "failed" and changes and changes[-1]["donor"] == donor.id:
-                steps.add(changes[-1]["step"])
-        return steps
 
 
 class Replay(PopulationTraining):
@@ -187,12 +131,13 @@ class Replay(PopulationTraining):
         return None
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
-        waiting = self.resumable()
+        waiting = list(self.resumable())
         if waiting:
-            return self.go_on(waiting[0])
+            return self.go_on(self._population.first_to_join(waiting))
         return Decision() if open_cell else None
 
     def go_on(self, trial: Candidate) -> Decision:
+        self._population.watch(trial)
         checkpoint = trial.record.resume_point
         values = self._new_values(trial, checkpoint.step) if checkpoint else None
         if values:
@@ -205,19 +150,24 @@ class Replay(PopulationTraining):
         return set()
 
 
+def _donors_among(leaders: Sequence[Arrival], trailing: Arrival) -> list[_Donor]:
+    """Return the leaders that beat the trailing member, are of its cell, and still have the checkpoint to copy."""
+    donors = []
+    for leader in leaders:
+        member = leader.member
+        if leader.loss < trailing.loss and member.spec.cell is trailing.member.spec.cell:
+            checkpoint = _checkpoint_after(member, member.report_counts[leader.point])
+            if checkpoint:
+                donors.append(_Donor(trial=member, checkpoint=checkpoint))
+    return donors
+
+
 def _checkpoint_after(trial: Candidate, reports: int) -> Checkpoint | None:
     """Return the resumable checkpoint that the trial saved after so many reports, if it still has one."""
     for checkpoint in trial.record.checkpoints.values():
         if checkpoint.resumable and checkpoint.reports == reports:
             return checkpoint
     return None
-
-
-def _progress_at(record: TrialRecord, checkpoint: Checkpoint | None) -> float:
-    """Return the progress of the last report before a checkpoint, or zero if there is none."""
-    if checkpoint and 0 < checkpoint.reports <= len(record.reports):
-        return record.reports[checkpoint.reports - 1].progress
-    return 0.0
 
 
 def _point_after(trial: Candidate, reports: int) -> Point:
