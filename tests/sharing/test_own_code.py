@@ -164,7 +164,7 @@ def test_a_pruned_trunk_takes_its_branches_with_it_for_no_further_step(sweep):
 
 
 @pytest.mark.parametrize(
-    ("habit", "warning"), [("resumes", "did not read trial.checkpoint"), ("saves", "Give `save` to trial.report")]
+    ("habit", "warning"), [("resumes", "go on from trial.checkpoint"), ("saves", "Give `save` to trial.report")]
 )
 def test_a_function_that_cannot_resume_is_trained_alone(sweep, caplog, habit, warning):
     results, _ = sweep({"space": {"params.a": [1, 2]}, "branch": {"params.a": 3}, f"params.{habit}": False})
