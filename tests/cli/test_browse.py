@@ -64,7 +64,7 @@ def test_compare_names_what_differs_and_what_makes_scores_incomparable(two):
     assert found["winners"]["params.x"] == [1, 2] and [x["score"] for x in found["sweeps"]] == [1.5, 4]
     assert not any("objectives differ" in text for text in found["warnings"])
     text = two.sweep("compare", "sweep.yaml", "runs/other", "objective.maximize=loss").out
-    assert "The objectives differ" in text and "loss = 4 ± 0" in text
+    assert "The objectives differ" in text and "loss = 4" in text and "±" not in text  # the repeats are identical
 
 
 @pytest.mark.parametrize("on_s3", [False, True])

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from orchestrator.core import snapshot
+from orchestrator.outcomes.logged_objectives import needs_new_reading
 from orchestrator.outcomes.sweep_outcome import from_spec
 from orchestrator.spec.loading import load
 from tests.support import simulation as simulation_module
@@ -75,6 +76,13 @@ def test_a_missing_metric_fails_a_trial_only_while_it_is_the_objective(tmp_path)
     assert "did not report its objective, ac." in results.trials[0]["error"]
     results, steps = steps_of(simulation, RATES | ACCURACY)
     assert (rows(results), steps) == (finished, 0)
+
+
+@pytest.mark.parametrize(("metric", "is_needed"), [("skill", True), ("skil", False), ("acc", False)])
+def test_only_an_objective_that_was_logged_but_not_reported_needs_a_new_reading(tmp_path, metric, is_needed):
+    Simulation(tmp_path, blows_up, steps=2, logs=True).run(RATES | LOSS)
+    outcome = read(tmp_path, RATES | {"objective": {"maximize": metric}})
+    assert needs_new_reading(outcome.records[0], [metric], outcome.store) == is_needed
 
 
 def test_a_pruned_trial_is_unfinished_under_another_objective(tmp_path):

@@ -84,9 +84,10 @@ def test_from_a_wandb_file_to_a_result_in_two_commands(project):
 
 def test_a_run_ends_with_the_verdict_of_the_results_and_crashes_give_no_winner(project):
     project.write(
-        "train.py", "import sys\nprint('loss=' + sys.argv[1][-1], flush=True)\nsys.exit(sys.argv[1][-1] == '0')"
+        "train.py", "import sys\nprint('loss=' + sys.argv[2][-1], flush=True)\nsys.exit(sys.argv[2][-1] == '0')"
     )
-    spec = {"recipe": "script", "command": ["python", "train.py"], "objective": {"minimize": "loss"}, "tracking": False}
+    command = ["python", "train.py", "--seed={trial.seed}"]
+    spec = {"recipe": "script", "command": command, "objective": {"minimize": "loss"}, "tracking": False}
     project.write("sweep.yaml", {**spec, "space": {"params.x": [0, 1, 2]}, "seeds": 2})
     out = project.sweep("run", "sweep.yaml").out
     assert out.strip() == project.sweep("results", "sweep.yaml").out.strip()
