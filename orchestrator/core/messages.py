@@ -8,6 +8,7 @@ import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from orchestrator.core.reads import Read
 from orchestrator.core.records import Report, WorkerRecord
 
 
@@ -53,6 +54,13 @@ class ProfileUpdate:
     """The trial has learned how the user's program behaves, so that later trials are read rightly from their start."""
 
     profile: dict[str, Any]
+
+
+@dataclass(slots=True)
+class ReadsSeen:
+    """The trial has read or written these files, folders and variables. The driver numbers them for the ledger."""
+
+    reads: list[Read]
 
 
 @dataclass
@@ -145,6 +153,7 @@ Message = (
     WorkerRecord
     | Reported
     | ProfileUpdate
+    | ReadsSeen
     | RawMetrics
     | WroteOutside
     | CanSave
