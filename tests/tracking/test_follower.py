@@ -147,6 +147,8 @@ def test_two_sweeps_share_a_store_and_sync_rebuilds_it(project):
         ]
     project.write("release", "")
     project.run("space.params.x=[4,3,2]")
+    assert "checkpoint" in copies(client, runs_of(uri, "sweep")[2])["3"]  # the first run has kept it
+    project.sweep("delete", "runs/sweep", "--weights", "--yes")
     expected = {"2": ["checkpoint", "config.yaml", "note.txt"], **{x: ["config.yaml", "note.txt"] for x in "34"}}
     assert copies(client, runs_of(uri, "sweep")[2]) == expected
     project.sweep("sync", "runs/sweep", "tracking.uri=sqlite:///empty.db")

@@ -11,6 +11,7 @@ from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.utils.file_utils import local_file_uri_to_path
 
+from orchestrator.commands.delete import WeightsBeyondKeep
 from orchestrator.core.records import Log, Start, StateChange
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.journal import Journal
@@ -35,6 +36,11 @@ def small_batches(monkeypatch):
 @pytest.fixture
 def mlflow(target):  # noqa: F811
     return target
+
+
+def free_surplus(results):
+    """Delete from the store alone what an earlier run has kept beyond `checkpoints.keep`."""
+    WeightsBeyondKeep(results.outcome, Tracking(), store_only=True).carry_out()
 
 
 def log(folder, trial, steps, state=None):
@@ -107,7 +113,7 @@ def test_an_old_and_strict_server_holds_up_no_other_trial(tmp_path, mlflow, monk
         patch.setattr("orchestrator.tracking.mlflow.adapter._local_artifacts", lambda _: None)  # as on a server
         patch.setattr(LocalArtifactRepository, "delete_artifacts", forbidden)
         for values in ([4, 9, 3], [4, 9, 3, 2]):
-            Simulation(tmp_path, curve, steps=1, logs=True).run({**spec, "space": {"params.x": values}})
+            free_surplus(Simulation(tmp_path, curve, steps=1, logs=True).run({**spec, "space": {"params.x": values}}))
             assert len(mirror(tmp_path, mlflow, say=lambda **said: news.extend(said)).refused) == 1
     states = {
         x.data.params.get("params.x"): x.data.tags.get("sweep.state") for x in runs_of(mlflow.uri, tmp_path.name)[2]
@@ -166,9 +172,8 @@ def weights(uri, experiment):
 def test_a_copied_or_moved_store_is_its_own(tmp_path, mlflow, shared):
     def run(folder, *values):
         chosen = mlflow if shared else target_of(Tracking(), str(folder))
-        Simulation(folder, lambda params, *_: params["x"], steps=1, logs=True).run(
-            {"space": {"params.x": list(values)}, "checkpoints.keep": 1}
-        )
+        simulation = Simulation(folder, lambda params, *_: params["x"], steps=1, logs=True)
+        free_surplus(simulation.run({"space": {"params.x": list(values)}, "checkpoints.keep": 1}))
         mirror(folder, chosen, experiment=tmp_path.name)
         return weights(chosen.uri, tmp_path.name)
 
