@@ -39,6 +39,7 @@ SLOW_PATHS = (
     "tests/recipes/test_mup.py",
     "tests/recipes/test_sources.py",
     "tests/results/test_export.py",
+    "tests/reuse/",
     "tests/search/test_kills.py",
     "tests/sharing/test_exactness.py",
     "tests/sharing/test_own_code.py",

@@ -30,6 +30,7 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
     """
     chain = Chain(spec, overrides)
     last_spec = chain.spec  # read first, since it validates all stages and reports their mistakes together
+    chain.require_own_sweeps()
     for stage in chain.stages:  # each stage is one sweep, and the last is the spec's own
         settings = stage.spec.settings
         has_custom_sampler = settings.search.kind is None
@@ -40,13 +41,19 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
     needed_plans = []
     for stage in chain.stages[:-1]:
         # Later sweeps take values from the winner, so a sweep that ended without one does not count as finished.
-        is_finished = bool(stage.results.best) and not stage.unfinished
+        is_finished = bool(stage.results.best) and not stage.unfinished and not stage.results.stale
         needed_plans.append(SweepPlan(stage.spec, finished=is_finished))
     return Plan(SweepPlan(last_spec, needed_plans))
 
 
 def run(
-    spec: Source, overrides: Overrides = (), *, address: str | None = None, progress: bool = True, refresh: bool = False
+    spec: Source,
+    overrides: Overrides = (),
+    *,
+    address: str | None = None,
+    progress: bool = True,
+    refresh: bool = True,
+    accept_changes: bool = False,
 ) -> Results:
     """Run the spec's trials that are not done yet, and return the sweep's results.
 
@@ -59,7 +66,9 @@ def run(
         address: The address of a Ray cluster. It is ignored if this process is connected to Ray already. By default
             it is $RAY_ADDRESS, and without that a local cluster is started.
         progress: Whether to show the progress on the console.
-        refresh: Whether to run stale trials again: those whose imported modules or recipe changed since they ran.
+        refresh: Whether to run stale trials again: those whose code, data or variables have changed since they ran.
+            Otherwise they stay stale, and are ranked after the others.
+        accept_changes: Vouch that those changes cannot matter, so that the stale trials count as fresh.
 
     Raises:
         SpecError: The spec is invalid.
@@ -69,8 +78,10 @@ def run(
         SystemExit: Another signal, such as SIGTERM, paused the sweep.
     """
     from orchestrator.cluster import launch
+    from orchestrator.driver.stale_trials import OnStale
 
-    ending = launch.run(Chain(spec, overrides), address, progress, refresh=refresh)
+    on_stale = OnStale.from_options(refresh, accept_changes)
+    ending = launch.run(Chain(spec, overrides), address, progress, on_stale=on_stale)
     if ending.signal == signal.SIGINT:
         raise KeyboardInterrupt
     if ending.signal:

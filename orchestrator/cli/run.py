@@ -20,7 +20,10 @@ def run(
     address: Address = None,
     dashboard: Annotated[bool, typer.Option("--dashboard", help="Start Ray's dashboard with its own cluster.")] = False,
     refresh: Annotated[
-        bool, typer.Option("--refresh", help="Run the stale trials again, and keep their old results aside.")
+        bool, typer.Option(help="Run stale trials again, and keep their old results aside. Or leave them stale.")
+    ] = True,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Vouch that what changed cannot matter, and keep the stale trials.")
     ] = False,
     json: Json = False,
 ) -> None:
@@ -28,11 +31,13 @@ def run(
     from orchestrator.chains.chain import Chain
     from orchestrator.cluster import launch
     from orchestrator.driver.signals import mute_closed_streams
+    from orchestrator.driver.stale_trials import OnStale
     from orchestrator.reporting import documents, summary
 
+    on_stale = OnStale.from_options(refresh, accept_changes)
     chain = Chain(spec, overrides or ())
     tracking = chain.spec.settings.tracking
-    ending = launch.run(chain, address, dashboard=dashboard, refresh=refresh)
+    ending = launch.run(chain, address, dashboard=dashboard, on_stale=on_stale)
     outcome = ending.results
     mute_closed_streams()
     # A chain is this sweep and the sweeps that it `needs`, which run first. If it ends in those, nothing is ranked yet.

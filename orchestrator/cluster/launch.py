@@ -25,6 +25,7 @@ from orchestrator.driver import run as driver_run
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
+from orchestrator.driver.stale_trials import OnStale
 from orchestrator.spec.sweep import Spec
 
 if TYPE_CHECKING:
@@ -53,7 +54,11 @@ RAY_ENV = {
 
 
 def run(
-    chain: Chain, address: str | None = None, progress: bool = True, dashboard: bool = False, refresh: bool = False
+    chain: Chain,
+    address: str | None = None,
+    progress: bool = True,
+    dashboard: bool = False,
+    on_stale: OnStale = OnStale.RERUN,
 ) -> driver_run.Outcome:
     """Run the sweeps of a chain on one cluster, and return the outcome.
 
@@ -61,7 +66,7 @@ def run(
         address: The cluster's address. By default it is this process's connection, $RAY_ADDRESS or an embedded one.
         progress: Whether to show the progress on the console.
         dashboard: Whether an embedded cluster starts Ray's dashboard.
-        refresh: Whether to rerun stale trials, whose code or recipe has changed since they were stored.
+        on_stale: What to do with stored trials whose inputs have changed since they ran.
     """
     address = _choose_address(address)
     debug_log = logs.DebugLog()
@@ -79,7 +84,7 @@ def run(
         def connector(spec: Spec) -> driver_run.Connect:
             return functools.partial(session.connect, callbacks=plugins.callbacks(spec))
 
-        return driver_chain.run(chain, connector, plugins.sampler_maker, debug_log, console, refresh)
+        return driver_chain.run(chain, connector, plugins.sampler_maker, debug_log, console, on_stale)
 
 
 @contextlib.contextmanager

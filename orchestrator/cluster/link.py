@@ -28,12 +28,13 @@ from orchestrator.core.messages import (
     Message,
     Notice,
     Posted,
+    ReadsSeen,
     Reported,
     RunWarning,
     SyncRequest,
     WroteOutside,
 )
-from orchestrator.core.records import Checkpoint, Imported, Log, Params, Warned
+from orchestrator.core.records import Checkpoint, Log, Params, Warned
 from orchestrator.core.redaction import Redactor
 from orchestrator.store.backends.factory import open_files
 from orchestrator.store.backends.protocol import LONGEST_OUTAGE
@@ -100,7 +101,7 @@ class MailboxLink:
         cannot log faster than the driver reads.
         """
         is_first_rank = self._ranks.rank == 0
-        may_be_batched = isinstance(message, Reported | Log) or (isinstance(message, Imported) and is_first_rank)
+        may_be_batched = isinstance(message, Reported | Log) or (isinstance(message, ReadsSeen) and is_first_rank)
         if not may_be_batched:
             self._post(message)
             return

@@ -329,6 +329,6 @@ class Abandoned(StateChange):
 
 
 # A worker sends these as they are, and the driver only passes them on to the ledger.
-WorkerRecord = Log | Artifact | Checkpoint | Imported | Warned | Attribution | Retraction | Params | Measured
+WorkerRecord = Log | Artifact | Checkpoint | Warned | Attribution | Retraction | Params | Measured
 DriverRecord = Note | Start | Drop | SetAside | StateChange | Verdict | Refresh | MicroBatch | Used
-Record = Run | RunEnd | Pin | Definition | Report | DriverRecord | WorkerRecord
+Record = Run | RunEnd | Pin | Definition | Report | Imported | DriverRecord | WorkerRecord

@@ -161,6 +161,7 @@ def _retraction(trial: TrialRecord, retraction: records.Retraction) -> None:
     if retraction.restarted:
         trial.failed_at = max(trial.failed_at, trial.progress)
         trial.void_logs = trial.count
+        trial.clock = 0.0  # it gets all of limits.trial_time again
     else:
         trial.failed_at = -1.0
         trial.trained = max(trial.trained - trial.step, 0)

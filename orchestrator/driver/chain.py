@@ -18,6 +18,7 @@ from orchestrator.driver.notifying import notify_of_end
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.run import Connect, Outcome
 from orchestrator.driver.run import run as run_sweep
+from orchestrator.driver.stale_trials import OnStale
 from orchestrator.outcomes import earlier_sweeps, sweep_outcome
 from orchestrator.reporting import findings, summary
 from orchestrator.search.samplers.interface import MakeSampler
@@ -33,17 +34,20 @@ def run(
     sampler_maker: Callable[[Spec], MakeSampler],
     debug: DebugLog,
     progress: Progress,
-    refresh: bool = False,
+    on_stale: OnStale = OnStale.RERUN,
 ) -> Outcome:
     """Run the chain's stages in order, and return the last one's outcome.
 
     The chain stops at a stage that ends without a final winner, since the later ones take their values from it.
 
     `connector` gives the function that connects a stage to the cluster, and `sampler_maker` the one that makes its
-    samplers. With `refresh`, trials whose code has changed since they were stored run again, also in finished stages.
+    samplers. `on_stale` holds for every stage, also for one that had finished.
     """
     _check_stages(chain)
     handover = Handover()
+    for stage in chain.stages[1:]:
+        if not stage.needs:  # its trials have their ids already. Any other spec is loaded again when its turn comes
+            handover.copy_code_ahead(stage.spec)
     secrets = secrets_of(chain)
 
     def run_stage(stage: Stage) -> Outcome:
@@ -55,7 +59,7 @@ def run(
             log.info(f"{stage.name} takes {borrowed}")
         stage.spec.secrets.update(secrets)  # a warm worker may still hold an earlier sweep's
         try:
-            outcome = run_sweep(stage, connector(stage.spec), sampler_maker, debug, progress, refresh, handover)
+            outcome = run_sweep(stage, connector(stage.spec), sampler_maker, debug, progress, on_stale, handover)
         except Exception as error:
             _notify_of_error(chain, stage, error)
             raise
@@ -63,7 +67,7 @@ def run(
         return outcome
 
     for stage in chain.stages[:-1]:
-        if refresh or not _has_finished(stage):
+        if not _has_finished(stage) or (on_stale is not OnStale.LEAVE and stage.results.stale):
             outcome = run_stage(stage)
             obstacle = _obstacle_to_later_stages(stage, outcome)
             if obstacle:
@@ -85,6 +89,7 @@ def _check_stages(chain: Chain) -> None:
     blockers = [problem for stage in chain.stages for problem in stage.spec.blockers]
     if blockers:
         raise SpecError(blockers)
+    chain.require_own_sweeps()
     for stage in chain.stages[1:]:
         earlier_sweeps.stores(stage.spec)  # this raises for a wrong name
 

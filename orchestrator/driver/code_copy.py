@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.trial.overlay import content_of, is_installed
 
@@ -46,15 +47,24 @@ class CodeCopy:
     """The run's copy of the code. It lives in memory, since code may hold secrets.
 
     Attributes:
-        files: The content of each file, by path. Files are only ever added. One that is not here is read from the disk.
+        files: The content of each file, by path. One that is not here is read from the disk.
     """
 
     def __init__(self, store: str) -> None:
         self.files: dict[str, bytes] = {}
         self._store_location = store  # is left out of the search for modules, as it may lie in the project
         self._total_bytes = 0
+        self._versions: list[tuple[str, bytes]] = []  # each file that was added or replaced, in order
         self._programs_seen: set[tuple[str, str]] = set()  # the location and digest of each that `add` has handled
         self._folders_searched: set[str] = set()
+
+    @classmethod
+    def of(cls, spec: Spec) -> "CodeCopy":
+        """Return a copy of all code that a spec's trials name."""
+        code = cls(spec.settings.store_location)
+        for trial in spec.with_code.values():
+            code.add(trial)
+        return code
 
     def add(self, trial: TrialSpec) -> None:
         """Copy the programs that a trial names, and for Python code also the modules around it."""
@@ -72,10 +82,8 @@ class CodeCopy:
                     self._copy_modules(folder)
 
     def files_after(self, count: int) -> dict[str, bytes]:
-        """Return the files that were added after the first `count`."""
-        if count >= len(self.files):
-            return {}
-        return dict(itertools.islice(self.files.items(), count, None))
+        """Return the latest content of the files that were added or replaced after the first `count`."""
+        return dict(self._versions[count:])
 
     def conflicts_with(self, other: "CodeCopy") -> bool:
         """Tell whether the two copies hold different versions of some file."""
@@ -91,10 +99,10 @@ class CodeCopy:
     def _copy_file(self, path: str, expected_digest: str | None = None) -> None:
         """Add a file to the copy, unless it is unreadable or exceeds the size limits.
 
-        `expected_digest` is the content from which a trial's id was computed. A file that has been edited since is left
-        out, so workers find the edited version on the disk and refuse it.
+        `expected_digest` is the content from which a trial's id was computed. That replaces any other version, which
+        was copied as a mere neighbour of some program. If the disk no longer has it, workers refuse the file.
         """
-        if path in self.files:
+        if path in self.files and expected_digest in (None, content_of(self.files[path])):
             return
         with contextlib.suppress(OSError):
             if os.stat(path).st_size > min(MAX_FILE_BYTES, MOST_BYTES - self._total_bytes):
@@ -102,4 +110,5 @@ class CodeCopy:
             content = Path(path).read_bytes()
             if expected_digest is None or expected_digest == content_of(content):
                 self.files[path] = content
+                self._versions.append((path, content))
                 self._total_bytes += len(content)

@@ -25,6 +25,7 @@ from orchestrator.driver.micro_batches import MicroBatchLimits
 from orchestrator.driver.pauses import PauseTimer
 from orchestrator.driver.policies import attempt_end, giving_up, reports, stops
 from orchestrator.driver.program_profiles import ProgramProfiles, restart_note
+from orchestrator.driver.read_intake import used_record
 from orchestrator.driver.trial_warnings import TrialWarnings
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.candidate import Candidate
@@ -143,7 +144,9 @@ class Coordinator:
                 self._on_measured(attempt, message)
             case Retraction():
                 self._on_retraction(attempt, message)
-            case records.Artifact() | records.Imported() | records.Attribution() | records.Params():
+            case messages.ReadsSeen():
+                self.journal.emit(used_record(attempt.id, attempt.spec, message.reads, self.journal.history.reads))
+            case records.Artifact() | records.Attribution() | records.Params():
                 self.journal.emit(message)
             case _:
                 self._take_note(attempt, message)

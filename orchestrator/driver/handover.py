@@ -22,7 +22,16 @@ class Handover:
         self.later: list[Spec] = []
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._pool: Pool | None = None
+        self._later_code: list[tuple[Spec, CodeCopy]] = []
         self._earlier_code: list[CodeCopy] = []  # of each sweep that the present workers have served
+
+    def copy_code_ahead(self, spec: Spec) -> None:
+        """Copy a later sweep's code now, so that it can be edited while the sweeps before it run."""
+        self._later_code.append((spec, CodeCopy.of(spec)))
+
+    def code_for(self, spec: Spec) -> CodeCopy:
+        """Return the copy of the code that a sweep is to run: the one that was made ahead, or else a new one."""
+        return next((code for later, code in self._later_code if later is spec), None) or CodeCopy.of(spec)
 
     def take_over(self, cluster: Cluster, code: CodeCopy) -> Pool:
         """Return the pool for the next sweep, without workers that may have imported another version of its code.

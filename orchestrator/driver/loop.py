@@ -13,7 +13,6 @@ from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupReady, Po
 from orchestrator.core.records import Checkpoint
 from orchestrator.driver.background import BackgroundTasks
 from orchestrator.driver.capacity import Capacity
-from orchestrator.driver.code_copy import CodeCopy
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.dispatcher import Dispatcher, has_resource_key
 from orchestrator.driver.events import Event, Prepared, Requested, Update
@@ -79,9 +78,7 @@ class Driver:
         self._preparation = Preparation(self.journal)
         self._stalls = StallMonitor(coordinator)
         self._outage = OutageMonitor(coordinator)
-        self._code = CodeCopy(self.journal.store.location)
-        for trial in self.spec.with_code.values():
-            self._code.add(trial)
+        self._code = self.handover.code_for(self.spec)
         # This runs while the cluster starts. No group is asked for until the hub has accepted every name.
         first_trials = [planned.first for planned in self.spec.cells]
         self._background.run(functools.partial(self._preparation.pin, first_trials, strict=True))

@@ -1,6 +1,6 @@
 """Begins a run: it takes up the stored trials, records the run, and says what will be reused.
 
-A stored trial is stale if a module or the recipe that produced it has changed since, although its id is the same.
+A stored trial is stale if something that it read, or its recipe, has changed since, although its id is the same.
 """
 
 import contextlib
@@ -13,16 +13,19 @@ import subprocess
 import time
 import uuid
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.core.records import Record, Run
 from orchestrator.core.trial_record import TrialRecord
+from orchestrator.driver import stale_trials
 from orchestrator.driver.coordinator import Coordinator
+from orchestrator.driver.stale_trials import OnStale
+from orchestrator.outcomes import spec_owner
+from orchestrator.outcomes.reruns import trials_to_rerun
 from orchestrator.outcomes.staleness import Staleness, warning
 from orchestrator.search import stored_trials
 from orchestrator.search.attempt import Attempt
-from orchestrator.search.budget.limits import check_refresh
 from orchestrator.search.planner import Planner
 from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.search.samplers.named import named_sampler
@@ -66,6 +69,7 @@ class RunRecorder:
             and run.total == self._spec.total
             and set(run.trials) == set(self._member_ids)
             and bool(run.warnings) == bool(self._warnings)
+            and not spec_owner.has_moved(self._spec, self._journal.history)
         )
 
     def begin(self) -> None:
@@ -87,6 +91,7 @@ class RunRecorder:
             git=_git_commit(self._spec.document.origin.folder),
             versions=_package_versions(),
             warnings=self._warnings,
+            owner=spec_owner.owner_of(self._spec),
         )
         log.debug("Running on %s with %s.", run.host, run.versions)
         self._journal.emit(run)
@@ -127,75 +132,49 @@ def resume(
     spec: Spec,
     journal: Journal,
     make_sampler: MakeSampler = named_sampler,
-    refresh: bool = False,
+    on_stale: OnStale = OnStale.RERUN,
     earlier: Sequence[EarlierSweep] = (),
 ) -> tuple[Coordinator, Attempt | None]:
     """Take up a sweep where its ledger ends. Return the coordinator, and the first attempt if anything is left to run.
 
-    With `refresh`, stale trials are archived and run again. `earlier` are the sweeps that the search learns from.
+    `earlier` are the sweeps that the search learns from.
     """
+    spec_owner.require_owner(spec, journal.store, journal.history)
     configurations = stored_trials.stored_configurations(spec, journal.history)
-    staleness = Staleness(spec.settings.recipe, spec.settings.objective, journal.store.output)
+    staleness = Staleness.of(spec, journal.store, journal.history)
     members = stored_trials.members(configurations, journal.history)
     records = [record for record, _ in members]
     stale = staleness.among(members)
-    to_refresh = _trials_to_refresh(spec, records, stale) if refresh else {}
+    staleness.digests.remember()
+    to_refresh = trials_to_rerun(spec, records, stale) if on_stale is OnStale.RERUN else {}
     counts = Counter("refreshed" if record.id in to_refresh else _treatment(record, spec) for record in records)
     refreshing.finish_moving(journal)
     if to_refresh:
-        _refresh(spec, journal, to_refresh, stale_count=len(stale))
+        stale_trials.require_rerun_is_possible(spec, journal, to_refresh)
+        stale_trials.rerun(journal, to_refresh, stale, len(records))
 
     recorder = RunRecorder(spec, journal, [record.id for record in records])
     recorder.begin_if_edited()
+    if stale and on_stale is OnStale.ACCEPT:
+        stale_trials.accept(journal, staleness, [member for member in members if member.record.id in stale])
     planner = Planner(spec, journal.history, recorder.emit, make_sampler, earlier)
-    planner.restore(configurations, staleness.reasons)
+    planner.restore(configurations, staleness.as_donor(spec, members))
     first = planner.next()
     if first:
         recorder.begin()
-        counts["new"] = max(spec.total - len(records), 0)
+        expected_total = stored_trials.expected_total(spec, [member.as_planned() for member in members])
+        counts["new"] = max(expected_total - len(records), 0)
 
-    if not refresh:
-        for text in warning(stale, len(records)):
-            log.warning(text)
-    opening = f"Sweep {spec.settings.name}: {_tally(counts, refresh)}."
-    log.info(opening if first else f"{opening} {_why_nothing_runs(planner, has_stale=bool(stale))}")
+    leaves_stale = bool(stale) and on_stale is OnStale.LEAVE
+    if leaves_stale:
+        log.warning(*warning(stale, len(records)))
+    opening = f"Sweep {spec.settings.name}: {_tally(counts)}."
+    log.info(opening if first else f"{opening} {_why_nothing_runs(planner, leaves_stale)}")
 
     coordinator = Coordinator(journal, planner)
     coordinator.drop_checkpoints(*planner.trials.values())  # after a lower `keep`, or a kill before a deletion
     journal.flush()
     return coordinator, first
-
-
-def _trials_to_refresh(spec: Spec, records: Sequence[TrialRecord], stale_ids: Collection[str]) -> dict[str, None]:
-    """Return the ids of the trials that must run again, as an ordered set.
-
-    Those are the stale trials and, if there are any, all trials that were pruned or took part in PBT, since these may
-    have been judged against a stale score.
-    """
-    if not stale_ids:
-        return {}
-    return dict.fromkeys(record.id for record in records if record.id in stale_ids or _rested_on_rivals(record, spec))
-
-
-def _rested_on_rivals(record: TrialRecord, spec: Spec) -> bool:
-    """Tell whether other trials' scores decided how this one ran: it was pruned, or it took part in PBT."""
-    if not record.starts:
-        return False
-    return record.state == "pruned" or spec.settings.scheduler.name == "pbt"
-
-
-def _refresh(spec: Spec, journal: Journal, trial_ids: dict[str, None], stale_count: int) -> None:
-    """Archive these trials' results, so that they run again. Raise SpecError if the budget cannot pay for that.
-
-    `trial_ids` is an ordered set. Of its trials, `stale_count` are stale, and the rest were judged against those.
-    """
-    check_refresh(spec, journal.history, trial_ids)
-    archive = refreshing.refresh(journal, trial_ids)
-    text = f"Running {stale_count:,} stale trials again"
-    judged_count = len(trial_ids) - stale_count
-    if judged_count > 0:
-        text += f", and {judged_count:,} that were judged against them"
-    log.info(f"{text}. The old results are in {archive.address}")
 
 
 def _treatment(record: TrialRecord, spec: Spec) -> str:
@@ -205,14 +184,14 @@ def _treatment(record: TrialRecord, spec: Spec) -> str:
     return "retried" if record.state == "failed" else "continued"
 
 
-def _tally(counts: Counter[str], refresh: bool) -> str:
+def _tally(counts: Counter[str]) -> str:
     words = ["reused", "refreshed", "continued", "retried", "new"]
-    if not refresh:
+    if not counts["refreshed"]:
         words.remove("refreshed")
     return ", ".join(f"{counts[word]:,} {word}" for word in words)
 
 
-def _why_nothing_runs(planner: Planner, has_stale: bool) -> str:
+def _why_nothing_runs(planner: Planner, leaves_stale: bool) -> str:
     if planner.ended_by:
         return f"Nothing more runs until {planner.ended_by} is raised."
-    return "Only --refresh would run anything." if has_stale else "Nothing to run."
+    return "Only the stale trials are left to run." if leaves_stale else "Nothing to run."

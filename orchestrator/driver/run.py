@@ -20,6 +20,7 @@ from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
 from orchestrator.driver.signals import STDERR, mute_closed_streams, recording_signals
+from orchestrator.driver.stale_trials import OnStale
 from orchestrator.driver.updates import Updates
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
@@ -69,7 +70,7 @@ def run(
     sampler_maker: Callable[[Spec], MakeSampler],
     debug: DebugLog,
     progress: Progress,
-    refresh: bool,
+    on_stale: OnStale,
     handover: Handover,
 ) -> Outcome:
     """Claim a sweep's store, run the trials that it lacks, and record the run's end.
@@ -85,7 +86,7 @@ def run(
     signals: list[int] = []
 
     with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), recording_signals(signals):
-        coordinator, first = resume(spec, journal, make_sampler, refresh, earlier.sweeps)
+        coordinator, first = resume(spec, journal, make_sampler, on_stale, earlier.sweeps)
         trackers = Trackers(spec.settings.tracking, store)
         driver = None
         slot_seconds = 0.0
@@ -94,7 +95,7 @@ def run(
             if first and not coordinator.failure:
                 _log_destinations(store, earlier, trackers)
                 journal.listeners.append(progress.watch(coordinator.planner))
-                updates = Updates(stage, journal, sampler_maker)
+                updates = Updates(stage, journal, sampler_maker, on_stale)
                 updates.listeners.append(progress.watch)
                 driver = Driver(coordinator, first, lambda: len(signals), began, handover, updates)
                 trackers.start()  # now, so that a short sweep does not wait for their imports at its end

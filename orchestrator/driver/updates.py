@@ -11,11 +11,14 @@ from orchestrator.core.errors import SpecError, StoreError, SweepError
 from orchestrator.core.formatting import format_count
 from orchestrator.core.records import RunEnd
 from orchestrator.core.redaction import Redactor
+from orchestrator.driver import stale_trials
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.events import EditedSpec, Update
 from orchestrator.driver.preparation import Preparation
 from orchestrator.driver.resume import RunRecorder
+from orchestrator.driver.stale_trials import OnStale
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
+from orchestrator.outcomes.reruns import trials_to_rerun
 from orchestrator.outcomes.staleness import Staleness
 from orchestrator.search import stored_trials
 from orchestrator.search.planner import Planner
@@ -37,12 +40,19 @@ class Updates:
         listeners: These are called with each new planner.
     """
 
-    def __init__(self, stage: Stage, journal: Journal, sampler_maker: Callable[[Spec], MakeSampler]) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        journal: Journal,
+        sampler_maker: Callable[[Spec], MakeSampler],
+        on_stale: OnStale = OnStale.RERUN,
+    ) -> None:
         self.pending = False
         self.listeners: list[Callable[[Planner], object]] = []
         self._stage = stage
         self._journal = journal
         self._sampler_maker = sampler_maker
+        self._on_stale = on_stale
         self._requests = Requests(journal.store, journal.claim.epoch)
         self._claimed: set[str] = set()
         self._reply_threads: list[threading.Thread] = []
@@ -104,16 +114,23 @@ class Updates:
         try:
             check_fit(spec)
             configurations = stored_trials.stored_configurations(spec, history)
-            member_ids = [record.id for record, _ in stored_trials.members(configurations, history)]
-            recorder = RunRecorder(spec, self._journal, member_ids)
+            members = stored_trials.members(configurations, history)
+            staleness = Staleness.of(spec, self._journal.store, history)
+            newcomers = [member for member in members if member.record.id not in coordinator.planner.trials]
+            stale = staleness.among(newcomers) if self._on_stale is OnStale.RERUN else {}
+            to_rerun = trials_to_rerun(spec, [record for record, _ in newcomers], stale)
+            if to_rerun:
+                stale_trials.require_rerun_is_possible(spec, self._journal, to_rerun)
+            recorder = RunRecorder(spec, self._journal, [record.id for record, _ in members])
             planner = Planner(spec, history, recorder.emit, edit.make_sampler, edit.earlier)
         except SweepError as error:
             self._refuse(update, str(error))
             return False
 
+        if to_rerun:
+            stale_trials.rerun(self._journal, to_rerun, stale, len(members))
         self._begin_new_run(edit, recorder, planner)
-        staleness = Staleness(spec.settings.recipe, spec.settings.objective, self._journal.store.output)
-        planner.restore(configurations, staleness.reasons)
+        planner.restore(configurations, staleness.as_donor(spec, members))
         pausing = coordinator.replan(planner)
         text = _describe_effect(planner, running_on=len(coordinator.attempts) - pausing, pausing=pausing)
         log.info("\n  ".join([f"Updated: {text}", *changes]))

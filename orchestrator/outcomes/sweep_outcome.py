@@ -1,8 +1,8 @@
 """Reads a sweep's store as plain data: its trials, their ranking, which of them are stale, and their checkpoints.
 
 A store keeps every trial that a sweep has ever run, also under earlier versions of its spec. Only the trials inside the
-space, which are those that the present spec can produce, are ranked. A trial is stale if a module that it imported, or
-its recipe, has changed so that today's code may give another result.
+space, which are those that the present spec can produce, are ranked. A trial is stale if something that it read, or its
+recipe, has changed so that a new run may give another result.
 """
 
 from dataclasses import dataclass, field, replace
@@ -97,7 +97,7 @@ class SweepOutcome:
 
     @cached_property
     def _staleness(self) -> Staleness:
-        return Staleness(self.spec.get("recipe"), self.objectives, self.store.output)
+        return Staleness(self.spec.get("recipe"), self.objectives, self.store, self.history)
 
     @cached_property
     def mlflow_run_ids(self) -> dict[str, str]:

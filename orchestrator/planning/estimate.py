@@ -1,7 +1,7 @@
 """Estimates the time, the device hours and the cost of what a spec has still to run."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -90,15 +90,18 @@ class Estimator:
         stored_configurations: list[list[TrialSpec]],
         earlier: Sequence[EarlierSweep],
         share_after_sharing: float,
+        reruns: Collection[str] = (),
     ) -> None:
         """Prepare an estimate, without working it out yet.
 
         `share_after_sharing` is the fraction of the remaining steps that is trained, when steps that several trials
-        have in common count once. `earlier` are other sweeps whose trials may give run times.
+        have in common count once. `earlier` are other sweeps whose trials may give run times. `reruns` are the
+        stored trials that start again from nothing.
         """
         self._spec = spec
         self._history = history
         self._configurations = stored_configurations
+        self._reruns = reruns
         self._share_after_sharing = share_after_sharing
         self._timings = Timings(spec, history, stored_configurations, earlier)
         self._is_priced = any(planned.first.resources.price is not None for planned in spec.cells)
@@ -108,9 +111,9 @@ class Estimator:
         if self._spec.provisional:
             return NoEstimate(reason="its trials wait for the sweeps that it needs")
         limit_key = self._limit_already_reached()
-        if limit_key:
+        if limit_key and not self._reruns:
             return Estimate(seconds=0, usage=Usage(), priced=self._is_priced, capped_by=limit_key)
-        remaining = RemainingWork(self._spec, self._history, self._configurations, self._timings)
+        remaining = RemainingWork(self._spec, self._history, self._configurations, self._timings, self._reruns)
         try:
             timed_work = [
                 _TimedWork(work=work, whole_run_seconds=self._timings.whole_run_seconds(work.example))

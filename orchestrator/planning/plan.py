@@ -1,7 +1,7 @@
 """Works out what a spec would run, and what its store already has.
 
 A spec may need the results of other sweeps. Until those have finished it is "provisional": it holds placeholder values,
-so its trials are not the real ones. A stored trial is "stale" if its code or recipe has changed since it ran.
+so its trials are not the real ones. A stored trial is "stale" if its inputs have changed since it ran.
 """
 
 import dataclasses
@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from orchestrator.core.formatting import format_duration
+from orchestrator.core.formatting import format_count, format_duration
 from orchestrator.core.history import History
+from orchestrator.core.usage import Usage
 from orchestrator.core.values import flatten, is_within, nest
 from orchestrator.outcomes import staleness
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
+from orchestrator.outcomes.reruns import trials_to_rerun
 from orchestrator.planning.estimate import Estimate, Estimator, NoEstimate
 from orchestrator.planning.memory import (
     DryRun,
@@ -28,7 +30,7 @@ from orchestrator.planning.shared_steps import SharedSteps
 from orchestrator.planning.sharing_advice import SharingAdvisor
 from orchestrator.planning.spec_changes import left_out_warnings
 from orchestrator.search import stored_trials
-from orchestrator.search.budget.limits import SECONDS_PER_HOUR, limits_of, spent_so_far
+from orchestrator.search.budget.limits import SECONDS_PER_HOUR, default_price, limits_of, spent_so_far
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
@@ -44,6 +46,7 @@ class SweepPlan:
         needs: The plans of the sweeps that run first, in their order.
         finished: For the plan of such a needed sweep, whether it has its results already.
         stale: The reasons why each stale trial is so, by its id.
+        reruns: The stored trials that a run would repeat: the stale ones, and those that were judged against them.
     """
 
     def __init__(self, spec: Spec, needs: Sequence["SweepPlan"] = (), finished: bool = False) -> None:
@@ -55,8 +58,11 @@ class SweepPlan:
         self.history = History() if spec.provisional else self.store.history()
         self._stored_configurations = stored_trials.stored_configurations(spec, self.history)
         members = stored_trials.members(self._stored_configurations, self.history)
+        self._expected_total = stored_trials.expected_total(spec, [member.as_planned() for member in members])
         self._records = {member.record.id: member.record for member in members}
-        self.stale = staleness.Staleness(settings.recipe, settings.objective, self.store.output).among(members)
+        self.stale = staleness.Staleness.of(spec, self.store, self.history).among(members)
+        rerun_ids = trials_to_rerun(spec, list(self._records.values()), self.stale)
+        self.reruns = {trial_id: self._records[trial_id] for trial_id in rerun_ids}
         self._earlier = EarlierSweeps(spec)
         self._dry_run: DryRun | None = None
 
@@ -72,12 +78,13 @@ class SweepPlan:
         """The number of trials. It includes those that a cell holds beyond what `search.trials` now asks for."""
         stored_by_cell = Counter(trials[0].cell for trials in self._stored_configurations)
         surplus = sum(max(stored_by_cell[planned.cell] - planned.size, 0) for planned in self.spec.cells)
-        return max(self.spec.total + surplus, len(self._records))
+        return max(self._expected_total + surplus, len(self._records))
 
     @property
     def done(self) -> int:
         """The number of trials that a run would leave as they are."""
-        return len([record for record in self._records.values() if stored_trials.is_done(record, self.spec.settings)])
+        kept = (record for record in self._records.values() if record.id not in self.reruns)
+        return len([record for record in kept if stored_trials.is_done(record, self.spec.settings)])
 
     @cached_property
     def listed(self) -> list[TrialSpec]:
@@ -165,7 +172,7 @@ class SweepPlan:
     @cached_property
     def sharing(self) -> SharedSteps:
         """What the listed trials save by training their common steps once."""
-        return SharedSteps(self.spec, self.listed, self.history, self.stale)
+        return SharedSteps(self.spec, self.listed, self.history, self.reruns)
 
     @cached_property
     def _estimate(self) -> Estimate | NoEstimate:
@@ -173,7 +180,12 @@ class SweepPlan:
         has_run_times = bool(self.history.trials or self._earlier.sweeps)
         fraction_after_sharing = self.sharing.share_left if has_run_times else 1.0
         estimator = Estimator(
-            self.spec, self.history, self._stored_configurations, self._earlier.sweeps, fraction_after_sharing
+            self.spec,
+            self.history,
+            self._stored_configurations,
+            self._earlier.sweeps,
+            fraction_after_sharing,
+            self.reruns,
         )
         return estimator.estimate()
 
@@ -182,13 +194,31 @@ class SweepPlan:
         """The seconds, device hours and cost of what is still to run, without the sweeps that this one needs."""
         return self._estimate.to_json()
 
+    @property
+    def rerun_usage(self) -> Usage:
+        """The device hours and the money that the trials in `reruns` took when they last ran."""
+        price = default_price(self.spec)
+        return Usage.total(record.usage(price) for record in self.reruns.values())
+
     def costs(self) -> list[str]:
         """Return lines for people on the earlier sweeps that are used, the budget spent, and the estimate."""
         lines = [self._earlier.text()] if self._earlier.sweeps else []
         lines.extend(self._budget_lines())
+        if self.reruns:
+            lines.append(self._rerun_line())
         if self.done < self.total:
             lines.append(self._estimate.text())
         return lines
+
+    def _rerun_line(self) -> str:
+        """Return a line that says how many trials run again, and what they took before."""
+        usage = self.rerun_usage
+        text = f"Running again: {format_count(len(self.stale), 'stale trial')}"
+        judged_count = len(self.reruns) - len(self.stale)
+        if judged_count:
+            text += f", and {judged_count:,} that were judged against stale scores"
+        text += f". That took {_format_amount('device_hours', usage.device_hours)} of device time"
+        return f"{text}, and cost {_format_amount('cost', usage.cost)}" if usage.cost else text
 
     def _budget_lines(self) -> list[str]:
         """Return a line for each budget limit, which says how much of it has been spent."""
@@ -241,6 +271,8 @@ class SweepPlan:
             "warnings": self.warnings,
             "estimate": self.estimate,
         }
+        if self.stale:
+            document["stale"] = {"reasons": self.stale, "reruns": list(self.reruns), **self.rerun_usage._asdict()}
         if self.memory:
             document["parameters"] = self.memory.parameters
             document["memory_per_worker"] = self.memory.bytes_per_worker

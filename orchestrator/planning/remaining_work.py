@@ -7,7 +7,7 @@ import contextlib
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from orchestrator.core.errors import SpecError
@@ -41,8 +41,15 @@ class RemainingWork:
     """Compares what a spec asks for with what its store has."""
 
     def __init__(
-        self, spec: Spec, history: History, stored_configurations: list[list[TrialSpec]], timings: Timings
+        self,
+        spec: Spec,
+        history: History,
+        stored_configurations: list[list[TrialSpec]],
+        timings: Timings,
+        reruns: Collection[str] = (),
     ) -> None:
+        """`reruns` are the stored trials that start again from nothing."""
+        self._reruns = reruns
         self._spec = spec
         self._replicates = spec.replicates
         self._history = history
@@ -70,7 +77,7 @@ class RemainingWork:
     def _unfinished_trials(self, trials: Sequence[TrialSpec]) -> Iterator[Work]:
         """Yield what is left of each of a configuration's known trials."""
         for trial in trials:
-            record = self._history.trials.get(trial.id)
+            record = None if trial.id in self._reruns else self._history.trials.get(trial.id)
             if record and is_done(record, self._spec.settings):
                 continue
             self._timings.whole_run_seconds(trial)  # called so that `share_done` has timed runs to compare with

@@ -12,6 +12,7 @@ from orchestrator.spec.space import walk
 from orchestrator.spec.trials import TrialSpec
 
 MAX_TRIAL_ROWS = 10
+MAX_STALE_IDS = 3  # in one row
 MAX_SHOWN_OPTIONS = 9  # an axis's text leaves out the later ones, so they need no formatting
 PARAM_WIDTH = 40  # characters
 BORROWED_VALUE_WIDTH = 200
@@ -22,6 +23,7 @@ def plan_summary(plan: SweepPlan) -> str:
     sections = [
         _chain_table(plan),
         "\n".join(_overview_lines(plan)),
+        _stale_table(plan),
         _unknown_keys_table(plan),
         _borrowed_values_table(plan),
         _axes_table(plan),
@@ -35,7 +37,7 @@ def _overview_lines(plan: SweepPlan) -> list[str]:
     stale_note = f" ({len(plan.stale):,} stale)" if plan.stale else ""
     lines = [
         _headline(plan),
-        f"{plan.done:,} done{stale_note} and {plan.total - plan.done:,} to run, in {plan.store.address}",
+        f"{plan.done:,} done and {plan.total - plan.done:,} to run{stale_note}, in {plan.store.address}",
     ]
     steps_line = plan.sharing.text() if plan.knows_steps else None
     if steps_line:
@@ -85,6 +87,19 @@ def _state_in_chain(plan: SweepPlan) -> str:
     if plan.finished:
         return "finished"
     return "waits for results" if plan.spec.provisional else "ready"
+
+
+def _stale_table(plan: SweepPlan) -> str:
+    """Return a table of the reasons why trials are stale, each with its trials, or nothing if none is stale."""
+    ids_by_reason: dict[str, list[str]] = {}
+    for trial_id, reasons in plan.stale.items():
+        for reason in reasons:
+            ids_by_reason.setdefault(reason, []).append(trial_id)
+    rows = []
+    for reason, ids in list(ids_by_reason.items())[:MAX_TRIAL_ROWS]:
+        unnamed = f" and {len(ids) - MAX_STALE_IDS:,} more" if len(ids) > MAX_STALE_IDS else ""
+        rows.append([reason, ", ".join(ids[:MAX_STALE_IDS]) + unnamed])
+    return format_table(["stale because", "trials"], rows) if rows else ""
 
 
 def _unknown_keys_table(plan: SweepPlan) -> str:

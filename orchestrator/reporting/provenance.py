@@ -9,6 +9,7 @@ from orchestrator.core.records import Report
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import json_safe
+from orchestrator.outcomes.staleness import modules_of
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, TrainingStage
 from orchestrator.outcomes.weights import Weights
 from orchestrator.reporting.trial_spec import HubPin
@@ -52,7 +53,7 @@ def provenance(
         **_report_facts(outcome.history, record, scored.report),
         "workers": record.config.get("resources", {}).get("workers"),
         "inputs": record.inputs,
-        "modules": record.modules,
+        "modules": modules_of(record, outcome.history),
         "hub": {pin.key: {"name": pin.name, "commit": pin.commit} for pin in hub_pins},
         "config": record.config,
         "weights": _weights_facts(weights, record) if weights else None,

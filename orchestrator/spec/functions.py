@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.core.errors import SpecError
+from orchestrator.core.fingerprint import Fingerprinter, global_generator_method, is_importable
 from orchestrator.core.usercode import PICKLE_FOLDER, PICKLE_PREFIX, import_root
-from orchestrator.spec.fingerprint import Fingerprinter, global_generator_method, is_importable
 from orchestrator.spec.nodes import Origin
 
 MAX_PICKLE_BYTES = 200 * 2**20

@@ -2,13 +2,15 @@
 
 import contextlib
 import hashlib
+import io
 import os
+import stat
 from pathlib import Path
 
 from orchestrator.core.values import digest
 from orchestrator.store.backends.disk import files_under
 
-MIN_BYTES_TO_CACHE = 8 * 2**20
+MIN_BYTES_TO_CACHE = 2**20
 DIGEST_LENGTH = 32
 
 
@@ -92,31 +94,29 @@ class Digests:
         if location.startswith("s3://"):
             return digest(self._etags_at(location), DIGEST_LENGTH)
         if os.path.isdir(location):
-            file_digests = {name: self._file_digest(path) for name, path in visible_files(Path(location)).items()}
+            file_digests = {name: self.of_file(str(path)) for name, path in visible_files(Path(location)).items()}
             return digest(file_digests, DIGEST_LENGTH)
-        return self._file_digest(Path(location))
+        return self.of_file(location)
 
-    def _file_digest(self, path: Path) -> str:
-        """Return the digest of a local file, from this machine's cache if it is there."""
-        if not path.is_file():
+    def of_file(self, path: str) -> str:
+        """Return the digest that a local file has now. A large one's comes from this machine's cache if it is there."""
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
             raise OSError("it is not a regular file")
-        cache_file = _cache_file_for(path)
-        if cache_file:
-            with contextlib.suppress(OSError):
-                cached = cache_file.read_text()
-                if len(cached) == DIGEST_LENGTH:  # otherwise it is half written
-                    return cached
-        with path.open("rb") as file:
-            file_digest = hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_LENGTH]
-        if cache_file:
-            self._unsaved[cache_file] = file_digest
-        return file_digest
+        if status.st_size < MIN_BYTES_TO_CACHE:
+            with io.FileIO(path) as file:
+                return hashlib.sha256(file.read()).hexdigest()[:DIGEST_LENGTH]
+        cache_file = _cache_file_for(path, status)
+        with contextlib.suppress(OSError):
+            cached = self._unsaved.get(cache_file) or cache_file.read_text()
+            if len(cached) == DIGEST_LENGTH:  # otherwise it is half written
+                return cached
+        with io.FileIO(path) as file:
+            self._unsaved[cache_file] = hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_LENGTH]
+        return self._unsaved[cache_file]
 
 
-def _cache_file_for(path: Path) -> Path | None:
-    """Return where the digest of a file in its present state is cached, or None if it is too small to be worth it."""
-    status = path.stat()
-    if status.st_size < MIN_BYTES_TO_CACHE:
-        return None
-    stamp = [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+def _cache_file_for(path: str, status: os.stat_result) -> Path:
+    """Return where the digest of a file in this state is cached."""
+    stamp = [os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
     return machine_cache() / "digests" / digest(stamp, DIGEST_LENGTH)

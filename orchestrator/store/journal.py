@@ -21,6 +21,7 @@ from orchestrator.store.background_writer import BackgroundWriter
 from orchestrator.store.claim import Claim
 from orchestrator.store.ledger import Generation, generation_of, newest_generation
 from orchestrator.store.ledger_reader import LedgerReader
+from orchestrator.store.ledger_secrets import without_secrets
 from orchestrator.store.ledger_writer import LedgerWriter, Safety, Snapshot
 from orchestrator.store.metrics import next_part
 from orchestrator.store.migrations import to_format2
@@ -101,6 +102,7 @@ class Journal:
         # run which changes nothing writes nothing.
         if not self._snapshots_queued:
             self._queue_snapshot()
+        record = without_secrets(record)
         self.history.apply(record)
         line = encode(record)
         self._writer.append(line)

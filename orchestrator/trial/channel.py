@@ -4,8 +4,8 @@ import os
 import threading
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.messages import Answer, Message, Reported, RunWarning, SyncRequest
-from orchestrator.core.records import Imported
+from orchestrator.core.messages import Answer, Message, ReadsSeen, Reported, RunWarning, SyncRequest
+from orchestrator.core.reads import Read
 from orchestrator.trial.inputs import InputGuard
 from orchestrator.trial.link import Link
 from orchestrator.trial.ranks import Ranks
@@ -59,24 +59,23 @@ class Channel:
             return self.link.ask(message)
 
     def verify_inputs(self) -> None:
-        """Raise InputChanged if an input file has changed, and tell the driver which modules the trial has run."""
+        """Raise InputChanged if an input file has changed, and tell the driver what the trial has read."""
         self.inputs.check()
-        for message in self._news_of_code():
+        recording = self.inputs.recording
+        for message in self._news(recording.news() if recording else []):
             self.tell(message)
 
     def close(self) -> None:
-        """Refuse all further messages, and tell the driver of the last modules that the trial ran."""
+        """Refuse all further messages, and tell the driver of the last things that the trial read."""
         with self._lock:
             self._is_open = False
-        for message in self._news_of_code():
+        recording = self.inputs.recording
+        for message in self._news(recording.finish() if recording else []):
             self.link.tell(message)
 
-    def _news_of_code(self) -> list[Message]:
-        """Return messages about the modules that have run, and the files that were edited, since the last call."""
-        messages: list[Message] = []
-        modules = self.inputs.new_modules()
-        if modules:
-            messages.append(Imported(id=self.trial_id, modules=modules))
+    def _news(self, reads: list[Read]) -> list[Message]:
+        """Return the messages about these reads, and about the files that were edited since the last call."""
+        messages: list[Message] = [ReadsSeen(reads)] if reads else []
         while self.inputs.reads.edited:
             path = self.inputs.reads.edited.pop()
             messages.append(RunWarning(f"{path} has been edited. This run goes on with the copy from its start."))

@@ -5,8 +5,9 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import TrialError
@@ -16,6 +17,7 @@ from orchestrator.store.cache import SharedCache
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial import output_snapshot
 from orchestrator.trial.channel import Channel
+from orchestrator.trial.dependencies.shared_folders import find_or_build, shared_key
 from orchestrator.trial.forks import Forks
 from orchestrator.trial.inputs import InputGuard
 from orchestrator.trial.link import Link
@@ -23,11 +25,20 @@ from orchestrator.trial.parent_replay import ParentReplay
 from orchestrator.trial.position import Position
 from orchestrator.trial.randomness import separate_randomness
 from orchestrator.trial.ranks import ANSWER, REPORT, Ranks
+from orchestrator.trial.reads import Collected
 from orchestrator.trial.reporter import Reporter
 from orchestrator.trial.saver import CheckpointSaver
 from orchestrator.trial.worker_cache import WorkerCache
 
 Built = TypeVar("Built")
+
+
+@dataclass
+class CachedValue(Generic[Built]):
+    """What a worker keeps for `trial.cached`."""
+
+    value: Built
+    reads: Collected  # what its build accessed, which counts for each trial that uses the value
 
 
 class TrialContext:
@@ -71,6 +82,7 @@ class TrialContext:
         self.forks = Forks(assignment, link)
         self.saver = CheckpointSaver(assignment, self.channel, workspace, self.position, self.forks)
         self.reporter = Reporter(assignment, self.channel, self.position, self.forks, self.saver)
+        self._shared_keys: dict[str, str] = {}  # the key in the store's cache, by the one that the trial gave
         self._assignment = assignment
         self._outliving_trial = outliving_trial
 
@@ -103,22 +115,36 @@ class TrialContext:
 
     def cached(self, key: Hashable, build: Callable[[], Built]) -> Built:
         """Return the object that the worker keeps under this key, built if need be. See `Trial.cached`."""
+        reads = self.inputs.reads
         if key not in self.worker_cache:
             self.channel.require_open()
-            with self.worker_cache.measuring(key), separate_randomness(seed=0), self._outliving_trial():
+            measuring = self.worker_cache.measuring(key)
+            with measuring, separate_randomness(seed=0), self._outliving_trial(), reads.collecting() as seen:
                 built = build()
             self.inputs.check(starting=True)  # an object built from a changed input must not be kept
-            self.worker_cache[key] = built
-        value: Built = self.worker_cache[key]
-        return value
+            self.worker_cache[key] = CachedValue(value=built, reads=seen)
+        entry: CachedValue[Built] = self.worker_cache[key]
+        reads.replay(entry.reads)
+        return entry.value
 
     def shared(self, key: str, build: Callable[[Path], None]) -> Path:
         """Return a folder of the store's cache, built if need be. See `Trial.shared`."""
         if self.task.data_revision:
             key = f"{key}-r{self.task.data_revision}"
         checked_build = functools.partial(_build_and_check, build, self.inputs.watched())
-        fetch = functools.partial(self.channel.link.build, self.shared_cache, key, checked_build)
-        return self.cached(("shared", self.shared_cache.files.address(), key), fetch)
+        fetch = functools.partial(self.channel.link.build, self.shared_cache)
+        find = functools.partial(fetch, key, checked_build)
+        recording = self.inputs.recording
+        if recording and recording.follows_shared_folders:
+            is_built_elsewhere = self.storage.prepare_with is not None
+            if key not in self._shared_keys:
+                self._shared_keys[key] = shared_key(key, build, recording, is_built_elsewhere)
+            key = self._shared_keys[key]
+            if is_built_elsewhere:
+                find = functools.partial(fetch, key, checked_build)
+            else:
+                find = functools.partial(find_or_build, key, checked_build, self.shared_cache, fetch, recording)
+        return self.cached(("shared", self.shared_cache.files.address(), key), find)
 
     def take_over_from_parent(self) -> None:
         """For a branch, repeat its parent's reports and logs to the driver, and restore the parent's files.

@@ -1,4 +1,4 @@
-"""Checks that the files from which a trial's id was computed stay unchanged, and collects the modules that it runs."""
+"""Checks that the files from which a trial's id was computed stay unchanged, and holds what else it reads."""
 
 import functools
 import os
@@ -8,7 +8,9 @@ from pathlib import Path
 from orchestrator.core.errors import InputChanged
 from orchestrator.core.stamps import FileStamp, file_stamp
 from orchestrator.store.digests import Digests, visible_files
-from orchestrator.trial.reads import Reads
+from orchestrator.trial import overlay
+from orchestrator.trial.dependencies.recording import Recording
+from orchestrator.trial.reads import Access, Reads
 
 STARTUP = str(Path(__file__).with_name("startup"))
 MEMORY_MAPPED = (".bin", ".npy")  # data in such files is read for as long as the trial trains
@@ -58,6 +60,7 @@ class InputGuard:
         copy: The content that each of the user's code files had when the run started, by path.
         root: The folder that the paths of local modules are relative to.
         generated: The folders whose modules a program has written, and which are not the user's.
+        recording: What the trial reads beside those files. It is None if the trial runs no code of the user's.
     """
 
     def __init__(
@@ -87,10 +90,17 @@ class InputGuard:
         self._data_paths = set(data or ())
         self._readable_from_copy = self.copy if is_python else {}
         self._watched = {path: path_stamp(path) for path in self._digests if not self._is_read_from_copy(path)}
-        self._known_modules: dict[str, str] = {}
+        self._code = code or {}
+        self._accesses_checked = 0
+        self.recording: Recording | None = None
 
     def share_with_children(self, folder: Path | None = None) -> dict[str, str]:
         """Return the environment variables under which child interpreters read the run's copy of the code too."""
+        if not folder:  # the user's code runs in this process too
+            local_code = overlay.Overlay(self.reads.note_here)
+            local_code.root = self.root
+            local_code.generated = self.generated
+            self.reads.watch_this_process(local_code)
         return self.reads.share(self.root, self.generated, self.copy, folder)
 
     def check(self, starting: bool = False) -> None:
@@ -99,6 +109,7 @@ class InputGuard:
         With `starting`, files of the copy are passed over, since it is not known yet how the program will read them.
         """
         self.reads.catch_up()
+        self._check_code()
         for path, first_stamp in list(self._watched.items()):
             if self._is_read_from_copy(path):
                 del self._watched[path]
@@ -124,23 +135,20 @@ class InputGuard:
             if not path.endswith(MEMORY_MAPPED):
                 self._watched.pop(path, None)
 
-    def new_modules(self) -> dict[str, str]:
-        """Return the digest of each local module that has run since the last call, by its path from the root.
-
-        A module is returned again only if it has run with other content. Those that were given as `code` or `data`
-        are left out, since the trial's id covers them already.
-        """
-        self.reads.catch_up()
-        modules = self.reads.modules.copy()  # another thread may be importing
-        new = dict(modules.items() - self._known_modules.items())
-        if not new:
-            return {}
-        self._known_modules |= new
-        return {os.path.relpath(path, self.root): new[path] for path in sorted(new.keys() - self._real_paths_in_id)}
+    def _check_code(self) -> None:
+        """Raise InputChanged if the trial has run another version of a file than the one that its id names."""
+        accesses = self.reads.seen[self._accesses_checked :]
+        for access in accesses:
+            if isinstance(access, Access) and access.kind == overlay.RAN:
+                named_version = self.code_by_real_path.get(access.subject, access.detail)
+                if named_version != access.detail:
+                    raise InputChanged(access.subject)
+        self._accesses_checked += len(accesses)
 
     @functools.cached_property
-    def _real_paths_in_id(self) -> set[str]:
-        return {os.path.realpath(path) for path in self._digests}
+    def code_by_real_path(self) -> dict[str, str]:
+        """The digest of each code file that counts in the trial's id."""
+        return {os.path.realpath(path): content for path, content in self._code.items()}
 
     def _is_read_from_copy(self, path: str) -> bool:
         """Tell whether the trial reads this file from the run's copy, so that an edit on the disk does no harm.

@@ -43,13 +43,22 @@ def content_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def encode(event: tuple[str, ...]) -> bytes:
-    """Return an event as a line of the log that child interpreters write. No path can hold its NUL separators."""
-    return os.fsencode("\0".join(event)) + b"\0\n"
+def append_event(log_path: str, kind: str, subject: str, detail: str) -> None:
+    """Add an event of this process to the worker's log, unless its trial has ended and the log is gone.
+
+    No path can hold the NUL characters that part the fields.
+    """
+    line = os.fsencode("\0".join((str(os.getpid()), kind, subject, detail))) + b"\0\n"
+    try:
+        descriptor = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    except OSError:
+        return
+    os.write(descriptor, line)
+    os.close(descriptor)
 
 
 def decode(log: bytes) -> tuple[list[list[str]], int]:
-    """Return the whole events in a log, and the length of the unfinished one after them."""
+    """Return the whole events in a log, each after its process's id, and the length of any unfinished one."""
     *lines, unfinished = log.split(b"\0\n")
     return [os.fsdecode(line).split("\0") for line in lines], len(unfinished)
 

@@ -1,59 +1,129 @@
-"""Collects what the overlay has seen of the user's files, in this process and in the interpreters that it starts.
+"""Collects what the overlay and the auditor have seen, in this process and in the processes that it starts.
 
 The overlay is the patch to `import` and `open` by which Python reads the user's files as they were when the run began.
-Those contents are called the run's copy.
+Those contents are called the run's copy. The auditor notes all other files, and folders and variables.
 """
 
+import contextlib
 import marshal
 import os
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import psutil
+
 from orchestrator.core.platforms import shared_file
-from orchestrator.trial import overlay
+from orchestrator.core.reads import Read
+from orchestrator.trial import audit, overlay
+
+
+class Access(NamedTuple):
+    """One event of an overlay or an auditor."""
+
+    kind: str
+    subject: str  # a path, or a variable's name
+    detail: str
+
+
+Seen = Access | Read  # a Read comes from an earlier trial, which built something that this one uses
+Collected = set[Seen]
 
 
 class _SharedFiles(NamedTuple):
-    """The two files through which child interpreters take part."""
+    """The two files through which other processes take part."""
 
-    code: IO[bytes]  # they read the run's copy of the code from here
-    events: IO[bytes]  # they append their overlay's events here
+    code: IO[bytes]  # child interpreters read the run's copy of the code from here
+    events: IO[bytes]  # they and forks append their events here
+    events_path: str
 
 
 class Reads:
-    """What a trial has run, read and written of the user's files.
+    """What the present trial has run, read and written.
 
     Attributes:
-        modules: The digest of each local module that has run, by its real path.
+        seen: Each distinct access, in order. The list only grows during a trial.
         suffixes: The suffixes of the files that were read from the run's copy.
         edited: The files that were read from the copy while the disk had other content.
     """
 
     def __init__(self) -> None:
+        self.seen: list[Seen] = []
         self.modules: dict[str, str] = {}
         self.suffixes: set[str] = set()
         self.edited: set[str] = set()
+        self._distinct: set[Seen] = set()
+        self._collections: list[Collected] = []  # of the `collecting` blocks that are open
+        self._by_child: dict[int, list[Access]] = {}
         self._written: set[str] = set()
+        self._auditor: audit.Auditor | None = None
+        self._process_id = os.getpid()
+        self._lock = threading.RLock()
         self._shared: _SharedFiles | None = None
         self._bytes_read = 0  # of the shared events
 
-    def note(self, event: str, path: str, content: str) -> None:
-        """Take in one event of an overlay. A module that the trial wrote itself is an output, and is not noted."""
-        if event == overlay.WROTE:
-            self._written.add(path)
-        elif event == overlay.RAN:
-            if path not in self._written:
-                self.modules[path] = content
-        else:  # READ or EDITED
-            self.suffixes.add(os.path.splitext(path)[1])
-            if event == overlay.EDITED:
-                self.edited.add(path)
+    def watch_this_process(self, local_code: overlay.Overlay) -> None:
+        """Have an auditor report to this object for the rest of the process's life."""
+        self._auditor = audit.Auditor(local_code, self.note_here)
+        self._auditor.install()
 
-    def note_here(self, event: str, path: str, content: str) -> None:
-        """Take in an event of this process's overlay. Children are told of a write, so that they read it back too."""
-        self.note(event, path, content)
-        if event == overlay.WROTE and self._shared:
-            os.write(self._shared.events.fileno(), overlay.encode((event, path, content)))
+    def begin_trial(self) -> None:
+        """Forget the last trial's accesses, except those of child processes that live on and will not repeat them."""
+        with self._lock:
+            self.catch_up()
+            self.seen = []
+            self._distinct = set()
+            self._by_child = {child: seen for child, seen in self._by_child.items() if psutil.pid_exists(child)}
+            for accesses in self._by_child.values():
+                self.replay(accesses)
+            if self._auditor:
+                self._auditor.seen.clear()
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[Collected]:
+        """Yield a set that is filled with all that the block accesses, even if the trial has accessed it before."""
+        self.catch_up()
+        collection: Collected = set()
+        self._collections = [*self._collections, collection]
+        if self._auditor:
+            self._auditor.seen.clear()
+        try:
+            yield collection
+        finally:
+            self.catch_up()
+            self._collections = [other for other in self._collections if other is not collection]
+
+    def replay(self, accesses: Iterable[Seen]) -> None:
+        """Count these as the present trial's too, since it uses what was built from them."""
+        for access in accesses:
+            for collection in self._collections:
+                collection.add(access)
+            if access not in self._distinct:
+                self._distinct.add(access)
+                self.seen.append(access)
+
+    def note_here(self, kind: str, subject: str, detail: str) -> None:
+        """Take in an event of this process, or pass it on if this is a fork.
+
+        Children are told of a write to a file of the copy too, so that they read it back from the disk.
+        """
+        is_fork = os.getpid() != self._process_id
+        if not is_fork:
+            self._note(Access(kind=kind, subject=subject, detail=detail))
+        if self._shared and (is_fork or kind == overlay.WROTE):
+            overlay.append_event(self._shared.events_path, kind, subject, detail)
+
+    def _note(self, access: Access) -> None:
+        """Take in one event. A module that the trial wrote itself is an output, and does not count as run."""
+        if access.kind == overlay.WROTE:
+            self._written.add(access.subject)
+        elif access.kind in (overlay.READ, overlay.EDITED):
+            self.suffixes.add(os.path.splitext(access.subject)[1])
+            if access.kind == overlay.EDITED:
+                self.edited.add(access.subject)
+        elif access.kind != overlay.RAN or access.subject not in self._written:
+            self.replay([access])
 
     def share(
         self, root: str, generated: tuple[str, ...], copy: dict[str, bytes], folder: Path | None = None
@@ -70,28 +140,37 @@ class Reads:
         else:
             code_file, code_path = shared_file()
             events_file, events_path = shared_file()
-        self._shared = _SharedFiles(code=code_file, events=events_file)
+        self._shared = _SharedFiles(code=code_file, events=events_file, events_path=events_path)
         oldest_marshal_version = 2  # a child may be an older Python
-        code_file.write(marshal.dumps((overlay.__file__, root, generated, copy), oldest_marshal_version))
+        code_file.write(marshal.dumps((root, generated, copy), oldest_marshal_version))
         code_file.flush()
         return {"SWEEP_CODE": code_path, "SWEEP_READS": events_path}
 
     def catch_up(self) -> None:
-        """Take in the events that child interpreters have written since the last call."""
-        if not self._shared:
+        """Take in the events that other processes have written since the last call."""
+        if os.getpid() != self._process_id:  # a fork may have copied the lock while it was held
             return
-        descriptor = self._shared.events.fileno()
-        new_bytes = os.fstat(descriptor).st_size - self._bytes_read
-        if not new_bytes:
-            return
-        events, unfinished_bytes = overlay.decode(os.pread(descriptor, new_bytes, self._bytes_read))
-        self._bytes_read += new_bytes - unfinished_bytes
-        for event in events:
-            self.note(*event)
+        with self._lock:
+            if not self._shared:
+                return
+            descriptor = self._shared.events.fileno()
+            new_bytes = os.fstat(descriptor).st_size - self._bytes_read
+            if not new_bytes:
+                return
+            log = os.pread(descriptor, new_bytes, self._bytes_read)
+            events, unfinished_bytes = overlay.decode(log)
+            self._bytes_read += len(log) - unfinished_bytes
+            for process_id, *fields in events:
+                access = Access._make(fields)
+                self._note(access)
+                if access in self._distinct:
+                    self._by_child.setdefault(int(process_id), []).append(access)
 
     def close(self) -> None:
         """Take in the children's last events, and close the shared files."""
-        self.catch_up()
-        for file in self._shared or ():
-            file.close()
-        self._shared = None
+        with self._lock:
+            self.catch_up()
+            if self._shared:
+                self._shared.code.close()
+                self._shared.events.close()
+            self._shared = None

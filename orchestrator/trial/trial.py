@@ -100,7 +100,7 @@ class Trial:
         """Return the folder that the store keeps under `key` for all its sweeps, built if need be. Only read from it.
 
         The first trial that asks for a key calls `build` with an empty folder to fill, and the others wait for that.
-        A change to `build` does not build the folder again, so put whatever its content depends on into the key.
+        For your own function, it is built again when the code of `build` changes, or a file or a value it uses.
         """
         return self.context.shared(key, build)
 

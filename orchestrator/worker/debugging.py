@@ -46,7 +46,8 @@ def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
         shared_cache=cache,
         worker_cache=WorkerCache(),
     )
-    config_values, _ = localize(assignment, cache, {}, Reads())
+    config_values, guard = localize(assignment, cache, {}, Reads())
+    trial.context.inputs.recording = guard.recording  # by which a shared folder is told from an outdated one
     recipe = LoadedRecipe(assignment.task.recipe, config_values)
     try:
         return _run_to_end(recipe, trial, open_debugger=assignment.options.debugger)

@@ -5,6 +5,7 @@ content, is fetched and so relocated to another path. The run's copy of the code
 when the run began, and the overlay makes Python read that copy in place of the disk.
 """
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,12 +15,20 @@ from orchestrator.core.assignment import Assignment, InputFile, single_files
 from orchestrator.core.errors import InputChanged
 from orchestrator.core.usercode import code_root
 from orchestrator.core.values import digest
+from orchestrator.recipes import registry
 from orchestrator.store.backends.factory import open_files
 from orchestrator.store.backends.protocol import LONGEST_OUTAGE
+from orchestrator.store.cache import ROOT as CACHE_ROOT
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import machine_cache
+from orchestrator.trial.audit import ASKED
+from orchestrator.trial.dependencies.named import named_accesses, script_accesses
+from orchestrator.trial.dependencies.places import Place
+from orchestrator.trial.dependencies.recorder import ReadRecorder
+from orchestrator.trial.dependencies.recording import Recording
+from orchestrator.trial.dependencies.relevance import IgnoredFolders
 from orchestrator.trial.inputs import InputGuard, has_content, path_stamp
-from orchestrator.trial.reads import Reads
+from orchestrator.trial.reads import Access, Reads
 
 KEY_DIGEST_LENGTH = 32
 Relocations = Mapping[str, str]  # where an input lies on this node, by the location that the spec gives it
@@ -45,7 +54,43 @@ def localize(assignment: Assignment, cache: SharedCache, code_copy: dict[str, by
     for key, input_file in assignment.task.files.items():
         if key.startswith("params.") and input_file.location in relocations:  # these are a needed sweep's weights
             config = _replace_under(config, key.split("."), input_file.location, relocations[input_file.location])
+    is_own_code = registry.load(assignment.task.recipe).takes_params
+    if is_own_code or any(input_file.is_code for input_file in assignment.task.files.values()):
+        guard.recording = _start_recording(assignment, config, guard, relocations, is_own_code)
     return LocalInputs(config=config, guard=guard)
+
+
+def _start_recording(
+    assignment: Assignment, config: dict[str, Any], guard: InputGuard, relocations: Relocations, is_own_code: bool
+) -> Recording:
+    """Begin to record what a trial of the user's code reads, beside the files that count in its id."""
+    storage = assignment.storage
+    folder = config.get("folder") or assignment.environment.folder
+    place = Place(
+        root=guard.root or os.path.realpath(folder),
+        folder=os.path.realpath(folder if os.path.isdir(folder) else guard.root),
+        store=os.path.realpath(storage.store),
+    )
+    input_paths = [path for input_file in single_files(assignment.task.files).values() for path, _ in input_file.parts]
+    paths_in_id = {*guard.code_by_real_path, *input_paths, *relocations.values()}
+    own_parts_of_store = [
+        f"{store}/{name}" for store in {storage.store, place.store} for name in (storage.sweep, CACHE_ROOT)
+    ]
+    cache_folders = [os.path.expanduser(storage.cache_folder)] if storage.cache_folder else []
+    new_recorder = functools.partial(
+        ReadRecorder,
+        place,
+        ignored=IgnoredFolders([place.root, place.folder], [*own_parts_of_store, *cache_folders]),
+        in_id=paths_in_id,
+        copy=guard.copy,
+        variables={**os.environ, **assignment.environment.variables},
+    )
+    named: list[Access] = []
+    if is_own_code:
+        named += named_accesses(config.get("params", {}), config.get("command", []), place.folder)
+        named += script_accesses(config.get("script") or "", place.folder)
+        named += [Access(kind=ASKED, subject=name, detail="") for name in assignment.environment.variables]
+    return Recording(new_recorder, guard.reads, named, is_own_code)
 
 
 def _fetch_missing(assignment: Assignment, cache: SharedCache, code_copy: Mapping[str, bytes]) -> Relocations:

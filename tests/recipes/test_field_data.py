@@ -1,6 +1,7 @@
 """Tables that the first release misread: what is learned from them now, and which stored trials are stale."""
 
 import dataclasses
+import functools
 import json
 import shutil
 
@@ -8,11 +9,13 @@ import pytest
 import yaml
 
 from orchestrator.core.errors import SpecError, TrialError
+from orchestrator.core.history import History
 from orchestrator.core.records import Warned
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.outcomes.staleness import Staleness
 from orchestrator.recipes.chat.prepared import Prepared
 from orchestrator.spec.loading import load
+from orchestrator.store.sweeps import SweepStore
 from tests.support.local import run_trial
 
 TALK = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
@@ -52,11 +55,12 @@ def test_only_trials_on_misread_data_are_stale(tmp_path, recipe, rows, keys, sta
     )
     record = TrialRecord(**dataclasses.asdict(trial.definition()))
     record.starts, record.step = 1, 5
-    assert bool(Staleness(recipe).reasons(record, trial)) == bool(Staleness(recipe).reasons(record)) == stale
+    judge = functools.partial(Staleness, recipe, [], SweepStore(str(path.parent), "s"), History())
+    assert bool(judge().reasons(record, trial)) == bool(judge().reasons(record)) == stale
     path.unlink()
-    assert ["to be checked" in x for x in Staleness(recipe).reasons(record)] == [True] * (recipe != "gpt")
+    assert ["to be checked" in x for x in judge().reasons(record)] == [True] * (recipe != "gpt")
     record.revision = trial.recipe.revision
-    assert not Staleness(recipe).reasons(record)
+    assert not judge().reasons(record)
 
 
 @pytest.fixture

@@ -155,7 +155,7 @@ def test_a_refresh_that_cannot_be_paid_for_sets_nothing_aside(timed, monkeypatch
     before = timed.run(keys := SEARCH | {"limits.trials": 2, "limits.device_hours": 3}).best
     add_correction(monkeypatch, Correction("it was wrong"))
     with pytest.raises(SpecError, match=r"will have used about 4\. Raise it"):
-        timed.run(keys, refresh=True)
+        timed.run(keys)
     assert timed.run(keys).best == before and len(timed.evaluated) == 40
-    timed.run(keys | {"limits.device_hours": 4.1}, refresh=True)
+    timed.run(keys | {"limits.device_hours": 4.1})
     assert len(timed.run(SEARCH | {"limits.device_hours": 5.1}).trials) == 3

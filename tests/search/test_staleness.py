@@ -13,6 +13,8 @@ from orchestrator.outcomes.migrations.correction import Correction
 from orchestrator.outcomes.staleness import Staleness
 from orchestrator.recipes import registry
 from orchestrator.store import refresh
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.trial.overlay import content_of
 from tests.support.corrections import add_correction
 from tests.support.simulation import Killed, Simulation
 
@@ -34,7 +36,7 @@ def test_a_correction_marks_only_earlier_trials_that_it_affects(tmp_path, monkey
     assert [x["stale"] for x in results.trials] == [False, False, True, True]
     assert "2 of 4 trials are stale: they ran before a fix: large values were misread" in results.warnings[0]
     simulation.curve = lambda params, *_: -params["x"]
-    assert [(x["score"], x["stale"]) for x in simulation.run(SPEC, refresh=True).trials] == [
+    assert [(x["score"], x["stale"]) for x in simulation.run(SPEC).trials] == [
         (-3, False),
         (-2, False),
         (1, False),
@@ -71,16 +73,18 @@ def test_prepared_data_is_made_again_after_a_correction(project):
 def test_a_trial_that_ran_two_versions_stays_stale_under_either(tmp_path):
     history = History()
     history.apply(Definition("t", "t", None, 0, {}, {}, 0, {"function": f"{tmp_path}/f.py:main"}, {"function": ""}))
-    for resumed, content in ((False, "old"), (True, "new")):
+    for resumed, content in ((False, content_of(b"old")), (True, content_of(b"new"))):
         for record in (
             Start("t", 0, 0, resumed, None, 0, None, None),
             Imported("t", {"m.py": content}),
             StateChange("t", "paused"),
         ):
             history.apply(record)
-    assert Staleness("function").reasons(history.trials["t"]) == ["m.py changed while they were unfinished"]
+    (tmp_path / "m.py").write_text("new")
+    staleness = Staleness("function", [], SweepStore(str(tmp_path), "s"), history)
+    assert staleness.reasons(history.trials["t"]) == ["m.py changed since they imported it"]
     history.apply(Start("t", 0, 0, False, None, 0, None, None))
-    assert Staleness("function").reasons(history.trials["t"]) == []
+    assert staleness.reasons(history.trials["t"]) == []
 
 
 @pytest.mark.parametrize("store", ["folder", "s3"])
@@ -99,7 +103,7 @@ def test_a_refresh_that_is_killed_before_the_files_move_loses_none(tmp_path, mon
             raise Killed
 
     monkeypatch.setattr(refresh, "finish_moving", die)
-    assert simulation.run(SPEC, refresh=True) is None
+    assert simulation.run(SPEC) is None
     monkeypatch.setattr(refresh, "finish_moving", moving)
     after = simulation.run(SPEC)
     (aside,) = after.outcome.find(name).archived_sweeps
@@ -115,5 +119,5 @@ def test_trials_that_were_pruned_against_a_stale_one_run_again(tmp_path, monkeyp
     assert [x["state"] for x in simulation.run(spec).trials] == ["completed", "pruned", "pruned"]
     add_correction(monkeypatch, Correction("flattered", lambda x: x.params["params.x"] == 1))
     simulation.curve = lambda params, step, _: (9 if params["x"] == 1 else params["x"]) + 1 / step
-    best = simulation.run(spec, refresh=True).trials[0]
+    best = simulation.run(spec).trials[0]
     assert (best["params"], best["state"]) == ({"params.x": 2}, "completed")

@@ -18,6 +18,7 @@ from orchestrator.driver.loop import Driver
 from orchestrator.driver.progress import Progress
 from orchestrator.driver.resume import resume
 from orchestrator.driver.run import end_run
+from orchestrator.driver.stale_trials import OnStale
 from orchestrator.outcomes.sweep_outcome import from_spec
 from orchestrator.search.samplers.named import named_sampler
 from orchestrator.spec.loading import load
@@ -146,7 +147,7 @@ def spec_in(folder, keys, name="s"):
     return load({"name": name, "store": str(Path(folder, "runs")), "tracking": False, **keys})
 
 
-def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, records=math.inf, refresh=False):
+def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, records=math.inf, on_stale=OnStale.RERUN):
     """A group is killed at each message that `kills` picks, and the driver after so many `records`."""
     spec = spec_in(folder, keys, name)
     with contextlib.closing(Journal(SweepStore(spec.settings.store_location, name))) as journal:
@@ -160,7 +161,7 @@ def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, recor
 
         journal.emit = emit_or_die
         try:
-            coordinator, first = resume(spec, journal, refresh=refresh)
+            coordinator, first = resume(spec, journal, on_stale=on_stale)
             if first:
                 driver = Driver(coordinator, first, int, time.monotonic())
                 driver.run(cluster := PipedCluster(driver, folder, cpus, kills))

@@ -11,6 +11,7 @@ from orchestrator.core.messages import Action, AttemptEnded, Failed, GroupReady,
 from orchestrator.core.records import NO_FILES, Checkpoint, Log, Report
 from orchestrator.driver.resume import resume
 from orchestrator.driver.run import end_run
+from orchestrator.driver.stale_trials import OnStale
 from orchestrator.outcomes.sweep_outcome import from_history
 from orchestrator.spec.loading import load
 from orchestrator.store.journal import Journal
@@ -43,7 +44,7 @@ class Simulation:
     store: object = None  # in place of the folder's
     resumable: bool = True  # if not, its checkpoints hold only weights
 
-    def run(self, spec, slots=1, die_after=math.inf, kill_after=math.inf, refresh=False):
+    def run(self, spec, slots=1, die_after=math.inf, kill_after=math.inf, on_stale=OnStale.RERUN):
         """`die_after` ends it without any clean-up, after that many reports.
 
         `kill_after` does so after that many records, wherever in the driver's work that falls, and gives None.
@@ -60,7 +61,7 @@ class Simulation:
                     raise Killed
 
             journal.listeners.append(kill)
-            coordinator, attempt = resume(spec, journal, sampler_maker(spec), refresh)
+            coordinator, attempt = resume(spec, journal, sampler_maker(spec), on_stale)
             self.coordinator, planner = coordinator, coordinator.planner
             running, stop_at = [], len(self.evaluated) + die_after
             while len(self.evaluated) < stop_at:

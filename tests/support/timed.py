@@ -10,6 +10,7 @@ from orchestrator.api.results_object import Results
 from orchestrator.core.messages import Action, AttemptEnded, Reported
 from orchestrator.core.records import NO_FILES, Checkpoint, Report
 from orchestrator.driver import coordinator, pauses, resume, run
+from orchestrator.driver.stale_trials import OnStale
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
 from orchestrator.outcomes.sweep_outcome import from_history
 from orchestrator.planning.plan import SweepPlan
@@ -53,13 +54,13 @@ class Timed:
     def plan(self, keys):
         return SweepPlan(self.spec(keys))
 
-    def run(self, keys, slots=1, hours=1e6, refresh=False):
+    def run(self, keys, slots=1, hours=1e6, on_stale=OnStale.RERUN):
         """It is interrupted after `hours` of wall time."""
         spec, queue, order, deadline = self.spec(keys), [], itertools.count(), self.now + hours * HOUR
         store, free = SweepStore(str(self.folder), spec.settings.name), list(range(slots))
         with contextlib.closing(Journal(store)) as journal:
             self.coordinator, attempt = resume.resume(
-                spec, journal, refresh=refresh, earlier=EarlierSweeps(spec).sweeps
+                spec, journal, on_stale=on_stale, earlier=EarlierSweeps(spec).sweeps
             )
             driver = self.coordinator
             while True:

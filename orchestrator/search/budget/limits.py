@@ -31,7 +31,7 @@ def spent_so_far(spec: Spec, history: History) -> Usage:
 def check_refresh(spec: Spec, history: History, names: Iterable[str]) -> None:
     """Raise SpecError if the budget cannot pay for running the trials with these ids again.
 
-    `--refresh` sets the old results aside before it runs the trials again, so this must be checked first.
+    A run sets the old results aside before it runs the trials again, so this must be checked first.
     """
     reruns = [history.trials[trial_id].usage(default_price(spec)) for trial_id in names]
     needed = Usage.total([spent_so_far(spec, history), *reruns])
@@ -40,7 +40,7 @@ def check_refresh(spec: Spec, history: History, names: Iterable[str]) -> None:
         if amount > limit:
             raise SpecError(
                 f"limits.{name} is {limit:g}, and with the stale trials run again the sweep will have used about "
-                f"{amount:.3g}. Raise it for --refresh. Nothing was changed."
+                f"{amount:.3g}. Raise it, or keep them with --no-refresh or --accept-changes. Nothing was changed."
             )
 
 

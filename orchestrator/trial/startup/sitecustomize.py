@@ -1,7 +1,7 @@
 """Prepares an interpreter that a trial starts, and then runs any `sitecustomize` of the user's that this one hides.
 
-Environment variables say what to set up: stack dumps, the overlay of the run's code, the taps on libraries, and the
-debugger. The interpreter may be an older one, so this file needs only the standard library.
+Environment variables say what to set up: stack dumps, the overlay of the run's code, the auditor of its reads, the
+taps on libraries, and the debugger. The interpreter may be an older one, so this file needs only the standard library.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import marshal
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 
@@ -91,33 +92,33 @@ def _serve_main_script(overlay: Overlay, on_disk: Callable[[str], bytes | None])
 
 
 def _run_module(spec: Any) -> ModuleType:
+    """Import a file under the name that its spec gives it."""
     module = module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module
 
 
-def _install_overlay(code_path: str, events_path: str) -> None:
-    """Install the overlay that the worker has described in one file, and have it append its events to the other."""
+def _watch_reads(code_path: str, events_path: str) -> None:
+    """Install the overlay that the worker has described in one file, and an auditor. Their events go to the other."""
     with open(code_path, "rb") as file:
-        overlay_file, root, generated, files = marshal.load(file)
-    module = _run_module(spec_from_file_location("sweep_overlay", overlay_file))
-    noted: set[tuple[str, ...]] = set()
+        root, generated, files = marshal.load(file)
+    package_file = os.path.join(os.path.dirname(HERE), "__init__.py")
+    _run_module(spec_from_file_location("sweep_trial", package_file))
+    module = import_module("sweep_trial.overlay")
 
-    def note(*event: str) -> None:
-        if event not in noted and os.path.exists(events_path):
-            noted.add(event)
-            descriptor = os.open(events_path, os.O_WRONLY | os.O_APPEND)
-            os.write(descriptor, module.encode(event))
-            os.close(descriptor)
+    def note(kind: str, subject: str, detail: str) -> None:
+        module.append_event(events_path, kind, subject, detail)
 
     overlay = module.Overlay(note)
     overlay.root = root
     overlay.generated = generated
     overlay.add(files)
-    earlier_events, _ = module.decode(module.on_disk(events_path) or b"")
-    for event, path, _ in earlier_events:
-        if event == module.WROTE:  # another process of this trial has written the file, so read it from the disk
-            overlay.files.pop(path, None)
+    earlier_events = module.on_disk(events_path) or b""
+    for rest in earlier_events.split(f"\0{module.WROTE}\0".encode())[1:]:
+        written_path = os.fsdecode(rest.partition(b"\0")[0])
+        overlay.files.pop(written_path, None)  # another process of this trial has written it, so read it from the disk
+    import_module("sweep_trial.audit").Auditor(overlay, note).install()
     overlay.install()
     _serve_main_script(overlay, module.on_disk)
 
@@ -125,7 +126,6 @@ def _install_overlay(code_path: str, events_path: str) -> None:
 def _install_taps(taps_file: str, events_folder: str) -> None:
     """Load the taps, through which libraries' metrics reach the worker."""
     taps = _run_module(spec_from_file_location("sweep_taps", taps_file))
-    sys.modules["sweep_taps"] = taps
     taps.install_in_script(events_folder)
 
 
@@ -184,7 +184,7 @@ def _prepare_interpreter() -> None:
     if os.access(os.environ.get("SWEEP_STACKS", ""), os.W_OK):
         _dump_stacks_on_signal(os.environ["SWEEP_STACKS"])
     if os.access(os.environ.get("SWEEP_CODE", ""), os.R_OK):
-        _install_overlay(os.environ["SWEEP_CODE"], os.environ["SWEEP_READS"])
+        _watch_reads(os.environ["SWEEP_CODE"], os.environ["SWEEP_READS"])
     if os.access(os.environ.get("SWEEP_EVENTS", ""), os.R_OK) and sys.version_info >= (3, 8):
         _install_taps(os.environ["SWEEP_TAPS"], os.environ["SWEEP_EVENTS"])
     if os.environ.get("SWEEP_DEBUG"):
@@ -193,7 +193,7 @@ def _prepare_interpreter() -> None:
         sys.excepthook = _post_mortem
     hidden_sitecustomize = PathFinder.find_spec("sitecustomize")
     if hidden_sitecustomize:
-        sys.modules["sitecustomize"] = _run_module(hidden_sitecustomize)
+        _run_module(hidden_sitecustomize)
 
 
 if __name__ == "sitecustomize":

@@ -1,5 +1,7 @@
 """Stored trials are stale if, and only if, the first release misread them."""
 
+import types
+
 import pytest
 
 from orchestrator.core.history import History
@@ -21,7 +23,8 @@ def reasons(output, reports, starts=1, state="completed", recipe="script", revis
         history.apply(Report("t", metrics.get("step", count), count, metrics, 0, False, None))
     history.apply(StateChange("t", state))
     objective = Objective(minimize="loss")
-    return Staleness(recipe, [objective], lambda _: output).reasons(history.trials["t"])
+    store = types.SimpleNamespace(output=lambda _: output)
+    return Staleness(recipe, [objective], store, history).reasons(history.trials["t"])
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,8 @@ def test_an_edit_before_the_upload_does_not_reach_the_node(scripts):
     values, trial.context.channel.inputs = localize(assignment, cache, copy.files, Reads())
     run(Config.model_validate(values), trial)
     assert driver.curve() == [(1, 2)]
-    assert [list(event.modules) for event in driver.events if hasattr(event, "modules")] == [["other.py"]]
+    reads = [read for event in driver.events for read in getattr(event, "reads", ())]
+    assert [read.name for read in reads if read.kind == "module"] == ["other.py"]
 
 
 def test_edited_data_is_not_cached_under_its_old_content(scripts):

@@ -10,6 +10,8 @@ from __future__ import annotations
 import importlib
 import sys
 
+from . import files
+
 TYPE_CHECKING = False  # importing `typing` would slow each script's start
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -36,6 +38,7 @@ TAPS = {
     "transformers.trainer_callback": ("trainers", "tap_transformers_trainer"),
     **{f"{package}.trainer.trainer": ("trainers", "tap_lightning_trainer") for package in LIGHTNING},
     **{f"{package}.fabric": ("trainers", "tap_fabric") for package in FABRIC},
+    **dict.fromkeys([*files.READERS, *files.WRITERS, *files.PROBES], ("files", "tap_files")),
 }
 SCRIPT_ONLY_TAPS = {"torch.serialization": ("saves", "tap_torch_save")}
 

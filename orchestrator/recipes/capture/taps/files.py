@@ -1,0 +1,98 @@
+"""Raises audit events for the uses of files that Python's own events miss, so that a trial's reads are complete.
+
+Those are libraries that open files in native code, and questions whether a file exists.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+
+TYPE_CHECKING = False  # importing `typing` would slow each script's start
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from types import ModuleType
+
+# For each module: its functions and methods that are given paths to read. Some of those paths may be written instead.
+READERS = {
+    "cv2": ("imread",),
+    "h5py._hl.files": ("File.__init__",),
+    "lightgbm.basic": ("Dataset.__init__",),
+    "polars": tuple(f"{verb}_{form}" for verb in ("read", "scan") for form in ("csv", "parquet", "ipc", "ndjson")),
+    "pyarrow": ("memory_map",),
+    "pyarrow.csv": ("read_csv", "open_csv"),
+    "pyarrow.dataset": ("dataset",),
+    "pyarrow.feather": ("read_table",),
+    "pyarrow.json": ("read_json",),
+    "pyarrow.parquet.core": ("ParquetFile.__init__", "ParquetDataset.__init__"),
+    "safetensors": ("safe_open",),
+    "safetensors.numpy": ("load_file",),
+    "safetensors.torch": ("load_file",),
+    "soundfile": ("SoundFile.__init__",),
+    "torch.jit": ("load",),
+    "torchvision.io.image": ("read_file",),
+    "transformers.modeling_utils": ("safe_open",),  # a worker may have imported it before its taps are set
+    "xgboost.core": ("DMatrix.__init__",),
+}
+# For each module: those that are given a path to write.
+WRITERS = {
+    "cv2": ("imwrite",),
+    "pyarrow.parquet.core": ("ParquetWriter.__init__",),
+    "safetensors.numpy": ("save_file",),
+    "safetensors.torch": ("save_file",),
+    "torch": ("save",),
+}
+# For each module: those that tell whether a path exists.
+PROBES = {
+    "posixpath": ("exists", "isfile", "isdir"),
+    "genericpath": ("exists", "isfile", "isdir"),
+    "pathlib": ("Path.exists", "Path.is_file", "Path.is_dir"),
+}
+PATH_KEYWORDS = ("source", "path", "path_or_paths", "filename", "file", "f", "name", "data", "where", "input_file")
+
+
+def tap_files(module: ModuleType) -> None:
+    """Wrap those functions of a module that READERS, WRITERS and PROBES list, and that this version of it has."""
+    tables = ((READERS, _announcing_reads), (WRITERS, _announcing_writes), (PROBES, _announcing_absence))
+    for table, wrap in tables:
+        for dotted_name in table.get(module.__name__, ()):
+            class_name, _, name = dotted_name.rpartition(".")
+            owner = getattr(module, class_name, None) if class_name else module
+            if owner and hasattr(owner, name):
+                setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def _paths_among(args: tuple[object, ...], kwargs: dict[str, object]) -> Iterator[str]:
+    """Yield the paths among a call's first two arguments, also those in a list, and among its keywords."""
+    for value in (*args[:2], *(kwargs.get(keyword) for keyword in PATH_KEYWORDS)):
+        is_list_of_paths = isinstance(value, list) and value and isinstance(value[0], (str, os.PathLike))
+        for item in value if is_list_of_paths else [value]:  # type: ignore[attr-defined]
+            if isinstance(item, (str, os.PathLike)):
+                yield os.fsdecode(item)
+
+
+def _announcing(event: str, original: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(original, updated=())
+    def announcing(*args: object, **kwargs: object) -> object:
+        for path in _paths_among(args, kwargs):
+            sys.audit(event, path)
+        return original(*args, **kwargs)
+
+    return announcing
+
+
+_announcing_reads = functools.partial(_announcing, "sweep.read")
+_announcing_writes = functools.partial(_announcing, "sweep.write")
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033  # both path modules must get the same wrapper, or pickling it fails
+def _announcing_absence(original: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(original)
+    def announcing(*args: object, **kwargs: object) -> object:
+        exists = original(*args, **kwargs)
+        if not exists and args:
+            sys.audit("sweep.missing", args[0])
+        return exists
+
+    return announcing

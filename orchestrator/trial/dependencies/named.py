@@ -1,0 +1,100 @@
+"""Finds the paths and variables that a trial's command, params and shell script name.
+
+Native code and shells raise no audit events, so what they may open is known only from these names.
+"""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from orchestrator.core.values import flatten
+from orchestrator.trial import audit
+from orchestrator.trial.dependencies import contents, relevance
+from orchestrator.trial.overlay import on_disk
+from orchestrator.trial.reads import Access
+
+# An option with such a name holds what the program writes, unless Python is seen to read from it.
+OUTPUT_OPTION = re.compile(
+    r"(.*[._-])?(out|output|save|log|logging|cache|work|run|result|tmp|temp)s?([._-]?(dir|folder|path|file))?",
+    re.IGNORECASE,
+)
+SHELL_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
+SHELL_COMMENT = re.compile(r"(^|\s)#.*")
+SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")
+MAX_NAMED_VALUES = 1000  # of one list under `params`
+
+
+def named_accesses(params: Mapping[str, Any], command: Sequence[str], folder: str) -> Iterator[Access]:
+    """Yield an event for each path and variable that is named, as if an auditor had seen it given to native code.
+
+    `folder` is the working folder.
+    """
+    for name, value in flatten(params).items():
+        if not OUTPUT_OPTION.fullmatch(name):
+            for text in _texts_in(value):
+                for word in {text, *text.split(",")}:
+                    yield from _path_accesses(word, folder)
+    for previous, word in zip(["", *command], command, strict=False):
+        option = word.partition("=")[0] if "=" in word else previous
+        if not OUTPUT_OPTION.fullmatch(option.lstrip("-+")):
+            yield from _path_accesses(word, folder)
+            yield from _shell_accesses(word, folder)
+
+
+def script_accesses(path: str, folder: str) -> Iterator[Access]:
+    """Yield the events for the files and variables that a shell script spells out. Other files give none."""
+    if not path.endswith(SHELL_SUFFIXES):
+        return
+    text = SHELL_COMMENT.sub("", (on_disk(path) or b"").decode(errors="replace"))
+    for access in _shell_accesses(text, folder):
+        if access.detail != audit.FOLDER:  # a script may only change into a folder
+            yield access
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _texts_in(list(value.values()))
+    elif isinstance(value, list):
+        for item in value[:MAX_NAMED_VALUES]:
+            yield from _texts_in(item)
+
+
+def _shell_accesses(text: str, folder: str) -> Iterator[Access]:
+    for name in SHELL_VARIABLE.findall(text):
+        yield Access(kind=audit.ASKED, subject=name, detail="")
+    for word, is_output in audit.shell_words(text):
+        if is_output:
+            yield Access(kind=audit.OUTPUT, subject=_event_path(word, folder), detail="")
+        else:
+            yield from _path_accesses(word, folder)
+
+
+def _path_accesses(word: str, folder: str) -> Iterator[Access]:
+    """Yield the events for a word that may be the path of a file or a folder, or a glob."""
+    could_be_a_path = 0 < len(word) <= audit.MAX_PATH_LENGTH and not re.search(r"[\0\n]|://|\{trial\.", word)
+    if not could_be_a_path or relevance.is_log(word):
+        return
+    path = _event_path(word, folder)
+    if os.path.isfile(path):
+        yield Access(kind=audit.OPENED, subject=path, detail=contents.present_stamp(path))
+    elif os.path.isdir(path):
+        yield Access(kind=audit.NAMED, subject=path, detail=audit.FOLDER)
+    elif "*" in word and ("/" in word or "*." in word) and " " not in word:
+        base_folder, pattern = audit.split_glob(word)
+        base_path = _event_path(base_folder, folder)
+        matches = glob.glob(pattern, root_dir=base_path, recursive=True)
+        if matches:
+            yield Access(kind=audit.LISTED, subject=base_path, detail=pattern)
+        for match in matches:
+            yield from _path_accesses(os.path.join(base_folder, match), folder)
+    else:
+        yield Access(kind=audit.NAMED, subject=path, detail="")
+
+
+def _event_path(word: str, folder: str) -> str:
+    path = os.path.normpath(os.path.expanduser(word))
+    return path if os.path.isabs(path) else f"{folder}{audit.RELATIVE}{path}"
