@@ -65,6 +65,11 @@ def load(reference: str) -> Any:
         raise TrialError(f"{file} defines no {name}.{did_you_mean(name, dir(module))}") from None
 
 
+def forget_imported_files() -> None:
+    """Have `load` import each file again, once its module has been removed from `sys.modules`."""
+    _import_file.cache_clear()
+
+
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
     """Import a Python file under the name that `import` would give it, and return the module.

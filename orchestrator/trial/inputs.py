@@ -96,11 +96,6 @@ class InputGuard:
 
     def share_with_children(self, folder: Path | None = None) -> dict[str, str]:
         """Return the environment variables under which child interpreters read the run's copy of the code too."""
-        if not folder:  # the user's code runs in this process too
-            local_code = overlay.Overlay(self.reads.note_here)
-            local_code.root = self.root
-            local_code.generated = self.generated
-            self.reads.watch_this_process(local_code)
         return self.reads.share(self.root, self.generated, self.copy, folder)
 
     def check(self, starting: bool = False) -> None:

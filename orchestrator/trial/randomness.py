@@ -1,9 +1,11 @@
 """Seeds and restores the random state of Python, NumPy, torch and the devices."""
 
 import contextlib
+import pickle
 import random
 from collections.abc import Iterator
 from types import ModuleType
+from typing import NamedTuple
 
 GOLDEN_RATIO_32 = 0x9E3779B1  # its multiples spread evenly over the 32-bit integers
 
@@ -44,6 +46,43 @@ def separate_randomness(seed: int | None = None) -> Iterator[None]:
         for backend, device, state in device_states:
             backend.set_rng_state(state, device)
         torch.set_rng_state(torch_state)  # after the devices, since restoring Neuron's state seeds the CPU anew
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+
+
+class RandomState(NamedTuple):
+    """The state of all global generators, in a form that can be compared and hashed."""
+
+    python_and_numpy: bytes
+    torch_cpu: bytes
+    devices: tuple[tuple[ModuleType, int | str, bytes], ...]
+
+    @classmethod
+    def capture(cls) -> "RandomState":
+        """Return the present state. A GPU that has drawn nothing is left out, as it is before CUDA is initialised."""
+        import numpy
+        import torch
+
+        devices = [
+            (backend, device, backend.get_rng_state(device).numpy().tobytes())
+            for backend, device in _device_generators()
+            if backend is not torch.cuda or torch.cuda.default_generators[device].get_offset()
+        ]
+        return cls(
+            python_and_numpy=pickle.dumps((random.getstate(), numpy.random.get_state())),
+            torch_cpu=torch.get_rng_state().numpy().tobytes(),
+            devices=tuple(devices),
+        )
+
+    def restore(self) -> None:
+        """Give the generators this state."""
+        import numpy
+        import torch
+
+        for backend, device, state in self.devices:
+            backend.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8), device)
+        torch.set_rng_state(torch.frombuffer(bytearray(self.torch_cpu), dtype=torch.uint8))
+        python_state, numpy_state = pickle.loads(self.python_and_numpy)
         random.setstate(python_state)
         numpy.random.set_state(numpy_state)
 

@@ -50,7 +50,6 @@ class Reads:
 
     def __init__(self) -> None:
         self.seen: list[Seen] = []
-        self.modules: dict[str, str] = {}
         self.suffixes: set[str] = set()
         self.edited: set[str] = set()
         self._distinct: set[Seen] = set()

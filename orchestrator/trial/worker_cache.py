@@ -4,8 +4,8 @@ import contextlib
 import ctypes
 import gc
 import sys
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Protocol
 
 import psutil
 
@@ -26,15 +26,40 @@ def memory_in_use(trim: bool = False) -> int:
     return int(usage.rss - getattr(usage, "shared", 0) + on_device)
 
 
+class CacheEntry(Protocol):
+    """A built value, with whatever else is known of its build."""
+
+    @property
+    def value(self) -> object:
+        """The object that trials are given."""
+
+
+class ValueFingerprint(Protocol):
+    """The state of a cached value when it was built, and the names of the modules that it needs."""
+
+    module_names: set[str]
+
+    def has_changed(self) -> bool:
+        """Tell whether the value has been changed in place."""
+
+
 class WorkerCache:
     """The objects behind `trial.cached`, by key.
 
     Attributes:
         gc_unfrozen: This trial has unfrozen the garbage collector's objects, so the worker must freeze them again.
+        take_fingerprint: Is set for a user's function, whose values are dropped once a trial has changed them. It is
+            given a key and its value.
+        require_modules: Is called with the names of the modules that a value needs, whenever that is used.
+        dropped_keys: The texts of the keys that this trial has made unusable.
     """
 
     def __init__(self) -> None:
         self.gc_unfrozen = False
+        self.take_fingerprint: Callable[[Hashable, object], ValueFingerprint] | None = None
+        self.require_modules: Callable[[set[str]], object] = lambda names: None
+        self.dropped_keys: list[str] = []
+        self._fingerprints: dict[Hashable, ValueFingerprint] = {}
         self._values: dict[Hashable, Any] = {}
         self._sizes: dict[Hashable, int] = {}
         self._last_used_by: dict[Hashable, int] = {}
@@ -43,13 +68,41 @@ class WorkerCache:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._values
 
-    def __setitem__(self, key: Hashable, value: object) -> None:
-        self._values[key] = value
+    def __setitem__(self, key: Hashable, entry: CacheEntry) -> None:
+        self._values[key] = entry
+        if self.take_fingerprint:
+            self._fingerprints[key] = self.take_fingerprint(key, entry.value)
         self._last_used_by[key] = self._trial_number
 
     def __getitem__(self, key: Hashable) -> Any:
         self._last_used_by[key] = self._trial_number
+        if key in self._fingerprints:
+            self.require_modules(self._fingerprints[key].module_names)
         return self._values[key]
+
+    def drop_changed(self) -> None:
+        """Drop the values that have been changed in place."""
+        self._drop_where(lambda fingerprint: fingerprint.has_changed())
+
+    def drop_users_of(self, module_names: set[str]) -> None:
+        """Drop the values that need a class or a function of one of these modules."""
+        self._drop_where(lambda fingerprint: not fingerprint.module_names.isdisjoint(module_names))
+
+    def drop_all(self) -> None:
+        """Drop all values of a user's function."""
+        self._drop_where(lambda fingerprint: True)
+
+    def _drop_where(self, is_unusable: Callable[[ValueFingerprint], bool]) -> None:
+        for key, fingerprint in list(self._fingerprints.items()):
+            if is_unusable(fingerprint):
+                self._remove(key)
+                self.dropped_keys.append(repr(key))
+
+    def _remove(self, key: Hashable) -> None:
+        del self._values[key]
+        del self._last_used_by[key]
+        self._sizes.pop(key, None)
+        self._fingerprints.pop(key, None)
 
     @property
     def total_bytes(self) -> int:
@@ -78,6 +131,7 @@ class WorkerCache:
     def clear(self) -> None:
         """Drop every entry, and free its memory."""
         self._values = {}
+        self._fingerprints = {}
         self._sizes = {}
         self._last_used_by = {}
         self.free_dropped()
@@ -93,10 +147,9 @@ class WorkerCache:
         """Move on to the worker's next trial. With `evict`, first drop the entries that recent trials have not used."""
         if evict:
             for key in self._idle_keys():
-                del self._values[key]
-                del self._last_used_by[key]
-                self._sizes.pop(key, None)
+                self._remove(key)
         self._trial_number += 1
+        self.dropped_keys = []
         self.gc_unfrozen = False
 
     def _idle_keys(self) -> list[Hashable]:

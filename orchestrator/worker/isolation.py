@@ -6,23 +6,24 @@ and `open` that makes Python read that copy in place of the disk.
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from orchestrator.core.assignment import Assignment
+from orchestrator.core.usercode import import_root
 from orchestrator.store.cache import SharedCache
 from orchestrator.trial.inputs import InputGuard, with_startup
-from orchestrator.trial.overlay import Overlay
+from orchestrator.trial.overlay import Overlay, is_installed
+from orchestrator.trial.ranks import END, Ranks
 from orchestrator.trial.reads import Reads
 from orchestrator.trial.trial import Trial
+from orchestrator.trial.worker_cache import WorkerCache
 from orchestrator.worker import failures
 from orchestrator.worker.inputs import LocalInputs, localize
 from orchestrator.worker.leftovers import Leftovers
-from orchestrator.worker.process_state import ProcessSnapshot
+from orchestrator.worker.process_state import ImportEffects, ProcessSnapshot
 from orchestrator.worker.trial_setup import LoadedRecipe
-from orchestrator.worker.user_modules import UserModules
-
-MAX_GLOBALS_SHOWN = 5
+from orchestrator.worker.user_modules import Renewal, UserModules
 
 
 class TrialIsolation:
@@ -35,7 +36,7 @@ class TrialIsolation:
         code_copy: As much of the run's copy of the user's code as this worker has been sent, by path.
     """
 
-    def __init__(self, stack_variables: Mapping[str, str]) -> None:
+    def __init__(self, stack_variables: Mapping[str, str], worker_cache: WorkerCache, ranks: Ranks) -> None:
         """Take a first snapshot of the process. The user's code is not imported until `begin`.
 
         `stack_variables` are environment variables that tell child processes where to dump their stack traces.
@@ -43,12 +44,18 @@ class TrialIsolation:
         self.code_copy: dict[str, bytes] = {}
         self._stack_variables = dict(stack_variables)
         self._overlay_variables: dict[str, str] = {}  # environment variables that lead child Pythons to the overlay
+        self._worker_cache = worker_cache
+        self._ranks = ranks
         self._reads = Reads()
         self._overlay = Overlay(self._reads.note_here)
         self._snapshot = ProcessSnapshot()
         self._is_recipe_loaded = False
         self._leftovers: Leftovers | None = None  # made by the first trial that imports the user's files
-        self._modules: UserModules | None = None  # made once the recipe has imported a user's module, if it has one
+        self._modules: UserModules | None = None  # made before the recipe imports a user's module, if it has one
+        self._before_import: ProcessSnapshot | None = None
+        self._import_effects: ImportEffects | None = None
+        self._import_has_children = False
+        self._renewal = Renewal.NOTHING
 
     @property
     def runs_user_code(self) -> bool:
@@ -57,14 +64,16 @@ class TrialIsolation:
 
     def localize(self, assignment: Assignment, cache: SharedCache) -> LocalInputs:
         """Return the trial's configuration for this node, and the guard on its input files."""
-        # Imported modules outlive a trial, so the record of what has been read must outlive it too.
+        # A built-in recipe keeps the user's modules loaded and is not told what they read, so there the record stays.
+        if self._modules:
+            self._reads.begin_trial()
         reads = self._reads if _imports_user_files(assignment) else Reads()
         return localize(assignment, cache, self.code_copy, reads)
 
     def begin(self, assignment: Assignment, trial: Trial, recipe: LoadedRecipe) -> None:
         """Make the process ready for a trial, and begin to watch what it changes.
 
-        The worker's first trial also imports the user's code.
+        This also imports the user's code, for the worker's first trial and after one that has changed its globals.
         """
         if _imports_user_files(assignment):
             if self.runs_user_code:
@@ -72,10 +81,13 @@ class TrialIsolation:
             else:
                 self._install_overlay(trial.context.inputs)
                 self._leftovers = Leftovers(self._overlay.is_local)
-        if not self._is_recipe_loaded:
+        if recipe.has_user_module and not self._modules:
+            is_users_file = self._users_files(assignment)
+            self._modules = UserModules(self._overlay, self._reads, self._worker_cache, self._ranks, is_users_file)
+            self._before_import = ProcessSnapshot()
+        if not self._is_recipe_loaded or (self._modules and not self._modules.is_imported):
             self._load_recipe(assignment, recipe)
         variables = self._set_variables(assignment)
-        self._warn_of_changed_globals(trial)
         if self._leftovers:
             self._leftovers.begin_trial()
         if self._modules:
@@ -86,8 +98,28 @@ class TrialIsolation:
         self._overlay.root = inputs.root
         self._overlay.generated = inputs.generated
         self._overlay.add(inputs.copy)
+        self._reads.watch_this_process(self._overlay)
         self._overlay.install()
         self._overlay_variables = inputs.share_with_children()
+
+    def _users_files(self, assignment: Assignment) -> Callable[[str], bool]:
+        """Return a test for the files whose globals are watched: the local ones, and those of the function's package.
+
+        The second matters only where that package is installed.
+        """
+        installed_paths = []
+        for key, input_file in assignment.task.files.items():
+            if (
+                input_file.is_imported(key)
+                and input_file.location.endswith(".py")
+                and is_installed(input_file.location)
+            ):
+                file = Path(input_file.location)
+                folder = import_root(file)
+                top_level = folder / file.relative_to(folder).parts[0]
+                installed_paths.append(str(file) if top_level == file else f"{top_level}/")
+        prefixes = tuple(path for path in installed_paths if not __file__.startswith(path))
+        return lambda file: file.startswith(prefixes) or self._overlay.is_local(file)
 
     def _load_recipe(self, assignment: Assignment, recipe: LoadedRecipe) -> None:
         """Import the user's module, and take the snapshot to which the process is reset after each trial.
@@ -98,15 +130,25 @@ class TrialIsolation:
         self._set_variables(assignment)
         if os.path.isdir(assignment.environment.folder):
             os.chdir(assignment.environment.folder)
-        has_user_module = recipe.import_user_code(self.outliving_trial)
-        if has_user_module:
-            self._modules = UserModules(self._overlay)
+        if self._modules:
+            self._import_user_code(self._modules, recipe)
         self._snapshot = ProcessSnapshot()
         self._is_recipe_loaded = True
         # This trial's own variables must not be restored for the next.
         for name, value in assignment.environment.variables.items():
             if self._snapshot.environment.get(name) == value and name not in names_set_before:
                 del self._snapshot.environment[name]
+        if self._before_import and not self._import_effects:
+            self._import_effects = ImportEffects(self._before_import, self._snapshot)
+
+    def _import_user_code(self, modules: UserModules, recipe: LoadedRecipe) -> None:
+        assert self._leftovers is not None
+        children_before = self._leftovers.lasting_children
+        with modules.importing(), self._leftovers.outliving_trial():
+            recipe.import_user_code()
+        self._import_has_children = self._leftovers.lasting_children > children_before
+        if self._import_effects:
+            self._import_effects.repeat()
 
     def _set_variables(self, assignment: Assignment) -> dict[str, str]:
         """Set the trial's environment variables and those that its children need, and return them all."""
@@ -117,15 +159,6 @@ class TrialIsolation:
             variables["PYTHONPATH"] = with_startup(python_path)
         os.environ.update(variables)
         return variables
-
-    def _warn_of_changed_globals(self, trial: Trial) -> None:
-        changed = self._modules.changed_globals() if self._modules else []
-        if changed:
-            trial.warn(
-                f"Trials began with {', '.join(changed[:MAX_GLOBALS_SHOWN])} as earlier ones had left it, since a "
-                "module's globals outlive a trial. If results depend on that, move it into the function or set "
-                "resources.reuse: false."
-            )
 
     @contextlib.contextmanager
     def outliving_trial(self) -> Iterator[None]:
@@ -150,10 +183,7 @@ class TrialIsolation:
         `failed` says whether such a run is ended as failed.
         """
         runs_ended = self._leftovers.end_trial(failed) if self._leftovers else True
-        if self._modules:
-            # An unloaded module must count for a later trial only if that trial imports it again.
-            for file in self._modules.reset():
-                self._reads.modules.pop(os.path.realpath(file), None)
+        self._renewal = self._modules.end_trial() if self._modules else Renewal.NOTHING
         settings_restored = self._snapshot.restore(self._overlay.is_local)
         return runs_ended and settings_restored
 
@@ -163,10 +193,38 @@ class TrialIsolation:
         Call this after `reset`. It also kills the trial's child processes. `outputs` is the trial's folder, or None
         if the trial has not used it.
         """
-        leftover = self._leftovers.find_remaining(outputs) if self._leftovers else None
-        if leftover or not self._modules:
-            return leftover
-        return self._modules.find_survivor()
+        return self._leftovers.find_remaining(outputs) if self._leftovers else None
+
+    @property
+    def needed_renewal(self) -> Renewal:
+        """What this rank must let go of before the next trial. It is known after `reset`."""
+        return self._renewal | (Renewal.IDLE_VALUES if self._worker_cache.is_crowded else Renewal.NOTHING)
+
+    def renew(self, renewal: Renewal) -> str | None:
+        """Let go of the modules and the changed values that any rank has asked for. All ranks call this alike.
+
+        If that is not enough on some rank, describe what calls for new worker processes, and otherwise return None.
+        """
+        if renewal <= Renewal.IDLE_VALUES:
+            return None
+        if not self._modules:  # this rank has failed before the import, and another has not
+            self._ranks.gather(END)
+            self._ranks.gather(END, [True])
+            return "its ranks with different modules"
+        is_reset = True
+        if Renewal.ALL_MODULES in renewal and self._before_import:
+            if self._snapshot.serves_lasting_object:
+                self._worker_cache.drop_all()
+            # The next import must find the process as the first one did, without the handlers and hooks that it set.
+            self._snapshot = self._before_import
+            is_reset = self._snapshot.restore(self._overlay.is_local)
+        obstacle = self._modules.renew(renewal)
+        if not is_reset or (Renewal.ALL_MODULES in renewal and self._import_has_children):
+            obstacle = "a global changed, in a module that cannot be imported twice"
+        rows = self._ranks.gather(END, [obstacle is not None])
+        if any(has_obstacle for _, has_obstacle, *_ in rows):
+            return obstacle or "an object of an unloaded module in use on another rank"
+        return None
 
 
 def _imports_user_files(assignment: Assignment) -> bool:

@@ -80,6 +80,11 @@ class Leftovers:
             self._exit_hooks[:] = [hook for hook in self._exit_hooks if hook.function != function]
         self._real_unregister(function)
 
+    @property
+    def lasting_children(self) -> int:
+        """How many child processes have been allowed to outlive a trial."""
+        return len(self._allowed_children)
+
     def begin_trial(self) -> None:
         """Begin to collect the exit hooks that the user's code registers."""
         self._exit_hooks = []

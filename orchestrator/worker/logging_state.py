@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from orchestrator.worker.module_globals import module_file
+from orchestrator.worker.fingerprints.libraries import module_file
 
 if TYPE_CHECKING:
     from logging import _FilterType

@@ -30,21 +30,24 @@ class MonkeyPatches:
             id(value) for namespace in self._namespaces for value in namespace.attributes.values() if callable(value)
         }
 
-    def undo(self) -> None:
-        """Put back each function that the trial has replaced, and remove the methods that it has added."""
+    def undo(self) -> bool:
+        """Put back the functions that the trial replaced, and remove added methods. Return whether there were any."""
+        has_undone = False
         for owner, attributes in self._namespaces:
             with contextlib.suppress(Exception):  # an array that took a name's place cannot be compared
                 if vars(owner) == attributes:
                     continue
-            self._undo_in(owner, attributes)
+            has_undone |= self._undo_in(owner, attributes)
+        return has_undone
 
-    def _undo_in(self, owner: ModuleType | type, attributes: dict[str, object]) -> None:
-        """Undo the patches to one module or class, and accept its other changes into `attributes`.
+    def _undo_in(self, owner: ModuleType | type, attributes: dict[str, object]) -> bool:
+        """Undo the patches to one module or class, and return whether it had any. Other changes join `attributes`.
 
         A patch is a function of the user's, or a function that existed before any trial, put in another's place. A
         method that the user's code has added to a class is one too. Libraries patch each other when they are imported,
         and that stays. So does a function in a global that was None.
         """
+        has_undone = False
         for name, value in list(vars(owner).items()):
             original = attributes.get(name)
             if value is original:
@@ -55,10 +58,13 @@ class MonkeyPatches:
             replaces_a_function = callable(getattr(original, "__func__", original))
             if (is_users_function or is_known_function) and replaces_a_function:
                 setattr(owner, name, original)
+                has_undone = True
             elif is_users_function and name not in attributes and isinstance(owner, type):
                 delattr(owner, name)
+                has_undone = True
             else:
                 attributes[name] = value
+        return has_undone
 
 
 def _likely_targets(user_modules: Collection[ModuleType]) -> list[ModuleType | type]:

@@ -3,8 +3,6 @@
 import contextlib
 import logging
 import os
-import pickle
-import random
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -40,6 +38,7 @@ class ProcessSnapshot:
     Attributes:
         environment: The environment variables that `restore` leaves.
         search_path: The entries of `sys.path` that `restore` leaves.
+        serves_lasting_object: It has taken in state that an object of `trial.cached` gave to its library.
     """
 
     def __init__(self) -> None:
@@ -57,6 +56,7 @@ class ProcessSnapshot:
         self._settings += self._library_globals
         self.environment = dict(os.environ)
         self.search_path = list(sys.path)
+        self.serves_lasting_object = False
         self._logging = LoggingSnapshot()
 
     def values(self) -> list[object]:
@@ -72,6 +72,7 @@ class ProcessSnapshot:
             value_now = saved.setting.read()
             if value_now != value_before:
                 saved.value = value_now
+                self.serves_lasting_object = True
 
     def restore(self, is_local: Callable[[str], bool]) -> bool:
         """Set the process back to this snapshot, and cancel any alarm. Return False if a setting would not go back.
@@ -104,18 +105,29 @@ class ProcessSnapshot:
         sys.path[:] = self.search_path
 
 
-def current_settings() -> list[object]:
-    """Return what a snapshot would set back, with the random state. Two results are equal if nothing has changed."""
-    import numpy
-    import torch
+class ImportEffects:
+    """The switches and the environment variables that the first import of the user's file has set.
 
+    Some were set by the libraries that it imported. Those stay loaded, and so do not set them at a second import.
+    """
+
+    def __init__(self, before: ProcessSnapshot, after: ProcessSnapshot) -> None:
+        self._environment = dict(after.environment)
+        self._switches = [
+            saved
+            for saved, value_before in zip(after._settings, before.values(), strict=False)
+            if isinstance(saved.value, bool | int | float | str) and saved.value != value_before
+        ]
+
+    def repeat(self) -> None:
+        """Set them again."""
+        for saved in self._switches:
+            saved.restore()
+        for name, value in self._environment.items():
+            os.environ.setdefault(name, value)
+
+
+def current_settings() -> list[object]:
+    """Return what a snapshot would set back. Two results are equal if nothing has changed."""
     snapshot = ProcessSnapshot()
-    return [
-        snapshot.values(),
-        snapshot.environment,
-        snapshot.search_path,
-        LoggerState.of(logging.root),
-        random.getstate(),
-        pickle.dumps(numpy.random.get_state()),
-        torch.get_rng_state().numpy().tobytes(),
-    ]
+    return [snapshot.values(), snapshot.environment, snapshot.search_path, LoggerState.of(logging.root)]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import operator
 import os
 import time
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from orchestrator.worker.output import TrialOutput
 from orchestrator.worker.process_group import Member
 from orchestrator.worker.stacks import StackFile
 from orchestrator.worker.trial_setup import LoadedRecipe, build_trial, is_clean_exit
+from orchestrator.worker.user_modules import Renewal
 
 WAIT_FOR_OTHER_FAILURES = 3.0  # seconds for which a rank that failed waits for the others to fail too
 WAIT_FOR_NETWORK_DISK = 3.0  # seconds that another node's files may take to show
@@ -50,7 +52,7 @@ class _RankEnding(NamedTuple):
     kind: int  # END or FAILED, unless the rank was still making another call
     collective_calls: int
     must_be_replaced: int
-    cache_is_crowded: int
+    renewal: int
 
 
 class Worker:
@@ -74,7 +76,7 @@ class Worker:
         if not member.kind.resource:  # a device has its own allocator
             keep_freed_memory()
         _remove_ray_log_handlers()
-        self._isolation = TrialIsolation(stack_file.variables)
+        self._isolation = TrialIsolation(stack_file.variables, self._cache, member.ranks)
         self._collector.collect()
 
     def work(self, assignment: Assignment) -> None:
@@ -241,7 +243,7 @@ class Worker:
         if not leftover and not was_reset:
             leftover = "a setting or an open run that cannot be reset"
         if leftover and not failed:
-            self._link.tell(RunWarning(f"A trial left {leftover}, so its worker is replaced. Each time costs a start."))
+            self._warn_of_replacement(leftover)
         is_leaking = self._leak_detector.is_leaking()
         if is_leaking:
             self._link.tell(RunWarning("A worker's memory keeps growing from trial to trial, so it is replaced."))
@@ -258,13 +260,14 @@ class Worker:
         try:
             rows = self._gather_endings(error is not None, must_be_replaced)
             endings = [_RankEnding(*row) for row in rows]
-            # All ranks evict or none does, since building an entry again may be a collective call.
-            self._must_evict = any(ending.cache_is_crowded for ending in endings)
             kinds_differ = len({ending.kind for ending in endings}) > 1
             collective_is_half_done = len({ending.collective_calls for ending in endings}) > 1
             is_broken = kinds_differ or collective_is_half_done or (error is not None and error.group_broken)
             if kinds_differ and not error:
                 self._link.tell(Failed(disagreement(rows)))
+            must_be_replaced = any(ending.must_be_replaced for ending in endings)
+            if not is_broken and not must_be_replaced:
+                must_be_replaced = not self._renew(endings, failed=error is not None)
             if self._member.local_rank == 0:
                 workspace.close()
             if workspace.remote and not is_broken:
@@ -276,7 +279,19 @@ class Worker:
         if is_broken:
             return True
         # Where the ranks agree, rank 0 alone speaks, so that its last report arrives before the end.
-        return self._member.rank == 0 and any(ending.must_be_replaced for ending in endings)
+        return self._member.rank == 0 and must_be_replaced
+
+    def _renew(self, endings: list[_RankEnding], failed: bool) -> bool:
+        """Let go of all that any rank must let go of. Return False if only new workers would be as good as new."""
+        renewal = Renewal(functools.reduce(operator.or_, (ending.renewal for ending in endings)))
+        self._must_evict = Renewal.IDLE_VALUES in renewal
+        leftover = self._isolation.renew(renewal)
+        if leftover and not failed and self._member.rank == 0:
+            self._warn_of_replacement(leftover)
+        return leftover is None
+
+    def _warn_of_replacement(self, leftover: str) -> None:
+        self._link.tell(RunWarning(f"A trial left {leftover}, so its worker is replaced. Each time costs a start."))
 
     def _gather_endings(self, failed: bool, must_be_replaced: bool) -> list[list[int]]:
         """Exchange each rank's _RankEnding with the others, and return them as rows of integers.
@@ -287,7 +302,7 @@ class Worker:
         ranks = self._member.ranks
         if ranks.ending:
             return ranks.ending
-        values = [ranks.collectives(), must_be_replaced, self._cache.is_crowded]
+        values = [ranks.collectives(), must_be_replaced, self._isolation.needed_renewal]
         if failed:
             return ranks.gather(FAILED, values, WAIT_FOR_OTHER_FAILURES)
         return ranks.gather(END, values)

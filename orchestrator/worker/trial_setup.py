@@ -51,15 +51,17 @@ class LoadedRecipe:
         self._config = self._recipe.config_class.model_validate(config_values)
         self._runner = self._recipe.runner()
 
-    def import_user_code(self, outliving_trial: OutlivingBlock = contextlib.nullcontext) -> bool:
-        """Import the user's own module under a fixed seed. Return whether the recipe has such a module."""
+    @property
+    def has_user_module(self) -> bool:
+        """Whether the recipe calls a module of the user's, which is imported before the trial is seeded."""
+        return self._recipe.user_code_loader() is not None
+
+    def import_user_code(self) -> None:
+        """Import the user's own module under a fixed seed, if the recipe has one."""
         load = self._recipe.user_code_loader()
-        if load is None:
-            return False
-        seed_everything(IMPORT_SEED)
-        with outliving_trial():
+        if load is not None:
+            seed_everything(IMPORT_SEED)
             load(self._config)
-        return True
 
     def run(self, trial: Trial) -> object:
         """Seed the process for the trial and run it. Return what the recipe returns."""

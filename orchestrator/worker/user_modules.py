@@ -1,158 +1,182 @@
-"""Follows the user's modules on a warm worker, and unloads those that the next trial must import anew."""
+"""Lets each trial find the user's modules, and the values that they have cached, as a new worker would have them."""
 
 import contextlib
+import enum
 import gc
-import os
 import sys
+import typing
 import weakref
-from collections.abc import Iterator
-from importlib.machinery import SourceFileLoader
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
-from typing import NamedTuple
 
+from orchestrator.core import usercode
 from orchestrator.trial.overlay import Overlay
-from orchestrator.worker.module_globals import GlobalsWatcher, module_file
+from orchestrator.trial.ranks import END, Ranks
+from orchestrator.trial.reads import Collected, Reads
+from orchestrator.trial.worker_cache import WorkerCache
+from orchestrator.worker.fingerprints.fingerprint import Fingerprint
+from orchestrator.worker.fingerprints.libraries import LibraryGlobals, module_file
+from orchestrator.worker.function_caches import DURING_IMPORT, FunctionCaches
+from orchestrator.worker.late_imports import LateImports, unload
 from orchestrator.worker.monkey_patches import MonkeyPatches
-from orchestrator.worker.process_state import current_settings
+
+NOTEBOOK_MODULE = "__main__"  # what a function that was pickled, and its classes, give as their module
 
 
-class _ImportConditions(NamedTuple):
-    """What a module may look at while it is imported, and a trial may have changed before then."""
+class Renewal(enum.IntFlag):
+    """What a worker must let go of after a trial.
 
-    environment: dict[str, str]
-    argv: list[str]
-    search_path: list[str]
-    folder: str
-    files_written: int
+    The ranks of a group all act on the union of theirs, since an import or a build may hold collective calls.
+    """
+
+    NOTHING = 0
+    IDLE_VALUES = enum.auto()  # what `trial.cached` holds and recent trials have not used
+    CHANGED_VALUES = enum.auto()  # what `trial.cached` or a function's cache holds and the trial has changed
+    UNREPEATABLE_IMPORTS = enum.auto()  # the modules that trials imported, except within `trial.cached`
+    LATE_IMPORTS = enum.auto()  # all modules that trials imported
+    ALL_MODULES = enum.auto()
 
 
 class UserModules:
-    """The user's modules in this process. Make this once the user's file has been imported. It hooks all later imports.
-
-    A module that a trial imports normally stays loaded. But all of the user's modules that the trial imported are
-    unloaded in two cases. One is that the trial had changed something before an import, such as an environment
-    variable, so that the module might come out differently for the next trial. The other is that an import changed a
-    setting of the process, which is reset after the trial and would not be set again.
+    """The user's modules in this process. Make this before the user's file is imported.
 
     Attributes:
+        is_imported: The user's file is loaded, and as its import left it.
         unloaded_files: The files of all modules that have ever been unloaded.
     """
 
-    def __init__(self, overlay: Overlay) -> None:
-        """Begin to watch the user's modules that are already loaded, and hook all later imports of source files.
-
-        The hook replaces `SourceFileLoader.exec_module` for the rest of the process's life.
-        """
+    def __init__(
+        self,
+        overlay: Overlay,
+        reads: Reads,
+        worker_cache: WorkerCache,
+        ranks: Ranks,
+        is_users_file: Callable[[str], bool],
+    ) -> None:
+        self.is_imported = False
         self.unloaded_files: set[str] = set()
         self._overlay = overlay
-        self._imported_by_trial: list[ModuleType] = []
-        self._is_importing = False  # whether one of the user's modules is being imported right now
-        self._must_unload = False  # whether `reset` has to unload all of `_imported_by_trial`
-        self._unloaded_definitions: list[weakref.ref[type | FunctionType]] = []
-        loaded = [module for module in list(sys.modules.values()) if self._is_users_source(module)]
-        self._globals = GlobalsWatcher()
-        self._globals.watch(loaded)
-        self._patches = MonkeyPatches(loaded, overlay.is_local)
-        self._real_exec_module = SourceFileLoader.exec_module
-        # Unlike a bound method, a lambda on the class is passed the loader that it is called on.
-        SourceFileLoader.exec_module = lambda loader, module: self._exec_module(loader, module)  # type: ignore[method-assign,assignment,arg-type]
-        self.begin_trial({})  # gives the hook conditions to compare with until the first trial begins
-
-    def _is_users_source(self, module: object) -> bool:
-        file = module_file(module)
-        return file.endswith(".py") and self._overlay.is_local(file)
-
-    def begin_trial(self, environment: dict[str, str]) -> None:
-        """Note the conditions under which a trial begins. `environment` holds the variables that it is given."""
-        self._initial_conditions = self._conditions(environment)
-
-    def _conditions(self, environment: dict[str, str]) -> _ImportConditions:
-        """Return the present conditions, with these environment variables."""
-        return _ImportConditions(
-            environment=environment,
-            argv=list(sys.argv),
-            search_path=list(sys.path),
-            folder=os.getcwd(),
-            files_written=self._overlay.writes,
+        self._reads = reads
+        self._worker_cache = worker_cache
+        self._ranks = ranks
+        self._libraries = LibraryGlobals(is_users_file)
+        self._late_imports = LateImports(
+            overlay,
+            reads,
+            self._libraries,
+            globals_have_changed=self._globals_have_changed,
+            forget_users_of=self._forget_users_of,
         )
-
-    def _exec_module(self, loader: SourceFileLoader, module: ModuleType) -> None:
-        """Run a module that is being imported. If it is the user's, note whether it must be unloaded later."""
-        is_users = self._overlay.is_local(module_file(module))
-        if is_users:
-            self._imported_by_trial.append(module)
-        if not is_users or self._is_importing:  # the outermost of the user's imports checks for those within it
-            self._real_exec_module(loader, module)
-            return
-        if self._conditions(dict(os.environ)) != self._initial_conditions or self.changed_globals():
-            self._must_unload = True
-        index_of_module = len(self._imported_by_trial) - 1
-        settings_before = current_settings()
-        self._is_importing = True
-        try:
-            self._real_exec_module(loader, module)
-        finally:
-            self._is_importing = False
-            if current_settings() != settings_before:
-                self._must_unload = True
-        self._globals.watch(self._imported_by_trial[index_of_module:])
+        count_collectives = ranks.collectives if ranks.size > 1 else int
+        self._function_caches = FunctionCaches(reads, self._libraries, self._late_imports, count_collectives)
+        self._trial_number = 0
+        self._import_reads: Collected | None = None
+        self._fingerprint: Fingerprint | None = None
+        self._patches: MonkeyPatches | None = None
+        worker_cache.take_fingerprint = lambda *objects: Fingerprint(objects, self._libraries)
+        worker_cache.require_modules = self._late_imports.bring_back
 
     @contextlib.contextmanager
-    def outliving_trial(self) -> Iterator[None]:
+    def importing(self) -> Iterator[None]:
+        """Take what the block imports as the modules that each trial begins with."""
+        self._late_imports.is_following = False
+        self._function_caches.trial_number = DURING_IMPORT
+        with self._reads.collecting() as seen, self._late_imports.noticing_imports():
+            yield
+        self._import_reads = seen
+        modules = list(self._loaded_modules().values())
+        self._fingerprint = Fingerprint(modules, self._libraries)
+        self._patches = MonkeyPatches(modules, self._overlay.is_local)
+        self._late_imports.is_following = True
+        self.is_imported = True
+
+    def _loaded_modules(self) -> dict[str, ModuleType]:
+        return {name: module for name, module in dict(sys.modules).items() if self._libraries.is_users_module(module)}
+
+    def begin_trial(self, environment: dict[str, str]) -> None:
+        """Credit the trial with what the import has read. `environment` holds the variables that the trial is given."""
+        if self._import_reads:
+            self._reads.replay(self._import_reads)
+        self._late_imports.begin_trial(environment)
+        self._trial_number += 1
+        self._function_caches.trial_number = self._trial_number
+        self._function_caches.unreusable_names = []
+
+    def outliving_trial(self) -> contextlib.AbstractContextManager[None]:
         """Keep the modules that the block imports, since an object that outlives the trial needs its classes."""
-        imported_before = len(self._imported_by_trial)
-        had_to_unload = self._must_unload
-        yield
-        del self._imported_by_trial[imported_before:]
-        self._must_unload = had_to_unload
+        return self._late_imports.outliving_trial()
 
-    def changed_globals(self) -> list[str]:
-        """Describe the globals that trials have changed. They outlive a trial by design, so this serves a warning."""
-        return self._globals.changed()
+    def _globals_have_changed(self) -> bool:
+        return self._fingerprint is None or self._fingerprint.has_changed()
 
-    def reset(self) -> list[str]:
-        """Undo the trial's monkey patches, and unload the modules that must be imported anew. Return their files."""
-        self._patches.undo()
-        to_unload = self._imported_by_trial if self._must_unload else []
-        self._imported_by_trial = []
-        self._must_unload = False
-        if not to_unload:
-            return []
-        for module in to_unload:
-            _unload(module)
-            self._unloaded_definitions += [weakref.ref(definition) for definition in _definitions(module)]
-        self._globals.forget(to_unload)
-        files = [module_file(module) for module in to_unload]
-        self.unloaded_files.update(files)
-        return files
+    def end_trial(self) -> Renewal:
+        """Undo the trial's monkey patches, park the modules that it imported, and return what has to be renewed."""
+        late_imports = self._late_imports
+        has_undone_patches = self._patches.undo() if self._patches else False
+        late_imports.park()
+        renewal = Renewal.NOTHING
+        if self._function_caches.drop_changed() or self._globals_have_changed():
+            renewal |= Renewal.ALL_MODULES
+        elif late_imports.have_changed():
+            renewal |= Renewal.LATE_IMPORTS
+        if late_imports.are_unrepeatable or (has_undone_patches and late_imports.has_run_module):
+            renewal |= Renewal.UNREPEATABLE_IMPORTS
+        self._worker_cache.drop_changed()
+        if self._worker_cache.dropped_keys or self._function_caches.unreusable_names:
+            renewal |= Renewal.CHANGED_VALUES
+        return renewal
 
-    def find_survivor(self) -> str | None:
-        """Describe a class or a function of an unloaded module that is still in use, or return None.
+    def renew(self, renewal: Renewal) -> str | None:
+        """Let go of modules and values, together with the other ranks.
 
-        The next import defines it a second time, so old objects would fail `isinstance` checks and pickling. Only a
-        new process avoids that. Each unloaded definition is checked once: a second call returns None.
+        Describe a class or a function of an unloaded module that is still in use, or return None. The next import
+        defines it a second time, so old objects would fail `isinstance` checks and pickling. Only a new process avoids
+        that.
         """
-        if not self._unloaded_definitions:
-            return None
-        gc.collect()
-        references = self._unloaded_definitions
-        self._unloaded_definitions = []
-        for reference in references:
-            survivor = reference()
-            if survivor is not None:
-                return f"{survivor.__module__}.{survivor.__name__} in use"
-        return None
+        definitions = self._unload(renewal)
+        self._drop_values_alike()
+        return _find_survivor(definitions)
+
+    def _unload(self, renewal: Renewal) -> list[weakref.ref[type | FunctionType]]:
+        """Unload the modules that must be imported anew, and return references to their classes and functions."""
+        modules: list[ModuleType] = []
+        if renewal & (Renewal.UNREPEATABLE_IMPORTS | Renewal.LATE_IMPORTS | Renewal.ALL_MODULES):
+            modules += self._late_imports.give_up(also_kept=renewal >= Renewal.LATE_IMPORTS)
+        names = {module.__name__ for module in modules}
+        definitions = [definition for module in modules for definition in _definitions(module)]
+        if Renewal.ALL_MODULES in renewal:
+            loaded = self._loaded_modules()
+            for name in sorted(loaded, reverse=True):  # a module comes before its package
+                unload(name)
+                definitions += _definitions(loaded[name])
+            definitions += self._fingerprint.classes_of(NOTEBOOK_MODULE) if self._fingerprint else []
+            modules += loaded.values()
+            names |= {*loaded, NOTEBOOK_MODULE}
+            usercode.forget_imported_files()
+            self.is_imported = False
+            self._fingerprint = None
+            self._patches = None
+        self.unloaded_files.update(module_file(module) for module in modules)
+        self._forget_users_of(names)
+        return [weakref.ref(definition) for definition in definitions]
+
+    def _forget_users_of(self, module_names: set[str]) -> None:
+        self._function_caches.drop_users_of(module_names)
+        self._worker_cache.drop_users_of(module_names)
+
+    def _drop_values_alike(self) -> None:
+        """Drop all values of a kind if the ranks have not dropped the same ones, so that they build the same again."""
+        digests = [_digest(self._function_caches.unreusable_names), _digest(self._worker_cache.dropped_keys)]
+        rows = self._ranks.gather(END, digests)
+        if len({row[1] for row in rows}) > 1:
+            self._function_caches.drop_all()
+        if len({row[2] for row in rows}) > 1:
+            self._worker_cache.drop_all()
 
 
-def _unload(module: ModuleType) -> None:
-    """Remove a module from `sys.modules` and from its package, unless another has taken its name."""
-    name = module.__name__
-    if sys.modules.get(name) is not module:
-        return
-    package_name, _, attribute = name.rpartition(".")
-    package_attributes = getattr(sys.modules.get(package_name), "__dict__", {})
-    package_attributes.pop(attribute, None)
-    del sys.modules[name]
+def _digest(texts: Iterable[str]) -> int:
+    return zlib.crc32(repr(sorted(texts)).encode())
 
 
 def _definitions(module: ModuleType) -> list[type | FunctionType]:
@@ -162,3 +186,22 @@ def _definitions(module: ModuleType) -> list[type | FunctionType]:
         for value in vars(module).values()
         if issubclass(type(value), type | FunctionType) and value.__module__ == module.__name__
     ]
+
+
+def _find_survivor(definitions: list[weakref.ref[type | FunctionType]]) -> str | None:
+    """Collect garbage, and describe one of these classes and functions that is still alive, or return None."""
+    if not definitions:
+        return None
+    for clear_cache in getattr(typing, "_cleanups", ()):  # those remember each class in an `Optional[...]` or the like
+        clear_cache()
+    gc.collect()
+    if any(reference() is not None for reference in definitions):
+        # Some may have been frozen with the libraries. This walks all of those too, so it is not done at once.
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+    for reference in definitions:
+        survivor = reference()
+        if survivor is not None:
+            return f"{survivor.__module__}.{survivor.__name__} in use"
+    return None

@@ -175,24 +175,26 @@ def test_what_works_once_in_a_process_gets_a_new_one(project):
     ]
 
 
-def test_a_global_that_carries_over_is_named(project):
+def test_no_global_carries_over(project):
     project.function(
         """
-        import argparse
+        import argparse, os
         best, data, cache, args, nested = 9, None, {}, argparse.Namespace(wd=0), {"opt": {"wd": 0}}
         class Settings:
             dropout = 0
 
         def main(params, trial):
             global best, data
+            found = [best, data, len(cache), args.wd, nested["opt"]["wd"], Settings.dropout]
+            assert found == [9, None, 0, 0, 0, 0]
             best = data = cache[params["x"]] = args.wd = nested["opt"]["wd"] = Settings.dropout = params["x"]
-            return best
+            return {"loss": best, "pid": os.getpid()}
         """,
         **ONE_BY_ONE,
     )
-    (warning,) = project.run().json["warnings"]
-    named = ", ".join(f"{name} in train.py" for name in ("best", "args", "nested", "Settings"))
-    assert warning.startswith(f"Trials began with {named} as earlier ones had left it")
+    finished = project.run()
+    assert [(x["score"], x["attempts"]) for x in finished.trials] == [(1, 1), (2, 1), (3, 1)]
+    assert workers(finished.trials) == 1 and finished.json["warnings"] == []
 
 
 def test_returned_values(project):
