@@ -25,11 +25,14 @@ WARM_UP_TRIALS = 20  # a first sweep of this size pays for the imports
 REPEATED_UP_TO = 100  # trials. A sweep this short is run three times, and the median counts
 SPACE = {"params.x": {"uniform": [0, 1]}, "params.y": {"uniform": [0, 1]}}
 RANDOM = {"search.sampler": "random"}
+AMPLE_BUDGET = {"limits.device_hours": 1e9}
 
 # Each case has its number of reports in a whole run, and its keys.
 CASES = {
     "pbt": (6, {"scheduler": "pbt"}),
     "auto": (27, {"scheduler": "auto"}),
+    "pbt-budget": (6, {"scheduler": "pbt", **AMPLE_BUDGET}),
+    "auto-budget": (27, {"scheduler": "auto", **AMPLE_BUDGET}),
     "keep-3": (6, {**RANDOM, "checkpoints.keep": 3}),
     "keep-5000": (6, {**RANDOM, "checkpoints.keep": 5000}),
     "keep-all": (6, {**RANDOM, "checkpoints.keep": "all"}),

@@ -56,10 +56,11 @@ import os, torch, torch.distributed as dist
 
 def main(params, trial):
     fault = params["fault"]
+    has_resumed = bool(trial.checkpoint)
     trial.report({"loss": 10}, save=lambda folder: None)
     if fault == "all raise" or (fault == "one raises" and trial.rank == 1):
         raise KeyError(f"from rank {trial.rank}")
-    if fault == "one killed" and trial.rank == 1 and not trial.checkpoint:
+    if fault == "one killed" and trial.rank == 1 and not has_resumed:
         os.kill(os.getpid(), 9)
     if fault == "reports alone" and trial.rank == 0:
         trial.report({"loss": 1})

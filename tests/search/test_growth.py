@@ -30,9 +30,9 @@ def low_bounds(monkeypatch):
     monkeypatch.setattr(trial_sample, "MAX_REPRESENTATIVES", 6)
 
 
-@pytest.mark.parametrize("keep", [3, "all"])
+@pytest.mark.parametrize("more_keys", [{}, {"checkpoints.keep": "all", "limits.device_hours": 1e9}])
 @pytest.mark.parametrize(("scheduler", "steps"), [("pbt", 3), ("auto", 9)])
-def test_looks_at_each_trial(tmp_path, monkeypatch, low_bounds, scheduler, steps, keep):
+def test_looks_at_each_trial(tmp_path, monkeypatch, low_bounds, scheduler, steps, more_keys):
     looks = [0]
 
     def counting(trial, name):
@@ -41,7 +41,7 @@ def test_looks_at_each_trial(tmp_path, monkeypatch, low_bounds, scheduler, steps
 
     def looks_per_trial(trials):
         looks[0] = 0
-        keys = {"space": SPACE, "search": {"trials": trials, "sampler": "random"}, "checkpoints.keep": keep}
+        keys = {"space": SPACE, "search": {"trials": trials, "sampler": "random"}, **more_keys}
         Simulation(tmp_path / str(trials), curve, steps=steps).run(keys | {"scheduler": scheduler}, slots=3)
         return looks[0] / trials
 

@@ -6,14 +6,16 @@ The "leader" is the best unfinished trial that can still finish. Wherever a "sha
 whole budget.
 """
 
+import heapq
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from orchestrator.core.history import History
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.search.budget.forecast import CostForecast
+from orchestrator.search.budget.paused_trials import PausedTrials
 from orchestrator.search.budget.spending import Spending
 from orchestrator.search.candidate import Candidate
 from orchestrator.spec.sweep import Spec
@@ -62,8 +64,8 @@ class Budget:
         self._forecast = CostForecast(spec.recipe, self._spending, trials, shared_depth)
         self.limits = self._spending.limits
         self._final_repeats = spec.replicates.final_repeats()
-        self._running: dict[Candidate, None] = {}  # these two are sets that keep their order
-        self._paused: dict[Candidate, None] = {}
+        self._running: dict[Candidate, None] = {}  # a set that keeps its order
+        self._paused = PausedTrials()  # without repeats, which never lead
         self._best_completed_loss = math.inf
         self._snapshot: _Snapshot | None = None
 
@@ -80,7 +82,7 @@ class Budget:
     def begin(self, trial: Candidate) -> None:
         """Note that the trial has been chosen for a slot."""
         if self.limits:
-            self._paused.pop(trial, None)
+            self._paused.discard(trial)
             self._running[trial] = None
             self._snapshot = None
 
@@ -88,7 +90,7 @@ class Budget:
         """Note that the trial has joined the sweep, left its slot or changed state."""
         self._snapshot = None
         self._running.pop(trial, None)
-        self._paused.pop(trial, None)
+        self._paused.discard(trial)
         record = trial.record
         if not self.limits or not record.starts:
             return
@@ -98,8 +100,8 @@ class Budget:
         self._forecast.observe(trial)
         if not trial.running_losses:
             return
-        if record.state == "paused":
-            self._paused[trial] = None
+        if record.state == "paused" and not trial.repeat:
+            self._paused.add(trial)
         elif record.state == "completed" and not trial.repeat:
             self._best_completed_loss = min(self._best_completed_loss, trial.running_losses[-1])
 
@@ -288,23 +290,28 @@ class Budget:
         Once others have given way to a leader, it yields only to a running trial that has come at least as far.
         If no trial has completed and none can finish, the one that has come furthest leads, running ones first.
         """
-        unfinished = [trial for trial in (*self._running, *self._paused) if not trial.repeat]
-        unfinished.sort(key=_latest_loss)
         chosen = self.chosen
-        if chosen and chosen in unfinished and self._may_finish(chosen, left):
-            best = unfinished[0]
+        is_unfinished = chosen is not None and not chosen.repeat and (chosen in self._running or chosen in self._paused)
+        if chosen and is_unfinished and self._may_finish(chosen, left):
+            best = next(self._unfinished_best_first())
             has_overtaken = best.record.state == "running" and best.reached >= chosen.reached
             return best if has_overtaken else chosen
 
         any_completed = self._best_completed_loss < math.inf
-        for trial in unfinished:
+        for trial in self._unfinished_best_first():
             if any_completed and _latest_loss(trial) >= self._best_completed_loss:
                 return None
             if self._may_finish(trial, left):
                 return trial
         if any_completed:
             return None
+        unfinished = self._unfinished_best_first()
         return max(unfinished, key=lambda trial: (trial.record.state == "running", trial.reached), default=None)
+
+    def _unfinished_best_first(self) -> Iterator[Candidate]:
+        """Yield the running and paused trials that are no repeats, in the order of their latest losses."""
+        running = sorted((trial for trial in self._running if not trial.repeat), key=_latest_loss)
+        return heapq.merge(running, self._paused, key=_latest_loss)
 
     def _may_finish(self, trial: Candidate, left: float) -> bool:
         """Tell whether what is left pays for the rest of the trial's run. An unknown cost is taken to fit."""
