@@ -53,7 +53,7 @@ def slurm(
     ] = None,
 ) -> None:
     """Print a batch script that runs the sweep, and requeues itself before the time limit."""
-    from orchestrator.chains import chain
+    from orchestrator.chains.chain import Chain
     from orchestrator.commands.slurm import script
 
     if spec == "-":
@@ -63,9 +63,11 @@ def slurm(
     words = words or []
     overrides = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
     sbatch_options = words[len(overrides) :]
-    loaded = chain.load(spec, overrides)
+    chain = Chain(spec, overrides)
+    loaded = chain.spec
     if loaded.blockers:
         raise SpecError(loaded.blockers)
+    chain.require_own_sweeps()
     text = script(loaded, [spec, *overrides], sbatch_options)
     for warning in loaded.warnings:
         note(f"Warning: {warning}")
