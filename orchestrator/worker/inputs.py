@@ -77,13 +77,14 @@ def _start_recording(
         f"{store}/{name}" for store in {storage.store, place.store} for name in (storage.sweep, CACHE_ROOT)
     ]
     cache_folders = [os.path.expanduser(storage.cache_folder)] if storage.cache_folder else []
+    variables = {**os.environ, **assignment.environment.variables}
     new_recorder = functools.partial(
         ReadRecorder,
         place,
-        ignored=IgnoredFolders([place.root, place.folder], [*own_parts_of_store, *cache_folders]),
+        ignored=IgnoredFolders([place.root, place.folder], variables, [*own_parts_of_store, *cache_folders]),
         in_id=paths_in_id,
         copy=guard.copy,
-        variables={**os.environ, **assignment.environment.variables},
+        variables=variables,
     )
     named: list[Access] = []
     if is_own_code:

@@ -9,6 +9,7 @@ import pytest
 import orchestrator
 from orchestrator.core.history import History
 from orchestrator.core.records import Definition, Imported, Start, StateChange
+from orchestrator.driver.stale_trials import OnStale
 from orchestrator.outcomes.migrations.correction import Correction
 from orchestrator.outcomes.staleness import Staleness
 from orchestrator.recipes import registry
@@ -32,7 +33,7 @@ def test_a_correction_marks_only_earlier_trials_that_it_affects(tmp_path, monkey
     simulation = Simulation(tmp_path, lambda params, *_: params["x"], steps=2)
     simulation.run(SPEC)
     add_correction(monkeypatch, FIX)
-    results = simulation.run({"space": {"params.x": [1, 2, 3, 4]}})
+    results = simulation.run({"space": {"params.x": [1, 2, 3, 4]}}, on_stale=OnStale.LEAVE)
     assert [x["stale"] for x in results.trials] == [False, False, True, True]
     assert "2 of 4 trials are stale: they ran before a fix: large values were misread" in results.warnings[0]
     simulation.curve = lambda params, *_: -params["x"]

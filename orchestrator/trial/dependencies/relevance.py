@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from orchestrator.core.redaction import is_credential_name
 from orchestrator.store.digests import machine_cache
@@ -57,9 +57,9 @@ def is_credential_file(path: str, size: int) -> bool:
 class IgnoredFolders:
     """The folders of the system, of caches and of scratch files. None counts as such if the project lies in it."""
 
-    def __init__(self, project_folders: Iterable[str], more: Iterable[str]) -> None:
-        """`more` are further folders to ignore."""
-        caches = [os.environ[name] for name in CACHE_VARIABLES if os.environ.get(name)]
+    def __init__(self, project_folders: Iterable[str], variables: Mapping[str, str], more: Iterable[str]) -> None:
+        """`variables` are the trial's, which may name caches. `more` are further folders to ignore."""
+        caches = [variables[name] for name in CACHE_VARIABLES if variables.get(name)]
         folders = [*SYSTEM_FOLDERS, sys.prefix, sys.base_prefix, str(machine_cache()), *caches, *more]
         self._project_folders = [folder for folder in project_folders if folder]
         self._prefixes = tuple(
