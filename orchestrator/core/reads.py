@@ -7,7 +7,7 @@ row numbers.
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-Kind = Literal["module", "file", "listing", "variable", "output", "made", "changed", "lost"]
+Kind = Literal["module", "file", "listing", "object", "variable", "output", "made", "changed", "lost"]
 Ranges = list[list[int]]  # pairs of a first row and the row after the last, in order
 
 ABSENT = "absent"  # the content of a file that was not there, and of a variable that was not set
@@ -18,20 +18,21 @@ NAME_SEPARATOR = "\0"
 class Read(NamedTuple):
     """One fact about what a trial read or wrote.
 
-    | kind     | Says                                             | `content`        | `detail`                   |
-    |----------|--------------------------------------------------|------------------|----------------------------|
-    | module   | It ran this Python file                          | Its digest       | The digest of its syntax   |
-    | file     | It read this file, or looked for it in vain      | Its digest       | Its stamp                  |
-    | listing  | It listed this folder                            | The names found  | The glob that it looked by |
-    | variable | It asked for this environment variable           | Its digest       |                            |
-    | output   | It wrote or removed this path                    |                  |                            |
-    | made     | This folder or file came into being while it ran |                  |                            |
-    | changed  | Something unseen wrote this file while it ran    |                  | The file's new stamp       |
-    | lost     | This row was lost from a damaged ledger          |                  |                            |
+    | kind     | Says                                             | `content`         | `detail`                   |
+    | -------- | ------------------------------------------------ | ----------------- | -------------------------- |
+    | module   | It ran this Python file                          | Its digest        | The digest of its syntax   |
+    | file     | It read this file, or looked for it in vain      | Its digest        | Its stamp                  |
+    | listing  | It listed this folder                            | The names found   | The glob that it looked by |
+    | object   | It was given this s3:// address                  | Its ETags' digest |                            |
+    | variable | It asked for this environment variable           | Its digest        |                            |
+    | output   | It wrote or removed this path                    |                   |                            |
+    | made     | This folder or file came into being while it ran |                   |                            |
+    | changed  | Something unseen wrote this file while it ran    |                   | The file's new stamp       |
+    | lost     | This row was lost from a damaged ledger          |                   |                            |
     """
 
     kind: Kind
-    name: str  # a variable's name, or a path from the root of the trial's code, so that a project can be moved
+    name: str  # a variable, an address, or a path from the root of the trial's code, so that a project can move
     content: str = ""
     detail: str = ""
     given: str = ""  # the path as the program gave it, if that was relative or lay outside the root

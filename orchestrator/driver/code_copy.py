@@ -81,9 +81,9 @@ class CodeCopy:
                 if folder:
                     self._copy_modules(folder)
 
-    def files_after(self, count: int) -> dict[str, bytes]:
-        """Return the latest content of the files that were added or replaced after the first `count`."""
-        return dict(self._versions[count:])
+    def files_after(self, count: int) -> list[tuple[str, bytes]]:
+        """Return the path and the content of each file that was added or replaced after the first `count`."""
+        return self._versions[count:]
 
     def conflicts_with(self, other: "CodeCopy") -> bool:
         """Tell whether the two copies hold different versions of some file."""

@@ -154,7 +154,7 @@ class Dispatcher:
         self._code.add(trial)
         unsent_code = self._code.files_after(group.code_files_sent)
         group.code_files_sent += len(unsent_code)
-        return FileTransfer(code=unsent_code, uploads=self._preparation.uploads(trial))
+        return FileTransfer(code=dict(unsent_code), uploads=self._preparation.uploads(trial))
 
     def _warn_of_mixed_devices(self, attempt: Attempt) -> None:
         """Warn if an attempt has started on another device than all earlier trials, unless an axis asks for that."""

@@ -35,6 +35,8 @@ KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
 CODE_FINDERS = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "pkg_resources", "linecache", "site.")
 # These libraries read the variables that the user's configuration names.
 VARIABLE_READERS = ("omegaconf", "click", "decouple", "environs")
+# These functions of ours only stand between a caller and what it has called.
+OUR_WRAPPERS = ("__call__", "announcing", "cached_function", "_new_slot")
 SHELL_PUNCTUATION = str.maketrans(dict.fromkeys("|;&<()'\"`=,", " "))
 
 OURS = "ours"
@@ -120,18 +122,18 @@ class Auditor:
         """Return whose code a frame runs: OURS, USERS, LIBRARY or STANDARD."""
         file = frame.f_code.co_filename
         if file not in self._authors:
-            real_path = os.path.realpath(file)
-            in_packages = any(folder in real_path for folder in overlay.PACKAGE_FOLDERS)
-            if real_path.startswith(f"{overlay.OUR_PACKAGE}/"):
-                author = OURS
-            elif file.startswith("<frozen") or (real_path.startswith(overlay.STANDARD_LIBRARY) and not in_packages):
-                author = STANDARD
-            elif file == "<string>" or self._local_code.is_local(os.path.abspath(file)):
-                author = USERS
-            else:
-                author = LIBRARY
-            self._authors[file] = author
+            self._authors[file] = self._author_of_file(file)
         return self._authors[file]
+
+    def _author_of_file(self, file: str) -> str:
+        real_path = os.path.realpath(file)
+        if file.startswith("<frozen"):
+            return STANDARD
+        if real_path in self._local_code.files or not overlay.is_installed(real_path):  # a notebook's cell, too
+            return USERS
+        if real_path.startswith(f"{overlay.OUR_PACKAGE}/"):
+            return OURS
+        return LIBRARY if any(folder in real_path for folder in overlay.PACKAGE_FOLDERS) else STANDARD
 
     def _caller(self, frame: FrameType | None) -> str:
         """Return who had the standard library use a path: USERS or LIBRARY, or OURS if the use does not count."""
@@ -139,7 +141,7 @@ class Auditor:
             if f"{frame.f_globals.get('__name__')}.".startswith(CODE_FINDERS):
                 return OURS
             author = self._author(frame)
-            is_wrapper = author == OURS and frame.f_code.co_name in ("__call__", "announcing")
+            is_wrapper = author == OURS and frame.f_code.co_name in OUR_WRAPPERS
             if author != STANDARD and not is_wrapper:
                 return author
             frame = frame.f_back
@@ -152,7 +154,10 @@ class Auditor:
         """
         if not isinstance(given, (str, bytes, os.PathLike)):
             return None
-        path = os.path.normpath(os.fsdecode(given))
+        text = os.fsdecode(given)
+        if "://" in text:
+            return None
+        path = os.path.normpath(text)
         if not os.path.isabs(path):
             path = f"{os.getcwd()}{RELATIVE}{path}"
         key = (kind, path, detail)
@@ -196,9 +201,13 @@ class Auditor:
         if stat.S_ISREG(status.st_mode):
             self._note(kind, path, stamp_of(status))
 
-    def _on_import(self, _frame: FrameType | None, _module: str, file: str | None, *_: object) -> None:
-        if file:  # it is given only for an extension module
+    def _on_import(self, frame: FrameType | None, module: str, file: str | None, *_: object) -> None:
+        """Note an extension module's file, or that the project has no module of a name that the user imports."""
+        local_module = f"{self._local_code.root}/{module}.py"
+        if file:
             self._on_read(None, file)
+        elif frame and self._author(frame) == USERS and "." not in module and not os.access(local_module, os.F_OK):
+            self._on_read(frame, local_module)
 
     def _on_database(self, frame: FrameType | None, database: object) -> None:
         if isinstance(database, str) and database.startswith("file:"):
@@ -213,7 +222,7 @@ class Auditor:
 
     def _on_native_read(self, frame: FrameType | None, given: str) -> None:
         """Note a word that was given to native code, which may read it or write it if it is a path."""
-        if len(given) > MAX_PATH_LENGTH or "://" in given:
+        if len(given) > MAX_PATH_LENGTH:
             return
         if os.path.isfile(given):
             self._on_read(frame, given)

@@ -81,10 +81,11 @@ def _start_recording(
     new_recorder = functools.partial(
         ReadRecorder,
         place,
-        ignored=IgnoredFolders([place.root, place.folder], variables, [*own_parts_of_store, *cache_folders]),
+        ignored=IgnoredFolders(place, variables, [*own_parts_of_store, *cache_folders]),
         in_id=paths_in_id,
         copy=guard.copy,
         variables=variables,
+        secrets=assignment.environment.secrets,
     )
     named: list[Access] = []
     if is_own_code:

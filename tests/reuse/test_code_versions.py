@@ -55,7 +55,7 @@ def test_a_program_that_an_update_adds_replaces_its_draft_in_the_copy(tmp_path):
     Path("b.py").write_text("def main(params, trial): return 9")
     code.add(piped.spec_in(tmp_path, BASE | {"function": "b.py:main"}).cells[0].first)
     newest = {str(tmp_path / "b.py"): Path("b.py").read_bytes()}
-    assert code.files_after(sent) == newest and newest.items() <= code.files_after(0).items()
+    assert dict(code.files_after(sent)) == newest and newest.items() <= dict(code.files_after(0)).items()
 
 
 def test_a_worker_that_has_run_another_version_than_the_id_names_stops(tmp_path):

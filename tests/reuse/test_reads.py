@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 
 import orchestrator
+from orchestrator.store.backends.s3 import S3Files
 from tests.support import piped
 
 PROGRAM = """
@@ -78,6 +79,7 @@ INPUTS = {
     "rglob": ("score = len(list(pathlib.Path('nested').rglob('*.csv')))", lambda: write("nested/deep/new.csv")),
     "project folder": ("score = sum(read(x) for x in os.listdir() if x.endswith('.tsv'))", lambda: write("new.tsv")),
     "module": ("import helper; score = helper.X", lambda: write("helper.py", "X = 2")),
+    "optional module": ("try: from overrides import score\nexcept ImportError: pass", lambda: write("overrides.py", "score = 1")),
     "executed": ("exec(open('settings.py').read())", lambda: write("settings.py", "score = 2")),
     "getenv": ("score = len(os.getenv('FIRST', ''))", set_variable("FIRST")),
     "in environ": ("score = 'SECOND' in os.environ", set_variable("SECOND")),
@@ -107,7 +109,6 @@ def make_project(tmp_path, monkeypatch, recipe, ways):
     folder = tmp_path / "first/project"
     folder.mkdir(parents=True)
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(os, "environ", os.environ)
     write("train.py", f"WAYS = { ({name: way[0] for name, way in ways.items()})!r}\n{PROGRAM}")
     variants = {name: {"params.way": name, "params.path": "".join(way[2:])} for name, way in ways.items()}
     program = {"function": "train.py:main"} if recipe == "function" else {"command": ["python", "train.py"]}
@@ -281,3 +282,43 @@ def test_a_compiled_function_can_ask_for_a_variable(tmp_path, monkeypatch):
         return scaled(torch.ones(1)).item()
     """
     assert run(function_project(tmp_path, monkeypatch, source, values=[1])).trials[0]["score"] == 2
+
+
+def test_an_address_on_s3_is_an_input_unless_trials_write_to_it(tmp_path, monkeypatch, s3):
+    source = """
+    from orchestrator.store.backends.s3 import S3Files
+    def main(params, trial):
+        S3Files(params["dest"]).write(str(params["x"]), b"1")
+        return int(S3Files(params["data"]).read("rows"))
+    """
+    keys = function_project(tmp_path, monkeypatch, source, values=[1, 2])
+    keys["params"] |= {"data": f"{s3}/data", "dest": f"{s3}/dest"}
+    S3Files(f"{s3}/data").write("rows", b"1")
+    run(keys)
+    assert stale_values(keys) == set()
+    S3Files(f"{s3}/data").write("rows", b"2")
+    assert stale_values(keys) == {1, 2}
+
+
+def test_a_data_set_that_comes_from_the_cache_of_datasets_still_counts(tmp_path, monkeypatch):
+    source = """
+    import datasets
+    def main(params, trial):
+        return len(datasets.load_dataset("csv", data_files="rows.csv", cache_dir="cache")["train"])
+    """
+    keys = function_project(tmp_path, monkeypatch, source, values=[1, 2])
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    write("rows.csv", "x\n1\n")
+    run(keys)
+    shutil.move("cache", "old cache")
+    assert stale_values(keys) == set()
+    shutil.move("old cache", "cache")
+    write("rows.csv", "x\n1\n2\n")
+    assert stale_values(keys) == {1, 2}
+
+
+def test_a_token_that_the_program_tries_as_a_path_is_not_recorded(tmp_path, monkeypatch):
+    source = "import os\ndef main(params, trial): return os.path.isfile(os.environ['MY_TOKEN']) + 0"
+    os.environ["MY_TOKEN"] = "made-up-4f9a1c77"
+    run(function_project(tmp_path, monkeypatch, source, values=[1]))
+    assert not [path for path in Path("runs").rglob("*") if path.is_file() and b"4f9a1c77" in path.read_bytes()]

@@ -71,7 +71,9 @@ def listing_content(folder: str, pattern: str, store: str) -> str:
     if store and is_beneath(store, folder):
         store_name = os.path.relpath(store, folder)
         names = [name for name in names if not is_beneath(name, store_name)]
-    return NAME_SEPARATOR.join(sorted(name for name in names if not relevance.is_log(name)))
+    if not relevance.is_log(pattern):  # logs may be the data
+        names = [name for name in names if not relevance.is_log(name)]
+    return NAME_SEPARATOR.join(sorted(names))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,6 +20,8 @@ OUTPUT_OPTION = re.compile(
     r"(.*[._-])?(out|output|save|log|logging|cache|work|run|result|tmp|temp)s?([._-]?(dir|folder|path|file))?",
     re.IGNORECASE,
 )
+OBJECT = "object"  # the kind of the event for an s3:// address
+S3_ADDRESS = re.compile(r"s3://[a-z0-9][a-z0-9.-]+/[^\s{}*$]+")
 SHELL_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 SHELL_COMMENT = re.compile(r"(^|\s)#.*")
 SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")
@@ -74,7 +76,9 @@ def _shell_accesses(text: str, folder: str) -> Iterator[Access]:
 
 
 def _path_accesses(word: str, folder: str) -> Iterator[Access]:
-    """Yield the events for a word that may be the path of a file or a folder, or a glob."""
+    """Yield the events for a word that may be the path of a file or a folder, a glob or an s3:// address."""
+    if S3_ADDRESS.fullmatch(word):
+        yield Access(kind=OBJECT, subject=word.rstrip("/"), detail="")
     could_be_a_path = 0 < len(word) <= audit.MAX_PATH_LENGTH and not re.search(r"[\0\n]|://|\{trial\.", word)
     if not could_be_a_path or relevance.is_log(word):
         return

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from orchestrator.core.reads import ABSENT, UNKNOWN, Read
 from orchestrator.store.digests import Digests
 from orchestrator.trial.dependencies import contents
+from orchestrator.trial.dependencies.named_objects import object_content
 from orchestrator.trial.dependencies.places import Place
 from orchestrator.trial.overlay import content_of, on_disk
 
@@ -37,11 +38,14 @@ class Present:
     def of(self, read: Read) -> Read:
         """Return what would be recorded today. That is the very same object if nothing that matters has changed.
 
-        What cannot be seen from this machine is taken to be unchanged: a project whose folder is not here, and a path
-        outside the project whose whole folder is missing.
+        What cannot be seen from this machine is taken to be unchanged: a project whose folder is not here, a path
+        outside the project whose whole folder is missing, and an address that S3 does not answer for.
         """
         if read.kind == "variable":
             return self._variable(read)
+        if read.kind == "object":
+            content = object_content(read.name) or read.content
+            return read if content == read.content else read._replace(content=content)
         if not self._has_project or read.kind not in ("module", "file", "listing"):
             return read
         path = self._place.locate(read)

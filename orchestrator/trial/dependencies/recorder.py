@@ -8,10 +8,12 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 
 from orchestrator.core.reads import ABSENT, UNKNOWN, Kind, Read
+from orchestrator.core.redaction import Redactor, secrets_among
 from orchestrator.store.digests import Digests
 from orchestrator.trial import audit, overlay
 from orchestrator.trial.dependencies import contents, named, relevance
 from orchestrator.trial.dependencies.named_folder import NamedFolder
+from orchestrator.trial.dependencies.named_objects import NamedObject
 from orchestrator.trial.dependencies.places import Place, is_beneath
 from orchestrator.trial.reads import Access, Seen
 
@@ -30,6 +32,7 @@ class ReadRecorder:
         in_id: Collection[str],
         copy: Mapping[str, bytes],
         variables: Mapping[str, str],
+        secrets: Mapping[str, str],
     ) -> None:
         """Prepare for an attempt that begins now.
 
@@ -37,6 +40,7 @@ class ReadRecorder:
             in_id: The real paths of the files and folders that count in the trial's id, and so need no record.
             copy: The run's copy of the code, by path.
             variables: The environment with which the attempt begins.
+            secrets: Those of the spec, as a Redactor takes them.
         """
         self.place = place
         self.variables = variables
@@ -44,6 +48,8 @@ class ReadRecorder:
         self._in_id = in_id
         self._id_prefixes = tuple(f"{path}/" for path in in_id)
         self._copy = copy
+        self._secrets = secrets
+        self._named_objects: dict[str, NamedObject] = {}
         self._began_ns = time.time_ns() - CLOCK_TICK_NS
         self._lock = threading.RLock()
         self._news: list[Read] = []
@@ -60,6 +66,10 @@ class ReadRecorder:
         self._project_listings: dict[str, Access] = {}
         self._listings: set[tuple[str, str]] = set()  # each with its glob
 
+    @functools.cached_property
+    def _redactor(self) -> Redactor:
+        return Redactor({**secrets_among(self.variables), **self._secrets})
+
     def source(self, path: str) -> bytes | None:
         """Return the source that this trial would run for a module."""
         return self._copy[path] if path in self._copy else overlay.on_disk(path)
@@ -72,6 +82,8 @@ class ReadRecorder:
                     self._news.append(access)
                 elif access.kind == audit.ASKED:
                     self._take_variable(access.subject)
+                elif access.kind == named.OBJECT:
+                    self._take_object(access.subject)
                 else:
                     self._take_path(access)
 
@@ -99,6 +111,11 @@ class ReadRecorder:
         if relevance.is_relevant_variable(name):
             content = contents.variable_content(self.variables.get(name))
             self._news.append(Read(kind="variable", name=name, content=content))
+
+    def _take_object(self, address: str) -> None:
+        if address not in self._named_objects:
+            self._named_objects[address] = NamedObject(address)
+            self._news += self._named_objects[address].first_reads()
 
     def _take_path(self, access: Access) -> None:
         path = os.path.normpath(access.subject)
@@ -206,8 +223,11 @@ class ReadRecorder:
         self._undecided_folders = []
 
     def _settle_missing(self, path: str) -> None:
-        """Record a file that was looked for in vain, unless the trial has written it since."""
-        if path not in self._outputs and not relevance.is_log(path):
+        """Record a file that was looked for in vain, unless the trial has written it since.
+
+        A program may ask whether a token that it was given is the name of a file, and that must not be recorded.
+        """
+        if path not in self._outputs and not relevance.is_log(path) and not self._redactor.found_in(path):
             self._add("file", self._missing[path], ABSENT, contents.short_stamp(""))
 
     def _find_unseen_writes(self) -> None:
@@ -225,6 +245,8 @@ class ReadRecorder:
                 self._add_output("made", path)
         for path in self._named_missing:
             self._add_output("made" if os.path.isdir(path) else "output", path)
+        for named_object in self._named_objects.values():
+            self._news += named_object.last_reads()
         for folder in self._named_folders.values():
             for name in folder.new_files():
                 self._add_output("output", f"{folder.path}/{name}")

@@ -89,7 +89,7 @@ def _inputs(recorder: ReadRecorder, accesses: Iterable[Seen]) -> list[Read]:
     written = {read.name for read in reads if read.kind in ("output", "made")}
     inputs = []
     for read in reads:
-        if read.kind in ("module", "file", "listing", "variable") and read.name not in written:
+        if read.kind in ("module", "file", "listing", "object", "variable") and read.name not in written:
             lists_outputs = read.kind == "listing" and any(name.startswith(f"{read.name}/") for name in written)
             if not lists_outputs:
                 inputs.append(read)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from orchestrator.core.redaction import is_credential_name
 from orchestrator.store.digests import machine_cache
-from orchestrator.trial.dependencies.places import is_beneath
+from orchestrator.trial.dependencies.places import Place, is_beneath
 
 SYSTEM_FOLDERS = ("/bin", "/etc", "/lib", "/lib64", "/run", "/sbin", "/usr", "/var/lib", "/var/run", "/System")
 CACHE_VARIABLES = (
@@ -25,7 +25,7 @@ MAX_CREDENTIAL_BYTES = 4096
 
 # These differ between shells, machines, jobs or ranks.
 VOLATILE_VARIABLE = re.compile(
-    r"_|(OLD)?PWD|SHLVL|SHELL|HOME|USER(NAME)?|LOGNAME|HOST(NAME)?|TERM(_\w+)?|COLORTERM|COLUMNS|LINES|DISPLAY|STY"
+    r"_|(OLD)?PWD|SHLVL|SHELL|HOME|USER(NAME)?|LOGNAME|HOST(NAME)?|TERM(_\w+)?|COLORTERM|COLUMNS|LINES|DISPLAY|STY|CI"
     r"|WINDOWID|(PYTHON|LD_LIBRARY_)?PATH|TMP(DIR)?|TEMP|VIRTUAL_ENV|PYTEST_CURRENT_TEST|(?i:(https?|all|no)_proxy)"
     r"|(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|MASTER_(ADDR|PORT)|\w+_VISIBLE_(DEVICES|CORES)"
     r"|(\w+_)?(JOB|BUILD|POD|NODE|SESSION|INVOCATION)_?(ID|NAME|NUMBER|IP)|\w+_RUN_ID"
@@ -57,11 +57,11 @@ def is_credential_file(path: str, size: int) -> bool:
 class IgnoredFolders:
     """The folders of the system, of caches and of scratch files. None counts as such if the project lies in it."""
 
-    def __init__(self, project_folders: Iterable[str], variables: Mapping[str, str], more: Iterable[str]) -> None:
+    def __init__(self, place: Place, variables: Mapping[str, str], more: Iterable[str]) -> None:
         """`variables` are the trial's, which may name caches. `more` are further folders to ignore."""
-        caches = [variables[name] for name in CACHE_VARIABLES if variables.get(name)]
+        caches = [os.path.join(place.folder, variables[name]) for name in CACHE_VARIABLES if variables.get(name)]
         folders = [*SYSTEM_FOLDERS, sys.prefix, sys.base_prefix, str(machine_cache()), *caches, *more]
-        self._project_folders = [folder for folder in project_folders if folder]
+        self._project_folders = [place.root, place.folder]
         self._prefixes = tuple(
             f"{os.path.abspath(folder)}/" for folder in folders if not self._holds_project(os.path.abspath(folder))
         )

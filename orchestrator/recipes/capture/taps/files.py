@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # For each module: its functions and methods that are given paths to read. Some of those paths may be written instead.
 READERS = {
     "cv2": ("imread",),
+    "datasets.data_files": ("_get_origin_metadata",),  # with its cache filled, `load_dataset` opens no data file
     "h5py._hl.files": ("File.__init__",),
     "lightgbm.basic": ("Dataset.__init__",),
     "polars": tuple(f"{verb}_{form}" for verb in ("read", "scan") for form in ("csv", "parquet", "ipc", "ndjson")),
