@@ -3,7 +3,7 @@
     python benchmarks/driver_growth.py [CASE...] [--trials 100 1000 10000] [--profile]
 
 The real coordinator, planner, retention and ledger run a whole sweep. Pretend workers answer at once, so no Ray is
-needed. The time is the CPU time of this process, which other work on the machine hardly changes.
+needed. The time is the CPU time of this process, which other work on the machine changes little.
 """
 
 import argparse
@@ -22,7 +22,8 @@ from tests.support.simulation import Simulation
 ALLOWED_GROWTH = 1.5  # of the time per trial, for ten times the trials
 SLOTS = 4
 WARM_UP_TRIALS = 20  # a first sweep of this size pays for the imports
-REPEATED_UP_TO = 100  # trials. A sweep this short is run three times, and the median counts
+REPEATS = 5
+SECONDS_TO_REPEAT = 10  # a sweep is repeated only until it has taken so long in all
 SPACE = {"params.x": {"uniform": [0, 1]}, "params.y": {"uniform": [0, 1]}}
 RANDOM = {"search.sampler": "random"}
 AMPLE_BUDGET = {"limits.device_hours": 1e9}
@@ -60,14 +61,14 @@ def run_sweep(case, trials, folder):
 
 
 def cpu_seconds(case, trials):
-    """Return the CPU time of a whole sweep."""
+    """Return the CPU time of a whole sweep. Of several, the least counts, since noise only adds to it."""
     times = []
-    for _ in range(3 if trials <= REPEATED_UP_TO else 1):
+    while len(times) < REPEATS and sum(times) < SECONDS_TO_REPEAT:
         with tempfile.TemporaryDirectory() as folder:
             started = time.process_time()
             run_sweep(case, trials, folder)
             times.append(time.process_time() - started)
-    return sorted(times)[len(times) // 2]
+    return min(times)
 
 
 def measure(case, sizes):
