@@ -32,6 +32,7 @@ KINDS: dict[str, Any] = {
     "measured": records.Measured,
     "set aside": records.SetAside,
     "used": records.Used,
+    "restamped": records.Restamped,
     "accepted": records.Accepted,
 }
 # The format knows these fields by other names than the code does.

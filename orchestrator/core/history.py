@@ -54,6 +54,8 @@ class History:
             self.runs[-1].end = record
         elif isinstance(record, records.Pin):
             self.pins[record.name] = record.commit
+        elif isinstance(record, records.Restamped):
+            self.reads.restamp(record.stamps)
         elif isinstance(record, Definition):
             self._define(record)
         elif isinstance(record, records.Note):

@@ -51,7 +51,7 @@ LOST = Read(kind="lost", name="")
 
 
 class ReadTable:
-    """The distinct reads of all trials of a sweep. Rows are only ever added.
+    """The distinct reads of all trials of a sweep. No row is ever removed.
 
     Attributes:
         rows: The reads, by their number.
@@ -70,6 +70,14 @@ class ReadTable:
         added = [Read._make(row) for row in rows]
         self.rows[first : first + len(added)] = added
         self.outputs.update(read.name for read in added if read.kind in ("output", "made"))
+
+    def restamp(self, stamps: Iterable[tuple[int, str]]) -> None:
+        """Give the files in these rows new stamps."""
+        for number, stamp in stamps:
+            self.reserve(number + 1)
+            self.rows[number] = self.rows[number]._replace(detail=stamp)
+        self._numbers = {}
+        self._numbered_rows = 0
 
     def reserve(self, length: int) -> None:
         """Make the table at least this long, so that the numbers of lost rows are never given to other reads."""

@@ -268,6 +268,13 @@ class Accepted(Used):
 
 
 @dataclass(slots=True)
+class Restamped:
+    """Files have other stamps with the same content, as after a move. With these, they need not be read again."""
+
+    stamps: list[tuple[int, str]]  # each with its row of the sweep's ReadTable
+
+
+@dataclass(slots=True)
 class Warned:
     """A warning that bears on the trial's result."""
 
@@ -331,4 +338,4 @@ class Abandoned(StateChange):
 # A worker sends these as they are, and the driver only passes them on to the ledger.
 WorkerRecord = Log | Artifact | Checkpoint | Warned | Attribution | Retraction | Params | Measured
 DriverRecord = Note | Start | Drop | SetAside | StateChange | Verdict | Refresh | MicroBatch | Used
-Record = Run | RunEnd | Pin | Definition | Report | Imported | DriverRecord | WorkerRecord
+Record = Run | RunEnd | Pin | Restamped | Definition | Report | Imported | DriverRecord | WorkerRecord

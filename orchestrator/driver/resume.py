@@ -21,6 +21,7 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.driver import stale_trials
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.stale_trials import OnStale
+from orchestrator.driver.unrecorded_trials import record_named_files
 from orchestrator.outcomes import spec_owner
 from orchestrator.outcomes.reruns import trials_to_rerun
 from orchestrator.outcomes.staleness import Staleness, warning
@@ -134,18 +135,18 @@ def resume(
     make_sampler: MakeSampler = named_sampler,
     on_stale: OnStale = OnStale.RERUN,
     earlier: Sequence[EarlierSweep] = (),
+    staleness: Staleness | None = None,
 ) -> tuple[Coordinator, Attempt | None]:
     """Take up a sweep where its ledger ends. Return the coordinator, and the first attempt if anything is left to run.
 
-    `earlier` are the sweeps that the search learns from.
+    `earlier` are the sweeps that the search learns from. A caller that needs the sweep's `staleness` again may give it.
     """
     spec_owner.require_owner(spec, journal.store, journal.history)
     configurations = stored_trials.stored_configurations(spec, journal.history)
-    staleness = Staleness.of(spec, journal.store, journal.history)
+    staleness = staleness or Staleness.of(spec, journal.store, journal.history)
     members = stored_trials.members(configurations, journal.history)
     records = [record for record, _ in members]
     stale = staleness.among(members)
-    staleness.digests.remember()
     to_refresh = trials_to_rerun(spec, records, stale) if on_stale is OnStale.RERUN else {}
     counts = Counter("refreshed" if record.id in to_refresh else _treatment(record, spec) for record in records)
     refreshing.finish_moving(journal)
@@ -155,8 +156,10 @@ def resume(
 
     recorder = RunRecorder(spec, journal, [record.id for record in records])
     recorder.begin_if_edited()
+    stale_trials.remember_unchanged(journal, staleness)
     if stale and on_stale is OnStale.ACCEPT:
         stale_trials.accept(journal, staleness, [member for member in members if member.record.id in stale])
+    record_named_files(journal, members)
     planner = Planner(spec, journal.history, recorder.emit, make_sampler, earlier)
     planner.restore(configurations, staleness.as_donor(spec, members))
     first = planner.next()

@@ -23,6 +23,7 @@ from orchestrator.driver.signals import STDERR, mute_closed_streams, recording_s
 from orchestrator.driver.stale_trials import OnStale
 from orchestrator.driver.updates import Updates
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
+from orchestrator.outcomes.staleness import Staleness
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
 from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.spec.settings import inside_job
@@ -86,7 +87,8 @@ def run(
     signals: list[int] = []
 
     with contextlib.closing(Journal(store)) as journal, debug.saved_in(journal), recording_signals(signals):
-        coordinator, first = resume(spec, journal, make_sampler, on_stale, earlier.sweeps)
+        staleness = Staleness.of(spec, store, journal.history)
+        coordinator, first = resume(spec, journal, make_sampler, on_stale, earlier.sweeps, staleness)
         trackers = Trackers(spec.settings.tracking, store)
         driver = None
         slot_seconds = 0.0
@@ -111,6 +113,8 @@ def run(
             end_run(coordinator, slot_seconds, signals, cut_short)
             _wait_for_trackers(trackers, journal, signals, was_refused)
         results = from_history(store, journal.history)
+        if not first:  # otherwise time has passed, and the inputs must be looked at again
+            results.staleness = staleness
         results.planned = {trial_id: trial.spec for trial_id, trial in coordinator.planner.trials.items()}
         results.spec_warnings = [str(problem) for problem in stage.spec.warnings]
     return Outcome(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import format_count
-from orchestrator.core.records import Accepted
+from orchestrator.core.records import Accepted, Restamped
 from orchestrator.outcomes import staleness
 from orchestrator.outcomes.needed_weights import refuse_if_in_use
 from orchestrator.outcomes.staleness import Staleness
@@ -17,6 +17,7 @@ from orchestrator.store import refresh
 from orchestrator.store.journal import Journal
 
 log = logging.getLogger(__name__)
+MIN_FILES_TO_RESTAMP = 100  # fewer are read in no time, and a rerun that changes nothing should store nothing
 
 
 class OnStale(enum.Enum):
@@ -34,6 +35,14 @@ class OnStale(enum.Enum):
         if accept_changes:
             return cls.ACCEPT
         return cls.RERUN if refresh else cls.LEAVE
+
+
+def remember_unchanged(journal: Journal, judge: Staleness) -> None:
+    """Spare later commands from reading the files again that were touched or moved, and have proved unchanged."""
+    judge.digests.remember()
+    stamps = judge.new_stamps()
+    if len(stamps) >= MIN_FILES_TO_RESTAMP:
+        journal.emit(Restamped(stamps))
 
 
 def require_rerun_is_possible(spec: Spec, journal: Journal, trial_ids: Collection[str]) -> None:

@@ -60,6 +60,7 @@ class Staleness:
         self._recipe = registry.load_stored(recipe) if recipe else None
         self._metrics = tuple(objective.metric for objective in objectives)
         self._store = store
+        self._viewpoints: list[Present] = []
         self._history = history
         self._read_source = functools.cache(_read_source)
         self._content_digest = functools.cache(content_or_none)
@@ -125,6 +126,12 @@ class Staleness:
         present = self._present(*self._viewpoint(record, planned))
         return [present.of(read) for read in all_reads(record, self._history) if read.kind != "lost"]
 
+    def new_stamps(self) -> list[tuple[int, str]]:
+        """Return the row and the present stamp of each file that had to be opened so far, and proved unchanged."""
+        stamps = {read: stamp for present in self._viewpoints for read, stamp in present.new_stamps.items()}
+        rows = self._history.reads.rows if stamps else []
+        return [(number, stamps[read]) for number, read in enumerate(rows) if read in stamps]
+
     # What trials have read
 
     def _changes(self, record: TrialRecord, planned: TrialSpec | None) -> list[Change]:
@@ -149,7 +156,8 @@ class Staleness:
 
     def _look_from(self, place: Place, variables: Variables) -> Present:
         environment = None if variables is None else {**os.environ, **dict(variables)}
-        return Present(place, environment, self.digests)
+        self._viewpoints.append(Present(place, environment, self.digests))
+        return self._viewpoints[-1]
 
     def _compare_reads(self, program: Program, place: Place, variables: Variables) -> ChangedInputs:
         return ChangedInputs(self._peers(program), self._present(place, variables))

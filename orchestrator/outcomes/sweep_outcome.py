@@ -89,14 +89,15 @@ class SweepOutcome:
     @cached_property
     def stale(self) -> dict[str, list[str]]:
         """The reasons why today's code would not repeat a trial's result, by the id of each such trial."""
-        return self._staleness.among((record, self.planned.get(record.id)) for record in self.records)
+        return self.staleness.among((record, self.planned.get(record.id)) for record in self.records)
 
     def why_stale(self, record: TrialRecord) -> list[str]:
         """Return the reasons why a stored trial is stale, or an empty list. It need not be one of `records`."""
-        return self._staleness.reasons(record, self.planned.get(record.id))
+        return self.staleness.reasons(record, self.planned.get(record.id))
 
     @cached_property
-    def _staleness(self) -> Staleness:
+    def staleness(self) -> Staleness:
+        """The judge of which trials are stale. A run that has just asked one, and has run nothing, may set it."""
         return Staleness(self.spec.get("recipe"), self.objectives, self.store, self.history)
 
     @cached_property

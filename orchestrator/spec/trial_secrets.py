@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.redaction import Redactor, hide_passwords
+from orchestrator.core.redaction import Redactor, hide_passwords, is_credential_name
 from orchestrator.core.values import flatten, is_within, to_plain
 from orchestrator.spec import written_secrets
 from orchestrator.spec.references import Resolver, SecretlessResolver
+
+VARIABLES = "resources.env."
 
 
 def stand_ins(resolved: Mapping[str, Any], resolver: Resolver, redact: Redactor) -> dict[str, Any]:
@@ -40,10 +42,13 @@ def stand_ins(resolved: Mapping[str, Any], resolver: Resolver, redact: Redactor)
 def counted_values(validated: Mapping[str, Any], stand_in_by_key: Mapping[str, Any]) -> dict[str, Any]:
     """Return a trial's validated values as they count in its id, so that a renewed credential leaves the id as it is.
 
-    A param counts by its stand-in. Any other key counts without the passwords of its addresses.
+    A param counts by its stand-in, and a variable with a credential's name does not count. Any other key counts without
+    the passwords of its addresses.
     """
     params = {key: to_plain(value) for key, value in stand_in_by_key.items() if is_within(key, "params")}
-    values = {key: _without_passwords(value) for key, value in validated.items() if not is_within(key, params)}
+    variables = [key for key in stand_in_by_key if key.startswith(VARIABLES)]
+    left_out = [*params, *(key for key in variables if is_credential_name(key.removeprefix(VARIABLES)))]
+    values = {key: _without_passwords(value) for key, value in validated.items() if not is_within(key, left_out)}
     return values | flatten(params)
 
 

@@ -78,6 +78,8 @@ class Digests:
 
         It is a separate step because `sweep plan` computes digests too, and must write nothing.
         """
+        if not self._unsaved:
+            return
         with contextlib.suppress(OSError):
             for cache_file, file_digest in self._unsaved.items():
                 cache_file.parent.mkdir(parents=True, exist_ok=True)

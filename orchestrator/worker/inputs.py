@@ -22,7 +22,7 @@ from orchestrator.store.cache import ROOT as CACHE_ROOT
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.digests import machine_cache
 from orchestrator.trial.audit import ASKED
-from orchestrator.trial.dependencies.named import named_accesses, script_accesses
+from orchestrator.trial.dependencies.named import accesses_in_config
 from orchestrator.trial.dependencies.places import Place
 from orchestrator.trial.dependencies.recorder import ReadRecorder
 from orchestrator.trial.dependencies.recording import Recording
@@ -89,8 +89,7 @@ def _start_recording(
     )
     named: list[Access] = []
     if is_own_code:
-        named += named_accesses(config.get("params", {}), config.get("command", []), place.folder)
-        named += script_accesses(config.get("script") or "", place.folder)
+        named += accesses_in_config(config, place.folder)
         named += [Access(kind=ASKED, subject=name, detail="") for name in assignment.environment.variables]
     return Recording(new_recorder, guard.reads, named, is_own_code)
 

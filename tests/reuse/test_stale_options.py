@@ -5,8 +5,12 @@ from pathlib import Path
 import pytest
 
 import orchestrator
+from orchestrator.core.records import Imported
+from orchestrator.driver import coordinator, stale_trials
 from orchestrator.driver.stale_trials import OnStale
+from orchestrator.outcomes import spec_owner
 from orchestrator.spec.writing import to_yaml
+from orchestrator.store.digests import Digests
 from tests.support import piped
 
 TRAIN = """
@@ -81,3 +85,30 @@ def test_a_needed_sweep_that_is_stale_runs_again_before_those_that_take_its_winn
     assert not orchestrator.plan("next.yaml")["needs"][0]["finished"]
     piped.run_chain(edited, "next.yaml")
     assert orchestrator.results("next.yaml").trials[0]["score"] == 3
+
+
+def test_files_that_were_only_touched_are_read_by_one_run_and_by_none_after(edited, monkeypatch):
+    monkeypatch.setattr(stale_trials, "MIN_FILES_TO_RESTAMP", 1)
+    piped.run_sweep(edited, KEYS)
+    opened = []
+    of_file = Digests.of_file
+    monkeypatch.setattr(Digests, "of_file", lambda self, path: opened.append(Path(path).name) or of_file(self, path))
+    Path("1.txt").touch()
+    for _ in range(3):
+        assert not piped.run_sweep(edited, KEYS).outcome.stale
+    assert [name for name in opened if name.endswith(".txt")] == ["1.txt"]
+
+
+def test_a_trial_of_format_2_follows_its_named_files_from_the_first_rerun_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text("def main(params, trial): return int(open(params['data']).read())")
+    Path("rows.txt").write_text("1")
+    keys = KEYS | {"params": {"x": 0, "data": "rows.txt"}}
+    with monkeypatch.context() as format_2:  # which has neither owners nor reads
+        format_2.setattr(spec_owner, "owner_of", lambda spec: {})
+        format_2.setattr(coordinator, "used_record", lambda trial_id, *_: Imported(trial_id, {}))
+        piped.run_sweep(tmp_path, keys)
+    assert [trial["attempts"] for trial in piped.run_sweep(tmp_path, keys).trials] == [1, 1, 1]
+    assert not list(Path("runs").glob("s.*"))
+    Path("rows.txt").write_text("2")
+    assert [trial["score"] for trial in piped.run_sweep(tmp_path, keys).trials] == [2, 2, 2]

@@ -162,3 +162,11 @@ def test_a_slurm_script_takes_no_secret(word):
         slurm.script(load(FUNCTION, [word]), ["sweep.yaml", word], [])
     assert "made-up" not in str(refusal.value)
     assert "${env:DATABASE}" in slurm.script(load(FUNCTION), ["sweep.yaml", "tracking.uri=${env:DATABASE}"], [])
+
+
+def test_a_credential_that_is_written_out_as_a_variable_leaves_the_id_as_it_is():
+    def trial_id(name, value):
+        return load(FUNCTION | {f"resources.env.{name}": value}).cells[0].first.id
+
+    assert trial_id("B_TOKEN", "made-up-3") == trial_id("B_TOKEN", "made-up-4")
+    assert trial_id("MAX_TOKENS", "3") != trial_id("MAX_TOKENS", "4")

@@ -43,7 +43,7 @@ def size_and_time(stamp: str) -> str:
 
 def file_content(path: str, digests: Digests) -> str:
     """Return the digest of a file, or raise OSError. In a dotenv file, the lines that set credentials are left out."""
-    name = os.path.basename(path)
+    name = path.rpartition("/")[2]
     if not name.startswith(".env") and not name.endswith(".env"):
         return digests.of_file(path)
     lines = (on_disk(path) or b"").splitlines()

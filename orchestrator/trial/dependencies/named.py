@@ -6,7 +6,7 @@ Native code and shells raise no audit events, so what they may open is known onl
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestrator.core.values import flatten
@@ -28,12 +28,14 @@ SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")
 MAX_NAMED_VALUES = 1000  # of one list under `params`
 
 
-def named_accesses(params: Mapping[str, Any], command: Sequence[str], folder: str) -> Iterator[Access]:
+def accesses_in_config(config: Mapping[str, Any], folder: str) -> Iterator[Access]:
     """Yield an event for each path and variable that is named, as if an auditor had seen it given to native code.
 
-    `folder` is the working folder.
+    `config` is that of a script or a function, and `folder` its working folder.
     """
-    for name, value in flatten(params).items():
+    command = config.get("command", [])
+    yield from script_accesses(config.get("script") or "", folder)
+    for name, value in flatten(config.get("params", {})).items():
         if not OUTPUT_OPTION.fullmatch(name):
             for text in _texts_in(value):
                 for word in {text, *text.split(",")}:

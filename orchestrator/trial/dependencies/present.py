@@ -14,7 +14,11 @@ FOLDER = "folder"  # the content of a folder that lies where nothing was
 
 
 class Present:
-    """Looks again at recorded reads. A file whose stamp is unchanged is not opened."""
+    """Looks again at recorded reads. A file whose stamp is unchanged is not opened.
+
+    Attributes:
+        new_stamps: The stamp of each file that had to be opened, and proved unchanged.
+    """
 
     def __init__(
         self,
@@ -29,6 +33,7 @@ class Present:
             variables: The environment that it would have. With None, variables are taken to be unchanged.
             source: Gives the source of a module that it would run, by its path.
         """
+        self.new_stamps: dict[Read, str] = {}
         self._place = place
         self._variables = variables
         self._digests = digests
@@ -82,7 +87,10 @@ class Present:
         if short_stamp == read.detail:
             return read
         content = self._file_content(read, path, stamp) if stamp else ABSENT
-        return read if content == read.content else read._replace(content=content, detail=short_stamp)
+        if content != read.content:
+            return read._replace(content=content, detail=short_stamp)
+        self.new_stamps[read] = short_stamp
+        return read
 
     def _file_content(self, read: Read, path: str, stamp: str) -> str:
         """Return the content of a path that exists. An empty one where nothing was is a mere flag, and no input."""

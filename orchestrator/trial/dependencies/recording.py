@@ -51,7 +51,7 @@ class Recording:
         recorder = self._new_recorder()
         with self.reads.collecting() as seen:
             action()
-        return _inputs(recorder, seen)
+        return inputs_among(recorder, seen)
 
     def inputs_so_far(self, with_named: bool) -> list[tuple[str, str, str]]:
         """Return the kind, the name and the content of all that the trial has run and read, in a fixed order.
@@ -62,7 +62,7 @@ class Recording:
         seen = [*self.reads.seen, *(self._named if with_named else ())]
         facts = {
             (read.kind, read.name, read.detail if read.kind == "module" else read.content)
-            for read in _inputs(self._new_recorder(), seen)
+            for read in inputs_among(self._new_recorder(), seen)
         }
         for access in seen:
             if isinstance(access, Access) and access.kind == overlay.RAN:
@@ -82,7 +82,7 @@ class Recording:
             self.recorder.take_in(accesses)
 
 
-def _inputs(recorder: ReadRecorder, accesses: Iterable[Seen]) -> list[Read]:
+def inputs_among(recorder: ReadRecorder, accesses: Iterable[Seen]) -> list[Read]:
     """Return the reads that a new recorder makes of some accesses, without anything that was written meanwhile."""
     recorder.take_in(accesses)
     reads = recorder.news(is_last=True)

@@ -20,7 +20,7 @@ SCRATCH_PREFIXES = ("sweep-", "ray/", "torchinductor_", "torchelastic_", "pymp-"
 BOOKKEEPING_FOLDERS = re.compile(r"/(\.git|__pycache__)(/|$)")
 LOG_NAME = re.compile(r"\.(log|out|err|lock|pid|tmp)$|^events\.out\.tfevents\.")
 KEY_FILE_SUFFIXES = (".pem", ".crt", ".p12")
-SETTINGS_SUFFIXES = ("", ".txt", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg")
+SETTINGS_NAME = re.compile(r"\.?(?P<stem>[A-Za-z][\w-]*)(\.(txt|json|ya?ml|toml|ini|cfg))?")
 MAX_CREDENTIAL_BYTES = 4096
 
 # These differ between shells, machines, jobs or ranks.
@@ -45,13 +45,15 @@ def is_log(path: str) -> bool:
 
 def is_credential_file(path: str, size: int) -> bool:
     """Tell whether a file is small and named as credentials are, or is one of the dot files of the home folder."""
-    if size > MAX_CREDENTIAL_BYTES and not path.endswith(KEY_FILE_SUFFIXES):
+    if path.endswith(KEY_FILE_SUFFIXES):
+        return True
+    if size > MAX_CREDENTIAL_BYTES:
         return False
-    folder, name = os.path.split(path)
-    stem, suffix = os.path.splitext(name)
+    folder, _, name = path.rpartition("/")
     if name.startswith(".") and name != ".env" and folder == os.path.expanduser("~"):
         return True
-    return suffix in KEY_FILE_SUFFIXES or (suffix in SETTINGS_SUFFIXES and is_credential_name(stem.lstrip(".")))
+    settings_name = SETTINGS_NAME.fullmatch(name)
+    return settings_name is not None and is_credential_name(settings_name["stem"])
 
 
 class IgnoredFolders:
