@@ -72,7 +72,7 @@ class Peers:
         """
         names = {name for name, rows in self._unseen_writes.items() if len(rows) > 1}
         for number, read in self.numbered_reads():
-            if read.kind in ("file", "object") and read.name in names:
+            if read.kind in ("file", "module", "object") and read.name in names:
                 readers = (trial for trial in self.trials if has_row(trial.reads, number))
                 changes = self._unseen_writes[read.name]
                 if any(not any(has_row(reader.reads, row) for row in changes) for reader in readers):

@@ -11,6 +11,8 @@ import stat
 import sys
 
 from . import overlay
+from .audit_callers import LIBRARY, OURS, USERS, Callers
+from .audit_variables import VariableWatcher
 
 TYPE_CHECKING = False  # importing `typing` would slow each script's start
 if TYPE_CHECKING:
@@ -31,18 +33,7 @@ FOLDER = "folder"
 RELATIVE = "/./"  # in an event's path, this parts the working folder from a path that was given relative to it
 MAX_PATH_LENGTH = 1024
 KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
-# These modules read source files and list folders only to find code, which the overlay notes already.
-CODE_FINDERS = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "pkg_resources", "linecache", "site.")
-# These libraries read the variables that the user's configuration names.
-VARIABLE_READERS = ("omegaconf", "click", "decouple", "environs")
-# These functions of ours only stand between a caller and what it has called.
-OUR_WRAPPERS = ("__call__", "announcing", "cached_function", "_new_slot")
 SHELL_PUNCTUATION = str.maketrans(dict.fromkeys("|;&<()'\"`=,", " "))
-
-OURS = "ours"
-USERS = "user's"
-LIBRARY = "library"
-STANDARD = "standard"
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -79,7 +70,7 @@ class Auditor:
         self.seen: set[tuple[str, ...]] = set()
         self._local_code = local_code
         self._note = note
-        self._authors: dict[str, str] = {}  # by the name of a code file
+        self._callers = Callers(local_code)
 
     def install(self) -> None:
         """Listen for the rest of this interpreter's life."""
@@ -114,38 +105,7 @@ class Auditor:
                     pass
 
         sys.addaudithook(hook)
-        self._watch_environment()
-
-    # Who asks
-
-    def _author(self, frame: FrameType) -> str:
-        """Return whose code a frame runs: OURS, USERS, LIBRARY or STANDARD."""
-        file = frame.f_code.co_filename
-        if file not in self._authors:
-            self._authors[file] = self._author_of_file(file)
-        return self._authors[file]
-
-    def _author_of_file(self, file: str) -> str:
-        real_path = os.path.realpath(file)
-        if file.startswith("<frozen"):
-            return STANDARD
-        if real_path in self._local_code.files or not overlay.is_installed(real_path):  # a notebook's cell, too
-            return USERS
-        if real_path.startswith(f"{overlay.OUR_PACKAGE}/"):
-            return OURS
-        return LIBRARY if any(folder in real_path for folder in overlay.PACKAGE_FOLDERS) else STANDARD
-
-    def _caller(self, frame: FrameType | None) -> str:
-        """Return who had the standard library use a path: USERS or LIBRARY, or OURS if the use does not count."""
-        while frame:
-            if f"{frame.f_globals.get('__name__')}.".startswith(CODE_FINDERS):
-                return OURS
-            author = self._author(frame)
-            is_wrapper = author == OURS and frame.f_code.co_name in OUR_WRAPPERS
-            if author != STANDARD and not is_wrapper:
-                return author
-            frame = frame.f_back
-        return LIBRARY  # a thread of a pool, which was handed a function of the standard library
+        VariableWatcher(self._callers, self._is_new_variable, self._note_variable).install()
 
     def _new_path(self, frame: FrameType | None, kind: str, given: object, detail: str = "") -> str | None:
         """Return the path for an event, or None if it was told of already or cannot matter.
@@ -163,7 +123,7 @@ class Auditor:
         key = (kind, path, detail)
         if key in self.seen or path.startswith(KERNEL_FOLDERS) or overlay.is_installed(path):
             return None
-        caller = self._caller(frame)
+        caller = self._callers.of_path(frame)
         if caller == OURS or (caller == LIBRARY and kind not in (OUTPUT, MADE) and self._is_in_hidden_folder(path)):
             return None
         self.seen.add(key)
@@ -206,7 +166,12 @@ class Auditor:
         local_module = f"{self._local_code.root}/{module}.py"
         if file:
             self._on_read(None, file)
-        elif frame and self._author(frame) == USERS and "." not in module and not os.access(local_module, os.F_OK):
+        elif (
+            frame
+            and self._callers.author(frame) == USERS
+            and "." not in module
+            and not os.access(local_module, os.F_OK)
+        ):
             self._on_read(frame, local_module)
 
     def _on_database(self, frame: FrameType | None, database: object) -> None:
@@ -217,7 +182,7 @@ class Auditor:
 
     def _on_missing(self, frame: FrameType | None, given: object) -> None:
         """Note a path that the user's code has found not to exist, such as an optional configuration."""
-        if self._caller(frame) == USERS:
+        if self._callers.of_path(frame) == USERS:
             self._on_read(frame, given)
 
     def _on_native_read(self, frame: FrameType | None, given: str) -> None:
@@ -260,7 +225,7 @@ class Auditor:
     def _on_listing(self, frame: FrameType | None, given: object) -> None:
         is_part_of_a_glob = frame and frame.f_code.co_name in ("_iterdir", "_scandir", "scandir", "select_wildcard")
         if not is_part_of_a_glob:
-            self._note_listing(frame, given or ".", "*" if self._caller(frame) == USERS else "")
+            self._note_listing(frame, given or ".", "*" if self._callers.of_path(frame) == USERS else "")
 
     def _on_glob(self, frame: FrameType | None, pattern: Any, recursive: bool) -> None:
         root = frame.f_locals.get("root_dir") if frame else None
@@ -286,7 +251,7 @@ class Auditor:
 
     def _on_command(self, frame: FrameType | None, command: Any, folder: str = "") -> None:
         """Note the paths in a command of the user's, or in one of its words, since its program is not watched."""
-        if self._caller(frame) != USERS:
+        if self._callers.of_path(frame) != USERS:
             return
         text = os.fsdecode(command)
         for word, is_output in [(text, False), *shell_words(text)]:
@@ -295,61 +260,9 @@ class Auditor:
 
     # Environment variables
 
-    def _watch_environment(self) -> None:
-        """Wrap the look-up behind `os.environ[...]`, `get`, `in` and `os.getenv`, for which there is no audit event."""
-        environment_class = type(os.environ)
-        real_lookup = environment_class.__getitem__
-        real_iteration = environment_class.__iter__
-        copying_at = [(0, 0)]  # the frame and the instruction that last went through all variables
-
-        def look_up(environment: Any, name: str) -> str:
-            if not _is_being_compiled() and isinstance(name, str) and (ASKED, name) not in self.seen:
-                frame = self._asker(sys._getframe(1))
-                if frame and (id(frame), frame.f_lasti) != copying_at[0]:
-                    self._note_variable(name)
-            return real_lookup(environment, name)
-
-        def iterate(environment: Any) -> Iterator[str]:
-            frame = None if _is_being_compiled() else self._asker(sys._getframe(1))
-            names = real_iteration(environment)
-            if not frame:
-                yield from names
-                return
-            # Code that goes through all variables asks only for those that it spells out, whole or by a prefix.
-            spelled = _variable_names_in(frame.f_code.co_consts)
-            for name in spelled:
-                self._note_variable(name)
-            prefixes = tuple(name for name in spelled if name.endswith("_"))
-            for name in names:
-                if isinstance(name, str) and name.startswith(prefixes):
-                    self._note_variable(name)
-                copying_at[0] = (id(frame), frame.f_lasti)
-                yield name
-
-        environment_class.__getitem__ = look_up  # type: ignore[method-assign,assignment]
-        environment_class.__iter__ = iterate  # type: ignore[method-assign,assignment]
-
-    def _asker(self, frame: FrameType | None) -> FrameType | None:
-        """Return the frame that asked for a variable, if it is the user's or acts for the user's configuration."""
-        while frame:
-            module = frame.f_globals.get("__name__", "")
-            if module not in ("os", "collections.abc", "_collections_abc") and frame.f_code.co_name != "expandvars":
-                is_users = self._author(frame) == USERS or str(module).partition(".")[0] in VARIABLE_READERS
-                return frame if is_users else None
-            frame = frame.f_back
-        return None
+    def _is_new_variable(self, name: str) -> bool:
+        return (ASKED, name) not in self.seen
 
     def _note_variable(self, name: str) -> None:
         self.seen.add((ASKED, name))
         self._note(ASKED, name, "")
-
-
-def _variable_names_in(constants: tuple[object, ...]) -> list[str]:
-    """Return those of a function's constants that are spelled as variables are."""
-    return [text for text in constants if isinstance(text, str) and text.isidentifier() and text.isupper()]
-
-
-def _is_being_compiled() -> bool:
-    """Tell whether torch.compile is tracing the caller. It could not follow a look at the stack."""
-    compiler = sys.modules.get("torch.compiler")
-    return bool(hasattr(compiler, "is_dynamo_compiling") and compiler and compiler.is_dynamo_compiling())

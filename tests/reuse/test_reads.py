@@ -91,6 +91,8 @@ INPUTS = {
     "child": ("score = subprocess.check_output([sys.executable, 'child.py'])", lambda: write("e.txt")),
     "shell": ("score = subprocess.check_output('cat f.txt | wc -c', shell=True)", lambda: write("f.txt")),
     "shell script": ("score = subprocess.check_output(['bash', 'count.sh'])", lambda: write("g.txt")),
+    "isolated": ("score = subprocess.check_output([sys.executable, '-I', 'alone.py'])", lambda: write("package/lonely.py", "X = 2")),
+    "isolated data": ("score = subprocess.check_output([sys.executable, '-I', 'counts.py'])", lambda: write("j.txt")),
     "sqlite": ("score = sqlite3.connect('rows.db').execute('select count(*) from t').fetchone()[0]", lambda: add_row("rows.db")),
     "parquet": ("import pyarrow.parquet as pq; score = pq.ParquetFile('table.parquet').metadata.num_rows", lambda: write_parquet(2)),
     "named": ("score = native(params['path'])", lambda: write("h.txt"), "h.txt"),
@@ -99,7 +101,7 @@ INPUTS = {
 }  # fmt: skip
 FILES = [
     *("a.txt", "b.txt", "../outside/c.txt", "n.txt", "v1.txt", "gone.txt", "update.txt", "listed/x", "tree/deep/x", "old.tsv"),
-    *("globbed/x.csv", "nested/deep/x.csv", "d.txt", "e.txt", "f.txt", "g.txt", "h.txt", "folder/i.txt", "model/config.json"),
+    *("globbed/x.csv", "nested/deep/x.csv", "d.txt", "e.txt", "f.txt", "g.txt", "h.txt", "j.txt", "folder/i.txt", "model/config.json"),
     *("model/w.safetensors", "model/README.txt"),
 ]  # fmt: skip
 
@@ -149,6 +151,9 @@ def test_each_edit_makes_exactly_the_trial_stale_that_read_it(tmp_path, monkeypa
     write("settings.py", "score = 1")
     write("ordinary.env", "SIZE=1\nHF_TOKEN=made-up-1")
     write("child.py", "print(len(open('e.txt').read()))")
+    write("alone.py", "import sys; sys.path.append('.')\nfrom package import lonely; print(lonely.X)")
+    write("package/lonely.py", "X = 1")
+    write("counts.py", "print(len(open('j.txt').read()))")
     write("count.sh", "wc -c < g.txt  # not a.txt")
     add_row("rows.db")
     write_parquet(1)
@@ -183,6 +188,7 @@ OUTPUTS = {
     "download": DOWNLOAD.format("open('data/rows.txt', 'w').write('1')"),
     "native download": DOWNLOAD.replace("data", "fetched").format("native('fetched/rows.txt', '1')"),
     "native rewrite": "native('last.bin', params['way']); read('last.bin')",
+    "generated module": "native('generated.py', f'X = {params[\"way\"]!r}'); exec(open('generated.py').read())",
     "redirected": "os.system('date +%N > time.txt'); read('time.txt')",
     "database": "db = sqlite3.connect('study.db'); db.execute('create table if not exists t (x)'); db.execute('insert into t values (1)'); db.commit()",
     "named file": "native(params['path'], params['way'])",
@@ -322,3 +328,16 @@ def test_a_token_that_the_program_tries_as_a_path_is_not_recorded(tmp_path, monk
     os.environ["MY_TOKEN"] = "made-up-4f9a1c77"
     run(function_project(tmp_path, monkeypatch, source, values=[1]))
     assert not [path for path in Path("runs").rglob("*") if path.is_file() and b"4f9a1c77" in path.read_bytes()]
+
+
+def test_a_shell_script_that_sets_pythonpath_anew_is_still_followed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("run.sh", 'PYTHONPATH=lib python train.py "$@"')
+    write("train.py", "import helper, sys; print('loss:', helper.load(sys.argv[1][-1]))")
+    write("lib/helper.py", "def load(name): return open(f'{name}.txt').read()")
+    write("1.txt", "1")
+    write("2.txt", "2")
+    keys = {"recipe": "script", "command": ["sh", "run.sh"], "space": {"params.x": [1, 2]}, "objective": {"minimize": "loss"}}  # fmt: skip
+    run(keys)
+    write("2.txt", "3")
+    assert stale_values(keys) == {2}

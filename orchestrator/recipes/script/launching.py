@@ -17,6 +17,7 @@ from orchestrator.recipes.script import arguments, commands
 from orchestrator.recipes.script.checkpoints import CheckpointFolder
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.events import EventReceiver
+from orchestrator.recipes.script.launchers import wrap_launchers
 from orchestrator.recipes.script.process import Process
 from orchestrator.trial.inputs import with_startup
 from orchestrator.trial.overlay import on_disk
@@ -70,6 +71,8 @@ def start_script(
     words = _with_startup_in_pythonpath(words)
 
     environment = _base_environment(trial_values, params_file)
+    if words[commands.program_index(words)] != sys.executable:
+        environment["PATH"] = wrap_launchers(environment["PATH"], scratch)
     environment |= events.variables
     environment["SWEEP_SPARES"] = "" if folder.is_known_to_script else str(folder.spares)
     environment |= saved_outputs.mlflow_variables(scratch / "mlruns", config.metrics.sources)

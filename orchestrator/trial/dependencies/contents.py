@@ -35,6 +35,11 @@ def short_stamp(stamp: str) -> str:
     return hashlib.blake2b(stamp.encode(), digest_size=8).hexdigest()
 
 
+def size_in(stamp: str) -> int:
+    """Return the bytes that a file had under a stamp."""
+    return int(stamp.split(":")[2])
+
+
 def size_and_time(stamp: str) -> str:
     """Return the content that stands for a file which is too costly to hash."""
     _, modified_ns, size, _ = stamp.split(":")

@@ -39,11 +39,11 @@ def accesses_in_config(config: Mapping[str, Any], folder: str) -> Iterator[Acces
         if not OUTPUT_OPTION.fullmatch(name):
             for text in _texts_in(value):
                 for word in {text, *text.split(",")}:
-                    yield from _path_accesses(word, folder)
+                    yield from path_accesses(word, folder)
     for previous, word in zip(["", *command], command, strict=False):
         option = word.partition("=")[0] if "=" in word else previous
         if not OUTPUT_OPTION.fullmatch(option.lstrip("-+")):
-            yield from _path_accesses(word, folder)
+            yield from path_accesses(word, folder)
             yield from _shell_accesses(word, folder)
 
 
@@ -74,10 +74,10 @@ def _shell_accesses(text: str, folder: str) -> Iterator[Access]:
         if is_output:
             yield Access(kind=audit.OUTPUT, subject=_event_path(word, folder), detail="")
         else:
-            yield from _path_accesses(word, folder)
+            yield from path_accesses(word, folder)
 
 
-def _path_accesses(word: str, folder: str) -> Iterator[Access]:
+def path_accesses(word: str, folder: str) -> Iterator[Access]:
     """Yield the events for a word that may be the path of a file or a folder, a glob or an s3:// address."""
     if S3_ADDRESS.fullmatch(word):
         yield Access(kind=OBJECT, subject=word.rstrip("/"), detail="")
@@ -96,7 +96,7 @@ def _path_accesses(word: str, folder: str) -> Iterator[Access]:
         if matches:
             yield Access(kind=audit.LISTED, subject=base_path, detail=pattern)
         for match in matches:
-            yield from _path_accesses(os.path.join(base_folder, match), folder)
+            yield from path_accesses(os.path.join(base_folder, match), folder)
     else:
         yield Access(kind=audit.NAMED, subject=path, detail="")
 

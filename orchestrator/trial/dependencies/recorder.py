@@ -15,6 +15,7 @@ from orchestrator.trial.dependencies import contents, named, relevance
 from orchestrator.trial.dependencies.named_folder import NamedFolder
 from orchestrator.trial.dependencies.named_objects import NamedObject
 from orchestrator.trial.dependencies.places import Place, is_beneath
+from orchestrator.trial.dependencies.unwatched_code import accesses_in_source
 from orchestrator.trial.reads import Access, Seen
 
 CLOCK_TICK_NS = 10**7  # the kernel dates files by a clock that lags by up to this
@@ -64,6 +65,8 @@ class ReadRecorder:
         self._named_folders: dict[str, NamedFolder] = {}
         self._undecided_folders: list[NamedFolder] = []
         self._project_listings: dict[str, Access] = {}
+        self._modules_run: set[str] = set()  # by real path
+        self._modules_opened: list[str] = []  # likewise. An interpreter that we cannot watch may run these
         self._listings: set[tuple[str, str]] = set()  # each with its glob
 
     @functools.cached_property
@@ -93,6 +96,7 @@ class ReadRecorder:
             self._count_named_folders()
             self._narrow_project_listings()
             if is_last:
+                self._follow_unwatched_code()
                 self._find_unseen_writes()
             for path in self._unsent_missing:
                 self._settle_missing(path)
@@ -120,8 +124,10 @@ class ReadRecorder:
     def _take_path(self, access: Access) -> None:
         path = os.path.normpath(access.subject)
         if access.kind == overlay.RAN:
-            if path not in self._in_id:
-                self._take_module(path, access.detail)
+            self._modules_run.add(path)
+            self._take_module(path, access.detail)
+        elif access.kind == audit.OPENED and access.detail and path.endswith(".py") and path not in self._ignored:
+            self._take_opened_module(os.path.realpath(path))
         elif path in self._ignored or f"{path}/".startswith(self._id_prefixes):
             return
         elif access.kind in (audit.OUTPUT, audit.MADE):
@@ -133,7 +139,18 @@ class ReadRecorder:
         elif path not in self._outputs:
             self._take_opened(access, path)
 
+    def _take_opened_module(self, path: str) -> None:
+        if path not in self._modules_run and path not in self._modules_opened and not overlay.is_installed(path):
+            self._modules_opened.append(path)
+            self._take_module(path, overlay.content_of(self.source(path) or b""))
+
     def _take_module(self, path: str, content: str) -> None:
+        """Record a Python file. One that is not in the run's copy may have been generated while the trial ran."""
+        if path in self._in_id or path in self._outputs:
+            return
+        stamp = "" if path in self._copy else contents.present_stamp(path)
+        if stamp and self._is_from_this_attempt(stamp):
+            self._add_change(path, stamp)
         source = self.source(path)
         is_what_ran = source is not None and overlay.content_of(source) == content
         syntax = contents.syntax_digest(source, remember=True) if source is not None and is_what_ran else UNKNOWN
@@ -146,26 +163,27 @@ class ReadRecorder:
             if path not in self._missing:
                 self._missing[path] = access.subject
                 self._unsent_missing.append(path)
-        elif path.endswith(".py"):
-            self._take_path(Access(overlay.RAN, os.path.realpath(path), overlay.content_of(self.source(path) or b"")))
         elif path not in self._stamps:
             self._take_file(access.subject, path, access.detail)
             self.take_in(named.script_accesses(path, self.place.folder))
 
     def _take_file(self, event_path: str, path: str, stamp: str, by_size: bool = False) -> None:
         """Record a file that had this stamp when it was read. With `by_size` it is not hashed."""
-        changed_ns, _, size, _ = stamp.split(":")
-        if relevance.is_credential_file(path, int(size)):
+        if relevance.is_credential_file(path, contents.size_in(stamp)):
             return
         self._stamps[path] = stamp
         content = contents.size_and_time(stamp) if by_size else _content_at(path, stamp)
-        was_written_meanwhile = self._began_ns <= int(changed_ns) <= time.time_ns()
+        was_written_meanwhile = self._is_from_this_attempt(stamp)
         if was_written_meanwhile and not os.path.exists(path):  # a scratch file
             self._outputs.add(path)
             return
         self._add("file", event_path, content, contents.short_stamp(stamp))
         if was_written_meanwhile:
             self._add_change(path, stamp)
+
+    def _is_from_this_attempt(self, stamp: str) -> bool:
+        changed_ns = int(stamp.partition(":")[0])
+        return self._began_ns <= changed_ns <= time.time_ns()
 
     def _take_named(self, access: Access, path: str) -> None:
         holds_project = is_beneath(self.place.root, path) or is_beneath(self.place.folder, path)
@@ -210,17 +228,22 @@ class ReadRecorder:
                 stamp = contents.present_stamp(path)
                 if not stamp or path in self._outputs or not os.path.isfile(path):
                     continue
-                changed_ns, _, size, _ = map(int, stamp.split(":"))
-                hashed_bytes += size
+                hashed_bytes += contents.size_in(stamp)
                 event_path = f"{folder.event_path}/{name}"
                 if path.endswith(".py"):
                     self._take_path(Access(kind=audit.OPENED, subject=event_path, detail=stamp))
-                elif changed_ns >= self._began_ns:  # the trial may have read it before the change, or after
+                elif self._is_from_this_attempt(stamp):  # the trial may have read it before the change, or after
                     self._add("file", event_path, UNKNOWN)
                     self._add_change(path, stamp)
                 else:
                     self._take_file(event_path, path, stamp, by_size=hashed_bytes > MAX_UNSEEN_BYTES_TO_HASH)
         self._undecided_folders = []
+
+    def _follow_unwatched_code(self) -> None:
+        """Record what the Python files spell out that were named or opened, but were never seen to run."""
+        for path in self._modules_opened:  # the list grows meanwhile, by the modules that these import
+            if path not in self._modules_run:
+                self.take_in(accesses_in_source(path, self.place))
 
     def _settle_missing(self, path: str) -> None:
         """Record a file that was looked for in vain, unless the trial has written it since.
