@@ -89,10 +89,11 @@ class Trial:
         self.context.log_artifact(path, name)
 
     def cached(self, key: Hashable, build: Callable[[], Built]) -> Built:
-        """Return the object that this worker keeps under `key` for later trials, built if need be. Do not change it.
+        """Return the object that this worker keeps under `key` for later trials, built if need be.
 
         `build` draws from a fixed seed of its own, so a trial gives the same result on a new worker and a used one.
-        What the last two trials have not asked for is let go once it takes a GiB.
+        What the last two trials have not asked for is let go once it takes a GiB. An object that your function changes
+        is built again for the next trial. A recipe must not change it.
         """
         return self.context.cached(key, build)
 

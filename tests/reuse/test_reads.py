@@ -341,3 +341,13 @@ def test_a_shell_script_that_sets_pythonpath_anew_is_still_followed(tmp_path, mo
     run(keys)
     write("2.txt", "3")
     assert stale_values(keys) == {2}
+
+
+def test_a_wrapped_reader_can_still_be_sent_to_another_process(tmp_path, monkeypatch):
+    source = """
+    import os, pathlib, pickle, pyarrow.csv, safetensors, torch
+    def main(params, trial):
+        wrapped = [os.path.exists, pathlib.Path.exists, torch.save, pyarrow.csv.read_csv, safetensors.safe_open]
+        return sum(pickle.loads(pickle.dumps(function)) is function for function in wrapped)
+    """
+    assert run(function_project(tmp_path, monkeypatch, source, values=[1])).trials[0]["score"] == 5

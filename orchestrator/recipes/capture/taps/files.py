@@ -50,18 +50,21 @@ PROBES = {
     "genericpath": ("exists", "isfile", "isdir"),
     "pathlib": ("Path.exists", "Path.is_file", "Path.is_dir"),
 }
+WRITE_MODES = frozenset(("w", "wb", "w+", "w-", "x"))
 PATH_KEYWORDS = ("source", "path", "path_or_paths", "filename", "file", "f", "name", "data", "where", "input_file")
 
 
 def tap_files(module: ModuleType) -> None:
     """Wrap those functions of a module that READERS, WRITERS and PROBES list, and that this version of it has."""
-    tables = ((READERS, _announcing_reads), (WRITERS, _announcing_writes), (PROBES, _announcing_absence))
+    tables = ((READERS, _announcing_use), (WRITERS, _announcing_writes), (PROBES, _announcing_absence))
     for table, wrap in tables:
         for dotted_name in table.get(module.__name__, ()):
             class_name, _, name = dotted_name.rpartition(".")
             owner = getattr(module, class_name, None) if class_name else module
             if owner and hasattr(owner, name):
-                setattr(owner, name, wrap(getattr(owner, name)))
+                wrapper = wrap(getattr(owner, name))
+                wrapper.__module__ = module.__name__  # pickle looks a function up there, and must find the wrapper
+                setattr(owner, name, wrapper)
 
 
 def _paths_among(args: tuple[object, ...], kwargs: dict[str, object]) -> Iterator[str]:
@@ -73,18 +76,20 @@ def _paths_among(args: tuple[object, ...], kwargs: dict[str, object]) -> Iterato
                 yield os.fsdecode(item)
 
 
-def _announcing(event: str, original: Callable[..., object]) -> Callable[..., object]:
+def _announcing_use(original: Callable[..., object], always_writes: bool = False) -> Callable[..., object]:
     @functools.wraps(original, updated=())
     def announcing(*args: object, **kwargs: object) -> object:
+        modes = [mode for mode in (*args[1:3], kwargs.get("mode")) if isinstance(mode, str)]
+        event = "sweep.write" if always_writes or WRITE_MODES.intersection(modes) else "sweep.read"
         for path in _paths_among(args, kwargs):
-            sys.audit(event, path)
+            sys.audit(event, path.partition("?format=")[0])  # XGBoost takes a file's format in this way
         return original(*args, **kwargs)
 
     return announcing
 
 
-_announcing_reads = functools.partial(_announcing, "sweep.read")
-_announcing_writes = functools.partial(_announcing, "sweep.write")
+def _announcing_writes(original: Callable[..., object]) -> Callable[..., object]:
+    return _announcing_use(original, always_writes=True)
 
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033  # both path modules must get the same wrapper, or pickling it fails
