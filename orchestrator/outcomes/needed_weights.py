@@ -67,7 +67,7 @@ class NeededWeights:
     def _other_sweeps(self) -> dict[str, History]:
         """Return the history of each other sweep. Archives are left out, since their trials never run again."""
         histories = {}
-        for other in sweeps_in(self._store.location):
+        for other in sweeps_in(self._store.location, self._store.files):
             if other.name in self._own_names:
                 continue
             try:

@@ -13,6 +13,7 @@ from orchestrator.core.history import History
 from orchestrator.core.records import NO_FILES, Checkpoint
 from orchestrator.store import claim
 from orchestrator.store.backends.factory import open_files
+from orchestrator.store.backends.protocol import Files
 from orchestrator.store.ledger import FORMAT_FILE, PER_TRIAL_FOLDERS, Ledger
 from orchestrator.store.ledger_reader import LedgerReader
 from orchestrator.store.metrics import Metrics
@@ -39,10 +40,17 @@ SCRIPT_SPARES = "torch-saves"  # the folder among a trial's outputs for its scri
 class SweepStore:
     """One sweep's files in a store. Opening it writes nothing. `threads` and `patience` are those of `open_files`."""
 
-    def __init__(self, location: str, name: str, threads: int | None = None, patience: float | None = None) -> None:
+    def __init__(
+        self,
+        location: str,
+        name: str,
+        threads: int | None = None,
+        patience: float | None = None,
+        files: Files | None = None,
+    ) -> None:
         self.location = location
         self.name = name
-        self.files = open_files(location, threads, patience)
+        self.files = files or open_files(location, threads, patience)
         self.claims = f"{name}/claims"
         self.ledger = Ledger(self.files, name)
         self.metrics = Metrics(self.files, name)
@@ -200,10 +208,11 @@ def _require_known_format(content: bytes, address: str) -> None:
         )
 
 
-def sweeps_in(location: str) -> list[SweepStore]:
-    """Return all sweeps of a store, in the order of their names."""
-    names = sorted(open_files(location).folders(""))
-    candidates = (SweepStore(location, name) for name in names if not name.startswith("."))
+def sweeps_in(location: str, files: Files | None = None) -> list[SweepStore]:
+    """Return all sweeps of a store, in the order of their names. `files` is that store, if it is open already."""
+    files = files or open_files(location)
+    names = sorted(files.folders(""))
+    candidates = (SweepStore(location, name, files=files) for name in names if not name.startswith("."))
     return [store for store in candidates if store.is_sweep()]
 
 

@@ -32,6 +32,7 @@ ASKED = "asked"  # an environment variable was asked for
 FOLDER = "folder"
 RELATIVE = "/./"  # in an event's path, this parts the working folder from a path that was given relative to it
 MAX_PATH_LENGTH = 1024
+CODE_SUFFIXES = (".py", ".pyc", ".pth", ".zip", ".egg", "-info", ">")  # the last ends a name such as <string>
 KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
 SHELL_PUNCTUATION = str.maketrans(dict.fromkeys("|;&<()'\"`=,", " "))
 
@@ -121,9 +122,10 @@ class Auditor:
         if not os.path.isabs(path):
             path = f"{os.getcwd()}{RELATIVE}{path}"
         key = (kind, path, detail)
-        if key in self.seen or path.startswith(KERNEL_FOLDERS) or overlay.is_installed(path):
+        if key in self.seen or f"{path}/".startswith(KERNEL_FOLDERS) or overlay.is_installed(path):
             return None
-        caller = self._callers.of_path(frame)
+        is_data = kind == OPENED and not path.endswith(CODE_SUFFIXES) and "-info/" not in path
+        caller = self._callers.of_path(frame, is_data)
         if caller == OURS or (caller == LIBRARY and kind not in (OUTPUT, MADE) and self._is_in_hidden_folder(path)):
             return None
         self.seen.add(key)

@@ -41,10 +41,13 @@ class Callers:
             self._authors[file] = self._author_of_file(file)
         return self._authors[file]
 
-    def of_path(self, frame: FrameType | None) -> str:
-        """Return who had the standard library use a path: USERS or LIBRARY, or OURS if the use does not count."""
+    def of_path(self, frame: FrameType | None, is_data: bool = False) -> str:
+        """Return who had the standard library use a path: USERS or LIBRARY, or OURS if the use does not count.
+
+        With `is_data`, the import system may be reading a package's data for its caller, and is not finding code.
+        """
         while frame:
-            if f"{frame.f_globals.get('__name__')}.".startswith(CODE_FINDERS):
+            if not is_data and f"{frame.f_globals.get('__name__')}.".startswith(CODE_FINDERS):
                 return OURS
             author = self.author(frame)
             is_wrapper = author == OURS and frame.f_code.co_name in OUR_WRAPPERS

@@ -62,6 +62,10 @@ class Reads:
         self._shared: _SharedFiles | None = None
         self._bytes_read = 0  # of the shared events
 
+    def __reduce__(self) -> tuple[type["Reads"], tuple[()]]:
+        """Pickle as an empty record, since the locks and files belong to this process."""
+        return Reads, ()
+
     def watch_this_process(self, local_code: overlay.Overlay) -> None:
         """Have an auditor report to this object for the rest of the process's life."""
         self._auditor = audit.Auditor(local_code, self.note_here)

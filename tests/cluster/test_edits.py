@@ -155,7 +155,7 @@ def test_a_changed_module_makes_its_trials_stale_until_they_are_refreshed(projec
     project.write("lib/sometimes.py", "ADD = -5")
 
     said = "2 of 3 trials are stale: lib/sometimes.py changed since"
-    again = project.run()
+    again = project.run("--no-refresh")
     assert said in again.err and said in again.json["warnings"][0] and scores(again) == scores(first)
     planned = project.sweep("plan", "sweep.yaml", "--json")
     for finished in (again, planned, project.sweep("results", "runs/sweep", "--json")):
@@ -166,7 +166,7 @@ def test_a_changed_module_makes_its_trials_stale_until_they_are_refreshed(projec
     exported = project.sweep("export", "sweep.yaml", "--to", "out", "--trial", first.by("params.x")[2]["id"])
     assert "is stale" in exported.err and json.loads((project.folder / "out/provenance.json").read_text())["stale"]
 
-    fresh = project.run("--refresh")
+    fresh = project.run()
     assert scores(fresh) == {1: ("completed", 11), 2: ("completed", 7), 3: ("completed", 8)}
     assert fresh.json["warnings"] == [] and "1 reused, 2 refreshed" in fresh.err
     assert {x["id"] for x in fresh.trials} == {x["id"] for x in first.trials}
@@ -246,7 +246,7 @@ def test_a_module_beside_a_linked_project_counts(project):
     project.write("sweep.yaml", {**SCRIPT, "command": ["python", "link/train.py"]})
     assert not project.run().trials[0]["stale"]
     project.write("ml-packages/common/shared.py", "X = 2")
-    assert project.run().trials[0]["stale"]
+    assert project.run().trials[0]["score"] == 2
 
 
 def test_an_update_reaches_a_job_through_s3_and_keeps_its_workers(project, s3, tmp_path_factory):

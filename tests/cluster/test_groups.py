@@ -135,11 +135,11 @@ def test_a_finished_sweep_runs_nothing_and_edits_are_explained(project):
     assert "2 reused" in again.err and " ray\n" not in again.err and " pydantic\n" in again.err
     project.write("config.py", "SCALE = 22")
     assert "config.py changed since" in project.run("space.params.x=[1,2,3]").err
-    assert len(project.lines("ran")) == 3
+    assert len(project.lines("ran")) == 5
     project.write("train.py", source + " + 0")
     assert "the content of function has changed" in project.sweep("plan", "sweep.yaml", "--json").json["warnings"][0]
     project.sweep("reset", "sweep.yaml")
-    (aside,) = project.folder.glob("runs/sweep.*")
+    aside = max(project.folder.glob("runs/sweep.*"))  # the earlier one holds the stale trials
     assert len(project.sweep("results", aside, "--json").trials) == 3
     assert project.sweep("plan", "sweep.yaml", "--json").json["warnings"] == []
 

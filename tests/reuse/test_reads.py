@@ -80,6 +80,7 @@ INPUTS = {
     "project folder": ("score = sum(read(x) for x in os.listdir() if x.endswith('.tsv'))", lambda: write("new.tsv")),
     "module": ("import helper; score = helper.X", lambda: write("helper.py", "X = 2")),
     "optional module": ("try: from overrides import score\nexcept ImportError: pass", lambda: write("overrides.py", "score = 1")),
+    "package data": ("import pkgutil; score = len(pkgutil.get_data('assets', 'words.txt'))", lambda: write("assets/words.txt")),
     "executed": ("exec(open('settings.py').read())", lambda: write("settings.py", "score = 2")),
     "getenv": ("score = len(os.getenv('FIRST', ''))", set_variable("FIRST")),
     "in environ": ("score = 'SECOND' in os.environ", set_variable("SECOND")),
@@ -101,7 +102,7 @@ INPUTS = {
 }  # fmt: skip
 FILES = [
     *("a.txt", "b.txt", "../outside/c.txt", "n.txt", "v1.txt", "gone.txt", "update.txt", "listed/x", "tree/deep/x", "old.tsv"),
-    *("globbed/x.csv", "nested/deep/x.csv", "d.txt", "e.txt", "f.txt", "g.txt", "h.txt", "j.txt", "folder/i.txt", "model/config.json"),
+    *("globbed/x.csv", "nested/deep/x.csv", "d.txt", "e.txt", "f.txt", "g.txt", "h.txt", "j.txt", "assets/words.txt", "assets/__init__.py", "folder/i.txt", "model/config.json"),
     *("model/w.safetensors", "model/README.txt"),
 ]  # fmt: skip
 
@@ -197,6 +198,7 @@ OUTPUTS = {
     "cache beside the data": "os.listdir('images'); open(f\"images/{params['way']}.cache\", 'w').close()",
     "credentials": "os.environ.get('HF_TOKEN'); os.environ.get('DATABASE_URL'); read('api_key.txt')",
     "the job": "[os.environ.get(x) for x in ('SLURM_JOB_ID', 'PWD', 'HOSTNAME', 'TERM')]; dict(os.environ); os.environ.copy(); list(os.environ.items())",
+    "processes": "import psutil; psutil.pids()",
     "flag": "os.path.exists('STOP')",
 }  # fmt: skip
 
@@ -351,3 +353,11 @@ def test_a_wrapped_reader_can_still_be_sent_to_another_process(tmp_path, monkeyp
         return sum(pickle.loads(pickle.dumps(function)) is function for function in wrapped)
     """
     assert run(function_project(tmp_path, monkeypatch, source, values=[1])).trials[0]["score"] == 5
+
+
+def test_the_store_is_no_part_of_a_listing_of_the_project(tmp_path, monkeypatch):
+    keys = function_project(tmp_path, monkeypatch, "import os\ndef main(params, trial): return len(os.listdir())")
+    run(keys)
+    assert stale_values(keys) == set()
+    write("shard-2")
+    assert stale_values(keys) == {1, 2, 3}

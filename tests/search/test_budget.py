@@ -5,6 +5,7 @@ import random
 import pytest
 
 from orchestrator import SpecError
+from orchestrator.driver.stale_trials import OnStale
 from orchestrator.outcomes.migrations.correction import Correction
 from orchestrator.reporting import summary
 from tests.support.corrections import add_correction
@@ -156,6 +157,6 @@ def test_a_refresh_that_cannot_be_paid_for_sets_nothing_aside(timed, monkeypatch
     add_correction(monkeypatch, Correction("it was wrong"))
     with pytest.raises(SpecError, match=r"will have used about 4\. Raise it"):
         timed.run(keys)
-    assert timed.run(keys).best == before and len(timed.evaluated) == 40
+    assert timed.run(keys, on_stale=OnStale.LEAVE).best == before and len(timed.evaluated) == 40
     timed.run(keys | {"limits.device_hours": 4.1})
     assert len(timed.run(SEARCH | {"limits.device_hours": 5.1}).trials) == 3

@@ -104,14 +104,31 @@ class PipedCluster:
             pipe.recv()
             if ready.wait() == 0:
                 self.events.put(GroupReady(group, "cpu", "cpu", False))
-            while posted := pipe.recv():
+            while pipe.poll(None):
                 with self.lock:
+                    posted = pipe.recv()
                     if group not in self.groups:
                         return
-                    if not isinstance(posted.messages[0], AttemptEnded) and self.watch(posted.messages[0]):
-                        break
-                    self.events.put(posted)
+                    if not isinstance(posted.messages[0], AttemptEnded):
+                        if self.watch(posted.messages[0]):
+                            break
+                        self.events.put(posted)
+                        continue
+                self._end_after_other_ranks(group, pipe, posted)
         self.close_group(group, "a worker process died")
+
+    def _end_after_other_ranks(self, group, pipe, ending):
+        """On Ray, all that the ranks have sent reaches the driver before the attempt's end does."""
+        while True:
+            with self.lock:
+                if group not in self.groups:
+                    return
+                if not any(
+                    other.poll() and process.is_alive() for process, other, _ in self.groups[group] if other is not pipe
+                ):
+                    self.events.put(ending)
+                    return
+            time.sleep(0.001)
 
     def close_group(self, group, cause):
         with self.lock:

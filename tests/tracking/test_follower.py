@@ -190,7 +190,7 @@ def test_a_refreshed_trial_gets_a_new_run_and_its_old_one_leaves_the_sort(tmp_pa
     mirror(tmp_path, target)
     add_correction(monkeypatch, Correction("fixed", lambda record: record.params["params.x"] == 1))
     simulation.curve = lambda *_: 7
-    results = simulation.run(spec, refresh=True)
+    results = simulation.run(spec)
     for uri in (target, target, Target(f"sqlite:///{tmp_path}/empty.db")):
         mirror(tmp_path, uri)
         client, _, runs = runs_of(uri.uri, tmp_path.name, order_by=["metrics.`best/loss` ASC"])

@@ -116,7 +116,7 @@ def test_an_evicted_base_is_freed_before_the_next_is_loaded(tmp_path, monkeypatc
     monkeypatch.setattr(pretrained, "KEPT_BYTES", 0)
     spec, kept = samples.chat(tmp_path, hidden_size=64, intermediate_size=64), WorkerCache()
     run_trial(tmp_path, spec, {"model.dtype": "int4", "train.duration": 1}, kept=kept)
-    layers = [weakref.ref(x) for model in kept["base models"].values() for x in model.modules()]
+    layers = [weakref.ref(x) for model in kept["base models"].value.values() for x in model.modules()]
     gc.collect()
     gc.freeze()  # as a worker does after its first trial
     try:

@@ -30,7 +30,7 @@ note("import")
 
 def files_read(history, trial_id):
     reads = [read for first, end in history.trials[trial_id].reads for read in history.reads.rows[first:end]]
-    return {read.name for read in reads if read.kind in ("module", "file")}
+    return {read.name for read in reads if read.kind in ("module", "file") and read.content != "absent"}
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import glob
 import hashlib
 import os
 import re
-import warnings
 
 from orchestrator.core.reads import ABSENT, NAME_SEPARATOR
 from orchestrator.core.redaction import is_credential_name, without_password
@@ -73,7 +72,7 @@ def listing_content(folder: str, pattern: str, store: str) -> str:
     except OSError:
         names = []
     names = [name.rstrip("/") for name in names if not name.startswith(".") and "__pycache__" not in name]
-    if store and is_beneath(store, folder):
+    if store and is_beneath(store, os.path.normpath(folder)):
         store_name = os.path.relpath(store, folder)
         names = [name for name in names if not is_beneath(name, store_name)]
     if not relevance.is_log(pattern):  # logs may be the data
@@ -93,8 +92,7 @@ def syntax_digest(source: bytes, remember: bool = False) -> str:
     if cached and len(cached) == DIGEST_LENGTH:  # otherwise it is half written
         return cached.decode()
     try:
-        with warnings.catch_warnings(action="ignore"):
-            digest = content_of(ast.dump(ast.parse(source)).encode(errors="backslashreplace"))
+        digest = content_of(ast.dump(ast.parse(source)).encode(errors="backslashreplace"))
     except (SyntaxError, ValueError, RecursionError):
         return content_of(source)
     if remember and is_worth_caching:

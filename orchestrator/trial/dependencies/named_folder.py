@@ -17,7 +17,8 @@ class NamedFolder:
     """A folder that was given to the trial, with the files that it held at that time.
 
     Attributes:
-        files: Their paths within the folder, without hidden ones and logs. It is empty if there are over MAX_FILES.
+        files: Their paths within the folder, without hidden ones and logs.
+        is_too_large: It has over MAX_FILES files. Then `files` is empty.
     """
 
     def __init__(self, event_path: str, store: str) -> None:
@@ -25,6 +26,7 @@ class NamedFolder:
         self.event_path = event_path
         self.path = os.path.normpath(event_path)
         self._store = store
+        self.is_too_large = False
         self.files = self._walk()
 
     def unseen_inputs(self, opened: Collection[str]) -> list[str]:
@@ -42,7 +44,7 @@ class NamedFolder:
 
     def new_files(self) -> set[str]:
         """Return the files that have appeared since, which the trial is taken to have written."""
-        return set(self._walk()) - set(self.files)
+        return set() if self.is_too_large else set(self._walk()) - set(self.files)
 
     def _walk(self) -> list[str]:
         files: list[str] = []
@@ -51,6 +53,7 @@ class NamedFolder:
             prefix = f"{folder}/"[len(self.path) + 1 :]
             files += [prefix + name for name in names if name[0] != "." and not relevance.LOG_NAME.search(name)]
             if len(files) > MAX_FILES:
+                self.is_too_large = True
                 return []
         return files
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 from typing import NamedTuple
 
 from orchestrator.core.reads import Read
@@ -14,6 +15,11 @@ class Place(NamedTuple):
     root: str  # the real path of the folder of its code
     folder: str  # the real path of its working folder, or "" if that is not known
     store: str = ""  # the real path of the store, which changes with every run
+
+    def is_busy(self, folder: str) -> bool:
+        """Tell whether all sorts of files come and go in a folder: the project's or above, the store, home or /tmp."""
+        holds_project = is_beneath(self.root, folder) or is_beneath(self.folder, folder)
+        return holds_project or folder in (self.store, tempfile.gettempdir(), os.path.expanduser("~"))
 
     def name(self, path: str) -> str:
         """Return the path from the root, for an absolute and normal path."""

@@ -14,7 +14,7 @@ from orchestrator.trial import audit, overlay
 from orchestrator.trial.dependencies import contents, named, relevance
 from orchestrator.trial.dependencies.named_folder import NamedFolder
 from orchestrator.trial.dependencies.named_objects import NamedObject
-from orchestrator.trial.dependencies.places import Place, is_beneath
+from orchestrator.trial.dependencies.places import Place
 from orchestrator.trial.dependencies.unwatched_code import accesses_in_source
 from orchestrator.trial.reads import Access, Seen
 
@@ -64,7 +64,8 @@ class ReadRecorder:
         self._named_missing: set[str] = set()
         self._named_folders: dict[str, NamedFolder] = {}
         self._undecided_folders: list[NamedFolder] = []
-        self._project_listings: dict[str, Access] = {}
+        self._busy_listings: dict[str, Access] = {}
+        self._unparsed_modules: list[tuple[str, str, bytes]] = []  # each with the digest of what ran, and its source
         self._modules_run: set[str] = set()  # by real path
         self._modules_opened: list[str] = []  # likewise. An interpreter that we cannot watch may run these
         self._listings: set[tuple[str, str]] = set()  # each with its glob
@@ -94,10 +95,11 @@ class ReadRecorder:
         """Return the reads since the last call. The last call also looks for what has changed during the attempt."""
         with self._lock:
             self._count_named_folders()
-            self._narrow_project_listings()
+            self._narrow_busy_listings()
             if is_last:
                 self._follow_unwatched_code()
                 self._find_unseen_writes()
+            self._parse_modules()
             for path in self._unsent_missing:
                 self._settle_missing(path)
             for kind, path in self._unsent_outputs:
@@ -151,10 +153,7 @@ class ReadRecorder:
         stamp = "" if path in self._copy else contents.present_stamp(path)
         if stamp and self._is_from_this_attempt(stamp):
             self._add_change(path, stamp)
-        source = self.source(path)
-        is_what_ran = source is not None and overlay.content_of(source) == content
-        syntax = contents.syntax_digest(source, remember=True) if source is not None and is_what_ran else UNKNOWN
-        self._add("module", path, content, syntax)
+        self._unparsed_modules.append((path, content, self.source(path) or b""))
 
     def _take_opened(self, access: Access, path: str) -> None:
         if access.kind == audit.UPDATED:
@@ -186,29 +185,27 @@ class ReadRecorder:
         return self._began_ns <= changed_ns <= time.time_ns()
 
     def _take_named(self, access: Access, path: str) -> None:
-        holds_project = is_beneath(self.place.root, path) or is_beneath(self.place.folder, path)
         if not access.detail:
             self._named_missing.add(path)
-        elif not holds_project and path not in self._named_folders:
+        elif not self.place.is_busy(path) and path not in self._named_folders:
             self._named_folders[path] = NamedFolder(access.subject, self.place.store)
             self._undecided_folders.append(self._named_folders[path])
 
     def _take_listing(self, access: Access, path: str) -> None:
-        if access.detail in ("", "*") and path in (self.place.root, self.place.folder):
-            if access.detail or path not in self._project_listings:
-                self._project_listings[path] = access
+        if access.detail in ("", "*") and self.place.is_busy(path):
+            if access.detail or path not in self._busy_listings:
+                self._busy_listings[path] = access
         else:
             self._add_listing(access.subject, access.detail or "*")
 
     # What is decided only when a result rests on it
 
-    def _narrow_project_listings(self) -> None:
-        """Record a listing of the project's own folder only for the kinds of file that were read there.
+    def _narrow_busy_listings(self) -> None:
+        """Record a listing of a busy folder, such as the project's own, only for the kinds of file read there.
 
-        Notes, specs and exports come and go in that folder. It counts whole if the user's code listed it, and then
-        opened nothing in it.
+        It counts whole if the user's code listed it, and then opened nothing in it.
         """
-        for folder, access in self._project_listings.items():
+        for folder, access in self._busy_listings.items():
             suffixes = {os.path.splitext(path)[1] for path in self._stamps if os.path.dirname(path) == folder}
             patterns = [f"*{suffix}" for suffix in suffixes]
             if any(os.path.dirname(listed) == folder for listed, _ in self._listings):
@@ -221,7 +218,7 @@ class ReadRecorder:
         for folder in self._undecided_folders:
             names = folder.unseen_inputs(self._stamps)
             if names is folder.files:
-                self._add_listing(folder.event_path, "**")
+                self._add_listing(folder.event_path, "*" if folder.is_too_large else "**")
             hashed_bytes = 0
             for name in sorted(names):
                 path = f"{folder.path}/{name}"
@@ -244,6 +241,18 @@ class ReadRecorder:
         for path in self._modules_opened:  # the list grows meanwhile, by the modules that these import
             if path not in self._modules_run:
                 self.take_in(accesses_in_source(path, self.place))
+
+    def _parse_modules(self) -> None:
+        """Record the new modules with their syntax.
+
+        That waits for the trial's own thread, since before Python 3.11.8 two threads that parse at once can fail.
+        """
+        for path, content, source in self._unparsed_modules:
+            is_what_ran = overlay.content_of(source) == content
+            self._add(
+                "module", path, content, contents.syntax_digest(source, remember=True) if is_what_ran else UNKNOWN
+            )
+        self._unparsed_modules = []
 
     def _settle_missing(self, path: str) -> None:
         """Record a file that was looked for in vain, unless the trial has written it since.

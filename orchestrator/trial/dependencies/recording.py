@@ -78,8 +78,8 @@ class Recording:
         with self._lock:
             self.reads.catch_up()
             accesses = self.reads.seen[self._taken :]
-            self._taken += len(accesses)
             self.recorder.take_in(accesses)
+            self._taken += len(accesses)  # last, so that an error on the thread comes again where it fails the trial
 
 
 def inputs_among(recorder: ReadRecorder, accesses: Iterable[Seen]) -> list[Read]:

@@ -6,7 +6,6 @@ That is so for one that is started with `-I` or `-E`, or without our start-up fo
 import ast
 import os
 import re
-import warnings
 from collections.abc import Iterator
 
 from orchestrator.trial import audit, overlay
@@ -24,8 +23,7 @@ def accesses_in_source(path: str, place: Place) -> Iterator[Access]:
     for name in VARIABLE.findall(source):
         yield Access(kind=audit.ASKED, subject=name.decode(), detail="")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
+        tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return
     folder = os.path.dirname(path)

@@ -42,7 +42,7 @@ def test_an_edit_before_the_upload_does_not_reach_the_node(scripts):
     assignment = Assignment(
         "trial",
         judging=Judging(objectives=("loss",)),
-        task=Task(files=planned.inputs),
+        task=Task(recipe="script", files=planned.inputs),
         environment=Environment(uploads=preparation.uploads(planned)),
     )
     assignment.task.config, driver = planned.config.model_dump(exclude_unset=True), Driver(Action.CONTINUE, None)
@@ -92,7 +92,9 @@ def test_each_shard_of_a_split_reaches_the_node(scripts):
         (preparation := Preparation(journal)).prepare(planned, copy=True)
     shutil.rmtree(scripts.project.folder / "set")
     assignment = Assignment(
-        "trial", task=Task(files=planned.inputs), environment=Environment(uploads=preparation.uploads(planned))
+        "trial",
+        task=Task(recipe="gpt", files=planned.inputs),
+        environment=Environment(uploads=preparation.uploads(planned)),
     )
     assignment.task.config = planned.config.model_dump(exclude_unset=True)
     values, _ = localize(assignment, SharedCache(scripts.store.files), {}, Reads())
