@@ -1,6 +1,7 @@
 """Hashes a function by what it computes, so that the same function has the same trial ids in every Python process."""
 
 import dis
+import functools
 import hashlib
 import re
 import sys
@@ -50,6 +51,11 @@ def is_importable(value: object) -> bool:
     return target is value
 
 
+def is_local_cache(value: object) -> bool:
+    """Tell whether a value is a function with a `functools` cache that no other process could import."""
+    return isinstance(value, functools._lru_cache_wrapper) and not is_importable(value)
+
+
 def global_generator_method(value: object) -> str | None:
     """Return `MODULE:NAME` if the value is a function such as `random.uniform`, and None otherwise.
 
@@ -80,6 +86,8 @@ def _parts(value: object) -> list[object]:
         return _code_parts(value)
     if callable(value) and is_importable(value):
         return [value.__module__, value.__qualname__]  # type: ignore[attr-defined]
+    if is_local_cache(value):
+        return [value.__wrapped__]  # type: ignore[attr-defined]
     if isinstance(value, types.FunctionType):
         return _function_parts(value)
     if isinstance(value, type):

@@ -23,7 +23,7 @@ def used_record(trial_id: str, trial: TrialSpec, reads: Iterable[Read], table: R
 
 def _can_be_checked(read: Read, variables: Mapping[str, str]) -> bool:
     if read.kind == "variable":
-        return read.content == variable_content(variables.get(read.name))
+        return read.content == variable_content(read.name, variables)
     if read.kind in ("file", "listing") and read.given.startswith("/") and read.content != ABSENT:
         return _is_filled(read.given if read.kind == "listing" else os.path.dirname(read.given))
     return True

@@ -102,7 +102,15 @@ class ChangedInputs:
                 writers = self._peers.writers(read.name)
                 if trial not in writers:
                     changes = [change for writer in writers for change in self._direct_changes(writer)]
+                    if not changes and self._was_rebuilt(read, trial, writers):
+                        changes = [Change(read=read, name=read.name, verb="changed")]
         return changes
+
+    def _was_rebuilt(self, read: Read, reader: TrialRecord, writers: list[TrialRecord]) -> bool:
+        """Tell whether a stale trial has run again since another read its file, and has written that differently."""
+        reruns = [writer for writer in writers if writer.archived_sweeps and writer.spans]
+        is_newer = any(writer.spans[0].start > reader.last_heard for writer in reruns)
+        return is_newer and self._present.of(read).content != ABSENT
 
     def _direct_changes(self, trial: TrialRecord) -> list[Change]:
         self._check(trial.reads)

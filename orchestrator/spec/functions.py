@@ -1,15 +1,17 @@
 """Gives an importable name to a function that a spec holds as an object, such as one from a notebook's cell."""
 
 import base64
+import functools
 import io
 import os
 import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.fingerprint import Fingerprinter, global_generator_method, is_importable
+from orchestrator.core.fingerprint import Fingerprinter, global_generator_method, is_importable, is_local_cache
 from orchestrator.core.usercode import PICKLE_FOLDER, PICKLE_PREFIX, import_root
 from orchestrator.spec.nodes import Origin
 
@@ -84,8 +86,16 @@ def _pickle(function: Callable[..., object]) -> bytes:
             method = global_generator_method(value)
             if method:
                 return pkgutil.resolve_name, (method,)
+            if is_local_cache(value):  # pickle would send only its name
+                options = value.cache_parameters()  # type: ignore[attr-defined]
+                return _with_cache, (value.__wrapped__, options)  # type: ignore[attr-defined]
             return super().reducer_override(value)
 
     file = io.BytesIO()
     Pickler(file).dump(function)
     return file.getvalue()
+
+
+def _with_cache(function: Callable[..., object], options: dict[str, Any]) -> Callable[..., object]:
+    """Give an unpickled function its `functools` cache again, which starts empty."""
+    return functools.lru_cache(**options)(function)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # The events that an auditor notes, beside those of the overlay.
 OPENED = "opened"  # a file was opened for reading. The detail is its stamp, which is empty if it does not exist
 UPDATED = "updated"  # the same, for a file that was opened for reading and writing
+FOUND = "found"  # a path was asked for, and exists
 OUTPUT = "output"  # a path is being written or removed
 MADE = "made"  # a folder is being created
 LISTED = "listed"  # a folder was listed. The detail is the glob, which is empty if a library listed all of it
@@ -32,7 +33,7 @@ ASKED = "asked"  # an environment variable was asked for
 FOLDER = "folder"
 RELATIVE = "/./"  # in an event's path, this parts the working folder from a path that was given relative to it
 MAX_PATH_LENGTH = 1024
-CODE_SUFFIXES = (".py", ".pyc", ".pth", ".zip", ".egg", "-info", ">")  # the last ends a name such as <string>
+CODE_SUFFIXES = (".py", ".pyc", ".pth", "-info", ">")  # the last ends a name such as <string>
 KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
 SHELL_PUNCTUATION = str.maketrans(dict.fromkeys("|;&<()'\"`=,", " "))
 
@@ -92,10 +93,11 @@ class Auditor:
             "os.remove": self._on_remove,
             "subprocess.Popen": self._on_subprocess,
             "os.system": self._on_command,
-            # The taps on libraries raise these three.
+            # The taps on libraries raise the rest.
             "sweep.read": self._on_native_read,
             "sweep.write": self._on_write,
-            "sweep.missing": self._on_missing,
+            "sweep.probe": self._on_probe,
+            "sweep.measure": self._on_measure,
         }
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -157,7 +159,8 @@ class Auditor:
             return
         try:
             status = os.stat(path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
+            self.seen.discard((kind, path, ""))  # it may be opened once it exists
             self._note(kind, path, "")
             return
         if stat.S_ISREG(status.st_mode):
@@ -182,9 +185,20 @@ class Auditor:
         if database not in ("", ":memory:"):
             self._on_read(frame, database, UPDATED)
 
-    def _on_missing(self, frame: FrameType | None, given: object) -> None:
-        """Note a path that the user's code has found not to exist, such as an optional configuration."""
-        if self._callers.of_path(frame) == USERS:
+    def _on_probe(self, frame: FrameType | None, given: object, exists: bool) -> None:
+        """Note the user's question whether a path exists, as for an optional configuration."""
+        if not self._callers.is_users_call(frame):
+            return
+        if not exists:
+            self._on_read(frame, given)
+            return
+        path = self._new_path(frame, FOUND, given)
+        if path:
+            self._note(FOUND, path, "")
+
+    def _on_measure(self, frame: FrameType | None, given: object) -> None:
+        """Note the user's question for a file's size or time as a read. A cache is often checked in that way."""
+        if self._callers.is_users_call(frame):
             self._on_read(frame, given)
 
     def _on_native_read(self, frame: FrameType | None, given: str) -> None:

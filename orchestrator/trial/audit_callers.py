@@ -20,8 +20,8 @@ STANDARD = "standard"
 
 # These modules read source files and list folders only to find code, which the overlay notes already.
 CODE_FINDERS = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "pkg_resources", "linecache", "site.")
-# These libraries read the variables that the user's configuration names.
-VARIABLE_READERS = ("omegaconf", "click", "decouple", "environs")
+# These libraries look up the variables and the files that the user's configuration names.
+CONFIG_LIBRARIES = ("hydra", "omegaconf", "click", "decouple", "environs")
 # These functions of ours only stand between a caller and what it has called.
 OUR_WRAPPERS = ("__call__", "announcing", "cached_function", "_new_slot")
 ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")  # these define the methods of `os.environ`
@@ -61,10 +61,17 @@ class Callers:
         while frame:
             module = str(frame.f_globals.get("__name__"))
             if module not in ENVIRON_MODULES and frame.f_code.co_name != "expandvars":
-                is_users = self.author(frame) == USERS or module.partition(".")[0] in VARIABLE_READERS
-                return frame if is_users else None
+                return frame if self._acts_for_user(frame) else None
             frame = frame.f_back
         return None
+
+    def is_users_call(self, wrapper: FrameType | None) -> bool:
+        """Tell whether one of our wrappers was called by the user's code itself, or for the user's configuration."""
+        return bool(wrapper and wrapper.f_back and self._acts_for_user(wrapper.f_back))
+
+    def _acts_for_user(self, frame: FrameType) -> bool:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        return self.author(frame) == USERS or package in CONFIG_LIBRARIES
 
     def _author_of_file(self, file: str) -> str:
         real_path = os.path.realpath(file)

@@ -53,11 +53,8 @@ class VariableWatcher:
         texts = [constant for constant in frame.f_code.co_consts if isinstance(constant, str)]
         spelled = [text for text in texts if text.isidentifier() and text.isupper()]
         for name in spelled:
-            self._note(name)
-        prefixes = tuple(name for name in spelled if name.endswith("_"))
+            self._note(f"{name}*" if name.endswith("_") else name)
         for name in names:
-            if isinstance(name, str) and name.startswith(prefixes):
-                self._note(name)
             self._copying_at = (id(frame), frame.f_lasti)
             yield name
 

@@ -82,7 +82,7 @@ class TrialContext:
         self.forks = Forks(assignment, link)
         self.saver = CheckpointSaver(assignment, self.channel, workspace, self.position, self.forks)
         self.reporter = Reporter(assignment, self.channel, self.position, self.forks, self.saver)
-        self._shared_keys: dict[str, str] = {}  # the key in the store's cache, by the one that the trial gave
+        self._shared_folders: dict[str, Path] = {}  # those of the user's function, by key
         self._assignment = assignment
         self._outliving_trial = outliving_trial
 
@@ -133,18 +133,21 @@ class TrialContext:
             key = f"{key}-r{self.task.data_revision}"
         checked_build = functools.partial(_build_and_check, build, self.inputs.watched())
         fetch = functools.partial(self.channel.link.build, self.shared_cache)
-        find = functools.partial(fetch, key, checked_build)
         recording = self.inputs.recording
-        if recording and recording.follows_shared_folders:
+        if not recording or recording.param_names is None:  # a recipe puts all that matters into the key
+            return self.cached(("shared", self.shared_cache.files.address(), key), lambda: fetch(key, checked_build))
+        if key not in self._shared_folders:
+            self.channel.require_open()
             is_built_elsewhere = self.storage.prepare_with is not None
-            if key not in self._shared_keys:
-                self._shared_keys[key] = shared_key(key, build, recording, is_built_elsewhere)
-            key = self._shared_keys[key]
-            if is_built_elsewhere:
-                find = functools.partial(fetch, key, checked_build)
-            else:
-                find = functools.partial(find_or_build, key, checked_build, self.shared_cache, fetch, recording)
-        return self.cached(("shared", self.shared_cache.files.address(), key), find)
+            full_key = shared_key(key, build, recording, is_built_elsewhere)
+            with separate_randomness(seed=0):
+                if is_built_elsewhere:
+                    self._shared_folders[key] = fetch(full_key, checked_build)
+                else:
+                    self._shared_folders[key] = find_or_build(
+                        full_key, checked_build, self.shared_cache, fetch, recording
+                    )
+        return self._shared_folders[key]
 
     def take_over_from_parent(self) -> None:
         """For a branch, repeat its parent's reports and logs to the driver, and restore the parent's files.

@@ -55,6 +55,7 @@ class Reads:
         self._distinct: set[Seen] = set()
         self._collections: list[Collected] = []  # of the `collecting` blocks that are open
         self._by_child: dict[int, list[Access]] = {}
+        self._idle_children: dict[int, int] = {}  # the context switches of each when this trial began
         self._written: set[str] = set()
         self._auditor: audit.Auditor | None = None
         self._process_id = os.getpid()
@@ -72,16 +73,24 @@ class Reads:
         self._auditor.install()
 
     def begin_trial(self) -> None:
-        """Forget the last trial's accesses, except those of child processes that live on and will not repeat them."""
+        """Forget the last trial's accesses. Those of child processes that live on wait for `credit_busy_children`."""
         with self._lock:
             self.catch_up()
             self.seen = []
             self._distinct = set()
-            self._by_child = {child: seen for child, seen in self._by_child.items() if psutil.pid_exists(child)}
-            for accesses in self._by_child.values():
-                self.replay(accesses)
+            switches = {child: _context_switches(child) for child in self._by_child}
+            self._idle_children = {child: count for child, count in switches.items() if count is not None}
+            self._by_child = {child: self._by_child[child] for child in self._idle_children}
             if self._auditor:
                 self._auditor.seen.clear()
+
+    def credit_busy_children(self) -> None:
+        """Count all that a child of an earlier trial has accessed, once it works for this one. It tells only once."""
+        with self._lock:
+            for child, count in list(self._idle_children.items()):
+                if _context_switches(child) != count:
+                    del self._idle_children[child]
+                    self.replay(self._by_child[child])
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[Collected]:
@@ -177,3 +186,11 @@ class Reads:
                 self._shared.code.close()
                 self._shared.events.close()
             self._shared = None
+
+
+def _context_switches(process_id: int) -> int | None:
+    """Return a number that rises whenever a process has run, or None if the process is gone."""
+    try:
+        return sum(psutil.Process(process_id).num_ctx_switches())
+    except psutil.Error:
+        return None

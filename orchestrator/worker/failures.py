@@ -31,7 +31,9 @@ NO_SPACE_SIGNS = ("No space left", "enough free space", "Bus error", "SIGBUS")
 SHARED_MEMORY_SIGNS = re.compile(
     r"/dev/shm|</torch_|shared memory ?\(shm\)|out of shared memory|[/_]synchronize\.py|shared_memory\.py"
 )
-ONLY_ONCE_SIGNS = re.compile(r"already|twice|duplicate|only be \w+ once|more than once|_reset_state", re.IGNORECASE)
+ONLY_ONCE_SIGNS = re.compile(
+    r"already|twice|duplicate|only be \w+ once|more than once|_reset_state|after parallel work", re.IGNORECASE
+)
 
 OUT_OF_MEMORY_ADVICE = "Out of memory. Lower the micro batch or the model's size, or ask for more in `resources`."
 SHARED_MEMORY_ADVICE = (

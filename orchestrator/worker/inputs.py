@@ -91,7 +91,7 @@ def _start_recording(
     if is_own_code:
         named += accesses_in_config(config, place.folder)
         named += [Access(kind=ASKED, subject=name, detail="") for name in assignment.environment.variables]
-    return Recording(new_recorder, guard.reads, named, is_own_code)
+    return Recording(new_recorder, guard.reads, named, list(config.get("params", ())) if is_own_code else None)
 
 
 def _fetch_missing(assignment: Assignment, cache: SharedCache, code_copy: Mapping[str, bytes]) -> Relocations:

@@ -5,6 +5,7 @@ import functools
 import gc
 import locale
 import multiprocessing
+import operator
 import os
 import resource
 import socket
@@ -167,12 +168,32 @@ def _set_gc_enabled(enabled: bool) -> None:
 
 
 def numeric_library_settings() -> Iterator[Setting]:
-    """Yield the settings of numpy and of scikit-learn, without importing the latter."""
+    """Yield the settings of numpy, scikit-learn and pandas, without importing the last two."""
     import numpy
 
     yield Setting(numpy.geterr, lambda handling: numpy.seterr(**handling))
     yield Setting(numpy.get_printoptions, lambda options: numpy.set_printoptions(**options))
     yield Setting(_read_sklearn_changes, _set_sklearn_changes)
+    yield Setting(_read_pandas_changes, _set_pandas_changes)
+
+
+def _read_pandas_changes() -> dict[str, object]:
+    """Return the options of pandas that differ from its defaults, which is none before it is imported."""
+    config = sys.modules.get("pandas._config.config")
+    if not config:
+        return {}
+    changes = {}
+    for name, option in config._registered_options.items():
+        value = functools.reduce(operator.getitem, name.split("."), config._global_config)
+        if value is not option.defval and value != option.defval:
+            changes[name] = value
+    return changes
+
+
+def _set_pandas_changes(changes: dict[str, object]) -> None:
+    config = sys.modules["pandas._config.config"]
+    for name in _read_pandas_changes().keys() | changes.keys():
+        config.set_option(name, changes.get(name, config._registered_options[name].defval))
 
 
 def _read_sklearn_changes() -> dict[str, object]:

@@ -71,6 +71,12 @@ INPUTS = {
     "removed": ("score = os.path.exists('gone.txt') and read('gone.txt')", lambda: os.unlink("gone.txt")),
     "optional": ("score = os.path.exists('local.yaml')", lambda: write("local.yaml")),
     "optional path": ("score = pathlib.Path('local.toml').is_file()", lambda: write("local.toml")),
+    "found": ("score = os.path.exists('marker.txt')", lambda: os.unlink("marker.txt")),
+    "size": ("score = os.path.getsize('k.txt')", lambda: write("k.txt")),
+    "stat": ("score = pathlib.Path('l.txt').stat().st_size", lambda: write("l.txt")),
+    "no credential": ("score = json.load(open('token.json'))['length']", lambda: write("token.json", '{"length": 2}')),
+    "prefix": ("score = len({name: value for name, value in os.environ.items() if name.startswith('APP_')})", set_variable("APP_NEW")),
+    "variable in a path": ("score = subprocess.check_output(['bash', 'bin/steps.sh'])", lambda: write("rows/m.txt")),
     "tried": ("try: score = read('tried.txt')\nexcept OSError: pass", lambda: write("tried.txt")),
     "for update": ("score = len(open('update.txt', 'r+').read())", lambda: write("update.txt")),
     "listdir": ("score = len(os.listdir('listed'))", lambda: write("listed/new.txt")),
@@ -102,7 +108,7 @@ INPUTS = {
 }  # fmt: skip
 FILES = [
     *("a.txt", "b.txt", "../outside/c.txt", "n.txt", "v1.txt", "gone.txt", "update.txt", "listed/x", "tree/deep/x", "old.tsv"),
-    *("globbed/x.csv", "nested/deep/x.csv", "d.txt", "e.txt", "f.txt", "g.txt", "h.txt", "j.txt", "assets/words.txt", "assets/__init__.py", "folder/i.txt", "model/config.json"),
+    *("globbed/x.csv", "nested/deep/x.csv", "d.txt", "e.txt", "f.txt", "g.txt", "h.txt", "j.txt", "k.txt", "l.txt", "rows/m.txt", "marker.txt", "assets/words.txt", "assets/__init__.py", "folder/i.txt", "model/config.json"),
     *("model/w.safetensors", "model/README.txt"),
 ]  # fmt: skip
 
@@ -155,6 +161,9 @@ def test_each_edit_makes_exactly_the_trial_stale_that_read_it(tmp_path, monkeypa
     write("alone.py", "import sys; sys.path.append('.')\nfrom package import lonely; print(lonely.X)")
     write("package/lonely.py", "X = 1")
     write("counts.py", "print(len(open('j.txt').read()))")
+    write("token.json", '{"length": 1}')
+    write("bin/steps.sh", 'source "$(dirname "$0")/count.sh"')
+    write("bin/count.sh", "DATA=rows; wc -c < $DATA/m.txt")
     write("count.sh", "wc -c < g.txt  # not a.txt")
     add_row("rows.db")
     write_parquet(1)
@@ -188,6 +197,9 @@ OUTPUTS = {
     "versions": "os.makedirs('logs', exist_ok=True); os.mkdir(f'logs/version_{len(os.listdir(\"logs\"))}')",
     "download": DOWNLOAD.format("open('data/rows.txt', 'w').write('1')"),
     "native download": DOWNLOAD.replace("data", "fetched").format("native('fetched/rows.txt', '1')"),
+    "native cache": "os.path.exists('features.bin') or native('features.bin', '1'); read('features.bin')",
+    "cache for later": "os.path.exists('later.bin') or native('later.bin', '1')",
+    "parquet cache": "import pandas; os.path.exists('t.parquet') or pandas.DataFrame({'x': [1]}).to_parquet('t.parquet'); pandas.read_parquet('t.parquet')",
     "native rewrite": "native('last.bin', params['way']); read('last.bin')",
     "generated module": "native('generated.py', f'X = {params[\"way\"]!r}'); exec(open('generated.py').read())",
     "redirected": "os.system('date +%N > time.txt'); read('time.txt')",
@@ -219,7 +231,7 @@ def test_what_trials_write_and_what_differs_in_every_shell_makes_nothing_stale(t
     write("STOP", "")
     for folder in ("data", "fetched", "logs"):
         shutil.rmtree(folder)
-    for name in ("history.txt", "best.json", "study.db", "scores.txt"):
+    for name in ("history.txt", "best.json", "study.db", "scores.txt", "features.bin", "later.bin", "t.parquet"):
         os.unlink(name)
     assert stale_ways(keys) == set()
 
@@ -361,3 +373,19 @@ def test_the_store_is_no_part_of_a_listing_of_the_project(tmp_path, monkeypatch)
     assert stale_values(keys) == set()
     write("shard-2")
     assert stale_values(keys) == {1, 2, 3}
+
+
+def test_a_pool_that_lives_on_counts_only_for_the_trials_that_use_it(tmp_path, monkeypatch):
+    source = """
+    import joblib, pathlib
+    def main(params, trial):
+        if params["x"] == 2:
+            return 0
+        return len(joblib.Parallel(2)(joblib.delayed(pathlib.Path("a.txt").read_text)() for _ in range(4))[0])
+    """
+    keys = function_project(tmp_path, monkeypatch, source)
+    write("a.txt", "1")
+    run(keys)
+    assert stale_values(keys) == set()
+    write("a.txt")
+    assert stale_values(keys) == {1, 3}

@@ -87,7 +87,7 @@ def test_a_trial_that_only_finds_the_folder_is_stale_with_the_inputs_of_its_buil
     assert sweep(params={"x": 0}) == ([103, 104], 2)
 
 
-def test_a_build_that_uses_what_cannot_be_followed_depends_on_all_that_was_read(sweep):
+def test_an_array_that_the_build_uses_counts_by_its_content(sweep):
     source = """
     import numpy
     ROWS = numpy.loadtxt("raw.txt")
@@ -101,3 +101,49 @@ def test_a_build_that_uses_what_cannot_be_followed_depends_on_all_that_was_read(
     assert sweep() == ([1, 2], 1)
     edit("raw.txt", "1", "3")
     assert sweep() == ([3, 4], 2)
+
+
+WAYS = """
+import argparse, dataclasses, os, numpy
+
+@dataclasses.dataclass
+class Settings:
+    size: int
+    x: int
+    way: str
+
+class Preparer:
+    def __init__(self, params):
+        self.size, self.rate = params["size"], params["x"]
+    def build(self, folder):
+        write(folder, self.size)
+    def train(self):
+        return self.rate
+
+def write(folder, size, **others):
+    print(file=open("builds.txt", "a"))
+    (folder / "value").write_text(str(size))
+
+def main(params, trial):
+    namespace, settings, array = argparse.Namespace(**params), Settings(**params), numpy.full(3, params["size"])
+    os.environ["SIZE"] = str(params["size"])
+    build = {
+        "dict": lambda folder: write(folder, params["size"]),
+        "namespace": lambda folder: write(folder, namespace.size),
+        "dataclass": lambda folder: write(folder, settings.size),
+        "method": Preparer(params).build,
+        "keywords": lambda folder: write(folder, **params),
+        "array": lambda folder: write(folder, array[0]),
+        "variable": lambda folder: write(folder, os.environ["SIZE"]),
+    }[params["way"]]
+    return int((trial.shared("data", build) / "value").read_text())
+"""
+
+
+def test_a_param_that_the_build_uses_in_any_way_counts_and_no_other_does(tmp_path, sweep):
+    Path("train.py").write_text(WAYS)
+    ways = ["dict", "namespace", "dataclass", "method", "keywords", "array", "variable"]
+    space = {"params.way": ways, "params.size": [1, 2], "params.x": [0, 1]}
+    trials = piped.run_sweep(tmp_path, KEYS | {"params": {"way": "", "size": 0, "x": 0}, "space": space}).trials
+    assert [trial["params"] for trial in trials if trial["score"] != trial["params"]["params.size"]] == []
+    assert len(Path("builds.txt").read_text()) == len(ways) * 2

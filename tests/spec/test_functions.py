@@ -95,3 +95,12 @@ def test_the_shared_generators_are_not_copied(folder, module):
     assert trial_id(cell) == before
     [file] = folder.folder.rglob("*.py")
     assert runpy.run_path(str(file))["function"].__globals__["random"] is generator.random
+
+
+def test_a_cached_function_of_a_cell_is_sent_and_counts_in_the_id(folder):
+    cells = [
+        f"import functools\n@functools.cache\ndef rows(): return {value}\ntrain = lambda config: rows()"
+        for value in (1, 2)
+    ]
+    references = [load(spec(cell)).cells[0].first.config.function for cell in cells]
+    assert [runpy.run_path(reference.rpartition(":")[0])["function"]({}) for reference in references] == [1, 2]

@@ -40,3 +40,14 @@ def test_any_mix_of_the_old_and_the_new_is_set_back():
     pairs = [(imported, trial) for imported in ("", *SWITCHES) for trial in SWITCHES]
     done = subprocess.run([sys.executable, "-c", PROGRAM], input=json.dumps(pairs), capture_output=True, text=True)
     assert list(map(json.loads, done.stdout.splitlines())) == [[*pair, True] for pair in pairs], done.stderr
+
+
+def test_the_options_of_pandas_are_set_back():
+    program = """
+from orchestrator.worker.process_state import ProcessSnapshot
+snapshot = ProcessSnapshot()
+import pandas
+pandas.set_option("display.precision", 2)
+print(snapshot.restore(lambda path: False), pandas.get_option("display.precision"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["True", "6"]

@@ -7,6 +7,7 @@ import glob
 import hashlib
 import os
 import re
+from collections.abc import Mapping
 
 from orchestrator.core.reads import ABSENT, NAME_SEPARATOR
 from orchestrator.core.redaction import is_credential_name, without_password
@@ -17,6 +18,7 @@ from orchestrator.trial.dependencies.places import is_beneath
 from orchestrator.trial.overlay import content_of, on_disk
 
 BY_SIZE = "size:"  # begins the content of a file that is known only by its size and time, and was never hashed
+PRESENT = "present"  # the content of a path that was only found to exist
 DOTENV_NAME = re.compile(rb"\s*(?:export\s+)?(\w+)\s*=")
 MIN_SOURCE_BYTES_TO_CACHE = 2000  # a shorter module is parsed as fast as its cached digest is found
 
@@ -35,8 +37,8 @@ def short_stamp(stamp: str) -> str:
 
 
 def size_in(stamp: str) -> int:
-    """Return the bytes that a file had under a stamp."""
-    return int(stamp.split(":")[2])
+    """Return the bytes that a file had under a stamp, which is 0 for the empty stamp."""
+    return int(stamp.split(":")[2]) if stamp else 0
 
 
 def size_and_time(stamp: str) -> str:
@@ -60,8 +62,16 @@ def _sets_a_credential(line: bytes) -> bool:
     return assignment is not None and is_credential_name(assignment[1].decode())
 
 
-def variable_content(value: str | None) -> str:
-    """Return the digest of a variable's value without any password in it. The value itself is never stored."""
+def variable_content(name: str, variables: Mapping[str, str]) -> str:
+    """Return the digest of a variable's value without any password in it. The value itself is never stored.
+
+    A name that ends in `*` stands for all relevant variables that begin in the same way.
+    """
+    if name.endswith("*"):
+        names = [other for other in variables if other.startswith(name[:-1]) and relevance.is_relevant_variable(other)]
+        value = "\0".join(f"{other}={variables[other]}" for other in sorted(names)) or None
+    else:
+        value = variables.get(name)
     return ABSENT if value is None else content_of(os.fsencode(without_password(value)))
 
 

@@ -6,7 +6,7 @@ Native code and shells raise no audit events, so what they may open is known onl
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from orchestrator.core.values import flatten
@@ -23,6 +23,7 @@ OUTPUT_OPTION = re.compile(
 OBJECT = "object"  # the kind of the event for an s3:// address
 S3_ADDRESS = re.compile(r"s3://[a-z0-9][a-z0-9.-]+/[^\s{}*$]+")
 SHELL_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
+SHELL_EXPANSION = re.compile(r"\$(\{[^}]*\}|\w+)")
 SHELL_COMMENT = re.compile(r"(^|\s)#.*")
 SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")
 MAX_NAMED_VALUES = 1000  # of one list under `params`
@@ -52,9 +53,31 @@ def script_accesses(path: str, folder: str) -> Iterator[Access]:
     if not path.endswith(SHELL_SUFFIXES):
         return
     text = SHELL_COMMENT.sub("", (on_disk(path) or b"").decode(errors="replace"))
+    folders = [folder, os.path.dirname(path)]
     for access in _shell_accesses(text, folder):
-        if access.detail != audit.FOLDER:  # a script may only change into a folder
+        if access.detail != audit.FOLDER:
             yield access
+        elif access.subject.strip("/."):  # the script may only change into a folder, or find other files from there
+            folders.append(os.path.normpath(access.subject))
+    folders += [os.environ[name] for name in SHELL_VARIABLE.findall(text) if os.path.isdir(os.environ.get(name, ""))]
+    for word, is_output in audit.shell_words(text):
+        if not is_output:
+            yield from _possible_files(word, dict.fromkeys(folders))
+
+
+def _possible_files(word: str, folders: Iterable[str]) -> Iterator[Access]:
+    """Yield an event for each file that a shell's word may stand for, from any of some folders.
+
+    A variable at the word's start is taken for one of those folders, and any other for a wildcard.
+    """
+    pattern = re.sub(r"^\*?/", "", SHELL_EXPANSION.sub("*", word))
+    if "." not in os.path.basename(pattern).strip("."):  # without a suffix, it would match too much
+        return
+    for folder in folders:
+        for name in glob.glob(pattern, root_dir=folder):
+            path = os.path.normpath(os.path.join(folder, name))
+            if os.path.isfile(path) and not relevance.is_log(path):
+                yield Access(kind=audit.OPENED, subject=path, detail=contents.present_stamp(path))
 
 
 def _texts_in(value: object) -> Iterator[str]:

@@ -69,7 +69,7 @@ class Present:
     def _variable(self, read: Read) -> Read:
         if self._variables is None:
             return read
-        content = contents.variable_content(self._variables.get(read.name))
+        content = contents.variable_content(read.name, self._variables)
         return read if content == read.content else read._replace(content=content)
 
     def _module(self, read: Read, path: str) -> Read:
@@ -89,11 +89,14 @@ class Present:
         content = self._file_content(read, path, stamp) if stamp else ABSENT
         if content != read.content:
             return read._replace(content=content, detail=short_stamp)
-        self.new_stamps[read] = short_stamp
+        if content != contents.PRESENT:
+            self.new_stamps[read] = short_stamp
         return read
 
     def _file_content(self, read: Read, path: str, stamp: str) -> str:
         """Return the content of a path that exists. An empty one where nothing was is a mere flag, and no input."""
+        if read.content == contents.PRESENT:
+            return read.content
         try:
             if os.path.isdir(path):
                 return FOLDER if os.listdir(path) else ABSENT

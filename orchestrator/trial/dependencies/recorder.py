@@ -61,6 +61,7 @@ class ReadRecorder:
         self._unsent_outputs: list[tuple[Kind, str]] = []
         self._missing: dict[str, str] = {}  # the event path of each file that was looked for in vain
         self._unsent_missing: list[str] = []
+        self._unsent_found: list[str] = []  # the event path of each that was only found to exist
         self._named_missing: set[str] = set()
         self._named_folders: dict[str, NamedFolder] = {}
         self._undecided_folders: list[NamedFolder] = []
@@ -100,6 +101,7 @@ class ReadRecorder:
                 self._follow_unwatched_code()
                 self._find_unseen_writes()
             self._parse_modules()
+            self._settle_found()
             for path in self._unsent_missing:
                 self._settle_missing(path)
             for kind, path in self._unsent_outputs:
@@ -115,7 +117,7 @@ class ReadRecorder:
 
     def _take_variable(self, name: str) -> None:
         if relevance.is_relevant_variable(name):
-            content = contents.variable_content(self.variables.get(name))
+            content = contents.variable_content(name, self.variables)
             self._news.append(Read(kind="variable", name=name, content=content))
 
     def _take_object(self, address: str) -> None:
@@ -136,6 +138,8 @@ class ReadRecorder:
             self._add_output("output" if access.kind == audit.OUTPUT else "made", path)
         elif access.kind == audit.LISTED:
             self._take_listing(access, path)
+        elif access.kind == audit.FOUND:
+            self._unsent_found.append(access.subject)
         elif access.kind == audit.NAMED:
             self._take_named(access, path)
         elif path not in self._outputs:
@@ -254,6 +258,15 @@ class ReadRecorder:
             )
         self._unparsed_modules = []
 
+    def _settle_found(self) -> None:
+        """Record the files that were found and not read. An empty one is a mere flag, and no input."""
+        for event_path in self._unsent_found:
+            path = os.path.normpath(event_path)
+            is_known = path in self._stamps or path in self._outputs or path in self._missing
+            if not is_known and os.path.isfile(path) and contents.size_in(contents.present_stamp(path)):
+                self._add("file", event_path, contents.PRESENT)
+        self._unsent_found = []
+
     def _settle_missing(self, path: str) -> None:
         """Record a file that was looked for in vain, unless the trial has written it since.
 
@@ -273,7 +286,7 @@ class ReadRecorder:
         for path in self._missing:
             if path in self._updated:  # a database creates its file
                 self._add_output("output", path)
-            elif path in self._stamps or os.path.isdir(path):  # it was fetched, and then used
+            elif path in self._stamps or not relevance.could_be_settings(path):  # the user may write those meanwhile
                 self._add_output("made", path)
         for path in self._named_missing:
             self._add_output("made" if os.path.isdir(path) else "output", path)

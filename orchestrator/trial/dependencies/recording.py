@@ -1,7 +1,8 @@
 """Feeds a recorder while an attempt runs."""
 
+import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from orchestrator.core.reads import Read
 from orchestrator.trial import overlay
@@ -16,13 +17,18 @@ class Recording:
     """Hashes files on a thread of its own, while they are still in memory, so that a report need not wait for that."""
 
     def __init__(
-        self, new_recorder: Callable[[], ReadRecorder], reads: Reads, named: Iterable[Access], is_own_code: bool
+        self,
+        new_recorder: Callable[[], ReadRecorder],
+        reads: Reads,
+        named: Iterable[Access],
+        param_names: Collection[str] | None,
     ) -> None:
         """Start the thread. `named` are the events for the paths that the trial's settings name.
 
-        `is_own_code` is false for a recipe that only calls the user's code, and names its shared folders itself.
+        `param_names` are the top keys of its params. That is None for a recipe that only calls the user's code, and
+        names its shared folders itself.
         """
-        self.follows_shared_folders = is_own_code
+        self.param_names = param_names
         self.recorder = new_recorder()
         self.reads = reads
         self._new_recorder = new_recorder
@@ -49,6 +55,7 @@ class Recording:
     def inputs_of(self, action: Callable[[], object]) -> list[Read]:
         """Run a function, and return what it has read and not written itself."""
         recorder = self._new_recorder()
+        recorder.variables = dict(os.environ)  # the trial may have set some for it
         with self.reads.collecting() as seen:
             action()
         return inputs_among(recorder, seen)
@@ -77,6 +84,7 @@ class Recording:
     def _take_in(self) -> None:
         with self._lock:
             self.reads.catch_up()
+            self.reads.credit_busy_children()
             accesses = self.reads.seen[self._taken :]
             self.recorder.take_in(accesses)
             self._taken += len(accesses)  # last, so that an error on the thread comes again where it fails the trial

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from orchestrator.core.redaction import is_credential_name
 from orchestrator.store.digests import machine_cache
 from orchestrator.trial.dependencies.places import Place, is_beneath
+from orchestrator.trial.overlay import on_disk
 
 SYSTEM_FOLDERS = ("/bin", "/etc", "/lib", "/lib64", "/run", "/sbin", "/usr", "/var/lib", "/var/run", "/System")
 CACHE_VARIABLES = (
@@ -21,6 +22,8 @@ BOOKKEEPING_FOLDERS = re.compile(r"/(\.git|__pycache__)(/|$)")
 LOG_NAME = re.compile(r"\.(log|out|err|lock|pid|tmp)$|^events\.out\.tfevents\.")
 KEY_FILE_SUFFIXES = (".pem", ".crt", ".p12")
 SETTINGS_NAME = re.compile(r"\.?(?P<stem>[A-Za-z][\w-]*)(\.(txt|json|ya?ml|toml|ini|cfg))?")
+SETTINGS_KEY = re.compile(r"""(\w+)["']?\s*[:=]\s*[^\s=]""")
+SETTINGS_SUFFIXES = (".txt", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".env", ".csv", ".py")
 MAX_CREDENTIAL_BYTES = 4096
 
 # These differ between shells, machines, jobs or ranks.
@@ -53,7 +56,15 @@ def is_credential_file(path: str, size: int) -> bool:
     if name.startswith(".") and name != ".env" and folder == os.path.expanduser("~"):
         return True
     settings_name = SETTINGS_NAME.fullmatch(name)
-    return settings_name is not None and is_credential_name(settings_name["stem"])
+    if settings_name is None or not is_credential_name(settings_name["stem"]):
+        return False
+    keys = SETTINGS_KEY.findall((on_disk(path) or b"").decode(errors="replace"))
+    return not keys or any(map(is_credential_name, keys))
+
+
+def could_be_settings(path: str) -> bool:
+    """Tell whether a path is named like a file that people write themselves."""
+    return path.endswith(SETTINGS_SUFFIXES)
 
 
 class IgnoredFolders:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,10 +21,10 @@ Fetch = Callable[[str, Build], Path]  # gives the cache's entry of a key, and ha
 def shared_key(key: str, build: Build, recording: Recording, is_built_elsewhere: bool) -> str:
     """Return the user's key with a digest of the code of `build`, and of the values that it uses.
 
-    Where those cannot all be followed, or the build's own reads cannot be seen since it `is_built_elsewhere`, all code
+    Where those cannot all be hashed, or the build's own reads cannot be seen since it `is_built_elsewhere`, all code
     that the trial has run and all that it has read so far count too.
     """
-    identity = BuildIdentity(build, recording.recorder.place.root)
+    identity = BuildIdentity(build, recording.recorder.place.root, recording.param_names or ())
     parts: list[object] = [identity.digest]
     if is_built_elsewhere or not identity.is_complete:
         parts.append(recording.inputs_so_far(with_named=is_built_elsewhere))
@@ -36,7 +37,7 @@ def find_or_build(key: str, build: Build, cache: SharedCache, fetch: Fetch, reco
     What that build read counts as read by this trial too.
     """
     recorder = recording.recorder
-    present = Present(recorder.place, recorder.variables, Digests(), recorder.source)
+    present = Present(recorder.place, dict(os.environ), Digests(), recorder.source)
     for version in itertools.count():
         version_key = f"{key}-{version}"
         if not cache.has(version_key):

@@ -38,7 +38,7 @@ TAPS = {
     "transformers.trainer_callback": ("trainers", "tap_transformers_trainer"),
     **{f"{package}.trainer.trainer": ("trainers", "tap_lightning_trainer") for package in LIGHTNING},
     **{f"{package}.fabric": ("trainers", "tap_fabric") for package in FABRIC},
-    **dict.fromkeys([*files.READERS, *files.WRITERS, *files.PROBES], ("files", "tap_files")),
+    **dict.fromkeys(files.TAPPED_MODULES, ("files", "tap_files")),
 }
 SCRIPT_ONLY_TAPS = {"torch.serialization": ("saves", "tap_torch_save")}
 

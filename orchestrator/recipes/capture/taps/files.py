@@ -1,6 +1,6 @@
 """Raises audit events for the uses of files that Python's own events miss, so that a trial's reads are complete.
 
-Those are libraries that open files in native code, and questions whether a file exists.
+Those are libraries that open files in native code, and questions whether a file exists or how large it is.
 """
 
 from __future__ import annotations
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 READERS = {
     "cv2": ("imread",),
     "datasets.data_files": ("_get_origin_metadata",),  # with its cache filled, `load_dataset` opens no data file
+    "duckdb": ("read_csv", "read_json", "read_parquet"),
     "h5py._hl.files": ("File.__init__",),
     "lightgbm.basic": ("Dataset.__init__",),
+    "pandas.io.parquet": ("_get_path_or_handle",),
     "polars": tuple(f"{verb}_{form}" for verb in ("read", "scan") for form in ("csv", "parquet", "ipc", "ndjson")),
     "pyarrow": ("memory_map",),
     "pyarrow.csv": ("read_csv", "open_csv"),
@@ -31,6 +33,8 @@ READERS = {
     "safetensors.numpy": ("load_file",),
     "safetensors.torch": ("load_file",),
     "soundfile": ("SoundFile.__init__",),
+    "tokenizers": ("Tokenizer.from_file",),
+    "torch": ("from_file",),
     "torch.jit": ("load",),
     "torchvision.io.image": ("read_file",),
     "transformers.modeling_utils": ("safe_open",),  # a worker may have imported it before its taps are set
@@ -47,24 +51,41 @@ WRITERS = {
 # For each module: those that tell whether a path exists.
 PROBES = {
     "posixpath": ("exists", "isfile", "isdir"),
-    "genericpath": ("exists", "isfile", "isdir"),
     "pathlib": ("Path.exists", "Path.is_file", "Path.is_dir"),
 }
+# For each module: those that tell a file's size or time.
+MEASURES = {
+    "posixpath": ("getsize", "getmtime"),
+    "pathlib": ("Path.stat",),
+}
+# For each module: those that are given SQL, which may name files in quotes.
+QUERIES = {
+    "duckdb": tuple(f"{owner}{name}" for owner in ("", "DuckDBPyConnection.") for name in ("sql", "query", "execute")),
+}
+TAPPED_MODULES = (*READERS, *WRITERS, *PROBES, *MEASURES, *QUERIES)
 WRITE_MODES = frozenset(("w", "wb", "w+", "w-", "x"))
 PATH_KEYWORDS = ("source", "path", "path_or_paths", "filename", "file", "f", "name", "data", "where", "input_file")
 
 
 def tap_files(module: ModuleType) -> None:
-    """Wrap those functions of a module that READERS, WRITERS and PROBES list, and that this version of it has."""
-    tables = ((READERS, _announcing_use), (WRITERS, _announcing_writes), (PROBES, _announcing_absence))
+    """Wrap those functions of a module that the tables above list, and that this version of it has."""
+    tables = (
+        (READERS, _announcing_use),
+        (WRITERS, _announcing_writes),
+        (PROBES, _announcing_probe),
+        (MEASURES, _announcing_measure),
+        (QUERIES, _announcing_query),
+    )
     for table, wrap in tables:
         for dotted_name in table.get(module.__name__, ()):
             class_name, _, name = dotted_name.rpartition(".")
             owner = getattr(module, class_name, None) if class_name else module
             if owner and hasattr(owner, name):
                 wrapper = wrap(getattr(owner, name))
-                wrapper.__module__ = module.__name__  # pickle looks a function up there, and must find the wrapper
-                setattr(owner, name, wrapper)
+                wrapper.__module__ = module.__name__  # pickle looks a function up by these two, and must find it
+                wrapper.__qualname__ = dotted_name
+                is_static = isinstance(vars(owner).get(name), staticmethod)
+                setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)
 
 
 def _paths_among(args: tuple[object, ...], kwargs: dict[str, object]) -> Iterator[str]:
@@ -92,13 +113,33 @@ def _announcing_writes(original: Callable[..., object]) -> Callable[..., object]
     return _announcing_use(original, always_writes=True)
 
 
-@functools.lru_cache(maxsize=None)  # noqa: UP033  # both path modules must get the same wrapper, or pickling it fails
-def _announcing_absence(original: Callable[..., object]) -> Callable[..., object]:
+def _announcing_query(original: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(original, updated=())
+    def announcing(*args: object, **kwargs: object) -> object:
+        for query in _paths_among(args, {}):
+            for quoted in query.split("'")[1::2]:
+                sys.audit("sweep.read", quoted)
+        return original(*args, **kwargs)
+
+    return announcing
+
+
+def _announcing_probe(original: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(original)
     def announcing(*args: object, **kwargs: object) -> object:
         exists = original(*args, **kwargs)
-        if not exists and args:
-            sys.audit("sweep.missing", args[0])
+        if args:
+            sys.audit("sweep.probe", args[0], exists)
         return exists
+
+    return announcing
+
+
+def _announcing_measure(original: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(original)
+    def announcing(*args: object, **kwargs: object) -> object:
+        if args:
+            sys.audit("sweep.measure", args[0])
+        return original(*args, **kwargs)
 
     return announcing
