@@ -179,13 +179,14 @@ class TrialIsolation:
     def reset(self, failed: bool) -> bool:
         """Undo the trial's changes to the process.
 
-        Return False if a setting would not go back, or a run that the trial left open in MLflow or W&B would not end.
-        `failed` says whether such a run is ended as failed.
+        Return False if a setting or a patch would not go back, or a run that the trial left open in MLflow or W&B would
+        not end. `failed` says whether such a run is ended as failed.
         """
         runs_ended = self._leftovers.end_trial(failed) if self._leftovers else True
         self._renewal = self._modules.end_trial() if self._modules else Renewal.NOTHING
         settings_restored = self._snapshot.restore(self._overlay.is_local)
-        return runs_ended and settings_restored
+        patches_undone = self._modules.are_libraries_unpatched() if self._modules else True
+        return runs_ended and settings_restored and patches_undone
 
     def find_leftover(self, outputs: Path | None) -> str | None:
         """Describe something that the trial left behind and that calls for a new worker process, or return None.

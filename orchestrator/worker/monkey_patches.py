@@ -2,12 +2,16 @@
 
 import builtins
 import contextlib
+import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from types import ModuleType
 from typing import NamedTuple
 
+from orchestrator.trial.overlay import on_disk
+
 OFTEN_PATCHED = ("torch", "torch.nn", "torch.nn.functional", "torch.nn.init", "torch.optim", "random", "time")
+INDENTED_IMPORT = re.compile(r"^[ \t]+(?:from ([\w.]+) )?import ([\w.]+)", re.MULTILINE)
 IMMUTABLE_TYPE_FLAG = 1 << 8  # among a class's `__flags__`
 
 
@@ -24,11 +28,37 @@ class MonkeyPatches:
     def __init__(self, user_modules: Collection[ModuleType], is_local: Callable[[str], bool]) -> None:
         """`is_local` tells whether a file is the user's own code."""
         self._is_local = is_local
-        owners = _likely_targets(user_modules)
-        self._namespaces = [_Namespace(owner=owner, attributes=dict(vars(owner))) for owner in owners]
-        self._known_function_ids = {
-            id(value) for namespace in self._namespaces for value in namespace.attributes.values() if callable(value)
-        }
+        self._namespaces: list[_Namespace] = []
+        self._known_function_ids: set[int] = set()
+        self._awaited_names = _imported_inside_functions(user_modules)
+        self._watch(_with_classes({*_likely_targets(user_modules), *self._take_arrived_libraries()}))
+
+    def _watch(self, owners: Iterable[ModuleType | type]) -> None:
+        watched = {id(namespace.owner) for namespace in self._namespaces}
+        for owner in owners:
+            if id(owner) not in watched:
+                self._namespaces.append(_Namespace(owner=owner, attributes=dict(vars(owner))))
+                self._known_function_ids.update(id(value) for value in vars(owner).values() if callable(value))
+
+    def _take_arrived_libraries(self) -> list[ModuleType]:
+        """Return the libraries that the user's functions import, and that have been loaded since the last call."""
+        names = {name for name in self._awaited_names if isinstance(sys.modules.get(name), ModuleType)}
+        self._awaited_names -= names
+        modules = [sys.modules[name] for name in names]
+        return [module for module in modules if not self._is_local(vars(module).get("__file__") or "")]
+
+    def watch_new_libraries(self) -> bool:
+        """Watch the libraries that the trial was the first to import. Return False if it has patched one already.
+
+        What such a patch has replaced is not known, so only a new process is rid of it.
+        """
+        libraries = self._take_arrived_libraries()
+        if not libraries:
+            return True
+        owners = _with_classes(set(libraries))
+        self._watch(owners)
+        functions = (_unwrap(value) for owner in owners for value in list(vars(owner).values()) if callable(value))
+        return not any(self._is_local(_source_file(function)) for function in functions)
 
     def undo(self) -> bool:
         """Put back the functions that the trial replaced, and remove added methods. Return whether there were any."""
@@ -67,18 +97,33 @@ class MonkeyPatches:
         return has_undone
 
 
-def _likely_targets(user_modules: Collection[ModuleType]) -> list[ModuleType | type]:
-    """Return the modules and the classes that the user's code is likely to patch."""
-    torch = sys.modules["torch"]
+def _likely_targets(user_modules: Collection[ModuleType]) -> set[ModuleType]:
+    """Return the modules that the user's code is likely to patch."""
     modules = {builtins, *user_modules}
     for user_module in user_modules:
         modules.update(value for value in vars(user_module).values() if isinstance(value, ModuleType))
     modules.update(sys.modules[name] for name in OFTEN_PATCHED if name in sys.modules)
-    classes = {torch.Tensor}
+    return modules
+
+
+def _with_classes(modules: set[ModuleType]) -> list[ModuleType | type]:
+    """Return these modules, and those of their classes that can be patched."""
+    torch = sys.modules["torch"]
+    classes = {torch.Tensor} if torch in modules else set()
     for module in modules - {torch}:  # its hundreds of other classes would cost each trial a millisecond
         classes.update(value for value in list(vars(module).values()) if issubclass(type(value), type))
     mutable_classes = [cls for cls in classes if not cls.__flags__ & IMMUTABLE_TYPE_FLAG]
     return [*(modules - {sys}), *mutable_classes]
+
+
+def _imported_inside_functions(user_modules: Collection[ModuleType]) -> set[str]:
+    """Return the names of the modules that indented import statements in the user's files may load."""
+    names = set()
+    for module in user_modules:
+        source = on_disk(vars(module).get("__file__") or "") or b""
+        for package, name in INDENTED_IMPORT.findall(source.decode(errors="replace")):
+            names.update([package, f"{package}.{name}"] if package else [name])
+    return names
 
 
 def _unwrap(value: object) -> object:

@@ -127,6 +127,10 @@ class UserModules:
             renewal |= Renewal.CHANGED_VALUES
         return renewal
 
+    def are_libraries_unpatched(self) -> bool:
+        """Tell whether `end_trial` has undone all monkey patches, also in libraries that the trial imported first."""
+        return self._patches.watch_new_libraries() if self._patches else True
+
     def renew(self, renewal: Renewal) -> str | None:
         """Let go of modules and values, together with the other ranks.
 

@@ -146,4 +146,6 @@ def test_a_param_that_the_build_uses_in_any_way_counts_and_no_other_does(tmp_pat
     space = {"params.way": ways, "params.size": [1, 2], "params.x": [0, 1]}
     trials = piped.run_sweep(tmp_path, KEYS | {"params": {"way": "", "size": 0, "x": 0}, "space": space}).trials
     assert [trial["params"] for trial in trials if trial["score"] != trial["params"]["params.size"]] == []
-    assert len(Path("builds.txt").read_text()) == len(ways) * 2
+    assert (
+        len(Path("builds.txt").read_text()) == (len(ways) - 1) * 2
+    )  # the namespace and the dataclass give the same build

@@ -370,3 +370,18 @@ def test_any_sequence_of_trials_scores_as_on_new_workers(sweep, folder, monkeypa
 
     monkeypatch.syspath_prepend(folder.folder)
     assert found.scores == [score_in_plain_python(x + 1) for x in range(len(programs))] and found.workers == 1
+
+
+@pytest.mark.parametrize(("patches_from", "workers"), [(1, 3), (2, 1)])
+def test_a_patch_to_a_library_that_the_function_imports_does_not_stack_up(sweep, patches_from, workers):
+    found = sweep(
+        f"""
+        def run(x, trial):
+            import tabnanny
+            if x >= {patches_from}:
+                original = tabnanny.format_witnesses
+                tabnanny.format_witnesses = lambda found: original(found) + "!"
+            return tabnanny.format_witnesses([]).count("!")
+        """
+    )
+    assert (found.scores, found.workers) == ([int(x >= patches_from) for x in (1, 2, 3)], workers)
