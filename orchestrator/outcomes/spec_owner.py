@@ -2,9 +2,11 @@
 
 A sweep without a `name` is named by the stem of its spec's file, and many projects have a `sweep.yaml`. So each run
 records its "owner", which says where that file was. Where the places differ, the project may have moved, or have been
-uploaded again for a Ray job, and the sweep's stored spec and trials decide. A spec that sets `name` is never checked.
+uploaded again for a Ray job, and the sweep's stored spec and trials decide. They also decide where another folder has
+taken the recorded one's place. A spec that sets `name` is never checked.
 """
 
+import contextlib
 import os
 import platform
 from collections.abc import Callable, Mapping
@@ -17,6 +19,7 @@ from orchestrator.core.values import flatten
 from orchestrator.search.stored_trials import stored_configurations
 from orchestrator.spec import writing
 from orchestrator.spec.document import Document
+from orchestrator.spec.merging import read_document
 from orchestrator.spec.reading import display
 from orchestrator.spec.settings import Settings, inside_job
 from orchestrator.spec.sweep import Spec
@@ -49,7 +52,7 @@ def owner_of(spec: Spec) -> dict[str, str]:
 
 
 def has_moved(spec: Spec, history: History) -> bool:
-    """Tell whether the latest run recorded another file than this spec's, so that even an idle run should be recorded.
+    """Tell whether the latest run recorded another place than this spec's, so that even an idle run is recorded.
 
     Each Ray job has a folder of its own, which is no move.
     """
@@ -57,7 +60,7 @@ def has_moved(spec: Spec, history: History) -> bool:
     owner = _owner(spec.document, spec.settings.store_location)
     if "path" not in recorded or "path" not in owner or "in_job" in owner:
         return False
-    return not _is_same_file(cast(Owner, recorded), owner)
+    return not _is_in_place(cast(Owner, recorded), owner)
 
 
 def own_store(document: Document, settings: Settings, load: Callable[[], Spec], to_delete: bool = False) -> SweepStore:
@@ -139,11 +142,11 @@ def _judge(document: Document, store_location: str, history: History, load: Call
         return Verdict()
     owner = _owner(document, store_location)
     recorded = _recorded_owners(history)
-    if any(_is_same_file(earlier, owner) for earlier in recorded):
+    if any(_is_in_place(earlier, owner) for earlier in recorded):
         return Verdict()
     for earlier in recorded:
         other_file = _other_file(earlier, owner, store_location)
-        if other_file:
+        if other_file and _still_owns(other_file, earlier, owner, history):
             return Verdict(foreign=f"belongs to {display(other_file)}")
 
     try:
@@ -155,6 +158,8 @@ def _judge(document: Document, store_location: str, history: History, load: Call
     if not recorded:
         return _judge_without_owner(document, store_location, history, spec)
     earlier = recorded[-1]
+    if _has_same_path(earlier, owner):
+        return _judge_in_another_folder(document, earlier, history, spec)
     if _may_be_one_project(earlier, owner):
         is_related = _runs_the_same_program(history.runs[-1].spec, writing.merged(document))
     else:
@@ -164,8 +169,69 @@ def _judge(document: Document, store_location: str, history: History, load: Call
     return Verdict(foreign=f"was run by {earlier['path']} on {earlier['host']}, and has no trial of this spec")
 
 
-def _is_same_file(recorded: Owner, owner: Owner) -> bool:
-    """Tell whether a spec is where it was recorded, either on this machine or as seen from the store."""
+def _is_in_place(recorded: Owner, owner: Owner) -> bool:
+    """Tell whether a spec has the recorded path, and no other folder has taken the place of the recorded one."""
+    return _has_same_path(recorded, owner) and not _is_another_folder(recorded, owner)
+
+
+def _is_another_folder(recorded: Owner, owner: Owner) -> bool:
+    """Tell whether a spec's folder is known not to be the recorded one, as after a new checkout.
+
+    A folder that holds the store has brought the sweep along, and so is never another.
+    """
+    if recorded["host"] != owner["host"] or "inode" not in recorded or "inode" not in owner:
+        return False
+    holds_store = "from_store" in owner and set(Path(owner["from_store"]).parent.parts) <= {os.pardir}
+    return recorded["inode"] != owner["inode"] and not holds_store
+
+
+def _still_owns(file: Path, recorded: Owner, owner: Owner, history: History) -> bool:
+    """Tell whether the file at the recorded path keeps its sweep against a spec that lies elsewhere.
+
+    In a folder that has replaced the recorded one, it must run the stored program. Even then it gives way to the spec
+    in the recorded folder itself, which has been renamed.
+    """
+    inode = recorded.get("inode")
+    if not inode or recorded["host"] != owner["host"] or inode == _inode_of(file.parent):
+        return True
+    if inode == owner.get("inode"):
+        return False
+    try:
+        return _runs_the_same_program(history.runs[-1].spec, writing.merged(read_document(file)))
+    except SpecError:  # it may be in the middle of an edit
+        return True
+
+
+def _judge_in_another_folder(document: Document, recorded: Owner, history: History, spec: Spec | None) -> Verdict:
+    """Judge a spec that has no stored trial, and whose folder has taken the place of the recorded one."""
+    assert document.path
+    renamed_file = _renamed_file(document.path, recorded["inode"])
+    if renamed_file:
+        return Verdict(foreign=f"belongs to {display(renamed_file)}")
+    runs_the_same_program = _runs_the_same_program(history.runs[-1].spec, writing.merged(document))
+    if runs_the_same_program or (spec and _shares_an_input(spec, history)):
+        return Verdict(is_doubtful=True)
+    return Verdict(foreign="was run from a folder that this one has replaced, and has nothing in common with this spec")
+
+
+def _renamed_file(path: Path, inode: str) -> Path | None:
+    """Return the file of this name in the folder with this inode, if that folder lies beside the file's own."""
+    with contextlib.suppress(OSError):
+        for folder in path.parent.parent.iterdir():
+            if _inode_of(folder) == inode and os.path.isfile(folder / path.name):
+                return folder / path.name
+    return None
+
+
+def _inode_of(folder: Path) -> str | None:
+    try:
+        return str(folder.stat().st_ino)
+    except OSError:
+        return None
+
+
+def _has_same_path(recorded: Owner, owner: Owner) -> bool:
+    """Tell whether a spec has the recorded path, either on this machine or as seen from the store."""
     if "from_store" in owner and recorded.get("from_store") == owner["from_store"]:
         return True
     return recorded["host"] == owner["host"] and recorded["path"] == owner["path"]

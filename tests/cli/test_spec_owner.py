@@ -71,6 +71,38 @@ def test_a_project_finds_its_sweep_elsewhere(folder, monkeypatch, how):
     assert run(folder, "sweep.yaml") == (3, True)
 
 
+@pytest.mark.parametrize("moved_to", ["v1", "attic/v1"])
+def test_an_unrelated_project_at_the_recorded_path_is_not_the_owner(folder, moved_to):
+    run(folder, project(folder, "a"))
+    (folder.folder / "attic").mkdir()
+    shutil.move("a", moved_to)
+    folder.write("a/other.py", "def main(params, trial):\n    return 1\n")
+    newcomer = folder.write("a/sweep.yaml", SPEC | {"function": "other.py:main"})
+    for command in (["delete", newcomer, "-y"], ["delete", newcomer, "--weights", "-y"], ["plan", newcomer]):
+        assert "set `name`" in sweep(*command, status=2).err
+    shutil.copytree(moved_to, "copy")
+    assert api.results("copy/sweep.yaml").best == api.results(f"{moved_to}/sweep.yaml").best
+    assert run(folder, f"{moved_to}/sweep.yaml") == (1, False)
+
+
+def test_a_similar_project_gives_way_to_the_renamed_folder(folder):
+    run(folder, project(folder, "a"))
+    shutil.move("a", "v1")
+    assert "belongs to v1/sweep.yaml" in sweep("plan", project(folder, "a", loss=2), status=2).err
+    assert run(folder, "v1/sweep.yaml") == (1, False)
+
+
+def test_a_new_checkout_keeps_its_sweep_through_any_edit_in_place(folder):
+    run(folder, project(folder, "a"))
+    project(folder, "new", loss=2)
+    shutil.rmtree("a")
+    shutil.move("new", "a")
+    assert "nothing shows" in sweep("delete", "a/sweep.yaml", "-y", status=2).err
+    assert run(folder, project(folder, "a")) == (1, False)
+    folder.write("a/other.py", "def main(params, trial):\n    return 5\n")
+    assert run(folder, folder.write("a/sweep.yaml", SPEC | {"function": "other.py:main"})) == (5, True)
+
+
 def test_from_another_machine_what_was_run_decides_and_a_doubt_deletes_nothing(folder, monkeypatch):
     run(folder, project(folder, "ann/model"))
     monkeypatch.setattr("platform.node", lambda: "another")
