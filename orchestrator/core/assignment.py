@@ -157,6 +157,7 @@ class Assignment:
     id: str  # the trial's
     attempt_id: str = ""
     start_count: int = 1  # how many times the trial has been started, this time included
+    refresh_count: int = 0  # how many times it has begun anew, as a stale trial does
     task: Task = field(default_factory=Task)
     resume: Resume = field(default_factory=Resume)
     fork_plan: ForkPlan = field(default_factory=ForkPlan)

@@ -41,6 +41,7 @@ def build_assignment(
     options: AttemptOptions,
     attempt_id: str = "",
     start_count: int = 1,
+    refresh_count: int = 0,
     resume: Resume | None = None,
     fork_plan: ForkPlan | None = None,
     files: FileTransfer | None = None,
@@ -55,6 +56,7 @@ def build_assignment(
         id=trial_id,
         attempt_id=attempt_id,
         start_count=start_count,
+        refresh_count=refresh_count,
         task=Task(
             recipe=settings.recipe,
             seed=trial.seed,

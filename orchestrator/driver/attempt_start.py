@@ -127,6 +127,7 @@ class AttemptStarter:
             trial_id=attempt.id,
             attempt_id=attempt.uid,
             start_count=attempt.trial.record.starts,
+            refresh_count=len(attempt.trial.record.archived_sweeps),
             store=self._journal.store,
             pins=self._journal.history.pins,
             judge_every_report=settings.scheduler.kind.judges and not attempt.trial.repeat,

@@ -1,8 +1,8 @@
 """Finds which of a sweep's weights other trials need, and where those weights lie now.
 
 A trial needs the weights whose path is in its configuration, whether `${weights:...}` or the user put it there. When a
-stale trial runs again, its files move to an archive, and its new checkpoints may take the old ones' paths. So a path
-stands for what lay there when the trial that needs it began.
+stale trial runs again, its files move to an archive. The name of a rerun's checkpoint says which rerun saved it. Any
+other path, such as one to the trial's outputs, stands for what lay there when the trial that needs it began.
 """
 
 import json
@@ -15,7 +15,7 @@ from orchestrator.core.errors import SpecError, StoreDamaged
 from orchestrator.core.history import History
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.outcomes.archives import archive_names, read_archives
-from orchestrator.store.sweeps import SweepStore, sweeps_in
+from orchestrator.store.sweeps import SweepStore, refreshes_of, sweeps_in
 
 # Only the part of a path from the sweep's name on is matched, since the store may have moved after a trial ran.
 TRIAL_PATH = re.compile(r'/(?P<sweep>[^/"]+)/trials/(?P<trial>\w+)(?:/checkpoints/(?P<checkpoint>[\w.-]+))?')
@@ -93,9 +93,7 @@ class NeededWeights:
             return None
         if place.sweep not in self._archives_by_sweep:
             self._archives_by_sweep[place.sweep] = read_archives(SweepStore(self._store.location, place.sweep), history)
-        return _archive_as_of(
-            needing_trial.spans[0].start, place.trial_id, history, self._archives_by_sweep[place.sweep]
-        )
+        return _archive_as_of(needing_trial.spans[0].start, place, history, self._archives_by_sweep[place.sweep])
 
 
 def moved_paths(location: str, trial: TrialRecord) -> dict[str, str]:
@@ -110,7 +108,7 @@ def moved_paths(location: str, trial: TrialRecord) -> dict[str, str]:
             history = store.history()
         except (StoreDamaged, SpecError):
             continue
-        archive = _archive_as_of(trial.spans[0].start, place.trial_id, history, read_archives(store, history))
+        archive = _archive_as_of(trial.spans[0].start, place, history, read_archives(store, history))
         if archive:
             moved[f"/{place.sweep}/trials/{place.trial_id}"] = f"/{archive}/trials/{place.trial_id}"
     return moved
@@ -131,10 +129,16 @@ def refuse_if_in_use(store: SweepStore, trial_ids: Iterable[str]) -> None:
                 )
 
 
-def _archive_as_of(time: float, trial_id: str, history: History, archives: dict[str, History]) -> str | None:
+def _archive_as_of(time: float, place: _Place, history: History, archives: dict[str, History]) -> str | None:
     """Return the archive with the files that a trial had at this time, or None if they are still in its own sweep."""
+    trial_id = place.trial_id
     record = history.trials.get(trial_id)
-    if not record or (record.spans and record.spans[0].start <= time):
+    if not record:
+        return None
+    refreshes = refreshes_of(place.checkpoint)
+    if refreshes:
+        return record.archived_sweeps[refreshes] if refreshes < len(record.archived_sweeps) else None
+    if record.spans and record.spans[0].start <= time:
         return None
     for name in reversed(record.archived_sweeps):
         archived = archives[name].trials.get(trial_id) if name in archives else None

@@ -109,7 +109,7 @@ class Journal:
         self._tail_bytes += len(line)
         self._is_compact = False
         self._trial_lines.pop(getattr(record, "id", ""), None)  # the trial has changed, so its cached line is outdated
-        # A refreshed trial begins anew and will use the same file names again, so cancel its pending deletions.
+        # A refreshed trial's files move to an archive, so cancel its pending deletions.
         if isinstance(record, Refresh):
             garbage = self._garbage.copy()  # since the deleting thread changes it
             self._forget_garbage(name for name in garbage if name.startswith(f"trials/{record.id}/"))
@@ -314,7 +314,7 @@ class Journal:
         self._background.delete_after_commit(delete_unrecorded)
 
     def _delete_garbage(self, name: str) -> None:
-        if name in self._garbage:  # a refresh may have put the name back into use
+        if name in self._garbage:  # a refresh may have cancelled this
             self.store.files.delete(f"{self.store.name}/{name}")
             self._forget_garbage([name])
 

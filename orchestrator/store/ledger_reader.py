@@ -177,5 +177,5 @@ class LedgerReader:
         self.trial_lines.pop(getattr(record, "id", ""), None)
         if isinstance(record, records.Drop):
             self.garbage.append(f"trials/{record.id}/checkpoints/{record.name}")
-        elif isinstance(record, records.Refresh):  # the names of its checkpoints will be used again
+        elif isinstance(record, records.Refresh):  # its checkpoints move to an archive
             self.garbage = [name for name in self.garbage if not name.startswith(f"trials/{record.id}/")]

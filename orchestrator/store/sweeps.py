@@ -216,9 +216,20 @@ def sweeps_in(location: str, files: Files | None = None) -> list[SweepStore]:
     return [store for store in candidates if store.is_sweep()]
 
 
-def checkpoint_name(step: int, attempt: int, count: int) -> str:
-    """Return the name of a checkpoint. `count` tells apart the saves of one attempt."""
-    return f"step-{step}.{attempt}.{count}"
+def checkpoint_name(step: int, attempt: int, count: int, refreshes: int) -> str:
+    """Return the name of a checkpoint. `count` tells apart the saves of one attempt.
+
+    A trial that begins anew counts its attempts from 1 again. So the name also says how often that has happened, and a
+    path that the user has noted never comes to mean other weights.
+    """
+    suffix = f"-rerun{refreshes}" if refreshes else ""
+    return f"step-{step}.{attempt}.{count}{suffix}"
+
+
+def refreshes_of(checkpoint: str) -> int:
+    """Return how often a checkpoint's name says that its trial had begun anew, or 0 if the name does not say."""
+    match = re.search(r"-rerun(\d+)", checkpoint)
+    return int(match[1]) if match else 0
 
 
 def attempt_of(checkpoint: str) -> int:

@@ -86,7 +86,8 @@ class ParentReplay:
         weights = self._parent.checkpoints.get(original.weights or "")
         if weights and self._store.checkpoint_damage(weights):
             weights = None
-        weights_name = f"{checkpoint_name(original.step, self._assignment.start_count, 0)}-{number}-weights"
+        name_of_step = checkpoint_name(original.step, self._assignment.start_count, 0, self._assignment.refresh_count)
+        weights_name = f"{name_of_step}-{number}-weights"
         report = Report(
             id=self._assignment.id,
             step=original.step,

@@ -72,7 +72,7 @@ class CheckpointSaver:
     def new_name(self, step: int) -> str:
         """Return a name for a checkpoint of this step that no other checkpoint of the trial has."""
         self._names_given += 1
-        return checkpoint_name(step, self._assignment.start_count, self._names_given)
+        return checkpoint_name(step, self._assignment.start_count, self._names_given, self._assignment.refresh_count)
 
     def is_due(self, due: bool | None) -> bool:
         """Tell whether to write a checkpoint to resume from.

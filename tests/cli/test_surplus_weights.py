@@ -86,6 +86,31 @@ def test_weights_of_a_run_that_never_finished_stay_if_another_sweep_needs_them(p
     assert Path(needed).exists() and not Path(other).exists()
 
 
+def test_the_path_of_replaced_weights_never_leads_to_new_ones(project):
+    paths = [Path(refresh(project, text).trials[0]["checkpoint"]) for text in "abc"]
+    assert [path.exists() for path in paths] == [False, False, True]
+
+
+def test_a_reruns_weights_are_followed_by_their_name(project):
+    refresh(project, "a")
+    refresh(project, "b")
+    run(project, "down.yaml")
+    refresh(project, "c")
+    sweep("delete", "runs/sweep", "--weights", "-y")
+    sweep("export", "runs/down", "--to", "out")
+    start = yaml.safe_load((project.folder / "out/spec.yaml").read_text())["params"]["start"]
+    assert Path(start, "weights").read_text()[0] == "b" and stored("runs") == list("bbc")
+
+
+def test_the_same_weights_under_a_new_name_rerun_nothing_downstream(project):
+    project.function(TRAIN.replace("helper.TEXT", "helper.TEXT[0]"), space={"params.x": [4, 5, 6]})
+    project.write("read.py", "def main(params, trial):\n    return len(open(params['start'] + '/weights').read())")
+    project.write("down.yaml", DOWN | {"function": "read.py:main"})
+    run(project, "down.yaml")
+    refresh(project, "ab")
+    assert run_chain(project.folder, "down.yaml")[1] == 0
+
+
 def test_needed_weights_are_followed_into_the_archive(project):
     run(project, "down.yaml")
     with contextlib.closing(Journal(SweepStore("runs", "down"))), pytest.raises(SpecError, match="down is running"):
