@@ -140,6 +140,8 @@ class Follower:
             "stamp": sweep.job.stamp,
             "records": history.count if is_up_to_date else None,
             **self.adapter.location(),
+            "store": self._store.address,
+            "host": platform.node(),
             "uid": self._uid,
             "parent": sweep.runs[PARENT_KEY].id,
             "runs": {trial_id: sweep.runs[key].id for trial_id, key in keys.items() if key in sweep.runs},

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from pathlib import Path
 
 from orchestrator.core.errors import SweepError
 from orchestrator.core.history import History
@@ -31,6 +32,23 @@ def open_runs(adapter: Adapter, store: SweepStore, history: History) -> tuple[st
         ):
             return uid, runs
         uid = digest([uid, store.address], 32)
+
+
+def is_unwritten_copy(store: SweepStore, tracker: str, tracker_path: Path | None) -> bool:
+    """Tell whether a sweep is a copy whose notes on a tracker are still the original's, so that it has no runs there.
+
+    The tracker is not asked. `tracker_path` is the file or folder that the notes name, if it is local. Older notes do
+    not say who wrote them, and then the original is looked for beside that path.
+    """
+    notes = store.tracked(tracker)
+    address = notes.get("store") or (str(tracker_path.parent / store.name) if tracker_path else None)
+    if not address or _is_same_place(address, store.address):
+        return False
+    try:
+        invocations = store.history().runs
+    except SweepError:
+        return False
+    return bool(invocations) and not _has_moved_from(address, notes.get("host", platform.node()), invocations[0].uid)
 
 
 def _is_local(address: str) -> bool:

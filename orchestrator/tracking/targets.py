@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple, Protocol, Self
 
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.sweeps import TRACKERS, SweepStore
+from orchestrator.tracking import ownership
 from orchestrator.tracking.adapter import Adapter, Job, SendNews
 from orchestrator.tracking.mlflow.target import Target as MlflowTarget
 from orchestrator.tracking.tensorboard_target import TensorBoardTarget
@@ -89,10 +90,13 @@ def written_to(options: Tracking, store: SweepStore) -> list[Target]:
     """Return the places that may hold a sweep's runs: where it was last written, and where these settings say.
 
     Only trackers that the sweep has been written to count. A local place must exist, and a server must be the one
-    that was last written to.
+    that was last written to. A copy of a sweep has no runs until it is written to a tracker itself.
     """
     states = {name: store.tracked(name) for name in TRACKERS}
     last_written = [KINDS[name].target_class(state["uri"]) for name, state in states.items() if state.get("uri")]
+    for target in last_written:
+        if ownership.is_unwritten_copy(store, target.name, target.path):
+            states[target.name] = {}
     configured = configured_targets(options.model_copy(update={"enabled": True}), store)
     # If two targets have the same address, the configured one wins, since only the settings hold the password.
     by_address = {target.shown: target for target in (*last_written, *configured) if states[target.name]}

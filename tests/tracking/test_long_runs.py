@@ -11,7 +11,7 @@ from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.utils.file_utils import local_file_uri_to_path
 
-from orchestrator.commands.delete import WeightsBeyondKeep
+from orchestrator.commands.delete import WeightsBeyondKeep, WholeSweep
 from orchestrator.core.records import Log, Start, StateChange
 from orchestrator.spec.settings import Tracking
 from orchestrator.store.journal import Journal
@@ -166,6 +166,21 @@ def weights(uri, experiment):
         ]
         for x in parents
     }
+
+
+def test_deleting_a_copy_lists_only_runs_of_its_own(tmp_path, mlflow):
+    def lists_runs(name):
+        items = WholeSweep(SweepStore(str(tmp_path / name), "sim"), Tracking(), store_only=False).items
+        return any("its runs" in item for item in items)
+
+    Simulation(tmp_path / "original", lambda *_: 1.0, steps=1).run({})
+    mirror(tmp_path / "original", mlflow, experiment=tmp_path.name)
+    for name in ("copy", "moved"):
+        shutil.copytree(tmp_path / "original", tmp_path / name)
+    assert lists_runs("original") and not lists_runs("copy")
+    mirror(tmp_path / "copy", mlflow, experiment=tmp_path.name)
+    shutil.rmtree(tmp_path / "original")
+    assert lists_runs("copy") and lists_runs("moved")
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["database inside", "one for both"])
