@@ -56,6 +56,8 @@ class Run:
     versions: dict[str, str]
     warnings: list[str] = field(default_factory=list)  # about its spec
     owner: dict[str, str] = field(default_factory=dict)  # says which spec file the sweep belongs to
+    # The ids and groups in which an earlier release counted the values of secrets, each by today's.
+    earlier_ids: dict[str, str] = field(default_factory=dict)
     # An ordered set of ids: the members, and then the trials that the run added.
     trials: dict[str, None] = field(init=False, default_factory=dict)
     end: RunEnd | None = field(init=False, default=None)

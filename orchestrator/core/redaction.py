@@ -1,7 +1,8 @@
 """Says what a secret is, and keeps secrets out of what is stored or printed.
 
 A secret is the value of an environment variable with a credential's name, or the password in an address. The first is
-shown as its reference, such as `${env:HF_TOKEN}`, and the second as MASK.
+shown as its reference, such as `${env:HF_TOKEN}`, and the second as MASK. The default in a reference to such a variable
+is a secret too, and the reference is shown without it.
 """
 
 import functools
@@ -81,17 +82,24 @@ USER_AND_PASSWORD = re.compile(
     r"""://(?:\$\{[^{}\s]*\}|[^\s"/:\[{])*:(?!\d+[/,;?#'\\]|\$\{[^{}\s]*\}/|/)"""
     r"""(?P<password>[^\s"/]+|[^\s"@]+)@(?!sha256:)"""
 )
-TOKEN_AS_USER = re.compile(r"https?://(?P<password>[\w.%~-]{20,})@")  # as GitHub takes one
+# GitHub and others take a token in place of the user. A user whom the path names again is only an account.
+TOKEN_AS_USER = re.compile(
+    r"""https?://(?P<password>[\w.%~*+=-]+)(?::|:x-oauth-basic)?@(?![^\s"/]*@)(?![^\s"/]*/(?P=password)/)"""
+)
 QUERY = re.compile(r"""://[^\s"'?]*\?[^\s"'\\]+""")
 QUERY_FIELD = re.compile(r"(?<=[?&;])(?P<name>[\w.-]+)=(?P<password>[^&;#]+)")
 SIGNATURE_FIELDS = _words("sig signature x-amz-signature x-goog-signature")  # of addresses that are signed
 REFERENCE = re.compile(r"\$\{[^{}]*\}")
+REFERENCE_WITH_DEFAULT = re.compile(
+    r"""(?P<start>\$\{\s*(?:oc\.)?env:\s*(?P<name>\w+))\s*,\s*(?P<default>'[^'$]*'|"[^"$]*"|[^{}]*)\s*\}"""
+)
 UNFINISHED_ADDRESS = re.compile(r":(/?|//\S*)$")
 LONGEST_ADDRESS = 4096  # characters
 
 # Replacing one of these, or anything shorter than SHORTEST_SECRET, wherever it occurs would blot out ordinary text.
 SHORTEST_SECRET = 6  # characters
 COMMON_VALUES = _words("password secret postgres default disabled enabled example ignored offline unused required")
+PLACEHOLDERS = _words("~ 0 1 null none false true empty unset dummy")  # as a default, these say that there is no secret
 # A value that reads as a word or a number may also be a metric's name or value.
 WORD_OR_NUMBER = re.compile(r"(?=.{,15}$)[A-Za-z][a-z]*([_/ -][a-z]+)*|[-+]?[\d.]{,11}")
 
@@ -101,6 +109,35 @@ def is_credential(name: str, value: str) -> bool:
     if not value or not is_credential_name(name):
         return False
     return not (os.path.isabs(value) and os.path.exists(value))
+
+
+def is_secret_default(name: str, default: str) -> bool:
+    """Tell whether the default of a variable is a credential, and no placeholder such as `none` or its own name."""
+    is_placeholder = default == name or default.lower() in PLACEHOLDERS or default.lower() in COMMON_VALUES
+    return not is_placeholder and is_credential(name, default)
+
+
+def secret_defaults_in(text: str, variable: str = "") -> list[str]:
+    """Return the defaults of a text's references that are secrets. `variable` is one that takes the text's value."""
+    if "${" not in text:
+        return []
+    defaults = (_secret_default(reference, variable) for reference in REFERENCE_WITH_DEFAULT.finditer(text))
+    return [default for default in defaults if default]
+
+
+def without_secret_defaults(text: str, variable: str = "") -> str:
+    """Return a text whose references lack the defaults that `secret_defaults_in` finds."""
+    if "${" not in text:
+        return text
+    return REFERENCE_WITH_DEFAULT.sub(
+        lambda reference: reference["start"] + "}" if _secret_default(reference, variable) else reference[0], text
+    )
+
+
+def _secret_default(reference: re.Match[str], variable: str) -> str | None:
+    default = reference["default"].strip().strip("'\"")
+    is_secret = is_secret_default(reference["name"], default) or is_secret_default(variable, default)
+    return default if is_secret else None
 
 
 def secrets_among(variables: Mapping[str, str], resolver: str = "env") -> dict[str, str]:
@@ -191,7 +228,7 @@ class Redactor:
 
     def found_in(self, text: str) -> dict[str, str]:
         """Return the secrets that `data` would hide in a text, in the form that a Redactor takes."""
-        found = masked(passwords_in(text))
+        found = masked([*passwords_in(text), *secret_defaults_in(text)])
         for spelling in self._unmistakable:
             if spelling in text:
                 reference = self._references[spelling]
@@ -217,7 +254,7 @@ class Redactor:
 
     def _redact(self, value: Any, spellings: Iterable[str]) -> Any:
         if isinstance(value, str):
-            text = hide_passwords(value)
+            text = hide_passwords(without_secret_defaults(value))
             present = tuple(spelling for spelling in spellings if spelling in text)
             return _pattern(present).sub(lambda match: self._references[match[0]], text) if present else text
         if isinstance(value, dict):

@@ -1,6 +1,7 @@
 """Loads a spec: from a file to a validated Spec, or to one error that lists every mistake."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from orchestrator.core.config import keys_of
@@ -9,7 +10,7 @@ from orchestrator.core.redaction import Redactor, lacks_password
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.values import is_within
 from orchestrator.recipes import registry
-from orchestrator.spec import borrowed_axes, written_secrets
+from orchestrator.spec import borrowed_axes, dotenv_secrets, written_secrets
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.checking import Checker
 from orchestrator.spec.document import DEFINING_KEYS, Document
@@ -50,9 +51,16 @@ def from_document(document: Document, finder: Finder | None = None) -> Spec:
     builder = TrialBuilder(document, recipe, settings.name, finder)
     spec = Spec(settings=settings, document=document, builder=builder, secrets=secrets)
     Checker(spec).run()
+    spec.secrets |= dotenv_secrets.secrets_in(_project_folders(spec))
     if document.problems:
         raise _error_for(document.problems, spec.secrets)
     return spec
+
+
+def _project_folders(spec: Spec) -> set[Path]:
+    """Return the spec's folder, the working folder and the root of the trials' code."""
+    code_roots = {trial.code_root for trial in spec.with_code.values()}
+    return {spec.document.origin.folder, Path(), *map(Path, code_roots)}
 
 
 def _note_written_secrets(document: Document) -> dict[str, str]:

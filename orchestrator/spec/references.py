@@ -17,7 +17,7 @@ from typing import Any
 
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import SpecError
-from orchestrator.core.redaction import Redactor, is_credential, secrets_among
+from orchestrator.core.redaction import Redactor, is_credential, is_credential_name, is_secret_default, secrets_among
 from orchestrator.core.values import is_number, nest, parent_keys, parse_scalar, to_plain
 from orchestrator.spec import expressions, needs
 from orchestrator.spec.axes import Setting
@@ -144,8 +144,8 @@ class Resolver:
         `resolver` is `env` or `oc.env`, as the spec wrote it. `default` holds at most one value, which may be None.
         Raises Unresolved if the variable is not set and there is no default.
         """
-        if name in os.environ:
-            value = os.environ[name]
+        value = _value_or_secret_default(name, *default)
+        if value is not None:
             self._hide_chain()
             self.secrets |= secrets_among({name: value}, resolver)
             if "notify" in self._chain and not os.path.exists(value):  # a webhook's variable may have any name
@@ -153,9 +153,8 @@ class Resolver:
             return value
         if default:
             return default[0]
-        raise Unresolved(
-            f"the environment variable {name} is not set. Set it, or write ${{{resolver}:{name},default}}."
-        )
+        way_out = "Set it." if is_credential_name(name) else f"Set it, or write ${{{resolver}:{name},default}}."
+        raise Unresolved(f"the environment variable {name} is not set. {way_out}")
 
     def note_derived_secrets(self, source: str, value: object) -> None:
         """Note each item of a value that was parsed from `source` as a secret, if that text holds a secret."""
@@ -290,6 +289,9 @@ class Resolver:
             raise Unresolved("${env:NAME} takes the name of a variable, and then an optional default.")
         if comma and name not in os.environ:
             unquoted = _unquote(default)
+            if is_secret_default(name, unquoted):
+                text = self.read_variable(name, "env", unquoted) or ""
+                return _parse_variable(text) if unquoted == default else text
             return parse_scalar(default) if unquoted == default else unquoted
         return _parse_variable(self.read_variable(name, "env") or "")
 
@@ -344,9 +346,16 @@ class SecretlessResolver(Resolver):
     """A Resolver to which a credential's variable gives its own name, so that no value changes when that is renewed."""
 
     def read_variable(self, name: str, resolver: str, *default: str | None) -> str | None:
-        if is_credential(name, os.environ.get(name, "")):
+        if is_credential(name, _value_or_secret_default(name, *default) or ""):
             return f"secret-{name}"
         return super().read_variable(name, resolver, *default)
+
+
+def _value_or_secret_default(name: str, default: str | None = None) -> str | None:
+    """Return a variable's value, or else its default if that is a secret, which is then treated like such a value."""
+    if name in os.environ:
+        return os.environ[name]
+    return default if default and is_secret_default(name, default) else None
 
 
 def _unquote(text: str) -> str:

@@ -22,7 +22,6 @@ class Spelling(NamedTuple):
     id: str
     group: str
     floats: FloatPaths
-    by_value: tuple[str, str] | None = None  # the plain id and group if the values of its secrets count, as they did
 
 
 def whole_floats(params: object) -> FloatPaths:
@@ -65,11 +64,6 @@ class Spellings:
         that is not stored goes to the owner of its group.
         """
         floats = spelling.floats
-        if spelling.by_value:  # a configuration that an earlier release has stored keeps the names that it gave
-            trial_id, group = spelling.by_value
-            is_stored = trial_id in self._stored_floats or group in self._group_owners
-            if is_stored or self._is_stored_by_spelled_id(group, floats):
-                spelling = Spelling(id=trial_id, group=group, floats=floats)
         if self._is_stored_by_spelled_id(spelling.group, floats):
             owns_group = False
         else:
@@ -84,6 +78,11 @@ class Spellings:
         trial_id = spelling.id if owns_id else _spelled_id(spelling.id, floats)
         group = spelling.group if owns_group else _spelled_id(spelling.group, floats)
         return trial_id, group
+
+    def has(self, plain_id: str, floats: FloatPaths) -> bool:
+        """Tell whether some trial has this plain id or group, or its spelled form."""
+        is_plain = plain_id in self._stored_floats or plain_id in self._group_owners
+        return is_plain or self._is_stored_by_spelled_id(plain_id, floats)
 
     def _is_stored_by_spelled_id(self, plain_id: str, floats: FloatPaths) -> bool:
         """Tell whether a stored trial has the spelled form of this plain id or group.

@@ -1,5 +1,6 @@
 """Defines the Spec: a whole validated sweep, with its settings, its cells and their first trials."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from orchestrator.core.replicates import Replicates
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.document import Document
+from orchestrator.spec.earlier_ids import EarlierIds
 from orchestrator.spec.identity import population_salt
 from orchestrator.spec.reference_syntax import escape
 from orchestrator.spec.settings import Settings
@@ -70,13 +72,16 @@ class Spec:
 
         This matters where a param is spelled both as 1 and as 1.0, which hash alike. If a trial with 1 is stored
         under an id, the trial with 1.0 in this spec gets another. It also matters where a trial is stored under an id
-        that counts the value of a secret. See `spellings.py`.
+        that counts the value of a secret. See `spellings.py` and `earlier_ids.py`.
         """
         self.builder.spellings = Spellings(history.trials.values())
+        self.builder.earlier_ids = EarlierIds(history, self.recipe)
         for planned in self.cells:
-            trial = planned.first
-            if trial.spelling:
-                trial.id, trial.group = self.builder.spellings.names(trial.spelling)
+            self.builder.settle_names(planned.first)
+
+    def new_earlier_ids(self, trials: Iterable[TrialSpec]) -> dict[str, str]:
+        """Return the ids that a run should record, so that these trials are still found once a secret is renewed."""
+        return self.builder.earlier_ids.new_links(trials) if self.builder.earlier_ids else {}
 
     def trial(
         self, cell: Cell, point: Point, seed: int | None = None, place: int = 0, changed: dict[str, Any] | None = None

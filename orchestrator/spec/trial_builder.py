@@ -9,6 +9,7 @@ from orchestrator.core.values import flatten, is_within, parent_keys
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.document import Document
+from orchestrator.spec.earlier_ids import EarlierIds
 from orchestrator.spec.identity import identify
 from orchestrator.spec.inputs import Finder
 from orchestrator.spec.reference_syntax import Unresolved, parse
@@ -31,6 +32,7 @@ class TrialBuilder:
         axes: The keys of all axes.
         finder: The cache of the files that the trials read.
         spellings: The record of which spelling of a whole number owns each id.
+        earlier_ids: The ids that an earlier release gave to trials with secrets, once the store has been read.
     """
 
     def __init__(self, document: Document, recipe: Recipe, name: str, finder: Finder | None = None) -> None:
@@ -40,6 +42,7 @@ class TrialBuilder:
         self.axes = axis_keys(document.space)
         self.finder = finder or Finder()
         self.spellings = Spellings()
+        self.earlier_ids: EarlierIds | None = None
 
         self._steering = {key: setting for key, setting in document.settings.items() if key not in self.base}
         self._steering.setdefault("name", Setting(name, document.origin))
@@ -77,9 +80,18 @@ class TrialBuilder:
             # The id does not tell 1 from 1.0, but the user's code can, so such trials may need different ids.
             params = trial.shown().get("params") if trial.hidden else getattr(config, "params", None)
             floats = whole_floats(params)
-            trial.spelling = Spelling(id=trial.id, group=trial.group, floats=floats, by_value=trial.names_by_value)
-            trial.id, trial.group = self.spellings.names(trial.spelling)
+            trial.spelling = Spelling(id=trial.id, group=trial.group, floats=floats)
+            self.settle_names(trial)
         return trial
+
+    def settle_names(self, trial: TrialSpec) -> None:
+        """Give a trial its final id and group, to which the trials that came before it have first claim."""
+        spelling = trial.spelling
+        if not spelling:
+            return
+        if trial.names_by_value and self.earlier_ids:
+            spelling = self.earlier_ids.spelling_of(trial)
+        trial.id, trial.group = self.spellings.names(spelling)
 
     def _trial_settings(self, cell: Cell, seed: int | None) -> dict[str, Setting]:
         """Return the base keys with a cell's values, and then `seed`, laid over them.

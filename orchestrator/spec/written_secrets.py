@@ -1,13 +1,21 @@
 """Finds and hides the secrets that a spec writes out, so that the spec can be stored and shown.
 
-These are the passwords of its addresses, the credentials under `resources.env`, and copies of the environment's
-secrets, as a shell leaves one in `params.token=$HF_TOKEN`.
+These are the passwords of its addresses, the credentials under `resources.env`, the defaults in references to
+credentials, and copies of the environment's secrets, as a shell leaves one in `params.token=$HF_TOKEN`.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.core.redaction import MASK, Redactor, is_credential, masked, passwords_in
+from orchestrator.core.redaction import (
+    MASK,
+    Redactor,
+    is_credential,
+    masked,
+    passwords_in,
+    secret_defaults_in,
+    without_secret_defaults,
+)
 from orchestrator.core.values import as_text
 from orchestrator.spec.axes import Choice, Grid
 from orchestrator.spec.document import Document
@@ -22,7 +30,7 @@ def secrets_in(document: Document) -> dict[str, str]:
     secrets: dict[str, str] = {}
     for key, value in written_values(document):
         if isinstance(value, str):
-            secrets |= masked(passwords_in(value))
+            secrets |= masked([*passwords_in(value), *secret_defaults_in(value, _variable_of(key))])
         reference = _credential_reference(key, value)
         if reference:
             text = as_text(value)
@@ -41,7 +49,7 @@ def hide(key: str, value: Any, redact: Redactor) -> Any:
         return reference
     if type(value) is not str:
         return value
-    return redact.data(value)
+    return redact.data(without_secret_defaults(value, _variable_of(key)))
 
 
 def written_values(document: Document) -> Iterator[tuple[str, Any]]:
@@ -68,6 +76,11 @@ def leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 def missing_password_message(key: str) -> str:
     """Return the message for an address that was copied from a store or an export, which keep no passwords."""
     return f"{key} has {MASK} for the password of an address, since no password is stored. Write ${{env:NAME}} there."
+
+
+def _variable_of(key: str) -> str:
+    """Return the name of the variable that a key under `resources.env` sets, or an empty text for any other key."""
+    return key.partition(VARIABLES)[2].partition(".")[0]
 
 
 def _credential_reference(key: str, value: object) -> str | None:

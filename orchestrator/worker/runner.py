@@ -14,6 +14,7 @@ from orchestrator.core.errors import InputChanged, LostCheckpoint, StoreError, T
 from orchestrator.core.messages import AttemptEnded, Failed, RunWarning
 from orchestrator.core.platforms import keep_freed_memory
 from orchestrator.core.records import Checkpoint
+from orchestrator.core.redaction import Redactor
 from orchestrator.core.values import format_param
 from orchestrator.store.backends.protocol import LONGEST_OUTAGE
 from orchestrator.store.cache import SharedCache
@@ -165,6 +166,8 @@ class Worker:
             workspace.drain()
         except BaseException as raised:
             error = self._explain(raised, trial.context)
+            # A new Redactor also knows the credentials that the trial itself has put into the environment.
+            error.text = Redactor(assignment.environment.secrets)(error.text)
             with contextlib.suppress(Exception):
                 workspace.drain()
             self._output.write_to_log(self._output.redact(error.text) + "\n")

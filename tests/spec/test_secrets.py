@@ -13,7 +13,7 @@ from orchestrator.spec.merging import read_document
 from orchestrator.spec.trial_draft import TrialDraft
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.mlflow.target import require_password, target
-from tests.support import simulation
+from tests.support import piped, simulation
 from tests.support.simulation import Simulation
 
 FUNCTION = {
@@ -44,6 +44,10 @@ def stored_bytes(folder):
         {"params.a": ["Bearer ${oc.env:MY_TOKEN}"], "arguments": "hydra"},
         {"params.a": "${env:DATABASE}", "arguments": "json"},
         {"params.a": "made-up-2"},
+        {"params.a": "${env:UNSET_TOKEN,made-up-3}"},
+        {"params.a": "${env:UNSET_TOKEN, 123}"},
+        {"params.a": "${oc.env:UNSET_TOKEN,'made-up-3'}"},
+        {"params.a": "https://made-up-3@host/repository"},
         {"space": {"params.a": ["plain", "x://me:made-up-3@host"]}},
         {"params.a": "${resources.env.B_TOKEN}", "resources.env.B_TOKEN": "made-up-3"},
         {"params.a": "${env:MY_TOKEN}", "arguments": "env", "command": ["echo", "{params:space}"]},
@@ -62,6 +66,8 @@ def test_a_secret_on_a_command_line_is_refused(keys):
     [
         {"params.a": "${env:MAX_TOKENS}", "resources.env.MY_TOKEN": "${env:MY_TOKEN}"},
         {"params.a": "${env:UNSET_TOKEN,none}"},
+        {"params.a": ["${env:UNSET_TOKEN,}", "${oc.env:UNSET_TOKEN,null}", "${env:UNSET_TOKEN,'UNSET_TOKEN'}"]},
+        {"params.a": ["${env:UNSET_NAME,any-text-1}", "https://account@host/account/repository"]},
         {"params.a": "${env:MY_TOKEN}", "arguments": "env"},
         {"params.a": "${env:DATABASE}", "arguments": "json_file"},
     ],
@@ -100,6 +106,75 @@ def test_a_search_over_addresses_is_found_again_with_new_passwords(tmp_path):
     assert b"made-up" not in stored_bytes(tmp_path)
     spec = load(FUNCTION | {"store": str(tmp_path)} | keys("made-up-4"))
     assert debug.choose(spec, "best").config.params == {"a": "x://me:made-up-4@a"}
+
+
+def test_the_default_of_a_credential_is_not_stored_and_does_not_count(tmp_path, monkeypatch):
+    keys = {
+        "params": {"a": "${env:A_SECRET,made-up-3}", "b": "${env:MY_TOKEN,made-up-4}"},
+        "resources.env": {"C_SECRET": "${env:UNSET_NAME,made-up-5}"},
+    }
+    sweep = Simulation(tmp_path, lambda params, *_: float(params["a"] + params["b"] == "made-up-3made-up-2"), steps=1)
+    assert [trial["score"] for trial in sweep.run(keys).trials] == [1]
+    assert b"made-up" not in stored_bytes(tmp_path) and b"${env:A_SECRET}" in stored_bytes(tmp_path)
+    monkeypatch.setenv("A_SECRET", "made-up-6")
+    assert len(sweep.run(keys).trials) == len(sweep.evaluated) == 1
+    with pytest.raises(SpecError, match=r"UNSET_TOKEN is not set\. Set it\.$"):
+        load(FUNCTION | {"params.a": "${env:UNSET_TOKEN}"})
+
+
+def test_what_a_trial_puts_into_its_own_environment_stays_hidden(folder):
+    train = """
+        import os, dotenv
+
+        def main(params, trial):
+            for file in (".env", "code/.env", "specs/.env"):
+                print("loaded", *dotenv.dotenv_values(file).values())
+            os.environ["VAULT_TOKEN"] = "made-up-" + str(3 + 3)
+            raise RuntimeError("refused " + os.environ["VAULT_TOKEN"])
+    """
+    folder.write("code/train.py", train)
+    folder.write(".env", "export MY_TOKEN='made-up-3'\nMODEL=model-1\nno assignment")
+    folder.write("code/.env", "MY_TOKEN=made-up-4  # a comment")
+    folder.write("specs/.env", "DATABASE=x://me:made-up-5@host")
+    spec = folder.write("specs/s.yaml", FUNCTION | {"function": "../code/train.py:main", "tracking": False})
+    piped.run_chain(folder.folder, spec)
+    stored = stored_bytes(folder.folder / "runs")
+    assert b"loaded *** model-1" in stored and b"refused ${env:VAULT_TOKEN}" in stored
+    assert b"made-up" not in stored
+
+
+def run_as_earlier_release(sweep, keys, monkeypatch):
+    """Return the ids of a run in which the values of secrets count."""
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(TrialDraft, "counted_values", lambda self, validated: validated)
+        return {trial["id"] for trial in sweep.run(keys).trials}
+
+
+@pytest.mark.parametrize("space", [{"params.x": [1, 1.0]}, {"params.x": {"uniform": [0, 1]}}])
+def test_an_earlier_releases_trials_are_found_after_a_renewal(tmp_path, monkeypatch, space):
+    def keys(password, **changes):
+        params = {"x": 0, "token": "Bearer ${env:MY_TOKEN}", "database": f"x://me:{password}@host"}
+        search = {"search.trials": 2} if isinstance(space["params.x"], dict) else {}
+        return {"params": params, "space": space, "seeds": 2} | search | changes
+
+    sweep = Simulation(tmp_path, lambda params, *_: params["x"] + params["seed"], steps=1)
+    ids = run_as_earlier_release(sweep, keys("made-up-3"), monkeypatch)
+    monkeypatch.setenv("MY_TOKEN", "made-up-9")
+    assert {trial["id"] for trial in sweep.run(keys("made-up-4")).trials} == ids and len(sweep.evaluated) == 4
+    for password in ("made-up-5", "made-up-3"):
+        monkeypatch.setenv("MY_TOKEN", "made-up-2")
+        results = sweep.run(keys(password, seeds=3))
+        assert (len(results.trials), len(results.groups), len(sweep.evaluated)) == (6, 2, 6)
+    assert ids.isdisjoint(trial["id"] for trial in sweep.run(keys("made-up-3") | {"params.y": 1}).trials)
+
+
+@pytest.mark.parametrize(("variable", "value"), [("DATABASE", "x://me:made-up-1@other"), ("MAX_TOKENS", "65")])
+def test_an_earlier_trial_is_not_taken_for_one_with_other_ordinary_values(tmp_path, monkeypatch, variable, value):
+    keys = {"params": {"token": "${env:MY_TOKEN}", "other": f"${{env:{variable}}}"}}
+    sweep = Simulation(tmp_path, lambda *_: 1.0, steps=1)
+    ids = run_as_earlier_release(sweep, keys, monkeypatch)
+    monkeypatch.setenv(variable, value)
+    assert sweep.run(keys).best not in ids
 
 
 @pytest.mark.parametrize("space", [{"params.x": [1, 1.0]}, {"params.x": {"uniform": [0, 1]}}])
