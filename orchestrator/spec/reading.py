@@ -1,6 +1,7 @@
 """Reads a spec from a file, a text, Python objects or a `KEY=VALUE` override, into a tree of nodes."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -105,14 +106,16 @@ def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
 def read_override(text: str, number: int) -> Node:
     """Return the tree of a `KEY=VALUE` override. Messages give its `number` in place of a line.
 
-    The value is YAML when it opens with a bracket or a quote, and one scalar otherwise.
+    The value is YAML when it opens with a bracket or a quote, and one scalar otherwise. The bracket of a placeholder,
+    as in `{trial.folder}/out`, does not count.
     """
     origin = Origin(source=OVERRIDE_SOURCE, line=number, folder=Path.cwd())
     name, equals, value = text.partition("=")
     key = name.strip()
     if not equals or not key:
         raise SpecError(f"an override is KEY=VALUE, but {text[:80]!r} is not.", origin)
-    if not value.lstrip().startswith(("[", "{", '"', "'")):
+    opens_with_placeholder = re.match(rf"\s*\{{{yaml_parser.PLACEHOLDER_NAME}\}}", value)
+    if opens_with_placeholder or not value.lstrip().startswith(("[", "{", '"', "'")):
         return Node({key: Node(parse_scalar(value), origin)}, origin)
     try:
         data = read_text(value, origin.source, origin.folder).data()

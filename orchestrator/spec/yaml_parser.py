@@ -20,6 +20,9 @@ SUPPORTED_TAGS = ("", "!", "str", "int", "float", "bool", "null", "seq", "map")
 # An escaped backslash is matched too, so that the text after it is not taken for an escape.
 BACKSLASH_OR_SURROGATE_PAIR = r"\\\\|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 UNQUOTED_REFERENCE = r"""(?<!["'])\$\{"""
+# The name between the braces of a placeholder that a trial fills in, such as `{trial.seed}` or `{params:hydra}`.
+PLACEHOLDER_NAME = r"(?:trial\.\w+|params(?::\w+)?)"
+UNQUOTED_PLACEHOLDER = rf"""(?<![^\s\[,])[^\s\[,"']*(?<!\$)\{{{PLACEHOLDER_NAME}\}}[^\s\],}}]*"""
 NON_BREAKING_SPACE = "\xa0"
 
 Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -61,6 +64,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> SpecEr
         start_line = min(error.context_mark.line + 1, len(lines))
         message += f", {error.context} that starts on line {start_line}"
 
+    unquoted_placeholder = re.search(UNQUOTED_PLACEHOLDER, lines[index])
     if re.match(r" *\t", lines[index]):
         message = "this line is indented with a tab. YAML needs spaces"
     elif any(NON_BREAKING_SPACE in line for line in line_and_previous):
@@ -69,6 +73,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> SpecEr
         message = TOO_DEEP
     elif re.search(UNQUOTED_REFERENCE, lines[index]):
         message += ". Inside [...] or {...}, put quotes around a ${...}"
+    elif unquoted_placeholder:
+        message += f'. Put quotes around a value with a placeholder, as in "{unquoted_placeholder[0]}"'
     return SpecError(f"{message}.", f"{source}:{index + 1}")
 
 
@@ -138,13 +144,19 @@ class _TreeBuilder:
             raise SpecError(f"{TOO_DEEP}.", origin)
 
     def _collection(self, start: yaml.NodeEvent, depth: int, origin: Origin) -> Node:
-        """Read the events up to the end of a list or a mapping, and return its node."""
+        """Read the events up to the end of a list or a mapping, and return its node.
+
+        YAML takes an unquoted placeholder such as `{trial.seed}` for a mapping. Its node is that text instead.
+        """
         children: list[Node] = []
         for event in self._events:
             if isinstance(event, yaml.CollectionEndEvent):
                 break
             assert isinstance(event, yaml.NodeEvent)
             children.append(self._node(event, depth + 1))
+        if _is_placeholder(start, children):
+            text = f"{{{children[0].value}}}"
+            return Node(text, origin, characters=len(text))
         node = Node(
             value=children if isinstance(start, yaml.SequenceStartEvent) else self._mapping(children),
             origin=origin,
@@ -176,6 +188,15 @@ class _TreeBuilder:
             else:
                 written[name] = Node(node.value, key.origin)
         return {**merged, **written}
+
+
+def _is_placeholder(start: yaml.NodeEvent, children: list[Node]) -> bool:
+    """Tell whether a collection is a pair of braces around nothing but the name of a placeholder."""
+    if not isinstance(start, yaml.MappingStartEvent) or not start.flow_style or len(children) != 2:
+        return False
+    key, value = children
+    has_no_value = value.value is None and not value.characters
+    return has_no_value and isinstance(key.value, str) and re.fullmatch(PLACEHOLDER_NAME, key.value) is not None
 
 
 def _scalar(event: yaml.ScalarEvent, tag: str, origin: Origin) -> Node:
