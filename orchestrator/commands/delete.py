@@ -9,7 +9,7 @@ from orchestrator.core.history import History
 from orchestrator.outcomes.archives import archive_names, is_dated_name
 from orchestrator.outcomes.needed_weights import NeededWeights
 from orchestrator.outcomes.surplus_weights import SurplusWeights, TrialSurplus
-from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
+from orchestrator.outcomes.sweep_outcome import SweepOutcome, latest_winner
 from orchestrator.reporting.surplus_text import describe_surplus
 from orchestrator.spec.settings import Tracking
 from orchestrator.store import removal
@@ -83,7 +83,7 @@ class WholeSweep(_Deletion):
     @property
     def items(self) -> list[str]:
         """The lines that say what would be deleted."""
-        winner = from_history(self.store, self.history).best if self.history.runs else None
+        winner = latest_winner(self.store, self.history) if self.history.runs else None
         trial_count = format_count(len(self.history.trials), "trial")
         sweep_item = f"{self.store.address}: {trial_count}, {format_bytes(self.store.size())}"
         if winner:
@@ -151,7 +151,7 @@ class WeightsBeyondKeep(_Deletion):
         self._record_count = history.count
 
         inside_ids = {trial.id for trial in results.records}
-        winner = from_history(store, history).best
+        winner = latest_winner(store, history)
         if history.trials and not inside_ids:
             raise SpecError(
                 f"No stored trial lies inside this space, so all weights would go. Give the overrides that they ran "

@@ -38,6 +38,11 @@ class History:
             return []
         return [self.trials[trial_id] for trial_id in self.runs[-1].trials]
 
+    @property
+    def objectives(self) -> Sequence[Objective]:
+        """The objectives under which the trials have their states. Their targets may be out of date."""
+        return self._objectives
+
     def find(self, prefix: str) -> TrialRecord:
         """Return the one trial whose id begins with the prefix. Raises SpecError if there are none or several."""
         matches = [trial for trial in self.trials.values() if prefix and trial.id.startswith(prefix)]

@@ -167,6 +167,9 @@ def resume(
         recorder.begin()
         expected_total = stored_trials.expected_total(spec, [member.as_planned() for member in members])
         counts["new"] = max(expected_total - len(records), 0)
+    else:  # the unfinished trials stay so, unless their stored reports have just got them pruned
+        done = [trial for trial in planner.trials.values() if stored_trials.is_done(trial.record, spec.settings)]
+        counts = Counter(reused=len(done))
 
     leaves_stale = bool(stale) and on_stale is OnStale.LEAVE
     if leaves_stale:
@@ -197,4 +200,6 @@ def _tally(counts: Counter[str]) -> str:
 def _why_nothing_runs(planner: Planner, leaves_stale: bool) -> str:
     if planner.ended_by:
         return f"Nothing more runs until {planner.ended_by} is raised."
+    if planner.on_target:
+        return f"Nothing to run. Trial {planner.on_target.record.id} has reached the target."
     return "Only the stale trials are left to run." if leaves_stale else "Nothing to run."

@@ -16,7 +16,7 @@ from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.core.values import flatten
 from orchestrator.outcomes.archives import read_archives
 from orchestrator.outcomes.needed_weights import NeededWeights
-from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
+from orchestrator.outcomes.sweep_outcome import SweepOutcome, latest_winner
 from orchestrator.search.kept_weights import best_with_weights, chosen_weights, may_continue_past_limit, stored_weights
 from orchestrator.spec.settings import Checkpoints
 from orchestrator.store.sweeps import SCRIPT_CHECKPOINT, SCRIPT_SPARES, SweepStore
@@ -62,7 +62,7 @@ class SurplusWeights:
         self._sizes_by_sweep: dict[str, Counter[str]] = {}
         if not outcome.history.runs:
             return
-        self._winner_ids = {outcome.best, from_history(outcome.store, outcome.history).best}
+        self._winner_ids = {outcome.best, latest_winner(outcome.store, outcome.history)}
         found = [trial for trial in (*self._ranked(), *self._outside(), *self._archived()) if trial.folders]
         if not found:
             return

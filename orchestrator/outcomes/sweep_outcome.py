@@ -17,7 +17,8 @@ from orchestrator.core.scoring.finalists import abandoned_repeat_ids
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.ranking import Ranking, rank
 from orchestrator.core.scoring.standing import ScoredTrial
-from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.scoring.target import ended_on_target
+from orchestrator.core.trial_record import UNFINISHED, TrialRecord
 from orchestrator.outcomes.staleness import Staleness
 from orchestrator.recipes import registry
 from orchestrator.recipes.recipe import Recipe
@@ -85,6 +86,15 @@ class SweepOutcome:
     def pareto(self) -> list[str]:
         """The ids of the trials on the Pareto front, which is empty with one objective."""
         return [scored.trial.id for scored in self.ranking.pareto]
+
+    @property
+    def trials_to_finish(self) -> list[TrialRecord]:
+        """The unfinished trials that run now, or that a run would continue. None go on once the target is reached."""
+        unfinished = [record for record in self.records if record.state in UNFINISHED]
+        fresh = (record for record in self.records if record.id not in self.stale)
+        if unfinished and ended_on_target(fresh, self.objectives, self.replicates):
+            return [record for record in unfinished if record.state == "running"]
+        return unfinished
 
     @cached_property
     def stale(self) -> dict[str, list[str]]:
@@ -192,6 +202,17 @@ def from_history(store: SweepStore, history: History) -> SweepOutcome:
         spec=run.spec,
         spec_warnings=run.warnings,
     )
+
+
+def latest_winner(store: SweepStore, history: History) -> str | None:
+    """Return the id of the winner of a sweep's latest run, and leave the trials in the states that they have.
+
+    Those states may be of other objectives than that run's, and `from_history` would change them.
+    """
+    objectives = history.objectives
+    winner = from_history(store, history).best
+    history.judge_by(objectives)
+    return winner
 
 
 def _replicates_of(run: Run) -> Replicates:

@@ -123,8 +123,12 @@ class Estimator:
         except CannotEstimate as error:
             return NoEstimate(reason=str(error))
         if not timed_work:
-            return Estimate(seconds=0, usage=Usage(), priced=self._is_priced)
+            return self.nothing_left()
         return self._add_up(timed_work)
+
+    def nothing_left(self) -> Estimate:
+        """Return the estimate of a sweep that has nothing to run."""
+        return Estimate(seconds=0, usage=Usage(), priced=self._is_priced)
 
     def _limit_already_reached(self) -> str:
         """Return the key of the limit that ended the last run, or "" if none did or the spec has changed since."""

@@ -26,6 +26,7 @@ from orchestrator.planning.memory import (
     out_of_memory_warnings,
     require_dry_run,
 )
+from orchestrator.planning.owed_trials import OwedTrials
 from orchestrator.planning.shared_steps import SharedSteps
 from orchestrator.planning.sharing_advice import SharingAdvisor
 from orchestrator.planning.spec_changes import left_out_warnings
@@ -47,6 +48,7 @@ class SweepPlan:
         finished: For the plan of such a needed sweep, whether it has its results already.
         stale: The reasons why each stale trial is so, by its id.
         reruns: The stored trials that a run would repeat: the stale ones, and those that were judged against them.
+        on_target: The trial that has ended the sweep at `objective.target`, so that nothing more runs, or None.
     """
 
     def __init__(self, spec: Spec, needs: Sequence["SweepPlan"] = (), finished: bool = False) -> None:
@@ -63,6 +65,10 @@ class SweepPlan:
         self.stale = staleness.Staleness.of(spec, self.store, self.history).among(members)
         rerun_ids = trials_to_rerun(spec, list(self._records.values()), self.stale)
         self.reruns = {trial_id: self._records[trial_id] for trial_id in rerun_ids}
+        reusable = [member.as_planned() for member in members if member.record.id not in self.reruns]
+        owed = OwedTrials(spec, self._stored_configurations, reusable)
+        self._final_total = owed.final_total()
+        self.on_target = owed.trial_on_target()
         self._earlier = EarlierSweeps(spec)
         self._dry_run: DryRun | None = None
 
@@ -76,6 +82,8 @@ class SweepPlan:
     @property
     def total(self) -> int:
         """The number of trials. It includes those that a cell holds beyond what `search.trials` now asks for."""
+        if self._final_total is not None:
+            return max(self._final_total, len(self._records))
         stored_by_cell = Counter(trials[0].cell for trials in self._stored_configurations)
         surplus = sum(max(stored_by_cell[planned.cell] - planned.size, 0) for planned in self.spec.cells)
         return max(self._expected_total + surplus, len(self._records))
@@ -85,6 +93,11 @@ class SweepPlan:
         """The number of trials that a run would leave as they are."""
         kept = (record for record in self._records.values() if record.id not in self.reruns)
         return len([record for record in kept if stored_trials.is_done(record, self.spec.settings)])
+
+    @property
+    def to_run(self) -> int:
+        """The number of trials that a run would start or continue, unless a target or a limit ends it before."""
+        return 0 if self.on_target else self.total - self.done
 
     @cached_property
     def listed(self) -> list[TrialSpec]:
@@ -187,7 +200,7 @@ class SweepPlan:
             fraction_after_sharing,
             self.reruns,
         )
-        return estimator.estimate()
+        return estimator.estimate() if self.to_run else estimator.nothing_left()
 
     @property
     def estimate(self) -> dict[str, float | None] | None:
@@ -204,9 +217,11 @@ class SweepPlan:
         """Return lines for people on the earlier sweeps that are used, the budget spent, and the estimate."""
         lines = [self._earlier.text()] if self._earlier.sweeps else []
         lines.extend(self._budget_lines())
+        if self.on_target:
+            return [*lines, f"Nothing more runs, since trial {self.on_target.id} has reached the target"]
         if self.reruns:
             lines.append(self._rerun_line())
-        if self.done < self.total:
+        if self.to_run:
             lines.append(self._estimate.text())
         return lines
 
@@ -271,6 +286,8 @@ class SweepPlan:
             "warnings": self.warnings,
             "estimate": self.estimate,
         }
+        if self.on_target:
+            document["on_target"] = self.on_target.id
         if self.stale:
             document["stale"] = {"reasons": self.stale, "reruns": list(self.reruns), **self.rerun_usage._asdict()}
         if self.memory:

@@ -37,9 +37,9 @@ def _overview_lines(plan: SweepPlan) -> list[str]:
     stale_note = f" ({len(plan.stale):,} stale)" if plan.stale else ""
     lines = [
         _headline(plan),
-        f"{plan.done:,} done and {plan.total - plan.done:,} to run{stale_note}, in {plan.store.address}",
+        f"{plan.done:,} done and {plan.to_run:,} to run{stale_note}, in {plan.store.address}",
     ]
-    steps_line = plan.sharing.text() if plan.knows_steps else None
+    steps_line = plan.sharing.text() if plan.knows_steps and not plan.on_target else None
     if steps_line:
         lines.append(steps_line)
     if plan.memory:

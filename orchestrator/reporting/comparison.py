@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from orchestrator.core.formatting import format_table, format_usage
-from orchestrator.core.trial_record import UNFINISHED, TrialRecord
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import exact_json, flatten, format_param, format_value, is_number, is_within, json_safe
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
@@ -86,7 +86,7 @@ class Comparison:
 
     def _warnings_of_each_sweep(self) -> Iterator[str]:
         for name, outcome, winner in zip(self.names, self.outcomes, self._winners, strict=True):
-            if any(record.state in UNFINISHED for record in outcome.records):
+            if outcome.trials_to_finish:
                 yield f"{name} has unfinished trials, so its winner may change."
             if winner and winner.trial.changes:
                 yield f"{name}: the winner's values changed in mid-run, and those shown are its first."

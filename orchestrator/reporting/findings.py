@@ -14,7 +14,7 @@ from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_o
 from orchestrator.analysis.time_use import time_use
 from orchestrator.core.formatting import format_bytes, format_count, format_duration, format_params, format_usage
 from orchestrator.core.scoring.ranking import ScoredConfiguration
-from orchestrator.core.trial_record import STATES, UNFINISHED
+from orchestrator.core.trial_record import STATES
 from orchestrator.core.values import format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.reporting import documents, fit_text, transfer_text
@@ -69,7 +69,7 @@ def no_winner(outcome: SweepOutcome) -> str:
 def verdicts(analysis: Analysis) -> Iterator[str]:
     """Yield the sentences that say how large the winner's lead is, and how far it can be trusted."""
     outcome = analysis.outcome
-    unfinished = sum(record.state in UNFINISHED for record in outcome.records)
+    unfinished = len(outcome.trials_to_finish)
     if unfinished:
         yield f"The ranking may still change, with {format_count(unfinished, 'trial')} unfinished."
     if len(analysis.configurations) < 2 or len(outcome.objectives) > 1 or not outcome.best:

@@ -90,19 +90,25 @@ def cells(analysis: Analysis, max_rows: int) -> Table | None:
 
 
 def means(analysis: Analysis, max_rows: int) -> Table | None:
-    """Return the table of each configuration's mean over its seeds, or None in a sweep without replicates."""
+    """Return the table of each configuration's mean over its seeds, or None in a sweep without replicates.
+
+    A configuration's stale trials are ranked apart from its fresh ones. Its one row is of those that rank higher.
+    """
     outcome = analysis.outcome
-    configurations = outcome.ranking.groups
+    parts_by_group: dict[str, list[ScoredConfiguration]] = {}
+    for part in outcome.ranking.groups:
+        parts_by_group.setdefault(part.members[0].trial.group, []).append(part)
+    configurations = list(parts_by_group.values())
     if not configurations:
         return None
     rows = [
         [
             *score_cells(outcome, configuration),
             _gap_to_leader(analysis, configuration),
-            _seed_count(configuration, outcome.replicates.count),
+            _seed_count(configuration, other_parts, outcome.replicates.count),
             *_param_cells(params_of(configuration), analysis.varied_keys),
         ]
-        for configuration in configurations[:max_rows]
+        for configuration, *other_parts in configurations[:max_rows]
     ]
     header = [*outcome.metrics, "behind", "seeds", *analysis.varied_keys]
     return Table(title="Means over seeds, with 95% intervals", header=header, rows=rows, total=len(configurations))
@@ -144,12 +150,18 @@ def failures(analysis: Analysis, max_rows: int) -> Table | None:
     return Table(title="Failures by cause", header=header, rows=rows, total=len(groups))
 
 
-def _seed_count(configuration: ScoredConfiguration, wanted: int) -> str:
-    """Return the text for the column "seeds": how many runs a configuration's mean is of, such as `2 of 3`."""
+def _seed_count(configuration: ScoredConfiguration, other_parts: Sequence[ScoredConfiguration], wanted: int) -> str:
+    """Return the text for the column "seeds": how many runs a configuration's mean is of, such as `2 of 3`.
+
+    `other_parts` holds its trials that are ranked apart, since they are stale while these are fresh, or the reverse.
+    """
     text = f"{len(configuration.counted)} of {wanted}"
     if configuration.identical:
         text += f" ({configuration.identical} more identical)"
-    return f"{text} (stale)" if configuration.is_stale else text
+    other_count = sum(len(part.members) for part in other_parts)
+    if configuration.is_stale:
+        return f"{text} (stale, and {other_count} fresh)" if other_count else f"{text} (stale)"
+    return f"{text} ({other_count} more stale)" if other_count else text
 
 
 def _param_cells(params: Mapping[str, object], keys: Sequence[str]) -> list[str]:

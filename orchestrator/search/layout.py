@@ -3,12 +3,14 @@
 from collections import Counter
 from typing import NamedTuple
 
+from orchestrator.core.history import History
 from orchestrator.search import schedulers
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.cells import CellState, Scope
 from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.search.schedulers.base import Scheduler
+from orchestrator.search.schedulers.in_order import JudgedInOrder, needs_judging_anew
 from orchestrator.search.sharing.step_sharing import Sharing
 from orchestrator.search.warm_start.sources import WarmStartSources
 from orchestrator.spec.settings import Resources
@@ -37,10 +39,18 @@ class Layout:
     """
 
     def __init__(
-        self, spec: Spec, make_sampler: MakeSampler, sharing: Sharing, budget: Budget, warm_start: WarmStartSources
+        self,
+        spec: Spec,
+        history: History,
+        make_sampler: MakeSampler,
+        sharing: Sharing,
+        budget: Budget,
+        warm_start: WarmStartSources,
     ) -> None:
         self._spec = spec
         self._sharing = sharing
+        kind = spec.settings.scheduler.kind
+        self._judges_in_order = kind.prunes and not kind.pauses and needs_judging_anew(history)
         self._shapes: list[_WorkerNeeds] = []
         self.cells: dict[Cell, CellState] = {}
         self.scopes: list[Scope] = []
@@ -80,13 +90,14 @@ class Layout:
     def _new_scheduler(self, competing: list[PlannedCell]) -> Scheduler:
         settings = self._spec.settings
         scheduler_class = schedulers.load(settings.scheduler)
-        return scheduler_class(
+        scheduler = scheduler_class(
             options=settings.scheduler,
             seed=settings.search.seed,
             end=1.0 if self._spec.recipe.knows_run_length else None,
             size=sum(planned.size for planned in competing),
             cells=[planned.cell for planned in competing],
         )
+        return JudgedInOrder(scheduler) if self._judges_in_order else scheduler
 
     def scheduler(self, trial: Candidate) -> Scheduler:
         """Return the scheduler under which the trial competes."""

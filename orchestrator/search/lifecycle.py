@@ -48,8 +48,12 @@ class TrialLifecycle:
 
     def restore(self, configurations: Iterable[Sequence[TrialSpec]]) -> None:
         """Add the stored configurations, each given as its first trial followed by its stored repeats."""
+        joining: list[tuple[TrialSpec, list[TrialSpec]]] = []
         for first, *repeats in configurations:
             due = [repeat for repeat in repeats if self.replicates.is_due_at_start(self.history.trials[repeat.id])]
+            self.roster.reserve(trial.id for trial in (first, *due))
+            joining.append((first, due))
+        for first, due in joining:
             record = self.add_configuration(first, due).record
             cell = self.layout.cells[first.cell]
             # Count the turns that the scope took in earlier runs, so that scopes and cells go on in the same order.
@@ -186,6 +190,13 @@ class TrialLifecycle:
         self.sharing.note(trial)
         if trial.record.state in ("paused", "pending"):
             self.prune(trial, for_budget=True, keep_checkpoint=True)
+
+    def turn_away(self, trial: Candidate) -> None:
+        """Take a trial that its scheduler has ruled out from the queue, and prune it."""
+        self.roster.ready.remove(trial)
+        self.roster.deactivate(trial)
+        self.prune(trial)
+        self._count_against_patience(trial)
 
     def prune(self, trial: Candidate, for_budget: bool = False, keep_checkpoint: bool = False) -> None:
         """Prune a trial that is not running.

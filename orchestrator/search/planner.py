@@ -75,7 +75,7 @@ class Planner:
         self.sharing = Sharing(self.settings, history, self.trials)
         self.budget = Budget(spec, history, self.trials, self.sharing.depth)
         warm_start = WarmStartSources(spec, earlier)
-        self._layout = Layout(spec, make_sampler, self.sharing, self.budget, warm_start)
+        self._layout = Layout(spec, history, make_sampler, self.sharing, self.budget, warm_start)
         self.cells = self._layout.cells
         self.scopes = self._layout.scopes
         self.pauses = self._layout.pauses
@@ -84,7 +84,7 @@ class Planner:
         self._factory = ConfigurationFactory(spec, self._roster, warm_start)
         self.replicate_schedule = ReplicateSchedule(spec, self._roster, self._factory)
         self._resumption = Resumption(spec, history, self._factory)
-        self._target = TargetWatch(self.objectives, self._roster)
+        self._target = TargetWatch(self.objectives, spec.replicates, self._roster)
         self._judge = ReportJudge(self.settings, self._layout, self.budget, self._target)
         self._admission = Admission(
             roster=self._roster,
@@ -131,9 +131,11 @@ class Planner:
 
     @property
     def has_ended_on_target(self) -> bool:
-        """Whether a trial stands at the target, and it and its repeats have ended."""
+        """Whether a trial stands at the target, and it and all the repeats that it is owed have ended."""
         trial = self.on_target
-        return trial is not None and not self._target.has_work_left(trial)
+        if trial is None or self._target.has_work_left(trial):
+            return False
+        return next(self.replicate_schedule.due_on_target(trial), None) is None
 
     def is_held_back(self, trial: Candidate) -> bool:
         """Tell whether a trial must not run, since one of another configuration stands at the target."""
@@ -169,6 +171,10 @@ class Planner:
         self.sharing.restore(stale)
         self._lifecycle.restore(configurations)
         self._target.disregard(stale)
+        if not self.on_target:
+            # Repeats that joined while their configuration stood at the target stay in the queue after it has left it.
+            for trial in self._target.falling_short():
+                self._lifecycle.add_repeats(self.replicate_schedule.due_on_target(trial))
 
     def adopt(self, attempt: Attempt) -> bool:
         """Take over a running attempt after the spec was edited, and return whether this spec still has its trial.
@@ -255,6 +261,9 @@ class Planner:
         """
         while True:
             queued = self._admission.first_startable()
+            if queued and not queued.repeat and self.scheduler(queued).rules_out(queued):
+                self._lifecycle.turn_away(queued)
+                continue
             if queued:
                 self.ready.remove(queued)
                 return self._resumption.attempt(queued, Decision())

@@ -195,6 +195,8 @@ class Retention:
 
     def _undecided_configurations(self, ranking: Ranking) -> list[ScoredConfiguration]:
         """Return the configurations whose rank is not final, since their repeats are still to come."""
+        if self._planner.has_ended_on_target:
+            return []
         awaited_finalists = self._planner.replicate_schedule.awaited_finalists
         incomplete = [group for group in ranking.groups if not group.is_complete]
         undecided = []

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 
 from orchestrator.search.candidate import Candidate
 from orchestrator.spec.sweep import Spec
@@ -22,14 +23,20 @@ class Roster:
         self.groups: dict[str, list[Candidate]] = {}
         self.ready: deque[Candidate] = deque()
         self.active = 0
+        self._reserved_ids: set[str] = set()
         self._trial_limit = spec.settings.limits.trials or math.inf
         self._trials_per_configuration = spec.replicates.certain_count
 
     def __contains__(self, trial: Candidate) -> bool:
         return self.trials.get(trial.record.id) is trial
 
+    def reserve(self, trial_ids: Iterable[str]) -> None:
+        """Count stored trials that are about to be added against `limits.trials`, so that no new one takes a place."""
+        self._reserved_ids.update(trial_ids)
+
     def add(self, trial: Candidate) -> None:
         """Add a trial, without queueing it."""
+        self._reserved_ids.discard(trial.spec.id)
         self.trials[trial.spec.id] = trial
         self.groups.setdefault(trial.spec.group, []).append(trial)
 
@@ -57,4 +64,4 @@ class Roster:
 
     def is_at_limit(self) -> bool:
         """Tell whether `limits.trials` allows no further trial, not even a repeat that is owed."""
-        return len(self.trials) >= self._trial_limit
+        return len(self.trials) + len(self._reserved_ids) >= self._trial_limit

@@ -1,5 +1,6 @@
 """A trial's state, and the target, follow from its reports and the present objective."""
 
+import contextlib
 import math
 import random
 
@@ -8,7 +9,11 @@ import pytest
 from orchestrator.core import snapshot
 from orchestrator.outcomes.logged_objectives import needs_new_reading
 from orchestrator.outcomes.sweep_outcome import from_spec
+from orchestrator.reporting import summary
 from orchestrator.spec.loading import load
+from orchestrator.store.journal import Journal
+from orchestrator.store.refresh import refresh
+from orchestrator.store.sweeps import SweepStore
 from tests.support import simulation as simulation_module
 from tests.support.simulation import Simulation
 
@@ -110,6 +115,84 @@ def test_after_any_objectives_and_kills_the_results_are_those_of_an_empty_store(
         simulation.run(spec, slots=2, kill_after=draw.randint(1, 20))
         expected = Simulation(tmp_path / str(edit), curve, steps=4).run(spec)
         assert rows(simulation.run(spec, slots=2)) == rows(expected)
+        assert steps_of(simulation, spec)[1] == 0
+
+
+def test_a_summary_under_another_objective_leaves_the_states_of_that_objective(tmp_path):
+    Simulation(tmp_path, blows_up).run(RATES | LOSS)
+    outcome = read(tmp_path, RATES | ACCURACY)
+    assert "may still change, with 1 trial" in summary.full(outcome)
+    assert [record.state for record in outcome.records] == ["completed", "paused"]
+
+
+# Pruning under another objective or scheduler
+
+GRID = {"space": {"params.x": [0, 1, 2, 3]}, "scheduler": "asha"}
+
+
+def starts_slowly(params, step, state):
+    """By accuracy x=1 wins, but at first it leads only x=0. By loss it is pruned at once."""
+    accuracy = [[0.5, 0.55, 0.6], [0.6, 0.8, 0.99], [0.7, 0.72, 0.75], [0.8, 0.81, 0.82]][params["x"]]
+    return {"loss": [1, 2, 0.5, 0.2][params["x"]] / step, "acc": accuracy[(step - 1) // 3]}
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_a_reopened_trial_is_not_judged_against_later_ones(tmp_path, saves):
+    simulation = Simulation(tmp_path, starts_slowly, saves=saves)
+    simulation.run(GRID)
+    winner = simulation.run(GRID | ACCURACY).trials[0]
+    assert (winner["params"], winner["score"]) == ({"params.x": 1}, 0.99)
+
+
+def test_a_stale_trial_that_runs_again_is_not_judged_against_later_ones(tmp_path):
+    simulation = Simulation(tmp_path, starts_slowly)
+    winner_id = simulation.run(GRID | ACCURACY).best
+    with contextlib.closing(Journal(SweepStore(str(tmp_path), "sim"))) as journal:
+        refresh(journal, [winner_id])
+    assert simulation.run(GRID | ACCURACY).best == winner_id
+
+
+def test_a_reopened_trial_whose_stored_reports_lose_again_does_not_train(tmp_path):
+    simulation = Simulation(tmp_path, starts_slowly)
+    simulation.run(GRID)
+    results, steps = steps_of(simulation, GRID | {"objective": {"minimize": "acc"}})
+    assert (steps, results.trials[1]["params"], results.trials[1]["state"]) == (0, {"params.x": 1}, "pruned")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_after_any_objectives_schedulers_and_kills_a_grid_trains_what_an_empty_store_would_and_no_more(tmp_path, seed):
+    def curve(params, step, state):
+        draw = random.Random(f"{seed} {params['x']} {step}")
+        return {name: draw.random() for name in "ab"}
+
+    def last_steps(results):
+        return {trial["id"]: trial["last_step"] for trial in results.trials}
+
+    draw = random.Random(seed)
+    simulation = Simulation(tmp_path / "used", curve, steps=6, saves=seed % 3 > 0)
+    for edit in range(4):
+        spec = {
+            "space": {"params.x": list(range(6 + edit))},
+            "objective": {
+                draw.choice(["minimize", "maximize"]): draw.choice("ab"),
+                "at": draw.choice(["best", "last"]),
+            },
+            "scheduler": draw.choice(["asha", "median", {"name": "asha", "reduction": 2}]),
+        }
+        already_evaluated = len(simulation.evaluated)
+        simulation.run(spec, kill_after=draw.randint(1, 30))
+        results = simulation.run(spec)
+        empty = Simulation(tmp_path / str(edit), curve, steps=6)
+        expected = empty.run(spec)
+
+        assert set(simulation.evaluated[already_evaluated:]) <= set(empty.evaluated)
+        assert all(last_steps(results)[trial_id] >= step for trial_id, step in last_steps(expected).items())
+        winner = results.trials[0]
+        has_score_of_earlier_run = last_steps(results)[winner["id"]] > last_steps(expected)[winner["id"]]
+        assert has_score_of_earlier_run or (winner["id"], winner["score"]) == (
+            expected.best,
+            expected.trials[0]["score"],
+        )
         assert steps_of(simulation, spec)[1] == 0
 
 

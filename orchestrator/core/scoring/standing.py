@@ -1,4 +1,4 @@
-"""Gives one trial's score, and says whether it may win and whether it has reached the target."""
+"""Gives one trial's score, and says whether it may win."""
 
 import enum
 import math
@@ -105,30 +105,3 @@ def score_trial(trial: TrialRecord, objectives: Sequence[Objective]) -> ScoredTr
 def used_its_time(trial: TrialRecord) -> bool:
     """Tell whether the trial ran out of time or cancelled itself. A cancellation by `sweep stop` has no error text."""
     return trial.state == "cancelled" and trial.error is not None
-
-
-def losses_on_target(
-    trial: TrialRecord, objectives: Sequence[Objective], arriving: Report | None = None
-) -> Losses | None:
-    """Return the trial's losses if it may win, and its score meets every `objective.target` and cannot get worse.
-
-    So under `at: last`, or while the smoothing window is not full, the trial must have completed. The result is None
-    otherwise, and if no target is set. `arriving` is a report that is about to be recorded, and counts too.
-    """
-    target_losses = {
-        index: objective.sign * objective.target
-        for index, objective in enumerate(objectives)
-        if objective.target is not None
-    }
-    if not target_losses or trial.state in ("failed", "diverged"):
-        return None
-    is_completed = trial.state == "completed"
-    if objectives[0].at == "last" and not is_completed:
-        return None
-    curve = LearningCurve.of(trial, objectives)
-    candidates = [curve.best, curve.preview(arriving) if arriving else None]
-    best = min((point for point in candidates if point), default=None)
-    if best is None or curve.has_diverged or (best.is_partial and not is_completed):
-        return None
-    meets_targets = all(best.losses[index] <= target for index, target in target_losses.items())
-    return best.losses if meets_targets else None

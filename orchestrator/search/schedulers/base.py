@@ -100,6 +100,10 @@ class Scheduler:
         """Return whether the trial continues, pauses or stops. The report is on its curve, but not in its record."""
         return Action.CONTINUE
 
+    def rules_out(self, trial: Candidate) -> bool:
+        """Tell whether a queued trial's stored reports are enough to prune it, so that it need not start again."""
+        return False
+
     def goes_first(self) -> bool:
         """Tell whether free slots go to this scheduler for now, and not to all scopes in turn."""
         return False
