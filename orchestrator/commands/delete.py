@@ -173,7 +173,7 @@ class WeightsBeyondKeep(_Deletion):
         if not trials:
             return []
         lines = [self._headline()]
-        lines += [f"  {trial.record.id}  {format_params(trial.record.params)}" for trial in trials[:MAX_LISTED_TRIALS]]
+        lines += [_trial_line(trial) for trial in trials[:MAX_LISTED_TRIALS]]
         if len(trials) > MAX_LISTED_TRIALS:
             lines.append(f"  … and {len(trials) - MAX_LISTED_TRIALS:,} more")
         return lines + self._tracker_items("any copies")
@@ -201,6 +201,12 @@ class WeightsBeyondKeep(_Deletion):
 
     def _headline(self) -> str:
         return f"the weights of {self.store.name} beyond checkpoints.keep: {describe_surplus(self._surplus)}"
+
+
+def _trial_line(trial: TrialSurplus) -> str:
+    """Return the line that lists a trial. A replaced stale trial has the id of its successor, and so is marked."""
+    line = f"  {trial.record.id}  {format_params(trial.record.params)}"
+    return f"{line}  (replaced stale trial, in {trial.store.name})" if trial.kind == "archived" else line
 
 
 def _delete_weights(journal: Journal, trials: list[TrialSurplus]) -> None:

@@ -44,11 +44,14 @@ GIT_TIMEOUT = 5  # seconds
 class RunRecorder:
     """Emits the Run record only ahead of another record, so that a rerun which changes nothing stores nothing."""
 
-    def __init__(self, spec: Spec, journal: Journal, member_ids: list[str]) -> None:
-        """`member_ids` are the stored trials that lie inside the spec's space."""
+    def __init__(
+        self, spec: Spec, journal: Journal, member_ids: list[str], earlier_ids: dict[str, str] | None = None
+    ) -> None:
+        """`member_ids` are the stored trials inside the spec's space, and `earlier_ids` is from `new_earlier_ids`."""
         self._spec = spec
         self._journal = journal
         self._member_ids = member_ids
+        self._earlier_ids = earlier_ids or {}
         self._merged_spec = writing.merged(spec.document)
         self._objectives = [objective.stored() for objective in spec.settings.objective]
         self._seeds = list(spec.replicates.seeds)
@@ -70,6 +73,7 @@ class RunRecorder:
             and run.total == self._spec.total
             and set(run.trials) == set(self._member_ids)
             and bool(run.warnings) == bool(self._warnings)
+            and not self._earlier_ids
             and not spec_owner.has_moved(self._spec, self._journal.history)
         )
 
@@ -93,6 +97,7 @@ class RunRecorder:
             versions=_package_versions(),
             warnings=self._warnings,
             owner=spec_owner.owner_of(self._spec),
+            earlier_ids=self._earlier_ids,
         )
         log.debug("Running on %s with %s.", run.host, run.versions)
         self._journal.emit(run)
@@ -154,7 +159,8 @@ def resume(
         stale_trials.require_rerun_is_possible(spec, journal, to_refresh)
         stale_trials.rerun(journal, to_refresh, stale, len(records))
 
-    recorder = RunRecorder(spec, journal, [record.id for record in records])
+    earlier_ids = spec.new_earlier_ids(member.spec for member in members)
+    recorder = RunRecorder(spec, journal, [record.id for record in records], earlier_ids)
     recorder.begin_if_edited()
     stale_trials.remember_unchanged(journal, staleness)
     if stale and on_stale is OnStale.ACCEPT:
