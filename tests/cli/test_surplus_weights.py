@@ -60,6 +60,7 @@ def test_the_summary_names_what_the_command_frees(project, request, kind):
     assert len(row["archives"]) == 1 and stored(store) == list("aaabb")
 
     deleted = sweep(*line.partition("that: sweep ")[2].split(), "-y").out
+    assert deleted.count(f"(replaced stale trial, in {row['archives'][0]})") == 2
     assert line.partition("take ")[2].partition(". To")[0] in deleted and stored(store) == ["b"]
     assert "Beyond" not in sweep("results", f"{store}/sweep").out
     sweep("delete", f"{store}/sweep", "-y")

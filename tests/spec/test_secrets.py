@@ -168,6 +168,17 @@ def test_an_earlier_releases_trials_are_found_after_a_renewal(tmp_path, monkeypa
     assert ids.isdisjoint(trial["id"] for trial in sweep.run(keys("made-up-3") | {"params.y": 1}).trials)
 
 
+def test_one_run_with_the_old_values_lets_a_password_in_a_variable_be_renewed(tmp_path, monkeypatch):
+    keys = {"params": {"x": 0, "database": "${env:DATABASE}"}, "space": {"params.x": [1, 1.0]}, "seeds": 2}
+    sweep = Simulation(tmp_path, lambda params, *_: params["x"] + params["seed"], steps=1)
+    ids = run_as_earlier_release(sweep, keys, monkeypatch)
+    sweep.run(keys)
+    monkeypatch.setenv("DATABASE", ADDRESS.replace("made-up-1", "made-up-9"))
+    assert {trial["id"] for trial in sweep.run(keys).trials} == ids and len(sweep.evaluated) == 4
+    monkeypatch.setenv("DATABASE", ADDRESS.replace("host", "other"))
+    assert ids.isdisjoint(trial["id"] for trial in sweep.run(keys).trials)
+
+
 @pytest.mark.parametrize(("variable", "value"), [("DATABASE", "x://me:made-up-1@other"), ("MAX_TOKENS", "65")])
 def test_an_earlier_trial_is_not_taken_for_one_with_other_ordinary_values(tmp_path, monkeypatch, variable, value):
     keys = {"params": {"token": "${env:MY_TOKEN}", "other": f"${{env:{variable}}}"}}
