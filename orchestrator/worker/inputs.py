@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.core.assignment import Assignment, InputFile, single_files
 from orchestrator.core.errors import InputChanged
+from orchestrator.core.redaction import secrets_among
 from orchestrator.core.usercode import code_root
 from orchestrator.core.values import digest
 from orchestrator.recipes import registry
@@ -85,7 +86,7 @@ def _start_recording(
         in_id=paths_in_id,
         copy=guard.copy,
         variables=variables,
-        secrets=assignment.environment.secrets,
+        secrets=secrets_among(assignment.environment.variables) | assignment.environment.secrets,
     )
     named: list[Access] = []
     if is_own_code:

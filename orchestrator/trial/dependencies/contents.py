@@ -36,6 +36,11 @@ def short_stamp(stamp: str) -> str:
     return hashlib.blake2b(stamp.encode(), digest_size=8).hexdigest()
 
 
+def change_time_in(stamp: str) -> int:
+    """Return when a file with this stamp was last written or replaced, in nanoseconds."""
+    return int(stamp.partition(":")[0])
+
+
 def size_in(stamp: str) -> int:
     """Return the bytes that a file had under a stamp, which is 0 for the empty stamp."""
     return int(stamp.split(":")[2]) if stamp else 0

@@ -11,7 +11,11 @@ from orchestrator.store.digests import machine_cache
 from orchestrator.trial.dependencies.places import Place, is_beneath
 from orchestrator.trial.overlay import on_disk
 
-SYSTEM_FOLDERS = ("/bin", "/etc", "/lib", "/lib64", "/run", "/sbin", "/usr", "/var/lib", "/var/run", "/System")
+SYSTEM_FOLDERS = (
+    *("/etc", "/run/secrets", "/run/user", "/var/cache", "/var/run", "/System", "/usr/local/cuda"),
+    *(f"{top}/{name}" for top in ("", "/usr", "/usr/local") for name in ("bin", "sbin", "lib", "lib64", "include")),
+    *(f"/usr/share/{name}" for name in ("ca-certificates", "fonts", "locale", "mime", "terminfo", "zoneinfo")),
+)
 CACHE_VARIABLES = (
     *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TORCH_HOME", "XDG_CACHE_HOME"),
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "MPLCONFIGDIR", "TIKTOKEN_CACHE_DIR"),
