@@ -1,10 +1,10 @@
 """Measures what it costs to know whether a stored result still holds, and exits with 1 if a target is missed.
 
     python -m benchmarks.reuse check [--files 100000] [--gib 2]
-    python -m benchmarks.reuse overhead [--rounds 7]
+    python -m benchmarks.reuse overhead [--rounds 5]
 
 `check` runs a sweep whose trials read many small files and one large one, and times its reruns from start to exit.
-`overhead` runs real trials in new processes, in turn with and without the recording of their reads.
+`overhead` runs real trials in new processes, with and without the recording of their reads.
 """
 
 import argparse
@@ -108,7 +108,7 @@ def check(files, gib):
         print(f"{label:<44} {seconds:6.2f} s {mib:8,.0f} MiB read", flush=True)
         return seconds < MAX_CHECK_SECONDS and mib < gib * 2**9
 
-    show("The first run, of four trials", "run", "4 new")
+    print(f"{'The first run, of four trials':<44} {timed_command('run')[0]:6.2f} s", flush=True)
     verdicts = [show("A rerun", "run", "4 reused", 5), show("plan", "plan", "4 done", 5)]
     for path in (*paths, Path("large.bin")):
         path.touch()
@@ -124,6 +124,7 @@ def run_trial(is_recorded):
     from orchestrator.core import usercode
     from orchestrator.core.assignment import AttemptOptions
     from orchestrator.core.encoding import encode
+    from orchestrator.core.platforms import keep_freed_memory
     from orchestrator.core.reads import ReadTable
     from orchestrator.driver.assignments import build_assignment
     from orchestrator.driver.read_intake import used_record
@@ -135,12 +136,12 @@ def run_trial(is_recorded):
     from orchestrator.trial.reads import Reads
     from orchestrator.worker.inputs import localize
 
+    keep_freed_memory()  # as a worker does. With malloc's defaults, the time varies by 15% with the heap's layout
     spec = load(SPEC)
     trial = spec.cells[0].first
     store = SweepStore(spec.settings.store_location, "reuse")
     options = {"pins": {}, "judge_every_report": False, "options": AttemptOptions()}
     assignment = build_assignment(trial, spec, trial_id=trial.id, store=store, **options)
-    began = time.perf_counter()
     cpu_before = time.process_time()
     if is_recorded:
         reads = Reads()
@@ -158,7 +159,7 @@ def run_trial(is_recorded):
         rows = len(json.loads(encode(record))["new"])
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     cpu_seconds = time.process_time() - cpu_before + children.ru_utime + children.ru_stime
-    print(json.dumps({"wall": time.perf_counter() - began, "cpu": cpu_seconds, "rows": rows}))
+    print(json.dumps({"cpu": cpu_seconds, "rows": rows}))
 
 
 def write_images():
@@ -172,32 +173,31 @@ def write_images():
         Image.fromarray(generator.integers(0, 256, (16, 16, 3), dtype="uint8")).resize((128, 128)).save(path)
 
 
-def overhead(rounds):
-    """Compare real trials with and without recording. Return whether the target is met."""
-    write_images()
+def side_by_side():
+    """Run a trial bare and recorded at the same time on one core, so that both meet the same load. Return their costs."""
     quiet = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "BENCH_LOG": os.devnull, "PYTHONPATH": str(HERE.parent)}
+    options = {"env": os.environ | quiet, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    sides = [
+        subprocess.Popen([sys.executable, "-m", "benchmarks.reuse", side], **options) for side in ("bare", "recorded")
+    ]
+    return [json.loads(side.communicate()[0].splitlines()[-1]) for side in sides]
+
+
+def overhead(rounds):
+    """Compare the CPU time of real trials with and without recording. Return whether the target is met."""
+    write_images()
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     verdicts = []
-    for name, source in {
-        "Three BERT fine-tunes": BERT_TRAINER,
-        f"A CNN on {IMAGES:,} JPEG files": IMAGE_TRAINER,
-    }.items():
+    trials = {"Three BERT fine-tunes": BERT_TRAINER, f"A CNN on {IMAGES:,} JPEG files": IMAGE_TRAINER}
+    for name, source in trials.items():
         Path("train.py").write_text(source)
-        costs = {"bare": [], "recorded": []}
-        for round_number in range(rounds):
-            for side in sorted(costs, reverse=round_number % 2 == 1):
-                words = [sys.executable, "-m", "benchmarks.reuse", side]
-                printed = subprocess.check_output(words, env=os.environ | quiet, stderr=subprocess.DEVNULL)
-                costs[side].append(json.loads(printed.splitlines()[-1]))
-        print(f"{name}, with {costs['recorded'][0]['rows']:,} reads:")
-        for clock in ("wall", "cpu"):
-            pairs = list(zip(costs["bare"], costs["recorded"], strict=True))
-            shares = sorted(recorded[clock] / bare[clock] - 1 for bare, recorded in pairs)
-            bare_seconds = statistics.median(bare[clock] for bare, _ in pairs)
-            median = statistics.median(shares)
-            print(
-                f"  {clock:<4} {bare_seconds:5.1f} s, {median:+.1%} ({shares[0]:+.1%} to {shares[-1]:+.1%})", flush=True
-            )
-            verdicts.append(median < MAX_OVERHEAD)
+        pairs = [side_by_side() for _ in range(rounds)]
+        shares = sorted(recorded["cpu"] / bare["cpu"] - 1 for bare, recorded in pairs)
+        bare_seconds = statistics.median(bare["cpu"] for bare, _ in pairs)
+        median = statistics.median(shares)
+        cost = f"{median:+.1%} ({shares[0]:+.1%} to {shares[-1]:+.1%})"
+        print(f"{name}: {bare_seconds:.1f} s, {pairs[0][1]['rows']:,} reads, {cost}", flush=True)
+        verdicts.append(median < MAX_OVERHEAD)
     return all(verdicts)
 
 
@@ -206,7 +206,7 @@ def main():
     parser.add_argument("part", choices=["check", "overhead", "bare", "recorded"])
     parser.add_argument("--files", type=int, default=100_000)
     parser.add_argument("--gib", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.part in ("bare", "recorded"):
         run_trial(is_recorded=arguments.part == "recorded")

@@ -168,16 +168,12 @@ class Auditor:
 
     def _on_import(self, frame: FrameType | None, module: str, file: str | None, *_: object) -> None:
         """Note an extension module's file, or that the project has no module of a name that the user imports."""
-        local_module = f"{self._local_code.root}/{module}.py"
         if file:
             self._on_read(None, file)
-        elif (
-            frame
-            and self._callers.author(frame) == USERS
-            and "." not in module
-            and not os.access(local_module, os.F_OK)
-        ):
-            self._on_read(frame, local_module)
+        elif "." not in module and frame and self._callers.author(frame) == USERS:
+            local_module = f"{self._local_code.root}/{module}.py"
+            if not os.access(local_module, os.F_OK):
+                self._on_read(frame, local_module)
 
     def _on_database(self, frame: FrameType | None, database: object) -> None:
         if isinstance(database, str) and database.startswith("file:"):

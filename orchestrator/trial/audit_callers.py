@@ -74,9 +74,9 @@ class Callers:
         return self.author(frame) == USERS or package in CONFIG_LIBRARIES
 
     def _author_of_file(self, file: str) -> str:
-        real_path = os.path.realpath(file)
         if file.startswith("<frozen"):
             return STANDARD
+        real_path = file if overlay.is_installed(file) else os.path.realpath(file)  # resolving takes 30 µs
         if real_path in self._local_code.files or not overlay.is_installed(real_path):  # a notebook's cell, too
             return USERS
         if real_path.startswith(f"{overlay.OUR_PACKAGE}/"):

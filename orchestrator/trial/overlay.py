@@ -30,6 +30,7 @@ WROTE = "wrote"  # the trial has opened the file for writing
 PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/")
 STANDARD_LIBRARY = os.path.dirname(os.path.realpath(os.__file__))
 OUR_PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+INSTALLED_PREFIXES = (f"{STANDARD_LIBRARY}/", f"{OUR_PACKAGE}/")
 OPENER_POSITION = 6  # `opener` is the sixth argument of `open` after the file and the mode
 
 _real_open = builtins.open
@@ -43,18 +44,31 @@ def content_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def append_event(log_path: str, kind: str, subject: str, detail: str) -> None:
-    """Add an event of this process to the worker's log, unless its trial has ended and the log is gone.
+class EventLog:
+    """Appends this process's events to the worker's log. No path can hold the NUL characters that part the fields."""
 
-    No path can hold the NUL characters that part the fields.
-    """
-    line = os.fsencode("\0".join((str(os.getpid()), kind, subject, detail))) + b"\0\n"
-    try:
-        descriptor = os.open(log_path, os.O_WRONLY | os.O_APPEND)
-    except OSError:
-        return
-    os.write(descriptor, line)
-    os.close(descriptor)
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor = -1
+        self._inode = -1
+
+    def append(self, kind: str, subject: str, detail: str) -> None:
+        """Add an event, unless the trial has ended and the log is gone."""
+        line = os.fsencode(f"{os.getpid()}\0{kind}\0{subject}\0{detail}\0\n")
+        try:
+            if not self._is_open():
+                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+                self._inode = os.fstat(self._descriptor).st_ino
+            os.write(self._descriptor, line)
+        except OSError:
+            return
+
+    def _is_open(self) -> bool:
+        """Tell whether the descriptor is still the log's. A program may close all its descriptors, and reuse them."""
+        try:
+            return os.fstat(self._descriptor).st_ino == self._inode
+        except OSError:
+            return False
 
 
 def decode(log: bytes) -> tuple[list[list[str]], int]:
@@ -69,9 +83,10 @@ def is_installed(path: str) -> bool:
     Our own package counts, also where it is a clone inside the user's project.
     """
     as_folder = f"{path}/"
-    if any(folder in as_folder for folder in PACKAGE_FOLDERS):
-        return True
-    return as_folder.startswith((f"{STANDARD_LIBRARY}/", f"{OUR_PACKAGE}/"))
+    for folder in PACKAGE_FOLDERS:
+        if folder in as_folder:
+            return True
+    return as_folder.startswith(INSTALLED_PREFIXES)
 
 
 def on_disk(path: str) -> bytes | None:
@@ -181,6 +196,8 @@ class Overlay:
         A file that the program opens for writing leaves the copy, since the program must read back what it wrote.
         """
         path = os.fsdecode(file) if isinstance(file, (str, bytes, os.PathLike)) else ""
+        if mode in ("r", "rb") and path.rpartition("/")[2] not in self._file_names:  # by far the most common case
+            return None
         # For Path.open and its like, the caller that matters is the code that called pathlib.
         while caller.f_back and caller.f_globals.get("__name__", "").startswith("pathlib"):
             caller = caller.f_back

@@ -36,7 +36,7 @@ class _SharedFiles(NamedTuple):
 
     code: IO[bytes]  # child interpreters read the run's copy of the code from here
     events: IO[bytes]  # they and forks append their events here
-    events_path: str
+    log: overlay.EventLog  # this process's own way to append
 
 
 class Reads:
@@ -124,7 +124,7 @@ class Reads:
         if not is_fork:
             self._note(Access(kind=kind, subject=subject, detail=detail))
         if self._shared and (is_fork or kind == overlay.WROTE):
-            overlay.append_event(self._shared.events_path, kind, subject, detail)
+            self._shared.log.append(kind, subject, detail)
 
     def _note(self, access: Access) -> None:
         """Take in one event. A module that the trial wrote itself is an output, and does not count as run."""
@@ -152,7 +152,7 @@ class Reads:
         else:
             code_file, code_path = shared_file()
             events_file, events_path = shared_file()
-        self._shared = _SharedFiles(code=code_file, events=events_file, events_path=events_path)
+        self._shared = _SharedFiles(code=code_file, events=events_file, log=overlay.EventLog(events_path))
         oldest_marshal_version = 2  # a child may be an older Python
         code_file.write(marshal.dumps((root, generated, copy), oldest_marshal_version))
         code_file.flush()
@@ -177,6 +177,12 @@ class Reads:
                 self._note(access)
                 if access in self._distinct:
                     self._by_child.setdefault(int(process_id), []).append(access)
+                    self._spare_later_forks(access)
+
+    def _spare_later_forks(self, access: Access) -> None:
+        """Let the forks of later epochs inherit that a file has been told of, so that they do not tell of it again."""
+        if self._auditor and access.kind == audit.OPENED and access.detail:
+            self._auditor.seen.add((audit.OPENED, access.subject, ""))
 
     def close(self) -> None:
         """Take in the children's last events, and close the shared files."""

@@ -126,4 +126,5 @@ class ReadRecorder:
             self._files.note_missing(event_path)
         elif path not in self._files.stamps:
             self._files.note_read(event_path, stamp)
-            self.take_in(named.script_accesses(path, self.place.folder))
+            if path.endswith(named.SHELL_SUFFIXES):
+                self.take_in(named.script_accesses(path, self.place.folder))

@@ -106,10 +106,7 @@ def _watch_reads(code_path: str, events_path: str) -> None:
     package_file = os.path.join(os.path.dirname(HERE), "__init__.py")
     _run_module(spec_from_file_location("sweep_trial", package_file))
     module = import_module("sweep_trial.overlay")
-
-    def note(kind: str, subject: str, detail: str) -> None:
-        module.append_event(events_path, kind, subject, detail)
-
+    note = module.EventLog(events_path).append
     overlay = module.Overlay(note)
     overlay.root = root
     overlay.generated = generated
