@@ -26,7 +26,6 @@ SHELL_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 SHELL_EXPANSION = re.compile(r"\$(\{[^}]*\}|\w+)")
 SHELL_COMMENT = re.compile(r"(^|\s)#.*")
 SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")
-MAX_NAMED_VALUES = 1000  # of one list under `params`
 
 
 def accesses_in_config(config: Mapping[str, Any], folder: str) -> Iterator[Access]:
@@ -86,7 +85,7 @@ def _texts_in(value: object) -> Iterator[str]:
     elif isinstance(value, dict):
         yield from _texts_in(list(value.values()))
     elif isinstance(value, list):
-        for item in value[:MAX_NAMED_VALUES]:
+        for item in value:
             yield from _texts_in(item)
 
 
