@@ -23,7 +23,7 @@ from orchestrator.trial.reads import Access
 
 
 def record_named_files(journal: Journal, members: Iterable[Member]) -> None:
-    """Record the files that each such trial's command and params name, if it names any."""
+    """For each trial that ran before reads were recorded, record the files that its command and params name."""
     history = journal.history
     store = os.path.realpath(journal.store.location)
     reads_of = functools.cache(_reads_of)
@@ -40,9 +40,9 @@ def record_named_files(journal: Journal, members: Iterable[Member]) -> None:
 
 def _ran_unrecorded(record: TrialRecord, history: History) -> bool:
     """Tell whether a trial has no reads because it ran before format 3, whose runs all name their owner."""
-    first_recording_run = next((run for run in history.runs if run.owner), None)
     if record.reads or not record.spans:
         return False
+    first_recording_run = next((run for run in history.runs if run.owner), None)
     return not first_recording_run or record.spans[-1].start < first_recording_run.time
 
 

@@ -243,7 +243,9 @@ def _describe(change: Change) -> str:
     use = "imported" if change.read.kind == "module" else "read"
     if change.verb == "created":
         return f"{name} was created since they looked for it"
-    return f"{name} {'changed' if change.verb == 'changed' else 'was removed'} since they {use} it"
+    if change.verb == "changed":
+        return f"{name} changed since they {use} it"
+    return f"{name} was removed since they {use} it"
 
 
 def _steps_shared_too_long(record: TrialRecord, planned: TrialSpec) -> Iterator[str]:

@@ -51,7 +51,7 @@ class NamedFolder:
         for folder, subfolders, names in os.walk(self.path, followlinks=True):
             subfolders[:] = [name for name in subfolders if self._may_hold_inputs(folder, name)]
             prefix = f"{folder}/"[len(self.path) + 1 :]
-            files += [prefix + name for name in names if name[0] != "." and not relevance.LOG_NAME.search(name)]
+            files += [prefix + name for name in names if name[0] != "." and not relevance.is_log(name)]
             if len(files) > MAX_FILES:
                 self.is_too_large = True
                 return []
