@@ -389,3 +389,26 @@ def test_a_pool_that_lives_on_counts_only_for_the_trials_that_use_it(tmp_path, m
     assert stale_values(keys) == set()
     write("a.txt")
     assert stale_values(keys) == {1, 3}
+
+
+def test_a_named_log_is_an_input_if_trials_only_read_it(tmp_path, monkeypatch):
+    source = """
+    import ctypes
+
+    def main(params):
+        if params["x"] == "written.log":
+            library = ctypes.CDLL(None)
+            descriptor = library.open(b"written.log", 0o2001)  # O_WRONLY | O_APPEND
+            library.write(descriptor, b"line", 4)
+            library.close(descriptor)
+        return {"loss": 1.0}
+    """
+    keys = function_project(tmp_path, monkeypatch, source, values=("read.log", "written.log"))
+    write("read.log", "first")
+    write("written.log", "first")
+    run(keys)
+
+    write("read.log")
+    write("written.log")
+
+    assert stale_values(keys) == {"read.log"}

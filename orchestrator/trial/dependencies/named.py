@@ -41,10 +41,16 @@ def accesses_in_config(config: Mapping[str, Any], folder: str) -> Iterator[Acces
                 for word in {text, *text.split(",")}:
                     yield from path_accesses(word, folder)
     for previous, word in zip(["", *command], command, strict=False):
-        option = word.partition("=")[0] if "=" in word else previous
-        if not OUTPUT_OPTION.fullmatch(option.lstrip("-+")):
+        if not OUTPUT_OPTION.fullmatch(_option_name(word, previous)):
             yield from path_accesses(word, folder)
             yield from _shell_accesses(word, folder)
+
+
+def _option_name(word: str, previous: str) -> str:
+    """Return the name of the option whose value a command's word holds, or "" for a positional argument."""
+    if "=" in word:
+        return word.partition("=")[0].lstrip("-+")
+    return previous.lstrip("-") if previous.startswith("-") else ""
 
 
 def script_accesses(path: str, folder: str) -> Iterator[Access]:
@@ -104,7 +110,7 @@ def path_accesses(word: str, folder: str) -> Iterator[Access]:
     if S3_ADDRESS.fullmatch(word):
         yield Access(kind=OBJECT, subject=word.rstrip("/"), detail="")
     could_be_a_path = 0 < len(word) <= audit.MAX_PATH_LENGTH and not re.search(r"[\0\n]|://|\{trial\.", word)
-    if not could_be_a_path or relevance.is_log(word):
+    if not could_be_a_path:
         return
     path = _event_path(word, folder)
     if os.path.isfile(path):
@@ -118,8 +124,9 @@ def path_accesses(word: str, folder: str) -> Iterator[Access]:
         if matches:
             yield Access(kind=audit.LISTED, subject=base_path, detail=pattern)
         for match in matches:
-            yield from path_accesses(os.path.join(base_folder, match), folder)
-    else:
+            if relevance.is_log(pattern) or not relevance.is_log(match):  # logs may be the data
+                yield from path_accesses(os.path.join(base_folder, match), folder)
+    elif not relevance.is_log(path):
         yield Access(kind=audit.NAMED, subject=path, detail="")
 
 
