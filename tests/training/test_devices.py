@@ -8,6 +8,8 @@ import torch
 
 from orchestrator.core.errors import MicroBatchTooLarge
 from orchestrator.training.losses import cross_entropy
+from orchestrator.worker.fingerprints.fingerprint import Fingerprint
+from orchestrator.worker.fingerprints.libraries import LibraryGlobals
 from tests.support import samples
 from tests.support.local import run_trial
 
@@ -110,6 +112,25 @@ def test_a_step_is_fused_and_never_waits_for_the_gpu(tmp_path, gpt):
     )
     options = {"train.callbacks.strict.class": f"{tmp_path}/strict.py:Strict", "train.bookkeeping.async": False}
     assert run_trial(tmp_path, gpt, options, device="cuda").logged("fused")[6] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [3, 2**22 + 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8], ids=str)
+def test_a_warm_worker_notices_a_write_to_a_tensor_on_the_gpu(size, dtype):
+    on_device = torch.ones(size, dtype=dtype, device="cuda")
+    pinned = torch.ones(size, dtype=dtype).pin_memory()
+    no_libraries = LibraryGlobals(lambda file: False)
+
+    fingerprint = Fingerprint([on_device, pinned], no_libraries)
+    on_device.sum().item()
+    assert not fingerprint.has_changed()
+    on_device.data[-1] = 2
+    assert fingerprint.has_changed()
+
+    fingerprint = Fingerprint([pinned], no_libraries)
+    pinned.copy_(on_device)  # the device writes to the host's memory
+    assert fingerprint.has_changed()
 
 
 @devices
