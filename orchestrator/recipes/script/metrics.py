@@ -46,9 +46,9 @@ class MetricReader:
         self._near_misses = {objective: NearMisses(objective) for objective in self._objectives}
         self._wandb_sessions: set[str] = set()
 
-    def read_line(self, line: str, is_stderr: bool) -> None:
-        """Take in a line that the script has printed."""
-        if OUTPUT in self.trust.sources:
+    def read_line(self, line: str, is_stderr: bool, is_first_rank: bool = True) -> None:
+        """Take in a line that the script has printed. Under a launcher such as torchrun, any rank may have."""
+        if OUTPUT in self.trust.sources and is_first_rank:
             for reading in self._output.read(line, is_stderr):
                 self.curve.add(reading)
         if not self.curve.has_evaluations:
