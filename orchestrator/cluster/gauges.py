@@ -35,6 +35,7 @@ class WinnerScore:
         self._changed_trials: set[str] = set()
         self._scored: dict[str, ScoredTrial] = {}  # as of the last ranking
         self._ranked_run: Run | None = None
+        self._ranked_by_last = False
         self._next_ranking_time = -math.inf
         self._score: float | None = None
 
@@ -63,9 +64,11 @@ class WinnerScore:
 
     def _rank(self, run: Run) -> float | None:
         """Rank a run's trials, and return the winner's score. Only trials that have changed are scored again."""
-        if run is not self._ranked_run:  # it may have another objective
+        scores_last = self._history.scores_last
+        if run is not self._ranked_run or scores_last != self._ranked_by_last:  # a run may have another objective
             self._scored.clear()
             self._ranked_run = run
+            self._ranked_by_last = scores_last
         for _ in range(len(self._changed_trials)):  # one by one, since the driver's thread may be adding more
             self._scored.pop(self._changed_trials.pop(), None)
 

@@ -34,6 +34,9 @@ KINDS: dict[str, Any] = {
     "used": records.Used,
     "restamped": records.Restamped,
     "accepted": records.Accepted,
+    "unsaved": records.Unsaved,
+    "final weights": records.FinalWeights,
+    "scored at last": records.ScoredAtLast,
 }
 # The format knows these fields by other names than the code does.
 STORED_NAMES = {"reader_state": "bookmark", "archived_sweep": "aside", "archived_sweeps": "asides"}
@@ -46,6 +49,7 @@ _LEFT_OUT_IF_EMPTY: dict[type, tuple[str, ...]] = {
     records.Run: ("warnings", "owner", "earlier_ids"),
     records.RunEnd: ("limit",),
     records.Start: ("revision", "origin"),
+    records.Report: ("unsaved",),
     records.Warned: ("topic",),
     records.Checkpoint: ("logged", "bookmark", "files", "size", "fork"),
     records.StateChange: records.StateChange.__match_args__,

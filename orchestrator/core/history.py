@@ -13,6 +13,7 @@ from orchestrator.core.errors import SpecError
 from orchestrator.core.reads import ReadTable
 from orchestrator.core.records import Definition, Record, Run, State
 from orchestrator.core.scoring.objective import Objective, scoring_rules
+from orchestrator.core.scoring.rule import LastValueEvidence
 from orchestrator.core.scoring.state import present_status
 from orchestrator.core.transitions import apply_record
 from orchestrator.core.trial_record import TrialRecord
@@ -29,7 +30,9 @@ class History:
         self.reads = ReadTable()
         self.counts: Counter[State] = Counter()  # the number of trials in each state
         self.count = 0  # the number of records that have been applied
+        self.scores_last = False  # whether the last value is the score, where `objective.at` is not written
         self._objectives: Sequence[Objective] = ()  # those under which the trials have their states
+        self._last_value_evidence = LastValueEvidence()
 
     @property
     def members(self) -> list[TrialRecord]:
@@ -75,12 +78,14 @@ class History:
         run.trials = dict.fromkeys(run.members)  # an ordered set of ids
         self.runs.append(run)
         self.judge_by([Objective(**objective) for objective in run.objective])
+        self._choose_rule()
 
     def add_trial(self, trial: TrialRecord) -> None:
         """Add a trial as a snapshot holds it."""
         self.trials[trial.id] = trial
         self.counts[trial.state] += 1
         self._judge(trial)
+        self._weigh_evidence(trial)
 
     def judge_by(self, objectives: Sequence[Objective]) -> None:
         """Give every trial the state that it has under these objectives, until the next run. Nothing stores that."""
@@ -94,6 +99,22 @@ class History:
         trial.show_status(present_status(trial.ledger_status, trial, self._objectives))
         self.counts[trial.state] += 1
 
+    def _weigh_evidence(self, trial: TrialRecord) -> None:
+        """Take in what a new or changed trial shows about whether the sweep is scored by its trials' last values."""
+        trial.sweep_scores_last = self.scores_last
+        was_evidence = trial.id in self._last_value_evidence
+        self._last_value_evidence.note(trial)
+        if was_evidence or trial.id in self._last_value_evidence:
+            self._choose_rule()
+
+    def _choose_rule(self) -> None:
+        """Decide from the latest run's trials whether the last value is the score, and tell every trial of a change."""
+        scores_last = bool(self.runs) and self._last_value_evidence.holds_among(self.runs[-1].trials)
+        if scores_last != self.scores_last:
+            self.scores_last = scores_last
+            for trial in self.trials.values():
+                trial.sweep_scores_last = scores_last
+
     def _advance_trial(self, trial: TrialRecord, record: Record) -> None:
         """Apply a record of what a trial did, and keep the number of trials in each state up to date."""
         self.counts[trial.state] -= 1
@@ -103,6 +124,8 @@ class History:
         self.counts[trial.state] += 1
         if isinstance(record, records.StateChange):
             self._judge(trial)
+        if isinstance(record, records.StateChange | records.ScoredAtLast):
+            self._weigh_evidence(trial)
         if isinstance(record, records.Start):
             self._inherit_from_donor(trial, record)
         elif isinstance(record, records.Used):
@@ -129,6 +152,7 @@ class History:
         trial.count += 1  # a definition is numbered among the trial's records, like any other
         if self.runs:
             self.runs[-1].trials[definition.id] = None  # adds the id to an ordered set
+        self._weigh_evidence(trial)
 
     def _refresh(self, refresh: records.Refresh) -> None:
         """Replace a trial that is to run anew by a pending one, with only its definition and what it has cost."""
@@ -141,6 +165,7 @@ class History:
         self.notes.pop(old.id, None)
         self.counts[old.state] -= 1
         self.counts["pending"] += 1
+        self._weigh_evidence(self.trials[old.id])
 
     def _inherit_from_donor(self, trial: TrialRecord, start: records.Start) -> None:
         """If the trial starts from the weights of another, the donor, record that it depends on the donor's code.

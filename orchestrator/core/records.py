@@ -147,6 +147,7 @@ class Report:
     time: float
     saves: bool = False  # whether the trial's code has offered a way to save
     weights: str | None = None  # the name of the checkpoint that goes with it
+    unsaved: bool = False  # the program saves weights for other reports, but has saved none for this one
     # This is false until that checkpoint is stored, so that no score shows before its weights exist.
     settled: bool = field(init=False, default=True)
     number: int = field(init=False, default=0, compare=False)  # its place among the trial's records
@@ -209,6 +210,30 @@ class Attribution:
 
     id: str
     steps: dict[str, int | None]  # by the checkpoint's name
+
+
+@dataclass(slots=True)
+class Unsaved:
+    """It has turned out that the program saved no weights for these reports, although it does for others."""
+
+    id: str
+    reports: list[int]  # their places among the trial's reports, from 0
+
+
+@dataclass(slots=True)
+class FinalWeights:
+    """What the program saved at its end are the weights of this report. Their checkpoint follows."""
+
+    id: str
+    report: int  # its place among the trial's reports, from 0
+    name: str  # of the checkpoint
+
+
+@dataclass(slots=True)
+class ScoredAtLast:
+    """The trial's program is scored by its last value. So is the whole sweep, unless `objective.at` is written."""
+
+    id: str
 
 
 @dataclass(slots=True)
@@ -338,6 +363,8 @@ class Abandoned(StateChange):
 
 
 # A worker sends these as they are, and the driver only passes them on to the ledger.
-WorkerRecord = Log | Artifact | Checkpoint | Warned | Attribution | Retraction | Params | Measured
-DriverRecord = Note | Start | Drop | SetAside | StateChange | Verdict | Refresh | MicroBatch | Used
+WorkerRecord = Log | Artifact | Checkpoint | Warned | Attribution | Retraction | Params | Measured | ScoredAtLast
+DriverRecord = (
+    Note | Start | Drop | SetAside | StateChange | Verdict | Refresh | MicroBatch | Used | Unsaved | FinalWeights
+)
 Record = Run | RunEnd | Pin | Restamped | Definition | Report | Imported | DriverRecord | WorkerRecord

@@ -23,7 +23,7 @@ READS_PER_LINE = 1000
 _TRIAL_DEFAULTS = {
     field.name: field.default_factory() if callable(field.default_factory) else field.default
     for field in dataclasses.fields(TrialRecord)
-    if field.name not in ("cache", "logs", "stored_status")
+    if field.name not in ("cache", "logs", "stored_status", "sweep_scores_last")
 }
 
 
@@ -110,7 +110,7 @@ def _line(kind: str, data: dict[str, Any]) -> bytes:
 def _report_row(report: Report) -> tuple[object, ...]:
     """Return a report's values without their names, since a trial may have thousands of reports."""
     metrics = encode_metrics(report.metrics)
-    return (
+    row = (
         report.number,
         report.step,
         report.progress,
@@ -120,10 +120,11 @@ def _report_row(report: Report) -> tuple[object, ...]:
         report.weights,
         report.settled,
     )
+    return (*row, True) if report.unsaved else row
 
 
 def _restore_report(trial_id: str, row: list[Any]) -> Report:
-    number, step, progress, metrics, time, saves, weights, settled = row
+    number, step, progress, metrics, time, saves, weights, settled, *unsaved = row
     report = Report(
         id=trial_id,
         step=step,
@@ -132,6 +133,7 @@ def _restore_report(trial_id: str, row: list[Any]) -> Report:
         time=time,
         saves=saves,
         weights=weights,
+        unsaved=any(unsaved),
     )
     report.number = number
     report.settled = settled

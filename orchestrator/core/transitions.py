@@ -151,6 +151,25 @@ def _attribution(trial: TrialRecord, attribution: records.Attribution) -> None:
     trial.attributions |= attribution.steps
 
 
+def _unsaved(trial: TrialRecord, unsaved: records.Unsaved) -> None:
+    for index in unsaved.reports:
+        trial.reports[index].unsaved = True
+    trial.cache.pop("curve", None)
+
+
+def _final_weights(trial: TrialRecord, final: records.FinalWeights) -> None:
+    report = trial.reports[final.report]
+    report.weights = final.name
+    report.unsaved = False
+    report.settled = True
+    trial.attributions[final.name] = report.step
+    trial.cache.pop("curve", None)
+
+
+def _scored_at_last(trial: TrialRecord, record: records.ScoredAtLast) -> None:
+    trial.scored_at_last = True
+
+
 def _retraction(trial: TrialRecord, retraction: records.Retraction) -> None:
     """Take back all of the trial's reports, because its program restarted from nothing or its metrics were misread.
 
@@ -221,6 +240,9 @@ _TRANSITIONS: dict[type, Callable[[TrialRecord, Any], None]] = {
     records.Warned: _warned,
     records.MicroBatch: _micro_batch,
     records.Attribution: _attribution,
+    records.Unsaved: _unsaved,
+    records.FinalWeights: _final_weights,
+    records.ScoredAtLast: _scored_at_last,
     records.Retraction: _retraction,
     records.StateChange: _state_change,
     records.Abandoned: _state_change,

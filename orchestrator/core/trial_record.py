@@ -110,6 +110,8 @@ class TrialRecord(Definition):
     logged_params: dict[str, LoggedParam] = field(default_factory=dict)
     void_reports: int = 0  # the number of the last record that took reports back
     void_logs: int = 0  # the number of the last record that took logs back too
+    scored_at_last: bool = False  # it has said that its program is scored by its last value
+    sweep_scores_last: bool = False  # what all trials together show of that. The history sets it. Not stored
     cache: dict[str, Any] = field(default_factory=dict)  # for what is costly to derive. It is not stored
     stored_status: Status | None = None  # the ledger's, only while the present objectives give another. Not stored
 

@@ -65,6 +65,7 @@ class Coordinator:
         self._micro_batches = MicroBatchLimits(journal.history.trials.values())
         self._remover = CheckpointRemover(journal)
         self._announced_on_target: Candidate | None = None
+        self._scores_last = journal.history.scores_last
         self._use_planner(planner)
         for replicates in planner.groups.values():
             self._give_up_if_seed_is_unused(replicates)
@@ -148,9 +149,21 @@ class Coordinator:
                 self.journal.emit(used_record(attempt.id, attempt.spec, message.reads, self.journal.history.reads))
             case records.Artifact() | records.Attribution() | records.Params():
                 self.journal.emit(message)
+            case records.ScoredAtLast():
+                self.journal.emit(message)
+                self._follow_scoring_rule()
             case _:
                 self._take_note(attempt, message)
         return None
+
+    def _follow_scoring_rule(self) -> None:
+        """Have the search look at all trials anew if the last value has become their score, or has ceased to be."""
+        scores_last = self.journal.history.scores_last
+        if scores_last == self._scores_last or self.planner.objectives[0].is_at_written:
+            return
+        self._scores_last = scores_last
+        self.planner.rescore()
+        self._retention.forget_cutoffs()
 
     def _take_note(self, attempt: Attempt, message: Message) -> None:
         """Take in a message that needs no answer and is not a result: a warning, or a fact about the attempt."""
@@ -323,6 +336,7 @@ class Coordinator:
         # The step is stored only if training went beyond the step in the trial's record. 0 says that it did not.
         unrecorded_step = attempt.step if attempt.step > attempt.trial.record.step else 0
         self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time(), step=unrecorded_step))
+        self._follow_scoring_rule()
         self._discard_broken_checkpoints(attempt, message)
         if change.state == "paused" and self._profiles.must_start_over(attempt):
             self._remover.drop_void(attempt.trial.record, kept_reports=None)

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.core.records import Record, Run
+from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.driver import stale_trials
 from orchestrator.driver.coordinator import Coordinator
@@ -68,7 +69,7 @@ class RunRecorder:
         """Tell whether a recorded run had the same spec and the same trials as this one."""
         return (
             run.spec == self._merged_spec
-            and run.objective == self._objectives
+            and _with_defaults(run.objective) == _with_defaults(self._objectives)
             and run.seeds == self._seeds
             and run.total == self._spec.total
             and set(run.trials) == set(self._member_ids)
@@ -106,6 +107,11 @@ class RunRecorder:
         """Add a record to the ledger, after the Run record if that is still missing."""
         self.begin()
         self._journal.emit(record)
+
+
+def _with_defaults(objectives: list[dict[str, object]]) -> list[dict[str, object]]:
+    """Return stored objectives with all their keys, since the formats differ in which ones they leave out."""
+    return [Objective.model_validate(objective).model_dump() for objective in objectives]
 
 
 def _package_versions() -> dict[str, str]:

@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 from orchestrator.core.history import History
 from orchestrator.core.records import Report
+from orchestrator.core.scoring.rule import rule_for
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import json_safe
@@ -42,8 +43,9 @@ def provenance(
     }
     if len(stages) > 1:
         document["changes"] = stage_rows(stages)
+    at = "last" if rule_for(record, outcome.objectives) == "last" else "best"
     objectives = [
-        {key: value for key, value in objective.stored().items() if value is not None}
+        {key: value for key, value in objective.stored().items() if value is not None} | {"at": at}
         for objective in outcome.objectives
     ]
     document |= {

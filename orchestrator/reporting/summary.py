@@ -52,6 +52,8 @@ def winner(outcome: SweepOutcome) -> str:
     name = f"{row['id']} (stale)" if row["stale"] else row["id"]
     settings = score_text.settings_text(outcome, best)
     lines = [printable(f"Best: {name} with {_explained_scores(outcome, best)}  {settings}".rstrip())]
+    if outcome.history.scores_last and not outcome.objectives[0].is_at_written:
+        lines.append("Scores are last values, as that is the result this program keeps. `objective.at` overrides that.")
     if "borrowed" in row:
         lines.append(f"From needed sweeps: {format_params(row['borrowed'])}")
     lines.append(f"Weights: {printable(_weights_text(best, row['checkpoint'], outcome.recipe))}")

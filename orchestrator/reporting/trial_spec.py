@@ -93,7 +93,7 @@ class StandaloneSpec:
         nested_values = nest({key: value for key, value in values.items() if key not in dotted_values})
 
         objectives = [
-            escape(objective.model_dump(exclude={"target"}, exclude_defaults=True))
+            escape(objective.model_dump(exclude={"target"}, exclude_unset=True, exclude_none=True))
             for objective in self._outcome.objectives
         ]
         tree = {

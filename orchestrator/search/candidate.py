@@ -9,6 +9,7 @@ from typing import NamedTuple
 from orchestrator.core.records import Report
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Objective
+from orchestrator.core.scoring.rule import Rule, rule_for
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.spec.trials import TrialSpec
 
@@ -61,8 +62,13 @@ class Candidate:
         self._curve_version = 0
         self._clear_curve()
 
+    @property
+    def _rule(self) -> Rule:
+        """The rule for its running loss. A report shows a scheduler how training goes, with weights or without."""
+        return "last" if rule_for(self.record, [self.objective]) == "last" else "best"
+
     def _clear_curve(self) -> None:
-        self._curve = LearningCurve([self.objective])
+        self._curve = LearningCurve([self.objective], rule=self._rule)
         self.progress: list[float] = []
         self.running_losses: list[float] = []
         self.smoothed_losses: list[float] = []
@@ -75,7 +81,7 @@ class Candidate:
         """
         # Reports are only ever taken back by a new start or by a retraction.
         version = self.record.starts + self.record.retractions
-        if version != self._curve_version:
+        if version != self._curve_version or self._rule != self._curve.rule:
             self._curve_version = version
             self._clear_curve()
         for report in self.record.reports[self._curve.report_count :]:

@@ -209,6 +209,14 @@ class Planner:
         """
         return self._judge.judge(trial, report)
 
+    def rescore(self) -> None:
+        """Look at all trials anew, since the history now scores them by another rule."""
+        for scope in self.scopes:
+            scope.scheduler.reconsider()
+        for trial in self.trials.values():
+            self._target.review(trial)
+        self._patience.count_anew()
+
     def settle(self, trial: Candidate, again: bool = False) -> None:
         """Tell the search that a trial has left its slot, once its new state has been emitted.
 

@@ -9,6 +9,7 @@ from orchestrator.core.records import Report
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Losses, report_losses
 from orchestrator.core.scoring.ranking import Ranking, ScoredConfiguration, rank
+from orchestrator.core.scoring.rule import rule_for
 from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.search.candidate import Candidate
@@ -60,6 +61,12 @@ class Retention:
         self._cutoff_of_ended: Losses | None = None
         self._cutoff_with_paused: Losses | None = None
 
+    def forget_cutoffs(self) -> None:
+        """Drop what earlier scores have ruled out, since the trials are now scored by another rule."""
+        self._leading_losses = {}
+        self._cutoff_of_ended = None
+        self._cutoff_with_paused = None
+
     def wants_weights(self, record: TrialRecord, report: Report, more_to_come: bool) -> bool:
         """Tell whether the weights of a report that is about to be recorded are worth writing.
 
@@ -70,7 +77,7 @@ class Retention:
             return False
         if options.save == "all":
             return True
-        if options.save == "last" or self._objectives[0].at == "last":
+        if options.save == "last" or rule_for(record, self._objectives) == "last":
             return not more_to_come
 
         curve = LearningCurve.of(record, self._objectives)

@@ -74,6 +74,11 @@ class TargetWatch:
             self._losses.pop(trial, None)
         self._review_configuration(trial.spec.group)
 
+    def review(self, trial: Candidate) -> None:
+        """Look anew at a trial whose score may have changed, unless it is stale."""
+        if trial not in self._stale:
+            self.note_state(trial)
+
     def _review_configuration(self, group: str) -> None:
         if not self._replicates or not has_target(self._objectives):
             return

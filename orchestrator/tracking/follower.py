@@ -41,6 +41,7 @@ class Follower:
         self._archived_histories: dict[str, History] = {}
         self._invocations_in_parent = 0  # how many calls of `sweep run` the parent run has been written for
         self._parent_has_end = False  # whether the parent run was last written for a sweep that had ended
+        self._scores_last = False  # whether the trials were last written with their last values as scores
         self._records_at_save = 0
         self._saved_at = 0.0
 
@@ -62,6 +63,9 @@ class Follower:
         if has_new_invocation:  # the space or the objective may have changed, so every trial is looked at again
             self._pushed_counts = {}
             sweep.varied_keys = naming.varied_keys(sweep.latest_invocation)
+        if history.scores_last != self._scores_last:  # every trial may have another score
+            self._pushed_counts = {}
+            self._scores_last = history.scores_last
         for trial in history.trials.values():
             key = run_key(trial)
             if self._pushed_counts.get(key) != trial.count:

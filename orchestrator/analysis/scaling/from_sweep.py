@@ -137,7 +137,7 @@ def _objective_for(outcome: SweepOutcome, metric: str | None) -> Objective:
     for objective in outcome.objectives:
         if objective.metric == metric:
             return objective
-    return Objective(minimize=metric, at=first.at)
+    return Objective(minimize=metric, at=first.at) if first.is_at_written else Objective(minimize=metric)
 
 
 def _is_completed(configuration: ScoredConfiguration) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from orchestrator.core.records import Report
 from orchestrator.core.scoring.objective import Losses, Objective, diverged_metric, report_losses
+from orchestrator.core.scoring.rule import Rule, rule_for
 from orchestrator.core.trial_record import TrialRecord
 
 LONG_CURVE = 200  # reports. Only a curve of this length is cached, since most sweeps have many short ones
@@ -17,6 +18,7 @@ class CurvePoint(NamedTuple):
     """A report that holds every objective. Points compare so that the least one gives the trial's score."""
 
     is_partial: bool  # its smoothing window is not full yet, so any full window beats it
+    lacks_weights: bool  # under the rule "best saved", any point with weights beats it
     preference: tuple[float, ...]  # the losses under `at: best`, and minus the position under `at: last`
     position: int  # among the curve's points, so that the earliest of equal values wins
     losses: Losses  # smoothed over the window that ends here
@@ -30,8 +32,12 @@ class LearningCurve:
     ends at the first report with a NaN or infinite objective, where a run under these objectives would have ended.
     """
 
-    def __init__(self, objectives: Sequence[Objective], reports: Iterable[Report] = ()) -> None:
+    def __init__(
+        self, objectives: Sequence[Objective], reports: Iterable[Report] = (), rule: Rule | None = None
+    ) -> None:
+        """`rule` picks the scoring point. By default it is the first objective's `at`, whatever was saved."""
         self.objectives = objectives
+        self.rule = rule or objectives[0].at
         self.points: list[CurvePoint] = []
         self.best_so_far: list[CurvePoint] = []  # the scoring point, had the trial ended at each of `points`
         self.by_checkpoint: dict[str, CurvePoint] = {}  # the points that came with weights
@@ -48,14 +54,15 @@ class LearningCurve:
     @classmethod
     def of(cls, trial: TrialRecord, objectives: Sequence[Objective]) -> "LearningCurve":
         """Return the curve of a stored trial. A long one is cached on the record, so do not add to it."""
+        rule = rule_for(trial, objectives)
         if len(trial.reports) < LONG_CURVE:
-            return cls(objectives, trial.reports)
+            return cls(objectives, trial.reports, rule)
         # Reports are only ever taken back by a new start or by a retraction.
-        rules = [(objective.metric, objective.sign, objective.at, objective.smooth) for objective in objectives]
-        version = (trial.starts, trial.retractions, rules)
+        measures = [(objective.metric, objective.sign, objective.smooth) for objective in objectives]
+        version = (trial.starts, trial.retractions, measures, rule)
         cached_version, curve = trial.cache.get("curve", (None, None))
         if cached_version != version:
-            curve = cls(objectives)
+            curve = cls(objectives, rule=rule)
             trial.cache["curve"] = (version, curve)
         for report in trial.reports[curve.report_count :]:
             curve.add(report)
@@ -109,7 +116,8 @@ class LearningCurve:
             losses = self._smoothed(losses)
         return CurvePoint(
             is_partial=position < self._partial_windows,
-            preference=(-position,) if self.objectives[0].at == "last" else losses,
+            lacks_weights=report.unsaved and self.rule == "best saved",
+            preference=(-position,) if self.rule == "last" else losses,
             position=position,
             losses=losses,
             report=report,

@@ -18,7 +18,9 @@ class Objective(Section):
 
     minimize: Text | None = key(None, "The metric to make small. A list of objectives asks for a Pareto front.")
     maximize: Text | None = key(None, "The metric to make large.")
-    at: Literal["best", "last"] = key("best", "Which of a trial's reports gives its score.")
+    at: Literal["best", "last"] = key(
+        "best", "Which of a trial's reports gives its score. If not written, only those with weights count."
+    )
     smooth: PositiveInt = key(1, "Score and judge by the mean of the last this many reports.")
     target: float | None = key(None, "The sweep ends when a trial reaches this score.")
 
@@ -34,6 +36,11 @@ class Objective(Section):
         return self.minimize or self.maximize or ""
 
     @property
+    def is_at_written(self) -> bool:
+        """Whether the spec says which report gives the score. If not, that depends on when the program saves."""
+        return "at" in self.model_fields_set
+
+    @property
     def sign(self) -> int:
         """The factor that turns a score into a loss, for which lower is better."""
         return 1 if self.minimize else -1
@@ -43,8 +50,11 @@ class Objective(Section):
         return self.sign * loss + 0.0  # adding zero turns -0.0 into 0.0
 
     def stored(self) -> dict[str, object]:
-        """Return the objective as the ledger records it, which leaves out `smooth` at its default."""
-        return self.model_dump(exclude=set() if self.smooth > 1 else {"smooth"})
+        """Return the objective as the ledger records it, without a `smooth` of 1 or an `at` that is not written."""
+        left_out = set() if self.smooth > 1 else {"smooth"}
+        if not self.is_at_written:
+            left_out.add("at")
+        return self.model_dump(exclude=left_out)
 
 
 def scoring_rules(objectives: Sequence[Objective]) -> list[dict[str, object]]:

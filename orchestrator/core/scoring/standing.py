@@ -90,7 +90,7 @@ def score_trial(trial: TrialRecord, objectives: Sequence[Objective]) -> ScoredTr
     has_diverged = curve.has_diverged or trial.state == "diverged"
     if scoring_point is None or curve.best is None:
         return ScoredTrial(trial=trial, report=None, losses=None, has_diverged=has_diverged)
-    score_holds = objectives[0].at == "best" and not curve.best.is_partial
+    score_holds = curve.rule != "last" and not curve.best.is_partial
     if score_holds or has_diverged or trial.state in ("completed", "failed"):
         reach = FULL_RUN
     elif used_its_time(trial):

@@ -7,6 +7,7 @@ from orchestrator.core.replicates import Replicates
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.ranking import score_configuration
+from orchestrator.core.scoring.rule import rule_for
 from orchestrator.core.scoring.standing import score_trial, used_its_time
 from orchestrator.core.trial_record import UNFINISHED, TrialRecord
 
@@ -35,7 +36,7 @@ def losses_on_target(
     if not has_target(objectives) or trial.state in ("failed", "diverged"):
         return None
     is_completed = trial.state == "completed"
-    if objectives[0].at == "last" and not is_completed:
+    if rule_for(trial, objectives) == "last" and not is_completed:
         return None
     curve = LearningCurve.of(trial, objectives)
     candidates = [curve.best, curve.preview(arriving) if arriving else None]

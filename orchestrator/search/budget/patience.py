@@ -21,6 +21,7 @@ class Patience:
         self._trials_since_best = 0
         self._counted_ids: set[str] = set()
         self._uncounted: list[TrialRecord] = []
+        self._noted: list[TrialRecord] = []
 
     @property
     def is_out(self) -> bool:
@@ -33,6 +34,14 @@ class Patience:
         """Keep a trial that has ended for the next `update`. Stored trials may come in any order."""
         if self._limit and record.spans:
             self._uncounted.append(record)
+            self._noted.append(record)
+
+    def count_anew(self) -> None:
+        """Have the next `update` count all trials again, since their scores have changed."""
+        self._pareto_front = []
+        self._trials_since_best = 0
+        self._counted_ids = set()
+        self._uncounted = list(self._noted)
 
     def update(self) -> None:
         """Count the trials that have been noted since the last call, in the order in which they ended."""
