@@ -88,7 +88,14 @@ def start_script(
     if options.debug:
         environment["SWEEP_DEBUG"] = "exceptions" if options.debugger else "1"
         environment["HYDRA_FULL_ERROR"] = "1"  # Hydra would otherwise catch an exception
-    return Process(words, _working_folder(config, trial), environment, interactive=options.debug)
+    return Process(
+        words,
+        _working_folder(config, trial),
+        environment,
+        script=config.script,
+        interactive=options.debug,
+        separates_ranks=trial.world_size == 1,  # otherwise the ranks are the workers, and only rank 0's script is read
+    )
 
 
 def _params_as_json(config: Config, params: dict[str, Any], named_values: dict[str, Any]) -> str:

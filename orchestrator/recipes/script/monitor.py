@@ -312,7 +312,9 @@ class ScriptMonitor:
         """Raise NoObjective on every rank if the script has ended without an evaluation."""
         message = ""
         if self._trial.rank == 0 and not self._curve.has_evaluations:
-            message = self._reader.explain_missing_objective() + self._watcher.process.describe_last_lines()
+            process = self._watcher.process
+            message = self._reader.explain_missing_objective()
+            message += process.describe_untapped_python() + process.describe_last_lines()
         message = self._context.ranks.share(message)[0]
         if message:
             raise NoObjective(message)

@@ -1,7 +1,8 @@
 """Runs a command, and ends its whole process tree when it exits, when told to, or when the worker dies.
 
-It is run as a file, with a pipe from the worker as standard input. A byte on that pipe asks for a polite stop,
-and its closing means that the worker is gone. The exit status is the command's, or 128 plus its signal.
+It is run as a file, with one NAME=VALUE for the command's environment and then the command as its arguments. Standard
+input is a pipe from the worker. A byte on that pipe asks for a polite stop, and its closing means that the worker is
+gone. The exit status is the command's, or 128 plus its signal.
 """
 
 import contextlib
@@ -118,10 +119,12 @@ def main() -> None:
     # Whatever the worker ignores or blocks is inherited.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    name, _, value = sys.argv[1].partition("=")
+    os.environ[name] = value
     # Ray kills the direct children of a worker that exits, so the real supervisor runs one generation down.
     child_id = os.fork()
     if child_id == 0:
-        os._exit(supervise(sys.argv[1:]))
+        os._exit(supervise(sys.argv[2:]))
     _, wait_status = os.waitpid(child_id, 0)
     os._exit(_exit_status(os.waitstatus_to_exitcode(wait_status)))
 

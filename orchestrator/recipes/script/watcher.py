@@ -64,11 +64,11 @@ class ScriptWatcher:
             time.sleep(timeout if self._trial.world_size > 1 else 0)  # other ranks' scripts may still run
             return
         seconds_unread = self.now() - self._last_read_at  # a line may have waited for so long
-        lines = self.process.read(timeout, self.events.wakeup_descriptor)
+        batches = self.process.read(timeout, self.events.wakeup_descriptor)
         events = self.events.read()
         # After a "settled" event the script is blocked, so one more read gets all that it printed before the event.
         if any(event["kind"] == "settled" for event in events):
-            lines += self.process.read(0)
+            batches += self.process.read(0)
         self._last_read_at = self.now()
         self.list_folder()
         if self.process.status is not None:
@@ -76,8 +76,9 @@ class ScriptWatcher:
         if self._trial.rank == 0:
             for event in events:
                 self.reader.read_event(event)
-            for line in lines:
-                self.reader.read_line(line.text, line.is_stderr)
+            for texts, is_stderr, is_first_rank in batches:
+                for text in texts:
+                    self.reader.read_line(text, is_stderr, is_first_rank=is_first_rank)
             if self.state == ScriptState.SUCCEEDED:
                 self.reader.finish(seconds=time.monotonic() - self._started)
             self._time_new_evaluations(earliest=self._last_read_at - seconds_unread)

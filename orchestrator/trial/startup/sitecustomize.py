@@ -1,7 +1,8 @@
 """Prepares an interpreter that a trial starts, and then runs any `sitecustomize` of the user's that this one hides.
 
 Environment variables say what to set up: stack dumps, the overlay of the run's code, the auditor of its reads, the
-taps on libraries, and the debugger. The interpreter may be an older one, so this file needs only the standard library.
+taps on libraries, a script's ranks and failures, and the debugger. The interpreter may be an older one, so this file
+needs only the standard library.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ HERE = os.path.dirname(os.path.abspath(__file__))
 # The worker shows whatever stands between these two bytes, and does not read it for metrics.
 DEBUGGER_TEXT_BEGINS = b"\x0e"
 DEBUGGER_TEXT_ENDS = b"\x0f"
+ENVIRONMENT_ARGUMENT = 5  # its index among the arguments of `_posixsubprocess.fork_exec`
 
 
 class EditedScript:
@@ -126,6 +128,41 @@ def _install_taps(taps_file: str, events_folder: str) -> None:
     taps.install_in_script(events_folder)
 
 
+def _report_to_worker(folder: str) -> None:
+    """Tell the worker whose lines this process prints, and why it fails if it does."""
+    module = _run_module(spec_from_file_location("sweep_script_process", os.path.join(HERE, "script_process.py")))
+    module.ScriptProcess(folder).install()
+
+
+def _keep_startup_folder_for_children() -> None:
+    """Put this folder first on the PYTHONPATH of each process that is started here, whatever the program has set.
+
+    Both `subprocess` and `multiprocessing` start theirs through the function that this wraps.
+    """
+    import _posixsubprocess
+
+    real_fork_exec = _posixsubprocess.fork_exec
+
+    def fork_exec(*arguments: Any) -> int:
+        changed = list(arguments)
+        changed[ENVIRONMENT_ARGUMENT] = _with_startup_folder(arguments[ENVIRONMENT_ARGUMENT])
+        return real_fork_exec(*changed)
+
+    _posixsubprocess.fork_exec = fork_exec  # type: ignore[assignment]
+
+
+def _with_startup_folder(entries: list[bytes] | None) -> list[bytes] | None:
+    """Return a child's `NAME=VALUE` entries with this folder first on PYTHONPATH. None stands for our environment."""
+    variables = dict(os.environb) if entries is None else dict(entry.split(b"=", 1) for entry in entries)
+    folder = os.fsencode(HERE)
+    search_path = variables.get(b"PYTHONPATH", b"")
+    belongs_to_trial = b"SWEEP_CODE" in variables or b"SWEEP_EVENTS" in variables
+    if not belongs_to_trial or search_path.split(b":")[0] == folder:
+        return entries
+    variables[b"PYTHONPATH"] = folder + b":" + search_path if search_path else folder
+    return [name + b"=" + value for name, value in variables.items()]
+
+
 def _dump_stacks_on_signal(path: str) -> None:
     """On SIGURG, append all threads' stacks to this file, which the worker shows when the trial is silent."""
     import faulthandler
@@ -180,6 +217,9 @@ def _prepare_interpreter() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
     if os.access(os.environ.get("SWEEP_STACKS", ""), os.W_OK):
         _dump_stacks_on_signal(os.environ["SWEEP_STACKS"])
+    if os.access(os.environ.get("SWEEP_PROCESSES", ""), os.R_OK) and sys.version_info >= (3, 8):
+        _report_to_worker(os.environ["SWEEP_PROCESSES"])
+    _keep_startup_folder_for_children()
     if os.access(os.environ.get("SWEEP_CODE", ""), os.R_OK):
         _watch_reads(os.environ["SWEEP_CODE"], os.environ["SWEEP_READS"])
     if os.access(os.environ.get("SWEEP_EVENTS", ""), os.R_OK) and sys.version_info >= (3, 8):

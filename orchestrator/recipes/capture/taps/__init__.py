@@ -40,7 +40,10 @@ TAPS = {
     **{f"{package}.fabric": ("trainers", "tap_fabric") for package in FABRIC},
     **dict.fromkeys(files.TAPPED_MODULES, ("files", "tap_files")),
 }
-SCRIPT_ONLY_TAPS = {"torch.serialization": ("saves", "tap_torch_save")}
+SCRIPT_ONLY_TAPS = {
+    "torch.serialization": ("saves", "tap_torch_save"),
+    "torch.multiprocessing.spawn": ("ranks", "tap_spawn"),
+}
 
 
 class Listener:
