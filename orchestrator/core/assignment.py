@@ -22,6 +22,8 @@ class InputFile:
     identity: str  # this is hashed into the trial's id in place of the key's value
     matched: tuple[tuple[str, str], ...] = ()  # for globs: the path and the digest of each file
     shards: tuple["InputFile", ...] = ()  # for a split of several files, each of which is fetched and watched by itself
+    # The content of a small file that is read once for the run and sent to the workers. Such a file has no location.
+    data: bytes = field(default=b"", repr=False)
 
     @property
     def is_code(self) -> bool:

@@ -63,6 +63,12 @@ class Locator(Protocol):
         nodes get a copy of the file. Raises MissingPath if it cannot be read.
         """
 
+    def hold(self, key: str, path: str, max_bytes: int) -> bytes:
+        """Return the start of a local file, which is read once for the run, and have it hashed into the trial's id.
+
+        Workers are sent that content, and never look at the file. Raises MissingPath if it cannot be read.
+        """
+
     def count_files(self, key: str, locations: Sequence[str]) -> None:
         """Have the contents of these files, in this order and without their names, hashed into the trial's id."""
 

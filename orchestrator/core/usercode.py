@@ -24,6 +24,10 @@ PICKLE_PREFIX = "sweep_function_"
 SCRIPT_KEY = "script"  # a program that runs in a process of its own
 CODE_KEY = "code"  # further files that the user's code depends on
 
+CONFIG_KEY = "config"  # the file that a script's params are laid over
+# A trial's copy of that file lies in this scratch folder, beneath which each real path has a stand-in.
+LINKED_FOLDERS = "sweep-linked-folders"
+
 
 def import_root(path: Path) -> Path:
     """Return the folder that must be on the import path for this file's packages to be found."""

@@ -31,6 +31,7 @@ def reason_to_give_up(replicates: Sequence[Candidate], objectives: Sequence[Obje
 
 def _code_of(trial: Candidate, reads: ReadTable) -> Iterator[bytes]:
     """Yield the content of each file that counts in the trial's id, and of each local module that it ran."""
+    yield from (file.data for file in trial.spec.inputs.values())
     paths = [file.location for file in trial.spec.inputs.values()]
     modules = [
         *trial.record.modules,

@@ -62,10 +62,10 @@ def fixed_outputs(params: dict[str, Any], command: list[str]) -> Iterator[tuple[
     Output folders are recognized by the name of their param or option, such as `output_dir`.
     """
     for name, value in flatten(params).items():
-        if _is_fixed_output(name, value):
+        if is_fixed_output(name, value):
             yield f"params.{name}", value
     for name, value in _options(command):
-        if _is_fixed_output(name, value):
+        if is_fixed_output(name, value):
             yield "command", value
 
 
@@ -80,7 +80,7 @@ def _options(command: list[str]) -> Iterator[tuple[str, str]]:
             yield name, next_word
 
 
-def _is_fixed_output(name: str, value: object) -> bool:
+def is_fixed_output(name: str, value: object) -> bool:
     """Tell whether a param or an option seems, by its name, to be an output folder, and is the same for all trials."""
     if not isinstance(value, str) or not value:
         return False

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
+from orchestrator.core.assignment import InputFile
 from orchestrator.core.findings import Finding
 from orchestrator.core.paths import Locator, MissingPath, PathResolver
 from orchestrator.core.recipe_config import RecipeConfig
@@ -154,6 +155,22 @@ class Recipe(Generic[Config]):
                 values[key] = resolve(key, values[key], locator)
             except MissingPath as error:
                 yield Finding(key=key, message=str(error), level=error.level)
+
+    def check_inputs(self, config: Config, inputs: Mapping[str, InputFile]) -> Iterable[Finding]:
+        """Return the mistakes that show only beside the content of the trial's input files, which are given by key."""
+        return ()
+
+    def outputs(self, config: Config, inputs: Mapping[str, InputFile]) -> Iterable[tuple[str, str]]:
+        """Return each key that names a folder which the trial writes to, itself or in its file, with that folder."""
+        return config.outputs()
+
+    def passes_params(self, config: Config) -> bool:
+        """Tell whether the user's code is handed all params, without a reference to each in some other key."""
+        return True
+
+    def fetches_params(self, config: Config, inputs: Mapping[str, InputFile]) -> bool:
+        """Tell whether code that is not handed its params seems to fetch them by itself. This may read its files."""
+        return False
 
     def how_to_pass_seed(self, config: Config, code: Iterable[bytes]) -> str | None:
         """Return a sentence on what the spec lacks for the trial's seed to take effect, or None if it lacks nothing.

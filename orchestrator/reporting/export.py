@@ -17,6 +17,7 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.weights import Weights
+from orchestrator.reporting.exported_config import ExportedConfig, exported_config
 from orchestrator.reporting.provenance import provenance, stage_rows
 from orchestrator.reporting.trial_spec import StandaloneSpec
 from orchestrator.spec import loading
@@ -161,6 +162,9 @@ class Export:
         self.notes += self._caveats
         self.notes += [f"{SPEC} will not reproduce it here. {obstacle}" for obstacle in self._rerun_obstacles()]
         text_files = self._text_files(weights)
+        config = self._exported_config(weights, text_files.keys())
+        text_files |= config.files
+        self.notes += config.notes
 
         is_new_folder = not self.folder.exists()
         try:
@@ -272,6 +276,13 @@ class Export:
             files[CHANGES] = _json_text(stage_rows(self._stages))
         return files
 
+    def _exported_config(self, weights: Weights | None, text_names: Collection[str]) -> ExportedConfig:
+        """Return a script's config file with the values that gave the score, under a name that no other file has."""
+        stage = self._stages[-1]
+        settings = stage["config"] or self.outcome.find(stage["trial"]).config
+        weight_names = weights.outcome.store.files.list(weights.folder) if weights else {}
+        return exported_config(self.outcome.store, self.record, settings, taken_names={*text_names, *weight_names})
+
     def _fill_draft(self, draft: Path, weights: Weights | None, text_files: dict[str, str]) -> None:
         """Put the export's files into `draft`, the hidden folder in which `write` gathers them.
 
@@ -288,6 +299,7 @@ class Export:
             if weights:
                 self.notes.append("`outputs` has all else that the trial wrote. Weights there may be of other steps.")
         for name, text in text_files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_text(text, encoding="utf-8", errors="backslashreplace")
 
 

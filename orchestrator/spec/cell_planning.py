@@ -39,6 +39,7 @@ class TrialSurvey:
     invalid_trials: int = 0
     notices: dict[Notice, None] = field(default_factory=dict)  # an ordered set
     active_keys: set[str] = field(default_factory=set)  # the axes that have an effect in some trial
+    placed_params: set[str] = field(default_factory=set)  # the keys and sections that some trial's program is given
     reported_metrics: set[frozenset[str] | None] = field(default_factory=set)  # None where they cannot be known
     used_starts: set[int] = field(default_factory=set)  # the indices of the points of `search.start` that fit a cell
     trials_by_output: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # ids, by key and output folder
@@ -191,8 +192,9 @@ class CellPlanner:
         survey = self._survey
         survey.notices.update(dict.fromkeys(trial.notices))
         survey.active_keys.update(trial.params)
+        survey.placed_params.update(["params"] if trial.recipe.passes_params(trial.config) else trial.referenced)
         survey.reported_metrics.add(trial.config.reported())
-        for output in trial.config.outputs():
+        for output in trial.recipe.outputs(trial.config, trial.inputs):
             survey.trials_by_output.setdefault(output, set()).add(trial.id)
         spec.secrets.update(trial.secrets)
         input_files = tuple(file.location + file.content for file in trial.inputs.values())

@@ -14,6 +14,7 @@ from orchestrator.core.values import is_number, is_within
 from orchestrator.spec.axes import Axis, Grid, Variants
 from orchestrator.spec.cell_planning import CellPlanner, TooManyTrials, TrialSurvey
 from orchestrator.spec.forms import MAX_TRIALS
+from orchestrator.spec.placed_params import unplaced_axes
 from orchestrator.spec.references import Resolver
 from orchestrator.spec.space import variant_keys, walk
 from orchestrator.spec.sweep import Spec
@@ -48,6 +49,7 @@ class Checker:
             self._document.problems.append(conditions[0].origin.problem("where leaves no trial. Loosen it."))
         self._check_objective_is_given()
         self._check_objective_is_reported(survey)
+        self._check_axes_are_placed(survey)
         self._check_starts(survey)
         self._check_sampler()
         self._check_scheduler()
@@ -128,6 +130,22 @@ class Checker:
                     f"objective: {self._recipe.name} does not report {objective.metric}. "
                     f"It reports {', '.join(sorted(metrics))}.{did_you_mean(objective.metric, metrics)}",
                 )
+
+    def _check_axes_are_placed(self, survey: TrialSurvey) -> None:
+        """Refuse each axis under `params` whose value no trial's program can see."""
+        if survey.invalid_trials or not self._spec.cells:
+            return
+        unplaced = unplaced_axes(self._document.space, survey.placed_params)
+        trials = self._spec.with_code.values()
+        if not unplaced or any(self._recipe.fetches_params(trial.config, trial.inputs) for trial in trials):
+            return
+        for key, axis in unplaced.items():
+            message = (
+                f"space.{key} never reaches the program, so all its values would run the same command. Put "
+                f'"${{{key}}}" into `command` or `resources.env`, choose a style under `arguments`, or name the '
+                "program's own file as `config`. If the program reads SWEEP_PARAMS_FILE, list that code under `code`."
+            )
+            self._document.problems.append(axis.origin.problem(message))
 
     def _check_starts(self, survey: TrialSurvey) -> None:
         """Refuse each point of `search.start` that lies in no cell."""

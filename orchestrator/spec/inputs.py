@@ -5,6 +5,7 @@ A file "counts" in a trial's id when the digest of its content is hashed into th
 
 import fnmatch
 import glob
+import hashlib
 import itertools
 import os
 import sys
@@ -30,6 +31,7 @@ class Finder:
         self._locations: dict[tuple[str, Path], str | None] = {}
         self._glob_matches: dict[tuple[str, Path], list[Path]] = {}
         self._listings: dict[str, list[str]] = {}
+        self._held: dict[str, InputFile] = {}
 
     def continued(self) -> "Finder":
         """Return a finder for an edited spec in the same run.
@@ -41,6 +43,7 @@ class Finder:
         finder.digests = self.digests.continued()
         # Each cache is copied before it is read, since the running sweep may add to it from another thread.
         finder._listings = self._listings.copy()
+        finder._held = self._held.copy()
         finder._locations = {name: location for name, location in self._locations.copy().items() if location}
         finder._glob_matches = {pattern: paths for pattern, paths in self._glob_matches.copy().items() if paths}
         return finder
@@ -68,6 +71,15 @@ class Finder:
                 names = [name for name in names if os.path.dirname(name) not in store_folders]
             self._listings[location] = list(names)
         return self._listings[location]
+
+    def held(self, path: str, max_bytes: int) -> InputFile:
+        """Return an input that holds at most so many bytes of a local file. Raises OSError if that cannot be read."""
+        if path not in self._held:
+            with open(path, "rb") as file:
+                data = file.read(max_bytes)
+            content = hashlib.sha256(data).hexdigest()[:DIGEST_LENGTH]
+            self._held[path] = InputFile(location="", content=content, identity=content, data=data)
+        return self._held[path]
 
     def matches(self, pattern: str, folder: Path) -> list[Path]:
         """Return the local files that a glob matches or that lie in a folder it matches, without caches and stores."""
@@ -150,6 +162,13 @@ class TrialLocator:
             reason = getattr(error, "strerror", None) or error
             raise MissingPath(f"cannot be read: {reason}") from None
         self.inputs[key] = InputFile(location=location, content=content, identity=(identity or content) + suffix)
+
+    def hold(self, key: str, path: str, max_bytes: int) -> bytes:
+        try:
+            self.inputs[key] = self._finder.held(path, max_bytes)
+        except OSError as error:
+            raise MissingPath(f"cannot be read: {error.strerror or error}") from None
+        return self.inputs[key].data
 
     def count_files(self, key: str, locations: Sequence[str]) -> None:
         """Record several files as the key's one input, which enters the id by their contents in order, not by name."""

@@ -40,6 +40,7 @@ class Resolver:
         weights: The keys that hold a needed sweep's weights, each with the folder of those.
         hidden: The keys whose values came from the environment.
         secrets: The secrets that came from the environment, each by the reference that is shown in its place.
+        links: Each key or item that holds a reference, paired with each key that it has looked up.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Resolver:
         self.weights: dict[str, str] = {}
         self.hidden: set[str] = set()
         self.secrets: dict[str, str] = {}
+        self.links: set[tuple[str, str]] = set()
         self._resolved: dict[str, Any] = {}
         self._chain: list[str] = []  # the keys that are being resolved, each of which waits for the next
         self._hidden_items: set[str] = set()  # `hidden`, and the items within those keys
@@ -69,6 +71,8 @@ class Resolver:
 
         A key that the spec does not set gives its default. Raises Unresolved if there is no such key.
         """
+        if self._chain:
+            self.links.add((self._chain[-1], key))
         if key in self.settings:
             value = self.value(key)
             # Validation has not run yet, so a boolean key may still hold a text such as `no`.

@@ -12,6 +12,7 @@ from orchestrator.spec.document import Document
 from orchestrator.spec.earlier_ids import EarlierIds
 from orchestrator.spec.identity import identify
 from orchestrator.spec.inputs import Finder
+from orchestrator.spec.placed_params import referenced_params
 from orchestrator.spec.reference_syntax import Unresolved, parse
 from orchestrator.spec.references import Resolver
 from orchestrator.spec.settings import Common, Settings, is_steering
@@ -171,5 +172,6 @@ class TrialBuilder:
             secrets=draft.resolver.secrets,
             inactive=inactive,
             notices=draft.notices,
+            referenced=referenced_params(draft.resolver.links),
             names_by_value=(by_value.id, by_value.group) if by_value else None,
         )

@@ -135,7 +135,8 @@ class TrialDraft:
 
         if config and common:
             resources = common.resources
-            findings = config.check(resources.workers, resources.accelerator)
+            findings = list(config.check(resources.workers, resources.accelerator))
+            findings += self._recipe.check_inputs(config, self.inputs)
             self._add_findings([finding for finding in findings if not self._is_awaited(finding.key)])
             self._add_findings(resources.check(self._recipe.launches_process))
             self._refuse_secret_arguments(config)

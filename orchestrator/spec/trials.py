@@ -48,6 +48,7 @@ class TrialSpec:
     secrets: dict[str, str] = field(repr=False)  # by their reference
     inactive: frozenset[str]  # the keys and sections that have no effect in it
     notices: list[Notice] = field(default_factory=list)  # its warnings and blockers
+    referenced: frozenset[str] = frozenset()  # the params that its other keys refer to, directly or through others
     cell: Cell = field(init=False)
     point: Point = field(init=False)
     place: int = 0  # its number among the cell's trials

@@ -46,6 +46,7 @@ class TrialContext:
 
     Attributes:
         task, resume, fork_plan, judging, storage, options: The parts of the Assignment that a recipe may read.
+        secrets: Those of the spec, as a Redactor takes them.
         position: How far the reports and logs have come.
         reporter, saver, forks: These report, write checkpoints, and know where other trials branch off.
         stopped_alone: Rank 0 was stopped while it acted for all ranks, so the others do not know and must be ended.
@@ -71,6 +72,7 @@ class TrialContext:
         self.judging = assignment.judging
         self.storage = assignment.storage
         self.options = assignment.options
+        self.secrets = assignment.environment.secrets
         self.workspace = workspace
         self.shared_cache = shared_cache
         self.worker_cache = worker_cache

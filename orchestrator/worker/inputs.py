@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from orchestrator.core.assignment import Assignment, InputFile, single_files
 from orchestrator.core.errors import InputChanged
 from orchestrator.core.redaction import secrets_among
-from orchestrator.core.usercode import code_root
+from orchestrator.core.usercode import CONFIG_KEY, code_root
 from orchestrator.core.values import digest
 from orchestrator.recipes import registry
+from orchestrator.recipes.script.config_files import config_file
 from orchestrator.store.backends.factory import open_files
 from orchestrator.store.backends.protocol import LONGEST_OUTAGE
 from orchestrator.store.cache import ROOT as CACHE_ROOT
@@ -74,6 +75,9 @@ def _start_recording(
     )
     input_paths = [path for input_file in single_files(assignment.task.files).values() for path, _ in input_file.parts]
     paths_in_id = {*guard.code_by_real_path, *input_paths, *relocations.values()}
+    script_config = config_file.among(assignment.task.files, config.get(CONFIG_KEY)) if "command" in config else None
+    if script_config:
+        paths_in_id.add(config[CONFIG_KEY])
     own_parts_of_store = [
         f"{store}/{name}" for store in {storage.store, place.store} for name in (storage.sweep, CACHE_ROOT)
     ]
@@ -92,6 +96,8 @@ def _start_recording(
     if is_own_code:
         named += accesses_in_config(config, place.folder)
         named += [Access(kind=ASKED, subject=name, detail="") for name in assignment.environment.variables]
+    if script_config:
+        named += accesses_in_config({"params": script_config.untouched_texts(config.get("params", {}))}, place.folder)
     return Recording(new_recorder, guard.reads, named, list(config.get("params", ())) if is_own_code else None)
 
 

@@ -42,7 +42,7 @@ def test_it_stops_at_the_first_identical_pair_and_its_line_mends_the_spec(tmp_pa
 
 
 def test_a_script_that_gets_no_params_is_told_to_extend_its_command(tmp_path):
-    failure, _ = run(tmp_path, arguments="none")
+    failure, _ = run(tmp_path, arguments="none", **{"resources.env.X": "${params.x}"})
     assert failure.endswith('"--seed={trial.seed}"')
 
 

@@ -44,11 +44,16 @@ def protect_dots(name: str) -> str:
     return re.sub(r"%(?=2E|25)", "%25", name).replace(".", "%2E")
 
 
-def _restore_dots(value: Any) -> Any:
+def restore_dots(name: str) -> str:
+    """Undo `protect_dots`."""
+    return name.replace("%2E", ".").replace("%25", "%")
+
+
+def _with_dots_in_keys(value: Any) -> Any:
     """Undo `protect_dots` in the keys of a mapping, at any depth."""
     if not isinstance(value, dict):
         return value
-    return {name.replace("%2E", ".").replace("%25", "%"): _restore_dots(item) for name, item in value.items()}
+    return {restore_dots(name): _with_dots_in_keys(item) for name, item in value.items()}
 
 
 def named(params: Mapping[str, Any], groups: Collection[str], spelling: Spelling) -> dict[str, Any]:
@@ -60,7 +65,7 @@ def named(params: Mapping[str, Any], groups: Collection[str], spelling: Spelling
     keeps_nulls = spelling.wandb or spelling.nulls
     values = {name: value for name, value in _leaves(params, groups) if keeps_nulls or value is not None}
     if spelling.restores_dots:
-        values = _restore_dots(values)
+        values = _with_dots_in_keys(values)
     return dict(sorted(values.items())) if spelling.wandb else values
 
 
@@ -182,7 +187,7 @@ def insert_params(
         if style in OPTION_PREFIXES:
             words += option_words(values, style, spelling)
         elif style == "json":
-            words.append(params_file.read_text())
+            words.append(json.dumps(values) if spelling.wandb else params_file.read_text())
         elif style == "json_file":
             words.append(str(params_file))
     return words

@@ -13,11 +13,13 @@ from orchestrator.recipes.capture import config as capture_config
 from orchestrator.recipes.script.arguments import STYLES, Spelling, Style, named, styles_used, variable_clashes
 from orchestrator.recipes.script.patterns import find_mistake
 
+CONFIG_PLACEHOLDER = "{trial.config}"
+
 
 class Arguments(Section):
     """How the params are passed to the script."""
 
-    style: Style = key("equals", "How the params reach the script. `arguments: STYLE` is short for this.")
+    style: Style = key("equals", "`arguments: STYLE` is short for this. With `config` the default is `none`.")
     flags: bool = key(False, "`equals`, `space`: give true as a bare `--key`, and leave false out.")
     booleans: Literal["json", "python"] = key("json", "`equals`, `space`, `env`: spell them `true`, or `True`.")
     nulls: bool = key(False, "Pass a null param too, as `null`, or with Python's booleans as `None`.")
@@ -40,6 +42,9 @@ class Config(RecipeConfig):
 
     command: Texts = key(..., "The program and its arguments, run with no shell. The params follow, or go at {params}.")
     params: FreeMap = key({}, "What the script is given. Axes are `params.NAME`.")
+    config: Text | None = key(
+        None, "A YAML, TOML or JSON file that the params are laid over. The copy follows, or goes at {trial.config}."
+    )
     arguments: Arguments = section(Arguments)
     metrics: Metrics = section(Metrics)
     resume: Texts = key([], "Arguments that are added only when a trial continues from a checkpoint.")
@@ -53,6 +58,12 @@ class Config(RecipeConfig):
     def styles(self) -> set[str]:
         """The argument styles in which the params are passed."""
         return styles_used(self.command, self.arguments.style)
+
+    @property
+    def places_config(self) -> bool:
+        """Whether the command, or a param that is passed, says where the path of the trial's config file goes."""
+        passed_params = {} if self.styles == {"none"} else self.params
+        return CONFIG_PLACEHOLDER in repr([self.command, passed_params])
 
     @property
     def spelling(self) -> Spelling:
@@ -84,6 +95,9 @@ class Config(RecipeConfig):
             yield Finding(key="command", message="command must start with a program, such as [python, train.py].")
         for style in sorted(self.styles - set(STYLES)):
             yield Finding(key="command", message=f"command: {style} is not a style. There are {', '.join(STYLES)}.")
+        if not self.config and any(CONFIG_PLACEHOLDER in word for word in self.command):
+            message = f"command holds {CONFIG_PLACEHOLDER}, but there is no `config`. Name the program's file there."
+            yield Finding(key="command", message=message)
         if self.arguments.flags and self.styles.isdisjoint(("equals", "space")):
             yield Finding(key="arguments", message="arguments.flags works only with the styles equals and space.")
 

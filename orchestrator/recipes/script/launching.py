@@ -15,7 +15,9 @@ from orchestrator.recipes import placeholders
 from orchestrator.recipes.capture import saved_outputs
 from orchestrator.recipes.script import arguments, commands
 from orchestrator.recipes.script.checkpoints import CheckpointFolder
-from orchestrator.recipes.script.config import Config
+from orchestrator.recipes.script.config import CONFIG_PLACEHOLDER, Config
+from orchestrator.recipes.script.config_files import trial_copy
+from orchestrator.recipes.script.config_files.json_format import to_json
 from orchestrator.recipes.script.events import EventReceiver
 from orchestrator.recipes.script.launchers import wrap_launchers
 from orchestrator.recipes.script.process import Process
@@ -41,7 +43,8 @@ def knows_checkpoint_folder(config: Config, trial: Trial) -> bool:
     """Tell whether the script seems to know of the checkpoint folder, from its arguments or from its code."""
     script_source = on_disk(config.script or "") or b""
     sources = [*trial.context.inputs.copy.values(), script_source]
-    is_in_arguments = "{trial.checkpoint}" in json.dumps([config.command, config.params, config.resume])
+    config_text = trial_copy.original(config.config, trial).text if config.config else ""
+    is_in_arguments = "{trial.checkpoint}" in json.dumps([config.command, config.params, config.resume, config_text])
     return is_in_arguments or any(b"SWEEP_TRIAL_CHECKPOINT" in source for source in sources)
 
 
@@ -55,6 +58,9 @@ def start_script(
         port: Where the script's ranks meet, or 0 for a script that runs alone.
     """
     trial_values = placeholders.trial_values(trial) | {"checkpoint": str(folder.path)}
+    if config.config:
+        trial_values["config"] = str(trial_copy.location(config.config, scratch))
+        _write_config_file(config, config.config, trial, trial_values, scratch)
     params = placeholders.fill_params(config.params, trial_values)
     if config.wandb:
         params = arguments.whole_floats_as_ints(params)
@@ -62,7 +68,8 @@ def start_script(
     params_file = scratch / "params.json"
     params_file.write_text(_params_as_json(config, params, values))
 
-    words = [placeholders.fill_text(word, trial_values) for word in config.command]
+    command = [*config.command, CONFIG_PLACEHOLDER] if config.config and not config.places_config else config.command
+    words = [placeholders.fill_text(word, trial_values) for word in command]
     words = _with_interpreter(words)
     words = arguments.insert_params(words, values, params_file, config.arguments.style, config.spelling)
     if trial.checkpoint and config.resume:
@@ -98,11 +105,20 @@ def start_script(
     )
 
 
+def _write_config_file(config: Config, path: str, trial: Trial, trial_values: dict[str, str], scratch: Path) -> None:
+    """Write this rank's copy of the config file at `path`, with the trial's values in it."""
+    file = trial_copy.original(path, trial)
+    text = file.for_trial(config.params, trial_values)
+    trial_copy.write(path, text, trial, _working_folder(config, trial), scratch)
+    if trial.rank == 0:
+        trial_copy.keep_in_store(file, trial)
+
+
 def _params_as_json(config: Config, params: dict[str, Any], named_values: dict[str, Any]) -> str:
     """Return the params as a JSON object: under their dotted names for W&B, and otherwise nested."""
     if config.wandb:
-        return json.dumps(named_values)
-    return json.dumps(params if config.arguments.nulls else arguments.without_nulls(params))
+        return to_json(named_values)
+    return to_json(params if config.arguments.nulls else arguments.without_nulls(params))
 
 
 def _with_interpreter(words: list[str]) -> list[str]:

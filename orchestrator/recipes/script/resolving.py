@@ -5,6 +5,7 @@ content, so that the id does not depend on where the project lies.
 """
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +13,16 @@ from typing import Any
 from orchestrator.core import paths
 from orchestrator.core.findings import Finding, Level
 from orchestrator.core.paths import Locator, MissingPath
+from orchestrator.core.usercode import CONFIG_KEY
 from orchestrator.core.values import as_text, digest
 from orchestrator.recipes.script import commands
+from orchestrator.recipes.script.config import CONFIG_PLACEHOLDER
+from orchestrator.recipes.script.config_files import config_file
+from orchestrator.recipes.script.config_files.formats import BrokenFile
 
 SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
+WORD_OR_ITS_VALUE = re.compile(r"[^=]+")
+WORD_IN_A_SHELL_LINE = re.compile(r"""[^\s='";]+""")
 
 
 def resolve_command(values: dict[str, Any], locator: Locator) -> Iterator[Finding]:
@@ -29,6 +36,7 @@ def resolve_command(values: dict[str, Any], locator: Locator) -> Iterator[Findin
         if words:
             values["command"] = words
             yield from _resolve_folder(values, locator)
+            _fit_command_to_config_file(values)
             _resolve_script_in_command(values, locator)
     except MissingPath as error:
         yield Finding(key="command", message=str(error), level=error.level)
@@ -39,6 +47,46 @@ def resolve_script(key: str, value: Any, locator: Locator) -> Any:
     if isinstance(value, str) and not locator.existing(key, value):
         raise MissingPath("does not exist", Level.BLOCKER)
     return paths.data_file(key, value, locator)
+
+
+def resolve_config_file(key: str, value: Any, locator: Locator) -> Any:
+    """Resolve the key `config`, and read its file once for the whole run. Raises MissingPath if it is of no use."""
+    name = as_text(value)
+    if not isinstance(name, str):
+        return value
+    if "://" in name:
+        raise MissingPath("is an address. Name a local file")
+    path = locator.require(key, name)
+    if config_file.suffix_of(path) not in config_file.FORMAT_BY_SUFFIX:
+        raise MissingPath(f"must be a file that ends in one of {', '.join(config_file.FORMAT_BY_SUFFIX)}")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise MissingPath("is not a file")
+    try:
+        config_file.parse(path, locator.hold(key, path, config_file.MAX_BYTES + 1))
+    except BrokenFile as error:
+        locator.identify(key, "broken")  # in place of its content, which later checks would try to read
+        raise MissingPath(f"cannot be read. {os.path.basename(path)}:{error.line}: {error}") from None
+    return path
+
+
+def _fit_command_to_config_file(values: dict[str, Any]) -> None:
+    """With `config`, pass no params unless the spec asks for that, and have the command name the trial's copy.
+
+    A command that names the file itself, as it does outside a sweep, would run every trial on the same values.
+    """
+    path = values.get(CONFIG_KEY)
+    if not isinstance(path, str):
+        return
+    words = values["command"]
+    if "{params}" not in words and not isinstance(values.get("arguments"), str):
+        values.setdefault("arguments.style", "none")
+
+    def placeholder_or_same(match: re.Match[str]) -> str:
+        named_path = os.path.normpath(os.path.join(str(values["folder"]), os.path.expanduser(match[0])))
+        return CONFIG_PLACEHOLDER if named_path == path else match[0]
+
+    for possible_path in (WORD_OR_ITS_VALUE, WORD_IN_A_SHELL_LINE):
+        words[:] = [possible_path.sub(placeholder_or_same, word) for word in words]
 
 
 def _command_words(command: Any) -> list[str] | None:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Collection, Iterable, Mapping
 
 from orchestrator.core.reads import Read
+from orchestrator.core.usercode import LINKED_FOLDERS
 from orchestrator.trial import audit, overlay
 from orchestrator.trial.dependencies import contents, named, relevance
 from orchestrator.trial.dependencies.file_recorder import FileRecorder
@@ -95,6 +96,10 @@ class ReadRecorder:
             self.take_in(self._objects[address].first_reads())
 
     def _take_path(self, access: Access) -> None:
+        # What a script opens beside its copy of the config file is a link to the user's own file.
+        _, is_linked, real_path = access.subject.partition(f"/{LINKED_FOLDERS}/")
+        if is_linked:
+            access = access._replace(subject=os.path.normpath(f"/{real_path}"))
         kind, event_path, detail = access
         path = os.path.normpath(event_path)
         if path in self._ignored:
