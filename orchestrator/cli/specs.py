@@ -55,6 +55,19 @@ def import_hydra(
     _print_imported(convert(config, overrides or (), script))
 
 
+@importing.command("optuna")
+def import_optuna(
+    objective: Annotated[str, typer.Argument(help="The objective, as FILE.py:FUNCTION.")],
+    direction: Annotated[
+        list[str] | None, typer.Option(help="minimize or maximize, once for each objective. By default the study's.")
+    ] = None,
+) -> None:
+    """Print the spec for an Optuna objective, with the axes that its suggest_* calls name. Nothing is run."""
+    from orchestrator.importers.optuna.converting import convert
+
+    _print_imported(convert(objective, direction or ()))
+
+
 def _print_imported(imported: "Imported") -> None:
     """Print an imported spec, with the importer's remarks on standard error."""
     for remark in imported.notes:

@@ -50,6 +50,11 @@ class CommentedYaml:
         self.blank_line()
         self._lines.append(f"{key}:")
 
+    def open_key(self, key: str, indent: str) -> None:
+        """Add a key of any spelling whose entries follow, indented further."""
+        quoted_key = to_yaml([key], flow=True).strip()[1:-1]
+        self._lines.append(f"{indent}{quoted_key}:")
+
     def put(self, key: str, value: object, indent: str = "") -> None:
         """Add a key with its value, on one line where that fits, as people write it."""
         # Write `{key: value}` with everything in brackets, and then strip the outer braces.

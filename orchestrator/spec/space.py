@@ -7,6 +7,7 @@ the variant's name. A dimension is one searched axis of a cell, and a point give
 import itertools
 import math
 import random
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from orchestrator.spec.axes import (
 # A dimension is named by its key, after the searched variants that lead to it: `optimizer=1/optimizer.momentum`.
 Point = dict[str, Any]
 Pick = Callable[[str, Searched], Any]  # chooses the value of a dimension, given its name and its axis
+VARIANT_PREFIXES = re.compile(r"^.*=\d+/")  # a key may have a slash of its own
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,7 @@ def _variant_prefix(dimension: str, index: int) -> str:
 
 def key_of(dimension: str) -> str:
     """Return the key that a dimension sets, which is its name without the variants that lead to it."""
-    return dimension.rpartition("/")[2] if "=" in dimension else dimension
+    return VARIANT_PREFIXES.sub("", dimension) if "=" in dimension else dimension
 
 
 def _coordinate(axis: Searched, value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Converts an Optuna objective, and the study that its file sets up."""

@@ -1,0 +1,1 @@
+"""Runs a function that was written as an Optuna objective."""
