@@ -95,6 +95,8 @@ class Resume:
     # Metrics that are logged without a step are numbered automatically. This has the latest such step of each.
     logged_steps: dict[str, int] = field(default_factory=dict)
     reader_state: dict[str, Any] = field(default_factory=dict)  # how far the program's metrics had been read
+    # Only at a start from a PBT donor: the donor's and the new value of each numeric key that differs.
+    changed_numbers: dict[str, tuple[float, float]] | None = None
 
 
 @dataclass
@@ -139,6 +141,7 @@ class Storage:
     cache_folder: str | None = None
     prepare_with: list[str] | None = None  # the packages of a Ray task that fills the cache, if one is wanted
     compiler_cache: bool = True
+    keeps_weights: bool = True  # false if `checkpoints` asks for none
 
 
 @dataclass

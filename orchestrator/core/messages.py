@@ -47,6 +47,17 @@ class Reported:
     returned: bool = False  # it is the function's return value
     inherited: bool = False  # it was made before, by a branch's parent or by an earlier attempt
     resumes: bool = True  # false while the trial's code has not asked for its checkpoint, so it cannot be paused
+    repeats_weights: bool = False  # what a script offers has no weights that are new since its previous report
+
+
+@dataclass
+class FinalSave:
+    """The program has saved weights at its end. A checkpoint of this name follows, unless no weights are kept."""
+
+    name: str
+    is_only_save: bool  # no report has other weights
+    is_best_state: bool  # the program is known to have gone back to the best state of its training
+    is_last_state: bool = False  # it is known not to have
 
 
 @dataclass
@@ -152,6 +163,7 @@ class AttemptEnded:
 Message = (
     WorkerRecord
     | Reported
+    | FinalSave
     | ProfileUpdate
     | ReadsSeen
     | RawMetrics

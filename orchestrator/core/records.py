@@ -363,8 +363,8 @@ class Abandoned(StateChange):
 
 
 # A worker sends these as they are, and the driver only passes them on to the ledger.
-WorkerRecord = Log | Artifact | Checkpoint | Warned | Attribution | Retraction | Params | Measured | ScoredAtLast
-DriverRecord = (
-    Note | Start | Drop | SetAside | StateChange | Verdict | Refresh | MicroBatch | Used | Unsaved | FinalWeights
+WorkerRecord = (
+    Log | Artifact | Checkpoint | Warned | Attribution | Retraction | Params | Measured | ScoredAtLast | Unsaved
 )
+DriverRecord = Note | Start | Drop | SetAside | StateChange | Verdict | Refresh | MicroBatch | Used | FinalWeights
 Record = Run | RunEnd | Pin | Restamped | Definition | Report | Imported | DriverRecord | WorkerRecord

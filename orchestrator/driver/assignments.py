@@ -84,6 +84,7 @@ def build_assignment(
             cache_folder=settings.cache.folder,
             prepare_with=settings.cache.packages if settings.cache.prepare_remotely else None,
             compiler_cache=settings.cache.compiler,
+            keeps_weights=settings.checkpoints.save != "none" and settings.checkpoints.keep != 0,
         ),
         options=options,
     )

@@ -8,9 +8,11 @@ import math
 from dataclasses import dataclass
 
 from orchestrator.core.assignment import Assignment, AttemptOptions, ForkPlan, Resume
+from orchestrator.core.history import History
 from orchestrator.core.messages import GroupReady
 from orchestrator.core.records import Checkpoint, MicroBatch, Start
 from orchestrator.core.trial_record import describe_device
+from orchestrator.core.values import flatten, is_number
 from orchestrator.driver.assignments import FileTransfer, build_assignment
 from orchestrator.driver.branching import Branch, Branching
 from orchestrator.driver.checkpoint_removal import CheckpointRemover
@@ -131,7 +133,7 @@ class AttemptStarter:
             store=self._journal.store,
             pins=self._journal.history.pins,
             judge_every_report=settings.scheduler.kind.judges and not attempt.trial.repeat,
-            resume=_resume(attempt, start),
+            resume=_resume(attempt, start, self._journal.history),
             fork_plan=_fork_plan(attempt),
             options=AttemptOptions(
                 program_profile=dict(self._profiles.profile_of(attempt)),
@@ -142,7 +144,7 @@ class AttemptStarter:
         )
 
 
-def _resume(attempt: Attempt, start: StartingPoint) -> Resume:
+def _resume(attempt: Attempt, start: StartingPoint, history: History) -> Resume:
     """Return the checkpoint, the step and the reports from which the worker goes on."""
     parent = start.branch.parent if start.branch else None
     reports = parent.donor.reports if parent else attempt.trial.record.reports
@@ -162,7 +164,21 @@ def _resume(attempt: Attempt, start: StartingPoint) -> Resume:
         void_reports=[] if parent else attempt.void_reports,
         logged_steps=checkpoint.logged if checkpoint else {},
         reader_state=checkpoint.reader_state if checkpoint else {},
+        changed_numbers=_changed_numbers(attempt, checkpoint, history) if attempt.change and checkpoint else None,
     )
+
+
+def _changed_numbers(attempt: Attempt, source: Checkpoint, history: History) -> dict[str, tuple[float, float]]:
+    """Return the old and the new value of each number in which an attempt differs from what trained its checkpoint."""
+    donor = history.trials[source.id]
+    earlier_changes = [change for change in donor.changes if change["reports"] < source.reports]
+    old_values = flatten(earlier_changes[-1].get("config", {}) if earlier_changes else donor.config)
+    changed = {}
+    for key, new in flatten(attempt.spec.shown()).items():
+        old = old_values.get(key, new)
+        if is_number(old) and is_number(new) and old != new:
+            changed[key] = (old, new)
+    return changed
 
 
 def _fork_plan(attempt: Attempt) -> ForkPlan:

@@ -52,7 +52,9 @@ class CheckpointHandler:
         Trials whose state has changed without the driver, as when a scheduler gives up a paused one, count too. A
         checkpoint from which another trial's running attempt has started is kept.
         """
+        running = list(running)
         in_use = {attempt.source for attempt in running if attempt.source and attempt.source[0] != attempt.id}
+        in_use |= {(attempt.id, attempt.held_weights) for attempt in running if attempt.held_weights}
         planned = self._planner.trials
         changed_ids = [*(trial.record.id for trial in changed), *self._remover.take_ids_with_new_state()]
         still_planned = [planned[trial_id] for trial_id in changed_ids if trial_id in planned]

@@ -26,6 +26,7 @@ from orchestrator.driver.pauses import PauseTimer
 from orchestrator.driver.policies import attempt_end, giving_up, reports, stops
 from orchestrator.driver.program_profiles import ProgramProfiles, restart_note
 from orchestrator.driver.read_intake import used_record
+from orchestrator.driver.report_weights import ReportWeights
 from orchestrator.driver.trial_warnings import TrialWarnings
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.candidate import Candidate
@@ -60,6 +61,7 @@ class Coordinator:
         self.warnings = TrialWarnings(journal)
         self._objectives = tuple(objective.metric for objective in planner.objectives)
         self._retries_used: Counter[str] = Counter()  # by the trial's id
+        self._weights: dict[str, ReportWeights] = {}  # of each running attempt, by its uid
         self._failures = giving_up.FailureCounter()
         self._profiles = ProgramProfiles()
         self._micro_batches = MicroBatchLimits(journal.history.trials.values())
@@ -115,6 +117,7 @@ class Coordinator:
         start = self._starter.prepare(attempt, group)
         self.journal.emit(self._starter.start_record(attempt, start, slot, now=time.time()))
         self.attempts[attempt.uid] = attempt
+        self._weights[attempt.uid] = ReportWeights(attempt.trial.record, is_resumed=attempt.source is not None)
         self.warnings.store_deferred(attempt.id)
         attempt.step = attempt.trial.record.step
         self._sharing.refresh()
@@ -149,6 +152,11 @@ class Coordinator:
                 self.journal.emit(used_record(attempt.id, attempt.spec, message.reads, self.journal.history.reads))
             case records.Artifact() | records.Attribution() | records.Params():
                 self.journal.emit(message)
+            case records.Unsaved():
+                recorded = [place for place in message.reports if place < len(attempt.trial.record.reports)]
+                self.journal.emit(dataclasses.replace(message, reports=recorded))
+            case messages.FinalSave():
+                self._weights[attempt.uid].final_save = message
             case records.ScoredAtLast():
                 self.journal.emit(message)
                 self._follow_scoring_rule()
@@ -217,6 +225,10 @@ class Coordinator:
         is_whole = self._checkpoints.add_part(attempt, checkpoint)
         if not is_whole:
             return
+        weights = self._weights[attempt.uid]
+        if weights.final_save and weights.final_save.name == checkpoint.name:
+            weights.final_checkpoint = checkpoint
+            return
         self._pause_timer.note_saved(attempt)
         attempt.deadline = stops.deadline_after_checkpoint(attempt.deadline, time.monotonic())
         self._checkpoints.record(attempt, checkpoint)
@@ -234,6 +246,7 @@ class Coordinator:
         if retraction.restarted:
             self.journal.emit(restart_note(attempt.trial.record))
         self.journal.emit(retraction)
+        self._weights[attempt.uid].forget_reports()
         if self.planner.has(attempt.trial):
             self.planner.scheduler(attempt.trial).reconsider()
         attempt.step = 0
@@ -267,8 +280,7 @@ class Coordinator:
         is_scored = has_finite_values(report.metrics, self._objectives)
         verdict = self._apply_scheduler(attempt, message, report) if is_scored else None
 
-        more_to_come = recipe.knows_run_length and not attempt.ending and not message.last
-        if report.weights and not self._retention.wants_weights(record, report, more_to_come):
+        if not self._wants_weights(attempt, message, report):
             report.weights = None  # this declines the worker's offer to save them
         can_pause = report.saves
         report.saves = attempt.saves  # the ledger says whether its code has offered a way to save
@@ -285,6 +297,23 @@ class Coordinator:
             message, report, ending=attempt.ending, action=attempt.action, is_scored=is_scored, can_pause=can_pause
         )
         return self._answer(attempt, reply)
+
+    def _wants_weights(self, attempt: Attempt, message: Reported, report: Report) -> bool:
+        """Note whether a report that is about to be recorded has weights, and tell whether they are worth writing."""
+        recipe = attempt.spec.recipe
+        weights = self._weights[attempt.uid]
+        may_give_score = False
+        if recipe.saves_unasked:
+            keeps_best = self.spec.settings.checkpoints.save == "best" and self.spec.settings.checkpoints.keep != 0
+            may_give_score = keeps_best and weights.may_give_score(message, report, self.planner.objectives)
+            attempt.held_weights = weights.held
+        elif not recipe.saves_on_request:
+            for record in weights.note_offer(message, report):
+                self.journal.emit(record)
+        if not report.weights:
+            return False
+        more_to_come = recipe.knows_run_length and not attempt.ending and not message.last
+        return may_give_score or self._retention.wants_weights(attempt.trial.record, report, more_to_come)
 
     def _apply_scheduler(self, attempt: Attempt, message: Reported, report: Report) -> Verdict | None:
         """Let the scheduler judge a report that has finite objectives.
@@ -328,6 +357,7 @@ class Coordinator:
         decision = attempt_end.decide(self._describe_end(attempt, message))
         self._apply_decision(attempt, decision)
         change = decision.change
+        self._record_final_weights(attempt, has_completed=change.state == "completed")
         scheduler = self.spec.settings.scheduler
         if change.state == "completed" and scheduler.kind.mutates:
             self._warn(attempt, self._profiles.unchanged_values_warning(attempt, scheduler.name))
@@ -349,6 +379,15 @@ class Coordinator:
         self._give_up_if_failing(attempt, message, change)
         self._give_up_if_seed_is_unused(self.planner.groups[attempt.trial.spec.group])
         self._pause_for_target()
+
+    def _record_final_weights(self, attempt: Attempt, has_completed: bool) -> None:
+        """Give what an attempt's program has saved at its end to a report, or delete it if there is none for it."""
+        weights = self._weights.pop(attempt.uid)
+        if has_completed:
+            for record in weights.on_completion(self.planner.objectives):
+                self.journal.emit(record)
+        if weights.final_checkpoint:
+            self.journal.discard(attempt.id, weights.final_checkpoint.name)
 
     def _describe_end(self, attempt: Attempt, message: AttemptEnded) -> attempt_end.EndedAttempt:
         """Collect the facts from which the policy decides how an attempt ended."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from orchestrator.core.records import Report
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.search.kept_weights import chosen_weights, stored_weights
 
 
 @dataclass(kw_only=True)
@@ -35,3 +36,14 @@ class Weights:
     def step(self) -> int | None:
         """The step at which the weights were saved, or None if that is unknown. It may not be the report's step."""
         return self.record.weights_step(self.report, self.outcome.recipe.saves_unasked)
+
+
+def scoring_weights(outcome: SweepOutcome, record: TrialRecord, report: Report) -> Weights | None:
+    """Return the weights of a trial's scoring report, or None if they are not stored.
+
+    A written `objective.at` may choose a report that the program saved none for. The best that it did save stand in.
+    """
+    if report.unsaved:
+        chosen = chosen_weights(record, stored_weights(record), "best", outcome.objectives)
+        report = next((other for other in record.reports if other.weights in chosen and not other.unsaved), report)
+    return Weights.of(outcome, record, report)

@@ -16,7 +16,7 @@ from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
-from orchestrator.outcomes.weights import Weights
+from orchestrator.outcomes.weights import Weights, scoring_weights
 from orchestrator.reporting.exported_config import ExportedConfig, exported_config
 from orchestrator.reporting.provenance import provenance, stage_rows
 from orchestrator.reporting.trial_spec import StandaloneSpec
@@ -87,8 +87,10 @@ class Export:
         `checkpoints.save: last` gives the trial's latest weights instead, and failing that SpecError is raised. A note
         is added where the code saved none, or other weights are given.
         """
-        weights = Weights.of(self.outcome, self.record, self.report)
+        weights = scoring_weights(self.outcome, self.record, self.report)
         if weights:
+            if weights.report is not self.report:
+                self._caveats.append(self._other_report_caveat(weights))
             return weights
         if self._model_is_in_outputs():
             self.notes.append(
@@ -215,6 +217,16 @@ class Export:
                 f"The trial was {ending} step {self._last_step}. On its own it passes this score at step "
                 f"{self.report.step} and runs on, so it may end with another."
             )
+
+    def _other_report_caveat(self, weights: Weights) -> str:
+        """Return the caveat for weights of another report than the one that a written `objective.at` has chosen."""
+        values = ", ".join(
+            f"{name} = {format_value(weights.report.metrics.get(name))}" for name in self.outcome.metrics
+        )
+        return (
+            f"These weights are of step {weights.report.step}, with {values}. The score is of step {self.report.step}, "
+            "where the program saved none. Without `objective.at`, only reports with weights give a score."
+        )
 
     def _weights_saved_last(self) -> Weights | None:
         """Return the trial's latest weights if the sweep has `checkpoints.save: last`, and None otherwise."""

@@ -79,6 +79,8 @@ def _weights_text(best: ScoredTrial, address: str | None, recipe: Recipe) -> str
 
     `address` is that of the checkpoint which goes with the score, or None if the store has none.
     """
+    if best.report and best.report.unsaved:
+        return f"the program saved none at step {best.report.step}. `sweep export` gives the best that it did save"
     if not address or not best.report:
         code_can_save = best.trial.saves  # otherwise retraining would give no weights either
         if code_can_save:

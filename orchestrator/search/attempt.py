@@ -45,6 +45,7 @@ class Attempt:
     past: Fork | None = None  # if it resumes from its own checkpoint: that checkpoint's data for step sharing
     told: frozenset[int] = frozenset()  # the fork steps that have been sent to its workers
     judged_until: float = -1.0  # the progress up to which the reports that it takes over have been judged before
+    held_weights: str | None = None  # a checkpoint that gives the score if better reports turn out to have no weights
     ended_itself: bool = False  # its latest report is its last, which a built-in recipe makes in another way
 
     @property

@@ -37,7 +37,7 @@ def chosen_weights(record: TrialRecord, names: Sequence[str], save: str, objecti
         curve_points = LearningCurve.of(record, objectives).by_checkpoint
         scored_names = [name for name in names if name in curve_points]
         if scored_names:
-            return {min(scored_names, key=lambda name: curve_points[name])}
+            return {min(scored_names, key=lambda name: (curve_points[name].report.unsaved, curve_points[name]))}
     if save in ("best", "last"):
         return set(names[-1:])
     return set(names)

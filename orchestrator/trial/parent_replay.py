@@ -96,6 +96,7 @@ class ParentReplay:
             time=time.time(),
             saves=original.saves,
             weights=weights_name if weights else None,
+            unsaved=original.unsaved,
         )
         judging = self._assignment.judging
         needs_answer = weights or judging.every_report or not has_finite_values(report.metrics, judging.objectives)

@@ -60,6 +60,7 @@ class Reporter:
         stopped: Whether the trial has been told to stop or pause. From then on each report raises TrialStopped.
         reported_names: The names of all metrics that this attempt has reported.
         before_report: A hook that is called at the start of each report.
+        on_report: A hook that is called for each report that is sent, with whether it offers weights.
         resume_guard: Checks the reports of code that may be unable to resume. It is None for code that is known to.
         heartbeats: How many heartbeats have shown that the trial is alive.
         heartbeats_show_life: A recipe turns this off if it makes heartbeats for a program that may hang.
@@ -71,6 +72,7 @@ class Reporter:
         self.stopped = False
         self.reported_names: set[str] = set()
         self.before_report: Callable[[], None] = lambda: None
+        self.on_report: Callable[[bool], None] = lambda offers_weights: None
         self.resume_guard: ResumeGuard | None = None
         self.heartbeats = 0
         self.heartbeats_show_life = True
@@ -173,6 +175,7 @@ class Reporter:
         Return what all ranks are to do, and the fork steps that a save here would serve.
         """
         self.reported_names.update(report.metrics)
+        self.on_report(report.weights is not None)
         resumes = self._ability is Ability.CHECKPOINT
         needs_answer = (
             self._assignment.judging.every_report
@@ -184,7 +187,10 @@ class Reporter:
             self._channel.tell(Reported(report=report, last=last, resumes=resumes))
             return _Instruction(), []
 
-        answer = self._channel.ask(Reported(report=report, waits=True, last=last, resumes=resumes))
+        repeats_weights = not self._saver.has_new_weights
+        answer = self._channel.ask(
+            Reported(report=report, waits=True, last=last, resumes=resumes, repeats_weights=repeats_weights)
+        )
         self._forks.asked |= answer.forks
         fork_steps = self._forks.due(report.step, at_report=True) if report.saves and resumes else []
         if fork_steps or (answer.save_state and resumes):

@@ -34,6 +34,8 @@ class CheckpointSaver:
         recipe_describes_forks: Set by a recipe that copies a running program's files, and so must itself tell the
             driver what each copy holds.
         was_resume_folder_read: Whether the trial's code has asked for the checkpoint to continue from.
+        has_new_weights: Whether what the next report offers to save is new. A script's folder may be as it was.
+        has_restored_best: Whether a closing evaluation has shown that the program has gone back to its best state.
         ranks_represented: For how many ranks this one saves. It is 1, except while rank 0 acts for the whole group.
     """
 
@@ -45,6 +47,8 @@ class CheckpointSaver:
         self.guard_state: dict[str, Any] = {}
         self.recipe_describes_forks = False
         self.was_resume_folder_read = False
+        self.has_new_weights = True
+        self.has_restored_best = False
         self.ranks_represented = 1
         self._assignment = assignment
         self._channel = channel

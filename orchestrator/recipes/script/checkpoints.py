@@ -1,54 +1,25 @@
 """Looks after the folder that a script saves into, of which copies become the trial's checkpoints."""
 
-import contextlib
 import os
 import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
+from orchestrator.recipes.capture.listing import Listing, list_files
+from orchestrator.recipes.capture.taps.model_files import may_be_weights
+from orchestrator.recipes.script.resume_point import newest_checkpoint
 from orchestrator.store.migrations import format1_checkpoints
 from orchestrator.store.sweeps import OUTPUT_SNAPSHOT, SCRIPT_CHECKPOINT, SCRIPT_SPARES
 from orchestrator.trial.read_watch import ReadWatch
 from orchestrator.trial.trial import Trial
 
-NOT_WEIGHTS = re.compile(
-    r"tfevents|\.(log|out|err|csv|jsonl|png|jpe?g|svg|pdf|html|md|py|lock)$"
-    r"|(log|config|args|hparams|params|overrides|hydra|metrics|results?|history)\w*\.(txt|json|ya?ml)$"
-)
 NUMBER = re.compile(r"[\d.]+")
-
-
-class FileStamp(NamedTuple):
-    """What shows that a file has changed."""
-
-    size: int
-    modified_ns: int
-
-
-Listing = dict[str, FileStamp]  # by the file's path
-
-
-def may_be_weights(path: str) -> bool:
-    """Tell whether a file may hold weights, since its name is not that of a log, a config or a picture."""
-    return not NOT_WEIGHTS.search(os.path.basename(path))
 
 
 def weights_in(listing: Listing) -> Listing:
     """Return the files of a listing that may hold weights."""
     return {path: stamp for path, stamp in listing.items() if may_be_weights(path)}
-
-
-def _list_files(root: Path) -> Listing:
-    listing: Listing = {}
-    for folder, _, names in os.walk(root):
-        for name in names:
-            path = os.path.join(folder, name)
-            with contextlib.suppress(OSError):  # it was renamed meanwhile
-                status = os.stat(path)
-                listing[path] = FileStamp(size=status.st_size, modified_ns=status.st_mtime_ns)
-    return listing
 
 
 class CheckpointFolder:
@@ -114,7 +85,7 @@ class CheckpointFolder:
 
     def listing(self) -> Listing:
         """Return the files in the folder, or the spares while it is empty."""
-        return _list_files(self.path) or _list_files(self.spares)
+        return list_files(self.path) or list_files(self.spares)
 
     def are_spares(self, listing: Listing) -> bool:
         """Tell whether a listing is that of the spares."""
@@ -127,7 +98,7 @@ class CheckpointFolder:
         So `epoch-2.pt` takes the place of `epoch-1.pt`. Otherwise every copy would hold all epochs.
         """
         previous = self._spares_at_last_report
-        current = _list_files(self.spares)
+        current = list_files(self.spares)
         self._spares_at_last_report = current
         new_paths = {path for path, stamp in current.items() if previous.get(path) != stamp}
         new_paths_without_numbers = {NUMBER.sub("", path) for path in new_paths}
@@ -141,12 +112,8 @@ class CheckpointFolder:
             shutil.rmtree(self.spares, ignore_errors=True)
 
     def newest_entry(self) -> Path:
-        """Return the folder's top-level entry that holds the latest weights, or the folder itself if it has none."""
-        files = weights_in(_list_files(self.path))
-        if not files:
-            return self.path
-        newest_file = max(files, key=lambda path: files[path].modified_ns)
-        return self.path / Path(newest_file).relative_to(self.path).parts[0]
+        """Return the latest file or folder that the script can resume from, or the folder itself if it has none."""
+        return newest_checkpoint(self.path, weights_in(list_files(self.path)))
 
     def holds_any(self, files: list[str]) -> bool:
         """Tell whether any of these files lies in the folder or among the spares."""

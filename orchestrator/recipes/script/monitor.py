@@ -24,6 +24,7 @@ from orchestrator.recipes.capture.curve import Evaluation
 from orchestrator.recipes.script.checkpoints import weights_in
 from orchestrator.recipes.script.timeline import QUIET
 from orchestrator.recipes.script.watcher import ScriptState, ScriptWatcher
+from orchestrator.recipes.script.weights import ScriptWeights
 from orchestrator.trial.ranks import HEARTBEAT
 from orchestrator.trial.saver import Save
 from orchestrator.trial.trial import Trial
@@ -85,6 +86,7 @@ class ScriptMonitor:
         self._folder = watcher.folder
         self._timeline = watcher.timeline
         self._resumes_by_arguments = resumes_by_arguments
+        self._weights = ScriptWeights(trial, watcher)
         self._step = trial.context.resume.step  # of the latest report
         self._logs_before_report = 0
         self._exact_steps: dict[str, int | None] = {}  # the step of each checkpoint from a tapped loop, by its name
@@ -119,6 +121,7 @@ class ScriptMonitor:
                 self._trial.heartbeat(self._step, save, due=due)
             else:
                 self._require_report()
+                self._weights.store_final_save()
                 return
 
     def _meet_other_ranks(self) -> _Round:
@@ -173,12 +176,14 @@ class ScriptMonitor:
             metrics = evaluation.metrics
             self._logs_before_report = evaluation.log_count
             order = self._report_order(evaluation, folder, have_all_ended)
+            self._weights.note_report(evaluation)
             self._folder.drop_superseded_spares()
         order = _Order(*self._context.ranks.share(order)[0])  # every rank takes rank 0's
 
         if order.retraction is not None:
             self._step = 0
             self._exact_steps = {}
+            self._weights.forget_reports()
             self._context.retract(restarted=order.retraction)
             return
         self._step = order.step
@@ -324,6 +329,7 @@ class ScriptMonitor:
         context = self._context
         has_succeeded = self._watcher.state == ScriptState.SUCCEEDED
         steps = self._timeline.steps_of_copies(finished=has_succeeded) | self._exact_steps
+        self._weights.tell_unsaved()
         if steps:
             context.tell(Attribution(id=context.id, steps=steps))
         lag = self._timeline.lag or 0.0

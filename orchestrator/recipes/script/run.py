@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from pathlib import Path
 
+from orchestrator.recipes.capture import mutation
 from orchestrator.recipes.script import launching
 from orchestrator.recipes.script.checkpoints import CheckpointFolder
 from orchestrator.recipes.script.config import Config
@@ -40,6 +41,7 @@ def _start_and_follow(config: Config, trial: Trial, folder: CheckpointFolder, re
     port = _agree_on_port(config, trial)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(folder.stop_watching)
+        cleanup.enter_context(mutation.announced(context))
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="sweep-script-")))
         cleanup.callback(context.inputs.reads.close)
         # The script may be waiting at an event, so it is ended only after the events are closed.

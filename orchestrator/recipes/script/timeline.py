@@ -162,6 +162,35 @@ class Timeline:
         owners = self._owners(finished)
         return {name: self._step_of(copy, owners) if copy else None for name, copy in self._copies.items()}
 
+    def reports_before_distant_saves(self) -> set[int]:
+        """Return how many reports precede each save, of those that did not come at the same time as a report."""
+        starts = [report.start for report in self.reports]
+        ends = [report.end for report in self.reports]
+        counts: set[int] = set()
+        for save in self._saves:
+            count = bisect.bisect_left(ends, save.start - NOISE)
+            if count == bisect.bisect_right(starts, save.end + NOISE):
+                counts.add(count)
+        return counts
+
+    def reports_that_may_be_saved(self, finished: bool) -> set[int]:
+        """Return the indices of the reports that a save belongs to, or may. `finished` is as in `steps_of_copies`."""
+        starts = [report.start for report in self.reports]
+        ends = [report.end for report in self.reports]
+        indices: set[int] = set()
+        for save, owner in zip(self._saves, self._owners(finished), strict=True):
+            first = bisect.bisect_left(ends, save.start - NOISE)
+            past_last = bisect.bisect_right(starts, save.end + NOISE)
+            indices.update(range(first, past_last))  # printed so near to the save that their order is unknown
+            indices.update((first - 1, past_last) if owner is None else (owner,))
+        if not finished:  # the script may have been about to save
+            indices.add(len(self.reports) - 1)
+        return indices
+
+    def has_save_for(self, report_index: int) -> bool:
+        """Tell whether a script that has ended well is known to have saved for a report."""
+        return report_index in self._owners(finished=True)
+
     def _step_of(self, copy: _Copy, owners: list[int | None]) -> int | None:
         """Return the step of the report that the copied save belongs to, or None.
 

@@ -5,10 +5,12 @@ import enum
 import time
 from collections.abc import Iterator
 
+from orchestrator.recipes.capture.final_model import OutputModels
 from orchestrator.recipes.script.checkpoints import CheckpointFolder, weights_in
 from orchestrator.recipes.script.events import EventReceiver
 from orchestrator.recipes.script.metrics import MetricReader
 from orchestrator.recipes.script.process import Process
+from orchestrator.recipes.script.saved_reports import SavedReports
 from orchestrator.recipes.script.timeline import Timeline
 from orchestrator.trial.trial import Trial
 
@@ -45,6 +47,12 @@ class ScriptWatcher:
         known_lag = trial.context.options.program_profile.get("lag")
         self.timeline = Timeline(started=0.0, may_save=folder.is_known_to_script, lag=known_lag)
         self.listing = folder.listing()
+        self.saved_reports = SavedReports(
+            self.timeline,
+            OutputModels(trial.folder, without=(folder.path, folder.spares)),
+            has_weights=bool(weights_in(self.listing)),
+            scored_by=trial.context.judging.scored_by,
+        )
         # Evaluations that came with the checkpoint were not printed by this script, so they get no times.
         self._last_timed_evaluation = self._curve.waiting[-1] if self._curve.waiting else None
         if trial.rank > 0:
@@ -66,8 +74,8 @@ class ScriptWatcher:
         seconds_unread = self.now() - self._last_read_at  # a line may have waited for so long
         batches = self.process.read(timeout, self.events.wakeup_descriptor)
         events = self.events.read()
-        # After a "settled" event the script is blocked, so one more read gets all that it printed before the event.
-        if any(event["kind"] == "settled" for event in events):
+        # After these events the script is blocked, so one more read gets all that it printed before.
+        if any(event["kind"] in ("settled", "first save") for event in events):
             batches += self.process.read(0)
         self._last_read_at = self.now()
         self.list_folder()
@@ -82,6 +90,7 @@ class ScriptWatcher:
             if self.state == ScriptState.SUCCEEDED:
                 self.reader.finish(seconds=time.monotonic() - self._started)
             self._time_new_evaluations(earliest=self._last_read_at - seconds_unread)
+            self.saved_reports.note_poll(events, self._last_read_at, has_weights=bool(weights_in(self.listing)))
             # Whether the script has read its checkpoint matters only until it makes a new evaluation.
             if self._curve.has_evaluations and not self._curve.is_resuming:
                 self.folder.stop_watching()

@@ -38,9 +38,15 @@ TAPS = {
     "transformers.trainer_callback": ("trainers", "tap_transformers_trainer"),
     **{f"{package}.trainer.trainer": ("trainers", "tap_lightning_trainer") for package in LIGHTNING},
     **{f"{package}.fabric": ("trainers", "tap_fabric") for package in FABRIC},
+    "torch.optim": ("best_state", "tap_torch"),
+    "torch.optim.lr_scheduler": ("mutated_values", "tap_optimizers"),
+    "xgboost.callback": ("best_state", "tap_xgboost"),
+    "lightgbm.callback": ("best_state", "tap_lightgbm"),
+    "catboost": ("best_state", "tap_catboost"),
     **dict.fromkeys(files.TAPPED_MODULES, ("files", "tap_files")),
 }
 SCRIPT_ONLY_TAPS = {
+    "hydra._internal.config_repository": ("hydra_plugins", "tap_config_repository"),
     "torch.serialization": ("saves", "tap_torch_save"),
     "torch.multiprocessing.spawn": ("ranks", "tap_spawn"),
 }
@@ -131,4 +137,5 @@ def install_in_script(folder: str) -> None:
     with open(f"{folder}/settings", "rb") as file:
         listener.objectives, listener.sources = marshal.load(file)
     listener.send = send
+    importlib.import_module(".first_save", __name__).watch_first_save()
     install({**TAPS, **SCRIPT_ONLY_TAPS})

@@ -42,11 +42,14 @@ READERS = {
 }
 # For each module: those that are given a path to write.
 WRITERS = {
+    "catboost.core": ("CatBoost.save_model",),
     "cv2": ("imwrite",),
+    "lightgbm.basic": ("Booster.save_model",),
     "pyarrow.parquet.core": ("ParquetWriter.__init__",),
     "safetensors.numpy": ("save_file",),
     "safetensors.torch": ("save_file",),
     "torch": ("save",),
+    "xgboost.core": ("Booster.save_model",),
 }
 # For each module: those that tell whether a path exists.
 PROBES = {
@@ -64,7 +67,19 @@ QUERIES = {
 }
 TAPPED_MODULES = (*READERS, *WRITERS, *PROBES, *MEASURES, *QUERIES)
 WRITE_MODES = frozenset(("w", "wb", "w+", "w-", "x"))
-PATH_KEYWORDS = ("source", "path", "path_or_paths", "filename", "file", "f", "name", "data", "where", "input_file")
+PATH_KEYWORDS = (
+    "source",
+    "path",
+    "path_or_paths",
+    "filename",
+    "file",
+    "f",
+    "name",
+    "data",
+    "where",
+    "input_file",
+    "fname",
+)
 
 
 def tap_files(module: ModuleType) -> None:
