@@ -219,6 +219,8 @@ class ConsoleLink:
                 self.warn(message.text, message.topic)
             case messages.RunWarning() | messages.Cancelled():
                 self.warn(message.text)
+            case messages.Pruned():
+                self._failure = f"The trial pruned itself, so it has no final score. {message.text}".rstrip()
             case messages.WroteOutside():
                 self.warn(f"It saves to {message.path}, where trials would overwrite each other. Use {{trial.folder}}.")
 

@@ -115,6 +115,7 @@ class Judging:
     scored_by: ScoredBy = ""
     every_report: bool = False  # whether each report waits for the scheduler's answer
     mutates: bool = False  # whether the scheduler changes values in mid-run, for which it resumes trials often
+    signs: tuple[int, ...] = ()  # for each objective, 1 if it is minimized and -1 if it is maximized
 
 
 @dataclass(repr=False)  # it holds secrets
@@ -161,6 +162,7 @@ class Assignment:
 
     id: str  # the trial's
     attempt_id: str = ""
+    number: int = 0  # the trial's place among all trials of the sweep, from 0
     start_count: int = 1  # how many times the trial has been started, this time included
     refresh_count: int = 0  # how many times it has begun anew, as a stale trial does
     task: Task = field(default_factory=Task)

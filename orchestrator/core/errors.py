@@ -100,5 +100,9 @@ class MicroBatchTooLarge(TrialError):
         self.examples = examples
 
 
+class UnusableParam(TrialError):
+    """The user's code asks for a param that the spec lacks or has in another type, so the whole sweep must stop."""
+
+
 class NoObjective(TrialError):
     """A user's program ran to its end without giving the objective in any way that we read."""

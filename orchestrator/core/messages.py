@@ -135,6 +135,13 @@ class Cancelled:
 
 
 @dataclass
+class Pruned:
+    """A rule in the trial's own code has pruned it, for this reason."""
+
+    text: str
+
+
+@dataclass
 class Failed:
     """The attempt has raised an error. The flags tell the driver what to do about it."""
 
@@ -175,6 +182,7 @@ Message = (
     | SyncRequest
     | RunWarning
     | Cancelled
+    | Pruned
     | Failed
     | AttemptEnded
 )

@@ -133,6 +133,11 @@ class TrialRecord(Definition):
         self.error = status.error
 
     @property
+    def pruned_itself(self) -> bool:
+        """Whether a rule in the trial's own code has pruned it, which holds under any scheduler."""
+        return self.state == "pruned" and self.reason == "request"
+
+    @property
     def progress(self) -> float:
         """The progress of the latest report, or zero before the first."""
         return self.reports[-1].progress if self.reports else 0.0

@@ -59,6 +59,31 @@ def _cached_import_root(file: str, _second: int) -> str:
     return str(import_root(Path(file)))
 
 
+class EndOfImport(BaseException):
+    """Ends the import of the user's file where it is raised. The module keeps all that it has defined by then."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules = dict(sys.modules)  # a failed import removes its module from there
+
+
+def import_module(file: str) -> ModuleType:
+    """Import a Python file, unless that has been done, and return its module."""
+    return _import_file(Path(file))
+
+
+def imported_module(file: str) -> ModuleType | None:
+    """Return the module of a file that has been imported or is being imported, or else None."""
+    return _module_among(sys.modules, file)
+
+
+def _module_among(modules: Mapping[str, ModuleType], file: str) -> ModuleType | None:
+    for name, module in reversed(list(modules.items())):
+        if name != "__main__" and type(module) is ModuleType and vars(module).get("__file__") == file:
+            return module
+    return None
+
+
 def load(reference: str) -> Any:
     """Import the file of a reference `FILE.py:NAME`, and return the object that it names."""
     file, _, name = reference.rpartition(":")
@@ -76,6 +101,18 @@ def forget_imported_files() -> None:
 
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
+    """Return the module of a Python file, also if EndOfImport has cut it short."""
+    try:
+        return _import_whole_file(path)
+    except EndOfImport as end:
+        module = _module_among(end.modules, str(path))
+        if module is None:
+            raise TrialError(f"A package around {path} starts a search when it is imported.") from None
+        sys.modules[module.__name__] = module
+        return module
+
+
+def _import_whole_file(path: Path) -> ModuleType:
     """Import a Python file under the name that `import` would give it, and return the module.
 
     This puts the file's folder and its import root at the front of `sys.path`, and leaves them there.

@@ -40,6 +40,7 @@ def build_assignment(
     judge_every_report: bool,
     options: AttemptOptions,
     attempt_id: str = "",
+    number: int = 0,
     start_count: int = 1,
     refresh_count: int = 0,
     resume: Resume | None = None,
@@ -55,6 +56,7 @@ def build_assignment(
     return Assignment(
         id=trial_id,
         attempt_id=attempt_id,
+        number=number,
         start_count=start_count,
         refresh_count=refresh_count,
         task=Task(
@@ -74,6 +76,7 @@ def build_assignment(
             scored_by=scored_by(settings.objective),
             every_report=judge_every_report,
             mutates=settings.scheduler.kind.mutates,
+            signs=tuple(objective.sign for objective in settings.objective),
         ),
         environment=_environment(trial, spec, files or FileTransfer()),
         storage=Storage(

@@ -4,6 +4,7 @@ An attempt is one stay of a trial on a worker group. It begins from nothing, fro
 the checkpoint of another trial, the donor. A donor has either trained the same first steps, or is copied under PBT.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -55,6 +56,7 @@ class AttemptStarter:
         self._branching = branching
         self._micro_batches = micro_batches
         self._profiles = profiles
+        self._numbers: dict[str, int] = {}  # by the trial's id
 
     def prepare(self, attempt: Attempt, group: GroupReady) -> StartingPoint:
         """Decide where the attempt begins on this group, and delete the trial's checkpoints that then no longer apply.
@@ -100,6 +102,14 @@ class AttemptStarter:
         owner_id, name = attempt.source
         return self._journal.history.trials[owner_id].checkpoints.get(name)
 
+    def _number_of(self, trial_id: str) -> int:
+        """Return a trial's place among all that the sweep has ever defined."""
+        trials = self._journal.history.trials
+        if len(self._numbers) < len(trials):
+            newest_first = itertools.islice(reversed(trials), len(trials) - len(self._numbers))
+            self._numbers.update(zip(newest_first, itertools.count(len(trials) - 1, -1)))
+        return self._numbers[trial_id]
+
     def start_record(self, attempt: Attempt, start: StartingPoint, slot: int, now: float) -> Start:
         """Return the ledger's record of the attempt's start."""
         return Start(
@@ -128,6 +138,7 @@ class AttemptStarter:
             self._planner.spec,
             trial_id=attempt.id,
             attempt_id=attempt.uid,
+            number=self._number_of(attempt.id),
             start_count=attempt.trial.record.starts,
             refresh_count=len(attempt.trial.record.archived_sweeps),
             store=self._journal.store,

@@ -187,6 +187,9 @@ class Coordinator:
             case messages.Cancelled():
                 attempt.ending = StateChange(id=attempt.id, state="cancelled", reason="request", error=message.text)
                 attempt.notified = True  # the trial has ended itself, so it needs no notice to stop
+            case messages.Pruned():
+                attempt.ending = StateChange(id=attempt.id, state="pruned", reason="request")
+                attempt.notified = True
             case messages.CanSave():
                 attempt.saves = True
             case messages.Saving():

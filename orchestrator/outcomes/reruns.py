@@ -22,6 +22,6 @@ def trials_to_rerun(spec: Spec, records: Sequence[TrialRecord], stale_ids: Colle
 
 def _rested_on_rivals(record: TrialRecord, spec: Spec) -> bool:
     """Tell whether other trials' scores decided how this one ran: it was pruned, or it took part in PBT."""
-    if not record.starts:
+    if not record.starts or record.pruned_itself:
         return False
     return record.state == "pruned" or spec.settings.scheduler.name == "pbt"

@@ -79,7 +79,7 @@ def is_done(trial: TrialRecord, settings: Settings) -> bool:
     under a longer `limits.trial_time`. A failed trial is tried again, unless it once ran to its end and only lacks the
     present objective: it would report the same again, and lose the results that it has.
     """
-    if trial.ledger_status.state == "completed":
+    if trial.ledger_status.state == "completed" or trial.pruned_itself:
         return True
     if trial.state == "pruned":
         return _was_pruned_under(trial, settings) and not has_more_budget(trial, settings)

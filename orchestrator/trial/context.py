@@ -65,6 +65,7 @@ class TrialContext:
     ) -> None:
         """`outliving_trial` gives a block whose changes to the process the worker does not undo after the trial."""
         self.id = assignment.id
+        self.number = assignment.number
         self.start_count = assignment.start_count
         self.task = assignment.task
         self.resume = assignment.resume

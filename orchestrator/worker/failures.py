@@ -17,6 +17,7 @@ from orchestrator.core.errors import (
     NoObjective,
     StoreError,
     TrialError,
+    UnusableParam,
 )
 from orchestrator.core.messages import Failed
 from orchestrator.training.devices import is_out_of_memory
@@ -65,7 +66,7 @@ def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
         text += f"\n{OUT_OF_MEMORY_ADVICE}"
     return Failed(
         text[-MAX_ERROR_LENGTH:],
-        halts=isinstance(error, StoreError),
+        halts=isinstance(error, StoreError | UnusableParam),
         diverged=isinstance(error, Diverged),
         group_broken=out_of_memory or any(sign in str(error) for sign in STICKY_ERROR_SIGNS),
         unscored=isinstance(error, NoObjective),

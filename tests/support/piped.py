@@ -183,7 +183,7 @@ def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, recor
                 driver = Driver(coordinator, first, int, time.monotonic())
                 driver.run(cluster := PipedCluster(driver, folder, cpus, kills))
             end_run(coordinator, slot_seconds=0.0, signals=[], cut_short=False)
-            assert not coordinator.failure
+            assert not coordinator.failure, coordinator.failure
         except Killed:
             return None
         finally:

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from orchestrator.core import usercode
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.importers.optuna.conditions import Exploration, SpaceWriter, WrittenSpace
 from orchestrator.importers.optuna.methods import StudyMethods
@@ -12,6 +13,7 @@ from orchestrator.importers.optuna.suggestions import METHODS
 from orchestrator.importers.optuna.walk.modules import Sources
 from orchestrator.importers.optuna.walk.values import TooLong
 from orchestrator.importers.page import INDENT, CommentedYaml, Imported
+from orchestrator.recipes.function.optuna.study_file import find_study_file, needs_arguments
 from orchestrator.spec.reference_syntax import escape
 
 
@@ -32,6 +34,10 @@ def convert(reference: str, directions: Sequence[str] = ()) -> Imported:
     except (TooLong, RecursionError):
         message = "The program is too long to follow. Write the spec by hand: a trial gives each line that it lacks."
         raise SpecError(message, file) from None
+    study_file = find_study_file(reference)
+    problem = study_file.find_problem() if study_file else usercode.find_problem(reference, arguments=1)
+    if problem:
+        raise SpecError(problem if study_file else needs_arguments(name, file))
     return _SpecWriter(sources, exploration).write(reference, directions)
 
 

@@ -8,6 +8,7 @@ from orchestrator.core.findings import Finding
 from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.recipes import placeholders
 from orchestrator.recipes.capture.config import Metrics
+from orchestrator.recipes.function.optuna.study_file import find_study_file
 
 # Libraries that are known to survive `os.fork`, and the module that holds most of each one's import time.
 SLOW_IMPORTS = {"transformers": "transformers.modeling_utils", "datasets": "datasets", "sklearn": "sklearn"}
@@ -16,7 +17,9 @@ SLOW_IMPORTS = {"transformers": "transformers.modeling_utils", "datasets": "data
 class Config(RecipeConfig):
     """The keys of a trial that calls a Python function of the user's."""
 
-    function: str = key(..., "`train.py:main` or `package.module:main`. It takes `(params, trial)` or `(config)`.")
+    function: str = key(
+        ..., "`train.py:main` or `package.module:main`. It takes `(params, trial)`, `(config)` or Optuna's trial."
+    )
     params: FreeMap = key({}, "What the function is given. Axes are `params.NAME`.")
     code: Texts = key([], "Globs of further files whose content counts in a trial's id.")
     metrics: Metrics = section(Metrics)
@@ -25,7 +28,11 @@ class Config(RecipeConfig):
     )
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
-        problem = usercode.find_problem(self.function, arguments=2)
+        study_file = find_study_file(self.function)
+        if study_file:
+            problem = usercode.find_problem(self.function) or study_file.find_problem()
+        else:
+            problem = usercode.find_problem(self.function, arguments=2)
         if problem:
             yield Finding(key="function", message=f"function: {problem}")
         if self.metrics.sources and "output" in self.metrics.sources:

@@ -11,7 +11,6 @@ import sys
 import tempfile
 import textwrap
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,34 +22,44 @@ from orchestrator.recipes.capture.choice import StreamChoice
 from orchestrator.recipes.capture.readings import Trust
 from orchestrator.recipes.function.config import Config
 from orchestrator.recipes.function.library_reports import LibraryReports
+from orchestrator.recipes.function.optuna.study_file import find_study_file
 from orchestrator.recipes.function.ray_reports import RayReports
+from orchestrator.recipes.function.signatures import Takes, UserFunction, what_it_takes
 from orchestrator.recipes.script import arguments
 from orchestrator.trial.context import TrialContext
 from orchestrator.trial.metrics import describe_result, metrics_from_result
 from orchestrator.trial.trial import Trial
 
-UserFunction = Callable[..., object]
-
 MLFLOW_FOLDER = Path(tempfile.gettempdir(), f"sweep-mlruns-{uuid.uuid4().hex}")  # MLflow makes it, if it is used
 CALL_TO_REPORT = re.compile(r"\breport\(|Report\w*Callback")
 
 
-def load(config: Config) -> UserFunction:
-    """Import the user's function, with the taps in place that listen to its libraries' logging calls.
+def load(config: Config) -> tuple[UserFunction, Takes]:
+    """Return the user's function and what it takes. It is imported with taps on its libraries' logging calls.
 
     This also sets the environment variables that give MLflow a scratch folder. Raise TrialError for a Trainable class,
     a coroutine, or a generator that takes the trial.
     """
     os.environ.update(saved_outputs.mlflow_variables(MLFLOW_FOLDER, config.metrics.sources))
     taps.install()
-    function: UserFunction = usercode.load(config.function)
+    study_file = find_study_file(config.function)
+    if study_file:
+        from orchestrator.recipes.function.optuna.loading import load_objective
+
+        function = load_objective(study_file)
+    else:
+        function = usercode.load(config.function)
+    takes = what_it_takes(function, has_study=study_file is not None)
     if inspect.isclass(function) and any(base.__name__ == "Trainable" for base in function.__mro__):
         raise TrialError(f"{config.function} is a Trainable class. Name a function that calls tune.report instead.")
     # Tune's kind of generator, which takes only the params, is allowed.
-    is_generator_with_trial = inspect.isgeneratorfunction(function) and _accepts(function, argument_count=2)
+    is_generator_with_trial = inspect.isgeneratorfunction(function) and takes in (
+        Takes.PARAMS_AND_TRIAL,
+        Takes.OPTUNA_TRIAL,
+    )
     if inspect.iscoroutinefunction(function) or is_generator_with_trial:
         raise TrialError(f"{config.function} must be a plain function. Call trial.report in place of yield or await.")
-    return function
+    return function, takes
 
 
 def load_for_worker(config: Config) -> None:
@@ -64,15 +73,17 @@ def load_for_worker(config: Config) -> None:
 
 def run(config: Config, trial: Trial) -> object:
     """Call the user's function. Return its result, unless a library's metrics have given the score in its place."""
-    function = load(config)
-    library_reports = LibraryReports(trial, Trust(config.metrics.sources), _seems_to_score_itself(config.function))
-    ray_reports = RayReports(trial, config.stop)
+    function, takes = load(config)
     params = copy.deepcopy(config.params)
     if placeholders.is_in(params):
         params = placeholders.fill_params(params, placeholders.trial_values(trial))
+    if takes is Takes.OPTUNA_TRIAL and not _is_hydra_app(function):
+        return _run_objective(function, params, trial, Trust(config.metrics.sources))
+    library_reports = LibraryReports(trial, Trust(config.metrics.sources), _seems_to_score_itself(config.function))
+    ray_reports = RayReports(trial, config.stop)
     try:
         with library_reports.listening(), ray_reports.listening():
-            result = _call(function, params, trial, ray_reports)
+            result = _call(function, takes, params, trial, ray_reports)
     finally:
         _remove_mlflow_artifacts()
     if trial.rank > 0:
@@ -85,6 +96,22 @@ def run(config: Config, trial: Trial) -> object:
         choice.names_by_source["Ray's report"].update(ray_reports.metric_names)
     if choice.names_by_source:
         _require_objective(trial.context, result, choice)
+    return result
+
+
+def _run_objective(objective: UserFunction, params: dict[str, Any], trial: Trial, trust: Trust) -> object:
+    """Call an Optuna objective, and return its result. What it gives to libraries is only logged."""
+    from orchestrator.recipes.function.optuna.run import call_objective
+
+    library_reports = LibraryReports(trial, trust, seems_to_score_itself=True)
+    library_reports.curve.prefer_own_reports()
+    try:
+        with library_reports.listening():
+            result = call_objective(objective, params, trial)
+    finally:
+        _remove_mlflow_artifacts()
+    if trial.rank == 0:
+        library_reports.finish(result=None)
     return result
 
 
@@ -109,15 +136,19 @@ def _require_objective(context: TrialContext, result: object, choice: StreamChoi
     raise NoObjective(message)
 
 
-def _call(function: UserFunction, params: dict[str, Any], trial: Trial, ray_reports: RayReports) -> object:
+def _call(
+    function: UserFunction, takes: Takes, params: dict[str, Any], trial: Trial, ray_reports: RayReports
+) -> object:
     """Call the function in the way that its kind needs, and return its result. An exit with status 0 is no error."""
     try:
         if _is_hydra_app(function):
             _call_hydra_app(function, params, trial)
             return None
-        if _accepts(function, argument_count=2):
+        if takes is Takes.PARAMS_AND_TRIAL:
             result = function(params, trial)
-        elif _accepts(function, argument_count=1):
+        elif takes is Takes.PARAMS_AND_NONE:
+            result = function(params, None)
+        elif takes is Takes.PARAMS:
             result = function(params)
         else:
             result = function()
@@ -129,15 +160,6 @@ def _call(function: UserFunction, params: dict[str, Any], trial: Trial, ray_repo
         if system_exit.code not in (0, None):
             raise
     return None
-
-
-def _accepts(function: UserFunction, argument_count: int) -> bool:
-    """Tell whether the function can be called with this many positional arguments."""
-    try:
-        inspect.signature(function).bind(*[None] * argument_count)
-    except TypeError:
-        return False
-    return True
 
 
 def _is_hydra_app(function: UserFunction) -> bool:
