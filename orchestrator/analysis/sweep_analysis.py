@@ -19,6 +19,7 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import exact_json
 from orchestrator.outcomes.stored_axes import Dimension, dimensions, distinct
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.outcomes.tied_axes import keys_set_by
 from orchestrator.search.candidate import SLACK
 
 
@@ -102,6 +103,29 @@ class Analysis:
         """The first configuration in the ranking. The sweep must have a trial."""
         return self.configurations[0]
 
+    def untied(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Return the values without those of the tied axes, which all gave identical curves."""
+        return {key: value for key, value in params.items() if key not in self._tied_keys}
+
+    @cached_property
+    def _tied_keys(self) -> set[str]:
+        return keys_set_by(self.outcome.tied_axes, self.dimensions)
+
+    def is_twin_of_leader(self, other: ScoredConfiguration) -> bool:
+        """Tell whether a configuration differs from the leader only in tied axes."""
+        return bool(self._tied_keys) and self.untied(params_of(other)) == self.untied(params_of(self.leader))
+
+    @cached_property
+    def rivals(self) -> list[ScoredConfiguration]:
+        """The configurations after the leader, without its twins."""
+        return [other for other in self.configurations[1:] if not self.is_twin_of_leader(other)]
+
+    @property
+    def best_rival_cell(self) -> Cell | None:
+        """The best cell that differs from the leader's in more than tied axes, or None if there is none."""
+        leading_values = exact_json(self.untied(self.cells[0].fixed))
+        return next((cell for cell in self.cells if exact_json(self.untied(cell.fixed)) != leading_values), None)
+
     @cached_property
     def varied_keys(self) -> list[str]:
         """The keys of the axes on which the trials differ, in the spec's order."""
@@ -183,8 +207,8 @@ class Analysis:
 
     @cached_property
     def tied(self) -> list[ScoredConfiguration]:
-        """The other configurations that cannot be told apart from the leader."""
-        return [configuration for configuration in self.configurations[1:] if self.is_tied(configuration)]
+        """The rivals that cannot be told apart from the leader."""
+        return [configuration for configuration in self.rivals if self.is_tied(configuration)]
 
     @cached_property
     def _leads(self) -> dict[int, Interval]:

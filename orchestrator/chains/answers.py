@@ -109,12 +109,13 @@ class Answers:
         """Yield what the asking sweep's user should know before trusting these answers."""
         if self._why_unfinished:
             yield f"{self.name} is unfinished: {self._why_unfinished}. Its leader so far stands for its winner."
-        texts = [*ranking_warnings(self.outcome), *self._fit_references.warnings]
+        texts = []
         if "winner" in self.asked:
             # The winner lies at the edge of a range. Advise overrides in the form that reaches this sweep.
             for advice in findings.edge_advice(self._analysis):
                 overrides = [self._override_prefix + override for override in shlex.split(advice.arguments)]
                 texts.append(f"{advice.text} with {shlex.join(overrides)}")
+        texts += [*ranking_warnings(self.outcome), *self._fit_references.warnings]
         for text in dict.fromkeys(texts):
             yield f"{self.name}: {text}"
 

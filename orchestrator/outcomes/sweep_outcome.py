@@ -13,6 +13,7 @@ from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
 from orchestrator.core.records import Run
 from orchestrator.core.replicates import Replicates
+from orchestrator.core.scoring.curve import have_identical_curves
 from orchestrator.core.scoring.finalists import abandoned_repeat_ids
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.ranking import Ranking, rank
@@ -20,6 +21,8 @@ from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.scoring.target import ended_on_target
 from orchestrator.core.trial_record import UNFINISHED, TrialRecord
 from orchestrator.outcomes.staleness import Staleness
+from orchestrator.outcomes.stored_axes import dimensions
+from orchestrator.outcomes.tied_axes import keys_set_by, tied_axes
 from orchestrator.recipes import registry
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.search import stored_trials
@@ -81,6 +84,31 @@ class SweepOutcome:
         """The id of the winner, or None if no trial may win."""
         winner = self.ranking.best
         return winner.trial.id if winner else None
+
+    @cached_property
+    def tied_axes(self) -> dict[str, list[Any]]:
+        """The values of each axis whose values all gave identical curves, by its key."""
+        fresh = [record for record in self.records if record.id not in self.stale]
+        return tied_axes(fresh or self.records, list(dimensions(self.spec.get("space", {}))), self.objectives)
+
+    @cached_property
+    def ties(self) -> list[str]:
+        """The ids of the trials that differ from the winner only in tied axes, and have its very curve."""
+        winner = self.ranking.best
+        if winner is None or not self.tied_axes:
+            return []
+        ignored = keys_set_by(self.tied_axes, list(dimensions(self.spec.get("space", {}))))
+
+        def other_values(record: TrialRecord) -> dict[str, Any]:
+            return {key: value for key, value in record.params.items() if key not in ignored}
+
+        return [
+            scored.trial.id
+            for scored in self.ranking.order
+            if scored.trial.group != winner.trial.group
+            and other_values(scored.trial) == other_values(winner.trial)
+            and have_identical_curves(scored.trial, winner.trial, self.objectives)
+        ]
 
     @property
     def pareto(self) -> list[str]:

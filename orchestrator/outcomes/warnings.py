@@ -9,7 +9,7 @@ from orchestrator.core.records import State
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.standing import FULL_TIME, ScoredTrial
 from orchestrator.core.trial_record import ENDED
-from orchestrator.core.values import format_value
+from orchestrator.core.values import format_value, is_within
 from orchestrator.outcomes import staleness
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 
@@ -34,6 +34,7 @@ def ranking_warnings(outcome: SweepOutcome) -> list[str]:
     warnings += _trials_in_bad_state(outcome, "failed")
     warnings += _trials_in_bad_state(outcome, "diverged")
     warnings += staleness.warning(outcome.stale, len(outcome.records))
+    warnings += _tied_axes(outcome)
     return warnings
 
 
@@ -76,6 +77,31 @@ def _ended_by_limit(outcome: SweepOutcome) -> Iterator[str]:
             f"{run.end.limit} ended the sweep, when {started:,} of {format_count(total, 'trial')} had started. "
             "With a higher one, the same command goes on."
         )
+
+
+def _tied_axes(outcome: SweepOutcome) -> Iterator[str]:
+    """Warn of each axis whose values all gave identical curves, unless its key is known not to change results."""
+    roles = outcome.recipe.keys
+    for key, values in outcome.tied_axes.items():
+        if is_within(key, roles.neutral) and not is_within(key, roles.never_neutral):
+            continue
+        finding = f"All {len(values):,} values of {key} gave identical curves, so it seems to have no effect."
+        yield f"{finding} {_usual_cause_of_a_tie(outcome, key, values)}".rstrip()
+
+
+def _usual_cause_of_a_tie(outcome: SweepOutcome, key: str, values: list[object]) -> str:
+    """Return a sentence on why the user's own code mostly ignores such an axis, or nothing for a built-in recipe."""
+    if not outcome.recipe.takes_params:
+        return ""
+    if key == "seed":
+        return "Either the program has no randomness, or it does not use the trial's seed."
+    are_booleans = all(value is None or str(value).lower() in ("true", "false") for value in values)
+    if are_booleans and outcome.recipe.launches_process and not outcome.spec.get("config"):
+        return (
+            "The usual cause is argparse's type=bool, to which the text `false` is true. Give the option "
+            'action="store_true", and the spec `arguments: {flags: true}`.'
+        )
+    return "The usual cause is a name that is misspelt, or that the program accepts and then ignores or overwrites."
 
 
 def _winner_stopped_early(winner: ScoredTrial) -> Iterator[str]:

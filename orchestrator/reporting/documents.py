@@ -106,6 +106,9 @@ def results_document(outcome: SweepOutcome) -> dict[str, object]:
         document["groups"] = json_safe(group_rows(outcome))
     if len(outcome.objectives) > 1:
         document["pareto"] = outcome.pareto
+    if outcome.tied_axes:
+        document["tied_axes"] = json_safe(outcome.tied_axes)
+        document["ties"] = outcome.ties
     return document
 
 

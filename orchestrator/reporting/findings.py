@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from orchestrator.analysis.range_advice import edges
 from orchestrator.analysis.size_effects import SizeEffects
-from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of, params_of
+from orchestrator.analysis.sweep_analysis import Analysis, Cell, best_member, losses_of, params_of
 from orchestrator.analysis.time_use import time_use
 from orchestrator.core.formatting import format_bytes, format_count, format_duration, format_params, format_usage
 from orchestrator.core.scoring.ranking import ScoredConfiguration
 from orchestrator.core.trial_record import STATES
-from orchestrator.core.values import format_value
+from orchestrator.core.values import format_param, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.reporting import documents, fit_text, transfer_text
 from orchestrator.reporting.score_text import configuration_scores, format_gap, settings_text
@@ -72,11 +72,13 @@ def verdicts(analysis: Analysis) -> Iterator[str]:
     unfinished = len(outcome.trials_to_finish)
     if unfinished:
         yield f"The ranking may still change, with {format_count(unfinished, 'trial')} unfinished."
-    if len(analysis.configurations) < 2 or len(outcome.objectives) > 1 or not outcome.best:
+    yield from _tied_axis_verdicts(outcome)
+    if not outcome.best or len(outcome.objectives) > 1 or not analysis.rivals:
         return
     compares_tuned_cells = analysis.has_search and len(analysis.cells) > 1
-    if compares_tuned_cells and losses_of(analysis.cells[1].best):
-        yield _best_cell_verdict(analysis)
+    rival_cell = analysis.best_rival_cell
+    if compares_tuned_cells and rival_cell and losses_of(rival_cell.best):
+        yield _best_cell_verdict(analysis, rival_cell)
 
     verdict = _confidence_verdict(analysis) or _equal_scores_verdict(analysis)
     if verdict is None and not compares_tuned_cells:
@@ -85,15 +87,24 @@ def verdicts(analysis: Analysis) -> Iterator[str]:
         yield verdict
 
 
-def _best_cell_verdict(analysis: Analysis) -> str:
-    """Return a sentence that compares the two best cells of the grid."""
-    first, second = analysis.cells[:2]
-    second_name = format_params(second.fixed)
+def _tied_axis_verdicts(outcome: SweepOutcome) -> Iterator[str]:
+    """Yield a sentence for each axis whose values all gave identical curves."""
+    for key, values in outcome.tied_axes.items():
+        names = [format_param(key, value) for value in values[:MAX_TIES_NAMED]]
+        if len(values) > MAX_TIES_NAMED:
+            names.append("…")
+        yield f"The values of {key} are tied, with identical curves: {', '.join(names)}."
+
+
+def _best_cell_verdict(analysis: Analysis, second: Cell) -> str:
+    """Return a sentence that compares the best cell of the grid with another."""
+    first_name = format_params(analysis.untied(analysis.cells[0].fixed))
+    second_name = format_params(analysis.untied(second.fixed))
     margin = _margin_over(analysis, second.best)
     comparison = f"leads {second_name} by {margin}" if margin else f"ranks before {second_name}"
     if analysis.is_tied(second.best):
         comparison += ", which is within the noise of the seeds"
-    return f"With each at its own best settings, {format_params(first.fixed)} {comparison}."
+    return f"With each at its own best settings, {first_name} {comparison}."
 
 
 def _confidence_verdict(analysis: Analysis) -> str | None:
@@ -105,7 +116,7 @@ def _confidence_verdict(analysis: Analysis) -> str | None:
             names.append("…")
         others = format_count(len(tied), "other")
         return f"The leader cannot be told apart from {others} at 95% confidence: {'; '.join(names)}."
-    lead = analysis.lead(analysis.configurations[1])
+    lead = analysis.lead(analysis.rivals[0])
     if lead and lead.low > 0:
         bounds = f"{format_gap(lead.low)} to {format_gap(lead.high)}"
         return f"The leader is ahead of the runner-up by {bounds}, at 95% confidence."
@@ -118,7 +129,7 @@ def _equal_scores_verdict(analysis: Analysis) -> str | None:
     leader_losses = losses_of(analysis.leader)
     equals = [
         other
-        for other in analysis.configurations[1:]
+        for other in analysis.rivals
         if best_member(other).may_win and other.reach == leader_reach and losses_of(other) == leader_losses
     ]
     if not equals:
@@ -128,12 +139,12 @@ def _equal_scores_verdict(analysis: Analysis) -> str | None:
 
 def _runner_up_verdict(analysis: Analysis) -> str | None:
     """Return a sentence on how far the second configuration is behind, or None if it is not behind."""
-    runner_up = analysis.configurations[1]
+    runner_up = analysis.rivals[0]
     margin = _margin_over(analysis, runner_up)
     if not margin:
         return None
     scored = best_member(runner_up)
-    name = scored.trial.id if scored.was_mutated else format_params(scored.trial.params)
+    name = scored.trial.id if scored.was_mutated else format_params(analysis.untied(scored.trial.params))
     return f"The runner-up, {name}, is behind by {margin}."
 
 

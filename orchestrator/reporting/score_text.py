@@ -8,8 +8,11 @@ from orchestrator.core.formatting import format_params
 from orchestrator.core.scoring.ranking import ScoredConfiguration, score_configuration
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.values import format_value
+from orchestrator.outcomes.stored_axes import dimensions
 from orchestrator.outcomes.sweep_outcome import Score, SweepOutcome
+from orchestrator.outcomes.tied_axes import keys_set_by
 
+TIED = "(tied)"  # is shown in place of the value of an axis whose values all gave identical curves
 MAX_STAGES_SHOWN = 4
 
 
@@ -71,14 +74,17 @@ def _winning_configuration(outcome: SweepOutcome) -> ScoredConfiguration | None:
 def settings_text(outcome: SweepOutcome, scored: ScoredTrial, keys: Collection[str] | None = None) -> str:
     """Return the values that gave a trial's score, for these keys, or for all if `keys` is None.
 
+    No value of a tied axis is named.
+
     If PBT changed the values, the text lists each set of them with the step from which it applied.
     """
     scoring_step = scored.report.step if scored.report else 0
     stages = outcome.stages(scored.trial, scoring_step)
+    tied_keys = keys_set_by(outcome.tied_axes, list(dimensions(outcome.spec.get("space", {}))))
     texts = []
     for stage in stages:
         params = {key: value for key, value in stage["params"].items() if keys is None or key in keys}
-        texts.append(format_params(params))
+        texts.append(format_params({key: TIED if key in tied_keys else value for key, value in params.items()}))
     if len(stages) == 1:
         return texts[0]
     history = [f"{text} from step {stage['from_step']}" for text, stage in zip(texts, stages, strict=True)]

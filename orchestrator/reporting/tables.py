@@ -193,6 +193,8 @@ def _gap_to_leader(analysis: Analysis, configuration: ScoredConfiguration) -> st
         return "stale"
     if configuration.has_diverged and not analysis.leader.has_diverged:
         return "a seed diverged"
+    if analysis.is_twin_of_leader(configuration):
+        return "tied"
     at_stop = analysis.gap_at_stop(configuration)
     if at_stop:
         return f"{format_gap(at_stop.gap)} at step {at_stop.step}"

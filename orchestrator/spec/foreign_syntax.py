@@ -24,7 +24,6 @@ FOREIGN_NAMES = {
     "value": "constant",
 }
 FORM_BY_NAME = {name: form for form, names in FOREIGN_NAMES.items() for name in [form, *names.split()]}
-BOUND_NAMES = (("min", "max"), ("low", "high"), ("lower", "upper"))
 LIBRARIES = ("tune", "hp", "trial", "np", "numpy", "random", "stats", "optuna", "ray", "scipy", "torch")
 WRAPPERS = ("tag", "sort", "shuffle", "glob", "list", "float", "int", "str", "bool")  # Hydra's, and Python's
 EXCLUDE_UPPER_BOUND = ("range", "arange", "randint", "lograndint")
@@ -53,10 +52,7 @@ class _Call(NamedTuple):
 
 
 def suggest_for_mapping(mapping: Mapping[str, Node]) -> Suggestion | None:
-    """Return our form for a mapping that has another tool's keys or a misspelt form, or None if it has neither."""
-    for low, high in BOUND_NAMES:
-        if low in mapping and high in mapping:
-            return Suggestion(written=f"{low} with {high}", form=_form_for_bounds(mapping, low, high))
+    """Return our form for a mapping with another tool's name for it or a misspelling, or None if it has neither."""
     for name, node in mapping.items():
         bare_name = re.sub(r"[-_:= ]", "", name.lower())
         form = FORM_BY_NAME.get(bare_name)
@@ -65,15 +61,6 @@ def suggest_for_mapping(mapping: Mapping[str, Node]) -> Suggestion | None:
         if form:
             return Suggestion(written=name, form=form)
     return None
-
-
-def _form_for_bounds(mapping: Mapping[str, Node], low: str, high: str) -> str:
-    """Return our form for a mapping that has its two bounds under the keys `low` and `high`."""
-    distribution = str(mapping["distribution"].value) if "distribution" in mapping else ""
-    if "log" in mapping or "log" in distribution:
-        return "loguniform"
-    has_whole_bounds = isinstance(mapping[low].value, int) and isinstance(mapping[high].value, int)
-    return "int" if has_whole_bounds else "uniform"
 
 
 def _misspelt_form(name: str) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import as_text, canonical_json, exact_json, format_value, is_number, is_within, to_plain
-from orchestrator.spec import foreign_syntax, forms, needs
+from orchestrator.spec import foreign_axes, foreign_syntax, forms, needs
 from orchestrator.spec.axes import Axis, Borrowed, Choice, Grid, Interval, Recommended, Setting, Space, Variants
 from orchestrator.spec.forms import BORROWED_OPTIONS, EXAMPLES, MAX_NUMBER, MAX_TRIALS, OPTIONS
 from orchestrator.spec.nodes import Node, Origin
@@ -74,6 +74,7 @@ class SpaceReader:
     def _read_axis(self, key: str, node: Node) -> Axis | None:
         """Return the axis that a node writes, or None if it is a mapping without any axis form."""
         if not isinstance(node.value, dict):
+            self._refuse_list_of_foreign_axes(key, node)
             return Grid(_listed_values(key, node), node.origin, warning=self._text_meant_as_axis(key, node))
         form = forms.borrowed_form(node.value, self._needed)
         if form:
@@ -84,9 +85,28 @@ class SpaceReader:
         if unknown_sweep and self._needed:
             message = needs.not_needed_message(unknown_sweep, sorted(self._needed))
             raise SpecError(f"space.{key}: {message}", node.origin)
+        self._refuse_foreign_axis(key, node)
         if any(name in EXAMPLES for name in node.value):
             return self._read_form(key, node)
         return None
+
+    def _refuse_foreign_axis(self, key: str, node: Node) -> None:
+        """Raise SpecError if a mapping describes an axis in another tool's words."""
+        axis = foreign_axes.recognise(node.data(), is_in_a_variant=self._variant_depth > 0)
+        if not axis:
+            return
+        message = f"space.{key}: {axis.written} is not an axis form. Write {EXAMPLES[axis.form]}"
+        message += f", which here is {axis.translation}." if axis.translation else "."
+        message += f" To set keys of those names, write each dotted, as in {key}.{next(iter(node.value))}."
+        raise SpecError(message, node.origin)
+
+    def _refuse_list_of_foreign_axes(self, key: str, node: Node) -> None:
+        """Raise SpecError if `params` itself is a list of axes with a name in each, as some tools write their space."""
+        first = node.as_list()[:1]
+        if key == "params" and first and isinstance(first[0].value, dict):
+            name = first[0].value.get("name") or first[0].value.get("Name") or first[0].value.get("parameterId")
+            if name:
+                self._refuse_foreign_axis(f"params.{name.value}", first[0])
 
     def _check_section(self, key: str, node: Node) -> None:
         """Raise SpecError, or warn, if a mapping that has no axis form looks as if it was meant to be an axis."""

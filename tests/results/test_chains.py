@@ -168,6 +168,7 @@ def test_a_winner_at_an_edge_and_a_sweep_without_one_are_named(specs):
     assert "first has no winner" in plan(specs, text).warnings[0]
     ledgers.write("first.yaml", lambda params, seed: params["lr"])
     assert "first: The best params.lr, 0.001, is at the lower edge" in plan(specs, text).warnings[0]
+    assert "first: All 2 values of params.units gave identical curves" in plan(specs, text).warnings[1]
     assert plan(specs, text).warnings[0].endswith("'needs.first.space.params.lr=[0.0001, 0.001, 0.01, 0.1]'")
     planned = plan(specs, text, "needs.first.space.params.units=[10, 20, 30]")
     assert "first is unfinished: 6 of its 9 trials" in planned.warnings[0] and planned["unknown"]

@@ -149,6 +149,8 @@ class _SpecWriter:
         arguments = dict(command.arguments)
         if self._parameters.groups:
             arguments["groups"] = escape(self._parameters.groups)
+        if self._parameters.has_dotted_names:
+            arguments["dotted"] = True
         page = self._page
         page.blank_line()
         self._note(*command.notes)

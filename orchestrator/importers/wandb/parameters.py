@@ -44,6 +44,7 @@ class ParametersReader:
     Attributes:
         entries: The converted parameters, in the order in which W&B varies them.
         groups: The keys that reach the script as one mapping.
+        has_dotted_names: Whether some name has a dot that nests in our spec, though it does not for W&B.
     """
 
     def __init__(self, is_grid: bool, problems: list[Problem]) -> None:
@@ -51,6 +52,7 @@ class ParametersReader:
         self._problems = problems
         self.entries: list[Entry] = []
         self.groups: list[str] = []
+        self.has_dotted_names = False
 
     def read(self, parameters: Node) -> None:
         """Fill `entries` and `groups` from the file's `parameters`."""
@@ -60,6 +62,7 @@ class ParametersReader:
             parts = name.split(".")
             can_nest = "" not in parts and not any(parent in parameters.value for parent in parent_keys(name))
             key = ".".join(map(protect_dots, parts)) if can_nest else protect_dots(name)
+            self.has_dotted_names |= "." in key
             entries = list(self._convert(name, key, node))
             # A nested group has entries beneath its key. Like a mapping value, it reaches the script as one mapping.
             if any(entry.key != key or entry.has_mapping_value for entry in entries):

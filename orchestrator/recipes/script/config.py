@@ -24,6 +24,7 @@ class Arguments(Section):
     booleans: Literal["json", "python"] = key("json", "`equals`, `space`, `env`: spell them `true`, or `True`.")
     nulls: bool = key(False, "Pass a null param too, as `null`, or with Python's booleans as `None`.")
     groups: Texts = key([], "Params that are passed as one mapping, not as a dotted name for each of their keys.")
+    dotted: bool = key(False, "With `wandb`: `wandb.config` has nested params under dotted names, and not as mappings.")
 
     @model_validator(mode="before")
     @classmethod

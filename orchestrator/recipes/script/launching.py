@@ -88,7 +88,7 @@ def start_script(
     if "env" in config.styles:
         environment |= _param_variables(values, config.spelling)
     if config.wandb:
-        environment |= _prepare_wandb_standin(values, trial.id, scratch)
+        environment |= _prepare_wandb_standin(_wandb_config(config, params), trial.id, scratch)
     environment |= trial.context.inputs.share_with_children(scratch)
     environment["PYTHONPATH"] = with_startup(environment.get("PYTHONPATH"))
     options = trial.context.options
@@ -196,6 +196,12 @@ def _torchrun_variables(trial: Trial, port: int) -> dict[str, str]:
     }
 
 
+def _wandb_config(config: Config, params: dict[str, Any]) -> dict[str, Any]:
+    """Return the swept values for `wandb.config`, in which each nested param is a mapping unless the spec says not."""
+    groups = config.arguments.groups if config.arguments.dotted else list(params)
+    return arguments.named(params, groups, config.spelling)
+
+
 def _prepare_wandb_standin(values: dict[str, Any], trial_id: str, scratch: Path) -> dict[str, str]:
     """Write the files that W&B's agent would, and return the variables that make `import wandb` find the stand-in.
 
@@ -204,6 +210,8 @@ def _prepare_wandb_standin(values: dict[str, Any], trial_id: str, scratch: Path)
     config_file = scratch / "config.yaml"
     entries = {name: {"value": value} for name, value in values.items()}
     config_file.write_text(yaml.safe_dump({"wandb_version": 1, **entries}))
+    json_file = scratch / "config.json"  # for the stand-in, which may run where there is no YAML reader
+    json_file.write_text(json.dumps(values))
 
     # Some libraries look for the package's metadata before they import it.
     site_folder = scratch / "site"
@@ -217,6 +225,7 @@ def _prepare_wandb_standin(values: dict[str, Any], trial_id: str, scratch: Path)
     return {
         "PYTHONPATH": os.pathsep.join(python_path),
         "SWEEP_WANDB_VERSION": WANDB_VERSION,
+        "SWEEP_WANDB_CONFIG": str(json_file),
         "WANDB_SWEEP_PARAM_PATH": str(config_file),
         "WANDB_SWEEP_ID": "sweep",
         "WANDB_RUN_ID": trial_id,

@@ -96,6 +96,7 @@ def test_a_change_to_one_alias_leaves_the_others():
     before = json.loads(json.dumps(yaml.safe_load(textwrap.dedent(text))))
     for path in (["base", "lr"], ["alias", "inner", "a"], ["merged", "inner", "b"], ["merged", "lr"]):
         assert yaml.safe_load(laid("c.yaml", text, {".".join(path): 5})) == with_value(before, path, 5)
+    assert "alias: {a: 1, b: 5}" in laid("c.yaml", "{base: &base {a: 1, b: 2}, alias: *base}", {"alias.b": 5})
 
 
 def test_json_keeps_the_spelling_of_numbers():

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.core.assignment import InputFile
 from orchestrator.core.findings import Finding
-from orchestrator.core.redaction import SHORTEST_SECRET, WORD_OR_NUMBER, Redactor, is_credential
+from orchestrator.core.redaction import SHORTEST_SECRET, WORD_OR_NUMBER, Redactor, is_credential, is_credential_name
 from orchestrator.core.text import NOT_TEXT, decode
 from orchestrator.core.usercode import CONFIG_KEY
 from orchestrator.core.values import flatten
@@ -159,4 +159,5 @@ def _is_credential(path: KeyPath, text: str) -> bool:
     """Tell whether a text of the file is a credential, and not a reference to one or the name of some field."""
     name = next(key for key in reversed(path) if isinstance(key, str))
     names_a_field = name.lower().endswith("key") and WORD_OR_NUMBER.fullmatch(text)
-    return is_credential(name, text) and len(text) >= SHORTEST_SECRET and "${" not in text and not names_a_field
+    names_a_variable = "${" in text or (text.isupper() and is_credential_name(text))
+    return is_credential(name, text) and len(text) >= SHORTEST_SECRET and not names_a_field and not names_a_variable

@@ -75,6 +75,20 @@ class _Dumper(_Resolver, yaml.BaseDumper):
 
     anchor_names: dict[Node, str]
 
+    def anchor_node(self, node: Node) -> None:
+        if not self._is_written_each_time(node):
+            super().anchor_node(node)
+
+    def serialize_node(self, node: Node, parent: Node | None, index: Any) -> None:
+        if self._is_written_each_time(node):
+            self.anchors[node] = None
+            self.serialized_nodes.pop(node, None)
+        super().serialize_node(node, parent, index)
+
+    def _is_written_each_time(self, node: Node) -> bool:
+        """Tell whether a node is a scalar without an anchor. A copied mapping shares those with its original."""
+        return isinstance(node, ScalarNode) and node not in self.anchor_names
+
     def generate_anchor(self, node: Node) -> str:
         name = self.anchor_names.get(node)
         if name is None or name in self.anchors.values():

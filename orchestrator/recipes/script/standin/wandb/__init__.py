@@ -28,9 +28,15 @@ class _Session:
         self.process_id = os.getpid()
         self.variables = dict(os.environ)
         self.swept_params: dict[str, Any] = {}
-        if "WANDB_SWEEP_PARAM_PATH" in os.environ and "SWEEP_PARAMS_FILE" in os.environ:
-            with open(os.environ["SWEEP_PARAMS_FILE"], encoding="utf-8") as file:
-                self.swept_params = json.load(file)
+        self.dotted_params: dict[str, Any] = {}  # the same values, named as on the command line
+        if {"WANDB_SWEEP_PARAM_PATH", "SWEEP_WANDB_CONFIG", "SWEEP_PARAMS_FILE"} <= os.environ.keys():
+            self.swept_params = _read_json(os.environ["SWEEP_WANDB_CONFIG"])
+            self.dotted_params = _read_json(os.environ["SWEEP_PARAMS_FILE"])
+
+
+def _read_json(path: str) -> dict[str, Any]:
+    with open(path, encoding="utf-8") as file:
+        return dict(json.load(file))
 
 
 def _generate_id(length: int = 8) -> str:
@@ -83,7 +89,7 @@ def init(*_: object, **options: Any) -> Run:
         _finish_active_runs()
     if _active_runs and reinit != "create_new":
         return _active_runs[-1]
-    run_config = Config(_script_config(options), session.swept_params)
+    run_config = Config(_script_config(options), session.swept_params, session.dotted_params)
     new_run = Run(options, session.variables, run_config, on_finish=_forget_run)
     if any(active.id == new_run.id for active in _active_runs):
         raise Error(f"run ID {new_run.id} is in use")

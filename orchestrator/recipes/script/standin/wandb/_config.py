@@ -87,6 +87,27 @@ def _with_swept_values(script_value: Any, swept_value: Any) -> Any:
     return {**script_value, **overrides}
 
 
+def _as_the_script_names_them(
+    script_values: Mapping[str, Any], swept: Mapping[str, Any], dotted: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the swept values, with dotted names for each mapping that the script's own config has no place for.
+
+    That is so if the script has those dotted names itself, as from argparse, or a single value of the mapping's name.
+    """
+    listed = {}
+    for name, value in swept.items():
+        members = {key: item for key, item in dotted.items() if key.startswith(f"{name}.") and key not in swept}
+        own_value = script_values.get(name)
+        has_dotted_names = any(key.startswith(f"{name}.") for key in script_values)
+        has_single_value = own_value is not None and not isinstance(own_value, dict)
+        wants_dotted_names = bool(members) and (has_dotted_names or has_single_value)
+        if wants_dotted_names:
+            listed.update(members)
+        if not wants_dotted_names or isinstance(own_value, dict):
+            listed[name] = value
+    return listed
+
+
 class AttributeDict(dict):
     """A dict whose items are attributes too. A subclass keeps its own state in `vars(self)`."""
 
@@ -111,12 +132,32 @@ class AttributeDict(dict):
 
 
 class Config(AttributeDict):
-    """A run's config. The script's changes to a swept value are ignored."""
+    """A run's config. The script's changes to a swept value are ignored.
 
-    def __init__(self, values: Mapping[str, Any] | None = None, swept: Mapping[str, Any] | None = None) -> None:
+    A nested param is a mapping. It also answers to its dotted name, which is not listed unless the script uses that.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[str, Any] | None = None,
+        swept: Mapping[str, Any] | None = None,
+        dotted: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`values` are the script's. `swept` are the trial's params, and `dotted` the same under dotted names."""
         script_values = {name.strip("-"): _to_json_value(value) for name, value in (values or {}).items()}
-        super().__init__(_with_swept_values(script_values, swept or {}))
-        vars(self)["_locked"] = set(swept or ())
+        listed = _as_the_script_names_them(script_values, swept or {}, dotted or {})
+        super().__init__(_with_swept_values(script_values, listed))
+        vars(self)["_dotted"] = dict(dotted or {})
+        vars(self)["_locked"] = {*listed, *(dotted or ())}
+
+    def __missing__(self, name: str) -> Any:
+        return vars(self)["_dotted"][name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in vars(self)["_dotted"]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name, vars(self)["_dotted"].get(name, default))
 
     def __setitem__(self, name: str, value: object) -> None:
         self.update({name: value})
