@@ -109,5 +109,5 @@ def test_mistakes(app, overrides, said):
 def test_the_command_line_beats_the_sweepers_params_and_those_beat_its_config(app):
     app.write("conf/search/wide.yaml", SEARCH.replace("optimized_metric:", "note: b\n    lr: 5\n    optimized_metric:"))
     spec = yaml.safe_load(convert("conf/train.yaml", ["note=c", "search=wide", "gone=range(5,0,-2)"]).text)
-    assert spec["params"] == {"note": "c", "++optimized_metric": "val/acc"} and "params.lr" in spec["space"]
+    assert spec["params"] == {"note": "c", "search": "wide"} and "params.lr" in spec["space"]
     assert spec["space"]["params.gone"] == {"choice": [5, 3, 1]}

@@ -4,23 +4,15 @@ import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.errors import Problem
 from orchestrator.importers.hydra.app import find_app
+from orchestrator.importers.hydra.composing import separate_hydra
 from orchestrator.importers.hydra.multirun import Multirun, MultirunReader
+from orchestrator.importers.optuna.study import stated_directions
 from orchestrator.importers.page import INDENT, CommentedYaml, Imported
 from orchestrator.recipes.script.arguments import protect_dots
 from orchestrator.spec.reference_syntax import escape
-
-CONVERTED_SWEEPER_KEYS = (
-    "_target_",
-    "params",
-    "search_space",
-    "direction",
-    "n_trials",
-    "sampler._target_",
-    "sampler.seed",
-)
-OPTUNA_SWEEPER_DEFAULT_TRIALS = 20
+from orchestrator.trial.overlay import is_installed
 
 
 def convert(config: str, overrides: Sequence[str], script: str | None = None) -> Imported:
@@ -33,7 +25,8 @@ def convert(config: str, overrides: Sequence[str], script: str | None = None) ->
     file = Path(os.path.abspath(config))
     app = find_app(file, Path(os.path.abspath(script)) if script else None)
     texts = [text for text in overrides if text not in ("-m", "--multirun")]
-    return _SpecWriter(MultirunReader(file, app).read(texts)).write()
+    with separate_hydra():
+        return _SpecWriter(MultirunReader(file, app).read(texts)).write()
 
 
 class _SpecWriter:
@@ -59,7 +52,7 @@ class _SpecWriter:
         self._write_section("space", self._multirun.space, key_prefix="params.")
         page.blank_line()
         self._write_objective()
-        self._note_left_out_keys()
+        self._note_what_is_left_out()
         self._write_search()
         return Imported(text=str(page), notes=self._notes)
 
@@ -68,7 +61,7 @@ class _SpecWriter:
 
         The note points at the line of the Hydra config that sets `about_key`, or at the file's start if that is None.
         """
-        origin = self._config.values[about_key].origin if about_key else self._multirun.origin
+        origin = self._config.origin_of(about_key) if about_key else self._multirun.origin
         self._notes.append(origin.problem(message))
         self._page.comment([message])
 
@@ -81,7 +74,7 @@ class _SpecWriter:
         script_path = os.path.relpath(script) if script else "train.py"
         command = ["python", script_path, *multirun.arguments, "hydra.run.dir='{trial.folder}'"]
         # The config may set MULTIRUN, but a trial must run the app only once.
-        if self._config.get("hydra.mode"):
+        if self._config.as_written("hydra.mode"):
             command.append("hydra.mode=RUN")
         self._page.put("command", escape(command))
 
@@ -91,15 +84,17 @@ class _SpecWriter:
     def _write_code(self) -> None:
         """Write `code`, so that a change to the app's configs gives new trials.
 
-        It is a glob over the app's folder of configs where that works, and otherwise lists the configs that were read.
+        It is a glob over the app's folder of configs where that works, and lists the other configs that were read.
         """
         root = self._multirun.app.root
         # The spec is to be kept in the working folder. If it counted as code, every edit of it would give new trials.
         glob_would_match_spec = root == Path.cwd()
+        files = self._multirun.files
+        patterns = []
         if not glob_would_match_spec and any(root.glob("**/*.yaml")):
-            patterns = [f"{os.path.relpath(root)}/**/*.yaml"]
-        else:  # the glob would match the spec, or nothing at all, as when the configs end in .yml
-            patterns = [os.path.relpath(file) for file in sorted(self._config.files)]
+            patterns.append(f"{os.path.relpath(root)}/**/*.yaml")
+            files = {file for file in files if not (file.is_relative_to(root) and file.suffix == ".yaml")}
+        patterns += [os.path.relpath(file) for file in sorted(files) if not is_installed(str(file))]
         self._page.put("code", escape(patterns))
 
     def _write_section(self, section: str, entries: dict[str, object], key_prefix: str) -> None:
@@ -113,56 +108,47 @@ class _SpecWriter:
 
     def _write_objective(self) -> None:
         """Write `objective`: the metric that `optimized_metric` names, or else what the app returns."""
-        direction = self._config.get("hydra.sweeper.direction") or "minimize"
-        written_goals = direction if isinstance(direction, list) else [direction]
-        goals = [str(goal).lower() for goal in written_goals]
-        if not set(goals) <= {"minimize", "maximize"}:
-            raise SpecError("hydra.sweeper.direction must be minimize or maximize.", self._multirun.origin)
+        multirun = self._multirun
+        directions = multirun.sweeper.directions
+        if not directions and multirun.app.script:
+            directions = stated_directions(multirun.app.script) or []
+        if not directions:
+            self._note("No direction is stated, so the spec says minimize, as Optuna would. Check that.")
+            directions = ["minimize"]
 
-        metric = self._optimized_metric()
-        if len(goals) == 1 and isinstance(metric, str) and "${" not in metric:
-            self._page.put("objective", {goals[0]: metric})
+        if len(directions) == 1 and multirun.optimized_metric:
+            self._page.put("objective", {directions[0]: escape(multirun.optimized_metric)})
             return
-        note = "The objective is what the app returns. Name a metric that it logs, and a scheduler can stop trials."
-        if not self._multirun.sampler:
-            note = f"A multirun has no objective, so check the direction. {note}"
-        self._note(note)
-        if len(goals) == 1:
-            self._page.put("objective", {goals[0]: "result"})
+        self._note(
+            "The objective is what the app returns. Name a metric that it logs, and a scheduler can stop trials."
+        )
+        if len(directions) == 1:
+            self._page.put("objective", {directions[0]: "result"})
         else:
-            self._page.put("objective", [{goal: f"result_{number}"} for number, goal in enumerate(goals, start=1)])
+            goals = [{direction: f"result_{number}"} for number, direction in enumerate(directions, start=1)]
+            self._page.put("objective", goals)
 
-    def _optimized_metric(self) -> object:
-        """Return the value of `optimized_metric`, by which common project templates name the metric to return."""
-        overridden = [value for key, value in self._multirun.params.items() if key.lstrip("+") == "optimized_metric"]
-        if overridden and overridden[0]:
-            return overridden[0]
-        return self._config.get("optimized_metric")
-
-    def _note_left_out_keys(self) -> None:
-        """Note the sweeper's keys and the launcher that the spec has nothing for."""
-        left_out = [
-            key
-            for key, node in self._config.section("hydra.sweeper").items()
-            if node.value is not None and not key.startswith(CONVERTED_SWEEPER_KEYS)
-        ]
+    def _note_what_is_left_out(self) -> None:
+        """Note the sweeper's keys and the launcher that the spec has nothing for, and the configs that are unread."""
+        left_out = self._multirun.left_out
         if left_out:
-            self._note(f"Left out of hydra.sweeper: {', '.join(left_out)}.", about_key=f"hydra.sweeper.{left_out[0]}")
-        if self._config.get("hydra/launcher") not in (None, "basic"):
+            self._note(f"Left out of hydra.sweeper: {', '.join(left_out)}.", about_key=left_out[0])
+        if not str(self._config.as_written("hydra.launcher._target_")).endswith(".BasicLauncher"):
             note = "The launcher is left out. Say under `resources` what one trial needs."
             self._note(note, about_key="hydra/launcher")
+        if self._multirun.assumed:
+            names = ", ".join(self._multirun.assumed)
+            self._note(f"These configs are in no file, and are taken to be the app's own, with no sweeper: {names}.")
 
     def _write_search(self) -> None:
         """Write the Optuna sweeper's sampler, number of trials and seed. The basic sweeper has none of these."""
-        sampler = self._multirun.sampler
-        trials = self._config.get("hydra.sweeper.n_trials") or OPTUNA_SWEEPER_DEFAULT_TRIALS
-        if sampler == "grid":
-            self._page.put("limits", {"trials": trials})
-        elif sampler:
-            search = {"sampler": sampler, "trials": trials}
-            seed = self._config.get("hydra.sweeper.sampler.seed")
-            if seed is not None:
-                search["seed"] = seed
+        sweeper = self._multirun.sweeper
+        if sweeper.sampler == "grid":
+            self._page.put("limits", {"trials": sweeper.trials})
+        elif sweeper.sampler:
+            search = {"sampler": sweeper.sampler, "trials": sweeper.trials}
+            if sweeper.seed is not None:
+                search["seed"] = sweeper.seed
             self._page.put("search", search)
 
 

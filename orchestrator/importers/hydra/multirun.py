@@ -1,36 +1,29 @@
-"""Reads a Hydra config and its overrides into what the multirun would do: its fixed values, axes and sampler."""
+"""Reads a Hydra config and its overrides into what the multirun would do: its fixed values, axes and sweeper."""
 
+import contextlib
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.core.values import is_number
 from orchestrator.importers.hydra.app import App
-from orchestrator.importers.hydra.configs import ComposedConfig
-from orchestrator.importers.hydra.overrides import Override, numeric_axis, parse_override
+from orchestrator.importers.hydra.composing import ComposedConfig, Composer
+from orchestrator.importers.hydra.overrides import Override, parse_override
+from orchestrator.importers.hydra.sweeper import Sweeper, left_out_settings, read_sweeper
 from orchestrator.recipes.script.arguments import spell_for_hydra
 from orchestrator.spec import reading
 from orchestrator.spec.nodes import Origin
 
-# Our sampler for each of Optuna's. "grid" is none of ours, and stands for plain grid axes.
-SAMPLERS = {
-    "tpe": "tpe",
-    "motpe": "tpe",
-    "random": "random",
-    "cmaes": "cmaes",
-    "nsgaii": "nsga2",
-    "gp": "gp",
-    "qmc": "sobol",
-    "grid": "grid",
-}
 # These keys set up the multirun itself. A sweep does that job, so they are not passed on to the app.
 MULTIRUN_KEY = re.compile(r"hydra[./](sweeper|launcher|sweep|mode)\b|hydra\.run\.dir")
+SEARCH_KEYS = ("hydra.sweeper.params", "hydra.sweeper.search_space", "hydra.sweeper.direction")
+METRIC_KEY = "optimized_metric"  # by it, common project templates name the metric that the app returns
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Multirun:
     """What a Hydra multirun would run."""
 
@@ -38,218 +31,187 @@ class Multirun:
     origin: Origin  # the start of that file
     app: App
     config: ComposedConfig
-    sampler: str | None  # None for Hydra's basic sweeper
+    sweeper: Sweeper
+    left_out: list[str]  # the sweeper's settings that a spec has nothing for
+    assumed: list[str]  # the configs that are taken to be registered by the app's code
+    files: set[Path]  # the configs that some trial reads
+    optimized_metric: str | None
     arguments: list[str]  # what every trial's command line has after the script
     params: dict[str, Any]  # the fixed values, by Hydra's key
     space: dict[str, Any]  # the axes in our forms, by Hydra's key
 
 
 class MultirunReader:
-    """Reads one multirun, and goes on after a mistake so that all mistakes are found."""
+    """Reads one multirun, and goes on after a mistake in an override so that all of those are found."""
 
     def __init__(self, file: Path, app: App) -> None:
         self._file = file
         self._origin = Origin(source=reading.display(file), line=1, folder=file.parent)
         self._app = app
-        self._arguments: list[str] = []
         self._problems: list[Problem] = []
+        reading.read_source(file, kind="config")  # this raises if the file is missing or is no text
+        # A file in a subfolder is an option of a config group, and the app starts from its default config.
+        self._is_option = bool(app.name) and file.parent != app.root
+        own_name = file.relative_to(app.root).as_posix().removesuffix(".yaml")
+        self._config_name = str(app.name) if self._is_option else own_name
+        self._composer = Composer(app, self._config_name, self._origin)
 
     def read(self, texts: Sequence[str]) -> Multirun:
-        """Return the multirun for these overrides. Raises one SpecError with every mistake."""
+        """Return the multirun for these overrides. Raises one SpecError with every mistake in them."""
         command_line: list[Override] = []
         for number, text in enumerate(texts, start=1):
-            command_line += self._parse(text, Origin(source=reading.OVERRIDE_SOURCE, line=number, folder=Path.cwd()))
-        config, command_line = self._read_primary_config(command_line)
-        from_selected_configs, command_line = self._read_selected_configs(config, command_line)
-        # For each key the last of these counts.
-        overrides = [*from_selected_configs, *self._sweeper_params(config), *command_line]
-        by_name = {override.name: override for override in overrides if not MULTIRUN_KEY.match(override.name)}
+            with self._collecting_problems():
+                origin = Origin(source=reading.OVERRIDE_SOURCE, line=number, folder=Path.cwd())
+                command_line.append(parse_override(text, origin))
+        self._raise_problems()
+        if self._is_option:
+            command_line = self._selection_of_file(command_line) + command_line
+        config = self._composer.compose(command_line)
+        sweeper = read_sweeper(config)
+        if not self._app.registers_configs:
+            self._composer.compose(command_line, checks_keys=True)
 
         multirun = Multirun(
             file=self._file,
             origin=self._origin,
             app=self._app,
             config=config,
-            sampler=self._sampler(config),
-            arguments=self._arguments,
+            sweeper=sweeper,
+            left_out=left_out_settings(config, command_line),
+            assumed=self._composer.assumed,
+            files=set(config.files),
+            optimized_metric=None,
+            arguments=self._config_arguments() + self._needed_plugin_selections(command_line),
             params={},
-            space=self._legacy_search_space(config),
+            space=dict(sweeper.legacy_space),
         )
-        for override in by_name.values():
-            try:
-                _apply(override, multirun)
-            except SpecError as error:
-                self._problems += error.problems
-        if not multirun.space and not self._problems:
-            self._add_problem(
-                "nothing is swept. Give overrides such as `lr=0.1,0.01`, or a config with hydra.sweeper.params."
-            )
-        if self._problems:
-            raise SpecError(self._problems)
+        # For each key the last of these counts.
+        by_name = {override.name: override for override in (*sweeper.params, *command_line)}
+        overrides = [override for override in by_name.values() if not MULTIRUN_KEY.match(override.name)]
+        for override in overrides:
+            with self._collecting_problems():
+                self._apply(override, multirun, command_line)
+        self._raise_problems()
+        self._read_trials_configs(multirun, overrides, command_line)
+        if not multirun.space:
+            message = "nothing is swept. Give overrides such as `lr=0.1,0.01`, or a config with hydra.sweeper.params."
+            raise SpecError(message, self._origin)
         return multirun
 
-    def _add_problem(self, message: str) -> None:
-        """Record a mistake at the start of the named file. `read` raises it later, together with the others."""
-        self._problems.append(self._origin.problem(message))
-
-    def _parse(self, text: str, origin: Origin) -> list[Override]:
-        """Return a list with the override that a text writes, or note its mistake and return an empty list."""
+    @contextlib.contextmanager
+    def _collecting_problems(self) -> Iterator[None]:
         try:
-            return [parse_override(text, origin)]
+            yield
         except SpecError as error:
             self._problems += error.problems
-            return []
 
-    def _read_primary_config(self, command_line: list[Override]) -> tuple[ComposedConfig, list[Override]]:
-        """Return the config that the app starts from, and the command line.
+    def _raise_problems(self) -> None:
+        if self._problems:
+            raise SpecError(self._problems)
 
-        If the named file is an option of a config group, the app starts from its default config, and the command line
-        gains an override that selects the named file. Otherwise the app starts from the named file, and unless that is
-        its default config, `--config-name` is added to every trial's arguments.
-        """
+    def _config_arguments(self) -> list[str]:
+        """Return the options by which the app loads its primary config, where that is not its default."""
         app = self._app
-        chosen_options = {
-            override.name: override.value
-            for override in command_line
-            if not override.is_sweep and not override.is_deletion
-        }
-        primary = self._file
-        default_config = app.option_file(".", app.name)  # "." is the top of the folder of configs
-        is_in_group_folder = self._file.parent != app.root
-        if default_config and is_in_group_folder:
-            primary = default_config
-            group = self._file.parent.relative_to(app.root).as_posix()
-            chosen_options[group] = self._file.stem
-            prefix = "" if _lists_group(default_config, group) else "+"
-            selection = self._parse(f"{prefix}{group}={spell_for_hydra(self._file.stem)}", self._origin)
-            command_line = selection + command_line
-            reading.read_file(self._file)  # this raises if the file is missing, which composing would overlook
-        elif self._file.stem != app.name:
-            self._arguments.append(f"--config-name={self._file.stem}")
-        config = ComposedConfig(app, chosen_options)
-        config.read(primary)
-        return config, command_line
+        arguments = []
+        if not app.knows_root and app.script:
+            arguments.append(f"--config-path={os.path.relpath(app.root, app.script.parent)}")
+        if self._config_name != app.name:
+            arguments.append(f"--config-name={self._config_name}")
+        return arguments
 
-    def _read_selected_configs(
-        self, config: ComposedConfig, command_line: list[Override]
-    ) -> tuple[list[Override], list[Override]]:
-        """Add to the config what the command line selects, and what it sets for the multirun itself.
+    def _selection_of_file(self, command_line: list[Override]) -> list[Override]:
+        """Return the override that selects the named file from its group, or nothing if it is selected already."""
+        with contextlib.suppress(SpecError):
+            if self._file in self._composer.compose(command_line).files:
+                return []
+        # In `experiment/vision/small.yaml`, the group may be `experiment/vision` or `experiment`.
+        parts = self._file.relative_to(self._app.root).with_suffix("").parts
+        selections = [
+            f"{'/'.join(parts[:length])}={spell_for_hydra('/'.join(parts[length:]))}"
+            for length in range(len(parts) - 1, 0, -1)
+        ]
+        for text in selections:
+            selection = parse_override(text, self._origin)
+            try:
+                self._composer.compose([selection, *command_line])
+            except SpecError as error:
+                is_group_unlisted = f"Could not override '{selection.group}'" in str(error)
+                if is_group_unlisted:
+                    continue
+            return [selection]
+        return [parse_override(f"+{selections[0]}", self._origin)]
 
-        An override that selects a sweeper's config, such as `hparams_search=optuna`, is not passed on, because every
-        trial would then need the sweeper's plug-in. A `++key=value` for each of the app's keys in it takes its place.
+    def _needed_plugin_selections(self, command_line: list[Override]) -> list[str]:
+        """Return overrides such as `hydra/sweeper=optuna` if the configs set keys that only that plug-in has."""
+        selections = [override for override in command_line if MULTIRUN_KEY.match(override.name)]
+        try:
+            self._composer.compose([override for override in command_line if override not in selections])
+        except SpecError:
+            return [override.text for override in selections if override.group in ("hydra/sweeper", "hydra/launcher")]
+        return []
 
-        Returns:
-            Those `++key=value` overrides, and the command line without the overrides that they replace.
-        """
-        replacements: list[Override] = []
-        remaining: list[Override] = []
-        for override in command_line:
-            file = None if override.is_sweep else self._app.option_file(override.name, override.value)
-            if file:
-                config.read(file)
-            if file and _is_sweeper_config(file):
-                replacements += self._overrides_in_place_of(file)
+    def _apply(self, override: Override, multirun: Multirun, command_line: list[Override]) -> None:
+        """Add an override to a multirun: as an axis, as a fixed value, or as a plain argument if it can be neither."""
+        multirun.space.pop(override.name, None)  # it replaces any axis from the legacy `search_space`
+        if override.is_sweep:
+            options = self._composer.options(override.group, command_line)
+            if multirun.sweeper.sampler in (None, "grid"):
+                multirun.space[override.key] = override.as_grid(options)
             else:
-                remaining.append(override)
-        # These come after all configs are read, so that `hydra.sweeper.n_trials=5` beats them wherever it is written.
-        for override in remaining:
-            if MULTIRUN_KEY.match(override.name) and not override.is_sweep:
-                config.values[override.name] = reading.from_python(override.value, override.origin)
-        return replacements, remaining
-
-    def _overrides_in_place_of(self, sweeper_config: Path) -> list[Override]:
-        """Return a `++key=value` override for each of the app's own keys that a sweeper's config sets.
-
-        Trials get these instead of selecting that config, for which they would need the sweeper's plug-in.
-        """
-        config = ComposedConfig(self._app, chosen_options={})
-        config.read(sweeper_config)
-        overrides: list[Override] = []
-        for key, node in config.values.items():
-            if not MULTIRUN_KEY.match(key):
-                overrides += self._parse(f"++{key}={spell_for_hydra(node.data())}", node.origin)
-        return overrides
-
-    def _sweeper_params(self, config: ComposedConfig) -> list[Override]:
-        """Return the overrides that are written under `hydra.sweeper.params`."""
-        overrides: list[Override] = []
-        for key, node in config.section("hydra.sweeper.params").items():
-            value = str(node.value) if isinstance(node.value, str) else spell_for_hydra(node.data())
-            overrides += self._parse(f"{key}={value}", node.origin)
-        return overrides
-
-    def _sampler(self, config: ComposedConfig) -> str | None:
-        """Return our name for the Optuna sweeper's sampler, or None for Hydra's basic sweeper.
-
-        An unsupported sweeper or sampler is recorded as a mistake, and also gives None.
-        """
-        # A key with slashes holds the option chosen from a group, such as `optuna`. A `_target_` holds a class's path.
-        sweeper = str(config.get("hydra/sweeper") or config.get("hydra.sweeper._target_") or "basic").lower()
-        if "optuna" not in sweeper:
-            if "basic" not in sweeper:
-                self._add_problem(f"the sweeper is {sweeper}. Only basic and optuna are read.")
-            return None
-        if config.get("hydra.sweeper.custom_search_space"):
-            origin = config.values["hydra.sweeper.custom_search_space"].origin
-            message = "custom_search_space is code. Remove it, and add its axes to the spec."
-            self._problems.append(origin.problem(message))
-        written = str(config.get("hydra.sweeper.sampler._target_") or config.get("hydra/sweeper/sampler") or "tpe")
-        name = written.rpartition(".")[2].lower().removesuffix("sampler")  # optuna.samplers.TPESampler gives tpe
-        if name not in SAMPLERS:
-            self._add_problem(f"the sampler {written} is not one of {', '.join(SAMPLERS)}.")
-        return SAMPLERS.get(name)
-
-    def _legacy_search_space(self, config: ComposedConfig) -> dict[str, Any]:
-        """Return the axes under `hydra.sweeper.search_space`, which `params` replaces from Hydra 1.2 on."""
-        if config.section("hydra.sweeper.params"):
-            return {}
-        space: dict[str, Any] = {}
-        for key, node in config.section("hydra.sweeper.search_space").items():
-            axis = _legacy_axis(node.data())
-            if axis:
-                space[key] = axis
-            else:
-                message = f"{key} needs a `type` with `choices`, or `low` and `high`."
-                self._problems.append(node.origin.problem(message))
-        return space
-
-
-def _apply(override: Override, multirun: Multirun) -> None:
-    """Add an override to a multirun: as an axis, as a fixed value, or as a plain argument if it can be neither."""
-    multirun.space.pop(override.name, None)  # it replaces any axis from the legacy `search_space`
-    if override.is_sweep:
-        if multirun.sampler in (None, "grid"):
-            multirun.space[override.key] = override.as_grid(multirun.app)
+                multirun.space[override.key] = override.as_searched_axis(options)
+        elif override.is_deletion or isinstance(override.value, dict):
+            multirun.arguments.append(override.text)
         else:
-            multirun.space[override.key] = override.as_searched_axis(multirun.app)
-    elif override.is_deletion or isinstance(override.value, dict):
-        multirun.arguments.append(override.text)
-    else:
-        multirun.params[override.key] = override.value
+            multirun.params[override.key] = override.value
+
+    def _read_trials_configs(self, multirun: Multirun, overrides: list[Override], command_line: list[Override]) -> None:
+        """Compose a trial's config with each option of each swept group, for its files and its optimized metric.
+
+        Raises SpecError if an option brings a search of its own, which Hydra would silently ignore.
+        """
+        fixed = [override for override in command_line if MULTIRUN_KEY.match(override.name)]
+        fixed += [override for override in overrides if not override.is_sweep]
+        swept_groups = [
+            self._selections_in(override, command_line)
+            for override in overrides
+            if override.is_sweep and self._composer.is_group(override, command_line)
+        ]
+        first_selections = [selections[0] for selections in swept_groups]
+        configs = [] if swept_groups else [self._composer.compose(fixed)]
+        for index, selections in enumerate(swept_groups):
+            for selection in selections:
+                chosen = [*first_selections[:index], selection, *first_selections[index + 1 :]]
+                config = self._composer.compose([*fixed, *chosen])
+                _require_same_search(config, multirun.config, chosen)
+                configs.append(config)
+        multirun.files.update(file for config in configs for file in config.files)
+        metrics = {_optimized_metric(config) for config in configs}
+        is_metric_swept = any(override.is_sweep and override.name == METRIC_KEY for override in overrides)
+        if len(metrics) == 1 and not is_metric_swept:
+            multirun.optimized_metric = metrics.pop()
+
+    def _selections_in(self, sweep: Override, command_line: list[Override]) -> list[Override]:
+        """Return an override for each option that a sweep over a config group selects."""
+        options = sweep.as_grid(self._composer.options(sweep.group, command_line))
+        return [parse_override(f"{sweep.key}={spell_for_hydra(option)}", sweep.origin) for option in options]
 
 
-def _legacy_axis(entry: Any) -> dict[str, Any] | None:
-    """Return our axis for an entry of `hydra.sweeper.search_space`, or None if it is malformed."""
-    match entry:
-        case {"type": "categorical", "choices": [*choices]} if choices:
-            return {"choice": choices}
-        case {"type": "int" | "float" as kind, "low": low, "high": high, **options}:
-            if is_number(low) and is_number(high):
-                step: Any = options["step"] if is_number(options.get("step")) else None
-                return numeric_axis(low, high, whole=kind == "int", log=bool(options.get("log")), step=step)
-    return None
+def _require_same_search(trials_config: ComposedConfig, config: ComposedConfig, selections: list[Override]) -> None:
+    """Raise SpecError if the options that a trial selects give the sweeper other axes, or another direction."""
+    for key in SEARCH_KEYS:
+        if trials_config.as_written(key) != config.as_written(key):
+            texts = " ".join(selection.text for selection in selections)
+            raise SpecError(
+                f"{texts} brings its own {key}, which Hydra ignores in an option that is swept. "
+                "Import each option by itself, as a sweep of its own.",
+                selections[0].origin,
+            )
 
 
-def _lists_group(config: Path, group: str) -> bool:
-    """Tell whether a config's defaults list has this group, so that an override selects from it without a +."""
-    text, _ = reading.read_source(config)
-    return bool(re.search(rf"(?m)^\s*- (optional )?{re.escape(group)}:", text))
-
-
-def _is_sweeper_config(file: Path) -> bool:
-    """Tell whether a config sets up a sweeper, and selects nothing but options of Hydra's own groups."""
-    config = reading.read_file(file).data()
-    hydra_section = config.get("hydra") if isinstance(config, dict) else None
-    if not isinstance(hydra_section, dict) or "sweeper" not in hydra_section:
-        return False
-    return all("hydra/" in str(item) or item == "_self_" for item in config.get("defaults") or ())
+def _optimized_metric(config: ComposedConfig) -> str | None:
+    """Return the name of the metric that the app returns, or None if the config names none that can be resolved."""
+    try:
+        metric = config.get(METRIC_KEY)
+    except SpecError:
+        return None
+    return metric if isinstance(metric, str) else None

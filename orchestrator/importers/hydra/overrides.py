@@ -2,16 +2,17 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override as HydraOverride
+from hydra.errors import HydraException
 
 from orchestrator.core.errors import SpecError
-from orchestrator.importers.hydra.app import App
 from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.nodes import Origin
-
-if TYPE_CHECKING:
-    from hydra.core.override_parser.types import Override as HydraOverride
 
 
 @dataclass
@@ -21,12 +22,17 @@ class Override:
     text: str
     key: str  # with its + or ~, and its package
     origin: Origin
-    parsed: "HydraOverride"
+    parsed: HydraOverride
 
     @property
     def name(self) -> str:
         """The key without its + or ~."""
         return self.key.lstrip("+~")
+
+    @property
+    def group(self) -> str:
+        """The name without its package, which is a config group's if it selects from one."""
+        return str(self.parsed.key_or_group)
 
     @property
     def is_sweep(self) -> bool:
@@ -43,17 +49,16 @@ class Override:
         """The one value of an override that is no sweep."""
         return _to_plain(self.parsed.value())
 
-    def as_grid(self, app: App) -> list[Any]:
-        """Return all values of a sweep, as Hydra's basic sweeper runs them."""
+    def as_grid(self, options: Sequence[str]) -> list[Any]:
+        """Return all values of a sweep, as Hydra's basic sweeper runs them. A glob chooses among `options`."""
         sweep = self.parsed.value()
         if self.parsed.is_interval_sweep():
             raise SpecError(f"{self.key} is an interval, which needs a search. Add hydra/sweeper=optuna.", self.origin)
         is_glob = hasattr(sweep, "include")
         if is_glob:
-            group = self.parsed.key_or_group
-            names = sweep.filter(app.option_names(group))
+            names = sweep.filter(list(options))
             if not names:
-                raise SpecError(f"{self.text} matches no config in {app.root / group}.", self.origin)
+                raise SpecError(f"{self.text} matches no config in the group {self.group}.", self.origin)
             return list(names)
 
         if self.parsed.is_range_sweep():
@@ -66,7 +71,7 @@ class Override:
             raise SpecError(f"{self.key} must have from 1 to {MAX_TRIALS:,} values.", self.origin)
         return values
 
-    def as_searched_axis(self, app: App) -> dict[str, Any]:
+    def as_searched_axis(self, options: Sequence[str]) -> dict[str, Any]:
         """Return a sweep as the axis that the Optuna sweeper makes of it. For that sweeper a range includes its end."""
         sweep = self.parsed.value()
         if self.parsed.is_interval_sweep():
@@ -75,16 +80,11 @@ class Override:
         if self.parsed.is_range_sweep() and not sweep.shuffle and sweep.step > 0:
             whole = all(type(number) is int for number in (sweep.start, sweep.stop, sweep.step))
             return numeric_axis(sweep.start, sweep.stop, whole=whole, log=False, step=sweep.step)
-        return {"choice": self.as_grid(app)}
+        return {"choice": self.as_grid(options)}
 
 
 def parse_override(text: str, origin: Origin) -> Override:
-    """Return the override that a text writes. Raises SpecError if Hydra is not installed or cannot read it."""
-    try:
-        from hydra.core.override_parser.overrides_parser import OverridesParser
-        from hydra.errors import HydraException
-    except ImportError:
-        raise SpecError("Overrides are read by Hydra's own parser: pip install hydra-core") from None
+    """Return the override that a text writes. Raises SpecError if Hydra cannot read it."""
     try:
         parsed = OverridesParser.create().parse_overrides([text])[0]
     except (HydraException, RecursionError) as error:

@@ -113,13 +113,15 @@ def store_config(path: str, config: dict[str, Any]) -> None:
 
 
 def tap_config_repository(module: Any) -> None:
-    """Give Hydra the stand-in whenever it looks for a plug-in's config and finds none."""
+    """Once Hydra looks for a plug-in's config and finds none, give it a stand-in for each one that it lacks."""
     real_load_config = module.ConfigRepository.load_config
 
     @functools.wraps(real_load_config)
     def load_config(repository: Any, config_path: str) -> object:
         if config_path in PLUGIN_CONFIGS and not repository.config_exists(config_path):
-            store_config(config_path, PLUGIN_CONFIGS[config_path])
+            for path, config in PLUGIN_CONFIGS.items():
+                if not repository.config_exists(path):
+                    store_config(path, config)
         return real_load_config(repository, config_path)
 
     module.ConfigRepository.load_config = load_config
