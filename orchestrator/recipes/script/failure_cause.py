@@ -25,9 +25,9 @@ class Failure:
 
     process_id: int
     started: float  # when the process began
-    rank: int | None
+    rank: int | None  # as a launcher in the command has given it
     status: int
-    leads_session: bool  # the script's own process does, and so does a rank of torchrun's
+    leads_session: bool  # as the script's own process does
     is_uncaught: bool
     message: str  # as given to `sys.exit`
     exception: str = ""  # its type and message. For an exit, the exception that was being handled
@@ -103,7 +103,7 @@ def _first_cause(failures: Sequence[Failure], status: int) -> tuple[Failure | No
     if not failures:
         return None, False
     *earlier, last = failures
-    cannot_be_survived = bool(last.rank) or (last.is_uncaught and last.leads_session)
+    cannot_be_survived = last.rank is not None or (last.is_uncaught and last.leads_session)
     if last.status != status and not cannot_be_survived:
         return None, False  # the script went on after it, and ended for another reason
 
@@ -118,7 +118,7 @@ def _first_cause(failures: Sequence[Failure], status: int) -> tuple[Failure | No
     own_failures = [failure for failure in ranks if not LOST_PEER.search(failure.exception)]
     if not own_failures and launcher and launcher.child_status not in (None, last.status):
         return launcher, False  # the peer that they have lost was killed
-    was_passed_on = launcher is not None or any(failure.rank for failure in ranks)
+    was_passed_on = launcher is not None or last.rank is not None
     return (own_failures or ranks)[0], was_passed_on
 
 

@@ -197,10 +197,11 @@ def _launchers_rank(inherited: dict[str, str]) -> int | None:
 
     `inherited` has the variables that the command was started with. Those give the worker's own place in its job.
     """
+    is_under_torchrun = "TORCHELASTIC_ERROR_FILE" in os.environ  # its ranks may equal those that the worker sets
     ranks = []
     for name in RANK_VARIABLES:
         value = os.environ.get(name, "")
-        if value == "0" or (value.isdecimal() and value != inherited.get(name)):
+        if value.isdecimal() and (value != inherited.get(name) or (is_under_torchrun and name == "RANK")):
             ranks.append(int(value))
     return max(ranks, default=None)
 

@@ -126,6 +126,7 @@ def test_a_handled_exception_is_not_the_cause(scripts, ending, cause):
     [
         ("python -c '1 / 0'; python train.py; status=$?; seq 30; exit $status", "KeyError: 'lr'"),
         ("python train.py; echo no data >&2; exit 3", "no data"),
+        ("PMI_RANK=0 python train.py; echo the other ranks were killed; exit 9", "KeyError: 'lr'"),
     ],
 )
 def test_a_shell_wrapper_fails_for_its_last_reason(scripts, wrapper, cause):
