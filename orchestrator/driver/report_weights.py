@@ -21,7 +21,8 @@ class ReportWeights:
         self.final_save: FinalSave | None = None
         self.final_checkpoint: Checkpoint | None = None
         self._trial = trial
-        self._has_offered = is_resumed
+        # A checkpoint to resume from may be of a heartbeat, and so says nothing of the reports.
+        self._has_offered = is_resumed and any(report.weights or report.unsaved for report in trial.reports)
         self._before_first_offer: list[int] = []  # the places of the reports so far, while none has offered weights
         self._has_returned = False  # the last report is a function's return value
         self._has_repeated = False

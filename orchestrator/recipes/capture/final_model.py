@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator.core.messages import FinalSave
 from orchestrator.recipes.capture.listing import Listing, list_files
-from orchestrator.recipes.capture.taps.model_files import is_model
+from orchestrator.recipes.capture.taps.model_files import STEP_FOLDER, is_model
 from orchestrator.trial.saver import Save
 from orchestrator.trial.trial import Trial
 
@@ -37,6 +37,9 @@ class OutputModels:
     def copy_to(self, target: Path) -> None:
         """Copy the models, and what was written beside them such as a tokenizer, from their common folder down."""
         folders = {os.path.dirname(path) for path in self.find()}
+        # Of a trainer's checkpoints only the latest is wanted, and none if the program has saved a model besides.
+        step_folders = {folder for folder in folders if STEP_FOLDER.fullmatch(os.path.basename(folder))}
+        folders = folders - step_folders or set(sorted(step_folders, key=os.path.getmtime)[-1:])
         root = os.path.commonpath(folders or [self._folder])
         for path in self._written():
             is_log = path.endswith(LOG_SUFFIXES) or "tfevents" in os.path.basename(path)

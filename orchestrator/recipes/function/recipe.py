@@ -23,9 +23,9 @@ class FunctionRecipe(Recipe[Config]):
     }
 
     def runner(self) -> Runner[Config]:
-        from orchestrator.recipes.function.run import run
+        from orchestrator.recipes.function.attempt import run_attempt
 
-        return run
+        return run_attempt
 
     def user_code_loader(self) -> Callable[[Config], object]:
         from orchestrator.recipes.function.run import load_for_worker

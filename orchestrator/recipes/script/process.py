@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from orchestrator.core.errors import TrialError
+from orchestrator.recipes.capture.taps.model_files import may_be_weights
 from orchestrator.recipes.script import failure_cause
-from orchestrator.recipes.script.checkpoints import may_be_weights
 from orchestrator.recipes.script.launchers import advice_on_untapped_python
 from orchestrator.recipes.script.output_pipes import OutputLines, OutputPipes
 from orchestrator.recipes.script.process_records import ProcessRecords

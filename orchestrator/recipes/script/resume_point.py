@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from orchestrator.recipes.capture.listing import Listing
+from orchestrator.recipes.capture.taps.model_files import STEP_FOLDER
 
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
 LATEST_NAME = re.compile(r"(?<![a-z])(last|latest)(?![a-z])")
-STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_?)?step|epoch|iter)[-_=]?\d+")
 # Files that show that their folder is one checkpoint: of transformers' Trainer, of Accelerate, and of torch's DCP.
 FOLDER_MARKS = ("trainer_state.json", "random_states_0.pkl", ".metadata")
 

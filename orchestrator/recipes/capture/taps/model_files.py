@@ -16,6 +16,7 @@ MODEL_NAME = re.compile(
     r"|(model|weights|booster|checkpoint)(?!.*\.(ya?ml|toml)$)",
     re.IGNORECASE,
 )
+STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_?)?step|epoch|iter)[-_=]?\d+")
 PICKLE_NAME = re.compile(r"\.(pkl|pickle|joblib|sav)(\.\w+)?$")
 # How the files of XGBoost, LightGBM and CatBoost begin, and a pickle that names a class of such a library.
 MODEL_CONTENT = re.compile(

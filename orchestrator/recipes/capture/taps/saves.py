@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -56,6 +57,7 @@ def tap_torch_save(module: ModuleType) -> None:
         path = os.path.abspath(name)
         spare = _spare_path(path) if _holds_weights(obj) else None
         if spare:
+            sys.audit("sweep.write", spare)  # this may be the script's first save
             os.makedirs(os.path.dirname(spare), exist_ok=True)
             try:
                 original_save(obj, spare)
