@@ -62,7 +62,10 @@ def test_what_a_function_is_given(write, source, takes):
     ("name", "source"),
     [
         ("Goal", "class Goal:\n  def __init__(s, a): s.a = a\n  def __call__(s, trial): return s.a\nRUN(Goal(3))"),
-        ("goal", "class G:\n  def __call__(s, trial): return 3\nif __name__ == '__main__':\n  goal = G()\n  RUN(goal)"),
+        (
+            "goal",
+            "class G:\n  def __call__(s, t): return 3\nif __name__ == '__main__':\n  goal = G()\n  RUN(goal)\n  1 / 0",
+        ),
         ("goal", "def main():\n  a = 3\n  def goal(trial): return a\n  RUN(goal)\nif __name__ == '__main__': main()"),
         ("make", "def make(a):\n  return lambda trial: a\nRUN(make(3))"),
         ("goal", "import functools\ndef goal(a, b, trial): return a + b\nRUN(functools.partial(goal, 1, 2))"),

@@ -92,10 +92,12 @@ class _Interceptor:
 
     def _optimize(self, func: UserFunction, *_arguments: object, **_keywords: object) -> None:
         """End the file if this is the search of the objective. Another study's is skipped."""
-        if _wraps(func, self._study_file.name):
+        name = self._study_file.name
+        named = getattr(usercode.imported_module(self._study_file.file), name, None)
+        if _wraps(func, name, named):
             self.objective = func
-        elif not self._is_objective_defined():
-            return
+        elif inspect.isclass(named) or not callable(named) or not accepts(named, argument_count=1):
+            return  # the file has yet to make the objective
         self.has_ended_file = True
         raise usercode.EndOfImport
 
@@ -103,21 +105,20 @@ class _Interceptor:
         self.has_ended_file = True
         raise usercode.EndOfImport
 
-    def _is_objective_defined(self) -> bool:
-        """Tell whether the file has got so far that the named function can be called as it is."""
-        module = usercode.imported_module(self._study_file.file)
-        named = getattr(module, self._study_file.name, None)
-        return inspect.isfunction(named) and accepts(named, argument_count=1)
-
 
 def _in_memory(storage: object) -> InMemoryStorage:
     return storage if isinstance(storage, InMemoryStorage) else InMemoryStorage()
 
 
-def _wraps(function: object, name: str) -> bool:
-    """Tell whether a callable has this name or a class of this name, or calls or comes from such a function."""
+def _wraps(function: object, name: str, named: object) -> bool:
+    """Tell whether a callable is the objective, or is built around it or by it.
+
+    `named` is the global of the objective's name, or None if there is none.
+    """
+    if named is not None and function is named:
+        return True
     if isinstance(function, functools.partial):
-        return any(_wraps(part, name) for part in (function.func, *function.args, *function.keywords.values()))
+        return any(_wraps(part, name, named) for part in (function.func, *function.args, *function.keywords.values()))
     names = getattr(function, "__qualname__", type(function).__qualname__).split(".")
     code = getattr(function, "__code__", None)
     if code is not None:
