@@ -1,6 +1,5 @@
 """The key `config`, from the plan to the export."""
 
-import json
 import tomllib
 from types import SimpleNamespace
 
@@ -153,7 +152,7 @@ def test_refusals(project):
 
 
 def test_an_output_folder_that_the_file_fixes_gets_a_warning(project):
-    project.write("c.json", json.dumps({"output_dir": "saves/a"}))
-    keys = {"name": "s", **KEYS, "config": "c.json"}
+    project.write("c.yaml", "{output_dir: saves/a, overwrite_output_dir: true}")
+    keys = {"name": "s", **KEYS, "config": "c.yaml"}
     assert "config sends the output of several trials to saves/a" in str(load(keys).warnings)
     assert not load(keys | {"params": {"output_dir": "{trial.folder}"}}).warnings

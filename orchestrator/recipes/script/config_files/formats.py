@@ -7,7 +7,7 @@ MAX_DEPTH = 100
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 KeyPath = tuple[str | int, ...]  # the keys and the list indexes that lead to a value
-# A file's content as plain dicts and lists. Its keys are texts, and of its scalars only the texts and nulls are exact.
+# A file's content as plain dicts and lists. Its keys are texts, and a number may be given as a text too.
 Outline = dict[str, Any]
 
 

@@ -32,6 +32,7 @@ LIST = "tag:yaml.org,2002:seq"
 MAPPING = "tag:yaml.org,2002:map"
 MERGE = "tag:yaml.org,2002:merge"
 NULLS = ("", "~", "null", "Null", "NULL")
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 MAX_VALUES = 200_000  # with the aliases expanded
 UNLIMITED_WIDTH = 2**30
 
@@ -179,6 +180,8 @@ def _outline(node: Node, depth: int, budget: Iterator[int]) -> object:
         return in_braces if is_unquoted_placeholder else section
     if isinstance(node, SequenceNode):
         return [_outline(item, depth + 1, budget) for item in node.value]
+    if node.tag == BARE and node.value.lower() in BOOLEANS:
+        return BOOLEANS[node.value.lower()]
     return None if _is_null(node) else node.value
 
 
