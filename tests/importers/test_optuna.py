@@ -188,6 +188,17 @@ def test_independent_conditions_stay_separate_axes(imported):
     assert space["a_case"] == {"choice": variants}
 
 
+def test_many_switches_stay_plain_axes(imported):
+    source = """
+    def objective(trial):
+        columns = [name for name in "abcdefghijklmnopqrst" if trial.suggest_categorical(name, [True, False])]
+        if not columns:
+            return 0
+        return trial.suggest_float("rate", 0, 1)
+    """
+    assert list(imported(source)[0]["space"]) == [f"params.{name}" for name in [*"abcdefghijklmnopqrst", "rate"]]
+
+
 def test_what_cannot_be_worked_out_is_named_and_nothing_runs(imported, folder):
     source = """
     import no_such_library as lib

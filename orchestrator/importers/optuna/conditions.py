@@ -17,8 +17,9 @@ from orchestrator.importers.optuna.walk.modules import Sources
 from orchestrator.importers.optuna.walk.values import NeedsDecision
 from orchestrator.recipes.function.optuna.spelling import param_key
 
-MAX_WALKS = 3000
-MAX_TOTAL_STEPS = 5_000_000
+MAX_WALKS = 1000
+MAX_TOTAL_STEPS = 2_000_000
+MAX_DECIDERS_PER_CONDITION = 5
 LABEL_SUFFIX = "_case"  # keeps a label apart from the keys of a spec, such as `scheduler`
 
 WrittenSpace = dict[str, object]
@@ -35,6 +36,18 @@ class Split:
 Rule = Split | Suggestion | None  # None says that the name is not asked for
 
 
+class _TooManyCombinations(SpecError):
+    """The deciders' values give more walks than can be made."""
+
+
+def explore(sources: Sources, name: str) -> "Exploration":
+    """Walk an objective. If its conditions have too many combinations, their suggestions become those of all trials."""
+    try:
+        return Exploration(sources, name, MAX_DECIDERS_PER_CONDITION)
+    except _TooManyCombinations:
+        return Exploration(sources, name, max_deciders=0)
+
+
 class Exploration:
     """The walks of one objective.
 
@@ -44,22 +57,23 @@ class Exploration:
         entered: The definitions of the functions that any walk has followed.
     """
 
-    def __init__(self, sources: Sources, name: str) -> None:
+    def __init__(self, sources: Sources, name: str, max_deciders: int) -> None:
         self.findings: list[Findings] = []
         self.entered: set[object] = set()
         self._sources = sources
         self._name = name
+        self._max_deciders = max_deciders
         self._steps = 0
         self.rules = self._explore({})
 
     def _explore(self, decisions: Mapping[str, int]) -> dict[str, Rule]:
         """Return the rules that hold under these decisions."""
         if len(self.findings) >= MAX_WALKS or self._steps > MAX_TOTAL_STEPS:
-            raise SpecError(
+            raise _TooManyCombinations(
                 f"The suggestions of {self._name} depend on too many combinations of {', '.join(decisions)}. "
                 "Write the spec by hand: a trial that lacks a param gives the line to add."
             )
-        walker = ProgramWalker(self._sources, self._name, decisions)
+        walker = ProgramWalker(self._sources, self._name, decisions, self._max_deciders)
         try:
             walker.walk_file()
             walker.walk_objective()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from orchestrator.core import usercode
 from orchestrator.core.errors import Problem, SpecError
-from orchestrator.importers.optuna.conditions import Exploration, SpaceWriter, WrittenSpace
+from orchestrator.importers.optuna.conditions import Exploration, SpaceWriter, WrittenSpace, explore
 from orchestrator.importers.optuna.methods import StudyMethods
 from orchestrator.importers.optuna.study import DIRECTIONS, directions_of
 from orchestrator.importers.optuna.suggestions import METHODS
@@ -30,7 +30,7 @@ def convert(reference: str, directions: Sequence[str] = ()) -> Imported:
         raise SpecError("--direction must be minimize or maximize.")
     sources = Sources(Path(file))
     try:
-        exploration = Exploration(sources, name)
+        exploration = explore(sources, name)
     except (TooLong, RecursionError):
         message = "The program is too long to follow. Write the spec by hand: a trial gives each line that it lacks."
         raise SpecError(message, file) from None

@@ -57,14 +57,16 @@ class ProgramWalker(Walker):
     Args:
         name: The objective's name, or "" for whichever function the first study is given.
         decisions: For each decider that has been given a value, the position of that value.
+        max_deciders: A condition on more deciders than this is treated as one that cannot be worked out.
     """
 
-    def __init__(self, sources: Sources, name: str, decisions: Mapping[str, int]) -> None:
+    def __init__(self, sources: Sources, name: str, decisions: Mapping[str, int], max_deciders: int = 0) -> None:
         super().__init__(sources)
         self.findings = Findings()
         self.value_counts: dict[str, int] = {}  # of each name that has been suggested
         self._name = name
         self._decisions = decisions
+        self._max_deciders = max_deciders
         self._main = self.new_module(sources.entry_file, "__main__")
         self._start = Call(arguments=[], keywords={}, node=ast.Module([], []), file=sources.entry_file)
         self._trial = TrialValue()
@@ -184,7 +186,7 @@ class ProgramWalker(Walker):
         if is_settled:  # as in Optuna, the first call for a name holds
             return self._given[str(name)]
         for doubt in memory.doubts:
-            if doubt.deciders:
+            if 0 < len(doubt.deciders) <= self._max_deciders:
                 raise NeedsDecision(min(doubt.deciders))
         if not isinstance(name, str):
             memory.require_decided(name)

@@ -73,7 +73,8 @@ def _is_called_trial(parameter: inspect.Parameter) -> bool:
 
 def _is_for_optuna_trial(function: UserFunction, first: inspect.Parameter, has_study: bool) -> bool:
     """Tell whether a first parameter is for Optuna's trial, by its use, or else its name or the file's imports."""
-    members = _members_used(function, first.name)
+    helper_levels = 0 if first.name in PARAMS_NAMES else MAX_HELPER_DEPTH  # a config goes to many, and that takes time
+    members = _members_used(function, first.name, helper_levels)
     if any(member.startswith(OPTUNA_MEMBERS) for member in members):
         return True
     if not MAPPING_MEMBERS.isdisjoint(members) or first.name in PARAMS_NAMES:
@@ -84,7 +85,8 @@ def _is_for_optuna_trial(function: UserFunction, first: inspect.Parameter, has_s
     if inner is None or first.kind is first.VAR_POSITIONAL:
         return False
     suggests = any(name.startswith(OPTUNA_MEMBERS) for name in inner.__code__.co_names)
-    return suggests or isinstance(inner.__globals__.get("optuna"), ModuleType)
+    imports_only_optuna = "optuna" in inner.__globals__ and inner.__globals__.keys().isdisjoint(("ray", "tune"))
+    return suggests or imports_only_optuna
 
 
 def _plain_function(function: object) -> FunctionType | None:
@@ -101,7 +103,7 @@ def _plain_function(function: object) -> FunctionType | None:
     return _plain_function(method) if isinstance(method, FunctionType) else None
 
 
-def _members_used(function: object, parameter: str, depth: int = 0) -> set[str]:
+def _members_used(function: object, parameter: str, helper_levels: int = MAX_HELPER_DEPTH) -> set[str]:
     """Return the attributes of a parameter that a function and its helpers use, with `[]` for use as a mapping."""
     inner = _plain_function(function)
     tree = _syntax_tree(inner.__code__) if inner else None
@@ -118,13 +120,13 @@ def _members_used(function: object, parameter: str, depth: int = 0) -> set[str]:
         elif isinstance(node, ast.Subscript | ast.keyword) and is_parameter(node.value):
             if isinstance(node, ast.Subscript) or node.arg is None:
                 members.add("[]")
-        elif isinstance(node, ast.Call) and depth < MAX_HELPER_DEPTH:
+        elif isinstance(node, ast.Call) and helper_levels:
             positions = [position for position, argument in enumerate(node.args) if is_parameter(argument)]
             names = [keyword.arg for keyword in node.keywords if keyword.arg and is_parameter(keyword.value)]
             helper = _global_named(node.func, inner) if positions or names else None
             if callable(helper):
                 names += [item.name for index, item in enumerate(_positional_parameters(helper)) if index in positions]
-                members.update(*(_members_used(helper, name, depth + 1) for name in names))
+                members.update(*(_members_used(helper, name, helper_levels - 1) for name in names))
     return members
 
 

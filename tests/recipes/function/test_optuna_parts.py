@@ -80,8 +80,9 @@ def test_the_objective_is_what_the_file_gives_to_optimize(write, name, source):
 
 @pytest.mark.parametrize("signature", ["config", "params, trial", "p, trial=None"])
 def test_a_function_that_takes_params_is_no_objective_beside_a_study(write, signature):
-    file = write(f"import optuna\ndef train({signature}): pass\noptuna.create_study().optimize(lambda t: train({{}}))")
-    assert find_study_file(f"{file}:train") is None
+    study = "optuna.create_study().optimize(lambda t: train({}), n_trials=1)"
+    file = write(f"import optuna\ndef train({signature}): 1 / 0\n{study}")
+    assert load_objective(find_study_file(f"{file}:train")).__name__ == "train"
 
 
 def test_arguments_that_nothing_gives_are_refused_by_the_plan(write):

@@ -30,7 +30,7 @@ class _UnopenedStorage(InMemoryStorage):
 
 
 def load_objective(study_file: StudyFile) -> UserFunction:
-    """Return the objective as a function of a trial alone. Raises TrialError if the file gives none."""
+    """Return the named function, and an objective as a function of a trial alone. Raises TrialError if it is none."""
     module = usercode.imported_module(study_file.file)
     if module is None or OBJECTIVE not in vars(module):
         interceptor = _Interceptor(study_file)
@@ -39,7 +39,7 @@ def load_objective(study_file: StudyFile) -> UserFunction:
             if study_file.needs_main_block and not interceptor.has_ended_file:
                 interceptor.run_main_block(module)
         objective = interceptor.objective or usercode.load(f"{study_file.file}:{study_file.name}")
-        if inspect.isclass(objective) or not accepts(objective, argument_count=1):
+        if study_file.names_objective and not _takes_only_a_trial(objective):
             raise TrialError(needs_arguments(study_file.name, study_file.file) + interceptor.exit_remark)
         vars(module)[OBJECTIVE] = objective
     loaded: UserFunction = vars(module)[OBJECTIVE]
@@ -94,9 +94,12 @@ class _Interceptor:
         """End the file if this is the search of the objective. Another study's is skipped."""
         name = self._study_file.name
         named = getattr(usercode.imported_module(self._study_file.file), name, None)
-        if _wraps(func, name, named):
+        if not self._study_file.names_objective:
+            if named is None:
+                return
+        elif _wraps(func, name, named):
             self.objective = func
-        elif inspect.isclass(named) or not callable(named) or not accepts(named, argument_count=1):
+        elif not _takes_only_a_trial(named):
             return  # the file has yet to make the objective
         self.has_ended_file = True
         raise usercode.EndOfImport
@@ -104,6 +107,10 @@ class _Interceptor:
     def _ask(self, *_arguments: object, **_keywords: object) -> None:
         self.has_ended_file = True
         raise usercode.EndOfImport
+
+
+def _takes_only_a_trial(function: object) -> bool:
+    return callable(function) and not inspect.isclass(function) and accepts(function, argument_count=1)
 
 
 def _in_memory(storage: object) -> InMemoryStorage:

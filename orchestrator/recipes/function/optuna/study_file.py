@@ -34,12 +34,21 @@ class StudyFile:
         """The statements of the main block."""
         return ast.Module(body=[statement for guard in self._guards for statement in guard.body], type_ignores=[])
 
-    def is_about_a_study(self) -> bool:
-        """Tell whether the file makes or runs a study, and the named function is not one that takes our params."""
+    def has_study(self) -> bool:
+        """Tell whether the file makes or runs a study at all."""
         called = set(_called_names(ast.walk(self._tree)))
-        has_study = not called.isdisjoint(STUDY_FUNCTIONS) or ("optimize" in called and _suggests(self._tree))
-        if not has_study or self._definition is None:
-            return has_study
+        return not called.isdisjoint(STUDY_FUNCTIONS) or ("optimize" in called and _suggests(self._tree))
+
+    def searches_on_import(self) -> bool:
+        """Tell whether code outside the main block calls `optimize`."""
+        statements = [node for node in self._top_level if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
+        return any(_optimized(self._reached_from(statements)))
+
+    @functools.cached_property
+    def names_objective(self) -> bool:
+        """Whether the named function may be the study's objective, as opposed to one that takes our params."""
+        if self._definition is None:
+            return True
         parameters = _parameter_names(self._definition)
         if _suggests_with(self._definition, parameters) or self._is_given_by_name(ast.walk(self._tree)):
             return True
@@ -79,7 +88,7 @@ class StudyFile:
     def needs_main_block(self) -> bool:
         """Whether the main block must run up to its `optimize`, since it builds or prepares the objective."""
         reached = self._reached_from(self._guards)
-        if not any(_optimized(reached)):
+        if not self.names_objective or not any(_optimized(reached)):
             return False
         set_by_block = _names_set_by(self._guards)
         set_by_block |= {name for node in reached if isinstance(node, ast.Global) for name in node.names}
@@ -93,11 +102,9 @@ class StudyFile:
 
     def find_problem(self) -> str | None:
         """Say why the objective cannot be called with a trial alone, or return None."""
-        statements = [node for node in self._top_level if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
-        is_wrapped_by_file = self.needs_main_block or any(_optimized(self._reached_from(statements)))
-        return (
-            needs_arguments(self.name, self.file) if self._required_arguments() > 1 and not is_wrapped_by_file else None
-        )
+        if self._required_arguments() <= 1 or self.needs_main_block or self.searches_on_import():
+            return None
+        return needs_arguments(self.name, self.file)
 
 
 def needs_arguments(name: str, file: str) -> str:
@@ -109,7 +116,7 @@ def needs_arguments(name: str, file: str) -> str:
 
 
 def find_study_file(reference: str) -> StudyFile | None:
-    """Return the file of `FILE.py:NAME` if NAME is the objective of an Optuna study in it, and otherwise None."""
+    """Return the file of `FILE.py:NAME` if NAME is the objective of a study in it, or importing it runs a study."""
     file, _, name = reference.rpartition(":")
     try:
         return _read(file, name, os.stat(file).st_mtime_ns)
@@ -124,7 +131,8 @@ def _read(file: str, name: str, _modified_ns: int) -> StudyFile | None:
     if b"_study" not in source and b"optimize" not in source:
         return None
     study_file = StudyFile(source, file, name)
-    return study_file if study_file.is_about_a_study() else None
+    matters = study_file.has_study() and (study_file.names_objective or study_file.searches_on_import())
+    return study_file if matters else None
 
 
 def _is_main_guard(test: ast.expr) -> bool:
