@@ -20,12 +20,12 @@ from orchestrator.core.records import Metrics
 from orchestrator.core.redaction import Redactor, secrets_among
 from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.scoring.state import missing_objective_error
+from orchestrator.core.series import series_error, series_table
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import flatten, format_value, is_within
 from orchestrator.driver.assignments import build_assignment
-from orchestrator.driver.policies import reports
+from orchestrator.driver.policies import folds, reports
 from orchestrator.outcomes import sweep_outcome
-from orchestrator.recipes.capture.readings import Stream
 from orchestrator.spec import written_secrets
 from orchestrator.spec.axes import Axis, Choice, Grid, Setting, Variants
 from orchestrator.spec.document import Document
@@ -179,7 +179,6 @@ class ConsoleLink:
         # Numbers captured from the program's output come again in logs and reports, and are not shown or counted
         # twice. They are kept as reprs, so that NaN matches NaN.
         self._captured_values: set[str] = set()
-        self._objective_sources: dict[str, str] = {}  # for each objective's name, where its values are captured from
         self._warned_topics: set[str] = set()
         self._failure = ""  # why a sweep would have ended the trial, or empty if it would not
         self._has_asked_for_weights = False  # whether an answer has told the trial to save its weights
@@ -207,9 +206,10 @@ class ConsoleLink:
                 self._on_report(message)
             case records.Log():
                 self._on_log(message)
-            case messages.ProfileUpdate() if message.profile.get("streams"):
-                streams = message.profile["streams"]
-                self._objective_sources = {name: Stream(*stream).description for name, stream in streams.items()}
+            case records.SeriesRead():
+                self._record.series = message.choices
+            case records.ScoredAtLast():
+                self._record.sweep_scores_last = True
             case records.Retraction():
                 self._record.reports.clear()
                 self.say("The reports so far are taken back, since the objective is now read in another way.")
@@ -273,6 +273,8 @@ class ConsoleLink:
         if reports.repeats_last_report(message, earlier):
             return
         report = dataclasses.replace(message.report, weights=None)
+        if message.returned and folds.returns_mean_of_folds(self._record, report, self._objective_names[0]):
+            self._record.sweep_scores_last = True
         line = f"REPORT at step {report.step}: {self._format_metrics(report.metrics)}"
         given_directly = self._without_captured(report.metrics)
         if given_directly:
@@ -329,17 +331,30 @@ class ConsoleLink:
         print(self._metric_table(), flush=True)
         if self._failure:
             raise SweepError(self._failure)
+        self._print_series()
         self._record.state = "completed"
+        if self._recipe.takes_params and folds.ends_with_mean_of_folds(self._record, [], self._objective_names[0]):
+            self._record.sweep_scores_last = True
         scored = score_trial(self._record, self._objectives)
         if not scored.report:
             raise SweepError(missing_objective_error(self._objective_names, self._record.reports, returned))
         scores = []
         for name, score in scored.scores(self._objectives).items():
-            source = f" (from {self._objective_sources[name]})" if name in self._objective_sources else ""
+            source = f" (from {self._record.series[name]['counted']})" if name in self._record.series else ""
             scores.append(f"{name} = {format_value(score)}{source}")
         report_count = format_count(len(self._record.reports), "report")
         line = f"Score: {', '.join(scores)} at step {scored.report.step}, of {report_count}. Nothing was stored."
         print(printable(line))
+
+    def _print_series(self) -> None:
+        """Print the series of each objective that has several. Raises SweepError where a sweep would stop for them."""
+        for objective in self._objectives:
+            choice = self._record.series.get(objective.metric)
+            error = series_error(objective.metric, choice, objective.series) if choice else None
+            if error:
+                raise SweepError(error)
+            if choice and len(choice["series"]) > 1:
+                print(f"The series of {objective.metric}:\n{series_table(choice)}\n", flush=True)
 
     def _metric_table(self) -> str:
         """Return a table with a row for each metric and source, or an empty text if there were no metrics."""

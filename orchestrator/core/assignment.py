@@ -112,6 +112,7 @@ class Judging:
     """How the trial's reports are scored and judged."""
 
     objectives: tuple[str, ...] = ()  # the names of their metrics
+    series: dict[str, str] = field(default_factory=dict)  # `objective.series`, by metric, where it is written
     scored_by: ScoredBy = ""
     every_report: bool = False  # whether each report waits for the scheduler's answer
     mutates: bool = False  # whether the scheduler changes values in mid-run, for which it resumes trials often

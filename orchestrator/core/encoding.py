@@ -34,6 +34,7 @@ KINDS: dict[str, Any] = {
     "used": records.Used,
     "restamped": records.Restamped,
     "accepted": records.Accepted,
+    "series": records.SeriesRead,
     "unsaved": records.Unsaved,
     "final weights": records.FinalWeights,
     "scored at last": records.ScoredAtLast,

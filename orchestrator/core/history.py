@@ -122,9 +122,9 @@ class History:
             trial.show_status(trial.ledger_status)
         apply_record(trial, record)
         self.counts[trial.state] += 1
-        if isinstance(record, records.StateChange):
+        if isinstance(record, records.StateChange | records.SeriesRead):
             self._judge(trial)
-        if isinstance(record, records.StateChange | records.ScoredAtLast):
+        if isinstance(record, records.StateChange | records.SeriesRead | records.ScoredAtLast):
             self._weigh_evidence(trial)
         if isinstance(record, records.Start):
             self._inherit_from_donor(trial, record)

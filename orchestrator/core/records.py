@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
 from orchestrator.core.reads import Ranges, Read
+from orchestrator.core.series import SeriesChoice
 
 State = Literal["pending", "running", "paused", "completed", "pruned", "diverged", "cancelled", "failed"]
 # Why a trial was paused or cancelled. After "lost", "drain" and "outage" it goes on in the same run.
@@ -237,6 +238,14 @@ class ScoredAtLast:
 
 
 @dataclass(slots=True)
+class SeriesRead:
+    """Says from which series of the user's program each objective was read, and which others there were."""
+
+    id: str
+    choices: dict[str, SeriesChoice]  # by the objective's metric
+
+
+@dataclass(slots=True)
 class Retraction:
     """The trial's reports so far do not count: they were misread, or its program has `restarted` from nothing."""
 
@@ -364,7 +373,17 @@ class Abandoned(StateChange):
 
 # A worker sends these as they are, and the driver only passes them on to the ledger.
 WorkerRecord = (
-    Log | Artifact | Checkpoint | Warned | Attribution | Retraction | Params | Measured | ScoredAtLast | Unsaved
+    Log
+    | Artifact
+    | Checkpoint
+    | Warned
+    | Attribution
+    | Retraction
+    | Params
+    | Measured
+    | ScoredAtLast
+    | SeriesRead
+    | Unsaved
 )
 DriverRecord = Note | Start | Drop | SetAside | StateChange | Verdict | Refresh | MicroBatch | Used | FinalWeights
 Record = Run | RunEnd | Pin | Restamped | Definition | Report | Imported | DriverRecord | WorkerRecord

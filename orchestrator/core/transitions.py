@@ -36,6 +36,7 @@ def _start(trial: TrialRecord, start: records.Start) -> None:
     trial.reason = None
     trial.error = None
     trial.verdict = None
+    trial.series = {}
     trial.device = start.device
     trial.precision = start.precision
     trial.spans.append(Span(slot=start.slot, start=start.time, number=trial.count))
@@ -170,6 +171,10 @@ def _scored_at_last(trial: TrialRecord, record: records.ScoredAtLast) -> None:
     trial.scored_at_last = True
 
 
+def _series_read(trial: TrialRecord, record: records.SeriesRead) -> None:
+    trial.series = record.choices
+
+
 def _retraction(trial: TrialRecord, retraction: records.Retraction) -> None:
     """Take back all of the trial's reports, because its program restarted from nothing or its metrics were misread.
 
@@ -243,6 +248,7 @@ _TRANSITIONS: dict[type, Callable[[TrialRecord, Any], None]] = {
     records.Unsaved: _unsaved,
     records.FinalWeights: _final_weights,
     records.ScoredAtLast: _scored_at_last,
+    records.SeriesRead: _series_read,
     records.Retraction: _retraction,
     records.StateChange: _state_change,
     records.Abandoned: _state_change,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, get_args
 from orchestrator.core import records
 from orchestrator.core.reads import Ranges, merge_ranges
 from orchestrator.core.records import Checkpoint, Definition, Exploit, Reason, Report, State, StateChange
+from orchestrator.core.series import SeriesChoice
 from orchestrator.core.usage import Bill, Usage
 from orchestrator.core.values import is_number
 
@@ -112,6 +113,7 @@ class TrialRecord(Definition):
     void_logs: int = 0  # the number of the last record that took logs back too
     scored_at_last: bool = False  # it has said that its program is scored by its last value
     sweep_scores_last: bool = False  # what all trials together show of that. The history sets it. Not stored
+    series: dict[str, SeriesChoice] = field(default_factory=dict)  # how its latest attempt read each objective
     cache: dict[str, Any] = field(default_factory=dict)  # for what is costly to derive. It is not stored
     stored_status: Status | None = None  # the ledger's, only while the present objectives give another. Not stored
 

@@ -73,6 +73,7 @@ def build_assignment(
         fork_plan=fork_plan or ForkPlan(),
         judging=Judging(
             objectives=tuple(objective.metric for objective in settings.objective),
+            series={objective.metric: objective.series for objective in settings.objective if objective.series},
             scored_by=scored_by(settings.objective),
             every_report=judge_every_report,
             mutates=settings.scheduler.kind.mutates,

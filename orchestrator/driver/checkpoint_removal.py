@@ -40,12 +40,15 @@ class CheckpointRemover:
         where they are, but it is no longer the trial's result, and no trial starts from it.
         """
         for checkpoint in list(record.checkpoints.values()):
-            if kept_reports is not None and checkpoint.reports <= kept_reports:
-                continue
-            if (record.id, checkpoint.name) in self._protected:
-                self._journal.emit(SetAside(id=record.id, name=checkpoint.name))
-            else:
-                self._journal.drop(record.id, checkpoint.name)
+            if kept_reports is None or checkpoint.reports > kept_reports:
+                self.drop_one_void(record, checkpoint.name)
+
+    def drop_one_void(self, record: TrialRecord, name: str) -> None:
+        """Drop a checkpoint whose report is taken back, or set it aside if it is protected."""
+        if (record.id, name) in self._protected:
+            self._journal.emit(SetAside(id=record.id, name=name))
+        else:
+            self._journal.drop(record.id, name)
 
     def drop_damaged(self, trial_id: str, name: str) -> None:
         """Drop a checkpoint that has lost files or bytes, even if it is protected."""

@@ -8,13 +8,14 @@ import dataclasses
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from orchestrator.core import messages, records
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import Action, Answer, AttemptEnded, GroupReady, Message, Reported
 from orchestrator.core.records import Checkpoint, Report, Retraction, StateChange, Verdict, Warned
 from orchestrator.core.scoring.objective import has_finite_values
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.driver import unused_seed
 from orchestrator.driver.assignments import FileTransfer
 from orchestrator.driver.attempt_start import AttemptStarter
@@ -24,9 +25,11 @@ from orchestrator.driver.checkpoints import CheckpointHandler
 from orchestrator.driver.micro_batches import MicroBatchLimits
 from orchestrator.driver.pauses import PauseTimer
 from orchestrator.driver.policies import attempt_end, giving_up, reports, stops
+from orchestrator.driver.policies.folds import ends_with_mean_of_folds, returns_mean_of_folds
 from orchestrator.driver.program_profiles import ProgramProfiles, restart_note
 from orchestrator.driver.read_intake import used_record
 from orchestrator.driver.report_weights import ReportWeights
+from orchestrator.driver.series_choices import KnownSeries, reason_to_stop
 from orchestrator.driver.trial_warnings import TrialWarnings
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.candidate import Candidate
@@ -68,9 +71,11 @@ class Coordinator:
         self._remover = CheckpointRemover(journal)
         self._announced_on_target: Candidate | None = None
         self._scores_last = journal.history.scores_last
+        self._series = KnownSeries(journal, planner.objectives)
         self._use_planner(planner)
         for replicates in planner.groups.values():
             self._give_up_if_seed_is_unused(replicates)
+        self._stop_if_series_is_unclear(self._records())
 
     def _use_planner(self, planner: Planner) -> None:
         """Set up all that depends on the spec, which an update can replace."""
@@ -79,6 +84,7 @@ class Coordinator:
         self.limits = planner.settings.limits
         self._sharing = planner.sharing
         self._profiles.recall(planner.trials.values(), planner.history)
+        self._series.recall(self._records())
         self._retention = Retention(planner)
         self._pause_timer = PauseTimer(planner)
         self._branching = Branching(planner, self._retention)
@@ -86,6 +92,9 @@ class Coordinator:
         self._starter = AttemptStarter(
             self.journal, self._remover, planner, self._branching, self._micro_batches, self._profiles
         )
+
+    def _records(self) -> Iterator[TrialRecord]:
+        return (trial.record for trial in self.planner.trials.values())
 
     def replan(self, planner: Planner) -> int:
         """Go on under an edited spec. Pause the running trials that it has no use for, and return their number."""
@@ -121,6 +130,7 @@ class Coordinator:
         self.warnings.store_deferred(attempt.id)
         attempt.step = attempt.trial.record.step
         self._sharing.refresh()
+        self._profiles.update(attempt, {"series": self._series.profile_of(attempt.trial.record)})
         if start.micro_batch:
             self.journal.emit(start.micro_batch)
         return self._starter.assignment(attempt, start, files_for(attempt.spec))
@@ -150,7 +160,7 @@ class Coordinator:
                 self._on_retraction(attempt, message)
             case messages.ReadsSeen():
                 self.journal.emit(used_record(attempt.id, attempt.spec, message.reads, self.journal.history.reads))
-            case records.Artifact() | records.Attribution() | records.Params():
+            case records.Artifact() | records.Attribution() | records.Params() | records.SeriesRead():
                 self.journal.emit(message)
             case records.Unsaved():
                 recorded = [place for place in message.reports if place < len(attempt.trial.record.reports)]
@@ -181,7 +191,7 @@ class Coordinator:
             case messages.RunWarning():
                 self.warnings.warn_once(message.text)
             case messages.ProfileUpdate():
-                self._warn(attempt, self._profiles.update(attempt, message.profile))
+                self._profiles.update(attempt, message.profile)
             case messages.WroteOutside():
                 self._warn(attempt, self._profiles.note_write(attempt, message.path))
             case messages.Cancelled():
@@ -269,6 +279,8 @@ class Coordinator:
             return Answer(action=Action.STOP)
         if reports.repeats_last_report(message, record.reports):
             return Answer(action=Action.CONTINUE)
+        if message.returned and returns_mean_of_folds(record, message.report, self._objectives[0]):
+            self.handle(attempt, records.ScoredAtLast(id=record.id))
         self._warn(attempt, reports.self_resume_warning(message, record.reports, attempt.first_step))
         attempt.saves |= message.report.saves
         attempt.resumes = message.resumes
@@ -369,6 +381,7 @@ class Coordinator:
         # The step is stored only if training went beyond the step in the trial's record. 0 says that it did not.
         unrecorded_step = attempt.step if attempt.step > attempt.trial.record.step else 0
         self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time(), step=unrecorded_step))
+        self._compare_series(attempt)
         self._follow_scoring_rule()
         self._discard_broken_checkpoints(attempt, message)
         if change.state == "paused" and self._profiles.must_start_over(attempt):
@@ -382,6 +395,28 @@ class Coordinator:
         self._give_up_if_failing(attempt, message, change)
         self._give_up_if_seed_is_unused(self.planner.groups[attempt.trial.spec.group])
         self._pause_for_target()
+
+    def _compare_series(self, attempt: Attempt) -> None:
+        """Apply to the sweep what a trial that has just ended shows of the series that gives the score."""
+        record = attempt.trial.record
+        if attempt.spec.recipe.takes_params and ends_with_mean_of_folds(record, self._records(), self._objectives[0]):
+            self.journal.emit(records.ScoredAtLast(id=record.id))
+        if not record.series:
+            return
+        outranked = self._series.take_in(record, self._records())
+        if any(other is not record for other in outranked):
+            self.planner.rescore()
+            self._retention.forget_cutoffs()
+        self._stop_if_series_is_unclear([record])
+
+    def _stop_if_series_is_unclear(self, ended: Iterable[TrialRecord]) -> None:
+        """Start no more trials if the user must pick a series. Those that run may end, since their series are kept."""
+        reason = reason_to_stop(ended, self._records, self.planner.objectives)
+        if reason and not self.failure:
+            self.failure = reason
+            self.halted = True
+            if self.attempts:
+                log.warning(f"{reason}\nThe sweep stops when the running trials have ended.")
 
     def _record_final_weights(self, attempt: Attempt, has_completed: bool) -> None:
         """Give what an attempt's program has saved at its end to a report, or delete it if there is none for it."""

@@ -18,9 +18,9 @@ ProgramId = tuple[str, ...]  # the identities of a trial's input files
 class ProgramProfiles:
     """One profile for each program of a run.
 
-    A profile is a dict of JSON values, which the recipes fill in and read. The driver looks at two of its keys:
-    `phases` gives the phase that each metric was read from, and `restarts` says that the program cannot resume.
-    Only the latter is stored, since finding it out costs training. Each trial can find out the rest, only later.
+    A profile is a dict of JSON values, which the recipes fill in and read. The driver looks only at `restarts`,
+    which says that the program cannot resume. That is stored, since finding it out costs training. Each trial can find
+    out the rest, only later. `series` is filled in by the driver (see `series_choices`).
     """
 
     def __init__(self) -> None:
@@ -39,22 +39,9 @@ class ProgramProfiles:
         """Return what is known of the program that an attempt runs."""
         return self._profiles[_program_id(attempt.spec)]
 
-    def update(self, attempt: Attempt, learned: dict[str, Any]) -> Warned | None:
-        """Add what an attempt has learned to its program's profile.
-
-        Return a warning if it read a metric from another phase than earlier trials did, since their scores cannot be
-        compared. What the attempt has learned is then ignored, unless the earlier phase was "train". In that case it is
-        taken over, so that later trials read the metric from an evaluation.
-        """
-        profile = self.profile_of(attempt)
-        for metric, phase in learned.get("phases", {}).items():
-            earlier_phase = profile.get("phases", {}).get(metric, phase)
-            if earlier_phase != phase:
-                if earlier_phase == "train":
-                    profile.update(learned)
-                return _mixed_phases_warning(attempt.id, metric, phase, earlier_phase)
-        profile.update(learned)
-        return None
+    def update(self, attempt: Attempt, learned: dict[str, Any]) -> None:
+        """Add what an attempt has learned to its program's profile."""
+        self.profile_of(attempt).update(learned)
 
     def can_pause(self, attempt: Attempt) -> bool:
         """Tell whether pausing would keep the attempt's work: it can save, and is not known to ignore checkpoints."""
@@ -99,12 +86,3 @@ def _program_id(trial: TrialSpec) -> ProgramId:
 def _settings_digest(record: TrialRecord) -> str:
     """Return a digest of all the trial's keys. Some decide whether it resumes and yet do not count in its id."""
     return digest(record.config)
-
-
-def _mixed_phases_warning(trial_id: str, metric: str, phase: str, earlier_phase: str) -> Warned:
-    no_phase = "lines without a phase"
-    text = (
-        f"Trial {trial_id} has its {metric} from {phase or no_phase}, and earlier ones from "
-        f"{earlier_phase or no_phase}. Their scores cannot be compared. Set `metrics.patterns`."
-    )
-    return Warned(id=trial_id, text=text, topic="phases")

@@ -21,6 +21,7 @@ from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.driver import stale_trials
 from orchestrator.driver.coordinator import Coordinator
+from orchestrator.driver.series_choices import read_again
 from orchestrator.driver.stale_trials import OnStale
 from orchestrator.driver.unrecorded_trials import record_named_files
 from orchestrator.outcomes import spec_owner
@@ -157,6 +158,7 @@ def resume(
     staleness = staleness or Staleness.of(spec, journal.store, journal.history)
     members = stored_trials.members(configurations, journal.history)
     records = [record for record, _ in members]
+    read_again(journal, records, spec.settings.objective)
     stale = staleness.among(members)
     to_refresh = trials_to_rerun(spec, records, stale) if on_stale is OnStale.RERUN else {}
     counts = Counter("refreshed" if record.id in to_refresh else _treatment(record, spec) for record in records)

@@ -17,7 +17,7 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.usercode import CODE_KEY, SCRIPT_KEY, code_root
 from orchestrator.core.values import flatten, is_within
 from orchestrator.outcomes.changed_inputs import Change, ChangedInputs, Peers, verb_for
-from orchestrator.outcomes.logged_objectives import needs_new_reading
+from orchestrator.outcomes.logged_objectives import needs_new_reading, needs_other_series
 from orchestrator.outcomes.migrations.correction import Evidence
 from orchestrator.outcomes.migrations.corrections import corrections_since
 from orchestrator.recipes import registry
@@ -59,6 +59,7 @@ class Staleness:
         self.digests = Digests()
         self._recipe = registry.load_stored(recipe) if recipe else None
         self._metrics = tuple(objective.metric for objective in objectives)
+        self._objectives = objectives
         self._store = store
         self._viewpoints: list[Present] = []
         self._history = history
@@ -94,6 +95,8 @@ class Staleness:
         reasons = self._later_fixes(self._recipe, record, planned)
         if self._recipe.launches_process and needs_new_reading(record, self._metrics, self._store):
             reasons.append("their output was read for another objective")
+        if record.series and needs_other_series(record, self._objectives):
+            reasons.append("they were read from another series, and the values of the one that counts are not stored")
         if planned:
             reasons += _steps_shared_too_long(record, planned)
         if record.reads or record.modules:
@@ -177,7 +180,7 @@ class Staleness:
     def _later_fixes(self, recipe: Recipe[Any], record: TrialRecord, planned: TrialSpec | None) -> list[str]:
         """Return a reason for each fix to the recipe that came after the trial, and would have changed its result."""
         evidence = Evidence(
-            objectives=self._metrics,
+            objectives=self._objectives,
             output=functools.partial(self._store.output, record.id),
             code=functools.partial(self._present_code, record, planned),
             file=functools.partial(self._unchanged_input, record, planned),

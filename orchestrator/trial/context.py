@@ -13,6 +13,7 @@ from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import TrialError
 from orchestrator.core.messages import Message, SyncRequest
 from orchestrator.core.records import Artifact, Measured, Retraction
+from orchestrator.core.redaction import Redactor
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial import output_snapshot
@@ -98,6 +99,14 @@ class TrialContext:
     def inputs(self) -> InputGuard:
         """The guard that notices a change to the files from whose content the trial's id was computed."""
         return self.channel.inputs
+
+    def redact(self, text: str) -> str:
+        """Return a text without the secrets that the trial was given."""
+        return str(self._redactor(text))
+
+    @functools.cached_property
+    def _redactor(self) -> Redactor:
+        return Redactor(self._assignment.environment.secrets)
 
     def tell(self, message: Message) -> None:
         """Send a message to the driver if this is rank 0, and do nothing on the other ranks."""

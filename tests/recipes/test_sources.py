@@ -165,17 +165,17 @@ def test_weights_saved_to_a_path_that_all_trials_share(project, save, last, file
     assert torch.load(found)["net"]["bias"].item() == finished.trials[0]["score"] == 0.25 + min(last, 1)
 
 
-@pytest.mark.parametrize(("order", "state"), [([2, 0], "failed"), ([0, 2], "completed")])
-def test_a_trial_without_an_evaluation_is_not_scored_by_its_training_in_silence(project, order, state):
+@pytest.mark.parametrize("order", [[2, 0], [0, 2]])
+def test_a_trial_without_an_evaluation_is_not_scored_by_its_training(project, order):
     source = "import sys; print('train loss: 0.1'); print('val loss: 0.5\\n' * int(sys.argv[1][-1]))  # __main__"
     write(project, "script", source, params={}, space={"params.n": order}, scheduler="none")
     finished = project.run()
-    assert finished.by("params.n")[0]["state"] == state
-    assert ("from training" if state == "failed" else "cannot be compared") in " ".join(finished.json["warnings"])
+    assert finished.by("params.n")[0]["state"] == "failed" and finished.trials[0]["score"] == 0.5
+    assert "only in the series train-loss" in finished.by("params.n")[0]["error"]
 
 
 def test_a_returned_value_that_is_not_on_the_logged_curve_gets_a_warning(project):
-    source = "import tensorboardX\ndef main(config):\n    tensorboardX.SummaryWriter(config['out']).add_scalar('loss', 3)\n    return 0"
+    source = "import tensorboardX\ndef main(config):\n    tensorboardX.SummaryWriter(config['out']).add_scalar('loss', 3)\n    return 0.5"
     write(project, "function", source)
     assert "`metrics.from: tensorboard`" in " ".join(project.run().json["warnings"])
 

@@ -21,6 +21,7 @@ class Objective(Section):
     at: Literal["best", "last"] = key(
         "best", "Which of a trial's reports gives its score. If not written, only those with weights count."
     )
+    series: Text | None = key(None, "Which of a program's series of that name counts. By default the evident one.")
     smooth: PositiveInt = key(1, "Score and judge by the mean of the last this many reports.")
     target: float | None = key(None, "The sweep ends when a trial reaches this score.")
 
@@ -50,10 +51,12 @@ class Objective(Section):
         return self.sign * loss + 0.0  # adding zero turns -0.0 into 0.0
 
     def stored(self) -> dict[str, object]:
-        """Return the objective as the ledger records it, without a `smooth` of 1 or an `at` that is not written."""
+        """Return the objective as the ledger records it, without a `smooth`, an `at` or a `series` that is not set."""
         left_out = set() if self.smooth > 1 else {"smooth"}
         if not self.is_at_written:
             left_out.add("at")
+        if self.series is None:
+            left_out.add("series")
         return self.model_dump(exclude=left_out)
 
 

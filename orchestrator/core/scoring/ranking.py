@@ -13,6 +13,7 @@ from orchestrator.core.replicates import NO_REPLICATES, Replicates
 from orchestrator.core.scoring.curve import have_identical_curves
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.standing import FULL_RUN, FULL_TIME, ScoredTrial, score_trial
+from orchestrator.core.scoring.state import awaits_choice_of_series
 from orchestrator.core.trial_record import TrialRecord
 
 
@@ -64,11 +65,13 @@ class Ranking:
     order: list[ScoredTrial]  # best first
     groups: list[ScoredConfiguration]  # best first, and empty in a sweep without replicates
     pareto: list[ScoredTrial]  # the best trial of each configuration on the front, with several objectives
+    awaits_series: bool = False  # it is not known yet which series gives the scores, so no trial wins
 
     @property
     def best(self) -> ScoredTrial | None:
         """The winner, or None if no trial may win."""
-        return self.order[0] if self.order and self.order[0].may_win else None
+        has_winner = self.order and self.order[0].may_win and not self.awaits_series
+        return self.order[0] if has_winner else None
 
 
 def rank(
@@ -111,7 +114,13 @@ def rank_scored(scored: Iterable[ScoredTrial], objectives: Sequence[Objective], 
     order = [member for group in groups for member in group.members]
     # This sort is stable, so it only moves trials that may not win, such as a good configuration's failed replicate.
     order.sort(key=lambda item: item.tier)
-    return Ranking(order=order, groups=groups if replicates else [], pareto=[group.members[0] for group in front])
+    awaits_series = any(item.trial.series and awaits_choice_of_series(item.trial, objectives) for item in order)
+    return Ranking(
+        order=order,
+        groups=groups if replicates else [],
+        pareto=[] if awaits_series else [group.members[0] for group in front],
+        awaits_series=awaits_series,
+    )
 
 
 def score_configuration(

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.records import Report
 from orchestrator.core.scoring.objective import Objective, any_has_objectives, diverged_metric, scoring_rules
-from orchestrator.core.trial_record import Status, TrialRecord
+from orchestrator.core.series import series_error
+from orchestrator.core.trial_record import ENDED, Status, TrialRecord
 
 LACKED_OBJECTIVE = "did not report its objective, "  # in the error of such a trial, followed by the metric's name
 MAX_NAMES_SHOWN = 50
@@ -21,12 +22,17 @@ UNFINISHED_STATUS = Status(state="paused", reason="interrupt", error=None)
 def present_status(stored: Status, trial: TrialRecord, objectives: Sequence[Objective]) -> Status:
     """Return the status that a trial has under these objectives, given the one that the ledger holds.
 
+    - A trial that has ended with reports of another series than the one that counts has failed.
     - A trial with a NaN or infinite objective has diverged, however it went on.
     - A trial that another objective ended early is unfinished.
     - A trial that ran to its end without reporting the objective has failed.
     """
     if not objectives or stored.state in ("pending", "running"):
         return stored
+    if trial.series and stored.state in ENDED:
+        error = _wrong_series_error(trial, objectives)
+        if error:
+            return Status(state="failed", reason=None, error=error)
     metrics = [objective.metric for objective in objectives]
     for report in trial.reports:
         metric = diverged_metric(report.metrics, metrics)
@@ -37,6 +43,21 @@ def present_status(stored: Status, trial: TrialRecord, objectives: Sequence[Obje
     if stored.state == "completed" and trial.reports and not any_has_objectives(trial.reports, metrics):
         return Status(state="failed", reason=None, error=missing_objective_error(metrics, trial.reports))
     return stored
+
+
+def _wrong_series_error(trial: TrialRecord, objectives: Sequence[Objective]) -> str | None:
+    read = (objective for objective in objectives if objective.metric in trial.series)
+    errors = (series_error(objective.metric, trial.series[objective.metric], objective.series) for objective in read)
+    return next(filter(None, errors), None)
+
+
+def awaits_choice_of_series(trial: TrialRecord, objectives: Sequence[Objective]) -> bool:
+    """Tell whether a whole trial has shown several series of an objective, among which the user has yet to pick."""
+    for objective in objectives:
+        choice = trial.series.get(objective.metric)
+        if choice and choice["has_ended"] and not choice["evident"] and not objective.series:
+            return True
+    return False
 
 
 def _was_ended_by_another_objective(stored: Status, trial: TrialRecord, objectives: Sequence[Objective]) -> bool:

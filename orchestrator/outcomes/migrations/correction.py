@@ -1,15 +1,16 @@
 """Describes a fix that changed a recipe's results, and what can show whether it affects a stored trial."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.trial_record import TrialRecord
 
 
 class Evidence(NamedTuple):
     """The sources beside a trial's record that can show whether a fix affects it. Each is read only on demand."""
 
-    objectives: tuple[str, ...]  # the names of their metrics
+    objectives: Sequence[Objective]
     output: Callable[[], str]  # what rank 0 printed
     code: Callable[[], str]  # its script or function, and the local modules that it imported, as they are now
     file: Callable[[str], str | None]  # the path of the input under a key, if that still holds what the trial read

@@ -9,24 +9,12 @@ WORD = re.compile(r"\b[^\W\d]{2,}\b")
 REGEX_SYNTAX = re.compile(r"[][(){}.*+?^$|\\]")  # re.escape would also escape spaces, which is harder to read
 
 
-def pattern_advice(
-    line: str, objective: str, label: str | None = None, *, in_brackets: bool = False, any_gap: bool = False
-) -> str:
-    """Return a message that quotes the line, and gives a pattern for the number after the last label in it.
-
-    Args:
-        label: The word that the number follows. By default it is the objective's name.
-        in_brackets: The pattern is to read the second number of `0.3 (0.4)`.
-        any_gap: Other words may stand between the label and the number.
-    """
-    label = label or objective
-    if label not in line:
-        last_part = re.split(r"[ /.]", label)[-1]
-        label = last_part or label
+def pattern_advice(line: str, objective: str, label: str) -> str:
+    """Return a message that quotes the line, and gives a pattern for the first number after the last `label` in it."""
     landmark = _landmark_before(label, line)
     # The prefix keeps the pattern from matching other kinds of line, or an earlier label in this one.
     if not landmark:
-        prefix = "" if any_gap else r"^[^a-zA-Z]*"
+        prefix = ""
     elif landmark == label:
         prefix = r".*"
     else:
@@ -34,13 +22,7 @@ def pattern_advice(
 
     boundary = r"\b" if label[0].isalnum() else ""
     escaped_label = REGEX_SYNTAX.sub(r"\\\g<0>", label)
-    if any_gap:
-        gap = r"\D*?"
-    elif in_brackets:
-        gap = rf"\W*?{NUMBER}%?\s*\(\D*?"
-    else:
-        gap = r"\W*?"
-    pattern = f"{prefix}{boundary}{escaped_label}{gap}(?P<{objective}>{NUMBER})"
+    pattern = rf"{prefix}{boundary}{escaped_label}\D*?(?P<{objective}>{NUMBER})"
     return f"The line: `{shorten(line)}`. To say which number counts: {as_setting(pattern)}"
 
 

@@ -1,238 +1,239 @@
-"""Chooses the stream that each objective is read from, and warns when another stream might be meant.
+"""Chooses the series that gives an objective's score. docs/scripts.md states the rules for users.
 
-A stream is a source of metrics, such as the printed output or MLflow, with a shape and a phase (see `readings`). The
-program's profile is what earlier trials have learned of the user's program, which includes the streams that they chose.
+Each rule says when one series gives way to another. The rules are applied in order, to the series that are left. If
+one is left at the end, the choice is evident. If several are, only the user can tell.
 """
 
-import math
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-from orchestrator.core.config import did_you_mean
-from orchestrator.core.messages import ProfileUpdate, RunWarning
-from orchestrator.recipes.capture.advice import pattern_advice, shorten
-from orchestrator.recipes.capture.readings import BAR, FROM_CODE, HELD_OUT, LOOSE, MEAN, OTHER_RUN, Stream, Trust, Value
-from orchestrator.trial.trial import Trial
+from orchestrator.core.series import REPEAT, WORSE_PHASE
+from orchestrator.recipes.capture import readings
+from orchestrator.recipes.capture.candidates import Candidate, candidates_in, joined
+from orchestrator.recipes.capture.parts import is_mean_over, is_part
+from orchestrator.recipes.capture.readings import HELD_OUT, OUTPUT
+from orchestrator.recipes.capture.series import SeriesTable
+from orchestrator.recipes.capture.summary import Summary, Value
+from orchestrator.recipes.capture.trust import Trust
 
-LAST_RESORT = (BAR, OTHER_RUN)  # these are held back until the end, unless an earlier trial had nothing better
-MAX_LISTED_NAMES = 50
-SCORE_OF_CURVE: dict[str, Callable[[list[float]], float]] = {
-    "min": min,
-    "max": max,
-    "last": lambda numbers: numbers[-1],
-}
+PHASES = ("val", "test", "", "train")  # the likeliest to be meant comes first
+PERCENT = 100
+PART = "a part of a whole"
+
+
+class Loss(NamedTuple):
+    """Says that a series has given way to another."""
+
+    winner: Candidate
+    reason: str  # continues the sentence "It is not used, since it is ..."
 
 
 @dataclass
-class _Series:
-    """All that one stream has given for one objective."""
+class Choice:
+    """What the rules make of an objective's series."""
 
-    first_line: str
-    numbers: list[float] = field(default_factory=list)
+    candidates: list[Candidate]  # all of them, in the order of their first values
+    contenders: list[Candidate]  # those that no rule has set aside
+    losses: dict[str, Loss] = field(default_factory=dict)  # by the name of the series that gave way
 
-    def holds(self, number: float) -> bool:
-        """Tell whether the series has this number, allowing for the rounding of a printed value."""
-        return any(math.isclose(number, given, rel_tol=0.01, abs_tol=0.0051) for given in self.numbers)
+    @property
+    def evident(self) -> Candidate | None:
+        """The one series that counts, or None if there are none or several."""
+        return self.contenders[0] if len(self.contenders) == 1 else None
 
 
-class StreamChoice:
-    """The choice of a stream for each objective.
+def choose(table: SeriesTable, objective: str, trust: Trust, has_ended: bool) -> Choice:
+    """Apply the rules to an objective's series so far. `has_ended` says that the program has given all its values."""
+    rules = _Rules(trust, readings.phase_in_name(objective))
+    candidates = candidates_in(table, has_ended)
+    choice = Choice(candidates=candidates, contenders=list(candidates))
+    for reason, gives_way in rules.in_order():
+        if len(choice.contenders) > 1:
+            _apply(choice, reason, gives_way)
+    _join_the_ends(choice, rules, has_ended)
+    return choice
 
-    The most trusted stream that ever gives an objective wins, so an earlier choice may have to be taken back. To make
-    that rare, a stream that ranks below the expected one waits until the program has ended.
 
-    Attributes:
-        chosen: The stream that each objective is read from so far.
-        expected: The stream that each objective is expected from, as earlier trials have shown or by a guess.
-        names_by_source: How often each source has given each metric.
-    """
+def _apply(choice: Choice, reason: str, gives_way: Callable[[Candidate, Candidate], bool]) -> None:
+    """Set aside each contender that gives way to another. That one takes over its phase, if it has the same values."""
+    # Of a kind's many parts or runs, the first and the last stand for all.
+    rivals = [other for other in choice.contenders if other.run in (other.kind.runs[0], other.kind.runs[-1])]
+    taken_phases: dict[Candidate, str] = {}
+    for one in list(choice.contenders):
+        others = (other for other in rivals if other is not one and other.name not in choice.losses)
+        winner = next((other for other in others if gives_way(one, other)), None)
+        if not winner:
+            continue
+        choice.contenders.remove(one)
+        choice.losses[one.name] = Loss(winner=winner, reason=reason)
+        if one.phase and (reason == REPEAT or (reason == PART and is_mean_over(winner, one))):
+            taken_phases[winner] = min(one.phase, taken_phases.get(winner, one.phase), key=PHASES.index)
+    for winner, phase in taken_phases.items():
+        winner.phase = winner.phase or phase
 
-    def __init__(self, trial: Trial, trust: Trust) -> None:
-        self._trial = trial
-        self._context = trial.context
+
+class _Rules:
+    """The rules. Each method tells whether the series `one` gives way to the series `other`."""
+
+    def __init__(self, trust: Trust, phase_in_name: str) -> None:
         self._trust = trust
-        self._objectives = trial.context.judging.objectives
-        self._series: dict[str, dict[Stream, _Series]] = defaultdict(dict)  # by objective
-        self.chosen = _stored_streams(trial.context.resume.reader_state)
-        self.expected = _stored_streams(trial.context.options.program_profile)
-        self.names_by_source: dict[str, Counter[str]] = defaultdict(Counter)
+        self._phase_in_name = phase_in_name
 
-    def expect(self, stream: Stream) -> None:
-        """Guess that the objectives will come from this stream, unless something is expected of them already."""
-        self.expected = dict.fromkeys(self._objectives, stream) | self.expected
+    def in_order(self) -> Sequence[tuple[str, Callable[[Candidate, Candidate], bool]]]:
+        """Return each rule, with the reason that it gives."""
+        return (
+            ("not what `metrics` asks for", self._is_not_asked_for),
+            ("of another rank", self._is_of_another_rank),
+            ("an exit status", self._is_exit_status),
+            ("a remark", self._is_remark),
+            (PART, self._is_part),
+            ("less exact", self._is_less_exact),
+            (REPEAT, self._is_repeat),
+            (WORSE_PHASE, self._has_worse_phase),
+            ("from before training", self._precedes_training),
+        )
 
-    def record(self, value: Value, line: str) -> None:
-        """Remember that a stream has given this value, whether or not that stream is chosen.
+    def phase(self, curve: Candidate) -> str:
+        """Return the phase that the program has stated for a series, or else the one in the objective's name."""
+        return curve.phase or self._phase_in_name
 
-        This also warns if an objective comes in several phases, or if a metric that comes for the second time is named
-        almost like a missing objective. `line` is the printed line, or "" for a call to a library.
+    def may_share_phase(self, one: Candidate, other: Candidate) -> bool:
+        """Tell whether nothing says that two series are of different phases."""
+        return not self.phase(one) or not self.phase(other) or self.phase(one) == self.phase(other)
+
+    def _is_not_asked_for(self, one: Candidate, other: Candidate) -> bool:
+        if self._trust.is_set_by_user and one.label.source != other.label.source:
+            return self._trust.rank(other.label) < self._trust.rank(one.label)
+        return other.label.shape == readings.PATTERN and one.label.shape != readings.PATTERN
+
+    def _is_of_another_rank(self, one: Candidate, other: Candidate) -> bool:
+        return one.label.rank > 0 and one.label._replace(rank=0) == other.label and one.run.part in _parts_of(other)
+
+    def _is_exit_status(self, one: Candidate, other: Candidate) -> bool:
+        return one.label.source == "hydra" and one.summary.last.number == 0
+
+    def _is_remark(self, one: Candidate, other: Candidate) -> bool:
+        """A baseline, a standard deviation or a value from before training gives way to any other series."""
+        remarks = (readings.ASIDE, readings.INITIAL)
+        is_occasional = one.summary.count == 1 or one.summary.count == other.summary.count
+        return one.label.role in remarks and other.label.role not in remarks and is_occasional
+
+    def _is_part(self, one: Candidate, other: Candidate) -> bool:
+        return self.may_share_phase(one, other) and is_part(one, other, self.phase(one) == self.phase(other))
+
+    def _is_less_exact(self, one: Candidate, other: Candidate) -> bool:
+        """A bar, a nested run, a running mean and a line for each batch give way to a result of their phase."""
+        shapes_from_least_exact = (readings.OTHER_RUN, readings.BAR, readings.RUNNING_MEAN)
+        if one.label.shape not in shapes_from_least_exact:
+            is_for_each_epoch = other.has_epoch and not other.label.is_per_batch
+            return one.label.is_per_batch and is_for_each_epoch and self.phase(one) == self.phase(other)
+        as_rough = shapes_from_least_exact[: shapes_from_least_exact.index(one.label.shape) + 1]
+        if other.label.shape in as_rough:
+            return False
+        if one.label.shape == readings.RUNNING_MEAN:
+            is_for_each_pass = 2 * other.summary.count > one.summary.count
+            return is_for_each_pass and self.phase(one) == self.phase(other)
+        return self.phase(one) == self.phase(other) or not self.phase(one)
+
+    def _is_repeat(self, one: Candidate, other: Candidate) -> bool:
+        """A series gives way to one whose values it repeats. Of two sources with one curve, the less trusted does."""
+        if one.kind is other.kind or not self.may_share_phase(one, other):
+            return False
+        is_single = one.summary.count == 1
+        if one.label.source == other.label.source:
+            is_best_of_other = one.label.role == readings.BEST and other.summary.ends_or_peaks_at(one.summary.last)
+            return one.repeats(other) or (is_best_of_other and other.label.role != readings.BEST)
+        if is_single and other.summary.count > 1:
+            return other.summary.ends_or_peaks_at(one.summary.last)
+        is_less_trusted = self._trust.rank(one.label) > self._trust.rank(other.label)
+        return is_less_trusted and _are_one_curve(one.summary, other.summary)
+
+    def _has_worse_phase(self, one: Candidate, other: Candidate) -> bool:
+        """Validation comes first, then test, then a series without a phase, and then training.
+
+        A series without a phase gives way to no progress bar. And it may be validation itself, so `_is_test_of` and
+        `_is_training_beside` decide between it and a test.
         """
-        name_counts = self.names_by_source[value.stream.source]
-        name_counts[value.name] += 1
-        if value.name in self._objectives:
-            series_by_stream = self._series[value.name]
-            is_new_stream = value.stream not in series_by_stream
-            series_by_stream.setdefault(value.stream, _Series(first_line=line)).numbers.append(value.number)
-            if is_new_stream:
-                self._warn_of_phases(value.name)
-        elif name_counts[value.name] == 2:
-            self._warn_of_similar_name(value)
-
-    def must_wait(self, value: Value) -> bool:
-        """Tell whether an objective's value is held back until the end, since a better stream may still come."""
-        if value.name in self.chosen:
+        phases = (self.phase(one), self.phase(other))
+        if phases == ("test", ""):
+            return _is_test_of(one, other)
+        if phases == ("", "test"):
+            return _is_training_beside(one, other)
+        if not phases[0] and other.label.shape == readings.BAR:
             return False
-        expected = self.expected.get(value.name)
-        if expected:
-            return self._trust.rank(value.stream) > self._trust.rank(expected)
-        return value.stream.shape in LAST_RESORT
+        return PHASES.index(phases[0]) > PHASES.index(phases[1])
 
-    def is_summary(self, value: Value) -> bool:
-        """Tell whether a value only repeats the score of the curve so far, as a closing line such as `best=0.3` does.
-
-        That is assumed if it is the first value of a more trusted stream from another source, and equals the score of
-        the chosen stream's curve. Choosing that stream would replace a whole curve by one point. The value must have
-        been recorded already.
-        """
-        chosen = self.chosen.get(value.name)
-        series_by_stream = self._series.get(value.name, {})
-        score_of = SCORE_OF_CURVE.get(self._context.judging.scored_by)
-        if not score_of or not chosen or chosen not in series_by_stream or chosen.source == value.stream.source:
-            return False
-        curve = series_by_stream[chosen].numbers
-        is_first = len(series_by_stream[value.stream].numbers) == 1
-        if not is_first or len(curve) <= 1 or self._trust.rank(value.stream) >= self._trust.rank(chosen):
-            return False
-        return math.isclose(value.number, score_of(curve), rel_tol=1e-3, abs_tol=5.1e-5)
-
-    def best_stream(self, objective: str) -> Stream | None:
-        """Return the most trusted stream that has given the objective, if any has."""
-        return min(self._series[objective], key=self._trust.rank, default=None)
-
-    def lacks_evaluation(self, objective: str) -> bool:
-        """Tell whether the objective has only come from training, while other trials had it from an evaluation."""
-        best = self.best_stream(objective)
-        expected = self.expected.get(objective)
-        return bool(best and expected and best.phase == "train" and expected.phase in HELD_OUT)
-
-    def choose_if_better(self, objective: str, stream: Stream) -> bool:
-        """Choose the stream for the objective if none is chosen yet, or if it is more trusted than the chosen one.
-
-        Return True only if it replaces an earlier choice, whose reports the caller must then take back. The driver is
-        told of such a change, so that later trials expect the new stream.
-        """
-        previous = self.chosen.get(objective)
-        if previous and self._trust.rank(previous) <= self._trust.rank(stream):
-            return False
-        self.chosen[objective] = stream
-        if previous:
-            self._update_program_profile()
-        return previous is not None
-
-    def chosen_as_json(self) -> dict[str, list[str]]:
-        """Return the chosen streams as a checkpoint and the program's profile hold them."""
-        return {objective: list(stream) for objective, stream in self.chosen.items()}
-
-    def finish(self) -> None:
-        """Once the program has ended without an error, tell the driver the final choice, and warn if it is doubtful."""
-        self._update_program_profile(has_ended=True)
-        for objective, stream in self.chosen.items():
-            for topic, text in self._final_warnings(objective, stream):
-                self._trial.warn(text, f"{topic} of {objective}")
-
-    def check_returned(self, objective: str, returned: float) -> None:
-        """Warn if the value that a function has returned is not on a curve that it gave to a library."""
-        for stream, series in self._series[objective].items():
-            if stream.shape not in LAST_RESORT and not series.holds(returned):
-                self._trial.warn(
-                    f"{objective} is what the function returns, {returned:g}. "
-                    f"In {stream} it ends at {series.numbers[-1]:g}. {_how_to_choose(stream)}",
-                    f"source of {objective}",
-                )
-
-    def explain_missing_objective(self) -> str:
-        """Return the error for a trial without a report. It continues a subject such as "The script"."""
-        missing = (name for name in self._objectives if name not in self.chosen)
-        objective = next(missing, self._objectives[0])
-        if self.lacks_evaluation(objective):
-            return f"did not report its objective, {objective}, except from training. Other trials had an evaluation."
-        sentences = [f"did not report its objective, {objective}."]
-        known_names: set[str] = set()
-        for source, names in self.names_by_source.items():
-            known_names.update(names)
-            sentences.append(f"From {source}: {', '.join(sorted(names)[:MAX_LISTED_NAMES])}.")
-        return " ".join(sentences) + did_you_mean(objective, known_names)
-
-    def _update_program_profile(self, has_ended: bool = False) -> None:
-        """Tell the driver the chosen streams, if that is news, so that later trials expect them."""
-        profile: dict[str, object] = {"streams": self.chosen_as_json()}
-        if has_ended:
-            profile["phases"] = {objective: stream.phase for objective, stream in self.chosen.items()}
-        is_known = profile.items() <= self._context.options.program_profile.items()
-        if self.chosen and self.names_by_source and not is_known:
-            self._context.tell(ProfileUpdate(profile))
-
-    def _warn_of_similar_name(self, value: Value) -> None:
-        """Warn if a metric's name differs from that of a missing objective only in case and punctuation."""
-        for objective in self._objectives:
-            if _letters(objective) == _letters(value.name) and not self._series[objective]:
-                text = f"No trial has given {objective} yet, but {value.stream} has {value.name}."
-                self._context.tell(RunWarning(f"{text} Is that the objective?"))
-
-    def _warn_of_phases(self, objective: str) -> None:
-        """Warn if the best source gives the objective in several phases, such as training and validation."""
-        best = self.best_stream(objective)
-        if not best:
-            return
-        series_by_stream = self._series[objective]
-        phases = dict.fromkeys(stream.phase for stream in series_by_stream if stream.source == best.source)
-        if len(phases) < 2:
-            return
-        used_phase = best.phase or "the one without a name"
-        other_phases = " and ".join(phase or "none" for phase in phases if phase != best.phase)
-        text = f"{objective} comes in several phases. It is read from {used_phase}, and not from {other_phases}."
-        line = series_by_stream[best].first_line
-        if line:
-            text += f" {pattern_advice(line, objective)}"
-        self._trial.warn(text, f"phases of {objective}")
-
-    def _final_warnings(self, objective: str, chosen: Stream) -> Iterator[tuple[str, str]]:
-        """Yield the topic and the text of each warning about the stream that an objective was read from."""
-        used = self._series[objective].get(chosen, _Series(first_line=""))
-        if chosen.shape == BAR:
-            text = f"{objective} is read from a progress bar, which rounds it, and may show one batch"
-            yield "bar", f"{text}: `{used.first_line}`"
-        if chosen.shape == OTHER_RUN:
-            yield "run", f"The trial's own run has no {objective}, so it is read from {chosen}, as one curve."
-        scheduler_saw_no_curve = self._context.judging.every_report and self._context.position.reports <= 1
-        for other, series in self._series[objective].items():
-            is_loose_curve = other.shape == LOOSE and other.phase == chosen.phase and len(series.numbers) > 1
-            if is_loose_curve and len(used.numbers) == 1 and not series.holds(used.numbers[0]):
-                line = shorten(used.first_line)
-                text = f"{objective} is read from the one line `{line}`, though others give a curve of it."
-                yield "shape", f"{text} {pattern_advice(series.first_line, objective)}"
-            if other.source == chosen.source or other.shape in (*LAST_RESORT, MEAN):
-                continue
-            if scheduler_saw_no_curve and len(series.numbers) > 2:
-                text = f"{objective} is read from {chosen}, which gives it once, so the scheduler can stop nothing."
-                yield "source", f"{text} {other} has a curve of it. {_how_to_choose(other)}"
-            elif used.numbers and FROM_CODE not in (chosen.source, other.source) and not used.holds(series.numbers[-1]):
-                text = f"{objective} is read from {chosen}, where it ends at {used.numbers[-1]:g}."
-                yield "source", f"{text} In {other} it ends at {series.numbers[-1]:g}. {_how_to_choose(other)}"
+    def _precedes_training(self, one: Candidate, other: Candidate) -> bool:
+        """One line of its own before a curve, such as an echo of the settings, gives way to that curve."""
+        is_lone_line = one.summary.count == 1 and one.label.source == other.label.source == OUTPUT
+        is_before_curve = one.index < other.index and other.summary.count > 1 and one.kind is not other.kind
+        return is_lone_line and is_before_curve and self.phase(one) == self.phase(other)
 
 
-def _stored_streams(stored: Mapping[str, Any]) -> dict[str, Stream]:
-    """Return each objective's stream from a checkpoint's reader state, or from the program's profile."""
-    return {objective: Stream(*fields) for objective, fields in stored.get("streams", {}).items()}
+def _is_test_of(test: Candidate, unnamed: Candidate) -> bool:
+    """Tell whether a test is the single one that follows a validation which is not named as such."""
+    return test.summary.count == 1 and _seems_to_be_validation(unnamed)
 
 
-def _letters(name: str) -> str:
-    """Return a name in lower case and without punctuation."""
-    return re.sub(r"[\W_]", "", name.lower())
+def _is_training_beside(unnamed: Candidate, test: Candidate) -> bool:
+    """Tell whether a series without a phase is training, since it is given for batches or the test is made often."""
+    is_for_batches = unnamed.label.is_per_batch or unnamed.label.shape == readings.RUNNING_MEAN
+    is_part_of_training = test.summary.count > 1 and test.label.shape != readings.BAR
+    return (is_for_batches or is_part_of_training) and not _seems_to_be_validation(unnamed)
 
 
-def _how_to_choose(stream: Stream) -> str:
-    return f"To read that one, set `metrics.from: {stream.source}`."
+def _seems_to_be_validation(unnamed: Candidate) -> bool:
+    """Tell whether a series is a mean of folds, or the program follows its best value or prints its training apart."""
+    if unnamed.label.is_per_batch:
+        return False
+    for other in unnamed.family:
+        is_fold = unnamed.is_mean and (other is unnamed or other.run.part.startswith("fold"))
+        is_its_best = other.label.role == readings.BEST and other.repeats(unnamed)
+        is_training = other.phase == "train" and not other.summary.last.matches(unnamed.summary.last)
+        is_same_measure = other.label.is_per_batch or other.label.shape == readings.RUNNING_MEAN
+        if is_fold or is_its_best or (is_training and not is_same_measure):
+            return True
+    return False
+
+
+def _parts_of(candidate: Candidate) -> set[str]:
+    return {run.part for run in candidate.kind.runs}
+
+
+def _are_one_curve(one: Summary, other: Summary) -> bool:
+    """Tell whether two sources give the same curve, one perhaps with fewer of its values or in percent."""
+    sparse, dense = sorted((one, other), key=lambda summary: summary.count)
+    if sparse.count == dense.count:
+        pairs = [(sparse.first, dense.first), (sparse.last, dense.last), (sparse.lowest, dense.lowest)]
+        return all(_match_in_any_unit(*pair) for pair in pairs)
+    begins_alike = any(_match_in_any_unit(sparse.first, value) for value in dense.earliest)
+    ends_alike = any(_match_in_any_unit(sparse.last, value) for value in dense.latest)
+    return sparse.count > 1 and begins_alike and ends_alike
+
+
+def _match_in_any_unit(one: Value, other: Value) -> bool:
+    return one.matches(other) or one.matches(other.scaled(PERCENT)) or other.matches(one.scaled(PERCENT))
+
+
+def _join_the_ends(choice: Choice, rules: _Rules, has_ended: bool) -> None:
+    """Add to a curve the evaluations that come on lines of their own, before its start and after its end.
+
+    The first is one that is marked as initial. The last is one that is marked as best or final, which is known to be of
+    the same data only if both are of validation.
+    """
+    if has_ended and len(choice.contenders) == 2:
+        curve, closing = choice.contenders
+        is_closing = closing.summary.count == 1 and closing.label.role in (readings.BEST, readings.FINAL)
+        if is_closing and rules.phase(curve) == rules.phase(closing) == "val" and not curve.has_siblings:
+            choice.contenders = [joined(curve, closing)]
+            choice.losses[closing.name] = Loss(winner=curve, reason=REPEAT)
+    evident = choice.evident
+    if evident and evident.is_whole_series and not evident.is_mean:
+        for opening in choice.candidates:
+            is_opening = opening.label.role == readings.INITIAL and opening.index < evident.index
+            is_comparable = rules.phase(opening) == rules.phase(evident) or rules.phase(evident) not in HELD_OUT
+            if is_opening and is_comparable and opening.summary.count == 1 and rules.may_share_phase(opening, evident):
+                choice.contenders = [joined(evident, opening)]
+                choice.losses[opening.name] = Loss(winner=evident, reason=REPEAT)
+                return

@@ -1,30 +1,34 @@
-"""Defines the values that a source of metrics gives, and how far each kind of value is trusted."""
+"""Defines what a source of metrics gives: numbers, each with a name and a label that says how it was given."""
 
+import functools
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.recipes.capture.config import SOURCES
 from orchestrator.recipes.capture.taps.events import MetricsEvent
 
-FROM_CODE = "code"  # the source of a function's own reports, and of what it returns
+OUTPUT = "output"  # the source of printed lines
+TRAINING_LOOPS = ("trainer", "lightning")  # these sources know when their loop evaluates, and on what
 
-# A value's shape says how it was given. These texts are stored in checkpoints.
+# A value's shape says how it was written.
 PATTERN = "pattern"  # matched by `metrics.patterns`
 PLAIN = ""  # printed as `loss=0.3` or in a mapping, or given to a library
 LOOSE = "loose"  # printed as `loss 0.3`, or in a table
-MEAN = "mean"  # a running mean, printed in brackets
+BRACKETS = "brackets"  # the second number of `0.3 (0.4)`
+RUNNING_MEAN = "running-mean"  # the same, on a line for one batch. Only the last of each pass over the data is read
 BAR = "bar"  # shown by a progress bar
-OTHER_RUN = "run"  # logged to another tracker run than the trial's own
-SHAPE_RANKS = {PATTERN: -1, PLAIN: 0, LOOSE: 1, MEAN: 2, BAR: 4, OTHER_RUN: 5}  # the lowest is trusted most
-HYDRA_RANK = 3  # in place of a shape's rank. It is low in trust, since a Hydra app gives only one value, at its end
-CODE_RANK = -2  # a function's own reports are trusted above all else
+OTHER_RUN = "nested"  # logged to another tracker run than the trial's own
 
-PHASES = ("val", "test", "", "train")  # the likeliest to be meant comes first
+# A value's role is what the words before it say that it is.
+OVERALL = "overall"  # a mean or a total
+BEST = "best"
+FINAL = "final"
+INITIAL = "initial"  # measured before training
+ASIDE = "aside"  # a baseline's score, or a standard deviation
+
 HELD_OUT = ("val", "test")
 PHASE_WORDS = {
-    "val": r"val|valid|validat(?:e|ing|ion)|eval|evaluat(?:e|ing|ion)|dev",
+    "val": r"val|valid(?:_\d+)?|validat(?:e|ing|ion)(?:_\d+)?|eval|evaluat(?:e|ing|ion)|dev",
     "test": r"test|testing",
     "train": r"train|(?<!before )(?<!after )training",
 }
@@ -33,6 +37,12 @@ _PHASE_IN_A_NAME = re.compile(rf"(?<![a-z])(?:{ANY_PHASE})(?![a-z])", re.IGNOREC
 _PHASE_WORD = re.compile(ANY_PHASE, re.IGNORECASE)
 
 EXACT_INTEGER_LIMIT = 2**53  # from here on, a float cannot hold every whole number
+MAX_CACHED_LAYOUTS = 4096
+
+# How far a program says that it has come, such as its epoch and its step.
+Position = tuple[float, ...]
+# The earliest and the latest time at which a script may have given a value, on its own clock.
+Times = tuple[float, float] | None
 
 
 def phase_of(word: str) -> str:
@@ -41,60 +51,75 @@ def phase_of(word: str) -> str:
     return str(match.lastgroup) if match else ""
 
 
-def names_a_phase(name: str) -> bool:
-    """Tell whether a metric's name holds its phase, as `val_loss` does."""
-    return bool(_PHASE_IN_A_NAME.search(name))
+def phase_in_name(name: str) -> str:
+    """Return the phase that a metric's name holds, as `val_loss` does, or "" if it holds none."""
+    match = _PHASE_IN_A_NAME.search(name)
+    return str(match.lastgroup) if match else ""
 
 
-class Stream(NamedTuple):
-    """The source, shape and phase of a value. Values of one name make one curve only if they are of one stream."""
+class Label(NamedTuple):
+    """Says how a value was given. Values of one name belong to one series only if their labels agree."""
 
     source: str
     shape: str = PLAIN
-    phase: str = ""
-
-    def __str__(self) -> str:
-        if self.source == FROM_CODE:
-            return "the function itself"
-        if self.shape == BAR:
-            return "a progress bar"
-        if self.shape == OTHER_RUN:
-            return f"other runs in {self.source}"
-        return self.source
-
-    @property
-    def description(self) -> str:
-        """The stream's name, with all that tells it from the other streams of its source."""
-        shape = {PATTERN: "metrics.patterns", LOOSE: "prose", MEAN: "an average"}.get(self.shape)
-        details = ", ".join(detail for detail in (shape, self.phase) if detail)
-        return f"{self} ({details})" if details else str(self)
+    phase: str = ""  # "train", "val" or "test", if the program has said so
+    role: str = ""
+    words: tuple[str, ...] = ()  # those of its line, which tell one kind of line from another
+    is_per_batch: bool = False
+    rank: int = 0
 
 
-class Value(NamedTuple):
-    """One number that a program gave for a metric."""
+class Field(NamedTuple):
+    """Describes one number of a reading."""
 
     name: str
-    number: float
-    stream: Stream
+    label: Label
+    title: str = ""  # the words that lead up to it in a line, from which its series gets a name
+    part: str = ""  # the fold or the class that its line names, such as "fold-2"
 
 
-@dataclass
+@dataclass(eq=False, slots=True)
+class Layout:
+    """What all readings of one kind have in common. It is compared by identity, so that it is quick to look up."""
+
+    fields: tuple[Field, ...]
+    has_epoch: bool = False  # the position begins with an epoch
+
+
+@dataclass(slots=True)
 class Reading:
-    """The values of one printed line, or of one call to a library."""
+    """The numbers of one printed line, or of one call to a library."""
 
-    values: list[Value]
+    layout: Layout
+    numbers: list[float]  # one for each field of the layout
     step: int | None = None
-    position: tuple[float, ...] = ()  # how far the program says that it has come, such as its epoch and its step
+    position: Position = ()
     line: str = ""  # empty for a call to a library
+    texts: tuple[str, ...] = ()  # the numbers as they were printed, which shows how they were rounded
+    run: str = ""  # names the tracker's run, or the fold or the seed that a heading has announced
+    heading_epoch: float | None = None  # the epoch that a line of its own has announced
 
     @classmethod
     def from_event(cls, event: MetricsEvent) -> "Reading":
         """Return the reading for a call that a tap has seen."""
+        source = event["source"]
         shape = OTHER_RUN if event.get("other_run") else PLAIN
-        stream = Stream(source=event["source"], shape=shape, phase=event.get("phase", ""))
-        values = [Value(name=name, number=number, stream=stream) for name, number in event["values"].items()]
+        label = Label(source=source, shape=shape, phase=event.get("phase", ""))
         step = as_step(event.get("step"))
-        return cls(values=values, step=step, position=() if step is None else (step,))
+        has_position = step is not None and (step > 0 or source != "mlflow")  # MLflow gives 0 to a call without a step
+        return cls(
+            layout=layout_of(tuple(event["values"]), label),
+            numbers=list(event["values"].values()),
+            step=step,
+            position=(step,) if step is not None and has_position else (),
+            run=event.get("run", ""),
+        )
+
+
+@functools.lru_cache(MAX_CACHED_LAYOUTS)
+def layout_of(names: tuple[str, ...], label: Label) -> Layout:
+    """Return the layout for values that all have one label."""
+    return Layout(fields=tuple(Field(name=name, label=label) for name in names))
 
 
 def as_step(number: float | None) -> int | None:
@@ -102,35 +127,3 @@ def as_step(number: float | None) -> int | None:
     if number is not None and 0 <= number < EXACT_INTEGER_LIMIT and number == int(number):
         return int(number)
     return None
-
-
-class Trust:
-    """The order in which streams are trusted.
-
-    If the user has set `metrics.from`, the source counts first and the shape second. Otherwise the shape counts first,
-    so that a doubtful shape of printed output gives way to every library.
-    """
-
-    def __init__(self, chosen_sources: Sequence[str] | None, preferred: str | None = None) -> None:
-        """`chosen_sources` is `metrics.from`. Without it all sources are read, and `preferred` comes first."""
-        self.is_set_by_user = chosen_sources is not None
-        if chosen_sources is not None:
-            self.sources = list(chosen_sources)
-        elif preferred:
-            self.sources = [preferred, *(source for source in SOURCES if source != preferred)]
-        else:
-            self.sources = list(SOURCES)
-
-    def rank(self, stream: Stream) -> tuple[int, ...]:
-        """Return a key that sorts the most trusted stream first."""
-        if stream.source == FROM_CODE:
-            return (CODE_RANK,)
-        source_rank = self.sources.index(stream.source) if stream.source in self.sources else len(SOURCES)
-        shape_rank = HYDRA_RANK if stream.source == "hydra" else SHAPE_RANKS[stream.shape]
-        if stream.shape == LOOSE and stream.phase in HELD_OUT:
-            # A plain value of the same name is probably that of training, so it must not win by its shape.
-            shape_rank = SHAPE_RANKS[PLAIN]
-        phase_rank = PHASES.index(stream.phase)
-        if self.is_set_by_user:
-            return source_rank, shape_rank, phase_rank
-        return shape_rank, source_rank, phase_rank

@@ -1,8 +1,8 @@
 """Turns the metrics that a function gives to libraries, such as MLflow or Lightning, into the trial's reports.
 
-They count as reports only if the function neither reports nor returns the objective itself. If it does so later, the
-reports made so far are retracted (taken back). A tap is our wrapper around a library's logging call, and sends an event
-for each call. See `capture` for that and for the terms stream and curve.
+They count as reports unless the function reports the objective itself, or returns another score. If it does so later,
+the reports made so far are retracted (taken back). A tap is our wrapper around a library's logging call, and sends an
+event for each call. See `capture` for that and for the terms series and curve.
 """
 
 import contextlib
@@ -16,22 +16,29 @@ from orchestrator.core.messages import WroteOutside
 from orchestrator.core.records import Attribution
 from orchestrator.recipes.capture import saved_outputs
 from orchestrator.recipes.capture.curve import CurveBuilder
-from orchestrator.recipes.capture.readings import FROM_CODE, Reading, Stream, Trust
+from orchestrator.recipes.capture.readings import Reading
+from orchestrator.recipes.capture.summary import Value
 from orchestrator.recipes.capture.taps import listener
 from orchestrator.recipes.capture.taps.events import Event
+from orchestrator.recipes.capture.trust import Trust
 from orchestrator.trial.metrics import metrics_from_result
 from orchestrator.trial.reporter import TrialStopped
 from orchestrator.trial.trial import Trial
+
+RETURNED = "returned"  # the name under which a returned score is listed among the series
 
 
 class LibraryReports:
     """Turns the taps' events into reports. Rank 0 makes these alone, since most code logs only there."""
 
-    def __init__(self, trial: Trial, trust: Trust, seems_to_score_itself: bool) -> None:
+    def __init__(self, trial: Trial, trust: Trust, seems_to_report: bool, seems_to_return: bool) -> None:
         """Prepare to follow one attempt of a trial, which may be a resumed one.
 
-        `seems_to_score_itself` is a guess that the function will report or return the objective. Unless the user has
-        set `metrics.from`, the libraries' values of the objective are then held back until the function has ended.
+        The last two arguments are guesses, which count unless the user has set `metrics.from`.
+
+        Args:
+            seems_to_report: The function will report the objective, so the libraries' values wait for its end.
+            seems_to_return: It will return its score, so no scheduler stops the first trials for the libraries' values.
         """
         self.curve = CurveBuilder(trial, trust, was_checkpoint_read=self._was_checkpoint_read)
         self._trial = trial
@@ -42,12 +49,12 @@ class LibraryReports:
         self._is_reporting = False  # a report that is under way is ours, and not the function's
         self._has_raised_stop = False  # TrialStopped has been raised in the function's own thread
         self._awaits_save = False  # a training loop has evaluated, and will say when it has saved
-        # A resumed trial with reports, whose checkpoint names no stream for them, must have made them itself.
-        earlier_reports_were_own = trial.context.position.reports > 0 and not self.curve.choice.chosen
-        if earlier_reports_were_own:
+        # A resumed trial with reports, whose checkpoint says nothing of a library's curve, must have made them itself.
+        if trial.context.position.reports > 0 and "course" not in trial.context.resume.reader_state:
             self.curve.prefer_own_reports()
-        if seems_to_score_itself and not trust.is_set_by_user:
-            self.curve.choice.expect(Stream(source=FROM_CODE))
+        for selection in self.curve.selections.values():
+            selection.awaited_source = "the function" if seems_to_report and not trust.is_set_by_user else None
+            selection.may_be_overruled = seems_to_return and not trust.is_set_by_user
 
     def _was_checkpoint_read(self) -> bool | None:
         """Return True if the function has asked for its checkpoint, and otherwise None: it may have its own files."""
@@ -70,37 +77,55 @@ class LibraryReports:
                 reporter.before_report = lambda: None
 
     def finish(self, result: object) -> object:
-        """Make the last reports. Return the function's result, or None if a library's curve stands in its place.
+        """Make the last reports. Return the function's result, or None if a curve stands in its place.
 
-        `result` is what the function has returned. An objective in it wins over the libraries' values, unless the user
-        has set `metrics.from` and an objective has already been reported.
+        `result` is what the function has returned. An objective in it is the score, unless it only closes a curve, or
+        the user has set `metrics.from` and a library has given the objective.
         """
         if self._context.reporter.stopped:
             return result
-        choice = self.curve.choice
-        returned_objectives = self._objectives_in(result)
-        user_chose_a_library = self.curve.trust.is_set_by_user and bool(choice.chosen)
-        if returned_objectives and not user_chose_a_library:
-            for name, number in returned_objectives.items():
-                choice.check_returned(name, number)
-            self._prefer_own_reports()
-        self.curve.finish()
+        curve = self.curve
+        has_library_values = len(curve.missing_objectives()) < len(curve.selections)
+        is_exit_status = type(result) is int and result == 0
+        if is_exit_status and (has_library_values or self._context.position.reports):
+            result = None
+        if not has_library_values or curve.has_own_reports:
+            return result
+        returned = self._metrics_in(result)
+        if not returned.keys().isdisjoint(curve.selections) and not curve.trust.is_set_by_user:
+            if not self._only_closes_the_curve(returned):
+                self._warn_of_other_value(returned)
+                curve.overrule(RETURNED)
+                self._report_waiting()
+                return result
+        curve.finish()
         self._report_waiting(last=True)
-        is_scored_by_library = any(stream.source != FROM_CODE for stream in choice.chosen.values())
-        return None if is_scored_by_library else result
+        return None
 
-    def _objectives_in(self, result: object) -> dict[str, float]:
-        """Return the objectives among what the function has returned.
-
-        If there is one objective and it already has a curve, a returned list is taken for a history of values, and
-        gives no objective.
-        """
+    def _metrics_in(self, result: object) -> dict[str, float]:
+        """Return what the function has returned as metrics. With one objective, a list is a history of its values."""
         objectives = self._context.judging.objectives
-        is_history = isinstance(result, list) and len(objectives) == 1 and bool(self.curve.choice.chosen)
-        if is_history:
+        if isinstance(result, list) and len(objectives) == 1:
             return {}
-        metrics = metrics_from_result(result, objectives) or {}
-        return {name: metrics[name] for name in objectives if name in metrics}
+        return metrics_from_result(result, objectives) or {}
+
+    def _only_closes_the_curve(self, returned: dict[str, float]) -> bool:
+        """Tell whether the function has returned only the last or the best value of each objective's curve."""
+        for name, number in returned.items():
+            selection = self.curve.selections.get(name)
+            if not selection or not selection.is_closed_by(Value(number)):
+                return False
+        return True
+
+    def _warn_of_other_value(self, returned: dict[str, float]) -> None:
+        """Warn if a returned score is neither on a curve that the function gave to a library, nor its mean."""
+        for name, selection in self.curve.selections.items():
+            if name in returned and selection.table.series and not selection.accounts_for(Value(returned[name])):
+                series = selection.table.series[0]
+                source = series.label.source
+                text = f"{name} is what the function returns, {returned[name]:g}. In {source} it ends at "
+                text += f"{series.summary.last.number:g}. To read that one, set `metrics.from: {source}`."
+                self._trial.warn(text, f"source of {name}")
 
     def _prefer_own_reports(self) -> None:
         """Take back the libraries' reports, since the function gives the objective itself.
@@ -140,7 +165,7 @@ class LibraryReports:
             self.curve.add(Reading.from_event(event))
             if not self._awaits_save:
                 self._report_waiting()
-            elif len(self.curve.waiting) > 1:
+            elif len(self.curve.evaluations.waiting) > 1:
                 self._report_waiting(hold_back=1)
         elif event["kind"] == "settled":
             self._awaits_save = False
@@ -156,22 +181,24 @@ class LibraryReports:
             last: The training has ended.
             hold_back: How many of the latest evaluations go on waiting, since their weights are not yet saved.
         """
-        curve = self.curve
-        if curve.retraction is None and not curve.waiting:
+        evaluations = self.curve.evaluations
+        if evaluations.retraction is None and not evaluations.waiting:
             return
         self._is_reporting = True
         try:
             with self._context.alone():
-                if curve.retraction is not None:
-                    self._context.retract(restarted=curve.retraction)
-                    curve.retraction = None
-                while len(curve.waiting) > hold_back:
-                    evaluation = curve.waiting.popleft()
+                if evaluations.retraction is not None:
+                    self._context.retract(restarted=evaluations.retraction)
+                    evaluations.retraction = None
+                while len(evaluations.waiting) > hold_back:
+                    evaluation = evaluations.waiting.popleft()
                     export = None
-                    if weights_path and not curve.waiting:
+                    if weights_path and not evaluations.waiting:
                         export = functools.partial(self._export, weights_path)
-                    self._context.saver.reader_state = curve.reader_state()
-                    self._trial.report(evaluation.metrics, evaluation.step, export=export, last=last)
+                    self._context.saver.reader_state = self.curve.reader_state()
+                    # A scheduler stops no trial at its last report, so a doubtful one is marked as that too.
+                    is_last = last or evaluation.is_doubtful
+                    self._trial.report(evaluation.metrics, evaluation.step, export=export, last=is_last)
         finally:
             self._is_reporting = False
 

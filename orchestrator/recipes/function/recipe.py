@@ -13,7 +13,7 @@ class FunctionRecipe(Recipe[Config]):
     """Calls a Python function of the user's in the worker's own process."""
 
     config_class = Config
-    revision = 2
+    revision = 4
     takes_params = True
     starter = {
         "function": "train.py:main",

@@ -1,6 +1,7 @@
 """Loads the user's function and calls it for one trial."""
 
 import ast
+import contextlib
 import copy
 import functools
 import inspect
@@ -18,8 +19,8 @@ from orchestrator.core import usercode
 from orchestrator.core.errors import NoObjective, TrialError
 from orchestrator.recipes import placeholders
 from orchestrator.recipes.capture import saved_outputs, taps
-from orchestrator.recipes.capture.choice import StreamChoice
-from orchestrator.recipes.capture.readings import Trust
+from orchestrator.recipes.capture.curve import CurveBuilder
+from orchestrator.recipes.capture.trust import Trust
 from orchestrator.recipes.function.config import Config
 from orchestrator.recipes.function.library_reports import LibraryReports
 from orchestrator.recipes.function.optuna.study_file import find_study_file
@@ -49,7 +50,7 @@ def load(config: Config) -> tuple[UserFunction, Takes]:
         function = load_objective(study_file)
     else:
         function = usercode.load(config.function)
-    takes = what_it_takes(function, has_study=study_file is not None)
+    takes = what_it_takes(function, has_study=study_file is not None and study_file.names_objective)
     if inspect.isclass(function) and any(base.__name__ == "Trainable" for base in function.__mro__):
         raise TrialError(f"{config.function} is a Trainable class. Name a function that calls tune.report instead.")
     # Tune's kind of generator, which takes only the params, is allowed.
@@ -79,23 +80,22 @@ def run(config: Config, trial: Trial) -> object:
         params = placeholders.fill_params(params, placeholders.trial_values(trial))
     if takes is Takes.OPTUNA_TRIAL and not _is_hydra_app(function):
         return _run_objective(function, params, trial, Trust(config.metrics.sources))
-    library_reports = LibraryReports(trial, Trust(config.metrics.sources), _seems_to_score_itself(config.function))
+    library_reports = LibraryReports(trial, Trust(config.metrics.sources), *_guess_how_it_scores(config.function))
+    curve = library_reports.curve
     ray_reports = RayReports(trial, config.stop)
-    try:
-        with library_reports.listening(), ray_reports.listening():
-            result = _call(function, takes, params, trial, ray_reports)
-    finally:
-        _remove_mlflow_artifacts()
-    if trial.rank > 0:
-        return result
-
-    choice = library_reports.curve.choice
-    if choice.names_by_source:  # some library has been given metrics
+    with contextlib.closing(curve):
+        try:
+            with library_reports.listening(), ray_reports.listening():
+                result = _call(function, takes, params, trial, ray_reports)
+        finally:
+            _remove_mlflow_artifacts()
+        if trial.rank > 0:
+            return result
         result = library_reports.finish(result)
     if ray_reports.metric_names:
-        choice.names_by_source["Ray's report"].update(ray_reports.metric_names)
-    if choice.names_by_source:
-        _require_objective(trial.context, result, choice)
+        curve.names.by_source["Ray's report"].update(ray_reports.metric_names)
+    if curve.names.by_source:
+        _require_objective(trial.context, result, curve)
     return result
 
 
@@ -103,15 +103,13 @@ def _run_objective(objective: UserFunction, params: dict[str, Any], trial: Trial
     """Call an Optuna objective, and return its result. What it gives to libraries is only logged."""
     from orchestrator.recipes.function.optuna.run import call_objective
 
-    library_reports = LibraryReports(trial, trust, seems_to_score_itself=True)
+    library_reports = LibraryReports(trial, trust, seems_to_report=True, seems_to_return=True)
     library_reports.curve.prefer_own_reports()
     try:
         with library_reports.listening():
             result = call_objective(objective, params, trial)
     finally:
         _remove_mlflow_artifacts()
-    if trial.rank == 0:
-        library_reports.finish(result=None)
     return result
 
 
@@ -124,13 +122,14 @@ def _remove_mlflow_artifacts() -> None:
             path.unlink(missing_ok=True)
 
 
-def _require_objective(context: TrialContext, result: object, choice: StreamChoice) -> None:
+def _require_objective(context: TrialContext, result: object, curve: CurveBuilder) -> None:
     """Raise NoObjective, with the names of the metrics that were seen, if the trial has ended without a score."""
     if context.position.reports or context.reporter.stopped:
         return
     if metrics_from_result(result, context.judging.objectives):
         return
-    message = f"The trial {choice.explain_missing_objective()}"
+    objective = (curve.missing_objectives() or context.judging.objectives)[0]
+    message = f"The trial {curve.names.explain_missing(objective)}"
     if result is not None:
         message += f" It returned {describe_result(result)}."
     raise NoObjective(message)
@@ -179,21 +178,21 @@ def _call_hydra_app(function: UserFunction, params: dict[str, Any], trial: Trial
 
 
 @functools.cache
-def _seems_to_score_itself(reference: str) -> bool:
-    """Guess from its source whether the named function reports or returns its score.
+def _guess_how_it_scores(reference: str) -> tuple[bool, bool]:
+    """Guess from its source whether the named function reports its score, and whether it returns one.
 
-    If it seems to, the libraries' values of the objective are held back until it ends. So a wrong guess only keeps a
-    scheduler from stopping the first trials early. Later ones expect the source that those have used.
+    A wrong guess only keeps a scheduler from stopping the first trials early. Later ones expect the series that those
+    have used.
     """
     function = usercode.load(reference)
     if _is_hydra_app(function):
-        return False
+        return False, False
     try:
         source = inspect.getsource(function)
         definition = ast.parse(textwrap.dedent(source)).body[0]
     except (OSError, TypeError, SyntaxError):
-        return False
-    return _returns_a_value(definition) or bool(CALL_TO_REPORT.search(source))
+        return False, False
+    return bool(CALL_TO_REPORT.search(source)), _returns_a_value(definition)
 
 
 def _returns_a_value(definition: ast.AST) -> bool:

@@ -5,19 +5,17 @@ from collections.abc import Callable
 from orchestrator.core.messages import WroteOutside
 from orchestrator.recipes.capture import saved_outputs
 from orchestrator.recipes.capture.curve import CurveBuilder
-from orchestrator.recipes.capture.readings import Reading, Stream, Trust
-from orchestrator.recipes.capture.taps.events import Event, MetricsEvent, SettledEvent
+from orchestrator.recipes.capture.readings import OUTPUT, Reading
+from orchestrator.recipes.capture.taps.events import Event, SettledEvent
+from orchestrator.recipes.capture.trust import Trust
 from orchestrator.recipes.script.config import Config
+from orchestrator.recipes.script.line_labels import Vocabulary
 from orchestrator.recipes.script.near_misses import NearMisses
-from orchestrator.recipes.script.output import OUTPUT, OutputReader
+from orchestrator.recipes.script.output import OutputReader
 from orchestrator.trial.trial import Trial
 
 WANDB_SUMMARIES = ("min", "max", "best", "last")  # W&B names a metric's summary `loss.min`
 MAX_OUTSIDE_PATHS = 10
-SEVERAL_RUNS_WARNING = (
-    "The script logs {} after each of several calls to wandb.init. In a sweep those are all one run, so they are read "
-    "as one curve. If they are folds, log their mean under a name of its own, and make that the objective."
-)
 
 
 class MetricReader:
@@ -32,6 +30,7 @@ class MetricReader:
     """
 
     def __init__(self, config: Config, trial: Trial, was_checkpoint_read: Callable[[], bool | None]) -> None:
+        context = trial.context
         self.trust = Trust(config.metrics.sources, preferred="wandb" if config.wandb else None)
         self.curve = CurveBuilder(
             trial, self.trust, counts_reports=config.wandb, was_checkpoint_read=was_checkpoint_read
@@ -40,21 +39,30 @@ class MetricReader:
         self.settled: SettledEvent | None = None
         self.outside_paths: set[str] = set()
         self._trial = trial
-        self._objectives = trial.context.judging.objectives
-        self._output = OutputReader(self._objectives, config.metrics.patterns, self._hold_output_warning)
-        self._output_warnings: list[tuple[str, str]] = []  # the text and the topic of each
+        self._objectives = context.judging.objectives
+        self._reads_output = OUTPUT in self.trust.sources
+        vocabulary = Vocabulary.of(context.task.params)
+        # All ranks but the first print to one pipe, and are taken for rank 1 unless their lines name another.
+        self._outputs = [
+            OutputReader(self._objectives, config.metrics.patterns, vocabulary, context.redact, rank) for rank in (0, 1)
+        ]
         self._near_misses = {objective: NearMisses(objective) for objective in self._objectives}
-        self._wandb_sessions: set[str] = set()
 
     def read_line(self, line: str, is_stderr: bool, is_first_rank: bool = True) -> None:
         """Take in a line that the script has printed. Under a launcher such as torchrun, any rank may have."""
-        if OUTPUT in self.trust.sources and is_first_rank:
-            for reading in self._output.read(line, is_stderr):
+        if self._reads_output:
+            for reading in self._outputs[0 if is_first_rank else 1].read(line, is_stderr):
                 self.curve.add(reading)
-        if not self.curve.has_evaluations:
-            for near_misses in self._near_misses.values():
-                near_misses.consider(line)
-        self._give_output_warnings()
+        if self._near_misses:
+            self._consider_near_miss(line)
+
+    def _consider_near_miss(self, line: str) -> None:
+        """Keep a line for the error about an objective, for as long as that has not come."""
+        for objective, near_misses in self._near_misses.items():
+            if self.curve.selections[objective].table.series:
+                del self._near_misses[objective]
+                return
+            near_misses.consider(line)
 
     def read_event(self, event: Event) -> None:
         """Take in an event from the script's taps."""
@@ -63,14 +71,14 @@ class MetricReader:
                 self.awaits_save = True
             if event["source"] == "wandb":
                 self._add_wandb_summaries(event["values"])
-            self._warn_of_second_session(event)
             self.curve.add(Reading.from_event(event))
         elif event["kind"] == "settled":
             self.awaits_save = False
             self.settled = event
         elif event["kind"] == "expect":
             if event["source"] in self.trust.sources:  # what is printed will only repeat that source
-                self.curve.choice.expect(Stream(source=event["source"]))
+                for selection in self.curve.selections.values():
+                    selection.awaited_source = event["source"]
         elif event["kind"] == "wrote":
             self.record_save(event["path"])
         else:
@@ -86,31 +94,18 @@ class MetricReader:
 
     def finish(self, seconds: float) -> None:
         """Complete the curve, now that the script has ended well after running for so many seconds."""
-        for reading in self._output.finish():
-            self.curve.add(reading)
+        for output in self._outputs:
+            for reading in output.finish():
+                self.curve.add(reading)
         self.curve.finish(seconds=seconds)
-        self._give_output_warnings()
 
     def explain_missing_objective(self) -> str:
         """Return the error for a script that has ended without a report, with advice on how to get one."""
-        choice = self.curve.choice
-        missing = [objective for objective in self._objectives if objective not in choice.chosen]
-        advice = self._near_misses[missing[0]].describe() if missing else ""
+        objective = (self.curve.missing_objectives() or self._objectives)[0]
+        advice = self._near_misses[objective].describe() if objective in self._near_misses else ""
         if not advice:
-            advice = f"Print a line such as `{self._objectives[0]}=0.3`, or log it to TensorBoard or MLflow. "
-        return f"The script {choice.explain_missing_objective()}\n{advice}"
-
-    def _hold_output_warning(self, text: str, topic: str) -> None:
-        self._output_warnings.append((text, topic))
-
-    def _give_output_warnings(self) -> None:
-        """Give the held warnings about printed lines, but only once an objective is read from those lines."""
-        if not self._output_warnings:
-            return
-        if any(stream.source == OUTPUT for stream in self.curve.choice.chosen.values()):
-            for text, topic in self._output_warnings:
-                self._trial.warn(text, topic)
-            self._output_warnings.clear()
+            advice = f"Print a line such as `{objective}=0.3`, or log it to TensorBoard or MLflow. "
+        return f"The script {self.curve.names.explain_missing(objective)}\n{advice}"
 
     def _add_wandb_summaries(self, values: dict[str, float]) -> None:
         """Give an objective such as `loss.min` the value of `loss`, in place."""
@@ -118,12 +113,3 @@ class MetricReader:
             name, _, summary = objective.rpartition(".")
             if summary in WANDB_SUMMARIES and name in values:
                 values.setdefault(objective, values[name])
-
-    def _warn_of_second_session(self, event: MetricsEvent) -> None:
-        """Warn when the objective is logged to the trial's run after a second call to wandb.init."""
-        objective = self._objectives[0]
-        if "session" not in event or event["other_run"] or objective not in event["values"]:
-            return
-        if event["session"] not in self._wandb_sessions and len(self._wandb_sessions) == 1:
-            self._trial.warn(SEVERAL_RUNS_WARNING.format(objective))
-        self._wandb_sessions.add(event["session"])

@@ -20,7 +20,7 @@ from orchestrator.core.errors import NoObjective, TrialError
 from orchestrator.core.messages import ProfileUpdate
 from orchestrator.core.records import Attribution
 from orchestrator.recipes.capture import saved_outputs
-from orchestrator.recipes.capture.curve import Evaluation
+from orchestrator.recipes.capture.evaluations import Evaluation
 from orchestrator.recipes.script.checkpoints import weights_in
 from orchestrator.recipes.script.timeline import QUIET
 from orchestrator.recipes.script.watcher import ScriptState, ScriptWatcher
@@ -82,7 +82,7 @@ class ScriptMonitor:
         self._context = trial.context
         self._watcher = watcher
         self._reader = watcher.reader
-        self._curve = watcher.reader.curve
+        self._evaluations = watcher.reader.curve.evaluations
         self._folder = watcher.folder
         self._timeline = watcher.timeline
         self._resumes_by_arguments = resumes_by_arguments
@@ -103,7 +103,7 @@ class ScriptMonitor:
         has_just_acted = False
         while True:
             if not self._is_work_due():
-                round_length = SHORT_ROUND if self._curve.waiting else ROUND
+                round_length = SHORT_ROUND if self._evaluations.waiting else ROUND
                 self._watcher.poll(0 if has_just_acted else round_length)
             states, folder, work = self._meet_other_ranks()
             has_just_acted = work == _Work.NOW
@@ -129,7 +129,7 @@ class ScriptMonitor:
         folder = self._folder_state()
         if self._is_work_due():
             work = _Work.NOW
-        elif self._curve.waiting:
+        elif self._evaluations.waiting:
             work = _Work.SOON
         else:
             work = _Work.NONE
@@ -153,8 +153,8 @@ class ScriptMonitor:
         waits no longer once another evaluation has come, the script has ended, or a tapped training loop has said that
         it has saved.
         """
-        waiting = self._curve.waiting
-        if self._curve.retraction is not None or len(waiting) > 1:
+        waiting = self._evaluations.waiting
+        if self._evaluations.retraction is not None or len(waiting) > 1:
             return True
         if not waiting:
             return False
@@ -168,11 +168,11 @@ class ScriptMonitor:
         """On every rank, carry out rank 0's retraction if it has one, and otherwise make its next report."""
         order = _Order()
         metrics: dict[str, float] = {}
-        if self._curve.retraction is not None:
-            order = _Order(retraction=self._curve.retraction)
-            self._curve.retraction = None
+        if self._evaluations.retraction is not None:
+            order = _Order(retraction=self._evaluations.retraction)
+            self._evaluations.retraction = None
         elif self._trial.rank == 0:
-            evaluation = self._curve.waiting.popleft()
+            evaluation = self._evaluations.waiting.popleft()
             metrics = evaluation.metrics
             self._logs_before_report = evaluation.log_count
             order = self._report_order(evaluation, folder, have_all_ended)
@@ -196,15 +196,15 @@ class ScriptMonitor:
 
     def _report_order(self, evaluation: Evaluation, folder: _Folder, have_all_ended: bool) -> _Order:
         """On rank 0, describe the report for an evaluation that has just been taken from those that wait."""
-        is_latest = not self._curve.waiting
+        is_latest = not self._evaluations.waiting
         settled = self._reader.settled if is_latest else None
         loop_weights = settled["saved"] if settled else None
         loop_has_ended = settled is not None and settled["last"]
         return _Order(
             step=evaluation.step,
-            # A scheduler stops no trial at its last report. So a report whose step may be wrong is marked as the last
-            # too, to keep the trial from being stopped for it.
-            is_last=evaluation.has_doubtful_step or (is_latest and have_all_ended) or loop_has_ended,
+            # A scheduler stops no trial at its last report. So a report whose step or series may be wrong is marked as
+            # the last too, to keep the trial from being stopped for it.
+            is_last=evaluation.is_doubtful or (is_latest and have_all_ended) or loop_has_ended,
             loop_weights=loop_weights,
             loop_saved_in_folder=bool(loop_weights and self._folder.holds_any([loop_weights])),
             has_only_spares=folder == _Folder.EMPTY and self._folder.are_spares(self._watcher.listing),
@@ -268,7 +268,7 @@ class ScriptMonitor:
         self._timeline.add_copy(name)
         if is_exact:
             self._exact_steps[name] = self._step
-        reader_state = self._curve.reader_state() if self._trial.rank == 0 else {}
+        reader_state = self._reader.curve.reader_state() if self._trial.rank == 0 else {}
         context.saver.reader_state = context.ranks.share(reader_state)[0]
         if context.fork_plan.mode:
             self._describe_fork_point(name, target)
@@ -296,12 +296,14 @@ class ScriptMonitor:
         safe if its weights are of the report's step. Weights of an earlier step are safe too, if the evaluations that a
         trial then makes a second time can be recognized as repeats.
         """
-        if self._curve.waiting or self._curve.retraction is not None:
+        if self._evaluations.waiting or self._evaluations.retraction is not None:
             return False
         if name in self._exact_steps:
             return True
         steps = self._timeline.steps_of_copies(finished=self._watcher.state == ScriptState.SUCCEEDED)
-        return self._timeline.has_not_saved_ahead() and (steps[name] == self._step or self._curve.can_recognize_repeats)
+        return self._timeline.has_not_saved_ahead() and (
+            steps[name] == self._step or self._evaluations.can_recognize_repeats
+        )
 
     def _failure(self, failed_rank: int) -> TrialError:
         """Return the error for a failed script, with the cause that the failed rank gives. Every rank calls this.
@@ -316,7 +318,7 @@ class ScriptMonitor:
     def _require_report(self) -> None:
         """Raise NoObjective on every rank if the script has ended without an evaluation."""
         message = ""
-        if self._trial.rank == 0 and not self._curve.has_evaluations:
+        if self._trial.rank == 0 and not self._evaluations.has_any:
             process = self._watcher.process
             message = self._reader.explain_missing_objective()
             message += process.describe_untapped_python() + process.describe_last_lines()
@@ -327,6 +329,7 @@ class ScriptMonitor:
     def _tell_what_was_learned(self) -> None:
         """Tell the driver the step of each checkpoint, and how long after a report this program saves."""
         context = self._context
+        self._reader.curve.close()
         has_succeeded = self._watcher.state == ScriptState.SUCCEEDED
         steps = self._timeline.steps_of_copies(finished=has_succeeded) | self._exact_steps
         self._weights.tell_unsaved()

@@ -4,10 +4,12 @@ import re
 from typing import NamedTuple
 
 from orchestrator.recipes.capture.advice import as_setting, pattern_advice, shorten
-from orchestrator.recipes.script.output import split_bar
+from orchestrator.recipes.script.parsed_lines import split_bar
 
 LINES_SHOWN = 3
 MAX_LINE_LENGTH = 1000
+LINES_ALL_CONSIDERED = 10_000
+SAMPLE_EVERY = 97
 SYNONYMS = {"valid": "val", "validation": "val", "eval": "val", "accuracy": "acc", "training": "train"}
 WORD = re.compile(r"[^\W_]+")
 LETTERS = re.compile(r"[^\W\d_]+")
@@ -35,6 +37,10 @@ class NearMisses:
     def __init__(self, objective: str) -> None:
         self._objective = objective
         self._objective_words = _words(objective)
+        # A line can share a word with the objective only if it holds one of these, which is quick to look for.
+        spellings = self._objective_words | {word for word, meant in SYNONYMS.items() if meant in self._objective_words}
+        self._hint = re.compile("|".join(map(re.escape, spellings)) or "^")
+        self._hinting_lines = 0
         self._lines: dict[str, _NearLine] = {}  # the latest of each form, which is its text without the numbers
         self._heading: str | None = None  # the previous line, if it named the objective
         self._table: _Table | None = None
@@ -47,6 +53,9 @@ class NearMisses:
         line = line[:MAX_LINE_LENGTH]
         if self._heading and _looks_like_a_row(line):
             self._table = _Table(heading=self._heading, row=line)
+        if not self._hint.search(line.lower()) or not self._is_due():
+            self._heading = None
+            return
         shared_words = len(self._objective_words & _words(line))
         names_objective = shared_words == len(self._objective_words) and self._objective in line
         self._heading = line if names_objective else None
@@ -56,6 +65,11 @@ class NearMisses:
             if len(self._lines) > LINES_SHOWN:
                 farthest = min(self._lines, key=lambda form: self._lines[form].shared_words)
                 del self._lines[farthest]
+
+    def _is_due(self) -> bool:
+        """Tell whether to look at one more line. Of a flood of them, only a sample is looked at."""
+        self._hinting_lines += 1
+        return self._hinting_lines <= LINES_ALL_CONSIDERED or self._hinting_lines % SAMPLE_EVERY == 0
 
     def describe(self) -> str:
         """Return the nearest lines with a pattern that would read the objective from them, or "" if none was near."""
@@ -69,7 +83,7 @@ class NearMisses:
             message.append(f"  {shorten(self._table.row)}")
             message.append(f"To read that column: {as_setting(self._column_pattern(self._table))}")
         elif labels:
-            message.append(pattern_advice(nearest[0].text, self._objective, labels[-1], any_gap=True))
+            message.append(pattern_advice(nearest[0].text, self._objective, labels[-1]))
         return "\n".join(message) + "\n"
 
     def _column_pattern(self, table: _Table) -> str:

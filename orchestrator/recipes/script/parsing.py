@@ -1,4 +1,4 @@
-"""Finds the metrics in one printed line. Every line that a script prints comes through here.
+"""Finds the metrics in one printed line. What is found depends on no digit that is part of a number.
 
 A metric is written either with a sign, which here means `=` or `:`, or loosely, as in `loss 0.3`. Those are the shapes
 PLAIN and LOOSE. A phase is "train", "val" or "test", or "" if the line names none. A counter is a name such as `epoch`
@@ -7,17 +7,17 @@ or `step`.
 
 import functools
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from orchestrator.core.metric_names import COUNTERS
-from orchestrator.recipes.capture.readings import ANY_PHASE, LOOSE, PLAIN, names_a_phase, phase_of
-from orchestrator.recipes.script.printed_dicts import NUMBER, numbers_in, parse_dict
+from orchestrator.recipes.capture.readings import ANY_PHASE, LOOSE, PLAIN, phase_of
+from orchestrator.recipes.script.printed_dicts import NUMBER, PrintedDict, parse_dict
 
 Match = re.Match[str]
+Span = tuple[int, int]
 
-MAX_LINE_LENGTH = 100_000
 LOOKBEHIND = 200  # how many characters before a name are looked at
-FULL_WIDTH_TO_ASCII = str.maketrans("：，＝（）％", ":,=()%")
 
 # A name and its value.
 NAME = r"[^\W\d](?:[\w/@-]|\.\w){0,100}+"
@@ -44,49 +44,60 @@ FILE_OR_DEVICE = re.compile(rf".*{FILE_SUFFIX}|cuda|xla|mps|cpu|gpu|localhost|us
 PROSE = re.compile(r" [a-z]+(?: [a-z]+\b(?!\s*[=:])|\.?$)")  # as after the number in "Note: 3 files were skipped"
 SMALL_WORD = re.compile(r"to|from|in|of|by|at|on|is|was|for|and|with|than|after|took|version|python|torch", re.I)
 
-COUNTER_AND_VALUE = r"""(?<![\w/])(?:{})\b["']?[\s=:#(\["']{{0,5}}(\d+(?:\.\d+)?)"""
+COUNTER_AND_VALUE = r"""(?<![\w/])(?<!best )(?:{})\b["']?[\s=:#(\["']{{0,5}}(\d+(?:\.\d+)?)"""
 EPOCH = re.compile(COUNTER_AND_VALUE.format("epoch"), re.IGNORECASE)
 STEP = re.compile(COUNTER_AND_VALUE.format("|".join(name for name in COUNTERS if name != "epoch")), re.IGNORECASE)
+ROUND = re.compile(r"\s*\[(\d+)\]\s")
 
 
 class Pair(NamedTuple):
-    """A name and its number, as a line gives them."""
+    """A name and the place of its number in a line."""
 
     name: str
-    number: float
+    start: int  # of its name
+    span: Span  # of its number
     shape: str = PLAIN
     phase: str = ""
-    text_before: str = ""
-    in_brackets: float | None = None  # a second number, as in `0.3 (0.4)`
+    brackets: Span | None = None  # of a second number, as in `0.3 (0.4)`
 
 
 def find_pairs(line: str, objectives: tuple[str, ...] = ()) -> list[Pair]:
     """Return a line's metrics: from a table's row, a JSON object or a dict, `name=1`, `name: 1` and `name 1`."""
-    if len(line) > MAX_LINE_LENGTH or line.startswith("Namespace("):  # that is how argparse prints the arguments
+    if line.lstrip().startswith("Namespace("):  # that is how argparse prints the arguments
         return []
-    if not line.isascii():
-        line = line.translate(FULL_WIDTH_TO_ASCII)
     row = TABLE_ROW.fullmatch(line)
     if row:
-        return [Pair(name=row["name"], number=float(row["number"]), shape=LOOSE)]
+        return [Pair(name=row["name"], start=row.start("name"), span=row.span("number"), shape=LOOSE)]
 
     split_objectives = _split_objectives(line, objectives)
     wanted_names = (*objectives, *(name for _, name in split_objectives))
     dict_pairs: list[Pair] = []
     dict_start = line.find("{")
-    dict_end = line.rfind("}") + 1
-    mapping = parse_dict(line[dict_start:dict_end]) if 0 <= dict_start < dict_end else None
-    if mapping is not None:
+    mapping = parse_dict(line, dict_start) if dict_start >= 0 else None
+    if mapping:
         dict_pairs = _pairs_in_dict(mapping, line[:dict_start], wanted_names)
-        line = f"{line[:dict_start]} ; {line[dict_end:]}"
+        line = blanked(line, [(dict_start, mapping.end)])
     pairs = _pairs_in_text(line, wanted_names) + dict_pairs
-    return [_with_final_name(pair, split_objectives) for pair in pairs]
+    return sorted((_with_final_name(pair, split_objectives) for pair in pairs), key=lambda pair: pair.start)
 
 
-def find_position(line: str) -> tuple[float, ...]:
-    """Return the epoch and the step that a line names, or as much of the two as it has."""
-    matches = (EPOCH.search(line), STEP.search(line))
-    return tuple(float(match[1]) for match in matches if match)
+def find_counters(line: str) -> tuple[Span | None, Span | None]:
+    """Return where a line gives its epoch, and where its step. A boosting round such as `[12]` counts as a step."""
+    epoch = EPOCH.search(line)
+    step = STEP.search(line) or (None if epoch else ROUND.match(line))
+    return epoch.span(1) if epoch else None, step.span(1) if step else None
+
+
+def blanked(line: str, spans: Iterable[Span]) -> str:
+    """Return the line with filler in these places, so that all other places in it stay the same."""
+    pieces = []
+    at = 0
+    for start, end in sorted(spans):
+        start = max(start, at)
+        end = max(end, start)
+        pieces += [line[at:start], ";" * (end - start)]
+        at = end
+    return "".join(pieces) + line[at:]
 
 
 def _split_objectives(line: str, objectives: tuple[str, ...]) -> dict[tuple[str, str], str]:
@@ -108,27 +119,25 @@ def _split_objectives(line: str, objectives: tuple[str, ...]) -> dict[tuple[str,
 
 
 def _with_final_name(pair: Pair, split_objectives: dict[tuple[str, str], str]) -> Pair:
-    """Return the pair under the objective that its phase and name stand for, and with no phase if its name has one."""
-    if not pair.phase:
-        return pair
-    name = split_objectives.get((pair.phase, pair.name), pair.name)
-    return pair._replace(name=name, phase="" if names_a_phase(name) else pair.phase)
+    """Return the pair under the objective that its phase and its name stand for together, if there is one."""
+    return pair._replace(name=split_objectives.get((pair.phase, pair.name), pair.name))
 
 
-def _pairs_in_dict(mapping: dict[Any, Any], text_before: str, objectives: tuple[str, ...]) -> list[Pair]:
-    """Return the numbers of a printed dict. Their phase is named by one of its values, or by the text before it."""
-    named_phases = (phase_of(value) for value in mapping.values() if isinstance(value, str))
-    phase = next(filter(None, named_phases), "")
+def _pairs_in_dict(mapping: PrintedDict, text_before: str, objectives: tuple[str, ...]) -> list[Pair]:
+    """Return the numbers of a printed dict. Their phase is named by one of its values, or by the text before it.
+
+    Nested keys are joined by slashes, or by dots if that gives the name of an objective.
+    """
+    phase = next(filter(None, map(phase_of, mapping.words)), "")
     if not phase:
         phase_words = _phase_words(text_before)
         phase = str(phase_words[-1].lastgroup) if phase_words else ""
-    # `LineForms` tells kinds of line apart by the words before a metric, so the dict's counters are added to those.
-    counters = [str(key) for key in mapping if str(key).lower() in COUNTERS]
-    text_before = " ".join([text_before, *counters])
-    return [
-        Pair(name=name, number=number, phase=phase, text_before=text_before)
-        for name, number in numbers_in(mapping, objectives)
-    ]
+    pairs = []
+    for entry in mapping.numbers:
+        dotted_name = ".".join(entry.keys)
+        name = dotted_name if dotted_name in objectives else "/".join(entry.keys)
+        pairs.append(Pair(name=name, start=entry.key_start, span=entry.span, phase=phase))
+    return pairs
 
 
 def _pairs_in_text(line: str, objectives: tuple[str, ...]) -> list[Pair]:
@@ -153,11 +162,11 @@ def _pairs_in_text(line: str, objectives: tuple[str, ...]) -> list[Pair]:
         second_number = NUMBER_IN_BRACKETS.match(line, match.end())
         pair = Pair(
             name=name,
-            number=float(match["number"]),
+            start=start,
+            span=match.span("number"),
             shape=shape,
             phase=_phase_of_match(match, phase_words, end_of_numbers) if phase_words else "",
-            text_before=line[max(start - LOOKBEHIND, 0) : start],
-            in_brackets=float(second_number[1]) if second_number else None,
+            brackets=second_number.span(1) if second_number else None,
         )
         pairs.append(pair)
     return pairs

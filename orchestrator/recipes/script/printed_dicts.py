@@ -1,73 +1,83 @@
-"""Reads the numbers in a printed JSON object or Python dict. Nothing is evaluated."""
+"""Finds the numbers in a printed JSON object or Python dict, with their places in the line. Nothing is evaluated."""
 
-import ast
 import contextlib
 import json
 import re
-import warnings
-from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
+QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 MAX_DEPTH = 10
 
-
-def parse_dict(text: str) -> dict[Any, Any] | None:
-    """Return the dict that a text spells in JSON or in Python, or None if it spells none."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        value = _parse_python(text)
-    return value if isinstance(value, dict) else None
+KEY = re.compile(rf"\s*(?P<key>{QUOTED}|[-\w.]+)\s*:\s*")
+# A number may be in quotes, as transformers prints it, or be the first argument of a call such as `tensor(0.3)`.
+NUMERIC_VALUE = re.compile(rf"""(?:[\w.]+\()?(?P<quote>["']?)(?P<number>(?>{NUMBER}))(?P=quote)(?=\s*[,)}}])""")
+TOKEN = re.compile(rf"{QUOTED}|[][(){{}},]")
+WORD_VALUE = re.compile(r"""["'](?P<word>[^\W\d][\w-]{0,20})["']""")
 
 
-def _parse_python(text: str) -> object:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return _literal(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+class Entry(NamedTuple):
+    """A number in a dict."""
+
+    keys: tuple[str, ...]  # from the outermost to its own
+    key_start: int
+    span: tuple[int, int]
 
 
-def _literal(node: ast.AST) -> object:
-    """Return the value of an expression without evaluating it, or None for a kind that cannot hold a metric.
+class PrintedDict(NamedTuple):
+    """What a dict holds."""
 
-    A call gives its first argument. A name or a signed number is returned as text, which `_is_number` accepts if it
-    spells a number.
-    """
-    match node:
-        case ast.Dict(keys, values):
-            items = zip(keys, values, strict=True)
-            return {key.value: _literal(value) for key, value in items if isinstance(key, ast.Constant)}
-        case ast.Constant(value):
-            return value
-        case ast.Call(_, [first_argument, *_]):  # tensor(0.3), np.float64(0.3)
-            return _literal(first_argument)
-        case ast.Name() | ast.UnaryOp():  # nan, -inf, -0.3
-            return ast.unparse(node)
+    numbers: list[Entry]
+    words: list[str]  # its values that are one word, such as the name of a phase
+    end: int
+
+
+def parse_dict(line: str, start: int) -> PrintedDict | None:
+    """Return the dict that begins at this opening brace, or None if the text there is no dict."""
+    found = PrintedDict(numbers=[], words=[], end=0)
+    end = _read_members(line, start + 1, (), found)
+    return found._replace(end=end) if end else None
+
+
+def _read_members(line: str, at: int, outer_keys: tuple[str, ...], found: PrintedDict) -> int | None:
+    """Add the members that follow an opening brace to `found`. Return the place after the closing one, or None."""
+    while key := KEY.match(line, at):
+        keys = (*outer_keys, _unquoted(key["key"]))
+        at = key.end()
+        numeric = NUMERIC_VALUE.match(line, at)
+        word = WORD_VALUE.match(line, at)
+        if numeric:
+            found.numbers.append(Entry(keys=keys, key_start=key.start("key"), span=numeric.span("number")))
+        elif word:
+            found.words.append(word["word"])
+        elif line.startswith("{", at) and len(keys) <= MAX_DEPTH:
+            _read_members(line, at + 1, keys, found)
+        delimiter = _end_of_value(line, at)
+        if delimiter is None:
+            return None
+        at = delimiter.end()
+        if delimiter[0] == "}":
+            return at
+    rest = line[at:].lstrip()
+    return len(line) - len(rest) + 1 if rest.startswith("}") else None
+
+
+def _end_of_value(line: str, at: int) -> re.Match[str] | None:
+    """Return the comma or the closing brace that ends the value which begins here."""
+    depth = 0
+    for token in TOKEN.finditer(line, at):
+        text = token[0]
+        if not depth and text in (",", "}"):
+            return token
+        if text in ("{", "[", "("):
+            depth += 1
+        elif text in ("}", "]", ")"):
+            depth -= 1
     return None
 
 
-def numbers_in(
-    mapping: dict[Any, Any], objectives: tuple[str, ...], outer_keys: tuple[str, ...] = ()
-) -> Iterator[tuple[str, float]]:
-    """Yield the name and the value of each number in a nested dict.
-
-    Nested keys are joined by slashes, or by dots if that gives the name of an objective.
-    """
-    for key, value in mapping.items():
-        keys = (*outer_keys, str(key))
-        if isinstance(value, dict) and len(outer_keys) < MAX_DEPTH:
-            yield from numbers_in(value, objectives, keys)
-        elif _is_number(value):
-            dotted_name = ".".join(keys)
-            name = dotted_name if dotted_name in objectives else "/".join(keys)
-            with contextlib.suppress(OverflowError):
-                yield name, float(value)
-
-
-def _is_number(value: object) -> bool:
-    """Tell whether a value is a number and no boolean. It may be in quotes, as transformers prints it."""
-    if isinstance(value, str):
-        return re.fullmatch(NUMBER, value) is not None
-    return type(value) in (int, float)
+def _unquoted(key: str) -> str:
+    if key.startswith('"') and "\\" in key:
+        with contextlib.suppress(ValueError):
+            return str(json.loads(key))
+    return key[1:-1] if key[0] in "\"'" else key

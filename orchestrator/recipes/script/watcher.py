@@ -39,7 +39,7 @@ class ScriptWatcher:
         self.folder = folder
         self.state = ScriptState.RUNNING
         self._trial = trial
-        self._curve = reader.curve
+        self._evaluations = reader.curve.evaluations
         self._started = time.monotonic()
         self._seconds_frozen = 0.0
         self._last_listed_at = 0.0
@@ -54,9 +54,9 @@ class ScriptWatcher:
             scored_by=trial.context.judging.scored_by,
         )
         # Evaluations that came with the checkpoint were not printed by this script, so they get no times.
-        self._last_timed_evaluation = self._curve.waiting[-1] if self._curve.waiting else None
+        self._last_timed_evaluation = self._evaluations.waiting[-1] if self._evaluations.waiting else None
         if trial.rank > 0:
-            self._curve.waiting.clear()
+            self._evaluations.waiting.clear()
 
     def now(self) -> float:
         """Return the script's own time: the seconds since its start, without those in which it was frozen."""
@@ -82,6 +82,7 @@ class ScriptWatcher:
         if self.process.status is not None:
             self.state = ScriptState.FAILED if self.process.status else ScriptState.SUCCEEDED
         if self._trial.rank == 0:
+            self.reader.curve.read_between = (self._last_read_at - seconds_unread, self._last_read_at)
             for event in events:
                 self.reader.read_event(event)
             for texts, is_stderr, is_first_rank in batches:
@@ -89,10 +90,10 @@ class ScriptWatcher:
                     self.reader.read_line(text, is_stderr, is_first_rank=is_first_rank)
             if self.state == ScriptState.SUCCEEDED:
                 self.reader.finish(seconds=time.monotonic() - self._started)
-            self._time_new_evaluations(earliest=self._last_read_at - seconds_unread)
+            self._time_new_evaluations()
             self.saved_reports.note_poll(events, self._last_read_at, has_weights=bool(weights_in(self.listing)))
             # Whether the script has read its checkpoint matters only until it makes a new evaluation.
-            if self._curve.has_evaluations and not self._curve.is_resuming:
+            if self._evaluations.has_any and not self._evaluations.is_resuming:
                 self.folder.stop_watching()
         if events and acknowledge:
             self.release_script()
@@ -108,7 +109,7 @@ class ScriptWatcher:
 
     def release_script(self) -> None:
         """Let a script that waits at an event go on, unless it has saved for a report that has yet to be made."""
-        if self.reader.settled and self._curve.waiting:
+        if self.reader.settled and self._evaluations.waiting:
             return
         self.reader.settled = None
         self.events.acknowledge()
@@ -139,9 +140,9 @@ class ScriptWatcher:
             self._last_read_at = self.now()
             self._last_listed_at = self._last_read_at
 
-    def _time_new_evaluations(self, earliest: float) -> None:
-        """Add the evaluations that have just been read to the timeline. They were printed at `earliest` or later."""
-        new_evaluations = list(self._curve.waiting)
+    def _time_new_evaluations(self) -> None:
+        """Add the new evaluations to the timeline. Those of a series that was chosen late were printed earlier."""
+        new_evaluations = list(self._evaluations.waiting)
         for index, evaluation in enumerate(new_evaluations):
             if evaluation is self._last_timed_evaluation:
                 new_evaluations = new_evaluations[index + 1 :]
@@ -149,5 +150,6 @@ class ScriptWatcher:
         for evaluation in new_evaluations:
             if evaluation.is_first and self.timeline.reports:  # the curve has begun anew
                 self.timeline.forget_reports()
-            self.timeline.add_report(evaluation.step, earliest, self._last_read_at)
+            earliest, latest = evaluation.read_between or (self._last_read_at, self._last_read_at)
+            self.timeline.add_report(evaluation.step, earliest, latest)
             self._last_timed_evaluation = evaluation

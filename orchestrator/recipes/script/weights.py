@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from orchestrator.core.records import Unsaved
-from orchestrator.recipes.capture.curve import Evaluation
+from orchestrator.recipes.capture.evaluations import Evaluation
 from orchestrator.recipes.capture.final_model import store_final_weights
 from orchestrator.recipes.capture.listing import Listing
 from orchestrator.recipes.script.checkpoints import weights_in
@@ -37,7 +37,7 @@ class ScriptWeights:
     def note_report(self, evaluation: Evaluation) -> None:
         """On rank 0, take note of the evaluation that is about to be reported."""
         reader = self._watcher.reader
-        settled = None if reader.curve.waiting else reader.settled
+        settled = None if reader.curve.evaluations.waiting else reader.settled
         weights = weights_in(self._watcher.listing)
         loop_saved = bool(settled["saved"]) if settled else None
         self._context.saver.has_new_weights = bool(loop_saved) or weights != self._weights_at_last_report

@@ -1,4 +1,4 @@
-"""Stored trials are stale if, and only if, the first release misread them."""
+"""Stored trials are stale if, and only if, an earlier release misread them."""
 
 import types
 
@@ -32,7 +32,6 @@ def reasons(output, reports, starts=1, state="completed", recipe="script", revis
     [
         (f"loss=3.0\n{BAR}epoch 1 loss=1.0", [3.0]),
         ("saved loss=0.20.ckpt", [0.2]),
-        ("loss=0.1\nloss=0.3\nbest loss: 0.1", [0.1, 0.3, 0.1]),
         ("train loss: 0.1\nval loss: 0.5", [0.1, 0.5]),
         ("Test: [0/1] loss: 0.4 (0.4)\nTest: [1/1] loss: 0.6 (0.5)", [0.4, 0.6]),
         ("loss=0.25\nsaved to logs/epoch=1-x/loss=0.2.ckpt", [0.25, 0.2]),
@@ -40,7 +39,7 @@ def reasons(output, reports, starts=1, state="completed", recipe="script", revis
 )
 def test_misread_lines(output, stored):
     assert reasons(output, stored) == ["they ran before a fix: their printed lines were misread"]
-    assert not reasons(output, stored, revision=5)
+    assert not reasons(output, stored, revision=7)
 
 
 def test_what_was_read_rightly_is_not_stale():
@@ -69,3 +68,40 @@ def test_a_folder_that_was_not_filled_in(recipe):
 
 def test_a_trial_that_was_pruned_by_its_training_loss():
     assert reasons("train loss: 0.1", [0.1], state="pruned") and not reasons("train loss: 0.1", [0.1])
+
+
+FORMAT_2 = {"script": 6, "function": 2}  # the revisions of that release
+
+
+@pytest.mark.parametrize(
+    ("output", "stored", "is_stale"),
+    [
+        ("Fold 1 loss: 0.1\nFold 2 loss: 0.9\nMean loss: 0.5", [0.1, 0.9, 0.5], True),
+        ("[rank 0] loss=0.5\n[rank 1] loss=0.2", [0.5, 0.2], True),
+        ("fit loss=0.1\nholdout loss=0.5", [0.1, 0.5], True),
+        ("{'loss': '0.64', 'epoch': '3'}\n{'loss': '0.0025', 'epoch': '3'}", [0.64, 0.0025], True),
+        ("[rank 0] loss=0.5\n[rank 1] loss=0.5", [0.5, 0.5], False),
+        ("loss=0.1\nloss=0.3\nFinal loss=0.3", [0.1, 0.3, 0.3], False),
+        ("train loss: 0.1\nval loss: 0.5", [0.5], False),
+        ("a loss 0.12\nb loss 0.5", [0.123456], False),
+    ],
+    ids=["folds", "ranks", "two-kinds", "test", "equal-ranks", "closing-repeat", "phases", "from-a-library"],
+)
+def test_a_trial_is_stale_where_its_log_shows_another_score(output, stored, is_stale):
+    assert bool(reasons(output, stored, revision=FORMAT_2["script"])) == is_stale
+
+
+def test_a_resumed_trial_whose_log_repeats_an_epoch_stays_fresh():
+    output = "epoch 1 loss=3.0\nepoch 2 loss=2.0\nepoch 3 loss=1.6\nepoch 2 loss=2.1\nepoch 3 loss=1.5"
+    assert not reasons(output, [3.0, 2.0, 1.5], starts=2, revision=FORMAT_2["script"])
+
+
+def test_a_functions_reports_show_a_mean_a_test_or_an_exit_status(folder):
+    def of_function(reports, source="def main(config): pass"):
+        file = folder.write("train.py", source)
+        return reasons("", reports, recipe="function", function=f"{file}:main", revision=FORMAT_2["function"])
+
+    evaluations = [{"loss": loss, "epoch": epoch, "eval_runtime": 1} for loss, epoch in [(0.7, 1), (0.6, 2), (0.01, 2)]]
+    assert of_function([0.1, 0.9, 0.8, 0.6]) and of_function(evaluations)
+    assert "exit status" in of_function([0.5, 0.4, 0.0], "def main(config):\n    return 0")[0]
+    assert not of_function([0.9, 0.1, 0.5, 0.6]) and not of_function(evaluations[:2]) and not of_function([0.5, 0.0])

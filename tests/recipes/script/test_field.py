@@ -15,7 +15,7 @@ COLUMN = r"metrics.patterns: ['^\s*all\s.*\s(?P<mAP50_95>[\d.]+)$']"
     ("case", "edit", "curves", "warning"),
     [
         ("logging-beside-bar", None, [[2.31, 0.6, 0.3, 0.2], [2.29, 1.8, 0.9, 0.6]], None),
-        ("running-average", None, [[78], [53]], "two values"),
+        ("running-average", None, [[78], [53]], None),
         ("phase-prefix", None, [[0.83] * 2, [0.6] * 2], "several phases"),
         ("phase-prefix", ("Acc", "val Acc"), [[0.83] * 2, [0.6] * 2], None),
         ("same-step", None, [[round(x / epoch, 4) for epoch in range(1, 10)] for x in (0.9, 1.8)], "always comes at"),

@@ -3,7 +3,7 @@
 import pytest
 from mlflow import MlflowClient
 
-from orchestrator.core.records import Artifact, Params, Retraction, Warned
+from orchestrator.core.records import Artifact, Params, Retraction, SeriesRead
 from tests.support import programs
 
 PARAMS = {"lr": 0.1234, "out": "{trial.folder}"}
@@ -30,29 +30,32 @@ def test_a_server_that_the_script_names_gets_its_metrics_too(scripts, folder):
     assert run.data.metrics == {"loss": CURVE[-1][1]}
 
 
-def test_two_sources_that_disagree_get_a_warning_and_the_spec_can_choose(scripts):
+def test_two_sources_that_disagree_are_both_offered_and_the_spec_can_choose(scripts):
     log = "writer.add_scalar('loss', loss, epoch); print(f'loss={epoch}')"
     source = programs.loop("import tensorboardX; writer = tensorboardX.SummaryWriter(config['out'])", log)
     driver = scripts.run(source + programs.AS_SCRIPT, params=PARAMS)
-    assert driver.curve()[-1] == (4, 4) and "`metrics.from: tensorboard`" in driver.of(Warned)[0].text
+    choice = driver.of(SeriesRead)[0].choices["loss"]
+    assert not choice["evident"] and {row["name"] for row in choice["series"]} == {"loss", "tensorboard"}
     assert scripts.run(source + programs.AS_SCRIPT, params=PARAMS, metrics={"from": "tensorboard"}).curve() == CURVE
 
 
 @pytest.mark.parametrize(
-    ("printed", "curve"),
-    [([1.0], [(1, 3), (2, 1.00001), (3, 2)]), ([2], [(1, 2)]), ([1.0, 5], [(1, 1), (2, 5)])],
-    ids=["the-score", "another-value", "a-curve"],
+    ("printed", "evident"),
+    [([1.0], "tensorboard"), ([2.25], "tensorboard"), ([2.5], ""), ([1.0, 5], "")],
+    ids=["the-score", "the-last", "another-value", "a-curve"],
 )
-def test_what_is_printed_after_a_curve_replaces_it_unless_it_repeats_the_score(scripts, printed, curve):
+def test_what_is_printed_after_a_curve_is_its_rival_unless_it_repeats_it(scripts, printed, evident):
     driver = scripts.run(f"""
         import os, time, tensorboardX
         writer = tensorboardX.SummaryWriter(os.environ["SWEEP_TRIAL_FOLDER"])
-        for step, loss in enumerate([3, 1.00001, 2], 1):
+        for step, loss in enumerate([3, 1.00001, 2.25], 1):
             writer.add_scalar("loss", loss, step)
         for loss in {printed}:
             print(f"Retrieved metric value! <loss={{loss}}>")
     """)
-    assert driver.curve()[-len(curve) :] == curve and not (len(curve) == 3 and driver.of(Retraction))
+    assert driver.of(SeriesRead)[0].choices["loss"]["evident"] == evident
+    if evident:
+        assert driver.curve() == [(1, 3), (2, 1.00001), (3, 2.25)] and not driver.of(Retraction)
 
 
 def test_lightnings_mlflow_logger_makes_no_store_beside_the_script(scripts, folder):

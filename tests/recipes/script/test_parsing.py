@@ -1,14 +1,20 @@
 import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from orchestrator.recipes.script.line_forms import Context, FormBuilder
+from orchestrator.recipes.script.line_labels import Vocabulary
 from orchestrator.recipes.script.output import OutputReader
-from orchestrator.recipes.script.process import LineDecoder
+from orchestrator.recipes.script.output_pipes import LineDecoder
+from orchestrator.recipes.script.parsed_lines import ParsedLines
 
 
 def metrics(line, objectives=("score",)):
-    readings = OutputReader(objectives, [], print).read(line, is_stderr=False)
-    return {value.name: value.number for reading in readings for value in reading.values}
+    readings = OutputReader(objectives, []).read(line, is_stderr=False)
+    pairs = (zip(reading.layout.fields, reading.numbers, strict=True) for reading in readings)
+    return {field.name: number for of_reading in pairs for field, number in of_reading}
 
 
 @pytest.mark.parametrize(
@@ -43,6 +49,40 @@ def test_an_objective_is_found_by_its_whole_name():
     assert metrics("val loss: 1, acc (top 1)=2", ("val loss", "acc (top 1)")) == {"val loss": 1, "acc (top 1)": 2}
     assert metrics("val_loss=1 train/loss=2 a.loss=3", ("loss",)) == {"val_loss": 1, "train/loss": 2, "a.loss": 3}
     assert metrics('{"val": {"loss": 1}}', ("val.loss",)) == {"val.loss": 1}
+
+
+PIECES = [
+    "loss",
+    "Acc@#",
+    "top #",
+    "val ",
+    "valid_#'s ",
+    "fold #",
+    "[rank #] ",
+    "epoch #",
+    "[#/#] ",
+    "=",
+    ": ",
+    " ",
+    "#.#",
+    "#e-#",
+    " (#.#)",
+]
+PIECES += ["loss=#.#", "Acc@# #.#", "top #: #.#", '{"a#": #, "loss": #.#}', "class # ", "step=#", "| k # | #.# |"]
+
+
+@given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=7), st.randoms(use_true_random=False))
+def test_a_line_is_read_alike_after_others_that_differ_only_in_their_digits(pieces, chance):
+    def described(reader, line):
+        parsed, _ = reader.parse(line)
+        form = FormBuilder(objectives, set(), Vocabulary(), 0).build(parsed, parsed.pairs, Context())
+        return parsed.heading, form and (form.layout.fields, form.cut_numbers(line), form.cut_position(line), form.run)
+
+    objectives = ("loss", "Acc@1", "top 1")
+    used = ParsedLines(objectives, str)
+    for _ in range(8):
+        line = "".join(chance.choice("015") if character == "#" else character for character in "".join(pieces))
+        assert described(used, line) == described(ParsedLines(objectives, str), line)
 
 
 def test_lines_are_what_a_terminal_would_show():

@@ -15,7 +15,7 @@ from orchestrator.core.messages import Action
 from orchestrator.core.records import Checkpoint, Log, Report
 from orchestrator.recipes.script.process import Process
 
-PARAMS = {"lr": 1e-05, "opt": {"name": "a b"}, "sizes": [1, 2], "on": True, "off": False, "unset": None}
+PARAMS = {"lr": 1.0e-05, "opt": {"name": "a b"}, "sizes": [1, 2], "on": True, "off": False, "unset": None}
 TREE = """
     import os, signal, subprocess, sys, time
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -62,7 +62,7 @@ def wait_until(condition):
         ("hydra", ["lr=1e-05", "opt.name='a b'", "sizes=[1,2]", "on=true", "off=false"]),
         ("hydra_override", ["++lr=1e-05", "++opt.name='a b'", "++sizes=[1,2]", "++on=true", "++off=false"]),
         ({"groups": "opt", "flags": True}, ["--lr=1e-05", '--opt={"name":"a b"}', "--sizes=[1,2]", "--on"]),
-        ("json", ['{"lr": 1e-05, "opt": {"name": "a b"}, "sizes": [1, 2], "on": true, "off": false}']),
+        ("json", ['{"lr": 1.0e-05, "opt": {"name": "a b"}, "sizes": [1, 2], "on": true, "off": false}']),
         ("none", []),
     ],
 )

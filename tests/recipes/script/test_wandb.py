@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.records import Log, Report, Warned
+from orchestrator.core.records import Log, Report, SeriesRead
 from orchestrator.importers.wandb.converting import convert
 
 PARAMETERS = """
@@ -209,9 +209,10 @@ def test_runs_for_folds_are_not_the_trials_run(agent):
     assert agent(PARAMETERS, source).curve() == [(1, 2)]
 
 
-def test_folds_in_the_trials_own_run_get_a_warning(agent):
+def test_folds_in_the_trials_own_run_are_series_of_their_own(agent):
     source = "import wandb\nfor fold in (1, 3): wandb.init(reinit=True).log({'loss': fold})"
-    assert "folds" in agent(PARAMETERS, source).of(Warned)[0].text
+    choice = agent(PARAMETERS, source).of(SeriesRead)[0].choices["loss"]
+    assert not choice["evident"] and {row["name"]: row["last"] for row in choice["series"]}["wandb.mean"] == "2"
 
 
 def test_whole_floats_arrive_as_integers(agent, scripts):

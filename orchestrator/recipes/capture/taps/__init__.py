@@ -35,6 +35,7 @@ TAPS = {
     **{f"{package}.loggers.mlflow": ("trackers", "set_lightning_mlflow_default") for package in LIGHTNING},
     "wandb.sdk.wandb_run": ("trackers", "tap_wandb_run"),
     "hydra.core.utils": ("trackers", "tap_hydra_job"),
+    "transformers.trainer": ("trainers", "tap_transformers_data"),
     "transformers.trainer_callback": ("trainers", "tap_transformers_trainer"),
     **{f"{package}.trainer.trainer": ("trainers", "tap_lightning_trainer") for package in LIGHTNING},
     **{f"{package}.fabric": ("trainers", "tap_fabric") for package in FABRIC},

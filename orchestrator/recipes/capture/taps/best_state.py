@@ -43,8 +43,7 @@ class Observed:
         if is_back != self.is_back_at_best:
             self.is_back_at_best = is_back
             if listener.send:
-                event: Any = {"kind": "best state", "held": is_back}
-                listener.send(event)
+                listener.send({"kind": "best state", "held": is_back})
 
     def note_state_taken(self) -> None:
         """Note that the program has taken the present state of a module."""

@@ -14,7 +14,7 @@ class MetricsEvent(TypedDict):
     step: float | None
     phase: NotRequired[str]
     other_run: NotRequired[bool]  # they went to another tracker run than the trial's own
-    session: NotRequired[str]  # one for each call to wandb.init
+    run: NotRequired[str]  # tells apart the runs of a tracker, and the writers of TensorBoard
     settles: NotRequired[bool]  # a SettledEvent will follow
 
 
@@ -57,4 +57,26 @@ class ArtifactEvent(TypedDict):
     within: str  # their folder among the run's artifacts
 
 
-Event = MetricsEvent | SettledEvent | ExpectEvent | WroteEvent | ParamsEvent | ArtifactEvent
+class FirstSaveEvent(TypedDict):
+    """The script is about to write its first weights, and waits until all that it has printed is read."""
+
+    kind: Literal["first save"]
+
+
+class BestStateEvent(TypedDict):
+    """The program has gone back to the best state of its model, or has trained on from there."""
+
+    kind: Literal["best state"]
+    held: bool
+
+
+Event = (
+    MetricsEvent
+    | SettledEvent
+    | ExpectEvent
+    | WroteEvent
+    | ParamsEvent
+    | ArtifactEvent
+    | FirstSaveEvent
+    | BestStateEvent
+)

@@ -12,9 +12,9 @@ from . import listener
 
 TYPE_CHECKING = False  # importing `typing` would slow each script's start
 if TYPE_CHECKING:
-    from typing import Any
+    from .events import FirstSaveEvent
 
-FIRST_SAVE: Any = {"kind": "first save"}
+FIRST_SAVE: FirstSaveEvent = {"kind": "first save"}
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
 
 

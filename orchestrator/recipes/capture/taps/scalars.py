@@ -29,7 +29,8 @@ PHASE_BY_FOLDER = {
 def _scalars_event(values: Mapping[str, object], step: object, folder: object = "") -> Event:
     """Return the event for some scalars, in the phase that their writer's folder is named after."""
     folder_name = os.path.basename(os.path.normpath(str(folder)))
-    return metrics_event("tensorboard", values, step, phase=PHASE_BY_FOLDER.get(folder_name.lower(), ""))
+    phase = PHASE_BY_FOLDER.get(folder_name.lower(), "")
+    return metrics_event("tensorboard", values, step, phase=phase, run=str(folder))
 
 
 def tap_summary_writer(module: ModuleType) -> None:

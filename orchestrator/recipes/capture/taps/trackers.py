@@ -47,7 +47,7 @@ class _MlflowObserver:
         self._model_names[result.model_id] = result.name
 
     def on_metric(self, /, run_id: str, key: str, value: object, step: object, **_: object) -> Iterator[Event]:
-        yield metrics_event("mlflow", {key: value}, step or 0, other_run=run_id in self._nested_runs)
+        yield metrics_event("mlflow", {key: value}, step or 0, run=run_id, other_run=run_id in self._nested_runs)
 
     def on_param(self, /, run_id: str, key: str, value: object, **_: object) -> Iterator[Event]:
         yield from self.on_batch(run_id, params=[self._param_class(key, str(value))])
@@ -58,7 +58,7 @@ class _MlflowObserver:
         is_nested = run_id in self._nested_runs
         for step, metrics_of_step in itertools.groupby(metrics, lambda metric: metric.step):
             values = {metric.key: metric.value for metric in metrics_of_step}
-            yield metrics_event("mlflow", values, step, other_run=is_nested)
+            yield metrics_event("mlflow", values, step, run=run_id, other_run=is_nested)
         if params and not is_nested:
             yield {"kind": "params", "source": "mlflow", "values": {param.key: str(param.value) for param in params}}
 
@@ -94,8 +94,8 @@ def tap_mlflow_client(module: ModuleType) -> None:
 def tap_wandb_run(module: ModuleType) -> None:
     """Tap `Run.log` of the real W&B client."""
 
-    def on_log(data: Mapping[str, object], step: object, **_: object) -> Iterator[Event]:
-        yield metrics_event("wandb", flat_numbers(data, "."), step)
+    def on_log(self: Any, data: Mapping[str, object], step: object, **_: object) -> Iterator[Event]:
+        yield metrics_event("wandb", flat_numbers(data, "."), step, run=self.id)
 
     watch(module.Run, "log", on_log)
 

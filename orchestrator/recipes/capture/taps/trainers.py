@@ -31,6 +31,8 @@ class _Loop:
         self.is_training = False
         self.saves: list[tuple[int, str]] = []  # the step and the path of each since the loop last settled
         self._evaluated_step: int | None = None
+        self.validation_data: int | None = None  # the identity of the data set that the trainer was made with
+        self.is_testing = False  # it evaluates other data than that, outside the training
 
     def log(self, source: str, values: Mapping[str, object], step: int, phase: str = "") -> Event:
         """Return the event for logged values. If they are an evaluation during training, `settle` will follow up."""
@@ -80,7 +82,7 @@ def tap_transformers_trainer(module: ModuleType) -> None:
         if not state.is_world_process_zero:
             return
         if event == "on_log":
-            yield loop.log("trainer", kwargs["logs"], step)
+            yield loop.log("trainer", kwargs["logs"], step, "test" if loop.is_testing and not loop.is_training else "")
         elif event == "on_save":
             loop.saves.append((step, os.path.join(args.output_dir, f"checkpoint-{step}")))
         elif event in ("on_train_begin", "on_epoch_begin", "on_step_begin", "on_train_end"):
@@ -88,6 +90,22 @@ def tap_transformers_trainer(module: ModuleType) -> None:
             yield from loop.settle()
 
     watch(module.CallbackHandler, "call_event", on_event, before=True)
+
+
+def tap_transformers_data(module: ModuleType) -> None:
+    """Note when the Trainer of transformers evaluates other data than its own, whose metrics have the same names."""
+
+    def on_data(self: Any, eval_dataset: object, **_: object) -> None:
+        loop = _loop_of(self.callback_handler)
+        if loop.validation_data is None and self.eval_dataset is not None:
+            loop.validation_data = id(self.eval_dataset)
+        if isinstance(eval_dataset, str):  # one of several data sets, whose metrics get its name
+            loop.is_testing = False
+        else:
+            data = self.eval_dataset if eval_dataset is None else eval_dataset
+            loop.is_testing = loop.validation_data not in (None, id(data))
+
+    watch(module.Trainer, "get_eval_dataloader", on_data, before=True)
 
 
 def tap_lightning_trainer(module: ModuleType) -> None:

@@ -75,7 +75,13 @@ def flat_numbers(values: Mapping[str, object], separator: str = "/") -> dict[str
 
 
 def metrics_event(
-    source: str, values: Mapping[str, object], step: object = None, *, phase: str = "", other_run: bool = False
+    source: str,
+    values: Mapping[str, object],
+    step: object = None,
+    *,
+    phase: str = "",
+    run: str = "",
+    other_run: bool = False,
 ) -> MetricsEvent:
     """Return the event for the numbers among the values that a library was given."""
     return {
@@ -84,5 +90,6 @@ def metrics_event(
         "values": flat_numbers(values),
         "step": to_number(step),
         "phase": phase,
+        "run": run,
         "other_run": other_run,
     }

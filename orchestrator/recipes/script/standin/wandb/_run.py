@@ -116,9 +116,7 @@ class Run:
 
         booleans = {name: float(value) for name, value in data.items() if isinstance(value, bool)}
         values = {**flat_numbers(data, "."), **booleans}
-        event = metrics_event("wandb", values, self.step, other_run=not self._is_run_of_trial)
-        event["session"] = self._session
-        send_event(event)
+        send_event(metrics_event("wandb", values, self.step, run=self._session, other_run=not self._is_run_of_trial))
 
     def finish(self, *_: object, **__: object) -> None:
         """Send what is left, and end the run. A second call does nothing."""
