@@ -21,10 +21,12 @@ from orchestrator.core.redaction import Redactor, secrets_among
 from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.scoring.state import missing_objective_error
 from orchestrator.core.series import series_error, series_table
+from orchestrator.core.transitions import apply_record
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import flatten, format_value, is_within
 from orchestrator.driver.assignments import build_assignment
 from orchestrator.driver.policies import folds, reports
+from orchestrator.driver.report_weights import ReportWeights
 from orchestrator.outcomes import sweep_outcome
 from orchestrator.spec import written_secrets
 from orchestrator.spec.axes import Axis, Choice, Grid, Setting, Variants
@@ -171,6 +173,7 @@ class ConsoleLink:
         self._objective_names = [objective.metric for objective in self._objectives]
         self._recipe = trial.recipe
         self._record = TrialRecord(**dataclasses.asdict(trial.definition()))
+        self._weights = ReportWeights(self._record, is_resumed=False)
         self._scratch_store = scratch_store
         self._real_cache = real_cache
         self._redact = redact
@@ -212,7 +215,12 @@ class ConsoleLink:
                 self._record.sweep_scores_last = True
             case records.Retraction():
                 self._record.reports.clear()
+                self._weights.forget_reports()
                 self.say("The reports so far are taken back, since the objective is now read in another way.")
+            case records.Unsaved() | records.ScoredAtLast():
+                apply_record(self._record, message)
+            case messages.FinalSave():
+                self._weights.final_save = message
             case records.Checkpoint():
                 self._on_checkpoint(message)
             case records.Warned():
@@ -272,7 +280,11 @@ class ConsoleLink:
         earlier = self._record.reports
         if reports.repeats_last_report(message, earlier):
             return
-        report = dataclasses.replace(message.report, weights=None)
+        report = dataclasses.replace(message.report)
+        if not self._recipe.saves_unasked and not self._recipe.saves_on_request:
+            for record in self._weights.note_offer(message, report):
+                apply_record(self._record, record)
+        report.weights = None
         if message.returned and folds.returns_mean_of_folds(self._record, report, self._objective_names[0]):
             self._record.sweep_scores_last = True
         line = f"REPORT at step {report.step}: {self._format_metrics(report.metrics)}"
@@ -333,6 +345,9 @@ class ConsoleLink:
             raise SweepError(self._failure)
         self._print_series()
         self._record.state = "completed"
+        self._record.sweep_scores_last = self._record.scored_at_last
+        for record in self._weights.on_completion(self._objectives):
+            apply_record(self._record, record)
         if self._recipe.takes_params and folds.ends_with_mean_of_folds(self._record, [], self._objective_names[0]):
             self._record.sweep_scores_last = True
         scored = score_trial(self._record, self._objectives)
