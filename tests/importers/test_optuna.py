@@ -291,6 +291,7 @@ def test_stated_directions(folder):
         ("def objectve(trial): pass", "defines no objective. Did you mean objectve"),
         ("def objective(trial): return 1", "No axis was found"),
         ("def objective(trial, data): trial.suggest_int('a', 1, 2)", "needs more than a trial"),
+        ("def objective(trial): return {'a': trial.suggest_int('a', 1, 2)}", "returns a dict"),
         ("def objective(:", "not valid Python"),
     ],
 )

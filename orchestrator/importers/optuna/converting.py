@@ -34,6 +34,8 @@ def convert(reference: str, directions: Sequence[str] = ()) -> Imported:
     except (TooLong, RecursionError):
         message = "The program is too long to follow. Write the spec by hand: a trial gives each line that it lacks."
         raise SpecError(message, file) from None
+    if all(isinstance(walk.returned, dict) for walk in exploration.findings):
+        raise SpecError(f"{name} returns a dict, as a search space does. Name the objective, which returns the score.")
     study_file = find_study_file(reference)
     problem = study_file.find_problem() if study_file else usercode.find_problem(reference, arguments=1)
     if problem:
