@@ -41,7 +41,7 @@ class Reader:
         )
         trial = SimpleNamespace(id="trial", context=context)
         trial.warn = lambda text, topic="": self.warnings.append(text)
-        trial.log = lambda metrics, step: self.logs.update(metrics)
+        context.reporter = SimpleNamespace(send_log=lambda metrics, step: self.logs.update(metrics))
         self.metrics = MetricReader(Config(command=["train"], metrics=metrics), trial, lambda: was_read)
         self.evaluations = self.metrics.curve.evaluations
 

@@ -7,10 +7,12 @@ between its reports: to stop, to pause, or to save at certain steps (its `forks`
 import contextlib
 import dataclasses
 import functools
+import itertools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import cast
 
 import ray
 from ray.actor import ActorHandle
@@ -34,7 +36,7 @@ from orchestrator.core.messages import (
     SyncRequest,
     WroteOutside,
 )
-from orchestrator.core.records import Checkpoint, Log, Params, Warned
+from orchestrator.core.records import Checkpoint, Log, LogBatch, Params, Warned
 from orchestrator.core.redaction import Redactor
 from orchestrator.store.backends.factory import open_files
 from orchestrator.store.backends.protocol import LONGEST_OUTAGE
@@ -44,6 +46,7 @@ from orchestrator.trial.reporter import TrialStopped
 
 FLUSH_EVERY = 0.25  # seconds between two batches
 PUBLISH_POSITION_EVERY = 2.0  # seconds
+MIN_LOGS_IN_BATCH = 100
 MAX_UNANSWERED = 2000  # logs and reports, after which the trial waits for the driver
 
 
@@ -101,7 +104,7 @@ class MailboxLink:
         cannot log faster than the driver reads.
         """
         is_first_rank = self._ranks.rank == 0
-        may_be_batched = isinstance(message, Reported | Log) or (isinstance(message, ReadsSeen) and is_first_rank)
+        may_be_batched = isinstance(message, (Log, Reported)) or (isinstance(message, ReadsSeen) and is_first_rank)
         if not may_be_batched:
             self._post(message)
             return
@@ -192,7 +195,7 @@ class MailboxLink:
     def _post(self, *messages: Message) -> Answer | None:
         """Send the batch and then these messages. Return the driver's answer, if the last message waits for one."""
         with self._lock:
-            outgoing = [self._without_secrets(message) for message in (*self._batch, *messages)]
+            outgoing = [self._without_secrets(message) for message in (*_with_log_batches(self._batch), *messages)]
             if not outgoing:
                 return None
             self._batch = []
@@ -229,6 +232,10 @@ class MailboxLink:
             message.report.metrics = self._with_redacted_names(message.report.metrics)
         elif isinstance(message, Log):
             message.metrics = self._with_redacted_names(message.metrics)
+        elif isinstance(message, LogBatch):
+            names = {name for _, metrics, _ in message.logs for name in metrics}
+            if any(self._redact_name(name) != name for name in names):
+                message.logs = [(step, self._with_redacted_names(metrics), at) for step, metrics, at in message.logs]
         elif isinstance(message, Checkpoint) and message.reader_state.get("unreported"):
             unreported = [
                 (step, self._with_redacted_names(metrics)) for step, metrics in message.reader_state["unreported"]
@@ -238,6 +245,17 @@ class MailboxLink:
     def _with_redacted_names(self, metrics: dict[str, float]) -> dict[str, float]:
         objectives = self._assignment.judging.objectives
         return {name if name in objectives else self._redact_name(name): value for name, value in metrics.items()}
+
+
+def _with_log_batches(messages: list[Message]) -> Iterator[Message]:
+    """Yield the messages, with each long run of logs as one batch."""
+    for kind, group in itertools.groupby(messages, type):
+        run = list(group)
+        if kind is Log and len(run) >= MIN_LOGS_IN_BATCH:
+            logs = cast(list[Log], run)
+            yield LogBatch(id=logs[0].id, logs=[(log.step, log.metrics, log.time) for log in logs])
+        else:
+            yield from run
 
 
 def _build_entry(store: str, cache_folder: str | None, key: str, build: Callable[[Path], None]) -> None:

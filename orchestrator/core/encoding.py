@@ -16,6 +16,7 @@ KINDS: dict[str, Any] = {
     "start": records.Start,
     "report": records.Report,
     "log": records.Log,
+    "logs": records.LogBatch,
     "artifact": records.Artifact,
     "checkpoint": records.Checkpoint,
     "drop": records.Drop,
@@ -68,6 +69,8 @@ def encode(record: Record | Seal) -> bytes:
             del data[name]
     if "metrics" in data:
         data["metrics"] = encode_metrics(data["metrics"])
+    elif isinstance(record, records.LogBatch):
+        data["logs"] = [(step, encode_metrics(metrics), time) for step, metrics, time in record.logs]
     return to_json(data).encode() + b"\n"
 
 
@@ -77,6 +80,8 @@ def decode(line: bytes) -> Record | Seal:
     try:
         if "metrics" in data:
             data["metrics"] = decode_metrics(data["metrics"])
+        elif data["kind"] == "logs":
+            data["logs"] = [(step, decode_metrics(metrics), time) for step, metrics, time in data["logs"]]
         record_class = KINDS[data.pop("kind")]
         return record_class(**with_field_names(data))
     except (KeyError, TypeError, AttributeError) as error:

@@ -167,6 +167,14 @@ class Log:
 
 
 @dataclass(slots=True)
+class LogBatch:
+    """Many Log records of one trial. A flood of them is far quicker to send and to store in this form."""
+
+    id: str
+    logs: list[tuple[int, Metrics, float]]  # the step, the metrics and the time of each
+
+
+@dataclass(slots=True)
 class Artifact:
     """The trial has stored a file or a folder under this name."""
 
@@ -374,6 +382,7 @@ class Abandoned(StateChange):
 # A worker sends these as they are, and the driver only passes them on to the ledger.
 WorkerRecord = (
     Log
+    | LogBatch
     | Artifact
     | Checkpoint
     | Warned

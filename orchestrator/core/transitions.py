@@ -82,6 +82,14 @@ def _log(trial: TrialRecord, log: records.Log) -> None:
         trial.logs.append(log)
 
 
+def _log_batch(trial: TrialRecord, batch: records.LogBatch) -> None:
+    """Add the logs, each with a number of its own, as if they had come one by one."""
+    trial.count -= 1
+    for step, metrics, time in batch.logs:
+        trial.count += 1
+        _log(trial, records.Log(step, metrics, time, trial.id))
+
+
 def _measured(trial: TrialRecord, measured: records.Measured) -> None:
     trial.scale = [measured.steps_per_epoch, measured.tokens_per_step]
     trial.step = measured.step
@@ -232,6 +240,7 @@ _TRANSITIONS: dict[type, Callable[[TrialRecord, Any], None]] = {
     records.Start: _start,
     records.Report: _report,
     records.Log: _log,
+    records.LogBatch: _log_batch,
     records.Measured: _measured,
     records.Checkpoint: _checkpoint,
     records.Drop: _drop,

@@ -146,7 +146,7 @@ class Coordinator:
             case messages.SyncRequest():
                 self._sharing.refresh()
                 return Answer(action=Action.CONTINUE, forks=attempt.tell_forks())
-            case records.Log():
+            case records.Log() | records.LogBatch():
                 self._on_log(attempt, message)
             case AttemptEnded():
                 self._on_end(attempt, message)
@@ -222,10 +222,15 @@ class Coordinator:
         if attempt.trunk:
             self._warn_of_missed_fork(attempt, self._sharing.advance(attempt.trunk, step))
 
-    def _on_log(self, attempt: Attempt, logged: records.Log) -> None:
+    def _on_log(self, attempt: Attempt, logged: records.Log | records.LogBatch) -> None:
         self.journal.emit(logged)
-        if attempt.spec.recipe.step_metric in logged.metrics:
-            self._advance(attempt, logged.step)
+        step_metric = attempt.spec.recipe.step_metric
+        if not step_metric:
+            return
+        logs = logged.logs if isinstance(logged, records.LogBatch) else [(logged.step, logged.metrics, logged.time)]
+        for step, metrics, _ in logs:
+            if step_metric in metrics:
+                self._advance(attempt, step)
 
     def _on_measured(self, attempt: Attempt, measured: records.Measured) -> None:
         self.journal.emit(measured)

@@ -14,7 +14,7 @@ from orchestrator.core import snapshot
 from orchestrator.core.encoding import encode, to_json
 from orchestrator.core.errors import StoreDown
 from orchestrator.core.history import History
-from orchestrator.core.records import Drop, Log, Record, Refresh
+from orchestrator.core.records import Drop, Log, LogBatch, Record, Refresh
 from orchestrator.core.trial_record import MetricsFile
 from orchestrator.store.backends.protocol import LONGEST_OUTAGE
 from orchestrator.store.background_writer import BackgroundWriter
@@ -44,7 +44,7 @@ class Journal:
     A record counts in the history at once. The store is written by other threads, and only `flush` and `finish` wait.
 
     Attributes:
-        listeners: Functions that are called with each record but a Log, once the history has taken it.
+        listeners: Functions that are called with each record but the logs, once the history has taken it.
     """
 
     def __init__(self, store: SweepStore, replace: Callable[["Journal"], History] | None = None) -> None:
@@ -113,7 +113,7 @@ class Journal:
         if isinstance(record, Refresh):
             garbage = self._garbage.copy()  # since the deleting thread changes it
             self._forget_garbage(name for name in garbage if name.startswith(f"trials/{record.id}/"))
-        if not isinstance(record, Log):
+        if not isinstance(record, Log | LogBatch):
             for listener in self.listeners:
                 listener(record)
 

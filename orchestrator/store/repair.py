@@ -21,7 +21,7 @@ from orchestrator.store.migrations.format1 import Gap
 from orchestrator.store.salvage import DamagedGeneration
 from orchestrator.store.sweeps import SweepStore
 
-RECORDS_OF_RUNNING_TRIALS = (records.Report, records.Log, records.Checkpoint, records.Verdict)
+RECORDS_OF_RUNNING_TRIALS = (records.Report, records.Log, records.LogBatch, records.Checkpoint, records.Verdict)
 DISPENSABLE_LINE_STARTS = (b'{"kind":"log"', b'{"kind":"drop"')  # no result rests on these records
 ZEROED_BLOCK_BYTES = 8  # so many zero bytes in a damaged line may stand where other records were
 LOST_RECORDS_ERROR = "Some of its records were lost to damage in the store. The next run repeats it."

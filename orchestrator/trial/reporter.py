@@ -247,9 +247,13 @@ class Reporter:
             next_steps = [logged_steps.get(name, -1) + 1 for name in values]
             step = max([self._position.step, *next_steps])
             logged_steps.update(dict.fromkeys(values, step))
-        if values:
+        self.send_log(values, _whole_step(step))
+
+    def send_log(self, metrics: Metrics, step: int) -> None:
+        """Send metrics that need no checking, from rank 0."""
+        if metrics:
             self._forks.logs += 1
-        self._channel.tell(Log(id=self._assignment.id, step=_whole_step(step), metrics=values, time=time.time()))
+        self._channel.tell(Log(step, metrics, time.time(), self._assignment.id))
 
     def cancel(self, reason: str) -> None:
         """Tell the driver that the trial has ended itself, and raise TrialStopped."""

@@ -56,7 +56,7 @@ def test_a_script_has_the_debugger_too_and_each_metric_its_source(folder, stop, 
     done = folder.sweep("debug", "s.yaml", stdin="p hidden * 1000\nprint('loss=0.01')\nc\n", status=status)
     assert "(Pdb) 42000" in done.out and "0.01" not in done.err
     assert "read accuracy=0.875 from tensorboard" in done.err and "from output: step=1 loss=0.25" in done.err
-    assert ("loss = 0.25 (from output)" in done.out) == (status == 0)
+    assert ("loss = 0.25 (from step-loss)" in done.out) == (status == 0)
 
 
 @pytest.mark.parametrize(

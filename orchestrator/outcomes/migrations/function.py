@@ -11,6 +11,7 @@ from orchestrator.recipes import placeholders
 SIGNS_OF_SEVERAL_SERIES = re.compile(
     r"so several (?:runs|curves) may be read as one\.$|several calls to wandb\.init|as one curve\.$|, where it ends at "
 )
+LOADS_AN_OPTIMIZER = re.compile(r"(?:opt|sched)\w*\.load_state_dict\(|ckpt_path|resume_from_checkpoint|load_state\(")
 RETURN_ZERO = re.compile(r"\breturn 0\s*(?:#.*)?$", re.MULTILINE)
 
 
@@ -63,9 +64,27 @@ def _returned_an_exit_status(record: TrialRecord, evidence: Evidence) -> bool:
     return has_curve and list(last.values()) == [0] and RETURN_ZERO.search(evidence.code()) is not None
 
 
+def restored_the_donors_values(record: TrialRecord, evidence: Evidence) -> bool:
+    """Tell whether PBT changed the values of a trial whose code seems to load an optimizer, which undid the change."""
+    return bool(record.changes) and LOADS_AN_OPTIMIZER.search(evidence.code()) is not None
+
+
+def _was_given_a_trial_by_mistake(record: TrialRecord, evidence: Evidence) -> bool:
+    """Tell whether the function has a second argument with a default, which is not meant for our Trial."""
+    name = str(record.config.get("function", "")).rpartition(":")[2]
+    signature = re.search(rf"def {re.escape(name)}\(\s*\w+[^,()]*,\s*(\w+)[^,=()]*=\s*(\w*)", evidence.code())
+    if not signature:
+        return False
+    argument, default = signature.groups()
+    is_used_as_trial = "trial" in argument.lower() or f"{argument}.report(" in evidence.code()
+    return default != "None" or not is_used_as_trial
+
+
 ALL = (
     Correction("tune.report was dropped", shown_by=_calls_tune_report),
     Correction("{trial.folder} was not filled in", affects=has_placeholders),
     Correction("several series of their objective were read as one", shown_by=mixed_logged_series),
     Correction("their exit status was taken for their score", shown_by=_returned_an_exit_status),
+    Correction("their optimizer undid the values that pbt chose", shown_by=restored_the_donors_values),
+    Correction("their function's second argument was given a Trial", shown_by=_was_given_a_trial_by_mistake),
 )

@@ -10,7 +10,7 @@ import re
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.outcomes.migrations.correction import Correction, Evidence
-from orchestrator.outcomes.migrations.function import has_placeholders, mixed_logged_series
+from orchestrator.outcomes.migrations.function import has_placeholders, mixed_logged_series, restored_the_donors_values
 from orchestrator.recipes.script.arguments import whole_floats_as_ints
 
 # This matches code that assigns `wandb.config` before an `init`, passes `reinit`, or calls `init` again after `finish`.
@@ -101,6 +101,26 @@ def _failed_on_a_whole_float(record: TrialRecord) -> bool:
     return repr(whole_floats_as_ints(params)) != repr(params)
 
 
+def _saved_only_after_its_score(record: TrialRecord, evidence: Evidence) -> bool:
+    """Tell whether the script had saved nothing before its last report, while an earlier one gave its score."""
+    objective = evidence.objectives[0]
+    scored = [report for report in record.reports if objective.metric in report.metrics]
+    if record.state != "completed" or objective.is_at_written or not scored:
+        return False
+    best = min(scored, key=lambda report: objective.sign * report.metrics[objective.metric])
+    return best is not scored[-1] and [report for report in scored if report.saves] == [scored[-1]]
+
+
+def _had_nested_wandb_params(record: TrialRecord, evidence: Evidence) -> bool:
+    """Tell whether a W&B script with defaults of its own was given a nested param, which did not replace those."""
+    groups = record.config.get("arguments", {}).get("groups", ())
+    params = record.config.get("params", {})
+    nested = [name for name, value in params.items() if isinstance(value, dict) and name not in groups]
+    reads_as_mapping = (rf"config(?:\.{re.escape(name)}\b|\[.{re.escape(name)}.\])" for name in nested)
+    has_defaults = re.search(r"\bconfig\s*=", evidence.code()) is not None
+    return has_defaults and any(re.search(pattern, evidence.code()) for pattern in reads_as_mapping)
+
+
 ALL = (
     Correction("their printed lines were misread", affects=_has_reports, shown_by=_was_misread),
     Correction("all their reports were put at one step", affects=_step_stood_still),
@@ -114,4 +134,7 @@ ALL = (
     Correction("whole floats were passed with a fraction, unlike by W&B's agent", affects=_failed_on_a_whole_float),
     Correction("their printed lines were misread", affects=_has_reports, shown_by=_mixed_printed_series),
     Correction("several series of their objective were read as one", shown_by=mixed_logged_series),
+    Correction("their optimizer undid the values that pbt chose", shown_by=restored_the_donors_values),
+    Correction("their score is not that of the weights that they saved", shown_by=_saved_only_after_its_score),
+    Correction("a nested param did not reach wandb.config", affects=_uses_wandb, shown_by=_had_nested_wandb_params),
 )

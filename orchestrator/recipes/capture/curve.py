@@ -165,7 +165,7 @@ class CurveBuilder:
             metrics = {name: number for name, number in metrics.items() if name not in reported_names}
         if metrics:
             count = self._count(metrics)
-            self._trial.log(metrics, count if step is None else step)
+            self._context.reporter.send_log(metrics, count if step is None else step)
 
     def _count(self, metrics: Metrics) -> int:
         """Count that these metrics have come, and return the greatest of their counts."""

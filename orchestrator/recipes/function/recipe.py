@@ -13,7 +13,7 @@ class FunctionRecipe(Recipe[Config]):
     """Calls a Python function of the user's in the worker's own process."""
 
     config_class = Config
-    revision = 4
+    revision = 6
     takes_params = True
     starter = {
         "function": "train.py:main",

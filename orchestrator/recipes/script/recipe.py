@@ -19,7 +19,7 @@ class ScriptRecipe(Recipe[Config]):
     """Runs any command, and reads the metrics from what it prints and from the libraries that it calls."""
 
     config_class = Config
-    revision = 8
+    revision = 11
     keys = KeyRoles(neutral=("resources", "resume"), exact=("resume",), structural=("resources", "config"))
     takes_params = True
     has_own_defaults = True

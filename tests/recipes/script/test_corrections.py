@@ -12,7 +12,7 @@ from orchestrator.outcomes.staleness import Staleness
 BAR = "epochs:  33%|###  | 1/3 [00:01<00:02,  1.00it/s]"
 
 
-def reasons(output, reports, starts=1, state="completed", recipe="script", revision=0, **config):
+def reasons(output, reports, starts=1, state="completed", recipe="script", revision=0, saves=(), changes=(), **config):
     """`reports` are what was stored: the objective's values, or whole reports."""
     history, inputs = History(), dict.fromkeys(config.keys() & {"script", "function"}, "")
     history.apply(Definition("t", "t", None, 0, {}, {}, 0, config, inputs))
@@ -20,8 +20,9 @@ def reasons(output, reports, starts=1, state="completed", recipe="script", revis
         history.apply(Start("t", 0, 0, start > 0, None, 0, None, None, revision=revision))
     for count, report in enumerate(reports, 1):
         metrics = report if isinstance(report, dict) else {"loss": report}
-        history.apply(Report("t", metrics.get("step", count), count, metrics, 0, False, None))
+        history.apply(Report("t", metrics.get("step", count), count, metrics, 0, count in saves, None))
     history.apply(StateChange("t", state))
+    history.trials["t"].changes = list(changes)
     objective = Objective(minimize="loss")
     store = types.SimpleNamespace(output=lambda _: output)
     return Staleness(recipe, [objective], store, history).reasons(history.trials["t"])
@@ -105,3 +106,36 @@ def test_a_functions_reports_show_a_mean_a_test_or_an_exit_status(folder):
     assert of_function([0.1, 0.9, 0.8, 0.6]) and of_function(evaluations)
     assert "exit status" in of_function([0.5, 0.4, 0.0], "def main(config):\n    return 0")[0]
     assert not of_function([0.9, 0.1, 0.5, 0.6]) and not of_function(evaluations[:2]) and not of_function([0.5, 0.0])
+
+
+@pytest.mark.parametrize(
+    ("stored", "saves", "is_stale"),
+    [([0.9, 0.3, 1.5], [3], True), ([0.9, 0.5, 0.3], [3], False), ([0.9, 0.3, 1.5], [1, 2, 3], False), ([0.9, 0.3, 1.5], [], False)],
+)  # fmt: skip
+def test_a_score_from_before_the_only_save(stored, saves, is_stale):
+    assert bool(reasons("", stored, saves=saves, revision=FORMAT_2["script"])) == is_stale
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "is_stale"),
+    [
+        ("def main(params, trial): optimizer.load_state_dict(saved)", [{"step": 1}], True),
+        ("def main(params, trial): optimizer.load_state_dict(saved)", [], False),
+        ("def main(params, trial): model.load_state_dict(saved)", [{"step": 1}], False),
+        ("def main(config, quick=False): pass", [], True),
+        ("def main(params: dict, trial: Trial = None): pass", [], False),
+    ],
+)
+def test_a_restored_optimizer_and_a_second_argument(folder, source, changes, is_stale):
+    function = f"{folder.write('train.py', source)}:main"
+    found = reasons("", [1.0], recipe="function", function=function, changes=changes, revision=FORMAT_2["function"])
+    assert bool(found) == is_stale
+
+
+@pytest.mark.parametrize(("use", "is_stale"), [("config['opt']['lr']", True), ("config.opt['lr']", True), ("config['opt.lr']", False)])  # fmt: skip
+def test_a_nested_param_that_lost_to_the_scripts_default(folder, use, is_stale):
+    file = str(folder.write("train.py", f"wandb.init(config=DEFAULTS)\nwandb.{use}"))
+    assert (
+        bool(reasons("", [1.0], script=file, wandb=True, params={"opt": {"lr": 1}}, revision=FORMAT_2["script"]))
+        == is_stale
+    )
