@@ -285,7 +285,7 @@ class ConsoleLink:
             for record in self._weights.note_offer(message, report):
                 apply_record(self._record, record)
         report.weights = None
-        if message.returned and folds.returns_mean_of_folds(self._record, report, self._objective_names[0]):
+        if message.returned and folds.is_result_of_folds(self._record, report, self._objective_names[0]):
             self._record.sweep_scores_last = True
         line = f"REPORT at step {report.step}: {self._format_metrics(report.metrics)}"
         given_directly = self._without_captured(report.metrics)
@@ -343,13 +343,13 @@ class ConsoleLink:
         print(self._metric_table(), flush=True)
         if self._failure:
             raise SweepError(self._failure)
-        self._print_series()
         self._record.state = "completed"
-        self._record.sweep_scores_last = self._record.scored_at_last
+        self._record.sweep_scores_last |= self._record.scored_at_last
         for record in self._weights.on_completion(self._objectives):
             apply_record(self._record, record)
-        if self._recipe.takes_params and folds.ends_with_mean_of_folds(self._record, [], self._objective_names[0]):
-            self._record.sweep_scores_last = True
+        if self._recipe.takes_params and not self._record.series and not self._record.sweep_scores_last:
+            self._look_for_folds()
+        self._print_series()
         scored = score_trial(self._record, self._objectives)
         if not scored.report:
             raise SweepError(missing_objective_error(self._objective_names, self._record.reports, returned))
@@ -360,6 +360,19 @@ class ConsoleLink:
         report_count = format_count(len(self._record.reports), "report")
         line = f"Score: {', '.join(scores)} at step {scored.report.step}, of {report_count}. Nothing was stored."
         print(printable(line))
+
+    def _look_for_folds(self) -> None:
+        """Score a function's own reports as a sweep would, if they are folds."""
+        objective = self._objectives[0]
+        record = self._record
+        record.sweep_scores_last = folds.ends_with_mean_of_folds(record, [], objective.metric)
+        offer = None if record.sweep_scores_last else folds.series_of_folds(record, objective)
+        if not offer:
+            return
+        record.series = {objective.metric: offer.choice}
+        if objective.series == folds.MEAN:
+            offer.choice["counted"] = folds.MEAN
+            record.reports = [dataclasses.replace(record.reports[-1], metrics={objective.metric: offer.mean})]
 
     def _print_series(self) -> None:
         """Print the series of each objective that has several. Raises SweepError where a sweep would stop for them."""

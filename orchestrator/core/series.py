@@ -4,7 +4,7 @@ A program may give an objective's name in several series, such as one for traini
 `recipes.capture` tells them apart, and chooses one where that is evident. Otherwise `objective.series` must name one.
 """
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from orchestrator.core.formatting import format_table
 
@@ -32,6 +32,7 @@ class SeriesChoice(TypedDict):
     evident: str  # the one that counts without `objective.series`, or "" if that is not evident
     has_ended: bool  # the program ran to its end. Otherwise `series` is empty
     series: list[SeriesRow]
+    ends_with_mean: NotRequired[bool]  # the evident series ends with the mean of its values, if that can be told
 
 
 def wanted_series(choice: SeriesChoice, picked: str | None) -> str:

@@ -8,7 +8,7 @@ import dataclasses
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 from orchestrator.core import messages, records
 from orchestrator.core.assignment import Assignment
@@ -25,11 +25,9 @@ from orchestrator.driver.checkpoints import CheckpointHandler
 from orchestrator.driver.micro_batches import MicroBatchLimits
 from orchestrator.driver.pauses import PauseTimer
 from orchestrator.driver.policies import attempt_end, giving_up, reports, stops
-from orchestrator.driver.policies.folds import ends_with_mean_of_folds, returns_mean_of_folds
 from orchestrator.driver.program_profiles import ProgramProfiles, restart_note
 from orchestrator.driver.read_intake import used_record
-from orchestrator.driver.report_weights import ReportWeights
-from orchestrator.driver.series_choices import KnownSeries, reason_to_stop
+from orchestrator.driver.score_keeping import ScoreKeeper
 from orchestrator.driver.trial_warnings import TrialWarnings
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.candidate import Candidate
@@ -64,18 +62,16 @@ class Coordinator:
         self.warnings = TrialWarnings(journal)
         self._objectives = tuple(objective.metric for objective in planner.objectives)
         self._retries_used: Counter[str] = Counter()  # by the trial's id
-        self._weights: dict[str, ReportWeights] = {}  # of each running attempt, by its uid
         self._failures = giving_up.FailureCounter()
         self._profiles = ProgramProfiles()
         self._micro_batches = MicroBatchLimits(journal.history.trials.values())
         self._remover = CheckpointRemover(journal)
         self._announced_on_target: Candidate | None = None
-        self._scores_last = journal.history.scores_last
-        self._series = KnownSeries(journal, planner.objectives)
+        self._scores = ScoreKeeper(journal)
         self._use_planner(planner)
         for replicates in planner.groups.values():
             self._give_up_if_seed_is_unused(replicates)
-        self._stop_if_series_is_unclear(self._records())
+        self._stop_if_series_is_unclear()
 
     def _use_planner(self, planner: Planner) -> None:
         """Set up all that depends on the spec, which an update can replace."""
@@ -84,17 +80,14 @@ class Coordinator:
         self.limits = planner.settings.limits
         self._sharing = planner.sharing
         self._profiles.recall(planner.trials.values(), planner.history)
-        self._series.recall(self._records())
         self._retention = Retention(planner)
+        self._scores.use_planner(planner, self._retention)
         self._pause_timer = PauseTimer(planner)
         self._branching = Branching(planner, self._retention)
         self._checkpoints = CheckpointHandler(self.journal, self._remover, planner, self._retention, self._branching)
         self._starter = AttemptStarter(
             self.journal, self._remover, planner, self._branching, self._micro_batches, self._profiles
         )
-
-    def _records(self) -> Iterator[TrialRecord]:
-        return (trial.record for trial in self.planner.trials.values())
 
     def replan(self, planner: Planner) -> int:
         """Go on under an edited spec. Pause the running trials that it has no use for, and return their number."""
@@ -126,11 +119,10 @@ class Coordinator:
         start = self._starter.prepare(attempt, group)
         self.journal.emit(self._starter.start_record(attempt, start, slot, now=time.time()))
         self.attempts[attempt.uid] = attempt
-        self._weights[attempt.uid] = ReportWeights(attempt.trial.record, is_resumed=attempt.source is not None)
         self.warnings.store_deferred(attempt.id)
         attempt.step = attempt.trial.record.step
         self._sharing.refresh()
-        self._profiles.update(attempt, {"series": self._series.profile_of(attempt.trial.record)})
+        self._profiles.update(attempt, self._scores.begin(attempt))
         if start.micro_batch:
             self.journal.emit(start.micro_batch)
         return self._starter.assignment(attempt, start, files_for(attempt.spec))
@@ -160,28 +152,13 @@ class Coordinator:
                 self._on_retraction(attempt, message)
             case messages.ReadsSeen():
                 self.journal.emit(used_record(attempt.id, attempt.spec, message.reads, self.journal.history.reads))
-            case records.Artifact() | records.Attribution() | records.Params() | records.SeriesRead():
+            case records.Artifact() | records.Attribution() | records.Params():
                 self.journal.emit(message)
-            case records.Unsaved():
-                recorded = [place for place in message.reports if place < len(attempt.trial.record.reports)]
-                self.journal.emit(dataclasses.replace(message, reports=recorded))
-            case messages.FinalSave():
-                self._weights[attempt.uid].final_save = message
-            case records.ScoredAtLast():
-                self.journal.emit(message)
-                self._follow_scoring_rule()
+            case records.Unsaved() | messages.FinalSave() | records.ScoredAtLast() | records.SeriesRead():
+                self._scores.handle(attempt, message)
             case _:
                 self._take_note(attempt, message)
         return None
-
-    def _follow_scoring_rule(self) -> None:
-        """Have the search look at all trials anew if the last value has become their score, or has ceased to be."""
-        scores_last = self.journal.history.scores_last
-        if scores_last == self._scores_last or self.planner.objectives[0].is_at_written:
-            return
-        self._scores_last = scores_last
-        self.planner.rescore()
-        self._retention.forget_cutoffs()
 
     def _take_note(self, attempt: Attempt, message: Message) -> None:
         """Take in a message that needs no answer and is not a result: a warning, or a fact about the attempt."""
@@ -241,11 +218,7 @@ class Coordinator:
     def _on_checkpoint_part(self, attempt: Attempt, checkpoint: Checkpoint) -> None:
         """Take in one rank's part of a checkpoint, and record the checkpoint once it is whole."""
         is_whole = self._checkpoints.add_part(attempt, checkpoint)
-        if not is_whole:
-            return
-        weights = self._weights[attempt.uid]
-        if weights.final_save and weights.final_save.name == checkpoint.name:
-            weights.final_checkpoint = checkpoint
+        if not is_whole or self._scores.holds_back(attempt, checkpoint):
             return
         self._pause_timer.note_saved(attempt)
         attempt.deadline = stops.deadline_after_checkpoint(attempt.deadline, time.monotonic())
@@ -264,7 +237,7 @@ class Coordinator:
         if retraction.restarted:
             self.journal.emit(restart_note(attempt.trial.record))
         self.journal.emit(retraction)
-        self._weights[attempt.uid].forget_reports()
+        self._scores.forget_reports(attempt)
         if self.planner.has(attempt.trial):
             self.planner.scheduler(attempt.trial).reconsider()
         attempt.step = 0
@@ -284,8 +257,8 @@ class Coordinator:
             return Answer(action=Action.STOP)
         if reports.repeats_last_report(message, record.reports):
             return Answer(action=Action.CONTINUE)
-        if message.returned and returns_mean_of_folds(record, message.report, self._objectives[0]):
-            self.handle(attempt, records.ScoredAtLast(id=record.id))
+        if message.returned:
+            self._scores.note_returned(attempt, message.report)
         self._warn(attempt, reports.self_resume_warning(message, record.reports, attempt.first_step))
         attempt.saves |= message.report.saves
         attempt.resumes = message.resumes
@@ -300,7 +273,7 @@ class Coordinator:
         is_scored = has_finite_values(report.metrics, self._objectives)
         verdict = self._apply_scheduler(attempt, message, report) if is_scored else None
 
-        if not self._wants_weights(attempt, message, report):
+        if not self._scores.wants_weights(attempt, message, report):
             report.weights = None  # this declines the worker's offer to save them
         can_pause = report.saves
         report.saves = attempt.saves  # the ledger says whether its code has offered a way to save
@@ -317,23 +290,6 @@ class Coordinator:
             message, report, ending=attempt.ending, action=attempt.action, is_scored=is_scored, can_pause=can_pause
         )
         return self._answer(attempt, reply)
-
-    def _wants_weights(self, attempt: Attempt, message: Reported, report: Report) -> bool:
-        """Note whether a report that is about to be recorded has weights, and tell whether they are worth writing."""
-        recipe = attempt.spec.recipe
-        weights = self._weights[attempt.uid]
-        may_give_score = False
-        if recipe.saves_unasked:
-            keeps_best = self.spec.settings.checkpoints.save == "best" and self.spec.settings.checkpoints.keep != 0
-            may_give_score = keeps_best and weights.may_give_score(message, report, self.planner.objectives)
-            attempt.held_weights = weights.held
-        elif not recipe.saves_on_request:
-            for record in weights.note_offer(message, report):
-                self.journal.emit(record)
-        if not report.weights:
-            return False
-        more_to_come = recipe.knows_run_length and not attempt.ending and not message.last
-        return may_give_score or self._retention.wants_weights(attempt.trial.record, report, more_to_come)
 
     def _apply_scheduler(self, attempt: Attempt, message: Reported, report: Report) -> Verdict | None:
         """Let the scheduler judge a report that has finite objectives.
@@ -377,7 +333,7 @@ class Coordinator:
         decision = attempt_end.decide(self._describe_end(attempt, message))
         self._apply_decision(attempt, decision)
         change = decision.change
-        self._record_final_weights(attempt, has_completed=change.state == "completed")
+        self._scores.record_final_weights(attempt, has_completed=change.state == "completed")
         scheduler = self.spec.settings.scheduler
         if change.state == "completed" and scheduler.kind.mutates:
             self._warn(attempt, self._profiles.unchanged_values_warning(attempt, scheduler.name))
@@ -386,8 +342,8 @@ class Coordinator:
         # The step is stored only if training went beyond the step in the trial's record. 0 says that it did not.
         unrecorded_step = attempt.step if attempt.step > attempt.trial.record.step else 0
         self.journal.emit(dataclasses.replace(change, seconds=seconds, time=time.time(), step=unrecorded_step))
-        self._compare_series(attempt)
-        self._follow_scoring_rule()
+        self._scores.note_end(attempt)
+        self._stop_if_series_is_unclear([attempt.trial.record])
         self._discard_broken_checkpoints(attempt, message)
         if change.state == "paused" and self._profiles.must_start_over(attempt):
             self._remover.drop_void(attempt.trial.record, kept_reports=None)
@@ -401,36 +357,14 @@ class Coordinator:
         self._give_up_if_seed_is_unused(self.planner.groups[attempt.trial.spec.group])
         self._pause_for_target()
 
-    def _compare_series(self, attempt: Attempt) -> None:
-        """Apply to the sweep what a trial that has just ended shows of the series that gives the score."""
-        record = attempt.trial.record
-        if attempt.spec.recipe.takes_params and ends_with_mean_of_folds(record, self._records(), self._objectives[0]):
-            self.journal.emit(records.ScoredAtLast(id=record.id))
-        if not record.series:
-            return
-        outranked = self._series.take_in(record, self._records())
-        if any(other is not record for other in outranked):
-            self.planner.rescore()
-            self._retention.forget_cutoffs()
-        self._stop_if_series_is_unclear([record])
-
-    def _stop_if_series_is_unclear(self, ended: Iterable[TrialRecord]) -> None:
+    def _stop_if_series_is_unclear(self, ended: list[TrialRecord] | None = None) -> None:
         """Start no more trials if the user must pick a series. Those that run may end, since their series are kept."""
-        reason = reason_to_stop(ended, self._records, self.planner.objectives)
+        reason = self._scores.reason_to_stop(ended)
         if reason and not self.failure:
             self.failure = reason
             self.halted = True
             if self.attempts:
                 log.warning(f"{reason}\nThe sweep stops when the running trials have ended.")
-
-    def _record_final_weights(self, attempt: Attempt, has_completed: bool) -> None:
-        """Give what an attempt's program has saved at its end to a report, or delete it if there is none for it."""
-        weights = self._weights.pop(attempt.uid)
-        if has_completed:
-            for record in weights.on_completion(self.planner.objectives):
-                self.journal.emit(record)
-        if weights.final_checkpoint:
-            self.journal.discard(attempt.id, weights.final_checkpoint.name)
 
     def _describe_end(self, attempt: Attempt, message: AttemptEnded) -> attempt_end.EndedAttempt:
         """Collect the facts from which the policy decides how an attempt ended."""

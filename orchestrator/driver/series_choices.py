@@ -7,7 +7,7 @@ evaluated, has not shown all that the program prints. So what whole trials have 
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from orchestrator.core.encoding import decode_metrics
@@ -35,6 +35,7 @@ class _Known:
 
     counted: str = ""
     passed_over: dict[str, str] = field(default_factory=dict)  # why each series is not used, by its name
+    ends_with_mean: bool | None = None  # one trial that does not shows that others do so by chance
 
 
 class KnownSeries:
@@ -48,9 +49,7 @@ class KnownSeries:
     def profile_of(self, record: TrialRecord) -> dict[str, Any]:
         """Return what a trial is told of its program's series, by objective."""
         known = self._known.get(_program_id(record), {})
-        return {
-            metric: {"counted": item.counted, "passed_over": dict(item.passed_over)} for metric, item in known.items()
-        }
+        return {metric: asdict(item) for metric, item in known.items()}
 
     def recall(self, records: Iterable[TrialRecord]) -> None:
         """Take in what stored trials have shown."""
@@ -73,6 +72,8 @@ class KnownSeries:
                 continue
             known = self._known[_program_id(record)][objective.metric]
             known.counted = choice["counted"]
+            if known.ends_with_mean is not False:
+                known.ends_with_mean = choice.get("ends_with_mean", known.ends_with_mean)
             for row in choice["series"]:
                 if row["reason"] and known.passed_over.get(row["name"], REPEAT) == REPEAT:
                     is_news |= row["reason"] != REPEAT

@@ -86,6 +86,26 @@ def test_a_functions_folds_are_scored_by_their_mean(project, close):
     assert [trial["score"] for trial in project.run().trials] == pytest.approx([0.8, 0.7, 1.19 / 3])
 
 
+EPOCHS_IN_FOLDS = """
+    def main(params, trial):
+        for fold, curve in enumerate([[0.9, 0.1, 0.3], [0.8, 0.7]]):
+            for loss in curve:
+                trial.report({"loss": loss + params["x"], "fold": fold})
+"""
+
+
+def test_named_folds_are_scored_by_what_is_returned(project):
+    project.function(EPOCHS_IN_FOLDS + "        return 0.45", params={"x": 0})
+    assert project.run().trials[0]["score"] == 0.45
+
+
+def test_named_folds_without_a_result_stop_the_sweep_and_their_mean_can_be_picked(project):
+    project.function(EPOCHS_IN_FOLDS, params={"x": 0}, space={"params.x": [0, 1]}, limits={"concurrency": 1})
+    assert "objective.series=folds.mean" in project.run(status=1).err
+    trials = project.run("objective.series=folds.mean").trials
+    assert [(trial["score"], trial["attempts"]) for trial in trials] == [(pytest.approx(0.4), 1), (1.4, 1)]
+
+
 @pytest.mark.parametrize(("returned", "score"), [("0", 1), ("2.5", 1), ("6.5 / 3", 6.5 / 3), ("0.0", 0)], ids=["status", "last", "mean", "zero"])  # fmt: skip
 def test_a_logged_curve_counts_unless_the_function_returns_another_score(project, returned, score):
     project.function(f"""

@@ -11,6 +11,7 @@ from orchestrator.recipes.capture.summary import Value
 from orchestrator.recipes.capture.trust import Trust
 from orchestrator.recipes.script.line_labels import Vocabulary
 from orchestrator.recipes.script.output import OutputReader
+from orchestrator.recipes.script.output_pipes import as_displayed
 
 
 class PrintedSeries(NamedTuple):
@@ -43,7 +44,7 @@ def read_output(output: str, objective: Objective, record: TrialRecord, stored: 
     values: list[tuple[int, str]] = []
     reported = set(stored)
     for line in [*output.split("\n"), None]:
-        for reading in reader.finish() if line is None else reader.read(line.rpartition("\r")[2], is_stderr=False):
+        for reading in reader.finish() if line is None else reader.read(as_displayed(line), is_stderr=False):
             for field, number, text in zip(reading.layout.fields, reading.numbers, reading.texts, strict=False):
                 may_be_code = reading.line.startswith(("  ", "\t")) and repr(number) not in reported
                 if field.name == objective.metric and not may_be_code:

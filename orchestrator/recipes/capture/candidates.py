@@ -55,6 +55,11 @@ class Candidate:
         return self.run.has_epoch
 
     @property
+    def counts_epochs(self) -> bool:
+        """Whether its lines or their headings name epochs, so that its values are no folds."""
+        return self.run.has_epoch or self.run.heading_epoch is not None
+
+    @property
     def has_siblings(self) -> bool:
         """Whether it is one of several parts or runs of its kind."""
         return len(self.kind.runs) > 1
@@ -69,8 +74,12 @@ class Candidate:
         return any(member in self.members[0].repeats for member in other.members)
 
 
-def candidates_in(table: SeriesTable, has_ended: bool) -> list[Candidate]:
-    """Return one candidate for each series. The turns of a run make one curve together if they are only its batches."""
+def candidates_in(table: SeriesTable, has_ended: bool, ends_with_mean: bool | None = None) -> list[Candidate]:
+    """Return one candidate for each series. The turns of a run make one curve together if they are only its batches.
+
+    `has_ended` says that the program has given all its values. `ends_with_mean` says whether earlier trials' curves
+    have ended with their means, if they have shown that.
+    """
     candidates: list[Candidate] = []
     for series in table.series:
         run = series.run
@@ -78,8 +87,8 @@ def candidates_in(table: SeriesTable, has_ended: bool) -> list[Candidate]:
             candidates.append(_candidate_of(series.name, [series]))
         elif series.turn == 0:
             candidates.append(_candidate_of(run.name, run.turns))
-    if has_ended:
-        candidates = [_closing_mean(candidate) or candidate for candidate in candidates]
+    if has_ended and ends_with_mean is not False:
+        candidates = [_closing_mean(candidate, bool(ends_with_mean)) or candidate for candidate in candidates]
     for candidate in candidates:
         candidate.family = candidates
     return candidates
@@ -134,22 +143,25 @@ def _single_value(name: str, members: list[Series], value: Value) -> Candidate:
     return Candidate(name=name, members=members, summary=summary, phase=phase, single_value=value.number, is_mean=True)
 
 
-def _closing_mean(candidate: Candidate) -> Candidate | None:
+def _closing_mean(candidate: Candidate, is_expected: bool) -> Candidate | None:
     """Return a candidate's last value alone, if that is the mean of the earlier ones, which must then be folds."""
     summary = candidate.summary
-    counts_epochs = candidate.has_epoch or candidate.run.heading_epoch is not None
-    if counts_epochs or len(candidate.members) > 1 or len(summary.earliest) != summary.count:
+    counts_on = candidate.label.source == OUTPUT and candidate.run.stride > 0  # its last line is one more step
+    if counts_on or candidate.counts_epochs or candidate.has_siblings or len(candidate.members) > 1:
         return None
-    if not ends_with_its_mean(summary.earliest):
-        return None
-    return _single_value(candidate.name, candidate.members, summary.last)
+    shown = ends_with_its_mean(summary.earliest) if len(summary.earliest) == summary.count else False
+    is_too_close_to_tell = shown is None and is_mean_of(summary.last, summary.earliest[:-1])
+    if shown or (is_expected and is_too_close_to_tell):
+        return _single_value(candidate.name, candidate.members, summary.last)
+    return None
 
 
-def ends_with_its_mean(values: list[Value]) -> bool:
-    """Tell whether the last of some values is the mean of the earlier ones, and hardly by chance."""
+def ends_with_its_mean(values: list[Value]) -> bool | None:
+    """Tell whether the last of some values is the mean of the earlier ones, or return None if chance may make it so."""
     *earlier, last = values
-    if not FEWEST_FOLDS <= len(earlier) <= MOST_FOLDS:
+    if len(earlier) < FEWEST_FOLDS:
+        return None
+    if len(earlier) > MOST_FOLDS or not is_mean_of(last, earlier):
         return False
     numbers = [value.number for value in earlier]
-    is_telling = max(numbers) - min(numbers) > ROUNDINGS_IN_SPREAD * last.rounding
-    return is_telling and is_mean_of(last, earlier)
+    return True if max(numbers) - min(numbers) > ROUNDINGS_IN_SPREAD * last.rounding else None

@@ -43,10 +43,12 @@ class Choice:
         return self.contenders[0] if len(self.contenders) == 1 else None
 
 
-def choose(table: SeriesTable, objective: str, trust: Trust, has_ended: bool) -> Choice:
-    """Apply the rules to an objective's series so far. `has_ended` says that the program has given all its values."""
+def choose(
+    table: SeriesTable, objective: str, trust: Trust, has_ended: bool, ends_with_mean: bool | None = None
+) -> Choice:
+    """Apply the rules to an objective's series so far. `candidates_in` explains the last two arguments."""
     rules = _Rules(trust, readings.phase_in_name(objective))
-    candidates = candidates_in(table, has_ended)
+    candidates = candidates_in(table, has_ended, ends_with_mean)
     choice = Choice(candidates=candidates, contenders=list(candidates))
     for reason, gives_way in rules.in_order():
         if len(choice.contenders) > 1:
@@ -123,7 +125,14 @@ class _Rules:
         return self.may_share_phase(one, other) and is_part(one, other, self.phase(one) == self.phase(other))
 
     def _is_less_exact(self, one: Candidate, other: Candidate) -> bool:
-        """A bar, a nested run, a running mean and a line for each batch give way to a result of their phase."""
+        """A bar, a nested run, a running mean and a line for each batch give way to a result of their phase.
+
+        So does an unnamed mean that is not the mean of any series, and a value whose mean follows it in brackets.
+        """
+        if readings.UNNAMED in (one.label.shape, other.label.shape):
+            return one.label.shape == readings.UNNAMED
+        if other.label == one.label._replace(shape=readings.BRACKETS):  # as in `Averaged stats: loss: 0.25 (0.30)`
+            return one.label.role == readings.OVERALL
         shapes_from_least_exact = (readings.OTHER_RUN, readings.BAR, readings.RUNNING_MEAN)
         if one.label.shape not in shapes_from_least_exact:
             is_for_each_epoch = other.has_epoch and not other.label.is_per_batch

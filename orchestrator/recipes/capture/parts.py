@@ -12,6 +12,8 @@ def is_part(one: Candidate, whole: Candidate, has_same_phase: bool) -> bool:
         return True
     if whole.has_siblings:
         return False
+    if whole.is_mean and one.label.role == BEST:  # the best of the folds
+        return any(one.repeats(other) for other in one.family if other.has_siblings)
     if one.has_siblings and one.run.part.startswith("class"):
         return whole.label.role == OVERALL or (has_same_phase and whole.summary.count == one.summary.count)
     if whole.label.role != OVERALL:
@@ -41,8 +43,7 @@ def is_mean_over(whole: Candidate, one: Candidate) -> bool:
         if not is_another_fold and any(is_mean_of(mean, parts) for parts in scores):
             return True
     summary = one.summary
-    counts_epochs = one.has_epoch or one.run.heading_epoch is not None
-    if counts_epochs or summary.is_flat or summary.count > MOST_FOLDS or len(summary.earliest) != summary.count:
+    if one.counts_epochs or summary.is_flat or summary.count > MOST_FOLDS or len(summary.earliest) != summary.count:
         return False
     return is_mean_of(mean, summary.earliest)
 

@@ -16,6 +16,7 @@ PLAIN = ""  # printed as `loss=0.3` or in a mapping, or given to a library
 LOOSE = "loose"  # printed as `loss 0.3`, or in a table
 BRACKETS = "brackets"  # the second number of `0.3 (0.4)`
 RUNNING_MEAN = "running-mean"  # the same, on a line for one batch. Only the last of each pass over the data is read
+UNNAMED = "unnamed"  # a mean on a line of its own, such as `0.81 (+/- 0.08)`. Only its value can show what it is of
 BAR = "bar"  # shown by a progress bar
 OTHER_RUN = "nested"  # logged to another tracker run than the trial's own
 
@@ -28,7 +29,7 @@ ASIDE = "aside"  # a baseline's score, or a standard deviation
 
 HELD_OUT = ("val", "test")
 PHASE_WORDS = {
-    "val": r"val|valid(?:_\d+)?|validat(?:e|ing|ion)(?:_\d+)?|eval|evaluat(?:e|ing|ion)|dev",
+    "val": r"vali?|valid(?:_\d+)?|validat(?:e|ing|ion)(?:_\d+)?|eval|evaluat(?:e|ing|ion)|dev",
     "test": r"test|testing",
     "train": r"train|(?<!before )(?<!after )training",
 }
@@ -106,20 +107,27 @@ class Reading:
         shape = OTHER_RUN if event.get("other_run") else PLAIN
         label = Label(source=source, shape=shape, phase=event.get("phase", ""))
         step = as_step(event.get("step"))
-        has_position = step is not None and (step > 0 or source != "mlflow")  # MLflow gives 0 to a call without a step
+        fold = event["values"].get("fold")
         return cls(
-            layout=layout_of(tuple(event["values"]), label),
+            layout=layout_of(tuple(event["values"]), label, part="" if fold is None else f"fold-{fold:g}"),
             numbers=list(event["values"].values()),
             step=step,
-            position=(step,) if step is not None and has_position else (),
+            position=() if step is None else (step,),
             run=event.get("run", ""),
         )
 
 
 @functools.lru_cache(MAX_CACHED_LAYOUTS)
-def layout_of(names: tuple[str, ...], label: Label) -> Layout:
-    """Return the layout for values that all have one label."""
-    return Layout(fields=tuple(Field(name=name, label=label) for name in names))
+def layout_of(names: tuple[str, ...], label: Label, part: str = "") -> Layout:
+    """Return the layout for values that all have one label, and are of one part."""
+    if part:
+        label = label._replace(words=("fold",))
+    return Layout(fields=tuple(Field(name=name, label=label, part=part) for name in names))
+
+
+def lacks_step(label: Label, position: Position) -> bool:
+    """Tell whether a position may only be the step 0 that MLflow gives to a call without one."""
+    return position == (0,) and label.source == "mlflow"
 
 
 def as_step(number: float | None) -> int | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.core.series import REPEAT, SeriesChoice, SeriesRow
 from orchestrator.recipes.capture.advice import shorten
-from orchestrator.recipes.capture.candidates import Candidate, candidates_in, further_candidates
+from orchestrator.recipes.capture.candidates import Candidate, candidates_in, ends_with_its_mean, further_candidates
 from orchestrator.recipes.capture.choice import Choice, choose
 from orchestrator.recipes.capture.readings import BAR, OTHER_RUN, Label
 from orchestrator.recipes.capture.series import Series, SeriesTable, as_stored
@@ -47,6 +47,7 @@ class Selection:
         self._scored_by = scored_by
         self._confirmed: str = known.get("counted", "")
         self._passed_over: Mapping[str, str] = known.get("passed_over", {})  # the reason, by the series' name
+        self._ends_with_mean: bool | None = known.get("ends_with_mean")
         self._resumed_label: Label | None = None
 
     def resume(self, reader_state: Mapping[str, Any]) -> None:
@@ -125,7 +126,7 @@ class Selection:
 
         If neither the rules nor the user name one, the likeliest is returned. The driver then gives it no score.
         """
-        choice = choose(self.table, self.objective, self._trust, has_ended=True)
+        choice = choose(self.table, self.objective, self._trust, has_ended=True, ends_with_mean=self._ends_with_mean)
         confirmed = next((candidate for candidate in choice.contenders if candidate.name == self._confirmed), None)
         if confirmed and all(self._gives_way(other, confirmed) for other in choice.contenders):
             choice.contenders = [confirmed]
@@ -214,4 +215,9 @@ class Selection:
             )
             rows.append(row)
         evident = choice.evident.name if choice.evident else ""
-        return SeriesChoice(counted=counted, evident=evident, has_ended=True, series=rows)
+        described = SeriesChoice(counted=counted, evident=evident, has_ended=True, series=rows)
+        if choice.evident:
+            ends_with_mean = ends_with_its_mean(choice.evident.members[0].summary.earliest)
+            if ends_with_mean is not None:
+                described["ends_with_mean"] = not choice.evident.is_whole_series
+        return described

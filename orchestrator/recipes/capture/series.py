@@ -20,17 +20,21 @@ from orchestrator.recipes.capture.readings import (
     PATTERN,
     RUNNING_MEAN,
     TRAINING_LOOPS,
+    UNNAMED,
     Field,
     Label,
     Position,
     Reading,
+    lacks_step,
 )
 from orchestrator.recipes.capture.summary import Summary, Value
 
 MAX_TURNS = 8  # more values at one position are batches, which make one series
+MAX_STRIDE_CHANGES = 3  # regular evaluations have only a first stride, the usual one and a last one
+REMEMBERED_EPOCHS = 16
 MAX_RUNS = 200  # of one kind. Later ones are added to the last
 MAX_KINDS = 50  # further kinds of line are not told apart by their words
-SHAPES_IN_NAMES = (BAR, BRACKETS, OTHER_RUN, PATTERN, RUNNING_MEAN)
+SHAPES_IN_NAMES = (BAR, BRACKETS, OTHER_RUN, PATTERN, RUNNING_MEAN, UNNAMED)
 MAX_TITLE_WORDS = 4
 
 
@@ -67,6 +71,8 @@ class Run:
     has_epoch: bool = False
     heading_epoch: float | None = None
     stride: float = 0.0  # how far its position last advanced, or 0 if it never has
+    stride_changes: int = 0
+    first_epochs: set[float] = field(default_factory=set)
 
 
 @dataclass(eq=False, slots=True)
@@ -103,14 +109,18 @@ class SeriesTable:
             advance = _advance(run, reading)
             if advance is not None and advance <= 0 and _is_repeat(run, value, advance):
                 return None
-            if advance is not None and advance < 0:
+            if advance is not None and advance < 0 and _begins_again(run, reading):
                 run = self._new_run(kind, given.part, reading)
-            elif advance == 0 and not (run.has_batches or kind.label.is_per_batch):
+            elif advance == 0 and _takes_turns(run):
                 run.turn += 1
                 run.has_batches = run.turn == MAX_TURNS
             else:
                 run.turn = 0
-                run.stride = advance or run.stride
+                if advance and advance != run.stride:
+                    run.stride = advance
+                    run.stride_changes += 1
+        if reading.layout.has_epoch and len(run.first_epochs) < REMEMBERED_EPOCHS:
+            run.first_epochs.add(reading.position[0])
         run.position = reading.position
         run.has_epoch = reading.layout.has_epoch
         run.heading_epoch = reading.heading_epoch
@@ -249,14 +259,36 @@ def _advance(run: Run, reading: Reading) -> float | None:
             return reading.heading_epoch - run.heading_epoch
     if not later or len(later) != len(earlier) or reading.layout.has_epoch != run.has_epoch:
         return None
+    if later == earlier and lacks_step(run.turns[0].label, later):
+        return None
     if later[0] != earlier[0]:
         return later[0] - earlier[0]
     return later[-1] - earlier[-1]
 
 
+def _begins_again(run: Run, reading: Reading) -> bool:
+    """Tell whether a reading that goes back begins a new run. An epoch that has not come yet is only out of order."""
+    if not reading.layout.has_epoch or len(run.first_epochs) == REMEMBERED_EPOCHS:
+        return True
+    return reading.position[0] in run.first_epochs
+
+
+def _takes_turns(run: Run) -> bool:
+    """Tell whether a second value at one position is of another series.
+
+    It is not if the values are batches. Nor if they come at irregular steps, as the ends of episodes do, which may
+    coincide.
+    """
+    label = run.turns[0].label
+    if run.has_batches or label.is_per_batch:
+        return False
+    is_irregular = run.stride_changes > MAX_STRIDE_CHANGES and len(run.turns) == 1
+    return run.has_epoch or label.source in TRAINING_LOOPS or not is_irregular
+
+
 def _is_repeat(run: Run, value: Value, advance: float) -> bool:
     """Tell whether a value that does not advance repeats one of the run, as an evaluation of saved weights does."""
-    if run.has_batches or run.turns[0].label.is_per_batch:
+    if not _takes_turns(run):
         return False
     if advance == 0 and run.turn:
         return value.matches(run.turns[run.turn].summary.last)
@@ -268,7 +300,7 @@ def _kind_name(given: Field) -> str:
     label = given.label
     words = re.findall(r"\w+", given.title.lower().replace("@", ""))[-MAX_TITLE_WORDS:]
     if label.source != OUTPUT:
-        words = [label.source]
+        words = [label.source, *label.words]
     if label.phase and not any(word.startswith(label.phase) for word in words):
         words.append(label.phase)
     if label.shape in SHAPES_IN_NAMES:

@@ -9,6 +9,7 @@ from orchestrator.core.encoding import encode_metrics, to_json
 from orchestrator.core.series import SERIES_FILE
 from orchestrator.recipes.capture.candidates import Candidate
 from orchestrator.recipes.capture.evaluations import Measurement, next_step
+from orchestrator.recipes.capture.readings import lacks_step
 from orchestrator.recipes.capture.spool import Row, Spool
 from orchestrator.store.workspace import Workspace
 
@@ -22,7 +23,7 @@ def measurement_of(row: Row, candidate: Candidate, is_doubtful: bool = False) ->
     return Measurement(
         metrics=row.others | {row.objective: row.number},
         named_step=row.step if has_steps else None,
-        position=row.position,
+        position=() if lacks_step(candidate.label, row.position) else row.position,
         is_doubtful=is_doubtful,
         read_between=row.read_between,
     )

@@ -18,7 +18,7 @@ class Context(NamedTuple):
     outer_keys: tuple[str, ...] = ()  # of the JSON objects that enclose it
     table_section: str = ""
     phase: str = ""  # from a heading
-    is_best: bool = False  # a heading has announced the best iteration
+    role: str = ""  # from a heading
     pattern_names: tuple[str, ...] = ()  # the metrics that patterns have found in it
     has_near_brackets: bool = False  # its objective has a second number in brackets, which may be a mean
 
@@ -130,8 +130,8 @@ class FormBuilder:
         label = field.label._replace(words=(*context.outer_keys, *context.table_section.split(), *field.label.words))
         if not label.phase and (not has_phase_in_name or context.phase == "test" != phase_in_name(pair.name)):
             label = label._replace(phase=context.phase)
-        if context.is_best:
-            label = label._replace(role=readings.BEST)
+        if context.role:
+            label = label._replace(role=context.role)
         return field._replace(label=label)
 
 

@@ -16,6 +16,8 @@ NOISE = re.compile(
 )
 # After the number, these only remark on it.
 REMARK = re.compile(r"new|best|so|far|sav(?:ed|ing)|to|model|checkpoint|improve\w*|no|not|did|patience")
+WHEN_WORDS = re.compile(r"\b(?:epoch|step|iter|iteration|end|of|at|after|the|for|in|on)\b", re.IGNORECASE)
+FLAG = re.compile(r"""\b\w+["']?\s*[=:]\s*(?:true|false|none|null)\b""", re.IGNORECASE)
 ROLE_WORDS = {
     readings.ASIDE: re.compile(r"\b(?:std|stde?v|stddev|deviation|variance|baseline|majority|dummy|chance)\b"),
     readings.INITIAL: re.compile(r"\b(?:initial|untrained|zero shot|before training|sanity)\b"),
@@ -33,7 +35,7 @@ PART = re.compile(
     re.IGNORECASE,
 )
 RUN = re.compile(rf"(?<![\w-])(?:seed|run|repeat|repetition){BEFORE_ID}\d+(?![\w.])", re.IGNORECASE)
-PROCESS = r"(?:local_|global_)?rank|(?<=\[)(?:gpu|default|worker|process|proc)|^(?:gpu|worker|process)"
+PROCESS = r"(?:local_|global_)?rank|(?<=\[)(?:gpu|default|worker|process|proc)|^gpu"
 RANK = re.compile(
     rf"(?<![\w-])(?<!lora )(?:{PROCESS}){BEFORE_ID}(?P<rank>\d+)(?![\w.])|^\[\d+,(?P<mpi_rank>\d+)\]<std",
     re.IGNORECASE,
@@ -90,7 +92,7 @@ class LineLabels:
         fractions = [match for match in FRACTION.finditer(line) if not match["counted"]]
         self.fraction = fractions[-1] if fractions else None
         ids = [match.span() for match in (part, run, named_rank) if match]
-        self._text = blanked(line, ids + [match.span() for match in PATH.finditer(line)])
+        self._text = blanked(line, ids + [match.span() for pattern in (PATH, FLAG) for match in pattern.finditer(line)])
 
     def field(self, pair: Pair) -> Field:
         """Return the field for a pair that is an objective."""
@@ -98,7 +100,8 @@ class LineLabels:
         namesakes = [other for other in earlier if other.name == pair.name]
         nearest_words = self._words((earlier[-1].span[1] if earlier else 0, pair.start))
         opening_words = self._words((0, self._pairs[0].start)) if earlier and not namesakes else []
-        role = _role(nearest_words) or _role(opening_words)
+        qualifier = self._words((pair.start + len(pair.name), pair.span[0]))  # as in `loss (mean): 0.3`
+        role = _role(nearest_words + qualifier) or _role(opening_words)
         if not role and PLUS_OR_MINUS.match(self._line, pair.span[1]):
             role = readings.OVERALL
         title_start = namesakes[-1].span[1] if namesakes else 0
@@ -138,7 +141,7 @@ class LineLabels:
         text = self._text
         if phase_in_name(pair.name):
             text = blanked(text, [(other.start, other.span[1]) for other in self._pairs if other is not pair])
-            text = re.sub(r"(?i)\b(?:epoch|step|iter|iteration)\b", lambda match: ";" * len(match[0]), text)
+            text = blanked(text, [match.span() for match in WHEN_WORDS.finditer(text)])
         before = self._words((0, pair.span[0]), text)
         after = [word for word in self._words((pair.span[1], len(text)), text) if not REMARK.fullmatch(word)]
         form = [*before, *after]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-from orchestrator.recipes.capture.readings import Label, Reading, as_step
+from orchestrator.recipes.capture.readings import BEST, OUTPUT, UNNAMED, Label, Reading, as_step, layout_of
 from orchestrator.recipes.script.headings import Heading
 from orchestrator.recipes.script.line_forms import Context, FormBuilder, LineForm, RunningMean
 from orchestrator.recipes.script.line_labels import Vocabulary
@@ -69,7 +69,9 @@ class OutputReader:
         self._table_section = ""
         self._is_in_rich_bar = False  # Rich wraps its bar's metrics onto further lines
         self._announced_phase: str | None = None  # it holds for the next line with an objective
-        self._is_best_announced = False
+        self._announced_role = ""
+        self._objective = objectives[0]
+        self._has_seen_objective = False
         self._run = ""
         self._epoch: float | None = None
         self._habits: dict[Label, _Habit] = {}
@@ -91,13 +93,13 @@ class OutputReader:
                 return found
         if parsed.heading:
             self._note_heading(parsed.heading, line)
+        if parsed.unnamed_mean and self._has_seen_objective:
+            text = line[slice(*parsed.unnamed_mean)]
+            layout = layout_of((self._objective,), Label(source=OUTPUT, shape=UNNAMED))
+            return [Reading(layout=layout, numbers=[float(text)], line=line, texts=(text,))]
 
-        context = NO_CONTEXT
-        if parsed.json_member or parsed.section or self._open_objects or self._table_section:
-            context = self._enclosing_context(parsed)
         pattern_metrics = self._patterns.find(line) if self._patterns else None
-        if pattern_metrics:
-            context = context._replace(pattern_names=tuple(pattern_metrics))
+        context = self._context_of(parsed, pattern_metrics)
         # Tracebacks and warnings quote source code.
         if is_stderr and parsed.indent and not parsed.json_member and line.startswith(("  ", "\t")):
             form = self._builder.build(parsed, [], context) if pattern_metrics else None
@@ -122,6 +124,12 @@ class OutputReader:
         found: list[Reading] = []
         self._end_passes(found)
         return found
+
+    def _context_of(self, parsed: ParsedLine, pattern_metrics: dict[str, float] | None) -> Context:
+        context = NO_CONTEXT
+        if parsed.json_member or parsed.section or self._open_objects or self._table_section:
+            context = self._enclosing_context(parsed)
+        return context._replace(pattern_names=tuple(pattern_metrics)) if pattern_metrics else context
 
     def _reading(self, form: LineForm, line: str, pattern_metrics: dict[str, float] | None) -> Reading:
         texts = form.cut_numbers(line)
@@ -149,13 +157,14 @@ class OutputReader:
         label = cast(Label, form.objective_label)
         phase = "" if label.phase else self._phase_from_headings(label, form, line)
         has_near_brackets = form.cut_value_and_brackets is not None and _are_near(*form.cut_value_and_brackets(line))
-        is_best = self._is_best_announced
-        self._is_best_announced = False
+        role = self._announced_role
+        self._announced_role = ""
+        self._has_seen_objective = True
         self._latest_pass = None
         if not label.is_per_batch or label.phase:
             self._announced_phase = None
-        if phase or is_best or has_near_brackets:
-            context = context._replace(phase=phase, is_best=is_best, has_near_brackets=has_near_brackets)
+        if phase or role or has_near_brackets:
+            context = context._replace(phase=phase, role=role, has_near_brackets=has_near_brackets)
             return self._form(parsed, context) or form
         return form
 
@@ -187,7 +196,10 @@ class OutputReader:
         if heading.phase is not None:
             self._announced_phase = heading.phase
         self._run = heading.run or self._run
-        self._is_best_announced = heading.announces_best
+        if heading.run or heading.epoch:
+            self._announced_role = ""
+        if heading.role == BEST or (heading.role and self._run):  # only folds and runs are summed up under a heading
+            self._announced_role = heading.role
 
     def _read_bar(self, parsed: ParsedLine, line: str, found: list[Reading]) -> bool:
         """Add the objectives that a finished progress bar shows. Return whether the line holds nothing else."""

@@ -45,10 +45,10 @@ class LineDecoder:
             lines.append(self._unfinished)
             self._unfinished = ""
         is_plain = not any(character in text for character in "\r\x1b\x08")
-        return lines if is_plain else [_as_displayed(line) for line in lines]
+        return lines if is_plain else [as_displayed(line) for line in lines]
 
 
-def _as_displayed(line: str) -> str:
+def as_displayed(line: str) -> str:
     """Return what follows a line's last carriage return, without colours and other escapes."""
     return TERMINAL_ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2])
 

@@ -26,10 +26,12 @@ OTHER_BAR = re.compile(r"\d%\||[━╸╺] .* • [\d-]+:[\d-]{2}")  # tqdm in a
 KERAS_BAR = re.compile(r"\s*(?P<done>\d+)/(?P<total>\d+) (?:\[[=>.]+\]|━)")
 JSON_MEMBER = re.compile(r'\s+"(?P<key>[^"]+)": (?:(?P<opens_object>\{)|[-\w.+]+,?)')
 SECTION_ROW = re.compile(r"\|\s*(?P<section>\S+)/\s*\|\s*\|")  # as Stable-Baselines3 prints them
+UNNAMED_MEAN = re.compile(r"\s*(-?\d+\.\d+)%?\s*\(?(?:±|\+/-)\s*[\d.]+%?\)?\s*")
 WORD_WITH_DIGITS = re.compile(r"(?<![\w.])[^\W\d][^\W\d]*+(?:[\w/@-]|\.\w)*?\d(?:[\w/@-]|\.\w)*")
 # A line without any of these, and without an objective's name, holds no metric, bar or heading.
 SIGNS = re.compile(r"[=:|│┃：＝━]")
 TELLING_WORDS = ("epoch", "step", "iter", "val", "dev", "test", "train", "fold", "split", "seed", "run", "repe")
+TELLING_WORDS += ("cv", "oof", "overall", "average", "mean", "summary", "±", "+/-")
 MAY_HOLD_A_NUMBER = re.compile(r"[=:|│┃\s][\s\"'(\[]*(?:[\w.]+\(\[?)?[-+]?(?:\.?\d|nan|inf)", re.IGNORECASE)
 
 
@@ -46,6 +48,7 @@ class ParsedLine:
     indent: int
     json_member: re.Match[str] | None
     section: str | None  # the section of a table that the line begins
+    unnamed_mean: Span | None = None  # of the number in a line that is only `0.81 (+/- 0.08)`
     # What its reader has made of it, for each context in which it has come.
     forms: dict[Hashable, object] = field(default_factory=dict)
 
@@ -150,6 +153,7 @@ class ParsedLines:
             line = line.translate(FULL_WIDTH_TO_ASCII)
         bar, after_bar = split_bar(line)
         text = after_bar.rjust(len(line))
+        unnamed_mean = UNNAMED_MEAN.fullmatch(line)
         keras = KERAS_BAR.match(line)
         section_row = SECTION_ROW.fullmatch(after_bar)
         pairs = parsing.find_pairs(text, self._objectives) if MAY_HOLD_A_NUMBER.search(after_bar) else []
@@ -160,8 +164,9 @@ class ParsedLines:
             is_rich_bar=bool(bar) and "|" not in bar and not TQDM.search(bar),  # it shows no sign of tqdm
             keras_progress=cutter([keras.span("done"), keras.span("total")]) if keras else None,
             pairs=pairs,
-            heading=None if has_objective or bar else find_heading(text),
+            heading=None if has_objective or bar else find_heading(text, pairs),
             indent=0 if bar else len(line) - len(line.lstrip()),
             json_member=None if bar else JSON_MEMBER.fullmatch(line),
             section=section_row["section"] if section_row else None,
+            unnamed_mean=unnamed_mean.span(1) if unnamed_mean else None,
         )

@@ -21,9 +21,10 @@ LOOKBEHIND = 200  # how many characters before a name are looked at
 
 # A name and its value.
 NAME = r"[^\W\d](?:[\w/@-]|\.\w){0,100}+"
-WRAPPER = r"(?:(?:tensor|Array|array|np\.\w+)\(\[?)?"
+WRAPPER = r"(?:(?:tensor|Array|array|np\.\w+)\(\[?|\[(?=[-+.\de]+\])|\((?=[.\d]+%\)))?"
 # A unit, a date, a clock or a thousands mark after the digits means that they are not the whole value.
-VALUE_AFTER_SIGN = rf"""["']?[ \t]*[=:][ \t]*{WRAPPER}["']?(?P<number>(?>{NUMBER}))(?!\w|[-.,:]\d)"""
+QUALIFIER = r"(?: ?[(\[](?i:mean|avg|average|overall|std|train(?:ing)?|val(?:id|idation)?|dev|eval|test)[)\]])?"
+VALUE_AFTER_SIGN = rf"""{QUALIFIER}["']?[ \t]*[=:][ \t]*{WRAPPER}["']?(?P<number>(?>{NUMBER}))(?!\w|[-.,:]\d)"""
 VALUE_AFTER_SPACE = rf"[ \t]+{WRAPPER}(?P<number>(?>{NUMBER}))(?!\w|[-.,:/]\d|\s*(?:-+>|→|to \d))"
 NUMBER_IN_BRACKETS = re.compile(rf"%?\s*\(\s*(?:(?:avg|mean|average)\W*?)?({NUMBER})%?\s*\)", re.IGNORECASE)
 TABLE_ROW = re.compile(rf"\s*[|│┃]\s*(?P<name>[^|│┃]{{1,200}}?)\s*[|│┃]\s*(?P<number>{NUMBER})\s*[|│┃]\s*")
@@ -47,7 +48,7 @@ SMALL_WORD = re.compile(r"to|from|in|of|by|at|on|is|was|for|and|with|than|after|
 COUNTER_AND_VALUE = r"""(?<![\w/])(?<!best )(?:{})\b["']?[\s=:#(\["']{{0,5}}(\d+(?:\.\d+)?)"""
 EPOCH = re.compile(COUNTER_AND_VALUE.format("epoch"), re.IGNORECASE)
 STEP = re.compile(COUNTER_AND_VALUE.format("|".join(name for name in COUNTERS if name != "epoch")), re.IGNORECASE)
-ROUND = re.compile(r"\s*\[(\d+)\]\s")
+ROUND = re.compile(r"(?:^\s*|\b(?:train|val|valid|eval|test) )\[(\d+)\]\s", re.IGNORECASE)
 
 
 class Pair(NamedTuple):
@@ -78,13 +79,14 @@ def find_pairs(line: str, objectives: tuple[str, ...] = ()) -> list[Pair]:
         dict_pairs = _pairs_in_dict(mapping, line[:dict_start], wanted_names)
         line = blanked(line, [(dict_start, mapping.end)])
     pairs = _pairs_in_text(line, wanted_names) + dict_pairs
-    return sorted((_with_final_name(pair, split_objectives) for pair in pairs), key=lambda pair: pair.start)
+    pairs = [_without_phase_prefix(_with_final_name(pair, split_objectives), objectives) for pair in pairs]
+    return sorted(pairs, key=lambda pair: pair.start)
 
 
 def find_counters(line: str) -> tuple[Span | None, Span | None]:
     """Return where a line gives its epoch, and where its step. A boosting round such as `[12]` counts as a step."""
     epoch = EPOCH.search(line)
-    step = STEP.search(line) or (None if epoch else ROUND.match(line))
+    step = STEP.search(line) or (None if epoch else ROUND.search(line))
     return epoch.span(1) if epoch else None, step.span(1) if step else None
 
 
@@ -121,6 +123,14 @@ def _split_objectives(line: str, objectives: tuple[str, ...]) -> dict[tuple[str,
 def _with_final_name(pair: Pair, split_objectives: dict[tuple[str, str], str]) -> Pair:
     """Return the pair under the objective that its phase and its name stand for together, if there is one."""
     return pair._replace(name=split_objectives.get((pair.phase, pair.name), pair.name))
+
+
+def _without_phase_prefix(pair: Pair, objectives: tuple[str, ...]) -> Pair:
+    """Return a pair such as XGBoost's `eval-logloss` as `logloss` in that phase, if that is an objective."""
+    prefix, _, rest = pair.name.partition("-")
+    if pair.name in objectives or rest not in objectives or not phase_of(prefix):
+        return pair
+    return pair._replace(name=rest, start=pair.start + len(prefix) + 1, phase=phase_of(prefix))
 
 
 def _pairs_in_dict(mapping: PrintedDict, text_before: str, objectives: tuple[str, ...]) -> list[Pair]:
@@ -165,7 +175,9 @@ def _pairs_in_text(line: str, objectives: tuple[str, ...]) -> list[Pair]:
             start=start,
             span=match.span("number"),
             shape=shape,
-            phase=_phase_of_match(match, phase_words, end_of_numbers) if phase_words else "",
+            phase=_phase_of_match(match, _unclaimed(phase_words, match, matches), end_of_numbers)
+            if phase_words
+            else "",
             brackets=second_number.span(1) if second_number else None,
         )
         pairs.append(pair)
@@ -183,7 +195,7 @@ def _pair_pattern(objectives: tuple[str, ...], value_pattern: str) -> re.Pattern
 def _is_metric(match: Match, objectives: tuple[str, ...]) -> bool:
     """Tell whether a name and a number are a metric, and not part of a path, of quoted code or of a sentence."""
     line = match.string
-    name, number = match.groups()
+    name, number = match.group("name", "number")
     start, end = match.span()
     suffix_start = end - 1 if number.endswith(".") else end  # the number has taken the dot of `epoch=1.ckpt`
     if REST_OF_A_FILE_NAME.match(line, suffix_start):
@@ -249,6 +261,16 @@ def _phase_words(line: str) -> list[Match]:
     return words
 
 
+def _unclaimed(phase_words: list[Match], match: Match, matches: list[tuple[Match, str]]) -> list[Match]:
+    """Return the words for a phase, without those that belong to an earlier value of the same name in the line."""
+    namesakes = [other for other, _ in matches if other["name"] == match["name"] and other.start() < match.start()]
+    claimed_until = max((other.end() for other in namesakes), default=0)
+    unclaimed = [word for word in phase_words if word.start() >= claimed_until]
+    words_between = match.string[claimed_until : match.start()]
+    is_same_measure = re.search(r"(?i)\b(?:best|avg|mean|average|running|std)\b", words_between) is not None
+    return phase_words if is_same_measure else unclaimed
+
+
 def _phase_of_match(match: Match, phase_words: list[Match], end_of_numbers: int) -> str:
     """Return the phase of a metric, or "" if the line gives it none.
 
@@ -266,7 +288,7 @@ def _phase_of_match(match: Match, phase_words: list[Match], end_of_numbers: int)
         in_brackets = PHASE_IN_BRACKETS.match(closing_words[0].string, match.end())
         if in_brackets:
             return str(in_brackets.lastgroup)
-    words_before = [word for word in phase_words if word.start() < match.start()]
+    words_before = [word for word in phase_words if word.start() < match.start("number")]
     if words_before:
         return str(words_before[-1].lastgroup)
     return str(closing_words[0].lastgroup) if closing_words else ""

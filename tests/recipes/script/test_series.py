@@ -50,6 +50,18 @@ EVIDENT = {
     "steps within epochs": ("Epoch 1/2 ; step 1 loss=0.5 ; step 2 loss=0.4 ; Epoch 2/2 ; step 1 loss=0.3", [0.5, 0.4, 0.3]),
     "many lines in an epoch": ([f"epoch {n // 10} loss={30 - n}" for n in range(20)], list(range(30, 10, -1))),
     "a running mean in words": ("Val [1/2] loss: 0.1 avg loss: 0.1 ; Val [2/2] loss: 0.5 avg loss: 0.3", [0.3]),
+    "XGBoost's prefixes": ("[0]\teval-loss:0.5\ttrain-loss:0.2 ; [1]\teval-loss:0.4\ttrain-loss:0.1", [0.5, 0.4]),
+    "a phase after the name": ("loss (train): 0.1 ; loss (val): 0.4", [0.4]),
+    "an unknown word beside training and test": ("Train loss: 0.1 Held loss: 0.4 ; Train loss: 0.05 Held loss: 0.3 ; Test loss: 0.2", [0.4, 0.3]),
+    "headings behind a logger's prefix": ([f"I0301 10:00:00.1 77 main.py:31] {text}" for text in ("Train:", "loss=0.1", "Valid:", "loss=0.5", "Train:", "loss=0.05", "Valid:", "loss=0.4")], [0.5, 0.4]),
+    "a result is no heading": ("Run 01: ; loss: 0.85 ; Final Test: 0.84 ; Run 02: ; loss: 0.87 ; Final Test: 0.8 ; All runs: ; loss: 0.86 ± 0.01", [0.86]),
+    "a heading for the whole": ("== fold: 0 result == ; loss: 0.70 ; == fold: 1 result == ; loss: 0.90 ; == CV == ; loss: 0.795", [0.795]),
+    "a mean without a name": ("loss: 70.00% ; loss: 90.00% ; loss: 83.00% ; 81.00% (+/- 8.29%)", [81]),
+    "another number without a name": ("loss: 0.7 ; loss: 0.9 ; 12.50 ± 0.3", [0.7, 0.9]),
+    "the best fold": ("Fold 1 loss: 0.7 ; Fold 2 loss: 0.9 ; Average loss: 0.8 ; Best fold loss: 0.7", [0.8]),
+    "a mean in brackets": ("Averaged stats: loss: 0.25 (0.30)", [0.3]),
+    "epochs in the order of their scores": ("epoch 2 loss=0.1 ; epoch 0 loss=0.3 ; epoch 1 loss=0.5", [0.1, 0.3, 0.5]),
+    "episodes that end at one step": ([("tensorboard", step, {"loss": step + n}) for n, step in enumerate([10, 13, 20, 29, 41, 41])], [10, 14, 22, 32, 45, 46]),
     "a library in percent": (["loss=12.5", ("mlflow", 1, {"loss": 0.125}), "loss=10.0", ("mlflow", 2, {"loss": 0.1})], [12.5, 10]),
     "folds in a library": ([*(("mlflow", fold, {"loss": loss}) for fold, loss in enumerate([0.1, 0.9, 0.8], 1)), ("mlflow", 0, {"loss": 0.6})], [0.6]),
 }  # fmt: skip
@@ -94,6 +106,8 @@ UNCLEAR = {
     "two means": ("class 0 loss=0.1 ; class 1 loss=0.8 ; macro loss=0.45 ; weighted loss=0.3", [[0.45], [0.3], [0.1], [0.8]]),
     "brackets": ("epoch 1 loss: 0.7 (0.6)", [[0.7], [0.6]]),
     "two sources": (["loss=0.12", ("mlflow", 1, {"loss": 7.0})], [[0.12], [7]]),
+    "folds in a library": ([("wandb", fold, {"fold": fold, "loss": fold + 1.0}) for fold in (0, 1)], [[1], [2], [1.5], [1, 2]]),
+    "MLflow's steps begin again": ([("mlflow", step, {"loss": loss}) for step, loss in [(0, 7.0), (1, 5.0), (0, 6.0), (1, 3.0)]], [[7, 5], [6, 3], [4], [7, 5, 6, 3]]),
     "two runs of a tracker": ([("mlflow", 0, {"loss": 1.0}, {"run": "a"}), ("mlflow", 0, {"loss": 2.0}, {"run": "b"})], [[1], [2], [1.5], [1, 2]]),
 }  # fmt: skip
 
@@ -140,6 +154,17 @@ def test_later_trials_wait_for_the_series_that_counts():
     reader = Reader("loss", profile=profile).read(["train loss=0.1"])
     assert reader.values == []
     assert reader.read(["val loss=0.5"]).values == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "values", "reports"),
+    [([0.9, 0.5, 0.3, 0.2], [0.1, 0.9, 0.8, 0.6], 4), ([0.1, 0.9, 0.8, 0.6], [0.5001, 0.5003, 0.5002, 0.5002], 1)],
+    ids=["chance", "folds"],
+)
+def test_an_earlier_trial_shows_whether_a_last_value_is_the_mean(earlier, values, reports):
+    ends_with_mean = read([f"loss={loss:.4f}" for loss in earlier]).choice["ends_with_mean"]
+    profile = {"series": {"loss": {"ends_with_mean": ends_with_mean}}}
+    assert len(read([f"loss={loss:.4f}" for loss in values], profile=profile).values) == reports
 
 
 def test_a_thousand_classes():
