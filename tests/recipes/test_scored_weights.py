@@ -97,6 +97,11 @@ def test_other_scripts_are_scored_by_their_best_value(tmp_path, program):
     assert scores(run_script(tmp_path, **program)) == [0.1, 0.35]
 
 
+def test_a_fast_script_cannot_overwrite_the_weights_of_a_report_before_they_are_copied(tmp_path):
+    results = run_script(tmp_path, each="save(checkpoint + '/model.json')", pause=0.02, space={"params.curve": [1]})
+    assert (scores(results), export(results, tmp_path)[0]) == ([0.1], 0.1)
+
+
 def test_a_script_that_saves_every_other_epoch(tmp_path):
     each = "epoch % 2 or save(checkpoint + '/model.json')"
     results = run_script(tmp_path, each=each, pause=0.5, space={"params.curve": [1]})

@@ -18,6 +18,7 @@ NOISE = re.compile(
 REMARK = re.compile(r"new|best|so|far|sav(?:ed|ing)|to|model|checkpoint|improve\w*|no|not|did|patience")
 WHEN_WORDS = re.compile(r"\b(?:epoch|step|iter|iteration|end|of|at|after|the|for|in|on)\b", re.IGNORECASE)
 FLAG = re.compile(r"""\b\w+["']?\s*[=:]\s*(?:true|false|none|null)\b""", re.IGNORECASE)
+TENSOR_DETAILS = re.compile(r"\btensor\(|\bnp\.\w+\(|\b(?:device|dtype|grad_fn)=[^,)]+")
 ROLE_WORDS = {
     readings.ASIDE: re.compile(r"\b(?:std|stde?v|stddev|deviation|variance|baseline|majority|dummy|chance)\b"),
     readings.INITIAL: re.compile(r"\b(?:initial|untrained|zero shot|before training|sanity)\b"),
@@ -92,7 +93,9 @@ class LineLabels:
         fractions = [match for match in FRACTION.finditer(line) if not match["counted"]]
         self.fraction = fractions[-1] if fractions else None
         ids = [match.span() for match in (part, run, named_rank) if match]
-        self._text = blanked(line, ids + [match.span() for pattern in (PATH, FLAG) for match in pattern.finditer(line)])
+        self._text = blanked(
+            line, ids + [match.span() for pattern in (PATH, FLAG, TENSOR_DETAILS) for match in pattern.finditer(line)]
+        )
 
     def field(self, pair: Pair) -> Field:
         """Return the field for a pair that is an objective."""

@@ -30,8 +30,10 @@ UNNAMED_MEAN = re.compile(r"\s*(-?\d+\.\d+)%?\s*\(?(?:±|\+/-)\s*[\d.]+%?\)?\s*"
 WORD_WITH_DIGITS = re.compile(r"(?<![\w.])[^\W\d][^\W\d]*+(?:[\w/@-]|\.\w)*?\d(?:[\w/@-]|\.\w)*")
 # A line without any of these, and without an objective's name, holds no metric, bar or heading.
 SIGNS = re.compile(r"[=:|│┃：＝━]")
-TELLING_WORDS = ("epoch", "step", "iter", "val", "dev", "test", "train", "fold", "split", "seed", "run", "repe")
-TELLING_WORDS += ("cv", "oof", "overall", "average", "mean", "summary", "±", "+/-")
+TELLING_WORDS = (
+    *("epoch", "step", "iter", "val", "dev", "test", "train", "fold", "split", "seed", "run", "repe"),
+    *("cv", "oof", "overall", "average", "mean", "summary", "±", "+/-"),
+)
 MAY_HOLD_A_NUMBER = re.compile(r"[=:|│┃\s][\s\"'(\[]*(?:[\w.]+\(\[?)?[-+]?(?:\.?\d|nan|inf)", re.IGNORECASE)
 
 

@@ -43,7 +43,7 @@ class SavedReports:
                 self.is_best_state = event["held"]
         if self._has_saved:
             return
-        if any(event["kind"] == "first save" for event in events):  # the script waits, and has written nothing yet
+        if any(event["kind"] == "saving" for event in events):  # the script waits, and has written nothing yet
             self._unsaved_until = read_at
             self._has_saved = True
         elif len(self._timeline.reports) != self._reports_looked_at:

@@ -44,6 +44,7 @@ class ScriptWatcher:
         self._seconds_frozen = 0.0
         self._last_listed_at = 0.0
         self._last_read_at = 0.0
+        self._is_holding = False  # an event has not been acknowledged yet
         known_lag = trial.context.options.program_profile.get("lag")
         self.timeline = Timeline(started=0.0, may_save=folder.is_known_to_script, lag=known_lag)
         self.listing = folder.listing()
@@ -75,7 +76,7 @@ class ScriptWatcher:
         batches = self.process.read(timeout, self.events.wakeup_descriptor)
         events = self.events.read()
         # After these events the script is blocked, so one more read gets all that it printed before.
-        if any(event["kind"] in ("settled", "first save") for event in events):
+        if any(event["kind"] in ("settled", "saving") for event in events):
             batches += self.process.read(0)
         self._last_read_at = self.now()
         self.list_folder()
@@ -95,7 +96,7 @@ class ScriptWatcher:
             # Whether the script has read its checkpoint matters only until it makes a new evaluation.
             if self._evaluations.has_any and not self._evaluations.is_resuming:
                 self.folder.stop_watching()
-        if events and acknowledge:
+        if (events or self._is_holding) and acknowledge:
             self.release_script()
 
     def poll_for(self, seconds: float) -> None:
@@ -108,8 +109,13 @@ class ScriptWatcher:
             self.poll(remaining, acknowledge=not self.reader.settled)
 
     def release_script(self) -> None:
-        """Let a script that waits at an event go on, unless it has saved for a report that has yet to be made."""
-        if self.reader.settled and self._evaluations.waiting:
+        """Let a script that waits at an event go on, unless a report has yet to copy the weights that it has saved.
+
+        That is so for a training loop's latest evaluation, and for any evaluation that another has followed.
+        """
+        waiting = self._evaluations.waiting
+        self._is_holding = len(waiting) > 1 or bool(self.reader.settled and waiting)
+        if self._is_holding:
             return
         self.reader.settled = None
         self.events.acknowledge()

@@ -138,5 +138,5 @@ def install_in_script(folder: str) -> None:
     with open(f"{folder}/settings", "rb") as file:
         listener.objectives, listener.sources = marshal.load(file)
     listener.send = send
-    importlib.import_module(".first_save", __name__).watch_first_save()
+    importlib.import_module(".saving", __name__).hold_before_saves()
     install({**TAPS, **SCRIPT_ONLY_TAPS})

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 EVENTS_FILE = "events"  # one line of JSON for each event
 WAKEUP_PIPE = "bell"  # a byte on it wakes the worker
 HANDLED_FILE = "taken"  # its size says how many bytes of events the worker has dealt with
-AWAITED_KINDS = ("settled", "artifact", "first save")  # files must stay as they are until the worker has looked
+AWAITED_KINDS = ("settled", "artifact", "saving")  # files must stay as they are until the worker has looked
 SHORTEST_SLEEP = 0.001
 LONGEST_SLEEP = 0.05
 

@@ -57,10 +57,10 @@ class ArtifactEvent(TypedDict):
     within: str  # their folder among the run's artifacts
 
 
-class FirstSaveEvent(TypedDict):
-    """The script is about to write its first weights, and waits until all that it has printed is read."""
+class SavingEvent(TypedDict):
+    """The script is about to write weights, and waits until all that it has printed is read."""
 
-    kind: Literal["first save"]
+    kind: Literal["saving"]
 
 
 class BestStateEvent(TypedDict):
@@ -71,12 +71,5 @@ class BestStateEvent(TypedDict):
 
 
 Event = (
-    MetricsEvent
-    | SettledEvent
-    | ExpectEvent
-    | WroteEvent
-    | ParamsEvent
-    | ArtifactEvent
-    | FirstSaveEvent
-    | BestStateEvent
+    MetricsEvent | SettledEvent | ExpectEvent | WroteEvent | ParamsEvent | ArtifactEvent | SavingEvent | BestStateEvent
 )

@@ -57,7 +57,7 @@ def tap_torch_save(module: ModuleType) -> None:
         path = os.path.abspath(name)
         spare = _spare_path(path) if _holds_weights(obj) else None
         if spare:
-            sys.audit("sweep.write", spare)  # this may be the script's first save
+            sys.audit("sweep.write", spare)  # the script is held up there
             os.makedirs(os.path.dirname(spare), exist_ok=True)
             try:
                 original_save(obj, spare)
