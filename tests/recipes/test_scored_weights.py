@@ -185,3 +185,11 @@ def test_reports_after_a_resume_from_a_heartbeat_still_count(tmp_path):
     """
     assert run_function(tmp_path, source=source, space={"params.curve": [0]}).trials[0]["state"] == "failed"
     assert scores(run_function(tmp_path, source=source, space={"params.curve": [0]})) == [0.35]
+
+
+def test_fabrics_one_save_beside_the_script_is_kept(tmp_path):
+    end = "import lightning.fabric, torch; lightning.fabric.Fabric().save('model.pt', {'model': torch.nn.Linear(1, 1)})"
+    (tmp_path / "train.py").write_text(f"for loss in (0.9, 0.1, 1.5): print(f'val_loss={{loss}}')\n{end}")
+    command = {"recipe": "script", "command": ["python", str(tmp_path / "train.py")], "folder": str(tmp_path)}
+    results = run_sweep(tmp_path, {**BASE, **command, "space": {"params.curve": [1]}})
+    assert scores(results) == [1.5] and results.trials[0]["checkpoint"]

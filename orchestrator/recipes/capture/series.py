@@ -72,7 +72,7 @@ class Run:
     heading_epoch: float | None = None
     stride: float = 0.0  # how far its position last advanced, or 0 if it never has
     stride_changes: int = 0
-    first_epochs: set[float] = field(default_factory=set)
+    first_epochs: set[float | None] = field(default_factory=set)
 
 
 @dataclass(eq=False, slots=True)
@@ -119,8 +119,8 @@ class SeriesTable:
                 if advance and advance != run.stride:
                     run.stride = advance
                     run.stride_changes += 1
-        if reading.layout.has_epoch and len(run.first_epochs) < REMEMBERED_EPOCHS:
-            run.first_epochs.add(reading.position[0])
+        if len(run.first_epochs) < REMEMBERED_EPOCHS:
+            run.first_epochs.add(_epoch_of(reading))
         run.position = reading.position
         run.has_epoch = reading.layout.has_epoch
         run.heading_epoch = reading.heading_epoch
@@ -268,9 +268,11 @@ def _advance(run: Run, reading: Reading) -> float | None:
 
 def _begins_again(run: Run, reading: Reading) -> bool:
     """Tell whether a reading that goes back begins a new run. An epoch that has not come yet is only out of order."""
-    if not reading.layout.has_epoch or len(run.first_epochs) == REMEMBERED_EPOCHS:
-        return True
-    return reading.position[0] in run.first_epochs
+    return len(run.first_epochs) == REMEMBERED_EPOCHS or _epoch_of(reading) in run.first_epochs
+
+
+def _epoch_of(reading: Reading) -> float | None:
+    return reading.position[0] if reading.layout.has_epoch else reading.heading_epoch
 
 
 def _takes_turns(run: Run) -> bool:

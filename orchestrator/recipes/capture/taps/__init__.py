@@ -49,6 +49,7 @@ TAPS = {
 SCRIPT_ONLY_TAPS = {
     "hydra._internal.config_repository": ("hydra_plugins", "tap_config_repository"),
     "torch.serialization": ("saves", "tap_torch_save"),
+    **{f"{package}.utilities.cloud_io": ("saves", "tap_fabric_save") for package in FABRIC},
     "torch.multiprocessing.spawn": ("ranks", "tap_spawn"),
 }
 

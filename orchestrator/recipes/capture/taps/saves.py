@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -46,25 +46,43 @@ def _spare_path(path: str) -> str | None:
     return os.path.join(spares, os.path.relpath(path, root))
 
 
+def _keep_spare(
+    obj: object, target: object, save: Callable[[object, str], object], is_weights: bool
+) -> Iterator[Event]:
+    """Yield the event for a save that is about to be made, and first write a spare copy if it is of weights."""
+    name = target if isinstance(target, os.PathLike) else getattr(target, "name", target)
+    if not isinstance(name, (str, os.PathLike)):
+        return
+    path = os.path.abspath(name)
+    spare = _spare_path(path) if is_weights else None
+    if spare:
+        sys.audit("sweep.write", spare)  # the script is held up there
+        os.makedirs(os.path.dirname(spare), exist_ok=True)
+        try:
+            save(obj, spare)
+        except Exception:  # half a file would pass for weights
+            with contextlib.suppress(OSError):
+                os.unlink(spare)
+            raise
+    yield {"kind": "wrote", "path": path}
+
+
 def tap_torch_save(module: ModuleType) -> None:
-    """Have each call to torch.save tell its path, and first write a spare copy if it saves weights."""
+    """Tap torch.save."""
     original_save = module.save
 
     def on_save(obj: object, f: object, **_: object) -> Iterator[Event]:
-        name = f if isinstance(f, os.PathLike) else getattr(f, "name", f)
-        if not isinstance(name, (str, os.PathLike)):
-            return
-        path = os.path.abspath(name)
-        spare = _spare_path(path) if _holds_weights(obj) else None
-        if spare:
-            sys.audit("sweep.write", spare)  # the script is held up there
-            os.makedirs(os.path.dirname(spare), exist_ok=True)
-            try:
-                original_save(obj, spare)
-            except Exception:  # half a file would pass for weights
-                with contextlib.suppress(OSError):
-                    os.unlink(spare)
-                raise
-        yield {"kind": "wrote", "path": path}
+        return _keep_spare(obj, f, original_save, is_weights=_holds_weights(obj))
 
     watch(module, "save", on_save, before=True)
+
+
+def tap_fabric_save(module: ModuleType) -> None:
+    """Tap the saves of Lightning Fabric, which gives torch.save a buffer in place of the path."""
+    original_save = module._atomic_save
+
+    def on_save(checkpoint: object, filepath: object, **_: object) -> Iterator[Event]:
+        if not trainers.is_training() and "://" not in str(filepath):
+            yield from _keep_spare(checkpoint, filepath, original_save, is_weights=True)
+
+    watch(module, "_atomic_save", on_save, before=True)
