@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from orchestrator.core.assignment import Assignment, Judging
 from orchestrator.core.records import SeriesRead
-from orchestrator.core.series import series_error
+from orchestrator.core.series import series_refusal
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.metrics import MetricReader
 
@@ -77,4 +77,4 @@ class Reader:
     @property
     def refusal(self):
         """Why a sweep would stop, or None."""
-        return series_error(self.objective, self.choice, self.picked)
+        return series_refusal(self.objective, self.choice, self.picked)

@@ -20,7 +20,7 @@ from orchestrator.core.records import Metrics
 from orchestrator.core.redaction import Redactor, secrets_among
 from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.scoring.state import missing_objective_error
-from orchestrator.core.series import series_error, series_table
+from orchestrator.core.series import series_refusal, series_table
 from orchestrator.core.transitions import apply_record
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import flatten, format_value, is_within
@@ -378,7 +378,7 @@ class ConsoleLink:
         """Print the series of each objective that has several. Raises SweepError where a sweep would stop for them."""
         for objective in self._objectives:
             choice = self._record.series.get(objective.metric)
-            error = series_error(objective.metric, choice, objective.series) if choice else None
+            error = series_refusal(objective.metric, choice, objective.series) if choice else None
             if error:
                 raise SweepError(error)
             if choice and len(choice["series"]) > 1:

@@ -50,16 +50,23 @@ def series_error(metric: str, choice: SeriesChoice, picked: str | None) -> str |
     wanted = wanted_series(choice, picked)
     if wanted == choice["counted"]:
         return None
+    offered = ", ".join(row["name"] for row in choice["series"] if not row["reason"])
     if not wanted and choice["has_ended"]:
-        return (
-            f"{metric} comes in several series, and it is not evident which one is the score.\n{series_table(choice)}\n"
-            "Add one of those settings to the command or to the spec. The trials that have run are not trained again."
-        )
+        return f"It is not evident which series of {metric} is the score. `objective.series` picks one of {offered}."
     if row_of(choice, wanted) or not choice["has_ended"]:
         return f"Its {metric} was read from the series {choice['counted']}, and not from {wanted or 'the evident one'}."
     if picked:
-        return f"The trial has no series {picked} of {metric}.\n{series_table(choice)}"
+        return f"The trial has no series {picked} of {metric}. It has {offered}."
     return f"The trial has {metric} only in the series {choice['counted']}, while other trials have it in {wanted}."
+
+
+def series_refusal(metric: str, choice: SeriesChoice, picked: str | None) -> str | None:
+    """Return `series_error` together with the trial's series, as the reason for which a sweep stops."""
+    error = series_error(metric, choice, picked)
+    if error is None:
+        return None
+    advice = "Add one of those settings to the command or to the spec. The trials that have run are not trained again."
+    return f"{error}\n{series_table(choice)}\n{advice}"
 
 
 def series_table(choice: SeriesChoice) -> str:

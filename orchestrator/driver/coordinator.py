@@ -364,7 +364,7 @@ class Coordinator:
             self.failure = reason
             self.halted = True
             if self.attempts:
-                log.warning(f"{reason}\nThe sweep stops when the running trials have ended.")
+                log.warning("A series must be picked, so no more trials start. The running ones end, and are kept.")
 
     def _describe_end(self, attempt: Attempt, message: AttemptEnded) -> attempt_end.EndedAttempt:
         """Collect the facts from which the policy decides how an attempt ended."""

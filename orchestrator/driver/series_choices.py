@@ -20,6 +20,7 @@ from orchestrator.core.series import (
     SeriesChoice,
     row_of,
     series_error,
+    series_refusal,
     wanted_series,
 )
 from orchestrator.core.trial_record import TrialRecord
@@ -113,7 +114,7 @@ def reason_to_stop(
             wanted = wanted_series(choice, objective.series)
             is_unknown = bool(objective.series) and not row_of(choice, wanted)
             if not wanted or (is_unknown and not _any_has(all_records(), objective.metric, wanted)):
-                return f"Trial {record.id}: {series_error(objective.metric, choice, objective.series)}"
+                return f"Trial {record.id}: {series_refusal(objective.metric, choice, objective.series)}"
     return None
 
 

@@ -61,6 +61,8 @@ def headline(analysis: Analysis) -> str:
 
 def no_winner(outcome: SweepOutcome) -> str:
     """Return a sentence that says why a sweep has no winner."""
+    if outcome.ranking.awaits_series:
+        return "There is no winner until `objective.series` says which series is the score."
     if any(scored.losses for scored in outcome.ranking.order):
         return "There is no winner: every trial with a score failed or diverged."
     return "No trial has a score."
