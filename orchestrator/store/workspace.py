@@ -75,6 +75,11 @@ class Workspace:
                     self._fetch_outputs()
         return self._make_folder("outputs")
 
+    @property
+    def were_outputs_asked_for(self) -> bool:
+        """Whether this attempt has used `outputs`. Asking that property would create the folder."""
+        return "outputs" in vars(self)
+
     def log_file(self, name: str, start: int) -> Path:
         """Return the local path of a log. S3 cannot append, so there the attempt's number `start` is in the name."""
         file_name = f"{name}.{start}.log" if self.remote else f"{name}.log"

@@ -109,8 +109,7 @@ class ResumeGuard:
         """Return how the code could go on, going by what it has done on this rank."""
         if self._saver.was_resume_folder_read:
             return Ability.CHECKPOINT
-        has_used_folder = "outputs" in vars(self._workspace)  # the property itself would create the folder
-        return Ability.OWN_FILES if has_used_folder else Ability.NONE
+        return Ability.OWN_FILES if self._workspace.were_outputs_asked_for else Ability.NONE
 
     def judge(self, metrics: Metrics, step: int | None) -> Verdict:
         """Return what a report is, given rank 0's metrics and the step that the code gave. Every rank calls this.

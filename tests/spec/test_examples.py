@@ -38,6 +38,7 @@ def check(folder, validator):
         shutil.copytree(ROOT / name, folder.folder / name)
     folder.write("runs/demo.txt", "text")
     folder.write("sweeps/conf/config.yaml", "lr: 1")
+    folder.write("sweeps/lora_sft.yaml", "learning_rate: 1.0e-4")
 
     def check(path):
         text = (folder.folder / path).read_text()

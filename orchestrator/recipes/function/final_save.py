@@ -1,6 +1,7 @@
 """Takes the model that a function has saved once, at its end and into its trial's folder, for its weights."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 
@@ -31,10 +32,17 @@ class _FolderWatch:
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self._context = trial.context
-        self._models = OutputModels(trial.folder)
         self._has_offered_weights = trial.context.resume.source is not None
         self._first_report_with_model: int | None = None  # its place among the trial's reports
         self._next_look = 0.0
+
+    @functools.cached_property
+    def _models(self) -> OutputModels:
+        return OutputModels(self._trial.folder)
+
+    def _has_model(self) -> bool:
+        """Tell whether the trial's folder holds a model. A function that has never asked for that folder has none."""
+        return self._context.workspace.were_outputs_asked_for and bool(self._models.find())
 
     def on_report(self, offers_weights: bool) -> None:
         """Look for a model, unless the function gives its weights to its reports."""
@@ -42,7 +50,7 @@ class _FolderWatch:
         started = time.monotonic()
         if self._has_offered_weights or self._first_report_with_model is not None or started < self._next_look:
             return
-        if self._models.find():
+        if self._has_model():
             self._first_report_with_model = self._context.position.reports - 1
         seconds = time.monotonic() - started
         if seconds > QUICK_LOOK:
@@ -55,7 +63,7 @@ class _FolderWatch:
             return
         first = self._first_report_with_model
         has_saved_earlier = first is not None and first < context.position.reports - 1
-        if not has_saved_earlier and self._models.find():
+        if not has_saved_earlier and self._has_model():
             with context.alone():
                 store_final_weights(
                     self._trial,
