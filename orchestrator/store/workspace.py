@@ -32,6 +32,7 @@ class Workspace:
         remote: Whether the store is on S3.
         root: The trial's folder in the store, or the scratch folder.
         is_transferring: Whether files are on their way to or from S3.
+        on_outputs: A hook that is given `outputs` when that is first asked for.
     """
 
     def __init__(self, store: SweepStore, trial: str, attempt_id: str, background: bool = True) -> None:
@@ -43,6 +44,7 @@ class Workspace:
         self._scratch_prefix = f"sweep-{trial}-{digest(store.address)}"
         self.root = folder_in_store or Path(tempfile.gettempdir(), f"{self._scratch_prefix}-{attempt_id}")
         self.is_transferring = False
+        self.on_outputs: Callable[[Path], object] = lambda folder: None
         self._upload_thread = concurrent.futures.ThreadPoolExecutor(1) if self.remote and background else None
         self._pending_uploads: deque[concurrent.futures.Future[None]] = deque()
         self._mirror = mirror.Mirror(self.files, self.root, store.trial_folder(trial))
@@ -73,7 +75,9 @@ class Workspace:
             with FileLock(self._make_folder("") / ".outputs.lock"), disk_errors(self.root):
                 if not (self.root / mirror.FETCHED_FILE).exists():
                     self._fetch_outputs()
-        return self._make_folder("outputs")
+        folder = self._make_folder("outputs")
+        self.on_outputs(folder)
+        return folder
 
     @property
     def were_outputs_asked_for(self) -> bool:

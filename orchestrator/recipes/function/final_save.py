@@ -1,9 +1,9 @@
 """Takes the model that a function has saved once, at its end and into its trial's folder, for its weights."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from orchestrator.recipes.capture.final_model import OutputModels, store_final_weights
 from orchestrator.recipes.capture.taps.best_state import observed
@@ -35,14 +35,15 @@ class _FolderWatch:
         self._has_offered_weights = trial.context.resume.source is not None
         self._first_report_with_model: int | None = None  # its place among the trial's reports
         self._next_look = 0.0
+        # The folder is watched only once the function asks for it, since asking shows that it keeps files of its own.
+        self._models: OutputModels | None = None
+        workspace = trial.context.workspace
+        workspace.on_outputs = self._watch
+        if workspace.were_outputs_asked_for:
+            self._watch(workspace.outputs)
 
-    @functools.cached_property
-    def _models(self) -> OutputModels:
-        return OutputModels(self._trial.folder)
-
-    def _has_model(self) -> bool:
-        """Tell whether the trial's folder holds a model. A function that has never asked for that folder has none."""
-        return self._context.workspace.were_outputs_asked_for and bool(self._models.find())
+    def _watch(self, folder: Path) -> None:
+        self._models = OutputModels(folder)
 
     def on_report(self, offers_weights: bool) -> None:
         """Look for a model, unless the function gives its weights to its reports."""
@@ -50,7 +51,7 @@ class _FolderWatch:
         started = time.monotonic()
         if self._has_offered_weights or self._first_report_with_model is not None or started < self._next_look:
             return
-        if self._has_model():
+        if self._models and self._models.find():
             self._first_report_with_model = self._context.position.reports - 1
         seconds = time.monotonic() - started
         if seconds > QUICK_LOOK:
@@ -63,7 +64,7 @@ class _FolderWatch:
             return
         first = self._first_report_with_model
         has_saved_earlier = first is not None and first < context.position.reports - 1
-        if not has_saved_earlier and self._has_model():
+        if not has_saved_earlier and self._models and self._models.find():
             with context.alone():
                 store_final_weights(
                     self._trial,
