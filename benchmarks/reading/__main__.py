@@ -1,11 +1,15 @@
 """Prints how many made-up logs are read rightly, and how many lines are read in a second. A wrong one gives status 1."""
 
 import argparse
+import json
 import random
+import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 from collections import Counter
+from pathlib import Path
 
 from benchmarks.reading.logs import make_log
 from benchmarks.reading.reader import Reader
@@ -61,12 +65,44 @@ def peak_memory(line_for, steps):
     return peak / 2**20
 
 
+def rates_in_a_sweep(python, steps):
+    """Return the lines a second of whole trials, which also store their log and every metric. `cat` is the script."""
+    with tempfile.TemporaryDirectory(prefix="sweep-reading-") as folder:
+        names = list(workloads(random.Random(0)))
+        for number, line_for in enumerate(workloads(random.Random(0)).values()):
+            Path(folder, f"{number}.log").write_text("\n".join(lines_of(line_for, steps)) + "\n", encoding="utf-8")
+        spec = {
+            "recipe": "script",
+            "command": ["cat", "${params.log}"],
+            "arguments": "none",
+            "objective": {"minimize": "loss"},
+        }
+        spec |= {
+            "space": {"params.log": [f"{number}.log" for number in range(len(names))]},
+            "tracking": False,
+            "limits": {"concurrency": 1},
+        }
+        Path(folder, "sweep.yaml").write_text(json.dumps(spec))
+        done = subprocess.run(
+            [python, "-m", "orchestrator", "run", "sweep.yaml", "--json"], cwd=folder, capture_output=True, check=True
+        )
+    seconds = {trial["params"]["params.log"]: trial["seconds"] for trial in json.loads(done.stdout)["trials"]}
+    return {name: steps / seconds[f"{number}.log"] for number, name in enumerate(names)}
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.reading")
     parser.add_argument("--logs", type=int, default=2000)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--lines", type=int, default=300_000)
+    parser.add_argument(
+        "--sweep", metavar="PYTHON", help="only time whole trials, with the package of this interpreter"
+    )
     options = parser.parse_args()
+    if options.sweep:
+        for name, rate in rates_in_a_sweep(options.sweep, options.lines).items():
+            print(f"{name}: {rate:,.0f} lines/s")
+        return
     seeds = range(options.first_seed, options.first_seed + options.logs)
     verdicts = Counter(verdict_on(make_log(seed)) for seed in seeds)
     print(

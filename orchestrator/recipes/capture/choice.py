@@ -49,7 +49,8 @@ def choose(
     """Apply the rules to an objective's series so far. `candidates_in` explains the last two arguments."""
     rules = _Rules(trust, readings.phase_in_name(objective))
     candidates = candidates_in(table, has_ended, ends_with_mean)
-    choice = Choice(candidates=candidates, contenders=list(candidates))
+    contenders = [candidate for candidate in candidates if has_ended or candidate.label.shape != readings.UNNAMED]
+    choice = Choice(candidates=candidates, contenders=contenders)
     for reason, gives_way in rules.in_order():
         if len(choice.contenders) > 1:
             _apply(choice, reason, gives_way)
@@ -130,7 +131,7 @@ class _Rules:
         So does an unnamed mean that is not the mean of any series, and a value whose mean follows it in brackets.
         """
         if readings.UNNAMED in (one.label.shape, other.label.shape):
-            return one.label.shape == readings.UNNAMED
+            return one.label.shape == readings.UNNAMED and not one.is_mean
         if other.label == one.label._replace(shape=readings.BRACKETS):  # as in `Averaged stats: loss: 0.25 (0.30)`
             return one.label.role == readings.OVERALL
         shapes_from_least_exact = (readings.OTHER_RUN, readings.BAR, readings.RUNNING_MEAN)
@@ -142,7 +143,8 @@ class _Rules:
             return False
         if one.label.shape == readings.RUNNING_MEAN:
             is_for_each_pass = 2 * other.summary.count > one.summary.count
-            return is_for_each_pass and self.phase(one) == self.phase(other)
+            is_result = other.label.role not in (readings.BEST, readings.FINAL)
+            return is_for_each_pass and is_result and self.phase(one) == self.phase(other)
         return self.phase(one) == self.phase(other) or not self.phase(one)
 
     def _is_repeat(self, one: Candidate, other: Candidate) -> bool:

@@ -16,7 +16,7 @@ PLAIN = ""  # printed as `loss=0.3` or in a mapping, or given to a library
 LOOSE = "loose"  # printed as `loss 0.3`, or in a table
 BRACKETS = "brackets"  # the second number of `0.3 (0.4)`
 RUNNING_MEAN = "running-mean"  # the same, on a line for one batch. Only the last of each pass over the data is read
-UNNAMED = "unnamed"  # a mean on a line of its own, such as `0.81 (+/- 0.08)`. Only its value can show what it is of
+UNNAMED = "unnamed"  # a mean without the objective's name. It counts only if it equals the mean of a series
 BAR = "bar"  # shown by a progress bar
 OTHER_RUN = "nested"  # logged to another tracker run than the trial's own
 

@@ -11,7 +11,7 @@ from orchestrator.core.series import REPEAT, SeriesChoice, SeriesRow
 from orchestrator.recipes.capture.advice import shorten
 from orchestrator.recipes.capture.candidates import Candidate, candidates_in, ends_with_its_mean, further_candidates
 from orchestrator.recipes.capture.choice import Choice, choose
-from orchestrator.recipes.capture.readings import BAR, OTHER_RUN, Label
+from orchestrator.recipes.capture.readings import BAR, OTHER_RUN, UNNAMED, Label
 from orchestrator.recipes.capture.series import Series, SeriesTable, as_stored
 from orchestrator.recipes.capture.summary import Value, is_mean_of
 from orchestrator.recipes.capture.trust import Trust
@@ -48,6 +48,7 @@ class Selection:
         self._confirmed: str = known.get("counted", "")
         self._passed_over: Mapping[str, str] = known.get("passed_over", {})  # the reason, by the series' name
         self._ends_with_mean: bool | None = known.get("ends_with_mean")
+        self._beaten: set[str] = set()  # the series that have given way while the program ran
         self._resumed_label: Label | None = None
 
     def resume(self, reader_state: Mapping[str, Any]) -> None:
@@ -86,14 +87,22 @@ class Selection:
             candidates = candidates_in(self.table, has_ended=False)
             named = self._named(self._picked, candidates)
             return named if named and named.is_whole_series else self.current
-        contenders = choose(self.table, self.objective, self._trust, has_ended=False).contenders
-        best = min(contenders, key=self._preference)
-        if self._must_wait(best):
+        choice = choose(self.table, self.objective, self._trust, has_ended=False)
+        contenders = choice.contenders
+        best = min(contenders, key=self._preference, default=None)
+        if best is None or self._must_wait(best) or self._is_only_ahead(best):
             return self.current
+        self._beaten.update(choice.losses)
         may_be_a_part = best.run.part.startswith("fold") or best.label.rank > 0
         may_give_way = len(contenders) > 1 or may_be_a_part or best.phase == "train" or self.may_be_overruled
         self.is_doubtful = may_give_way and best.name != self._confirmed
         return best
+
+    def _is_only_ahead(self, candidate: Candidate) -> bool:
+        """Tell whether a series that has given way before leads only because the reported one is about to catch up."""
+        if candidate.name not in self._beaten or not self.current or candidate.name == self.current.name:
+            return False
+        return candidate.summary.count == self.current.members[0].summary.count + 1
 
     def _preference(self, candidate: Candidate) -> tuple[object, ...]:
         """Return a key that sorts the contenders. A change of series loses the weights so far, so it is put off."""
@@ -184,6 +193,7 @@ class Selection:
             for candidate in choice.candidates
             if candidate.run in candidate.kind.runs[:MAX_RUNS_LISTED] or candidate.run is candidate.kind.runs[-1]
         ]
+        shown = [candidate for candidate in shown if candidate.label.shape != UNNAMED or candidate.name in contenders]
         shown.sort(key=lambda candidate: candidate.name in choice.losses)
         shown = shown[:MAX_SERIES_LISTED]
         rival_kinds = {candidate.kind for candidate in shown if candidate.name in contenders}

@@ -41,6 +41,7 @@ class LineForm:
     step_index: int | None  # among the reading's numbers
     objective_label: Label | None  # that of its first objective, or None if it has none
     run: str
+    fold: str  # the one that it names, or ""
     cut_value_and_brackets: Cutter | None
     running_mean: RunningMean | None
 
@@ -82,6 +83,7 @@ class FormBuilder:
             step_index=_step_index(fields, needs_sign=has_plain_metric),
             objective_label=next((field.label for field in fields if field.name in self._objectives), None),
             run=labels.run,
+            fold=labels.part if labels.part.startswith("fold") else "",
             cut_value_and_brackets=cutter([bracketed[0].span, bracketed[0].brackets or (0, 0)]) if bracketed else None,
             running_mean=running_mean,
         )
@@ -101,6 +103,7 @@ class FormBuilder:
             step_index=None,
             objective_label=fields[0].label,
             run="",
+            fold="",
             cut_value_and_brackets=None,
             running_mean=None,
         )

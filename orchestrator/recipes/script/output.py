@@ -9,17 +9,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-from orchestrator.recipes.capture.readings import BEST, OUTPUT, UNNAMED, Label, Reading, as_step, layout_of
+from orchestrator.recipes.capture.readings import BEST, OUTPUT, UNNAMED, Field, Label, Layout, Reading, as_step
 from orchestrator.recipes.script.headings import Heading
 from orchestrator.recipes.script.line_forms import Context, FormBuilder, LineForm, RunningMean
 from orchestrator.recipes.script.line_labels import Vocabulary
 from orchestrator.recipes.script.parsed_lines import ParsedLine, ParsedLines
+from orchestrator.recipes.script.parsing import Span
 from orchestrator.recipes.script.patterns import Patterns
 
 MAX_LINE_LENGTH = 100_000
 MAX_REMEMBERED_LABELS = 1000
 RICH_WRAP_INDENT = " " * 8
 RESULT_TOLERANCE = 0.05  # the last running mean that is printed may lack some batches, or other ranks
+MAX_UNNAMED_MEANS = 10
+UNNAMED_MEAN_WORDS = 3
+WITHOUT_DIGITS = str.maketrans("", "", "0123456789.,:")
 NO_CONTEXT = Context()
 UNKNOWN = object()
 
@@ -72,8 +76,10 @@ class OutputReader:
         self._announced_role = ""
         self._objective = objectives[0]
         self._has_seen_objective = False
-        self._run = ""
+        self._run = ""  # from a heading
+        self._fold = ""  # from a line with an objective. It holds for later lines that name none
         self._epoch: float | None = None
+        self._unnamed_means: dict[tuple[str, ...], int] = {}  # how often each has come, by the words before it
         self._habits: dict[Label, _Habit] = {}
         self._passes: dict[int, _Pass] = {}  # by rank
         self._latest_pass: _Pass | None = None  # until another line with an objective comes
@@ -94,9 +100,7 @@ class OutputReader:
         if parsed.heading:
             self._note_heading(parsed.heading, line)
         if parsed.unnamed_mean and self._has_seen_objective:
-            text = line[slice(*parsed.unnamed_mean)]
-            layout = layout_of((self._objective,), Label(source=OUTPUT, shape=UNNAMED))
-            return [Reading(layout=layout, numbers=[float(text)], line=line, texts=(text,))]
+            self._read_unnamed_mean(line, parsed.unnamed_mean, found)
 
         pattern_metrics = self._patterns.find(line) if self._patterns else None
         context = self._context_of(parsed, pattern_metrics)
@@ -125,6 +129,18 @@ class OutputReader:
         self._end_passes(found)
         return found
 
+    def _read_unnamed_mean(self, line: str, span: Span, found: list[Reading]) -> None:
+        """Add a number that may be the objective's mean. One that comes again and again is none, and is left out."""
+        words = tuple(line[: span[0]].translate(WITHOUT_DIGITS).split()[-UNNAMED_MEAN_WORDS:])
+        if self._unnamed_means.get(words, 0) > 1 or len(self._unnamed_means) >= MAX_UNNAMED_MEANS:
+            return
+        self._unnamed_means[words] = self._unnamed_means.get(words, 0) + 1
+        text = line[slice(*span)]
+        field = Field(
+            name=self._objective, label=Label(source=OUTPUT, shape=UNNAMED, words=words), title=" ".join(words)
+        )
+        found.append(Reading(layout=Layout(fields=(field,)), numbers=[float(text)], line=line, texts=(text,)))
+
     def _context_of(self, parsed: ParsedLine, pattern_metrics: dict[str, float] | None) -> Context:
         context = NO_CONTEXT
         if parsed.json_member or parsed.section or self._open_objects or self._table_section:
@@ -143,7 +159,11 @@ class OutputReader:
         position = tuple(map(float, form.cut_position(line)))
         if not position and step is not None:
             position = (step,)
-        return Reading(form.layout, numbers, step, position, line, texts, form.run or self._run, self._epoch)
+        return Reading(form.layout, numbers, step, position, line, texts, self._run_of(form), self._epoch)
+
+    def _run_of(self, form: LineForm) -> str:
+        run = form.run or self._run
+        return run if form.fold else run + self._fold
 
     def _form(self, parsed: ParsedLine, context: Context) -> LineForm | None:
         key = None if context is NO_CONTEXT else context  # None is quicker to look up
@@ -160,6 +180,7 @@ class OutputReader:
         role = self._announced_role
         self._announced_role = ""
         self._has_seen_objective = True
+        self._fold = form.fold or self._fold
         self._latest_pass = None
         if not label.is_per_batch or label.phase:
             self._announced_phase = None
@@ -256,7 +277,7 @@ class OutputReader:
             position=(float(ended.form.cut_position(ended.line)[0]),) if has_epoch else (),
             line=ended.line,
             texts=texts,
-            run=ended.form.run or self._run,
+            run=self._run_of(ended.form),
             heading_epoch=self._epoch,
         )
 

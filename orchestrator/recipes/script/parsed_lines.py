@@ -26,13 +26,17 @@ OTHER_BAR = re.compile(r"\d%\||[━╸╺] .* • [\d-]+:[\d-]{2}")  # tqdm in a
 KERAS_BAR = re.compile(r"\s*(?P<done>\d+)/(?P<total>\d+) (?:\[[=>.]+\]|━)")
 JSON_MEMBER = re.compile(r'\s+"(?P<key>[^"]+)": (?:(?P<opens_object>\{)|[-\w.+]+,?)')
 SECTION_ROW = re.compile(r"\|\s*(?P<section>\S+)/\s*\|\s*\|")  # as Stable-Baselines3 prints them
-UNNAMED_MEAN = re.compile(r"\s*(-?\d+\.\d+)%?\s*\(?(?:±|\+/-)\s*[\d.]+%?\)?\s*")
+# A line without the objective may still give its mean, as `0.81 (+/- 0.08)` and `Mean score over 5 folds: 0.81` do.
+UNNAMED_MEAN = re.compile(
+    r"(?:^\s*(?=[-\d.]+%?\s*\(?(?:±|\+/-))|(?<![a-z])(?:mean|average|avg|cv|oof)(?![a-z]).{0,60}?)(?<![\w.])(-?\d+\.\d+)",
+    re.IGNORECASE,
+)
 WORD_WITH_DIGITS = re.compile(r"(?<![\w.])[^\W\d][^\W\d]*+(?:[\w/@-]|\.\w)*?\d(?:[\w/@-]|\.\w)*")
 # A line without any of these, and without an objective's name, holds no metric, bar or heading.
 SIGNS = re.compile(r"[=:|│┃：＝━]")
 TELLING_WORDS = (
     *("epoch", "step", "iter", "val", "dev", "test", "train", "fold", "split", "seed", "run", "repe"),
-    *("cv", "oof", "overall", "average", "mean", "summary", "±", "+/-"),
+    *("cv", "oof", "overall", "average", "avg", "mean", "summary", "±", "+/-"),
 )
 MAY_HOLD_A_NUMBER = re.compile(r"[=:|│┃\s][\s\"'(\[]*(?:[\w.]+\(\[?)?[-+]?(?:\.?\d|nan|inf)", re.IGNORECASE)
 
@@ -50,7 +54,7 @@ class ParsedLine:
     indent: int
     json_member: re.Match[str] | None
     section: str | None  # the section of a table that the line begins
-    unnamed_mean: Span | None = None  # of the number in a line that is only `0.81 (+/- 0.08)`
+    unnamed_mean: Span | None = None  # of a number that may be the mean of an objective
     # What its reader has made of it, for each context in which it has come.
     forms: dict[Hashable, object] = field(default_factory=dict)
 
@@ -155,11 +159,11 @@ class ParsedLines:
             line = line.translate(FULL_WIDTH_TO_ASCII)
         bar, after_bar = split_bar(line)
         text = after_bar.rjust(len(line))
-        unnamed_mean = UNNAMED_MEAN.fullmatch(line)
         keras = KERAS_BAR.match(line)
         section_row = SECTION_ROW.fullmatch(after_bar)
         pairs = parsing.find_pairs(text, self._objectives) if MAY_HOLD_A_NUMBER.search(after_bar) else []
         has_objective = any(pair.name in self._objectives for pair in pairs)
+        unnamed_mean = None if has_objective else UNNAMED_MEAN.search(text)
         return ParsedLine(
             text=text,
             bar_end=len(bar),

@@ -1,5 +1,6 @@
 """Which series of a program's output gives the score, and when that is not evident. No process runs."""
 
+import itertools
 import re
 from collections import Counter
 
@@ -57,6 +58,9 @@ EVIDENT = {
     "a result is no heading": ("Run 01: ; loss: 0.85 ; Final Test: 0.84 ; Run 02: ; loss: 0.87 ; Final Test: 0.8 ; All runs: ; loss: 0.86 ± 0.01", [0.86]),
     "a heading for the whole": ("== fold: 0 result == ; loss: 0.70 ; == fold: 1 result == ; loss: 0.90 ; == CV == ; loss: 0.795", [0.795]),
     "a mean without a name": ("loss: 70.00% ; loss: 90.00% ; loss: 83.00% ; 81.00% (+/- 8.29%)", [81]),
+    "a mean in a sentence": ("loss: 0.700 ; loss: 0.900 ; loss: 0.830 ; Mean loss over 3 folds is 0.810", [0.81]),
+    "a mean under another name": ("train loss=0.1 ; Fold 1 val loss=0.7 ; Fold 2 val loss=0.9 ; cv_score=0.8 ; test loss=0.2", [0.8]),
+    "a running mean under another name": ("loss=3 ; avg_loss=3.0 ; loss=1 ; avg_loss=2.0 ; loss=2.5 ; avg_loss=2.17", [3, 1, 2.5]),
     "another number without a name": ("loss: 0.7 ; loss: 0.9 ; 12.50 ± 0.3", [0.7, 0.9]),
     "the best fold": ("Fold 1 loss: 0.7 ; Fold 2 loss: 0.9 ; Average loss: 0.8 ; Best fold loss: 0.7", [0.8]),
     "a mean in brackets": ("Averaged stats: loss: 0.25 (0.30)", [0.3]),
@@ -108,6 +112,7 @@ UNCLEAR = {
     "two sources": (["loss=0.12", ("mlflow", 1, {"loss": 7.0})], [[0.12], [7]]),
     "folds in a library": ([("wandb", fold, {"fold": fold, "loss": fold + 1.0}) for fold in (0, 1)], [[1], [2], [1.5], [1, 2]]),
     "MLflow's steps begin again": ([("mlflow", step, {"loss": loss}) for step, loss in [(0, 7.0), (1, 5.0), (0, 6.0), (1, 3.0)]], [[7, 5], [6, 3], [4], [7, 5, 6, 3]]),
+    "a fold holds for the next lines": ("Fold 1 train loss=0.1 ; val loss=0.25 ; Fold 2 train loss=0.1 ; val loss=0.75", [[0.25], [0.75], [0.1], [0.1], [0.5], [0.25, 0.75]]),
     "two runs of a tracker": ([("mlflow", 0, {"loss": 1.0}, {"run": "a"}), ("mlflow", 0, {"loss": 2.0}, {"run": "b"})], [[1], [2], [1.5], [1, 2]]),
 }  # fmt: skip
 
@@ -175,6 +180,17 @@ def test_a_thousand_classes():
 def test_made_up_logs_are_never_read_wrongly_and_seldom_stop():
     verdicts = Counter(verdict_on(make_log(seed)) for seed in range(300))
     assert verdicts["wrong"] == 0 and verdicts["stopped"] <= 30
+
+
+def test_the_series_that_counts_is_never_left_and_taken_again():
+    """A change of series takes the reports back, and their weights with them."""
+    for seed in range(300):
+        log = make_log(seed)
+        reader = Reader(log.objective, log.scored_by)
+        selection = reader.metrics.curve.selections[log.objective]
+        reported = [selection.current.name for line in log.lines if reader.read([line]) and selection.current]
+        taken = [name for name, _ in itertools.groupby(reported)]
+        assert reader.finish().refusal or taken.count(reader.choice["counted"]) <= 1, (seed, taken)
 
 
 def test_memory_does_not_grow_with_the_steps():
