@@ -92,7 +92,10 @@ class OutputPipes:
         """
         readable, _, _ = select.select([*self._pipes, *wakeup_descriptors], [], [], timeout if self._pipes else 0)
         batches: list[OutputLines] = []
-        for descriptor, pipe in list(self._pipes.items()):
+        pipes = list(self._pipes.items())
+        if self._is_interactive:  # a traceback must be shown before the debugger's prompt, which is on standard output
+            pipes.sort(key=lambda item: not item[1].is_stderr)
+        for descriptor, pipe in pipes:
             if descriptor in readable:
                 data = os.read(descriptor, READ_SIZE)
             elif has_script_ended:  # a process that has escaped the supervisor may hold the pipe open
