@@ -25,9 +25,8 @@ from orchestrator.core.series import (
 )
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.driver.checkpoint_removal import CheckpointRemover
+from orchestrator.driver.program_profiles import ProgramId
 from orchestrator.store.journal import Journal
-
-ProgramId = tuple[str, ...]  # the identities of a trial's input files
 
 
 @dataclass

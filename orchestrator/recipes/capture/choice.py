@@ -6,7 +6,6 @@ one is left at the end, the choice is evident. If several are, only the user can
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from orchestrator.core.series import REPEAT, WORSE_PHASE
 from orchestrator.recipes.capture import readings
@@ -22,20 +21,14 @@ PERCENT = 100
 PART = "a part of a whole"
 
 
-class Loss(NamedTuple):
-    """Says that a series has given way to another."""
-
-    winner: Candidate
-    reason: str  # continues the sentence "It is not used, since it is ..."
-
-
 @dataclass
 class Choice:
     """What the rules make of an objective's series."""
 
     candidates: list[Candidate]  # all of them, in the order of their first values
     contenders: list[Candidate]  # those that no rule has set aside
-    losses: dict[str, Loss] = field(default_factory=dict)  # by the name of the series that gave way
+    # Why each of the others gave way, by its name. A reason continues the sentence "It is not used, since it is ...".
+    set_aside: dict[str, str] = field(default_factory=dict)
 
     @property
     def evident(self) -> Candidate | None:
@@ -64,12 +57,12 @@ def _apply(choice: Choice, reason: str, gives_way: Callable[[Candidate, Candidat
     rivals = [other for other in choice.contenders if other.run in (other.kind.runs[0], other.kind.runs[-1])]
     taken_phases: dict[Candidate, str] = {}
     for one in list(choice.contenders):
-        others = (other for other in rivals if other is not one and other.name not in choice.losses)
+        others = (other for other in rivals if other is not one and other.name not in choice.set_aside)
         winner = next((other for other in others if gives_way(one, other)), None)
         if not winner:
             continue
         choice.contenders.remove(one)
-        choice.losses[one.name] = Loss(winner=winner, reason=reason)
+        choice.set_aside[one.name] = reason
         if one.phase and (reason == REPEAT or (reason == PART and is_mean_over(winner, one))):
             taken_phases[winner] = min(one.phase, taken_phases.get(winner, one.phase), key=PHASES.index)
     for winner, phase in taken_phases.items():
@@ -238,7 +231,7 @@ def _join_the_ends(choice: Choice, rules: _Rules, has_ended: bool) -> None:
         is_closing = closing.summary.count == 1 and closing.label.role in (readings.BEST, readings.FINAL)
         if is_closing and rules.phase(curve) == rules.phase(closing) == "val" and not curve.has_siblings:
             choice.contenders = [joined(curve, closing)]
-            choice.losses[closing.name] = Loss(winner=curve, reason=REPEAT)
+            choice.set_aside[closing.name] = REPEAT
     evident = choice.evident
     if evident and evident.is_whole_series and not evident.is_mean:
         for opening in choice.candidates:
@@ -246,5 +239,5 @@ def _join_the_ends(choice: Choice, rules: _Rules, has_ended: bool) -> None:
             is_comparable = rules.phase(opening) == rules.phase(evident) or rules.phase(evident) not in HELD_OUT
             if is_opening and is_comparable and opening.summary.count == 1 and rules.may_share_phase(opening, evident):
                 choice.contenders = [joined(evident, opening)]
-                choice.losses[opening.name] = Loss(winner=evident, reason=REPEAT)
+                choice.set_aside[opening.name] = REPEAT
                 return

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from orchestrator.core.messages import RawMetrics, RunWarning
-from orchestrator.core.records import ScoredAtLast, SeriesRead
+from orchestrator.core.records import Metrics, ScoredAtLast, SeriesRead
 from orchestrator.core.series import WORSE_PHASE, SeriesChoice
 from orchestrator.recipes.capture import stored_series
 from orchestrator.recipes.capture.advice import shorten
 from orchestrator.recipes.capture.candidates import Candidate
 from orchestrator.recipes.capture.choice import Choice
-from orchestrator.recipes.capture.evaluations import Evaluations, Measurement, Metrics
+from orchestrator.recipes.capture.evaluations import Evaluations, Measurement
 from orchestrator.recipes.capture.metric_names import MetricNames, Routes
 from orchestrator.recipes.capture.readings import BAR, Field, Reading, Times, phase_in_name
 from orchestrator.recipes.capture.selection import Selection
@@ -215,7 +215,7 @@ class CurveBuilder:
             selection.is_doubtful = False
             if not self._append_closing_value(selection, candidate):
                 self._switch(selection, candidate)
-            self._warn_of_choice(objective, self._choices[objective])
+            self._announce_choice(objective, self._choices[objective])
         for name in measured.keys() & set(self.missing_objectives()):
             self._collect(Measurement(metrics={name: measured[name]}, named_step=None, position=()))
         self._store_series()
@@ -236,8 +236,8 @@ class CurveBuilder:
             self._collect(last)
         return True
 
-    def _warn_of_choice(self, objective: str, choice: Choice) -> None:
-        """Say what may surprise the user about an evident choice."""
+    def _announce_choice(self, objective: str, choice: Choice) -> None:
+        """Tell the driver if an evident choice is scored by its last value, and warn of what may surprise the user."""
         chosen = self.selections[objective].current
         if not chosen or chosen is not choice.evident or objective in self._context.judging.series:
             return
@@ -246,7 +246,7 @@ class CurveBuilder:
         if chosen.label.shape == BAR:
             text = f"{objective} is read from a progress bar, which rounds it, and may show one batch"
             self._trial.warn(f"{text}: `{chosen.members[0].sample}`", f"bar of {objective}")
-        other_phases = [name for name, loss in choice.losses.items() if loss.reason == WORSE_PHASE]
+        other_phases = [name for name, reason in choice.set_aside.items() if reason == WORSE_PHASE]
         if other_phases and not phase_in_name(objective):
             text = f"{objective} comes in several phases. It is read from the series {chosen.name}"
             self._trial.warn(f"{text}, and not from {other_phases[0]}.", f"phases of {objective}")
@@ -257,7 +257,7 @@ class CurveBuilder:
         if self._context.resume.reports or all(len(candidates) == 1 for candidates in listed.values()):
             return
         for objective, candidates in listed.items():
-            set_aside = self._choices[objective].losses
+            set_aside = self._choices[objective].set_aside
             candidates[:] = [
                 candidate
                 for candidate in candidates

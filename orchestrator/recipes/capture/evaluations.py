@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.messages import ProfileUpdate
+from orchestrator.core.records import Metrics
 from orchestrator.recipes.capture.readings import Position, Times
 from orchestrator.trial.resume_check import CurveEnds, ResumeCheck, Verdict
 from orchestrator.trial.trial import Trial
 
-Metrics = dict[str, float]
 RESTART_WARNING = (
     "The script does not resume: after a pause it started again from nothing, so that trial's curve begins anew, and "
     "no more trials are paused. If it needs arguments to go on from its checkpoint, list them under `resume`."

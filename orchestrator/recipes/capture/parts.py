@@ -6,7 +6,10 @@ from orchestrator.recipes.capture.summary import is_mean_of
 
 
 def is_part(one: Candidate, whole: Candidate, has_same_phase: bool) -> bool:
-    """Tell whether `whole` sums up `one` and its like, as its numbers or its words show."""
+    """Tell whether `whole` sums up `one` and its like, as its numbers or its words show.
+
+    If its numbers show it, `whole` is also marked as a mean.
+    """
     if is_mean_over(whole, one):
         whole.is_mean = True
         return True

@@ -92,7 +92,7 @@ class Selection:
         best = min(contenders, key=self._preference, default=None)
         if best is None or self._must_wait(best) or self._is_only_ahead(best):
             return self.current
-        self._beaten.update(choice.losses)
+        self._beaten.update(choice.set_aside)
         may_be_a_part = best.run.part.startswith("fold") or best.label.rank > 0
         may_give_way = len(contenders) > 1 or may_be_a_part or best.phase == "train" or self.may_be_overruled
         self.is_doubtful = may_give_way and best.name != self._confirmed
@@ -194,7 +194,7 @@ class Selection:
             if candidate.run in candidate.kind.runs[:MAX_RUNS_LISTED] or candidate.run is candidate.kind.runs[-1]
         ]
         shown = [candidate for candidate in shown if candidate.label.shape != UNNAMED or candidate.name in contenders]
-        shown.sort(key=lambda candidate: candidate.name in choice.losses)
+        shown.sort(key=lambda candidate: candidate.name in choice.set_aside)
         shown = shown[:MAX_SERIES_LISTED]
         rival_kinds = {candidate.kind for candidate in shown if candidate.name in contenders}
         rival_series = [candidate for candidate in choice.candidates if candidate.kind in rival_kinds]
@@ -214,13 +214,12 @@ class Selection:
             return SeriesChoice(counted=counted, evident=evident, has_ended=False, series=[])
         rows = []
         for candidate in self.listed(choice):
-            loss = choice.losses.get(candidate.name)
             row = SeriesRow(
                 name=candidate.name,
                 count=candidate.summary.count,
                 last=f"{candidate.summary.last.number:.6g}",
                 sample=shorten(candidate.members[0].sample),
-                reason=loss.reason if loss else "",
+                reason=choice.set_aside.get(candidate.name, ""),
                 is_stored=candidate.name in stored,
             )
             rows.append(row)

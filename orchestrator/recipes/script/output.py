@@ -47,7 +47,7 @@ class _Pass:
 
 
 @dataclass(slots=True)
-class _Habit:
+class _UnnamedPhase:
     """How lines of one kind, which name no phase themselves, have come so far."""
 
     phase: str  # that of the heading above the first of them
@@ -80,7 +80,7 @@ class OutputReader:
         self._fold = ""  # from a line with an objective. It holds for later lines that name none
         self._epoch: float | None = None
         self._unnamed_means: dict[tuple[str, ...], int] = {}  # how often each has come, by the words before it
-        self._habits: dict[Label, _Habit] = {}
+        self._unnamed_phases: dict[Label, _UnnamedPhase] = {}
         self._passes: dict[int, _Pass] = {}  # by rank
         self._latest_pass: _Pass | None = None  # until another line with an objective comes
 
@@ -198,16 +198,16 @@ class OutputReader:
         announced = self._announced_phase
         if self._latest_pass and not label.is_per_batch:
             announced = announced or _phase_of_result(self._latest_pass, form, line)
-        habit = self._habits.get(label)
+        unnamed_phase = self._unnamed_phases.get(label)
         epoch = float(form.cut_position(line)[0]) if form.layout.has_epoch else 0.0
-        if habit is None:
-            if len(self._habits) < MAX_REMEMBERED_LABELS:
-                self._habits[label] = _Habit(phase=announced or "", epoch=epoch)
+        if unnamed_phase is None:
+            if len(self._unnamed_phases) < MAX_REMEMBERED_LABELS:
+                self._unnamed_phases[label] = _UnnamedPhase(phase=announced or "", epoch=epoch)
             return announced or ""
-        is_next_epoch = epoch > habit.epoch
-        habit.epoch = epoch
-        if announced is None or (is_next_epoch and not habit.phase):
-            return habit.phase
+        is_next_epoch = epoch > unnamed_phase.epoch
+        unnamed_phase.epoch = epoch
+        if announced is None or (is_next_epoch and not unnamed_phase.phase):
+            return unnamed_phase.phase
         return announced
 
     def _note_heading(self, heading: Heading, line: str) -> None:

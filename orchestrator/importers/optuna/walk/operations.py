@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from orchestrator.importers.optuna.walk.memory import Memory
 from orchestrator.importers.optuna.walk.values import CODE_TYPES, SCALAR_TYPES, Call, External, Unknown
+from orchestrator.spec.expressions import ARITHMETIC, COMPARISONS
 
 Operation = Callable[..., object]
 
@@ -15,29 +16,17 @@ MAX_ITEMS = 10_000  # a longer sequence is not built
 MAX_EXPONENT = 1024
 
 OPERATORS: dict[type[ast.AST], Operation] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
+    **ARITHMETIC,
+    **COMPARISONS,
+    ast.Pow: operator.pow,  # Python's own, in place of the one that a spec's expressions use
     ast.LShift: operator.lshift,
     ast.RShift: operator.rshift,
     ast.BitOr: operator.or_,
     ast.BitAnd: operator.and_,
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
-    ast.In: lambda item, container: item in container,
-    ast.NotIn: lambda item, container: item not in container,
 }
 VALUE_FUNCTIONS = ("abs", "all", "any", "bool", "float", "int", "max", "min", "range", "round", "sorted", "str", "sum")
 MATH_FUNCTIONS = ("ceil", "exp", "floor", "log", "log10", "log2", "pow", "sqrt")
