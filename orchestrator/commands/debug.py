@@ -212,12 +212,13 @@ class ConsoleLink:
             case records.SeriesRead():
                 self._record.series = message.choices
             case records.ScoredAtLast():
+                apply_record(self._record, message)
                 self._record.sweep_scores_last = True
             case records.Retraction():
                 self._record.reports.clear()
                 self._weights.forget_reports()
                 self.say("The reports so far are taken back, since the objective is now read in another way.")
-            case records.Unsaved() | records.ScoredAtLast():
+            case records.Unsaved():
                 apply_record(self._record, message)
             case messages.FinalSave():
                 self._weights.final_save = message
@@ -344,7 +345,6 @@ class ConsoleLink:
         if self._failure:
             raise SweepError(self._failure)
         self._record.state = "completed"
-        self._record.sweep_scores_last |= self._record.scored_at_last
         for record in self._weights.on_completion(self._objectives):
             apply_record(self._record, record)
         if self._recipe.takes_params and not self._record.series and not self._record.sweep_scores_last:
