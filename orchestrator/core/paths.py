@@ -109,6 +109,15 @@ def folder_or_hub_name(key: str, value: Any, locator: Locator) -> Any:
     return location
 
 
+def required_folder(key: str, value: Any, locator: Locator) -> Any:
+    """Return the location of a folder that must exist, and have its content hashed into the trial's id."""
+    if not isinstance(value, str):
+        return value
+    location = locator.require(key, value)
+    locator.count(key, location)
+    return location
+
+
 def optional_folder(key: str, value: Any, locator: Locator) -> Any:
     """Return the location of a folder that need not exist.
 

@@ -42,6 +42,7 @@ class KeyRoles:
         nullable: Sections in which null is a value. Elsewhere null brings a key's default back.
         folders: Each key that may name a folder, with the keys that then name files inside that folder.
         hard_stop: The key that only says after how many steps to stop, if there is one.
+        uncounted_values: For some keys, a value that gives the same result as the default, and so the same id.
         recommended: The values that the axis `recommended` stands for, by key.
     """
 
@@ -54,6 +55,7 @@ class KeyRoles:
     nullable: tuple[str, ...] = ("params",)
     folders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     hard_stop: str = ""
+    uncounted_values: Mapping[str, Any] = field(default_factory=dict)
     recommended: Mapping[str, list[Any]] = field(default_factory=dict)
 
     def keeps_null(self, key: str) -> bool:
@@ -118,6 +120,17 @@ class Recipe(Generic[Config]):
     def runner(self) -> Runner[Config]:
         """Return the function that runs one trial. Only workers call this, so import heavy libraries in here."""
         raise NotImplementedError(f"The recipe {self.name} must define runner().")
+
+    def data_preparer(self) -> Runner[Config] | None:
+        """Return a function that only fills the store's cache with a trial's data, or None if there is nothing to fill.
+
+        It needs no device, so it can run before any is taken. It may use the trial's `shared`, `cached` and `warn`.
+        """
+        return None
+
+    def doubts_about_winner(self, metrics: Mapping[str, float]) -> Iterable[str]:
+        """Return a sentence for each sign that the best trial has learned nothing, given the report that it won by."""
+        return ()
 
     def user_code_loader(self) -> Callable[[Config], object] | None:
         """Return a function that imports the user's own module, or None if there is no such module.

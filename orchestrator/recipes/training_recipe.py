@@ -71,6 +71,7 @@ TRAINING_KEYS = KeyRoles(
     device=("resources.accelerator", "resources.accelerator_type", "train.precision"),
     folders={"data.path": ("data.train", "data.validation")},
     hard_stop="train.hard_stop",
+    uncounted_values={"train.load.strategy": "if_available"},
 )
 
 
@@ -155,8 +156,11 @@ class TrainingRecipe(Recipe[Config]):
 
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield from data_paths.path_keys(values)
-        if values.get("train.load.strategy") != "never":
+        load_strategy = values.get("train.load.strategy")
+        if load_strategy == "if_available":
             yield "train.load.path", paths.optional_folder
+        elif load_strategy != "never":
+            yield "train.load.path", paths.required_folder
         for key in list(values):
             names_a_callback = key.startswith("train.callbacks.") and key.endswith(".class") and key.count(".") == 3
             if names_a_callback:

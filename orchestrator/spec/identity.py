@@ -58,6 +58,8 @@ def identify(
     for key, value in values.items():
         if value == defaults.get(key, NO_DEFAULT) or key == "resources.price":
             continue
+        if value == recipe.keys.uncounted_values.get(key, NO_DEFAULT):
+            continue
         is_empty_section = value == {} and not key.startswith("params.")
         is_secret_variable = key in hidden and key.startswith("resources.env.")  # such as a token, which is renewed
         if is_empty_section or is_secret_variable or (inactive and is_within(key, inactive)):

@@ -87,6 +87,10 @@ class Task(ABC):
         """Return a function that tells, by a tensor's name, whether a checkpoint holds that tensor."""
         return lambda name: True
 
+    def describe(self) -> dict[str, object]:
+        """Return what a checkpoint must record beside its tensors and the spec's keys, such as the order of classes."""
+        return {}
+
     @abstractmethod
     def evaluate(self, trainer: EvaluationContext) -> dict[str, float]:
         """Return the validation metrics. Every rank calls this, with the model in evaluation mode."""

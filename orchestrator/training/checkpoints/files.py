@@ -1,21 +1,18 @@
-"""Defines the files in a checkpoint's folder, and finds checkpoints by them.
+"""Defines the files in a checkpoint's folder.
 
 torch's distributed checkpoint holds the tensors of the model and the optimizer. `trainer.json` holds what all ranks
 have in common, and each rank adds `rank-N.pt`. An optimizer of the user's own class also has `optimizer-N.pt`.
 """
 
-import json
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 
 from orchestrator.training.peers import Peers
 
-MANIFEST = "trainer.json"  # it is written last, so a folder that has it is complete
 MODEL_PREFIX = "model/"
 OPTIMIZER_PREFIX = "optimizer/"
 
@@ -23,11 +20,6 @@ OPTIMIZER_PREFIX = "optimizer/"
 def rank_file(folder: Path, rank: int) -> Path:
     """Return the file with a rank's random state, callbacks and loss scaler."""
     return folder / f"rank-{rank}.pt"
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """Return the contents of a checkpoint's `trainer.json`."""
-    return json.loads((folder / MANIFEST).read_text())
 
 
 def optimizer_key(parameter_name: str, state_name: str) -> str:
@@ -57,15 +49,3 @@ def _call_quietly(
     """Call `dcp.save` or `dcp.load` together with the other workers, with Python's warnings turned off."""
     with warnings.catch_warnings(action="ignore"):
         save_or_load(tensors, checkpoint_id=folder, process_group=peers.group, no_dist=peers.size == 1)
-
-
-def find_latest(path: Path) -> Path | None:
-    """Return the complete checkpoint with the highest step in `path`, in its subfolders or in its `checkpoints/`.
-
-    Hidden subfolders do not count. Without a checkpoint, return `path` if it holds exported weights, and else None.
-    """
-    folders = [manifest.parent for prefix in ("", "*/", "checkpoints/*/") for manifest in path.glob(prefix + MANIFEST)]
-    visible_folders = [folder for folder in folders if folder == path or not folder.name.startswith(".")]
-    if visible_folders:
-        return max(visible_folders, key=lambda folder: read_manifest(folder)["position"]["step"])
-    return path if any(path.glob("*.safetensors")) else None

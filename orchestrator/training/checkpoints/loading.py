@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from orchestrator.core.errors import TrialError
+from orchestrator.training import starting_point
 from orchestrator.training.checkpoints import custom_optimizer, files
 from orchestrator.training.checkpoints.random_state import restore_random_state
 from orchestrator.training.sections.train import Load
@@ -20,7 +21,7 @@ def load_starting_checkpoint(state: TrainingState) -> Path | None:
     """Load the checkpoint that the driver has told this trial to resume from, or else what `train.load.path` holds.
 
     Return the folder that was loaded, or None if training starts fresh. Raise TrialError if the folder does not fit
-    this trial, or if there is nothing to load although `train.load.strategy` is `always`.
+    this trial, or if there is nothing to load although there must be.
     """
     resume_folder = state.trial.checkpoint
     if resume_folder:
@@ -28,14 +29,11 @@ def load_starting_checkpoint(state: TrainingState) -> Path | None:
         return resume_folder
 
     options = state.config.train.load
-    if options.strategy == "never" or not options.path:
-        return None
-    folder = files.find_latest(Path(options.path))
+    folder = options.folder()
     if folder is None:
-        if options.strategy == "always":
-            raise TrialError(f"train.load.strategy is always, but {options.path} holds no complete checkpoint.")
-        state.trial.warn(f"{options.path} holds no complete checkpoint, so training starts fresh.")
-    elif (folder / files.MANIFEST).exists():
+        if options.path and options.strategy == "if_available":
+            state.trial.warn(f"{options.path} holds no complete checkpoint, so training starts fresh.")
+    elif starting_point.is_checkpoint(folder):
         _load_checkpoint(state, folder, options)
     else:
         _load_exported_weights(state, folder, options)
@@ -67,7 +65,7 @@ def _load_checkpoint(state: TrainingState, folder: Path, options: Load) -> None:
     """
     loads_optimizer = options.optimizer is not False
     loads_trainer = options.trainer is not False
-    manifest = files.read_manifest(folder)
+    manifest = starting_point.read_manifest(folder)
     stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     model_tensors = state.strategy.tensors()
 

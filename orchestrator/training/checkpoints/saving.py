@@ -8,6 +8,7 @@ import torch
 
 from orchestrator.training.checkpoints import custom_optimizer, files
 from orchestrator.training.checkpoints.random_state import capture_random_state
+from orchestrator.training.starting_point import MANIFEST
 from orchestrator.training.state import TrainingState
 
 
@@ -49,6 +50,7 @@ def _write_manifest(state: TrainingState, folder: Path) -> None:
         "data": state.task.fingerprint,
         "optimizer": state.config.optimizer.algorithm,
         "strategy": state.strategy.describe(),
+        "task": state.task.describe(),
         "config": state.trial.context.task.shown_config,
     }
-    (folder / files.MANIFEST).write_text(json.dumps(manifest, indent=1))
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))

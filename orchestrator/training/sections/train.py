@@ -1,14 +1,16 @@
 """Defines the keys under `train`."""
 
 import math
-import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from orchestrator.core.config import FreeMap, Seconds, Section, Text, key, section
+from orchestrator.core.errors import TrialError
 from orchestrator.core.findings import Finding, Level
+from orchestrator.training import starting_point
 from orchestrator.training.durations import Duration, Interval, IntervalOrTime, Length
 from orchestrator.training.sections.evaluator import Evaluator
 
@@ -21,31 +23,45 @@ class Load(Section):
     """The keys that start a trial from a checkpoint of another run."""
 
     path: Text | None = key(None, "A checkpoint, or a folder of them, to start from.")
-    strategy: Literal["if_available", "always", "never"] = key(
-        "if_available", "`always` fails when there is nothing to load, and `never` ignores `path`."
+    strategy: Literal["if_available", "always", "never"] | None = key(
+        None,
+        "`always` fails when there is nothing to load, and is the default where `path` is given. "
+        "`if_available` then starts fresh, and `never` ignores `path`.",
     )
     optimizer: bool | None = key(
         None, "True requires its optimizer state, and false ignores it. By default, if present."
     )
     trainer: bool | None = key(None, "The same for the step, the data position and the random state.")
 
+    def folder(self) -> Path | None:
+        """Return the checkpoint or the exported weights to start from, or None if training starts fresh.
+
+        Raises TrialError if there must be some, and there are none. A path on S3 gives None until it is fetched.
+        """
+        if self.strategy == "always" and not self.path:
+            raise TrialError("train.load.strategy is always, so train.load.path is required.")
+        if self.strategy == "never" or not self.path or "://" in self.path:
+            return None
+        folder = starting_point.find_latest(Path(self.path))
+        if folder is None and self.strategy != "if_available":
+            raise TrialError(self._describe_absence(Path(self.path)))
+        return folder
+
+    @staticmethod
+    def _describe_absence(path: Path) -> str:
+        advice = "To start fresh when there is nothing to load, set train.load.strategy to if_available."
+        return f"train.load.path: {starting_point.describe_absence(path)} {advice}"
+
     def check(self) -> Iterator[Finding]:
-        """Yield a finding if there is nothing to load. A remote path is taken to exist."""
-        if self.strategy == "never":
+        """Yield a finding if there is nothing to load."""
+        try:
+            folder = self.folder()
+        except TrialError as error:
+            yield Finding(key="train.load.path" if self.path else "train.load", message=str(error))
             return
-        if self.path and ("://" in self.path or os.path.exists(self.path)):
-            return
-        if self.strategy == "always":
-            yield Finding(
-                key="train.load",
-                message=f"train.load.strategy is always, but there is nothing at {self.path or 'train.load.path'}.",
-            )
-        elif self.path:
-            yield Finding(
-                key="train.load.path",
-                message=f"{self.path} does not exist, so training starts fresh.",
-                level=Level.WARNING,
-            )
+        if folder is None and self.strategy == "if_available" and self.path and "://" not in self.path:
+            absence = starting_point.describe_absence(Path(self.path))
+            yield Finding(key="train.load.path", message=f"{absence} Training starts fresh.", level=Level.WARNING)
 
 
 class CallbackConfig(Section):
