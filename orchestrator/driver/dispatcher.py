@@ -143,10 +143,6 @@ class Dispatcher:
         group.note_activity("assigned")
         self._pool.cluster.assign(group.number, assignment)
         log.debug("Trial %s starts on group %d, from %s.", attempt.id, group.number, attempt.source or "nothing")
-        if group.hardware.device != group.shape.device:
-            self._warn_once(
-                f"The workers hold a {group.shape.device} that their torch cannot use, so they train on the CPU."
-            )
         self._warn_of_mixed_devices(attempt)
 
     def _files_to_send(self, group: WorkerGroup, trial: TrialSpec) -> FileTransfer:

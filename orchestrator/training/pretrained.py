@@ -1,14 +1,13 @@
-"""Loads tokenizers and base models from the hub or a folder. Each is fetched once, and kept between trials."""
+"""Loads tokenizers and base models from the hub or a folder. Each is fetched once."""
 
 import contextlib
 import copy
 import functools
 import json
 import os
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -18,7 +17,6 @@ from orchestrator.core.values import digest
 from orchestrator.training import mapped_weights
 from orchestrator.training.sections.model import PretrainedModel
 from orchestrator.training.splits import pinned_revision
-from orchestrator.trial.randomness import separate_randomness
 from orchestrator.trial.trial import Trial
 
 if TYPE_CHECKING:
@@ -30,10 +28,6 @@ if TYPE_CHECKING:
         PreTrainedModel,
         PreTrainedTokenizerBase,
     )
-
-KEPT_BYTES = 4 * 2**30  # the most that a worker keeps of base models, beside the one in use
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def silence_transformers() -> None:
@@ -155,27 +149,6 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> "PreTrained
 
     silence_transformers()
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-
-
-def base_model(trial: Trial, key: Hashable, load: Callable[[], Model]) -> Model:
-    """Return the model that this worker keeps under `key` from an earlier trial, or else call `load` and keep that.
-
-    Before loading, the least recently used models are dropped until the rest take at most KEPT_BYTES. With plain
-    `trial.cached`, a sweep over many models would keep too many.
-    """
-    models: OrderedDict[Hashable, Model] = trial.cached("base models", OrderedDict)
-    if key not in models:
-        while _parameter_bytes(models.values()) > KEPT_BYTES:
-            models.popitem(last=False)
-            trial.context.worker_cache.free_dropped()
-        with separate_randomness(0):
-            models[key] = load()
-    models.move_to_end(key)
-    return models[key]
-
-
-def _parameter_bytes(models: Iterable[nn.Module]) -> int:
-    return sum(parameter.nbytes for model in models for parameter in model.parameters())
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, P
 from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.chat.sections import Model
-from orchestrator.training import devices, pretrained
+from orchestrator.training import base_models, devices, pretrained
 from orchestrator.trial.randomness import separate_randomness
 from orchestrator.trial.trial import Trial
 
@@ -71,7 +71,7 @@ def build(
         return loaded if model.quantized else loaded.to(cache_device)
 
     key = ("chat", source.identity, model.dtype, model.attention, model.dropout, compute_precision, str(cache_device))
-    return _copy_sharing_weights(pretrained.base_model(trial, key, load_for_cache))
+    return _copy_sharing_weights(base_models.base_model(trial, key, load_for_cache))
 
 
 def _loading_options(model: Model) -> dict[str, object]:

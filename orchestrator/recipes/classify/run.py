@@ -25,7 +25,7 @@ from orchestrator.core.errors import TrialError
 from orchestrator.core.values import canonical_json, digest
 from orchestrator.recipes.classify import data, layers, packing, scores
 from orchestrator.recipes.classify.config import FALLBACK_MAX_LENGTH, Config
-from orchestrator.training import devices, pretrained
+from orchestrator.training import base_models, devices, pretrained
 from orchestrator.training.examples import Batch
 from orchestrator.training.layers import Layered
 from orchestrator.training.padding import Layout
@@ -192,7 +192,7 @@ class Classification(Task):
                 return self._load_pretrained()
         settings = [self.config.model.overrides, self.kind, self.classes, self.tokenizer.pad_token_id]
         key = (self.source.identity, canonical_json(settings))
-        return copy.deepcopy(pretrained.base_model(self.trial, key, self._load_pretrained))
+        return copy.deepcopy(base_models.base_model(self.trial, key, self._load_pretrained))
 
     def build_model(self) -> nn.Module:
         """Return the pretrained encoder under a freshly drawn head, or else a model with random weights."""
