@@ -5,7 +5,9 @@ entry exists once its manifest does, and the manifest names the version that cou
 """
 
 import contextlib
+import fcntl
 import json
+import os
 import shutil
 import tempfile
 import time
@@ -24,6 +26,7 @@ from orchestrator.store.digests import machine_cache
 
 ROOT = ".cache"
 CLAIM_RETRY_SECONDS = 0.1
+LOCK_FILE = "lock"  # in a temporary folder. Its process holds a lock on it for as long as it lives
 
 
 class SharedCache:
@@ -53,7 +56,7 @@ class SharedCache:
             return self.files.local(stored_folder)
         copy = self.copies / version
         if not copy.exists():
-            with FileLock(self.copies / f"{version}.lock"), self._scratch_folder() as scratch:
+            with FileLock(self.copies / f"{version}.lock"), self._scratch_folder(key) as scratch:
                 if not copy.exists():  # another process may have fetched it while this one waited for the lock
                     self.files.download(stored_folder, scratch)
                     scratch.rename(copy)
@@ -98,24 +101,36 @@ class SharedCache:
 
     def _build(self, key: str, build: Callable[[Path], None]) -> None:
         """Build an entry and publish it. The built folder becomes this machine's copy, if it needs one."""
-        with self._scratch_folder() as scratch:
+        with self._scratch_folder(key) as scratch:
             build(scratch)
             version = self.publish(key, files_under(scratch), move=self.in_place)
             if not self.in_place:
                 scratch.rename(self.copies / version)
+        self.files.delete(unfinished_folder(key))
 
     @contextlib.contextmanager
-    def _scratch_folder(self) -> Iterator[Path]:
-        """Yield a temporary folder on the file system where its content will stay, so that a rename can move that."""
+    def _scratch_folder(self, key: str) -> Iterator[Path]:
+        """Yield a temporary folder on the file system where its content will stay, so that a rename can move that.
+
+        The folders that killed processes have left for the same key are removed first.
+        """
         cache_in_store = self.files.local(ROOT) if self.in_place else None
         parent = cache_in_store or self.copies
+        prefix = f".building-{digest(key)}-"
         with disk_errors(parent):
             parent.mkdir(parents=True, exist_ok=True)
-            scratch = Path(tempfile.mkdtemp(prefix=".building-", dir=parent))
+            for earlier in parent.glob(f"{prefix}*"):
+                _remove_if_abandoned(earlier)
+            temporary = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+            scratch = temporary / "files"
+            scratch.mkdir(mode=0o700)
+            lock = os.open(temporary / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         try:
+            _try_to_lock(lock)
             yield scratch
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            os.close(lock)
+            shutil.rmtree(temporary, ignore_errors=True)
 
     @contextlib.contextmanager
     def _claimed(self, key: str) -> Iterator[None]:
@@ -133,6 +148,29 @@ class SharedCache:
             yield
         finally:
             claim.release()
+
+
+def unfinished_folder(key: str) -> str:
+    """Return the folder in the store where a build may keep its work so far. It is removed once the entry exists."""
+    return f"{ROOT}/{key}/unfinished"
+
+
+def _remove_if_abandoned(temporary: Path) -> None:
+    """Remove a temporary folder if its process has ended. One whose claim has lapsed may only be slow."""
+    with contextlib.suppress(OSError):
+        with open(temporary / LOCK_FILE, "r+b") as lock:
+            is_abandoned = _try_to_lock(lock.fileno())
+        if is_abandoned:
+            shutil.rmtree(temporary)
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    """Lock an open file, and tell whether that worked. It fails if another holds it, or the disk has no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
 
 
 def _manifest_name(key: str) -> str:

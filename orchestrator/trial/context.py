@@ -139,10 +139,13 @@ class TrialContext:
         reads.replay(entry.reads)
         return entry.value
 
+    def cache_key(self, key: str) -> str:
+        """Return the key of the cache entry that `shared` keeps for a recipe's key."""
+        return f"{key}-r{self.task.data_revision}" if self.task.data_revision else key
+
     def shared(self, key: str, build: Callable[[Path], None]) -> Path:
         """Return a folder of the store's cache, built if need be. See `Trial.shared`."""
-        if self.task.data_revision:
-            key = f"{key}-r{self.task.data_revision}"
+        key = self.cache_key(key)
         checked_build = functools.partial(_build_and_check, build, self.inputs.watched())
         fetch = functools.partial(self.channel.link.build, self.shared_cache)
         recording = self.inputs.recording
