@@ -4,7 +4,7 @@ recipe: classify
 model:
   name: google-bert/bert-base-uncased
 data:
-  path: philschmid/emotion
+  path: dair-ai/emotion
   validation: test
   max_length: 128
 train:
