@@ -21,6 +21,7 @@ from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat.rubrics import Rubric
 from orchestrator.recipes.chat.sections import Judge
 
+USER_AGENT = "sweep-judge"  # Cloudflare, for one, refuses urllib's own
 DEFAULT_REQUEST = {"temperature": 0, "max_tokens": 1024}
 COMPLETION_LIMIT_FIELD = "max_completion_tokens"  # OpenAI's reasoning models take it in place of `max_tokens`
 COMPLETION_LIMIT = 8192  # hidden reasoning counts in it
@@ -215,7 +216,7 @@ class Client:
         """Make one call, and return the judge's reply. Raises _CallFailed."""
         fields = {**self.request, "model": self.options.model, "messages": [{"role": "user", "content": question}]}
         body = json.dumps(fields).encode()
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", "User-Agent": USER_AGENT}
         if self._api_key:
             headers["Authorization"] = f"Bearer {self._api_key}"
         try:

@@ -24,6 +24,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, key = self.server, self.headers["Authorization"]
         server.seen.append((self.path, key, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+        server.user_agent = self.headers["User-Agent"]
         step = server.script[min(len(server.seen), len(server.script)) - 1]
         if step == "reasoning" and (refused := [x for x in REFUSALS if x in server.seen[-1][2]]):
             self.send_response(400)
@@ -84,6 +85,7 @@ def test_retries(server, monkeypatch, script, score, waits):
     assert KEY not in verdict.explanation
     body = {"model": "m", "messages": [{"role": "user", "content": "question"}], "temperature": 0, "max_tokens": 1024}
     assert server.seen[-1] == ("/v1/chat/completions", f"Bearer {KEY}", body)
+    assert server.user_agent == "sweep-judge"
 
 
 def test_failed_calls_are_counted_and_left_out(tmp_path, judged, server):
