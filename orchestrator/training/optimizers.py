@@ -11,6 +11,7 @@ from torch import nn
 from orchestrator.core import usercode
 from orchestrator.core.errors import TrialError
 from orchestrator.core.values import is_number
+from orchestrator.training.muon import muon_class
 from orchestrator.training.sections.optimizer import Optimizer
 
 MUON_MOMENTUM = 0.95
@@ -161,7 +162,8 @@ def _build_muon(groups: list[ParamGroupDict], options: Optimizer, fused: bool) -
             "adjust_lr_fn": "match_rms_adamw",
             **options.args,
         }
-        parts.append(_construct(torch.optim.Muon, muon_groups, arguments))
+        first_matrix = muon_groups[0]["params"][0]
+        parts.append(_construct(muon_class(first_matrix), muon_groups, arguments))
     if adamw_groups:
         parts.append(torch.optim.AdamW(adamw_groups, betas=options.betas, eps=options.eps, fused=fused))
     return CombinedOptimizer(parts, fused)
