@@ -27,6 +27,7 @@ from orchestrator.driver.capacity import Capacity, Shape
 from orchestrator.driver.stalls import STACKS_PATIENCE
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
+from orchestrator.training.devices import DEVICES
 from orchestrator.worker import stacks
 
 MAX_MAILBOX_CALLS = 100_000  # at once. Every worker always has calls that wait
@@ -172,12 +173,16 @@ class RayCluster:
         device = shape.device
         preload = example_trial.config.preload()
         launches_process = example_trial.recipe.launches_process
+        variables = DEVICES[device].hiding_gpus(set_by_user=dict(shape.env))
+        hub_variables = _hub_variables(shape, example_trial)
+        # The fork server of a cluster that another process has started may have read another address of the hub.
+        needs_fresh_imports = bool(hub_variables) and not self._embedded
 
         def register_controller(controller: ActorHandle) -> None:
             mailbox.register_controller.remote(group, controller)
 
         def serve_trials() -> None:
-            train_worker.serve(mailbox, group, device, preload, launches_process)
+            train_worker.serve(mailbox, group, device, preload, launches_process, variables | hub_variables)
 
         bundle = dict(shape.bundle)
         scaling_config = ScalingConfig(
@@ -191,19 +196,19 @@ class RayCluster:
             storage_path=self.scratch,
             # Train restarts nothing, so that limits.retries is the only count.
             failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
-            worker_runtime_env=self._runtime_env(shape),
+            worker_runtime_env=self._runtime_env(shape, needs_fresh_imports),
         )
         # This is not TorchTrainer. The workers set up torch.distributed themselves, so no other process imports torch,
         # and nothing listens on every interface.
         trainer_class = patches.trainer_class(register_controller)
         trainer_class(serve_trials, scaling_config=scaling_config, run_config=run_config).fit()
 
-    def _runtime_env(self, shape: Shape) -> dict[str, object]:
+    def _runtime_env(self, shape: Shape, needs_fresh_imports: bool) -> dict[str, object]:
         """Return Ray's runtime environment for the workers of a shape."""
         threads = max(int(dict(shape.bundle)["CPU"]), 1)
         # A worker may start as a fork of the "heavy" server, which has imported the recipe's libraries already. Those
         # read variables and thread counts when they load, so a worker that needs other settings starts afresh.
-        may_fork = not shape.env and threads == 1
+        may_fork = not shape.env and threads == 1 and not needs_fresh_imports
         variables = {"SWEEP_FORK_SERVER": "heavy" if may_fork else "none", "OMP_NUM_THREADS": str(threads)}
         if self._embedded or "SWEEP_HOME" in os.environ:  # a head of ours has another HOME, which workers would inherit
             variables["HOME"] = os.path.expanduser("~")
@@ -212,6 +217,14 @@ class RayCluster:
         if shape.packages:
             runtime_env["pip"] = list(shape.packages)
         return runtime_env
+
+
+def _hub_variables(shape: Shape, example_trial: TrialSpec) -> dict[str, str]:
+    """Return the driver's HF_ENDPOINT for workers that may read repositories, since their commits are pinned there."""
+    may_read_hub = example_trial.recipe.shares_workers or any(example_trial.config.hub_names())
+    if not may_read_hub or "HF_ENDPOINT" not in os.environ or "HF_ENDPOINT" in dict(shape.env):
+        return {}
+    return {"HF_ENDPOINT": os.environ["HF_ENDPOINT"]}
 
 
 def _cause_of_loss(error_text: str) -> str:

@@ -11,8 +11,9 @@ from ray.actor import ActorHandle
 
 from orchestrator.cluster.hooks import sessions
 from orchestrator.cluster.link import MailboxLink
-from orchestrator.core.messages import GroupReady
-from orchestrator.training.devices import DEVICES
+from orchestrator.core.messages import GroupClosed, GroupReady
+from orchestrator.training import hub_kernels
+from orchestrator.training.devices import DEVICES, UnusableDevice
 from orchestrator.worker.descriptor_filter import DescriptorFilter
 from orchestrator.worker.output import TrialOutput
 from orchestrator.worker.process_group import Member, Peer
@@ -20,14 +21,20 @@ from orchestrator.worker.runner import Worker
 from orchestrator.worker.stacks import StackFile
 
 
-def serve(mailbox: ActorHandle, group: int, device: str, preload: list[str], launches_process: bool) -> None:
+def serve(
+    mailbox: ActorHandle, group: int, device: str, preload: list[str], launches_process: bool, variables: dict[str, str]
+) -> None:
     """Join the group, and run the trials that the mailbox hands out until the group is closed.
 
     Args:
         device: The name of the kind of device that was asked for.
         preload: Modules to import before the group says that it is ready.
         launches_process: Whether the trials start another program. The worker then leaves the device to that program.
+        variables: Environment variables to set before any library reads them. Unlike those of a runtime environment,
+            they are not in Ray's logs, and the Ray tasks that a trial starts do not inherit them.
     """
+    os.environ.update(variables)
+    hub_kernels.refuse()
     _remove_own_folder_from_path()
     output = TrialOutput(DescriptorFilter())
     train_context = ray.train.get_context()
@@ -52,7 +59,13 @@ def serve(mailbox: ActorHandle, group: int, device: str, preload: list[str], lau
         devices=device_ids,
         stack_file=stack_file.path,
     )
-    member = Member(rank, world_size, peer, requested_device, meet_peers, launches_process)
+    try:
+        member = Member(rank, world_size, peer, requested_device, meet_peers, launches_process)
+    except UnusableDevice as error:
+        details = f"On the node {peer.address}, {error}"
+        closed = GroupClosed(group=group, cause="torch cannot use its device", details=details, halts=True)
+        ray.get(mailbox.close.remote(closed))
+        return
     for module in preload:
         with contextlib.suppress(ImportError):  # the trial will report it
             importlib.import_module(module)
@@ -60,15 +73,25 @@ def serve(mailbox: ActorHandle, group: int, device: str, preload: list[str], lau
     link = MailboxLink(mailbox, group, member.ranks)
     worker = Worker(member, link, output, stack_file)
     link.pulse = worker.pulse
-    ready = GroupReady(
-        group=group,
-        device=member.kind.name,
-        description=member.kind.description(),
-        has_bf16=member.kind.has_bf16(),
-        nodes=member.nodes,
-    )
+    ready = _announcement(group, member)
     while assignment := link.next_assignment(ready):
         worker.work(assignment)
+
+
+def _announcement(group: int, member: Member) -> GroupReady:
+    """Return the message that says that the group is ready, and on which device."""
+    kind = member.kind
+    if not member.torch_problem:
+        return GroupReady(
+            group=group, device=kind.name, description=kind.description(), has_bf16=kind.has_bf16(), nodes=member.nodes
+        )
+    warning = (
+        f"The script is given a {kind.name} that the workers' own torch cannot use. That matters only if the script "
+        f"uses the same torch. {member.torch_problem}"
+    )
+    return GroupReady(
+        group=group, device=kind.name, description=kind.name, has_bf16=False, nodes=member.nodes, warning=warning
+    )
 
 
 def _remove_own_folder_from_path() -> None:

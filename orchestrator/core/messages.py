@@ -211,6 +211,7 @@ class GroupReady:
     description: str  # the kind with the model's name
     has_bf16: bool
     nodes: frozenset[str] = frozenset()
+    warning: str | None = None  # for the console, once in a run
 
 
 @dataclass
@@ -220,6 +221,7 @@ class GroupClosed:
     group: int
     cause: str
     details: str = ""
+    halts: bool = False  # it could not start, and no other group would. `details` then says all that the user needs
 
 
 @dataclass

@@ -20,6 +20,7 @@ from orchestrator.core.scoring.objective import scored_by
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
+from orchestrator.worker import hub_token
 
 
 @dataclass(repr=False)  # code may hold secrets
@@ -97,11 +98,17 @@ def build_assignment(
 def _environment(trial: TrialSpec, spec: Spec, files: FileTransfer) -> Environment:
     """Return the worker's environment, with the secret variables that the recipe needs from the driver's own."""
     passed_on = {name: os.environ[name] for name in trial.config.secret_variables() if name in os.environ}
+    hub_variables = {}
+    if any(trial.config.hub_names()) and hub_token.TOKEN_VARIABLE not in trial.resources.env:
+        hub_variables = hub_token.variables_for_workers()
     # In the trial's output, each secret value is replaced by its reference, such as ${env:HF_TOKEN}.
     passed_on_by_reference = {f"${{env:{name}}}": value for name, value in passed_on.items()}
     return Environment(
-        variables=passed_on | trial.resources.env,
-        secrets=spec.secrets | trial.secrets | secrets_among(trial.resources.env) | passed_on_by_reference,
+        variables=hub_variables | passed_on | trial.resources.env,
+        secrets=spec.secrets
+        | trial.secrets
+        | secrets_among(hub_variables | trial.resources.env)
+        | passed_on_by_reference,
         umask=current_umask(),
         folder=os.getcwd(),
         code=files.code,

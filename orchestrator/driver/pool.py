@@ -101,6 +101,7 @@ class Pool:
         self._closed_groups_seconds = 0.0
         self._numbers = itertools.count()
         self._start_failures = 0
+        self._warnings_shown: set[str] = set()
 
     def __str__(self) -> str:
         return "; ".join(str(group) for group in self.groups.values()) or "none"
@@ -218,6 +219,9 @@ class Pool:
         group = self.groups.get(event.group)
         if not group:
             return
+        if event.warning and event.warning not in self._warnings_shown:
+            self._warnings_shown.add(event.warning)
+            log.warning(event.warning)
         now = time.monotonic()
         self._start_failures = 0
         self.start_seconds = max(self.start_seconds, now - group.since)
@@ -232,7 +236,9 @@ class Pool:
         group = self.groups.get(event.group)
         if not group:
             return
-        if group.state == "starting":
+        if event.halts:
+            self.failure = event.details
+        elif group.state == "starting":
             self._start_failures += 1
             environment_is_broken = "runtime environment" in event.details.lower().replace("_", " ")
             if environment_is_broken or self._start_failures >= MAX_START_FAILURES:

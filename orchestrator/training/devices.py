@@ -1,13 +1,15 @@
 """Puts the kinds of device behind one small interface. Importing this module does not import torch."""
 
+import glob
 import importlib
 import importlib.metadata
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from orchestrator.core.errors import SweepError
 from orchestrator.store.digests import machine_cache
 
 if TYPE_CHECKING:
@@ -43,6 +45,26 @@ OUT_OF_MEMORY_MESSAGES = (
     "OOM recovery failed",
 )
 RECOMPILE_LIMIT = 128  # a worker that runs many trials sees more shapes than torch's own limit allows for
+
+# On ROCm, torch reads the second in preference to the first.
+GPU_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+NO_DEVICES = ("", "-1", "NoDevFiles")  # values of such a variable that hide all. The last is Slurm's
+NVIDIA_GPU_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
+# What CUDA and ROCm say when a build has no code that a GPU can run.
+NO_KERNEL_MESSAGES = ("no kernel image", "kernel image is invalid", "invalid device function", "unsupported toolchain")
+OLDER_BUILD_ADVICE = "install torch's CUDA 12.6 build, from https://download.pytorch.org/whl/cu126"
+
+
+class UnusableDevice(SweepError):
+    """This node's torch cannot use the kind of device that a trial has taken, and trying again would not help."""
+
+    OPENING = "torch cannot use the"  # by these words `sweep doctor` knows the error in a sweep's failure
+
+    def __init__(self, device: str, cause: str) -> None:
+        super().__init__(
+            f"{self.OPENING} {device} that the trial has taken. {cause} "
+            "To train on the CPU, set `resources.accelerator: cpu`."
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -101,12 +123,33 @@ class Device:
         in_numeric_order = sorted(set(node_ids), key=lambda device_id: (len(device_id), device_id))
         return {self.visible: ",".join(in_numeric_order)}
 
-    def available(self) -> bool:
-        """Tell whether torch can use this kind of device here."""
+    def hiding_gpus(self, set_by_user: Collection[str]) -> dict[str, str]:
+        """Return the environment variables that keep a trial on this kind of device from GPUs that it has not taken.
+
+        `set_by_user` names the variables under `resources.env`. If they say which GPUs are visible, that holds.
+        """
+        is_users_choice = any(name in set_by_user for name in GPU_VISIBILITY_VARIABLES)
+        if self.resource == "GPU" or is_users_choice:
+            return {}
+        return dict.fromkeys(GPU_VISIBILITY_VARIABLES, "")
+
+    def is_present(self) -> bool:
+        """Tell whether this process can see a device of this kind, whether or not torch can use it."""
         return True
 
+    def why_unusable(self) -> str | None:
+        """Return why torch cannot use this kind of device here, or None if it can. This takes nothing on a device."""
+        return None
+
+    def available(self) -> bool:
+        """Tell whether torch can use this kind of device here."""
+        return self.why_unusable() is None
+
     def select(self, worker_ids: Sequence[str]) -> "torch.device":
-        """Make this worker's device the current one, and return it. The process group must already exist."""
+        """Make this worker's device the current one, and return it. The process group must already exist.
+
+        Raises UnusableDevice if torch turns out to have no kernels for it.
+        """
         import torch
 
         return torch.device("cpu")
@@ -173,10 +216,29 @@ class Gpu(Device):
     typical_flops = 1e14
     weight_read_tokens = 300
 
-    def available(self) -> bool:
+    def is_present(self) -> bool:
+        if os.environ.get(self.visible) in NO_DEVICES:
+            return False
+        # Many laptops have AMD's device file for their display, so it counts only beside a build for ROCm.
+        has_amd_gpu = os.path.exists("/dev/kfd") and "rocm" in importlib.metadata.version("torch")
+        return has_amd_gpu or any(glob.glob(pattern) for pattern in NVIDIA_GPU_FILES)
+
+    def why_unusable(self) -> str | None:
         import torch
 
-        return bool(torch.cuda.is_available())
+        if not torch.version.cuda and not torch.version.hip:
+            return f"torch {torch.__version__} is a build for the CPU only. Install a build for CUDA or ROCm."
+        try:
+            torch.cuda.init()  # unlike `is_available`, this says what is wrong
+        except Exception as error:
+            if "too old" in str(error):
+                return (
+                    f"The node's NVIDIA driver is too old for torch {torch.__version__}, which is built for CUDA "
+                    f"{torch.version.cuda}. CUDA 13 needs driver 580. Update the driver, or {OLDER_BUILD_ADVICE}."
+                )
+            visible_ids = os.environ.get(self.visible, "")
+            return f"It finds no GPU with {self.visible}={visible_ids}, and says: {_first_line(error)}."
+        return None
 
     def select(self, worker_ids: Sequence[str]) -> "torch.device":
         import torch
@@ -184,7 +246,24 @@ class Gpu(Device):
         index = os.environ[self.visible].split(",").index(worker_ids[0]) if worker_ids else 0
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
+        self._run_first_kernel(device)
         return device
+
+    def _run_first_kernel(self, device: "torch.device") -> None:
+        """Raise UnusableDevice if torch has no kernels for a GPU, which shows only when one is run."""
+        import torch
+
+        try:
+            torch.ones(1, device=device).item()
+        except RuntimeError as error:
+            if not any(message in str(error) for message in NO_KERNEL_MESSAGES):
+                raise  # it may pass, as when the memory is still held by a worker that is ending
+            major, minor = torch.cuda.get_device_capability(device)
+            cause = (
+                f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, whose compute "
+                f"capability is {major}.{minor}. Install a build that has them. For a V100, {OLDER_BUILD_ADVICE}."
+            )
+            raise UnusableDevice(self.name, cause) from None
 
     def has_bf16(self) -> bool:
         import torch
@@ -234,12 +313,15 @@ class Trainium(Device):
         cache_folder = os.environ.get(self.compiler_cache_variable) or str(machine_cache() / "neuron-graphs")
         return {self.visible: ",".join(cores), self.compiler_cache_variable: cache_folder}
 
-    def available(self) -> bool:
+    def is_present(self) -> bool:
+        return any(os.path.exists(file) for file in self.files)
+
+    def why_unusable(self) -> str | None:
         try:
             importlib.import_module("torch_neuronx")
-        except ImportError:
-            return False
-        return True
+        except (ImportError, OSError) as error:
+            return f"torch_neuronx cannot be imported: {_first_line(error)}. Install the extra `trainium`."
+        return None
 
     def select(self, worker_ids: Sequence[str]) -> "torch.device":
         import torch
@@ -276,6 +358,10 @@ class Trainium(Device):
 
 
 DEVICES = {device.name: device for device in (Device(), Gpu(), Trainium())}
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(". ")
 
 
 def of(torch_device: "torch.device") -> Device:

@@ -45,5 +45,7 @@ def real_tokens(batch: Batch) -> int:
 def to_device(batch: Batch, device: torch.device) -> Batch:
     """Return a batch on the device. A GPU copies it from pinned memory, so that the host need not wait."""
     if device.type == "cuda":
-        return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
+        # Pinning keeps a tensor's strides, and one with gaps would be copied through a temporary that is not pinned.
+        pinned = {name: tensor.contiguous().pin_memory() for name, tensor in batch.items()}
+        return {name: tensor.to(device, non_blocking=True) for name, tensor in pinned.items()}
     return {name: tensor.to(device) for name, tensor in batch.items()}

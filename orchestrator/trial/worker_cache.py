@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import gc
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, Protocol
 
 import psutil
@@ -64,6 +64,8 @@ class WorkerCache:
         self._sizes: dict[Hashable, int] = {}
         self._last_used_by: dict[Hashable, int] = {}
         self._trial_number = 0
+        self._keys_on_device: set[Hashable] = set()
+        self._model_settings: object = None
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._values
@@ -79,6 +81,31 @@ class WorkerCache:
         if key in self._fingerprints:
             self.require_modules(self._fingerprints[key].module_names)
         return self._values[key]
+
+    def entries_by_age(self) -> list[tuple[Hashable, Any]]:
+        """Return each key with its entry, the least recently used first. That does not count as a use."""
+        return sorted(self._values.items(), key=lambda item: self._last_used_by[item[0]])
+
+    def drop(self, keys: Collection[Hashable]) -> None:
+        """Drop these entries, and free their memory at once."""
+        for key in keys:
+            self._remove(key)
+        if keys:
+            self.free_dropped()
+
+    def mark_on_device(self, key: Hashable) -> None:
+        """Note that an entry holds a model in a device's memory, which a trial with another model needs for itself."""
+        self._keys_on_device.add(key)
+
+    def free_device(self, except_for: Hashable = None) -> None:
+        """Drop the entries that are marked as being on the device."""
+        self.drop(self._keys_on_device - {except_for})
+
+    def expect_model(self, settings: object) -> None:
+        """Free the device before a trial, unless these settings of its model equal those of the previous trial."""
+        if settings != self._model_settings:
+            self.free_device()
+        self._model_settings = settings
 
     def drop_changed(self) -> None:
         """Drop the values that have been changed in place."""
@@ -103,6 +130,7 @@ class WorkerCache:
         del self._last_used_by[key]
         self._sizes.pop(key, None)
         self._fingerprints.pop(key, None)
+        self._keys_on_device.discard(key)
 
     @property
     def total_bytes(self) -> int:
@@ -134,6 +162,7 @@ class WorkerCache:
         self._fingerprints = {}
         self._sizes = {}
         self._last_used_by = {}
+        self._keys_on_device = set()
         self.free_dropped()
 
     @property

@@ -15,6 +15,7 @@ from orchestrator.spec.settings import Resources
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
+from orchestrator.training import hub_kernels
 from orchestrator.training.devices import DEVICES, Device
 from orchestrator.trial.link import Link
 from orchestrator.trial.reads import Reads
@@ -32,15 +33,18 @@ def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
 
     If it returns a value that cannot be read as metrics, return a description of that value, and otherwise None.
     """
+    device = _find_device(resources.accelerator)
+    hub_kernels.refuse()
     # These must be set before torch is loaded.
     os.environ["OMP_NUM_THREADS"] = str(max(int(resources.cpus), 1))
+    os.environ.update(device.hiding_gpus(set_by_user=resources.env))
     os.environ.update(assignment.environment.variables)
     store = SweepStore(assignment.storage.store, assignment.storage.sweep)
     cache = SharedCache(store.files)
     launches_process = registry.load(assignment.task.recipe).launches_process
     trial = build_trial(
         assignment,
-        _sole_member(resources.accelerator, launches_process),
+        _sole_member(device, launches_process),
         link=link,
         workspace=Workspace(store, assignment.id, ""),
         shared_cache=cache,
@@ -79,9 +83,8 @@ def _run_to_end(recipe: LoadedRecipe, trial: Trial, open_debugger: bool) -> str 
         raise SweepError(f"The trial failed: {last_line}") from None
 
 
-def _sole_member(accelerator: str, launches_process: bool) -> Member:
-    """Make this process a group of one, on the first visible device."""
-    device = _find_device(accelerator)
+def _sole_member(device: Device, launches_process: bool) -> Member:
+    """Make this process a group of one, on the first visible device. Raises UnusableDevice, as a worker does."""
     device_ids = []
     if device.resource:
         visible_ids = os.environ.get(device.visible or "", "0").split(",")
@@ -91,9 +94,8 @@ def _sole_member(accelerator: str, launches_process: bool) -> Member:
 
 
 def _find_device(accelerator: str) -> Device:
-    """Return the kind of device that `resources.accelerator` asks for if this machine has one, and else the CPU."""
-    for device in DEVICES.values():
-        is_wanted = device.resource and accelerator in ("auto", device.name)
-        if is_wanted and any(os.path.exists(file) for file in device.files):
-            return device
-    return DEVICES["cpu"]
+    """Return the kind of device that `resources.accelerator` asks for. `auto` takes what this machine has."""
+    if accelerator != "auto":
+        return DEVICES[accelerator]
+    present = (device for device in DEVICES.values() if device.resource and device.is_present())
+    return next(present, DEVICES["cpu"])

@@ -27,7 +27,11 @@ MIN_FREE_BYTES = 2**16  # a disk with less counts as full
 PACKAGE_FOLDER = str(Path(__file__).parents[1])
 HIDDEN_FRAMES = (f"{PACKAGE_FOLDER}/worker", f"{PACKAGE_FOLDER}/recipes/function")  # left off a traceback's top
 
-STICKY_ERROR_SIGNS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "NRT")  # the process is unusable then
+# After an error with one of these in its text, the process cannot use its device any more.
+STICKY_ERROR_SIGNS = (
+    *("CUDA error", "CUDA driver error", "HIP error", "Triton Error ["),
+    *("CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "NRT"),
+)
 NO_SPACE_SIGNS = ("No space left", "enough free space", "Bus error", "SIGBUS")
 SHARED_MEMORY_SIGNS = re.compile(
     r"/dev/shm|</torch_|shared memory ?\(shm\)|out of shared memory|[/_]synchronize\.py|shared_memory\.py"

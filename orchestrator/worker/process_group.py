@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from orchestrator.training.devices import DEVICES, Device
+from orchestrator.training.devices import DEVICES, Device, UnusableDevice
 from orchestrator.trial.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -50,7 +50,8 @@ class Member:
     Attributes:
         nodes: The nodes of the whole group.
         local_rank: Its place among the workers on its own node.
-        kind: The kind of device that its trials train on. It is the CPU if torch cannot use the one asked for.
+        kind: The kind of device that its trials train on.
+        torch_problem: Why this process's torch cannot use that kind, which only a launched program can do without.
         held: The kind of device that this process itself uses. It is the CPU if a launched program does the training.
         device: The torch device that its trials are given.
         ranks: Its channel to the other ranks.
@@ -65,6 +66,7 @@ class Member:
         device that the trials' resources ask for.
 
         A worker that `launches` a program leaves the device to that program, since a NeuronCore serves one process.
+        Any other raises UnusableDevice if its torch cannot use the device.
         """
         self.rank = rank
         self.size = size
@@ -82,7 +84,10 @@ class Member:
         os.environ.update(asked.environment(me.devices, devices_on_node, launches and size == 1))
         self._set_torchrun_variables(peers, workers_on_node=len(ranks_on_node))
 
-        self.kind = asked if asked.available() else DEVICES["cpu"]  # the driver warns of the difference
+        self.kind = asked
+        self.torch_problem = asked.why_unusable()
+        if self.torch_problem and not launches:  # a program may use another library, or another Python
+            raise UnusableDevice(asked.name, self.torch_problem)
         self.held = DEVICES["cpu"] if launches else self.kind
         share_a_device = _share_a_device(peers)
         if launches and share_a_device and asked.visible:
@@ -90,6 +95,7 @@ class Member:
         self.backend = "gloo" if share_a_device else self.held.backend  # NCCL cannot share a GPU
 
         self._store = self._open_rendezvous(peers[0], listener, one_node=len(ranks_on_node) == size)
+        self._match_store_timeout()
         self._process_groups_made = 0
         self.ensure_process_group()
         self.device = self.held.select(me.devices)  # last, or Neuron would refuse to make the group
@@ -142,6 +148,15 @@ class Member:
             is_server = self.rank == 0
             descriptor = listener.detach() if is_server else None
             return dist.TCPStore(rank_zero.address, rank_zero.port, self.size, is_server, master_listen_fd=descriptor)
+
+    def _match_store_timeout(self) -> None:
+        """Let the store wait as long as a collective call does, which torch arranges only for stores of its own.
+
+        In their first collective call, NCCL's ranks wait in the store for rank 0, which may still be preparing data.
+        """
+        import torch.distributed as dist
+
+        self._store.set_timeout(dist.default_pg_timeout)
 
     def ensure_process_group(self) -> None:
         """Make the default process group if there is none, as after a trial that called destroy_process_group."""

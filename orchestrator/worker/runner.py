@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.core.assignment import Assignment
+from orchestrator.core.assignment import Assignment, Task
 from orchestrator.core.errors import InputChanged, LostCheckpoint, StoreError, TrialError
 from orchestrator.core.messages import AttemptEnded, Failed, RunWarning
 from orchestrator.core.platforms import keep_freed_memory
@@ -26,7 +26,7 @@ from orchestrator.trial.ranks import END, FAILED, disagreement
 from orchestrator.trial.reporter import TrialStopped
 from orchestrator.trial.trial import Trial
 from orchestrator.trial.worker_cache import WorkerCache
-from orchestrator.worker import failures
+from orchestrator.worker import failures, hub_token
 from orchestrator.worker.isolation import TrialIsolation
 from orchestrator.worker.memory import GarbageCollector, LeakDetector
 from orchestrator.worker.output import TrialOutput
@@ -203,6 +203,9 @@ class Worker:
             raise StoreError(unshared_store(storage.store, self._member.address))
         self._member.ensure_process_group()
         self._stack_file.listen()
+        self._cache.expect_model(_model_settings(assignment.task))
+        if hub_token.withhold_from_other_hub(assignment.environment.variables):
+            self._link.tell(RunWarning(hub_token.WITHHELD_WARNING))
         if assignment.resume.checkpoint:
             self._require_whole_checkpoint(assignment.resume.checkpoint, context.workspace.store)
         context.take_over_from_parent()
@@ -309,6 +312,16 @@ class Worker:
         if failed:
             return ranks.gather(FAILED, values, WAIT_FOR_OTHER_FAILURES)
         return ranks.gather(END, values)
+
+
+def _model_settings(task: Task) -> tuple[object, ...]:
+    """Return the settings that decide whether a trial takes a base model from the worker's cache.
+
+    A trial that differs from the last in these may never ask for one, as under `zero3` or with the recipe `gpt`.
+    """
+    train = task.config.get("train")
+    strategy = train.get("strategy") if isinstance(train, dict) else None
+    return task.recipe, task.config.get("model"), strategy
 
 
 def _remove_ray_log_handlers() -> None:

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from orchestrator.cluster.embedded import EmbeddedCluster
+from orchestrator.training.devices import DEVICES
 from tests.support import samples
 from tests.support.servers import ROOT
 
@@ -23,6 +24,18 @@ def main(params, trial):
 """
 GPU = {"resource": "GPU", "variable": "CUDA_VISIBLE_DEVICES"}
 NEURON = {"resource": "neuron_cores", "variable": "NEURON_RT_VISIBLE_CORES"}
+STAND_INS = {"GPU": "tests/support/pretend_gpu", "neuron_cores": "tests/support/neuron"}
+COUNTS_VISIBLE_GPUS = """
+import os
+
+def main(params, trial):
+    assert os.environ.get("HIP_VISIBLE_DEVICES", "") == ""
+    return len(os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+
+if __name__ == "__main__":
+    print(f"loss={main({}, None)}")
+"""
+without_gpu = pytest.mark.skipif(DEVICES["gpu"].available(), reason="torch can use a GPU here")
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +58,10 @@ def test_trials_get_devices_of_their_own(folder, declared, resources, params, pr
         FUNCTION,
         params={**params, "together": processes, "x": 0},
         space={"params.x": list(range(6))},
-        resources=resources,
+        resources={**resources, "env": {"PYTHONPATH": str(ROOT / STAND_INS[params["resource"]])}},
     )
     finished = folder.run("--address", declared, "limits.trial_time=90s")
-    assert [trial["state"] for trial in finished.trials] == ["completed"] * 6 and "train on the CPU" in finished.err
+    assert [trial["state"] for trial in finished.trials] == ["completed"] * 6
     seen = [json.loads(line) for line in folder.lines("seen")]
     held = [device for own in {worker["pid"]: worker["own"] for worker in seen}.values() for device in own]
     assert len({worker["pid"] for worker in seen}) == processes and {held.count(device) for device in held} == {sharing}
@@ -82,6 +95,35 @@ def test_a_scripts_local_rank_is_a_gpu_that_it_sees(folder, declared, devices, l
     seen = sorted(line.split() for line in folder.lines("seen"))
     assert [rank for rank, _ in seen] == local_ranks and all(int(x) < len(gpus.split(",")) for x, gpus in seen)
     assert ("NCCL refuses" in finished.err) == (devices < 1)
+    assert finished.err.count("own torch cannot use") == (not DEVICES["gpu"].available())
+
+
+@without_gpu
+@pytest.mark.parametrize("resources", [{"accelerator": "auto"}, {"accelerator": "gpu", "workers": 2}])
+def test_a_gpu_that_torch_cannot_use_stops_the_sweep_before_any_trial(folder, declared, resources):
+    source = "def main(params, trial): return print(file=open('ran', 'a')) or 1"
+    folder.function(source, space={"params.x": [1, 2, 3]}, resources=resources)
+    error = folder.run("--address", declared, status=1).err
+    assert "torch cannot use the gpu" in error and "resources.accelerator: cpu" in error
+    assert "Traceback" not in error and not folder.lines("ran")
+
+
+@without_gpu
+def test_debug_does_not_fall_back_on_the_cpu(folder):
+    folder.function("def main(params, trial): return 1", resources={"accelerator": "gpu"})
+    finished = folder.sweep("debug", "sweep.yaml", status=None)
+    assert finished.status == 1 and "torch cannot use the gpu" in finished.err
+
+
+@pytest.mark.parametrize("recipe", ["function", "script"])
+@pytest.mark.parametrize(("env", "visible"), [({}, 0), ({"CUDA_VISIBLE_DEVICES": "1"}, 1)])
+def test_a_cpu_trial_sees_only_the_gpus_that_its_spec_names(folder, declared, recipe, env, visible):
+    if recipe == "script":
+        script(folder, COUNTS_VISIBLE_GPUS, accelerator="cpu", env=env)
+    else:
+        folder.function(COUNTS_VISIBLE_GPUS, resources={"accelerator": "cpu", "env": env})
+    assert [trial["score"] for trial in folder.run("--address", declared).trials] == [visible]
+    assert f"Score: loss = {visible}" in folder.sweep("debug", "sweep.yaml").out
 
 
 @pytest.fixture
@@ -110,7 +152,8 @@ def test_a_worker_leaves_its_neuron_core_to_its_script(folder, declared, neuron)
     assert [(x["score"], x["device"]) for x in folder.run("--address", declared).trials] == [(2, "trainium")]
 
 
+@without_gpu
 def test_the_doctor_says_when_torch_cannot_use_the_gpu(folder, declared):
     checks = folder.sweep("doctor", "--json", "--address", declared, "tracking=false", status=1).json["checks"]
     (failed,) = [check for check in checks if check["status"] == "failed"]
-    assert "cannot use their gpu" in failed["detail"] and "nvidia-smi" in failed["advice"]
+    assert "torch cannot use the gpu" in failed["detail"] and "nvidia-smi" in failed["advice"]

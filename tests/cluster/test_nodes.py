@@ -98,7 +98,7 @@ def main(params, trial):
     open(f"here-{params['x']}", "w").close()
     while len(glob.glob("here-*")) < 2 or (params["x"] and not os.path.exists("release")):
         time.sleep(0.1)
-    return float("CUDA_VISIBLE_DEVICES" in os.environ)
+    return float(bool(os.environ["CUDA_VISIBLE_DEVICES"]))
 """
 
 
@@ -133,7 +133,8 @@ def test_an_autoscaler_adds_nodes_for_waiting_trials_and_takes_idle_ones_back(ne
     }
     project = Project(host.disk)
     project.write("ray_bootstrap_config.yaml", config)
-    project.function(BOTH_AT_ONCE, space={"params.x": [0, 1]}, limits={"trial_time": "200s"})
+    resources = {"env": {"PYTHONPATH": str(servers.ROOT / "tests/support/pretend_gpu")}}
+    project.function(BOTH_AT_ONCE, space={"params.x": [0, 1]}, limits={"trial_time": "200s"}, resources=resources)
     host.start_ray(
         "--head", "--num-cpus=0", "--include-dashboard=false", "--autoscaling-config=/mnt/ray_bootstrap_config.yaml"
     )

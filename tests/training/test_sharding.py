@@ -1,7 +1,5 @@
 """What FSDP2 sends, and pretrained models that are sharded as they are read."""
 
-import gc
-import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +12,7 @@ from orchestrator.recipes.chat import base
 from orchestrator.spec.loading import load
 from orchestrator.training import dry_run, pretrained
 from orchestrator.training.sharding import ShardedStrategy
-from orchestrator.trial.worker_cache import WorkerCache, memory_in_use
+from orchestrator.trial.worker_cache import memory_in_use
 from tests.support import samples
 from tests.support.local import run_trial
 from tests.training.test_layouts import SGD, assert_same
@@ -110,17 +108,3 @@ def test_no_kernel_comes_from_the_hub(tmp_path, encoder, monkeypatch):
     assert all("eval/loss" in run_trial(tmp_path, spec).metrics for spec in (encoder, chat))
     with pytest.raises(TrialError, match="flash-attn is not installed"):
         run_trial(tmp_path, chat, {"model.attention": "flash_attention_2"})
-
-
-def test_an_evicted_base_is_freed_before_the_next_is_loaded(tmp_path, monkeypatch):
-    monkeypatch.setattr(pretrained, "KEPT_BYTES", 0)
-    spec, kept = samples.chat(tmp_path, hidden_size=64, intermediate_size=64), WorkerCache()
-    run_trial(tmp_path, spec, {"model.dtype": "int4", "train.duration": 1}, kept=kept)
-    layers = [weakref.ref(x) for model in kept["base models"].value.values() for x in model.modules()]
-    gc.collect()
-    gc.freeze()  # as a worker does after its first trial
-    try:
-        run_trial(tmp_path, spec, {"train.duration": 1}, kept=kept)
-        assert layers and not any(layer() for layer in layers) and kept.gc_unfrozen
-    finally:
-        gc.unfreeze()

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from orchestrator.core.platforms import share_one_heap
+from orchestrator.training import hub_kernels
 from orchestrator.training.devices import DEVICES
 
 LIGHT_MODULES = [
@@ -68,6 +69,7 @@ def _become_servers(light: socket.socket, heavy: socket.socket, preload: Sequenc
     _import_and_freeze(LIGHT_MODULES)
     if os.fork() == 0:
         light.close()
+        hub_kernels.refuse()
         _import_and_freeze(preload)
         _serve(heavy)
     heavy.close()

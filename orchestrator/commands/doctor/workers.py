@@ -16,6 +16,7 @@ from orchestrator.core.values import flatten, nest, to_plain
 from orchestrator.driver.capacity import Capacity
 from orchestrator.outcomes import logged_metrics
 from orchestrator.spec.sweep import Spec
+from orchestrator.training.devices import UnusableDevice
 
 CHECK_NAMES = ("workers", "collective", "step", "checkpoint")  # each needs those before it
 PRELOAD = ["torch", "torch.distributed", "orchestrator.recipes.gpt.run", "torch._dynamo"]
@@ -84,13 +85,11 @@ def check_workers(spec: Spec, is_users_spec: bool, scratch: Path, store: str, ca
         has_passed = name in run.passed_checks
         if name == "checkpoint" and run.problem:
             has_passed = False  # the final check takes the blame for any problem that no earlier check has shown
-        if name == "workers" and device == "cpu" and shape.device != "cpu":
-            cause = f"Their torch cannot use their {shape.device}, so they train on the CPU."
-            yield failed(name, cause, advice_topic="device")  # the later checks can still run, on the CPU
-        elif has_passed:
+        if has_passed:
             yield passed(name, details[name])
         else:
-            yield failed(name, run.problem or "The trial never came to this.")
+            advice_topic = "device" if UnusableDevice.OPENING in run.problem else name
+            yield failed(name, run.problem or "The trial never came to this.", advice_topic)
             yield from skipped(CHECK_NAMES[index + 1 :], lacking=name)
             return
 
