@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -27,10 +27,11 @@ from orchestrator.training.forked_pool import ForkedPool, Job, usable_cores
 from orchestrator.trial.trial import Trial
 
 PROGRESS_EVERY = 2.0  # seconds
+BUSY_SHARE = 0.1  # of a core, above which a process is taken to be at work
 PROGRESS_FILE = "progress"
 CHUNKS_IN_FLIGHT_PER_CORE = 3  # so that one slow chunk does not hold up the other cores
 
-Item = TypeVar("Item")
+Chunk = TypeVar("Chunk", bound=Sized)  # such as a list of rows
 Result = TypeVar("Result")
 
 
@@ -43,7 +44,7 @@ class Unfinished(NamedTuple):
 
 
 @dataclass
-class _Chunk:
+class _StartedChunk:
     """A chunk on its way through the pool."""
 
     number: int
@@ -59,12 +60,13 @@ class ChunkRunner:
     def __init__(self, unfinished: Unfinished | None = None, cores: int | None = None) -> None:
         self._unfinished = unfinished
         self._cores = cores or usable_cores()
+        self._shown_at = time.monotonic()
 
     def map(
         self,
         name: str,
-        encode: Callable[[list[Item]], Result],
-        chunks: Iterable[list[Item]],
+        encode: Callable[[Chunk], Result],
+        chunks: Iterable[Chunk],
         total: int | None = None,
         unit: str = "rows",
     ) -> Iterator[Result]:
@@ -94,13 +96,15 @@ class ChunkRunner:
                 progress.advance(chunk.items, chunk.was_stored)
                 yield pickle.loads(result)
 
-    def _started(self, chunks: Iterable[list[Item]], pool: ForkedPool, parts: Parts | None) -> Iterator[_Chunk]:
+    def _started(self, chunks: Iterable[Chunk], pool: ForkedPool, parts: Parts | None) -> Iterator[_StartedChunk]:
         """Start each chunk that has no stored result. Yield each in order, once it is done or enough others wait."""
-        in_flight: deque[_Chunk] = deque()
+        in_flight: deque[_StartedChunk] = deque()
         most_in_flight = CHUNKS_IN_FLIGHT_PER_CORE * self._cores
         for number, items in enumerate(chunks):
             job = Job(pickle.dumps(items))
-            chunk = _Chunk(number=number, items=len(items), digest=xxhash.xxh3_64_intdigest(job.argument), job=job)
+            chunk = _StartedChunk(
+                number=number, items=len(items), digest=xxhash.xxh3_64_intdigest(job.argument), job=job
+            )
             if parts:
                 job.result = parts.find(number, chunk.digest)
                 chunk.was_stored = job.result is not None
@@ -118,14 +122,33 @@ class ChunkRunner:
         safe_name = xxhash.xxh3_64_hexdigest(name.encode())
         return contextlib.closing(Parts(files, f"{folder}/{safe_name}", scratch / f".parts-{safe_name}"))
 
+    def showing_other_work(self) -> contextlib.AbstractContextManager[None]:
+        """Return a block in which work outside `map`, such as a first reading of a large file, shows progress too.
+
+        A process that only waits shows nothing, so that limits.stall still applies to it.
+        """
+        began = time.monotonic()
+        cpu_seconds = time.process_time()
+
+        def show_if_busy() -> None:
+            nonlocal cpu_seconds
+            earlier_cpu_seconds = cpu_seconds
+            cpu_seconds = time.process_time()
+            is_busy = cpu_seconds - earlier_cpu_seconds > BUSY_SHARE * PROGRESS_EVERY
+            if is_busy and time.monotonic() - self._shown_at > 2 * PROGRESS_EVERY:
+                self._show(f"Preparing the data: {time.monotonic() - began:,.0f} s so far.")
+
+        return _repeating(show_if_busy, PROGRESS_EVERY)
+
     def _show(self, line: str) -> None:
+        self._shown_at = time.monotonic()
         if self._unfinished:
             self._unfinished.files.write(f"{self._unfinished.folder}/{PROGRESS_FILE}", line.encode())
         else:
             print(line, file=sys.stderr, flush=True)
 
 
-def _encode_pickled(encode: Callable[[list[Item]], object], pickled_chunk: bytes) -> bytes:
+def _encode_pickled(encode: Callable[[Chunk], object], pickled_chunk: bytes) -> bytes:
     return pickle.dumps(encode(pickle.loads(pickled_chunk)))
 
 
@@ -186,32 +209,43 @@ def _build_with_runner(
 ) -> None:
     files = open_files(store, patience=LONGEST_OUTAGE)
     files.remove([f"{folder_in_store}/{PROGRESS_FILE}"])
+    runner = ChunkRunner(Unfinished(files=files, folder=folder_in_store, scratch=folder))
     try:
-        build(ChunkRunner(Unfinished(files=files, folder=folder_in_store, scratch=folder)), folder)
+        with runner.showing_other_work():
+            build(runner, folder)
     except TableError:  # mended data has another key, so nothing would ever use or remove these parts
         files.delete(folder_in_store)
         raise
 
 
-@contextlib.contextmanager
-def _relaying_progress(trial: Trial, progress_file: str) -> Iterator[None]:
-    """Tell the driver of each new line of progress during the block, which also counts as a sign of life.
+def _relaying_progress(trial: Trial, progress_file: str) -> contextlib.AbstractContextManager[None]:
+    """Return a block in which the driver is told of each new line of progress, which also counts as a sign of life.
 
     The lines pass through the store, since the builder may be another rank, another trial or a Ray task.
     """
-    context = trial.context
-    block_ended = threading.Event()
+    last_line = None
 
     def relay() -> None:
-        last_line = None
-        while not block_ended.wait(PROGRESS_EVERY / 2):
-            with contextlib.suppress(StoreError):
-                line = context.shared_cache.files.read(progress_file)
-                if line and line != last_line:
-                    context.tell(RunWarning(line.decode()))
-                last_line = line
+        nonlocal last_line
+        line = trial.context.shared_cache.files.read(progress_file)
+        if line and line != last_line:
+            trial.context.tell(RunWarning(line.decode()))
+        last_line = line
 
-    thread = threading.Thread(target=relay, name="data-progress", daemon=True)
+    return _repeating(relay, PROGRESS_EVERY / 2)
+
+
+@contextlib.contextmanager
+def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Call `action` on another thread every so many seconds during the block. A store that is down is no error."""
+    block_ended = threading.Event()
+
+    def repeat() -> None:
+        while not block_ended.wait(seconds):
+            with contextlib.suppress(StoreError):
+                action()
+
+    thread = threading.Thread(target=repeat, name="data-progress", daemon=True)
     thread.start()
     try:
         yield

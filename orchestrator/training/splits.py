@@ -11,6 +11,7 @@ from orchestrator.core.recipe_config import HubName
 from orchestrator.data import columnar, tables
 from orchestrator.data.faults import Faults, Place
 from orchestrator.data.streams import suffix
+from orchestrator.training import row_counts
 from orchestrator.training.sections.data import Data
 from orchestrator.trial.trial import Trial
 
@@ -80,6 +81,15 @@ class Source:
         return _HubTable(path, commit, as_list(self.split))
 
 
+def estimate_rows(table: tables.Table) -> int | None:
+    """Return about how many rows a table has, or None if that cannot be told without reading them all."""
+    if isinstance(table, _HubTable):
+        return table.row_count()
+    if not isinstance(table, tables.Files):
+        return None
+    return row_counts.sum_if_known(row_counts.estimate_rows(part) for part in table.parts)
+
+
 class _HubTable:
     """A `tables.Table` with some parts of a data set on the hub. The parts are either splits, or files and globs."""
 
@@ -102,6 +112,10 @@ class _HubTable:
             return datasets.load_dataset(self._path, revision=self._commit, split="+".join(self._parts))
         except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
             raise TrialError(f"{self.name} cannot be loaded: {error}") from None
+
+    def row_count(self) -> int:
+        """Return the number of rows, after downloading them if need be."""
+        return len(self._dataset)
 
     def columns(self, wanted: Sequence[str] = ()) -> list[str]:
         return list(self._dataset.column_names)

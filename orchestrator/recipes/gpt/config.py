@@ -1,5 +1,6 @@
 """Defines the keys of the recipe `gpt`."""
 
+import filecmp
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
@@ -23,6 +24,7 @@ GPT2_VOCABULARY = 50_257
 GUESSED_CHAR_VOCABULARY = 100
 MUP_KEYS = ("base_width", "base_depth", "input_multiplier", "output_multiplier")
 TOKEN_FILE_SUFFIXES = (".bin", ".npy")
+MAX_COMPARED_BYTES = 2**26  # larger files with the same content are found when the data is prepared
 
 if TYPE_CHECKING:  # a type checker cannot follow classes that are made at run time, and defaults change no type
     _DataWithDefaults = SharedData
@@ -89,6 +91,12 @@ class Data(_DataWithDefaults):
         """Whether the tokenizer comes from the hub, and not from a folder or from the text's own characters."""
         return self.tokenizer != "char" and is_hub_name(self.tokenizer)
 
+    def validates_on_training_files(self) -> bool:
+        """Tell whether each file or split for validation is one for training too, by its name or by its content."""
+        train = as_list(self.train or [])
+        validation = as_list(self.validation or [])
+        return bool(validation) and all(any(_is_same_data(name, other) for other in train) for name in validation)
+
 
 class Config(TrainingConfig):
     """The keys of one trial of the recipe `gpt`."""
@@ -145,6 +153,12 @@ class Config(TrainingConfig):
         for split in ("train", "validation"):
             for path in as_list(getattr(self.data, split) or []):
                 yield from self._check_data_file(f"data.{split}", path)
+        if self.train.eval_every != "never" and self.data.validates_on_training_files():
+            yield Finding(
+                key="data.validation",
+                message="All rows of data.validation also occur in data.train, so none is left to score. "
+                "Give it other rows, or leave it out to have the end of the training data held out.",
+            )
 
     def _check_mup(self) -> Iterator[Finding]:
         """Yield a finding if muP lacks its base width, or has no rules for the optimizer."""
@@ -204,6 +218,14 @@ class Config(TrainingConfig):
         data = self.data
         if data.has_hub_tokenizer:
             yield HubName(key="data.tokenizer", kind="model", name=data.tokenizer, revision=data.tokenizer_revision)
+
+
+def _is_same_data(name: str, other_name: str) -> bool:
+    """Tell whether two names are equal, or are those of small local files with the same content."""
+    if name == other_name:
+        return True
+    are_local = all(os.path.isabs(path) and os.path.isfile(path) for path in (name, other_name))
+    return are_local and os.path.getsize(name) <= MAX_COMPARED_BYTES and filecmp.cmp(name, other_name, shallow=False)
 
 
 def likely_vocabulary(model: Model, tokenizer: str) -> int:

@@ -89,7 +89,7 @@ class GptRecipe(TrainingRecipe[Config]):
     """Pretrains a GPT from random weights."""
 
     config_class = Config
-    revision = 1
+    revision = 2
     data_revision = 1
     size_model = GptSizeModel()
     memory_model = GptMemoryModel()
@@ -109,6 +109,11 @@ class GptRecipe(TrainingRecipe[Config]):
         from orchestrator.recipes.gpt.run import run
 
         return run
+
+    def data_preparer(self) -> Runner[Config]:
+        from orchestrator.recipes.gpt.data import prepare
+
+        return prepare
 
     def outline(self, config: Config) -> "Outline":
         from orchestrator.recipes.gpt.outline import outline

@@ -1,18 +1,35 @@
 """Opens and checks flat files of token ids, whether the user gave them or they were made from text."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy
 
 from orchestrator.core.errors import TrialError
 from orchestrator.data import streams
 from orchestrator.recipes.gpt.config import TOKEN_FILE_SUFFIXES
+from orchestrator.training.chunks import ChunkRunner
 from orchestrator.training.splits import Source
 
 TOKENS_PER_CHUNK = 2**24  # that are checked at once
 # The files that `check_and_join` writes.
 HIGHEST_ID_FILE = "highest"
 JOINED_FILE = "joined.bin"
+ENDS_FILE = "ends"
+END_TYPE = "int64"
+
+
+class TokenFile(NamedTuple):
+    """A split's tokens on this machine, with what tells where its documents end."""
+
+    path: Path
+    vocabulary: int  # decides the type of the ids in a `.bin` file
+    end_of_text: int | None
+    ends_path: Path  # has the position after each document that may lack the end-of-text token, as END_TYPE
+
+    def open(self) -> numpy.ndarray:
+        """Map the tokens into memory."""
+        return open_tokens(self.path, self.vocabulary)
 
 
 def has_token_files(source: Source) -> bool:
@@ -43,14 +60,16 @@ def open_tokens(path: str | Path, vocabulary: int) -> numpy.ndarray:
         raise TrialError(f"{path} is not a file of {dtype} tokens: {error}.") from None
 
 
-def check_and_join(files: list[str], vocabulary: int, folder: Path) -> None:
-    """Check that a split's token files hold ids, and write the highest id into the folder.
+def check_and_join(files: list[str], vocabulary: int, _runner: ChunkRunner, folder: Path) -> None:
+    """Check that a split's token files hold ids, and write the highest id and where each file ends into the folder.
 
     Several files are also joined into one there, since an example may span two of them.
     """
     highest_id = 0
+    token_counts = []
     for path in files:
         token_count = len(open_tokens(path, vocabulary))
+        token_counts.append(token_count)
         for start in range(0, token_count, TOKENS_PER_CHUNK):
             # The file is mapped anew for each chunk, so that its pages do not pile up in memory.
             chunk = open_tokens(path, vocabulary)[start : start + TOKENS_PER_CHUNK]
@@ -62,3 +81,4 @@ def check_and_join(files: list[str], vocabulary: int, folder: Path) -> None:
                 with open(folder / JOINED_FILE, "ab") as joined:
                     chunk.astype(token_dtype(vocabulary)).tofile(joined)
     (folder / HIGHEST_ID_FILE).write_text(str(highest_id))
+    numpy.cumsum(token_counts, dtype=END_TYPE).tofile(folder / ENDS_FILE)

@@ -1,9 +1,12 @@
 """Turns text into flat token files. It works piece by piece, so that its memory does not grow with the text."""
 
+import functools
 import json
+import math
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict
 
@@ -11,13 +14,17 @@ import numpy
 
 from orchestrator.data import streams, tables
 from orchestrator.data.faults import Faults
-from orchestrator.recipes.gpt.token_files import has_token_files, token_dtype
-from orchestrator.training import pretrained
+from orchestrator.recipes.gpt import encoders
+from orchestrator.recipes.gpt.token_files import END_TYPE, has_token_files, token_dtype
+from orchestrator.training import pretrained, row_counts, splits
+from orchestrator.training.chunks import ChunkRunner
 from orchestrator.training.splits import Source
 
-FORMAT = 1  # the version of the prepared folder's layout, which is part of its cache key
+FORMAT = 2  # the version of the prepared folders' layout, which is part of their cache keys
 SUMMARY_FILE = "facts.json"
 CHARACTERS_PER_READ = 2**16
+CHARACTERS_PER_CHUNK = 2**18
+MAX_PIECES_PER_CHUNK = 4096
 # This matches up to the last single line break between two lines of text. No token spans a cut there.
 _UP_TO_LAST_LINE_BREAK = re.compile(r".*\S(?=\n\S)", re.DOTALL)
 
@@ -35,7 +42,7 @@ class Summary(TypedDict):
 class _Encoder(NamedTuple):
     """The parts of a tokenizer that are needed to write token files."""
 
-    encode: Callable[[str], Sequence[int]]
+    encode: encoders.EncodeBatch
     vocabulary: int
     end_of_text: int | None
 
@@ -47,10 +54,22 @@ class _Piece(NamedTuple):
     ends_document: bool
 
 
+class _Encoded(NamedTuple):
+    """The tokens of a chunk of pieces."""
+
+    tokens: numpy.ndarray
+    unmarked_ends: numpy.ndarray  # the position after each document, if there is no end-of-text token to show it
+
+
 def prepare(
-    sources: dict[str, Source], column: str, skip_invalid: bool, tokenizer_folder: Path | None, folder: Path
+    sources: dict[str, Source],
+    column: str,
+    skip_invalid: bool,
+    tokenizer_folder: Path | None,
+    runner: ChunkRunner,
+    folder: Path,
 ) -> None:
-    """Fill a folder with the tokenizer, a `SPLIT.bin` for each split that is text, and the summary.
+    """Fill a folder with the tokenizer, a `SPLIT.bin` and a `SPLIT.ends` for each split that is text, and the summary.
 
     Without a `tokenizer_folder`, the tokenizer has one token for each character in the text.
     """
@@ -64,8 +83,8 @@ def prepare(
     highest_id = 0
     for split, source in sources.items():
         if not has_token_files(source):
-            highest_in_split = _write_tokens(_pieces(source, column, faults), encoder, folder / f"{split}.bin")
-            highest_id = max(highest_id, highest_in_split)
+            encoded_chunks = _encode_split(split, source, column, faults, encoder, runner)
+            highest_id = max(highest_id, _write_tokens(encoded_chunks, folder, split))
     summary = Summary(
         size=encoder.vocabulary,
         end_of_text=encoder.end_of_text,
@@ -76,17 +95,58 @@ def prepare(
     (folder / SUMMARY_FILE).write_text(json.dumps(summary))
 
 
-def _write_tokens(pieces: Iterable[_Piece], encoder: _Encoder, path: Path) -> int:
-    """Write the pieces' tokens to a file, with the end-of-text token after each document. Return the highest id."""
-    dtype = token_dtype(encoder.vocabulary)
-    document_ending = [] if encoder.end_of_text is None else [encoder.end_of_text]
+def _encode_split(
+    split: str, source: Source, column: str, faults: Faults, encoder: _Encoder, runner: ChunkRunner
+) -> Iterator[_Encoded]:
+    """Return the tokens of a split's text, chunk by chunk."""
+    tables_and_files = _tables_and_text_files(source)
+    chunks = _chunks(_pieces(tables_and_files, column, faults))
+    total = row_counts.sum_if_known(_estimate_pieces(part) for part in tables_and_files)
+    unit = "pieces of text" if any(isinstance(part, str) for part in tables_and_files) else "rows"
+    return runner.map(split, functools.partial(_encode_chunk, encoder), chunks, total, unit)
+
+
+def _chunks(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    """Yield the pieces in lists with about the same amount of text."""
+    chunk: list[_Piece] = []
+    characters = 0
+    for piece in pieces:
+        chunk.append(piece)
+        characters += len(piece.text)
+        if characters >= CHARACTERS_PER_CHUNK or len(chunk) == MAX_PIECES_PER_CHUNK:
+            yield chunk
+            chunk = []
+            characters = 0
+    if chunk:
+        yield chunk
+
+
+def _encode_chunk(encoder: _Encoder, pieces: list[_Piece]) -> _Encoded:
+    """Return the pieces' tokens, with the end-of-text token after each document."""
+    ids = array(encoders.ID_TYPE)
+    unmarked_ends = []
+    for piece, piece_ids in zip(pieces, encoder.encode([piece.text for piece in pieces]), strict=True):
+        ids.frombytes(piece_ids)
+        if not piece.ends_document:
+            continue
+        if encoder.end_of_text is None:
+            unmarked_ends.append(len(ids))
+        else:
+            ids.append(encoder.end_of_text)
+    tokens = numpy.asarray(ids).astype(token_dtype(encoder.vocabulary))
+    return _Encoded(tokens=tokens, unmarked_ends=numpy.array(unmarked_ends, END_TYPE))
+
+
+def _write_tokens(encoded_chunks: Iterable[_Encoded], folder: Path, split: str) -> int:
+    """Write a split's two files, and return its highest id."""
     highest_id = 0
-    with open(path, "wb") as file:
-        for piece in pieces:
-            ending = document_ending if piece.ends_document else []
-            tokens = numpy.append(encoder.encode(piece.text), ending).astype(dtype)
+    token_count = 0
+    with open(folder / f"{split}.bin", "wb") as tokens_file, open(folder / f"{split}.ends", "wb") as ends_file:
+        for tokens, unmarked_ends in encoded_chunks:
+            tokens_file.write(tokens.tobytes())
+            ends_file.write((unmarked_ends + token_count).tobytes())
+            token_count += len(tokens)
             highest_id = max(highest_id, int(tokens.max(initial=0)))
-            file.write(tokens.tobytes())
     return highest_id
 
 
@@ -94,10 +154,7 @@ def _copy_tokenizer(source_folder: Path, target_folder: Path) -> _Encoder:
     """Copy a saved tokenizer, and return its encoder."""
     shutil.copytree(source_folder, target_folder)
     tokenizer = pretrained.open_tokenizer(source_folder)
-
-    def encode(text: str) -> Sequence[int]:
-        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
+    encode = encoders.for_tokenizer(tokenizer)
     return _Encoder(encode=encode, vocabulary=len(tokenizer), end_of_text=tokenizer.eos_token_id)
 
 
@@ -109,8 +166,8 @@ def _write_character_tokenizer(sources: Iterable[Source], column: str, folder: P
     from tokenizers import Tokenizer, decoders, models
 
     characters: set[str] = set()
-    for source in sources:
-        for piece in _pieces(source, column, Faults()):  # unusable rows are reported when the text is read again
+    for source in sources:  # unusable rows are reported when the text is read again
+        for piece in _pieces(_tables_and_text_files(source), column, Faults()):
             characters.update(piece.text)
     alphabet = sorted(characters)
 
@@ -120,26 +177,32 @@ def _write_character_tokenizer(sources: Iterable[Source], column: str, folder: P
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-
-    sorted_code_points = numpy.array([ord(character) for character in alphabet])
-
-    def encode(text: str) -> Sequence[int]:
-        code_points = numpy.frombuffer(text.encode("utf-32-le"), "<u4")
-        return numpy.searchsorted(sorted_code_points, code_points)
-
-    return _Encoder(encode=encode, vocabulary=len(alphabet), end_of_text=None)
+    return _Encoder(encode=encoders.for_alphabet(alphabet), vocabulary=len(alphabet), end_of_text=None)
 
 
-def _pieces(source: Source, column: str, faults: Faults) -> Iterator[_Piece]:
-    """Yield a split's text. Each row of a table is one document, and so is each text file."""
+def _tables_and_text_files(source: Source) -> list[tables.Table | str]:
+    """Return a split's parts in their order, each as a table or as the path of a text file."""
     if not source.files:
-        yield from _pieces_of_table(source.table(), column, faults)
-        return
-    for path in tables.Files(source.files).parts:
-        if streams.suffix(path) in tables.SUFFIXES:
-            yield from _pieces_of_table(tables.Files(path), column, faults)
+        return [source.table()]
+    paths = tables.Files(source.files).parts
+    return [tables.Files(path) if streams.suffix(path) in tables.SUFFIXES else path for path in paths]
+
+
+def _estimate_pieces(part: tables.Table | str) -> int | None:
+    """Return about how many pieces a table or a text file has, or None if that is not known."""
+    if not isinstance(part, str):
+        return splits.estimate_rows(part)
+    size = row_counts.plain_size(part)
+    return None if size is None else math.ceil(size / CHARACTERS_PER_READ) + 1
+
+
+def _pieces(tables_and_files: list[tables.Table | str], column: str, faults: Faults) -> Iterator[_Piece]:
+    """Yield a split's text. Each row of a table is one document, and so is each text file."""
+    for part in tables_and_files:
+        if isinstance(part, str):
+            yield from _pieces_of_text_file(part)
         else:
-            yield from _pieces_of_text_file(path)
+            yield from _pieces_of_table(part, column, faults)
 
 
 def _pieces_of_table(table: tables.Table, column: str, faults: Faults) -> Iterator[_Piece]:
