@@ -35,6 +35,7 @@ def base_model(trial: Trial, key: Hashable, load: Callable[[], Model]) -> Model:
     cache.free_device(except_for=cache_key)
     cache.drop(_surplus_keys(cache, in_use=cache_key))
     model = trial.cached(cache_key, load)
+    cache.state_size(cache_key, _parameter_bytes(model))  # transformers may leave the weights mapped from their files
     if any(parameter.device.type != "cpu" for parameter in model.parameters()):
         cache.mark_on_device(cache_key)
     return model
@@ -46,7 +47,11 @@ def _surplus_keys(cache: WorkerCache, in_use: _CacheKey) -> list[Hashable]:
     total_bytes = 0
     for key, entry in reversed(cache.entries_by_age()):
         if isinstance(key, _CacheKey) and key != in_use:
-            total_bytes += sum(parameter.nbytes for parameter in entry.value.parameters())
+            total_bytes += _parameter_bytes(entry.value)
             if total_bytes > KEPT_BYTES:
                 surplus.append(key)
     return surplus
+
+
+def _parameter_bytes(model: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters())

@@ -61,7 +61,8 @@ class WorkerCache:
         self.dropped_keys: list[str] = []
         self._fingerprints: dict[Hashable, ValueFingerprint] = {}
         self._values: dict[Hashable, Any] = {}
-        self._sizes: dict[Hashable, int] = {}
+        self._sizes: dict[Hashable, int] = {}  # as `memory_in_use` has measured them
+        self._stated_sizes: dict[Hashable, int] = {}
         self._last_used_by: dict[Hashable, int] = {}
         self._trial_number = 0
         self._keys_on_device: set[Hashable] = set()
@@ -129,13 +130,26 @@ class WorkerCache:
         del self._values[key]
         del self._last_used_by[key]
         self._sizes.pop(key, None)
+        self._stated_sizes.pop(key, None)
         self._fingerprints.pop(key, None)
         self._keys_on_device.discard(key)
 
     @property
     def total_bytes(self) -> int:
         """The memory that all entries take."""
+        return sum(self._size(key) for key in self._values)
+
+    @property
+    def private_bytes(self) -> int:
+        """The part of `total_bytes` that `memory_in_use` counts."""
         return sum(self._sizes.get(key, 0) for key in self._values)
+
+    def state_size(self, key: Hashable, size: int) -> None:
+        """Note that an entry takes at least so many bytes. Measuring misses those that are mapped from files."""
+        self._stated_sizes[key] = size
+
+    def _size(self, key: Hashable) -> int:
+        return max(self._sizes.get(key, 0), self._stated_sizes.get(key, 0))
 
     @contextlib.contextmanager
     def measuring(self, key: Hashable) -> Iterator[None]:
@@ -145,7 +159,7 @@ class WorkerCache:
         self._sizes[key] = max(self._memory_outside_cache() - before, 0)
 
     def _memory_outside_cache(self) -> int:
-        return memory_in_use(trim=True) - self.total_bytes
+        return memory_in_use(trim=True) - self.private_bytes
 
     def free_dropped(self) -> None:
         """Free at once what has been taken out of a cached object.
@@ -161,6 +175,7 @@ class WorkerCache:
         self._values = {}
         self._fingerprints = {}
         self._sizes = {}
+        self._stated_sizes = {}
         self._last_used_by = {}
         self._keys_on_device = set()
         self.free_dropped()
@@ -169,7 +184,7 @@ class WorkerCache:
     def is_crowded(self) -> bool:
         """Whether the entries that recent trials have not used are many or large enough to be evicted."""
         idle_keys = self._idle_keys()
-        idle_bytes = sum(self._sizes.get(key, 0) for key in idle_keys)
+        idle_bytes = sum(self._size(key) for key in idle_keys)
         return len(idle_keys) > MAX_IDLE_ENTRIES or idle_bytes > MAX_IDLE_BYTES
 
     def next_trial(self, evict: bool) -> None:

@@ -89,7 +89,7 @@ class Worker:
         self._cache.next_trial(self._must_evict)
         self._collector.collect(thorough=self._must_evict or was_unfrozen)
         self._member.held.release()
-        self._leak_detector.measure(cached_bytes=self._cache.total_bytes)
+        self._leak_detector.measure(cached_bytes=self._cache.private_bytes)
 
     def pulse(self) -> object:
         """Return a value that changes whenever the trial shows life. Waiting for the store counts as life."""

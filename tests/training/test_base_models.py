@@ -68,6 +68,15 @@ def test_a_base_is_weighed_and_evicted_once_trials_stop_using_it(worker, monkeyp
     assert not model() and worker.cache.total_bytes == 0
 
 
+def test_weights_that_are_mapped_from_a_file_count_but_hide_no_leak(worker, tmp_path):
+    def load():
+        mapped = torch.from_file(str(tmp_path / "weights"), shared=True, size=MODEL_BYTES // 4)
+        return nn.ParameterList([mapped])
+
+    base_models.base_model(worker.trial, "mapped", load)
+    assert worker.cache.total_bytes == MODEL_BYTES and worker.cache.private_bytes < MODEL_BYTES / 10
+
+
 def test_the_host_keeps_the_bases_that_were_used_last(worker, monkeypatch):
     monkeypatch.setattr(base_models, "KEPT_BYTES", MODEL_BYTES)
     first, second, first_again, third = (worker.use(key) for key in ("first", "second", "first", "third"))

@@ -28,3 +28,20 @@ def test_bitsandbytes_asks_the_hub_for_no_kernel():
     )
     assert left_alone.stdout == "kernels-community/quantization-bitsandbytes\n"
     assert refused.stdout == "" and "kernels" not in refused.stderr
+
+
+def test_workers_and_sweep_debug_refuse_it(project):
+    source = """
+    import ctypes, sys, types
+
+    def main(params, trial):
+        asked = []
+        ctypes.CDLL.has_avx512bf16_cpu = lambda library: True
+        sys.modules["kernels"] = types.ModuleType("kernels")
+        sys.modules["kernels"].get_kernel = lambda name, version: asked.append(name)
+        import bitsandbytes
+        return len(asked)
+    """
+    project.function(source, resources={"reuse": False})
+    assert [trial["score"] for trial in project.run().trials] == [0]
+    assert "Score: loss = 0" in project.sweep("debug", "sweep.yaml").out
