@@ -35,6 +35,8 @@ def ranking_warnings(outcome: SweepOutcome) -> list[str]:
     warnings += _trials_in_bad_state(outcome, "diverged")
     warnings += staleness.warning(outcome.stale, len(outcome.records))
     warnings += _tied_axes(outcome)
+    if winner and winner.report:  # these come last, where they stand next to the winner
+        warnings += outcome.recipe.doubts_about_winner(winner.report.metrics)
     return warnings
 
 

@@ -107,7 +107,8 @@ class _SplitFinder:
             repeated = next(file for file in files if files.count(file) > 1)
             raise MissingPath(f"names {repeated} twice")
         in_both = sorted(set(files) & set(self._train_files))
-        is_one_file_each = len(files) + len(self._train_files) <= 2  # one file for both splits is taken as intended
+        # One file for both splits is left to the recipe, which can say how many rows the splits have in common.
+        is_one_file_each = len(files) + len(self._train_files) <= 2
         if in_both and not is_one_file_each:
             raise MissingPath(f"is also part of data.train: {shards.some(in_both)}")
 

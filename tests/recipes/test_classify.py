@@ -46,7 +46,8 @@ def test_scores_agree_with_scikit_learn():
 
 def test_pairs_are_learned_and_plain_transformers_gives_the_same_accuracy(tmp_path, spec):
     for name, seed in (("train", 0), ("validation", 1)):
-        rows = [("the day " * 9, text, label) for text, label in samples.labelled_rows(200, seed)]
+        first = "the day " * 9 + "day " * seed  # which is cut, and keeps the splits from having a pair in common
+        rows = [(first, text, label) for text, label in samples.labelled_rows(200, seed)]
         with open(tmp_path / f"{name}.csv", "w", newline="") as file:
             csv.writer(file).writerows([("first", "second", "label"), *rows])
     spec["data"] = {"path": str(tmp_path), "text": "first", "text_pair": "second", "max_length": 24}

@@ -114,7 +114,9 @@ def test_real_classify_cases(case):
         return list(json.loads((outcome.weights / "config.json").read_text())["label2id"])
 
     assert classes(case("classify-multi-label")) == ["anger", "joy"]
-    assert "data.labels" in (plain := case("classify-minus-one")).said and len(classes(plain)) == 4
+    with pytest.raises(SpecError, match="data.labels"):
+        case("classify-minus-one")
+    assert len(classes(case("classify-minus-one", {"data.labels": [-1, 0, 1, 2]}))) == 4
     for keys in ({"data.labels": [0, 1, 2]}, {"data.train": "minus1.parquet"}):
         assert (
             "2 rows are left out" in (outcome := case("classify-minus-one", keys)).said and len(classes(outcome)) == 3

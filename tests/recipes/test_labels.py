@@ -1,18 +1,16 @@
 import json
+import re
 
 import numpy
 import pytest
-import torch
+import yaml
 from sklearn import metrics
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from orchestrator.core.errors import TrialError
+from orchestrator.core.errors import SpecError, TrialError
 from orchestrator.data.tables import Files
 from orchestrator.recipes.classify import reading, scores
 from orchestrator.recipes.classify.config import Data
 from orchestrator.spec.loading import load
-from tests.support import samples
-from tests.support.local import run_trial
 
 
 def write(path, rows):
@@ -46,24 +44,73 @@ def test_several_labels_for_a_row(tmp_path, labels, keys, expected):
     assert (found.task, rows) == ("multi_label", expected)
 
 
+def plan(path, **keys):
+    return load({"name": "s", "recipe": "classify", "data": {"train": path, **keys}})
+
+
+def offered_keys(error):
+    """Return each `data` key that a refusal offers to paste, with its value."""
+    return [yaml.safe_load(text) for text in re.findall(r"`data\.([^`]+)`", str(error))]
+
+
 @pytest.mark.parametrize(
-    ("labels", "said"),
+    ("labels", "readings"),
     [
-        ([0.5, 1, 3.2], "looks like scores"),
-        (list(range(0, 600, 20)), "looks like scores"),
-        (["Good", "good", "good"], "a.jsonl:1: the labels 'good' and 'Good' differ only in case or spaces"),
-        (["very good", "very  good"], "differ only in case or spaces"),
-        ([-1, 0, 1], "list the real classes in data.labels"),
-        (["a", "b", "a,b"], "set data.task to multi_label"),
-        ([1, 2, 3, 4, 5], None),
-        (list(range(77)) * 9, None),
-        (["yes, it is", "no"], None),
+        ([0.5, 1, 3.2], ["regression", ["0.5", "1", "3.2"]]),
+        (list(range(0, 600, 50)), ["regression", [str(score) for score in range(0, 600, 50)]]),
+        (["Good", "good", "good", "bad"], [["good", "good", "good", "bad"], ["Good", "good", "good", "bad"]]),
+        (["a: b", "a:b", "c"], [["a: b", "a: b", "c"], ["a: b", "a:b", "c"]]),
+        ([-1, 0, 1], [["0", "1"], ["-1", "0", "1"]]),
+        (["?", "null", "a", "b"], [["a", "b"], ["?", "null", "a", "b"]]),
+        (["a", "b", "a,b"], [["a", "b", "a+b"], ["a", "b", "a,b"]]),
+        (["a|b", "b|c", "a|c"], [["a+b", "b+c", "a+c"], ["a|b", "b|c", "a|c"]]),
+        (['{"a": 1}', '{"a": 2}'], [['{"a": 1}', '{"a": 2}']]),
     ],
 )
-def test_doubtful_labels_stay_classes_with_a_warning(tmp_path, labels, said):
+def test_doubtful_labels_stop_the_plan_and_each_offered_key_gives_its_reading(tmp_path, labels, readings):
+    path = write(tmp_path / "a.jsonl", [(f"text {row}", label) for row, label in enumerate(labels)])
+    with pytest.raises(SpecError) as refusal:
+        plan(path)
+    for keys, expected in zip(offered_keys(refusal.value), readings, strict=True):
+        data = plan(path, **keys).cells[0].first.config.data
+        if expected == "regression":
+            assert list(reading.read({"train": Files(path)}, data).readings["train"].codes) == labels
+        else:
+            _, rows = read(path, keys=data.model_dump())
+            assert ["+".join(classes) for classes in rows] == expected
+
+
+@pytest.mark.parametrize(
+    "labels", [[1, 2, 3, 4, 5], list(range(77)) * 9, ["yes, it is", "no"], [-1, 1], ["Paris, France", "Lyon, France"]]
+)
+def test_plain_classes_pass(tmp_path, labels):
     found, rows = read(tmp_path, labels)
-    assert (found.task, rows) == ("single_label", [[str(label)] for label in labels])
-    assert [said in text for text in found.warnings] == [True] * bool(said)
+    assert (found.task, rows, found.warnings) == ("single_label", [[str(label)] for label in labels], [])
+
+
+def test_a_lone_negative_target_must_be_settled(tmp_path):
+    path = write(tmp_path / "a.jsonl", [(f"text {score}", score) for score in (-1.0, 0.5, 2, 4)])
+    with pytest.raises(SpecError) as refusal:
+        plan(path, task="regression")
+    usable = []
+    for keys in offered_keys(refusal.value):
+        data = plan(path, task="regression", **keys).cells[0].first.config.data
+        usable.append(reading.read({"train": Files(path)}, data).readings["train"].usable.tolist())
+    assert usable == [[False, True, True, True], [True, True, True, True]]
+
+
+def test_data_unlabelled_settles_markers_among_classes(tmp_path):
+    assert read(tmp_path, [-1, 0, 1], unlabelled=[-1])[1] == [["0"], ["1"]]
+    assert read(tmp_path, [-1, 0, 1], unlabelled=[])[1] == [["-1"], ["0"], ["1"]]
+
+
+def test_rows_that_a_split_column_holds_out_are_not_trained_on_unasked(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("text,label,Split\na,x,train\nb,y,train\nc,x,test\n")
+    with pytest.raises(SpecError, match="a.csv:4: this row's Split is test") as refusal:
+        plan(str(path))
+    [keys] = offered_keys(refusal.value)
+    assert read(path, **keys)[0].warnings == []
 
 
 def test_a_marker_is_left_out_only_where_the_declared_classes_lack_it(tmp_path):
@@ -125,20 +172,3 @@ def test_scores_agree_with_scikit_learn_and_scipy():
     expected = [metrics.root_mean_squared_error(*pair), metrics.mean_absolute_error(*pair)]
     expected += [stats.pearsonr(*pair)[0], stats.spearmanr(*pair)[0], metrics.r2_score(*pair)]
     assert list(scores.regression_metrics(*pair).values()) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("task", "metric"), [("multi_label", "eval/f1_micro"), ("regression", "eval/pearson")])
-def test_each_task_learns_and_plain_transformers_gives_its_loss(tmp_path, task, metric):
-    meaning = (
-        {"glad": ["x"], "sad": ["x", "y"], "torn": []} if task == "multi_label" else {"glad": 1.5, "sad": -1, "torn": 0}
-    )
-    rows = [(text, meaning[label]) for text, label in samples.labelled_rows(120)]
-    path, spec = write(tmp_path / "a.jsonl", rows), samples.classify(tmp_path)
-    spec |= {"name": "s", "data": {"train": path, "validation": path, "task": task}}
-    outcome = run_trial(tmp_path, spec, {"train.duration": 100, "train.batch_size": 16, "train.eval_every": 100})
-    model = AutoModelForSequenceClassification.from_pretrained(outcome.weights)
-    inputs = AutoTokenizer.from_pretrained(outcome.weights)([x for x, _ in rows], padding=True, return_tensors="pt")
-    labels = [label if task == "regression" else [x in label for x in "xy"] for _, label in rows]
-    loss = model(**inputs, labels=torch.tensor(labels, dtype=torch.float32)).loss.item()
-    assert outcome.metrics["eval/loss"] == pytest.approx(loss, abs=1e-5) and outcome.metrics[metric] > 0.75
-    assert load(spec).settings.objective[0].metric == ("eval/rmse" if task == "regression" else metric)

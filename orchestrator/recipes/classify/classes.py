@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.data.faults import Invalid, Place
 from orchestrator.recipes.classify.config import Data
-from orchestrator.recipes.classify.labels import Label, class_names, label_text
+from orchestrator.recipes.classify.labels import Label, class_names, label_text, normalized
 
 UNLABELLED_MARKERS = {
     *("-1", "-100", "-", "?", "unlabelled", "unlabeled"),
@@ -40,8 +40,10 @@ class DistinctLabels:
     def add(self, label: Label, place: Place) -> int:
         """Count one row's label, and return its code."""
         self.row_counts[label] += 1
-        self.first_places.setdefault(label, place)
-        return self.codes.setdefault(label, len(self.codes))
+        if label not in self.codes:
+            self.first_places[label] = place
+            self.codes[label] = len(self.codes)
+        return self.codes[label]
 
     @property
     def has_lists(self) -> bool:
@@ -49,9 +51,24 @@ class DistinctLabels:
         return any(isinstance(label, tuple) for label in self.codes)
 
 
+class ClassLookup:
+    """Finds a class by its name or, where that leaves no doubt, by a spelling that differs in case or spaces."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._exact = {name: index for index, name in enumerate(names)}
+        counts = Counter(map(normalized, names))
+        self._loose = {normalized(name): index for name, index in self._exact.items() if counts[normalized(name)] == 1}
+
+    def find(self, name: str, exactly: bool = False) -> int | None:
+        """Return the index of the class of this name, or None if there is none."""
+        if exactly or name in self._exact:
+            return self._exact.get(name)
+        return self._loose.get(normalized(name))
+
+
 @dataclass
 class Classes:
-    """The classes of a task, in the order of the model's outputs.
+    """The classes that the data has. A new head has its outputs in this order.
 
     Attributes:
         is_multi_label: Whether a row may have several classes.
@@ -65,7 +82,7 @@ class Classes:
     is_multi_hot: bool
 
     def __post_init__(self) -> None:
-        self._index_by_name = {name: index for index, name in enumerate(self.names)}
+        self._lookup = ClassLookup(self.names)
 
     def indices(self, label: Label) -> list[int] | None:
         """Return the indices of a label's classes, or None if it marks the row as unlabelled. Raises Invalid."""
@@ -74,15 +91,18 @@ class Classes:
                 raise Invalid(f"this row's label is not a list of {len(self.names)} zeros and ones, one for each class")
             return [index for index, flag in enumerate(label) if flag in TRUE_FLAGS]
         names = class_names(label)
-        unknown = [name for name in names if name not in self._index_by_name]
+        index_by_name = {name: self._lookup.find(name, exactly=not self.is_declared) for name in names}
+        unknown = [name for name, index in index_by_name.items() if index is None]
         if not unknown:
-            return sorted({self._index_by_name[name] for name in names})
+            return sorted({index for index in index_by_name.values() if index is not None})
         if self.is_declared and all(map(means_unlabelled, names)):
             return None
         known = ", ".join(self.names[:MAX_CLASSES_SHOWN])
         fault = f"this row has the label {unknown[0][:MAX_LABEL_CHARACTERS_SHOWN]!r}, which is none of {known}"
         if means_unlabelled(unknown[0]):
             fault += ". If it means unlabelled, list the classes in data.labels"
+        elif self._lookup.find(unknown[0]) is not None:
+            fault += ". If it is another spelling of one of them, list the classes in data.labels"
         raise Invalid(fault)
 
 
@@ -93,7 +113,7 @@ def infer_classes(labels: DistinctLabels, declared: Sequence[str], data: Data, i
     if vector_length:
         names = given_names or [str(index) for index in range(vector_length)]
         return Classes(names=names, is_multi_label=True, is_declared=bool(given_names), is_multi_hot=True)
-    names = given_names or _sorted_names(labels)
+    names = given_names or sorted_names(labels)
     return Classes(names=names, is_multi_label=is_multi_label, is_declared=bool(given_names), is_multi_hot=False)
 
 
@@ -115,7 +135,7 @@ def _multi_hot_length(labels: DistinctLabels) -> int | None:
     return length if rows > labels.row_counts.total() * needed_fraction else None
 
 
-def _sorted_names(labels: DistinctLabels) -> list[str]:
+def sorted_names(labels: DistinctLabels) -> list[str]:
     """Return every class that the labels name, in numeric order if all are numbers, and otherwise alphabetically."""
     names = sorted({name for label in labels.codes for name in class_names(label)})
     with contextlib.suppress(ValueError):

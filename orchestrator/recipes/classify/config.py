@@ -17,11 +17,17 @@ from orchestrator.training.sections.data import Data as BaseData
 from orchestrator.training.sections.model import PretrainedModel, is_hub_name
 
 PIPELINE_TYPES = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
-CLASS_METRICS = ("accuracy", "f1", "f1_macro", "f1_micro")
-REGRESSION_METRICS = ("rmse", "mae", "pearson", "spearman", "r2")
+CLASS_METRICS = ("accuracy", "f1", "f1_macro", "f1_micro", "baseline_accuracy", "distinct_predictions")
+REGRESSION_METRICS = ("rmse", "mae", "pearson", "spearman", "r2", "baseline_rmse", "distinct_predictions")
 FALLBACK_MAX_LENGTH = 512  # for a model whose config names no limit
 
 TaskKind = Literal["single_label", "multi_label", "regression"]
+# What transformers calls each task.
+PROBLEM_TYPES: dict[TaskKind, str] = {
+    "single_label": "single_label_classification",
+    "multi_label": "multi_label_classification",
+    "regression": "regression",
+}
 
 
 def pipeline_refusal(model_type: str | None) -> str | None:
@@ -46,7 +52,10 @@ def _local_model_type(name: str) -> str | None:
 class Model(PretrainedModel):
     """The pretrained encoder."""
 
-    name: Text = key("bert-base-uncased", "A hub name or a folder. The encoder gets a new classification head.")
+    name: Text = key("bert-base-uncased", "A hub name or a folder, of an encoder or a trained classifier.")
+    head: Literal["auto", "new"] = key(
+        "auto", "`auto` keeps the model's trained head where it suits the data. `new` always draws a new one."
+    )
     overrides: FreeMap = key({}, "Changes to the model's config, such as `num_hidden_layers`.")
 
 
@@ -58,9 +67,15 @@ class Data(BaseData):
     label: Text = key("label", "The column of labels.")
     task: TaskKind | None = key(None, "By default `multi_label` where the labels are lists, else `single_label`.")
     labels: list[Text] | None = key(
-        None, "The class order. By default the declared one, else the sorted training labels."
+        None, "The classes in their order. By default a kept head's, the declared ones, or the sorted training labels."
     )
-    max_length: PositiveInt | None = key(None, "By default the model's limit. The longer text is cut first.")
+    unlabelled: list[Text] | None = key(
+        None, "The labels, such as -1, whose rows are left out. An empty list says that no label means unlabelled."
+    )
+    ignore_columns: list[Text] = key([], "Columns such as `split` or `weight` that training is meant to ignore.")
+    max_length: PositiveInt | None = key(
+        None, "By default the limit that the model was saved with. The longer text is cut first."
+    )
     padding: Literal["longest", "max_length"] = key(
         "longest", "`max_length` pads every text to that. By default next to none is padded."
     )
@@ -75,6 +90,13 @@ class Data(BaseData):
         """The column of texts, and that of second texts if there is one."""
         return [self.text, self.text_pair] if self.text_pair else [self.text]
 
+    @property
+    def has_faulty_labels(self) -> bool:
+        """Whether `labels` lists fewer than two classes, or one of them twice."""
+        if self.labels is None:
+            return False
+        return len(self.labels) < 2 or len(set(self.labels)) < len(self.labels)
+
 
 class Config(TrainingConfig):
     """The keys of one `classify` trial."""
@@ -86,7 +108,9 @@ class Config(TrainingConfig):
     def reported(self) -> frozenset[str]:
         if self.train.eval_every == "never":
             return super().reported()
-        names = REGRESSION_METRICS if self.data.task == "regression" else CLASS_METRICS
+        names: tuple[str, ...] = REGRESSION_METRICS if self.data.task == "regression" else CLASS_METRICS
+        if self.data.task == "multi_label":
+            names += ("baseline_f1_micro",)
         return super().reported() | {f"eval/{name}" for name in names}
 
     def inactive(self) -> Iterator[str]:
@@ -111,10 +135,8 @@ class Config(TrainingConfig):
         yield from self.check_columns(
             {"data.text": data.text, "data.text_pair": data.text_pair, "data.label": data.label}
         )
-        if data.labels is not None:
-            has_repeats = len(set(data.labels)) < len(data.labels)
-            if has_repeats or len(data.labels) < 2:
-                yield Finding(key="data.labels", message="data.labels must list at least two classes, each once.")
+        if data.has_faulty_labels:
+            yield Finding(key="data.labels", message="data.labels must list at least two classes, each once.")
 
     def preload(self) -> list[str]:
         modules = ["orchestrator.recipes.classify.run", "transformers.modeling_utils", "transformers.modeling_layers"]

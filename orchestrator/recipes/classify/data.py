@@ -1,26 +1,26 @@
 """Writes and reads the entry of the shared cache that holds both splits as tokenized, labelled examples.
 
 For each split it has `SPLIT.tokens` and `SPLIT.segments` with all examples end to end, their offsets and label codes in
-`SPLIT.npz`, and each code's classes in `SPLIT.json`. `facts.json` is for both. A table is read twice, once to check it
-and once to tokenize it, so that none of its text is held in memory.
+`SPLIT.npz`, and each code's classes in `SPLIT.json`. `facts.json` is for both. Texts are
+tokenized while their table is read, so that no more than a few chunks of them are held in memory.
 """
 
-import itertools
 import json
-import math
-from array import array
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy
 import torch
 
-from orchestrator.core.errors import TrialError
 from orchestrator.data.tables import Table
-from orchestrator.recipes.classify import reading
+from orchestrator.recipes.classify import lower_casing, reading, splitting, tokenizing
 from orchestrator.recipes.classify.config import Data, TaskKind
+from orchestrator.recipes.classify.encoding import SEGMENT_TYPE, TOKEN_TYPE, Encoder
+from orchestrator.recipes.classify.saved import SavedHead
 from orchestrator.training import pretrained
+from orchestrator.training.chunks import ChunkRunner
 from orchestrator.training.examples import Batch
 from orchestrator.training.padding import Layout, width_for
 from orchestrator.training.splits import Source
@@ -28,8 +28,7 @@ from orchestrator.training.splits import Source
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-FORMAT = 2
-ROWS_PER_CHUNK = 1024  # so many rows are tokenized at a time
+FORMAT = 3
 SPLITS = ("train", "validation")
 
 
@@ -38,7 +37,9 @@ class Facts(NamedTuple):
 
     task: TaskKind
     classes: list[str]
+    keeps_head: bool
     warnings: list[str]
+    overlap_warnings: list[str]  # about validation rows that occur in training. `sweep plan` may have shown these
     skipped: dict[str, int]  # the number of rows that were left out of each table
 
 
@@ -47,82 +48,84 @@ def read_facts(folder: Path) -> Facts:
     return Facts(**json.loads((folder / "facts.json").read_text()))
 
 
-class _SplitRows(NamedTuple):
-    """The rows that make up one split."""
-
-    source: reading.Reading
-    rows: numpy.ndarray  # their numbers in the source, in rising order
-
-
 def prepare(
     sources: Mapping[str, Source],
     data: Data,
+    head: SavedHead | None,
     tokenizer_folder: Path,
     max_length: int,
     trust_remote_code: bool,
+    runner: ChunkRunner,
     folder: Path,
 ) -> None:
     """Open the splits' tables and the tokenizer, and write the cache entry into `folder`."""
     tables = {split: source.table() for split, source in sources.items() if source.exists()}
     tokenizer = pretrained.open_tokenizer(tokenizer_folder, trust_remote_code)
-    write(tables, data, tokenizer, max_length, folder)
+    if head is None:  # a trained model is run as it was trained
+        lower_casing.refuse_lost_words(tokenizer, tables["train"], data)
+    write(tables, data, tokenizer, max_length, folder, head, runner)
+
+
+class _TokenizedTable(NamedTuple):
+    """The rows of one table whose tokens are in scratch files."""
+
+    stem: Path  # of those files
+    numbers: numpy.ndarray  # the rows' places in the table
+    lengths: numpy.ndarray
 
 
 def write(
-    tables: Mapping[str, Table], data: Data, tokenizer: "PreTrainedTokenizerBase", max_length: int, folder: Path
+    tables: Mapping[str, Table],
+    data: Data,
+    tokenizer: "PreTrainedTokenizerBase",
+    max_length: int,
+    folder: Path,
+    head: SavedHead | None = None,
+    runner: ChunkRunner | None = None,
 ) -> None:
     """Check, split and tokenize the tables into `folder`. Raises TrialError if they cannot be used."""
-    checked = reading.read(tables, data)
-    for split, chosen in _choose_rows(checked.readings, data).items():
-        _write_split(chosen, tokenizer, max_length, folder / split)
-    skipped = {split: int((~source.usable).sum()) for split, source in checked.readings.items()}
-    facts = Facts(task=checked.task, classes=checked.classes, warnings=checked.warnings, skipped=skipped)
+    chunk_runner = runner or ChunkRunner()
+    encoder = Encoder(tokenizer, max_length)
+    lengths_by_table: dict[str, numpy.ndarray] = {}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+
+        def tokenize(table: str, rows: Iterator[reading.Texts], total: int | None = None) -> None:
+            stem = Path(scratch, table)
+            lengths_by_table[table] = tokenizing.write_tokens(rows, encoder, chunk_runner, stem, total)
+
+        # Which rows a sample has is known only at the end, and reading them again costs less than tokenizing all.
+        is_sampled = data.sample < 1
+        checked = reading.read(tables, data, head, consume=reading.discard_texts if is_sampled else tokenize)
+        splits = splitting.choose_rows(checked.usable_rows(), data)
+        tokenized: dict[str, _TokenizedTable] = {}
+        for table, source in checked.readings.items():
+            if is_sampled:
+                numbers = splits.rows_of(table)
+                tokenize(table, source.texts(numbers), total=len(numbers))
+            else:
+                numbers = numpy.flatnonzero(source.scanned)
+            tokenized[table] = _TokenizedTable(Path(scratch, table), numbers=numbers, lengths=lengths_by_table[table])
+        for split, rows in splits.rows.items():
+            _write_split(rows.numbers, tokenized[rows.table], checked.readings[rows.table], folder / split)
+
+    facts = Facts(
+        task=checked.task,
+        classes=checked.classes,
+        keeps_head=checked.keeps_head,
+        warnings=checked.warnings,
+        overlap_warnings=splits.overlap_warnings,
+        skipped={split: int((~source.usable).sum()) for split, source in checked.readings.items()},
+    )
     (folder / "facts.json").write_text(json.dumps(facts._asdict()))
 
 
-def _choose_rows(readings: Mapping[str, reading.Reading], data: Data) -> dict[str, _SplitRows]:
-    """Return each split's rows, sampled by `data.sample`. Without a validation table, training rows are held out."""
-    generator = numpy.random.default_rng(data.split_seed)
-    splits = {name: _SplitRows(source, numpy.flatnonzero(source.usable)) for name, source in readings.items()}
-    if "validation" not in splits:
-        splits = _hold_out(splits["train"], data.validation_fraction, generator)
-    sampled: dict[str, _SplitRows] = {}
-    for name, (source, rows) in splits.items():
-        count = max(round(len(rows) * data.sample), 1)
-        kept = generator.permutation(len(rows))[:count]
-        sampled[name] = _SplitRows(source=source, rows=rows[numpy.sort(kept)])
-    return sampled
-
-
-def _hold_out(all_rows: _SplitRows, fraction: float, generator: numpy.random.Generator) -> dict[str, _SplitRows]:
-    """Divide the training table's rows at random, with this fraction for validation."""
-    source, rows = all_rows
-    count = math.ceil(round(len(rows) * fraction, 6))  # so that float error does not round 7.0 up to 8
-    held_out = generator.permutation(len(rows))[:count]
-    if len(held_out) == len(rows):
-        raise TrialError(
-            f"data.validation_fraction leaves none of the {len(rows)} rows of {source.table.name} to train on."
-        )
-    return {
-        "train": _SplitRows(source=source, rows=numpy.delete(rows, held_out)),
-        "validation": _SplitRows(source=source, rows=rows[numpy.sort(held_out)]),
-    }
-
-
-def _write_split(split: _SplitRows, tokenizer: "PreTrainedTokenizerBase", max_length: int, stem: Path) -> None:
-    """Tokenize one split's rows a chunk at a time, and write its four files."""
-    offsets = array("q", [0])
-    texts = split.source.texts(split.rows)
-    with open(f"{stem}.tokens", "wb") as tokens_file, open(f"{stem}.segments", "wb") as segments_file:
-        while chunk := list(itertools.islice(texts, ROWS_PER_CHUNK)):
-            columns = [list(column) for column in zip(*chunk, strict=True)]  # the texts, and any second texts
-            encoded = tokenizer(*columns, truncation="longest_first", max_length=max_length, return_token_type_ids=True)
-            for tokens in encoded["input_ids"]:
-                offsets.append(offsets[-1] + len(tokens))
-            tokens_file.write(numpy.concatenate(encoded["input_ids"]).astype("int32").tobytes())
-            segments_file.write(numpy.concatenate(encoded["token_type_ids"]).astype("int8").tobytes())
-    numpy.savez(f"{stem}.npz", ends=offsets, codes=numpy.asarray(split.source.codes)[split.rows])
-    Path(f"{stem}.json").write_text(json.dumps(split.source.indices))
+def _write_split(numbers: numpy.ndarray, table: _TokenizedTable, source: reading.Reading, stem: Path) -> None:
+    """Write the four files of the split that has these rows of a table."""
+    is_wanted = numpy.isin(table.numbers, numbers)
+    tokenizing.copy_tokens(table.stem, table.lengths, is_wanted, stem)
+    ends = numpy.concatenate([[0], table.lengths[is_wanted].cumsum()])
+    numpy.savez(f"{stem}.npz", ends=ends, codes=numpy.asarray(source.codes)[numbers])
+    Path(f"{stem}.json").write_text(json.dumps(source.indices))
 
 
 class Labelled:
@@ -135,8 +138,8 @@ class Labelled:
     """
 
     def __init__(self, folder: Path, split: str, tokenizer: "PreTrainedTokenizerBase", layout: Layout) -> None:
-        self.tokens = numpy.memmap(folder / f"{split}.tokens", "int32", "r").view(numpy.ndarray)
-        self.segments = numpy.memmap(folder / f"{split}.segments", "int8", "r").view(numpy.ndarray)
+        self.tokens = numpy.memmap(folder / f"{split}.tokens", TOKEN_TYPE, "r").view(numpy.ndarray)
+        self.segments = numpy.memmap(folder / f"{split}.segments", SEGMENT_TYPE, "r").view(numpy.ndarray)
         with numpy.load(folder / f"{split}.npz") as index:
             self.ends = index["ends"]
             self._codes = index["codes"]

@@ -30,6 +30,11 @@ def label_text(value: object) -> str:
     return whole_number[1] if whole_number else text
 
 
+def normalized(name: str) -> str:
+    """Return a class's name without what a slip of the hand changes: its letter case and its white space."""
+    return "".join(name.casefold().split())
+
+
 def class_names(label: Label) -> tuple[str, ...]:
     """Return the classes that a label names."""
     if isinstance(label, tuple):

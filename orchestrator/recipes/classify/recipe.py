@@ -1,10 +1,13 @@
 """Describes the recipe `classify`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.core import paths
+from orchestrator.core.assignment import InputFile
+from orchestrator.core.findings import Finding
 from orchestrator.core.paths import PathResolver
+from orchestrator.recipes.classify import baseline, local_data
 from orchestrator.recipes.classify.config import Config
 from orchestrator.recipes.recipe import Runner
 from orchestrator.recipes.training_recipe import TrainingRecipe
@@ -19,7 +22,7 @@ class ClassifyRecipe(TrainingRecipe[Config]):
     """Fine-tunes a pretrained model to predict classes or a number from text."""
 
     config_class = Config
-    revision = 2
+    revision = 5
     data_revision = 1
     starter = {
         "model": {"name": "distilbert/distilbert-base-uncased"},
@@ -35,6 +38,17 @@ class ClassifyRecipe(TrainingRecipe[Config]):
         yield from super().path_keys(values)
         yield "model.name", paths.folder_or_hub_name
         yield "data.tokenizer", paths.folder_or_hub_name
+
+    def check_inputs(self, config: Config, inputs: Mapping[str, InputFile]) -> Iterable[Finding]:
+        return local_data.check(config)
+
+    def doubts_about_winner(self, metrics: Mapping[str, float]) -> Iterable[str]:
+        return baseline.doubts(metrics)
+
+    def data_preparer(self) -> Runner[Config]:
+        from orchestrator.recipes.classify.run import prepare_data
+
+        return prepare_data
 
     def runner(self) -> Runner[Config]:
         from orchestrator.recipes.classify.run import run

@@ -1,7 +1,6 @@
 """Runs one `classify` trial: prepares its data, builds its model, and hands both to the trainer."""
 
 import copy
-import functools
 import json
 import shutil
 import tempfile
@@ -12,50 +11,29 @@ import numpy
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from transformers import (
-    AutoConfig,
-    AutoModelForSequenceClassification,
-    PretrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import TrialError
-from orchestrator.core.values import canonical_json, digest
-from orchestrator.recipes.classify import data, layers, packing, scores
-from orchestrator.recipes.classify.config import FALLBACK_MAX_LENGTH, Config
-from orchestrator.training import base_models, devices, pretrained
+from orchestrator.core.values import canonical_json
+from orchestrator.recipes.classify import data, layers, packing, saved, scores
+from orchestrator.recipes.classify.config import PROBLEM_TYPES, Config
+from orchestrator.recipes.classify.preparation import Preparation
+from orchestrator.training import base_models, devices, pretrained, starting_point
 from orchestrator.training.examples import Batch
 from orchestrator.training.layers import Layered
 from orchestrator.training.padding import Layout
 from orchestrator.training.protocols import EvaluationContext
-from orchestrator.training.sections.data import FINGERPRINT
-from orchestrator.training.splits import Source
 from orchestrator.training.task import Task
 from orchestrator.training.trainer import train
 from orchestrator.trial.randomness import separate_randomness
 from orchestrator.trial.trial import Trial
 
 MAX_CLASSES_DRAWN = 200  # in a confusion matrix
-FINGERPRINT_LENGTH = 32
-# The `data` keys that change the prepared data, besides those of the tables, the tokenizer and the length.
-FINGERPRINT_KEYS = {
-    *("text", "text_pair", "label", "labels", "task"),
-    *("skip_invalid", "validation_fraction", "sample", "split_seed"),
-}
-# What transformers calls each task.
-PROBLEM_TYPES = {
-    "single_label": "single_label_classification",
-    "multi_label": "multi_label_classification",
-    "regression": "regression",
-}
-CASED_TOKENS = ("A", "The", "▁The", "ĠThe")  # a cased vocabulary has one of these
 DEFAULT_INITIALIZER_RANGE = 0.02
 
 
 class Classification(Task):
-    """The task of fine-tuning an encoder, under a new head, to predict classes or a number."""
+    """The task of fine-tuning an encoder, under its trained head or a new one, to predict classes or a number."""
 
     examples: data.Labelled
 
@@ -63,25 +41,15 @@ class Classification(Task):
         """Open the model's config and tokenizer, and prepare the data unless the shared cache already has it."""
         self.config = config
         self.trial = trial
-        model = config.model
-        self.source = pretrained.ModelSource(trial, "model.name", model.name, model.revision, model.trust_remote_code)
-        self.tokenizer_folder, tokenizer_key = pretrained.tokenizer_folder(
-            trial, self._tokenizer_source(), config.data.tokenizer_kwargs
-        )
-        self.tokenizer = trial.cached(tokenizer_key, self._open_tokenizer)
-        self.architecture = self._load_architecture()
-        self.max_length = self._resolve_max_length()
-
-        sources = {split: Source(config.data, split, trial) for split in data.SPLITS}
-        identities = [source.identity for source in sources.values()]
-        key_values = config.data.shaping(FINGERPRINT_KEYS, ["task"])
-        self.fingerprint = digest(
-            [FINGERPRINT, identities, tokenizer_key, self.max_length, key_values], FINGERPRINT_LENGTH
-        )
-        prepare = functools.partial(
-            data.prepare, sources, config.data, self.tokenizer_folder, self.max_length, model.trust_remote_code
-        )
-        data_folder = trial.shared(f"classify-{data.FORMAT}-{self.fingerprint}", prepare)
+        self._follows_saved = _follows_saved(trial.checkpoint)
+        prepared = Preparation(config, trial, self._follows_saved)
+        self._prepared = prepared
+        self.source = prepared.source
+        self.tokenizer = prepared.tokenizer
+        self.architecture = prepared.architecture
+        self.max_length = prepared.max_length
+        self.fingerprint = prepared.fingerprint
+        data_folder = prepared.folder
 
         layout = self._choose_layout()
         self.layout = layout
@@ -92,55 +60,11 @@ class Classification(Task):
         self._report_data_facts(facts)
         self.kind = facts.task
         self.classes = facts.classes
+        # `train.load.path` brings its own head, which the trainer loads over a new one.
+        self._keeps_head_of_model = facts.keeps_head and not prepared.load_folder
         self.architecture.problem_type = PROBLEM_TYPES[self.kind]
         self.architecture.id2label = dict(enumerate(self.classes))
         self.architecture.label2id = {name: index for index, name in enumerate(self.classes)}
-
-    def _tokenizer_source(self) -> pretrained.ModelSource:
-        """Return where the tokenizer comes from: `data.tokenizer`, or else the model."""
-        options = self.config.data
-        if not options.tokenizer:
-            return self.source
-        trust_remote_code = self.config.model.trust_remote_code
-        return pretrained.ModelSource(
-            self.trial, "data.tokenizer", options.tokenizer, options.tokenizer_revision, trust_remote_code
-        )
-
-    def _open_tokenizer(self) -> PreTrainedTokenizerBase:
-        """Open the tokenizer, which must have a pad token. Warn if it keeps capitals that its vocabulary lacks."""
-        tokenizer = pretrained.open_tokenizer(self.tokenizer_folder, self.config.model.trust_remote_code)
-        if tokenizer.pad_token_id is None:
-            raise TrialError(f"{self.config.model.name} has no pad token. Name one in data.tokenizer_kwargs.pad_token.")
-        vocabulary = tokenizer.get_vocab()
-        is_uncased = not any(token in vocabulary for token in CASED_TOKENS)
-        if is_uncased and tokenizer.tokenize("The") != tokenizer.tokenize("the"):
-            self.trial.warn(
-                "The vocabulary is uncased, but the text is not lower-cased. Set data.tokenizer_kwargs.do_lower_case."
-            )
-        return tokenizer
-
-    def _load_architecture(self) -> PretrainedConfig:
-        """Return the trial's own copy of the model's transformers config, with `model.overrides` applied."""
-        original = self.trial.cached(("config", self.source.identity), lambda: self.source.load(AutoConfig))
-        architecture = copy.deepcopy(original)
-        for name, value in self.config.model.overrides.items():
-            if not hasattr(architecture, name):
-                suggestion = did_you_mean(name, architecture.to_dict())
-                raise TrialError(f"model.overrides.{name} is not in the model's config.{suggestion}")
-            setattr(architecture, name, value)
-        architecture.pad_token_id = self.tokenizer.pad_token_id
-        return architecture
-
-    def _resolve_max_length(self) -> int:
-        """Return `data.max_length`, or else the most tokens that both the model and the tokenizer take."""
-        max_positions = getattr(self.architecture, "max_position_embeddings", None) or FALLBACK_MAX_LENGTH
-        model_limit = min(self.tokenizer.model_max_length, max_positions)
-        requested = self.config.data.max_length
-        if requested is None:
-            return int(model_limit)
-        if requested > model_limit:
-            raise TrialError(f"data.max_length is {requested}, but the model takes at most {model_limit} tokens.")
-        return requested
 
     def _choose_layout(self) -> Layout:
         """Decide whether examples may be packed into shared rows, and which widths a batch may have."""
@@ -158,7 +82,9 @@ class Classification(Task):
 
     def _report_data_facts(self, facts: data.Facts) -> None:
         """Pass on the warnings about the data, and log how many rows were skipped if any could be."""
-        for message in facts.warnings:
+        shown_by_plan = all(source.is_planned for source in self._prepared.sources.values())
+        overlap_warnings = [] if shown_by_plan else facts.overlap_warnings
+        for message in [*facts.warnings, *overlap_warnings]:
             self.trial.warn(message)
         may_have_skipped = self.config.data.skip_invalid or any(facts.skipped.values())
         inherits_logs = bool(self.trial.context.resume.parent)  # from the trial that this one continues
@@ -166,7 +92,7 @@ class Classification(Task):
             self.trial.log({f"data/{split}_skipped": count for split, count in facts.skipped.items()}, step=0)
 
     def _load_pretrained(self) -> PreTrainedModel:
-        """Load the encoder under a new head, and list the head and any missing weights in its `new_parameter_names`."""
+        """Load the model. List the weights that it lacks as `missing_names`, and its head as `head_names`."""
         model, loading_info = self.source.model(
             AutoModelForSequenceClassification,
             self.architecture,
@@ -178,12 +104,34 @@ class Classification(Task):
         for name, *_shapes in loading_info["mismatched_keys"]:
             if name.startswith(encoder_prefix):
                 raise TrialError(f"model.overrides changes the shape of {name}. Set model.pretrained to false.")
-        model.new_parameter_names = {
-            name
-            for name, _ in model.named_parameters()
-            if name in loading_info["missing_keys"] or not name.startswith(encoder_prefix)
-        }
+        names = {name for name, _ in model.named_parameters()}
+        mismatched_names = {name for name, *_shapes in loading_info["mismatched_keys"]}
+        model.missing_names = names & {*loading_info["missing_keys"], *mismatched_names}
+        model.head_names = {name for name in names if not name.startswith(encoder_prefix)}
         return model
+
+    def _new_parameter_names(self, model: PreTrainedModel) -> set[str]:
+        """Return the names of the weights to draw. Raises TrialError if the model lacks some that should be trained."""
+        new_names: set[str] = model.missing_names | (set() if self._keeps_head_of_model else model.head_names)
+        if self._prepared.load_folder or self.trial.checkpoint:  # all weights are about to be replaced
+            return new_names
+        # A pooler only feeds the head, and models that were pretrained without one are common.
+        top_names = {name for name in model.missing_names if name in model.head_names or ".pooler." in name}
+        if self._keeps_head_of_model and top_names:
+            raise TrialError(
+                f"model.name has a trained head, but no {min(top_names)} that fits its config. "
+                "For a new head, set `model.head: new`."
+            )
+        encoder_names = model.missing_names - top_names
+        if encoder_names:
+            finding = f"model.name lacks {len(encoder_names):,} of the encoder's tensors, such as {min(encoder_names)}."
+            may_add_weights = any("drop" not in name for name in self.config.model.overrides)
+            if not may_add_weights:
+                raise TrialError(
+                    f"{finding} Check that its config goes with its weights, or set model.pretrained to false."
+                )
+            self.trial.warn(f"{finding} They are drawn at random, as model.overrides seems to add them.")
+        return new_names
 
     def _copy_of_pretrained(self) -> PreTrainedModel:
         """Return the trial's own copy of the pretrained model, which the worker loads only once unless sharded."""
@@ -195,10 +143,10 @@ class Classification(Task):
         return copy.deepcopy(base_models.base_model(self.trial, key, self._load_pretrained))
 
     def build_model(self) -> nn.Module:
-        """Return the pretrained encoder under a freshly drawn head, or else a model with random weights."""
+        """Return the pretrained model, with its head kept or freshly drawn, or else a model with random weights."""
         if self.config.model.pretrained:
             model = self._copy_of_pretrained()
-            _initialize_new_parameters(model)
+            _initialize_new_parameters(model, self._new_parameter_names(model))
         else:
             model = AutoModelForSequenceClassification.from_config(
                 self.architecture, trust_remote_code=self.config.model.trust_remote_code, dtype=torch.float32
@@ -235,6 +183,16 @@ class Classification(Task):
     def count(self, batch: Batch) -> int:
         return len(batch["labels"])
 
+    def describe(self) -> dict[str, object]:
+        return {
+            "task": self.kind,
+            "classes": self.classes,
+            "max_length": self.max_length,
+            "tokenizer": self._prepared.tokenizer_digest,
+            "behaviour": saved.behaviour_of(self.architecture.to_dict()),
+            "follows_saved": self._follows_saved,
+        }
+
     def evaluate(self, trainer: EvaluationContext) -> dict[str, float]:
         """Return the validation loss and the task's metrics. For single labels, also log the confusion matrix."""
         shortest_first = numpy.argsort(self.validation.lengths, kind="stable").tolist()
@@ -251,6 +209,7 @@ class Classification(Task):
             if self.trial.rank == 0 and len(self.classes) <= MAX_CLASSES_DRAWN:
                 self._log_confusion_matrix(confusion, trainer.step)
             metrics = scores.single_label_metrics(confusion)
+        metrics |= scores.baseline_metrics(self.kind, labels, predictions)
         return {"eval/loss": float(losses.mean()), **metrics}
 
     def _loss_and_predictions(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -266,26 +225,43 @@ class Classification(Task):
 
     def export(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
         """Write the model and its tokenizer as transformers saves them."""
-        shutil.copytree(self.tokenizer_folder, folder, dirs_exist_ok=True)
+        shutil.copytree(self._prepared.tokenizer_folder, folder, dirs_exist_ok=True)
         settings_path = folder / "tokenizer_config.json"
         settings = json.loads(settings_path.read_text(encoding="utf-8"))
         settings["model_max_length"] = self.max_length  # so that plain truncation=True cuts texts where training did
+        settings["padding_side"] = "right"  # as in training, since padding on the left would shift the positions
         settings_path.write_text(json.dumps(settings, indent=1))
         self.architecture.save_pretrained(folder)
         contiguous = {name: tensor.contiguous() for name, tensor in weights.items()}
         save_file(contiguous, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def _initialize_new_parameters(model: PreTrainedModel) -> None:
+def _follows_saved(resume_folder: Path | None) -> bool:
+    """Tell whether the trial takes its classes and its length from the model that it starts from.
+
+    It does, unless it resumes from a checkpoint that does not say so. That was trained with the data's own classes.
+    """
+    if resume_folder is None:
+        return True
+    described = starting_point.read_manifest(resume_folder).get("task") or {}
+    return bool(described.get("follows_saved"))
+
+
+def _initialize_new_parameters(model: PreTrainedModel, new_names: set[str]) -> None:
     """Draw the weights that are not pretrained again, so that they follow this trial's seed and not the cache's."""
     std = getattr(model.config, "initializer_range", DEFAULT_INITIALIZER_RANGE)
     for name, parameter in model.named_parameters():
-        if name not in model.new_parameter_names:
+        if name not in new_names:
             continue
         if parameter.ndim > 1:
             nn.init.normal_(parameter, std=std)
         elif name.endswith("bias"):
             nn.init.zeros_(parameter)
+
+
+def prepare_data(config: Config, trial: Trial) -> None:
+    """Fill the shared cache with a trial's tokenizer and data."""
+    Preparation(config, trial)
 
 
 def run(config: Config, trial: Trial) -> None:

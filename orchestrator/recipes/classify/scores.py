@@ -8,6 +8,7 @@ import numpy
 import torch
 from torch.nn import functional
 
+from orchestrator.recipes.classify import baseline
 from orchestrator.recipes.classify.config import TaskKind
 
 MAX_CELL_OPACITY = 0.7
@@ -83,6 +84,19 @@ def regression_metrics(labels: numpy.ndarray, predicted: numpy.ndarray) -> dict[
         "eval/spearman": float(numpy.corrcoef(rankdata(labels), rankdata(predicted))[0, 1]) if both_vary else 0.0,
         "eval/r2": float(1 - mean_squared_error / labels.var()) if labels_vary else 0.0,
     }
+
+
+def baseline_metrics(task: TaskKind, labels: numpy.ndarray, predicted: numpy.ndarray) -> dict[str, float]:
+    """Return how many predictions are distinct, and the scores of a constant: the commonest label or the mean."""
+    metrics = {baseline.VARIETY: float(len(numpy.unique(predicted, axis=0)))}
+    if task == "regression":
+        return metrics | {baseline.BASELINE_RMSE: float(labels.std())}
+    distinct_labels, counts = numpy.unique(labels, axis=0, return_counts=True)
+    metrics[baseline.BASELINE_ACCURACY] = float(counts.max() / len(labels))
+    if task == "multi_label":
+        always_commonest = numpy.broadcast_to(distinct_labels[counts.argmax()], labels.shape)
+        metrics[baseline.BASELINE_F1_MICRO] = multi_label_metrics(labels, always_commonest)["eval/f1_micro"]
+    return metrics
 
 
 def write_confusion_page(confusion: numpy.ndarray, classes: Sequence[str], step: int, path: Path) -> None:

@@ -1,0 +1,97 @@
+"""Chooses the rows of each split, so that no text is both trained on and scored. Nothing here imports torch."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy
+
+from orchestrator.data import copies
+from orchestrator.recipes.classify.config import Data
+from orchestrator.recipes.classify.refusal import Refusal
+
+
+class UsableRows(NamedTuple):
+    """The rows of one table that can be used."""
+
+    table_name: str
+    numbers: numpy.ndarray  # their places in the table, counted from 0 and in rising order
+    digests: numpy.ndarray  # of each one's text, or pair of texts
+
+
+class SplitRows(NamedTuple):
+    """The rows that make up one split."""
+
+    table: str  # "train" or "validation". Without a validation table, both splits come from the training table
+    numbers: numpy.ndarray  # in rising order
+
+
+class Splits(NamedTuple):
+    """The rows of both splits, and the warning about validation rows that were left out, if any were."""
+
+    rows: dict[str, SplitRows]
+    overlap_warnings: list[str]
+
+    def rows_of(self, table: str) -> numpy.ndarray:
+        """Return the numbers of a table's rows that are in either split, in rising order."""
+        return numpy.sort(numpy.concatenate([split.numbers for split in self.rows.values() if split.table == table]))
+
+
+def choose_rows(tables: Mapping[str, UsableRows], data: Data) -> Splits:
+    """Return each split's rows, sampled by `data.sample`. Raises TrialError if a split would be empty."""
+    generator = numpy.random.default_rng(data.split_seed)
+    train = tables["train"]
+    validation = tables.get("validation")
+    warnings: list[str] = []
+    if validation is None:
+        is_held_out = _hold_out(train, data.validation_fraction, generator)
+        whole = {
+            "train": SplitRows(table="train", numbers=train.numbers[~is_held_out]),
+            "validation": SplitRows(table="train", numbers=train.numbers[is_held_out]),
+        }
+    else:
+        is_trained_on = numpy.isin(validation.digests, train.digests)
+        warnings = copies.describe_overlap(int(is_trained_on.sum()), len(is_trained_on), validation.table_name)
+        whole = {
+            "train": SplitRows(table="train", numbers=train.numbers),
+            "validation": SplitRows(table="validation", numbers=validation.numbers[~is_trained_on]),
+        }
+    sampled = {name: _sample(rows, data.sample, generator) for name, rows in whole.items()}
+    return Splits(rows=sampled, overlap_warnings=warnings)
+
+
+def _sample(rows: SplitRows, share: float, generator: numpy.random.Generator) -> SplitRows:
+    """Return this share of the rows, drawn at random, and at least one."""
+    count = max(round(len(rows.numbers) * share), 1)
+    kept = generator.permutation(len(rows.numbers))[:count]
+    return SplitRows(table=rows.table, numbers=rows.numbers[numpy.sort(kept)])
+
+
+def _hold_out(rows: UsableRows, fraction: float, generator: numpy.random.Generator) -> numpy.ndarray:
+    """Return for each row whether it is held out for validation. The copies of a text form a group that stays together.
+
+    Groups are drawn at random until they make up the fraction. One that would exceed it is passed over, so that a text
+    with very many copies does not become most of the validation split.
+    """
+    _, group_of_row, group_sizes = numpy.unique(
+        copies.first_copies(rows.digests), return_inverse=True, return_counts=True
+    )
+    row_count = len(group_of_row)
+    rows_wanted = math.ceil(round(row_count * fraction, 6))  # so that float error does not round 7.0 up to 8
+    order = generator.permutation(len(group_sizes))
+    is_group_held_out = numpy.zeros(len(group_sizes), bool)
+    for group in order:
+        if group_sizes[group] <= rows_wanted:
+            is_group_held_out[group] = True
+            rows_wanted -= group_sizes[group]
+        if not rows_wanted:
+            break
+    if not is_group_held_out.any():  # every group is too large, so the smallest has to do
+        is_group_held_out[order[group_sizes[order].argmin()]] = True
+
+    if is_group_held_out.all():
+        message = f"data.validation_fraction leaves none of the {row_count:,} rows of {rows.table_name} to train on."
+        if len(group_sizes) == 1 and row_count > 1:
+            message += " All are copies of one text. Is data.text the right column?"
+        raise Refusal(message, key="data.validation_fraction")
+    return is_group_held_out[group_of_row]
