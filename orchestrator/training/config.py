@@ -180,13 +180,16 @@ class TrainingConfig(RecipeConfig):
         """Return a copy in which no pass takes more than `max_examples`, to retry a trial that ran out of memory.
 
         Unless the spec sets `train.reduce_gradients`, the copy also reduces a sharded model's gradients after every
-        pass, so that no worker keeps unsharded gradients.
+        pass, so that no worker keeps unsharded gradients. At one example it also recomputes activations, if the spec
+        leaves that open.
         """
-        changes = {
+        changes: dict[str, object] = {
             "micro_batch_size": min(self.train.pass_size(workers), max_examples),
             "eval_batch_size": min(self.train.eval_size(workers), max_examples),
             "reduce_gradients": self.train.reduce_gradients or "micro_batch",
         }
+        if max_examples == 1 and self.train.activation_checkpointing is None:
+            changes["activation_checkpointing"] = True
         return self.model_copy(update={"train": self.train.model_copy(update=changes)})
 
     def memory_keys(self) -> dict[str, object]:

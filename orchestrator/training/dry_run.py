@@ -53,6 +53,7 @@ class Outline:
     outputs: Callable[[nn.Module, Batch], torch.Tensor]  # as `Task.outputs`
     measure: Measure  # its first column is the loss
     autocast: bool = True
+    loss: Callable[[torch.Tensor, Batch], torch.Tensor] | None = None  # as `Task.loss`, if `measure` does not give it
 
 
 class _OutlineTask(Task):
@@ -72,6 +73,8 @@ class _OutlineTask(Task):
         return self.outline.outputs(model, batch)
 
     def loss(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        if self.outline.loss:
+            return self.outline.loss(outputs, batch)
         return self.outline.measure(outputs, batch)[:, 0].sum()
 
     def evaluate(self, trainer: EvaluationContext) -> dict[str, float]:
@@ -121,7 +124,7 @@ def _measure_on_fake_tensors(
             if options.duration != durations.ZERO:
                 optimizer = _optimizer_with_state(strategy, matrices)
                 optimizer_bytes = counter.current - weight_bytes
-                batch = outline.batch(options.pass_size(workers))
+                batch = outline.batch(_largest_pass(strategy, outline, workers))
                 _train_one_step(strategy, optimizer, batch, workers)
             if options.eval_every != "never":
                 model.eval()
@@ -140,6 +143,15 @@ def _build_strategy(
     peers = SimpleNamespace(gather=lambda value: [value])
     precision = config.precision(accelerator, has_bf16=True)
     return strategy_class(config.train.strategy)(config, task, model, cast(Trial, trial), cast(Peers, peers), precision)
+
+
+def _largest_pass(strategy: Strategy, outline: Outline, workers: int) -> int:
+    """Return the most examples in a training pass. Where the spec leaves recomputing open, it has those that fit."""
+    pass_size = strategy.options.pass_size(workers)
+    if strategy.options.activation_checkpointing is not None:
+        return pass_size
+    fitting = int(strategy.max_pass_tokens) // outline.batch(1)["input_ids"].numel()
+    return max(min(pass_size, fitting), 1)
 
 
 def _optimizer_with_state(strategy: Strategy, matrices: Collection[str]) -> torch.optim.Optimizer:

@@ -7,7 +7,8 @@ import torch
 
 # A batch has `input_ids` and `labels`. A padded one also has `attention_mask`. A packed one, in which examples share
 # rows, instead has `slots`, which says where each example's tokens lie, and `owners`, which says to which example each
-# token belongs, with -1 for padding. See `padding.Layout.arrange`.
+# token belongs, with -1 for padding. See `padding.Layout.arrange`. Values that the host must read during a pass are
+# NumPy arrays, which stay there.
 Batch = dict[str, torch.Tensor]
 # A measure takes a model's outputs and their batch, and returns one row of numbers for each example.
 Measure = Callable[[torch.Tensor, Batch], torch.Tensor]
@@ -44,8 +45,9 @@ def real_tokens(batch: Batch) -> int:
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
     """Return a batch on the device. A GPU copies it from pinned memory, so that the host need not wait."""
+    tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
     if device.type == "cuda":
         # Pinning keeps a tensor's strides, and one with gaps would be copied through a temporary that is not pinned.
-        pinned = {name: tensor.contiguous().pin_memory() for name, tensor in batch.items()}
-        return {name: tensor.to(device, non_blocking=True) for name, tensor in pinned.items()}
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+        pinned = {name: tensor.contiguous().pin_memory() for name, tensor in tensors.items()}
+        return batch | {name: tensor.to(device, non_blocking=True) for name, tensor in pinned.items()}
+    return batch | {name: tensor.to(device) for name, tensor in tensors.items()}

@@ -5,6 +5,7 @@ torch's own holds up to 14 bytes for each 16-bit logit, which for a small model 
 
 from collections.abc import Iterator
 
+import numpy
 import torch
 from torch.autograd.function import FunctionCtx
 
@@ -34,6 +35,14 @@ def token_losses(outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
     summed_losses = losses.view_as(labels).sum(1)
     label_counts = (labels != IGNORED).sum(1).float()
     return torch.stack([summed_losses, label_counts], dim=1)
+
+
+def scored_positions(labels: numpy.ndarray, fixed_shapes: bool) -> numpy.ndarray:
+    """Return the positions that need logits, as indices into the flattened labels.
+
+    With `fixed_shapes` those are all positions, since a varying number of them would compile again and again.
+    """
+    return numpy.arange(labels.size) if fixed_shapes else numpy.flatnonzero(labels != IGNORED)
 
 
 def perplexity(loss: float) -> float:

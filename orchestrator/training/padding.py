@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy
 
 from orchestrator.training.devices import Device
-from orchestrator.training.packing import batch_cost, cheapest_packing
+from orchestrator.training.packing import Packing, batch_cost, cheapest_packing
 from orchestrator.training.sections.train import Train
 
 if TYPE_CHECKING:
@@ -51,10 +51,12 @@ class Layout:
 
     Attributes:
         packs: Whether several examples may share a row.
+        one_row: Whether all examples of a pass then share one row, since attention does no work between them.
         widths: The only widths that a pass may have. If there are none, it may have any.
         pass_cost: What one more pass costs, in tokens. If that is infinite, a step has as few passes as possible.
         hidden_size: The model's width, by which attention is weighed against the rest of the work.
-        max_width: The most tokens that a packed row may hold.
+        max_width: The most tokens that each of several packed rows may hold.
+        max_tokens: The most tokens that a pass of several examples may have, with its padding.
     """
 
     packs: bool = False
@@ -62,6 +64,8 @@ class Layout:
     pass_cost: float = math.inf
     hidden_size: int = 1024
     max_width: int = 0
+    one_row: bool = False
+    max_tokens: float = math.inf
 
     @classmethod
     def choose(
@@ -111,8 +115,26 @@ class Layout:
             # That search counts only padded tokens. `_cost` also knows of packing and attention, so it decides.
             if self._cost(rank_0_lengths, cuts_by_length) < self._cost(rank_0_lengths, cuts):
                 cuts = cuts_by_length
+        cuts = self._with_cuts_for_memory(rank_0_lengths, cuts)
         # The cuts count rank 0's examples, each of which stands for one round of `workers` examples.
         return [longest_first[start * workers : stop * workers].tolist() for start, stop in itertools.pairwise(cuts)]
+
+    def _with_cuts_for_memory(self, lengths: numpy.ndarray, cuts: list[int]) -> list[int]:
+        """Return the cuts with further ones, so that no pass of several examples has more than `max_tokens`."""
+        if math.isinf(self.max_tokens):
+            return cuts
+        all_cuts = [0]
+        for end in range(1, len(lengths) + 1):
+            with_next_example = lengths[all_cuts[-1] : end + 1]
+            if end in cuts or self._tokens(with_next_example) > self.max_tokens:
+                all_cuts.append(end)
+        return all_cuts
+
+    def _tokens(self, lengths: numpy.ndarray) -> int:
+        """Return at least the number of tokens, with padding, in a pass of examples of these lengths."""
+        if self.packs and self.one_row:
+            return int(lengths.sum())
+        return len(lengths) * width_for(int(lengths.max()), self.widths)
 
     def _cost(self, lengths: numpy.ndarray, cuts: list[int]) -> float:
         """Return the work, in tokens, of these examples when `cuts`, from 0 to the end, bound the passes."""
@@ -122,6 +144,8 @@ class Layout:
         """Return the work, in tokens, for examples of these lengths in one padded or packed batch."""
         if not self.packs:
             return batch_cost(len(lengths), lengths.max(), self.hidden_size)
+        if self.one_row:
+            return sum(batch_cost(1, length, self.hidden_size) for length in lengths.tolist())
         packing = cheapest_packing(lengths, self.max_width, self.hidden_size)
         return batch_cost(packing.rows, packing.width, self.hidden_size)
 
@@ -139,9 +163,12 @@ class Layout:
         if not self.packs:
             return None
         lengths = real.sum(1)
-        packing = cheapest_packing(lengths, self.max_width, self.hidden_size)
-        if packing.rows == len(lengths):
-            return None
+        if self.one_row:
+            packing = Packing(starts=(lengths.cumsum() - lengths).tolist(), rows=1, width=int(lengths.sum()))
+        else:
+            packing = cheapest_packing(lengths, self.max_width, self.hidden_size)
+            if packing.rows == len(lengths):
+                return None
         size = packing.rows * packing.width
         offsets_in_example = real.cumsum(1) - 1
         slots = numpy.where(real, numpy.asarray(packing.starts)[:, None] + offsets_in_example, size)

@@ -1,6 +1,6 @@
 """Builds the state of a training run: the model, the optimizer and all else that a checkpoint saves and restores."""
 
-from dataclasses import dataclass
+import dataclasses
 
 import torch
 
@@ -15,7 +15,7 @@ from orchestrator.trial.randomness import derived_seed, seed_everything
 from orchestrator.trial.trial import Trial
 
 
-@dataclass
+@dataclasses.dataclass
 class Position:
     """How far training has come. The position in the data follows from the step. Checkpoints hold these fields."""
 
@@ -31,6 +31,7 @@ class TrainingState:
 
     Attributes:
         options: The keys under `train`.
+        tensor_names: The names of all tensors in the whole model.
         parameter_count: The number of parameters in the whole model.
         parameters: The parameters that this worker updates, by their names in the unsplit model.
         initial_param_groups: Copies of the optimizer's groups as they were built, to tell what it has changed since.
@@ -50,7 +51,12 @@ class TrainingState:
 
         seed_everything(trial.seed)  # loading data and code may have drawn numbers, which must not change the model
         self.model = task.build_model()
+        if task.layout:
+            from orchestrator.training import attention  # `gpt` has no layout, and does without transformers' models
+
+            attention.install(self.model)
         # All this needs the whole model, which the strategy is about to divide.
+        self.tensor_names = set(self.model.state_dict())
         self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
         self.flops_per_token = task.flops_per_token(self.parameter_count)
         block_matrices = optimizers.block_matrices(self.model, task.blocks(self.model))
@@ -58,6 +64,8 @@ class TrainingState:
             optimizers.check_groups(self.model, config.optimizer)
 
         self.strategy = strategy_class(self.options.strategy)(config, task, self.model, trial, self.peers, precision)
+        if task.layout and self.options.activation_checkpointing is None:  # more passes cost less than recomputing
+            task.layout = dataclasses.replace(task.layout, max_tokens=self.strategy.max_pass_tokens)
         seed_everything(derived_seed(trial.seed, trial.rank))  # each rank has its own dropout
         self.parameters = self.strategy.trainable_parameters()
         self.optimizer = optimizers.build_optimizer(

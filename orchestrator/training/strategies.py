@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from orchestrator.training import devices, durations
+from orchestrator.training import activation_memory, devices, durations
 from orchestrator.training.batches import StepData
 from orchestrator.training.config import TrainingConfig
 from orchestrator.training.examples import Batch, Measure, to_device
@@ -32,6 +33,7 @@ class Strategy:
         data_rank: This worker's index among those that split a batch between them.
         data_workers: How many workers split a batch between them.
         wrapped_model: What a training pass calls: the model itself, or its DDP wrapper.
+        max_pass_tokens: The most tokens in a pass that keeps its activations. A larger pass recomputes them.
         can_free_gradients: Whether it keeps unsharded gradients between passes although the spec does not ask for that.
             A retry after running out of memory could then do without them.
     """
@@ -52,17 +54,42 @@ class Strategy:
         self.data_workers = trial.world_size
         self.wrapped_model = model
         self.can_free_gradients = False
+        self.max_pass_tokens = self._choose_max_pass_tokens()
+        self._recomputes = False  # in the present pass
         self._prepare_blocks()
         self._distribute()
 
+    def _choose_max_pass_tokens(self) -> float:
+        """Follow `train.activation_checkpointing`, or else estimate what fits on the smallest of the devices."""
+        if self.options.activation_checkpointing is not None:
+            return 0 if self.options.activation_checkpointing else math.inf
+        shards = self.data_workers if self.options.sharded else 1
+        model_bytes = activation_memory.model_bytes(self.model, self.config.optimizer.moments) / shards
+        free_bytes = min(self.peers.gather(self.device_kind.memory())) - model_bytes
+        has_16_bit_weights = next(self.model.parameters()).dtype in AUTOCAST_DTYPES.values()
+        value_bytes = 2 if has_16_bit_weights or self.precision in AUTOCAST_DTYPES else 4
+        token_bytes = activation_memory.bytes_per_token(self.task.blocks(self.model), value_bytes)
+        return activation_memory.tokens_that_fit(free_bytes, token_bytes)
+
     def _prepare_blocks(self) -> None:
-        """Turn on activation checkpointing and compilation in each block, if the spec asks for them."""
+        """Turn on activation checkpointing and compilation in each block, where they may be needed."""
         for block in self.task.blocks(self.model):
-            if self.options.activation_checkpointing:
-                block.forward = functools.partial(_checkpointed_forward, self.device_kind, block, block.forward)
+            if math.isfinite(self.max_pass_tokens):
+                block.forward = functools.partial(self._block_forward, block, block.forward)
             if self.options.compile:
                 # All blocks then share one graph, which later trials on this worker find already compiled.
                 block.compile(**self.device_kind.prepare_compiler())
+
+    def _block_forward(
+        self, block: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
+        """Call a block's `forward`, so that its activations are recomputed in the backward pass if need be."""
+        if not (self._recomputes and block.training and torch.is_grad_enabled()):
+            return forward(*args, **kwargs)
+        seed = self.device_kind.reseed()
+        if seed is not None:  # torch cannot restore this device's generator, so a seed makes dropout repeat
+            forward = functools.partial(_seeded_forward, self.device_kind, seed, forward)
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
     def _distribute(self) -> None:
         """Put this worker's part of the model on its device, and connect it to the other workers' parts."""
@@ -106,6 +133,7 @@ class Strategy:
         for index, host_batch in enumerate(data.batches):
             batch = to_device(host_batch, self.device)
             weight = 1 / loss_terms if index < data.real_batches else 0.0  # a filler batch adds no gradient
+            self._recomputes = batch["input_ids"].numel() > self.max_pass_tokens
             self.device_kind.reseed()
             with self._gradient_sync(is_last_pass=index == len(data.batches) - 1):
                 with self.autocast():
@@ -175,18 +203,6 @@ def is_on_meta_device(module: nn.Module) -> bool:
 def unsharded(tensor: torch.Tensor) -> torch.Tensor:
     """Return the whole of a tensor. For a sharded one that is a collective call, which every rank must make."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def _checkpointed_forward(
-    device_kind: devices.Device, block: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object
-) -> object:
-    """Call a block's `forward` so that, in training, its activations are recomputed in the backward pass."""
-    if not (block.training and torch.is_grad_enabled()):
-        return forward(*args, **kwargs)
-    seed = device_kind.reseed()
-    if seed is not None:  # torch cannot restore this device's generator, so a seed makes dropout repeat
-        forward = functools.partial(_seeded_forward, device_kind, seed, forward)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 def _seeded_forward(

@@ -11,7 +11,7 @@ from torch import nn
 from orchestrator.core.errors import TrialError
 from orchestrator.training.examples import Batch, Examples
 from orchestrator.training.layers import Layered
-from orchestrator.training.losses import IGNORED, cross_entropy
+from orchestrator.training.losses import IGNORED, cross_entropy, token_losses
 from orchestrator.training.optimizers import Multipliers
 from orchestrator.training.padding import Layout
 from orchestrator.training.protocols import EvaluationContext
@@ -58,7 +58,7 @@ class Task(ABC):
 
     @abstractmethod
     def outputs(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        """Run the model, or its wrapper, on a batch. Return the logits, aligned with the batch's labels."""
+        """Run the model, or its wrapper, on a batch. Return what `loss` and the measures take, such as logits."""
 
     def lengths(self, global_batch: Sequence[int], epoch: int) -> Sequence[int]:
         """Return the length of each example whose index is in `global_batch`. Only a task with a `layout` is asked."""
@@ -86,6 +86,10 @@ class Task(ABC):
     def saved_names(self, model: nn.Module) -> Callable[[str], bool]:
         """Return a function that tells, by a tensor's name, whether a checkpoint holds that tensor."""
         return lambda name: True
+
+    def may_start_without(self, name: str) -> bool:
+        """Tell whether the saved tensor of this name may keep its initial value where a checkpoint lacks it."""
+        return False
 
     def describe(self) -> dict[str, object]:
         """Return what a checkpoint must record beside its tensors and the spec's keys, such as the order of classes."""
@@ -116,11 +120,17 @@ class LanguageTask(Task):
 
     Attributes:
         context: The most tokens that the model takes at once.
+        start_of_text: The tokens that the model expects before a document.
         end_of_text: The token that ends a document, if the tokenizer has one.
     """
 
     context: int
+    start_of_text: Sequence[int] = ()
     end_of_text: int | None
+
+    def example_losses(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Return a row for each example, with its summed loss and its number of labels. This is a Measure."""
+        return token_losses(outputs, batch)
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:

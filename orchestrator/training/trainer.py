@@ -75,7 +75,8 @@ def _could_need_less_memory(config: TrainingConfig, trainer: "Trainer | None", m
     if trainer is None:
         # Memory ran out before training, where only a pipeline runs a micro-batch: it times its layers on one.
         return config.train.strategy == "pipeline" and micro_batch_size > 1
-    return micro_batch_size > 1 or trainer.strategy.can_free_gradients
+    may_recompute_more = config.train.activation_checkpointing is None
+    return micro_batch_size > 1 or trainer.strategy.can_free_gradients or may_recompute_more
 
 
 class Trainer(TrainingState):

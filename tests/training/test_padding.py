@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 from types import SimpleNamespace
@@ -10,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.recipes.chat import forward
-from orchestrator.recipes.chat.examples import Conversations
+from orchestrator.recipes.chat.examples import Conversations, loss_weights
 from orchestrator.recipes.chat.templates import Encoded
 from orchestrator.recipes.classify import data, packing
-from orchestrator.training import padding, pretrained
+from orchestrator.training import attention, head_loss, padding, pretrained
 from orchestrator.training.examples import real_tokens
 from orchestrator.training.padding import Layout
 from tests.support import samples
@@ -26,10 +27,10 @@ SIZES |= {"intermediate_size": 32, "max_position_embeddings": 34, "bos_token_id"
 lengths = st.lists(st.integers(1, 60), min_size=1, max_size=40)
 
 
-def tiny(kind, model_type, attention, **more):
+def tiny(kind, model_type, kernel, **more):
     torch.manual_seed(0)
     shape = transformers.AutoConfig.for_model(model_type, **SIZES, **more, initializer_range=0.1)
-    return kind.from_config(shape, attn_implementation=attention).eval()
+    return kind.from_config(shape, attn_implementation=kernel).eval()
 
 
 def differences(model, losses_of):
@@ -43,35 +44,43 @@ def differences(model, losses_of):
 
 
 def chat_difference(model):
+    """Compares transformers' own attention and logits on padded rows with ours on one packed row."""
     generator = numpy.random.default_rng(0)
     examples = [Encoded(generator.integers(40, size=n).tolist(), [at >= n / 3 for at in range(n)]) for n in LENGTHS]
     template = SimpleNamespace(tokenizer=SimpleNamespace(pad_token_id=1, unk_token_id=0, mask_token_id=None))
 
     def losses(layout):
+        layout = dataclasses.replace(layout, one_row=True)
         batch = Conversations(None, template, layout).collate(examples, seeds=range(len(examples)))
-        assert (len(batch["input_ids"]) < len(examples)) == layout.packs and real_tokens(batch) == sum(LENGTHS)
-        totals, counts = forward.example_losses(forward.Forward(model, 5)(model, batch), batch).unbind(1)
-        return totals / counts.clamp(min=1)
+        assert (len(batch["input_ids"]) == 1) == layout.packs and real_tokens(batch) == sum(LENGTHS)
+        if layout.packs:
+            assert attention.install(model)
+        in_chunks = layout.packs and not forward.changes_its_logits(model.config)
+        run = forward.Forward(model, 5, head_gives_logits=in_chunks)
+        with torch.no_grad():
+            totals, counts = forward.example_losses(run(model, batch), batch).unbind(1)
+        summed = run(model, batch | {"weights": loss_weights(batch, by_sample=True)})
+        return torch.cat([totals / counts.clamp(min=1), summed[None] / len(examples)])
 
     return differences(model, losses)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("model_type", sorted(forward.SEPARABLE))
-def test_packed_conversations_give_the_padded_losses_and_gradients(model_type, attention):
+def test_packed_conversations_give_the_padded_losses_and_gradients(model_type, monkeypatch):
+    monkeypatch.setattr(head_loss, "LOSS_CHUNK", 40 * 7)
     more = {"num_key_value_heads": 1, "head_dim": 16, "sliding_window": 5}
-    attention = "eager" if model_type == "gemma2" else attention  # it has no other
-    assert chat_difference(tiny(transformers.AutoModelForCausalLM, model_type, attention, **more)) < 1e-5
+    assert chat_difference(tiny(transformers.AutoModelForCausalLM, model_type, "sdpa", **more)) < 1e-5
 
 
 def test_a_model_that_cannot_part_examples_would_show():
-    assert chat_difference(tiny(transformers.AutoModelForCausalLM, "bloom", "eager")) > 1e-2
+    model = tiny(transformers.AutoModelForCausalLM, "lfm2", "sdpa", num_key_value_heads=1, full_attn_idxs=[1])
+    assert chat_difference(model) > 1e-2
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("kernel", ["sdpa", "eager"])
 @pytest.mark.parametrize("model_type", sorted(packing.SEPARABLE))
-def test_packed_texts_give_the_padded_losses_and_gradients(model_type, attention):
-    model = tiny(transformers.AutoModelForSequenceClassification, model_type, attention)
+def test_packed_texts_give_the_padded_losses_and_gradients(model_type, kernel):
+    model = tiny(transformers.AutoModelForSequenceClassification, model_type, kernel)
     generator, examples = numpy.random.default_rng(0), object.__new__(data.Labelled)
     examples.tokens, examples.segments = generator.integers([[12], [2]], size=(2, sum(LENGTHS)))  # with pad tokens
     examples.ends, examples.lengths, examples.pad = numpy.cumsum([0, *LENGTHS]), numpy.array(LENGTHS), 1

@@ -12,9 +12,8 @@ import pyarrow.parquet
 from transformers import PreTrainedTokenizerBase
 
 from orchestrator.recipes.chat.scores import Scores
+from orchestrator.recipes.chat.templates import Encoded
 from orchestrator.recipes.chat.turns import Record
-from orchestrator.training.examples import Batch
-from orchestrator.training.losses import IGNORED
 from orchestrator.trial.trial import Trial
 
 BEST_AND_WORST_ROWS = 10
@@ -54,25 +53,19 @@ def log_predictions(trial: Trial, step: int, rows: list[Row], higher_is_better: 
     _log_csv(trial, f"worst-step-{step}.csv", worst_first[:BEST_AND_WORST_ROWS])
 
 
-def log_first_batch(trial: Trial, batches: Sequence[Batch], tokenizer: PreTrainedTokenizerBase) -> None:
-    """Log what the model reads and what it learns of each example, so that a wrong template shows at a glance.
-
-    The batches must not be packed.
-    """
+def log_first_batch(trial: Trial, examples: Sequence[Encoded], tokenizer: PreTrainedTokenizerBase) -> None:
+    """Log what the model reads and what it learns of each example, so that a wrong template shows at a glance."""
     rows: list[Row] = []
-    for batch in batches:
-        for padded, positions, labels in zip(batch["input_ids"], batch["position_ids"], batch["labels"], strict=True):
-            length = int(positions[-1]) + 1  # the padding is on the left
-            tokens = padded[-length:].tolist()
-            learned = labels[labels != IGNORED].tolist()
-            rows.append(
-                {
-                    "text": tokenizer.decode(tokens),
-                    "learned": tokenizer.decode(learned),
-                    "tokens": len(tokens),
-                    "labels": len(learned),
-                }
-            )
+    for example in examples:
+        learned = list(itertools.compress(example.tokens[1:], example.labelled[1:]))  # nothing predicts the first
+        rows.append(
+            {
+                "text": tokenizer.decode(example.tokens),
+                "learned": tokenizer.decode(learned),
+                "tokens": len(example.tokens),
+                "labels": len(learned),
+            }
+        )
     _log_csv(trial, "first-batch.csv", rows)
 
 

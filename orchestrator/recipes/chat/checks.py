@@ -5,9 +5,11 @@ import importlib.util
 import os
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
+from orchestrator.core.errors import TrialError
 from orchestrator.core.findings import Finding, Level
-from orchestrator.recipes.chat import rubrics
+from orchestrator.recipes.chat import rubrics, saved_settings
 from orchestrator.recipes.chat.local_data import DataSummary
 from orchestrator.recipes.chat.sections import Data, Evaluation, Generation, Judge, Lora, Model, Train
 
@@ -27,6 +29,26 @@ def _error(key: str, message: str) -> Finding:
 
 def _warning(key: str, message: str) -> Finding:
     return Finding(key=key, message=message, level=Level.WARNING)
+
+
+def check_saved_weights(model: Model, lora: Lora, train: Train) -> Iterator[Finding]:
+    """Yield an error if a key contradicts the weights to start from, where those are on this machine."""
+    names_an_adapter = saved_settings.is_adapter(model.name)
+    if model.base and os.path.isdir(model.name) and not names_an_adapter:
+        yield _error("model.base", f"model.base is set, but {model.name} holds no adapter. Leave it out.")
+    try:
+        loaded_folder = train.load.folder()
+    except TrialError:  # the check of `train.load` tells of that
+        return
+    folder = loaded_folder or (Path(model.name) if names_an_adapter else None)
+    if folder is None:
+        return
+    try:
+        saved_settings.adopt(lora, saved_settings.read_adapter(folder), folder, model.name)
+    except saved_settings.Conflict as conflict:
+        yield _error(conflict.key, str(conflict))
+    except TrialError as error:
+        yield _error("train.load.path" if loaded_folder else "model.name", str(error))
 
 
 def check_strategy(train: Train) -> Iterator[Finding]:
@@ -96,17 +118,11 @@ def warn_of_doubtful_training(model: Model, lora: Lora, data: Data, train: Train
             "data.train_on_validation", "data.train_on_validation makes the scores look better than they are."
         )
     adds_tokens = data.add_marker_tokens and data.template != "model"
-    if adds_tokens and train.has_steps and _embeddings_are_frozen(model, lora):
-        advice = "Add them to lora.unfreeze" if lora.enabled else "Take them out of model.freeze"
+    if adds_tokens and train.has_steps and not lora.enabled and _matches_embeddings(model.freeze):
         yield _warning(
-            "data.add_marker_tokens", f"The marker tokens are not learned while the embeddings are frozen. {advice}."
+            "data.add_marker_tokens",
+            "The marker tokens are not learned while the embeddings are frozen. Take them out of model.freeze.",
         )
-
-
-def _embeddings_are_frozen(model: Model, lora: Lora) -> bool:
-    if lora.enabled:
-        return not _matches_embeddings(lora.unfreeze)
-    return _matches_embeddings(model.freeze)
 
 
 def _matches_embeddings(substrings: Iterable[str]) -> bool:

@@ -3,12 +3,13 @@
 import functools
 import importlib.util
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Self
 
 from orchestrator.core.config import section
 from orchestrator.core.findings import Finding
 from orchestrator.core.recipe_config import HubName
-from orchestrator.recipes.chat import checks, local_data
+from orchestrator.recipes.chat import checks, local_data, saved_settings
 from orchestrator.recipes.chat.sections import (
     MARKER_KEYS,
     Augment,
@@ -22,6 +23,7 @@ from orchestrator.recipes.chat.sections import (
 )
 from orchestrator.training.config import TrainingConfig
 from orchestrator.training.sections.model import is_hub_name
+from orchestrator.training.sections.train import Load
 
 # The keys that act only on examples with earlier turns or a system text.
 MULTI_TURN_KEYS = {
@@ -63,6 +65,10 @@ class Config(TrainingConfig):
         has_16_bit_base = self.model.dtype in ("float16", "bfloat16")
         trains_only_adapters = self.lora.enabled and not self.lora.unfreeze
         return trains_only_adapters or not has_16_bit_base
+
+    def loading(self, folder: Path) -> Self:
+        """Return a copy that starts from the weights in this folder."""
+        return self.model_copy(update={"train": self.train.model_copy(update={"load": Load(path=str(folder))})})
 
     def reset_inactive_multi_turn_keys(self) -> tuple[Self, list[str]]:
         """Return a copy in which the inactive multi-turn keys have their defaults, and the keys that this changed.
@@ -127,6 +133,7 @@ class Config(TrainingConfig):
         yield from super().check(workers, accelerator)
         data_summary = local_data.summarize(self.data)
         yield from data_summary.findings
+        yield from checks.check_saved_weights(self.model, self.lora, self.train)
         yield from checks.check_strategy(self.train)
         yield from checks.check_data_layout(self.data, self.evaluation)
         yield from checks.check_quantization(self.model, self.lora, self.train, accelerator)
@@ -159,3 +166,6 @@ class Config(TrainingConfig):
         yield from super().hub_names()
         if is_hub_name(self.model.name):
             yield HubName(key="model.name", kind="model", name=self.model.name, revision=self.model.revision)
+        if self.model.base and is_hub_name(self.model.base):
+            revision = saved_settings.base_revision(self.model.name, self.model.base)
+            yield HubName(key="model.base", kind="model", name=self.model.base, revision=revision)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from array import array
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,11 +10,14 @@ from dataclasses import dataclass, field
 import numpy
 
 from orchestrator.core.findings import Finding, Level
+from orchestrator.data import copies
 from orchestrator.data.cells import display_text, fold, is_blank
 from orchestrator.data.faults import Faults, Invalid, Place, TableError
+from orchestrator.data.row_marks import BAD_ANSWER, SPLIT, RowMarks
 from orchestrator.data.tables import Cells, Table
 from orchestrator.recipes.chat import advice, layouts, trees
 from orchestrator.recipes.chat.columns import ColumnSelection, wanted_columns
+from orchestrator.recipes.chat.overlap import TurnDigests, turn_digest
 from orchestrator.recipes.chat.sections import Data
 from orchestrator.recipes.chat.turns import Record, Turn
 
@@ -28,6 +32,7 @@ class Reading:
         name: The table's name, for messages.
         parents: For each row, the number of its parent's row, or `trees.NO_PARENT`.
         usable: For each row, whether it and all its ancestors can be used.
+        turn_digests: The digests by which copies are found, once the rows have been read.
         columns: The table's columns, without those whose name is empty or occurs twice.
         skipped: The number of rows that were left out.
     """
@@ -36,6 +41,7 @@ class Reading:
     split: str
     parents: numpy.ndarray = field(default_factory=lambda: numpy.zeros(0, int))
     usable: numpy.ndarray = field(default_factory=lambda: numpy.zeros(0, bool))
+    turn_digests: TurnDigests = field(init=False)
     columns: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     skipped: int = 0
@@ -86,37 +92,44 @@ def _read_rows(
     """Go through the rows, fill in the reading's `parents` and `usable`, and warn of columns that go unused."""
     used_columns = [*selection.required, *selection.optional]
     other_columns = [name for name in reading.columns if name not in used_columns]
-    folded_used = set(map(fold, used_columns))
+    settled = set(map(fold, [*used_columns, *data.ignore_columns]))
+    unsettled_columns = [name for name in other_columns if fold(name) not in settled]
+    marks = RowMarks(unsettled_columns if reading.split == "train" else [], [SPLIT, BAD_ANSWER])
     # These unused columns look as if training should use them. They get a warning if any row fills them.
-    suspect_columns = [
-        name for name in other_columns if fold(name) not in folded_used and advice.may_affect_training(name)
-    ]
+    suspect_columns = list(filter(advice.may_affect_training, unsettled_columns))
     filled_suspects: list[str] = []
     parent_column = data.parent_id if data.parent_id in used_columns else None
-    has_turns = bytearray()  # a flag for each row
+    may_be_scored = reading.split == "validation" or not data.validation
+    shown_columns = reading.columns if may_be_scored else []  # in the table of predictions
+    turn_digests = array(copies.DIGEST_TYPE)
+    turn_starts = array("q", [0])  # for each row, and then for the end
     with contextlib.closing(trees.ParentLinks(data, faults)) as links:
         for place, cells in table.rows(selection.required, [*selection.optional, *other_columns], faults):
             for name in suspect_columns:
                 if name not in filled_suspects and not is_blank(cells.get(name)):
                     filled_suspects.append(name)
+            marks.see(place, cells)
             used_cells = {name: cells.get(name) for name in used_columns}
             turns = _usable_turns(used_cells, place, data, faults)
-            has_turns.append(bool(turns))
+            turn_digests.extend(map(turn_digest, turns))
+            turn_starts.append(len(turn_digests))
             if on_record:
-                shown_cells = {name: display_text(cells.get(name)) for name in reading.columns}
+                shown_cells = {name: display_text(cells.get(name)) for name in shown_columns}
                 on_record(Record(place=place, turns=turns, cells=shown_cells))
             if parent_column:
                 links.add(place, used_cells[data.id], used_cells[parent_column])
-        unusable = ~numpy.frombuffer(has_turns, bool)
-        if has_turns and parent_column:
+        unusable = numpy.diff(turn_starts) == 0
+        if len(unusable) and parent_column:
             forest = links.resolve(unusable)
         else:
-            forest = trees.Forest(parents=numpy.full(len(has_turns), trees.NO_PARENT), unusable=unusable)
+            forest = trees.Forest(parents=numpy.full(len(unusable), trees.NO_PARENT), unusable=unusable)
     reading.parents = forest.parents
     reading.usable = ~forest.unusable
+    reading.turn_digests = TurnDigests(numpy.asarray(turn_digests), numpy.asarray(turn_starts), forest.parents)
     if forest.error:
         reading.add_finding(forest.error)
-    if filled_suspects:
+    reading.findings += [Finding(key="data.ignore_columns", message=text) for text in marks.refusals()]
+    if filled_suspects and not reading.has_failed:
         listed = ", ".join(map(advice.describe_unused, filled_suspects))
         reading.add_finding(f"{table.name} has columns that training does not use: {listed}.", Level.WARNING)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from orchestrator.recipes.chat.judge import Client
 
 MAX_EXPLANATION_CHARACTERS = 500
+MAX_FAILED_SHARE = 0.5  # of the calls to a judge
 
 
 class Validation:
@@ -31,14 +32,14 @@ class Validation:
         self.records = [examples.prepared.text.example(index) for index in range(len(examples))]
         self.references = [examples.template.reference(record.turns[0].system, record.turns) for record in self.records]
         self.generates = config.evaluation.metric != "perplexity"
-        self.max_prompt_tokens = config.data.max_length
+        self.max_prompt_tokens: int | None = None
         if self.generates and max_positions:
             new_tokens = config.generation.max_new_tokens
             if new_tokens >= max_positions:
                 raise TrialError(
                     f"generation.max_new_tokens is {new_tokens}, but the model takes {max_positions} tokens in all."
                 )
-            self.max_prompt_tokens = min(self.max_prompt_tokens, max_positions - new_tokens)
+            self.max_prompt_tokens = max_positions - new_tokens
         if config.uses_judge:
             errors = list(rubrics.check_against_data(config.evaluation.judge, len(examples), examples.prepared.columns))
             if errors:
@@ -50,8 +51,8 @@ class Validation:
         template = self.examples.template
         prompts: list[list[int]] = []
         for record in self.records:
-            tokens = template.prompt(record.turns[0].system, record.turns)
-            prompts.append(tokens[-self.max_prompt_tokens :] or [template.tokenizer.eos_token_id])
+            tokens = template.prompt(record.turns[0].system, record.turns, self.max_prompt_tokens)
+            prompts.append(tokens or [template.tokenizer.eos_token_id])
         return prompts
 
     def run(self, trainer: EvaluationContext) -> dict[str, float]:
@@ -104,11 +105,13 @@ class Validation:
 
 
 def _report_failed_judge_calls(metric_scores: scores.Scores, trial: Trial) -> None:
-    """Raise TrialError if every call to the judge failed, and warn if some did."""
+    """Raise TrialError if too many calls to the judge failed for its mean to be compared, and warn if a few did."""
     failed = metric_scores.metrics.get("eval/judge_failed")
     if not failed:
         return
-    if failed == len(metric_scores.per_example):
-        first_reason = metric_scores.explanations[0][:MAX_EXPLANATION_CHARACTERS]
-        raise TrialError(f"All {failed} calls to the judge failed. The first: {first_reason}")
+    calls = len(metric_scores.per_example)
+    if failed > MAX_FAILED_SHARE * calls:
+        first_reason = metric_scores.explanations[metric_scores.per_example.index(None)][:MAX_EXPLANATION_CHARACTERS]
+        count = f"All {failed}" if failed == calls else f"{failed} of {calls}"
+        raise TrialError(f"{count} calls to the judge failed. The first: {first_reason}")
     trial.warn("Some calls to the judge failed, and are left out of its mean. See eval/judge_failed.")

@@ -1,6 +1,7 @@
 """Collates encoded examples into batches, and applies the augmentations of training."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,9 +13,9 @@ from orchestrator.data.faults import Invalid
 from orchestrator.recipes.chat.prepared import Prepared
 from orchestrator.recipes.chat.sections import Augment
 from orchestrator.recipes.chat.templates import Encoded, Template
-from orchestrator.recipes.chat.turns import group_exchanges, options_of
-from orchestrator.training.examples import Batch
-from orchestrator.training.losses import IGNORED
+from orchestrator.recipes.chat.turns import Turn, group_exchanges, options_of
+from orchestrator.training.examples import Batch, by_example
+from orchestrator.training.losses import IGNORED, scored_positions
 from orchestrator.training.padding import Layout, width_for
 
 # Each augmentation has its own random stream, so that turning one on does not change another.
@@ -30,7 +31,9 @@ class Conversations:
     Besides the model's inputs, a batch has:
         labels: At each position the next token, or IGNORED.
         scored: The positions that need logits, as indices into the flattened batch.
-        noise: With NEFTune, each example's seed, its start in the flattened batch, and its length.
+        weights: In training, the weight of each of those positions' losses.
+        offsets, lengths: If it is packed, the offsets between its examples, and on the host their lengths.
+        noise: With NEFTune, on the host, each example's seed, its start in the flattened batch, and its length.
     """
 
     def __init__(self, prepared: Prepared, template: Template, layout: Layout, fixed_shapes: bool = False) -> None:
@@ -82,20 +85,28 @@ class Conversations:
             "position_ids": (is_real.cumsum(1) - 1).clip(0),
         }
 
-        # Packed rows have no attention mask: transformers then lets no token attend across a place where the
-        # positions start again. Masked tokens need an attention mask, so they rule packing out.
-        fills = {"input_ids": self.pad_token, "labels": IGNORED}
-        packed = None if token_masks else self.layout.arrange(padded, is_real, fills)
+        # Masked tokens need an attention mask, so they rule packing out.
+        packed = None if token_masks else self.layout.arrange(padded, is_real, fills={})
         arrays = packed or {**padded, "attention_mask": is_real & ~is_masked}
-        if self.fixed_shapes:  # a varying number of scored positions would compile again and again
-            arrays["scored"] = numpy.arange(arrays["labels"].size)
-        else:
-            arrays["scored"] = numpy.flatnonzero(arrays["labels"] != IGNORED)
+        arrays["scored"] = scored_positions(arrays["labels"], self.fixed_shapes)
+        on_host = {}
+        if packed:
+            arrays["offsets"] = numpy.concatenate([[0], lengths.cumsum()])
+            on_host["lengths"] = lengths
         if seeds:
-            # `slots` holds each token's index in the flattened packed rows. Examples end in its last column.
-            flat_ends = packed["slots"][:, -1] + 1 if packed else width * numpy.arange(1, len(examples) + 1)
-            arrays["noise"] = numpy.stack([seeds, flat_ends - lengths, lengths], axis=1)
-        return {name: torch.from_numpy(array.astype("int64")) for name, array in arrays.items()}
+            flat_ends = lengths.cumsum() if packed else width * numpy.arange(1, len(examples) + 1)
+            on_host["noise"] = numpy.stack([seeds, flat_ends - lengths, lengths], axis=1)
+        return {name: torch.from_numpy(array.astype("int64")) for name, array in arrays.items()} | on_host
+
+
+def loss_weights(batch: Batch, by_sample: bool) -> torch.Tensor:
+    """Return the weight of each scored position's loss: 1, or `by_sample` one over its example's number of labels."""
+    if not by_sample:
+        return torch.ones(len(batch["scored"]))
+    labels = batch["labels"]
+    label_counts = by_example(labels != IGNORED, batch).sum(1).clamp(min=1)
+    owners = batch["owners"] if "owners" in batch else torch.arange(len(labels))[:, None].expand_as(labels)
+    return 1 / label_counts[owners.flatten()[batch["scored"]]]
 
 
 class Augmenter:
@@ -116,32 +127,46 @@ class Augmenter:
     def _generator(self, stream: int, epoch: int, index: int) -> numpy.random.Generator:
         return numpy.random.default_rng([self.seed, epoch, index, stream])
 
-    def example(self, epoch: int, index: int) -> Encoded:
-        """Return an example with `augment.skip_parent` and `augment.random_parent` applied.
+    def example(self, epoch: int, index: int, max_length: int | None = None) -> Encoded:
+        """Return an augmented example, with at most `max_length` tokens if that is given.
+
+        If the template refuses the augmented conversation, the example keeps its own turns.
+        """
+        prepared = self.examples.prepared
+        changes_turns = self.options.skip_parent or self.options.random_parent
+        if not changes_turns and max_length is None:
+            return prepared[index]
+        turns = prepared.text.example(index).turns
+        encode = functools.partial(
+            self.examples.template.encode, turns[0].system, max_length=max_length or prepared.max_length
+        )
+        changed_turns = self._changed_turns(turns, epoch, index) if changes_turns else None
+        if changed_turns:
+            with contextlib.suppress(Invalid):  # the template may refuse the random row, or the new order
+                return encode(changed_turns)
+        return encode(turns) if max_length else prepared[index]
+
+    def _changed_turns(self, original_turns: list[Turn], epoch: int, index: int) -> list[Turn] | None:
+        """Return the turns with `augment.skip_parent` and `augment.random_parent` applied, or None if none changes.
 
         An exchange is a prompt with all that answers it. Each exchange before the last may be dropped. The last
-        exchange of a random row may then replace the first that is left, or be put in front if none is. If the template
-        refuses the result, the example is returned unchanged.
+        exchange of a random row may then replace the first that is left, or be put in front if none is.
         """
         options = self.options
         prepared = self.examples.prepared
-        if not options.skip_parent and not options.random_parent:
-            return prepared[index]
         generator = self._generator(TURNS_STREAM, epoch, index)
         uses_random_parent = generator.random() < options.random_parent
         random_row = generator.integers(len(prepared.text.rows))
 
-        original_turns = prepared.text.example(index).turns
         *original_history, last_exchange = group_exchanges(original_turns)
         history = [exchange for exchange in original_history if generator.random() >= options.skip_parent]
         if uses_random_parent:
             history[:1] = group_exchanges(prepared.text.rows[random_row].turns)[-1:]
-        if history != original_history:
-            turns = [*itertools.chain.from_iterable(history), *last_exchange]
-            turns[-1].options = options_of([*turns, *original_turns])
-            with contextlib.suppress(Invalid):  # the template may refuse the random row, or the new order
-                return self.examples.template.encode(original_turns[0].system, turns)
-        return prepared[index]
+        if history == original_history:
+            return None
+        turns = [*itertools.chain.from_iterable(history), *last_exchange]
+        turns[-1].options = options_of([*turns, *original_turns])
+        return turns
 
     def global_batch(self, indices: Sequence[int], epoch: int) -> dict[int, Encoded]:
         """Return the augmented examples of a global batch by index, cut to the padding quantile of their lengths."""
@@ -151,7 +176,8 @@ class Augmenter:
             if 0 < self.padding_quantile < 1:
                 lengths = [len(example.tokens) for example in examples.values()]
                 limit = math.ceil(numpy.quantile(lengths, self.padding_quantile))
-                examples = {index: example.keep_last(limit) for index, example in examples.items()}
+                too_long = [index for index, example in examples.items() if len(example.tokens) > limit]
+                examples |= {index: self.example(epoch, index, limit) for index in too_long}
             self._cached_key = key
             self._cached_examples = examples
         return self._cached_examples

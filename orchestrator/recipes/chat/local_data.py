@@ -7,7 +7,7 @@ import functools
 from typing import NamedTuple
 
 from orchestrator.core.errors import TrialError
-from orchestrator.core.findings import Finding
+from orchestrator.core.findings import Finding, Level
 from orchestrator.data import tables
 from orchestrator.recipes.chat import conversations, splits
 from orchestrator.recipes.chat.sections import Data
@@ -53,11 +53,14 @@ def _read_and_split(local_splits: tuple[_LocalSplit, ...], is_all_local: bool, d
     if not is_all_local or any(reading.has_failed for reading in readings.values()):
         return DataSummary(findings=findings)
     try:
-        [validation] = splits.split(readings, data)["validation"]
+        division = splits.split(readings, data)
     except TrialError as error:
-        return DataSummary(findings=(*findings, Finding(key="data.validation_fraction", message=str(error))))
+        key = "data.validation" if "validation" in readings else "data.validation_fraction"
+        return DataSummary(findings=(*findings, Finding(key=key, message=str(error))))
+    overlap = [Finding(key="data.validation", message=text, level=Level.WARNING) for text in division.warnings]
+    [validation] = division.parts["validation"]
     return DataSummary(
-        findings=findings,
+        findings=(*findings, *overlap),
         validation_examples=int(validation.is_example.sum()),
         validation_columns=tuple(readings[validation.source].columns),
     )

@@ -5,18 +5,19 @@ end, their index in `SPLIT.npz`, and some counts in `SPLIT.json`. `warnings.json
 """
 
 import contextlib
+import functools
 import json
 import tempfile
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy
 
 from orchestrator.core.errors import TrialError
-from orchestrator.data.faults import Faults, Invalid, settle
+from orchestrator.data.faults import Faults, Invalid, Place, settle
 from orchestrator.data.tables import Table
 from orchestrator.recipes.chat import conversations, splits, templates
 from orchestrator.recipes.chat.personalizing import personalize, personalizer
@@ -25,9 +26,11 @@ from orchestrator.recipes.chat.sections import Data
 from orchestrator.recipes.chat.trees import NO_PARENT
 from orchestrator.recipes.chat.turns import Record
 from orchestrator.training import pretrained
+from orchestrator.training.chunks import ChunkRunner
 from orchestrator.training.splits import Source
 
-FORMAT = 2
+FORMAT = 3
+ROWS_PER_CHUNK = 128
 # These `data` keys are left out of the entry's cache key. Either they do not change the entry, or the cache key covers
 # them through the identity of the tables or of the tokenizer.
 KEYS_OUTSIDE_FINGERPRINT = {"path", "train", "validation", "padding_quantile", "tokenizer_kwargs"}
@@ -59,30 +62,46 @@ class _TokenizedCounts(NamedTuple):
     """What tokenizing one split found."""
 
     examples: int
-    cut: int  # of those examples, the ones that lost tokens to `data.max_length`
+    cut: int  # of those examples, the ones that lost tokens to the limit on their length
     has_turns: bool  # whether any has earlier turns or a system text
 
 
 def prepare(
-    sources: Mapping[str, Source], data: Data, tokenizer_folder: Path, trust_remote_code: bool, folder: Path
+    sources: Mapping[str, Source],
+    data: Data,
+    tokenizer_folder: Path,
+    trust_remote_code: bool,
+    model_limit: int | None,
+    runner: ChunkRunner,
+    folder: Path,
 ) -> None:
     """Open the tokenizer and the splits' tables, and write the cache entry into `folder`."""
     tokenizer = pretrained.open_tokenizer(tokenizer_folder, trust_remote_code)
     template = templates.build(templates.configure_tokenizer(tokenizer, data), data)
     tables = {name: source.table() for name, source in sources.items() if source.exists()}
     checked_by_plan = [name for name, source in sources.items() if source.is_planned]
-    write(tables, template, folder, checked_by_plan)
+    write(tables, template, folder, checked_by_plan, model_limit, runner)
 
 
 def write(
-    tables: Mapping[str, Table], template: templates.Template, folder: Path, checked_by_plan: Sequence[str] = ()
+    tables: Mapping[str, Table],
+    template: templates.Template,
+    folder: Path,
+    checked_by_plan: Sequence[str] = (),
+    model_limit: int | None = None,
+    runner: ChunkRunner | None = None,
 ) -> None:
     """Check, split and tokenize the tables into `folder`. Raises TrialError if they cannot be used.
 
-    The text passes through files, so memory holds only a few numbers for each row. `checked_by_plan` names the splits
-    whose tables' warnings `sweep plan` has already shown, so that they are not stored to be shown again.
+    The text passes through files, so memory holds only a few numbers for each row.
+
+    Args:
+        checked_by_plan: The splits whose tables' warnings `sweep plan` has shown, so that they are not shown again.
+        model_limit: The most tokens that the model takes. It alone limits the validation examples, so that trials
+            with different values of `data.max_length` are scored on the same tokens.
     """
     data = template.data
+    max_lengths = {"train": data.max_length or model_limit, "validation": model_limit}
     template_faults = Faults(data.skip_invalid)
     readings: dict[str, conversations.Reading] = {}
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -92,82 +111,145 @@ def write(
         # This raises if any finding is an error. The warnings are stored at the end.
         settle([finding for reading in readings.values() for finding in reading.findings])
 
-        for name, parts in splits.split(readings, data).items():
+        division = splits.split(readings, data)
+        for name, parts in division.parts.items():
             skipped_before = template_faults.skipped
-            text = _copy_rows(parts, readings, Path(scratch), data, folder / name)
-            counts = _tokenize(text, template, template_faults, folder / name)
+            text = _copy_rows(parts, readings, division.trained_turns, Path(scratch), data, folder / name)
+            counts = _tokenize(
+                text, template, max_lengths[name], template_faults, runner or ChunkRunner(), folder / name
+            )
             if not counts.examples:
                 reasons = "\n".join(template_faults.settle())
                 raise TrialError(f"No {name} example is left:\n{reasons}")
             skipped = template_faults.skipped - skipped_before
             if name in readings:
                 skipped += readings[name].skipped
-            columns = readings[parts[0].source].columns
-            facts = {"cut": counts.cut, "has_turns": counts.has_turns, "columns": columns, "skipped": skipped}
+            facts = {
+                "max_length": max_lengths[name],
+                "cut": counts.cut,
+                "has_turns": counts.has_turns,
+                "columns": readings[parts[0].source].columns,
+                "skipped": skipped,
+            }
             (folder / f"{name}.json").write_text(json.dumps(facts))
 
     unchecked = [reading for name, reading in readings.items() if name not in checked_by_plan]
     table_warnings = [finding.message for reading in unchecked for finding in reading.findings]
+    if unchecked or data.path:  # otherwise `sweep plan` has divided the rows too
+        table_warnings += division.warnings
     (folder / "warnings.json").write_text(json.dumps([*table_warnings, *template_faults.settle()]))
 
 
 def _copy_rows(
-    parts: Sequence[splits.Part], readings: Mapping[str, conversations.Reading], scratch: Path, data: Data, stem: Path
+    parts: Sequence[splits.Part],
+    readings: Mapping[str, conversations.Reading],
+    trained_turns: numpy.ndarray,
+    scratch: Path,
+    data: Data,
+    stem: Path,
 ) -> SplitText:
     """Copy one split's rows from their tables' files in `scratch` to its own file, personalized and renumbered.
 
-    `stem` is the path of the new files without their suffix, and its last part is the split's name.
+    `stem` is the path of the new files without their suffix, and its last part is the split's name. The validation
+    table's `trained_turns` stay as the context of later answers, but are not scored.
     """
     replace_names = personalizer(data.personalize)
-    keeps_cells = stem.name == "validation"  # only the predictions table needs them
+    is_personalized = bool(data.personalize.name or data.personalize.author)
     parents: list[numpy.ndarray] = []
     last_rows: list[numpy.ndarray] = []
     with contextlib.closing(RecordWriter(stem)) as writer:
         for part in parts:
+            reading = readings[part.source]
             first_new_row = len(writer)
-            old_parents = readings[part.source].parents[part.rows]
+            old_parents = reading.parents[part.rows]
             new_parents = first_new_row + part.rows.searchsorted(old_parents)
             parents.append(numpy.where(old_parents == NO_PARENT, NO_PARENT, new_parents))
             last_rows.append(first_new_row + numpy.flatnonzero(part.is_example))
             table_rows = RecordFile(scratch / part.source)
+            has_trained_turns = part.source == "validation" and trained_turns.any()
+            if not is_personalized and not has_trained_turns:
+                writer.copy(table_rows, part.rows)
+                continue
             for row in part.rows:
                 record = table_rows[row]
-                for turn in record.turns:
+                for index, turn in enumerate(record.turns, start=reading.turn_digests.starts[row]):
                     personalize(turn, replace_names)
-                if not keeps_cells:
-                    record.cells = {}
+                    if has_trained_turns and trained_turns[index]:
+                        turn.learned = False
                 writer.add(record)
     return SplitText(rows=RecordFile(stem), parents=numpy.concatenate(parents), last_rows=numpy.concatenate(last_rows))
 
 
-def _tokenize(text: SplitText, template: templates.Template, faults: Faults, stem: Path) -> _TokenizedCounts:
+@dataclass
+class _EncodedChunk:
+    """The examples that some rows end, with their tokens end to end."""
+
+    last_rows: list[int] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    labelled: bytearray = field(default_factory=bytearray)
+    cut: int = 0
+    has_turns: bool = False
+    refusals: list[tuple[Place, str]] = field(default_factory=list)
+    warnings: list[tuple[Place, str]] = field(default_factory=list)
+
+
+def _encode_rows(
+    text: SplitText, template: templates.Template, max_length: int | None, last_rows: list[int]
+) -> _EncodedChunk:
+    """Return the examples that end with these rows, and what the template has to say about them."""
+    chunk = _EncodedChunk()
+    for row in last_rows:
+        record = text.with_ancestors(row)
+        system = record.turns[0].system
+        row_warnings: list[str] = []  # they count only if the row is used
+        try:
+            template.check(system, record.turns, row_warnings.append)
+            encoded = template.encode(system, record.turns, max_length)
+        except Invalid as error:
+            chunk.refusals.append((record.place, str(error)))
+            continue
+        chunk.warnings += [(record.place, warning) for warning in row_warnings]
+        chunk.last_rows.append(row)
+        chunk.lengths.append(len(encoded.tokens))
+        chunk.tokens.fromlist(encoded.tokens)
+        chunk.labelled.extend(encoded.labelled)
+        if encoded.cut:
+            chunk.cut += 1
+        if system or len(record.turns) > 1:
+            chunk.has_turns = True
+    return chunk
+
+
+def _tokenize(
+    text: SplitText,
+    template: templates.Template,
+    max_length: int | None,
+    faults: Faults,
+    runner: ChunkRunner,
+    stem: Path,
+) -> _TokenizedCounts:
     """Write the tokens, labels and index of one split's examples. Those that the template refuses go to `faults`."""
     last_rows = array("q")
-    offsets = array("q", [0])
+    lengths = array("q", [0])
     cut = 0
     has_turns = False
+    total = len(text.last_rows)
+    row_chunks = (text.last_rows[start : start + ROWS_PER_CHUNK].tolist() for start in range(0, total, ROWS_PER_CHUNK))
+    encode = functools.partial(_encode_rows, text, template, max_length)
     with open(f"{stem}.tokens", "wb") as tokens_file, open(f"{stem}.labelled", "wb") as labelled_file:
-        for row in text.last_rows:
-            record = text.with_ancestors(row)
-            system = record.turns[0].system
-            row_warnings: list[str] = []  # they count only if the row is used
-            try:
-                template.check(system, record.turns, row_warnings.append)
-                encoded = template.encode(system, record.turns)
-            except Invalid as error:
-                faults.invalid(record.place, error)
-                continue
-            for warning in row_warnings:
-                faults.warn(record.place, warning)
-            tokens_file.write(array("i", encoded.tokens))
-            labelled_file.write(bytes(encoded.labelled))
-            last_rows.append(row)
-            offsets.append(offsets[-1] + len(encoded.tokens))
-            if encoded.cut:
-                cut += 1
-            if system or len(record.turns) > 1:
-                has_turns = True
-    numpy.savez(f"{stem}.npz", ends=offsets, examples=last_rows, parents=text.parents)
+        for chunk in runner.map(stem.name, encode, row_chunks, total):
+            for place, reason in chunk.refusals:
+                faults.invalid(place, reason)
+            for place, warning in chunk.warnings:
+                faults.warn(place, warning)
+            tokens_file.write(chunk.tokens)
+            labelled_file.write(chunk.labelled)
+            last_rows.extend(chunk.last_rows)
+            lengths.extend(chunk.lengths)
+            cut += chunk.cut
+            has_turns = has_turns or chunk.has_turns
+    numpy.savez(f"{stem}.npz", ends=numpy.cumsum(lengths), examples=last_rows, parents=text.parents)
     return _TokenizedCounts(examples=len(last_rows), cut=cut, has_turns=has_turns)
 
 
@@ -182,7 +264,8 @@ class Prepared:
     Attributes:
         lengths: Each example's number of tokens.
         columns: The columns of the table that it came from.
-        cut: The number of examples that lost tokens to `data.max_length`.
+        max_length: The most tokens that an example may have, if there is a limit.
+        cut: The number of examples that lost tokens to that limit.
         skipped: The number of rows that were left out.
         has_turns: Whether any example has earlier turns or a system text.
     """
@@ -197,6 +280,7 @@ class Prepared:
         self.lengths = numpy.diff(self._offsets)
         facts = json.loads(Path(f"{stem}.json").read_text())
         self.columns: list[str] = facts["columns"]
+        self.max_length: int | None = facts["max_length"]
         self.cut: int = facts["cut"]
         self.skipped: int = facts["skipped"]
         self.has_turns: bool = facts["has_turns"]

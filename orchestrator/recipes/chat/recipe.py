@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.core import paths
-from orchestrator.core.paths import PathResolver
-from orchestrator.recipes.chat import rubrics
+from orchestrator.core.errors import TrialError
+from orchestrator.core.paths import Locator, MissingPath, PathResolver
+from orchestrator.recipes.chat import rubrics, saved_settings
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.recipe import Runner
 from orchestrator.recipes.training_recipe import TRAINING_KEYS, TrainingRecipe
@@ -35,6 +37,19 @@ RECOMMENDED: dict[str, list[Any]] = {
 }
 
 
+def _base_of_adapter(key: str, adapter_folder: str, locator: Locator) -> object:
+    """Resolve the base model that an adapter names. A relative path is tried beside it, and beside the spec."""
+    try:
+        name = saved_settings.base_name(adapter_folder)
+    except TrialError as error:
+        raise MissingPath(f"cannot be found: {str(error).rstrip('.')}") from None
+    candidates = (Path(adapter_folder).parent / name, locator.folder("model.name") / name, Path(name).absolute())
+    folder = next((candidate for candidate in candidates if candidate.is_dir()), None)
+    if folder is None and not paths.HUB_NAME.fullmatch(name):
+        raise MissingPath(f"is needed, since the adapter's own base, {name}, is not there")
+    return paths.folder_or_hub_name(key, str(folder or name), locator)
+
+
 class ChatRecipe(TrainingRecipe[Config]):
     """Fine-tunes a pretrained language model on conversations, by default with LoRA."""
 
@@ -45,6 +60,7 @@ class ChatRecipe(TrainingRecipe[Config]):
         TRAINING_KEYS,
         neutral=(*TRAINING_KEYS.neutral, "evaluation.judge.api_key_env", "evaluation.judge.concurrency"),
         nullable=(*TRAINING_KEYS.nullable, "evaluation.judge.request"),
+        uncounted_values={**TRAINING_KEYS.uncounted_values, "train.activation_checkpointing": True},
         recommended=RECOMMENDED,
     )
     starter = {
@@ -60,6 +76,13 @@ class ChatRecipe(TrainingRecipe[Config]):
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield from super().path_keys(values)
         yield "model.name", paths.folder_or_hub_name
+        name = values.get("model.name")
+        if "model.base" not in values and isinstance(name, str) and saved_settings.is_adapter(name):
+            # The base counts in the trial's id, and is sent to other nodes, as if the spec had named it.
+            values["model.base"] = name
+            yield "model.base", _base_of_adapter
+        else:
+            yield "model.base", paths.folder_or_hub_name
         uses_judge = values.get("evaluation.metric") == "judge"
         if uses_judge and rubrics.is_file(str(values.get("evaluation.judge.template"))):
             yield "evaluation.judge.template", paths.data_file
@@ -68,6 +91,11 @@ class ChatRecipe(TrainingRecipe[Config]):
         from orchestrator.recipes.chat.run import run
 
         return run
+
+    def data_preparer(self) -> Runner[Config]:
+        from orchestrator.recipes.chat.dataset import prepare
+
+        return prepare
 
     def outline(self, config: Config) -> "Outline":
         from orchestrator.recipes.chat.outline import outline

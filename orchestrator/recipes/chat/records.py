@@ -4,8 +4,10 @@
 """
 
 import dataclasses
+import itertools
 import json
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy
@@ -34,6 +36,11 @@ class RecordWriter:
         written_bytes = self._file.write(f"{line}\n".encode())
         self._offsets.append(self._offsets[-1] + written_bytes)
 
+    def copy(self, source: "RecordFile", rows: numpy.ndarray) -> None:
+        """Write these rows of another file as the next rows, without parsing them. They must be in rising order."""
+        for line in source.lines(rows):
+            self._offsets.append(self._offsets[-1] + self._file.write(line))
+
     def close(self) -> None:
         """Close the file, and save the offsets of its rows beside it."""
         self._file.close()
@@ -49,6 +56,13 @@ class RecordFile:
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
+
+    def lines(self, rows: numpy.ndarray) -> Iterator[bytes]:
+        """Yield these rows as they are stored, in the file's order."""
+        is_wanted = numpy.zeros(len(self), bool)
+        is_wanted[rows] = True
+        with open(self._path, "rb") as file:
+            yield from itertools.compress(file, is_wanted)
 
     def __getitem__(self, row: int) -> Record:
         start = self._offsets[row]

@@ -14,13 +14,15 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 MAX_ERROR_CHARACTERS = 200
+ChatTemplate = str | dict[str, str]  # Jinja's source, or several by name
 
 
 class Renderer:
     """Runs a tokenizer's chat template, and turns its failures into faults of the row."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", jinja: ChatTemplate) -> None:
         self.tokenizer = tokenizer
+        self._jinja = jinja
 
     def render(self, messages: Sequence[Message], options: TemplateOptions, add_generation_prompt: bool = False) -> str:
         """Return the conversation as text. Raises Invalid if the template refuses it.
@@ -39,7 +41,11 @@ class Renderer:
         copies = [dict(message) for message in messages]  # some templates change them
         try:
             text: str = self.tokenizer.apply_chat_template(
-                copies, tokenize=False, add_generation_prompt=add_generation_prompt, **options
+                copies,
+                chat_template=self._source(has_tools="tools" in options),
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **options,
             )
             text.encode()  # fails on a lone surrogate, which JSON can hold and the tokenizer cannot
         except UnicodeError:
@@ -48,6 +54,12 @@ class Renderer:
             reason = str(error)[:MAX_ERROR_CHARACTERS].rstrip(".!")
             raise Invalid(f"the model's chat template refuses this row: {reason}") from None
         return text
+
+    def _source(self, has_tools: bool) -> str:
+        """Return the template's source. Of several, this chooses as transformers does."""
+        if isinstance(self._jinja, str):
+            return self._jinja
+        return self._jinja["tool_use" if has_tools and "tool_use" in self._jinja else "default"]
 
     @functools.cached_property
     def _needs_arguments_as_text(self) -> bool:

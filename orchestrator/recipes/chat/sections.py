@@ -49,6 +49,7 @@ class Data(BaseData):
     messages: Text | None = key(None, "A column of role and content lists, in place of `prompt` and `answer`.")
     history: Text | None = key(None, "A column of earlier turns, as Alpaca's [prompt, answer] pairs.")
     text: Text | None = key(None, "A column of whole texts, learned without a template, in place of all the above.")
+    ignore_columns: list[Text] = key([], "Columns such as `split` or `weight` that training is meant to ignore.")
     id: Text = key("id", "The column that `parent_id` refers to.")
     parent_id: Text | None = key(None, "The column that names each row's previous turn.")
     leaves_only: bool = key(False, "One example for each complete conversation, not for each row.")
@@ -62,10 +63,12 @@ class Data(BaseData):
     add_marker_tokens: bool = key(False, "Make each marker one token, and grow the embeddings if need be.")
     mask_prompt: bool = key(True, "Learn only the answers and their EOS.")
     only_last_answer: bool = key(False, "Learn only each example's final answer.")
-    max_length: int = key(512, "A longer example keeps its last tokens.", ge=2)
+    max_length: int | None = key(
+        None, "The most tokens in a training example. By default the model's limit, which validation always has.", ge=2
+    )
     padding_quantile: float = key(
         1.0,
-        "0 pads every example to `max_length`. Below 1, a batch is cut to that quantile of its lengths.",
+        "0 pads all to `max_length` or the longest. Below 1, a batch is cut to that quantile of its lengths.",
         ge=0,
         le=1,
     )
@@ -110,6 +113,8 @@ class Augment(Section):
 class Model(PretrainedModel):
     """The base model, and how it is held in memory."""
 
+    name: Text = key(..., "A hub name or a folder, of a whole model or of a LoRA adapter to train on from.")
+    base: Text | None = key(None, "Where `name` is an adapter, its base model. By default the one that it names.")
     dtype: Literal["float32", "bfloat16", "float16", "int8", "int4"] = key(
         "float32", "How the weights are held. `int4` is NF4."
     )
@@ -174,13 +179,16 @@ class Evaluation(Section):
     judge: Judge = section(Judge)
 
 
-_Train = with_defaults(BaseTrain, batch_size=8, grad_clip=0.0, activation_checkpointing=True, log_every="5 steps")
+_Train = with_defaults(BaseTrain, batch_size=8, grad_clip=0.0, log_every="5 steps")
 Optimizer = with_defaults(BaseOptimizer, lr=1e-4, schedule="cosine")
 
 
 class Train(_Train):  # type: ignore[misc, valid-type]
     """The training loop, with defaults that suit fine-tuning and a choice of how the loss is averaged."""
 
+    activation_checkpointing: bool | None = key(
+        None, "Recompute each block's activations in the backward pass. By default only where memory needs it."
+    )
     loss: Literal["token", "sample"] = key("token", "`sample` averages within each example first.")
 
     @property

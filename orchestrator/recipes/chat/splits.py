@@ -1,4 +1,4 @@
-"""Chooses the training and the validation examples, without ever dividing a conversation tree."""
+"""Chooses the training and the validation examples, so that no conversation is both trained on and scored."""
 
 import math
 import random
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy
 
 from orchestrator.core.errors import TrialError
+from orchestrator.data import copies
 from orchestrator.recipes.chat import trees
 from orchestrator.recipes.chat.conversations import Reading
 from orchestrator.recipes.chat.sections import Data
@@ -16,7 +17,7 @@ NAMES = ("train", "validation")
 # All the `data` keys that decide which rows are in which split.
 DECIDING_KEYS = {
     *("system", "prompt", "prompt_separator", "answer", "messages", "history", "text", "id", "parent_id"),
-    *("skip_invalid", "mask_prompt", "leaves_only"),
+    *("skip_invalid", "mask_prompt", "leaves_only", "ignore_columns"),
     *("validation_fraction", "sample", "sample_splits", "split_seed", "train_on_validation"),
 }
 MIN_SAMPLED_ROWS = 10  # `data.sample` keeps at least so many rows, if the rows have no parents
@@ -30,16 +31,39 @@ class Part(NamedTuple):
     is_example: numpy.ndarray  # for each of those rows, whether an example ends with it
 
 
-def split(readings: Mapping[str, Reading], data: Data) -> dict[str, list[Part]]:
+class Division(NamedTuple):
+    """The rows of both splits."""
+
+    parts: dict[str, list[Part]]  # by split
+    trained_turns: numpy.ndarray  # for each turn of the validation table, whether training has it too
+    warnings: list[str]
+
+
+def split(readings: Mapping[str, Reading], data: Data) -> Division:
     """Return the rows of each split. Without a validation table, some trees of the training table are held out.
 
-    Raises TrialError if that leaves nothing to train on.
+    A tree is never divided, and neither are its copies. Raises TrialError if nothing is left to train on or to score.
     """
     roots_by_table = {name: trees.roots_of(reading.parents) for name, reading in readings.items()}
-    chosen_roots = {
-        name: _shuffled_distinct(roots_by_table[name][reading.usable], data.split_seed)
-        for name, reading in readings.items()
-    }
+    can_be_example = {name: _can_be_example(reading, data) for name, reading in readings.items()}
+    trained_turns = numpy.zeros(0, bool)
+    warnings: list[str] = []
+    if "validation" not in readings:
+        roots_by_table["train"] = _joined_with_copies(roots_by_table["train"], readings["train"])
+    elif not data.train_on_validation:
+        train = readings["train"]
+        validation = readings["validation"]
+        trained_turns = numpy.isin(validation.turn_digests.digests, train.turn_digests.of_turns_in(train.usable))
+        examples = numpy.flatnonzero(can_be_example["validation"])
+        overlapping = examples[trained_turns[validation.turn_digests.starts[examples + 1] - 1]]
+        warnings = copies.describe_overlap(len(overlapping), len(examples), validation.name)
+        can_be_example["validation"][overlapping] = False
+
+    chosen_roots: dict[str, numpy.ndarray] = {}
+    for name, reading in readings.items():
+        roots = roots_by_table[name]
+        has_an_example = numpy.isin(roots, roots[can_be_example[name]])
+        chosen_roots[name] = _shuffled_distinct(roots[reading.usable & has_an_example], data.split_seed)
     if "validation" not in chosen_roots:
         chosen_roots = _hold_out(chosen_roots["train"], data, readings["train"].name)
     min_trees = 1 if data.parent_id else MIN_SAMPLED_ROWS
@@ -53,11 +77,26 @@ def split(readings: Mapping[str, Reading], data: Data) -> dict[str, list[Part]]:
         reading = readings.get(name, readings["train"])
         is_in_chosen_tree = numpy.isin(roots_by_table[reading.split], chosen_roots[name])
         rows = numpy.flatnonzero(is_in_chosen_tree & reading.usable)
-        is_example = ~numpy.isin(rows, reading.parents[rows]) if data.leaves_only else numpy.ones(len(rows), bool)
-        parts[name] = [Part(source=reading.split, rows=rows, is_example=is_example)]
+        parts[name] = [Part(source=reading.split, rows=rows, is_example=can_be_example[reading.split][rows])]
     if data.train_on_validation:
         parts["train"] += parts["validation"]
-    return parts
+    return Division(parts=parts, trained_turns=trained_turns, warnings=warnings)
+
+
+def _can_be_example(reading: Reading, data: Data) -> numpy.ndarray:
+    """Return for each row whether an example would end with it."""
+    if not data.leaves_only:
+        return reading.usable.copy()
+    has_child = numpy.isin(numpy.arange(len(reading.usable)), reading.parents[reading.usable])
+    return reading.usable & ~has_child
+
+
+def _joined_with_copies(roots: numpy.ndarray, reading: Reading) -> numpy.ndarray:
+    """Return each row's root, with the first of a root's copies in its place."""
+    usable_roots = numpy.unique(roots[reading.usable])
+    first_copies = numpy.arange(len(roots))
+    first_copies[usable_roots] = reading.turn_digests.first_copies(usable_roots)
+    return first_copies[roots]
 
 
 def _shuffled_distinct(roots: numpy.ndarray, seed: int) -> numpy.ndarray:
@@ -78,7 +117,7 @@ def _hold_out(roots: numpy.ndarray, data: Data, table_name: str) -> dict[str, nu
     held_out = max(math.ceil(fractional_count), 1)
     if held_out >= len(roots) and not data.train_on_validation:
         raise TrialError(
-            f"data.validation_fraction leaves none of the {len(roots)} conversations of {table_name} "
+            f"data.validation_fraction leaves none of the {len(roots)} distinct conversations of {table_name} "
             "to train on. Lower it, or name data.validation."
         )
     return {"train": roots[held_out:], "validation": roots[:held_out]}

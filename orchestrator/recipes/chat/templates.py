@@ -1,6 +1,7 @@
 """Turns conversations into tokens and labels, under the user's markers or under the model's own chat template."""
 
-import json
+import bisect
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -8,9 +9,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from orchestrator.core.errors import TrialError
 from orchestrator.data.cells import Warn
 from orchestrator.data.faults import Invalid
-from orchestrator.recipes.chat import answer_spans, omissions
-from orchestrator.recipes.chat.rendering import Renderer
-from orchestrator.recipes.chat.sections import Data
+from orchestrator.recipes.chat import answer_spans, cutting, omissions
+from orchestrator.recipes.chat.markers import Markers, start_tokens
+from orchestrator.recipes.chat.rendering import ChatTemplate, Renderer
+from orchestrator.recipes.chat.sections import Data, EosAfter
 from orchestrator.recipes.chat.turns import REASONING_KEYS, Turn, messages_of, options_of
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ USE_MARKERS = "Set data.template to markers."
 class Segment(NamedTuple):
     """The tokens of one stretch of a conversation."""
 
-    kind: Literal["system", "prompt", "answer"]
+    kind: Literal["prompt", "answer"]
     tokens: list[int]
 
 
@@ -33,47 +35,84 @@ class Encoded(NamedTuple):
     labelled: list[bool]  # whether each token is to be predicted. Its id cannot tell, since padding may be EOS
     cut: bool = False  # whether tokens were lost to a limit on the length
 
-    def keep_last(self, length: int) -> "Encoded":
-        """Return the example with at most its last `length` tokens."""
-        cut = self.cut or len(self.tokens) > length
-        return Encoded(tokens=self.tokens[-length:], labelled=self.labelled[-length:], cut=cut)
-
 
 class Template(ABC):
     """A way to write conversations as tokens.
 
     Attributes:
+        start_tokens: The special tokens that the model expects before a plain text.
+        end_of_turn: The token that is learned after each answer, if there is one.
         stop_tokens: The tokens that end a generated answer.
         stop_strings: The texts that end one.
         jinja: The chat template, or several by name, with which the saved tokenizer writes conversations in this way.
     """
 
+    end_of_turn: int | None
     stop_tokens: list[int]
     stop_strings: list[str]
-    jinja: str | dict[str, str]
+    jinja: ChatTemplate
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", data: Data) -> None:
         self.tokenizer = tokenizer
         self.data = data
+        self.start_tokens = start_tokens(tokenizer)
 
     @abstractmethod
     def segments(self, system: str, turns: Sequence[Turn]) -> list[Segment]:
         """Return the conversation's tokens, uncut, with one answer segment for each turn. The last is an answer."""
 
     @abstractmethod
-    def prompt(self, system: str, turns: Sequence[Turn]) -> list[int]:
-        """Return the tokens of all that comes before the final answer."""
+    def prompt_text(self, system: str, turns: Sequence[Turn]) -> str:
+        """Return all that comes before the final answer, as the saved chat template writes it."""
 
     @abstractmethod
     def check(self, system: str, turns: Sequence[Turn], warn: Warn) -> None:
         """Warn of what would be left out of this conversation. Raises Invalid if the rest would teach a wrong thing."""
 
-    def encode(self, system: str, turns: Sequence[Turn]) -> Encoded:
-        """Return the conversation as an example of at most `data.max_length` tokens. Raises Invalid."""
+    def encode(self, system: str, turns: Sequence[Turn], max_length: int | None = None) -> Encoded:
+        """Return the conversation as an example, cut to `max_length` if that is given. Raises Invalid."""
         if turns[-1].raw:
-            return self._encode_whole_text(turns[-1].answer)
-        data = self.data
+            return self._encode_whole_text(turns[-1].answer, max_length)
         segments = self.segments(system, turns)
+        if max_length is None or _length(segments) <= max_length:
+            return self._label(segments, turns)
+
+        turns = cutting.newest_turns(turns, lambda kept: _length(self.segments(system, kept)) <= max_length)
+        segments = self.segments(system, turns)
+        tokens, labelled, _ = self._label(segments, turns)
+        if len(tokens) <= max_length:
+            return Encoded(tokens=tokens, labelled=labelled, cut=True)
+        answer_start = len(tokens) - len(segments[-1].tokens)
+        cut = cutting.Cut.choose(self._opening_length(system, turns), answer_start, len(tokens), max_length)
+        return Encoded(tokens=cut.apply(tokens), labelled=cut.apply(labelled), cut=True)
+
+    def prompt(self, system: str, turns: Sequence[Turn], max_length: int | None = None) -> list[int]:
+        """Return the tokens from which the final answer is generated, cut to `max_length` if that is given."""
+
+        def tokens_of(kept: Sequence[Turn]) -> list[int]:
+            return self.tokenize(self.prompt_text(system, kept))
+
+        tokens = tokens_of(turns)
+        if max_length is None or len(tokens) <= max_length:
+            return tokens
+        turns = cutting.newest_turns(turns, lambda kept: len(tokens_of(kept)) <= max_length)
+        tokens = tokens_of(turns)
+        if len(tokens) <= max_length:
+            return tokens
+        opening = self._opening_length(system, turns)
+        return cutting.Cut.choose(opening, answer_start=len(tokens), length=len(tokens), limit=max_length).apply(tokens)
+
+    def _opening_length(self, system: str, turns: Sequence[Turn]) -> int:
+        """Return the number of tokens before the first question: special tokens, the system text and any tools."""
+        system_messages = [message for message in turns[0].context or () if message["role"] == "system"]
+        question = {"role": "user", "content": answer_spans.PLACEHOLDER}
+        probe = Turn(prompt="", answer="", context=[*system_messages, question], options=options_of(turns))
+        opening, _, _ = self.prompt_text(system, [probe]).partition(answer_spans.PLACEHOLDER)
+        return len(self.tokenize(opening))
+
+    def _label(self, segments: Sequence[Segment], turns: Sequence[Turn]) -> Encoded:
+        """Join the segments, and mark the tokens that are learned."""
+        data = self.data
         remaining_turns = iter(turns)
         tokens: list[int] = []
         labelled: list[bool] = []
@@ -83,22 +122,29 @@ class Template(ABC):
                 is_learned = next(remaining_turns).learned and not is_masked
             else:
                 is_learned = not data.mask_prompt
-            kept = self._truncate(segment)
-            tokens += kept
-            labelled += [is_learned] * len(kept)
-        cut = any(len(segment.tokens) > data.max_length for segment in segments)
-        return Encoded(tokens=tokens, labelled=labelled, cut=cut).keep_last(data.max_length)
+            tokens += segment.tokens
+            labelled += [is_learned] * len(segment.tokens)
+        return Encoded(tokens=tokens, labelled=labelled)
 
-    def _encode_whole_text(self, text: str) -> Encoded:
-        """Return a text without a template as an example, with EOS added and every token learned.
+    def _encode_whole_text(self, text: str, max_length: int | None) -> Encoded:
+        """Return a text without a template as an example, with every token learned.
 
-        A text that is too long keeps its first `data.max_length` tokens, and so loses the EOS.
+        It gets the start tokens and the EOS that it does not already have. A text that is too long loses its end.
         """
-        tokens = list(self.tokenizer.encode(text, verbose=False))
+        tokens = self.tokenize(text)
+        start = self.start_tokens
+        while start and tokens[: len(start)] == start:
+            tokens = tokens[len(start) :]
+        tokens = start + tokens
         if tokens[-1:] != [self.tokenizer.eos_token_id]:
             tokens.append(self.tokenizer.eos_token_id)
-        kept = tokens[: self.data.max_length]
+        kept = tokens[:max_length]
         return Encoded(tokens=kept, labelled=[True] * len(kept), cut=len(kept) < len(tokens))
+
+    def special_tokens_in_use(self) -> list[int]:
+        """Return the tokenizer's added tokens that this template writes around a prompt and an answer."""
+        tokens = self.encode("", [Turn(prompt="Hello", answer="Hello", raw=bool(self.data.text))]).tokens
+        return sorted(self.tokenizer.added_tokens_decoder.keys() & set(tokens))
 
     def reference(self, system: str, turns: Sequence[Turn]) -> str:
         """Return the final answer as the model should write it, with its reasoning and tool calls."""
@@ -109,60 +155,51 @@ class Template(ABC):
             tokens = tokens[:-1]
         return str(self.tokenizer.decode(tokens)).strip()
 
-    def _truncate(self, segment: Segment) -> list[int]:
-        """Return at most `data.max_length` tokens of a segment: the end of a prompt, or the start of anything else."""
-        limit = self.data.max_length
-        return segment.tokens[-limit:] if segment.kind == "prompt" else segment.tokens[:limit]
-
     def tokenize(self, text: str) -> list[int]:
         """Return the tokens of a text, without any that the tokenizer would add around it."""
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-class _Frame(NamedTuple):
-    """The texts before and after a message of one role."""
-
-    start: str
-    end: str
+def _length(segments: Sequence[Segment]) -> int:
+    return sum(len(segment.tokens) for segment in segments)
 
 
 class MarkerTemplate(Template):
-    """Writes the markers that the `data` keys give before each message, and tokenizes each segment on its own."""
+    """Writes a marker before each message. An answer is tokenized apart from its prompt, as it is when generated."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", data: Data) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", data: Data, markers: Markers) -> None:
         super().__init__(tokenizer, data)
-        eos = tokenizer.eos_token
-        self._frames = {
-            "system": _Frame(start=data.system_start, end=eos if data.eos_after.system else ""),
-            "user": _Frame(start=data.prompt_start, end=eos if data.eos_after.prompt else ""),
-            "assistant": _Frame(start=data.answer_start, end=eos if data.eos_after.answer else ""),
-        }
+        self._markers = markers
+        ends_with_eos = markers.frames["assistant"].end or data.text
+        self.end_of_turn = tokenizer.eos_token_id if ends_with_eos else None
         self.stop_tokens = [tokenizer.eos_token_id]
-        self.stop_strings = data.markers
-        self.jinja = (
-            f"{{% set around = {json.dumps(self._frames, ensure_ascii=False)} %}}"
-            "{% for message in messages %}"
-            "{{ around[message['role']][0] + message['content'] + around[message['role']][1] }}"
-            "{% endfor %}"
-            "{% if messages[-1]['role'] != 'assistant' %}{{ around['assistant'][0] }}{% endif %}"
-        )
+        roles = ("system", "user", "assistant") if data.system or data.messages else ("user", "assistant")
+        self.stop_strings = [markers.frames[role].start for role in roles if markers.frames[role].start.strip()]
+        self.jinja = markers.to_jinja()
 
-    def _framed(self, role: str, content: str) -> str:
-        frame = self._frames[role]
-        return frame.start + content + frame.end
-
-    def segments(self, system: str, turns: Sequence[Turn]) -> list[Segment]:
-        segments = [Segment("system", self.tokenize(self._framed("system", system)))] if system else []
-        answer_frame = self._frames["assistant"]
+    def _texts(self, system: str, turns: Sequence[Turn]) -> list[tuple[str, str]]:
+        """Return for each turn the text before its answer, and that of its answer. Raises Invalid."""
+        markers = self._markers
+        answer_frame = markers.frames["assistant"]
+        opening = markers.before(messages_of(system, turns[:1])[0]["role"])
+        if system:
+            opening += markers.framed("system", system)
+        texts = []
         for turn in turns:
             before = turn.messages_before_answer
             if "tool_calls" in turn.extras or any(message["role"] == "tool" for message in before):
                 raise Invalid(
                     "this row has a tool call, which markers cannot spell. Use a model whose chat template has tools"
                 )
-            prompt = "".join(self._framed(message["role"], message["content"]) for message in before)
-            segments.append(Segment("prompt", self.tokenize(prompt + answer_frame.start)))
-            segments.append(Segment("answer", self.tokenize(turn.answer + answer_frame.end)))
+            prompt = "".join(markers.framed(message["role"], message["content"]) for message in before)
+            texts.append((opening + prompt + answer_frame.start, turn.answer + answer_frame.end))
+            opening = ""
+        return texts
+
+    def segments(self, system: str, turns: Sequence[Turn]) -> list[Segment]:
+        segments = []
+        for prompt, answer in self._texts(system, turns):
+            segments += [Segment("prompt", self.tokenize(prompt)), Segment("answer", self.tokenize(answer))]
         return segments
 
     def check(self, system: str, turns: Sequence[Turn], warn: Warn) -> None:
@@ -173,9 +210,9 @@ class MarkerTemplate(Template):
         for name in sorted(left_out):
             warn(f"markers leave out this row's {name}, which only a model's own chat template can spell")
 
-    def prompt(self, system: str, turns: Sequence[Turn]) -> list[int]:
-        *before_final_answer, _ = self.segments(system, turns)
-        return [token for segment in before_final_answer for token in self._truncate(segment)]
+    def prompt_text(self, system: str, turns: Sequence[Turn]) -> str:
+        *before_final_answer, _ = itertools.chain.from_iterable(self._texts(system, turns))
+        return "".join(before_final_answer)
 
 
 class ModelTemplate(Template):
@@ -190,28 +227,35 @@ class ModelTemplate(Template):
             raise TrialError(f"Only a fast tokenizer can tell where a chat template puts the answers. {USE_MARKERS}")
         self._special_tokens = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self._special_tokens.add(tokenizer.eos_token_id)
-        self._renderer = Renderer(tokenizer)
+        self.jinja = tokenizer.chat_template
+        self.end_of_turn = self._find_end_of_turn()
+        if self.end_of_turn is None:  # the model could not learn to stop
+            self.jinja = _ending_with_eos(tokenizer.chat_template)
+            self.end_of_turn = self._find_end_of_turn()
+        if self.end_of_turn is None and not data.text:
+            raise TrialError(
+                "The model's chat template ends an answer with text that is no special token, so the model could not "
+                f"learn to stop. Add that text to the tokenizer as a special token. Or else: {USE_MARKERS}"
+            )
+        if data.text:
+            self.end_of_turn = tokenizer.eos_token_id
         self._omission_checker = omissions.OmissionChecker(self._renderer)
-        self._has_end_of_turn_token = False  # `segments` reads this, so it is set before the greeting is rendered
+        self.stop_strings = []
+
+    def _find_end_of_turn(self) -> int | None:
+        """Start to render with `jinja`, and return the special token with which that ends an answer, if any."""
+        self._renderer = Renderer(self.tokenizer, self.jinja)
         try:
             *_, greeting = self.segments("", [Turn(prompt="Hello", answer="Hello")])
         except Invalid as error:
             raise TrialError(f"Even for a plain greeting, {error}. {USE_MARKERS}") from None
         end_of_turn = self._special_tokens.intersection(greeting.tokens[-1:])
-        self._has_end_of_turn_token = bool(end_of_turn)
-        self.stop_tokens = sorted({tokenizer.eos_token_id, *end_of_turn})
-        self.stop_strings = []
-        self.jinja = tokenizer.chat_template
+        self.stop_tokens = sorted({self.tokenizer.eos_token_id, *end_of_turn})
+        return min(end_of_turn, default=None)
 
     def check(self, system: str, turns: Sequence[Turn], warn: Warn) -> None:
-        if turns[-1].raw:
-            return
-        self._omission_checker.check(messages_of(system, turns), options_of(turns), warn)
-        if not self._has_end_of_turn_token:
-            warn(
-                "the model's chat template ends this row with none of the tokenizer's special tokens, so the model "
-                "does not learn to stop. Add its tokens to the tokenizer, or set data.template to markers"
-            )
+        if not turns[-1].raw:
+            self._omission_checker.check(messages_of(system, turns), options_of(turns), warn)
 
     def segments(self, system: str, turns: Sequence[Turn]) -> list[Segment]:
         text, spans = answer_spans.render_with_spans(self._renderer, system, turns)
@@ -223,11 +267,7 @@ class ModelTemplate(Template):
         for turn, span in zip(turns, spans, strict=True):
             answer_start, answer_end = _tokens_in_span(offsets, span, prompt_start)
             # The span of a tool call may already hold the token that ends the turn.
-            is_closed = (
-                self._has_end_of_turn_token
-                and "tool_calls" in turn.extras
-                and tokens[answer_end - 1] in self._special_tokens
-            )
+            is_closed = "tool_calls" in turn.extras and tokens[answer_end - 1] in self._special_tokens
             if not is_closed:
                 answer_end = self._include_end_of_turn(text, tokens, offsets, answer_end)
             segments.append(Segment("prompt", tokens[prompt_start:answer_start]))
@@ -253,22 +293,45 @@ class ModelTemplate(Template):
                 break
         return answer_end
 
-    def prompt(self, system: str, turns: Sequence[Turn]) -> list[int]:
+    def prompt_text(self, system: str, turns: Sequence[Turn]) -> str:
         *before_final_answer, _ = messages_of(system, turns)
-        return self.tokenize(self._renderer.render(before_final_answer, options_of(turns), add_generation_prompt=True))
+        return self._renderer.render(before_final_answer, options_of(turns), add_generation_prompt=True)
+
+
+def _ending_with_eos(jinja: ChatTemplate) -> ChatTemplate:
+    """Return a chat template, or several by name, that also writes the EOS after a conversation's last answer."""
+    ending = "{% if messages[-1]['role'] == 'assistant' and not add_generation_prompt %}{{ eos_token }}{% endif %}"
+    if isinstance(jinja, dict):
+        return {name: source.removesuffix("\n") + ending for name, source in jinja.items()}
+    return jinja.removesuffix("\n") + ending  # Jinja drops a line break only at a template's very end
 
 
 def _tokens_in_span(offsets: list[tuple[int, int]], span: answer_spans.Span, search_from: int) -> tuple[int, int]:
     """Return the start and the end index of the tokens that overlap a span of characters."""
-    count = len(offsets)
-    span_start, span_end = span
-    first = next((index for index in range(search_from, count) if offsets[index][1] > span_start), count)
-    end = next((index for index in range(first, count) if offsets[index][0] >= span_end), count)
+    first = bisect.bisect_right(offsets, span.start, lo=search_from, key=lambda token_span: token_span[1])
+    end = bisect.bisect_left(offsets, span.end, lo=first, key=lambda token_span: token_span[0])
     return first, end
 
 
+def _choose_markers(tokenizer: "PreTrainedTokenizerBase", data: Data) -> Markers | None:
+    """Return the markers to write conversations with, or None for the model's own chat template.
+
+    A model that was trained with markers keeps those, unless the keys ask for others.
+    """
+    saved = Markers.from_jinja(tokenizer.chat_template)
+    if not saved and not _uses_markers(tokenizer, data):
+        return None
+    from_keys = Markers.from_keys(data, tokenizer)
+    asks_for_markers = data.template == "markers" or data.eos_after.model_dump() != EosAfter().model_dump()
+    if saved and (saved.frames == from_keys.frames or not asks_for_markers):
+        return saved
+    return from_keys
+
+
 def _uses_markers(tokenizer: "PreTrainedTokenizerBase", data: Data) -> bool:
-    return data.template == "markers" or (data.template == "auto" and not tokenizer.chat_template)
+    if data.template != "auto":
+        return data.template == "markers"
+    return not tokenizer.chat_template or Markers.from_jinja(tokenizer.chat_template) is not None
 
 
 def configure_tokenizer(tokenizer: "PreTrainedTokenizerBase", data: Data) -> "PreTrainedTokenizerBase":
@@ -285,6 +348,5 @@ def configure_tokenizer(tokenizer: "PreTrainedTokenizerBase", data: Data) -> "Pr
 
 def build(tokenizer: "PreTrainedTokenizerBase", data: Data) -> Template:
     """Return the template that `data.template` chooses for this tokenizer."""
-    if _uses_markers(tokenizer, data):
-        return MarkerTemplate(tokenizer, data)
-    return ModelTemplate(tokenizer, data)
+    markers = _choose_markers(tokenizer, data)
+    return MarkerTemplate(tokenizer, data, markers) if markers else ModelTemplate(tokenizer, data)

@@ -9,18 +9,29 @@ from transformers.pytorch_utils import Conv1D
 
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import TrialError
+from orchestrator.recipes.chat import lora_layers
+from orchestrator.recipes.chat.saved_settings import Adapter, is_named
 from orchestrator.recipes.chat.sections import Lora
+from orchestrator.recipes.chat.templates import Template
+from orchestrator.trial.randomness import separate_randomness
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
 
-def grow_embeddings(model: PreTrainedModel, vocabulary_size: int) -> list[nn.Parameter]:
-    """Make room for added tokens, and return the parameters that grew. Many models already have rows to spare."""
-    if vocabulary_size <= model.get_input_embeddings().weight.shape[0]:
-        return []
-    model.resize_token_embeddings(vocabulary_size)
-    return [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]
+def grow_embeddings(model: PreTrainedModel, template: Template) -> range:
+    """Make room for added tokens that are in use, and return the tokens that got new rows.
+
+    Many models already have rows to spare.
+    """
+    tokenizer = template.tokenizer
+    rows = model.get_input_embeddings().weight.shape[0]
+    highest_in_use = max(tokenizer.pad_token_id, tokenizer.eos_token_id, *template.special_tokens_in_use())
+    if len(tokenizer) <= rows or (highest_in_use < rows and not template.data.add_marker_tokens):
+        return range(0)
+    with separate_randomness(0):  # so that a checkpoint need not hold the new rows
+        model.resize_token_embeddings(len(tokenizer))
+    return range(rows, len(tokenizer))
 
 
 def train_in_full(model: nn.Module, freeze: Sequence[str]) -> None:
@@ -30,26 +41,30 @@ def train_in_full(model: nn.Module, freeze: Sequence[str]) -> None:
         parameter.requires_grad_(False)
 
 
-def attach_adapter(model: PreTrainedModel, options: Lora) -> "LoraConfig":
-    """Add LoRA adapters to the model, make `lora.unfreeze` trainable too, and return peft's config.
+def attach_adapter(model: PreTrainedModel, options: Lora, settings: Adapter) -> "LoraConfig":
+    """Add LoRA adapters with these settings to the model, make `lora.unfreeze` trainable too, and return peft's config.
 
     The model is changed in place and not wrapped, so that it keeps its class and its parameters' names.
     """
     import peft
 
     unfrozen = _matching_parameters(model, "lora.unfreeze", options.unfreeze)
-    targets = _target_layers(model, options.targets)
+    targets = _target_layers(model, settings.targets)
     adapter = peft.LoraConfig(
         task_type="CAUSAL_LM",
-        r=options.r,
-        lora_alpha=int(options.alpha) if options.alpha.is_integer() else options.alpha,
+        r=settings.r,
+        lora_alpha=int(settings.alpha) if float(settings.alpha).is_integer() else settings.alpha,
+        rank_pattern=settings.rank_pattern,
+        alpha_pattern=settings.alpha_pattern,
         lora_dropout=options.dropout,
-        use_rslora=options.rslora,
-        use_dora=options.dora,
+        use_rslora=settings.rslora,
+        use_dora=settings.dora,
         target_modules=list(targets),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
     )
     peft.inject_adapter_in_model(adapter, model)
+    adapter.target_modules = set(targets)  # peft has shortened a long list
+    lora_layers.speed_up(model)
     for parameter in model.parameters():
         if parameter.requires_grad:  # small updates vanish in 16 bits
             parameter.data = parameter.data.float()
@@ -93,7 +108,7 @@ def _target_layers(model: PreTrainedModel, targets: Sequence[str]) -> dict[str, 
         }
     chosen: dict[str, nn.Module] = {}
     for target in targets:
-        matches = {name: layer for name, layer in adaptable.items() if name == target or name.endswith(f".{target}")}
+        matches = {name: layer for name, layer in adaptable.items() if is_named(name, target)}
         if not matches:
             known = sorted({name.split(".")[-1] for name in adaptable})
             raise TrialError(

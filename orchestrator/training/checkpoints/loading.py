@@ -1,5 +1,7 @@
 """Loads the checkpoint or the exported weights that a trial starts from."""
 
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from orchestrator.training.sections.train import Load
 from orchestrator.training.state import Position, TrainingState
 
 MAX_MISMATCHES_SHOWN = 20
+NUMBER = re.compile(r"\d+")
 
 
 def load_starting_checkpoint(state: TrainingState) -> Path | None:
@@ -49,8 +52,7 @@ def _load_exported_weights(state: TrainingState, folder: Path, options: Load) ->
             f"{folder} holds only weights, but train.load asks for the optimizer's or the trainer's state."
         )
     weights = state.task.read_export(folder)
-    model_tensors = state.strategy.tensors()
-    _require_matching_shapes(model_tensors, {name: weight.shape for name, weight in weights.items()}, folder)
+    model_tensors = _tensors_to_load(state, {name: weight.shape for name, weight in weights.items()}, folder)
     for name, tensor in model_tensors.items():
         weight = weights[name]
         if isinstance(tensor, DTensor):
@@ -67,10 +69,12 @@ def _load_checkpoint(state: TrainingState, folder: Path, options: Load) -> None:
     loads_trainer = options.trainer is not False
     manifest = starting_point.read_manifest(folder)
     stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    model_tensors = state.strategy.tensors()
-
-    stored_shapes = {key.removeprefix(files.MODEL_PREFIX): metadata.size for key, metadata in stored.items()}
-    _require_matching_shapes(model_tensors, stored_shapes, folder)
+    stored_shapes = {
+        key.removeprefix(files.MODEL_PREFIX): metadata.size
+        for key, metadata in stored.items()
+        if key.startswith(files.MODEL_PREFIX)
+    }
+    model_tensors = _tensors_to_load(state, stored_shapes, folder)
     if loads_trainer and manifest["data"] != state.task.fingerprint:
         raise TrialError(
             f"{folder} was trained on other data. Set train.load.trainer to false to start from its weights."
@@ -91,22 +95,37 @@ def _load_checkpoint(state: TrainingState, folder: Path, options: Load) -> None:
         _load_trainer_state(state, folder, manifest)
 
 
-def _require_matching_shapes(
-    model_tensors: dict[str, torch.Tensor], stored_shapes: dict[str, torch.Size], folder: Path
-) -> None:
-    """Raise TrialError unless each of the model's tensors is stored, and with the same shape."""
+def _tensors_to_load(
+    state: TrainingState, stored_shapes: dict[str, torch.Size], folder: Path
+) -> dict[str, torch.Tensor]:
+    """Return this worker's tensors that are to be filled from a folder. Raise TrialError unless that fits the model."""
+    model_tensors = {
+        name: tensor
+        for name, tensor in state.strategy.tensors().items()
+        if name in stored_shapes or not state.task.may_start_without(name)
+    }
     mismatches: list[str] = []
     for name, tensor in model_tensors.items():
         if name not in stored_shapes:
             mismatches.append(f"{name} is missing")
         elif stored_shapes[name] != tensor.shape:
             mismatches.append(f"{name} is {list(stored_shapes[name])}, not {list(tensor.shape)}")
+    mismatches += [f"{name} would be left out" for name in _of_further_blocks(stored_shapes, state.tensor_names)]
     if not mismatches:
-        return
+        return model_tensors
     shown = mismatches[:MAX_MISMATCHES_SHOWN]
     if len(mismatches) > len(shown):
         shown.append(f"and {len(mismatches) - len(shown)} more")
     raise TrialError(f"{folder} does not fit this model: {'; '.join(shown)}.")
+
+
+def _of_further_blocks(stored_names: Iterable[str], model_names: set[str]) -> list[str]:
+    """Return the stored names that the model has only with other numbers in them, as those of a deeper model are.
+
+    Other stored tensors without a place, such as a pooler that is never used, do not change the model's outputs.
+    """
+    patterns = {NUMBER.sub("#", name) for name in model_names}
+    return [name for name in stored_names if name not in model_names and NUMBER.sub("#", name) in patterns]
 
 
 def _empty_optimizer_tensors(state: TrainingState, stored: dict[str, TensorStorageMetadata]) -> dict[str, torch.Tensor]:

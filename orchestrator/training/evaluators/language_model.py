@@ -16,7 +16,7 @@ class LanguageModelEvaluator:
     """Cuts each source's documents into windows of the model's context, and scores every token but the first."""
 
     def __init__(self, options: Evaluator, task: LanguageTask) -> None:
-        self._sequences = ScoredSequences(task.context)
+        self._sequences = ScoredSequences(task)
         self._labels: list[str] = []  # the source of each sequence
         windows = ((label, window) for label, path in options.sources.items() for window in _windows(path, task))
         for label, window in itertools.islice(windows, options.limit):
@@ -39,10 +39,11 @@ class LanguageModelEvaluator:
 def _windows(path: str, task: LanguageTask) -> Iterator[list[int]]:
     """Yield the tokens of each document in a file, in windows that overlap by one token."""
     ending = [] if task.end_of_text is None else [task.end_of_text]
+    stride = task.context - len(task.start_of_text)
     for document in _documents(path):
         tokens = task.encode(document) + ending
-        for start in range(0, len(tokens) - 1, task.context):
-            yield tokens[start : start + task.context + 1]
+        for start in range(0, len(tokens) - 1, stride):
+            yield tokens[start : start + stride + 1]
 
 
 def _documents(path: str) -> Iterator[str]:

@@ -31,7 +31,7 @@ class MultipleChoiceEvaluator:
     """Scores each choice as the continuation of its question."""
 
     def __init__(self, options: Evaluator, task: LanguageTask) -> None:
-        self._sequences = ScoredSequences(task.context)  # one for each choice, in the order of the questions
+        self._sequences = ScoredSequences(task)  # one for each choice, in the order of the questions
         self._questions_by_task: dict[str, list[Question]] = {}
         for name, path in options.tasks.items():
             questions = [_parse_question(path, line, row) for line, row in tables.rows(path, CHOICE_COLUMNS)]

@@ -50,7 +50,7 @@ def test_messages(table):
 def test_splits_and_samples_keep_trees_whole_under_any_column_names(table):
     rows = [(at, at - 1 if at % 3 else "", at // 3, "x") for at in range(60)]
     keys = {"id": "key", "parent_id": "up", "validation_fraction": 0.16, "sample": 0.5}
-    parts = splits.split({"train": read(table([("key", "up", *HEADER[2:]), *rows]), **keys)}, Data(**keys))
+    parts = splits.split({"train": read(table([("key", "up", *HEADER[2:]), *rows]), **keys)}, Data(**keys)).parts
     train, validation = (set(part.rows // 3) for [part] in parts.values())
     assert (len(train), len(validation), train & validation) == (8, 2, set())
     assert [part.is_example.sum() for [part] in parts.values()] == [24, 6]
@@ -81,7 +81,7 @@ def test_all_data_errors_come_at_once(spec, table):
         ({"train.strategy": "pipeline"}, "chat does not support"),
         ({"data.answer": "reply"}, "has no column reply"),
         ({"data.id": "parent_id"}, "are both parent_id"),
-        ({"data.validation_fraction": 0.99}, "leaves none of the 12"),
+        ({"data.validation_fraction": 0.99}, "leaves none of the \\d+ distinct"),
         ({"model.dtype": "int4", "lora.enabled": False}, "only be trained through LoRA"),
         ({"model.dtype": "int8", "train.strategy": "zero3"}, "cannot be sharded"),
         ({"generation.do_sample": True}, "temperature above zero"),

@@ -100,6 +100,12 @@ def test_the_evaluation_fails_if_all_calls_do(tmp_path, judged, server):
         run_trial(tmp_path, judged)
 
 
+def test_a_mean_of_less_than_half_of_the_rows_is_no_score(tmp_path, judged, server):
+    server.script = ["SCORE: 1", "SCORE: 1", "SCORE: 1", 500]
+    with pytest.raises(TrialError, match="4 of 6 calls to the judge failed.*status 500"):
+        run_trial(tmp_path, judged)
+
+
 def test_the_key_reaches_the_judge_and_nothing_else(project, judged, server):
     server.script = ["SCORE: 1", 401, "SCORE: 0.5"]
     project.write("sweep.yaml", judged)

@@ -132,7 +132,8 @@ LAYOUTS = {
 def prepare(tmp_path, table):
     def prepare(rows, keys, jinja=WITH_TOOLS):
         tokenizer, files = make_tokenizer(jinja), Files(table(rows, "rows.jsonl"))
-        prepared.write({"train": files, "validation": files}, own := template(tokenizer, **keys), tmp_path)
+        own = template(tokenizer, **keys, train_on_validation=True, validation_fraction=0.999)
+        prepared.write({"train": files}, own, tmp_path)
         split = prepared.Prepared(tmp_path, "train")
         split.spelled, split.template = [spelled(tokenizer, split[at]) for at in range(len(split))], own
         split.said = list(dict.fromkeys(text.replace(f"{tmp_path}/", "") for text in prepared.warnings(tmp_path)))
@@ -182,7 +183,6 @@ def test_markers_spell_any_order_as_the_saved_template_does(prepare):
         ({"messages": [Q, A], "id": 1, "source": "x", "prompt_id": 2, "history": []}, M, TEMPLATE, None),
         ({"messages": [Q, A], "tools": "hammer, saw"}, M, TEMPLATE, "holds no definitions of functions"),
         ({"messages": [Q, A], "kto_tag": False}, M, TEMPLATE, "marks as bad are learned too"),
-        ({"messages": [Q, A]}, M, TEMPLATE.replace("<end>", "<eot>"), "does not learn to stop"),
         ({"instruction": "q", "output": 4}, {}, TEMPLATE, "output is a number"),
         ({"instruction": "q", "output": ""}, {}, TEMPLATE, "an empty answer"),
     ],

@@ -29,8 +29,8 @@ def examples(tmp_path, tokenizer, table):
     rows = Files(
         table([("id", "up", "s", "instruction", "output"), (1, "", "be", "hi", "yo"), (2, 1, "", "why", "so")])
     )
-    markers = template(tokenizer, **SHORT, system="s", parent_id="up")
-    prepared.write({"train": rows, "validation": rows}, markers, tmp_path)
+    markers = template(tokenizer, **SHORT, system="s", parent_id="up", train_on_validation=True)
+    prepared.write({"train": rows}, markers, tmp_path)
     return Conversations(prepared.Prepared(tmp_path, "train"), markers, Layout())
 
 
@@ -41,14 +41,14 @@ def examples(tmp_path, tokenizer, table):
         ({**SHORT, "only_last_answer": True}, "Sbe</s>Phi</s>Ayo</s>Pwhy</s>A[so</s>]"),
         ({**SHORT, "mask_prompt": False}, "[Sbe</s>Phi</s>Ayo</s>Pwhy</s>Aso</s>]"),
         ({**SHORT, "eos_after": {"system": False, "prompt": False}}, "SbePhiA[yo</s>]PwhyA[so</s>]"),
-        ({**SHORT, "max_length": 11}, "[o</s>]Pwhy</s>A[so</s>]"),
-        ({**SHORT, "max_length": 2}, "[so]"),
-        ({**SHORT, "prompt_start": "é→\\n", "max_length": 12}, "é→\\nwhy</s>A[so</s>]"),
+        ({**SHORT, "max_length": 20}, "Sbe</s>Pwhy</s>A[so</s>]"),
+        ({**SHORT, "max_length": 11}, "Sbe</s>Pw</s>A[so</s>]"),
+        ({"max_length": 24}, "<s>s:be<end>\n<s>u:why<end>\n<s>a:[so<end>]"),
         ({}, "<s>s:be<end>\n<s>u:hi<end>\n<s>a:[yo<end>]\n<s>u:why<end>\n<s>a:[so<end>]"),
     ],
 )
 def test_tokens_and_labels(tokenizer, keys, expected):
-    encoded = template(tokenizer, **keys).encode("be", TURNS)
+    encoded = template(tokenizer, **keys).encode("be", TURNS, keys.get("max_length"))
     assert spelled(tokenizer, encoded) == expected
     assert encoded.cut == ("max_length" in keys)
 
@@ -95,11 +95,11 @@ def test_masked_tokens_are_hidden_and_lose_their_labels(examples):
 
 def test_the_quantile_is_that_of_the_global_batch(examples):
     [batch] = Augmenter(examples, Augment(), 0.5, 0).batches([[1]], [0, 1], 0)
-    assert batch["input_ids"].shape == (1, 17)  # between 12 and 21
+    assert batch["input_ids"].shape == (1, 13)  # without the first turn, since 21 tokens are more than 17
 
 
 def test_noise_is_scaled_by_the_unpadded_length():
-    noise = forward.neftune_noise(torch.zeros(2, 100, 400), torch.tensor([[1, 96, 4], [2, 100, 100]]), 5)
+    noise = forward.neftune_noise(torch.zeros(2, 100, 400), [[1, 96, 4], [2, 100, 100]], 5)
     numpy.testing.assert_allclose(noise.abs().amax((1, 2)), [5 / 40, 5 / 200], rtol=0.01)
     assert not noise[0, :96].any()
 

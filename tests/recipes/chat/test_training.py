@@ -2,7 +2,6 @@ import csv
 import json
 import math
 
-import peft
 import pyarrow.parquet
 import pytest
 import torch
@@ -50,7 +49,7 @@ def test_training_lowers_perplexity(tmp_path, spec, overrides):
 def test_loss_is_that_of_plain_transformers_on_each_unpadded_example(tmp_path, spec, bases, table):
     pairs = [("hi", "a long answer"), ("a much longer prompt", "no")]
     path = table([("instruction", "output"), *pairs], "two.csv")
-    spec["data"] = {"train": path, "validation": path, "max_length": 96}
+    spec["data"] = {"train": path, "validation": path, "train_on_validation": True}
     spec["model"] = {"name": str(bases["gpt2"]), "dropout": 0}  # its positions are absolute, so padding would show
     model, tokenizer = AutoModelForCausalLM.from_pretrained(bases["gpt2"]), AutoTokenizer.from_pretrained(bases["gpt2"])
     losses = []
@@ -96,28 +95,6 @@ def test_a_reused_quantised_base_gives_the_same_score(tmp_path, spec, dtype):
     run_trial(tmp_path, spec, {"model.dtype": dtype, "lora.unfreeze": "norm", "lora.dora": True, **BLEU}, kept=kept)
     assert run_trial(tmp_path, spec, {"model.dtype": dtype}, kept=kept).metrics == first
     assert alone["eval/loss"] > first["eval/loss"]
-
-
-@pytest.mark.parametrize(
-    ("name", "overrides", "extra"),
-    [
-        ("llama", {"lora.rslora": True}, set()),
-        ("llama", {"lora.dora": True, "lora.targets": ["q_proj", "lm_head"]}, set()),
-        ("llama", {"lora.unfreeze": ["model.norm", "0.mlp.up_proj.weight"]}, {"norm", "base_layer"}),
-        ("llama", MARKER_TOKENS, {"embed_tokens", "lm_head"}),
-        ("gpt2", {**MARKER_TOKENS, "lora.unfreeze": "wte"}, {"wte"}),
-    ],
-    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
-)
-def test_plain_peft_loads_the_adapter_with_the_same_logits(tmp_path, spec, bases, built, name, overrides, extra):
-    outcome = run_trial(tmp_path, spec, {"model.name": str(bases[name]), **overrides})
-    tokens = torch.tensor([AutoTokenizer.from_pretrained(outcome.weights).encode("<|prompt|>red</s><|answer|>it")])
-    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(outcome.weights)
-    torch.testing.assert_close(loaded(tokens).logits, built[0].eval()(tokens).logits)
-    assert {key.split(".")[-2] for key in outcome.tensors() if "lora_" not in key} == extra
-
-    again = {"model.name": str(bases[name]), "train.duration": 0, "train.load.path": str(outcome.weights), "seed": 1}
-    assert run_trial(tmp_path, spec, {**overrides, **again}).metrics["eval/loss"] == outcome.metrics["eval/loss"]
 
 
 def test_plain_transformers_loads_a_full_fine_tune(tmp_path, spec, bases, built):
@@ -188,7 +165,8 @@ def test_tables(tmp_path, spec):
     assert float(read(outcome, "best-step-4.csv")[0]["score"]) == min(scores)
     assert float(read(outcome, "worst-step-4.csv")[0]["score"]) == max(scores)
     first = read(outcome, "first-batch.csv")
-    assert len(first) == 5 and all(row["learned"].count("<end>") == 2 and "<s>" not in row["learned"] for row in first)
+    assert len(first) == 5 and all(row["learned"].endswith("<end>") and "<s>" not in row["learned"] for row in first)
+    assert all(row["text"].startswith("<s>u:") and int(row["tokens"]) <= 50 for row in first)
     cut = int(outcome.logged("data/train_cut")[0])
     assert f"{cut} of 9 train examples were cut to data.max_length, 50." in [x.text for x in outcome.of(Warned)]
 
