@@ -184,11 +184,13 @@ class _Session:
             cluster = self._cluster
             from orchestrator.cluster import nodes, tune
             from orchestrator.cluster.callbacks import SpecCallbacks
+            from orchestrator.cluster.data_tasks import RayDataTasks
             from orchestrator.cluster.gauges import Gauges
 
             journal = driver.journal
             nodes.check_store_is_shared(journal.store)
             cluster.serve(driver.spec)
+            driver.data.run_task = stack.enter_context(contextlib.closing(RayDataTasks(cluster))).run
 
             # Tune gets no relay unless the spec has callbacks, since it imports MLflow as soon as it has any callback.
             tune_callbacks = [SpecCallbacks(callbacks, journal.store)] if callbacks else []

@@ -18,7 +18,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.core.assignment import Assignment
+from orchestrator.core.assignment import Assignment, Storage
 from orchestrator.core.messages import (
     Action,
     Alive,
@@ -129,25 +129,7 @@ class MailboxLink:
         return self._current_notice().forks
 
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
-        """Return the folder of a cache entry, which `build` fills if the entry is missing.
-
-        If the spec has data prepared remotely, `prepare_with` is a list of pip packages, which may be empty. Then
-        `build` runs in a Ray task with those packages, and otherwise in this process.
-        """
-        packages = self._assignment.storage.prepare_with
-        if packages is not None and not cache.has(key):
-            self._build_in_task(key, build, runtime_env={"pip": packages} if packages else {})
-        return cache.entry(key, build)
-
-    def _build_in_task(self, key: str, build: Callable[[Path], None], runtime_env: Mapping[str, object]) -> None:
-        """Build a cache entry in another process on this node, where the inputs are and this worker's CPU is idle."""
-        storage = self._assignment.storage
-        this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        task = ray.remote(num_cpus=0, runtime_env=runtime_env, scheduling_strategy=this_node)(_build_entry)
-        try:
-            ray.get(task.remote(storage.store, storage.cache_folder, key, build))
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
+        return build_entry(self._assignment.storage, cache, key, build)
 
     def _current_notice(self) -> Notice:
         """Return the latest notice if it is meant for the running attempt, and an empty one otherwise."""
@@ -258,7 +240,31 @@ def _with_log_batches(messages: list[Message]) -> Iterator[Message]:
             yield from run
 
 
-def _build_entry(store: str, cache_folder: str | None, key: str, build: Callable[[Path], None]) -> None:
+def build_entry(storage: Storage, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
+    """Return the folder of a cache entry, which `build` fills if the entry is missing.
+
+    If the spec has data prepared remotely, `prepare_with` is a list of pip packages, which may be empty. Then `build`
+    runs in a Ray task with those packages, and otherwise in this process.
+    """
+    packages = storage.prepare_with
+    if packages is not None and not cache.has(key):
+        _build_in_task(storage, key, build, runtime_env={"pip": packages} if packages else {})
+    return cache.entry(key, build)
+
+
+def _build_in_task(
+    storage: Storage, key: str, build: Callable[[Path], None], runtime_env: Mapping[str, object]
+) -> None:
+    """Build a cache entry in another process on this node, where the inputs are and this worker's CPU is idle."""
+    this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    task = ray.remote(num_cpus=0, runtime_env=runtime_env, scheduling_strategy=this_node)(_build_here)
+    try:
+        ray.get(task.remote(storage.store, storage.cache_folder, key, build))
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+
+
+def _build_here(store: str, cache_folder: str | None, key: str, build: Callable[[Path], None]) -> None:
     """Build an entry of a store's cache. This runs as a Ray task."""
     cache = SharedCache(open_files(store, patience=LONGEST_OUTAGE), cache_folder)
     cache.entry(key, build)

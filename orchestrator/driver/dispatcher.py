@@ -9,11 +9,13 @@ import time
 from collections.abc import Iterable, Sequence
 
 from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.core.messages import AttemptEnded, GroupReady
 from orchestrator.driver.assignments import FileTransfer
 from orchestrator.driver.background import BackgroundTasks
 from orchestrator.driver.capacity import Capacity, Shape
 from orchestrator.driver.code_copy import CodeCopy
 from orchestrator.driver.coordinator import Coordinator
+from orchestrator.driver.data_preparation import DataPreparation, DataState, known_trials
 from orchestrator.driver.pool import MAX_STARTING, Pool, WorkerGroup
 from orchestrator.driver.preparation import Preparation
 from orchestrator.search.attempt import Attempt
@@ -23,10 +25,14 @@ from orchestrator.spec.validation import Context
 
 log = logging.getLogger(__name__)
 UNLIMITED_CONCURRENCY = 10**9
+MAX_SET_ASIDE = 16  # attempts that wait for their data while later ones start
 # The following are in seconds.
 LINGER = 5.0  # for which an idle group is kept
 LINGER_BETWEEN_ROUNDS = 60.0  # for which it is kept if paused trials, repeats or another sweep may want it again
 WARN_OF_UNPLACED_AFTER = 60.0
+SET_ASIDE_AFTER = 15.0  # for which an attempt's data is awaited before later attempts go first
+
+NO_GROUP = GroupReady(group=-1, device="cpu", description="cpu", has_bf16=False)  # for a trial that fails on its data
 
 
 def has_resource_key(keys: Iterable[str]) -> bool:
@@ -39,7 +45,7 @@ class Dispatcher:
 
     Attributes:
         capacity: What the cluster had at the latest poll.
-        next_attempt: The attempt that has been chosen, and waits for its files or for a group.
+        next_attempt: The attempt that has been chosen, and waits for its files, its data or a group.
         busy: The group of each running attempt, by the attempt's uid.
         is_preparing: A thread is asking the hub or copying files, and nothing starts until it has posted `Prepared`.
     """
@@ -52,6 +58,7 @@ class Dispatcher:
         capacity: Capacity,
         first: Attempt,
         preparation: Preparation,
+        data: DataPreparation,
         code: CodeCopy,
         background: BackgroundTasks,
     ) -> None:
@@ -62,11 +69,14 @@ class Dispatcher:
         self._coordinator = coordinator
         self._pool = pool
         self._preparation = preparation
+        self._data = data
+        self._set_aside: list[Attempt] = []  # these were chosen before `next_attempt`, and wait for their data
         self._code = code
         self._background = background
         self._warn_once = coordinator.warnings.warn_once
         records = [trial.record for trial in coordinator.planner.trials.values()]
-        self._devices_used = {record.ran_on for record in records if record.device}
+        trained = [record for record in records if record.state != "failed" or record.reports]
+        self._devices_used = {record.ran_on for record in trained if record.device}
 
     @property
     def _concurrency_left(self) -> int:
@@ -77,6 +87,23 @@ class Dispatcher:
     def _is_suspended(self) -> bool:
         """Whether the sweep has been halted, or waits for its store."""
         return self._coordinator.halted or self._coordinator.holding
+
+    @property
+    def has_chosen_attempts(self) -> bool:
+        """Whether the planner has chosen any attempt that has not started yet."""
+        return self.next_attempt is not None or bool(self._set_aside)
+
+    def forget_chosen_attempts(self) -> None:
+        """Forget all attempts that have not started, since another planner chooses from now on."""
+        self.next_attempt = None
+        self._set_aside = []
+        self._data.forget_requests()
+
+    def forget_cancelled_attempts(self) -> None:
+        """Forget the attempts whose trials were cancelled before they could start."""
+        if self.next_attempt and not self.next_attempt.trial.active:
+            self.next_attempt = None
+        self._set_aside = [attempt for attempt in self._set_aside if attempt.trial.active]
 
     def free_slots(self, trial: TrialSpec) -> int:
         """Return how many more trials like this one could run now."""
@@ -96,28 +123,101 @@ class Dispatcher:
             raise SpecError(context.problem("resources", f"A trial needs {shape}, {reason}") for shape in too_large)
 
     def fill_slots(self) -> None:
-        """Start attempts until there is none to start, or the next must wait for its files or for a group."""
+        """Start attempts until there is none to start, or the next must wait for its files, its data or a group."""
+        self._requeue_held_back()
+        while not self._is_suspended and not self.is_preparing and self._concurrency_left > 0:
+            # The choice is put off while running trials occupy every group, so that it can use their results.
+            must_wait_for_running = bool(self.busy) and not self._pool.having("idle")
+            if not self.next_attempt:
+                self.next_attempt = self._take_back()
+            if not self.next_attempt and not must_wait_for_running:
+                self.next_attempt = self._choose()
+            if not self.next_attempt or not self._place(self.next_attempt):
+                break
+        self._start_data_task()
+
+    def _requeue_held_back(self) -> None:
+        """Hand back the chosen attempts that must not run, since another configuration stands at the target."""
         planner = self._coordinator.planner
         if self.next_attempt and planner.is_held_back(self.next_attempt.trial):
             planner.settle(self.next_attempt.trial, again=True)
             self.next_attempt = None
-        while not self._is_suspended and not self.is_preparing and self._concurrency_left > 0:
-            # The choice is put off while running trials occupy every group, so that it can use their results.
-            must_wait_for_running = bool(self.busy) and not self._pool.having("idle")
-            if not self.next_attempt and not must_wait_for_running:
-                self.next_attempt = self._choose()
-            attempt = self.next_attempt
-            if not attempt:
-                return
-            needs_uploads = not self.capacity.one_node  # other nodes get the trial's input files through the store
-            if not self._preparation.is_ready(attempt.spec, needs_uploads):
-                self.is_preparing = True
-                self._background.run(functools.partial(self._preparation.prepare, attempt.spec, needs_uploads))
-                return
-            group = self._pool.take(self.capacity.shape(attempt.spec))
-            if not group:
-                return
+        for attempt in list(self._set_aside):
+            if planner.is_held_back(attempt.trial):
+                planner.settle(attempt.trial, again=True)
+                self._set_aside.remove(attempt)
+
+    def _place(self, attempt: Attempt) -> bool:
+        """Start the next attempt, fail it or set it aside. Return False if it must wait instead."""
+        if not self._require_files(attempt.spec):
+            return False
+        data_state = self._data_state(attempt.spec)
+        if data_state is DataState.FAULTY:
+            self._fail_on_data(attempt)
+            return True
+        if data_state is DataState.PENDING:
+            if not self._has_waited_long(attempt) or len(self._set_aside) >= MAX_SET_ASIDE:
+                return False
+            self._set_aside.append(attempt)
+            self.next_attempt = None
+            return True
+        group = self._pool.take(self.capacity.shape(attempt.spec))
+        if group:
             self._start(attempt, group)
+        return group is not None
+
+    def _require_files(self, trial: TrialSpec) -> bool:
+        """Tell whether a trial's hub names are pinned and its files are uploaded, and otherwise begin to do that."""
+        needs_uploads = not self.capacity.one_node  # other nodes get the trial's input files through the store
+        if self._preparation.is_ready(trial, needs_uploads):
+            return True
+        self.is_preparing = True
+        self._background.run(functools.partial(self._preparation.prepare, trial, needs_uploads))
+        return False
+
+    # Data
+
+    def request_known_data(self) -> None:
+        """Ask for all the data that the sweep is known to need, which is then prepared before any accelerator."""
+        trials = known_trials(self._coordinator.planner)
+        if self.next_attempt:
+            trials.insert(0, self.next_attempt.spec)
+        self._data.request_up_front(trial for trial in trials if self._needs_data_first(trial))
+
+    def _needs_data_first(self, trial: TrialSpec) -> bool:
+        return self._data.applies_to(trial, self.capacity)
+
+    def _data_state(self, trial: TrialSpec) -> DataState:
+        """Return whether a trial's data lets it start, and ask for that data if need be."""
+        return self._data.request(trial) if self._needs_data_first(trial) else DataState.READY
+
+    def _has_waited_long(self, attempt: Attempt) -> bool:
+        """Tell whether an attempt's data takes so long that trials whose data is ready should not wait behind it."""
+        return self._data.has_ready_data and self._data.seconds_pending(attempt.spec) > SET_ASIDE_AFTER
+
+    def _take_back(self) -> Attempt | None:
+        """Return the first of the attempts that were set aside whose data is no longer pending, if there is one."""
+        for attempt in self._set_aside:
+            if self._data_state(attempt.spec) is not DataState.PENDING:
+                self._set_aside.remove(attempt)
+                return attempt
+        return None
+
+    def _start_data_task(self) -> None:
+        """Begin to prepare the data that has waited longest, unless other data is being prepared."""
+        trial = self._data.next_trial()
+        if trial and not self._is_suspended and not self.is_preparing and self._require_files(trial):
+            self._data.start(trial, self.capacity.shape(trial), self._preparation.uploads(trial))
+
+    def _fail_on_data(self, attempt: Attempt) -> None:
+        """Record that an attempt has failed with the error that it would meet in its data, without a group."""
+        self.next_attempt = None
+        fault = self._data.fault(attempt.spec)
+        self._coordinator.begin(attempt, slot=0, group=NO_GROUP)
+        self._coordinator.handle(attempt, fault)
+        self._coordinator.handle(attempt, AttemptEnded())
+
+    # Attempts and groups
 
     def _choose(self) -> Attempt | None:
         """Return the planner's next attempt. Give up if the planner fails, or if the attempt could never fit."""
@@ -166,7 +266,7 @@ class Dispatcher:
 
     def resize_pool(self, more_sweeps_follow: bool) -> None:
         """Start the groups that the coming trials need, and release those that have been idle for long."""
-        if self.is_preparing:
+        if self.is_preparing or self._expects_data_soon():
             return
         demand = self._demand()
         if demand:
@@ -180,6 +280,15 @@ class Dispatcher:
         for group in self._pool.having("starting"):
             if time.monotonic() - group.since > WARN_OF_UNPLACED_AFTER:
                 self._warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
+
+    def _next_waits_for_data(self) -> bool:
+        return self.next_attempt is not None and self._data_state(self.next_attempt.spec) is not DataState.READY
+
+    def _expects_data_soon(self) -> bool:
+        """Tell whether the next attempt has only just begun to wait for its data, so that idle groups should stay."""
+        if not self.next_attempt or not self._data.has_ready_data or not self._next_waits_for_data():
+            return False
+        return not self._has_waited_long(self.next_attempt)
 
     def _demand(self) -> list[tuple[Shape, int]]:
         """Return the shape and the number of the trials that are due by the time a new group would be ready.
@@ -195,6 +304,9 @@ class Dispatcher:
             return []
         if self.next_attempt:
             coming.insert(0, (self.next_attempt.spec, 1))
+        # A forecast gives only examples, so it cannot tell which of the coming trials have their data.
+        if not self._data.has_ready_data or self._next_waits_for_data():
+            coming = [(trial, count) for trial, count in coming if not self._needs_data_first(trial)]
         return [(self.capacity.shape(trial), count) for trial, count in coming]
 
     def leave_draining_nodes(self) -> None:

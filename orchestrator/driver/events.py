@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 
 from orchestrator.chains.stage import Stage
+from orchestrator.core.data_task import DataOutcome
 from orchestrator.core.messages import GroupEvent
 from orchestrator.core.records import Pin
 from orchestrator.driver.capacity import Capacity
 from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.search.warm_start.sources import EarlierSweep
+from orchestrator.spec.trials import TrialSpec
 
 
 @dataclass
@@ -22,6 +24,14 @@ class Prepared:
     """The hub has been asked and the files have been copied, so a trial can start."""
 
     pins: list[Pin]  # these are still to be recorded
+
+
+@dataclass
+class DataPrepared:
+    """The task that prepares a trial's data has ended."""
+
+    trial: TrialSpec
+    outcome: DataOutcome
 
 
 @dataclass
@@ -43,4 +53,4 @@ class Update:
     refusal: str = ""
 
 
-Event = GroupEvent | Capacity | Prepared | Requested | Update | Exception
+Event = GroupEvent | Capacity | Prepared | DataPrepared | Requested | Update | Exception

@@ -8,14 +8,16 @@ import queue
 import time
 from collections.abc import Callable
 
+from orchestrator.core.data_task import DataProgress
 from orchestrator.core.errors import ClusterLost, StoreDown, StoreError
 from orchestrator.core.messages import AttemptEnded, GroupClosed, GroupReady, Posted, Stacks
 from orchestrator.core.records import Checkpoint
 from orchestrator.driver.background import BackgroundTasks
 from orchestrator.driver.capacity import Capacity
 from orchestrator.driver.coordinator import Coordinator
+from orchestrator.driver.data_preparation import DataPreparation
 from orchestrator.driver.dispatcher import Dispatcher, has_resource_key
-from orchestrator.driver.events import Event, Prepared, Requested, Update
+from orchestrator.driver.events import DataPrepared, Event, Prepared, Requested, Update
 from orchestrator.driver.handover import Handover
 from orchestrator.driver.pool import Cluster, Pool
 from orchestrator.driver.preparation import Preparation
@@ -41,6 +43,7 @@ class Driver:
 
     Attributes:
         events: The queue, to which the cluster and the background threads post.
+        data: Prepares data before accelerators are taken, once it has been given a way to run tasks.
         interrupts: Gives how many signals have arrived. The first pauses the sweep, and the second ends it at once.
         was_halted: After `run`, whether the sweep was halted, as opposed to running out of trials.
     """
@@ -76,6 +79,7 @@ class Driver:
         self._exit_deadline = math.inf
         self._background = BackgroundTasks(self.events)
         self._preparation = Preparation(self.journal)
+        self.data = DataPreparation(coordinator, self._background)
         self._stalls = StallMonitor(coordinator)
         self._outage = OutageMonitor(coordinator)
         self._code = self.handover.code_for(self.spec)
@@ -127,6 +131,7 @@ class Driver:
             capacity=cluster.poll(),
             first=self._first,
             preparation=self._preparation,
+            data=self.data,
             code=self._code,
             background=self._background,
         )
@@ -135,6 +140,7 @@ class Driver:
         for later_spec in self.handover.later:
             if not has_resource_key(later_spec.document.unknown):  # else its needs depend on results to come
                 self._dispatcher.check_fit(later_spec)
+        self._dispatcher.request_known_data()
         self._background.run(cluster.poll, repeat_every=POLL_EVERY)
         self._background.run(self._read_requests, repeat_every=POLL_EVERY)
 
@@ -184,6 +190,8 @@ class Driver:
                 self._dispatcher.is_preparing = False
                 for pin in event.pins:
                     self.journal.emit(pin)
+            case DataPrepared():
+                self.data.finish(event)
             case Requested():
                 self._on_requests(event.names)
             case Update():
@@ -206,6 +214,9 @@ class Driver:
                 break
             group = busy[posted.attempt_id]
             group.note_activity(type(message).__name__)
+            if isinstance(message, DataProgress):
+                self.data.progress.show(message.text)
+                continue
             answer = self.coordinator.handle(attempt, message)
             if answer:
                 self._cluster.answer(group.number, answer)
@@ -232,17 +243,15 @@ class Driver:
                 self._background.run(functools.partial(self._updates.read, name))
             else:  # the id of a trial. An update that was not claimed matches no trial, so it has no effect here
                 self.coordinator.cancel(name)
-        chosen = self._dispatcher.next_attempt
-        if chosen and not chosen.trial.active:  # it has just been cancelled
-            self._dispatcher.next_attempt = None
+        self._dispatcher.forget_cancelled_attempts()
 
     def _on_update(self, update: Update) -> None:
-        """Apply or refuse an edited spec. If it is applied, forget the attempt that the old planner had chosen."""
+        """Apply or refuse an edited spec. If it is applied, forget the attempts that the old planner had chosen."""
         if not self._updates:
             return
         has_new_planner = self._updates.apply(update, self.coordinator, self._dispatcher.check_fit)
         if has_new_planner:
-            self._dispatcher.next_attempt = None
+            self._dispatcher.forget_chosen_attempts()
             self.planner.free_slots = self._dispatcher.free_slots
 
     def _on_cluster_lost(self, error: ClusterLost) -> None:
@@ -299,6 +308,6 @@ class Driver:
 
     def _expects_more_work(self) -> bool:
         """Tell whether a trial may still start: one is chosen, or the sweep waits for files, its store or an edit."""
-        if self._dispatcher.next_attempt or self._dispatcher.is_preparing or self.coordinator.holding:
+        if self._dispatcher.has_chosen_attempts or self._dispatcher.is_preparing or self.coordinator.holding:
             return True
         return self._updates is not None and self._updates.pending

@@ -15,9 +15,9 @@ from typing import NamedTuple, TypeVar
 
 import xxhash
 
+from orchestrator.core.data_task import DataProgress
 from orchestrator.core.errors import StoreError
 from orchestrator.core.formatting import format_duration
-from orchestrator.core.messages import RunWarning
 from orchestrator.data.faults import TableError
 from orchestrator.store.backends.factory import open_files
 from orchestrator.store.backends.protocol import LONGEST_OUTAGE, Files
@@ -228,9 +228,13 @@ def _relaying_progress(trial: Trial, progress_file: str) -> contextlib.AbstractC
     def relay() -> None:
         nonlocal last_line
         line = trial.context.shared_cache.files.read(progress_file)
-        if line and line != last_line:
-            trial.context.tell(RunWarning(line.decode()))
+        if not line or line == last_line:
+            return
         last_line = line
+        if trial.context.options.debug:  # the trial has the terminal
+            print(line.decode(), file=sys.stderr, flush=True)
+        else:
+            trial.context.tell(DataProgress(line.decode()))
 
     return _repeating(relay, PROGRESS_EVERY / 2)
 

@@ -27,6 +27,7 @@ class ScriptedCluster:
     def __init__(self, nodes, start_error):
         self.nodes, self.start_error, self.signals = nodes, start_error, []
         self.assigned, self.answers, self.notices, self.forks, self.closed = (queue.Queue() for _ in range(5))
+        self.started, self.data_tasks, self.data_outcomes = (queue.Queue() for _ in range(3))
         self.draining = {}  # each group has a node of its own
         self.groups = {}  # by the attempt's uid
 
@@ -34,6 +35,7 @@ class ScriptedCluster:
         return Capacity(self.nodes, draining=dict(self.draining))
 
     def start_group(self, group, shape):
+        self.started.put(shape)
         failed = self.start_error and GroupClosed(group, "it died", self.start_error)
         self.driver.events.put(failed or GroupReady(group, "cpu", "cpu", False, frozenset([f"node-{group}"])))
 
@@ -56,6 +58,10 @@ class ScriptedCluster:
 
     def ask_for_stacks(self, group, attempt_id):
         self.driver.events.put(Stacks(attempt_id, "\nRank 0:\n  its stack"))
+
+    def run_data_task(self, task, show_progress):
+        self.data_tasks.put(task)
+        return self.data_outcomes.get(timeout=PATIENCE)
 
     # What the test does
 
@@ -83,7 +89,7 @@ class ScriptedCluster:
 
 
 @contextlib.contextmanager
-def driving(folder, nodes=({"CPU": 2},), start_error=None, **keys):
+def driving(folder, nodes=({"CPU": 2},), start_error=None, prepares_data=False, **keys):
     base = {"name": "s", "recipe": "function", "function": f"{FUNCTION}:main", "objective": {"minimize": "loss"}}
     keys = {key: x for key, x in {**base, "store": str(folder), "tracking": False, **keys}.items() if x is not None}
     cluster, (stage,) = ScriptedCluster(nodes, start_error), Chain(keys).stages
@@ -91,6 +97,8 @@ def driving(folder, nodes=({"CPU": 2},), start_error=None, **keys):
     with contextlib.closing(Journal(SweepStore(keys["store"], "s"))) as journal:
         updates, begun = Updates(stage, journal, lambda _: named_sampler), resume(stage.spec, journal, named_sampler)
         cluster.driver = Driver(*begun, cluster.signals.__len__, time.monotonic(), updates=updates)
+        if prepares_data:
+            cluster.driver.data.run_task = cluster.run_data_task
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             cluster.ended = thread.submit(cluster.driver.run, cluster)
             try:
