@@ -110,6 +110,10 @@ def test_the_emotion_sweep_and_its_checkpoint_from_mlflow(project, real_data, hu
     folder = MlflowClient(f"sqlite:///{project.folder}/runs/mlflow.db").download_artifacts(
         best["mlflow_run_id"], "checkpoint"
     )
-    texts, labels = zip(*list(csv.reader(Path(data, "test.csv").read_text().splitlines()))[1:], strict=True)
+    train_rows = list(csv.reader(Path(data, "train.csv").read_text().splitlines()))[1:]
+    test_rows = list(csv.reader(Path(data, "test.csv").read_text().splitlines()))[1:]
+    trained_texts = {text for text, _ in train_rows}
+    texts, labels = zip(*[row for row in test_rows if row[0] not in trained_texts], strict=True)
+    assert f"{len(test_rows) - len(texts)} of 2,000 rows" in finished.err
     assert best["score"] == pytest.approx(accuracy(folder, [texts], labels), abs=1e-3) and best["score"] > 0.4
     assert "could not be pinned" not in finished.err

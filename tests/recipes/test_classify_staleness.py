@@ -63,10 +63,12 @@ def test_a_trial_is_stale_only_where_its_files_show_a_change(folder, keys, reaso
     trial = load({"name": "s", "recipe": "classify", "data.train": "train.csv"}, keys).cells[0].first
     record = TrialRecord(**dataclasses.asdict(trial.definition()), starts=1, step=5, revision=RELEASED_REVISION)
 
-    def reasons():
-        return Staleness("classify", [], SweepStore(str(folder / "runs"), "s"), History()).reasons(record)
+    def reasons(planned=None):
+        return Staleness("classify", [], SweepStore(str(folder / "runs"), "s"), History()).reasons(record, planned)
 
     assert [reason in text for text in reasons()] == ([True] if reason else [])
+    with_other_files = {"name": "s", "recipe": "classify", "data.train": "other.csv", "model.name": "./xyz"}
+    assert reasons(load(with_other_files).cells[0].first) == reasons()  # as when it is judged as a donor
     for name in TABLES:
         (folder / name).unlink()
     assert not reasons()

@@ -41,6 +41,10 @@ PLAIN = {"instruction": "q", "output": "a"}
 )
 def test_only_trials_on_misread_data_are_stale(tmp_path, recipe, rows, keys, stale):
     (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows * 3))
+    if recipe == "chat":  # the rows are copies of each other, so none can be held out
+        validation = tmp_path / "b.jsonl"
+        validation.write_text(path.read_text().replace('"q"', '"other"'))
+        keys = keys | {"validation": str(validation)}
     trial = (
         load(
             {
@@ -57,7 +61,8 @@ def test_only_trials_on_misread_data_are_stale(tmp_path, recipe, rows, keys, sta
     record.starts, record.step = 1, 5
     judge = functools.partial(Staleness, recipe, [], SweepStore(str(path.parent), "s"), History())
     assert bool(judge().reasons(record, trial)) == bool(judge().reasons(record)) == stale
-    path.unlink()
+    for table in tmp_path.glob("*.jsonl"):
+        table.unlink()
     assert ["to be checked" in x for x in judge().reasons(record)] == [True] * (recipe != "gpt")
     record.revision = trial.recipe.revision
     assert not judge().reasons(record)

@@ -11,7 +11,7 @@ import numpy
 from orchestrator.core.config import as_list
 from orchestrator.core.errors import TrialError
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.core.values import digest
+from orchestrator.core.values import digest, flatten
 from orchestrator.data import tables
 from orchestrator.data.faults import Faults
 from orchestrator.outcomes.migrations.correction import Evidence
@@ -79,13 +79,13 @@ def started_from_other_model(record: TrialRecord, evidence: Evidence) -> bool:
     if not config:
         return False
     load = config.train.load
-    load_path = evidence.file(saved.LOAD_KEY) if load.strategy != "never" else None
+    load_path = _unchanged_path(record, evidence, saved.LOAD_KEY) if load.strategy != "never" else None
     try:
         load_folder = starting_point.find_latest(Path(load_path)) if load_path else None
         is_load_unknown = load.path and not load_path and record.inputs.get(saved.LOAD_KEY) not in (None, "absent")
         if is_load_unknown:
             return False
-        head = saved.head_to_load(load_folder, config) if load_folder else _head_of_model(config, evidence)
+        head = saved.head_to_load(load_folder, config) if load_folder else _head_of_model(record, evidence, config)
         saved_length = saved.inputs_to_load(load_folder).max_length if load_folder else None
     except TrialError:
         return False
@@ -114,11 +114,11 @@ def _head_differs(head: saved.SavedHead, readings: dict[str, reading.Reading], d
     return choice.outputs != heads.new_head(reading.classes_of(readings, data).names).outputs
 
 
-def _head_of_model(config: Config, evidence: Evidence) -> saved.SavedHead | None:
+def _head_of_model(record: TrialRecord, evidence: Evidence, config: Config) -> saved.SavedHead | None:
     """Return the head of `model.name`. A hub model shows it only if its config is in this machine's cache."""
     if not saved.uses_head_of_model(config):
         return None
-    folder = evidence.file(saved.NAME_KEY)
+    folder = _unchanged_path(record, evidence, saved.NAME_KEY)
     if folder:
         return saved.head_in_export(Path(folder), saved.NAME_KEY, config)
     if not is_hub_name(config.model.name):
@@ -174,11 +174,26 @@ def _split_files(record: TrialRecord, evidence: Evidence) -> SplitFiles:
     return files if all(split_files for _, split_files in files) else ()
 
 
+def _unchanged_path(record: TrialRecord, evidence: Evidence, key: str) -> str | None:
+    """Return the local path that still holds what the trial read under a key, or None if there is none.
+
+    The stored path is tried too, because a trial that others might branch off is judged beside one of those others,
+    whose key may name another file.
+    """
+    path = evidence.file(key)
+    if path:
+        return path
+    stored_path = str(flatten(record.config).get(key))
+    if key not in record.inputs or not stored_path.startswith("/"):
+        return None
+    return stored_path if content_or_none(stored_path) == record.inputs[key] else None
+
+
 def _unchanged_files(record: TrialRecord, evidence: Evidence, split: str) -> tuple[tables.LocalFile, ...]:
     key = f"data.{split}"
     paths = as_list(record.config.get("data", {}).get(split) or [])
     if len(paths) <= 1:
-        return tables.local_files(evidence.file(key))
+        return tables.local_files(_unchanged_path(record, evidence, key))
     shards = tables.local_files(paths)
     return shards if shards and _content_of_shards(shards) == record.inputs.get(key) else ()
 

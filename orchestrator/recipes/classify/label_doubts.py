@@ -48,8 +48,8 @@ def _refuse_markers_and_variants(
 
     `data.labels` settles both at once, so the list that is offered first mends both.
     """
-    spellings: dict[str, list[str]] = {}  # the commonest comes first
-    for name in sorted(names, key=lambda name: -row_counts[name]):
+    spellings: dict[str, list[str]] = {}  # the commonest comes first, and else the one in lower case
+    for name in sorted(names, key=lambda name: (-row_counts[name], not name.islower())):
         spellings.setdefault(normalized(name), []).append(name)
     merged = [name for name in names if name == spellings[normalized(name)][0]]
     markers = [name for name in merged if means_unlabelled(name)]
