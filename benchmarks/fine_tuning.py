@@ -1,19 +1,19 @@
-"""Measures how fast `chat` and `classify` train beside other trainers, and how preparing their data scales.
+"""Measures how fast `chat` and `classify` train beside other trainers.
 
-python benchmarks/fine_tuning.py DATA [chat | emotion | mnli | preparing]... [--earlier CHECKOUT] [--rounds N]
+python benchmarks/fine_tuning.py DATA [chat | emotion | mnli]... [--earlier CHECKOUT] [--rounds N]
 
 DATA has chat/chat.csv, emotion/train.csv and mnli/train.csv. CHECKOUT is another commit's files. TRL takes part where
 it is installed. Two contenders run at a time, on one thread each, and are timed over one epoch of the same examples.
+Conversations have at most 512 tokens, so that no contender cuts any.
 """
 
 import argparse
 import csv
+import functools
 import importlib.util
-import itertools
 import json
 import os
 import random
-import resource
 import statistics
 import subprocess
 import sys
@@ -53,6 +53,11 @@ PEERS = {
         "per_device_train_batch_size": 1,
         "gradient_accumulation_steps": 4,
     },
+    "SFTTrainer, two examples a pass, grouped by length": {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 4,
+        **BY_LENGTH,
+    },
     "SFTTrainer, an example a pass": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
 }
 
@@ -85,6 +90,17 @@ def load_rows(data, workload):
     return [{"messages": messages_up_to(row)} for row in rows]
 
 
+@functools.cache
+def chat_tokenizer():
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(SMOLLM)
+
+
+def fits_in_max_length(row):
+    return len(chat_tokenizer().apply_chat_template(row["messages"])["input_ids"]) <= MAX_LENGTH
+
+
 def write_json_lines(path, rows):
     with open(path, "w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
@@ -102,7 +118,7 @@ def train_with_ours(workload, scratch):
     overrides = {
         "train.eval_every": "never",
         "train.callbacks.clock.class": f"{scratch}/clock.py:Clock",
-        "data.validation": path,
+        "data.validation": str(scratch / "validation.jsonl"),
     }
     with tempfile.TemporaryDirectory() as folder:
         run_trial(folder, spec, overrides)
@@ -116,7 +132,7 @@ def chat_setup(rows):
     from orchestrator.recipes.chat import layouts, sections, templates
 
     data = sections.Data(messages="messages")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer = chat_tokenizer()
     template = templates.build(tokenizer, data)
     examples = []
     for row in rows:
@@ -129,7 +145,7 @@ def chat_setup(rows):
         model=peft.get_peft_model(model, adapter),
         tokenizer=tokenizer,
         examples=examples,
-        training_arguments={"per_device_train_batch_size": 8, "gradient_checkpointing": True, "max_grad_norm": 0},
+        training_arguments={"per_device_train_batch_size": 8, "gradient_checkpointing": False, "max_grad_norm": 0},
     )
 
 
@@ -192,31 +208,9 @@ def train_with_peer(name, workload, scratch):
     trainer.train()
 
 
-def prepare_data(workload, scratch):
-    """Prepare the data as a sweep's first trial does, and print the seconds and the peak memory in MB."""
-    import transformers
-
-    from orchestrator.data.tables import Files
-    from orchestrator.recipes.chat import prepared, sections, templates
-    from orchestrator.recipes.classify import config, data
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM if workload == "chat" else DISTILBERT)
-    tables = {"train": Files(str(scratch / "rows.jsonl"))}
-    began = time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        if workload == "chat":
-            prepared.write(tables, templates.build(tokenizer, sections.Data(messages="messages")), Path(folder))
-        else:
-            data.write(tables, config.Data(**COLUMNS[workload]), tokenizer, MAX_LENGTH, Path(folder))
-        peak_megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-        print("SECONDS", time.perf_counter() - began, peak_megabytes)
-
-
 def run_as_child(name, workload, scratch):
     """Do the work of a process that `measure_in_child` started."""
-    if name == "prepare":
-        prepare_data(workload, scratch)
-    elif name in ("ours", "earlier"):
+    if name in ("ours", "earlier"):
         train_with_ours(workload, scratch)
     else:
         train_with_peer(name, workload, scratch)
@@ -240,14 +234,18 @@ def measure_in_child(name, workload, scratch, checkout=ROOT):
     return [float(number) for number in after_marker.splitlines()[0].split()]
 
 
-def compare_trainers(data, workload, scratch, earlier_checkout, rounds):
+def compare_trainers(data, workload, scratch, earlier_checkout, rounds, peers):
     """Print how many examples a second each trainer does on the same sample of a workload."""
-    sample = random.Random(0).sample(load_rows(data, workload), EXAMPLES[workload])
+    rows = load_rows(data, workload)
+    if workload == "chat":
+        rows = list(filter(fits_in_max_length, rows))
+    sample = random.Random(0).sample(rows, EXAMPLES[workload])
     write_json_lines(scratch / "rows.jsonl", sample)
+    write_json_lines(scratch / "validation.jsonl", [row for row in rows[:20] if row not in sample])
     (scratch / "clock.py").write_text(CLOCK)
     includes_trl = workload == "chat" and importlib.util.find_spec("trl")
     names = ["ours", "earlier"] if earlier_checkout else ["ours"]
-    names += [name for name in PEERS if includes_trl or not name.startswith("SFT")]
+    names += [name for name in peers if includes_trl or not name.startswith("SFT")]
     rates_by_name = {name: [] for name in names}
 
     def measure(name):
@@ -267,17 +265,6 @@ def compare_trainers(data, workload, scratch, earlier_checkout, rounds):
         )
 
 
-def measure_preparing(data, scratch):
-    """Print the time and the memory that preparing takes, at two sizes for each recipe."""
-    path = scratch / "rows.jsonl"
-    for workload, row_counts in {"chat": (10_000, 100_000), "mnli": (100_000, 1_000_000)}.items():
-        for count in row_counts:
-            write_json_lines(path, itertools.islice(itertools.cycle(load_rows(data, workload)), count))
-            seconds, peak = measure_in_child("prepare", workload, scratch)
-            size = path.stat().st_size / 1e6
-            print(f"{workload}, {count:,} rows, {size:.0f} MB: {seconds:.1f} s, a peak of {peak:.0f} MB", flush=True)
-
-
 def main():
     if sys.argv[1:2] == ["--child"]:
         name, workload, scratch = sys.argv[2:]
@@ -285,16 +272,15 @@ def main():
         return
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("parts", nargs="*", default=[*EXAMPLES, "preparing"])
+    parser.add_argument("parts", nargs="*", default=list(EXAMPLES))
     parser.add_argument("--earlier", type=os.path.abspath)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers", default="", help="only those whose name contains this")
     arguments = parser.parse_args()
+    peers = [name for name in PEERS if arguments.peers in name]
     with tempfile.TemporaryDirectory() as scratch:
         for part in arguments.parts:
-            if part == "preparing":
-                measure_preparing(arguments.data, Path(scratch))
-            else:
-                compare_trainers(arguments.data, part, Path(scratch), arguments.earlier, arguments.rounds)
+            compare_trainers(arguments.data, part, Path(scratch), arguments.earlier, arguments.rounds, peers)
 
 
 if __name__ == "__main__":

@@ -55,10 +55,8 @@ class Benchmark:
 
     def lora(self):
         spec = self.workload("lora", self.device)
-        self.compare("LoRA", spec)
-        # Each side at its best: ours keeps its activations as the Trainer does, and the Trainer avoids cuDNN as we do.
-        tuned = {**spec, "train": {**spec["train"], "activation_checkpointing": False}}
-        self.compare("LoRA tuned", tuned, cudnn_attention=False)
+        # Neither side recomputes activations. The Trainer avoids cuDNN's attention as we do, so no side times its plans.
+        self.compare("LoRA", spec, cudnn_attention=False)
 
     def warm(self):
         for title, spec in (("small GPT", self.workload("small_gpt")), ("LoRA", self.workload("lora", self.device))):

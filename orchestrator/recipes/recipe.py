@@ -17,6 +17,7 @@ from orchestrator.core.findings import Finding
 from orchestrator.core.paths import Locator, MissingPath, PathResolver
 from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.core.trajectory import Trajectory
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.recipes.memory_model import MemoryModel
 from orchestrator.recipes.size_model import SizeModel
 from orchestrator.training.footprint import Footprint
@@ -43,6 +44,7 @@ class KeyRoles:
         folders: Each key that may name a folder, with the keys that then name files inside that folder.
         hard_stop: The key that only says after how many steps to stop, if there is one.
         uncounted_values: For some keys, a value that gives the same result as the default, and so the same id.
+        former_defaults: For some keys, the default of an earlier release, whose ids left that value out.
         recommended: The values that the axis `recommended` stands for, by key.
     """
 
@@ -56,6 +58,7 @@ class KeyRoles:
     folders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     hard_stop: str = ""
     uncounted_values: Mapping[str, Any] = field(default_factory=dict)
+    former_defaults: Mapping[str, Any] = field(default_factory=dict)
     recommended: Mapping[str, list[Any]] = field(default_factory=dict)
 
     def keeps_null(self, key: str) -> bool:
@@ -191,6 +194,13 @@ class Recipe(Generic[Config]):
         `code` yields the content of each of the trial's own files. A recipe that trains in the worker is always seeded.
         """
         return None
+
+    def ran_alike_under_both_defaults(self, record: TrialRecord) -> bool:
+        """Tell whether a stored trial ran with `KeyRoles.former_defaults`, where today's would give the same.
+
+        A spec that writes the former values out then still finds that trial.
+        """
+        return False
 
     def stops_early(self, config: Config) -> bool:
         """Tell whether the trial is set to stop after some step (`KeyRoles.hard_stop`), and may be continued later."""

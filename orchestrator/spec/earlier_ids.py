@@ -4,6 +4,8 @@ Such a trial keeps its id and its group. Its stored configuration identifies it,
 that refers to credentials alone. It does not if a variable also held something that counts, such as the host beside a
 password, since the store has only the variable's name. The same goes for a trial of a population. Then only the old
 values can give the id, and a run that has them records a "link" from today's id to it, after which they may be renewed.
+
+A trial that sets a key to an earlier release's default is linked in the same way, where that value made no difference.
 """
 
 import os
@@ -72,6 +74,8 @@ class EarlierIds:
         if not trial.names_by_value or not trial.spelling:
             return None
         trial_id, group = trial.names_by_value
+        if trial.has_former_default and group in self._groups_that_depend_on_a_default:
+            return None
         floats = trial.spelling.floats
         is_stored = self._stored.has(trial_id, floats) or self._stored.has(group, floats)
         is_another_name = trial_id != trial.spelling.id
@@ -79,7 +83,7 @@ class EarlierIds:
 
     def _by_configuration(self, trial: TrialSpec, today: Spelling) -> Spelling:
         """Return the spelling of the stored trial with the same configuration and inputs, or else today's."""
-        if "population" in trial.identity or self._stored.has(today.group, today.floats):
+        if trial.has_former_default or "population" in trial.identity or self._stored.has(today.group, today.floats):
             return today
         keys = self._keys_of(trial.definition())
         if not keys:
@@ -92,6 +96,10 @@ class EarlierIds:
         group = max(reversed(records), key=lambda pair: pair[1].ledger_status.state == "completed")[1].group
         stored_id = next((record.id for key, record in records if key == trial_key and record.group == group), None)
         return Spelling(id=stored_id, group=group, floats=today.floats) if stored_id else _added_repeat(today, group)
+
+    @cached_property
+    def _groups_that_depend_on_a_default(self) -> set[str]:
+        return {record.group for record in self._records if not self._recipe.ran_alike_under_both_defaults(record)}
 
     @cached_property
     def _stored(self) -> Spellings:

@@ -154,7 +154,12 @@ class TrialBuilder:
             salt=salt,
         )
         identity = identity_of(draft.counted_values(validated))
-        by_value = identity_of(validated) if draft.stand_ins else None
+        former_defaults = [
+            key for key, value in self.recipe.keys.former_defaults.items() if validated.get(key) == value
+        ]
+        by_value = None
+        if draft.stand_ins or former_defaults:
+            by_value = identity_of({key: value for key, value in validated.items() if key not in former_defaults})
         hidden = draft.hidden_references()
         return TrialSpec(
             id=identity.id,
@@ -174,4 +179,5 @@ class TrialBuilder:
             notices=draft.notices,
             referenced=referenced_params(draft.resolver.links),
             names_by_value=(by_value.id, by_value.group) if by_value else None,
+            has_former_default=bool(former_defaults),
         )

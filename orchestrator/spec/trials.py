@@ -55,6 +55,7 @@ class TrialSpec:
     spelling: Spelling | None = None  # for a recipe with `params`, and for a trial with `names_by_value`
     # The id and the group that a store has if an earlier release counted the values of the trial's secrets.
     names_by_value: tuple[str, str] | None = field(default=None, repr=False)
+    has_former_default: bool = False  # a key is set to an earlier release's default, which those names leave out
     settings: Settings = field(init=False, repr=False)  # its sweep's
     _root: str | None = field(default=None, compare=False)
     _trajectory: Trajectory | None = field(default=None, compare=False)

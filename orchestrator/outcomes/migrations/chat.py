@@ -1,4 +1,4 @@
-"""Finds the stored trials of `chat` whose tables the earlier release (format 1) read differently from this one."""
+"""Finds the stored trials of `chat` whose tables or model an earlier release read differently from this one."""
 
 import itertools
 from collections import Counter
@@ -8,7 +8,8 @@ from typing import Any
 from orchestrator.data import json_rows, tables
 from orchestrator.data.cells import fold, structure
 from orchestrator.data.faults import refusing
-from orchestrator.outcomes.migrations import misread_tables
+from orchestrator.outcomes.migrations import chat_rereading, misread_tables
+from orchestrator.outcomes.migrations.correction import Correction, has_trained
 from orchestrator.recipes.chat import conversations, messages
 from orchestrator.recipes.chat.sections import Data
 from orchestrator.recipes.chat.turns import Record
@@ -94,4 +95,29 @@ ALL = (
         "parts of their conversations were dropped, or learned as JSON text", _was_misread
     ),
     misread_tables.for_unavailable_tables(),
+    Correction(
+        summary="examples that fit the model were cut, or lost their system text",
+        affects=has_trained,
+        shown_by=chat_rereading.was_cut_differently,
+    ),
+    Correction(
+        summary="copies of a conversation could be both trained on and scored",
+        affects=has_trained,
+        shown_by=chat_rereading.scored_other_rows,
+    ),
+    Correction(
+        summary="their texts did not begin with exactly one BOS",
+        affects=has_trained,
+        shown_by=chat_rereading.began_with_other_tokens,
+    ),
+    Correction(
+        summary="their models could not learn a special token, or would not stop after an answer",
+        affects=has_trained,
+        shown_by=chat_rereading.could_not_stop,
+    ),
+    Correction(
+        summary="the adapter that they started from lost its scale",
+        affects=has_trained,
+        shown_by=chat_rereading.loaded_other_adapter,
+    ),
 )

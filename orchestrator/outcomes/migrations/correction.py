@@ -20,6 +20,11 @@ def _always(record: TrialRecord) -> bool:
     return True
 
 
+def has_trained(record: TrialRecord) -> bool:
+    """Tell whether a trial has got as far as a step or a report."""
+    return bool(record.reports or record.step)
+
+
 class Correction(NamedTuple):
     """The fix that raised a recipe's revision by one. Earlier trials that it affects are stale."""
 

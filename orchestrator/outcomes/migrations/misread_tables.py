@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.core.errors import TrialError
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.data import json_rows
-from orchestrator.outcomes.migrations.correction import Correction, Evidence
+from orchestrator.outcomes.migrations.correction import Correction, Evidence, has_trained
 
 MisreadTest = Callable[[str, dict[str, Any]], bool]  # is given one file's path, and the trial's other `data` keys
 
@@ -39,7 +39,7 @@ def for_misread_tables(summary: str, was_misread: MisreadTest) -> Correction:
                 return True
         return False
 
-    return Correction(summary=summary, affects=_has_trained, shown_by=has_misread_table)
+    return Correction(summary=summary, affects=has_trained, shown_by=has_misread_table)
 
 
 def for_unavailable_tables() -> Correction:
@@ -49,17 +49,13 @@ def for_unavailable_tables() -> Correction:
     """
     return Correction(
         summary="some kinds of table were misread, and theirs is not on this machine to be checked",
-        affects=_has_trained,
+        affects=has_trained,
         shown_by=_has_unavailable_table,
     )
 
 
 def _has_unavailable_table(record: TrialRecord, evidence: Evidence) -> bool:
     return not all(evidence.file(key) for key in _table_keys(record))
-
-
-def _has_trained(record: TrialRecord) -> bool:
-    return bool(record.reports or record.step)
 
 
 def _table_keys(record: TrialRecord) -> list[str]:

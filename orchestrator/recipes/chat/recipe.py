@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.core import paths
 from orchestrator.core.errors import TrialError
 from orchestrator.core.paths import Locator, MissingPath, PathResolver
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.recipes.chat import rubrics, saved_settings
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.recipe import Runner
@@ -16,6 +17,7 @@ from orchestrator.recipes.training_recipe import TRAINING_KEYS, TrainingRecipe
 if TYPE_CHECKING:
     from orchestrator.training.dry_run import Outline
 
+LAST_REVISION_WITH_FORMER_DEFAULTS = 2
 PROBABILITIES = [0, 0.1, 0.2, 0.3]
 RECOMMENDED: dict[str, list[Any]] = {
     "optimizer.lr": [1e-6, 5e-6, 1e-5, 5e-5, 1e-4, 3e-4, 5e-4],
@@ -50,17 +52,24 @@ def _base_of_adapter(key: str, adapter_folder: str, locator: Locator) -> object:
     return paths.folder_or_hub_name(key, str(folder or name), locator)
 
 
+def cut_splits(record: TrialRecord) -> set[str]:
+    """Return the splits in which a stored trial has cut examples, as its warnings tell."""
+    warnings = " ".join(record.warnings.values())
+    return {split for split in ("train", "validation") if f"{split} examples were cut" in warnings}
+
+
 class ChatRecipe(TrainingRecipe[Config]):
     """Fine-tunes a pretrained language model on conversations, by default with LoRA."""
 
     config_class = Config
-    revision = 2
+    revision = 7
     data_revision = 1
     keys = dataclasses.replace(
         TRAINING_KEYS,
         neutral=(*TRAINING_KEYS.neutral, "evaluation.judge.api_key_env", "evaluation.judge.concurrency"),
         nullable=(*TRAINING_KEYS.nullable, "evaluation.judge.request"),
         uncounted_values={**TRAINING_KEYS.uncounted_values, "train.activation_checkpointing": True},
+        former_defaults={"data.max_length": 512},
         recommended=RECOMMENDED,
     )
     starter = {
@@ -68,6 +77,9 @@ class ChatRecipe(TrainingRecipe[Config]):
         "data": {"train": "train.csv", "prompt": "instruction", "answer": "output", "validation_fraction": 0.05},
         "space": {"lora.r": [4, 16], "optimizer.lr": {"loguniform": [0.00003, 0.003]}},
     }
+
+    def ran_alike_under_both_defaults(self, record: TrialRecord) -> bool:
+        return record.revision <= LAST_REVISION_WITH_FORMER_DEFAULTS and not cut_splits(record)
 
     def evaluation_objective(self, written: Mapping[str, Any]) -> dict[str, str]:
         metric = written.get("evaluation.metric")

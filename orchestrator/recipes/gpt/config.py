@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from orchestrator.core.config import Section, Text, as_list, key, section
+from orchestrator.core.errors import TrialError
 from orchestrator.core.findings import Finding, Level
 from orchestrator.core.recipe_config import HubName
 from orchestrator.data import tables
 from orchestrator.data.streams import ARCHIVES
+from orchestrator.recipes.gpt import saved
+from orchestrator.recipes.gpt.saved import MUP_KEYS
 from orchestrator.training.config import TrainingConfig
 from orchestrator.training.pipeline.config import Pipeline
 from orchestrator.training.sections.data import Data as SharedData
@@ -22,7 +25,6 @@ from orchestrator.training.sections.train import Train as SharedTrain
 
 GPT2_VOCABULARY = 50_257
 GUESSED_CHAR_VOCABULARY = 100
-MUP_KEYS = ("base_width", "base_depth", "input_multiplier", "output_multiplier")
 TOKEN_FILE_SUFFIXES = (".bin", ".npy")
 MAX_COMPARED_BYTES = 2**26  # larger files with the same content are found when the data is prepared
 
@@ -134,6 +136,7 @@ class Config(TrainingConfig):
         """Yield a finding for each rule across keys that the configuration breaks, and for each unusable data file."""
         yield from super().check(workers, accelerator)
         yield from self.pipeline.check(self.train, workers)
+        yield from self.conflicts_with_saved_weights()
         model = self.model
         if model.width % model.heads:
             yield Finding(
@@ -159,6 +162,14 @@ class Config(TrainingConfig):
                 message="All rows of data.validation also occur in data.train, so none is left to score. "
                 "Give it other rows, or leave it out to have the end of the training data held out.",
             )
+
+    def conflicts_with_saved_weights(self) -> list[Finding]:
+        """Return an error for each key that contradicts the weights of `train.load.path`, if those are at hand."""
+        try:
+            folder = self.train.load.folder()
+            return list(saved.conflicts(self.model.model_dump(), folder)) if folder else []
+        except TrialError:  # there is nothing to load, or it cannot be read. Loading it says so
+            return []
 
     def _check_mup(self) -> Iterator[Finding]:
         """Yield a finding if muP lacks its base width, or has no rules for the optimizer."""

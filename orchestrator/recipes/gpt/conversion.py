@@ -72,6 +72,11 @@ def from_transformers(weights: dict[str, torch.Tensor], names: Iterable[str]) ->
     return converted
 
 
+def has_biases(weights: dict[str, torch.Tensor]) -> bool:
+    """Tell whether any linear layer in transformers' weights has a bias that is not zero."""
+    return any(tensor.any() for name, tensor in weights.items() if ".c_" in name and name.endswith(".bias"))
+
+
 def transformers_config(shape: Model, vocabulary: int, end_of_text: int | None) -> dict[str, object]:
     """Return the contents of the `config.json` with which transformers builds the same model."""
     return {

@@ -11,9 +11,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import nn
 
+from orchestrator.core.errors import TrialError
 from orchestrator.core.values import digest
-from orchestrator.recipes.gpt import conversion, data, layers
-from orchestrator.recipes.gpt.config import MUP_KEYS, Config
+from orchestrator.data.faults import settle
+from orchestrator.recipes.gpt import conversion, data, layers, saved
+from orchestrator.recipes.gpt.config import Config
 from orchestrator.recipes.gpt.model import GPT, initialize
 from orchestrator.recipes.gpt.parametrization import Parametrization
 from orchestrator.training.examples import Batch
@@ -34,12 +36,24 @@ class Pretraining(LanguageTask):
         self.seed = trial.seed
         self.parametrization = Parametrization(config.model)
         self.corpus = data.load(config, trial)
+        self._vocabulary = trial.cached(self.corpus.tokenizer, lambda: saved.vocabulary_digest(self.corpus.tokenizer))
+        self._require_fitting_weights()
         self.examples = self.corpus.train
         self.fingerprint = digest([self.corpus.key, len(self.corpus.train), config.sequence_length])
         self.mean_tokens = config.sequence_length
         self.context = config.sequence_length
         self.end_of_text = self.corpus.end_of_text
         self.compiles_loss = config.train.compile and trial.device.type == "cuda"
+
+    def _require_fitting_weights(self) -> None:
+        """Raise TrialError if `train.load.path` holds the weights of another model, or those for another tokenizer."""
+        folder = self.config.train.load.folder()
+        if folder:
+            settle(self.config.conflicts_with_saved_weights())
+            saved.require_same_vocabulary(self._vocabulary, folder)
+
+    def describe(self) -> dict[str, object]:
+        return {"vocabulary": self._vocabulary}
 
     def build_model(self) -> GPT:
         with torch.device("meta"):
@@ -55,7 +69,7 @@ class Pretraining(LanguageTask):
         return self.parametrization.optimizer_multipliers(name, self.config.optimizer.algorithm)
 
     def layers(self, model: GPT) -> Layered:
-        keys_that_change_no_layers_cost = {"depth", "init_std", "parametrization", *MUP_KEYS}
+        keys_that_change_no_layers_cost = {"depth", "init_std", "parametrization", *saved.MUP_KEYS}
         shape = model.shape.model_dump(exclude=keys_that_change_no_layers_cost)
         return Layered(
             layers=layers.split(model),
@@ -81,7 +95,10 @@ class Pretraining(LanguageTask):
 
     def read_export(self, folder: Path) -> dict[str, torch.Tensor]:
         names = self.build_model().state_dict().keys()
-        standard_weights = conversion.from_transformers(super().read_export(folder), names)
+        exported = super().read_export(folder)
+        if not self.config.model.bias and conversion.has_biases(exported):
+            raise TrialError(f"model.bias is false, but {folder} was saved with biases. Set it to true.")
+        standard_weights = conversion.from_transformers(exported, names)
         return self.parametrization.from_standard_form(standard_weights)
 
     @functools.cached_property
