@@ -20,6 +20,7 @@ from orchestrator.worker import data_task
 POLL_EVERY = 0.25  # seconds
 CLOSE_TIMEOUT = 5.0  # seconds
 MAX_NODES_TRIED = 3  # for one task, if they are lost under it
+NOT_RUN = DataOutcome(obstacle="The sweep or its nodes are ending.")
 
 
 class _Preparer:
@@ -47,18 +48,20 @@ class RayDataTasks:
         self._running = threading.Lock()
 
     def run(self, task: DataTask, show_progress: Callable[[str], None]) -> DataOutcome:
-        """Run a task to its end, on another node if its own is lost. This blocks."""
+        """Run a task to its end. If its process or its node is lost, it continues on the next largest node."""
         with self._running:
-            nodes_tried = 0
-            while not self._must_end():
-                node_id = _largest_node()
-                nodes_tried += 1
+            outcome = NOT_RUN
+            tried_nodes: set[str] = set()  # Ray lists a lost node as alive for a while
+            while len(tried_nodes) < MAX_NODES_TRIED and not self._must_end():
+                node_id = _largest_node(apart_from=tried_nodes)
+                if node_id is None:
+                    break
+                tried_nodes.add(node_id)
                 try:
                     return self._run_on(node_id, task, show_progress)
                 except ray.exceptions.RayError as error:
-                    if nodes_tried == MAX_NODES_TRIED or self._must_end() or _is_usable(node_id):
-                        return DataOutcome(obstacle=_last_line(error))
-            return DataOutcome(obstacle="The sweep has ended.")
+                    outcome = DataOutcome(obstacle=_last_line(error))
+            return outcome
 
     def close(self) -> None:
         """End the running task at once. What it has stored so far is kept for the next run."""
@@ -101,20 +104,16 @@ class RayDataTasks:
                     show_progress(line)
             if time.monotonic() - last_line_at > stall_limit:
                 return DataOutcome(obstacle="It was silent for longer than limits.stall.")
-        return DataOutcome(obstacle="The sweep has ended.")
+        return NOT_RUN
 
 
-def _largest_node() -> str:
+def _largest_node(apart_from: set[str]) -> str | None:
     """Return the id of the node with the most CPUs that is not being drained. Among equals it is the driver's own."""
     own_id = nodes.this_node_id()
     draining = queries.draining_nodes()
     cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes.live_nodes()}
-    usable_ids = [node_id for node_id in cpus if node_id not in draining]
-    return max(usable_ids, key=lambda node_id: (cpus[node_id], node_id == own_id), default=own_id)
-
-
-def _is_usable(node_id: str) -> bool:
-    return node_id not in queries.draining_nodes() and any(node["NodeID"] == node_id for node in nodes.live_nodes())
+    usable_ids = [node_id for node_id in cpus if node_id not in draining and node_id not in apart_from]
+    return max(usable_ids, key=lambda node_id: (cpus[node_id], node_id == own_id), default=None)
 
 
 def _last_line(error: Exception) -> str:

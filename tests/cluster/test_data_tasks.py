@@ -2,16 +2,18 @@
 
 import contextlib
 import json
+import os
 import signal
+import sys
 
 import psutil
 import pytest
 
-from orchestrator.cluster.embedded import EmbeddedCluster
+from orchestrator.cluster.embedded import LOOPBACK_ENV, EmbeddedCluster
 from orchestrator.core.records import Report
 from tests.support import samples
 from tests.support.local import run_trial
-from tests.support.servers import ROOT, wait_for
+from tests.support.servers import ROOT, process, wait_for
 
 # Every worker imports this at its start. It notes each chunk that is encoded, and is slow while the file `slow` exists.
 WATCHER = """
@@ -41,6 +43,20 @@ def watch():
 
 if os.environ.get("RAY_JOB_ID") and os.environ.get("SWEEP_FORK_SERVER"):
     watch()
+"""
+TWO_NODES = """
+import os, pathlib, time
+from ray.cluster_utils import Cluster
+
+small = {"object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
+cluster = Cluster()
+cluster.add_node(num_cpus=1, num_gpus=1, include_dashboard=False, **small)
+large = cluster.add_node(num_cpus=8, **small)
+print(cluster.address, file=open("address", "w"), flush=True)
+while not os.path.exists("lose"):
+    time.sleep(0.1)
+cluster.remove_node(large, allow_graceful=False)
+time.sleep(600)
 """
 ROWS = 400
 
@@ -94,6 +110,23 @@ def test_a_preparation_outlives_an_interrupt_and_a_kill(folder, declared, spec):
     [*_, report] = run_trial(folder.folder / "local", spec).of(Report)
     assert trial["metrics"]["eval/loss"] == pytest.approx(report.metrics["eval/loss"], abs=1e-6)
     assert "Preparing the data" not in folder.run("--address", declared, "optimizer.lr=0.02").err
+
+
+def test_a_preparation_outlives_the_largest_node(folder, spec, s3):
+    slow = folder.write("slow", "")
+    folder.env |= LOOPBACK_ENV
+    options = {"cwd": folder.folder, "env": os.environ | LOOPBACK_ENV}
+    with process([sys.executable, "-c", TWO_NODES], folder.folder / "ray.log", **options):
+        [address] = wait_for(lambda: folder.lines("address"), "the cluster")
+        driver = folder.start("run", "sweep.yaml", "--json", "--address", address, f"store={s3}")
+        wait_for(lambda: len(encoded(folder)) >= 30 or driver.poll(), "chunks")
+        first_process = int(encoded(folder)[0][0])
+        folder.write("lose", "")
+        wait_for(lambda: is_gone(first_process), "the end of its process")
+        slow.unlink()
+        assert [trial["state"] for trial in folder.finish(driver).trials] == ["completed"]
+    assert {gpus for _, _, gpus in encoded(folder)} == {"none"}
+    assert [row for _, row, _ in encoded(folder)].count("0") == 1
 
 
 def test_a_bad_row_takes_no_gpu(folder, declared, spec):
