@@ -200,15 +200,14 @@ class Staleness:
     def _unchanged_input(self, record: TrialRecord, planned: TrialSpec | None, key: str) -> str | None:
         """Return the local path of the input under a key, or None unless it still holds what the trial read.
 
-        The path in today's spec comes before the stored one, since the project may have moved since the trial ran.
+        The path in today's spec comes before the stored one, since the project may have moved since the trial ran. It
+        can be another trial's, where this one is judged as a donor.
         """
+        paths = [_stored_input_paths(record).get(key, "")]
         if planned and key in planned.inputs:
-            path = planned.inputs[key].location
-        else:
-            path = _stored_input_paths(record).get(key, "")
-        is_local = path.startswith("/")
-        is_unchanged = is_local and self._content_digest(path) == record.inputs.get(key)
-        return path if is_unchanged else None
+            paths.insert(0, planned.inputs[key].location)
+        local_paths = (path for path in paths if path.startswith("/"))
+        return next((path for path in local_paths if self._content_digest(path) == record.inputs.get(key)), None)
 
 
 def all_reads(record: TrialRecord, history: History) -> list[Read]:

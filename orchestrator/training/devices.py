@@ -3,6 +3,7 @@
 import glob
 import importlib
 import importlib.metadata
+import math
 import os
 import random
 from collections.abc import Collection, Sequence
@@ -92,6 +93,7 @@ class Device:
         fixed_shapes: Whether each new tensor shape is compiled again.
         typical_flops: A rough speed, in FLOPs a second, by which padding is weighed against further passes.
         weight_read_tokens: Roughly how many tokens' computation takes as long as reading the weights once.
+        roomy_row_tokens: The most tokens in a row of examples, above which a pass only gets slower.
         compiler: Its backend for torch.compile.
         compiler_cache_variable: The environment variable that names the compiler's cache folder.
     """
@@ -105,6 +107,7 @@ class Device:
     fixed_shapes = False
     typical_flops = 5e10
     weight_read_tokens = 48
+    roomy_row_tokens: float = 768  # larger tensors fall out of its caches
     compiler = "inductor"
     compiler_cache_variable = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -215,6 +218,7 @@ class Gpu(Device):
     files = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
     typical_flops = 1e14
     weight_read_tokens = 300
+    roomy_row_tokens = math.inf
 
     def is_present(self) -> bool:
         if os.environ.get(self.visible) in NO_DEVICES:

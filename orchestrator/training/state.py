@@ -65,7 +65,8 @@ class TrainingState:
 
         self.strategy = strategy_class(self.options.strategy)(config, task, self.model, trial, self.peers, precision)
         if task.layout and self.options.activation_checkpointing is None:  # more passes cost less than recomputing
-            task.layout = dataclasses.replace(task.layout, max_tokens=self.strategy.max_pass_tokens)
+            max_tokens = min(task.layout.max_tokens, self.strategy.max_pass_tokens)
+            task.layout = dataclasses.replace(task.layout, max_tokens=max_tokens)
         seed_everything(derived_seed(trial.seed, trial.rank))  # each rank has its own dropout
         self.parameters = self.strategy.trainable_parameters()
         self.optimizer = optimizers.build_optimizer(

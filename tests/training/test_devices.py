@@ -5,13 +5,17 @@ test_neuron.py runs Trainium's on a stand-in.
 
 import pytest
 import torch
+import transformers
 
 from orchestrator.core.errors import MicroBatchTooLarge
+from orchestrator.recipes.chat import scores
+from orchestrator.training import attention
 from orchestrator.training.losses import cross_entropy
 from orchestrator.worker.fingerprints.fingerprint import Fingerprint
 from orchestrator.worker.fingerprints.libraries import LibraryGlobals
 from tests.support import samples
 from tests.support.local import run_trial
+from tests.training.test_padding import tiny
 
 devices = pytest.mark.parametrize(
     "device", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("neuron", marks=pytest.mark.trainium)]
@@ -102,7 +106,45 @@ def test_running_out_of_memory_asks_for_a_smaller_pass(tmp_path, gpt):
 
 
 @pytest.mark.gpu
-def test_a_step_is_fused_and_never_waits_for_the_gpu(tmp_path, gpt):
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gpt2", "gemma3_text"])
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float32], ids=str)
+def test_packed_attention_on_the_gpu_is_that_of_each_example_alone(model_type, precision):
+    more = {"num_key_value_heads": 1, "head_dim": 16, "sliding_window": 5}
+    model = tiny(transformers.AutoModelForCausalLM, model_type, "sdpa", **more).cuda()
+    examples = [torch.randint(40, [1, length], device="cuda") for length in (23, 4, 1, 12)]
+
+    def logits_and_gradient(run):
+        model.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=precision == torch.bfloat16):
+            logits = run().float()
+        logits.square().mean().backward()
+        return logits, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    alone = logits_and_gradient(lambda: torch.cat([model(tokens).logits for tokens in examples], dim=1))
+    assert attention.install(model)
+    row = attention.PackedRow([23, 4, 1, 12], torch.tensor([0, 23, 27, 28, 40], dtype=torch.int32, device="cuda"))
+    positions = torch.cat([torch.arange(length) for length in row.lengths])[None].cuda()
+    inputs = {"position_ids": positions, "use_cache": False, **row.model_inputs()}
+    packed = logits_and_gradient(lambda: model(torch.cat(examples, dim=1), **inputs).logits)
+    for found, expected in zip(packed, alone, strict=True):
+        assert (found - expected).norm() < (0.02 if precision == torch.bfloat16 else 1e-4) * expected.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("recipe", "keys"),
+    [
+        ("gpt", {}),
+        ("classify", {}),
+        ("chat", {}),
+        ("chat", {"model.dtype": "bfloat16", "augment.neftune_alpha": 5, "train.activation_checkpointing": True}),
+        ("chat", {"augment.token_mask": 0.1, "data.template": "markers", "data.add_marker_tokens": True}),
+        ("chat", {"lora.enabled": False}),
+    ],
+    ids=str,
+)
+def test_a_step_is_fused_and_never_waits_for_the_gpu(tmp_path, request, recipe, keys):
+    spec = samples.chat(tmp_path) if recipe == "chat" else request.getfixturevalue(recipe)
     (tmp_path / "strict.py").write_text(
         "import torch, orchestrator\n"
         "class Strict(orchestrator.Callback):\n"
@@ -111,7 +153,18 @@ def test_a_step_is_fused_and_never_waits_for_the_gpu(tmp_path, gpt):
         "    def close(self, trainer): torch.cuda.set_sync_debug_mode(0)\n"
     )
     options = {"train.callbacks.strict.class": f"{tmp_path}/strict.py:Strict", "train.bookkeeping.async": False}
-    assert run_trial(tmp_path, gpt, options, device="cuda").logged("fused")[6] == 1
+    assert run_trial(tmp_path, spec, options | keys | {"train.duration": 6}, device="cuda").logged("fused")[6] == 1
+
+
+@pytest.mark.gpu
+def test_the_gpu_generates_what_the_cpu_does(tmp_path, monkeypatch):
+    answers = []
+    monkeypatch.setattr(scores, "bleu", lambda predictions, _: answers.append(predictions) or scores.Scores({}, []))
+    keys = {"train.duration": 0, "train.precision": "fp32", "evaluation.metric": "bleu", "generation.max_new_tokens": 4}
+    spec = samples.chat(tmp_path)
+    for device in ("cpu", "cuda"):
+        run_trial(tmp_path, spec, keys, device=device)
+    assert answers[0] == answers[1] and any(answers[0])
 
 
 @pytest.mark.gpu

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from orchestrator.core.trial_record import TrialRecord
 from orchestrator.data import tables
 from orchestrator.data.cells import collection
 from orchestrator.outcomes.migrations import classify_rereading, misread_tables
-from orchestrator.outcomes.migrations.correction import Correction
+from orchestrator.outcomes.migrations.correction import Correction, has_trained
 
 
 def _was_misread(path: str, data_keys: dict[str, Any]) -> bool:
@@ -33,26 +32,22 @@ def _is_nan(cell: object) -> bool:
     return cell != cell
 
 
-def _has_run(record: TrialRecord) -> bool:
-    return bool(record.reports or record.step)
-
-
 ALL = (
     misread_tables.for_misread_tables("lists in their data were learned as classes, or as text", _was_misread),
     misread_tables.for_unavailable_tables(),
     Correction(
         summary="copies of a text could be both trained on and scored",
-        affects=_has_run,
+        affects=has_trained,
         shown_by=classify_rereading.scored_other_rows,
     ),
     Correction(
         summary="the model that they started from lost its head, its order of classes or its length",
-        affects=_has_run,
+        affects=has_trained,
         shown_by=classify_rereading.started_from_other_model,
     ),
     Correction(
         summary="rows were left out for a label that differs from a declared class only in case or spaces",
-        affects=_has_run,
+        affects=has_trained,
         shown_by=classify_rereading.skipped_other_spellings,
     ),
 )

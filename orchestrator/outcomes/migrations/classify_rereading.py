@@ -8,29 +8,24 @@ from pathlib import Path
 
 import numpy
 
-from orchestrator.core.config import as_list
 from orchestrator.core.errors import TrialError
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.core.values import digest, flatten
-from orchestrator.data import tables
 from orchestrator.data.faults import Faults
+from orchestrator.outcomes.migrations import stored_files
 from orchestrator.outcomes.migrations.correction import Evidence
+from orchestrator.outcomes.migrations.stored_files import SplitFiles
 from orchestrator.recipes.classify import heads, reading, saved, splitting
 from orchestrator.recipes.classify.classes import ClassLookup, sorted_names
 from orchestrator.recipes.classify.config import FALLBACK_MAX_LENGTH, Config, Data
-from orchestrator.spec.inputs import DIGEST_LENGTH, content_or_none
 from orchestrator.training import starting_point
-from orchestrator.training.sections.model import is_hub_name
 
 MAX_SPECIAL_TOKENS = 4  # around a pair of texts
 READINGS_KEPT = 8
 
-SplitFiles = tuple[tuple[str, tuple[tables.LocalFile, ...]], ...]  # each split that has a table, with its files
-
 
 def scored_other_rows(record: TrialRecord, evidence: Evidence) -> bool:
     """Tell whether keeping the copies of a text on one side changes the rows that the trial trains on or scores."""
-    files = _split_files(record, evidence)
+    files = stored_files.split_files(record, evidence)
     config = _config(record)
     if not files or not config:
         return False
@@ -62,7 +57,7 @@ def _copies_change_splits(files: SplitFiles, data_keys_json: str) -> bool:
 def skipped_other_spellings(record: TrialRecord, evidence: Evidence) -> bool:
     """Tell whether the trial left out rows whose label is a declared class in another letter case or spacing."""
     config = _config(record)
-    readings = _readings(_split_files(record, evidence), config.data) if config else None
+    readings = _readings(stored_files.split_files(record, evidence), config.data) if config else None
     if not config or not readings or config.data.task == "regression":
         return False
     classes = reading.classes_of(readings, config.data)
@@ -79,7 +74,7 @@ def started_from_other_model(record: TrialRecord, evidence: Evidence) -> bool:
     if not config:
         return False
     load = config.train.load
-    load_path = _unchanged_path(record, evidence, saved.LOAD_KEY) if load.strategy != "never" else None
+    load_path = evidence.file(saved.LOAD_KEY) if load.strategy != "never" else None
     try:
         load_folder = starting_point.find_latest(Path(load_path)) if load_path else None
         is_load_unknown = load.path and not load_path and record.inputs.get(saved.LOAD_KEY) not in (None, "absent")
@@ -89,7 +84,7 @@ def started_from_other_model(record: TrialRecord, evidence: Evidence) -> bool:
         saved_length = saved.inputs_to_load(load_folder).max_length if load_folder else None
     except TrialError:
         return False
-    files = _split_files(record, evidence)
+    files = stored_files.split_files(record, evidence)
     readings = _readings(files, config.data) if head or saved_length else None
     if not readings:
         return False
@@ -118,20 +113,13 @@ def _head_of_model(record: TrialRecord, evidence: Evidence, config: Config) -> s
     """Return the head of `model.name`. A hub model shows it only if its config is in this machine's cache."""
     if not saved.uses_head_of_model(config):
         return None
-    folder = _unchanged_path(record, evidence, saved.NAME_KEY)
+    folder = evidence.file(saved.NAME_KEY)
     if folder:
         return saved.head_in_export(Path(folder), saved.NAME_KEY, config)
-    if not is_hub_name(config.model.name):
+    hub_folder = stored_files.model_folder(record, evidence)
+    if hub_folder is None:
         return None
-    try:
-        from huggingface_hub import try_to_load_from_cache
-
-        path = try_to_load_from_cache(config.model.name, "config.json", revision=config.model.revision)
-    except (ImportError, ValueError):
-        return None
-    if not isinstance(path, str):
-        return None
-    return saved.head_in_config(starting_point.read_settings(Path(path)), None, saved.NAME_KEY, config)
+    return saved.head_in_config(starting_point.read_settings(hub_folder / "config.json"), None, saved.NAME_KEY, config)
 
 
 def _usual_max_length(folder: Path) -> int:
@@ -144,7 +132,7 @@ def _usual_max_length(folder: Path) -> int:
 @functools.cache
 def _may_exceed(files: SplitFiles, text_columns: tuple[str, ...], max_length: int) -> bool:
     """Tell whether any row has enough bytes for more than so many tokens. No tokenizer is at hand to count them."""
-    for table in _tables(files).values():
+    for table in stored_files.tables_of(files).values():
         for _, cells in table.rows(text_columns, faults=Faults()):
             size = sum(len(str(cell).encode(errors="replace")) for cell in cells.values())
             if size + MAX_SPECIAL_TOKENS > max_length:
@@ -166,48 +154,6 @@ def _config(record: TrialRecord) -> Config | None:
         return None
 
 
-def _split_files(record: TrialRecord, evidence: Evidence) -> SplitFiles:
-    """Return the files of the trial's tables, or nothing unless all are on this machine as the trial read them."""
-    data = record.config.get("data", {})
-    splits = ["train", "validation"] if data.get("validation") or data.get("path") else ["train"]
-    files = tuple((split, _unchanged_files(record, evidence, split)) for split in splits)
-    return files if all(split_files for _, split_files in files) else ()
-
-
-def _unchanged_path(record: TrialRecord, evidence: Evidence, key: str) -> str | None:
-    """Return the local path that still holds what the trial read under a key, or None if there is none.
-
-    The stored path is tried too, because a trial that others might branch off is judged beside one of those others,
-    whose key may name another file.
-    """
-    path = evidence.file(key)
-    if path:
-        return path
-    stored_path = str(flatten(record.config).get(key))
-    if key not in record.inputs or not stored_path.startswith("/"):
-        return None
-    return stored_path if content_or_none(stored_path) == record.inputs[key] else None
-
-
-def _unchanged_files(record: TrialRecord, evidence: Evidence, split: str) -> tuple[tables.LocalFile, ...]:
-    key = f"data.{split}"
-    paths = as_list(record.config.get("data", {}).get(split) or [])
-    if len(paths) <= 1:
-        return tables.local_files(_unchanged_path(record, evidence, key))
-    shards = tables.local_files(paths)
-    return shards if shards and _content_of_shards(shards) == record.inputs.get(key) else ()
-
-
-@functools.cache
-def _content_of_shards(shards: tuple[tables.LocalFile, ...]) -> str:
-    """Return the digest that stands for several files in a trial's id."""
-    return digest([content_or_none(shard.path) for shard in shards], DIGEST_LENGTH)
-
-
-def _tables(files: SplitFiles) -> dict[str, tables.Files]:
-    return {split: tables.Files([file.path for file in split_files]) for split, split_files in files}
-
-
 def _readings(files: SplitFiles, data: Data) -> dict[str, reading.Reading] | None:
     """Return the tables as they are read with the data's own classes, or None if no trial can have trained on them."""
     return _read(files, data.model_dump_json(include=reading.DECIDING_KEYS)) if files else None
@@ -217,7 +163,7 @@ def _readings(files: SplitFiles, data: Data) -> dict[str, reading.Reading] | Non
 def _read(files: SplitFiles, data_keys_json: str) -> dict[str, reading.Reading] | None:
     data = Data.model_validate_json(data_keys_json)
     try:
-        readings = reading.scan(_tables(files), data, Faults(skip=True))
+        readings = reading.scan(stored_files.tables_of(files), data, Faults(skip=True))
         if data.task == "regression":
             return readings
         classes = reading.classes_of(readings, data)

@@ -65,5 +65,6 @@ def _drop_on_cpu(rows: torch.Tensor, probability: float) -> tuple[torch.Tensor, 
     words.random_(torch.iinfo(torch.int64).min, None)
     draws = words.view(torch.int16)[: rows.numel()].view_as(rows)
     dropping_values = min(round(probability * DRAW_VALUES), DRAW_VALUES - 1)
-    is_kept = draws >= torch.iinfo(torch.int16).min + dropping_values
-    return rows * is_kept, 1 - dropping_values / DRAW_VALUES
+    # As floats, since a CPU compares integers and multiplies by booleans several times as slowly.
+    is_kept = draws.float().ge_(torch.iinfo(torch.int16).min + dropping_values)
+    return rows * is_kept.to(rows.dtype), 1 - dropping_values / DRAW_VALUES

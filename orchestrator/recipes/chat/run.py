@@ -26,6 +26,7 @@ from orchestrator.training.task import LanguageTask
 from orchestrator.training.trainer import train
 from orchestrator.trial.trial import Trial
 
+MIN_PASS_COSTS_IN_A_ROW = 10  # so that dividing a step into more passes adds at most a tenth to it
 MAX_EVALUATOR_CONTEXT = 2048  # tokens in one window of `train.evaluators`
 
 
@@ -72,7 +73,10 @@ class Chat(LanguageTask):
         pads_to_widest = config.data.padding_quantile == 0 and not config.train.compile
         text_config = self.architecture.get_text_config()
         layout = Layout.choose(text_config, can_pack, widest, [widest] if pads_to_widest else [], config.train, device)
-        return Conversations(split, self.template, dataclasses.replace(layout, one_row=True), device.fixed_shapes)
+        if layout.packs:
+            max_tokens = max(device.roomy_row_tokens, layout.pass_cost * MIN_PASS_COSTS_IN_A_ROW)
+            layout = dataclasses.replace(layout, one_row=True, max_tokens=max_tokens)
+        return Conversations(split, self.template, layout, device.fixed_shapes)
 
     @property
     def _special_tokens_digest(self) -> str:
