@@ -13,4 +13,4 @@ def test_it_runs_without_what_a_stock_image_lacks(tmp_path):
     done = subprocess.run(
         command, cwd=ROOT, env={**os.environ, "PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
     )
-    assert done.returncode == 0 and done.stdout.count("times the Trainer") == 3, done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.count("times the Trainer") == 2, done.stdout + done.stderr

@@ -28,7 +28,7 @@ class _Preparer:
 
     def __init__(self, assignment: Assignment, variables: dict[str, str]) -> None:
         os.environ.update(variables)
-        train_worker._remove_own_folder_from_path()
+        train_worker.remove_own_folder_from_path()
         self._assignment = assignment
         self._link = data_task.DataLink(functools.partial(link.build_entry, assignment.storage))
 
@@ -73,8 +73,8 @@ class RayDataTasks:
         return self._closed.is_set() or self._cluster.health.lost
 
     def _run_on(self, node_id: str, task: DataTask, show_progress: Callable[[str], None]) -> DataOutcome:
-        variables = train._hub_variables(task.shape, task.trial)
-        runtime_env = self._cluster._runtime_env(task.shape, needs_fresh_imports=bool(variables))
+        variables = train.hub_variables_for(task.shape, task.trial)
+        runtime_env = self._cluster.runtime_env(task.shape, needs_fresh_imports=bool(variables))
         actor_class = ray.remote(_Preparer).options(
             num_cpus=0, max_concurrency=2, runtime_env=runtime_env, scheduling_strategy=nodes.pinned_to(node_id)
         )

@@ -174,7 +174,7 @@ class RayCluster:
         preload = example_trial.config.preload()
         launches_process = example_trial.recipe.launches_process
         variables = DEVICES[device].hiding_gpus(set_by_user=dict(shape.env))
-        hub_variables = _hub_variables(shape, example_trial)
+        hub_variables = hub_variables_for(shape, example_trial)
         # The fork server of a cluster that another process has started may have read another address of the hub.
         needs_fresh_imports = bool(hub_variables) and not self._embedded
 
@@ -196,14 +196,14 @@ class RayCluster:
             storage_path=self.scratch,
             # Train restarts nothing, so that limits.retries is the only count.
             failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
-            worker_runtime_env=self._runtime_env(shape, needs_fresh_imports),
+            worker_runtime_env=self.runtime_env(shape, needs_fresh_imports),
         )
         # This is not TorchTrainer. The workers set up torch.distributed themselves, so no other process imports torch,
         # and nothing listens on every interface.
         trainer_class = patches.trainer_class(register_controller)
         trainer_class(serve_trials, scaling_config=scaling_config, run_config=run_config).fit()
 
-    def _runtime_env(self, shape: Shape, needs_fresh_imports: bool) -> dict[str, object]:
+    def runtime_env(self, shape: Shape, needs_fresh_imports: bool) -> dict[str, object]:
         """Return Ray's runtime environment for the workers of a shape."""
         threads = max(int(dict(shape.bundle)["CPU"]), 1)
         # A worker may start as a fork of the "heavy" server, which has imported the recipe's libraries already. Those
@@ -219,7 +219,7 @@ class RayCluster:
         return runtime_env
 
 
-def _hub_variables(shape: Shape, example_trial: TrialSpec) -> dict[str, str]:
+def hub_variables_for(shape: Shape, example_trial: TrialSpec) -> dict[str, str]:
     """Return the driver's HF_ENDPOINT for workers that may read repositories, since their commits are pinned there."""
     may_read_hub = example_trial.recipe.shares_workers or any(example_trial.config.hub_names())
     if not may_read_hub or "HF_ENDPOINT" not in os.environ or "HF_ENDPOINT" in dict(shape.env):

@@ -35,7 +35,7 @@ def serve(
     """
     os.environ.update(variables)
     hub_kernels.refuse()
-    _remove_own_folder_from_path()
+    remove_own_folder_from_path()
     output = TrialOutput(DescriptorFilter())
     train_context = ray.train.get_context()
     runtime = ray.get_runtime_context()
@@ -94,7 +94,7 @@ def _announcement(group: int, member: Member) -> GroupReady:
     )
 
 
-def _remove_own_folder_from_path() -> None:
+def remove_own_folder_from_path() -> None:
     """Take this package's folder off `sys.path`.
 
     Ray adds the folder of the driver's script, and from there our `data` package would hide the user's. The folder is

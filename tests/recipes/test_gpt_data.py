@@ -14,9 +14,9 @@ from orchestrator.core.errors import SpecError, TrialError
 from orchestrator.core.records import Warned
 from orchestrator.core.values import digest
 from orchestrator.outcomes.migrations import gpt as corrections
-from orchestrator.recipes.gpt import data, encoders, overlap, tokenizing
+from orchestrator.recipes.gpt import data, overlap, tokenizing
 from orchestrator.recipes.gpt.config import Data
-from orchestrator.training import chunks
+from orchestrator.training import chunks, encoders
 from tests.support import samples
 from tests.support.local import run_trial
 

@@ -43,7 +43,7 @@ def _forward(layer: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
     if not autocasts:
         rows = rows.to(down.dtype)
     dropout = getattr(layer.lora_dropout["default"], "p", 0.0) if layer.training else 0.0
-    if dropout and device_type == "cpu":
+    if dropout and device_type == "cpu" and rows.dtype == torch.float32:
         rows, kept_share = _drop_on_cpu(rows, dropout)
         scale /= kept_share
     elif dropout:
@@ -67,4 +67,4 @@ def _drop_on_cpu(rows: torch.Tensor, probability: float) -> tuple[torch.Tensor, 
     dropping_values = min(round(probability * DRAW_VALUES), DRAW_VALUES - 1)
     # As floats, since a CPU compares integers and multiplies by booleans several times as slowly.
     is_kept = draws.float().ge_(torch.iinfo(torch.int16).min + dropping_values)
-    return rows * is_kept.to(rows.dtype), 1 - dropping_values / DRAW_VALUES
+    return rows * is_kept, 1 - dropping_values / DRAW_VALUES

@@ -13,6 +13,7 @@ from orchestrator.recipes.chat import answer_spans, cutting, omissions
 from orchestrator.recipes.chat.markers import Markers, start_tokens
 from orchestrator.recipes.chat.rendering import ChatTemplate, Renderer
 from orchestrator.recipes.chat.sections import Data, EosAfter
+from orchestrator.recipes.chat.token_offsets import TextTokenizer, TokenizedText
 from orchestrator.recipes.chat.turns import REASONING_KEYS, Turn, messages_of, options_of
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class Template(ABC):
         self.tokenizer = tokenizer
         self.data = data
         self.start_tokens = start_tokens(tokenizer)
+        self._text_tokenizer = TextTokenizer(tokenizer)
 
     @abstractmethod
     def segments(self, system: str, turns: Sequence[Turn]) -> list[Segment]:
@@ -157,7 +159,7 @@ class Template(ABC):
 
     def tokenize(self, text: str) -> list[int]:
         """Return the tokens of a text, without any that the tokenizer would add around it."""
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return list(self._text_tokenizer.tokens(text).tolist())
 
 
 def _length(segments: Sequence[Segment]) -> int:
@@ -259,37 +261,33 @@ class ModelTemplate(Template):
 
     def segments(self, system: str, turns: Sequence[Turn]) -> list[Segment]:
         text, spans = answer_spans.render_with_spans(self._renderer, system, turns)
-        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        tokens = encoding["input_ids"]
-        offsets = encoding["offset_mapping"]  # each token's start and end in the text
+        tokenized = self._text_tokenizer.with_offsets(text)
+        tokens = tokenized.tokens
         segments: list[Segment] = []
         prompt_start = 0
         for turn, span in zip(turns, spans, strict=True):
-            answer_start, answer_end = _tokens_in_span(offsets, span, prompt_start)
+            answer_start, answer_end = _tokens_in_span(tokenized, span, prompt_start)
             # The span of a tool call may already hold the token that ends the turn.
             is_closed = "tool_calls" in turn.extras and tokens[answer_end - 1] in self._special_tokens
             if not is_closed:
-                answer_end = self._include_end_of_turn(text, tokens, offsets, answer_end)
+                answer_end = self._include_end_of_turn(text, tokenized, answer_end)
             segments.append(Segment("prompt", tokens[prompt_start:answer_start]))
             segments.append(Segment("answer", tokens[answer_start:answer_end]))
             prompt_start = answer_end
         return segments
 
-    def _include_end_of_turn(
-        self, text: str, tokens: list[int], offsets: list[tuple[int, int]], answer_end: int
-    ) -> int:
+    def _include_end_of_turn(self, text: str, tokenized: TokenizedText, answer_end: int) -> int:
         """Return an answer's end, moved past the special token that follows it with only white space between.
 
         That token ends the turn, and is learned so that the model learns to stop.
 
-        `answer_end` and the result are indices into `tokens`, and are exclusive. Without such a token the end is
+        `answer_end` and the result are indices of tokens, and are exclusive. Without such a token the end is
         unchanged.
         """
-        for index in range(answer_end, len(tokens)):
-            if tokens[index] in self._special_tokens:
+        for index in range(answer_end, len(tokenized.tokens)):
+            if tokenized.tokens[index] in self._special_tokens:
                 return index + 1
-            start, end = offsets[index]
-            if text[start:end].strip():
+            if text[tokenized.starts[index] : tokenized.ends[index]].strip():
                 break
         return answer_end
 
@@ -306,10 +304,10 @@ def _ending_with_eos(jinja: ChatTemplate) -> ChatTemplate:
     return jinja.removesuffix("\n") + ending  # Jinja drops a line break only at a template's very end
 
 
-def _tokens_in_span(offsets: list[tuple[int, int]], span: answer_spans.Span, search_from: int) -> tuple[int, int]:
+def _tokens_in_span(tokenized: TokenizedText, span: answer_spans.Span, search_from: int) -> tuple[int, int]:
     """Return the start and the end index of the tokens that overlap a span of characters."""
-    first = bisect.bisect_right(offsets, span.start, lo=search_from, key=lambda token_span: token_span[1])
-    end = bisect.bisect_left(offsets, span.end, lo=first, key=lambda token_span: token_span[0])
+    first = bisect.bisect_right(tokenized.ends, span.start, lo=search_from)
+    end = bisect.bisect_left(tokenized.starts, span.end, lo=first)
     return first, end
 
 

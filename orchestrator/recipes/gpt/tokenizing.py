@@ -14,9 +14,8 @@ import numpy
 
 from orchestrator.data import streams, tables
 from orchestrator.data.faults import Faults
-from orchestrator.recipes.gpt import encoders
 from orchestrator.recipes.gpt.token_files import END_TYPE, has_token_files, token_dtype
-from orchestrator.training import pretrained, row_counts, splits
+from orchestrator.training import encoders, pretrained, row_counts, splits
 from orchestrator.training.chunks import ChunkRunner
 from orchestrator.training.splits import Source
 

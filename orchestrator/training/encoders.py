@@ -2,10 +2,11 @@
 
 import functools
 import itertools
+import json
 import re
 from array import array
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
@@ -16,8 +17,15 @@ if TYPE_CHECKING:
 ID_TYPE = "I"  # 32 bits without a sign, for both `array` and NumPy
 MAX_REMEMBERED_WORDS = 200_000
 MAX_REMEMBERED_CHARACTERS = 4_000_000
-# GPT-2's pattern never joins a character that is no white space with a space or a line break after it.
-_WORD_END = re.compile(r"(?=[ \n])(?<=\S)")
+_WORD_END = re.compile(r"(?= )(?<=\S)")  # before a space that follows anything but white space
+# The patterns by which the tokenizers of Llama 3, OLMo 2 and Qwen 2 split a text. No match goes on past a word's end,
+# and none looks behind. The same holds for GPT-2's, which the byte-level step has built in.
+_WORD_PATTERNS = [
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+    + digits
+    + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    for digits in (r"\p{N}{1,3}", r"\p{N}")
+]
 
 EncodeBatch = Callable[[list[str]], list[bytes]]  # returns each text's ids, as the bytes of an array of ID_TYPE
 
@@ -34,7 +42,7 @@ def for_tokenizer(tokenizer: "PreTrainedTokenizerBase") -> EncodeBatch:
     backend.no_truncation()
     backend.no_padding()
     backend.encode_special_tokens = tokenizer.split_special_tokens
-    if _encodes_words_alone(backend):
+    if encodes_words_alone(backend):
         return _WordEncoder(backend).encode
     return functools.partial(_encode_with_backend, backend)
 
@@ -60,12 +68,11 @@ def _encode_with_backend(backend: "Tokenizer", texts: list[str]) -> list[bytes]:
     return [array(ID_TYPE, encoding.ids).tobytes() for encoding in encodings]
 
 
-def _encodes_words_alone(backend: "Tokenizer") -> bool:
-    """Tell whether a text's ids are those of its words, each encoded alone, as they are for GPT-2 and GPT-NeoX."""
-    from tokenizers import models, normalizers, pre_tokenizers
+def encodes_words_alone(backend: "Tokenizer") -> bool:
+    """Tell whether a text's ids are those of its words, each encoded alone, as for most byte-level tokenizers."""
+    from tokenizers import models, normalizers
 
-    splitter = backend.pre_tokenizer
-    if not isinstance(splitter, pre_tokenizers.ByteLevel) or not splitter.use_regex or splitter.add_prefix_space:
+    if backend.pre_tokenizer is None or not _splits_at_word_ends(json.loads(backend.pre_tokenizer.__getstate__())):
         return False
     if not isinstance(backend.model, models.BPE) or backend.model.dropout:
         return False
@@ -73,6 +80,20 @@ def _encodes_words_alone(backend: "Tokenizer") -> bool:
         return False
     added_tokens = backend.get_added_tokens_decoder().values()
     return not any(token.rstrip or token.single_word or _WORD_END.search(token.content) for token in added_tokens)
+
+
+def _splits_at_word_ends(pre_tokenizer: dict[str, Any]) -> bool:
+    """Tell whether a pre-tokenizer, given by its settings, is byte-level and is known to split at each word's end."""
+    *earlier_steps, last_step = pre_tokenizer.get("pretokenizers") or [pre_tokenizer]
+    if last_step["type"] != "ByteLevel" or last_step["add_prefix_space"]:
+        return False
+    if last_step["use_regex"]:
+        return all(step["type"] == "Digits" for step in earlier_steps)
+    known_splits = [
+        [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}]
+        for pattern in _WORD_PATTERNS
+    ]
+    return earlier_steps in known_splits
 
 
 class _WordEncoder:
@@ -90,6 +111,7 @@ class _WordEncoder:
             self._characters = 0
         words_by_text = [_WORD_END.split(text) for text in texts]
         new_words = list(set(itertools.chain.from_iterable(words_by_text)).difference(self._ids_by_word))
-        self._ids_by_word.update(zip(new_words, _encode_with_backend(self._backend, new_words), strict=True))
-        self._characters += sum(map(len, new_words))
+        if new_words:
+            self._ids_by_word.update(zip(new_words, _encode_with_backend(self._backend, new_words), strict=True))
+            self._characters += sum(map(len, new_words))
         return [b"".join(map(self._ids_by_word.__getitem__, words)) for words in words_by_text]
