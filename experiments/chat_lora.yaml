@@ -6,7 +6,6 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   path: yahma/alpaca-cleaned
-  max_length: 512
 lora:
   r: 8
   alpha: 16

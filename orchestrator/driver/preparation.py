@@ -178,7 +178,8 @@ def _fetch_commit(name: HubName) -> str:
     disable_progress_bars()
     if name.kind == "dataset":
         return str(hub.dataset_info(name.name, revision=name.revision, timeout=HUB_TIMEOUT).sha)
-    # A downloaded file lies in a folder that is named after its commit. A tokenizer's repository has no config.json.
-    with contextlib.suppress(RemoteEntryNotFoundError):
-        return Path(hub.hf_hub_download(name.name, "config.json", revision=name.revision)).parent.name
+    # A downloaded file lies in a folder that is named after its commit. Adapters and tokenizers have no config.json.
+    for file in ("config.json", "adapter_config.json"):
+        with contextlib.suppress(RemoteEntryNotFoundError):
+            return Path(hub.hf_hub_download(name.name, file, revision=name.revision)).parent.name
     return Path(hub.hf_hub_download(name.name, "tokenizer_config.json", revision=name.revision)).parent.name

@@ -44,7 +44,7 @@ def check_saved_weights(model: Model, lora: Lora, train: Train) -> Iterator[Find
     if folder is None:
         return
     try:
-        saved_settings.adopt(lora, saved_settings.read_adapter(folder), folder, model.name)
+        saved_settings.adopt(lora, saved_settings.read_adapter(folder), folder, model)
     except saved_settings.Conflict as conflict:
         yield _error(conflict.key, str(conflict))
     except TrialError as error:

@@ -12,7 +12,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from orchestrator.core.errors import TrialError
-from orchestrator.recipes.chat.sections import Lora
+from orchestrator.recipes.chat.sections import Lora, Model
 from orchestrator.training import starting_point
 from orchestrator.training.sections.model import is_hub_name
 
@@ -148,12 +148,14 @@ def base_revision(folder: str | Path, base: str) -> str:
     return (settings.get("revision") if names_this_base else None) or "main"
 
 
-def adopt(lora: Lora, saved: Adapter | None, folder: Path, model_name: str) -> Lora:
+def adopt(lora: Lora, saved: Adapter | None, folder: Path, model: Model) -> Lora:
     """Return the `lora` keys with the values of the saved adapter, where None stands for a whole model.
 
-    Raises Conflict if the spec has set one of them to something else, or if `model_name` is not the adapter's base.
+    Raises Conflict if the spec has set one of them to something else, or if the `model` keys cannot take the weights.
     """
     if saved is None:
+        if model.quantized:
+            raise Conflict("model.dtype", f"model.dtype is {model.dtype}, so give {folder} as model.name instead.")
         if lora.enabled and lora.model_fields_set:
             key = f"lora.{min(lora.model_fields_set)}"
             advice = "To train an adapter on it, give it as model.name, and leave out train.load.path."
@@ -169,8 +171,8 @@ def adopt(lora: Lora, saved: Adapter | None, folder: Path, model_name: str) -> L
     if lora.targets and not _name_the_same_layers(lora.targets, saved.targets):
         kinds = ", ".join(sorted({layer.rpartition(".")[2] for layer in saved.targets})) or "all linear layers"
         raise Conflict("lora.targets", f"lora.targets differs from the adapter in {folder}, which adapts {kinds}.")
-    if _are_different_repositories(model_name, saved.base):
-        raise Conflict("model.name", f"model.name is {model_name}, but the adapter in {folder} is for {saved.base}.")
+    if _are_different_repositories(model.name, saved.base):
+        raise Conflict("model.name", f"model.name is {model.name}, but the adapter in {folder} is for {saved.base}.")
     unfreeze = list(dict.fromkeys([*lora.unfreeze, *saved.unfreeze]))
     return lora.model_copy(update=values | {"unfreeze": unfreeze})
 

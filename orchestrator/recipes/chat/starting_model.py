@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from orchestrator.core.errors import TrialError
 from orchestrator.recipes.chat import saved_settings
 from orchestrator.recipes.chat.config import Config
 from orchestrator.training.pretrained import ModelSource, silence_transformers
@@ -28,6 +29,8 @@ def find(config: Config, trial: Trial) -> StartingModel:
     base = named
     tokenizer = named
     named_adapter = trial.cached(("adapter", named.name, named.identity), lambda: _adapter_folder(named))
+    if model.base and not named_adapter:
+        raise TrialError(f"model.base is set, but {model.name} holds no adapter. Leave it out.")
     if named_adapter:
         base_name = model.base or saved_settings.base_name(named_adapter)
         revision = saved_settings.base_revision(named_adapter, base_name)
@@ -43,7 +46,7 @@ def find(config: Config, trial: Trial) -> StartingModel:
     if not folder:
         return StartingModel(config=config, base=base, tokenizer=tokenizer, adapter=None)
     adapter = saved_settings.read_adapter(folder)
-    lora = saved_settings.adopt(config.lora, adapter, folder, "" if named_adapter else model.name)
+    lora = saved_settings.adopt(config.lora, adapter, folder, model.model_copy(update={"name": base.name}))
     return StartingModel(config.model_copy(update={"lora": lora}), base=base, tokenizer=tokenizer, adapter=adapter)
 
 

@@ -1,6 +1,7 @@
 """Defines the keys of the recipe `gpt`."""
 
 import filecmp
+import functools
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
@@ -12,6 +13,7 @@ from orchestrator.core.errors import TrialError
 from orchestrator.core.findings import Finding, Level
 from orchestrator.core.recipe_config import HubName
 from orchestrator.data import tables
+from orchestrator.data.faults import Faults
 from orchestrator.data.streams import ARCHIVES
 from orchestrator.recipes.gpt import saved
 from orchestrator.recipes.gpt.saved import MUP_KEYS
@@ -99,6 +101,24 @@ class Data(_DataWithDefaults):
         validation = as_list(self.validation or [])
         return bool(validation) and all(any(_is_same_data(name, other) for other in train) for name in validation)
 
+    def describe_validation_rows(self) -> str:
+        """Return "N of N rows" where counting them is quick, and otherwise "All rows". A text file is one row."""
+        files = tables.local_files(self.validation)
+        if not files or sum(os.path.getsize(file.path) for file in files) > MAX_COMPARED_BYTES:
+            return "All rows"
+        try:
+            count = sum(_count_documents(file, self.text) for file in files)
+        except TrialError:  # another check tells what is wrong with the table
+            return "All rows"
+        return f"{count:,} of {count:,} rows"
+
+
+@functools.cache
+def _count_documents(file: tables.LocalFile, column: str) -> int:
+    if tables.suffix(file.path) not in tables.SUFFIXES:
+        return 1
+    return sum(1 for text in tables.texts(tables.Files(file.path), column, Faults()) if text)
+
 
 class Config(TrainingConfig):
     """The keys of one trial of the recipe `gpt`."""
@@ -159,7 +179,8 @@ class Config(TrainingConfig):
         if self.train.eval_every != "never" and self.data.validates_on_training_files():
             yield Finding(
                 key="data.validation",
-                message="All rows of data.validation also occur in data.train, so none is left to score. "
+                message=f"{self.data.describe_validation_rows()} of data.validation also occur in data.train, "
+                "so none is left to score. "
                 "Give it other rows, or leave it out to have the end of the training data held out.",
             )
 

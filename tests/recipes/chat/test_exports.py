@@ -243,6 +243,8 @@ def test_a_whole_model_takes_no_lora_keys_through_the_load_path(tmp_path, qa):
     base = make_base(tmp_path / "base")
     with pytest.raises(SpecError, match="lora.r is set, but .* holds a whole model.*give it as model.name"):
         load({"name": "x", **qa}, {"model.name": base, "train.load.path": base, "lora.r": 4})
+    with pytest.raises(SpecError, match="model.dtype is int8, so give .* as model.name"):
+        load({"name": "x", **qa}, {"model.name": base, "train.load.path": base, "model.dtype": "int8"})
 
 
 def test_an_adapters_base_counts_in_the_id_and_can_be_moved(tmp_path, qa, adapter):
