@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.analysis.sweep_analysis import Analysis, Cell, best_member, has_final_score, params_of
-from orchestrator.core.scoring.ranking import ScoredConfiguration
+from orchestrator.core.scoring.configuration import ScoredConfiguration
+from orchestrator.core.stored_axes import Dimension, distinct, fit_on_a_scale
 from orchestrator.core.values import exact_json
-from orchestrator.outcomes.stored_axes import Dimension, distinct, fit_on_a_scale
 
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ValidationError
 
 from orchestrator.analysis.size_axes import is_size_axis
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of, params_of
+from orchestrator.core.stored_axes import Dimension
 from orchestrator.core.values import is_number, nest
-from orchestrator.outcomes.stored_axes import Dimension
 from orchestrator.spec.axes import stepped
 from orchestrator.spec.methods import Search
 

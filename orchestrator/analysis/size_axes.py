@@ -5,9 +5,9 @@ import re
 from itertools import pairwise
 
 from orchestrator.analysis.sweep_analysis import Analysis
+from orchestrator.core.stored_axes import Dimension
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import is_number, is_within
-from orchestrator.outcomes.stored_axes import Dimension
 
 MIN_LENGTHS = 3  # it takes so many run lengths to show that they are proportional to an axis
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from orchestrator.analysis import intervals
 from orchestrator.analysis.intervals import Interval
+from orchestrator.core.scoring.configuration import ScoredConfiguration, score_configuration
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Losses
-from orchestrator.core.scoring.ranking import ScoredConfiguration, score_configuration
 from orchestrator.core.scoring.standing import ScoredTrial, used_its_time
+from orchestrator.core.stored_axes import Dimension, dimensions, distinct
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import exact_json
-from orchestrator.outcomes.stored_axes import Dimension, dimensions, distinct
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.tied_axes import keys_set_by
 from orchestrator.search.candidate import SLACK

@@ -7,9 +7,9 @@ from orchestrator.analysis.scaling.ladder import amount
 from orchestrator.analysis.size_axes import is_size_axis
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, has_final_score, params_of
 from orchestrator.core.metric_names import PARAMETERS, TOKENS
-from orchestrator.core.scoring.ranking import ScoredConfiguration
+from orchestrator.core.scoring.configuration import ScoredConfiguration
+from orchestrator.core.stored_axes import Dimension
 from orchestrator.core.values import exact_json, is_within
-from orchestrator.outcomes.stored_axes import Dimension
 
 MAX_TRANSFERS = 8
 

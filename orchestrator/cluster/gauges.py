@@ -72,13 +72,13 @@ class WinnerScore:
         for _ in range(len(self._changed_trials)):  # one by one, since the driver's thread may be adding more
             self._scored.pop(self._changed_trials.pop(), None)
 
-        objectives = [Objective(**stored) for stored in run.objective]
+        objectives = [Objective.from_stored(stored) for stored in run.objective]
         member_ids = list(run.trials)
         for trial_id in member_ids:
             if trial_id not in self._scored:
                 self._scored[trial_id] = _score_off_thread(self._history.trials[trial_id], objectives)
         members = [self._scored[trial_id] for trial_id in member_ids]
-        ranking = rank_scored(members, objectives, Replicates(seeds=tuple(run.seeds)))
+        ranking = rank_scored(members, objectives, Replicates.of_run(run))
         loss = _winning_loss(ranking)
         return None if loss is None else objectives[0].to_score(loss)
 

@@ -95,6 +95,8 @@ class FeedWriter:
         params = dict(trial.changes[-1]["params"] if trial.changes else trial.params)
         if self._history.runs[-1].seeds:
             params["seed"] = trial.seed
+        if trial.fold is not None:
+            params["fold"] = trial.fold
         feed = Feed(
             trial_id=trial.id,
             attempt_name=f"{trial.id}.{trial.starts}",

@@ -58,7 +58,7 @@ def choose(spec: Spec, name: str | None) -> TrialSpec:
     if name == "best" and not results.best and results.history.runs:
         results = sweep_outcome.from_history(results.store, results.history)
     record = results.find(name)
-    trial = spec.trial(_cell_of(record, spec), {}, record.seed if spec.replicates else None)
+    trial = spec.trial(_cell_of(record, spec), {}, spec.replicates.replicate_of(record))
     if not trial:
         raise SpecError(f"`where` rules out the values of trial {record.id}. Add where=null to the command.")
     return trial

@@ -7,6 +7,7 @@ starts from another trial's checkpoint, because the two train alike up to that s
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from orchestrator.core.evaluation import EvaluationTask
 from orchestrator.core.records import Checkpoint, Report
 from orchestrator.core.scoring.objective import ScoredBy
 from orchestrator.core.trial_record import TrialRecord
@@ -67,6 +68,9 @@ class Task:
     files: dict[str, InputFile] = field(default_factory=dict)  # by the key that names each
     pins: dict[str, str] = field(default_factory=dict)  # the commit of each hub repository, by its HubName.pin
     data_revision: int = 0  # of its recipe, which keeps data that an older revision prepared from being used
+    fold: int | None = None  # under `folds`, the one that the trial holds out, from 0
+    folds: int | None = None
+    evaluation: EvaluationTask | None = None  # is set if the trial's stored weights are evaluated, and nothing trains
 
     @property
     def file_identities(self) -> dict[str, str]:

@@ -39,6 +39,8 @@ KINDS: dict[str, Any] = {
     "unsaved": records.Unsaved,
     "final weights": records.FinalWeights,
     "scored at last": records.ScoredAtLast,
+    "evaluated": records.Evaluated,
+    "evaluation set aside": records.EvaluationSetAside,
 }
 # The format knows these fields by other names than the code does.
 STORED_NAMES = {"reader_state": "bookmark", "archived_sweep": "aside", "archived_sweeps": "asides"}
@@ -48,7 +50,7 @@ _KIND_OF = {record_class: kind for kind, record_class in KINDS.items()} | {recor
 # An Abandoned record is stored as a "state" line with only these fields.
 _ABANDONED_FIELDS = ("id", "state", "reason", "time", "seconds")
 _LEFT_OUT_IF_EMPTY: dict[type, tuple[str, ...]] = {
-    records.Run: ("warnings", "owner", "earlier_ids"),
+    records.Run: ("warnings", "owner", "earlier_ids", "comparison", "evaluations"),
     records.RunEnd: ("limit",),
     records.Start: ("revision", "origin"),
     records.Report: ("unsaved",),

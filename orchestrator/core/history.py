@@ -77,7 +77,7 @@ class History:
         """Add a run as the latest, whose objectives then decide the trials' states."""
         run.trials = dict.fromkeys(run.members)  # an ordered set of ids
         self.runs.append(run)
-        self.judge_by([Objective(**objective) for objective in run.objective])
+        self.judge_by([Objective.from_stored(objective) for objective in run.objective])
         self._choose_rule()
 
     def add_trial(self, trial: TrialRecord) -> None:
@@ -128,7 +128,7 @@ class History:
             self._weigh_evidence(trial)
         if isinstance(record, records.Start):
             self._inherit_from_donor(trial, record)
-        elif isinstance(record, records.Used):
+        elif isinstance(record, records.Used | records.Evaluated):
             self.reads.add(record.first_new, record.new)
 
     def _define(self, definition: Definition) -> None:
@@ -160,7 +160,7 @@ class History:
         self.trials[old.id] = TrialRecord(
             **_definition_fields(old),
             archived_sweeps=[*old.archived_sweeps, refresh.archived_sweep],
-            old_bills=[*old.old_bills, *old.bills, old.open_bill(old.seconds)],
+            old_bills=[*old.old_bills, *old.bills, old.open_bill(old.seconds + old.evaluation_seconds)],
         )
         self.notes.pop(old.id, None)
         self.counts[old.state] -= 1

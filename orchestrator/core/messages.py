@@ -8,6 +8,7 @@ import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from orchestrator.core.evaluation import Measurements
 from orchestrator.core.reads import Read
 from orchestrator.core.records import Report, WorkerRecord
 
@@ -171,6 +172,7 @@ Message = (
     WorkerRecord
     | Reported
     | FinalSave
+    | Measurements
     | ProfileUpdate
     | ReadsSeen
     | RawMetrics

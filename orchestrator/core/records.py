@@ -59,6 +59,8 @@ class Run:
     owner: dict[str, str] = field(default_factory=dict)  # says which spec file the sweep belongs to
     # The ids and groups in which an earlier release counted the values of secrets, each by today's.
     earlier_ids: dict[str, str] = field(default_factory=dict)
+    comparison: dict[str, Any] = field(default_factory=dict)  # its folds, blocks and the like. See `Replicates.stored`
+    evaluations: dict[str, int] = field(default_factory=dict)  # how many of the best trials get each, by its name
     # An ordered set of ids: the members, and then the trials that the run added.
     trials: dict[str, None] = field(init=False, default_factory=dict)
     end: RunEnd | None = field(init=False, default=None)
@@ -86,6 +88,12 @@ class Definition:
     place: int  # its number among the trials of its cell, which is one combination of the grid axes
     config: dict[str, Any]
     inputs: dict[str, str]  # the identity of each input file, by the key that names it
+
+    @property
+    def fold(self) -> int | None:
+        """The fold that it holds out under `folds`, from 0."""
+        fold: int | None = self.config.get("fold")
+        return fold
 
 
 class Exploit(TypedDict):
@@ -311,6 +319,42 @@ class Accepted(Used):
     revision: int
 
 
+class Evaluation(TypedDict):
+    """The result of one evaluation of a trial's weights."""
+
+    name: str
+    key: str  # a digest of what was computed, as a trial's id is
+    weights: str  # the name of the checkpoint, or "" if the trial had none
+    metrics: Metrics  # the finite ones, as `NAME/...`
+    intervals: dict[str, list[float]]  # at 95%, by metric, over the rows of `sample`
+    sample: str  # such as "2,000 rows"
+    error: str | None
+    seconds: float
+    time: float
+    config: dict[str, Any]  # the keys of its program
+    inputs: dict[str, str]  # the identity of each input file, by the key that names it
+    reads: Ranges  # its rows of the sweep's ReadTable
+    revision: int  # of the recipe that ran it
+
+
+@dataclass(slots=True)
+class Evaluated:
+    """This is the trial's result under an evaluation's name from now on. An earlier one is put aside."""
+
+    id: str
+    result: Evaluation
+    first_new: int = 0  # the number of the first row that this record adds to the sweep's ReadTable
+    new: list[Read] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class EvaluationSetAside:
+    """The trial's result under this name is not what the spec asks for now. It counts again if that changes back."""
+
+    id: str
+    name: str
+
+
 @dataclass(slots=True)
 class Restamped:
     """Files have other stamps with the same content, as after a move. With these, they need not be read again."""
@@ -395,4 +439,7 @@ WorkerRecord = (
     | Unsaved
 )
 DriverRecord = Note | Start | Drop | SetAside | StateChange | Verdict | Refresh | MicroBatch | Used | FinalWeights
-Record = Run | RunEnd | Pin | Restamped | Definition | Report | Imported | DriverRecord | WorkerRecord
+EvaluationRecord = Evaluated | EvaluationSetAside
+Record = (
+    Run | RunEnd | Pin | Restamped | Definition | Report | Imported | DriverRecord | WorkerRecord | EvaluationRecord
+)

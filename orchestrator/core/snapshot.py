@@ -63,6 +63,8 @@ def trial_line(trial: TrialRecord) -> bytes:
     data["reports"] = [_report_row(report) for report in trial.reports]
     data["checkpoints"] = [stored_fields(checkpoint) for checkpoint in trial.checkpoints.values()]
     data["spans"] = [(span.slot, span.start, span.end, span.number) for span in trial.spans]
+    if trial.last_logged:
+        data["last_logged"] = encode_metrics(trial.last_logged)
     if trial.judged:
         data["judged"] = stored_fields(trial.judged)
     return _line("past trial", data)
@@ -150,5 +152,6 @@ def _restore_trial(data: dict[str, Any]) -> TrialRecord:
     trial.bills = [Bill(*row) for row in trial.bills]
     trial.old_bills = [Bill(*row) for row in trial.old_bills]
     trial.logged_params = {name: LoggedParam(*row) for name, row in trial.logged_params.items()}
+    trial.last_logged = decode_metrics(data.get("last_logged", {}))
     trial.judged = Verdict(**data["judged"]) if "judged" in data else None
     return trial

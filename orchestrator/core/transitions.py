@@ -11,6 +11,8 @@ from typing import Any
 from orchestrator.core import records
 from orchestrator.core.trial_record import ENDED, LoggedParam, Span, TrialRecord
 
+MAX_LOGGED_NAMES = 100  # whose latest values a trial's record holds, for constraints
+
 
 def apply_record(trial: TrialRecord, record: records.Record) -> None:
     """Number the record among the trial's own, and change the trial as it says."""
@@ -80,6 +82,10 @@ def _log(trial: TrialRecord, log: records.Log) -> None:
     log.attempt = trial.starts
     if log.metrics:
         trial.logs.append(log)
+        if len(trial.last_logged) < MAX_LOGGED_NAMES:
+            trial.last_logged.update(log.metrics)
+        else:
+            trial.last_logged.update((name, value) for name, value in log.metrics.items() if name in trial.last_logged)
 
 
 def _log_batch(trial: TrialRecord, batch: records.LogBatch) -> None:
@@ -183,6 +189,22 @@ def _series_read(trial: TrialRecord, record: records.SeriesRead) -> None:
     trial.series = record.choices
 
 
+def _evaluated(trial: TrialRecord, evaluated: records.Evaluated) -> None:
+    result = evaluated.result
+    _put_evaluation_aside(trial, result["name"])
+    trial.past_evaluations = [past for past in trial.past_evaluations if past["time"] != result["time"]]
+    trial.evaluations[result["name"]] = result
+
+
+def _evaluation_set_aside(trial: TrialRecord, record: records.EvaluationSetAside) -> None:
+    _put_evaluation_aside(trial, record.name)
+
+
+def _put_evaluation_aside(trial: TrialRecord, name: str) -> None:
+    if name in trial.evaluations:
+        trial.past_evaluations.append(trial.evaluations.pop(name))
+
+
 def _retraction(trial: TrialRecord, retraction: records.Retraction) -> None:
     """Take back all of the trial's reports, because its program restarted from nothing or its metrics were misread.
 
@@ -258,6 +280,8 @@ _TRANSITIONS: dict[type, Callable[[TrialRecord, Any], None]] = {
     records.FinalWeights: _final_weights,
     records.ScoredAtLast: _scored_at_last,
     records.SeriesRead: _series_read,
+    records.Evaluated: _evaluated,
+    records.EvaluationSetAside: _evaluation_set_aside,
     records.Retraction: _retraction,
     records.StateChange: _state_change,
     records.Abandoned: _state_change,

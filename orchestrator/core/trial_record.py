@@ -114,6 +114,9 @@ class TrialRecord(Definition):
     scored_at_last: bool = False  # it has said that its program is scored by its last value
     sweep_scores_last: bool = False  # what all trials together show of that. The history sets it. Not stored
     series: dict[str, SeriesChoice] = field(default_factory=dict)  # how its latest attempt read each objective
+    last_logged: records.Metrics = field(default_factory=dict)  # the latest value of each metric that it has logged
+    evaluations: dict[str, records.Evaluation] = field(default_factory=dict)  # by name
+    past_evaluations: list[records.Evaluation] = field(default_factory=list)  # those that were replaced or set aside
     cache: dict[str, Any] = field(default_factory=dict)  # for what is costly to derive. It is not stored
     stored_status: Status | None = None  # the ledger's, only while the present objectives give another. Not stored
 
@@ -177,6 +180,26 @@ class TrialRecord(Definition):
         return self.seconds + (self.last_heard - self.spans[-1].start)
 
     @property
+    def evaluation_seconds(self) -> float:
+        """The time for which evaluations of its weights have held a slot."""
+        return sum(result["seconds"] for result in (*self.evaluations.values(), *self.past_evaluations))
+
+    def evaluations_of(self, report: Report | None) -> dict[str, records.Evaluation]:
+        """Return the trial's evaluations that are of a report's weights, by name."""
+        if report is None:
+            return {}
+        return {
+            name: result for name, result in self.evaluations.items() if result["weights"] == (report.weights or "")
+        }
+
+    def metrics_of(self, report: Report | None) -> records.Metrics:
+        """Return a report's metrics, together with those of the evaluations of its weights."""
+        metrics = report.metrics if report else {}
+        for result in self.evaluations_of(report).values():
+            metrics = metrics | result["metrics"]
+        return metrics
+
+    @property
     def ran_on(self) -> str:
         """The device and the precision of its latest attempt, as one text."""
         return describe_device(self.device, self.precision)
@@ -219,7 +242,7 @@ class TrialRecord(Definition):
         else:
             seconds = self.busy_seconds
         archived = self.old_bills if ever else []
-        bills = [*archived, *self.bills, self.open_bill(seconds)]
+        bills = [*archived, *self.bills, self.open_bill(seconds + self.evaluation_seconds)]
         return Usage.total(bill.usage(price) for bill in bills)
 
     @property

@@ -16,7 +16,8 @@ from orchestrator.core.assignment import (
 )
 from orchestrator.core.permissions import current_umask
 from orchestrator.core.redaction import secrets_among
-from orchestrator.core.scoring.objective import scored_by
+from orchestrator.core.scoring.objective import reported_objectives, scored_by
+from orchestrator.spec.settings import Settings
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
@@ -61,8 +62,10 @@ def build_assignment(
         start_count=start_count,
         refresh_count=refresh_count,
         task=Task(
-            recipe=settings.recipe,
+            recipe=trial.recipe.name,
             seed=trial.seed,
+            fold=trial.fold,
+            folds=trial.folds,
             config=trial.config.model_dump(by_alias=True, exclude_unset=True),
             shown_config={} if trial.recipe.takes_params else trial.shown(),
             params=trial.params,
@@ -72,14 +75,7 @@ def build_assignment(
         ),
         resume=resume or Resume(),
         fork_plan=fork_plan or ForkPlan(),
-        judging=Judging(
-            objectives=tuple(objective.metric for objective in settings.objective),
-            series={objective.metric: objective.series for objective in settings.objective if objective.series},
-            scored_by=scored_by(settings.objective),
-            every_report=judge_every_report,
-            mutates=settings.scheduler.kind.mutates,
-            signs=tuple(objective.sign for objective in settings.objective),
-        ),
+        judging=_judging(settings, judge_every_report),
         environment=_environment(trial, spec, files or FileTransfer()),
         storage=Storage(
             store=store.location,
@@ -89,9 +85,22 @@ def build_assignment(
             cache_folder=settings.cache.folder,
             prepare_with=settings.cache.packages if settings.cache.prepare_remotely else None,
             compiler_cache=settings.cache.compiler,
-            keeps_weights=settings.checkpoints.save != "none" and settings.checkpoints.keep != 0,
+            keeps_weights=spec.saves_weights,
         ),
         options=options,
+    )
+
+
+def _judging(settings: Settings, every_report: bool) -> Judging:
+    """Return how a trial's reports are judged. It has no objective if evaluations give them all."""
+    objectives = reported_objectives(settings.objective)
+    return Judging(
+        objectives=tuple(objective.metric for objective in objectives),
+        series={objective.metric: objective.series for objective in objectives if objective.series},
+        scored_by=scored_by(objectives) if objectives else "last",
+        every_report=every_report,
+        mutates=settings.scheduler.kind.mutates,
+        signs=tuple(objective.sign for objective in objectives),
     )
 
 

@@ -14,7 +14,7 @@ from orchestrator.core import messages, records
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import Action, Answer, AttemptEnded, GroupReady, Message, Reported
 from orchestrator.core.records import Checkpoint, Report, Retraction, StateChange, Verdict, Warned
-from orchestrator.core.scoring.objective import has_finite_values
+from orchestrator.core.scoring.objective import has_finite_values, reported_metrics
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.driver import unused_seed
 from orchestrator.driver.assignments import FileTransfer
@@ -60,7 +60,7 @@ class Coordinator:
         self.failure: str | None = None
         self.trial_seconds = 0.0
         self.warnings = TrialWarnings(journal)
-        self._objectives = tuple(objective.metric for objective in planner.objectives)
+        self._objectives = reported_metrics(planner.objectives)
         self._retries_used: Counter[str] = Counter()  # by the trial's id
         self._failures = giving_up.FailureCounter()
         self._profiles = ProgramProfiles()

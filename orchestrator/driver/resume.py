@@ -100,6 +100,8 @@ class RunRecorder:
             warnings=self._warnings,
             owner=spec_owner.owner_of(self._spec),
             earlier_ids=self._earlier_ids,
+            comparison=self._spec.replicates.stored(),
+            evaluations=self._spec.evaluations,
         )
         log.debug("Running on %s with %s.", run.host, run.versions)
         self._journal.emit(run)
@@ -112,7 +114,7 @@ class RunRecorder:
 
 def _with_defaults(objectives: list[dict[str, object]]) -> list[dict[str, object]]:
     """Return stored objectives with all their keys, since the formats differ in which ones they leave out."""
-    return [Objective.model_validate(objective).model_dump() for objective in objectives]
+    return [Objective.from_stored(objective).model_dump() for objective in objectives]
 
 
 def _package_versions() -> dict[str, str]:

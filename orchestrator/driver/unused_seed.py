@@ -15,7 +15,7 @@ def reason_to_give_up(replicates: Sequence[Candidate], objectives: Sequence[Obje
     """Return why the sweep must end, if two of a configuration's trials ran alike for want of their seeds."""
     completed = [trial for trial in replicates if trial.record.state == "completed"]
     for one, other in itertools.combinations(completed, 2):
-        if not have_identical_curves(one.record, other.record, objectives):
+        if one.spec.fold != other.spec.fold or not have_identical_curves(one.record, other.record, objectives):
             continue
         # Two replicates differ in another key than `seed` only if that key refers to it.
         refers_to_seed = one.spec.config != other.spec.config or one.spec.resources != other.spec.resources

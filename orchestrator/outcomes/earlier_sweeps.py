@@ -82,7 +82,7 @@ class EarlierSweeps:
         objective = spec.settings.objective[0]
         has_objective = any(report_losses(record.reports[-1], [objective]) for record in records if record.reports)
         if not has_objective:
-            objective = Objective(**latest_run.objective[0])
+            objective = Objective.from_stored(latest_run.objective[0])
         history.judge_by([objective])  # so that the states are those under the objective that scores the trials
         self.sweeps.append(
             EarlierSweep(

@@ -47,7 +47,7 @@ def _finished_runs(runs: list[Run]) -> Iterator[_FinishedRun]:
     for run in runs:
         if run.end and run.end.state == "finished":
             save = run.spec.get("checkpoints", {}).get("save", "best")
-            objectives = [Objective(**objective) for objective in run.objective]
+            objectives = [Objective.from_stored(objective) for objective in run.objective]
             yield _FinishedRun(end_time=run.end.time, save=save, objectives=objectives)
 
 

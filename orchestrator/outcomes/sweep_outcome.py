@@ -11,17 +11,16 @@ from typing import Any, TypedDict
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
-from orchestrator.core.records import Run
 from orchestrator.core.replicates import Replicates
 from orchestrator.core.scoring.curve import have_identical_curves
-from orchestrator.core.scoring.finalists import abandoned_repeat_ids
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.ranking import Ranking, rank
+from orchestrator.core.scoring.repeats import abandoned_repeat_ids
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.scoring.target import ended_on_target
+from orchestrator.core.stored_axes import dimensions
 from orchestrator.core.trial_record import UNFINISHED, TrialRecord
 from orchestrator.outcomes.staleness import Staleness
-from orchestrator.outcomes.stored_axes import dimensions
 from orchestrator.outcomes.tied_axes import keys_set_by, tied_axes
 from orchestrator.recipes import registry
 from orchestrator.recipes.recipe import Recipe
@@ -216,9 +215,9 @@ def from_history(store: SweepStore, history: History) -> SweepOutcome:
     if not history.runs:
         raise SpecError(f"No sweep has run at {store.address}.")
     run = history.runs[-1]
-    objectives = [Objective(**objective) for objective in run.objective]
+    objectives = [Objective.from_stored(objective) for objective in run.objective]
     history.judge_by(objectives)
-    replicates = _replicates_of(run)
+    replicates = Replicates.of_run(run)
     members = history.members
     abandoned_ids = abandoned_repeat_ids(members, objectives, replicates)
     return SweepOutcome(
@@ -241,13 +240,6 @@ def latest_winner(store: SweepStore, history: History) -> str | None:
     winner = from_history(store, history).best
     history.judge_by(objectives)
     return winner
-
-
-def _replicates_of(run: Run) -> Replicates:
-    """Return the repeats that a recorded run asked for."""
-    written = run.spec.get("seeds")
-    top = written.get("top") if isinstance(written, dict) else None
-    return Replicates(seeds=tuple(run.seeds), top=top if isinstance(top, int) else None)
 
 
 def from_spec(spec: Spec) -> SweepOutcome:

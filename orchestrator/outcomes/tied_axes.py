@@ -5,9 +5,9 @@ from typing import Any
 
 from orchestrator.core.scoring.curve import have_identical_curves
 from orchestrator.core.scoring.objective import Objective
+from orchestrator.core.stored_axes import Dimension
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import exact_json
-from orchestrator.outcomes.stored_axes import Dimension
 
 
 def tied_axes(

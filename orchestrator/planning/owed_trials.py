@@ -6,7 +6,7 @@ A pruned configuration gets no repeats, `seeds.top` may find too few completed o
 from collections import Counter
 from collections.abc import Sequence
 
-from orchestrator.core.scoring.finalists import finalists
+from orchestrator.core.scoring.ranking import rank
 from orchestrator.core.scoring.target import ended_on_target
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.search.stored_trials import is_done
@@ -24,9 +24,9 @@ class OwedTrials:
         self._records = records
         self._done = {record.id: record for record in records if is_done(record, spec.settings)}
         self._known_count = sum(len(trials) for trials in configurations)
-        self._finalist_ids: set[str] = set()
+        self._owed: dict[str, int] = {}
         if spec.replicates.repeats_only_the_best:
-            self._finalist_ids = {record.id for record in finalists(records, spec.settings.objective, spec.replicates)}
+            self._owed = rank(records, spec.settings.objective, spec.replicates).owed
 
     def final_total(self) -> int | None:
         """Return how many trials the sweep will have, or None while its search has yet to decide that."""
@@ -62,8 +62,7 @@ class OwedTrials:
         """Return how many more trials a stored configuration gets, going by the results so far."""
         replicates = self._spec.replicates
         if replicates.repeats_only_the_best:
-            is_repeated = trials[0].id in self._finalist_ids
-        else:
-            first = self._done.get(trials[0].id)
-            is_repeated = first is None or first.state not in ("pruned", "cancelled")
+            return len(replicates.missing(trials, self._owed.get(trials[0].group, 1)))
+        first = self._done.get(trials[0].id)
+        is_repeated = first is None or first.state not in ("pruned", "cancelled")
         return max(replicates.count - len(trials), 0) if is_repeated else 0

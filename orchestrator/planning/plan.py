@@ -107,7 +107,7 @@ class SweepPlan:
         for planned in spec.cells:
             trials.append(planned.first)
             if not planned.cell.searched:
-                repeats = (spec.trial(planned.cell, {}, seed) for seed in spec.replicates.certain_repeat_seeds)
+                repeats = (spec.trial(planned.cell, {}, replicate) for replicate in spec.replicates.certain_repeats)
                 trials.extend(repeat for repeat in repeats if repeat)
             if len(trials) >= spec.total:
                 break

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
-from orchestrator.core.scoring.finalists import repeats_outside_top
+from orchestrator.core.scoring.repeats import repeats_outside_top
 from orchestrator.planning.timings import Timings
 from orchestrator.search.stored_trials import is_done, members
 from orchestrator.spec.space import at_random
@@ -144,9 +144,8 @@ class RemainingWork:
 
     def _final_repeats(self) -> Work:
         """Return the repeats of the best configurations that follow the search, less those that they have."""
-        configuration_count = sum(planned.size for planned in self._spec.cells)
         outside_top = repeats_outside_top(self._records, self._spec.settings.objective, self._replicates)
         stored_repeats = self._stored_trial_count - len(self._configurations) - len(outside_top)
-        runs = max(self._replicates.final_repeats(configuration_count) - stored_repeats, 0)
+        runs = max(self._spec.final_repeats - stored_repeats, 0)
         example = self._configurations[0][0] if self._configurations else self._spec.cells[0].first
         return Work(example=example, runs=runs, is_repeat=True)

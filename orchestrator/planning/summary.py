@@ -130,8 +130,12 @@ def _axes_table(plan: SweepPlan) -> str:
         if key not in plan.unknown:
             rows.append([variant_path + key, _axis_text(key, axis)])
     replicates = plan.spec.replicates
-    if replicates:
+    if replicates.races:
+        rows.append(["seeds", f"auto: up to {len(replicates.seeds)} for each close contender"])
+    elif replicates.seeds:
         rows.append(["seeds", format_value(list(replicates.seeds))])
+    if replicates.folds:
+        rows.append(["folds", str(replicates.folds)])
     return format_table(["axis", "values"], rows) if rows else ""
 
 

@@ -43,6 +43,7 @@ class KeyRoles:
         nullable: Sections in which null is a value. Elsewhere null brings a key's default back.
         folders: Each key that may name a folder, with the keys that then name files inside that folder.
         hard_stop: The key that only says after how many steps to stop, if there is one.
+        test_data: The key that names the test rows, if there is one. A trial neither sees it nor counts it in its id.
         uncounted_values: For some keys, a value that gives the same result as the default, and so the same id.
         former_defaults: For some keys, the default of an earlier release, whose ids left that value out.
         recommended: The values that the axis `recommended` stands for, by key.
@@ -57,6 +58,7 @@ class KeyRoles:
     nullable: tuple[str, ...] = ("params",)
     folders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     hard_stop: str = ""
+    test_data: str = ""
     uncounted_values: Mapping[str, Any] = field(default_factory=dict)
     former_defaults: Mapping[str, Any] = field(default_factory=dict)
     recommended: Mapping[str, list[Any]] = field(default_factory=dict)
@@ -105,6 +107,8 @@ class Recipe(Generic[Config]):
     forks_at_any_step: ClassVar[bool] = False
     # A worker that has run this recipe can go on to run any other recipe that also sets this flag.
     shares_workers: ClassVar[bool] = False
+    # A trial holds out the fold `trial.fold` of `trial.folds`.
+    splits_folds: ClassVar[bool] = False
     # The recipe defines `dry_run`.
     has_dry_run: ClassVar[bool] = False
 
@@ -130,6 +134,17 @@ class Recipe(Generic[Config]):
         It needs no device, so it can run before any is taken. It may use the trial's `shared`, `cached` and `warn`.
         """
         return None
+
+    def tester(self) -> Runner[Config]:
+        """Return the function that scores the weights in `trial.checkpoint` on the rows of `KeyRoles.test_data`.
+
+        Every rank calls that function, and it returns `Measurements` on rank 0.
+        """
+        raise NotImplementedError(f"The recipe {self.name} must define tester().")
+
+    def how_to_pass_fold(self, config: Config, inputs: Mapping[str, InputFile]) -> str | None:
+        """Return a sentence on what the spec lacks for each trial to hold out its fold, or None if it lacks nothing."""
+        return None if self.splits_folds else f"The recipe {self.name} cannot divide its data into folds."
 
     def doubts_about_winner(self, metrics: Mapping[str, float]) -> Iterable[str]:
         """Return a sentence for each sign that the best trial has learned nothing, given the report that it won by."""

@@ -71,6 +71,7 @@ TRAINING_KEYS = KeyRoles(
     device=("resources.accelerator", "resources.accelerator_type", "train.precision"),
     folders={"data.path": ("data.train", "data.validation")},
     hard_stop="train.hard_stop",
+    test_data="data.test",
     uncounted_values={"train.load.strategy": "if_available"},
 )
 

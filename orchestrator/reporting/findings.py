@@ -13,7 +13,7 @@ from orchestrator.analysis.size_effects import SizeEffects
 from orchestrator.analysis.sweep_analysis import Analysis, Cell, best_member, losses_of, params_of
 from orchestrator.analysis.time_use import time_use
 from orchestrator.core.formatting import format_bytes, format_count, format_duration, format_params, format_usage
-from orchestrator.core.scoring.ranking import ScoredConfiguration
+from orchestrator.core.scoring.configuration import ScoredConfiguration
 from orchestrator.core.trial_record import STATES
 from orchestrator.core.values import format_param, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from orchestrator.analysis import intervals
 from orchestrator.analysis.sweep_analysis import losses_of
 from orchestrator.core.formatting import format_params
-from orchestrator.core.scoring.ranking import ScoredConfiguration, score_configuration
+from orchestrator.core.scoring.configuration import ScoredConfiguration, score_configuration
 from orchestrator.core.scoring.standing import ScoredTrial
+from orchestrator.core.stored_axes import dimensions
 from orchestrator.core.values import format_value
-from orchestrator.outcomes.stored_axes import dimensions
 from orchestrator.outcomes.sweep_outcome import Score, SweepOutcome
 from orchestrator.outcomes.tied_axes import keys_set_by
 

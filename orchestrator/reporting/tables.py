@@ -9,7 +9,7 @@ from orchestrator.analysis.failures import failure_groups
 from orchestrator.analysis.size_effects import SizeEffects
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of, params_of
 from orchestrator.core.formatting import Table, format_params
-from orchestrator.core.scoring.ranking import ScoredConfiguration
+from orchestrator.core.scoring.configuration import ScoredConfiguration
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_param, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.recipe_config import HubName
+from orchestrator.core.stored_axes import dimensions
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import as_text, exact_json, flatten, is_within, nest, to_plain
 from orchestrator.outcomes.needed_weights import moved_paths
-from orchestrator.outcomes.stored_axes import dimensions
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, TrainingStage
 from orchestrator.recipes import registry
 from orchestrator.spec.axes import Setting

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.core.errors import SpecError
+from orchestrator.core.replicates import Replicate
 from orchestrator.search.cells import CellState
 from orchestrator.search.roster import Roster
 from orchestrator.search.samplers.interface import Sampler
@@ -70,17 +71,22 @@ class ConfigurationFactory:
         return self._warm_start.suggestions(cell.planned.cell, sampler, is_last_trial=cell.left == 1)
 
     def build(
-        self, cell: Cell, point: Point, seed: int | None = None, place: int = 0, values: dict[str, Any] | None = None
+        self,
+        cell: Cell,
+        point: Point,
+        replicate: Replicate | None = None,
+        place: int = 0,
+        values: dict[str, Any] | None = None,
     ) -> TrialSpec | None:
         """Return the trial for a point, or None if it is ruled out or invalid. The first invalid one is logged.
 
         Args:
-            seed: The seed of a replicate. By default the trial is its configuration's first.
+            replicate: Which trial of its configuration it is. By default it is the first.
             place: The trial's number among those of its cell.
             values: The values that `scheduler: replay` has given it in mid-run, by dotted key.
         """
         try:
-            return self._spec.trial(cell, point, seed, place, values)
+            return self._spec.trial(cell, point, replicate, place, values)
         except SpecError as error:
             if not self._has_warned:
                 log.warning(f"Skipping points that are not valid, such as this one. {error.problems[0]}")

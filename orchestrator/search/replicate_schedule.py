@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from orchestrator.core.scoring.finalists import finalists
+from orchestrator.core.scoring.ranking import rank
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.configurations import ConfigurationFactory
@@ -13,7 +13,7 @@ from orchestrator.spec.trials import TrialSpec
 
 
 class ReplicateSchedule:
-    """Says which repeats (a configuration's trials under further seeds) are due at each of these moments.
+    """Says which repeats (a configuration's trials under further seeds or folds) are due at each of these moments.
 
     The moments are when a run begins, when trials that share steps join together, when a configuration's first trial
     ends, when a trial stands at the target, and when the search ends. Most methods are generators that look at the
@@ -27,11 +27,17 @@ class ReplicateSchedule:
         self._roster = roster
         self._factory = factory
         self._finalists_chosen = False
+        self._has_race_ended = False
 
     @property
     def awaited_finalists(self) -> int:
         """The number of best configurations that are yet to be chosen for repeats, once the search has ended."""
         return 0 if self._finalists_chosen else self._replicates.top or 0
+
+    @property
+    def is_racing(self) -> bool:
+        """Whether `seeds: auto` may yet give any finalist another repeat."""
+        return self._replicates.races and not self._has_race_ended
 
     @property
     def runs_to_pay_for(self) -> int:
@@ -68,29 +74,34 @@ class ReplicateSchedule:
         if not self._replicates.repeats_only_the_best:
             return
         first = self._roster.groups[trial.spec.group][0]
-        if first.record.state == "completed" and first in self._finalists():
-            yield from self._missing_repeats(first.spec)
+        if first.record.state == "completed" and first.spec.group in self._owed():
+            count = self._replicates.least_in_race if self._replicates.races else None
+            yield from self._missing_repeats(first.spec, count)
 
     def due_after_search(self) -> Iterator[TrialSpec]:
-        """Yield the repeats of the best completed configurations, for `seeds.top`. They are chosen only once."""
-        if not self.awaited_finalists:
+        """Yield the repeats of the best completed configurations, whenever nothing runs.
+
+        Those of `seeds.top` are chosen only once. A race yields those of its next round, until a round has none.
+        """
+        if not self.awaited_finalists and not self.is_racing:
             return
         self._finalists_chosen = True
-        for first in self._finalists():
-            yield from self._missing_repeats(first.spec)
+        trial_count = len(self._roster.trials)
+        for group, count in self._owed().items():
+            yield from self._missing_repeats(self._roster.groups[group][0].spec, count)
+        self._has_race_ended = len(self._roster.trials) == trial_count
 
-    def _finalists(self) -> list[Candidate]:
-        first_records = [trials[0].record for trials in self._roster.groups.values()]
-        best = finalists(first_records, self._settings.objective, self._replicates)
-        return [self._roster.trials[record.id] for record in best]
+    def _owed(self) -> dict[str, int]:
+        records = (trial.record for trial in self._roster.trials.values())
+        return rank(records, self._settings.objective, self._replicates).owed
 
-    def _missing_repeats(self, first: TrialSpec) -> Iterator[TrialSpec]:
-        """Yield a trial for each seed that the configuration lacks, as far as `limits.trials` allows."""
-        present_seeds = {trial.spec.seed for trial in self._roster.groups[first.group]}
-        for seed in self._replicates.missing_seeds(present_seeds):
+    def _missing_repeats(self, first: TrialSpec, count: int | None = None) -> Iterator[TrialSpec]:
+        """Yield what a configuration lacks of its first `count` replicates, or of all, within `limits.trials`."""
+        present = [trial.spec for trial in self._roster.groups[first.group]]
+        for replicate in self._replicates.missing(present, count):
             if self._roster.is_at_limit():
                 return
-            repeat = self._factory.build(first.cell, first.point, seed)
+            repeat = self._factory.build(first.cell, first.point, replicate)
             if repeat:
-                repeat.group = first.group  # also where a key refers to the seed
+                repeat.group = first.group  # also where a key refers to the seed or the fold
                 yield repeat

@@ -74,8 +74,7 @@ class Resumption:
 
     def _changed_spec(self, trial: Candidate, point: Point, values: dict[str, Any] | None) -> TrialSpec | None:
         """Return the trial's spec at another point or with other values, or None if that is not valid."""
-        seed = trial.spec.seed if self._replicates else None
-        return self._factory.build(trial.spec.cell, point, seed, values=values)
+        return self._factory.build(trial.spec.cell, point, self._replicates.replicate_of(trial.spec), values=values)
 
     def _interrupted_exploit(self, trial: Candidate, reports: int) -> Decision:
         """Return the decision to repeat an exploit that ended before the trial had saved under its new values.

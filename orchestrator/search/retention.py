@@ -6,9 +6,10 @@ A "fork point" is a checkpoint that other trials may start from, since their fir
 from collections.abc import Collection, Iterable
 
 from orchestrator.core.records import Report
+from orchestrator.core.scoring.configuration import ScoredConfiguration
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Losses, report_losses
-from orchestrator.core.scoring.ranking import Ranking, ScoredConfiguration, rank
+from orchestrator.core.scoring.ranking import Ranking, rank
 from orchestrator.core.scoring.rule import rule_for
 from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.trial_record import ENDED, TrialRecord

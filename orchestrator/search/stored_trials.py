@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
-from orchestrator.core.scoring.finalists import abandoned_repeat_ids, repeats_outside_top
+from orchestrator.core.replicates import Replicate
 from orchestrator.core.scoring.objective import scoring_rules
+from orchestrator.core.scoring.ranking import rank
+from orchestrator.core.scoring.repeats import abandoned_repeat_ids, repeats_outside_top
 from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.core.values import canonical_json, flatten
 from orchestrator.spec.settings import Settings
@@ -138,10 +140,17 @@ def _find_configurations(spec: Spec, history: History) -> list[list[TrialSpec]]:
 def expected_total(spec: Spec, records: Sequence[TrialRecord]) -> int:
     """Return how many trials the sweep will have in the end, given the stored ones that lie inside the spec.
 
-    That is `spec.total`, and under `seeds.top` also the stored repeats of configurations outside the top.
+    That is `spec.total`. Under `seeds.top` the stored repeats of configurations outside the top add to it, and so do
+    those that a race or the winners of further cells are owed by now.
     """
-    extra_repeats = repeats_outside_top(records, spec.settings.objective, spec.replicates)
-    return spec.settings.limits.cap_trials(spec.total + len(extra_repeats))
+    total = spec.total
+    if spec.replicates.repeats_only_the_best:
+        objectives = spec.settings.objective
+        owed_repeats = sum(count - 1 for count in rank(records, objectives, spec.replicates).owed.values())
+        total += max(owed_repeats - spec.final_repeats, 0) + len(
+            repeats_outside_top(records, objectives, spec.replicates)
+        )
+    return spec.settings.limits.cap_trials(total)
 
 
 def members(configurations: list[list[TrialSpec]], history: History) -> list[Member]:
@@ -160,11 +169,11 @@ class _Rebuilt(NamedTuple):
 
 
 def _rebuild(spec: Spec, record: TrialRecord, location: _Location) -> _Rebuilt | None:
-    """Build the spec's trial at a location, with the record's seed. Return None unless it has the record's id."""
-    seed = spec.replicates.replicate_seed(record.seed)
-    is_first = seed is None or seed == spec.replicates.first_seed
+    """Build the spec's trial at a location, as the record's replicate. Return None unless it has that id."""
+    is_first = not spec.replicates.position_of(record)
+    replicate = None if is_first else spec.replicates.replicate_of(record)
     try:
-        trial = spec.trial(location.cell, location.point, seed, record.place)
+        trial = spec.trial(location.cell, location.point, replicate, record.place)
         first = trial if is_first else spec.trial(location.cell, location.point, None, record.place)
     except SpecError:
         return None
@@ -182,7 +191,7 @@ class _GridCellIndex:
         self._cells = [planned for planned in spec.cells if not planned.cell.searched]
         self._by_first_id = {planned.first.id: planned for planned in self._cells}
         self._by_group = {planned.first.group: planned for planned in self._cells}
-        self._by_repeat_id: dict[int, dict[str, PlannedCell]] = {}  # for each seed that has been looked up
+        self._by_repeat_id: dict[Replicate, dict[str, PlannedCell]] = {}  # for each replicate that has been looked up
 
     def find(self, record: TrialRecord) -> PlannedCell | None:
         """Return the record's cell, or None if it lies in none.
@@ -191,18 +200,19 @@ class _GridCellIndex:
         today's, and only its id finds it.
         """
         planned = self._by_first_id.get(record.id) or self._by_group.get(record.group)
-        if planned or record.seed not in self._spec.replicates.seeds[1:]:
+        if planned or not self._spec.replicates.position_of(record):
             return planned
-        if record.seed not in self._by_repeat_id:
-            self._by_repeat_id[record.seed] = self._index_repeats(record.seed)
-        return self._by_repeat_id[record.seed].get(record.id)
+        replicate = self._spec.replicates.replicate_of(record)
+        if replicate not in self._by_repeat_id:
+            self._by_repeat_id[replicate] = self._index_repeats(replicate)
+        return self._by_repeat_id[replicate].get(record.id)
 
-    def _index_repeats(self, seed: int) -> dict[str, PlannedCell]:
-        """Return the cells by the id of their trial with this seed."""
+    def _index_repeats(self, replicate: Replicate) -> dict[str, PlannedCell]:
+        """Return the cells by the id of their trial of this replicate."""
         cells = {}
         for planned in self._cells:
             with contextlib.suppress(SpecError):
-                repeat = self._spec.trial(planned.cell, {}, seed)
+                repeat = self._spec.trial(planned.cell, {}, replicate)
                 if repeat:
                     cells[repeat.id] = planned
         return cells

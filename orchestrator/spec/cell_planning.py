@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import to_plain
+from orchestrator.spec.baseline_cells import BaselineCells
 from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.space import Cell, Point, at_random, count_cells, expand
 from orchestrator.spec.sweep import PlannedCell, Spec
@@ -70,7 +71,7 @@ class CellPlanner:
         trials_per_configuration = spec.replicates.certain_count
         signatures: set[Hashable] = set()
         trial_count = 0
-        for cell in expand(self._document.space):
+        for cell in itertools.chain(BaselineCells(spec), expand(self._document.space)):
             plan = self._plan_searched_cell(cell) if cell.searched else self._plan_plain_cell(cell)
             if plan is None or plan.signature in signatures:
                 continue

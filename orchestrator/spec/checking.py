@@ -10,12 +10,15 @@ from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.findings import Level
 from orchestrator.core.redaction import Redactor
+from orchestrator.core.scoring.objective import reported_objectives
 from orchestrator.core.values import is_number, is_within
+from orchestrator.spec.answer_checks import AnswerChecker
 from orchestrator.spec.axes import Axis, Grid, Variants
 from orchestrator.spec.cell_planning import CellPlanner, TooManyTrials, TrialSurvey
 from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.placed_params import unplaced_axes
 from orchestrator.spec.references import Resolver
+from orchestrator.spec.settings import MAX_FOLDS
 from orchestrator.spec.space import variant_keys, walk
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.validation import Context, overlaps
@@ -38,7 +41,7 @@ class Checker:
 
     def run(self) -> None:
         """Fill in the spec's seeds, cells, warnings and blockers, and note every mistake."""
-        self._choose_seeds()
+        self._choose_replicates()
         try:
             survey = CellPlanner(self._spec).plan()
         except TooManyTrials as error:
@@ -55,6 +58,7 @@ class Checker:
         self._check_scheduler()
         self._check_branch()
         self._check_learn_from()
+        survey.notices.update(dict.fromkeys(AnswerChecker(self._spec).run()))
 
         self._spec.blockers = [
             *(notice.problem for notice in survey.notices if notice.level is Level.BLOCKER),
@@ -75,25 +79,38 @@ class Checker:
     def _warn(self, key: str, message: str) -> None:
         self._document.warnings.append(self._context.problem(key, message))
 
-    def _choose_seeds(self) -> None:
-        """Set `spec.seeds` to the listed seeds, or else to `seeds.count` numbers from the spec's `seed` up.
+    def _choose_replicates(self) -> None:
+        """Set the spec's seeds, which count up from its `seed` unless they are listed, and its folds.
 
-        The list is empty if the spec has no `seeds`. A spec that has both `seeds` and a `seed` axis is refused.
+        An axis that would vary the same thing is refused.
         """
+        spec = self._spec
         seeds = self._settings.seeds
-        first = self._written_seed()
-        values = seeds.values or range(first, first + (seeds.count or 0))
-        self._spec.seeds = list(dict.fromkeys(values))
-        if self._spec.seeds and "seed" in self._spec.builder.axes:
+        spec.seeds = seeds.listed_from(self._written_number("seed") or 0)
+        if spec.seeds and "seed" in spec.builder.axes:
             self._refuse("seeds", "seeds repeats each configuration, so `seed` cannot also be an axis. Keep one.")
+        for key in spec.builder.axes & {"fold", "folds"}:
+            self._refuse(key, f"{key} cannot be an axis. `folds: 5` repeats each configuration over five folds.")
+        folds = self._written_number("folds")
+        fold = self._written_number("fold")
+        if fold is None:
+            spec.folds = folds if folds and 2 <= folds <= MAX_FOLDS else 0
+        elif fold >= (folds or 0):
+            self._refuse(
+                "fold", f"fold is {fold}, but it counts from 0, so `folds` must be at least {max(fold + 1, 2)}."
+            )
+        if seeds.top and not spec.seeds and not spec.folds:
+            self._refuse("seeds", "seeds must be a count, a list, auto, or {count: 5, top: 3}.")
 
-    def _written_seed(self) -> int:
-        """Return the spec's `seed`, or 0 if it has none or an invalid one, which building a trial will report."""
+    def _written_number(self, key: str) -> int | None:
+        """Return the spec's whole number under a key, or None if it has none or an invalid one, which trials report."""
         try:
-            seed = Resolver(self._document.settings, {"seed": 0}, self._document.upstream).lookup("seed")
+            value = Resolver(self._document.settings, {key: None}, self._document.upstream).lookup(key)
         except SpecError:
-            return 0
-        return int(seed) if is_number(seed) and 0 <= seed < SEED_LIMIT else 0
+            return None
+        if isinstance(value, str) and value.isascii() and value.isdecimal() and len(value) <= len(str(SEED_LIMIT)):
+            value = int(value)
+        return int(value) if is_number(value) and 0 <= value < SEED_LIMIT else None
 
     def _refuse_trial_count(self, count: int) -> None:
         """Note that the space has too many trials, at the line of its first axis."""
@@ -123,7 +140,9 @@ class Checker:
 
     def _check_objective_is_reported(self, survey: TrialSurvey) -> None:
         """Refuse an objective that some trial is known not to report."""
-        for objective, metrics in itertools.product(self._settings.objective, survey.reported_metrics):
+        for objective, metrics in itertools.product(
+            reported_objectives(self._settings.objective), survey.reported_metrics
+        ):
             if metrics is not None and objective.metric not in metrics:
                 self._refuse(
                     "objective",
@@ -203,7 +222,9 @@ class Checker:
     def _check_pbt(self) -> None:
         """Refuse PBT without a searched axis or with replicates, and any axis that it could not change in mid-run."""
         if not self._has_searched_axis or self._spec.replicates:
-            self._refuse("scheduler", "pbt needs a searched axis to change, and cannot be repeated with `seeds`.")
+            self._refuse(
+                "scheduler", "pbt needs a searched axis to change, and cannot be repeated with `seeds` or `folds`."
+            )
         for _, key, axis in walk(self._document.space):
             if not _is_searched(axis):
                 continue

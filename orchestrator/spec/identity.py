@@ -76,8 +76,10 @@ def identify(
 
     trial_id = digest(counted)
     group = trial_id
-    if "seed" in counted and "seed" not in varied:  # as an axis, each seed is a configuration of its own
-        group = digest({key: value for key, value in counted.items() if key != "seed"})
+    # As an axis, each seed or fold is a configuration of its own.
+    replicate_keys = [key for key in ("seed", "fold") if key in counted and key not in varied]
+    if replicate_keys:
+        group = digest({key: value for key, value in counted.items() if key not in replicate_keys})
     return Identity(id=trial_id, group=group, counted=counted, neutral=neutral)
 
 

@@ -9,7 +9,8 @@ from orchestrator.spec import forms
 from orchestrator.spec.axes import Setting, Space, Variants
 from orchestrator.spec.nodes import Node
 
-SHORTHANDS = {"scheduler": "scheduler.name", "arguments": "arguments.style"}  # what a section given as a text sets
+# What a section that is given as a text sets.
+SHORTHANDS = {"scheduler": "scheduler.name", "arguments": "arguments.style", "seeds": "seeds.count"}
 
 
 class LayerFlattener:

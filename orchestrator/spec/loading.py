@@ -14,6 +14,7 @@ from orchestrator.spec import borrowed_axes, dotenv_secrets, written_secrets
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.checking import Checker
 from orchestrator.spec.document import DEFINING_KEYS, Document
+from orchestrator.spec.evaluations import is_resolved_for_each_trial
 from orchestrator.spec.inputs import Finder
 from orchestrator.spec.merging import Overrides, Source, read_document
 from orchestrator.spec.references import Resolver
@@ -92,6 +93,9 @@ def read_settings(document: Document, only: tuple[str, ...] = ()) -> tuple[Setti
     for key in keys:
         may_use_needs = is_within(key, "search.start")
         if may_use_needs and document.needs and not document.upstream:  # the needed sweeps have not been read yet
+            continue
+        if is_resolved_for_each_trial(key):
+            values[key] = written[key].value
             continue
         resolver.upstream = document.upstream if may_use_needs else None
         try:

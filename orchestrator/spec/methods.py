@@ -17,7 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.core.config import FreeMap, OneOf, Section, Seed, Texts, as_list, key
+from orchestrator.core.config import AMOUNT, FreeMap, OneOf, Section, Seed, Texts, as_list, key
+from orchestrator.core.scoring.tolerance import parse_tolerance
 from orchestrator.core.values import flatten
 
 # Makes an Optuna sampler from the module `optuna.samplers`, a seed, the number of trials and the number of dimensions.
@@ -127,6 +128,9 @@ class Search(Section):
     start: Annotated[list[FreeMap], BeforeValidator(as_list)] = key([], "Points to try first, by dotted key.")
     learn_from: Texts = key([], "Earlier sweeps whose results guide this search: specs, folders, or names in `needs`.")
     share_cells: bool = key(False, "Each cell's search learns from the other cells.")
+    tolerance: Annotated[float | str, BeforeValidator(parse_tolerance), AMOUNT] | None = key(
+        None, "Under `seeds: auto`, a gap that is not worth more repeats: in the objective's units, or such as `1%`."
+    )
 
     @field_validator("start")
     @classmethod

@@ -14,6 +14,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -21,6 +22,7 @@ from pydantic_core import PydanticKnownError
 
 from orchestrator.core.config import (
     NOT_BOOLEAN,
+    FreeMap,
     Hours,
     OneOf,
     Seconds,
@@ -36,13 +38,16 @@ from orchestrator.core.config import (
     section,
 )
 from orchestrator.core.findings import Finding, Level
-from orchestrator.core.scoring.objective import Objective
-from orchestrator.core.values import is_number
+from orchestrator.core.scoring.objective import EvaluatedObjective, Objective
+from orchestrator.core.values import flatten, is_number
 from orchestrator.recipes import registry
+from orchestrator.spec.evaluations import Evaluations
 from orchestrator.spec.methods import Plugin, Scheduler, Search
 from orchestrator.training.devices import DEVICES
 
 SPARE_FORKS = 8  # how many fork points are kept by default. See `Checkpoints.most_spares`
+RACE_ENTRANTS = 10
+MAX_FOLDS = 1000
 MIN_DEVICE_SHARE = 0.001
 MAX_NAME_BYTES = 200
 RESERVED_NAMES = ("mlflow.db", "format.json")  # the store keeps these files beside the sweeps' folders
@@ -52,26 +57,43 @@ SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>"}
 class Seeds(Section):
     """How often each configuration is repeated, and with which seeds."""
 
-    count: int | None = key(None, "Repeats of each configuration, from `seed` up. `seeds: 3` is short.", ge=1, le=10**5)
+    count: Annotated[int, Field(ge=1, le=10**5)] | Literal["auto"] | None = key(
+        None, "Repeats of each configuration, from `seed` up. `auto` races the close contenders. `seeds: 3` is short."
+    )
     values: list[Seed] | None = key(None, "The seeds themselves. `seeds: [1, 2]` is short for this.", min_length=1)
-    top: PositiveInt | None = key(None, "Repeat only this many of the best configurations.")
+    top: PositiveInt | None = key(
+        None, f"Repeat only this many of the best configurations. Under `auto`, by default {RACE_ENTRANTS}."
+    )
+    most: int = key(10, "Under `auto`, the most seeds that one configuration gets.", ge=2, le=1000)
 
     @model_validator(mode="before")
     @classmethod
     def _expand_short_form(cls, value: object) -> object:
         if isinstance(value, list):
             return {"values": value}
-        if is_number(value):
+        if is_number(value) or value == "auto":
             return {"count": value}
+        if isinstance(value, dict) and "most" in value and "values" not in value:
+            return {"count": "auto", **value}
         return value
 
     @model_validator(mode="after")
     def _require_count_or_values(self) -> Self:
-        has_both = self.count and self.values
-        has_only_top = self.top and not (self.count or self.values)
-        if has_both or has_only_top:
-            raise ValueError("must be a count, a list, or {count: 5, top: 3}")
+        if self.count and self.values:
+            raise ValueError("must be a count, a list, auto, or {count: 5, top: 3}")
+        if "most" in self.model_fields_set and not self.races:
+            raise ValueError("has `most`, which is for `seeds: auto`")
         return self
+
+    @property
+    def races(self) -> bool:
+        """Whether the best configurations are repeated only until their order is clear."""
+        return self.count == "auto"
+
+    def listed_from(self, first: int) -> list[int]:
+        """Return all seeds that a configuration may get, given the spec's own `seed`."""
+        count = self.most if self.count == "auto" else self.count
+        return list(dict.fromkeys(self.values or range(first, first + (count or 0))))
 
 
 class Resources(Section):
@@ -254,11 +276,17 @@ class Settings(Section):
 
     name: Text = key(..., "The sweep's folder in the store and its MLflow experiment. By default the file's stem.")
     recipe: Annotated[str, OneOf(registry.BUILT_IN, accepts=registry.exists)] = key(..., "What a trial runs.")
+    description: Text | None = key(None, "Free text, which `sweep list`, the report and MLflow show.")
+    evaluate: Evaluations = key({}, "Evaluations of the best trials' weights, by name.")
     objective: Annotated[list[Objective], BeforeValidator(as_list)] = key([], "By default the recipe's.")
     search: Search = section(Search)
     scheduler: Scheduler = section(Scheduler)
     branch: StepMap = key({}, "For your own code: params mapped to the last step at which they have no effect yet.")
     seeds: Seeds = section(Seeds)
+    baseline: Annotated[FreeMap, AfterValidator(flatten)] = key(
+        {}, "Dotted keys with values: the configuration, or the grid's cell, that the others are compared with."
+    )
+    blocks: Texts = key([], "Grid axes whose values are different problems. Trials compete only within a block.")
     limits: Limits = section(Limits)
     checkpoints: Checkpoints = section(Checkpoints)
     cache: Cache = section(Cache)
@@ -275,6 +303,17 @@ class Settings(Section):
             *others, last = map(repr, registry.names())
             raise PydanticKnownError("literal_error", {"expected": f"{', '.join(others)} or {last}"})
         return name
+
+    @field_validator("objective")
+    @classmethod
+    def _mark_evaluated_objectives(cls, objectives: list[Objective], info: ValidationInfo) -> list[Objective]:
+        prefixes = tuple(f"{name}/" for name in info.data.get("evaluate", ()))
+        return [
+            EvaluatedObjective(**objective.model_dump(exclude_unset=True))
+            if objective.metric.startswith(prefixes)
+            else objective
+            for objective in objectives
+        ]
 
     @field_validator("notify", mode="before")
     @classmethod
@@ -320,6 +359,8 @@ class Common(Section):
     """The keys that each trial has beside its recipe's."""
 
     seed: Seed = key(0, "Seeds Python, NumPy and torch at the start of each trial.")
+    folds: int | None = key(None, "Cross-validate each configuration over so many folds.", ge=2, le=MAX_FOLDS)
+    fold: NonNegativeInt | None = key(None, "Run only this one of the `folds`, from 0.")
     resources: Resources = section(Resources)
 
 

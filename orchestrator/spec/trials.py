@@ -48,7 +48,10 @@ class TrialSpec:
     secrets: dict[str, str] = field(repr=False)  # by their reference
     inactive: frozenset[str]  # the keys and sections that have no effect in it
     notices: list[Notice] = field(default_factory=list)  # its warnings and blockers
+    fold: int | None = None  # the one that it holds out
+    folds: int | None = None
     referenced: frozenset[str] = frozenset()  # the params that its other keys refer to, directly or through others
+    refers_to_fold: bool = False  # one of its keys holds ${fold}
     cell: Cell = field(init=False)
     point: Point = field(init=False)
     place: int = 0  # its number among the cell's trials
@@ -96,6 +99,8 @@ class TrialSpec:
     def shown(self) -> dict[str, Any]:
         """Return the whole configuration with references in place of secrets, so that it can be stored and printed."""
         common = {"seed": self.seed, "resources": self.resources.model_dump()}
+        if self.folds:
+            common |= {"folds": self.folds, "fold": self.fold}
         config: dict[str, Any] = to_plain(self.config.model_dump(by_alias=True) | common)
         if not self.hidden:
             return config

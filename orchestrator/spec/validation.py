@@ -40,13 +40,13 @@ class Context:
 
     def problem(self, key: str, message: str) -> Problem:
         """Return a problem at the place where a key is written, or else the nearest section that holds it."""
-        origin = self._origin_of(key)
+        origin = self.origin_of(key)
         while origin is None and "." in key:
             key = key.rpartition(".")[0]
-            origin = self._origin_of(key)
+            origin = self.origin_of(key)
         return (origin or self.fallback).problem(message)
 
-    def _origin_of(self, key: str) -> Origin | None:
+    def origin_of(self, key: str) -> Origin | None:
         """Return the place of a key, or else of the first written key that holds it or lies beneath it."""
         if key in self.settings:
             return self.settings[key].origin

@@ -5,9 +5,9 @@ from collections import Counter
 from orchestrator.core.formatting import printable
 from orchestrator.core.records import Run
 from orchestrator.core.replicates import Replicates
+from orchestrator.core.stored_axes import dimensions
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_param
-from orchestrator.outcomes.stored_axes import dimensions
 
 MAX_NAME_LENGTH = 120
 MAX_VALUE_LENGTH = 24
@@ -15,18 +15,22 @@ ID_PREFIX_LENGTH = 6
 
 
 def varied_keys(invocation: Run) -> list[str]:
-    """Return the keys in which the trials of one `sweep run` differ, with `seed` last if they are repeated."""
+    """Return the keys in which the trials of one `sweep run` differ, with `seed` and `fold` last."""
     axes = list(dimensions(invocation.spec.get("space", {})))
     axes_per_key = Counter(axis.key for axis in axes)  # variants may each give a key one value
     keys = [axis.key for axis in axes if axis.varies or axes_per_key[axis.key] > 1]
-    if Replicates(seeds=tuple(invocation.seeds)).count > 1:
+    replicates = Replicates.of_run(invocation)
+    keys += replicates.grid.baseline
+    if len(replicates.seeds) > 1:
         keys.append("seed")
+    if replicates.folds:
+        keys.append("fold")
     return list(dict.fromkeys(keys))
 
 
 def run_name(trial: TrialRecord, keys: list[str]) -> str:
     """Return a name such as `lr=0.01 depth=4 (3eb213)` from the trial's values for these keys, or else its id."""
-    values = {"seed": trial.seed} | trial.params
+    values = {"seed": trial.seed, "fold": trial.fold} | trial.params
     short_names = _short_names(keys)
     settings = [f"{short_names[key]}={_value_text(key, values[key])}" for key in keys if key in values]
     text = printable(" ".join(settings))

@@ -67,7 +67,7 @@ class _RunUpdate:
     def __init__(
         self, sweep: TrackedSweep, trial: TrialRecord, *, key: str, name: str, archived_sweep: str | None
     ) -> None:
-        objectives = [Objective(**objective) for objective in sweep.latest_invocation.objective]
+        objectives = [Objective.from_stored(objective) for objective in sweep.latest_invocation.objective]
         scored = score_trial(trial, objectives)
         self._sweep = sweep
         self._trial = trial

@@ -16,8 +16,8 @@ from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import format_count
 from orchestrator.core.metric_names import PARAMETERS, TOKENS
+from orchestrator.core.scoring.configuration import ScoredConfiguration
 from orchestrator.core.scoring.objective import Objective
-from orchestrator.core.scoring.ranking import ScoredConfiguration
 from orchestrator.core.values import exact_json, flatten, format_value, is_number
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.recipes.size_model import Sibling, SizeModel

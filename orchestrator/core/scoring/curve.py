@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from orchestrator.core.records import Report
 from orchestrator.core.scoring.objective import Losses, Objective, diverged_metric, report_losses
-from orchestrator.core.scoring.rule import Rule, rule_for
+from orchestrator.core.scoring.rule import BY_POSITION, Rule, rule_for
 from orchestrator.core.trial_record import TrialRecord
 
 LONG_CURVE = 200  # reports. Only a curve of this length is cached, since most sweeps have many short ones
@@ -18,7 +18,7 @@ class CurvePoint(NamedTuple):
     """A report that holds every objective. Points compare so that the least one gives the trial's score."""
 
     is_partial: bool  # its smoothing window is not full yet, so any full window beats it
-    lacks_weights: bool  # under the rule "best saved", any point with weights beats it
+    lacks_weights: bool  # under the rules that end in "saved", any point with weights beats it
     preference: tuple[float, ...]  # the losses under `at: best`, and minus the position under `at: last`
     position: int  # among the curve's points, so that the earliest of equal values wins
     losses: Losses  # smoothed over the window that ends here
@@ -58,7 +58,9 @@ class LearningCurve:
         if len(trial.reports) < LONG_CURVE:
             return cls(objectives, trial.reports, rule)
         # Reports are only ever taken back by a new start or by a retraction.
-        measures = [(objective.metric, objective.sign, objective.smooth) for objective in objectives]
+        measures = [
+            (objective.metric, objective.sign, objective.smooth, objective.is_evaluated) for objective in objectives
+        ]
         version = (trial.starts, trial.retractions, measures, rule)
         cached_version, curve = trial.cache.get("curve", (None, None))
         if cached_version != version:
@@ -116,8 +118,8 @@ class LearningCurve:
             losses = self._smoothed(losses)
         return CurvePoint(
             is_partial=position < self._partial_windows,
-            lacks_weights=report.unsaved and self.rule == "best saved",
-            preference=(-position,) if self.rule == "last" else losses,
+            lacks_weights=report.unsaved and self.rule.endswith("saved"),
+            preference=(-position,) if self.rule in BY_POSITION else losses,
             position=position,
             losses=losses,
             report=report,
@@ -141,12 +143,24 @@ def have_identical_curves(one: TrialRecord, other: TrialRecord, objectives: Sequ
     """
     if not one.reports or len(one.reports) != len(other.reports):
         return False
+    if _evaluated_scores(one, objectives) != _evaluated_scores(other, objectives):
+        return False
     metrics = {objective.metric for objective in objectives}
     for own, theirs in zip(one.reports, other.reports, strict=False):
         compared = [name for name in own.metrics if name in metrics or "loss" in name.lower()]
         if own.step != theirs.step or any(own.metrics[name] != theirs.metrics.get(name) for name in compared):
             return False
     return True
+
+
+def _evaluated_scores(trial: TrialRecord, objectives: Sequence[Objective]) -> list[float | None]:
+    results = trial.evaluations.values()
+    return [
+        result["metrics"].get(objective.metric)
+        for objective in objectives
+        for result in results
+        if objective.is_evaluated
+    ]
 
 
 def _better(best: CurvePoint | None, point: CurvePoint) -> CurvePoint:

@@ -1,37 +1,54 @@
-"""Chooses the finalists of `seeds.top`, which are the only configurations that get repeats.
+"""Chooses the finalists of `seeds.top` and `seeds: auto`, which are the only configurations that get repeats.
 
-They are chosen by their first seed alone. So the repeats cannot change the choice, and every rerun makes the same one.
+They are chosen by their first replicate alone. So the repeats cannot change the choice, and every rerun makes the same.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 from orchestrator.core.replicates import Replicates
-from orchestrator.core.scoring.objective import Objective
-from orchestrator.core.scoring.ranking import rank
-from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.scoring.race import Results, race
+from orchestrator.core.scoring.standing import ScoredTrial
+from orchestrator.core.trial_record import UNFINISHED
 
 
-def finalists(
-    trials: Iterable[TrialRecord], objectives: Sequence[Objective], replicates: Replicates
-) -> list[TrialRecord]:
-    """Return the first trial of each of the `seeds.top` best completed configurations, the best first."""
-    completed = [trial for trial in trials if trial.seed == replicates.first_seed and trial.state == "completed"]
-    return [scored.trial for scored in rank(completed, objectives).order[: replicates.top]]
+def replicates_owed(
+    best_first: Sequence[ScoredTrial], members: Mapping[str, Sequence[ScoredTrial]], replicates: Replicates
+) -> dict[str, int]:
+    """Return how many replicates each finalist of one block is owed so far, by its group.
+
+    Args:
+        best_first: The first trial of each completed configuration that may win, the best first.
+        members: All trials of each configuration, by its group.
+    """
+    groups = [first.trial.group for first in best_first[: replicates.top]]
+    if not groups:
+        return {}
+    if replicates.races:
+        counts = race([_results(members[group], replicates) for group in groups], replicates)
+    else:
+        counts = [replicates.count] * len(groups)
+    owed = dict(zip(groups, counts, strict=True))
+    if replicates.grid.baseline:
+        contenders_by_cell: dict[str, list[str]] = {}
+        for first in best_first:
+            contenders_by_cell.setdefault(replicates.grid.cell_of(first.trial), []).append(first.trial.group)
+        for contenders in contenders_by_cell.values():
+            cell_winner = max(contenders, key=lambda group: owed.get(group, 1))
+            owed[cell_winner] = max(counts)
+    return owed
 
 
-def repeats_outside_top(
-    trials: Sequence[TrialRecord], objectives: Sequence[Objective], replicates: Replicates
-) -> list[TrialRecord]:
-    """Return the repeats of configurations that are not finalists, which an earlier spec or an earlier ranking gave."""
-    if not replicates or not replicates.repeats_only_the_best:
-        return []
-    finalist_groups = {trial.group for trial in finalists(trials, objectives, replicates)}
-    return [trial for trial in trials if trial.seed != replicates.first_seed and trial.group not in finalist_groups]
-
-
-def abandoned_repeat_ids(
-    trials: Sequence[TrialRecord], objectives: Sequence[Objective], replicates: Replicates
-) -> set[str]:
-    """Return the ids of the unfinished repeats that no run will finish, since their configuration has left the top."""
-    outside = repeats_outside_top(trials, objectives, replicates)
-    return {trial.id for trial in outside if trial.state in ("pending", "paused")}
+def _results(members: Sequence[ScoredTrial], replicates: Replicates) -> Results:
+    """Return a configuration's results for the race, up to the first replicate that is missing or unfinished."""
+    by_position = {replicates.position_of(member.trial): member for member in members}
+    results: list[float | None] = []
+    while len(results) in by_position:
+        member = by_position[len(results)]
+        if member.trial.state in UNFINISHED:
+            break
+        if member.has_diverged or member.breaks_constraints:
+            results.append(math.inf)
+        else:
+            results.append(member.losses[0] if member.losses and member.may_win else None)
+    return results

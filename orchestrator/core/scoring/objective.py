@@ -2,19 +2,48 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
-from orchestrator.core.config import Section, Text, key
+from orchestrator.core.config import NOT_BOOLEAN, Section, Text, key
 from orchestrator.core.records import Report
+from orchestrator.core.values import flatten
 
 Losses = tuple[float, ...]  # one for each objective, with its sign set so that lower is better
 ScoredBy = Literal["min", "max", "last", ""]
 
 
+class Bounds(Section):
+    """The range in which a constraint's metric must lie."""
+
+    min: Annotated[float, NOT_BOOLEAN] | None = key(None, "The least value that is allowed.")
+    max: Annotated[float, NOT_BOOLEAN] | None = key(None, "The greatest value that is allowed.")
+
+    @model_validator(mode="after")
+    def _require_a_range(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("must have a min or a max")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("has a min above its max, so no trial could meet it")
+        return self
+
+    def violation(self, value: float) -> float:
+        """Return how far a value lies outside, as a share of the bound. It is 0 inside, and infinite for NaN."""
+        if math.isnan(value):
+            return math.inf
+        if self.min is not None and value < self.min:
+            return (self.min - value) / (abs(self.min) or 1)
+        if self.max is not None and value > self.max:
+            return (value - self.max) / (abs(self.max) or 1)
+        return 0.0
+
+
 class Objective(Section):
     """One metric to minimize or maximize, and the rule that turns its reports into a score."""
+
+    # An evaluation of the trial's weights gives the metric, so its reports need not.
+    is_evaluated: ClassVar[bool] = False
 
     minimize: Text | None = key(None, "The metric to make small. A list of objectives asks for a Pareto front.")
     maximize: Text | None = key(None, "The metric to make large.")
@@ -24,6 +53,27 @@ class Objective(Section):
     series: Text | None = key(None, "Which of a program's series of that name counts. By default the evident one.")
     smooth: PositiveInt = key(1, "Score and judge by the mean of the last this many reports.")
     target: float | None = key(None, "The sweep ends when a trial reaches this score.")
+    constraints: dict[str, Bounds] = key({}, "Metrics mapped to `{min, max}`. A trial that breaks one cannot win.")
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Objective":
+        """Return the objective that `stored` gave these values for."""
+        keys = {name: value for name, value in stored.items() if name != "evaluated"}
+        return EvaluatedObjective(**keys) if stored.get("evaluated") else Objective(**keys)
+
+    @field_validator("constraints", mode="before")
+    @classmethod
+    def _join_dotted_metrics(cls, written: object) -> object:
+        """Put a metric's name together again where it has dots, at which the spec's keys were nested."""
+        if not isinstance(written, dict):
+            return written
+        constraints: dict[str, Any] = {}
+        for dotted_key, value in flatten(written).items():
+            metric, _, bound = dotted_key.rpartition(".")
+            if not metric:
+                raise ValueError(f"must map each metric to its bounds, as in {{{dotted_key}: {{max: {value}}}}}")
+            constraints.setdefault(metric, {})[bound] = value
+        return constraints
 
     @model_validator(mode="after")
     def _require_one_direction(self) -> Self:
@@ -57,12 +107,50 @@ class Objective(Section):
             left_out.add("at")
         if self.series is None:
             left_out.add("series")
-        return self.model_dump(exclude=left_out)
+        if not self.constraints:
+            left_out.add("constraints")
+        stored = self.model_dump(exclude=left_out)
+        return stored | {"evaluated": True} if self.is_evaluated else stored
+
+
+class EvaluatedObjective(Objective):
+    """An objective whose metric comes from an entry of `evaluate`, once the trial has completed."""
+
+    is_evaluated = True
+
+
+def reported_objectives(objectives: Sequence[Objective]) -> list[Objective]:
+    """Return the objectives that a trial must report while it trains."""
+    return [objective for objective in objectives if not objective.is_evaluated]
+
+
+def reported_metrics(objectives: Sequence[Objective]) -> tuple[str, ...]:
+    """Return the names of the objectives' metrics that a trial must report while it trains."""
+    return tuple(objective.metric for objective in objectives if not objective.is_evaluated)
+
+
+def constraints_of(objectives: Sequence[Objective]) -> list[tuple[str, Bounds]]:
+    """Return each constraint's metric with its bounds."""
+    return [constraint for objective in objectives for constraint in objective.constraints.items()]
+
+
+def is_decided_at_end(objectives: Sequence[Objective]) -> bool:
+    """Tell whether a good value in a report may count for nothing, because of a constraint or an evaluation."""
+    return any(objective.constraints or objective.is_evaluated for objective in objectives)
+
+
+def deciding_metrics(objectives: Sequence[Objective]) -> list[str]:
+    """Return the metrics of all objectives and constraints."""
+    return [*(objective.metric for objective in objectives), *(metric for metric, _ in constraints_of(objectives))]
 
 
 def scoring_rules(objectives: Sequence[Objective]) -> list[dict[str, object]]:
     """Return all that decides how the objectives score a trial, which leaves out their targets."""
-    return [objective.model_dump(exclude={"target"}, exclude_defaults=True) for objective in objectives]
+    rules = []
+    for objective in objectives:
+        rule = objective.model_dump(exclude={"target"}, exclude_defaults=True)
+        rules.append(rule | {"evaluated": True} if objective.is_evaluated else rule)
+    return rules
 
 
 def scored_by(objectives: Sequence[Objective]) -> ScoredBy:
@@ -79,10 +167,13 @@ def scored_by(objectives: Sequence[Objective]) -> ScoredBy:
 
 
 def report_losses(report: Report, objectives: Sequence[Objective]) -> Losses | None:
-    """Return the report's loss for each objective, or None if any is missing or not finite."""
+    """Return the report's loss for each objective, or None if any is missing or not finite.
+
+    An objective that an evaluation gives is 0 in every report, so that it takes no part in choosing among them.
+    """
     losses = []
     for objective in objectives:
-        value = report.metrics.get(objective.metric, math.nan)
+        value = 0.0 if objective.is_evaluated else report.metrics.get(objective.metric, math.nan)
         if not math.isfinite(value):
             return None
         losses.append(objective.sign * value)

@@ -1,61 +1,21 @@
 """Orders trials, and the configurations that they repeat, from the best to the worst.
 
-A "configuration" is one choice of hyperparameters, and its "replicates" are its trials with different seeds. A trial's
-"reach" says how far it came, and a greater reach ranks first whatever the loss. It is the trial's progress, or one of
-the two greater values FULL_TIME and FULL_RUN that `standing` defines.
+A "configuration" is one choice of hyperparameters, and its "replicates" are its trials with different seeds or folds.
+A trial's "reach" says how far it came, and a greater reach ranks first whatever the loss. It is the trial's progress,
+or one of the two greater values FULL_TIME and FULL_RUN that `standing` defines.
 """
 
-import statistics
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from orchestrator.core.replicates import NO_REPLICATES, Replicates
-from orchestrator.core.scoring.curve import have_identical_curves
+from orchestrator.core.scoring.blocks import MethodStanding, method_standings
+from orchestrator.core.scoring.configuration import ScoredConfiguration, score_configuration
+from orchestrator.core.scoring.finalists import replicates_owed
 from orchestrator.core.scoring.objective import Losses, Objective
-from orchestrator.core.scoring.standing import FULL_RUN, FULL_TIME, ScoredTrial, score_trial
+from orchestrator.core.scoring.standing import FULL_RUN, ScoredTrial, score_trial
 from orchestrator.core.scoring.state import awaits_choice_of_series
 from orchestrator.core.trial_record import TrialRecord
-
-
-@dataclass(slots=True)
-class ScoredConfiguration:
-    """The replicates of one configuration, scored together."""
-
-    members: list[ScoredTrial]  # best first
-    counted: list[ScoredTrial]  # the members whose scores count towards the mean
-    is_complete: bool  # every replicate has run to its end
-    reach: float  # how far the shortest of the trials in `counted` came
-    identical: int = 0  # how many members are not counted, since they have the same curve as one that is
-
-    @property
-    def samples(self) -> list[Losses]:
-        """The losses of each replicate that counts towards the mean."""
-        return [member.losses for member in self.counted if member.losses]
-
-    @property
-    def is_stale(self) -> bool:
-        """Whether its trials are stale. A configuration's stale trials are scored apart from its fresh ones."""
-        return self.members[0].is_stale
-
-    @property
-    def has_diverged(self) -> bool:
-        """Whether any replicate has diverged, so that the mean of the others flatters the configuration."""
-        return any(member.has_diverged for member in self.members)
-
-    @property
-    def mean(self) -> Losses | None:
-        """The mean loss for each objective, or None if no replicate counts."""
-        columns = zip(*self.samples, strict=True)
-        return tuple(statistics.fmean(column) for column in columns) or None
-
-    @property
-    def sort_key(self) -> tuple[int, bool, float, Losses]:
-        """A key that sorts the best configuration first: by tier, by divergence, by reach, and then by mean loss.
-
-        The number of replicates does not count, so one that lacks some is ranked by the mean of those that it has.
-        """
-        tier, _, best_losses = self.members[0].sort_key
-        return tier, self.has_diverged, -self.reach, self.mean or best_losses
 
 
 @dataclass
@@ -66,6 +26,16 @@ class Ranking:
     groups: list[ScoredConfiguration]  # best first, and empty in a sweep without replicates
     pareto: list[ScoredTrial]  # the best trial of each configuration on the front, with several objectives
     awaits_series: bool = False  # it is not known yet which series gives the scores, so no trial wins
+    owed: dict[str, int] = field(default_factory=dict)  # the replicates of each finalist so far, by its group
+    cell_winners: list[ScoredConfiguration] = field(default_factory=list)  # only under `baseline` or `blocks`
+    # Under `blocks`, the lists above hold one block after the other. The first is one that the best method wins.
+    blocks: list["Ranking"] = field(default_factory=list)
+    methods: list[MethodStanding] = field(default_factory=list)  # the best first
+
+    @property
+    def within_blocks(self) -> list["Ranking"]:
+        """The rankings within which scores can be compared: that of each block, or else this one."""
+        return self.blocks or [self]
 
     @property
     def best(self) -> ScoredTrial | None:
@@ -96,11 +66,50 @@ def rank_scored(scored: Iterable[ScoredTrial], objectives: Sequence[Objective], 
     Without replicates each trial is a configuration of its own. With several objectives, the configurations on the
     Pareto front come first. Ties are broken by trial id.
     """
+    grid = replicates.grid
+    if not grid.blocks:
+        return _rank_within_block(scored, objectives, replicates)
+    members_by_block: dict[str, list[ScoredTrial]] = {}
+    for item in scored:
+        members_by_block.setdefault(grid.block_of(item.trial), []).append(item)
+    blocks = [_rank_within_block(members, objectives, replicates) for members in members_by_block.values()]
+    methods = method_standings([block.cell_winners for block in blocks], grid)
+
+    def place_of_winning_method(block: Ranking) -> int:
+        best = block.best
+        names = [method.values for method in methods]
+        return names.index(grid.method_values(best.trial)) if best else len(names)
+
+    if blocks:
+        leading = min(range(len(blocks)), key=lambda index: place_of_winning_method(blocks[index]))
+        blocks.insert(0, blocks.pop(leading))
+    return Ranking(
+        order=[item for block in blocks for item in block.order],
+        groups=[group for block in blocks for group in block.groups],
+        pareto=[],
+        awaits_series=any(block.awaits_series for block in blocks),
+        owed={group: count for block in blocks for group, count in block.owed.items()},
+        cell_winners=[winner for block in blocks for winner in block.cell_winners],
+        blocks=blocks,
+        methods=methods,
+    )
+
+
+def _rank_within_block(
+    scored: Iterable[ScoredTrial], objectives: Sequence[Objective], replicates: Replicates
+) -> Ranking:
     members_by_group: dict[tuple[str, bool], list[ScoredTrial]] = {}
     for item in scored:
         group_id = item.trial.group if replicates else item.trial.id
         members_by_group.setdefault((group_id, item.is_stale), []).append(item)
-    groups = [score_configuration(members, len(replicates.seeds), objectives) for members in members_by_group.values()]
+    replicate_count = replicates.count if replicates else 0
+    groups = [score_configuration(members, replicate_count, objectives) for members in members_by_group.values()]
+    owed = {}
+    if replicates.repeats_only_the_best:
+        owed = _choose_finalists(
+            [item for items in members_by_group.values() for item in items], objectives, replicates
+        )
+        _mark_finalists(groups, owed, replicates)
     if replicates:
         groups.sort(key=lambda group: (group.sort_key, group.members[0].trial.id))
     else:
@@ -120,49 +129,40 @@ def rank_scored(scored: Iterable[ScoredTrial], objectives: Sequence[Objective], 
         groups=groups if replicates else [],
         pareto=[] if awaits_series else [group.members[0] for group in front],
         awaits_series=awaits_series,
+        owed=owed,
+        cell_winners=_cell_winners(groups, replicates) if replicates.grid.compares_cells else [],
     )
 
 
-def score_configuration(
-    members: Iterable[ScoredTrial], replicate_count: int, objectives: Sequence[Objective] = ()
-) -> ScoredConfiguration:
-    """Score one configuration from its trials. It is complete once `replicate_count` of them have run to their end.
-
-    A trial that stopped earlier than the configuration's best one is left out of the mean, and so is an unfinished one
-    if another has finished. Trials with identical curves under `objectives` count as one.
-    """
-    ordered = sorted(members, key=lambda item: item.sort_key)
-    # The cap lets a replicate that used all its allowed time count beside one that ran to the end.
-    least_reach = min(ordered[0].reach, FULL_TIME)
-    comparable = [item for item in ordered if item.may_win and item.reach >= least_reach]
-    finished = [
-        item for item in comparable if item.trial.state in ("completed", "cancelled") and item.reach >= FULL_TIME
-    ]
-    eligible = finished or comparable
-    counted = _distinct_runs(eligible, objectives)
-    return ScoredConfiguration(
-        members=ordered,
-        counted=counted,
-        is_complete=len(finished) >= replicate_count,
-        reach=counted[-1].reach if counted else ordered[0].reach,
-        identical=len(eligible) - len(counted),
-    )
+def _choose_finalists(
+    scored: Sequence[ScoredTrial], objectives: Sequence[Objective], replicates: Replicates
+) -> dict[str, int]:
+    """Return how many replicates each finalist is owed. A run that leaves trials stale must choose the same ones."""
+    members: dict[str, list[ScoredTrial]] = {}
+    firsts = []
+    for item in scored:
+        members.setdefault(item.trial.group, []).append(item)
+        if replicates.position_of(item.trial) == 0 and item.trial.state == "completed" and item.may_win:
+            firsts.append(replace(item, is_stale=False))
+    return replicates_owed(_rank_within_block(firsts, objectives, NO_REPLICATES).order, members, replicates)
 
 
-def _distinct_runs(replicates: list[ScoredTrial], objectives: Sequence[Objective]) -> list[ScoredTrial]:
-    """Return the replicates without those whose curve is identical to an earlier one's.
+def _mark_finalists(groups: Iterable[ScoredConfiguration], owed: dict[str, int], replicates: Replicates) -> None:
+    """Mark the configurations that will not have as many replicates as the finalists, and those that have their due."""
+    most = max(owed.values(), default=1)
+    for group in groups:
+        due = owed.get(group.members[0].trial.group, 1)
+        runs = len(group.counted) + group.identical
+        group.is_also_ran = max(due, runs) < most
+        if replicates.races and due > 1:
+            group.is_complete = runs >= due
 
-    Where the scores differ between seeds, two runs with a single report each can tie by chance, and both count.
-    """
-    has_single_reports = all(len(item.trial.reports) == 1 for item in replicates)
-    if has_single_reports and len({item.losses for item in replicates}) > 1:
-        return replicates
-    distinct: list[ScoredTrial] = []
-    for item in replicates:
-        same_score = (other for other in distinct if other.losses == item.losses)
-        if not any(have_identical_curves(item.trial, other.trial, objectives) for other in same_score):
-            distinct.append(item)
-    return distinct
+
+def _cell_winners(best_first: Iterable[ScoredConfiguration], replicates: Replicates) -> list[ScoredConfiguration]:
+    winners: dict[str, ScoredConfiguration] = {}
+    for group in best_first:
+        winners.setdefault(replicates.grid.cell_of(group.members[0].trial), group)
+    return list(winners.values())
 
 
 def _pareto_configurations(groups: list[ScoredConfiguration]) -> list[ScoredConfiguration]:

@@ -11,12 +11,15 @@ from typing import Literal
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.trial_record import TrialRecord
 
-Rule = Literal["best", "best saved", "last"]
+Rule = Literal["best", "best saved", "last", "last saved"]
+BY_POSITION = ("last", "last saved")  # the rules that go by no value
 
 
 def rule_for(trial: TrialRecord, objectives: Sequence[Objective]) -> Rule:
     """Return the rule that picks the trial's scoring report."""
-    first = objectives[0]
+    first = next((objective for objective in objectives if not objective.is_evaluated), None)
+    if first is None:  # evaluations give the score, and they get the last weights
+        return "last saved"
     if first.is_at_written:
         return first.at
     return "last" if trial.sweep_scores_last else "best saved"

@@ -10,7 +10,13 @@ from collections.abc import Sequence
 
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.records import Report
-from orchestrator.core.scoring.objective import Objective, any_has_objectives, diverged_metric, scoring_rules
+from orchestrator.core.scoring.objective import (
+    Objective,
+    any_has_objectives,
+    diverged_metric,
+    reported_metrics,
+    scoring_rules,
+)
 from orchestrator.core.series import series_error
 from orchestrator.core.trial_record import ENDED, Status, TrialRecord
 
@@ -33,7 +39,7 @@ def present_status(stored: Status, trial: TrialRecord, objectives: Sequence[Obje
         error = _wrong_series_error(trial, objectives)
         if error:
             return Status(state="failed", reason=None, error=error)
-    metrics = [objective.metric for objective in objectives]
+    metrics = reported_metrics(objectives)
     for report in trial.reports:
         metric = diverged_metric(report.metrics, metrics)
         if metric is not None:
@@ -71,7 +77,7 @@ def _was_ended_by_another_objective(stored: Status, trial: TrialRecord, objectiv
         pruned_under: object = (trial.verdict or {}).get("objective", rules)
         return pruned_under != rules
     if stored.state == "failed" and LACKED_OBJECTIVE in error:
-        metrics = [objective.metric for objective in objectives]
+        metrics = reported_metrics(objectives)
         lacked = error.partition(LACKED_OBJECTIVE)[2]
         lacked_a_present_metric = any(lacked.startswith((f"{metric}.", f"{metric},")) for metric in metrics)
         return not lacked_a_present_metric and any_has_objectives(trial.reports, metrics)
@@ -97,6 +103,8 @@ def missing_objective_error(metrics: Sequence[str], reports: Sequence[Report], r
     `metrics` are the names of the objectives. `returned` describes what the trial's function returned, if that could
     not be read as a result.
     """
+    if not metrics:
+        return "The trial saved no weights for its objective to be evaluated on. Save them into the trial's folder."
     reported_names = sorted({name for report in reports for name in report.metrics})
     never_reported = [metric for metric in metrics if metric not in reported_names]
     missing = never_reported[0] if never_reported else ", ".join(metrics)

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 from orchestrator.core.records import Report
 from orchestrator.core.replicates import Replicates
+from orchestrator.core.scoring.configuration import score_configuration
 from orchestrator.core.scoring.curve import LearningCurve
-from orchestrator.core.scoring.objective import Losses, Objective
-from orchestrator.core.scoring.ranking import score_configuration
+from orchestrator.core.scoring.objective import Losses, Objective, is_decided_at_end
 from orchestrator.core.scoring.rule import rule_for
-from orchestrator.core.scoring.standing import score_trial, used_its_time
+from orchestrator.core.scoring.standing import has_finished, score_trial
 from orchestrator.core.trial_record import UNFINISHED, TrialRecord
 
 
@@ -30,12 +30,17 @@ def losses_on_target(
 ) -> Losses | None:
     """Return the trial's losses if it may win, and its score meets every `objective.target` and cannot get worse.
 
-    So under `at: last`, or while the smoothing window is not full, the trial must have completed. The result is None
+    So under `at: last`, or while the smoothing window is not full, the trial must have completed, and likewise with
+    constraints or evaluated objectives. The result is None
     otherwise, and if no target is set. `arriving` is a report that is about to be recorded, and counts too.
     """
     if not has_target(objectives) or trial.state in ("failed", "diverged"):
         return None
     is_completed = trial.state == "completed"
+    if is_decided_at_end(objectives):
+        scored = score_trial(trial, objectives)
+        stands = is_completed and scored.losses and scored.may_win and _meets_targets(scored.losses, objectives)
+        return scored.losses if stands else None
     if rule_for(trial, objectives) == "last" and not is_completed:
         return None
     curve = LearningCurve.of(trial, objectives)
@@ -49,14 +54,16 @@ def losses_on_target(
 def falls_short_of_target(replicates: Collection[TrialRecord], objectives: Sequence[Objective]) -> bool:
     """Tell whether a configuration is off the target, however well one of these trials of it scores.
 
-    It is if one of them has diverged, which ranks it last, or if the mean of the finished ones misses the target.
+    It is if one of them has diverged or breaks a constraint, or if the mean of the finished ones misses the target.
     """
     if any(trial.state == "diverged" for trial in replicates):
         return True
-    finished = [trial for trial in replicates if trial.state == "completed" or used_its_time(trial)]
+    finished = [trial for trial in replicates if has_finished(trial)]
     if not finished:
         return False
     scored = [score_trial(trial, objectives) for trial in finished]
+    if any(member.breaks_constraints for member in scored):
+        return True
     mean = score_configuration(scored, len(replicates), objectives).mean
     return mean is not None and not _meets_targets(mean, objectives)
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from orchestrator.analysis import intervals
 from orchestrator.analysis.sweep_analysis import Analysis, Cell, best_member, first_losses, params_of, stopped_early
+from orchestrator.core.scoring.configuration import ScoredConfiguration
 from orchestrator.core.scoring.objective import Objective
-from orchestrator.core.scoring.ranking import ScoredConfiguration
 from orchestrator.core.values import format_param
 from orchestrator.reporting.report.drawing import (
     BEST_MARKER,

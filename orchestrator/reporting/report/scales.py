@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.analysis.sweep_analysis import Analysis
+from orchestrator.core.stored_axes import distinct, fit_on_a_scale
 from orchestrator.core.values import exact_json, format_param
-from orchestrator.outcomes.stored_axes import distinct, fit_on_a_scale
 from orchestrator.reporting.report.drawing import PlotlyJson, label
 
 USUAL_TICKS = 8

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from orchestrator.search.candidate import Candidate
@@ -17,7 +17,8 @@ class _Place(NamedTuple):
 class PausedTrials:
     """A set of trials whose losses stand still. It yields the best first, and of equal ones the earliest added."""
 
-    def __init__(self) -> None:
+    def __init__(self, loss_of: Callable[[Candidate], float]) -> None:
+        self._loss_of = loss_of
         self._places: dict[Candidate, _Place] = {}
         self._sorted: list[_Place] = []
         self._arrivals = itertools.count()
@@ -30,7 +31,7 @@ class PausedTrials:
 
     def add(self, trial: Candidate) -> None:
         """Add a trial that has a loss, and that the set does not hold."""
-        place = _Place(loss=trial.running_losses[-1], arrival=next(self._arrivals), trial=trial)
+        place = _Place(loss=self._loss_of(trial), arrival=next(self._arrivals), trial=trial)
         self._places[trial] = place
         bisect.insort(self._sorted, place)
 

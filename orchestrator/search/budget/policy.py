@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from orchestrator.core.history import History
+from orchestrator.core.scoring.objective import constraints_of
+from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.search.budget.forecast import CostForecast
 from orchestrator.search.budget.paused_trials import PausedTrials
@@ -63,9 +65,11 @@ class Budget:
         self._spending = Spending(spec, history)
         self._forecast = CostForecast(spec.recipe, self._spending, trials, shared_depth)
         self.limits = self._spending.limits
-        self._final_repeats = spec.replicates.final_repeats()
+        self._final_repeats = spec.final_repeats
         self._running: dict[Candidate, None] = {}  # a set that keeps its order
-        self._paused = PausedTrials()  # without repeats, which never lead
+        # Scores of different blocks do not compare, so there the trial that has come furthest leads.
+        self._standing = _progress_to_come if spec.settings.blocks else _latest_loss
+        self._paused = PausedTrials(self._standing)  # without repeats, which never lead
         self._best_completed_loss = math.inf
         self._snapshot: _Snapshot | None = None
 
@@ -102,8 +106,15 @@ class Budget:
             return
         if record.state == "paused" and not trial.repeat:
             self._paused.add(trial)
-        elif record.state == "completed" and not trial.repeat:
+        elif record.state == "completed" and not trial.repeat and self._sets_the_bar(trial):
             self._best_completed_loss = min(self._best_completed_loss, trial.running_losses[-1])
+
+    def _sets_the_bar(self, completed: Candidate) -> bool:
+        """Tell whether an unfinished trial must beat this one's loss to be worth finishing."""
+        objectives = self._spec.settings.objective
+        if self._spec.replicates.grid.compares_cells or objectives[0].is_evaluated:
+            return False
+        return not constraints_of(objectives) or score_trial(completed.record, objectives).may_win
 
     def charge(self, record: TrialRecord) -> None:
         """Count what a trial has used since it was last charged. It need not lie inside the spec."""
@@ -310,12 +321,16 @@ class Budget:
 
     def _unfinished_best_first(self) -> Iterator[Candidate]:
         """Yield the running and paused trials that are no repeats, in the order of their latest losses."""
-        running = sorted((trial for trial in self._running if not trial.repeat), key=_latest_loss)
-        return heapq.merge(running, self._paused, key=_latest_loss)
+        running = sorted((trial for trial in self._running if not trial.repeat), key=self._standing)
+        return heapq.merge(running, self._paused, key=self._standing)
 
     def _may_finish(self, trial: Candidate, left: float) -> bool:
         """Tell whether what is left pays for the rest of the trial's run. An unknown cost is taken to fit."""
         return (self._forecast.rest_of_run(trial) or 0) <= left + ALLOWED_OVERRUN
+
+
+def _progress_to_come(trial: Candidate) -> float:
+    return -trial.reached
 
 
 def _latest_loss(trial: Candidate) -> float:

@@ -23,7 +23,7 @@ def needs_judging_anew(history: History) -> bool:
 
 
 def _pruning_rules(run: Run) -> tuple[object, object]:
-    objectives = [Objective(**objective) for objective in run.objective]
+    objectives = [Objective.from_stored(objective) for objective in run.objective]
     return scoring_rules(objectives), run.spec.get("scheduler")
 
 

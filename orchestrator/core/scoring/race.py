@@ -1,0 +1,78 @@
+"""Runs the race of `seeds: auto`, which repeats the close contenders until one is left.
+
+In each round the remaining contenders get one more replicate. A contender drops out once it is unlikely to be better
+than the leader by more than the tolerance: either it is clearly behind, or the gap does not matter. The rounds are
+played again from the stored losses whenever they are asked for, so every rerun decides alike.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from orchestrator.core.replicates import MIN_RACE_LENGTH, Replicates
+from orchestrator.core.scoring.tolerance import in_units
+
+# A contender stays while an error of so many standard errors in its gap could put it ahead by the tolerance.
+STANDARD_ERRORS = 1.8
+DEFAULT_TOLERANCE = 0.5  # in standard deviations of the gap between two runs
+
+# The loss of each replicate that has ended, in order. It is None after a failure, and infinite after a divergence.
+Results = Sequence[float | None]
+
+
+def race(contenders: Sequence[Results], replicates: Replicates) -> list[int]:
+    """Return how many replicates each contender is owed, as far as the results so far decide that.
+
+    The contenders come in the order of their first losses. The best few stay until they have shown the noise.
+    """
+    least = replicates.least_in_race
+    pilots = range(min(MIN_RACE_LENGTH, len(contenders)))
+    owed = [least if index in pilots else 1 for index in range(len(contenders))]
+    remaining = list(range(len(contenders)))
+    for length in range(1, replicates.count):
+        if any(len(results) < count for results, count in zip(contenders, owed, strict=True)):
+            break
+        spread = _spread_of_gaps([results[:count] for results, count in zip(contenders, owed, strict=True)])
+        close = _close_to_leader({index: contenders[index][:length] for index in remaining}, spread, replicates)
+        remaining = [index for index in remaining if index in close or (index in pilots and length < least)]
+        if len(remaining) < 2 and length >= least:
+            break
+        for index in remaining:
+            owed[index] = max(owed[index], length + 1)
+    return owed
+
+
+def _close_to_leader(results: dict[int, Results], spread: float, replicates: Replicates) -> set[int]:
+    """Return the leader, and the contenders that may still be better than it by more than the tolerance."""
+    losses = {index: [loss for loss in row if loss is not None] for index, row in results.items()}
+    means = {index: statistics.fmean(row) for index, row in losses.items() if row and math.inf not in row}
+    if not means:
+        return set()
+    leader = min(means, key=means.__getitem__)
+    tolerance = in_units(replicates.tolerance, means[leader]) if replicates.tolerance else DEFAULT_TOLERANCE * spread
+    close = {leader}
+    for index, mean in means.items():
+        possible_lead = STANDARD_ERRORS * spread / math.sqrt(len(losses[index])) - (mean - means[leader])
+        if possible_lead > tolerance:
+            close.add(index)
+    return close
+
+
+def _spread_of_gaps(contenders: Sequence[Results]) -> float:
+    """Return the standard deviation of the gap between two contenders on one replicate, pooled over all of them.
+
+    Each replicate's loss is taken against the contender's earlier ones (a Helmert contrast), and then against the other
+    contenders'. So neither a contender's quality nor a replicate's difficulty counts as noise.
+    """
+    squares = 0.0
+    degrees_of_freedom = 0
+    for position in range(1, max(map(len, contenders))):
+        contrasts = []
+        for results in contenders:
+            losses = [loss for loss in results[: position + 1] if loss is not None and math.isfinite(loss)]
+            if len(losses) > position:
+                contrasts.append((losses[-1] - statistics.fmean(losses[:-1])) * math.sqrt(position / (position + 1)))
+        if len(contrasts) > 1:
+            squares += statistics.variance(contrasts) * (len(contrasts) - 1)
+            degrees_of_freedom += len(contrasts) - 1
+    return math.sqrt(2 * squares / degrees_of_freedom) if degrees_of_freedom else 0.0
