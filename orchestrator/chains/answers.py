@@ -157,6 +157,8 @@ class Answers:
     def _require_single_objective(self) -> None:
         """Note that a winner has been asked for, and raise SpecError if the sweep has a Pareto front instead."""
         self.asked.add("winner")
+        if self.spec.settings.blocks:
+            raise SpecError(f"{self.name} has blocks, and each has a winner of its own. Need a sweep of one block.")
         if len(self.spec.settings.objective) > 1:
             raise SpecError(f"{self.name} has several objectives, and a Pareto front has no winner. Give it one.")
 

@@ -180,6 +180,11 @@ class TrialRecord(Definition):
         return self.seconds + (self.last_heard - self.spans[-1].start)
 
     @property
+    def could_save(self) -> bool:
+        """Whether the trial's code has saved weights or offered to, so that training it again would give some."""
+        return self.saves or any(report.weights for report in self.reports)
+
+    @property
     def evaluation_seconds(self) -> float:
         """The time for which evaluations of its weights have held a slot."""
         return sum(result["seconds"] for result in (*self.evaluations.values(), *self.past_evaluations))

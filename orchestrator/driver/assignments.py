@@ -1,5 +1,6 @@
 """Builds the Assignment that tells a worker what to run, in a sweep and under `sweep debug` alike."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,6 +23,9 @@ from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.worker import hub_token
+
+MAX_PULSE_INTERVAL = 30.0  # seconds
+PULSES_PER_STALL_LIMIT = 10
 
 
 @dataclass(repr=False)  # code may hold secrets
@@ -89,6 +93,11 @@ def build_assignment(
         ),
         options=options,
     )
+
+
+def pulse_interval(settings: Settings) -> float:
+    """Return the seconds between a worker's signs of life."""
+    return min((settings.limits.stall or math.inf) / PULSES_PER_STALL_LIMIT, MAX_PULSE_INTERVAL)
 
 
 def _judging(settings: Settings, every_report: bool) -> Judging:

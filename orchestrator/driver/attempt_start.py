@@ -5,7 +5,6 @@ the checkpoint of another trial, the donor. A donor has either trained the same 
 """
 
 import itertools
-import math
 from dataclasses import dataclass
 
 from orchestrator.core.assignment import Assignment, AttemptOptions, ForkPlan, Resume
@@ -14,7 +13,7 @@ from orchestrator.core.messages import GroupReady
 from orchestrator.core.records import Checkpoint, MicroBatch, Start
 from orchestrator.core.trial_record import describe_device
 from orchestrator.core.values import flatten, is_number
-from orchestrator.driver.assignments import FileTransfer, build_assignment
+from orchestrator.driver.assignments import FileTransfer, build_assignment, pulse_interval
 from orchestrator.driver.branching import Branch, Branching
 from orchestrator.driver.checkpoint_removal import CheckpointRemover
 from orchestrator.driver.micro_batches import MicroBatchLimits
@@ -22,9 +21,6 @@ from orchestrator.driver.program_profiles import ProgramProfiles
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
 from orchestrator.store.journal import Journal
-
-MAX_PULSE_INTERVAL = 30.0  # seconds between a worker's signs of life
-PULSES_PER_STALL_LIMIT = 10
 
 
 @dataclass(frozen=True)
@@ -132,7 +128,6 @@ class AttemptStarter:
         assignment counts those that remain.
         """
         settings = self._planner.spec.settings
-        stall_limit = settings.limits.stall or math.inf
         return build_assignment(
             attempt.spec,
             self._planner.spec,
@@ -149,7 +144,7 @@ class AttemptStarter:
             options=AttemptOptions(
                 program_profile=dict(self._profiles.profile_of(attempt)),
                 max_micro_batch_size=start.micro_batch.size if start.micro_batch else 0,
-                pulse_every=min(stall_limit / PULSES_PER_STALL_LIMIT, MAX_PULSE_INTERVAL),
+                pulse_every=pulse_interval(settings),
             ),
             files=files,
         )

@@ -60,6 +60,8 @@ def run(
         stage.spec.secrets.update(secrets)  # a warm worker may still hold an earlier sweep's
         try:
             outcome = run_sweep(stage, connector(stage.spec), sampler_maker, debug, progress, on_stale, handover)
+            if on_stale is OnStale.RERUN and _lacks_weights_to_decide(outcome):
+                outcome = run_sweep(stage, connector(stage.spec), sampler_maker, debug, progress, on_stale, handover)
         except Exception as error:
             _notify_of_error(chain, stage, error)
             raise
@@ -77,6 +79,12 @@ def run(
             log.info(f"Sweep {stage.name} has finished already.")
         log.info(f"{summary.winner(stage.results)}\n")
     return run_stage(chain.stages[-1])
+
+
+def _lacks_weights_to_decide(outcome: Outcome) -> bool:
+    """Tell whether a run's evaluations have shown that trials without weights could win, so that those must run again."""
+    was_halted = outcome.failure or outcome.signal or outcome.cut_short
+    return not was_halted and bool(outcome.results.lacking_weights)
 
 
 def secrets_of(chain: Chain) -> dict[str, str]:
@@ -110,6 +118,8 @@ def _has_finished(stage: Stage) -> bool:
         return False
     last_run = results.history.runs[-1]
     if last_run.spec != results.spec or not last_run.end or last_run.end.state != "finished":
+        return False
+    if results.missing_evaluations or results.failed_evaluations:
         return False
     has_failures = any(record.state == "failed" for record in results.records)
     return is_complete(stage.spec, results.records) and not has_failures and bool(results.best)

@@ -54,6 +54,7 @@ class CheckpointHandler:
         """
         running = list(running)
         in_use = {attempt.source for attempt in running if attempt.source and attempt.source[0] != attempt.id}
+        in_use |= {attempt.source for attempt in running if attempt.source and attempt.evaluation}
         in_use |= {(attempt.id, attempt.held_weights) for attempt in running if attempt.held_weights}
         planned = self._planner.trials
         changed_ids = [*(trial.record.id for trial in changed), *self._remover.take_ids_with_new_state()]

@@ -62,7 +62,7 @@ class CodeCopy:
     def of(cls, spec: Spec) -> "CodeCopy":
         """Return a copy of all code that a spec's trials name."""
         code = cls(spec.settings.store_location)
-        for trial in spec.with_code.values():
+        for trial in (*spec.with_code.values(), *spec.programs):
             code.add(trial)
         return code
 

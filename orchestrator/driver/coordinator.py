@@ -22,6 +22,7 @@ from orchestrator.driver.attempt_start import AttemptStarter
 from orchestrator.driver.branching import Branching
 from orchestrator.driver.checkpoint_removal import CheckpointRemover
 from orchestrator.driver.checkpoints import CheckpointHandler
+from orchestrator.driver.evaluations import EvaluationKeeper
 from orchestrator.driver.micro_batches import MicroBatchLimits
 from orchestrator.driver.pauses import PauseTimer
 from orchestrator.driver.policies import attempt_end, giving_up, reports, stops
@@ -68,6 +69,8 @@ class Coordinator:
         self._remover = CheckpointRemover(journal)
         self._announced_on_target: Candidate | None = None
         self._scores = ScoreKeeper(journal)
+        self._evaluations = EvaluationKeeper(journal, self.warnings)
+        self._disowned: set[str] = set()  # the uids of running evaluations that an update has no use for
         self._use_planner(planner)
         for replicates in planner.groups.values():
             self._give_up_if_seed_is_unused(replicates)
@@ -95,6 +98,7 @@ class Coordinator:
         planner.sharing.alone = self._sharing.alone
         self._use_planner(planner)
         unwanted = [attempt for attempt in self.attempts.values() if not planner.adopt(attempt)]
+        self._disowned = {attempt.uid for attempt in unwanted if attempt.evaluation}
         for attempt in unwanted:
             if not attempt.ending:
                 _request_ending(attempt, StateChange(id=attempt.id, state="paused", reason="interrupt"))
@@ -116,6 +120,9 @@ class Coordinator:
         `files_for` gives the files to send along. It is asked last, since starting can change a trial's PBT values.
         """
         attempt.started = time.monotonic()
+        if attempt.evaluation:
+            self.attempts[attempt.uid] = attempt
+            return self._evaluations.begin(attempt, self.spec, files_for(attempt.spec))
         start = self._starter.prepare(attempt, group)
         self.journal.emit(self._starter.start_record(attempt, start, slot, now=time.time()))
         self.attempts[attempt.uid] = attempt
@@ -131,6 +138,35 @@ class Coordinator:
 
     def handle(self, attempt: Attempt, message: Message) -> Answer | None:
         """Take in one message of an attempt. Return the answer if the worker waits for one."""
+        if not attempt.evaluation:
+            return self._handle_training(attempt, message)
+        if isinstance(message, AttemptEnded):
+            self._on_end_of_evaluation(attempt, message)
+            return None
+        return self._evaluations.handle(attempt, message)
+
+    def _on_end_of_evaluation(self, attempt: Attempt, message: AttemptEnded) -> None:
+        """Record an evaluation's result or have it run again, and end the sweep if too many have failed."""
+        del self.attempts[attempt.uid]
+        self.trial_seconds += message.seconds
+        if attempt.uid in self._disowned:
+            self._evaluations.forget(attempt)
+            return
+        has_result = self._evaluations.end(attempt, message, self.limits.retries)
+        self.planner.settle_evaluation(attempt, again=not has_result)
+        self.drop_checkpoints(attempt.trial)
+        if attempt.error and attempt.error.halts:
+            self.give_up(attempt.error.text)
+        elif self._evaluations.failures_in_a_row >= self.limits.failures:
+            self.give_up(f"{self.limits.failures} evaluations have failed in a row. The next run tries them again.")
+        self._pause_for_target()
+
+    @property
+    def _training(self) -> list[Attempt]:
+        """The running attempts that are no evaluations."""
+        return [attempt for attempt in self.attempts.values() if not attempt.evaluation]
+
+    def _handle_training(self, attempt: Attempt, message: Message) -> Answer | None:
         match message:
             case Reported():
                 answer = self._on_report(attempt, message)
@@ -453,7 +489,12 @@ class Coordinator:
         """
         if stops.overrides(ending, attempt.ending):
             _request_ending(attempt, ending)
-        will_save = wait_for_save and self._profiles.can_pause(attempt) and attempt.action is Action.PAUSE
+        will_save = (
+            wait_for_save
+            and not attempt.evaluation
+            and self._profiles.can_pause(attempt)
+            and attempt.action is Action.PAUSE
+        )
         attempt.deadline = min(attempt.deadline, time.monotonic() + stops.grace_period(will_save))
 
     def pause_for_drain(self, attempt: Attempt, node_seconds_left: float | None) -> None:
@@ -470,7 +511,7 @@ class Coordinator:
         `holding`.
         """
         self.holding = True
-        for attempt in self.attempts.values():
+        for attempt in self._training:
             if not attempt.ending and self._profiles.can_pause(attempt):
                 attempt.ending = StateChange(id=attempt.id, state="paused", reason="outage")
 
@@ -492,7 +533,7 @@ class Coordinator:
     def cancel(self, trial_id: str) -> None:
         """Cancel a trial at the user's request, unless it has ended or is not part of the sweep."""
         ending = StateChange(id=trial_id, state="cancelled", reason="request", time=time.time())
-        for attempt in self.attempts.values():
+        for attempt in self._training:
             if attempt.id == trial_id:
                 self.stop(attempt, ending)
                 return
@@ -505,7 +546,7 @@ class Coordinator:
     def overdue(self) -> list[Attempt]:
         """Apply limits.trial_time and the budget, and return the attempts whose groups must be killed."""
         now = time.monotonic()
-        for attempt in self.attempts.values():
+        for attempt in self._training:
             self._pause_if_over_budget(attempt)
             seconds_used = attempt.trial.record.clock + now - attempt.started
             out_of_time = stops.time_limit_ending(attempt.id, attempt.ending, seconds_used, self.limits.trial_time)
@@ -531,7 +572,7 @@ class Coordinator:
         if on_target is not self._announced_on_target:
             self._announced_on_target = on_target
             log.info(f"Trial {on_target.record.id} has reached the target.")
-        for attempt in self.attempts.values():
+        for attempt in self._training:
             if self.planner.is_held_back(attempt.trial):
                 self.stop(attempt, StateChange(id=attempt.id, state="paused", reason="interrupt"))
 

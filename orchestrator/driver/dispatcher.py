@@ -4,6 +4,7 @@ A shape is what a worker group asks of the cluster. A trial can run on any idle 
 """
 
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,7 @@ from orchestrator.driver.data_preparation import DataPreparation, DataState, kno
 from orchestrator.driver.pool import MAX_STARTING, Pool, WorkerGroup
 from orchestrator.driver.preparation import Preparation
 from orchestrator.search.attempt import Attempt
+from orchestrator.search.demand import MAX_QUEUED_COUNTED
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.spec.validation import Context
@@ -101,7 +103,7 @@ class Dispatcher:
 
     def forget_cancelled_attempts(self) -> None:
         """Forget the attempts whose trials were cancelled before they could start."""
-        if self.next_attempt and not self.next_attempt.trial.active:
+        if self.next_attempt and not self.next_attempt.evaluation and not self.next_attempt.trial.active:
             self.next_attempt = None
         self._set_aside = [attempt for attempt in self._set_aside if attempt.trial.active]
 
@@ -139,7 +141,7 @@ class Dispatcher:
     def _requeue_held_back(self) -> None:
         """Hand back the chosen attempts that must not run, since another configuration stands at the target."""
         planner = self._coordinator.planner
-        if self.next_attempt and planner.is_held_back(self.next_attempt.trial):
+        if self.next_attempt and not self.next_attempt.evaluation and planner.is_held_back(self.next_attempt.trial):
             planner.settle(self.next_attempt.trial, again=True)
             self.next_attempt = None
         for attempt in list(self._set_aside):
@@ -151,7 +153,7 @@ class Dispatcher:
         """Start the next attempt, fail it or set it aside. Return False if it must wait instead."""
         if not self._require_files(attempt.spec):
             return False
-        data_state = self._data_state(attempt.spec)
+        data_state = DataState.READY if attempt.evaluation else self._data_state(attempt.spec)
         if data_state is DataState.FAULTY:
             self._fail_on_data(attempt)
             return True
@@ -161,7 +163,7 @@ class Dispatcher:
             self._set_aside.append(attempt)
             self.next_attempt = None
             return True
-        group = self._pool.take(self.capacity.shape(attempt.spec))
+        group = self._pool.take(self.capacity.shape(attempt.placed_as))
         if group:
             self._start(attempt, group)
         return group is not None
@@ -180,7 +182,7 @@ class Dispatcher:
     def request_known_data(self) -> None:
         """Ask for all the data that the sweep is known to need, which is then prepared before any accelerator."""
         trials = known_trials(self._coordinator.planner)
-        if self.next_attempt:
+        if self.next_attempt and not self.next_attempt.evaluation:
             trials.insert(0, self.next_attempt.spec)
         self._data.request_up_front(trial for trial in trials if self._needs_data_first(trial))
 
@@ -243,7 +245,8 @@ class Dispatcher:
         group.note_activity("assigned")
         self._pool.cluster.assign(group.number, assignment)
         log.debug("Trial %s starts on group %d, from %s.", attempt.id, group.number, attempt.source or "nothing")
-        self._warn_of_mixed_devices(attempt)
+        if not attempt.evaluation:
+            self._warn_of_mixed_devices(attempt)
 
     def _files_to_send(self, group: WorkerGroup, trial: TrialSpec) -> FileTransfer:
         """Return the trial's uploads and the code that the group still lacks, and count that code as sent."""
@@ -275,6 +278,7 @@ class Dispatcher:
                 self._warn_once(f"A trial needs {first_shape}, but the cluster {self.capacity}. Waiting for nodes.")
         planner = self._coordinator.planner
         more_rounds_follow = planner.pauses or planner.spec.replicates.repeats_only_the_best or more_sweeps_follow
+        more_rounds_follow |= not planner.evaluations.is_finished
         linger = LINGER_BETWEEN_ROUNDS if more_rounds_follow else LINGER
         self._pool.resize(demand, self._concurrency_left, self.capacity, linger)
         for group in self._pool.having("starting"):
@@ -282,7 +286,8 @@ class Dispatcher:
                 self._warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
 
     def _next_waits_for_data(self) -> bool:
-        return self.next_attempt is not None and self._data_state(self.next_attempt.spec) is not DataState.READY
+        attempt = self.next_attempt
+        return attempt is not None and not attempt.evaluation and self._data_state(attempt.spec) is not DataState.READY
 
     def _expects_data_soon(self) -> bool:
         """Tell whether the next attempt has only just begun to wait for its data, so that idle groups should stay."""
@@ -302,11 +307,15 @@ class Dispatcher:
         coming: list[tuple[TrialSpec, int]] = list(planner.demand(lead_seconds))
         if self._is_suspended:
             return []
-        if self.next_attempt:
+        evaluations = list(itertools.islice(planner.evaluations.queue, MAX_QUEUED_COUNTED))
+        if self.next_attempt and self.next_attempt.evaluation:
+            evaluations.insert(0, self.next_attempt)
+        elif self.next_attempt:
             coming.insert(0, (self.next_attempt.spec, 1))
         # A forecast gives only examples, so it cannot tell which of the coming trials have their data.
         if not self._data.has_ready_data or self._next_waits_for_data():
             coming = [(trial, count) for trial, count in coming if not self._needs_data_first(trial)]
+        coming[:0] = [(attempt.placed_as, 1) for attempt in evaluations]
         return [(self.capacity.shape(trial), count) for trial, count in coming]
 
     def leave_draining_nodes(self) -> None:

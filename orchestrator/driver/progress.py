@@ -14,7 +14,7 @@ from rich.text import Text
 
 from orchestrator.core.error_text import error_signature
 from orchestrator.core.formatting import format_duration, format_params, format_table
-from orchestrator.core.records import Record, Report, StateChange
+from orchestrator.core.records import Evaluated, Record, Report, StateChange
 from orchestrator.core.scoring.standing import ScoredTrial, score_trial
 from orchestrator.core.trial_record import ENDED, STATES, TrialRecord
 from orchestrator.core.values import format_value
@@ -22,6 +22,7 @@ from orchestrator.search.planner import Planner
 
 log = logging.getLogger(__name__)
 LEADERS_SHOWN = 5
+METRICS_SHOWN = 4  # of an evaluation
 STATUS_AFTER = 30.0  # seconds without a line, after which the log says how things stand
 REDRAW_EVERY = 0.5  # seconds, plus one more for every TRIALS_PER_EXTRA_SECOND
 TRIALS_PER_EXTRA_SECOND = 5000
@@ -83,10 +84,12 @@ class Progress(logging.Handler):
 
     def _on_record(self, record: Record) -> None:
         """Keep the leaders up to date, and log the end of an attempt unless that is routine or the table shows it."""
-        if not isinstance(record, Report | StateChange):
+        if not isinstance(record, Report | StateChange | Evaluated):
             return
         trial = self.planner.history.trials[record.id]
         self._update_leaders(trial)
+        if isinstance(record, Evaluated) and (record.result["error"] or not self._live):
+            log.info(self._describe_evaluation(record))
         if not isinstance(record, StateChange) or trial.reason in ("scheduler", "drain"):
             return
         if trial.error or not self._live:
@@ -100,7 +103,12 @@ class Progress(logging.Handler):
         candidates = [leader for leader in self._leaders if leader.trial is not trial]
         candidates.append(score_trial(trial, self.planner.objectives))
         contenders = [candidate for candidate in candidates if candidate.may_win]
-        self._leaders = sorted(contenders, key=lambda contender: contender.sort_key)[:LEADERS_SHOWN]
+        contenders.sort(key=lambda contender: contender.sort_key)
+        grid = self.planner.spec.replicates.grid
+        if grid.blocks:  # only the best of each is shown, since their scores do not compare
+            best_by_block = {grid.block_of(contender.trial): contender for contender in reversed(contenders)}
+            contenders = [best_by_block[block] for block in sorted(best_by_block)]
+        self._leaders = contenders[:LEADERS_SHOWN]
 
     def _describe_end(self, trial: TrialRecord) -> str:
         """Return the line for a trial that has left its slot. Each kind of error is given in full only once."""
@@ -109,14 +117,23 @@ class Progress(logging.Handler):
         for metric, score in score_trial(trial, objectives).scores(objectives).items():
             line += f" {metric}={format_value(score)}"
         line += f" in {format_duration(trial.seconds)}  {_describe_params(trial)}"
-        if trial.error:
-            signature = error_signature(trial.error)
-            if signature in self._errors_shown:
-                line += "  (for a cause shown above)"
-            else:
-                line += "\n    " + trial.error.replace("\n", "\n    ")
-                self._errors_shown.add(signature)
-        return line.rstrip()
+        return (line + self._describe_error(trial.error)).rstrip()
+
+    def _describe_evaluation(self, record: Evaluated) -> str:
+        result = record.result
+        metrics = list(result["metrics"].items())[:METRICS_SHOWN]
+        found = "".join(f" {metric}={format_value(value)}" for metric, value in metrics)
+        ending = f"failed its evaluation {result['name']}" if result["error"] else f"evaluated{found}"
+        return f"{record.id} {ending} in {format_duration(result['seconds'])}{self._describe_error(result['error'])}"
+
+    def _describe_error(self, error: str | None) -> str:
+        if not error:
+            return ""
+        signature = error_signature(error)
+        if signature in self._errors_shown:
+            return "  (for a cause shown above)"
+        self._errors_shown.add(signature)
+        return "\n    " + error.replace("\n", "\n    ")
 
     def tick(self, slots: int) -> None:
         """Refresh the live table, or without a terminal log the status after a quiet spell.

@@ -25,6 +25,7 @@ from orchestrator.driver.series_choices import read_again
 from orchestrator.driver.stale_trials import OnStale
 from orchestrator.driver.unrecorded_trials import record_named_files
 from orchestrator.outcomes import spec_owner
+from orchestrator.outcomes.evaluation_reuse import EvaluationReview, trials_lacking_weights
 from orchestrator.outcomes.reruns import trials_to_rerun
 from orchestrator.outcomes.staleness import Staleness, warning
 from orchestrator.search import stored_trials
@@ -161,7 +162,11 @@ def resume(
     members = stored_trials.members(configurations, journal.history)
     records = [record for record, _ in members]
     read_again(journal, records, spec.settings.objective)
+    stale_trials.review_evaluations(EvaluationReview(spec, journal.history, staleness), members, on_stale, journal.emit)
     stale = staleness.among(members)
+    if on_stale is OnStale.RERUN:
+        planned_records = [member.as_planned() for member in members]
+        stale |= trials_lacking_weights(planned_records, spec.evaluations, spec.settings.objective, spec.replicates)
     to_refresh = trials_to_rerun(spec, records, stale) if on_stale is OnStale.RERUN else {}
     counts = Counter("refreshed" if record.id in to_refresh else _treatment(record, spec) for record in records)
     refreshing.finish_moving(journal)
@@ -191,6 +196,8 @@ def resume(
     if leaves_stale:
         log.warning(*warning(stale, len(records)))
     opening = f"Sweep {spec.settings.name}: {_tally(counts)}."
+    if first and first.evaluation:
+        opening += " Stored weights are evaluated."
     log.info(opening if first else f"{opening} {_why_nothing_runs(planner, leaves_stale)}")
 
     coordinator = Coordinator(journal, planner)

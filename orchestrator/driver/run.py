@@ -55,14 +55,22 @@ class Outcome:
             return "failed"
         if self.signal or self.cut_short:
             return "stopped"
-        return "finished" if self.results.best else "failed"
+        return "finished" if self._has_answer else "failed"
+
+    @property
+    def _has_answer(self) -> bool:
+        """Whether every block has a winner, and the evaluations of the best trials have not failed."""
+        results = self.results
+        if any(block.best is None for block in results.ranking.within_blocks):
+            return False
+        return not any(scored.may_win for scored, _ in results.failed_evaluations)
 
     @property
     def status(self) -> int:
         """The exit status of the command."""
         if self.signal:
             return SIGNAL_STATUS_BASE + self.signal
-        return 1 if self.failure or self.results.best is None else 0
+        return 1 if self.failure or not self._has_answer else 0
 
 
 def run(
@@ -165,6 +173,8 @@ def _describe_store_error(error: StoreError) -> str:
 
 def _was_cut_short(driver: Driver, stage: Stage) -> bool:
     """Tell whether the sweep was halted with trials still to run, for another reason than reaching its target."""
+    if driver.was_halted and not driver.planner.evaluations.is_finished:
+        return True
     if not driver.was_halted or driver.planner.has_ended_on_target:
         return False
     return not is_complete(stage.spec, [trial.record for trial in driver.planner.trials.values()])

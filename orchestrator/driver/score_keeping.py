@@ -75,7 +75,7 @@ class ScoreKeeper:
         may_give_score = False
         if recipe.saves_unasked:
             checkpoints = self._planner.settings.checkpoints
-            keeps_best = checkpoints.save == "best" and checkpoints.keep != 0
+            keeps_best = checkpoints.save == "best" and self._planner.spec.saves_weights
             may_give_score = keeps_best and weights.may_give_score(message, report, self._objectives)
             attempt.held_weights = weights.held
         elif not recipe.saves_on_request:

@@ -2,12 +2,13 @@
 
 import enum
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import format_count
-from orchestrator.core.records import Accepted, Restamped
+from orchestrator.core.records import Accepted, Record, Restamped
 from orchestrator.outcomes import staleness
+from orchestrator.outcomes.evaluation_reuse import EvaluationReview
 from orchestrator.outcomes.needed_weights import refuse_if_in_use
 from orchestrator.outcomes.staleness import Staleness
 from orchestrator.search.budget.limits import check_refresh
@@ -70,3 +71,14 @@ def accept(journal: Journal, judge: Staleness, stale: Sequence[Member]) -> None:
             )
         )
     log.info(f"The changes are accepted for {format_count(len(stale), 'stale trial')}.")
+
+
+def review_evaluations(
+    review: EvaluationReview, members: Sequence[Member], on_stale: OnStale, emit: Callable[[Record], None]
+) -> None:
+    """Set aside the stored evaluations that no longer hold, so that they run again, unless the user vouches for them."""
+    if on_stale is OnStale.ACCEPT:
+        for acceptance in review.acceptances(members):
+            emit(acceptance)
+    for change in list(review.changes(members, checks_reads=on_stale is not OnStale.LEAVE)):
+        emit(change)

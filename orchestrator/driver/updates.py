@@ -18,6 +18,7 @@ from orchestrator.driver.preparation import Preparation
 from orchestrator.driver.resume import RunRecorder
 from orchestrator.driver.stale_trials import OnStale
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
+from orchestrator.outcomes.evaluation_reuse import EvaluationReview
 from orchestrator.outcomes.reruns import trials_to_rerun
 from orchestrator.outcomes.staleness import Staleness
 from orchestrator.search import stored_trials
@@ -130,6 +131,8 @@ class Updates:
         if to_rerun:
             stale_trials.rerun(self._journal, to_rerun, stale, len(members))
         self._begin_new_run(edit, recorder, planner)
+        review = EvaluationReview(spec, history, staleness)
+        stale_trials.review_evaluations(review, members, OnStale.LEAVE, self._journal.emit)
         planner.restore(configurations, staleness.as_donor(spec, members))
         pausing = coordinator.replan(planner)
         text = _describe_effect(planner, running_on=len(coordinator.attempts) - pausing, pausing=pausing)

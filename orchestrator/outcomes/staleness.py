@@ -12,8 +12,9 @@ from typing import Any
 
 from orchestrator.core.history import History
 from orchestrator.core.reads import Read
+from orchestrator.core.records import Evaluation
 from orchestrator.core.scoring.objective import Objective
-from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.trial_record import Span, TrialRecord
 from orchestrator.core.usercode import CODE_KEY, SCRIPT_KEY, code_root
 from orchestrator.core.values import flatten, is_within
 from orchestrator.outcomes.changed_inputs import Change, ChangedInputs, Peers, verb_for
@@ -129,6 +130,10 @@ class Staleness:
         present = self._present(*self._viewpoint(record, planned))
         return [present.of(read) for read in all_reads(record, self._history) if read.kind != "lost"]
 
+    def has_changed(self, result: Evaluation, program: TrialSpec) -> bool:
+        """Tell whether anything that an evaluation has read is different today, as its present program would see it."""
+        return bool(result["reads"] and self._changes(as_trial(result), program))
+
     def new_stamps(self) -> list[tuple[int, str]]:
         """Return the row and the present stamp of each file that had to be opened so far, and proved unchanged."""
         stamps = {read: stamp for present in self._viewpoints for read, stamp in present.new_stamps.items()}
@@ -172,7 +177,9 @@ class Staleness:
     def _trials_by_program(self) -> dict[Program, list[TrialRecord]]:
         trials: dict[Program, list[TrialRecord]] = {}
         for record in self._history.trials.values():
-            trials.setdefault(_program(record.inputs), []).append(record)
+            evaluations = [as_trial(result) for result in record.evaluations.values() if result["reads"]]
+            for reader in (record, *evaluations):
+                trials.setdefault(_program(reader.inputs), []).append(reader)
         return trials
 
     # Fixes to a recipe
@@ -208,6 +215,23 @@ class Staleness:
             paths.insert(0, planned.inputs[key].location)
         local_paths = (path for path in paths if path.startswith("/"))
         return next((path for path in local_paths if self._content_digest(path) == record.inputs.get(key)), None)
+
+
+def as_trial(result: Evaluation) -> TrialRecord:
+    """Return a stand-in for a trial that has run an evaluation's program and read what that has read."""
+    return TrialRecord(
+        id=result["key"],
+        group=result["key"],
+        lineage=None,
+        seed=0,
+        params={},
+        written={},
+        place=0,
+        config=result["config"],
+        inputs=result["inputs"],
+        reads=result["reads"],
+        spans=[Span(slot=0, start=result["time"], end=result["time"])],
+    )
 
 
 def all_reads(record: TrialRecord, history: History) -> list[Read]:

@@ -85,7 +85,10 @@ class SurplusWeights:
         ranking = self._outcome.ranking
         keep = len(ranking.order) if self._options.keep == "all" else self._options.keep
         ended_ids = {record.id for record in self._outcome.records if record.state in ENDED}
-        best = [*best_with_weights(ranking, ended_ids, keep), *ranking.order[:keep], *(ranking.pareto if keep else [])]
+        if keep:
+            keep = max([keep, *self._outcome.evaluations.values()])
+        best = best_with_weights(ranking, ended_ids, keep, self._outcome.replicates.grid)
+        best += [*ranking.order[:keep], *(ranking.pareto if keep else [])]
         best_ids = {scored.trial.id for scored in best} | self._winner_ids
         spares_left = self._options.most_spares
         for scored in ranking.order:

@@ -10,9 +10,12 @@ from functools import cached_property
 from typing import Any, TypedDict
 
 from orchestrator.core.errors import SpecError
+from orchestrator.core.evaluation import TEST
 from orchestrator.core.history import History
+from orchestrator.core.records import Evaluation
 from orchestrator.core.replicates import Replicates
 from orchestrator.core.scoring.curve import have_identical_curves
+from orchestrator.core.scoring.evaluated import wanted_evaluations
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.ranking import Ranking, rank
 from orchestrator.core.scoring.repeats import abandoned_repeat_ids
@@ -20,6 +23,8 @@ from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.scoring.target import ended_on_target
 from orchestrator.core.stored_axes import dimensions
 from orchestrator.core.trial_record import UNFINISHED, TrialRecord
+from orchestrator.core.values import flatten
+from orchestrator.outcomes.evaluation_reuse import EvaluationReview, trials_lacking_weights
 from orchestrator.outcomes.staleness import Staleness
 from orchestrator.outcomes.tied_axes import keys_set_by, tied_axes
 from orchestrator.recipes import registry
@@ -54,6 +59,7 @@ class SweepOutcome:
     replicates: Replicates
     spec: dict[str, Any]  # the spec as the user wrote it, merged into one mapping
     spec_warnings: list[str] = field(default_factory=list)
+    evaluations: dict[str, int] = field(default_factory=dict)  # how many of the best trials get each, by its name
     # The last two are known only when a spec was given, and not just the sweep's folder.
     planned: dict[str, TrialSpec] = field(default_factory=dict)  # each trial as today's spec gives it, by id
     tracking: Tracking | None = None
@@ -126,7 +132,54 @@ class SweepOutcome:
     @cached_property
     def stale(self) -> dict[str, list[str]]:
         """The reasons why today's code would not repeat a trial's result, by the id of each such trial."""
-        return self.staleness.among((record, self.planned.get(record.id)) for record in self.records)
+        changed = self.staleness.among((record, self.planned.get(record.id)) for record in self.records)
+        return self.lacking_weights | changed
+
+    @cached_property
+    def lacking_weights(self) -> dict[str, list[str]]:
+        """The trials that are stale since a deciding evaluation needs weights that they no longer have."""
+        return trials_lacking_weights(self.records, self.evaluations, self.objectives, self.replicates)
+
+    @cached_property
+    def wanted_evaluations(self) -> list[tuple[ScoredTrial, str]]:
+        """Each trial with the name of each evaluation that it should have, as the ranking stands."""
+        wanted = wanted_evaluations(self.ranking, self.evaluations, self.objectives)
+        return [(scored, name) for scored, name in wanted if name != TEST or self._has_test_rows(scored.trial)]
+
+    def _has_test_rows(self, record: TrialRecord) -> bool:
+        """Tell whether the spec names test rows for this trial. A variant may have none."""
+        key = self.recipe.keys.test_data
+        return record.written.get(key, flatten(self.spec).get(key)) is not None
+
+    @property
+    def missing_evaluations(self) -> list[tuple[ScoredTrial, str]]:
+        """Those of `wanted_evaluations` that have yet to run, apart from those of trials that are trained again."""
+        return [
+            (scored, name)
+            for scored, name in self.wanted_evaluations
+            if name not in scored.trial.evaluations_of(scored.report)
+            and scored.report
+            and scored.report.weights in scored.trial.checkpoints
+        ]
+
+    @property
+    def failed_evaluations(self) -> list[tuple[ScoredTrial, Evaluation]]:
+        """Those of `wanted_evaluations` that have ended with an error, each with its record."""
+        results = (
+            (scored, scored.trial.evaluations_of(scored.report).get(name)) for scored, name in self.wanted_evaluations
+        )
+        return [(scored, result) for scored, result in results if result and result["error"]]
+
+    @cached_property
+    def blocks(self) -> list["SweepOutcome"]:
+        """The outcome of each block by itself, that of the winner first. The list is empty without `blocks`."""
+        outcomes = []
+        for ranking in self.ranking.blocks:
+            block = replace(self, records=[scored.trial for scored in ranking.order])
+            block.stale = {record.id: self.stale[record.id] for record in block.records if record.id in self.stale}
+            block.ranking = ranking
+            outcomes.append(block)
+        return outcomes
 
     def why_stale(self, record: TrialRecord) -> list[str]:
         """Return the reasons why a stored trial is stale, or an empty list. It need not be one of `records`."""
@@ -228,6 +281,7 @@ def from_history(store: SweepStore, history: History) -> SweepOutcome:
         replicates=replicates,
         spec=run.spec,
         spec_warnings=run.warnings,
+        evaluations=run.evaluations,
     )
 
 
@@ -249,7 +303,10 @@ def from_spec(spec: Spec) -> SweepOutcome:
     history = store.history()
     configurations = stored_trials.stored_configurations(spec, history)
     members = stored_trials.members(configurations, history)
-    return SweepOutcome(
+    staleness = Staleness.of(spec, store, history)
+    for change in list(EvaluationReview(spec, history, staleness).changes(members)):
+        history.apply(change)  # only to this copy of the ledger
+    outcome = SweepOutcome(
         store=store,
         history=history,
         records=[member.as_planned() for member in members],
@@ -259,4 +316,7 @@ def from_spec(spec: Spec) -> SweepOutcome:
         spec_warnings=[str(problem) for problem in spec.warnings],
         planned={record.id: trial for record, trial in members},
         tracking=settings.tracking,
+        evaluations=spec.evaluations,
     )
+    outcome.staleness = staleness
+    return outcome

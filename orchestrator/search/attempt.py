@@ -5,6 +5,7 @@ import uuid
 from collections import Counter
 from dataclasses import dataclass, field
 
+from orchestrator.core.evaluation import EvaluationTask
 from orchestrator.core.messages import Action, Failed
 from orchestrator.core.records import Exploit, Fork, Report, StateChange
 from orchestrator.search.candidate import Candidate
@@ -23,6 +24,7 @@ class Attempt:
     change: Exploit | None = None  # the new values that PBT gives it at this start
     void_reports: list[Report] = field(default_factory=list)  # those after the valid ones
     trunk: Trunk | None = None  # set if other trials may start from its checkpoints, to share its first steps
+    evaluation: EvaluationTask | None = None  # is set if `spec` only evaluates the weights in `source`
 
     # The driver fills in the rest while the attempt runs.
     uid: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
@@ -52,6 +54,15 @@ class Attempt:
     def id(self) -> str:
         """The id of its trial."""
         return self.trial.record.id
+
+    @property
+    def placed_as(self) -> TrialSpec:
+        """The trial whose kind of worker group it runs on. An evaluation takes that of the trial which it is for."""
+        return self.trial.spec if self.evaluation else self.spec
+
+    def renewed(self) -> "Attempt":
+        """Return another attempt at the same evaluation."""
+        return Attempt(trial=self.trial, spec=self.spec, source=self.source, reports=0, evaluation=self.evaluation)
 
     @property
     def action(self) -> Action:

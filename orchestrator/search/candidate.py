@@ -9,7 +9,7 @@ from typing import NamedTuple
 from orchestrator.core.records import Report
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Objective
-from orchestrator.core.scoring.rule import Rule, rule_for
+from orchestrator.core.scoring.rule import BY_POSITION, Rule, rule_for
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.spec.trials import TrialSpec
 
@@ -65,7 +65,7 @@ class Candidate:
     @property
     def _rule(self) -> Rule:
         """The rule for its running loss. A report shows a scheduler how training goes, with weights or without."""
-        return "last" if rule_for(self.record, [self.objective]) == "last" else "best"
+        return "last" if rule_for(self.record, [self.objective]) in BY_POSITION else "best"
 
     def _clear_curve(self) -> None:
         self._curve = LearningCurve([self.objective], rule=self._rule)

@@ -1,12 +1,13 @@
 """Defines the planner's view of one grid cell, and of the cells whose trials compete under one scheduler."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.core.scoring.objective import Losses, Objective
-from orchestrator.core.scoring.standing import score_trial
+from orchestrator.core.scoring.standing import UNMEASURED, ScoredTrial, has_finished, score_trial
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.samplers.interface import Sampler
 from orchestrator.search.schedulers.base import Scheduler
@@ -39,13 +40,27 @@ class CellState:
         """The number of configurations that the cell has yet to start."""
         return max(self.planned.size - self.count, 0)
 
-    def record_outcome(self, trial: Candidate, objectives: Sequence[Objective]) -> Losses | None:
+    def tell_sampler(self, trial: Candidate, objectives: Sequence[Objective]) -> None:
+        """Tell the cell's sampler how a configuration's first trial has ended."""
+        assert self.sampler
+        point = trial.spec.point
+        scored = score_trial(trial.record, objectives)
+        lacks_constrained_value = scored.violation == UNMEASURED and has_finished(trial.record)
+        if trial.record.state == "diverged":
+            self.sampler.tell(point, (math.inf,) * len(objectives))
+        elif trial.record.state == "failed" or lacks_constrained_value:
+            self.sampler.tell(point, None)
+        elif scored.breaks_constraints:
+            self.sampler.tell(point, (self.sampler.loss_for_violation(scored.violation),) * len(objectives))
+        else:
+            self.sampler.tell(point, self._record_outcome(trial, scored, objectives))
+
+    def _record_outcome(self, trial: Candidate, scored: ScoredTrial, objectives: Sequence[Objective]) -> Losses | None:
         """Return the losses to tell the sampler about a trial that has ended, and remember a completed one.
 
         A trial that stopped early has no final loss. It is given the worst of its own loss and the final losses of the
         completed runs that were ahead of it when it stopped. The result is None if the trial has no score.
         """
-        scored = score_trial(trial.record, objectives)
         if not scored.losses or not scored.may_win or len(objectives) > 1:
             return scored.losses
         loss = scored.losses[0]

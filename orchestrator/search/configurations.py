@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.replicates import Replicate
+from orchestrator.core.scoring.objective import constraints_of
 from orchestrator.search.cells import CellState
 from orchestrator.search.roster import Roster
 from orchestrator.search.samplers.interface import Sampler
@@ -65,6 +66,8 @@ class ConfigurationFactory:
         sampler_kind = settings.search.kind
         # A user's class, or a sampler that results do not steer, was chosen for its own points.
         if sampler_kind is None or not sampler_kind.learns:
+            return ()
+        if constraints_of(settings.objective):  # only the sampler knows which points break them
             return ()
         if settings.scheduler.kind.proposes:
             return scheduler_points

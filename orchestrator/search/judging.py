@@ -2,9 +2,12 @@
 
 from orchestrator.core.messages import Action
 from orchestrator.core.records import Report
+from orchestrator.core.scoring.objective import constraints_of
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import Candidate
+from orchestrator.search.feasible_rivals import FeasibleRivals
 from orchestrator.search.layout import Layout
+from orchestrator.search.schedulers.base import Scheduler
 from orchestrator.search.target import TargetWatch
 from orchestrator.spec.settings import Settings
 
@@ -17,6 +20,9 @@ class ReportJudge:
         self._layout = layout
         self._budget = budget
         self._target = target
+        self._feasible_rivals: dict[Scheduler, FeasibleRivals] = {}
+        if constraints_of(settings.objective) and self._scheduler_kind.prunes:
+            self._feasible_rivals = {scope.scheduler: FeasibleRivals(settings.objective) for scope in layout.scopes}
 
     def judge(self, trial: Candidate, report: Report) -> Action:
         """Return whether the trial continues, pauses or stops at a report that is not in its record yet.
@@ -29,9 +35,19 @@ class ReportJudge:
         scheduler = self._layout.scheduler(trial)
         trial.refresh(report)
         scheduler.observe(trial)
+        if self._feasible_rivals:
+            rivals = self._feasible_rivals[scheduler]
+            rivals.note_report(trial, report)
+            if not rivals.are_ahead_of(trial):
+                return Action.CONTINUE
         if self._is_spared(trial, report):
             return Action.CONTINUE
         return scheduler.judge(trial, report)
+
+    def note_state(self, trial: Candidate) -> None:
+        """Take in a trial that has joined the sweep or has left its slot."""
+        if self._feasible_rivals and not trial.repeat:
+            self._feasible_rivals[self._layout.scheduler(trial)].note_state(trial)
 
     def _is_spared(self, trial: Candidate, report: Report) -> bool:
         """Tell whether the trial goes on at this report, whatever its scheduler would say."""

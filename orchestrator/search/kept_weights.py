@@ -5,6 +5,7 @@ A trial's "weights" are those of its checkpoints that go with a report.
 
 from collections.abc import Collection, Sequence
 
+from orchestrator.core.grid import Grid
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.scoring.ranking import Ranking
@@ -43,10 +44,18 @@ def chosen_weights(record: TrialRecord, names: Sequence[str], save: str, objecti
     return set(names)
 
 
-def best_with_weights(ranking: Ranking, among: Collection[str], keep: int) -> list[ScoredTrial]:
-    """Return the best `keep` of the trials with these ids. A trial without weights takes no place."""
-    best = [scored for scored in ranking.order if scored.trial.id in among and stored_weights(scored.trial)]
-    return best[:keep]
+def best_with_weights(ranking: Ranking, among: Collection[str], keep: int, grid: Grid) -> list[ScoredTrial]:
+    """Return the best `keep` of the trials with these ids in each block. A trial without weights takes no place.
+
+    Where cells are compared with each other, the best of each cell follows.
+    """
+    best: list[ScoredTrial] = []
+    for block in ranking.within_blocks:
+        with_weights = [scored for scored in block.order if scored.trial.id in among and stored_weights(scored.trial)]
+        best += with_weights[:keep]
+        if keep and grid.compares_cells:
+            best += {grid.cell_of(scored.trial): scored for scored in reversed(with_weights)}.values()
+    return best
 
 
 def may_continue_past_limit(record: TrialRecord) -> bool:

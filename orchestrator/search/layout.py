@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from orchestrator.core.history import History
+from orchestrator.core.scoring.objective import constraints_of
 from orchestrator.search import schedulers
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import Candidate
@@ -29,7 +30,7 @@ class _WorkerNeeds(NamedTuple):
 class Layout:
     """The cells of a sweep, each with its sampler and the scope in which it competes.
 
-    A "scope" is the set of cells whose trials compete under one scheduler: a single cell, or all of them.
+    A "scope" is the set of cells whose trials compete under one scheduler: a single cell, a block, or all of them.
     A "shape" is a number that is the same for cells whose trials can run on the same worker group.
 
     Attributes:
@@ -51,14 +52,22 @@ class Layout:
         self._sharing = sharing
         kind = spec.settings.scheduler.kind
         self._judges_in_order = kind.prunes and not kind.pauses and needs_judging_anew(history)
+        if constraints_of(spec.settings.objective):  # a replay would judge trials by rivals that break them
+            self._judges_in_order = False
         self._shapes: list[_WorkerNeeds] = []
         self.cells: dict[Cell, CellState] = {}
         self.scopes: list[Scope] = []
         self.examples: list[TrialSpec] = []
         self.unstarted: Counter[int] = Counter()
 
+        scope_of: dict[Cell, Scope] = {}
+        for competing in _competing_cells(spec):
+            self.scopes.append(
+                Scope(scheduler=self._new_scheduler(competing), shape=self._shape_of(competing[0].first))
+            )
+            scope_of |= {planned.cell: self.scopes[-1] for planned in competing}
         for planned in spec.cells:
-            self._add_cell(planned, make_sampler)
+            self._add_cell(planned, scope_of[planned.cell], make_sampler)
         # Cells take their turns by shape, so that worker groups rarely have to be replaced.
         for cell in sorted(self.cells.values(), key=lambda cell: cell.shape):
             cell.scope.open.append(cell)
@@ -66,16 +75,11 @@ class Layout:
             scope.scheduler.join(budget, 1 / len(self.scopes), warm_start)
         self.pauses = any(scope.scheduler.pauses for scope in self.scopes)
 
-    def _add_cell(self, planned: PlannedCell, make_sampler: MakeSampler) -> None:
-        """Add a cell to the one scope of the sweep, or to a scope of its own if trials compete by cell."""
+    def _add_cell(self, planned: PlannedCell, scope: Scope, make_sampler: MakeSampler) -> None:
         settings = self._spec.settings
         shape = self._shape_of(planned.first)
-        if settings.scheduler.by_cell(self._spec.searched):
-            self.scopes.append(Scope(scheduler=self._new_scheduler([planned]), shape=shape))
-        elif not self.scopes:
-            self.scopes.append(Scope(scheduler=self._new_scheduler(self._spec.cells), shape=shape))
         sampler = make_sampler(planned.cell, settings) if planned.cell.searched else None
-        self.cells[planned.cell] = CellState(planned=planned, shape=shape, scope=self.scopes[-1], sampler=sampler)
+        self.cells[planned.cell] = CellState(planned=planned, shape=shape, scope=scope, sampler=sampler)
         self.unstarted[shape] += planned.size
         self._sharing.expect(planned.first, more=True)
 
@@ -140,3 +144,13 @@ class Layout:
         if first_to_come is trial or first_to_come.cell.searched:
             return False
         return trial.trajectory().common(first_to_come.trajectory()) > 0
+
+
+def _competing_cells(spec: Spec) -> list[list[PlannedCell]]:
+    """Return the cells of each scope. Every cell that is compared with a baseline needs a winner of its own."""
+    if spec.settings.baseline or spec.settings.scheduler.by_cell(spec.searched):
+        return [[planned] for planned in spec.cells]
+    cells_by_block: dict[str, list[PlannedCell]] = {}
+    for planned in spec.cells:
+        cells_by_block.setdefault(spec.block_of(planned), []).append(planned)
+    return list(cells_by_block.values())

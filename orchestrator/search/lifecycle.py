@@ -13,6 +13,8 @@ from orchestrator.core.trial_record import ENDED
 from orchestrator.search.budget.patience import Patience
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import Candidate
+from orchestrator.search.evaluation_schedule import EvaluationSchedule
+from orchestrator.search.judging import ReportJudge
 from orchestrator.search.layout import Layout
 from orchestrator.search.replicate_schedule import ReplicateSchedule
 from orchestrator.search.roster import Roster
@@ -43,6 +45,8 @@ class TrialLifecycle:
     replicates: ReplicateSchedule
     warm_start: WarmStartSources
     target: TargetWatch
+    evaluations: EvaluationSchedule
+    judge: ReportJudge
 
     # Joining
 
@@ -140,6 +144,10 @@ class TrialLifecycle:
             self.roster.enqueue(trial)
 
         self.sharing.note(trial, queued=trial.active)
+        if not trial.active and self.evaluations.queue_deciding(trial):
+            self.roster.activate(trial)
+            return trial
+        self.judge.note_state(trial)
         self._count_against_patience(trial)
         self.target.note_state(trial)
         return trial
@@ -168,12 +176,21 @@ class TrialLifecycle:
     def settle(self, trial: Candidate) -> None:
         """Tell all parts of the search that a trial has ended, failed or paused, once its record says so.
 
-        This may queue the configuration's repeats, and prune other paused trials that the scheduler now gives up.
+        A trial whose standing depends on evaluations stays active until those have ended, and is concluded then.
         """
         self.budget.note(trial)
-        self.roster.deactivate(trial)
         self.sharing.note(trial)
+        if not self.evaluations.queue_deciding(trial):
+            self.conclude(trial)
+
+    def conclude(self, trial: Candidate) -> None:
+        """Act on the standing of a trial that has left its slot.
+
+        This may queue the configuration's repeats, and prune other paused trials that the scheduler now gives up.
+        """
+        self.roster.deactivate(trial)
         self.target.note_state(trial)
+        self.judge.note_state(trial)
         if trial.repeat:
             return
         scheduler = self.layout.scheduler(trial)
@@ -241,13 +258,6 @@ class TrialLifecycle:
     def _conclude_configuration(self, first: Candidate) -> None:
         """Tell the sampler how a configuration's first trial has ended, and add the repeats that are now due."""
         cell = self.layout.cells[first.spec.cell]
-        objectives = self.spec.settings.objective
         if cell.sampler:
-            if first.record.state == "failed":
-                outcome = None
-            elif first.record.state == "diverged":
-                outcome = (math.inf,) * len(objectives)
-            else:
-                outcome = cell.record_outcome(first, objectives)
-            cell.sampler.tell(first.spec.point, outcome)
+            cell.tell_sampler(first, self.spec.settings.objective)
         self.add_repeats(self.replicates.due_after_trial(first))

@@ -6,6 +6,7 @@ The planner is the driver's one way into the search. It hands most of the work t
 - `admission` says what may start, `configurations` draws new trials, and `replicate_schedule` times their repeats.
 - `resumption` says which checkpoint an attempt continues from, and `judging` answers its reports.
 - `target` says which trial stands at `objective.target`, and so holds all other configurations back.
+- `evaluation_schedule` says when stored weights are evaluated.
 - `lifecycle` passes each change of a trial on to all who need it, and `demand` forecasts the work to come.
 
 The package's docstring explains the terms, such as "scope" and "repeat".
@@ -26,6 +27,7 @@ from orchestrator.search.candidate import Candidate
 from orchestrator.search.cells import Scope
 from orchestrator.search.configurations import ConfigurationFactory
 from orchestrator.search.demand import DemandForecast
+from orchestrator.search.evaluation_schedule import EvaluationSchedule
 from orchestrator.search.judging import ReportJudge
 from orchestrator.search.layout import Layout
 from orchestrator.search.lifecycle import TrialLifecycle
@@ -83,6 +85,7 @@ class Planner:
         self._patience = Patience(self.settings.limits.patience, self.objectives)
         self._factory = ConfigurationFactory(spec, self._roster, warm_start)
         self.replicate_schedule = ReplicateSchedule(spec, self._roster, self._factory)
+        self.evaluations = EvaluationSchedule(spec, self._roster, emit)
         self._resumption = Resumption(spec, history, self._factory)
         self._target = TargetWatch(self.objectives, spec.replicates, self._roster)
         self._judge = ReportJudge(self.settings, self._layout, self.budget, self._target)
@@ -108,6 +111,8 @@ class Planner:
             replicates=self.replicate_schedule,
             warm_start=warm_start,
             target=self._target,
+            evaluations=self.evaluations,
+            judge=self._judge,
         )
         self._forecast = DemandForecast(
             roster=self._roster,
@@ -169,6 +174,7 @@ class Planner:
         changed since it ran, so that others must not start from its checkpoints, and it reaches no target.
         """
         self.sharing.restore(stale)
+        self.evaluations.is_stale = stale
         self._lifecycle.restore(configurations)
         self._target.disregard(stale)
         if not self.on_target:
@@ -182,6 +188,8 @@ class Planner:
         Call this after `restore`, which has queued the trial. It is taken out of the queue, and the attempt is changed
         to refer to this planner's objects.
         """
+        if attempt.evaluation:
+            return self.evaluations.adopt(attempt)
         trial = self.trials.get(attempt.id)
         if not trial:
             attempt.trunk = None
@@ -227,6 +235,13 @@ class Planner:
         else:
             self._lifecycle.settle(trial)
 
+    def settle_evaluation(self, attempt: Attempt, again: bool) -> None:
+        """Tell the search that an evaluation has left its slot. With `again`, it goes to the front of the queue."""
+        self.evaluations.settle(attempt, again)
+        self.budget.charge(attempt.trial.record)
+        if attempt.trial.active and not self.evaluations.is_awaited_by(attempt.trial):
+            self._lifecycle.conclude(attempt.trial)
+
     def withdraw(self, trial: Candidate) -> None:
         """Tell the search that a queued or paused trial has been cancelled."""
         if trial in self.ready:
@@ -237,11 +252,22 @@ class Planner:
 
     def next(self) -> Attempt | None:
         """Return the attempt that a free slot should run, or None if it should stay free for now."""
+        if self.evaluations.queue:
+            return self.evaluations.queue.popleft()
         attempt = self._choose_on_target(self.on_target) if self.on_target else self._choose()
         if attempt:
             attempt.trunk = self.sharing.lead(attempt.trial)
             self.budget.begin(attempt.trial)
-        return attempt
+            return attempt
+        if not self.evaluations.is_finished and self._has_search_ended():
+            self.evaluations.queue_for_the_best()
+        return self.evaluations.queue.popleft() if self.evaluations.queue else None
+
+    def _has_search_ended(self) -> bool:
+        """Tell whether the ranking is final, given that no trial can start now."""
+        if self.evaluations.is_busy or self.history.counts["running"]:
+            return False
+        return bool(self.on_target) or not self._is_anything_under_way()
 
     def _choose_on_target(self, on_target: Candidate) -> Attempt | None:
         """Return an attempt that finishes the trial at the target or one of its repeats, if any has yet to start."""

@@ -28,6 +28,7 @@ class ReplicateSchedule:
         self._factory = factory
         self._finalists_chosen = False
         self._has_race_ended = False
+        self.finalist_groups: set[str] = set()  # once they are chosen
 
     @property
     def awaited_finalists(self) -> int:
@@ -88,6 +89,7 @@ class ReplicateSchedule:
         self._finalists_chosen = True
         trial_count = len(self._roster.trials)
         for group, count in self._owed().items():
+            self.finalist_groups.add(group)
             yield from self._missing_repeats(self._roster.groups[group][0].spec, count)
         self._has_race_ended = len(self._roster.trials) == trial_count
 

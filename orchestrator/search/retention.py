@@ -4,13 +4,14 @@ A "fork point" is a checkpoint that other trials may start from, since their fir
 """
 
 from collections.abc import Collection, Iterable
+from typing import Literal
 
 from orchestrator.core.records import Report
 from orchestrator.core.scoring.configuration import ScoredConfiguration
 from orchestrator.core.scoring.curve import LearningCurve
-from orchestrator.core.scoring.objective import Losses, report_losses
+from orchestrator.core.scoring.objective import Losses, is_decided_at_end, report_losses
 from orchestrator.core.scoring.ranking import Ranking, rank
-from orchestrator.core.scoring.rule import rule_for
+from orchestrator.core.scoring.rule import BY_POSITION, rule_for
 from orchestrator.core.scoring.standing import score_trial
 from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.search.candidate import Candidate
@@ -53,6 +54,8 @@ class Retention:
         self._objectives = planner.objectives
         self._options = planner.settings.checkpoints
         self._replicates = planner.spec.replicates
+        # Whether weights can be ruled out by the loss in their report, and by that of any better trial.
+        self._has_cutoffs = not is_decided_at_end(self._objectives) and not self._replicates.grid.compares_cells
         self._contenders: dict[str, Candidate] = {}
         self._lenders: dict[str, Candidate] = {}
         self._ranking_pace = _Pace()
@@ -61,6 +64,14 @@ class Retention:
         # Weights with a greater loss than either cutoff could never be among those that are kept. None is no cutoff.
         self._cutoff_of_ended: Losses | None = None
         self._cutoff_with_paused: Losses | None = None
+
+    @property
+    def _keep(self) -> int | Literal["all"]:
+        """How many of the best trials keep their weights now, which includes those that are to be evaluated."""
+        keep = self._options.keep
+        if keep == "all" or (keep == 0 and self._planner.evaluations.is_finished):
+            return keep
+        return max([keep, *self._planner.spec.evaluations.values()])
 
     def forget_cutoffs(self) -> None:
         """Drop what earlier scores have ruled out, since the trials are now scored by another rule."""
@@ -74,11 +85,11 @@ class Retention:
         `more_to_come` is true only when it is certain that the trial will report again.
         """
         options = self._options
-        if options.save == "none" or options.keep == 0 or not report_losses(report, self._objectives):
+        if not self._planner.spec.saves_weights or not report_losses(report, self._objectives):
             return False
         if options.save == "all":
             return True
-        if options.save == "last" or rule_for(record, self._objectives) == "last":
+        if options.save == "last" or rule_for(record, self._objectives) in BY_POSITION:
             return not more_to_come
 
         curve = LearningCurve.of(record, self._objectives)
@@ -122,7 +133,7 @@ class Retention:
 
     def _remove_outranked(self) -> dict[str, Candidate]:
         """Take out the contenders that `checkpoints.keep` leaves out, and return them by id."""
-        keep = self._options.keep
+        keep = self._keep
         if keep == "all":
             return {}
         kept_ids = self._ids_to_keep(list(self._contenders.values()), keep)
@@ -135,7 +146,8 @@ class Retention:
         self._lenders.pop(record.id, None)
         if not record.checkpoints:
             return []
-        keeps_weights = record.id in self._contenders or not _has_ended(trial)
+        awaits_another_try = any(result["error"] for result in record.evaluations.values())
+        keeps_weights = record.id in self._contenders or not _has_ended(trial) or awaits_another_try
         needed = self._needed_by_itself(trial, keeps_weights)
         others = [name for name in record.checkpoints if name not in needed]
         if not others:
@@ -187,17 +199,18 @@ class Retention:
         # A lucky first seed must not take the place of a configuration that may win once all repeats are in.
         undecided = self._undecided_configurations(ranking)
         undecided_ids = {member.trial.id for group in undecided for member in group.members}
-        best = best_with_weights(ranking, ended_ids - undecided_ids, keep)
-        ranks_by_one_loss = not self._replicates and len(self._objectives) == 1
+        best = best_with_weights(ranking, ended_ids - undecided_ids, keep, self._replicates.grid)
+        ranks_by_one_loss = self._has_cutoffs and not self._replicates and len(self._objectives) == 1
         if ranks_by_one_loss and len(best) == keep and best[-1].is_comparable_to_full_runs:
             self._cutoff_of_ended = best[-1].losses
         kept = [*best, *ranking.pareto, *(member for group in undecided for member in group.members[:keep])]
         return {scored.trial.id for scored in kept}
 
     def _rank(self, trials: list[Candidate]) -> Ranking:
-        """Rank these trials, together with the other replicates of their configurations."""
+        """Rank these trials, together with the other replicates of their configurations, and with the finalists."""
         if self._replicates:
-            trials = [member for trial in trials for member in self._planner.groups[trial.spec.group]]
+            groups = {trial.spec.group for trial in trials} | self._planner.replicate_schedule.finalist_groups
+            trials = [member for group in sorted(groups) for member in self._planner.groups[group]]
         records = {trial.record.id: trial.record for trial in trials}
         return rank(records.values(), self._objectives, self._replicates)
 
@@ -205,15 +218,20 @@ class Retention:
         """Return the configurations whose rank is not final, since their repeats are still to come."""
         if self._planner.has_ended_on_target:
             return []
-        awaited_finalists = self._planner.replicate_schedule.awaited_finalists
-        incomplete = [group for group in ranking.groups if not group.is_complete]
+        schedule = self._planner.replicate_schedule
         undecided = []
-        for position, group in enumerate(incomplete):
-            has_unfinished_trial = any(member.trial.state not in (*ENDED, "failed") for member in group.members)
-            may_become_finalist = position < awaited_finalists
-            if has_unfinished_trial or may_become_finalist:
-                undecided.append(group)
+        for block in ranking.within_blocks:
+            incomplete = [group for group in block.groups if schedule.is_racing or not group.is_complete]
+            for position, group in enumerate(incomplete):
+                has_unfinished_trial = any(self._is_unfinished(member.trial) for member in group.members)
+                may_become_finalist = position < schedule.awaited_finalists
+                is_in_race = schedule.is_racing and group.members[0].trial.group in block.owed
+                if has_unfinished_trial or may_become_finalist or is_in_race:
+                    undecided.append(group)
         return undecided
+
+    def _is_unfinished(self, record: TrialRecord) -> bool:
+        return record.state not in (*ENDED, "failed") or self._planner.trials[record.id].active
 
     def _update_cutoff_with_paused(self, trial: Candidate) -> None:
         """Take a changed trial into the loss above which new weights are not worth writing.
@@ -223,9 +241,9 @@ class Retention:
         more training cannot make its score worse. Such a trial could still diverge and drop out of the ranking, so
         the cutoff leaves one place to spare: with `checkpoints.keep: 3`, it is the fourth best loss.
         """
-        keep = self._options.keep
+        keep = self._keep
         is_auto_scheduler = self._planner.settings.scheduler.kind.proposes  # no other kind proposes points
-        if self._replicates or not isinstance(keep, int) or not is_auto_scheduler:
+        if self._replicates or not self._has_cutoffs or not isinstance(keep, int) or not is_auto_scheduler:
             return
         leaders = self._leading_losses
         leaders.pop(trial.record.id, None)

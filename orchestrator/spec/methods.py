@@ -36,6 +36,7 @@ class SamplerKind:
     learns: bool = True  # results guide its later points
     categories: bool = True  # false where the index of a choice must be given as a number
     several_objectives: bool = True
+    goes_by_ranks: bool = True  # only the order of the losses matters to it, and not their size
     package: str | None = None  # what it needs beside Optuna
 
 
@@ -69,7 +70,7 @@ SAMPLERS = {
     "tpe": SamplerKind(make=_tpe, startup=10, stateless=True),
     "random": SamplerKind(make=_random, stateless=True, learns=False),
     "sobol": SamplerKind(make=None, learns=False),
-    "gp": SamplerKind(make=_gp, startup=10, stateless=True),
+    "gp": SamplerKind(make=_gp, startup=10, stateless=True, goes_by_ranks=False),
     "cmaes": SamplerKind(make=_cmaes, categories=False, several_objectives=False, package="cmaes"),
     "nsga2": SamplerKind(make=_nsga2),
 }

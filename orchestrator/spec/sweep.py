@@ -86,7 +86,7 @@ class Spec:
 
     def block_of(self, planned: PlannedCell) -> str:
         """Return a text that is the same for the cells of one block."""
-        return exact_json(self.replicates.grid.block_values(planned.first.params))
+        return exact_json(self.replicates.grid.block_values(planned.first.params)) if self.settings.blocks else ""
 
     @cached_property
     def final_repeats(self) -> int:

@@ -1,5 +1,6 @@
 """Defines what the planner asks of a sampler, and the bookkeeping that all samplers share."""
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
@@ -57,6 +58,10 @@ class Sampler(Generic[Handle]):
         self.outcomes[name] = outcome
         if name in self._open_handles:
             self._close(self._open_handles.pop(name), outcome)
+
+    def loss_for_violation(self, violation: float) -> float:
+        """Return the loss to `tell` for a point that breaks the constraints by so much."""
+        return math.inf
 
     def ask(self, accept: Accept) -> bool:
         """Offer new points until `accept` agrees to one. Return False if the space is used up first.

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from optuna import Study, Trial
     from optuna.samplers import BaseSampler
 
+INFEASIBLE_LOSS = 1e100
 MAX_STUDY_POINTS = 160  # this bounds the cost of a suggestion
 
 
@@ -82,6 +83,10 @@ class StudySampler(Sampler["Trial"]):
             self._study = None
             self._open_handles = {}
         super().tell(point, outcome)
+
+    def loss_for_violation(self, violation: float) -> float:
+        """Return a loss above any real one. For a sampler that goes by ranks it grows with the violation."""
+        return INFEASIBLE_LOSS * (1 + math.log1p(violation)) if self._kind.goes_by_ranks else math.inf
 
     def _close(self, handle: "Trial", outcome: Losses | None) -> None:
         tell_study(handle, outcome)

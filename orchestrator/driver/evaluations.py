@@ -1,0 +1,147 @@
+"""Follows the attempts that evaluate a trial's stored weights, and records what they find.
+
+An evaluation leaves one record, at its end. So one that is interrupted, or whose driver is killed, simply runs again.
+"""
+
+import dataclasses
+import logging
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from orchestrator.core import messages
+from orchestrator.core.assignment import Assignment, AttemptOptions, Judging, Resume
+from orchestrator.core.evaluation import Measurements
+from orchestrator.core.messages import Action, Answer, AttemptEnded, Failed, Message
+from orchestrator.core.reads import Read
+from orchestrator.core.records import Evaluated, Warned
+from orchestrator.driver.assignments import FileTransfer, build_assignment, pulse_interval
+from orchestrator.driver.read_intake import used_record
+from orchestrator.driver.trial_warnings import TrialWarnings
+from orchestrator.search.attempt import Attempt
+from orchestrator.search.evaluation_schedule import new_result
+from orchestrator.spec.sweep import Spec
+from orchestrator.store.journal import Journal
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Findings:
+    """What a running evaluation has sent so far."""
+
+    measurements: Measurements | None = None
+    reads: list[Read] = field(default_factory=list)
+
+
+class EvaluationKeeper:
+    """Begins evaluations for the coordinator, takes in their messages, and decides how each has ended.
+
+    Attributes:
+        failures_in_a_row: How many evaluations have failed since one last succeeded.
+    """
+
+    def __init__(self, journal: Journal, warnings: TrialWarnings) -> None:
+        self.failures_in_a_row = 0
+        self._journal = journal
+        self._warnings = warnings
+        self._findings: dict[str, _Findings] = {}  # by the attempt's uid
+        self._retries_used: Counter[tuple[str, str]] = Counter()  # by the trial's id and the evaluation's name
+
+    def begin(self, attempt: Attempt, spec: Spec, files: FileTransfer) -> Assignment:
+        """Follow an evaluation that starts, and return what its workers are told."""
+        assert attempt.source
+        self._findings[attempt.uid] = _Findings()
+        record = attempt.trial.record
+        assignment = build_assignment(
+            attempt.spec,
+            spec,
+            trial_id=attempt.id,
+            attempt_id=attempt.uid,
+            store=self._journal.store,
+            pins=self._journal.history.pins,
+            judge_every_report=False,
+            resume=Resume(source=attempt.source, checkpoint=record.checkpoints.get(attempt.source[1])),
+            options=AttemptOptions(
+                max_micro_batch_size=min(record.micro_batches.values(), default=0),
+                pulse_every=pulse_interval(spec.settings),
+            ),
+            files=files,
+        )
+        assignment.task.evaluation = attempt.evaluation
+        assignment.judging = Judging()
+        assignment.storage.keeps_weights = False
+        return assignment
+
+    def handle(self, attempt: Attempt, message: Message) -> Answer | None:
+        """Take in any message but the last. Return the answer if the worker waits for one."""
+        findings = self._findings[attempt.uid]
+        match message:
+            case Measurements():
+                findings.measurements = message
+            case messages.ReadsSeen():
+                findings.reads += message.reads
+            case Failed() if attempt.error is None:
+                attempt.error = message
+            case messages.RunWarning() | Warned():
+                self._warnings.warn_once(message.text)
+            case messages.SyncRequest() | messages.Reported(waits=True):
+                return Answer(action=Action.CONTINUE)
+        return None
+
+    def forget(self, attempt: Attempt) -> None:
+        """Drop what an evaluation has found that the spec no longer asks for."""
+        del self._findings[attempt.uid]
+
+    def end(self, attempt: Attempt, message: AttemptEnded, max_retries: int) -> bool:
+        """Record the result of an evaluation that has left its slot. Return False if it has none, and must run again."""
+        assert attempt.evaluation
+        findings = self._findings.pop(attempt.uid)
+        name = attempt.evaluation.name
+        error = attempt.error
+        has_succeeded = findings.measurements is not None and not error and not message.lost
+        if not has_succeeded and (attempt.ending or (error and (error.halts or error.leftover))):
+            return False
+        is_transient = message.lost or (error and error.void)
+        if is_transient and self._retries_used[attempt.id, name] < max_retries:
+            self._retries_used[attempt.id, name] += 1
+            log.warning(f"The evaluation {name} of trial {attempt.id} was interrupted, and runs again.")
+            return False
+        self.failures_in_a_row = 0 if has_succeeded else self.failures_in_a_row + 1
+        self._journal.emit(self._record(attempt, findings, message))
+        return True
+
+    def _record(self, attempt: Attempt, findings: _Findings, message: AttemptEnded) -> Evaluated:
+        assert attempt.evaluation and attempt.source
+        name = attempt.evaluation.name
+        found = findings.measurements or Measurements(metrics={})
+        finite = {metric: value for metric, value in found.metrics.items() if math.isfinite(value)}
+        error = _describe_failure(attempt, message, dataclasses.replace(found, metrics=finite))
+        result = new_result(name, attempt.spec, weights=attempt.source[1], error=error)
+        result["seconds"] = message.seconds or time.monotonic() - attempt.started
+        if error:
+            return Evaluated(id=attempt.id, result=result)
+        used = used_record(attempt.id, attempt.spec, findings.reads, self._journal.history.reads)
+        result["metrics"] = {f"{name}/{metric}": value for metric, value in finite.items()}
+        result["intervals"] = {
+            f"{name}/{metric}": list(bounds)
+            for metric, bounds in found.intervals.items()
+            if metric in finite and all(map(math.isfinite, bounds))
+        }
+        result["sample"] = found.sample
+        result["reads"] = used.rows
+        return Evaluated(id=attempt.id, result=result, first_new=used.first_new, new=used.new)
+
+
+def _describe_failure(attempt: Attempt, message: AttemptEnded, found: Measurements) -> str | None:
+    """Return the error of an evaluation that has ended, or None if it has given all that is needed of it."""
+    assert attempt.evaluation
+    if attempt.error:
+        return f"The checkpoint {attempt.error.text}." if attempt.error.lost_checkpoint else attempt.error.text
+    if message.lost:
+        return f"It lost its workers: {message.lost}."
+    for metric in attempt.evaluation.required:
+        if metric not in found.metrics:
+            return f"It gave no finite value for {metric}."
+    return None if found.metrics else "It gave no finite metric."
